@@ -1,0 +1,109 @@
+package memory
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// NUMAPolicy says on which NUMA nodes pages lie. The zero value leaves it to the kernel.
+type NUMAPolicy struct {
+	// Interleave spreads the pages over Nodes in turn. Otherwise they are only bound to Nodes.
+	Interleave bool
+	Nodes      []int
+}
+
+const maxNUMANodes = 1024
+
+// ParseNUMA reads "bind:LIST", "interleave:LIST", "interleave" (all nodes), a
+// bare LIST (bind), or "" or "default". A LIST is such as "0,2-3".
+func ParseNUMA(text string) (NUMAPolicy, error) {
+	spec := strings.ToLower(strings.TrimSpace(text))
+	if spec == "" || spec == "default" {
+		return NUMAPolicy{}, nil
+	}
+	list, interleave := strings.CutPrefix(spec, "interleave")
+	if !interleave {
+		list = strings.TrimPrefix(spec, "bind")
+	}
+	list = strings.TrimLeft(list, ":= ")
+	if list == "all" || interleave && list == "" {
+		list = onlineNUMANodes()
+	}
+	nodes, ok := parseNodeList(list)
+	if !ok {
+		return NUMAPolicy{}, fmt.Errorf("NUMA policy %q is not like bind:0, interleave:0-3 or interleave", text)
+	}
+	return NUMAPolicy{Interleave: interleave, Nodes: nodes}, nil
+}
+
+func parseNodeList(list string) ([]int, bool) {
+	var nodes []int
+	for _, item := range strings.FieldsFunc(list, func(r rune) bool { return r == ',' || r == ' ' }) {
+		from, to, isRange := strings.Cut(item, "-")
+		if !isRange {
+			to = from
+		}
+		first, err1 := strconv.Atoi(from)
+		last, err2 := strconv.Atoi(to)
+		if err1 != nil || err2 != nil || first > last || last >= maxNUMANodes {
+			return nil, false
+		}
+		for node := first; node <= last; node++ {
+			nodes = append(nodes, node)
+		}
+	}
+	slices.Sort(nodes)
+	return slices.Compact(nodes), len(nodes) > 0
+}
+
+func onlineNUMANodes() string {
+	online, err := os.ReadFile("/sys/devices/system/node/has_memory")
+	if err != nil {
+		return "0"
+	}
+	return strings.TrimSpace(string(online))
+}
+
+// String returns a form that [ParseNUMA] reads.
+func (p NUMAPolicy) String() string {
+	if len(p.Nodes) == 0 {
+		return "default"
+	}
+	nodes := strings.ReplaceAll(strings.Trim(fmt.Sprint(p.Nodes), "[]"), " ", ",")
+	if p.Interleave {
+		return "interleave:" + nodes
+	}
+	return "bind:" + nodes
+}
+
+// apply must run before b's pages are first touched.
+func (p NUMAPolicy) apply(b []byte) error {
+	if len(p.Nodes) == 0 {
+		return nil
+	}
+	online, _ := parseNodeList(onlineNUMANodes())
+	var mask [maxNUMANodes / 64]uint64
+	for _, node := range p.Nodes {
+		// The kernel would drop a missing node in silence if another is present.
+		if !slices.Contains(online, node) {
+			return fmt.Errorf("NUMA node %d has no memory; this host's nodes are %s", node, onlineNUMANodes())
+		}
+		mask[node/64] |= 1 << (node % 64)
+	}
+	mode := uintptr(unix.MPOL_BIND)
+	if p.Interleave {
+		mode = unix.MPOL_INTERLEAVE
+	}
+	_, _, errno := unix.Syscall6(unix.SYS_MBIND, Address(b), uintptr(len(b)), mode,
+		uintptr(unsafe.Pointer(&mask)), maxNUMANodes+1, 0)
+	if errno != 0 {
+		return fmt.Errorf("apply NUMA policy %s: %w", p, errno)
+	}
+	return nil
+}

@@ -1,0 +1,24 @@
+// Package kvstore is remotedram's contract: generations, options, listing,
+// errors and limits. It has TensorStore's kvstore semantics and does no I/O.
+//
+// A key is a string of any bytes. Operations on one key are linearizable.
+// Every write gives the key a [Generation] that is never used again, and reads,
+// writes and deletes can be made conditional on it.
+package kvstore
+
+const (
+	// MaxKeySize is the length of the longest key, in bytes.
+	MaxKeySize = 4 << 10
+	// MaxMetaSize is the length of the longest [Meta], in bytes.
+	MaxMetaSize = 1 << 10
+)
+
+// Info describes one stored value.
+type Info struct {
+	// Size is the length of the whole value, whatever range was read.
+	Size int64
+	// Generation names the write that stored the value.
+	Generation Generation
+	// Meta is what that write passed to [Meta], or nil. The caller owns it.
+	Meta []byte
+}

@@ -1,0 +1,44 @@
+package kvstore
+
+// Query selects the keys to list. The zero Query selects all of them.
+type Query struct {
+	// Prefix keeps the keys that start with it.
+	Prefix string
+	// Start and End keep the keys in [Start, End), in unsigned byte order. An
+	// empty End is no limit.
+	Start, End string
+	// Delimiter folds the keys that contain it after Prefix into one entry for
+	// each distinct beginning, as a folder stands for its files.
+	Delimiter string
+	// Limit is the most entries in a page. If it is not positive, the node chooses.
+	Limit int
+}
+
+// Entry is one result of a listing.
+type Entry struct {
+	// Key is a whole key or, if IsPrefix, the beginning that several may
+	// share, through the delimiter.
+	Key      string
+	IsPrefix bool
+	// Info is zero for a prefix.
+	Info Info
+}
+
+// Page is part of a listing, in key order. A listing is no snapshot: it holds
+// every key that existed throughout, once, and may hold keys that came or went.
+type Page struct {
+	Entries []Entry
+	// Next is the [Query.Start] of the next page, or empty after the last one.
+	Next string
+}
+
+// PrefixEnd returns the first key after all those that start with prefix, or
+// "" if there is none. [prefix, PrefixEnd(prefix)) is the prefix as a range.
+func PrefixEnd(prefix string) string {
+	for i := len(prefix) - 1; i >= 0; i-- {
+		if prefix[i] != 0xff {
+			return prefix[:i] + string([]byte{prefix[i] + 1})
+		}
+	}
+	return ""
+}
