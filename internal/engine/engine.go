@@ -1,0 +1,128 @@
+// Package engine keeps one node's keys: records in a pool, a hash index that
+// clients read remotely, and an ordered tree. It knows no network.
+//
+// All state per key lies in the node's space. Records are immutable and written
+// out of place. Remote readers take no lock, so every change goes in the order
+// that package layout relies on: unseal the old record, change the slot, seal
+// the new record, and only then free the old one.
+package engine
+
+import (
+	"crypto/rand"
+	"encoding/binary"
+	"sync"
+	"sync/atomic"
+
+	"github.com/remotedram/remotedram/internal/layout"
+	"github.com/remotedram/remotedram/internal/memory"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+// Engine is safe for concurrent use.
+type Engine struct {
+	geometry layout.Geometry
+	space    []byte
+	// segments is the index's size, for readers that don't hold mu.
+	segments atomic.Uint64
+
+	// compactor is taken before mu, and kept while a compaction lets go of mu.
+	compactor sync.Mutex
+
+	mu      sync.Mutex
+	pool    *memory.Pool
+	index   index
+	tree    tree
+	counter uint64
+	keys    uint64
+	// payload is the bytes of all keys, meta and values.
+	payload uint64
+	growth  growth
+	// moving is the slot of the record that the pool is moving.
+	moving position
+}
+
+// New returns an empty engine over space, a whole number of index segments.
+func New(space []byte) *Engine {
+	var random [16]byte
+	_, _ = rand.Read(random[:]) // never fails
+	e := &Engine{space: space, tree: tree{space: space}, geometry: layout.Geometry{
+		Size:        uint64(len(space)),
+		Seed:        binary.LittleEndian.Uint64(random[:]),
+		Incarnation: binary.LittleEndian.Uint64(random[8:]),
+	}}
+	e.pool = memory.NewPool(space[:len(space)-layout.SegmentSize], mover{e})
+	e.index = newIndex(e.geometry, space)
+	e.segments.Store(1)
+	e.growth.ceded = 1
+	return e
+}
+
+// Geometry returns what a client needs to read the space.
+func (e *Engine) Geometry() layout.Geometry { return e.geometry }
+
+// Segments returns the size of the index. It never shrinks.
+func (e *Engine) Segments() uint64 { return e.segments.Load() }
+
+// Stats is an engine's use of its space.
+type Stats struct {
+	Keys uint64
+	// Unindexed counts the keys that clients must ask for, having no slot.
+	Unindexed                uint64
+	PayloadBytes, IndexBytes uint64
+	Pool                     memory.PoolStats
+}
+
+// Stats returns the engine's statistics.
+func (e *Engine) Stats() Stats {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return Stats{
+		Keys: e.keys, Unindexed: e.growth.unindexed, PayloadBytes: e.payload,
+		IndexBytes: e.growth.ceded * layout.SegmentSize, Pool: e.pool.Stats(),
+	}
+}
+
+// A block of the pool holds the tree's links and then a record. The engine
+// names both by the record's address.
+func blockOf(record uint64) uint64 { return record - linksSize }
+func recordIn(block uint64) uint64 { return block + linksSize }
+
+func (e *Engine) record(addr uint64) layout.Record { return e.space[addr:] }
+
+// entry is where a key is, or would be.
+type entry struct {
+	hash layout.Hash
+	// record is 0 for a key with no value, and slot is zero for one outside the index.
+	record uint64
+	slot   position
+}
+
+func (e *Engine) find(key string) entry {
+	found := entry{hash: e.geometry.Hash(key)}
+	found.slot, found.record = e.index.find(found.hash, func(record uint64) bool {
+		return string(e.record(record).Key()) == key
+	})
+	if found.record == 0 && !e.index.complete(found.hash) {
+		if at := e.tree.seek(key); at != 0 && string(e.record(at).Key()) == key {
+			found.record = at
+		}
+	}
+	return found
+}
+
+// entryOf is find for a record that is known to be current.
+func (e *Engine) entryOf(record uint64) entry {
+	found := entry{hash: e.geometry.HashBytes(e.record(record).Key()), record: record}
+	found.slot, _ = e.index.find(found.hash, func(candidate uint64) bool { return candidate == record })
+	return found
+}
+
+func (e *Engine) allows(plan *kvstore.WritePlan, found entry) bool {
+	var current kvstore.Generation
+	if found.record != 0 {
+		current = e.geometry.Generation(e.record(found.record))
+	}
+	return plan.Allows(current)
+}
+
+func payloadOf(r layout.Record) uint64 { return uint64(len(r.Key())+len(r.Meta())) + r.ValueLen() }

@@ -1,0 +1,100 @@
+package engine
+
+import (
+	"runtime"
+
+	"github.com/remotedram/remotedram/internal/layout"
+)
+
+// The index doubles when it is three quarters full, one segment for every
+// splitEvery new keys, so no write waits for more than one split.
+const (
+	segmentKeys = layout.BucketsPerSegment * layout.SlotsPerBucket * 3 / 4
+	splitEvery  = 32
+)
+
+// growth is the state of the index's growth. A held block at the top of the pool
+// can stop it. Keys that then find no slot live in the tree alone, and their
+// home bucket says so, until [Engine.Tidy] can index them.
+type growth struct {
+	// ceded counts the segments that the pool has given up, in use or not.
+	ceded uint64
+	// retryAt is the generation counter before which a failed growth is not tried again.
+	retryAt   uint64
+	unindexed uint64
+	// incomplete is whether any bucket may be marked so.
+	incomplete bool
+}
+
+func (e *Engine) wantsSplit() bool {
+	base := e.index.base()
+	return e.keys > base*segmentKeys+(e.index.segments-base)*splitEvery
+}
+
+// growIndex splits one segment if that is due, and reports whether it did. It
+// is called with mu held, and may let go of it meanwhile.
+func (e *Engine) growIndex() bool {
+	if !e.wantsSplit() || e.growth.ceded == e.index.segments && !e.claimSegments() {
+		return false
+	}
+	e.index.split()
+	e.segments.Store(e.index.segments)
+	return true
+}
+
+func (e *Engine) claimSegments() bool {
+	if e.counter < e.growth.retryAt || !e.compactor.TryLock() {
+		return false
+	}
+	defer e.compactor.Unlock()
+	n := max(e.index.base()/16, 1)
+	if e.pool.Cede(n*layout.SegmentSize) != nil {
+		e.growth.retryAt = e.counter + e.index.base()*splitEvery
+		return false
+	}
+	e.growth.ceded += n
+	return true
+}
+
+func (e *Engine) leaveUnindexed(h layout.Hash) {
+	e.growth.unindexed++
+	e.growth.incomplete = true
+	e.index.setComplete(e.index.probe(h, 0), false)
+}
+
+// Tidy catches up on growth that was held back. Call it now and then.
+func (e *Engine) Tidy() {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.growth.retryAt = 0
+	for e.growIndex() {
+		e.unlocked(runtime.Gosched)
+	}
+	if !e.growth.incomplete || e.wantsSplit() {
+		return
+	}
+	for from := e.reindex(""); from != ""; from = e.reindex(from) {
+		e.unlocked(runtime.Gosched)
+	}
+	if e.growth.unindexed == 0 {
+		e.growth.incomplete = false
+		for segment := range e.index.segments {
+			for i := range layout.BucketsPerSegment {
+				e.index.setComplete(e.geometry.BucketAddr(segment, i), true)
+			}
+		}
+	}
+}
+
+// reindex finds slots for a page of keys and returns the first key of the next, or "".
+func (e *Engine) reindex(from string) string {
+	for at, left := e.tree.seek(from), pageLimit; at != 0 && e.growth.unindexed > 0; at, left = e.tree.next(at), left-1 {
+		if left == 0 {
+			return string(e.record(at).Key())
+		}
+		if found := e.entryOf(at); !found.slot.exists() && e.index.insert(found.hash, at) {
+			e.growth.unindexed--
+		}
+	}
+	return ""
+}

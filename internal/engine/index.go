@@ -1,0 +1,156 @@
+package engine
+
+import (
+	"math/bits"
+
+	"github.com/remotedram/remotedram/internal/layout"
+)
+
+// index writes the hash index that package layout draws.
+type index struct {
+	geometry layout.Geometry
+	space    []byte
+	segments uint64
+	version  uint64
+	// halves is where a split builds its two segments.
+	halves *[2]segment
+}
+
+type segment [layout.BucketsPerSegment]layout.Bucket
+
+// position names a slot.
+type position struct {
+	bucket      uint64
+	slot, probe int
+}
+
+func (p position) exists() bool { return p.bucket != 0 }
+
+func newIndex(geometry layout.Geometry, space []byte) index {
+	x := index{geometry: geometry, space: space, segments: 1, halves: new([2]segment)}
+	x.store(0, &x.halves[0])
+	return x
+}
+
+func (x *index) bucket(addr uint64) *layout.Bucket { return (*layout.Bucket)(x.space[addr:]) }
+
+func (x *index) probe(h layout.Hash, probe int) uint64 {
+	return x.geometry.BucketAddr(h.Segment(x.segments), h.Bucket(probe))
+}
+
+// change edits a bucket, after all earlier stores and before all later ones.
+func (x *index) change(addr uint64, edit func(*layout.Bucket)) {
+	layout.Fence()
+	edit(x.bucket(addr))
+	x.geometry.Sign(x.bucket(addr), addr)
+	layout.Fence()
+}
+
+func (x *index) find(h layout.Hash, wanted func(record uint64) bool) (position, uint64) {
+	for probe := range layout.BucketsPerSegment {
+		addr := x.probe(h, probe)
+		b := x.bucket(addr)
+		for i := b.Match(h.Tag(), 0); i >= 0; i = b.Match(h.Tag(), i+1) {
+			if record := b.Slot(i).Record; wanted(record) {
+				return position{addr, i, probe}, record
+			}
+		}
+		if !b.Passed() {
+			break
+		}
+	}
+	return position{}, 0
+}
+
+func (x *index) complete(h layout.Hash) bool { return x.bucket(x.probe(h, 0)).Complete() }
+
+func (x *index) setComplete(addr uint64, complete bool) {
+	if x.bucket(addr).Complete() != complete {
+		x.change(addr, func(b *layout.Bucket) { b.SetComplete(complete) })
+	}
+}
+
+// insert gives a record a slot, unless its segment is full.
+func (x *index) insert(h layout.Hash, record uint64) bool {
+	for probe := range layout.BucketsPerSegment {
+		addr := x.probe(h, probe)
+		if i := x.bucket(addr).Vacant(); i >= 0 {
+			x.countPassed(h, probe, 1)
+			x.change(addr, func(b *layout.Bucket) { b.SetSlot(i, x.newSlot(h.Tag(), record)) })
+			return true
+		}
+	}
+	return false
+}
+
+func (x *index) newSlot(tag uint16, record uint64) layout.Slot {
+	x.version++
+	slot := layout.Slot{Version: x.version, Record: record, Tag: tag}
+	if record != 0 {
+		slot.Sealed = layout.Record(x.space[record:]).Sealed()
+	}
+	return slot
+}
+
+// point gives a slot, if there is one, another record and a new version.
+func (x *index) point(p position, record uint64) {
+	if p.exists() {
+		x.change(p.bucket, func(b *layout.Bucket) { b.SetSlot(p.slot, x.newSlot(b.Slot(p.slot).Tag, record)) })
+	}
+}
+
+func (x *index) remove(h layout.Hash, p position) {
+	x.change(p.bucket, func(b *layout.Bucket) { b.SetSlot(p.slot, layout.Slot{}) })
+	x.countPassed(h, p.probe, -1)
+}
+
+func (x *index) countPassed(h layout.Hash, probes, n int) {
+	for probe := range probes {
+		x.change(x.probe(h, probe), func(b *layout.Bucket) { b.AddPassed(n) })
+	}
+}
+
+// base returns the largest power of two that is no more than the segments.
+func (x *index) base() uint64 { return 1 << (bits.Len64(x.segments) - 1) }
+
+// split adds a segment, whose memory the pool has ceded. No key changes
+// meanwhile, so a reader may use either state of the old segment; the depth
+// keeps it from mixing them.
+func (x *index) split() {
+	old, depth := x.segments-x.base(), uint8(bits.Len64(x.segments))
+	*x.halves = [2]segment{}
+	for i := range layout.BucketsPerSegment {
+		b := x.bucket(x.geometry.BucketAddr(old, i))
+		for half := range x.halves {
+			x.halves[half][i].SetDepth(depth)
+			x.halves[half][i].SetComplete(b.Complete())
+		}
+		for s := range layout.SlotsPerBucket {
+			if slot := b.Slot(s); slot.Version != 0 {
+				h := x.geometry.HashBytes(layout.Record(x.space[slot.Record:]).Key())
+				x.halves[h.SegmentAt(depth)/x.base()].add(h, slot)
+			}
+		}
+	}
+	x.store(x.segments, &x.halves[1])
+	x.store(old, &x.halves[0])
+	x.segments++
+}
+
+// add always finds room, since the slot came from a segment of the same size.
+func (s *segment) add(h layout.Hash, slot layout.Slot) {
+	for probe := 0; ; probe++ {
+		b := &s[h.Bucket(probe)]
+		if i := b.Vacant(); i >= 0 {
+			b.SetSlot(i, slot)
+			return
+		}
+		b.AddPassed(1)
+	}
+}
+
+func (x *index) store(number uint64, s *segment) {
+	for i := range s {
+		x.change(x.geometry.BucketAddr(number, i), func(b *layout.Bucket) { *b = s[i] })
+	}
+}

@@ -1,0 +1,73 @@
+package engine
+
+import (
+	"strings"
+
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+// Pinned is a record that stays in place, unchanged, until [Engine.Unpin], even
+// if its key is replaced or deleted.
+type Pinned struct {
+	// Info's Meta and Value are in place.
+	Info      kvstore.Info
+	Value     []byte
+	ValueAddr uint64
+	record    uint64
+}
+
+// Pin returns the current record of key, if it has one.
+func (e *Engine) Pin(key string) (Pinned, bool) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	addr := e.find(key).record
+	if addr == 0 {
+		return Pinned{}, false
+	}
+	e.pool.Hold(blockOf(addr))
+	r := e.record(addr)
+	return Pinned{Info: e.geometry.Info(r), Value: r.Value(), ValueAddr: addr + r.ValueOffset(), record: addr}, true
+}
+
+// Unpin ends a pin.
+func (e *Engine) Unpin(p Pinned) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.pool.Unhold(blockOf(p.record))
+}
+
+// pageLimit bounds the keys that one call handles under the lock.
+const pageLimit = 1000
+
+// List offers take the entries of one page, until it declines one. Their Meta
+// is valid only during the call. List returns [kvstore.Page.Next].
+func (e *Engine) List(q kvstore.Query, take func(kvstore.Entry) bool) (next string) {
+	limit := pageLimit
+	if q.Limit > 0 {
+		limit = min(limit, q.Limit)
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	for at := e.tree.seek(max(q.Start, q.Prefix)); at != 0; limit-- {
+		r := e.record(at)
+		key := string(r.Key())
+		if !strings.HasPrefix(key, q.Prefix) || q.End != "" && key >= q.End {
+			break
+		}
+		entry := kvstore.Entry{Key: key, Info: e.geometry.Info(r)}
+		if i := strings.Index(key[len(q.Prefix):], q.Delimiter); i >= 0 && q.Delimiter != "" {
+			entry = kvstore.Entry{Key: key[:len(q.Prefix)+i+len(q.Delimiter)], IsPrefix: true}
+		}
+		if limit == 0 || !take(entry) {
+			return key
+		}
+		if !entry.IsPrefix {
+			at = e.tree.next(at)
+		} else if end := kvstore.PrefixEnd(entry.Key); end != "" {
+			at = e.tree.seek(end)
+		} else {
+			break
+		}
+	}
+	return ""
+}

@@ -1,0 +1,44 @@
+// Package layout defines the bytes that clients read remotely: the hash index
+// and the records. It holds pure functions, shared by node and client, and its
+// decoders accept any bytes. Integers are little-endian.
+//
+// Records fill a node's space from below and the index grows down from the
+// top, so memory that has held index never holds a value.
+//
+//	0                                                        Size
+//	| records ...            | segment 2 | segment 1 | segment 0 |
+//
+// A segment is 128 buckets. A key's hash picks a segment (by linear hashing),
+// a home bucket in it, and a tag. A key whose home is full goes to the next
+// bucket of the same segment, and stays in its slot until the segment splits.
+//
+//	bucket  0 checksum, of bytes 8..127, the bucket's address and the seed
+//	        8 depth: how many bits of the hash its segment stands for
+//	        9 1 if a key of this home may be missing from the index
+//	       10 how many keys went past this bucket because it was full (2 bytes)
+//	       16 seven slots
+//
+//	slot    0 version: never repeats; 0 if the slot is empty
+//	        8 record address / 16 (5 bytes); 0 while the record moves
+//	       13 length of the record's sealed part, in units of 32 bytes
+//	       14 tag (2 bytes)
+//
+//	record  0 seal: a checksum of the sealed part, the address and the seed
+//	        8 generation counter
+//	       16 value length (6 bytes)
+//	       22 key length (2 bytes)
+//	       24 meta length (2 bytes)
+//	       26 padding before the value
+//	       27 kind
+//	       28 key, meta, padding, value
+//
+// The sealed part is all of a small record, and all but the value of a large
+// one. The seal is also the live mark: it is set after the record enters the
+// index and cleared before it leaves or moves. So a record with a good seal was
+// its key's current one at some moment of the read, in whatever order the
+// bytes arrived. The seed is random, which ties every checksum to one incarnation.
+package layout
+
+// Version changes whenever these bytes do. A client that does not know a
+// node's version sends requests instead of reading.
+const Version = 1

@@ -1,0 +1,5 @@
+//go:build !planted_unvalidated
+
+package lookup
+
+const validate = true
