@@ -60,7 +60,9 @@ func (r Record) Key() []byte { return r[HeaderSize:][:r.keyLen()] }
 func (r Record) Meta() []byte { return r[HeaderSize+r.keyLen():][:r.metaLen()] }
 
 // ValueOffset returns where the value starts.
-func (r Record) ValueOffset() uint64 { return uint64(HeaderSize + r.keyLen() + r.metaLen() + int(r[26])) }
+func (r Record) ValueOffset() uint64 {
+	return uint64(HeaderSize + r.keyLen() + r.metaLen() + int(r[26]))
+}
 
 // ValueLen returns the value's length.
 func (r Record) ValueLen() uint64 { return le.Uint64(r[16:]) & (1<<48 - 1) }

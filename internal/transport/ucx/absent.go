@@ -1,0 +1,65 @@
+//go:build !ucx
+
+package ucx
+
+import (
+	"context"
+	"log/slog"
+	"net/netip"
+
+	"github.com/remotedram/remotedram/internal/transport"
+	"github.com/remotedram/remotedram/proto"
+)
+
+// Built reports whether this program has UCX.
+const Built = false
+
+// Version is empty without UCX.
+func Version() string { return "" }
+
+// Host offers nothing without UCX.
+type Host struct{}
+
+// NewHost fails if config asks for anything that needs UCX.
+func NewHost(config HostConfig, _ *slog.Logger) (*Host, error) {
+	if NamesDevices(config.Devices) || config.EmulateOn.IsValid() {
+		return nil, ErrNotBuilt
+	}
+	return &Host{}, nil
+}
+
+// Modes returns none.
+func (*Host) Modes() []proto.UCXMode { return nil }
+
+// Devices returns none.
+func (*Host) Devices() []string { return nil }
+
+// Regions returns 0.
+func (*Host) Regions() int { return 0 }
+
+// Accept returns [ErrNotBuilt].
+func (*Host) Accept(*proto.AttachUCX, netip.Addr, transport.Secret) (transport.Link, *proto.AttachedUCX, error) {
+	return nil, nil, ErrNotBuilt
+}
+
+// Close does nothing.
+func (*Host) Close() {}
+
+// Fabric connects to nothing without UCX.
+type Fabric struct{}
+
+// NewFabric returns such a fabric.
+func NewFabric([]string) *Fabric { return &Fabric{} }
+
+// Register has no device to tell.
+func (*Fabric) Register([]byte) (unregister func(), err error) { return func() {}, nil }
+
+// Dial returns [ErrNotBuilt].
+func (*Fabric) Dial(context.Context, proto.UCXMode, netip.Addr, transport.Secret,
+	Attach,
+) (transport.Conn, []string, error) {
+	return nil, nil, ErrNotBuilt
+}
+
+// Close does nothing.
+func (*Fabric) Close() {}

@@ -1,0 +1,125 @@
+//go:build ucx
+
+package ucx
+
+import (
+	"net/netip"
+	"os"
+	"strconv"
+	"strings"
+	"sync"
+
+	"github.com/remotedram/remotedram/internal/ucx"
+	"github.com/remotedram/remotedram/proto"
+)
+
+// Built reports whether this program has UCX.
+const Built = true
+
+// Version returns that of the UCX library in use.
+func Version() string { return ucx.Version() }
+
+const (
+	// One-sided frames hold small values only. Two-sided ones hold 256 KiB pieces.
+	oneSidedFrame = 48 << 10
+	twoSidedFrame = 264 << 10
+	// tcpSegment lets a whole frame go as one message.
+	tcpSegment = twoSidedFrame + 4<<10
+)
+
+func frameSize(mode proto.UCXMode) int {
+	if mode == proto.UCXMode_UCX_MODE_TCP {
+		return twoSidedFrame
+	}
+	return oneSidedFrame
+}
+
+// settings returns fixed, and each tuned setting whose variable the user has not set.
+func settings(fixed, tuned map[string]string) map[string]string {
+	// A registration cache would outlive Go memory, whose release UCX cannot see.
+	fixed["RCACHE_ENABLE"] = "n"
+	// The node keeps frames in order, and a second rail would not.
+	fixed["MAX_EAGER_RAILS"] = "1"
+	tuned["WARN_INVALID_CONFIG"] = "n"
+	for name, value := range tuned {
+		if _, set := os.LookupEnv("UCX_" + name); !set {
+			fixed[name] = value
+		}
+	}
+	return fixed
+}
+
+func newRDMAContext(devices []string) (*ucx.Context, error) {
+	transports := rdmaTransports()
+	if transports == "" {
+		transports = "ib"
+	}
+	tuned := map[string]string{
+		"ZCOPY_THRESH":  "1k", // UCX's own estimate copies even large gets on a slow link
+		"MAX_RMA_RAILS": "2",
+		// A dead peer then fails an operation in about two seconds, not a minute.
+		"RC_TIMEOUT": "60ms",
+		// A worker serves one peer with few messages in flight, so it needs few buffers.
+		"IB_RX_QUEUE_LEN": "256",
+		"IB_TX_BUFS_GROW": "64",
+	}
+	return ucx.NewContext(settings(map[string]string{"TLS": transports, "NET_DEVICES": strings.Join(devices, ",")}, tuned), true)
+}
+
+func newTCPContext(device string, emulateRMA bool) (*ucx.Context, error) {
+	// With TCP_PUT_ENABLE, any peer could write anywhere in the process.
+	fixed := map[string]string{"TLS": "tcp", "NET_DEVICES": device, "TCP_PUT_ENABLE": "n"}
+	tuned := map[string]string{
+		"TCP_TX_SEG_SIZE":  strconv.Itoa(tcpSegment),
+		"TCP_RX_SEG_SIZE":  strconv.Itoa(tcpSegment),
+		"TCP_TX_BUFS_GROW": "2",
+		"TCP_RX_BUFS_GROW": "2",
+		"TCP_CONN_NB":      "y", // or connecting would ignore deadlines
+		"ZCOPY_THRESH":     "4k",
+	}
+	return ucx.NewContext(settings(fixed, tuned), emulateRMA)
+}
+
+// tcpContexts has a context for each interface that a session has come by.
+type tcpContexts struct {
+	mu       sync.Mutex
+	contexts map[string]*ucx.Context
+}
+
+func (t *tcpContexts) on(ip netip.Addr) (*ucx.Context, error) {
+	device, err := interfaceOf(ip)
+	if err != nil {
+		return nil, err
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.contexts[device] == nil {
+		context, err := newTCPContext(device, false)
+		if err != nil {
+			return nil, err
+		}
+		if t.contexts == nil {
+			t.contexts = map[string]*ucx.Context{}
+		}
+		t.contexts[device] = context
+	}
+	return t.contexts[device], nil
+}
+
+func (t *tcpContexts) close() {
+	for _, context := range t.contexts {
+		context.Close()
+	}
+}
+
+// newOneSidedContext returns the context of a mode that is not two-sided.
+func newOneSidedContext(mode proto.UCXMode, devices []string, ip netip.Addr) (*ucx.Context, error) {
+	if mode == proto.UCXMode_UCX_MODE_RDMA {
+		return newRDMAContext(devices)
+	}
+	device, err := interfaceOf(ip)
+	if err != nil {
+		return nil, err
+	}
+	return newTCPContext(device, true)
+}

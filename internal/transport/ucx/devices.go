@@ -1,0 +1,108 @@
+package ucx
+
+import (
+	"fmt"
+	"io/fs"
+	"net"
+	"net/netip"
+	"os"
+	"path"
+	"slices"
+	"strings"
+)
+
+// NoDevices, as the only device, turns RDMA off.
+const NoDevices = "none"
+
+// NamesDevices reports whether a user's list of devices demands RDMA.
+func NamesDevices(names []string) bool {
+	return len(names) > 0 && !slices.Equal(names, []string{NoDevices})
+}
+
+// SelectDevices returns the RDMA ports to use, as "device:port". They are the
+// named ones, all of which must be active, or with no names every active one
+// that UCX_NET_DEVICES and UCX_TLS allow.
+func SelectDevices(names []string) ([]string, error) {
+	return selectDevices(os.DirFS("/sys/class/infiniband"), names)
+}
+
+func selectDevices(sys fs.FS, names []string) ([]string, error) {
+	if len(names) > 0 && !NamesDevices(names) {
+		return nil, nil
+	}
+	var active, found []string
+	states, _ := fs.Glob(sys, "*/ports/*/state") // the pattern is valid
+	for _, file := range states {
+		port := strings.Replace(path.Dir(file), "/ports/", ":", 1)
+		if state, _ := fs.ReadFile(sys, file); strings.Contains(string(state), "ACTIVE") {
+			active, found = append(active, port), append(found, port)
+		} else {
+			found = append(found, port+" (down)")
+		}
+	}
+	if len(names) == 0 {
+		if rdmaTransports() == "" {
+			return nil, nil
+		}
+		return slices.DeleteFunc(active, func(port string) bool { return !environmentAllows(port) }), nil
+	}
+	for _, name := range names {
+		if !slices.ContainsFunc(active, func(port string) bool { return named(port, name) }) {
+			if len(found) == 0 {
+				found = []string{"none"}
+			}
+			return nil, fmt.Errorf("RDMA device %q is missing or down; found: %s", name, strings.Join(found, ", "))
+		}
+	}
+	return slices.DeleteFunc(active, func(port string) bool { return !named(port, names...) }), nil
+}
+
+func named(port string, names ...string) bool {
+	device, _, _ := strings.Cut(port, ":")
+	return slices.Contains(names, port) || slices.Contains(names, device)
+}
+
+func environmentAllows(port string) bool {
+	list, excluded := strings.CutPrefix(os.Getenv("UCX_NET_DEVICES"), "^")
+	return list == "" || list == "all" || named(port, strings.Split(list, ",")...) != excluded
+}
+
+// rdmaTransports returns the user's UCX_TLS less every transport but RDMA's.
+// The others would bind other interfaces, or outlive the fence.
+func rdmaTransports() string {
+	switch list := os.Getenv("UCX_TLS"); {
+	case list == "" || list == "all":
+		return "ib"
+	case strings.HasPrefix(list, "^"):
+		return list + ",tcp,sm,self"
+	default:
+		return strings.Join(slices.DeleteFunc(strings.Split(list, ","), func(name string) bool {
+			return name != "ib" && !strings.HasPrefix(name, "ud") && !hasHardwareRMA(name)
+		}), ",")
+	}
+}
+
+func hasHardwareRMA(transport string) bool {
+	return slices.ContainsFunc([]string{"rc", "dc", "srd"}, func(prefix string) bool { return strings.HasPrefix(transport, prefix) })
+}
+
+// interfaceOf returns the name of the network interface that has this address.
+func interfaceOf(ip netip.Addr) (string, error) {
+	ip = ip.Unmap().WithZone("")
+	interfaces, err := net.Interfaces()
+	if err != nil {
+		return "", fmt.Errorf("list network interfaces: %w", err)
+	}
+	for _, candidate := range interfaces {
+		if ip.IsLoopback() && candidate.Flags&net.FlagLoopback != 0 {
+			return candidate.Name, nil
+		}
+		addresses, _ := candidate.Addrs() // one that cannot be read is not the one
+		for _, address := range addresses {
+			if prefix, err := netip.ParsePrefix(address.String()); err == nil && prefix.Addr() == ip {
+				return candidate.Name, nil
+			}
+		}
+	}
+	return "", fmt.Errorf("no network interface has the address %s", ip)
+}

@@ -1,0 +1,141 @@
+//go:build ucx
+
+package ucx
+
+/*
+#cgo LDFLAGS: -lucp -lucs
+#include <stdlib.h>
+#include "link.h"
+
+static ucs_status_t rd_map(ucp_context_h context, uintptr_t address, size_t length, ucp_mem_h *memh) {
+  ucp_mem_map_params_t params = {
+      .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
+      .address = (void *)address,
+      .length = length,
+  };
+  return ucp_mem_map(context, &params, memh);
+}
+*/
+import "C"
+
+import (
+	"fmt"
+	"runtime"
+	"unsafe"
+
+	"github.com/remotedram/remotedram/internal/memory"
+)
+
+// Version returns that of the UCX library in use.
+func Version() string { return C.GoString(C.ucp_get_version_string()) }
+
+func statusError(what string, status C.ucs_status_t) error {
+	if status == C.UCS_OK {
+		return nil
+	}
+	return fmt.Errorf("%s: %s", what, C.GoString(C.ucs_status_string(status)))
+}
+
+// Context is UCX with one choice of devices and features. It is safe for concurrent use.
+type Context struct {
+	handle C.ucp_context_h
+}
+
+// NewContext starts UCX. Settings are named as UCX's variables are, without
+// "UCX_", and override them. Without rma, no peer can touch this process's memory.
+func NewContext(settings map[string]string, rma bool) (*Context, error) {
+	var config *C.ucp_config_t
+	if err := statusError("read the UCX_* variables", C.ucp_config_read(nil, nil, &config)); err != nil {
+		return nil, err
+	}
+	defer C.ucp_config_release(config)
+	for name, value := range settings {
+		cName, cValue := C.CString(name), C.CString(value)
+		status := C.ucp_config_modify(config, cName, cValue)
+		C.free(unsafe.Pointer(cName))
+		C.free(unsafe.Pointer(cValue))
+		if err := statusError(fmt.Sprintf("set UCX_%s=%s", name, value), status); err != nil {
+			return nil, err
+		}
+	}
+	params := C.ucp_params_t{
+		field_mask:        C.UCP_PARAM_FIELD_FEATURES | C.UCP_PARAM_FIELD_MT_WORKERS_SHARED,
+		features:          C.UCP_FEATURE_AM | C.UCP_FEATURE_WAKEUP,
+		mt_workers_shared: 1,
+	}
+	if rma {
+		params.features |= C.UCP_FEATURE_RMA
+	}
+	var handle C.ucp_context_h
+	if err := statusError("start UCX on "+settings["NET_DEVICES"], C.ucp_init(&params, config, &handle)); err != nil {
+		return nil, err
+	}
+	return &Context{handle}, nil
+}
+
+// Close ends the context, after its links and registrations.
+func (c *Context) Close() { C.ucp_cleanup(c.handle) }
+
+// Registration is memory that the context's devices can reach.
+type Registration struct {
+	context *Context
+	handle  C.ucp_mem_h
+	pinner  runtime.Pinner
+}
+
+// Register registers b, which is not empty. Go memory stays pinned meanwhile.
+func (c *Context) Register(b []byte) (*Registration, error) {
+	r := &Registration{context: c}
+	r.pinner.Pin(&b[0])
+	var handle C.ucp_mem_h
+	if err := statusError("register memory", C.rd_map(c.handle, C.uintptr_t(memory.Address(b)), C.size_t(len(b)), &handle)); err != nil {
+		r.pinner.Unpin()
+		return nil, err
+	}
+	r.handle = handle
+	return r, nil
+}
+
+// Pack returns the rkey, which lets its holder read and write the memory.
+func (r *Registration) Pack() ([]byte, error) {
+	var packed unsafe.Pointer
+	var size C.size_t
+	if err := statusError("pack an rkey", C.ucp_rkey_pack(r.context.handle, r.handle, &packed, &size)); err != nil {
+		return nil, err
+	}
+	defer C.ucp_rkey_buffer_release(packed)
+	return C.GoBytes(packed, C.int(size)), nil
+}
+
+// Close ends the registration, once no transfer uses it.
+func (r *Registration) Close() {
+	C.ucp_mem_unmap(r.context.handle, r.handle)
+	r.pinner.Unpin()
+}
+
+// Buffer is registered memory off the Go heap.
+type Buffer struct {
+	Bytes        []byte
+	Registration *Registration
+	mapping      *memory.Mapping
+}
+
+// Alloc returns a buffer of size bytes.
+func (c *Context) Alloc(size int) (*Buffer, error) {
+	mapping, err := memory.Anonymous(size)
+	if err != nil {
+		return nil, err
+	}
+	registration, err := c.Register(mapping.Bytes)
+	if err != nil {
+		_ = mapping.Close()
+		return nil, memory.ExplainPin(uint64(size), err)
+	}
+	return &Buffer{mapping.Bytes, registration, mapping}, nil
+}
+
+// Close frees the buffer, once no transfer uses it.
+func (b *Buffer) Close() {
+	b.Registration.Close()
+	_ = b.mapping.Close()
+}

@@ -1,0 +1,214 @@
+// Package wire encodes the requests and replies that every path carries.
+//
+// A frame is one or more requests, back to back. Its reply frame answers the
+// first of them, in order: at least one, and as many as fit. The node has not
+// run the others, so the client sends them again. Integers are varints, and
+// byte strings follow their length. The decoders accept any bytes.
+package wire
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+// Version changes whenever frames do.
+const Version = 1
+
+// Overhead is the most that one request or reply takes beyond its Data, but for
+// a query, which takes up to three times as much.
+const Overhead = 8 << 10
+
+// ErrMalformed is bytes that no correct peer sends. It ends the session.
+var ErrMalformed = errors.New("malformed frame")
+
+// Op is a kind of request.
+type Op uint8
+
+// The ops, with the fields of [Request] that each uses.
+const (
+	OpGet         Op = iota + 1 // Key, Read, Want, Handle, Size (the most bytes wanted), Inline
+	OpPut                       // Key, Write, Data
+	OpDelete                    // Key, Write
+	OpReserve                   // Key, Write, Handle, Size
+	OpGrow                      // Handle, Size
+	OpCommit                    // Handle, Size
+	OpRelease                   // Handle
+	OpRead                      // Handle, Offset, Size
+	OpWrite                     // Handle, Offset, Data
+	OpList                      // Query
+	OpDeleteRange               // Query's Start and End
+)
+
+// Want says what a get asks for besides the value's description.
+type Want uint8
+
+// What a get can ask for.
+const (
+	WantInfo  Want = iota
+	WantBytes      // in the reply if they are at most Inline, or else pinned
+	WantPin        // for a stream
+	WantView       // a pin that the client reads in place
+)
+
+// Request is one operation. Its slices point into the frame it was decoded from.
+type Request struct {
+	Op    Op
+	Want  Want
+	Key   string
+	Read  kvstore.ReadPlan
+	Write kvstore.WritePlan
+	Query kvstore.Query
+	// Handle names a pin or reservation. The client chooses it, so that it can
+	// release one whose reply it never saw.
+	Handle               uint64
+	Offset, Size, Inline uint64
+	Data                 []byte
+}
+
+// Reply answers a request. Its slices point into the frame it was decoded from.
+type Reply struct {
+	Err  error
+	Info kvstore.Info
+	// Addr is where a pinned or reserved value starts, or 0 if nothing is held.
+	Addr uint64
+	// Next is where a listing or a range delete goes on.
+	Next string
+	// Data is bytes of a value, or a listing's entries.
+	Data []byte
+}
+
+// maxBound lets a range start just after the longest key.
+const maxBound = kvstore.MaxKeySize + 1
+
+// Check refuses a request with a part that is past its limit.
+func (r *Request) Check() error {
+	q := &r.Query
+	switch {
+	case len(r.Key) > kvstore.MaxKeySize:
+		return tooLarge("a key", len(r.Key), kvstore.MaxKeySize)
+	case len(r.Write.Meta) > kvstore.MaxMetaSize:
+		return tooLarge("meta", len(r.Write.Meta), kvstore.MaxMetaSize)
+	}
+	if n := max(len(q.Prefix), len(q.Start), len(q.End), len(q.Delimiter)); n > maxBound {
+		return tooLarge("a prefix, bound or delimiter", n, maxBound)
+	}
+	return nil
+}
+
+func tooLarge(what string, size, limit int) error {
+	return fmt.Errorf("%w: %s of %d bytes; the limit is %d", kvstore.ErrTooLarge, what, size, limit)
+}
+
+// MaxSize returns at least the length of the request's encoding.
+func (r *Request) MaxSize() int {
+	const fixed = 128
+	q := &r.Query
+	return fixed + len(r.Key) + len(r.Write.Meta) + len(r.Data) + len(q.Prefix) + len(q.Start) + len(q.End) + len(q.Delimiter)
+}
+
+// Append adds the request to a frame.
+func (r *Request) Append(frame []byte) []byte {
+	c := coder{buf: frame}
+	r.code(&c)
+	return c.buf
+}
+
+// Decode reads the first request of a frame and returns the rest.
+func (r *Request) Decode(frame []byte) ([]byte, error) {
+	*r = Request{}
+	c := coder{buf: frame, decoding: true}
+	r.code(&c)
+	c.require(r.Check() == nil)
+	return c.rest()
+}
+
+func (r *Request) code(c *coder) {
+	codeEnum(c, &r.Op, OpDeleteRange)
+	switch r.Op {
+	case OpGet:
+		c.string(&r.Key)
+		codeReadPlan(c, &r.Read)
+		codeEnum(c, &r.Want, WantView)
+		c.uints(&r.Handle, &r.Size, &r.Inline)
+	case OpPut, OpDelete, OpReserve:
+		c.string(&r.Key)
+		codeEnum(c, &r.Write.Condition, kvstore.ConditionGeneration)
+		c.generation(&r.Write.Generation)
+		c.bytes(&r.Write.Meta)
+		c.uints(&r.Handle, &r.Size)
+		c.bytes(&r.Data)
+	case OpGrow, OpCommit, OpRelease, OpRead, OpWrite:
+		c.uints(&r.Handle, &r.Offset, &r.Size)
+		c.bytes(&r.Data)
+	case OpList, OpDeleteRange:
+		for _, s := range []*string{&r.Query.Prefix, &r.Query.Start, &r.Query.End, &r.Query.Delimiter} {
+			c.string(s)
+		}
+		codeInt(c, &r.Query.Limit)
+	default:
+		c.require(false)
+	}
+}
+
+func codeReadPlan(c *coder, p *kvstore.ReadPlan) {
+	codeEnum(c, &p.Extent, kvstore.ExtentSuffix)
+	codeInt(c, &p.Offset)
+	codeInt(c, &p.Length)
+	c.bool(&p.Clamp)
+	c.bool(&p.MustMatch)
+	c.generation(&p.Match)
+	c.generation(&p.NoneMatch)
+}
+
+// Append adds the reply to a frame.
+func (r *Reply) Append(frame []byte) []byte {
+	c := coder{buf: frame}
+	r.code(&c)
+	return c.buf
+}
+
+// Decode reads the first reply of a frame and returns the rest.
+func (r *Reply) Decode(frame []byte) ([]byte, error) {
+	*r = Reply{}
+	c := coder{buf: frame, decoding: true}
+	r.code(&c)
+	return c.rest()
+}
+
+func (r *Reply) code(c *coder) {
+	if codeError(c, &r.Err); r.Err == nil {
+		codeInfo(c, &r.Info)
+		c.uints(&r.Addr)
+		c.string(&r.Next)
+		c.bytes(&r.Data)
+	}
+}
+
+func codeInfo(c *coder, info *kvstore.Info) {
+	codeInt(c, &info.Size)
+	c.generation(&info.Generation)
+	c.bytes(&info.Meta)
+	c.require(info.Size >= 0)
+}
+
+// AppendEntry adds an entry to a listing's Data, taking at most [Overhead] bytes.
+func AppendEntry(data []byte, e *kvstore.Entry) []byte {
+	c := coder{buf: data}
+	codeEntry(&c, e)
+	return c.buf
+}
+
+// DecodeEntry reads the first entry of a listing's Data and returns the rest.
+func DecodeEntry(data []byte, e *kvstore.Entry) ([]byte, error) {
+	c := coder{buf: data, decoding: true}
+	codeEntry(&c, e)
+	return c.rest()
+}
+
+func codeEntry(c *coder, e *kvstore.Entry) {
+	c.string(&e.Key)
+	c.bool(&e.IsPrefix)
+	codeInfo(c, &e.Info)
+}

@@ -1,0 +1,103 @@
+package wire
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"reflect"
+	"strings"
+	"testing"
+
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+var (
+	generation = kvstore.Generation{1, 15: 2}
+	longKey    = strings.Repeat("k", kvstore.MaxKeySize)
+	longMeta   = make([]byte, kvstore.MaxMetaSize)
+
+	requests = []Request{
+		{Op: OpGet, Key: longKey, Want: WantView, Handle: math.MaxUint64, Size: math.MaxUint64, Inline: math.MaxUint64, Read: kvstore.ReadPlan{
+			Extent: kvstore.ExtentRange, Offset: -1, Length: -2, Clamp: true, MustMatch: true, Match: generation, NoneMatch: generation,
+		}},
+		{Op: OpPut, Key: "\x00\xff", Data: []byte("value"), Write: kvstore.PlanWrite(kvstore.IfGeneration(generation), kvstore.Meta(longMeta))},
+		{Op: OpReserve, Key: longKey, Handle: 3, Size: 5 << 30},
+		{Op: OpWrite, Handle: 3, Offset: 1 << 32, Data: []byte{0}},
+		{Op: OpList, Query: kvstore.Query{Prefix: "a", Start: "b", End: "c", Delimiter: "/", Limit: -1}},
+	}
+	replies = []Reply{
+		{},
+		{Err: kvstore.ErrNotFound},
+		{Info: kvstore.Info{Size: 1 << 40, Generation: generation, Meta: longMeta}, Addr: 16, Next: longKey, Data: []byte("x")},
+	}
+)
+
+func TestRequestsRoundTripAndTruncationsFail(t *testing.T) {
+	for _, want := range requests {
+		frame := want.Append(nil)
+		if len(frame) > want.MaxSize() || want.MaxSize() > Overhead+len(want.Data) {
+			t.Errorf("op %d takes %d bytes; MaxSize is %d", want.Op, len(frame), want.MaxSize())
+		}
+		var got Request
+		if rest, err := got.Decode(append(frame, 7)); err != nil || len(rest) != 1 || !reflect.DeepEqual(got, want) {
+			t.Errorf("op %d decoded as %+v, %v", want.Op, got, err)
+		}
+		for n := range frame {
+			if _, err := got.Decode(frame[:n]); !errors.Is(err, ErrMalformed) {
+				t.Fatalf("op %d cut to %d bytes: %v", want.Op, n, err)
+			}
+		}
+	}
+}
+
+func TestRepliesRoundTrip(t *testing.T) {
+	for i, want := range replies {
+		frame := want.Append(nil)
+		var got Reply
+		if _, err := got.Decode(frame); err != nil || !reflect.DeepEqual(got, want) || len(frame) > Overhead+len(want.Data) {
+			t.Errorf("reply %d of %d bytes decoded as %+v, %v", i, len(frame), got, err)
+		}
+	}
+}
+
+func TestAnErrorKeepsItsKindAndStaysText(t *testing.T) {
+	sent := Reply{Err: fmt.Errorf("%w: \x1b[2J", kvstore.ErrFull)}
+	var got Reply
+	if _, err := got.Decode(sent.Append(nil)); err != nil || !errors.Is(got.Err, kvstore.ErrFull) || got.Err.Error() != "node is full: ?[2J" {
+		t.Errorf("got %q, %v", got.Err, err)
+	}
+}
+
+func FuzzRequest(f *testing.F) {
+	for _, r := range requests {
+		f.Add(r.Append(nil))
+	}
+	f.Fuzz(func(t *testing.T, frame []byte) {
+		var first, second Request
+		if _, err := first.Decode(frame); err != nil {
+			return
+		}
+		if _, err := second.Decode(first.Append(nil)); err != nil || !reflect.DeepEqual(first, second) {
+			t.Fatalf("%+v came back as %+v, %v", first, second, err)
+		}
+	})
+}
+
+func FuzzReply(f *testing.F) {
+	for _, r := range replies {
+		f.Add(r.Append(nil))
+	}
+	f.Add((&Reply{Data: AppendEntry(nil, &kvstore.Entry{Key: "a/", IsPrefix: true})}).Append(nil))
+	f.Fuzz(func(t *testing.T, frame []byte) {
+		var reply Reply
+		rest, err := reply.Decode(frame)
+		if err == nil && (len(rest) >= len(frame) || reply.Info.Size < 0) {
+			t.Fatalf("accepted %+v", reply)
+		}
+		for data := reply.Data; len(data) > 0; data = rest {
+			if rest, _ = DecodeEntry(data, new(kvstore.Entry)); len(rest) >= len(data) {
+				t.Fatal("an entry took no bytes")
+			}
+		}
+	})
+}
