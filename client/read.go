@@ -1,0 +1,209 @@
+package client
+
+import (
+	"context"
+	"io"
+	"math"
+	"slices"
+	"sync"
+
+	"github.com/remotedram/remotedram/internal/lookup"
+	"github.com/remotedram/remotedram/internal/transport"
+	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+// destination is where a read puts its bytes.
+type destination uint8
+
+const (
+	intoNothing destination = iota
+	intoNew
+	intoDst
+	intoParts
+)
+
+type readRequest struct {
+	key   string
+	plan  kvstore.ReadPlan
+	into  destination
+	dst   []byte
+	parts []kvstore.Part
+}
+
+type readResult struct {
+	value []byte
+	info  kvstore.Info
+	err   error
+}
+
+// read is one key's get, whichever way its bytes come.
+type read struct {
+	readRequest
+	readResult
+	// done is whether the result is final.
+	done bool
+	// spans is the bytes to fetch, with addresses from the start of the value.
+	spans  []transport.Piece
+	lookup lookup.Lookup
+	step   lookup.Step
+}
+
+func (r *read) start(request readRequest) {
+	r.readRequest, r.done = request, false
+	if len(r.key) > kvstore.MaxKeySize {
+		r.fail((&wire.Request{Key: r.key}).Check())
+	}
+}
+
+func (r *read) fail(err error) {
+	r.readResult, r.done = readResult{err: err}, true
+	r.clearParts()
+}
+
+func (r *read) clearParts() {
+	for i := range r.parts {
+		r.parts[i].N = 0
+	}
+}
+
+// resolve sets the result that the read has, and the spans that it needs, if
+// info describes the value. It may be called again with another.
+func (r *read) resolve(info kvstore.Info) {
+	r.readResult, r.spans = readResult{info: owned(info)}, r.spans[:0]
+	if r.into == intoParts {
+		if r.err = r.resolveParts(); r.err != nil {
+			r.spans = r.spans[:0]
+			r.clearParts()
+		}
+		return
+	}
+	offset, length, err := r.plan.Select(info.Size, info.Generation)
+	switch {
+	case err != nil || r.into == intoNothing:
+		r.err = err
+	case r.into == intoNew:
+		r.value = make([]byte, length)
+	case length > int64(len(r.dst)):
+		r.err = io.ErrShortBuffer
+	default:
+		r.value = r.dst[:length]
+	}
+	r.addSpan(offset, r.value)
+}
+
+func (r *read) resolveParts() error {
+	plan := r.planFor(0, 0)
+	if _, _, err := plan.Select(r.info.Size, r.info.Generation); err != nil {
+		return err
+	}
+	for i := range r.parts {
+		part := &r.parts[i]
+		plan.Offset, plan.Length = part.Offset, int64(len(part.Buf))
+		offset, length, err := plan.Select(r.info.Size, r.info.Generation)
+		if err != nil {
+			return err
+		}
+		part.N = int(length)
+		r.addSpan(offset, part.Buf[:length])
+	}
+	return nil
+}
+
+// planFor returns the read's conditions with another range.
+func (r *read) planFor(offset, length int64) kvstore.ReadPlan {
+	plan := r.plan
+	plan.Extent, plan.Offset, plan.Length = kvstore.ExtentRange, offset, length
+	return plan
+}
+
+func (r *read) addSpan(offset int64, buf []byte) {
+	if len(buf) > 0 {
+		r.spans = append(r.spans, transport.Piece{Addr: uint64(offset), Buf: buf})
+	}
+}
+
+// fill copies the spans from data, which is the value from offset on, and
+// reports whether it had them all.
+func (r *read) fill(data []byte, offset uint64) bool {
+	for _, span := range r.spans {
+		if at := span.Addr - offset; at > uint64(len(data)) || copy(span.Buf, data[at:]) < len(span.Buf) {
+			return false
+		}
+	}
+	return true
+}
+
+// request returns the read as a request to the node.
+func (r *read) request(s *session) wire.Request {
+	request := wire.Request{
+		Op: wire.OpGet, Key: r.key, Read: r.plan, Want: wire.WantBytes,
+		Handle: s.handles.Add(1), Size: math.MaxInt64, Inline: uint64(s.inline),
+	}
+	switch r.into {
+	case intoNothing:
+		request.Want = wire.WantInfo
+	case intoDst:
+		request.Size = uint64(len(r.dst))
+	case intoParts:
+		// One range that covers every part. A wrong part fails when the read is resolved.
+		var start, end int64 = math.MaxInt64, 0
+		for _, part := range r.parts {
+			offset := min(max(part.Offset, 0), math.MaxInt64/2)
+			start, end = min(start, offset), max(end, offset+int64(len(part.Buf)))
+		}
+		request.Read = r.planFor(start, max(end-start, 0))
+		request.Read.Clamp = true
+	}
+	return request
+}
+
+// readGroup is reads that share round trips. Groups are recycled with their
+// buffers, so that a get need not allocate.
+type readGroup struct {
+	reads  []read
+	pieces []transport.Piece
+}
+
+var readGroups = sync.Pool{New: func() any { return new(readGroup) }}
+
+func newReadGroup(size int) *readGroup {
+	g := readGroups.Get().(*readGroup)
+	g.reads = slices.Grow(g.reads[:0], size)[:size]
+	return g
+}
+
+func (g *readGroup) recycle() {
+	for i := range g.reads {
+		r := &g.reads[i]
+		r.readRequest, r.readResult = readRequest{}, readResult{}
+		clear(r.spans[:cap(r.spans)])
+		r.lookup.Forget()
+	}
+	readGroups.Put(g)
+}
+
+// fail ends the reads that have no result yet.
+func (g *readGroup) fail(err error) {
+	for i := range g.reads {
+		if r := &g.reads[i]; !r.done {
+			r.fail(err)
+		}
+	}
+}
+
+// read gives every read of the group its result. Its error is one that cut the group short.
+func (c *Client) read(ctx context.Context, g *readGroup) error {
+	err := c.withSession(ctx, func(s *session) error {
+		if s.table != nil {
+			if err := s.readOneSided(ctx, g); err != nil {
+				return err
+			}
+		}
+		return s.readByRequest(ctx, g)
+	})
+	if err != nil {
+		g.fail(err)
+	}
+	return err
+}

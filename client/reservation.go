@@ -1,0 +1,200 @@
+package client
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+// room is space that the node has reserved for one session.
+type room struct {
+	session *session
+	held
+	size int64
+}
+
+func (c *Client) reserve(ctx context.Context, key string, size int64, plan kvstore.WritePlan) (r room, err error) {
+	request := wire.Request{Op: wire.OpReserve, Key: key, Write: plan, Size: uint64(size)}
+	if err := request.Check(); err != nil {
+		return r, err
+	}
+	err = c.withSession(ctx, func(s *session) error {
+		request.Handle = s.handles.Add(1)
+		reply, err := s.ask(ctx, request)
+		if err == nil {
+			s.retain()
+			r = room{s, held{request.Handle, reply.Addr}, size}
+		}
+		return err
+	})
+	return r, err
+}
+
+func (r *room) write(ctx context.Context, p []byte, offset int64) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	return r.session.transfer(ctx, wire.OpWrite, []extent{{r.held, uint64(offset), p}})
+}
+
+// commit makes the first size bytes the key's value, and ends the room.
+func (r *room) commit(ctx context.Context, size int64) (kvstore.Generation, error) {
+	writes := []write{{reserved: r.held, size: int(size)}}
+	err := r.session.apply(ctx, writes)
+	r.held = writes[0].reserved
+	r.abort(ctx)
+	return writes[0].generation, cmp.Or(writes[0].err, err)
+}
+
+func (r *room) abort(ctx context.Context) {
+	if r.session == nil {
+		return
+	}
+	if r.handle != 0 {
+		r.session.drop(ctx, r.handle)
+	}
+	r.session.release()
+	r.session = nil
+}
+
+// Reservation is room on the node for a value that is filled in any order and
+// then appears whole. Bytes that are never filled read as zero. It is safe for
+// concurrent use, and holds the node's memory until Commit or Abort.
+type Reservation struct {
+	// mu is held for reading during a transfer.
+	mu   sync.RWMutex
+	room room
+	// bytes is what Bytes returned, and staged is whether that is a local copy.
+	bytes  []byte
+	staged bool
+
+	filledMu sync.Mutex
+	filled   intervals
+}
+
+// Reserve makes room for a value of size bytes. A condition is checked now, and
+// again at commit. A reservation does not outlive its session: after a
+// reconnect, its Commit fails with [kvstore.ErrUnavailable].
+func (c *Client) Reserve(ctx context.Context, key string, size int64, opts ...kvstore.WriteOption) (*Reservation, error) {
+	if size < 0 {
+		return nil, fmt.Errorf("reserve %d bytes: %w", size, kvstore.ErrOutOfRange)
+	}
+	r, err := c.reserve(ctx, key, size, kvstore.PlanWrite(opts...))
+	if err != nil {
+		return nil, err
+	}
+	return &Reservation{room: r}, nil
+}
+
+// WriteAt fills the value's bytes from offset on with p. After an error, fill
+// them again or abort.
+func (r *Reservation) WriteAt(ctx context.Context, p []byte, offset int64) error {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	switch {
+	case r.room.session == nil:
+		return kvstore.ErrClosed
+	case offset < 0 || offset > r.room.size-int64(len(p)):
+		return fmt.Errorf("%w: %d bytes at offset %d of a reservation of %d", kvstore.ErrOutOfRange, len(p), offset, r.room.size)
+	case r.bytes != nil:
+		copy(r.bytes[offset:], p)
+		return nil
+	}
+	if err := r.room.write(ctx, p, offset); err != nil {
+		return err
+	}
+	r.filledMu.Lock()
+	defer r.filledMu.Unlock()
+	r.filled = r.filled.add(offset, offset+int64(len(p)))
+	return nil
+}
+
+// Bytes returns the whole value, zeroed, to fill in place. On the shm path that
+// is the node's own memory; on others it is a buffer that Commit sends. It must
+// not be touched once Commit or Abort is called. Bytes cannot follow WriteAt.
+func (r *Reservation) Bytes() ([]byte, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	switch {
+	case r.room.session == nil:
+		return nil, kvstore.ErrClosed
+	case r.bytes != nil:
+	case len(r.filled) > 0:
+		return nil, errors.New("the bytes of a reservation were asked for after WriteAt")
+	case r.room.session.mapped() == nil:
+		r.bytes, r.staged = make([]byte, r.room.size), true
+	default:
+		var err error
+		if r.bytes, err = r.room.session.mapped().Slice(r.room.addr, uint64(r.room.size), true); err != nil {
+			return nil, err
+		}
+		clear(r.bytes)
+	}
+	return r.bytes, nil
+}
+
+// Commit makes the value readable and returns its generation. The reservation is
+// over, whatever the result.
+func (r *Reservation) Commit(ctx context.Context) (kvstore.Generation, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.room.session == nil {
+		return kvstore.Generation{}, kvstore.ErrClosed
+	}
+	if err := r.room.session.transfer(ctx, wire.OpWrite, r.unsent()); err != nil {
+		r.room.abort(ctx)
+		return kvstore.Generation{}, err
+	}
+	return r.room.commit(ctx, r.room.size)
+}
+
+// unsent returns what the node's memory still lacks. That memory may hold
+// someone's old value, so gaps are filled with zeros.
+func (r *Reservation) unsent() (extents []extent) {
+	if r.staged {
+		return []extent{{r.room.held, 0, r.bytes}}
+	}
+	if r.bytes != nil {
+		return nil
+	}
+	var zeros []byte
+	var at int64
+	for _, next := range append(r.filled, interval{r.room.size, r.room.size}) {
+		for at < next.start {
+			if zeros == nil {
+				zeros = make([]byte, min(r.room.size, 1<<20))
+			}
+			n := min(next.start-at, int64(len(zeros)))
+			extents, at = append(extents, extent{r.room.held, uint64(at), zeros[:n]}), at+n
+		}
+		at = next.end
+	}
+	return extents
+}
+
+// Abort gives the room back. After Commit or Abort it does nothing.
+func (r *Reservation) Abort() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.room.abort(context.Background())
+}
+
+type interval struct{ start, end int64 }
+
+// intervals are in order, and neither overlap nor touch.
+type intervals []interval
+
+func (s intervals) add(start, end int64) intervals {
+	first, _ := slices.BinarySearchFunc(s, start, func(i interval, start int64) int { return cmp.Compare(i.end, start) })
+	last := first
+	for ; last < len(s) && s[last].start <= end; last++ {
+		start, end = min(start, s[last].start), max(end, s[last].end)
+	}
+	return slices.Replace(s, first, last, interval{start, end})
+}

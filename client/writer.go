@@ -1,0 +1,115 @@
+package client
+
+import (
+	"bytes"
+	"context"
+	"errors"
+
+	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+// Writer streams a value of unknown length. Nobody can read any of it before
+// Commit. It has no Close, so that a deferred call cannot store half a value:
+// defer Abort instead. It is not safe for concurrent use.
+type Writer struct {
+	ctx    context.Context
+	client *Client
+	key    string
+	plan   kvstore.WritePlan
+
+	// The first sent bytes are in room, and buffer follows them.
+	room   room
+	sent   int64
+	buffer []byte
+	err    error
+}
+
+// writerBuffer gathers small writes into fewer transfers.
+const writerBuffer = 256 << 10
+
+// NewWriter starts a value for key. ctx bounds all of the writer's calls.
+func (c *Client) NewWriter(ctx context.Context, key string, opts ...kvstore.WriteOption) (*Writer, error) {
+	w := &Writer{ctx: ctx, client: c, key: key, plan: kvstore.PlanWrite(opts...)}
+	if err := (&wire.Request{Key: key, Write: w.plan}).Check(); err != nil {
+		return nil, err
+	}
+	w.plan.Meta = bytes.Clone(w.plan.Meta)
+	return w, nil
+}
+
+// Write implements [io.Writer]. An error aborts the value.
+func (w *Writer) Write(p []byte) (int, error) {
+	if len(w.buffer)+len(p) > writerBuffer {
+		w.flush()
+	}
+	if len(p) >= writerBuffer {
+		w.send(p)
+	} else if w.err == nil {
+		w.buffer = append(w.buffer, p...)
+	}
+	if w.err != nil {
+		return 0, w.err
+	}
+	return len(p), nil
+}
+
+func (w *Writer) flush() {
+	w.send(w.buffer)
+	w.buffer = w.buffer[:0]
+}
+
+func (w *Writer) send(p []byte) {
+	if w.err != nil || len(p) == 0 {
+		return
+	}
+	end := w.sent + int64(len(p))
+	// Growing by half keeps the node's copying in proportion. Near the end of its
+	// memory, ask for less and less, down to what is needed.
+	for spare := end / 2; end > w.room.size; spare /= 4 {
+		if spare < writerBuffer {
+			spare = 0
+		}
+		w.err = w.grow(end + spare)
+		if spare == 0 || !errors.Is(w.err, kvstore.ErrFull) && !errors.Is(w.err, kvstore.ErrTooLarge) {
+			break
+		}
+	}
+	if w.err == nil {
+		w.err = w.room.write(w.ctx, p, w.sent)
+	}
+	if w.sent = end; w.err != nil {
+		w.room.abort(w.ctx)
+	}
+}
+
+func (w *Writer) grow(size int64) (err error) {
+	if w.room.session == nil {
+		w.room, err = w.client.reserve(w.ctx, w.key, size, w.plan)
+		return err
+	}
+	reply, err := w.room.session.ask(w.ctx, wire.Request{Op: wire.OpGrow, Handle: w.room.handle, Size: uint64(size)})
+	if err == nil {
+		w.room.addr, w.room.size = reply.Addr, size
+	}
+	return err
+}
+
+// Commit stores what was written and returns its generation. The writer is over,
+// whatever the result.
+func (w *Writer) Commit() (kvstore.Generation, error) {
+	defer w.Abort()
+	if w.err == nil && w.room.session == nil {
+		return w.client.writeOne(w.ctx, write{op: wire.OpPut, key: w.key, plan: w.plan, value: w.buffer, size: len(w.buffer)})
+	}
+	if w.flush(); w.err != nil {
+		return kvstore.Generation{}, w.err
+	}
+	return w.room.commit(w.ctx, w.sent)
+}
+
+// Abort drops what was written. After Commit or Abort it does nothing.
+func (w *Writer) Abort() {
+	w.room.abort(context.WithoutCancel(w.ctx))
+	w.buffer, w.err = nil, kvstore.ErrClosed
+}
