@@ -1,0 +1,97 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"github.com/spf13/cobra"
+
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/load"
+	"github.com/remotedram/remotedram/internal/parse"
+)
+
+const maxWorkers = 1024
+
+// resultJSON is a line of bench --json.
+type resultJSON struct {
+	Path           string  `json:"path"`
+	Op             string  `json:"op"`
+	Size           int     `json:"size"`
+	Workers        int     `json:"workers"`
+	OpsPerSecond   float64 `json:"ops_per_second"`
+	BytesPerSecond float64 `json:"bytes_per_second"`
+	P50Nanos       int64   `json:"p50_nanos"`
+	P99Nanos       int64   `json:"p99_nanos"`
+}
+
+func newBench() *cobra.Command {
+	var w load.Workload
+	var sizes []int64
+	var asJSON bool
+	command := &cobra.Command{
+		Use:   "bench",
+		Short: "Measure puts and gets against a node",
+		Long: "Measure puts and gets of random keys against a node, and check the bytes.\n" +
+			"It uses only keys under rdram-bench/, and removes them.",
+		Example: "  rdram bench --addr node1 --transport ucx --sizes 100,1MiB --workers 8",
+		Args:    cobra.NoArgs,
+	}
+	conn := connectionFlags(command)
+	flagOf(command, &sizes, parse.Sizes, "sizes", "list", "100B,4KiB,1MiB,8MiB", "sizes of value")
+	flagOf(command, &w.WorkingSet, positiveSize, "working-set", "size", "128MiB", "bytes of values to cycle through, in up to 100,000 keys")
+	command.Flags().IntVar(&w.Workers, "workers", 1, "calls under way at once")
+	command.Flags().DurationVar(&w.Duration, "duration", time.Second, "time for each row")
+	command.Flags().BoolVar(&asJSON, "json", false, "print a JSON object to a line")
+	command.RunE = action(func(ctx context.Context, _ []string) error {
+		if w.Workers < 1 || w.Workers > maxWorkers || w.Duration <= 0 {
+			return usageError{fmt.Errorf("--workers must be from 1 to %d, and --duration more than 0", maxWorkers)}
+		}
+		return conn.with(ctx, func(ctx context.Context, store *client.Client) error {
+			if !asJSON {
+				fmt.Printf("path: %v\n", store.Path())
+				printResultHeader()
+			}
+			return bench(ctx, store, w, sizes, asJSON)
+		})
+	})
+	return command
+}
+
+func bench(ctx context.Context, store *client.Client, w load.Workload, sizes []int64, asJSON bool) error {
+	for _, size := range sizes {
+		w.Size = int(size)
+		results, err := load.Run(ctx, store, w)
+		if err != nil {
+			return err
+		}
+		for _, r := range results {
+			bytesPerSecond := r.Rate() * float64(size)
+			if !asJSON {
+				fmt.Printf(resultRow, r.Op, humanize.IBytes(uint64(size)), humanize.Comma(int64(r.Rate())),
+					humanize.IBytes(uint64(bytesPerSecond))+"/s", shortDuration(r.P50), shortDuration(r.P99))
+			} else if err := printJSON(os.Stdout, resultJSON{
+				store.Path().Name, r.Op, r.Size, w.Workers, r.Rate(), bytesPerSecond, int64(r.P50), int64(r.P99),
+			}); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+const resultRow = "  %-4s %8s %11s %12s %9s %9s\n"
+
+func printResultHeader() { fmt.Printf(resultRow, "op", "size", "ops/s", "throughput", "p50", "p99") }
+
+// shortDuration keeps three digits.
+func shortDuration(d time.Duration) string {
+	unit := time.Nanosecond
+	for d/unit >= 1000 {
+		unit *= 10
+	}
+	return d.Round(unit).String()
+}
