@@ -77,8 +77,8 @@ func (l *Link) sleep(ctx context.Context) {
 		l.mu.Lock()
 		return
 	}
-	// Arming is sound only when there is no progress left to make.
-	if C.rd_progress(l.c) != 0 || C.ucp_worker_arm(l.c.worker) != C.UCS_OK {
+	// Some devices raise no event for what completed just before arming, so look once more.
+	if C.ucp_worker_arm(l.c.worker) != C.UCS_OK || C.rd_progress(l.c) != 0 {
 		return
 	}
 	l.woken = make(chan struct{})
