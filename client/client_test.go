@@ -21,7 +21,7 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-var must = testbed.Must
+var must, wantError = testbed.Must, testbed.WantError
 
 // onEveryPath runs test with a client of a new node. The node's memory is in
 // several regions, and must all come back from the client afterwards.
@@ -32,13 +32,6 @@ func onEveryPath(t *testing.T, test func(*testing.T, *client.Client), paths ...t
 		test(t, path.Dial(t, node.Addr()))
 		testbed.AwaitStatus(t, node.Addr(), testbed.NothingHeld)
 	}, paths...)
-}
-
-func wantError(t *testing.T, err, want error) {
-	t.Helper()
-	if !errors.Is(err, want) {
-		t.Fatalf("got error %v, want %v", err, want)
-	}
 }
 
 func put(t *testing.T, c *client.Client, key string, id uint64, size int) {

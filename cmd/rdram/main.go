@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/remotedram/remotedram/internal/transport/ucx"
+	_ "github.com/remotedram/remotedram/internal/ucx/nohooks" // for a quick start
 	"github.com/remotedram/remotedram/internal/version"
 	"github.com/remotedram/remotedram/kvstore"
 )

@@ -100,7 +100,7 @@ func Addresses(text string) ([]string, error) {
 // Range reads START:END, START:, :END or -COUNT: (the last bytes). END is
 // exclusive, and each number is a [Size].
 func Range(text string) (kvstore.ReadOption, error) {
-	bad := fmt.Errorf("%q is not a byte range such as 0:1024, 1MiB:, :4K or -16:", text)
+	bad := fmt.Errorf("%q is not a byte range such as 1MiB:, -16:, :4K or 0:1024", text)
 	from, to, ok := strings.Cut(strings.ReplaceAll(text, " ", ""), ":")
 	from, suffix := strings.CutPrefix(from, "-")
 	if from == "" && !suffix {

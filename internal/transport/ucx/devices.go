@@ -11,7 +11,7 @@ import (
 	"strings"
 )
 
-// NoDevices, as the only device, turns RDMA off.
+// NoDevices turns RDMA off, if it is the only device named.
 const NoDevices = "none"
 
 // NamesDevices reports whether a user's list of devices demands RDMA.

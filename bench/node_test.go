@@ -1,0 +1,145 @@
+// Package bench measures a node in a process of its own. docs/performance.md has the results.
+package bench
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+var must = testbed.Must
+
+func key(i int) string { return fmt.Sprintf("key%013d", i) }
+
+func fill(b *testing.B, c *client.Client, from, to, size int) {
+	b.Helper()
+	value := make([]byte, size)
+	for from < to {
+		batch := make([]kvstore.Write, min(to-from, 10_000))
+		for i := range batch {
+			batch[i], from = kvstore.Write{Key: key(from), Value: value}, from+1
+		}
+		must(b, c.PutBatch(b.Context(), batch))
+	}
+}
+
+func BenchmarkSmallGet(b *testing.B) {
+	c := testbed.Shm.Dial(b, testbed.Shm.Serve(b).Addr)
+	keys := make([]string, 10_000)
+	for i := range keys {
+		keys[i] = key(i)
+	}
+	fill(b, c, 0, len(keys), 100)
+	ctx, dst := b.Context(), make([]byte, 100)
+	b.ReportAllocs()
+	for i := 0; b.Loop(); i++ {
+		if _, _, err := c.GetInto(ctx, keys[i%len(keys)], dst); err != nil {
+			b.Fatal(err)
+		}
+	}
+}
+
+// The count is of the whole client process, so it includes Go's timers and the lease's renewals.
+func BenchmarkSystemCallsOfGets(b *testing.B) {
+	const gets = 5_000_000
+	node := testbed.Shm.Serve(b)
+	fill(b, testbed.Shm.Dial(b, node.Addr), 0, 1, 100)
+	calls := func(gets int) (total float64) {
+		report := filepath.Join(b.TempDir(), "report")
+		command := exec.Command("strace", "-f", "-c", "-U", "calls,name", "-o", report, testbed.Program(b, "actor"), node.Addr, "shm", "none")
+		command.Stdin = strings.NewReader(fmt.Sprintln("get-many", key(0), gets))
+		if output, err := command.CombinedOutput(); string(output) != "started\nok\n" {
+			b.Fatalf("%v: %s", err, output)
+		}
+		text, err := os.ReadFile(report)
+		must(b, err)
+		words := strings.Fields(string(text))
+		_, err = fmt.Sscan(words[len(words)-2], &total)
+		must(b, err)
+		return total
+	}
+	for b.Loop() {
+		b.ReportMetric((calls(gets)-calls(0))/gets, "syscalls/get")
+	}
+	b.ReportMetric(0, "ns/op")
+}
+
+// Gets and copies take turns. Each side cycles through 1 GiB, far more than the caches hold.
+func BenchmarkLargeGetBesideMemcpy(b *testing.B) {
+	const size, count = 8 << 20, 128
+	c := testbed.Shm.Dial(b, testbed.Shm.Serve(b, "--memory=1100MiB").Addr)
+	fill(b, c, 0, count, size)
+	buffer, err := c.Alloc((count + 1) * size)
+	must(b, err)
+	defer buffer.Free()
+	dst, local := buffer.Bytes()[:size], buffer.Bytes()[size:]
+	for i := range local {
+		local[i] = byte(i)
+	}
+	var getting, copying time.Duration
+	for b.Loop() {
+		start := time.Now()
+		for i := range count {
+			_, _, err := c.GetInto(b.Context(), key(i), dst)
+			must(b, err)
+		}
+		getting, start = getting+time.Since(start), time.Now()
+		for i := range count {
+			copy(dst, local[i*size:])
+		}
+		copying += time.Since(start)
+	}
+	b.ReportMetric(float64(b.N)/getting.Seconds(), "get-GiB/s")
+	b.ReportMetric(float64(b.N)/copying.Seconds(), "memcpy-GiB/s")
+	b.ReportMetric(100*copying.Seconds()/getting.Seconds(), "%-of-memcpy")
+	b.ReportMetric(0, "ns/op")
+}
+
+func cpuTime(b *testing.B, pid int) time.Duration {
+	b.Helper()
+	var now unix.Timespec
+	// This is how clock_getcpuclockid names another process's clock.
+	must(b, unix.ClockGettime(int32(^pid<<3|2), &now))
+	return time.Duration(now.Nano())
+}
+
+func BenchmarkIdleNode(b *testing.B) {
+	node := testbed.Shm.Serve(b)
+	for _, path := range []testbed.Path{testbed.Shm, testbed.TCP, testbed.GRPC} {
+		for range 4 {
+			fill(b, path.Dial(b, node.Addr), 0, 1, 100)
+		}
+	}
+	before := cpuTime(b, node.PID())
+	for b.Loop() {
+		time.Sleep(10 * time.Second)
+	}
+	b.ReportMetric(100*(cpuTime(b, node.PID())-before).Seconds()/b.Elapsed().Seconds(), "%-of-a-core")
+	b.ReportMetric(0, "ns/op")
+}
+
+func BenchmarkTenMillionKeys(b *testing.B) {
+	const keys, first = 10_000_000, 1_000_000
+	for b.Loop() {
+		node := testbed.Shm.Serve(b, "--memory=2560MiB")
+		c := testbed.Shm.Dial(b, node.Addr)
+		fill(b, c, 0, first, 100)
+		b.ReportMetric(float64(testbed.Status(b, node.Addr).GetMemory().GetHeapBytes())/(1<<20), "heap-MiB-at-1M")
+		fill(b, c, first, keys, 100)
+		s := testbed.Status(b, node.Addr)
+		b.ReportMetric(float64(s.GetMemory().GetHeapBytes())/(1<<20), "heap-MiB-at-10M")
+		overhead := s.GetPool().GetUsedBytes() + s.GetMemory().GetIndexBytes() - s.GetPool().GetPayloadBytes()
+		b.ReportMetric(float64(overhead)/float64(s.GetKeys()), "overhead-B/key")
+	}
+	b.ReportMetric(0, "ns/op")
+}

@@ -1,0 +1,118 @@
+package history
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+// NodeMemory is the size of node in which racers make the pool compact.
+const NodeMemory = 4 << 20
+
+const (
+	hotKeys = 3
+	bulk    = 900 << 10
+)
+
+// Values of these sizes validate themselves, need their slot read again, and need a reservation.
+var sizes = []int{pattern.MinSize, 100, 3000, 20_000, 100_000, 100_000, 300_000}
+
+// racer is one goroutine's operations.
+type racer struct {
+	ctx    context.Context
+	client *client.Client
+	id     uint64
+	random *rand.Rand
+	buffer []byte
+	seen   map[string]version
+	ops    []Op
+	writes uint64
+}
+
+type version struct {
+	value      uint64
+	generation kvstore.Generation
+}
+
+// Race takes so many steps. Each is an operation on one of a few keys that all
+// racers share, and one on keys of its own, which make the index grow and leave
+// holes. Racers need distinct ids, above 0.
+func Race(ctx context.Context, c *client.Client, seed, id uint64, steps int) ([]Op, error) {
+	r := &racer{ctx: ctx, client: c, id: id, random: rand.New(rand.NewPCG(seed, id)), buffer: make([]byte, bulk), seen: map[string]version{}}
+	for step := range steps {
+		if err := errors.Join(r.contend(), r.crowd(step)); err != nil {
+			return nil, err
+		}
+	}
+	return r.ops, nil
+}
+
+func (r *racer) contend() error {
+	key, size := fmt.Sprint("hot", r.random.IntN(hotKeys)), sizes[r.random.IntN(len(sizes))]
+	switch n := r.random.IntN(20); {
+	case n < 4:
+		return r.write(Write, key, size)
+	case n < 7:
+		return r.write(WriteIf, key, size)
+	case n < 8:
+		return r.write([]Kind{Write, WriteIf}[r.random.IntN(2)], key, 0)
+	default:
+		return errors.Join(r.read(key), r.read(key), r.read(key))
+	}
+}
+
+func (r *racer) crowd(step int) error {
+	own := func(n int) string { return fmt.Sprint(r.id, "/", n) }
+	if step%16 == 15 {
+		return errors.Join(r.write(Write, own(-1), bulk/2+r.random.IntN(bulk/2)), r.write(Write, own(-1), 0))
+	}
+	return errors.Join(r.write(Write, own(step), pattern.MinSize+r.random.IntN(100)), r.read(own(r.random.IntN(step+1))))
+}
+
+func (r *racer) read(key string) error {
+	op := Op{Kind: Read, Key: key, Value: Absent, Call: Now()}
+	n, info, err := r.client.GetInto(r.ctx, key, r.buffer)
+	if op.Return = Now(); err == nil {
+		op.Value = pattern.Identify(r.buffer[:n])
+	} else if !errors.Is(err, kvstore.ErrNotFound) {
+		return err
+	}
+	r.seen[key], r.ops = version{op.Value, info.Generation}, append(r.ops, op)
+	return nil
+}
+
+// write deletes if size is 0. A conditional one expects what the racer last read.
+func (r *racer) write(kind Kind, key string, size int) error {
+	op := Op{Kind: kind, Key: key, Value: Absent}
+	var condition kvstore.WriteOption
+	if seen := r.seen[key]; kind == WriteIf && seen.value > Absent {
+		op.If, condition = seen.value, kvstore.IfGeneration(seen.generation)
+	} else if kind == WriteIf {
+		op.If, condition = Absent, kvstore.IfAbsent()
+	}
+	var err error
+	if size == 0 {
+		op.Call = Now()
+		err = r.client.Delete(r.ctx, key, condition)
+	} else {
+		r.writes++
+		op.Value = r.id<<32 | r.writes
+		pattern.Fill(r.buffer[:size], op.Value)
+		op.Call = Now()
+		_, err = r.client.Put(r.ctx, key, r.buffer[:size], condition)
+	}
+	op.Return, op.Conflict, op.Unknown = Now(), errors.Is(err, kvstore.ErrConflict), errors.Is(err, kvstore.ErrOutcomeUnknown)
+	switch {
+	case errors.Is(err, kvstore.ErrFull):
+	case err == nil || op.Conflict || op.Unknown:
+		r.ops = append(r.ops, op)
+	default:
+		return err
+	}
+	return nil
+}

@@ -1,0 +1,51 @@
+package server_test
+
+import (
+	"context"
+	"testing"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/transport"
+	"github.com/remotedram/remotedram/server"
+)
+
+// The client would notice its session's end and hold back. This one does not.
+func TestAnEndedSessionsRkeyWritesNothing(t *testing.T) {
+	const size = 1 << 20
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		node := path.Start(t, server.Config{Memory: 2 << 20})
+		s := open(t, node.Addr())
+		conn, closeConn := attach(t, path, s)
+		defer closeConn()
+		late := []transport.Piece{{Addr: reserve(t, conn, size).Addr, Buf: pattern.New(1, size)}}
+		must(t, conn.Memory().Write(t.Context(), late))
+		s.Close()
+		testbed.AwaitStatus(t, node.Addr(), testbed.NothingHeld)
+
+		// The node has room for one such value, so this one lies where the reservation did.
+		c := path.Dial(t, node.Addr())
+		_, err := c.Put(t.Context(), "next", pattern.New(2, size))
+		must(t, err)
+		ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
+		defer cancel()
+		if conn.Memory().Write(ctx, late) == nil {
+			t.Error("a write with the old rkey succeeded")
+		}
+		if value, _, err := c.Get(t.Context(), "next"); pattern.Identify(value) != 2 {
+			t.Errorf("the new value has changed, or %v", err)
+		}
+	}, testbed.Emulated, testbed.Verbs)
+}
+
+func TestATwoSidedSessionGetsNoRkeys(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		s := open(t, path.Start(t, server.Config{Memory: 2 << 20}).Addr())
+		conn, closeConn := attach(t, path, s)
+		defer closeConn()
+		if modes := s.Info.GetUcxModes(); len(modes) != 1 || conn.Memory() != nil {
+			t.Errorf("a node with no RDMA device offers %v", modes)
+		}
+	}, testbed.TCP)
+}

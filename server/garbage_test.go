@@ -1,0 +1,257 @@
+package server_test
+
+import (
+	"context"
+	"math/rand/v2"
+	"net"
+	"strings"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+	"golang.org/x/sys/unix"
+
+	"github.com/remotedram/remotedram/internal/control"
+	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/transport"
+	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
+	"github.com/remotedram/remotedram/internal/transport/shm"
+	"github.com/remotedram/remotedram/internal/transport/ucx"
+	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/proto"
+	"github.com/remotedram/remotedram/server"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+var must = testbed.Must
+
+func noise(seed, size int) []byte {
+	b := make([]byte, size)
+	_, _ = rand.NewChaCha8([32]byte{byte(seed)}).Read(b)
+	return b
+}
+
+// withBystander starts a node for a test to abuse. Another client's session must
+// last through that, and nothing else may remain.
+func withBystander(t *testing.T, path testbed.Path, abuse func(address string)) {
+	t.Helper()
+	node := path.Start(t, server.Config{Memory: 8 << 20, SessionTimeout: time.Hour})
+	c := path.Dial(t, node.Addr())
+	// A reservation would not survive a reconnect.
+	r, err := c.Reserve(t.Context(), "k", 100_000)
+	must(t, err)
+	abuse(node.Addr())
+	must(t, r.WriteAt(t.Context(), pattern.New(1, 100_000), 0))
+	_, err = r.Commit(t.Context())
+	must(t, err)
+	if value, _, err := c.Get(t.Context(), "k"); pattern.Identify(value) != 1 {
+		t.Errorf("the other client's value is wrong, or %v", err)
+	}
+	testbed.AwaitStatus(t, node.Addr(), func(s *proto.NodeStatus) bool { return s.GetSessions() == 1 && testbed.NothingHeld(s) })
+}
+
+func open(t *testing.T, address string) *control.Session {
+	t.Helper()
+	s, err := control.Open(t.Context(), address)
+	must(t, err)
+	t.Cleanup(s.Close)
+	return s
+}
+
+// attach connects a session's path, with no client on top. It is closed by the function returned.
+func attach(t *testing.T, path testbed.Path, s *control.Session) (transport.Conn, func()) {
+	t.Helper()
+	devices, err := ucx.SelectDevices([]string{path.Devices})
+	must(t, err)
+	fabric := ucx.NewFabric(devices)
+	var conn transport.Conn
+	switch path.Transport {
+	case "shm":
+		conn, err = shm.Dial(t.Context(), s.Info.GetShmSocket(), s.Secret, s.Info.GetLayout().GetSize())
+	case "ucx":
+		conn, _, err = fabric.Dial(t.Context(), s.Info.GetUcxModes()[0], s.LocalAddr, s.Secret, s.AttachUCX)
+	default:
+		conn, err = grpcpath.Dial(t.Context(), s.Node, s.Secret)
+	}
+	must(t, err)
+	return conn, func() {
+		conn.ShutDown()
+		conn.Close()
+		fabric.Close()
+	}
+}
+
+func send(t *testing.T, conn transport.Conn, frame []byte) {
+	t.Helper()
+	must(t, conn.Send(0, len(append(conn.Buffer(0), frame...))))
+}
+
+func reserve(t *testing.T, conn transport.Conn, size uint64) (reply wire.Reply) {
+	t.Helper()
+	send(t, conn, (&wire.Request{Op: wire.OpReserve, Key: "held", Handle: 1, Size: size}).Append(nil))
+	frame, err := conn.Receive(t.Context(), 0)
+	must(t, err)
+	_, err = reply.Decode(frame)
+	must(t, err)
+	must(t, reply.Err)
+	return reply
+}
+
+func wantEnd(t *testing.T, s *control.Session, reason string) {
+	t.Helper()
+	testbed.Await(t, "the session's end", func() bool { return s.Alive.Err() != nil })
+	if cause := context.Cause(s.Alive); !strings.Contains(cause.Error(), reason) {
+		t.Errorf("the session ended with %q, want %q", cause, reason)
+	}
+}
+
+func TestABadFrameEndsOnlyItsSession(t *testing.T) {
+	frames := [][]byte{{0}, noise(1, 40_000), (&wire.Request{Op: wire.OpPut, Key: "k", Data: noise(2, 100)}).Append(nil)[:50]}
+	for _, r := range []wire.Request{
+		{Op: wire.OpWrite, Handle: 1, Offset: 999, Data: []byte("xx")},
+		{Op: wire.OpWrite, Handle: 1, Offset: 1<<64 - 1, Data: []byte("xx")},
+		{Op: wire.OpRead, Handle: 1, Size: 10},
+		{Op: wire.OpCommit, Handle: 1, Size: 1001},
+		{Op: wire.OpCommit, Handle: 2},
+		{Op: wire.OpReserve, Handle: 1},
+		{Op: wire.OpPut, Key: strings.Repeat("k", kvstore.MaxKeySize+1)},
+	} {
+		frames = append(frames, r.Append(nil))
+	}
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		withBystander(t, path, func(address string) {
+			for _, frame := range frames {
+				s := open(t, address)
+				conn, closeConn := attach(t, path, s)
+				reserve(t, conn, 1000)
+				send(t, conn, frame)
+				if _, err := conn.Receive(s.Alive, 0); err == nil {
+					t.Errorf("the node answered %.20x", frame)
+				}
+				wantEnd(t, s, "malformed frame")
+				closeConn()
+			}
+		})
+	})
+}
+
+// shmSocket connects to the node's Unix socket and says hello.
+func shmSocket(t *testing.T, s *control.Session, hello []byte) *net.UnixConn {
+	t.Helper()
+	socket, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: s.Info.GetShmSocket()})
+	must(t, err)
+	_, err = socket.Write(hello)
+	must(t, err)
+	return socket
+}
+
+func receiveFiles(socket *net.UnixConn) []int {
+	control := make([]byte, unix.CmsgSpace(64))
+	_, n, _, _, _ := socket.ReadMsgUnix(make([]byte, 1), control)
+	messages, _ := unix.ParseSocketControlMessage(control[:max(n, 0)])
+	if len(messages) == 0 {
+		return nil
+	}
+	fds, _ := unix.ParseUnixRights(&messages[0])
+	return fds
+}
+
+func TestGarbageInARingEndsOnlyItsSession(t *testing.T) {
+	withBystander(t, testbed.Shm, func(address string) {
+		for seed := range 50 {
+			s := open(t, address)
+			socket := shmSocket(t, s, s.Secret[:])
+			fds := receiveFiles(socket)
+			ring, bell := fds[1], fds[2]
+			if unix.Ftruncate(ring, 0) == nil {
+				t.Fatal("the ring could be shrunk under the node")
+			}
+			garbage := noise(seed, 1<<20)
+			// Every other ring starts with an entry that looks right, so that its cell is decoded.
+			if garbage[131] |= 2; seed%2 == 0 {
+				garbage[130], garbage[131] = 0, 1
+			}
+			_, err := unix.Pwrite(ring, garbage, 0)
+			must(t, err)
+			_, err = unix.Write(bell, []byte{1, 0, 0, 0, 0, 0, 0, 0})
+			must(t, err)
+			wantEnd(t, s, "")
+			for _, fd := range fds {
+				must(t, unix.Close(fd))
+			}
+			must(t, socket.Close())
+		}
+	})
+}
+
+func TestGarbageOnTheUnixSocketGetsNoMemory(t *testing.T) {
+	withBystander(t, testbed.Shm, func(address string) {
+		s := open(t, address)
+		silent := shmSocket(t, s, []byte("half"))
+		t.Cleanup(func() { _ = silent.Close() })
+		attached := shmSocket(t, s, s.Secret[:])
+		defer attached.Close()
+		for _, fd := range receiveFiles(attached) {
+			must(t, unix.Close(fd))
+		}
+		for _, hello := range [][]byte{noise(1, 16), noise(2, 5000), make([]byte, 16), s.Secret[:]} {
+			socket := shmSocket(t, s, hello)
+			if fds := receiveFiles(socket); fds != nil {
+				t.Errorf("%.20x was given memory", hello)
+			}
+			must(t, socket.Close())
+		}
+		_, err := attached.Write(noise(3, 100))
+		must(t, err)
+		wantEnd(t, s, "garbage on the shared-memory socket")
+	})
+}
+
+func TestGarbageOnTheGRPCPortEndsOnlyItsConnection(t *testing.T) {
+	const preface = "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\x00\x00\x00\x04\x00\x00\x00\x00\x00"
+	withBystander(t, testbed.GRPC, func(address string) {
+		for seed := range 30 {
+			socket, err := net.Dial("tcp", address)
+			must(t, err)
+			// The node may hang up before it has read it all.
+			_, _ = socket.Write(append([]byte([]string{"", "GET / HTTP/1.1\r\n\r\n", preface}[seed%3]), noise(seed, 1<<(seed%18))...))
+			must(t, socket.Close())
+		}
+		for reason, request := range map[string]*proto.SessionRequest{
+			"out of order":          {Request: &proto.SessionRequest_Renew{Renew: &proto.Renew{}}},
+			"upgrade the older one": {Request: &proto.SessionRequest_Open{Open: &proto.Open{WireVersion: 99}}},
+		} {
+			s := open(t, address)
+			stream, err := s.Node.Session(t.Context())
+			must(t, err)
+			must(t, stream.Send(request))
+			if _, err := stream.Recv(); err == nil || !strings.Contains(err.Error(), reason) {
+				t.Errorf("%v gave %v", request, err)
+			}
+			s.Close()
+		}
+		s := open(t, address)
+		defer s.Close()
+		stranger, err := grpcpath.Dial(t.Context(), s.Node, transport.Secret{1})
+		must(t, err)
+		defer stranger.Close()
+		if _, err := stranger.Receive(t.Context(), 0); err == nil || !strings.Contains(err.Error(), "no session") {
+			t.Errorf("a stream with a wrong secret gave %v", err)
+		}
+	})
+}
+
+func TestADamagedWorkerAddressEndsOnlyItsSession(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		withBystander(t, path, func(address string) {
+			for _, size := range []int{0, 8, 200} {
+				s := open(t, address)
+				_, _ = s.AttachUCX(t.Context(), &proto.AttachUCX{Mode: s.Info.GetUcxModes()[0], WorkerAddress: noise(1, size)})
+				wantEnd(t, s, "address is damaged")
+			}
+		})
+	}, testbed.TCP, testbed.Verbs)
+}

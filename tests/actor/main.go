@@ -1,0 +1,177 @@
+// Command actor is a client for tests to stop and kill. Its arguments are an
+// address, a transport and a device. It answers each line of its input with one.
+package main
+
+import (
+	"bufio"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"log"
+	"os"
+	"runtime"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/testbed/history"
+	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	_ "github.com/remotedram/remotedram/internal/ucx/nohooks" // for a quick start
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+type actor struct {
+	*client.Client
+	reservation *client.Reservation
+	value       []byte
+	view        *client.View
+}
+
+func main() {
+	ctx := context.Background()
+	fmt.Println("started")
+	c, err := client.Dial(ctx, os.Args[1], client.WithTransport(os.Args[2]), client.WithDevices(os.Args[3]))
+	if err != nil {
+		log.Fatal(err)
+	}
+	a := &actor{Client: c}
+	for lines := bufio.NewScanner(os.Stdin); lines.Scan(); {
+		answer, err := a.run(ctx, lines.Text())
+		for _, kind := range []error{kvstore.ErrNotFound, kvstore.ErrUnavailable, kvstore.ErrOutcomeUnknown} {
+			if errors.Is(err, kind) {
+				err = kind
+			}
+		}
+		if err != nil {
+			answer = strings.ReplaceAll(err.Error(), "\n", "; ")
+		}
+		fmt.Println(answer)
+	}
+}
+
+// run does a line of the form VERB [KEY [SIZE [ID]]].
+func (a *actor) run(ctx context.Context, line string) (answer any, err error) {
+	var verb, key string
+	var size int
+	var id uint64
+	_, _ = fmt.Sscan(line, &verb, &key, &size, &id)
+	switch verb {
+	case "reserve":
+		if a.reservation, err = a.Reserve(ctx, key, int64(size)); err != nil {
+			return nil, err
+		}
+		a.value = pattern.New(id, size)
+		return "ok", a.reservation.WriteAt(ctx, a.value[:size/2], 0)
+	case "write":
+		return "ok", a.reservation.WriteAt(ctx, a.value, 0)
+	case "commit":
+		_, err := a.reservation.Commit(ctx)
+		return "ok", err
+	case "put":
+		_, err := a.Put(ctx, key, pattern.New(id, size))
+		return "ok", err
+	case "get":
+		value, _, err := a.Get(ctx, key)
+		return pattern.Identify(value), err
+	case "get-many":
+		for dst := make([]byte, 1<<10); size > 0 && err == nil; size-- {
+			_, _, err = a.GetInto(ctx, key, dst)
+		}
+		return "ok", err
+	case "view":
+		a.view, _, err = a.View(ctx, key)
+		return "ok", err
+	case "look":
+		return pattern.Identify(a.view.Bytes()), nil
+	case "get-and-stop":
+		return a.getAndStop(ctx, key, size)
+	case "churn":
+		return "ok", a.churn(ctx, key)
+	case "race":
+		return a.race(ctx, key, size, id)
+	default:
+		return nil, fmt.Errorf("unknown command %q", line)
+	}
+}
+
+// getAndStop stops the whole process as soon as the first bytes of a get have landed.
+func (a *actor) getAndStop(ctx context.Context, key string, size int) (uint64, error) {
+	buffer, err := a.Alloc(size)
+	if err != nil {
+		return 0, err
+	}
+	defer buffer.Free()
+	dst := buffer.Bytes() // off the heap, so the race detector lets it be watched
+	var n int
+	var get errgroup.Group
+	get.Go(func() (err error) {
+		n, _, err = a.GetInto(ctx, key, dst)
+		return err
+	})
+	for start := time.Now(); dst[0] == 0 && time.Since(start) < time.Minute; {
+		runtime.Gosched()
+	}
+	if err := errors.Join(syscall.Kill(os.Getpid(), syscall.SIGSTOP), get.Wait()); err != nil {
+		return 0, err
+	}
+	return pattern.Identify(dst[:n]), nil
+}
+
+// churn keeps every kind of hold and transfer under way, for a minute.
+func (a *actor) churn(ctx context.Context, key string) error {
+	value := pattern.New(7, 600_000)
+	group, ctx := errgroup.WithContext(ctx)
+	for _, work := range []func() error{
+		func() error {
+			return a.PutBatch(ctx, []kvstore.Write{{Key: key, Value: value}, {Key: key + "/small", Value: value[:100]}})
+		},
+		func() error {
+			view, _, err := a.View(ctx, key)
+			if err == nil {
+				view.Release()
+			}
+			return err
+		},
+		func() error {
+			w, err := a.NewWriter(ctx, key)
+			if err != nil {
+				return err
+			}
+			_, _ = w.Write(value[:300_000])
+			_, _ = w.Write(value[300_000:])
+			_, err = w.Commit()
+			return err
+		},
+	} {
+		group.Go(func() (err error) {
+			for start := time.Now(); err == nil && time.Since(start) < time.Minute; {
+				err = work()
+			}
+			return err
+		})
+	}
+	return group.Wait()
+}
+
+// race runs two racers and returns their history as JSON.
+func (a *actor) race(ctx context.Context, seedText string, steps int, id uint64) (string, error) {
+	var seed uint64
+	_, _ = fmt.Sscan(seedText, &seed)
+	var ops [2][]history.Op
+	var group errgroup.Group
+	for i := range ops {
+		group.Go(func() (err error) {
+			ops[i], err = history.Race(ctx, a.Client, seed, 2*id+uint64(i), steps)
+			return err
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return "", err
+	}
+	text, err := json.Marshal(append(ops[0], ops[1]...))
+	return string(text), err
+}

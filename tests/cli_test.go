@@ -1,0 +1,112 @@
+package tests
+
+import (
+	"errors"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/creack/pty"
+	"github.com/rogpeppe/go-internal/testscript"
+
+	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+// Each script in testdata has a node of its own, and these commands:
+//
+//	rdram CODE ARG...  runs the program, which must exit with CODE
+//	pattern FILE SIZE  writes a file
+func TestCommands(t *testing.T) {
+	program := testbed.Program(t, "rdram")
+	testscript.Run(t, testscript.Params{
+		Dir: "testdata",
+		Setup: func(env *testscript.Env) error {
+			env.Setenv("RDRAM_ADDR", testbed.Shm.Serve(t).Addr)
+			env.Setenv("GORACE", "atexit_sleep_ms=0")
+			env.Setenv("RDRAM", program)
+			return nil
+		},
+		Cmds: map[string]func(*testscript.TestScript, bool, []string){
+			"rdram": func(script *testscript.TestScript, _ bool, args []string) {
+				code := 0
+				if exit, ok := errors.AsType[*exec.ExitError](script.Exec(program, args[1:]...)); ok {
+					code = exit.ExitCode()
+				}
+				if strconv.Itoa(code) != args[0] {
+					script.Fatalf("the exit code is %d", code)
+				}
+			},
+			"pattern": func(script *testscript.TestScript, _ bool, args []string) {
+				size, err := strconv.Atoi(args[1])
+				script.Check(err)
+				script.Check(os.WriteFile(script.MkAbs(args[0]), pattern.New(1, size), 0o600))
+			},
+		},
+	})
+}
+
+// onTerminal starts rdram with its output on a terminal. The function returned waits for all of it.
+func onTerminal(t *testing.T, node testbed.Node, input io.Reader, args ...string) (screen func() string) {
+	t.Helper()
+	command := exec.Command(testbed.Program(t, "rdram"), append(args, "--addr", node.Addr)...)
+	command.Stdin = input
+	terminal, err := pty.StartWithAttrs(command, &pty.Winsize{Rows: 24, Cols: 80}, nil)
+	must(t, err)
+	return func() string {
+		defer terminal.Close()
+		text, _ := io.ReadAll(terminal) // a terminal ends in an error
+		must(t, command.Wait())
+		return string(text)
+	}
+}
+
+func TestOnlyALongTransferShowsProgress(t *testing.T) {
+	node := testbed.Shm.Serve(t)
+	slow, feed := io.Pipe()
+	screen := onTerminal(t, node, slow, "put", "slow")
+	for range 15 {
+		_, err := feed.Write(make([]byte, 1<<20))
+		must(t, err)
+		time.Sleep(100 * time.Millisecond)
+	}
+	must(t, feed.Close())
+	if text := screen(); !strings.Contains(text, "MiB/s") {
+		t.Errorf("a slow put showed %q", text)
+	}
+	if text := onTerminal(t, node, strings.NewReader(""), "get", "slow", filepath.Join(t.TempDir(), "f"), "--range=0:0")(); text != "" {
+		t.Errorf("an empty get showed %q", text)
+	}
+}
+
+func TestATerminalGetsNoControlCharacters(t *testing.T) {
+	const hostile = "\x1b[2J\u009b\a"
+	node := testbed.Shm.Serve(t)
+	_, err := testbed.Shm.Dial(t, node.Addr).Put(t.Context(), hostile, []byte(hostile), kvstore.Meta([]byte(hostile)))
+	must(t, err)
+	for _, args := range [][]string{{"get", hostile}, {"stat", hostile}, {"ls"}, {"ls", "-0"}, {"ls", "-l"}, {"ls", "--json"}} {
+		if text := onTerminal(t, node, strings.NewReader(""), args...)(); !strings.Contains(text, "[2J") || strings.ContainsAny(text, "\x1b\u009b\a") {
+			t.Errorf("%q showed %q", args, text)
+		}
+	}
+}
+
+func TestServeStopsCleanlyWhateverItsClientsDo(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		node := path.Serve(t)
+		frozen, busy := startActor(t, "actor", path, node), startActor(t, "actor", path, node)
+		ask(t, frozen, "ok", "reserve", "r", 1<<20, 1)
+		frozen.Freeze()
+		ask(t, busy, "ok", "put", "k", 100, 1)
+		busy.Send("churn", "k")
+		node.Signal(syscall.SIGTERM)
+		must(t, node.Wait())
+	})
+}

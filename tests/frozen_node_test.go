@@ -1,0 +1,64 @@
+package tests
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+func TestGetsNeedNoServerCPUUntilTheLeaseEnds(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		lease := time.Duration(fewerInVM(5, 20)) * time.Second
+		node := path.Serve(t, "--lease="+lease.String())
+		// The reader connects while the index is small and none of the keys exists.
+		reader, writer := path.Dial(t, node.Addr), path.Dial(t, node.Addr)
+		var batch []kvstore.Write
+		for i := range 2000 {
+			batch = append(batch, kvstore.Write{Key: key(i), Value: pattern.New(uint64(i+1), 100)})
+		}
+		must(t, writer.PutBatch(t.Context(), batch))
+		put(t, writer, "large", 1, 2<<20)
+		node.Freeze()
+		frozen := time.Now()
+
+		for i := 0; i < len(batch); i += 10 {
+			wantValue(t, reader, key(i), uint64(i+1))
+		}
+		wantValue(t, reader, "large", 1)
+		if _, _, err := reader.Get(t.Context(), "missing"); !errors.Is(err, kvstore.ErrNotFound) {
+			t.Fatalf("a missing key gave %v", err)
+		}
+
+		time.Sleep(lease - time.Since(frozen))
+		for _, key := range []string{key(0), "missing"} {
+			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+			_, _, err := reader.Get(ctx, key)
+			if cancel(); !errors.Is(err, context.DeadlineExceeded) {
+				t.Fatalf("a get of %s after the lease gave %v", key, err)
+			}
+		}
+		node.Resume()
+		wantValue(t, reader, key(1), 2)
+	}, testbed.Shm, testbed.Verbs)
+}
+
+func TestAWriteToAFrozenNodeIsNeverSentTwice(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		node := path.Serve(t, "--lease=500ms", "--session-timeout="+expiry().String())
+		c := path.Dial(t, node.Addr)
+		node.Freeze()
+		// With no deadline, it is the node's silence that ends the call.
+		_, err := c.Put(t.Context(), "k", pattern.New(1, 100))
+		if !errors.Is(err, kvstore.ErrOutcomeUnknown) || errors.Is(err, kvstore.ErrUnavailable) {
+			t.Fatalf("the put gave %v", err)
+		}
+		node.Resume()
+		put(t, c, "other", 2, 100)
+		wantValue(t, c, "other", 2)
+	})
+}

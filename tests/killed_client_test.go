@@ -1,0 +1,88 @@
+package tests
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/proto"
+)
+
+// footprint is what a node keeps for sessions, outside its pool.
+type footprint struct{ descriptors, rings int }
+
+func footprintOf(t *testing.T, node testbed.Node) footprint {
+	t.Helper()
+	descriptors, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", node.PID()))
+	must(t, err)
+	maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/maps", node.PID()))
+	must(t, err)
+	return footprint{len(descriptors), strings.Count(string(maps), "remotedram-ring")}
+}
+
+// wantNoLeak empties the node, whose only client is c, and waits until it is as it was before.
+func wantNoLeak(t *testing.T, node testbed.Node, c *client.Client, before footprint) {
+	t.Helper()
+	testbed.AwaitStatus(t, node.Addr, func(s *proto.NodeStatus) bool { return sessions(1)(s) && testbed.NothingHeld(s) })
+	must(t, c.DeleteRange(t.Context(), "", ""))
+	if used := testbed.Status(t, node.Addr).GetPool().GetUsedBytes(); used != 0 {
+		t.Errorf("%d bytes are used with no keys", used)
+	}
+	testbed.Await(t, fmt.Sprintf("the node's footprint to return to %+v", before), func() bool {
+		now := footprintOf(t, node)
+		return now.descriptors <= before.descriptors && now.rings == before.rings
+	})
+}
+
+func TestWritersKilledBeforeCommitLeakNothing(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		node := path.Serve(t)
+		c := path.Dial(t, node.Addr)
+		put(t, c, "k", 1, 100)
+		before := footprintOf(t, node)
+		// Each writer starts while the one before it works.
+		next := startActor(t, "actor", path, node)
+		for i := range uint64(fewerInVM(1000, 20)) {
+			writer := next
+			writer.Send("reserve", "k", 256<<10, 1_000_000)
+			next = startActor(t, "actor", path, node)
+			writer.Expect("ok")
+			writer.Kill()
+			wantValue(t, c, "k", i+1)
+			put(t, c, "k", i+2, 100)
+		}
+		next.Kill()
+		wantNoLeak(t, node, c, before)
+	})
+}
+
+func TestAClientKilledAtAnyPointLeaksNothingAndBlocksNobody(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		random := rand.New(rand.NewPCG(newSeed(t), 0))
+		// Sessions never time out here, so nothing below can be waiting for that.
+		node := path.Serve(t, "--session-timeout=1h")
+		c := path.Dial(t, node.Addr)
+		put(t, c, "k", 7, 600_000)
+		before := footprintOf(t, node)
+		for i := range fewerInVM(60, 8) {
+			victim := startActor(t, "actor", path, node)
+			if connected := i%2 == 0; connected {
+				ask(t, victim, 7, "get", "k")
+			}
+			victim.Send("churn", "k")
+			time.Sleep(time.Duration(random.IntN(fewerInVM(30_000, 500_000))) * time.Microsecond)
+			// Stopped first, it holds whatever it has while the other client works.
+			victim.Freeze()
+			wantValue(t, c, "k", 7)
+			put(t, c, "k", 7, 600_000)
+			victim.Kill()
+			wantValue(t, c, "k", 7)
+		}
+		wantNoLeak(t, node, c, before)
+	})
+}

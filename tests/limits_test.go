@@ -1,0 +1,114 @@
+package tests
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/remotedram/remotedram/internal/testbed"
+)
+
+// after makes a shell run a command first, and then become the node.
+func after(shell string, node *exec.Cmd) *exec.Cmd {
+	command := exec.Command("/bin/bash", append([]string{"-c", shell + ` && exec "$@"`, "-"}, node.Args...)...)
+	command.Env = node.Env
+	return command
+}
+
+func wantRefusal(t *testing.T, node *testbed.Process, words ...string) {
+	t.Helper()
+	err := node.Wait()
+	for _, word := range words {
+		if fmt.Sprint(err) != "exit status 1" || !strings.Contains(node.Log(), word) {
+			t.Errorf("the node ended with %v, want a refusal that says %q", err, word)
+		}
+	}
+}
+
+func TestALowLockLimitIsNamed(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		command := after("ulimit -l 8192", path.ServeCommand(t))
+		if os.Geteuid() == 0 {
+			// The one capability lets the user read the program, wherever it was built.
+			command.SysProcAttr = &syscall.SysProcAttr{
+				Credential: &syscall.Credential{Uid: 65534, Gid: 65534}, AmbientCaps: []uintptr{unix.CAP_DAC_OVERRIDE},
+			}
+		}
+		process := testbed.Spawn(t, command)
+		const advice = "limit is 8.0 MiB; raise it with `ulimit -l`"
+		if path == testbed.Verbs {
+			wantRefusal(t, process, "RDMA needs pinned memory", advice)
+			return
+		}
+		node := testbed.Ready(process)
+		c := path.Dial(t, node.Addr)
+		put(t, c, "k", 1, 20<<20)
+		wantValue(t, c, "k", 1)
+		if log := node.Log(); testbed.Status(t, node.Addr).GetMemory().GetPinned() || !strings.Contains(log, "not pinned") || !strings.Contains(log, advice) {
+			t.Errorf("the node did not say that it is unpinned: %s", log)
+		}
+	})
+}
+
+func TestAValueSpansRegions(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		node := path.Serve(t, "--max-region=4MiB")
+		if regions := testbed.Status(t, node.Addr).GetMemory().GetRegions(); regions != 8 {
+			t.Errorf("32 MiB are in %d regions of 4 MiB", regions)
+		}
+		c := path.Dial(t, node.Addr)
+		put(t, c, "k", 1, 13<<20)
+		wantValue(t, c, "k", 1)
+	}, testbed.Emulated, testbed.Verbs)
+}
+
+func TestMoreMemoryThanTheHostHasIsRefused(t *testing.T) {
+	wantRefusal(t, testbed.Spawn(t, testbed.GRPC.ServeCommand(t, "--memory=7TiB")), "get 7.0 TiB of memory", "ask for less")
+}
+
+// This runs in the virtual machine alone, whose cgroups are the test's to change.
+func TestMoreMemoryThanTheCgroupAllowsIsRefused(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		const root = "/sys/fs/cgroup"
+		must(t, unix.Mount("cgroup2", root, "cgroup2", 0, ""))
+		must(t, os.WriteFile(filepath.Join(root, "cgroup.subtree_control"), []byte("+memory"), 0))
+		must(t, os.Mkdir(filepath.Join(root, "small"), 0o755))
+		must(t, os.WriteFile(filepath.Join(root, "small/memory.max"), []byte("200M"), 0))
+		const join = "echo $$ >" + root + "/small/cgroup.procs"
+		wantRefusal(t, testbed.Spawn(t, after(join, path.ServeCommand(t, "--memory=256MiB"))), "the cgroup's limit is 200 MiB")
+		testbed.Ready(testbed.Spawn(t, after(join, path.ServeCommand(t, "--memory=64MiB"))))
+	}, testbed.Verbs)
+}
+
+func TestEverySocketIsOnTheListenAddress(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		node := path.Serve(t)
+		put(t, path.Dial(t, node.Addr), "k", 1, 100)
+		own := map[string]bool{}
+		descriptors, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", node.PID()))
+		for _, descriptor := range descriptors {
+			target, _ := os.Readlink(descriptor)
+			own[target] = true
+		}
+		found := 0
+		for _, table := range []string{"tcp", "tcp6", "udp", "udp6"} {
+			text, _ := os.ReadFile("/proc/net/" + table)
+			for line := range strings.Lines(string(text)) {
+				if fields := strings.Fields(line); own["socket:["+fields[9]+"]"] {
+					if found++; !strings.HasPrefix(fields[1], "0100007F:") {
+						t.Errorf("a %s socket is bound to %s", table, fields[1])
+					}
+				}
+			}
+		}
+		if found < 2 {
+			t.Errorf("only %d sockets were found", found)
+		}
+	})
+}

@@ -1,0 +1,72 @@
+// Package tests runs nodes and clients as real processes, and stops and kills them.
+package tests
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"strconv"
+	"testing"
+
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+var must, wantError = testbed.Must, testbed.WantError
+
+// startActor starts a build of tests/actor, which then connects.
+func startActor(t *testing.T, build string, path testbed.Path, node testbed.Node) *testbed.Process {
+	t.Helper()
+	p := testbed.Spawn(t, exec.Command(testbed.Program(t, build), node.Addr, path.Transport, path.Devices))
+	p.Expect("started")
+	return p
+}
+
+// ask has an actor do something, and checks its answer.
+func ask(t *testing.T, actor *testbed.Process, want any, words ...any) {
+	t.Helper()
+	actor.Send(words...)
+	if got := actor.Line(); got != fmt.Sprint(want) {
+		t.Fatalf("%v: got %q, want %v", words, got, want)
+	}
+}
+
+// newSeed returns RDRAM_TEST_SEED, or a random seed that a failure shows.
+func newSeed(t *testing.T) uint64 {
+	t.Helper()
+	seed, err := strconv.ParseUint(os.Getenv("RDRAM_TEST_SEED"), 10, 64)
+	if err != nil {
+		seed = rand.Uint64()
+	}
+	t.Logf("RDRAM_TEST_SEED=%d", seed)
+	return seed
+}
+
+// fewerInVM scales a count down for the emulated processor.
+func fewerInVM(host, vm int) int {
+	if testbed.InVM() {
+		return vm
+	}
+	return host
+}
+
+func put(t *testing.T, c *client.Client, key string, id uint64, size int) kvstore.Generation {
+	t.Helper()
+	generation, err := c.Put(t.Context(), key, pattern.New(id, size))
+	must(t, err)
+	return generation
+}
+
+func wantValue(t *testing.T, c *client.Client, key string, id uint64) {
+	t.Helper()
+	value, _, err := c.Get(t.Context(), key)
+	must(t, err)
+	if got := pattern.Identify(value); got != id {
+		t.Fatalf("%s holds write %d, want %d", key, got, id)
+	}
+}
+
+func key(i int) string { return fmt.Sprintf("key%07d", i) }

@@ -1,0 +1,124 @@
+package tests
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/proto"
+)
+
+// expiry is a session timeout that a test can wait out, and a busy machine does not reach.
+func expiry() time.Duration { return time.Duration(fewerInVM(3, 15)) * time.Second }
+
+func sessions(n uint32) func(*proto.NodeStatus) bool {
+	return func(s *proto.NodeStatus) bool { return s.GetSessions() == n }
+}
+
+// fill puts values until the node is full. Key i holds write 1000+i.
+func fill(t *testing.T, c *client.Client, size int) (count int) {
+	t.Helper()
+	for ; ; count++ {
+		_, err := c.Put(t.Context(), key(count), pattern.New(uint64(1000+count), size))
+		if errors.Is(err, kvstore.ErrFull) {
+			return count
+		}
+		must(t, err)
+	}
+}
+
+func TestAReaderStoppedMidReadNeverSeesReusedMemory(t *testing.T) {
+	const size = 64 << 20
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		node := path.Serve(t, "--memory=80MiB")
+		c, reader := path.Dial(t, node.Addr), startActor(t, "actor", path, node)
+		for range 10 {
+			must(t, c.DeleteRange(t.Context(), "", ""))
+			put(t, c, "k", 1, size)
+			reader.Send("get-and-stop", "k", size)
+			reader.AwaitFrozen()
+			must(t, c.Delete(t.Context(), "k"))
+			fill(t, c, 6<<20)
+			must(t, c.Delete(t.Context(), key(0)))
+			put(t, c, "k", 2, 5<<20)
+			reader.Resume()
+
+			got := reader.Line()
+			if !slices.Contains([]string{"1", "2", kvstore.ErrNotFound.Error()}, got) {
+				t.Fatalf("the reader got %q", got)
+			}
+			testbed.AwaitStatus(t, node.Addr, testbed.NothingHeld)
+			// A two-sided read pins the old value. A one-sided one was caught only if it had to start over.
+			if got != "1" || !path.OneSided {
+				return
+			}
+		}
+		t.Error("the reader never stopped before the end of its read")
+	})
+}
+
+func TestAWriterThatOutsleptItsSessionChangesNothing(t *testing.T) {
+	const size = 4 << 20
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		node := path.Serve(t, "--memory=16MiB", "--lease=500ms", "--session-timeout="+expiry().String())
+		writer := startActor(t, "actor", path, node)
+		ask(t, writer, "ok", "reserve", "k", size, 1)
+		writer.Freeze()
+		// Queued now, the write races with the writer's finding out that its session is over.
+		writer.Send("write")
+		testbed.AwaitStatus(t, node.Addr, func(s *proto.NodeStatus) bool {
+			if path == testbed.Shm {
+				return s.GetSessions() == 0 && s.GetPool().GetQuarantinedBytes() == size
+			}
+			return s.GetSessions() == 0 && testbed.NothingHeld(s)
+		})
+		c := path.Dial(t, node.Addr)
+		count := fill(t, c, 1<<20)
+		if reused := count > 12; reused == (path == testbed.Shm) {
+			t.Errorf("%d MiB went in; only shm, which cannot be fenced, should keep the reservation", count)
+		}
+
+		writer.Resume()
+		writer.Line()
+		writer.Send("commit")
+		if got := writer.Line(); got != kvstore.ErrUnavailable.Error() && got != kvstore.ErrOutcomeUnknown.Error() {
+			t.Errorf("the commit gave %q", got)
+		}
+		ask(t, writer, kvstore.ErrNotFound, "get", "k")
+		for i := range count {
+			wantValue(t, c, key(i), uint64(1000+i))
+		}
+		testbed.AwaitStatus(t, node.Addr, testbed.NothingHeld)
+	})
+}
+
+func TestQuarantineKeepsViewsAndHasACap(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		node := path.Serve(t, "--lease=500ms", "--session-timeout="+expiry().String())
+		viewer := startActor(t, "actor", path, node)
+		ask(t, viewer, "ok", "put", "k", 17<<20, 1)
+		ask(t, viewer, "ok", "view", "k")
+		viewer.Freeze()
+		testbed.AwaitStatus(t, node.Addr, func(s *proto.NodeStatus) bool { return s.GetPool().GetQuarantinedBytes() > 0 })
+
+		c := path.Dial(t, node.Addr)
+		wantValue(t, c, "k", 1)
+		must(t, c.Delete(t.Context(), "k"))
+		if _, err := c.Reserve(t.Context(), "r", 1<<20); !errors.Is(err, kvstore.ErrFull) || !strings.Contains(fmt.Sprint(err), "quarantined") {
+			t.Errorf("a reservation past the cap gave %v", err)
+		}
+		fill(t, testbed.GRPC.Dial(t, node.Addr), 1<<20)
+		viewer.Resume()
+		ask(t, viewer, 1, "look")
+		viewer.Kill()
+		testbed.AwaitStatus(t, node.Addr, testbed.NothingHeld)
+		put(t, c, "r", 2, 16<<20)
+	}, testbed.Shm)
+}

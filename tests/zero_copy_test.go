@@ -1,0 +1,37 @@
+package tests
+
+import (
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/remotedram/remotedram/internal/testbed"
+)
+
+// UCX reports the protocol that it chose for each range of sizes.
+func TestUCXMovesRegisteredMemoryWithoutACopy(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		node := path.Serve(t)
+		t.Setenv("UCX_PROTO_INFO", "y")
+		t.Setenv("UCX_PROTO_EMULATION_ENABLE", "n")
+		actor := startActor(t, "actor", path, node)
+		actor.Send("put", "k", 1<<20, 1)
+		actor.Send("get", "k")
+		var table string
+		zeroCopy := map[string]bool{}
+		for line := actor.Line(); line != "1"; line = actor.Line() {
+			t.Log(line)
+			if name := operation.FindString(line); name != "" {
+				table = name
+			}
+			if strings.Contains(line, "..inf") {
+				zeroCopy[table] = strings.Contains(line, "zero-copy")
+			}
+		}
+		if !zeroCopy["ucp_get"] || !zeroCopy["ucp_put"] {
+			t.Errorf("large transfers without a copy: %v", zeroCopy)
+		}
+	}, testbed.Verbs)
+}
+
+var operation = regexp.MustCompile(`ucp_[a-z]+`)
