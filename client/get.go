@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 
+	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -11,7 +12,7 @@ import (
 // [kvstore.ErrConflict] and [kvstore.ErrOutOfRange], the Info is that of the
 // value that was found.
 func (c *Client) Get(ctx context.Context, key string, opts ...kvstore.ReadOption) ([]byte, kvstore.Info, error) {
-	r := c.readOne(ctx, readRequest{key: key, plan: kvstore.PlanRead(opts...), into: intoNew})
+	r := c.readOne(ctx, readRequest{key: key, plan: plan.ForRead(opts...), into: intoNew})
 	return r.value, r.info, r.err
 }
 
@@ -19,20 +20,20 @@ func (c *Client) Get(ctx context.Context, key string, opts ...kvstore.ReadOption
 // too short, it returns io.ErrShortBuffer and the Info. Past n, and after an
 // error, dst's contents are unspecified.
 func (c *Client) GetInto(ctx context.Context, key string, dst []byte, opts ...kvstore.ReadOption) (n int, info kvstore.Info, err error) {
-	r := c.readOne(ctx, readRequest{key: key, plan: kvstore.PlanRead(opts...), into: intoDst, dst: dst})
+	r := c.readOne(ctx, readRequest{key: key, plan: plan.ForRead(opts...), into: intoDst, dst: dst})
 	return len(r.value), r.info, r.err
 }
 
 // GetParts fills many buffers, each from its own offset, from one generation of
 // key's value. Of the options, conditions and [kvstore.Clamp] apply.
 func (c *Client) GetParts(ctx context.Context, key string, parts []kvstore.Part, opts ...kvstore.ReadOption) (kvstore.Info, error) {
-	r := c.readOne(ctx, readRequest{key: key, plan: kvstore.PlanRead(opts...), into: intoParts, parts: parts})
+	r := c.readOne(ctx, readRequest{key: key, plan: plan.ForRead(opts...), into: intoParts, parts: parts})
 	return r.info, r.err
 }
 
 // Stat is [Client.Get] without the bytes.
 func (c *Client) Stat(ctx context.Context, key string, opts ...kvstore.ReadOption) (kvstore.Info, error) {
-	r := c.readOne(ctx, readRequest{key: key, plan: kvstore.PlanRead(opts...), into: intoNothing})
+	r := c.readOne(ctx, readRequest{key: key, plan: plan.ForRead(opts...), into: intoNothing})
 	return r.info, r.err
 }
 
@@ -70,7 +71,7 @@ func (c *Client) readBatch(ctx context.Context, batch []kvstore.Read, into func(
 		g := newReadGroup(len(items))
 		for i := range items {
 			item := &items[i]
-			g.reads[i].start(readRequest{key: item.Key, plan: kvstore.PlanRead(item.Options...), into: into(item), dst: item.Dst})
+			g.reads[i].start(readRequest{key: item.Key, plan: plan.ForRead(item.Options...), into: into(item), dst: item.Dst})
 		}
 		if failure == nil {
 			failure = c.read(ctx, g)

@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/remotedram/remotedram/internal/lookup"
+	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
@@ -25,7 +26,7 @@ const (
 
 type readRequest struct {
 	key   string
-	plan  kvstore.ReadPlan
+	plan  plan.Read
 	into  destination
 	dst   []byte
 	parts []kvstore.Part
@@ -93,14 +94,14 @@ func (r *read) resolve(info kvstore.Info) {
 }
 
 func (r *read) resolveParts() error {
-	plan := r.planFor(0, 0)
-	if _, _, err := plan.Select(r.info.Size, r.info.Generation); err != nil {
+	terms := r.planFor(0, 0)
+	if _, _, err := terms.Select(r.info.Size, r.info.Generation); err != nil {
 		return err
 	}
 	for i := range r.parts {
 		part := &r.parts[i]
-		plan.Offset, plan.Length = part.Offset, int64(len(part.Buf))
-		offset, length, err := plan.Select(r.info.Size, r.info.Generation)
+		terms.Offset, terms.Length = part.Offset, int64(len(part.Buf))
+		offset, length, err := terms.Select(r.info.Size, r.info.Generation)
 		if err != nil {
 			return err
 		}
@@ -111,10 +112,10 @@ func (r *read) resolveParts() error {
 }
 
 // planFor returns the read's conditions with another range.
-func (r *read) planFor(offset, length int64) kvstore.ReadPlan {
-	plan := r.plan
-	plan.Extent, plan.Offset, plan.Length = kvstore.ExtentRange, offset, length
-	return plan
+func (r *read) planFor(offset, length int64) plan.Read {
+	terms := r.plan
+	terms.Extent, terms.Offset, terms.Length = plan.ExtentRange, offset, length
+	return terms
 }
 
 func (r *read) addSpan(offset int64, buf []byte) {

@@ -7,6 +7,7 @@ import (
 	"io"
 	"sync"
 
+	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -24,7 +25,7 @@ type Reader struct {
 func (c *Client) NewReader(ctx context.Context, key string, opts ...kvstore.ReadOption) (*Reader, kvstore.Info, error) {
 	v := &pinnedValue{ctx: ctx, client: c, key: key}
 	err := c.withSession(ctx, func(s *session) (err error) {
-		v.pin, err = s.pin(ctx, key, kvstore.PlanRead(opts...), wire.WantPin)
+		v.pin, err = s.pin(ctx, key, plan.ForRead(opts...), wire.WantPin)
 		return err
 	})
 	if err != nil {
@@ -104,7 +105,7 @@ func (v *pinnedValue) pinAgain(lost *session) error {
 		return nil
 	}
 	err := v.client.withSession(v.ctx, func(s *session) error {
-		again, err := s.pin(v.ctx, v.key, kvstore.PlanRead(kvstore.IfMatch(v.pin.info.Generation)), wire.WantPin)
+		again, err := s.pin(v.ctx, v.key, plan.ForRead(kvstore.IfMatch(v.pin.info.Generation)), wire.WantPin)
 		if err == nil {
 			v.pin.release()
 			v.pin = again

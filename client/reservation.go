@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -19,8 +20,8 @@ type room struct {
 	size int64
 }
 
-func (c *Client) reserve(ctx context.Context, key string, size int64, plan kvstore.WritePlan) (r room, err error) {
-	request := wire.Request{Op: wire.OpReserve, Key: key, Write: plan, Size: uint64(size)}
+func (c *Client) reserve(ctx context.Context, key string, size int64, terms plan.Write) (r room, err error) {
+	request := wire.Request{Op: wire.OpReserve, Key: key, Write: terms, Size: uint64(size)}
 	if err := request.Check(); err != nil {
 		return r, err
 	}
@@ -85,16 +86,16 @@ func (c *Client) Reserve(ctx context.Context, key string, size int64, opts ...kv
 	if size < 0 {
 		return nil, fmt.Errorf("reserve %d bytes: %w", size, kvstore.ErrOutOfRange)
 	}
-	r, err := c.reserve(ctx, key, size, kvstore.PlanWrite(opts...))
+	r, err := c.reserve(ctx, key, size, plan.ForWrite(opts...))
 	if err != nil {
 		return nil, err
 	}
 	return &Reservation{room: r}, nil
 }
 
-// WriteAt fills the value's bytes from offset on with p. After an error, fill
+// Fill sets the value's bytes from offset on to p. After an error, fill
 // them again or abort.
-func (r *Reservation) WriteAt(ctx context.Context, p []byte, offset int64) error {
+func (r *Reservation) Fill(ctx context.Context, p []byte, offset int64) error {
 	r.mu.RLock()
 	defer r.mu.RUnlock()
 	switch {
@@ -117,7 +118,7 @@ func (r *Reservation) WriteAt(ctx context.Context, p []byte, offset int64) error
 
 // Bytes returns the whole value, zeroed, to fill in place. On the shm path that
 // is the node's own memory; on others it is a buffer that Commit sends. It must
-// not be touched once Commit or Abort is called. Bytes cannot follow WriteAt.
+// not be touched once Commit or Abort is called. Bytes cannot follow Fill.
 func (r *Reservation) Bytes() ([]byte, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -126,7 +127,7 @@ func (r *Reservation) Bytes() ([]byte, error) {
 		return nil, kvstore.ErrClosed
 	case r.bytes != nil:
 	case len(r.filled) > 0:
-		return nil, errors.New("the bytes of a reservation were asked for after WriteAt")
+		return nil, errors.New("the bytes of a reservation were asked for after Fill")
 	case r.room.session.mapped() == nil:
 		r.bytes, r.staged = make([]byte, r.room.size), true
 	default:

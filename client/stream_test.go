@@ -159,17 +159,17 @@ func TestAReservationIsFilledInAnyOrderAndShowsNoOldBytes(t *testing.T) {
 				b[7], want[7] = 7, 7
 			}
 			for _, span := range [][2]int{{size - 10, size - 1}, {100, 200}, {150, 1 << 20}, {50, 60}, {60, 100}} {
-				must(t, r.WriteAt(t.Context(), source[span[0]:span[1]], int64(span[0])))
+				must(t, r.Fill(t.Context(), source[span[0]:span[1]], int64(span[0])))
 				copy(want[span[0]:], source[span[0]:span[1]])
 			}
-			wantError(t, r.WriteAt(t.Context(), source[:2], size-1), kvstore.ErrOutOfRange)
-			wantError(t, r.WriteAt(t.Context(), source[:2], -1), kvstore.ErrOutOfRange)
+			wantError(t, r.Fill(t.Context(), source[:2], size-1), kvstore.ErrOutOfRange)
+			wantError(t, r.Fill(t.Context(), source[:2], -1), kvstore.ErrOutOfRange)
 			_, err = r.Commit(t.Context())
 			must(t, err)
 			if got, _, err := c.Get(t.Context(), "k"); err != nil || !bytes.Equal(got, want) {
 				t.Fatalf("in place: %v; the value differs from what was written, or %v", inPlace, err)
 			}
-			wantError(t, r.WriteAt(t.Context(), nil, 0), kvstore.ErrClosed)
+			wantError(t, r.Fill(t.Context(), nil, 0), kvstore.ErrClosed)
 		}
 	})
 }

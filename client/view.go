@@ -6,6 +6,7 @@ import (
 	"math"
 	"sync"
 
+	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -20,8 +21,8 @@ type pin struct {
 }
 
 // pin pins key's value, unless the plan refuses it. Then only info is set.
-func (s *session) pin(ctx context.Context, key string, plan kvstore.ReadPlan, want wire.Want) (pin, error) {
-	request := wire.Request{Op: wire.OpGet, Key: key, Read: plan, Want: want, Handle: s.handles.Add(1), Size: math.MaxInt64}
+func (s *session) pin(ctx context.Context, key string, terms plan.Read, want wire.Want) (pin, error) {
+	request := wire.Request{Op: wire.OpGet, Key: key, Read: terms, Want: want, Handle: s.handles.Add(1), Size: math.MaxInt64}
 	if err := request.Check(); err != nil {
 		return pin{}, err
 	}
@@ -29,7 +30,7 @@ func (s *session) pin(ctx context.Context, key string, plan kvstore.ReadPlan, wa
 	if err != nil {
 		return pin{}, err
 	}
-	offset, length, err := plan.Select(reply.Info.Size, reply.Info.Generation)
+	offset, length, err := terms.Select(reply.Info.Size, reply.Info.Generation)
 	if err != nil {
 		return pin{info: reply.Info}, err
 	}
@@ -67,7 +68,7 @@ func (c *Client) View(ctx context.Context, key string, opts ...kvstore.ReadOptio
 		if s.mapped() == nil {
 			return errNotMapped
 		}
-		if v.pin, err = s.pin(ctx, key, kvstore.PlanRead(opts...), wire.WantView); err != nil {
+		if v.pin, err = s.pin(ctx, key, plan.ForRead(opts...), wire.WantView); err != nil {
 			return err
 		}
 		if v.bytes, err = s.mapped().Slice(v.pin.addr+uint64(v.pin.offset), uint64(v.pin.length), false); err != nil {

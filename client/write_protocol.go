@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 
+	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -12,7 +13,7 @@ import (
 type write struct {
 	op   wire.Op
 	key  string
-	plan kvstore.WritePlan
+	plan plan.Write
 	// A put's size bytes are in parts if there are any, and otherwise in value.
 	value []byte
 	parts [][]byte
@@ -26,7 +27,7 @@ type write struct {
 }
 
 func newWrite(op wire.Op, key string, value []byte, opts []kvstore.WriteOption) write {
-	w := write{op: op, key: key, plan: kvstore.PlanWrite(opts...), value: value, size: len(value)}
+	w := write{op: op, key: key, plan: plan.ForWrite(opts...), value: value, size: len(value)}
 	if op == wire.OpDelete {
 		w.plan.Meta, w.value, w.size = nil, nil, 0
 	}

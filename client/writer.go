@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 
+	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -16,7 +17,7 @@ type Writer struct {
 	ctx    context.Context
 	client *Client
 	key    string
-	plan   kvstore.WritePlan
+	plan   plan.Write
 
 	// The first sent bytes are in room, and buffer follows them.
 	room   room
@@ -30,7 +31,7 @@ const writerBuffer = 256 << 10
 
 // NewWriter starts a value for key. ctx bounds all of the writer's calls.
 func (c *Client) NewWriter(ctx context.Context, key string, opts ...kvstore.WriteOption) (*Writer, error) {
-	w := &Writer{ctx: ctx, client: c, key: key, plan: kvstore.PlanWrite(opts...)}
+	w := &Writer{ctx: ctx, client: c, key: key, plan: plan.ForWrite(opts...)}
 	if err := (&wire.Request{Key: key, Write: w.plan}).Check(); err != nil {
 		return nil, err
 	}

@@ -44,7 +44,7 @@ func withBystander(t *testing.T, path testbed.Path, abuse func(address string)) 
 	r, err := c.Reserve(t.Context(), "k", 100_000)
 	must(t, err)
 	abuse(node.Addr())
-	must(t, r.WriteAt(t.Context(), pattern.New(1, 100_000), 0))
+	must(t, r.Fill(t.Context(), pattern.New(1, 100_000), 0))
 	_, err = r.Commit(t.Context())
 	must(t, err)
 	if value, _, err := c.Get(t.Context(), "k"); pattern.Identify(value) != 1 {

@@ -97,7 +97,7 @@ type reservationWriter struct {
 }
 
 func (w reservationWriter) WriteAt(p []byte, offset int64) (int, error) {
-	if err := w.reservation.WriteAt(w.ctx, p, offset); err != nil {
+	if err := w.reservation.Fill(w.ctx, p, offset); err != nil {
 		return 0, err
 	}
 	return len(p), nil

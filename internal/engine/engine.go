@@ -15,6 +15,7 @@ import (
 
 	"github.com/remotedram/remotedram/internal/layout"
 	"github.com/remotedram/remotedram/internal/memory"
+	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -117,12 +118,12 @@ func (e *Engine) entryOf(record uint64) entry {
 	return found
 }
 
-func (e *Engine) allows(plan *kvstore.WritePlan, found entry) bool {
+func (e *Engine) allows(terms *plan.Write, found entry) bool {
 	var current kvstore.Generation
 	if found.record != 0 {
 		current = e.geometry.Generation(e.record(found.record))
 	}
-	return plan.Allows(current)
+	return terms.Allows(current)
 }
 
 func payloadOf(r layout.Record) uint64 { return uint64(len(r.Key())+len(r.Meta())) + r.ValueLen() }

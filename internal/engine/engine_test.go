@@ -14,10 +14,11 @@ import (
 
 	"github.com/remotedram/remotedram/internal/layout"
 	"github.com/remotedram/remotedram/internal/memory"
+	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-var always kvstore.WritePlan
+var always plan.Write
 
 type failer interface{ Fatalf(string, ...any) }
 
@@ -75,11 +76,11 @@ func TestEngineAgreesWithAMap(t *testing.T) {
 		seen := map[kvstore.Generation]bool{}
 		for i := range 2000 {
 			key := fmt.Sprintf("%x", rng.IntN(keySpace))
-			plan := []kvstore.WritePlan{
-				always, always, always, kvstore.PlanWrite(kvstore.IfAbsent()),
-				kvstore.PlanWrite(kvstore.IfGeneration(model[key].generation)),
+			terms := []plan.Write{
+				always, always, always, plan.ForWrite(kvstore.IfAbsent()),
+				plan.ForWrite(kvstore.IfGeneration(model[key].generation)),
 			}[rng.IntN(5)]
-			allowed := plan.Allows(model[key].generation)
+			allowed := terms.Allows(model[key].generation)
 			var err error
 			switch op := rng.IntN(500); {
 			case op == 0:
@@ -88,13 +89,13 @@ func TestEngineAgreesWithAMap(t *testing.T) {
 				maps.DeleteFunc(model, func(k string, _ stored) bool { return k >= key && k < end })
 				continue
 			case op < 80:
-				if err = e.Delete(key, plan); err == nil {
+				if err = e.Delete(key, terms); err == nil {
 					delete(model, key)
 				}
 			default:
 				value := bytes.Repeat([]byte{byte(i)}, rng.IntN(1+min(1<<rng.IntN(18), 3_000_000/keySpace)))
 				var generation kvstore.Generation
-				if generation, err = e.Put(key, value, plan); err == nil {
+				if generation, err = e.Put(key, value, terms); err == nil {
 					if seen[generation] {
 						t.Fatalf("generation %v was used before", generation)
 					}

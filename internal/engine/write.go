@@ -7,6 +7,7 @@ import (
 
 	"github.com/remotedram/remotedram/internal/layout"
 	"github.com/remotedram/remotedram/internal/memory"
+	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -18,20 +19,20 @@ type Reservation struct {
 	ValueAddr uint64
 
 	key    string
-	plan   kvstore.WritePlan
+	plan   plan.Write
 	record uint64
 }
 
 // Reserve makes room for a value of size bytes. It checks the plan's condition,
 // to save filling the room in vain, and Commit checks it again.
-func (e *Engine) Reserve(key string, size uint64, plan kvstore.WritePlan) (Reservation, error) {
-	offset := layout.ValueOffset(len(key), len(plan.Meta), size)
+func (e *Engine) Reserve(key string, size uint64, terms plan.Write) (Reservation, error) {
+	offset := layout.ValueOffset(len(key), len(terms.Meta), size)
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if err := e.checkSize(offset, size); err != nil {
 		return Reservation{}, err
 	}
-	if plan.Condition != kvstore.ConditionNone && !e.allows(&plan, e.find(key)) {
+	if terms.Condition != plan.ConditionNone && !e.allows(&terms, e.find(key)) {
 		return Reservation{}, kvstore.ErrConflict
 	}
 	e.growIndex()
@@ -43,9 +44,9 @@ func (e *Engine) Reserve(key string, size uint64, plan kvstore.WritePlan) (Reser
 			return Reservation{}, err
 		}
 	}
-	e.record(recordIn(block)).Init(key, plan.Meta, offset)
-	plan.Meta = nil
-	r := Reservation{key: key, plan: plan}
+	e.record(recordIn(block)).Init(key, terms.Meta, offset)
+	terms.Meta = nil
+	r := Reservation{key: key, plan: terms}
 	e.place(&r, block, offset, size)
 	return r, nil
 }
@@ -132,8 +133,8 @@ func (e *Engine) discard(record uint64) {
 }
 
 // Put stores a value that is at hand.
-func (e *Engine) Put(key string, value []byte, plan kvstore.WritePlan) (kvstore.Generation, error) {
-	r, err := e.Reserve(key, uint64(len(value)), plan)
+func (e *Engine) Put(key string, value []byte, terms plan.Write) (kvstore.Generation, error) {
+	r, err := e.Reserve(key, uint64(len(value)), terms)
 	if err != nil {
 		return kvstore.Generation{}, err
 	}
@@ -142,11 +143,11 @@ func (e *Engine) Put(key string, value []byte, plan kvstore.WritePlan) (kvstore.
 }
 
 // Delete removes key's value, if it has one.
-func (e *Engine) Delete(key string, plan kvstore.WritePlan) error {
+func (e *Engine) Delete(key string, terms plan.Write) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	found := e.find(key)
-	if !e.allows(&plan, found) {
+	if !e.allows(&terms, found) {
 		return kvstore.ErrConflict
 	}
 	if found.record != 0 {

@@ -11,7 +11,7 @@ import (
 
 	"github.com/remotedram/remotedram/internal/engine"
 	"github.com/remotedram/remotedram/internal/layout"
-	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/internal/plan"
 )
 
 // run drives one lookup and returns how it ended, the value, and its round trips.
@@ -46,7 +46,7 @@ func TestEveryKeyIsFoundFromAStaleTable(t *testing.T) {
 	space := make([]byte, 16<<20)
 	e := engine.New(space)
 	for i := range 50_000 {
-		if _, err := e.Put(fmt.Sprint(i), fmt.Append(nil, "v", i), kvstore.WritePlan{}); err != nil {
+		if _, err := e.Put(fmt.Sprint(i), fmt.Append(nil, "v", i), plan.Write{}); err != nil {
 			t.Fatal(err)
 		}
 		if i%5 != 0 {
@@ -72,7 +72,7 @@ func TestARememberedSmallRecordCostsOneRead(t *testing.T) {
 		trips int
 	}{{"a", "a", 2}, {"", "a", 1}, {"b", "b", 3}, {"", "b", 1}} {
 		if want.put != "" {
-			_, _ = e.Put("k", []byte(want.put), kvstore.WritePlan{})
+			_, _ = e.Put("k", []byte(want.put), plan.Write{})
 		}
 		if _, value, trips := run(table, "k", plain(space)); string(value) != want.value || trips != want.trips {
 			t.Errorf("get %d: %q in %d reads, want %+v", i, value, trips, want)
@@ -98,14 +98,14 @@ func TestLookupSurvivesAnyInterleaving(t *testing.T) {
 			var err error
 			switch rng.IntN(8) {
 			case 0:
-				value, err = nil, e.Delete(key, kvstore.WritePlan{})
+				value, err = nil, e.Delete(key, plan.Write{})
 			case 1, 2:
 				for i := range 10 {
-					_, _ = e.Put(fmt.Sprint(serial%400, "/", i), nil, kvstore.WritePlan{})
+					_, _ = e.Put(fmt.Sprint(serial%400, "/", i), nil, plan.Write{})
 				}
 				return
 			default:
-				_, err = e.Put(key, value, kvstore.WritePlan{})
+				_, err = e.Put(key, value, plan.Write{})
 			}
 			if key == "k0" && err == nil {
 				states = append(states, value)
@@ -141,7 +141,7 @@ func FuzzRemoteLayout(f *testing.F) {
 	e := engine.New(space)
 	g := e.Geometry()
 	for key, size := range map[string]int{"small": 10, "large": 5000} {
-		if _, err := e.Put(key, make([]byte, size), kvstore.WritePlan{Meta: []byte("m")}); err != nil {
+		if _, err := e.Put(key, make([]byte, size), plan.Write{Meta: []byte("m")}); err != nil {
 			f.Fatal(err)
 		}
 	}

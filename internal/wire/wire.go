@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -57,8 +58,8 @@ type Request struct {
 	Op    Op
 	Want  Want
 	Key   string
-	Read  kvstore.ReadPlan
-	Write kvstore.WritePlan
+	Read  plan.Read
+	Write plan.Write
 	Query kvstore.Query
 	// Handle names a pin or reservation. The client chooses it, so that it can
 	// release one whose reply it never saw.
@@ -134,7 +135,7 @@ func (r *Request) code(c *coder) {
 		c.uints(&r.Handle, &r.Size, &r.Inline)
 	case OpPut, OpDelete, OpReserve:
 		c.string(&r.Key)
-		codeEnum(c, &r.Write.Condition, kvstore.ConditionGeneration)
+		codeEnum(c, &r.Write.Condition, plan.ConditionGeneration)
 		c.generation(&r.Write.Generation)
 		c.bytes(&r.Write.Meta)
 		c.uints(&r.Handle, &r.Size)
@@ -152,8 +153,8 @@ func (r *Request) code(c *coder) {
 	}
 }
 
-func codeReadPlan(c *coder, p *kvstore.ReadPlan) {
-	codeEnum(c, &p.Extent, kvstore.ExtentSuffix)
+func codeReadPlan(c *coder, p *plan.Read) {
+	codeEnum(c, &p.Extent, plan.ExtentSuffix)
 	codeInt(c, &p.Offset)
 	codeInt(c, &p.Length)
 	c.bool(&p.Clamp)

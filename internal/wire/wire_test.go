@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -17,10 +18,10 @@ var (
 	longMeta   = make([]byte, kvstore.MaxMetaSize)
 
 	requests = []Request{
-		{Op: OpGet, Key: longKey, Want: WantView, Handle: math.MaxUint64, Size: math.MaxUint64, Inline: math.MaxUint64, Read: kvstore.ReadPlan{
-			Extent: kvstore.ExtentRange, Offset: -1, Length: -2, Clamp: true, MustMatch: true, Match: generation, NoneMatch: generation,
+		{Op: OpGet, Key: longKey, Want: WantView, Handle: math.MaxUint64, Size: math.MaxUint64, Inline: math.MaxUint64, Read: plan.Read{
+			Extent: plan.ExtentRange, Offset: -1, Length: -2, Clamp: true, MustMatch: true, Match: generation, NoneMatch: generation,
 		}},
-		{Op: OpPut, Key: "\x00\xff", Data: []byte("value"), Write: kvstore.PlanWrite(kvstore.IfGeneration(generation), kvstore.Meta(longMeta))},
+		{Op: OpPut, Key: "\x00\xff", Data: []byte("value"), Write: plan.ForWrite(kvstore.IfGeneration(generation), kvstore.Meta(longMeta))},
 		{Op: OpReserve, Key: longKey, Handle: 3, Size: 5 << 30},
 		{Op: OpWrite, Handle: 3, Offset: 1 << 32, Data: []byte{0}},
 		{Op: OpList, Query: kvstore.Query{Prefix: "a", Start: "b", End: "c", Delimiter: "/", Limit: -1}},

@@ -65,9 +65,9 @@ func (a *actor) run(ctx context.Context, line string) (answer any, err error) {
 			return nil, err
 		}
 		a.value = pattern.New(id, size)
-		return "ok", a.reservation.WriteAt(ctx, a.value[:size/2], 0)
+		return "ok", a.reservation.Fill(ctx, a.value[:size/2], 0)
 	case "write":
-		return "ok", a.reservation.WriteAt(ctx, a.value, 0)
+		return "ok", a.reservation.Fill(ctx, a.value, 0)
 	case "commit":
 		_, err := a.reservation.Commit(ctx)
 		return "ok", err
