@@ -21,6 +21,9 @@ func (c *Client) Alloc(size int) (*Buffer, error) {
 	if size < 0 {
 		return nil, fmt.Errorf("allocate %d bytes: %w", size, kvstore.ErrOutOfRange)
 	}
+	if size > memory.MaxSize {
+		return nil, fmt.Errorf("%w: a buffer of %d bytes; the limit is %d", kvstore.ErrTooLarge, size, memory.MaxSize)
+	}
 	mapping, err := memory.Anonymous(size)
 	if err != nil {
 		return nil, err

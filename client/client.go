@@ -21,7 +21,6 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/remotedram/remotedram/internal/parse"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
@@ -42,8 +41,9 @@ type Client struct {
 	closeOnce sync.Once
 
 	current atomic.Pointer[session]
-	// connecting is held by the one goroutine that replaces the session.
-	connecting chan struct{}
+	mu      sync.Mutex
+	// attempt is the latest try at replacing the session, if there was one.
+	attempt *attempt
 }
 
 // Option changes how [Dial] connects.
@@ -69,7 +69,7 @@ func WithDevices(names ...string) Option {
 // Dial connects to the first node that answers in a comma-separated list of
 // addresses. ctx bounds only the connecting.
 func Dial(ctx context.Context, addresses string, opts ...Option) (*Client, error) {
-	c := &Client{connecting: make(chan struct{}, 1)}
+	c := new(Client)
 	for _, apply := range opts {
 		apply(&c.options)
 	}
@@ -119,87 +119,16 @@ func (o *options) check() error {
 func (c *Client) Close() error {
 	c.closeOnce.Do(func() {
 		c.stop()
-		c.connecting <- struct{}{}
+		c.mu.Lock()
+		last := c.attempt
+		c.mu.Unlock()
+		if last != nil {
+			<-last.done
+		}
 		if s := c.current.Load(); s != nil {
 			<-s.stopped
 		}
 		c.users.retire()
 	})
 	return nil
-}
-
-const (
-	// reconnectTime is how long a call waits for a node that is gone, unless its context ends first.
-	reconnectTime = 10 * time.Second
-	// maxSessionsPerCall bounds how often a call starts over because its session was lost.
-	maxSessionsPerCall = 3
-)
-
-// session returns a live session, which the caller must release.
-func (c *Client) session(ctx context.Context) (*session, error) {
-	if err := ctx.Err(); err != nil {
-		return nil, err
-	}
-	if s := c.current.Load(); s.acquire() {
-		return s, nil
-	}
-	deadline := time.Now().Add(reconnectTime)
-	failure := errors.New("the node did not answer")
-	for pause := 5 * time.Millisecond; ctx.Err() == nil && time.Now().Before(deadline); pause = min(2*pause, 200*time.Millisecond) {
-		s, err := c.reconnect(ctx)
-		switch {
-		case c.alive.Err() != nil && s == nil:
-			return nil, kvstore.ErrClosed
-		case s != nil:
-			return s, nil
-		case ctx.Err() == nil:
-			failure = err
-		}
-		select {
-		case <-time.After(pause):
-		case <-ctx.Done():
-		}
-	}
-	if ctx.Err() != nil {
-		failure = fmt.Errorf("%w: %w", failure, ctx.Err())
-	}
-	return nil, fmt.Errorf("%w: %w", kvstore.ErrUnavailable, failure)
-}
-
-func (c *Client) reconnect(ctx context.Context) (*session, error) {
-	select {
-	case c.connecting <- struct{}{}:
-		defer func() { <-c.connecting }()
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	case <-c.alive.Done():
-		return nil, kvstore.ErrClosed
-	}
-	if s := c.current.Load(); s.acquire() {
-		return s, nil
-	}
-	s, err := c.connect(ctx)
-	if err != nil {
-		return nil, err
-	}
-	if c.current.Store(s); !s.acquire() {
-		return nil, context.Cause(s.alive)
-	}
-	return s, nil
-}
-
-// withSession runs try, and again on a new session if its own was lost. So try
-// must skip whatever may have been applied already.
-func (c *Client) withSession(ctx context.Context, try func(*session) error) error {
-	for tries := 1; ; tries++ {
-		s, err := c.session(ctx)
-		if err != nil {
-			return err
-		}
-		err = try(s)
-		s.release()
-		if err == nil || !isLost(err) || tries == maxSessionsPerCall {
-			return err
-		}
-	}
 }

@@ -3,6 +3,7 @@ package client_test
 import (
 	"context"
 	"errors"
+	"math"
 	"net"
 	"strings"
 	"sync"
@@ -189,5 +190,43 @@ func TestRegisteredMemoryWorksInPartsAndAfterClose(t *testing.T) {
 		}
 		must(t, c.Close())
 		wantPattern(t, allocated.Bytes()[13:][:size], 3)
+	})
+}
+
+func TestCallsShorterThanAConnectStillGetASession(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		config := server.Config{Memory: 2 << 20, Lease: 100 * time.Millisecond}
+		node := path.Start(t, config)
+		c := path.Dial(t, node.Addr())
+		must(t, node.Close())
+		config.Listen = node.Addr()
+		path.Start(t, config)
+		testbed.Await(t, "a new session", func() bool {
+			ctx, cancel := context.WithTimeout(t.Context(), 100*time.Microsecond)
+			defer cancel()
+			_, _ = c.Stat(ctx, "k")
+			return testbed.Status(t, node.Addr()).GetSessions() == 1
+		})
+		put(t, c, "k", 1, 100)
+	})
+}
+
+func TestAPutWaitsForTheRoomThatItsBatchMakes(t *testing.T) {
+	onEveryPath(t, func(t *testing.T, c *client.Client) {
+		put(t, c, "old", 1, 20<<20)
+		must(t, c.PutBatch(t.Context(), []kvstore.Write{{Key: "old"}, {Key: "new", Value: pattern.New(2, 20<<20)}}))
+		wantValue(t, c, "new", 2)
+	}, testbed.Shm, testbed.GRPC)
+}
+
+func TestAllocAndFillRefuseWhatCannotWork(t *testing.T) {
+	onEveryPath(t, func(t *testing.T, c *client.Client) {
+		_, err := c.Alloc(math.MaxInt)
+		wantError(t, err, kvstore.ErrTooLarge)
+		r, err := c.Reserve(t.Context(), "k", 100)
+		must(t, err)
+		defer r.Abort()
+		must(t, c.Close())
+		wantError(t, r.Fill(t.Context(), []byte("late"), 0), kvstore.ErrClosed)
 	})
 }

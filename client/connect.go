@@ -74,11 +74,7 @@ func (o *options) candidates(modes []proto.UCXMode) []candidate {
 }
 
 // connect starts a session on the best path that works.
-func (c *Client) connect(caller context.Context) (*session, error) {
-	ctx, cancel := context.WithCancel(caller)
-	defer cancel()
-	defer context.AfterFunc(c.alive, cancel)()
-
+func (c *Client) connect(ctx context.Context) (*session, error) {
 	var skipped []string
 	for try := 0; ; try++ {
 		// A failed try may have used up its session, so each has its own.

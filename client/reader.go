@@ -20,8 +20,8 @@ type Reader struct {
 	source  *pinnedValue
 }
 
-// NewReader opens key's value, or a range of it. The node keeps the value until
-// the reader is closed. ctx bounds all of the reader's calls.
+// NewReader opens key's value, or a range of it. The node keeps the value in
+// place until the reader is closed, as for a [View]. ctx bounds all of the reader's calls.
 func (c *Client) NewReader(ctx context.Context, key string, opts ...kvstore.ReadOption) (*Reader, kvstore.Info, error) {
 	v := &pinnedValue{ctx: ctx, client: c, key: key}
 	err := c.withSession(ctx, func(s *session) (err error) {

@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"github.com/remotedram/remotedram/internal/plan"
+	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -40,6 +41,10 @@ func (c *Client) reserve(ctx context.Context, key string, size int64, terms plan
 func (r *room) write(ctx context.Context, p []byte, offset int64) error {
 	if err := ctx.Err(); err != nil {
 		return err
+	}
+	// Mapped memory would take the bytes, which no commit can follow.
+	if r.session.alive.Err() != nil {
+		return r.session.failed(ctx, transport.ErrShutDown)
 	}
 	return r.session.transfer(ctx, wire.OpWrite, []extent{{r.held, uint64(offset), p}})
 }

@@ -175,7 +175,7 @@ func owned(info kvstore.Info) kvstore.Info {
 const dropWait = 250 * time.Millisecond
 
 // drop gives back pins and reservations, in the background if the node is slow.
-// If the session is lost, the node takes them back by itself.
+// If the session is lost, the node takes back by itself all but mapped memory.
 func (s *session) drop(ctx context.Context, handles ...uint64) {
 	if len(handles) == 0 {
 		return
@@ -187,10 +187,16 @@ func (s *session) drop(ctx context.Context, handles ...uint64) {
 	ignore := func(int, wire.Reply) error { return nil }
 	ctx, cancel := context.WithTimeout(ctx, dropWait)
 	defer cancel()
-	if answered, _, err := s.call(ctx, requests, ignore); err != nil && s.acquire() {
-		go func() {
-			defer s.release()
-			_, _, _ = s.call(context.WithoutCancel(ctx), requests[answered:], ignore)
-		}()
+	answered, _, err := s.call(ctx, requests, ignore)
+	if err == nil {
+		return
 	}
+	s.retain()
+	go func() {
+		defer s.release()
+		_, _, err := s.call(context.WithoutCancel(ctx), requests[answered:], ignore)
+		if mapped := s.mapped(); err != nil && mapped != nil {
+			mapped.GiveBack(handles[answered:])
+		}
+	}()
 }

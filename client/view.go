@@ -61,7 +61,8 @@ var errNotMapped = errors.New("the node's memory is not mapped")
 
 // View returns key's value, or a range of it, with no copy on the shm path. On
 // other paths the view is a copy. A value of 256 bytes or more starts at a
-// multiple of 16.
+// multiple of 16. The node cannot move a viewed value, so many long-lived views
+// can keep its free memory too scattered for a large put.
 func (c *Client) View(ctx context.Context, key string, opts ...kvstore.ReadOption) (*View, kvstore.Info, error) {
 	v := new(View)
 	err := c.withSession(ctx, func(s *session) (err error) {

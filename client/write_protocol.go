@@ -100,7 +100,7 @@ func (s *session) reserve(ctx context.Context, writes []write) (n int, err error
 		case reply.Err == nil:
 			writes[at].reserved = held{requests[i].Handle, reply.Addr}
 		case at >= n:
-		case i > 0 && errors.Is(reply.Err, kvstore.ErrFull):
+		case at > 0 && errors.Is(reply.Err, kvstore.ErrFull):
 			// The values that earlier writes replace may make room, so this one waits for them.
 			n = at
 		default:

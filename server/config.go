@@ -74,6 +74,8 @@ const (
 	maxRegions = 4096
 	// maxSessions counts ended sessions too, until they are fenced.
 	maxSessions = 4096
+	// maxConnections leaves room beside the sessions for status and for handshakes.
+	maxConnections = 2 * maxSessions
 	// maxHolds bounds one session's reservations, views, streams and pinned reads.
 	maxHolds = 1 << 16
 	// A node refuses to lend more of its memory in place while 1/quarantineShare of it is quarantined.

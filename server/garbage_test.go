@@ -255,3 +255,29 @@ func TestADamagedWorkerAddressEndsOnlyItsSession(t *testing.T) {
 		})
 	}, testbed.TCP, testbed.Verbs)
 }
+
+func TestAClientDialsOnlyTheSocketOfANode(t *testing.T) {
+	if _, err := shm.Dial(t.Context(), t.TempDir()+"/other", transport.Secret{}, 2<<20); err == nil || !strings.Contains(err.Error(), "not the socket of a node") {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestAClientRefusesADamagedRkey(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		s := open(t, path.Start(t, server.Config{Memory: 2 << 20}).Addr())
+		devices, err := ucx.SelectDevices([]string{path.Devices})
+		must(t, err)
+		fabric := ucx.NewFabric(devices)
+		defer fabric.Close()
+		_, _, err = fabric.Dial(t.Context(), s.Info.GetUcxModes()[0], s.LocalAddr, s.Secret,
+			func(ctx context.Context, request *proto.AttachUCX) (*proto.AttachedUCX, error) {
+				response, err := s.AttachUCX(ctx, request)
+				must(t, err)
+				response.GetRegions()[0].Rkey[0] ^= 0xff
+				return response, nil
+			})
+		if err == nil || !strings.Contains(err.Error(), "damaged") {
+			t.Errorf("got %v", err)
+		}
+	}, testbed.Emulated, testbed.Verbs)
+}

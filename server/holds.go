@@ -24,6 +24,13 @@ func (l *hold) bytes() []byte {
 	return l.pinned.Value
 }
 
+func (l *hold) addr() uint64 {
+	if l.reserved {
+		return l.reservation.ValueAddr
+	}
+	return l.pinned.ValueAddr
+}
+
 var (
 	errHandle = fmt.Errorf("%w: a handle is unknown, in use or of the wrong kind", wire.ErrMalformed)
 	errBounds = fmt.Errorf("%w: an access is outside what its handle holds", wire.ErrMalformed)
@@ -35,8 +42,15 @@ func (h *handler) mayHold(capped bool) error {
 	if len(h.holds) >= maxHolds {
 		return fmt.Errorf("%w: a session may have %d views, streams and reservations at once", kvstore.ErrFull, maxHolds)
 	}
+	if capped {
+		return h.checkQuarantine()
+	}
+	return nil
+}
+
+func (h *handler) checkQuarantine() error {
 	limit := h.node.config.Memory / quarantineShare
-	if quarantined := h.node.quarantined.Load(); capped && h.mapped && quarantined >= limit {
+	if quarantined := h.node.quarantined.Load(); h.mapped && quarantined >= limit {
 		return fmt.Errorf("%w: %s is quarantined for stopped clients, and the limit is %s; resume or end them",
 			kvstore.ErrFull, humanize.IBytes(uint64(quarantined)), humanize.IBytes(uint64(limit)))
 	}
@@ -79,7 +93,10 @@ func (h *handler) useHold(r *wire.Request) error {
 		copy(held[r.Offset:], r.Data)
 		h.reply(wire.Reply{})
 	case r.Op == wire.OpGrow && !within(0, r.Size):
-		err := h.node.engine.Grow(&l.reservation, r.Size)
+		err := h.checkQuarantine()
+		if err == nil {
+			err = h.node.engine.Grow(&l.reservation, r.Size)
+		}
 		h.reply(wire.Reply{Err: err, Addr: l.reservation.ValueAddr})
 	case r.Op == wire.OpCommit && within(0, r.Size):
 		delete(h.holds, r.Handle)
@@ -110,14 +127,26 @@ func (h *handler) releaseAll() {
 	}
 }
 
-// heldBytes counts a value once, however many views it has.
-func (h *handler) heldBytes() (total int64) {
-	seen := map[uint64]bool{}
+// loans is the size of a session's holds. A value counts once, however many views it has.
+type loans struct {
+	bytes int64
+	holds map[uint64]int
+}
+
+func (h *handler) loans() *loans {
+	all := &loans{holds: map[uint64]int{}}
 	for _, l := range h.holds {
-		if l.reserved || !seen[l.pinned.ValueAddr] {
-			total += int64(len(l.bytes()))
-			seen[l.pinned.ValueAddr] = true
+		if all.holds[l.addr()]++; all.holds[l.addr()] == 1 {
+			all.bytes += int64(len(l.bytes()))
 		}
 	}
-	return total
+	return all
+}
+
+func (all *loans) remove(l *hold) (freed int64) {
+	if all.holds[l.addr()]--; all.holds[l.addr()] == 0 {
+		freed = int64(len(l.bytes()))
+	}
+	all.bytes -= freed
+	return freed
 }

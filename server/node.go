@@ -17,11 +17,13 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/keepalive"
 
 	"github.com/remotedram/remotedram/internal/engine"
 	"github.com/remotedram/remotedram/internal/memory"
 	"github.com/remotedram/remotedram/internal/transport"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
+	"github.com/remotedram/remotedram/internal/transport/shm"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/proto"
 )
@@ -35,7 +37,7 @@ type Node struct {
 	config  Config
 	started time.Time
 
-	listener    *net.TCPListener
+	listener    *listener
 	shmListener *net.UnixListener
 	space       *memory.Space
 	engine      *engine.Engine
@@ -72,6 +74,7 @@ func Start(ctx context.Context, config Config) (*Node, error) {
 		grpc.MaxRecvMsgSize(grpcpath.MaxMessage), grpc.MaxConcurrentStreams(maxStreams),
 		grpc.StaticStreamWindowSize(grpcpath.Window), grpc.StaticConnWindowSize(2*grpcpath.Window),
 		grpc.ReadBufferSize(grpcpath.BufferSize), grpc.WriteBufferSize(grpcpath.BufferSize),
+		grpc.KeepaliveParams(keepalive.ServerParameters{MaxConnectionIdle: config.SessionTimeout}),
 		grpc.ConnectionTimeout(config.SessionTimeout), grpc.WaitForHandlers(true))
 	proto.RegisterNodeServer(n.grpc, service{node: n})
 	n.background.Go(func() {
@@ -85,18 +88,18 @@ func Start(ctx context.Context, config Config) (*Node, error) {
 }
 
 func (n *Node) open(ctx context.Context, provider memory.Provider) error {
-	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", n.config.Listen)
+	socket, err := new(net.ListenConfig).Listen(ctx, "tcp", n.config.Listen)
 	if err != nil {
 		return err
 	}
-	n.listener = listener.(*net.TCPListener)
+	n.listener = newListener(n.alive, socket, maxConnections)
 	// The last node on this port is gone, but its memory is readable until its
 	// leases end. A tenth more covers clock drift.
 	leasesEnd := time.After(n.config.Lease + n.config.Lease/10)
 
 	host := ucx.HostConfig{MaxRegion: uint64(n.config.MaxRegion), Devices: n.config.Devices}
 	if os.Getenv(emulateRMA) == "1" {
-		if host.EmulateOn = addressOf(listener.Addr()); !host.EmulateOn.IsLoopback() {
+		if host.EmulateOn = addressOf(socket.Addr()); !host.EmulateOn.IsLoopback() {
 			return fmt.Errorf("%w: %s works only on loopback", ErrConfig, emulateRMA)
 		}
 	}
@@ -110,8 +113,8 @@ func (n *Node) open(ctx context.Context, provider memory.Provider) error {
 	if err := n.space.Stats.PinError; err != nil {
 		n.config.Logger.Warn("memory is not pinned and may be swapped out", "reason", err)
 	}
-	socket := &net.UnixAddr{Net: "unix", Name: "@remotedram/" + n.incarnation()}
-	if n.shmListener, err = net.ListenUnix("unix", socket); err != nil {
+	name := &net.UnixAddr{Net: "unix", Name: shm.SocketPrefix + n.incarnation()}
+	if n.shmListener, err = net.ListenUnix("unix", name); err != nil {
 		return err
 	}
 	if strings.HasSuffix(n.config.Listen, ":0") {

@@ -62,15 +62,21 @@ func (n *Node) serve(s *session, link transport.Link, mapped bool) {
 	h := &handler{node: n, mapped: mapped, holds: map[uint64]*hold{}}
 	s.end(link.Serve(s.alive, h.handle))
 
-	held := h.heldBytes()
+	loans := h.loans()
 	n.unfenced.Add(1)
-	n.quarantined.Add(held)
-	link.Fence(n.alive)
+	n.quarantined.Add(loans.bytes)
+	link.Fence(n.alive, func(handle uint64) {
+		if l := h.holds[handle]; l != nil {
+			freed := loans.remove(l)
+			h.release(handle)
+			n.quarantined.Add(-freed)
+		}
+	})
 	// A closing node has not waited for the fence, and its clients keep their views.
 	if n.alive.Err() == nil {
 		h.releaseAll()
 	}
-	n.quarantined.Add(-held)
+	n.quarantined.Add(-loans.bytes)
 	n.unfenced.Add(-1)
 }
 

@@ -3,6 +3,7 @@ package tests
 import (
 	"errors"
 	"io"
+	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -57,7 +58,7 @@ func TestCommands(t *testing.T) {
 func onTerminal(t *testing.T, node testbed.Node, input io.Reader, args ...string) (screen func() string) {
 	t.Helper()
 	command := exec.Command(testbed.Program(t, "rdram"), append(args, "--addr", node.Addr)...)
-	command.Stdin = input
+	command.Stdin, command.Env = input, append(os.Environ(), "GORACE=atexit_sleep_ms=0")
 	terminal, err := pty.StartWithAttrs(command, &pty.Winsize{Rows: 24, Cols: 80}, nil)
 	must(t, err)
 	return func() string {
@@ -100,7 +101,10 @@ func TestATerminalGetsNoControlCharacters(t *testing.T) {
 
 func TestServeStopsCleanlyWhateverItsClientsDo(t *testing.T) {
 	testbed.Run(t, func(t *testing.T, path testbed.Path) {
-		node := path.Serve(t)
+		node := path.Serve(t, "--session-timeout=1h")
+		silent, err := net.Dial("tcp", node.Addr)
+		must(t, err)
+		defer silent.Close()
 		frozen, busy := startActor(t, "actor", path, node), startActor(t, "actor", path, node)
 		ask(t, frozen, "ok", "reserve", "r", 1<<20, 1)
 		frozen.Freeze()
@@ -109,4 +113,15 @@ func TestServeStopsCleanlyWhateverItsClientsDo(t *testing.T) {
 		node.Signal(syscall.SIGTERM)
 		must(t, node.Wait())
 	})
+}
+
+func TestATimeoutEndsACommandThatIsStuckOnAPipe(t *testing.T) {
+	node := testbed.Shm.Serve(t)
+	put(t, testbed.Shm.Dial(t, node.Addr), "k", 1, 1<<20)
+	fifo := filepath.Join(t.TempDir(), "fifo")
+	must(t, syscall.Mkfifo(fifo, 0o600))
+	for _, verb := range []string{"get", "put"} {
+		command := exec.Command(testbed.Program(t, "rdram"), verb, "k", fifo, "--addr", node.Addr, "--timeout=500ms")
+		wantRefusal(t, testbed.Spawn(t, command), "deadline exceeded")
+	}
 }

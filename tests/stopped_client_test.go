@@ -122,3 +122,23 @@ func TestQuarantineKeepsViewsAndHasACap(t *testing.T) {
 		put(t, c, "r", 2, 16<<20)
 	}, testbed.Shm)
 }
+
+func TestOneViewOfAnEndedSessionKeepsOnlyItsOwnValue(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		quarantined := func(size uint64) func(*proto.NodeStatus) bool {
+			return func(s *proto.NodeStatus) bool { return s.GetPool().GetQuarantinedBytes() == size }
+		}
+		node := path.Serve(t, "--lease=500ms", "--session-timeout="+expiry().String())
+		viewer := startActor(t, "actor", path, node)
+		ask(t, viewer, "ok", "put", "k", 1000, 1)
+		ask(t, viewer, "ok", "view", "k")
+		ask(t, viewer, "ok", "reserve", "r", 1<<20, 2)
+		viewer.Freeze()
+		testbed.AwaitStatus(t, node.Addr, quarantined(1000+1<<20))
+		viewer.Resume()
+		viewer.Send("commit")
+		viewer.Line()
+		testbed.AwaitStatus(t, node.Addr, quarantined(1000))
+		ask(t, viewer, 1, "look")
+	}, testbed.Shm)
+}

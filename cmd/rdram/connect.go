@@ -66,8 +66,24 @@ func (c *connection) with(ctx context.Context, work func(context.Context, *clien
 		return err
 	}
 	defer store.Close()
-	return work(ctx, store)
+	done := make(chan error, 1)
+	go func() { done <- work(ctx, store) }()
+	select {
+	case err := <-done:
+		return err
+	case <-ctx.Done():
+	}
+	select {
+	case err := <-done:
+		return err
+	case <-time.After(windDown):
+		return ctx.Err()
+	}
 }
+
+// windDown is how long interrupted work gets to say what became of it. Work that
+// takes longer is stuck on a pipe, and ends with the process.
+const windDown = 2 * time.Second
 
 // completeKey completes a command's first argument from the node's keys, a folder at a time.
 func (c *connection) completeKey(command *cobra.Command, args []string, prefix string) ([]string, cobra.ShellCompDirective) {

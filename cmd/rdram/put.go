@@ -30,18 +30,18 @@ func newPut() *cobra.Command {
 	command.Flags().BoolVar(&asJSON, "json", false, "print the size and generation")
 	command.MarkFlagsMutuallyExclusive("if-absent", "if-generation")
 	command.ValidArgsFunction = conn.completeKey
-	command.RunE = action(func(ctx context.Context, args []string) (err error) {
+	command.RunE = action(func(ctx context.Context, args []string) error {
 		if ifAbsent {
 			condition = kvstore.IfAbsent()
 		}
-		input := os.Stdin
-		if len(args) == 2 && args[1] != "-" {
-			if input, err = os.Open(args[1]); err != nil {
-				return err
+		return conn.with(ctx, func(ctx context.Context, store *client.Client) (err error) {
+			input := os.Stdin
+			if len(args) == 2 && args[1] != "-" {
+				if input, err = os.Open(args[1]); err != nil {
+					return err
+				}
+				defer input.Close()
 			}
-			defer input.Close()
-		}
-		return conn.with(ctx, func(ctx context.Context, store *client.Client) error {
 			info, err := put(ctx, store, args[0], input, condition, kvstore.Meta([]byte(meta)))
 			if err != nil || !asJSON {
 				return about("put", args[0], err)

@@ -28,7 +28,7 @@ func (e *Engine) compact(size uint64, run func() (uint64, error)) (uint64, error
 		}
 		if !errors.Is(err, memory.ErrObstructed) || try == len(obstructionWaits) {
 			stats := e.pool.Stats()
-			return 0, fmt.Errorf("%w: no room for %s: %w (%s of %s)", kvstore.ErrFull, humanize.IBytes(size), err,
+			return 0, fmt.Errorf("%w: no room for %s: %w (%s of %s is free)", kvstore.ErrFull, humanize.IBytes(size), err,
 				humanize.IBytes(stats.Capacity-stats.Used), humanize.IBytes(stats.Capacity))
 		}
 		e.unlocked(func() { time.Sleep(obstructionWaits[try]) })

@@ -118,8 +118,14 @@ func (p *Pool) Grow(addr, n uint64) (uint64, error) {
 	return p.admit(below.start, size), nil
 }
 
+// relocate may pause in the middle, since both blocks are held.
 func (p *Pool) relocate(from, to uint64) uint64 {
-	p.copyContents(to-tagSize, from-tagSize, p.Size(from))
+	at := to
+	for piece := range slices.Chunk(p.bytes[from:][:capacity(p.Size(from))], pauseBytes) {
+		at += uint64(copy(p.bytes[at:], piece))
+		p.moved += uint64(len(piece))
+		p.pause()
+	}
 	p.Free(from)
 	p.Unhold(from)
 	return to

@@ -12,6 +12,8 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	_ "github.com/remotedram/remotedram/internal/ucx/nohooks" // for a quick start
 )
 
 // Program returns the path of a program that the build made for tests, from

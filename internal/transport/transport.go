@@ -66,6 +66,9 @@ type Mapped interface {
 	Memory
 	// Slice returns the memory itself, valid until [Conn.Close].
 	Slice(addr, length uint64, writable bool) ([]byte, error)
+	// GiveBack tells the node of an ended session that these loans are no longer
+	// touched, though others may be. It is best effort: Close gives back all.
+	GiveBack(handles []uint64)
 }
 
 // Handler appends the answer to a request frame to reply, within its capacity.
@@ -78,5 +81,6 @@ type Link interface {
 	Serve(ctx context.Context, handle Handler) error
 	// Fence frees the link, whether or not it served. It returns once the client
 	// provably cannot touch the node's memory through it, or when ctx ends.
-	Fence(ctx context.Context)
+	// Until then it passes on the handles of [Mapped.GiveBack].
+	Fence(ctx context.Context, givenBack func(handle uint64))
 }

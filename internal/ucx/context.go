@@ -104,7 +104,7 @@ func (r *Registration) Pack() ([]byte, error) {
 		return nil, err
 	}
 	defer C.ucp_rkey_buffer_release(packed)
-	return C.GoBytes(packed, C.int(size)), nil
+	return withChecksum(C.GoBytes(packed, C.int(size))), nil
 }
 
 // Close ends the registration, once no transfer uses it.

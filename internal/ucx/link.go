@@ -7,7 +7,6 @@ package ucx
 import "C"
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"os"
@@ -15,7 +14,6 @@ import (
 	"sync"
 	"unsafe"
 
-	"github.com/zeebo/xxh3"
 	"golang.org/x/sys/unix"
 
 	"github.com/remotedram/remotedram/internal/transport"
@@ -78,8 +76,7 @@ func pollable(fd int) (*os.File, error) {
 	return os.NewFile(uintptr(dup), "ucx-events"), nil
 }
 
-// Address returns what the peer passes to [Link.Connect]. It ends in a checksum,
-// because UCX parses an address unchecked and aborts the process on a bad one.
+// Address returns what the peer passes to [Link.Connect].
 func (l *Link) Address() (address []byte, err error) {
 	err = l.use(func() error {
 		attributes := C.ucp_worker_attr_t{field_mask: C.UCP_WORKER_ATTR_FIELD_ADDRESS}
@@ -87,8 +84,7 @@ func (l *Link) Address() (address []byte, err error) {
 			return err
 		}
 		defer C.ucp_worker_release_address(l.c.worker, attributes.address)
-		address = C.GoBytes(unsafe.Pointer(attributes.address), C.int(attributes.address_length))
-		address = binary.LittleEndian.AppendUint64(address, xxh3.Hash(address))
+		address = withChecksum(C.GoBytes(unsafe.Pointer(attributes.address), C.int(attributes.address_length)))
 		return nil
 	})
 	return address, err
@@ -96,7 +92,7 @@ func (l *Link) Address() (address []byte, err error) {
 
 // Connect creates the endpoint. Both ends do so before either sends, which pairs them.
 func (l *Link) Connect(address []byte) error {
-	if n := len(address) - 8; n <= 0 || binary.LittleEndian.Uint64(address[n:]) != xxh3.Hash(address[:n]) {
+	if !intact(address) {
 		return errors.New("connect over UCX: the worker address is damaged")
 	}
 	packed := C.CBytes(address)

@@ -8,6 +8,7 @@ import "C"
 
 import (
 	"context"
+	"errors"
 	"unsafe"
 
 	"github.com/remotedram/remotedram/internal/memory"
@@ -21,6 +22,9 @@ type RemoteKey struct{ handle C.ucp_rkey_h }
 
 // Unpack reads an rkey that the peer packed.
 func (l *Link) Unpack(packed []byte) (key RemoteKey, err error) {
+	if !intact(packed) {
+		return key, errors.New("unpack an rkey: it is damaged")
+	}
 	buffer := C.CBytes(packed)
 	defer C.free(buffer)
 	err = l.use(func() error {

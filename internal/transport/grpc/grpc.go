@@ -175,4 +175,4 @@ func (l *Link) Serve(ctx context.Context, handle transport.Handler) error {
 }
 
 // Fence implements [transport.Link]. This client never had the node's memory.
-func (l *Link) Fence(context.Context) {}
+func (l *Link) Fence(context.Context, func(uint64)) {}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"strings"
 	"sync"
 	"time"
 
@@ -13,6 +14,9 @@ import (
 	"github.com/remotedram/remotedram/internal/memory"
 	"github.com/remotedram/remotedram/internal/transport"
 )
+
+// SocketPrefix starts the name of every node's socket, which is abstract.
+const SocketPrefix = "@remotedram/"
 
 // Conn is the client's end.
 type Conn struct {
@@ -30,10 +34,17 @@ type Conn struct {
 
 	mu   sync.Mutex
 	sent uint64
+
+	givingBack     sync.Mutex
+	giveBackFailed bool
 }
 
 // Dial connects to a node's socket and maps its memory, of size bytes.
 func Dial(ctx context.Context, socket string, secret transport.Secret, size uint64) (*Conn, error) {
+	// The name comes from the network, and must not lead to some other service.
+	if !strings.HasPrefix(socket, SocketPrefix) {
+		return nil, fmt.Errorf("%q is not the socket of a node", socket)
+	}
 	conn, err := new(net.Dialer).DialContext(ctx, "unix", socket)
 	if err != nil {
 		return nil, fmt.Errorf("the node is not on this host, or not in this network namespace: %w", err)
@@ -166,7 +177,7 @@ func (c *Conn) Receive(ctx context.Context, slot int) ([]byte, error) {
 }
 
 // Memory implements [transport.Conn].
-func (c *Conn) Memory() transport.Memory { return &c.space }
+func (c *Conn) Memory() transport.Memory { return c }
 
 // ShutDown implements [transport.Conn].
 func (c *Conn) ShutDown() { c.fail(transport.ErrShutDown) }

@@ -78,14 +78,6 @@ func (l *Link) share(requests, replies bell) (*memory.Mapping, error) {
 	return shared, nil
 }
 
-// watch returns why a socket that should stay silent did not.
-func watch(socket *net.UnixConn) error {
-	if _, err := socket.Read(make([]byte, 1)); err != nil {
-		return transport.ErrPeerGone
-	}
-	return errors.New("garbage on the shared-memory socket")
-}
-
 func serve(ctx context.Context, r ring, requests, replies bell, handle transport.Handler) error {
 	for n := uint64(0); ctx.Err() == nil; n++ {
 		var word uint32
@@ -115,18 +107,4 @@ func serve(ctx context.Context, r ring, requests, replies bell, handle transport
 		}
 	}
 	return ctx.Err()
-}
-
-// Fence implements [transport.Link]. It waits for the client to close the socket.
-func (l *Link) Fence(ctx context.Context) {
-	defer l.socket.Close()
-	_ = l.socket.CloseWrite()
-	_ = l.socket.SetReadDeadline(time.Time{})
-	defer context.AfterFunc(ctx, func() { _ = l.socket.Close() })()
-	raw, err := l.socket.SyscallConn()
-	if err != nil {
-		return
-	}
-	// Polling for the hang-up, rather than reading up to it, costs nothing under a flood.
-	_ = raw.Read(func(fd uintptr) bool { return transport.Poll(fd, unix.POLLRDHUP) })
 }

@@ -145,4 +145,4 @@ func (l nodeLink) Serve(ctx context.Context, handle transport.Handler) error {
 	return ctx.Err()
 }
 
-func (l nodeLink) Fence(context.Context) { l.link.Close() }
+func (l nodeLink) Fence(context.Context, func(uint64)) { l.link.Close() }
