@@ -30,7 +30,7 @@ func TestCommands(t *testing.T) {
 	testscript.Run(t, testscript.Params{
 		Dir: "testdata",
 		Setup: func(env *testscript.Env) error {
-			env.Setenv("RDRAM_ADDR", testbed.Shm.Serve(t).Addr)
+			env.Setenv("RDRAM_ADDR", testbed.Shm.Serve(env.T().(testing.TB)).Addr)
 			env.Setenv("GORACE", "atexit_sleep_ms=0")
 			env.Setenv("RDRAM", program)
 			return nil

@@ -3,6 +3,7 @@ package memory
 import (
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -10,38 +11,60 @@ import (
 
 // Mapping is a range of this process's addresses, outside the Go heap.
 type Mapping struct {
-	Bytes []byte
-	// whole includes the slack that aligns Bytes.
-	whole []byte
+	Bytes  []byte
+	closed atomic.Bool
 }
 
 // Close unmaps the memory.
-func (m *Mapping) Close() error { return unix.Munmap(m.whole) }
+func (m *Mapping) Close() error {
+	if m.closed.Swap(true) { // the addresses may be someone else's by now
+		return unix.EINVAL
+	}
+	return unix.MunmapPtr(unsafe.Pointer(unsafe.SliceData(m.Bytes)), uintptr(max(len(m.Bytes), 1)))
+}
 
 // Anonymous maps size bytes of private, zeroed memory, on huge pages if it is large.
 func Anonymous(size int) (*Mapping, error) {
-	m, err := reserve(size, unix.PROT_READ|unix.PROT_WRITE)
+	m, err := mapAligned(-1, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	if err == nil && size >= PageSize {
 		_ = unix.Madvise(m.Bytes, unix.MADV_HUGEPAGE) // only a hint
 	}
 	return m, err
 }
 
-// reserve aligns large mappings, since only aligned ones get huge pages.
-func reserve(size, protection int) (*Mapping, error) {
-	slack := 0
-	if size >= PageSize {
-		slack = PageSize
+// mapAligned aligns large mappings, since only aligned ones get huge pages.
+//
+// It only suggests the address. A MAP_FIXED call that fails may leave a hole in
+// the range reserved for it, and to release that range would then unmap
+// whatever another thread has put there.
+func mapAligned(fd, size, protection, flags int) (*Mapping, error) {
+	const tries = 4
+	for try := 1; ; try++ {
+		start, err := unix.MmapPtr(fd, 0, freeAlignedAddress(size), uintptr(max(size, 1)), protection, flags)
+		if err != nil {
+			return nil, fmt.Errorf("map %d bytes: %w", size, err)
+		}
+		m := &Mapping{Bytes: unsafe.Slice((*byte)(start), size)}
+		if size < PageSize || uintptr(start)%PageSize == 0 || try == tries {
+			return m, nil
+		}
+		if err := m.Close(); err != nil {
+			return nil, err
+		}
 	}
-	whole, err := unix.Mmap(-1, 0, max(size+slack, 1), protection, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
-	if err != nil {
-		return nil, fmt.Errorf("map %d bytes: %w", size, err)
+}
+
+// freeAlignedAddress returns where size bytes were free a moment ago, or nil.
+func freeAlignedAddress(size int) unsafe.Pointer {
+	if size < PageSize {
+		return nil
 	}
-	skip := 0
-	if slack > 0 {
-		skip = int(-Address(whole) % PageSize)
+	length := uintptr(size) + PageSize
+	start, err := unix.MmapPtr(-1, 0, nil, length, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil || unix.MunmapPtr(start, length) != nil {
+		return nil
 	}
-	return &Mapping{Bytes: whole[skip : skip+size : skip+size], whole: whole}, nil
+	return unsafe.Add(start, -uintptr(start)%PageSize)
 }
 
 // MapFile maps a file made by [NewFile], in this or another process. It refuses
@@ -55,17 +78,13 @@ func MapFile(fd int, size uint64, writable bool) (*Mapping, error) {
 	if seals&unix.F_SEAL_SHRINK == 0 || uint64(stat.Size) < size {
 		return nil, fmt.Errorf("shared memory is not a sealed file of %d bytes", size)
 	}
-	m, err := reserve(int(size), unix.PROT_NONE)
-	if err != nil {
-		return nil, err
-	}
 	protection := unix.PROT_READ
 	if writable {
 		protection |= unix.PROT_WRITE
 	}
-	start := unsafe.Pointer(unsafe.SliceData(m.Bytes))
-	if _, err := unix.MmapPtr(fd, 0, start, uintptr(size), protection, unix.MAP_SHARED|unix.MAP_FIXED); err != nil {
-		return nil, errors.Join(fmt.Errorf("map %d bytes of shared memory: %w", size, err), m.Close())
+	m, err := mapAligned(fd, int(size), protection, unix.MAP_SHARED)
+	if err != nil {
+		return nil, err
 	}
 	// A core dump would otherwise hold the whole store.
 	_ = unix.Madvise(m.Bytes, unix.MADV_DONTDUMP)
