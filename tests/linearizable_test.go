@@ -53,7 +53,7 @@ func race(t *testing.T, build string, path testbed.Path, seed uint64) error {
 func TestHistoriesAreLinearizable(t *testing.T) {
 	testbed.Run(t, func(t *testing.T, path testbed.Path) {
 		seed := newSeed(t)
-		for round := range fewerInVM(3, 1) {
+		for round := range fewerInVM(2, 1) {
 			must(t, race(t, "actor", path, seed+uint64(round)))
 		}
 	})

@@ -23,10 +23,10 @@ func sessions(n uint32) func(*proto.NodeStatus) bool {
 }
 
 // fill puts values until the node is full. Key i holds write 1000+i.
-func fill(t *testing.T, c *client.Client, size int) (count int) {
+func fill(t *testing.T, size int, clients ...*client.Client) (count int) {
 	t.Helper()
 	for ; ; count++ {
-		_, err := c.Put(t.Context(), key(count), pattern.New(uint64(1000+count), size))
+		_, err := clients[count%len(clients)].Put(t.Context(), key(count), pattern.New(uint64(1000+count), size))
 		if errors.Is(err, kvstore.ErrFull) {
 			return count
 		}
@@ -45,7 +45,7 @@ func TestAReaderStoppedMidReadNeverSeesReusedMemory(t *testing.T) {
 			reader.Send("get-and-stop", "k", size)
 			reader.AwaitFrozen()
 			must(t, c.Delete(t.Context(), "k"))
-			fill(t, c, 6<<20)
+			fill(t, 6<<20, c)
 			must(t, c.Delete(t.Context(), key(0)))
 			put(t, c, "k", 2, 5<<20)
 			reader.Resume()
@@ -80,7 +80,7 @@ func TestAWriterThatOutsleptItsSessionChangesNothing(t *testing.T) {
 			return s.GetSessions() == 0 && testbed.NothingHeld(s)
 		})
 		c := path.Dial(t, node.Addr)
-		count := fill(t, c, 1<<20)
+		count := fill(t, 1<<20, c)
 		if reused := count > 12; reused == (path == testbed.Shm) {
 			t.Errorf("%d MiB went in; only shm, which cannot be fenced, should keep the reservation", count)
 		}
@@ -114,7 +114,7 @@ func TestQuarantineKeepsViewsAndHasACap(t *testing.T) {
 		if _, err := c.Reserve(t.Context(), "r", 1<<20); !errors.Is(err, kvstore.ErrFull) || !strings.Contains(fmt.Sprint(err), "quarantined") {
 			t.Errorf("a reservation past the cap gave %v", err)
 		}
-		fill(t, testbed.GRPC.Dial(t, node.Addr), 1<<20)
+		fill(t, 1<<20, testbed.GRPC.Dial(t, node.Addr))
 		viewer.Resume()
 		ask(t, viewer, 1, "look")
 		viewer.Kill()

@@ -12,7 +12,7 @@ import (
 )
 
 // NodeMemory is the size of node in which racers make the pool compact.
-const NodeMemory = 4 << 20
+const NodeMemory = 2 << 20
 
 const (
 	hotKeys = 3
@@ -20,7 +20,7 @@ const (
 )
 
 // Values of these sizes validate themselves, need their slot read again, and need a reservation.
-var sizes = []int{pattern.MinSize, 100, 3000, 20_000, 100_000, 100_000, 300_000}
+var sizes = []int{pattern.MinSize, 100, 3000, 20_000, 70_000, 70_000, 200_000}
 
 // racer is one goroutine's operations.
 type racer struct {

@@ -1,0 +1,62 @@
+package client_test
+
+import (
+	"net"
+	"testing"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+
+	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/proto"
+	"github.com/remotedram/remotedram/server"
+)
+
+// laterNode passes sessions on to a node, and claims a layout that no client knows.
+type laterNode struct {
+	proto.UnimplementedNodeServer
+	node proto.NodeClient
+}
+
+func (l laterNode) Session(stream proto.Node_SessionServer) error {
+	onward, err := l.node.Session(stream.Context())
+	for err == nil {
+		var request *proto.SessionRequest
+		var response *proto.SessionResponse
+		if request, err = stream.Recv(); err != nil || onward.Send(request) != nil {
+			break
+		}
+		if response, err = onward.Recv(); err == nil {
+			if layout := response.GetOpened().GetLayout(); layout != nil {
+				// A client that read the index all the same would report other generations.
+				layout.Version, layout.Incarnation = layout.GetVersion()+1, ^layout.GetIncarnation()
+			}
+			err = stream.Send(response)
+		}
+	}
+	return err
+}
+
+func TestAnUnknownLayoutIsNotRead(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		conn, err := grpc.NewClient(path.Start(t, server.Config{Memory: 8 << 20}).Addr(), grpc.WithTransportCredentials(insecure.NewCredentials()))
+		must(t, err)
+		defer conn.Close()
+		listener, err := net.Listen("tcp", "127.0.0.1:0")
+		must(t, err)
+		proxy := grpc.NewServer()
+		proto.RegisterNodeServer(proxy, laterNode{node: proto.NewNodeClient(conn)})
+		go func() { _ = proxy.Serve(listener) }()
+		defer proxy.Stop()
+
+		c := path.Dial(t, listener.Addr().String())
+		for _, size := range []int{100, 1 << 20} {
+			put(t, c, "k", 1, size)
+			wantValue(t, c, "k", 1)
+			info, err := c.Stat(t.Context(), "k")
+			must(t, err)
+			must(t, c.Delete(t.Context(), "k", kvstore.IfGeneration(info.Generation)))
+		}
+	}, testbed.Shm)
+}
