@@ -14,7 +14,7 @@ GO_FLAGS = -trimpath -tags ucx
 .PHONY: build demo test test-rdma test-long fuzz bench lint programs env ucx generate
 
 build: ucx
-	go build $(GO_FLAGS) -o bin/rdram ./cmd/rdram
+	go build $(GO_FLAGS) -ldflags '-X github.com/remotedram/remotedram/internal/version.stamp=$(word 2,$(shell tools/version))' -o bin/rdram ./cmd/rdram
 
 demo: build
 	bin/rdram demo

@@ -26,6 +26,9 @@ import (
 //	rdram CODE ARG...  runs the program, which must exit with CODE
 //	pattern FILE SIZE  writes a file
 func TestCommands(t *testing.T) {
+	if testbed.InVM() {
+		t.Skip("this test runs outside the virtual machine")
+	}
 	program := testbed.Program(t, "rdram")
 	testscript.Run(t, testscript.Params{
 		Dir: "testdata",

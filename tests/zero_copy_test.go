@@ -15,12 +15,12 @@ func TestUCXMovesRegisteredMemoryWithoutACopy(t *testing.T) {
 		t.Setenv("UCX_PROTO_INFO", "y")
 		t.Setenv("UCX_PROTO_EMULATION_ENABLE", "n")
 		actor := startActor(t, "actor", path, node)
-		actor.Send("put", "k", 1<<20, 1)
-		actor.Send("get", "k")
+		ask(t, actor, "ok", "put", "k", 1<<20, 1)
+		ask(t, actor, 1, "get", "k")
+		actor.Kill()
 		var table string
 		zeroCopy := map[string]bool{}
-		for line := actor.Line(); line != "1"; line = actor.Line() {
-			t.Log(line)
+		for line := range strings.Lines(actor.Log()) {
 			if name := operation.FindString(line); name != "" {
 				table = name
 			}

@@ -60,6 +60,13 @@ func Run(t *testing.T, test func(*testing.T, Path), paths ...Path) {
 	}
 }
 
+func (p Path) skipElsewhere(t testing.TB) {
+	t.Helper()
+	if InVM() && p != Verbs {
+		t.Skip("this test runs outside the virtual machine")
+	}
+}
+
 // NeedUCX skips a test in a build without UCX, except in CI.
 func NeedUCX(t testing.TB) {
 	t.Helper()
@@ -84,6 +91,7 @@ const Patience = 2 * time.Minute
 // Start runs a node in this process until the test ends.
 func (p Path) Start(t testing.TB, config server.Config) *server.Node {
 	t.Helper()
+	p.skipElsewhere(t)
 	t.Setenv(p.Environment())
 	config.Devices, config.Logger = []string{p.Devices}, slog.New(slog.NewTextHandler(t.Output(), nil))
 	if config.Listen == "" {

@@ -195,6 +195,7 @@ type Node struct {
 // ServeCommand returns the command of a node that offers the path. Later flags override earlier ones.
 func (p Path) ServeCommand(t testing.TB, flags ...string) *exec.Cmd {
 	t.Helper()
+	p.skipElsewhere(t)
 	args := []string{"serve", "--listen=127.0.0.1:0", "--memory=32MiB", "--devices=" + p.Devices, "--session-timeout=" + Patience.String()}
 	command := exec.Command(Program(t, "rdram"), append(args, flags...)...)
 	name, value := p.Environment()
