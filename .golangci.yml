@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [ucx, long]
+  build-tags: [ucx]
 linters:
   enable: [copyloopvar, errorlint, intrange, misspell, nolintlint, revive, unconvert, unparam, usetesting]
   exclusions:

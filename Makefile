@@ -1,9 +1,9 @@
-# Needs Go, a C compiler, and micromamba, mamba or conda. The rest is installed
-# from environment.yml into CACHE. UCX_HOME=/usr builds on an installed UCX instead.
+# Needs Go, gcc and g++, and micromamba, mamba or conda. The rest is installed into CACHE.
+# UCX_HOME=/usr builds on an installed UCX instead of conda-forge's.
 
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/remotedram
 ENV := $(CACHE)/env-$(firstword $(shell cksum environment.yml))
-UCX_HOME ?= $(ENV)
+export UCX_HOME ?= $(ENV)
 UCX_LIB = $(patsubst %/,%,$(dir $(firstword $(wildcard $(addsuffix /libucp.so,$(UCX_HOME)/lib64 $(UCX_HOME)/lib/*-linux-gnu)) $(UCX_HOME)/lib/libucp.so)))
 
 export CGO_ENABLED = 1
@@ -11,58 +11,72 @@ export CGO_CFLAGS = -O2 -g -I$(UCX_HOME)/include
 export CGO_LDFLAGS = -L$(UCX_LIB) -Wl,-rpath,$(UCX_LIB)
 GO_FLAGS = -trimpath -tags ucx
 
-.PHONY: build demo test test-rdma test-long fuzz bench lint programs env ucx generate
+# CI runs every test again, whatever is cached.
+BAZEL_TEST = $(CURDIR)/bin/bazel test --define=use_system_ucx=true $(if $(CI),--nocache_test_results --noshow_progress)
+VERBOSE = --test_output=streamed --test_arg=-test.v --nocache_test_results
 
+.NOTPARALLEL:
+.PHONY: build demo test test-bazel test-oldest-ucx test-outside test-rdma test-long test-ucx-source
+.PHONY: fuzz bench lint generate bazel env ucx
+
+# Go alone builds this, so trying the product takes no Bazel.
 build: ucx
 	go build $(GO_FLAGS) -ldflags '-X github.com/remotedram/remotedram/internal/version.stamp=$(word 2,$(shell tools/version))' -o bin/rdram ./cmd/rdram
 
 demo: build
 	bin/rdram demo
 
-# What tests start as processes.
-PROGRAMS = $(CURDIR)/bin/test
-export RDRAM_TEST_RDRAM = $(PROGRAMS)/rdram
-export RDRAM_TEST_ACTOR = $(PROGRAMS)/actor
-export RDRAM_TEST_UNVALIDATED_ACTOR = $(PROGRAMS)/unvalidated_actor
+test: test-bazel test-oldest-ucx test-outside lint
 
-programs: ucx
-	go build $(GO_FLAGS) -o $(PROGRAMS)/ ./cmd/rdram ./tests/actor
-	go build $(GO_FLAGS),planted_unvalidated -o $(RDRAM_TEST_UNVALIDATED_ACTOR) ./tests/actor
+test-bazel: bazel
+	$(BAZEL_TEST) --config=race //...
 
-test: GO_FLAGS := -race $(GO_FLAGS)
-test: programs lint
-	go test $(GO_FLAGS) -timeout 20m ./...
+test-oldest-ucx: bazel
+	@tools/conda-env $(CACHE)/ucx-1.17 ucx=1.17
+	UCX_HOME=$(CACHE)/ucx-1.17 $(BAZEL_TEST) //client:all //server:all //internal/ucx:all //third_party/ucx:all
 
-RDMA_TESTS = client server tests
-test-rdma: programs
-	go test $(GO_FLAGS) -c -o $(PROGRAMS)/ $(addprefix ./,$(RDMA_TESTS))
-	tools/rdma-vm $(CACHE) bash -ec 'for name in $(RDMA_TESTS); do $(PROGRAMS)/$$name.test -test.v; done'
+test-outside: bazel
+	cd tests/outside && $(BAZEL_TEST) //...
 
-test-long: programs
-	go test $(GO_FLAGS),long -count 1 -timeout 1h -v -run FiveGiB ./tests
+test-rdma: bazel
+	tools/rdma-vm $(CACHE) true
+	$(BAZEL_TEST) $(VERBOSE) --strategy=TestRunner=local --test_timeout=1200 --run_under='$(CURDIR)/tools/rdma-vm $(CACHE)' \
+	  //third_party/ucx:all //client:all //server:all //tests:all
+
+test-long: bazel
+	$(BAZEL_TEST) $(VERBOSE) --test_env=RDRAM_TEST_LONG=1 --test_filter=FiveGiB //tests:all
+
+test-ucx-source: bazel
+	third_party/ucx/test_source.sh $(CACHE)
 
 FUZZ_TIME ?= 30s
 fuzz: ucx
 	git grep -o '^func Fuzz\w*' -- '*_test.go' | while IFS=' ' read -r file name; do \
 	  go test $(GO_FLAGS) -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZ_TIME) ./$${file%/*} || exit; done
 
-bench: programs
+bench: bazel
 	@tools/conda-env $(CACHE)/strace strace
-	PATH=$(CACHE)/strace/bin:$$PATH go test $(GO_FLAGS) -run '^$$' -bench . -benchtime 3s ./bench
+	$(BAZEL_TEST) $(VERBOSE) --config=release --strategy=TestRunner=local --test_env=PATH=$(CACHE)/strace/bin:/usr/bin:/bin \
+	  --test_arg=-test.bench=. --test_arg=-test.benchtime=3s //bench:all
 
-lint: env
-	go vet $(GO_FLAGS),long ./...
+lint: bazel env
+	tools/generate $(ENV)/bin/protoc --check
+	go vet $(GO_FLAGS) ./...
 	CGO_ENABLED=0 go vet ./...
 	$(ENV)/bin/golangci-lint run
 	$(ENV)/bin/ruff check .
-	$(ENV)/bin/shellcheck .ci/run tools/*
+	$(ENV)/bin/shellcheck $$(git grep -l '^#!/usr/bin/env bash')
+
+generate: bazel env
+	tools/generate $(ENV)/bin/protoc
+
+bazel: ucx
+	@tools/require c++
+	@bazel/install $(CACHE) $(UCX_HOME)
 
 env:
 	@tools/conda-env $(ENV) environment.yml
 
-ucx: $(if $(filter $(ENV),$(UCX_HOME)),env)
-
-generate: env
-	$(ENV)/bin/protoc --go_out=paths=source_relative:. --go-grpc_out=paths=source_relative:. \
-	  --plugin=protoc-gen-go=$$(go tool -n protoc-gen-go) \
-	  --plugin=protoc-gen-go-grpc=$$(go tool -n protoc-gen-go-grpc) proto/node.proto
+ucx:
+	@tools/require go cc
+	@$(if $(filter $(ENV),$(UCX_HOME)),tools/conda-env $(ENV) environment.yml,tools/require ucx=$(UCX_HOME))

@@ -1,9 +1,8 @@
-//go:build long
-
 package tests
 
 import (
 	"io"
+	"os"
 	"slices"
 	"testing"
 
@@ -13,6 +12,9 @@ import (
 )
 
 func TestAValueOfFiveGiB(t *testing.T) {
+	if os.Getenv("RDRAM_TEST_LONG") == "" {
+		t.Skip("this test needs 11 GiB; run it with make test-long")
+	}
 	const size = 5 << 30
 	value := make([]byte, size)
 	testbed.Run(t, func(t *testing.T, path testbed.Path) {

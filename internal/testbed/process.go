@@ -23,7 +23,7 @@ func Program(t testing.TB, name string) string {
 	variable := "RDRAM_TEST_" + strings.ToUpper(name)
 	path := os.Getenv(variable)
 	if path == "" && os.Getenv("CI") == "" {
-		t.Skipf("%s is not set; run this test with make", variable)
+		t.Skipf("%s is not set; run this test with Bazel", variable)
 	}
 	path = filepath.Join(os.Getenv("TEST_SRCDIR"), path)
 	if stat, err := os.Stat(path); err != nil || stat.IsDir() {
