@@ -2,8 +2,13 @@
 # UCX_HOME=/usr builds on an installed UCX instead of conda-forge's.
 
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/remotedram
-ENV := $(CACHE)/env-$(firstword $(shell cksum environment.yml))
-export UCX_HOME ?= $(ENV)
+ENV = $(CACHE)/env-$(firstword $(shell cksum environment.yml))
+UCX_HOME ?= $(ENV)
+$(foreach name,CACHE UCX_HOME,$(if $(filter 1,$(words $($(name)))),,$(error $(name) is "$($(name))"; set it to a path without spaces)))
+override CACHE := $(abspath $(CACHE))
+override UCX_HOME := $(abspath $(UCX_HOME))
+# UCX warns about a variable of this name, and bin/bazel sets it for itself.
+unexport UCX_HOME
 UCX_LIB = $(patsubst %/,%,$(dir $(firstword $(wildcard $(addsuffix /libucp.so,$(UCX_HOME)/lib64 $(UCX_HOME)/lib/*-linux-gnu)) $(UCX_HOME)/lib/libucp.so)))
 
 export CGO_ENABLED = 1
@@ -12,7 +17,7 @@ export CGO_LDFLAGS = -L$(UCX_LIB) -Wl,-rpath,$(UCX_LIB)
 GO_FLAGS = -trimpath -tags ucx
 
 # CI runs every test again, whatever is cached.
-BAZEL_TEST = $(CURDIR)/bin/bazel test --define=use_system_ucx=true $(if $(CI),--nocache_test_results --noshow_progress)
+BAZEL_TEST = "$(CURDIR)/bin/bazel" test --define=use_system_ucx=true $(if $(CI),--nocache_test_results --noshow_progress)
 VERBOSE = --test_output=streamed --test_arg=-test.v --nocache_test_results
 
 .NOTPARALLEL:
@@ -40,7 +45,7 @@ test-outside: bazel
 
 test-rdma: bazel
 	tools/rdma-vm $(CACHE) true
-	$(BAZEL_TEST) $(VERBOSE) --strategy=TestRunner=local --test_timeout=1200 --run_under='$(CURDIR)/tools/rdma-vm $(CACHE)' \
+	$(BAZEL_TEST) $(VERBOSE) --strategy=TestRunner=local --test_timeout=1200 --run_under='"$(CURDIR)/tools/rdma-vm" $(CACHE)' \
 	  //third_party/ucx:all //client:all //server:all //tests:all
 
 test-long: bazel
@@ -79,4 +84,4 @@ env:
 
 ucx:
 	@tools/require go cc
-	@$(if $(filter $(ENV),$(UCX_HOME)),tools/conda-env $(ENV) environment.yml,tools/require ucx=$(UCX_HOME))
+	@$(if $(filter $(ENV),$(UCX_HOME)),HINT='or build on an installed UCX with UCX_HOME=/usr' tools/conda-env $(ENV) environment.yml,tools/require ucx=$(UCX_HOME))

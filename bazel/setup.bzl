@@ -5,8 +5,10 @@ load("@bazel_tools//tools/build_defs/repo:utils.bzl", "maybe")
 load("@io_bazel_rules_go//go:deps.bzl", "go_register_toolchains", "go_rules_dependencies")
 load("@remotedram_go_mod//:go_mod.bzl", "GO_SDK", "MODULES")
 
-def remotedram_go_modules():
-    """Declares the modules in go.mod. Call it before the Go rules declare older versions of some."""
+def remotedram_setup():
+    """Declares the modules in go.mod and sets the Go rules up, except what the workspace has already."""
+
+    # These come first, or the Go rules would declare older versions of some.
     for module in MODULES:
         maybe(
             go_repository,
@@ -16,10 +18,8 @@ def remotedram_go_modules():
             build_file_proto_mode = "disable_global",
             **module
         )
-
-def remotedram_setup():
-    """Declares the Go modules and sets the Go rules up, for a workspace that does not do so itself."""
-    remotedram_go_modules()
-    gazelle_dependencies(go_sdk = "go_sdk", go_repository_default_config = "@remotedram_go_mod//:gazelle_config")
-    go_rules_dependencies()
-    go_register_toolchains(version = GO_SDK)
+    if not native.existing_rule("bazel_gazelle_go_repository_cache"):
+        gazelle_dependencies(go_sdk = "go_sdk", go_repository_default_config = "@remotedram_go_mod//:gazelle_config")
+    if not native.existing_rule("go_sdk"):
+        go_rules_dependencies()
+        go_register_toolchains(version = GO_SDK)
