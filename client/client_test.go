@@ -123,7 +123,7 @@ func TestCloseEndsCallsUnderWay(t *testing.T) {
 		ended.Wait()
 		_, err := c.Alloc(1)
 		wantError(t, err, kvstore.ErrClosed)
-	})
+	}, testbed.Abrupt...)
 }
 
 // Deadlines fall at every stage of large gets and puts. None may leave a buffer
@@ -160,7 +160,7 @@ func TestDeadlinesLeaveNothingBehind(t *testing.T) {
 			}
 			wantPattern(t, buffer.Bytes(), 2)
 		}
-	})
+	}, testbed.Abrupt...)
 }
 
 func TestRegisteredMemoryWorksInPartsAndAfterClose(t *testing.T) {

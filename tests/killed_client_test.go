@@ -84,5 +84,5 @@ func TestAClientKilledAtAnyPointLeaksNothingAndBlocksNobody(t *testing.T) {
 			wantValue(t, c, "k", 7)
 		}
 		wantNoLeak(t, node, c, before)
-	})
+	}, testbed.Abrupt...)
 }

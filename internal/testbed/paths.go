@@ -38,6 +38,10 @@ var (
 	Verbs    = Path{"verbs", "ucx", os.Getenv("RDRAM_TEST_RDMA"), true, "rc_verbs/"}
 )
 
+// Abrupt is the paths on which a client may vanish in the middle of a transfer. On
+// Emulated, UCX aborts the node if its answer to a get or put meets a closed socket.
+var Abrupt = []Path{Shm, TCP, GRPC, Verbs}
+
 // InVM reports whether this is the slow machine of `make test-rdma`.
 func InVM() bool { return Verbs.Devices != "" }
 
