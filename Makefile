@@ -3,7 +3,9 @@
 
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/remotedram
 ENV = $(CACHE)/env-$(firstword $(shell cksum environment.yml))
+PYTHON_ENV = $(CACHE)/python-$(firstword $(shell cksum python/environment.yml))
 UCX_HOME ?= $(ENV)
+PREFIX ?= /usr/local
 $(foreach name,CACHE UCX_HOME,$(if $(filter 1,$(words $($(name)))),,$(error $(name) is "$($(name))"; set it to a path without spaces)))
 override CACHE := $(abspath $(CACHE))
 override UCX_HOME := $(abspath $(UCX_HOME))
@@ -13,28 +15,42 @@ UCX_LIB = $(patsubst %/,%,$(dir $(firstword $(wildcard $(addsuffix /libucp.so,$(
 
 export CGO_ENABLED = 1
 export CGO_CFLAGS = -O2 -g -I$(UCX_HOME)/include
-export CGO_LDFLAGS = -L$(UCX_LIB) -Wl,-rpath,$(UCX_LIB)
-GO_FLAGS = -trimpath -tags ucx
+export CGO_LDFLAGS = -L$(UCX_LIB) -Wl,-rpath-link,$(UCX_LIB)
+GO_FLAGS = -trimpath -tags ucx -ldflags '-r $(UCX_LIB) -X github.com/remotedram/remotedram/internal/version.stamp=$(word 2,$(shell tools/version))'
 
 # CI runs every test again, whatever is cached.
 BAZEL_TEST = "$(CURDIR)/bin/bazel" test --define=use_system_ucx=true $(if $(CI),--nocache_test_results --noshow_progress)
 VERBOSE = --test_output=streamed --test_arg=-test.v --nocache_test_results
 
 .NOTPARALLEL:
-.PHONY: build demo test test-bazel test-oldest-ucx test-outside test-rdma test-long test-ucx-source
-.PHONY: fuzz bench lint generate bazel env ucx
+.PHONY: build demo install wheel test test-bazel test-python test-oldest-ucx test-outside test-rdma test-long test-ucx-source
+.PHONY: fuzz bench lint generate bazel env python-env ucx
 
 # Go alone builds this, so trying the product takes no Bazel.
 build: ucx
-	go build $(GO_FLAGS) -ldflags '-X github.com/remotedram/remotedram/internal/version.stamp=$(word 2,$(shell tools/version))' -o bin/rdram ./cmd/rdram
+	go build $(GO_FLAGS) -o bin/rdram ./cmd/rdram
 
 demo: build
 	bin/rdram demo
 
-test: test-bazel test-oldest-ucx test-outside lint
+install: ucx
+	tools/install "$(DESTDIR)$(PREFIX)" $(UCX_LIB) $(if $(filter $(ENV),$(UCX_HOME)),bundle,link)
+
+wheel: python-env
+	rm -rf bin/wheel
+	$(PYTHON_ENV)/bin/python -m pip wheel --quiet --no-index --no-deps --wheel-dir bin/wheel .
+
+test: test-bazel test-python test-oldest-ucx test-outside lint
 
 test-bazel: bazel
 	$(BAZEL_TEST) --config=race //...
+
+# These tests see only the installed wheel.
+test-python: wheel
+	rm -rf bin/python
+	$(PYTHON_ENV)/bin/python -m pip install --quiet --no-index --root-user-action=ignore --target bin/python bin/wheel/*.whl
+	go build $(GO_FLAGS) -o bin/arraytool ./tests/arraytool
+	PYTHONPATH="$(CURDIR)/bin/python" PYTHONDONTWRITEBYTECODE=1 $(PYTHON_ENV)/bin/python -m pytest $(PYTEST_FLAGS)
 
 test-oldest-ucx: bazel
 	@tools/conda-env $(CACHE)/ucx-1.17 ucx=1.17
@@ -64,12 +80,14 @@ bench: bazel
 	$(BAZEL_TEST) $(VERBOSE) --config=release --strategy=TestRunner=local --test_env=PATH=$(CACHE)/strace/bin:/usr/bin:/bin \
 	  --test_arg=-test.bench=. --test_arg=-test.benchtime=3s //bench:all
 
-lint: bazel env
+lint: bazel env python-env
 	tools/generate $(ENV)/bin/protoc --check
 	go vet $(GO_FLAGS) ./...
 	CGO_ENABLED=0 go vet ./...
 	$(ENV)/bin/golangci-lint run
-	$(ENV)/bin/ruff check .
+	$(ENV)/bin/ruff check --no-cache .
+	$(ENV)/bin/ruff format --no-cache --check python
+	$(PYTHON_ENV)/bin/mypy --cache-dir $(CACHE)/mypy
 	$(ENV)/bin/shellcheck $$(git grep -l '^#!/usr/bin/env bash')
 
 generate: bazel env
@@ -81,6 +99,9 @@ bazel: ucx
 
 env:
 	@tools/conda-env $(ENV) environment.yml
+
+python-env:
+	@tools/conda-env $(PYTHON_ENV) python/environment.yml
 
 ucx:
 	@tools/require go cc

@@ -38,6 +38,9 @@ type Config struct {
 	// SessionTimeout is how long either side waits for a silent other. It is at
 	// least Lease. Default 10 s, or twice Lease if that is more.
 	SessionTimeout time.Duration
+	// ClockSkew is how far the clocks of stock TensorStore clients may lag the
+	// node's. One that lags more may serve stale data from its cache. Default 250 ms.
+	ClockSkew time.Duration
 	// Logger defaults to [slog.Default].
 	Logger *slog.Logger
 }
@@ -50,6 +53,7 @@ func (c *Config) complete() (numa memory.NUMAPolicy, err error) {
 	c.MaxRegion = cmp.Or(c.MaxRegion, c.Memory)
 	c.Lease = cmp.Or(c.Lease, 2*time.Second)
 	c.SessionTimeout = cmp.Or(c.SessionTimeout, max(10*time.Second, 2*c.Lease))
+	c.ClockSkew = cmp.Or(c.ClockSkew, 250*time.Millisecond)
 	c.Logger = cmp.Or(c.Logger, slog.Default())
 	switch {
 	case c.Memory < memory.PageSize || c.Memory > memory.MaxSize:
@@ -60,6 +64,8 @@ func (c *Config) complete() (numa memory.NUMAPolicy, err error) {
 			c.MaxRegion, humanize.IBytes(memory.PageSize), maxRegions)
 	case c.Lease < minLease || c.SessionTimeout < c.Lease:
 		return numa, fmt.Errorf("lease %v is not between %v and the session timeout, %v", c.Lease, minLease, c.SessionTimeout)
+	case c.ClockSkew < 0 || c.ClockSkew > time.Hour:
+		return numa, fmt.Errorf("clock skew %v is not between 0 and an hour", c.ClockSkew)
 	}
 	c.Memory -= c.Memory % memory.PageSize
 	c.MaxRegion -= c.MaxRegion % memory.PageSize

@@ -21,11 +21,13 @@ import (
 
 	"github.com/remotedram/remotedram/internal/engine"
 	"github.com/remotedram/remotedram/internal/memory"
+	"github.com/remotedram/remotedram/internal/tensorstore"
 	"github.com/remotedram/remotedram/internal/transport"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
 	"github.com/remotedram/remotedram/internal/transport/shm"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/proto"
+	"github.com/remotedram/remotedram/proto/tsgrpc"
 )
 
 // emulateRMA, if set to 1, has a node offer one-sided access through UCX's
@@ -71,12 +73,13 @@ func Start(ctx context.Context, config Config) (*Node, error) {
 	}
 	n.started = time.Now()
 	n.grpc = grpc.NewServer(
-		grpc.MaxRecvMsgSize(grpcpath.MaxMessage), grpc.MaxConcurrentStreams(maxStreams),
+		grpc.MaxRecvMsgSize(max(grpcpath.MaxMessage, tensorstore.MaxMessage)), grpc.MaxConcurrentStreams(maxStreams),
 		grpc.StaticStreamWindowSize(grpcpath.Window), grpc.StaticConnWindowSize(2*grpcpath.Window),
 		grpc.ReadBufferSize(grpcpath.BufferSize), grpc.WriteBufferSize(grpcpath.BufferSize),
 		grpc.KeepaliveParams(keepalive.ServerParameters{MaxConnectionIdle: config.SessionTimeout}),
 		grpc.ConnectionTimeout(config.SessionTimeout), grpc.WaitForHandlers(true))
 	proto.RegisterNodeServer(n.grpc, service{node: n})
+	tsgrpc.RegisterKvStoreServiceServer(n.grpc, tensorstore.NewService(n.engine, config.ClockSkew))
 	n.background.Go(func() {
 		if err := n.grpc.Serve(n.listener); err != nil && n.alive.Err() == nil {
 			config.Logger.Error("no longer accepting clients", "error", err)

@@ -5,7 +5,6 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 
@@ -45,11 +44,9 @@ func newGet() *cobra.Command {
 			}
 			defer value.Close()
 			write := func(f *os.File) error {
-				var to io.Writer = f
-				if isTerminal(f) {
-					to = escapingWriter{f}
-				}
-				_, err := transfer(to, value, value.Size(), !isTerminal(f))
+				progress, finish := newProgress(value.Size(), !isTerminal(f))
+				defer finish()
+				_, err := transfer(forDisplay(f), value, value.Size(), progress)
 				return err
 			}
 			if len(args) == 1 || args[1] == "-" {

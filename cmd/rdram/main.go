@@ -79,7 +79,7 @@ func newRoot() *cobra.Command {
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
-	root.AddCommand(newServe(), newPut(), newGet(), newStat(), newLs(), newRm(), newStatus(), newBench(), newDemo(), newVersion())
+	root.AddCommand(newServe(), newPut(), newGet(), newStat(), newLs(), newRm(), newCp(), newStatus(), newBench(), newDemo(), newVersion())
 	return root
 }
 

@@ -7,10 +7,8 @@ import (
 	"os"
 	"strconv"
 	"strings"
-	"time"
 	"unicode/utf8"
 
-	"github.com/schollz/progressbar/v3"
 	"golang.org/x/term"
 
 	"github.com/remotedram/remotedram/kvstore"
@@ -39,6 +37,14 @@ func escapeControls(text string) string {
 		text = text[n:]
 	}
 	return b.String()
+}
+
+// forDisplay returns a writer to f that spells out control characters if f is a terminal.
+func forDisplay(f *os.File) io.Writer {
+	if isTerminal(f) {
+		return escapingWriter{f}
+	}
+	return f
 }
 
 type escapingWriter struct{ io.Writer }
@@ -83,46 +89,4 @@ func printEntryJSON(w io.Writer, e kvstore.Entry) error {
 		out.KeyBytes = []byte(e.Key)
 	}
 	return printJSON(w, out)
-}
-
-const (
-	// progressDelay is how long a transfer runs before it gets a bar.
-	progressDelay = 500 * time.Millisecond
-	copyBuffer    = 4 << 20
-)
-
-// lateWriter drops what is written before a moment.
-type lateWriter struct {
-	io.Writer
-	from time.Time
-}
-
-func (w lateWriter) Write(p []byte) (int, error) {
-	if time.Now().Before(w.from) {
-		return len(p), nil
-	}
-	return w.Writer.Write(p)
-}
-
-// progressWriter keeps a bar's complaints from failing the transfer.
-type progressWriter struct{ bar *progressbar.ProgressBar }
-
-func (w progressWriter) Write(p []byte) (int, error) {
-	_ = w.bar.Add(len(p))
-	return len(p), nil
-}
-
-// transfer copies total bytes, or an unknown number if that is -1.
-func transfer(to io.Writer, from io.Reader, total int64, showProgress bool) (int64, error) {
-	writers := []io.Writer{to}
-	if showProgress && total != 0 && isTerminal(os.Stderr) {
-		bar := progressbar.NewOptions64(total,
-			progressbar.OptionSetWriter(lateWriter{os.Stderr, time.Now().Add(progressDelay)}),
-			progressbar.OptionShowBytes(true), progressbar.OptionUseIECUnits(true), progressbar.OptionShowCount(),
-			progressbar.OptionThrottle(100*time.Millisecond), progressbar.OptionFullWidth(), progressbar.OptionClearOnFinish())
-		defer func() { _ = bar.Finish() }()
-		writers = append(writers, progressWriter{bar})
-	}
-	// The wrappers hide ReadFrom and WriteTo, which would copy in small pieces.
-	return io.CopyBuffer(io.MultiWriter(writers...), struct{ io.Reader }{from}, make([]byte, copyBuffer))
 }

@@ -42,7 +42,9 @@ func newPut() *cobra.Command {
 				}
 				defer input.Close()
 			}
-			info, err := put(ctx, store, args[0], input, condition, kvstore.Meta([]byte(meta)))
+			progress, finish := newProgress(remainingSize(input), !isTerminal(input))
+			info, err := put(ctx, store, args[0], input, progress, condition, kvstore.Meta([]byte(meta)))
+			finish()
 			if err != nil || !asJSON {
 				return about("put", args[0], err)
 			}
@@ -54,7 +56,7 @@ func newPut() *cobra.Command {
 }
 
 // put reserves room for a large file at once, so that one that cannot fit fails early.
-func put(ctx context.Context, store *client.Client, key string, input *os.File, opts ...kvstore.WriteOption) (info kvstore.Info, err error) {
+func put(ctx context.Context, store *client.Client, key string, input *os.File, progress io.Writer, opts ...kvstore.WriteOption) (info kvstore.Info, err error) {
 	size := remainingSize(input)
 	if size < copyBuffer {
 		w, err := store.NewWriter(ctx, key, opts...)
@@ -62,7 +64,7 @@ func put(ctx context.Context, store *client.Client, key string, input *os.File, 
 			return info, err
 		}
 		defer w.Abort()
-		if info.Size, err = transfer(w, interruptibleReader{ctx, input}, -1, !isTerminal(input)); err == nil {
+		if info.Size, err = transfer(w, interruptibleReader{ctx, input}, size, progress); err == nil {
 			info.Generation, err = w.Commit()
 		}
 		return info, err
@@ -72,7 +74,7 @@ func put(ctx context.Context, store *client.Client, key string, input *os.File, 
 		return info, err
 	}
 	defer reservation.Abort()
-	info.Size, err = transfer(io.NewOffsetWriter(reservationWriter{ctx, reservation}, 0), input, size, true)
+	info.Size, err = transfer(io.NewOffsetWriter(reservationWriter{ctx, reservation}, 0), input, size, progress)
 	if err == nil && info.Size != size || errors.Is(err, kvstore.ErrOutOfRange) {
 		return info, fmt.Errorf("%s changed size while it was read", input.Name())
 	} else if err == nil {

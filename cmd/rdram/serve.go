@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"os"
 	"time"
@@ -17,6 +18,7 @@ import (
 func newServe() *cobra.Command {
 	config := server.Config{Logger: slog.New(slog.NewTextHandler(os.Stderr, nil))}
 	var mode string
+	var untilInputEnds bool
 	command := &cobra.Command{
 		Use:   "serve",
 		Short: "Run a node",
@@ -27,6 +29,9 @@ func newServe() *cobra.Command {
 		RunE: action(func(ctx context.Context, _ []string) error {
 			if mode != "store" {
 				return usageError{fmt.Errorf("mode %q is not supported; the only mode is store", mode)}
+			}
+			if untilInputEnds {
+				ctx = untilEnd(ctx, os.Stdin)
 			}
 			return serve(ctx, config)
 		}),
@@ -40,8 +45,20 @@ func newServe() *cobra.Command {
 	flagOf(command, &config.MaxRegion, positiveSize, "max-region", "size", "", "most memory to register at once (default: what the device takes)")
 	flags.DurationVar(&config.Lease, "lease", 2*time.Second, "how long clients may read without hearing from the node")
 	flags.DurationVar(&config.SessionTimeout, "session-timeout", 0, "how long to wait for a silent client (default 10s, or twice the lease)")
+	flags.DurationVar(&config.ClockSkew, "clock-skew", 0, "how far stock TensorStore clients' clocks may lag the node's (default 250ms)")
+	flags.BoolVar(&untilInputEnds, "until-input-ends", false, "stop when standard input ends, so as not to outlive a parent process")
 	completeWith(command, "mode", "store")
 	return command
+}
+
+// untilEnd returns a context that ends when input does.
+func untilEnd(ctx context.Context, input io.Reader) context.Context {
+	ctx, cancel := context.WithCancel(ctx)
+	go func() {
+		defer cancel()
+		_, _ = io.Copy(io.Discard, input)
+	}()
+	return ctx
 }
 
 func positiveSize(text string) (int64, error) {

@@ -8,7 +8,8 @@
 #include <ucs/debug/debug.h>
 #include <ucs/debug/log_def.h>
 
-__attribute__((constructor)) static void tame_ucx(void) {
+// In a shared library Go starts from a constructor too, so this one has a priority.
+__attribute__((constructor(101))) static void tame_ucx(void) {
   // Go needs these signals. UCX warns about one that it does not handle.
   static const int signals[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGHUP};
   ucs_log_level_t level = ucs_global_opts.log_component.log_level;

@@ -1,0 +1,22 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+)
+
+var errInvalid = errors.New("invalid argument")
+
+func invalid(format string, args ...any) error {
+	return fmt.Errorf("%w: %s", errInvalid, fmt.Sprintf(format, args...))
+}
+
+// guard turns a panic, which would end the caller's process, into an error.
+func guard(work func() error) (err error) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			err = fmt.Errorf("a bug in remotedram: %v", cause)
+		}
+	}()
+	return work()
+}

@@ -1,0 +1,86 @@
+package main
+
+// #include <stdlib.h>
+// #include "rdram.h"
+import "C"
+
+import (
+	"cmp"
+	"context"
+	"math"
+	"unsafe"
+
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+func (o *op) query() (q kvstore.Query, err error) {
+	raw := o.raw.query
+	if raw == nil || o.key != "" {
+		return q, invalid("verb %d takes a query and no key", o.raw.verb)
+	}
+	text := func(b C.rdram_bytes) string {
+		s, textErr := textOf(b)
+		err = cmp.Or(err, textErr)
+		return s
+	}
+	q = kvstore.Query{Prefix: text(raw.prefix), Start: text(raw.start), End: text(raw.end), Delimiter: text(raw.delimiter), Limit: int(min(raw.limit, math.MaxInt32))}
+	return q, err
+}
+
+func deleteRange(ctx context.Context, c *client.Client, o *op) error {
+	q, err := o.query()
+	if err != nil {
+		return err
+	}
+	// To ignore a prefix would delete everything.
+	if q != (kvstore.Query{Start: q.Start, End: q.End}) {
+		return invalid("a range delete takes only a start and an end")
+	}
+	return c.DeleteRange(ctx, q.Start, q.End)
+}
+
+func list(ctx context.Context, c *client.Client, o *op) error {
+	q, err := o.query()
+	if err != nil {
+		return err
+	}
+	page, err := c.List(ctx, q)
+	if err == nil {
+		block := copyPage(page)
+		o.raw.result.data = block
+		o.setHandle(nil, func() { C.free(block) })
+	}
+	return err
+}
+
+// copyPage returns one block of C's memory: an rdram_page, its entries, and their bytes.
+func copyPage(page kvstore.Page) unsafe.Pointer {
+	used := C.sizeof_rdram_page + len(page.Entries)*C.sizeof_rdram_entry
+	size := used + len(page.Next)
+	for _, e := range page.Entries {
+		size += len(e.Key) + len(e.Info.Meta)
+	}
+	// The spare byte keeps the pointers of empty strings within the block.
+	block := C.malloc(C.size_t(size + 1))
+	bytes := unsafe.Slice((*byte)(block), size+1)
+	clear(bytes) // Go's collector looks at what a store of a pointer overwrites
+	keep := func(text string) C.rdram_bytes {
+		start := used
+		used += copy(bytes[start:], text)
+		return C.rdram_bytes{data: unsafe.Pointer(&bytes[start]), size: C.size_t(len(text))}
+	}
+	head := (*C.rdram_page)(block)
+	head.count, head.next = C.size_t(len(page.Entries)), keep(page.Next)
+	if head.count > 0 {
+		head.entries = (*C.rdram_entry)(unsafe.Add(block, C.sizeof_rdram_page))
+	}
+	entries := unsafe.Slice(head.entries, head.count)
+	for i, e := range page.Entries {
+		entries[i] = C.rdram_entry{key: keep(e.Key), meta: keep(string(e.Info.Meta)), value_size: C.uint64_t(e.Info.Size), generation: cGeneration(e.Info.Generation)}
+		if e.IsPrefix {
+			entries[i].is_prefix = 1
+		}
+	}
+	return block
+}

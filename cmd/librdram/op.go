@@ -1,0 +1,145 @@
+package main
+
+// #include "rdram.h"
+import "C"
+
+import (
+	"cmp"
+	"fmt"
+	"math/bits"
+	"unsafe"
+
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+// maxBytes is more than any process can address.
+const maxBytes = 1 << 47
+
+func sliceOf[T any](first *T, count C.size_t) ([]T, error) {
+	if first == nil && count > 0 || uintptr(count) > maxBytes/unsafe.Sizeof(*first) {
+		return nil, invalid("a length of %d at address %p", count, first)
+	}
+	if first == nil {
+		return []T{}, nil // the client takes a nil destination as a wish for a new one
+	}
+	return unsafe.Slice(first, count), nil
+}
+
+// textOf copies a key, or a bound, which may be one byte longer.
+func textOf(b C.rdram_bytes) (string, error) {
+	if b.size > kvstore.MaxKeySize+1 {
+		return "", fmt.Errorf("%w: a key or bound of %d bytes; the limit is %d", kvstore.ErrTooLarge, b.size, kvstore.MaxKeySize)
+	}
+	text, err := sliceOf((*byte)(b.data), b.size)
+	return string(text), err
+}
+
+func addressOf(bytes []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(bytes))) }
+
+// op is an rdram_op that has been checked.
+type op struct {
+	raw        *C.rdram_op
+	key        string
+	data, meta []byte
+	parts      []kvstore.Part
+	// err is the op's result.
+	err error
+}
+
+const (
+	extentFlags = C.RDRAM_RANGE | C.RDRAM_FROM | C.RDRAM_SUFFIX
+	readFlags   = extentFlags | C.RDRAM_CLAMP | C.RDRAM_IF_MATCH | C.RDRAM_IF_NONE_MATCH
+	writeFlags  = C.RDRAM_IF_MATCH | C.RDRAM_IF_ABSENT
+)
+
+func (o *op) has(flags C.uint32_t) bool { return o.raw.flags&flags != 0 }
+
+func (o *op) decode() error {
+	raw := o.raw
+	if err := o.checkFlags(); err != nil {
+		return err
+	}
+	var keyErr, dataErr, metaErr error
+	o.key, keyErr = textOf(raw.key)
+	o.data, dataErr = sliceOf((*byte)(raw.data), raw.size)
+	o.meta, metaErr = sliceOf((*byte)(raw.meta), raw.meta_size)
+	parts, err := sliceOf(raw.parts, raw.part_count)
+	o.parts = make([]kvstore.Part, len(parts))
+	for i := 0; i < len(parts) && err == nil; i++ {
+		o.parts[i].Offset = int64(parts[i].offset)
+		o.parts[i].Buf, err = sliceOf((*byte)(parts[i].data), parts[i].size)
+	}
+	return cmp.Or(keyErr, dataErr, metaErr, err)
+}
+
+// checkFlags refuses whatever would otherwise be ignored in silence, above all a condition.
+func (o *op) checkFlags() error {
+	raw, none := o.raw, C.rdram_generation{}
+	v, known := verbs[raw.verb]
+	switch {
+	case !known:
+		return invalid("verb %d is unknown", raw.verb)
+	case raw.reserved != [4]C.uint64_t{}:
+		return invalid("the reserved fields are not zero")
+	case raw.flags&^v.flags != 0 || bits.OnesCount(uint(raw.flags&extentFlags)) > 1 || raw.flags&writeFlags == writeFlags:
+		return invalid("verb %d does not take flags %#x", raw.verb, raw.flags)
+	case raw.if_match != none && !o.has(C.RDRAM_IF_MATCH), raw.if_none_match != none && !o.has(C.RDRAM_IF_NONE_MATCH):
+		return invalid("a generation is set without its flag")
+	case raw.offset != 0 && !v.takesOffset && !o.has(C.RDRAM_RANGE|C.RDRAM_FROM),
+		raw.length != 0 && raw.verb != C.RDRAM_RESERVE && !o.has(C.RDRAM_RANGE|C.RDRAM_SUFFIX):
+		return invalid("an offset or length is set that verb %d with flags %#x does not use", raw.verb, raw.flags)
+	case raw.parts != nil && (raw.verb != C.RDRAM_GET && raw.verb != C.RDRAM_PUT || raw.size != 0 || o.has(extentFlags)):
+		return invalid("parts are for a get or put with no data and no range")
+	}
+	return nil
+}
+
+func generationOf(g C.rdram_generation) kvstore.Generation {
+	return *(*kvstore.Generation)(unsafe.Pointer(&g))
+}
+
+func cGeneration(g kvstore.Generation) C.rdram_generation {
+	return *(*C.rdram_generation)(unsafe.Pointer(&g))
+}
+
+func (o *op) readOptions() (opts []kvstore.ReadOption) {
+	offset, length := int64(o.raw.offset), int64(o.raw.length)
+	add := func(flag C.uint32_t, option kvstore.ReadOption) {
+		if o.has(flag) {
+			opts = append(opts, option)
+		}
+	}
+	add(C.RDRAM_RANGE, kvstore.Range(offset, length))
+	add(C.RDRAM_FROM, kvstore.From(offset))
+	add(C.RDRAM_SUFFIX, kvstore.Suffix(length))
+	add(C.RDRAM_CLAMP, kvstore.Clamp())
+	add(C.RDRAM_IF_MATCH, kvstore.IfMatch(generationOf(o.raw.if_match)))
+	add(C.RDRAM_IF_NONE_MATCH, kvstore.IfNoneMatch(generationOf(o.raw.if_none_match)))
+	return opts
+}
+
+func (o *op) writeOptions() []kvstore.WriteOption {
+	var condition kvstore.WriteOption
+	if o.has(C.RDRAM_IF_MATCH) {
+		condition = kvstore.IfGeneration(generationOf(o.raw.if_match))
+	} else if o.has(C.RDRAM_IF_ABSENT) {
+		condition = kvstore.IfAbsent()
+	}
+	return []kvstore.WriteOption{condition, kvstore.Meta(o.meta)}
+}
+
+func (o *op) setRead(count int64, info kvstore.Info) {
+	r := &o.raw.result
+	r.count, r.value_size, r.generation = C.uint64_t(count), C.uint64_t(info.Size), cGeneration(info.Generation)
+	r.meta_size = C.uint32_t(len(info.Meta))
+	copy(o.meta, info.Meta)
+}
+
+func (o *op) setWritten(g kvstore.Generation, err error) error {
+	o.raw.result.generation = cGeneration(g)
+	return err
+}
+
+func (o *op) setHandle(object any, end func()) {
+	o.raw.result.handle = C.rdram_handle(newHandle(object, end))
+}

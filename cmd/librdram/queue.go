@@ -1,0 +1,102 @@
+package main
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+var errBusy = errors.New("queue is full")
+
+type completion struct {
+	tag uint64
+	err error
+}
+
+// queue runs calls in the background. Its eventfd is readable exactly while done is not empty.
+type queue struct {
+	fd, limit int
+	running   sync.WaitGroup
+
+	mu sync.Mutex
+	// pending has each call from submit to collect. It is nil once the queue is closed.
+	pending map[uint64]context.CancelFunc
+	done    []completion
+}
+
+func newQueue(limit int) (*queue, error) {
+	fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	if err != nil {
+		return nil, fmt.Errorf("make an eventfd: %w", err)
+	}
+	return &queue{fd: fd, limit: limit, pending: map[uint64]context.CancelFunc{}}, nil
+}
+
+func (q *queue) submit(tag uint64, call func(context.Context) error) error {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	switch {
+	case q.pending == nil:
+		return kvstore.ErrClosed
+	case q.pending[tag] != nil:
+		return invalid("tag %d is in the queue already", tag)
+	case len(q.pending) >= q.limit:
+		return fmt.Errorf("%w: it holds %d calls; collect some", errBusy, q.limit)
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	q.pending[tag] = cancel
+	q.running.Go(func() {
+		defer cancel()
+		q.complete(completion{tag, guard(func() error { return call(ctx) })})
+	})
+	return nil
+}
+
+func (q *queue) complete(c completion) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.pending == nil {
+		return
+	}
+	if q.done = append(q.done, c); len(q.done) == 1 {
+		_, _ = unix.Write(q.fd, binary.NativeEndian.AppendUint64(nil, 1)) // the counter was 0, so it has room
+	}
+}
+
+func (q *queue) cancel(tag uint64) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if cancel := q.pending[tag]; cancel != nil {
+		cancel()
+	}
+}
+
+func (q *queue) collect(limit int) []completion {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	taken := q.done[:min(limit, len(q.done))]
+	if q.done = q.done[len(taken):]; len(taken) > 0 && len(q.done) == 0 {
+		_, _ = unix.Read(q.fd, make([]byte, 8)) // the counter is 1, so this succeeds
+	}
+	for _, c := range taken {
+		delete(q.pending, c.tag)
+	}
+	return taken
+}
+
+func (q *queue) close() {
+	q.mu.Lock()
+	for _, cancel := range q.pending {
+		cancel()
+	}
+	q.pending, q.done = nil, nil
+	q.mu.Unlock()
+	q.running.Wait()
+	_ = unix.Close(q.fd)
+}

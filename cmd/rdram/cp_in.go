@@ -1,0 +1,69 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+func (c *copier) copyIn(ctx context.Context, source, key string) error {
+	items, err := c.findFiles(ctx, source, key)
+	if err != nil {
+		return err
+	}
+	return c.each(ctx, items, func(item copyItem, progress io.Writer) error {
+		f, err := os.Open(item.path)
+		if err != nil {
+			return err
+		}
+		defer f.Close()
+		_, err = put(ctx, c.store, item.key, f, progress)
+		return err
+	})
+}
+
+// findFiles refuses whatever would be left out, before anything is copied.
+func (c *copier) findFiles(ctx context.Context, source, key string) (items []copyItem, err error) {
+	add := func(path, key string) error {
+		stat, err := os.Stat(path)
+		switch {
+		case err != nil:
+			return err
+		case stat.IsDir() && !c.recursive:
+			return usageError{fmt.Errorf("%s is a folder; use -r", quote(path))}
+		case !stat.Mode().IsRegular():
+			return fmt.Errorf("%s is not a regular file, or a link to one", quote(path))
+		case len(key) > kvstore.MaxKeySize:
+			return fmt.Errorf("the key of %s is longer than %d bytes", quote(path), kvstore.MaxKeySize)
+		}
+		items = append(items, copyItem{path, key, stat.Size()})
+		return ctx.Err()
+	}
+	if !c.recursive {
+		if isFolderKey(key) {
+			key += filepath.Base(source)
+		}
+		err = add(source, key)
+		return items, err
+	}
+	// The walk follows no link, even at its root. The slash refuses a file there.
+	if source, err = filepath.EvalSymlinks(source + "/"); err != nil {
+		return nil, fmt.Errorf("-r needs a folder: %w", err)
+	}
+	err = filepath.WalkDir(source, func(path string, entry fs.DirEntry, err error) error {
+		if err != nil || entry.IsDir() {
+			return err
+		}
+		relative, err := filepath.Rel(source, path)
+		if err != nil {
+			return err
+		}
+		return add(path, key+relative)
+	})
+	return items, err
+}

@@ -1,0 +1,118 @@
+package main
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+func (c *copier) copyOut(ctx context.Context, target, key string) error {
+	if !c.recursive {
+		return c.copyKeyOut(ctx, target, key)
+	}
+	items, err := c.findKeys(ctx, key)
+	if err != nil {
+		return err
+	}
+	if err := os.MkdirAll(target, 0o777); err != nil {
+		return err
+	}
+	// A root follows no link out of the folder.
+	root, err := os.OpenRoot(target)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	return c.each(ctx, items, func(item copyItem, progress io.Writer) error {
+		return replaceInRoot(root, item.path, func(f *os.File) error { return c.download(ctx, item.key, f, progress) })
+	})
+}
+
+func (c *copier) copyKeyOut(ctx context.Context, target, key string) error {
+	info, err := c.store.Stat(ctx, key)
+	if err != nil {
+		if page, _ := c.store.List(ctx, kvstore.Query{Prefix: strings.TrimSuffix(key, "/") + "/", Limit: 1}); len(page.Entries) > 0 {
+			return usageError{fmt.Errorf("%s is a folder; use -r", quote(key))}
+		}
+		return about("copy", key, err)
+	}
+	if stat, err := os.Stat(target); err == nil && stat.IsDir() {
+		name := key[strings.LastIndex(key, "/")+1:]
+		if !isPathInside(name) {
+			return fmt.Errorf("key %s has no name for a file; give one", quote(key))
+		}
+		target = filepath.Join(target, name)
+	}
+	return c.each(ctx, []copyItem{{target, key, info.Size}}, func(_ copyItem, progress io.Writer) error {
+		return replaceFile(target, func(f *os.File) error { return c.download(ctx, key, f, progress) })
+	})
+}
+
+func (c *copier) download(ctx context.Context, key string, f *os.File, progress io.Writer) error {
+	value, _, err := c.store.NewReader(ctx, key)
+	if err != nil {
+		return err
+	}
+	defer value.Close()
+	_, err = transfer(forDisplay(f), value, value.Size(), progress)
+	return err
+}
+
+// isPathInside reports whether name is the one spelling of a path below a folder.
+func isPathInside(name string) bool {
+	return !strings.Contains(name, "\x00") &&
+		!slices.ContainsFunc(strings.Split(name, "/"), func(part string) bool { return part == "" || part == "." || part == ".." })
+}
+
+// findKeys refuses keys that cannot be files, before anything is copied.
+func (c *copier) findKeys(ctx context.Context, prefix string) (items []copyItem, err error) {
+	files := map[string]bool{}
+	err = list(ctx, c.store, kvstore.Query{Prefix: prefix}, 0, func(e kvstore.Entry) error {
+		name := e.Key[len(prefix):]
+		if !isPathInside(name) {
+			return fmt.Errorf("key %s is no path inside the target folder; nothing was copied", quote(e.Key))
+		}
+		for folder := path.Dir(name); folder != "."; folder = path.Dir(folder) {
+			if files[folder] {
+				return fmt.Errorf("key %s is also the folder of %s; nothing was copied", quote(prefix+folder), quote(e.Key))
+			}
+		}
+		files[name], items = true, append(items, copyItem{name, e.Key, e.Info.Size})
+		return nil
+	})
+	if err == nil && len(items) == 0 {
+		err = about("copy", prefix, kvstore.ErrNotFound)
+	}
+	return items, err
+}
+
+// replaceInRoot leaves the old file as it was unless write succeeds.
+func replaceInRoot(root *os.Root, name string, write func(*os.File) error) error {
+	if err := root.MkdirAll(path.Dir(name), 0o777); err != nil {
+		return err
+	}
+	temporary := path.Join(path.Dir(name), ".rdram-"+rand.Text())
+	f, err := root.OpenFile(temporary, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
+	if err != nil {
+		return err
+	}
+	if old, missing := root.Lstat(name); missing == nil && old.Mode().IsRegular() {
+		err = f.Chmod(old.Mode())
+	}
+	if err = errors.Join(err, write(f), f.Close()); err == nil {
+		err = root.Rename(temporary, name)
+	}
+	if err != nil {
+		_ = root.Remove(temporary)
+	}
+	return err
+}

@@ -1,0 +1,41 @@
+#ifndef REMOTEDRAM_KVSTORE_REMOTE_DRAM_BUFFER_POOL_H_
+#define REMOTEDRAM_KVSTORE_REMOTE_DRAM_BUFFER_POOL_H_
+
+#include <rdram.h>
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <mutex>
+
+namespace remotedram {
+
+// Memory for reads to land in. Large buffers are registered, so that RDMA fills them in place, and
+// are reused, since registering costs more than a read. Safe for concurrent use.
+class BufferPool : public std::enable_shared_from_this<BufferPool> {
+ public:
+  explicit BufferPool(rdram_handle client) : client_(client) {}
+  BufferPool(const BufferPool&) = delete;
+  BufferPool& operator=(const BufferPool&) = delete;
+  ~BufferPool();
+
+  // Returns size bytes, which may outlive the client, or null if there is no memory.
+  std::shared_ptr<char> Take(size_t size);
+
+ private:
+  struct Block {
+    void* data;
+    rdram_handle handle;
+  };
+
+  void GiveBack(size_t capacity, Block block);
+
+  const rdram_handle client_;
+  std::mutex mutex_;
+  std::multimap<size_t, Block> idle_;
+  size_t idle_bytes_ = 0;
+};
+
+}  // namespace remotedram
+
+#endif

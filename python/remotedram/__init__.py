@@ -1,0 +1,51 @@
+"""A key-value store in remote DRAM.
+
+The Zarr store is ``remotedram.zarr.ZarrStore``, apart so that only its users need zarr.
+"""
+
+from ._address import tensorstore_spec
+from ._async_client import AsyncClient
+from ._client import Client
+from ._errors import (
+    ClosedError,
+    ConflictError,
+    DataLostError,
+    DeadlineError,
+    DeniedError,
+    Error,
+    ForkError,
+    FullError,
+    InvalidError,
+    NotFoundError,
+    OutcomeUnknownError,
+    OutOfRangeError,
+    ShortBufferError,
+    TooLargeError,
+    UnavailableError,
+)
+from ._node import LocalNode
+from ._types import Entry, Info
+
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "ClosedError",
+    "ConflictError",
+    "DataLostError",
+    "DeadlineError",
+    "DeniedError",
+    "Entry",
+    "Error",
+    "ForkError",
+    "FullError",
+    "Info",
+    "InvalidError",
+    "LocalNode",
+    "NotFoundError",
+    "OutOfRangeError",
+    "OutcomeUnknownError",
+    "ShortBufferError",
+    "TooLargeError",
+    "UnavailableError",
+    "tensorstore_spec",
+]

@@ -1,0 +1,110 @@
+"""What both clients are apart from their calls: settings, a handle, and registered memory."""
+
+import ctypes
+import math
+import os
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from . import _native
+from ._address import split_location
+from ._batch import int64
+from ._errors import ClosedError, InvalidError
+from ._memory import Borrowed, lend
+from ._types import Buffer
+
+
+class Connection:
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        transport: str | None = None,
+        devices: str | Sequence[str] = (),
+        timeout: float | None = None,
+    ) -> None:
+        self._address, path = split_location(address, "")
+        if path:
+            raise InvalidError(f"address {address!r:.200} has a path; a client takes whole keys")
+        if timeout is not None and not timeout > 0:
+            raise InvalidError(f"timeout {timeout} is not a positive number of seconds")
+        self._transport = transport or os.environ.get("RDRAM_TRANSPORT", "auto")
+        self._devices = devices if isinstance(devices, str) else ",".join(devices)
+        if "\0" in self._address + self._transport + self._devices:
+            raise InvalidError("an address, transport or device has a zero byte")
+        self._timeout_ms = _native.NO_TIMEOUT if timeout is None else math.ceil(min(timeout * 1000, 2**62))
+        self._reset()
+
+    def _reset(self) -> None:
+        self._handle = 0
+        self._closed = False
+        self._lock = threading.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the same settings, and connects at its first call."""
+        return {name: value for name, value in vars(self).items() if name not in ("_handle", "_closed", "_lock")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._reset()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._address!r})"
+
+    @property
+    def address(self) -> str:
+        return self._address
+
+    def _connect(self) -> int:
+        if self._handle:
+            return self._handle
+        _native.refuse_if_forked()
+        library = _native.library()
+        with self._lock:
+            if self._closed:
+                raise ClosedError("the client is closed")
+            if not self._handle:
+                options = (ctypes.c_char_p * 3)(f"transport={self._transport}".encode(), f"devices={self._devices}".encode())
+                handle = ctypes.c_uint64()
+                _native.check(library.rdram_connect(self._address.encode(), options, self._timeout_ms, handle))
+                weakref.finalize(self, _native.release, handle.value).atexit = False
+                self._handle = handle.value
+            return self._handle
+
+    def close(self) -> None:
+        """Ends the connection. Views and buffers stay valid."""
+        self._closed = True
+        if _native.is_forked():
+            return
+        with self._lock:
+            handle, self._handle = self._handle, 0
+        if handle:
+            _native.release(handle)
+
+    def path(self) -> str:
+        """Says how the node is really reached, such as "ucx (one-sided, rc_verbs/mlx5_0:1)"."""
+        text = ctypes.create_string_buffer(1024)
+        _native.check(_native.library().rdram_path(self._connect(), text, len(text)))
+        return _native.decode(text.value)
+
+    def alloc(self, size: int) -> memoryview:
+        """Returns zeroed, registered memory, which RDMA uses in place. It is freed like any object."""
+        if int64(size, "size") < 0:
+            raise InvalidError(f"size {size} is negative")
+        address, handle = ctypes.c_void_p(), ctypes.c_uint64()
+        _native.check(_native.library().rdram_alloc(self._connect(), size, address, handle))
+        return lend(address.value, size, handle.value)
+
+    @contextmanager
+    def register(self, buffer: Buffer) -> Iterator[None]:
+        """Registers a writable buffer for a ``with`` block, so that RDMA uses any part of it in place."""
+        borrowed, handle = Borrowed(buffer, writable=True), ctypes.c_uint64()
+        try:
+            _native.check(_native.library().rdram_register(self._connect(), borrowed.address, borrowed.size, handle))
+            yield
+        finally:
+            _native.release(handle.value)
+            borrowed.release()

@@ -1,0 +1,97 @@
+from ._types import Info
+
+
+class Error(Exception):
+    """The base of remotedram's errors."""
+
+    info: Info | None = None
+    """Describes the value that a failed read found, if it found one."""
+
+
+class NotFoundError(Error, KeyError):
+    """The key has no value."""
+
+    def __str__(self) -> str:
+        return Error.__str__(self)  # KeyError's would quote the message
+
+
+class ConflictError(Error):
+    """A condition did not hold. Nothing was changed."""
+
+
+class OutOfRangeError(Error, IndexError):
+    """A byte range does not fit the value."""
+
+
+class ShortBufferError(Error, ValueError):
+    """The bytes asked for do not fit the buffer."""
+
+
+class TooLargeError(Error, ValueError):
+    """A key, meta or value is past a fixed limit."""
+
+
+class FullError(Error):
+    """The node has no room now. Nothing was changed."""
+
+
+class DeniedError(Error, PermissionError):
+    """The caller may not do this."""
+
+
+class ClosedError(Error, ValueError):
+    """The client is closed."""
+
+
+class DataLostError(Error):
+    """The key may have had a value that is now lost."""
+
+
+class UnavailableError(Error, ConnectionError):
+    """No node could be reached. Nothing was changed, so the call is safe to repeat."""
+
+
+class OutcomeUnknownError(Error):
+    """A write was sent and no answer came. It may have been applied, or may yet be."""
+
+
+class DeadlineError(Error, TimeoutError):
+    """The client's timeout passed. Nothing was changed."""
+
+
+class InvalidError(Error, ValueError):
+    """An argument is wrong."""
+
+
+class ForkError(Error, RuntimeError):
+    """This process is a fork of one that had used remotedram."""
+
+
+# By their statuses in rdram.h.
+_KINDS: dict[int, type[Error]] = {
+    1: NotFoundError,
+    2: ConflictError,
+    3: OutOfRangeError,
+    4: ShortBufferError,
+    5: TooLargeError,
+    6: FullError,
+    7: DeniedError,
+    8: ClosedError,
+    9: DataLostError,
+    10: UnavailableError,
+    11: OutcomeUnknownError,
+    12: DeadlineError,
+    14: InvalidError,
+    15: ForkError,
+}
+
+_FORK_ADVICE = (
+    "remotedram does not work in a fork of a process that has used it. Start workers with "
+    '"spawn", as in DataLoader(..., multiprocessing_context="spawn") or '
+    'multiprocessing.get_context("spawn"), or connect only after the fork'
+)
+
+
+def error_of(status: int, message: str) -> Error:
+    kind = _KINDS.get(status, Error)
+    return kind(_FORK_ADVICE if kind is ForkError else message)

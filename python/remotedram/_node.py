@@ -1,0 +1,67 @@
+import os
+import select
+import subprocess
+import tempfile
+import weakref
+from typing import Self
+
+from ._errors import Error
+from ._native import PREFIX
+
+# A node takes its memory before it serves, and a lot of memory takes a while.
+_START_SECONDS = 600
+
+
+class LocalNode:
+    """A node in a child process, for notebooks and tests.
+
+    It stops, and its values are lost, at close, when it is garbage, or when this process ends.
+    """
+
+    def __init__(self, memory: int | str = "1GiB", *, listen: str = "127.0.0.1:0") -> None:
+        """Returns once the node serves. memory is bytes, or a size such as "4GiB"."""
+        command = [str(PREFIX / "bin" / "rdram"), "serve", f"--memory={memory}", f"--listen={listen}", "--until-input-ends"]
+        with tempfile.TemporaryFile() as log:
+            # In a session of its own, the node survives the Ctrl-C that interrupts a notebook's cell.
+            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, start_new_session=True)
+            self._stop = weakref.finalize(self, _stop, self._process, os.getpid())
+            try:
+                self._address = _await_address(self._process)
+            except BaseException:
+                self.close()
+                raise
+            if not self._address:
+                self.close()
+                log.seek(0)
+                reason = log.read().decode(errors="replace").partition("\nRun '")[0].strip()
+                raise Error(f"the node did not start: {reason or 'it gave no reason'}")
+
+    @property
+    def address(self) -> str:
+        return self._address
+
+    def close(self) -> None:
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<LocalNode at {self._address}>"
+
+
+def _await_address(process: "subprocess.Popen[bytes]") -> str:
+    assert process.stdout is not None
+    output = select.poll()
+    output.register(process.stdout, select.POLLIN)
+    return process.stdout.readline().decode().removeprefix("ready ").strip() if output.poll(_START_SECONDS * 1000) else ""
+
+
+def _stop(process: "subprocess.Popen[bytes]", owner: int) -> None:
+    # A forked worker that exits must not take its parent's node with it.
+    if os.getpid() == owner:
+        with process:
+            process.kill()  # it has nothing to save

@@ -1,0 +1,69 @@
+"""Runs batches in the library's background, and wakes asyncio's loop when they are done."""
+
+import asyncio
+import ctypes
+import itertools
+import weakref
+
+from . import _native
+from ._batch import Batch
+
+# Below the library's limit, so that more calls wait instead of failing.
+_MAX_IN_FLIGHT = 4096
+
+
+class _Queue:
+    """One loop's queue, which lives as long as the loop polls it."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = weakref.ref(loop)
+        self._library = _native.library()
+        handle, fd = ctypes.c_uint64(), ctypes.c_int()
+        _native.check(self._library.rdram_queue_open(handle, fd))
+        self._handle = handle.value
+        self._tags = itertools.count()
+        self._room = asyncio.Semaphore(_MAX_IN_FLIGHT)
+        self._completions = (_native.Completion * 64)()
+        self._waiters: dict[int, asyncio.Future[None]] = {}
+        # The library may touch a batch's memory until the batch completes or the queue is released.
+        self._batches: dict[int, Batch] = {}
+        weakref.finalize(self, _native.release, self._handle, self._batches)
+        loop.add_reader(fd.value, self._collect)
+
+    def _collect(self) -> None:
+        count = ctypes.c_size_t()
+        _native.check(self._library.rdram_collect(self._handle, self._completions, len(self._completions), count))
+        for done in self._completions[: count.value]:
+            batch, waiter = self._batches.pop(done.tag), self._waiters.pop(done.tag)
+            batch.message, batch.in_flight = _native.decode(done.message), False
+            if not waiter.done():
+                waiter.set_result(None)
+
+    async def run(self, client: int, batch: Batch, timeout_ms: int) -> None:
+        async with self._room:
+            tag, cancelled = next(self._tags), None
+            self._batches[tag], batch.in_flight = batch, True
+            if status := self._library.rdram_submit(self._handle, client, batch.ops, len(batch.ops), timeout_ms, tag):
+                self._batches.pop(tag).in_flight = False
+                _native.check(status)
+            # A cancelled task still waits, so that nothing touches its buffers once it has ended.
+            while batch.in_flight:
+                self._waiters[tag] = asyncio.get_running_loop().create_future()
+                try:
+                    await self._waiters[tag]
+                except asyncio.CancelledError as error:
+                    cancelled = error
+                    self._library.rdram_cancel(self._handle, tag)
+            if cancelled is not None:
+                raise cancelled
+
+
+_queues: weakref.WeakValueDictionary[int, _Queue] = weakref.WeakValueDictionary()
+
+
+async def run(client: int, batch: Batch, timeout_ms: int) -> None:
+    loop = asyncio.get_running_loop()
+    queue = _queues.get(id(loop))
+    if queue is None or queue.loop() is not loop:
+        queue = _queues[id(loop)] = _Queue(loop)
+    await queue.run(client, batch, timeout_ms)

@@ -1,0 +1,140 @@
+"""A store for zarr-python 3, and so for xarray and Dask."""
+
+import copy
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import suppress
+from typing import Self
+
+from zarr.abc.buffer import Buffer, BufferPrototype
+from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store, SuffixByteRequest
+from zarr.buffer import default_buffer_prototype
+
+from . import _calls
+from ._address import split_location
+from ._async_client import AsyncClient
+from ._errors import ConflictError, NotFoundError
+
+__all__ = ["ZarrStore"]
+
+_MAX_OFFSET = 2**63 - 1
+
+
+class ZarrStore(Store):
+    """The keys under one folder of a node. It connects at its first use, and pickles.
+
+    zarr-python rewrites a whole chunk to change part of it, with no condition. So two writers
+    must not share a chunk, as with any of its stores.
+    """
+
+    supports_writes = True
+    supports_deletes = True
+    supports_listing = True
+
+    def __init__(
+        self,
+        address: str | None = None,
+        path: str = "",
+        *,
+        read_only: bool = False,
+        transport: str | None = None,
+        devices: str | Sequence[str] = (),
+        timeout: float | None = None,
+    ) -> None:
+        """address may also be rdram://HOST:PORT/PATH. The last three arguments are Client's."""
+        super().__init__(read_only=read_only)
+        address, self._prefix = split_location(address, path)
+        self._client = AsyncClient(address, transport=transport, devices=devices, timeout=timeout)
+
+    def __repr__(self) -> str:
+        return f"ZarrStore({self._client.address!r}, {self._prefix!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ZarrStore) and (self._client.address, self._prefix) == (other._client.address, other._prefix)
+
+    def __hash__(self) -> int:
+        return hash((self._client.address, self._prefix))
+
+    def with_read_only(self, read_only: bool = False) -> Self:
+        other = copy.copy(self)
+        other._read_only, other._is_open = read_only, False
+        return other
+
+    def close(self) -> None:
+        # Callers go on using a closed store, and its twins share the client, which closes once it is garbage.
+        super().close()
+        self._client = copy.copy(self._client)
+
+    async def get(self, key: str, prototype: BufferPrototype | None = None, byte_range: ByteRequest | None = None) -> Buffer | None:
+        return (await self.get_partial_values(prototype or default_buffer_prototype(), [(key, byte_range)]))[0]
+
+    async def get_partial_values(
+        self, prototype: BufferPrototype, key_ranges: Iterable[tuple[str, ByteRequest | None]]
+    ) -> Sequence[Buffer | None]:
+        await self._ensure_open()
+        found = await self._client._run(_calls.get_many([(self._prefix + key, _read_of(request)) for key, request in key_ranges]))
+        return [None if one is None else prototype.buffer.from_bytes(one[0]) for one in found]
+
+    async def exists(self, key: str) -> bool:
+        return await self._client.exists(self._prefix + key)
+
+    async def getsize(self, key: str) -> int:
+        try:
+            return (await self._client.stat(self._prefix + key)).size
+        except NotFoundError:
+            raise FileNotFoundError(key) from None
+
+    async def getsize_prefix(self, prefix: str) -> int:
+        return sum([entry.info.size async for entry in self._client.list(self._folder(prefix)) if entry.info])
+
+    async def set(self, key: str, value: Buffer) -> None:
+        await self._put(key, value, if_absent=False)
+
+    async def set_if_not_exists(self, key: str, value: Buffer) -> None:
+        with suppress(ConflictError):
+            await self._put(key, value, if_absent=True)
+
+    async def _put(self, key: str, value: Buffer, *, if_absent: bool) -> None:
+        self._check_writable()
+        if not isinstance(value, Buffer):
+            raise TypeError(f"a value must be a zarr Buffer, not {type(value).__name__}")
+        await self._ensure_open()
+        await self._client.put(self._prefix + key, value.as_numpy_array(), if_absent=if_absent)
+
+    async def delete(self, key: str) -> None:
+        self._check_writable()
+        await self._client.delete(self._prefix + key)
+
+    async def delete_dir(self, prefix: str) -> None:
+        self._check_writable()
+        await self._client.delete_prefix(self._folder(prefix))
+
+    def _folder(self, prefix: str) -> str:
+        return self._prefix + (prefix.rstrip("/") + "/" if prefix.strip("/") else "")
+
+    def list(self) -> AsyncIterator[str]:
+        return self.list_prefix("")
+
+    async def list_prefix(self, prefix: str) -> AsyncIterator[str]:
+        async for entry in self._client.list(self._prefix + prefix):
+            yield entry.key[len(self._prefix) :]
+
+    async def list_dir(self, prefix: str) -> AsyncIterator[str]:
+        folder, seen = self._folder(prefix), {""}
+        async for entry in self._client.list(folder, delimiter="/"):
+            # One name may be both a key and a folder.
+            if (name := entry.key[len(folder) :].removesuffix("/")) not in seen:
+                seen.add(name)
+                yield name
+
+
+def _read_of(request: ByteRequest | None) -> _calls.Read:
+    match request:
+        case None:
+            return _calls.Read()
+        case RangeByteRequest(start=start, end=end) if start >= 0:
+            return _calls.Read(min(start, _MAX_OFFSET), min(max(end - start, 0), _MAX_OFFSET), clamp=True)
+        case OffsetByteRequest(offset=offset) if offset >= 0:
+            return _calls.Read(min(offset, _MAX_OFFSET), clamp=True)
+        case SuffixByteRequest(suffix=suffix) if suffix >= 0:
+            return _calls.Read(-min(suffix, _MAX_OFFSET), None if suffix else 0, clamp=True)
+    raise ValueError(f"Unexpected byte_range, got {request!r}")
