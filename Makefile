@@ -34,7 +34,7 @@ demo: build
 	bin/rdram demo
 
 install: ucx
-	tools/install "$(DESTDIR)$(PREFIX)" $(UCX_LIB) $(if $(filter $(ENV),$(UCX_HOME)),bundle,link)
+	tools/install "$(DESTDIR)$(patsubst ~%,$(HOME)%,$(PREFIX))" $(UCX_LIB) $(if $(filter $(ENV),$(UCX_HOME)),bundle,link)
 
 wheel: python-env
 	rm -rf bin/wheel
@@ -63,6 +63,8 @@ test-rdma: bazel
 	tools/rdma-vm $(CACHE) true
 	$(BAZEL_TEST) $(VERBOSE) --strategy=TestRunner=local --test_timeout=1200 --run_under='"$(CURDIR)/tools/rdma-vm" $(CACHE)' \
 	  //third_party/ucx:all //client:all //server:all //tests:all
+	$(MAKE) install PREFIX=bin/installed DESTDIR=
+	tools/rdma-vm $(CACHE) tests/installed_rdma.sh bin/installed
 
 test-long: bazel
 	$(BAZEL_TEST) $(VERBOSE) --test_env=RDRAM_TEST_LONG=1 --test_filter=FiveGiB //tests:all

@@ -3,6 +3,7 @@ package client
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"sync"
 
 	"golang.org/x/sync/errgroup"
@@ -54,7 +55,13 @@ func (s *session) transferInFrames(ctx context.Context, op wire.Op, extents []ex
 		total += len(e.buf)
 	}
 	cutter := &frameCutter{op: op, rest: extents, frameBytes: s.inline}
-	work := func() error {
+	work := func() (err error) {
+		// No caller can catch the panic of another goroutine.
+		defer func() {
+			if cause := recover(); cause != nil {
+				err = s.failed(ctx, fmt.Errorf("a bug in remotedram: %v", cause))
+			}
+		}()
 		for {
 			requests, bufs := cutter.next()
 			if len(requests) == 0 {

@@ -6,9 +6,11 @@ import "C"
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/remotedram/remotedram/client"
@@ -60,8 +62,9 @@ func newLifetime() lifetime {
 }
 
 func (l lifetime) during(call context.Context, work func() error) error {
-	if call.Err() != nil {
+	if err := call.Err(); err != nil {
 		l.end()
+		return err
 	}
 	defer context.AfterFunc(call, l.end)()
 	err := work()
@@ -104,7 +107,10 @@ func (r *reader) read(ctx context.Context, o *op) error {
 	})
 }
 
+// committer is a value that is being built.
 type committer interface {
+	// spoil follows a failed op, so that no commit stores the value without that piece.
+	spoil()
 	commit(context.Context, *op) error
 }
 
@@ -137,6 +143,8 @@ func (w *writer) append(ctx context.Context, o *op) error {
 	})
 }
 
+func (w *writer) spoil() { w.end() }
+
 func (w *writer) commit(ctx context.Context, o *op) error {
 	return w.during(ctx, func() error {
 		w.mu.Lock()
@@ -146,7 +154,8 @@ func (w *writer) commit(ctx context.Context, o *op) error {
 }
 
 type reservation struct {
-	room *client.Reservation
+	room            *client.Reservation
+	filled, spoiled atomic.Bool
 	// mu guards pinner.
 	mu     sync.Mutex
 	pinner runtime.Pinner
@@ -167,17 +176,26 @@ func reserve(ctx context.Context, c *client.Client, o *op) (err error) {
 }
 
 func (r *reservation) fill(ctx context.Context, o *op) error {
+	r.filled.Store(true)
 	return r.room.Fill(ctx, o.data, int64(o.raw.offset))
 }
 
 func (r *reservation) lend(_ context.Context, o *op) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	if r.filled.Load() {
+		return invalid("a reservation cannot be mapped after a fill")
+	}
 	bytes, err := r.room.Bytes()
 	o.lend(&r.pinner, bytes)
 	return err
 }
 
+func (r *reservation) spoil() { r.spoiled.Store(true) }
+
 func (r *reservation) commit(ctx context.Context, o *op) error {
+	if r.spoiled.Load() {
+		return fmt.Errorf("an earlier operation on the reservation failed: %w", context.Canceled)
+	}
 	return o.setWritten(r.room.Commit(ctx))
 }

@@ -16,8 +16,8 @@ import (
 
 func (o *op) query() (q kvstore.Query, err error) {
 	raw := o.raw.query
-	if raw == nil || o.key != "" {
-		return q, invalid("verb %d takes a query and no key", o.raw.verb)
+	if raw == nil {
+		return q, invalid("verb %d needs a query", o.raw.verb)
 	}
 	text := func(b C.rdram_bytes) string {
 		s, textErr := textOf(b)

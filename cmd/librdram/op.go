@@ -19,7 +19,7 @@ func sliceOf[T any](first *T, count C.size_t) ([]T, error) {
 	if first == nil && count > 0 || uintptr(count) > maxBytes/unsafe.Sizeof(*first) {
 		return nil, invalid("a length of %d at address %p", count, first)
 	}
-	if first == nil {
+	if count == 0 {
 		return []T{}, nil // the client takes a nil destination as a wish for a new one
 	}
 	return unsafe.Slice(first, count), nil
@@ -85,14 +85,39 @@ func (o *op) checkFlags() error {
 		return invalid("verb %d does not take flags %#x", raw.verb, raw.flags)
 	case raw.if_match != none && !o.has(C.RDRAM_IF_MATCH), raw.if_none_match != none && !o.has(C.RDRAM_IF_NONE_MATCH):
 		return invalid("a generation is set without its flag")
-	case raw.offset != 0 && !v.takesOffset && !o.has(C.RDRAM_RANGE|C.RDRAM_FROM),
-		raw.length != 0 && raw.verb != C.RDRAM_RESERVE && !o.has(C.RDRAM_RANGE|C.RDRAM_SUFFIX):
-		return invalid("an offset or length is set that verb %d with flags %#x does not use", raw.verb, raw.flags)
-	case raw.parts != nil && (raw.verb != C.RDRAM_GET && raw.verb != C.RDRAM_PUT || raw.size != 0 || o.has(extentFlags)):
-		return invalid("parts are for a get or put with no data and no range")
+	case raw.parts != nil && (raw.size != 0 || o.has(extentFlags)):
+		return invalid("parts take the place of data and of a range")
+	}
+	// In the order of the constants.
+	for i, f := range [...]struct {
+		name string
+		set  bool
+	}{
+		{"key", raw.key.size != 0}, {"data", raw.size != 0}, {"parts", raw.parts != nil}, {"meta", raw.meta_size != 0},
+		{"query", raw.query != nil}, {"handle", raw.handle != 0},
+		{"offset", raw.offset != 0 && !o.has(C.RDRAM_RANGE|C.RDRAM_FROM)},
+		{"length", raw.length != 0 && !o.has(C.RDRAM_RANGE|C.RDRAM_SUFFIX)},
+	} {
+		if f.set && v.fields&(1<<i) == 0 {
+			return invalid("verb %d with flags %#x does not use %s", raw.verb, raw.flags, f.name)
+		}
 	}
 	return nil
 }
+
+// The fields of an op that a verb may use.
+const (
+	usesKey = 1 << iota
+	usesData
+	usesParts
+	usesMeta
+	usesQuery
+	usesHandle
+	usesOffset
+	usesLength
+
+	usesValue = usesKey | usesMeta
+)
 
 func generationOf(g C.rdram_generation) kvstore.Generation {
 	return *(*kvstore.Generation)(unsafe.Pointer(&g))

@@ -150,7 +150,7 @@ enum {
   RDRAM_READ = 9,
   /* key, write flags, meta. Gives the handle of a value of unknown length. */
   RDRAM_OPEN_WRITER = 10,
-  /* handle of a writer. Appends data. An error, a timeout or a cancel ends the stream. */
+  /* handle of a writer. Appends data. */
   RDRAM_APPEND = 11,
   /* key, write flags, meta, length. Gives the handle of room for a value, which starts as zeros. */
   RDRAM_RESERVE = 12,
@@ -159,11 +159,13 @@ enum {
   /* handle of a reservation, before any fill. Gives as result.data its bytes, to write in place
    * until the commit or release. On the same host they are the node's own memory. */
   RDRAM_MAP = 14,
-  /* handle of a writer or reservation. Stores its value. Release the handle afterwards. */
+  /* handle of a writer or reservation. Stores its value, unless any op on the handle has failed:
+   * that is RDRAM_CANCELLED. Release the handle afterwards. */
   RDRAM_COMMIT = 15
 };
 
-/* A flag that its verb does not take is RDRAM_INVALID. So is a generation or a range without its flag. */
+/* A flag or field that its verb does not take is RDRAM_INVALID. So is a generation or a range
+ * without its flag. */
 enum {
   /* Read flags. At most one of the first three; with none the whole value is read. */
   RDRAM_RANGE = 1 << 0,         /* length bytes at offset. */

@@ -17,28 +17,28 @@ import (
 // verb says what an op may have, and how it runs. Neighbours with batch run
 // together, unless they are vectored; all other ops run by one.
 type verb struct {
-	flags       C.uint32_t
-	takesOffset bool
-	batch       func(context.Context, *client.Client, []op)
-	one         func(context.Context, *client.Client, *op) error
+	flags  C.uint32_t
+	fields uint
+	batch  func(context.Context, *client.Client, []op)
+	one    func(context.Context, *client.Client, *op) error
 }
 
 var verbs = map[C.uint32_t]verb{
-	C.RDRAM_GET:          {flags: readFlags, batch: reads((*client.Client).GetBatch), one: getParts},
-	C.RDRAM_STAT:         {flags: readFlags, batch: reads((*client.Client).StatBatch)},
-	C.RDRAM_PUT:          {flags: writeFlags, batch: writes((*client.Client).PutBatch), one: putParts},
-	C.RDRAM_DELETE:       {flags: writeFlags, batch: writes((*client.Client).DeleteBatch)},
-	C.RDRAM_DELETE_RANGE: {one: deleteRange},
-	C.RDRAM_LIST:         {one: list},
-	C.RDRAM_VIEW:         {flags: readFlags, one: view},
-	C.RDRAM_OPEN_READER:  {flags: readFlags, one: openReader},
-	C.RDRAM_READ:         {takesOffset: true, one: onHandle("reader", (*reader).read)},
-	C.RDRAM_OPEN_WRITER:  {flags: writeFlags, one: openWriter},
-	C.RDRAM_APPEND:       {one: onHandle("writer", (*writer).append)},
-	C.RDRAM_RESERVE:      {flags: writeFlags, one: reserve},
-	C.RDRAM_FILL:         {takesOffset: true, one: onHandle("reservation", (*reservation).fill)},
-	C.RDRAM_MAP:          {one: onHandle("reservation", (*reservation).lend)},
-	C.RDRAM_COMMIT:       {one: onHandle("writer or reservation", committer.commit)},
+	C.RDRAM_GET:          {fields: usesValue | usesData | usesParts, flags: readFlags, batch: reads((*client.Client).GetBatch), one: getParts},
+	C.RDRAM_STAT:         {fields: usesValue, flags: readFlags, batch: reads((*client.Client).StatBatch)},
+	C.RDRAM_PUT:          {fields: usesValue | usesData | usesParts, flags: writeFlags, batch: writes((*client.Client).PutBatch), one: putParts},
+	C.RDRAM_DELETE:       {fields: usesKey, flags: writeFlags, batch: writes((*client.Client).DeleteBatch)},
+	C.RDRAM_DELETE_RANGE: {fields: usesQuery, one: deleteRange},
+	C.RDRAM_LIST:         {fields: usesQuery, one: list},
+	C.RDRAM_VIEW:         {fields: usesValue, flags: readFlags, one: view},
+	C.RDRAM_OPEN_READER:  {fields: usesValue, flags: readFlags, one: openReader},
+	C.RDRAM_READ:         {fields: usesHandle | usesData | usesOffset, one: onHandle("reader", (*reader).read)},
+	C.RDRAM_OPEN_WRITER:  {fields: usesValue, flags: writeFlags, one: openWriter},
+	C.RDRAM_APPEND:       {fields: usesHandle | usesData, one: onHandle("writer", (*writer).append)},
+	C.RDRAM_RESERVE:      {fields: usesValue | usesLength, flags: writeFlags, one: reserve},
+	C.RDRAM_FILL:         {fields: usesHandle | usesData | usesOffset, one: onHandle("reservation", (*reservation).fill)},
+	C.RDRAM_MAP:          {fields: usesHandle, one: onHandle("reservation", (*reservation).lend)},
+	C.RDRAM_COMMIT:       {fields: usesHandle, one: onHandle("writer or reservation", committer.commit)},
 }
 
 func withTimeout(ctx context.Context, milliseconds int64) (context.Context, context.CancelFunc) {
@@ -83,8 +83,9 @@ func runSome(ctx context.Context, c *client.Client, ops []op) (n int) {
 		v.batch(ctx, c, ops[:n])
 	} else if ops[0].err == nil {
 		ops[0].err = v.one(ctx, c, &ops[0])
-	} else if w, err := lookUp[*writer](uint64(ops[0].raw.handle), "writer"); err == nil {
-		w.end() // or a commit would store the value without this piece
+	}
+	if value, err := lookUp[committer](uint64(ops[0].raw.handle), "value"); err == nil && ops[0].err != nil {
+		value.spoil()
 	}
 	return max(n, 1)
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"regexp"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -18,6 +19,8 @@ const (
 	urlScheme = "rdram://"
 	maxJobs   = 256
 )
+
+var otherURL = regexp.MustCompile(`^\w+://`)
 
 // copier is one run of cp.
 type copier struct {
@@ -54,13 +57,16 @@ func newCp() *cobra.Command {
 			remote, local, run = source, target, c.copyOut
 		}
 		switch {
-		case in == out || local == "":
+		case in == out || local == "" || otherURL.MatchString(local):
 			return usageError{errors.New("one side must be a path, and the other rdram://HOST:PORT/PATH or rdram:///PATH")}
 		case c.jobs < 1 || c.jobs > maxJobs:
 			return usageError{fmt.Errorf("%d jobs is not between 1 and %d", c.jobs, maxJobs)}
 		}
 		address, key, _ := strings.Cut(remote, "/")
 		conn.addresses = cmp.Or(address, conn.addresses)
+		if in && key != "" && !isPathInside(strings.TrimSuffix(key, "/")) {
+			return usageError{fmt.Errorf("%s has a part that is empty, . or .., so it could not be copied back", quote(key))}
+		}
 		if c.recursive && !isFolderKey(key) {
 			key += "/"
 		}

@@ -8,9 +8,9 @@ import (
 	"io"
 	"os"
 	"path"
-	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -23,6 +23,10 @@ func (c *copier) copyOut(ctx context.Context, target, key string) error {
 	if err != nil {
 		return err
 	}
+	return c.copyIntoFolder(ctx, target, items)
+}
+
+func (c *copier) copyIntoFolder(ctx context.Context, target string, items []copyItem) error {
 	if err := os.MkdirAll(target, 0o777); err != nil {
 		return err
 	}
@@ -50,7 +54,7 @@ func (c *copier) copyKeyOut(ctx context.Context, target, key string) error {
 		if !isPathInside(name) {
 			return fmt.Errorf("key %s has no name for a file; give one", quote(key))
 		}
-		target = filepath.Join(target, name)
+		return c.copyIntoFolder(ctx, target, []copyItem{{name, key, info.Size}})
 	}
 	return c.each(ctx, []copyItem{{target, key, info.Size}}, func(_ copyItem, progress io.Writer) error {
 		return replaceFile(target, func(f *os.File) error { return c.download(ctx, key, f, progress) })
@@ -70,7 +74,9 @@ func (c *copier) download(ctx context.Context, key string, f *os.File, progress 
 // isPathInside reports whether name is the one spelling of a path below a folder.
 func isPathInside(name string) bool {
 	return !strings.Contains(name, "\x00") &&
-		!slices.ContainsFunc(strings.Split(name, "/"), func(part string) bool { return part == "" || part == "." || part == ".." })
+		!slices.ContainsFunc(strings.Split(name, "/"), func(part string) bool {
+			return part == "" || part == "." || part == ".." || len(part) > syscall.NAME_MAX
+		})
 }
 
 // findKeys refuses keys that cannot be files, before anything is copied.
@@ -97,6 +103,12 @@ func (c *copier) findKeys(ctx context.Context, prefix string) (items []copyItem,
 
 // replaceInRoot leaves the old file as it was unless write succeeds.
 func replaceInRoot(root *os.Root, name string, write func(*os.File) error) error {
+	// Through a link, two keys could land on one file.
+	for folder := path.Dir(name); folder != "."; folder = path.Dir(folder) {
+		if stat, err := root.Lstat(folder); err == nil && !stat.IsDir() {
+			return fmt.Errorf("%s in the target is not a folder", quote(folder))
+		}
+	}
 	if err := root.MkdirAll(path.Dir(name), 0o777); err != nil {
 		return err
 	}

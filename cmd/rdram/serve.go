@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -30,6 +31,7 @@ func newServe() *cobra.Command {
 			if mode != "store" {
 				return usageError{fmt.Errorf("mode %q is not supported; the only mode is store", mode)}
 			}
+			config.ClockSkew = cmp.Or(config.ClockSkew, time.Nanosecond) // zero would mean the default
 			if untilInputEnds {
 				ctx = untilEnd(ctx, os.Stdin)
 			}
@@ -45,7 +47,7 @@ func newServe() *cobra.Command {
 	flagOf(command, &config.MaxRegion, positiveSize, "max-region", "size", "", "most memory to register at once (default: what the device takes)")
 	flags.DurationVar(&config.Lease, "lease", 2*time.Second, "how long clients may read without hearing from the node")
 	flags.DurationVar(&config.SessionTimeout, "session-timeout", 0, "how long to wait for a silent client (default 10s, or twice the lease)")
-	flags.DurationVar(&config.ClockSkew, "clock-skew", 0, "how far stock TensorStore clients' clocks may lag the node's (default 250ms)")
+	flags.DurationVar(&config.ClockSkew, "clock-skew", 250*time.Millisecond, "how far stock TensorStore clients' clocks may lag the node's")
 	flags.BoolVar(&untilInputEnds, "until-input-ends", false, "stop when standard input ends, so as not to outlive a parent process")
 	completeWith(command, "mode", "store")
 	return command

@@ -10,7 +10,7 @@ import (
 // clock stamps answers. TensorStore compares a stamp with its own clock, and
 // serves from its cache until that has caught up, so stamps are backdated. It
 // retries a failed write from the same cached copy unless the failure's stamp is
-// newer, so they always advance.
+// newer, so they advance.
 type clock struct {
 	skew time.Duration
 	now  func() time.Time
@@ -19,9 +19,16 @@ type clock struct {
 	last int64
 }
 
+// maxLead is how far stamps run ahead of a clock that was set back, before they follow it.
+const maxLead = 10 * time.Millisecond
+
 func (c *clock) stamp() *timestamppb.Timestamp {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.last = max(c.now().Add(-c.skew).UnixNano(), c.last+1)
+	if now := c.now().Add(-c.skew).UnixNano(); now > c.last || c.last-now > int64(maxLead) {
+		c.last = now
+	} else {
+		c.last++
+	}
 	return timestamppb.New(time.Unix(0, c.last))
 }

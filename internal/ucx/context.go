@@ -29,6 +29,15 @@ import (
 // Version returns that of the UCX library in use.
 func Version() string { return C.GoString(C.ucp_get_version_string()) }
 
+// Setting returns the variable UCX_name as UCX sees it. In a C library, Go's own copy of
+// the environment lacks what the program has set since it started.
+func Setting(name string) (value string, set bool) {
+	variable := C.CString("UCX_" + name)
+	defer C.free(unsafe.Pointer(variable))
+	found := C.getenv(variable)
+	return C.GoString(found), found != nil
+}
+
 func statusError(what string, status C.ucs_status_t) error {
 	if status == C.UCS_OK {
 		return nil

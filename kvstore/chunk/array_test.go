@@ -120,6 +120,41 @@ func TestRacingWritersLoseNothing(t *testing.T) {
 	})
 }
 
+func TestAWriteToAnEdgeChunkKeepsWhatTheArrayGrewBy(t *testing.T) {
+	c := connect(t, testbed.Shm)
+	before, err := openDocument(t, c, "shape", "[6]")
+	must(t, err)
+	after, err := openDocument(t, c, "shape", "[8]")
+	must(t, err)
+	must(t, chunk.Write(t.Context(), after, box([]int64{6}, []int64{2}), []byte("67")))
+	must(t, chunk.Write(t.Context(), before, before.Bounds(), []byte("012345")))
+	got := make([]byte, 8)
+	if err := chunk.Read(t.Context(), after, after.Bounds(), got); err != nil || string(got) != "01234567" {
+		t.Fatalf("read %q, %v", got, err)
+	}
+}
+
+func TestChunksThatShrinkALotAreRead(t *testing.T) {
+	c, want := connect(t, testbed.Shm), bytes.Repeat([]byte{7}, 9<<20)
+	for _, codec := range []chunk.Codec{chunk.Zstd(1), chunk.Gzip(1)} {
+		shape := []int64{int64(len(want))}
+		a, err := chunk.Create(t.Context(), c, codec.String(), chunk.Spec{Shape: shape, ChunkShape: shape, DataType: chunk.Uint8, Codecs: []chunk.Codec{codec}})
+		must(t, err)
+		got := make([]byte, len(want))
+		if err := errors.Join(chunk.Write(t.Context(), a, a.Bounds(), want), chunk.Read(t.Context(), a, a.Bounds(), got)); err != nil || !bytes.Equal(got, want) {
+			t.Fatalf("%v: %v", codec, err)
+		}
+	}
+}
+
+func TestAHalfFloatIsRoundedOnce(t *testing.T) {
+	a, err := chunk.Create(t.Context(), connect(t, testbed.Shm), "a", chunk.Spec{DataType: chunk.Float16, FillValue: 1.00048828225})
+	must(t, err)
+	if got := a.Spec().FillValue; got != float32(1.0009765625) {
+		t.Fatalf("got %v", got)
+	}
+}
+
 func TestSpecSurvivesOpen(t *testing.T) {
 	c := connect(t, testbed.Shm)
 	for dataType, fill := range map[chunk.DataType]any{
@@ -147,7 +182,7 @@ func TestWrongArgumentsChangeNothing(t *testing.T) {
 	_, err := chunk.Open(ctx, c, "a")
 	wantError(t, err, kvstore.ErrNotFound)
 	for _, spec := range []chunk.Spec{
-		{}, {DataType: chunk.Int8, FillValue: 128}, {DataType: chunk.Uint8, FillValue: 1.5}, {DataType: chunk.Int8, Shape: one},
+		{}, {DataType: chunk.Float16, FillValue: -70000}, {DataType: chunk.Int8, FillValue: 128}, {DataType: chunk.Uint8, FillValue: 1.5}, {DataType: chunk.Int8, Shape: one},
 		{DataType: chunk.Int8, Codecs: []chunk.Codec{chunk.Gzip(10)}}, {DataType: chunk.Int8, Attributes: []byte("[]")},
 	} {
 		_, err = chunk.Create(ctx, c, "a", spec)

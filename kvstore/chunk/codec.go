@@ -127,13 +127,16 @@ func (c Codec) decode(data []byte, limit int64) (out []byte, err error) {
 	return out, nil
 }
 
+// firstRoom keeps a few stored bytes from costing a whole chunk of memory before they have yielded any.
+func firstRoom(data []byte, limit int64) int64 { return min(limit, 16*int64(len(data))+4<<20) }
+
 // gunzip stops one byte past limit.
 func gunzip(data []byte, limit int64) ([]byte, error) {
 	r, err := gzip.NewReader(bytes.NewReader(data))
 	if err != nil {
 		return nil, err
 	}
-	out := bytes.NewBuffer(make([]byte, 0, limit+bytes.MinRead))
+	out := bytes.NewBuffer(make([]byte, 0, firstRoom(data, limit)+bytes.MinRead))
 	_, err = out.ReadFrom(io.LimitReader(r, limit+1))
 	return out.Bytes(), err
 }
@@ -147,7 +150,12 @@ func unzstd(data []byte, limit int64) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	return decoder.DecodeAll(data, make([]byte, 0, limit))
+	for room := firstRoom(data, limit); ; room = min(limit, 8*room) {
+		out, err := decoder.DecodeAll(data, make([]byte, 0, room))
+		if room == limit || !errors.Is(err, zstd.ErrDecoderSizeExceeded) {
+			return out, err
+		}
+	}
 }
 
 // zstdEncoders has an encoder for each of the library's four levels, with and without a checksum.

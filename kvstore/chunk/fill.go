@@ -101,20 +101,34 @@ func parseFloatBits(t DataType, text string) (bits uint64, ok bool) {
 		return bits, err == nil
 	}
 	f, err := strconv.ParseFloat(text, 64)
-	return floatBits(t, f), err == nil
+	// Too large a number would turn into infinity.
+	return floatBits(t, f), err == nil && floatBits(t, math.Abs(f)) != floatBits(t, math.Inf(1))
 }
 
 func floatBits(t DataType, f float64) uint64 {
-	switch single := math.Float32bits(float32(f)); t {
+	switch single := roundToOdd(f); t {
 	case Float16:
-		return uint64(float16.Fromfloat32(float32(f)).Bits())
+		return uint64(float16.Fromfloat32(math.Float32frombits(single)).Bits())
 	case BFloat16:
 		return uint64((single + 0x7fff + single>>16&1) >> 16) // to the nearest, and ties to even
 	case Float32:
-		return uint64(single)
+		return uint64(math.Float32bits(float32(f)))
 	default:
 		return math.Float64bits(f)
 	}
+}
+
+// roundToOdd returns the bits of a float32 that a second rounding takes to the same place as one would take f.
+func roundToOdd(f float64) uint32 {
+	nearest := float32(f)
+	bits := math.Float32bits(nearest)
+	if math.Abs(float64(nearest)) > math.Abs(f) {
+		bits--
+	}
+	if float64(nearest) != f {
+		bits |= 1
+	}
+	return bits
 }
 
 // fillValue returns an element as a Go value. The 16-bit floats become float32.

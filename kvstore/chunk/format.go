@@ -30,6 +30,9 @@ func parseFormat(codecs []extension, t DataType, shape []int64) (*format, error)
 		}
 		f.codecs = append(f.codecs, codec)
 	}
+	if n := len(slices.DeleteFunc(slices.Clone(f.codecs), func(c Codec) bool { return !c.compresses() })); n > maxCompressors {
+		return nil, invalid("%d codecs compress; the limit is %d", n, maxCompressors)
+	}
 	var fits bool
 	if f.size, fits = product(shape, int64(t.Size()), maxChunk); !fits {
 		return nil, invalid("a chunk of shape %v is past the limit of %d bytes", shape, maxChunk)

@@ -65,14 +65,16 @@ func wantRefusal(t *testing.T, err, kind error, words string) {
 func TestHostileMetadataIsRefused(t *testing.T) {
 	c := connect(t, testbed.Shm)
 	nested := `["bytes"]`
-	for range 1000 {
+	for range 300 {
 		nested = sharded("[8]", nested)
 	}
 	for words, changes := range map[string][]string{
 		"63 bits":            {"shape", "[4294967296,4294967296]", "chunk_grid", grid("[1,1]")},
 		"negative":           {"shape", "[-1]"},
 		"cannot unmarshal":   {"shape", "[1" + strings.Repeat("0", 5000) + "]"},
-		"32 dimensions":      {"shape", "[1" + strings.Repeat(",1", 100_000) + "]"},
+		"32 dimensions":      {"shape", "[1" + strings.Repeat(",1", 10_000) + "]"},
+		"outside its attr":   {"codecs", `[""` + strings.Repeat(`,""`, 1<<20) + "]"},
+		"3 codecs compress":  {"codecs", `["bytes","zstd","gzip","zstd"]`},
 		"between 1 and":      {"chunk_grid", grid("[0]")},
 		"has 2 dimensions":   {"chunk_grid", grid("[1,1]")},
 		"limit of 107374182": {"shape", "[1,1]", "chunk_grid", grid("[4294967296,4294967296]")},
@@ -146,6 +148,21 @@ func TestHostileChunksAreRefusedInLittleMemory(t *testing.T) {
 		if runtime.ReadMemStats(&after); after.TotalAlloc-before.TotalAlloc > 4<<20 {
 			t.Errorf("%s took %d bytes", test.words, after.TotalAlloc-before.TotalAlloc)
 		}
+	}
+}
+
+func TestAFewBytesDoNotCostTheChunkThatMetadataPromises(t *testing.T) {
+	c := connect(t, testbed.Shm)
+	a, err := openDocument(t, c, "chunk_grid", grid("[1073741824]"), "codecs", `["bytes","zstd","zstd"]`)
+	must(t, err)
+	z, err := zstd.NewWriter(nil)
+	must(t, err)
+	store(t, c, "a/c/0", z.EncodeAll(z.EncodeAll([]byte("short"), nil), nil))
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	wantRefusal(t, chunk.Read(t.Context(), a, a.Bounds(), make([]byte, 8)), chunk.ErrInvalid, "decodes to 5 bytes")
+	if runtime.ReadMemStats(&after); after.TotalAlloc-before.TotalAlloc > 16<<20 {
+		t.Errorf("it took %d bytes", after.TotalAlloc-before.TotalAlloc)
 	}
 }
 

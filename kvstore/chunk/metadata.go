@@ -12,9 +12,12 @@ import (
 // Limits on what metadata may ask for.
 const (
 	maxMetadata = 16 << 20
-	maxRank     = 32
-	maxCodecs   = 8
-	maxChunk    = 1 << 30
+	// maxStructure bounds what is not attributes, which takes far more memory once parsed.
+	maxStructure   = 64 << 10
+	maxRank        = 32
+	maxCompressors = 2
+	maxCodecs      = 8
+	maxChunk       = 1 << 30
 	// maxShardChunks keeps a shard's index to 64 MiB.
 	maxShardChunks = 1 << 22
 	// maxExtent leaves room to add a chunk's length to an index.
@@ -143,6 +146,14 @@ func parseMetadata(text []byte) (*metadata, error) {
 func parseDocument(text []byte) (*document, error) {
 	if len(text) > maxMetadata {
 		return nil, invalid("%s is longer than the limit of %d bytes", metadataKey, maxMetadata)
+	}
+	var bulk struct {
+		Attributes json.RawMessage `json:"attributes"`
+	}
+	if err := json.Unmarshal(text, &bulk); err != nil {
+		return nil, invalid("%s: %.200s", metadataKey, err)
+	} else if len(text)-len(bulk.Attributes) > maxStructure {
+		return nil, invalid("%s has more than %d bytes outside its attributes", metadataKey, maxStructure)
 	}
 	var d document
 	var fields map[string]json.RawMessage

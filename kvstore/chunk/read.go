@@ -53,7 +53,7 @@ func (a *Array) readChunk(ctx context.Context, key string, o overlap) error {
 	if err != nil {
 		return err
 	}
-	return f.finish()
+	return f.finish(ctx)
 }
 
 // load returns a whole chunk, decoded.
@@ -98,8 +98,11 @@ func (f *fetch) addCopied(offset, size int64, use func(stored []byte) error) {
 	f.scratch += size
 }
 
-func (f *fetch) finish() error {
+func (f *fetch) finish(ctx context.Context) error {
 	for _, step := range f.after {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
 		if err := step(); err != nil {
 			return err
 		}

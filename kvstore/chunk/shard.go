@@ -112,7 +112,7 @@ func (a *Array) readShardFrom(ctx context.Context, from source, key string, shar
 		if _, err := from.GetParts(ctx, key, f.parts, kvstore.IfMatch(info.Generation)); err != nil {
 			return err
 		}
-		return f.finish()
+		return f.finish(ctx)
 	}
 	for chunk := range shard.cells(a.chunks.shape) {
 		o := shard.window.overlap(chunk)

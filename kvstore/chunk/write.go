@@ -33,9 +33,10 @@ func (a *Array) writeChunk(ctx context.Context, key string, o overlap) error {
 		}
 		_, err := a.store.PutParts(ctx, key, parts)
 		return err
-	case slices.Equal(o.Shape, o.chunk.intersect(a.Bounds()).Shape):
-		return a.overlay(ctx, key, o, a.blank())
+	case slices.Equal(o.Shape, o.chunk.Shape):
+		return a.overlay(ctx, key, o, make([]byte, a.chunks.size))
 	default:
+		// This includes an edge chunk, since the array may have grown into the rest of it.
 		return a.update(ctx, key, o)
 	}
 }

@@ -1,5 +1,6 @@
 #include "buffer_pool.h"
 
+#include <algorithm>
 #include <cstdlib>
 
 namespace remotedram {
@@ -22,17 +23,18 @@ std::shared_ptr<char> Unregistered(size_t size) {
 }  // namespace
 
 BufferPool::~BufferPool() {
-  for (const auto& [capacity, block] : idle_) rdram_release(block.handle);
+  for (const Block& block : idle_) rdram_release(block.handle);
 }
 
 std::shared_ptr<char> BufferPool::Take(size_t size) {
   if (size < kSmallestRegistered) return Unregistered(size);
   const size_t capacity = CapacityFor(size);
-  Block block{};
+  Block block{capacity, nullptr, 0};
   {
     std::lock_guard lock(mutex_);
-    if (auto found = idle_.find(capacity); found != idle_.end()) {
-      block = found->second;
+    auto found = std::find_if(idle_.begin(), idle_.end(), [&](const Block& idle) { return idle.capacity == capacity; });
+    if (found != idle_.end()) {
+      block = *found;
       idle_.erase(found);
       idle_bytes_ -= capacity;
     }
@@ -41,24 +43,16 @@ std::shared_ptr<char> BufferPool::Take(size_t size) {
   if (block.handle == 0 && rdram_alloc(client_, capacity, &block.data, &block.handle) != RDRAM_OK) {
     return Unregistered(size);
   }
-  return {static_cast<char*>(block.data),
-          [pool = shared_from_this(), capacity, block](char*) { pool->GiveBack(capacity, block); }};
+  return {static_cast<char*>(block.data), [pool = shared_from_this(), block](char*) { pool->GiveBack(block); }};
 }
 
-void BufferPool::GiveBack(size_t capacity, Block block) {
-  if (capacity > kMaxIdleBytes) {
-    rdram_release(block.handle);
-    return;
-  }
+void BufferPool::GiveBack(Block block) {
   std::lock_guard lock(mutex_);
-  // Older buffers make room, or sizes that are no longer read would keep it for good.
-  while (idle_bytes_ + capacity > kMaxIdleBytes) {
-    rdram_release(idle_.begin()->second.handle);
-    idle_bytes_ -= idle_.begin()->first;
-    idle_.erase(idle_.begin());
+  idle_.insert(block.capacity > kMaxIdleBytes ? idle_.end() : idle_.begin(), block);
+  for (idle_bytes_ += block.capacity; idle_bytes_ > kMaxIdleBytes; idle_.pop_back()) {
+    rdram_release(idle_.back().handle);
+    idle_bytes_ -= idle_.back().capacity;
   }
-  idle_.emplace(capacity, block);
-  idle_bytes_ += capacity;
 }
 
 }  // namespace remotedram

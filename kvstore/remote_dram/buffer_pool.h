@@ -4,7 +4,7 @@
 #include <rdram.h>
 
 #include <cstddef>
-#include <map>
+#include <list>
 #include <memory>
 #include <mutex>
 
@@ -24,15 +24,17 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
 
  private:
   struct Block {
+    size_t capacity;
     void* data;
     rdram_handle handle;
   };
 
-  void GiveBack(size_t capacity, Block block);
+  void GiveBack(Block block);
 
   const rdram_handle client_;
   std::mutex mutex_;
-  std::multimap<size_t, Block> idle_;
+  // The most recently used comes first.
+  std::list<Block> idle_;
   size_t idle_bytes_ = 0;
 };
 

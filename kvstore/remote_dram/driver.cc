@@ -104,6 +104,9 @@ class RemoteDramSpec : public internal_kvstore::RegisteredDriverSpec<RemoteDramS
   Future<kvstore::DriverPtr> DoOpen() const override;
 
   Result<std::string> ToUrl(std::string_view path) const override {
+    if (!data_.transport.empty() || !data_.devices.empty() || data_.timeout != RemoteDramSpecData{}.timeout) {
+      return absl::InvalidArgumentError("a URL cannot hold \"transport\", \"devices\" or \"timeout\"");
+    }
     return absl::StrCat(id, "://", data_.remote_addr, "/", internal_uri::PercentEncodeKvStoreUriPath(path));
   }
 };

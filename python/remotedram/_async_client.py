@@ -24,7 +24,7 @@ class AsyncClient(Connection):
 
     async def _connected(self) -> int:
         _native.refuse_if_forked()
-        return self._handle or await asyncio.to_thread(self._connect)
+        return self._handle or await asyncio.wrap_future(self._attempt())
 
     async def _run(self, call: Call[T]) -> T:
         handle = await self._connected()

@@ -90,7 +90,10 @@ class Batch:
         status: int = op.result.status
         if status in (_native.OK, allowed):
             return status == _native.OK
-        reason = self.message
+        # No other error may hide that a write could still be applied.
+        i = next((n for n, other in enumerate(self.ops) if other.result.status == _native.OUTCOME_UNKNOWN), i)
+        op, reason = self.ops[i], self.message
+        status = op.result.status
         if any(earlier.result.status for earlier in self.ops[:i]):
             reason = _native.decode(_native.library().rdram_status_text(status))
         about = "" if op.query else f" {self._keys[i]!r:.200}"

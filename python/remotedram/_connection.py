@@ -6,13 +6,14 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
 from . import _native
 from ._address import split_location
 from ._batch import int64
-from ._errors import ClosedError, InvalidError
+from ._errors import ClosedError, Error, InvalidError
 from ._memory import Borrowed, lend
 from ._types import Buffer
 
@@ -41,11 +42,12 @@ class Connection:
     def _reset(self) -> None:
         self._handle = 0
         self._closed = False
+        self._connecting: Future[int] | None = None
         self._lock = threading.Lock()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the same settings, and connects at its first call."""
-        return {name: value for name, value in vars(self).items() if name not in ("_handle", "_closed", "_lock")}
+        return {name: value for name, value in vars(self).items() if name not in ("_handle", "_closed", "_connecting", "_lock")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -59,20 +61,36 @@ class Connection:
         return self._address
 
     def _connect(self) -> int:
-        if self._handle:
-            return self._handle
+        return self._handle or self._attempt().result()
+
+    def _attempt(self) -> Future[int]:
+        """Returns the try at connecting that all waiting calls share, and starts one if none is under way."""
         _native.refuse_if_forked()
-        library = _native.library()
+        _native.library()
         with self._lock:
             if self._closed:
                 raise ClosedError("the client is closed")
-            if not self._handle:
-                options = (ctypes.c_char_p * 3)(f"transport={self._transport}".encode(), f"devices={self._devices}".encode())
-                handle = ctypes.c_uint64()
-                _native.check(library.rdram_connect(self._address.encode(), options, self._timeout_ms, handle))
-                weakref.finalize(self, _native.release, handle.value).atexit = False
-                self._handle = handle.value
-            return self._handle
+            if self._connecting is None or (self._connecting.done() and not self._handle):
+                attempt: Future[int] = Future()
+                attempt.set_running_or_notify_cancel()  # so that no one waiter can cancel it
+                threading.Thread(target=self._try, args=(attempt,), daemon=True).start()
+                self._connecting = attempt
+            return self._connecting
+
+    def _try(self, attempt: Future[int]) -> None:
+        try:
+            options = (ctypes.c_char_p * 3)(f"transport={self._transport}".encode(), f"devices={self._devices}".encode())
+            handle = ctypes.c_uint64()
+            _native.check(_native.library().rdram_connect(self._address.encode(), options, self._timeout_ms, handle))
+        except (Error, UnicodeError) as error:
+            attempt.set_exception(error)
+            return
+        weakref.finalize(self, _native.release, handle.value).atexit = False
+        with self._lock:
+            self._handle = handle.value
+        if self._closed:
+            self.close()
+        attempt.set_result(handle.value)
 
     def close(self) -> None:
         """Ends the connection. Views and buffers stay valid."""

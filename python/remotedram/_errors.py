@@ -2,7 +2,7 @@ from ._types import Info
 
 
 class Error(Exception):
-    """The base of remotedram's errors."""
+    """The base of remotedram's errors. That of a batch is about one key; the others may have been written."""
 
     info: Info | None = None
     """Describes the value that a failed read found, if it found one."""
@@ -16,7 +16,7 @@ class NotFoundError(Error, KeyError):
 
 
 class ConflictError(Error):
-    """A condition did not hold. Nothing was changed."""
+    """A condition did not hold. The key was not changed."""
 
 
 class OutOfRangeError(Error, IndexError):
@@ -32,7 +32,7 @@ class TooLargeError(Error, ValueError):
 
 
 class FullError(Error):
-    """The node has no room now. Nothing was changed."""
+    """The node has no room now. The key was not changed."""
 
 
 class DeniedError(Error, PermissionError):
@@ -48,7 +48,7 @@ class DataLostError(Error):
 
 
 class UnavailableError(Error, ConnectionError):
-    """No node could be reached. Nothing was changed, so the call is safe to repeat."""
+    """No node could be reached. The key was not changed, so the call is safe to repeat."""
 
 
 class OutcomeUnknownError(Error):
@@ -56,7 +56,7 @@ class OutcomeUnknownError(Error):
 
 
 class DeadlineError(Error, TimeoutError):
-    """The client's timeout passed. Nothing was changed."""
+    """The client's timeout passed. The key was not changed."""
 
 
 class InvalidError(Error, ValueError):

@@ -1,6 +1,7 @@
 """Runs batches in the library's background, and wakes asyncio's loop when they are done."""
 
 import asyncio
+import atexit
 import ctypes
 import itertools
 import weakref
@@ -13,7 +14,10 @@ _MAX_IN_FLIGHT = 4096
 
 
 class _Queue:
-    """One loop's queue, which lives as long as the loop polls it."""
+    """One loop's queue, which lives as long as the loop polls it.
+
+    A signal handler may raise between any two lines here, so no step may be the only record of a completion.
+    """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = weakref.ref(loop)
@@ -23,21 +27,27 @@ class _Queue:
         self._handle = handle.value
         self._tags = itertools.count()
         self._room = asyncio.Semaphore(_MAX_IN_FLIGHT)
-        self._completions = (_native.Completion * 64)()
+        self._completions, self._collected = (_native.Completion * 64)(), ctypes.c_size_t()
         self._waiters: dict[int, asyncio.Future[None]] = {}
         # The library may touch a batch's memory until the batch completes or the queue is released.
         self._batches: dict[int, Batch] = {}
-        weakref.finalize(self, _native.release, self._handle, self._batches)
+        weakref.finalize(self, _native.release, self._handle, self._batches).atexit = False
         loop.add_reader(fd.value, self._collect)
 
     def _collect(self) -> None:
-        count = ctypes.c_size_t()
-        _native.check(self._library.rdram_collect(self._handle, self._completions, len(self._completions), count))
-        for done in self._completions[: count.value]:
-            batch, waiter = self._batches.pop(done.tag), self._waiters.pop(done.tag)
-            batch.message, batch.in_flight = _native.decode(done.message), False
-            if not waiter.done():
+        self._deliver()
+        _native.check(self._library.rdram_collect(self._handle, self._completions, len(self._completions), self._collected))
+        self._deliver()
+
+    def _deliver(self) -> None:
+        for done in self._completions[: self._collected.value]:
+            if batch := self._batches.get(done.tag):
+                batch.message, batch.in_flight = _native.decode(done.message), False
+            if (waiter := self._waiters.get(done.tag)) and not waiter.done():
                 waiter.set_result(None)
+            self._waiters.pop(done.tag, None)
+            self._batches.pop(done.tag, None)
+        self._collected.value = 0
 
     async def run(self, client: int, batch: Batch, timeout_ms: int) -> None:
         async with self._room:
@@ -54,11 +64,23 @@ class _Queue:
                 except asyncio.CancelledError as error:
                     cancelled = error
                     self._library.rdram_cancel(self._handle, tag)
+                    self._deliver()
             if cancelled is not None:
                 raise cancelled
 
+    def leak(self) -> None:
+        """Keeps what is in flight at exit from being freed under the library."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._batches))
+
 
 _queues: weakref.WeakValueDictionary[int, _Queue] = weakref.WeakValueDictionary()
+
+
+@atexit.register
+def _at_exit() -> None:
+    # The queues stay open, since other handlers may yet make calls.
+    for queue in _queues.values():
+        queue.leak()
 
 
 async def run(client: int, batch: Batch, timeout_ms: int) -> None:

@@ -72,3 +72,11 @@ def test_loops_that_end_leave_no_descriptors(address):
         return len(os.listdir("/proc/self/fd"))
 
     assert descriptors_after(1) >= descriptors_after(50)
+
+
+async def test_first_calls_share_one_try_at_connecting(address, frozen):
+    client = remotedram.AsyncClient(address, timeout=1)
+    with frozen():
+        errors = await asyncio.gather(*(client.get("k") for _ in range(8)), return_exceptions=True)
+    assert isinstance(errors[0], remotedram.UnavailableError) and all(error is errors[0] for error in errors)
+    assert not await client.exists("k")

@@ -15,7 +15,7 @@ USER = {name: value for name, value in os.environ.items() if not name.startswith
 
 
 def run(*command, cwd, **variables):
-    result = subprocess.run(command, cwd=cwd, env=USER | variables, capture_output=True, text=True, timeout=1200)
+    result = subprocess.run(command, cwd=cwd, env=USER | variables, capture_output=True, text=True, timeout=1200, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -127,7 +127,9 @@ func main() {{
 def test_the_manuals_go(go, checkout, address, tmp_path):
     def checked(page):
         # A statement that sets err ends at the first line that closes it.
-        return re.sub(r"^([^\n]*\berr :?= (?:[^\n]*\{\n.*?^\}\)|[^\n]*))$", r"\1\ncheck(err)", blocks(page, "go")[0], flags=re.MULTILINE | re.DOTALL)
+        return re.sub(
+            r"^([^\n]*\berr :?= (?:[^\n]*\{\n.*?^\}\)|[^\n]*))$", r"\1\ncheck(err)", blocks(page, "go")[0], flags=re.MULTILINE | re.DOTALL
+        )
 
     program = GO_PROGRAM.format(module=MODULE, readme=checked(checkout / "README.md"), arrays=checked(checkout / "docs/arrays.md"))
     (tmp_path / "main.go").write_text(program)

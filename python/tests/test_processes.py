@@ -11,7 +11,9 @@ import remotedram
 
 
 def run(script, *arguments):
-    result = subprocess.run([sys.executable, "-c", textwrap.dedent(script), *arguments], capture_output=True, text=True, timeout=120)
+    result = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(script), *arguments], capture_output=True, text=True, timeout=120, check=False
+    )
     assert (result.returncode, result.stderr) == (0, "")
     return result.stdout
 
@@ -95,3 +97,19 @@ def test_a_local_node_ends_with_its_owner():
         for _ in range(1000):
             remotedram.Client(address).close()
             time.sleep(0.05)
+
+
+def test_an_exit_handler_can_still_make_calls(address):
+    run(
+        """
+        import asyncio, atexit, sys
+
+        loop = asyncio.new_event_loop()
+        atexit.register(lambda: loop.run_until_complete(client.put("k", b"last")))
+        import remotedram
+        client = remotedram.AsyncClient(sys.argv[1])
+        loop.run_until_complete(client.put("k", b"first"))
+        """,
+        address,
+    )
+    assert remotedram.Client(address).get("k") == b"last"

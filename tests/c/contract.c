@@ -142,8 +142,13 @@ static void streams_and_reservations(void) {
   CHECK(RUN(RDRAM_MAP, .handle = room) == RDRAM_OK && last.result.count == 4);
   memcpy(last.result.data, "wx", 2);
   OK(RUN(RDRAM_FILL, .handle = room, .data = "yz", .size = 2, .offset = 2));
-  CHECK(RUN(RDRAM_FILL, .handle = room, .data = "yz", .size = 2, .offset = 3) == RDRAM_OUT_OF_RANGE);
   CHECK(RUN(RDRAM_COMMIT, .handle = room) == RDRAM_OK && rdram_release(room) == RDRAM_OK);
+
+  OK(RUN(RDRAM_RESERVE, 0, TEXT("s"), .length = 4));
+  room = last.result.handle;
+  CHECK(RUN(RDRAM_FILL, .handle = room, .data = "yz", .size = 2, .offset = 3) == RDRAM_OUT_OF_RANGE);
+  CHECK(RUN(RDRAM_COMMIT, .handle = room) == RDRAM_CANCELLED && rdram_release(room) == RDRAM_OK);
+  CHECK(RUN(RDRAM_RESERVE, 0, TEXT("s"), text, 4) == RDRAM_INVALID && strstr(rdram_last_error(), "data"));
 
   CHECK(RUN(RDRAM_GET, 0, TEXT("s"), text, sizeof text) == RDRAM_OK && got("wxyz"));
   CHECK(RUN(RDRAM_READ, .handle = reader, .data = text, .size = sizeof text, .offset = 2) == RDRAM_OK && got("def"));

@@ -6,6 +6,7 @@ import (
 	"context"
 	"log/slog"
 	"net/netip"
+	"os"
 
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/proto"
@@ -16,6 +17,8 @@ const Built = false
 
 // Version is empty without UCX.
 func Version() string { return "" }
+
+func setting(name string) string { return os.Getenv("UCX_" + name) }
 
 // Host offers nothing without UCX.
 type Host struct{}

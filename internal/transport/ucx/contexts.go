@@ -4,7 +4,6 @@ package ucx
 
 import (
 	"net/netip"
-	"os"
 	"strconv"
 	"strings"
 	"sync"
@@ -18,6 +17,11 @@ const Built = true
 
 // Version returns that of the UCX library in use.
 func Version() string { return ucx.Version() }
+
+func setting(name string) string {
+	value, _ := ucx.Setting(name)
+	return value
+}
 
 const (
 	// One-sided frames hold small values only. Two-sided ones hold 256 KiB pieces.
@@ -42,7 +46,7 @@ func settings(fixed, tuned map[string]string) map[string]string {
 	fixed["MAX_EAGER_RAILS"] = "1"
 	tuned["WARN_INVALID_CONFIG"] = "n"
 	for name, value := range tuned {
-		if _, set := os.LookupEnv("UCX_" + name); !set {
+		if _, set := ucx.Setting(name); !set {
 			fixed[name] = value
 		}
 	}

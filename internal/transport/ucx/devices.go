@@ -63,14 +63,14 @@ func named(port string, names ...string) bool {
 }
 
 func environmentAllows(port string) bool {
-	list, excluded := strings.CutPrefix(os.Getenv("UCX_NET_DEVICES"), "^")
+	list, excluded := strings.CutPrefix(setting("NET_DEVICES"), "^")
 	return list == "" || list == "all" || named(port, strings.Split(list, ",")...) != excluded
 }
 
 // rdmaTransports returns the user's UCX_TLS less every transport but RDMA's.
 // The others would bind other interfaces, or outlive the fence.
 func rdmaTransports() string {
-	switch list := os.Getenv("UCX_TLS"); {
+	switch list := setting("TLS"); {
 	case list == "" || list == "all":
 		return "ib"
 	case strings.HasPrefix(list, "^"):
