@@ -22,7 +22,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 def _version() -> str:
     """Returns the version of a source archive, or else that of the last tag and the commits since."""
     if (stated := ROOT / "PKG-INFO").exists():
-        return re.findall(r"^Version: (.*)", stated.read_text(), re.MULTILINE)[0]
+        return str(re.findall(r"^Version: (.*)", stated.read_text(), re.MULTILINE)[0])
     described = subprocess.run([ROOT / "tools" / "version"], cwd=ROOT, capture_output=True, text=True, check=True).stdout.split()[1]
     tag, rest = re.findall(r"^(?:v(\d+(?:\.\d+)*))?(.*)", described)[0]
     local = ".".join(re.findall(r"[a-zA-Z0-9]+", rest))

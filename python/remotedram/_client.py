@@ -1,8 +1,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
-from . import _calls, _native
-from ._calls import Call, Items, Read, T, Write
+from . import _calls
+from ._calls import Items, Read, Write
 from ._connection import Connection
 from ._types import Buffer, Entry, Info, Key
 
@@ -43,19 +43,6 @@ class Client(Connection):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, call: Call[T]) -> T:
-        handle, library = self._connect(), _native.library()
-        try:
-            while True:
-                batch = next(call)
-                if library.rdram_run(handle, batch.ops, len(batch.ops), self._timeout_ms):
-                    batch.message = _native.decode(library.rdram_last_error())
-        except StopIteration as end:
-            result: T = end.value
-            return result
-        finally:
-            call.close()
-
     def get(
         self,
         key: Key,
@@ -67,7 +54,7 @@ class Client(Connection):
         unless_generation: bytes | None = None,
     ) -> bytes:
         """Returns a value, or raises NotFoundError, which is a KeyError."""
-        return self._run(_calls.get(key, Read(offset, length, clamp, if_generation, unless_generation)))[0]
+        return self._block_on(_calls.get(key, Read(offset, length, clamp, if_generation, unless_generation)))[0]
 
     def get_with_info(
         self,
@@ -80,7 +67,7 @@ class Client(Connection):
         unless_generation: bytes | None = None,
     ) -> tuple[bytes, Info]:
         """Returns a value with its generation, on which a later write can be made conditional."""
-        return self._run(_calls.get(key, Read(offset, length, clamp, if_generation, unless_generation)))
+        return self._block_on(_calls.get(key, Read(offset, length, clamp, if_generation, unless_generation)))
 
     def get_into(
         self,
@@ -97,11 +84,11 @@ class Client(Connection):
 
         Past those, and after an error, the buffer's contents are unspecified.
         """
-        return self._run(_calls.get_into(key, buffer, Read(offset, length, clamp, if_generation, unless_generation)))
+        return self._block_on(_calls.get_into(key, buffer, Read(offset, length, clamp, if_generation, unless_generation)))
 
     def get_parts(self, key: Key, parts: Iterable[tuple[int, Buffer]], *, if_generation: bytes | None = None) -> Info:
         """Fills each buffer from its offset, all from one generation of the value."""
-        return self._run(_calls.get_parts(key, parts, Read(if_generation=if_generation)))
+        return self._block_on(_calls.get_parts(key, parts, Read(if_generation=if_generation)))
 
     def view(
         self,
@@ -116,10 +103,10 @@ class Client(Connection):
 
         That memory is held until nothing refers to it, arrays made from the view included.
         """
-        return self._run(_calls.view(key, Read(offset, length, clamp, if_generation)))
+        return self._block_on(_calls.view(key, Read(offset, length, clamp, if_generation)))
 
     def stat(self, key: Key) -> Info:
-        return self._run(_calls.stat(key))
+        return self._block_on(_calls.stat(key))
 
     def exists(self, key: Key) -> bool:
         return self.stat_many([key])[0] is not None
@@ -130,46 +117,46 @@ class Client(Connection):
         A condition that does not hold raises ConflictError. meta is up to 1 KiB to keep beside
         the value. Only a buffer that is not C-contiguous is copied first.
         """
-        return self._run(_calls.put(key, value, Write(if_generation, if_absent, meta)))
+        return self._block_on(_calls.put(key, value, Write(if_generation, if_absent, meta)))
 
     def put_parts(
         self, key: Key, parts: Iterable[Buffer], *, if_generation: bytes | None = None, if_absent: bool = False, meta: bytes = b""
     ) -> bytes:
         """Stores the value that these buffers make up, in order."""
-        return self._run(_calls.put_parts(key, parts, Write(if_generation, if_absent, meta)))
+        return self._block_on(_calls.put_parts(key, parts, Write(if_generation, if_absent, meta)))
 
     def delete(self, key: Key, *, if_generation: bytes | None = None) -> None:
         """Removes a value. A missing key is no error, unless a condition says so."""
-        self._run(_calls.delete_many([key], Write(if_generation)))
+        self._block_on(_calls.delete_many([key], Write(if_generation)))
 
     def get_many(self, keys: Iterable[Key]) -> list[bytes | None]:
         """Returns each key's value, or None if it has none. Many keys share a round trip."""
-        return self._run(_calls.get_values(keys))
+        return self._block_on(_calls.get_values(keys))
 
     def get_many_into(self, items: Items) -> list[Info | None]:
         """Reads each key into its buffer. The result is None for a key with no value."""
-        return self._run(_calls.get_many_into(items))
+        return self._block_on(_calls.get_many_into(items))
 
     def stat_many(self, keys: Iterable[Key]) -> list[Info | None]:
-        return self._run(_calls.stat_many(keys))
+        return self._block_on(_calls.stat_many(keys))
 
     def put_many(self, items: Items, *, if_absent: bool = False) -> list[bytes | None]:
         """Stores values in order and returns their generations, or None where if_absent found a value.
 
         The batch is not atomic: if it raises, any of the other keys may have been stored.
         """
-        return self._run(_calls.put_many(items, Write(if_absent=if_absent)))
+        return self._block_on(_calls.put_many(items, Write(if_absent=if_absent)))
 
     def delete_many(self, keys: Iterable[Key]) -> None:
-        self._run(_calls.delete_many(keys, Write()))
+        self._block_on(_calls.delete_many(keys, Write()))
 
     def delete_range(self, start: Key, end: Key) -> None:
         """Removes the keys in [start, end), not atomically. An empty end is no limit."""
-        self._run(_calls.delete_range(start, end))
+        self._block_on(_calls.delete_range(start, end))
 
     def delete_prefix(self, prefix: Key) -> None:
         """Removes the keys that start with prefix, not atomically. Every key starts with ""."""
-        self._run(_calls.delete_prefix(prefix))
+        self._block_on(_calls.delete_prefix(prefix))
 
     def list(self, prefix: Key = "", *, start: Key = "", end: Key = "", delimiter: Key = "") -> Iterator[Entry]:
         """Yields the keys with prefix in [start, end), in the order of their bytes.
@@ -177,7 +164,7 @@ class Client(Connection):
         Keys that have delimiter after prefix are folded into one entry, as files are into a folder.
         """
         while True:
-            entries, start = self._run(_calls.list_page(prefix, start, end, delimiter))
+            entries, start = self._block_on(_calls.list_page(prefix, start, end, delimiter))
             yield from entries
             if not start:
                 return

@@ -4,7 +4,6 @@ import ctypes
 import math
 import os
 import threading
-import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from typing import Any
 from . import _native
 from ._address import split_location
 from ._batch import int64
+from ._calls import Call, T
 from ._errors import ClosedError, Error, InvalidError
 from ._memory import Borrowed, lend
 from ._types import Buffer
@@ -85,12 +85,25 @@ class Connection:
         except (Error, UnicodeError) as error:
             attempt.set_exception(error)
             return
-        weakref.finalize(self, _native.release, handle.value).atexit = False
+        _native.release_with(self, handle.value)
         with self._lock:
             self._handle = handle.value
         if self._closed:
             self.close()
         attempt.set_result(handle.value)
+
+    def _block_on(self, call: Call[T]) -> T:
+        handle, library = self._connect(), _native.library()
+        try:
+            while True:
+                batch = next(call)
+                if library.rdram_run(handle, batch.ops, len(batch.ops), self._timeout_ms):
+                    batch.message = _native.decode(library.rdram_last_error())
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        finally:
+            call.close()
 
     def close(self) -> None:
         """Ends the connection. Views and buffers stay valid."""

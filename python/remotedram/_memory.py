@@ -1,7 +1,6 @@
 """The addresses of Python's buffers, and Python's view of the library's memory."""
 
 import ctypes
-import weakref
 from ctypes import c_int, c_ssize_t, c_void_p, py_object
 
 from . import _native
@@ -76,6 +75,5 @@ def address_of(data: bytes) -> int:
 def lend(address: int | None, size: int, handle: int) -> memoryview:
     """Returns the library's memory, and releases its handle once nothing refers to that memory."""
     owner = (ctypes.c_char * size).from_address(address) if address else (ctypes.c_char * 0)()
-    # At exit other threads may still be using it.
-    weakref.finalize(owner, _native.release, handle).atexit = False
+    _native.release_with(owner, handle)
     return memoryview(owner).cast("B")

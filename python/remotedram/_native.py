@@ -3,6 +3,7 @@
 import ctypes
 import enum
 import os
+import weakref
 from ctypes import POINTER, c_char, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 
@@ -173,3 +174,8 @@ def check(status: int) -> None:
 def release(handle: int, *_kept_until_now: object) -> None:
     """Ignores the result, since a forked child has nothing to release."""
     library().rdram_release(handle)
+
+
+def release_with(owner: object, handle: int, *kept_until_then: object) -> None:
+    """Releases a handle once its owner is garbage, but not at exit, when other threads may still use it."""
+    weakref.finalize(owner, release, handle, *kept_until_then).atexit = False  # type: ignore[misc]

@@ -31,7 +31,7 @@ class _Queue:
         self._waiters: dict[int, asyncio.Future[None]] = {}
         # The library may touch a batch's memory until the batch completes or the queue is released.
         self._batches: dict[int, Batch] = {}
-        weakref.finalize(self, _native.release, self._handle, self._batches).atexit = False
+        _native.release_with(self, self._handle, self._batches)
         loop.add_reader(fd.value, self._collect)
 
     def _collect(self) -> None:

@@ -17,6 +17,7 @@ from ._errors import ConflictError, NotFoundError
 __all__ = ["ZarrStore"]
 
 _MAX_OFFSET = 2**63 - 1
+_Values = list[Buffer | None]
 
 
 class ZarrStore(Store):
@@ -64,15 +65,19 @@ class ZarrStore(Store):
         super().close()
         self._client = copy.copy(self._client)
 
-    async def get(self, key: str, prototype: BufferPrototype | None = None, byte_range: ByteRequest | None = None) -> Buffer | None:
-        return (await self.get_partial_values(prototype or default_buffer_prototype(), [(key, byte_range)]))[0]
+    def _get(self, prototype: BufferPrototype | None, key_ranges: Iterable[tuple[str, ByteRequest | None]]) -> _calls.Call[_Values]:
+        found = yield from _calls.get_many([(self._prefix + key, _read_of(request)) for key, request in key_ranges])
+        return [None if one is None else (prototype or default_buffer_prototype()).buffer.from_bytes(one[0]) for one in found]
 
-    async def get_partial_values(
-        self, prototype: BufferPrototype, key_ranges: Iterable[tuple[str, ByteRequest | None]]
-    ) -> Sequence[Buffer | None]:
+    async def get(self, key: str, prototype: BufferPrototype | None = None, byte_range: ByteRequest | None = None) -> Buffer | None:
         await self._ensure_open()
-        found = await self._client._run(_calls.get_many([(self._prefix + key, _read_of(request)) for key, request in key_ranges]))
-        return [None if one is None else prototype.buffer.from_bytes(one[0]) for one in found]
+        return (await self._client._run(self._get(prototype, [(key, byte_range)])))[0]
+
+    def get_sync(self, key: str, *, prototype: BufferPrototype | None = None, byte_range: ByteRequest | None = None) -> Buffer | None:
+        return self._client._block_on(self._get(prototype, [(key, byte_range)]))[0]
+
+    async def get_partial_values(self, prototype: BufferPrototype, key_ranges: Iterable[tuple[str, ByteRequest | None]]) -> _Values:
+        return await self._client._run(self._get(prototype, key_ranges))
 
     async def exists(self, key: str) -> bool:
         return await self._client.exists(self._prefix + key)
@@ -86,23 +91,30 @@ class ZarrStore(Store):
     async def getsize_prefix(self, prefix: str) -> int:
         return sum([entry.info.size async for entry in self._client.list(self._folder(prefix)) if entry.info])
 
-    async def set(self, key: str, value: Buffer) -> None:
-        await self._put(key, value, if_absent=False)
-
-    async def set_if_not_exists(self, key: str, value: Buffer) -> None:
-        with suppress(ConflictError):
-            await self._put(key, value, if_absent=True)
-
-    async def _put(self, key: str, value: Buffer, *, if_absent: bool) -> None:
+    def _put(self, key: str, value: Buffer, *, if_absent: bool = False) -> _calls.Call[bytes]:
         self._check_writable()
         if not isinstance(value, Buffer):
             raise TypeError(f"a value must be a zarr Buffer, not {type(value).__name__}")
+        return _calls.put(self._prefix + key, value.as_numpy_array(), _calls.Write(if_absent=if_absent))
+
+    async def set(self, key: str, value: Buffer) -> None:
         await self._ensure_open()
-        await self._client.put(self._prefix + key, value.as_numpy_array(), if_absent=if_absent)
+        await self._client._run(self._put(key, value))
+
+    def set_sync(self, key: str, value: Buffer) -> None:
+        self._client._block_on(self._put(key, value))
+
+    async def set_if_not_exists(self, key: str, value: Buffer) -> None:
+        with suppress(ConflictError):
+            await self._client._run(self._put(key, value, if_absent=True))
 
     async def delete(self, key: str) -> None:
         self._check_writable()
         await self._client.delete(self._prefix + key)
+
+    def delete_sync(self, key: str) -> None:
+        self._check_writable()
+        self._client._block_on(_calls.delete_many([self._prefix + key], _calls.Write()))
 
     async def delete_dir(self, prefix: str) -> None:
         self._check_writable()
