@@ -44,12 +44,13 @@ func newStock(t *testing.T) stock {
 	return stock{tsgrpc.NewKvStoreServiceClient(conn), t, node.Addr(), testbed.Shm.Dial(t, node.Addr())}
 }
 
-func (s stock) tryWrite(key string, value, ifEqual []byte) (*tsgrpc.GenerationAndTimestamp, error) {
+// tryWrite writes the key "k".
+func (s stock) tryWrite(value, ifEqual []byte) (*tsgrpc.GenerationAndTimestamp, error) {
 	stream, err := s.Write(s.t.Context())
 	testbed.Must(s.t, err)
 	for first := true; (first || len(value) > 0) && err == nil; first = false {
 		n := min(len(value), 1<<20)
-		err, value = stream.Send(&tsgrpc.WriteRequest{Key: []byte(key), GenerationIfEqual: ifEqual, ValuePart: value[:n]}), value[n:]
+		err, value = stream.Send(&tsgrpc.WriteRequest{Key: []byte("k"), GenerationIfEqual: ifEqual, ValuePart: value[:n]}), value[n:]
 	}
 	response, closeErr := stream.CloseAndRecv()
 	if closeErr == nil && err != nil {
@@ -58,9 +59,9 @@ func (s stock) tryWrite(key string, value, ifEqual []byte) (*tsgrpc.GenerationAn
 	return response.GetGenerationAndTimestamp(), closeErr
 }
 
-func (s stock) write(key string, value, ifEqual []byte) *tsgrpc.GenerationAndTimestamp {
+func (s stock) write(value, ifEqual []byte) *tsgrpc.GenerationAndTimestamp {
 	s.t.Helper()
-	version, err := s.tryWrite(key, value, ifEqual)
+	version, err := s.tryWrite(value, ifEqual)
 	testbed.Must(s.t, err)
 	return version
 }
@@ -97,7 +98,7 @@ func (s stock) list(request *tsgrpc.ListRequest) (keys []string) {
 
 func TestTensorStoreReadsDecideInOrder(t *testing.T) {
 	s := newStock(t)
-	current := s.write("k", []byte("0123456789"), nil).GetGeneration()
+	current := s.write([]byte("0123456789"), nil).GetGeneration()
 	info, err := s.native.Stat(t.Context(), "k")
 	testbed.Must(t, err)
 	if want := append([]byte{0}, info.Generation[:]...); !bytes.Equal(current, want) {
@@ -146,10 +147,10 @@ func TestTensorStoreReadsDecideInOrder(t *testing.T) {
 
 func TestTensorStoreConditionsAreAnswers(t *testing.T) {
 	s := newStock(t)
-	first := s.write("k", nil, noValue)
+	first := s.write(nil, noValue)
 	last := first
 	for _, condition := range [][]byte{noValue, {0}, {0, 1, 2}, first.GetGeneration()[1:], make([]byte, 17)} {
-		written := s.write("k", make([]byte, 9<<20), condition)
+		written := s.write(make([]byte, 9<<20), condition)
 		deleted, err := s.Delete(t.Context(), &tsgrpc.DeleteRequest{Key: []byte("k"), GenerationIfEqual: condition})
 		testbed.Must(t, err)
 		for _, version := range []*tsgrpc.GenerationAndTimestamp{written, deleted.GetGenerationAndTimestamp()} {
@@ -160,7 +161,7 @@ func TestTensorStoreConditionsAreAnswers(t *testing.T) {
 			last = version
 		}
 	}
-	for _, condition := range [][]byte{s.write("k", []byte("new"), first.GetGeneration()).GetGeneration(), noValue, nil} {
+	for _, condition := range [][]byte{s.write([]byte("new"), first.GetGeneration()).GetGeneration(), noValue, nil} {
 		deleted, err := s.Delete(t.Context(), &tsgrpc.DeleteRequest{Key: []byte("k"), GenerationIfEqual: condition})
 		if got := deleted.GetGenerationAndTimestamp().GetGeneration(); err != nil || !bytes.Equal(got, noValue) {
 			t.Fatalf("condition %x gave %x, %v", condition, got, err)
@@ -171,8 +172,8 @@ func TestTensorStoreConditionsAreAnswers(t *testing.T) {
 func TestTensorStoreValuesFillTheNode(t *testing.T) {
 	s := newStock(t)
 	value := pattern.New(1, 28<<20)
-	s.write("k", value, nil)
-	if _, err := s.tryWrite("k", pattern.New(2, 8<<20), nil); status.Code(err) != codes.ResourceExhausted {
+	s.write(value, nil)
+	if _, err := s.tryWrite(pattern.New(2, 8<<20), nil); status.Code(err) != codes.ResourceExhausted {
 		t.Fatalf("a write to a full node gave %v", err)
 	}
 	response, err := s.read(&tsgrpc.ReadRequest{Key: []byte("k")})

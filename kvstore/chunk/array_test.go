@@ -5,7 +5,6 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
-	"fmt"
 	"math"
 	"math/rand/v2"
 	"reflect"
@@ -267,7 +266,7 @@ func TestShardsAreReadByRangeFromOneGeneration(t *testing.T) {
 	s.fetched.Store(0)
 	got := make([]byte, 2)
 	must(t, chunk.Read(t.Context(), a, box([]int64{999}, []int64{2}), got))
-	if fmt.Sprint(got) != "[10 11]" || s.fetched.Load() != 64+2 {
+	if !bytes.Equal(got, []byte{10, 11}) || s.fetched.Load() != 64+2 {
 		t.Fatalf("read %v by fetching %d bytes", got, s.fetched.Load())
 	}
 
@@ -278,7 +277,7 @@ func TestShardsAreReadByRangeFromOneGeneration(t *testing.T) {
 		putShard(t, s.Client, 20, rewrites%4)
 	}
 	must(t, chunk.Read(t.Context(), a, box([]int64{999}, []int64{2}), got))
-	if fmt.Sprint(got) != "[20 21]" {
+	if !bytes.Equal(got, []byte{20, 21}) {
 		t.Fatalf("read %v", got)
 	}
 	wantError(t, chunk.Write(t.Context(), a, box([]int64{0}, []int64{2}), got), errors.ErrUnsupported)

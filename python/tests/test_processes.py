@@ -76,6 +76,7 @@ def test_loading_leaves_signals_and_the_environment_alone(address):
 
         hangups = []
         signal.signal(signal.SIGHUP, lambda *_: hangups.append(1))
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
         before = subprocess.check_output("env")
         remotedram.Client(sys.argv[1], transport="ucx", devices="none").put("k", b"")
         assert subprocess.check_output("env") == before
