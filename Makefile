@@ -43,6 +43,7 @@ wheel: python-env
 test: test-bazel test-python test-oldest-ucx test-outside lint
 
 test-bazel: bazel
+	@tools/debian iproute2
 	$(BAZEL_TEST) --config=race //...
 
 # These tests see only the installed wheel.
@@ -62,7 +63,7 @@ test-outside: bazel
 test-rdma: bazel
 	tools/rdma-vm $(CACHE) true
 	$(BAZEL_TEST) $(VERBOSE) --strategy=TestRunner=local --test_timeout=1200 --run_under='"$(CURDIR)/tools/rdma-vm" $(CACHE)' \
-	  //third_party/ucx:all //client:all //server:all //tests:all
+	  //third_party/ucx:all //client:all //server:all //tests:all //tests/cluster:all
 	$(MAKE) install PREFIX=bin/installed DESTDIR=
 	tools/rdma-vm $(CACHE) tests/installed_rdma.sh bin/installed
 
@@ -77,10 +78,11 @@ fuzz: ucx
 	git grep -o '^func Fuzz\w*' -- '*_test.go' | while IFS=' ' read -r file name; do \
 	  go test $(GO_FLAGS) -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZ_TIME) ./$${file%/*} || exit; done
 
+BENCH ?= .
 bench: bazel
 	@tools/conda-env $(CACHE)/strace strace
 	$(BAZEL_TEST) $(VERBOSE) --config=release --strategy=TestRunner=local --test_env=PATH=$(CACHE)/strace/bin:/usr/bin:/bin \
-	  --test_arg=-test.bench=. --test_arg=-test.benchtime=3s //bench:all
+	  --test_env=RDRAM_TEST_LONG --test_timeout=3600 --test_arg=-test.bench=$(BENCH) --test_arg=-test.benchtime=3s //bench:all
 
 lint: bazel env python-env
 	tools/generate $(ENV)/bin/protoc --check

@@ -44,14 +44,7 @@ func (c *Client) Alloc(size int) (*Buffer, error) {
 // Register registers the caller's own writable memory, on the Go heap or off it.
 // That memory must stay mapped until [Buffer.Free].
 func (c *Client) Register(memory []byte) (*Buffer, error) {
-	if !c.users.acquire() {
-		return nil, kvstore.ErrClosed
-	}
-	defer c.users.release()
-	if len(memory) == 0 {
-		return &Buffer{bytes: memory, free: func() {}}, nil
-	}
-	unregister, err := c.fabric.Register(memory)
+	unregister, err := c.dialer.Register(memory)
 	if err != nil {
 		return nil, err
 	}

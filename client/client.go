@@ -1,7 +1,7 @@
 // Package client reads and writes a remotedram store.
 //
-// A [Client] is safe for concurrent use and reconnects by itself. Its calls keep
-// these rules:
+// A [Client] is safe for concurrent use. It goes straight to each key's node, and
+// follows failovers and moves by itself. Its calls keep these rules:
 //
 //   - Operations on one key are linearizable, and a read returns the bytes of one
 //     write or an error.
@@ -15,7 +15,6 @@ package client
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -23,27 +22,30 @@ import (
 	"sync/atomic"
 
 	"github.com/remotedram/remotedram/internal/parse"
-	"github.com/remotedram/remotedram/internal/transport/ucx"
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/session"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// Client is a connection to a store.
+// Client is a connection to a cluster.
 type Client struct {
-	address string
-	options options
-	fabric  *ucx.Fabric
-	// users counts the client itself and its sessions, and closes the fabric after the last.
-	users refCount
+	seeds  []string
+	dialer *session.Dialer
+	// home is the address that answered at Dial, and path that of the latest session with it.
+	home string
+	path atomic.Pointer[session.Path]
 
 	// alive ends at Close.
 	alive     context.Context
 	stop      context.CancelFunc
-	closeOnce sync.Once
+	following sync.WaitGroup
 
-	current atomic.Pointer[session]
-	mu      sync.Mutex
-	// attempt is the latest try at replacing the session, if there was one.
-	attempt *attempt
+	routes atomic.Pointer[routes]
+	// aliases has the addresses at which seeds were reached, which may not be those that they advertise.
+	aliases map[partition.NodeID]string
+	// refreshed is closed by the next refresh, which wake asks for.
+	refreshed atomic.Pointer[chan struct{}]
+	wake      chan struct{}
 }
 
 // Option changes how [Dial] connects.
@@ -54,10 +56,10 @@ type options struct {
 	devices   []string
 }
 
-// WithTransport chooses the path: "shm", "ucx" or "grpc". The default, "auto",
+// WithTransport chooses the path to every node: "shm", "ucx" or "grpc". The default, "auto",
 // takes the first of those that works.
 func WithTransport(name string) Option {
-	return func(o *options) { o.transport = strings.ToLower(strings.TrimSpace(name)) }
+	return func(o *options) { o.transport = name }
 }
 
 // WithDevices names the RDMA devices to use, as "mlx5_0" or "mlx5_0:1". UCX then
@@ -67,68 +69,73 @@ func WithDevices(names ...string) Option {
 }
 
 // Dial connects to the first node that answers in a comma-separated list of
-// addresses. ctx bounds only the connecting.
+// addresses, and through it to its cluster. ctx bounds only the connecting.
 func Dial(ctx context.Context, addresses string, opts ...Option) (*Client, error) {
-	c := new(Client)
+	var o options
 	for _, apply := range opts {
-		apply(&c.options)
+		apply(&o)
 	}
-	list, err := parse.Addresses(addresses)
+	seeds, err := parse.Addresses(addresses)
 	if err != nil {
 		return nil, err
 	}
-	if err := c.options.check(); err != nil {
+	c := &Client{seeds: seeds, aliases: map[partition.NodeID]string{}, wake: make(chan struct{}, 1)}
+	c.routes.Store(&routes{replaced: make(chan struct{})})
+	c.refreshed.Store(new(make(chan struct{})))
+	if c.dialer, err = session.NewDialer(o.transport, o.devices, session.Hooks{Connected: c.connected, Heard: c.heard}); err != nil {
 		return nil, err
 	}
-	devices, err := ucx.SelectDevices(c.options.devices)
-	if err != nil {
-		return nil, err
-	}
-	c.fabric = ucx.NewFabric(devices)
-	c.users.init(c.fabric.Close)
 	c.alive, c.stop = context.WithCancel(context.WithoutCancel(ctx))
-	var failures []error
-	for _, c.address = range list {
-		s, err := c.connect(ctx)
-		if err == nil {
-			c.current.Store(s)
-			return c, nil
-		}
-		failures = append(failures, err)
+	if err := c.enter(ctx); err != nil {
+		_ = c.Close()
+		return nil, fmt.Errorf("%w: %w", kvstore.ErrUnavailable, err)
 	}
-	_ = c.Close()
-	return nil, fmt.Errorf("%w: %w", kvstore.ErrUnavailable, errors.Join(failures...))
-}
-
-func (o *options) check() error {
-	switch o.transport {
-	case "":
-		o.transport = pathAuto
-	case pathAuto, pathShm, pathUCX, pathGRPC:
-	default:
-		return fmt.Errorf("transport %q is not auto, shm, ucx or grpc", o.transport)
-	}
-	if !ucx.Built && (o.transport == pathUCX || ucx.NamesDevices(o.devices)) {
-		return ucx.ErrNotBuilt
-	}
-	return nil
+	c.following.Go(c.follow)
+	return c, nil
 }
 
 // Close ends the connection. Calls under way, and later ones, fail with
 // [kvstore.ErrClosed]. Views and buffers stay valid until they are released.
 func (c *Client) Close() error {
-	c.closeOnce.Do(func() {
-		c.stop()
-		c.mu.Lock()
-		last := c.attempt
-		c.mu.Unlock()
-		if last != nil {
-			<-last.done
-		}
-		if s := c.current.Load(); s != nil {
-			<-s.stopped
-		}
-		c.users.retire()
-	})
+	c.stop()
+	c.dialer.Close()
+	c.following.Wait()
 	return nil
+}
+
+// Path says how a client really reaches a node.
+type Path struct {
+	// Address is the node's, as HOST:PORT.
+	Address string
+	// Name is "shm", "ucx" or "grpc".
+	Name string
+	// OneSided is whether the client reads and writes the node's memory itself.
+	OneSided bool
+	// UCXTransports is what UCX chose, each as "transport/device".
+	UCXTransports []string
+	// Skipped says, for each better path that was tried, why it did not work.
+	Skipped []string
+}
+
+// String returns a line such as "ucx (one-sided, rc_verbs/mlx5_0:1)".
+func (p Path) String() string {
+	sides := "two-sided"
+	if p.OneSided {
+		sides = "one-sided"
+	}
+	return fmt.Sprintf("%s (%s)", p.Name, strings.Join(append([]string{sides}, p.UCXTransports...), ", "))
+}
+
+// Path returns that of the latest session with the node that answered at [Dial].
+// Each other node is reached by the best path to it.
+func (c *Client) Path() Path {
+	p := Path(*c.path.Load())
+	p.UCXTransports, p.Skipped = slices.Clone(p.UCXTransports), slices.Clone(p.Skipped)
+	return p
+}
+
+func (c *Client) connected(path session.Path) {
+	if path.Address == c.home {
+		c.path.Store(&path)
+	}
 }

@@ -37,7 +37,7 @@ func (c *Client) Stat(ctx context.Context, key string, opts ...kvstore.ReadOptio
 	return r.info, r.err
 }
 
-// GetBatch runs any number of gets, many to a round trip, and sets each one's
+// GetBatch runs any number of gets, many to a round trip and on all nodes at once, and sets each one's
 // result. It returns the first of their errors. The batch is no snapshot.
 func (c *Client) GetBatch(ctx context.Context, batch []kvstore.Read) error {
 	return c.readBatch(ctx, batch, func(r *kvstore.Read) destination {
@@ -65,7 +65,7 @@ func (c *Client) readOne(ctx context.Context, request readRequest) readResult {
 }
 
 func (c *Client) readBatch(ctx context.Context, batch []kvstore.Read, into func(*kvstore.Read) destination) (first error) {
-	// Once the node is out of reach, the remaining groups fail without waiting for it again.
+	// Once a node is out of reach, the remaining groups fail without waiting for it again.
 	var failure error
 	for items := range slices.Chunk(batch, groupSize) {
 		g := newReadGroup(len(items))
@@ -74,7 +74,7 @@ func (c *Client) readBatch(ctx context.Context, batch []kvstore.Read, into func(
 			g.reads[i].start(readRequest{key: item.Key, plan: plan.ForRead(item.Options...), into: into(item), dst: item.Dst})
 		}
 		if failure == nil {
-			failure = c.read(ctx, g)
+			failure = endsBatch(c.read(ctx, g))
 		} else {
 			g.fail(failure)
 		}

@@ -1,6 +1,7 @@
 package client_test
 
 import (
+	"context"
 	"net"
 	"testing"
 
@@ -19,6 +20,10 @@ type laterNode struct {
 	node proto.NodeClient
 }
 
+func (l laterNode) Map(ctx context.Context, request *proto.MapRequest) (*proto.MapResponse, error) {
+	return l.node.Map(ctx, request)
+}
+
 func (l laterNode) Session(stream proto.Node_SessionServer) error {
 	onward, err := l.node.Session(stream.Context())
 	for err == nil {
@@ -29,8 +34,7 @@ func (l laterNode) Session(stream proto.Node_SessionServer) error {
 		}
 		if response, err = onward.Recv(); err == nil {
 			if layout := response.GetOpened().GetLayout(); layout != nil {
-				// A client that read the index all the same would report other generations.
-				layout.Version, layout.Incarnation = layout.GetVersion()+1, ^layout.GetIncarnation()
+				layout.Version++
 			}
 			err = stream.Send(response)
 		}
@@ -50,6 +54,7 @@ func TestAnUnknownLayoutIsNotRead(t *testing.T) {
 		go func() { _ = proxy.Serve(listener) }()
 		defer proxy.Stop()
 
+		// The node advertises its own address, so this also shows that a client keeps to the one it was given.
 		c := path.Dial(t, listener.Addr().String())
 		for _, size := range []int{100, 1 << 20} {
 			put(t, c, "k", 1, size)
@@ -58,5 +63,10 @@ func TestAnUnknownLayoutIsNotRead(t *testing.T) {
 			must(t, err)
 			must(t, c.Delete(t.Context(), "k", kvstore.IfGeneration(info.Generation)))
 		}
+		// The node counts only the reads that it is asked for.
+		testbed.AwaitStatus(t, conn.Target(), func(s *proto.NodeStatus) bool {
+			_, _ = c.Stat(t.Context(), "k")
+			return s.GetRates().GetReads() > 10
+		})
 	}, testbed.Shm)
 }

@@ -3,59 +3,133 @@ package client
 import (
 	"cmp"
 	"context"
+	"errors"
+	"slices"
+	"strings"
 
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/session"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// List returns the first page of the keys that q selects. A page may be shorter
-// than q.Limit; only an empty Next ends the listing.
+// List returns the first page of the keys that q selects, from all nodes. A page may
+// be shorter than q.Limit, or empty; only an empty Next ends the listing.
 func (c *Client) List(ctx context.Context, q kvstore.Query) (page kvstore.Page, err error) {
 	request := wire.Request{Op: wire.OpList, Query: q}
 	if err := request.Check(); err != nil {
 		return page, err
 	}
-	err = c.withSession(ctx, func(s *session) error {
-		var refusal error
-		_, _, err := s.call(ctx, []wire.Request{request}, func(_ int, reply wire.Reply) (err error) {
-			page, refusal = kvstore.Page{Next: reply.Next}, reply.Err
-			for data := reply.Data; len(data) > 0 && err == nil; {
-				var entry kvstore.Entry
-				data, err = wire.DecodeEntry(data, &entry)
-				entry.Info = owned(entry.Info)
-				page.Entries = append(page.Entries, entry)
-			}
+	err = c.retry(ctx, func(r *routes) error {
+		keepers, err := r.allPrimaries()
+		if err != nil {
 			return err
-		})
-		return cmp.Or(err, refusal)
+		}
+		pages := make([]nodePage, len(keepers))
+		if err := onEach(ctx, keepers, func(i int, s *session.Session) error { return pages[i].fetch(ctx, s, request) }); err != nil {
+			return err
+		}
+		if !covers(pages, len(r.primaries)) {
+			return wire.ErrMoved
+		}
+		page = merge(pages, q.Limit)
+		return nil
 	})
-	if err != nil {
-		return kvstore.Page{}, err
+	return page, err
+}
+
+func (r *routes) allPrimaries() (keepers []*session.Keeper, err error) {
+	seen := map[*session.Keeper]bool{}
+	for number := range max(len(r.primaries), 1) {
+		keeper, err := r.primary(number)
+		if err != nil {
+			return nil, err
+		} else if !seen[keeper] {
+			seen[keeper], keepers = true, append(keepers, keeper)
+		}
 	}
-	return page, nil
+	return keepers, nil
+}
+
+// nodePage is one node's keys, of the partitions that it serves.
+type nodePage struct {
+	kvstore.Page
+	served partition.Set
+}
+
+func (p *nodePage) fetch(ctx context.Context, s *session.Session, request wire.Request) error {
+	var refusal error
+	_, _, err := s.Call(ctx, []wire.Request{request}, func(_ int, reply wire.Reply) (err error) {
+		p.Next, p.served, refusal = reply.Next, slices.Clone(reply.Served), reply.Err
+		for data := reply.Data; len(data) > 0 && err == nil; {
+			var entry kvstore.Entry
+			data, err = wire.DecodeEntry(data, &entry)
+			entry.Info = session.Owned(entry.Info)
+			p.Entries = append(p.Entries, entry)
+		}
+		return err
+	})
+	return cmp.Or(err, refusal)
+}
+
+// covers reports whether no partition was between nodes when they were asked.
+func covers(pages []nodePage, partitions int) bool {
+	all := partition.NewSet(partitions)
+	for _, page := range pages {
+		for i := range min(len(all), len(page.served)) {
+			all[i] |= page.served[i]
+		}
+	}
+	for number := range partitions {
+		if !all.Has(number) {
+			return false
+		}
+	}
+	return true
+}
+
+// merge returns the entries up to the first key that some node has not come to.
+func merge(pages []nodePage, limit int) (merged kvstore.Page) {
+	for _, page := range pages {
+		merged.Entries = append(merged.Entries, page.Entries...)
+		if page.Next != "" && (merged.Next == "" || page.Next < merged.Next) {
+			merged.Next = page.Next
+		}
+	}
+	slices.SortFunc(merged.Entries, func(a, b kvstore.Entry) int { return strings.Compare(a.Key, b.Key) })
+	merged.Entries = slices.CompactFunc(merged.Entries, func(a, b kvstore.Entry) bool { return a.Key == b.Key })
+	if limit > 0 && len(merged.Entries) > limit && (merged.Next == "" || merged.Entries[limit].Key < merged.Next) {
+		merged.Next = merged.Entries[limit].Key
+	}
+	if merged.Next == "" {
+		return merged
+	}
+	merged.Entries = slices.DeleteFunc(merged.Entries, func(e kvstore.Entry) bool { return e.Key >= merged.Next })
+	// A node that stopped within a folder must not have the next page list it again.
+	if n := len(merged.Entries); n > 0 && merged.Entries[n-1].IsPrefix && strings.HasPrefix(merged.Next, merged.Entries[n-1].Key) {
+		merged.Next = kvstore.PrefixEnd(merged.Entries[n-1].Key)
+	}
+	return merged
 }
 
 // DeleteRange removes the keys in [start, end). An empty end is no limit, so two
 // empty bounds remove everything. It is not atomic: after
 // [kvstore.ErrOutcomeUnknown], some of the keys may be gone.
 func (c *Client) DeleteRange(ctx context.Context, start, end string) error {
-	request := wire.Request{Op: wire.OpDeleteRange, Query: kvstore.Query{Start: start, End: end}}
-	if err := request.Check(); err != nil {
-		return err
-	}
-	return c.withSession(ctx, func(s *session) error {
-		for begun := false; !begun || request.Query.Start != ""; begun = true {
-			var refusal error
-			_, sent, err := s.call(ctx, []wire.Request{request}, func(_ int, reply wire.Reply) error {
-				request.Query.Start, refusal = reply.Next, reply.Err
-				return nil
-			})
-			if err != nil && (begun || sent > 0) {
-				return outcomeUnknown(err)
-			} else if err = cmp.Or(err, refusal); err != nil {
-				return err
+	for q, begun := (kvstore.Query{Start: start, End: end}), false; ; {
+		page, err := c.List(ctx, q)
+		if err == nil && len(page.Entries) > 0 {
+			batch := make([]kvstore.Write, len(page.Entries))
+			for i, entry := range page.Entries {
+				batch[i].Key = entry.Key
 			}
+			begun, err = true, c.DeleteBatch(ctx, batch)
 		}
-		return nil
-	})
+		if err != nil && begun && !errors.Is(err, kvstore.ErrOutcomeUnknown) {
+			return session.OutcomeUnknown(err)
+		}
+		if q.Start = page.Next; err != nil || q.Start == "" {
+			return err
+		}
+	}
 }

@@ -3,8 +3,8 @@ package client
 import (
 	"bytes"
 	"context"
-	"slices"
 
+	"github.com/remotedram/remotedram/internal/session"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -21,7 +21,7 @@ func (c *Client) PutParts(ctx context.Context, key string, parts [][]byte, opts 
 	for _, part := range parts {
 		w.size += len(part)
 	}
-	if w.parts = parts; w.size <= oneSidedInline {
+	if w.parts = parts; w.size <= session.OneSidedInline {
 		w.parts, w.value = nil, bytes.Join(parts, nil)
 	}
 	return c.writeOne(ctx, w)
@@ -33,8 +33,9 @@ func (c *Client) Delete(ctx context.Context, key string, opts ...kvstore.WriteOp
 	return err
 }
 
-// PutBatch runs any number of puts in order, many to a round trip, and sets each
-// one's result. It returns the first of their errors. The batch is not atomic.
+// PutBatch runs any number of puts, many to a round trip and on all nodes at once, and
+// sets each one's result. It returns the first of their errors. The batch is not
+// atomic, and only writes of the same key are applied in order.
 func (c *Client) PutBatch(ctx context.Context, batch []kvstore.Write) error {
 	return c.writeBatch(ctx, wire.OpPut, batch)
 }
@@ -53,12 +54,15 @@ func (c *Client) writeOne(ctx context.Context, w write) (kvstore.Generation, err
 func (c *Client) writeBatch(ctx context.Context, op wire.Op, batch []kvstore.Write) (first error) {
 	var failure error
 	writes := make([]write, 0, min(len(batch), groupSize))
-	for items := range slices.Chunk(batch, groupSize) {
-		writes = writes[:0]
-		for _, item := range items {
-			writes = append(writes, newWrite(op, item.Key, item.Value, item.Options))
+	keys := map[string]bool{}
+	for items := batch; len(items) > 0; items = items[len(writes):] {
+		// A group ends before a key that it has, or a repeated try could undo a later write.
+		clear(keys)
+		for writes = writes[:0]; len(writes) < min(len(items), groupSize) && !keys[items[len(writes)].Key]; {
+			item := &items[len(writes)]
+			keys[item.Key], writes = true, append(writes, newWrite(op, item.Key, item.Value, item.Options))
 		}
-		failure = c.write(ctx, writes, failure)
+		failure = endsBatch(c.write(ctx, writes, failure))
 		for i, w := range writes {
 			if items[i].Generation, items[i].Err = w.generation, w.err; first == nil {
 				first = w.err

@@ -9,6 +9,7 @@ import (
 
 	"github.com/remotedram/remotedram/internal/lookup"
 	"github.com/remotedram/remotedram/internal/plan"
+	"github.com/remotedram/remotedram/internal/session"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
@@ -43,7 +44,8 @@ type read struct {
 	readRequest
 	readResult
 	// done is whether the result is final.
-	done bool
+	done      bool
+	partition int
 	// spans is the bytes to fetch, with addresses from the start of the value.
 	spans  []transport.Piece
 	lookup lookup.Lookup
@@ -71,7 +73,7 @@ func (r *read) clearParts() {
 // resolve sets the result that the read has, and the spans that it needs, if
 // info describes the value. It may be called again with another.
 func (r *read) resolve(info kvstore.Info) {
-	r.readResult, r.spans = readResult{info: owned(info)}, r.spans[:0]
+	r.readResult, r.spans = readResult{info: session.Owned(info)}, r.spans[:0]
 	if r.into == intoParts {
 		if r.err = r.resolveParts(); r.err != nil {
 			r.spans = r.spans[:0]
@@ -136,10 +138,10 @@ func (r *read) fill(data []byte, offset uint64) bool {
 }
 
 // request returns the read as a request to the node.
-func (r *read) request(s *session) wire.Request {
+func (r *read) request(s *session.Session) wire.Request {
 	request := wire.Request{
 		Op: wire.OpGet, Key: r.key, Read: r.plan, Want: wire.WantBytes,
-		Handle: s.handles.Add(1), Size: math.MaxInt64, Inline: uint64(s.inline),
+		Handle: s.NewHandle(), Size: math.MaxInt64, Inline: uint64(s.Inline),
 	}
 	switch r.into {
 	case intoNothing:
@@ -162,8 +164,9 @@ func (r *read) request(s *session) wire.Request {
 // readGroup is reads that share round trips. Groups are recycled with their
 // buffers, so that a get need not allocate.
 type readGroup struct {
-	reads  []read
-	pieces []transport.Piece
+	reads   []read
+	pending []*read
+	pieces  []transport.Piece
 }
 
 var readGroups = sync.Pool{New: func() any { return new(readGroup) }}
@@ -195,16 +198,31 @@ func (g *readGroup) fail(err error) {
 
 // read gives every read of the group its result. Its error is one that cut the group short.
 func (c *Client) read(ctx context.Context, g *readGroup) error {
-	err := c.withSession(ctx, func(s *session) error {
-		if s.table != nil {
-			if err := s.readOneSided(ctx, g); err != nil {
-				return err
+	err := c.retry(ctx, func(routes *routes) error {
+		g.pending = g.pending[:0]
+		for i := range g.reads {
+			if r := &g.reads[i]; !r.done {
+				r.partition, g.pending = routes.partitionOf(r.key), append(g.pending, r)
 			}
 		}
-		return s.readByRequest(ctx, g)
+		if len(g.pending) != 1 {
+			return readEverywhere(ctx, routes, g.pending)
+		}
+		s, err := routes.session(ctx, g.pending[0].partition)
+		if err != nil {
+			return err
+		}
+		defer s.Release()
+		return readFrom(ctx, s, g.pending, &g.pieces)
 	})
 	if err != nil {
 		g.fail(err)
 	}
 	return err
+}
+
+func readEverywhere(ctx context.Context, routes *routes, reads []*read) error {
+	return fanOut(ctx, routes, reads, func(r *read) int { return r.partition }, func(s *session.Session, reads []*read) error {
+		return readFrom(ctx, s, reads, new([]transport.Piece))
+	})
 }

@@ -4,34 +4,45 @@ import (
 	"context"
 
 	"github.com/remotedram/remotedram/internal/lookup"
+	"github.com/remotedram/remotedram/internal/session"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
+// readFrom finishes the reads that the node serves. scratch is space to reuse.
+func readFrom(ctx context.Context, s *session.Session, reads []*read, scratch *[]transport.Piece) error {
+	if s.Table != nil {
+		if err := readOneSided(ctx, s, reads, scratch); err != nil {
+			return err
+		}
+	}
+	return readByRequest(ctx, s, reads)
+}
+
 // readOneSided finishes the reads that it can without the node's CPU. All their
 // lookups advance together, one round trip a step.
-func (s *session) readOneSided(ctx context.Context, g *readGroup) error {
-	for i := range g.reads {
-		r := &g.reads[i]
-		if r.step = lookup.Ask; !r.done {
-			r.step = r.lookup.Start(s.table, r.key)
+func readOneSided(ctx context.Context, s *session.Session, reads []*read, scratch *[]transport.Piece) error {
+	lease := s.Control.Lease()
+	for _, r := range reads {
+		if r.step = lookup.Ask; lease.Partitions.Has(r.partition) {
+			r.step = r.lookup.Start(s.Table, r.key)
 		}
 	}
 	for {
-		g.pieces = g.pieces[:0]
-		for i := range g.reads {
-			g.pieces = g.reads[i].nextPieces(g.pieces)
+		pieces := (*scratch)[:0]
+		for _, r := range reads {
+			pieces = r.nextPieces(pieces)
 		}
-		if len(g.pieces) == 0 {
+		if *scratch = pieces; len(pieces) == 0 {
 			break
 		}
-		err := s.memory.Read(ctx, g.pieces)
-		if clear(g.pieces); err != nil {
-			return s.failed(ctx, err)
+		err := s.Memory.Read(ctx, pieces)
+		if clear(pieces); err != nil {
+			return s.Failed(ctx, err)
 		}
-		for i := range g.reads {
-			switch r := &g.reads[i]; r.step {
+		for _, r := range reads {
+			switch r.step {
 			case lookup.Read:
 				r.step = r.lookup.Advance()
 			case lookup.Found:
@@ -41,9 +52,9 @@ func (s *session) readOneSided(ctx context.Context, g *readGroup) error {
 	}
 	// The memory of a node that was frozen or replaced stays readable. Only a
 	// lease that holds after the reads shows that it was still current.
-	if s.control.Leased() {
-		for i := range g.reads {
-			if r := &g.reads[i]; r.step == lookup.Missing {
+	if s.Control.Holds(lease) {
+		for _, r := range reads {
+			if r.step == lookup.Missing {
 				r.fail(kvstore.ErrNotFound)
 			} else if r.step == lookup.Confirmed {
 				r.done = true
@@ -73,11 +84,11 @@ func (r *read) nextPieces(pieces []transport.Piece) []transport.Piece {
 
 // readByRequest asks the node for the reads that are not done. Short results come
 // in its replies. It pins the others, so no writer can disturb their transfer.
-func (s *session) readByRequest(ctx context.Context, g *readGroup) error {
-	var reads []*read
+func readByRequest(ctx context.Context, s *session.Session, all []*read) (moved error) {
+	var reads, fetching []*read
 	var requests []wire.Request
-	for i := range g.reads {
-		if r := &g.reads[i]; !r.done {
+	for _, r := range all {
+		if !r.done {
 			reads, requests = append(reads, r), append(requests, r.request(s))
 		}
 	}
@@ -85,20 +96,23 @@ func (s *session) readByRequest(ctx context.Context, g *readGroup) error {
 		return nil
 	}
 	var pins []uint64
-	var extents []extent
-	answered, sent, err := s.call(ctx, requests, func(i int, reply wire.Reply) error {
+	var extents []session.Extent
+	answered, sent, err := s.Call(ctx, requests, func(i int, reply wire.Reply) error {
 		r, request := reads[i], &requests[i]
-		if reply.Err != nil {
+		if session.Again(reply.Err) {
+			moved = reply.Err
+			return nil
+		} else if reply.Err != nil {
 			r.fail(reply.Err)
 			return nil
 		}
-		if uint64(reply.Info.Size) > s.control.Info.GetLayout().GetSize() {
+		if uint64(reply.Info.Size) > s.Control.Info.GetLayout().GetSize() {
 			return wire.ErrMalformed
 		}
 		if r.resolve(reply.Info); reply.Addr != 0 {
-			pins = append(pins, request.Handle)
+			pins, fetching = append(pins, request.Handle), append(fetching, r)
 			for _, span := range r.spans {
-				extents = append(extents, extent{held{request.Handle, reply.Addr}, span.Addr, span.Buf})
+				extents = append(extents, session.Extent{Held: session.Held{Handle: request.Handle, Addr: reply.Addr}, Offset: span.Addr, Buf: span.Buf})
 			}
 			return nil
 		}
@@ -109,16 +123,16 @@ func (s *session) readByRequest(ctx context.Context, g *readGroup) error {
 		return nil
 	})
 	if err == nil {
-		err = s.transfer(ctx, wire.OpRead, extents)
+		err = s.Transfer(ctx, wire.OpRead, extents)
 	}
 	for _, request := range requests[answered:sent] {
 		pins = append(pins, request.Handle)
 	}
-	if s.drop(ctx, pins...); err != nil {
+	if s.Drop(ctx, pins...); err != nil {
 		return err
 	}
-	for _, r := range reads {
+	for _, r := range fetching {
 		r.done = true
 	}
-	return nil
+	return moved
 }

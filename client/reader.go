@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/remotedram/remotedram/internal/plan"
+	"github.com/remotedram/remotedram/internal/session"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -24,8 +25,8 @@ type Reader struct {
 // place until the reader is closed, as for a [View]. ctx bounds all of the reader's calls.
 func (c *Client) NewReader(ctx context.Context, key string, opts ...kvstore.ReadOption) (*Reader, kvstore.Info, error) {
 	v := &pinnedValue{ctx: ctx, client: c, key: key}
-	err := c.withSession(ctx, func(s *session) (err error) {
-		v.pin, err = s.pin(ctx, key, plan.ForRead(opts...), wire.WantPin)
+	err := c.withSession(ctx, key, func(s *session.Session) (err error) {
+		v.pin, err = pinOn(ctx, s, key, plan.ForRead(opts...), wire.WantPin)
 		return err
 	})
 	if err != nil {
@@ -69,13 +70,16 @@ type pinnedValue struct {
 	pin pin
 }
 
+// maxSessionsPerCall bounds how often a read starts over because its session was lost.
+const maxSessionsPerCall = 3
+
 func (v *pinnedValue) ReadAt(p []byte, offset int64) (int, error) {
 	for tries := 1; ; tries++ {
 		s, err := v.read(p, offset)
 		if err == nil {
 			return len(p), nil
 		}
-		if !isLost(err) || tries == maxSessionsPerCall {
+		if !session.Again(err) || tries == maxSessionsPerCall {
 			return 0, err
 		}
 		if err := v.pinAgain(s); err != nil {
@@ -84,7 +88,7 @@ func (v *pinnedValue) ReadAt(p []byte, offset int64) (int, error) {
 	}
 }
 
-func (v *pinnedValue) read(p []byte, offset int64) (*session, error) {
+func (v *pinnedValue) read(p []byte, offset int64) (*session.Session, error) {
 	v.mu.RLock()
 	defer v.mu.RUnlock()
 	s := v.pin.session
@@ -94,18 +98,18 @@ func (v *pinnedValue) read(p []byte, offset int64) (*session, error) {
 	if err := v.ctx.Err(); err != nil {
 		return nil, err
 	}
-	return s, s.transfer(v.ctx, wire.OpRead, []extent{{v.pin.held, uint64(offset), p}})
+	return s, s.Transfer(v.ctx, wire.OpRead, []session.Extent{{Held: v.pin.Held, Offset: uint64(offset), Buf: p}})
 }
 
 // pinAgain carries the stream over to a new session, if its value is still current.
-func (v *pinnedValue) pinAgain(lost *session) error {
+func (v *pinnedValue) pinAgain(lost *session.Session) error {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	if v.pin.session != lost {
 		return nil
 	}
-	err := v.client.withSession(v.ctx, func(s *session) error {
-		again, err := s.pin(v.ctx, v.key, plan.ForRead(kvstore.IfMatch(v.pin.info.Generation)), wire.WantPin)
+	err := v.client.withSession(v.ctx, v.key, func(s *session.Session) error {
+		again, err := pinOn(v.ctx, s, v.key, plan.ForRead(kvstore.IfMatch(v.pin.info.Generation)), wire.WantPin)
 		if err == nil {
 			v.pin.release()
 			v.pin = again

@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"github.com/remotedram/remotedram/internal/plan"
+	"github.com/remotedram/remotedram/internal/session"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
@@ -16,8 +17,8 @@ import (
 
 // room is space that the node has reserved for one session.
 type room struct {
-	session *session
-	held
+	session *session.Session
+	session.Held
 	size int64
 }
 
@@ -26,12 +27,12 @@ func (c *Client) reserve(ctx context.Context, key string, size int64, terms plan
 	if err := request.Check(); err != nil {
 		return r, err
 	}
-	err = c.withSession(ctx, func(s *session) error {
-		request.Handle = s.handles.Add(1)
-		reply, err := s.ask(ctx, request)
+	err = c.withSession(ctx, key, func(s *session.Session) error {
+		request.Handle = s.NewHandle()
+		reply, err := s.Ask(ctx, request)
 		if err == nil {
-			s.retain()
-			r = room{s, held{request.Handle, reply.Addr}, size}
+			s.Retain()
+			r = room{s, session.Held{Handle: request.Handle, Addr: reply.Addr}, size}
 		}
 		return err
 	})
@@ -43,29 +44,29 @@ func (r *room) write(ctx context.Context, p []byte, offset int64) error {
 		return err
 	}
 	// Mapped memory would take the bytes, which no commit can follow.
-	if r.session.alive.Err() != nil {
-		return r.session.failed(ctx, transport.ErrShutDown)
+	if r.session.Control.Alive.Err() != nil {
+		return r.session.Failed(ctx, transport.ErrShutDown)
 	}
-	return r.session.transfer(ctx, wire.OpWrite, []extent{{r.held, uint64(offset), p}})
+	return r.session.Transfer(ctx, wire.OpWrite, []session.Extent{{Held: r.Held, Offset: uint64(offset), Buf: p}})
 }
 
 // commit makes the first size bytes the key's value, and ends the room.
 func (r *room) commit(ctx context.Context, size int64) (kvstore.Generation, error) {
-	writes := []write{{reserved: r.held, size: int(size)}}
-	err := r.session.apply(ctx, writes)
-	r.held = writes[0].reserved
+	w := &write{op: wire.OpCommit, reserved: r.Held, size: int(size)}
+	err := apply(ctx, r.session, []*write{w})
+	r.Held = w.reserved
 	r.abort(ctx)
-	return writes[0].generation, cmp.Or(writes[0].err, err)
+	return w.generation, cmp.Or(w.err, w.refusal, err)
 }
 
 func (r *room) abort(ctx context.Context) {
 	if r.session == nil {
 		return
 	}
-	if r.handle != 0 {
-		r.session.drop(ctx, r.handle)
+	if r.Handle != 0 {
+		r.session.Drop(ctx, r.Handle)
 	}
-	r.session.release()
+	r.session.Release()
 	r.session = nil
 }
 
@@ -133,11 +134,11 @@ func (r *Reservation) Bytes() ([]byte, error) {
 	case r.bytes != nil:
 	case len(r.filled) > 0:
 		return nil, errors.New("the bytes of a reservation were asked for after Fill")
-	case r.room.session.mapped() == nil:
+	case r.room.session.Mapped() == nil:
 		r.bytes, r.staged = make([]byte, r.room.size), true
 	default:
 		var err error
-		if r.bytes, err = r.room.session.mapped().Slice(r.room.addr, uint64(r.room.size), true); err != nil {
+		if r.bytes, err = r.room.session.Mapped().Slice(r.room.Addr, uint64(r.room.size), true); err != nil {
 			return nil, err
 		}
 		clear(r.bytes)
@@ -153,7 +154,7 @@ func (r *Reservation) Commit(ctx context.Context) (kvstore.Generation, error) {
 	if r.room.session == nil {
 		return kvstore.Generation{}, kvstore.ErrClosed
 	}
-	if err := r.room.session.transfer(ctx, wire.OpWrite, r.unsent()); err != nil {
+	if err := r.room.session.Transfer(ctx, wire.OpWrite, r.unsent()); err != nil {
 		r.room.abort(ctx)
 		return kvstore.Generation{}, err
 	}
@@ -162,9 +163,9 @@ func (r *Reservation) Commit(ctx context.Context) (kvstore.Generation, error) {
 
 // unsent returns what the node's memory still lacks. That memory may hold
 // someone's old value, so gaps are filled with zeros.
-func (r *Reservation) unsent() (extents []extent) {
+func (r *Reservation) unsent() (extents []session.Extent) {
 	if r.staged {
-		return []extent{{r.room.held, 0, r.bytes}}
+		return []session.Extent{{Held: r.room.Held, Offset: 0, Buf: r.bytes}}
 	}
 	if r.bytes != nil {
 		return nil
@@ -177,7 +178,7 @@ func (r *Reservation) unsent() (extents []extent) {
 				zeros = make([]byte, min(r.room.size, 1<<20))
 			}
 			n := min(next.start-at, int64(len(zeros)))
-			extents, at = append(extents, extent{r.room.held, uint64(at), zeros[:n]}), at+n
+			extents, at = append(extents, session.Extent{Held: r.room.Held, Offset: uint64(at), Buf: zeros[:n]}), at+n
 		}
 		at = next.end
 	}

@@ -7,26 +7,27 @@ import (
 	"sync"
 
 	"github.com/remotedram/remotedram/internal/plan"
+	"github.com/remotedram/remotedram/internal/session"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
 // pin is a value that the node keeps in place for one session.
 type pin struct {
-	session *session
-	held
+	session *session.Session
+	session.Held
 	info kvstore.Info
 	// The bytes that the read's options selected.
 	offset, length int64
 }
 
-// pin pins key's value, unless the plan refuses it. Then only info is set.
-func (s *session) pin(ctx context.Context, key string, terms plan.Read, want wire.Want) (pin, error) {
-	request := wire.Request{Op: wire.OpGet, Key: key, Read: terms, Want: want, Handle: s.handles.Add(1), Size: math.MaxInt64}
+// pinOn pins key's value, unless the plan refuses it. Then only info is set.
+func pinOn(ctx context.Context, s *session.Session, key string, terms plan.Read, want wire.Want) (pin, error) {
+	request := wire.Request{Op: wire.OpGet, Key: key, Read: terms, Want: want, Handle: s.NewHandle(), Size: math.MaxInt64}
 	if err := request.Check(); err != nil {
 		return pin{}, err
 	}
-	reply, err := s.ask(ctx, request)
+	reply, err := s.Ask(ctx, request)
 	if err != nil {
 		return pin{}, err
 	}
@@ -35,16 +36,16 @@ func (s *session) pin(ctx context.Context, key string, terms plan.Read, want wir
 		return pin{info: reply.Info}, err
 	}
 	if reply.Addr == 0 {
-		return pin{}, s.failed(ctx, wire.ErrMalformed)
+		return pin{}, s.Failed(ctx, wire.ErrMalformed)
 	}
-	s.retain()
-	return pin{s, held{request.Handle, reply.Addr}, reply.Info, offset, length}, nil
+	s.Retain()
+	return pin{s, session.Held{Handle: request.Handle, Addr: reply.Addr}, reply.Info, offset, length}, nil
 }
 
 func (p *pin) release() {
 	if p.session != nil {
-		p.session.drop(context.Background(), p.handle)
-		p.session.release()
+		p.session.Drop(context.Background(), p.Handle)
+		p.session.Release()
 		p.session = nil
 	}
 }
@@ -65,15 +66,15 @@ var errNotMapped = errors.New("the node's memory is not mapped")
 // can keep its free memory too scattered for a large put.
 func (c *Client) View(ctx context.Context, key string, opts ...kvstore.ReadOption) (*View, kvstore.Info, error) {
 	v := new(View)
-	err := c.withSession(ctx, func(s *session) (err error) {
-		if s.mapped() == nil {
+	err := c.withSession(ctx, key, func(s *session.Session) (err error) {
+		if s.Mapped() == nil {
 			return errNotMapped
 		}
-		if v.pin, err = s.pin(ctx, key, plan.ForRead(opts...), wire.WantView); err != nil {
+		if v.pin, err = pinOn(ctx, s, key, plan.ForRead(opts...), wire.WantView); err != nil {
 			return err
 		}
-		if v.bytes, err = s.mapped().Slice(v.pin.addr+uint64(v.pin.offset), uint64(v.pin.length), false); err != nil {
-			err = s.failed(ctx, err)
+		if v.bytes, err = s.Mapped().Slice(v.pin.Addr+uint64(v.pin.offset), uint64(v.pin.length), false); err != nil {
+			err = s.Failed(ctx, err)
 			v.pin.release()
 		}
 		return err

@@ -1,16 +1,19 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
 	"github.com/remotedram/remotedram/internal/plan"
+	"github.com/remotedram/remotedram/internal/session"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
 // write is one put or delete.
 type write struct {
+	// op is OpCommit for a value that only the node has, so that it cannot be sent again elsewhere.
 	op   wire.Op
 	key  string
 	plan plan.Write
@@ -20,7 +23,9 @@ type write struct {
 	size  int
 
 	// reserved is the room that the node has given the value, if any.
-	reserved   held
+	reserved session.Held
+	// refusal says why the latest try must be repeated, perhaps on another node.
+	refusal    error
 	done       bool
 	generation kvstore.Generation
 	err        error
@@ -39,19 +44,28 @@ func newWrite(op wire.Op, key string, value []byte, opts []kvstore.WriteOption) 
 
 func (w *write) fail(err error) { w.done, w.err = true, err }
 
-// write gives every write its result. It returns an error that cut them short,
+func (w *write) answer(err error) {
+	if session.Again(err) {
+		w.refusal = err
+	} else {
+		w.done, w.err = true, err
+	}
+}
+
+// write gives writes of distinct keys their results. It returns an error that cut them short,
 // and given one from earlier writes, tries none.
 func (c *Client) write(ctx context.Context, writes []write, failure error) error {
 	if failure == nil {
-		failure = c.withSession(ctx, func(s *session) error {
-			for rest := writes; len(rest) > 0; {
-				n, err := s.writeSome(ctx, rest)
-				if err != nil {
-					return err
+		failure = c.retry(ctx, func(routes *routes) error {
+			var pending []*write
+			for i := range writes {
+				if w := &writes[i]; !w.done {
+					w.refusal, pending = nil, append(pending, w)
 				}
-				rest = rest[n:]
 			}
-			return nil
+			return fanOut(ctx, routes, pending, func(w *write) int { return routes.partitionOf(w.key) }, func(s *session.Session, writes []*write) error {
+				return writeTo(ctx, s, writes)
+			})
 		})
 	}
 	for i := range writes {
@@ -62,23 +76,38 @@ func (c *Client) write(ctx context.Context, writes []write, failure error) error
 	return failure
 }
 
+// writeTo finishes the writes that the node serves.
+func writeTo(ctx context.Context, s *session.Session, writes []*write) (moved error) {
+	for rest := writes; len(rest) > 0; {
+		n, err := writeSome(ctx, s, rest)
+		if err != nil {
+			return err
+		}
+		rest = rest[n:]
+	}
+	for _, w := range writes {
+		moved = cmp.Or(moved, w.refusal)
+	}
+	return moved
+}
+
 // writeSome runs the first writes and returns how many. Large values are reserved
 // and filled first. Then small values, deletes and commits all go in order.
-func (s *session) writeSome(ctx context.Context, writes []write) (int, error) {
-	n, err := s.reserve(ctx, writes)
+func writeSome(ctx context.Context, s *session.Session, writes []*write) (int, error) {
+	n, err := reserve(ctx, s, writes)
 	if err == nil {
-		err = s.transfer(ctx, wire.OpWrite, extentsOf(writes[:n]))
+		err = s.Transfer(ctx, wire.OpWrite, extentsOf(writes[:n]))
 	}
 	if err == nil {
-		err = s.apply(ctx, writes[:n])
+		err = apply(ctx, s, writes[:n])
 	}
 	var unused []uint64
 	for i := range writes {
-		if w := &writes[i]; w.reserved.handle != 0 {
-			unused, w.reserved = append(unused, w.reserved.handle), held{}
+		if w := writes[i]; w.reserved.Handle != 0 {
+			unused, w.reserved = append(unused, w.reserved.Handle), session.Held{}
 		}
 	}
-	s.drop(ctx, unused...)
+	s.Drop(ctx, unused...)
 	return n, err
 }
 
@@ -86,70 +115,71 @@ func (s *session) writeSome(ctx context.Context, writes []write) (int, error) {
 const reserveBytes = 64 << 20
 
 // reserve gets room for the large values among the first writes, and returns how many writes those are.
-func (s *session) reserve(ctx context.Context, writes []write) (n int, err error) {
+func reserve(ctx context.Context, s *session.Session, writes []*write) (n int, err error) {
 	var requests []wire.Request
 	var indexes []int
 	for total := 0; n < len(writes) && total < reserveBytes; n++ {
-		if w := &writes[n]; !w.done && (w.size > s.inline || w.parts != nil) {
-			requests = append(requests, wire.Request{Op: wire.OpReserve, Key: w.key, Write: w.plan, Handle: s.handles.Add(1), Size: uint64(w.size)})
+		if w := writes[n]; !w.done && (w.size > s.Inline || w.parts != nil) {
+			requests = append(requests, wire.Request{Op: wire.OpReserve, Key: w.key, Write: w.plan, Handle: s.NewHandle(), Size: uint64(w.size)})
 			indexes, total = append(indexes, n), total+w.size
 		}
 	}
-	answered, sent, err := s.call(ctx, requests, func(i int, reply wire.Reply) error {
+	answered, sent, err := s.Call(ctx, requests, func(i int, reply wire.Reply) error {
 		switch at := indexes[i]; {
 		case reply.Err == nil:
-			writes[at].reserved = held{requests[i].Handle, reply.Addr}
+			writes[at].reserved = session.Held{Handle: requests[i].Handle, Addr: reply.Addr}
 		case at >= n:
 		case at > 0 && errors.Is(reply.Err, kvstore.ErrFull):
 			// The values that earlier writes replace may make room, so this one waits for them.
 			n = at
 		default:
-			writes[at].fail(reply.Err)
+			writes[at].answer(reply.Err)
 		}
 		return nil
 	})
 	for i := answered; i < sent; i++ {
-		writes[indexes[i]].reserved.handle = requests[i].Handle
+		writes[indexes[i]].reserved.Handle = requests[i].Handle
 	}
 	return n, err
 }
 
-func extentsOf(writes []write) (extents []extent) {
+func extentsOf(writes []*write) (extents []session.Extent) {
 	for i := range writes {
-		w := &writes[i]
-		if w.reserved.handle == 0 {
+		w := writes[i]
+		if w.reserved.Handle == 0 {
 			continue
 		}
 		if w.parts == nil {
-			extents = append(extents, extent{w.reserved, 0, w.value})
+			extents = append(extents, session.Extent{Held: w.reserved, Offset: 0, Buf: w.value})
 		}
 		var offset uint64
 		for _, part := range w.parts {
-			extents, offset = append(extents, extent{w.reserved, offset, part}), offset+uint64(len(part))
+			extents, offset = append(extents, session.Extent{Held: w.reserved, Offset: offset, Buf: part}), offset+uint64(len(part))
 		}
 	}
 	return extents
 }
 
 // apply sends the requests that change keys. Any that is sent is done, answered or not.
-func (s *session) apply(ctx context.Context, writes []write) error {
+func apply(ctx context.Context, s *session.Session, writes []*write) error {
 	requests, pending := make([]wire.Request, 0, 1), make([]*write, 0, 1)
 	for i := range writes {
-		switch w := &writes[i]; {
-		case w.done:
-		case w.reserved.handle != 0:
-			requests, pending = append(requests, wire.Request{Op: wire.OpCommit, Handle: w.reserved.handle, Size: uint64(w.size)}), append(pending, w)
+		switch w := writes[i]; {
+		case w.done, w.refusal != nil:
+		case w.reserved.Handle != 0:
+			requests, pending = append(requests, wire.Request{Op: wire.OpCommit, Handle: w.reserved.Handle, Size: uint64(w.size), Anyway: w.op == wire.OpCommit}), append(pending, w)
 		default:
 			requests, pending = append(requests, wire.Request{Op: w.op, Key: w.key, Write: w.plan, Data: w.value}), append(pending, w)
 		}
 	}
-	answered, sent, err := s.call(ctx, requests, func(i int, reply wire.Reply) error {
+	answered, sent, err := s.Call(ctx, requests, func(i int, reply wire.Reply) error {
 		w := pending[i]
-		w.done, w.generation, w.err, w.reserved = true, reply.Info.Generation, reply.Err, held{}
+		w.generation, w.reserved = reply.Info.Generation, session.Held{}
+		w.answer(reply.Err)
 		return nil
 	})
 	for _, w := range pending[answered:sent] {
-		w.fail(outcomeUnknown(err))
+		w.fail(session.OutcomeUnknown(err))
 	}
 	if sent == len(pending) {
 		return nil // each has its result, so none needs another session

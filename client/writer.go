@@ -89,9 +89,9 @@ func (w *Writer) grow(size int64) (err error) {
 		w.room, err = w.client.reserve(w.ctx, w.key, size, w.plan)
 		return err
 	}
-	reply, err := w.room.session.ask(w.ctx, wire.Request{Op: wire.OpGrow, Handle: w.room.handle, Size: uint64(size)})
+	reply, err := w.room.session.Ask(w.ctx, wire.Request{Op: wire.OpGrow, Handle: w.room.Handle, Size: uint64(size)})
 	if err == nil {
-		w.room.addr, w.room.size = reply.Addr, size
+		w.room.Addr, w.room.size = reply.Addr, size
 	}
 	return err
 }

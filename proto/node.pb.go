@@ -76,6 +76,61 @@ func (UCXMode) EnumDescriptor() ([]byte, []int) {
 	return file_proto_node_proto_rawDescGZIP(), []int{0}
 }
 
+type OrderRequest_Action int32
+
+const (
+	OrderRequest_ACTION_UNSPECIFIED  OrderRequest_Action = 0
+	OrderRequest_ACTION_DRAIN        OrderRequest_Action = 1
+	OrderRequest_ACTION_CANCEL_DRAIN OrderRequest_Action = 2
+	OrderRequest_ACTION_REMOVE       OrderRequest_Action = 3
+	OrderRequest_ACTION_ACCEPT_LOSS  OrderRequest_Action = 4
+)
+
+// Enum value maps for OrderRequest_Action.
+var (
+	OrderRequest_Action_name = map[int32]string{
+		0: "ACTION_UNSPECIFIED",
+		1: "ACTION_DRAIN",
+		2: "ACTION_CANCEL_DRAIN",
+		3: "ACTION_REMOVE",
+		4: "ACTION_ACCEPT_LOSS",
+	}
+	OrderRequest_Action_value = map[string]int32{
+		"ACTION_UNSPECIFIED":  0,
+		"ACTION_DRAIN":        1,
+		"ACTION_CANCEL_DRAIN": 2,
+		"ACTION_REMOVE":       3,
+		"ACTION_ACCEPT_LOSS":  4,
+	}
+)
+
+func (x OrderRequest_Action) Enum() *OrderRequest_Action {
+	p := new(OrderRequest_Action)
+	*p = x
+	return p
+}
+
+func (x OrderRequest_Action) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (OrderRequest_Action) Descriptor() protoreflect.EnumDescriptor {
+	return file_proto_node_proto_enumTypes[1].Descriptor()
+}
+
+func (OrderRequest_Action) Type() protoreflect.EnumType {
+	return &file_proto_node_proto_enumTypes[1]
+}
+
+func (x OrderRequest_Action) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use OrderRequest_Action.Descriptor instead.
+func (OrderRequest_Action) EnumDescriptor() ([]byte, []int) {
+	return file_proto_node_proto_rawDescGZIP(), []int{9, 0}
+}
+
 type SessionRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Request:
@@ -328,7 +383,9 @@ type Opened struct {
 	// The abstract Unix socket that hands out shared memory.
 	ShmSocket string `protobuf:"bytes,5,opt,name=shm_socket,json=shmSocket,proto3" json:"shm_socket,omitempty"`
 	// What the node offers, best first.
-	UcxModes      []UCXMode `protobuf:"varint,6,rep,packed,name=ucx_modes,json=ucxModes,proto3,enum=remotedram.UCXMode" json:"ucx_modes,omitempty"`
+	UcxModes []UCXMode `protobuf:"varint,6,rep,packed,name=ucx_modes,json=ucxModes,proto3,enum=remotedram.UCXMode" json:"ucx_modes,omitempty"`
+	// How often to renew the lease.
+	RenewNanos    int64 `protobuf:"varint,7,opt,name=renew_nanos,json=renewNanos,proto3" json:"renew_nanos,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -405,6 +462,13 @@ func (x *Opened) GetUcxModes() []UCXMode {
 	return nil
 }
 
+func (x *Opened) GetRenewNanos() int64 {
+	if x != nil {
+		return x.RenewNanos
+	}
+	return 0
+}
+
 // Layout is what a client needs to read the node's memory by itself.
 type Layout struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -475,7 +539,9 @@ func (x *Layout) GetIncarnation() uint64 {
 }
 
 type Renew struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// That of the lease that the client has.
+	Tenure        uint64 `protobuf:"varint,1,opt,name=tenure,proto3" json:"tenure,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -510,11 +576,23 @@ func (*Renew) Descriptor() ([]byte, []int) {
 	return file_proto_node_proto_rawDescGZIP(), []int{5}
 }
 
+func (x *Renew) GetTenure() uint64 {
+	if x != nil {
+		return x.Tenure
+	}
+	return 0
+}
+
 type Lease struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// One-sided reads count for so long after the request was sent.
 	Nanos         int64  `protobuf:"varint,1,opt,name=nanos,proto3" json:"nanos,omitempty"`
 	IndexSegments uint64 `protobuf:"varint,2,opt,name=index_segments,json=indexSegments,proto3" json:"index_segments,omitempty"`
+	// A read counts only if it began and ended under one tenure.
+	Tenure uint64 `protobuf:"varint,3,opt,name=tenure,proto3" json:"tenure,omitempty"`
+	// A bit for each partition that may be read. Left out if the client has this tenure.
+	Partitions    []byte `protobuf:"bytes,4,opt,name=partitions,proto3" json:"partitions,omitempty"`
+	MapVersion    uint64 `protobuf:"varint,5,opt,name=map_version,json=mapVersion,proto3" json:"map_version,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -563,6 +641,275 @@ func (x *Lease) GetIndexSegments() uint64 {
 	return 0
 }
 
+func (x *Lease) GetTenure() uint64 {
+	if x != nil {
+		return x.Tenure
+	}
+	return 0
+}
+
+func (x *Lease) GetPartitions() []byte {
+	if x != nil {
+		return x.Partitions
+	}
+	return nil
+}
+
+func (x *Lease) GetMapVersion() uint64 {
+	if x != nil {
+		return x.MapVersion
+	}
+	return 0
+}
+
+type MapRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Of the map that the caller has.
+	Cluster       uint64 `protobuf:"fixed64,1,opt,name=cluster,proto3" json:"cluster,omitempty"`
+	Version       uint64 `protobuf:"varint,2,opt,name=version,proto3" json:"version,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MapRequest) Reset() {
+	*x = MapRequest{}
+	mi := &file_proto_node_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MapRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MapRequest) ProtoMessage() {}
+
+func (x *MapRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_node_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MapRequest.ProtoReflect.Descriptor instead.
+func (*MapRequest) Descriptor() ([]byte, []int) {
+	return file_proto_node_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *MapRequest) GetCluster() uint64 {
+	if x != nil {
+		return x.Cluster
+	}
+	return 0
+}
+
+func (x *MapRequest) GetVersion() uint64 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+type MapResponse struct {
+	state       protoimpl.MessageState `protogen:"open.v1"`
+	Incarnation uint64                 `protobuf:"fixed64,1,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
+	// Zero if the node has no map yet.
+	Cluster uint64 `protobuf:"fixed64,2,opt,name=cluster,proto3" json:"cluster,omitempty"`
+	// What the caller lacks, if anything.
+	Map []byte `protobuf:"bytes,3,opt,name=map,proto3" json:"map,omitempty"`
+	// Whether the node has a lease, so that its map is recent.
+	Leased        bool `protobuf:"varint,4,opt,name=leased,proto3" json:"leased,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MapResponse) Reset() {
+	*x = MapResponse{}
+	mi := &file_proto_node_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MapResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MapResponse) ProtoMessage() {}
+
+func (x *MapResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_node_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MapResponse.ProtoReflect.Descriptor instead.
+func (*MapResponse) Descriptor() ([]byte, []int) {
+	return file_proto_node_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *MapResponse) GetIncarnation() uint64 {
+	if x != nil {
+		return x.Incarnation
+	}
+	return 0
+}
+
+func (x *MapResponse) GetCluster() uint64 {
+	if x != nil {
+		return x.Cluster
+	}
+	return 0
+}
+
+func (x *MapResponse) GetMap() []byte {
+	if x != nil {
+		return x.Map
+	}
+	return nil
+}
+
+func (x *MapResponse) GetLeased() bool {
+	if x != nil {
+		return x.Leased
+	}
+	return false
+}
+
+type OrderRequest struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Action OrderRequest_Action    `protobuf:"varint,1,opt,name=action,proto3,enum=remotedram.OrderRequest_Action" json:"action,omitempty"`
+	// An address or an incarnation.
+	Node string `protobuf:"bytes,2,opt,name=node,proto3" json:"node,omitempty"`
+	// Lets ACTION_ACCEPT_LOSS replace a quorum that is gone.
+	WithoutQuorum bool `protobuf:"varint,3,opt,name=without_quorum,json=withoutQuorum,proto3" json:"without_quorum,omitempty"`
+	// Set by a node that passes the order on.
+	Forwarded     bool `protobuf:"varint,4,opt,name=forwarded,proto3" json:"forwarded,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *OrderRequest) Reset() {
+	*x = OrderRequest{}
+	mi := &file_proto_node_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *OrderRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*OrderRequest) ProtoMessage() {}
+
+func (x *OrderRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_node_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use OrderRequest.ProtoReflect.Descriptor instead.
+func (*OrderRequest) Descriptor() ([]byte, []int) {
+	return file_proto_node_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *OrderRequest) GetAction() OrderRequest_Action {
+	if x != nil {
+		return x.Action
+	}
+	return OrderRequest_ACTION_UNSPECIFIED
+}
+
+func (x *OrderRequest) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *OrderRequest) GetWithoutQuorum() bool {
+	if x != nil {
+		return x.WithoutQuorum
+	}
+	return false
+}
+
+func (x *OrderRequest) GetForwarded() bool {
+	if x != nil {
+		return x.Forwarded
+	}
+	return false
+}
+
+type OrderResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Of the node that was named.
+	Incarnation       string `protobuf:"bytes,1,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
+	EmptiedPartitions uint32 `protobuf:"varint,2,opt,name=emptied_partitions,json=emptiedPartitions,proto3" json:"emptied_partitions,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
+}
+
+func (x *OrderResponse) Reset() {
+	*x = OrderResponse{}
+	mi := &file_proto_node_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *OrderResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*OrderResponse) ProtoMessage() {}
+
+func (x *OrderResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_node_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use OrderResponse.ProtoReflect.Descriptor instead.
+func (*OrderResponse) Descriptor() ([]byte, []int) {
+	return file_proto_node_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *OrderResponse) GetIncarnation() string {
+	if x != nil {
+		return x.Incarnation
+	}
+	return ""
+}
+
+func (x *OrderResponse) GetEmptiedPartitions() uint32 {
+	if x != nil {
+		return x.EmptiedPartitions
+	}
+	return 0
+}
+
 type AttachUCX struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Mode          UCXMode                `protobuf:"varint,1,opt,name=mode,proto3,enum=remotedram.UCXMode" json:"mode,omitempty"`
@@ -573,7 +920,7 @@ type AttachUCX struct {
 
 func (x *AttachUCX) Reset() {
 	*x = AttachUCX{}
-	mi := &file_proto_node_proto_msgTypes[7]
+	mi := &file_proto_node_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -585,7 +932,7 @@ func (x *AttachUCX) String() string {
 func (*AttachUCX) ProtoMessage() {}
 
 func (x *AttachUCX) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[7]
+	mi := &file_proto_node_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -598,7 +945,7 @@ func (x *AttachUCX) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttachUCX.ProtoReflect.Descriptor instead.
 func (*AttachUCX) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{7}
+	return file_proto_node_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *AttachUCX) GetMode() UCXMode {
@@ -626,7 +973,7 @@ type AttachedUCX struct {
 
 func (x *AttachedUCX) Reset() {
 	*x = AttachedUCX{}
-	mi := &file_proto_node_proto_msgTypes[8]
+	mi := &file_proto_node_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -638,7 +985,7 @@ func (x *AttachedUCX) String() string {
 func (*AttachedUCX) ProtoMessage() {}
 
 func (x *AttachedUCX) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[8]
+	mi := &file_proto_node_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -651,7 +998,7 @@ func (x *AttachedUCX) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttachedUCX.ProtoReflect.Descriptor instead.
 func (*AttachedUCX) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{8}
+	return file_proto_node_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *AttachedUCX) GetWorkerAddress() []byte {
@@ -679,7 +1026,7 @@ type Region struct {
 
 func (x *Region) Reset() {
 	*x = Region{}
-	mi := &file_proto_node_proto_msgTypes[9]
+	mi := &file_proto_node_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -691,7 +1038,7 @@ func (x *Region) String() string {
 func (*Region) ProtoMessage() {}
 
 func (x *Region) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[9]
+	mi := &file_proto_node_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -704,7 +1051,7 @@ func (x *Region) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Region.ProtoReflect.Descriptor instead.
 func (*Region) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{9}
+	return file_proto_node_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Region) GetAddress() uint64 {
@@ -739,7 +1086,7 @@ type Frame struct {
 
 func (x *Frame) Reset() {
 	*x = Frame{}
-	mi := &file_proto_node_proto_msgTypes[10]
+	mi := &file_proto_node_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -751,7 +1098,7 @@ func (x *Frame) String() string {
 func (*Frame) ProtoMessage() {}
 
 func (x *Frame) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[10]
+	mi := &file_proto_node_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -764,7 +1111,7 @@ func (x *Frame) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Frame.ProtoReflect.Descriptor instead.
 func (*Frame) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{10}
+	return file_proto_node_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Frame) GetSlot() uint32 {
@@ -782,14 +1129,16 @@ func (x *Frame) GetBody() []byte {
 }
 
 type StatusRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Ask no other node.
+	Alone         bool `protobuf:"varint,1,opt,name=alone,proto3" json:"alone,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *StatusRequest) Reset() {
 	*x = StatusRequest{}
-	mi := &file_proto_node_proto_msgTypes[11]
+	mi := &file_proto_node_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -801,7 +1150,7 @@ func (x *StatusRequest) String() string {
 func (*StatusRequest) ProtoMessage() {}
 
 func (x *StatusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[11]
+	mi := &file_proto_node_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -814,19 +1163,28 @@ func (x *StatusRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatusRequest.ProtoReflect.Descriptor instead.
 func (*StatusRequest) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{11}
+	return file_proto_node_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *StatusRequest) GetAlone() bool {
+	if x != nil {
+		return x.Alone
+	}
+	return false
 }
 
 type StatusResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Nodes         []*NodeStatus          `protobuf:"bytes,1,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The node that was asked comes first.
+	Nodes         []*NodeStatus  `protobuf:"bytes,1,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	Cluster       *ClusterStatus `protobuf:"bytes,2,opt,name=cluster,proto3" json:"cluster,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *StatusResponse) Reset() {
 	*x = StatusResponse{}
-	mi := &file_proto_node_proto_msgTypes[12]
+	mi := &file_proto_node_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -838,7 +1196,7 @@ func (x *StatusResponse) String() string {
 func (*StatusResponse) ProtoMessage() {}
 
 func (x *StatusResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[12]
+	mi := &file_proto_node_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -851,7 +1209,7 @@ func (x *StatusResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatusResponse.ProtoReflect.Descriptor instead.
 func (*StatusResponse) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{12}
+	return file_proto_node_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *StatusResponse) GetNodes() []*NodeStatus {
@@ -859,6 +1217,210 @@ func (x *StatusResponse) GetNodes() []*NodeStatus {
 		return x.Nodes
 	}
 	return nil
+}
+
+func (x *StatusResponse) GetCluster() *ClusterStatus {
+	if x != nil {
+		return x.Cluster
+	}
+	return nil
+}
+
+type ClusterStatus struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// One of "healthy", "degraded", "data lost", "no quorum" and "forming".
+	Health string `protobuf:"bytes,2,opt,name=health,proto3" json:"health,omitempty"`
+	// Why, a line each.
+	Problems                  []string `protobuf:"bytes,3,rep,name=problems,proto3" json:"problems,omitempty"`
+	MapVersion                uint64   `protobuf:"varint,4,opt,name=map_version,json=mapVersion,proto3" json:"map_version,omitempty"`
+	Replicas                  uint32   `protobuf:"varint,5,opt,name=replicas,proto3" json:"replicas,omitempty"`
+	Partitions                uint32   `protobuf:"varint,6,opt,name=partitions,proto3" json:"partitions,omitempty"`
+	MovingPartitions          uint32   `protobuf:"varint,7,opt,name=moving_partitions,json=movingPartitions,proto3" json:"moving_partitions,omitempty"`
+	UnderReplicatedPartitions uint32   `protobuf:"varint,8,opt,name=under_replicated_partitions,json=underReplicatedPartitions,proto3" json:"under_replicated_partitions,omitempty"`
+	LostPartitions            uint32   `protobuf:"varint,9,opt,name=lost_partitions,json=lostPartitions,proto3" json:"lost_partitions,omitempty"`
+	// Each counted once, on the nodes that answered.
+	Keys          uint64  `protobuf:"varint,10,opt,name=keys,proto3" json:"keys,omitempty"`
+	Moves         []*Move `protobuf:"bytes,11,rep,name=moves,proto3" json:"moves,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ClusterStatus) Reset() {
+	*x = ClusterStatus{}
+	mi := &file_proto_node_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ClusterStatus) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ClusterStatus) ProtoMessage() {}
+
+func (x *ClusterStatus) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_node_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ClusterStatus.ProtoReflect.Descriptor instead.
+func (*ClusterStatus) Descriptor() ([]byte, []int) {
+	return file_proto_node_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *ClusterStatus) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *ClusterStatus) GetHealth() string {
+	if x != nil {
+		return x.Health
+	}
+	return ""
+}
+
+func (x *ClusterStatus) GetProblems() []string {
+	if x != nil {
+		return x.Problems
+	}
+	return nil
+}
+
+func (x *ClusterStatus) GetMapVersion() uint64 {
+	if x != nil {
+		return x.MapVersion
+	}
+	return 0
+}
+
+func (x *ClusterStatus) GetReplicas() uint32 {
+	if x != nil {
+		return x.Replicas
+	}
+	return 0
+}
+
+func (x *ClusterStatus) GetPartitions() uint32 {
+	if x != nil {
+		return x.Partitions
+	}
+	return 0
+}
+
+func (x *ClusterStatus) GetMovingPartitions() uint32 {
+	if x != nil {
+		return x.MovingPartitions
+	}
+	return 0
+}
+
+func (x *ClusterStatus) GetUnderReplicatedPartitions() uint32 {
+	if x != nil {
+		return x.UnderReplicatedPartitions
+	}
+	return 0
+}
+
+func (x *ClusterStatus) GetLostPartitions() uint32 {
+	if x != nil {
+		return x.LostPartitions
+	}
+	return 0
+}
+
+func (x *ClusterStatus) GetKeys() uint64 {
+	if x != nil {
+		return x.Keys
+	}
+	return 0
+}
+
+func (x *ClusterStatus) GetMoves() []*Move {
+	if x != nil {
+		return x.Moves
+	}
+	return nil
+}
+
+// Move is partitions on their way between two nodes.
+type Move struct {
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	From       string                 `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
+	To         string                 `protobuf:"bytes,2,opt,name=to,proto3" json:"to,omitempty"`
+	Partitions uint32                 `protobuf:"varint,3,opt,name=partitions,proto3" json:"partitions,omitempty"`
+	// Only the role of primary moves, not the keys.
+	Handover      bool `protobuf:"varint,4,opt,name=handover,proto3" json:"handover,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Move) Reset() {
+	*x = Move{}
+	mi := &file_proto_node_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Move) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Move) ProtoMessage() {}
+
+func (x *Move) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_node_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Move.ProtoReflect.Descriptor instead.
+func (*Move) Descriptor() ([]byte, []int) {
+	return file_proto_node_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *Move) GetFrom() string {
+	if x != nil {
+		return x.From
+	}
+	return ""
+}
+
+func (x *Move) GetTo() string {
+	if x != nil {
+		return x.To
+	}
+	return ""
+}
+
+func (x *Move) GetPartitions() uint32 {
+	if x != nil {
+		return x.Partitions
+	}
+	return 0
+}
+
+func (x *Move) GetHandover() bool {
+	if x != nil {
+		return x.Handover
+	}
+	return false
 }
 
 type NodeStatus struct {
@@ -871,18 +1433,35 @@ type NodeStatus struct {
 	// Keys that clients must ask for, because the index had no room.
 	UnindexedKeys uint64 `protobuf:"varint,6,opt,name=unindexed_keys,json=unindexedKeys,proto3" json:"unindexed_keys,omitempty"`
 	// Of "shm", "ucx" and "grpc".
-	Paths         []string      `protobuf:"bytes,7,rep,name=paths,proto3" json:"paths,omitempty"`
-	RdmaDevices   []string      `protobuf:"bytes,8,rep,name=rdma_devices,json=rdmaDevices,proto3" json:"rdma_devices,omitempty"`
-	Sessions      uint32        `protobuf:"varint,9,opt,name=sessions,proto3" json:"sessions,omitempty"`
-	Memory        *MemoryStatus `protobuf:"bytes,10,opt,name=memory,proto3" json:"memory,omitempty"`
-	Pool          *PoolStatus   `protobuf:"bytes,11,opt,name=pool,proto3" json:"pool,omitempty"`
+	Paths       []string      `protobuf:"bytes,7,rep,name=paths,proto3" json:"paths,omitempty"`
+	RdmaDevices []string      `protobuf:"bytes,8,rep,name=rdma_devices,json=rdmaDevices,proto3" json:"rdma_devices,omitempty"`
+	Sessions    uint32        `protobuf:"varint,9,opt,name=sessions,proto3" json:"sessions,omitempty"`
+	Memory      *MemoryStatus `protobuf:"bytes,10,opt,name=memory,proto3" json:"memory,omitempty"`
+	Pool        *PoolStatus   `protobuf:"bytes,11,opt,name=pool,proto3" json:"pool,omitempty"`
+	// One of "up", "joining", "draining", "drained", "leaving", "silent" and "down". Of a
+	// node that is silent or down, only what the map says is set.
+	State  string `protobuf:"bytes,12,opt,name=state,proto3" json:"state,omitempty"`
+	Zone   string `protobuf:"bytes,13,opt,name=zone,proto3" json:"zone,omitempty"`
+	Voter  bool   `protobuf:"varint,14,opt,name=voter,proto3" json:"voter,omitempty"`
+	Leader bool   `protobuf:"varint,15,opt,name=leader,proto3" json:"leader,omitempty"`
+	// Partitions that it has a replica of, and is the primary of.
+	Partitions        uint32 `protobuf:"varint,16,opt,name=partitions,proto3" json:"partitions,omitempty"`
+	PrimaryPartitions uint32 `protobuf:"varint,17,opt,name=primary_partitions,json=primaryPartitions,proto3" json:"primary_partitions,omitempty"`
+	PrimaryKeys       uint64 `protobuf:"varint,18,opt,name=primary_keys,json=primaryKeys,proto3" json:"primary_keys,omitempty"`
+	// The paths that it has taken to other nodes.
+	PeerPaths []string `protobuf:"bytes,19,rep,name=peer_paths,json=peerPaths,proto3" json:"peer_paths,omitempty"`
+	Rates     *Rates   `protobuf:"bytes,20,opt,name=rates,proto3" json:"rates,omitempty"`
+	// Whether it has a lease from a quorum.
+	Leased bool `protobuf:"varint,21,opt,name=leased,proto3" json:"leased,omitempty"`
+	// Of values sent to nodes that were catching up, since it started.
+	CopiedBytes   uint64 `protobuf:"varint,22,opt,name=copied_bytes,json=copiedBytes,proto3" json:"copied_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *NodeStatus) Reset() {
 	*x = NodeStatus{}
-	mi := &file_proto_node_proto_msgTypes[13]
+	mi := &file_proto_node_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -894,7 +1473,7 @@ func (x *NodeStatus) String() string {
 func (*NodeStatus) ProtoMessage() {}
 
 func (x *NodeStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[13]
+	mi := &file_proto_node_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -907,7 +1486,7 @@ func (x *NodeStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeStatus.ProtoReflect.Descriptor instead.
 func (*NodeStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{13}
+	return file_proto_node_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *NodeStatus) GetAddress() string {
@@ -987,6 +1566,153 @@ func (x *NodeStatus) GetPool() *PoolStatus {
 	return nil
 }
 
+func (x *NodeStatus) GetState() string {
+	if x != nil {
+		return x.State
+	}
+	return ""
+}
+
+func (x *NodeStatus) GetZone() string {
+	if x != nil {
+		return x.Zone
+	}
+	return ""
+}
+
+func (x *NodeStatus) GetVoter() bool {
+	if x != nil {
+		return x.Voter
+	}
+	return false
+}
+
+func (x *NodeStatus) GetLeader() bool {
+	if x != nil {
+		return x.Leader
+	}
+	return false
+}
+
+func (x *NodeStatus) GetPartitions() uint32 {
+	if x != nil {
+		return x.Partitions
+	}
+	return 0
+}
+
+func (x *NodeStatus) GetPrimaryPartitions() uint32 {
+	if x != nil {
+		return x.PrimaryPartitions
+	}
+	return 0
+}
+
+func (x *NodeStatus) GetPrimaryKeys() uint64 {
+	if x != nil {
+		return x.PrimaryKeys
+	}
+	return 0
+}
+
+func (x *NodeStatus) GetPeerPaths() []string {
+	if x != nil {
+		return x.PeerPaths
+	}
+	return nil
+}
+
+func (x *NodeStatus) GetRates() *Rates {
+	if x != nil {
+		return x.Rates
+	}
+	return nil
+}
+
+func (x *NodeStatus) GetLeased() bool {
+	if x != nil {
+		return x.Leased
+	}
+	return false
+}
+
+func (x *NodeStatus) GetCopiedBytes() uint64 {
+	if x != nil {
+		return x.CopiedBytes
+	}
+	return 0
+}
+
+// Rates are per second, over the last second. A node never sees one-sided reads.
+type Rates struct {
+	state        protoimpl.MessageState `protogen:"open.v1"`
+	Reads        uint64                 `protobuf:"varint,1,opt,name=reads,proto3" json:"reads,omitempty"`
+	Writes       uint64                 `protobuf:"varint,2,opt,name=writes,proto3" json:"writes,omitempty"`
+	WrittenBytes uint64                 `protobuf:"varint,3,opt,name=written_bytes,json=writtenBytes,proto3" json:"written_bytes,omitempty"`
+	// Sent to nodes that are catching up.
+	CopiedBytes   uint64 `protobuf:"varint,4,opt,name=copied_bytes,json=copiedBytes,proto3" json:"copied_bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Rates) Reset() {
+	*x = Rates{}
+	mi := &file_proto_node_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Rates) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Rates) ProtoMessage() {}
+
+func (x *Rates) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_node_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Rates.ProtoReflect.Descriptor instead.
+func (*Rates) Descriptor() ([]byte, []int) {
+	return file_proto_node_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *Rates) GetReads() uint64 {
+	if x != nil {
+		return x.Reads
+	}
+	return 0
+}
+
+func (x *Rates) GetWrites() uint64 {
+	if x != nil {
+		return x.Writes
+	}
+	return 0
+}
+
+func (x *Rates) GetWrittenBytes() uint64 {
+	if x != nil {
+		return x.WrittenBytes
+	}
+	return 0
+}
+
+func (x *Rates) GetCopiedBytes() uint64 {
+	if x != nil {
+		return x.CopiedBytes
+	}
+	return 0
+}
+
 // MemoryStatus describes the pages that the node got.
 type MemoryStatus struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1004,7 +1730,7 @@ type MemoryStatus struct {
 
 func (x *MemoryStatus) Reset() {
 	*x = MemoryStatus{}
-	mi := &file_proto_node_proto_msgTypes[14]
+	mi := &file_proto_node_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1016,7 +1742,7 @@ func (x *MemoryStatus) String() string {
 func (*MemoryStatus) ProtoMessage() {}
 
 func (x *MemoryStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[14]
+	mi := &file_proto_node_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1029,7 +1755,7 @@ func (x *MemoryStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MemoryStatus.ProtoReflect.Descriptor instead.
 func (*MemoryStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{14}
+	return file_proto_node_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *MemoryStatus) GetTotalBytes() uint64 {
@@ -1100,7 +1826,7 @@ type PoolStatus struct {
 
 func (x *PoolStatus) Reset() {
 	*x = PoolStatus{}
-	mi := &file_proto_node_proto_msgTypes[15]
+	mi := &file_proto_node_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1112,7 +1838,7 @@ func (x *PoolStatus) String() string {
 func (*PoolStatus) ProtoMessage() {}
 
 func (x *PoolStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[15]
+	mi := &file_proto_node_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1125,7 +1851,7 @@ func (x *PoolStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PoolStatus.ProtoReflect.Descriptor instead.
 func (*PoolStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{15}
+	return file_proto_node_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *PoolStatus) GetCapacityBytes() uint64 {
@@ -1196,7 +1922,7 @@ const file_proto_node_proto_rawDesc = "" +
 	"\n" +
 	"\bresponse\")\n" +
 	"\x04Open\x12!\n" +
-	"\fwire_version\x18\x01 \x01(\rR\vwireVersion\"\xeb\x01\n" +
+	"\fwire_version\x18\x01 \x01(\rR\vwireVersion\"\x8c\x02\n" +
 	"\x06Opened\x12\x16\n" +
 	"\x06secret\x18\x01 \x01(\fR\x06secret\x12*\n" +
 	"\x06layout\x18\x02 \x01(\v2\x12.remotedram.LayoutR\x06layout\x12'\n" +
@@ -1204,16 +1930,48 @@ const file_proto_node_proto_rawDesc = "" +
 	"\rtimeout_nanos\x18\x04 \x01(\x03R\ftimeoutNanos\x12\x1d\n" +
 	"\n" +
 	"shm_socket\x18\x05 \x01(\tR\tshmSocket\x120\n" +
-	"\tucx_modes\x18\x06 \x03(\x0e2\x13.remotedram.UCXModeR\bucxModes\"l\n" +
+	"\tucx_modes\x18\x06 \x03(\x0e2\x13.remotedram.UCXModeR\bucxModes\x12\x1f\n" +
+	"\vrenew_nanos\x18\a \x01(\x03R\n" +
+	"renewNanos\"l\n" +
 	"\x06Layout\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\x04R\x04size\x12\x12\n" +
 	"\x04seed\x18\x03 \x01(\x06R\x04seed\x12 \n" +
-	"\vincarnation\x18\x04 \x01(\x06R\vincarnation\"\a\n" +
-	"\x05Renew\"D\n" +
+	"\vincarnation\x18\x04 \x01(\x06R\vincarnation\"\x1f\n" +
+	"\x05Renew\x12\x16\n" +
+	"\x06tenure\x18\x01 \x01(\x04R\x06tenure\"\x9d\x01\n" +
 	"\x05Lease\x12\x14\n" +
 	"\x05nanos\x18\x01 \x01(\x03R\x05nanos\x12%\n" +
-	"\x0eindex_segments\x18\x02 \x01(\x04R\rindexSegments\"[\n" +
+	"\x0eindex_segments\x18\x02 \x01(\x04R\rindexSegments\x12\x16\n" +
+	"\x06tenure\x18\x03 \x01(\x04R\x06tenure\x12\x1e\n" +
+	"\n" +
+	"partitions\x18\x04 \x01(\fR\n" +
+	"partitions\x12\x1f\n" +
+	"\vmap_version\x18\x05 \x01(\x04R\n" +
+	"mapVersion\"@\n" +
+	"\n" +
+	"MapRequest\x12\x18\n" +
+	"\acluster\x18\x01 \x01(\x06R\acluster\x12\x18\n" +
+	"\aversion\x18\x02 \x01(\x04R\aversion\"s\n" +
+	"\vMapResponse\x12 \n" +
+	"\vincarnation\x18\x01 \x01(\x06R\vincarnation\x12\x18\n" +
+	"\acluster\x18\x02 \x01(\x06R\acluster\x12\x10\n" +
+	"\x03map\x18\x03 \x01(\fR\x03map\x12\x16\n" +
+	"\x06leased\x18\x04 \x01(\bR\x06leased\"\x98\x02\n" +
+	"\fOrderRequest\x127\n" +
+	"\x06action\x18\x01 \x01(\x0e2\x1f.remotedram.OrderRequest.ActionR\x06action\x12\x12\n" +
+	"\x04node\x18\x02 \x01(\tR\x04node\x12%\n" +
+	"\x0ewithout_quorum\x18\x03 \x01(\bR\rwithoutQuorum\x12\x1c\n" +
+	"\tforwarded\x18\x04 \x01(\bR\tforwarded\"v\n" +
+	"\x06Action\x12\x16\n" +
+	"\x12ACTION_UNSPECIFIED\x10\x00\x12\x10\n" +
+	"\fACTION_DRAIN\x10\x01\x12\x17\n" +
+	"\x13ACTION_CANCEL_DRAIN\x10\x02\x12\x11\n" +
+	"\rACTION_REMOVE\x10\x03\x12\x16\n" +
+	"\x12ACTION_ACCEPT_LOSS\x10\x04\"`\n" +
+	"\rOrderResponse\x12 \n" +
+	"\vincarnation\x18\x01 \x01(\tR\vincarnation\x12-\n" +
+	"\x12emptied_partitions\x18\x02 \x01(\rR\x11emptiedPartitions\"[\n" +
 	"\tAttachUCX\x12'\n" +
 	"\x04mode\x18\x01 \x01(\x0e2\x13.remotedram.UCXModeR\x04mode\x12%\n" +
 	"\x0eworker_address\x18\x02 \x01(\fR\rworkerAddress\"b\n" +
@@ -1226,10 +1984,35 @@ const file_proto_node_proto_rawDesc = "" +
 	"\x04rkey\x18\x03 \x01(\fR\x04rkey\"/\n" +
 	"\x05Frame\x12\x12\n" +
 	"\x04slot\x18\x01 \x01(\rR\x04slot\x12\x12\n" +
-	"\x04body\x18\x02 \x01(\fR\x04body\"\x0f\n" +
-	"\rStatusRequest\">\n" +
+	"\x04body\x18\x02 \x01(\fR\x04body\"%\n" +
+	"\rStatusRequest\x12\x14\n" +
+	"\x05alone\x18\x01 \x01(\bR\x05alone\"s\n" +
 	"\x0eStatusResponse\x12,\n" +
-	"\x05nodes\x18\x01 \x03(\v2\x16.remotedram.NodeStatusR\x05nodes\"\xf7\x02\n" +
+	"\x05nodes\x18\x01 \x03(\v2\x16.remotedram.NodeStatusR\x05nodes\x123\n" +
+	"\acluster\x18\x02 \x01(\v2\x19.remotedram.ClusterStatusR\acluster\"\x86\x03\n" +
+	"\rClusterStatus\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
+	"\x06health\x18\x02 \x01(\tR\x06health\x12\x1a\n" +
+	"\bproblems\x18\x03 \x03(\tR\bproblems\x12\x1f\n" +
+	"\vmap_version\x18\x04 \x01(\x04R\n" +
+	"mapVersion\x12\x1a\n" +
+	"\breplicas\x18\x05 \x01(\rR\breplicas\x12\x1e\n" +
+	"\n" +
+	"partitions\x18\x06 \x01(\rR\n" +
+	"partitions\x12+\n" +
+	"\x11moving_partitions\x18\a \x01(\rR\x10movingPartitions\x12>\n" +
+	"\x1bunder_replicated_partitions\x18\b \x01(\rR\x19underReplicatedPartitions\x12'\n" +
+	"\x0flost_partitions\x18\t \x01(\rR\x0elostPartitions\x12\x12\n" +
+	"\x04keys\x18\n" +
+	" \x01(\x04R\x04keys\x12&\n" +
+	"\x05moves\x18\v \x03(\v2\x10.remotedram.MoveR\x05moves\"f\n" +
+	"\x04Move\x12\x12\n" +
+	"\x04from\x18\x01 \x01(\tR\x04from\x12\x0e\n" +
+	"\x02to\x18\x02 \x01(\tR\x02to\x12\x1e\n" +
+	"\n" +
+	"partitions\x18\x03 \x01(\rR\n" +
+	"partitions\x12\x1a\n" +
+	"\bhandover\x18\x04 \x01(\bR\bhandover\"\xc4\x05\n" +
 	"\n" +
 	"NodeStatus\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x18\n" +
@@ -1243,7 +2026,26 @@ const file_proto_node_proto_rawDesc = "" +
 	"\bsessions\x18\t \x01(\rR\bsessions\x120\n" +
 	"\x06memory\x18\n" +
 	" \x01(\v2\x18.remotedram.MemoryStatusR\x06memory\x12*\n" +
-	"\x04pool\x18\v \x01(\v2\x16.remotedram.PoolStatusR\x04pool\"\xdd\x01\n" +
+	"\x04pool\x18\v \x01(\v2\x16.remotedram.PoolStatusR\x04pool\x12\x14\n" +
+	"\x05state\x18\f \x01(\tR\x05state\x12\x12\n" +
+	"\x04zone\x18\r \x01(\tR\x04zone\x12\x14\n" +
+	"\x05voter\x18\x0e \x01(\bR\x05voter\x12\x16\n" +
+	"\x06leader\x18\x0f \x01(\bR\x06leader\x12\x1e\n" +
+	"\n" +
+	"partitions\x18\x10 \x01(\rR\n" +
+	"partitions\x12-\n" +
+	"\x12primary_partitions\x18\x11 \x01(\rR\x11primaryPartitions\x12!\n" +
+	"\fprimary_keys\x18\x12 \x01(\x04R\vprimaryKeys\x12\x1d\n" +
+	"\n" +
+	"peer_paths\x18\x13 \x03(\tR\tpeerPaths\x12'\n" +
+	"\x05rates\x18\x14 \x01(\v2\x11.remotedram.RatesR\x05rates\x12\x16\n" +
+	"\x06leased\x18\x15 \x01(\bR\x06leased\x12!\n" +
+	"\fcopied_bytes\x18\x16 \x01(\x04R\vcopiedBytes\"}\n" +
+	"\x05Rates\x12\x14\n" +
+	"\x05reads\x18\x01 \x01(\x04R\x05reads\x12\x16\n" +
+	"\x06writes\x18\x02 \x01(\x04R\x06writes\x12#\n" +
+	"\rwritten_bytes\x18\x03 \x01(\x04R\fwrittenBytes\x12!\n" +
+	"\fcopied_bytes\x18\x04 \x01(\x04R\vcopiedBytes\"\xdd\x01\n" +
 	"\fMemoryStatus\x12\x1f\n" +
 	"\vtotal_bytes\x18\x01 \x01(\x04R\n" +
 	"totalBytes\x12\x1f\n" +
@@ -1271,9 +2073,11 @@ const file_proto_node_proto_rawDesc = "" +
 	"\x14UCX_MODE_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rUCX_MODE_RDMA\x10\x01\x12\x10\n" +
 	"\fUCX_MODE_TCP\x10\x02\x12\x15\n" +
-	"\x11UCX_MODE_EMULATED\x10\x032\xc5\x01\n" +
+	"\x11UCX_MODE_EMULATED\x10\x032\xbb\x02\n" +
 	"\x04Node\x12?\n" +
-	"\x06Status\x12\x19.remotedram.StatusRequest\x1a\x1a.remotedram.StatusResponse\x12F\n" +
+	"\x06Status\x12\x19.remotedram.StatusRequest\x1a\x1a.remotedram.StatusResponse\x12<\n" +
+	"\x05Order\x12\x18.remotedram.OrderRequest\x1a\x19.remotedram.OrderResponse\x126\n" +
+	"\x03Map\x12\x16.remotedram.MapRequest\x1a\x17.remotedram.MapResponse\x12F\n" +
 	"\aSession\x12\x1a.remotedram.SessionRequest\x1a\x1b.remotedram.SessionResponse(\x010\x01\x124\n" +
 	"\bExchange\x12\x11.remotedram.Frame\x1a\x11.remotedram.Frame(\x010\x01B.Z,github.com/remotedram/remotedram/proto;protob\x06proto3"
 
@@ -1289,53 +2093,69 @@ func file_proto_node_proto_rawDescGZIP() []byte {
 	return file_proto_node_proto_rawDescData
 }
 
-var file_proto_node_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_proto_node_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_proto_node_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
+var file_proto_node_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
 var file_proto_node_proto_goTypes = []any{
-	(UCXMode)(0),            // 0: remotedram.UCXMode
-	(*SessionRequest)(nil),  // 1: remotedram.SessionRequest
-	(*SessionResponse)(nil), // 2: remotedram.SessionResponse
-	(*Open)(nil),            // 3: remotedram.Open
-	(*Opened)(nil),          // 4: remotedram.Opened
-	(*Layout)(nil),          // 5: remotedram.Layout
-	(*Renew)(nil),           // 6: remotedram.Renew
-	(*Lease)(nil),           // 7: remotedram.Lease
-	(*AttachUCX)(nil),       // 8: remotedram.AttachUCX
-	(*AttachedUCX)(nil),     // 9: remotedram.AttachedUCX
-	(*Region)(nil),          // 10: remotedram.Region
-	(*Frame)(nil),           // 11: remotedram.Frame
-	(*StatusRequest)(nil),   // 12: remotedram.StatusRequest
-	(*StatusResponse)(nil),  // 13: remotedram.StatusResponse
-	(*NodeStatus)(nil),      // 14: remotedram.NodeStatus
-	(*MemoryStatus)(nil),    // 15: remotedram.MemoryStatus
-	(*PoolStatus)(nil),      // 16: remotedram.PoolStatus
+	(UCXMode)(0),             // 0: remotedram.UCXMode
+	(OrderRequest_Action)(0), // 1: remotedram.OrderRequest.Action
+	(*SessionRequest)(nil),   // 2: remotedram.SessionRequest
+	(*SessionResponse)(nil),  // 3: remotedram.SessionResponse
+	(*Open)(nil),             // 4: remotedram.Open
+	(*Opened)(nil),           // 5: remotedram.Opened
+	(*Layout)(nil),           // 6: remotedram.Layout
+	(*Renew)(nil),            // 7: remotedram.Renew
+	(*Lease)(nil),            // 8: remotedram.Lease
+	(*MapRequest)(nil),       // 9: remotedram.MapRequest
+	(*MapResponse)(nil),      // 10: remotedram.MapResponse
+	(*OrderRequest)(nil),     // 11: remotedram.OrderRequest
+	(*OrderResponse)(nil),    // 12: remotedram.OrderResponse
+	(*AttachUCX)(nil),        // 13: remotedram.AttachUCX
+	(*AttachedUCX)(nil),      // 14: remotedram.AttachedUCX
+	(*Region)(nil),           // 15: remotedram.Region
+	(*Frame)(nil),            // 16: remotedram.Frame
+	(*StatusRequest)(nil),    // 17: remotedram.StatusRequest
+	(*StatusResponse)(nil),   // 18: remotedram.StatusResponse
+	(*ClusterStatus)(nil),    // 19: remotedram.ClusterStatus
+	(*Move)(nil),             // 20: remotedram.Move
+	(*NodeStatus)(nil),       // 21: remotedram.NodeStatus
+	(*Rates)(nil),            // 22: remotedram.Rates
+	(*MemoryStatus)(nil),     // 23: remotedram.MemoryStatus
+	(*PoolStatus)(nil),       // 24: remotedram.PoolStatus
 }
 var file_proto_node_proto_depIdxs = []int32{
-	3,  // 0: remotedram.SessionRequest.open:type_name -> remotedram.Open
-	8,  // 1: remotedram.SessionRequest.attach_ucx:type_name -> remotedram.AttachUCX
-	6,  // 2: remotedram.SessionRequest.renew:type_name -> remotedram.Renew
-	4,  // 3: remotedram.SessionResponse.opened:type_name -> remotedram.Opened
-	9,  // 4: remotedram.SessionResponse.attached_ucx:type_name -> remotedram.AttachedUCX
-	7,  // 5: remotedram.SessionResponse.lease:type_name -> remotedram.Lease
-	5,  // 6: remotedram.Opened.layout:type_name -> remotedram.Layout
-	7,  // 7: remotedram.Opened.lease:type_name -> remotedram.Lease
+	4,  // 0: remotedram.SessionRequest.open:type_name -> remotedram.Open
+	13, // 1: remotedram.SessionRequest.attach_ucx:type_name -> remotedram.AttachUCX
+	7,  // 2: remotedram.SessionRequest.renew:type_name -> remotedram.Renew
+	5,  // 3: remotedram.SessionResponse.opened:type_name -> remotedram.Opened
+	14, // 4: remotedram.SessionResponse.attached_ucx:type_name -> remotedram.AttachedUCX
+	8,  // 5: remotedram.SessionResponse.lease:type_name -> remotedram.Lease
+	6,  // 6: remotedram.Opened.layout:type_name -> remotedram.Layout
+	8,  // 7: remotedram.Opened.lease:type_name -> remotedram.Lease
 	0,  // 8: remotedram.Opened.ucx_modes:type_name -> remotedram.UCXMode
-	0,  // 9: remotedram.AttachUCX.mode:type_name -> remotedram.UCXMode
-	10, // 10: remotedram.AttachedUCX.regions:type_name -> remotedram.Region
-	14, // 11: remotedram.StatusResponse.nodes:type_name -> remotedram.NodeStatus
-	15, // 12: remotedram.NodeStatus.memory:type_name -> remotedram.MemoryStatus
-	16, // 13: remotedram.NodeStatus.pool:type_name -> remotedram.PoolStatus
-	12, // 14: remotedram.Node.Status:input_type -> remotedram.StatusRequest
-	1,  // 15: remotedram.Node.Session:input_type -> remotedram.SessionRequest
-	11, // 16: remotedram.Node.Exchange:input_type -> remotedram.Frame
-	13, // 17: remotedram.Node.Status:output_type -> remotedram.StatusResponse
-	2,  // 18: remotedram.Node.Session:output_type -> remotedram.SessionResponse
-	11, // 19: remotedram.Node.Exchange:output_type -> remotedram.Frame
-	17, // [17:20] is the sub-list for method output_type
-	14, // [14:17] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	1,  // 9: remotedram.OrderRequest.action:type_name -> remotedram.OrderRequest.Action
+	0,  // 10: remotedram.AttachUCX.mode:type_name -> remotedram.UCXMode
+	15, // 11: remotedram.AttachedUCX.regions:type_name -> remotedram.Region
+	21, // 12: remotedram.StatusResponse.nodes:type_name -> remotedram.NodeStatus
+	19, // 13: remotedram.StatusResponse.cluster:type_name -> remotedram.ClusterStatus
+	20, // 14: remotedram.ClusterStatus.moves:type_name -> remotedram.Move
+	23, // 15: remotedram.NodeStatus.memory:type_name -> remotedram.MemoryStatus
+	24, // 16: remotedram.NodeStatus.pool:type_name -> remotedram.PoolStatus
+	22, // 17: remotedram.NodeStatus.rates:type_name -> remotedram.Rates
+	17, // 18: remotedram.Node.Status:input_type -> remotedram.StatusRequest
+	11, // 19: remotedram.Node.Order:input_type -> remotedram.OrderRequest
+	9,  // 20: remotedram.Node.Map:input_type -> remotedram.MapRequest
+	2,  // 21: remotedram.Node.Session:input_type -> remotedram.SessionRequest
+	16, // 22: remotedram.Node.Exchange:input_type -> remotedram.Frame
+	18, // 23: remotedram.Node.Status:output_type -> remotedram.StatusResponse
+	12, // 24: remotedram.Node.Order:output_type -> remotedram.OrderResponse
+	10, // 25: remotedram.Node.Map:output_type -> remotedram.MapResponse
+	3,  // 26: remotedram.Node.Session:output_type -> remotedram.SessionResponse
+	16, // 27: remotedram.Node.Exchange:output_type -> remotedram.Frame
+	23, // [23:28] is the sub-list for method output_type
+	18, // [18:23] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_proto_node_proto_init() }
@@ -1358,8 +2178,8 @@ func file_proto_node_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_proto_node_proto_rawDesc), len(file_proto_node_proto_rawDesc)),
-			NumEnums:      1,
-			NumMessages:   16,
+			NumEnums:      2,
+			NumMessages:   23,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

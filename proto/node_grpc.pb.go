@@ -20,6 +20,8 @@ const _ = grpc.SupportPackageIsVersion9
 
 const (
 	Node_Status_FullMethodName   = "/remotedram.Node/Status"
+	Node_Order_FullMethodName    = "/remotedram.Node/Order"
+	Node_Map_FullMethodName      = "/remotedram.Node/Map"
 	Node_Session_FullMethodName  = "/remotedram.Node/Session"
 	Node_Exchange_FullMethodName = "/remotedram.Node/Exchange"
 )
@@ -30,8 +32,12 @@ const (
 //
 // Node is served on a node's one port.
 type NodeClient interface {
-	// Status reports on the node. It needs no session.
+	// Status reports on the node's cluster. It needs no session, and no quorum.
 	Status(ctx context.Context, in *StatusRequest, opts ...grpc.CallOption) (*StatusResponse, error)
+	// Order changes the cluster's members. Any node passes it on to the leader.
+	Order(ctx context.Context, in *OrderRequest, opts ...grpc.CallOption) (*OrderResponse, error)
+	// Map says which nodes hold which keys. It is private, as Session is.
+	Map(ctx context.Context, in *MapRequest, opts ...grpc.CallOption) (*MapResponse, error)
 	// Session lasts as long as its stream. The first request is Open, and each
 	// request has one response. It is private to remotedram's own client.
 	Session(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[SessionRequest, SessionResponse], error)
@@ -52,6 +58,26 @@ func (c *nodeClient) Status(ctx context.Context, in *StatusRequest, opts ...grpc
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(StatusResponse)
 	err := c.cc.Invoke(ctx, Node_Status_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *nodeClient) Order(ctx context.Context, in *OrderRequest, opts ...grpc.CallOption) (*OrderResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(OrderResponse)
+	err := c.cc.Invoke(ctx, Node_Order_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *nodeClient) Map(ctx context.Context, in *MapRequest, opts ...grpc.CallOption) (*MapResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(MapResponse)
+	err := c.cc.Invoke(ctx, Node_Map_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -90,8 +116,12 @@ type Node_ExchangeClient = grpc.BidiStreamingClient[Frame, Frame]
 //
 // Node is served on a node's one port.
 type NodeServer interface {
-	// Status reports on the node. It needs no session.
+	// Status reports on the node's cluster. It needs no session, and no quorum.
 	Status(context.Context, *StatusRequest) (*StatusResponse, error)
+	// Order changes the cluster's members. Any node passes it on to the leader.
+	Order(context.Context, *OrderRequest) (*OrderResponse, error)
+	// Map says which nodes hold which keys. It is private, as Session is.
+	Map(context.Context, *MapRequest) (*MapResponse, error)
 	// Session lasts as long as its stream. The first request is Open, and each
 	// request has one response. It is private to remotedram's own client.
 	Session(grpc.BidiStreamingServer[SessionRequest, SessionResponse]) error
@@ -110,6 +140,12 @@ type UnimplementedNodeServer struct{}
 
 func (UnimplementedNodeServer) Status(context.Context, *StatusRequest) (*StatusResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Status not implemented")
+}
+func (UnimplementedNodeServer) Order(context.Context, *OrderRequest) (*OrderResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Order not implemented")
+}
+func (UnimplementedNodeServer) Map(context.Context, *MapRequest) (*MapResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Map not implemented")
 }
 func (UnimplementedNodeServer) Session(grpc.BidiStreamingServer[SessionRequest, SessionResponse]) error {
 	return status.Error(codes.Unimplemented, "method Session not implemented")
@@ -156,6 +192,42 @@ func _Node_Status_Handler(srv interface{}, ctx context.Context, dec func(interfa
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Node_Order_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(OrderRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(NodeServer).Order(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Node_Order_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(NodeServer).Order(ctx, req.(*OrderRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Node_Map_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(MapRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(NodeServer).Map(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Node_Map_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(NodeServer).Map(ctx, req.(*MapRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Node_Session_Handler(srv interface{}, stream grpc.ServerStream) error {
 	return srv.(NodeServer).Session(&grpc.GenericServerStream[SessionRequest, SessionResponse]{ServerStream: stream})
 }
@@ -180,6 +252,14 @@ var Node_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Status",
 			Handler:    _Node_Status_Handler,
+		},
+		{
+			MethodName: "Order",
+			Handler:    _Node_Order_Handler,
+		},
+		{
+			MethodName: "Map",
+			Handler:    _Node_Map_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

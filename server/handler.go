@@ -4,6 +4,9 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/remotedram/remotedram/internal/engine"
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -15,8 +18,9 @@ type handler struct {
 	mapped bool
 	holds  map[uint64]*hold
 
-	// The frame being answered, and space to build a listing in.
+	// The frame being answered, its writes that must wait, and space to build a listing in.
 	replies []byte
+	waiting []*write
 	entries []byte
 }
 
@@ -24,21 +28,27 @@ type handler struct {
 var errNoRoom = fmt.Errorf("%w: a reply would not fit in a frame", wire.ErrMalformed)
 
 // handle is a [transport.Handler].
-func (h *handler) handle(frame, replies []byte) ([]byte, error) {
-	h.replies = replies
-	for len(frame) > 0 && cap(h.replies)-len(h.replies) >= wire.Overhead {
+func (h *handler) handle(frame, replies []byte) ([]byte, transport.Later, error) {
+	h.replies, h.waiting = replies, nil
+	for len(frame) > 0 && cap(h.replies)-len(h.replies)-len(h.waiting)*bareReply >= wire.Overhead {
 		var request wire.Request
 		var err error
 		if frame, err = request.Decode(frame); err == nil {
 			err = h.run(&request)
 		}
-		if errors.Is(err, errNoRoom) && len(h.replies) > 0 {
+		if errors.Is(err, errNoRoom) && len(h.replies)+len(h.waiting) > 0 {
 			break
 		} else if err != nil {
-			return nil, err
+			for _, w := range h.waiting {
+				h.node.abandon(w)
+			}
+			return nil, nil, err
 		}
 	}
-	return h.replies, nil
+	if len(h.waiting) > 0 {
+		return nil, h.later(), nil
+	}
+	return h.replies, nil, nil
 }
 
 // room returns the most Data that the next reply can have.
@@ -48,35 +58,36 @@ func (h *handler) reply(r wire.Reply) { h.replies = r.Append(h.replies) }
 
 // run answers one request. Its error is the client's fault, not the request's result.
 func (h *handler) run(r *wire.Request) error {
-	e := h.node.engine
+	switch {
+	case r.Op == wire.OpPut, r.Op == wire.OpDelete, r.Op == wire.OpCommit:
+		return h.write(r)
+	case len(h.waiting) > 0:
+		return errNoRoom
+	}
 	switch r.Op {
 	case wire.OpGet:
 		return h.get(r)
-	case wire.OpPut:
-		generation, err := e.Put(r.Key, r.Data, r.Write)
-		h.reply(wire.Reply{Err: err, Info: kvstore.Info{Generation: generation}})
-	case wire.OpDelete:
-		h.reply(wire.Reply{Err: e.Delete(r.Key, r.Write)})
-	case wire.OpDeleteRange:
-		h.reply(wire.Reply{Next: e.DeleteRange(r.Query.Start, r.Query.End)})
 	case wire.OpList:
 		return h.list(r.Query)
 	case wire.OpReserve:
 		return h.reserve(r)
+	case wire.OpFollow:
+		return h.follow(r)
 	case wire.OpRelease:
 		h.release(r.Handle)
 		h.reply(wire.Reply{})
+		return nil
 	default:
 		return h.useHold(r)
 	}
-	return nil
 }
 
 func (h *handler) get(r *wire.Request) error {
 	e := h.node.engine
-	pinned, found := e.Pin(r.Key)
-	if !found {
-		h.reply(wire.Reply{Err: kvstore.ErrNotFound})
+	h.node.counts.reads.Add(1)
+	pinned, err := h.node.replica.Pin(r.Key)
+	if err != nil {
+		h.reply(wire.Reply{Err: err})
 		return nil
 	}
 	reply := wire.Reply{Info: pinned.Info}
@@ -106,17 +117,36 @@ func (h *handler) get(r *wire.Request) error {
 }
 
 func (h *handler) list(q kvstore.Query) error {
-	if h.room() < wire.Overhead {
+	// One more entry must fit, and the set of partitions.
+	const spare = wire.Overhead + partition.MaxPartitions/8
+	if h.room() < spare {
 		return errNoRoom
 	}
 	h.entries = h.entries[:0]
-	next := h.node.engine.List(q, func(entry kvstore.Entry) bool {
-		fits := uint64(len(h.entries)+wire.Overhead) <= h.room()
+	next, served, err := h.node.replica.List(q, func(entry kvstore.Entry) bool {
+		fits := uint64(len(h.entries)+spare) <= h.room()
 		if fits {
 			h.entries = wire.AppendEntry(h.entries, &entry)
 		}
 		return fits
 	})
-	h.reply(wire.Reply{Next: next, Data: h.entries})
+	h.reply(wire.Reply{Err: err, Next: next, Served: served, Data: h.entries})
+	return nil
+}
+
+// follow runs a primary's update.
+func (h *handler) follow(r *wire.Request) error {
+	var room *engine.Reservation
+	if r.Handle != 0 {
+		l, err := h.filled(r)
+		if err != nil {
+			return err
+		} else if l.key != r.Key {
+			return errHandle
+		}
+		delete(h.holds, r.Handle)
+		room = &l.reservation
+	}
+	h.reply(wire.Reply{Err: h.node.replica.Follow(r, room)})
 	return nil
 }

@@ -3,8 +3,9 @@ package server
 import (
 	"bytes"
 	"testing"
+	"time"
 
-	"github.com/remotedram/remotedram/internal/engine"
+	"github.com/remotedram/remotedram/internal/cluster/replica"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -22,24 +23,35 @@ func FuzzHandler(f *testing.F) {
 		{Op: wire.OpCommit, Handle: 1, Size: 20},
 		{Op: wire.OpRead, Handle: 2, Offset: 1, Size: 3},
 		{Op: wire.OpList, Query: kvstore.Query{Delimiter: "/"}},
-		{Op: wire.OpDeleteRange},
+		{Op: wire.OpFollow, Key: "a/b", Epoch: 1, Sequence: 1},
+		{Op: wire.OpDelete, Key: "c"},
 		{Op: wire.OpRelease, Handle: 2},
 	} {
 		frame = r.Append(frame)
 		f.Add(bytes.Clone(frame))
 	}
+	n, err := Start(f.Context(), Config{Listen: "127.0.0.1:0", Memory: 2 << 20, Devices: []string{"none"}, Partitions: 8, Lease: time.Hour})
+	if err != nil {
+		f.Fatal(err)
+	}
+	defer n.Close()
 	f.Fuzz(func(t *testing.T, frame []byte) {
-		const size = 64 << 10
-		n := &Node{config: Config{Memory: size}, engine: engine.New(make([]byte, size))}
 		h := &handler{node: n, holds: map[uint64]*hold{}}
-		replies, err := h.handle(frame, make([]byte, 0, 4*wire.Overhead))
+		replies, later, err := h.handle(frame, make([]byte, 0, 6*wire.Overhead))
+		if later != nil {
+			replies = later()
+		}
 		for err == nil && len(replies) > 0 {
 			if replies, err = new(wire.Reply).Decode(replies); err != nil {
 				t.Fatal(err)
 			}
 		}
 		h.releaseAll()
-		n.engine.DeleteRange("", "")
+		for page := range n.engine.Pages(func(string) bool { return true }) {
+			for _, entry := range page {
+				n.replica.Write(t.Context(), []*replica.Write{{Key: entry.Key}})
+			}
+		}
 		if stats := n.engine.Stats(); stats.Keys+stats.PayloadBytes+stats.Pool.Used+stats.Pool.Held != 0 {
 			t.Fatalf("an emptied node has %+v", stats)
 		}

@@ -6,6 +6,7 @@ import (
 	"github.com/dustin/go-humanize"
 
 	"github.com/remotedram/remotedram/internal/engine"
+	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -15,6 +16,9 @@ type hold struct {
 	pinned      engine.Pinned
 	reservation engine.Reservation
 	reserved    bool
+	// key and terms are those of a reservation.
+	key   string
+	terms plan.Write
 }
 
 func (l *hold) bytes() []byte {
@@ -63,14 +67,28 @@ func (h *handler) reserve(r *wire.Request) error {
 	}
 	var reservation engine.Reservation
 	err := h.mayHold(true)
-	if err == nil {
-		reservation, err = h.node.engine.Reserve(r.Key, r.Size, r.Write)
+	if err == nil && r.Anyway {
+		reservation, err = h.node.engine.Reserve(r.Key, r.Size, r.Write.Meta)
+	} else if err == nil {
+		reservation, err = h.node.replica.Reserve(r.Key, r.Size, r.Write)
 	}
 	if err == nil {
-		h.holds[r.Handle] = &hold{reservation: reservation, reserved: true}
+		r.Write.Meta = nil // it lies in the frame
+		h.holds[r.Handle] = &hold{reservation: reservation, reserved: true, key: r.Key, terms: r.Write}
 	}
 	h.reply(wire.Reply{Err: err, Addr: reservation.ValueAddr})
 	return nil
+}
+
+// filled returns the reservation whose first bytes a request would store.
+func (h *handler) filled(r *wire.Request) (*hold, error) {
+	l := h.holds[r.Handle]
+	if l == nil || !l.reserved {
+		return nil, errHandle
+	} else if r.Size > uint64(len(l.bytes())) {
+		return nil, errBounds
+	}
+	return l, nil
 }
 
 // useHold runs the requests that name an earlier hold.
@@ -98,10 +116,6 @@ func (h *handler) useHold(r *wire.Request) error {
 			err = h.node.engine.Grow(&l.reservation, r.Size)
 		}
 		h.reply(wire.Reply{Err: err, Addr: l.reservation.ValueAddr})
-	case r.Op == wire.OpCommit && within(0, r.Size):
-		delete(h.holds, r.Handle)
-		generation, err := h.node.engine.Commit(&l.reservation, r.Size)
-		h.reply(wire.Reply{Err: err, Info: kvstore.Info{Generation: generation}})
 	default:
 		return errBounds
 	}

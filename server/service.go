@@ -23,6 +23,29 @@ type service struct {
 	node *Node
 }
 
+func (v service) Map(_ context.Context, request *proto.MapRequest) (*proto.MapResponse, error) {
+	n := v.node
+	response := &proto.MapResponse{Incarnation: n.engine.Geometry().Incarnation, Leased: n.replica.LeaseLeft() > 0}
+	switch m := n.replica.Map(); {
+	case m == nil:
+	case m.Cluster != request.GetCluster():
+		response.Cluster, response.Map = m.Cluster, m.Encode(0)
+	case m.Version > request.GetVersion():
+		response.Cluster, response.Map = m.Cluster, m.Encode(request.GetVersion())
+	default:
+		response.Cluster = m.Cluster
+	}
+	return response, nil
+}
+
+func (v service) Order(ctx context.Context, request *proto.OrderRequest) (*proto.OrderResponse, error) {
+	response, err := v.node.member.Order(ctx, request)
+	if err != nil {
+		return nil, status.Error(codes.FailedPrecondition, err.Error())
+	}
+	return response, nil
+}
+
 func (v service) Exchange(stream proto.Node_ExchangeServer) error {
 	link, secret := grpcpath.Greet(stream)
 	s := v.node.claim(secret)
@@ -67,7 +90,7 @@ func (n *Node) converse(s *session, stream proto.Node_SessionServer, client *pee
 			}
 			response.Response = &proto.SessionResponse_Opened{Opened: n.opened(s)}
 		case !first && request.GetRenew() != nil:
-			response.Response = &proto.SessionResponse_Lease{Lease: n.lease()}
+			response.Response = &proto.SessionResponse_Lease{Lease: n.lease(request.GetRenew().GetTenure())}
 		case !first && request.GetAttachUcx() != nil && n.claim(s.secret) != nil:
 			link, attached, err := n.ucx.Accept(request.GetAttachUcx(), addressOf(client.LocalAddr), s.secret)
 			if err != nil {
@@ -85,8 +108,17 @@ func (n *Node) converse(s *session, stream proto.Node_SessionServer, client *pee
 	return nil
 }
 
-func (n *Node) lease() *proto.Lease {
-	return &proto.Lease{Nanos: int64(n.config.Lease), IndexSegments: n.engine.Segments()}
+// lease leaves out the partitions for a client that has their tenure.
+func (n *Node) lease(tenure uint64) *proto.Lease {
+	loan := n.replica.Lend()
+	lease := &proto.Lease{Nanos: int64(loan.Duration), IndexSegments: n.engine.Segments(), Tenure: loan.Tenure}
+	if tenure != loan.Tenure {
+		lease.Partitions = loan.Partitions
+	}
+	if m := n.replica.Map(); m != nil {
+		lease.MapVersion = m.Version
+	}
+	return lease
 }
 
 func (n *Node) opened(s *session) *proto.Opened {
@@ -94,7 +126,8 @@ func (n *Node) opened(s *session) *proto.Opened {
 	return &proto.Opened{
 		Secret:       s.secret[:],
 		Layout:       &proto.Layout{Version: layout.Version, Size: g.Size, Seed: g.Seed, Incarnation: g.Incarnation},
-		Lease:        n.lease(),
+		Lease:        n.lease(0),
+		RenewNanos:   int64(n.member.Lease() / 4),
 		TimeoutNanos: int64(n.config.SessionTimeout),
 		ShmSocket:    n.shmListener.Addr().String(),
 		UcxModes:     n.ucx.Modes(),

@@ -2,17 +2,68 @@ package server
 
 import (
 	"context"
+	"fmt"
 	"runtime/metrics"
 	"slices"
+	"sync"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/control"
+	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/internal/version"
 	"github.com/remotedram/remotedram/proto"
+	"github.com/remotedram/remotedram/proto/peer"
 )
 
-func (v service) Status(context.Context, *proto.StatusRequest) (*proto.StatusResponse, error) {
-	return &proto.StatusResponse{Nodes: []*proto.NodeStatus{v.node.status()}}, nil
+// statusTime is how long a node has to answer another's question for its status.
+const statusTime = time.Second
+
+func (v service) Status(ctx context.Context, request *proto.StatusRequest) (*proto.StatusResponse, error) {
+	n := v.node
+	m, response := n.replica.Map(), &proto.StatusResponse{Nodes: []*proto.NodeStatus{n.status()}}
+	switch {
+	case request.GetAlone():
+	case m == nil:
+		response.Cluster = n.forming()
+	default:
+		response.Nodes = append(response.Nodes, n.askOthers(ctx, m)...)
+		response.Cluster = assess(m, response.GetNodes())
+	}
+	return response, nil
+}
+
+func (n *Node) forming() *proto.ClusterStatus {
+	peers := n.member.Peers()
+	problem := fmt.Sprintf("this node knows %d others, and waits for a cluster to join", len(peers))
+	if slices.ContainsFunc(peers, func(other *peer.Identity) bool { return other.GetCluster() != 0 }) {
+		problem = "this node has found its cluster, which has not taken it in; ask a member for its status"
+	} else if n.config.BootstrapExpect > 0 {
+		problem = fmt.Sprintf("%d of the %d nodes that start the cluster are here", len(peers)+1, n.config.BootstrapExpect)
+	}
+	return &proto.ClusterStatus{Name: n.config.Cluster, Health: "forming", Problems: []string{problem}}
+}
+
+// askOthers returns a status for each other member, with only its name if it does not answer.
+func (n *Node) askOthers(ctx context.Context, m *partition.Map) (nodes []*proto.NodeStatus) {
+	ctx, cancel := context.WithTimeout(ctx, statusTime)
+	defer cancel()
+	others := slices.DeleteFunc(slices.Clone(m.Members), func(member partition.Member) bool { return member.ID.String() == n.incarnation() })
+	nodes = make([]*proto.NodeStatus, len(others))
+	var asking sync.WaitGroup
+	for i, member := range others {
+		if nodes[i] = (&proto.NodeStatus{Address: member.Address, Incarnation: member.ID.String()}); member.Down {
+			continue
+		}
+		asking.Go(func() {
+			answer, _ := control.Ask(ctx, member.Address, proto.NodeClient.Status, &proto.StatusRequest{Alone: true})
+			if len(answer.GetNodes()) == 1 && answer.GetNodes()[0].GetIncarnation() == member.ID.String() {
+				nodes[i] = answer.GetNodes()[0]
+			}
+		})
+	}
+	asking.Wait()
+	return nodes
 }
 
 func (n *Node) status() *proto.NodeStatus {
@@ -36,6 +87,14 @@ func (n *Node) status() *proto.NodeStatus {
 		Paths:         paths,
 		RdmaDevices:   n.ucx.Devices(),
 		Sessions:      uint32(sessions),
+		State:         "joining",
+		Zone:          n.config.Zone,
+		Leader:        n.member.Leads(),
+		Leased:        n.replica.LeaseLeft() > 0,
+		PrimaryKeys:   n.replica.PrimaryKeys(),
+		CopiedBytes:   n.member.Copied(),
+		PeerPaths:     n.member.Paths(),
+		Rates:         n.counts.rates.Load(),
 		Memory: &proto.MemoryStatus{
 			TotalBytes:    uint64(n.config.Memory),
 			IndexBytes:    stats.IndexBytes,

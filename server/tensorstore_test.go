@@ -37,11 +37,14 @@ type stock struct {
 var noValue = []byte{2}
 
 func newStock(t *testing.T) stock {
-	node := testbed.Shm.Start(t, server.Config{Memory: 32 << 20})
-	conn, err := grpc.NewClient(node.Addr(), grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy())
+	return connectStock(t, testbed.Shm.Start(t, server.Config{Memory: 32 << 20}).Addr())
+}
+
+func connectStock(t *testing.T, address string) stock {
+	conn, err := grpc.NewClient(address, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy())
 	testbed.Must(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
-	return stock{tsgrpc.NewKvStoreServiceClient(conn), t, node.Addr(), testbed.Shm.Dial(t, node.Addr())}
+	return stock{tsgrpc.NewKvStoreServiceClient(conn), t, address, testbed.Shm.Dial(t, address)}
 }
 
 // tryWrite writes the key "k".
@@ -225,6 +228,24 @@ func TestTensorStoreListsAndDeletesRanges(t *testing.T) {
 		_, err := s.Delete(t.Context(), &tsgrpc.DeleteRequest{Range: c.span})
 		if left := testbed.Status(t, s.addr).GetKeys(); err != nil || left != c.left {
 			t.Fatalf("%d keys are left, want %d: %v", left, c.left, err)
+		}
+	}
+}
+
+func TestTensorStoreCanUseAnyNode(t *testing.T) {
+	var stocks []stock
+	for _, node := range testbed.GRPC.StartCluster(t, 3, server.Config{Memory: 32 << 20, Partitions: 16, Lease: 30 * time.Second}) {
+		stocks = append(stocks, connectStock(t, node.Addr()))
+	}
+	condition := noValue
+	for i, s := range stocks {
+		value := pattern.New(uint64(i+2), 3<<20)
+		condition = s.write(value, condition).GetGeneration()
+		for _, reader := range stocks {
+			response, err := reader.read(&tsgrpc.ReadRequest{Key: []byte("k"), GenerationIfEqual: condition})
+			if keys := reader.list(&tsgrpc.ListRequest{}); err != nil || len(condition) == 0 || !bytes.Equal(response.GetValuePart(), value) || len(keys) != 1 {
+				t.Fatalf("after a write to node %d, %s has %q: %v", i, reader.addr, keys, err)
+			}
 		}
 	}
 }

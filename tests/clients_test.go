@@ -51,7 +51,7 @@ func TestAnotherClientSeesAllOfAPutAtOnce(t *testing.T) {
 
 func TestSpaceFreedAtOneSizeServesAnother(t *testing.T) {
 	testbed.Run(t, func(t *testing.T, path testbed.Path) {
-		random := rand.New(rand.NewPCG(newSeed(t), 0))
+		random := rand.New(rand.NewPCG(testbed.Seed(t), 0))
 		node := path.Serve(t, "--memory=64MiB")
 		c := testbed.Shm.Dial(t, node.Addr)
 		small := pattern.New(1, 100)

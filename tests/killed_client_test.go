@@ -63,7 +63,7 @@ func TestWritersKilledBeforeCommitLeakNothing(t *testing.T) {
 
 func TestAClientKilledAtAnyPointLeaksNothingAndBlocksNobody(t *testing.T) {
 	testbed.Run(t, func(t *testing.T, path testbed.Path) {
-		random := rand.New(rand.NewPCG(newSeed(t), 0))
+		random := rand.New(rand.NewPCG(testbed.Seed(t), 0))
 		// Sessions never time out here, so nothing below can be waiting for that.
 		node := path.Serve(t, "--session-timeout=1h")
 		c := path.Dial(t, node.Addr)

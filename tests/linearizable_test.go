@@ -52,7 +52,7 @@ func race(t *testing.T, build string, path testbed.Path, seed uint64) error {
 
 func TestHistoriesAreLinearizable(t *testing.T) {
 	testbed.Run(t, func(t *testing.T, path testbed.Path) {
-		seed := newSeed(t)
+		seed := testbed.Seed(t)
 		for round := range fewerInVM(2, 1) {
 			must(t, race(t, "actor", path, seed+uint64(round)))
 		}
@@ -61,9 +61,10 @@ func TestHistoriesAreLinearizable(t *testing.T) {
 
 func TestHistoriesWithoutValidationAreNot(t *testing.T) {
 	testbed.Run(t, func(t *testing.T, path testbed.Path) {
-		seed := newSeed(t)
+		seed := testbed.Seed(t)
 		for round := range uint64(30) {
-			err := race(t, "unvalidated_actor", path, seed+round)
+			t.Setenv("RDRAM_TEST_PLANTED", "no-validation")
+			err := race(t, "planted_actor", path, seed+round)
 			if t.Log(err); errors.Is(err, history.ErrNotLinearizable) {
 				return
 			}

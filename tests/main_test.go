@@ -3,10 +3,7 @@ package tests
 
 import (
 	"fmt"
-	"math/rand/v2"
-	"os"
 	"os/exec"
-	"strconv"
 	"testing"
 
 	"github.com/remotedram/remotedram/client"
@@ -32,17 +29,6 @@ func ask(t *testing.T, actor *testbed.Process, want any, words ...any) {
 	if got := actor.Line(); got != fmt.Sprint(want) {
 		t.Fatalf("%v: got %q, want %v", words, got, want)
 	}
-}
-
-// newSeed returns RDRAM_TEST_SEED, or a random seed that a failure shows.
-func newSeed(t *testing.T) uint64 {
-	t.Helper()
-	seed, err := strconv.ParseUint(os.Getenv("RDRAM_TEST_SEED"), 10, 64)
-	if err != nil {
-		seed = rand.Uint64()
-	}
-	t.Logf("RDRAM_TEST_SEED=%d", seed)
-	return seed
 }
 
 // fewerInVM scales a count down for the emulated processor.

@@ -1,15 +1,11 @@
 package main
 
 import (
-	"bufio"
 	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
-	"strings"
-	"syscall"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -23,13 +19,18 @@ import (
 func newDemo() *cobra.Command {
 	return &cobra.Command{
 		Use:   "demo",
-		Short: "Start a node, try and time every path to it, and stop it",
+		Short: "Time every path to a node, then kill one node of three under load",
 		Args:  cobra.NoArgs,
-		RunE:  action(func(ctx context.Context, _ []string) error { return demo(ctx) }),
+		RunE: action(func(ctx context.Context, _ []string) error {
+			if err := demoPaths(ctx); err != nil {
+				return err
+			}
+			return demoCluster(ctx)
+		}),
 	}
 }
 
-func demo(ctx context.Context) (err error) {
+func demoPaths(ctx context.Context) error {
 	program, err := os.Executable()
 	if err != nil {
 		return err
@@ -38,35 +39,18 @@ func demo(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	node := exec.Command(program, "serve", "--listen", "127.0.0.1:0", "--memory", "256MiB")
-	node.Stderr = os.Stderr
-	// The node must not outlive a demo that is killed.
-	node.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGTERM}
-	output, err := node.StdoutPipe()
+	node, err := startChild("--memory=256MiB")
 	if err != nil {
 		return err
 	}
-	if err := node.Start(); err != nil {
-		return err
-	}
-	defer func() {
-		_ = node.Process.Signal(syscall.SIGTERM)
-		if err = errors.Join(err, node.Wait()); err == nil {
-			fmt.Println("\nStopped the node.")
-		}
-	}()
-	line, _ := bufio.NewReader(output).ReadString('\n')
-	address, ready := strings.CutPrefix(strings.TrimSpace(line), "ready ")
-	if !ready {
-		return errors.New("the node did not start")
-	}
-	fmt.Printf("Started a node with 256 MiB on %s, as process %d.\n", address, node.Process.Pid)
+	defer node.kill()
+	fmt.Printf("Started a node with 256 MiB on %s, as process %d.\n", node.address, node.pid)
 	for _, path := range []string{"shm", "ucx", "grpc"} {
 		if path == "ucx" && !ucx.Built {
 			fmt.Printf("\nucx: skipped, since %v\n", ucx.ErrNotBuilt)
 			continue
 		}
-		conn := connection{addresses: address, transport: path}
+		conn := connection{addresses: node.address, transport: path}
 		if err := conn.with(ctx, func(ctx context.Context, store *client.Client) error { return demoPath(ctx, store, data) }); err != nil {
 			return fmt.Errorf("%s: %w", path, err)
 		}

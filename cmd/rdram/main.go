@@ -35,6 +35,8 @@ func run(ctx context.Context) int {
 	command, err := newRoot().ExecuteContextC(ctx)
 	if err == nil {
 		return 0
+	} else if errors.Is(err, errShown) {
+		return exitFailed
 	}
 	if ctx.Err() != nil && errors.Is(err, context.Canceled) && !errors.Is(err, kvstore.ErrOutcomeUnknown) {
 		err = failure{errors.New("interrupted")}
@@ -50,6 +52,9 @@ func run(ctx context.Context) int {
 		return exitFailed
 	}
 }
+
+// errShown is a failure that the output has explained.
+var errShown = errors.New("see the output")
 
 // failure is an error from a command's work. Every other error is cobra's, about the command line.
 type failure struct{ error }
@@ -79,7 +84,8 @@ func newRoot() *cobra.Command {
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
-	root.AddCommand(newServe(), newPut(), newGet(), newStat(), newLs(), newRm(), newCp(), newStatus(), newBench(), newDemo(), newVersion())
+	root.AddCommand(newServe(), newPut(), newGet(), newStat(), newLs(), newRm(), newCp(), newStatus(),
+		newDrain(), newRemove(), newAcceptLoss(), newBench(), newDemo(), newVersion())
 	return root
 }
 

@@ -2,13 +2,11 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
-	"io"
 	"os"
-	"strings"
 	"time"
 
-	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 	"google.golang.org/protobuf/reflect/protoreflect"
 
@@ -17,10 +15,11 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// statusJSON is the output of status --json. The nodes' fields are those of proto/node.proto.
+// statusJSON is the output of status --json. The fields of the cluster and the nodes are those of proto/node.proto.
 type statusJSON struct {
-	Client pathJSON   `json:"client"`
-	Nodes  []nodeJSON `json:"nodes"`
+	Cluster messageJSON   `json:"cluster"`
+	Client  pathJSON      `json:"client"`
+	Nodes   []messageJSON `json:"nodes"`
 }
 
 type pathJSON struct {
@@ -30,36 +29,95 @@ type pathJSON struct {
 	Skipped       []string `json:"skipped"`
 }
 
-// nodeJSON differs from protobuf's own JSON in that numbers stay numbers.
-type nodeJSON map[string]any
+// messageJSON differs from protobuf's own JSON in that numbers stay numbers.
+type messageJSON map[string]any
+
+// report is a cluster's status, and this client's path to the node that gave it.
+type report struct {
+	*proto.StatusResponse
+	path client.Path
+}
 
 func newStatus() *cobra.Command {
-	var asJSON bool
+	var asJSON, watch, verbose bool
 	command := &cobra.Command{
 		Use:   "status",
-		Short: "Show a node's memory, and the path that this client takes to it",
-		Args:  cobra.NoArgs,
+		Short: "Show the cluster's health and its nodes",
+		Long: "Show the cluster's health, its nodes, and what is moving. It answers without a quorum too.\n" +
+			"It exits with 0 only if the cluster is healthy.",
+		Args: cobra.NoArgs,
 	}
 	conn := connectionFlags(command)
 	command.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	command.Flags().BoolVarP(&watch, "watch", "w", false, "print again every second, until interrupted")
+	command.Flags().BoolVarP(&verbose, "verbose", "v", false, "add each node's memory in detail, as is done for a single node")
 	command.RunE = action(func(ctx context.Context, _ []string) error {
-		return conn.with(ctx, func(ctx context.Context, store *client.Client) error {
-			path := store.Path()
-			status, err := control.Status(ctx, path.Address)
-			if err != nil {
-				return err
-			}
-			if asJSON {
-				return printStatusJSON(path, status)
-			}
-			return printStatus(path, status)
-		})
+		show := func(r report) error { return printStatus(r, verbose) }
+		if asJSON {
+			show = printStatusJSON
+		}
+		if watch {
+			return watchStatus(ctx, conn, show, isTerminal(os.Stdout) && !asJSON)
+		}
+		r, err := askStatus(ctx, conn)
+		if err == nil {
+			err = show(r)
+		}
+		if err == nil && r.GetCluster().GetHealth() != "healthy" {
+			return errShown
+		}
+		return err
 	})
 	return command
 }
 
-func printStatusJSON(path client.Path, status *proto.StatusResponse) error {
-	out := statusJSON{Client: pathJSON{path.Name, path.OneSided, append([]string{}, path.UCXTransports...), append([]string{}, path.Skipped...)}}
+func askStatus(ctx context.Context, conn *connection) (r report, err error) {
+	answers := make(chan report, 1)
+	if err := conn.with(ctx, func(ctx context.Context, store *client.Client) error {
+		status, err := control.Status(ctx, store.Path().Address)
+		answers <- report{status, store.Path()}
+		return err
+	}); err != nil {
+		return r, err
+	}
+	return <-answers, nil
+}
+
+// watchStatus outlasts the node that it asks, by also asking those that it has heard of.
+func watchStatus(ctx context.Context, conn *connection, show func(report) error, redraw bool) error {
+	for given := conn.addresses; ; {
+		r, err := askStatus(ctx, conn)
+		if ctx.Err() != nil {
+			return nil
+		} else if errors.As(err, new(usageError)) {
+			return err
+		} else if redraw {
+			fmt.Print("\x1b[H\x1b[2J")
+		}
+		if err != nil {
+			fmt.Fprintln(os.Stderr, "rdram:", escapeControls(err.Error()))
+		} else if err := show(r); err != nil {
+			return err
+		} else {
+			conn.addresses = given
+			for _, node := range r.GetNodes() {
+				conn.addresses += "," + node.GetAddress()
+			}
+		}
+		select {
+		case <-time.After(time.Second):
+		case <-ctx.Done():
+			return nil
+		}
+	}
+}
+
+func printStatusJSON(status report) error {
+	path := status.path
+	out := statusJSON{
+		Cluster: fieldsOf(status.GetCluster().ProtoReflect()),
+		Client:  pathJSON{path.Name, path.OneSided, append([]string{}, path.UCXTransports...), append([]string{}, path.Skipped...)},
+	}
 	for _, node := range status.GetNodes() {
 		out.Nodes = append(out.Nodes, fieldsOf(node.ProtoReflect()))
 	}
@@ -67,15 +125,17 @@ func printStatusJSON(path client.Path, status *proto.StatusResponse) error {
 }
 
 // fieldsOf returns every field of a message, zero ones too.
-func fieldsOf(message protoreflect.Message) nodeJSON {
-	out := nodeJSON{}
+func fieldsOf(message protoreflect.Message) messageJSON {
+	out := messageJSON{}
 	for i, fields := 0, message.Descriptor().Fields(); i < fields.Len(); i++ {
 		field := fields.Get(i)
 		switch name, value := string(field.Name()), message.Get(field); {
 		case field.IsList():
 			items := make([]any, value.List().Len())
 			for i := range items {
-				items[i] = value.List().Get(i).Interface()
+				if items[i] = value.List().Get(i).Interface(); field.Message() != nil {
+					items[i] = fieldsOf(value.List().Get(i).Message())
+				}
 			}
 			out[name] = items
 		case field.Message() != nil:
@@ -85,40 +145,4 @@ func fieldsOf(message protoreflect.Message) nodeJSON {
 		}
 	}
 	return out
-}
-
-func printStatus(path client.Path, status *proto.StatusResponse) error {
-	var text strings.Builder
-	row := func(name, format string, args ...any) {
-		fmt.Fprintf(&text, "%-12s %s\n", name, fmt.Sprintf(format, args...))
-	}
-	size := humanize.IBytes
-	for _, node := range status.GetNodes() {
-		memory, pool := node.GetMemory(), node.GetPool()
-		pinned, devices := "pinned", "none"
-		if !memory.GetPinned() {
-			pinned = "not pinned"
-		}
-		if len(node.GetRdmaDevices()) > 0 {
-			devices = strings.Join(node.GetRdmaDevices(), ", ")
-		}
-		row("node", "%s, version %s, up %v", node.GetAddress(), node.GetVersion(), time.Duration(node.GetUptimeSeconds())*time.Second)
-		row("keys", "%s, %s with their values", humanize.Comma(int64(node.GetKeys())), size(pool.GetPayloadBytes()))
-		if node.GetUnindexedKeys() > 0 {
-			row("", "%d are outside the index, so their gets need the node", node.GetUnindexedKeys())
-		}
-		row("memory", "%s: %s used, %s free, %s index", size(memory.GetTotalBytes()), size(pool.GetUsedBytes()),
-			size(pool.GetCapacityBytes()-pool.GetUsedBytes()), size(memory.GetIndexBytes()))
-		row("pages", "%s, %s huge, NUMA %s, regions: %d", pinned, size(memory.GetHugePageBytes()), memory.GetNuma(), memory.GetRegions())
-		row("held", "%s for clients, %s of it quarantined", size(pool.GetHeldBytes()), size(pool.GetQuarantinedBytes()))
-		row("compaction", "%d runs, %s moved", pool.GetCompactions(), size(pool.GetMovedBytes()))
-		row("sessions", "%d", node.GetSessions())
-		row("paths", "%s; RDMA devices: %s", strings.Join(node.GetPaths(), ", "), devices)
-	}
-	row("this client", "%v", path)
-	for _, reason := range path.Skipped {
-		row("", "skipped %s", reason)
-	}
-	_, err := io.WriteString(escapingWriter{os.Stdout}, text.String())
-	return err
 }

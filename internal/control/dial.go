@@ -3,6 +3,7 @@
 package control
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,6 +13,7 @@ import (
 	"unicode"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
 
@@ -22,14 +24,18 @@ import (
 // openTime bounds connecting to a node and getting its first answer.
 const openTime = 10 * time.Second
 
-// channel is gRPC over exactly one socket. So all its streams reach the same
+// maxResponse has room for the largest map, status or list of unsettled keys.
+const maxResponse = 64 << 20
+
+// Channel is gRPC over exactly one socket. So all its streams reach the same
 // incarnation of a node, and gRPC's proxies and back-off play no part.
-type channel struct {
+type Channel struct {
 	*grpc.ClientConn
 	socket net.Conn
 }
 
-func dial(ctx context.Context, address string) (*channel, error) {
+// Dial connects to a HOST:PORT.
+func Dial(ctx context.Context, address string) (*Channel, error) {
 	socket, err := new(net.Dialer).DialContext(ctx, "tcp", address)
 	if err != nil {
 		return nil, err
@@ -46,38 +52,54 @@ func dial(ctx context.Context, address string) (*channel, error) {
 			}
 		}),
 		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithDisableRetry(),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxResponse)),
 		grpc.WithStaticStreamWindowSize(grpcpath.Window), grpc.WithStaticConnWindowSize(2*grpcpath.Window),
 		grpc.WithReadBufferSize(grpcpath.BufferSize), grpc.WithWriteBufferSize(grpcpath.BufferSize))
 	if err != nil {
 		return nil, errors.Join(err, socket.Close())
 	}
-	return &channel{conn, socket}, nil
+	return &Channel{conn, socket}, nil
 }
 
-// close shuts the socket first, since gRPC would wait to say goodbye to a frozen node.
-func (c *channel) close() {
+// Close shuts the socket first, since gRPC would wait to say goodbye to a frozen node.
+func (c *Channel) Close() {
 	_ = c.socket.Close()
-	_ = c.Close()
+	_ = c.ClientConn.Close()
 }
 
-// Status asks the node at address, a HOST:PORT, for its status.
+// Refusal is a node's own answer to a call, as opposed to a failure to reach it.
+type Refusal struct{ error }
+
+// Ask makes one call on a connection of its own. Without a deadline it still gives up on a silent node.
+func Ask[Request, Response any](ctx context.Context, address string,
+	call func(proto.NodeClient, context.Context, Request, ...grpc.CallOption) (Response, error), request Request,
+) (response Response, err error) {
+	if _, bounded := ctx.Deadline(); !bounded {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, openTime)
+		defer cancel()
+	}
+	c, err := Dial(ctx, address)
+	if err != nil {
+		return response, err
+	}
+	defer c.Close()
+	response, err = call(proto.NewNodeClient(c), ctx, request)
+	if status.Code(err) == codes.FailedPrecondition {
+		err = &Refusal{Plain(err)}
+	} else if err != nil {
+		err = fmt.Errorf("ask %s: %w", address, cmp.Or(ctx.Err(), Plain(err)))
+	}
+	return response, err
+}
+
+// Status asks the node at address, a HOST:PORT, for its cluster's status.
 func Status(ctx context.Context, address string) (*proto.StatusResponse, error) {
-	ctx, cancel := context.WithTimeout(ctx, openTime)
-	defer cancel()
-	c, err := dial(ctx, address)
-	if err != nil {
-		return nil, err
-	}
-	defer c.close()
-	response, err := proto.NewNodeClient(c).Status(ctx, &proto.StatusRequest{})
-	if err != nil {
-		return nil, fmt.Errorf("ask %s for its status: %w", address, plain(err))
-	}
-	return response, nil
+	return Ask(ctx, address, proto.NodeClient.Status, &proto.StatusRequest{})
 }
 
-// plain keeps only the words of a gRPC error, as printable text.
-func plain(err error) error {
+// Plain keeps only the words of a gRPC error, as printable text.
+func Plain(err error) error {
 	return errors.New(strings.Map(func(r rune) rune {
 		if unicode.IsPrint(r) {
 			return r

@@ -28,21 +28,20 @@ type Session struct {
 	Alive context.Context
 	End   context.CancelCauseFunc
 
-	channel   *channel
+	channel   *Channel
 	stream    proto.Node_SessionClient
 	responses chan *proto.SessionResponse
 	receiving sync.WaitGroup
 
 	opened time.Time
-	// leaseEnd is a duration since opened.
-	leaseEnd atomic.Int64
+	lease  atomic.Pointer[Lease]
 }
 
 // Open starts a session with the node at address, a HOST:PORT. ctx bounds only the start.
 func Open(caller context.Context, address string) (*Session, error) {
 	ctx, cancel := context.WithTimeout(caller, openTime)
 	defer cancel()
-	c, err := dial(ctx, address)
+	c, err := Dial(ctx, address)
 	if err != nil {
 		return nil, err
 	}
@@ -65,7 +64,7 @@ func (s *Session) open(ctx context.Context) (err error) {
 	stop := context.AfterFunc(ctx, func() { s.End(ctx.Err()) })
 	defer stop()
 	if s.stream, err = s.Node.Session(s.Alive); err != nil {
-		return plain(err)
+		return Plain(err)
 	}
 	s.receiving.Go(s.receive)
 	s.opened = time.Now()
@@ -79,22 +78,24 @@ func (s *Session) open(ctx context.Context) (err error) {
 	if copy(s.Secret[:], s.Info.GetSecret()) != len(s.Secret) || s.Timeout <= 0 || size < memory.PageSize || size > memory.MaxSize {
 		return errors.New("the answer is not that of a remotedram node")
 	}
-	s.leaseEnd.Store(s.Info.GetLease().GetNanos())
+	s.lease.Store(new(Lease).Next(s.Info.GetLease(), 0))
 	return nil
 }
+
+var errUnasked = errors.New("the node answered a request that was not made")
 
 // receive reads all the time, so that the node's end shows at once.
 func (s *Session) receive() {
 	for {
 		response, err := s.stream.Recv()
 		if err != nil {
-			s.End(plain(err))
+			s.End(Plain(err))
 			return
 		}
 		select {
 		case s.responses <- response:
 		default:
-			s.End(errors.New("the node answered a request that was not made"))
+			s.End(errUnasked)
 			return
 		}
 	}
@@ -119,36 +120,9 @@ func (s *Session) AttachUCX(ctx context.Context, request *proto.AttachUCX) (*pro
 	return response.GetAttachedUcx(), err
 }
 
-// Leased reports whether a one-sided read that has just completed counts.
-func (s *Session) Leased() bool { return int64(time.Since(s.opened)) < s.leaseEnd.Load() }
-
-// Keep renews the lease until the session ends, and passes on the index's size.
-func (s *Session) Keep(learn func(segments uint64)) {
-	interval := max(time.Duration(s.Info.GetLease().GetNanos())/4, time.Millisecond)
-	renew := &proto.SessionRequest{Request: &proto.SessionRequest_Renew{Renew: &proto.Renew{}}}
-	silence := time.AfterFunc(s.Timeout, func() { s.End(fmt.Errorf("the node was silent for %v", s.Timeout)) })
-	defer silence.Stop()
-	for sent := time.Duration(0); ; {
-		select {
-		case <-time.After(sent + interval - time.Since(s.opened)):
-		case <-s.Alive.Done():
-			return
-		}
-		// The lease runs from before the request, so no delay can lengthen it.
-		sent = time.Since(s.opened)
-		response, err := s.ask(s.Alive, renew)
-		if err != nil {
-			return
-		}
-		silence.Reset(s.Timeout)
-		s.leaseEnd.Store(int64(sent) + response.GetLease().GetNanos())
-		learn(response.GetLease().GetIndexSegments())
-	}
-}
-
 // Close ends the session.
 func (s *Session) Close() {
 	s.End(transport.ErrShutDown)
-	s.channel.close()
+	s.channel.Close()
 	s.receiving.Wait()
 }

@@ -15,7 +15,6 @@ import (
 
 	"github.com/remotedram/remotedram/internal/layout"
 	"github.com/remotedram/remotedram/internal/memory"
-	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -24,7 +23,8 @@ type Engine struct {
 	geometry layout.Geometry
 	space    []byte
 	// segments is the index's size, for readers that don't hold mu.
-	segments atomic.Uint64
+	segments    atomic.Uint64
+	generations atomic.Uint64
 
 	// compactor is taken before mu, and kept while a compaction lets go of mu.
 	compactor sync.Mutex
@@ -33,7 +33,7 @@ type Engine struct {
 	pool    *memory.Pool
 	index   index
 	tree    tree
-	counter uint64
+	commits uint64
 	keys    uint64
 	// payload is the bytes of all keys, meta and values.
 	payload uint64
@@ -118,12 +118,21 @@ func (e *Engine) entryOf(record uint64) entry {
 	return found
 }
 
-func (e *Engine) allows(terms *plan.Write, found entry) bool {
-	var current kvstore.Generation
-	if found.record != 0 {
-		current = e.geometry.Generation(e.record(found.record))
+// Generation returns that of key's value, or zero if it has none.
+func (e *Engine) Generation(key string) kvstore.Generation {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if addr := e.find(key).record; addr != 0 {
+		return e.record(addr).Generation()
 	}
-	return terms.Allows(current)
+	return kvstore.Generation{}
+}
+
+// NewGeneration returns one that no engine has made before.
+func (e *Engine) NewGeneration() (g kvstore.Generation) {
+	binary.BigEndian.PutUint64(g[:], e.geometry.Incarnation)
+	binary.BigEndian.PutUint64(g[8:], e.generations.Add(1))
+	return g
 }
 
 func payloadOf(r layout.Record) uint64 { return uint64(len(r.Key())+len(r.Meta())) + r.ValueLen() }

@@ -14,11 +14,18 @@ import (
 
 	"github.com/remotedram/remotedram/internal/layout"
 	"github.com/remotedram/remotedram/internal/memory"
-	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-var always plan.Write
+func put(e *Engine, key string, value, meta []byte) (kvstore.Generation, error) {
+	r, err := e.Reserve(key, uint64(len(value)), meta)
+	if err != nil {
+		return kvstore.Generation{}, err
+	}
+	generation := e.NewGeneration()
+	e.Commit(&r, uint64(copy(r.Value, value)), generation)
+	return generation, nil
+}
 
 type failer interface{ Fatalf(string, ...any) }
 
@@ -40,12 +47,12 @@ func (e *Engine) get(key string) ([]byte, kvstore.Generation, bool) {
 }
 
 func (e *Engine) allKeys() (keys []string) {
-	for q := (kvstore.Query{}); ; {
-		q.Start = e.List(q, func(entry kvstore.Entry) bool { keys = append(keys, entry.Key); return true })
-		if q.Start == "" {
-			return keys
+	for page := range e.Pages(func(string) bool { return true }) {
+		for _, entry := range page {
+			keys = append(keys, entry.Key)
 		}
 	}
+	return keys
 }
 
 // check verifies the tree's shape and that every record is sealed.
@@ -76,34 +83,26 @@ func TestEngineAgreesWithAMap(t *testing.T) {
 		seen := map[kvstore.Generation]bool{}
 		for i := range 2000 {
 			key := fmt.Sprintf("%x", rng.IntN(keySpace))
-			terms := []plan.Write{
-				always, always, always, plan.ForWrite(kvstore.IfAbsent()),
-				plan.ForWrite(kvstore.IfGeneration(model[key].generation)),
-			}[rng.IntN(5)]
-			allowed := terms.Allows(model[key].generation)
+			if e.Generation(key) != model[key].generation {
+				t.Fatalf("key %q has the wrong generation", key)
+			}
 			var err error
 			switch op := rng.IntN(500); {
-			case op == 0:
-				end := key + "8"
-				e.DeleteRange(key, end)
-				maps.DeleteFunc(model, func(k string, _ stored) bool { return k >= key && k < end })
-				continue
 			case op < 80:
-				if err = e.Delete(key, terms); err == nil {
-					delete(model, key)
-				}
+				e.Delete(key)
+				delete(model, key)
 			default:
 				value := bytes.Repeat([]byte{byte(i)}, rng.IntN(1+min(1<<rng.IntN(18), 3_000_000/keySpace)))
 				var generation kvstore.Generation
-				if generation, err = e.Put(key, value, terms); err == nil {
+				if generation, err = put(e, key, value, nil); err == nil {
 					if seen[generation] {
 						t.Fatalf("generation %v was used before", generation)
 					}
 					model[key], seen[generation] = stored{value, generation}, true
 				}
 			}
-			if errors.Is(err, kvstore.ErrConflict) == allowed || errors.Is(err, memory.ErrObstructed) {
-				t.Fatalf("write to %q with allowed=%v: %v", key, allowed, err)
+			if errors.Is(err, memory.ErrObstructed) {
+				t.Fatalf("write to %q: %v", key, err)
 			}
 		}
 		e.check(t, e.tree.root, 0)
@@ -115,8 +114,8 @@ func TestEngineAgreesWithAMap(t *testing.T) {
 				t.Fatalf("key %q has the wrong value or generation", key)
 			}
 		}
-		for next := e.DeleteRange("", ""); next != ""; {
-			next = e.DeleteRange(next, "")
+		for key := range model {
+			e.Delete(key)
 		}
 		if s := e.Stats(); s.Keys+s.PayloadBytes+s.Pool.Used+s.Pool.Held != 0 {
 			t.Fatalf("after deleting everything: %+v", s)
@@ -132,8 +131,8 @@ func TestConcurrentWritersAndReadersWhileCompacting(t *testing.T) {
 			rng := rand.New(rand.NewPCG(uint64(worker), 0))
 			for i := range 1500 {
 				key := fmt.Sprint(rng.IntN(14))
-				_, _ = e.Put(fmt.Sprint(worker, "/", i), nil, always)
-				_, err := e.Put(key, bytes.Repeat([]byte{byte(i)}, 1+rng.IntN(150<<10)), always)
+				_, _ = put(e, fmt.Sprint(worker, "/", i), nil, nil)
+				_, err := put(e, key, bytes.Repeat([]byte{byte(i)}, 1+rng.IntN(150<<10)), nil)
 				if err != nil && !errors.Is(err, kvstore.ErrFull) {
 					t.Error(err)
 				}
@@ -152,23 +151,23 @@ func TestConcurrentWritersAndReadersWhileCompacting(t *testing.T) {
 
 func TestKeysOutgrowABlockedIndexAndAreIndexedLater(t *testing.T) {
 	e := newEngine(t, memory.PageSize)
-	filler, _ := e.Reserve("filler", e.Stats().Pool.Capacity-1000, always)
-	blocker, err := e.Reserve("blocker", 10, always)
+	filler, _ := e.Reserve("filler", e.Stats().Pool.Capacity-1000, nil)
+	blocker, err := e.Reserve("blocker", 10, nil)
 	if err != nil {
 		t.Fatal(err)
 	}
 	e.Abort(&filler)
 	const keys = 5000
 	for i := range keys {
-		if _, err := e.Put(fmt.Sprint(i), []byte("old"), always); err != nil {
+		if _, err := put(e, fmt.Sprint(i), []byte("old"), nil); err != nil {
 			t.Fatal(err)
 		}
 	}
 	if e.Stats().Unindexed == 0 || e.index.complete(e.geometry.Hash(fmt.Sprint(keys-1))) {
 		t.Fatalf("the index was not blocked: %+v", e.Stats())
 	}
-	_, _ = e.Put(fmt.Sprint(keys-1), []byte("new"), always)
-	_ = e.Delete(fmt.Sprint(keys-2), always)
+	_, _ = put(e, fmt.Sprint(keys-1), []byte("new"), nil)
+	e.Delete(fmt.Sprint(keys - 2))
 	verify := func() {
 		for i, want := range map[int]string{0: "old", keys - 3: "old", keys - 2: "", keys - 1: "new"} {
 			if value, _, _ := e.get(fmt.Sprint(i)); string(value) != want {
@@ -188,10 +187,10 @@ func TestKeysOutgrowABlockedIndexAndAreIndexedLater(t *testing.T) {
 func TestAPinOutlivesItsKey(t *testing.T) {
 	e := newEngine(t, memory.PageSize)
 	want := bytes.Repeat([]byte("old"), 100_000)
-	_, _ = e.Put("k", want, always)
+	_, _ = put(e, "k", want, nil)
 	pinned, _ := e.Pin("k")
 	for i := range 50 {
-		if _, err := e.Put("k", bytes.Repeat([]byte{byte(i)}, 300_000+i*5000), always); err != nil {
+		if _, err := put(e, "k", bytes.Repeat([]byte{byte(i)}, 300_000+i*5000), nil); err != nil {
 			t.Fatal(err)
 		}
 	}

@@ -19,7 +19,7 @@ const (
 type growth struct {
 	// ceded counts the segments that the pool has given up, in use or not.
 	ceded uint64
-	// retryAt is the generation counter before which a failed growth is not tried again.
+	// retryAt is the count of commits before which a failed growth is not tried again.
 	retryAt   uint64
 	unindexed uint64
 	// incomplete is whether any bucket may be marked so.
@@ -43,13 +43,13 @@ func (e *Engine) growIndex() bool {
 }
 
 func (e *Engine) claimSegments() bool {
-	if e.counter < e.growth.retryAt || !e.compactor.TryLock() {
+	if e.commits < e.growth.retryAt || !e.compactor.TryLock() {
 		return false
 	}
 	defer e.compactor.Unlock()
 	n := max(e.index.base()/16, 1)
 	if e.pool.Cede(n*layout.SegmentSize) != nil {
-		e.growth.retryAt = e.counter + e.index.base()*splitEvery
+		e.growth.retryAt = e.commits + e.index.base()*splitEvery
 		return false
 	}
 	e.growth.ceded += n

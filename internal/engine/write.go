@@ -7,7 +7,6 @@ import (
 
 	"github.com/remotedram/remotedram/internal/layout"
 	"github.com/remotedram/remotedram/internal/memory"
-	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -17,23 +16,23 @@ type Reservation struct {
 	// Value is the room to fill. It starts with whatever was there before.
 	Value     []byte
 	ValueAddr uint64
+	// Meta is in place.
+	Meta []byte
 
 	key    string
-	plan   plan.Write
 	record uint64
 }
 
-// Reserve makes room for a value of size bytes. It checks the plan's condition,
-// to save filling the room in vain, and Commit checks it again.
-func (e *Engine) Reserve(key string, size uint64, terms plan.Write) (Reservation, error) {
-	offset := layout.ValueOffset(len(key), len(terms.Meta), size)
+// Change is what a commit or delete added to the keys, and to their bytes with meta and value.
+type Change struct{ Keys, Bytes int64 }
+
+// Reserve makes room for a value of size bytes.
+func (e *Engine) Reserve(key string, size uint64, meta []byte) (Reservation, error) {
+	offset := layout.ValueOffset(len(key), len(meta), size)
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if err := e.checkSize(offset, size); err != nil {
 		return Reservation{}, err
-	}
-	if terms.Condition != plan.ConditionNone && !e.allows(&terms, e.find(key)) {
-		return Reservation{}, kvstore.ErrConflict
 	}
 	e.growIndex()
 	n := linksSize + offset + size
@@ -44,9 +43,8 @@ func (e *Engine) Reserve(key string, size uint64, terms plan.Write) (Reservation
 			return Reservation{}, err
 		}
 	}
-	e.record(recordIn(block)).Init(key, terms.Meta, offset)
-	terms.Meta = nil
-	r := Reservation{key: key, plan: terms}
+	e.record(recordIn(block)).Init(key, meta, offset)
+	r := Reservation{key: key}
 	e.place(&r, block, offset, size)
 	return r, nil
 }
@@ -62,7 +60,7 @@ func (e *Engine) checkSize(offset, size uint64) error {
 func (e *Engine) place(r *Reservation, block, offset, size uint64) {
 	r.record = recordIn(block)
 	r.ValueAddr = r.record + offset
-	r.Value = e.space[r.ValueAddr:][:size:size]
+	r.Value, r.Meta = e.space[r.ValueAddr:][:size:size], e.record(r.record).Meta()
 }
 
 // Grow enlarges a reservation to size bytes and keeps what it holds. It may
@@ -85,29 +83,20 @@ func (e *Engine) Grow(r *Reservation, size uint64) error {
 func (e *Engine) Abort(r *Reservation) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.abort(r)
-}
-
-func (e *Engine) abort(r *Reservation) {
 	e.pool.Free(blockOf(r.record))
 	e.pool.Unhold(blockOf(r.record))
 }
 
-// Commit makes the first size bytes of a reservation its key's value. The
-// reservation is over, whatever the result.
-func (e *Engine) Commit(r *Reservation, size uint64) (kvstore.Generation, error) {
+// Commit makes the first size bytes of a reservation its key's value.
+func (e *Engine) Commit(r *Reservation, size uint64, generation kvstore.Generation) Change {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	old := e.find(r.key)
-	if !e.allows(&r.plan, old) {
-		e.abort(r)
-		return kvstore.Generation{}, kvstore.ErrConflict
-	}
 	e.pool.Trim(blockOf(r.record), linksSize+r.ValueAddr-r.record+size)
 	e.pool.Unhold(blockOf(r.record))
-	e.counter++
+	e.commits++
 	record := e.record(r.record)
-	record.Finish(e.counter, size)
+	record.Finish(generation, size)
 	e.payload += payloadOf(record)
 
 	if old.record == 0 {
@@ -117,66 +106,30 @@ func (e *Engine) Commit(r *Reservation, size uint64) (kvstore.Generation, error)
 			e.leaveUnindexed(old.hash)
 		}
 		e.geometry.Seal(record, r.record)
-		return e.geometry.Generation(record), nil
+		return Change{1, int64(payloadOf(record))}
 	}
 	e.tree.replace(old.record, r.record)
 	e.record(old.record).Unseal()
 	e.index.point(old.slot, r.record)
 	e.geometry.Seal(record, r.record)
-	e.discard(old.record)
-	return e.geometry.Generation(record), nil
+	return Change{0, int64(payloadOf(record)) - e.discard(old.record)}
 }
 
-func (e *Engine) discard(record uint64) {
-	e.payload -= payloadOf(e.record(record))
+func (e *Engine) discard(record uint64) (bytes int64) {
+	payload := payloadOf(e.record(record))
+	e.payload -= payload
 	e.pool.Free(blockOf(record))
-}
-
-// Put stores a value that is at hand.
-func (e *Engine) Put(key string, value []byte, terms plan.Write) (kvstore.Generation, error) {
-	r, err := e.Reserve(key, uint64(len(value)), terms)
-	if err != nil {
-		return kvstore.Generation{}, err
-	}
-	copy(r.Value, value)
-	return e.Commit(&r, uint64(len(value)))
+	return int64(payload)
 }
 
 // Delete removes key's value, if it has one.
-func (e *Engine) Delete(key string, terms plan.Write) error {
+func (e *Engine) Delete(key string) Change {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	found := e.find(key)
-	if !e.allows(&terms, found) {
-		return kvstore.ErrConflict
+	if found.record == 0 {
+		return Change{}
 	}
-	if found.record != 0 {
-		e.remove(found)
-	}
-	return nil
-}
-
-// DeleteRange removes the first keys of [start, end), where an empty end is no
-// limit. It returns the start of the rest, or "" if there is none.
-func (e *Engine) DeleteRange(start, end string) (next string) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	for at, left := e.tree.seek(start), pageLimit; at != 0; left-- {
-		key := e.record(at).Key()
-		if end != "" && string(key) >= end {
-			break
-		}
-		if left == 0 {
-			return string(key)
-		}
-		found := e.entryOf(at)
-		at = e.tree.next(at)
-		e.remove(found)
-	}
-	return ""
-}
-
-func (e *Engine) remove(found entry) {
 	e.record(found.record).Unseal()
 	if found.slot.exists() {
 		e.index.remove(found.hash, found.slot)
@@ -185,5 +138,5 @@ func (e *Engine) remove(found entry) {
 	}
 	e.tree.remove(found.record)
 	e.keys--
-	e.discard(found.record)
+	return Change{-1, -e.discard(found.record)}
 }

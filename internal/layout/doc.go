@@ -24,13 +24,13 @@
 //	       14 tag (2 bytes)
 //
 //	record  0 seal: a checksum of the sealed part, the address and the seed
-//	        8 generation counter
-//	       16 value length (6 bytes)
-//	       22 key length (2 bytes)
-//	       24 meta length (2 bytes)
-//	       26 padding before the value
-//	       27 kind
-//	       28 key, meta, padding, value
+//	        8 generation (16 bytes)
+//	       24 value length (6 bytes)
+//	       30 key length (2 bytes)
+//	       32 meta length (2 bytes)
+//	       34 padding before the value
+//	       35 kind
+//	       36 key, meta, padding, value
 //
 // The sealed part is all of a small record, and all but the value of a large
 // one. The seal is also the live mark: it is set after the record enters the

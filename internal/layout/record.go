@@ -1,14 +1,12 @@
 package layout
 
 import (
-	"encoding/binary"
-
 	"github.com/remotedram/remotedram/kvstore"
 )
 
 // Sizes of a record.
 const (
-	HeaderSize = 28
+	HeaderSize = 36
 	// SmallRecord is the length of the longest record that is sealed with its value.
 	SmallRecord = 4 << 10
 	// MaxSealed is the most that [Slot.Sealed] can say.
@@ -36,22 +34,22 @@ func ValueOffset(keyLen, metaLen int, valueLen uint64) uint64 {
 // Init writes an unsealed record's header, key and meta.
 func (r Record) Init(key string, meta []byte, valueOffset uint64) {
 	le.PutUint64(r, 0)
-	le.PutUint16(r[22:], uint16(len(key)))
-	le.PutUint16(r[24:], uint16(len(meta)))
-	r[26] = byte(valueOffset - uint64(HeaderSize+len(key)+len(meta)))
-	r[27] = kindWhole
+	le.PutUint16(r[30:], uint16(len(key)))
+	le.PutUint16(r[32:], uint16(len(meta)))
+	r[34] = byte(valueOffset - uint64(HeaderSize+len(key)+len(meta)))
+	r[35] = kindWhole
 	copy(r[HeaderSize:], key)
 	copy(r[HeaderSize+len(key):], meta)
 }
 
 // Finish writes what is known only at commit.
-func (r Record) Finish(counter, valueLen uint64) {
-	le.PutUint64(r[8:], counter)
-	le.PutUint64(r[16:], valueLen|uint64(r.keyLen())<<48)
+func (r Record) Finish(generation kvstore.Generation, valueLen uint64) {
+	copy(r[8:], generation[:])
+	le.PutUint64(r[24:], valueLen|uint64(r.keyLen())<<48)
 }
 
-func (r Record) keyLen() int  { return int(le.Uint16(r[22:])) }
-func (r Record) metaLen() int { return int(le.Uint16(r[24:])) }
+func (r Record) keyLen() int  { return int(le.Uint16(r[30:])) }
+func (r Record) metaLen() int { return int(le.Uint16(r[32:])) }
 
 // Key returns the key, in place.
 func (r Record) Key() []byte { return r[HeaderSize:][:r.keyLen()] }
@@ -61,11 +59,11 @@ func (r Record) Meta() []byte { return r[HeaderSize+r.keyLen():][:r.metaLen()] }
 
 // ValueOffset returns where the value starts.
 func (r Record) ValueOffset() uint64 {
-	return uint64(HeaderSize + r.keyLen() + r.metaLen() + int(r[26]))
+	return uint64(HeaderSize + r.keyLen() + r.metaLen() + int(r[34]))
 }
 
 // ValueLen returns the value's length.
-func (r Record) ValueLen() uint64 { return le.Uint64(r[16:]) & (1<<48 - 1) }
+func (r Record) ValueLen() uint64 { return le.Uint64(r[24:]) & (1<<48 - 1) }
 
 // Value returns the value, in place. r must reach to its end.
 func (r Record) Value() []byte { return r[r.ValueOffset():][:r.ValueLen()] }
@@ -91,7 +89,7 @@ func (g Geometry) Seal(r Record, addr uint64) { le.PutUint64(r, g.checksum(r[8:r
 // lies within the space. If so, its methods are safe to call, but for Value on
 // a large record.
 func (g Geometry) Fits(r Record, addr uint64) bool {
-	return len(r) >= HeaderSize && r[27] == kindWhole && r.Sealed() <= len(r) &&
+	return len(r) >= HeaderSize && r[35] == kindWhole && r.Sealed() <= len(r) &&
 		addr+r.ValueOffset()+r.ValueLen() <= g.Size
 }
 
@@ -100,14 +98,10 @@ func (g Geometry) Live(r Record, addr uint64) bool {
 	return le.Uint64(r) == g.checksum(r[8:r.Sealed()], addr)
 }
 
-// Generation returns the generation of a record.
-func (g Geometry) Generation(r Record) (generation kvstore.Generation) {
-	binary.BigEndian.PutUint64(generation[:], g.Incarnation)
-	binary.BigEndian.PutUint64(generation[8:], le.Uint64(r[8:]))
-	return generation
-}
+// Generation returns that of the write that made the record, on whichever node.
+func (r Record) Generation() kvstore.Generation { return kvstore.Generation(r[8:]) }
 
 // Info describes a record. Its Meta is in place.
-func (g Geometry) Info(r Record) kvstore.Info {
-	return kvstore.Info{Size: int64(r.ValueLen()), Generation: g.Generation(r), Meta: r.Meta()}
+func (r Record) Info() kvstore.Info {
+	return kvstore.Info{Size: int64(r.ValueLen()), Generation: r.Generation(), Meta: r.Meta()}
 }

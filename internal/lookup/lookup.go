@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/remotedram/remotedram/internal/layout"
+	"github.com/remotedram/remotedram/internal/planted"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -74,7 +75,7 @@ func (l *Lookup) Start(t *Table, key string) Step {
 func (l *Lookup) Forget() { l.table, l.key = nil, "" }
 
 // Info describes the record that was found. Its Meta is valid until the next step.
-func (l *Lookup) Info() kvstore.Info { return l.table.geometry.Info(l.record) }
+func (l *Lookup) Info() kvstore.Info { return l.record.Info() }
 
 // Value returns a small record's value, which is valid until the next step and
 // needs no confirming.
@@ -90,7 +91,7 @@ func (l *Lookup) ValueAddr() uint64 { return l.at.slot.Record + l.record.ValueOf
 
 // Confirm checks that the record was not freed or moved while its value was read.
 func (l *Lookup) Confirm() Step {
-	if !validate {
+	if planted.NoValidation {
 		return Confirmed
 	}
 	return l.readSlot(readingOwnSlot)
@@ -184,7 +185,7 @@ func (l *Lookup) readRecord(at location, kind reading) Step {
 
 func (l *Lookup) judgeRecord() Step {
 	g := &l.table.geometry
-	live := g.Fits(l.record, l.Addr) && (!validate || g.Live(l.record, l.Addr))
+	live := g.Fits(l.record, l.Addr) && (planted.NoValidation || g.Live(l.record, l.Addr))
 	switch {
 	case live && string(l.record.Key()) == l.key:
 		if l.reading == readingRecord {
@@ -194,7 +195,7 @@ func (l *Lookup) judgeRecord() Step {
 	case l.reading == readingRemembered:
 		l.table.cache.put(l.hash, location{})
 		return l.readHome()
-	case !validate:
+	case planted.NoValidation:
 		return l.scan(l.slot + 1)
 	case live:
 		// Another key has the same tag, or ours was replaced and this one took its

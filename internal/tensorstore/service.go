@@ -1,20 +1,21 @@
-// Package tensorstore serves a node's keys to stock TensorStore, by the protocol
-// of its tsgrpc_kvstore driver.
+// Package tensorstore serves a cluster's keys to stock TensorStore, by the protocol
+// of its tsgrpc_kvstore driver. It is a client itself, so any node can do so.
 //
 // A failed condition is an answer, not an error. A write is stored only after
-// its stream has ended cleanly. No client touches the node's memory itself, so
-// what a call holds is freed as soon as the call ends.
+// its stream has ended cleanly.
 package tensorstore
 
 import (
 	"context"
 	"errors"
+	"io"
+	"sync"
 	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/remotedram/remotedram/internal/engine"
+	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto/tsgrpc"
 )
@@ -28,60 +29,84 @@ const (
 
 type service struct {
 	tsgrpc.UnimplementedKvStoreServiceServer
-	engine *engine.Engine
+	client func(context.Context) (*client.Client, error)
 	clock  clock
 }
 
-// NewService returns the service for clients whose clocks are at most skew behind.
-func NewService(e *engine.Engine, skew time.Duration) tsgrpc.KvStoreServiceServer {
-	return &service{engine: e, clock: clock{skew: skew, now: time.Now}}
+// NewService returns the service for callers whose clocks are at most skew behind.
+func NewService(connect func(context.Context) (*client.Client, error), skew time.Duration) tsgrpc.KvStoreServiceServer {
+	return &service{client: connect, clock: clock{skew: skew, now: time.Now}}
 }
 
+var parts = sync.Pool{New: func() any { return new([partSize]byte) }}
+
 func (s *service) Read(request *tsgrpc.ReadRequest, stream tsgrpc.KvStoreService_ReadServer) error {
-	terms, err := readTerms(request)
+	return statusOf(s.read(stream.Context(), request, stream))
+}
+
+func (s *service) read(ctx context.Context, request *tsgrpc.ReadRequest, stream tsgrpc.KvStoreService_ReadServer) error {
+	opts, err := readOptions(request)
 	if err != nil {
 		return err
 	}
-	if err := checkKey(request.GetKey()); err != nil {
+	c, err := s.connect(ctx, request.GetKey())
+	if err != nil {
 		return err
 	}
-	version := &tsgrpc.GenerationAndTimestamp{Generation: noValue, Timestamp: s.clock.stamp()}
-	response := &tsgrpc.ReadResponse{GenerationAndTimestamp: version, State: tsgrpc.ReadResponse_MISSING}
-	pinned, found := s.engine.Pin(string(request.GetKey()))
-	if !found {
-		return stream.Send(response)
-	}
 	// Send has made its copy when it returns.
-	defer s.engine.Unpin(pinned)
-	version.Generation, response.State = encodeGeneration(pinned.Info.Generation), tsgrpc.ReadResponse_VALUE
-	offset, length, err := terms.Select(pinned.Info.Size, pinned.Info.Generation)
-	if errors.Is(err, kvstore.ErrConflict) {
-		response.State = tsgrpc.ReadResponse_UNSPECIFIED
-	} else if err != nil {
-		return statusOf(err)
-	}
-	// The first message has data too: TensorStore forgets the state of one that has none.
-	for rest := pinned.Value[offset:][:length]; ; response = new(tsgrpc.ReadResponse) {
-		n := min(len(rest), partSize)
-		response.ValuePart, rest = rest[:n], rest[n:]
-		if err := stream.Send(response); err != nil || len(rest) == 0 {
-			return err
+	part := parts.Get().(*[partSize]byte)
+	defer parts.Put(part)
+	version := &tsgrpc.GenerationAndTimestamp{Timestamp: s.clock.stamp()}
+	n, info, err := c.GetInto(ctx, string(request.GetKey()), part[:], opts...)
+	var rest int64
+	var long *client.Reader
+	if errors.Is(err, io.ErrShortBuffer) {
+		if long, info, err = c.NewReader(ctx, string(request.GetKey()), opts...); err == nil {
+			defer long.Close()
+			n, err = io.ReadFull(long, part[:min(long.Size(), partSize)])
+			rest = long.Size() - int64(n)
 		}
 	}
+	version.Generation = encodeGeneration(info.Generation)
+	// The first message has data too: TensorStore forgets the state of one that has none.
+	response := &tsgrpc.ReadResponse{GenerationAndTimestamp: version, State: tsgrpc.ReadResponse_VALUE, ValuePart: part[:n]}
+	switch {
+	case errors.Is(err, kvstore.ErrNotFound):
+		version.Generation, response.State = noValue, tsgrpc.ReadResponse_MISSING
+	case errors.Is(err, kvstore.ErrConflict):
+		response.State = tsgrpc.ReadResponse_UNSPECIFIED
+	case err != nil:
+		return err
+	}
+	for err = stream.Send(response); err == nil && rest > 0; rest -= int64(n) {
+		if n, err = io.ReadFull(long, part[:min(rest, partSize)]); err == nil {
+			err = stream.Send(&tsgrpc.ReadResponse{ValuePart: part[:n]})
+		}
+	}
+	return err
+}
+
+// connect returns the client to use for a key, which it checks.
+func (s *service) connect(ctx context.Context, key []byte) (*client.Client, error) {
+	if len(key) > kvstore.MaxKeySize {
+		return nil, status.Errorf(codes.InvalidArgument, "a key of %d bytes; the limit is %d", len(key), kvstore.MaxKeySize)
+	}
+	return s.client(ctx)
 }
 
 func (s *service) Delete(ctx context.Context, request *tsgrpc.DeleteRequest) (*tsgrpc.DeleteResponse, error) {
+	c, err := s.connect(ctx, request.GetKey())
+	if err != nil {
+		return nil, statusOf(err)
+	}
 	if keys := request.GetRange(); keys != nil {
-		return &tsgrpc.DeleteResponse{}, s.deleteRange(ctx, string(keys.GetInclusiveMin()), string(keys.GetExclusiveMax()))
+		return &tsgrpc.DeleteResponse{}, statusOf(c.DeleteRange(ctx, bound(keys.GetInclusiveMin()), bound(keys.GetExclusiveMax())))
 	}
 	if len(request.GetKey()) == 0 {
 		return nil, status.Error(codes.InvalidArgument, "a delete needs a key or a range")
 	}
-	if err := checkKey(request.GetKey()); err != nil {
-		return nil, err
-	}
 	version := &tsgrpc.GenerationAndTimestamp{Timestamp: s.clock.stamp()}
-	if err := s.engine.Delete(string(request.GetKey()), writeTerms(request.GetGenerationIfEqual())); err == nil {
+	if err := c.Delete(ctx, string(request.GetKey()), writeCondition(request.GetGenerationIfEqual())); err == nil {
 		version.Generation = noValue
 	} else if !errors.Is(err, kvstore.ErrConflict) {
 		return nil, statusOf(err)
@@ -89,29 +114,21 @@ func (s *service) Delete(ctx context.Context, request *tsgrpc.DeleteRequest) (*t
 	return &tsgrpc.DeleteResponse{GenerationAndTimestamp: version}, nil
 }
 
-func (s *service) deleteRange(ctx context.Context, start, end string) error {
-	for ctx.Err() == nil {
-		if start = s.engine.DeleteRange(start, end); start == "" {
-			return nil
-		}
-	}
-	return statusOf(ctx.Err())
-}
-
 func (s *service) List(request *tsgrpc.ListRequest, stream tsgrpc.KvStoreService_ListServer) error {
-	q := kvstore.Query{Start: string(request.GetRange().GetInclusiveMin()), End: string(request.GetRange().GetExclusiveMax())}
-	for {
-		response, size := new(tsgrpc.ListResponse), 0
-		q.Start = s.engine.List(q, func(entry kvstore.Entry) bool {
-			if size += len(entry.Key); size > partSize {
-				return false
+	c, err := s.client(stream.Context())
+	q := kvstore.Query{Start: bound(request.GetRange().GetInclusiveMin()), End: bound(request.GetRange().GetExclusiveMax())}
+	for more := true; more && err == nil; {
+		var page kvstore.Page
+		page, err = c.List(stream.Context(), q)
+		for entries := page.Entries; len(entries) > 0 && err == nil; {
+			response := new(tsgrpc.ListResponse)
+			for size := 0; len(entries) > 0 && size < partSize; entries = entries[1:] {
+				key := entries[0].Key[min(request.GetStripPrefixLength(), uint64(len(entries[0].Key))):]
+				response.Entry, size = append(response.Entry, &tsgrpc.ListResponse_Entry{Key: []byte(key), Size: entries[0].Info.Size}), size+len(key)+32
 			}
-			key := entry.Key[min(request.GetStripPrefixLength(), uint64(len(entry.Key))):]
-			response.Entry = append(response.Entry, &tsgrpc.ListResponse_Entry{Key: []byte(key), Size: entry.Info.Size})
-			return true
-		})
-		if err := stream.Send(response); err != nil || q.Start == "" {
-			return err
+			err = stream.Send(response)
 		}
+		q.Start, more = page.Next, page.Next != ""
 	}
+	return statusOf(err)
 }

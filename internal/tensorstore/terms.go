@@ -8,7 +8,6 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto/tsgrpc"
 )
@@ -28,18 +27,18 @@ func decodeGeneration(encoded []byte) (g kvstore.Generation) {
 	return g
 }
 
-func writeTerms(ifEqual []byte) plan.Write {
+func writeCondition(ifEqual []byte) kvstore.WriteOption {
 	switch {
 	case len(ifEqual) == 0:
-		return plan.Write{}
+		return kvstore.WriteOption{}
 	case bytes.Equal(ifEqual, noValue):
-		return plan.ForWrite(kvstore.IfAbsent())
+		return kvstore.IfAbsent()
 	default:
-		return plan.ForWrite(kvstore.IfGeneration(decodeGeneration(ifEqual)))
+		return kvstore.IfGeneration(decodeGeneration(ifEqual))
 	}
 }
 
-func readTerms(r *tsgrpc.ReadRequest) (plan.Read, error) {
+func readOptions(r *tsgrpc.ReadRequest) ([]kvstore.ReadOption, error) {
 	var extent, match kvstore.ReadOption
 	switch start, end := r.GetByteRange().GetInclusiveMin(), r.GetByteRange().GetExclusiveMax(); {
 	case r.GetByteRange() == nil:
@@ -48,26 +47,28 @@ func readTerms(r *tsgrpc.ReadRequest) (plan.Read, error) {
 	case end == -1:
 		extent = kvstore.From(start)
 	case start < 0 || start > end:
-		return plan.Read{}, status.Errorf(codes.InvalidArgument, "[%d, %d) is not a byte range", start, end)
+		return nil, status.Errorf(codes.InvalidArgument, "[%d, %d) is not a byte range", start, end)
 	default:
 		extent = kvstore.Range(start, end-start)
 	}
 	if len(r.GetGenerationIfEqual()) > 0 {
 		match = kvstore.IfMatch(decodeGeneration(r.GetGenerationIfEqual()))
 	}
-	return plan.ForRead(extent, match, kvstore.IfNoneMatch(decodeGeneration(r.GetGenerationIfNotEqual()))), nil
+	return []kvstore.ReadOption{extent, match, kvstore.IfNoneMatch(decodeGeneration(r.GetGenerationIfNotEqual()))}, nil
 }
 
-func checkKey(key []byte) error {
-	if len(key) > kvstore.MaxKeySize {
-		return status.Errorf(codes.InvalidArgument, "a key of %d bytes; the limit is %d", len(key), kvstore.MaxKeySize)
-	}
-	return nil
-}
+// bound cuts one that is longer than any key, which leaves the same keys on each side of it.
+func bound(b []byte) string { return string(b[:min(len(b), kvstore.MaxKeySize+1)]) }
 
 // statusOf gives an error its gRPC code.
 func statusOf(err error) error {
 	switch {
+	case errors.Is(err, kvstore.ErrOutcomeUnknown):
+		return status.Error(codes.Unknown, err.Error())
+	case errors.Is(err, kvstore.ErrDataLost):
+		return status.Error(codes.DataLoss, err.Error())
+	case errors.Is(err, kvstore.ErrUnavailable), errors.Is(err, kvstore.ErrClosed):
+		return status.Error(codes.Unavailable, err.Error())
 	case errors.Is(err, kvstore.ErrOutOfRange):
 		return status.Error(codes.OutOfRange, err.Error())
 	case errors.Is(err, kvstore.ErrFull), errors.Is(err, kvstore.ErrTooLarge):

@@ -6,7 +6,9 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"math/rand/v2"
 	"os"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -120,6 +122,17 @@ func (p Path) Dial(t testing.TB, address string) *client.Client {
 		t.Fatalf("the client's path is %v, want %+v", got, p)
 	}
 	return c
+}
+
+// Seed returns RDRAM_TEST_SEED, or a random seed that a failure shows.
+func Seed(t testing.TB) uint64 {
+	t.Helper()
+	seed, err := strconv.ParseUint(os.Getenv("RDRAM_TEST_SEED"), 10, 64)
+	if err != nil {
+		seed = rand.Uint64()
+	}
+	t.Logf("RDRAM_TEST_SEED=%d", seed)
+	return seed
 }
 
 // Must ends the test on an error.

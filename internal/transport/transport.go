@@ -2,8 +2,9 @@
 // moves bytes and knows no keys.
 //
 // Every path carries frames in a fixed number of slots: a slot holds one
-// request and then its reply, which bounds all queues. The node handles a
-// session's frames one at a time, in the order sent. Some paths can also read
+// request and then its reply, which bounds all queues. The node starts on a
+// session's frames one at a time, in the order sent, but may answer out of order.
+// Some paths can also read
 // and write the node's memory directly.
 package transport
 
@@ -72,8 +73,8 @@ type Mapped interface {
 }
 
 // Handler appends the answer to a request frame to reply, within its capacity.
-// An error ends the session.
-type Handler func(request, reply []byte) ([]byte, error)
+// If that needs a wait, it returns a [Later] instead. An error ends the session.
+type Handler func(request, reply []byte) ([]byte, Later, error)
 
 // Link is the node's end of a path.
 type Link interface {

@@ -2,17 +2,21 @@ package wire
 
 import (
 	"errors"
-	"slices"
+	"fmt"
 	"strings"
 	"unicode"
 
 	"github.com/remotedram/remotedram/kvstore"
 )
 
+// ErrMoved refuses a request, which has had no effect, for a key that the node does not serve now.
+var ErrMoved = fmt.Errorf("%w: the key's node is not serving it; it may be moving, or the cluster may have no quorum", kvstore.ErrUnavailable)
+
 // kinds are the errors that a reply can hold. An index is a code on the wire.
 var kinds = []error{
 	nil, kvstore.ErrUnavailable, kvstore.ErrNotFound, kvstore.ErrConflict, kvstore.ErrOutOfRange,
 	kvstore.ErrTooLarge, kvstore.ErrFull, kvstore.ErrDenied, kvstore.ErrClosed, kvstore.ErrDataLost,
+	kvstore.ErrOutcomeUnknown, ErrMoved,
 }
 
 const maxMessage = 512
@@ -26,11 +30,28 @@ type remoteError struct {
 func (e *remoteError) Error() string { return e.message }
 func (e *remoteError) Unwrap() error { return e.kind }
 
+// codeOf returns the last kind that matches, since later ones say more.
+func codeOf(err error) uint8 {
+	code := uint8(len(kinds) - 1)
+	for code > 1 && !errors.Is(err, kinds[code]) {
+		code--
+	}
+	return code
+}
+
+// Bare returns an error's kind, which takes a byte or two in a reply.
+func Bare(err error) error {
+	if err == nil {
+		return nil
+	}
+	return kinds[codeOf(err)]
+}
+
 func codeError(c *coder, err *error) {
 	var code uint8
 	var message string
 	if *err != nil {
-		code = uint8(max(1, slices.IndexFunc(kinds, func(kind error) bool { return errors.Is(*err, kind) })))
+		code = codeOf(*err)
 		if message = (*err).Error(); message == kinds[code].Error() {
 			message = ""
 		}

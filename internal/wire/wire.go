@@ -18,7 +18,7 @@ import (
 const Version = 1
 
 // Overhead is the most that one request or reply takes beyond its Data, but for
-// a query, which takes up to three times as much.
+// a query and its reply, which take up to three times as much.
 const Overhead = 8 << 10
 
 // ErrMalformed is bytes that no correct peer sends. It ends the session.
@@ -29,17 +29,28 @@ type Op uint8
 
 // The ops, with the fields of [Request] that each uses.
 const (
-	OpGet         Op = iota + 1 // Key, Read, Want, Handle, Size (the most bytes wanted), Inline
-	OpPut                       // Key, Write, Data
-	OpDelete                    // Key, Write
-	OpReserve                   // Key, Write, Handle, Size
-	OpGrow                      // Handle, Size
-	OpCommit                    // Handle, Size
-	OpRelease                   // Handle
-	OpRead                      // Handle, Offset, Size
-	OpWrite                     // Handle, Offset, Data
-	OpList                      // Query
-	OpDeleteRange               // Query's Start and End
+	OpGet     Op = iota + 1 // Key, Read, Want, Handle, Size (the most bytes wanted), Inline
+	OpPut                   // Key, Write, Data
+	OpDelete                // Key, Write
+	OpReserve               // Key, Write, Handle, Size, Anyway
+	OpGrow                  // Handle, Size
+	OpCommit                // Handle, Size, Anyway
+	OpRelease               // Handle
+	OpRead                  // Handle, Offset, Size
+	OpWrite                 // Handle, Offset, Data
+	OpList                  // Query
+	OpFollow                // Key, Write's Generation and Meta, Round, Epoch, Sequence; Data, or Handle and Size
+)
+
+// Round says why a primary sends a follower a key's state.
+type Round uint8
+
+// The kinds of round.
+const (
+	RoundWrite  Round = iota
+	RoundCopy         // of a key that a learner lacks
+	RoundRepair       // of a key in which the replicas may differ
+	RoundProbe        // a repair without the value, which fails unless the follower has it
 )
 
 // Want says what a get asks for besides the value's description.
@@ -66,6 +77,10 @@ type Request struct {
 	Handle               uint64
 	Offset, Size, Inline uint64
 	Data                 []byte
+	// Anyway is for a node that is not the key's primary: it reserves all the same, or passes the commit on.
+	Anyway          bool
+	Round           Round
+	Epoch, Sequence uint64
 }
 
 // Reply answers a request. Its slices point into the frame it was decoded from.
@@ -74,8 +89,9 @@ type Reply struct {
 	Info kvstore.Info
 	// Addr is where a pinned or reserved value starts, or 0 if nothing is held.
 	Addr uint64
-	// Next is where a listing or a range delete goes on.
-	Next string
+	// Next is where a listing goes on, and Served the set of partitions that it covers.
+	Next   string
+	Served []byte
 	// Data is bytes of a value, or a listing's entries.
 	Data []byte
 }
@@ -126,13 +142,18 @@ func (r *Request) Decode(frame []byte) ([]byte, error) {
 }
 
 func (r *Request) code(c *coder) {
-	codeEnum(c, &r.Op, OpDeleteRange)
+	codeEnum(c, &r.Op, OpFollow)
+	c.bool(&r.Anyway)
 	switch r.Op {
 	case OpGet:
 		c.string(&r.Key)
 		codeReadPlan(c, &r.Read)
 		codeEnum(c, &r.Want, WantView)
 		c.uints(&r.Handle, &r.Size, &r.Inline)
+	case OpFollow:
+		codeEnum(c, &r.Round, RoundProbe)
+		c.uints(&r.Epoch, &r.Sequence)
+		fallthrough
 	case OpPut, OpDelete, OpReserve:
 		c.string(&r.Key)
 		codeEnum(c, &r.Write.Condition, plan.ConditionGeneration)
@@ -143,7 +164,7 @@ func (r *Request) code(c *coder) {
 	case OpGrow, OpCommit, OpRelease, OpRead, OpWrite:
 		c.uints(&r.Handle, &r.Offset, &r.Size)
 		c.bytes(&r.Data)
-	case OpList, OpDeleteRange:
+	case OpList:
 		for _, s := range []*string{&r.Query.Prefix, &r.Query.Start, &r.Query.End, &r.Query.Delimiter} {
 			c.string(s)
 		}
@@ -183,6 +204,7 @@ func (r *Reply) code(c *coder) {
 		codeInfo(c, &r.Info)
 		c.uints(&r.Addr)
 		c.string(&r.Next)
+		c.bytes(&r.Served)
 		c.bytes(&r.Data)
 	}
 }

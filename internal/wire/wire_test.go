@@ -24,11 +24,16 @@ var (
 		{Op: OpPut, Key: "\x00\xff", Data: []byte("value"), Write: plan.ForWrite(kvstore.IfGeneration(generation), kvstore.Meta(longMeta))},
 		{Op: OpReserve, Key: longKey, Handle: 3, Size: 5 << 30},
 		{Op: OpWrite, Handle: 3, Offset: 1 << 32, Data: []byte{0}},
+		{Op: OpFollow, Key: "k", Round: RoundProbe, Epoch: math.MaxUint64, Sequence: math.MaxUint64, Write: plan.Write{Generation: generation}},
+		{Op: OpCommit, Anyway: true},
 		{Op: OpList, Query: kvstore.Query{Prefix: "a", Start: "b", End: "c", Delimiter: "/", Limit: -1}},
 	}
 	replies = []Reply{
 		{},
 		{Err: kvstore.ErrNotFound},
+		{Err: kvstore.ErrUnavailable},
+		{Err: kvstore.ErrOutcomeUnknown},
+		{Err: ErrMoved},
 		{Info: kvstore.Info{Size: 1 << 40, Generation: generation, Meta: longMeta}, Addr: 16, Next: longKey, Data: []byte("x")},
 	}
 )

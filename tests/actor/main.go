@@ -11,6 +11,7 @@ import (
 	"log"
 	"os"
 	"runtime"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -29,6 +30,8 @@ type actor struct {
 	reservation *client.Reservation
 	value       []byte
 	view        *client.View
+	// report ends what endure began, and returns its history.
+	report func() ([]history.Op, error)
 }
 
 func main() {
@@ -91,6 +94,15 @@ func (a *actor) run(ctx context.Context, line string) (answer any, err error) {
 		return a.getAndStop(ctx, key, size)
 	case "churn":
 		return "ok", a.churn(ctx, key)
+	case "path":
+		return a.Path().Name, nil
+	case "endure":
+		a.endure(ctx, key, id)
+		return "ok", nil
+	case "report":
+		ops, err := a.report()
+		text, _ := json.Marshal(ops)
+		return string(text), err
 	case "race":
 		return a.race(ctx, key, size, id)
 	default:
@@ -174,4 +186,27 @@ func (a *actor) race(ctx context.Context, seedText string, steps int, id uint64)
 	}
 	text, err := json.Marshal(append(ops[0], ops[1]...))
 	return string(text), err
+}
+
+// endure starts two racers that go on through a cluster's faults. At their end every key must be readable.
+func (a *actor) endure(ctx context.Context, seedText string, id uint64) {
+	var seed uint64
+	_, _ = fmt.Sscan(seedText, &seed)
+	var ops [2][]history.Op
+	var group errgroup.Group
+	stop := make(chan struct{})
+	for i := range ops {
+		group.Go(func() (err error) {
+			ops[i], err = history.Endure(a.Client, seed, 2*id+uint64(i), stop)
+			return err
+		})
+	}
+	a.report = func() ([]history.Op, error) {
+		close(stop)
+		if err := group.Wait(); err != nil {
+			return nil, err
+		}
+		last, err := history.ReadShared(ctx, a.Client)
+		return slices.Concat(ops[0], ops[1], last), err
+	}
 }

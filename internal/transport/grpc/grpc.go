@@ -156,6 +156,15 @@ func Greet(stream proto.Node_ExchangeServer) (*Link, transport.Secret) {
 // Serve implements [transport.Link].
 func (l *Link) Serve(ctx context.Context, handle transport.Handler) error {
 	buffer := make([]byte, 0, frameSize)
+	// It is never closed, since only the end of the stream interrupts a send, and nothing here is freed.
+	var late transport.Late
+	var sending sync.Mutex
+	send := func(frame *proto.Frame, body []byte) error {
+		sending.Lock()
+		defer sending.Unlock()
+		frame.Body = body
+		return l.stream.Send(frame)
+	}
 	for ctx.Err() == nil {
 		frame, err := l.stream.Recv()
 		if err != nil {
@@ -164,11 +173,14 @@ func (l *Link) Serve(ctx context.Context, handle transport.Handler) error {
 		if err := check(frame); err != nil {
 			return err
 		}
-		if frame.Body, err = handle(frame.GetBody(), buffer); err != nil {
-			return err
+		reply, later, err := handle(frame.GetBody(), buffer)
+		if later != nil {
+			err = late.Go(later, func(answer []byte) { _ = send(frame, answer) })
+		} else if err == nil && send(frame, reply) != nil {
+			err = transport.ErrPeerGone
 		}
-		if l.stream.Send(frame) != nil {
-			return transport.ErrPeerGone
+		if err != nil {
+			return err
 		}
 	}
 	return ctx.Err()

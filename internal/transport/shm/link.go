@@ -79,6 +79,14 @@ func (l *Link) share(requests, replies bell) (*memory.Mapping, error) {
 }
 
 func serve(ctx context.Context, r ring, requests, replies bell, handle transport.Handler) error {
+	var late transport.Late
+	defer late.Close()
+	publish := func(slot int, reply []byte) {
+		r.replied(slot).Store(uint32(len(reply)) + 1)
+		if r.callersAsleep().Load() != 0 {
+			replies.ring()
+		}
+	}
 	for n := uint64(0); ctx.Err() == nil; n++ {
 		var word uint32
 		arrived := func() bool {
@@ -97,13 +105,14 @@ func serve(ctx context.Context, r ring, requests, replies bell, handle transport
 		if lap != lapOf(n) || length > frameSize {
 			return errGarbage
 		}
-		reply, err := handle(r.request(slot)[:length], r.reply(slot))
+		reply, later, err := handle(r.request(slot)[:length], r.reply(slot))
+		if later != nil {
+			err = late.Go(later, func(answer []byte) { publish(slot, append(r.reply(slot), answer...)) })
+		} else if err == nil {
+			publish(slot, reply)
+		}
 		if err != nil {
 			return err
-		}
-		r.replied(slot).Store(uint32(len(reply)) + 1)
-		if r.callersAsleep().Load() != 0 {
-			replies.ring()
 		}
 	}
 	return ctx.Err()

@@ -23,6 +23,9 @@ func setting(name string) string { return os.Getenv("UCX_" + name) }
 // Host offers nothing without UCX.
 type Host struct{}
 
+// Digest is that of no regions.
+func (*Host) Digest() uint64 { return 0 }
+
 // NewHost fails if config asks for anything that needs UCX.
 func NewHost(config HostConfig, _ *slog.Logger) (*Host, error) {
 	if NamesDevices(config.Devices) || config.EmulateOn.IsValid() {

@@ -5,6 +5,7 @@ package ucx
 import (
 	"context"
 	"fmt"
+	"hash/fnv"
 	"log/slog"
 	"net/netip"
 	"slices"
@@ -81,6 +82,15 @@ func (h *Host) Devices() []string { return h.devices }
 // Regions returns how many pieces of memory are registered.
 func (h *Host) Regions() int { return len(h.regions) }
 
+// Digest changes whenever the regions or their rkeys do.
+func (h *Host) Digest() uint64 {
+	digest := fnv.New64a()
+	for _, region := range h.regions {
+		_, _ = fmt.Fprintf(digest, "%x %x %x,", region.GetAddress(), region.GetLength(), region.GetRkey())
+	}
+	return digest.Sum64()
+}
+
 // Accept creates a session's worker. local is the address that its client reached.
 func (h *Host) Accept(request *proto.AttachUCX, local netip.Addr, secret transport.Secret) (transport.Link, *proto.AttachedUCX, error) {
 	mode := request.GetMode()
@@ -124,6 +134,8 @@ func (h *Host) Close() {
 type nodeLink struct{ link *ucx.Link }
 
 func (l nodeLink) Serve(ctx context.Context, handle transport.Handler) error {
+	var late transport.Late
+	defer late.Close()
 	for ctx.Err() == nil {
 		slot, err := l.link.Next(ctx)
 		if err != nil {
@@ -133,12 +145,14 @@ func (l nodeLink) Serve(ctx context.Context, handle transport.Handler) error {
 		if err != nil {
 			return err
 		}
-		reply, err := handle(request, l.link.Outbox(slot))
-		if err != nil {
-			return err
+		reply, later, err := handle(request, l.link.Outbox(slot))
+		if l.link.Discard(slot); later != nil {
+			// If that send fails, so does this loop's next call.
+			err = late.Go(later, func(answer []byte) { _ = l.link.Send(slot, len(append(l.link.Outbox(slot), answer...))) })
+		} else if err == nil {
+			err = l.link.Send(slot, len(reply))
 		}
-		l.link.Discard(slot)
-		if err := l.link.Send(slot, len(reply)); err != nil {
+		if err != nil {
 			return err
 		}
 	}

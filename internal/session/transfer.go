@@ -1,4 +1,4 @@
-package client
+package session
 
 import (
 	"cmp"
@@ -12,54 +12,57 @@ import (
 	"github.com/remotedram/remotedram/internal/wire"
 )
 
-// held is a pinned or reserved value.
-type held struct {
-	handle, addr uint64
+// Held is a pinned or reserved value.
+type Held struct {
+	Handle, Addr uint64
 }
 
-// extent pairs a buffer with as many bytes of a held value.
-type extent struct {
-	held
-	offset uint64
-	buf    []byte
+// Extent pairs a buffer with as many bytes of a held value.
+type Extent struct {
+	Held
+	Offset uint64
+	Buf    []byte
 }
+
+// framePieces bounds the requests of one frame.
+const framePieces = 512
 
 // framesInFlight keeps both ends of a two-sided transfer busy.
 const framesInFlight = 4
 
-// transfer moves extents, which op, OpRead or OpWrite, says in which direction.
-func (s *session) transfer(ctx context.Context, op wire.Op, extents []extent) error {
+// Transfer moves extents, which op, OpRead or OpWrite, says in which direction.
+func (s *Session) Transfer(ctx context.Context, op wire.Op, extents []Extent) error {
 	if len(extents) == 0 {
 		return nil
 	}
-	if s.memory == nil {
+	if s.Memory == nil {
 		return s.transferInFrames(ctx, op, extents)
 	}
 	pieces := make([]transport.Piece, len(extents))
 	for i, e := range extents {
-		pieces[i] = transport.Piece{Addr: e.addr + e.offset, Buf: e.buf}
+		pieces[i] = transport.Piece{Addr: e.Addr + e.Offset, Buf: e.Buf}
 	}
-	move := s.memory.Read
+	move := s.Memory.Read
 	if op == wire.OpWrite {
-		move = s.memory.Write
+		move = s.Memory.Write
 	}
 	if err := move(ctx, pieces); err != nil {
-		return s.failed(ctx, err)
+		return s.Failed(ctx, err)
 	}
 	return nil
 }
 
-func (s *session) transferInFrames(ctx context.Context, op wire.Op, extents []extent) error {
+func (s *Session) transferInFrames(ctx context.Context, op wire.Op, extents []Extent) error {
 	var total int
 	for _, e := range extents {
-		total += len(e.buf)
+		total += len(e.Buf)
 	}
-	cutter := &frameCutter{op: op, rest: extents, frameBytes: s.inline}
+	cutter := &frameCutter{op: op, rest: extents, frameBytes: s.Inline}
 	work := func() (err error) {
 		// No caller can catch the panic of another goroutine.
 		defer func() {
 			if cause := recover(); cause != nil {
-				err = s.failed(ctx, fmt.Errorf("a bug in remotedram: %v", cause))
+				err = s.Failed(ctx, fmt.Errorf("a bug in remotedram: %v", cause))
 			}
 		}()
 		for {
@@ -67,7 +70,7 @@ func (s *session) transferInFrames(ctx context.Context, op wire.Op, extents []ex
 			if len(requests) == 0 {
 				return nil
 			}
-			_, _, err := s.call(ctx, requests, func(i int, reply wire.Reply) error {
+			_, _, err := s.Call(ctx, requests, func(i int, reply wire.Reply) error {
 				if op == wire.OpRead && copy(bufs[i], reply.Data) != len(bufs[i]) {
 					return wire.ErrMalformed
 				}
@@ -79,7 +82,7 @@ func (s *session) transferInFrames(ctx context.Context, op wire.Op, extents []ex
 		}
 	}
 	var workers errgroup.Group
-	for range min(total/s.inline, framesInFlight-1) {
+	for range min(total/s.Inline, framesInFlight-1) {
 		workers.Go(work)
 	}
 	return cmp.Or(work(), workers.Wait())
@@ -91,21 +94,21 @@ type frameCutter struct {
 	frameBytes int
 
 	mu   sync.Mutex
-	rest []extent
+	rest []Extent
 }
 
 func (c *frameCutter) next() (requests []wire.Request, bufs [][]byte) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for room := c.frameBytes; room > 0 && len(c.rest) > 0 && len(requests) < groupSize; {
+	for room := c.frameBytes; room > 0 && len(c.rest) > 0 && len(requests) < framePieces; {
 		e := &c.rest[0]
-		buf := e.buf[:min(len(e.buf), room)]
-		request := wire.Request{Op: c.op, Handle: e.handle, Offset: e.offset, Size: uint64(len(buf))}
+		buf := e.Buf[:min(len(e.Buf), room)]
+		request := wire.Request{Op: c.op, Handle: e.Handle, Offset: e.Offset, Size: uint64(len(buf))}
 		if c.op == wire.OpWrite {
 			request.Data = buf
 		}
 		requests, bufs, room = append(requests, request), append(bufs, buf), room-len(buf)
-		if e.buf, e.offset = e.buf[len(buf):], e.offset+uint64(len(buf)); len(e.buf) == 0 {
+		if e.Buf, e.Offset = e.Buf[len(buf):], e.Offset+uint64(len(buf)); len(e.Buf) == 0 {
 			c.rest = c.rest[1:]
 		}
 	}

@@ -1,0 +1,119 @@
+package client_test
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"pgregory.net/rapid"
+
+	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/kvstore/kvstoretest"
+	"github.com/remotedram/remotedram/proto"
+	"github.com/remotedram/remotedram/server"
+)
+
+// steady is a cluster that no slow machine makes fail over.
+var steady = server.Config{Memory: 32 << 20, Partitions: 64, Lease: 30 * time.Second}
+
+func TestConformanceOfACluster(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		nodes := path.StartCluster(t, 3, steady)
+		kvstoretest.Run(t, path.Dial(t, nodes[1].Addr()))
+		for _, node := range nodes {
+			testbed.AwaitStatus(t, node.Addr(), testbed.NothingHeld)
+		}
+	})
+}
+
+func TestListingsOfSeveralNodesAgreeWithASortedSlice(t *testing.T) {
+	c := testbed.Shm.Dial(t, testbed.Shm.StartCluster(t, 3, steady)[0].Addr())
+	text := rapid.StringOfN(rapid.SampledFrom([]rune("/ab")), 0, 5, -1)
+	rapid.Check(t, func(r *rapid.T) {
+		must(t, c.DeleteRange(t.Context(), "", ""))
+		q := kvstore.Query{Limit: rapid.IntRange(1, 4).Draw(r, "limit"), Delimiter: rapid.SampledFrom([]string{"", "/"}).Draw(r, "delimiter")}
+		q.Prefix = rapid.SampledFrom([]string{"", "a"}).Draw(r, "prefix")
+		var want, got []string
+		for _, key := range rapid.SliceOfN(text, 0, 40).Draw(r, "keys") {
+			put(t, c, key, 2, pattern.MinSize)
+			if rest, selected := strings.CutPrefix(key, q.Prefix); selected {
+				if i := strings.Index(rest, "/"); i >= 0 && q.Delimiter != "" {
+					rest = rest[:i+1]
+				}
+				want = append(want, q.Prefix+rest)
+			}
+		}
+		for more := true; more; {
+			page, err := c.List(t.Context(), q)
+			if err != nil || len(page.Entries) > q.Limit {
+				r.Fatalf("got %v, %v", page, err)
+			}
+			for _, entry := range page.Entries {
+				got = append(got, entry.Key)
+			}
+			q.Start, more = page.Next, page.Next != ""
+		}
+		if slices.Sort(want); !slices.Equal(got, slices.Compact(want)) {
+			r.Fatalf("got %q, want %q", got, want)
+		}
+	})
+}
+
+func TestAWriteThatOneBackupHasNoRoomForIsNowhere(t *testing.T) {
+	config := steady
+	config.Replicas = 3
+	nodes := testbed.Shm.StartCluster(t, 3, config)
+	m, c := testbed.MapOf(t, nodes[0].Addr()), testbed.Shm.Dial(t, nodes[0].Addr())
+	key := testbed.KeyOn(t, m, nodes[0].Addr())
+	put(t, c, key, 2, 100_000)
+	hog, err := c.Reserve(t.Context(), testbed.KeyOn(t, m, nodes[2].Addr()), 30<<20)
+	must(t, err)
+	defer hog.Abort()
+	_, err = c.Put(t.Context(), key, pattern.New(3, 4<<20))
+	wantError(t, err, kvstore.ErrFull)
+	wantValue(t, c, key, 2)
+	for _, node := range nodes {
+		if bytes := testbed.Status(t, node.Addr()).GetPool().GetPayloadBytes(); bytes != uint64(100_000+len(key)) {
+			t.Errorf("%s has %d bytes", node.Addr(), bytes)
+		}
+	}
+}
+
+func TestStreamsViewsAndListingsOutlastAMove(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		config := server.Config{Memory: 32 << 20, Partitions: 8, Replicas: 1, CopyRate: 1 << 20}
+		nodes := path.StartCluster(t, 2, config)
+		c, key := path.Dial(t, nodes[0].Addr()), testbed.KeyOn(t, testbed.MapOf(t, nodes[0].Addr()), nodes[0].Addr())
+		for i := range 300 {
+			put(t, c, fmt.Sprint("k", i), 2, 100)
+		}
+		put(t, c, key, 2, 100_000)
+		view, info, err := c.View(t.Context(), key)
+		must(t, err)
+		defer view.Release()
+		w, err := c.NewWriter(t.Context(), key, kvstore.IfGeneration(info.Generation), kvstore.Meta([]byte("m")))
+		must(t, err)
+		defer w.Abort()
+		_, err = w.Write(pattern.New(3, 1<<20))
+		must(t, err)
+
+		testbed.Order(t, nodes[1].Addr(), proto.OrderRequest_ACTION_DRAIN, nodes[0].Addr())
+		testbed.AwaitStatus(t, nodes[0].Addr(), func(s *proto.NodeStatus) bool {
+			if page, err := c.List(t.Context(), kvstore.Query{}); err != nil || len(page.Entries) != 301 {
+				t.Fatalf("listed %d keys, %v", len(page.Entries), err)
+			}
+			return s.GetState() == "drained" && s.GetKeys() == 0
+		})
+		generation, err := w.Commit()
+		must(t, err)
+		wantValue(t, c, key, 3)
+		wantPattern(t, view.Bytes(), 2)
+		if info, err := c.Stat(t.Context(), key); err != nil || info.Generation != generation || string(info.Meta) != "m" {
+			t.Fatalf("got %+v, %v", info, err)
+		}
+	}, testbed.Shm, testbed.TCP, testbed.GRPC)
+}

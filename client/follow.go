@@ -1,0 +1,210 @@
+package client
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/control"
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/session"
+	"github.com/remotedram/remotedram/proto"
+)
+
+const (
+	// nextSeedAfter is how long a silent seed has before the next is tried beside it.
+	nextSeedAfter = 250 * time.Millisecond
+	// A refresh asks so many members and so many seeds, for at most so long, and then rests.
+	refreshWidth = 3
+	refreshTime  = time.Second
+	refreshRest  = 10 * time.Millisecond
+)
+
+// answer is one node's word on the map.
+type answer struct {
+	address string
+	*proto.MapResponse
+	err error
+}
+
+// askAll yields nodes' answers as they come. With a stagger, it asks each only once the one before is slow or has failed.
+func askAll(ctx context.Context, addresses []string, known *partition.Map, stagger time.Duration, take func(answer) (enough bool)) {
+	ctx, cancel := context.WithCancel(ctx)
+	var asking sync.WaitGroup
+	defer asking.Wait()
+	defer cancel()
+	request := new(proto.MapRequest)
+	if known != nil {
+		request.Cluster, request.Version = known.Cluster, known.Version
+	}
+	answers := make(chan answer, len(addresses))
+	for asked, answered := 0, 0; answered < len(addresses); {
+		var next <-chan time.Time
+		if asked < len(addresses) {
+			address := addresses[asked]
+			asking.Go(func() {
+				response, err := control.Ask(ctx, address, proto.NodeClient.Map, request)
+				answers <- answer{address, response, err}
+			})
+			asked, next = asked+1, time.After(stagger)
+		}
+		select {
+		case a := <-answers:
+			if answered++; take(a) {
+				return
+			}
+		case <-next:
+		}
+	}
+}
+
+// enter gets the map from a seed, and a session with it.
+func (c *Client) enter(ctx context.Context) error {
+	var first *answer
+	var failures []error
+	askAll(ctx, c.seeds, nil, nextSeedAfter, func(a answer) bool {
+		if a.err != nil {
+			failures = append(failures, a.err)
+		} else if first == nil || a.GetLeased() {
+			first = &a
+		}
+		return a.GetLeased()
+	})
+	if first == nil {
+		return errors.Join(failures...)
+	}
+	id := partition.NodeID(first.GetIncarnation())
+	c.home, c.aliases[id] = first.address, first.address
+	home := c.dialer.Keeper(id, first.address)
+	c.routes.Store(&routes{nodes: map[partition.NodeID]*session.Keeper{id: home}, replaced: make(chan struct{})})
+	s, err := home.Session(ctx)
+	if err != nil {
+		return cmp.Or(ctx.Err(), session.Cause(err))
+	}
+	s.Release()
+	if first.GetCluster() == 0 {
+		return nil
+	}
+	return c.adopt(nil, first.GetMap())
+}
+
+// heard is told of every lease. A newer map, or a silent node, is reason to look.
+func (c *Client) heard(lease *proto.Lease) {
+	if m := c.routes.Load().m; lease == nil || m == nil || lease.GetMapVersion() > m.Version {
+		c.refresh()
+	}
+}
+
+// refresh has the map fetched, and returns a channel that is closed after that.
+func (c *Client) refresh() <-chan struct{} {
+	done := *c.refreshed.Load()
+	select {
+	case c.wake <- struct{}{}:
+	default:
+	}
+	return done
+}
+
+// follow alone changes the routes and the aliases, once Dial has returned.
+func (c *Client) follow() {
+	for {
+		select {
+		case <-c.wake:
+		case <-c.alive.Done():
+			return
+		}
+		done := c.refreshed.Swap(new(make(chan struct{})))
+		c.fetchMap()
+		close(*done)
+		select {
+		case <-time.After(refreshRest):
+		case <-c.alive.Done():
+		}
+	}
+}
+
+func (c *Client) fetchMap() {
+	ctx, cancel := context.WithTimeout(c.alive, refreshTime)
+	defer cancel()
+	known := c.routes.Load().m
+	var members []string
+	if known != nil {
+		for _, member := range known.Members {
+			if !member.Down {
+				members = append(members, c.addressOf(member))
+			}
+		}
+	}
+	addresses := append(someOf(members), someOf(c.seeds)...)
+	slices.Sort(addresses)
+
+	var answered bool
+	var stranger *answer
+	askAll(ctx, slices.Compact(addresses), known, 0, func(a answer) bool {
+		isSeed := slices.Contains(c.seeds, a.address)
+		if a.err == nil && isSeed {
+			c.aliases[partition.NodeID(a.GetIncarnation())] = a.address
+		}
+		switch {
+		case a.GetCluster() == 0:
+		case known != nil && a.GetCluster() == known.Cluster:
+			// A map that does not decode leaves the old one, whose nodes refuse what they no longer serve.
+			answered = len(a.GetMap()) == 0 || c.adopt(c.routes.Load().m, a.GetMap()) == nil || answered
+			return answered && a.GetLeased()
+		case isSeed && a.GetLeased():
+			stranger = &a
+			return known == nil
+		}
+		return false
+	})
+	// Another cluster takes the place of ours only at a seed, and only if ours is not to be found.
+	if stranger != nil && !answered {
+		_ = c.adopt(nil, stranger.GetMap())
+	}
+}
+
+func someOf(addresses []string) []string {
+	addresses = slices.Clone(addresses)
+	rand.Shuffle(len(addresses), func(i, j int) { addresses[i], addresses[j] = addresses[j], addresses[i] })
+	return addresses[:min(len(addresses), refreshWidth)]
+}
+
+func (c *Client) addressOf(member partition.Member) string {
+	return cmp.Or(c.aliases[member.ID], member.Address)
+}
+
+// adopt routes by what encoded makes of base, and ends the sessions with nodes that are out.
+func (c *Client) adopt(base *partition.Map, encoded []byte) error {
+	m, err := base.Update(encoded)
+	if err != nil || m == base {
+		return err
+	}
+	old := c.routes.Load()
+	next := &routes{m, map[partition.NodeID]*session.Keeper{}, make([]*session.Keeper, len(m.Partitions)), make(chan struct{})}
+	for _, member := range m.Members {
+		if keeper := old.nodes[member.ID]; !member.Down && keeper != nil {
+			next.nodes[member.ID] = keeper
+		} else if !member.Down {
+			next.nodes[member.ID] = c.dialer.Keeper(member.ID, c.addressOf(member))
+		}
+	}
+	for number := range m.Partitions {
+		next.primaries[number] = next.nodes[m.Partitions[number].Primary()]
+	}
+	c.routes.Store(next)
+	close(old.replaced)
+	for id, keeper := range old.nodes {
+		if m.Member(id) == nil {
+			// A node that has left in good order still answers for a moment, so no write's outcome need be unknown.
+			time.AfterFunc(m.Lease/4, keeper.Retire)
+			delete(c.aliases, id)
+		} else if !m.Up(id) {
+			keeper.Retire()
+		}
+	}
+	return nil
+}

@@ -1,0 +1,184 @@
+package client
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/session"
+	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+// routes is one version of the map, with the way to each node. It never changes.
+type routes struct {
+	// m is nil until the cluster has formed.
+	m     *partition.Map
+	nodes map[partition.NodeID]*session.Keeper
+	// primaries is nil for a partition whose primary is down.
+	primaries []*session.Keeper
+	// replaced is closed once there are newer routes.
+	replaced chan struct{}
+}
+
+// again is an error that [session.Again] accepts, in other words.
+type again string
+
+func (a again) Error() string { return fmt.Sprintf("%v: %s", kvstore.ErrUnavailable, string(a)) }
+func (a again) Unwrap() error { return wire.ErrMoved }
+
+const errForming = again("the node has not joined a cluster yet; see `rdram status`")
+
+var errLost = fmt.Errorf("%w: every node that had these keys is down; see `rdram status`", kvstore.ErrDataLost)
+
+func (r *routes) partitionOf(key string) int {
+	if r.m == nil {
+		return 0
+	}
+	return r.m.Of(key)
+}
+
+func (r *routes) primary(number int) (*session.Keeper, error) {
+	switch {
+	case r.m == nil:
+		return nil, errForming
+	case r.primaries[number] != nil:
+		return r.primaries[number], nil
+	case r.m.Live(&r.m.Partitions[number]) == 0:
+		return nil, errLost
+	default:
+		return nil, again("the key's node is down, and its backup has not taken over")
+	}
+}
+
+// session returns one with a partition's primary, which the caller must release.
+func (r *routes) session(ctx context.Context, number int) (*session.Session, error) {
+	keeper, err := r.primary(number)
+	if err != nil {
+		return nil, err
+	}
+	return keeper.Session(ctx)
+}
+
+const (
+	// patience is how long a call waits for a node or a failover, unless its context ends first.
+	patience = 10 * time.Second
+	// A failed try pauses, twice as long as the one before, within these bounds.
+	minPause, maxPause = time.Millisecond, 50 * time.Millisecond
+)
+
+// retry runs try until it has a result that no other session or map would change. So
+// try must skip whatever may have been applied already.
+func (c *Client) retry(ctx context.Context, try func(*routes) error) error {
+	var failingSince time.Time
+	for pause, believeLoss := minPause, false; ; pause = min(2*pause, maxPause) {
+		if err := ctx.Err(); err != nil {
+			return err
+		} else if c.alive.Err() != nil {
+			return kvstore.ErrClosed
+		}
+		r := c.routes.Load()
+		err := try(r)
+		if err == nil {
+			return nil
+		}
+		lost := errors.Is(err, errLost) && !believeLoss
+		if !lost && !session.Again(err) {
+			return err
+		}
+		if failingSince.IsZero() {
+			failingSince = time.Now()
+		} else if time.Since(failingSince) > patience {
+			return err
+		}
+		refreshed, paused := c.refresh(), time.After(pause)
+		if lost {
+			// Only a fresh map shows that the keys are still lost.
+			believeLoss, paused = true, nil
+		} else {
+			refreshed = nil
+		}
+		select {
+		case <-r.replaced:
+		case <-refreshed:
+		case <-paused:
+		case <-c.alive.Done():
+		case <-ctx.Done():
+			return fmt.Errorf("%w: %w", err, ctx.Err())
+		}
+	}
+}
+
+// withSession is retry for one key.
+func (c *Client) withSession(ctx context.Context, key string, try func(*session.Session) error) error {
+	return c.retry(ctx, func(r *routes) error {
+		s, err := r.session(ctx, r.partitionOf(key))
+		if err != nil {
+			return err
+		}
+		defer s.Release()
+		return try(s)
+	})
+}
+
+// fanOut runs items on their primaries, all at once.
+func fanOut[T any](ctx context.Context, r *routes, items []T, partitionOf func(T) int, run func(*session.Session, []T) error) error {
+	var unrouted error
+	var keepers []*session.Keeper
+	shares := map[*session.Keeper][]T{}
+	for _, item := range items {
+		keeper, err := r.primary(partitionOf(item))
+		if err != nil {
+			unrouted = worse(unrouted, err)
+			continue
+		} else if shares[keeper] == nil {
+			keepers = append(keepers, keeper)
+		}
+		shares[keeper] = append(shares[keeper], item)
+	}
+	return worse(unrouted, onEach(ctx, keepers, func(i int, s *session.Session) error { return run(s, shares[keepers[i]]) }))
+}
+
+// onEach runs work with a session of each node, all at once.
+func onEach(ctx context.Context, keepers []*session.Keeper, work func(i int, s *session.Session) error) (failure error) {
+	errs := make([]error, len(keepers))
+	run := func(i int) {
+		var s *session.Session
+		if s, errs[i] = keepers[i].Session(ctx); errs[i] == nil {
+			defer s.Release()
+			errs[i] = work(i, s)
+		}
+	}
+	var others sync.WaitGroup
+	for i := 1; i < len(keepers); i++ {
+		others.Go(func() { run(i) })
+	}
+	if len(keepers) > 0 {
+		run(0)
+	}
+	others.Wait()
+	for _, err := range errs {
+		failure = worse(failure, err)
+	}
+	return failure
+}
+
+// worse returns the error that decides what a call does next. Lost keys count last, so that the others are finished first.
+func worse(a, b error) error {
+	if a == nil || b != nil && (errors.Is(a, errLost) || session.Again(a) && !errors.Is(b, errLost)) {
+		return cmp.Or(b, a)
+	}
+	return a
+}
+
+// endsBatch returns the error of one group, if later groups would only wait for it again.
+func endsBatch(err error) error {
+	if errors.Is(err, errLost) {
+		return nil
+	}
+	return err
+}

@@ -1,0 +1,121 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/proto"
+)
+
+func demoCluster(ctx context.Context) error {
+	var nodes []*child
+	var addresses []string
+	for range 3 {
+		flags := []string{"--memory=128MiB", "--bootstrap-expect=3", "--replicas=2", "--handover-timeout=0"}
+		if len(nodes) > 0 {
+			flags = append(flags, "--join="+addresses[0])
+		}
+		node, err := startChild(flags...)
+		if err != nil {
+			return err
+		}
+		defer node.kill()
+		nodes, addresses = append(nodes, node), append(addresses, node.address)
+	}
+	fmt.Printf("\nStarted three nodes that keep two replicas of each key.\n\n")
+	conn := &connection{addresses: strings.Join(addresses, ","), transport: "auto"}
+	if err := showWhen(ctx, conn, func(c *proto.ClusterStatus) bool { return c.GetHealth() == "healthy" }); err != nil {
+		return err
+	}
+	err := conn.with(ctx, func(ctx context.Context, store *client.Client) error {
+		writers := make([]demoWriter, 4)
+		var load errgroup.Group
+		loading, stop := context.WithCancel(ctx)
+		defer stop()
+		for i := range writers {
+			load.Go(func() error { return writers[i].write(ctx, loading, store, i) })
+		}
+		time.Sleep(time.Second)
+		nodes[0].kill()
+		fmt.Printf("\nKilled %s with SIGKILL, while %d writers were busy.\n\n", addresses[0], len(writers))
+		err := showWhen(ctx, conn, func(c *proto.ClusterStatus) bool {
+			// Until the dead node is known to be down, its replicas still count.
+			return c.GetHealth() == "degraded" && c.GetUnderReplicatedPartitions()+c.GetMovingPartitions() == 0 &&
+				!strings.Contains(strings.Join(c.GetProblems(), ""), "does not answer")
+		})
+		stop()
+		if err := errors.Join(err, load.Wait()); err != nil {
+			return err
+		}
+		return checkWriters(ctx, store, writers)
+	})
+	if err == nil {
+		fmt.Println("Stopped the nodes.")
+	}
+	return err
+}
+
+// showWhen prints the status once ready accepts it.
+func showWhen(ctx context.Context, conn *connection, ready func(*proto.ClusterStatus) bool) error {
+	for deadline := time.Now().Add(time.Minute); ; time.Sleep(100 * time.Millisecond) {
+		r, err := askStatus(ctx, conn)
+		if err != nil {
+			return err
+		} else if ready(r.GetCluster()) {
+			return printStatus(r, false)
+		} else if time.Now().After(deadline) {
+			return fmt.Errorf("the cluster is still %s: %s", r.GetCluster().GetHealth(), strings.Join(r.GetCluster().GetProblems(), "; "))
+		}
+	}
+}
+
+// demoWriter stores new keys, and remembers those that were acknowledged.
+type demoWriter struct {
+	acknowledged []kvstore.Read
+	unknown      int
+	slowest      time.Duration
+}
+
+func demoValue(key string) []byte { return bytes.Repeat([]byte(key), 8) }
+
+func (w *demoWriter) write(ctx, loading context.Context, store *client.Client, id int) error {
+	const most = 50_000 // so that a fast machine does not fill the nodes
+	for i, last := 0, time.Now(); loading.Err() == nil && i < most; i++ {
+		key := fmt.Sprintf("demo/%d/%d", id, i)
+		if _, err := store.Put(ctx, key, demoValue(key), kvstore.IfAbsent()); errors.Is(err, kvstore.ErrOutcomeUnknown) {
+			w.unknown++
+		} else if err != nil {
+			return err
+		} else {
+			w.acknowledged = append(w.acknowledged, kvstore.Read{Key: key})
+			w.slowest, last = max(w.slowest, time.Since(last)), time.Now()
+		}
+	}
+	return nil
+}
+
+func checkWriters(ctx context.Context, store *client.Client, writers []demoWriter) error {
+	var all demoWriter
+	for _, w := range writers {
+		all = demoWriter{append(all.acknowledged, w.acknowledged...), all.unknown + w.unknown, max(all.slowest, w.slowest)}
+	}
+	if err := store.GetBatch(ctx, all.acknowledged); err != nil {
+		return fmt.Errorf("read an acknowledged write: %w", err)
+	}
+	for _, r := range all.acknowledged {
+		if !bytes.Equal(r.Value, demoValue(r.Key)) {
+			return fmt.Errorf("%s came back with wrong bytes", r.Key)
+		}
+	}
+	_, err := fmt.Printf("\nNothing was lost: all %d acknowledged writes read back whole.\nThe longest wait was %.1f s. Writes in flight at the kill, and so of unknown outcome: %d.\n",
+		len(all.acknowledged), all.slowest.Seconds(), all.unknown)
+	return err
+}

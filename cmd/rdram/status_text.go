@@ -1,0 +1,116 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"strings"
+	"text/tabwriter"
+	"time"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/remotedram/remotedram/proto"
+)
+
+func printStatus(r report, verbose bool) error {
+	var text strings.Builder
+	c := r.GetCluster()
+	nodes := slices.SortedFunc(slices.Values(r.GetNodes()), func(a, b *proto.NodeStatus) int { return cmp.Compare(a.GetAddress(), b.GetAddress()) })
+	fmt.Fprintf(&text, "%s\n\n", headline(c, nodes))
+	writeTable(&text, nodes)
+	if len(c.GetProblems())+len(c.GetMoves()) > 0 {
+		text.WriteString("\n")
+	}
+	for _, problem := range c.GetProblems() {
+		fmt.Fprintln(&text, problem)
+	}
+	for _, move := range c.GetMoves() {
+		verb := "copying"
+		if move.GetHandover() {
+			verb = "handing over"
+		}
+		fmt.Fprintf(&text, "%s %d partitions from %s to %s\n", verb, move.GetPartitions(), move.GetFrom(), move.GetTo())
+	}
+	row := func(name, format string, args ...any) {
+		fmt.Fprintf(&text, "%-12s %s\n", name, fmt.Sprintf(format, args...))
+	}
+	for _, node := range nodes {
+		if node.GetMemory() != nil && (verbose || len(nodes) == 1) {
+			text.WriteString("\n")
+			writeDetail(row, node)
+		}
+	}
+	text.WriteString("\n")
+	row("this client", "%v to %s", r.path, r.path.Address)
+	for _, reason := range r.path.Skipped {
+		row("", "skipped %s", reason)
+	}
+	_, err := io.WriteString(escapingWriter{os.Stdout}, text.String())
+	return err
+}
+
+func headline(c *proto.ClusterStatus, nodes []*proto.NodeStatus) string {
+	line := fmt.Sprintf("%s: cluster %q", c.GetHealth(), c.GetName())
+	if c.GetPartitions() == 0 {
+		return line
+	}
+	answering := slices.DeleteFunc(slices.Clone(nodes), func(node *proto.NodeStatus) bool { return node.GetMemory() == nil })
+	line += fmt.Sprintf(", %d of %d nodes up, %s keys, replicas: %d", len(answering), len(nodes), humanize.Comma(int64(c.GetKeys())), c.GetReplicas())
+	if c.GetMovingPartitions() > 0 {
+		line += fmt.Sprintf(", %d partitions moving", c.GetMovingPartitions())
+	}
+	return line
+}
+
+func writeTable(w io.Writer, nodes []*proto.NodeStatus) {
+	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, "NODE\tSTATE\tRAFT\tZONE\tMEMORY\tKEYS\tPARTITIONS\tPRIMARY\tTRANSPORTS\tREADS/S\tWRITES/S\tWRITTEN/S")
+	for _, node := range nodes {
+		role := "-"
+		if node.GetLeader() {
+			role = "leader"
+		} else if node.GetVoter() {
+			role = "voter"
+		}
+		memory, keys, transports, rates := "-", "-", "-", "-\t-\t-"
+		if node.GetMemory() != nil {
+			r := node.GetRates()
+			memory = humanize.IBytes(node.GetPool().GetUsedBytes()+node.GetMemory().GetIndexBytes()) + " of " + humanize.IBytes(node.GetMemory().GetTotalBytes())
+			keys, transports = humanize.Comma(int64(node.GetKeys())), strings.Join(slices.Concat(node.GetPaths(), node.GetRdmaDevices()), ",")
+			rates = fmt.Sprintf("%d\t%d\t%s", r.GetReads(), r.GetWrites(), humanize.IBytes(r.GetWrittenBytes()))
+		}
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%d\t%d\t%s\t%s\n", node.GetAddress(), node.GetState(), role, cmp.Or(node.GetZone(), "-"),
+			memory, keys, node.GetPartitions(), node.GetPrimaryPartitions(), transports, rates)
+	}
+	_ = table.Flush() // to memory
+}
+
+func writeDetail(row func(name, format string, args ...any), node *proto.NodeStatus) {
+	size := humanize.IBytes
+	memory, pool := node.GetMemory(), node.GetPool()
+	pinned, devices := "pinned", "none"
+	if !memory.GetPinned() {
+		pinned = "not pinned"
+	}
+	if len(node.GetRdmaDevices()) > 0 {
+		devices = strings.Join(node.GetRdmaDevices(), ", ")
+	}
+	row("node", "%s, version %s, up %v", node.GetAddress(), node.GetVersion(), time.Duration(node.GetUptimeSeconds())*time.Second)
+	row("keys", "%s, %s with their values", humanize.Comma(int64(node.GetKeys())), size(pool.GetPayloadBytes()))
+	if node.GetUnindexedKeys() > 0 {
+		row("", "%d are outside the index, so their gets need the node", node.GetUnindexedKeys())
+	}
+	row("memory", "%s: %s used, %s free, %s index", size(memory.GetTotalBytes()), size(pool.GetUsedBytes()),
+		size(pool.GetCapacityBytes()-pool.GetUsedBytes()), size(memory.GetIndexBytes()))
+	row("pages", "%s, %s huge, NUMA %s, regions: %d", pinned, size(memory.GetHugePageBytes()), memory.GetNuma(), memory.GetRegions())
+	row("held", "%s for clients, %s of it quarantined", size(pool.GetHeldBytes()), size(pool.GetQuarantinedBytes()))
+	row("compaction", "%d runs, %s moved", pool.GetCompactions(), size(pool.GetMovedBytes()))
+	row("sessions", "%d", node.GetSessions())
+	row("paths", "%s; RDMA devices: %s", strings.Join(node.GetPaths(), ", "), devices)
+	if len(node.GetPeerPaths()) > 0 {
+		row("to nodes", "%s", strings.Join(node.GetPeerPaths(), ", "))
+	}
+}

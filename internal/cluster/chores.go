@@ -1,0 +1,58 @@
+package cluster
+
+import "time"
+
+// repeat runs a chore after each new map, and again after the wait that it returns.
+func (m *Member) repeat(chore func() (wait time.Duration)) {
+	for m.alive.Err() == nil {
+		news := *m.world.news.Load()
+		m.world.sleepUnless(m.alive, news, chore())
+	}
+}
+
+func (m *Member) tend() {
+	m.repeat(func() time.Duration {
+		if m.Tend(m.alive) {
+			return m.Lease() / 100
+		}
+		return m.Lease() / 4
+	})
+}
+
+func (m *Member) sweep() {
+	m.repeat(func() time.Duration {
+		if m.Sweep() {
+			return m.Lease() / 10
+		}
+		return m.Lease() / 2
+	})
+}
+
+// keyCost is what a key counts for in the copy rate, beside its bytes: small ones cost time, not bandwidth.
+const keyCost = 2 << 10
+
+func (m *Member) teach() {
+	var due time.Time
+	pace := func(keys int, bytes int64) {
+		m.copied.Add(uint64(bytes))
+		cost := time.Duration(float64(bytes+int64(keys)*keyCost) / float64(m.config.CopyRate) * float64(time.Second))
+		// The copy itself took some of its time. Idle time is not saved up.
+		if earliest := time.Now().Add(-cost); due.Before(earliest) {
+			due = earliest
+		}
+		due = due.Add(cost)
+		m.pause(time.Until(due))
+	}
+	var rest time.Duration
+	m.repeat(func() time.Duration {
+		switch found, taught := m.Teach(m.alive, pace); {
+		case !found:
+			rest = m.Lease() / 4
+		case taught > 0:
+			rest = 0
+		default:
+			rest = min(max(2*rest, m.Lease()/100), m.Lease()/2)
+		}
+		return rest
+	})
+}

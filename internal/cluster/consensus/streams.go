@@ -1,0 +1,75 @@
+package consensus
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"net"
+	"time"
+
+	"github.com/hashicorp/raft"
+)
+
+// streams is a [raft.StreamLayer] on the node's one port. A stream opens with the cluster, era and node that it is for.
+type streams struct {
+	config   Config
+	accepted chan net.Conn
+	alive    context.Context
+	stop     context.CancelFunc
+}
+
+func newStreams(config Config) *streams {
+	s := &streams{config: config, accepted: make(chan net.Conn)}
+	s.alive, s.stop = context.WithCancel(context.Background())
+	return s
+}
+
+func (s *streams) Accept() (net.Conn, error) {
+	select {
+	case conn := <-s.accepted:
+		return conn, nil
+	case <-s.alive.Done():
+		return nil, net.ErrClosed
+	}
+}
+
+func (s *streams) Close() error {
+	s.stop()
+	return nil
+}
+
+type address string
+
+func (address) Network() string  { return "tcp" }
+func (a address) String() string { return string(a) }
+
+func (s *streams) Addr() net.Addr { return address(serverAddress(s.config.ID, s.config.Address)) }
+
+func (s *streams) Dial(to raft.ServerAddress, timeout time.Duration) (net.Conn, error) {
+	ctx, cancel := context.WithTimeout(s.alive, timeout)
+	defer cancel()
+	id, hostPort := splitAddress(to)
+	conn, err := s.config.Dial(ctx, hostPort)
+	if err != nil {
+		return nil, err
+	}
+	if err := binary.Write(conn, binary.BigEndian, [3]uint64{s.config.Cluster, s.config.Era, uint64(id)}); err != nil {
+		return nil, errors.Join(err, conn.Close())
+	}
+	return s.tie(conn), nil
+}
+
+// tie has a stream close with the layer.
+func (s *streams) tie(conn net.Conn) net.Conn {
+	return tied{conn, context.AfterFunc(s.alive, func() { _ = conn.Close() })}
+}
+
+type tied struct {
+	net.Conn
+	untie func() bool
+}
+
+func (t tied) Close() error {
+	t.untie()
+	return t.Conn.Close()
+}

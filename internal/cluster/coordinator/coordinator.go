@@ -1,0 +1,171 @@
+// Package coordinator is what the leader decides: who holds a lease, and the next map.
+//
+// It has no I/O and no clock. The leader gives it the reports that have arrived,
+// commits the map that it returns through Raft, changed or not, and only then grants
+// those reports their leases. A lease runs from when its report was sent, so
+// no later than the step that heard it, and no later than the next leader's first step.
+package coordinator
+
+import (
+	"slices"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/cluster/placement"
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/proto/peer"
+)
+
+// Coordinator serves one term of one leader. Drop it once a commit fails.
+type Coordinator struct {
+	heard map[partition.NodeID]time.Duration
+	// Any node may have been granted a lease up to listening.
+	listening, last time.Duration
+	// planned is the version that placement last found nothing to do in.
+	planned uint64
+}
+
+// New starts a term. now is after the election.
+func New(now time.Duration) *Coordinator {
+	return &Coordinator{heard: map[partition.NodeID]time.Duration{}, listening: now, last: now}
+}
+
+// Found returns the first map of a cluster, from settings and members in an empty one.
+func Found(settings partition.Map, members []partition.Member, partitions int) *partition.Map {
+	settings.Partitions = make([]partition.Partition, partitions)
+	d := settings.Draft()
+	for _, member := range members {
+		d.SetMember(member)
+	}
+	all := make([]int, partitions)
+	for number := range all {
+		all[number] = number
+	}
+	placement.Bear(d, all)
+	return d.Map
+}
+
+// Step changes the draft as the reports, which all arrived before now, and the time require.
+func (c *Coordinator) Step(d *partition.Draft, now time.Duration, reports []*peer.Report) {
+	// A leader that was itself held up cannot tell who was silent.
+	if now-c.last > d.Lease/2 {
+		c.listening = now
+	}
+	c.last = now
+	for _, report := range reports {
+		if id, admitted := admit(d, report); admitted {
+			c.heard[id] = now
+			follow(d, id, report)
+		}
+	}
+	c.expire(d, now)
+	c.failOver(d, now)
+	c.dismiss(d)
+	if d.Version != c.planned {
+		if placement.Plan(d); !d.Changed() {
+			c.planned = d.Version
+		}
+	}
+}
+
+func admit(d *partition.Draft, report *peer.Report) (partition.NodeID, bool) {
+	from := report.GetFrom()
+	member := partition.Member{ID: partition.NodeID(from.GetIncarnation())}
+	if known := d.Member(member.ID); known != nil {
+		member = *known
+	} else if member.ID == 0 || slices.Contains(d.Removed, member.ID) || len(d.Members) == partition.MaxMembers {
+		return 0, false
+	}
+	member.Address, member.Capacity, member.Zone, member.Host = from.GetAddress(), max(from.GetCapacity(), 1), from.GetZone(), from.GetHost()
+	member.Down, member.Leaving = false, member.Leaving || report.GetLeaving()
+	member.Draining = member.Draining || member.Leaving
+	d.SetMember(member)
+	return member.ID, true
+}
+
+// follow acts on what a primary says of its partitions. Reports may be late, so each mark is checked.
+func follow(d *partition.Draft, id partition.NodeID, report *peer.Report) {
+	current := func(mark *peer.Mark) (int, *partition.Partition) {
+		if number := int(mark.GetPartition()); number < len(d.Partitions) {
+			if p := &d.Partitions[number]; p.Primary() == id && p.Epoch == mark.GetEpoch() {
+				return number, p
+			}
+		}
+		return 0, nil
+	}
+	for _, mark := range report.GetTaught() {
+		if number, p := current(mark); p != nil && p.Learner != 0 && p.Since == mark.GetSince() {
+			p = d.Edit(number)
+			p.Replicas, p.Learner, p.Since = append(p.Replicas, p.Learner), 0, 0
+		}
+	}
+	for _, mark := range report.GetReleased() {
+		// It never serves that epoch again, so there must be a new one, if only for itself.
+		if number, p := current(mark); p != nil && d.Up(p.Successor) {
+			d.Promote(number, p.Successor)
+		} else if p != nil {
+			d.Promote(number, id)
+		}
+	}
+	for _, accused := range report.GetAccused() {
+		for number := range d.Partitions {
+			if d.Partitions[number].Primary() == id && partition.NodeID(accused) != id && accused != 0 {
+				d.Drop(number, partition.NodeID(accused))
+			}
+		}
+	}
+}
+
+func (c *Coordinator) expire(d *partition.Draft, now time.Duration) {
+	for _, member := range d.Members {
+		if !member.Down && now-max(c.heard[member.ID], c.listening) > partition.WaitOut(d.Lease) {
+			member.Down = true
+			d.SetMember(member)
+		}
+	}
+}
+
+// failOver drops the replicas that are down, wherever another is known to be well.
+// If none is, all stay: any may come back, and each has every acknowledged write.
+func (c *Coordinator) failOver(d *partition.Draft, now time.Duration) {
+	var down, well = map[partition.NodeID]bool{}, map[partition.NodeID]bool{}
+	for _, member := range d.Members {
+		if heard, ever := c.heard[member.ID]; member.Down {
+			down[member.ID] = true
+		} else {
+			well[member.ID] = ever && now-heard < d.Lease/2
+		}
+	}
+	for number := 0; number < len(d.Partitions) && len(down) > 0; number++ {
+		p := d.Partitions[number]
+		if down[p.Learner] {
+			d.Drop(number, p.Learner)
+		}
+		survivor := slices.IndexFunc(p.Replicas, func(id partition.NodeID) bool { return well[id] })
+		if survivor < 0 {
+			continue
+		}
+		replicas := slices.Clone(p.Replicas)
+		if down[replicas[0]] {
+			d.Promote(number, replicas[survivor])
+		}
+		for _, id := range replicas {
+			if down[id] {
+				d.Drop(number, id)
+			}
+		}
+	}
+}
+
+// dismiss removes the nodes that have left, and those whose address another has taken.
+func (c *Coordinator) dismiss(d *partition.Draft) {
+	for _, member := range slices.Clone(d.Members) {
+		left := member.Leaving && (member.Down || !member.Voter) && !d.Holds(member.ID)
+		replaced := member.Down && slices.ContainsFunc(d.Members, func(other partition.Member) bool {
+			return other.Address == member.Address && c.heard[other.ID] > c.heard[member.ID] && !other.Down
+		})
+		if left || replaced {
+			d.RemoveMember(member.ID)
+			delete(c.heard, member.ID)
+		}
+	}
+}

@@ -1,0 +1,110 @@
+package coordinator
+
+import (
+	"fmt"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/proto/peer"
+)
+
+// term is a leader of nodes 1 to n, with a lease of one second.
+type term struct {
+	*Coordinator
+	m   *partition.Map
+	now time.Duration
+}
+
+func newTerm(nodes, replicas int) *term {
+	var members []partition.Member
+	for id := 1; id <= nodes; id++ {
+		members = append(members, partition.Member{ID: partition.NodeID(id), Address: fmt.Sprint(id), Capacity: 1})
+	}
+	return &term{Coordinator: New(0), m: Found(partition.Map{Replicas: replicas, Lease: time.Second}, members, 12)}
+}
+
+// run steps every 100 ms, hearing from these nodes.
+func (t *term) run(steps int, ids ...uint64) {
+	for range steps {
+		var reports []*peer.Report
+		for _, id := range ids {
+			reports = append(reports, &peer.Report{From: &peer.Identity{Incarnation: id, Address: fmt.Sprint(id), Capacity: 1}})
+		}
+		t.now += 100 * time.Millisecond
+		d := t.m.Draft()
+		t.Step(d, t.now, reports)
+		t.m = d.Map
+	}
+}
+
+func TestALeaseIsWaitedOutAndAStalledLeaderBlamesNobody(t *testing.T) {
+	lead := newTerm(3, 2)
+	lead.run(11, 1, 2)
+	lead.now += time.Minute
+	if lead.run(12, 1, 2); !lead.m.Up(3) {
+		t.Fatal("a node is down before its lease was waited out")
+	}
+	if lead.run(1, 1, 2); lead.m.Up(3) || lead.m.Holds(3) {
+		t.Fatal("a silent node is still in use")
+	}
+}
+
+func TestReplicasThatFallSilentTogetherAreAllKept(t *testing.T) {
+	lead := newTerm(3, 2)
+	shared := slices.IndexFunc(lead.m.Partitions, func(p partition.Partition) bool { return !p.Has(1) })
+	lead.run(2, 1, 2)
+	if lead.run(30, 1); len(lead.m.Partitions[shared].Replicas) != 2 {
+		t.Fatalf("the partition is %+v", lead.m.Partitions[shared])
+	}
+	if err := Remove(lead.m.Draft(), 3); err == nil {
+		t.Fatal("a node with the last copy of some keys could be removed")
+	}
+	if lead.run(1, 1, 3); !slices.Equal(lead.m.Partitions[shared].Replicas, []partition.NodeID{3}) {
+		t.Fatalf("the partition is %+v", lead.m.Partitions[shared])
+	}
+}
+
+func TestANodeWhoseKeysWereGivenUpStaysOut(t *testing.T) {
+	lead := newTerm(3, 1)
+	lead.run(20, 1, 2)
+	d := lead.m.Draft()
+	if emptied, err := AcceptLoss(d); emptied != 4 || err != nil {
+		t.Fatalf("%d partitions were emptied: %v", emptied, err)
+	}
+	lead.m = d.Map
+	if lead.run(1, 1, 2, 3); lead.m.Member(3) != nil {
+		t.Fatal("the node came back")
+	}
+}
+
+func TestVotersAreChosenAndReplaced(t *testing.T) {
+	for _, c := range []struct {
+		nodes        int
+		silent       uint64
+		voters, want []partition.NodeID
+		drain        partition.NodeID
+	}{
+		{nodes: 7, voters: []partition.NodeID{7}, want: []partition.NodeID{7, 1, 2, 3, 4}},
+		{nodes: 3, silent: 3, voters: []partition.NodeID{1, 2, 3}, want: []partition.NodeID{1, 2, 3}},
+		{nodes: 4, silent: 3, voters: []partition.NodeID{1, 2, 3}, want: []partition.NodeID{1, 2, 4}},
+		{nodes: 3, voters: []partition.NodeID{1, 2, 9}, want: []partition.NodeID{1, 2, 3}},
+		{nodes: 3, drain: 1, voters: []partition.NodeID{1, 2, 3}, want: []partition.NodeID{1, 2, 3}},
+		{nodes: 6, drain: 1, voters: []partition.NodeID{1, 2, 3, 4, 5}, want: []partition.NodeID{2, 3, 4, 5, 6}},
+	} {
+		lead, voters := newTerm(c.nodes, 2), c.voters
+		lead.run(20, slices.DeleteFunc([]uint64{1, 2, 3, 4, 5, 6, 7}[:c.nodes], func(id uint64) bool { return id == c.silent })...)
+		d := lead.m.Draft()
+		if c.drain != 0 && Drain(d, c.drain, true) != nil {
+			t.Fatal("the drain was refused")
+		}
+		for range 10 {
+			add, remove := lead.NextVoters(d.Map, voters)
+			voters = slices.DeleteFunc(append(voters, add), func(id partition.NodeID) bool { return id == remove || id == 0 })
+		}
+		if !slices.Equal(voters, c.want) {
+			t.Errorf("%+v came to %v", c, voters)
+		}
+	}
+}

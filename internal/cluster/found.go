@@ -1,0 +1,159 @@
+package cluster
+
+import (
+	"context"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/cluster/coordinator"
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/proto/peer"
+)
+
+// caller is a node that said hello, and when.
+type caller struct {
+	*peer.Identity
+	at time.Time
+}
+
+// callerMemory is how long a hello counts.
+const callerMemory = 3 * time.Second
+
+// greeting is the answer of one address, which is nil if none came.
+type greeting struct {
+	*peer.HelloResponse
+	refusal error
+}
+
+// greet says hello at all addresses, and gossips with those that are new.
+func (m *Member) greet(ctx context.Context, addresses []string) []greeting {
+	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	greetings := make([]greeting, len(addresses))
+	var all sync.WaitGroup
+	for i, address := range addresses {
+		all.Go(func() {
+			response, err := call(ctx, &m.calls, address, peer.PeerClient.Hello, &peer.HelloRequest{From: m.identity()})
+			if err != nil {
+				return
+			}
+			from := response.GetFrom()
+			if greetings[i] = (greeting{response, m.admit(from)}); greetings[i].refusal != nil || from.GetIncarnation() == uint64(m.id) {
+				return
+			}
+			if m.remember(from); !m.gossip.Knows(from.GetIncarnation()) {
+				_ = m.gossip.Join(ctx, address) // the next greeting tries again
+			}
+		})
+	}
+	all.Wait()
+	return greetings
+}
+
+func (m *Member) remember(other *peer.Identity) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.Map() != nil || len(m.callers) >= partition.MaxMembers {
+		return
+	}
+	if m.callers[other.GetIncarnation()] = (caller{other, time.Now()}); other.GetCluster() != 0 && m.leader == "" {
+		m.leader = other.GetAddress()
+		m.world.Renew()
+	}
+}
+
+// seek looks for the cluster, and later keeps inviting whoever is at the addresses that
+// it knows: a node that was cut off, or one that was restarted and knows nobody.
+func (m *Member) seek() {
+	complained := map[string]bool{}
+	for wait := time.Duration(0); m.pause(wait); {
+		addresses := slices.Clone(m.config.Join)
+		current := m.Map()
+		if wait = 50 * time.Millisecond; current != nil {
+			wait = max(current.Lease/3, wait) * time.Duration(1+len(current.Members)/16)
+			for _, member := range current.Members {
+				if member.ID != m.id && (member.Down || !m.gossip.Knows(uint64(member.ID))) {
+					addresses = append(addresses, member.Address)
+				}
+			}
+			m.calls.keep(func(address string) bool {
+				return slices.Contains(addresses, address) || slices.ContainsFunc(current.Members, func(other partition.Member) bool { return other.Address == address })
+			})
+		}
+		slices.Sort(addresses)
+		addresses = slices.Compact(addresses)
+		for i, greeting := range m.greet(m.alive, addresses) {
+			if greeting.refusal != nil && !complained[addresses[i]] {
+				m.config.Logger.Error("refused a node", "reason", greeting.refusal)
+			}
+			complained[addresses[i]] = greeting.refusal != nil
+		}
+		if m.cluster.Load() == 0 && m.config.Expect > 0 {
+			if until := time.Until(m.config.NotBefore); until > 0 {
+				wait = min(wait, until)
+			} else {
+				m.tryToFound()
+			}
+		}
+	}
+}
+
+// founder returns the lowest node that would found a cluster, or 0 if some node has one. It needs mu.
+func (m *Member) founder() (lowest uint64) {
+	known := append(m.gossip.Peers(), m.identity())
+	for id, c := range m.callers {
+		if time.Since(c.at) < callerMemory {
+			known = append(known, c.Identity)
+		} else {
+			delete(m.callers, id)
+		}
+	}
+	for _, node := range known {
+		if node.GetCluster() != 0 {
+			return 0
+		} else if node.GetFounds() && (lowest == 0 || node.GetIncarnation() < lowest) {
+			lowest = node.GetIncarnation()
+		}
+	}
+	return lowest
+}
+
+// tryToFound starts the cluster if enough nodes are waiting, and all agree that it is for this
+// one to do. Two that know of each other cannot both: the higher hears of the lower, or the lower of the cluster.
+func (m *Member) tryToFound() {
+	var addresses []string
+	for _, other := range m.gossip.Peers() {
+		addresses = append(addresses, other.GetAddress())
+	}
+	if len(addresses)+1 < m.config.Expect {
+		return
+	}
+	slices.Sort(addresses)
+	members := []partition.Member{memberOf(m.identity())}
+	for _, g := range m.greet(m.alive, slices.Compact(addresses)) {
+		if g.HelloResponse == nil || g.refusal != nil || g.GetFrom().GetIncarnation() == uint64(m.id) {
+			continue
+		} else if g.GetFounder() != uint64(m.id) {
+			return
+		}
+		members = append(members, memberOf(g.GetFrom()))
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if len(members) < m.config.Expect || m.founder() != uint64(m.id) {
+		return
+	}
+	c := &m.config
+	first := coordinator.Found(partition.Map{Name: c.Name, Cluster: rand.Uint64() | 1, Replicas: c.Replicas, Lease: c.Lease}, members, c.Partitions)
+	if err := m.enterLocked(first, first); err != nil && m.alive.Err() == nil {
+		c.Logger.Error("could not start the cluster", "error", err)
+	}
+}
+
+func memberOf(node *peer.Identity) partition.Member {
+	return partition.Member{
+		ID: partition.NodeID(node.GetIncarnation()), Address: node.GetAddress(), Zone: node.GetZone(), Host: node.GetHost(), Capacity: max(node.GetCapacity(), 1),
+	}
+}

@@ -1,0 +1,186 @@
+package cluster
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/cluster/consensus"
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/proto/peer"
+)
+
+// renewalGap is the least time between two reports, however many refusals ask for one.
+const renewalGap = 5 * time.Millisecond
+
+// renew keeps the node's lease, and with it its map.
+func (m *Member) renew() {
+	for leased := false; m.pause(min(renewalGap, m.Lease()/20)); {
+		wait := m.Lease() / 20
+		if m.renewOnce() {
+			wait = m.Lease() / 5
+		}
+		if now := m.LeaseLeft() > 0; now != leased {
+			if leased = now; !leased {
+				m.config.Logger.Warn("not serving: the lease has ended, and no quorum renews it")
+			}
+		}
+		select {
+		case <-time.After(wait):
+		case <-m.world.renewal:
+		case <-m.removed:
+			return
+		case <-m.alive.Done():
+		}
+	}
+}
+
+func (m *Member) renewOnce() (granted bool) {
+	// The grant is still of use late, but a leader that is frozen must not be waited for.
+	ctx, cancel := context.WithTimeout(m.alive, max(m.Lease()/2, 100*time.Millisecond))
+	defer cancel()
+	address := m.chooseLeader(cancel)
+	if address == "" {
+		return false
+	}
+	report := &peer.Report{From: m.identity(), Leaving: m.leaving.Load()}
+	m.Report(report)
+	sent := m.world.Now()
+	var grant *peer.Grant
+	var err error
+	if address == m.config.Address {
+		grant, err = service{member: m}.Renew(ctx, report)
+	} else {
+		grant, err = call(ctx, &m.calls, address, peer.PeerClient.Renew, report)
+	}
+	if err == nil && (grant.GetGranted() || len(grant.GetMap()) > 0) {
+		if err = m.accept(grant, sent); err != nil {
+			m.config.Logger.Error("the leader's map is of no use", "leader", address, "error", err)
+		}
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.interrupt = nil; m.leader == address && (err != nil || !grant.GetGranted()) {
+		if m.leader = grant.GetLeader(); m.leader != "" && m.leader != address {
+			m.world.Renew()
+		}
+	}
+	return err == nil && grant.GetGranted()
+}
+
+// chooseLeader returns the node to ask: the last known leader, or any that may know it.
+func (m *Member) chooseLeader(interrupt context.CancelFunc) string {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.interrupt = interrupt
+	if g := m.group.Load(); m.leader == "" && g != nil {
+		m.leader = g.Leader()
+	}
+	if m.leader != "" {
+		return m.leader
+	}
+	var candidates []string
+	if current := m.Map(); current != nil {
+		for _, member := range current.Members {
+			if member.Voter && member.ID != m.id {
+				candidates = append(candidates, member.Address)
+			}
+		}
+	}
+	// The voters that the map names may all be gone.
+	others := slices.DeleteFunc(m.gossip.Peers(), func(other *peer.Identity) bool { return other.GetCluster() == 0 })
+	if len(others) > 0 {
+		candidates = append(candidates, others[rand.IntN(len(others))].GetAddress())
+	}
+	if len(candidates) > 0 {
+		m.leader = candidates[rand.IntN(len(candidates))]
+	}
+	return m.leader
+}
+
+// hear notes that a node leads, and has a map of some version.
+func (m *Member) hear(leader string, version uint64) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if current := m.Map(); m.leader == leader && current != nil && current.Version >= version {
+		return
+	}
+	if m.leader != leader && m.interrupt != nil {
+		m.interrupt()
+	}
+	m.leader = leader
+	m.world.Renew()
+}
+
+func (m *Member) accept(grant *peer.Grant, sent time.Duration) error {
+	before := m.Map()
+	if before == nil {
+		// Only now does the node belong to a cluster, and it must not found one meanwhile.
+		first, err := before.Update(grant.GetMap())
+		if err != nil {
+			return err
+		} else if err := m.enter(first, nil); err != nil {
+			return err
+		}
+		m.compare(first)
+	}
+	if err := m.Accept(grant, sent); err != nil {
+		return err
+	}
+	current := m.Map()
+	if current == before {
+		return nil
+	}
+	m.world.announce(current)
+	if slices.Contains(current.Removed, m.id) {
+		close(m.removed)
+	}
+	return m.enter(current, nil)
+}
+
+// compare warns of settings that the cluster has decided otherwise.
+func (m *Member) compare(first *partition.Map) {
+	c := &m.config
+	if c.Expect > 0 && (first.Replicas != c.Replicas || len(first.Partitions) != c.Partitions) || first.Lease != c.Lease {
+		m.config.Logger.Warn("using the cluster's settings, not this node's",
+			"replicas", first.Replicas, "partitions", len(first.Partitions), "lease", first.Lease)
+	}
+}
+
+// enter starts this node's Raft server for a map's era, unless it has one. With a
+// first map it starts that era, as its only voter.
+func (m *Member) enter(of, first *partition.Map) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.enterLocked(of, first)
+}
+
+func (m *Member) enterLocked(of, first *partition.Map) error {
+	old := m.group.Load()
+	switch {
+	case m.alive.Err() != nil:
+		return m.alive.Err()
+	case old != nil && old.Cluster != of.Cluster:
+		return errors.New("this node belongs to another cluster")
+	case old != nil && old.Era >= of.Era():
+		return nil
+	case old != nil:
+		m.dismissGroup()
+		m.background.Go(old.Close)
+	}
+	g, err := consensus.Start(consensus.Config{
+		Cluster: of.Cluster, Era: of.Era(), ID: m.id, Address: m.config.Address, Lease: of.Lease, Dial: dialer(raftStream),
+	}, first != nil)
+	if err != nil {
+		return err
+	}
+	m.group.Store(g)
+	m.cluster.Store(of.Cluster)
+	ctx, dismiss := context.WithCancel(m.alive)
+	m.dismissGroup = dismiss
+	m.background.Go(func() { m.stand(ctx, g, first) })
+	m.background.Go(m.gossip.Update)
+	return nil
+}

@@ -1,0 +1,180 @@
+package cluster
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/cluster/coordinator"
+	"github.com/remotedram/remotedram/internal/control"
+	"github.com/remotedram/remotedram/internal/parse"
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/proto"
+)
+
+var errNoQuorum = errors.New("the cluster has no quorum; if most of its voters are gone for good, use `rdram accept-loss --without-quorum`")
+
+// Order has the leader carry out an operator's order.
+func (m *Member) Order(ctx context.Context, request *proto.OrderRequest) (*proto.OrderResponse, error) {
+	if m.Map() == nil {
+		return nil, errors.New("this node has not joined a cluster")
+	}
+	onward := &proto.OrderRequest{Action: request.GetAction(), Forwarded: true}
+	var id partition.NodeID
+	if request.GetAction() != proto.OrderRequest_ACTION_ACCEPT_LOSS {
+		var err error
+		if id, err = m.find(ctx, request.GetNode()); err != nil {
+			return nil, err
+		}
+		onward.Node = id.String()
+	} else if request.GetWithoutQuorum() {
+		if err := m.refound(ctx); err != nil {
+			return nil, err
+		}
+	}
+	// An election may be under way.
+	for began := time.Now(); time.Since(began) < min(2*m.Lease(), 5*time.Second) && ctx.Err() == nil && m.pause(m.Lease()/100); {
+		if response, err := m.carryOut(ctx, request.GetAction(), id); response != nil || err != nil {
+			return response, err
+		}
+		if leader := m.knownLeader(); leader != "" && leader != m.config.Address && !request.GetForwarded() {
+			bounded, cancel := context.WithTimeout(ctx, 3*m.Lease())
+			response, err := control.Ask(bounded, leader, proto.NodeClient.Order, onward)
+			cancel()
+			if _, refused := errors.AsType[*control.Refusal](err); refused || err == nil {
+				return response, err
+			}
+		}
+	}
+	return nil, errNoQuorum
+}
+
+// carryOut returns neither a response nor an error if this node does not lead.
+func (m *Member) carryOut(ctx context.Context, action proto.OrderRequest_Action, id partition.NodeID) (*proto.OrderResponse, error) {
+	var emptied int
+	committed, err := m.petition(ctx, &petition{order: func(d *partition.Draft) (err error) {
+		switch action {
+		case proto.OrderRequest_ACTION_DRAIN, proto.OrderRequest_ACTION_CANCEL_DRAIN:
+			return coordinator.Drain(d, id, action == proto.OrderRequest_ACTION_DRAIN)
+		case proto.OrderRequest_ACTION_REMOVE:
+			return coordinator.Remove(d, id)
+		case proto.OrderRequest_ACTION_ACCEPT_LOSS:
+			emptied, err = coordinator.AcceptLoss(d)
+			return err
+		default:
+			return fmt.Errorf("action %v is unknown", action)
+		}
+	}})
+	if err != nil || committed == nil {
+		return nil, err
+	}
+	return &proto.OrderResponse{Incarnation: id.String(), EmptiedPartitions: uint32(emptied)}, nil
+}
+
+// find returns the member of an incarnation or an address, however that is spelled.
+func (m *Member) find(ctx context.Context, name string) (partition.NodeID, error) {
+	members := m.Map().Members
+	if i := slices.IndexFunc(members, func(member partition.Member) bool { return member.ID.String() == name }); i >= 0 {
+		return members[i].ID, nil
+	}
+	address, err := parse.Address(name)
+	if err != nil {
+		return 0, err
+	}
+	found := slices.DeleteFunc(slices.Clone(members), func(member partition.Member) bool { return member.Address != address })
+	if len(found) == 0 {
+		wanted := spellings(ctx, address)
+		found = slices.DeleteFunc(slices.Clone(members), func(member partition.Member) bool {
+			return !slices.ContainsFunc(spellings(ctx, member.Address), func(s string) bool { return slices.Contains(wanted, s) })
+		})
+	}
+	switch len(found) {
+	case 0:
+		return 0, fmt.Errorf("no node of the cluster is at %s; see `rdram status`", address)
+	case 1:
+		return found[0].ID, nil
+	default:
+		return 0, fmt.Errorf("%d nodes have been at %s; name one by its incarnation, from `rdram status --json`", len(found), address)
+	}
+}
+
+func spellings(ctx context.Context, address string) (all []string) {
+	host, port, _ := net.SplitHostPort(address)
+	ips, _ := net.DefaultResolver.LookupHost(ctx, host)
+	for _, ip := range ips {
+		all = append(all, net.JoinHostPort(ip, port))
+	}
+	return all
+}
+
+// refound starts agreement afresh on this node, from the newest map that any has, unless there is a quorum.
+func (m *Member) refound(ctx context.Context) error {
+	own := m.Map()
+	answers := make([]*proto.MapResponse, len(own.Members))
+	var asking sync.WaitGroup
+	for i, member := range own.Members {
+		asking.Go(func() {
+			ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+			defer cancel()
+			answers[i], _ = control.Ask(ctx, member.Address, proto.NodeClient.Map, &proto.MapRequest{})
+		})
+	}
+	asking.Wait()
+	newest := own
+	for _, answer := range answers {
+		if answer.GetCluster() != own.Cluster {
+			continue
+		} else if answer.GetLeased() {
+			return nil
+		}
+		if newer, err := newest.Update(answer.GetMap()); err == nil {
+			newest = newer
+		}
+	}
+	if newest.Member(m.id) == nil {
+		return errors.New("this node was removed from the cluster; ask another")
+	}
+	first := coordinator.Refound(newest)
+	m.config.Logger.Warn("starting a new quorum, as ordered", "era", first.Era())
+	if err := m.enter(first, first); err != nil {
+		return err
+	}
+	// By then the nodes that are gone count as down.
+	m.pause(partition.WaitOut(own.Lease) + own.Lease/2)
+	return nil
+}
+
+// Leave hands the node's partitions to the others, and returns once it has left the map. It
+// returns early, and says so in the log, if nobody is there to take them.
+func (m *Member) Leave(ctx context.Context) error {
+	current := m.Map()
+	if current == nil || len(current.Members) == 1 {
+		return nil
+	}
+	m.leaving.Store(true)
+	m.world.Renew()
+	for {
+		select {
+		case <-m.removed:
+			// Clients see the new map at their next renewal. Until then they get refusals, which are safe to repeat.
+			m.pause(current.Lease / 2)
+			return nil
+		case <-ctx.Done():
+			return fmt.Errorf("hand partitions over: %w", ctx.Err())
+		case <-m.alive.Done():
+			return nil
+		case <-time.After(current.Lease / 50):
+		}
+		if current = m.Map(); current.Eligible() == 0 {
+			m.config.Logger.Warn("stopping without a handover: no other node is staying")
+			return nil
+		} else if m.LeaseLeft() < -current.Lease {
+			m.config.Logger.Warn("stopping without a handover: there is no quorum")
+			return nil
+		}
+	}
+}

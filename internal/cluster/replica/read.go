@@ -1,0 +1,164 @@
+package replica
+
+import (
+	"slices"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/engine"
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/plan"
+	"github.com/remotedram/remotedram/internal/planted"
+	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+// ticket says in which epoch a partition was served when a read of it began.
+type ticket struct {
+	number int
+	epoch  uint64
+}
+
+// servedEpoch returns 0 unless the node serves a partition of this map.
+func (n *Node) servedEpoch(m *partition.Map, number int) uint64 {
+	if epoch := m.Partitions[number].Epoch; n.shares[number].serving.Load() == epoch {
+		return epoch
+	}
+	return 0
+}
+
+func (n *Node) enter(key string) ticket {
+	m := n.Map()
+	if m == nil {
+		return ticket{}
+	}
+	number := m.Of(key)
+	return ticket{number, n.servedEpoch(m, number)}
+}
+
+// confirm returns [wire.ErrMoved] unless what was read since the ticket was current.
+func (n *Node) confirm(t ticket) error {
+	if t.epoch != 0 && (n.LeaseLeft() > 0 || planted.NoLeaseCheck) && n.servedEpoch(n.Map(), t.number) == t.epoch {
+		return nil
+	}
+	n.world.Renew() // the client may know of a newer map
+	return wire.ErrMoved
+}
+
+// Pin is [engine.Engine.Pin], for the primary.
+func (n *Node) Pin(key string) (engine.Pinned, error) {
+	t := n.enter(key)
+	pinned, found := n.engine.Pin(key)
+	if err := n.confirm(t); err != nil {
+		if found {
+			n.engine.Unpin(pinned)
+		}
+		return engine.Pinned{}, err
+	}
+	if !found {
+		return pinned, kvstore.ErrNotFound
+	}
+	return pinned, nil
+}
+
+// Reserve makes room for a write, if the node is the primary and the condition holds so far.
+func (n *Node) Reserve(key string, size uint64, terms plan.Write) (engine.Reservation, error) {
+	if t := n.enter(key); t.epoch == 0 || terms.Condition != plan.ConditionNone {
+		if err := n.check(t, key, &terms); err != nil {
+			return engine.Reservation{}, err
+		}
+	}
+	return n.engine.Reserve(key, size, terms.Meta)
+}
+
+func (n *Node) check(t ticket, key string, terms *plan.Write) error {
+	allowed := terms.Condition == plan.ConditionNone || terms.Allows(n.engine.Generation(key))
+	if err := n.confirm(t); err != nil || allowed {
+		return err
+	}
+	return kvstore.ErrConflict
+}
+
+// List is [engine.Engine.List] of the partitions that the node serves, and says which those are.
+func (n *Node) List(q kvstore.Query, take func(kvstore.Entry) bool) (next string, served partition.Set, err error) {
+	m := n.Map()
+	if m == nil {
+		return "", nil, wire.ErrMoved
+	}
+	served = partition.NewSet(len(m.Partitions))
+	for number := range m.Partitions {
+		if n.servedEpoch(m, number) != 0 {
+			served.Add(number)
+		}
+	}
+	next = n.engine.List(q, func(key string) bool { return served.Has(m.Of(key)) }, take)
+	leased, now := n.LeaseLeft() > 0, n.Map()
+	for number := range m.Partitions {
+		if served.Has(number) && (!leased || n.servedEpoch(now, number) != m.Partitions[number].Epoch) {
+			return "", nil, wire.ErrMoved
+		}
+	}
+	return next, served, nil
+}
+
+// Loan lets a client read the node's memory by itself.
+type Loan struct {
+	Duration   time.Duration
+	Partitions partition.Set
+	// Tenure is the same in two loans only if the node served the same epochs throughout.
+	Tenure uint64
+}
+
+// lending is what clients have been lent.
+type lending struct {
+	// epochs has, for each partition, that which is lent now, or 0.
+	epochs []uint64
+	loan   Loan
+	// end is when all loans so far have ended, and ends when the last that had each partition did.
+	end  time.Duration
+	ends []time.Duration
+	// of is the map that epochs was made from. It is nil if a takeover has happened since.
+	of *partition.Map
+}
+
+// Lend returns a loan that runs from before the call, within the node's own lease.
+func (n *Node) Lend() Loan {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.Map() == nil {
+		return Loan{}
+	}
+	n.reviseLending()
+	loan := n.lending.loan
+	loan.Duration = max(n.LeaseLeft(), 0)
+	if loan.Duration > 0 {
+		n.lending.end = max(n.lending.end, n.world.Now()+partition.WaitOut(loan.Duration))
+	}
+	return loan
+}
+
+// reviseLending needs mu. A partition that is to be handed over is no longer lent,
+// so that its loans run out while it is still served by request.
+func (n *Node) reviseLending() {
+	l, m := &n.lending, n.Map()
+	if l.of == m {
+		return
+	}
+	if l.of = m; l.epochs == nil {
+		l.epochs, l.ends = make([]uint64, len(m.Partitions)), make([]time.Duration, len(m.Partitions))
+	}
+	before, set := slices.Clone(l.epochs), partition.NewSet(len(m.Partitions))
+	for number := range m.Partitions {
+		if before[number] != 0 {
+			l.ends[number] = l.end
+		}
+		if l.epochs[number] = n.servedEpoch(m, number); m.Partitions[number].Successor != 0 {
+			l.epochs[number] = 0
+		}
+		if l.epochs[number] != 0 {
+			set.Add(number)
+		}
+	}
+	if !slices.Equal(before, l.epochs) {
+		l.loan = Loan{Partitions: set, Tenure: l.loan.Tenure + 1}
+	}
+}

@@ -1,0 +1,225 @@
+// Package replica is one node's part in keeping partitions: serving them as
+// primary, following them as backup, and handing them on.
+//
+//   - A node answers for a partition only while its map makes it the primary, it
+//     has reconciled the backups in that epoch, and its lease holds.
+//   - Writes to a partition go in rounds, one at a time, each with a higher
+//     sequence number. A follower takes only its map's epoch, and no lower number
+//     than it has seen. So a late or repeated message changes nothing.
+//   - The primary stores a write last, once every replica has it. Replicas can
+//     therefore differ only in the keys of the latest round, which they remember.
+//
+// It has no I/O and no clock of its own: all comes through a [World], so a
+// simulation can run it.
+package replica
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/engine"
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/proto/peer"
+)
+
+// World is all that a node can wait for. No lock but a [Lock] is held during its calls.
+type World interface {
+	// Now reads a monotonic clock.
+	Now() time.Duration
+	// Sleep may end early, as when there is a new map.
+	Sleep(ctx context.Context, d time.Duration)
+	NewLock() Lock
+	// Renew asks for a report to be sent soon.
+	Renew()
+	// Deliver sends the parcels side by side, and sets their results. It allows each
+	// patience, and more for its size.
+	Deliver(ctx context.Context, parcels []*Parcel, patience time.Duration)
+	// Claim has a node run [Node.Answer].
+	Claim(ctx context.Context, request *peer.ClaimRequest) (*peer.ClaimResponse, error)
+}
+
+// Lock may be held while waiting in a [World].
+type Lock interface {
+	sync.Locker
+	TryLock() bool
+}
+
+// Parcel is updates for one node to run [Node.Follow] on.
+type Parcel struct {
+	To      partition.NodeID
+	Updates []wire.Request
+	// Results has an error for each update: [ErrNoAnswer], or the follower's.
+	Results []error
+}
+
+// Node is safe for concurrent use.
+type Node struct {
+	id     partition.NodeID
+	engine *engine.Engine
+	world  World
+
+	// shares is set before the first map is.
+	shares   []share
+	current  atomic.Pointer[partition.Map]
+	leaseEnd atomic.Int64
+	sequence atomic.Uint64
+
+	mu      sync.Mutex
+	lending lending
+	// accused has the time of each node's latest offence.
+	accused map[partition.NodeID]time.Duration
+	// lastLearner is for [Node.Teach] alone.
+	lastLearner partition.NodeID
+}
+
+// share is this node's state of one partition.
+type share struct {
+	lock Lock
+	// Each of these three is an epoch, or 0: that being served, that no longer taking
+	// writes, and that whose last write has ended.
+	serving, closed, released atomic.Uint64
+	lesson                    atomic.Pointer[lesson]
+	keys, bytes               atomic.Int64
+
+	// holding is whether the engine's keys of the partition are wanted. It and born
+	// change only under lock.
+	holding atomic.Bool
+	born    atomic.Uint64
+
+	// The rest is guarded by lock. newborn means that it holds once the engine has no older keys.
+	newborn         bool
+	epoch, sequence uint64
+	// unsettled is the keys in which the replicas may differ.
+	unsettled []string
+	// stuckSince is when a takeover first failed under a lease, or 0.
+	stuckSince time.Duration
+}
+
+// New returns a node that has no map yet, over an empty engine.
+func New(id partition.NodeID, e *engine.Engine, world World) *Node {
+	return &Node{id: id, engine: e, world: world, accused: map[partition.NodeID]time.Duration{}}
+}
+
+// Map returns nil before the first grant.
+func (n *Node) Map() *partition.Map { return n.current.Load() }
+
+// Accept takes a grant, whose report was sent at that time. Grants may come in any order.
+func (n *Node) Accept(grant *peer.Grant, sent time.Duration) error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	m := n.Map()
+	if len(grant.GetMap()) > 0 || m == nil {
+		var err error
+		if m, err = m.Update(grant.GetMap()); err != nil {
+			return err
+		}
+		if n.shares == nil {
+			n.shares = make([]share, len(m.Partitions))
+			for number := range n.shares {
+				n.shares[number].lock = n.world.NewLock()
+			}
+		}
+		n.current.Store(m)
+	}
+	// After the map: whoever sees the longer lease sees the map that it was granted under.
+	if grant.GetGranted() {
+		n.leaseEnd.Store(max(n.leaseEnd.Load(), int64(sent+m.Lease)))
+	}
+	return nil
+}
+
+// LeaseLeft is negative once the lease has ended.
+func (n *Node) LeaseLeft() time.Duration {
+	end := time.Duration(n.leaseEnd.Load())
+	return end - n.world.Now()
+}
+
+// Report sets what the leader must hear of this node's partitions.
+func (n *Node) Report(report *peer.Report) {
+	m := n.Map()
+	if m == nil {
+		return
+	}
+	report.Version = m.Version
+	for number := range m.Partitions {
+		p, s := &m.Partitions[number], &n.shares[number]
+		if p.Primary() != n.id {
+			continue
+		}
+		if l := s.lessonFor(p); l != nil && l.taught {
+			report.Taught = append(report.Taught, markOf(number, p.Epoch, p.Since))
+		}
+		if s.released.Load() == p.Epoch {
+			report.Released = append(report.Released, markOf(number, p.Epoch, 0))
+		}
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for id, at := range n.accused {
+		if n.world.Now()-at < m.Lease/2 {
+			report.Accused = append(report.Accused, uint64(id))
+		} else {
+			delete(n.accused, id)
+		}
+	}
+}
+
+func markOf(number int, epoch, since uint64) *peer.Mark {
+	return &peer.Mark{Partition: uint32(number), Epoch: epoch, Since: since}
+}
+
+// noteFailure accuses a follower that has failed for long, though both should be well.
+// It returns the since to pass next time.
+func (n *Node) noteFailure(id partition.NodeID, since time.Duration) time.Duration {
+	now := n.world.Now()
+	// Without a lease, this node may be the one that is cut off.
+	if since == 0 || n.LeaseLeft() <= 0 {
+		return now
+	}
+	if now-since > 2*n.Map().Lease {
+		n.mu.Lock()
+		n.accused[id] = now
+		n.mu.Unlock()
+		n.world.Renew()
+	}
+	return since
+}
+
+// align makes a share agree with the map, and returns its partition. It needs the share's lock.
+func (n *Node) align(number int) *partition.Partition {
+	p, s := &n.Map().Partitions[number], &n.shares[number]
+	if s.born.Load() != p.Born {
+		s.born.Store(p.Born)
+		s.holding.Store(false)
+		s.newborn = true
+	}
+	if !p.Involves(n.id) {
+		s.holding.Store(false)
+		s.newborn, s.unsettled = false, nil
+	}
+	if s.newborn && p.Has(n.id) && s.keys.Load() == 0 {
+		s.holding.Store(true)
+		s.newborn = false
+	}
+	return p
+}
+
+func (s *share) count(change engine.Change) {
+	s.keys.Add(change.Keys)
+	s.bytes.Add(change.Bytes)
+}
+
+// PrimaryKeys returns how many keys the node has as primary.
+func (n *Node) PrimaryKeys() (keys uint64) {
+	if m := n.Map(); m != nil {
+		for number := range m.Partitions {
+			if m.Partitions[number].Primary() == n.id {
+				keys += uint64(n.shares[number].keys.Load())
+			}
+		}
+	}
+	return keys
+}

@@ -1,0 +1,127 @@
+package replica
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/planted"
+	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+// ErrNoAnswer is the result of an update that may or may not have arrived.
+var ErrNoAnswer = errors.New("no answer")
+
+// update is one key's state on its way to the followers.
+type update struct {
+	ticket
+	request wire.Request
+	// reached have it. lacking are known to need the value of a repair.
+	reached, lacking []partition.NodeID
+	// failingSince is for [Node.noteFailure].
+	failingSince time.Duration
+	over         bool
+	err          error
+}
+
+// newUpdate returns a delete, if generation is zero.
+func newUpdate(t ticket, round wire.Round, key string, generation kvstore.Generation) *update {
+	u := &update{ticket: t, request: wire.Request{Op: wire.OpFollow, Key: key, Round: round, Epoch: t.epoch}}
+	u.request.Write.Generation = generation
+	return u
+}
+
+// replicate sends updates, as one round, until each has reached every follower that
+// the map still names, or has an error. It needs their partitions' locks.
+func (n *Node) replicate(ctx context.Context, updates []*update) {
+	sequence := n.sequence.Add(1)
+	for _, u := range updates {
+		u.request.Sequence = sequence
+	}
+	// Each try ends with a failure that leads to a new map, or to the end of the lease.
+	for pause := time.Duration(0); ; {
+		m := n.Map()
+		// With no lease for so long there is no quorum, and no new map to wait for.
+		parcels, senders := n.pack(m, updates, ctx.Err() != nil || n.LeaseLeft() < -2*m.Lease)
+		if len(parcels) == 0 {
+			return
+		}
+		patience, began := m.Lease, n.world.Now()
+		if planted.EarlyAck {
+			patience /= 20
+		}
+		n.world.Deliver(ctx, parcels, patience)
+		var failed bool
+		for i, parcel := range parcels {
+			for j, result := range parcel.Results {
+				failed = !n.judge(senders[i][j], parcel.To, result, began) || failed
+			}
+		}
+		if failed && n.Map() == m {
+			pause = min(max(2*pause, time.Millisecond), m.Lease/16)
+			n.world.Sleep(ctx, pause)
+		}
+	}
+}
+
+// pack ends the updates that are over, and returns what the others have yet to send.
+func (n *Node) pack(m *partition.Map, updates []*update, giveUp bool) (parcels []*Parcel, senders [][]*update) {
+	for _, u := range updates {
+		if u.over {
+			continue
+		}
+		p := &m.Partitions[u.number]
+		if u.over = true; p.Epoch != u.epoch {
+			u.err = errInterrupted
+			continue
+		}
+		for _, id := range n.followers(p, u) {
+			if slices.Contains(u.reached, id) {
+				continue
+			} else if giveUp {
+				u.err = errInterrupted
+				break
+			}
+			i := slices.IndexFunc(parcels, func(parcel *Parcel) bool { return parcel.To == id })
+			if i < 0 {
+				i, parcels, senders = len(parcels), append(parcels, &Parcel{To: id}), append(senders, nil)
+			}
+			request := u.request
+			// A repair first asks, since most followers have the value and may have no room for it twice.
+			if request.Round == wire.RoundRepair && !slices.Contains(u.lacking, id) {
+				request.Round, request.Write.Meta, request.Data = wire.RoundProbe, nil, nil
+			}
+			parcels[i].Updates, parcels[i].Results = append(parcels[i].Updates, request), append(parcels[i].Results, ErrNoAnswer)
+			u.over, senders[i] = false, append(senders[i], u)
+		}
+	}
+	return parcels, senders
+}
+
+// judge acts on one follower's result, and reports whether the round can go straight on.
+func (n *Node) judge(u *update, from partition.NodeID, result error, began time.Duration) bool {
+	s := &n.shares[u.number]
+	noRoom := errors.Is(result, kvstore.ErrFull) || errors.Is(result, kvstore.ErrTooLarge)
+	switch l := s.lesson.Load(); {
+	case result == nil, planted.EarlyAck && u.request.Round == wire.RoundWrite:
+		u.reached = append(u.reached, from)
+	case errors.Is(result, kvstore.ErrConflict) && !slices.Contains(u.lacking, from):
+		u.lacking = append(u.lacking, from)
+	case l != nil && l.learner == from && l.epoch == u.epoch && !l.taught:
+		// Nobody counts on this learner yet, so no write waits for it. It starts over later.
+		s.lesson.Store(nil)
+	case noRoom && u.request.Round == wire.RoundWrite:
+		u.over, u.err = true, fmt.Errorf("a backup refused it: %w", result)
+	default:
+		if u.failingSince == 0 {
+			u.failingSince = began
+		}
+		u.failingSince = n.noteFailure(from, u.failingSince)
+		return false
+	}
+	return true
+}

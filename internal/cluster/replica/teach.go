@@ -1,0 +1,142 @@
+package replica
+
+import (
+	"context"
+	"maps"
+	"slices"
+
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/proto/peer"
+)
+
+// lesson says that a learner began empty and has been sent every write since. It is
+// replaced only under its share's lock.
+type lesson struct {
+	learner      partition.NodeID
+	epoch, since uint64
+	// taught means that it has the older keys too. The leader may then make it a
+	// replica at any moment, so writes wait for it as for one.
+	taught bool
+}
+
+func (s *share) lessonFor(p *partition.Partition) *lesson {
+	if l := s.lesson.Load(); l != nil && l.epoch == p.Epoch && l.since == p.Since {
+		return l
+	}
+	return nil
+}
+
+const (
+	// A batch of lessons costs one pass over the node's keys, and shows as done all at once.
+	lessonBatch = 256
+	// A round of copies holds up its partitions' writes, so it is short.
+	copyBytes, copyKeys = 1 << 20, 256
+)
+
+// Teach copies a batch of partitions to one learner, and calls pace after each round. It
+// reports whether it found any to do, and how many it finished. It is for one goroutine.
+func (n *Node) Teach(ctx context.Context, pace func(keys int, bytes int64)) (found bool, taught int) {
+	m := n.Map()
+	if m == nil {
+		return false, 0
+	}
+	wanted := map[partition.NodeID][]*peer.Mark{}
+	for number := range m.Partitions {
+		p := &m.Partitions[number]
+		if p.Learner != 0 && p.Successor == 0 && n.servedEpoch(m, number) != 0 && n.shares[number].lessonFor(p) == nil {
+			wanted[p.Learner] = append(wanted[p.Learner], markOf(number, p.Epoch, p.Since))
+		}
+	}
+	if len(wanted) == 0 {
+		return false, 0
+	}
+	// Learners take turns, so that one that cannot learn starves no other.
+	learners := slices.Sorted(maps.Keys(wanted))
+	i, _ := slices.BinarySearch(learners, n.lastLearner+1)
+	n.lastLearner = learners[i%len(learners)]
+
+	lessons := n.begin(ctx, n.lastLearner, wanted[n.lastLearner])
+	if !n.copyKeys(ctx, m, lessons, pace) {
+		return true, 0
+	}
+	for _, number := range slices.Sorted(maps.Keys(lessons)) {
+		s, done := &n.shares[number], *lessons[number]
+		done.taught = true
+		s.lock.Lock()
+		if s.lesson.CompareAndSwap(lessons[number], &done) {
+			taught++
+		}
+		s.lock.Unlock()
+	}
+	if taught > 0 {
+		n.world.Renew()
+	}
+	return true, taught
+}
+
+func (n *Node) begin(ctx context.Context, learner partition.NodeID, claims []*peer.Mark) map[int]*lesson {
+	// A small learner gets small batches, or it could never say that it has room for one.
+	var bytes, limit uint64
+	if member := n.Map().Member(learner); member != nil {
+		limit = member.Capacity / 16
+	}
+	for i, claim := range claims {
+		if i == lessonBatch || bytes > limit {
+			claims = claims[:i]
+			break
+		}
+		bytes += uint64(n.shares[claim.GetPartition()].bytes.Load())
+	}
+	lessons := map[int]*lesson{}
+	answers, _ := n.claim(ctx, learner, claims, bytes)
+	for i, claim := range claims {
+		if number := int(claim.GetPartition()); answers[i].GetAccepted() {
+			lessons[number] = &lesson{learner: learner, epoch: claim.GetEpoch(), since: claim.GetSince()}
+			n.shares[number].lock.Lock()
+			n.shares[number].lesson.Store(lessons[number])
+			n.shares[number].lock.Unlock()
+		}
+	}
+	return lessons
+}
+
+// copyKeys sends the keys that were there before the lessons began, and reports whether it came to the end.
+func (n *Node) copyKeys(ctx context.Context, m *partition.Map, lessons map[int]*lesson, pace func(int, int64)) bool {
+	if len(lessons) == 0 {
+		return false
+	}
+	running := func(key string) bool {
+		number := m.Of(key)
+		return lessons[number] != nil && lessons[number] == n.shares[number].lesson.Load()
+	}
+	for entries := range n.engine.Pages(running) {
+		for len(entries) > 0 {
+			var keys []ticketed
+			var bytes int64
+			for ; len(entries) > 0 && len(keys) < copyKeys && bytes < copyBytes; entries = entries[1:] {
+				number := m.Of(entries[0].Key)
+				keys, bytes = append(keys, ticketed{ticket{number, lessons[number].epoch}, entries[0].Key}), bytes+entries[0].Info.Size
+			}
+			n.copyRound(ctx, keys)
+			pace(len(keys), bytes)
+		}
+	}
+	return ctx.Err() == nil
+}
+
+func (n *Node) copyRound(ctx context.Context, keys []ticketed) {
+	numbers := make([]int, len(keys))
+	for i, k := range keys {
+		numbers[i] = k.number
+	}
+	defer n.lockAll(numbers)()
+	updates, unpin := n.currentValues(keys, wire.RoundCopy)
+	defer unpin()
+	n.replicate(ctx, updates)
+	for _, u := range updates {
+		if u.err != nil {
+			n.shares[u.number].lesson.Store(nil)
+		}
+	}
+}

@@ -1,0 +1,75 @@
+package cluster
+
+import (
+	"context"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/proto/peer"
+)
+
+type service struct {
+	peer.UnimplementedPeerServer
+	member *Member
+}
+
+// Service returns what other nodes call.
+func (m *Member) Service() peer.PeerServer { return service{member: m} }
+
+// Hello answers a stranger too, so that it can say why it is one.
+func (s service) Hello(_ context.Context, request *peer.HelloRequest) (*peer.HelloResponse, error) {
+	m, from := s.member, request.GetFrom()
+	if m.admit(from) == nil && from.GetIncarnation() != uint64(m.id) {
+		if m.remember(from); request.GetLeads() != 0 {
+			m.hear(from.GetAddress(), request.GetLeads())
+		}
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	response := &peer.HelloResponse{From: m.identity()}
+	if m.cluster.Load() == 0 {
+		response.Founder = m.founder()
+	}
+	return response, nil
+}
+
+func (s service) Renew(ctx context.Context, report *peer.Report) (*peer.Grant, error) {
+	m := s.member
+	if err := m.admit(report.GetFrom()); err != nil {
+		return nil, status.Error(codes.FailedPrecondition, err.Error())
+	}
+	current, err := m.petition(ctx, &petition{report: report})
+	if err != nil {
+		return nil, status.FromContextError(err).Err()
+	} else if current == nil {
+		return &peer.Grant{Leader: m.knownLeader()}, nil
+	}
+	grant := &peer.Grant{Granted: current.Up(partition.NodeID(report.GetFrom().GetIncarnation()))}
+	if report.GetVersion() < current.Version {
+		grant.Map = current.Encode(report.GetVersion())
+	}
+	return grant, nil
+}
+
+// knownLeader returns "" rather than a guess.
+func (m *Member) knownLeader() string {
+	if g := m.group.Load(); g != nil && g.Leader() != "" {
+		return g.Leader()
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.LeaseLeft() > m.Lease()/2 {
+		return m.leader
+	}
+	return ""
+}
+
+func (s service) Claim(_ context.Context, request *peer.ClaimRequest) (*peer.ClaimResponse, error) {
+	m := s.member
+	if err := m.admit(request.GetFrom()); err != nil || request.GetTo() != uint64(m.id) || len(request.GetClaims()) > partition.MaxPartitions {
+		return nil, status.Error(codes.FailedPrecondition, "the claim is not for this node")
+	}
+	return m.Answer(request), nil
+}

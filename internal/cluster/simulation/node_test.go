@@ -1,0 +1,186 @@
+package simulation
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/cluster/coordinator"
+	"github.com/remotedram/remotedram/internal/cluster/replica"
+	"github.com/remotedram/remotedram/internal/engine"
+	"github.com/remotedram/remotedram/internal/layout"
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/proto/peer"
+)
+
+const lease = time.Second
+
+var ctx = context.Background()
+
+// cluster is the nodes, and Raft's log and term.
+type cluster struct {
+	*scheduler
+	nodes     []*node
+	committed *partition.Map
+	leader    *node
+	term      int
+}
+
+// node is a [replica.World].
+type node struct {
+	*host
+	*replica.Node
+	cluster *cluster
+	id      partition.NodeID
+	engine  *engine.Engine
+	address string
+	leaving bool
+	renewal signal
+	inbox   []*petition
+}
+
+type petition struct {
+	report *peer.Report
+	result *partition.Map
+	done   signal
+}
+
+func (c *cluster) addNode(address string) *node {
+	n := &node{host: c.newHost(), cluster: c, id: partition.NodeID(len(c.nodes) + 1), address: address, engine: engine.New(make([]byte, 8*layout.SegmentSize))}
+	n.Node, c.nodes = replica.New(n.id, n.engine, n), append(c.nodes, n)
+	n.start(n.renew)
+	for _, chore := range []func(){
+		func() { n.Tend(ctx) },
+		func() { n.Sweep() },
+		func() { n.Teach(ctx, func(int, int64) { n.wait(n.between(0, 30*time.Millisecond)) }) },
+	} {
+		n.start(func() {
+			for {
+				chore()
+				n.wait(n.between(0, lease/5))
+			}
+		})
+	}
+	return n
+}
+
+func (n *node) identity() *peer.Identity {
+	return &peer.Identity{Incarnation: uint64(n.id), Address: n.address, Capacity: uint64(1+n.id%3) << 20}
+}
+
+func (n *node) renew() {
+	for {
+		report, sent, leader := &peer.Report{From: n.identity(), Leaving: n.leaving}, n.Now(), n.cluster.leader
+		n.Report(report)
+		// Every grant is taken, however late.
+		n.send(leader.host, true, func() {
+			if grant := leader.grant(report); grant != nil {
+				leader.send(n.host, true, func() {
+					if err := n.Accept(grant, sent); err != nil {
+						panic(err)
+					}
+					n.dead = slices.Contains(n.Map().Removed, n.id)
+				})
+			}
+		})
+		n.wait(10 * time.Millisecond)
+		n.renewal.await(n.host, lease/5)
+	}
+}
+
+func (n *node) grant(report *peer.Report) *peer.Grant {
+	p := &petition{report: report}
+	if n.inbox = append(n.inbox, p); !p.done.await(n.host, lease) {
+		return nil
+	}
+	return &peer.Grant{Granted: p.result.Up(partition.NodeID(report.GetFrom().GetIncarnation())), Map: p.result.Encode(report.GetVersion())}
+}
+
+// elect starts a term. The last leader goes on until a commit of its own fails.
+func (c *cluster) elect(n *node) {
+	c.term++
+	c.leader = n
+	term := c.term
+	n.start(func() {
+		for lead := coordinator.New(n.Now()); ; {
+			n.wait(lease / 20)
+			petitions, base := n.inbox, c.committed
+			n.inbox = nil
+			var reports []*peer.Report
+			for _, p := range petitions {
+				reports = append(reports, p.report)
+			}
+			d := base.Draft()
+			lead.Step(d, n.Now(), reports)
+			if n.wait(n.between(0, 5*time.Millisecond)); c.term != term {
+				return
+			}
+			next, err := base.Update(d.Encode(base.Version))
+			if err != nil {
+				panic(err)
+			}
+			c.committed = next
+			n.wait(n.between(0, 5*time.Millisecond))
+			for _, p := range petitions {
+				p.result = next
+				p.done.raise(n.host)
+			}
+		}
+	})
+}
+
+func (n *node) Sleep(_ context.Context, d time.Duration) { n.wait(d) }
+func (n *node) NewLock() replica.Lock                    { return &lock{host: n.host} }
+func (n *node) Renew()                                   { n.renewal.raise(n.host) }
+
+func (n *node) Claim(_ context.Context, request *peer.ClaimRequest) (*peer.ClaimResponse, error) {
+	to := n.cluster.nodes[request.GetTo()-1]
+	if response, answered := ask(n.host, to.host, lease/2, true, func() *peer.ClaimResponse { return to.Answer(request) }); answered {
+		return response, nil
+	}
+	return nil, errors.New("no answer")
+}
+
+// Deliver sends each update apart, so that any part of a round can go missing.
+func (n *node) Deliver(_ context.Context, parcels []*replica.Parcel, patience time.Duration) {
+	var done signal
+	waiting := 0
+	for _, parcel := range parcels {
+		to := n.cluster.nodes[parcel.To-1]
+		for i, update := range parcel.Updates {
+			update.Data, update.Write.Meta = bytes.Clone(update.Data), bytes.Clone(update.Write.Meta)
+			waiting++
+			n.start(func() {
+				result, answered := ask(n.host, to.host, patience, true, func() error {
+					if n.rough && len(update.Data) > 0 && n.random.IntN(50) == 0 {
+						return kvstore.ErrFull
+					}
+					return to.Follow(&update, nil)
+				})
+				if answered {
+					parcel.Results[i] = result
+				}
+				if waiting--; waiting == 0 {
+					done.raise(n.host)
+				}
+			})
+		}
+	}
+	done.await(n.host, time.Hour)
+}
+
+// contents describes a node's keys in one partition.
+func (n *node) contents(m *partition.Map, number int) (text string) {
+	for page := range n.engine.Pages(func(key string) bool { return m.Of(key) == number }) {
+		for _, entry := range page {
+			pinned, _ := n.engine.Pin(entry.Key)
+			text += fmt.Sprintf("%s=%x@%v ", entry.Key, pinned.Value, pinned.Info.Generation)
+			n.engine.Unpin(pinned)
+		}
+	}
+	return text
+}

@@ -1,5 +1,0 @@
-//go:build !planted_unvalidated
-
-package lookup
-
-const validate = true

@@ -1,0 +1,155 @@
+// Package partition is the map that says which nodes hold which keys.
+//
+// Keys hash to a fixed number of partitions. A [Map] never changes once it is
+// shared; a [Draft] makes the next one. Every counter in a map is the version at
+// which something happened, so none repeats.
+package partition
+
+import (
+	"cmp"
+	"fmt"
+	"math/bits"
+	"slices"
+	"time"
+
+	"github.com/zeebo/xxh3"
+)
+
+// Limits of a map.
+const (
+	MaxPartitions = 1 << 16
+	MaxMembers    = 1 << 12
+	MaxReplicas   = 8
+	// maxRemoved is how many of the nodes that left are remembered, to keep them out.
+	maxRemoved = 1 << 10
+)
+
+// hashName is in every encoded map, so that a reader with another hash refuses it.
+const hashName = "xxh3-64"
+
+// NodeID names one run of a node. A restarted node is another node, with no past.
+type NodeID uint64
+
+func (id NodeID) String() string { return fmt.Sprintf("%016x", uint64(id)) }
+
+// Member is a node of the cluster.
+type Member struct {
+	ID                  NodeID
+	Address, Zone, Host string
+	Capacity            uint64
+	// Down means that its lease has been waited out.
+	Down bool
+	// Draining means that it is to hold nothing, and Leaving that it then leaves the map.
+	Draining, Leaving bool
+	Voter             bool
+}
+
+// Eligible reports whether the member may be given partitions.
+func (m *Member) Eligible() bool { return !m.Down && !m.Draining }
+
+// Partition says who holds one share of the keys.
+type Partition struct {
+	// Epoch changes whenever the primary may have. Born changes when the partition
+	// starts empty, and Changed at any change.
+	Epoch, Born, Changed uint64
+	// Replicas have every acknowledged write. The first is the primary.
+	Replicas []NodeID
+	// Learner has been catching up since version Since. It is no replica yet.
+	Learner NodeID
+	Since   uint64
+	// Leaver is a replica to drop, once there is no learner and it is not the primary.
+	Leaver NodeID
+	// Successor is the replica that the primary is asked to hand over to.
+	Successor NodeID
+}
+
+// Primary returns 0 if the partition has no replica.
+func (p *Partition) Primary() NodeID {
+	if len(p.Replicas) == 0 {
+		return 0
+	}
+	return p.Replicas[0]
+}
+
+// Has reports whether a node is a replica.
+func (p *Partition) Has(id NodeID) bool { return slices.Contains(p.Replicas, id) }
+
+// Involves reports whether a node is a replica or the learner.
+func (p *Partition) Involves(id NodeID) bool { return p.Learner == id || p.Has(id) }
+
+// Moving reports whether a change of its nodes is under way.
+func (p *Partition) Moving() bool { return p.Learner != 0 || p.Leaver != 0 || p.Successor != 0 }
+
+// Map is one version of a cluster's agreed state.
+type Map struct {
+	Name string
+	// Cluster tells apart clusters of one name.
+	Cluster uint64
+	Version uint64
+	// Replicas is how many each partition should have.
+	Replicas int
+	Lease    time.Duration
+	// Members are in the order of their IDs.
+	Members    []Member
+	Removed    []NodeID
+	Partitions []Partition
+}
+
+// eraShift leaves the high bits of a version to count the times that agreement was started afresh.
+const eraShift = 40
+
+// Era changes when an operator has replaced a lost quorum.
+func (m *Map) Era() uint64 { return m.Version >> eraShift }
+
+// WaitOut returns how long after a lease was granted it has surely ended, on clocks that differ by up to 4% in rate.
+func WaitOut(lease time.Duration) time.Duration { return lease + lease/10 }
+
+// Of returns the number of a key's partition.
+func (m *Map) Of(key string) int {
+	number, _ := bits.Mul64(xxh3.HashString(key), uint64(len(m.Partitions)))
+	return int(number)
+}
+
+// Index returns where a node is in Members, or would be.
+func (m *Map) Index(id NodeID) (int, bool) {
+	return slices.BinarySearchFunc(m.Members, id, func(member Member, id NodeID) int { return cmp.Compare(member.ID, id) })
+}
+
+// Member returns nil for a node that is not one.
+func (m *Map) Member(id NodeID) *Member {
+	if i, found := m.Index(id); found {
+		return &m.Members[i]
+	}
+	return nil
+}
+
+// Up reports whether a node is a member that may hold a lease.
+func (m *Map) Up(id NodeID) bool {
+	member := m.Member(id)
+	return member != nil && !member.Down
+}
+
+// Live returns how many of a partition's replicas are up. With none it is lost, unless one returns.
+func (m *Map) Live(p *Partition) (live int) {
+	for _, id := range p.Replicas {
+		if m.Up(id) {
+			live++
+		}
+	}
+	return live
+}
+
+// Holds reports whether any partition involves a node.
+func (m *Map) Holds(id NodeID) bool {
+	return slices.ContainsFunc(m.Partitions, func(p Partition) bool { return p.Involves(id) })
+}
+
+// Eligible returns how many members may be given partitions.
+func (m *Map) Eligible() (count int) {
+	for i := range m.Members {
+		if m.Members[i].Eligible() {
+			count++
+		}
+	}
+	return count
+}

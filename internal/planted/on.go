@@ -1,0 +1,18 @@
+//go:build planted
+
+package planted
+
+import "os"
+
+var chosen = os.Getenv("RDRAM_TEST_PLANTED")
+
+var (
+	// NoValidation has a client believe the records that it reads.
+	NoValidation = chosen == "no-validation"
+	// NoLeaseCheck has a read count although its lease has ended.
+	NoLeaseCheck = chosen == "no-lease-check"
+	// EarlyAck has a primary acknowledge a write that its backups may lack.
+	EarlyAck = chosen == "early-ack"
+	// OldEpoch has a replica take writes from a deposed primary.
+	OldEpoch = chosen == "old-epoch"
+)

@@ -1,0 +1,117 @@
+package session
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/remotedram/remotedram/internal/control"
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/transport"
+	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
+	"github.com/remotedram/remotedram/internal/transport/shm"
+	"github.com/remotedram/remotedram/internal/transport/ucx"
+	"github.com/remotedram/remotedram/proto"
+)
+
+const (
+	pathAuto = "auto"
+	pathShm  = "shm"
+	pathUCX  = "ucx"
+	pathGRPC = "grpc"
+)
+
+// Path says how a session reaches its node. Its fields are those of the client's.
+type Path struct {
+	Address, Name          string
+	OneSided               bool
+	UCXTransports, Skipped []string
+}
+
+// candidate is a path to try. mode is set for UCX.
+type candidate struct {
+	name string
+	mode proto.UCXMode
+}
+
+// candidates returns the paths that the options allow and the node offers, best first.
+func (d *Dialer) candidates(modes []proto.UCXMode) []candidate {
+	all := []candidate{{name: pathShm}}
+	for _, mode := range modes {
+		all = append(all, candidate{pathUCX, mode})
+	}
+	return slices.DeleteFunc(append(all, candidate{name: pathGRPC}), func(c candidate) bool {
+		if d.transport != pathAuto && d.transport != c.name {
+			return true
+		}
+		rdmaOnly := ucx.NamesDevices(d.devices) && (c.name == pathUCX || d.transport == pathAuto && c.name == pathGRPC)
+		return rdmaOnly && c.mode != proto.UCXMode_UCX_MODE_RDMA
+	})
+}
+
+// connect starts a session on the best path that works.
+func (k *Keeper) connect(ctx context.Context) (*Session, error) {
+	var skipped []string
+	for try := 0; ; try++ {
+		// A failed try may have used up its session, so each has its own.
+		opened, err := control.Open(ctx, k.address)
+		if err != nil {
+			return nil, err
+		}
+		if found := partition.NodeID(opened.Info.GetLayout().GetIncarnation()); found != k.id {
+			opened.Close()
+			return nil, fmt.Errorf("the node at %s has been restarted or replaced", k.address)
+		}
+		candidates := k.dialer.candidates(opened.Info.GetUcxModes())
+		if try >= len(candidates) {
+			opened.Close()
+			return nil, k.noPath(skipped)
+		}
+		conn, path, err := k.attach(ctx, opened, candidates[try])
+		if err == nil {
+			path.Address, path.Skipped = k.address, skipped
+			return k.start(opened, conn, path), nil
+		}
+		if opened.Close(); ctx.Err() != nil {
+			return nil, ctx.Err()
+		}
+		if skipped = append(skipped, fmt.Sprintf("%s: %v", candidates[try].name, err)); try == len(candidates)-1 {
+			return nil, k.noPath(skipped)
+		}
+	}
+}
+
+func (k *Keeper) noPath(skipped []string) error {
+	switch {
+	case len(skipped) > 0:
+		return fmt.Errorf("no path to %s: %s", k.address, strings.Join(skipped, "; "))
+	case ucx.NamesDevices(k.dialer.devices):
+		return fmt.Errorf("the node at %s has no RDMA device in use", k.address)
+	default:
+		return fmt.Errorf("the node at %s has no UCX: %w", k.address, ucx.ErrNotBuilt)
+	}
+}
+
+func (k *Keeper) attach(ctx context.Context, s *control.Session, to candidate) (conn transport.Conn, path Path, err error) {
+	ctx, cancel := context.WithTimeout(ctx, s.Timeout)
+	defer cancel()
+	defer context.AfterFunc(s.Alive, cancel)()
+	switch to.name {
+	case pathShm:
+		conn, err = shm.Dial(ctx, s.Info.GetShmSocket(), s.Secret, s.Info.GetLayout().GetSize())
+	case pathUCX:
+		conn, path.UCXTransports, err = k.dialer.fabric.Dial(ctx, to.mode, s.LocalAddr, s.Secret, s.AttachUCX)
+	default:
+		conn, err = grpcpath.Dial(ctx, s.Node, s.Secret)
+	}
+	if errors.Is(err, context.Canceled) && s.Alive.Err() != nil {
+		err = context.Cause(s.Alive)
+	}
+	if err != nil {
+		return nil, Path{}, err
+	}
+	path.Name, path.OneSided = to.name, conn.Memory() != nil
+	return conn, path, nil
+}

@@ -1,0 +1,224 @@
+// Package session connects to one node by the best path, and moves frames and bytes
+// over it. Clients use it, and so do nodes to reach each other. It knows no map.
+package session
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/control"
+	"github.com/remotedram/remotedram/internal/layout"
+	"github.com/remotedram/remotedram/internal/lookup"
+	"github.com/remotedram/remotedram/internal/transport"
+	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/proto"
+)
+
+// Session is one connection to one incarnation of a node. Its mappings, rkeys
+// and handles go with it: nothing of an ended session is used by the next.
+type Session struct {
+	Control *control.Session
+	Path    Path
+	// Inline is the most bytes of a value that travel in a frame.
+	Inline int
+	// Memory is nil on a two-sided path. So is Table, which also needs a known layout.
+	Memory transport.Memory
+	Table  *lookup.Table
+
+	users     refCount
+	dialer    *Dialer
+	caller    *transport.Caller
+	frameSize int
+	handles   atomic.Uint64
+}
+
+// OneSidedInline is about where two more round trips come to cost less than one more copy.
+const OneSidedInline = 32 << 10
+
+// start runs a session until it fails or its keeper retires. It is called within the dialer's background.
+func (k *Keeper) start(opened *control.Session, conn transport.Conn, path Path) *Session {
+	d := k.dialer
+	s := &Session{
+		Control: opened, Path: path, Inline: conn.FrameSize() - wire.Overhead, Memory: conn.Memory(),
+		dialer: d, caller: transport.NewCaller(conn), frameSize: conn.FrameSize(),
+	}
+	if s.Memory != nil {
+		s.Inline = OneSidedInline
+		if l := opened.Info.GetLayout(); l.GetVersion() == layout.Version {
+			geometry := layout.Geometry{Size: l.GetSize(), Seed: l.GetSeed(), Incarnation: l.GetIncarnation()}
+			s.Table = lookup.NewTable(geometry, opened.Info.GetLease().GetIndexSegments(), s.Mapped() == nil)
+		}
+	}
+	d.users.retain()
+	s.users.init(func() {
+		s.caller.Close()
+		d.users.release()
+	})
+	d.background.Go(func() {
+		defer context.AfterFunc(k.alive, func() { opened.End(context.Cause(k.alive)) })()
+		opened.Keep(func(lease *proto.Lease) {
+			if s.Table != nil {
+				s.Table.Learn(lease.GetIndexSegments())
+			}
+			d.heard(lease)
+		})
+		conn.ShutDown()
+		opened.Close()
+		s.users.retire()
+	})
+	return s
+}
+
+// acquire keeps the session's memory mapped until Release, unless it has ended.
+func (s *Session) acquire() bool {
+	return s != nil && s.Control.Alive.Err() == nil && s.users.acquire()
+}
+
+// Retain adds a user on behalf of one that exists.
+func (s *Session) Retain() { s.users.retain() }
+
+// Release ends one user's use.
+func (s *Session) Release() { s.users.release() }
+
+// NewHandle returns a name for a pin or reservation.
+func (s *Session) NewHandle() uint64 { return s.handles.Add(1) }
+
+// Mapped returns the node's memory if it is in this process's addresses.
+func (s *Session) Mapped() transport.Mapped {
+	m, _ := s.Memory.(transport.Mapped)
+	return m
+}
+
+// lostError says that a session ended under a call, or could not be had.
+type lostError struct{ cause error }
+
+func (e *lostError) Error() string { return fmt.Sprintf("%v: %v", kvstore.ErrUnavailable, e.cause) }
+func (e *lostError) Unwrap() error { return kvstore.ErrUnavailable }
+
+// Again reports whether an error had no effect and may pass, with a new session or a new map.
+func Again(err error) bool {
+	_, lost := errors.AsType[*lostError](err)
+	return lost || errors.Is(err, wire.ErrMoved)
+}
+
+// Cause returns why a session was lost, or else err.
+func Cause(err error) error {
+	if lost, ok := errors.AsType[*lostError](err); ok {
+		return lost.cause
+	}
+	return err
+}
+
+// Failed turns a path's error into the caller's. Unless ctx is to blame, it ends the session.
+func (s *Session) Failed(ctx context.Context, err error) error {
+	if ctx.Err() != nil && errors.Is(err, ctx.Err()) {
+		return ctx.Err()
+	}
+	if s.Control.End(err); s.dialer.alive.Err() != nil {
+		return kvstore.ErrClosed
+	}
+	return &lostError{context.Cause(s.Control.Alive)}
+}
+
+// OutcomeUnknown is the error of a write that was sent when err cut its call short.
+func OutcomeUnknown(err error) error {
+	if errors.Is(err, kvstore.ErrUnavailable) {
+		// Not wrapped, since ErrUnavailable would say that it was not applied.
+		return fmt.Errorf("%w: %s", kvstore.ErrOutcomeUnknown, Cause(err).Error())
+	}
+	return fmt.Errorf("%w: %w", kvstore.ErrOutcomeUnknown, err)
+}
+
+// Call runs requests in order and gives each reply, whose bytes it must not keep,
+// to receive. An error from receive ends the session. The node may have run
+// requests[answered:sent] without an answer coming back, and has seen no later ones.
+func (s *Session) Call(ctx context.Context, requests []wire.Request, receive func(i int, reply wire.Reply) error) (answered, sent int, err error) {
+	var framed int
+	encode := func(frame []byte) []byte {
+		for framed = answered; framed < len(requests) && len(frame)+requests[framed].MaxSize() <= s.frameSize; framed++ {
+			frame = requests[framed].Append(frame)
+		}
+		return frame
+	}
+	decode := func(frame []byte) (err error) {
+		for first := true; first || len(frame) > 0; first = false {
+			var reply wire.Reply
+			if frame, err = reply.Decode(frame); err != nil || answered == framed {
+				return wire.ErrMalformed
+			}
+			if err := receive(answered, reply); err != nil {
+				return err
+			}
+			answered++
+		}
+		return nil
+	}
+	for answered < len(requests) {
+		if s.Control.Alive.Err() != nil {
+			return answered, answered, s.Failed(ctx, transport.ErrShutDown)
+		}
+		if wasSent, err := s.caller.Call(ctx, encode, decode); err != nil {
+			if !wasSent {
+				framed = answered
+			}
+			return answered, framed, s.Failed(ctx, err)
+		}
+	}
+	return answered, answered, nil
+}
+
+// Ask runs one request that is safe to give up on, and returns the reply's
+// error too. The reply has no Data.
+func (s *Session) Ask(ctx context.Context, request wire.Request) (reply wire.Reply, err error) {
+	_, sent, err := s.Call(ctx, []wire.Request{request}, func(_ int, r wire.Reply) error {
+		reply, reply.Info, reply.Data = r, Owned(r.Info), nil
+		return nil
+	})
+	if err == nil {
+		return reply, reply.Err
+	}
+	if sent > 0 && request.Handle != 0 {
+		s.Drop(ctx, request.Handle)
+	}
+	return wire.Reply{}, err
+}
+
+// Owned returns info with a Meta of its own.
+func Owned(info kvstore.Info) kvstore.Info {
+	info.Meta = append([]byte(nil), info.Meta...)
+	return info
+}
+
+// dropWait is how long a caller waits for the node to take its memory back.
+const dropWait = 250 * time.Millisecond
+
+// Drop gives back pins and reservations, in the background if the node is slow.
+// If the session is lost, the node takes back by itself all but mapped memory.
+func (s *Session) Drop(ctx context.Context, handles ...uint64) {
+	if len(handles) == 0 {
+		return
+	}
+	requests := make([]wire.Request, len(handles))
+	for i, handle := range handles {
+		requests[i] = wire.Request{Op: wire.OpRelease, Handle: handle}
+	}
+	ignore := func(int, wire.Reply) error { return nil }
+	ctx, cancel := context.WithTimeout(ctx, dropWait)
+	defer cancel()
+	answered, _, err := s.Call(ctx, requests, ignore)
+	if err == nil {
+		return
+	}
+	s.Retain()
+	go func() {
+		defer s.Release()
+		_, _, err := s.Call(context.WithoutCancel(ctx), requests[answered:], ignore)
+		if mapped := s.Mapped(); err != nil && mapped != nil {
+			mapped.GiveBack(handles[answered:])
+		}
+	}()
+}

@@ -1,0 +1,58 @@
+package history
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"time"
+
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+// sharedKeys is enough to reach every node, and to keep the unknown writes of each key few.
+const sharedKeys = 48
+
+// Endure is [Race] for a cluster under faults: it gives up on each call soon, goes on
+// after what is not applied, and ends once stop is closed.
+func Endure(c *client.Client, seed, id uint64, stop <-chan struct{}) ([]Op, error) {
+	r := &racer{client: c, id: id, random: rand.New(rand.NewPCG(seed, id)), buffer: make([]byte, bulk), seen: map[string]version{}}
+	for {
+		select {
+		case <-stop:
+			return r.ops, nil
+		case <-time.After(2 * time.Millisecond):
+		}
+		key, size := fmt.Sprint("shared", r.random.IntN(sharedKeys)), []int{pattern.MinSize, 100, 5000, 70_000}[r.random.IntN(4)]
+		var cancel context.CancelFunc
+		r.ctx, cancel = context.WithTimeout(context.Background(), 150*time.Millisecond)
+		err := r.read(key)
+		switch n := r.random.IntN(20); {
+		case err != nil:
+		case n < 2:
+			err = r.write(Write, key, size)
+		case n < 9:
+			err = r.write(WriteIf, key, size)
+		case n < 10:
+			err = r.write(WriteIf, key, 0)
+		}
+		cancel()
+		// A node that is only cut off or frozen looks lost for a while.
+		if err != nil && !errors.Is(err, kvstore.ErrUnavailable) && !errors.Is(err, kvstore.ErrDataLost) && !errors.Is(err, context.DeadlineExceeded) {
+			return nil, err
+		}
+	}
+}
+
+// ReadShared reads every key that [Endure] uses, and fails if one cannot be read.
+func ReadShared(ctx context.Context, c *client.Client) ([]Op, error) {
+	r := &racer{ctx: ctx, client: c, buffer: make([]byte, bulk), seen: map[string]version{}}
+	for i := range sharedKeys {
+		if err := r.read(fmt.Sprint("shared", i)); err != nil {
+			return nil, err
+		}
+	}
+	return r.ops, nil
+}

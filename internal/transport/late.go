@@ -1,0 +1,42 @@
+package transport
+
+import (
+	"errors"
+	"sync"
+	"sync/atomic"
+)
+
+// Later waits for an answer and returns it. It uses neither of its frame's buffers, and must be called once.
+type Later func() []byte
+
+// Late sends the answers of one link that had to wait, so that they hold up no other frame.
+type Late struct {
+	waiting atomic.Int32
+	mu      sync.RWMutex
+	closed  bool
+}
+
+// Go passes the answer to send in the background, unless the link has closed by then.
+func (l *Late) Go(later Later, send func(answer []byte)) error {
+	tooMany := l.waiting.Add(1) > Slots
+	go func() {
+		answer := later()
+		l.waiting.Add(-1)
+		l.mu.RLock()
+		defer l.mu.RUnlock()
+		if !l.closed {
+			send(answer)
+		}
+	}()
+	if tooMany {
+		return errors.New("more frames are in flight than there are slots")
+	}
+	return nil
+}
+
+// Close returns once no send runs, or ever will.
+func (l *Late) Close() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.closed = true
+}

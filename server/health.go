@@ -1,0 +1,109 @@
+package server
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/proto"
+)
+
+// assess adds what the map says to the nodes' own statuses, and judges the whole.
+func assess(m *partition.Map, nodes []*proto.NodeStatus) *proto.ClusterStatus {
+	c := &proto.ClusterStatus{Name: m.Name, MapVersion: m.Version, Replicas: uint32(m.Replicas), Partitions: uint32(len(m.Partitions))}
+	byID := map[partition.NodeID]*proto.NodeStatus{}
+	for _, member := range m.Members {
+		i := slices.IndexFunc(nodes, func(node *proto.NodeStatus) bool { return node.GetIncarnation() == member.ID.String() })
+		byID[member.ID] = nodes[i]
+	}
+	countPartitions(m, c, byID)
+	problem := func(format string, args ...any) { c.Problems = append(c.Problems, fmt.Sprintf(format, args...)) }
+	var quorum bool
+	var voters, staying int
+	for _, member := range m.Members {
+		node := byID[member.ID]
+		node.Zone, node.Voter, node.State = member.Zone, member.Voter, stateOf(member, node)
+		quorum, c.Keys = quorum || node.GetLeased(), c.Keys+node.GetPrimaryKeys()
+		switch {
+		case node.GetState() == "silent":
+			problem("%s does not answer", member.Address)
+		case member.Down && member.Voter:
+			problem("%s is down and not replaced as a voter", member.Address)
+		case !member.Down && !node.GetLeased():
+			problem("%s has no lease", member.Address)
+		case member.Eligible():
+			if staying++; member.Voter {
+				voters++
+			}
+		}
+	}
+	if voters < min(staying, 3) {
+		problem("only %d of %d nodes vote so far", voters, staying)
+	}
+	if n := c.GetUnderReplicatedPartitions(); n > 0 {
+		problem("%d partitions have fewer than %d replicas", n, m.Replicas)
+	}
+	switch {
+	case !quorum:
+		c.Health, c.Problems = "no quorum", append([]string{"most voters are out of reach, so no key is served"}, c.GetProblems()...)
+	case c.GetLostPartitions() > 0:
+		c.Health = "data lost"
+		problem("%d partitions have no live replica; if their nodes are gone for good, run `rdram accept-loss`", c.GetLostPartitions())
+	case len(c.GetProblems()) > 0:
+		c.Health = "degraded"
+	default:
+		c.Health = "healthy"
+	}
+	return c
+}
+
+func stateOf(member partition.Member, node *proto.NodeStatus) string {
+	switch {
+	case member.Down:
+		return "down"
+	case node.GetVersion() == "":
+		return "silent"
+	case member.Leaving:
+		return "leaving"
+	case member.Draining && node.GetPartitions() == 0:
+		return "drained"
+	case member.Draining:
+		return "draining"
+	default:
+		return "up"
+	}
+}
+
+func countPartitions(m *partition.Map, c *proto.ClusterStatus, nodes map[partition.NodeID]*proto.NodeStatus) {
+	type route struct {
+		from, to partition.NodeID
+		handover bool
+	}
+	moves := map[route]uint32{}
+	for number := range m.Partitions {
+		p := &m.Partitions[number]
+		for i, id := range p.Replicas {
+			if nodes[id].Partitions++; i == 0 {
+				nodes[id].PrimaryPartitions++
+			}
+		}
+		if live := m.Live(p); live == 0 {
+			c.LostPartitions++
+		} else if live < m.Replicas {
+			c.UnderReplicatedPartitions++
+		}
+		if p.Moving() {
+			c.MovingPartitions++
+		}
+		if to := cmp.Or(p.Learner, p.Successor); to != 0 {
+			moves[route{p.Primary(), to, p.Learner == 0}]++
+		}
+	}
+	for r, count := range moves {
+		c.Moves = append(c.Moves, &proto.Move{From: nodes[r.from].GetAddress(), To: nodes[r.to].GetAddress(), Partitions: count, Handover: r.handover})
+	}
+	slices.SortFunc(c.GetMoves(), func(a, b *proto.Move) int {
+		return cmp.Or(cmp.Compare(a.GetFrom(), b.GetFrom()), cmp.Compare(a.GetTo(), b.GetTo()), cmp.Compare(a.GetPartitions(), b.GetPartitions()))
+	})
+}

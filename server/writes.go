@@ -1,0 +1,144 @@
+package server
+
+import (
+	"bytes"
+	"errors"
+	"slices"
+	"sync"
+
+	"github.com/remotedram/remotedram/internal/cluster/replica"
+	"github.com/remotedram/remotedram/internal/plan"
+	"github.com/remotedram/remotedram/internal/transport"
+	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+// write is a put, delete or commit that no longer needs its frame.
+type write struct {
+	replica.Write
+	// over is set for one that was refused before it began.
+	over bool
+	// passOn is whether to send the value to the key's primary, should that be another node by now.
+	passOn bool
+}
+
+// bareReply is at least the length of a write's reply, without an error's words.
+const bareReply = 32
+
+// write answers at once if no backup need be waited for. Otherwise the write waits with its frame's others.
+func (h *handler) write(r *wire.Request) error {
+	n := h.node
+	w := write{Write: replica.Write{Key: r.Key, Terms: r.Write, Put: r.Op != wire.OpDelete}, passOn: r.Anyway}
+	w.Terms.Meta = nil
+	if r.Op == wire.OpCommit {
+		l, err := h.filled(r)
+		if err != nil {
+			return err
+		}
+		w.Key, w.Terms, w.Room, w.Size = l.key, l.terms, l.reservation, r.Size
+	}
+	if key := w.Key; slices.ContainsFunc(h.waiting, func(earlier *write) bool { return earlier.Key == key }) {
+		return errNoRoom
+	}
+	switch r.Op {
+	case wire.OpCommit:
+		delete(h.holds, r.Handle)
+	case wire.OpPut:
+		w.Room, w.Err = n.replica.Reserve(r.Key, uint64(len(r.Data)), r.Write)
+		if errors.Is(w.Err, kvstore.ErrFull) && len(h.waiting) > 0 {
+			return errNoRoom // the values that those replace may make room
+		}
+		w.Size, w.over, w.Put = uint64(copy(w.Room.Value, r.Data)), w.Err != nil, w.Err == nil
+	}
+	n.counts.writes.Add(1)
+	n.counts.writtenBytes.Add(w.Size)
+
+	if len(h.waiting) == 0 && (w.over || n.replica.WriteAlone(&w.Write) && !w.mustPassOn()) {
+		if w.Err != nil {
+			n.abandon(&w)
+		}
+		h.reply(wire.Reply{Err: w.Err, Info: kvstore.Info{Generation: w.Generation}})
+		return nil
+	}
+	h.waiting = append(h.waiting, new(w))
+	return nil
+}
+
+func (w *write) mustPassOn() bool { return w.passOn && errors.Is(w.Err, wire.ErrMoved) }
+
+// abandon frees the room of a write that was not stored.
+func (n *Node) abandon(w *write) {
+	if w.Put {
+		n.engine.Abort(&w.Room)
+	}
+}
+
+// later hands the waiting writes over. They go on even if the session ends.
+func (h *handler) later() transport.Later {
+	n, writes, replies := h.node, h.waiting, bytes.Clone(h.replies)
+	n.background.Add(1)
+	return func() []byte {
+		defer n.background.Done()
+		n.finish(writes)
+		explained := false
+		for _, w := range writes {
+			reply := wire.Reply{Err: w.Err, Info: kvstore.Info{Generation: w.Generation}}
+			if explained {
+				reply.Err = wire.Bare(w.Err)
+			}
+			replies, explained = reply.Append(replies), explained || reply.Err != wire.Bare(reply.Err) //nolint:errorlint // a wrapped error has words
+		}
+		return replies
+	}
+}
+
+// finish runs writes side by side, apart by the nodes that they wait for: one that is slow then holds up no other's partitions.
+func (n *Node) finish(writes []*write) {
+	var first []*replica.Write
+	var others map[uint64][]*replica.Write
+	var firstCompany uint64
+	for _, w := range writes {
+		if w.over || w.mustPassOn() {
+			continue
+		}
+		if company := n.replica.Company(w.Key); first == nil || company == firstCompany {
+			first, firstCompany = append(first, &w.Write), company
+		} else if others == nil {
+			others = map[uint64][]*replica.Write{company: {&w.Write}}
+		} else {
+			others[company] = append(others[company], &w.Write)
+		}
+	}
+	var rounds sync.WaitGroup
+	for _, round := range others {
+		rounds.Go(func() { n.replica.Write(n.alive, round) })
+	}
+	if first != nil {
+		n.replica.Write(n.alive, first)
+	}
+	rounds.Wait()
+	for _, w := range writes {
+		if w.mustPassOn() {
+			w.Generation, w.Err = n.passOn(w)
+			n.abandon(w)
+		} else if w.Err != nil {
+			n.abandon(w)
+		}
+	}
+}
+
+// passOn stores a value that was filled here while its partition moved away.
+func (n *Node) passOn(w *write) (kvstore.Generation, error) {
+	c, err := n.client(n.alive)
+	if err != nil {
+		return kvstore.Generation{}, err
+	}
+	var condition kvstore.WriteOption
+	switch w.Terms.Condition {
+	case plan.ConditionAbsent:
+		condition = kvstore.IfAbsent()
+	case plan.ConditionGeneration:
+		condition = kvstore.IfGeneration(w.Terms.Generation)
+	}
+	return c.Put(n.alive, w.Key, w.Room.Value[:w.Size], condition, kvstore.Meta(w.Room.Meta))
+}

@@ -1,0 +1,228 @@
+package cluster
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testbed/history"
+	"github.com/remotedram/remotedram/internal/testbed/network"
+)
+
+const (
+	// Hosts below nodeHosts can have a node, and the first three have a client too. The next has only a client, and is never cut off.
+	nodeHosts = 4
+	outside   = nodeHosts
+	// failover is longer than a lease and an election.
+	failover = 3 * time.Second
+)
+
+// chaos is a cluster on hosts of its own, under load.
+type chaos struct {
+	*testing.T
+	net    *network.Network
+	random *rand.Rand
+	// build is "" or "planted_".
+	build, transport string
+	replicas         int
+	nodes            [nodeHosts]*testbed.Process
+	actors           []*testbed.Process
+}
+
+func (c *chaos) address(host int) string { return c.net.IP(host) + ":7400" }
+func (c *chaos) seeds() string {
+	return strings.Join([]string{c.address(0), c.address(1), c.address(2)}, ",")
+}
+
+// pathFlag has shm used wherever it can be, which is between a client and the node on its host.
+func (c *chaos) pathFlag() string { return strings.Replace(c.transport, "shm", "auto", 1) }
+
+func (c *chaos) start(host int) {
+	c.nodes[host] = testbed.Spawn(c.T, c.net.Command(host, testbed.Program(c.T, c.build+"rdram"), "serve", "--listen", c.address(host),
+		"--memory=32MiB", "--devices=none", few, "--bootstrap-expect=3", "--join", c.seeds(), "--transport", c.pathFlag(), fmt.Sprint("--replicas=", c.replicas)))
+	testbed.Ready(c.nodes[host])
+}
+
+func (c *chaos) running() (hosts []int) {
+	for host, node := range c.nodes {
+		if node != nil {
+			hosts = append(hosts, host)
+		}
+	}
+	return hosts
+}
+
+func (c *chaos) command(args ...string) *exec.Cmd {
+	command := c.net.Command(outside, testbed.Program(c.T, "rdram"), append(args, "--addr", c.seeds()+","+c.address(3), "--transport=grpc")...)
+	command.Env = append(os.Environ(), "GORACE=atexit_sleep_ms=0")
+	return command
+}
+
+// awaitHealthy comes before a node is ended, so that no key may be lost.
+func (c *chaos) awaitHealthy() {
+	var output []byte
+	for deadline := time.Now().Add(testbed.Patience); time.Now().Before(deadline); time.Sleep(100 * time.Millisecond) {
+		var err error
+		if output, err = c.command("status").CombinedOutput(); err == nil && strings.Contains(string(output), fmt.Sprintf(" %d of ", len(c.running()))) {
+			return
+		}
+	}
+	c.Fatalf("the cluster did not become healthy:\n%s", output)
+}
+
+func (c *chaos) sleep(least, most time.Duration) {
+	time.Sleep(least + time.Duration(c.random.Int64N(int64(most-least))))
+}
+
+// The faults. Each is given a host with a node.
+var faults = map[string]func(*chaos, int){
+	"kill": func(c *chaos, host int) {
+		c.awaitHealthy()
+		c.nodes[host].Kill()
+		c.sleep(0, failover)
+		c.start(host)
+	},
+	"stop": func(c *chaos, host int) {
+		c.awaitHealthy()
+		c.nodes[host].Signal(syscall.SIGTERM)
+		must(c.T, c.nodes[host].Wait())
+		c.start(host)
+	},
+	"freeze": func(c *chaos, host int) {
+		c.nodes[host].Freeze()
+		c.sleep(failover/2, failover+time.Second)
+		c.nodes[host].Resume()
+	},
+	"isolate": func(c *chaos, host int) {
+		others := slices.DeleteFunc(c.random.Perm(outside+1), func(other int) bool { return other == host })
+		for _, other := range others {
+			c.net.Cut(host, other)
+			c.net.Cut(other, host)
+		}
+		c.sleep(failover-time.Second/2, failover)
+		// One link at a time, so that the node may reach its successor before it learns that it has one.
+		for _, other := range others {
+			c.net.Heal(host, other)
+			c.net.Heal(other, host)
+			if other < nodeHosts && c.nodes[other] != nil {
+				c.sleep(time.Second/2, 3*time.Second/2)
+			}
+		}
+	},
+	"cut one way": func(c *chaos, host int) {
+		others := slices.DeleteFunc(c.running(), func(other int) bool { return other == host })
+		other := others[c.random.IntN(len(others))]
+		c.net.Cut(host, other)
+		c.sleep(failover, 2*failover)
+		c.net.Heal(host, other)
+	},
+	"join": func(c *chaos, _ int) {
+		if c.nodes[3] == nil {
+			c.start(3)
+		}
+	},
+	"drain": func(c *chaos, host int) {
+		c.awaitHealthy()
+		for _, order := range [][]string{{"drain", c.address(host), "--timeout=2m"}, {"drain", c.address(host), "--cancel"}} {
+			if output, err := c.command(order...).CombinedOutput(); err != nil {
+				c.Fatalf("%v: %v: %s", order, err, output)
+			}
+		}
+	},
+}
+
+// run has a cluster suffer these faults in a seeded order, and judges what its clients saw.
+func run(t *testing.T, build, transport string, seed uint64, names []string) error {
+	c := &chaos{T: t, net: network.New(t, outside+1), random: rand.New(rand.NewPCG(seed, 0)), build: build, transport: transport}
+	c.replicas = 2 + c.random.IntN(2)
+	for _, host := range c.random.Perm(3) {
+		c.start(host)
+	}
+	c.awaitHealthy()
+	for _, host := range []int{0, 1, 2, outside} {
+		actor := testbed.Spawn(t, c.net.Command(host, testbed.Program(t, build+"actor"), c.address(host%outside)+","+c.seeds(), c.pathFlag(), "none"))
+		actor.Expect("started")
+		if actor.Send("path"); host != outside {
+			actor.Expect(transport)
+		} else {
+			actor.Line()
+		}
+		actor.Send("endure", seed, 0, host+1)
+		actor.Expect("ok")
+		c.actors = append(c.actors, actor)
+	}
+	for _, i := range c.random.Perm(len(names)) {
+		c.sleep(time.Second/2, time.Second)
+		host := c.running()[c.random.IntN(len(c.running()))]
+		t.Logf("%s on host %d", names[i], host)
+		faults[names[i]](c, host)
+	}
+	c.awaitHealthy()
+	var all []history.Op
+	for _, actor := range c.actors {
+		var ops []history.Op
+		actor.Send("report")
+		if line := actor.Line(); json.Unmarshal([]byte(line), &ops) != nil {
+			t.Fatalf("a client failed: %s", line)
+		}
+		all = append(all, ops...)
+	}
+	for _, p := range append(c.actors, c.nodes[:]...) {
+		if p != nil {
+			p.Kill()
+		}
+	}
+	written := len(slices.DeleteFunc(slices.Clone(all), func(op history.Op) bool { return op.Kind == history.Read || op.Unknown || op.Conflict }))
+	if t.Logf("%d replicas, %d operations, %d acknowledged writes", c.replicas, len(all), written); written < 100 {
+		t.Fatal("too little was written for the history to show anything")
+	}
+	return history.Check(all, 5*time.Minute)
+}
+
+func outsideVM(t *testing.T) {
+	if testbed.InVM() {
+		t.Skip("this test runs outside the virtual machine")
+	}
+}
+
+// Every fault happens once, or RDRAM_TEST_RUNS times.
+func endure(t *testing.T, transport string) {
+	outsideVM(t)
+	if transport != "grpc" {
+		testbed.NeedUCX(t)
+	}
+	rounds, _ := strconv.Atoi(os.Getenv("RDRAM_TEST_RUNS"))
+	names := slices.Repeat([]string{"kill", "stop", "freeze", "isolate", "cut one way", "join", "drain"}, max(rounds, 1))
+	must(t, run(t, "", transport, testbed.Seed(t), names))
+}
+
+func TestChaosOnShm(t *testing.T)  { endure(t, "shm") }
+func TestChaosOnUCX(t *testing.T)  { endure(t, "ucx") }
+func TestChaosOnGRPC(t *testing.T) { endure(t, "grpc") }
+
+// notice runs the same check, on the fault that shows a bug, until it does.
+func notice(t *testing.T, bug string) {
+	outsideVM(t)
+	t.Setenv("RDRAM_TEST_PLANTED", bug)
+	for seed, try := testbed.Seed(t), uint64(0); try < 12; try++ {
+		if err := run(t, "planted_", "shm", seed+try, []string{"isolate", "isolate"}); errors.Is(err, history.ErrNotLinearizable) {
+			t.Logf("found in try %d: %v", try+1, err)
+			return
+		}
+	}
+	t.Fatal("the bug passed the check")
+}
+
+func TestChaosNoticesNoLeaseCheck(t *testing.T) { notice(t, "no-lease-check") }
+func TestChaosNoticesAnEarlyAck(t *testing.T)   { notice(t, "early-ack") }
+func TestChaosNoticesAnOldEpoch(t *testing.T)   { notice(t, "old-epoch") }

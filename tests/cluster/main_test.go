@@ -1,0 +1,72 @@
+// Package cluster runs clusters of real processes, and kills, freezes and cuts them.
+package cluster
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+var must, wantError = testbed.Must, testbed.WantError
+
+// few keeps the work of each map small, for the race detector.
+const few = "--partitions=64"
+
+// realPaths leaves out the emulation, which no node may lose a peer on.
+var realPaths = []testbed.Path{testbed.Shm, testbed.TCP, testbed.GRPC}
+
+func key(i int) string { return fmt.Sprintf("key%05d", i) }
+
+// fill stores keys whose values name them, a few of them large.
+func fill(t *testing.T, c *client.Client, count int) []kvstore.Write {
+	t.Helper()
+	batch := make([]kvstore.Write, count)
+	for i := range batch {
+		size := 100
+		if i%50 == 0 {
+			size = 100_000
+		}
+		batch[i] = kvstore.Write{Key: key(i), Value: pattern.New(uint64(i+2), size), Options: []kvstore.WriteOption{kvstore.Meta([]byte(key(i)))}}
+	}
+	must(t, c.PutBatch(t.Context(), batch))
+	return batch
+}
+
+// wantFilled checks values, meta and generations.
+func wantFilled(t *testing.T, c *client.Client, written []kvstore.Write) {
+	t.Helper()
+	batch := make([]kvstore.Read, len(written))
+	for i := range batch {
+		batch[i].Key = written[i].Key
+	}
+	must(t, c.GetBatch(t.Context(), batch))
+	for i, r := range batch {
+		if pattern.Identify(r.Value) != uint64(i+2) || r.Info.Generation != written[i].Generation || string(r.Info.Meta) != r.Key {
+			t.Fatalf("%s has write %d and %+v; it was given generation %v", r.Key, pattern.Identify(r.Value), r.Info, written[i].Generation)
+		}
+	}
+}
+
+// rdram runs a command, which must exit with code and print all these words.
+func rdram(t *testing.T, code int, line string, words ...string) {
+	t.Helper()
+	command := exec.Command(testbed.Program(t, "rdram"), strings.Fields(line)...)
+	command.Env = append(os.Environ(), "GORACE=atexit_sleep_ms=0")
+	output, err := command.CombinedOutput()
+	if _, exited := errors.AsType[*exec.ExitError](err); err != nil && !exited || command.ProcessState.ExitCode() != code {
+		t.Fatalf("rdram %s: %v, want exit code %d:\n%s", line, err, code, output)
+	}
+	for _, word := range words {
+		if !strings.Contains(string(output), word) {
+			t.Fatalf("rdram %s did not say %q:\n%s", line, word, output)
+		}
+	}
+}

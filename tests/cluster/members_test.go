@@ -1,0 +1,131 @@
+package cluster
+
+import (
+	"net"
+	"os/exec"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/proto"
+)
+
+func freeAddress(t *testing.T) string {
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	must(t, err)
+	defer l.Close()
+	return l.Addr().String()
+}
+
+// More nodes than expected start at once, with one command line, and make one cluster.
+func TestNodesStartInAnyOrder(t *testing.T) {
+	outsideVM(t)
+	var addresses []string
+	for range 6 {
+		addresses = append(addresses, freeAddress(t))
+	}
+	var nodes []*testbed.Process
+	for i := range addresses {
+		nodes = append(nodes, testbed.Spawn(t, testbed.Shm.ServeCommand(t, few, "--bootstrap-expect=2", "--listen", addresses[5-i], "--join", strings.Join(addresses[:2], ", "))))
+	}
+	for _, node := range nodes {
+		testbed.Ready(node)
+	}
+	testbed.AwaitCluster(t, addresses[0], func(s *proto.StatusResponse) bool {
+		voters := 0
+		for _, node := range s.GetNodes() {
+			if node.GetVoter() {
+				voters++
+			}
+		}
+		return testbed.Settled(6)(s) && voters == 5
+	})
+	// With nobody staying, none waits to hand over.
+	for _, node := range nodes {
+		node.Signal(syscall.SIGTERM)
+	}
+	for _, node := range nodes {
+		must(t, node.Wait())
+	}
+}
+
+func TestANodeOfAnotherClusterIsRefusedByName(t *testing.T) {
+	outsideVM(t)
+	node := testbed.Shm.Serve(t, "--cluster=blue")
+	rdram(t, 1, "serve --listen 127.0.0.1:0 --memory 2M --devices none --cluster green --join "+node.Addr, `cluster "blue"`, `"green"`)
+	rdram(t, 0, "status --addr "+node.Addr, `healthy: cluster "blue", 1 of 1 nodes up`)
+	for flags, words := range map[string]string{
+		"--replicas 0": "above 0", "--replicas 9": "between 1 and 8", "--partitions 70000": "65536", "--join no!": "not an address",
+		"--advertise 0.0.0.0": "nobody could reach", "--zone \x1b": "plain text", "--transport pigeon": "pigeon", "--copy-rate 0": "more than 0",
+	} {
+		rdram(t, 2, "serve --listen 127.0.0.1:0 "+flags, words)
+	}
+}
+
+func TestAClusterGrowsFromOneNodeAndShrinksBack(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		first := path.Serve(t, few, "--replicas=2", "--zone=a", "--transport", path.Transport)
+		c, at := path.Dial(t, first.Addr), " --addr "+first.Addr
+		written := fill(t, c, 1000)
+		rdram(t, 1, "status"+at, "degraded", "64 partitions have fewer than 2 replicas")
+		rdram(t, 1, "drain "+first.Addr+at, "no other node")
+
+		join := func(flags ...string) testbed.Node {
+			return path.Serve(t, append(flags, "--zone=b", "--join", first.Addr, "--transport", path.Transport)...)
+		}
+		small, large := join("--memory=16MiB"), join("--memory=48MiB")
+		status := testbed.AwaitCluster(t, first.Addr, testbed.Settled(3))
+		for _, node := range status.GetNodes() {
+			// Zone a has one node, which so has every partition. The others share zone b by their sizes.
+			if want := map[string]uint32{first.Addr: 64, small.Addr: 16, large.Addr: 48}[node.GetAddress()]; node.GetPartitions() != want {
+				t.Errorf("%s has %d partitions, want %d", node.GetAddress(), node.GetPartitions(), want)
+			}
+		}
+		if own := status.GetNodes()[0]; status.GetCluster().GetKeys() != 1000 || strings.Join(own.GetPeerPaths(), ",") != path.Transport {
+			t.Errorf("the cluster has %d keys, and its paths are %v", status.GetCluster().GetKeys(), own.GetPeerPaths())
+		}
+		wantFilled(t, c, written)
+
+		rdram(t, 1, "remove "+first.Addr+at, "rdram drain")
+		rdram(t, 1, "drain 127.0.0.1:1"+at, "no node of the cluster")
+		rdram(t, 0, "drain "+strings.Replace(first.Addr, "127.0.0.1", "localhost", 1)+at, "is drained")
+		testbed.AwaitStatus(t, first.Addr, func(s *proto.NodeStatus) bool { return s.GetKeys() == 0 })
+		rdram(t, 0, "remove "+first.Addr+at)
+		must(t, first.Wait())
+		small.Signal(syscall.SIGTERM)
+		must(t, small.Wait())
+		wantFilled(t, c, written)
+	}, realPaths...)
+}
+
+func TestADeadNodeIsRemovedAndWatchOutlastsIt(t *testing.T) {
+	outsideVM(t)
+	cluster := testbed.Shm.ServeCluster(t, 3, few)
+	dead, at := cluster.Nodes[0], " --addr "+cluster.Addr()
+	watch := testbed.Spawn(t, exec.Command(testbed.Program(t, "rdram"), "status", "--watch", "--json", "--addr", dead.Addr))
+	if line := watch.Line(); !strings.Contains(line, `"health":"healthy"`) {
+		t.Fatal(line)
+	}
+	dead.Kill()
+	testbed.Await(t, "the node to be down", func() bool { return strings.Contains(watch.Line(), `"state":"down"`) })
+	watch.Signal(syscall.SIGINT)
+	rdram(t, 1, "status"+at, "degraded", dead.Addr+" is down")
+	rdram(t, 0, "remove "+dead.Addr+at)
+	cluster.AwaitSettled(2)
+	rdram(t, 0, "status -v"+at, "healthy", "2 of 2 nodes up", "compaction")
+}
+
+// The first node was started with no --join. Restarted so, it must not pass for an empty store.
+func TestARestartedSeedIsInvitedBack(t *testing.T) {
+	outsideVM(t)
+	seed := testbed.Shm.Serve(t, few, "--replicas=2")
+	other := testbed.Shm.Serve(t, "--join", seed.Addr)
+	testbed.Shm.Serve(t, "--join", seed.Addr)
+	testbed.AwaitCluster(t, seed.Addr, testbed.Settled(3))
+	written := fill(t, testbed.Shm.Dial(t, seed.Addr), 100)
+	seed.Kill()
+	testbed.Shm.Serve(t, few, "--replicas=2", "--listen", seed.Addr)
+	wantFilled(t, testbed.Shm.Dial(t, seed.Addr), written)
+	testbed.AwaitCluster(t, other.Addr, testbed.Settled(3))
+}
