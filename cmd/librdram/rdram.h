@@ -210,8 +210,8 @@ typedef struct rdram_op {
 } rdram_op;
 
 /* Runs any number of operations in order, sets each one's result, and returns the first status
- * that is not RDRAM_OK. Neighbouring gets, stats, puts or deletes share round trips; gets that
- * do may run in any order. A failure stops no other operation, and a batch is not atomic. */
+ * that is not RDRAM_OK. Neighbouring gets, stats, puts or deletes share round trips; those that
+ * do keep their order only if they write the same key. A failure stops no other operation, and a batch is not atomic. */
 rdram_status rdram_run(rdram_handle client, rdram_op *ops, size_t count, int64_t timeout_ms);
 
 /* Short forms for a key that is a C string, with no timeout. value_size may be NULL; it is also

@@ -141,7 +141,7 @@ class Client(Connection):
         return self._block_on(_calls.stat_many(keys))
 
     def put_many(self, items: Items, *, if_absent: bool = False) -> list[bytes | None]:
-        """Stores values in order and returns their generations, or None where if_absent found a value.
+        """Stores values and returns their generations, or None where if_absent found a value.
 
         The batch is not atomic: if it raises, any of the other keys may have been stored.
         """
