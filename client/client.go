@@ -31,8 +31,8 @@ import (
 type Client struct {
 	seeds  []string
 	dialer *session.Dialer
-	// home is the address that answered at Dial, and path that of the latest session with it.
-	home string
+	// path is that of the latest session with home, the node that answered at Dial, or with its heir at that address.
+	home partition.NodeID
 	path atomic.Pointer[session.Path]
 
 	// alive ends at Close.
@@ -80,7 +80,7 @@ func Dial(ctx context.Context, addresses string, opts ...Option) (*Client, error
 		return nil, err
 	}
 	c := &Client{seeds: seeds, aliases: map[partition.NodeID]string{}, wake: make(chan struct{}, 1)}
-	c.routes.Store(&routes{replaced: make(chan struct{})})
+	c.routes.Store(&routes{nodes: map[partition.NodeID]*session.Keeper{}, replaced: make(chan struct{})})
 	c.refreshed.Store(new(make(chan struct{})))
 	if c.dialer, err = session.NewDialer(o.transport, o.devices, session.Hooks{Connected: c.connected, Heard: c.heard}); err != nil {
 		return nil, err
@@ -134,8 +134,8 @@ func (c *Client) Path() Path {
 	return p
 }
 
-func (c *Client) connected(path session.Path) {
-	if path.Address == c.home {
+func (c *Client) connected(id partition.NodeID, path session.Path) {
+	if last := c.path.Load(); id == c.home || last != nil && last.Address == path.Address {
 		c.path.Store(&path)
 	}
 }

@@ -195,7 +195,7 @@ func TestRegisteredMemoryWorksInPartsAndAfterClose(t *testing.T) {
 
 func TestCallsShorterThanAConnectStillGetASession(t *testing.T) {
 	testbed.Run(t, func(t *testing.T, path testbed.Path) {
-		config := server.Config{Memory: 2 << 20, Lease: 100 * time.Millisecond}
+		config := server.Config{Memory: 2 << 20, Lease: 500 * time.Millisecond, Partitions: 16}
 		node := path.Start(t, config)
 		c := path.Dial(t, node.Addr())
 		must(t, node.Close())

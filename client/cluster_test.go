@@ -2,6 +2,8 @@ package client_test
 
 import (
 	"fmt"
+	"io"
+	"net"
 	"slices"
 	"strings"
 	"testing"
@@ -22,7 +24,10 @@ var steady = server.Config{Memory: 32 << 20, Partitions: 64, Lease: 30 * time.Se
 
 func TestConformanceOfACluster(t *testing.T) {
 	testbed.Run(t, func(t *testing.T, path testbed.Path) {
-		nodes := path.StartCluster(t, 3, steady)
+		// Each node has every key, so that a delete makes room for any other.
+		config := steady
+		config.Replicas = 3
+		nodes := path.StartCluster(t, 3, config)
 		kvstoretest.Run(t, path.Dial(t, nodes[1].Addr()))
 		for _, node := range nodes {
 			testbed.AwaitStatus(t, node.Addr(), testbed.NothingHeld)
@@ -116,4 +121,34 @@ func TestStreamsViewsAndListingsOutlastAMove(t *testing.T) {
 			t.Fatalf("got %+v, %v", info, err)
 		}
 	}, testbed.Shm, testbed.TCP, testbed.GRPC)
+}
+
+func TestASeedMayBeALoadBalancer(t *testing.T) {
+	nodes := testbed.Shm.StartCluster(t, 3, steady)
+	balancer, err := net.Listen("tcp", "127.0.0.1:0")
+	must(t, err)
+	defer balancer.Close()
+	go func() {
+		for i := 0; ; i++ {
+			from, err := balancer.Accept()
+			if err != nil {
+				return
+			}
+			to, err := net.Dial("tcp", nodes[i%len(nodes)].Addr())
+			if err != nil {
+				return
+			}
+			for _, ends := range [][2]net.Conn{{from, to}, {to, from}} {
+				go func() {
+					_, _ = io.Copy(ends[0], ends[1])
+					_ = ends[0].Close()
+				}()
+			}
+		}
+	}()
+	c := testbed.GRPC.Dial(t, balancer.Addr().String())
+	for i := range 20 {
+		put(t, c, fmt.Sprint(i), 2, 100)
+		wantValue(t, c, fmt.Sprint(i), 2)
+	}
 }

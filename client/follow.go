@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/remotedram/remotedram/internal/control"
@@ -18,6 +19,10 @@ import (
 const (
 	// nextSeedAfter is how long a silent seed has before the next is tried beside it.
 	nextSeedAfter = 250 * time.Millisecond
+	// betterSeedTime is how long other seeds have, once one without a lease has answered.
+	betterSeedTime = time.Second
+	// idleRefresh keeps a client with no session from losing track of a cluster whose nodes are replaced.
+	idleRefresh = 30 * time.Second
 	// A refresh asks so many members and so many seeds, for at most so long, and then rests.
 	refreshWidth = 3
 	refreshTime  = time.Second
@@ -62,34 +67,55 @@ func askAll(ctx context.Context, addresses []string, known *partition.Map, stagg
 	}
 }
 
+// rank is higher for a node that knows more.
+func (a *answer) rank() int {
+	switch {
+	case a == nil || a.err != nil:
+		return 0
+	case a.GetLeased():
+		return 3
+	case a.GetCluster() != 0:
+		return 2
+	default:
+		return 1
+	}
+}
+
 // enter gets the map from a seed, and a session with it.
 func (c *Client) enter(ctx context.Context) error {
-	var first *answer
+	var best *answer
 	var failures []error
-	askAll(ctx, c.seeds, nil, nextSeedAfter, func(a answer) bool {
-		if a.err != nil {
-			failures = append(failures, a.err)
-		} else if first == nil || a.GetLeased() {
-			first = &a
+	asking, enough := context.WithCancel(ctx)
+	defer enough()
+	askAll(asking, c.seeds, nil, nextSeedAfter, func(a answer) bool {
+		if failures = append(failures, a.err); a.rank() > best.rank() {
+			if best == nil {
+				time.AfterFunc(betterSeedTime, enough)
+			}
+			best = &a
 		}
 		return a.GetLeased()
 	})
-	if first == nil {
+	if best == nil {
 		return errors.Join(failures...)
 	}
-	id := partition.NodeID(first.GetIncarnation())
-	c.home, c.aliases[id] = first.address, first.address
-	home := c.dialer.Keeper(id, first.address)
-	c.routes.Store(&routes{nodes: map[partition.NodeID]*session.Keeper{id: home}, replaced: make(chan struct{})})
-	s, err := home.Session(ctx)
+	c.home = partition.NodeID(best.GetIncarnation())
+	c.aliases[c.home] = best.address
+	if best.GetCluster() != 0 {
+		if err := c.adopt(nil, best.GetMap()); err != nil {
+			return err
+		}
+	}
+	r := c.routes.Load()
+	if r.nodes[c.home] == nil {
+		r.nodes[c.home] = c.dialer.Keeper(c.home, best.address, "")
+	}
+	s, err := r.nodes[c.home].Session(ctx)
 	if err != nil {
 		return cmp.Or(ctx.Err(), session.Cause(err))
 	}
 	s.Release()
-	if first.GetCluster() == 0 {
-		return nil
-	}
-	return c.adopt(nil, first.GetMap())
+	return nil
 }
 
 // heard is told of every lease. A newer map, or a silent node, is reason to look.
@@ -114,6 +140,7 @@ func (c *Client) follow() {
 	for {
 		select {
 		case <-c.wake:
+		case <-time.After(idleRefresh):
 		case <-c.alive.Done():
 			return
 		}
@@ -161,10 +188,31 @@ func (c *Client) fetchMap() {
 		}
 		return false
 	})
-	// Another cluster takes the place of ours only at a seed, and only if ours is not to be found.
-	if stranger != nil && !answered {
+	switch {
+	case stranger == nil || answered:
+	case known == nil || len(known.Members) == 1:
+		// A single node that restarts is expected to be empty.
 		_ = c.adopt(nil, stranger.GetMap())
+	case !c.routes.Load().gone && c.allGone(known):
+		// To follow would turn every lost key into one that is not found.
+		close(c.routes.Swap(&routes{m: known, gone: true, replaced: make(chan struct{})}).replaced)
 	}
+}
+
+// allGone reports whether every member has provably ended: its address refuses, or has another node.
+func (c *Client) allGone(m *partition.Map) bool {
+	ctx, cancel := context.WithTimeout(c.alive, refreshTime)
+	defer cancel()
+	var addresses []string
+	for _, member := range m.Members {
+		addresses = append(addresses, member.Address)
+	}
+	gone := true
+	askAll(ctx, addresses, m, 0, func(a answer) bool {
+		gone = errors.Is(a.err, syscall.ECONNREFUSED) || a.err == nil && a.GetCluster() != m.Cluster
+		return !gone
+	})
+	return gone
 }
 
 func someOf(addresses []string) []string {
@@ -184,12 +232,12 @@ func (c *Client) adopt(base *partition.Map, encoded []byte) error {
 		return err
 	}
 	old := c.routes.Load()
-	next := &routes{m, map[partition.NodeID]*session.Keeper{}, make([]*session.Keeper, len(m.Partitions)), make(chan struct{})}
+	next := &routes{m: m, nodes: map[partition.NodeID]*session.Keeper{}, primaries: make([]*session.Keeper, len(m.Partitions)), replaced: make(chan struct{})}
 	for _, member := range m.Members {
 		if keeper := old.nodes[member.ID]; !member.Down && keeper != nil {
 			next.nodes[member.ID] = keeper
 		} else if !member.Down {
-			next.nodes[member.ID] = c.dialer.Keeper(member.ID, c.addressOf(member))
+			next.nodes[member.ID] = c.dialer.Keeper(member.ID, member.Address, c.aliases[member.ID])
 		}
 	}
 	for number := range m.Partitions {

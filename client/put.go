@@ -3,6 +3,7 @@ package client
 import (
 	"bytes"
 	"context"
+	"errors"
 
 	"github.com/remotedram/remotedram/internal/session"
 	"github.com/remotedram/remotedram/internal/wire"
@@ -63,6 +64,9 @@ func (c *Client) writeBatch(ctx context.Context, op wire.Op, batch []kvstore.Wri
 			keys[item.Key], writes = true, append(writes, newWrite(op, item.Key, item.Value, item.Options))
 		}
 		failure = endsBatch(c.write(ctx, writes, failure))
+		if failure == nil && len(writes) > 1 {
+			failure = c.retryFull(ctx, writes)
+		}
 		for i, w := range writes {
 			if items[i].Generation, items[i].Err = w.generation, w.err; first == nil {
 				first = w.err
@@ -70,4 +74,18 @@ func (c *Client) writeBatch(ctx context.Context, op wire.Op, batch []kvstore.Wri
 		}
 	}
 	return first
+}
+
+// retryFull repeats, one at a time, the writes that found no room. On their replicas they may
+// only have been in each other's way. It stops at one that still finds none.
+func (c *Client) retryFull(ctx context.Context, writes []write) error {
+	for i := range writes {
+		if w := &writes[i]; errors.Is(w.err, kvstore.ErrFull) {
+			w.done = false
+			if err := c.write(ctx, writes[i:i+1], nil); err != nil || errors.Is(w.err, kvstore.ErrFull) {
+				return endsBatch(err)
+			}
+		}
+	}
+	return nil
 }

@@ -21,6 +21,8 @@ type routes struct {
 	nodes map[partition.NodeID]*session.Keeper
 	// primaries is nil for a partition whose primary is down.
 	primaries []*session.Keeper
+	// gone means that every node of the map has ended, and another cluster has its address.
+	gone bool
 	// replaced is closed once there are newer routes.
 	replaced chan struct{}
 }
@@ -33,7 +35,10 @@ func (a again) Unwrap() error { return wire.ErrMoved }
 
 const errForming = again("the node has not joined a cluster yet; see `rdram status`")
 
-var errLost = fmt.Errorf("%w: every node that had these keys is down; see `rdram status`", kvstore.ErrDataLost)
+var (
+	errLost = fmt.Errorf("%w: every node that had these keys is down; see `rdram status`", kvstore.ErrDataLost)
+	errGone = fmt.Errorf("%w: every node has been restarted, as a new and empty cluster; connect again to use it", kvstore.ErrDataLost)
+)
 
 func (r *routes) partitionOf(key string) int {
 	if r.m == nil {
@@ -46,6 +51,8 @@ func (r *routes) primary(number int) (*session.Keeper, error) {
 	switch {
 	case r.m == nil:
 		return nil, errForming
+	case r.gone:
+		return nil, errGone
 	case r.primaries[number] != nil:
 		return r.primaries[number], nil
 	case r.m.Live(&r.m.Partitions[number]) == 0:

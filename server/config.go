@@ -73,7 +73,8 @@ type Config struct {
 	Logger *slog.Logger
 }
 
-const minLease = 10 * time.Millisecond
+// minLease leaves time for a renewal.
+const minLease = 100 * time.Millisecond
 
 // complete fills in the defaults and checks the result.
 func (c *Config) complete() (numa memory.NUMAPolicy, err error) {
@@ -110,16 +111,18 @@ func (c *Config) completeCluster() (err error) {
 	if len(c.Join) == 0 {
 		c.BootstrapExpect = cmp.Or(c.BootstrapExpect, 1)
 	}
-	c.Cluster, c.Replicas, c.Partitions = cmp.Or(c.Cluster, "default"), cmp.Or(c.Replicas, min(max(c.BootstrapExpect, 1), 2)), cmp.Or(c.Partitions, 4096)
-	c.CopyRate = cmp.Or(c.CopyRate, 256<<20)
+	if c.BootstrapExpect > 0 {
+		c.Replicas, c.Partitions = cmp.Or(c.Replicas, min(c.BootstrapExpect, 2)), cmp.Or(c.Partitions, 4096)
+	}
+	c.Cluster, c.CopyRate = cmp.Or(c.Cluster, "default"), cmp.Or(c.CopyRate, 256<<20)
 	switch {
 	case !isName(c.Cluster) || !isName(c.Zone):
 		return fmt.Errorf("cluster %q and zone %q must each be at most %d bytes of plain text", c.Cluster, c.Zone, maxName)
 	case c.BootstrapExpect < 0 || c.BootstrapExpect > partition.MaxMembers:
 		return fmt.Errorf("%d nodes to expect is not between 1 and %d", c.BootstrapExpect, partition.MaxMembers)
-	case c.Replicas < 1 || c.Replicas > partition.MaxReplicas:
+	case c.Replicas < 0 || c.Replicas > partition.MaxReplicas:
 		return fmt.Errorf("%d replicas is not between 1 and %d", c.Replicas, partition.MaxReplicas)
-	case c.Partitions < 1 || c.Partitions > partition.MaxPartitions:
+	case c.Partitions < 0 || c.Partitions > partition.MaxPartitions:
 		return fmt.Errorf("%d partitions is not between 1 and %d", c.Partitions, partition.MaxPartitions)
 	case c.CopyRate < 0:
 		return fmt.Errorf("copy rate %d is negative", c.CopyRate)

@@ -15,8 +15,9 @@ import (
 type handler struct {
 	node *Node
 	// mapped is whether what this session holds may come to be quarantined.
-	mapped bool
-	holds  map[uint64]*hold
+	mapped  bool
+	holds   map[uint64]*hold
+	parking parking
 
 	// The frame being answered, its writes that must wait, and space to build a listing in.
 	replies []byte
@@ -33,7 +34,12 @@ func (h *handler) handle(frame, replies []byte) ([]byte, transport.Later, error)
 	for len(frame) > 0 && cap(h.replies)-len(h.replies)-len(h.waiting)*bareReply >= wire.Overhead {
 		var request wire.Request
 		var err error
-		if frame, err = request.Decode(frame); err == nil {
+		if frame, err = request.Decode(frame); err == nil && request.Op == wire.OpCollect && len(h.replies)+len(h.waiting) == 0 {
+			if answer := h.parking.collect(request.Handle); answer != nil {
+				return append(replies, answer...), nil, nil
+			}
+			err = errHandle
+		} else if err == nil {
 			err = h.run(&request)
 		}
 		if errors.Is(err, errNoRoom) && len(h.replies)+len(h.waiting) > 0 {

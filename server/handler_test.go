@@ -39,7 +39,9 @@ func FuzzHandler(f *testing.F) {
 		h := &handler{node: n, holds: map[uint64]*hold{}}
 		replies, later, err := h.handle(frame, make([]byte, 0, 6*wire.Overhead))
 		if later != nil {
-			replies = later()
+			answers := make(chan []byte, 1)
+			later(func(answer []byte) { answers <- answer })
+			replies = <-answers
 		}
 		for err == nil && len(replies) > 0 {
 			if replies, err = new(wire.Reply).Decode(replies); err != nil {

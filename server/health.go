@@ -10,8 +10,8 @@ import (
 )
 
 // assess adds what the map says to the nodes' own statuses, and judges the whole.
-func assess(m *partition.Map, nodes []*proto.NodeStatus) *proto.ClusterStatus {
-	c := &proto.ClusterStatus{Name: m.Name, MapVersion: m.Version, Replicas: uint32(m.Replicas), Partitions: uint32(len(m.Partitions))}
+func assess(m *partition.Map, nodes []*proto.NodeStatus, refusals []string) *proto.ClusterStatus {
+	c := &proto.ClusterStatus{Problems: refusals, Name: m.Name, MapVersion: m.Version, Replicas: uint32(m.Replicas), Partitions: uint32(len(m.Partitions))}
 	byID := map[partition.NodeID]*proto.NodeStatus{}
 	for _, member := range m.Members {
 		i := slices.IndexFunc(nodes, func(node *proto.NodeStatus) bool { return node.GetIncarnation() == member.ID.String() })
@@ -32,6 +32,8 @@ func assess(m *partition.Map, nodes []*proto.NodeStatus) *proto.ClusterStatus {
 			problem("%s is down and not replaced as a voter", member.Address)
 		case !member.Down && !node.GetLeased():
 			problem("%s has no lease", member.Address)
+		case member.Shunned:
+			problem("%s cannot take partitions: it is full, or another node cannot reach it", member.Address)
 		case member.Eligible():
 			if staying++; member.Voter {
 				voters++
@@ -46,7 +48,7 @@ func assess(m *partition.Map, nodes []*proto.NodeStatus) *proto.ClusterStatus {
 	}
 	switch {
 	case !quorum:
-		c.Health, c.Problems = "no quorum", append([]string{"most voters are out of reach, so no key is served"}, c.GetProblems()...)
+		c.Health, c.Problems = "no quorum", append([]string{"most voters are out of reach, so no key is served; if they are gone for good, see `rdram accept-loss --help`"}, c.GetProblems()...)
 	case c.GetLostPartitions() > 0:
 		c.Health = "data lost"
 		problem("%d partitions have no live replica; if their nodes are gone for good, run `rdram accept-loss`", c.GetLostPartitions())

@@ -28,7 +28,7 @@ func (v service) Status(ctx context.Context, request *proto.StatusRequest) (*pro
 		response.Cluster = n.forming()
 	default:
 		response.Nodes = append(response.Nodes, n.askOthers(ctx, m)...)
-		response.Cluster = assess(m, response.GetNodes())
+		response.Cluster = assess(m, response.GetNodes(), n.member.Refusals())
 	}
 	return response, nil
 }
@@ -41,7 +41,7 @@ func (n *Node) forming() *proto.ClusterStatus {
 	} else if n.config.BootstrapExpect > 0 {
 		problem = fmt.Sprintf("%d of the %d nodes that start the cluster are here", len(peers)+1, n.config.BootstrapExpect)
 	}
-	return &proto.ClusterStatus{Name: n.config.Cluster, Health: "forming", Problems: []string{problem}}
+	return &proto.ClusterStatus{Name: n.config.Cluster, Health: "forming", Problems: append(n.member.Refusals(), problem)}
 }
 
 // askOthers returns a status for each other member, with only its name if it does not answer.

@@ -28,7 +28,7 @@ const bareReply = 32
 // write answers at once if no backup need be waited for. Otherwise the write waits with its frame's others.
 func (h *handler) write(r *wire.Request) error {
 	n := h.node
-	w := write{Write: replica.Write{Key: r.Key, Terms: r.Write, Put: r.Op != wire.OpDelete}, passOn: r.Anyway}
+	w := write{Write: replica.Write{Key: r.Key, Terms: r.Write, Put: r.Op != wire.OpDelete}, passOn: r.Anyway && r.Op == wire.OpCommit}
 	w.Terms.Meta = nil
 	if r.Op == wire.OpCommit {
 		l, err := h.filled(r)
@@ -77,8 +77,7 @@ func (n *Node) abandon(w *write) {
 func (h *handler) later() transport.Later {
 	n, writes, replies := h.node, h.waiting, bytes.Clone(h.replies)
 	n.background.Add(1)
-	return func() []byte {
-		defer n.background.Done()
+	work := func() []byte {
 		n.finish(writes)
 		explained := false
 		for _, w := range writes {
@@ -89,6 +88,10 @@ func (h *handler) later() transport.Later {
 			replies, explained = reply.Append(replies), explained || reply.Err != wire.Bare(reply.Err) //nolint:errorlint // a wrapped error has words
 		}
 		return replies
+	}
+	return func(send func([]byte)) {
+		defer n.background.Done()
+		h.parking.run(work, send, n.config.SessionTimeout)
 	}
 }
 

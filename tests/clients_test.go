@@ -16,7 +16,7 @@ import (
 
 func TestABatchThatOutlastsTheLeaseCompletes(t *testing.T) {
 	testbed.Run(t, func(t *testing.T, path testbed.Path) {
-		const lease = 10 * time.Millisecond
+		const lease = 500 * time.Millisecond
 		node := path.Serve(t, "--lease="+lease.String())
 		c := path.Dial(t, node.Addr)
 		writes := make([]kvstore.Write, fewerInVM(50_000, 5000))
@@ -28,7 +28,7 @@ func TestABatchThatOutlastsTheLeaseCompletes(t *testing.T) {
 		// However fast the batch is, its lease is over before it ends.
 		node.Freeze()
 		time.Sleep(lease)
-		time.AfterFunc(5*lease, node.Resume)
+		time.AfterFunc(lease, node.Resume)
 		must(t, c.GetBatch(t.Context(), reads))
 		for i, r := range reads {
 			if got := pattern.Identify(r.Value); got != uint64(i+1) {

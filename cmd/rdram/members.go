@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/control"
+	"github.com/remotedram/remotedram/internal/parse"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -19,6 +21,10 @@ const orderTime = 2 * time.Minute
 
 // order sends a request to the cluster, and then runs after with the address that took it.
 func order(ctx context.Context, conn *connection, request *proto.OrderRequest, after func(context.Context, string, *proto.OrderResponse) error) error {
+	// An incarnation passes for a host's name, unless it is all digits.
+	if _, err := parse.Address(request.GetNode()); err != nil && len(request.GetNode()) != 16 && request.GetAction() != proto.OrderRequest_ACTION_ACCEPT_LOSS {
+		return usageError{err}
+	}
 	return conn.with(ctx, func(ctx context.Context, store *client.Client) error {
 		bounded, cancel := context.WithTimeout(ctx, orderTime)
 		defer cancel()
@@ -63,7 +69,9 @@ func awaitDrained(ctx context.Context, address, incarnation string) error {
 	for begun := false; ; time.Sleep(100 * time.Millisecond) {
 		status, err := control.Status(ctx, address)
 		if err != nil {
-			return fmt.Errorf("the drain goes on, but: %w", err)
+			return fmt.Errorf("the drain goes on, but: %w", cmp.Or(ctx.Err(), err))
+		} else if status.GetCluster().GetHealth() == "no quorum" {
+			return errors.New("the drain has stopped, since the cluster has no quorum")
 		}
 		i := slices.IndexFunc(status.GetNodes(), func(node *proto.NodeStatus) bool { return node.GetIncarnation() == incarnation })
 		if i < 0 {
@@ -82,6 +90,9 @@ func awaitDrained(ctx context.Context, address, incarnation string) error {
 		if time.Since(shown) > 2*time.Second {
 			shown = time.Now()
 			fmt.Printf("%s has %d partitions left\n", quote(node.GetAddress()), node.GetPartitions())
+			for _, problem := range status.GetCluster().GetProblems() {
+				fmt.Println(" ", escapeControls(problem))
+			}
 		}
 	}
 }
@@ -113,7 +124,7 @@ func newAcceptLoss() *cobra.Command {
 	}
 	conn := connectionFlags(command)
 	command.Flags().BoolVar(&request.WithoutQuorum, "without-quorum", false,
-		"if the quorum is gone too, start a new one; first make sure that the missing nodes are dead, and run this only once")
+		"if the quorum is gone too, start a new one; first make sure that the missing nodes are dead")
 	command.RunE = action(func(ctx context.Context, _ []string) error {
 		return order(ctx, conn, request, func(_ context.Context, _ string, response *proto.OrderResponse) error {
 			_, err := fmt.Printf("%d partitions were lost, and are now empty\n", response.GetEmptiedPartitions())

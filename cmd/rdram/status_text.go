@@ -58,7 +58,11 @@ func headline(c *proto.ClusterStatus, nodes []*proto.NodeStatus) string {
 		return line
 	}
 	answering := slices.DeleteFunc(slices.Clone(nodes), func(node *proto.NodeStatus) bool { return node.GetMemory() == nil })
-	line += fmt.Sprintf(", %d of %d nodes up, %s keys, replicas: %d", len(answering), len(nodes), humanize.Comma(int64(c.GetKeys())), c.GetReplicas())
+	keys := humanize.Comma(int64(c.GetKeys()))
+	if slices.ContainsFunc(nodes, func(node *proto.NodeStatus) bool { return node.GetMemory() == nil && node.GetPrimaryPartitions() > 0 }) {
+		keys = "at least " + keys
+	}
+	line += fmt.Sprintf(", %d of %d nodes up, %s keys, replicas: %d", len(answering), len(nodes), keys, c.GetReplicas())
 	if c.GetMovingPartitions() > 0 {
 		line += fmt.Sprintf(", %d partitions moving", c.GetMovingPartitions())
 	}

@@ -6,7 +6,6 @@ package cluster
 import (
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
 	"net"
 	"sync"
@@ -29,6 +28,7 @@ type Config struct {
 	Name, Address, Zone, Host string
 	Join                      []string
 	// With Expect above 0, so many nodes start a cluster with the settings below, no earlier than NotBefore.
+	// Otherwise Replicas and Partitions are 0 unless the user has asked for some.
 	Expect, Replicas, Partitions int
 	Lease                        time.Duration
 	NotBefore                    time.Time
@@ -76,6 +76,8 @@ type Member struct {
 	interrupt context.CancelFunc
 	// callers has the nodes that have lately said hello.
 	callers map[uint64]caller
+	// refusals has the recent ones, by their text.
+	refusals map[string]complaint
 	// dismissGroup ends the goroutine that leads for group.
 	dismissGroup context.CancelFunc
 }
@@ -84,7 +86,7 @@ type Member struct {
 func Start(ctx context.Context, config Config) (_ *Member, err error) {
 	m := &Member{
 		config: config, id: partition.NodeID(config.Engine.Geometry().Incarnation),
-		removed: make(chan struct{}), callers: map[uint64]caller{},
+		removed: make(chan struct{}), callers: map[uint64]caller{}, refusals: map[string]complaint{},
 	}
 	m.alive, m.stop = context.WithCancel(context.WithoutCancel(ctx))
 	if m.world, err = newWorld(m); err != nil {
@@ -162,21 +164,6 @@ func (m *Member) identity() *peer.Identity {
 	return &peer.Identity{
 		Protocol: protocol, ClusterName: c.Name, Cluster: m.cluster.Load(), Incarnation: uint64(m.id), Address: c.Address,
 		Capacity: uint64(len(c.Space)), RegionDigest: c.RegionDigest, Zone: c.Zone, Host: c.Host, Founds: c.Expect > 0,
-	}
-}
-
-// admit refuses a node of another cluster.
-func (m *Member) admit(other *peer.Identity) error {
-	switch ours := m.cluster.Load(); {
-	case other.GetProtocol() != protocol:
-		return fmt.Errorf("the node at %.300q speaks protocol %d, and this one %d; upgrade the older", other.GetAddress(), other.GetProtocol(), protocol)
-	case other.GetClusterName() != m.config.Name:
-		return fmt.Errorf("the node at %.300q belongs to cluster %.100q, and this one to %q; see --cluster", other.GetAddress(), other.GetClusterName(), m.config.Name)
-	case ours != 0 && other.GetCluster() != 0 && ours != other.GetCluster():
-		return fmt.Errorf("the node at %.300q belongs to another cluster named %q (%016x, not %016x); restart one side with --join",
-			other.GetAddress(), m.config.Name, other.GetCluster(), ours)
-	default:
-		return nil
 	}
 }
 

@@ -67,7 +67,6 @@ func (m *Member) remember(other *peer.Identity) {
 // seek looks for the cluster, and later keeps inviting whoever is at the addresses that
 // it knows: a node that was cut off, or one that was restarted and knows nobody.
 func (m *Member) seek() {
-	complained := map[string]bool{}
 	for wait := time.Duration(0); m.pause(wait); {
 		addresses := slices.Clone(m.config.Join)
 		current := m.Map()
@@ -84,11 +83,10 @@ func (m *Member) seek() {
 		}
 		slices.Sort(addresses)
 		addresses = slices.Compact(addresses)
-		for i, greeting := range m.greet(m.alive, addresses) {
-			if greeting.refusal != nil && !complained[addresses[i]] {
-				m.config.Logger.Error("refused a node", "reason", greeting.refusal)
+		for _, greeting := range m.greet(m.alive, addresses) {
+			if greeting.refusal != nil {
+				m.complain(greeting.GetFrom(), greeting.refusal)
 			}
-			complained[addresses[i]] = greeting.refusal != nil
 		}
 		if m.cluster.Load() == 0 && m.config.Expect > 0 {
 			if until := time.Until(m.config.NotBefore); until > 0 {

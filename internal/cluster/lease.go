@@ -1,13 +1,18 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"math/rand/v2"
 	"slices"
 	"time"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
 	"github.com/remotedram/remotedram/internal/cluster/consensus"
+	"github.com/remotedram/remotedram/internal/control"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/proto/peer"
 )
@@ -18,6 +23,11 @@ const renewalGap = 5 * time.Millisecond
 // renew keeps the node's lease, and with it its map.
 func (m *Member) renew() {
 	for leased := false; m.pause(min(renewalGap, m.Lease()/20)); {
+		select {
+		case <-m.removed:
+			return
+		default:
+		}
 		wait := m.Lease() / 20
 		if m.renewOnce() {
 			wait = m.Lease() / 5
@@ -30,8 +40,6 @@ func (m *Member) renew() {
 		select {
 		case <-time.After(wait):
 		case <-m.world.renewal:
-		case <-m.removed:
-			return
 		case <-m.alive.Done():
 		}
 	}
@@ -39,7 +47,7 @@ func (m *Member) renew() {
 
 func (m *Member) renewOnce() (granted bool) {
 	// The grant is still of use late, but a leader that is frozen must not be waited for.
-	ctx, cancel := context.WithTimeout(m.alive, max(m.Lease()/2, 100*time.Millisecond))
+	ctx, cancel := context.WithTimeout(m.alive, max(m.Lease()/2, 250*time.Millisecond))
 	defer cancel()
 	address := m.chooseLeader(cancel)
 	if address == "" {
@@ -54,6 +62,9 @@ func (m *Member) renewOnce() (granted bool) {
 		grant, err = service{member: m}.Renew(ctx, report)
 	} else {
 		grant, err = call(ctx, &m.calls, address, peer.PeerClient.Renew, report)
+	}
+	if status.Code(err) == codes.FailedPrecondition {
+		m.complain(m.identity(), control.Plain(err))
 	}
 	if err == nil && (grant.GetGranted() || len(grant.GetMap()) > 0) {
 		if err = m.accept(grant, sent); err != nil {
@@ -137,13 +148,16 @@ func (m *Member) accept(grant *peer.Grant, sent time.Duration) error {
 	if slices.Contains(current.Removed, m.id) {
 		close(m.removed)
 	}
+	if before == nil || before.Era() != current.Era() {
+		defer m.world.Renew() // to say that it can vote now
+	}
 	return m.enter(current, nil)
 }
 
 // compare warns of settings that the cluster has decided otherwise.
 func (m *Member) compare(first *partition.Map) {
 	c := &m.config
-	if c.Expect > 0 && (first.Replicas != c.Replicas || len(first.Partitions) != c.Partitions) || first.Lease != c.Lease {
+	if cmp.Or(c.Replicas, first.Replicas) != first.Replicas || cmp.Or(c.Partitions, len(first.Partitions)) != len(first.Partitions) || first.Lease != c.Lease {
 		m.config.Logger.Warn("using the cluster's settings, not this node's",
 			"replicas", first.Replicas, "partitions", len(first.Partitions), "lease", first.Lease)
 	}

@@ -16,7 +16,8 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-var errNoQuorum = errors.New("the cluster has no quorum; if most of its voters are gone for good, use `rdram accept-loss --without-quorum`")
+var errNoQuorum = errors.New("no leader answered, so the order may or may not stand; see `rdram status`. " +
+	"If most voters are gone for good, use `rdram accept-loss --without-quorum`")
 
 // Order has the leader carry out an operator's order.
 func (m *Member) Order(ctx context.Context, request *proto.OrderRequest) (*proto.OrderResponse, error) {
@@ -32,8 +33,10 @@ func (m *Member) Order(ctx context.Context, request *proto.OrderRequest) (*proto
 		}
 		onward.Node = id.String()
 	} else if request.GetWithoutQuorum() {
-		if err := m.refound(ctx); err != nil {
+		if founder, err := m.refound(ctx); err != nil {
 			return nil, err
+		} else if founder != "" {
+			return control.Ask(ctx, founder, proto.NodeClient.Order, request)
 		}
 	}
 	// An election may be under way.
@@ -112,7 +115,8 @@ func spellings(ctx context.Context, address string) (all []string) {
 }
 
 // refound starts agreement afresh on this node, from the newest map that any has, unless there is a quorum.
-func (m *Member) refound(ctx context.Context) error {
+// Only the lowest survivor may, so that two orders make one quorum; any other returns its address.
+func (m *Member) refound(ctx context.Context) (founder string, err error) {
 	own := m.Map()
 	answers := make([]*proto.MapResponse, len(own.Members))
 	var asking sync.WaitGroup
@@ -125,27 +129,32 @@ func (m *Member) refound(ctx context.Context) error {
 	}
 	asking.Wait()
 	newest := own
-	for _, answer := range answers {
+	for i, answer := range answers {
 		if answer.GetCluster() != own.Cluster {
 			continue
 		} else if answer.GetLeased() {
-			return nil
+			return "", nil
 		}
 		if newer, err := newest.Update(answer.GetMap()); err == nil {
 			newest = newer
 		}
+		if member := own.Members[i]; founder == "" && member.ID < m.id && uint64(member.ID) == answer.GetIncarnation() {
+			founder = member.Address
+		}
 	}
-	if newest.Member(m.id) == nil {
-		return errors.New("this node was removed from the cluster; ask another")
+	if founder != "" {
+		return founder, nil
+	} else if newest.Member(m.id) == nil {
+		return "", errors.New("the lowest surviving node was removed from the cluster; stop it and try again")
 	}
 	first := coordinator.Refound(newest)
 	m.config.Logger.Warn("starting a new quorum, as ordered", "era", first.Era())
 	if err := m.enter(first, first); err != nil {
-		return err
+		return "", err
 	}
 	// By then the nodes that are gone count as down.
 	m.pause(partition.WaitOut(own.Lease) + own.Lease/2)
-	return nil
+	return "", nil
 }
 
 // Leave hands the node's partitions to the others, and returns once it has left the map. It
@@ -157,7 +166,11 @@ func (m *Member) Leave(ctx context.Context) error {
 	}
 	m.leaving.Store(true)
 	m.world.Renew()
-	for {
+	for logged := (time.Time{}); ; {
+		if time.Since(logged) > 10*time.Second {
+			logged = time.Now()
+			m.config.Logger.Info("handing partitions over; if this does not end, see `rdram status`", "keys", m.config.Engine.Stats().Keys)
+		}
 		select {
 		case <-m.removed:
 			// Clients see the new map at their next renewal. Until then they get refusals, which are safe to repeat.

@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"context"
+	"fmt"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -21,7 +22,9 @@ func (m *Member) Service() peer.PeerServer { return service{member: m} }
 // Hello answers a stranger too, so that it can say why it is one.
 func (s service) Hello(_ context.Context, request *peer.HelloRequest) (*peer.HelloResponse, error) {
 	m, from := s.member, request.GetFrom()
-	if m.admit(from) == nil && from.GetIncarnation() != uint64(m.id) {
+	if refusal := m.admit(from); refusal != nil {
+		m.complain(from, refusal)
+	} else if from.GetIncarnation() != uint64(m.id) {
 		if m.remember(from); request.GetLeads() != 0 {
 			m.hear(from.GetAddress(), request.GetLeads())
 		}
@@ -40,6 +43,9 @@ func (s service) Renew(ctx context.Context, report *peer.Report) (*peer.Grant, e
 	if err := m.admit(report.GetFrom()); err != nil {
 		return nil, status.Error(codes.FailedPrecondition, err.Error())
 	}
+	if err := m.callBack(ctx, report.GetFrom()); err != nil {
+		return nil, status.Error(codes.FailedPrecondition, err.Error())
+	}
 	current, err := m.petition(ctx, &petition{report: report})
 	if err != nil {
 		return nil, status.FromContextError(err).Err()
@@ -51,6 +57,21 @@ func (s service) Renew(ctx context.Context, report *peer.Report) (*peer.Grant, e
 		grant.Map = current.Encode(report.GetVersion())
 	}
 	return grant, nil
+}
+
+// callBack has the leader check that a newcomer can be reached, before it is given partitions or a vote.
+func (m *Member) callBack(ctx context.Context, from *peer.Identity) error {
+	id, current := partition.NodeID(from.GetIncarnation()), m.Map()
+	if !m.Leads() || current == nil || current.Member(id) != nil || id == m.id {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, current.Lease/3)
+	defer cancel()
+	response, err := call(ctx, &m.calls, from.GetAddress(), peer.PeerClient.Hello, &peer.HelloRequest{From: m.identity()})
+	if err != nil || response.GetFrom().GetIncarnation() != uint64(id) {
+		return fmt.Errorf("the leader cannot reach this node at %.300q; see --advertise", from.GetAddress())
+	}
+	return nil
 }
 
 // knownLeader returns "" rather than a guess.

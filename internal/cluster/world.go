@@ -93,7 +93,7 @@ func (w *world) keeper(id partition.NodeID) *session.Keeper {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if m := w.member.Map(); w.keepers[id] == nil && m.Up(id) {
-		w.keepers[id] = w.dialer.Keeper(id, m.Member(id).Address)
+		w.keepers[id] = w.dialer.Keeper(id, m.Member(id).Address, "")
 	}
 	return w.keepers[id]
 }

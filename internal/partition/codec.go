@@ -21,7 +21,7 @@ func (m *Map) Encode(since uint64) []byte {
 	places := make(map[NodeID]uint64, len(m.Members))
 	for i, member := range m.Members {
 		places[member.ID] = uint64(i + 1)
-		e.numbers(uint64(member.ID), member.Capacity, packFlags(member.Down, member.Draining, member.Leaving, member.Voter))
+		e.numbers(uint64(member.ID), member.Capacity, packFlags(member.Down, member.Draining, member.Leaving, member.Voter, member.Shunned))
 		e.text(member.Address)
 		e.text(member.Zone)
 		e.text(member.Host)
@@ -100,7 +100,7 @@ func (d *decoder) members(m *Map) {
 		id, capacity, flags := NodeID(d.number()), d.number(), d.number()
 		m.Members[i] = Member{
 			ID: id, Capacity: capacity, Address: d.text(), Zone: d.text(), Host: d.text(),
-			Down: flags&1 != 0, Draining: flags&2 != 0, Leaving: flags&4 != 0, Voter: flags&8 != 0,
+			Down: flags&1 != 0, Draining: flags&2 != 0, Leaving: flags&4 != 0, Voter: flags&8 != 0, Shunned: flags&16 != 0,
 		}
 		d.failed, last = d.failed || id <= last, id
 	}

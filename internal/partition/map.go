@@ -42,6 +42,8 @@ type Member struct {
 	// Draining means that it is to hold nothing, and Leaving that it then leaves the map.
 	Draining, Leaving bool
 	Voter             bool
+	// Shunned means that it lately could not take partitions, for lack of room or of a path.
+	Shunned bool
 }
 
 // Eligible reports whether the member may be given partitions.

@@ -9,7 +9,7 @@ var chosen = os.Getenv("RDRAM_TEST_PLANTED")
 var (
 	// NoValidation has a client believe the records that it reads.
 	NoValidation = chosen == "no-validation"
-	// NoLeaseCheck has a read count although its lease has ended.
+	// NoLeaseCheck has a one-sided read count although its lease has ended.
 	NoLeaseCheck = chosen == "no-lease-check"
 	// EarlyAck has a primary acknowledge a write that its backups may lack.
 	EarlyAck = chosen == "early-ack"

@@ -52,45 +52,45 @@ func (d *Dialer) candidates(modes []proto.UCXMode) []candidate {
 }
 
 // connect starts a session on the best path that works.
-func (k *Keeper) connect(ctx context.Context) (*Session, error) {
+func (k *Keeper) connect(ctx context.Context, address string) (*Session, error) {
 	var skipped []string
 	for try := 0; ; try++ {
 		// A failed try may have used up its session, so each has its own.
-		opened, err := control.Open(ctx, k.address)
+		opened, err := control.Open(ctx, address)
 		if err != nil {
 			return nil, err
 		}
 		if found := partition.NodeID(opened.Info.GetLayout().GetIncarnation()); found != k.id {
 			opened.Close()
-			return nil, fmt.Errorf("the node at %s has been restarted or replaced", k.address)
+			return nil, fmt.Errorf("the node at %s has been restarted or replaced", address)
 		}
 		candidates := k.dialer.candidates(opened.Info.GetUcxModes())
 		if try >= len(candidates) {
 			opened.Close()
-			return nil, k.noPath(skipped)
+			return nil, k.noPath(address, skipped)
 		}
 		conn, path, err := k.attach(ctx, opened, candidates[try])
 		if err == nil {
-			path.Address, path.Skipped = k.address, skipped
+			path.Address, path.Skipped = address, skipped
 			return k.start(opened, conn, path), nil
 		}
 		if opened.Close(); ctx.Err() != nil {
 			return nil, ctx.Err()
 		}
 		if skipped = append(skipped, fmt.Sprintf("%s: %v", candidates[try].name, err)); try == len(candidates)-1 {
-			return nil, k.noPath(skipped)
+			return nil, k.noPath(address, skipped)
 		}
 	}
 }
 
-func (k *Keeper) noPath(skipped []string) error {
+func (k *Keeper) noPath(address string, skipped []string) error {
 	switch {
 	case len(skipped) > 0:
-		return fmt.Errorf("no path to %s: %s", k.address, strings.Join(skipped, "; "))
+		return fmt.Errorf("no path to %s: %s", address, strings.Join(skipped, "; "))
 	case ucx.NamesDevices(k.dialer.devices):
-		return fmt.Errorf("the node at %s has no RDMA device in use", k.address)
+		return fmt.Errorf("the node at %s has no RDMA device in use", address)
 	default:
-		return fmt.Errorf("the node at %s has no UCX: %w", k.address, ucx.ErrNotBuilt)
+		return fmt.Errorf("the node at %s has no UCX: %w", address, ucx.ErrNotBuilt)
 	}
 }
 

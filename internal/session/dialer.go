@@ -7,6 +7,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
@@ -16,8 +17,8 @@ import (
 
 // Hooks must not block. Either may be nil.
 type Hooks struct {
-	Connected func(Path)
-	// Heard is given each lease of any session, and nil while a node is slow to renew one.
+	Connected func(partition.NodeID, Path)
+	// Heard is given each lease of any session, and nil while a node is slow to renew one or to connect.
 	Heard func(*proto.Lease)
 }
 
@@ -95,8 +96,10 @@ type Keeper struct {
 	dialer  *Dialer
 	id      partition.NodeID
 	address string
-	alive   context.Context
-	retire  context.CancelCauseFunc
+	// alias is tried before address, if it is set.
+	alias  string
+	alive  context.Context
+	retire context.CancelCauseFunc
 
 	current atomic.Pointer[Session]
 	// attempt is the try at a session that is under way, if any. The dialer's mu guards it.
@@ -111,9 +114,10 @@ type attempt struct {
 	err  error
 }
 
-// Keeper returns one that connects at its first use.
-func (d *Dialer) Keeper(id partition.NodeID, address string) *Keeper {
-	k := &Keeper{dialer: d, id: id, address: address}
+// Keeper returns one that connects at its first use. alias, if not empty, is where the node
+// was once found instead, as through a tunnel or a load balancer.
+func (d *Dialer) Keeper(id partition.NodeID, address, alias string) *Keeper {
+	k := &Keeper{dialer: d, id: id, address: address, alias: alias}
 	k.alive, k.retire = context.WithCancelCause(d.alive)
 	return k
 }
@@ -129,16 +133,24 @@ func (k *Keeper) Path() (Path, bool) {
 	return Path{}, false
 }
 
+// slowConnect is how often a wait for a session is reported.
+const slowConnect = 200 * time.Millisecond
+
 // Session returns a live session, which the caller must release. It tries once to connect.
 func (k *Keeper) Session(ctx context.Context) (*Session, error) {
 	if s := k.current.Load(); s.acquire() {
 		return s, nil
 	}
 	a := k.reconnect()
-	select {
-	case <-a.done:
-	case <-ctx.Done():
-		return nil, fmt.Errorf("%w: the node at %s did not answer: %w", kvstore.ErrUnavailable, k.address, ctx.Err())
+	for waiting := true; waiting; {
+		select {
+		case <-a.done:
+			waiting = false
+		case <-time.After(slowConnect):
+			k.dialer.heard(nil)
+		case <-ctx.Done():
+			return nil, fmt.Errorf("%w: the node at %s did not answer: %w", kvstore.ErrUnavailable, k.address, ctx.Err())
+		}
 	}
 	switch s := k.current.Load(); {
 	case s.acquire():
@@ -169,9 +181,15 @@ func (k *Keeper) reconnect() *attempt {
 	d.background.Go(func() {
 		defer close(a.done)
 		var s *Session
-		if s, a.err = k.connect(k.alive); a.err == nil {
+		if k.alias != "" && k.alias != k.address {
+			s, a.err = k.connect(k.alive, k.alias)
+		}
+		if s == nil {
+			s, a.err = k.connect(k.alive, k.address)
+		}
+		if a.err == nil {
 			if k.current.Store(s); d.hooks.Connected != nil {
-				d.hooks.Connected(s.Path)
+				d.hooks.Connected(k.id, s.Path)
 			}
 		}
 		d.mu.Lock()

@@ -138,7 +138,12 @@ func OutcomeUnknown(err error) error {
 // requests[answered:sent] without an answer coming back, and has seen no later ones.
 func (s *Session) Call(ctx context.Context, requests []wire.Request, receive func(i int, reply wire.Reply) error) (answered, sent int, err error) {
 	var framed int
+	// ticket is set while the latest frame's answer is parked at the node.
+	var ticket uint64
 	encode := func(frame []byte) []byte {
+		if ticket != 0 {
+			return (&wire.Request{Op: wire.OpCollect, Handle: ticket}).Append(frame)
+		}
 		for framed = answered; framed < len(requests) && len(frame)+requests[framed].MaxSize() <= s.frameSize; framed++ {
 			frame = requests[framed].Append(frame)
 		}
@@ -150,6 +155,9 @@ func (s *Session) Call(ctx context.Context, requests []wire.Request, receive fun
 			if frame, err = reply.Decode(frame); err != nil || answered == framed {
 				return wire.ErrMalformed
 			}
+			if ticket = reply.Ticket; ticket != 0 {
+				return nil
+			}
 			if err := receive(answered, reply); err != nil {
 				return err
 			}
@@ -157,19 +165,30 @@ func (s *Session) Call(ctx context.Context, requests []wire.Request, receive fun
 		}
 		return nil
 	}
-	for answered < len(requests) {
-		if s.Control.Alive.Err() != nil {
-			return answered, answered, s.Failed(ctx, transport.ErrShutDown)
-		}
-		if wasSent, err := s.caller.Call(ctx, encode, decode); err != nil {
-			if !wasSent {
-				framed = answered
+	for pause := time.Duration(0); answered < len(requests); {
+		wasSent := ticket != 0
+		if wasSent {
+			pause = min(pause+time.Millisecond, maxCollectPause)
+			select {
+			case <-time.After(pause):
+			case <-ctx.Done():
 			}
+		}
+		if err = transport.ErrShutDown; s.Control.Alive.Err() == nil {
+			var sentNow bool
+			sentNow, err = s.caller.Call(ctx, encode, decode)
+			wasSent = wasSent || sentNow
+		}
+		if err != nil && wasSent {
 			return answered, framed, s.Failed(ctx, err)
+		} else if err != nil {
+			return answered, answered, s.Failed(ctx, err)
 		}
 	}
 	return answered, answered, nil
 }
+
+const maxCollectPause = 20 * time.Millisecond
 
 // Ask runs one request that is safe to give up on, and returns the reply's
 // error too. The reply has no Data.

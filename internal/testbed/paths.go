@@ -3,6 +3,7 @@
 package testbed
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -103,8 +104,8 @@ func (p Path) Start(t testing.TB, config server.Config) *server.Node {
 	if config.Listen == "" {
 		config.Listen = "127.0.0.1:0"
 	}
-	if InVM() && config.SessionTimeout == 0 {
-		config.SessionTimeout = Patience
+	if InVM() {
+		config.SessionTimeout, config.Partitions = cmp.Or(config.SessionTimeout, Patience), cmp.Or(config.Partitions, 16)
 	}
 	node, err := server.Start(t.Context(), config)
 	Must(t, err)

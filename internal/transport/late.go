@@ -6,8 +6,8 @@ import (
 	"sync/atomic"
 )
 
-// Later waits for an answer and returns it. It uses neither of its frame's buffers, and must be called once.
-type Later func() []byte
+// Later passes an answer to send, once, when it has one. It uses neither of its frame's buffers, and must be called.
+type Later func(send func(answer []byte))
 
 // Late sends the answers of one link that had to wait, so that they hold up no other frame.
 type Late struct {
@@ -19,15 +19,14 @@ type Late struct {
 // Go passes the answer to send in the background, unless the link has closed by then.
 func (l *Late) Go(later Later, send func(answer []byte)) error {
 	tooMany := l.waiting.Add(1) > Slots
-	go func() {
-		answer := later()
+	go later(func(answer []byte) {
 		l.waiting.Add(-1)
 		l.mu.RLock()
 		defer l.mu.RUnlock()
 		if !l.closed {
 			send(answer)
 		}
-	}()
+	})
 	if tooMany {
 		return errors.New("more frames are in flight than there are slots")
 	}

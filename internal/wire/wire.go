@@ -39,6 +39,7 @@ const (
 	OpRead                  // Handle, Offset, Size
 	OpWrite                 // Handle, Offset, Data
 	OpList                  // Query
+	OpCollect               // Handle, a reply's Ticket. It is alone in its frame, and gets the answer of the frame that had that reply
 	OpFollow                // Key, Write's Generation and Meta, Round, Epoch, Sequence; Data, or Handle and Size
 )
 
@@ -89,6 +90,8 @@ type Reply struct {
 	Info kvstore.Info
 	// Addr is where a pinned or reserved value starts, or 0 if nothing is held.
 	Addr uint64
+	// Ticket, if set, says that this is no reply yet: the frame's answer is to be collected.
+	Ticket uint64
 	// Next is where a listing goes on, and Served the set of partitions that it covers.
 	Next   string
 	Served []byte
@@ -161,7 +164,7 @@ func (r *Request) code(c *coder) {
 		c.bytes(&r.Write.Meta)
 		c.uints(&r.Handle, &r.Size)
 		c.bytes(&r.Data)
-	case OpGrow, OpCommit, OpRelease, OpRead, OpWrite:
+	case OpGrow, OpCommit, OpRelease, OpRead, OpWrite, OpCollect:
 		c.uints(&r.Handle, &r.Offset, &r.Size)
 		c.bytes(&r.Data)
 	case OpList:
@@ -202,7 +205,7 @@ func (r *Reply) Decode(frame []byte) ([]byte, error) {
 func (r *Reply) code(c *coder) {
 	if codeError(c, &r.Err); r.Err == nil {
 		codeInfo(c, &r.Info)
-		c.uints(&r.Addr)
+		c.uints(&r.Addr, &r.Ticket)
 		c.string(&r.Next)
 		c.bytes(&r.Served)
 		c.bytes(&r.Data)

@@ -259,7 +259,9 @@ type Report struct {
 	// Partitions that the node has let go of.
 	Released []*Mark `protobuf:"bytes,5,rep,name=released,proto3" json:"released,omitempty"`
 	// Nodes that hold up its writes.
-	Accused       []uint64 `protobuf:"fixed64,6,rep,packed,name=accused,proto3" json:"accused,omitempty"`
+	Accused []uint64 `protobuf:"fixed64,6,rep,packed,name=accused,proto3" json:"accused,omitempty"`
+	// Learners that it has long failed to teach.
+	Stalled       []uint64 `protobuf:"fixed64,7,rep,packed,name=stalled,proto3" json:"stalled,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -332,6 +334,13 @@ func (x *Report) GetReleased() []*Mark {
 func (x *Report) GetAccused() []uint64 {
 	if x != nil {
 		return x.Accused
+	}
+	return nil
+}
+
+func (x *Report) GetStalled() []uint64 {
+	if x != nil {
+		return x.Stalled
 	}
 	return nil
 }
@@ -658,14 +667,15 @@ const file_proto_peer_peer_proto_rawDesc = "" +
 	"\x05leads\x18\x02 \x01(\x04R\x05leads\"X\n" +
 	"\rHelloResponse\x12-\n" +
 	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x18\n" +
-	"\afounder\x18\x02 \x01(\x06R\afounder\"\xe7\x01\n" +
+	"\afounder\x18\x02 \x01(\x06R\afounder\"\x81\x02\n" +
 	"\x06Report\x12-\n" +
 	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\x04R\aversion\x12\x18\n" +
 	"\aleaving\x18\x03 \x01(\bR\aleaving\x12-\n" +
 	"\x06taught\x18\x04 \x03(\v2\x15.remotedram.peer.MarkR\x06taught\x121\n" +
 	"\breleased\x18\x05 \x03(\v2\x15.remotedram.peer.MarkR\breleased\x12\x18\n" +
-	"\aaccused\x18\x06 \x03(\x06R\aaccused\"P\n" +
+	"\aaccused\x18\x06 \x03(\x06R\aaccused\x12\x18\n" +
+	"\astalled\x18\a \x03(\x06R\astalled\"P\n" +
 	"\x04Mark\x12\x1c\n" +
 	"\tpartition\x18\x01 \x01(\rR\tpartition\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12\x14\n" +

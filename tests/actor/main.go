@@ -11,7 +11,6 @@ import (
 	"log"
 	"os"
 	"runtime"
-	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -97,7 +96,7 @@ func (a *actor) run(ctx context.Context, line string) (answer any, err error) {
 	case "path":
 		return a.Path().Name, nil
 	case "endure":
-		a.endure(ctx, key, id)
+		a.endure(key, id)
 		return "ok", nil
 	case "report":
 		ops, err := a.report()
@@ -188,8 +187,8 @@ func (a *actor) race(ctx context.Context, seedText string, steps int, id uint64)
 	return string(text), err
 }
 
-// endure starts two racers that go on through a cluster's faults. At their end every key must be readable.
-func (a *actor) endure(ctx context.Context, seedText string, id uint64) {
+// endure starts two racers that go on through a cluster's faults.
+func (a *actor) endure(seedText string, id uint64) {
 	var seed uint64
 	_, _ = fmt.Sscan(seedText, &seed)
 	var ops [2][]history.Op
@@ -203,10 +202,7 @@ func (a *actor) endure(ctx context.Context, seedText string, id uint64) {
 	}
 	a.report = func() ([]history.Op, error) {
 		close(stop)
-		if err := group.Wait(); err != nil {
-			return nil, err
-		}
-		last, err := history.ReadShared(ctx, a.Client)
-		return slices.Concat(ops[0], ops[1], last), err
+		err := group.Wait()
+		return append(ops[0], ops[1]...), err
 	}
 }

@@ -35,11 +35,20 @@ type chaos struct {
 	// build is "" or "planted_".
 	build, transport string
 	replicas         int
-	nodes            [nodeHosts]*testbed.Process
-	actors           []*testbed.Process
+	// together has all processes on one host, so that nodes too use shm.
+	together bool
+	nodes    [nodeHosts]*testbed.Process
+	actors   []*testbed.Process
 }
 
-func (c *chaos) address(host int) string { return c.net.IP(host) + ":7400" }
+func (c *chaos) place(host int) int {
+	if c.together {
+		return 0
+	}
+	return host
+}
+
+func (c *chaos) address(host int) string { return fmt.Sprint(c.net.IP(c.place(host)), ":", 7400+host) }
 func (c *chaos) seeds() string {
 	return strings.Join([]string{c.address(0), c.address(1), c.address(2)}, ",")
 }
@@ -48,7 +57,7 @@ func (c *chaos) seeds() string {
 func (c *chaos) pathFlag() string { return strings.Replace(c.transport, "shm", "auto", 1) }
 
 func (c *chaos) start(host int) {
-	c.nodes[host] = testbed.Spawn(c.T, c.net.Command(host, testbed.Program(c.T, c.build+"rdram"), "serve", "--listen", c.address(host),
+	c.nodes[host] = testbed.Spawn(c.T, c.net.Command(c.place(host), testbed.Program(c.T, c.build+"rdram"), "serve", "--listen", c.address(host),
 		"--memory=32MiB", "--devices=none", few, "--bootstrap-expect=3", "--join", c.seeds(), "--transport", c.pathFlag(), fmt.Sprint("--replicas=", c.replicas)))
 	testbed.Ready(c.nodes[host])
 }
@@ -90,6 +99,21 @@ var faults = map[string]func(*chaos, int){
 		c.awaitHealthy()
 		c.nodes[host].Kill()
 		c.sleep(0, failover)
+		c.start(host)
+	},
+	"kill twice": func(c *chaos, host int) {
+		c.awaitHealthy()
+		for range 2 {
+			c.nodes[host].Kill()
+			c.start(host)
+			c.sleep(time.Second/10, time.Second)
+		}
+	},
+	"kill in a drain": func(c *chaos, host int) {
+		c.awaitHealthy()
+		must(c.T, c.command("drain", c.address(host), "--no-wait").Run())
+		c.sleep(0, time.Second)
+		c.nodes[host].Kill()
 		c.start(host)
 	},
 	"stop": func(c *chaos, host int) {
@@ -144,13 +168,14 @@ var faults = map[string]func(*chaos, int){
 // run has a cluster suffer these faults in a seeded order, and judges what its clients saw.
 func run(t *testing.T, build, transport string, seed uint64, names []string) error {
 	c := &chaos{T: t, net: network.New(t, outside+1), random: rand.New(rand.NewPCG(seed, 0)), build: build, transport: transport}
+	c.together = !slices.Contains(names, "isolate")
 	c.replicas = 2 + c.random.IntN(2)
 	for _, host := range c.random.Perm(3) {
 		c.start(host)
 	}
 	c.awaitHealthy()
 	for _, host := range []int{0, 1, 2, outside} {
-		actor := testbed.Spawn(t, c.net.Command(host, testbed.Program(t, build+"actor"), c.address(host%outside)+","+c.seeds(), c.pathFlag(), "none"))
+		actor := testbed.Spawn(t, c.net.Command(c.place(host), testbed.Program(t, build+"actor"), c.address(host%outside)+","+c.seeds(), c.pathFlag(), "none"))
 		actor.Expect("started")
 		if actor.Send("path"); host != outside {
 			actor.Expect(transport)
@@ -195,20 +220,23 @@ func outsideVM(t *testing.T) {
 	}
 }
 
+var cuts = []string{"isolate", "cut one way"}
+
 // Every fault happens once, or RDRAM_TEST_RUNS times.
-func endure(t *testing.T, transport string) {
+func endure(t *testing.T, transport string, more []string) {
 	outsideVM(t)
 	if transport != "grpc" {
 		testbed.NeedUCX(t)
 	}
 	rounds, _ := strconv.Atoi(os.Getenv("RDRAM_TEST_RUNS"))
-	names := slices.Repeat([]string{"kill", "stop", "freeze", "isolate", "cut one way", "join", "drain"}, max(rounds, 1))
+	names := slices.Repeat(append([]string{"kill", "kill twice", "kill in a drain", "stop", "freeze", "join", "drain"}, more...), max(rounds, 1))
 	must(t, run(t, "", transport, testbed.Seed(t), names))
 }
 
-func TestChaosOnShm(t *testing.T)  { endure(t, "shm") }
-func TestChaosOnUCX(t *testing.T)  { endure(t, "ucx") }
-func TestChaosOnGRPC(t *testing.T) { endure(t, "grpc") }
+func TestChaosOnShm(t *testing.T)     { endure(t, "shm", cuts) }
+func TestChaosOnUCX(t *testing.T)     { endure(t, "ucx", cuts) }
+func TestChaosOnGRPC(t *testing.T)    { endure(t, "grpc", cuts) }
+func TestChaosOnOneHost(t *testing.T) { endure(t, "shm", nil) }
 
 // notice runs the same check, on the fault that shows a bug, until it does.
 func notice(t *testing.T, bug string) {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os/exec"
+	"slices"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -67,10 +68,13 @@ func TestAFrozenNodeHoldsUpOnlyItsOwnKeys(t *testing.T) {
 
 		var stuck errgroup.Group
 		var ended atomic.Bool
-		stuck.Go(func() error {
-			defer ended.Store(true)
-			return c.PutBatch(t.Context(), batch)
-		})
+		// There are more of these than a session has slots.
+		for range 40 {
+			stuck.Go(func() error {
+				defer ended.Store(true)
+				return c.PutBatch(t.Context(), slices.Clone(batch))
+			})
+		}
 		for i := range 200 {
 			_, err := c.Put(t.Context(), spared, pattern.New(2, 100+i*500))
 			must(t, err)
@@ -179,7 +183,7 @@ func TestLostKeysAreNeverNotFoundUntilTheLossIsAccepted(t *testing.T) {
 func TestWithoutAQuorumStatusAnswersAndOneCommandRecovers(t *testing.T) {
 	outsideVM(t)
 	cluster := testbed.Shm.ServeCluster(t, 3, few, "--replicas=3")
-	c, at := testbed.Shm.Dial(t, cluster.Addr()), " --addr "+cluster.Nodes[0].Addr
+	c, at := testbed.Shm.Dial(t, cluster.Addr()), " --addr "+cluster.Nodes[1].Addr+","+cluster.Nodes[0].Addr
 	written := fill(t, c, 100)
 	cluster.Nodes[1].Kill()
 	cluster.Nodes[2].Kill()
@@ -196,4 +200,19 @@ func TestWithoutAQuorumStatusAnswersAndOneCommandRecovers(t *testing.T) {
 	cluster.AwaitSettled(3)
 	cluster.Nodes[0].Kill()
 	wantFilled(t, c, written)
+}
+
+func TestAClientDoesNotTakeANewClusterForItsOwn(t *testing.T) {
+	outsideVM(t)
+	cluster := testbed.Shm.ServeCluster(t, 2, few)
+	c := testbed.Shm.Dial(t, cluster.Addr())
+	written := fill(t, c, 10)
+	for _, node := range cluster.Nodes {
+		node.Kill()
+	}
+	cluster.Restart(0)
+	cluster.Restart(1)
+	cluster.AwaitSettled(2)
+	_, _, err := c.Get(t.Context(), written[0].Key)
+	wantError(t, err, kvstore.ErrDataLost)
 }

@@ -129,3 +129,41 @@ func TestARestartedSeedIsInvitedBack(t *testing.T) {
 	wantFilled(t, testbed.Shm.Dial(t, seed.Addr), written)
 	testbed.AwaitCluster(t, other.Addr, testbed.Settled(3))
 }
+
+func TestANodeThatNobodyCanReachIsKeptOutAndToldWhy(t *testing.T) {
+	outsideVM(t)
+	first := testbed.Shm.Serve(t, few)
+	lost := testbed.Shm.Serve(t, "--join", first.Addr, "--advertise", freeAddress(t))
+	testbed.Await(t, "the reason", func() bool { return strings.Contains(lost.Log(), "see --advertise") })
+	rdram(t, 0, "status --addr "+first.Addr, "1 of 1 nodes up")
+
+	other := testbed.Shm.Serve(t, "--join", first.Addr, "--replicas=2")
+	testbed.Await(t, "the warning", func() bool { return strings.Contains(other.Log(), "using the cluster's settings") })
+}
+
+func TestTwoClustersOfOneNameAreShown(t *testing.T) {
+	outsideVM(t)
+	address := freeAddress(t)
+	first := testbed.Shm.Serve(t, few, "--bootstrap-expect=1", "--join", address)
+	first.Freeze()
+	testbed.Shm.Serve(t, few, "--listen", address)
+	first.Resume()
+	for _, side := range []string{first.Addr, address} {
+		testbed.AwaitCluster(t, side, health("degraded"))
+		rdram(t, 1, "status --addr "+side, `another cluster named "default"`)
+	}
+}
+
+func TestADrainWithNoRoomElsewhereSaysSo(t *testing.T) {
+	outsideVM(t)
+	cluster := testbed.Shm.ServeCluster(t, 2, few, "--replicas=1")
+	c := testbed.Shm.Dial(t, cluster.Addr())
+	for i := range 400 {
+		_, err := c.Put(t.Context(), key(i), make([]byte, 100_000))
+		must(t, err)
+	}
+	rdram(t, 0, "drain --no-wait "+cluster.Nodes[0].Addr+" --addr "+cluster.Addr())
+	cluster.Await(func(s *proto.StatusResponse) bool {
+		return strings.Contains(strings.Join(s.GetCluster().GetProblems(), ""), cluster.Nodes[1].Addr+" cannot take partitions") && s.GetCluster().GetKeys() == 400
+	})
+}

@@ -43,7 +43,7 @@ type Group struct {
 func Start(config Config, alone bool) (*Group, error) {
 	g := &Group{Config: config, state: new(state), streams: newStreams(config)}
 	// An election must fit well within a lease.
-	timeout := min(max(config.Lease/5, 10*time.Millisecond), time.Second)
+	timeout := min(config.Lease/5, time.Second)
 	settings := raft.DefaultConfig()
 	settings.LocalID, settings.Logger, settings.NoLegacyTelemetry = serverID(config.ID), hclog.NewNullLogger(), true
 	settings.HeartbeatTimeout, settings.ElectionTimeout, settings.LeaderLeaseTimeout, settings.CommitTimeout = 2*timeout, 2*timeout, timeout, timeout
@@ -52,7 +52,7 @@ func Start(config Config, alone bool) (*Group, error) {
 	transport := raft.NewNetworkTransportWithConfig(&raft.NetworkTransportConfig{
 		Stream: g.streams, MaxPool: 2, Timeout: max(config.Lease, time.Second), Logger: settings.Logger,
 	})
-	log, snapshots := raft.NewInmemStore(), raft.NewInmemSnapshotStore()
+	log, snapshots := raft.NewInmemStore(), &snapshots{store: raft.NewInmemSnapshotStore()}
 	var err error
 	if alone {
 		self := raft.Server{ID: settings.LocalID, Address: serverAddress(config.ID, config.Address)}

@@ -18,6 +18,10 @@ import (
 // Coordinator serves one term of one leader. Drop it once a commit fails.
 type Coordinator struct {
 	heard map[partition.NodeID]time.Duration
+	// inEra has the nodes whose maps are of this era, and which therefore run its Raft.
+	inEra map[partition.NodeID]bool
+	// shunned is when each node was last reported as unable to learn.
+	shunned map[partition.NodeID]time.Duration
 	// Any node may have been granted a lease up to listening.
 	listening, last time.Duration
 	// planned is the version that placement last found nothing to do in.
@@ -26,7 +30,10 @@ type Coordinator struct {
 
 // New starts a term. now is after the election.
 func New(now time.Duration) *Coordinator {
-	return &Coordinator{heard: map[partition.NodeID]time.Duration{}, listening: now, last: now}
+	return &Coordinator{
+		heard: map[partition.NodeID]time.Duration{}, inEra: map[partition.NodeID]bool{}, shunned: map[partition.NodeID]time.Duration{},
+		listening: now, last: now,
+	}
 }
 
 // Found returns the first map of a cluster, from settings and members in an empty one.
@@ -54,7 +61,9 @@ func (c *Coordinator) Step(d *partition.Draft, now time.Duration, reports []*pee
 	for _, report := range reports {
 		if id, admitted := admit(d, report); admitted {
 			c.heard[id] = now
+			c.inEra[id] = c.inEra[id] || report.GetVersion() != 0 && (&partition.Map{Version: report.GetVersion()}).Era() == d.Era()
 			follow(d, id, report)
+			c.shun(d, id, report.GetStalled(), now)
 		}
 	}
 	c.expire(d, now)
@@ -115,12 +124,32 @@ func follow(d *partition.Draft, id partition.NodeID, report *peer.Report) {
 	}
 }
 
+// shun takes from a primary the learners that it cannot teach, and gives them nothing new for a while.
+func (c *Coordinator) shun(d *partition.Draft, primary partition.NodeID, stalled []uint64, now time.Duration) {
+	for _, id := range stalled {
+		known := d.Member(partition.NodeID(id))
+		if known == nil {
+			continue
+		}
+		member := *known
+		member.Shunned, c.shunned[member.ID] = true, now
+		d.SetMember(member)
+		for number := range d.Partitions {
+			if p := &d.Partitions[number]; p.Primary() == primary && p.Learner == member.ID {
+				d.Drop(number, member.ID)
+			}
+		}
+	}
+}
+
+// shunLeases is how many leases a node stays shunned for.
+const shunLeases = 6
+
 func (c *Coordinator) expire(d *partition.Draft, now time.Duration) {
 	for _, member := range d.Members {
-		if !member.Down && now-max(c.heard[member.ID], c.listening) > partition.WaitOut(d.Lease) {
-			member.Down = true
-			d.SetMember(member)
-		}
+		member.Down = member.Down || now-max(c.heard[member.ID], c.listening) > partition.WaitOut(d.Lease)
+		member.Shunned = member.Shunned && now-max(c.shunned[member.ID], c.listening) < shunLeases*d.Lease
+		d.SetMember(member)
 	}
 }
 
@@ -166,6 +195,8 @@ func (c *Coordinator) dismiss(d *partition.Draft) {
 		if left || replaced {
 			d.RemoveMember(member.ID)
 			delete(c.heard, member.ID)
+			delete(c.inEra, member.ID)
+			delete(c.shunned, member.ID)
 		}
 	}
 }

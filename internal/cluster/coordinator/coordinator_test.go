@@ -30,7 +30,7 @@ func (t *term) run(steps int, ids ...uint64) {
 	for range steps {
 		var reports []*peer.Report
 		for _, id := range ids {
-			reports = append(reports, &peer.Report{From: &peer.Identity{Incarnation: id, Address: fmt.Sprint(id), Capacity: 1}})
+			reports = append(reports, &peer.Report{Version: t.m.Version, From: &peer.Identity{Incarnation: id, Address: fmt.Sprint(id), Capacity: 1}})
 		}
 		t.now += 100 * time.Millisecond
 		d := t.m.Draft()
@@ -106,5 +106,44 @@ func TestVotersAreChosenAndReplaced(t *testing.T) {
 		if !slices.Equal(voters, c.want) {
 			t.Errorf("%+v came to %v", c, voters)
 		}
+	}
+}
+
+func TestNoVoterIsAddedThatCouldCostTheQuorum(t *testing.T) {
+	voters := []partition.NodeID{1, 2, 3}
+	for why, c := range map[string]struct {
+		others  []uint64
+		address string
+		version uint64
+	}{
+		"a voter is silent":          {[]uint64{1, 2}, "4", 1},
+		"it has a voter's address":   {[]uint64{1, 2, 3}, "3", 1},
+		"it has no map, and no Raft": {[]uint64{1, 2, 3}, "4", 0},
+	} {
+		lead := newTerm(3, 2)
+		lead.run(5, c.others...)
+		d := lead.m.Draft()
+		lead.Step(d, lead.now, []*peer.Report{{Version: c.version, From: &peer.Identity{Incarnation: 4, Address: c.address}}})
+		if add, _ := lead.NextVoters(d.Map, voters); add != 0 {
+			t.Errorf("a node was given a vote although %s", why)
+		}
+	}
+}
+
+func TestALearnerThatCannotLearnIsPassedOverForAWhile(t *testing.T) {
+	lead := newTerm(4, 2)
+	lead.run(20, 1, 2, 3)
+	learns := func(primary, learner partition.NodeID) bool {
+		return slices.ContainsFunc(lead.m.Partitions, func(p partition.Partition) bool { return p.Primary() == primary && p.Learner == learner })
+	}
+	number := slices.IndexFunc(lead.m.Partitions, func(p partition.Partition) bool { return p.Learner != 0 && len(p.Replicas) == 1 })
+	primary, learner := lead.m.Partitions[number].Primary(), lead.m.Partitions[number].Learner
+	d := lead.m.Draft()
+	lead.Step(d, lead.now, []*peer.Report{{Stalled: []uint64{uint64(learner)}, From: &peer.Identity{Incarnation: uint64(primary)}}})
+	if lead.m = d.Map; learns(primary, learner) || lead.m.Partitions[number].Learner == 0 {
+		t.Fatalf("the partition is %+v", lead.m.Partitions[number])
+	}
+	if lead.run(10*shunLeases, 1, 2, 3); lead.m.Member(learner).Shunned {
+		t.Fatal("the node is shunned for good")
 	}
 }

@@ -55,10 +55,20 @@ func (c *Coordinator) NextVoters(m *partition.Map, voters []partition.NodeID) (a
 
 // bestCandidate prefers a zone, and then a host, that has few voters.
 func (c *Coordinator) bestCandidate(m *partition.Map, voters []partition.NodeID, sound []*partition.Member) (best partition.NodeID) {
+	silent := func(id partition.NodeID) bool {
+		heard, ever := c.heard[id]
+		return !ever || c.last-heard > m.Lease/3
+	}
+	// One more voter raises the quorum. Beside a dead one that is not yet known to be down, that leaves no margin.
+	if slices.ContainsFunc(voters, func(id partition.NodeID) bool { return m.Up(id) && silent(id) }) {
+		return 0
+	}
 	var least int
 	for _, member := range m.Members {
-		// A voter that is added but never answers may cost the quorum.
-		if heard, ever := c.heard[member.ID]; !ever || c.last-heard > m.Lease/4 || !member.Eligible() || slices.Contains(voters, member.ID) {
+		// A voter that is added but cannot answer may cost the quorum.
+		if silent(member.ID) || !c.inEra[member.ID] || !member.Eligible() || slices.ContainsFunc(voters, func(id partition.NodeID) bool {
+			return m.Member(id).Address == member.Address
+		}) {
 			continue
 		}
 		var shared int

@@ -74,6 +74,9 @@ func newPlanner(d *partition.Draft) *planner {
 // Bear gives partitions empty replicas, in place of whatever they had. It needs an eligible member.
 func Bear(d *partition.Draft, numbers []int) {
 	pl := newPlanner(d)
+	for _, n := range pl.eligible {
+		n.Shunned = false // there is nothing to copy
+	}
 	for _, number := range numbers {
 		p := d.Edit(number)
 		*p = partition.Partition{Epoch: d.Version, Born: d.Version, Changed: d.Version}
@@ -146,7 +149,9 @@ func (pl *planner) mend(number int) {
 		if len(p.Replicas) >= pl.copies {
 			leaver = pl.leastNeeded(p)
 		}
-		pl.move(number, leaver, pl.bestFor(number, staying, nil))
+		if to := pl.bestFor(number, staying, nil); to != nil {
+			pl.move(number, leaver, to)
+		}
 	default:
 		pl.spreadOut(number)
 	}
@@ -222,7 +227,7 @@ func (pl *planner) bestFor(number int, others []*node, except *node) (best *node
 	first := int(uint32(number*(len(others)+1)) * 0x9e3779b1 >> 8)
 	for i := range pl.eligible {
 		n := pl.eligible[(first+i)%len(pl.eligible)]
-		if best != nil && least == 0 && n.next(n.load) >= cost || n == except || slices.Contains(others, n) {
+		if best != nil && least == 0 && n.next(n.load) >= cost || n == except || n.Shunned || slices.Contains(others, n) {
 			continue
 		}
 		if c := crowding(n, others); best == nil || c < least || c == least && n.next(n.load) < cost {

@@ -92,6 +92,7 @@ func (n *Node) answer(claim *peer.Mark, sequence uint64, fits bool) *peer.Answer
 	}
 	s := &n.shares[number]
 	defer s.lock.Unlock()
+	repeated := s.epoch == claim.GetEpoch() && s.sequence == sequence
 	if !n.obey(number, claim.GetEpoch(), sequence) {
 		return answer
 	}
@@ -108,7 +109,7 @@ func (n *Node) answer(claim *peer.Mark, sequence uint64, fits bool) *peer.Answer
 		return answer
 	}
 	// If it has keys from before, the sweep removes them and the primary asks again.
-	answer.Accepted = fits && s.keys.Load() == 0
+	answer.Accepted = repeated && s.holding.Load() || fits && s.keys.Load() == 0
 	s.holding.Store(answer.Accepted)
 	s.newborn, s.unsettled = false, nil
 	return answer

@@ -7,7 +7,6 @@ import (
 	"github.com/remotedram/remotedram/internal/engine"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/plan"
-	"github.com/remotedram/remotedram/internal/planted"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -37,7 +36,7 @@ func (n *Node) enter(key string) ticket {
 
 // confirm returns [wire.ErrMoved] unless what was read since the ticket was current.
 func (n *Node) confirm(t ticket) error {
-	if t.epoch != 0 && (n.LeaseLeft() > 0 || planted.NoLeaseCheck) && n.servedEpoch(n.Map(), t.number) == t.epoch {
+	if t.epoch != 0 && n.LeaseLeft() > 0 && n.servedEpoch(n.Map(), t.number) == t.epoch {
 		return nil
 	}
 	n.world.Renew() // the client may know of a newer map

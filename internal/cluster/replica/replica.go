@@ -15,6 +15,8 @@ package replica
 
 import (
 	"context"
+	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -69,10 +71,12 @@ type Node struct {
 
 	mu      sync.Mutex
 	lending lending
-	// accused has the time of each node's latest offence.
-	accused map[partition.NodeID]time.Duration
-	// lastLearner is for [Node.Teach] alone.
+	// These have the time of the latest complaint about each backup, and each learner.
+	accused, stalled complaints
+
+	// These two are for [Node.Teach] alone. untaught says since when it has failed with each learner.
 	lastLearner partition.NodeID
+	untaught    map[partition.NodeID]time.Duration
 }
 
 // share is this node's state of one partition.
@@ -94,13 +98,14 @@ type share struct {
 	epoch, sequence uint64
 	// unsettled is the keys in which the replicas may differ.
 	unsettled []string
-	// stuckSince is when a takeover first failed under a lease, or 0.
+	// stuckSince is when the takeover of epoch stuckIn first failed under a lease, or 0.
 	stuckSince time.Duration
+	stuckIn    uint64
 }
 
 // New returns a node that has no map yet, over an empty engine.
 func New(id partition.NodeID, e *engine.Engine, world World) *Node {
-	return &Node{id: id, engine: e, world: world, accused: map[partition.NodeID]time.Duration{}}
+	return &Node{id: id, engine: e, world: world, accused: complaints{}, stalled: complaints{}, untaught: map[partition.NodeID]time.Duration{}}
 }
 
 // Map returns nil before the first grant.
@@ -158,22 +163,28 @@ func (n *Node) Report(report *peer.Report) {
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	for id, at := range n.accused {
-		if n.world.Now()-at < m.Lease/2 {
-			report.Accused = append(report.Accused, uint64(id))
-		} else {
-			delete(n.accused, id)
-		}
+	recent := n.world.Now() - m.Lease/2
+	report.Accused, report.Stalled = n.accused.since(recent), n.stalled.since(recent)
+}
+
+type complaints map[partition.NodeID]time.Duration
+
+// since returns the nodes of later complaints, and forgets the others.
+func (c complaints) since(moment time.Duration) (ids []uint64) {
+	maps.DeleteFunc(c, func(_ partition.NodeID, at time.Duration) bool { return at < moment })
+	for _, id := range slices.Sorted(maps.Keys(c)) {
+		ids = append(ids, uint64(id))
 	}
+	return ids
 }
 
 func markOf(number int, epoch, since uint64) *peer.Mark {
 	return &peer.Mark{Partition: uint32(number), Epoch: epoch, Since: since}
 }
 
-// noteFailure accuses a follower that has failed for long, though both should be well.
+// noteFailure complains of a node that has failed for long, though both should be well.
 // It returns the since to pass next time.
-func (n *Node) noteFailure(id partition.NodeID, since time.Duration) time.Duration {
+func (n *Node) noteFailure(of complaints, id partition.NodeID, since time.Duration) time.Duration {
 	now := n.world.Now()
 	// Without a lease, this node may be the one that is cut off.
 	if since == 0 || n.LeaseLeft() <= 0 {
@@ -181,7 +192,7 @@ func (n *Node) noteFailure(id partition.NodeID, since time.Duration) time.Durati
 	}
 	if now-since > 2*n.Map().Lease {
 		n.mu.Lock()
-		n.accused[id] = now
+		of[id] = now
 		n.mu.Unlock()
 		n.world.Renew()
 	}

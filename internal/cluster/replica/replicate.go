@@ -120,7 +120,7 @@ func (n *Node) judge(u *update, from partition.NodeID, result error, began time.
 		if u.failingSince == 0 {
 			u.failingSince = began
 		}
-		u.failingSince = n.noteFailure(from, u.failingSince)
+		u.failingSince = n.noteFailure(n.accused, from, u.failingSince)
 		return false
 	}
 	return true

@@ -96,7 +96,10 @@ func (n *Node) takeOver(ctx context.Context, numbers []int) (answered bool) {
 				}
 			}
 			if !answer.GetAccepted() {
-				s.stuckSince = n.noteFailure(id, s.stuckSince)
+				if epoch := claims[id][i].GetEpoch(); s.stuckIn != epoch {
+					s.stuckSince, s.stuckIn = 0, epoch
+				}
+				s.stuckSince = n.noteFailure(n.accused, id, s.stuckSince)
 				delete(tickets, number)
 			}
 		}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/wire"
@@ -48,6 +49,7 @@ func (n *Node) Teach(ctx context.Context, pace func(keys int, bytes int64)) (fou
 			wanted[p.Learner] = append(wanted[p.Learner], markOf(number, p.Epoch, p.Since))
 		}
 	}
+	maps.DeleteFunc(n.untaught, func(id partition.NodeID, _ time.Duration) bool { return wanted[id] == nil })
 	if len(wanted) == 0 {
 		return false, 0
 	}
@@ -57,9 +59,20 @@ func (n *Node) Teach(ctx context.Context, pace func(keys int, bytes int64)) (fou
 	n.lastLearner = learners[i%len(learners)]
 
 	lessons := n.begin(ctx, n.lastLearner, wanted[n.lastLearner])
-	if !n.copyKeys(ctx, m, lessons, pace) {
-		return true, 0
+	if n.copyKeys(ctx, m, lessons, pace) {
+		taught = n.finish(lessons)
 	}
+	if taught == 0 {
+		n.untaught[n.lastLearner] = n.noteFailure(n.stalled, n.lastLearner, n.untaught[n.lastLearner])
+	} else {
+		delete(n.untaught, n.lastLearner)
+		n.world.Renew()
+	}
+	return true, taught
+}
+
+// finish marks the lessons that are still running as taught, and returns how many.
+func (n *Node) finish(lessons map[int]*lesson) (taught int) {
 	for _, number := range slices.Sorted(maps.Keys(lessons)) {
 		s, done := &n.shares[number], *lessons[number]
 		done.taught = true
@@ -69,10 +82,7 @@ func (n *Node) Teach(ctx context.Context, pace func(keys int, bytes int64)) (fou
 		}
 		s.lock.Unlock()
 	}
-	if taught > 0 {
-		n.world.Renew()
-	}
-	return true, taught
+	return taught
 }
 
 func (n *Node) begin(ctx context.Context, learner partition.NodeID, claims []*peer.Mark) map[int]*lesson {
@@ -131,6 +141,12 @@ func (n *Node) copyRound(ctx context.Context, keys []ticketed) {
 		numbers[i] = k.number
 	}
 	defer n.lockAll(numbers)()
+	// A copy tells the learner that all rounds before it were complete.
+	for _, k := range keys {
+		if s := &n.shares[k.number]; s.serving.Load() != k.epoch {
+			s.lesson.Store(nil)
+		}
+	}
 	updates, unpin := n.currentValues(keys, wire.RoundCopy)
 	defer unpin()
 	n.replicate(ctx, updates)

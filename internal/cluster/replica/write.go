@@ -77,9 +77,15 @@ func (n *Node) Company(key string) (company uint64) {
 	return company
 }
 
-// Write runs writes of distinct keys as one round. It needs a map.
+// Write runs writes of distinct keys as one round.
 func (n *Node) Write(ctx context.Context, writes []*Write) {
 	m := n.Map()
+	if m == nil {
+		for _, w := range writes {
+			w.Err = wire.ErrMoved
+		}
+		return
+	}
 	numbers := make([]int, len(writes))
 	for i, w := range writes {
 		numbers[i] = m.Of(w.Key)

@@ -28,19 +28,21 @@ type cluster struct {
 	committed *partition.Map
 	leader    *node
 	term      int
+	// keepers has the last replicas that each partition had.
+	keepers map[int][]partition.NodeID
 }
 
 // node is a [replica.World].
 type node struct {
 	*host
 	*replica.Node
-	cluster *cluster
-	id      partition.NodeID
-	engine  *engine.Engine
-	address string
-	leaving bool
-	renewal signal
-	inbox   []*petition
+	cluster         *cluster
+	id              partition.NodeID
+	engine          *engine.Engine
+	address         string
+	leaving, killed bool
+	renewal         signal
+	inbox           []*petition
 }
 
 type petition struct {
@@ -124,6 +126,11 @@ func (c *cluster) elect(n *node) {
 				panic(err)
 			}
 			c.committed = next
+			for number, p := range next.Partitions {
+				if len(p.Replicas) > 0 {
+					c.keepers[number] = p.Replicas
+				}
+			}
 			n.wait(n.between(0, 5*time.Millisecond))
 			for _, p := range petitions {
 				p.result = next

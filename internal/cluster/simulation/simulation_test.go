@@ -2,7 +2,6 @@ package simulation
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -19,7 +18,7 @@ import (
 
 // simulate runs faults under load, lets the cluster settle, and checks all that happened.
 func simulate(seed uint64) (ops []history.Op, err error) {
-	c := &cluster{scheduler: &scheduler{random: rand.New(rand.NewPCG(seed, 0)), stops: map[*task]func(){}, cut: map[[2]*host]bool{}}}
+	c := &cluster{keepers: map[int][]partition.NodeID{}, scheduler: &scheduler{random: rand.New(rand.NewPCG(seed, 0)), stops: map[*task]func(){}, cut: map[[2]*host]bool{}}}
 	defer func() {
 		for _, stop := range c.stops {
 			stop()
@@ -49,7 +48,8 @@ func simulate(seed uint64) (ops []history.Op, err error) {
 		k.stopped = true
 	}
 	c.runFor(15 * lease)
-	return ops, cmp.Or(history.Check(ops, time.Minute), c.checkSettled(), c.checkUsed(ops))
+	err = c.readAll(clients[0])
+	return ops, cmp.Or(history.Check(ops, time.Minute), c.checkSettled(), err)
 }
 
 func (c *cluster) living() []*node {
@@ -79,7 +79,7 @@ func (c *cluster) fault() {
 	case 3:
 		cut(victim, c.anyNode())
 	case 4:
-		victim.dead = true
+		victim.dead, victim.killed = true, true
 		c.addNode(victim.address)
 	case 5:
 		c.addNode(fmt.Sprint(len(c.nodes)))
@@ -98,7 +98,10 @@ func (c *cluster) checkSettled() error {
 	m := c.committed
 	for number, p := range m.Partitions {
 		if m.Live(&p) == 0 {
-			continue // each of its nodes was killed before the next had its keys
+			if slices.ContainsFunc(c.keepers[number], func(id partition.NodeID) bool { return !c.nodes[id-1].killed }) {
+				return fmt.Errorf("partition %d is lost, though not all of %v were killed", number, c.keepers[number])
+			}
+			continue
 		}
 		if p.Moving() || m.Live(&p) != min(m.Replicas, len(c.living())) || len(p.Replicas) != m.Live(&p) {
 			return fmt.Errorf("partition %d has not settled: %+v", number, p)
@@ -121,13 +124,17 @@ func (c *cluster) checkSettled() error {
 	return nil
 }
 
-// checkUsed keeps a cluster that serves nothing from passing.
-func (c *cluster) checkUsed(ops []history.Op) error {
-	lost := slices.ContainsFunc(c.committed.Partitions, func(p partition.Partition) bool { return c.committed.Live(&p) == 0 })
-	if written := slices.ContainsFunc(ops[max(len(ops)-200, 0):], func(op history.Op) bool {
-		return op.Kind == history.Write && !op.Unknown
-	}); !written && !lost {
-		return errors.New("no write succeeded after the faults")
+// readAll ends the history with a read of every key that is not lost, which must be served.
+func (c *cluster) readAll(k *client) error {
+	k.m = c.committed
+	for i := range keys {
+		if key := fmt.Sprint(i); k.m.Live(&k.m.Partitions[k.m.Of(key)]) > 0 {
+			n := k.primary(key)
+			v := n.versionOf(n.Pin(key))
+			if k.saw(key, v, c.now); v.err != nil {
+				return fmt.Errorf("key %s is not served: %w", key, v.err)
+			}
+		}
 	}
 	return nil
 }

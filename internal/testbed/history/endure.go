@@ -15,14 +15,23 @@ import (
 // sharedKeys is enough to reach every node, and to keep the unknown writes of each key few.
 const sharedKeys = 48
 
+const coldKeys = 32
+
 // Endure is [Race] for a cluster under faults: it gives up on each call soon, goes on
-// after what is not applied, and ends once stop is closed.
+// after what is not applied, and ends once stop is closed, when the cluster must be well.
 func Endure(c *client.Client, seed, id uint64, stop <-chan struct{}) ([]Op, error) {
 	r := &racer{client: c, id: id, random: rand.New(rand.NewPCG(seed, id)), buffer: make([]byte, bulk), seen: map[string]version{}}
+	// Keys that are never written again show a copy that skips some.
+	r.ctx = context.Background()
+	for i := range coldKeys {
+		if err := r.write(Write, fmt.Sprint("cold", id, "/", i), 100); err != nil {
+			return nil, err
+		}
+	}
 	for {
 		select {
 		case <-stop:
-			return r.ops, nil
+			return r.readAll()
 		case <-time.After(2 * time.Millisecond):
 		}
 		key, size := fmt.Sprint("shared", r.random.IntN(sharedKeys)), []int{pattern.MinSize, 100, 5000, 70_000}[r.random.IntN(4)]
@@ -46,11 +55,11 @@ func Endure(c *client.Client, seed, id uint64, stop <-chan struct{}) ([]Op, erro
 	}
 }
 
-// ReadShared reads every key that [Endure] uses, and fails if one cannot be read.
-func ReadShared(ctx context.Context, c *client.Client) ([]Op, error) {
-	r := &racer{ctx: ctx, client: c, buffer: make([]byte, bulk), seen: map[string]version{}}
+// readAll ends the history with a read of every key, which must succeed.
+func (r *racer) readAll() ([]Op, error) {
+	r.ctx = context.Background()
 	for i := range sharedKeys {
-		if err := r.read(fmt.Sprint("shared", i)); err != nil {
+		if err := errors.Join(r.read(fmt.Sprint("shared", i)), r.read(fmt.Sprint("cold", r.id, "/", i%coldKeys))); err != nil {
 			return nil, err
 		}
 	}
