@@ -32,7 +32,7 @@ func TestConformanceOfACluster(t *testing.T) {
 		for _, node := range nodes {
 			testbed.AwaitStatus(t, node.Addr(), testbed.NothingHeld)
 		}
-	})
+	}, testbed.Abrupt...)
 }
 
 func TestListingsOfSeveralNodesAgreeWithASortedSlice(t *testing.T) {

@@ -54,9 +54,10 @@ func readOneSided(ctx context.Context, s *session.Session, reads []*read, scratc
 	// lease that holds after the reads shows that it was still current.
 	if s.Control.Holds(lease) {
 		for _, r := range reads {
-			if r.step == lookup.Missing {
+			switch r.step {
+			case lookup.Missing:
 				r.fail(kvstore.ErrNotFound)
-			} else if r.step == lookup.Confirmed {
+			case lookup.Confirmed:
 				r.done = true
 			}
 		}

@@ -17,8 +17,8 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-func put(e *Engine, key string, value, meta []byte) (kvstore.Generation, error) {
-	r, err := e.Reserve(key, uint64(len(value)), meta)
+func put(e *Engine, key string, value []byte) (kvstore.Generation, error) {
+	r, err := e.Reserve(key, uint64(len(value)), nil)
 	if err != nil {
 		return kvstore.Generation{}, err
 	}
@@ -94,7 +94,7 @@ func TestEngineAgreesWithAMap(t *testing.T) {
 			default:
 				value := bytes.Repeat([]byte{byte(i)}, rng.IntN(1+min(1<<rng.IntN(18), 3_000_000/keySpace)))
 				var generation kvstore.Generation
-				if generation, err = put(e, key, value, nil); err == nil {
+				if generation, err = put(e, key, value); err == nil {
 					if seen[generation] {
 						t.Fatalf("generation %v was used before", generation)
 					}
@@ -131,8 +131,8 @@ func TestConcurrentWritersAndReadersWhileCompacting(t *testing.T) {
 			rng := rand.New(rand.NewPCG(uint64(worker), 0))
 			for i := range 1500 {
 				key := fmt.Sprint(rng.IntN(14))
-				_, _ = put(e, fmt.Sprint(worker, "/", i), nil, nil)
-				_, err := put(e, key, bytes.Repeat([]byte{byte(i)}, 1+rng.IntN(150<<10)), nil)
+				_, _ = put(e, fmt.Sprint(worker, "/", i), nil)
+				_, err := put(e, key, bytes.Repeat([]byte{byte(i)}, 1+rng.IntN(150<<10)))
 				if err != nil && !errors.Is(err, kvstore.ErrFull) {
 					t.Error(err)
 				}
@@ -159,14 +159,14 @@ func TestKeysOutgrowABlockedIndexAndAreIndexedLater(t *testing.T) {
 	e.Abort(&filler)
 	const keys = 5000
 	for i := range keys {
-		if _, err := put(e, fmt.Sprint(i), []byte("old"), nil); err != nil {
+		if _, err := put(e, fmt.Sprint(i), []byte("old")); err != nil {
 			t.Fatal(err)
 		}
 	}
 	if e.Stats().Unindexed == 0 || e.index.complete(e.geometry.Hash(fmt.Sprint(keys-1))) {
 		t.Fatalf("the index was not blocked: %+v", e.Stats())
 	}
-	_, _ = put(e, fmt.Sprint(keys-1), []byte("new"), nil)
+	_, _ = put(e, fmt.Sprint(keys-1), []byte("new"))
 	e.Delete(fmt.Sprint(keys - 2))
 	verify := func() {
 		for i, want := range map[int]string{0: "old", keys - 3: "old", keys - 2: "", keys - 1: "new"} {
@@ -187,10 +187,10 @@ func TestKeysOutgrowABlockedIndexAndAreIndexedLater(t *testing.T) {
 func TestAPinOutlivesItsKey(t *testing.T) {
 	e := newEngine(t, memory.PageSize)
 	want := bytes.Repeat([]byte("old"), 100_000)
-	_, _ = put(e, "k", want, nil)
+	_, _ = put(e, "k", want)
 	pinned, _ := e.Pin("k")
 	for i := range 50 {
-		if _, err := put(e, "k", bytes.Repeat([]byte{byte(i)}, 300_000+i*5000), nil); err != nil {
+		if _, err := put(e, "k", bytes.Repeat([]byte{byte(i)}, 300_000+i*5000)); err != nil {
 			t.Fatal(err)
 		}
 	}

@@ -11,7 +11,6 @@ import (
 
 	"github.com/remotedram/remotedram/internal/engine"
 	"github.com/remotedram/remotedram/internal/layout"
-	"github.com/remotedram/remotedram/kvstore"
 )
 
 // run drives one lookup and returns how it ended, the value, and its round trips.
@@ -46,7 +45,7 @@ func TestEveryKeyIsFoundFromAStaleTable(t *testing.T) {
 	space := make([]byte, 16<<20)
 	e := engine.New(space)
 	for i := range 50_000 {
-		if _, err := put(e, fmt.Sprint(i), fmt.Append(nil, "v", i), nil); err != nil {
+		if err := put(e, fmt.Sprint(i), fmt.Append(nil, "v", i), nil); err != nil {
 			t.Fatal(err)
 		}
 		if i%5 != 0 {
@@ -72,7 +71,7 @@ func TestARememberedSmallRecordCostsOneRead(t *testing.T) {
 		trips int
 	}{{"a", "a", 2}, {"", "a", 1}, {"b", "b", 3}, {"", "b", 1}} {
 		if want.put != "" {
-			_, _ = put(e, "k", []byte(want.put), nil)
+			_ = put(e, "k", []byte(want.put), nil)
 		}
 		if _, value, trips := run(table, "k", plain(space)); string(value) != want.value || trips != want.trips {
 			t.Errorf("get %d: %q in %d reads, want %+v", i, value, trips, want)
@@ -102,11 +101,11 @@ func TestLookupSurvivesAnyInterleaving(t *testing.T) {
 				e.Delete(key)
 			case 1, 2:
 				for i := range 10 {
-					_, _ = put(e, fmt.Sprint(serial%400, "/", i), nil, nil)
+					_ = put(e, fmt.Sprint(serial%400, "/", i), nil, nil)
 				}
 				return
 			default:
-				_, err = put(e, key, value, nil)
+				err = put(e, key, value, nil)
 			}
 			if key == "k0" && err == nil {
 				states = append(states, value)
@@ -142,7 +141,7 @@ func FuzzRemoteLayout(f *testing.F) {
 	e := engine.New(space)
 	g := e.Geometry()
 	for key, size := range map[string]int{"small": 10, "large": 5000} {
-		if _, err := put(e, key, make([]byte, size), []byte("m")); err != nil {
+		if err := put(e, key, make([]byte, size), []byte("m")); err != nil {
 			f.Fatal(err)
 		}
 	}
@@ -168,12 +167,11 @@ func FuzzRemoteLayout(f *testing.F) {
 	})
 }
 
-func put(e *engine.Engine, key string, value, meta []byte) (kvstore.Generation, error) {
+func put(e *engine.Engine, key string, value, meta []byte) error {
 	r, err := e.Reserve(key, uint64(len(value)), meta)
 	if err != nil {
-		return kvstore.Generation{}, err
+		return err
 	}
-	generation := e.NewGeneration()
-	e.Commit(&r, uint64(copy(r.Value, value)), generation)
-	return generation, nil
+	e.Commit(&r, uint64(copy(r.Value, value)), e.NewGeneration())
+	return nil
 }

@@ -75,15 +75,15 @@ func TestAClusterGrowsFromOneNodeAndShrinksBack(t *testing.T) {
 			return path.Serve(t, append(flags, "--zone=b", "--join", first.Addr, "--transport", path.Transport)...)
 		}
 		small, large := join("--memory=16MiB"), join("--memory=48MiB")
-		status := testbed.AwaitCluster(t, first.Addr, testbed.Settled(3))
+		status := testbed.AwaitCluster(t, first.Addr, func(s *proto.StatusResponse) bool { return testbed.Settled(3)(s) && s.GetCluster().GetKeys() == 1000 })
 		for _, node := range status.GetNodes() {
 			// Zone a has one node, which so has every partition. The others share zone b by their sizes.
 			if want := map[string]uint32{first.Addr: 64, small.Addr: 16, large.Addr: 48}[node.GetAddress()]; node.GetPartitions() != want {
 				t.Errorf("%s has %d partitions, want %d", node.GetAddress(), node.GetPartitions(), want)
 			}
 		}
-		if own := status.GetNodes()[0]; status.GetCluster().GetKeys() != 1000 || strings.Join(own.GetPeerPaths(), ",") != path.Transport {
-			t.Errorf("the cluster has %d keys, and its paths are %v", status.GetCluster().GetKeys(), own.GetPeerPaths())
+		if paths := status.GetNodes()[0].GetPeerPaths(); strings.Join(paths, ",") != path.Transport {
+			t.Errorf("the paths to other nodes are %v", paths)
 		}
 		wantFilled(t, c, written)
 

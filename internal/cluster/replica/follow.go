@@ -26,7 +26,8 @@ func (n *Node) Follow(r *wire.Request, room *engine.Reservation) error {
 	}
 	defer s.lock.Unlock()
 	isNew := r.Epoch != s.epoch || r.Sequence != s.sequence
-	if ok := n.obey(number, r.Epoch, r.Sequence) && s.holding.Load(); !ok && !(planted.OldEpoch && r.Epoch < m.Partitions[number].Epoch) {
+	accepted := n.obey(number, r.Epoch, r.Sequence) && s.holding.Load() || planted.OldEpoch && r.Epoch < m.Partitions[number].Epoch
+	if !accepted {
 		return wire.ErrMoved
 	}
 	// A write or a copy follows only a round that is complete.

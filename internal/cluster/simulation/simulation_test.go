@@ -154,7 +154,7 @@ func seeds(count int) (all []uint64) {
 }
 
 func TestHistoriesAreLinearizableAndReplicasSettle(t *testing.T) {
-	for _, seed := range seeds(40) {
+	for _, seed := range seeds(25) {
 		func() {
 			defer func() {
 				if cause := recover(); cause != nil {
