@@ -127,7 +127,7 @@ func (n *Node) opened(s *session) *proto.Opened {
 		Secret:       s.secret[:],
 		Layout:       &proto.Layout{Version: layout.Version, Size: g.Size, Seed: g.Seed, Incarnation: g.Incarnation},
 		Lease:        n.lease(0),
-		RenewNanos:   int64(n.member.Lease() / 4),
+		RenewNanos:   int64(n.member.Lease() / 2),
 		TimeoutNanos: int64(n.config.SessionTimeout),
 		ShmSocket:    n.shmListener.Addr().String(),
 		UcxModes:     n.ucx.Modes(),

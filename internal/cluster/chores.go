@@ -10,12 +10,25 @@ func (m *Member) repeat(chore func() (wait time.Duration)) {
 	}
 }
 
+// idle returns the wait of a chore that found nothing to do. Only a new map gives a node that is alone any.
+func (m *Member) idle() time.Duration {
+	if m.alone() {
+		return time.Minute
+	}
+	return m.Lease() / 4
+}
+
+func (m *Member) alone() bool {
+	current := m.Map()
+	return current != nil && len(current.Members) == 1
+}
+
 func (m *Member) tend() {
 	m.repeat(func() time.Duration {
 		if m.Tend(m.alive) {
 			return m.Lease() / 100
 		}
-		return m.Lease() / 4
+		return m.idle()
 	})
 }
 
@@ -24,7 +37,7 @@ func (m *Member) sweep() {
 		if m.Sweep() {
 			return m.Lease() / 10
 		}
-		return m.Lease() / 2
+		return 2 * m.idle()
 	})
 }
 
@@ -47,7 +60,7 @@ func (m *Member) teach() {
 	m.repeat(func() time.Duration {
 		switch found, taught := m.Teach(m.alive, pace); {
 		case !found:
-			rest = m.Lease() / 4
+			rest = m.idle()
 		case taught > 0:
 			rest = 0
 		default:

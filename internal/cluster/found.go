@@ -67,7 +67,7 @@ func (m *Member) remember(other *peer.Identity) {
 // seek looks for the cluster, and later keeps inviting whoever is at the addresses that
 // it knows: a node that was cut off, or one that was restarted and knows nobody.
 func (m *Member) seek() {
-	for wait := time.Duration(0); m.pause(wait); {
+	m.repeat(func() (wait time.Duration) {
 		addresses := slices.Clone(m.config.Join)
 		current := m.Map()
 		if wait = 50 * time.Millisecond; current != nil {
@@ -95,7 +95,11 @@ func (m *Member) seek() {
 				m.tryToFound()
 			}
 		}
-	}
+		if len(addresses) == 0 && m.alone() {
+			return m.idle()
+		}
+		return wait
+	})
 }
 
 // founder returns the lowest node that would found a cluster, or 0 if some node has one. It needs mu.

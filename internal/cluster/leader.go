@@ -128,7 +128,7 @@ func (m *Member) lead(ctx context.Context, g *consensus.Group, term uint64, curr
 func (o *office) gather(current *partition.Map) (petitions []*petition) {
 	tick := current.Lease / 20
 	if len(current.Members) == 1 {
-		tick = current.Lease / 4 // there is nobody to fail over to
+		tick = current.Lease // there is nobody to fail over to
 	}
 	select {
 	case p := <-o.petitions:

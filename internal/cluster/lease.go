@@ -22,14 +22,16 @@ const renewalGap = 5 * time.Millisecond
 
 // renew keeps the node's lease, and with it its map.
 func (m *Member) renew() {
-	for leased := false; m.pause(min(renewalGap, m.Lease()/20)); {
+	for leased := false; m.alive.Err() == nil; {
 		select {
 		case <-m.removed:
 			return
 		default:
 		}
-		wait := m.Lease() / 20
-		if m.renewOnce() {
+		wait, began := m.Lease()/20, time.Now()
+		if granted := m.renewOnce(); granted && m.alone() {
+			wait = m.Lease() / 3 // no election can hold the next one up
+		} else if granted {
 			wait = m.Lease() / 5
 		}
 		if now := m.LeaseLeft() > 0; now != leased {
@@ -40,6 +42,7 @@ func (m *Member) renew() {
 		select {
 		case <-time.After(wait):
 		case <-m.world.renewal:
+			m.pause(renewalGap - time.Since(began))
 		case <-m.alive.Done():
 		}
 	}

@@ -53,6 +53,7 @@ func Start(ctx context.Context, config Config) (*Gossip, error) {
 	g := &Gossip{config: config, port: newPort(config, advertised), peers: map[uint64]*peer.Identity{}}
 	settings := memberlist.DefaultLANConfig()
 	settings.Name, settings.LogOutput, settings.TCPTimeout = partition.NodeID(self.GetIncarnation()).String(), io.Discard, 2*time.Second
+	settings.GossipInterval = time.Second // nothing urgent travels by it
 	settings.Transport, settings.Delegate, settings.Events, settings.Alive = g.port, delegate{g}, delegate{g}, delegate{g}
 	if g.list, err = memberlist.Create(settings); err != nil {
 		_ = g.port.Shutdown()

@@ -68,6 +68,8 @@ type Node struct {
 	current  atomic.Pointer[partition.Map]
 	leaseEnd atomic.Int64
 	sequence atomic.Uint64
+	// marked is set while a report may have marks, so that an idle node need not look for any.
+	marked atomic.Bool
 
 	mu      sync.Mutex
 	lending lending
@@ -142,14 +144,15 @@ func (n *Node) LeaseLeft() time.Duration {
 	return end - n.world.Now()
 }
 
-// Report sets what the leader must hear of this node's partitions.
+// Report sets what the leader must hear of this node's partitions. It is for one goroutine.
 func (n *Node) Report(report *peer.Report) {
-	m := n.Map()
+	// In this order, the map is at least as new as every mark.
+	marked, m := n.marked.Swap(false), n.Map()
 	if m == nil {
 		return
 	}
 	report.Version = m.Version
-	for number := range m.Partitions {
+	for number := 0; marked && number < len(m.Partitions); number++ {
 		p, s := &m.Partitions[number], &n.shares[number]
 		if p.Primary() != n.id {
 			continue
@@ -160,6 +163,9 @@ func (n *Node) Report(report *peer.Report) {
 		if s.released.Load() == p.Epoch {
 			report.Released = append(report.Released, markOf(number, p.Epoch, 0))
 		}
+	}
+	if len(report.GetTaught())+len(report.GetReleased()) > 0 {
+		n.marked.Store(true)
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()

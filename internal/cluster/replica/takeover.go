@@ -61,6 +61,7 @@ func (n *Node) release(number int, epoch uint64) bool {
 	}
 	defer s.lock.Unlock()
 	s.released.Store(epoch)
+	n.marked.Store(true)
 	n.world.Renew()
 	return true
 }

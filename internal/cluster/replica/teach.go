@@ -78,6 +78,7 @@ func (n *Node) finish(lessons map[int]*lesson) (taught int) {
 		done.taught = true
 		s.lock.Lock()
 		if s.lesson.CompareAndSwap(lessons[number], &done) {
+			n.marked.Store(true)
 			taught++
 		}
 		s.lock.Unlock()
