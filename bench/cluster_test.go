@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"runtime"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -65,10 +66,17 @@ func BenchmarkJoin(b *testing.B) {
 	b.ReportMetric(0, "ns/op")
 }
 
-// The two take turns, on the same keys.
+// Replicas spread the same keys over twice the memory, so the result depends on how many the CPU's caches hold.
 func BenchmarkGetBesideOneNode(b *testing.B) {
-	clients := []*client.Client{testbed.Shm.Dial(b, testbed.Shm.Serve(b).Addr), testbed.Shm.Dial(b, testbed.Shm.ServeCluster(b, 3).Addr())}
-	keys := make([]string, 10_000)
+	for _, count := range []int{100, 10_000, 500_000} {
+		b.Run(strconv.Itoa(count), func(b *testing.B) { getInTurns(b, count) })
+	}
+}
+
+func getInTurns(b *testing.B, count int) {
+	const memory = "--memory=256MiB"
+	clients := []*client.Client{testbed.Shm.Dial(b, testbed.Shm.Serve(b, memory).Addr), testbed.Shm.Dial(b, testbed.Shm.ServeCluster(b, 3, memory).Addr())}
+	keys := make([]string, count)
 	for i := range keys {
 		keys[i] = key(i)
 	}
