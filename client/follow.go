@@ -234,9 +234,10 @@ func (c *Client) adopt(base *partition.Map, encoded []byte) error {
 	old := c.routes.Load()
 	next := &routes{m: m, nodes: map[partition.NodeID]*session.Keeper{}, primaries: make([]*session.Keeper, len(m.Partitions)), replaced: make(chan struct{})}
 	for _, member := range m.Members {
-		if keeper := old.nodes[member.ID]; !member.Down && keeper != nil {
-			next.nodes[member.ID] = keeper
-		} else if !member.Down {
+		if member.Down {
+			continue
+		}
+		if next.nodes[member.ID] = old.nodes[member.ID]; next.nodes[member.ID] == nil {
 			next.nodes[member.ID] = c.dialer.Keeper(member.ID, member.Address, c.aliases[member.ID])
 		}
 	}

@@ -208,12 +208,8 @@ func (c *Client) read(ctx context.Context, g *readGroup) error {
 		if len(g.pending) != 1 {
 			return readEverywhere(ctx, routes, g.pending)
 		}
-		s, err := routes.session(ctx, g.pending[0].partition)
-		if err != nil {
-			return err
-		}
-		defer s.Release()
-		return readFrom(ctx, s, g.pending, &g.pieces)
+		// Unlike fanOut, this allocates nothing.
+		return routes.onPrimary(ctx, g.pending[0].partition, func(s *session.Session) error { return readFrom(ctx, s, g.pending, &g.pieces) })
 	})
 	if err != nil {
 		g.fail(err)

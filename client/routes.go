@@ -5,9 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/parallel"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/session"
 	"github.com/remotedram/remotedram/internal/wire"
@@ -62,13 +62,22 @@ func (r *routes) primary(number int) (*session.Keeper, error) {
 	}
 }
 
-// session returns one with a partition's primary, which the caller must release.
-func (r *routes) session(ctx context.Context, number int) (*session.Session, error) {
+// onPrimary runs work with a session of a partition's primary.
+func (r *routes) onPrimary(ctx context.Context, number int, work func(*session.Session) error) error {
 	keeper, err := r.primary(number)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	return keeper.Session(ctx)
+	return onNode(ctx, keeper, work)
+}
+
+func onNode(ctx context.Context, keeper *session.Keeper, work func(*session.Session) error) error {
+	s, err := keeper.Session(ctx)
+	if err != nil {
+		return err
+	}
+	defer s.Release()
+	return work(s)
 }
 
 const (
@@ -122,18 +131,14 @@ func (c *Client) retry(ctx context.Context, try func(*routes) error) error {
 
 // withSession is retry for one key.
 func (c *Client) withSession(ctx context.Context, key string, try func(*session.Session) error) error {
-	return c.retry(ctx, func(r *routes) error {
-		s, err := r.session(ctx, r.partitionOf(key))
-		if err != nil {
-			return err
-		}
-		defer s.Release()
-		return try(s)
-	})
+	return c.retry(ctx, func(r *routes) error { return r.onPrimary(ctx, r.partitionOf(key), try) })
 }
 
 // fanOut runs items on their primaries, all at once.
 func fanOut[T any](ctx context.Context, r *routes, items []T, partitionOf func(T) int, run func(*session.Session, []T) error) error {
+	if len(items) == 1 {
+		return r.onPrimary(ctx, partitionOf(items[0]), func(s *session.Session) error { return run(s, items) })
+	}
 	var unrouted error
 	var keepers []*session.Keeper
 	shares := map[*session.Keeper][]T{}
@@ -153,21 +158,9 @@ func fanOut[T any](ctx context.Context, r *routes, items []T, partitionOf func(T
 // onEach runs work with a session of each node, all at once.
 func onEach(ctx context.Context, keepers []*session.Keeper, work func(i int, s *session.Session) error) (failure error) {
 	errs := make([]error, len(keepers))
-	run := func(i int) {
-		var s *session.Session
-		if s, errs[i] = keepers[i].Session(ctx); errs[i] == nil {
-			defer s.Release()
-			errs[i] = work(i, s)
-		}
-	}
-	var others sync.WaitGroup
-	for i := 1; i < len(keepers); i++ {
-		others.Go(func() { run(i) })
-	}
-	if len(keepers) > 0 {
-		run(0)
-	}
-	others.Wait()
+	parallel.Each(len(keepers), func(i int) {
+		errs[i] = onNode(ctx, keepers[i], func(s *session.Session) error { return work(i, s) })
+	})
 	for _, err := range errs {
 		failure = worse(failure, err)
 	}

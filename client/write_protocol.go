@@ -48,7 +48,7 @@ func (w *write) answer(err error) {
 	if session.Again(err) {
 		w.refusal = err
 	} else {
-		w.done, w.err = true, err
+		w.fail(err)
 	}
 }
 
@@ -102,8 +102,8 @@ func writeSome(ctx context.Context, s *session.Session, writes []*write) (int, e
 		err = apply(ctx, s, writes[:n])
 	}
 	var unused []uint64
-	for i := range writes {
-		if w := writes[i]; w.reserved.Handle != 0 {
+	for _, w := range writes {
+		if w.reserved.Handle != 0 {
 			unused, w.reserved = append(unused, w.reserved.Handle), session.Held{}
 		}
 	}
@@ -144,8 +144,7 @@ func reserve(ctx context.Context, s *session.Session, writes []*write) (n int, e
 }
 
 func extentsOf(writes []*write) (extents []session.Extent) {
-	for i := range writes {
-		w := writes[i]
+	for _, w := range writes {
 		if w.reserved.Handle == 0 {
 			continue
 		}
@@ -163,8 +162,8 @@ func extentsOf(writes []*write) (extents []session.Extent) {
 // apply sends the requests that change keys. Any that is sent is done, answered or not.
 func apply(ctx context.Context, s *session.Session, writes []*write) error {
 	requests, pending := make([]wire.Request, 0, 1), make([]*write, 0, 1)
-	for i := range writes {
-		switch w := writes[i]; {
+	for _, w := range writes {
+		switch {
 		case w.done, w.refusal != nil:
 		case w.reserved.Handle != 0:
 			requests, pending = append(requests, wire.Request{Op: wire.OpCommit, Handle: w.reserved.Handle, Size: uint64(w.size), Anyway: w.op == wire.OpCommit}), append(pending, w)

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
-	"slices"
 	"strings"
 	"time"
 	"unicode"
@@ -126,8 +125,9 @@ func (c *Config) completeCluster() (err error) {
 		return fmt.Errorf("%d partitions is not between 1 and %d", c.Partitions, partition.MaxPartitions)
 	case c.CopyRate < 0:
 		return fmt.Errorf("copy rate %d is negative", c.CopyRate)
-	case !slices.Contains([]string{"", "auto", "shm", "ucx", "grpc"}, strings.ToLower(strings.TrimSpace(c.Transport))):
-		return fmt.Errorf("transport %q is not auto, shm, ucx or grpc", c.Transport)
+	}
+	if c.Transport, err = parse.Transport(c.Transport); err != nil {
+		return err
 	}
 	if len(c.Join) > 0 {
 		if c.Join, err = parse.Addresses(strings.Join(c.Join, ",")); err != nil {

@@ -91,7 +91,7 @@ func (h *handler) run(r *wire.Request) error {
 func (h *handler) get(r *wire.Request) error {
 	e := h.node.engine
 	h.node.counts.reads.Add(1)
-	pinned, err := h.node.replica.Pin(r.Key)
+	pinned, err := h.node.member.Pin(r.Key)
 	if err != nil {
 		h.reply(wire.Reply{Err: err})
 		return nil
@@ -129,7 +129,7 @@ func (h *handler) list(q kvstore.Query) error {
 		return errNoRoom
 	}
 	h.entries = h.entries[:0]
-	next, served, err := h.node.replica.List(q, func(entry kvstore.Entry) bool {
+	next, served, err := h.node.member.List(q, func(entry kvstore.Entry) bool {
 		fits := uint64(len(h.entries)+spare) <= h.room()
 		if fits {
 			h.entries = wire.AppendEntry(h.entries, &entry)
@@ -153,6 +153,6 @@ func (h *handler) follow(r *wire.Request) error {
 		delete(h.holds, r.Handle)
 		room = &l.reservation
 	}
-	h.reply(wire.Reply{Err: h.node.replica.Follow(r, room)})
+	h.reply(wire.Reply{Err: h.node.member.Follow(r, room)})
 	return nil
 }

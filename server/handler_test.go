@@ -51,7 +51,7 @@ func FuzzHandler(f *testing.F) {
 		h.releaseAll()
 		for page := range n.engine.Pages(func(string) bool { return true }) {
 			for _, entry := range page {
-				n.replica.Write(t.Context(), []*replica.Write{{Key: entry.Key}})
+				n.member.Write(t.Context(), []*replica.Write{{Key: entry.Key}})
 			}
 		}
 		if stats := n.engine.Stats(); stats.Keys+stats.PayloadBytes+stats.Pool.Used+stats.Pool.Held != 0 {

@@ -12,10 +12,12 @@ import (
 // assess adds what the map says to the nodes' own statuses, and judges the whole.
 func assess(m *partition.Map, nodes []*proto.NodeStatus, refusals []string) *proto.ClusterStatus {
 	c := &proto.ClusterStatus{Problems: refusals, Name: m.Name, MapVersion: m.Version, Replicas: uint32(m.Replicas), Partitions: uint32(len(m.Partitions))}
-	byID := map[partition.NodeID]*proto.NodeStatus{}
+	byName, byID := map[string]*proto.NodeStatus{}, map[partition.NodeID]*proto.NodeStatus{}
+	for _, node := range nodes {
+		byName[node.GetIncarnation()] = node
+	}
 	for _, member := range m.Members {
-		i := slices.IndexFunc(nodes, func(node *proto.NodeStatus) bool { return node.GetIncarnation() == member.ID.String() })
-		byID[member.ID] = nodes[i]
+		byID[member.ID] = byName[member.ID.String()]
 	}
 	countPartitions(m, c, byID)
 	problem := func(format string, args ...any) { c.Problems = append(c.Problems, fmt.Sprintf(format, args...)) }

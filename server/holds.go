@@ -70,7 +70,7 @@ func (h *handler) reserve(r *wire.Request) error {
 	if err == nil && r.Anyway {
 		reservation, err = h.node.engine.Reserve(r.Key, r.Size, r.Write.Meta)
 	} else if err == nil {
-		reservation, err = h.node.replica.Reserve(r.Key, r.Size, r.Write)
+		reservation, err = h.node.member.Reserve(r.Key, r.Size, r.Write)
 	}
 	if err == nil {
 		r.Write.Meta = nil // it lies in the frame

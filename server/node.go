@@ -21,7 +21,6 @@ import (
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/cluster"
-	"github.com/remotedram/remotedram/internal/cluster/replica"
 	"github.com/remotedram/remotedram/internal/engine"
 	"github.com/remotedram/remotedram/internal/memory"
 	"github.com/remotedram/remotedram/internal/partition"
@@ -52,7 +51,6 @@ type Node struct {
 	ucx         *ucx.Host
 	grpc        *grpc.Server
 	member      *cluster.Member
-	replica     *replica.Node
 	// address is the advertised one.
 	address string
 	counts  counts
@@ -118,7 +116,7 @@ func Start(ctx context.Context, config Config) (*Node, error) {
 // awaitServing waits for a cluster of one to start, unless the node has found another to join.
 func (n *Node) awaitServing(ctx context.Context) error {
 	for len(n.member.Peers()) == 0 {
-		if m, loan := n.member.Map(), n.replica.Lend(); m != nil && (len(m.Members) > 1 || loan.Partitions.Has(len(m.Partitions)-1)) {
+		if m, loan := n.member.Map(), n.member.Lend(); m != nil && (len(m.Members) > 1 || loan.Partitions.Has(len(m.Partitions)-1)) {
 			break
 		}
 		select {
@@ -176,7 +174,7 @@ func (n *Node) open(ctx context.Context, provider memory.Provider) error {
 	if err := n.space.Stats.PinError; err != nil {
 		n.config.Logger.Warn("memory is not pinned and may be swapped out", "reason", err)
 	}
-	name := &net.UnixAddr{Net: "unix", Name: shm.SocketPrefix + n.incarnation()}
+	name := &net.UnixAddr{Net: "unix", Name: shm.SocketPrefix + n.id().String()}
 	if n.shmListener, err = net.ListenUnix("unix", name); err != nil {
 		return err
 	}
@@ -187,13 +185,10 @@ func (n *Node) open(ctx context.Context, provider memory.Provider) error {
 		Transport: c.Transport, Devices: c.Devices, CopyRate: c.CopyRate,
 		Engine: n.engine, Space: n.space.Bytes, RegionDigest: n.ucx.Digest(), Packets: packets, Logger: c.Logger,
 	})
-	if err == nil {
-		n.replica = n.member.Node
-	}
 	return err
 }
 
-func (n *Node) incarnation() string { return fmt.Sprintf("%016x", n.engine.Geometry().Incarnation) }
+func (n *Node) id() partition.NodeID { return partition.NodeID(n.engine.Geometry().Incarnation) }
 
 func (n *Node) tidy() {
 	ticker := time.NewTicker(time.Second)

@@ -25,8 +25,8 @@ type service struct {
 
 func (v service) Map(_ context.Context, request *proto.MapRequest) (*proto.MapResponse, error) {
 	n := v.node
-	response := &proto.MapResponse{Incarnation: n.engine.Geometry().Incarnation, Leased: n.replica.LeaseLeft() > 0}
-	switch m := n.replica.Map(); {
+	response := &proto.MapResponse{Incarnation: n.engine.Geometry().Incarnation, Leased: n.member.LeaseLeft() > 0}
+	switch m := n.member.Map(); {
 	case m == nil:
 	case m.Cluster != request.GetCluster():
 		response.Cluster, response.Map = m.Cluster, m.Encode(0)
@@ -110,12 +110,12 @@ func (n *Node) converse(s *session, stream proto.Node_SessionServer, client *pee
 
 // lease leaves out the partitions for a client that has their tenure.
 func (n *Node) lease(tenure uint64) *proto.Lease {
-	loan := n.replica.Lend()
+	loan := n.member.Lend()
 	lease := &proto.Lease{Nanos: int64(loan.Duration), IndexSegments: n.engine.Segments(), Tenure: loan.Tenure}
 	if tenure != loan.Tenure {
 		lease.Partitions = loan.Partitions
 	}
-	if m := n.replica.Map(); m != nil {
+	if m := n.member.Map(); m != nil {
 		lease.MapVersion = m.Version
 	}
 	return lease

@@ -5,10 +5,10 @@ import (
 	"fmt"
 	"runtime/metrics"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/remotedram/remotedram/internal/control"
+	"github.com/remotedram/remotedram/internal/parallel"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/internal/version"
@@ -21,7 +21,7 @@ const statusTime = time.Second
 
 func (v service) Status(ctx context.Context, request *proto.StatusRequest) (*proto.StatusResponse, error) {
 	n := v.node
-	m, response := n.replica.Map(), &proto.StatusResponse{Nodes: []*proto.NodeStatus{n.status()}}
+	m, response := n.member.Map(), &proto.StatusResponse{Nodes: []*proto.NodeStatus{n.status()}}
 	switch {
 	case request.GetAlone():
 	case m == nil:
@@ -48,21 +48,18 @@ func (n *Node) forming() *proto.ClusterStatus {
 func (n *Node) askOthers(ctx context.Context, m *partition.Map) (nodes []*proto.NodeStatus) {
 	ctx, cancel := context.WithTimeout(ctx, statusTime)
 	defer cancel()
-	others := slices.DeleteFunc(slices.Clone(m.Members), func(member partition.Member) bool { return member.ID.String() == n.incarnation() })
+	others := slices.DeleteFunc(slices.Clone(m.Members), func(member partition.Member) bool { return member.ID == n.id() })
 	nodes = make([]*proto.NodeStatus, len(others))
-	var asking sync.WaitGroup
-	for i, member := range others {
+	parallel.Each(len(others), func(i int) {
+		member := others[i]
 		if nodes[i] = (&proto.NodeStatus{Address: member.Address, Incarnation: member.ID.String()}); member.Down {
-			continue
+			return
 		}
-		asking.Go(func() {
-			answer, _ := control.Ask(ctx, member.Address, proto.NodeClient.Status, &proto.StatusRequest{Alone: true})
-			if len(answer.GetNodes()) == 1 && answer.GetNodes()[0].GetIncarnation() == member.ID.String() {
-				nodes[i] = answer.GetNodes()[0]
-			}
-		})
-	}
-	asking.Wait()
+		answer, _ := control.Ask(ctx, member.Address, proto.NodeClient.Status, &proto.StatusRequest{Alone: true})
+		if len(answer.GetNodes()) == 1 && answer.GetNodes()[0].GetIncarnation() == member.ID.String() {
+			nodes[i] = answer.GetNodes()[0]
+		}
+	})
 	return nodes
 }
 
@@ -80,7 +77,7 @@ func (n *Node) status() *proto.NodeStatus {
 	return &proto.NodeStatus{
 		Address:       n.Addr(),
 		Version:       version.String(),
-		Incarnation:   n.incarnation(),
+		Incarnation:   n.id().String(),
 		UptimeSeconds: uint64(time.Since(n.started).Seconds()),
 		Keys:          stats.Keys,
 		UnindexedKeys: stats.Unindexed,
@@ -90,8 +87,8 @@ func (n *Node) status() *proto.NodeStatus {
 		State:         "joining",
 		Zone:          n.config.Zone,
 		Leader:        n.member.Leads(),
-		Leased:        n.replica.LeaseLeft() > 0,
-		PrimaryKeys:   n.replica.PrimaryKeys(),
+		Leased:        n.member.LeaseLeft() > 0,
+		PrimaryKeys:   n.member.PrimaryKeys(),
 		CopiedBytes:   n.member.Copied(),
 		PeerPaths:     n.member.Paths(),
 		Rates:         n.counts.rates.Load(),

@@ -4,9 +4,9 @@ import (
 	"bytes"
 	"errors"
 	"slices"
-	"sync"
 
 	"github.com/remotedram/remotedram/internal/cluster/replica"
+	"github.com/remotedram/remotedram/internal/parallel"
 	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/wire"
@@ -44,7 +44,7 @@ func (h *handler) write(r *wire.Request) error {
 	case wire.OpCommit:
 		delete(h.holds, r.Handle)
 	case wire.OpPut:
-		w.Room, w.Err = n.replica.Reserve(r.Key, uint64(len(r.Data)), r.Write)
+		w.Room, w.Err = n.member.Reserve(r.Key, uint64(len(r.Data)), r.Write)
 		if errors.Is(w.Err, kvstore.ErrFull) && len(h.waiting) > 0 {
 			return errNoRoom // the values that those replace may make room
 		}
@@ -53,7 +53,7 @@ func (h *handler) write(r *wire.Request) error {
 	n.counts.writes.Add(1)
 	n.counts.writtenBytes.Add(w.Size)
 
-	if len(h.waiting) == 0 && (w.over || n.replica.WriteAlone(&w.Write) && !w.mustPassOn()) {
+	if len(h.waiting) == 0 && (w.over || n.member.WriteAlone(&w.Write) && !w.mustPassOn()) {
 		if w.Err != nil {
 			n.abandon(&w)
 		}
@@ -97,29 +97,20 @@ func (h *handler) later() transport.Later {
 
 // finish runs writes side by side, apart by the nodes that they wait for: one that is slow then holds up no other's partitions.
 func (n *Node) finish(writes []*write) {
-	var first []*replica.Write
-	var others map[uint64][]*replica.Write
-	var firstCompany uint64
+	var companies []uint64
+	var rounds [][]*replica.Write
 	for _, w := range writes {
 		if w.over || w.mustPassOn() {
 			continue
 		}
-		if company := n.replica.Company(w.Key); first == nil || company == firstCompany {
-			first, firstCompany = append(first, &w.Write), company
-		} else if others == nil {
-			others = map[uint64][]*replica.Write{company: {&w.Write}}
-		} else {
-			others[company] = append(others[company], &w.Write)
+		company := n.member.Company(w.Key)
+		i := slices.Index(companies, company)
+		if i < 0 {
+			i, companies, rounds = len(rounds), append(companies, company), append(rounds, nil)
 		}
+		rounds[i] = append(rounds[i], &w.Write)
 	}
-	var rounds sync.WaitGroup
-	for _, round := range others {
-		rounds.Go(func() { n.replica.Write(n.alive, round) })
-	}
-	if first != nil {
-		n.replica.Write(n.alive, first)
-	}
-	rounds.Wait()
+	parallel.Each(len(rounds), func(i int) { n.member.Write(n.alive, rounds[i]) })
 	for _, w := range writes {
 		if w.mustPassOn() {
 			w.Generation, w.Err = n.passOn(w)

@@ -18,8 +18,6 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-var transports = []string{"auto", "shm", "ucx", "grpc"}
-
 // connection is the flags that client commands share.
 type connection struct {
 	addresses, transport string
@@ -34,13 +32,13 @@ func connectionFlags(command *cobra.Command) *connection {
 	flags.StringVar(&c.transport, "transport", cmp.Or(os.Getenv("RDRAM_TRANSPORT"), "auto"), "auto, shm, ucx or grpc (RDRAM_TRANSPORT)")
 	flags.DurationVar(&c.timeout, "timeout", 0, "give up after this long, such as 30s")
 	devicesFlag(command, &c.devices)
-	completeWith(command, "transport", transports...)
+	completeWith(command, "transport", parse.Transports...)
 	return c
 }
 
 func (c *connection) check() error {
-	if !slices.Contains(transports, strings.ToLower(strings.TrimSpace(c.transport))) {
-		return fmt.Errorf("transport %q is not one of %s", c.transport, strings.Join(transports, ", "))
+	if !slices.Contains(parse.Transports, strings.ToLower(strings.TrimSpace(c.transport))) {
+		return fmt.Errorf("transport %q is not one of %s", c.transport, strings.Join(parse.Transports, ", "))
 	}
 	if c.timeout < 0 {
 		return fmt.Errorf("timeout %v is negative", c.timeout)

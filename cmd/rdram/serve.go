@@ -75,7 +75,7 @@ func clusterFlags(command *cobra.Command, config *server.Config) {
 	flags.StringVar(&config.Transport, "transport", "auto", "the path to other nodes: auto, shm, ucx or grpc")
 	flagOf(command, &config.CopyRate, func(text string) (int64, error) { return positiveSize(strings.TrimSuffix(text, "/s")) },
 		"copy-rate", "size", "256MiB", "the most to send each second when rebalancing")
-	completeWith(command, "transport", transports...)
+	completeWith(command, "transport", parse.Transports...)
 }
 
 func positiveCount(text string) (int, error) {

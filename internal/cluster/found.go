@@ -4,10 +4,10 @@ import (
 	"context"
 	"math/rand/v2"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/remotedram/remotedram/internal/cluster/coordinator"
+	"github.com/remotedram/remotedram/internal/parallel"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/proto/peer"
 )
@@ -32,23 +32,20 @@ func (m *Member) greet(ctx context.Context, addresses []string) []greeting {
 	ctx, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
 	greetings := make([]greeting, len(addresses))
-	var all sync.WaitGroup
-	for i, address := range addresses {
-		all.Go(func() {
-			response, err := call(ctx, &m.calls, address, peer.PeerClient.Hello, &peer.HelloRequest{From: m.identity()})
-			if err != nil {
-				return
-			}
-			from := response.GetFrom()
-			if greetings[i] = (greeting{response, m.admit(from)}); greetings[i].refusal != nil || from.GetIncarnation() == uint64(m.id) {
-				return
-			}
-			if m.remember(from); !m.gossip.Knows(from.GetIncarnation()) {
-				_ = m.gossip.Join(ctx, address) // the next greeting tries again
-			}
-		})
-	}
-	all.Wait()
+	parallel.Each(len(addresses), func(i int) {
+		address := addresses[i]
+		response, err := call(ctx, &m.calls, address, peer.PeerClient.Hello, &peer.HelloRequest{From: m.identity()})
+		if err != nil {
+			return
+		}
+		from := response.GetFrom()
+		if greetings[i] = (greeting{response, m.admit(from)}); greetings[i].refusal != nil || from.GetIncarnation() == uint64(m.id) {
+			return
+		}
+		if m.remember(from); !m.gossip.Knows(from.GetIncarnation()) {
+			_ = m.gossip.Join(ctx, address) // the next greeting tries again
+		}
+	})
 	return greetings
 }
 
@@ -133,14 +130,14 @@ func (m *Member) tryToFound() {
 		return
 	}
 	slices.Sort(addresses)
-	members := []partition.Member{memberOf(m.identity())}
+	members := []partition.Member{coordinator.Described(partition.Member{}, m.identity())}
 	for _, g := range m.greet(m.alive, slices.Compact(addresses)) {
 		if g.HelloResponse == nil || g.refusal != nil || g.GetFrom().GetIncarnation() == uint64(m.id) {
 			continue
 		} else if g.GetFounder() != uint64(m.id) {
 			return
 		}
-		members = append(members, memberOf(g.GetFrom()))
+		members = append(members, coordinator.Described(partition.Member{}, g.GetFrom()))
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -151,11 +148,5 @@ func (m *Member) tryToFound() {
 	first := coordinator.Found(partition.Map{Name: c.Name, Cluster: rand.Uint64() | 1, Replicas: c.Replicas, Lease: c.Lease}, members, c.Partitions)
 	if err := m.enterLocked(first, first); err != nil && m.alive.Err() == nil {
 		c.Logger.Error("could not start the cluster", "error", err)
-	}
-}
-
-func memberOf(node *peer.Identity) partition.Member {
-	return partition.Member{
-		ID: partition.NodeID(node.GetIncarnation()), Address: node.GetAddress(), Zone: node.GetZone(), Host: node.GetHost(), Capacity: max(node.GetCapacity(), 1),
 	}
 }

@@ -6,11 +6,11 @@ import (
 	"fmt"
 	"net"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/remotedram/remotedram/internal/cluster/coordinator"
 	"github.com/remotedram/remotedram/internal/control"
+	"github.com/remotedram/remotedram/internal/parallel"
 	"github.com/remotedram/remotedram/internal/parse"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/proto"
@@ -119,15 +119,11 @@ func spellings(ctx context.Context, address string) (all []string) {
 func (m *Member) refound(ctx context.Context) (founder string, err error) {
 	own := m.Map()
 	answers := make([]*proto.MapResponse, len(own.Members))
-	var asking sync.WaitGroup
-	for i, member := range own.Members {
-		asking.Go(func() {
-			ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
-			defer cancel()
-			answers[i], _ = control.Ask(ctx, member.Address, proto.NodeClient.Map, &proto.MapRequest{})
-		})
-	}
-	asking.Wait()
+	parallel.Each(len(answers), func(i int) {
+		ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+		defer cancel()
+		answers[i], _ = control.Ask(ctx, own.Members[i].Address, proto.NodeClient.Map, &proto.MapRequest{})
+	})
 	newest := own
 	for i, answer := range answers {
 		if answer.GetCluster() != own.Cluster {

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/internal/cluster/replica"
+	"github.com/remotedram/remotedram/internal/parallel"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/session"
 	"github.com/remotedram/remotedram/internal/wire"
@@ -122,12 +123,7 @@ func (w *world) Claim(ctx context.Context, request *peer.ClaimRequest) (*peer.Cl
 }
 
 func (w *world) Deliver(ctx context.Context, parcels []*replica.Parcel, patience time.Duration) {
-	var others sync.WaitGroup
-	for _, parcel := range parcels[1:] {
-		others.Go(func() { w.deliver(ctx, parcel, patience) })
-	}
-	w.deliver(ctx, parcels[0], patience)
-	others.Wait()
+	parallel.Each(len(parcels), func(i int) { w.deliver(ctx, parcels[i], patience) })
 }
 
 // slowestByte is the most that one more byte may take: 10 MB/s.

@@ -4,11 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/parse"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/kvstore"
@@ -41,14 +41,11 @@ type Dialer struct {
 
 // NewDialer checks the options. An empty transport is "auto".
 func NewDialer(transport string, devices []string, hooks Hooks) (*Dialer, error) {
-	d := &Dialer{transport: strings.ToLower(strings.TrimSpace(transport)), devices: devices, hooks: hooks}
-	switch d.transport {
-	case "":
-		d.transport = pathAuto
-	case pathAuto, pathShm, pathUCX, pathGRPC:
-	default:
-		return nil, fmt.Errorf("transport %q is not auto, shm, ucx or grpc", transport)
+	transport, err := parse.Transport(transport)
+	if err != nil {
+		return nil, err
 	}
+	d := &Dialer{transport: transport, devices: devices, hooks: hooks}
 	if !ucx.Built && (d.transport == pathUCX || ucx.NamesDevices(devices)) {
 		return nil, ucx.ErrNotBuilt
 	}

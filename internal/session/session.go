@@ -49,7 +49,7 @@ func (k *Keeper) start(opened *control.Session, conn transport.Conn, path Path) 
 	if s.Memory != nil {
 		s.Inline = OneSidedInline
 		if l := opened.Info.GetLayout(); l.GetVersion() == layout.Version {
-			geometry := layout.Geometry{Size: l.GetSize(), Seed: l.GetSeed(), Incarnation: l.GetIncarnation()}
+			geometry := layout.Geometry{Size: l.GetSize(), Seed: l.GetSeed()}
 			s.Table = lookup.NewTable(geometry, opened.Info.GetLease().GetIndexSegments(), s.Mapped() == nil)
 		}
 	}

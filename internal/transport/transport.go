@@ -4,8 +4,7 @@
 // Every path carries frames in a fixed number of slots: a slot holds one
 // request and then its reply, which bounds all queues. The node starts on a
 // session's frames one at a time, in the order sent, but may answer out of order.
-// Some paths can also read
-// and write the node's memory directly.
+// Some paths can also read and write the node's memory directly.
 package transport
 
 import (

@@ -30,7 +30,7 @@ type actor struct {
 	value       []byte
 	view        *client.View
 	// report ends what endure began, and returns its history.
-	report func() ([]history.Op, error)
+	report func() (string, error)
 }
 
 func main() {
@@ -99,9 +99,7 @@ func (a *actor) run(ctx context.Context, line string) (answer any, err error) {
 		a.endure(key, id)
 		return "ok", nil
 	case "report":
-		ops, err := a.report()
-		text, _ := json.Marshal(ops)
-		return string(text), err
+		return a.report()
 	case "race":
 		return a.race(ctx, key, size, id)
 	default:
@@ -168,41 +166,38 @@ func (a *actor) churn(ctx context.Context, key string) error {
 	return group.Wait()
 }
 
-// race runs two racers and returns their history as JSON.
-func (a *actor) race(ctx context.Context, seedText string, steps int, id uint64) (string, error) {
+// startRacers runs two racers. wait returns their history as JSON, once they have ended.
+func startRacers(seedText string, id uint64, racer func(seed, id uint64) ([]history.Op, error)) (wait func() (string, error)) {
 	var seed uint64
 	_, _ = fmt.Sscan(seedText, &seed)
 	var ops [2][]history.Op
 	var group errgroup.Group
 	for i := range ops {
 		group.Go(func() (err error) {
-			ops[i], err = history.Race(ctx, a.Client, seed, 2*id+uint64(i), steps)
+			ops[i], err = racer(seed, 2*id+uint64(i))
 			return err
 		})
 	}
-	if err := group.Wait(); err != nil {
-		return "", err
+	return func() (string, error) {
+		if err := group.Wait(); err != nil {
+			return "", err
+		}
+		text, err := json.Marshal(append(ops[0], ops[1]...))
+		return string(text), err
 	}
-	text, err := json.Marshal(append(ops[0], ops[1]...))
-	return string(text), err
 }
 
-// endure starts two racers that go on through a cluster's faults.
+func (a *actor) race(ctx context.Context, seedText string, steps int, id uint64) (string, error) {
+	wait := startRacers(seedText, id, func(seed, id uint64) ([]history.Op, error) { return history.Race(ctx, a.Client, seed, id, steps) })
+	return wait()
+}
+
+// endure starts racers that go on through a cluster's faults.
 func (a *actor) endure(seedText string, id uint64) {
-	var seed uint64
-	_, _ = fmt.Sscan(seedText, &seed)
-	var ops [2][]history.Op
-	var group errgroup.Group
 	stop := make(chan struct{})
-	for i := range ops {
-		group.Go(func() (err error) {
-			ops[i], err = history.Endure(a.Client, seed, 2*id+uint64(i), stop)
-			return err
-		})
-	}
-	a.report = func() ([]history.Op, error) {
+	wait := startRacers(seedText, id, func(seed, id uint64) ([]history.Op, error) { return history.Endure(a.Client, seed, id, stop) })
+	a.report = func() (string, error) {
 		close(stop)
-		err := group.Wait()
-		return append(ops[0], ops[1]...), err
+		return wait()
 	}
 }

@@ -76,6 +76,13 @@ func (c *Coordinator) Step(d *partition.Draft, now time.Duration, reports []*pee
 	}
 }
 
+// Described returns member with what its node says of itself.
+func Described(member partition.Member, node *peer.Identity) partition.Member {
+	member.ID, member.Capacity = partition.NodeID(node.GetIncarnation()), max(node.GetCapacity(), 1)
+	member.Address, member.Zone, member.Host = node.GetAddress(), node.GetZone(), node.GetHost()
+	return member
+}
+
 func admit(d *partition.Draft, report *peer.Report) (partition.NodeID, bool) {
 	from := report.GetFrom()
 	member := partition.Member{ID: partition.NodeID(from.GetIncarnation())}
@@ -84,7 +91,7 @@ func admit(d *partition.Draft, report *peer.Report) (partition.NodeID, bool) {
 	} else if member.ID == 0 || slices.Contains(d.Removed, member.ID) || len(d.Members) == partition.MaxMembers {
 		return 0, false
 	}
-	member.Address, member.Capacity, member.Zone, member.Host = from.GetAddress(), max(from.GetCapacity(), 1), from.GetZone(), from.GetHost()
+	member = Described(member, from)
 	member.Down, member.Leaving = false, member.Leaving || report.GetLeaving()
 	member.Draining = member.Draining || member.Leaving
 	d.SetMember(member)

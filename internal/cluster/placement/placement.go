@@ -155,13 +155,12 @@ func (pl *planner) mend(number int) {
 	default:
 		pl.spreadOut(number)
 	}
-	if p = &pl.Partitions[number]; len(p.Replicas) > 0 {
-		for _, id := range p.Replicas {
-			if n := pl.nodes[id]; p.Moving() {
-				n.waiting = n.waiting || p.Leaver != id
-			} else {
-				n.settled = append(n.settled, number)
-			}
+	p = &pl.Partitions[number] // a first edit has copied the map
+	for _, id := range p.Replicas {
+		if n := pl.nodes[id]; p.Moving() {
+			n.waiting = n.waiting || p.Leaver != id
+		} else {
+			n.settled = append(n.settled, number)
 		}
 	}
 }
