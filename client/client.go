@@ -15,12 +15,14 @@ package client
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 
+	"github.com/remotedram/remotedram/internal/access"
 	"github.com/remotedram/remotedram/internal/parse"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/session"
@@ -29,8 +31,9 @@ import (
 
 // Client is a connection to a cluster.
 type Client struct {
-	seeds  []string
-	dialer *session.Dialer
+	observer observer
+	seeds    []string
+	dialer   *session.Dialer
 	// path is that of the latest session with home, the node that answered at Dial, or with its heir at that address.
 	home partition.NodeID
 	path atomic.Pointer[session.Path]
@@ -46,14 +49,22 @@ type Client struct {
 	// refreshed is closed by the next refresh, which wake asks for.
 	refreshed atomic.Pointer[chan struct{}]
 	wake      chan struct{}
+
+	// unflushed is the version of the map at the first write since the last flush began, or 0.
+	unflushed atomic.Uint64
+	// flushing has what each flush under way has taken from unflushed.
+	flushMu  sync.Mutex
+	flushing []uint64
 }
 
 // Option changes how [Dial] connects.
 type Option func(*options)
 
 type options struct {
-	transport string
-	devices   []string
+	transport   string
+	devices     []string
+	credentials Credentials
+	observer    observer
 }
 
 // WithTransport chooses the path to every node: "shm", "ucx" or "grpc". The default, "auto",
@@ -79,15 +90,22 @@ func Dial(ctx context.Context, addresses string, opts ...Option) (*Client, error
 	if err != nil {
 		return nil, err
 	}
-	c := &Client{seeds: seeds, aliases: map[partition.NodeID]string{}, wake: make(chan struct{}, 1)}
+	id, err := o.identity(ctx)
+	if err != nil {
+		return nil, err
+	}
+	ctx = access.With(ctx, id)
+	c := &Client{observer: o.observer, seeds: seeds, aliases: map[partition.NodeID]string{}, wake: make(chan struct{}, 1)}
 	c.routes.Store(&routes{nodes: map[partition.NodeID]*session.Keeper{}, replaced: make(chan struct{})})
 	c.refreshed.Store(new(make(chan struct{})))
-	if c.dialer, err = session.NewDialer(o.transport, o.devices, session.Hooks{Connected: c.connected, Heard: c.heard}); err != nil {
+	if c.dialer, err = session.NewDialer(id, o.transport, o.devices, session.Hooks{Connected: c.connected, Heard: c.heard}); err != nil {
 		return nil, err
 	}
 	c.alive, c.stop = context.WithCancel(context.WithoutCancel(ctx))
 	if err := c.enter(ctx); err != nil {
-		_ = c.Close()
+		if _ = c.Close(); errors.Is(err, kvstore.ErrDenied) {
+			return nil, err
+		}
 		return nil, fmt.Errorf("%w: %w", kvstore.ErrUnavailable, err)
 	}
 	c.following.Go(c.follow)
@@ -115,15 +133,25 @@ type Path struct {
 	UCXTransports []string
 	// Skipped says, for each better path that was tried, why it did not work.
 	Skipped []string
+	// Checked is whether the token is limited, so that the node checks each request and lends no memory.
+	Checked bool
+	// Encrypted is whether keys and values travel by TLS.
+	Encrypted bool
 }
 
 // String returns a line such as "ucx (one-sided, rc_verbs/mlx5_0:1)".
 func (p Path) String() string {
-	sides := "two-sided"
+	traits := append([]string{"two-sided"}, p.UCXTransports...)
 	if p.OneSided {
-		sides = "one-sided"
+		traits[0] = "one-sided"
 	}
-	return fmt.Sprintf("%s (%s)", p.Name, strings.Join(append([]string{sides}, p.UCXTransports...), ", "))
+	if p.Checked {
+		traits = append(traits, "checked")
+	}
+	if p.Encrypted {
+		traits = append(traits, "encrypted")
+	}
+	return fmt.Sprintf("%s (%s)", p.Name, strings.Join(traits, ", "))
 }
 
 // Path returns that of the latest session with the node that answered at [Dial].

@@ -191,7 +191,7 @@ func (c *Client) fetchMap() {
 	switch {
 	case stranger == nil || answered:
 	case known == nil || len(known.Members) == 1:
-		// A single node that restarts is expected to be empty.
+		// A single node that restarts without a data folder is expected to be empty.
 		_ = c.adopt(nil, stranger.GetMap())
 	case !c.routes.Load().gone && c.allGone(known):
 		// To follow would turn every lost key into one that is not found.
@@ -244,6 +244,7 @@ func (c *Client) adopt(base *partition.Map, encoded []byte) error {
 	for number := range m.Partitions {
 		next.primaries[number] = next.nodes[m.Partitions[number].Primary()]
 	}
+	next.onOneNode = !slices.ContainsFunc(next.primaries, func(k *session.Keeper) bool { return k == nil || k != next.primaries[0] })
 	c.routes.Store(next)
 	close(old.replaced)
 	for id, keeper := range old.nodes {

@@ -2,9 +2,11 @@ package client
 
 import (
 	"context"
+	"errors"
 	"slices"
 
 	"github.com/remotedram/remotedram/internal/plan"
+	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -12,29 +14,37 @@ import (
 // [kvstore.ErrConflict] and [kvstore.ErrOutOfRange], the Info is that of the
 // value that was found.
 func (c *Client) Get(ctx context.Context, key string, opts ...kvstore.ReadOption) ([]byte, kvstore.Info, error) {
-	r := c.readOne(ctx, readRequest{key: key, plan: plan.ForRead(opts...), into: intoNew})
-	return r.value, r.info, r.err
+	return c.readOne(ctx, &readRequest{key: key, plan: plan.ForRead(opts...), into: intoNew})
 }
 
 // GetInto is [Client.Get] into dst, and returns how many bytes it read. If dst is
 // too short, it returns io.ErrShortBuffer and the Info. Past n, and after an
 // error, dst's contents are unspecified.
 func (c *Client) GetInto(ctx context.Context, key string, dst []byte, opts ...kvstore.ReadOption) (n int, info kvstore.Info, err error) {
-	r := c.readOne(ctx, readRequest{key: key, plan: plan.ForRead(opts...), into: intoDst, dst: dst})
-	return len(r.value), r.info, r.err
+	value, info, err := c.readOne(ctx, &readRequest{key: key, plan: plan.ForRead(opts...), into: intoDst, dst: dst})
+	return len(value), info, err
 }
 
 // GetParts fills many buffers, each from its own offset, from one generation of
 // key's value. Of the options, conditions and [kvstore.Clamp] apply.
 func (c *Client) GetParts(ctx context.Context, key string, parts []kvstore.Part, opts ...kvstore.ReadOption) (kvstore.Info, error) {
-	r := c.readOne(ctx, readRequest{key: key, plan: plan.ForRead(opts...), into: intoParts, parts: parts})
-	return r.info, r.err
+	request := readRequest{key: key, plan: plan.ForRead(opts...), into: intoParts, parts: parts}
+	request.plan.Quick = len(parts) > 1 && isScattered(parts)
+	_, info, err := c.readOne(ctx, &request)
+	if errors.Is(err, wire.ErrSlow) {
+		if info, done := c.readApart(ctx, key, parts, opts); done {
+			return info, nil
+		}
+		request.plan.Quick = false
+		_, info, err = c.readOne(ctx, &request)
+	}
+	return info, err
 }
 
 // Stat is [Client.Get] without the bytes.
 func (c *Client) Stat(ctx context.Context, key string, opts ...kvstore.ReadOption) (kvstore.Info, error) {
-	r := c.readOne(ctx, readRequest{key: key, plan: plan.ForRead(opts...), into: intoNothing})
-	return r.info, r.err
+	_, info, err := c.readOne(ctx, &readRequest{key: key, plan: plan.ForRead(opts...), into: intoNothing})
+	return info, err
 }
 
 // GetBatch runs any number of gets, many to a round trip and on all nodes at once, and sets each one's
@@ -54,30 +64,34 @@ func (c *Client) StatBatch(ctx context.Context, batch []kvstore.Read) error {
 }
 
 // groupSize is how many keys of a batch are under way at once.
-const groupSize = 512
+const groupSize = 1024
 
-func (c *Client) readOne(ctx context.Context, request readRequest) readResult {
+func (c *Client) readOne(ctx context.Context, request *readRequest) ([]byte, kvstore.Info, error) {
 	g := newReadGroup(1)
 	defer g.recycle()
-	g.reads[0].start(request)
+	r := &g.reads[0]
+	r.start(request)
+	began := c.observer.begin()
 	_ = c.read(ctx, g) // the error is in the result
-	return g.reads[0].readResult
+	c.observer.reads(began, g.reads)
+	return r.value, r.info, r.err
 }
 
 func (c *Client) readBatch(ctx context.Context, batch []kvstore.Read, into func(*kvstore.Read) destination) (first error) {
 	// Once a node is out of reach, the remaining groups fail without waiting for it again.
 	var failure error
 	for items := range slices.Chunk(batch, groupSize) {
-		g := newReadGroup(len(items))
+		g, began := newReadGroup(len(items)), c.observer.begin()
 		for i := range items {
 			item := &items[i]
-			g.reads[i].start(readRequest{key: item.Key, plan: plan.ForRead(item.Options...), into: into(item), dst: item.Dst})
+			g.reads[i].start(&readRequest{key: item.Key, plan: plan.ForRead(item.Options...), into: into(item), dst: item.Dst})
 		}
 		if failure == nil {
 			failure = endsBatch(c.read(ctx, g))
 		} else {
 			g.fail(failure)
 		}
+		c.observer.reads(began, g.reads)
 		for i := range items {
 			r := &g.reads[i]
 			if items[i].Value, items[i].Info, items[i].Err = r.value, r.info, r.err; first == nil {

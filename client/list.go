@@ -5,9 +5,9 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"strings"
 
 	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/internal/session"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
@@ -20,6 +20,7 @@ func (c *Client) List(ctx context.Context, q kvstore.Query) (page kvstore.Page, 
 	if err := request.Check(); err != nil {
 		return page, err
 	}
+	began := c.observer.begin()
 	err = c.retry(ctx, func(r *routes) error {
 		keepers, err := r.allPrimaries()
 		if err != nil {
@@ -32,9 +33,14 @@ func (c *Client) List(ctx context.Context, q kvstore.Query) (page kvstore.Page, 
 		if !covers(pages, len(r.primaries)) {
 			return wire.ErrMoved
 		}
-		page = merge(pages, q.Limit)
+		plain := make([]kvstore.Page, len(pages))
+		for i := range pages {
+			plain[i] = pages[i].Page
+		}
+		page = plan.Merge(plain, q.Limit)
 		return nil
 	})
+	c.observer.tell(began, Event{Op: "list", Key: q.Prefix, Err: err})
 	return page, err
 }
 
@@ -86,30 +92,6 @@ func covers(pages []nodePage, partitions int) bool {
 		}
 	}
 	return true
-}
-
-// merge returns the entries up to the first key that some node has not come to.
-func merge(pages []nodePage, limit int) (merged kvstore.Page) {
-	for _, page := range pages {
-		merged.Entries = append(merged.Entries, page.Entries...)
-		if page.Next != "" && (merged.Next == "" || page.Next < merged.Next) {
-			merged.Next = page.Next
-		}
-	}
-	slices.SortFunc(merged.Entries, func(a, b kvstore.Entry) int { return strings.Compare(a.Key, b.Key) })
-	merged.Entries = slices.CompactFunc(merged.Entries, func(a, b kvstore.Entry) bool { return a.Key == b.Key })
-	if limit > 0 && len(merged.Entries) > limit && (merged.Next == "" || merged.Entries[limit].Key < merged.Next) {
-		merged.Next = merged.Entries[limit].Key
-	}
-	if merged.Next == "" {
-		return merged
-	}
-	merged.Entries = slices.DeleteFunc(merged.Entries, func(e kvstore.Entry) bool { return e.Key >= merged.Next })
-	// A node that stopped within a folder must not have the next page list it again.
-	if n := len(merged.Entries); n > 0 && merged.Entries[n-1].IsPrefix && strings.HasPrefix(merged.Next, merged.Entries[n-1].Key) {
-		merged.Next = kvstore.PrefixEnd(merged.Entries[n-1].Key)
-	}
-	return merged
 }
 
 // DeleteRange removes the keys in [start, end). An empty end is no limit, so two

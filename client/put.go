@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"slices"
+	"sync"
 
 	"github.com/remotedram/remotedram/internal/session"
 	"github.com/remotedram/remotedram/internal/wire"
@@ -47,32 +49,46 @@ func (c *Client) DeleteBatch(ctx context.Context, batch []kvstore.Write) error {
 }
 
 func (c *Client) writeOne(ctx context.Context, w write) (kvstore.Generation, error) {
-	writes := [1]write{w}
+	writes, began := [1]write{w}, c.observer.begin()
 	_ = c.write(ctx, writes[:], nil) // the error is in the result
+	c.observer.writes(began, writes[:])
 	return writes[0].generation, writes[0].err
 }
 
+// writeGroup is recycled, and is empty between batches.
+type writeGroup struct {
+	writes []write
+	keys   map[string]bool
+}
+
+var writeGroups = sync.Pool{New: func() any { return &writeGroup{keys: map[string]bool{}} }}
+
 func (c *Client) writeBatch(ctx context.Context, op wire.Op, batch []kvstore.Write) (first error) {
 	var failure error
-	writes := make([]write, 0, min(len(batch), groupSize))
-	keys := map[string]bool{}
+	g := writeGroups.Get().(*writeGroup)
+	g.writes = slices.Grow(g.writes, min(len(batch), groupSize))
+	writes, keys := g.writes, g.keys
 	for items := batch; len(items) > 0; items = items[len(writes):] {
 		// A group ends before a key that it has, or a repeated try could undo a later write.
-		clear(keys)
 		for writes = writes[:0]; len(writes) < min(len(items), groupSize) && !keys[items[len(writes)].Key]; {
 			item := &items[len(writes)]
 			keys[item.Key], writes = true, append(writes, newWrite(op, item.Key, item.Value, item.Options))
 		}
+		began := c.observer.begin()
 		failure = endsBatch(c.write(ctx, writes, failure))
 		if failure == nil && len(writes) > 1 {
 			failure = c.retryFull(ctx, writes)
 		}
+		c.observer.writes(began, writes)
 		for i, w := range writes {
 			if items[i].Generation, items[i].Err = w.generation, w.err; first == nil {
 				first = w.err
 			}
 		}
+		clear(keys)
+		clear(writes)
 	}
+	writeGroups.Put(g)
 	return first
 }
 

@@ -45,17 +45,22 @@ type read struct {
 	readResult
 	// done is whether the result is final.
 	done      bool
+	oneSided  bool
 	partition int
+	// mustAsk is set if only the node can do it.
+	mustAsk bool
 	// spans is the bytes to fetch, with addresses from the start of the value.
 	spans  []transport.Piece
 	lookup lookup.Lookup
 	step   lookup.Step
 }
 
-func (r *read) start(request readRequest) {
-	r.readRequest, r.done = request, false
-	if len(r.key) > kvstore.MaxKeySize {
-		r.fail((&wire.Request{Key: r.key}).Check())
+func (r *read) start(request *readRequest) {
+	r.readRequest, r.done, r.oneSided = *request, false, false
+	if len(r.key) > kvstore.MaxKeySize || r.plan.Hold != 0 {
+		if err := (&wire.Request{Key: r.key, Read: r.plan}).Check(); err != nil {
+			r.fail(err)
+		}
 	}
 }
 
@@ -73,7 +78,8 @@ func (r *read) clearParts() {
 // resolve sets the result that the read has, and the spans that it needs, if
 // info describes the value. It may be called again with another.
 func (r *read) resolve(info kvstore.Info) {
-	r.readResult, r.spans = readResult{info: session.Owned(info)}, r.spans[:0]
+	r.info = info
+	r.info.Meta, r.value, r.err, r.spans = append([]byte(nil), info.Meta...), nil, nil, r.spans[:0]
 	if r.into == intoParts {
 		if r.err = r.resolveParts(); r.err != nil {
 			r.spans = r.spans[:0]
@@ -149,13 +155,7 @@ func (r *read) request(s *session.Session) wire.Request {
 	case intoDst:
 		request.Size = uint64(len(r.dst))
 	case intoParts:
-		// One range that covers every part. A wrong part fails when the read is resolved.
-		var start, end int64 = math.MaxInt64, 0
-		for _, part := range r.parts {
-			offset := min(max(part.Offset, 0), math.MaxInt64/2)
-			start, end = min(start, offset), max(end, offset+int64(len(part.Buf)))
-		}
-		request.Read = r.planFor(start, max(end-start, 0))
+		request.Read = r.planFor(cover(r.parts))
 		request.Read.Clamp = true
 	}
 	return request
@@ -203,6 +203,7 @@ func (c *Client) read(ctx context.Context, g *readGroup) error {
 		for i := range g.reads {
 			if r := &g.reads[i]; !r.done {
 				r.partition, g.pending = routes.partitionOf(r.key), append(g.pending, r)
+				r.mustAsk = r.plan.Hold > 0 || r.plan.Lasting && routes.refusesArrays(r.key)
 			}
 		}
 		if len(g.pending) != 1 {

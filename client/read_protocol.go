@@ -2,6 +2,8 @@ package client
 
 import (
 	"context"
+	"errors"
+	"slices"
 
 	"github.com/remotedram/remotedram/internal/lookup"
 	"github.com/remotedram/remotedram/internal/session"
@@ -17,7 +19,12 @@ func readFrom(ctx context.Context, s *session.Session, reads []*read, scratch *[
 			return err
 		}
 	}
-	return readByRequest(ctx, s, reads)
+	// The node loads only so much from its disk before the client has taken that.
+	for {
+		if finished, err := readByRequest(ctx, s, reads); finished == 0 || err == nil || !errors.Is(err, wire.ErrMoved) {
+			return err
+		}
+	}
 }
 
 // readOneSided finishes the reads that it can without the node's CPU. All their
@@ -25,7 +32,7 @@ func readFrom(ctx context.Context, s *session.Session, reads []*read, scratch *[
 func readOneSided(ctx context.Context, s *session.Session, reads []*read, scratch *[]transport.Piece) error {
 	lease := s.Control.Lease()
 	for _, r := range reads {
-		if r.step = lookup.Ask; lease.Partitions.Has(r.partition) {
+		if r.step = lookup.Ask; lease.Partitions.Has(r.partition) && !r.mustAsk {
 			r.step = r.lookup.Start(s.Table, r.key)
 		}
 	}
@@ -54,12 +61,15 @@ func readOneSided(ctx context.Context, s *session.Session, reads []*read, scratc
 	// lease that holds after the reads shows that it was still current.
 	if s.Control.Holds(lease) {
 		for _, r := range reads {
-			switch r.step {
-			case lookup.Missing:
+			// The key's policy may have changed since the client's map, and its chunk have been evicted.
+			if r.step == lookup.Missing && !r.plan.Lasting {
 				r.fail(kvstore.ErrNotFound)
-			case lookup.Confirmed:
-				r.done = true
+			} else if r.step == lookup.Confirmed && (r.info.Expires.IsZero() || s.Control.Precedes(r.info.Expires)) {
+				if r.done = true; lease.Touches && r.into != intoNothing {
+					s.Touch(r.lookup.Use())
+				}
 			}
+			r.oneSided = r.done
 		}
 	}
 	return nil
@@ -84,21 +94,27 @@ func (r *read) nextPieces(pieces []transport.Piece) []transport.Piece {
 }
 
 // readByRequest asks the node for the reads that are not done. Short results come
-// in its replies. It pins the others, so no writer can disturb their transfer.
-func readByRequest(ctx context.Context, s *session.Session, all []*read) (moved error) {
-	var reads, fetching []*read
-	var requests []wire.Request
+// in its replies, or a lone one as cargo. It pins the others, so no writer can disturb their transfer, and it returns how many those were.
+func readByRequest(ctx context.Context, s *session.Session, all []*read) (finished int, moved error) {
+	if !slices.ContainsFunc(all, func(r *read) bool { return !r.done }) {
+		return 0, nil
+	}
+	reads, list := make([]*read, 0, len(all)), newRequestList()
+	defer list.recycle()
 	for _, r := range all {
 		if !r.done {
-			reads, requests = append(reads, r), append(requests, r.request(s))
+			reads, list.requests = append(reads, r), append(list.requests, r.request(s))
 		}
 	}
-	if len(reads) == 0 {
-		return nil
+	requests := list.requests
+	var cargo *transport.Cargo
+	if len(reads) == 1 && s.TakesCargo && len(reads[0].dst) > session.OneSidedInline {
+		cargo, requests[0].Cargo = &transport.Cargo{Bytes: reads[0].dst}, true
 	}
+	var fetching []*read
 	var pins []uint64
 	var extents []session.Extent
-	answered, sent, err := s.Call(ctx, requests, func(i int, reply wire.Reply) error {
+	answered, sent, err := s.CallWith(ctx, cargo, requests, func(i int, reply wire.Reply) error {
 		r, request := reads[i], &requests[i]
 		if session.Again(reply.Err) {
 			moved = reply.Err
@@ -107,18 +123,19 @@ func readByRequest(ctx context.Context, s *session.Session, all []*read) (moved 
 			r.fail(reply.Err)
 			return nil
 		}
-		if uint64(reply.Info.Size) > s.Control.Info.GetLayout().GetSize() {
+		// A value on the disk may be larger than the node's memory, but what is read of it is not.
+		offset, length, _ := request.Read.Select(reply.Info.Size, reply.Info.Generation)
+		if r.into == intoNew && uint64(length) > s.Control.Info.GetLayout().GetSize() {
 			return wire.ErrMalformed
 		}
 		if r.resolve(reply.Info); reply.Addr != 0 {
 			pins, fetching = append(pins, request.Handle), append(fetching, r)
 			for _, span := range r.spans {
-				extents = append(extents, session.Extent{Held: session.Held{Handle: request.Handle, Addr: reply.Addr}, Offset: span.Addr, Buf: span.Buf})
+				extents = append(extents, session.Extent{Held: session.Held{Handle: request.Handle, Addr: reply.Addr - uint64(offset)}, Offset: span.Addr, Buf: span.Buf})
 			}
 			return nil
 		}
-		offset, _, _ := request.Read.Select(reply.Info.Size, reply.Info.Generation)
-		if r.done = r.fill(reply.Data, uint64(offset)); !r.done {
+		if r.done = cargo != nil && cargo.Landed == len(r.value) || r.fill(reply.Data, uint64(offset)); !r.done {
 			return wire.ErrMalformed
 		}
 		return nil
@@ -130,10 +147,10 @@ func readByRequest(ctx context.Context, s *session.Session, all []*read) (moved 
 		pins = append(pins, request.Handle)
 	}
 	if s.Drop(ctx, pins...); err != nil {
-		return err
+		return 0, err
 	}
 	for _, r := range fetching {
 		r.done = true
 	}
-	return moved
+	return len(fetching), moved
 }

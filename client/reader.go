@@ -24,12 +24,12 @@ type Reader struct {
 // NewReader opens key's value, or a range of it. The node keeps the value in
 // place until the reader is closed, as for a [View]. ctx bounds all of the reader's calls.
 func (c *Client) NewReader(ctx context.Context, key string, opts ...kvstore.ReadOption) (*Reader, kvstore.Info, error) {
-	v := &pinnedValue{ctx: ctx, client: c, key: key}
+	v, began := &pinnedValue{ctx: ctx, client: c, key: key}, c.observer.begin()
 	err := c.withSession(ctx, key, func(s *session.Session) (err error) {
 		v.pin, err = pinOn(ctx, s, key, plan.ForRead(opts...), wire.WantPin)
 		return err
 	})
-	if err != nil {
+	if c.observer.tell(began, Event{Op: "get", Key: key, Bytes: v.pin.length, Err: err}); err != nil {
 		return nil, v.pin.info, err
 	}
 	return &Reader{io.NewSectionReader(v, v.pin.offset, v.pin.length), v}, v.pin.info, nil
@@ -60,7 +60,7 @@ func (r *Reader) Close() error {
 	return nil
 }
 
-// pinnedValue reads a whole value at any offset within it.
+// pinnedValue reads its range of a value, at offsets that count from the value's start.
 type pinnedValue struct {
 	ctx    context.Context
 	client *Client
@@ -109,7 +109,7 @@ func (v *pinnedValue) pinAgain(lost *session.Session) error {
 		return nil
 	}
 	err := v.client.withSession(v.ctx, v.key, func(s *session.Session) error {
-		again, err := pinOn(v.ctx, s, v.key, plan.ForRead(kvstore.IfMatch(v.pin.info.Generation)), wire.WantPin)
+		again, err := pinOn(v.ctx, s, v.key, plan.ForRead(kvstore.IfMatch(v.pin.info.Generation), kvstore.Range(v.pin.offset, v.pin.length)), wire.WantPin)
 		if err == nil {
 			v.pin.release()
 			v.pin = again

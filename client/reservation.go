@@ -20,6 +20,8 @@ type room struct {
 	session *session.Session
 	session.Held
 	size int64
+	// ended tells the client of a commit's result.
+	ended func(size int64, err error)
 }
 
 func (c *Client) reserve(ctx context.Context, key string, size int64, terms plan.Write) (r room, err error) {
@@ -27,15 +29,24 @@ func (c *Client) reserve(ctx context.Context, key string, size int64, terms plan
 	if err := request.Check(); err != nil {
 		return r, err
 	}
+	began := c.observer.begin()
 	err = c.withSession(ctx, key, func(s *session.Session) error {
 		request.Handle = s.NewHandle()
 		reply, err := s.Ask(ctx, request)
 		if err == nil {
 			s.Retain()
-			r = room{s, session.Held{Handle: request.Handle, Addr: reply.Addr}, size}
+			version := c.routes.Load().m.Version
+			r = room{s, session.Held{Handle: request.Handle, Addr: reply.Addr}, size, func(size int64, err error) {
+				if c.observer.tell(began, Event{Op: "put", Key: key, Bytes: size, Err: err}); err == nil {
+					c.wrote(version)
+				}
+			}}
 		}
 		return err
 	})
+	if err != nil {
+		c.observer.tell(began, Event{Op: "put", Key: key, Err: err})
+	}
 	return r, err
 }
 
@@ -54,9 +65,10 @@ func (r *room) write(ctx context.Context, p []byte, offset int64) error {
 func (r *room) commit(ctx context.Context, size int64) (kvstore.Generation, error) {
 	w := &write{op: wire.OpCommit, reserved: r.Held, size: int(size)}
 	err := apply(ctx, r.session, []*write{w})
-	r.Held = w.reserved
+	r.Held, err = w.reserved, cmp.Or(w.err, w.refusal, err)
+	r.ended(size, err)
 	r.abort(ctx)
-	return w.generation, cmp.Or(w.err, w.refusal, err)
+	return w.generation, err
 }
 
 func (r *room) abort(ctx context.Context) {

@@ -21,19 +21,15 @@ type routes struct {
 	nodes map[partition.NodeID]*session.Keeper
 	// primaries is nil for a partition whose primary is down.
 	primaries []*session.Keeper
+	// onOneNode is whether all partitions have the same primary, which is up.
+	onOneNode bool
 	// gone means that every node of the map has ended, and another cluster has its address.
 	gone bool
 	// replaced is closed once there are newer routes.
 	replaced chan struct{}
 }
 
-// again is an error that [session.Again] accepts, in other words.
-type again string
-
-func (a again) Error() string { return fmt.Sprintf("%v: %s", kvstore.ErrUnavailable, string(a)) }
-func (a again) Unwrap() error { return wire.ErrMoved }
-
-const errForming = again("the node has not joined a cluster yet; see `rdram status`")
+const errForming = wire.Again("the node has not joined a cluster yet; see `rdram status`")
 
 var (
 	errLost = fmt.Errorf("%w: every node that had these keys is down; see `rdram status`", kvstore.ErrDataLost)
@@ -47,6 +43,14 @@ func (r *routes) partitionOf(key string) int {
 	return r.m.Of(key)
 }
 
+func (r *routes) refusesArrays(key string) bool {
+	if r.m == nil {
+		return false
+	}
+	p := r.m.Policies.Of(key)
+	return p.RefusesArrays()
+}
+
 func (r *routes) primary(number int) (*session.Keeper, error) {
 	switch {
 	case r.m == nil:
@@ -58,7 +62,7 @@ func (r *routes) primary(number int) (*session.Keeper, error) {
 	case r.m.Live(&r.m.Partitions[number]) == 0:
 		return nil, errLost
 	default:
-		return nil, again("the key's node is down, and its backup has not taken over")
+		return nil, wire.Again("the key's node is down, and its backup has not taken over")
 	}
 }
 
@@ -136,7 +140,7 @@ func (c *Client) withSession(ctx context.Context, key string, try func(*session.
 
 // fanOut runs items on their primaries, all at once.
 func fanOut[T any](ctx context.Context, r *routes, items []T, partitionOf func(T) int, run func(*session.Session, []T) error) error {
-	if len(items) == 1 {
+	if len(items) == 1 || len(items) > 1 && r.onOneNode {
 		return r.onPrimary(ctx, partitionOf(items[0]), func(s *session.Session) error { return run(s, items) })
 	}
 	var unrouted error

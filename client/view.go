@@ -39,7 +39,7 @@ func pinOn(ctx context.Context, s *session.Session, key string, terms plan.Read,
 		return pin{}, s.Failed(ctx, wire.ErrMalformed)
 	}
 	s.Retain()
-	return pin{s, session.Held{Handle: request.Handle, Addr: reply.Addr}, reply.Info, offset, length}, nil
+	return pin{s, session.Held{Handle: request.Handle, Addr: reply.Addr - uint64(offset)}, reply.Info, offset, length}, nil
 }
 
 func (p *pin) release() {
@@ -65,7 +65,7 @@ var errNotMapped = errors.New("the node's memory is not mapped")
 // multiple of 16. The node cannot move a viewed value, so many long-lived views
 // can keep its free memory too scattered for a large put.
 func (c *Client) View(ctx context.Context, key string, opts ...kvstore.ReadOption) (*View, kvstore.Info, error) {
-	v := new(View)
+	v, began := new(View), c.observer.begin()
 	err := c.withSession(ctx, key, func(s *session.Session) (err error) {
 		if s.Mapped() == nil {
 			return errNotMapped
@@ -81,6 +81,8 @@ func (c *Client) View(ctx context.Context, key string, opts ...kvstore.ReadOptio
 	})
 	if errors.Is(err, errNotMapped) {
 		v.bytes, v.pin.info, err = c.Get(ctx, key, opts...)
+	} else {
+		c.observer.tell(began, Event{Op: "get", Key: key, Bytes: v.pin.length, Err: err})
 	}
 	if err != nil {
 		return nil, v.pin.info, err

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/internal/session"
@@ -34,7 +35,7 @@ type write struct {
 func newWrite(op wire.Op, key string, value []byte, opts []kvstore.WriteOption) write {
 	w := write{op: op, key: key, plan: plan.ForWrite(opts...), value: value, size: len(value)}
 	if op == wire.OpDelete {
-		w.plan.Meta, w.value, w.size = nil, nil, 0
+		w.plan, w.value, w.size = plan.Write{Condition: w.plan.Condition, Generation: w.plan.Generation}, nil, 0
 	}
 	if err := (&wire.Request{Key: key, Write: w.plan}).Check(); err != nil {
 		w.fail(err)
@@ -57,14 +58,18 @@ func (w *write) answer(err error) {
 func (c *Client) write(ctx context.Context, writes []write, failure error) error {
 	if failure == nil {
 		failure = c.retry(ctx, func(routes *routes) error {
-			var pending []*write
+			pending := make([]*write, 0, len(writes))
 			for i := range writes {
 				if w := &writes[i]; !w.done {
 					w.refusal, pending = nil, append(pending, w)
 				}
 			}
 			return fanOut(ctx, routes, pending, func(w *write) int { return routes.partitionOf(w.key) }, func(s *session.Session, writes []*write) error {
-				return writeTo(ctx, s, writes)
+				err := writeTo(ctx, s, writes)
+				if slices.ContainsFunc(writes, func(w *write) bool { return w.done && w.err == nil }) {
+					c.wrote(routes.m.Version)
+				}
+				return err
 			})
 		})
 	}
@@ -161,17 +166,18 @@ func extentsOf(writes []*write) (extents []session.Extent) {
 
 // apply sends the requests that change keys. Any that is sent is done, answered or not.
 func apply(ctx context.Context, s *session.Session, writes []*write) error {
-	requests, pending := make([]wire.Request, 0, 1), make([]*write, 0, 1)
+	list, pending := newRequestList(), make([]*write, 0, len(writes))
+	defer list.recycle()
 	for _, w := range writes {
 		switch {
 		case w.done, w.refusal != nil:
 		case w.reserved.Handle != 0:
-			requests, pending = append(requests, wire.Request{Op: wire.OpCommit, Handle: w.reserved.Handle, Size: uint64(w.size), Anyway: w.op == wire.OpCommit}), append(pending, w)
+			list.requests, pending = append(list.requests, wire.Request{Op: wire.OpCommit, Handle: w.reserved.Handle, Size: uint64(w.size), Anyway: w.op == wire.OpCommit}), append(pending, w)
 		default:
-			requests, pending = append(requests, wire.Request{Op: w.op, Key: w.key, Write: w.plan, Data: w.value}), append(pending, w)
+			list.requests, pending = append(list.requests, wire.Request{Op: w.op, Key: w.key, Write: w.plan, Data: w.value}), append(pending, w)
 		}
 	}
-	answered, sent, err := s.Call(ctx, requests, func(i int, reply wire.Reply) error {
+	answered, sent, err := s.Call(ctx, list.requests, func(i int, reply wire.Reply) error {
 		w := pending[i]
 		w.generation, w.reserved = reply.Info.Generation, session.Held{}
 		w.answer(reply.Err)

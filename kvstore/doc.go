@@ -6,11 +6,20 @@
 // writes and deletes can be made conditional on it.
 package kvstore
 
+import (
+	"math"
+	"time"
+)
+
 const (
 	// MaxKeySize is the length of the longest key, in bytes.
 	MaxKeySize = 4 << 10
 	// MaxMetaSize is the length of the longest [Meta], in bytes.
 	MaxMetaSize = 1 << 10
+	// MaxHold is the longest [Hold].
+	MaxHold = time.Hour
+	// Forever is the [TTL] of a value that never expires, whatever its prefix's policy.
+	Forever time.Duration = math.MaxInt64
 )
 
 // Info describes one stored value.
@@ -21,4 +30,8 @@ type Info struct {
 	Generation Generation
 	// Meta is what that write passed to [Meta], or nil. The caller owns it.
 	Meta []byte
+	// Expires is when the value's [TTL] ends, by its node's clock. It is zero if it never does.
+	Expires time.Time
+	// Pinned is whether that write had the option [Pinned].
+	Pinned bool
 }

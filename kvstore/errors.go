@@ -8,11 +8,11 @@ var (
 	ErrNotFound = errors.New("key not found")
 	// ErrConflict means that a condition did not hold. Nothing was changed.
 	ErrConflict = errors.New("condition failed")
-	// ErrOutOfRange means that a byte range does not fit the value.
+	// ErrOutOfRange means that a byte range does not fit the value, or that a duration is not allowed.
 	ErrOutOfRange = errors.New("byte range out of bounds")
 	// ErrTooLarge means that a key, meta or value is past a fixed limit.
 	ErrTooLarge = errors.New("too large")
-	// ErrFull means that the node has no room now. Nothing was changed.
+	// ErrFull means that the node, or a quota, has no room now. Nothing was changed.
 	ErrFull = errors.New("node is full")
 	// ErrDenied means that the caller may not do this.
 	ErrDenied = errors.New("access denied")

@@ -1,6 +1,10 @@
 package kvstore
 
-import "github.com/remotedram/remotedram/internal/option"
+import (
+	"time"
+
+	"github.com/remotedram/remotedram/internal/option"
+)
 
 // ReadOption changes what a read returns. Of several that choose a byte range,
 // the last counts. The zero ReadOption does nothing.
@@ -38,4 +42,11 @@ func IfMatch(g Generation) ReadOption {
 // copy is not sent again. A match gives [ErrConflict] and the value's [Info].
 func IfNoneMatch(g Generation) ReadOption {
 	return readOption(option.ReadFields{Kind: option.IfNoneMatch, Generation: g})
+}
+
+// Hold keeps a key that the read finds from being evicted, and from expiring, for d. So a get that
+// follows a stat finds what the stat did. It does not stop writes or deletes, and ends early if the
+// key's partition fails over or moves. d is between 0 and [MaxHold].
+func Hold(d time.Duration) ReadOption {
+	return readOption(option.ReadFields{Kind: option.Hold, Length: int64(d)})
 }

@@ -1,6 +1,10 @@
 package kvstore
 
-import "github.com/remotedram/remotedram/internal/option"
+import (
+	"time"
+
+	"github.com/remotedram/remotedram/internal/option"
+)
 
 // WriteOption changes a write or a delete. Of several conditions, the last
 // counts. The zero WriteOption does nothing.
@@ -23,3 +27,13 @@ func IfAbsent() WriteOption { return writeOption(option.WriteFields{Kind: option
 func Meta(meta []byte) WriteOption {
 	return writeOption(option.WriteFields{Kind: option.Meta, Meta: meta})
 }
+
+// TTL has the value expire d after it is stored, in place of the default of its prefix's
+// policy. d is above 0, or the write fails with [ErrOutOfRange]. Deletes ignore it.
+func TTL(d time.Duration) WriteOption {
+	return writeOption(option.WriteFields{Kind: option.TTL, TTL: d})
+}
+
+// Pinned keeps the value from being evicted. It may still expire, or move to its node's disk.
+// Deletes ignore it.
+func Pinned() WriteOption { return writeOption(option.WriteFields{Kind: option.Pinned}) }

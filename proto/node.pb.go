@@ -84,6 +84,9 @@ const (
 	OrderRequest_ACTION_CANCEL_DRAIN OrderRequest_Action = 2
 	OrderRequest_ACTION_REMOVE       OrderRequest_Action = 3
 	OrderRequest_ACTION_ACCEPT_LOSS  OrderRequest_Action = 4
+	// Changes the fields that policy has. A new policy starts as a store with no TTL or quota.
+	OrderRequest_ACTION_SET_POLICY    OrderRequest_Action = 5
+	OrderRequest_ACTION_REMOVE_POLICY OrderRequest_Action = 6
 )
 
 // Enum value maps for OrderRequest_Action.
@@ -94,13 +97,17 @@ var (
 		2: "ACTION_CANCEL_DRAIN",
 		3: "ACTION_REMOVE",
 		4: "ACTION_ACCEPT_LOSS",
+		5: "ACTION_SET_POLICY",
+		6: "ACTION_REMOVE_POLICY",
 	}
 	OrderRequest_Action_value = map[string]int32{
-		"ACTION_UNSPECIFIED":  0,
-		"ACTION_DRAIN":        1,
-		"ACTION_CANCEL_DRAIN": 2,
-		"ACTION_REMOVE":       3,
-		"ACTION_ACCEPT_LOSS":  4,
+		"ACTION_UNSPECIFIED":   0,
+		"ACTION_DRAIN":         1,
+		"ACTION_CANCEL_DRAIN":  2,
+		"ACTION_REMOVE":        3,
+		"ACTION_ACCEPT_LOSS":   4,
+		"ACTION_SET_POLICY":    5,
+		"ACTION_REMOVE_POLICY": 6,
 	}
 )
 
@@ -380,12 +387,18 @@ type Opened struct {
 	Lease  *Lease  `protobuf:"bytes,3,opt,name=lease,proto3" json:"lease,omitempty"`
 	// Each side ends the session after so long without a word from the other.
 	TimeoutNanos int64 `protobuf:"varint,4,opt,name=timeout_nanos,json=timeoutNanos,proto3" json:"timeout_nanos,omitempty"`
-	// The abstract Unix socket that hands out shared memory.
+	// The abstract Unix socket that hands out shared memory, if this session may have it.
 	ShmSocket string `protobuf:"bytes,5,opt,name=shm_socket,json=shmSocket,proto3" json:"shm_socket,omitempty"`
 	// What the node offers, best first.
 	UcxModes []UCXMode `protobuf:"varint,6,rep,packed,name=ucx_modes,json=ucxModes,proto3,enum=remotedram.UCXMode" json:"ucx_modes,omitempty"`
 	// How often to renew the lease.
-	RenewNanos    int64 `protobuf:"varint,7,opt,name=renew_nanos,json=renewNanos,proto3" json:"renew_nanos,omitempty"`
+	RenewNanos int64 `protobuf:"varint,7,opt,name=renew_nanos,json=renewNanos,proto3" json:"renew_nanos,omitempty"`
+	// Why some paths are not offered, if so.
+	Withheld string `protobuf:"bytes,8,opt,name=withheld,proto3" json:"withheld,omitempty"`
+	// Whether the token is limited, so that the node checks every request.
+	Checked bool `protobuf:"varint,9,opt,name=checked,proto3" json:"checked,omitempty"`
+	// The user that must be at the other end of shm_socket.
+	ShmUser       uint32 `protobuf:"varint,10,opt,name=shm_user,json=shmUser,proto3" json:"shm_user,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -465,6 +478,27 @@ func (x *Opened) GetUcxModes() []UCXMode {
 func (x *Opened) GetRenewNanos() int64 {
 	if x != nil {
 		return x.RenewNanos
+	}
+	return 0
+}
+
+func (x *Opened) GetWithheld() string {
+	if x != nil {
+		return x.Withheld
+	}
+	return ""
+}
+
+func (x *Opened) GetChecked() bool {
+	if x != nil {
+		return x.Checked
+	}
+	return false
+}
+
+func (x *Opened) GetShmUser() uint32 {
+	if x != nil {
+		return x.ShmUser
 	}
 	return 0
 }
@@ -591,8 +625,12 @@ type Lease struct {
 	// A read counts only if it began and ended under one tenure.
 	Tenure uint64 `protobuf:"varint,3,opt,name=tenure,proto3" json:"tenure,omitempty"`
 	// A bit for each partition that may be read. Left out if the client has this tenure.
-	Partitions    []byte `protobuf:"bytes,4,opt,name=partitions,proto3" json:"partitions,omitempty"`
-	MapVersion    uint64 `protobuf:"varint,5,opt,name=map_version,json=mapVersion,proto3" json:"map_version,omitempty"`
+	Partitions []byte `protobuf:"bytes,4,opt,name=partitions,proto3" json:"partitions,omitempty"`
+	MapVersion uint64 `protobuf:"varint,5,opt,name=map_version,json=mapVersion,proto3" json:"map_version,omitempty"`
+	// The node's clock, in milliseconds since 1970.
+	ClockMillis int64 `protobuf:"varint,6,opt,name=clock_millis,json=clockMillis,proto3" json:"clock_millis,omitempty"`
+	// Whether the node wants to hear which keys the client reads.
+	Touches       bool `protobuf:"varint,7,opt,name=touches,proto3" json:"touches,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -660,6 +698,20 @@ func (x *Lease) GetMapVersion() uint64 {
 		return x.MapVersion
 	}
 	return 0
+}
+
+func (x *Lease) GetClockMillis() int64 {
+	if x != nil {
+		return x.ClockMillis
+	}
+	return 0
+}
+
+func (x *Lease) GetTouches() bool {
+	if x != nil {
+		return x.Touches
+	}
+	return false
 }
 
 type MapRequest struct {
@@ -794,7 +846,8 @@ type OrderRequest struct {
 	// Lets ACTION_ACCEPT_LOSS replace a quorum that is gone.
 	WithoutQuorum bool `protobuf:"varint,3,opt,name=without_quorum,json=withoutQuorum,proto3" json:"without_quorum,omitempty"`
 	// Set by a node that passes the order on.
-	Forwarded     bool `protobuf:"varint,4,opt,name=forwarded,proto3" json:"forwarded,omitempty"`
+	Forwarded     bool          `protobuf:"varint,4,opt,name=forwarded,proto3" json:"forwarded,omitempty"`
+	Policy        *PolicyChange `protobuf:"bytes,5,opt,name=policy,proto3" json:"policy,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -857,18 +910,105 @@ func (x *OrderRequest) GetForwarded() bool {
 	return false
 }
 
+func (x *OrderRequest) GetPolicy() *PolicyChange {
+	if x != nil {
+		return x.Policy
+	}
+	return nil
+}
+
+type PolicyChange struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Prefix []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
+	// "store" or "cache".
+	Mode *string `protobuf:"bytes,2,opt,name=mode,proto3,oneof" json:"mode,omitempty"`
+	// Zero is none.
+	TtlNanos      *int64 `protobuf:"varint,3,opt,name=ttl_nanos,json=ttlNanos,proto3,oneof" json:"ttl_nanos,omitempty"`
+	QuotaBytes    *int64 `protobuf:"varint,4,opt,name=quota_bytes,json=quotaBytes,proto3,oneof" json:"quota_bytes,omitempty"`
+	AllowArrays   *bool  `protobuf:"varint,5,opt,name=allow_arrays,json=allowArrays,proto3,oneof" json:"allow_arrays,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PolicyChange) Reset() {
+	*x = PolicyChange{}
+	mi := &file_proto_node_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PolicyChange) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PolicyChange) ProtoMessage() {}
+
+func (x *PolicyChange) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_node_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PolicyChange.ProtoReflect.Descriptor instead.
+func (*PolicyChange) Descriptor() ([]byte, []int) {
+	return file_proto_node_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *PolicyChange) GetPrefix() []byte {
+	if x != nil {
+		return x.Prefix
+	}
+	return nil
+}
+
+func (x *PolicyChange) GetMode() string {
+	if x != nil && x.Mode != nil {
+		return *x.Mode
+	}
+	return ""
+}
+
+func (x *PolicyChange) GetTtlNanos() int64 {
+	if x != nil && x.TtlNanos != nil {
+		return *x.TtlNanos
+	}
+	return 0
+}
+
+func (x *PolicyChange) GetQuotaBytes() int64 {
+	if x != nil && x.QuotaBytes != nil {
+		return *x.QuotaBytes
+	}
+	return 0
+}
+
+func (x *PolicyChange) GetAllowArrays() bool {
+	if x != nil && x.AllowArrays != nil {
+		return *x.AllowArrays
+	}
+	return false
+}
+
 type OrderResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Of the node that was named.
 	Incarnation       string `protobuf:"bytes,1,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
 	EmptiedPartitions uint32 `protobuf:"varint,2,opt,name=emptied_partitions,json=emptiedPartitions,proto3" json:"emptied_partitions,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// The first that has the change.
+	MapVersion    uint64 `protobuf:"varint,3,opt,name=map_version,json=mapVersion,proto3" json:"map_version,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *OrderResponse) Reset() {
 	*x = OrderResponse{}
-	mi := &file_proto_node_proto_msgTypes[10]
+	mi := &file_proto_node_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -880,7 +1020,7 @@ func (x *OrderResponse) String() string {
 func (*OrderResponse) ProtoMessage() {}
 
 func (x *OrderResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[10]
+	mi := &file_proto_node_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -893,7 +1033,7 @@ func (x *OrderResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OrderResponse.ProtoReflect.Descriptor instead.
 func (*OrderResponse) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{10}
+	return file_proto_node_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *OrderResponse) GetIncarnation() string {
@@ -910,6 +1050,13 @@ func (x *OrderResponse) GetEmptiedPartitions() uint32 {
 	return 0
 }
 
+func (x *OrderResponse) GetMapVersion() uint64 {
+	if x != nil {
+		return x.MapVersion
+	}
+	return 0
+}
+
 type AttachUCX struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Mode          UCXMode                `protobuf:"varint,1,opt,name=mode,proto3,enum=remotedram.UCXMode" json:"mode,omitempty"`
@@ -920,7 +1067,7 @@ type AttachUCX struct {
 
 func (x *AttachUCX) Reset() {
 	*x = AttachUCX{}
-	mi := &file_proto_node_proto_msgTypes[11]
+	mi := &file_proto_node_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -932,7 +1079,7 @@ func (x *AttachUCX) String() string {
 func (*AttachUCX) ProtoMessage() {}
 
 func (x *AttachUCX) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[11]
+	mi := &file_proto_node_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -945,7 +1092,7 @@ func (x *AttachUCX) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttachUCX.ProtoReflect.Descriptor instead.
 func (*AttachUCX) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{11}
+	return file_proto_node_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *AttachUCX) GetMode() UCXMode {
@@ -973,7 +1120,7 @@ type AttachedUCX struct {
 
 func (x *AttachedUCX) Reset() {
 	*x = AttachedUCX{}
-	mi := &file_proto_node_proto_msgTypes[12]
+	mi := &file_proto_node_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -985,7 +1132,7 @@ func (x *AttachedUCX) String() string {
 func (*AttachedUCX) ProtoMessage() {}
 
 func (x *AttachedUCX) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[12]
+	mi := &file_proto_node_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -998,7 +1145,7 @@ func (x *AttachedUCX) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttachedUCX.ProtoReflect.Descriptor instead.
 func (*AttachedUCX) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{12}
+	return file_proto_node_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *AttachedUCX) GetWorkerAddress() []byte {
@@ -1026,7 +1173,7 @@ type Region struct {
 
 func (x *Region) Reset() {
 	*x = Region{}
-	mi := &file_proto_node_proto_msgTypes[13]
+	mi := &file_proto_node_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1038,7 +1185,7 @@ func (x *Region) String() string {
 func (*Region) ProtoMessage() {}
 
 func (x *Region) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[13]
+	mi := &file_proto_node_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1051,7 +1198,7 @@ func (x *Region) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Region.ProtoReflect.Descriptor instead.
 func (*Region) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{13}
+	return file_proto_node_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Region) GetAddress() uint64 {
@@ -1086,7 +1233,7 @@ type Frame struct {
 
 func (x *Frame) Reset() {
 	*x = Frame{}
-	mi := &file_proto_node_proto_msgTypes[14]
+	mi := &file_proto_node_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1098,7 +1245,7 @@ func (x *Frame) String() string {
 func (*Frame) ProtoMessage() {}
 
 func (x *Frame) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[14]
+	mi := &file_proto_node_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1111,7 +1258,7 @@ func (x *Frame) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Frame.ProtoReflect.Descriptor instead.
 func (*Frame) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{14}
+	return file_proto_node_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Frame) GetSlot() uint32 {
@@ -1138,7 +1285,7 @@ type StatusRequest struct {
 
 func (x *StatusRequest) Reset() {
 	*x = StatusRequest{}
-	mi := &file_proto_node_proto_msgTypes[15]
+	mi := &file_proto_node_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1150,7 +1297,7 @@ func (x *StatusRequest) String() string {
 func (*StatusRequest) ProtoMessage() {}
 
 func (x *StatusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[15]
+	mi := &file_proto_node_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1163,7 +1310,7 @@ func (x *StatusRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatusRequest.ProtoReflect.Descriptor instead.
 func (*StatusRequest) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{15}
+	return file_proto_node_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *StatusRequest) GetAlone() bool {
@@ -1184,7 +1331,7 @@ type StatusResponse struct {
 
 func (x *StatusResponse) Reset() {
 	*x = StatusResponse{}
-	mi := &file_proto_node_proto_msgTypes[16]
+	mi := &file_proto_node_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1196,7 +1343,7 @@ func (x *StatusResponse) String() string {
 func (*StatusResponse) ProtoMessage() {}
 
 func (x *StatusResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[16]
+	mi := &file_proto_node_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1209,7 +1356,7 @@ func (x *StatusResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatusResponse.ProtoReflect.Descriptor instead.
 func (*StatusResponse) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{16}
+	return file_proto_node_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *StatusResponse) GetNodes() []*NodeStatus {
@@ -1240,15 +1387,16 @@ type ClusterStatus struct {
 	UnderReplicatedPartitions uint32   `protobuf:"varint,8,opt,name=under_replicated_partitions,json=underReplicatedPartitions,proto3" json:"under_replicated_partitions,omitempty"`
 	LostPartitions            uint32   `protobuf:"varint,9,opt,name=lost_partitions,json=lostPartitions,proto3" json:"lost_partitions,omitempty"`
 	// Each counted once, on the nodes that answered.
-	Keys          uint64  `protobuf:"varint,10,opt,name=keys,proto3" json:"keys,omitempty"`
-	Moves         []*Move `protobuf:"bytes,11,rep,name=moves,proto3" json:"moves,omitempty"`
+	Keys          uint64          `protobuf:"varint,10,opt,name=keys,proto3" json:"keys,omitempty"`
+	Moves         []*Move         `protobuf:"bytes,11,rep,name=moves,proto3" json:"moves,omitempty"`
+	Policies      []*PolicyStatus `protobuf:"bytes,12,rep,name=policies,proto3" json:"policies,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ClusterStatus) Reset() {
 	*x = ClusterStatus{}
-	mi := &file_proto_node_proto_msgTypes[17]
+	mi := &file_proto_node_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1260,7 +1408,7 @@ func (x *ClusterStatus) String() string {
 func (*ClusterStatus) ProtoMessage() {}
 
 func (x *ClusterStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[17]
+	mi := &file_proto_node_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1273,7 +1421,7 @@ func (x *ClusterStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClusterStatus.ProtoReflect.Descriptor instead.
 func (*ClusterStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{17}
+	return file_proto_node_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ClusterStatus) GetName() string {
@@ -1353,6 +1501,173 @@ func (x *ClusterStatus) GetMoves() []*Move {
 	return nil
 }
 
+func (x *ClusterStatus) GetPolicies() []*PolicyStatus {
+	if x != nil {
+		return x.Policies
+	}
+	return nil
+}
+
+// PolicyStatus is the policy of the keys that start with a prefix, and with no longer one that has a policy.
+type PolicyStatus struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Quoted as in Go unless it is plain text. use has its bytes.
+	Prefix string `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
+	// "store" or "cache".
+	Mode string `protobuf:"bytes,2,opt,name=mode,proto3" json:"mode,omitempty"`
+	// Zero is none.
+	TtlNanos    int64 `protobuf:"varint,3,opt,name=ttl_nanos,json=ttlNanos,proto3" json:"ttl_nanos,omitempty"`
+	QuotaBytes  int64 `protobuf:"varint,4,opt,name=quota_bytes,json=quotaBytes,proto3" json:"quota_bytes,omitempty"`
+	AllowArrays bool  `protobuf:"varint,5,opt,name=allow_arrays,json=allowArrays,proto3" json:"allow_arrays,omitempty"`
+	// On the nodes that answered.
+	Use           *PrefixUse `protobuf:"bytes,6,opt,name=use,proto3" json:"use,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PolicyStatus) Reset() {
+	*x = PolicyStatus{}
+	mi := &file_proto_node_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PolicyStatus) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PolicyStatus) ProtoMessage() {}
+
+func (x *PolicyStatus) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_node_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PolicyStatus.ProtoReflect.Descriptor instead.
+func (*PolicyStatus) Descriptor() ([]byte, []int) {
+	return file_proto_node_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *PolicyStatus) GetPrefix() string {
+	if x != nil {
+		return x.Prefix
+	}
+	return ""
+}
+
+func (x *PolicyStatus) GetMode() string {
+	if x != nil {
+		return x.Mode
+	}
+	return ""
+}
+
+func (x *PolicyStatus) GetTtlNanos() int64 {
+	if x != nil {
+		return x.TtlNanos
+	}
+	return 0
+}
+
+func (x *PolicyStatus) GetQuotaBytes() int64 {
+	if x != nil {
+		return x.QuotaBytes
+	}
+	return 0
+}
+
+func (x *PolicyStatus) GetAllowArrays() bool {
+	if x != nil {
+		return x.AllowArrays
+	}
+	return false
+}
+
+func (x *PolicyStatus) GetUse() *PrefixUse {
+	if x != nil {
+		return x.Use
+	}
+	return nil
+}
+
+// PrefixUse is all that starts with a prefix, each key counted once.
+type PrefixUse struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Prefix []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
+	Keys   uint64                 `protobuf:"varint,2,opt,name=keys,proto3" json:"keys,omitempty"`
+	// Keys, meta and values.
+	Bytes uint64 `protobuf:"varint,3,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	// Whether the figures are still too low, after a restart or for a new policy.
+	Counting      bool `protobuf:"varint,4,opt,name=counting,proto3" json:"counting,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PrefixUse) Reset() {
+	*x = PrefixUse{}
+	mi := &file_proto_node_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PrefixUse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PrefixUse) ProtoMessage() {}
+
+func (x *PrefixUse) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_node_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PrefixUse.ProtoReflect.Descriptor instead.
+func (*PrefixUse) Descriptor() ([]byte, []int) {
+	return file_proto_node_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *PrefixUse) GetPrefix() []byte {
+	if x != nil {
+		return x.Prefix
+	}
+	return nil
+}
+
+func (x *PrefixUse) GetKeys() uint64 {
+	if x != nil {
+		return x.Keys
+	}
+	return 0
+}
+
+func (x *PrefixUse) GetBytes() uint64 {
+	if x != nil {
+		return x.Bytes
+	}
+	return 0
+}
+
+func (x *PrefixUse) GetCounting() bool {
+	if x != nil {
+		return x.Counting
+	}
+	return false
+}
+
 // Move is partitions on their way between two nodes.
 type Move struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
@@ -1367,7 +1682,7 @@ type Move struct {
 
 func (x *Move) Reset() {
 	*x = Move{}
-	mi := &file_proto_node_proto_msgTypes[18]
+	mi := &file_proto_node_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1379,7 +1694,7 @@ func (x *Move) String() string {
 func (*Move) ProtoMessage() {}
 
 func (x *Move) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[18]
+	mi := &file_proto_node_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1392,7 +1707,7 @@ func (x *Move) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Move.ProtoReflect.Descriptor instead.
 func (*Move) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{18}
+	return file_proto_node_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Move) GetFrom() string {
@@ -1454,14 +1769,29 @@ type NodeStatus struct {
 	// Whether it has a lease from a quorum.
 	Leased bool `protobuf:"varint,21,opt,name=leased,proto3" json:"leased,omitempty"`
 	// Of values sent to nodes that were catching up, since it started.
-	CopiedBytes   uint64 `protobuf:"varint,22,opt,name=copied_bytes,json=copiedBytes,proto3" json:"copied_bytes,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	CopiedBytes uint64 `protobuf:"varint,22,opt,name=copied_bytes,json=copiedBytes,proto3" json:"copied_bytes,omitempty"`
+	// Only with a data folder.
+	Disk *DiskStatus `protobuf:"bytes,23,opt,name=disk,proto3" json:"disk,omitempty"`
+	// Of the keys that it is the primary of, for each policy.
+	Uses []*PrefixUse `protobuf:"bytes,24,rep,name=uses,proto3" json:"uses,omitempty"`
+	// As a primary, since it started.
+	EvictedKeys uint64 `protobuf:"varint,25,opt,name=evicted_keys,json=evictedKeys,proto3" json:"evicted_keys,omitempty"`
+	ExpiredKeys uint64 `protobuf:"varint,26,opt,name=expired_keys,json=expiredKeys,proto3" json:"expired_keys,omitempty"`
+	// The sessions that hold the most memory, at most 16. Only an admin of all keys is told.
+	Holders []*Holder `protobuf:"bytes,27,rep,name=holders,proto3" json:"holders,omitempty"`
+	// The node's clock, in milliseconds since 1970.
+	ClockMillis int64 `protobuf:"varint,28,opt,name=clock_millis,json=clockMillis,proto3" json:"clock_millis,omitempty"`
+	// Whether callers need a token.
+	NeedsToken bool `protobuf:"varint,29,opt,name=needs_token,json=needsToken,proto3" json:"needs_token,omitempty"`
+	// When its certificate expires, in seconds since 1970. Zero without TLS.
+	CertificateExpires int64 `protobuf:"varint,30,opt,name=certificate_expires,json=certificateExpires,proto3" json:"certificate_expires,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
 }
 
 func (x *NodeStatus) Reset() {
 	*x = NodeStatus{}
-	mi := &file_proto_node_proto_msgTypes[19]
+	mi := &file_proto_node_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1473,7 +1803,7 @@ func (x *NodeStatus) String() string {
 func (*NodeStatus) ProtoMessage() {}
 
 func (x *NodeStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[19]
+	mi := &file_proto_node_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1486,7 +1816,7 @@ func (x *NodeStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeStatus.ProtoReflect.Descriptor instead.
 func (*NodeStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{19}
+	return file_proto_node_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *NodeStatus) GetAddress() string {
@@ -1643,6 +1973,264 @@ func (x *NodeStatus) GetCopiedBytes() uint64 {
 	return 0
 }
 
+func (x *NodeStatus) GetDisk() *DiskStatus {
+	if x != nil {
+		return x.Disk
+	}
+	return nil
+}
+
+func (x *NodeStatus) GetUses() []*PrefixUse {
+	if x != nil {
+		return x.Uses
+	}
+	return nil
+}
+
+func (x *NodeStatus) GetEvictedKeys() uint64 {
+	if x != nil {
+		return x.EvictedKeys
+	}
+	return 0
+}
+
+func (x *NodeStatus) GetExpiredKeys() uint64 {
+	if x != nil {
+		return x.ExpiredKeys
+	}
+	return 0
+}
+
+func (x *NodeStatus) GetHolders() []*Holder {
+	if x != nil {
+		return x.Holders
+	}
+	return nil
+}
+
+func (x *NodeStatus) GetClockMillis() int64 {
+	if x != nil {
+		return x.ClockMillis
+	}
+	return 0
+}
+
+func (x *NodeStatus) GetNeedsToken() bool {
+	if x != nil {
+		return x.NeedsToken
+	}
+	return false
+}
+
+func (x *NodeStatus) GetCertificateExpires() int64 {
+	if x != nil {
+		return x.CertificateExpires
+	}
+	return 0
+}
+
+// Holder is a session with views, streams, reservations or reads under way.
+type Holder struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The client's address.
+	Client string `protobuf:"bytes,1,opt,name=client,proto3" json:"client,omitempty"`
+	// The name of its token, if it has one.
+	Token string `protobuf:"bytes,2,opt,name=token,proto3" json:"token,omitempty"`
+	// Its process and user, if it uses shared memory.
+	Pid       uint32 `protobuf:"varint,3,opt,name=pid,proto3" json:"pid,omitempty"`
+	Uid       uint32 `protobuf:"varint,4,opt,name=uid,proto3" json:"uid,omitempty"`
+	HeldBytes uint64 `protobuf:"varint,5,opt,name=held_bytes,json=heldBytes,proto3" json:"held_bytes,omitempty"`
+	// Whether the session has ended, and its client is not fenced yet.
+	Quarantined   bool `protobuf:"varint,6,opt,name=quarantined,proto3" json:"quarantined,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Holder) Reset() {
+	*x = Holder{}
+	mi := &file_proto_node_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Holder) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Holder) ProtoMessage() {}
+
+func (x *Holder) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_node_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Holder.ProtoReflect.Descriptor instead.
+func (*Holder) Descriptor() ([]byte, []int) {
+	return file_proto_node_proto_rawDescGZIP(), []int{23}
+}
+
+func (x *Holder) GetClient() string {
+	if x != nil {
+		return x.Client
+	}
+	return ""
+}
+
+func (x *Holder) GetToken() string {
+	if x != nil {
+		return x.Token
+	}
+	return ""
+}
+
+func (x *Holder) GetPid() uint32 {
+	if x != nil {
+		return x.Pid
+	}
+	return 0
+}
+
+func (x *Holder) GetUid() uint32 {
+	if x != nil {
+		return x.Uid
+	}
+	return 0
+}
+
+func (x *Holder) GetHeldBytes() uint64 {
+	if x != nil {
+		return x.HeldBytes
+	}
+	return 0
+}
+
+func (x *Holder) GetQuarantined() bool {
+	if x != nil {
+		return x.Quarantined
+	}
+	return false
+}
+
+type DiskStatus struct {
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Durability string                 `protobuf:"bytes,1,opt,name=durability,proto3" json:"durability,omitempty"`
+	// What it may hold now, and what all the node's keys take of that.
+	LimitBytes uint64 `protobuf:"varint,2,opt,name=limit_bytes,json=limitBytes,proto3" json:"limit_bytes,omitempty"`
+	UsedBytes  uint64 `protobuf:"varint,3,opt,name=used_bytes,json=usedBytes,proto3" json:"used_bytes,omitempty"`
+	// Keys that are not in memory.
+	ColdKeys uint64 `protobuf:"varint,4,opt,name=cold_keys,json=coldKeys,proto3" json:"cold_keys,omitempty"`
+	// Writes and deletes on their way to the disk.
+	PendingWrites uint64 `protobuf:"varint,5,opt,name=pending_writes,json=pendingWrites,proto3" json:"pending_writes,omitempty"`
+	// Since it started.
+	SpilledBytes uint64 `protobuf:"varint,6,opt,name=spilled_bytes,json=spilledBytes,proto3" json:"spilled_bytes,omitempty"`
+	LoadedBytes  uint64 `protobuf:"varint,7,opt,name=loaded_bytes,json=loadedBytes,proto3" json:"loaded_bytes,omitempty"`
+	DamagedReads uint64 `protobuf:"varint,8,opt,name=damaged_reads,json=damagedReads,proto3" json:"damaged_reads,omitempty"`
+	// Why writes are held up, if they are.
+	Problem       string `protobuf:"bytes,9,opt,name=problem,proto3" json:"problem,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DiskStatus) Reset() {
+	*x = DiskStatus{}
+	mi := &file_proto_node_proto_msgTypes[24]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DiskStatus) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DiskStatus) ProtoMessage() {}
+
+func (x *DiskStatus) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_node_proto_msgTypes[24]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DiskStatus.ProtoReflect.Descriptor instead.
+func (*DiskStatus) Descriptor() ([]byte, []int) {
+	return file_proto_node_proto_rawDescGZIP(), []int{24}
+}
+
+func (x *DiskStatus) GetDurability() string {
+	if x != nil {
+		return x.Durability
+	}
+	return ""
+}
+
+func (x *DiskStatus) GetLimitBytes() uint64 {
+	if x != nil {
+		return x.LimitBytes
+	}
+	return 0
+}
+
+func (x *DiskStatus) GetUsedBytes() uint64 {
+	if x != nil {
+		return x.UsedBytes
+	}
+	return 0
+}
+
+func (x *DiskStatus) GetColdKeys() uint64 {
+	if x != nil {
+		return x.ColdKeys
+	}
+	return 0
+}
+
+func (x *DiskStatus) GetPendingWrites() uint64 {
+	if x != nil {
+		return x.PendingWrites
+	}
+	return 0
+}
+
+func (x *DiskStatus) GetSpilledBytes() uint64 {
+	if x != nil {
+		return x.SpilledBytes
+	}
+	return 0
+}
+
+func (x *DiskStatus) GetLoadedBytes() uint64 {
+	if x != nil {
+		return x.LoadedBytes
+	}
+	return 0
+}
+
+func (x *DiskStatus) GetDamagedReads() uint64 {
+	if x != nil {
+		return x.DamagedReads
+	}
+	return 0
+}
+
+func (x *DiskStatus) GetProblem() string {
+	if x != nil {
+		return x.Problem
+	}
+	return ""
+}
+
 // Rates are per second, over the last second. A node never sees one-sided reads.
 type Rates struct {
 	state        protoimpl.MessageState `protogen:"open.v1"`
@@ -1657,7 +2245,7 @@ type Rates struct {
 
 func (x *Rates) Reset() {
 	*x = Rates{}
-	mi := &file_proto_node_proto_msgTypes[20]
+	mi := &file_proto_node_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1669,7 +2257,7 @@ func (x *Rates) String() string {
 func (*Rates) ProtoMessage() {}
 
 func (x *Rates) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[20]
+	mi := &file_proto_node_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1682,7 +2270,7 @@ func (x *Rates) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Rates.ProtoReflect.Descriptor instead.
 func (*Rates) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{20}
+	return file_proto_node_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Rates) GetReads() uint64 {
@@ -1730,7 +2318,7 @@ type MemoryStatus struct {
 
 func (x *MemoryStatus) Reset() {
 	*x = MemoryStatus{}
-	mi := &file_proto_node_proto_msgTypes[21]
+	mi := &file_proto_node_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1742,7 +2330,7 @@ func (x *MemoryStatus) String() string {
 func (*MemoryStatus) ProtoMessage() {}
 
 func (x *MemoryStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[21]
+	mi := &file_proto_node_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1755,7 +2343,7 @@ func (x *MemoryStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MemoryStatus.ProtoReflect.Descriptor instead.
 func (*MemoryStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{21}
+	return file_proto_node_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *MemoryStatus) GetTotalBytes() uint64 {
@@ -1826,7 +2414,7 @@ type PoolStatus struct {
 
 func (x *PoolStatus) Reset() {
 	*x = PoolStatus{}
-	mi := &file_proto_node_proto_msgTypes[22]
+	mi := &file_proto_node_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1838,7 +2426,7 @@ func (x *PoolStatus) String() string {
 func (*PoolStatus) ProtoMessage() {}
 
 func (x *PoolStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[22]
+	mi := &file_proto_node_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1851,7 +2439,7 @@ func (x *PoolStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PoolStatus.ProtoReflect.Descriptor instead.
 func (*PoolStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{22}
+	return file_proto_node_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *PoolStatus) GetCapacityBytes() uint64 {
@@ -1922,7 +2510,7 @@ const file_proto_node_proto_rawDesc = "" +
 	"\n" +
 	"\bresponse\")\n" +
 	"\x04Open\x12!\n" +
-	"\fwire_version\x18\x01 \x01(\rR\vwireVersion\"\x8c\x02\n" +
+	"\fwire_version\x18\x01 \x01(\rR\vwireVersion\"\xdd\x02\n" +
 	"\x06Opened\x12\x16\n" +
 	"\x06secret\x18\x01 \x01(\fR\x06secret\x12*\n" +
 	"\x06layout\x18\x02 \x01(\v2\x12.remotedram.LayoutR\x06layout\x12'\n" +
@@ -1932,14 +2520,18 @@ const file_proto_node_proto_rawDesc = "" +
 	"shm_socket\x18\x05 \x01(\tR\tshmSocket\x120\n" +
 	"\tucx_modes\x18\x06 \x03(\x0e2\x13.remotedram.UCXModeR\bucxModes\x12\x1f\n" +
 	"\vrenew_nanos\x18\a \x01(\x03R\n" +
-	"renewNanos\"l\n" +
+	"renewNanos\x12\x1a\n" +
+	"\bwithheld\x18\b \x01(\tR\bwithheld\x12\x18\n" +
+	"\achecked\x18\t \x01(\bR\achecked\x12\x19\n" +
+	"\bshm_user\x18\n" +
+	" \x01(\rR\ashmUser\"l\n" +
 	"\x06Layout\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\x04R\x04size\x12\x12\n" +
 	"\x04seed\x18\x03 \x01(\x06R\x04seed\x12 \n" +
 	"\vincarnation\x18\x04 \x01(\x06R\vincarnation\"\x1f\n" +
 	"\x05Renew\x12\x16\n" +
-	"\x06tenure\x18\x01 \x01(\x04R\x06tenure\"\x9d\x01\n" +
+	"\x06tenure\x18\x01 \x01(\x04R\x06tenure\"\xda\x01\n" +
 	"\x05Lease\x12\x14\n" +
 	"\x05nanos\x18\x01 \x01(\x03R\x05nanos\x12%\n" +
 	"\x0eindex_segments\x18\x02 \x01(\x04R\rindexSegments\x12\x16\n" +
@@ -1948,7 +2540,9 @@ const file_proto_node_proto_rawDesc = "" +
 	"partitions\x18\x04 \x01(\fR\n" +
 	"partitions\x12\x1f\n" +
 	"\vmap_version\x18\x05 \x01(\x04R\n" +
-	"mapVersion\"@\n" +
+	"mapVersion\x12!\n" +
+	"\fclock_millis\x18\x06 \x01(\x03R\vclockMillis\x12\x18\n" +
+	"\atouches\x18\a \x01(\bR\atouches\"@\n" +
 	"\n" +
 	"MapRequest\x12\x18\n" +
 	"\acluster\x18\x01 \x01(\x06R\acluster\x12\x18\n" +
@@ -1957,21 +2551,38 @@ const file_proto_node_proto_rawDesc = "" +
 	"\vincarnation\x18\x01 \x01(\x06R\vincarnation\x12\x18\n" +
 	"\acluster\x18\x02 \x01(\x06R\acluster\x12\x10\n" +
 	"\x03map\x18\x03 \x01(\fR\x03map\x12\x16\n" +
-	"\x06leased\x18\x04 \x01(\bR\x06leased\"\x98\x02\n" +
+	"\x06leased\x18\x04 \x01(\bR\x06leased\"\xfc\x02\n" +
 	"\fOrderRequest\x127\n" +
 	"\x06action\x18\x01 \x01(\x0e2\x1f.remotedram.OrderRequest.ActionR\x06action\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12%\n" +
 	"\x0ewithout_quorum\x18\x03 \x01(\bR\rwithoutQuorum\x12\x1c\n" +
-	"\tforwarded\x18\x04 \x01(\bR\tforwarded\"v\n" +
+	"\tforwarded\x18\x04 \x01(\bR\tforwarded\x120\n" +
+	"\x06policy\x18\x05 \x01(\v2\x18.remotedram.PolicyChangeR\x06policy\"\xa7\x01\n" +
 	"\x06Action\x12\x16\n" +
 	"\x12ACTION_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fACTION_DRAIN\x10\x01\x12\x17\n" +
 	"\x13ACTION_CANCEL_DRAIN\x10\x02\x12\x11\n" +
 	"\rACTION_REMOVE\x10\x03\x12\x16\n" +
-	"\x12ACTION_ACCEPT_LOSS\x10\x04\"`\n" +
+	"\x12ACTION_ACCEPT_LOSS\x10\x04\x12\x15\n" +
+	"\x11ACTION_SET_POLICY\x10\x05\x12\x18\n" +
+	"\x14ACTION_REMOVE_POLICY\x10\x06\"\xe7\x01\n" +
+	"\fPolicyChange\x12\x16\n" +
+	"\x06prefix\x18\x01 \x01(\fR\x06prefix\x12\x17\n" +
+	"\x04mode\x18\x02 \x01(\tH\x00R\x04mode\x88\x01\x01\x12 \n" +
+	"\tttl_nanos\x18\x03 \x01(\x03H\x01R\bttlNanos\x88\x01\x01\x12$\n" +
+	"\vquota_bytes\x18\x04 \x01(\x03H\x02R\n" +
+	"quotaBytes\x88\x01\x01\x12&\n" +
+	"\fallow_arrays\x18\x05 \x01(\bH\x03R\vallowArrays\x88\x01\x01B\a\n" +
+	"\x05_modeB\f\n" +
+	"\n" +
+	"_ttl_nanosB\x0e\n" +
+	"\f_quota_bytesB\x0f\n" +
+	"\r_allow_arrays\"\x81\x01\n" +
 	"\rOrderResponse\x12 \n" +
 	"\vincarnation\x18\x01 \x01(\tR\vincarnation\x12-\n" +
-	"\x12emptied_partitions\x18\x02 \x01(\rR\x11emptiedPartitions\"[\n" +
+	"\x12emptied_partitions\x18\x02 \x01(\rR\x11emptiedPartitions\x12\x1f\n" +
+	"\vmap_version\x18\x03 \x01(\x04R\n" +
+	"mapVersion\"[\n" +
 	"\tAttachUCX\x12'\n" +
 	"\x04mode\x18\x01 \x01(\x0e2\x13.remotedram.UCXModeR\x04mode\x12%\n" +
 	"\x0eworker_address\x18\x02 \x01(\fR\rworkerAddress\"b\n" +
@@ -1989,7 +2600,7 @@ const file_proto_node_proto_rawDesc = "" +
 	"\x05alone\x18\x01 \x01(\bR\x05alone\"s\n" +
 	"\x0eStatusResponse\x12,\n" +
 	"\x05nodes\x18\x01 \x03(\v2\x16.remotedram.NodeStatusR\x05nodes\x123\n" +
-	"\acluster\x18\x02 \x01(\v2\x19.remotedram.ClusterStatusR\acluster\"\x86\x03\n" +
+	"\acluster\x18\x02 \x01(\v2\x19.remotedram.ClusterStatusR\acluster\"\xbc\x03\n" +
 	"\rClusterStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06health\x18\x02 \x01(\tR\x06health\x12\x1a\n" +
@@ -2005,14 +2616,28 @@ const file_proto_node_proto_rawDesc = "" +
 	"\x0flost_partitions\x18\t \x01(\rR\x0elostPartitions\x12\x12\n" +
 	"\x04keys\x18\n" +
 	" \x01(\x04R\x04keys\x12&\n" +
-	"\x05moves\x18\v \x03(\v2\x10.remotedram.MoveR\x05moves\"f\n" +
+	"\x05moves\x18\v \x03(\v2\x10.remotedram.MoveR\x05moves\x124\n" +
+	"\bpolicies\x18\f \x03(\v2\x18.remotedram.PolicyStatusR\bpolicies\"\xc4\x01\n" +
+	"\fPolicyStatus\x12\x16\n" +
+	"\x06prefix\x18\x01 \x01(\tR\x06prefix\x12\x12\n" +
+	"\x04mode\x18\x02 \x01(\tR\x04mode\x12\x1b\n" +
+	"\tttl_nanos\x18\x03 \x01(\x03R\bttlNanos\x12\x1f\n" +
+	"\vquota_bytes\x18\x04 \x01(\x03R\n" +
+	"quotaBytes\x12!\n" +
+	"\fallow_arrays\x18\x05 \x01(\bR\vallowArrays\x12'\n" +
+	"\x03use\x18\x06 \x01(\v2\x15.remotedram.PrefixUseR\x03use\"i\n" +
+	"\tPrefixUse\x12\x16\n" +
+	"\x06prefix\x18\x01 \x01(\fR\x06prefix\x12\x12\n" +
+	"\x04keys\x18\x02 \x01(\x04R\x04keys\x12\x14\n" +
+	"\x05bytes\x18\x03 \x01(\x04R\x05bytes\x12\x1a\n" +
+	"\bcounting\x18\x04 \x01(\bR\bcounting\"f\n" +
 	"\x04Move\x12\x12\n" +
 	"\x04from\x18\x01 \x01(\tR\x04from\x12\x0e\n" +
 	"\x02to\x18\x02 \x01(\tR\x02to\x12\x1e\n" +
 	"\n" +
 	"partitions\x18\x03 \x01(\rR\n" +
 	"partitions\x12\x1a\n" +
-	"\bhandover\x18\x04 \x01(\bR\bhandover\"\xc4\x05\n" +
+	"\bhandover\x18\x04 \x01(\bR\bhandover\"\x84\b\n" +
 	"\n" +
 	"NodeStatus\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x18\n" +
@@ -2040,7 +2665,39 @@ const file_proto_node_proto_rawDesc = "" +
 	"peer_paths\x18\x13 \x03(\tR\tpeerPaths\x12'\n" +
 	"\x05rates\x18\x14 \x01(\v2\x11.remotedram.RatesR\x05rates\x12\x16\n" +
 	"\x06leased\x18\x15 \x01(\bR\x06leased\x12!\n" +
-	"\fcopied_bytes\x18\x16 \x01(\x04R\vcopiedBytes\"}\n" +
+	"\fcopied_bytes\x18\x16 \x01(\x04R\vcopiedBytes\x12*\n" +
+	"\x04disk\x18\x17 \x01(\v2\x16.remotedram.DiskStatusR\x04disk\x12)\n" +
+	"\x04uses\x18\x18 \x03(\v2\x15.remotedram.PrefixUseR\x04uses\x12!\n" +
+	"\fevicted_keys\x18\x19 \x01(\x04R\vevictedKeys\x12!\n" +
+	"\fexpired_keys\x18\x1a \x01(\x04R\vexpiredKeys\x12,\n" +
+	"\aholders\x18\x1b \x03(\v2\x12.remotedram.HolderR\aholders\x12!\n" +
+	"\fclock_millis\x18\x1c \x01(\x03R\vclockMillis\x12\x1f\n" +
+	"\vneeds_token\x18\x1d \x01(\bR\n" +
+	"needsToken\x12/\n" +
+	"\x13certificate_expires\x18\x1e \x01(\x03R\x12certificateExpires\"\x9b\x01\n" +
+	"\x06Holder\x12\x16\n" +
+	"\x06client\x18\x01 \x01(\tR\x06client\x12\x14\n" +
+	"\x05token\x18\x02 \x01(\tR\x05token\x12\x10\n" +
+	"\x03pid\x18\x03 \x01(\rR\x03pid\x12\x10\n" +
+	"\x03uid\x18\x04 \x01(\rR\x03uid\x12\x1d\n" +
+	"\n" +
+	"held_bytes\x18\x05 \x01(\x04R\theldBytes\x12 \n" +
+	"\vquarantined\x18\x06 \x01(\bR\vquarantined\"\xb7\x02\n" +
+	"\n" +
+	"DiskStatus\x12\x1e\n" +
+	"\n" +
+	"durability\x18\x01 \x01(\tR\n" +
+	"durability\x12\x1f\n" +
+	"\vlimit_bytes\x18\x02 \x01(\x04R\n" +
+	"limitBytes\x12\x1d\n" +
+	"\n" +
+	"used_bytes\x18\x03 \x01(\x04R\tusedBytes\x12\x1b\n" +
+	"\tcold_keys\x18\x04 \x01(\x04R\bcoldKeys\x12%\n" +
+	"\x0epending_writes\x18\x05 \x01(\x04R\rpendingWrites\x12#\n" +
+	"\rspilled_bytes\x18\x06 \x01(\x04R\fspilledBytes\x12!\n" +
+	"\floaded_bytes\x18\a \x01(\x04R\vloadedBytes\x12#\n" +
+	"\rdamaged_reads\x18\b \x01(\x04R\fdamagedReads\x12\x18\n" +
+	"\aproblem\x18\t \x01(\tR\aproblem\"}\n" +
 	"\x05Rates\x12\x14\n" +
 	"\x05reads\x18\x01 \x01(\x04R\x05reads\x12\x16\n" +
 	"\x06writes\x18\x02 \x01(\x04R\x06writes\x12#\n" +
@@ -2094,7 +2751,7 @@ func file_proto_node_proto_rawDescGZIP() []byte {
 }
 
 var file_proto_node_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_proto_node_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
+var file_proto_node_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
 var file_proto_node_proto_goTypes = []any{
 	(UCXMode)(0),             // 0: remotedram.UCXMode
 	(OrderRequest_Action)(0), // 1: remotedram.OrderRequest.Action
@@ -2108,54 +2765,65 @@ var file_proto_node_proto_goTypes = []any{
 	(*MapRequest)(nil),       // 9: remotedram.MapRequest
 	(*MapResponse)(nil),      // 10: remotedram.MapResponse
 	(*OrderRequest)(nil),     // 11: remotedram.OrderRequest
-	(*OrderResponse)(nil),    // 12: remotedram.OrderResponse
-	(*AttachUCX)(nil),        // 13: remotedram.AttachUCX
-	(*AttachedUCX)(nil),      // 14: remotedram.AttachedUCX
-	(*Region)(nil),           // 15: remotedram.Region
-	(*Frame)(nil),            // 16: remotedram.Frame
-	(*StatusRequest)(nil),    // 17: remotedram.StatusRequest
-	(*StatusResponse)(nil),   // 18: remotedram.StatusResponse
-	(*ClusterStatus)(nil),    // 19: remotedram.ClusterStatus
-	(*Move)(nil),             // 20: remotedram.Move
-	(*NodeStatus)(nil),       // 21: remotedram.NodeStatus
-	(*Rates)(nil),            // 22: remotedram.Rates
-	(*MemoryStatus)(nil),     // 23: remotedram.MemoryStatus
-	(*PoolStatus)(nil),       // 24: remotedram.PoolStatus
+	(*PolicyChange)(nil),     // 12: remotedram.PolicyChange
+	(*OrderResponse)(nil),    // 13: remotedram.OrderResponse
+	(*AttachUCX)(nil),        // 14: remotedram.AttachUCX
+	(*AttachedUCX)(nil),      // 15: remotedram.AttachedUCX
+	(*Region)(nil),           // 16: remotedram.Region
+	(*Frame)(nil),            // 17: remotedram.Frame
+	(*StatusRequest)(nil),    // 18: remotedram.StatusRequest
+	(*StatusResponse)(nil),   // 19: remotedram.StatusResponse
+	(*ClusterStatus)(nil),    // 20: remotedram.ClusterStatus
+	(*PolicyStatus)(nil),     // 21: remotedram.PolicyStatus
+	(*PrefixUse)(nil),        // 22: remotedram.PrefixUse
+	(*Move)(nil),             // 23: remotedram.Move
+	(*NodeStatus)(nil),       // 24: remotedram.NodeStatus
+	(*Holder)(nil),           // 25: remotedram.Holder
+	(*DiskStatus)(nil),       // 26: remotedram.DiskStatus
+	(*Rates)(nil),            // 27: remotedram.Rates
+	(*MemoryStatus)(nil),     // 28: remotedram.MemoryStatus
+	(*PoolStatus)(nil),       // 29: remotedram.PoolStatus
 }
 var file_proto_node_proto_depIdxs = []int32{
 	4,  // 0: remotedram.SessionRequest.open:type_name -> remotedram.Open
-	13, // 1: remotedram.SessionRequest.attach_ucx:type_name -> remotedram.AttachUCX
+	14, // 1: remotedram.SessionRequest.attach_ucx:type_name -> remotedram.AttachUCX
 	7,  // 2: remotedram.SessionRequest.renew:type_name -> remotedram.Renew
 	5,  // 3: remotedram.SessionResponse.opened:type_name -> remotedram.Opened
-	14, // 4: remotedram.SessionResponse.attached_ucx:type_name -> remotedram.AttachedUCX
+	15, // 4: remotedram.SessionResponse.attached_ucx:type_name -> remotedram.AttachedUCX
 	8,  // 5: remotedram.SessionResponse.lease:type_name -> remotedram.Lease
 	6,  // 6: remotedram.Opened.layout:type_name -> remotedram.Layout
 	8,  // 7: remotedram.Opened.lease:type_name -> remotedram.Lease
 	0,  // 8: remotedram.Opened.ucx_modes:type_name -> remotedram.UCXMode
 	1,  // 9: remotedram.OrderRequest.action:type_name -> remotedram.OrderRequest.Action
-	0,  // 10: remotedram.AttachUCX.mode:type_name -> remotedram.UCXMode
-	15, // 11: remotedram.AttachedUCX.regions:type_name -> remotedram.Region
-	21, // 12: remotedram.StatusResponse.nodes:type_name -> remotedram.NodeStatus
-	19, // 13: remotedram.StatusResponse.cluster:type_name -> remotedram.ClusterStatus
-	20, // 14: remotedram.ClusterStatus.moves:type_name -> remotedram.Move
-	23, // 15: remotedram.NodeStatus.memory:type_name -> remotedram.MemoryStatus
-	24, // 16: remotedram.NodeStatus.pool:type_name -> remotedram.PoolStatus
-	22, // 17: remotedram.NodeStatus.rates:type_name -> remotedram.Rates
-	17, // 18: remotedram.Node.Status:input_type -> remotedram.StatusRequest
-	11, // 19: remotedram.Node.Order:input_type -> remotedram.OrderRequest
-	9,  // 20: remotedram.Node.Map:input_type -> remotedram.MapRequest
-	2,  // 21: remotedram.Node.Session:input_type -> remotedram.SessionRequest
-	16, // 22: remotedram.Node.Exchange:input_type -> remotedram.Frame
-	18, // 23: remotedram.Node.Status:output_type -> remotedram.StatusResponse
-	12, // 24: remotedram.Node.Order:output_type -> remotedram.OrderResponse
-	10, // 25: remotedram.Node.Map:output_type -> remotedram.MapResponse
-	3,  // 26: remotedram.Node.Session:output_type -> remotedram.SessionResponse
-	16, // 27: remotedram.Node.Exchange:output_type -> remotedram.Frame
-	23, // [23:28] is the sub-list for method output_type
-	18, // [18:23] is the sub-list for method input_type
-	18, // [18:18] is the sub-list for extension type_name
-	18, // [18:18] is the sub-list for extension extendee
-	0,  // [0:18] is the sub-list for field type_name
+	12, // 10: remotedram.OrderRequest.policy:type_name -> remotedram.PolicyChange
+	0,  // 11: remotedram.AttachUCX.mode:type_name -> remotedram.UCXMode
+	16, // 12: remotedram.AttachedUCX.regions:type_name -> remotedram.Region
+	24, // 13: remotedram.StatusResponse.nodes:type_name -> remotedram.NodeStatus
+	20, // 14: remotedram.StatusResponse.cluster:type_name -> remotedram.ClusterStatus
+	23, // 15: remotedram.ClusterStatus.moves:type_name -> remotedram.Move
+	21, // 16: remotedram.ClusterStatus.policies:type_name -> remotedram.PolicyStatus
+	22, // 17: remotedram.PolicyStatus.use:type_name -> remotedram.PrefixUse
+	28, // 18: remotedram.NodeStatus.memory:type_name -> remotedram.MemoryStatus
+	29, // 19: remotedram.NodeStatus.pool:type_name -> remotedram.PoolStatus
+	27, // 20: remotedram.NodeStatus.rates:type_name -> remotedram.Rates
+	26, // 21: remotedram.NodeStatus.disk:type_name -> remotedram.DiskStatus
+	22, // 22: remotedram.NodeStatus.uses:type_name -> remotedram.PrefixUse
+	25, // 23: remotedram.NodeStatus.holders:type_name -> remotedram.Holder
+	18, // 24: remotedram.Node.Status:input_type -> remotedram.StatusRequest
+	11, // 25: remotedram.Node.Order:input_type -> remotedram.OrderRequest
+	9,  // 26: remotedram.Node.Map:input_type -> remotedram.MapRequest
+	2,  // 27: remotedram.Node.Session:input_type -> remotedram.SessionRequest
+	17, // 28: remotedram.Node.Exchange:input_type -> remotedram.Frame
+	19, // 29: remotedram.Node.Status:output_type -> remotedram.StatusResponse
+	13, // 30: remotedram.Node.Order:output_type -> remotedram.OrderResponse
+	10, // 31: remotedram.Node.Map:output_type -> remotedram.MapResponse
+	3,  // 32: remotedram.Node.Session:output_type -> remotedram.SessionResponse
+	17, // 33: remotedram.Node.Exchange:output_type -> remotedram.Frame
+	29, // [29:34] is the sub-list for method output_type
+	24, // [24:29] is the sub-list for method input_type
+	24, // [24:24] is the sub-list for extension type_name
+	24, // [24:24] is the sub-list for extension extendee
+	0,  // [0:24] is the sub-list for field type_name
 }
 
 func init() { file_proto_node_proto_init() }
@@ -2173,13 +2841,14 @@ func file_proto_node_proto_init() {
 		(*SessionResponse_AttachedUcx)(nil),
 		(*SessionResponse_Lease)(nil),
 	}
+	file_proto_node_proto_msgTypes[10].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_proto_node_proto_rawDesc), len(file_proto_node_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   23,
+			NumMessages:   28,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -34,7 +34,7 @@ const (
 type NodeClient interface {
 	// Status reports on the node's cluster. It needs no session, and no quorum.
 	Status(ctx context.Context, in *StatusRequest, opts ...grpc.CallOption) (*StatusResponse, error)
-	// Order changes the cluster's members. Any node passes it on to the leader.
+	// Order changes the cluster's members or policies. Any node passes it on to the leader.
 	Order(ctx context.Context, in *OrderRequest, opts ...grpc.CallOption) (*OrderResponse, error)
 	// Map says which nodes hold which keys. It is private, as Session is.
 	Map(ctx context.Context, in *MapRequest, opts ...grpc.CallOption) (*MapResponse, error)
@@ -118,7 +118,7 @@ type Node_ExchangeClient = grpc.BidiStreamingClient[Frame, Frame]
 type NodeServer interface {
 	// Status reports on the node's cluster. It needs no session, and no quorum.
 	Status(context.Context, *StatusRequest) (*StatusResponse, error)
-	// Order changes the cluster's members. Any node passes it on to the leader.
+	// Order changes the cluster's members or policies. Any node passes it on to the leader.
 	Order(context.Context, *OrderRequest) (*OrderResponse, error)
 	// Map says which nodes hold which keys. It is private, as Session is.
 	Map(context.Context, *MapRequest) (*MapResponse, error)

@@ -11,11 +11,13 @@ import (
 	"unicode"
 	"unicode/utf8"
 
+	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/dustin/go-humanize"
 
 	"github.com/remotedram/remotedram/internal/memory"
 	"github.com/remotedram/remotedram/internal/parse"
 	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/tier"
 )
 
 // ErrConfig marks an error in a [Config] itself, as opposed to one in getting what it asks for.
@@ -28,6 +30,16 @@ type Config struct {
 	// Memory is the bytes for values, keys and index together, rounded down to a
 	// multiple of 2 MiB. Default 1 GiB.
 	Memory int64
+	// Mode is "store", which refuses writes when there is no room, or "cache", which evicts. It is the
+	// policy of the empty prefix in a cluster that this node starts. Default "store".
+	Mode string
+	// DataDir is a folder for the node alone. With one, cold values leave memory, and keys outlast the node.
+	DataDir string
+	// Disk is the most bytes that all the node's keys may take there. Default three quarters of the file system.
+	Disk int64
+	// Durability says what a crash leaves there: with "none" nothing, with "async" a prefix of the
+	// writes that reaches at least to the last flush, and with "sync" all that were acknowledged. Default "async".
+	Durability string
 	// MaxRegion is the most memory to register with a device at once. By default
 	// it is as much as the device takes.
 	MaxRegion int64
@@ -68,8 +80,23 @@ type Config struct {
 	// CopyRate is the most bytes a second that the node sends to rebalance or re-replicate. Default 256 MiB.
 	CopyRate int64
 
+	// MaxSessions bounds those of clients. Default 4096.
+	MaxSessions int
+	// MaxStreams bounds the calls of stock TensorStore that are under way, and likewise those of operators. Default 4096.
+	MaxStreams int
+	// MaxHeld bounds the bytes in one session's views, streams and reservations, unless it has just one. The
+	// default is half of Memory for a limited token, and all of it for others.
+	MaxHeld int64
+
+	// Security is needed to listen beyond loopback.
+	Security Security
+	// Pprof serves profiles to admins, at /debug/pprof/NAME on the node's port.
+	Pprof bool
 	// Logger defaults to [slog.Default].
 	Logger *slog.Logger
+
+	files      vfs.FS
+	durability tier.Durability
 }
 
 // minLease leaves time for a renewal.
@@ -83,7 +110,10 @@ func (c *Config) complete() (numa memory.NUMAPolicy, err error) {
 	c.SessionTimeout = cmp.Or(c.SessionTimeout, max(10*time.Second, 2*c.Lease))
 	c.ClockSkew = cmp.Or(c.ClockSkew, 250*time.Millisecond)
 	c.Logger = cmp.Or(c.Logger, slog.Default())
+	c.MaxSessions, c.MaxStreams = cmp.Or(c.MaxSessions, 4096), cmp.Or(c.MaxStreams, 4096)
 	switch {
+	case c.MaxSessions < 0 || c.MaxSessions > mostSessions || c.MaxStreams < 0 || c.MaxHeld < 0:
+		return numa, fmt.Errorf("a limit is negative, or that of sessions is above %d", mostSessions)
 	case c.Memory < memory.PageSize || c.Memory > memory.MaxSize:
 		return numa, fmt.Errorf("memory of %d bytes is not between %s and %s", c.Memory,
 			humanize.IBytes(memory.PageSize), humanize.IBytes(memory.MaxSize))
@@ -100,10 +130,36 @@ func (c *Config) complete() (numa memory.NUMAPolicy, err error) {
 	if c.Listen, err = parse.Address(cmp.Or(c.Listen, parse.DefaultPort)); err != nil {
 		return numa, err
 	}
-	if err := c.completeCluster(); err != nil {
+	if err := cmp.Or(c.completeStorage(), c.completeCluster()); err != nil {
 		return numa, err
 	}
 	return memory.ParseNUMA(c.NUMA)
+}
+
+// minDisk has room for a few files.
+const minDisk = 1 << 20
+
+func (c *Config) completeStorage() (err error) {
+	if c.Mode != "" {
+		var root partition.Policy
+		if err := root.SetMode(c.Mode); err != nil {
+			return err
+		}
+		c.Mode = root.Mode()
+	}
+	if c.files == nil {
+		c.files = vfs.Default
+	}
+	if c.durability, err = tier.ParseDurability(cmp.Or(c.Durability, "async")); err != nil {
+		return err
+	}
+	switch {
+	case c.DataDir == "" && (c.Disk != 0 || c.Durability != "" && c.durability != tier.None):
+		return errors.New("a disk size or a durability needs a data folder; see --data-dir")
+	case c.Disk != 0 && c.Disk < minDisk:
+		return fmt.Errorf("a disk of %d bytes is under %s", c.Disk, humanize.IBytes(minDisk))
+	}
+	return nil
 }
 
 func (c *Config) completeCluster() (err error) {
@@ -155,15 +211,15 @@ func isName(text string) bool {
 
 // Limits of a node.
 const (
-	maxRegions = 4096
-	// maxSessions counts ended sessions too, until they are fenced.
-	maxSessions = 4096
-	// maxConnections leaves room beside the sessions for status and for handshakes.
-	maxConnections = 2 * maxSessions
+	maxRegions   = 4096
+	mostSessions = 1 << 16
+	// spareConnections is room beside the clients' sessions for other nodes, for status and for handshakes.
+	spareConnections = 4096
+	// maxNodeSessions is for each node of the largest cluster, and its own client.
+	maxNodeSessions = 2 * partition.MaxMembers
+	maxHeaders      = 16 << 10
 	// maxHolds bounds one session's reservations, views, streams and pinned reads.
 	maxHolds = 1 << 16
 	// A node refuses to lend more of its memory in place while 1/quarantineShare of it is quarantined.
 	quarantineShare = 2
-	// maxStreams bounds the gRPC streams of one connection.
-	maxStreams = 256
 )

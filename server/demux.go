@@ -3,64 +3,111 @@ package server
 import (
 	"bytes"
 	"context"
+	"errors"
 	"io"
 	"net"
-	"sync"
 	"time"
+
+	"github.com/remotedram/remotedram/internal/cluster"
+	"github.com/remotedram/remotedram/kvstore"
 )
 
-// demux shares the node's one port. It is the listener of the streams that divert leaves.
-type demux struct {
+// The first bytes of TLS, and of HTTP's GET. That of gRPC is 'P'.
+const tlsHandshake, httpGet = 0x16, 'G'
+
+// demux shares the node's one port, by the first byte of each stream, or of what its TLS carries.
+func (n *Node) demux(grpc, http *inlet) {
+	for n.alive.Err() == nil {
+		socket, err := n.listener.Accept()
+		if err != nil {
+			time.Sleep(10 * time.Millisecond) // out of descriptors, or closing
+			continue
+		}
+		n.background.Go(func() {
+			if err := n.sort(socket, grpc, http); err != nil {
+				if _ = socket.Close(); errors.Is(err, kvstore.ErrDenied) {
+					_ = n.refuse(refusedAccess, socket.RemoteAddr().String(), err)
+				}
+			}
+		})
+	}
+}
+
+func (n *Node) sort(socket net.Conn, grpc, http *inlet) error {
+	_ = socket.SetDeadline(time.Now().Add(n.config.SessionTimeout))
+	from := &origin{socket.RemoteAddr(), n.keyring.Plain()}
+	conn, err := peek(socket, from)
+	if err == nil && conn.first == tlsHandshake && !n.keyring.HasTLS() {
+		// The caller sees that this is no TLS, unless a reset overtakes it.
+		_, _ = io.WriteString(socket, "this node has no TLS\n")
+		_, _ = io.CopyN(io.Discard, socket, 1<<16)
+		return io.EOF
+	} else if err == nil && conn.first == tlsHandshake {
+		var inner net.Conn
+		if inner, from.refusal, err = n.keyring.Accept(conn); err == nil {
+			conn, err = peek(inner, from)
+		}
+	}
+	switch {
+	case err != nil:
+		return err
+	case cluster.Takes(conn.first):
+		return n.member.Divert(conn, from.refusal)
+	case conn.first == httpGet:
+		return http.give(conn)
+	default:
+		return grpc.give(conn)
+	}
+}
+
+// origin is a caller's address. It takes to gRPC and HTTP what the TLS below them has shown.
+type origin struct {
+	net.Addr
+	// refusal is set if the connection lacks TLS or a certificate that the node needs.
+	refusal error
+}
+
+// peeked is a connection with its first byte put back.
+type peeked struct {
+	net.Conn
+	first byte
+	whole io.Reader
+	from  *origin
+}
+
+func peek(conn net.Conn, from *origin) (*peeked, error) {
+	first := make([]byte, 1)
+	_, err := io.ReadFull(conn, first)
+	return &peeked{conn, first[0], io.MultiReader(bytes.NewReader(first), conn), from}, err
+}
+
+func (p *peeked) Read(b []byte) (int, error) { return p.whole.Read(b) }
+func (p *peeked) RemoteAddr() net.Addr       { return p.from }
+
+// inlet is the listener of one kind of stream.
+type inlet struct {
 	net.Listener
 	alive context.Context
-	rest  chan net.Conn
+	conns chan net.Conn
 }
 
-// newDemux sorts streams by their first byte, until the listener is closed.
-func newDemux(alive context.Context, l net.Listener, timeout time.Duration, background *sync.WaitGroup, divert func(byte, net.Conn) bool) *demux {
-	d := &demux{l, alive, make(chan net.Conn)}
-	background.Go(func() {
-		for alive.Err() == nil {
-			conn, err := l.Accept()
-			if err != nil {
-				time.Sleep(10 * time.Millisecond) // out of descriptors, or closing
-				continue
-			}
-			background.Go(func() { d.sort(conn, timeout, divert) })
-		}
-	})
-	return d
-}
+func (n *Node) newInlet() *inlet { return &inlet{n.listener, n.alive, make(chan net.Conn)} }
 
-func (d *demux) sort(conn net.Conn, timeout time.Duration, divert func(byte, net.Conn) bool) {
-	first := make([]byte, 1)
-	_ = conn.SetReadDeadline(time.Now().Add(timeout))
-	if _, err := io.ReadFull(conn, first); err != nil {
-		_ = conn.Close()
-		return
-	}
-	if _ = conn.SetReadDeadline(time.Time{}); divert(first[0], conn) {
-		return
-	}
+func (i *inlet) give(conn net.Conn) error {
+	_ = conn.SetDeadline(time.Time{})
 	select {
-	case d.rest <- &unread{conn, io.MultiReader(bytes.NewReader(first), conn)}:
-	case <-d.alive.Done():
+	case i.conns <- conn:
+		return nil
+	case <-i.alive.Done():
+		return net.ErrClosed
 	}
 }
 
-func (d *demux) Accept() (net.Conn, error) {
+func (i *inlet) Accept() (net.Conn, error) {
 	select {
-	case conn := <-d.rest:
+	case conn := <-i.conns:
 		return conn, nil
-	case <-d.alive.Done():
+	case <-i.alive.Done():
 		return nil, net.ErrClosed
 	}
 }
-
-// unread is a connection with its first byte put back.
-type unread struct {
-	net.Conn
-	whole io.Reader
-}
-
-func (u *unread) Read(p []byte) (int, error) { return u.whole.Read(p) }

@@ -24,7 +24,10 @@ import (
 	"github.com/remotedram/remotedram/server"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+// A probe of a node that has gone ends by its own timeout.
+func TestMain(m *testing.M) {
+	goleak.VerifyTestMain(m, goleak.IgnoreAnyFunction("github.com/hashicorp/memberlist.(*Memberlist).probeNode"))
+}
 
 var must = testbed.Must
 
@@ -70,7 +73,7 @@ func attach(t *testing.T, path testbed.Path, s *control.Session) (transport.Conn
 	var conn transport.Conn
 	switch path.Transport {
 	case "shm":
-		conn, err = shm.Dial(t.Context(), s.Info.GetShmSocket(), s.Secret, s.Info.GetLayout().GetSize())
+		conn, err = shm.Dial(t.Context(), s.Info.GetShmSocket(), s.Info.GetShmUser(), s.Secret, s.Info.GetLayout().GetSize())
 	case "ucx":
 		conn, _, err = fabric.Dial(t.Context(), s.Info.GetUcxModes()[0], s.LocalAddr, s.Secret, s.AttachUCX)
 	default:
@@ -114,6 +117,10 @@ func TestABadFrameEndsOnlyItsSession(t *testing.T) {
 		{Op: wire.OpWrite, Handle: 1, Offset: 999, Data: []byte("xx")},
 		{Op: wire.OpWrite, Handle: 1, Offset: 1<<64 - 1, Data: []byte("xx")},
 		{Op: wire.OpRead, Handle: 1, Size: 10},
+		{Op: wire.OpRead, Handle: 1, Size: 10, Cargo: true},
+		{Op: wire.OpWrite, Handle: 1, Offset: 1, Size: 1000, Cargo: true},
+		{Op: wire.OpWrite, Handle: 1, Cargo: true},
+		{Op: wire.OpGrow, Handle: 1, Size: 10, Cargo: true},
 		{Op: wire.OpCommit, Handle: 1, Size: 1001},
 		{Op: wire.OpCommit, Handle: 2},
 		{Op: wire.OpReserve, Handle: 1},
@@ -136,6 +143,33 @@ func TestABadFrameEndsOnlyItsSession(t *testing.T) {
 			}
 		})
 	})
+}
+
+func TestCargoOfTheWrongLength(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		withBystander(t, path, func(address string) {
+			s := open(t, address)
+			conn, closeConn := attach(t, path, s)
+			defer closeConn()
+			reserve(t, conn, 1000)
+			write := func(size int) (reply wire.Reply, err error) {
+				frame := (&wire.Request{Op: wire.OpWrite, Handle: 1, Size: 1000, Cargo: true}).Append(conn.Buffer(0))
+				must(t, conn.(transport.Carrier).SendWith(0, len(frame), &transport.Cargo{Bytes: make([]byte, size), Outgoing: true}))
+				if frame, err = conn.Receive(s.Alive, 0); err == nil {
+					_, err = reply.Decode(frame)
+				}
+				return reply, err
+			}
+			// This is how a caller gives up.
+			reply, err := write(0)
+			must(t, err)
+			testbed.WantError(t, reply.Err, kvstore.ErrUnavailable)
+			if _, err := write(1001); err == nil {
+				t.Error("the node took more than it had asked for")
+			}
+			wantEnd(t, s, "garbage")
+		})
+	}, testbed.TCP)
 }
 
 // shmSocket connects to the node's Unix socket and says hello.
@@ -257,7 +291,7 @@ func TestADamagedWorkerAddressEndsOnlyItsSession(t *testing.T) {
 }
 
 func TestAClientDialsOnlyTheSocketOfANode(t *testing.T) {
-	if _, err := shm.Dial(t.Context(), t.TempDir()+"/other", transport.Secret{}, 2<<20); err == nil || !strings.Contains(err.Error(), "not the socket of a node") {
+	if _, err := shm.Dial(t.Context(), t.TempDir()+"/other", 0, transport.Secret{}, 2<<20); err == nil || !strings.Contains(err.Error(), "not the socket of a node") {
 		t.Errorf("got %v", err)
 	}
 }

@@ -1,27 +1,60 @@
 package server
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
+	"sync"
+	"time"
 
-	"github.com/remotedram/remotedram/internal/engine"
-	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/remotedram/remotedram/internal/tier"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// handler runs one session's requests, whatever their path. One goroutine uses it.
+// handler runs one session's requests, whatever their path. One goroutine gives it frames, and never
+// waits for the disk or for another node: a frame that has to goes on in a goroutine of its own.
 type handler struct {
 	node *Node
-	// mapped is whether what this session holds may come to be quarantined.
-	mapped  bool
-	holds   map[uint64]*hold
+	*session
 	parking parking
+	// slow counts the frames that may still use the holds.
+	slow sync.WaitGroup
 
-	// The frame being answered, its writes that must wait, and space to build a listing in.
+	// mu is held while a frame runs, except while it waits.
+	mu sync.Mutex
+	holdings
+	quick frame
+	ahead lookahead
+}
+
+func newHandler(n *Node, s *session) *handler {
+	return &handler{node: n, session: s, holdings: holdings{holds: map[uint64]*hold{}, forsaken: map[uint64]bool{}}}
+}
+
+func (h *handler) refuse(r reason, err error) error { return h.node.refuse(r, h.peer, err) }
+
+// frame is one that is being answered.
+type frame struct {
+	*handler
+	// wait is zero until the frame has a goroutine of its own.
+	wait tier.Wait
+	// peerUntil ends the waits of another node's requests.
+	peerUntil time.Time
+	// replies may grow to limit. Those of the writes that are waiting come last.
 	replies []byte
+	limit   int
 	waiting []*write
+	// reserved is whether it has made a reservation, and mustSync whether its replies need a flush.
+	reserved, mustSync bool
+	// dock is nil unless the frame can have cargo now.
+	dock transport.Dock
+	// ahead is nil for a frame that may wait.
+	ahead *lookahead
+	// entries is space to build a listing in.
 	entries []byte
 }
 
@@ -29,130 +62,186 @@ type handler struct {
 var errNoRoom = fmt.Errorf("%w: a reply would not fit in a frame", wire.ErrMalformed)
 
 // handle is a [transport.Handler].
-func (h *handler) handle(frame, replies []byte) ([]byte, transport.Later, error) {
-	h.replies, h.waiting = replies, nil
-	for len(frame) > 0 && cap(h.replies)-len(h.replies)-len(h.waiting)*bareReply >= wire.Overhead {
-		var request wire.Request
-		var err error
-		if frame, err = request.Decode(frame); err == nil && request.Op == wire.OpCollect && len(h.replies)+len(h.waiting) == 0 {
-			if answer := h.parking.collect(request.Handle); answer != nil {
-				return append(replies, answer...), nil, nil
+func (h *handler) handle(requests, replies []byte, dock transport.Dock) ([]byte, transport.Later, error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	f := &h.quick
+	*f = frame{handler: h, replies: replies, limit: cap(replies), entries: f.entries, dock: dock, ahead: &h.ahead}
+	h.ahead.reset()
+	rest, err := f.runAll(requests)
+	if err != nil {
+		return nil, nil, err
+	} else if len(rest)+len(f.waiting) == 0 && !f.mustSync {
+		return f.replies, nil, nil
+	}
+	own := *f
+	own.replies, own.entries, own.dock, own.ahead = bytes.Clone(f.replies), nil, nil, nil
+	return nil, own.later(bytes.Clone(rest)), nil
+}
+
+// runAll runs as many requests as there is room to answer. It returns those from the first that would have to wait.
+func (f *frame) runAll(requests []byte) (unrun []byte, err error) {
+	for len(requests) > 0 && f.limit-len(f.replies)-len(f.waiting)*bareReply >= wire.Overhead {
+		request, rest, err := f.ahead.next(requests, f.node.engine)
+		if err == nil && request.Op == wire.OpCollect && len(f.replies)+len(f.waiting) == 0 {
+			if answer := f.parking.collect(request.Handle); answer != nil {
+				f.replies = append(f.replies, answer...)
+				return nil, nil
 			}
 			err = errHandle
 		} else if err == nil {
-			err = h.run(&request)
+			err = f.run(request)
 		}
-		if errors.Is(err, errNoRoom) && len(h.replies)+len(h.waiting) > 0 {
-			break
-		} else if err != nil {
-			for _, w := range h.waiting {
-				h.node.abandon(w)
+		switch {
+		case err == nil:
+			requests = rest
+		case errors.Is(err, tier.ErrWouldWait) && (f.slowBytes < maxSlowBytes || !mayRefuse(request)):
+			return requests, nil
+		case errors.Is(err, tier.ErrWouldWait) && len(f.waiting) > 0:
+			return nil, nil
+		case errors.Is(err, tier.ErrWouldWait):
+			f.reply(wire.Reply{Err: f.refuse(refusedWaiting, errTooManyWaiting)})
+			requests = rest
+		case errors.Is(err, errNoRoom) && len(f.replies)+len(f.waiting) > 0:
+			return nil, nil
+		default:
+			for _, w := range f.waiting {
+				f.node.abandon(w)
 			}
-			return nil, nil, err
+			return nil, err
 		}
 	}
-	if len(h.waiting) > 0 {
-		return nil, h.later(), nil
+	return nil, nil
+}
+
+// maxSlowBytes bounds one session's slow frames, so that they can all be parked, and leave it its slots.
+const maxSlowBytes = 16 << 20
+
+var errTooManyWaiting = wire.Again("too many of this client's requests are waiting for the node's disk")
+
+// mayRefuse reports whether a request's sender repeats it by itself, and has nothing to give back.
+func mayRefuse(r *wire.Request) bool {
+	return r.Op == wire.OpGet || r.Op == wire.OpPut || r.Op == wire.OpList || r.Op == wire.OpReserve && !r.Anyway
+}
+
+func (f *frame) weight(rest []byte) int { return len(rest) + f.limit/16 }
+
+// later hands the frame over. Its writes go on even if the session ends.
+func (f *frame) later(rest []byte) transport.Later {
+	n := f.node
+	if n.background.Add(1); len(rest) > 0 {
+		f.slow.Add(1)
+		f.slowFrames, f.slowBytes = f.slowFrames+1, f.slowBytes+f.weight(rest)
 	}
-	return h.replies, nil, nil
+	work := func() []byte {
+		defer prometheus.NewTimer(n.waits).ObserveDuration()
+		var err error
+		if len(rest) > 0 {
+			err = f.runSlowly(rest)
+		}
+		if err == nil {
+			f.finishWrites()
+		}
+		if err == nil && f.mustSync {
+			err = n.store.Flush(f.alive)
+		}
+		if err != nil {
+			f.end(err)
+			return nil
+		}
+		return f.replies
+	}
+	return func(send func([]byte)) {
+		defer n.background.Done()
+		f.parking.run(work, send, n.config.SessionTimeout)
+	}
+}
+
+func (f *frame) runSlowly(requests []byte) error {
+	defer f.slow.Done()
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.wait = tier.Patiently(f.node.alive)
+	_, err := f.runAll(requests)
+	if f.slowFrames, f.slowBytes = f.slowFrames-1, f.slowBytes-f.weight(requests); f.slowFrames == 0 {
+		clear(f.forsaken)
+	}
+	return err
+}
+
+// attempt makes a call that may have to wait. Once one has waited in vain, the frame's others do not wait as long again.
+func (f *frame) attempt(call func(tier.Wait) error) error {
+	if !f.wait.Allowed() {
+		return call(f.wait)
+	}
+	f.mu.Unlock()
+	defer f.mu.Lock()
+	err := call(f.wait)
+	if err == nil {
+		f.wait.Until = time.Now().Add(tier.Patience)
+	}
+	return err
+}
+
+// forPeer is attempt for another node, which must have its answer before it gives up.
+func (f *frame) forPeer(call func(tier.Wait) error) error {
+	if f.wait.Allowed() && !f.wait.Strict {
+		f.wait.Strict, f.peerUntil = true, time.Now().Add(f.node.member.Lease()/2)
+	}
+	return f.attempt(func(w tier.Wait) error {
+		w.Until = f.peerUntil
+		return call(w)
+	})
 }
 
 // room returns the most Data that the next reply can have.
-func (h *handler) room() uint64 { return uint64(cap(h.replies) - len(h.replies) - wire.Overhead) }
+func (f *frame) room() uint64 { return uint64(f.limit - len(f.replies) - wire.Overhead) }
 
-func (h *handler) reply(r wire.Reply) { h.replies = r.Append(h.replies) }
+func (f *frame) reply(r wire.Reply) { f.replies = r.Append(f.replies) }
 
-// run answers one request. Its error is the client's fault, not the request's result.
-func (h *handler) run(r *wire.Request) error {
-	switch {
-	case r.Op == wire.OpPut, r.Op == wire.OpDelete, r.Op == wire.OpCommit:
-		return h.write(r)
-	case len(h.waiting) > 0:
+// conclude replies, unless the request is to be run again by a frame that may wait.
+func (f *frame) conclude(r wire.Reply) error {
+	if r.Err != nil && errors.Is(r.Err, tier.ErrWouldWait) {
+		return tier.ErrWouldWait
+	}
+	f.reply(r)
+	return nil
+}
+
+// run answers one request. Its error is the client's fault, or says that the request has not run.
+func (f *frame) run(r *wire.Request) error {
+	forsaken := r.Handle != 0 && f.forsaken[r.Handle] && (r.Op == wire.OpCommit || r.Op == wire.OpFollow || r.Op == wire.OpGrow)
+	switch denial := permit(f.grant, r); {
+	case denial != nil && len(f.waiting) == 0:
+		return f.conclude(wire.Reply{Err: f.refuse(refusedAccess, denial)})
+	case denial != nil:
 		return errNoRoom
+	case r.Op == wire.OpPut, r.Op == wire.OpDelete, r.Op == wire.OpCommit && !forsaken:
+		return f.write(r)
+	case len(f.waiting) > 0:
+		return errNoRoom
+	case forsaken:
+		return f.conclude(wire.Reply{Err: kvstore.ErrUnavailable}) // its sender has given up on it
 	}
 	switch r.Op {
 	case wire.OpGet:
-		return h.get(r)
+		return f.get(r)
 	case wire.OpList:
-		return h.list(r.Query)
+		return f.list(r.Query)
+	case wire.OpTouch:
+		return f.touch(r.Data)
 	case wire.OpReserve:
-		return h.reserve(r)
+		return f.reserve(r)
 	case wire.OpFollow:
-		return h.follow(r)
+		return f.follow(r)
+	case wire.OpFlush:
+		return f.flush()
+	case wire.OpEvict:
+		return f.evict(r)
 	case wire.OpRelease:
-		h.release(r.Handle)
-		h.reply(wire.Reply{})
-		return nil
+		f.release(r.Handle)
+		return f.conclude(wire.Reply{})
 	default:
-		return h.useHold(r)
+		return f.useHold(r)
 	}
-}
-
-func (h *handler) get(r *wire.Request) error {
-	e := h.node.engine
-	h.node.counts.reads.Add(1)
-	pinned, err := h.node.member.Pin(r.Key)
-	if err != nil {
-		h.reply(wire.Reply{Err: err})
-		return nil
-	}
-	reply := wire.Reply{Info: pinned.Info}
-	// From the description alone, the client comes to the same error that Select does.
-	offset, length, err := r.Read.Select(pinned.Info.Size, pinned.Info.Generation)
-	switch {
-	case err != nil || r.Want == wire.WantInfo || uint64(length) > r.Size:
-	case r.Want == wire.WantBytes && uint64(length) <= r.Inline:
-		if uint64(length) > h.room() {
-			e.Unpin(pinned)
-			return errNoRoom
-		}
-		reply.Data = pinned.Value[offset:][:length]
-	case h.holds[r.Handle] != nil:
-		e.Unpin(pinned)
-		return errHandle
-	default:
-		if reply.Err = h.mayHold(r.Want == wire.WantView); reply.Err == nil {
-			h.holds[r.Handle], reply.Addr = &hold{pinned: pinned}, pinned.ValueAddr
-			h.reply(reply)
-			return nil
-		}
-	}
-	h.reply(reply)
-	e.Unpin(pinned)
-	return nil
-}
-
-func (h *handler) list(q kvstore.Query) error {
-	// One more entry must fit, and the set of partitions.
-	const spare = wire.Overhead + partition.MaxPartitions/8
-	if h.room() < spare {
-		return errNoRoom
-	}
-	h.entries = h.entries[:0]
-	next, served, err := h.node.member.List(q, func(entry kvstore.Entry) bool {
-		fits := uint64(len(h.entries)+spare) <= h.room()
-		if fits {
-			h.entries = wire.AppendEntry(h.entries, &entry)
-		}
-		return fits
-	})
-	h.reply(wire.Reply{Err: err, Next: next, Served: served, Data: h.entries})
-	return nil
-}
-
-// follow runs a primary's update.
-func (h *handler) follow(r *wire.Request) error {
-	var room *engine.Reservation
-	if r.Handle != 0 {
-		l, err := h.filled(r)
-		if err != nil {
-			return err
-		} else if l.key != r.Key {
-			return errHandle
-		}
-		delete(h.holds, r.Handle)
-		room = &l.reservation
-	}
-	h.reply(wire.Reply{Err: h.node.member.Follow(r, room)})
-	return nil
 }

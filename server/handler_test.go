@@ -5,6 +5,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/access"
 	"github.com/remotedram/remotedram/internal/cluster/replica"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
@@ -26,6 +27,10 @@ func FuzzHandler(f *testing.F) {
 		{Op: wire.OpFollow, Key: "a/b", Epoch: 1, Sequence: 1},
 		{Op: wire.OpDelete, Key: "c"},
 		{Op: wire.OpRelease, Handle: 2},
+		{Op: wire.OpTouch, Data: make([]byte, 20)},
+		{Op: wire.OpFlush},
+		{Op: wire.OpEvict, Size: 100},
+		{Op: wire.OpPut, Key: "d"},
 	} {
 		frame = r.Append(frame)
 		f.Add(bytes.Clone(frame))
@@ -36,8 +41,8 @@ func FuzzHandler(f *testing.F) {
 	}
 	defer n.Close()
 	f.Fuzz(func(t *testing.T, frame []byte) {
-		h := &handler{node: n, holds: map[uint64]*hold{}}
-		replies, later, err := h.handle(frame, make([]byte, 0, 6*wire.Overhead))
+		h := newHandler(n, &session{alive: t.Context(), end: func(error) {}, grant: &access.Grant{Role: access.Node}})
+		replies, later, err := h.handle(frame, make([]byte, 0, 6*wire.Overhead), nil)
 		if later != nil {
 			answers := make(chan []byte, 1)
 			later(func(answer []byte) { answers <- answer })
@@ -49,11 +54,12 @@ func FuzzHandler(f *testing.F) {
 			}
 		}
 		h.releaseAll()
-		for page := range n.engine.Pages(func(string) bool { return true }) {
+		_ = n.store.Walk(t.Context(), func(string) bool { return true }, func(page []kvstore.Entry) bool {
 			for _, entry := range page {
 				n.member.Write(t.Context(), []*replica.Write{{Key: entry.Key}})
 			}
-		}
+			return true
+		})
 		if stats := n.engine.Stats(); stats.Keys+stats.PayloadBytes+stats.Pool.Used+stats.Pool.Held != 0 {
 			t.Fatalf("an emptied node has %+v", stats)
 		}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/remotedram/remotedram/internal/parse"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/proto"
 )
@@ -20,6 +21,7 @@ func assess(m *partition.Map, nodes []*proto.NodeStatus, refusals []string) *pro
 		byID[member.ID] = byName[member.ID.String()]
 	}
 	countPartitions(m, c, byID)
+	c.Policies = sumUses(m, nodes)
 	problem := func(format string, args ...any) { c.Problems = append(c.Problems, fmt.Sprintf(format, args...)) }
 	var quorum bool
 	var voters, staying int
@@ -40,6 +42,11 @@ func assess(m *partition.Map, nodes []*proto.NodeStatus, refusals []string) *pro
 			if staying++; member.Voter {
 				voters++
 			}
+		}
+		if disk := node.GetDisk(); disk.GetProblem() != "" {
+			problem("%s cannot write to its disk: %s", member.Address, disk.GetProblem())
+		} else if disk.GetDamagedReads() > 0 {
+			problem("%s has found damage in its data folder; see its log", member.Address)
 		}
 	}
 	if voters < min(staying, 3) {
@@ -110,4 +117,22 @@ func countPartitions(m *partition.Map, c *proto.ClusterStatus, nodes map[partiti
 	slices.SortFunc(c.GetMoves(), func(a, b *proto.Move) int {
 		return cmp.Or(cmp.Compare(a.GetFrom(), b.GetFrom()), cmp.Compare(a.GetTo(), b.GetTo()), cmp.Compare(a.GetPartitions(), b.GetPartitions()))
 	})
+}
+
+func sumUses(m *partition.Map, nodes []*proto.NodeStatus) (policies []*proto.PolicyStatus) {
+	for _, p := range m.Policies {
+		sum := &proto.PrefixUse{Prefix: []byte(p.Prefix)}
+		for _, node := range nodes {
+			// A node that has answered with no word of the prefix has an older map.
+			i := slices.IndexFunc(node.GetUses(), func(use *proto.PrefixUse) bool { return string(use.GetPrefix()) == p.Prefix })
+			if sum.Counting = sum.GetCounting() || i < 0 && node.GetLeased(); i >= 0 {
+				use := node.GetUses()[i]
+				sum.Keys, sum.Bytes, sum.Counting = sum.GetKeys()+use.GetKeys(), sum.GetBytes()+use.GetBytes(), sum.GetCounting() || use.GetCounting()
+			}
+		}
+		policies = append(policies, &proto.PolicyStatus{
+			Prefix: parse.Quote(p.Prefix), Mode: p.Mode(), TtlNanos: int64(p.TTL), QuotaBytes: p.Quota, AllowArrays: p.Arrays, Use: sum,
+		})
+	}
+	return policies
 }

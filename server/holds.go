@@ -1,12 +1,13 @@
 package server
 
 import (
+	"cmp"
 	"fmt"
-
-	"github.com/dustin/go-humanize"
 
 	"github.com/remotedram/remotedram/internal/engine"
 	"github.com/remotedram/remotedram/internal/plan"
+	"github.com/remotedram/remotedram/internal/tier"
+	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -16,9 +17,23 @@ type hold struct {
 	pinned      engine.Pinned
 	reservation engine.Reservation
 	reserved    bool
+	// brief marks the pin of a plain get, and loaded one that had to wait.
+	brief, loaded bool
 	// key and terms are those of a reservation.
 	key   string
 	terms plan.Write
+}
+
+// holdings is a session's holds.
+type holdings struct {
+	holds          map[uint64]*hold
+	brief, lasting loans
+	// loaded is the bytes of those that are marked so.
+	loaded int64
+	// forsaken has the handles that were released while there were slow frames, which may yet use them.
+	forsaken map[uint64]bool
+	// slowBytes is about what those frames take.
+	slowFrames, slowBytes int
 }
 
 func (l *hold) bytes() []byte {
@@ -38,46 +53,54 @@ func (l *hold) addr() uint64 {
 var (
 	errHandle = fmt.Errorf("%w: a handle is unknown, in use or of the wrong kind", wire.ErrMalformed)
 	errBounds = fmt.Errorf("%w: an access is outside what its handle holds", wire.ErrMalformed)
+	errCargo  = fmt.Errorf("%w: a request cannot have such cargo", wire.ErrMalformed)
 )
 
-// mayHold applies the limits to one more hold. Plain reads are exempt from the
-// cap on quarantine, so that a stuck client cannot make values unreadable.
-func (h *handler) mayHold(capped bool) error {
-	if len(h.holds) >= maxHolds {
-		return fmt.Errorf("%w: a session may have %d views, streams and reservations at once", kvstore.ErrFull, maxHolds)
+// lend adds a hold. One that nobody wants any more, or whose handle has been taken during a wait, is given back at once.
+func (h *handler) lend(handle uint64, l *hold) {
+	if l.loaded {
+		h.loaded += int64(len(l.bytes()))
 	}
-	if capped {
-		return h.checkQuarantine()
+	if h.holds[handle] != nil {
+		h.end(errHandle)
+	} else if !h.forsaken[handle] {
+		h.keep(handle, l)
+		return
 	}
-	return nil
+	h.giveBack(l)
 }
 
-func (h *handler) checkQuarantine() error {
-	limit := h.node.config.Memory / quarantineShare
-	if quarantined := h.node.quarantined.Load(); h.mapped && quarantined >= limit {
-		return fmt.Errorf("%w: %s is quarantined for stopped clients, and the limit is %s; resume or end them",
-			kvstore.ErrFull, humanize.IBytes(uint64(quarantined)), humanize.IBytes(uint64(limit)))
-	}
-	return nil
-}
-
-func (h *handler) reserve(r *wire.Request) error {
-	if h.holds[r.Handle] != nil {
+func (f *frame) reserve(r *wire.Request) error {
+	if f.holds[r.Handle] != nil {
 		return errHandle
 	}
-	var reservation engine.Reservation
-	err := h.mayHold(true)
+	var room engine.Reservation
+	err := cmp.Or(f.mayHold(f.lasting.bytes, r.Size, false), f.checkQuarantine())
 	if err == nil && r.Anyway {
-		reservation, err = h.node.engine.Reserve(r.Key, r.Size, r.Write.Meta)
-	} else if err == nil {
-		reservation, err = h.node.member.Reserve(r.Key, r.Size, r.Write)
+		err = f.forPeer(func(w tier.Wait) (err error) {
+			w.Holding = f.reserved
+			room, err = f.node.store.Reserve(w, r.Key, r.Size, r.Write.Meta)
+			return err
+		})
+	} else if err = cmp.Or(err, f.checkQuota(r.Key, r.Size)); err == nil {
+		room, err = f.reserveAsPrimary(r, r.Size)
 	}
 	if err == nil {
-		r.Write.Meta = nil // it lies in the frame
-		h.holds[r.Handle] = &hold{reservation: reservation, reserved: true, key: r.Key, terms: r.Write}
+		f.wipe(room.Value)
+		terms := r.Write
+		terms.Meta, f.reserved = nil, true // it lies in the frame
+		f.lend(r.Handle, &hold{reservation: room, reserved: true, key: r.Key, terms: terms})
 	}
-	h.reply(wire.Reply{Err: err, Addr: reservation.ValueAddr})
-	return nil
+	return f.conclude(wire.Reply{Err: err, Addr: room.ValueAddr})
+}
+
+func (f *frame) reserveAsPrimary(r *wire.Request, size uint64) (room engine.Reservation, err error) {
+	err = f.attempt(func(w tier.Wait) (err error) {
+		w.Holding = f.reserved || len(f.waiting) > 0
+		room, err = f.node.member.Reserve(w, r.Key, size, r.Write)
+		return err
+	})
+	return room, err
 }
 
 // filled returns the reservation whose first bytes a request would store.
@@ -92,45 +115,85 @@ func (h *handler) filled(r *wire.Request) (*hold, error) {
 }
 
 // useHold runs the requests that name an earlier hold.
-func (h *handler) useHold(r *wire.Request) error {
-	l := h.holds[r.Handle]
+func (f *frame) useHold(r *wire.Request) error {
+	l := f.holds[r.Handle]
 	if l == nil || l.reserved == (r.Op == wire.OpRead) {
 		return errHandle
 	}
-	held := l.bytes()
+	held, offset := l.bytes(), r.Offset-l.pinned.Offset
 	within := func(offset, length uint64) bool {
 		return offset <= uint64(len(held)) && length <= uint64(len(held))-offset
 	}
 	switch {
-	case r.Op == wire.OpRead && within(r.Offset, r.Size):
-		if r.Size > h.room() {
+	case r.Cargo && within(offset, r.Size):
+		return f.carry(r.Op, held[offset:][:r.Size])
+	case r.Cargo:
+		return errBounds
+	case r.Op == wire.OpRead && within(offset, r.Size):
+		if r.Size > f.room() {
 			return errNoRoom
 		}
-		h.reply(wire.Reply{Data: held[r.Offset:][:r.Size]})
-	case r.Op == wire.OpWrite && within(r.Offset, uint64(len(r.Data))):
-		copy(held[r.Offset:], r.Data)
-		h.reply(wire.Reply{})
+		return f.conclude(wire.Reply{Data: held[offset:][:r.Size]})
+	case r.Op == wire.OpWrite && within(offset, uint64(len(r.Data))):
+		copy(held[offset:], r.Data)
+		return f.conclude(wire.Reply{})
 	case r.Op == wire.OpGrow && !within(0, r.Size):
-		err := h.checkQuarantine()
-		if err == nil {
-			err = h.node.engine.Grow(&l.reservation, r.Size)
-		}
-		h.reply(wire.Reply{Err: err, Addr: l.reservation.ValueAddr})
+		return f.grow(r.Handle, l, r.Size)
 	default:
 		return errBounds
 	}
-	return nil
 }
 
-// release ignores an unknown handle: a client that gave up on a request cannot know whether it holds anything.
-func (h *handler) release(handle uint64) {
-	l := h.holds[handle]
-	delete(h.holds, handle)
+// carry moves a part of a hold as cargo. The handler's lock keeps the hold meanwhile.
+func (f *frame) carry(op wire.Op, part []byte) (err error) {
+	filled := true
 	switch {
-	case l == nil:
-	case l.reserved:
-		h.node.engine.Abort(&l.reservation)
+	case f.dock == nil || op != wire.OpRead && op != wire.OpWrite || len(part) == 0 || len(part) > transport.MaxCargo:
+		return errCargo
+	case op == wire.OpRead:
+		err = f.dock.Send(part)
 	default:
+		filled, err = f.dock.Receive(part)
+	}
+	if err != nil {
+		return err
+	} else if !filled {
+		return f.conclude(wire.Reply{Err: kvstore.ErrUnavailable})
+	}
+	return f.conclude(wire.Reply{})
+}
+
+func (f *frame) grow(handle uint64, l *hold, size uint64) error {
+	// No other frame may use it meanwhile.
+	f.take(handle)
+	had := len(l.bytes())
+	err := cmp.Or(f.mayHold(f.lasting.bytes, size, false), f.checkQuarantine(), f.checkQuota(l.key, size))
+	if err == nil {
+		err = f.attempt(func(w tier.Wait) error { return f.node.store.Grow(w, &l.reservation, size) })
+		f.wipe(l.bytes()[had:])
+	}
+	f.lend(handle, l)
+	return f.conclude(wire.Reply{Err: err, Addr: l.reservation.ValueAddr})
+}
+
+// release accepts an unknown handle: a client that gave up on a request cannot know whether it holds anything.
+func (h *handler) release(handle uint64) {
+	if l := h.holds[handle]; l != nil {
+		h.take(handle)
+		h.giveBack(l)
+	}
+	if h.slowFrames > 0 && len(h.forsaken) < maxHolds {
+		h.forsaken[handle] = true
+	}
+}
+
+func (h *handler) giveBack(l *hold) {
+	if l.loaded {
+		h.loaded -= int64(len(l.bytes()))
+	}
+	if l.reserved {
+		h.node.engine.Abort(&l.reservation)
+	} else {
 		h.node.engine.Unpin(l.pinned)
 	}
 }
@@ -139,28 +202,4 @@ func (h *handler) releaseAll() {
 	for handle := range h.holds {
 		h.release(handle)
 	}
-}
-
-// loans is the size of a session's holds. A value counts once, however many views it has.
-type loans struct {
-	bytes int64
-	holds map[uint64]int
-}
-
-func (h *handler) loans() *loans {
-	all := &loans{holds: map[uint64]int{}}
-	for _, l := range h.holds {
-		if all.holds[l.addr()]++; all.holds[l.addr()] == 1 {
-			all.bytes += int64(len(l.bytes()))
-		}
-	}
-	return all
-}
-
-func (all *loans) remove(l *hold) (freed int64) {
-	if all.holds[l.addr()]--; all.holds[l.addr()] == 0 {
-		freed = int64(len(l.bytes()))
-	}
-	all.bytes -= freed
-	return freed
 }

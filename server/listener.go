@@ -11,12 +11,13 @@ import (
 // node closes. gRPC alone would wait for one that never says hello.
 type listener struct {
 	net.Listener
-	alive context.Context
-	room  atomic.Int64
+	alive   context.Context
+	room    atomic.Int64
+	refused func(net.Addr)
 }
 
-func newListener(alive context.Context, socket net.Listener, limit int64) *listener {
-	l := &listener{Listener: socket, alive: alive}
+func newListener(alive context.Context, socket net.Listener, limit int64, refused func(net.Addr)) *listener {
+	l := &listener{Listener: socket, alive: alive, refused: refused}
 	l.room.Store(limit)
 	return l
 }
@@ -29,6 +30,7 @@ func (l *listener) Accept() (net.Conn, error) {
 		}
 		if l.room.Add(-1) < 0 {
 			l.room.Add(1)
+			l.refused(conn.RemoteAddr())
 			_ = conn.Close()
 			continue
 		}

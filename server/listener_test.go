@@ -12,7 +12,7 @@ func TestAConnectionPastTheLimitIsRefusedUntilOneCloses(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	l := newListener(t.Context(), socket, 1)
+	l := newListener(t.Context(), socket, 1, func(net.Addr) {})
 	defer l.Close()
 	accepted := make(chan net.Conn)
 	go func() {

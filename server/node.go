@@ -10,29 +10,28 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/http"
 	"os"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/health"
 
 	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/access"
 	"github.com/remotedram/remotedram/internal/cluster"
 	"github.com/remotedram/remotedram/internal/engine"
 	"github.com/remotedram/remotedram/internal/memory"
 	"github.com/remotedram/remotedram/internal/partition"
-	"github.com/remotedram/remotedram/internal/tensorstore"
+	"github.com/remotedram/remotedram/internal/tier"
 	"github.com/remotedram/remotedram/internal/transport"
-	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
 	"github.com/remotedram/remotedram/internal/transport/shm"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/kvstore"
-	"github.com/remotedram/remotedram/proto"
-	"github.com/remotedram/remotedram/proto/peer"
-	"github.com/remotedram/remotedram/proto/tsgrpc"
 )
 
 // emulateRMA, if set to 1, has a node offer one-sided access through UCX's
@@ -48,12 +47,23 @@ type Node struct {
 	shmListener *net.UnixListener
 	space       *memory.Space
 	engine      *engine.Engine
+	store       *tier.Store
 	ucx         *ucx.Host
 	grpc        *grpc.Server
+	http        *http.Server
+	health      *health.Server
 	member      *cluster.Member
 	// address is the advertised one.
 	address string
-	counts  counts
+
+	keyring      *access.Keyring
+	shmUsers     shmUsers
+	guard        guard
+	reloadFailed atomic.Bool
+
+	counts   counts
+	refusals map[reason]*tally
+	waits    prometheus.Histogram
 
 	// alive ends when Close begins.
 	alive      context.Context
@@ -64,8 +74,10 @@ type Node struct {
 
 	mu       sync.Mutex
 	sessions map[transport.Secret]*session
-	// unfenced counts the ended sessions whose clients may still touch memory.
-	unfenced    atomic.Int64
+	// nodeSessions counts those of them that nodes have opened.
+	nodeSessions int
+	// unfenced has the ended sessions whose clients may still touch memory.
+	unfenced    map[*session]bool
 	quarantined atomic.Int64
 
 	// own is the node's client of its cluster, made at its first use.
@@ -81,27 +93,20 @@ func Start(ctx context.Context, config Config) (*Node, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrConfig, err)
 	}
-	n := &Node{config: config, sessions: map[transport.Secret]*session{}}
+	n := &Node{config: config, sessions: map[transport.Secret]*session{}, unfenced: map[*session]bool{}, refusals: newTallies(), waits: newWaitHistogram()}
+	if n.keyring, err = config.Security.keyring(len(config.Join) == 0 && config.BootstrapExpect == 1); err == nil {
+		n.shmUsers, err = findShmUsers(config.Security.ShmUsers)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrConfig, err)
+	}
+	ctx, n.guard.node = access.With(ctx, n.keyring.Identity()), n
 	n.alive, n.stop = context.WithCancel(context.WithoutCancel(ctx))
 	if err := n.open(ctx, memory.Shared{NUMA: numa}); err != nil {
 		return nil, errors.Join(err, n.Close())
 	}
 	n.started = time.Now()
-	n.grpc = grpc.NewServer(
-		grpc.MaxRecvMsgSize(max(grpcpath.MaxMessage, tensorstore.MaxMessage)), grpc.MaxConcurrentStreams(maxStreams),
-		grpc.StaticStreamWindowSize(grpcpath.Window), grpc.StaticConnWindowSize(2*grpcpath.Window),
-		grpc.ReadBufferSize(grpcpath.BufferSize), grpc.WriteBufferSize(grpcpath.BufferSize),
-		grpc.KeepaliveParams(keepalive.ServerParameters{MaxConnectionIdle: config.SessionTimeout}),
-		grpc.ConnectionTimeout(config.SessionTimeout), grpc.WaitForHandlers(true))
-	proto.RegisterNodeServer(n.grpc, service{node: n})
-	tsgrpc.RegisterKvStoreServiceServer(n.grpc, tensorstore.NewService(n.client, config.ClockSkew))
-	peer.RegisterPeerServer(n.grpc, n.member.Service())
-	streams := newDemux(n.alive, n.listener, config.SessionTimeout, &n.background, n.member.Divert)
-	n.background.Go(func() {
-		if err := n.grpc.Serve(streams); err != nil && n.alive.Err() == nil {
-			config.Logger.Error("no longer accepting clients", "error", err)
-		}
-	})
+	n.servePort()
 	n.background.Go(n.acceptShm)
 	n.background.Go(n.tidy)
 	if err = n.member.Run(ctx); err == nil && config.BootstrapExpect == 1 {
@@ -110,19 +115,22 @@ func Start(ctx context.Context, config Config) (*Node, error) {
 	if err != nil {
 		return nil, errors.Join(err, n.Close())
 	}
+	n.reportHealth()
 	return n, nil
 }
 
 // awaitServing waits for a cluster of one to start, unless the node has found another to join.
 func (n *Node) awaitServing(ctx context.Context) error {
-	for len(n.member.Peers()) == 0 {
-		if m, loan := n.member.Map(), n.member.Lend(); m != nil && (len(m.Members) > 1 || loan.Partitions.Has(len(m.Partitions)-1)) {
+	for !n.member.HasCompany() {
+		if m, loan := n.member.Map(), n.member.Lend(); m != nil && (loan.Partitions.Has(len(m.Partitions)-1) || m.Live(&m.Partitions[0]) == 0 && len(m.Members) == 1) {
 			break
 		}
 		select {
 		case <-time.After(time.Millisecond):
 		case <-ctx.Done():
 			return ctx.Err()
+		case <-n.store.Failed():
+			return errors.New("the disk has failed")
 		}
 	}
 	return nil
@@ -135,12 +143,16 @@ func (n *Node) client(ctx context.Context) (_ *client.Client, err error) {
 	if n.alive.Err() != nil {
 		return nil, kvstore.ErrUnavailable
 	} else if n.own == nil {
-		n.own, err = client.Dial(ctx, n.listener.Addr().String(), client.WithTransport(n.config.Transport), client.WithDevices(n.config.Devices...))
+		// A certificate may name only the advertised address.
+		n.own, err = client.Dial(ctx, n.listener.Addr().String()+","+n.address, client.WithTransport(n.config.Transport), client.WithDevices(n.config.Devices...))
 	}
 	return n.own, err
 }
 
 func (n *Node) open(ctx context.Context, provider memory.Provider) error {
+	if err := n.checkFolder(ctx); err != nil {
+		return err
+	}
 	socket, packets, err := listen(ctx, n.config.Listen)
 	if err != nil {
 		return err
@@ -151,7 +163,13 @@ func (n *Node) open(ctx context.Context, provider memory.Provider) error {
 		}
 	}()
 	n.address = advertised(n.config.Advertise, socket.Addr().(*net.TCPAddr))
-	n.listener = newListener(n.alive, socket, maxConnections)
+	limit := n.config.MaxSessions + spareConnections
+	n.listener = newListener(n.alive, socket, int64(limit), func(from net.Addr) {
+		_ = n.refuse(refusedConnections, from.String(), fmt.Errorf("the node has reached its limit of %d connections; see --max-sessions", limit))
+	})
+	if err := n.checkExposure(socket.Addr().(*net.TCPAddr)); err != nil {
+		return err
+	}
 	// The last node on this port is gone, but its memory is readable until its leases end.
 	var leasesEnd time.Time
 	if !strings.HasSuffix(n.config.Listen, ":0") {
@@ -159,7 +177,9 @@ func (n *Node) open(ctx context.Context, provider memory.Provider) error {
 	}
 
 	host := ucx.HostConfig{MaxRegion: uint64(n.config.MaxRegion), Devices: n.config.Devices}
-	if os.Getenv(emulateRMA) == "1" {
+	if n.config.Security.RequireEncryption {
+		host.Devices = []string{ucx.NoDevices} // no rkey is ever given out
+	} else if os.Getenv(emulateRMA) == "1" {
 		if host.EmulateOn = addressOf(socket.Addr()); !host.EmulateOn.IsLoopback() {
 			return fmt.Errorf("%w: %s works only on loopback", ErrConfig, emulateRMA)
 		}
@@ -168,6 +188,9 @@ func (n *Node) open(ctx context.Context, provider memory.Provider) error {
 		return err
 	}
 	n.engine, host.Space = engine.New(n.space.Bytes), n.space.Bytes
+	if err := n.openStore(); err != nil {
+		return err
+	}
 	if n.ucx, err = ucx.NewHost(host, n.config.Logger); err != nil {
 		return err
 	}
@@ -183,7 +206,7 @@ func (n *Node) open(ctx context.Context, provider memory.Provider) error {
 		Name: c.Cluster, Address: n.address, Zone: c.Zone, Host: hostName(), Join: c.Join,
 		Expect: c.BootstrapExpect, Replicas: c.Replicas, Partitions: c.Partitions, Lease: c.Lease, NotBefore: leasesEnd,
 		Transport: c.Transport, Devices: c.Devices, CopyRate: c.CopyRate,
-		Engine: n.engine, Space: n.space.Bytes, RegionDigest: n.ucx.Digest(), Packets: packets, Logger: c.Logger,
+		Mode: c.Mode, Store: n.store, Space: n.space.Bytes, RegionDigest: n.ucx.Digest(), Packets: packets, Keyring: n.keyring, Logger: c.Logger,
 	})
 	return err
 }
@@ -197,7 +220,14 @@ func (n *Node) tidy() {
 		select {
 		case <-ticker.C:
 			n.counts.sample(n.member.Copied())
+			n.reportHealth()
 			n.engine.Tidy()
+		case <-n.store.Failed():
+			// Its lease ends, and its backups take over.
+			n.config.Logger.Error("no longer serving: the disk has failed")
+			n.stop()
+			n.member.Stop()
+			return
 		case <-n.alive.Done():
 			return
 		}
@@ -214,7 +244,11 @@ func (n *Node) Leave(ctx context.Context) error { return n.member.Leave(ctx) }
 // Removed is closed once the node is no longer part of its cluster, and so of no more use.
 func (n *Node) Removed() <-chan struct{} { return n.member.Removed() }
 
-// Close ends all sessions and frees the memory. To its cluster that is a crash, unless it has left.
+// Failed is closed if the node's disk fails for good. It has then stopped serving, and Close says why.
+func (n *Node) Failed() <-chan struct{} { return n.store.Failed() }
+
+// Close ends all sessions, saves every key to the data folder if there is one, and frees the memory.
+// To its cluster that is a crash, unless it has left.
 func (n *Node) Close() error {
 	n.closeOnce.Do(func() {
 		n.stop()
@@ -223,6 +257,7 @@ func (n *Node) Close() error {
 		}
 		if n.grpc != nil {
 			n.grpc.Stop()
+			_ = n.http.Close()
 		}
 		if n.listener != nil {
 			_ = n.listener.Close()
@@ -240,8 +275,11 @@ func (n *Node) Close() error {
 		if n.ucx != nil {
 			n.ucx.Close()
 		}
+		if n.store != nil {
+			n.closeErr = n.store.Close()
+		}
 		if n.space != nil {
-			n.closeErr = n.space.Close()
+			n.closeErr = errors.Join(n.closeErr, n.space.Close())
 		}
 	})
 	return n.closeErr

@@ -9,10 +9,10 @@ import (
 )
 
 const (
-	// parkAfter is how long a frame may keep one of its session's few slots while it waits for a backup.
+	// parkAfter is how long a frame may keep one of its session's few slots while it waits for a backup or the disk.
 	parkAfter = 10 * time.Millisecond
-	// maxParked bounds one session's parked frames. Past it they keep their slots.
-	maxParked = 4096
+	// These bound one session's parked frames, and the bytes of their answers. Past them they keep their slots.
+	maxParked, maxParkedBytes = 4096, 16 << 20
 )
 
 // parking has the answers of one session's slow frames. Their client gets a ticket instead, and
@@ -20,6 +20,8 @@ const (
 type parking struct {
 	mu   sync.Mutex
 	last uint64
+	// bytes is that of the answers.
+	bytes int
 	// answers has nil for a frame that is still waiting.
 	answers map[uint64][]byte
 }
@@ -46,7 +48,7 @@ func (p *parking) run(work func() []byte, send func([]byte), keep time.Duration)
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.answers[ticket.Load()] = answer
+	p.answers[ticket.Load()], p.bytes = answer, p.bytes+len(answer)
 	time.AfterFunc(keep, func() { p.collect(ticket.Load()) })
 }
 
@@ -54,7 +56,7 @@ func (p *parking) run(work func() []byte, send func([]byte), keep time.Duration)
 func (p *parking) issue() uint64 {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if len(p.answers) >= maxParked {
+	if len(p.answers) >= maxParked || p.bytes > maxParkedBytes {
 		return 0
 	} else if p.answers == nil {
 		p.answers = map[uint64][]byte{}
@@ -73,5 +75,6 @@ func (p *parking) collect(ticket uint64) []byte {
 		return ticketReply(ticket)
 	}
 	delete(p.answers, ticket)
+	p.bytes -= len(answer)
 	return answer
 }

@@ -4,16 +4,20 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
+	"slices"
 	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
 
+	"github.com/remotedram/remotedram/internal/access"
 	"github.com/remotedram/remotedram/internal/layout"
 	"github.com/remotedram/remotedram/internal/transport"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
 	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -39,6 +43,10 @@ func (v service) Map(_ context.Context, request *proto.MapRequest) (*proto.MapRe
 }
 
 func (v service) Order(ctx context.Context, request *proto.OrderRequest) (*proto.OrderResponse, error) {
+	if err := permitOrder(grantOf(ctx), request); err != nil {
+		caller, _ := peer.FromContext(ctx)
+		return nil, status.Error(codes.PermissionDenied, v.node.refuse(refusedAccess, caller.Addr.String(), err).Error())
+	}
 	response, err := v.node.member.Order(ctx, request)
 	if err != nil {
 		return nil, status.Error(codes.FailedPrecondition, err.Error())
@@ -52,7 +60,7 @@ func (v service) Exchange(stream proto.Node_ExchangeServer) error {
 	if s == nil {
 		return status.Error(codes.Unauthenticated, "no session is waiting for this stream")
 	}
-	v.node.background.Go(func() { v.node.serve(s, link, false) })
+	v.node.background.Go(func() { v.node.serve(s, link) })
 	<-s.alive.Done()
 	return status.Error(codes.Aborted, context.Cause(s.alive).Error())
 }
@@ -60,9 +68,9 @@ func (v service) Exchange(stream proto.Node_ExchangeServer) error {
 func (v service) Session(stream proto.Node_SessionServer) error {
 	client, _ := peer.FromContext(stream.Context())
 	n := v.node
-	s, err := n.openSession(client.Addr.String())
+	s, err := n.openSession(client.Addr.String(), grantOf(stream.Context()))
 	if err != nil {
-		return status.Error(codes.ResourceExhausted, err.Error())
+		return status.Error(codes.ResourceExhausted, n.refuse(refusedSessions, client.Addr.String(), err).Error())
 	}
 	expiry := time.AfterFunc(n.config.SessionTimeout, func() {
 		s.end(fmt.Errorf("the client was silent for %v", n.config.SessionTimeout))
@@ -78,7 +86,9 @@ func (v service) Session(stream proto.Node_SessionServer) error {
 func (n *Node) converse(s *session, stream proto.Node_SessionServer, client *peer.Peer, expiry *time.Timer) error {
 	for first := true; s.alive.Err() == nil; first = false {
 		request, err := stream.Recv()
-		if err != nil {
+		if cause := context.Cause(stream.Context()); errors.Is(cause, kvstore.ErrDenied) {
+			return cause
+		} else if err != nil {
 			return transport.ErrPeerGone
 		}
 		expiry.Reset(n.config.SessionTimeout)
@@ -92,11 +102,14 @@ func (n *Node) converse(s *session, stream proto.Node_SessionServer, client *pee
 		case !first && request.GetRenew() != nil:
 			response.Response = &proto.SessionResponse_Lease{Lease: n.lease(request.GetRenew().GetTenure())}
 		case !first && request.GetAttachUcx() != nil && n.claim(s.secret) != nil:
+			if mode := request.GetAttachUcx().GetMode(); !slices.Contains(n.ucxModes(s.grant), mode) {
+				return n.refuse(refusedAccess, s.peer, fmt.Errorf("%w: this session is not offered %v", kvstore.ErrDenied, mode))
+			}
 			link, attached, err := n.ucx.Accept(request.GetAttachUcx(), addressOf(client.LocalAddr), s.secret)
 			if err != nil {
 				return err
 			}
-			n.background.Go(func() { n.serve(s, link, false) })
+			n.background.Go(func() { n.serve(s, link) })
 			response.Response = &proto.SessionResponse_AttachedUcx{AttachedUcx: attached}
 		default:
 			return errors.New("a session request is out of order")
@@ -111,25 +124,48 @@ func (n *Node) converse(s *session, stream proto.Node_SessionServer, client *pee
 // lease leaves out the partitions for a client that has their tenure.
 func (n *Node) lease(tenure uint64) *proto.Lease {
 	loan := n.member.Lend()
-	lease := &proto.Lease{Nanos: int64(loan.Duration), IndexSegments: n.engine.Segments(), Tenure: loan.Tenure}
+	lease := &proto.Lease{Nanos: int64(loan.Duration), IndexSegments: n.engine.Segments(), Tenure: loan.Tenure, ClockMillis: time.Now().UnixMilli()}
 	if tenure != loan.Tenure {
 		lease.Partitions = loan.Partitions
 	}
 	if m := n.member.Map(); m != nil {
-		lease.MapVersion = m.Version
+		lease.MapVersion, lease.Touches = m.Version, n.store.Durable() || m.Policies.Evict()
 	}
 	return lease
 }
 
+// withheld says why a session gets neither an rkey nor a mapping, if so.
+func (n *Node) withheld(grant *access.Grant) string {
+	switch {
+	case n.config.Security.RequireEncryption:
+		return "shm and ucx: the node requires encryption"
+	case grant.Limited():
+		return "shm and RDMA: the token is read-only or for a prefix, so the node checks each request"
+	default:
+		return ""
+	}
+}
+
+func (n *Node) ucxModes(grant *access.Grant) []proto.UCXMode {
+	return slices.DeleteFunc(slices.Clone(n.ucx.Modes()), func(mode proto.UCXMode) bool {
+		return n.config.Security.RequireEncryption || grant.Limited() && mode != proto.UCXMode_UCX_MODE_TCP
+	})
+}
+
 func (n *Node) opened(s *session) *proto.Opened {
 	g := n.engine.Geometry()
-	return &proto.Opened{
+	opened := &proto.Opened{
 		Secret:       s.secret[:],
-		Layout:       &proto.Layout{Version: layout.Version, Size: g.Size, Seed: g.Seed, Incarnation: g.Incarnation},
+		Layout:       &proto.Layout{Version: layout.Version, Size: g.Size, Incarnation: g.Incarnation},
 		Lease:        n.lease(0),
 		RenewNanos:   int64(n.member.Lease() / 2),
 		TimeoutNanos: int64(n.config.SessionTimeout),
-		ShmSocket:    n.shmListener.Addr().String(),
-		UcxModes:     n.ucx.Modes(),
+		UcxModes:     n.ucxModes(s.grant),
+		Withheld:     n.withheld(s.grant),
+		Checked:      s.grant.Limited(),
 	}
+	if opened.GetWithheld() == "" {
+		opened.Layout.Seed, opened.ShmSocket, opened.ShmUser = g.Seed, n.shmListener.Addr().String(), uint32(os.Geteuid())
+	}
+	return opened
 }

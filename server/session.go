@@ -1,36 +1,56 @@
 package server
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"net/netip"
+	"slices"
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/remotedram/remotedram/internal/access"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/transport/shm"
+	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/proto"
 )
 
 // session is one client's connection. It has at most one link.
 type session struct {
 	secret transport.Secret
 	peer   string
+	grant  *access.Grant
 	// alive ends with the session, and its cause says why.
 	alive    context.Context
 	end      context.CancelCauseFunc
 	attached atomic.Bool
+	// process is set if the link is shared memory, which only the client can fence.
+	process atomic.Pointer[unix.Ucred]
+	// held is the bytes that it has on loan.
+	held atomic.Int64
 }
 
-func (n *Node) openSession(peer string) (*session, error) {
-	s := &session{peer: peer}
+func (n *Node) openSession(peer string, grant *access.Grant) (*session, error) {
+	s := &session{peer: peer, grant: grant}
 	_, _ = rand.Read(s.secret[:]) // never fails
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if len(n.sessions)+int(n.unfenced.Load()) >= maxSessions {
-		return nil, fmt.Errorf("the node has reached its limit of %d sessions", maxSessions)
+	// Nodes count apart, so that no crowd of clients can stop replication.
+	limit, taken := n.config.MaxSessions, len(n.sessions)-n.nodeSessions+len(n.unfenced)
+	if grant.Role == access.Node {
+		limit, taken = maxNodeSessions, n.nodeSessions
+	}
+	if taken >= limit {
+		return nil, fmt.Errorf("%w: it has reached its limit of %d sessions; see --max-sessions", kvstore.ErrFull, limit)
+	} else if grant.Role == access.Node {
+		n.nodeSessions++
 	}
 	s.alive, s.end = context.WithCancelCause(n.alive)
 	n.sessions[s.secret] = s
@@ -39,10 +59,12 @@ func (n *Node) openSession(peer string) (*session, error) {
 
 func (n *Node) closeSession(s *session) {
 	n.mu.Lock()
-	delete(n.sessions, s.secret)
+	if delete(n.sessions, s.secret); s.grant.Role == access.Node {
+		n.nodeSessions--
+	}
 	n.mu.Unlock()
 	if cause := context.Cause(s.alive); !errors.Is(cause, transport.ErrPeerGone) && n.alive.Err() == nil {
-		n.config.Logger.Warn("session ended", "client", s.peer, "reason", cause)
+		n.config.Logger.Warn("session ended", "client", s.peer, "token", s.grant.Name, "reason", cause)
 	}
 }
 
@@ -56,32 +78,34 @@ func (n *Node) claim(secret transport.Secret) *session {
 	return nil
 }
 
-// serve answers a session's requests, and then frees what it held. mapped says
-// that only the client can fence the link.
-func (n *Node) serve(s *session, link transport.Link, mapped bool) {
-	h := &handler{node: n, mapped: mapped, holds: map[uint64]*hold{}}
+// serve answers a session's requests, and then frees what it held.
+func (n *Node) serve(s *session, link transport.Link) {
+	h := newHandler(n, s)
 	s.end(link.Serve(s.alive, h.handle))
 
-	loans := h.loans()
-	n.unfenced.Add(1)
-	n.quarantined.Add(loans.bytes)
+	h.slow.Wait()
+	n.mu.Lock()
+	n.unfenced[s] = true
+	n.mu.Unlock()
+	n.quarantined.Add(s.held.Load())
 	link.Fence(n.alive, func(handle uint64) {
-		if l := h.holds[handle]; l != nil {
-			freed := loans.remove(l)
-			h.release(handle)
-			n.quarantined.Add(-freed)
-		}
+		before := s.held.Load()
+		h.release(handle)
+		n.quarantined.Add(s.held.Load() - before)
 	})
+	left := s.held.Load()
 	// A closing node has not waited for the fence, and its clients keep their views.
 	if n.alive.Err() == nil {
 		h.releaseAll()
 	}
-	n.quarantined.Add(-loans.bytes)
-	n.unfenced.Add(-1)
+	n.quarantined.Add(-left)
+	n.mu.Lock()
+	delete(n.unfenced, s)
+	n.mu.Unlock()
 }
 
 func (n *Node) acceptShm() {
-	greeting := make(chan struct{}, maxSessions)
+	greeting := make(chan struct{}, spareConnections)
 	for n.alive.Err() == nil {
 		socket, err := n.shmListener.AcceptUnix()
 		if err != nil {
@@ -100,13 +124,53 @@ func (n *Node) acceptShm() {
 			stop()
 			<-greeting
 			if err == nil {
-				if s := n.claim(secret); s != nil {
-					n.serve(s, link, true)
-				}
+				n.serveShm(socket, link, secret)
 			}
 			_ = socket.Close()
 		})
 	}
+}
+
+func (n *Node) serveShm(socket *net.UnixConn, link *shm.Link, secret transport.Secret) {
+	process, err := shm.Peer(socket)
+	s := n.claim(secret)
+	switch {
+	case s == nil || err != nil || n.withheld(s.grant) != "":
+	case !n.shmUsers.has(process.Uid):
+		_ = n.refuse(refusedAccess, s.peer, fmt.Errorf("user %d gets no shared memory; see --shm-users", process.Uid))
+		link.Refuse()
+	default:
+		s.process.Store(process)
+		n.serve(s, link)
+	}
+}
+
+// maxHolders bounds those in a status.
+const maxHolders = 16
+
+// holders returns the sessions and TensorStore's calls that hold the most, quarantined ones first.
+func (n *Node) holders() (all []*proto.Holder) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for _, quarantined := range []bool{true, false} {
+		sessions, first := maps.Values(n.sessions), len(all)
+		if quarantined {
+			sessions = maps.Keys(n.unfenced)
+		}
+		for s := range sessions {
+			if held := s.held.Load(); held > 0 && n.unfenced[s] == quarantined {
+				process := cmp.Or(s.process.Load(), new(unix.Ucred))
+				all = append(all, &proto.Holder{Client: s.peer, Token: s.grant.Name, Pid: uint32(process.Pid), Uid: process.Uid, HeldBytes: uint64(held), Quarantined: quarantined})
+			}
+		}
+		for c, held := range n.guard.holding.Range {
+			if c := c.(*call); !quarantined {
+				all = append(all, &proto.Holder{Client: c.from.String(), Token: c.grant.Name, HeldBytes: uint64(held.(int64))})
+			}
+		}
+		slices.SortFunc(all[first:], func(a, b *proto.Holder) int { return cmp.Compare(b.GetHeldBytes(), a.GetHeldBytes()) })
+	}
+	return all[:min(len(all), maxHolders)]
 }
 
 func addressOf(addr net.Addr) netip.Addr {

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/access"
 	"github.com/remotedram/remotedram/internal/control"
 	"github.com/remotedram/remotedram/internal/parallel"
 	"github.com/remotedram/remotedram/internal/partition"
@@ -30,13 +31,20 @@ func (v service) Status(ctx context.Context, request *proto.StatusRequest) (*pro
 		response.Nodes = append(response.Nodes, n.askOthers(ctx, m)...)
 		response.Cluster = assess(m, response.GetNodes(), n.member.Refusals())
 	}
+	for _, node := range response.GetNodes() {
+		if grantOf(ctx).HasEverywhere(access.Admin) != nil {
+			node.Holders = nil
+		}
+	}
 	return response, nil
 }
 
 func (n *Node) forming() *proto.ClusterStatus {
 	peers := n.member.Peers()
 	problem := fmt.Sprintf("this node knows %d others, and waits for a cluster to join", len(peers))
-	if slices.ContainsFunc(peers, func(other *peer.Identity) bool { return other.GetCluster() != 0 }) {
+	if obstacle := n.member.Obstacle(); obstacle != "" {
+		problem = obstacle
+	} else if slices.ContainsFunc(peers, func(other *peer.Identity) bool { return other.GetCluster() != 0 }) {
 		problem = "this node has found its cluster, which has not taken it in; ask a member for its status"
 	} else if n.config.BootstrapExpect > 0 {
 		problem = fmt.Sprintf("%d of the %d nodes that start the cluster are here", len(peers)+1, n.config.BootstrapExpect)
@@ -65,7 +73,9 @@ func (n *Node) askOthers(ctx context.Context, m *partition.Map) (nodes []*proto.
 
 func (n *Node) status() *proto.NodeStatus {
 	paths := []string{"shm", "grpc"}
-	if ucx.Built {
+	if n.config.Security.RequireEncryption {
+		paths = paths[1:]
+	} else if ucx.Built {
 		paths = slices.Insert(paths, 1, "ucx")
 	}
 	n.mu.Lock()
@@ -74,12 +84,12 @@ func (n *Node) status() *proto.NodeStatus {
 	heap := []metrics.Sample{{Name: "/memory/classes/heap/objects:bytes"}}
 	metrics.Read(heap)
 	stats, space := n.engine.Stats(), n.space.Stats
-	return &proto.NodeStatus{
+	status := &proto.NodeStatus{
 		Address:       n.Addr(),
 		Version:       version.String(),
 		Incarnation:   n.id().String(),
 		UptimeSeconds: uint64(time.Since(n.started).Seconds()),
-		Keys:          stats.Keys,
+		Keys:          n.store.Keys(),
 		UnindexedKeys: stats.Unindexed,
 		Paths:         paths,
 		RdmaDevices:   n.ucx.Devices(),
@@ -88,9 +98,14 @@ func (n *Node) status() *proto.NodeStatus {
 		Zone:          n.config.Zone,
 		Leader:        n.member.Leads(),
 		Leased:        n.member.LeaseLeft() > 0,
-		PrimaryKeys:   n.member.PrimaryKeys(),
+		Disk:          n.store.Status(),
+		EvictedKeys:   n.member.Evicted(),
+		ExpiredKeys:   n.member.Expired(),
 		CopiedBytes:   n.member.Copied(),
 		PeerPaths:     n.member.Paths(),
+		Holders:       n.holders(),
+		ClockMillis:   time.Now().UnixMilli(),
+		NeedsToken:    n.keyring.HasTokens(),
 		Rates:         n.counts.rates.Load(),
 		Memory: &proto.MemoryStatus{
 			TotalBytes:    uint64(n.config.Memory),
@@ -111,4 +126,12 @@ func (n *Node) status() *proto.NodeStatus {
 			MovedBytes:       stats.Pool.Moved,
 		},
 	}
+	if n.keyring.HasTLS() {
+		status.CertificateExpires = n.keyring.Expires().Unix()
+	}
+	for _, use := range n.store.Uses() {
+		status.Uses = append(status.Uses, &proto.PrefixUse{Prefix: []byte(use.Prefix), Keys: uint64(use.Keys), Bytes: uint64(use.Bytes), Counting: !use.Counted})
+		status.PrimaryKeys = status.GetUses()[0].GetKeys()
+	}
+	return status
 }

@@ -1,14 +1,12 @@
 package server
 
 import (
-	"bytes"
 	"errors"
 	"slices"
 
 	"github.com/remotedram/remotedram/internal/cluster/replica"
 	"github.com/remotedram/remotedram/internal/parallel"
-	"github.com/remotedram/remotedram/internal/plan"
-	"github.com/remotedram/remotedram/internal/transport"
+	"github.com/remotedram/remotedram/internal/tier"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -23,44 +21,44 @@ type write struct {
 }
 
 // bareReply is at least the length of a write's reply, without an error's words.
-const bareReply = 32
+const bareReply = 40
 
-// write answers at once if no backup need be waited for. Otherwise the write waits with its frame's others.
-func (h *handler) write(r *wire.Request) error {
-	n := h.node
+// write answers at once if nothing need be waited for. Otherwise the write waits with its frame's others.
+func (f *frame) write(r *wire.Request) error {
+	n := f.node
 	w := write{Write: replica.Write{Key: r.Key, Terms: r.Write, Put: r.Op != wire.OpDelete}, passOn: r.Anyway && r.Op == wire.OpCommit}
 	w.Terms.Meta = nil
 	if r.Op == wire.OpCommit {
-		l, err := h.filled(r)
+		l, err := f.filled(r)
 		if err != nil {
 			return err
 		}
 		w.Key, w.Terms, w.Room, w.Size = l.key, l.terms, l.reservation, r.Size
 	}
-	if key := w.Key; slices.ContainsFunc(h.waiting, func(earlier *write) bool { return earlier.Key == key }) {
+	if key := w.Key; slices.ContainsFunc(f.waiting, func(earlier *write) bool { return earlier.Key == key }) {
 		return errNoRoom
 	}
 	switch r.Op {
 	case wire.OpCommit:
-		delete(h.holds, r.Handle)
+		f.take(r.Handle)
 	case wire.OpPut:
-		w.Room, w.Err = n.member.Reserve(r.Key, uint64(len(r.Data)), r.Write)
-		if errors.Is(w.Err, kvstore.ErrFull) && len(h.waiting) > 0 {
+		if w.Room, w.Err = f.reserveAsPrimary(r, uint64(len(r.Data))); errors.Is(w.Err, tier.ErrWouldWait) {
+			return w.Err
+		} else if errors.Is(w.Err, kvstore.ErrFull) && len(f.waiting) > 0 {
 			return errNoRoom // the values that those replace may make room
 		}
 		w.Size, w.over, w.Put = uint64(copy(w.Room.Value, r.Data)), w.Err != nil, w.Err == nil
 	}
 	n.counts.writes.Add(1)
 	n.counts.writtenBytes.Add(w.Size)
-
-	if len(h.waiting) == 0 && (w.over || n.member.WriteAlone(&w.Write) && !w.mustPassOn()) {
+	if len(f.waiting) == 0 && (w.over || n.member.WriteAlone(&w.Write) && !w.mustPassOn()) {
 		if w.Err != nil {
 			n.abandon(&w)
 		}
-		h.reply(wire.Reply{Err: w.Err, Info: kvstore.Info{Generation: w.Generation}})
+		f.reply(wire.Reply{Err: w.Err, Info: kvstore.Info{Generation: w.Generation}})
 		return nil
 	}
-	h.waiting = append(h.waiting, new(w))
+	f.waiting = append(f.waiting, new(w))
 	return nil
 }
 
@@ -73,26 +71,27 @@ func (n *Node) abandon(w *write) {
 	}
 }
 
-// later hands the waiting writes over. They go on even if the session ends.
-func (h *handler) later() transport.Later {
-	n, writes, replies := h.node, h.waiting, bytes.Clone(h.replies)
-	n.background.Add(1)
-	work := func() []byte {
-		n.finish(writes)
-		explained := false
-		for _, w := range writes {
-			reply := wire.Reply{Err: w.Err, Info: kvstore.Info{Generation: w.Generation}}
-			if explained {
-				reply.Err = wire.Bare(w.Err)
-			}
-			replies, explained = reply.Append(replies), explained || reply.Err != wire.Bare(reply.Err) //nolint:errorlint // a wrapped error has words
+// finishWrites runs those that are waiting, and adds their replies.
+func (f *frame) finishWrites() {
+	f.node.finish(f.waiting)
+	explained := false
+	for _, w := range f.waiting {
+		reply := wire.Reply{Err: w.Err, Info: kvstore.Info{Generation: w.Generation}}
+		if explained {
+			reply.Err = wire.Bare(w.Err)
 		}
-		return replies
+		f.replies, explained = reply.Append(f.replies), explained || reply.Err != wire.Bare(reply.Err) //nolint:errorlint // a wrapped error has words
 	}
-	return func(send func([]byte)) {
-		defer n.background.Done()
-		h.parking.run(work, send, n.config.SessionTimeout)
+}
+
+// flush answers once the node's disk, if it has one, has synced all that it had been given.
+func (f *frame) flush() error {
+	var reply wire.Reply
+	if m := f.node.member.Map(); m != nil {
+		reply.Addr = m.Version
 	}
+	f.mustSync = f.mustSync || f.node.store.Durable()
+	return f.conclude(reply)
 }
 
 // finish runs writes side by side, apart by the nodes that they wait for: one that is slow then holds up no other's partitions.
@@ -127,12 +126,7 @@ func (n *Node) passOn(w *write) (kvstore.Generation, error) {
 	if err != nil {
 		return kvstore.Generation{}, err
 	}
-	var condition kvstore.WriteOption
-	switch w.Terms.Condition {
-	case plan.ConditionAbsent:
-		condition = kvstore.IfAbsent()
-	case plan.ConditionGeneration:
-		condition = kvstore.IfGeneration(w.Terms.Generation)
-	}
-	return c.Put(n.alive, w.Key, w.Room.Value[:w.Size], condition, kvstore.Meta(w.Room.Meta))
+	terms := w.Terms
+	terms.Meta = w.Room.Meta
+	return c.Put(n.alive, w.Key, w.Room.Value[:w.Size], terms.Options()...)
 }

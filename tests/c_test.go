@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/proto"
 )
 
 // These programs are built with AddressSanitizer, which fails them on a leak too.
@@ -38,6 +39,8 @@ func TestTheCLibraryKeepsItsContract(t *testing.T) {
 
 func TestTheDriversLayerKeepsTensorStoresRules(t *testing.T) {
 	testbed.Run(t, func(t *testing.T, path testbed.Path) {
-		must(t, testbed.Spawn(t, exec.Command(testbed.Program(t, "store_check"), path.Serve(t).Addr, path.Transport, path.Devices)).Wait())
+		node := path.Serve(t)
+		testbed.SetPolicy(t, node.Addr, &proto.PolicyChange{Prefix: []byte("cache/"), Mode: new("cache")})
+		must(t, testbed.Spawn(t, exec.Command(testbed.Program(t, "store_check"), node.Addr, path.Transport, path.Devices)).Wait())
 	})
 }

@@ -47,7 +47,11 @@ func TestWritersKilledBeforeCommitLeakNothing(t *testing.T) {
 		before := footprintOf(t, node)
 		// Each writer starts while the one before it works.
 		next := startActor(t, "actor", path, node)
-		for i := range uint64(fewerInVM(1000, 20)) {
+		writers := fewerInVM(1000, 20)
+		if path != testbed.Shm && os.Getenv("RDRAM_TEST_RUNS") == "" {
+			writers = min(writers, 200) // a process takes long to start
+		}
+		for i := range uint64(writers) {
 			writer := next
 			writer.Send("reserve", "k", 256<<10, 1_000_000)
 			next = startActor(t, "actor", path, node)

@@ -15,17 +15,36 @@ import (
 	"github.com/remotedram/remotedram/internal/testbed/history"
 )
 
-// race has three processes of two racers each loose on a new node, and checks their history.
-func race(t *testing.T, build string, path testbed.Path, seed uint64) error {
+var errTooCalm = errors.New("the index did not grow, or the pool did not compact")
+
+// race repeats a sound run in which the pool did not compact, since that depends on how the racers interleave.
+func race(t *testing.T, build string, path testbed.Path, seed uint64, flags ...string) (err error) {
 	t.Helper()
-	node := path.Serve(t, fmt.Sprint("--memory=", history.NodeMemory))
+	for range 5 {
+		if err = raceOnce(t, build, path, seed, flags...); !errors.Is(err, errTooCalm) {
+			break
+		}
+		t.Log(err)
+	}
+	return err
+}
+
+// raceOnce has three processes of two racers each loose on a new node, and checks their history.
+// A node with a durability gets a new data folder.
+func raceOnce(t *testing.T, build string, path testbed.Path, seed uint64, flags ...string) error {
+	t.Helper()
+	command := "race"
+	if slices.Contains(flags, "--durability") {
+		command, flags = "overflow", append(flags, "--data-dir", t.TempDir())
+	}
+	node := path.Serve(t, append(flags, fmt.Sprint("--memory=", history.NodeMemory))...)
 	defer node.Kill()
 	var actors []*testbed.Process
 	for id := range 3 {
 		actor := startActor(t, build, path, node)
 		defer actor.Kill()
 		actors = append(actors, actor)
-		actor.Send("race", seed, fewerInVM(500, 160), id+1)
+		actor.Send(command, seed, fewerInVM(500, 160), id+1)
 	}
 	// A process that is stopped for a moment is often in the middle of a read.
 	random := rand.New(rand.NewPCG(seed, 0))
@@ -44,10 +63,17 @@ func race(t *testing.T, build string, path testbed.Path, seed uint64) error {
 		}
 		all = append(all, ops...)
 	}
-	if s := testbed.Status(t, node.Addr); s.GetMemory().GetIndexBytes() <= layout.SegmentSize || s.GetPool().GetMovedBytes() == 0 {
-		t.Fatalf("the index did not grow, or the pool did not compact: %v", s)
+	s := testbed.Status(t, node.Addr)
+	t.Logf("%d compactions, %d bytes loaded", s.GetPool().GetCompactions(), s.GetDisk().GetLoadedBytes())
+	switch err := history.Check(all, testbed.Patience); {
+	case err != nil:
+		return err
+	case s.GetDisk() != nil && s.GetDisk().GetLoadedBytes() == 0:
+		return fmt.Errorf("nothing came back from the disk: %v", s)
+	case s.GetMemory().GetIndexBytes() <= layout.SegmentSize || s.GetPool().GetMovedBytes() == 0:
+		return fmt.Errorf("%w: %v", errTooCalm, s)
 	}
-	return history.Check(all, testbed.Patience)
+	return nil
 }
 
 func TestHistoriesAreLinearizable(t *testing.T) {
@@ -56,6 +82,13 @@ func TestHistoriesAreLinearizable(t *testing.T) {
 		for round := range fewerInVM(2, 1) {
 			must(t, race(t, "actor", path, seed+uint64(round)))
 		}
+	})
+}
+
+func TestHistoriesAreLinearizableWhileSpilling(t *testing.T) {
+	durabilities := map[testbed.Path]string{testbed.Shm: "async", testbed.TCP: "none", testbed.Emulated: "none", testbed.GRPC: "sync", testbed.Verbs: "async"}
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		must(t, race(t, "actor", path, testbed.Seed(t), "--durability", durabilities[path]))
 	})
 }
 

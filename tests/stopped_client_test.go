@@ -107,6 +107,9 @@ func TestQuarantineKeepsViewsAndHasACap(t *testing.T) {
 		ask(t, viewer, "ok", "view", "k")
 		viewer.Freeze()
 		testbed.AwaitStatus(t, node.Addr, func(s *proto.NodeStatus) bool { return s.GetPool().GetQuarantinedBytes() > 0 })
+		if status, err := output(t, "status", "--addr", node.Addr); !strings.Contains(status, fmt.Sprintf("17 MiB quarantined for process %d of", viewer.PID())) {
+			t.Errorf("the status does not name the owner, or %v:\n%s", err, status)
+		}
 
 		c := path.Dial(t, node.Addr)
 		wantValue(t, c, "k", 1)

@@ -78,6 +78,7 @@ func copyPage(page kvstore.Page) unsafe.Pointer {
 	entries := unsafe.Slice(head.entries, head.count)
 	for i, e := range page.Entries {
 		entries[i] = C.rdram_entry{key: keep(e.Key), meta: keep(string(e.Info.Meta)), value_size: C.uint64_t(e.Info.Size), generation: cGeneration(e.Info.Generation)}
+		entries[i].expires_ms, entries[i].pinned = lifeOf(e.Info)
 		if e.IsPrefix {
 			entries[i].is_prefix = 1
 		}

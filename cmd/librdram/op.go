@@ -7,8 +7,10 @@ import (
 	"cmp"
 	"fmt"
 	"math/bits"
+	"time"
 	"unsafe"
 
+	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -47,9 +49,10 @@ type op struct {
 }
 
 const (
-	extentFlags = C.RDRAM_RANGE | C.RDRAM_FROM | C.RDRAM_SUFFIX
-	readFlags   = extentFlags | C.RDRAM_CLAMP | C.RDRAM_IF_MATCH | C.RDRAM_IF_NONE_MATCH
-	writeFlags  = C.RDRAM_IF_MATCH | C.RDRAM_IF_ABSENT
+	extentFlags    = C.RDRAM_RANGE | C.RDRAM_FROM | C.RDRAM_SUFFIX
+	readFlags      = extentFlags | C.RDRAM_CLAMP | C.RDRAM_IF_MATCH | C.RDRAM_IF_NONE_MATCH | C.RDRAM_LASTING
+	conditionFlags = C.RDRAM_IF_MATCH | C.RDRAM_IF_ABSENT
+	writeFlags     = conditionFlags | C.RDRAM_PIN | C.RDRAM_LASTING
 )
 
 func (o *op) has(flags C.uint32_t) bool { return o.raw.flags&flags != 0 }
@@ -81,10 +84,12 @@ func (o *op) checkFlags() error {
 		return invalid("verb %d is unknown", raw.verb)
 	case raw.reserved != [4]C.uint64_t{}:
 		return invalid("the reserved fields are not zero")
-	case raw.flags&^v.flags != 0 || bits.OnesCount(uint(raw.flags&extentFlags)) > 1 || raw.flags&writeFlags == writeFlags:
+	case raw.flags&^v.flags != 0 || bits.OnesCount(uint(raw.flags&extentFlags)) > 1 || raw.flags&conditionFlags == conditionFlags:
 		return invalid("verb %d does not take flags %#x", raw.verb, raw.flags)
 	case raw.if_match != none && !o.has(C.RDRAM_IF_MATCH), raw.if_none_match != none && !o.has(C.RDRAM_IF_NONE_MATCH):
 		return invalid("a generation is set without its flag")
+	case raw.ttl_ms != 0 && v.flags != writeFlags, raw.hold_ms != 0 && v.flags != readFlags:
+		return invalid("only a write of a value takes ttl_ms, and only a read of one hold_ms")
 	case raw.parts != nil && (raw.size != 0 || o.has(extentFlags)):
 		return invalid("parts take the place of data and of a range")
 	}
@@ -140,6 +145,10 @@ func (o *op) readOptions() (opts []kvstore.ReadOption) {
 	add(C.RDRAM_CLAMP, kvstore.Clamp())
 	add(C.RDRAM_IF_MATCH, kvstore.IfMatch(generationOf(o.raw.if_match)))
 	add(C.RDRAM_IF_NONE_MATCH, kvstore.IfNoneMatch(generationOf(o.raw.if_none_match)))
+	add(C.RDRAM_LASTING, plan.LastingRead)
+	if o.raw.hold_ms != 0 {
+		opts = append(opts, kvstore.Hold(durationOf(o.raw.hold_ms)))
+	}
 	return opts
 }
 
@@ -150,13 +159,39 @@ func (o *op) writeOptions() []kvstore.WriteOption {
 	} else if o.has(C.RDRAM_IF_ABSENT) {
 		condition = kvstore.IfAbsent()
 	}
-	return []kvstore.WriteOption{condition, kvstore.Meta(o.meta)}
+	opts := []kvstore.WriteOption{condition, kvstore.Meta(o.meta)}
+	if o.raw.ttl_ms != 0 {
+		opts = append(opts, kvstore.TTL(durationOf(o.raw.ttl_ms)))
+	}
+	if o.has(C.RDRAM_PIN) {
+		opts = append(opts, kvstore.Pinned())
+	}
+	if o.has(C.RDRAM_LASTING) {
+		opts = append(opts, plan.LastingWrite)
+	}
+	return opts
+}
+
+// durationOf makes one of centuries [kvstore.Forever].
+func durationOf(milliseconds C.int64_t) time.Duration {
+	if int64(milliseconds) > kvstore.Forever.Milliseconds() {
+		return kvstore.Forever
+	}
+	return time.Duration(max(milliseconds, -1)) * time.Millisecond
+}
+
+func lifeOf(info kvstore.Info) (expires C.int64_t, pinned C.uint64_t) {
+	if info.Pinned {
+		pinned = 1
+	}
+	return C.int64_t(plan.Millis(info.Expires)), pinned
 }
 
 func (o *op) setRead(count int64, info kvstore.Info) {
 	r := &o.raw.result
 	r.count, r.value_size, r.generation = C.uint64_t(count), C.uint64_t(info.Size), cGeneration(info.Generation)
 	r.meta_size = C.uint32_t(len(info.Meta))
+	r.expires_ms, r.pinned = lifeOf(info)
 	copy(o.meta, info.Meta)
 }
 

@@ -25,6 +25,9 @@ extern "C" {
 #define RDRAM_MESSAGE_SIZE 512
 /* Timeouts are in milliseconds, and a negative one never ends. */
 #define RDRAM_NO_TIMEOUT (-1)
+/* The ttl_ms of a value that never expires, whatever its prefix's policy. */
+#define RDRAM_FOREVER INT64_MAX
+#define RDRAM_MAX_HOLD_MS 3600000
 
 typedef int32_t rdram_status;
 enum {
@@ -34,7 +37,7 @@ enum {
   RDRAM_OUT_OF_RANGE = 3,     /* A byte range does not fit the value. */
   RDRAM_SHORT_BUFFER = 4,     /* The bytes asked for do not fit the buffer. */
   RDRAM_TOO_LARGE = 5,        /* A key, meta or value is past a fixed limit. */
-  RDRAM_FULL = 6,             /* The node has no room now. */
+  RDRAM_FULL = 6,             /* The node, or a quota, has no room now. */
   RDRAM_DENIED = 7,           /* The caller may not do this. */
   RDRAM_CLOSED = 8,           /* A handle is released, or its client is. */
   RDRAM_DATA_LOST = 9,        /* The key may have had a value that is now lost. */
@@ -70,6 +73,11 @@ rdram_status rdram_release(rdram_handle handle);
  * options is NULL, or strings that end with a NULL:
  *   "transport=auto|shm|ucx|grpc"
  *   "devices=mlx5_0,mlx5_1:1" or "devices=none"
+ * For a secured cluster, each by default from the variable of its name, such as RDRAM_TOKEN_FILE:
+ *   "token=SECRET" or "token_file=PATH"
+ *   "tls_ca=PATH"; for mutual TLS also "client_cert=PATH" and "client_key=PATH"
+ *   "require_encryption=1", for no path but gRPC over TLS
+ *   "plain_token=1", to send the token to other hosts without TLS
  */
 rdram_status rdram_connect(const char *addresses, const char *const *options, int64_t timeout_ms,
                            rdram_handle *client);
@@ -118,6 +126,8 @@ typedef struct rdram_entry {
   uint64_t value_size;
   rdram_generation generation;
   uint64_t is_prefix;
+  int64_t expires_ms; /* As in rdram_result. */
+  uint64_t pinned;
 } rdram_entry;
 
 typedef struct rdram_page {
@@ -161,7 +171,10 @@ enum {
   RDRAM_MAP = 14,
   /* handle of a writer or reservation. Stores its value, unless any op on the handle has failed:
    * that is RDRAM_CANCELLED. Release the handle afterwards. */
-  RDRAM_COMMIT = 15
+  RDRAM_COMMIT = 15,
+  /* Returns once the data folders have synced every write that was acknowledged before. Gives
+   * RDRAM_DATA_LOST, once, if a crash may have undone some of this client's since its last flush. */
+  RDRAM_FLUSH = 16
 };
 
 /* A flag or field that its verb does not take is RDRAM_INVALID. So is a generation or a range
@@ -176,7 +189,11 @@ enum {
   /* A read flag and a write flag. */
   RDRAM_IF_MATCH = 1 << 5,      /* Only if the key has a value of generation if_match. */
   /* A write flag, instead of RDRAM_IF_MATCH. */
-  RDRAM_IF_ABSENT = 1 << 6      /* Only if the key has no value. */
+  RDRAM_IF_ABSENT = 1 << 6,     /* Only if the key has no value. */
+  /* A write flag, but not of a delete. */
+  RDRAM_PIN = 1 << 7,           /* Never evict the value. */
+  /* A read flag and a write flag, for callers to whom a missing key means zeros, as to an array. */
+  RDRAM_LASTING = 1 << 8        /* RDRAM_DENIED if the key's policy evicts or expires, and does not allow arrays. */
 };
 
 typedef struct rdram_result {
@@ -189,6 +206,10 @@ typedef struct rdram_result {
   uint64_t count;      /* The bytes read, viewed or mapped. */
   rdram_handle handle; /* Yours to release. 0 after an error. */
   void *data;
+  /* Of the value that a read found: when it expires, in milliseconds since 1970 by its node's
+   * clock, or 0 if never; and whether it was written with RDRAM_PIN. */
+  int64_t expires_ms;
+  uint64_t pinned;
   uint64_t reserved[2];
 } rdram_result;
 
@@ -205,6 +226,8 @@ typedef struct rdram_op {
   size_t meta_size;
   const rdram_query *query;
   rdram_handle handle;
+  int64_t ttl_ms;  /* Of a value that is written. With 0 it is as the key's policy says. */
+  int64_t hold_ms; /* A key that a read finds is not evicted, and does not expire, for so long. */
   uint64_t reserved[4];
   rdram_result result; /* Set by the call. */
 } rdram_op;

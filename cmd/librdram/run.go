@@ -27,7 +27,7 @@ var verbs = map[C.uint32_t]verb{
 	C.RDRAM_GET:          {fields: usesValue | usesData | usesParts, flags: readFlags, batch: reads((*client.Client).GetBatch), one: getParts},
 	C.RDRAM_STAT:         {fields: usesValue, flags: readFlags, batch: reads((*client.Client).StatBatch)},
 	C.RDRAM_PUT:          {fields: usesValue | usesData | usesParts, flags: writeFlags, batch: writes((*client.Client).PutBatch), one: putParts},
-	C.RDRAM_DELETE:       {fields: usesKey, flags: writeFlags, batch: writes((*client.Client).DeleteBatch)},
+	C.RDRAM_DELETE:       {fields: usesKey, flags: conditionFlags, batch: writes((*client.Client).DeleteBatch)},
 	C.RDRAM_DELETE_RANGE: {fields: usesQuery, one: deleteRange},
 	C.RDRAM_LIST:         {fields: usesQuery, one: list},
 	C.RDRAM_VIEW:         {fields: usesValue, flags: readFlags, one: view},
@@ -39,6 +39,7 @@ var verbs = map[C.uint32_t]verb{
 	C.RDRAM_FILL:         {fields: usesHandle | usesData | usesOffset, one: onHandle("reservation", (*reservation).fill)},
 	C.RDRAM_MAP:          {fields: usesHandle, one: onHandle("reservation", (*reservation).lend)},
 	C.RDRAM_COMMIT:       {fields: usesHandle, one: onHandle("writer or reservation", committer.commit)},
+	C.RDRAM_FLUSH:        {one: func(ctx context.Context, c *client.Client, _ *op) error { return c.Flush(ctx) }},
 }
 
 func withTimeout(ctx context.Context, milliseconds int64) (context.Context, context.CancelFunc) {
@@ -84,8 +85,10 @@ func runSome(ctx context.Context, c *client.Client, ops []op) (n int) {
 	} else if ops[0].err == nil {
 		ops[0].err = v.one(ctx, c, &ops[0])
 	}
-	if value, err := lookUp[committer](uint64(ops[0].raw.handle), "value"); err == nil && ops[0].err != nil {
-		value.spoil()
+	if handle := uint64(ops[0].raw.handle); handle != 0 && ops[0].err != nil {
+		if value, err := lookUp[committer](handle, "value"); err == nil {
+			value.spoil()
+		}
 	}
 	return max(n, 1)
 }

@@ -23,7 +23,7 @@ func startChild(flags ...string) (*child, error) {
 	}
 	// Its input ends with this process, however that ends.
 	node := exec.Command(program, append([]string{"serve", "--listen=127.0.0.1:0", "--until-input-ends"}, flags...)...)
-	node.Stderr = os.Stderr
+	node.Stderr, node.Env = os.Stderr, withoutSettings()
 	_, inputErr := node.StdinPipe()
 	output, outputErr := node.StdoutPipe()
 	if err := errors.Join(inputErr, outputErr); err != nil {

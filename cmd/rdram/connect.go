@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/access"
 	"github.com/remotedram/remotedram/internal/parse"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -23,17 +23,45 @@ type connection struct {
 	addresses, transport string
 	devices              []string
 	timeout              time.Duration
+	credentials          access.Credentials
 }
 
 func connectionFlags(command *cobra.Command) *connection {
-	c := new(connection)
-	flags := command.Flags()
-	flags.StringVar(&c.addresses, "addr", cmp.Or(os.Getenv("RDRAM_ADDR"), "127.0.0.1:"+parse.DefaultPort), "the node's address (RDRAM_ADDR)")
-	flags.StringVar(&c.transport, "transport", cmp.Or(os.Getenv("RDRAM_TRANSPORT"), "auto"), "auto, shm, ucx or grpc (RDRAM_TRANSPORT)")
+	c, holder := new(connection), new(cobra.Command)
+	flags := holder.Flags()
+	flags.StringVar(&c.addresses, "addr", defaultAddress, "addresses of any of the cluster's nodes (RDRAM_ADDR)")
+	flagOf(holder, &c.addresses, func(path string) (string, error) {
+		addresses, err := parse.HostFile(path)
+		return strings.Join(addresses, ","), err
+	}, "addr-file", "file", "", "a file of such addresses, one to a line")
+	flags.StringVar(&c.transport, "transport", "auto", "auto, shm, ucx or grpc (RDRAM_TRANSPORT)")
 	flags.DurationVar(&c.timeout, "timeout", 0, "give up after this long, such as 30s")
-	devicesFlag(command, &c.devices)
+	devicesFlag(holder, &c.devices)
+	pathFlag(holder, &c.credentials.TokenFile, "token-file", "file", "a file with your token (default: the token in RDRAM_TOKEN)")
+	pathFlag(holder, &c.credentials.CAFile, "tls-ca", "file", "the certificate that signs the nodes', which turns TLS on")
+	pathFlag(holder, &c.credentials.CertFile, "client-cert", "file", "your certificate, for mutual TLS")
+	pathFlag(holder, &c.credentials.KeyFile, "client-key", "file", "its key")
+	flags.BoolVar(&c.credentials.RequireEncryption, "require-encryption", false, "take no path but gRPC over TLS")
+	flags.BoolVar(&c.credentials.PlainToken, "plain-token", false, "send the token to other hosts even without TLS")
+	share(flags)
+	command.Flags().AddFlagSet(flags)
 	completeWith(command, "transport", parse.Transports...)
 	return c
+}
+
+const defaultAddress = "127.0.0.1:" + parse.DefaultPort
+
+// identify returns a context that has the credentials.
+func (c *connection) identify(ctx context.Context) (context.Context, error) {
+	if _, given := access.From(ctx); given {
+		return ctx, nil
+	}
+	// The flags have the other variables already.
+	id, err := c.credentials.Identity(func(name string) string { return map[string]string{"RDRAM_TOKEN": os.Getenv(name)}[name] })
+	if err != nil {
+		return nil, usageError{err}
+	}
+	return access.With(ctx, id), nil
 }
 
 func (c *connection) check() error {
@@ -51,6 +79,10 @@ func (c *connection) check() error {
 func (c *connection) with(ctx context.Context, work func(context.Context, *client.Client) error) error {
 	if err := c.check(); err != nil {
 		return usageError{err}
+	}
+	ctx, err := c.identify(ctx)
+	if err != nil {
+		return err
 	}
 	if c.timeout > 0 {
 		var cancel context.CancelFunc
@@ -90,6 +122,7 @@ func (c *connection) completeKey(command *cobra.Command, args []string, prefix s
 	}
 	var keys []string
 	directive := cobra.ShellCompDirectiveNoFileComp
+	_ = applySettings(command) // there is nowhere to show an error
 	c.timeout, c.transport = time.Second, "grpc"
 	_ = c.with(command.Context(), func(ctx context.Context, store *client.Client) error {
 		page, err := store.List(ctx, kvstore.Query{Prefix: prefix, Delimiter: "/"})

@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/access"
 	"github.com/remotedram/remotedram/internal/load"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 )
@@ -22,6 +23,7 @@ func newDemo() *cobra.Command {
 		Short: "Time every path to a node, then kill one node of three under load",
 		Args:  cobra.NoArgs,
 		RunE: action(func(ctx context.Context, _ []string) error {
+			ctx = access.With(ctx, access.Anonymous) // its nodes are its own
 			if err := demoPaths(ctx); err != nil {
 				return err
 			}
@@ -76,8 +78,8 @@ func demoPath(ctx context.Context, store *client.Client, data []byte) error {
 		return err
 	}
 	printResultHeader()
-	for _, w := range []load.Workload{{Size: 100, WorkingSet: 1 << 20}, {Size: 8 << 20, WorkingSet: 128 << 20}} {
-		w.Workers, w.Duration = 1, 500*time.Millisecond
+	for _, w := range []load.Plan{{Size: 100, WorkingSet: 1 << 20}, {Size: 8 << 20, WorkingSet: 128 << 20}} {
+		w.Ops, w.Workers, w.Batch, w.MaxKeys, w.Duration = []string{load.Put, load.Get}, 1, 1, 100_000, 500*time.Millisecond
 		if err := bench(ctx, store, w, []int64{int64(w.Size)}, false); err != nil {
 			return err
 		}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -24,7 +25,7 @@ func (f *parsedFlag) Set(text string) error {
 }
 
 // flagOf adds a flag that parse reads into value. Its default, unless empty, must be valid.
-func flagOf[T any](command *cobra.Command, value *T, parse func(string) (T, error), name, kind, initial, usage string) {
+func flagOf[T any](command *cobra.Command, value *T, parse func(string) (T, error), name, kind, initial, usage string, choices ...string) {
 	flag := &parsedFlag{kind: kind, set: func(text string) (err error) {
 		*value, err = parse(text)
 		return err
@@ -32,12 +33,33 @@ func flagOf[T any](command *cobra.Command, value *T, parse func(string) (T, erro
 	if initial != "" {
 		_ = flag.Set(initial)
 	}
-	command.Flags().Var(flag, name, usage)
-	completeWith(command, name)
+	if command.Flags().Var(flag, name, usage); kind != "file" && kind != "folder" {
+		completeWith(command, name, choices...)
+	}
 }
 
 func completeWith(command *cobra.Command, flag string, choices ...string) {
 	_ = command.RegisterFlagCompletionFunc(flag, cobra.FixedCompletions(choices, cobra.ShellCompDirectiveNoFileComp))
+}
+
+// repeatedKind is that of a flag whose values may have commas, and so come one at a time.
+const repeatedKind = "prefix"
+
+// nonEmpty keeps an empty text, as from a variable that is not set, from passing for the default.
+func nonEmpty(text string) (string, error) {
+	if strings.TrimSpace(text) == "" {
+		return "", errors.New("it is empty")
+	}
+	return text, nil
+}
+
+func pathFlag(command *cobra.Command, path *string, name, kind, usage string) {
+	flagOf(command, path, func(text string) (string, error) { return nonEmpty(parse.ExpandHome(text)) }, name, kind, "", usage)
+}
+
+// listFlag adds a flag that may be repeated.
+func listFlag(command *cobra.Command, list *[]string, name, usage string) {
+	flagOf(command, list, func(text string) ([]string, error) { return append(*list, parse.List(text)...), nil }, name, "list", "", usage)
 }
 
 // generationFlag adds --if-generation, which sets option.
@@ -49,8 +71,6 @@ func generationFlag[T any](command *cobra.Command, option *T, condition func(kvs
 	}, "if-generation", "hex", "", "only if the key has this generation, as stat prints it")
 }
 
-// devicesFlag adds --devices, which may be repeated.
 func devicesFlag(command *cobra.Command, devices *[]string) {
-	flagOf(command, devices, func(text string) ([]string, error) { return append(*devices, parse.List(text)...), nil },
-		"devices", "list", "", "RDMA devices, such as mlx5_0,mlx5_1:1, or none (default: all active ones)")
+	listFlag(command, devices, "devices", "RDMA devices, such as mlx5_0,mlx5_1:1, or none (default: all active ones)")
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"time"
 
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
@@ -87,17 +88,19 @@ func replaceFile(path string, write func(*os.File) error) error {
 
 func newStat() *cobra.Command {
 	var asJSON bool
+	var hold time.Duration
 	command := &cobra.Command{
 		Use:   "stat KEY",
-		Short: "Print a key's size, generation and meta",
+		Short: "Print a key's size, generation, meta and expiry",
 		Args:  cobra.ExactArgs(1),
 	}
 	conn := connectionFlags(command)
 	command.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	flagOf(command, &hold, parse.Duration, "hold", "duration", "", "keep the key from being evicted or expiring for so long, up to 1h")
 	command.ValidArgsFunction = conn.completeKey
 	command.RunE = action(func(ctx context.Context, args []string) error {
 		return conn.with(ctx, func(ctx context.Context, store *client.Client) error {
-			info, err := store.Stat(ctx, args[0])
+			info, err := store.Stat(ctx, args[0], kvstore.Hold(hold))
 			if err != nil {
 				return about("stat", args[0], err)
 			}
@@ -108,6 +111,12 @@ func newStat() *cobra.Command {
 				quote(args[0]), info.Size, humanize.IBytes(uint64(info.Size)), info.Generation)
 			if info.Meta != nil {
 				text += "meta        " + quote(string(info.Meta)) + "\n"
+			}
+			if !info.Expires.IsZero() {
+				text += fmt.Sprintf("expires     %s (in %v)\n", info.Expires.Format(time.RFC3339), max(time.Until(info.Expires), 0).Round(time.Second))
+			}
+			if info.Pinned {
+				text += "pinned      yes\n"
 			}
 			_, err = fmt.Print(text)
 			return err

@@ -79,13 +79,17 @@ func newRoot() *cobra.Command {
 		Use:   "rdram",
 		Short: "A key-value store in remote DRAM",
 		Long: "A key-value store in remote DRAM, read and written by RDMA or shared memory.\n\n" +
+			"Each flag can also come from --config, or from a variable: --memory of serve is RDRAM_MEMORY, --addr is\n" +
+			"RDRAM_ADDR, and any flag is RDRAM_COMMAND_FLAG. A token is RDRAM_TOKEN, and never a flag.\n\n" +
 			"Exit codes: 0 done, 1 failed, 2 wrong usage, 3 key not found.",
-		Version:       version.String(),
-		SilenceErrors: true,
-		SilenceUsage:  true,
+		Version:           version.String(),
+		SilenceErrors:     true,
+		SilenceUsage:      true,
+		PersistentPreRunE: func(command *cobra.Command, _ []string) error { return applySettings(command) },
 	}
+	root.PersistentFlags().String("config", os.Getenv("RDRAM_CONFIG"), "a YAML file of flags' values (RDRAM_CONFIG)")
 	root.AddCommand(newServe(), newPut(), newGet(), newStat(), newLs(), newRm(), newCp(), newStatus(),
-		newDrain(), newRemove(), newAcceptLoss(), newBench(), newDemo(), newVersion())
+		newPolicy(), newFlush(), newBackup(), newRestore(), newDrain(), newRemove(), newAcceptLoss(), newSecrets(), newToken(), newProxy(), newDoctor(), newBench(), newDemo(), newVersion())
 	return root
 }
 

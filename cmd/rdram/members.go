@@ -22,7 +22,7 @@ const orderTime = 2 * time.Minute
 // order sends a request to the cluster, and then runs after with the address that took it.
 func order(ctx context.Context, conn *connection, request *proto.OrderRequest, after func(context.Context, string, *proto.OrderResponse) error) error {
 	// An incarnation passes for a host's name, unless it is all digits.
-	if _, err := parse.Address(request.GetNode()); err != nil && len(request.GetNode()) != 16 && request.GetAction() != proto.OrderRequest_ACTION_ACCEPT_LOSS {
+	if _, err := parse.Address(request.GetNode()); err != nil && len(request.GetNode()) != 16 && request.GetPolicy() == nil && request.GetAction() != proto.OrderRequest_ACTION_ACCEPT_LOSS {
 		return usageError{err}
 	}
 	return conn.with(ctx, func(ctx context.Context, store *client.Client) error {

@@ -7,22 +7,18 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"time"
 	"unicode/utf8"
 
 	"golang.org/x/term"
 
+	"github.com/remotedram/remotedram/internal/parse"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-func isTerminal(f *os.File) bool { return term.IsTerminal(int(f.Fd())) }
+var quote = parse.Quote
 
-// quote returns text as it is if it prints as one plain line, and otherwise as a Go string.
-func quote(text string) string {
-	if text == "" || text[0] == '"' || !utf8.ValidString(text) || strings.ContainsFunc(text, func(r rune) bool { return !strconv.IsPrint(r) }) {
-		return strconv.Quote(text)
-	}
-	return text
-}
+func isTerminal(f *os.File) bool { return term.IsTerminal(int(f.Fd())) }
 
 // escapeControls keeps lines and tabs, and spells out whatever else a terminal would act on.
 func escapeControls(text string) string {
@@ -54,21 +50,26 @@ func (w escapingWriter) Write(p []byte) (int, error) {
 	return len(p), err
 }
 
-// printJSON writes one line. The encoder leaves some control characters as they are.
+// printJSON writes one line.
 func printJSON(w io.Writer, value any) error {
 	line, err := json.Marshal(value)
 	if err != nil {
 		return err
 	}
+	return printJSONLine(w, string(line))
+}
+
+// printJSONLine escapes the control characters that encoders leave as they are.
+func printJSONLine(w io.Writer, line string) error {
 	var b strings.Builder
-	for _, r := range string(line) {
+	for _, r := range line {
 		if strconv.IsPrint(r) || r > 0xffff {
 			b.WriteRune(r)
 		} else {
 			fmt.Fprintf(&b, `\u%04x`, r)
 		}
 	}
-	_, err = fmt.Fprintln(w, b.String())
+	_, err := fmt.Fprintln(w, b.String())
 	return err
 }
 
@@ -81,10 +82,15 @@ type entryJSON struct {
 	Size       int64              `json:"size"`
 	Generation kvstore.Generation `json:"generation,omitzero"`
 	Meta       []byte             `json:"meta_base64,omitempty"`
+	Expires    time.Time          `json:"expires,omitzero"`
+	Pinned     bool               `json:"pinned,omitempty"`
 }
 
 func printEntryJSON(w io.Writer, e kvstore.Entry) error {
-	out := entryJSON{Key: e.Key, IsPrefix: e.IsPrefix, Size: e.Info.Size, Generation: e.Info.Generation, Meta: e.Info.Meta}
+	out := entryJSON{
+		Key: e.Key, IsPrefix: e.IsPrefix, Size: e.Info.Size, Generation: e.Info.Generation, Meta: e.Info.Meta,
+		Expires: e.Info.Expires.UTC(), Pinned: e.Info.Pinned,
+	}
 	if !utf8.ValidString(e.Key) {
 		out.KeyBytes = []byte(e.Key)
 	}

@@ -10,13 +10,14 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/parse"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
 func newPut() *cobra.Command {
-	var condition kvstore.WriteOption
+	var condition, ttl, pinned kvstore.WriteOption
 	var meta string
-	var ifAbsent, asJSON bool
+	var ifAbsent, pin, asJSON bool
 	command := &cobra.Command{
 		Use:     "put KEY [FILE]",
 		Short:   "Store a file, or standard input, under a key",
@@ -27,12 +28,17 @@ func newPut() *cobra.Command {
 	generationFlag(command, &condition, kvstore.IfGeneration)
 	command.Flags().BoolVar(&ifAbsent, "if-absent", false, "only if the key has no value")
 	command.Flags().StringVar(&meta, "meta", "", "up to 1 KiB to keep beside the value")
+	flagOf(command, &ttl, parseTTL, "ttl", "duration", "", "expire after so long, such as 90s or 7d; or never (default: as the key's policy says)")
+	command.Flags().BoolVar(&pin, "pin", false, "never evict the value")
 	command.Flags().BoolVar(&asJSON, "json", false, "print the size and generation")
 	command.MarkFlagsMutuallyExclusive("if-absent", "if-generation")
 	command.ValidArgsFunction = conn.completeKey
 	command.RunE = action(func(ctx context.Context, args []string) error {
 		if ifAbsent {
 			condition = kvstore.IfAbsent()
+		}
+		if pin {
+			pinned = kvstore.Pinned()
 		}
 		return conn.with(ctx, func(ctx context.Context, store *client.Client) (err error) {
 			input := os.Stdin
@@ -43,16 +49,26 @@ func newPut() *cobra.Command {
 				defer input.Close()
 			}
 			progress, finish := newProgress(remainingSize(input), !isTerminal(input))
-			info, err := put(ctx, store, args[0], input, progress, condition, kvstore.Meta([]byte(meta)))
+			info, err := put(ctx, store, args[0], input, progress, condition, ttl, pinned, kvstore.Meta([]byte(meta)))
 			finish()
 			if err != nil || !asJSON {
 				return about("put", args[0], err)
 			}
-			info.Meta = []byte(meta)
+			info.Meta, info.Pinned = []byte(meta), pin
 			return printEntryJSON(os.Stdout, kvstore.Entry{Key: args[0], Info: info})
 		})
 	})
 	return command
+}
+
+func parseTTL(text string) (kvstore.WriteOption, error) {
+	ttl, err := parse.Duration(text)
+	if err != nil && isNone(text) {
+		ttl, err = kvstore.Forever, nil
+	} else if err == nil && ttl == 0 {
+		err = errors.New("it must be above 0, or never")
+	}
+	return kvstore.TTL(ttl), err
 }
 
 // put reserves room for a large file at once, so that one that cannot fit fails early.

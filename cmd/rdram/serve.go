@@ -8,35 +8,42 @@ import (
 	"io"
 	"log/slog"
 	"os"
+	"os/signal"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
 
+	"github.com/remotedram/remotedram/internal/memory/trim"
 	"github.com/remotedram/remotedram/internal/parse"
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/tier"
+	"github.com/remotedram/remotedram/internal/version"
 	"github.com/remotedram/remotedram/server"
 )
 
 func newServe() *cobra.Command {
-	config := server.Config{Logger: slog.New(slog.NewTextHandler(os.Stderr, nil))}
-	var mode string
+	var config server.Config
+	var newLogger func() *slog.Logger
 	var untilInputEnds bool
 	var handover time.Duration
 	command := &cobra.Command{
 		Use:   "serve",
 		Short: "Run a node",
 		Long: "Run a node. It prints \"ready HOST:PORT\" once it takes clients. On SIGTERM or Ctrl-C it hands\n" +
-			"its keys to the other nodes, if there are any, and stops; a second signal stops it at once.\n" +
-			"Anyone who can reach it can read and write all keys.",
-		Example: "  rdram serve --memory 64GiB --listen node1:7400 --numa interleave\n" +
-			"  rdram serve --listen node2:7400 --bootstrap-expect 3 --join node1,node2,node3",
+			"its keys to the other nodes, if there are any, saves what is left to its data folder, if it has\n" +
+			"one, and stops. A second signal stops it at once, as a crash would.\n" +
+			"On SIGHUP it reads its tokens and certificates again. Without --secrets, anyone who can reach it\n" +
+			"can read and write all keys, so it listens only on loopback.",
+		Example: "  rdram serve --memory 64GiB --listen node1:7400 --secrets secrets --numa interleave\n" +
+			"  rdram serve --memory 64GiB --data-dir /nvme/rdram --disk 2TiB\n" +
+			"  rdram serve --listen node2:7400 --secrets secrets --bootstrap-expect 3 --join node1,node2,node3",
 		Args: cobra.NoArgs,
 		RunE: action(func(ctx context.Context, _ []string) error {
-			if mode != "store" {
-				return usageError{fmt.Errorf("mode %q is not supported; the only mode is store", mode)}
-			}
 			config.ClockSkew = cmp.Or(config.ClockSkew, time.Nanosecond) // zero would mean the default
+			config.Logger, config.Security.Tokens, config.Security.ClusterKey = newLogger(), os.Getenv("RDRAM_TOKENS"), os.Getenv("RDRAM_CLUSTER_KEY")
 			if untilInputEnds {
 				ctx = untilEnd(ctx, os.Stdin)
 			}
@@ -46,7 +53,7 @@ func newServe() *cobra.Command {
 	flags := command.Flags()
 	flags.StringVar(&config.Listen, "listen", "127.0.0.1:"+parse.DefaultPort, "address to serve on; port 0 picks a free one")
 	flagOf(command, &config.Memory, positiveSize, "memory", "size", "1GiB", "memory for values, keys and index")
-	flags.StringVar(&mode, "mode", "store", "store: refuse writes when full")
+	storageFlags(command, &config)
 	flags.StringVar(&config.NUMA, "numa", "", "place memory: bind:0, interleave:0-3 or interleave")
 	devicesFlag(command, &config.Devices)
 	flagOf(command, &config.MaxRegion, positiveSize, "max-region", "size", "", "most memory to register at once (default: what the device takes)")
@@ -56,8 +63,45 @@ func newServe() *cobra.Command {
 	flags.BoolVar(&untilInputEnds, "until-input-ends", false, "stop when standard input ends, so as not to outlive a parent process")
 	clusterFlags(command, &config)
 	flags.DurationVar(&handover, "handover-timeout", 10*time.Minute, "how long to hand keys over before stopping anyway; 0 stops at once")
-	completeWith(command, "mode", "store")
+	securityFlags(command, &config.Security)
+	limitFlags(command, &config)
+	flags.BoolVar(&config.Pprof, "pprof", false, "serve profiles to admins, at /debug/pprof/NAME on the node's port")
+	newLogger = logFlags(command)
+	share(flags)
 	return command
+}
+
+func storageFlags(command *cobra.Command, config *server.Config) {
+	flagOf(command, &config.Mode, nonEmpty, "mode", "mode", "", "of a new cluster: store refuses writes when full, and cache evicts (default store)", partition.ModeStore, partition.ModeCache)
+	pathFlag(command, &config.DataDir, "data-dir", "folder", "keep keys here: cold ones leave memory, and all outlast a restart")
+	flagOf(command, &config.Disk, positiveSize, "disk", "size", "", "the most that all keys may take there (default: 3/4 of its file system)")
+	flagOf(command, &config.Durability, nonEmpty, "durability", "name", "",
+		"what a crash leaves there: none, async (all up to a flush) or sync (all acknowledged writes) (default async)", tier.Durabilities...)
+}
+
+func securityFlags(command *cobra.Command, s *server.Security) {
+	flags := command.Flags()
+	pathFlag(command, &s.Secrets, "secrets", "folder", "a folder made by 'rdram secrets', which has the tokens, the cluster's key and the files for TLS")
+	pathFlag(command, &s.TokensFile, "tokens-file", "file", "lines of NAME ROLE SECRET [PREFIX]; RDRAM_TOKENS may have more")
+	pathFlag(command, &s.ClusterKeyFile, "cluster-key-file", "file", "the key that all nodes have, unless RDRAM_CLUSTER_KEY is set")
+	pathFlag(command, &s.CertFile, "tls-cert", "file", "this node's certificate, which turns TLS on")
+	pathFlag(command, &s.KeyFile, "tls-key", "file", "its key")
+	pathFlag(command, &s.CAFile, "tls-ca", "file", "the certificates that sign those of nodes and clients")
+	flags.BoolVar(&s.MutualTLS, "mutual-tls", false, "have every caller show a certificate")
+	flags.BoolVar(&s.RequireEncryption, "require-encryption", false, "offer no path but gRPC over TLS, to clients or to nodes")
+	flags.BoolVar(&s.Insecure, "insecure", false, "listen beyond loopback even without TLS and tokens")
+	flagOf(command, &s.TensorStorePrefixes, func(text string) ([]string, error) {
+		text, err := nonEmpty(text)
+		return append(s.TensorStorePrefixes, text), err
+	}, "tensorstore-prefix", repeatedKind, "", "open these keys to stock TensorStore, and so to anyone; may be repeated")
+	listFlag(command, &s.ShmUsers, "shm-users", "users who may map the node's memory, besides its own and root, or any")
+}
+
+func limitFlags(command *cobra.Command, config *server.Config) {
+	flagOf(command, &config.MaxSessions, positiveCount, "max-sessions", "count", "4096", "the most clients at once")
+	flagOf(command, &config.MaxStreams, positiveCount, "max-streams", "count", "4096", "the most calls of stock TensorStore at once")
+	flagOf(command, &config.MaxHeld, positiveSize, "max-held", "size", "",
+		"the most in one client's views, streams and reservations (default: half of --memory for a limited token)")
 }
 
 func clusterFlags(command *cobra.Command, config *server.Config) {
@@ -66,6 +110,10 @@ func clusterFlags(command *cobra.Command, config *server.Config) {
 		addresses, err := parse.Addresses(text)
 		return append(config.Join, addresses...), err
 	}, "join", "list", "", "addresses of nodes of the cluster; this one's may be among them")
+	flagOf(command, &config.Join, func(path string) ([]string, error) {
+		addresses, err := parse.HostFile(path)
+		return append(config.Join, addresses...), err
+	}, "join-file", "file", "", "a file of such addresses, one to a line")
 	flagOf(command, &config.BootstrapExpect, positiveCount, "bootstrap-expect", "count", "", "start a new cluster once so many nodes have met (default: 1, or never with --join)")
 	flagOf(command, &config.Replicas, positiveCount, "replicas", "count", "", "copies of each key in a new cluster (default: 2, or 1 if it starts with one node)")
 	flagOf(command, &config.Partitions, positiveCount, "partitions", "count", "", "partitions of a new cluster; have 32 for each node it may grow to (default 4096)")
@@ -105,6 +153,8 @@ func positiveSize(text string) (int64, error) {
 }
 
 func serve(ctx context.Context, config server.Config, handover time.Duration) error {
+	hangups := make(chan os.Signal, 1)
+	signal.Notify(hangups, syscall.SIGHUP)
 	node, err := server.Start(ctx, config)
 	switch {
 	case errors.Is(err, server.ErrConfig):
@@ -114,10 +164,14 @@ func serve(ctx context.Context, config server.Config, handover time.Duration) er
 	case err != nil:
 		return err
 	}
+	go reloadOn(hangups, node, config.Logger)
+	go trim.Run(ctx)
+	config.Logger.Debug("ready", "address", node.Addr(), "version", version.String(), "memory", config.Memory)
 	fmt.Println("ready", node.Addr())
 	select {
 	case <-node.Removed():
 		config.Logger.Info("stopping: this node was removed from its cluster")
+	case <-node.Failed():
 	case <-ctx.Done():
 		if handover > 0 {
 			leaving, cancel := context.WithTimeout(context.WithoutCancel(ctx), handover)
@@ -126,4 +180,14 @@ func serve(ctx context.Context, config server.Config, handover time.Duration) er
 		}
 	}
 	return errors.Join(err, node.Close())
+}
+
+func reloadOn(signals <-chan os.Signal, node *server.Node, log *slog.Logger) {
+	for range signals {
+		if err := node.Reload(); err != nil {
+			log.Error("could not reload; the old tokens and certificates stand", "error", err)
+		} else {
+			log.Info("reloaded tokens and certificates")
+		}
+	}
 }

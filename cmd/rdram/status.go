@@ -12,6 +12,8 @@ import (
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/control"
+	"github.com/remotedram/remotedram/internal/parse"
+	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -27,6 +29,8 @@ type pathJSON struct {
 	OneSided      bool     `json:"one_sided"`
 	UCXTransports []string `json:"ucx_transports"`
 	Skipped       []string `json:"skipped"`
+	Checked       bool     `json:"checked"`
+	Encrypted     bool     `json:"encrypted"`
 }
 
 // messageJSON differs from protobuf's own JSON in that numbers stay numbers.
@@ -77,10 +81,27 @@ func askStatus(ctx context.Context, conn *connection) (r report, err error) {
 		status, err := control.Status(ctx, store.Path().Address)
 		answers <- report{status, store.Path()}
 		return err
-	}); err != nil {
+	}); errors.Is(err, kvstore.ErrFull) {
+		return askWithoutSession(ctx, conn, err)
+	} else if err != nil {
 		return r, err
 	}
 	return <-answers, nil
+}
+
+// askWithoutSession is for a node that has no room for one.
+func askWithoutSession(ctx context.Context, conn *connection, refusal error) (r report, err error) {
+	if ctx, err = conn.identify(ctx); err != nil {
+		return r, err
+	}
+	addresses, err := parse.Addresses(conn.addresses)
+	for _, address := range addresses {
+		if r.StatusResponse, err = control.Status(ctx, address); err == nil {
+			r.path = client.Path{Address: address, Name: "grpc", Skipped: []string{"a session: " + refusal.Error()}}
+			break
+		}
+	}
+	return r, err
 }
 
 // watchStatus outlasts the node that it asks, by also asking those that it has heard of.
@@ -116,7 +137,7 @@ func printStatusJSON(status report) error {
 	path := status.path
 	out := statusJSON{
 		Cluster: fieldsOf(status.GetCluster().ProtoReflect()),
-		Client:  pathJSON{path.Name, path.OneSided, append([]string{}, path.UCXTransports...), append([]string{}, path.Skipped...)},
+		Client:  pathJSON{path.Name, path.OneSided, append([]string{}, path.UCXTransports...), append([]string{}, path.Skipped...), path.Checked, path.Encrypted},
 	}
 	for _, node := range status.GetNodes() {
 		out.Nodes = append(out.Nodes, fieldsOf(node.ProtoReflect()))

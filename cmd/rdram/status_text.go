@@ -12,6 +12,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/remotedram/remotedram/internal/doctor"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -21,6 +22,10 @@ func printStatus(r report, verbose bool) error {
 	nodes := slices.SortedFunc(slices.Values(r.GetNodes()), func(a, b *proto.NodeStatus) int { return cmp.Compare(a.GetAddress(), b.GetAddress()) })
 	fmt.Fprintf(&text, "%s\n\n", headline(c, nodes))
 	writeTable(&text, nodes)
+	if len(c.GetPolicies()) > 0 {
+		text.WriteString("\n")
+		_ = writePolicies(&text, c.GetPolicies()) // to memory
+	}
 	if len(c.GetProblems())+len(c.GetMoves()) > 0 {
 		text.WriteString("\n")
 	}
@@ -33,6 +38,13 @@ func printStatus(r report, verbose bool) error {
 			verb = "handing over"
 		}
 		fmt.Fprintf(&text, "%s %d partitions from %s to %s\n", verb, move.GetPartitions(), move.GetFrom(), move.GetTo())
+	}
+	for _, node := range nodes {
+		for _, holder := range node.GetHolders() {
+			if holder.GetQuarantined() {
+				fmt.Fprintf(&text, "%s has %s quarantined for %s\n", node.GetAddress(), humanize.IBytes(holder.GetHeldBytes()), doctor.Owner(holder))
+			}
+		}
 	}
 	row := func(name, format string, args ...any) {
 		fmt.Fprintf(&text, "%-12s %s\n", name, fmt.Sprintf(format, args...))
@@ -71,7 +83,7 @@ func headline(c *proto.ClusterStatus, nodes []*proto.NodeStatus) string {
 
 func writeTable(w io.Writer, nodes []*proto.NodeStatus) {
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "NODE\tSTATE\tRAFT\tZONE\tMEMORY\tKEYS\tPARTITIONS\tPRIMARY\tTRANSPORTS\tREADS/S\tWRITES/S\tWRITTEN/S")
+	fmt.Fprintln(table, "NODE\tSTATE\tRAFT\tZONE\tMEMORY\tDISK\tKEYS\tPARTITIONS\tPRIMARY\tTRANSPORTS\tREADS/S\tWRITES/S\tWRITTEN/S")
 	for _, node := range nodes {
 		role := "-"
 		if node.GetLeader() {
@@ -80,14 +92,18 @@ func writeTable(w io.Writer, nodes []*proto.NodeStatus) {
 			role = "voter"
 		}
 		memory, keys, transports, rates := "-", "-", "-", "-\t-\t-"
+		disk := "-"
+		if d := node.GetDisk(); d != nil {
+			disk = humanize.IBytes(d.GetUsedBytes()) + " of " + humanize.IBytes(d.GetLimitBytes())
+		}
 		if node.GetMemory() != nil {
 			r := node.GetRates()
 			memory = humanize.IBytes(node.GetPool().GetUsedBytes()+node.GetMemory().GetIndexBytes()) + " of " + humanize.IBytes(node.GetMemory().GetTotalBytes())
 			keys, transports = humanize.Comma(int64(node.GetKeys())), strings.Join(slices.Concat(node.GetPaths(), node.GetRdmaDevices()), ",")
 			rates = fmt.Sprintf("%d\t%d\t%s", r.GetReads(), r.GetWrites(), humanize.IBytes(r.GetWrittenBytes()))
 		}
-		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%d\t%d\t%s\t%s\n", node.GetAddress(), node.GetState(), role, cmp.Or(node.GetZone(), "-"),
-			memory, keys, node.GetPartitions(), node.GetPrimaryPartitions(), transports, rates)
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%d\t%d\t%s\t%s\n", node.GetAddress(), node.GetState(), role, cmp.Or(node.GetZone(), "-"),
+			memory, disk, keys, node.GetPartitions(), node.GetPrimaryPartitions(), transports, rates)
 	}
 	_ = table.Flush() // to memory
 }
@@ -103,14 +119,26 @@ func writeDetail(row func(name, format string, args ...any), node *proto.NodeSta
 		devices = strings.Join(node.GetRdmaDevices(), ", ")
 	}
 	row("node", "%s, version %s, up %v", node.GetAddress(), node.GetVersion(), time.Duration(node.GetUptimeSeconds())*time.Second)
-	row("keys", "%s, %s with their values", humanize.Comma(int64(node.GetKeys())), size(pool.GetPayloadBytes()))
+	row("keys", "%s; those in memory take %s with their values", humanize.Comma(int64(node.GetKeys())), size(pool.GetPayloadBytes()))
 	if node.GetUnindexedKeys() > 0 {
 		row("", "%d are outside the index, so their gets need the node", node.GetUnindexedKeys())
 	}
 	row("memory", "%s: %s used, %s free, %s index", size(memory.GetTotalBytes()), size(pool.GetUsedBytes()),
 		size(pool.GetCapacityBytes()-pool.GetUsedBytes()), size(memory.GetIndexBytes()))
+	if d := node.GetDisk(); d != nil {
+		row("disk", "%s: %s used, %s keys only there, durability %s, %d writes on their way", size(d.GetLimitBytes()), size(d.GetUsedBytes()),
+			humanize.Comma(int64(d.GetColdKeys())), d.GetDurability(), d.GetPendingWrites())
+		row("", "%s spilled, %s loaded", size(d.GetSpilledBytes()), size(d.GetLoadedBytes()))
+	}
+	if node.GetEvictedKeys()+node.GetExpiredKeys() > 0 {
+		row("removed", "%s keys evicted, %s expired", humanize.Comma(int64(node.GetEvictedKeys())), humanize.Comma(int64(node.GetExpiredKeys())))
+	}
 	row("pages", "%s, %s huge, NUMA %s, regions: %d", pinned, size(memory.GetHugePageBytes()), memory.GetNuma(), memory.GetRegions())
 	row("held", "%s for clients, %s of it quarantined", size(pool.GetHeldBytes()), size(pool.GetQuarantinedBytes()))
+	for _, holder := range node.GetHolders() {
+		row("", "%s by %s", size(holder.GetHeldBytes()), doctor.Owner(holder))
+	}
+	row("access", "%s", doctor.Access(node))
 	row("compaction", "%d runs, %s moved", pool.GetCompactions(), size(pool.GetMovedBytes()))
 	row("sessions", "%d", node.GetSessions())
 	row("paths", "%s; RDMA devices: %s", strings.Join(node.GetPaths(), ", "), devices)

@@ -1,11 +1,16 @@
 package cluster
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"time"
 
+	"google.golang.org/grpc/status"
+
+	"github.com/remotedram/remotedram/internal/control"
+	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
@@ -22,6 +27,17 @@ func (m *Member) admit(other *peer.Identity) error {
 	default:
 		return nil
 	}
+}
+
+// denial returns nil unless a call failed because the two nodes have different secrets.
+func denial(address string, err error) error {
+	if _, fromGRPC := status.FromError(err); fromGRPC {
+		err = control.Plain(err)
+	}
+	if !errors.Is(err, kvstore.ErrDenied) {
+		return nil
+	}
+	return fmt.Errorf("the node at %s and this one have different secrets; see --secrets: %w", address, err)
 }
 
 // A refusal is news again after so long, and so many are remembered.

@@ -34,10 +34,22 @@ func (m *Member) tend() {
 
 func (m *Member) sweep() {
 	m.repeat(func() time.Duration {
-		if m.Sweep() {
+		// Keys that are not counted yet would not be swept.
+		if err := m.config.Store.Count(m.alive); err != nil {
+			return time.Second
+		} else if m.Sweep(m.alive) {
 			return m.Lease() / 10
 		}
 		return 2 * m.idle()
+	})
+}
+
+func (m *Member) expire() {
+	m.repeat(func() time.Duration {
+		if m.Expire(m.alive) {
+			return 100 * time.Millisecond
+		}
+		return time.Second
 	})
 }
 

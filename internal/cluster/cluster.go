@@ -12,16 +12,17 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/access"
 	"github.com/remotedram/remotedram/internal/cluster/consensus"
 	"github.com/remotedram/remotedram/internal/cluster/gossip"
 	"github.com/remotedram/remotedram/internal/cluster/replica"
-	"github.com/remotedram/remotedram/internal/engine"
 	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/tier"
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
 // protocol changes whenever what nodes say to each other does.
-const protocol = 1
+const protocol = 3
 
 // Config has no defaults.
 type Config struct {
@@ -32,6 +33,8 @@ type Config struct {
 	Expect, Replicas, Partitions int
 	Lease                        time.Duration
 	NotBefore                    time.Time
+	// Mode is that of the empty prefix, or "" if the user has named none.
+	Mode string
 
 	// Transport and Devices choose the paths to other nodes.
 	Transport string
@@ -39,11 +42,12 @@ type Config struct {
 	// CopyRate bounds the bytes a second that are sent to learners.
 	CopyRate int64
 
-	Engine       *engine.Engine
+	Store        *tier.Store
 	Space        []byte
 	RegionDigest uint64
 	// Packets is the UDP socket of the node's port. The member closes it.
 	Packets net.PacketConn
+	Keyring *access.Keyring
 	Logger  *slog.Logger
 }
 
@@ -68,7 +72,8 @@ type Member struct {
 	cluster atomic.Uint64
 	group   atomic.Pointer[consensus.Group]
 	// office is nil unless this node leads.
-	office atomic.Pointer[office]
+	office      atomic.Pointer[office]
+	restoration restoration
 
 	mu sync.Mutex
 	// leader is the address last known to lead, and interrupt ends a renewal that went elsewhere.
@@ -85,16 +90,20 @@ type Member struct {
 // Start returns a member that can answer other nodes.
 func Start(ctx context.Context, config Config) (_ *Member, err error) {
 	m := &Member{
-		config: config, id: partition.NodeID(config.Engine.Geometry().Incarnation),
+		config: config, id: partition.NodeID(config.Store.Engine().Geometry().Incarnation),
 		removed: make(chan struct{}), callers: map[uint64]caller{}, refusals: map[string]complaint{},
 	}
-	m.alive, m.stop = context.WithCancel(context.WithoutCancel(ctx))
+	m.alive, m.stop = context.WithCancel(access.With(context.WithoutCancel(ctx), config.Keyring.Identity()))
 	if m.world, err = newWorld(m); err != nil {
 		return nil, errors.Join(err, config.Packets.Close())
 	}
-	m.Node = replica.New(m.id, config.Engine, m.world)
+	past := config.Store.Past()
+	m.Node = replica.New(m.id, config.Store, past, m.world)
+	if m.restoration.recalled.Store(past.Map); past.Map != nil {
+		m.cluster.Store(past.Map.Cluster)
+	}
 	m.gossip, err = gossip.Start(ctx, gossip.Config{
-		Self: m.identity, Admit: m.admit, Changed: m.world.forget, Packets: config.Packets, Dial: dialer(gossipStream),
+		Self: m.identity, Admit: m.admit, Changed: m.world.forget, Packets: config.Packets, Dial: m.dialer(gossipStream), Key: config.Keyring.GossipKey(),
 	})
 	if err != nil {
 		m.world.close()
@@ -106,12 +115,12 @@ func Start(ctx context.Context, config Config) (_ *Member, err error) {
 
 // Run starts looking for the cluster, once the node's port is served. It fails if a node to join belongs to another.
 func (m *Member) Run(ctx context.Context) error {
-	for _, greeting := range m.greet(ctx, m.config.Join) {
+	for _, greeting := range m.greet(ctx, m.config.Join, 0) {
 		if greeting.refusal != nil {
 			return greeting.refusal
 		}
 	}
-	for _, loop := range []func(){m.seek, m.renew, m.tend, m.teach, m.sweep} {
+	for _, loop := range []func(){m.seek, m.renew, m.tend, m.teach, m.sweep, m.expire} {
 		m.background.Go(loop)
 	}
 	return nil
@@ -151,9 +160,9 @@ func (m *Member) Paths() []string { return m.world.paths() }
 // Peers returns the nodes that gossip knows.
 func (m *Member) Peers() []*peer.Identity { return m.gossip.Peers() }
 
-// Lease returns the cluster's, or this node's setting until it has a map.
+// Lease returns the cluster's, or this node's setting until it knows a map.
 func (m *Member) Lease() time.Duration {
-	if current := m.Map(); current != nil {
+	if current := m.newestMap(); current != nil {
 		return current.Lease
 	}
 	return m.config.Lease
@@ -163,39 +172,8 @@ func (m *Member) identity() *peer.Identity {
 	c := &m.config
 	return &peer.Identity{
 		Protocol: protocol, ClusterName: c.Name, Cluster: m.cluster.Load(), Incarnation: uint64(m.id), Address: c.Address,
-		Capacity: uint64(len(c.Space)), RegionDigest: c.RegionDigest, Zone: c.Zone, Host: c.Host, Founds: c.Expect > 0,
+		Capacity: c.Store.Capacity(), RegionDigest: c.RegionDigest, Zone: c.Zone, Host: c.Host, Founds: c.Expect > 0, Durable: c.Store.Durable(),
 	}
-}
-
-// A stream on the node's port that starts with one of these is not gRPC.
-const gossipStream, raftStream = 1, 2
-
-func dialer(kind byte) func(context.Context, string) (net.Conn, error) {
-	return func(ctx context.Context, address string) (net.Conn, error) {
-		conn, err := new(net.Dialer).DialContext(ctx, "tcp", address)
-		if err != nil {
-			return nil, err
-		}
-		if _, err := conn.Write([]byte{kind}); err != nil {
-			return nil, errors.Join(err, conn.Close())
-		}
-		return conn, nil
-	}
-}
-
-// Divert takes a stream whose first byte has been read, if that makes it the member's.
-func (m *Member) Divert(first byte, conn net.Conn) bool {
-	switch g := m.group.Load(); {
-	case first == gossipStream:
-		m.gossip.Accept(conn)
-	case first == raftStream && g != nil:
-		g.Accept(conn)
-	case first == raftStream:
-		_ = conn.Close()
-	default:
-		return false
-	}
-	return true
 }
 
 // pause reports whether the member is still alive after so long.

@@ -27,15 +27,16 @@ type greeting struct {
 	refusal error
 }
 
-// greet says hello at all addresses, and gossips with those that are new.
-func (m *Member) greet(ctx context.Context, addresses []string) []greeting {
+// greet says hello at all addresses, and gossips with those that are new. recalls is for the request.
+func (m *Member) greet(ctx context.Context, addresses []string, recalls uint64) []greeting {
 	ctx, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
 	greetings := make([]greeting, len(addresses))
 	parallel.Each(len(addresses), func(i int) {
 		address := addresses[i]
-		response, err := call(ctx, &m.calls, address, peer.PeerClient.Hello, &peer.HelloRequest{From: m.identity()})
+		response, err := call(ctx, &m.calls, address, peer.PeerClient.Hello, &peer.HelloRequest{From: m.identity(), Recalls: recalls})
 		if err != nil {
+			greetings[i].refusal = denial(address, err)
 			return
 		}
 		from := response.GetFrom()
@@ -65,6 +66,10 @@ func (m *Member) remember(other *peer.Identity) {
 // it knows: a node that was cut off, or one that was restarted and knows nobody.
 func (m *Member) seek() {
 	m.repeat(func() (wait time.Duration) {
+		if m.group.Load() == nil && m.newestMap() != nil {
+			m.tryToRestore()
+			return 20 * time.Millisecond * time.Duration(1+len(m.newestMap().Members)/2)
+		}
 		addresses := slices.Clone(m.config.Join)
 		current := m.Map()
 		if wait = 50 * time.Millisecond; current != nil {
@@ -80,7 +85,7 @@ func (m *Member) seek() {
 		}
 		slices.Sort(addresses)
 		addresses = slices.Compact(addresses)
-		for _, greeting := range m.greet(m.alive, addresses) {
+		for _, greeting := range m.greet(m.alive, addresses, 0) {
 			if greeting.refusal != nil {
 				m.complain(greeting.GetFrom(), greeting.refusal)
 			}
@@ -131,7 +136,7 @@ func (m *Member) tryToFound() {
 	}
 	slices.Sort(addresses)
 	members := []partition.Member{coordinator.Described(partition.Member{}, m.identity())}
-	for _, g := range m.greet(m.alive, slices.Compact(addresses)) {
+	for _, g := range m.greet(m.alive, slices.Compact(addresses), 0) {
 		if g.HelloResponse == nil || g.refusal != nil || g.GetFrom().GetIncarnation() == uint64(m.id) {
 			continue
 		} else if g.GetFounder() != uint64(m.id) {
@@ -145,7 +150,8 @@ func (m *Member) tryToFound() {
 		return
 	}
 	c := &m.config
-	first := coordinator.Found(partition.Map{Name: c.Name, Cluster: rand.Uint64() | 1, Replicas: c.Replicas, Lease: c.Lease}, members, c.Partitions)
+	root := partition.Policy{Cache: c.Mode == partition.ModeCache}
+	first := coordinator.Found(partition.Map{Name: c.Name, Cluster: rand.Uint64() | 1, Replicas: c.Replicas, Lease: c.Lease, Policies: partition.Policies{root}}, members, c.Partitions)
 	if err := m.enterLocked(first, first); err != nil && m.alive.Err() == nil {
 		c.Logger.Error("could not start the cluster", "error", err)
 	}

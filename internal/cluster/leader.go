@@ -21,12 +21,14 @@ type office struct {
 // petition is a report or an order, and its result.
 type petition struct {
 	report *peer.Report
-	order  func(*partition.Draft) error
+	order  func(*coordinator.Coordinator, *partition.Draft) error
 
 	// done is closed once the rest is set. result is nil if the term ended first.
 	done   chan struct{}
 	result *partition.Map
 	err    error
+	// elsewhere is for a report's grant.
+	elsewhere []*peer.Use
 }
 
 // petition returns the map that was committed after p was heard, or nil if this node does not lead.
@@ -98,14 +100,16 @@ func (m *Member) lead(ctx context.Context, g *consensus.Group, term uint64, curr
 			if p.report != nil {
 				reports = append(reports, p.report)
 			} else {
-				p.err = p.order(d)
+				p.err = p.order(c, d)
 			}
 		}
 		coordinator.MarkVoters(d, g.Voters())
 		c.Step(d, m.world.Now(), reports)
 		next, err := commit(g, term, current, d, len(petitions) > 0)
 		for _, p := range petitions {
-			p.result = next
+			if p.result = next; next != nil && p.report != nil {
+				p.elsewhere = c.Elsewhere(next, partition.NodeID(p.report.GetFrom().GetIncarnation()))
+			}
 			close(p.done)
 		}
 		if err != nil {

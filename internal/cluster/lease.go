@@ -164,6 +164,9 @@ func (m *Member) compare(first *partition.Map) {
 		m.config.Logger.Warn("using the cluster's settings, not this node's",
 			"replicas", first.Replicas, "partitions", len(first.Partitions), "lease", first.Lease)
 	}
+	if root := first.Policies.Of(""); cmp.Or(c.Mode, root.Mode()) != root.Mode() {
+		m.config.Logger.Warn("using the cluster's mode, not this node's; change it with `rdram policy set`", "mode", root.Mode())
+	}
 }
 
 // enter starts this node's Raft server for a map's era, unless it has one. With a
@@ -188,7 +191,7 @@ func (m *Member) enterLocked(of, first *partition.Map) error {
 		m.background.Go(old.Close)
 	}
 	g, err := consensus.Start(consensus.Config{
-		Cluster: of.Cluster, Era: of.Era(), ID: m.id, Address: m.config.Address, Lease: of.Lease, Dial: dialer(raftStream),
+		Cluster: of.Cluster, Era: of.Era(), ID: m.id, Address: m.config.Address, Lease: of.Lease, Dial: m.dialer(raftStream),
 	}, first != nil)
 	if err != nil {
 		return err

@@ -14,6 +14,7 @@ import (
 	"github.com/remotedram/remotedram/internal/parse"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/proto"
+	"github.com/remotedram/remotedram/proto/peer"
 )
 
 var errNoQuorum = errors.New("no leader answered, so the order may or may not stand; see `rdram status`. " +
@@ -21,18 +22,23 @@ var errNoQuorum = errors.New("no leader answered, so the order may or may not st
 
 // Order has the leader carry out an operator's order.
 func (m *Member) Order(ctx context.Context, request *proto.OrderRequest) (*proto.OrderResponse, error) {
-	if m.Map() == nil {
-		return nil, errors.New("this node has not joined a cluster")
+	acceptsLoss := request.GetAction() == proto.OrderRequest_ACTION_ACCEPT_LOSS
+	if m.Map() == nil && m.newestMap() != nil && acceptsLoss && request.GetWithoutQuorum() {
+		if err := m.forceRestore(ctx); err != nil {
+			return nil, err
+		}
+	} else if m.Map() == nil {
+		return nil, errors.New("this node has not joined a cluster; see `rdram status`")
 	}
-	onward := &proto.OrderRequest{Action: request.GetAction(), Forwarded: true}
+	onward := &proto.OrderRequest{Action: request.GetAction(), Policy: request.GetPolicy(), Forwarded: true}
 	var id partition.NodeID
-	if request.GetAction() != proto.OrderRequest_ACTION_ACCEPT_LOSS {
+	if !acceptsLoss && request.GetPolicy() == nil {
 		var err error
 		if id, err = m.find(ctx, request.GetNode()); err != nil {
 			return nil, err
 		}
 		onward.Node = id.String()
-	} else if request.GetWithoutQuorum() {
+	} else if acceptsLoss && request.GetWithoutQuorum() {
 		if founder, err := m.refound(ctx); err != nil {
 			return nil, err
 		} else if founder != "" {
@@ -41,7 +47,7 @@ func (m *Member) Order(ctx context.Context, request *proto.OrderRequest) (*proto
 	}
 	// An election may be under way.
 	for began := time.Now(); time.Since(began) < min(2*m.Lease(), 5*time.Second) && ctx.Err() == nil && m.pause(m.Lease()/100); {
-		if response, err := m.carryOut(ctx, request.GetAction(), id); response != nil || err != nil {
+		if response, err := m.carryOut(ctx, request, id); response != nil || err != nil {
 			return response, err
 		}
 		if leader := m.knownLeader(); leader != "" && leader != m.config.Address && !request.GetForwarded() {
@@ -56,26 +62,32 @@ func (m *Member) Order(ctx context.Context, request *proto.OrderRequest) (*proto
 	return nil, errNoQuorum
 }
 
-// carryOut returns neither a response nor an error if this node does not lead.
-func (m *Member) carryOut(ctx context.Context, action proto.OrderRequest_Action, id partition.NodeID) (*proto.OrderResponse, error) {
+// carryOut returns neither a response nor an error if this node does not lead, or cannot decide yet.
+func (m *Member) carryOut(ctx context.Context, request *proto.OrderRequest, id partition.NodeID) (*proto.OrderResponse, error) {
 	var emptied int
-	committed, err := m.petition(ctx, &petition{order: func(d *partition.Draft) (err error) {
-		switch action {
+	committed, err := m.petition(ctx, &petition{order: func(c *coordinator.Coordinator, d *partition.Draft) (err error) {
+		switch action := request.GetAction(); action {
 		case proto.OrderRequest_ACTION_DRAIN, proto.OrderRequest_ACTION_CANCEL_DRAIN:
 			return coordinator.Drain(d, id, action == proto.OrderRequest_ACTION_DRAIN)
 		case proto.OrderRequest_ACTION_REMOVE:
 			return coordinator.Remove(d, id)
 		case proto.OrderRequest_ACTION_ACCEPT_LOSS:
-			emptied, err = coordinator.AcceptLoss(d)
+			emptied, err = c.AcceptLoss(d)
 			return err
+		case proto.OrderRequest_ACTION_SET_POLICY:
+			return coordinator.SetPolicy(d, request.GetPolicy())
+		case proto.OrderRequest_ACTION_REMOVE_POLICY:
+			return coordinator.RemovePolicy(d, string(request.GetPolicy().GetPrefix()))
 		default:
 			return fmt.Errorf("action %v is unknown", action)
 		}
 	}})
-	if err != nil || committed == nil {
+	if errors.Is(err, coordinator.ErrTooSoon) {
+		return nil, nil
+	} else if err != nil || committed == nil {
 		return nil, err
 	}
-	return &proto.OrderResponse{Incarnation: id.String(), EmptiedPartitions: uint32(emptied)}, nil
+	return &proto.OrderResponse{Incarnation: id.String(), EmptiedPartitions: uint32(emptied), MapVersion: committed.Version}, nil
 }
 
 // find returns the member of an incarnation or an address, however that is spelled.
@@ -124,7 +136,10 @@ func (m *Member) refound(ctx context.Context) (founder string, err error) {
 		defer cancel()
 		answers[i], _ = control.Ask(ctx, own.Members[i].Address, proto.NodeClient.Map, &proto.MapRequest{})
 	})
-	newest := own
+	// Restarted nodes may recall a newer map.
+	m.restoration.refounding.Add(1)
+	defer m.restoration.refounding.Add(-1)
+	newest, recollections := m.recollect(ctx)
 	for i, answer := range answers {
 		if answer.GetCluster() != own.Cluster {
 			continue
@@ -143,9 +158,12 @@ func (m *Member) refound(ctx context.Context) (founder string, err error) {
 	} else if newest.Member(m.id) == nil {
 		return "", errors.New("the lowest surviving node was removed from the cluster; stop it and try again")
 	}
+	if slices.ContainsFunc(recollections, func(r *peer.HelloResponse) bool { return r.GetRestoring() || r.GetLeased() }) {
+		return "", errors.New("another node is starting a quorum; see `rdram status`")
+	}
 	first := coordinator.Refound(newest)
 	m.config.Logger.Warn("starting a new quorum, as ordered", "era", first.Era())
-	if err := m.enter(first, first); err != nil {
+	if err := m.startEra(ctx, first); err != nil {
 		return "", err
 	}
 	// By then the nodes that are gone count as down.
@@ -165,7 +183,7 @@ func (m *Member) Leave(ctx context.Context) error {
 	for logged := (time.Time{}); ; {
 		if time.Since(logged) > 10*time.Second {
 			logged = time.Now()
-			m.config.Logger.Info("handing partitions over; if this does not end, see `rdram status`", "keys", m.config.Engine.Stats().Keys)
+			m.config.Logger.Info("handing partitions over; if this does not end, see `rdram status`", "keys", m.config.Store.Keys())
 		}
 		select {
 		case <-m.removed:

@@ -35,6 +35,19 @@ func (s service) Hello(_ context.Context, request *peer.HelloRequest) (*peer.Hel
 	if m.cluster.Load() == 0 {
 		response.Founder = m.founder()
 	}
+	if request.GetRecalls() != 0 {
+		// In this order, a node that has restored shows one or the other.
+		response.Restoring = m.restoration.intends.Load() && m.Map() == nil || m.restoration.refounding.Load() > 0
+		if g := m.group.Load(); g != nil {
+			for _, id := range g.Voters() {
+				response.Voters = append(response.Voters, uint64(id))
+			}
+		}
+		response.Past, response.Leased = m.Past(), m.LeaseLeft() > 0
+		if known := m.newestMap(); known != nil && known.Version > request.GetRecalls() && !response.GetLeased() {
+			response.Map = known.Encode(0)
+		}
+	}
 	return response, nil
 }
 
@@ -46,13 +59,21 @@ func (s service) Renew(ctx context.Context, report *peer.Report) (*peer.Grant, e
 	if err := m.callBack(ctx, report.GetFrom()); err != nil {
 		return nil, status.Error(codes.FailedPrecondition, err.Error())
 	}
-	current, err := m.petition(ctx, &petition{report: report})
+	p := &petition{report: report}
+	current, err := m.petition(ctx, p)
 	if err != nil {
 		return nil, status.FromContextError(err).Err()
 	} else if current == nil {
 		return &peer.Grant{Leader: m.knownLeader()}, nil
 	}
-	grant := &peer.Grant{Granted: current.Up(partition.NodeID(report.GetFrom().GetIncarnation()))}
+	// Or the leader could restart from a map without the newcomer, and not wait for it.
+	if store := m.config.Store; report.GetVersion() == 0 && store.Durable() {
+		store.KeepMap(current)
+		if err := store.Flush(ctx); err != nil {
+			return nil, status.Error(codes.Unavailable, err.Error())
+		}
+	}
+	grant := &peer.Grant{Granted: current.Up(partition.NodeID(report.GetFrom().GetIncarnation())), Elsewhere: p.elsewhere}
 	if report.GetVersion() < current.Version {
 		grant.Map = current.Encode(report.GetVersion())
 	}

@@ -33,7 +33,7 @@ type world struct {
 }
 
 func newWorld(m *Member) (*world, error) {
-	dialer, err := session.NewDialer(m.config.Transport, m.config.Devices, session.Hooks{})
+	dialer, err := session.NewDialer(m.config.Keyring.Identity(), m.config.Transport, m.config.Devices, session.Hooks{})
 	if err != nil {
 		return nil, err
 	}
@@ -46,8 +46,10 @@ func newWorld(m *Member) (*world, error) {
 
 func (w *world) close() { w.dialer.Close() }
 
-func (w *world) Now() time.Duration    { return time.Since(w.began) }
-func (w *world) NewLock() replica.Lock { return new(sync.Mutex) }
+func (w *world) Now() time.Duration            { return time.Since(w.began) }
+func (w *world) Clock() time.Time              { return time.Now() }
+func (w *world) Note(name string, note []byte) { w.member.config.Store.Note(name, note) }
+func (w *world) NewLock() replica.Lock         { return new(sync.Mutex) }
 
 func (w *world) Renew() {
 	select {

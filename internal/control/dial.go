@@ -17,7 +17,9 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
 
+	"github.com/remotedram/remotedram/internal/access"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
+	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -31,12 +33,26 @@ const maxResponse = 64 << 20
 // incarnation of a node, and gRPC's proxies and back-off play no part.
 type Channel struct {
 	*grpc.ClientConn
-	socket net.Conn
+	socket *access.Conn
 }
 
-// Dial connects to a HOST:PORT.
+// bearer sends a token with every call, unless it is empty.
+type bearer string
+
+func (b bearer) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
+	if b == "" {
+		return nil, nil
+	}
+	return map[string]string{"authorization": "Bearer " + string(b)}, nil
+}
+
+// RequireTransportSecurity is false because TLS is below gRPC, which does not see it.
+func (bearer) RequireTransportSecurity() bool { return false }
+
+// Dial connects to a HOST:PORT, as the identity that ctx has.
 func Dial(ctx context.Context, address string) (*Channel, error) {
-	socket, err := new(net.Dialer).DialContext(ctx, "tcp", address)
+	id, _ := access.From(ctx)
+	socket, err := id.Dial(ctx, address)
 	if err != nil {
 		return nil, err
 	}
@@ -51,7 +67,7 @@ func Dial(ctx context.Context, address string) (*Channel, error) {
 				return nil, errors.New("connection lost")
 			}
 		}),
-		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithDisableRetry(),
+		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithPerRPCCredentials(bearer(socket.Token)), grpc.WithDisableRetry(),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxResponse)),
 		grpc.WithStaticStreamWindowSize(grpcpath.Window), grpc.WithStaticConnWindowSize(2*grpcpath.Window),
 		grpc.WithReadBufferSize(grpcpath.BufferSize), grpc.WithWriteBufferSize(grpcpath.BufferSize))
@@ -98,12 +114,27 @@ func Status(ctx context.Context, address string) (*proto.StatusResponse, error) 
 	return Ask(ctx, address, proto.NodeClient.Status, &proto.StatusRequest{})
 }
 
-// Plain keeps only the words of a gRPC error, as printable text.
+// Plain keeps only the words of a gRPC error, as printable text, and whether it is a denial or a limit.
 func Plain(err error) error {
-	return errors.New(strings.Map(func(r rune) rune {
+	plain := &plainError{text: strings.Map(func(r rune) rune {
 		if unicode.IsPrint(r) {
 			return r
 		}
 		return '?'
-	}, status.Convert(err).Message()))
+	}, status.Convert(err).Message())}
+	switch status.Code(err) {
+	case codes.Unauthenticated, codes.PermissionDenied:
+		plain.kind = kvstore.ErrDenied
+	case codes.ResourceExhausted:
+		plain.kind = kvstore.ErrFull
+	}
+	return plain
 }
+
+type plainError struct {
+	text string
+	kind error
+}
+
+func (e *plainError) Error() string { return e.text }
+func (e *plainError) Unwrap() error { return e.kind }

@@ -14,11 +14,16 @@ type Lease struct {
 	Partitions partition.Set
 	tenure     uint64
 	end        time.Duration
+	// Touches is whether the node wants reports of reads.
+	Touches bool
+	// clock is what the node's showed, in milliseconds, at some moment after sent.
+	clock int64
+	sent  time.Duration
 }
 
 // Next returns the lease after one that a request, sent at that time, was granted.
 func (l *Lease) Next(granted *proto.Lease, sent time.Duration) *Lease {
-	next := &Lease{granted.GetPartitions(), granted.GetTenure(), sent + time.Duration(granted.GetNanos())}
+	next := &Lease{granted.GetPartitions(), granted.GetTenure(), sent + time.Duration(granted.GetNanos()), granted.GetTouches(), granted.GetClockMillis(), sent}
 	if l.tenure == next.tenure {
 		next.Partitions = l.Partitions
 	}
@@ -30,6 +35,12 @@ func (l *Lease) Covers(began *Lease, now time.Duration) bool {
 	return l.tenure == began.tenure && now < l.end || planted.NoLeaseCheck
 }
 
+// Precedes reports whether the node's clock is surely still before a time. The client's own time of day plays no part.
+func (s *Session) Precedes(t time.Time) bool {
+	l := s.Lease()
+	return l.clock+partition.WaitOut(time.Since(s.opened)-l.sent).Milliseconds()+1 < t.UnixMilli()
+}
+
 // Lease returns the latest. Take it before a one-sided read.
 func (s *Session) Lease() *Lease { return s.lease.Load() }
 
@@ -39,13 +50,25 @@ func (s *Session) Holds(began *Lease) bool {
 	return s.Lease().Covers(began, now)
 }
 
-// Keep renews the lease until the session ends. It passes on each, and nil now and
-// then while the node is slow to answer.
-func (s *Session) Keep(heard func(*proto.Lease)) {
+// Use notes that a call has begun, and wakes a session that dozes.
+func (s *Session) Use() {
+	if !s.used.Load() && !s.used.Swap(true) {
+		select {
+		case s.wake <- struct{}{}:
+		default:
+		}
+	}
+}
+
+// Keep renews the lease until the session ends. It passes on each, and nil now and then while the node is slow to answer.
+// A session that has been neither used nor busy for half its timeout dozes: it has no lease, and only shows that it is alive.
+func (s *Session) Keep(busy func() bool, heard func(*proto.Lease)) {
 	interval := max(time.Duration(s.Info.GetRenewNanos()), time.Millisecond)
 	silence := time.AfterFunc(s.Timeout, func() { s.End(fmt.Errorf("the node was silent for %v", s.Timeout)) })
 	defer silence.Stop()
-	for sent, waiting, wait := time.Duration(0), false, interval; ; {
+	var sent, lastUse time.Duration
+	var wake chan struct{}
+	for waiting, wait := false, interval; ; {
 		select {
 		case <-s.Alive.Done():
 			return
@@ -55,19 +78,26 @@ func (s *Session) Keep(heard func(*proto.Lease)) {
 				return
 			}
 			silence.Reset(s.Timeout)
-			s.lease.Store(s.Lease().Next(response.GetLease(), sent))
-			heard(response.GetLease())
-			waiting, wait = false, sent+interval-time.Since(s.opened)
-		case <-time.After(wait):
-			if waiting {
-				heard(nil)
-				wait = interval / 4
-				continue
+			lease, now := s.Lease().Next(response.GetLease(), sent), time.Since(s.opened)
+			if waiting, wait = false, sent+interval-now; s.used.Swap(false) || busy() {
+				lastUse = now
+			} else if doze := s.Timeout / 2; now-lastUse > doze {
+				lease.Partitions, lease.tenure, wake, wait = nil, 0, s.wake, sent+doze-now
 			}
-			// The lease runs from before the request, so no delay can lengthen it.
-			sent, waiting, wait = time.Since(s.opened), true, interval
-			// Recv reports the reason for a failure.
-			_ = s.stream.Send(&proto.SessionRequest{Request: &proto.SessionRequest_Renew{Renew: &proto.Renew{Tenure: s.Lease().tenure}}})
+			s.lease.Store(lease)
+			heard(response.GetLease())
+			continue
+		case <-wake:
+		case <-time.After(wait):
 		}
+		if waiting {
+			heard(nil)
+			wait = interval / 4
+			continue
+		}
+		// The lease runs from before the request, so no delay can lengthen it.
+		sent, waiting, wait, wake = time.Since(s.opened), true, interval, nil
+		// Recv reports the reason for a failure.
+		_ = s.stream.Send(&proto.SessionRequest{Request: &proto.SessionRequest_Renew{Renew: &proto.Renew{Tenure: s.Lease().tenure}}})
 	}
 }

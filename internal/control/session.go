@@ -24,6 +24,8 @@ type Session struct {
 	Timeout   time.Duration
 	LocalAddr netip.Addr
 	Node      proto.NodeClient
+	// Encrypted is whether Node, and so the grpc path, has TLS.
+	Encrypted bool
 	// Alive ends with the session, and its cause says why.
 	Alive context.Context
 	End   context.CancelCauseFunc
@@ -35,6 +37,9 @@ type Session struct {
 
 	opened time.Time
 	lease  atomic.Pointer[Lease]
+	// used is set by a call, and cleared by a renewal.
+	used atomic.Bool
+	wake chan struct{}
 }
 
 // Open starts a session with the node at address, a HOST:PORT. ctx bounds only the start.
@@ -46,8 +51,8 @@ func Open(caller context.Context, address string) (*Session, error) {
 		return nil, err
 	}
 	s := &Session{
-		channel: c, Node: proto.NewNodeClient(c), responses: make(chan *proto.SessionResponse, 1),
-		LocalAddr: c.socket.LocalAddr().(*net.TCPAddr).AddrPort().Addr(),
+		channel: c, Node: proto.NewNodeClient(c), responses: make(chan *proto.SessionResponse, 1), wake: make(chan struct{}, 1),
+		LocalAddr: c.socket.LocalAddr().(*net.TCPAddr).AddrPort().Addr(), Encrypted: c.socket.Encrypted,
 	}
 	s.Alive, s.End = context.WithCancelCause(context.Background())
 	if err := s.open(ctx); err != nil {

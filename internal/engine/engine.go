@@ -25,6 +25,7 @@ type Engine struct {
 	// segments is the index's size, for readers that don't hold mu.
 	segments    atomic.Uint64
 	generations atomic.Uint64
+	reserved    atomic.Int64
 
 	// compactor is taken before mu, and kept while a compaction lets go of mu.
 	compactor sync.Mutex
@@ -38,8 +39,12 @@ type Engine struct {
 	// payload is the bytes of all keys, meta and values.
 	payload uint64
 	growth  growth
+	usage   usage
+	expiry  expiry
 	// moving is the slot of the record that the pool is moving.
 	moving position
+	// loaded keeps the compiler from dropping the reads of a prefetch.
+	loaded byte
 }
 
 // New returns an empty engine over space, a whole number of index segments.
@@ -55,6 +60,7 @@ func New(space []byte) *Engine {
 	e.index = newIndex(e.geometry, space)
 	e.segments.Store(1)
 	e.growth.ceded = 1
+	e.usage.unit = uint64(len(space)) / turnover
 	return e
 }
 
@@ -63,6 +69,9 @@ func (e *Engine) Geometry() layout.Geometry { return e.geometry }
 
 // Segments returns the size of the index. It never shrinks.
 func (e *Engine) Segments() uint64 { return e.segments.Load() }
+
+// Reserved returns the bytes of the values that are being filled.
+func (e *Engine) Reserved() int64 { return e.reserved.Load() }
 
 // Stats is an engine's use of its space.
 type Stats struct {
@@ -103,7 +112,7 @@ func (e *Engine) find(key string) entry {
 	found.slot, found.record = e.index.find(found.hash, func(record uint64) bool {
 		return string(e.record(record).Key()) == key
 	})
-	if found.record == 0 && !e.index.complete(found.hash) {
+	if found.record == 0 && e.index.marks(found.hash)&layout.Unindexed != 0 {
 		if at := e.tree.seek(key); at != 0 && string(e.record(at).Key()) == key {
 			found.record = at
 		}
@@ -118,14 +127,55 @@ func (e *Engine) entryOf(record uint64) entry {
 	return found
 }
 
-// Generation returns that of key's value, or zero if it has none.
-func (e *Engine) Generation(key string) kvstore.Generation {
+// Presence is what memory knows of a key.
+type Presence uint8
+
+// A key that is not resident may be cold, if one of its home has been spilled.
+const (
+	Absent Presence = iota
+	MaybeCold
+	Resident
+)
+
+func (e *Engine) presence(found entry) Presence {
+	switch {
+	case found.record != 0:
+		return Resident
+	case e.index.marks(found.hash)&layout.Cold != 0:
+		return MaybeCold
+	default:
+		return Absent
+	}
+}
+
+// Summary describes a value. The zero Summary is of none.
+type Summary struct {
+	// Info has no Meta.
+	kvstore.Info
+	// Payload is the bytes of key, meta and value.
+	Payload int64
+	// Saved is whether the disk has it.
+	Saved bool
+}
+
+// Exists reports whether there is a value.
+func (s *Summary) Exists() bool { return s.Generation != kvstore.Generation{} }
+
+func summaryOf(r layout.Record) Summary {
+	s := Summary{r.Info(), int64(payloadOf(r)), r.Use().Notes&savedNote != 0}
+	s.Meta = nil
+	return s
+}
+
+// Stat describes key's value, if it is resident.
+func (e *Engine) Stat(key string) (Summary, Presence) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if addr := e.find(key).record; addr != 0 {
-		return e.record(addr).Generation()
+	found := e.find(key)
+	if found.record == 0 {
+		return Summary{}, e.presence(found)
 	}
-	return kvstore.Generation{}
+	return summaryOf(e.record(found.record)), Resident
 }
 
 // NewGeneration returns one that no engine has made before.

@@ -18,12 +18,12 @@ import (
 )
 
 func put(e *Engine, key string, value []byte) (kvstore.Generation, error) {
-	r, err := e.Reserve(key, uint64(len(value)), nil)
+	r, err := e.Reserve(key, uint64(len(value)), nil, true)
 	if err != nil {
 		return kvstore.Generation{}, err
 	}
 	generation := e.NewGeneration()
-	e.Commit(&r, uint64(copy(r.Value, value)), generation)
+	e.Commit(&r, &kvstore.Info{Size: int64(copy(r.Value, value)), Generation: generation}, false)
 	return generation, nil
 }
 
@@ -38,8 +38,8 @@ func newEngine(t failer, size uint64) *Engine {
 }
 
 func (e *Engine) get(key string) ([]byte, kvstore.Generation, bool) {
-	p, ok := e.Pin(key)
-	if !ok {
+	p, presence := e.Pin(key, false)
+	if presence != Resident {
 		return nil, kvstore.Generation{}, false
 	}
 	defer e.Unpin(p)
@@ -47,10 +47,8 @@ func (e *Engine) get(key string) ([]byte, kvstore.Generation, bool) {
 }
 
 func (e *Engine) allKeys() (keys []string) {
-	for page := range e.Pages(func(string) bool { return true }) {
-		for _, entry := range page {
-			keys = append(keys, entry.Key)
-		}
+	for at := e.tree.seek(""); at != 0; at = e.tree.next(at) {
+		keys = append(keys, string(e.tree.key(at)))
 	}
 	return keys
 }
@@ -83,13 +81,13 @@ func TestEngineAgreesWithAMap(t *testing.T) {
 		seen := map[kvstore.Generation]bool{}
 		for i := range 2000 {
 			key := fmt.Sprintf("%x", rng.IntN(keySpace))
-			if e.Generation(key) != model[key].generation {
+			if s, _ := e.Stat(key); s.Generation != model[key].generation {
 				t.Fatalf("key %q has the wrong generation", key)
 			}
 			var err error
 			switch op := rng.IntN(500); {
 			case op < 80:
-				e.Delete(key)
+				e.Delete(key, false)
 				delete(model, key)
 			default:
 				value := bytes.Repeat([]byte{byte(i)}, rng.IntN(1+min(1<<rng.IntN(18), 3_000_000/keySpace)))
@@ -115,7 +113,7 @@ func TestEngineAgreesWithAMap(t *testing.T) {
 			}
 		}
 		for key := range model {
-			e.Delete(key)
+			e.Delete(key, false)
 		}
 		if s := e.Stats(); s.Keys+s.PayloadBytes+s.Pool.Used+s.Pool.Held != 0 {
 			t.Fatalf("after deleting everything: %+v", s)
@@ -151,8 +149,8 @@ func TestConcurrentWritersAndReadersWhileCompacting(t *testing.T) {
 
 func TestKeysOutgrowABlockedIndexAndAreIndexedLater(t *testing.T) {
 	e := newEngine(t, memory.PageSize)
-	filler, _ := e.Reserve("filler", e.Stats().Pool.Capacity-1000, nil)
-	blocker, err := e.Reserve("blocker", 10, nil)
+	filler, _ := e.Reserve("filler", e.Stats().Pool.Capacity-1000, nil, true)
+	blocker, err := e.Reserve("blocker", 10, nil, true)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -163,11 +161,11 @@ func TestKeysOutgrowABlockedIndexAndAreIndexedLater(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	if e.Stats().Unindexed == 0 || e.index.complete(e.geometry.Hash(fmt.Sprint(keys-1))) {
+	if e.Stats().Unindexed == 0 || e.index.marks(e.geometry.Hash(fmt.Sprint(keys-1))) == 0 {
 		t.Fatalf("the index was not blocked: %+v", e.Stats())
 	}
 	_, _ = put(e, fmt.Sprint(keys-1), []byte("new"))
-	e.Delete(fmt.Sprint(keys - 2))
+	e.Delete(fmt.Sprint(keys-2), false)
 	verify := func() {
 		for i, want := range map[int]string{0: "old", keys - 3: "old", keys - 2: "", keys - 1: "new"} {
 			if value, _, _ := e.get(fmt.Sprint(i)); string(value) != want {
@@ -179,7 +177,7 @@ func TestKeysOutgrowABlockedIndexAndAreIndexedLater(t *testing.T) {
 	e.Abort(&blocker)
 	e.Tidy()
 	verify()
-	if s := e.Stats(); s.Unindexed != 0 || s.Keys != keys-1 || !e.index.complete(e.geometry.Hash(fmt.Sprint(keys-1))) {
+	if s := e.Stats(); s.Unindexed != 0 || s.Keys != keys-1 || e.index.marks(e.geometry.Hash(fmt.Sprint(keys-1))) != 0 {
 		t.Errorf("after tidying: %+v", s)
 	}
 }
@@ -188,7 +186,7 @@ func TestAPinOutlivesItsKey(t *testing.T) {
 	e := newEngine(t, memory.PageSize)
 	want := bytes.Repeat([]byte("old"), 100_000)
 	_, _ = put(e, "k", want)
-	pinned, _ := e.Pin("k")
+	pinned, _ := e.Pin("k", false)
 	for i := range 50 {
 		if _, err := put(e, "k", bytes.Repeat([]byte{byte(i)}, 300_000+i*5000)); err != nil {
 			t.Fatal(err)

@@ -4,6 +4,7 @@ import (
 	"runtime"
 
 	"github.com/remotedram/remotedram/internal/layout"
+	"github.com/remotedram/remotedram/internal/plan"
 )
 
 // The index doubles when it is three quarters full, one segment for every
@@ -42,12 +43,22 @@ func (e *Engine) growIndex() bool {
 	return true
 }
 
+func (e *Engine) claimSize() uint64 { return max(e.index.base()/16, 1) }
+
+// indexShortfall returns how much more must be free for the index to grow, if it is due to.
+func (e *Engine) indexShortfall() uint64 {
+	if !e.wantsSplit() || e.growth.ceded > e.index.segments || e.commits < e.growth.retryAt {
+		return 0
+	}
+	return e.pool.Shortfall(e.claimSize() * layout.SegmentSize)
+}
+
 func (e *Engine) claimSegments() bool {
 	if e.commits < e.growth.retryAt || !e.compactor.TryLock() {
 		return false
 	}
 	defer e.compactor.Unlock()
-	n := max(e.index.base()/16, 1)
+	n := e.claimSize()
 	if e.pool.Cede(n*layout.SegmentSize) != nil {
 		e.growth.retryAt = e.commits + e.index.base()*splitEvery
 		return false
@@ -59,7 +70,7 @@ func (e *Engine) claimSegments() bool {
 func (e *Engine) leaveUnindexed(h layout.Hash) {
 	e.growth.unindexed++
 	e.growth.incomplete = true
-	e.index.setComplete(e.index.probe(h, 0), false)
+	e.index.addMarks(h, layout.Unindexed)
 }
 
 // Tidy catches up on growth that was held back. Call it now and then.
@@ -79,16 +90,14 @@ func (e *Engine) Tidy() {
 	if e.growth.unindexed == 0 {
 		e.growth.incomplete = false
 		for segment := range e.index.segments {
-			for i := range layout.BucketsPerSegment {
-				e.index.setComplete(e.geometry.BucketAddr(segment, i), true)
-			}
+			e.index.remark(segment, func(m layout.Marks) layout.Marks { return m &^ layout.Unindexed })
 		}
 	}
 }
 
 // reindex finds slots for a page of keys and returns the first key of the next, or "".
 func (e *Engine) reindex(from string) string {
-	for at, left := e.tree.seek(from), pageLimit; at != 0 && e.growth.unindexed > 0; at, left = e.tree.next(at), left-1 {
+	for at, left := e.tree.seek(from), plan.PageLimit; at != 0 && e.growth.unindexed > 0; at, left = e.tree.next(at), left-1 {
 		if left == 0 {
 			return string(e.record(at).Key())
 		}

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"iter"
 	"math/bits"
 
 	"github.com/remotedram/remotedram/internal/layout"
@@ -62,11 +63,38 @@ func (x *index) find(h layout.Hash, wanted func(record uint64) bool) (position, 
 	return position{}, 0
 }
 
-func (x *index) complete(h layout.Hash) bool { return x.bucket(x.probe(h, 0)).Complete() }
+func (x *index) marks(h layout.Hash) layout.Marks { return x.bucket(x.probe(h, 0)).Marks() }
 
-func (x *index) setComplete(addr uint64, complete bool) {
-	if x.bucket(addr).Complete() != complete {
-		x.change(addr, func(b *layout.Bucket) { b.SetComplete(complete) })
+func (x *index) setMarks(addr uint64, marks layout.Marks) {
+	if x.bucket(addr).Marks() != marks {
+		x.change(addr, func(b *layout.Bucket) { b.SetMarks(marks) })
+	}
+}
+
+func (x *index) addMarks(h layout.Hash, marks layout.Marks) {
+	x.setMarks(x.probe(h, 0), x.marks(h)|marks)
+}
+
+// remark gives each bucket of a segment the marks that edit makes of its own.
+func (x *index) remark(segment uint64, edit func(layout.Marks) layout.Marks) {
+	for i := range layout.BucketsPerSegment {
+		addr := x.geometry.BucketAddr(segment, i)
+		x.setMarks(addr, edit(x.bucket(addr).Marks()))
+	}
+}
+
+func (x *index) buckets() uint64 { return x.segments * layout.BucketsPerSegment }
+
+// records yields those of a bucket. Its number may be any: the buckets form a ring.
+func (x *index) records(number uint64) iter.Seq[uint64] {
+	return func(yield func(uint64) bool) {
+		number %= x.buckets()
+		b := x.bucket(x.geometry.BucketAddr(number/layout.BucketsPerSegment, int(number%layout.BucketsPerSegment)))
+		for i := range layout.SlotsPerBucket {
+			if record := b.Slot(i).Record; record != 0 && !yield(record) {
+				return
+			}
+		}
 	}
 }
 
@@ -123,7 +151,7 @@ func (x *index) split() {
 		b := x.bucket(x.geometry.BucketAddr(old, i))
 		for half := range x.halves {
 			x.halves[half][i].SetDepth(depth)
-			x.halves[half][i].SetComplete(b.Complete())
+			x.halves[half][i].SetMarks(b.Marks())
 		}
 		for s := range layout.SlotsPerBucket {
 			if slot := b.Slot(s); slot.Version != 0 {

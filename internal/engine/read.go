@@ -1,9 +1,7 @@
 package engine
 
 import (
-	"iter"
-	"strings"
-
+	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -14,83 +12,61 @@ type Pinned struct {
 	Info      kvstore.Info
 	Value     []byte
 	ValueAddr uint64
-	record    uint64
+	// Offset is where in the whole value Value starts. It is only a part after a ranged read from the disk.
+	Offset uint64
+
+	record uint64
 }
 
-// Pin returns the current record of key, if it has one.
-func (e *Engine) Pin(key string) (Pinned, bool) {
+// Pin returns the current record of key, if it is resident. hit counts the read.
+func (e *Engine) Pin(key string, hit bool) (Pinned, Presence) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	addr := e.find(key).record
-	if addr == 0 {
-		return Pinned{}, false
+	found := e.find(key)
+	if found.record == 0 {
+		return Pinned{}, e.presence(found)
 	}
-	e.pool.Hold(blockOf(addr))
-	r := e.record(addr)
-	return Pinned{Info: r.Info(), Value: r.Value(), ValueAddr: addr + r.ValueOffset(), record: addr}, true
+	e.pool.Hold(blockOf(found.record))
+	r := e.record(found.record)
+	if hit {
+		e.usage.addHits(r, 1)
+	}
+	return Pinned{Info: r.Info(), Value: r.Value(), ValueAddr: found.record + r.ValueOffset(), record: found.record}, Resident
 }
 
-// Unpin ends a pin.
+// Unpin ends a pin. One with no record needs none.
 func (e *Engine) Unpin(p Pinned) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	e.pool.Unhold(blockOf(p.record))
+	if p.record != 0 {
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		e.pool.Unhold(blockOf(p.record))
+	}
 }
 
-// These bound the keys that one call lists, and looks at, under the lock.
-const pageLimit, scanLimit = 1000, 4000
-
-// List offers take the entries of one page, until it declines one. Their Meta
-// is valid only during the call. Keys that keep refuses count as absent. List returns [kvstore.Page.Next].
-func (e *Engine) List(q kvstore.Query, keep func(key string) bool, take func(kvstore.Entry) bool) (next string) {
-	limit := pageLimit
-	if q.Limit > 0 {
-		limit = min(limit, q.Limit)
-	}
+// List is [plan.List] of the resident keys. An entry's Meta is valid only during
+// the call that is given it, which must not use the engine.
+func (e *Engine) List(q kvstore.Query, keep, take func(kvstore.Entry) bool) (next string) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	for at, scanned := e.tree.seek(max(q.Start, q.Prefix)), 0; at != 0; scanned++ {
-		r := e.record(at)
-		key := string(r.Key())
-		if !strings.HasPrefix(key, q.Prefix) || q.End != "" && key >= q.End {
-			break
-		}
-		if scanned == scanLimit {
-			return key
-		} else if !keep(key) {
-			at = e.tree.next(at)
-			continue
-		}
-		entry := kvstore.Entry{Key: key, Info: r.Info()}
-		if i := strings.Index(key[len(q.Prefix):], q.Delimiter); i >= 0 && q.Delimiter != "" {
-			entry = kvstore.Entry{Key: key[:len(q.Prefix)+i+len(q.Delimiter)], IsPrefix: true}
-		}
-		if limit == 0 || !take(entry) {
-			return key
-		}
-		if limit--; !entry.IsPrefix {
-			at = e.tree.next(at)
-		} else if end := kvstore.PrefixEnd(entry.Key); end != "" {
-			at = e.tree.seek(end)
-		} else {
-			break
-		}
-	}
-	return ""
+	return plan.List(&cursor{engine: e}, q, keep, take)
 }
 
-// Pages yields, without their meta, the keys that keep accepts and that exist throughout, and
-// perhaps others. The engine may be used between pages, but not by keep.
-func (e *Engine) Pages(keep func(key string) bool) iter.Seq[[]kvstore.Entry] {
-	return func(yield func([]kvstore.Entry) bool) {
-		for q, more := (kvstore.Query{}), true; more; {
-			var page []kvstore.Entry
-			q.Start = e.List(q, keep, func(entry kvstore.Entry) bool {
-				entry.Info.Meta = nil
-				page = append(page, entry)
-				return true
-			})
-			more = yield(page) && q.Start != ""
-		}
-	}
+type cursor struct {
+	engine *Engine
+	at     uint64
+}
+
+func (c *cursor) Seek(key string) bool {
+	c.at = c.engine.tree.seek(key)
+	return c.at != 0
+}
+
+func (c *cursor) Next() bool {
+	c.at = c.engine.tree.next(c.at)
+	return c.at != 0
+}
+
+func (c *cursor) Entry() kvstore.Entry {
+	r := c.engine.record(c.at)
+	return kvstore.Entry{Key: string(r.Key()), Info: r.Info()}
 }

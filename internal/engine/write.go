@@ -23,23 +23,24 @@ type Reservation struct {
 	record uint64
 }
 
-// Change is what a commit or delete added to the keys, and to their bytes with meta and value.
-type Change struct{ Keys, Bytes int64 }
-
-// Reserve makes room for a value of size bytes.
-func (e *Engine) Reserve(key string, size uint64, meta []byte) (Reservation, error) {
+// Reserve makes room for a value of size bytes. If it need not insist, it returns a
+// [Shortage] rather than wait for held records, or keep the index from growing.
+func (e *Engine) Reserve(key string, size uint64, meta []byte, insist bool) (Reservation, error) {
 	offset := layout.ValueOffset(len(key), len(meta), size)
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if err := e.checkSize(offset, size); err != nil {
 		return Reservation{}, err
 	}
+	if short := e.indexShortfall(); short > 0 && !insist {
+		return Reservation{}, &Shortage{Bytes: short}
+	}
 	e.growIndex()
 	n := linksSize + offset + size
 	block, ok := e.pool.Alloc(n)
 	if !ok {
 		var err error
-		if block, err = e.compact(size, func() (uint64, error) { return e.pool.Compact(n) }); err != nil {
+		if block, err = e.compact(n, 0, insist, func() (uint64, error) { return e.pool.Compact(n) }); err != nil {
 			return Reservation{}, err
 		}
 	}
@@ -58,6 +59,7 @@ func (e *Engine) checkSize(offset, size uint64) error {
 }
 
 func (e *Engine) place(r *Reservation, block, offset, size uint64) {
+	e.reserved.Add(int64(size) - int64(len(r.Value)))
 	r.record = recordIn(block)
 	r.ValueAddr = r.record + offset
 	r.Value, r.Meta = e.space[r.ValueAddr:][:size:size], e.record(r.record).Meta()
@@ -65,14 +67,15 @@ func (e *Engine) place(r *Reservation, block, offset, size uint64) {
 
 // Grow enlarges a reservation to size bytes and keeps what it holds. It may
 // move, so nobody may be writing to it. After an error it is as it was.
-func (e *Engine) Grow(r *Reservation, size uint64) error {
+func (e *Engine) Grow(r *Reservation, size uint64, insist bool) error {
 	offset := r.ValueAddr - r.record
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if err := e.checkSize(offset, size); err != nil {
 		return err
 	}
-	block, err := e.compact(size, func() (uint64, error) { return e.pool.Grow(blockOf(r.record), linksSize+offset+size) })
+	n := linksSize + offset + size
+	block, err := e.compact(n, blockOf(r.record), insist, func() (uint64, error) { return e.pool.Grow(blockOf(r.record), n) })
 	if err == nil {
 		e.place(r, block, offset, size)
 	}
@@ -83,22 +86,36 @@ func (e *Engine) Grow(r *Reservation, size uint64) error {
 func (e *Engine) Abort(r *Reservation) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	e.reserved.Add(-int64(len(r.Value)))
 	e.pool.Free(blockOf(r.record))
 	e.pool.Unhold(blockOf(r.record))
 }
 
-// Commit makes the first size bytes of a reservation its key's value.
-func (e *Engine) Commit(r *Reservation, size uint64, generation kvstore.Generation) Change {
+// Keep pins the first bytes of a reservation, as the value that info describes. The
+// pin outlasts a commit or an abort.
+func (e *Engine) Keep(r *Reservation, info kvstore.Info) Pinned {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.pool.Hold(blockOf(r.record))
+	info.Meta = r.Meta
+	return Pinned{Info: info, Value: r.Value[:min(int64(len(r.Value)), info.Size)], ValueAddr: r.ValueAddr, record: r.record}
+}
+
+// Commit makes the first bytes of a reservation its key's value, which info describes but
+// for its Meta. saved says that the disk has it.
+func (e *Engine) Commit(r *Reservation, info *kvstore.Info, saved bool) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	old := e.find(r.key)
-	e.pool.Trim(blockOf(r.record), linksSize+r.ValueAddr-r.record+size)
+	e.pool.Trim(blockOf(r.record), linksSize+r.ValueAddr-r.record+uint64(info.Size))
 	e.pool.Unhold(blockOf(r.record))
+	e.reserved.Add(-int64(len(r.Value)))
 	e.commits++
 	record := e.record(r.record)
-	record.Finish(generation, size)
+	record.Finish(info)
 	e.payload += payloadOf(record)
-
+	e.admit(record, old, saved)
+	e.expiry.note(record.Expires())
 	if old.record == 0 {
 		e.keys++
 		e.tree.insert(r.record)
@@ -106,29 +123,32 @@ func (e *Engine) Commit(r *Reservation, size uint64, generation kvstore.Generati
 			e.leaveUnindexed(old.hash)
 		}
 		e.geometry.Seal(record, r.record)
-		return Change{1, int64(payloadOf(record))}
+		return
 	}
 	e.tree.replace(old.record, r.record)
 	e.record(old.record).Unseal()
 	e.index.point(old.slot, r.record)
 	e.geometry.Seal(record, r.record)
-	return Change{0, int64(payloadOf(record)) - e.discard(old.record)}
+	e.discard(old.record)
 }
 
-func (e *Engine) discard(record uint64) (bytes int64) {
-	payload := payloadOf(e.record(record))
-	e.payload -= payload
+func (e *Engine) discard(record uint64) {
+	e.payload -= payloadOf(e.record(record))
 	e.pool.Free(blockOf(record))
-	return int64(payload)
 }
 
-// Delete removes key's value, if it has one.
-func (e *Engine) Delete(key string) Change {
+// Delete removes key's value, if it has one. If it is evicted, its hits count should it come back.
+func (e *Engine) Delete(key string, evicted bool) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	found := e.find(key)
-	if found.record == 0 {
-		return Change{}
+	if found := e.find(key); found.record != 0 {
+		e.remove(found, evicted)
+	}
+}
+
+func (e *Engine) remove(found entry, remember bool) {
+	if remember {
+		e.remember(found.hash, e.record(found.record).Use().Hits)
 	}
 	e.record(found.record).Unseal()
 	if found.slot.exists() {
@@ -138,5 +158,5 @@ func (e *Engine) Delete(key string) Change {
 	}
 	e.tree.remove(found.record)
 	e.keys--
-	return Change{-1, -e.discard(found.record)}
+	e.discard(found.record)
 }

@@ -14,8 +14,9 @@
 //
 //	bucket  0 checksum, of bytes 8..127, the bucket's address and the seed
 //	        8 depth: how many bits of the hash its segment stands for
-//	        9 1 if a key of this home may be missing from the index
+//	        9 marks: why a key of this home may be missing from the index
 //	       10 how many keys went past this bucket because it was full (2 bytes)
+//	       12 how many keys of this home have left for the disk (4 bytes)
 //	       16 seven slots
 //
 //	slot    0 version: never repeats; 0 if the slot is empty
@@ -24,16 +25,19 @@
 //	       14 tag (2 bytes)
 //
 //	record  0 seal: a checksum of the sealed part, the address and the seed
-//	        8 generation (16 bytes)
-//	       24 value length (6 bytes)
-//	       30 key length (2 bytes)
-//	       32 meta length (2 bytes)
-//	       34 padding before the value
-//	       35 kind
-//	       36 key, meta, padding, value
+//	        8 hits: how often it has lately been read
+//	        9 the node's own notes (3 bytes)
+//	       12 generation (16 bytes)
+//	       28 value length (6 bytes)
+//	       34 key length (2 bytes)
+//	       36 meta length (2 bytes)
+//	       38 padding before the value
+//	       39 kind
+//	       40 expiry in milliseconds since 1970, or 0 (47 bits); pinned (1 bit)
+//	       46 key, meta, padding, value
 //
-// The sealed part is all of a small record, and all but the value of a large
-// one. The seal is also the live mark: it is set after the record enters the
+// The sealed part starts at the generation, and has the value only of a small
+// record. The seal is also the live mark: it is set after the record enters the
 // index and cleared before it leaves or moves. So a record with a good seal was
 // its key's current one at some moment of the read, in whatever order the
 // bytes arrived. The seed is random, which ties every checksum to one incarnation.
@@ -41,4 +45,4 @@ package layout
 
 // Version changes whenever these bytes do. A client that does not know a
 // node's version sends requests instead of reading.
-const Version = 1
+const Version = 2

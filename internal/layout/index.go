@@ -95,15 +95,32 @@ func (b *Bucket) Depth() uint8 { return b[8] }
 // SetDepth sets what [Bucket.Depth] returns.
 func (b *Bucket) SetDepth(depth uint8) { b[8] = depth }
 
-// Complete reports whether every key whose home this is has a slot.
-func (b *Bucket) Complete() bool { return b[9] == 0 }
+// Marks say why a key may be missing from the index. They are in its home.
+type Marks uint8
 
-// SetComplete sets what [Bucket.Complete] returns.
-func (b *Bucket) SetComplete(complete bool) {
-	if b[9] = 1; complete {
-		b[9] = 0
-	}
-}
+// The marks.
+const (
+	// Unindexed is for a key that found no slot, and Cold for one that is only on the disk.
+	Unindexed Marks = 1 << iota
+	Cold
+	// Counted is the node's own: the Cold of a census that is under way.
+	Counted
+)
+
+// Marks returns what [Bucket.SetMarks] set.
+func (b *Bucket) Marks() Marks { return Marks(b[9]) }
+
+// SetMarks sets all marks.
+func (b *Bucket) SetMarks(m Marks) { b[9] = byte(m) }
+
+// Complete reports whether every key whose home this is has a slot.
+func (b *Bucket) Complete() bool { return b.Marks()&(Unindexed|Cold) == 0 }
+
+// Departures changes before a key of this home loses its slot but not its value.
+func (b *Bucket) Departures() uint32 { return le.Uint32(b[12:]) }
+
+// AddDeparture changes what [Bucket.Departures] returns.
+func (b *Bucket) AddDeparture() { le.PutUint32(b[12:], b.Departures()+1) }
 
 // Passed reports whether any key went past the bucket, so that a search must go on.
 func (b *Bucket) Passed() bool { return le.Uint16(b[10:]) != 0 }

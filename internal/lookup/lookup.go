@@ -33,10 +33,12 @@ type reading uint8
 
 const (
 	readingBucket reading = iota
+	readingRun
 	readingRemembered
 	readingRecord
 	readingOtherSlot
 	readingOwnSlot
+	readingHomeAgain
 )
 
 // Lookup is the search for one key. It can be used again, and keeps its buffers.
@@ -50,12 +52,16 @@ type Lookup struct {
 	tries   int
 	reading reading
 
-	segment  uint64
-	probe    int
-	depth    uint8
-	complete bool
-	bucket   layout.Bucket
-	slot     int
+	segment    uint64
+	probe      int
+	depth      uint8
+	complete   bool
+	departures uint32
+	bucket     layout.Bucket
+	slot       int
+	// run has the buckets that were read ahead, from runAddr on.
+	run     []byte
+	runAddr uint64
 
 	at      location
 	record  layout.Record
@@ -76,6 +82,9 @@ func (l *Lookup) Forget() { l.table, l.key = nil, "" }
 
 // Info describes the record that was found. Its Meta is valid until the next step.
 func (l *Lookup) Info() kvstore.Info { return l.record.Info() }
+
+// Use returns the found record's hash and hits, for a report of the read.
+func (l *Lookup) Use() (layout.Hash, uint8) { return l.hash, l.record.Use().Hits }
 
 // Value returns a small record's value, which is valid until the next step and
 // needs no confirming.
@@ -102,8 +111,15 @@ func (l *Lookup) Advance() Step {
 	switch l.reading {
 	case readingBucket:
 		return l.judgeBucket()
+	case readingRun:
+		return l.nextBucket(l.probe)
 	case readingRemembered, readingRecord:
 		return l.judgeRecord()
+	case readingHomeAgain:
+		if !l.table.geometry.Valid(&l.bucket, l.Addr) || l.bucket.Depth() != l.depth || l.bucket.Departures() != l.departures {
+			return l.retry()
+		}
+		return Missing
 	}
 	switch {
 	case layout.SlotVersion(l.version[:]) != l.at.slot.Version:
@@ -123,7 +139,7 @@ func (l *Lookup) retry() Step {
 }
 
 func (l *Lookup) readHome() Step {
-	l.segment = l.hash.Segment(l.table.segments.Load())
+	l.segment, l.run = l.hash.Segment(l.table.segments.Load()), l.run[:0]
 	return l.readBucket(0)
 }
 
@@ -134,6 +150,26 @@ func (l *Lookup) bucketAddr() uint64 {
 func (l *Lookup) readBucket(probe int) Step {
 	l.probe, l.reading = probe, readingBucket
 	l.Addr, l.Buf = l.bucketAddr(), l.bucket[:]
+	return Read
+}
+
+// runBuckets is more than a search is likely ever to pass. In a full index one miss in 50 passes 8.
+const runBuckets = 24
+
+// nextBucket goes on past the key's home. Where round trips are dear, one read has all buckets that this will take.
+func (l *Lookup) nextBucket(probe int) Step {
+	if l.readBucket(probe); l.table.cache == nil {
+		return Read
+	} else if at := l.Addr - l.runAddr; at < uint64(len(l.run)) {
+		copy(l.bucket[:], l.run[at:])
+		return l.judgeBucket()
+	}
+	first, count := l.hash.Bucket(probe), runBuckets
+	if first+count > layout.BucketsPerSegment { // the run wraps around
+		first, count = 0, layout.BucketsPerSegment
+	}
+	l.run, l.runAddr = slices.Grow(l.run[:0], count*layout.BucketSize)[:count*layout.BucketSize], l.table.geometry.BucketAddr(l.segment, first)
+	l.Addr, l.Buf, l.reading = l.runAddr, l.run, readingRun
 	return Read
 }
 
@@ -152,7 +188,7 @@ func (l *Lookup) judgeBucket() Step {
 		return Read
 	}
 	if l.probe == 0 {
-		l.depth, l.complete = depth, l.bucket.Complete()
+		l.depth, l.complete, l.departures = depth, l.bucket.Complete(), l.bucket.Departures()
 	}
 	return l.scan(0)
 }
@@ -168,11 +204,16 @@ func (l *Lookup) scan(from int) Step {
 	}
 	switch {
 	case l.bucket.Passed() && l.probe+1 < layout.BucketsPerSegment:
-		return l.readBucket(l.probe + 1)
-	case l.complete:
+		return l.nextBucket(l.probe + 1)
+	case !l.complete:
+		return Ask
+	case l.probe == 0:
 		return Missing
 	default:
-		return Ask
+		// The key may have left a later bucket for the disk since its home was read.
+		l.readBucket(0)
+		l.reading = readingHomeAgain
+		return Read
 	}
 }
 

@@ -11,6 +11,7 @@ import (
 
 	"github.com/remotedram/remotedram/internal/engine"
 	"github.com/remotedram/remotedram/internal/layout"
+	"github.com/remotedram/remotedram/kvstore"
 )
 
 // run drives one lookup and returns how it ended, the value, and its round trips.
@@ -98,7 +99,7 @@ func TestLookupSurvivesAnyInterleaving(t *testing.T) {
 			switch rng.IntN(8) {
 			case 0:
 				value = nil
-				e.Delete(key)
+				e.Delete(key, false)
 			case 1, 2:
 				for i := range 10 {
 					_ = put(e, fmt.Sprint(serial%400, "/", i), nil, nil)
@@ -168,10 +169,45 @@ func FuzzRemoteLayout(f *testing.F) {
 }
 
 func put(e *engine.Engine, key string, value, meta []byte) error {
-	r, err := e.Reserve(key, uint64(len(value)), meta)
+	r, err := e.Reserve(key, uint64(len(value)), meta, true)
 	if err != nil {
 		return err
 	}
-	e.Commit(&r, uint64(copy(r.Value, value)), e.NewGeneration())
+	e.Commit(&r, &kvstore.Info{Size: int64(copy(r.Value, value)), Generation: e.NewGeneration()}, false)
 	return nil
+}
+
+// Between any two reads, a key that lies past its home may leave for the disk, and even come back with its home's mark gone.
+func TestAKeyThatSpillsDuringItsLookupIsNeverMissing(t *testing.T) {
+	space := make([]byte, 32*layout.SegmentSize)
+	e := engine.New(space)
+	const keys = 650
+	for i := range keys {
+		_ = put(e, fmt.Sprint(i), nil, nil)
+	}
+	var passed int
+	for i := range keys {
+		key, reads := fmt.Sprint(i), 0
+		end, _, _ := run(NewTable(e.Geometry(), 1, false), key, func(addr uint64, buf []byte) {
+			switch reads++; reads {
+			case 2:
+				found, _ := e.Stat(key)
+				e.MarkSaved(key, found.Generation)
+				if e.Spill(key); len(buf) == layout.BucketSize {
+					passed++
+				}
+			case 3:
+				_ = put(e, key, nil, nil)
+				e.BeginCensus()
+				e.EndCensus()
+			}
+			copy(buf, space[addr:])
+		})
+		if end == Missing {
+			t.Fatalf("key %s was missing", key)
+		}
+	}
+	if passed == 0 {
+		t.Error("no key lay past its home")
+	}
 }

@@ -19,7 +19,7 @@ type Table struct {
 }
 
 // NewTable returns a table of at least so many segments. If remember is set, it
-// keeps records' locations, which saves a round trip where those are dear.
+// saves round trips, for where those are dear: it keeps records' locations, and reads ahead.
 func NewTable(geometry layout.Geometry, segments uint64, remember bool) *Table {
 	t := &Table{geometry: geometry}
 	t.segments.Store(1)

@@ -12,8 +12,23 @@ import (
 // move hundreds of bytes for each one gained, so the pool counts as full.
 const minFreeShare = 256
 
-func (p *Pool) worthCompacting(size uint64) bool {
-	return p.available() >= max(size, (p.top-bottom)/minFreeShare)
+// Shortfall returns how much more must be free before blocks are moved to make room for size bytes.
+func (p *Pool) Shortfall(size uint64) uint64 {
+	needed := max(size, (p.top-bottom)/minFreeShare)
+	return needed - min(needed, p.available())
+}
+
+func (p *Pool) worthCompacting(size uint64) bool { return p.Shortfall(size) == 0 }
+
+// Spans reports whether a block of n bytes would fit between the held ones, if all others were freed. The
+// block at growing, unless that is 0, is in nobody's way.
+func (p *Pool) Spans(n, growing uint64) bool {
+	if h, held := p.holds[growing-tagSize]; held {
+		delete(p.holds, growing-tagSize)
+		defer func() { p.holds[growing-tagSize] = h }()
+	}
+	size := blockSize(n)
+	return (p.top-bottom-p.held)/uint64(len(p.holds)+1) >= size || len(p.stretches(size)) > 0
 }
 
 // Compact is [Pool.Alloc] that moves blocks to make room.

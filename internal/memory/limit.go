@@ -11,25 +11,25 @@ import (
 	"github.com/dustin/go-humanize"
 )
 
-// headroom is left under a limit for the node's own code, heap and buffers.
-const headroom = 64 << 20
+// Headroom is left under a limit for the node's own code, heap and buffers.
+const Headroom = 64 << 20
 
 // checkAvailable refuses a size that would get the process killed for memory.
 func checkAvailable(root fs.FS, size uint64) error {
-	if limit, file := cgroupLimit(root); file != "" && size+headroom > limit {
+	if limit, file := CgroupLimit(root); file != "" && size+Headroom > limit {
 		return fmt.Errorf("get %s of memory: the cgroup's limit is %s (/%s), of which the node itself needs %s; ask for less or raise the limit",
-			humanize.IBytes(size), humanize.IBytes(limit), file, humanize.IBytes(headroom))
+			humanize.IBytes(size), humanize.IBytes(limit), file, humanize.IBytes(Headroom))
 	}
-	if available, ok := hostAvailable(root); ok && size+headroom > available {
+	if available, ok := hostAvailable(root); ok && size+Headroom > available {
 		return fmt.Errorf("get %s of memory: this host has %s available; ask for less",
 			humanize.IBytes(size), humanize.IBytes(available))
 	}
 	return nil
 }
 
-// cgroupLimit returns the lowest limit of this process's cgroup and its
+// CgroupLimit returns the lowest limit of this process's cgroup and its
 // ancestors, in either version of cgroups, and the file that sets it.
-func cgroupLimit(root fs.FS) (limit uint64, file string) {
+func CgroupLimit(root fs.FS) (limit uint64, file string) {
 	groups, _ := fs.ReadFile(root, "proc/self/cgroup") // no file, no limit
 	for line := range strings.Lines(string(groups)) {
 		fields := strings.SplitN(strings.TrimSpace(line), ":", 3)
@@ -57,12 +57,17 @@ func cgroupLimit(root fs.FS) (limit uint64, file string) {
 	return limit, file
 }
 
-func hostAvailable(root fs.FS) (uint64, bool) {
+func hostAvailable(root fs.FS) (uint64, bool) { return Meminfo(root, "MemAvailable") }
+
+// Meminfo returns a figure of /proc/meminfo: a count, or a size in bytes.
+func Meminfo(root fs.FS, name string) (uint64, bool) {
 	info, _ := fs.ReadFile(root, "proc/meminfo")
 	for line := range strings.Lines(string(info)) {
-		var kib uint64
-		if _, err := fmt.Sscanf(line, "MemAvailable: %d kB", &kib); err == nil {
-			return kib << 10, true
+		var n uint64
+		if _, err := fmt.Sscanf(line, name+": %d", &n); err == nil && strings.Contains(line, "kB") {
+			return n << 10, true
+		} else if err == nil {
+			return n, true
 		}
 	}
 	return 0, false

@@ -2,6 +2,8 @@
 // can be opaque to users and still be read by package plan.
 package option
 
+import "time"
+
 // ReadKind says which function made a read option.
 type ReadKind uint8
 
@@ -13,6 +15,8 @@ const (
 	Clamp
 	IfMatch
 	IfNoneMatch
+	Hold
+	LastingRead
 )
 
 // ReadFields is the content of a read option.
@@ -30,6 +34,9 @@ const (
 	IfAbsent WriteKind = iota + 1
 	IfGeneration
 	Meta
+	TTL
+	Pinned
+	LastingWrite
 )
 
 // WriteFields is the content of a write option.
@@ -37,6 +44,7 @@ type WriteFields struct {
 	Kind       WriteKind
 	Generation [16]byte
 	Meta       []byte
+	TTL        time.Duration
 }
 
 // Opaque hides fields. A type defined from it has no methods, so it shows nothing.

@@ -4,6 +4,7 @@ import (
 	"reflect"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -50,6 +51,17 @@ func TestRange(t *testing.T) {
 	} {
 		if got, err := Range(text); !reflect.DeepEqual(got, want) || (err != nil) != (want == bad) {
 			t.Errorf("Range(%q) = %+v, %v; want %+v", text, got, err, want)
+		}
+	}
+}
+
+func TestDuration(t *testing.T) {
+	for text, want := range map[string]time.Duration{
+		"90": 90 * time.Second, "1h30m": 90 * time.Minute, " 1.5 H ": 90 * time.Minute, "7 days": 168 * time.Hour, "1w 2d": 216 * time.Hour, "250ms": time.Second / 4,
+		"": -1, "h": -1, "-5s": -1, "1h30": -1, "3 fortnights": -1, "99999999999d": -1,
+	} {
+		if got, err := Duration(text); (err != nil) != (want < 0) || err == nil && got != want {
+			t.Errorf("%q gave %v, %v", text, got, err)
 		}
 	}
 }

@@ -21,7 +21,7 @@ func (m *Map) Encode(since uint64) []byte {
 	places := make(map[NodeID]uint64, len(m.Members))
 	for i, member := range m.Members {
 		places[member.ID] = uint64(i + 1)
-		e.numbers(uint64(member.ID), member.Capacity, packFlags(member.Down, member.Draining, member.Leaving, member.Voter, member.Shunned))
+		e.numbers(uint64(member.ID), member.Capacity, packFlags(member.Down, member.Draining, member.Leaving, member.Voter, member.Shunned, member.Durable))
 		e.text(member.Address)
 		e.text(member.Zone)
 		e.text(member.Host)
@@ -29,6 +29,11 @@ func (m *Map) Encode(since uint64) []byte {
 	e.numbers(uint64(len(m.Removed)))
 	for _, id := range m.Removed {
 		e.numbers(uint64(id))
+	}
+	e.numbers(m.Rewound, uint64(len(m.Policies)))
+	for _, p := range m.Policies {
+		e.text(p.Prefix)
+		e.numbers(packFlags(p.Cache, p.Arrays), uint64(p.TTL), uint64(p.Quota))
 	}
 	next := 0
 	for number := range m.Partitions {
@@ -74,6 +79,8 @@ func (m *Map) Update(encoded []byte) (*Map, error) {
 		return nil, fmt.Errorf("%w: it has only the changes after version %d", ErrMalformed, since)
 	}
 	d.members(next)
+	next.Rewound = d.number()
+	d.policies(next)
 	for number := 0; len(d.rest) > 0 && !d.failed; number++ {
 		if number += d.upTo(count); number >= count {
 			return nil, ErrMalformed
@@ -100,12 +107,21 @@ func (d *decoder) members(m *Map) {
 		id, capacity, flags := NodeID(d.number()), d.number(), d.number()
 		m.Members[i] = Member{
 			ID: id, Capacity: capacity, Address: d.text(), Zone: d.text(), Host: d.text(),
-			Down: flags&1 != 0, Draining: flags&2 != 0, Leaving: flags&4 != 0, Voter: flags&8 != 0, Shunned: flags&16 != 0,
+			Down: flags&1 != 0, Draining: flags&2 != 0, Leaving: flags&4 != 0, Voter: flags&8 != 0, Shunned: flags&16 != 0, Durable: flags&32 != 0,
 		}
 		d.failed, last = d.failed || id <= last, id
 	}
 	for range d.upTo(maxRemoved) {
 		m.Removed = append(m.Removed, NodeID(d.number()))
+	}
+}
+
+func (d *decoder) policies(m *Map) {
+	for i := range d.upTo(MaxPolicies) {
+		prefix, flags := d.text(), d.number()
+		p := Policy{Prefix: prefix, Cache: flags&1 != 0, Arrays: flags&2 != 0, TTL: time.Duration(d.number()), Quota: int64(d.number())}
+		d.failed = d.failed || p.Check() != nil || i > 0 && prefix <= m.Policies[i-1].Prefix
+		m.Policies = append(m.Policies, p)
 	}
 }
 

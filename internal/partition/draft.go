@@ -91,3 +91,23 @@ func (d *Draft) Promote(number int, id NodeID) {
 	p.Replicas[0], p.Replicas[i] = id, p.Replicas[0]
 	p.Epoch, p.Successor = d.Version, 0
 }
+
+// SetPolicies replaces all of them.
+func (d *Draft) SetPolicies(policies Policies) {
+	if !slices.Equal(d.Policies, policies) {
+		d.own()
+		d.Policies = policies
+	}
+}
+
+// Replace gives the place of a replica, which must be down, to a node that has its keys. Any move starts over.
+func (d *Draft) Replace(number int, old, id NodeID) {
+	p := d.Edit(number)
+	i := slices.Index(p.Replicas, old)
+	if p.Replicas[i], p.Learner, p.Since, p.Leaver = id, 0, 0, 0; i == 0 {
+		p.Epoch = d.Version
+	}
+	if i == 0 || p.Successor == old {
+		p.Successor = 0
+	}
+}

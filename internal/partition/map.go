@@ -27,7 +27,7 @@ const (
 // hashName is in every encoded map, so that a reader with another hash refuses it.
 const hashName = "xxh3-64"
 
-// NodeID names one run of a node. A restarted node is another node, with no past.
+// NodeID names one run of a node. A restarted node is another, though it may inherit what the last one held.
 type NodeID uint64
 
 func (id NodeID) String() string { return fmt.Sprintf("%016x", uint64(id)) }
@@ -44,6 +44,8 @@ type Member struct {
 	Voter             bool
 	// Shunned means that it lately could not take partitions, for lack of room or of a path.
 	Shunned bool
+	// Durable means that it has a data folder, which may outlive it.
+	Durable bool
 }
 
 // Eligible reports whether the member may be given partitions.
@@ -95,6 +97,9 @@ type Map struct {
 	Members    []Member
 	Removed    []NodeID
 	Partitions []Partition
+	Policies   Policies
+	// Rewound is the latest version in which a partition may have lost acknowledged writes.
+	Rewound uint64
 }
 
 // eraShift leaves the high bits of a version to count the times that agreement was started afresh.

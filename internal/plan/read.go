@@ -4,6 +4,7 @@ package plan
 
 import (
 	"fmt"
+	"time"
 
 	"github.com/remotedram/remotedram/internal/option"
 	"github.com/remotedram/remotedram/kvstore"
@@ -28,7 +29,19 @@ type Read struct {
 	MustMatch bool
 	Match     kvstore.Generation
 	NoneMatch kvstore.Generation
+	Hold      time.Duration
+	// Lasting is set by [LastingRead].
+	Lasting bool
+	// Quick has the node refuse a read that needs its disk.
+	Quick bool
 }
+
+// LastingRead and LastingWrite are for arrays, to which a missing chunk is the fill value. They
+// make a call fail with [kvstore.ErrDenied] if its key's policy evicts or expires, and does not allow arrays.
+var (
+	LastingRead  = kvstore.ReadOption(option.Hide(option.ReadFields{Kind: option.LastingRead}))
+	LastingWrite = kvstore.WriteOption(option.Hide(option.WriteFields{Kind: option.LastingWrite}))
+)
 
 // ForRead combines options.
 func ForRead(options ...kvstore.ReadOption) Read {
@@ -47,6 +60,10 @@ func ForRead(options ...kvstore.ReadOption) Read {
 			p.MustMatch, p.Match = true, o.Generation
 		case option.IfNoneMatch:
 			p.NoneMatch = o.Generation
+		case option.Hold:
+			p.Hold = time.Duration(o.Length)
+		case option.LastingRead:
+			p.Lasting = true
 		}
 	}
 	return p

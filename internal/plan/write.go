@@ -1,6 +1,8 @@
 package plan
 
 import (
+	"time"
+
 	"github.com/remotedram/remotedram/internal/option"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -20,6 +22,10 @@ type Write struct {
 	Condition  Condition
 	Generation kvstore.Generation
 	Meta       []byte
+	// TTL is 0 for the policy's, and negative for one that is not allowed.
+	TTL time.Duration
+	// Lasting is set by [LastingWrite].
+	Pinned, Lasting bool
 }
 
 // ForWrite combines options.
@@ -33,9 +39,22 @@ func ForWrite(options ...kvstore.WriteOption) Write {
 			p.Condition, p.Generation = ConditionGeneration, o.Generation
 		case option.Meta:
 			p.Meta = o.Meta
+		case option.TTL:
+			if p.TTL = o.TTL; o.TTL == 0 {
+				p.TTL = -1
+			}
+		case option.Pinned:
+			p.Pinned = true
+		case option.LastingWrite:
+			p.Lasting = true
 		}
 	}
 	return p
+}
+
+// IsZero reports whether no field is set.
+func (p *Write) IsZero() bool {
+	return p.Condition == ConditionNone && p.Generation == kvstore.Generation{} && len(p.Meta) == 0 && p.TTL == 0 && !p.Pinned && !p.Lasting
 }
 
 // Allows reports whether the condition holds for a key whose generation is
@@ -50,4 +69,20 @@ func (p *Write) Allows(current kvstore.Generation) bool {
 	default:
 		return !absent && current == p.Generation
 	}
+}
+
+// Options undoes [ForWrite].
+func (p *Write) Options() []kvstore.WriteOption {
+	options := []kvstore.WriteOption{kvstore.Meta(p.Meta)}
+	add := func(wanted bool, o kvstore.WriteOption) {
+		if wanted {
+			options = append(options, o)
+		}
+	}
+	add(p.Condition == ConditionAbsent, kvstore.IfAbsent())
+	add(p.Condition == ConditionGeneration, kvstore.IfGeneration(p.Generation))
+	add(p.TTL != 0, kvstore.TTL(p.TTL))
+	add(p.Pinned, kvstore.Pinned())
+	add(p.Lasting, LastingWrite)
+	return options
 }

@@ -8,11 +8,13 @@ import (
 	"strings"
 
 	"github.com/remotedram/remotedram/internal/control"
+	"github.com/remotedram/remotedram/internal/parse"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/transport"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
 	"github.com/remotedram/remotedram/internal/transport/shm"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
+	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -28,6 +30,7 @@ type Path struct {
 	Address, Name          string
 	OneSided               bool
 	UCXTransports, Skipped []string
+	Checked, Encrypted     bool
 }
 
 // candidate is a path to try. mode is set for UCX.
@@ -37,9 +40,11 @@ type candidate struct {
 }
 
 // candidates returns the paths that the options allow and the node offers, best first.
-func (d *Dialer) candidates(modes []proto.UCXMode) []candidate {
-	all := []candidate{{name: pathShm}}
-	for _, mode := range modes {
+func (d *Dialer) candidates(offer *proto.Opened) (all []candidate) {
+	if offer.GetShmSocket() != "" {
+		all = append(all, candidate{name: pathShm})
+	}
+	for _, mode := range offer.GetUcxModes() {
 		all = append(all, candidate{pathUCX, mode})
 	}
 	return slices.DeleteFunc(append(all, candidate{name: pathGRPC}), func(c candidate) bool {
@@ -64,18 +69,25 @@ func (k *Keeper) connect(ctx context.Context, address string) (*Session, error) 
 			opened.Close()
 			return nil, fmt.Errorf("the node at %s has been restarted or replaced", address)
 		}
-		candidates := k.dialer.candidates(opened.Info.GetUcxModes())
-		if try >= len(candidates) {
+		candidates, withheld := k.dialer.candidates(opened.Info), opened.Info.GetWithheld()
+		if len(candidates) == 0 && withheld != "" {
+			opened.Close()
+			return nil, fmt.Errorf("%w: no path to %s; it withholds %.300s", kvstore.ErrDenied, address, parse.Quote(withheld))
+		} else if try >= len(candidates) {
 			opened.Close()
 			return nil, k.noPath(address, skipped)
 		}
 		conn, path, err := k.attach(ctx, opened, candidates[try])
 		if err == nil {
-			path.Address, path.Skipped = address, skipped
+			if path.Address, path.Skipped = address, skipped; withheld != "" {
+				path.Skipped = slices.Insert(skipped, 0, fmt.Sprintf("%.300s", parse.Quote(withheld)))
+			}
 			return k.start(opened, conn, path), nil
 		}
 		if opened.Close(); ctx.Err() != nil {
 			return nil, ctx.Err()
+		} else if errors.Is(err, kvstore.ErrDenied) && len(candidates) == 1 {
+			return nil, err
 		}
 		if skipped = append(skipped, fmt.Sprintf("%s: %v", candidates[try].name, err)); try == len(candidates)-1 {
 			return nil, k.noPath(address, skipped)
@@ -100,7 +112,7 @@ func (k *Keeper) attach(ctx context.Context, s *control.Session, to candidate) (
 	defer context.AfterFunc(s.Alive, cancel)()
 	switch to.name {
 	case pathShm:
-		conn, err = shm.Dial(ctx, s.Info.GetShmSocket(), s.Secret, s.Info.GetLayout().GetSize())
+		conn, err = shm.Dial(ctx, s.Info.GetShmSocket(), s.Info.GetShmUser(), s.Secret, s.Info.GetLayout().GetSize())
 	case pathUCX:
 		conn, path.UCXTransports, err = k.dialer.fabric.Dial(ctx, to.mode, s.LocalAddr, s.Secret, s.AttachUCX)
 	default:
@@ -113,5 +125,6 @@ func (k *Keeper) attach(ctx context.Context, s *control.Session, to candidate) (
 		return nil, Path{}, err
 	}
 	path.Name, path.OneSided = to.name, conn.Memory() != nil
+	path.Checked, path.Encrypted = s.Info.GetChecked(), s.Encrypted && to.name == pathGRPC
 	return conn, path, nil
 }

@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/access"
 	"github.com/remotedram/remotedram/internal/parse"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
@@ -28,6 +29,7 @@ type Dialer struct {
 	devices   []string
 	hooks     Hooks
 	fabric    *ucx.Fabric
+	frames    atomic.Uint64
 	// users counts the dialer itself and its sessions, and closes the fabric after the last.
 	users refCount
 
@@ -40,10 +42,16 @@ type Dialer struct {
 }
 
 // NewDialer checks the options. An empty transport is "auto".
-func NewDialer(transport string, devices []string, hooks Hooks) (*Dialer, error) {
+func NewDialer(id *access.Identity, transport string, devices []string, hooks Hooks) (*Dialer, error) {
 	transport, err := parse.Transport(transport)
 	if err != nil {
 		return nil, err
+	}
+	if id.RequireEncryption {
+		if transport != pathAuto && transport != pathGRPC || ucx.NamesDevices(devices) {
+			return nil, errors.New("encryption is required, which only the grpc transport has; name no other, and no RDMA device")
+		}
+		transport = pathGRPC
 	}
 	d := &Dialer{transport: transport, devices: devices, hooks: hooks}
 	if !ucx.Built && (d.transport == pathUCX || ucx.NamesDevices(devices)) {
@@ -55,7 +63,7 @@ func NewDialer(transport string, devices []string, hooks Hooks) (*Dialer, error)
 	}
 	d.fabric = ucx.NewFabric(selected)
 	d.users.init(d.fabric.Close)
-	d.alive, d.stop = context.WithCancelCause(context.Background())
+	d.alive, d.stop = context.WithCancelCause(access.With(context.Background(), id))
 	return d, nil
 }
 
@@ -64,6 +72,9 @@ func (d *Dialer) heard(lease *proto.Lease) {
 		d.hooks.Heard(lease)
 	}
 }
+
+// Counts returns what the sessions have done over RDMA, and how many frames they have sent.
+func (d *Dialer) Counts() (_ ucx.Counts, frames uint64) { return d.fabric.Counts(), d.frames.Load() }
 
 // Register lets every session's transfers use memory in place, until unregister.
 func (d *Dialer) Register(memory []byte) (unregister func(), err error) {
@@ -154,6 +165,8 @@ func (k *Keeper) Session(ctx context.Context) (*Session, error) {
 		return s, nil
 	case k.dialer.alive.Err() != nil:
 		return nil, kvstore.ErrClosed
+	case errors.Is(a.err, kvstore.ErrDenied), errors.Is(a.err, kvstore.ErrFull):
+		return nil, a.err
 	case a.err != nil:
 		return nil, &lostError{a.err}
 	default:

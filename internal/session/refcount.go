@@ -26,6 +26,9 @@ func (r *refCount) acquire() bool {
 	return true
 }
 
+// inUse reports whether there is a user besides the owner.
+func (r *refCount) inUse() bool { return r.count.Load() > 1 }
+
 // retain adds a user on behalf of one that exists.
 func (r *refCount) retain() { r.count.Add(1) }
 

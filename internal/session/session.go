@@ -28,12 +28,17 @@ type Session struct {
 	// Memory is nil on a two-sided path. So is Table, which also needs a known layout.
 	Memory transport.Memory
 	Table  *lookup.Table
+	// TakesCargo is whether the path is a [transport.Carrier].
+	TakesCargo bool
 
 	users     refCount
 	dialer    *Dialer
 	caller    *transport.Caller
 	frameSize int
 	handles   atomic.Uint64
+	touches   touches
+	// fastestTrip is in nanoseconds, and only known where there is cargo.
+	fastestTrip atomic.Int64
 }
 
 // OneSidedInline is about where two more round trips come to cost less than one more copy.
@@ -46,7 +51,7 @@ func (k *Keeper) start(opened *control.Session, conn transport.Conn, path Path) 
 		Control: opened, Path: path, Inline: conn.FrameSize() - wire.Overhead, Memory: conn.Memory(),
 		dialer: d, caller: transport.NewCaller(conn), frameSize: conn.FrameSize(),
 	}
-	if s.Memory != nil {
+	if _, s.TakesCargo = conn.(transport.Carrier); s.Memory != nil {
 		s.Inline = OneSidedInline
 		if l := opened.Info.GetLayout(); l.GetVersion() == layout.Version {
 			geometry := layout.Geometry{Size: l.GetSize(), Seed: l.GetSeed()}
@@ -60,7 +65,7 @@ func (k *Keeper) start(opened *control.Session, conn transport.Conn, path Path) 
 	})
 	d.background.Go(func() {
 		defer context.AfterFunc(k.alive, func() { opened.End(context.Cause(k.alive)) })()
-		opened.Keep(func(lease *proto.Lease) {
+		opened.Keep(s.users.inUse, func(lease *proto.Lease) {
 			if s.Table != nil {
 				s.Table.Learn(lease.GetIndexSegments())
 			}
@@ -75,7 +80,11 @@ func (k *Keeper) start(opened *control.Session, conn transport.Conn, path Path) 
 
 // acquire keeps the session's memory mapped until Release, unless it has ended.
 func (s *Session) acquire() bool {
-	return s != nil && s.Control.Alive.Err() == nil && s.users.acquire()
+	if s == nil || s.Control.Alive.Err() != nil || !s.users.acquire() {
+		return false
+	}
+	s.Control.Use()
+	return true
 }
 
 // Retain adds a user on behalf of one that exists.
@@ -137,6 +146,13 @@ func OutcomeUnknown(err error) error {
 // to receive. An error from receive ends the session. The node may have run
 // requests[answered:sent] without an answer coming back, and has seen no later ones.
 func (s *Session) Call(ctx context.Context, requests []wire.Request, receive func(i int, reply wire.Reply) error) (answered, sent int, err error) {
+	return s.CallWith(ctx, nil, requests, receive)
+}
+
+// CallWith is Call with cargo, if that is not nil, for a single request.
+func (s *Session) CallWith(ctx context.Context, cargo *transport.Cargo, requests []wire.Request,
+	receive func(i int, reply wire.Reply) error,
+) (answered, sent int, err error) {
 	var framed int
 	// ticket is set while the latest frame's answer is parked at the node.
 	var ticket uint64
@@ -176,8 +192,8 @@ func (s *Session) Call(ctx context.Context, requests []wire.Request, receive fun
 		}
 		if err = transport.ErrShutDown; s.Control.Alive.Err() == nil {
 			var sentNow bool
-			sentNow, err = s.caller.Call(ctx, encode, decode)
-			wasSent = wasSent || sentNow
+			sentNow, err = s.exchange(ctx, cargo, encode, decode)
+			wasSent, cargo = wasSent || sentNow, nil
 		}
 		if err != nil && wasSent {
 			return answered, framed, s.Failed(ctx, err)
@@ -186,6 +202,17 @@ func (s *Session) Call(ctx context.Context, requests []wire.Request, receive fun
 		}
 	}
 	return answered, answered, nil
+}
+
+func (s *Session) exchange(ctx context.Context, cargo *transport.Cargo, encode func([]byte) []byte, decode func([]byte) error) (sent bool, err error) {
+	if s.dialer.frames.Add(1); !s.TakesCargo {
+		return s.caller.Call(ctx, nil, encode, decode)
+	}
+	began := time.Now()
+	if sent, err = s.caller.Call(ctx, cargo, encode, decode); err == nil {
+		s.noteTrip(began)
+	}
+	return sent, err
 }
 
 const maxCollectPause = 20 * time.Millisecond

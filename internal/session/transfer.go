@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"math"
 	"sync"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -36,7 +38,7 @@ func (s *Session) Transfer(ctx context.Context, op wire.Op, extents []Extent) er
 		return nil
 	}
 	if s.Memory == nil {
-		return s.transferInFrames(ctx, op, extents)
+		return s.transferTwoSided(ctx, op, extents)
 	}
 	pieces := make([]transport.Piece, len(extents))
 	for i, e := range extents {
@@ -50,6 +52,52 @@ func (s *Session) Transfer(ctx context.Context, op wire.Op, extents []Extent) er
 		return s.Failed(ctx, err)
 	}
 	return nil
+}
+
+// cargoFrom returns the length from which the copies that cargo saves are worth more than its waits: unlike
+// frames, cargoes go one at a time, and a write of one takes two round trips. To a distant node none is long enough.
+func (s *Session) cargoFrom() int {
+	const least, bytesPerNanosecond = 512 << 10, 8
+	from := max(least, bytesPerNanosecond*int(s.fastestTrip.Load()))
+	if !s.TakesCargo || from > transport.MaxCargo {
+		return math.MaxInt
+	}
+	return from
+}
+
+func (s *Session) noteTrip(began time.Time) {
+	if trip, fastest := int64(time.Since(began)), s.fastestTrip.Load(); fastest == 0 || trip < fastest {
+		s.fastestTrip.Store(trip)
+	}
+}
+
+func (s *Session) transferTwoSided(ctx context.Context, op wire.Op, extents []Extent) error {
+	var framed []Extent
+	for _, e := range extents {
+		for len(e.Buf) >= s.cargoFrom() {
+			part := e.Buf[:min(len(e.Buf), transport.MaxCargo)]
+			if err := s.carry(ctx, op, Extent{e.Held, e.Offset, part}); err != nil {
+				return err
+			}
+			e.Buf, e.Offset = e.Buf[len(part):], e.Offset+uint64(len(part))
+		}
+		if len(e.Buf) > 0 {
+			framed = append(framed, e)
+		}
+	}
+	return s.transferInFrames(ctx, op, framed)
+}
+
+func (s *Session) carry(ctx context.Context, op wire.Op, e Extent) error {
+	cargo := &transport.Cargo{Bytes: e.Buf, Outgoing: op == wire.OpWrite}
+	request := wire.Request{Op: op, Handle: e.Handle, Offset: e.Offset, Size: uint64(len(e.Buf)), Cargo: true}
+	_, _, err := s.CallWith(ctx, cargo, []wire.Request{request}, func(_ int, reply wire.Reply) error {
+		if op == wire.OpRead && cargo.Landed != len(e.Buf) {
+			return wire.ErrMalformed
+		}
+		return reply.Err
+	})
+	return err
 }
 
 func (s *Session) transferInFrames(ctx context.Context, op wire.Op, extents []Extent) error {

@@ -9,13 +9,15 @@ import (
 	"context"
 	"errors"
 	"io"
-	"sync"
 	"time"
 
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/access"
+	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto/tsgrpc"
 )
@@ -27,18 +29,36 @@ const (
 	partSize = 1 << 20
 )
 
+// maxStreams bounds those of one connection. gRPC has a caller's further ones wait.
+const maxStreams = 256
+
+// ServerOptions returns what a server of the service needs.
+func ServerOptions() []grpc.ServerOption {
+	return []grpc.ServerOption{
+		grpc.ForceServerCodecV2(Codec()), grpc.MaxRecvMsgSize(MaxMessage), grpc.MaxConcurrentStreams(maxStreams), grpc.WaitForHandlers(true),
+		grpc.StaticStreamWindowSize(grpcpath.Window), grpc.StaticConnWindowSize(2 * grpcpath.Window),
+		grpc.ReadBufferSize(grpcpath.BufferSize), grpc.WriteBufferSize(grpcpath.BufferSize),
+	}
+}
+
+// Callers knows who makes each call.
+type Callers interface {
+	Grant(context.Context) *access.Grant
+	// Holds is told how much of a value the call's stream keeps in a node's memory.
+	Holds(ctx context.Context, bytes int64)
+}
+
 type service struct {
 	tsgrpc.UnimplementedKvStoreServiceServer
-	client func(context.Context) (*client.Client, error)
-	clock  clock
+	client  func(context.Context) (*client.Client, error)
+	callers Callers
+	clock   clock
 }
 
-// NewService returns the service for callers whose clocks are at most skew behind.
-func NewService(connect func(context.Context) (*client.Client, error), skew time.Duration) tsgrpc.KvStoreServiceServer {
-	return &service{client: connect, clock: clock{skew: skew, now: time.Now}}
+// NewService returns the service for callers whose clocks are at most skew behind. It needs [ServerOptions].
+func NewService(connect func(context.Context) (*client.Client, error), callers Callers, skew time.Duration) tsgrpc.KvStoreServiceServer {
+	return &service{client: connect, callers: callers, clock: clock{skew: skew, now: time.Now}}
 }
-
-var parts = sync.Pool{New: func() any { return new([partSize]byte) }}
 
 func (s *service) Read(request *tsgrpc.ReadRequest, stream tsgrpc.KvStoreService_ReadServer) error {
 	return statusOf(s.read(stream.Context(), request, stream))
@@ -49,27 +69,26 @@ func (s *service) read(ctx context.Context, request *tsgrpc.ReadRequest, stream 
 	if err != nil {
 		return err
 	}
-	c, err := s.connect(ctx, request.GetKey())
+	c, err := s.connect(ctx, access.ReadOnly, request.GetKey())
 	if err != nil {
 		return err
 	}
-	// Send has made its copy when it returns.
-	part := parts.Get().(*[partSize]byte)
-	defer parts.Put(part)
+	part := parts.Get(partSize)
 	version := &tsgrpc.GenerationAndTimestamp{Timestamp: s.clock.stamp()}
-	n, info, err := c.GetInto(ctx, string(request.GetKey()), part[:], opts...)
+	n, info, err := c.GetInto(ctx, string(request.GetKey()), *part, opts...)
 	var rest int64
 	var long *client.Reader
 	if errors.Is(err, io.ErrShortBuffer) {
 		if long, info, err = c.NewReader(ctx, string(request.GetKey()), opts...); err == nil {
 			defer long.Close()
-			n, err = io.ReadFull(long, part[:min(long.Size(), partSize)])
+			s.callers.Holds(ctx, long.Size())
+			n, err = io.ReadFull(long, (*part)[:min(long.Size(), partSize)])
 			rest = long.Size() - int64(n)
 		}
 	}
 	version.Generation = encodeGeneration(info.Generation)
 	// The first message has data too: TensorStore forgets the state of one that has none.
-	response := &tsgrpc.ReadResponse{GenerationAndTimestamp: version, State: tsgrpc.ReadResponse_VALUE, ValuePart: part[:n]}
+	response := &tsgrpc.ReadResponse{GenerationAndTimestamp: version, State: tsgrpc.ReadResponse_VALUE}
 	switch {
 	case errors.Is(err, kvstore.ErrNotFound):
 		version.Generation, response.State = noValue, tsgrpc.ReadResponse_MISSING
@@ -78,32 +97,49 @@ func (s *service) read(ctx context.Context, request *tsgrpc.ReadRequest, stream 
 	case err != nil:
 		return err
 	}
-	for err = stream.Send(response); err == nil && rest > 0; rest -= int64(n) {
-		if n, err = io.ReadFull(long, part[:min(rest, partSize)]); err == nil {
-			err = stream.Send(&tsgrpc.ReadResponse{ValuePart: part[:n]})
+	*part = (*part)[:n]
+	for err = stream.SendMsg(outgoing{response, part}); err == nil && rest > 0; rest -= int64(n) {
+		part = parts.Get(int(min(rest, partSize)))
+		if n, err = io.ReadFull(long, *part); err == nil {
+			err = stream.SendMsg(outgoing{new(tsgrpc.ReadResponse), part})
 		}
 	}
 	return err
 }
 
 // connect returns the client to use for a key, which it checks.
-func (s *service) connect(ctx context.Context, key []byte) (*client.Client, error) {
+func (s *service) connect(ctx context.Context, role access.Role, key []byte) (*client.Client, error) {
 	if len(key) > kvstore.MaxKeySize {
 		return nil, status.Errorf(codes.InvalidArgument, "a key of %d bytes; the limit is %d", len(key), kvstore.MaxKeySize)
+	} else if err := s.callers.Grant(ctx).May(role, string(key)); err != nil {
+		return nil, err
 	}
 	return s.client(ctx)
 }
 
-func (s *service) Delete(ctx context.Context, request *tsgrpc.DeleteRequest) (*tsgrpc.DeleteResponse, error) {
-	c, err := s.connect(ctx, request.GetKey())
-	if err != nil {
-		return nil, statusOf(err)
+// connectAll is connect for a range of keys.
+func (s *service) connectAll(ctx context.Context, role access.Role, keys *tsgrpc.KeyRange) (c *client.Client, q kvstore.Query, err error) {
+	q = kvstore.Query{Start: bound(keys.GetInclusiveMin()), End: bound(keys.GetExclusiveMax())}
+	if err = s.callers.Grant(ctx).MayAll(role, q); err == nil {
+		c, err = s.client(ctx)
 	}
+	return c, q, err
+}
+
+func (s *service) Delete(ctx context.Context, request *tsgrpc.DeleteRequest) (*tsgrpc.DeleteResponse, error) {
 	if keys := request.GetRange(); keys != nil {
-		return &tsgrpc.DeleteResponse{}, statusOf(c.DeleteRange(ctx, bound(keys.GetInclusiveMin()), bound(keys.GetExclusiveMax())))
+		c, q, err := s.connectAll(ctx, access.ReadWrite, keys)
+		if err == nil {
+			err = c.DeleteRange(ctx, q.Start, q.End)
+		}
+		return &tsgrpc.DeleteResponse{}, statusOf(err)
 	}
 	if len(request.GetKey()) == 0 {
 		return nil, status.Error(codes.InvalidArgument, "a delete needs a key or a range")
+	}
+	c, err := s.connect(ctx, access.ReadWrite, request.GetKey())
+	if err != nil {
+		return nil, statusOf(err)
 	}
 	version := &tsgrpc.GenerationAndTimestamp{Timestamp: s.clock.stamp()}
 	if err := c.Delete(ctx, string(request.GetKey()), writeCondition(request.GetGenerationIfEqual())); err == nil {
@@ -115,8 +151,7 @@ func (s *service) Delete(ctx context.Context, request *tsgrpc.DeleteRequest) (*t
 }
 
 func (s *service) List(request *tsgrpc.ListRequest, stream tsgrpc.KvStoreService_ListServer) error {
-	c, err := s.client(stream.Context())
-	q := kvstore.Query{Start: bound(request.GetRange().GetInclusiveMin()), End: bound(request.GetRange().GetExclusiveMax())}
+	c, q, err := s.connectAll(stream.Context(), access.ReadOnly, request.GetRange())
 	for more := true; more && err == nil; {
 		var page kvstore.Page
 		page, err = c.List(stream.Context(), q)

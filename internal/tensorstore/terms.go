@@ -8,6 +8,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto/tsgrpc"
 )
@@ -54,7 +55,7 @@ func readOptions(r *tsgrpc.ReadRequest) ([]kvstore.ReadOption, error) {
 	if len(r.GetGenerationIfEqual()) > 0 {
 		match = kvstore.IfMatch(decodeGeneration(r.GetGenerationIfEqual()))
 	}
-	return []kvstore.ReadOption{extent, match, kvstore.IfNoneMatch(decodeGeneration(r.GetGenerationIfNotEqual()))}, nil
+	return []kvstore.ReadOption{extent, match, kvstore.IfNoneMatch(decodeGeneration(r.GetGenerationIfNotEqual())), plan.LastingRead}, nil
 }
 
 // bound cuts one that is longer than any key, which leaves the same keys on each side of it.
@@ -69,6 +70,8 @@ func statusOf(err error) error {
 		return status.Error(codes.DataLoss, err.Error())
 	case errors.Is(err, kvstore.ErrUnavailable), errors.Is(err, kvstore.ErrClosed):
 		return status.Error(codes.Unavailable, err.Error())
+	case errors.Is(err, kvstore.ErrDenied):
+		return status.Error(codes.PermissionDenied, err.Error())
 	case errors.Is(err, kvstore.ErrOutOfRange):
 		return status.Error(codes.OutOfRange, err.Error())
 	case errors.Is(err, kvstore.ErrFull), errors.Is(err, kvstore.ErrTooLarge):

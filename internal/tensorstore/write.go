@@ -7,21 +7,25 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/remotedram/remotedram/internal/access"
+	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto/tsgrpc"
 )
 
 func (s *service) Write(stream tsgrpc.KvStoreService_WriteServer) error {
-	first, err := stream.Recv()
+	request := new(incoming)
+	defer request.free()
+	err := stream.RecvMsg(request)
 	if errors.Is(err, io.EOF) {
 		return status.Error(codes.InvalidArgument, "a write needs at least one message")
 	} else if err != nil {
 		return err
 	}
 	version := new(tsgrpc.GenerationAndTimestamp)
-	if err = s.store(first, stream, version); errors.Is(err, kvstore.ErrConflict) {
+	if err = s.store(request, stream, version); errors.Is(err, kvstore.ErrConflict) {
 		// A client that is still sending would take an early answer for a broken stream.
-		version.Timestamp, err = s.clock.stamp(), copyRest(io.Discard, stream)
+		version.Timestamp, err = s.clock.stamp(), copyRest(io.Discard, stream, request)
 	}
 	if err != nil {
 		return statusOf(err)
@@ -30,19 +34,20 @@ func (s *service) Write(stream tsgrpc.KvStoreService_WriteServer) error {
 }
 
 // store sets version if it stores the value.
-func (s *service) store(first *tsgrpc.WriteRequest, stream tsgrpc.KvStoreService_WriteServer, version *tsgrpc.GenerationAndTimestamp) error {
-	c, err := s.connect(stream.Context(), first.GetKey())
+func (s *service) store(first *incoming, stream tsgrpc.KvStoreService_WriteServer, version *tsgrpc.GenerationAndTimestamp) error {
+	c, err := s.connect(stream.Context(), access.ReadWrite, first.GetKey())
 	if err != nil {
 		return err
 	}
-	w, err := c.NewWriter(stream.Context(), string(first.GetKey()), writeCondition(first.GetGenerationIfEqual()))
+	w, err := c.NewWriter(stream.Context(), string(first.GetKey()), writeCondition(first.GetGenerationIfEqual()), plan.LastingWrite)
 	if err != nil {
 		return err
 	}
 	defer w.Abort()
-	if _, err := w.Write(first.GetValuePart()); err != nil {
+	to := &tally{Writer: w, tell: func(bytes int64) { s.callers.Holds(stream.Context(), bytes) }}
+	if _, err := to.Write(first.GetValuePart()); err != nil {
 		return err
-	} else if err := copyRest(w, stream); err != nil {
+	} else if err := copyRest(to, stream, first); err != nil {
 		return err
 	}
 	version.Timestamp = s.clock.stamp()
@@ -53,10 +58,23 @@ func (s *service) store(first *tsgrpc.WriteRequest, stream tsgrpc.KvStoreService
 	return err
 }
 
+// tally tells how much has been written so far.
+type tally struct {
+	io.Writer
+	tell  func(int64)
+	bytes int64
+}
+
+func (t *tally) Write(p []byte) (int, error) {
+	t.bytes += int64(len(p))
+	t.tell(t.bytes)
+	return t.Writer.Write(p)
+}
+
 // copyRest returns nil only at the stream's clean end.
-func copyRest(to io.Writer, stream tsgrpc.KvStoreService_WriteServer) error {
+func copyRest(to io.Writer, stream tsgrpc.KvStoreService_WriteServer, request *incoming) error {
 	for {
-		request, err := stream.Recv()
+		err := stream.RecvMsg(request)
 		if errors.Is(err, io.EOF) {
 			return stream.Context().Err()
 		} else if err != nil {

@@ -19,12 +19,28 @@ type Cluster struct {
 	t     testing.TB
 	path  Path
 	flags []string
+	// folders has the nodes' data folders, unless it is empty.
+	folders string
 }
 
 // ServeCluster returns so many nodes, once they are a healthy cluster.
 func (p Path) ServeCluster(t testing.TB, nodes int, flags ...string) *Cluster {
 	t.Helper()
-	c := &Cluster{t: t, path: p, flags: append([]string{fmt.Sprint("--bootstrap-expect=", nodes), "--transport=" + p.Transport}, flags...)}
+	return p.serveCluster(t, nodes, "", flags)
+}
+
+// ServeDurableCluster is ServeCluster with a data folder for each node.
+func (p Path) ServeDurableCluster(t testing.TB, nodes int, flags ...string) *Cluster {
+	t.Helper()
+	return p.serveCluster(t, nodes, t.TempDir(), flags)
+}
+
+// Folder returns a node's data folder.
+func (c *Cluster) Folder(i int) string { return fmt.Sprint(c.folders, "/", i) }
+
+func (p Path) serveCluster(t testing.TB, nodes int, folders string, flags []string) *Cluster {
+	t.Helper()
+	c := &Cluster{t: t, path: p, folders: folders, flags: append([]string{fmt.Sprint("--bootstrap-expect=", nodes), "--transport=" + p.Transport}, flags...)}
 	for range nodes {
 		c.Add()
 	}
@@ -41,8 +57,11 @@ func (c *Cluster) Addr() string {
 	return strings.Join(addresses, ",")
 }
 
-func (c *Cluster) serve(flags ...string) Node {
+func (c *Cluster) serve(i int, flags ...string) Node {
 	c.t.Helper()
+	if c.folders != "" {
+		flags = append(flags, "--data-dir", c.Folder(i))
+	}
 	if len(c.Nodes) > 0 {
 		flags = append(flags, "--join="+c.Addr())
 	}
@@ -52,7 +71,7 @@ func (c *Cluster) serve(flags ...string) Node {
 // Add starts one more node.
 func (c *Cluster) Add(flags ...string) Node {
 	c.t.Helper()
-	node := c.serve(flags...)
+	node := c.serve(len(c.Nodes), flags...)
 	c.Nodes = append(c.Nodes, node)
 	return node
 }
@@ -60,7 +79,7 @@ func (c *Cluster) Add(flags ...string) Node {
 // Restart starts a node at the address of one that has ended.
 func (c *Cluster) Restart(i int) {
 	c.t.Helper()
-	c.Nodes[i] = c.serve("--listen=" + c.Nodes[i].Addr)
+	c.Nodes[i] = c.serve(i, "--listen="+c.Nodes[i].Addr)
 }
 
 // Await returns the status of the first node that answers, once ready accepts it.
@@ -148,4 +167,14 @@ func Order(t testing.TB, address string, action proto.OrderRequest_Action, node 
 	t.Helper()
 	_, err := control.Ask(t.Context(), address, proto.NodeClient.Order, &proto.OrderRequest{Action: action, Node: node})
 	Must(t, err)
+}
+
+// SetPolicy returns once every node that is up follows it.
+func SetPolicy(t testing.TB, address string, change *proto.PolicyChange) {
+	t.Helper()
+	done, err := control.Ask(t.Context(), address, proto.NodeClient.Order, &proto.OrderRequest{Action: proto.OrderRequest_ACTION_SET_POLICY, Policy: change})
+	Must(t, err)
+	for _, member := range MapOf(t, address).Members {
+		Await(t, "the policy", func() bool { return member.Down || MapOf(t, member.Address).Version >= done.GetMapVersion() })
+	}
 }

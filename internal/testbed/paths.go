@@ -7,15 +7,14 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"math/rand/v2"
 	"os"
-	"strconv"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/control"
+	"github.com/remotedram/remotedram/internal/testbed/seed"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/proto"
 	"github.com/remotedram/remotedram/server"
@@ -125,16 +124,8 @@ func (p Path) Dial(t testing.TB, address string) *client.Client {
 	return c
 }
 
-// Seed returns RDRAM_TEST_SEED, or a random seed that a failure shows.
-func Seed(t testing.TB) uint64 {
-	t.Helper()
-	seed, err := strconv.ParseUint(os.Getenv("RDRAM_TEST_SEED"), 10, 64)
-	if err != nil {
-		seed = rand.Uint64()
-	}
-	t.Logf("RDRAM_TEST_SEED=%d", seed)
-	return seed
-}
+// Seed is [seed.Of].
+var Seed = seed.Of
 
 // Must ends the test on an error.
 func Must(t testing.TB, err error) {

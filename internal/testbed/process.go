@@ -7,11 +7,14 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"sync"
 	"syscall"
 	"testing"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	_ "github.com/remotedram/remotedram/internal/ucx/nohooks" // for a quick start
 )
@@ -68,12 +71,21 @@ func Spawn(t testing.TB, command *exec.Cmd) *Process {
 	var err error
 	p.input, err = command.StdinPipe()
 	Must(t, err)
-	Must(t, command.Start())
 	p.wait = sync.OnceValue(func() error {
 		defer toOutput.Close()
 		return command.Wait()
 	})
-	go func() { _ = p.wait() }()
+	started := make(chan error)
+	go func() {
+		// Pdeathsig comes when the starting thread ends, so no other goroutine may take that thread and end it.
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		err := command.Start()
+		if started <- err; err == nil {
+			_ = p.wait()
+		}
+	}()
+	Must(t, <-started)
 	go func() {
 		defer close(p.lines)
 		for reader := bufio.NewReader(output); ; {
@@ -95,6 +107,18 @@ func Spawn(t testing.TB, command *exec.Cmd) *Process {
 
 // PID returns the process's id.
 func (p *Process) PID() int { return p.command.Process.Pid }
+
+// CPUTime returns what these processes have used so far.
+func CPUTime(t testing.TB, pids ...int) (total time.Duration) {
+	t.Helper()
+	for _, pid := range pids {
+		var now unix.Timespec
+		// This is how clock_getcpuclockid names another process's clock.
+		Must(t, unix.ClockGettime(int32(^pid<<3|2), &now))
+		total += time.Duration(now.Nano())
+	}
+	return total
+}
 
 // Log returns its standard error so far.
 func (p *Process) Log() string {
@@ -216,4 +240,13 @@ func (p Path) Serve(t testing.TB, flags ...string) Node {
 func Ready(p *Process) Node {
 	p.t.Helper()
 	return Node{p, strings.TrimPrefix(p.Line(), "ready ")}
+}
+
+// ShortTempDir is a folder whose path leaves room for the name of a Unix socket.
+func ShortTempDir(t testing.TB) string {
+	t.Helper()
+	dir, err := os.MkdirTemp("/tmp", "rdram-") //nolint:usetesting // the test's own is too long
+	Must(t, err)
+	t.Cleanup(func() { _ = os.RemoveAll(dir) })
+	return dir
 }

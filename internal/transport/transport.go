@@ -73,7 +73,8 @@ type Mapped interface {
 
 // Handler appends the answer to a request frame to reply, within its capacity.
 // If that needs a wait, it returns a [Later] instead. An error ends the session.
-type Handler func(request, reply []byte) ([]byte, Later, error)
+// dock is nil on a path that takes no cargo.
+type Handler func(request, reply []byte, dock Dock) ([]byte, Later, error)
 
 // Link is the node's end of a path.
 type Link interface {

@@ -4,6 +4,7 @@ package ucx
 
 /*
 #cgo LDFLAGS: -lucp -lucs
+#include <stdio.h>
 #include <stdlib.h>
 #include "link.h"
 
@@ -15,11 +16,24 @@ static ucs_status_t rd_map(ucp_context_h context, uintptr_t address, size_t leng
   };
   return ucp_mem_map(context, &params, memh);
 }
+
+// The caller frees the text.
+static char *rd_describe(ucp_context_h context) {
+  char *text = NULL;
+  size_t size;
+  FILE *stream = open_memstream(&text, &size);
+  if (stream != NULL) {
+    ucp_context_print_info(context, stream);
+    fclose(stream);
+  }
+  return text;
+}
 */
 import "C"
 
 import (
 	"fmt"
+	"regexp"
 	"runtime"
 	"unsafe"
 
@@ -80,6 +94,18 @@ func NewContext(settings map[string]string, rma bool) (*Context, error) {
 		return nil, err
 	}
 	return &Context{handle}, nil
+}
+
+var resourceLine = regexp.MustCompile(`(?m)resource \d.* (\S+/\S+)\s*$`)
+
+// Transports returns those that the context has, each as "transport/device".
+func (c *Context) Transports() (names []string) {
+	text := C.rd_describe(c.handle)
+	defer C.free(unsafe.Pointer(text))
+	for _, match := range resourceLine.FindAllStringSubmatch(C.GoString(text), -1) {
+		names = append(names, match[1])
+	}
+	return names
 }
 
 // Close ends the context, after its links and registrations.

@@ -28,6 +28,39 @@ static int same_secret(const uint8_t *a, const uint8_t *b) {
   return difference == 0;
 }
 
+static int take_frame(rd_link *link, unsigned slot, const void *data, size_t length) {
+  if (length > link->frame_size || link->received[slot] != 0) return 0;
+  memcpy(link->inbox + slot * link->frame_size, data, length);
+  link->received[slot] = length + 1;
+  link->arrivals[link->arrived++ % RD_SLOTS] = slot;
+  return 1;
+}
+
+static int take_piece(rd_landing *landing, size_t offset, const void *data, size_t length) {
+  if (landing->start == 0) return 1;
+  if (offset != landing->landed || length > landing->length - offset) return 0;
+  if (length > 0) memcpy((char *)landing->start + offset, data, length);
+  landing->landed += length;
+  landing->ended = length == 0 || landing->landed == landing->length;
+  return 1;
+}
+
+// Returns 0 for a message that no correct peer sends.
+static int take(rd_link *link, const rd_header *header, const void *data, size_t length) {
+  if (header->slot >= RD_SLOTS) return 0;
+  switch (header->kind) {
+    case RD_FRAME:
+      return take_frame(link, header->slot, data, length);
+    case RD_PIECE:
+      return take_piece(&link->landings[header->slot], header->offset, data, length);
+    case RD_INVITATION:
+      link->invited[header->slot] = 1;
+      return 1;
+    default:
+      return 0;
+  }
+}
+
 static ucs_status_t on_message(void *arg, const void *header_bytes, size_t header_length, void *data,
                                size_t length, const ucp_am_recv_param_t *param) {
   rd_link *link = arg;
@@ -35,16 +68,11 @@ static ucs_status_t on_message(void *arg, const void *header_bytes, size_t heade
   // A stranger's message is dropped, so that it cannot end the session.
   if (header_length != sizeof header) return UCS_OK;
   memcpy(&header, header_bytes, sizeof header);
-  if (!same_secret(header.secret, link->headers[0].secret)) return UCS_OK;
+  if (!same_secret(header.secret, link->secret)) return UCS_OK;
 
-  if ((param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) || header.slot >= RD_SLOTS ||
-      length > link->frame_size || link->received[header.slot] != 0) {
+  if ((param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) || !take(link, &header, data, length)) {
     fail(link, UCS_ERR_INVALID_PARAM);
-    return UCS_OK;
   }
-  memcpy(link->inbox + header.slot * link->frame_size, data, length);
-  link->received[header.slot] = length + 1;
-  link->arrivals[link->arrived++ % RD_SLOTS] = header.slot;
   return UCS_OK;
 }
 
@@ -99,12 +127,36 @@ static void track(rd_batch *batch, ucs_status_ptr_t request) {
   }
 }
 
-void rd_send(rd_link *link, unsigned slot, size_t length) {
-  ucp_request_param_t param = in_batch(&link->sends[slot], link->outbox_memh);
+static rd_header *label(rd_link *link, rd_header *header, unsigned slot, unsigned kind, size_t offset) {
+  *header = (rd_header){.slot = slot, .kind = kind, .offset = offset};
+  memcpy(header->secret, link->secret, sizeof link->secret);
+  return header;
+}
+
+static void send_message(rd_link *link, const rd_header *header, const void *data, size_t length, ucp_mem_h memh) {
+  rd_batch *batch = &link->sends[header->slot];
+  ucp_request_param_t param = in_batch(batch, memh);
   param.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
   param.flags = UCP_AM_SEND_FLAG_EAGER;
-  track(&link->sends[slot], ucp_am_send_nbx(link->ep, AM_ID, &link->headers[slot], sizeof(rd_header),
-                                            link->outbox + slot * link->frame_size, length, &param));
+  track(batch, ucp_am_send_nbx(link->ep, AM_ID, header, sizeof *header, data, length, &param));
+}
+
+void rd_send(rd_link *link, unsigned slot, size_t length) {
+  send_message(link, label(link, &link->headers[slot], slot, RD_FRAME, 0), link->outbox + slot * link->frame_size, length,
+               link->outbox_memh);
+}
+
+void rd_invite(rd_link *link, unsigned slot) {
+  send_message(link, label(link, link->cargo_headers[slot], slot, RD_INVITATION, 0), NULL, 0, NULL);
+}
+
+void rd_send_cargo(rd_link *link, unsigned slot, uintptr_t start, size_t offset, size_t end, size_t piece) {
+  rd_header *header = link->cargo_headers[slot];
+  do {
+    size_t n = end - offset < piece ? end - offset : piece;
+    send_message(link, label(link, header++, slot, RD_PIECE, offset), (char *)start + offset, n, NULL);
+    offset += n;
+  } while (offset < end && link->failure == UCS_OK);
 }
 
 void rd_post(rd_link *link, unsigned index, const rd_op *ops, size_t count, int write, int flush) {
@@ -121,9 +173,11 @@ void rd_post(rd_link *link, unsigned index, const rd_op *ops, size_t count, int 
   }
 }
 
+// It stops at a frame, since over TCP the call that finds nothing more is a system call.
 unsigned rd_progress(rd_link *link) {
   unsigned calls = 0;
-  while (calls < PROGRESS_CALLS && ucp_worker_progress(link->worker) != 0) calls++;
+  uint64_t before = link->arrived;
+  while (calls < PROGRESS_CALLS && link->arrived == before && ucp_worker_progress(link->worker) != 0) calls++;
   return calls;
 }
 

@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"runtime"
 	"slices"
 	"sync"
 	"unsafe"
@@ -36,8 +37,9 @@ type Link struct {
 	c     *C.rd_link
 	rkeys []C.ucp_rkey_h
 	// err is set once the worker is destroyed.
-	err   error
-	taken uint64
+	err      error
+	taken    uint64
+	landings [transport.Slots]runtime.Pinner
 	// woken is set while a waiter sleeps on events, and is closed when it wakes.
 	woken chan struct{}
 }
@@ -54,9 +56,7 @@ func (c *Context) NewLink(secret transport.Secret, frameSize int, spinner *trans
 	l.c.outbox = (*C.char)(unsafe.Pointer(&mailboxes.Bytes[0]))
 	l.c.inbox = (*C.char)(unsafe.Pointer(&mailboxes.Bytes[boxSize]))
 	l.c.outbox_memh = mailboxes.Registration.handle
-	for slot := range l.c.headers {
-		l.c.headers[slot] = C.rd_header{secret: *(*[16]C.uint8_t)(unsafe.Pointer(&secret)), slot: C.uint64_t(slot)}
-	}
+	l.c.secret = *(*[16]C.uint8_t)(unsafe.Pointer(&secret))
 	if err = statusError("create a UCX worker", C.rd_open(l.c, c.handle)); err == nil {
 		l.events, err = pollable(int(l.c.fd))
 	}

@@ -28,17 +28,25 @@ func (l *Link) Send(slot, n int) error {
 	})
 }
 
-// Receive waits for the slot's message, which stays until [Link.Discard].
-func (l *Link) Receive(ctx context.Context, slot int) ([]byte, error) {
-	var length int
-	err := l.await(ctx, func() bool {
-		length = int(l.c.received[slot]) - 1
-		return length >= 0 && l.c.sends[slot].pending == 0
-	})
-	if err != nil {
-		return nil, err
+// Receive waits for the slot's message, which stays until [Link.Discard]. If the peer first asks
+// for cargo, it gets that, which may be none.
+func (l *Link) Receive(ctx context.Context, slot int, cargo []byte) ([]byte, error) {
+	for {
+		var length int
+		var invited bool
+		err := l.await(ctx, func() bool {
+			length, invited = int(l.c.received[slot])-1, l.c.invited[slot] != 0
+			return (length >= 0 || invited) && l.c.sends[slot].pending == 0
+		})
+		if err == nil && !invited {
+			return l.mailbox(transport.Slots+slot, length), nil
+		} else if err == nil {
+			err = l.SendCargo(ctx, slot, cargo)
+		}
+		if err != nil {
+			return nil, err
+		}
 	}
-	return l.mailbox(transport.Slots+slot, length), nil
 }
 
 // Discard lets the peer send in the slot again.

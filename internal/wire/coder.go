@@ -34,6 +34,12 @@ func (c *coder) uint(v uint64) uint64 {
 		c.buf = binary.AppendUvarint(c.buf, v)
 		return v
 	}
+	if len(c.buf) > 0 {
+		if first := c.buf[0]; first < 0x80 {
+			c.buf = c.buf[1:]
+			return uint64(first)
+		}
+	}
 	v, n := binary.Uvarint(c.buf)
 	if c.require(n > 0); c.failed {
 		return 0
@@ -57,12 +63,20 @@ func codeEnum[T ~uint8](c *coder, v *T, last T) {
 }
 
 func (c *coder) bool(v *bool) {
-	var n uint8
+	var n uint64
 	if *v {
 		n = 1
 	}
-	codeEnum(c, &n, 1)
+	n = c.uint(n)
+	c.require(n <= 1)
 	*v = n == 1
+}
+
+// has reports whether a group of fields follows, which when encoding is if any is set. Leaving out those that
+// are rarely set makes a small request about half the work.
+func (c *coder) has(anySet bool) bool {
+	c.bool(&anySet)
+	return anySet
 }
 
 func (c *coder) take(n uint64) []byte {
@@ -91,8 +105,7 @@ func (c *coder) string(v *string) {
 }
 
 func (c *coder) generation(g *kvstore.Generation) {
-	present := *g != kvstore.Generation{}
-	switch c.bool(&present); {
+	switch present := c.has(*g != kvstore.Generation{}); {
 	case present && c.decoding:
 		copy(g[:], c.take(uint64(len(g))))
 	case present:

@@ -12,11 +12,23 @@ import (
 // ErrMoved refuses a request, which has had no effect, for a key that the node does not serve now.
 var ErrMoved = fmt.Errorf("%w: the key's node is not serving it; it may be moving, or the cluster may have no quorum", kvstore.ErrUnavailable)
 
+// Again is [ErrMoved] in other words: the request has had no effect, and may well succeed if it is repeated.
+type Again string
+
+func (a Again) Error() string { return fmt.Sprintf("%v: %s", kvstore.ErrUnavailable, string(a)) }
+func (a Again) Unwrap() error { return ErrMoved }
+
+// ErrBehind refuses a request, which has had no effect, because the node's disk has too much to catch up on.
+var ErrBehind = fmt.Errorf("%w: its disk is not keeping up, or has no room; see `rdram status`", kvstore.ErrFull)
+
+// ErrSlow refuses a read that was to be quick.
+var ErrSlow = fmt.Errorf("%w: the value is not in memory", kvstore.ErrUnavailable)
+
 // kinds are the errors that a reply can hold. An index is a code on the wire.
 var kinds = []error{
 	nil, kvstore.ErrUnavailable, kvstore.ErrNotFound, kvstore.ErrConflict, kvstore.ErrOutOfRange,
 	kvstore.ErrTooLarge, kvstore.ErrFull, kvstore.ErrDenied, kvstore.ErrClosed, kvstore.ErrDataLost,
-	kvstore.ErrOutcomeUnknown, ErrMoved,
+	kvstore.ErrOutcomeUnknown, ErrMoved, ErrBehind, ErrSlow,
 }
 
 const maxMessage = 512

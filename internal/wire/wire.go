@@ -15,7 +15,7 @@ import (
 )
 
 // Version changes whenever frames do.
-const Version = 1
+const Version = 3
 
 // Overhead is the most that one request or reply takes beyond its Data, but for
 // a query and its reply, which take up to three times as much.
@@ -29,18 +29,21 @@ type Op uint8
 
 // The ops, with the fields of [Request] that each uses.
 const (
-	OpGet     Op = iota + 1 // Key, Read, Want, Handle, Size (the most bytes wanted), Inline
+	OpGet     Op = iota + 1 // Key, Read, Want, Handle, Size (the most bytes wanted), Inline, Cargo
 	OpPut                   // Key, Write, Data
 	OpDelete                // Key, Write
 	OpReserve               // Key, Write, Handle, Size, Anyway
 	OpGrow                  // Handle, Size
 	OpCommit                // Handle, Size, Anyway
 	OpRelease               // Handle
-	OpRead                  // Handle, Offset, Size
-	OpWrite                 // Handle, Offset, Data
+	OpRead                  // Handle, Offset, Size, Cargo
+	OpWrite                 // Handle, Offset; Data, or Size and Cargo
 	OpList                  // Query
 	OpCollect               // Handle, a reply's Ticket. It is alone in its frame, and gets the answer of the frame that had that reply
-	OpFollow                // Key, Write's Generation and Meta, Round, Epoch, Sequence; Data, or Handle and Size
+	OpFollow                // Key, Write's Generation, Meta and Pinned, Expires, Round, Epoch, Sequence; Data, or Handle and Size
+	OpTouch                 // Data: the hashes of keys that the client has read by itself, 8 bytes each
+	OpFlush                 // Its reply's Addr is the version of the node's map
+	OpEvict                 // Size; Key, a prefix; Handle, a node that must have the victims, or 0
 )
 
 // Round says why a primary sends a follower a key's state.
@@ -79,16 +82,20 @@ type Request struct {
 	Offset, Size, Inline uint64
 	Data                 []byte
 	// Anyway is for a node that is not the key's primary: it reserves all the same, or passes the commit on.
-	Anyway          bool
+	Anyway bool
+	// Cargo has the bytes of a read or write travel beside the frame, in which it is alone. For a get the node chooses.
+	Cargo           bool
 	Round           Round
 	Epoch, Sequence uint64
+	// Expires is as [plan.Millis] returns it.
+	Expires int64
 }
 
 // Reply answers a request. Its slices point into the frame it was decoded from.
 type Reply struct {
 	Err  error
 	Info kvstore.Info
-	// Addr is where a pinned or reserved value starts, or 0 if nothing is held.
+	// Addr is where a reserved value, or the range that a get has pinned, starts. It is 0 if nothing is held.
 	Addr uint64
 	// Ticket, if set, says that this is no reply yet: the frame's answer is to be collected.
 	Ticket uint64
@@ -98,6 +105,9 @@ type Reply struct {
 	// Data is bytes of a value, or a listing's entries.
 	Data []byte
 }
+
+// maxExpiry is thousands of years away.
+const maxExpiry = 1 << 47
 
 // maxBound lets a range start just after the longest key.
 const maxBound = kvstore.MaxKeySize + 1
@@ -110,6 +120,10 @@ func (r *Request) Check() error {
 		return tooLarge("a key", len(r.Key), kvstore.MaxKeySize)
 	case len(r.Write.Meta) > kvstore.MaxMetaSize:
 		return tooLarge("meta", len(r.Write.Meta), kvstore.MaxMetaSize)
+	case r.Write.TTL < 0:
+		return fmt.Errorf("%w: a TTL must be above 0", kvstore.ErrOutOfRange)
+	case r.Read.Hold < 0 || r.Read.Hold > kvstore.MaxHold:
+		return fmt.Errorf("%w: a hold of %v is not between 0 and %v", kvstore.ErrOutOfRange, r.Read.Hold, kvstore.MaxHold)
 	}
 	if n := max(len(q.Prefix), len(q.Start), len(q.End), len(q.Delimiter)); n > maxBound {
 		return tooLarge("a prefix, bound or delimiter", n, maxBound)
@@ -123,7 +137,7 @@ func tooLarge(what string, size, limit int) error {
 
 // MaxSize returns at least the length of the request's encoding.
 func (r *Request) MaxSize() int {
-	const fixed = 128
+	const fixed = 160
 	q := &r.Query
 	return fixed + len(r.Key) + len(r.Write.Meta) + len(r.Data) + len(q.Prefix) + len(q.Start) + len(q.End) + len(q.Delimiter)
 }
@@ -145,28 +159,38 @@ func (r *Request) Decode(frame []byte) ([]byte, error) {
 }
 
 func (r *Request) code(c *coder) {
-	codeEnum(c, &r.Op, OpFollow)
-	c.bool(&r.Anyway)
+	codeEnum(c, &r.Op, OpEvict)
+	if c.has(r.Anyway || r.Cargo) {
+		c.bool(&r.Anyway)
+		c.bool(&r.Cargo)
+	}
 	switch r.Op {
 	case OpGet:
 		c.string(&r.Key)
-		codeReadPlan(c, &r.Read)
+		if c.has(r.Read != plan.Read{}) {
+			codeReadPlan(c, &r.Read)
+		}
 		codeEnum(c, &r.Want, WantView)
 		c.uints(&r.Handle, &r.Size, &r.Inline)
 	case OpFollow:
 		codeEnum(c, &r.Round, RoundProbe)
 		c.uints(&r.Epoch, &r.Sequence)
+		codeInt(c, &r.Expires)
+		c.require(r.Expires >= 0 && r.Expires < maxExpiry)
 		fallthrough
 	case OpPut, OpDelete, OpReserve:
 		c.string(&r.Key)
-		codeEnum(c, &r.Write.Condition, plan.ConditionGeneration)
-		c.generation(&r.Write.Generation)
-		c.bytes(&r.Write.Meta)
+		if c.has(!r.Write.IsZero()) {
+			codeWritePlan(c, &r.Write)
+		}
 		c.uints(&r.Handle, &r.Size)
 		c.bytes(&r.Data)
-	case OpGrow, OpCommit, OpRelease, OpRead, OpWrite, OpCollect:
+	case OpGrow, OpCommit, OpRelease, OpRead, OpWrite, OpCollect, OpTouch, OpFlush:
 		c.uints(&r.Handle, &r.Offset, &r.Size)
 		c.bytes(&r.Data)
+	case OpEvict:
+		c.string(&r.Key)
+		c.uints(&r.Handle, &r.Size)
 	case OpList:
 		for _, s := range []*string{&r.Query.Prefix, &r.Query.Start, &r.Query.End, &r.Query.Delimiter} {
 			c.string(s)
@@ -185,6 +209,18 @@ func codeReadPlan(c *coder, p *plan.Read) {
 	c.bool(&p.MustMatch)
 	c.generation(&p.Match)
 	c.generation(&p.NoneMatch)
+	codeInt(c, &p.Hold)
+	c.bool(&p.Lasting)
+	c.bool(&p.Quick)
+}
+
+func codeWritePlan(c *coder, p *plan.Write) {
+	codeEnum(c, &p.Condition, plan.ConditionGeneration)
+	c.generation(&p.Generation)
+	c.bytes(&p.Meta)
+	codeInt(c, &p.TTL)
+	c.bool(&p.Pinned)
+	c.bool(&p.Lasting)
 }
 
 // Append adds the reply to a frame.
@@ -205,9 +241,11 @@ func (r *Reply) Decode(frame []byte) ([]byte, error) {
 func (r *Reply) code(c *coder) {
 	if codeError(c, &r.Err); r.Err == nil {
 		codeInfo(c, &r.Info)
-		c.uints(&r.Addr, &r.Ticket)
-		c.string(&r.Next)
-		c.bytes(&r.Served)
+		if c.has(r.Addr != 0 || r.Ticket != 0 || r.Next != "" || len(r.Served) > 0) {
+			c.uints(&r.Addr, &r.Ticket)
+			c.string(&r.Next)
+			c.bytes(&r.Served)
+		}
 		c.bytes(&r.Data)
 	}
 }
@@ -215,8 +253,16 @@ func (r *Reply) code(c *coder) {
 func codeInfo(c *coder, info *kvstore.Info) {
 	codeInt(c, &info.Size)
 	c.generation(&info.Generation)
+	if c.require(info.Size >= 0); !c.has(len(info.Meta) > 0 || !info.Expires.IsZero() || info.Pinned) {
+		return
+	}
 	c.bytes(&info.Meta)
-	c.require(info.Size >= 0)
+	expires := plan.Millis(info.Expires)
+	if codeInt(c, &expires); c.decoding {
+		info.Expires = plan.TimeOf(expires)
+	}
+	c.bool(&info.Pinned)
+	c.require(expires >= 0 && expires < maxExpiry)
 }
 
 // AppendEntry adds an entry to a listing's Data, taking at most [Overhead] bytes.

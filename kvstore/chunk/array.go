@@ -2,7 +2,8 @@
 //
 // Each chunk is read and written atomically; a box of several chunks is not. A
 // write of part of a chunk is conditional, so racing writers lose nothing. A
-// chunk that was never written reads as the fill value. Metadata and chunks are
+// chunk that was never written reads as the fill value, so keys that are evicted
+// or expire are refused without [AllowLoss]. Metadata and chunks are
 // not trusted: every size is checked before it is used.
 package chunk
 
@@ -68,7 +69,8 @@ func prefixOf(path string) string {
 }
 
 // Create makes an array at path. If one is there, the error is [kvstore.ErrConflict].
-func Create(ctx context.Context, store Store, path string, spec Spec) (*Array, error) {
+func Create(ctx context.Context, store Store, path string, spec Spec, opts ...Option) (*Array, error) {
+	store = guarded(store, opts)
 	a := &Array{store: store, prefix: prefixOf(path)}
 	text, err := spec.encode()
 	if err == nil {
@@ -87,7 +89,8 @@ func Create(ctx context.Context, store Store, path string, spec Spec) (*Array, e
 }
 
 // Open opens the array at path. If none is there, the error is [kvstore.ErrNotFound].
-func Open(ctx context.Context, store Store, path string) (*Array, error) {
+func Open(ctx context.Context, store Store, path string, opts ...Option) (*Array, error) {
+	store = guarded(store, opts)
 	a := &Array{store: store, prefix: prefixOf(path)}
 	text, _, err := store.Get(ctx, a.prefix+metadataKey, kvstore.Range(0, maxMetadata+1), kvstore.Clamp())
 	if err == nil {

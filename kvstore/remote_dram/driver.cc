@@ -84,15 +84,17 @@ Future<T> InBackground(Work work) {
 struct RemoteDramSpecData {
   std::string remote_addr, transport, devices;
   absl::Duration timeout = absl::Seconds(60);
+  bool allow_loss = false;
 
   constexpr static auto ApplyMembers = [](auto&& x, auto f) {
-    return f(x.remote_addr, x.transport, x.devices, x.timeout);
+    return f(x.remote_addr, x.transport, x.devices, x.timeout, x.allow_loss);
   };
 
   constexpr static auto default_json_binder = jb::Object(
       jb::Member("remote_addr", jb::Projection<&RemoteDramSpecData::remote_addr>()),
       jb::Member("transport", jb::Projection<&RemoteDramSpecData::transport>(jb::DefaultInitializedValue<jb::kNeverIncludeDefaults>())),
       jb::Member("devices", jb::Projection<&RemoteDramSpecData::devices>(jb::DefaultInitializedValue<jb::kNeverIncludeDefaults>())),
+      jb::Member("allow_loss", jb::Projection<&RemoteDramSpecData::allow_loss>(jb::DefaultInitializedValue<jb::kNeverIncludeDefaults>())),
       jb::Member("timeout", jb::Projection<&RemoteDramSpecData::timeout>(
                                 jb::DefaultValue<jb::kNeverIncludeDefaults>([](auto* t) { *t = absl::Seconds(60); }))));
 };
@@ -104,8 +106,8 @@ class RemoteDramSpec : public internal_kvstore::RegisteredDriverSpec<RemoteDramS
   Future<kvstore::DriverPtr> DoOpen() const override;
 
   Result<std::string> ToUrl(std::string_view path) const override {
-    if (!data_.transport.empty() || !data_.devices.empty() || data_.timeout != RemoteDramSpecData{}.timeout) {
-      return absl::InvalidArgumentError("a URL cannot hold \"transport\", \"devices\" or \"timeout\"");
+    if (!data_.transport.empty() || !data_.devices.empty() || data_.timeout != RemoteDramSpecData{}.timeout || data_.allow_loss) {
+      return absl::InvalidArgumentError("a URL cannot hold \"transport\", \"devices\", \"timeout\" or \"allow_loss\"");
     }
     return absl::StrCat(id, "://", data_.remote_addr, "/", internal_uri::PercentEncodeKvStoreUriPath(path));
   }
@@ -188,7 +190,7 @@ Future<kvstore::DriverPtr> RemoteDramSpec::DoOpen() const {
     if (spec.timeout < absl::Milliseconds(1)) return absl::InvalidArgumentError("\"timeout\" must be at least 1ms");
     std::unique_ptr<remotedram::Store> store;
     TENSORSTORE_RETURN_IF_ERROR(
-        Convert(remotedram::Store::Open({spec.remote_addr, spec.transport, spec.devices, absl::ToInt64Milliseconds(spec.timeout)}, &store)));
+        Convert(remotedram::Store::Open({spec.remote_addr, spec.transport, spec.devices, absl::ToInt64Milliseconds(spec.timeout), spec.allow_loss}, &store)));
     return kvstore::DriverPtr(internal::MakeIntrusivePtr<RemoteDramDriver>(spec, std::move(store)));
   });
 }

@@ -58,16 +58,19 @@ Status Store::Open(const Options& options, std::unique_ptr<Store>* store) {
   const char* const settings[] = {transport.c_str(), devices.c_str(), nullptr};
   rdram_handle client;
   Status status = StatusOf(rdram_connect(options.address.c_str(), settings, options.timeout_ms, &client));
-  if (status.ok()) store->reset(new Store(client, options.timeout_ms));
+  if (status.ok()) store->reset(new Store(client, options));
   return status;
 }
 
-Store::Store(rdram_handle client, int64_t timeout_ms)
-    : client_(client), timeout_ms_(timeout_ms), buffers_(std::make_shared<BufferPool>(client)) {}
+Store::Store(rdram_handle client, const Options& options)
+    : client_(client), timeout_ms_(options.timeout_ms), allow_loss_(options.allow_loss), buffers_(std::make_shared<BufferPool>(client)) {}
 
 Store::~Store() { rdram_release(client_); }
 
-Status Store::Run(rdram_op* op) { return StatusOf(rdram_run(client_, op, 1, timeout_ms_)); }
+Status Store::Run(rdram_op* op) {
+  if (!allow_loss_ && (op->verb == RDRAM_GET || op->verb == RDRAM_PUT)) op->flags |= RDRAM_LASTING;
+  return StatusOf(rdram_run(client_, op, 1, timeout_ms_));
+}
 
 Status Store::Read(const ReadRequest& request, ReadResult* result) {
   rdram_op op = NewOp(RDRAM_GET, request.key);

@@ -33,6 +33,8 @@ struct Options {
   std::string address, transport, devices;
   // Of each call.
   int64_t timeout_ms = RDRAM_NO_TIMEOUT;
+  // Accepts keys that are evicted or expire. An array reads a chunk that is gone as its fill value.
+  bool allow_loss = false;
 };
 
 struct ReadRequest {
@@ -71,12 +73,13 @@ class Store {
               const std::function<bool(std::string_view key, uint64_t size)>& visit);
 
  private:
-  Store(rdram_handle client, int64_t timeout_ms);
+  Store(rdram_handle client, const Options& options);
   Status Run(rdram_op* op);
   Status Change(rdram_op op, std::string_view if_equal, std::string* generation);
 
   const rdram_handle client_;
   const int64_t timeout_ms_;
+  const bool allow_loss_;
   const std::shared_ptr<BufferPool> buffers_;
 };
 

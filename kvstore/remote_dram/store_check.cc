@@ -104,6 +104,18 @@ void BuffersAreReusedAndOutliveTheStore(std::unique_ptr<Store> store) {
   CHECK(whole.data.get() == first && BytesOf(whole) == value && BytesOf(rest) == value.substr(1));
 }
 
+// The node's prefix "cache/" has that mode.
+void KeysThatMayVanish(Store& store, Options options) {
+  ReadResult result;
+  std::string generation;
+  CHECK(store.Read({"cache/k"}, &result).code == RDRAM_DENIED && store.Write("cache/k", {"v"}, "", &generation).code == RDRAM_DENIED);
+  options.allow_loss = true;
+  std::unique_ptr<Store> lossy;
+  CHECK(Store::Open(options, &lossy).ok());
+  Write(*lossy, "cache/k", {"v"});
+  CHECK(BytesOf(Read(*lossy, {"cache/k"})) == "v");
+}
+
 void CheckAll(const Options& options) {
   std::unique_ptr<Store> store;
   const Status refused = Store::Open({options.address, "pigeon"}, &store);
@@ -113,6 +125,7 @@ void CheckAll(const Options& options) {
   Conditions(*store);
   RacingWriters(*store);
   Listing(*store);
+  KeysThatMayVanish(*store, options);
   BuffersAreReusedAndOutliveTheStore(std::move(store));
 }
 

@@ -21,6 +21,56 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// Kept says which of its acknowledged writes the folder has.
+type Run_Kept int32
+
+const (
+	Run_KEPT_NONE   Run_Kept = 0
+	Run_KEPT_PREFIX Run_Kept = 1
+	Run_KEPT_ALL    Run_Kept = 2
+)
+
+// Enum value maps for Run_Kept.
+var (
+	Run_Kept_name = map[int32]string{
+		0: "KEPT_NONE",
+		1: "KEPT_PREFIX",
+		2: "KEPT_ALL",
+	}
+	Run_Kept_value = map[string]int32{
+		"KEPT_NONE":   0,
+		"KEPT_PREFIX": 1,
+		"KEPT_ALL":    2,
+	}
+)
+
+func (x Run_Kept) Enum() *Run_Kept {
+	p := new(Run_Kept)
+	*p = x
+	return p
+}
+
+func (x Run_Kept) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Run_Kept) Descriptor() protoreflect.EnumDescriptor {
+	return file_proto_peer_peer_proto_enumTypes[0].Descriptor()
+}
+
+func (Run_Kept) Type() protoreflect.EnumType {
+	return &file_proto_peer_peer_proto_enumTypes[0]
+}
+
+func (x Run_Kept) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Run_Kept.Descriptor instead.
+func (Run_Kept) EnumDescriptor() ([]byte, []int) {
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{1, 0}
+}
+
 // Identity is a node's word on itself. Gossip carries it too.
 type Identity struct {
 	state       protoimpl.MessageState `protogen:"open.v1"`
@@ -36,7 +86,9 @@ type Identity struct {
 	Zone         string `protobuf:"bytes,8,opt,name=zone,proto3" json:"zone,omitempty"`
 	Host         string `protobuf:"bytes,9,opt,name=host,proto3" json:"host,omitempty"`
 	// Whether it would start a cluster, given enough nodes.
-	Founds        bool `protobuf:"varint,10,opt,name=founds,proto3" json:"founds,omitempty"`
+	Founds bool `protobuf:"varint,10,opt,name=founds,proto3" json:"founds,omitempty"`
+	// Whether it has a data folder.
+	Durable       bool `protobuf:"varint,11,opt,name=durable,proto3" json:"durable,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -141,18 +193,80 @@ func (x *Identity) GetFounds() bool {
 	return false
 }
 
+func (x *Identity) GetDurable() bool {
+	if x != nil {
+		return x.Durable
+	}
+	return false
+}
+
+// Run is an earlier incarnation on a node's data folder. The folder's lock proves that it has ended.
+type Run struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Incarnation   uint64                 `protobuf:"fixed64,1,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
+	Kept          Run_Kept               `protobuf:"varint,2,opt,name=kept,proto3,enum=remotedram.peer.Run_Kept" json:"kept,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Run) Reset() {
+	*x = Run{}
+	mi := &file_proto_peer_peer_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Run) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Run) ProtoMessage() {}
+
+func (x *Run) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_peer_peer_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Run.ProtoReflect.Descriptor instead.
+func (*Run) Descriptor() ([]byte, []int) {
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Run) GetIncarnation() uint64 {
+	if x != nil {
+		return x.Incarnation
+	}
+	return 0
+}
+
+func (x *Run) GetKept() Run_Kept {
+	if x != nil {
+		return x.Kept
+	}
+	return Run_KEPT_NONE
+}
+
 type HelloRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	From  *Identity              `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
 	// If the sender leads, the version of its map.
-	Leads         uint64 `protobuf:"varint,2,opt,name=leads,proto3" json:"leads,omitempty"`
+	Leads uint64 `protobuf:"varint,2,opt,name=leads,proto3" json:"leads,omitempty"`
+	// If the sender has restarted and has no map yet, the version that it recalls.
+	Recalls       uint64 `protobuf:"varint,3,opt,name=recalls,proto3" json:"recalls,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *HelloRequest) Reset() {
 	*x = HelloRequest{}
-	mi := &file_proto_peer_peer_proto_msgTypes[1]
+	mi := &file_proto_peer_peer_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -164,7 +278,7 @@ func (x *HelloRequest) String() string {
 func (*HelloRequest) ProtoMessage() {}
 
 func (x *HelloRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_peer_peer_proto_msgTypes[1]
+	mi := &file_proto_peer_peer_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -177,7 +291,7 @@ func (x *HelloRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HelloRequest.ProtoReflect.Descriptor instead.
 func (*HelloRequest) Descriptor() ([]byte, []int) {
-	return file_proto_peer_peer_proto_rawDescGZIP(), []int{1}
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *HelloRequest) GetFrom() *Identity {
@@ -194,18 +308,33 @@ func (x *HelloRequest) GetLeads() uint64 {
 	return 0
 }
 
+func (x *HelloRequest) GetRecalls() uint64 {
+	if x != nil {
+		return x.Recalls
+	}
+	return 0
+}
+
 type HelloResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	From  *Identity              `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
 	// The lowest node that this one knows to be waiting for a cluster.
-	Founder       uint64 `protobuf:"fixed64,2,opt,name=founder,proto3" json:"founder,omitempty"`
+	Founder uint64 `protobuf:"fixed64,2,opt,name=founder,proto3" json:"founder,omitempty"`
+	// The rest answers a request that recalls a map. map is whole, and only set if it is newer.
+	Map    []byte `protobuf:"bytes,3,opt,name=map,proto3" json:"map,omitempty"`
+	Past   []*Run `protobuf:"bytes,4,rep,name=past,proto3" json:"past,omitempty"`
+	Leased bool   `protobuf:"varint,5,opt,name=leased,proto3" json:"leased,omitempty"`
+	// Whether it is about to start a quorum from the map that it recalls.
+	Restoring bool `protobuf:"varint,6,opt,name=restoring,proto3" json:"restoring,omitempty"`
+	// As its Raft server has them.
+	Voters        []uint64 `protobuf:"fixed64,7,rep,packed,name=voters,proto3" json:"voters,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *HelloResponse) Reset() {
 	*x = HelloResponse{}
-	mi := &file_proto_peer_peer_proto_msgTypes[2]
+	mi := &file_proto_peer_peer_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -217,7 +346,7 @@ func (x *HelloResponse) String() string {
 func (*HelloResponse) ProtoMessage() {}
 
 func (x *HelloResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_peer_peer_proto_msgTypes[2]
+	mi := &file_proto_peer_peer_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -230,7 +359,7 @@ func (x *HelloResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HelloResponse.ProtoReflect.Descriptor instead.
 func (*HelloResponse) Descriptor() ([]byte, []int) {
-	return file_proto_peer_peer_proto_rawDescGZIP(), []int{2}
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *HelloResponse) GetFrom() *Identity {
@@ -247,6 +376,41 @@ func (x *HelloResponse) GetFounder() uint64 {
 	return 0
 }
 
+func (x *HelloResponse) GetMap() []byte {
+	if x != nil {
+		return x.Map
+	}
+	return nil
+}
+
+func (x *HelloResponse) GetPast() []*Run {
+	if x != nil {
+		return x.Past
+	}
+	return nil
+}
+
+func (x *HelloResponse) GetLeased() bool {
+	if x != nil {
+		return x.Leased
+	}
+	return false
+}
+
+func (x *HelloResponse) GetRestoring() bool {
+	if x != nil {
+		return x.Restoring
+	}
+	return false
+}
+
+func (x *HelloResponse) GetVoters() []uint64 {
+	if x != nil {
+		return x.Voters
+	}
+	return nil
+}
+
 // Report says all that a node wants of the leader. It is repeated until it has taken effect.
 type Report struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -261,14 +425,19 @@ type Report struct {
 	// Nodes that hold up its writes.
 	Accused []uint64 `protobuf:"fixed64,6,rep,packed,name=accused,proto3" json:"accused,omitempty"`
 	// Learners that it has long failed to teach.
-	Stalled       []uint64 `protobuf:"fixed64,7,rep,packed,name=stalled,proto3" json:"stalled,omitempty"`
+	Stalled []uint64 `protobuf:"fixed64,7,rep,packed,name=stalled,proto3" json:"stalled,omitempty"`
+	Past    []*Run   `protobuf:"bytes,8,rep,name=past,proto3" json:"past,omitempty"`
+	// What it has, as a primary, of each quota.
+	Uses []*Use `protobuf:"bytes,9,rep,name=uses,proto3" json:"uses,omitempty"`
+	// Partitions of which its disk has failed to return a value.
+	Damaged       []uint32 `protobuf:"varint,10,rep,packed,name=damaged,proto3" json:"damaged,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Report) Reset() {
 	*x = Report{}
-	mi := &file_proto_peer_peer_proto_msgTypes[3]
+	mi := &file_proto_peer_peer_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -280,7 +449,7 @@ func (x *Report) String() string {
 func (*Report) ProtoMessage() {}
 
 func (x *Report) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_peer_peer_proto_msgTypes[3]
+	mi := &file_proto_peer_peer_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -293,7 +462,7 @@ func (x *Report) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Report.ProtoReflect.Descriptor instead.
 func (*Report) Descriptor() ([]byte, []int) {
-	return file_proto_peer_peer_proto_rawDescGZIP(), []int{3}
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Report) GetFrom() *Identity {
@@ -345,6 +514,79 @@ func (x *Report) GetStalled() []uint64 {
 	return nil
 }
 
+func (x *Report) GetPast() []*Run {
+	if x != nil {
+		return x.Past
+	}
+	return nil
+}
+
+func (x *Report) GetUses() []*Use {
+	if x != nil {
+		return x.Uses
+	}
+	return nil
+}
+
+func (x *Report) GetDamaged() []uint32 {
+	if x != nil {
+		return x.Damaged
+	}
+	return nil
+}
+
+type Use struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Prefix        []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
+	Bytes         int64                  `protobuf:"varint,2,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Use) Reset() {
+	*x = Use{}
+	mi := &file_proto_peer_peer_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Use) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Use) ProtoMessage() {}
+
+func (x *Use) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_peer_peer_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Use.ProtoReflect.Descriptor instead.
+func (*Use) Descriptor() ([]byte, []int) {
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Use) GetPrefix() []byte {
+	if x != nil {
+		return x.Prefix
+	}
+	return nil
+}
+
+func (x *Use) GetBytes() int64 {
+	if x != nil {
+		return x.Bytes
+	}
+	return 0
+}
+
 // Mark names a partition in one state.
 type Mark struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
@@ -358,7 +600,7 @@ type Mark struct {
 
 func (x *Mark) Reset() {
 	*x = Mark{}
-	mi := &file_proto_peer_peer_proto_msgTypes[4]
+	mi := &file_proto_peer_peer_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -370,7 +612,7 @@ func (x *Mark) String() string {
 func (*Mark) ProtoMessage() {}
 
 func (x *Mark) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_peer_peer_proto_msgTypes[4]
+	mi := &file_proto_peer_peer_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -383,7 +625,7 @@ func (x *Mark) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Mark.ProtoReflect.Descriptor instead.
 func (*Mark) Descriptor() ([]byte, []int) {
-	return file_proto_peer_peer_proto_rawDescGZIP(), []int{4}
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Mark) GetPartition() uint32 {
@@ -413,14 +655,16 @@ type Grant struct {
 	Granted bool   `protobuf:"varint,1,opt,name=granted,proto3" json:"granted,omitempty"`
 	Leader  string `protobuf:"bytes,2,opt,name=leader,proto3" json:"leader,omitempty"`
 	// What the node's map lacks, if anything.
-	Map           []byte `protobuf:"bytes,3,opt,name=map,proto3" json:"map,omitempty"`
+	Map []byte `protobuf:"bytes,3,opt,name=map,proto3" json:"map,omitempty"`
+	// What the other nodes have of each quota.
+	Elsewhere     []*Use `protobuf:"bytes,4,rep,name=elsewhere,proto3" json:"elsewhere,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Grant) Reset() {
 	*x = Grant{}
-	mi := &file_proto_peer_peer_proto_msgTypes[5]
+	mi := &file_proto_peer_peer_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -432,7 +676,7 @@ func (x *Grant) String() string {
 func (*Grant) ProtoMessage() {}
 
 func (x *Grant) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_peer_peer_proto_msgTypes[5]
+	mi := &file_proto_peer_peer_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -445,7 +689,7 @@ func (x *Grant) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Grant.ProtoReflect.Descriptor instead.
 func (*Grant) Descriptor() ([]byte, []int) {
-	return file_proto_peer_peer_proto_rawDescGZIP(), []int{5}
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Grant) GetGranted() bool {
@@ -469,6 +713,13 @@ func (x *Grant) GetMap() []byte {
 	return nil
 }
 
+func (x *Grant) GetElsewhere() []*Use {
+	if x != nil {
+		return x.Elsewhere
+	}
+	return nil
+}
+
 type ClaimRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	From  *Identity              `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
@@ -485,7 +736,7 @@ type ClaimRequest struct {
 
 func (x *ClaimRequest) Reset() {
 	*x = ClaimRequest{}
-	mi := &file_proto_peer_peer_proto_msgTypes[6]
+	mi := &file_proto_peer_peer_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -497,7 +748,7 @@ func (x *ClaimRequest) String() string {
 func (*ClaimRequest) ProtoMessage() {}
 
 func (x *ClaimRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_peer_peer_proto_msgTypes[6]
+	mi := &file_proto_peer_peer_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -510,7 +761,7 @@ func (x *ClaimRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClaimRequest.ProtoReflect.Descriptor instead.
 func (*ClaimRequest) Descriptor() ([]byte, []int) {
-	return file_proto_peer_peer_proto_rawDescGZIP(), []int{6}
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *ClaimRequest) GetFrom() *Identity {
@@ -558,7 +809,7 @@ type ClaimResponse struct {
 
 func (x *ClaimResponse) Reset() {
 	*x = ClaimResponse{}
-	mi := &file_proto_peer_peer_proto_msgTypes[7]
+	mi := &file_proto_peer_peer_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -570,7 +821,7 @@ func (x *ClaimResponse) String() string {
 func (*ClaimResponse) ProtoMessage() {}
 
 func (x *ClaimResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_peer_peer_proto_msgTypes[7]
+	mi := &file_proto_peer_peer_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -583,7 +834,7 @@ func (x *ClaimResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClaimResponse.ProtoReflect.Descriptor instead.
 func (*ClaimResponse) Descriptor() ([]byte, []int) {
-	return file_proto_peer_peer_proto_rawDescGZIP(), []int{7}
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ClaimResponse) GetAnswers() []*Answer {
@@ -603,7 +854,7 @@ type Answer struct {
 
 func (x *Answer) Reset() {
 	*x = Answer{}
-	mi := &file_proto_peer_peer_proto_msgTypes[8]
+	mi := &file_proto_peer_peer_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -615,7 +866,7 @@ func (x *Answer) String() string {
 func (*Answer) ProtoMessage() {}
 
 func (x *Answer) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_peer_peer_proto_msgTypes[8]
+	mi := &file_proto_peer_peer_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -628,7 +879,7 @@ func (x *Answer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Answer.ProtoReflect.Descriptor instead.
 func (*Answer) Descriptor() ([]byte, []int) {
-	return file_proto_peer_peer_proto_rawDescGZIP(), []int{8}
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Answer) GetAccepted() bool {
@@ -649,7 +900,7 @@ var File_proto_peer_peer_proto protoreflect.FileDescriptor
 
 const file_proto_peer_peer_proto_rawDesc = "" +
 	"\n" +
-	"\x15proto/peer/peer.proto\x12\x0fremotedram.peer\"\xa0\x02\n" +
+	"\x15proto/peer/peer.proto\x12\x0fremotedram.peer\"\xba\x02\n" +
 	"\bIdentity\x12\x1a\n" +
 	"\bprotocol\x18\x01 \x01(\rR\bprotocol\x12!\n" +
 	"\fcluster_name\x18\x02 \x01(\tR\vclusterName\x12\x18\n" +
@@ -661,13 +912,27 @@ const file_proto_peer_peer_proto_rawDesc = "" +
 	"\x04zone\x18\b \x01(\tR\x04zone\x12\x12\n" +
 	"\x04host\x18\t \x01(\tR\x04host\x12\x16\n" +
 	"\x06founds\x18\n" +
-	" \x01(\bR\x06founds\"S\n" +
+	" \x01(\bR\x06founds\x12\x18\n" +
+	"\adurable\x18\v \x01(\bR\adurable\"\x8c\x01\n" +
+	"\x03Run\x12 \n" +
+	"\vincarnation\x18\x01 \x01(\x06R\vincarnation\x12-\n" +
+	"\x04kept\x18\x02 \x01(\x0e2\x19.remotedram.peer.Run.KeptR\x04kept\"4\n" +
+	"\x04Kept\x12\r\n" +
+	"\tKEPT_NONE\x10\x00\x12\x0f\n" +
+	"\vKEPT_PREFIX\x10\x01\x12\f\n" +
+	"\bKEPT_ALL\x10\x02\"m\n" +
 	"\fHelloRequest\x12-\n" +
 	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x14\n" +
-	"\x05leads\x18\x02 \x01(\x04R\x05leads\"X\n" +
+	"\x05leads\x18\x02 \x01(\x04R\x05leads\x12\x18\n" +
+	"\arecalls\x18\x03 \x01(\x04R\arecalls\"\xe2\x01\n" +
 	"\rHelloResponse\x12-\n" +
 	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x18\n" +
-	"\afounder\x18\x02 \x01(\x06R\afounder\"\x81\x02\n" +
+	"\afounder\x18\x02 \x01(\x06R\afounder\x12\x10\n" +
+	"\x03map\x18\x03 \x01(\fR\x03map\x12(\n" +
+	"\x04past\x18\x04 \x03(\v2\x14.remotedram.peer.RunR\x04past\x12\x16\n" +
+	"\x06leased\x18\x05 \x01(\bR\x06leased\x12\x1c\n" +
+	"\trestoring\x18\x06 \x01(\bR\trestoring\x12\x16\n" +
+	"\x06voters\x18\a \x03(\x06R\x06voters\"\xef\x02\n" +
 	"\x06Report\x12-\n" +
 	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\x04R\aversion\x12\x18\n" +
@@ -675,15 +940,23 @@ const file_proto_peer_peer_proto_rawDesc = "" +
 	"\x06taught\x18\x04 \x03(\v2\x15.remotedram.peer.MarkR\x06taught\x121\n" +
 	"\breleased\x18\x05 \x03(\v2\x15.remotedram.peer.MarkR\breleased\x12\x18\n" +
 	"\aaccused\x18\x06 \x03(\x06R\aaccused\x12\x18\n" +
-	"\astalled\x18\a \x03(\x06R\astalled\"P\n" +
+	"\astalled\x18\a \x03(\x06R\astalled\x12(\n" +
+	"\x04past\x18\b \x03(\v2\x14.remotedram.peer.RunR\x04past\x12(\n" +
+	"\x04uses\x18\t \x03(\v2\x14.remotedram.peer.UseR\x04uses\x12\x18\n" +
+	"\adamaged\x18\n" +
+	" \x03(\rR\adamaged\"3\n" +
+	"\x03Use\x12\x16\n" +
+	"\x06prefix\x18\x01 \x01(\fR\x06prefix\x12\x14\n" +
+	"\x05bytes\x18\x02 \x01(\x03R\x05bytes\"P\n" +
 	"\x04Mark\x12\x1c\n" +
 	"\tpartition\x18\x01 \x01(\rR\tpartition\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12\x14\n" +
-	"\x05since\x18\x03 \x01(\x04R\x05since\"K\n" +
+	"\x05since\x18\x03 \x01(\x04R\x05since\"\x7f\n" +
 	"\x05Grant\x12\x18\n" +
 	"\agranted\x18\x01 \x01(\bR\agranted\x12\x16\n" +
 	"\x06leader\x18\x02 \x01(\tR\x06leader\x12\x10\n" +
-	"\x03map\x18\x03 \x01(\fR\x03map\"\xae\x01\n" +
+	"\x03map\x18\x03 \x01(\fR\x03map\x122\n" +
+	"\telsewhere\x18\x04 \x03(\v2\x14.remotedram.peer.UseR\telsewhere\"\xae\x01\n" +
 	"\fClaimRequest\x12-\n" +
 	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x0e\n" +
 	"\x02to\x18\x02 \x01(\x06R\x02to\x12\x1a\n" +
@@ -712,38 +985,47 @@ func file_proto_peer_peer_proto_rawDescGZIP() []byte {
 	return file_proto_peer_peer_proto_rawDescData
 }
 
-var file_proto_peer_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_proto_peer_peer_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
+var file_proto_peer_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
 var file_proto_peer_peer_proto_goTypes = []any{
-	(*Identity)(nil),      // 0: remotedram.peer.Identity
-	(*HelloRequest)(nil),  // 1: remotedram.peer.HelloRequest
-	(*HelloResponse)(nil), // 2: remotedram.peer.HelloResponse
-	(*Report)(nil),        // 3: remotedram.peer.Report
-	(*Mark)(nil),          // 4: remotedram.peer.Mark
-	(*Grant)(nil),         // 5: remotedram.peer.Grant
-	(*ClaimRequest)(nil),  // 6: remotedram.peer.ClaimRequest
-	(*ClaimResponse)(nil), // 7: remotedram.peer.ClaimResponse
-	(*Answer)(nil),        // 8: remotedram.peer.Answer
+	(Run_Kept)(0),         // 0: remotedram.peer.Run.Kept
+	(*Identity)(nil),      // 1: remotedram.peer.Identity
+	(*Run)(nil),           // 2: remotedram.peer.Run
+	(*HelloRequest)(nil),  // 3: remotedram.peer.HelloRequest
+	(*HelloResponse)(nil), // 4: remotedram.peer.HelloResponse
+	(*Report)(nil),        // 5: remotedram.peer.Report
+	(*Use)(nil),           // 6: remotedram.peer.Use
+	(*Mark)(nil),          // 7: remotedram.peer.Mark
+	(*Grant)(nil),         // 8: remotedram.peer.Grant
+	(*ClaimRequest)(nil),  // 9: remotedram.peer.ClaimRequest
+	(*ClaimResponse)(nil), // 10: remotedram.peer.ClaimResponse
+	(*Answer)(nil),        // 11: remotedram.peer.Answer
 }
 var file_proto_peer_peer_proto_depIdxs = []int32{
-	0,  // 0: remotedram.peer.HelloRequest.from:type_name -> remotedram.peer.Identity
-	0,  // 1: remotedram.peer.HelloResponse.from:type_name -> remotedram.peer.Identity
-	0,  // 2: remotedram.peer.Report.from:type_name -> remotedram.peer.Identity
-	4,  // 3: remotedram.peer.Report.taught:type_name -> remotedram.peer.Mark
-	4,  // 4: remotedram.peer.Report.released:type_name -> remotedram.peer.Mark
-	0,  // 5: remotedram.peer.ClaimRequest.from:type_name -> remotedram.peer.Identity
-	4,  // 6: remotedram.peer.ClaimRequest.claims:type_name -> remotedram.peer.Mark
-	8,  // 7: remotedram.peer.ClaimResponse.answers:type_name -> remotedram.peer.Answer
-	1,  // 8: remotedram.peer.Peer.Hello:input_type -> remotedram.peer.HelloRequest
-	3,  // 9: remotedram.peer.Peer.Renew:input_type -> remotedram.peer.Report
-	6,  // 10: remotedram.peer.Peer.Claim:input_type -> remotedram.peer.ClaimRequest
-	2,  // 11: remotedram.peer.Peer.Hello:output_type -> remotedram.peer.HelloResponse
-	5,  // 12: remotedram.peer.Peer.Renew:output_type -> remotedram.peer.Grant
-	7,  // 13: remotedram.peer.Peer.Claim:output_type -> remotedram.peer.ClaimResponse
-	11, // [11:14] is the sub-list for method output_type
-	8,  // [8:11] is the sub-list for method input_type
-	8,  // [8:8] is the sub-list for extension type_name
-	8,  // [8:8] is the sub-list for extension extendee
-	0,  // [0:8] is the sub-list for field type_name
+	0,  // 0: remotedram.peer.Run.kept:type_name -> remotedram.peer.Run.Kept
+	1,  // 1: remotedram.peer.HelloRequest.from:type_name -> remotedram.peer.Identity
+	1,  // 2: remotedram.peer.HelloResponse.from:type_name -> remotedram.peer.Identity
+	2,  // 3: remotedram.peer.HelloResponse.past:type_name -> remotedram.peer.Run
+	1,  // 4: remotedram.peer.Report.from:type_name -> remotedram.peer.Identity
+	7,  // 5: remotedram.peer.Report.taught:type_name -> remotedram.peer.Mark
+	7,  // 6: remotedram.peer.Report.released:type_name -> remotedram.peer.Mark
+	2,  // 7: remotedram.peer.Report.past:type_name -> remotedram.peer.Run
+	6,  // 8: remotedram.peer.Report.uses:type_name -> remotedram.peer.Use
+	6,  // 9: remotedram.peer.Grant.elsewhere:type_name -> remotedram.peer.Use
+	1,  // 10: remotedram.peer.ClaimRequest.from:type_name -> remotedram.peer.Identity
+	7,  // 11: remotedram.peer.ClaimRequest.claims:type_name -> remotedram.peer.Mark
+	11, // 12: remotedram.peer.ClaimResponse.answers:type_name -> remotedram.peer.Answer
+	3,  // 13: remotedram.peer.Peer.Hello:input_type -> remotedram.peer.HelloRequest
+	5,  // 14: remotedram.peer.Peer.Renew:input_type -> remotedram.peer.Report
+	9,  // 15: remotedram.peer.Peer.Claim:input_type -> remotedram.peer.ClaimRequest
+	4,  // 16: remotedram.peer.Peer.Hello:output_type -> remotedram.peer.HelloResponse
+	8,  // 17: remotedram.peer.Peer.Renew:output_type -> remotedram.peer.Grant
+	10, // 18: remotedram.peer.Peer.Claim:output_type -> remotedram.peer.ClaimResponse
+	16, // [16:19] is the sub-list for method output_type
+	13, // [13:16] is the sub-list for method input_type
+	13, // [13:13] is the sub-list for extension type_name
+	13, // [13:13] is the sub-list for extension extendee
+	0,  // [0:13] is the sub-list for field type_name
 }
 
 func init() { file_proto_peer_peer_proto_init() }
@@ -756,13 +1038,14 @@ func file_proto_peer_peer_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_proto_peer_peer_proto_rawDesc), len(file_proto_peer_peer_proto_rawDesc)),
-			NumEnums:      0,
-			NumMessages:   9,
+			NumEnums:      1,
+			NumMessages:   11,
 			NumExtensions: 0,
 			NumServices:   1,
 		},
 		GoTypes:           file_proto_peer_peer_proto_goTypes,
 		DependencyIndexes: file_proto_peer_peer_proto_depIdxs,
+		EnumInfos:         file_proto_peer_peer_proto_enumTypes,
 		MessageInfos:      file_proto_peer_peer_proto_msgTypes,
 	}.Build()
 	File_proto_peer_peer_proto = out.File

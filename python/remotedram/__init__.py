@@ -6,6 +6,7 @@ The Zarr store is ``remotedram.zarr.ZarrStore``, apart so that only its users ne
 from ._address import tensorstore_spec
 from ._async_client import AsyncClient
 from ._client import Client
+from ._credentials import Credentials
 from ._errors import (
     ClosedError,
     ConflictError,
@@ -31,6 +32,7 @@ __all__ = [
     "Client",
     "ClosedError",
     "ConflictError",
+    "Credentials",
     "DataLostError",
     "DeadlineError",
     "DeniedError",

@@ -5,7 +5,7 @@ from typing import Self
 from . import _calls, _native, _queue
 from ._calls import Call, Items, Read, T, Write
 from ._connection import Connection
-from ._types import Buffer, Entry, Info, Key
+from ._types import Buffer, Entry, Info, Key, Seconds
 
 
 class AsyncClient(Connection):
@@ -95,14 +95,30 @@ class AsyncClient(Connection):
         return (await self.stat_many([key]))[0] is not None
 
     async def put(
-        self, key: Key, value: Buffer, *, if_generation: bytes | None = None, if_absent: bool = False, meta: bytes = b""
+        self,
+        key: Key,
+        value: Buffer,
+        *,
+        if_generation: bytes | None = None,
+        if_absent: bool = False,
+        meta: bytes = b"",
+        ttl: Seconds | None = None,
+        pinned: bool = False,
     ) -> bytes:
-        return await self._run(_calls.put(key, value, Write(if_generation, if_absent, meta)))
+        return await self._run(_calls.put(key, value, Write(if_generation, if_absent, meta, ttl, pinned)))
 
     async def put_parts(
-        self, key: Key, parts: Iterable[Buffer], *, if_generation: bytes | None = None, if_absent: bool = False, meta: bytes = b""
+        self,
+        key: Key,
+        parts: Iterable[Buffer],
+        *,
+        if_generation: bytes | None = None,
+        if_absent: bool = False,
+        meta: bytes = b"",
+        ttl: Seconds | None = None,
+        pinned: bool = False,
     ) -> bytes:
-        return await self._run(_calls.put_parts(key, parts, Write(if_generation, if_absent, meta)))
+        return await self._run(_calls.put_parts(key, parts, Write(if_generation, if_absent, meta, ttl, pinned)))
 
     async def delete(self, key: Key, *, if_generation: bytes | None = None) -> None:
         await self._run(_calls.delete_many([key], Write(if_generation)))
@@ -113,11 +129,13 @@ class AsyncClient(Connection):
     async def get_many_into(self, items: Items) -> list[Info | None]:
         return await self._run(_calls.get_many_into(items))
 
-    async def stat_many(self, keys: Iterable[Key]) -> list[Info | None]:
-        return await self._run(_calls.stat_many(keys))
+    async def stat_many(self, keys: Iterable[Key], *, hold: Seconds = 0) -> list[Info | None]:
+        return await self._run(_calls.stat_many(keys, hold=hold))
 
-    async def put_many(self, items: Items, *, if_absent: bool = False) -> list[bytes | None]:
-        return await self._run(_calls.put_many(items, Write(if_absent=if_absent)))
+    async def put_many(
+        self, items: Items, *, if_absent: bool = False, ttl: Seconds | None = None, pinned: bool = False
+    ) -> list[bytes | None]:
+        return await self._run(_calls.put_many(items, Write(if_absent=if_absent, ttl=ttl, pinned=pinned)))
 
     async def delete_many(self, keys: Iterable[Key]) -> None:
         await self._run(_calls.delete_many(keys, Write()))
@@ -127,6 +145,9 @@ class AsyncClient(Connection):
 
     async def delete_prefix(self, prefix: Key) -> None:
         await self._run(_calls.delete_prefix(prefix))
+
+    async def flush(self) -> None:
+        await self._run(_calls.flush())
 
     async def list(self, prefix: Key = "", *, start: Key = "", end: Key = "", delimiter: Key = "") -> AsyncIterator[Entry]:
         while True:

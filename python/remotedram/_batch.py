@@ -1,15 +1,18 @@
 """Operations on their way to the library, and their results."""
 
 import ctypes
+import math
+import numbers
 import operator
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Self
 
 from . import _native
 from ._errors import InvalidError, error_of
 from ._memory import Borrowed, address_of, blank_bytes
 from ._native import Op, Verb
-from ._types import Buffer, Info, Key
+from ._types import Buffer, Info, Key, Seconds
 
 
 def encode_key(key: Key) -> bytes:
@@ -26,6 +29,13 @@ def int64(number: int, name: str) -> int:
     if not -(2**63) < number < 2**63:
         raise InvalidError(f"{name} {number} does not fit in 64 bits")
     return number
+
+
+def milliseconds(duration: Seconds, name: str) -> int:
+    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    if not isinstance(seconds, numbers.Real) or not seconds >= 0:
+        raise InvalidError(f"{name} {duration!r:.100} is not a timedelta, or a number of seconds from 0 up")
+    return _native.FOREVER if seconds > _native.FOREVER // 2000 else math.ceil(seconds * 1000)
 
 
 def generation_of(generation: bytes) -> "ctypes.Array[ctypes.c_uint8]":
@@ -82,7 +92,7 @@ class Batch:
         op = self.ops[i]
         result = op.result
         meta = ctypes.string_at(op.meta, min(result.meta_size, op.meta_size)) if result.meta_size else b""
-        return Info(result.value_size, bytes(result.generation), meta)
+        return Info(result.value_size, bytes(result.generation), meta, result.expires_ms / 1000 or None, bool(result.pinned))
 
     def check(self, i: int, allowed: int = _native.OK) -> bool:
         """Reports whether an op succeeded, and raises if it failed in another way than allowed."""
@@ -96,7 +106,7 @@ class Batch:
         status = op.result.status
         if any(earlier.result.status for earlier in self.ops[:i]):
             reason = _native.decode(_native.library().rdram_status_text(status))
-        about = "" if op.query else f" {self._keys[i]!r:.200}"
+        about = "" if op.query or op.verb == Verb.FLUSH else f" {self._keys[i]!r:.200}"
         error = error_of(status, f"{Verb(op.verb).name.lower()}{about}: {reason}")
         if any(op.result.generation):
             error.info = self.info(i)

@@ -9,11 +9,11 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from . import _native
-from ._batch import Batch, encode_key, generation_of, int64
+from ._batch import Batch, encode_key, generation_of, int64, milliseconds
 from ._errors import InvalidError
 from ._memory import blank_bytes, lend
 from ._native import Op, Verb
-from ._types import Buffer, Entry, Info, Key
+from ._types import Buffer, Entry, Info, Key, Seconds
 
 T = TypeVar("T")
 Call: TypeAlias = Generator[Batch, None, T]
@@ -26,6 +26,7 @@ class Read(NamedTuple):
     clamp: bool = False
     if_generation: bytes | None = None
     unless_generation: bytes | None = None
+    lasting: bool = False
 
     def apply(self, op: Op) -> None:
         offset, flags = int64(self.offset, "offset"), _native.CLAMP if self.clamp else 0
@@ -41,13 +42,16 @@ class Read(NamedTuple):
             flags, op.if_match = flags | _native.IF_MATCH, generation_of(self.if_generation)
         if self.unless_generation is not None:
             flags, op.if_none_match = flags | _native.IF_NONE_MATCH, generation_of(self.unless_generation)
-        op.flags = flags
+        op.flags = flags | (_native.LASTING if self.lasting else 0)
 
 
 class Write(NamedTuple):
     if_generation: bytes | None = None
     if_absent: bool = False
     meta: bytes = b""
+    ttl: Seconds | None = None
+    pinned: bool = False
+    lasting: bool = False
 
     def apply(self, batch: Batch, op: Op) -> None:
         if self.if_generation is not None:
@@ -56,6 +60,11 @@ class Write(NamedTuple):
             op.flags, op.if_match = _native.IF_MATCH, generation_of(self.if_generation)
         elif self.if_absent:
             op.flags = _native.IF_ABSENT
+        op.flags |= (_native.PIN if self.pinned else 0) | (_native.LASTING if self.lasting else 0)
+        if self.ttl is not None:
+            op.ttl_ms = milliseconds(self.ttl, "ttl")
+            if not op.ttl_ms:
+                raise InvalidError("ttl must be above 0; math.inf never expires")
         if self.meta:
             op.meta, op.meta_size = batch.borrow(self.meta, writable=False)
 
@@ -174,8 +183,13 @@ def view(key: Key, read: Read) -> Call[memoryview]:
     return viewed[0]
 
 
-def stat_many(keys: Iterable[Key], allowed: int = _native.NOT_FOUND) -> Call[list[Info | None]]:
+def stat_many(
+    keys: Iterable[Key], allowed: int = _native.NOT_FOUND, hold: Seconds = 0, *, lasting: bool = False
+) -> Call[list[Info | None]]:
+    hold_ms = milliseconds(hold, "hold")
     with Batch(Verb.STAT, key_list(keys)).want_meta() as batch:
+        for op in batch.ops if hold_ms or lasting else ():
+            op.hold_ms, op.flags = hold_ms, _native.LASTING if lasting else 0
         yield batch
         return [batch.info(i) if batch.check(i, allowed) else None for i in range(len(batch.ops))]
 
@@ -220,6 +234,12 @@ def delete_many(keys: Iterable[Key], write: Write) -> Call[None]:
             batch.check(i)
 
 
+def flush() -> Call[None]:
+    with Batch(Verb.FLUSH, [b""]) as batch:
+        yield batch
+        batch.check(0)
+
+
 def _query(verb: Verb, **fields: Key) -> Batch:
     batch = Batch(verb, [b""])
     query = _native.Query(**{name: _native.Bytes(*batch.keep(encode_key(text))) for name, text in fields.items()})
@@ -249,5 +269,9 @@ def list_page(prefix: Key, start: Key, end: Key, delimiter: Key) -> Call[tuple[l
 
 
 def _entry(raw: _native.Entry) -> Entry:
-    info = None if raw.is_prefix else Info(raw.value_size, bytes(raw.generation), raw.meta.copy())
+    info = (
+        None
+        if raw.is_prefix
+        else Info(raw.value_size, bytes(raw.generation), raw.meta.copy(), raw.expires_ms / 1000 or None, bool(raw.pinned))
+    )
     return Entry(raw.key.copy().decode(errors="surrogateescape"), info)

@@ -1,10 +1,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
-from . import _calls
+from . import _calls, _plain
 from ._calls import Items, Read, Write
 from ._connection import Connection
-from ._types import Buffer, Entry, Info, Key
+from ._credentials import Credentials
+from ._types import Buffer, Entry, Info, Key, Seconds
 
 
 class Client(Connection):
@@ -28,13 +29,14 @@ class Client(Connection):
         transport: str | None = None,
         devices: str | Sequence[str] = (),
         timeout: float | None = None,
+        credentials: Credentials | None = None,
     ) -> None:
         """Connects to the first node that answers of "HOST:PORT,...", by default RDRAM_ADDR's.
 
         transport is "auto", "shm", "ucx" or "grpc", by default RDRAM_TRANSPORT's. devices names
         RDMA devices. timeout bounds each exchange with the node, in seconds.
         """
-        super().__init__(address, transport=transport, devices=devices, timeout=timeout)
+        super().__init__(address, transport=transport, devices=devices, timeout=timeout, credentials=credentials)
         self._connect()
 
     def __enter__(self) -> Self:
@@ -84,6 +86,8 @@ class Client(Connection):
 
         Past those, and after an error, the buffer's contents are unspecified.
         """
+        if offset == 0 and length is None and if_generation is None and unless_generation is None:
+            return _plain.get_into(self._connect(), key, buffer, self._timeout_ms)
         return self._block_on(_calls.get_into(key, buffer, Read(offset, length, clamp, if_generation, unless_generation)))
 
     def get_parts(self, key: Key, parts: Iterable[tuple[int, Buffer]], *, if_generation: bytes | None = None) -> Info:
@@ -111,19 +115,42 @@ class Client(Connection):
     def exists(self, key: Key) -> bool:
         return self.stat_many([key])[0] is not None
 
-    def put(self, key: Key, value: Buffer, *, if_generation: bytes | None = None, if_absent: bool = False, meta: bytes = b"") -> bytes:
+    def put(
+        self,
+        key: Key,
+        value: Buffer,
+        *,
+        if_generation: bytes | None = None,
+        if_absent: bool = False,
+        meta: bytes = b"",
+        ttl: Seconds | None = None,
+        pinned: bool = False,
+    ) -> bytes:
         """Stores a value's bytes, in C order, and returns its generation.
 
         A condition that does not hold raises ConflictError. meta is up to 1 KiB to keep beside
         the value. Only a buffer that is not C-contiguous is copied first.
+
+        The value expires after ttl seconds: by default as its prefix's policy says, and with
+        math.inf never. A pinned value is never evicted.
         """
-        return self._block_on(_calls.put(key, value, Write(if_generation, if_absent, meta)))
+        if if_generation is None and ttl is None and not (if_absent or meta or pinned):
+            return _plain.put(self._connect(), key, value, self._timeout_ms)
+        return self._block_on(_calls.put(key, value, Write(if_generation, if_absent, meta, ttl, pinned)))
 
     def put_parts(
-        self, key: Key, parts: Iterable[Buffer], *, if_generation: bytes | None = None, if_absent: bool = False, meta: bytes = b""
+        self,
+        key: Key,
+        parts: Iterable[Buffer],
+        *,
+        if_generation: bytes | None = None,
+        if_absent: bool = False,
+        meta: bytes = b"",
+        ttl: Seconds | None = None,
+        pinned: bool = False,
     ) -> bytes:
         """Stores the value that these buffers make up, in order."""
-        return self._block_on(_calls.put_parts(key, parts, Write(if_generation, if_absent, meta)))
+        return self._block_on(_calls.put_parts(key, parts, Write(if_generation, if_absent, meta, ttl, pinned)))
 
     def delete(self, key: Key, *, if_generation: bytes | None = None) -> None:
         """Removes a value. A missing key is no error, unless a condition says so."""
@@ -137,15 +164,16 @@ class Client(Connection):
         """Reads each key into its buffer. The result is None for a key with no value."""
         return self._block_on(_calls.get_many_into(items))
 
-    def stat_many(self, keys: Iterable[Key]) -> list[Info | None]:
-        return self._block_on(_calls.stat_many(keys))
+    def stat_many(self, keys: Iterable[Key], *, hold: Seconds = 0) -> list[Info | None]:
+        """With hold, the keys that it finds are not evicted, and do not expire, for so many seconds."""
+        return self._block_on(_calls.stat_many(keys, hold=hold))
 
-    def put_many(self, items: Items, *, if_absent: bool = False) -> list[bytes | None]:
+    def put_many(self, items: Items, *, if_absent: bool = False, ttl: Seconds | None = None, pinned: bool = False) -> list[bytes | None]:
         """Stores values and returns their generations, or None where if_absent found a value.
 
         The batch is not atomic: if it raises, any of the other keys may have been stored.
         """
-        return self._block_on(_calls.put_many(items, Write(if_absent=if_absent)))
+        return self._block_on(_calls.put_many(items, Write(if_absent=if_absent, ttl=ttl, pinned=pinned)))
 
     def delete_many(self, keys: Iterable[Key]) -> None:
         self._block_on(_calls.delete_many(keys, Write()))
@@ -157,6 +185,13 @@ class Client(Connection):
     def delete_prefix(self, prefix: Key) -> None:
         """Removes the keys that start with prefix, not atomically. Every key starts with ""."""
         self._block_on(_calls.delete_prefix(prefix))
+
+    def flush(self) -> None:
+        """Returns once the nodes' data folders have synced every write so far.
+
+        It raises DataLostError, once, if a crash may have undone some of this client's since its last flush.
+        """
+        self._block_on(_calls.flush())
 
     def list(self, prefix: Key = "", *, start: Key = "", end: Key = "", delimiter: Key = "") -> Iterator[Entry]:
         """Yields the keys with prefix in [start, end), in the order of their bytes.

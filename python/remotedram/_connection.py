@@ -13,6 +13,7 @@ from . import _native
 from ._address import split_location
 from ._batch import int64
 from ._calls import Call, T
+from ._credentials import Credentials, options_of
 from ._errors import ClosedError, Error, InvalidError
 from ._memory import Borrowed, lend
 from ._types import Buffer
@@ -26,6 +27,7 @@ class Connection:
         transport: str | None = None,
         devices: str | Sequence[str] = (),
         timeout: float | None = None,
+        credentials: Credentials | None = None,
     ) -> None:
         self._address, path = split_location(address, "")
         if path:
@@ -36,6 +38,7 @@ class Connection:
         self._devices = devices if isinstance(devices, str) else ",".join(devices)
         if "\0" in self._address + self._transport + self._devices:
             raise InvalidError("an address, transport or device has a zero byte")
+        self._credentials = options_of(credentials)
         self._timeout_ms = _native.NO_TIMEOUT if timeout is None else math.ceil(min(timeout * 1000, 2**62))
         self._reset()
 
@@ -79,7 +82,8 @@ class Connection:
 
     def _try(self, attempt: Future[int]) -> None:
         try:
-            options = (ctypes.c_char_p * 3)(f"transport={self._transport}".encode(), f"devices={self._devices}".encode())
+            texts = [f"transport={self._transport}".encode(), f"devices={self._devices}".encode(), *self._credentials]
+            options = (ctypes.c_char_p * (len(texts) + 1))(*texts)
             handle = ctypes.c_uint64()
             _native.check(_native.library().rdram_connect(self._address.encode(), options, self._timeout_ms, handle))
         except (Error, UnicodeError) as error:

@@ -13,9 +13,10 @@ PREFIX = Path(__file__).parent / "_prefix"
 MAX_META_SIZE = 1024
 GENERATION_SIZE = 16
 NO_TIMEOUT = -1
+FOREVER = 2**63 - 1
 
 OK, NOT_FOUND, CONFLICT, SHORT_BUFFER, OUTCOME_UNKNOWN, FORKED = 0, 1, 2, 4, 11, 15
-RANGE, FROM, SUFFIX, CLAMP, IF_NONE_MATCH, IF_MATCH, IF_ABSENT = (1 << bit for bit in range(7))
+RANGE, FROM, SUFFIX, CLAMP, IF_NONE_MATCH, IF_MATCH, IF_ABSENT, PIN, LASTING = (1 << bit for bit in range(9))
 
 
 class Verb(enum.IntEnum):
@@ -26,6 +27,7 @@ class Verb(enum.IntEnum):
     DELETE_RANGE = 5
     LIST = 6
     VIEW = 7
+    FLUSH = 16
 
 
 Generation = ctypes.c_uint8 * GENERATION_SIZE
@@ -53,6 +55,8 @@ class Entry(ctypes.Structure):
         ("value_size", c_uint64),
         ("generation", Generation),
         ("is_prefix", c_uint64),
+        ("expires_ms", c_int64),
+        ("pinned", c_uint64),
     )
 
 
@@ -69,6 +73,8 @@ class Result(ctypes.Structure):
         ("count", c_uint64),
         ("handle", c_uint64),
         ("data", c_void_p),
+        ("expires_ms", c_int64),
+        ("pinned", c_uint64),
         ("reserved", c_uint64 * 2),
     )
 
@@ -91,6 +97,8 @@ class Op(ctypes.Structure):
         ("meta_size", c_size_t),
         ("query", POINTER(Query)),
         ("handle", c_uint64),
+        ("ttl_ms", c_int64),
+        ("hold_ms", c_int64),
         ("reserved", c_uint64 * 4),
         ("result", Result),
     )

@@ -15,16 +15,33 @@ _START_SECONDS = 600
 class LocalNode:
     """A node in a child process, for notebooks and tests.
 
-    It stops, and its values are lost, at close, when it is garbage, or when this process ends.
+    It stops at close, when it is garbage, or when this process ends. Without a data folder, its values are then lost.
     """
 
-    def __init__(self, memory: int | str = "1GiB", *, listen: str = "127.0.0.1:0") -> None:
-        """Returns once the node serves. memory is bytes, or a size such as "4GiB"."""
+    def __init__(
+        self,
+        memory: int | str = "1GiB",
+        *,
+        listen: str = "127.0.0.1:0",
+        mode: str | None = None,
+        data_dir: str | os.PathLike[str] | None = None,
+        disk: int | str | None = None,
+        durability: str | None = None,
+        secrets: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """Returns once the node serves. The arguments are the flags of `rdram serve`; a size is bytes, or such as "4GiB"."""
         command = [str(PREFIX / "bin" / "rdram"), "serve", f"--memory={memory}", f"--listen={listen}", "--until-input-ends"]
+        flags = {"mode": mode, "data-dir": data_dir if data_dir is None else os.fsdecode(data_dir), "disk": disk, "durability": durability}
+        flags["secrets"] = secrets if secrets is None else os.fsdecode(secrets)
+        command += [f"--{name}={value}" for name, value in flags.items() if value is not None]
+        # The user's settings are for another cluster, which this node must not join.
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("RDRAM_")}
         with tempfile.TemporaryFile() as log:
             # In a session of its own, the node survives the Ctrl-C that interrupts a notebook's cell.
-            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, start_new_session=True)
-            self._stop = weakref.finalize(self, _stop, self._process, os.getpid())
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=environment, start_new_session=True
+            )
+            self._stop = weakref.finalize(self, _stop, self._process, os.getpid(), data_dir is not None)
             try:
                 self._address = _await_address(self._process)
             except BaseException:
@@ -60,8 +77,11 @@ def _await_address(process: "subprocess.Popen[bytes]") -> str:
     return process.stdout.readline().decode().removeprefix("ready ").strip() if output.poll(_START_SECONDS * 1000) else ""
 
 
-def _stop(process: "subprocess.Popen[bytes]", owner: int) -> None:
+def _stop(process: "subprocess.Popen[bytes]", owner: int, saves: bool) -> None:
     # A forked worker that exits must not take its parent's node with it.
     if os.getpid() == owner:
         with process:
-            process.kill()  # it has nothing to save
+            if saves:
+                process.terminate()
+            else:
+                process.kill()

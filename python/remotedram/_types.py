@@ -1,7 +1,9 @@
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 Key: TypeAlias = str | bytes
+Seconds: TypeAlias = float | timedelta
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer as _Exporter
@@ -26,6 +28,9 @@ class Info:
     generation: bytes
     """Names the write that stored it: 16 opaque bytes that are never used again."""
     meta: bytes
+    expires: float | None = None
+    """When its TTL ends, as time.time() on its node would say. None if it never does."""
+    pinned: bool = False
 
 
 @dataclass(frozen=True, slots=True)

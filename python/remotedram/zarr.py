@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import suppress
 from typing import Self
 
+import numpy as np
 from zarr.abc.buffer import Buffer, BufferPrototype
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store, SuffixByteRequest
 from zarr.buffer import default_buffer_prototype
@@ -12,11 +13,13 @@ from zarr.buffer import default_buffer_prototype
 from . import _calls
 from ._address import split_location
 from ._async_client import AsyncClient
-from ._errors import ConflictError, NotFoundError
+from ._credentials import Credentials
+from ._errors import ConflictError, NotFoundError, ShortBufferError
 
 __all__ = ["ZarrStore"]
 
 _MAX_OFFSET = 2**63 - 1
+_MAX_GUESS = 64 << 20
 _Values = list[Buffer | None]
 
 
@@ -30,6 +33,7 @@ class ZarrStore(Store):
     supports_writes = True
     supports_deletes = True
     supports_listing = True
+    _last_size = 4096
 
     def __init__(
         self,
@@ -37,14 +41,21 @@ class ZarrStore(Store):
         path: str = "",
         *,
         read_only: bool = False,
+        allow_loss: bool = False,
         transport: str | None = None,
         devices: str | Sequence[str] = (),
         timeout: float | None = None,
+        credentials: Credentials | None = None,
     ) -> None:
-        """address may also be rdram://HOST:PORT/PATH. The last three arguments are Client's."""
+        """address may also be rdram://HOST:PORT/PATH. The last four arguments are Client's.
+
+        A chunk that was evicted, or has expired, reads as the fill value. So a path whose policy
+        allows either raises DeniedError, unless allow_loss is set.
+        """
         super().__init__(read_only=read_only)
+        self._lasting = not allow_loss
         address, self._prefix = split_location(address, path)
-        self._client = AsyncClient(address, transport=transport, devices=devices, timeout=timeout)
+        self._client = AsyncClient(address, transport=transport, devices=devices, timeout=timeout, credentials=credentials)
 
     def __repr__(self) -> str:
         return f"ZarrStore({self._client.address!r}, {self._prefix!r})"
@@ -66,21 +77,40 @@ class ZarrStore(Store):
         self._client = copy.copy(self._client)
 
     def _get(self, prototype: BufferPrototype | None, key_ranges: Iterable[tuple[str, ByteRequest | None]]) -> _calls.Call[_Values]:
-        found = yield from _calls.get_many([(self._prefix + key, _read_of(request)) for key, request in key_ranges])
+        found = yield from _calls.get_many(
+            [(self._prefix + key, _read_of(request)._replace(lasting=self._lasting)) for key, request in key_ranges]
+        )
         return [None if one is None else (prototype or default_buffer_prototype()).buffer.from_bytes(one[0]) for one in found]
+
+    def _get_one(self, key: str, prototype: BufferPrototype | None, byte_range: ByteRequest | None) -> _calls.Call[Buffer | None]:
+        """Chunks are much alike, so room for a little more than the last saves asking for the length."""
+        if byte_range is not None:
+            return (yield from self._get(prototype, [(key, byte_range)]))[0]
+        room, value = np.empty(self._last_size + self._last_size // 8, "B"), None
+        try:
+            size, _ = yield from _calls.get_into(self._prefix + key, room, _calls.Read(lasting=self._lasting))
+            filled = room[:size].data if 2 * size > len(room) else room[:size].tobytes()
+            value = (prototype or default_buffer_prototype()).buffer.from_bytes(filled)
+        except NotFoundError:
+            pass
+        except ShortBufferError:
+            (value,) = yield from self._get(prototype, [(key, None)])
+        if value is not None:
+            self._last_size = min(len(value), _MAX_GUESS)
+        return value
 
     async def get(self, key: str, prototype: BufferPrototype | None = None, byte_range: ByteRequest | None = None) -> Buffer | None:
         await self._ensure_open()
-        return (await self._client._run(self._get(prototype, [(key, byte_range)])))[0]
+        return await self._client._run(self._get_one(key, prototype, byte_range))
 
     def get_sync(self, key: str, *, prototype: BufferPrototype | None = None, byte_range: ByteRequest | None = None) -> Buffer | None:
-        return self._client._block_on(self._get(prototype, [(key, byte_range)]))[0]
+        return self._client._block_on(self._get_one(key, prototype, byte_range))
 
     async def get_partial_values(self, prototype: BufferPrototype, key_ranges: Iterable[tuple[str, ByteRequest | None]]) -> _Values:
         return await self._client._run(self._get(prototype, key_ranges))
 
     async def exists(self, key: str) -> bool:
-        return await self._client.exists(self._prefix + key)
+        return (await self._client._run(_calls.stat_many([self._prefix + key], lasting=self._lasting)))[0] is not None
 
     async def getsize(self, key: str) -> int:
         try:
@@ -95,7 +125,7 @@ class ZarrStore(Store):
         self._check_writable()
         if not isinstance(value, Buffer):
             raise TypeError(f"a value must be a zarr Buffer, not {type(value).__name__}")
-        return _calls.put(self._prefix + key, value.as_numpy_array(), _calls.Write(if_absent=if_absent))
+        return _calls.put(self._prefix + key, value.as_numpy_array(), _calls.Write(if_absent=if_absent, lasting=self._lasting))
 
     async def set(self, key: str, value: Buffer) -> None:
         await self._ensure_open()

@@ -75,3 +75,13 @@ def test_xarray_through_dask_worker_processes(address, seed):
         dataset.to_zarr(store)
         xarray.testing.assert_identical(xarray.open_zarr(store).compute(), dataset.compute())
         assert list(workers.run(lambda: "librdram" in open("/proc/self/maps").read()).values()) == [True, True]  # noqa: SIM115
+
+
+def test_values_of_changing_sizes_come_back_whole(address):
+    store = ZarrStore(address, "sizes")
+    sizes = [0, 100_000, 100_001, 60_000, 7, 300_000, 0, 1]
+    for size in sizes:
+        store.set_sync(str(size), cpu.Buffer.from_bytes(bytes([size % 251]) * size))
+    values = [store.get_sync(str(size)) for size in sizes]
+    assert [value.to_bytes() for value in values] == [bytes([size % 251]) * size for size in sizes]
+    assert store.get_sync("missing") is None

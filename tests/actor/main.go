@@ -31,6 +31,7 @@ type actor struct {
 	view        *client.View
 	// report ends what endure began, and returns its history.
 	report func() (string, error)
+	ledger *history.Ledger
 }
 
 func main() {
@@ -98,10 +99,15 @@ func (a *actor) run(ctx context.Context, line string) (answer any, err error) {
 	case "endure":
 		a.endure(key, id)
 		return "ok", nil
+	case "ledger":
+		a.keepLedger(id)
+		return "ok", nil
 	case "report":
 		return a.report()
 	case "race":
-		return a.race(ctx, key, size, id)
+		return a.race(ctx, key, size, id, false)
+	case "overflow":
+		return a.race(ctx, key, size, id, true)
 	default:
 		return nil, fmt.Errorf("unknown command %q", line)
 	}
@@ -187,8 +193,10 @@ func startRacers(seedText string, id uint64, racer func(seed, id uint64) ([]hist
 	}
 }
 
-func (a *actor) race(ctx context.Context, seedText string, steps int, id uint64) (string, error) {
-	wait := startRacers(seedText, id, func(seed, id uint64) ([]history.Op, error) { return history.Race(ctx, a.Client, seed, id, steps) })
+func (a *actor) race(ctx context.Context, seedText string, steps int, id uint64, overflow bool) (string, error) {
+	wait := startRacers(seedText, id, func(seed, id uint64) ([]history.Op, error) {
+		return history.Race(ctx, a.Client, seed, id, steps, overflow)
+	})
 	return wait()
 }
 
@@ -198,6 +206,10 @@ func (a *actor) endure(seedText string, id uint64) {
 	wait := startRacers(seedText, id, func(seed, id uint64) ([]history.Op, error) { return history.Endure(a.Client, seed, id, stop) })
 	a.report = func() (string, error) {
 		close(stop)
-		return wait()
+		ops, err := wait()
+		if err != nil {
+			return err.Error(), nil // in all its words, and not only its kind
+		}
+		return ops, nil
 	}
 }

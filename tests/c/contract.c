@@ -11,6 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #define CHECK(condition)                                                          \
@@ -26,8 +27,8 @@
 #define RUN(...) (last = (rdram_op){__VA_ARGS__}, rdram_run(client, &last, 1, RDRAM_NO_TIMEOUT))
 
 // Programs built against a release depend on these.
-_Static_assert(sizeof(rdram_op) == 240 && offsetof(rdram_op, result) == 168, "rdram_op has changed");
-_Static_assert(sizeof(rdram_part) == 32 && sizeof(rdram_query) == 72 && sizeof(rdram_entry) == 64 &&
+_Static_assert(sizeof(rdram_op) == 272 && offsetof(rdram_op, result) == 184, "rdram_op has changed");
+_Static_assert(sizeof(rdram_part) == 32 && sizeof(rdram_query) == 72 && sizeof(rdram_entry) == 80 &&
                    sizeof(rdram_page) == 32 && sizeof(rdram_completion) == 528, "a struct has changed");
 
 enum { LARGE = 3 << 20 };
@@ -216,6 +217,25 @@ static void cancel_on_a_frozen_node(void) {
   step("resume");
 }
 
+static void expiry_pins_and_holds(void) {
+  OK(RUN(RDRAM_PUT, RDRAM_PIN | RDRAM_LASTING, TEXT("life"), "v", 1, .ttl_ms = 600000));
+  OK(RUN(RDRAM_STAT, RDRAM_LASTING, TEXT("life"), .hold_ms = 1000));
+  int64_t expires = last.result.expires_ms;
+  CHECK(last.result.pinned && expires / 1000 > time(NULL) + 300 && expires / 1000 < time(NULL) + 602);
+  OK(RUN(RDRAM_LIST, .query = &(rdram_query){.prefix = TEXT("life")}));
+  const rdram_page *page = last.result.data;
+  CHECK(page->count == 1 && page->entries[0].pinned && page->entries[0].expires_ms == expires);
+  OK(rdram_release(last.result.handle));
+  OK(RUN(RDRAM_PUT, 0, TEXT("life"), .ttl_ms = RDRAM_FOREVER));
+  OK(RUN(RDRAM_STAT, 0, TEXT("life")));
+  CHECK(!last.result.pinned && last.result.expires_ms == 0);
+  CHECK(RUN(RDRAM_PUT, 0, TEXT("life"), .ttl_ms = INT64_MIN) == RDRAM_OUT_OF_RANGE);
+  CHECK(RUN(RDRAM_STAT, 0, TEXT("life"), .hold_ms = RDRAM_MAX_HOLD_MS + 1) == RDRAM_OUT_OF_RANGE);
+  CHECK(RUN(RDRAM_STAT, 0, TEXT("life"), .ttl_ms = 1) == RDRAM_INVALID && RUN(RDRAM_DELETE, RDRAM_PIN, TEXT("life")) == RDRAM_INVALID);
+  OK(RUN(RDRAM_DELETE, 0, TEXT("life")));
+  OK(RUN(RDRAM_FLUSH));
+}
+
 static void refused_after_fork(void) {
   pid_t child = fork();
   if (child == 0) _exit(RUN(RDRAM_STAT) != RDRAM_FORKED || last.result.status != RDRAM_FORKED || !strstr(rdram_last_error(), "exec"));
@@ -235,6 +255,7 @@ int main(int argc, char **argv) {
   registered_and_vectored();
   batches_and_listing();
   streams_and_reservations();
+  expiry_pins_and_holds();
   wrong_arguments(argv[1]);
   cancel_on_a_frozen_node();
   refused_after_fork();

@@ -1,15 +1,19 @@
 package cluster
 
 import (
+	"bytes"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"math/rand/v2"
 	"os"
 	"os/exec"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -37,8 +41,12 @@ type chaos struct {
 	replicas         int
 	// together has all processes on one host, so that nodes too use shm.
 	together bool
-	nodes    [nodeHosts]*testbed.Process
-	actors   []*testbed.Process
+	// folders has the nodes' data folders, unless durability is empty.
+	durability, folders string
+	// flags come last on the nodes' command lines.
+	flags  []string
+	nodes  [nodeHosts]*testbed.Process
+	actors []*testbed.Process
 }
 
 func (c *chaos) place(host int) int {
@@ -57,8 +65,14 @@ func (c *chaos) seeds() string {
 func (c *chaos) pathFlag() string { return strings.Replace(c.transport, "shm", "auto", 1) }
 
 func (c *chaos) start(host int) {
-	c.nodes[host] = testbed.Spawn(c.T, c.net.Command(c.place(host), testbed.Program(c.T, c.build+"rdram"), "serve", "--listen", c.address(host),
-		"--memory=32MiB", "--devices=none", few, "--bootstrap-expect=3", "--join", c.seeds(), "--transport", c.pathFlag(), fmt.Sprint("--replicas=", c.replicas)))
+	args := []string{
+		"serve", "--listen", c.address(host), "--memory=32MiB", "--devices=none", few,
+		"--bootstrap-expect=3", "--join", c.seeds(), "--transport", c.pathFlag(), fmt.Sprint("--replicas=", c.replicas),
+	}
+	if c.durability != "" {
+		args = append(args, "--memory=2MiB", "--data-dir", fmt.Sprint(c.folders, "/", host), "--durability", c.durability)
+	}
+	c.nodes[host] = testbed.Spawn(c.T, c.net.Command(c.place(host), testbed.Program(c.T, c.build+"rdram"), append(args, c.flags...)...))
 	testbed.Ready(c.nodes[host])
 }
 
@@ -100,6 +114,15 @@ var faults = map[string]func(*chaos, int){
 		c.nodes[host].Kill()
 		c.sleep(0, failover)
 		c.start(host)
+	},
+	"kill all": func(c *chaos, _ int) {
+		for _, host := range c.running() {
+			c.nodes[host].Kill()
+			c.sleep(0, time.Second/10)
+		}
+		for _, host := range c.running() {
+			c.start(host)
+		}
 	},
 	"kill twice": func(c *chaos, host int) {
 		c.awaitHealthy()
@@ -165,10 +188,30 @@ var faults = map[string]func(*chaos, int){
 	},
 }
 
+// crowd keeps writing values that push others out of memory, until stop is called.
+func (c *chaos) crowd() (stop func()) {
+	ctx, cancel := context.WithCancel(c.Context())
+	var writer sync.WaitGroup
+	writer.Go(func() {
+		for i := 0; ctx.Err() == nil; i++ {
+			command := c.command("put", fmt.Sprint("crowd", i%8), "--timeout=2s")
+			command.Stdin = bytes.NewReader(make([]byte, 800<<10))
+			_ = command.Run() // any fault may stop it
+			time.Sleep(200 * time.Millisecond)
+		}
+	})
+	return func() {
+		cancel()
+		writer.Wait()
+	}
+}
+
 // run has a cluster suffer these faults in a seeded order, and judges what its clients saw.
-func run(t *testing.T, build, transport string, seed uint64, names []string) error {
+func run(t *testing.T, build, transport, durability string, seed uint64, names []string) error {
 	c := &chaos{T: t, net: network.New(t, outside+1), random: rand.New(rand.NewPCG(seed, 0)), build: build, transport: transport}
+	c.flags = []string{"--insecure"}
 	c.together = !slices.Contains(names, "isolate")
+	c.durability, c.folders = durability, t.TempDir()
 	c.replicas = 2 + c.random.IntN(2)
 	for _, host := range c.random.Perm(3) {
 		c.start(host)
@@ -186,6 +229,11 @@ func run(t *testing.T, build, transport string, seed uint64, names []string) err
 		actor.Expect("ok")
 		c.actors = append(c.actors, actor)
 	}
+	stopCrowding := func() {}
+	if durability != "" {
+		stopCrowding = c.crowd()
+		defer stopCrowding()
+	}
 	for _, i := range c.random.Perm(len(names)) {
 		c.sleep(time.Second/2, time.Second)
 		host := c.running()[c.random.IntN(len(c.running()))]
@@ -193,25 +241,39 @@ func run(t *testing.T, build, transport string, seed uint64, names []string) err
 		faults[names[i]](c, host)
 	}
 	c.awaitHealthy()
-	var all []history.Op
-	for _, actor := range c.actors {
-		var ops []history.Op
-		actor.Send("report")
-		if line := actor.Line(); json.Unmarshal([]byte(line), &ops) != nil {
-			t.Fatalf("a client failed: %s", line)
+	if stopCrowding(); durability != "" {
+		if status, _ := c.command("status", "--json").Output(); !regexp.MustCompile(`"loaded_bytes":[1-9]`).Match(status) {
+			t.Fatalf("nothing was spilled and read back: %s", status)
 		}
-		all = append(all, ops...)
 	}
+	all := c.gather()
 	for _, p := range append(c.actors, c.nodes[:]...) {
 		if p != nil {
 			p.Kill()
 		}
 	}
-	written := len(slices.DeleteFunc(slices.Clone(all), func(op history.Op) bool { return op.Kind == history.Read || op.Unknown || op.Conflict }))
+	written := acknowledged(all)
 	if t.Logf("%d replicas, %d operations, %d acknowledged writes", c.replicas, len(all), written); written < 100 {
 		t.Fatal("too little was written for the history to show anything")
 	}
 	return history.Check(all, 5*time.Minute)
+}
+
+// gather ends the actors' work, and returns what they saw.
+func (c *chaos) gather() (all []history.Op) {
+	for _, actor := range c.actors {
+		var ops []history.Op
+		actor.Send("report")
+		if line := actor.Line(); json.Unmarshal([]byte(line), &ops) != nil {
+			c.Fatalf("a client failed: %s", line)
+		}
+		all = append(all, ops...)
+	}
+	return all
+}
+
+func acknowledged(ops []history.Op) int {
+	return len(slices.DeleteFunc(slices.Clone(ops), func(op history.Op) bool { return op.Kind == history.Read || op.Unknown || op.Conflict }))
 }
 
 func outsideVM(t *testing.T) {
@@ -220,30 +282,40 @@ func outsideVM(t *testing.T) {
 	}
 }
 
-var cuts = []string{"isolate", "cut one way"}
+var (
+	ofProcesses = []string{"kill", "kill twice", "kill in a drain", "stop", "freeze", "join", "drain"}
+	withCuts    = append([]string{"isolate", "cut one way"}, ofProcesses...)
+)
 
 // Every fault happens once, or RDRAM_TEST_RUNS times.
-func endure(t *testing.T, transport string, more []string) {
+func endure(t *testing.T, transport, durability string, names ...string) {
 	outsideVM(t)
 	if transport != "grpc" {
 		testbed.NeedUCX(t)
 	}
 	rounds, _ := strconv.Atoi(os.Getenv("RDRAM_TEST_RUNS"))
-	names := slices.Repeat(append([]string{"kill", "kill twice", "kill in a drain", "stop", "freeze", "join", "drain"}, more...), max(rounds, 1))
-	must(t, run(t, "", transport, testbed.Seed(t), names))
+	must(t, run(t, "", transport, durability, testbed.Seed(t), slices.Repeat(names, max(rounds, 1))))
 }
 
-func TestChaosOnShm(t *testing.T)     { endure(t, "shm", cuts) }
-func TestChaosOnUCX(t *testing.T)     { endure(t, "ucx", cuts) }
-func TestChaosOnGRPC(t *testing.T)    { endure(t, "grpc", cuts) }
-func TestChaosOnOneHost(t *testing.T) { endure(t, "shm", nil) }
+func TestChaosOnShm(t *testing.T)     { endure(t, "shm", "", withCuts...) }
+func TestChaosOnUCX(t *testing.T)     { endure(t, "ucx", "", withCuts...) }
+func TestChaosOnGRPC(t *testing.T)    { endure(t, "grpc", "", withCuts...) }
+func TestChaosOnOneHost(t *testing.T) { endure(t, "shm", "", ofProcesses...) }
+
+func TestChaosWhileSpilling(t *testing.T) {
+	endure(t, "shm", "async", "kill", "kill twice", "stop", "freeze", "join", "drain", "isolate")
+}
+
+func TestChaosWithPowerCuts(t *testing.T) {
+	endure(t, "shm", "sync", "kill", "kill in a drain", "kill all", "kill all")
+}
 
 // notice runs the same check, on the fault that shows a bug, until it does.
 func notice(t *testing.T, bug string) {
 	outsideVM(t)
 	t.Setenv("RDRAM_TEST_PLANTED", bug)
 	for seed, try := testbed.Seed(t), uint64(0); try < 12; try++ {
-		if err := run(t, "planted_", "shm", seed+try, []string{"isolate", "isolate"}); errors.Is(err, history.ErrNotLinearizable) {
+		if err := run(t, "planted_", "shm", "", seed+try, []string{"isolate", "isolate"}); errors.Is(err, history.ErrNotLinearizable) {
 			t.Logf("found in try %d: %v", try+1, err)
 			return
 		}

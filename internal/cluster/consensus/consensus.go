@@ -64,10 +64,28 @@ func Start(config Config, alone bool) (*Group, error) {
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("start Raft: %w", err), transport.Close())
 	}
+	go g.dropFormerVoters(transport)
 	// Shortening the timeout has a lone voter elect itself at once.
 	final := g.raft.ReloadableConfig()
 	final.HeartbeatTimeout, final.ElectionTimeout = timeout, timeout
 	return g, g.raft.ReloadConfig(final)
+}
+
+// dropFormerVoters empties Raft's pools of streams, which would grow with every restart of another node.
+func (g *Group) dropFormerVoters(transport raft.Transport) {
+	ticks := time.NewTicker(5 * time.Second)
+	defer ticks.Stop()
+	for {
+		select {
+		case <-ticks.C:
+		case <-g.streams.alive.Done():
+			return
+		}
+		for _, to := range g.streams.keepOnly(g.Voters()) {
+			// Only a failed call takes a stream and its buffers from the pool. Any server would refuse this one.
+			_ = transport.AppendEntries("", to, &raft.AppendEntriesRequest{}, &raft.AppendEntriesResponse{})
+		}
+	}
 }
 
 func serverID(id partition.NodeID) raft.ServerID { return raft.ServerID(id.String()) }

@@ -5,9 +5,13 @@ import (
 	"encoding/binary"
 	"errors"
 	"net"
+	"slices"
+	"sync"
 	"time"
 
 	"github.com/hashicorp/raft"
+
+	"github.com/remotedram/remotedram/internal/partition"
 )
 
 // streams is a [raft.StreamLayer] on the node's one port. A stream opens with the cluster, era and node that it is for.
@@ -16,6 +20,8 @@ type streams struct {
 	accepted chan net.Conn
 	alive    context.Context
 	stop     context.CancelFunc
+	// dialed has each open stream that this side began, and its server.
+	dialed sync.Map
 }
 
 func newStreams(config Config) *streams {
@@ -56,20 +62,36 @@ func (s *streams) Dial(to raft.ServerAddress, timeout time.Duration) (net.Conn, 
 	if err := binary.Write(conn, binary.BigEndian, [3]uint64{s.config.Cluster, s.config.Era, uint64(id)}); err != nil {
 		return nil, errors.Join(err, conn.Close())
 	}
-	return s.tie(conn), nil
+	stream := s.tie(conn)
+	s.dialed.Store(stream, to)
+	return stream, nil
+}
+
+// keepOnly closes the streams to other servers than these, and returns the server of each.
+func (s *streams) keepOnly(voters []partition.NodeID) (closed []raft.ServerAddress) {
+	for stream, server := range s.dialed.Range {
+		to := server.(raft.ServerAddress)
+		if id, _ := splitAddress(to); !slices.Contains(voters, id) {
+			_ = stream.(net.Conn).Close()
+			closed = append(closed, to)
+		}
+	}
+	return closed
 }
 
 // tie has a stream close with the layer.
 func (s *streams) tie(conn net.Conn) net.Conn {
-	return tied{conn, context.AfterFunc(s.alive, func() { _ = conn.Close() })}
+	return &tied{conn, s, context.AfterFunc(s.alive, func() { _ = conn.Close() })}
 }
 
 type tied struct {
 	net.Conn
+	layer *streams
 	untie func() bool
 }
 
-func (t tied) Close() error {
+func (t *tied) Close() error {
+	t.layer.dialed.Delete(t)
 	t.untie()
 	return t.Conn.Close()
 }

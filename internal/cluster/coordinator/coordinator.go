@@ -26,13 +26,17 @@ type Coordinator struct {
 	listening, last time.Duration
 	// planned is the version that placement last found nothing to do in.
 	planned uint64
+	// heirs is by the members that they succeed.
+	heirs  map[partition.NodeID]heir
+	quotas quotas
 }
 
 // New starts a term. now is after the election.
 func New(now time.Duration) *Coordinator {
 	return &Coordinator{
 		heard: map[partition.NodeID]time.Duration{}, inEra: map[partition.NodeID]bool{}, shunned: map[partition.NodeID]time.Duration{},
-		listening: now, last: now,
+		listening: now, last: now, heirs: map[partition.NodeID]heir{},
+		quotas: quotas{reports: map[partition.NodeID]*peer.Report{}, totals: map[string]total{}},
 	}
 }
 
@@ -63,13 +67,18 @@ func (c *Coordinator) Step(d *partition.Draft, now time.Duration, reports []*pee
 			c.heard[id] = now
 			c.inEra[id] = c.inEra[id] || report.GetVersion() != 0 && (&partition.Map{Version: report.GetVersion()}).Era() == d.Era()
 			follow(d, id, report)
+			c.notePast(d, id, report.GetPast())
+			c.quotas.set(id, report)
 			c.shun(d, id, report.GetStalled(), now)
 		}
 	}
 	c.expire(d, now)
+	c.inherit(d, false)
 	c.failOver(d, now)
+	c.bury(d)
 	c.dismiss(d)
-	if d.Version != c.planned {
+	if d.Version != c.planned && !c.awaitsInheritance(d) {
+		refill(d)
 		if placement.Plan(d); !d.Changed() {
 			c.planned = d.Version
 		}
@@ -80,6 +89,7 @@ func (c *Coordinator) Step(d *partition.Draft, now time.Duration, reports []*pee
 func Described(member partition.Member, node *peer.Identity) partition.Member {
 	member.ID, member.Capacity = partition.NodeID(node.GetIncarnation()), max(node.GetCapacity(), 1)
 	member.Address, member.Zone, member.Host = node.GetAddress(), node.GetZone(), node.GetHost()
+	member.Durable = node.GetDurable()
 	return member
 }
 
@@ -122,12 +132,30 @@ func follow(d *partition.Draft, id partition.NodeID, report *peer.Report) {
 			d.Promote(number, id)
 		}
 	}
+	for _, number := range report.GetDamaged() {
+		retire(d, int(number), id)
+	}
 	for _, accused := range report.GetAccused() {
 		for number := range d.Partitions {
 			if d.Partitions[number].Primary() == id && partition.NodeID(accused) != id && accused != 0 {
 				d.Drop(number, partition.NodeID(accused))
 			}
 		}
+	}
+}
+
+// retire takes a damaged replica out of a partition, if another is up. Placement then has that one copied.
+func retire(d *partition.Draft, number int, id partition.NodeID) {
+	if number >= len(d.Partitions) || !d.Partitions[number].Has(id) {
+		return
+	}
+	p := &d.Partitions[number]
+	switch other := slices.IndexFunc(p.Replicas, func(other partition.NodeID) bool { return other != id && d.Up(other) }); {
+	case other < 0:
+	case p.Primary() != id:
+		d.Drop(number, id)
+	case p.Successor == 0:
+		d.Edit(number).Successor = p.Replicas[other]
 	}
 }
 
@@ -173,7 +201,8 @@ func (c *Coordinator) failOver(d *partition.Draft, now time.Duration) {
 	}
 	for number := 0; number < len(d.Partitions) && len(down) > 0; number++ {
 		p := d.Partitions[number]
-		if down[p.Learner] {
+		// With no replica up, nobody can teach a learner.
+		if down[p.Learner] || p.Learner != 0 && d.Live(&p) == 0 {
 			d.Drop(number, p.Learner)
 		}
 		survivor := slices.IndexFunc(p.Replicas, func(id partition.NodeID) bool { return well[id] })
@@ -195,15 +224,22 @@ func (c *Coordinator) failOver(d *partition.Draft, now time.Duration) {
 // dismiss removes the nodes that have left, and those whose address another has taken.
 func (c *Coordinator) dismiss(d *partition.Draft) {
 	for _, member := range slices.Clone(d.Members) {
-		left := member.Leaving && (member.Down || !member.Voter) && !d.Holds(member.ID)
+		// It may be about to inherit.
+		left := member.Leaving && (member.Down || !member.Voter && !c.awaitsInheritance(d)) && !d.Holds(member.ID)
 		replaced := member.Down && slices.ContainsFunc(d.Members, func(other partition.Member) bool {
 			return other.Address == member.Address && c.heard[other.ID] > c.heard[member.ID] && !other.Down
 		})
-		if left || replaced {
-			d.RemoveMember(member.ID)
-			delete(c.heard, member.ID)
-			delete(c.inEra, member.ID)
-			delete(c.shunned, member.ID)
+		// Its data folder may yet come back, at any address.
+		if left || replaced && (!member.Durable || !d.Holds(member.ID)) {
+			c.remove(d, member.ID)
 		}
 	}
+}
+
+func (c *Coordinator) remove(d *partition.Draft, id partition.NodeID) {
+	d.RemoveMember(id)
+	delete(c.heard, id)
+	delete(c.inEra, id)
+	delete(c.shunned, id)
+	delete(c.heirs, id)
 }

@@ -1,6 +1,7 @@
 package coordinator
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"testing"
@@ -13,8 +14,9 @@ import (
 // term is a leader of nodes 1 to n, with a lease of one second.
 type term struct {
 	*Coordinator
-	m   *partition.Map
-	now time.Duration
+	m    *partition.Map
+	now  time.Duration
+	past func(id uint64) []*peer.Run
 }
 
 func newTerm(nodes, replicas int) *term {
@@ -31,6 +33,9 @@ func (t *term) run(steps int, ids ...uint64) {
 		var reports []*peer.Report
 		for _, id := range ids {
 			reports = append(reports, &peer.Report{Version: t.m.Version, From: &peer.Identity{Incarnation: id, Address: fmt.Sprint(id), Capacity: 1}})
+			if t.past != nil {
+				reports[len(reports)-1].Past = t.past(id)
+			}
 		}
 		t.now += 100 * time.Millisecond
 		d := t.m.Draft()
@@ -70,7 +75,7 @@ func TestANodeWhoseKeysWereGivenUpStaysOut(t *testing.T) {
 	lead := newTerm(3, 1)
 	lead.run(20, 1, 2)
 	d := lead.m.Draft()
-	if emptied, err := AcceptLoss(d); emptied != 4 || err != nil {
+	if emptied, err := lead.AcceptLoss(d); emptied != 4 || err != nil {
 		t.Fatalf("%d partitions were emptied: %v", emptied, err)
 	}
 	lead.m = d.Map
@@ -145,5 +150,43 @@ func TestALearnerThatCannotLearnIsPassedOverForAWhile(t *testing.T) {
 	}
 	if lead.run(10*shunLeases, 1, 2, 3); lead.m.Member(learner).Shunned {
 		t.Fatal("the node is shunned for good")
+	}
+}
+
+// hear is run for nodes that each succeed the one with a tenth of its id, if that is not 0.
+func (t *term) hear(steps int, kept peer.Run_Kept, ids ...uint64) {
+	t.past = func(id uint64) []*peer.Run { return []*peer.Run{{Incarnation: id / 10, Kept: kept}} }
+	t.run(steps, ids...)
+}
+
+func TestAnHeirThatMayLackWritesWaitsForAReplicaThatMayHaveThem(t *testing.T) {
+	lead := newTerm(3, 2)
+	shared := slices.IndexFunc(lead.m.Partitions, func(p partition.Partition) bool { return !p.Has(1) })
+	lead.hear(30, peer.Run_KEPT_PREFIX, 1, 20)
+	if p := lead.m.Partitions[shared]; !p.Has(2) || !p.Has(3) || lead.m.Rewound > 1 {
+		t.Fatalf("the partition is %+v", p)
+	}
+	lead.Coordinator = New(lead.now)
+	if _, err := lead.AcceptLoss(lead.m.Draft()); !errors.Is(err, ErrTooSoon) {
+		t.Fatalf("a leader that has heard of no heir gave %v", err)
+	}
+	lead.hear(1, peer.Run_KEPT_PREFIX, 1, 20)
+	d := lead.m.Draft()
+	if lost, err := lead.AcceptLoss(d); lost != 0 || err != nil || !slices.Equal(d.Partitions[shared].Replicas, []partition.NodeID{20}) || d.Rewound != d.Version {
+		t.Fatalf("%d were lost, and the partition is %+v: %v", lost, d.Partitions[shared], err)
+	}
+}
+
+func TestAnHeirWithEveryWriteTakesOverOnceTheLeaseIsWaitedOut(t *testing.T) {
+	lead := newTerm(2, 2)
+	before := lead.m
+	if lead.hear(11, peer.Run_KEPT_ALL, 1, 20); lead.m.Holds(20) {
+		t.Fatal("the heir has partitions while clients may read its predecessor")
+	}
+	lead.hear(1, peer.Run_KEPT_ALL, 1, 20)
+	for number, p := range lead.m.Partitions {
+		if was := before.Partitions[number]; !p.Has(20) || !p.Has(1) || (p.Epoch != was.Epoch) != (was.Primary() == 2) || lead.m.Member(2) != nil {
+			t.Fatalf("partition %+v has become %+v", was, p)
+		}
 	}
 }

@@ -49,12 +49,21 @@ func Remove(d *partition.Draft, id partition.NodeID) error {
 	return nil
 }
 
+// ErrTooSoon is an order that a new leader can carry out only once it has heard from every node.
+var ErrTooSoon = errors.New("the leader has not heard from every node yet")
+
 // AcceptLoss starts every partition that has no live replica afresh, removes the
-// nodes that held them, and returns how many partitions those were.
-func AcceptLoss(d *partition.Draft) (int, error) {
+// nodes that held them, and returns how many partitions those were. What a data folder has of one is kept instead.
+func (c *Coordinator) AcceptLoss(d *partition.Draft) (int, error) {
 	if d.Eligible() == 0 {
 		return 0, errors.New("no node can take partitions")
 	}
+	for _, member := range d.Members {
+		if _, heard := c.heard[member.ID]; !heard && !member.Down {
+			return 0, ErrTooSoon
+		}
+	}
+	c.inherit(d, true)
 	var lost []int
 	for number := range d.Partitions {
 		if d.Live(&d.Partitions[number]) == 0 {
@@ -69,12 +78,14 @@ func AcceptLoss(d *partition.Draft) (int, error) {
 }
 
 // Refound returns a map for a new quorum to start from, made of the newest that survives the old one.
-func Refound(newest *partition.Map) *partition.Map {
+func Refound(newest *partition.Map) *partition.Map { return newEra(newest).Map }
+
+func newEra(newest *partition.Map) *partition.Draft {
 	d := newest.NewEra()
 	for number := range d.Partitions {
 		// Versions that were lost may have had other epochs and learners.
 		p := d.Edit(number)
 		p.Epoch, p.Learner, p.Since, p.Leaver, p.Successor = d.Version, 0, 0, 0, 0
 	}
-	return d.Map
+	return d
 }

@@ -31,6 +31,8 @@ type Config struct {
 	// Packets is closed with the gossip. Dial opens a stream that the other node will pass to [Gossip.Accept].
 	Packets net.PacketConn
 	Dial    func(ctx context.Context, address string) (net.Conn, error)
+	// Key, if set, encrypts and authenticates all that is said.
+	Key []byte
 }
 
 // Gossip is safe for concurrent use.
@@ -53,6 +55,7 @@ func Start(ctx context.Context, config Config) (*Gossip, error) {
 	g := &Gossip{config: config, port: newPort(config, advertised), peers: map[uint64]*peer.Identity{}}
 	settings := memberlist.DefaultLANConfig()
 	settings.Name, settings.LogOutput, settings.TCPTimeout = partition.NodeID(self.GetIncarnation()).String(), io.Discard, 2*time.Second
+	settings.SecretKey = config.Key
 	settings.GossipInterval = time.Second // nothing urgent travels by it
 	settings.Transport, settings.Delegate, settings.Events, settings.Alive = g.port, delegate{g}, delegate{g}, delegate{g}
 	if g.list, err = memberlist.Create(settings); err != nil {

@@ -80,6 +80,7 @@ func Bear(d *partition.Draft, numbers []int) {
 	for _, number := range numbers {
 		p := d.Edit(number)
 		*p = partition.Partition{Epoch: d.Version, Born: d.Version, Changed: d.Version}
+		d.Rewound = d.Version
 		var chosen []*node
 		for range pl.copies {
 			n := pl.bestFor(number, chosen, nil)

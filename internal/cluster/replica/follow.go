@@ -1,32 +1,63 @@
 package replica
 
 import (
+	"context"
+	"errors"
+	"slices"
+
 	"github.com/remotedram/remotedram/internal/engine"
+	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/internal/planted"
+	"github.com/remotedram/remotedram/internal/tier"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
-// Follow runs a primary's update. Its value is in room, which Follow uses up, or else in the request.
-func (n *Node) Follow(r *wire.Request, room *engine.Reservation) error {
-	defer func() {
-		if room != nil {
-			n.engine.Abort(room)
-		}
-	}()
+// Follow runs a primary's update. Its value is in room, which is the store's if Follow succeeds, or else
+// in the request. A store that syncs must be flushed before the primary hears of success.
+func (n *Node) Follow(w tier.Wait, r *wire.Request, room *engine.Reservation) (err error) {
 	m := n.Map()
 	if m == nil {
 		return wire.ErrMoved
 	}
-	number := m.Of(r.Key)
+	c := tier.Change{Key: r.Key, Info: kvstore.Info{
+		Size: int64(r.Size), Generation: r.Write.Generation, Expires: plan.TimeOf(r.Expires), Pinned: r.Write.Pinned,
+	}}
+	if room != nil {
+		c.Room = *room
+	} else if c.Info.Generation != (kvstore.Generation{}) && r.Round != wire.RoundProbe {
+		// This may evict, so it comes before the lock.
+		if c.Room, err = n.store.Reserve(w, r.Key, uint64(len(r.Data)), r.Write.Meta); err != nil {
+			return err
+		}
+		c.Info.Size = int64(copy(c.Room.Value, r.Data))
+		defer func() {
+			if err != nil {
+				n.store.Engine().Abort(&c.Room)
+			}
+		}()
+	}
+	for tries := 0; ; tries++ {
+		err = n.follow(w, m.Of(r.Key), r, &c)
+		if excess, isExcess := errors.AsType[*tier.Excess](err); !isExcess || tries == maxEvictions {
+			return err
+		} else if !w.Allowed() {
+			return tier.ErrWouldWait
+		} else if !n.relieve(w, excess) {
+			return err
+		}
+	}
+}
+
+func (n *Node) follow(w tier.Wait, number int, r *wire.Request, c *tier.Change) (err error) {
 	s := &n.shares[number]
 	if !s.lock.TryLock() {
 		return wire.ErrMoved
 	}
 	defer s.lock.Unlock()
 	isNew := r.Epoch != s.epoch || r.Sequence != s.sequence
-	accepted := n.obey(number, r.Epoch, r.Sequence) && s.holding.Load() || planted.OldEpoch && r.Epoch < m.Partitions[number].Epoch
+	accepted := n.obey(number, r.Epoch, r.Sequence) && s.holding.Load() || planted.OldEpoch && r.Epoch < n.Map().Partitions[number].Epoch
 	if !accepted {
 		return wire.ErrMoved
 	}
@@ -37,23 +68,21 @@ func (n *Node) Follow(r *wire.Request, room *engine.Reservation) error {
 	if r.Round != wire.RoundCopy {
 		s.remember(r.Key)
 	}
-	switch generation := r.Write.Generation; {
-	case generation == kvstore.Generation{}:
-		s.count(n.engine.Delete(r.Key))
-	case room != nil:
-		s.count(n.engine.Commit(room, r.Size, generation))
-		room = nil
-	case r.Round == wire.RoundProbe:
-		if n.engine.Generation(r.Key) != generation {
+	if c.Old, err = n.store.Stat(w, r.Key); err != nil {
+		return err
+	} else if r.Round == wire.RoundProbe && c.Info.Generation != (kvstore.Generation{}) {
+		if c.Old.Generation != c.Info.Generation {
 			return kvstore.ErrConflict
 		}
-	default:
-		made, err := n.engine.Reserve(r.Key, uint64(len(r.Data)), r.Write.Meta)
-		if err != nil {
-			return err
-		}
-		s.count(n.engine.Commit(&made, uint64(copy(made.Value, r.Data)), generation))
+		return nil
+	} else if err := n.store.Admit(w, c, false); err != nil {
+		return err
 	}
+	if r.Round != wire.RoundCopy {
+		n.note(number)
+	}
+	n.noteExpiry(&c.Info)
+	n.store.Apply(c)
 	return nil
 }
 
@@ -76,9 +105,8 @@ func (n *Node) obey(number int, epoch, sequence uint64) bool {
 
 // Answer runs a primary's claims.
 func (n *Node) Answer(request *peer.ClaimRequest) *peer.ClaimResponse {
-	pool := n.engine.Stats().Pool
 	// A learner that ran out of room would only have crowded out its own clients' writes.
-	fits := request.GetBytes() == 0 || pool.Used+min(request.GetBytes(), pool.Capacity) < pool.Capacity-pool.Capacity/32
+	fits := request.GetBytes() == 0 || n.store.Fits(request.GetBytes())
 	response := new(peer.ClaimResponse)
 	for _, claim := range request.GetClaims() {
 		response.Answers = append(response.Answers, n.answer(claim, request.GetSequence(), fits))
@@ -105,20 +133,22 @@ func (n *Node) answer(claim *peer.Mark, sequence uint64, fits bool) *peer.Answer
 		return answer
 	}
 	// With an older map than the primary's, the node might yet see one that has it drop what it learns.
-	if p := n.align(number); p.Learner != n.id || p.Since != claim.GetSince() {
+	if p := n.align(number); p.Learner != n.id || p.Since != claim.GetSince() || n.mayInherit(p) {
 		n.world.Renew()
 		return answer
 	}
 	// If it has keys from before, the sweep removes them and the primary asks again.
-	answer.Accepted = repeated && s.holding.Load() || fits && s.keys.Load() == 0
+	answer.Accepted = repeated && s.holding.Load() || fits && n.isEmpty(number)
 	s.holding.Store(answer.Accepted)
+	s.damaged.Store(false)
 	s.newborn, s.unsettled = false, nil
+	n.note(number)
 	return answer
 }
 
 // Sweep removes the keys of partitions that the node no longer holds. It reports
 // whether there were any; then call it again.
-func (n *Node) Sweep() (found bool) {
+func (n *Node) Sweep(ctx context.Context) (found bool) {
 	m := n.Map()
 	if m == nil {
 		return false
@@ -126,24 +156,36 @@ func (n *Node) Sweep() (found bool) {
 	unwanted := make([]bool, len(m.Partitions))
 	for number := range m.Partitions {
 		p, s := &m.Partitions[number], &n.shares[number]
-		unwanted[number] = s.keys.Load() > 0 && (!p.Involves(n.id) || !s.holding.Load() || s.born.Load() != p.Born)
-		found = found || unwanted[number]
+		if !p.Involves(n.id) && !n.mayInherit(p) || !s.holding.Load() || s.born.Load() != p.Born {
+			count, _ := n.store.Partition(number)
+			unwanted[number] = count.Keys > 0
+			found = found || unwanted[number]
+		}
 	}
 	if found {
-		for keys := range n.engine.Pages(func(key string) bool { return unwanted[m.Of(key)] }) {
-			for _, entry := range keys {
-				n.discard(m.Of(entry.Key), entry.Key)
-			}
-		}
+		// What the disk does not yield now is tried again.
+		_ = n.store.Walk(ctx, func(key string) bool { return unwanted[m.Of(key)] }, func(page []kvstore.Entry) bool {
+			return !slices.ContainsFunc(page, func(e kvstore.Entry) bool { return n.discard(ctx, m.Of(e.Key), e.Key) != nil })
+		})
 	}
 	return found
 }
 
-func (n *Node) discard(number int, key string) {
-	if s := &n.shares[number]; s.lock.TryLock() {
-		defer s.lock.Unlock()
-		if n.align(number); !s.holding.Load() {
-			s.count(n.engine.Delete(key))
-		}
+func (n *Node) discard(ctx context.Context, number int, key string) (err error) {
+	s := &n.shares[number]
+	if !s.lock.TryLock() {
+		return nil
 	}
+	defer s.lock.Unlock()
+	if n.align(number); s.holding.Load() {
+		return nil
+	}
+	c, w := tier.Change{Key: key}, tier.Patiently(ctx)
+	if c.Old, err = n.store.Stat(w, key); err == nil {
+		err = n.store.Admit(w, &c, false)
+	}
+	if err == nil {
+		n.store.Apply(&c)
+	}
+	return err
 }

@@ -1,12 +1,15 @@
 package replica
 
 import (
+	"cmp"
+	"fmt"
 	"slices"
 	"time"
 
 	"github.com/remotedram/remotedram/internal/engine"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/plan"
+	"github.com/remotedram/remotedram/internal/tier"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -43,42 +46,74 @@ func (n *Node) confirm(t ticket) error {
 	return wire.ErrMoved
 }
 
-// Pin is [engine.Engine.Pin], for the primary.
-func (n *Node) Pin(key string) (engine.Pinned, error) {
-	t := n.enter(key)
-	pinned, found := n.engine.Pin(key)
-	if err := n.confirm(t); err != nil {
-		if found {
-			n.engine.Unpin(pinned)
+// maxLapses bounds how often one read finds that its key has just expired, or gone.
+const maxLapses = 100
+
+// Pin is [tier.Store.Pin], for the primary. A key that has expired is deleted first, on all replicas, so that no later clock brings it back.
+func (n *Node) Pin(w tier.Wait, key string, want tier.Want) (engine.Pinned, error) {
+	for range maxLapses {
+		t := n.enter(key)
+		if t.epoch == 0 {
+			return engine.Pinned{}, n.confirm(t)
+		} else if err := n.checkLasting(key, want.Read.Lasting); err != nil {
+			return engine.Pinned{}, err
 		}
-		return engine.Pinned{}, err
+		pinned, err := n.store.Pin(w, key, want)
+		n.noteDamage(t.number, err)
+		lapsed, held := err == nil && n.lapsed(key, &pinned.Info), true
+		if err == nil && !lapsed && want.Read.Hold > 0 {
+			held, err = n.hold(w, t.number, key, want.Read.Hold)
+		}
+		if err = cmp.Or(n.confirm(t), err); err == nil && !lapsed && held {
+			return pinned, nil
+		}
+		if n.store.Engine().Unpin(pinned); err == nil && lapsed {
+			err = n.expireNow(w, key)
+		}
+		if err != nil {
+			return engine.Pinned{}, err
+		}
 	}
-	if !found {
-		return pinned, kvstore.ErrNotFound
+	return engine.Pinned{}, wire.ErrMoved
+}
+
+func (n *Node) checkLasting(key string, lasting bool) error {
+	if !lasting {
+		return nil
 	}
-	return pinned, nil
+	p := n.Map().Policies.Of(key)
+	if !p.RefusesArrays() {
+		return nil
+	}
+	return fmt.Errorf("%w: keys with prefix %.100q are evicted or expire, and an array reads a missing chunk as its fill value; "+
+		"use another prefix, or accept that with allow_loss or `rdram policy set PREFIX --allow-arrays`", kvstore.ErrDenied, p.Prefix)
 }
 
 // Reserve makes room for a write, if the node is the primary and the condition holds so far.
-func (n *Node) Reserve(key string, size uint64, terms plan.Write) (engine.Reservation, error) {
-	if t := n.enter(key); t.epoch == 0 || terms.Condition != plan.ConditionNone {
-		if err := n.check(t, key, &terms); err != nil {
-			return engine.Reservation{}, err
-		}
+func (n *Node) Reserve(w tier.Wait, key string, size uint64, terms plan.Write) (engine.Reservation, error) {
+	if err := n.precheck(key, &terms); err != nil {
+		return engine.Reservation{}, err
 	}
-	return n.engine.Reserve(key, size, terms.Meta)
+	return n.store.Reserve(w, key, size, terms.Meta)
 }
 
-func (n *Node) check(t ticket, key string, terms *plan.Write) error {
-	allowed := terms.Condition == plan.ConditionNone || terms.Allows(n.engine.Generation(key))
-	if err := n.confirm(t); err != nil || allowed {
+// precheck only saves work: the write is checked again when it is made.
+func (n *Node) precheck(key string, terms *plan.Write) error {
+	t := n.enter(key)
+	if t.epoch == 0 {
+		return n.confirm(t)
+	} else if err := n.checkLasting(key, terms.Lasting); err != nil || terms.Condition == plan.ConditionNone {
 		return err
 	}
-	return kvstore.ErrConflict
+	old, err := n.store.Stat(tier.Wait{}, key)
+	if err != nil || n.lapsed(key, &old.Info) || terms.Allows(old.Generation) {
+		return nil
+	}
+	return cmp.Or(n.confirm(t), kvstore.ErrConflict)
 }
 
-// List is [engine.Engine.List] of the partitions that the node serves, and says which those are.
-func (n *Node) List(q kvstore.Query, take func(kvstore.Entry) bool) (next string, served partition.Set, err error) {
+// List is [tier.Store.List] of the partitions that the node serves, and says which those are.
+func (n *Node) List(w tier.Wait, q kvstore.Query, take func(kvstore.Entry) bool) (next string, served partition.Set, err error) {
 	m := n.Map()
 	if m == nil {
 		return "", nil, wire.ErrMoved
@@ -89,7 +124,9 @@ func (n *Node) List(q kvstore.Query, take func(kvstore.Entry) bool) (next string
 			served.Add(number)
 		}
 	}
-	next = n.engine.List(q, func(key string) bool { return served.Has(m.Of(key)) }, take)
+	if next, err = n.store.List(w, q, func(e kvstore.Entry) bool { return served.Has(m.Of(e.Key)) && !n.lapsed(e.Key, &e.Info) }, take); err != nil {
+		return "", nil, err
+	}
 	leased, now := n.LeaseLeft() > 0, n.Map()
 	for number := range m.Partitions {
 		if served.Has(number) && (!leased || n.servedEpoch(now, number) != m.Partitions[number].Epoch) {

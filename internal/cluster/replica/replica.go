@@ -21,8 +21,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/engine"
 	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/tier"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/proto/peer"
 )
@@ -31,6 +31,10 @@ import (
 type World interface {
 	// Now reads a monotonic clock.
 	Now() time.Duration
+	// Clock reads the time of day, by which keys expire.
+	Clock() time.Time
+	// Note is [tier.Store.Note].
+	Note(name string, note []byte)
 	// Sleep may end early, as when there is a new map.
 	Sleep(ctx context.Context, d time.Duration)
 	NewLock() Lock
@@ -49,7 +53,7 @@ type Lock interface {
 	TryLock() bool
 }
 
-// Parcel is updates for one node to run [Node.Follow] on.
+// Parcel is requests for one node, most of them updates to run [Node.Follow] on.
 type Parcel struct {
 	To      partition.NodeID
 	Updates []wire.Request
@@ -59,9 +63,10 @@ type Parcel struct {
 
 // Node is safe for concurrent use.
 type Node struct {
-	id     partition.NodeID
-	engine *engine.Engine
-	world  World
+	id    partition.NodeID
+	store *tier.Store
+	world World
+	past  tier.Past
 
 	// shares is set before the first map is.
 	shares   []share
@@ -70,6 +75,13 @@ type Node struct {
 	sequence atomic.Uint64
 	// marked is set while a report may have marks, so that an idle node need not look for any.
 	marked atomic.Bool
+
+	holds holds
+	// expiring is set once any value may have a TTL.
+	expiring atomic.Bool
+	// succeeded is set once the disk has a map without the node's earlier runs. It is for [Node.Tend] alone.
+	succeeded        bool
+	evicted, expired atomic.Uint64
 
 	mu      sync.Mutex
 	lending lending
@@ -88,14 +100,15 @@ type share struct {
 	// writes, and that whose last write has ended.
 	serving, closed, released atomic.Uint64
 	lesson                    atomic.Pointer[lesson]
-	keys, bytes               atomic.Int64
+	// damaged is set from a failure of the disk until the keys are no longer wanted.
+	damaged atomic.Bool
 
-	// holding is whether the engine's keys of the partition are wanted. It and born
+	// holding is whether the store's keys of the partition are wanted. It and born
 	// change only under lock.
 	holding atomic.Bool
 	born    atomic.Uint64
 
-	// The rest is guarded by lock. newborn means that it holds once the engine has no older keys.
+	// The rest is guarded by lock. newborn means that it holds once the store has no older keys.
 	newborn         bool
 	epoch, sequence uint64
 	// unsettled is the keys in which the replicas may differ.
@@ -105,9 +118,14 @@ type share struct {
 	stuckIn    uint64
 }
 
-// New returns a node that has no map yet, over an empty engine.
-func New(id partition.NodeID, e *engine.Engine, world World) *Node {
-	return &Node{id: id, engine: e, world: world, accused: complaints{}, stalled: complaints{}, untaught: map[partition.NodeID]time.Duration{}}
+// New returns a node that has no map yet. The store has only what the past has left.
+func New(id partition.NodeID, store *tier.Store, past tier.Past, world World) *Node {
+	n := &Node{
+		id: id, store: store, past: past, world: world,
+		accused: complaints{}, stalled: complaints{}, untaught: map[partition.NodeID]time.Duration{},
+	}
+	store.SetReclaimer(reclaimer{n})
+	return n
 }
 
 // Map returns nil before the first grant.
@@ -127,9 +145,16 @@ func (n *Node) Accept(grant *peer.Grant, sent time.Duration) error {
 			n.shares = make([]share, len(m.Partitions))
 			for number := range n.shares {
 				n.shares[number].lock = n.world.NewLock()
+				n.recall(number)
 			}
 		}
+		if m != n.Map() {
+			n.store.SetMap(n.id, m)
+		}
 		n.current.Store(m)
+	}
+	for _, use := range grant.GetElsewhere() {
+		n.store.SetElsewhere(string(use.GetPrefix()), use.GetBytes())
 	}
 	// After the map: whoever sees the longer lease sees the map that it was granted under.
 	if grant.GetGranted() {
@@ -148,12 +173,20 @@ func (n *Node) LeaseLeft() time.Duration {
 func (n *Node) Report(report *peer.Report) {
 	// In this order, the map is at least as new as every mark.
 	marked, m := n.marked.Swap(false), n.Map()
-	if m == nil {
+	if report.Past = n.Past(); m == nil {
 		return
 	}
 	report.Version = m.Version
+	for _, use := range n.store.Uses() {
+		if use.Quota > 0 && use.Usable {
+			report.Uses = append(report.Uses, &peer.Use{Prefix: []byte(use.Prefix), Bytes: use.Bytes})
+		}
+	}
 	for number := 0; marked && number < len(m.Partitions); number++ {
 		p, s := &m.Partitions[number], &n.shares[number]
+		if s.damaged.Load() && p.Has(n.id) {
+			report.Damaged = append(report.Damaged, uint32(number))
+		}
 		if p.Primary() != n.id {
 			continue
 		}
@@ -164,7 +197,7 @@ func (n *Node) Report(report *peer.Report) {
 			report.Released = append(report.Released, markOf(number, p.Epoch, 0))
 		}
 	}
-	if len(report.GetTaught())+len(report.GetReleased()) > 0 {
+	if len(report.GetTaught())+len(report.GetReleased())+len(report.GetDamaged()) > 0 {
 		n.marked.Store(true)
 	}
 	n.mu.Lock()
@@ -208,35 +241,30 @@ func (n *Node) noteFailure(of complaints, id partition.NodeID, since time.Durati
 // align makes a share agree with the map, and returns its partition. It needs the share's lock.
 func (n *Node) align(number int) *partition.Partition {
 	p, s := &n.Map().Partitions[number], &n.shares[number]
+	before := s.standing()
 	if s.born.Load() != p.Born {
 		s.born.Store(p.Born)
 		s.holding.Store(false)
 		s.newborn = true
 	}
-	if !p.Involves(n.id) {
+	if !p.Involves(n.id) && !n.mayInherit(p) {
 		s.holding.Store(false)
 		s.newborn, s.unsettled = false, nil
 	}
-	if s.newborn && p.Has(n.id) && s.keys.Load() == 0 {
+	if s.newborn && p.Has(n.id) && n.isEmpty(number) {
 		s.holding.Store(true)
 		s.newborn = false
+	}
+	if !s.holding.Load() {
+		s.damaged.Store(false)
+	}
+	if s.standing() != before {
+		n.note(number)
 	}
 	return p
 }
 
-func (s *share) count(change engine.Change) {
-	s.keys.Add(change.Keys)
-	s.bytes.Add(change.Bytes)
-}
-
-// PrimaryKeys returns how many keys the node has as primary.
-func (n *Node) PrimaryKeys() (keys uint64) {
-	if m := n.Map(); m != nil {
-		for number := range m.Partitions {
-			if m.Partitions[number].Primary() == n.id {
-				keys += uint64(n.shares[number].keys.Load())
-			}
-		}
-	}
-	return keys
+func (n *Node) isEmpty(number int) bool {
+	count, counted := n.store.Partition(number)
+	return counted && count.Keys == 0
 }

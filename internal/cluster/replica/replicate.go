@@ -4,11 +4,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/engine"
 	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/internal/planted"
+	"github.com/remotedram/remotedram/internal/tier"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -22,17 +26,22 @@ type update struct {
 	request wire.Request
 	// reached have it. lacking are known to need the value of a repair.
 	reached, lacking []partition.NodeID
-	// failingSince is for [Node.noteFailure].
-	failingSince time.Duration
-	over         bool
-	err          error
+	// pinned has the value of a repair or a copy, once that is needed.
+	pinned *engine.Pinned
+	// failingSince is for [Node.noteFailure], and behindSince is when a follower's disk first held it up.
+	failingSince, behindSince time.Duration
+	// refuser had no room.
+	refuser partition.NodeID
+	over    bool
+	err     error
 }
 
-// newUpdate returns a delete, if generation is zero.
-func newUpdate(t ticket, round wire.Round, key string, generation kvstore.Generation) *update {
-	u := &update{ticket: t, request: wire.Request{Op: wire.OpFollow, Key: key, Round: round, Epoch: t.epoch}}
-	u.request.Write.Generation = generation
-	return u
+// newUpdate returns a delete, if the generation is zero.
+func newUpdate(t ticket, round wire.Round, key string, info *kvstore.Info) *update {
+	return &update{ticket: t, request: wire.Request{
+		Op: wire.OpFollow, Key: key, Round: round, Epoch: t.epoch,
+		Write: plan.Write{Generation: info.Generation, Pinned: info.Pinned}, Expires: plan.Millis(info.Expires),
+	}}
 }
 
 // replicate sends updates, as one round, until each has reached every follower that
@@ -46,7 +55,7 @@ func (n *Node) replicate(ctx context.Context, updates []*update) {
 	for pause := time.Duration(0); ; {
 		m := n.Map()
 		// With no lease for so long there is no quorum, and no new map to wait for.
-		parcels, senders := n.pack(m, updates, ctx.Err() != nil || n.LeaseLeft() < -2*m.Lease)
+		parcels, senders := n.pack(ctx, m, updates, ctx.Err() != nil || n.LeaseLeft() < -2*m.Lease)
 		if len(parcels) == 0 {
 			return
 		}
@@ -69,7 +78,7 @@ func (n *Node) replicate(ctx context.Context, updates []*update) {
 }
 
 // pack ends the updates that are over, and returns what the others have yet to send.
-func (n *Node) pack(m *partition.Map, updates []*update, giveUp bool) (parcels []*Parcel, senders [][]*update) {
+func (n *Node) pack(ctx context.Context, m *partition.Map, updates []*update, giveUp bool) (parcels []*Parcel, senders [][]*update) {
 	for _, u := range updates {
 		if u.over {
 			continue
@@ -86,14 +95,14 @@ func (n *Node) pack(m *partition.Map, updates []*update, giveUp bool) (parcels [
 				u.err = errInterrupted
 				break
 			}
+			request, err := n.requestFor(ctx, u, id)
+			if err != nil {
+				u.over, u.err = true, err
+				break
+			}
 			i := slices.IndexFunc(parcels, func(parcel *Parcel) bool { return parcel.To == id })
 			if i < 0 {
 				i, parcels, senders = len(parcels), append(parcels, &Parcel{To: id}), append(senders, nil)
-			}
-			request := u.request
-			// A repair first asks, since most followers have the value and may have no room for it twice.
-			if request.Round == wire.RoundRepair && !slices.Contains(u.lacking, id) {
-				request.Round, request.Write.Meta, request.Data = wire.RoundProbe, nil, nil
 			}
 			parcels[i].Updates, parcels[i].Results = append(parcels[i].Updates, request), append(parcels[i].Results, ErrNoAnswer)
 			u.over, senders[i] = false, append(senders[i], u)
@@ -102,20 +111,51 @@ func (n *Node) pack(m *partition.Map, updates []*update, giveUp bool) (parcels [
 	return parcels, senders
 }
 
+// requestFor returns what a follower is sent.
+func (n *Node) requestFor(ctx context.Context, u *update, to partition.NodeID) (wire.Request, error) {
+	request := u.request
+	switch {
+	case request.Round == wire.RoundWrite || request.Write.Generation == kvstore.Generation{}:
+		return request, nil
+	case request.Round == wire.RoundRepair && !slices.Contains(u.lacking, to):
+		// A repair first asks, since most followers have the value and may have no room for it twice.
+		request.Round = wire.RoundProbe
+		return request, nil
+	case u.pinned == nil:
+		// Writes that wait for a copy's locks may hold the memory that it needs.
+		wait := tier.Patiently(ctx)
+		wait.Holding = request.Round == wire.RoundCopy
+		pinned, err := n.store.Pin(wait, request.Key, tier.Want{Limit: math.MaxInt64, Copy: true})
+		if n.noteDamage(u.number, err); err != nil {
+			return request, err
+		}
+		u.pinned = &pinned
+	}
+	request.Write.Meta, request.Data = u.pinned.Info.Meta, u.pinned.Value
+	return request, nil
+}
+
 // judge acts on one follower's result, and reports whether the round can go straight on.
 func (n *Node) judge(u *update, from partition.NodeID, result error, began time.Duration) bool {
 	s := &n.shares[u.number]
 	noRoom := errors.Is(result, kvstore.ErrFull) || errors.Is(result, kvstore.ErrTooLarge)
+	if u.behindSince == 0 && errors.Is(result, wire.ErrBehind) {
+		u.behindSince = began
+	}
 	switch l := s.lesson.Load(); {
 	case result == nil, planted.EarlyAck && u.request.Round == wire.RoundWrite:
 		u.reached = append(u.reached, from)
 	case errors.Is(result, kvstore.ErrConflict) && !slices.Contains(u.lacking, from):
 		u.lacking = append(u.lacking, from)
+	case errors.Is(result, wire.ErrBehind) && began-u.behindSince < tier.Patience:
+		return false
+	case noRoom && u.request.Round == wire.RoundCopy:
+		u.over, u.err = true, result
 	case l != nil && l.learner == from && l.epoch == u.epoch && !l.taught:
 		// Nobody counts on this learner yet, so no write waits for it. It starts over later.
 		s.lesson.Store(nil)
 	case noRoom && u.request.Round == wire.RoundWrite:
-		u.over, u.err = true, fmt.Errorf("a backup refused it: %w", result)
+		u.over, u.refuser, u.err = true, from, fmt.Errorf("a backup refused it: %w", result)
 	default:
 		if u.failingSince == 0 {
 			u.failingSince = began

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/tier"
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
@@ -24,7 +25,7 @@ func (n *Node) Tend(ctx context.Context) (unfinished bool) {
 	for number := range m.Partitions {
 		switch p, s := &m.Partitions[number], &n.shares[number]; {
 		case p.Primary() != n.id || s.released.Load() == p.Epoch:
-		case s.closed.Load() == p.Epoch, p.Successor != 0 && s.serving.Load() == p.Epoch:
+		case s.closed.Load() == p.Epoch, p.Successor != 0 && (s.serving.Load() == p.Epoch || s.damaged.Load()):
 			unfinished = !n.release(number, p.Epoch) || unfinished
 		case s.serving.Load() != p.Epoch:
 			var company uint64
@@ -121,6 +122,9 @@ func (n *Node) reconcile(ctx context.Context, numbers []int, tickets map[int]tic
 	for _, failed := range n.repair(ctx, keys) {
 		delete(tickets, failed.number)
 	}
+	if len(tickets) > 0 && !n.syncBeforeServing(ctx) {
+		return
+	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	for number, t := range tickets {
@@ -128,6 +132,20 @@ func (n *Node) reconcile(ctx context.Context, numbers []int, tickets map[int]tic
 		s.unsettled, s.stuckSince, n.lending.of = nil, 0, nil
 		s.serving.Store(t.epoch)
 	}
+}
+
+// syncBeforeServing reports whether the disk has what it must. A backup makes writes readable before it syncs
+// them. And an heir that crashed before its disk had the map that made it one would seem never to have served.
+func (n *Node) syncBeforeServing(ctx context.Context) bool {
+	if !n.store.Syncs() && (n.succeeded || len(n.past.Runs) == 0) {
+		return true
+	}
+	m := n.Map()
+	if n.store.Flush(ctx) != nil {
+		return false
+	}
+	n.succeeded = !slices.ContainsFunc(n.past.Runs, func(run tier.Run) bool { return m.Member(run.ID) != nil })
+	return true
 }
 
 // claim returns an answer for each claim. If the node was not reached, they are all nil.

@@ -2,12 +2,14 @@ package replica
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"slices"
 	"time"
 
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
@@ -33,6 +35,8 @@ const (
 	lessonBatch = 256
 	// A round of copies holds up its partitions' writes, so it is short.
 	copyBytes, copyKeys = 1 << 20, 256
+	// After copyRetries in a row, memory is taken to be full for good.
+	copyRetries = 32
 )
 
 // Teach copies a batch of partitions to one learner, and calls pace after each round. It
@@ -59,8 +63,10 @@ func (n *Node) Teach(ctx context.Context, pace func(keys int, bytes int64)) (fou
 	n.lastLearner = learners[i%len(learners)]
 
 	lessons := n.begin(ctx, n.lastLearner, wanted[n.lastLearner])
-	if n.copyKeys(ctx, m, lessons, pace) {
+	if n.copyKeys(ctx, m, lessons, pace) && n.flushOn(ctx, m.Member(n.lastLearner)) {
 		taught = n.finish(lessons)
+	} else {
+		n.abandon(lessons)
 	}
 	if taught == 0 {
 		n.untaught[n.lastLearner] = n.noteFailure(n.stalled, n.lastLearner, n.untaught[n.lastLearner])
@@ -69,6 +75,39 @@ func (n *Node) Teach(ctx context.Context, pace func(keys int, bytes int64)) (fou
 		n.world.Renew()
 	}
 	return true, taught
+}
+
+// flushTries bounds those at having a learner sync. Each allows twice as long as the last, from a lease.
+const flushTries = 7
+
+// flushOn has a learner sync, or a crash could leave it as the only replica, without keys that were flushed long ago.
+func (n *Node) flushOn(ctx context.Context, learner *partition.Member) bool {
+	for try := 0; learner.Durable && try < flushTries && ctx.Err() == nil; try++ {
+		m := n.Map()
+		if !slices.ContainsFunc(m.Partitions, func(p partition.Partition) bool { return p.Learner == learner.ID }) {
+			break
+		} else if n.ask(ctx, learner.ID, wire.Request{Op: wire.OpFlush}, m.Lease<<try) == nil {
+			return true
+		}
+	}
+	return !learner.Durable
+}
+
+// ask sends another node one request.
+func (n *Node) ask(ctx context.Context, to partition.NodeID, request wire.Request, patience time.Duration) error {
+	parcel := &Parcel{To: to, Updates: []wire.Request{request}, Results: []error{ErrNoAnswer}}
+	n.world.Deliver(ctx, []*Parcel{parcel}, patience)
+	return parcel.Results[0]
+}
+
+// abandon has lessons start over.
+func (n *Node) abandon(lessons map[int]*lesson) {
+	for _, number := range slices.Sorted(maps.Keys(lessons)) {
+		s := &n.shares[number]
+		s.lock.Lock()
+		s.lesson.CompareAndSwap(lessons[number], nil)
+		s.lock.Unlock()
+	}
 }
 
 // finish marks the lessons that are still running as taught, and returns how many.
@@ -97,7 +136,8 @@ func (n *Node) begin(ctx context.Context, learner partition.NodeID, claims []*pe
 			claims = claims[:i]
 			break
 		}
-		bytes += uint64(n.shares[claim.GetPartition()].bytes.Load())
+		count, _ := n.store.Partition(int(claim.GetPartition()))
+		bytes += uint64(count.Bytes)
 	}
 	lessons := map[int]*lesson{}
 	answers, _ := n.claim(ctx, learner, claims, bytes)
@@ -121,7 +161,8 @@ func (n *Node) copyKeys(ctx context.Context, m *partition.Map, lessons map[int]*
 		number := m.Of(key)
 		return lessons[number] != nil && lessons[number] == n.shares[number].lesson.Load()
 	}
-	for entries := range n.engine.Pages(running) {
+	var retries int
+	return n.store.Walk(ctx, running, func(entries []kvstore.Entry) bool {
 		for len(entries) > 0 {
 			var keys []ticketed
 			var bytes int64
@@ -129,14 +170,24 @@ func (n *Node) copyKeys(ctx context.Context, m *partition.Map, lessons map[int]*
 				number := m.Of(entries[0].Key)
 				keys, bytes = append(keys, ticketed{ticket{number, lessons[number].epoch}, entries[0].Key}), bytes+entries[0].Info.Size
 			}
-			n.copyRound(ctx, keys)
+			for rest := n.copyRound(ctx, keys, retries < copyRetries); len(rest) > 0; {
+				n.world.Sleep(ctx, m.Lease/32)
+				mayRetry := retries < copyRetries
+				if retries++; len(n.copyRound(ctx, rest[:1], mayRetry)) == 0 {
+					if rest = rest[1:]; mayRetry {
+						retries = 0
+					}
+				}
+			}
 			pace(len(keys), bytes)
 		}
-	}
-	return ctx.Err() == nil
+		return true
+	}) == nil && ctx.Err() == nil
 }
 
-func (n *Node) copyRound(ctx context.Context, keys []ticketed) {
+// copyRound ends the lessons of the keys that it could not copy. With mayRetry it returns
+// instead those that found no memory, at either end: writes that it held up may have had that.
+func (n *Node) copyRound(ctx context.Context, keys []ticketed, mayRetry bool) (crowdedOut []ticketed) {
 	numbers := make([]int, len(keys))
 	for i, k := range keys {
 		numbers[i] = k.number
@@ -148,12 +199,12 @@ func (n *Node) copyRound(ctx context.Context, keys []ticketed) {
 			s.lesson.Store(nil)
 		}
 	}
-	updates, unpin := n.currentValues(keys, wire.RoundCopy)
-	defer unpin()
-	n.replicate(ctx, updates)
-	for _, u := range updates {
-		if u.err != nil {
+	for _, u := range n.sendCurrent(ctx, keys, wire.RoundCopy) {
+		if mayRetry && errors.Is(u.err, kvstore.ErrFull) {
+			crowdedOut = append(crowdedOut, ticketed{u.ticket, u.request.Key})
+		} else if u.err != nil {
 			n.shares[u.number].lesson.Store(nil)
 		}
 	}
+	return crowdedOut
 }

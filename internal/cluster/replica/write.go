@@ -1,14 +1,17 @@
 package replica
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/remotedram/remotedram/internal/engine"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/plan"
+	"github.com/remotedram/remotedram/internal/tier"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -18,14 +21,30 @@ type Write struct {
 	Key   string
 	Terms plan.Write
 	// A put's value is the first Size bytes of Room. If it succeeds, Room is the
-	// engine's; otherwise it is still the caller's.
+	// store's; otherwise it is still the caller's.
 	Put  bool
 	Room engine.Reservation
 	Size uint64
 
 	Generation kvstore.Generation
 	Err        error
+
+	cause  cause
+	change tier.Change
+	// lapsed means that it replaces a value that has expired. If its condition fails for that, it only deletes the value.
+	lapsed, failsAfter bool
+	// refuser is the backup that had no room for it.
+	refuser partition.NodeID
 }
+
+// cause is why a write is made.
+type cause uint8
+
+const (
+	byClient cause = iota
+	byEviction
+	byExpiry
+)
 
 var errInterrupted = fmt.Errorf("%w: the node lost the key's partition during the write", kvstore.ErrOutcomeUnknown)
 
@@ -37,31 +56,62 @@ func (n *Node) WriteAlone(w *Write) bool {
 		return true
 	}
 	s := &n.shares[t.number]
-	if len(n.Map().Partitions[t.number].Replicas) > 1 || !s.lock.TryLock() {
+	if len(n.Map().Partitions[t.number].Replicas) > 1 || n.store.Syncs() || !s.lock.TryLock() {
 		return false
 	}
 	defer s.lock.Unlock()
 	if p := &n.Map().Partitions[t.number]; len(p.Replicas) > 1 || s.lessonFor(p) != nil {
 		return false
 	}
-	if w.Err = n.check(t, w.Key, &w.Terms); w.Err == nil {
-		n.name(w)
-		n.store(s, w)
+	if w.Err = n.prepare(tier.Wait{}, t, w); w.Err == nil {
+		n.store.Apply(&w.change)
+		n.conclude(w)
+	} else if errors.Is(w.Err, tier.ErrWouldWait) || errors.Is(w.Err, tier.ErrUnheard) || errors.Is(w.Err, kvstore.ErrFull) {
+		w.Err = nil
+		return false
 	}
 	return true
 }
 
-func (n *Node) name(w *Write) {
-	if w.Put {
-		w.Generation = n.engine.NewGeneration()
+// prepare checks a write, and has its change admitted. It needs the share's lock.
+func (n *Node) prepare(wait tier.Wait, t ticket, w *Write) error {
+	if t.epoch == 0 {
+		return n.confirm(t)
 	}
+	old, err := n.store.Stat(wait, w.Key)
+	n.noteDamage(t.number, err)
+	if err := cmp.Or(n.confirm(t), err, n.checkLasting(w.Key, w.Put && w.Terms.Lasting)); err != nil {
+		return err
+	}
+	w.change, w.lapsed, w.failsAfter = tier.Change{Key: w.Key, Old: old, Evicted: w.cause == byEviction}, n.lapsed(w.Key, &old.Info), false
+	if w.lapsed && w.cause == byClient {
+		old.Generation = kvstore.Generation{}
+	}
+	switch allowed := w.Terms.Allows(old.Generation); {
+	case w.cause == byExpiry && !w.lapsed, w.cause == byEviction && (n.isHeld(w.Key) || !n.Map().Policies.Of(w.Key).Cache):
+		return kvstore.ErrConflict
+	case !allowed && (!w.lapsed || w.cause != byClient):
+		return kvstore.ErrConflict
+	case !allowed:
+		w.failsAfter = true
+	case w.Put:
+		w.change.Room, w.change.Info = w.Room, kvstore.Info{
+			Size: int64(w.Size), Generation: n.store.Engine().NewGeneration(), Expires: n.expiry(w.Key, w.Terms.TTL), Pinned: w.Terms.Pinned,
+		}
+		n.noteExpiry(&w.change.Info)
+	}
+	return n.store.Admit(wait, &w.change, true)
 }
 
-func (n *Node) store(s *share, w *Write) {
-	if w.Put {
-		s.count(n.engine.Commit(&w.Room, w.Size, w.Generation))
-	} else {
-		s.count(n.engine.Delete(w.Key))
+// conclude sets the result of a write whose change has been applied.
+func (n *Node) conclude(w *Write) {
+	if w.Generation = w.change.Info.Generation; w.failsAfter {
+		w.Err = kvstore.ErrConflict
+	}
+	if w.lapsed {
+		n.expired.Add(1)
+	} else if w.cause == byEviction {
+		n.evicted.Add(1)
 	}
 }
 
@@ -77,7 +127,7 @@ func (n *Node) Company(key string) (company uint64) {
 	return company
 }
 
-// Write runs writes of distinct keys as one round.
+// Write runs writes of distinct keys as one round, and again those for which room can be made.
 func (n *Node) Write(ctx context.Context, writes []*Write) {
 	m := n.Map()
 	if m == nil {
@@ -86,43 +136,97 @@ func (n *Node) Write(ctx context.Context, writes []*Write) {
 		}
 		return
 	}
-	numbers := make([]int, len(writes))
-	for i, w := range writes {
-		numbers[i] = m.Of(w.Key)
+	for wait, stuck := tier.Patiently(ctx), 0; len(writes) > 0; stuck++ {
+		numbers := make([]int, len(writes))
+		for i, w := range writes {
+			numbers[i] = m.Of(w.Key)
+		}
+		unlock := n.lockAll(numbers)
+		n.round(wait, writes)
+		unlock()
+		if slices.ContainsFunc(writes, func(w *Write) bool { return w.Err == nil }) {
+			wait, stuck = tier.Patiently(ctx), 0
+		}
+		writes = n.worthRepeating(wait, writes, stuck)
 	}
-	defer n.lockAll(numbers)()
+}
 
+// reportPause is about how long a report takes to reach the leader, and its grant to come back.
+const reportPause = 2 * time.Millisecond
+
+// worthRepeating makes room for the writes that found none, and returns those that may find it now.
+func (n *Node) worthRepeating(wait tier.Wait, writes []*Write, stuck int) (again []*Write) {
+	var unheard bool
+	// Each write's excess includes that of the one before it, so a later one adds only its own size.
+	relieved := map[string]bool{}
+	for _, w := range writes {
+		var worth bool
+		excess, isExcess := errors.AsType[*tier.Excess](w.Err)
+		switch {
+		case w.Err == nil:
+		case errors.Is(w.Err, tier.ErrUnheard):
+			worth, unheard, w.Err = !wait.Over(), true, fmt.Errorf("%w: %w", kvstore.ErrFull, w.Err)
+		case wait.Over():
+		case isExcess:
+			if limit := fmt.Sprint(excess.Quota, excess.Prefix); relieved[limit] {
+				excess.Bytes = min(excess.Bytes, int64(len(w.Key)+len(w.Room.Meta))+int64(w.Size))
+			} else {
+				relieved[limit] = true
+			}
+			worth = n.relieve(wait, excess)
+		case w.refuser != 0 && errors.Is(w.Err, kvstore.ErrFull) && !errors.Is(w.Err, wire.ErrBehind) && stuck < 4:
+			// The backup could not have this node evict, since the round had the locks.
+			freed, _ := n.evict(wait, demand{bytes: n.worthARound(w.Size), sharer: w.refuser})
+			worth = freed > 0
+		}
+		if worth {
+			again = append(again, w)
+		}
+	}
+	if unheard {
+		n.world.Renew()
+		n.world.Sleep(wait.Context, reportPause)
+	}
+	return again
+}
+
+// round needs the locks of the writes' partitions.
+func (n *Node) round(wait tier.Wait, writes []*Write) {
 	var updates []*update
 	var accepted []*Write
 	for _, w := range writes {
 		t := n.enter(w.Key)
-		if w.Err = n.check(t, w.Key, &w.Terms); w.Err != nil {
+		if w.refuser, w.Err = 0, n.prepare(wait, t, w); w.Err != nil {
 			continue
 		}
-		n.name(w)
-		u := newUpdate(t, wire.RoundWrite, w.Key, w.Generation)
-		if w.Put {
-			u.request.Write.Meta, u.request.Data = w.Room.Meta, w.Room.Value[:w.Size]
-		}
+		u := newUpdate(t, wire.RoundWrite, w.Key, &w.change.Info)
+		u.request.Write.Meta, u.request.Data = w.change.Room.Meta, w.change.Room.Value[:w.change.Info.Size]
 		updates, accepted = append(updates, u), append(accepted, w)
 	}
-	n.replicate(ctx, updates)
-
+	n.replicate(wait.Context, updates)
+	var changes []*tier.Change
 	var refused []ticketed
 	for i, u := range updates {
-		switch w := accepted[i]; {
-		case u.err == nil:
-			n.store(&n.shares[u.number], w)
-		case errors.Is(u.err, errInterrupted):
+		w := accepted[i]
+		if w.Err, w.refuser = u.err, u.refuser; u.err == nil {
+			changes = append(changes, &w.change)
+		} else if n.store.Withdraw(&w.change); errors.Is(u.err, errInterrupted) {
 			n.unsettle(u.number, w.Key)
-			w.Generation, w.Err = kvstore.Generation{}, u.err
-		default:
+		} else {
 			refused = append(refused, ticketed{u.ticket, w.Key})
-			w.Generation, w.Err = kvstore.Generation{}, u.err
+		}
+	}
+	failure := n.store.ApplyDurably(wait.Context, changes)
+	for i, w := range accepted {
+		if w.Err == nil && failure != nil {
+			n.unsettle(updates[i].number, w.Key)
+			w.Err = fmt.Errorf("%w: %s", kvstore.ErrOutcomeUnknown, failure.Error())
+		} else if w.Err == nil {
+			n.conclude(w)
 		}
 	}
 	// One replica had no room, and others may have taken the write. It counts as refused once they have the old value back.
-	for _, failed := range n.repair(ctx, refused) {
+	for _, failed := range n.repair(wait.Context, refused) {
 		n.unsettle(failed.number, failed.key)
 		accepted[slices.IndexFunc(accepted, func(w *Write) bool { return w.Key == failed.key })].Err = errInterrupted
 	}
@@ -140,64 +244,4 @@ func (n *Node) lockAll(numbers []int) (unlock func()) {
 			n.shares[number].lock.Unlock()
 		}
 	}
-}
-
-// unsettle stops serving a partition until a takeover has made its replicas agree on key.
-func (n *Node) unsettle(number int, key string) {
-	n.shares[number].serving.Store(0)
-	n.shares[number].remember(key)
-}
-
-func (s *share) remember(key string) {
-	if !slices.Contains(s.unsettled, key) {
-		s.unsettled = append(s.unsettled, key)
-	}
-}
-
-// ticketed is a key of a partition that the node is the primary of.
-type ticketed struct {
-	ticket
-	key string
-}
-
-// repair gives every follower the node's own values of keys, and returns those for which
-// it could not. It needs their partitions' locks.
-func (n *Node) repair(ctx context.Context, keys []ticketed) (failed []ticketed) {
-	updates, unpin := n.currentValues(keys, wire.RoundRepair)
-	defer unpin()
-	n.replicate(ctx, updates)
-	for i, u := range updates {
-		if u.err != nil {
-			failed = append(failed, keys[i])
-		}
-	}
-	return failed
-}
-
-func (n *Node) currentValues(keys []ticketed, round wire.Round) (updates []*update, unpin func()) {
-	var pins []engine.Pinned
-	for _, k := range keys {
-		pinned, found := n.engine.Pin(k.key)
-		u := newUpdate(k.ticket, round, k.key, pinned.Info.Generation)
-		if found {
-			u.request.Write.Meta, u.request.Data, pins = pinned.Info.Meta, pinned.Value, append(pins, pinned)
-		}
-		updates = append(updates, u)
-	}
-	return updates, func() {
-		for _, pinned := range pins {
-			n.engine.Unpin(pinned)
-		}
-	}
-}
-
-// followers returns the nodes that an update must reach.
-func (n *Node) followers(p *partition.Partition, u *update) (ids []partition.NodeID) {
-	if u.request.Round != wire.RoundCopy {
-		ids = p.Replicas[1:len(p.Replicas):len(p.Replicas)]
-	}
-	if n.shares[u.number].lessonFor(p) != nil {
-		ids = append(ids, p.Learner)
-	}
-	return ids
 }

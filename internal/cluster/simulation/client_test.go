@@ -12,6 +12,7 @@ import (
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/internal/testbed/history"
+	"github.com/remotedram/remotedram/internal/tier"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
@@ -68,7 +69,7 @@ func (k *client) step() {
 		k.readOneSided(n, key)
 	case action < 6:
 		call := k.now
-		if v, answered := ask(k.host, n.host, lease/4, false, func() version { return n.versionOf(n.Pin(key)) }); answered {
+		if v, answered := ask(k.host, n.host, lease/4, false, func() version { return n.versionOf(n.pin(key)) }); answered {
 			k.saw(key, v, call)
 		}
 	default:
@@ -123,7 +124,7 @@ func (k *client) readOneSided(n *node, key string) {
 	}
 	stall()
 	v := version{value: history.Absent}
-	if pinned, found := n.engine.Pin(key); found {
+	if pinned, presence := n.engine.Pin(key, false); presence == engine.Resident {
 		v = n.versionOf(pinned, nil)
 	}
 	if stall(); k.lease(n).Covers(began, k.Now()) {
@@ -165,7 +166,7 @@ func (n *node) write(writes []*replica.Write, ops []history.Op) bool {
 	var round []*replica.Write
 	for i, w := range writes {
 		if w.Put {
-			if w.Room, w.Err = n.Reserve(w.Key, 8, w.Terms); w.Err != nil {
+			if w.Room, w.Err = n.Reserve(tier.Wait{}, w.Key, 8, w.Terms); w.Err != nil {
 				w.Put = false
 				continue
 			}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
@@ -13,6 +14,8 @@ import (
 	"github.com/remotedram/remotedram/internal/engine"
 	"github.com/remotedram/remotedram/internal/layout"
 	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/tier"
+	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto/peer"
 )
@@ -36,13 +39,17 @@ type cluster struct {
 type node struct {
 	*host
 	*replica.Node
-	cluster         *cluster
-	id              partition.NodeID
-	engine          *engine.Engine
-	address         string
-	leaving, killed bool
-	renewal         signal
-	inbox           []*petition
+	cluster *cluster
+	id      partition.NodeID
+	engine  *engine.Engine
+	store   *tier.Store
+	// folder is what a restart finds, beside the keys.
+	folder                   tier.Past
+	heir                     *node
+	address                  string
+	leaving, killed, durable bool
+	renewal                  signal
+	inbox                    []*petition
 }
 
 type petition struct {
@@ -51,13 +58,25 @@ type petition struct {
 	done   signal
 }
 
-func (c *cluster) addNode(address string) *node {
+// addNode starts one with the data folder of another, if that is not nil.
+func (c *cluster) addNode(address string, old *node) *node {
 	n := &node{host: c.newHost(), cluster: c, id: partition.NodeID(len(c.nodes) + 1), address: address, engine: engine.New(make([]byte, 8*layout.SegmentSize))}
-	n.Node, c.nodes = replica.New(n.id, n.engine, n), append(c.nodes, n)
+	n.store, n.folder = tier.New(n.engine), tier.Past{Notes: map[string][]byte{}}
+	if n.durable = old != nil || c.random.IntN(3) > 0; old != nil {
+		n.folder = tier.Past{Runs: append(slices.Clone(old.folder.Runs), tier.Run{ID: old.id, Kept: tier.KeptAll}), Notes: maps.Clone(old.folder.Notes)}
+		old.heir = n
+		old.each(func(key string, pinned engine.Pinned) {
+			room, _ := n.engine.Reserve(key, uint64(len(pinned.Value)), nil, true)
+			copy(room.Value, pinned.Value)
+			n.engine.Commit(&room, &pinned.Info, false)
+		})
+	}
+	n.Node, c.nodes = replica.New(n.id, n.store, n.folder, n), append(c.nodes, n)
 	n.start(n.renew)
 	for _, chore := range []func(){
 		func() { n.Tend(ctx) },
-		func() { n.Sweep() },
+		func() { _ = n.store.Count(ctx) },
+		func() { n.Sweep(ctx) },
 		func() { n.Teach(ctx, func(int, int64) { n.wait(n.between(0, 30*time.Millisecond)) }) },
 	} {
 		n.start(func() {
@@ -71,7 +90,7 @@ func (c *cluster) addNode(address string) *node {
 }
 
 func (n *node) identity() *peer.Identity {
-	return &peer.Identity{Incarnation: uint64(n.id), Address: n.address, Capacity: uint64(1+n.id%3) << 20}
+	return &peer.Identity{Incarnation: uint64(n.id), Address: n.address, Capacity: uint64(1+n.id%3) << 20, Durable: n.durable}
 }
 
 func (n *node) renew() {
@@ -141,6 +160,8 @@ func (c *cluster) elect(n *node) {
 }
 
 func (n *node) Sleep(_ context.Context, d time.Duration) { n.wait(d) }
+func (n *node) Clock() time.Time                         { return time.UnixMilli(1).Add(n.Now()) }
+func (n *node) Note(name string, note []byte)            { n.folder.Notes[name] = note }
 func (n *node) NewLock() replica.Lock                    { return &lock{host: n.host} }
 func (n *node) Renew()                                   { n.renewal.raise(n.host) }
 
@@ -163,10 +184,12 @@ func (n *node) Deliver(_ context.Context, parcels []*replica.Parcel, patience ti
 			waiting++
 			n.start(func() {
 				result, answered := ask(n.host, to.host, patience, true, func() error {
-					if n.rough && len(update.Data) > 0 && n.random.IntN(50) == 0 {
+					if update.Op == wire.OpFlush {
+						return nil
+					} else if n.rough && len(update.Data) > 0 && n.random.IntN(50) == 0 {
 						return kvstore.ErrFull
 					}
-					return to.Follow(&update, nil)
+					return to.Follow(tier.Wait{}, &update, nil)
 				})
 				if answered {
 					parcel.Results[i] = result
@@ -180,14 +203,30 @@ func (n *node) Deliver(_ context.Context, parcels []*replica.Parcel, patience ti
 	done.await(n.host, time.Hour)
 }
 
-// contents describes a node's keys in one partition.
-func (n *node) contents(m *partition.Map, number int) (text string) {
-	for page := range n.engine.Pages(func(key string) bool { return m.Of(key) == number }) {
+func (n *node) pin(key string) (engine.Pinned, error) { return n.Pin(tier.Wait{}, key, tier.Want{}) }
+
+// lost reports whether the node's keys are gone, with any folder that had them.
+func (n *node) lost() bool {
+	return n.killed || n.heir != nil && (n.heir.lost() || n.heir.leaving && n.heir.heir == nil)
+}
+
+func (n *node) each(use func(key string, pinned engine.Pinned)) {
+	_ = n.store.Walk(ctx, func(string) bool { return true }, func(page []kvstore.Entry) bool {
 		for _, entry := range page {
-			pinned, _ := n.engine.Pin(entry.Key)
-			text += fmt.Sprintf("%s=%x@%v ", entry.Key, pinned.Value, pinned.Info.Generation)
+			pinned, _ := n.engine.Pin(entry.Key, false)
+			use(entry.Key, pinned)
 			n.engine.Unpin(pinned)
 		}
-	}
+		return true
+	})
+}
+
+// contents describes a node's keys in one partition.
+func (n *node) contents(m *partition.Map, number int) (text string) {
+	n.each(func(key string, pinned engine.Pinned) {
+		if m.Of(key) == number {
+			text += fmt.Sprintf("%s=%x@%v ", key, pinned.Value, pinned.Info.Generation)
+		}
+	})
 	return text
 }

@@ -26,7 +26,7 @@ func simulate(seed uint64) (ops []history.Op, err error) {
 	}()
 	var members []partition.Member
 	for i := range 3 + c.random.IntN(3) {
-		n := c.addNode(fmt.Sprint(i))
+		n := c.addNode(fmt.Sprint(i), nil)
 		members = append(members, partition.Member{ID: n.id, Address: n.address, Capacity: 1})
 	}
 	c.committed = coordinator.Found(partition.Map{Cluster: 1, Replicas: 1 + c.random.IntN(3), Lease: lease}, members, 8)
@@ -68,7 +68,7 @@ func (c *cluster) fault() {
 		c.cut[link] = true
 		c.after(c.between(lasts/2, lasts), func() { delete(c.cut, link) })
 	}
-	switch c.random.IntN(8) {
+	switch c.random.IntN(9) {
 	case 0:
 		victim.thawedAt = c.now + lasts
 	case 1, 2:
@@ -80,9 +80,20 @@ func (c *cluster) fault() {
 		cut(victim, c.anyNode())
 	case 4:
 		victim.dead, victim.killed = true, true
-		c.addNode(victim.address)
+		c.addNode(victim.address, nil)
+	case 7:
+		// Its folder has all that it acknowledged, as with durability sync. Sometimes another goes with it.
+		for _, n := range slices.Compact([]*node{victim, c.anyNode()}[:1+c.random.IntN(2)]) {
+			if n.durable {
+				n.dead = true
+				c.addNode(n.address, n)
+			}
+			if n == c.leader {
+				victim = n
+			}
+		}
 	case 5:
-		c.addNode(fmt.Sprint(len(c.nodes)))
+		c.addNode(fmt.Sprint(len(c.nodes)), nil)
 	case 6:
 		if victim.leaving = len(c.living()) > 3; !victim.leaving {
 			return
@@ -98,7 +109,7 @@ func (c *cluster) checkSettled() error {
 	m := c.committed
 	for number, p := range m.Partitions {
 		if m.Live(&p) == 0 {
-			if slices.ContainsFunc(c.keepers[number], func(id partition.NodeID) bool { return !c.nodes[id-1].killed }) {
+			if slices.ContainsFunc(c.keepers[number], func(id partition.NodeID) bool { return !c.nodes[id-1].lost() }) {
 				return fmt.Errorf("partition %d is lost, though not all of %v were killed", number, c.keepers[number])
 			}
 			continue
@@ -130,7 +141,7 @@ func (c *cluster) readAll(k *client) error {
 	for i := range keys {
 		if key := fmt.Sprint(i); k.m.Live(&k.m.Partitions[k.m.Of(key)]) > 0 {
 			n := k.primary(key)
-			v := n.versionOf(n.Pin(key))
+			v := n.versionOf(n.pin(key))
 			if k.saw(key, v, c.now); v.err != nil {
 				return fmt.Errorf("key %s is not served: %w", key, v.err)
 			}

@@ -17,24 +17,28 @@ const sharedKeys = 48
 
 const coldKeys = 32
 
+// Prefix starts the keys of [Endure]. Each seed has its own.
+const Prefix = "history/"
+
 // Endure is [Race] for a cluster under faults: it gives up on each call soon, goes on
 // after what is not applied, and ends once stop is closed, when the cluster must be well.
 func Endure(c *client.Client, seed, id uint64, stop <-chan struct{}) ([]Op, error) {
 	r := &racer{client: c, id: id, random: rand.New(rand.NewPCG(seed, id)), buffer: make([]byte, bulk), seen: map[string]version{}}
 	// Keys that are never written again show a copy that skips some.
 	r.ctx = context.Background()
+	prefix := fmt.Sprint(Prefix, seed, "/")
 	for i := range coldKeys {
-		if err := r.write(Write, fmt.Sprint("cold", id, "/", i), 100); err != nil {
+		if err := r.write(Write, fmt.Sprint(prefix, "cold", id, "/", i), 100); err != nil && !errors.Is(err, kvstore.ErrUnavailable) && !errors.Is(err, kvstore.ErrDataLost) {
 			return nil, err
 		}
 	}
 	for {
 		select {
 		case <-stop:
-			return r.readAll()
+			return r.readAll(prefix)
 		case <-time.After(2 * time.Millisecond):
 		}
-		key, size := fmt.Sprint("shared", r.random.IntN(sharedKeys)), []int{pattern.MinSize, 100, 5000, 70_000}[r.random.IntN(4)]
+		key, size := fmt.Sprint(prefix, "shared", r.random.IntN(sharedKeys)), []int{pattern.MinSize, 100, 5000, 70_000}[r.random.IntN(4)]
 		var cancel context.CancelFunc
 		r.ctx, cancel = context.WithTimeout(context.Background(), 150*time.Millisecond)
 		err := r.read(key)
@@ -56,10 +60,10 @@ func Endure(c *client.Client, seed, id uint64, stop <-chan struct{}) ([]Op, erro
 }
 
 // readAll ends the history with a read of every key, which must succeed.
-func (r *racer) readAll() ([]Op, error) {
+func (r *racer) readAll(prefix string) ([]Op, error) {
 	r.ctx = context.Background()
 	for i := range sharedKeys {
-		if err := errors.Join(r.read(fmt.Sprint("shared", i)), r.read(fmt.Sprint("cold", r.id, "/", i%coldKeys))); err != nil {
+		if err := errors.Join(r.read(fmt.Sprint(prefix, "shared", i)), r.read(fmt.Sprint(prefix, "cold", r.id, "/", i%coldKeys))); err != nil {
 			return nil, err
 		}
 	}

@@ -41,11 +41,16 @@ type version struct {
 
 // Race takes so many steps. Each is an operation on one of a few keys that all
 // racers share, and one on keys of its own, which make the index grow and leave
-// holes. Racers need distinct ids, above 0.
-func Race(ctx context.Context, c *client.Client, seed, id uint64, steps int) ([]Op, error) {
+// holes. Racers need distinct ids, above 0. With overflow, half as many steps follow
+// in which they keep five bulk values each, more than [NodeMemory].
+func Race(ctx context.Context, c *client.Client, seed, id uint64, steps int, overflow bool) ([]Op, error) {
 	r := &racer{ctx: ctx, client: c, id: id, random: rand.New(rand.NewPCG(seed, id)), buffer: make([]byte, bulk), seen: map[string]version{}}
-	for step := range steps {
-		if err := errors.Join(r.contend(), r.crowd(step)); err != nil {
+	total := steps
+	if overflow {
+		total += steps / 2
+	}
+	for step := range total {
+		if err := errors.Join(r.contend(), r.crowd(step, step >= steps)); err != nil {
 			return nil, err
 		}
 	}
@@ -66,10 +71,15 @@ func (r *racer) contend() error {
 	}
 }
 
-func (r *racer) crowd(step int) error {
+func (r *racer) crowd(step int, overflow bool) error {
 	own := func(n int) string { return fmt.Sprint(r.id, "/", n) }
 	if step%16 == 15 {
-		return errors.Join(r.write(Write, own(-1), bulk/2+r.random.IntN(bulk/2)), r.write(Write, own(-1), 0))
+		size := bulk/2 + r.random.IntN(bulk/2)
+		if overflow {
+			kept := own(-1 - step/16%5)
+			return errors.Join(r.read(kept), r.write(Write, kept, size))
+		}
+		return errors.Join(r.write(Write, own(-1), size), r.write(Write, own(-1), 0))
 	}
 	return errors.Join(r.write(Write, own(step), pattern.MinSize+r.random.IntN(100)), r.read(own(r.random.IntN(step+1))))
 }

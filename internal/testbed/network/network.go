@@ -5,10 +5,16 @@ package network
 import (
 	"crypto/rand"
 	"fmt"
+	"net"
 	"os"
 	"os/exec"
+	"runtime"
 	"strings"
+	"sync"
 	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // Network lasts until its test ends.
@@ -29,7 +35,7 @@ func New(t testing.TB, hosts int) *Network {
 	t.Cleanup(func() { n.run("netns", "delete", n.name) })
 	n.run("netns", "exec", n.name, "sh", "-c", "echo 1 >/proc/sys/net/ipv4/ip_forward")
 	for host := range hosts {
-		space, port, gateway := n.space(host), fmt.Sprint("port", host), fmt.Sprintf("10.77.%d.1", host)
+		space, port, gateway := n.Space(host), fmt.Sprint("port", host), fmt.Sprintf("10.77.%d.1", host)
 		n.run("netns", "add", space)
 		t.Cleanup(func() { n.run("netns", "delete", space) })
 		n.run("-n", n.name, "link", "add", port, "up", "type", "veth", "peer", "name", "eth0", "netns", space)
@@ -57,14 +63,33 @@ func (n *Network) run(args ...string) {
 	}
 }
 
-func (n *Network) space(host int) string { return fmt.Sprint(n.name, "-", host) }
+// Space returns the name of a host's namespace.
+func (n *Network) Space(host int) string { return fmt.Sprint(n.name, "-", host) }
 
 // IP returns a host's address.
 func (n *Network) IP(host int) string { return fmt.Sprintf("10.77.%d.2", host) }
 
 // Command returns one that runs on a host. Its process is the program's own.
 func (n *Network) Command(host int, program string, args ...string) *exec.Cmd {
-	return ip(append([]string{"netns", "exec", n.space(host), program}, args...)...)
+	return ip(append([]string{"netns", "exec", n.Space(host), program}, args...)...)
+}
+
+// Dial connects from a host.
+func (n *Network) Dial(host int, address string) (conn net.Conn, err error) {
+	var done sync.WaitGroup
+	done.Go(func() {
+		runtime.LockOSThread() // for good, so the thread ends with the goroutine
+		var space *os.File
+		if space, err = os.Open("/run/netns/" + n.Space(host)); err != nil {
+			return
+		}
+		defer space.Close()
+		if err = unix.Setns(int(space.Fd()), unix.CLONE_NEWNET); err == nil {
+			conn, err = net.DialTimeout("tcp", address, time.Minute)
+		}
+	})
+	done.Wait()
+	return conn, err
 }
 
 // Cut drops, in silence, what one host sends to another.

@@ -173,7 +173,7 @@ func (l *Link) Serve(ctx context.Context, handle transport.Handler) error {
 		if err := check(frame); err != nil {
 			return err
 		}
-		reply, later, err := handle(frame.GetBody(), buffer)
+		reply, later, err := handle(frame.GetBody(), buffer, nil)
 		if later != nil {
 			err = late.Go(later, func(answer []byte) { _ = send(frame, answer) })
 		} else if err == nil && send(frame, reply) != nil {

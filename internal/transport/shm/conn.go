@@ -39,8 +39,8 @@ type Conn struct {
 	giveBackFailed bool
 }
 
-// Dial connects to a node's socket and maps its memory, of size bytes.
-func Dial(ctx context.Context, socket string, secret transport.Secret, size uint64) (*Conn, error) {
+// Dial connects to the socket of a node that runs as user, and maps its memory, of size bytes.
+func Dial(ctx context.Context, socket string, user uint32, secret transport.Secret, size uint64) (*Conn, error) {
 	// The name comes from the network, and must not lead to some other service.
 	if !strings.HasPrefix(socket, SocketPrefix) {
 		return nil, fmt.Errorf("%q is not the socket of a node", socket)
@@ -51,7 +51,9 @@ func Dial(ctx context.Context, socket string, secret transport.Secret, size uint
 	}
 	c := &Conn{socket: conn.(*net.UnixConn)}
 	stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) })
-	err = c.attach(secret, size)
+	if err = checkNode(c.socket, user); err == nil {
+		err = c.attach(secret, size)
+	}
 	if !stop() {
 		err = ctx.Err()
 	}
@@ -102,7 +104,9 @@ func receiveFiles(socket *net.UnixConn) ([]int, error) {
 		return nil, fmt.Errorf("receive shared memory: %w", err)
 	}
 	var fds []int
-	if messages, _ := unix.ParseSocketControlMessage(control[:n]); len(messages) == 1 {
+	if version[0] == refusedUser && n == 0 {
+		return nil, errRefusedUser()
+	} else if messages, _ := unix.ParseSocketControlMessage(control[:n]); len(messages) == 1 {
 		fds, _ = unix.ParseUnixRights(&messages[0])
 	}
 	if len(fds) != count || version[0] != ringVersion {

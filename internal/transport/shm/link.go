@@ -105,7 +105,7 @@ func serve(ctx context.Context, r ring, requests, replies bell, handle transport
 		if lap != lapOf(n) || length > frameSize {
 			return errGarbage
 		}
-		reply, later, err := handle(r.request(slot)[:length], r.reply(slot))
+		reply, later, err := handle(r.request(slot)[:length], r.reply(slot), nil)
 		if later != nil {
 			err = late.Go(later, func(answer []byte) { publish(slot, append(r.reply(slot), answer...)) })
 		} else if err == nil {

@@ -29,7 +29,13 @@ func (s *space) Slice(addr, length uint64, writable bool) ([]byte, error) {
 
 // Read implements [transport.Memory].
 func (s *space) Read(ctx context.Context, pieces []transport.Piece) error {
-	return s.transfer(ctx, pieces, false)
+	if len(pieces) != 1 || len(pieces[0].Buf) > cancelBytes {
+		return s.transfer(ctx, pieces, false)
+	}
+	from, err := s.Slice(pieces[0].Addr, uint64(len(pieces[0].Buf)), false)
+	copy(pieces[0].Buf, from)
+	layout.Fence()
+	return err
 }
 
 // Write implements [transport.Memory].

@@ -18,6 +18,9 @@ const Built = false
 // Version is empty without UCX.
 func Version() string { return "" }
 
+// Transports returns [ErrNotBuilt].
+func Transports([]string) ([]string, error) { return nil, ErrNotBuilt }
+
 func setting(name string) string { return os.Getenv("UCX_" + name) }
 
 // Host offers nothing without UCX.
@@ -59,6 +62,9 @@ func NewFabric([]string) *Fabric { return &Fabric{} }
 
 // Register has no device to tell.
 func (*Fabric) Register([]byte) (unregister func(), err error) { return func() {}, nil }
+
+// Counts returns zeros.
+func (*Fabric) Counts() Counts { return Counts{} }
 
 // Dial returns [ErrNotBuilt].
 func (*Fabric) Dial(context.Context, proto.UCXMode, netip.Addr, transport.Secret,

@@ -44,7 +44,9 @@ func (f *Fabric) Dial(ctx context.Context, mode proto.UCXMode, local netip.Addr,
 	if transports, err = c.link.Transports(); err != nil {
 		return nil, nil, err
 	}
-	if mode == proto.UCXMode_UCX_MODE_EMULATED || slices.ContainsFunc(transports, hasHardwareRMA) {
+	if mode == proto.UCXMode_UCX_MODE_TCP {
+		return &carrier{conn: c}, transports, nil
+	} else if mode == proto.UCXMode_UCX_MODE_EMULATED || slices.ContainsFunc(transports, hasHardwareRMA) {
 		if c.memory, err = newRemoteMemory(f, context, c.link, regions); err != nil {
 			return nil, nil, err
 		}
@@ -82,7 +84,7 @@ func (c *conn) Send(slot, n int) error {
 }
 
 func (c *conn) Receive(ctx context.Context, slot int) ([]byte, error) {
-	return c.link.Receive(ctx, slot)
+	return c.link.Receive(ctx, slot, nil)
 }
 
 func (c *conn) Memory() transport.Memory {

@@ -127,3 +127,17 @@ func newOneSidedContext(mode proto.UCXMode, devices []string, ip netip.Addr) (*u
 	}
 	return newTCPContext(device, true)
 }
+
+// Transports returns what UCX has for sessions on these RDMA ports, or with none for TCP on loopback.
+func Transports(devices []string) ([]string, error) {
+	mode := proto.UCXMode_UCX_MODE_RDMA
+	if len(devices) == 0 {
+		mode = proto.UCXMode_UCX_MODE_EMULATED // it has the same transports as TCP
+	}
+	context, err := newOneSidedContext(mode, devices, netip.AddrFrom4([4]byte{127, 0, 0, 1}))
+	if err != nil {
+		return nil, err
+	}
+	defer context.Close()
+	return context.Transports(), nil
+}

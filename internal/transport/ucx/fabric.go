@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/remotedram/remotedram/internal/memory"
 	"github.com/remotedram/remotedram/internal/ucx"
@@ -19,6 +20,7 @@ import (
 type Fabric struct {
 	devices []string
 	tcp     tcpContexts
+	counts  struct{ reads, writes, rounds, copiedBytes atomic.Uint64 }
 
 	mu       sync.RWMutex
 	mode     proto.UCXMode
@@ -107,6 +109,20 @@ func (f *Fabric) registrationOf(b []byte) *ucx.Registration {
 		return buffer.registration
 	}
 	return nil
+}
+
+func (f *Fabric) count(r *round, direction ucx.Direction) {
+	if f.counts.rounds.Add(1); direction == ucx.Get {
+		f.counts.reads.Add(uint64(len(r.ops)))
+	} else {
+		f.counts.writes.Add(uint64(len(r.ops)))
+	}
+}
+
+// Counts returns those of all sessions so far.
+func (f *Fabric) Counts() Counts {
+	c := &f.counts
+	return Counts{c.reads.Load(), c.writes.Load(), c.rounds.Load(), c.copiedBytes.Load()}
 }
 
 // Close ends UCX, after every connection is closed.

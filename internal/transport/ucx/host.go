@@ -117,7 +117,7 @@ func (h *Host) Accept(request *proto.AttachUCX, local netip.Addr, secret transpo
 		link.Close()
 		return nil, nil, err
 	}
-	return nodeLink{link}, response, nil
+	return nodeLink{link, mode == proto.UCXMode_UCX_MODE_TCP}, response, nil
 }
 
 // Close ends UCX, after every link has been fenced.
@@ -131,21 +131,28 @@ func (h *Host) Close() {
 	h.tcp.close()
 }
 
-type nodeLink struct{ link *ucx.Link }
+type nodeLink struct {
+	link       *ucx.Link
+	takesCargo bool
+}
 
 func (l nodeLink) Serve(ctx context.Context, handle transport.Handler) error {
 	var late transport.Late
 	defer late.Close()
+	var docks [transport.Slots]transport.Dock
+	for slot := 0; slot < len(docks) && l.takesCargo; slot++ {
+		docks[slot] = &dock{ctx, l.link, slot}
+	}
 	for ctx.Err() == nil {
 		slot, err := l.link.Next(ctx)
 		if err != nil {
 			return err
 		}
-		request, err := l.link.Receive(ctx, slot)
+		request, err := l.link.Receive(ctx, slot, nil)
 		if err != nil {
 			return err
 		}
-		reply, later, err := handle(request, l.link.Outbox(slot))
+		reply, later, err := handle(request, l.link.Outbox(slot), docks[slot])
 		if l.link.Discard(slot); later != nil {
 			// If that send fails, so does this loop's next call.
 			err = late.Go(later, func(answer []byte) { _ = l.link.Send(slot, len(append(l.link.Outbox(slot), answer...))) })

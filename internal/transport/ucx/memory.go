@@ -7,7 +7,6 @@ import (
 	"errors"
 	"sort"
 	"sync"
-	"time"
 
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/ucx"
@@ -17,14 +16,12 @@ import (
 // A transfer goes in bounded rounds, two at a time, so that copying one overlaps
 // moving the next and a cancelled transfer has little to drain.
 const (
-	roundOps    = 256
+	roundOps    = 1024
 	roundBytes  = 4 << 20
 	bounceBytes = 256 << 10
 	// Below inPlaceFrom, a copy costs less than finding the registration.
 	inPlaceFrom = 1 << 10
-	// drainTime is how long a cancelled transfer may take before the session is ended to stop it.
-	drainTime = 500 * time.Millisecond
-	maxLanes  = ucx.Batches / 2
+	maxLanes    = ucx.Batches / 2
 )
 
 // remoteMemory is a node's memory over RMA.
@@ -151,6 +148,7 @@ func (m *remoteMemory) run(ctx context.Context, l *lane, rest *cursor, direction
 		if direction == ucx.Put && rest.done() {
 			direction = ucx.PutAndFlush
 		}
+		m.fabric.count(this, direction)
 		if err := m.link.Post(this.batch, this.ops, direction); err != nil {
 			return err
 		}
@@ -180,7 +178,7 @@ func (m *remoteMemory) fill(l *lane, r *round, rest *cursor, direction ucx.Direc
 		if registration == nil {
 			buf = buf[:min(len(buf), len(bounce))]
 			local, bounce, registration = bounce[:len(buf)], bounce[len(buf):], l.bounce.Registration
-			if direction == ucx.Get {
+			if m.fabric.counts.copiedBytes.Add(uint64(len(buf))); direction == ucx.Get {
 				r.bounced = append(r.bounced, buf)
 			} else {
 				copy(local, buf)
@@ -210,7 +208,7 @@ func (m *remoteMemory) finish(ctx context.Context, r *round) error {
 
 // drain returns once nothing that the lane posted can still run.
 func (m *remoteMemory) drain(ctx context.Context, l *lane) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), drainTime)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), ucx.DrainTime)
 	defer cancel()
 	err := errors.Join(m.link.Wait(ctx, l.rounds[0].batch), m.link.Wait(ctx, l.rounds[1].batch))
 	if err == nil {

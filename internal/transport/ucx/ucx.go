@@ -28,5 +28,13 @@ type HostConfig struct {
 	EmulateOn netip.Addr
 }
 
+// Counts is what a client has done one-sided.
+type Counts struct {
+	// A round is reads or writes that are under way together.
+	Reads, Writes, Rounds uint64
+	// CopiedBytes went through a bounce buffer.
+	CopiedBytes uint64
+}
+
 // Attach carries a client's request to the node's [Host.Accept], and the answer back.
 type Attach func(context.Context, *proto.AttachUCX) (*proto.AttachedUCX, error)

@@ -1,0 +1,136 @@
+package client_test
+
+import (
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/transport/ucx"
+	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/server"
+)
+
+// countedKeys fills the index to its fullest, so that many keys lie past their home.
+const countedKeys = 1340
+
+// counting runs test with a client that has not yet read any of a node's keys, which are numbers.
+func counting(t *testing.T, test func(*testing.T, *client.Client)) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		// No lease ends, however slow the machine.
+		node := path.Start(t, server.Config{Memory: 32 << 20, Lease: time.Hour, SessionTimeout: time.Hour})
+		batch := make([]kvstore.Write, countedKeys)
+		for i := range batch {
+			batch[i] = kvstore.Write{Key: fmt.Sprint(i), Value: pattern.New(uint64(i+1), 100)}
+		}
+		must(t, path.Dial(t, node.Addr()).PutBatch(t.Context(), batch))
+		test(t, path.Dial(t, node.Addr()))
+	}, testbed.Emulated, testbed.Verbs)
+}
+
+func costOf(c *client.Client, work func()) (cost ucx.Counts, frames uint64) {
+	before, framesBefore := c.Counts()
+	work()
+	cost, frames = c.Counts()
+	cost.Reads, cost.Writes, cost.Rounds = cost.Reads-before.Reads, cost.Writes-before.Writes, cost.Rounds-before.Rounds
+	cost.CopiedBytes -= before.CopiedBytes
+	return cost, frames - framesBefore
+}
+
+func TestASmallGetIsAtMostThreeReadsAndThenOne(t *testing.T) {
+	counting(t, func(t *testing.T, c *client.Client) {
+		byReads := map[uint64]int{}
+		for i := range countedKeys {
+			get := func() { wantValue(t, c, fmt.Sprint(i), uint64(i+1)) }
+			first, frames := costOf(c, get)
+			second, moreFrames := costOf(c, get)
+			if byReads[min(first.Reads, 4)]++; second.Reads != 1 || frames+moreFrames != 0 {
+				t.Fatalf("key %d: %d reads at a known location, and %d requests", i, second.Reads, frames+moreFrames)
+			}
+		}
+		// One key in 20,000 meets another with the same tag, which costs two more.
+		if t.Log("first gets, by their reads:", byReads); byReads[3] == 0 || byReads[4] > 3 {
+			t.Error("want some of three reads, and next to none of more")
+		}
+	})
+}
+
+func TestAMissIsAtMostThreeReads(t *testing.T) {
+	counting(t, func(t *testing.T, c *client.Client) {
+		var longer int
+		for i := range 300 {
+			cost, frames := costOf(c, func() {
+				_, _, err := c.Get(t.Context(), fmt.Sprint("no", i))
+				wantError(t, err, kvstore.ErrNotFound)
+			})
+			if frames != 0 {
+				t.Fatal("a miss sent a request")
+			} else if cost.Reads > 3 {
+				longer++
+			}
+		}
+		if longer > 2 { // by a shared tag
+			t.Errorf("%d misses took more than three reads", longer)
+		}
+	})
+}
+
+func TestABatchOfGetsTakesAFewRounds(t *testing.T) {
+	counting(t, func(t *testing.T, c *client.Client) {
+		batch := make([]kvstore.Read, 1000)
+		for i := range batch {
+			batch[i].Key = fmt.Sprint(i)
+		}
+		// Three steps, of which the second may fill a few bounce buffers, and two more for a shared tag.
+		for _, most := range []uint64{12, 6} {
+			cost, frames := costOf(c, func() { must(t, c.GetBatch(t.Context(), batch)) })
+			if t.Logf("%+v", cost); cost.Rounds > most || frames != 0 {
+				t.Errorf("%d rounds and %d requests, want at most %d and none", cost.Rounds, frames, most)
+			}
+			for i := range batch {
+				wantPattern(t, batch[i].Value, uint64(i+1))
+			}
+		}
+	})
+}
+
+func TestLargeValuesInRegisteredMemoryAreNotCopied(t *testing.T) {
+	counting(t, func(t *testing.T, c *client.Client) {
+		const size = 5 << 20
+		buffer, err := c.Alloc(size)
+		must(t, err)
+		defer buffer.Free()
+		pattern.Fill(buffer.Bytes(), 7)
+		if cost, _ := costOf(c, func() { _, err = c.Put(t.Context(), "k", buffer.Bytes()) }); err != nil || cost.Writes == 0 || cost.CopiedBytes != 0 {
+			t.Errorf("a put cost %+v: %v", cost, err)
+		}
+		clear(buffer.Bytes())
+		// Only the index and the record's header are copied.
+		if cost, frames := costOf(c, func() { _, _, err = c.GetInto(t.Context(), "k", buffer.Bytes()) }); err != nil || cost.CopiedBytes > 17<<10 || frames != 0 {
+			t.Errorf("a get cost %+v and %d requests: %v", cost, frames, err)
+		}
+		wantPattern(t, buffer.Bytes(), 7)
+		if cost, _ := costOf(c, func() { wantValue(t, c, "k", 7) }); cost.CopiedBytes < size {
+			t.Errorf("a get into other memory cost %+v, so copies are not counted", cost)
+		}
+	})
+}
+
+func TestAnIdleClientAsksOnceAndThenReadsByItselfAgain(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		const timeout = 2 * time.Second
+		c := path.Dial(t, path.Start(t, server.Config{Memory: 8 << 20, Lease: timeout / 2, SessionTimeout: timeout}).Addr())
+		_, err := c.Put(t.Context(), "key", pattern.New(1, 100))
+		must(t, err)
+		asks := func() bool {
+			_, frames := costOf(c, func() { wantValue(t, c, "key", 1) })
+			return frames > 0
+		}
+		if time.Sleep(2 * timeout); !asks() {
+			t.Error("an idle client has kept its lease")
+		}
+		testbed.Await(t, "a new lease", func() bool { return !asks() })
+	}, testbed.Shm)
+}

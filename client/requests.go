@@ -1,0 +1,20 @@
+package client
+
+import (
+	"sync"
+
+	"github.com/remotedram/remotedram/internal/wire"
+)
+
+// requestList is recycled, since the requests of a batch would otherwise be most of its garbage.
+type requestList struct{ requests []wire.Request }
+
+var requestLists = sync.Pool{New: func() any { return new(requestList) }}
+
+func newRequestList() *requestList { return requestLists.Get().(*requestList) }
+
+func (l *requestList) recycle() {
+	clear(l.requests)
+	l.requests = l.requests[:0]
+	requestLists.Put(l)
+}

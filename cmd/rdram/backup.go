@@ -1,0 +1,143 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+
+	"github.com/dustin/go-humanize"
+	"github.com/spf13/cobra"
+
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/backup"
+)
+
+func describe(t backup.Totals) string {
+	text := fmt.Sprintf("%s keys, %s", humanize.Comma(t.Keys), humanize.IBytes(uint64(t.Bytes)))
+	if t.Existing > 0 {
+		text += fmt.Sprintf("; %s existed, and were kept", humanize.Comma(t.Existing))
+	}
+	if t.Expired > 0 {
+		text += fmt.Sprintf("; %s had expired", humanize.Comma(t.Expired))
+	}
+	return text
+}
+
+func newBackup() *cobra.Command {
+	command := &cobra.Command{
+		Use:   "backup PREFIX [FILE]",
+		Short: "Write the keys with a prefix to a file, or to standard output",
+		Long: "Write the keys with a prefix, with their meta, expiries and pins, to a file or to standard output.\n" +
+			"A file is replaced only once the backup is whole. It is no snapshot: each value is that of one\n" +
+			"write, but keys that change meanwhile may be of different moments. Every key starts with ''.",
+		Example: "  rdram backup run7/ run7.rdram\n  rdram backup '' | zstd >all.rdram.zst",
+		Args:    cobra.RangeArgs(1, 2),
+	}
+	conn := connectionFlags(command)
+	command.ValidArgsFunction = conn.completeKey
+	command.RunE = action(func(ctx context.Context, args []string) error {
+		toOutput := len(args) == 1 || args[1] == "-"
+		if toOutput && isTerminal(os.Stdout) {
+			return usageError{errors.New("a backup is not for a terminal; name a file after the prefix, or use a pipe")}
+		}
+		return conn.with(ctx, func(ctx context.Context, store *client.Client) (err error) {
+			var totals backup.Totals
+			write := func(f *os.File) (err error) {
+				progress, finish := newProgress(-1, true)
+				defer finish()
+				if totals, err = backup.Save(ctx, store, args[0], io.MultiWriter(f, progress)); err == nil && remainingSize(f) >= 0 {
+					err = f.Sync()
+				}
+				return err
+			}
+			if toOutput {
+				err = write(os.Stdout)
+			} else {
+				err = replaceFile(args[1], write)
+			}
+			if err == nil {
+				fmt.Fprintln(os.Stderr, "backed up", describe(totals))
+			}
+			return about("back up", args[0], err)
+		})
+	})
+	return command
+}
+
+func newRestore() *cobra.Command {
+	var options backup.Options
+	var check bool
+	command := &cobra.Command{
+		Use:   "restore [FILE]",
+		Short: "Store the keys of a backup, from a file or standard input",
+		Long: "Store the keys of a backup, in place of the values that they have, and flush them. Other keys stay.\n" +
+			"A file is checked whole before anything is stored. From a pipe, the keys before any damage are stored.",
+		Example: "  rdram restore run7.rdram\n  rdram backup run7/ | rdram restore --addr other --prefix old/run7/",
+		Args:    cobra.MaximumNArgs(1),
+	}
+	conn := connectionFlags(command)
+	flagOf(command, &options.Prefix, func(text string) (*string, error) { return &text, nil }, "prefix", "text", "", "put this in place of the prefix that was backed up")
+	command.Flags().BoolVar(&options.IfAbsent, "if-absent", false, "only the keys that have no value")
+	command.Flags().BoolVar(&check, "check", false, "only check the backup; this needs no node")
+	command.RunE = action(func(ctx context.Context, args []string) (err error) {
+		input := os.Stdin
+		if len(args) == 1 && args[0] != "-" {
+			if input, err = os.Open(args[0]); err != nil {
+				return err
+			}
+			defer input.Close()
+		} else if isTerminal(input) {
+			return usageError{errors.New("name a backup's file, or pipe one in")}
+		}
+		if check {
+			totals, err := verify(ctx, input)
+			if err == nil {
+				fmt.Fprintln(os.Stderr, "the backup is whole:", describe(totals))
+			}
+			return err
+		}
+		return conn.with(ctx, func(ctx context.Context, store *client.Client) error { return restore(ctx, store, input, options) })
+	})
+	return command
+}
+
+func verify(ctx context.Context, input *os.File) (backup.Totals, error) {
+	progress, finish := newProgress(remainingSize(input), true)
+	defer finish()
+	return backup.Verify(io.TeeReader(interruptibleReader{ctx, input}, progress))
+}
+
+func restore(ctx context.Context, store *client.Client, input *os.File, options backup.Options) error {
+	if size := remainingSize(input); size >= 0 {
+		start, _ := input.Seek(0, io.SeekCurrent) // remainingSize has done so too
+		if _, err := verify(ctx, input); err != nil {
+			return fmt.Errorf("nothing was restored: %w", err)
+		} else if _, err := input.Seek(start, io.SeekStart); err != nil {
+			return err
+		}
+	}
+	progress, finish := newProgress(remainingSize(input), true)
+	totals, err := backup.Restore(ctx, store, io.TeeReader(interruptibleReader{ctx, input}, progress), options)
+	if finish(); err != nil {
+		return fmt.Errorf("after restoring %s: %w", describe(totals), err)
+	}
+	fmt.Fprintln(os.Stderr, "restored", describe(totals))
+	return nil
+}
+
+func newFlush() *cobra.Command {
+	command := &cobra.Command{
+		Use:   "flush",
+		Short: "Wait until the data folders have every write so far",
+		Long: "Wait until the data folders have synced every write so far, so that it outlasts a crash.\n" +
+			"That does nothing on a node that has none, or whose durability is none.",
+		Args: cobra.NoArgs,
+	}
+	conn := connectionFlags(command)
+	command.RunE = action(func(ctx context.Context, _ []string) error {
+		return conn.with(ctx, func(ctx context.Context, store *client.Client) error { return store.Flush(ctx) })
+	})
+	return command
+}

@@ -1,0 +1,60 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"time"
+
+	"github.com/spf13/cobra"
+	"google.golang.org/grpc"
+
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/access"
+	"github.com/remotedram/remotedram/internal/parse"
+	"github.com/remotedram/remotedram/internal/tensorstore"
+	"github.com/remotedram/remotedram/proto/tsgrpc"
+)
+
+func newProxy() *cobra.Command {
+	var address string
+	command := &cobra.Command{
+		Use:   "proxy",
+		Short: "Serve stock TensorStore on loopback, with your credentials",
+		Long: "Serve stock TensorStore, which cannot send credentials, on this host's loopback. It prints\n" +
+			"\"ready HOST:PORT\", the address to give to TensorStore, and takes only your own user's connections.",
+		Example: "  RDRAM_TOKEN_FILE=~/vision.token rdram proxy --addr node1 --tls-ca ca.pem",
+		Args:    cobra.NoArgs,
+	}
+	conn := connectionFlags(command)
+	_ = command.Flags().MarkHidden("timeout")
+	flagOf(command, &address, parse.Address, "listen", "address", "127.0.0.1:7401", "a loopback address to serve on; port 0 picks a free one")
+	command.RunE = action(func(ctx context.Context, _ []string) error {
+		listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
+		if err != nil {
+			return err
+		}
+		defer listener.Close()
+		if !listener.Addr().(*net.TCPAddr).IP.IsLoopback() {
+			return usageError{errors.New("a proxy lends your credentials to its callers, so it listens only on loopback")}
+		}
+		conn.timeout = 0 // it is meant for commands that end
+		return conn.with(ctx, func(ctx context.Context, store *client.Client) error {
+			server := grpc.NewServer(tensorstore.ServerOptions()...)
+			// TensorStore has this host's clock, so there is no skew.
+			tsgrpc.RegisterKvStoreServiceServer(server, tensorstore.NewService(
+				func(context.Context) (*client.Client, error) { return store, nil }, ownUser{}, time.Nanosecond))
+			defer context.AfterFunc(ctx, server.Stop)()
+			fmt.Println("ready", listener.Addr())
+			return server.Serve(access.OwnUserOnly(listener))
+		})
+	})
+	return command
+}
+
+// ownUser is a proxy's only caller. The nodes check its keys, and count what it holds.
+type ownUser struct{}
+
+func (ownUser) Grant(context.Context) *access.Grant { return access.Anyone }
+func (ownUser) Holds(context.Context, int64)        {}

@@ -1,0 +1,83 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+
+	"github.com/spf13/cobra"
+
+	"github.com/remotedram/remotedram/internal/access"
+	"github.com/remotedram/remotedram/internal/parse"
+)
+
+func newSecrets() *cobra.Command {
+	var hosts []string
+	var renew bool
+	command := &cobra.Command{
+		Use:   "secrets FOLDER",
+		Short: "Make a cluster's certificates, key and first token",
+		Long: "Make a cluster's secrets: a CA, certificates for nodes and for clients, the cluster's key and an admin token.\n" +
+			"Give each node a copy, with --secrets. Nodes need neither ca.key nor admin.token.",
+		Example: "  rdram secrets ~/rdram-secrets",
+		Args:    cobra.ExactArgs(1),
+	}
+	flagOf(command, &hosts, func(text string) ([]string, error) {
+		addresses, err := parse.Addresses(text)
+		for _, address := range addresses {
+			host, _, _ := net.SplitHostPort(address)
+			hosts = append(hosts, host)
+		}
+		return hosts, err
+	}, "hosts", "list", "", "names for the nodes' certificate, which only other tools need, such as curl")
+	command.Flags().BoolVar(&renew, "renew", false, "replace only the certificates of nodes and clients, which last two years")
+	command.RunE = action(func(_ context.Context, args []string) error {
+		dir, err := filepath.Abs(parse.ExpandHome(args[0]))
+		switch {
+		case args[0] == "" || err != nil:
+			return usageError{errors.New("name a folder for the secrets")}
+		case renew:
+			if err = access.Renew(dir, hosts); err == nil {
+				_, err = fmt.Println("Renewed. Copy node.pem and node.key to each node, and send it SIGHUP.")
+			}
+		default:
+			if err = access.Create(dir, hosts); err == nil {
+				_, err = fmt.Printf("On each node:  rdram serve --secrets %s ...\nAs the admin:  export RDRAM_TLS_CA=%s RDRAM_TOKEN_FILE=%s\n",
+					quote(dir), quote(filepath.Join(dir, access.CAFile)), quote(filepath.Join(dir, access.AdminTokenFile)))
+			}
+		}
+		return err
+	})
+	return command
+}
+
+func newToken() *cobra.Command {
+	var role access.Role
+	var prefix string
+	command := &cobra.Command{
+		Use:   "token FOLDER NAME",
+		Short: "Add a token to a cluster's secrets, and print it",
+		Long: "Add a token to the file `tokens` in a folder of secrets, and print it. The file gets only its digest.\n" +
+			"To revoke one, delete its line. Nodes read the file again on SIGHUP.",
+		Example: "  rdram token ~/rdram-secrets vision --role read-write --prefix vision/ >vision.token",
+		Args:    cobra.ExactArgs(2),
+	}
+	flagOf(command, &role, access.ParseRole, "role", "role", "read-only", "read-only, read-write or admin", access.Roles...)
+	flagOf(command, &prefix, nonEmpty, "prefix", "text", "", "only the keys that start with this (default: all)")
+	command.RunE = action(func(_ context.Context, args []string) error {
+		secret, err := access.AddToken(parse.ExpandHome(args[0]), args[1], role, prefix)
+		if err != nil {
+			return err
+		}
+		// The shell has made that file for all to read.
+		if stat, err := os.Stdout.Stat(); err == nil && stat.Mode().IsRegular() && stat.Size() == 0 {
+			_ = os.Stdout.Chmod(0o600)
+		}
+		_, err = fmt.Println(secret)
+		return err
+	})
+	return command
+}

@@ -1,0 +1,87 @@
+package replica
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/plan"
+	"github.com/remotedram/remotedram/internal/tier"
+	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+// Expired returns how many keys the node has expired.
+func (n *Node) Expired() uint64 { return n.expired.Load() }
+
+// expiry returns that of a value that is stored now.
+func (n *Node) expiry(key string, ttl time.Duration) time.Time {
+	if ttl == 0 {
+		ttl = n.Map().Policies.Of(key).TTL
+	}
+	if ttl == 0 || ttl == kvstore.Forever {
+		return time.Time{}
+	}
+	return plan.TimeOf(plan.Millis(n.world.Clock().Add(ttl)) + 1)
+}
+
+func (n *Node) noteExpiry(info *kvstore.Info) {
+	if !info.Expires.IsZero() && !n.expiring.Load() {
+		n.expiring.Store(true)
+	}
+}
+
+// lapsed reports whether a value is due to be deleted.
+func (n *Node) lapsed(key string, info *kvstore.Info) bool {
+	return !info.Expires.IsZero() && !n.world.Clock().Before(info.Expires) && !n.isHeld(key)
+}
+
+// expireNow is for a read, which may be repeated whatever became of the delete.
+func (n *Node) expireNow(w tier.Wait, key string) error {
+	write := &Write{Key: key, cause: byExpiry}
+	if !n.WriteAlone(write) {
+		if !w.Allowed() {
+			return tier.ErrWouldWait
+		}
+		n.Write(w.Context, []*Write{write})
+	}
+	switch {
+	case errors.Is(write.Err, kvstore.ErrConflict):
+		return nil
+	case errors.Is(write.Err, kvstore.ErrOutcomeUnknown):
+		return wire.ErrMoved
+	default:
+		return write.Err
+	}
+}
+
+// idlePages bounds those that one call of Expire looks at in vain.
+const idlePages = 64
+
+// Expire deletes keys that have expired, and reports whether it has left any to look at.
+func (n *Node) Expire(ctx context.Context) (more bool) {
+	more = n.Map() != nil
+	for idle := 0; more && idle < idlePages && ctx.Err() == nil; {
+		var freed uint64
+		if freed, more = n.expireSome(tier.Patiently(ctx)); freed == 0 {
+			idle++
+		}
+	}
+	return more
+}
+
+func (n *Node) expireSome(w tier.Wait) (freed uint64, more bool) {
+	keys, more := n.store.Expired(w, n.world.Clock())
+	slices.Sort(keys)
+	var writes []*Write
+	for _, key := range slices.Compact(keys) {
+		if n.enter(key).epoch != 0 {
+			writes = append(writes, &Write{Key: key, cause: byExpiry})
+		}
+	}
+	for _, done := range n.remove(w, writes, false) {
+		freed += uint64(done.change.Old.Payload) + recordOverhead
+	}
+	return freed, more
+}

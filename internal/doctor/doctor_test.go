@@ -1,0 +1,89 @@
+package doctor
+
+import (
+	"fmt"
+	"maps"
+	"strings"
+	"testing"
+	"testing/fstest"
+	"time"
+
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/proto"
+)
+
+// amiss returns the findings that are not OK, each of which must have a fix.
+func amiss(t *testing.T, all []Finding) (text string) {
+	for _, f := range all {
+		if f.Level != OK {
+			text += fmt.Sprintln(f.Level, f.Check, f.Text, f.Fix)
+		}
+		if (f.Fix == "") != (f.Level == OK) {
+			t.Errorf("%+v", f)
+		}
+	}
+	return text
+}
+
+func TestEachFaultOfAHostIsFoundAlone(t *testing.T) {
+	const port = "sys/class/infiniband/mlx5_0/ports/1/state"
+	type files = map[string]string
+	well := files{
+		"proc/meminfo": "MemAvailable: 99999999 kB\nHugePages_Free: 0\nHugepagesize: 2048 kB", "proc/self/status": "CapEff:\t0000000000004000",
+		"proc/self/cgroup": "0::/job", "proc/sys/kernel/osrelease": "6.8.0-1", "sys/kernel/mm/transparent_hugepage/shmem_enabled": "advise [never] deny",
+		"sys/devices/system/node/has_memory": "0", port: "4: ACTIVE", "dev/infiniband/uverbs0": "-", "sys/class/infiniband/mlx5_0/device/numa_node": "1",
+	}
+	for _, c := range []struct {
+		changes files
+		want    string
+	}{
+		{nil, ""},
+		{files{"proc/self/status": ""}, "fail memlock the limit is 8.0 MiB, so RDMA cannot pin 4.0 GiB set `ulimit -l"},
+		{files{"sys/fs/cgroup/job/memory.max": "4294967296"}, "fail cgroup the limit is 4.0 GiB (/sys/fs/cgroup/job/memory.max)"},
+		{files{"proc/meminfo": "MemAvailable: 1024 kB"}, "warn memory 1.0 MiB is available"},
+		{files{"proc/sys/kernel/osrelease": "5.14.0"}, "vm.nr_hugepages=2048"},
+		{files{"proc/sys/kernel/osrelease": "5.14.0", "proc/meminfo": "HugePages_Free: 2048\nHugepagesize: 2048 kB"}, ""},
+		{files{"sys/devices/system/node/has_memory": "0-1"}, "--numa bind:1"},
+		{files{port: "1: DOWN"}, "mlx5_0:1 is DOWN check its cable"},
+		{files{port: "2: INIT"}, "subnet manager"},
+		{files{port: ""}, "warn rdma no device"},
+		{files{"dev/infiniband/uverbs0": ""}, "modprobe ib_uverbs"},
+	} {
+		all, root := maps.Clone(well), fstest.MapFS{}
+		maps.Copy(all, c.changes)
+		for name, text := range all {
+			if text != "" {
+				root[name] = &fstest.MapFile{Data: []byte(text + "\n")}
+			}
+		}
+		got := amiss(t, Host{Root: root, Memory: 4 << 30, Locked: 8 << 20, Files: 1 << 20}.Check())
+		if !strings.Contains(got, c.want) || strings.Count(got, "\n") != min(len(c.want), 1) {
+			t.Errorf("%v gave %q, want %q", c.changes, got, c.want)
+		}
+	}
+}
+
+func TestASlowAnswerIsNoSkew(t *testing.T) {
+	before := time.UnixMilli(1e12)
+	for offset, want := range map[time.Duration]string{0: "", 3 * time.Second: "", 5 * time.Second: "2s ahead", -time.Second: "1s behind"} {
+		f := new(findings)
+		f.clock(&proto.NodeStatus{ClockMillis: before.Add(offset).UnixMilli()}, before, before.Add(3*time.Second))
+		if got := amiss(t, f.all); !strings.Contains(got, want) || want == "" && got != "" {
+			t.Errorf("%v gave %q", offset, got)
+		}
+	}
+}
+
+func TestAFallToTCPNamesTheSideThatLacksRDMA(t *testing.T) {
+	tcp := client.Path{Name: "ucx", Skipped: []string{"shm: far away"}}
+	for _, c := range []struct {
+		here  bool
+		there []string
+		want  string
+	}{{false, []string{"mlx5_0:1"}, "give this host"}, {true, nil, "the node uses no RDMA"}, {true, []string{"mlx5_0:1"}, "share a fabric"}} {
+		f := new(findings)
+		if f.path(tcp, &proto.NodeStatus{Paths: []string{"shm"}, RdmaDevices: c.there}, c.here); !strings.Contains(amiss(t, f.all), c.want) {
+			t.Errorf("%+v gave %+v", c, f.all)
+		}
+	}
+}

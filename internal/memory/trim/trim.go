@@ -1,0 +1,24 @@
+// Package trim gives memory that C code has freed back to the system.
+//
+// UCX's workers and Pebble's tables come from malloc, on whichever thread runs their goroutine. glibc keeps
+// what they free in that thread's arena, so a process would grow until each arena had seen its peak.
+package trim
+
+import (
+	"context"
+	"time"
+)
+
+// Run trims until ctx ends. That affects the whole process, so it is for programs, and not for libraries.
+func Run(ctx context.Context) {
+	ticks := time.NewTicker(5 * time.Second)
+	defer ticks.Stop()
+	for {
+		select {
+		case <-ticks.C:
+			trim()
+		case <-ctx.Done():
+			return
+		}
+	}
+}

@@ -1,0 +1,95 @@
+package tier
+
+import (
+	"fmt"
+	"math"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/remotedram/remotedram/internal/engine"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+// Excess is the [kvstore.ErrFull] of a write that would pass a quota or the disk's limit.
+type Excess struct {
+	// Quota says which. Prefix is then the quota's.
+	Quota  bool
+	Prefix string
+	// Bytes is by how much. Hopeless means that the value alone is too large.
+	Bytes    int64
+	Hopeless bool
+
+	limit string
+}
+
+func (e *Excess) Error() string {
+	return fmt.Sprintf("%v: the write would pass %s by %s", kvstore.ErrFull, e.limit, humanize.IBytes(uint64(e.Bytes)))
+}
+
+func (e *Excess) Unwrap() error { return kvstore.ErrFull }
+
+// budget is the disk's room. Every key counts, resident or not, since a clean stop saves them all.
+type budget struct {
+	limit int64
+	// physical is what the keys could come to before the file system is full.
+	physical             int64
+	keys, used, promised int64
+}
+
+func (b *budget) promise(c *Change) error {
+	cost := diskCost(c.next())
+	if cost == 0 {
+		return nil
+	}
+	growth := max(cost-diskCost(c.Old), 0)
+	// The old value's file goes only after the new one's is there.
+	overLimit, overPhysical := b.used+b.promised+growth-b.limit, b.used+b.promised+cost-b.physical
+	switch {
+	case overLimit > 0 && growth > 0:
+		return &Excess{Bytes: overLimit, Hopeless: cost > b.limit, limit: "the disk's limit of " + humanize.IBytes(uint64(b.limit)) + " (--disk)"}
+	case overPhysical > 0:
+		return &Excess{Bytes: overPhysical, Hopeless: cost > b.physical, limit: "the free space of the data folder's file system"}
+	}
+	c.diskBytes, b.promised = growth, b.promised+growth
+	return nil
+}
+
+func (b *budget) account(old, next engine.Summary) {
+	b.keys += presence(next) - presence(old)
+	b.used += diskCost(next) - diskCost(old)
+}
+
+// maxMargin is kept free for Pebble's log and compactions, so that deletes work on a full disk.
+const maxMargin = 1 << 30
+
+// measure looks at the file system. It must not run during a commit, whose files it would count twice.
+func (s *Store) measure() {
+	physical := int64(math.MaxInt64 / 2)
+	if free, total, known := s.disk.Space(); known {
+		_, saved := s.disk.Usage()
+		physical = saved + free - min(total/4, maxMargin)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.budget.physical = max(physical, 0)
+}
+
+// Capacity returns how many bytes the node is meant to hold.
+func (s *Store) Capacity() uint64 {
+	if s.disk != nil {
+		return uint64(s.budget.limit)
+	}
+	return s.engine.Geometry().Size
+}
+
+// Fits reports whether so many more bytes would leave some room, if need be by evicting.
+func (s *Store) Fits(bytes uint64) bool {
+	pool := s.engine.Stats().Pool
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	used, capacity := int64(pool.Used), int64(pool.Capacity)
+	if s.disk != nil {
+		used, capacity = s.budget.used, min(s.budget.limit, s.budget.physical)
+	}
+	return used-s.ledger.evictable("")+int64(min(bytes, uint64(capacity))) < capacity-capacity/32
+}

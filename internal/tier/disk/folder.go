@@ -1,0 +1,160 @@
+package disk
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"slices"
+	"strings"
+
+	"github.com/cockroachdb/pebble/v2/vfs"
+	"github.com/zeebo/xxh3"
+)
+
+// Format is the version of the folder that this code writes, and the latest that it reads.
+const Format = 1
+
+// The names in a folder.
+const (
+	labelName  = "FORMAT"
+	lockName   = "LOCK"
+	markName   = "MARK"
+	pebbleName = "pebble"
+	valuesName = "values"
+)
+
+// Label says whose a folder is.
+type Label struct {
+	Name string
+	// Cluster is 0 until the node has joined one.
+	Cluster uint64
+	// Node is the incarnation that last opened it, at Address.
+	Node    uint64
+	Address string
+}
+
+const labelHead, labelBody = "remotedram data folder, format %d\n", "cluster %q %016x\nnode %q %016x\n"
+
+func (l Label) text() string {
+	text := fmt.Sprintf(labelHead+labelBody, Format, l.Name, l.Cluster, l.Address, l.Node)
+	return fmt.Sprintf("%schecksum %016x\n", text, xxh3.HashString(text))
+}
+
+// Inspect returns the label of a folder that a node of the named cluster may use. It changes nothing.
+func Inspect(files vfs.FS, dir, name string) (Label, error) {
+	text, err := readFile(files, files.PathJoin(dir, labelName))
+	if errors.Is(err, fs.ErrNotExist) {
+		return Label{Name: name}, checkUnused(files, dir)
+	} else if err != nil {
+		return Label{}, err
+	}
+	var format int
+	var label Label
+	_, _ = fmt.Sscanf(string(text), labelHead+labelBody, &format, &label.Name, &label.Cluster, &label.Address, &label.Node) // the comparison below judges it
+	switch {
+	case format > Format:
+		return label, fmt.Errorf("it has format %d, and this version of remotedram reads up to %d; upgrade it", format, Format)
+	case string(text) != label.text():
+		return label, fmt.Errorf("%w: its file %s does not match its checksum", ErrDamaged, labelName)
+	case label.Name != name:
+		return label, fmt.Errorf("it belongs to a node of cluster %q, not %q; see --cluster", label.Name, name)
+	}
+	return label, nil
+}
+
+// checkUnused keeps a mistyped path from mixing a node's files with somebody else's.
+func checkUnused(files vfs.FS, dir string) error {
+	names, err := files.List(dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	names = slices.DeleteFunc(names, func(name string) bool {
+		return name == lockName || name == "lost+found" || strings.HasPrefix(name, labelName)
+	})
+	if len(names) > 0 {
+		return fmt.Errorf("it holds other files, such as %q, and no %s; name an empty folder", slices.Min(names), labelName)
+	}
+	return err
+}
+
+// claim locks a folder, and gives it a node's label. Its cluster stays.
+func claim(files vfs.FS, dir string, owner Label) (lock io.Closer, label Label, err error) {
+	if _, err := Inspect(files, dir, owner.Name); err != nil {
+		return nil, label, err
+	} else if err := makeDir(files, dir); err != nil {
+		return nil, label, err
+	}
+	if lock, err = files.Lock(files.PathJoin(dir, lockName)); errors.Is(err, fs.ErrPermission) {
+		return nil, label, err
+	} else if err != nil {
+		return nil, label, fmt.Errorf("another node is using it (%w); give each node its own", err)
+	}
+	// Another node may have come and gone since the first look.
+	if label, err = Inspect(files, dir, owner.Name); err == nil {
+		label.Node, label.Address = owner.Node, owner.Address
+		err = writeLabel(files, dir, label)
+	}
+	if err != nil {
+		return nil, label, errors.Join(err, lock.Close())
+	}
+	return lock, label, nil
+}
+
+func writeLabel(files vfs.FS, dir string, label Label) error {
+	path := files.PathJoin(dir, labelName)
+	if err := writeFile(files, path+".new", func(f vfs.File) error {
+		_, err := f.WriteAt([]byte(label.text()), 0)
+		return err
+	}); err != nil {
+		return err
+	} else if err := files.Rename(path+".new", path); err != nil {
+		return err
+	}
+	return syncDir(files, dir)
+}
+
+// makeDir makes a folder, and those above it, to last through a crash.
+func makeDir(files vfs.FS, dir string) error {
+	above := files.PathDir(dir)
+	if _, err := files.Stat(dir); !errors.Is(err, fs.ErrNotExist) || above == dir {
+		return err
+	} else if err := makeDir(files, above); err != nil {
+		return err
+	} else if err := files.MkdirAll(dir, 0o700); err != nil {
+		return err
+	}
+	return syncDir(files, above)
+}
+
+func syncDir(files vfs.FS, dir string) error {
+	f, err := files.OpenDir(dir)
+	if err != nil {
+		return err
+	}
+	return cmp.Or(f.Sync(), f.Close())
+}
+
+// readFile is for the folder's short files.
+func readFile(files vfs.FS, path string) ([]byte, error) {
+	f, err := files.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	return io.ReadAll(io.LimitReader(f, 4<<10))
+}
+
+// writeFile makes and syncs a file. fill must use WriteAt, since Write is allowed to change its argument.
+func writeFile(files vfs.FS, path string, fill func(vfs.File) error) error {
+	f, err := files.Create(path, vfs.WriteCategoryUnspecified)
+	if err != nil {
+		return err
+	}
+	if err = fill(f); err == nil {
+		err = f.SyncData()
+	}
+	uncache(f)
+	return cmp.Or(err, f.Close())
+}

@@ -1,0 +1,183 @@
+package tier
+
+import (
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/engine"
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/tier/disk"
+)
+
+// ledger counts the keys, by partition and by the prefix of each policy.
+type ledger struct {
+	self partition.NodeID
+	m    *partition.Map
+	// tallies are in the order of their prefixes. The first has the empty one.
+	tallies []*tally
+	// changed has the keys that have changed while a page is read for counting. Otherwise it is nil.
+	changed    map[string]engine.Summary
+	expiryHand string
+}
+
+// Count is of keys, and of their bytes with meta and value.
+type Count struct{ Keys, Bytes int64 }
+
+func (c *Count) add(other Count) { c.Keys, c.Bytes = c.Keys+other.Keys, c.Bytes+other.Bytes }
+
+// tally counts all keys with a prefix, those of longer prefixes too.
+type tally struct {
+	partition.Policy
+	partitions []Count
+	// led is the sum of the partitions that the node is the primary of.
+	led Count
+	// unpinned is about the room that the keys which are not pinned take.
+	unpinned int64
+	// Until it is counted, it has only the keys before upTo.
+	counted, damaged bool
+	upTo             string
+	made             time.Time
+	// hand is where the walk for victims goes on.
+	hand string
+
+	// Of the quota: what writes under way may add, what other nodes had at the latest
+	// grant, if there has been one, and what this one has added since.
+	promised, elsewhere, unreported int64
+	heard                           bool
+}
+
+func presence(s engine.Summary) int64 {
+	if s.Exists() {
+		return 1
+	}
+	return 0
+}
+
+// keyOverhead is about what a key takes beside its payload.
+const keyOverhead = 80
+
+func unpinned(s engine.Summary) int64 {
+	if s.Pinned || !s.Exists() {
+		return 0
+	}
+	return s.Payload + keyOverhead
+}
+
+func (l *ledger) account(key string, old, next engine.Summary) {
+	if l.changed != nil {
+		l.changed[key] = next
+	}
+	for _, t := range l.tallies {
+		if strings.HasPrefix(key, t.Prefix) && (t.counted || key < t.upTo) {
+			l.add(t, key, old, next)
+		}
+	}
+}
+
+func (l *ledger) add(t *tally, key string, old, next engine.Summary) {
+	number, change := l.m.Of(key), Count{presence(next) - presence(old), next.Payload - old.Payload}
+	t.partitions[number].add(change)
+	t.unpinned += unpinned(next) - unpinned(old)
+	if l.m.Partitions[number].Primary() == l.self {
+		t.led.add(change)
+		t.unreported += change.Bytes
+	}
+}
+
+// SetMap comes before the first change, and before any that follows from a newer map. The disk keeps the map too.
+func (s *Store) SetMap(self partition.NodeID, m *partition.Map) {
+	empty := s.engine.Stats().Keys == 0 && !s.hasCold.Load()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	l, policies := &s.ledger, m.Policies
+	if _, found := policies.Find(""); !found {
+		policies = policies.With(partition.Policy{})
+	}
+	var tallies []*tally
+	for _, p := range policies {
+		t := &tally{made: time.Now(), counted: empty && l.m == nil || l.m != nil && l.tallies[0].counted && l.tallies[0].empty()}
+		if i := slices.IndexFunc(l.tallies, func(old *tally) bool { return old.Prefix == p.Prefix }); i >= 0 {
+			t = l.tallies[i]
+		} else {
+			t.partitions = make([]Count, len(m.Partitions))
+		}
+		led := t.led.Bytes
+		t.Policy, t.led, t.heard = p, Count{}, t.heard && t.Quota > 0
+		for number := range m.Partitions {
+			if m.Partitions[number].Primary() == self {
+				t.led.add(t.partitions[number])
+			}
+		}
+		// What the node now leads has come from elsewhere, and what it no longer does has gone there.
+		t.elsewhere = max(t.elsewhere+led-t.led.Bytes, 0)
+		tallies = append(tallies, t)
+	}
+	if l.m == nil {
+		s.journal.mapVersion = 0 // a newer one on the disk is of an era that never began
+	}
+	l.self, l.m, l.tallies = self, m, tallies
+	s.keepMap(m)
+}
+
+// countWait is how long writes under a quota wait for its count. After that the count so far is what they are held to.
+const countWait = 2 * time.Second
+
+func (t *tally) usable() bool { return t.counted || time.Since(t.made) > countWait }
+
+func (t *tally) empty() bool {
+	return !slices.ContainsFunc(t.partitions, func(c Count) bool { return c.Keys > 0 })
+}
+
+// KeepMap has the disk keep a map that the node does not act on yet.
+func (s *Store) KeepMap(m *partition.Map) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.keepMap(m)
+}
+
+func (s *Store) keepMap(m *partition.Map) {
+	if j := &s.journal; s.disk != nil && m.Version > j.mapVersion {
+		// The entry only makes sure of a commit, and lets a flush wait for it.
+		j.newMap, j.mapVersion = m, m.Version
+		j.enqueue(&entry{Update: disk.Update{Key: mapNote}, note: true})
+	}
+}
+
+// Partition returns what the node has of one. After a restart that is too little, until it is counted.
+func (s *Store) Partition(number int) (c Count, counted bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.ledger.tallies[0].partitions[number], s.ledger.tallies[0].counted
+}
+
+// BytesByPrimary returns the bytes of the node's keys, by their primaries.
+func (s *Store) BytesByPrimary() map[partition.NodeID]int64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	bytes := map[partition.NodeID]int64{}
+	for number, c := range s.ledger.tallies[0].partitions {
+		if c.Keys > 0 {
+			bytes[s.ledger.m.Partitions[number].Primary()] += c.Bytes
+		}
+	}
+	return bytes
+}
+
+// Use is what a node has of a policy's prefix, as a primary.
+type Use struct {
+	partition.Policy
+	Count
+	// Usable is whether the count is done, or has been waited for long enough.
+	Counted, Usable bool
+}
+
+// Uses returns that of each policy, the empty prefix's first. It returns none before the first map.
+func (s *Store) Uses() (uses []Use) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, t := range s.ledger.tallies {
+		uses = append(uses, Use{t.Policy, t.led, t.counted, t.usable()})
+	}
+	return uses
+}

@@ -1,0 +1,188 @@
+package tier
+
+import (
+	"errors"
+	"math"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/engine"
+	"github.com/remotedram/remotedram/internal/tier/disk"
+)
+
+// Reclaimer frees the memory of a store without a disk, by deleting what may be deleted.
+type Reclaimer interface {
+	// MayReclaim is asked before every write.
+	MayReclaim() bool
+	// Reclaim tries to free so many bytes, and returns how many it did.
+	Reclaim(w Wait, bytes uint64) (uint64, error)
+}
+
+// SetReclaimer comes before the store's first use.
+func (s *Store) SetReclaimer(r Reclaimer) { s.reclaimer = r }
+
+// Reserve is [engine.Engine.Reserve] that makes room, by spilling or reclaiming.
+func (s *Store) Reserve(w Wait, key string, size uint64, meta []byte) (engine.Reservation, error) {
+	return s.reserve(w, key, size, meta, true)
+}
+
+func (s *Store) reserve(w Wait, key string, size uint64, meta []byte, writing bool) (room engine.Reservation, err error) {
+	err = s.withRoom(w, writing, func(insist bool) (err error) {
+		room, err = s.engine.Reserve(key, size, meta, insist)
+		return err
+	})
+	if err == nil && s.disk != nil && s.config.Durability == None {
+		s.spillAhead()
+	}
+	return room, err
+}
+
+// Grow is [engine.Engine.Grow] that makes room.
+func (s *Store) Grow(w Wait, room *engine.Reservation, size uint64) error {
+	return s.withRoom(w, true, func(insist bool) error { return s.engine.Grow(room, size, insist) })
+}
+
+// quickTries bounds the work of a call that may not wait, and holdPause is the wait for a client to let go of memory.
+const quickTries, holdPause = 16, 2 * time.Millisecond
+
+// search is one call's for room.
+type search struct {
+	Wait
+	writing bool
+	// pauses counts its waits for clients. horizon is the count of queued entries when it first found held records in its way.
+	pauses  int
+	horizon uint64
+}
+
+func (s *Store) withRoom(w Wait, writing bool, try func(insist bool) error) error {
+	if s.disk == nil && (s.reclaimer == nil || !s.reclaimer.MayReclaim()) {
+		return try(true)
+	}
+	// Others may take the room that is made, so only more than a memory's worth shows that it is in vain.
+	search := search{Wait: w, writing: writing, horizon: math.MaxUint64}
+	for tries, total := 0, uint64(0); total < 2*s.engine.Geometry().Size; tries++ {
+		err := try(false)
+		short, isShort := errors.AsType[*engine.Shortage](err)
+		if !isShort {
+			return err
+		} else if !w.Allowed() && (tries == quickTries || short.Bytes == 0 || short.Obstructed && s.disk == nil) {
+			return ErrWouldWait
+		} else if short.Obstructed && s.disk == nil && w.Holding && !w.Strict {
+			// Once the caller has committed what it holds, nothing more may have to go.
+			return short
+		}
+		var freed uint64
+		var waited bool
+		if s.disk != nil {
+			freed, waited, err = s.spill(&search, short.Bytes)
+		} else if err = nil; short.Bytes > 0 {
+			freed, err = s.reclaimer.Reclaim(w, short.Bytes)
+		}
+		switch total += freed; {
+		case err != nil:
+			return err
+		case freed > 0 || waited:
+		case !w.Allowed() && s.disk != nil:
+			return ErrWouldWait
+		case w.Holding && short.Obstructed:
+			return short
+		case short.Bytes > 0 && s.disk == nil || w.Holding || w.Over():
+			return try(true)
+		default:
+			search.pauses++
+			time.Sleep(holdPause)
+		}
+	}
+	return try(true)
+}
+
+// spill frees memory, or waits until the disk may have. If held records are in the way, a caller that
+// holds some itself waits only up to its horizon.
+func (s *Store) spill(w *search, bytes uint64) (freed uint64, waited bool, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	j := &s.journal
+	if bytes > 0 {
+		freed = s.shed(bytes, w.writing && s.outrun(w))
+	} else if w.Holding {
+		w.horizon = min(w.horizon, j.queued)
+	}
+	if freed > 0 || len(j.queue) == 0 || bytes == 0 && j.saved >= w.horizon {
+		return freed, false, nil
+	}
+	return 0, true, s.awaitDisk(w.Wait)
+}
+
+// commitPauses is how long the values that are being filled get to join the queue.
+const commitPauses = 25
+
+// outrun reports whether writes take so much memory that they should wait, and not push out what is being read.
+func (s *Store) outrun(w *search) bool {
+	bytes := s.journal.bytes
+	if bytes > 0 || w.pauses < commitPauses && !w.Holding {
+		bytes += s.engine.Reserved()
+	}
+	return bytes > int64(s.engine.Geometry().Size/4)
+}
+
+// shedBatch bounds the victims of one call, which holds mu.
+const shedBatch = 1 << 10
+
+// shed drops the records that are worth least, up to so many bytes, and returns how many. With
+// durability none it has the disk take those that it lacks, which are dropped then. If sparing, it drops none that has hits.
+func (s *Store) shed(bytes uint64, sparing bool) (freed uint64) {
+	j, lazy := &s.journal, s.config.Durability == None
+	accept := func(key []byte, v engine.Summary) bool { return v.Saved || lazy && j.unsaved[string(key)] == nil }
+	// Only with nothing to wait for is the whole index searched.
+	misses := 4
+	if len(j.queue) == 0 {
+		misses += int(s.engine.Segments() / 4)
+	}
+	for taken := 0; misses > 0 && taken < shedBatch; {
+		before := taken
+		for _, v := range s.engine.Victims(accept) {
+			switch {
+			case freed >= bytes || lazy && (freed+uint64(j.bytes) >= bytes+s.headroom() || j.full()):
+				return freed
+			case !v.Saved:
+				s.enqueueResident(v.Key, true)
+				taken++
+			case v.Hits == 0 || !sparing:
+				s.drop(v.Key, v.Size)
+				freed, taken = freed+v.Bytes, taken+1
+			}
+		}
+		if freed >= bytes {
+			break
+		} else if taken == before {
+			misses--
+		}
+	}
+	return freed
+}
+
+// headroom is the memory that durability none keeps free, or about to be, so that writes need not wait for the disk.
+func (s *Store) headroom() uint64 { return min(s.engine.Geometry().Size/4, 2*commitFileBytes) }
+
+func (s *Store) spillAhead() {
+	pool := s.engine.Stats().Pool
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	// Until the first spill, all of memory is for values.
+	if spare := pool.Capacity - pool.Used + uint64(s.journal.bytes); s.hasCold.Load() && spare < s.headroom()/2 && !s.journal.full() {
+		s.shed(1, true)
+	}
+}
+
+func (s *Store) enqueueResident(key string, spill bool) {
+	if pinned, presence := s.engine.Pin(key, false); presence == engine.Resident {
+		s.enqueueValue(&entry{Update: disk.Update{Key: key, Fresh: s.journal.unsaved[key] == nil}, spill: spill}, pinned)
+	}
+}
+
+// drop needs mu, so that a listing finds the key on one side or the other.
+func (s *Store) drop(key string, size int64) {
+	if s.engine.Spill(key) {
+		s.hasCold.Store(true)
+		s.spilled.Add(uint64(size))
+	}
+}

@@ -1,0 +1,126 @@
+// Package tier is all the keys of one node: those in its engine, and those on its disk, if it has one.
+//
+//   - Memory counts before the disk. A record leaves memory only once the disk has it.
+//   - Changes reach the disk through one queue, in order, so a crash leaves a prefix of them.
+//   - A call that is not allowed to [Wait] never touches the disk, so no read of memory waits for it.
+//
+// The caller keeps changes of one key apart, from [Store.Stat] until they are applied.
+package tier
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/engine"
+	"github.com/remotedram/remotedram/internal/tier/disk"
+	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+// Store is safe for concurrent use.
+type Store struct {
+	engine    *engine.Engine
+	reclaimer Reclaimer
+
+	// disk is nil for a node without one, which uses nothing else of this group.
+	disk       *disk.Disk
+	config     Config
+	past       Past
+	alive      context.Context
+	stop       context.CancelFunc
+	background sync.WaitGroup
+	warming    chan string
+	readers    chan struct{}
+	// hasCold is false only while every key is resident.
+	hasCold                  atomic.Bool
+	spilled, loaded, damaged atomic.Uint64
+
+	// mu is taken before the engine's lock, and is never held while the disk is used.
+	mu      sync.Mutex
+	ledger  ledger
+	journal journal
+	budget  budget
+	watches map[string]*watch
+}
+
+// New returns a store without a disk, over an empty engine. It starts no goroutine.
+func New(e *engine.Engine) *Store {
+	return &Store{engine: e, config: Config{Logger: slog.Default()}}
+}
+
+// Engine is for what concerns only memory. Keys must change through the store.
+func (s *Store) Engine() *engine.Engine { return s.engine }
+
+// Durable reports whether there is a disk.
+func (s *Store) Durable() bool { return s.disk != nil }
+
+// Wait says for how long a call may wait for room. With the zero Wait, one that would wait, or
+// use the disk, returns [ErrWouldWait] instead.
+type Wait struct {
+	Context context.Context
+	Until   time.Time
+	// Strict allows no more time for a disk that has much to write.
+	Strict bool
+	// Holding says that the caller holds memory itself, so that it must not wait for others who do.
+	Holding bool
+}
+
+// Patience is how long a client's request waits for room.
+const Patience = 5 * time.Second
+
+// Patiently returns the Wait of a client's request.
+func Patiently(ctx context.Context) Wait { return Wait{Context: ctx, Until: time.Now().Add(Patience)} }
+
+// Allowed reports whether w is not the zero Wait.
+func (w Wait) Allowed() bool { return w.Context != nil }
+
+// Over reports whether the time of a Wait that is allowed is up.
+func (w Wait) Over() bool { return w.Context.Err() != nil || time.Now().After(w.Until) }
+
+// ErrWouldWait ends a call that has had no effect.
+var ErrWouldWait = errors.New("the call would have to wait")
+
+// slowestByte is the most that a working disk takes for a byte: 20 MB/s.
+const slowestByte = 50 * time.Nanosecond
+
+// awaitDisk returns once the journal has moved on. It needs mu, and lets go of it meanwhile.
+func (s *Store) awaitDisk(w Wait) error {
+	j := &s.journal
+	if j.hurry(); !w.Allowed() {
+		return ErrWouldWait
+	}
+	left, progress := time.Until(w.Until), j.progress
+	if !w.Strict && j.problem == nil && !s.disk.Stalled() {
+		left += time.Duration(j.bytes) * slowestByte
+	}
+	s.mu.Unlock()
+	defer s.mu.Lock()
+	if left <= 0 {
+		return wire.ErrBehind
+	}
+	select {
+	case <-progress:
+		return nil
+	case <-time.After(left):
+	case <-w.Context.Done():
+	case <-s.disk.Failed():
+	}
+	return wire.ErrBehind
+}
+
+// explain turns an error of the disk into a client's.
+func (s *Store) explain(err error) error {
+	if !errors.Is(err, disk.ErrDamaged) {
+		return fmt.Errorf("%w: the node could not read its disk: %w", kvstore.ErrUnavailable, err)
+	}
+	// The first few are logged, and then ever fewer.
+	if n := s.damaged.Add(1); n < 16 || n&(n-1) == 0 {
+		s.config.Logger.Error("a read found damage on the disk", "error", err)
+	}
+	return fmt.Errorf("%w: %w", kvstore.ErrDataLost, err)
+}

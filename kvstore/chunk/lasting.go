@@ -1,0 +1,38 @@
+package chunk
+
+import (
+	"context"
+	"slices"
+
+	"github.com/remotedram/remotedram/internal/plan"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+// Option changes how an array is created or opened.
+type Option struct{ allowLoss bool }
+
+// AllowLoss accepts a prefix whose policy evicts or expires keys. A chunk that is gone then reads
+// as the fill value. Without it, every call on such an array fails with [kvstore.ErrDenied].
+func AllowLoss() Option { return Option{allowLoss: true} }
+
+func guarded(store Store, opts []Option) Store {
+	if slices.Contains(opts, AllowLoss()) {
+		return store
+	}
+	return lasting{store}
+}
+
+// lasting checks each call, since a policy may change while an array is open.
+type lasting struct{ Store }
+
+func (s lasting) Get(ctx context.Context, key string, opts ...kvstore.ReadOption) ([]byte, kvstore.Info, error) {
+	return s.Store.Get(ctx, key, append(slices.Clip(opts), plan.LastingRead)...)
+}
+
+func (s lasting) GetParts(ctx context.Context, key string, parts []kvstore.Part, opts ...kvstore.ReadOption) (kvstore.Info, error) {
+	return s.Store.GetParts(ctx, key, parts, append(slices.Clip(opts), plan.LastingRead)...)
+}
+
+func (s lasting) PutParts(ctx context.Context, key string, parts [][]byte, opts ...kvstore.WriteOption) (kvstore.Generation, error) {
+	return s.Store.PutParts(ctx, key, parts, append(slices.Clip(opts), plan.LastingWrite)...)
+}

@@ -1,0 +1,327 @@
+package server_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/emptypb"
+
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/access"
+	"github.com/remotedram/remotedram/internal/control"
+	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/proto"
+	"github.com/remotedram/remotedram/proto/tsgrpc"
+	"github.com/remotedram/remotedram/server"
+)
+
+// secured is a node with a caller of each kind. The keys that tests use start with ours/.
+type secured struct {
+	*server.Node
+	secrets testbed.Secrets
+	callers map[string]client.Credentials
+}
+
+// Sets of callers.
+const (
+	writers = "admin writer own own-admin"
+	readers = writers + " reader"
+	holders = readers + " other"
+	anyone  = holders + " none wrong plain"
+)
+
+func among(set, caller string) bool { return slices.Contains(strings.Fields(set), caller) }
+
+func startSecured(t *testing.T, path testbed.Path, config server.Config) secured {
+	s := testbed.NewSecrets(t)
+	callers := map[string]client.Credentials{
+		"admin": s.Admin(), "writer": s.Add("writer", access.ReadWrite, ""), "reader": s.Add("reader", access.ReadOnly, ""),
+		"own": s.Add("own", access.ReadWrite, "ours/"), "own-admin": s.Add("own-admin", access.Admin, "ours/"), "other": s.Add("other", access.Admin, "our/"),
+		"none": s.With(""), "wrong": s.With("a-token-that-nobody-has"), "plain": {Token: s.Admin().Token},
+	}
+	config.Memory, config.Security.Secrets = 8<<20, s.Dir
+	return secured{path.Start(t, config), s, callers}
+}
+
+func (s secured) dial(t *testing.T, caller string, opts ...client.Option) (*client.Client, error) {
+	c, err := client.Dial(t.Context(), s.Addr(), append(opts, client.WithCredentials(s.callers[caller]))...)
+	if err == nil {
+		t.Cleanup(func() { _ = c.Close() })
+	}
+	return c, err
+}
+
+func (s secured) mustDial(t *testing.T, caller string, opts ...client.Option) *client.Client {
+	t.Helper()
+	c, err := s.dial(t, caller, opts...)
+	must(t, err)
+	return c
+}
+
+func (s secured) open(t *testing.T, caller string) *control.Session {
+	t.Helper()
+	session, err := control.Open(testbed.As(t, s.callers[caller]), s.Addr())
+	must(t, err)
+	t.Cleanup(session.Close)
+	return session
+}
+
+// isDenied makes any RPC, with one message.
+func isDenied(ctx context.Context, t *testing.T, address, method string, request any) bool {
+	t.Helper()
+	channel, err := control.Dial(ctx, address)
+	must(t, err)
+	defer channel.Close()
+	stream, err := channel.NewStream(ctx, &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}, method)
+	must(t, err)
+	_, _ = stream.SendMsg(request), stream.CloseSend() // the answer has the reason for a failure
+	return strings.Contains(status.Convert(stream.RecvMsg(new(emptypb.Empty))).Message(), kvstore.ErrDenied.Error())
+}
+
+func TestEveryRPCWithEveryCaller(t *testing.T) {
+	type trial struct {
+		request any
+		allowed string
+	}
+	key, empty := []byte("ours/k"), new(emptypb.Empty)
+	keys, tooMany := &tsgrpc.KeyRange{InclusiveMin: []byte("ours/"), ExclusiveMax: []byte("ours0")}, &tsgrpc.KeyRange{InclusiveMin: []byte("ours/")}
+	order := func(action proto.OrderRequest_Action, prefix string, quota *int64) *proto.OrderRequest {
+		return &proto.OrderRequest{Action: action, Policy: &proto.PolicyChange{Prefix: []byte(prefix), QuotaBytes: quota}}
+	}
+	trials := map[string][]trial{
+		"/remotedram.Node/Status": {{empty, holders}}, "/remotedram.Node/Map": {{empty, holders}},
+		"/remotedram.Node/Session": {{empty, holders}}, "/remotedram.Node/Exchange": {{empty, holders}},
+		"/remotedram.Node/Order": {
+			{&proto.OrderRequest{Action: proto.OrderRequest_ACTION_CANCEL_DRAIN, Node: "127.0.0.1:1"}, "admin"},
+			{order(proto.OrderRequest_ACTION_ACCEPT_LOSS, "ours/a", nil), "admin"},
+			{order(proto.OrderRequest_ACTION_SET_POLICY, "ours/", nil), "admin own-admin"},
+			{order(proto.OrderRequest_ACTION_SET_POLICY, "ours/", new(int64)), "admin"},
+			{order(proto.OrderRequest_ACTION_SET_POLICY, "ours/a", new(int64)), "admin own-admin"},
+			{order(proto.OrderRequest_ACTION_REMOVE_POLICY, "ours/", nil), "admin"},
+		},
+		"/remotedram.peer.Peer/Hello": {{empty, ""}}, "/remotedram.peer.Peer/Renew": {{empty, ""}}, "/remotedram.peer.Peer/Claim": {{empty, ""}},
+		tsgrpc.KvStoreService_Read_FullMethodName:  {{&tsgrpc.ReadRequest{Key: key}, readers}},
+		tsgrpc.KvStoreService_Write_FullMethodName: {{&tsgrpc.WriteRequest{Key: key}, writers}},
+		tsgrpc.KvStoreService_List_FullMethodName:  {{&tsgrpc.ListRequest{Range: keys}, readers}, {&tsgrpc.ListRequest{Range: tooMany}, "admin writer reader"}},
+		tsgrpc.KvStoreService_Delete_FullMethodName: {
+			{&tsgrpc.DeleteRequest{Key: key}, writers}, {&tsgrpc.DeleteRequest{Range: keys}, writers}, {&tsgrpc.DeleteRequest{Key: key, Range: tooMany}, "admin writer"},
+		},
+		"/grpc.health.v1.Health/Check": {{empty, anyone}}, "/grpc.health.v1.Health/List": {{empty, anyone}}, "/grpc.health.v1.Health/Watch": {{empty, holders}},
+		"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo":      {{empty, holders}},
+		"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": {{empty, holders}},
+	}
+	s := startSecured(t, testbed.GRPC, server.Config{Pprof: true})
+	for method, hasRule := range s.Methods() {
+		if !hasRule || trials[method] == nil {
+			t.Errorf("%s needs a rule in guard.go, and a trial here", method)
+		}
+		for _, trial := range trials[method] {
+			for caller, credentials := range s.callers {
+				if denied := isDenied(testbed.As(t, credentials), t, s.Addr(), method, trial.request); denied == among(trial.allowed, caller) {
+					t.Errorf("%s %v as %s: denied is %v", method, trial.request, caller, denied)
+				}
+			}
+		}
+	}
+	for page, allowed := range map[string]string{"/metrics": holders, "/debug/pprof/heap": "admin"} {
+		for caller, credentials := range s.callers {
+			if code, _ := testbed.Page(t, nil, credentials, s.Addr(), page); (code == http.StatusOK) != among(allowed, caller) {
+				t.Errorf("%s as %s: %d", page, caller, code)
+			}
+		}
+	}
+}
+
+// calls returns each of a client's, with the callers who may make it.
+func calls(ctx context.Context, c *client.Client) map[string]func() (allowed string, err error) {
+	large := pattern.New(1, 300_000)
+	last := func(_ any, err error) error { return err }
+	return map[string]func() (string, error){
+		"get":       func() (string, error) { _, _, err := c.Get(ctx, "ours/large"); return readers, err },
+		"stat":      func() (string, error) { return readers, last(c.Stat(ctx, "ours/large")) },
+		"list":      func() (string, error) { return readers, last(c.List(ctx, kvstore.Query{Prefix: "ours/"})) },
+		"list all":  func() (string, error) { return "admin writer reader", last(c.List(ctx, kvstore.Query{Prefix: "ou"})) },
+		"put":       func() (string, error) { return writers, last(c.Put(ctx, "ours/k", nil)) },
+		"put large": func() (string, error) { return writers, last(c.Put(ctx, "ours/k", large)) },
+		"batch": func() (string, error) {
+			return "admin writer", c.PutBatch(ctx, []kvstore.Write{{Key: "ours/k"}, {Key: "k"}})
+		},
+		"delete": func() (string, error) { return writers, c.Delete(ctx, "ours/k") },
+		"flush":  func() (string, error) { return writers + " other", c.Flush(ctx) },
+		"view": func() (string, error) {
+			view, _, err := c.View(ctx, "ours/large")
+			if err == nil {
+				view.Release()
+			}
+			return readers, err
+		},
+		"stream": func() (string, error) {
+			r, _, err := c.NewReader(ctx, "ours/large")
+			if err == nil {
+				err = r.Close()
+			}
+			return readers, err
+		},
+	}
+}
+
+func TestEveryPathWithEveryCaller(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		s := startSecured(t, path, server.Config{})
+		options := []client.Option{client.WithTransport(path.Transport), client.WithDevices(path.Devices)}
+		_, err := s.mustDial(t, "admin", options...).Put(t.Context(), "ours/large", pattern.New(1, 300_000))
+		must(t, err)
+		for caller := range s.callers {
+			limited := !among("admin writer", caller)
+			c, err := s.dial(t, caller, options...)
+			if !among(holders, caller) || limited && (path == testbed.Shm || path == testbed.Verbs) {
+				if !errors.Is(err, kvstore.ErrDenied) || errors.Is(err, kvstore.ErrUnavailable) {
+					t.Errorf("%s got %v", caller, err)
+				}
+				continue
+			}
+			must(t, err)
+			if p := c.Path(); p.Checked != limited || p.OneSided != (path.OneSided && !limited) || strings.Contains(fmt.Sprint(p, p.Skipped), "check") != limited {
+				t.Errorf("%s took %v, and skipped %q", caller, p, p.Skipped)
+			}
+			for name, call := range calls(t.Context(), c) {
+				if allowed, err := call(); among(allowed, caller) && err != nil || !among(allowed, caller) && !errors.Is(err, kvstore.ErrDenied) {
+					t.Errorf("%s as %s: %v", name, caller, err)
+				}
+			}
+		}
+	})
+}
+
+func TestALimitedSessionThatAsksAnywayGetsNoMemory(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		s := startSecured(t, path, server.Config{})
+		full := s.open(t, "admin")
+		for _, caller := range []string{"reader", "own-admin"} {
+			limited := s.open(t, caller)
+			socket := shmSocket(t, full, limited.Secret[:])
+			if fds := receiveFiles(socket); fds != nil {
+				t.Errorf("%s was given shared memory", caller)
+			}
+			must(t, socket.Close())
+			limited = s.open(t, caller)
+			if attached, _ := limited.AttachUCX(t.Context(), &proto.AttachUCX{Mode: full.Info.GetUcxModes()[0]}); attached != nil {
+				t.Errorf("%s was given rkeys", caller)
+			}
+			wantEnd(t, limited, "is not offered")
+		}
+	}, testbed.Emulated, testbed.Verbs)
+}
+
+func TestOnlyNodesMaySendTheirRequests(t *testing.T) {
+	s := startSecured(t, testbed.GRPC, server.Config{})
+	conn, closeConn := attach(t, testbed.GRPC, s.open(t, "admin"))
+	defer closeConn()
+	for _, r := range []wire.Request{{Op: wire.OpFollow, Key: "ours/k", Epoch: 1, Sequence: 9}, {Op: wire.OpEvict, Size: 1}, {Op: wire.OpReserve, Key: "ours/k", Handle: 1, Anyway: true}} {
+		send(t, conn, r.Append(nil))
+		frame, err := conn.Receive(t.Context(), 0)
+		must(t, err)
+		var reply wire.Reply
+		_, err = reply.Decode(frame)
+		must(t, err)
+		testbed.WantError(t, reply.Err, kvstore.ErrDenied)
+	}
+}
+
+func TestALimitedSessionCannotCommitOthersOldBytes(t *testing.T) {
+	s := startSecured(t, testbed.GRPC, server.Config{})
+	admin := s.mustDial(t, "admin")
+	_, err := admin.Put(t.Context(), "private", bytes.Repeat([]byte{0xff}, 7<<20))
+	must(t, errors.Join(err, admin.Delete(t.Context(), "private")))
+	conn, closeConn := attach(t, testbed.GRPC, s.open(t, "own"))
+	defer closeConn()
+	var frame []byte
+	for _, r := range []wire.Request{{Op: wire.OpReserve, Key: "ours/k", Handle: 1, Size: 1 << 20}, {Op: wire.OpGrow, Handle: 1, Size: 3 << 20}, {Op: wire.OpCommit, Handle: 1, Size: 3 << 20}} {
+		frame = r.Append(frame)
+	}
+	send(t, conn, frame)
+	_, err = conn.Receive(t.Context(), 0)
+	must(t, err)
+	if value, _, err := admin.Get(t.Context(), "ours/k"); !bytes.Equal(value, make([]byte, 3<<20)) {
+		t.Errorf("the value is not all zeros, or %v", err)
+	}
+}
+
+func TestStockTensorStoreGetsOnlyWhatIsOpened(t *testing.T) {
+	for _, open := range [][]string{nil, {"a/", "ours/"}} {
+		s := startSecured(t, testbed.GRPC, server.Config{Security: server.Security{TensorStorePrefixes: open}})
+		for key, allowed := range map[string]bool{"ours/k": open != nil, "ours": false} {
+			if isDenied(t.Context(), t, s.Addr(), tsgrpc.KvStoreService_Write_FullMethodName, &tsgrpc.WriteRequest{Key: []byte(key)}) == allowed {
+				t.Errorf("with %q open, a write of %s went the wrong way", open, key)
+			}
+		}
+		if !isDenied(t.Context(), t, s.Addr(), tsgrpc.KvStoreService_List_FullMethodName, new(tsgrpc.ListRequest)) ||
+			!isDenied(t.Context(), t, s.Addr(), proto.Node_Session_FullMethodName, new(emptypb.Empty)) {
+			t.Errorf("with %q open, so is more", open)
+		}
+	}
+}
+
+func TestAStalledStreamGivesItsMemoryBack(t *testing.T) {
+	node := testbed.Shm.Start(t, server.Config{Memory: 8 << 20, Lease: 500 * time.Millisecond, SessionTimeout: 500 * time.Millisecond})
+	stream, err := connectStock(t, node.Addr()).Write(t.Context())
+	must(t, err)
+	must(t, stream.Send(&tsgrpc.WriteRequest{Key: []byte("k"), ValuePart: make([]byte, 1<<20)}))
+	testbed.AwaitStatus(t, node.Addr(), func(s *proto.NodeStatus) bool {
+		return !testbed.NothingHeld(s) && slices.ContainsFunc(s.GetHolders(), func(h *proto.Holder) bool { return h.GetToken() == "" && h.GetHeldBytes() == 1<<20 })
+	})
+	testbed.AwaitStatus(t, node.Addr(), testbed.NothingHeld)
+	if _, err := stream.CloseAndRecv(); err == nil {
+		t.Error("the stream went on")
+	}
+}
+
+func TestCallsThatNeverSendAreFewAndEnd(t *testing.T) {
+	s := startSecured(t, testbed.GRPC, server.Config{Lease: 500 * time.Millisecond, SessionTimeout: 500 * time.Millisecond})
+	channel, err := control.Dial(t.Context(), s.Addr())
+	must(t, err)
+	defer channel.Close()
+	streams := make([]grpc.ClientStream, 65)
+	for i := range streams {
+		streams[i], err = channel.NewStream(t.Context(), &grpc.StreamDesc{ClientStreams: true}, "/grpc.health.v1.Health/Check")
+		must(t, err)
+	}
+	for i, stream := range slices.Backward(streams) {
+		if err := stream.RecvMsg(new(emptypb.Empty)); err == nil || strings.Contains(err.Error(), "limit of 64") != (i == 64) {
+			t.Errorf("call %d ended with %v", i, err)
+		}
+	}
+}
+
+func TestAValuePastItsWholeQuotaGetsNoRoom(t *testing.T) {
+	s := startSecured(t, testbed.GRPC, server.Config{})
+	_, err := control.Ask(testbed.As(t, s.callers["admin"]), s.Addr(), proto.NodeClient.Order,
+		&proto.OrderRequest{Action: proto.OrderRequest_ACTION_SET_POLICY, Policy: &proto.PolicyChange{Prefix: []byte("ours/"), QuotaBytes: new(int64(1 << 20))}})
+	must(t, err)
+	c := s.mustDial(t, "own")
+	testbed.Await(t, "the quota", func() bool {
+		r, err := c.Reserve(t.Context(), "ours/k", 7<<20)
+		if err == nil {
+			r.Abort()
+		}
+		return errors.Is(err, kvstore.ErrFull) && strings.Contains(err.Error(), "quota")
+	})
+	// A stream asks for more than it needs, but not for more than it may have.
+	w, err := c.NewWriter(t.Context(), "ours/k")
+	must(t, err)
+	_, _ = w.Write(make([]byte, 900<<10))
+	_, err = w.Commit()
+	must(t, err)
+}

@@ -1,0 +1,62 @@
+package server
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/control"
+	"github.com/remotedram/remotedram/internal/parallel"
+	"github.com/remotedram/remotedram/internal/tier"
+	"github.com/remotedram/remotedram/internal/tier/disk"
+	"github.com/remotedram/remotedram/proto"
+)
+
+func (n *Node) aboutFolder(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("data folder %q: %w", n.config.DataDir, err)
+}
+
+// checkFolder refuses one that is not for this node, before anything in it has changed.
+func (n *Node) checkFolder(ctx context.Context) error {
+	c := &n.config
+	if c.DataDir == "" {
+		return nil
+	}
+	label, err := disk.Inspect(c.files, c.DataDir, c.Cluster)
+	if err != nil || label.Address == "" {
+		return n.aboutFolder(err)
+	}
+	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	addresses := append([]string{label.Address}, c.Join...)
+	answers := make([]*proto.MapResponse, len(addresses))
+	parallel.Each(len(answers), func(i int) {
+		// A node that is not up yet refuses this one later.
+		answers[i], _ = control.Ask(ctx, addresses[i], proto.NodeClient.Map, &proto.MapRequest{Cluster: label.Cluster, Version: math.MaxUint64})
+	})
+	// A copy has a lock of its own.
+	if answers[0].GetIncarnation() == label.Node {
+		return n.aboutFolder(fmt.Errorf("another node is using it, or a copy of it, at %.300q; give each node its own", label.Address))
+	}
+	for i, answer := range answers[1:] {
+		if other := answer.GetCluster(); other != 0 && label.Cluster != 0 && other != label.Cluster {
+			return n.aboutFolder(fmt.Errorf("it belongs to a node of another cluster than that at %s (%016x, not %016x); to join that one, name an empty folder",
+				c.Join[i], label.Cluster, other))
+		}
+	}
+	return nil
+}
+
+func (n *Node) openStore() (err error) {
+	c := &n.config
+	if c.DataDir == "" {
+		n.store = tier.New(n.engine)
+		return nil
+	}
+	n.store, err = tier.Open(n.engine, tier.Config{Files: c.files, Dir: c.DataDir, Cluster: c.Cluster, Address: n.address, Durability: c.durability, Limit: c.Disk, Logger: c.Logger})
+	return n.aboutFolder(err)
+}

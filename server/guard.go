@@ -1,0 +1,225 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/health/grpc_health_v1"
+	grpcpeer "google.golang.org/grpc/peer"
+	"google.golang.org/grpc/reflection/grpc_reflection_v1"
+	"google.golang.org/grpc/reflection/grpc_reflection_v1alpha"
+	"google.golang.org/grpc/status"
+	"google.golang.org/grpc/tap"
+
+	"github.com/remotedram/remotedram/internal/access"
+	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/proto"
+	"github.com/remotedram/remotedram/proto/peer"
+	"github.com/remotedram/remotedram/proto/tsgrpc"
+)
+
+// rule says who may begin a call. Its handler checks the keys.
+type rule struct {
+	// role is 0 for a call that is open to anyone.
+	role access.Role
+	// pool is that whose limit the call counts toward, so that a flood of one kind leaves room for the others.
+	pool pool
+}
+
+type pool uint8
+
+const (
+	// uncounted calls count as sessions, or are those of nodes.
+	uncounted pool = iota
+	// probePool is small, since anyone can fill it with messages that never end.
+	probePool
+	mapPool
+	operatorPool
+	tensorStorePool
+	pools
+)
+
+// rules has every RPC. One that it lacks is refused.
+var rules = map[string]rule{
+	proto.Node_Status_FullMethodName:   {access.ReadOnly, operatorPool},
+	proto.Node_Order_FullMethodName:    {access.Admin, operatorPool},
+	proto.Node_Map_FullMethodName:      {access.ReadOnly, mapPool},
+	proto.Node_Session_FullMethodName:  {access.ReadOnly, uncounted},
+	proto.Node_Exchange_FullMethodName: {access.ReadOnly, uncounted},
+
+	peer.Peer_Hello_FullMethodName: {access.Node, uncounted},
+	peer.Peer_Renew_FullMethodName: {access.Node, uncounted},
+	peer.Peer_Claim_FullMethodName: {access.Node, uncounted},
+
+	tsgrpc.KvStoreService_Read_FullMethodName:   {access.ReadOnly, tensorStorePool},
+	tsgrpc.KvStoreService_List_FullMethodName:   {access.ReadOnly, tensorStorePool},
+	tsgrpc.KvStoreService_Write_FullMethodName:  {access.ReadWrite, tensorStorePool},
+	tsgrpc.KvStoreService_Delete_FullMethodName: {access.ReadWrite, tensorStorePool},
+
+	grpc_health_v1.Health_Check_FullMethodName: {0, probePool},
+	grpc_health_v1.Health_List_FullMethodName:  {0, probePool},
+	grpc_health_v1.Health_Watch_FullMethodName: {access.ReadOnly, operatorPool},
+
+	grpc_reflection_v1.ServerReflection_ServerReflectionInfo_FullMethodName:      {access.ReadOnly, operatorPool},
+	grpc_reflection_v1alpha.ServerReflection_ServerReflectionInfo_FullMethodName: {access.ReadOnly, operatorPool},
+}
+
+// call is what the guard knows of one that it has let in.
+type call struct {
+	grant *access.Grant
+	from  *origin
+	pool  pool
+	// stalled ends the call if its first message does not come, or for TensorStore's if the next does not move.
+	stalled *time.Timer
+}
+
+type callKey struct{}
+
+func callOf(ctx context.Context) *call { return ctx.Value(callKey{}).(*call) }
+
+func grantOf(ctx context.Context) *access.Grant { return callOf(ctx).grant }
+
+// guard lets calls in before gRPC has read any of their messages.
+type guard struct {
+	node *Node
+	open [pools]atomic.Int64
+	// holding has the bytes that each *call of TensorStore's holds, through the node's own client.
+	holding sync.Map
+}
+
+const maxProbes = 64
+
+func (g *guard) limit(p pool) int {
+	switch c := &g.node.config; p {
+	case uncounted:
+		return math.MaxInt
+	case probePool:
+		return maxProbes
+	case mapPool:
+		return max(c.MaxStreams, c.MaxSessions)
+	default:
+		return c.MaxStreams
+	}
+}
+
+// Grant implements [tensorstore.Callers].
+func (g *guard) Grant(ctx context.Context) *access.Grant { return grantOf(ctx) }
+
+// Holds implements [tensorstore.Callers].
+func (g *guard) Holds(ctx context.Context, bytes int64) { g.holding.Store(callOf(ctx), bytes) }
+
+var errTensorStoreOff = fmt.Errorf("%w: stock TensorStore has no credentials, so this node is closed to it; "+
+	"use `rdram proxy`, or open a prefix with the node's --tensorstore-prefix", kvstore.ErrDenied)
+
+// authenticate returns the grant of a caller's Authorization header.
+func (n *Node) authenticate(from *origin, header string) (*access.Grant, error) {
+	if from.refusal != nil {
+		return nil, from.refusal
+	}
+	return n.keyring.Authenticate(header)
+}
+
+func (g *guard) identify(from *origin, r rule, header string) (*access.Grant, error) {
+	grant, err := g.node.authenticate(from, header)
+	switch open := g.node.config.Security.TensorStorePrefixes; {
+	case err == nil || r.pool != tensorStorePool || header != "":
+		return grant, err
+	case len(open) > 0:
+		return &access.Grant{Role: access.ReadWrite, Prefixes: open}, nil
+	default:
+		return nil, errTensorStoreOff
+	}
+}
+
+// admit is a [tap.ServerInHandle].
+func (g *guard) admit(ctx context.Context, info *tap.Info) (context.Context, error) {
+	n := g.node
+	caller, _ := grpcpeer.FromContext(ctx)
+	from := caller.Addr.(*origin)
+	r, known := rules[info.FullMethodName]
+	if !known {
+		return nil, status.Error(codes.Unimplemented, "this node has no such call")
+	}
+	c := &call{from: from, pool: r.pool}
+	if r.role != 0 {
+		var err error
+		if c.grant, err = g.identify(from, r, strings.Join(info.Header["authorization"], ",")); err != nil {
+			return nil, status.Error(codes.Unauthenticated, n.refuse(refusedAccess, from.String(), err).Error())
+		} else if err := c.grant.Has(r.role); err != nil {
+			return nil, status.Error(codes.PermissionDenied, n.refuse(refusedAccess, from.String(), err).Error())
+		}
+	}
+	if c.grant != nil && c.grant.Role == access.Node {
+		c.pool = uncounted
+	}
+	open := &g.open[c.pool]
+	if limit := g.limit(c.pool); open.Add(1) > int64(limit) {
+		open.Add(-1)
+		err := fmt.Errorf("%w: it has reached its limit of %d such streams; see --max-streams", kvstore.ErrFull, limit)
+		return nil, status.Error(codes.ResourceExhausted, n.refuse(refusedStreams, from.String(), err).Error())
+	}
+	// What the node does for a caller that it has checked, it does in its own name.
+	ctx, end := context.WithCancelCause(access.With(context.WithValue(ctx, callKey{}, c), n.keyring.Identity()))
+	stopWatching := func() bool { return true }
+	if c.grant != nil {
+		stopWatching = c.grant.OnRevoke(end)
+	}
+	c.stalled = time.AfterFunc(g.stallTime(), func() { end(errStalled) })
+	context.AfterFunc(ctx, func() {
+		stopWatching()
+		c.stalled.Stop()
+		open.Add(-1)
+		end(nil)
+	})
+	return ctx, nil
+}
+
+var errStalled = errors.New("the stream has stalled")
+
+// stallTime is how long a call may hold memory while no message moves. The default is TensorStore's own deadline.
+func (g *guard) stallTime() time.Duration { return 6 * g.node.config.SessionTimeout }
+
+// watchUnary is a [grpc.UnaryServerInterceptor], which runs once the message has come.
+func watchUnary(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
+	callOf(ctx).stalled.Stop()
+	return handle(ctx, request)
+}
+
+// watch is a [grpc.StreamServerInterceptor].
+func (g *guard) watch(service any, stream grpc.ServerStream, _ *grpc.StreamServerInfo, handle grpc.StreamHandler) error {
+	c := callOf(stream.Context())
+	defer c.stalled.Stop()
+	switch c.pool {
+	case tensorStorePool:
+		defer g.holding.Delete(c)
+		stream = watchedStream{stream, func() { c.stalled.Reset(g.stallTime()) }}
+	case uncounted:
+		c.stalled.Stop() // a session has its own timeout
+	default:
+		stream = watchedStream{stream, func() { c.stalled.Stop() }}
+	}
+	return handle(service, stream)
+}
+
+type watchedStream struct {
+	grpc.ServerStream
+	moved func()
+}
+
+func (s watchedStream) SendMsg(m any) error {
+	defer s.moved()
+	return s.ServerStream.SendMsg(m)
+}
+
+func (s watchedStream) RecvMsg(m any) error {
+	defer s.moved()
+	return s.ServerStream.RecvMsg(m)
+}

@@ -1,0 +1,216 @@
+package tests
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/kvstore/chunk"
+	"github.com/remotedram/remotedram/proto"
+)
+
+// putMany stores so many keys after a prefix, and returns them as a batch to read.
+func putMany(t *testing.T, c *client.Client, prefix string, count, size int, opts ...kvstore.WriteOption) []kvstore.Read {
+	t.Helper()
+	writes, reads := make([]kvstore.Write, count), make([]kvstore.Read, count)
+	for i, value := 0, pattern.New(1, size); i < count; i++ {
+		writes[i], reads[i].Key = kvstore.Write{Key: prefix + key(i), Value: value, Options: opts}, prefix+key(i)
+	}
+	must(t, c.PutBatch(t.Context(), writes))
+	return reads
+}
+
+func present(t *testing.T, c *client.Client, batch []kvstore.Read) (count int) {
+	t.Helper()
+	_ = c.StatBatch(t.Context(), batch)
+	for _, r := range batch {
+		if r.Err == nil {
+			count++
+		} else {
+			wantError(t, r.Err, kvstore.ErrNotFound)
+		}
+	}
+	return count
+}
+
+func TestAFullCacheTakesTinyAndHugeValuesAndEvictsNoMoreThanItMust(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		const huge = 11 << 20
+		random, node := rand.New(rand.NewPCG(testbed.Seed(t), 0)), path.Serve(t, "--mode=cache", "--memory=64MiB")
+		c := path.Dial(t, node.Addr)
+		putMany(t, c, "old", 2100, 30_000)
+		for round := range 4 {
+			var writes []kvstore.Write
+			var reads []kvstore.Read
+			for i, at := range random.Perm(50) {
+				size := pattern.MinSize + random.IntN(100)
+				if at < 2 {
+					size = huge
+				}
+				name := fmt.Sprint(round, "/", i)
+				writes, reads = append(writes, kvstore.Write{Key: name, Value: pattern.New(2, size)}), append(reads, kvstore.Read{Key: name})
+			}
+			must(t, c.PutBatch(t.Context(), writes))
+			// At first all victims are small. Later the last may be huge.
+			pool, slack := testbed.Status(t, node.Addr).GetPool(), uint64(512<<10+min(round, 1)*huge)
+			if free, stored := pool.GetCapacityBytes()-pool.GetUsedBytes(), present(t, c, reads); free > slack || stored != len(reads) {
+				t.Fatalf("round %d left %d bytes free, and %d of its %d keys", round, free, stored, len(reads))
+			}
+		}
+	}, testbed.Shm, testbed.TCP, testbed.Emulated, testbed.GRPC)
+}
+
+func TestWhatIsReadPinnedHeldOrStoredOutlastsAScan(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		node := path.Serve(t, "--mode=cache", "--memory=4MiB")
+		testbed.SetPolicy(t, node.Addr, &proto.PolicyChange{Prefix: []byte("store/"), Mode: new("store")})
+		c := path.Dial(t, node.Addr)
+		read, held, idle := putMany(t, c, "read", 50, 4000), putMany(t, c, "held", 50, 4000), putMany(t, c, "idle", 50, 4000)
+		kept := slices.Concat(read, held, putMany(t, c, "pinned", 50, 4000, kvstore.Pinned()), putMany(t, c, "store/", 50, 4000))
+		for i := range held {
+			held[i].Options = []kvstore.ReadOption{kvstore.Hold(time.Hour)}
+		}
+		must(t, c.StatBatch(t.Context(), held))
+		for i := range 12 {
+			if i < 3 {
+				must(t, c.GetBatch(t.Context(), read))
+			}
+			putMany(t, c, fmt.Sprint("scan", i), 250, 4000)
+		}
+		if got, gotIdle := present(t, c, kept), present(t, c, idle); got != len(kept) || gotIdle > 0 {
+			t.Fatalf("%d of %d keys were kept, and %d idle ones", got, len(kept), gotIdle)
+		}
+
+		// A value that cannot fit beside those that stay costs no other its place.
+		before := testbed.Status(t, node.Addr).GetKeys()
+		_, err := c.Put(t.Context(), "huge", make([]byte, 4<<20-200_000))
+		if wantError(t, err, kvstore.ErrFull); testbed.Status(t, node.Addr).GetKeys() != before {
+			t.Error("a put that was refused evicted keys")
+		}
+	})
+}
+
+func TestAQuotaRefusesOrEvictsWithinItsPrefix(t *testing.T) {
+	for name, flags := range map[string][]string{"memory": nil, "disk": {"--memory=2MiB", "--data-dir", t.TempDir(), "--disk=12MiB"}} {
+		t.Run(name, func(t *testing.T) {
+			node := testbed.Shm.Serve(t, flags...)
+			c, quota := testbed.Shm.Dial(t, node.Addr), int64(4<<20)
+			others, first := putMany(t, c, "other/", 100, 10_000), putMany(t, c, "team/", 300, 10_000)
+			testbed.SetPolicy(t, node.Addr, &proto.PolicyChange{Prefix: []byte("team/"), QuotaBytes: &quota})
+			_, err := c.Put(t.Context(), "team/large", make([]byte, 1_200_000))
+			wantError(t, err, kvstore.ErrFull)
+			put(t, c, first[0].Key, 1, 1_000_000)
+
+			testbed.SetPolicy(t, node.Addr, &proto.PolicyChange{Prefix: []byte("team/cache/"), Mode: new("cache")})
+			cached := present(t, c, putMany(t, c, "team/cache/", 1000, 10_000))
+			use := testbed.Status(t, node.Addr).GetUses()[1]
+			if present(t, c, append(others, first...)) != 400 || cached < 15 || int64(use.GetBytes()) > quota || use.GetKeys() != uint64(300+cached) {
+				t.Fatalf("%d keys are cached, and the prefix has %v; or others were evicted", cached, use)
+			}
+
+			// This one is bounded only by the node.
+			testbed.SetPolicy(t, node.Addr, &proto.PolicyChange{Prefix: []byte("scratch/"), Mode: new("cache")})
+			if cached = present(t, c, putMany(t, c, "scratch/", 300, 140_000)); cached < 40 || cached == 300 || present(t, c, append(others, first...)) != 400 {
+				t.Fatalf("%d of 300 keys are cached; or others were evicted", cached)
+			}
+		})
+	}
+}
+
+func TestAKeyExpiresOnTimeUnlessItIsHeld(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		const ttl = time.Second
+		node := path.Serve(t)
+		testbed.SetPolicy(t, node.Addr, &proto.PolicyChange{Prefix: []byte("brief/"), TtlNanos: new(int64(ttl))})
+		c, ctx := path.Dial(t, node.Addr), t.Context()
+		_, err := c.Put(ctx, "k", nil, kvstore.TTL(0))
+		wantError(t, err, kvstore.ErrOutOfRange)
+		putMany(t, c, "brief/unread", 100, 100)
+		lasting := slices.Concat(putMany(t, c, "brief/lasting", 1, 100, kvstore.TTL(kvstore.Forever)), putMany(t, c, "brief/held", 1, 100))
+		_, err = c.Stat(ctx, lasting[1].Key, kvstore.Hold(time.Hour))
+		must(t, err)
+		generation, start := put(t, c, "brief/conditional", 1, 100), time.Now()
+		_, err = c.Put(ctx, "k", nil, kvstore.TTL(ttl))
+		must(t, err)
+		for expires := time.Now().Add(ttl + time.Millisecond); ; {
+			asked := time.Now()
+			_, info, err := c.Get(ctx, "k")
+			if errors.Is(err, kvstore.ErrNotFound) && time.Since(start) >= ttl {
+				break
+			} else if err != nil || !asked.Before(info.Expires) || info.Expires.After(expires) {
+				t.Fatalf("a get %v after the put gave %+v, %v", asked.Sub(start), info, err)
+			}
+		}
+		_, err = c.Put(ctx, "brief/conditional", nil, kvstore.IfGeneration(generation))
+		wantError(t, err, kvstore.ErrConflict)
+		if page, err := c.List(ctx, kvstore.Query{}); len(page.Entries) != 2 || present(t, c, lasting) != 2 {
+			t.Fatalf("the keys are %+v: %v", page, err)
+		}
+		testbed.AwaitStatus(t, node.Addr, func(s *proto.NodeStatus) bool { return s.GetKeys() == 2 && s.GetExpiredKeys() == 102 })
+	})
+}
+
+func TestColdKeysExpireUnreadAndAfterARestart(t *testing.T) {
+	dir := t.TempDir()
+	node := serveOn(t, dir)
+	c := testbed.Shm.Dial(t, node.Addr)
+	putMany(t, c, "brief", 400, 20_000, kvstore.TTL(2*time.Second))
+	putMany(t, c, "lasting", 1, 100, kvstore.TTL(time.Hour))
+	stop(t, node)
+	testbed.AwaitStatus(t, serveOn(t, dir).Addr, func(s *proto.NodeStatus) bool { return s.GetKeys() == 1 && s.GetDisk().GetUsedBytes() < 1000 })
+}
+
+func TestAnArrayRefusesKeysThatMayVanish(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		node := path.Serve(t)
+		c, ctx := path.Dial(t, node.Addr), t.Context()
+		spec, elements := chunk.Spec{Shape: []int64{4}, ChunkShape: []int64{2}, DataType: chunk.Uint8}, []uint8{1, 2, 3, 4}
+		for i, change := range []*proto.PolicyChange{{Mode: new("cache")}, {TtlNanos: new(int64(time.Hour))}} {
+			name := fmt.Sprint(i, "/array")
+			a, err := chunk.Create(ctx, c, name, spec)
+			must(t, err)
+			must(t, chunk.Write(ctx, a, a.Bounds(), elements))
+			change.Prefix = []byte(name + "/c/")
+			testbed.SetPolicy(t, node.Addr, change)
+			must(t, c.Delete(ctx, name+"/c/1"))
+			wantError(t, chunk.Read(ctx, a, a.Bounds(), elements), kvstore.ErrDenied)
+			wantError(t, chunk.Write(ctx, a, a.Bounds(), elements), kvstore.ErrDenied)
+			_, err = chunk.Create(ctx, c, name+"/c/inner", spec)
+			wantError(t, err, kvstore.ErrDenied)
+
+			lossy, err := chunk.Open(ctx, c, name, chunk.AllowLoss())
+			must(t, err)
+			got := make([]uint8, 4)
+			if must(t, chunk.Read(ctx, lossy, a.Bounds(), got)); !slices.Equal(got, []uint8{1, 2, 0, 0}) {
+				t.Errorf("read %v", got)
+			}
+			testbed.SetPolicy(t, node.Addr, &proto.PolicyChange{Prefix: change.GetPrefix(), AllowArrays: new(true)})
+			must(t, chunk.Read(ctx, a, a.Bounds(), got))
+			copy(elements, []uint8{1, 2, 3, 4})
+		}
+	})
+}
+
+func TestAStreamThatCannotGrowLeavesTheCacheAlone(t *testing.T) {
+	node := testbed.Shm.Serve(t, "--mode=cache", "--memory=16MiB")
+	c := testbed.Shm.Dial(t, node.Addr)
+	keys := putMany(t, c, "", 500, 30_000)
+	view, _, err := c.View(t.Context(), key(250))
+	must(t, err)
+	defer view.Release()
+	w, err := c.NewWriter(t.Context(), "stream")
+	must(t, err)
+	for _, size := range []int{2 << 20, 9 << 20} {
+		_, err = w.Write(make([]byte, size))
+	}
+	if wantError(t, err, kvstore.ErrFull); present(t, c, keys) < 350 {
+		t.Errorf("only %d keys are left", present(t, c, keys))
+	}
+}

@@ -1,0 +1,107 @@
+package tests
+
+import (
+	"archive/zip"
+	"bytes"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"testing"
+	"time"
+
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/backup"
+	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/tier/disk"
+	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/proto"
+)
+
+// What each released format's folder and backup hold.
+var archived = map[string]struct {
+	size   int
+	pinned bool
+	ttl    time.Duration
+}{
+	"empty": {}, "in its entry": {size: 100, pinned: true}, "beside it \x00\xff": {size: 5000}, "file": {size: 140_000},
+	"cache/expiring": {size: 300, ttl: 200 * 365 * 24 * time.Hour}, "only in the log": {size: 200},
+}
+
+func archivedValue(key string) []byte { return pattern.New(uint64(len(key)), archived[key].size) }
+
+// makeArchive writes the one of a new format: of a node that was stopped once, and then killed.
+func makeArchive(t *testing.T, path string) {
+	dir := t.TempDir()
+	for _, last := range []bool{false, true} {
+		node := serveOn(t, dir+"/data", "--durability=sync")
+		c := testbed.Shm.Dial(t, node.Addr)
+		for key, v := range archived {
+			opts := []kvstore.WriteOption{kvstore.Meta([]byte(key)), kvstore.TTL(kvstore.Forever)}
+			if v.pinned {
+				opts[1] = kvstore.Pinned()
+			} else if v.ttl > 0 {
+				opts[1] = kvstore.TTL(v.ttl)
+			}
+			if last == (key == "only in the log") {
+				generation, err := c.Put(t.Context(), key, archivedValue(key), opts...)
+				must(t, errors.Join(err, os.WriteFile(fmt.Sprintf("%s/generation-%x", dir, key), generation[:], 0o600)))
+			}
+		}
+		if !last {
+			testbed.SetPolicy(t, node.Addr, &proto.PolicyChange{Prefix: []byte("cache/"), Mode: new("cache"), QuotaBytes: new(int64(1 << 20)), TtlNanos: new(int64(time.Hour))})
+			put(t, c, "deleted", 1, 100)
+			stop(t, node)
+			continue
+		}
+		must(t, c.Delete(t.Context(), "deleted"))
+		must(t, exec.Command(testbed.Program(t, "rdram"), "backup", "", dir+"/backup", "--addr", node.Addr).Run())
+		node.Kill()
+	}
+	var archive bytes.Buffer
+	w := zip.NewWriter(&archive)
+	must(t, errors.Join(w.AddFS(os.DirFS(dir)), w.Close(), os.WriteFile(path, archive.Bytes(), 0o600)))
+}
+
+func wantArchived(t *testing.T, c *client.Client, generation func(key string) []byte) {
+	t.Helper()
+	if page, err := c.List(t.Context(), kvstore.Query{}); len(page.Entries) != len(archived) {
+		t.Fatalf("the keys are %+v: %v", page, err)
+	}
+	for key, want := range archived {
+		value, info, err := c.Get(t.Context(), key)
+		if err != nil || !bytes.Equal(value, archivedValue(key)) || string(info.Meta) != key || info.Pinned != want.pinned || (info.Expires.Year() > 2200) != (want.ttl > 0) ||
+			generation != nil && !bytes.Equal(info.Generation[:], generation(key)) {
+			t.Errorf("%q has %d bytes and %+v: %v", key, len(value), info, err)
+		}
+	}
+}
+
+// The archives never change. A new format adds one, made with RDRAM_TEST_NEW_FORMAT=PATH.
+func TestEveryFormatStillOpens(t *testing.T) {
+	if path := os.Getenv("RDRAM_TEST_NEW_FORMAT"); path != "" {
+		makeArchive(t, path)
+	}
+	for format := 1; format <= disk.Format; format++ {
+		dir := t.TempDir()
+		archive, err := zip.OpenReader(fmt.Sprintf("testdata/format%d.zip", format))
+		must(t, err)
+		must(t, errors.Join(os.CopyFS(dir, archive), archive.Close()))
+		node := serveOn(t, dir+"/data")
+		wantArchived(t, testbed.Shm.Dial(t, node.Addr), func(key string) []byte {
+			generation, _ := os.ReadFile(fmt.Sprintf("%s/generation-%x", dir, key))
+			return generation
+		})
+		if p := testbed.MapOf(t, node.Addr).Policies.Of("cache/k"); !p.Cache || p.Quota != 1<<20 || p.TTL != time.Hour {
+			t.Errorf("the policy is %+v", p)
+		}
+
+		saved, err := os.ReadFile(dir + "/backup")
+		must(t, err)
+		c := testbed.Shm.Dial(t, testbed.Shm.Serve(t).Addr)
+		_, err = backup.Restore(t.Context(), c, bytes.NewReader(saved), backup.Options{})
+		must(t, err)
+		wantArchived(t, c, nil)
+	}
+}

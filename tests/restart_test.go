@@ -1,0 +1,214 @@
+package tests
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"slices"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/testbed/seed"
+	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/proto"
+)
+
+// A restarted node waits its last lease out.
+var quickRestart = []string{"--lease=400ms", "--partitions=16"}
+
+func serveOn(t *testing.T, dir string, flags ...string) testbed.Node {
+	t.Helper()
+	return testbed.Shm.Serve(t, slices.Concat(quickRestart, []string{"--memory=2MiB", "--data-dir", dir}, flags)...)
+}
+
+func stop(t *testing.T, node testbed.Node) {
+	t.Helper()
+	node.Signal(syscall.SIGTERM)
+	must(t, node.Wait())
+}
+
+// state has the write that each key holds.
+type state map[string]uint64
+
+func readState(t *testing.T, c *client.Client) state {
+	t.Helper()
+	page, err := c.List(t.Context(), kvstore.Query{})
+	must(t, err)
+	found := state{}
+	for _, entry := range page.Entries {
+		value, _, err := c.Get(t.Context(), entry.Key)
+		must(t, err)
+		found[entry.Key] = pattern.Identify(value)
+	}
+	return found
+}
+
+// writeUntil returns each state that its writes may have made, and the first that a crash may leave.
+func writeUntil(ctx context.Context, c *client.Client, random *rand.Rand, start state, syncs bool) (states []state, promised int) {
+	for states = []state{start}; ctx.Err() == nil; {
+		next, name, id := maps.Clone(states[len(states)-1]), key(random.IntN(60)), random.Uint64()|1
+		var err error
+		if next[name] = id; random.IntN(5) == 0 {
+			delete(next, name)
+			err = c.Delete(ctx, name)
+		} else {
+			_, err = c.Put(ctx, name, pattern.New(id, []int{100, 5000, 200_000}[random.IntN(3)]))
+		}
+		if states = append(states, next); err != nil {
+			break
+		} else if syncs || random.IntN(50) == 0 && c.Flush(ctx) == nil {
+			promised = len(states) - 1
+		}
+	}
+	return states, promised
+}
+
+func TestEachDurabilityKeepsItsPromiseThroughKills(t *testing.T) {
+	for _, durability := range []string{"none", "async", "sync"} {
+		t.Run(durability, func(t *testing.T) {
+			random, dir := rand.New(rand.NewPCG(testbed.Seed(t), 0)), t.TempDir()
+			allowed := []state{{}}
+			for round := range 5*seed.Runs() + 1 {
+				node := serveOn(t, dir, "--durability", durability)
+				c := testbed.Shm.Dial(t, node.Addr)
+				found := readState(t, c)
+				if !slices.ContainsFunc(allowed, func(s state) bool { return maps.Equal(s, found) }) {
+					t.Fatalf("round %d found %v, which is none of %d states", round, found, len(allowed))
+				}
+				ctx, cancel := context.WithCancel(t.Context())
+				clean := round%5 == 1
+				time.AfterFunc(time.Duration(random.IntN(500))*time.Millisecond, func() {
+					defer cancel()
+					if !clean {
+						node.Kill()
+					}
+				})
+				states, promised := writeUntil(ctx, c, random, found, durability == "sync" || clean)
+				<-ctx.Done()
+				if allowed = states[promised:]; clean {
+					stop(t, node)
+				} else if durability == "none" {
+					allowed = []state{{}}
+				}
+				must(t, c.Close())
+			}
+		})
+	}
+}
+
+func TestAFlushTellsOfWritesThatACrashMayHaveUndone(t *testing.T) {
+	dir := t.TempDir()
+	node := serveOn(t, dir)
+	writer, idle := testbed.Shm.Dial(t, node.Addr), testbed.Shm.Dial(t, node.Addr)
+	generation := put(t, writer, "flushed", 1, 100)
+	must(t, writer.Flush(t.Context()))
+	room, err := writer.Reserve(t.Context(), "not flushed", 100)
+	must(t, errors.Join(err, writer.Flush(t.Context())))
+	_, err = room.Commit(t.Context())
+	must(t, err)
+	node.Kill()
+	node = serveOn(t, dir, "--listen", node.Addr)
+	wantError(t, writer.Flush(t.Context()), kvstore.ErrDataLost)
+	_, err = idle.Put(t.Context(), "flushed", nil, kvstore.IfGeneration(generation))
+	must(t, errors.Join(err, idle.Flush(t.Context()), writer.Flush(t.Context())))
+
+	put(t, writer, "not flushed", 3, 100)
+	stop(t, node)
+	serveOn(t, dir, "--listen", node.Addr)
+	must(t, writer.Flush(t.Context()))
+	wantValue(t, writer, "not flushed", 3)
+}
+
+// A frozen node answers nothing, so what is read of it is one-sided.
+func TestHitsAndMissesAreOneSidedAgainAfterARestart(t *testing.T) {
+	dir := t.TempDir()
+	node := serveOn(t, dir, "--lease=3s")
+	put(t, testbed.Shm.Dial(t, node.Addr), "k", 1, 300_000)
+	stop(t, node)
+	node = serveOn(t, dir)
+	c := testbed.Shm.Dial(t, node.Addr)
+	testbed.Await(t, "one-sided reads", func() bool {
+		time.Sleep(100 * time.Millisecond)
+		node.Freeze()
+		defer node.Resume()
+		ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+		defer cancel()
+		value, _, _ := c.Get(ctx, "k")
+		_, _, err := c.Get(ctx, "missing")
+		return pattern.Identify(value) == 1 && errors.Is(err, kvstore.ErrNotFound)
+	})
+}
+
+func TestAFlippedBitIsAnErrorUntilTheKeyIsWrittenAgain(t *testing.T) {
+	dir := t.TempDir()
+	node := serveOn(t, dir)
+	put(t, testbed.Shm.Dial(t, node.Addr), "k", 1, 300_000)
+	stop(t, node)
+	path := filepath.Join(dir, "values/0/1")
+	content, err := os.ReadFile(path)
+	must(t, err)
+	content[200_000] ^= 4
+	must(t, os.WriteFile(path, content, 0o600))
+
+	node = serveOn(t, dir)
+	c := testbed.Shm.Dial(t, node.Addr)
+	_, _, err = c.Get(t.Context(), "k")
+	wantError(t, err, kvstore.ErrDataLost)
+	if start, _, err := c.Get(t.Context(), "k", kvstore.Range(0, 1000)); !bytes.Equal(start, pattern.New(1, 300_000)[:1000]) {
+		t.Errorf("the part before the damage gave %v", err)
+	}
+	testbed.AwaitCluster(t, node.Addr, func(s *proto.StatusResponse) bool { return s.GetCluster().GetHealth() == "degraded" })
+	put(t, c, "k", 2, 300_000)
+	wantValue(t, c, "k", 2)
+}
+
+// The node has a file system of its own, which another program fills.
+func TestAFullDiskLosesNothing(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		dir := t.TempDir()
+		command := after("mount -t tmpfs -o size=64m none "+dir, path.ServeCommand(t, "--memory=4MiB", "--data-dir", dir+"/data", "--partitions=16"))
+		command.SysProcAttr = &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNS}
+		if os.Geteuid() != 0 && os.Getenv("CI") == "" {
+			t.Skip("a mount takes root")
+		}
+		node := testbed.Ready(testbed.Spawn(t, command))
+		c, other := path.Dial(t, node.Addr), fmt.Sprint("/proc/", node.PID(), "/root", dir, "/other")
+		stored := 0
+		fill := func() (err error) {
+			for ; stored < 1000; stored++ {
+				if _, err = c.Put(t.Context(), key(stored), pattern.New(uint64(stored+1), 200_000)); err != nil {
+					break
+				}
+			}
+			return err
+		}
+		wantError(t, os.WriteFile(other, make([]byte, 64<<20), 0o600), syscall.ENOSPC)
+		wantError(t, fill(), kvstore.ErrFull)
+		for i := range stored {
+			wantValue(t, c, key(i), uint64(i+1))
+		}
+
+		must(t, os.Remove(other))
+		must(t, c.Flush(t.Context()))
+		testbed.AwaitStatus(t, node.Addr, func(s *proto.NodeStatus) bool { return s.GetDisk().GetLimitBytes() > 32<<20 })
+		wantError(t, fill(), kvstore.ErrFull)
+		must(t, c.Flush(t.Context()))
+		for i := range stored {
+			wantValue(t, c, key(i), uint64(i+1))
+		}
+		must(t, c.DeleteRange(t.Context(), key(0), key(10)))
+		if put(t, c, "more", 1, 200_000); stored < 150 {
+			t.Errorf("the disk took only %d values", stored)
+		}
+		stop(t, node)
+	}, testbed.Shm, testbed.GRPC)
+}
