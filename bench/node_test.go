@@ -10,8 +10,6 @@ import (
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/testbed"
 	"github.com/remotedram/remotedram/kvstore"
@@ -74,45 +72,6 @@ func BenchmarkSystemCallsOfGets(b *testing.B) {
 	b.ReportMetric(0, "ns/op")
 }
 
-// Gets and copies take turns. Each side cycles through 1 GiB, far more than the caches hold.
-func BenchmarkLargeGetBesideMemcpy(b *testing.B) {
-	const size, count = 8 << 20, 128
-	c := testbed.Shm.Dial(b, testbed.Shm.Serve(b, "--memory=1100MiB").Addr)
-	fill(b, c, 0, count, size)
-	buffer, err := c.Alloc((count + 1) * size)
-	must(b, err)
-	defer buffer.Free()
-	dst, local := buffer.Bytes()[:size], buffer.Bytes()[size:]
-	for i := range local {
-		local[i] = byte(i)
-	}
-	var getting, copying time.Duration
-	for b.Loop() {
-		start := time.Now()
-		for i := range count {
-			_, _, err := c.GetInto(b.Context(), key(i), dst)
-			must(b, err)
-		}
-		getting, start = getting+time.Since(start), time.Now()
-		for i := range count {
-			copy(dst, local[i*size:])
-		}
-		copying += time.Since(start)
-	}
-	b.ReportMetric(float64(b.N)/getting.Seconds(), "get-GiB/s")
-	b.ReportMetric(float64(b.N)/copying.Seconds(), "memcpy-GiB/s")
-	b.ReportMetric(100*copying.Seconds()/getting.Seconds(), "%-of-memcpy")
-	b.ReportMetric(0, "ns/op")
-}
-
-func cpuTime(b *testing.B, pid int) time.Duration {
-	b.Helper()
-	var now unix.Timespec
-	// This is how clock_getcpuclockid names another process's clock.
-	must(b, unix.ClockGettime(int32(^pid<<3|2), &now))
-	return time.Duration(now.Nano())
-}
-
 func BenchmarkIdleNode(b *testing.B) {
 	node := testbed.Shm.Serve(b)
 	for _, path := range []testbed.Path{testbed.Shm, testbed.TCP, testbed.GRPC} {
@@ -120,11 +79,11 @@ func BenchmarkIdleNode(b *testing.B) {
 			fill(b, path.Dial(b, node.Addr), 0, 1, 100)
 		}
 	}
-	before := cpuTime(b, node.PID())
+	before := testbed.CPUTime(b, node.PID())
 	for b.Loop() {
 		time.Sleep(10 * time.Second)
 	}
-	b.ReportMetric(100*(cpuTime(b, node.PID())-before).Seconds()/b.Elapsed().Seconds(), "%-of-a-core")
+	b.ReportMetric(100*(testbed.CPUTime(b, node.PID())-before).Seconds()/b.Elapsed().Seconds(), "%-of-a-core")
 	b.ReportMetric(0, "ns/op")
 }
 

@@ -1,0 +1,146 @@
+package bench
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/valkey-io/valkey-go"
+
+	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+const cacheMemory = 32 << 20
+
+// trace returns the next key that is asked for.
+type trace func(random *rand.Rand, step int) int
+
+// zipf asks for the key of rank r, of a million, with a weight of 1/r^exponent.
+func zipf(exponent float64) trace {
+	weights, total := make([]float64, 1_000_000), 0.0
+	for rank := range weights {
+		total += math.Pow(float64(rank+1), -exponent)
+		weights[rank] = total
+	}
+	return func(random *rand.Rand, _ int) int {
+		rank, _ := slices.BinarySearch(weights, random.Float64()*total)
+		return rank
+	}
+}
+
+// withScans has every other stretch of requests read keys that are never asked for again.
+func withScans(others trace, length int) trace {
+	return func(random *rand.Rand, step int) int {
+		if step/length%2 == 1 {
+			return 1<<30 + step
+		}
+		return others(random, step)
+	}
+}
+
+// shifting makes other keys popular after every so many requests.
+func shifting(t trace, every int) trace {
+	return func(random *rand.Rand, step int) int { return t(random, step) + step/every<<24 }
+}
+
+// cache gets keys, puts those that it lacks, and returns how many it had.
+type cache func(keys []string, values [][]byte) (hits int)
+
+func ourCache(b *testing.B) cache {
+	c := testbed.Shm.Dial(b, testbed.Shm.Serve(b, fmt.Sprint("--memory=", cacheMemory), "--mode=cache").Addr)
+	return func(keys []string, values [][]byte) int {
+		var missed []kvstore.Write
+		for i, key := range keys {
+			if _, _, err := c.Get(b.Context(), key); errors.Is(err, kvstore.ErrNotFound) {
+				missed = append(missed, kvstore.Write{Key: key, Value: values[i]})
+			} else {
+				must(b, err)
+			}
+		}
+		must(b, c.PutBatch(b.Context(), missed))
+		return len(keys) - len(missed)
+	}
+}
+
+// valkeyCache may use as much memory as the node, on top of what it uses when it is empty.
+func valkeyCache(b *testing.B) cache {
+	socket := filepath.Join(testbed.ShortTempDir(b), "socket")
+	server := testbed.Spawn(b, exec.Command("valkey-server", "--port", "0", "--unixsocket", socket, "--save", "", "--loglevel", "notice", "--maxmemory-policy", "allkeys-lfu"))
+	testbed.Await(b, "Valkey", func() bool { return strings.Contains(server.Line(), "Ready to accept") })
+	option := valkey.MustParseURL("unix://" + socket)
+	option.DisableCache, option.ForceSingleClient = true, true
+	c, err := valkey.NewClient(option)
+	must(b, err)
+	b.Cleanup(c.Close)
+	info, err := c.Do(b.Context(), c.B().Info().Section("memory").Build()).ToString()
+	must(b, err)
+	_, after, _ := strings.Cut(info, "used_memory:")
+	empty, err := strconv.Atoi(strings.Fields(after)[0])
+	must(b, err)
+	must(b, c.Do(b.Context(), c.B().ConfigSet().ParameterValue().ParameterValue("maxmemory", strconv.Itoa(empty+cacheMemory)).Build()).Error())
+	return func(keys []string, values [][]byte) int {
+		got, err := c.Do(b.Context(), c.B().Mget().Key(keys...).Build()).ToArray()
+		must(b, err)
+		var missed valkey.Commands
+		for i := range got {
+			if got[i].IsNil() {
+				missed = append(missed, c.B().Set().Key(keys[i]).Value(valkey.BinaryString(values[i])).Build())
+			}
+		}
+		count := len(missed)
+		for _, result := range c.DoMulti(b.Context(), missed...) {
+			must(b, result.Error())
+		}
+		return len(keys) - count
+	}
+}
+
+// Both caches get the same requests, 128 at a time, and a put after each miss. The first quarter does not count.
+func BenchmarkHitRateBesideValkey(b *testing.B) {
+	const requests, batch = 2_560_000, 128
+	fixed := func(size int) func(int) int { return func(int) int { return size } }
+	// From 128 B to 32 KiB, whatever the key's popularity.
+	mixed := func(key int) int { return int(128 * math.Pow(256, rand.New(rand.NewPCG(uint64(key), 0)).Float64())) }
+	for _, c := range []struct {
+		name  string
+		trace trace
+		size  func(key int) int
+	}{
+		{"zipf-0.99-1000B", zipf(0.99), fixed(1000)},
+		{"zipf-0.7-1000B", zipf(0.7), fixed(1000)},
+		{"zipf-0.99-400B", zipf(0.99), fixed(400)},
+		{"zipf-0.99-100B", zipf(0.99), fixed(100)},
+		{"zipf-0.99-mixed", zipf(0.99), mixed},
+		{"scans-1000B", withScans(zipf(0.99), 128_000), fixed(1000)},
+		{"scans-mixed", withScans(zipf(0.99), 128_000), mixed},
+		{"shifting-1000B", shifting(zipf(0.99), 640_000), fixed(1000)},
+	} {
+		b.Run(c.name, func(b *testing.B) {
+			caches, hits := []cache{ourCache(b), valkeyCache(b)}, [2]int{}
+			random, zeros := rand.New(rand.NewPCG(1, 0)), make([]byte, 32<<10)
+			keys, values := make([]string, batch), make([][]byte, batch)
+			for step := 0; step < requests; step += batch {
+				for i := range keys {
+					number := c.trace(random, step+i)
+					keys[i], values[i] = key(number), zeros[:c.size(number)]
+				}
+				for i, serve := range caches {
+					if n := serve(keys, values); step >= requests/4 {
+						hits[i] += n
+					}
+				}
+			}
+			b.ReportMetric(100*float64(hits[0])/(requests*3/4), "%-hits")
+			b.ReportMetric(100*float64(hits[1])/(requests*3/4), "%-hits-valkey")
+			b.ReportMetric(0, "ns/op")
+		})
+	}
+}

@@ -1,0 +1,1 @@
+"""Writes the rows of bench/compare into docs/performance.md, and plots them."""

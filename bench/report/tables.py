@@ -1,0 +1,88 @@
+"""The tables of measurements, by the names of their places in the page."""
+
+import platform
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from .rows import Figure, Row, markdown, number, of, size_text, time_text
+
+
+def cell(f: Figure) -> str:
+    latency = f"<br>{time_text(f.p50)}, {time_text(f.p99)}" if f.p50 else ""
+    return f"**{number(f.rate)}**{latency}<br>{number(f.client_cpu / 1e3)} + {number(f.server_cpu / 1e3)}"
+
+
+def machine(rows: list[Row]) -> str:
+    models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
+    stolen = [row.stolen for row in rows if len(row.figures) > 1]
+    return (
+        f"Measured on {len(models)} cores of {models[0]}, with Linux {platform.release().split('-')[0]}. "
+        f"The machine's host took {sum(stolen) / len(stolen):.0%} of its time, and in the worst row {max(stolen):.0%}."
+    )
+
+
+def stores(rows: list[Row]) -> str:
+    def line(row: Row) -> list[str]:
+        peers = [row.best_peer(store="Valkey"), row.best_peer(store="memcached"), row.best_peer("tcp")]
+        return [row.work, *(cell(row.figures[path]) for path in ("shm", "ucx", "grpc")), *(f"{cell(row.figures[p])}<br>{p}" for p in peers)]
+
+    header = ["Work", "`shm`", "`ucx` over TCP", "`grpc`", "Valkey's best", "memcached's best", "The best over TCP"]
+    return markdown(header, map(line, of(rows, "stores")))
+
+
+def limits(rows: list[Row]) -> str:
+    perftest = {row.size: number(row.rate("ucx_perftest")) for row in of(rows, "perftest")}
+    return markdown(
+        ["Work", "`memcpy`", "Bare TCP", "`ucx_perftest`"],
+        (
+            [row.work, *(number(row.rate(name)) if name in row.figures else "" for name in ("memcpy", "bare TCP")), perftest[row.size]]
+            for row in of(rows, "stores")
+            if row.plain and row.op != "mixed"
+        ),
+    )
+
+
+def pairs(rows: list[Row]) -> str:
+    kinds = {
+        "python": ("Python beside Go", "Python", "Go"),
+        "tensorstore": ("Stock TensorStore, beside a plain server", "remotedram", "plain server"),
+        "zarr": ("zarr-python, beside `/dev/shm`", "remotedram", "LocalStore"),
+        "replicas": ("Two replicas beside one", "2", "1"),
+        "idle": ("With 500 idle clients, and without", "crowded", "alone"),
+    }
+    return markdown(
+        ["Comparison", "Work", "First", "Second"],
+        (
+            [title, ", ".join([row.work, *row.table.split()[1:]]), cell(row.figures[first]), cell(row.figures[second])]
+            for table, (title, first, second) in kinds.items()
+            for row in of(rows, table)
+        ),
+    )
+
+
+def scale(rows: list[Row]) -> str:
+    (keys,), (views,) = of(rows, "keys"), of(rows, "views")
+    lines = [
+        [
+            f"{int(count):,}",
+            time_text(1e9 / keys.rate(f"get {count}")),
+            time_text(1e9 / keys.rate(f"read {count}")),
+            time_text(filling.worst),
+        ]
+        for row in of(rows, "stalls")
+        for count, filling in row.figures.items()
+    ]
+    sizes = sorted(views.figures, key=int)
+    return "\n\n".join(
+        [
+            markdown(["Keys", "100 B get", "Bare read of as much memory", "Slowest put while filling"], lines),
+            markdown(
+                ["Value", *(size_text(int(s)) for s in sizes)],
+                [["View and release, p50", *(time_text(views.figures[s].p50) for s in sizes)]],
+            ),
+        ]
+    )
+
+
+ALL: dict[str, Callable[[list[Row]], str]] = {"machine": machine, "stores": stores, "limits": limits, "pairs": pairs, "scale": scale}
