@@ -22,9 +22,14 @@ GO_FLAGS = -trimpath -tags ucx -ldflags '-r $(UCX_LIB) -X github.com/remotedram/
 BAZEL_TEST = "$(CURDIR)/bin/bazel" test --define=use_system_ucx=true $(if $(CI),--nocache_test_results --noshow_progress)
 VERBOSE = --test_output=streamed --test_arg=-test.v --nocache_test_results
 
+VALKEY = $(CACHE)/valkey-9.1
+BENCH_PATH = $(PYTHON_ENV)/bin:$(VALKEY)/bin:$(CACHE)/memcached/usr/bin:$(CACHE)/strace/bin:$(PATH):$(UCX_HOME)/bin
+GO_BENCH = PATH="$(BENCH_PATH)" RDRAM_TEST_RDRAM="$(CURDIR)/bin/rdram" \
+  go test $(GO_FLAGS) -v -timeout 2h -run '^$$' -bench '$(or $(value BENCH),.)' -benchtime 1x
+
 .NOTPARALLEL:
 .PHONY: build demo install wheel test test-bazel test-python test-oldest-ucx test-outside test-rdma test-long test-ucx-source
-.PHONY: fuzz bench lint generate bazel env python-env ucx
+.PHONY: dist test-dist soak installed-wheel fuzz bench bench-costs lint generate bazel env python-env ucx
 
 # Go alone builds this, so trying the product takes no Bazel.
 build: ucx
@@ -40,18 +45,38 @@ wheel: python-env
 	rm -rf bin/wheel
 	$(PYTHON_ENV)/bin/python -m pip wheel --quiet --no-index --no-deps --wheel-dir bin/wheel .
 
-test: test-bazel test-python test-oldest-ucx test-outside lint
+dist:
+	rm -rf bin/dist
+	$(MAKE) install PREFIX=bin/dist/remotedram DESTDIR=
+	tools/dist bin/dist
+
+test: test-bazel test-python test-dist test-oldest-ucx test-outside lint
 
 test-bazel: bazel
 	@tools/debian iproute2
 	$(BAZEL_TEST) --config=race //...
 
-# These tests see only the installed wheel.
-test-python: wheel
+installed-wheel: wheel
 	rm -rf bin/python
 	$(PYTHON_ENV)/bin/python -m pip install --quiet --no-index --root-user-action=ignore --target bin/python bin/wheel/*.whl
+
+# These tests see only the installed wheel.
+test-python: installed-wheel
 	go build $(GO_FLAGS) -o bin/arraytool ./tests/arraytool
 	PYTHONPATH="$(CURDIR)/bin/python" PYTHONDONTWRITEBYTECODE=1 $(PYTHON_ENV)/bin/python -m pytest $(PYTEST_FLAGS)
+
+# These tests see only the archive.
+test-dist: dist
+	@tools/debian-unpack $(CACHE)/prometheus prometheus
+	@tools/debian iproute2
+	PATH="$(CACHE)/prometheus/usr/bin:$(PATH)" RDRAM_TEST_ARCHIVE="$$(echo "$(CURDIR)"/bin/dist/*.tar.gz)" go test $(GO_FLAGS) -count=1 ./tests/dist
+
+SOAK_TIME ?= 20m
+soak: build
+	@tools/debian iproute2
+	go build $(GO_FLAGS) -o bin/actor ./tests/actor
+	CI=true RDRAM_TEST_SOAK=$(SOAK_TIME) RDRAM_TEST_RDRAM="$(CURDIR)/bin/rdram" RDRAM_TEST_ACTOR="$(CURDIR)/bin/actor" \
+	  go test $(GO_FLAGS) -count=1 -v -timeout 0 -run Soak ./tests/cluster
 
 test-oldest-ucx: bazel
 	@tools/conda-env $(CACHE)/ucx-1.17 ucx=1.17
@@ -78,11 +103,23 @@ fuzz: ucx
 	git grep -o '^func Fuzz\w*' -- '*_test.go' | while IFS=' ' read -r file name; do \
 	  go test $(GO_FLAGS) -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZ_TIME) ./$${file%/*} || exit; done
 
-BENCH ?= .
-bench: bazel
+# With BENCH, only the benchmarks that match run, and the docs stay as they are.
+bench: build installed-wheel
+	@tools/conda-env $(VALKEY) valkey-server=9.1
+	@tools/debian-unpack $(CACHE)/memcached memcached
+	@tools/debian iproute2
+	rm -f bin/bench.jsonl
+	PYTHONPATH="$(CURDIR)/bin/python" PYTHONDONTWRITEBYTECODE=1 RDRAM_BENCH_ROWS="$(CURDIR)/bin/bench.jsonl" $(GO_BENCH) ./bench/compare
+ifndef BENCH
+	@tools/conda-env $(CACHE)/plots matplotlib-base
+	PYTHONDONTWRITEBYTECODE=1 $(CACHE)/plots/bin/python -m bench.report bin/bench.jsonl docs
+endif
+
+bench-costs: build
+	@tools/conda-env $(VALKEY) valkey-server=9.1
 	@tools/conda-env $(CACHE)/strace strace
-	$(BAZEL_TEST) $(VERBOSE) --config=release --strategy=TestRunner=local --test_env=PATH=$(CACHE)/strace/bin:/usr/bin:/bin \
-	  --test_env=RDRAM_TEST_LONG --test_timeout=3600 --test_arg=-test.bench=$(BENCH) --test_arg=-test.benchtime=3s //bench:all
+	go build $(GO_FLAGS) -o bin/actor ./tests/actor
+	RDRAM_TEST_ACTOR="$(CURDIR)/bin/actor" $(GO_BENCH) -benchtime 3s ./bench
 
 lint: bazel env python-env
 	tools/generate $(ENV)/bin/protoc --check
@@ -90,7 +127,7 @@ lint: bazel env python-env
 	CGO_ENABLED=0 go vet ./...
 	$(ENV)/bin/golangci-lint run
 	$(ENV)/bin/ruff check --no-cache .
-	$(ENV)/bin/ruff format --no-cache --check python
+	$(ENV)/bin/ruff format --no-cache --check python bench
 	$(PYTHON_ENV)/bin/mypy --cache-dir $(CACHE)/mypy
 	$(ENV)/bin/shellcheck $$(git grep -l '^#!/usr/bin/env bash')
 

@@ -1,0 +1,89 @@
+# Three secured nodes with disks. See docs/deploy.md for the image and the secret.
+apiVersion: v1
+kind: Service
+metadata:
+  name: remotedram
+spec:
+  clusterIP: None
+  # Nodes must find each other before any is ready.
+  publishNotReadyAddresses: true
+  selector: {app: remotedram}
+  ports:
+    - {name: rdram, port: 7400}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: remotedram
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app: remotedram}
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: remotedram
+spec:
+  serviceName: remotedram
+  replicas: 3
+  podManagementPolicy: Parallel
+  minReadySeconds: 30
+  selector:
+    matchLabels: {app: remotedram}
+  template:
+    metadata:
+      labels: {app: remotedram}
+    spec:
+      # Longer than --handover-timeout, and the saving that follows it.
+      terminationGracePeriodSeconds: 1200
+      enableServiceLinks: false
+      securityContext: {runAsNonRoot: true, runAsUser: 65532, fsGroup: 65532}
+      affinity:
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels: {app: remotedram}
+      containers:
+        - name: node
+          image: remotedram
+          imagePullPolicy: IfNotPresent
+          args:
+            - serve
+            - --listen=0.0.0.0:7400
+            - --advertise=$(POD).remotedram.$(NAMESPACE).svc
+            - --join=remotedram-0.remotedram,remotedram-1.remotedram,remotedram-2.remotedram
+            - --bootstrap-expect=3
+            - --memory=16GiB
+            - --data-dir=/var/lib/remotedram/data
+            - --secrets=/etc/remotedram/secrets
+            - --log-format=json
+          env:
+            - name: POD
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+          ports:
+            - {name: rdram, containerPort: 7400}
+            - {name: gossip, containerPort: 7400, protocol: UDP}
+          readinessProbe:
+            grpc: {port: 7400}
+            periodSeconds: 2
+          resources:
+            # For RDMA, add your device plugin's resource here.
+            requests: {cpu: "2", memory: 18Gi}
+            limits: {memory: 18Gi}
+          securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true}
+          volumeMounts:
+            - {name: secrets, mountPath: /etc/remotedram/secrets, readOnly: true}
+            - {name: data, mountPath: /var/lib/remotedram}
+      volumes:
+        - name: secrets
+          secret: {secretName: remotedram, defaultMode: 288} # 0440
+  volumeClaimTemplates:
+    - metadata: {name: data}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 200Gi}
