@@ -21,6 +21,7 @@ GO_FLAGS = -trimpath -tags ucx -ldflags '-r $(UCX_LIB) -X github.com/remotedram/
 # CI runs every test again, whatever is cached.
 BAZEL_TEST = "$(CURDIR)/bin/bazel" test --define=use_system_ucx=true $(if $(CI),--nocache_test_results --noshow_progress)
 VERBOSE = --test_output=streamed --test_arg=-test.v --nocache_test_results
+PYTEST = PYTHONPATH="$(CURDIR)/bin/python" PYTHONDONTWRITEBYTECODE=1 $(PYTHON_ENV)/bin/python -m pytest
 
 VALKEY = $(CACHE)/valkey-9.1
 BENCH_PATH = $(PYTHON_ENV)/bin:$(VALKEY)/bin:$(CACHE)/memcached/usr/bin:$(CACHE)/strace/bin:$(PATH):$(UCX_HOME)/bin
@@ -29,7 +30,7 @@ GO_BENCH = PATH="$(BENCH_PATH)" RDRAM_TEST_RDRAM="$(CURDIR)/bin/rdram" \
 
 .NOTPARALLEL:
 .PHONY: build demo install wheel test test-bazel test-python test-oldest-ucx test-outside test-rdma test-long test-ucx-source
-.PHONY: dist test-dist soak installed-wheel fuzz bench bench-costs lint generate bazel env python-env ucx
+.PHONY: test-cuda dist test-dist soak installed-wheel fuzz bench bench-costs lint generate bazel env python-env ucx
 
 # Go alone builds this, so trying the product takes no Bazel.
 build: ucx
@@ -63,7 +64,7 @@ installed-wheel: wheel
 # These tests see only the installed wheel.
 test-python: installed-wheel
 	go build $(GO_FLAGS) -o bin/arraytool ./tests/arraytool
-	PYTHONPATH="$(CURDIR)/bin/python" PYTHONDONTWRITEBYTECODE=1 $(PYTHON_ENV)/bin/python -m pytest $(PYTEST_FLAGS)
+	$(PYTEST) $(PYTEST_FLAGS)
 
 # These tests see only the archive.
 test-dist: dist
@@ -88,9 +89,14 @@ test-outside: bazel
 test-rdma: bazel
 	tools/rdma-vm $(CACHE) true
 	$(BAZEL_TEST) $(VERBOSE) --strategy=TestRunner=local --test_timeout=1200 --run_under='"$(CURDIR)/tools/rdma-vm" $(CACHE)' \
-	  //third_party/ucx:all //client:all //server:all //tests:all //tests/cluster:all
+	  //third_party/ucx:all //client:all //server:all //tests:all //tests/cluster:all //tests/device:all
 	$(MAKE) install PREFIX=bin/installed DESTDIR=
 	tools/rdma-vm $(CACHE) tests/installed_rdma.sh bin/installed
+
+# On a host with an NVIDIA GPU. `make test` runs the same on a pretend one.
+test-cuda: build installed-wheel
+	CI=true RDRAM_TEST_CUDA=real RDRAM_TEST_RDRAM="$(CURDIR)/bin/rdram" go test $(GO_FLAGS) -count=1 -v ./tests/device
+	RDRAM_TEST_CUDA=real $(PYTEST) python/tests/test_tensors.py -k cuda
 
 test-long: bazel
 	$(BAZEL_TEST) $(VERBOSE) --test_env=RDRAM_TEST_LONG=1 --test_filter=FiveGiB //tests:all
@@ -103,16 +109,16 @@ fuzz: ucx
 	git grep -o '^func Fuzz\w*' -- '*_test.go' | while IFS=' ' read -r file name; do \
 	  go test $(GO_FLAGS) -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZ_TIME) ./$${file%/*} || exit; done
 
-# With BENCH, only the benchmarks that match run, and the docs stay as they are.
+# With BENCH, only the benchmarks that match run, and of the docs only the TABLES named are rewritten.
 bench: build installed-wheel
 	@tools/conda-env $(VALKEY) valkey-server=9.1
 	@tools/debian-unpack $(CACHE)/memcached memcached
 	@tools/debian iproute2
 	rm -f bin/bench.jsonl
 	PYTHONPATH="$(CURDIR)/bin/python" PYTHONDONTWRITEBYTECODE=1 RDRAM_BENCH_ROWS="$(CURDIR)/bin/bench.jsonl" $(GO_BENCH) ./bench/compare
-ifndef BENCH
+ifneq ($(if $(BENCH),$(TABLES),all),)
 	@tools/conda-env $(CACHE)/plots matplotlib-base
-	PYTHONDONTWRITEBYTECODE=1 $(CACHE)/plots/bin/python -m bench.report bin/bench.jsonl docs
+	PYTHONDONTWRITEBYTECODE=1 $(CACHE)/plots/bin/python -m bench.report bin/bench.jsonl docs $(TABLES)
 endif
 
 bench-costs: build

@@ -28,7 +28,7 @@ func (c *Client) Alloc(size int) (*Buffer, error) {
 	if err != nil {
 		return nil, err
 	}
-	b, err := c.Register(mapping.Bytes)
+	b, err := c.register(mapping.Bytes, true)
 	if err != nil {
 		_ = mapping.Close()
 		return nil, err
@@ -41,10 +41,12 @@ func (c *Client) Alloc(size int) (*Buffer, error) {
 	return b, nil
 }
 
-// Register registers the caller's own writable memory, on the Go heap or off it.
+// Register registers the caller's own writable memory, on the Go heap, off it or on an accelerator.
 // That memory must stay mapped until [Buffer.Free].
-func (c *Client) Register(memory []byte) (*Buffer, error) {
-	unregister, err := c.dialer.Register(memory)
+func (c *Client) Register(memory []byte) (*Buffer, error) { return c.register(memory, false) }
+
+func (c *Client) register(memory []byte, onHost bool) (*Buffer, error) {
+	unregister, err := c.dialer.Register(memory, onHost)
 	if err != nil {
 		return nil, err
 	}

@@ -9,6 +9,7 @@
 //     any more, and the client keeps none of them.
 //   - A write that may have reached the node is never sent again. It returns
 //     [kvstore.ErrOutcomeUnknown]; after any other error it was not applied.
+//   - The buffers of values may be an accelerator's. Work on them must have finished before the call.
 //
 // Package kvstore has the options and errors.
 package client
@@ -26,6 +27,7 @@ import (
 	"github.com/remotedram/remotedram/internal/parse"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/session"
+	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -62,7 +64,7 @@ type Option func(*options)
 
 type options struct {
 	transport   string
-	devices     []string
+	ucx         ucx.Preference
 	credentials Credentials
 	observer    observer
 }
@@ -76,7 +78,29 @@ func WithTransport(name string) Option {
 // WithDevices names the RDMA devices to use, as "mlx5_0" or "mlx5_0:1". UCX then
 // never falls back to TCP. "none" turns RDMA off. The default is every active device.
 func WithDevices(names ...string) Option {
-	return func(o *options) { o.devices = slices.Clone(names) }
+	return func(o *options) { o.ucx.Devices = slices.Clone(names) }
+}
+
+// WithUCXTransports names UCX's transports to try, in order, such as "rc_mlx5", "rc_verbs" and "tcp". Those that this
+// host lacks are left out. Without "tcp" the client never falls back to TCP. By default UCX chooses, but on a
+// host with Gaudi devices the order is gaudi, rc_verbs, ud_verbs, rc_mlx5, ud_mlx5, tcp.
+func WithUCXTransports(names ...string) Option {
+	return func(o *options) { o.ucx.Transports = slices.Clone(names) }
+}
+
+// WithoutGaudiOrder leaves the choice of transports to UCX on a host with Gaudi devices too.
+func WithoutGaudiOrder() Option {
+	return func(o *options) { o.ucx.NoGaudiOrder = true }
+}
+
+// WithUCXWorkers spreads concurrent calls over up to 16 UCX workers for each node, which counts each as a session. The default is 1.
+func WithUCXWorkers(count int) Option {
+	return func(o *options) { o.ucx.Workers = count }
+}
+
+// WithHostMemory states that the client's buffers are the host's. It then starts no accelerator's driver, and asks about no buffer.
+func WithHostMemory() Option {
+	return func(o *options) { o.ucx.HostMemory = true }
 }
 
 // Dial connects to the first node that answers in a comma-separated list of
@@ -98,7 +122,7 @@ func Dial(ctx context.Context, addresses string, opts ...Option) (*Client, error
 	c := &Client{observer: o.observer, seeds: seeds, aliases: map[partition.NodeID]string{}, wake: make(chan struct{}, 1)}
 	c.routes.Store(&routes{nodes: map[partition.NodeID]*session.Keeper{}, replaced: make(chan struct{})})
 	c.refreshed.Store(new(make(chan struct{})))
-	if c.dialer, err = session.NewDialer(id, o.transport, o.devices, session.Hooks{Connected: c.connected, Heard: c.heard}); err != nil {
+	if c.dialer, err = session.NewDialer(id, o.transport, o.ucx, session.Hooks{Connected: c.connected, Heard: c.heard}); err != nil {
 		return nil, err
 	}
 	c.alive, c.stop = context.WithCancel(context.WithoutCancel(ctx))

@@ -21,14 +21,14 @@ func (c *Client) Get(ctx context.Context, key string, opts ...kvstore.ReadOption
 // too short, it returns io.ErrShortBuffer and the Info. Past n, and after an
 // error, dst's contents are unspecified.
 func (c *Client) GetInto(ctx context.Context, key string, dst []byte, opts ...kvstore.ReadOption) (n int, info kvstore.Info, err error) {
-	value, info, err := c.readOne(ctx, &readRequest{key: key, plan: plan.ForRead(opts...), into: intoDst, dst: dst})
+	value, info, err := c.readOne(ctx, &readRequest{key: key, plan: plan.ForRead(opts...), into: intoDst, dst: dst, memory: plan.DstMemory(opts)})
 	return len(value), info, err
 }
 
 // GetParts fills many buffers, each from its own offset, from one generation of
 // key's value. Of the options, conditions and [kvstore.Clamp] apply.
 func (c *Client) GetParts(ctx context.Context, key string, parts []kvstore.Part, opts ...kvstore.ReadOption) (kvstore.Info, error) {
-	request := readRequest{key: key, plan: plan.ForRead(opts...), into: intoParts, parts: parts}
+	request := readRequest{key: key, plan: plan.ForRead(opts...), into: intoParts, parts: parts, memory: plan.DstMemory(opts)}
 	request.plan.Quick = len(parts) > 1 && isScattered(parts)
 	_, info, err := c.readOne(ctx, &request)
 	if errors.Is(err, wire.ErrSlow) {
@@ -70,7 +70,7 @@ func (c *Client) readOne(ctx context.Context, request *readRequest) ([]byte, kvs
 	g := newReadGroup(1)
 	defer g.recycle()
 	r := &g.reads[0]
-	r.start(request)
+	r.start(c.dialer, request)
 	began := c.observer.begin()
 	_ = c.read(ctx, g) // the error is in the result
 	c.observer.reads(began, g.reads)
@@ -84,7 +84,9 @@ func (c *Client) readBatch(ctx context.Context, batch []kvstore.Read, into func(
 		g, began := newReadGroup(len(items)), c.observer.begin()
 		for i := range items {
 			item := &items[i]
-			g.reads[i].start(&readRequest{key: item.Key, plan: plan.ForRead(item.Options...), into: into(item), dst: item.Dst})
+			g.reads[i].start(c.dialer, &readRequest{
+				key: item.Key, plan: plan.ForRead(item.Options...), into: into(item), dst: item.Dst, memory: plan.DstMemory(item.Options),
+			})
 		}
 		if failure == nil {
 			failure = endsBatch(c.read(ctx, g))

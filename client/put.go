@@ -15,16 +15,17 @@ import (
 // Put stores value under key and returns its generation. A value that replaces
 // another needs room beside it until the call returns.
 func (c *Client) Put(ctx context.Context, key string, value []byte, opts ...kvstore.WriteOption) (kvstore.Generation, error) {
-	return c.writeOne(ctx, newWrite(wire.OpPut, key, value, opts))
+	return c.writeOne(ctx, c.newWrite(wire.OpPut, key, value, opts))
 }
 
 // PutParts is [Client.Put] of the value that these buffers make up, in order.
 func (c *Client) PutParts(ctx context.Context, key string, parts [][]byte, opts ...kvstore.WriteOption) (kvstore.Generation, error) {
-	w := newWrite(wire.OpPut, key, nil, opts)
+	w := c.newWrite(wire.OpPut, key, nil, opts)
 	for _, part := range parts {
 		w.size += len(part)
 	}
-	if w.parts = parts; w.size <= session.OneSidedInline {
+	w.parts = parts
+	if w.locate(c.dialer, opts); !w.done && w.devices == nil && w.size <= session.OneSidedInline {
 		w.parts, w.value = nil, bytes.Join(parts, nil)
 	}
 	return c.writeOne(ctx, w)
@@ -32,7 +33,7 @@ func (c *Client) PutParts(ctx context.Context, key string, parts [][]byte, opts 
 
 // Delete removes key's value. A missing key is no error, unless a condition says so.
 func (c *Client) Delete(ctx context.Context, key string, opts ...kvstore.WriteOption) error {
-	_, err := c.writeOne(ctx, newWrite(wire.OpDelete, key, nil, opts))
+	_, err := c.writeOne(ctx, c.newWrite(wire.OpDelete, key, nil, opts))
 	return err
 }
 
@@ -72,7 +73,7 @@ func (c *Client) writeBatch(ctx context.Context, op wire.Op, batch []kvstore.Wri
 		// A group ends before a key that it has, or a repeated try could undo a later write.
 		for writes = writes[:0]; len(writes) < min(len(items), groupSize) && !keys[items[len(writes)].Key]; {
 			item := &items[len(writes)]
-			keys[item.Key], writes = true, append(writes, newWrite(op, item.Key, item.Value, item.Options))
+			keys[item.Key], writes = true, append(writes, c.newWrite(op, item.Key, item.Value, item.Options))
 		}
 		began := c.observer.begin()
 		failure = endsBatch(c.write(ctx, writes, failure))

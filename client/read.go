@@ -26,11 +26,12 @@ const (
 )
 
 type readRequest struct {
-	key   string
-	plan  plan.Read
-	into  destination
-	dst   []byte
-	parts []kvstore.Part
+	key    string
+	plan   plan.Read
+	into   destination
+	memory kvstore.MemoryType
+	dst    []byte
+	parts  []kvstore.Part
 }
 
 type readResult struct {
@@ -49,18 +50,29 @@ type read struct {
 	partition int
 	// mustAsk is set if only the node can do it.
 	mustAsk bool
-	// spans is the bytes to fetch, with addresses from the start of the value.
-	spans  []transport.Piece
+	// devices has that of dst or of each part, and is empty if all are the host's.
+	devices places
+	// spans is the bytes to fetch. They are not held yet.
+	spans  []session.Extent
 	lookup lookup.Lookup
 	step   lookup.Step
 }
 
-func (r *read) start(request *readRequest) {
+func (r *read) start(dialer *session.Dialer, request *readRequest) {
 	r.readRequest, r.done, r.oneSided = *request, false, false
 	if len(r.key) > kvstore.MaxKeySize || r.plan.Hold != 0 {
 		if err := (&wire.Request{Key: r.key, Read: r.plan}).Check(); err != nil {
 			r.fail(err)
 		}
+	}
+	var err error
+	if r.into == intoDst {
+		r.devices, err = locate(dialer, r.memory, 1, func(int) []byte { return r.dst })
+	} else {
+		r.devices, err = locate(dialer, r.memory, len(r.parts), func(i int) []byte { return r.parts[i].Buf })
+	}
+	if err != nil {
+		r.fail(err)
 	}
 }
 
@@ -98,7 +110,7 @@ func (r *read) resolve(info kvstore.Info) {
 	default:
 		r.value = r.dst[:length]
 	}
-	r.addSpan(offset, r.value)
+	r.addSpan(offset, r.value, 0)
 }
 
 func (r *read) resolveParts() error {
@@ -114,7 +126,7 @@ func (r *read) resolveParts() error {
 			return err
 		}
 		part.N = int(length)
-		r.addSpan(offset, part.Buf[:length])
+		r.addSpan(offset, part.Buf[:length], i)
 	}
 	return nil
 }
@@ -126,18 +138,23 @@ func (r *read) planFor(offset, length int64) plan.Read {
 	return terms
 }
 
-func (r *read) addSpan(offset int64, buf []byte) {
+func (r *read) addSpan(offset int64, buf []byte, part int) {
 	if len(buf) > 0 {
-		r.spans = append(r.spans, transport.Piece{Addr: uint64(offset), Buf: buf})
+		r.spans = append(r.spans, session.Extent{Offset: uint64(offset), Buf: buf, Device: r.devices.of(part)})
 	}
 }
 
 // fill copies the spans from data, which is the value from offset on, and
-// reports whether it had them all.
+// reports whether it had them all. A device's failure becomes the read's result.
 func (r *read) fill(data []byte, offset uint64) bool {
 	for _, span := range r.spans {
-		if at := span.Addr - offset; at > uint64(len(data)) || copy(span.Buf, data[at:]) < len(span.Buf) {
+		at := span.Offset - offset
+		if at > uint64(len(data)) || len(data[at:]) < len(span.Buf) {
 			return false
+		} else if err := span.Device.Fill(span.Buf, data[at:]); err != nil {
+			r.readResult = readResult{err: err}
+			r.clearParts()
+			break
 		}
 	}
 	return true
@@ -148,6 +165,9 @@ func (r *read) request(s *session.Session) wire.Request {
 	request := wire.Request{
 		Op: wire.OpGet, Key: r.key, Read: r.plan, Want: wire.WantBytes,
 		Handle: s.NewHandle(), Size: math.MaxInt64, Inline: uint64(s.Inline),
+	}
+	if !r.devices.canCopy() {
+		request.Inline = 0
 	}
 	switch r.into {
 	case intoNothing:

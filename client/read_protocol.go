@@ -37,16 +37,18 @@ func readOneSided(ctx context.Context, s *session.Session, reads []*read, scratc
 		}
 	}
 	for {
-		pieces := (*scratch)[:0]
+		pieces, onDevices := (*scratch)[:0], []session.Extent(nil)
 		for _, r := range reads {
-			pieces = r.nextPieces(pieces)
+			pieces = r.nextPieces(pieces, &onDevices)
 		}
-		if *scratch = pieces; len(pieces) == 0 {
+		if *scratch = pieces; len(pieces)+len(onDevices) == 0 {
 			break
 		}
 		err := s.Memory.Read(ctx, pieces)
 		if clear(pieces); err != nil {
 			return s.Failed(ctx, err)
+		} else if err := s.Transfer(ctx, wire.OpRead, onDevices); err != nil {
+			return err
 		}
 		for _, r := range reads {
 			switch r.step {
@@ -76,18 +78,22 @@ func readOneSided(ctx context.Context, s *session.Session, reads []*read, scratc
 }
 
 // nextPieces appends what the read needs from the next round trip.
-func (r *read) nextPieces(pieces []transport.Piece) []transport.Piece {
+func (r *read) nextPieces(pieces []transport.Piece, onDevices *[]session.Extent) []transport.Piece {
 	switch r.step {
 	case lookup.Read:
 		return append(pieces, transport.Piece{Addr: r.lookup.Addr, Buf: r.lookup.Buf})
 	case lookup.Found:
 		r.resolve(r.lookup.Info())
-		if value, _ := r.lookup.Value(); r.fill(value, 0) {
+		if value, _ := r.lookup.Value(); r.devices.canCopy() && r.fill(value, 0) || len(r.spans) == 0 {
 			r.step = lookup.Confirmed
 			break
 		}
 		for _, span := range r.spans {
-			pieces = append(pieces, transport.Piece{Addr: r.lookup.ValueAddr() + span.Addr, Buf: span.Buf})
+			if span.Addr = r.lookup.ValueAddr(); span.Device != nil {
+				*onDevices = append(*onDevices, span)
+			} else {
+				pieces = append(pieces, transport.Piece{Addr: span.Addr + span.Offset, Buf: span.Buf})
+			}
 		}
 	}
 	return pieces
@@ -108,7 +114,7 @@ func readByRequest(ctx context.Context, s *session.Session, all []*read) (finish
 	}
 	requests := list.requests
 	var cargo *transport.Cargo
-	if len(reads) == 1 && s.TakesCargo && len(reads[0].dst) > session.OneSidedInline {
+	if len(reads) == 1 && s.TakesCargo && reads[0].devices == nil && len(reads[0].dst) > session.OneSidedInline {
 		cargo, requests[0].Cargo = &transport.Cargo{Bytes: reads[0].dst}, true
 	}
 	var fetching []*read
@@ -131,7 +137,8 @@ func readByRequest(ctx context.Context, s *session.Session, all []*read) (finish
 		if r.resolve(reply.Info); reply.Addr != 0 {
 			pins, fetching = append(pins, request.Handle), append(fetching, r)
 			for _, span := range r.spans {
-				extents = append(extents, session.Extent{Held: session.Held{Handle: request.Handle, Addr: reply.Addr - uint64(offset)}, Offset: span.Addr, Buf: span.Buf})
+				span.Held = session.Held{Handle: request.Handle, Addr: reply.Addr - uint64(offset)}
+				extents = append(extents, span)
 			}
 			return nil
 		}

@@ -24,7 +24,7 @@ type Reader struct {
 // NewReader opens key's value, or a range of it. The node keeps the value in
 // place until the reader is closed, as for a [View]. ctx bounds all of the reader's calls.
 func (c *Client) NewReader(ctx context.Context, key string, opts ...kvstore.ReadOption) (*Reader, kvstore.Info, error) {
-	v, began := &pinnedValue{ctx: ctx, client: c, key: key}, c.observer.begin()
+	v, began := &pinnedValue{ctx: ctx, client: c, key: key, memory: plan.DstMemory(opts)}, c.observer.begin()
 	err := c.withSession(ctx, key, func(s *session.Session) (err error) {
 		v.pin, err = pinOn(ctx, s, key, plan.ForRead(opts...), wire.WantPin)
 		return err
@@ -65,6 +65,7 @@ type pinnedValue struct {
 	ctx    context.Context
 	client *Client
 	key    string
+	memory kvstore.MemoryType
 
 	mu  sync.RWMutex
 	pin pin
@@ -98,7 +99,11 @@ func (v *pinnedValue) read(p []byte, offset int64) (*session.Session, error) {
 	if err := v.ctx.Err(); err != nil {
 		return nil, err
 	}
-	return s, s.Transfer(v.ctx, wire.OpRead, []session.Extent{{Held: v.pin.Held, Offset: uint64(offset), Buf: p}})
+	d, err := v.client.dialer.Locate(p, v.memory)
+	if err != nil {
+		return nil, err
+	}
+	return s, s.Transfer(v.ctx, wire.OpRead, []session.Extent{{Held: v.pin.Held, Offset: uint64(offset), Buf: p, Device: d}})
 }
 
 // pinAgain carries the stream over to a new session, if its value is still current.

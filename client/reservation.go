@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/remotedram/remotedram/internal/device"
 	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/internal/session"
 	"github.com/remotedram/remotedram/internal/transport"
@@ -50,7 +51,7 @@ func (c *Client) reserve(ctx context.Context, key string, size int64, terms plan
 	return r, err
 }
 
-func (r *room) write(ctx context.Context, p []byte, offset int64) error {
+func (r *room) write(ctx context.Context, p []byte, d *device.Device, offset int64) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
@@ -58,7 +59,7 @@ func (r *room) write(ctx context.Context, p []byte, offset int64) error {
 	if r.session.Control.Alive.Err() != nil {
 		return r.session.Failed(ctx, transport.ErrShutDown)
 	}
-	return r.session.Transfer(ctx, wire.OpWrite, []session.Extent{{Held: r.Held, Offset: uint64(offset), Buf: p}})
+	return r.session.Transfer(ctx, wire.OpWrite, []session.Extent{{Held: r.Held, Offset: uint64(offset), Buf: p, Device: d}})
 }
 
 // commit makes the first size bytes the key's value, and ends the room.
@@ -87,8 +88,10 @@ func (r *room) abort(ctx context.Context) {
 // concurrent use, and holds the node's memory until Commit or Abort.
 type Reservation struct {
 	// mu is held for reading during a transfer.
-	mu   sync.RWMutex
-	room room
+	mu     sync.RWMutex
+	room   room
+	dialer *session.Dialer
+	memory kvstore.MemoryType
 	// bytes is what Bytes returned, and staged is whether that is a local copy.
 	bytes  []byte
 	staged bool
@@ -108,7 +111,7 @@ func (c *Client) Reserve(ctx context.Context, key string, size int64, opts ...kv
 	if err != nil {
 		return nil, err
 	}
-	return &Reservation{room: r}, nil
+	return &Reservation{room: r, dialer: c.dialer, memory: plan.SrcMemory(opts)}, nil
 }
 
 // Fill sets the value's bytes from offset on to p. After an error, fill
@@ -116,16 +119,21 @@ func (c *Client) Reserve(ctx context.Context, key string, size int64, opts ...kv
 func (r *Reservation) Fill(ctx context.Context, p []byte, offset int64) error {
 	r.mu.RLock()
 	defer r.mu.RUnlock()
+	d, err := r.dialer.Locate(p, r.memory)
 	switch {
 	case r.room.session == nil:
 		return kvstore.ErrClosed
+	case err != nil:
+		return err
 	case offset < 0 || offset > r.room.size-int64(len(p)):
 		return fmt.Errorf("%w: %d bytes at offset %d of a reservation of %d", kvstore.ErrOutOfRange, len(p), offset, r.room.size)
+	case r.bytes != nil && d != nil:
+		return d.Copy(p, r.bytes[offset:][:len(p)], false)
 	case r.bytes != nil:
 		copy(r.bytes[offset:], p)
 		return nil
 	}
-	if err := r.room.write(ctx, p, offset); err != nil {
+	if err := r.room.write(ctx, p, d, offset); err != nil {
 		return err
 	}
 	r.filledMu.Lock()

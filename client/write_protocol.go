@@ -22,6 +22,8 @@ type write struct {
 	value []byte
 	parts [][]byte
 	size  int
+	// devices has that of each part. A value on a device counts as one part, so that it never travels in a request.
+	devices places
 
 	// reserved is the room that the node has given the value, if any.
 	reserved session.Held
@@ -32,15 +34,26 @@ type write struct {
 	err        error
 }
 
-func newWrite(op wire.Op, key string, value []byte, opts []kvstore.WriteOption) write {
+func (c *Client) newWrite(op wire.Op, key string, value []byte, opts []kvstore.WriteOption) write {
 	w := write{op: op, key: key, plan: plan.ForWrite(opts...), value: value, size: len(value)}
 	if op == wire.OpDelete {
 		w.plan, w.value, w.size = plan.Write{Condition: w.plan.Condition, Generation: w.plan.Generation}, nil, 0
 	}
 	if err := (&wire.Request{Key: key, Write: w.plan}).Check(); err != nil {
 		w.fail(err)
+	} else if d, err := c.dialer.Locate(w.value, plan.SrcMemory(opts)); err != nil {
+		w.fail(err)
+	} else if d != nil {
+		w.value, w.parts, w.devices = nil, [][]byte{value}, places{d}
 	}
 	return w
+}
+
+func (w *write) locate(dialer *session.Dialer, opts []kvstore.WriteOption) {
+	var err error
+	if w.devices, err = locate(dialer, plan.SrcMemory(opts), len(w.parts), func(i int) []byte { return w.parts[i] }); err != nil {
+		w.fail(err)
+	}
 }
 
 func (w *write) fail(err error) { w.done, w.err = true, err }
@@ -157,8 +170,9 @@ func extentsOf(writes []*write) (extents []session.Extent) {
 			extents = append(extents, session.Extent{Held: w.reserved, Offset: 0, Buf: w.value})
 		}
 		var offset uint64
-		for _, part := range w.parts {
-			extents, offset = append(extents, session.Extent{Held: w.reserved, Offset: offset, Buf: part}), offset+uint64(len(part))
+		for i, part := range w.parts {
+			extents = append(extents, session.Extent{Held: w.reserved, Offset: offset, Buf: part, Device: w.devices.of(i)})
+			offset += uint64(len(part))
 		}
 	}
 	return extents

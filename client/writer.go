@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 
+	"github.com/remotedram/remotedram/internal/device"
 	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
@@ -18,6 +19,7 @@ type Writer struct {
 	client *Client
 	key    string
 	plan   plan.Write
+	memory kvstore.MemoryType
 
 	// The first sent bytes are in room, and buffer follows them.
 	room   room
@@ -31,7 +33,7 @@ const writerBuffer = 256 << 10
 
 // NewWriter starts a value for key. ctx bounds all of the writer's calls.
 func (c *Client) NewWriter(ctx context.Context, key string, opts ...kvstore.WriteOption) (*Writer, error) {
-	w := &Writer{ctx: ctx, client: c, key: key, plan: plan.ForWrite(opts...)}
+	w := &Writer{ctx: ctx, client: c, key: key, plan: plan.ForWrite(opts...), memory: plan.SrcMemory(opts)}
 	if err := (&wire.Request{Key: key, Write: w.plan}).Check(); err != nil {
 		return nil, err
 	}
@@ -41,11 +43,16 @@ func (c *Client) NewWriter(ctx context.Context, key string, opts ...kvstore.Writ
 
 // Write implements [io.Writer]. An error aborts the value.
 func (w *Writer) Write(p []byte) (int, error) {
-	if len(w.buffer)+len(p) > writerBuffer {
+	d, err := w.client.dialer.Locate(p, w.memory)
+	if err != nil && w.err == nil {
+		w.err = err
+		w.room.abort(w.ctx)
+	}
+	if len(w.buffer)+len(p) > writerBuffer || d != nil {
 		w.flush()
 	}
-	if len(p) >= writerBuffer {
-		w.send(p)
+	if len(p) >= writerBuffer || d != nil {
+		w.send(p, d)
 	} else if w.err == nil {
 		w.buffer = append(w.buffer, p...)
 	}
@@ -56,11 +63,11 @@ func (w *Writer) Write(p []byte) (int, error) {
 }
 
 func (w *Writer) flush() {
-	w.send(w.buffer)
+	w.send(w.buffer, nil)
 	w.buffer = w.buffer[:0]
 }
 
-func (w *Writer) send(p []byte) {
+func (w *Writer) send(p []byte, d *device.Device) {
 	if w.err != nil || len(p) == 0 {
 		return
 	}
@@ -77,7 +84,7 @@ func (w *Writer) send(p []byte) {
 		}
 	}
 	if w.err == nil {
-		w.err = w.room.write(w.ctx, p, w.sent)
+		w.err = w.room.write(w.ctx, p, d, w.sent)
 	}
 	if w.sent = end; w.err != nil {
 		w.room.abort(w.ctx)

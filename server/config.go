@@ -18,6 +18,7 @@ import (
 	"github.com/remotedram/remotedram/internal/parse"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/tier"
+	"github.com/remotedram/remotedram/internal/transport/ucx"
 )
 
 // ErrConfig marks an error in a [Config] itself, as opposed to one in getting what it asks for.
@@ -48,6 +49,9 @@ type Config struct {
 	// Devices names RDMA devices, as "mlx5_0" or "mlx5_0:1", or is "none". By
 	// default every active one is used.
 	Devices []string
+	// UCXTransports and UCXWorkers are as in the client, for the sessions that the node opens. It also offers only those transports.
+	UCXTransports []string
+	UCXWorkers    int
 	// Lease is how long a node serves without hearing from a quorum, so a failover
 	// takes a little longer. A node on a fixed port waits that long before it starts
 	// a cluster, in case it replaces one whose clients still read; so it must not be
@@ -130,10 +134,14 @@ func (c *Config) complete() (numa memory.NUMAPolicy, err error) {
 	if c.Listen, err = parse.Address(cmp.Or(c.Listen, parse.DefaultPort)); err != nil {
 		return numa, err
 	}
-	if err := cmp.Or(c.completeStorage(), c.completeCluster()); err != nil {
+	if err := cmp.Or(c.completeStorage(), c.completeCluster(), new(c.ucx()).Check()); err != nil {
 		return numa, err
 	}
 	return memory.ParseNUMA(c.NUMA)
+}
+
+func (c *Config) ucx() ucx.Preference {
+	return ucx.Preference{Devices: c.Devices, Transports: c.UCXTransports, Workers: c.UCXWorkers, HostMemory: true}
 }
 
 // minDisk has room for a few files.
@@ -215,8 +223,8 @@ const (
 	mostSessions = 1 << 16
 	// spareConnections is room beside the clients' sessions for other nodes, for status and for handshakes.
 	spareConnections = 4096
-	// maxNodeSessions is for each node of the largest cluster, and its own client.
-	maxNodeSessions = 2 * partition.MaxMembers
+	// maxNodeSessions is for each worker of each node of the largest cluster, and of its own client.
+	maxNodeSessions = 2 * ucx.MaxWorkers * partition.MaxMembers
 	maxHeaders      = 16 << 10
 	// maxHolds bounds one session's reservations, views, streams and pinned reads.
 	maxHolds = 1 << 16

@@ -144,7 +144,8 @@ func (n *Node) client(ctx context.Context) (_ *client.Client, err error) {
 		return nil, kvstore.ErrUnavailable
 	} else if n.own == nil {
 		// A certificate may name only the advertised address.
-		n.own, err = client.Dial(ctx, n.listener.Addr().String()+","+n.address, client.WithTransport(n.config.Transport), client.WithDevices(n.config.Devices...))
+		n.own, err = client.Dial(ctx, n.listener.Addr().String()+","+n.address, client.WithTransport(n.config.Transport), client.WithHostMemory(),
+			client.WithDevices(n.config.Devices...), client.WithUCXTransports(n.config.UCXTransports...), client.WithUCXWorkers(n.config.UCXWorkers))
 	}
 	return n.own, err
 }
@@ -176,9 +177,9 @@ func (n *Node) open(ctx context.Context, provider memory.Provider) error {
 		leasesEnd = time.Now().Add(partition.WaitOut(n.config.Lease))
 	}
 
-	host := ucx.HostConfig{MaxRegion: uint64(n.config.MaxRegion), Devices: n.config.Devices}
+	host := ucx.HostConfig{MaxRegion: uint64(n.config.MaxRegion), Preference: n.config.ucx()}
 	if n.config.Security.RequireEncryption {
-		host.Devices = []string{ucx.NoDevices} // no rkey is ever given out
+		host.Devices, host.Transports = []string{ucx.NoDevices}, nil // no rkey is ever given out
 	} else if os.Getenv(emulateRMA) == "1" {
 		if host.EmulateOn = addressOf(socket.Addr()); !host.EmulateOn.IsLoopback() {
 			return fmt.Errorf("%w: %s works only on loopback", ErrConfig, emulateRMA)
@@ -205,7 +206,7 @@ func (n *Node) open(ctx context.Context, provider memory.Provider) error {
 	n.member, err = cluster.Start(ctx, cluster.Config{
 		Name: c.Cluster, Address: n.address, Zone: c.Zone, Host: hostName(), Join: c.Join,
 		Expect: c.BootstrapExpect, Replicas: c.Replicas, Partitions: c.Partitions, Lease: c.Lease, NotBefore: leasesEnd,
-		Transport: c.Transport, Devices: c.Devices, CopyRate: c.CopyRate,
+		Transport: c.Transport, UCX: c.ucx(), CopyRate: c.CopyRate,
 		Mode: c.Mode, Store: n.store, Space: n.space.Bytes, RegionDigest: n.ucx.Digest(), Packets: packets, Keyring: n.keyring, Logger: c.Logger,
 	})
 	return err

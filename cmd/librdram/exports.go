@@ -1,6 +1,5 @@
 package main
 
-// #include <stdlib.h>
 // #include "rdram.h"
 import "C"
 
@@ -8,12 +7,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 	"unsafe"
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/access"
-	"github.com/remotedram/remotedram/internal/parse"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -39,6 +36,7 @@ func goConnect(message, addresses *C.char, options **C.char, timeout C.int64_t, 
 		if err != nil {
 			return err
 		}
+		logOnce.Do(setUpLog)
 		id, err := credentials.Identity(getenv)
 		if err != nil {
 			return invalid("%v", err)
@@ -53,38 +51,6 @@ func goConnect(message, addresses *C.char, options **C.char, timeout C.int64_t, 
 		}
 		return err
 	})
-}
-
-// getenv sees what the program has set since it started, which Go's own copy of the environment lacks.
-func getenv(name string) string {
-	variable := C.CString(name)
-	defer C.free(unsafe.Pointer(variable))
-	return C.GoString(C.getenv(variable))
-}
-
-func parseOptions(next **C.char) (opts []client.Option, c access.Credentials, err error) {
-	texts := map[string]*string{"token": &c.Token, "token_file": &c.TokenFile, "tls_ca": &c.CAFile, "client_cert": &c.CertFile, "client_key": &c.KeyFile}
-	switches := map[string]*bool{"require_encryption": &c.RequireEncryption, "plain_token": &c.PlainToken}
-	for number := 1; next != nil && *next != nil; next, number = (**C.char)(unsafe.Add(unsafe.Pointer(next), unsafe.Sizeof(*next))), number+1 {
-		name, value, hasValue := strings.Cut(C.GoString(*next), "=")
-		switch name = strings.TrimSpace(name); {
-		case !hasValue: // it may be a token
-			return nil, c, invalid("option %d is not NAME=VALUE", number)
-		case name == "transport":
-			opts = append(opts, client.WithTransport(value))
-		case name == "devices":
-			opts = append(opts, client.WithDevices(parse.List(value)...))
-		case texts[name] != nil:
-			*texts[name] = value
-		case switches[name] != nil:
-			if *switches[name], err = parse.Switch(value); err != nil {
-				return nil, c, invalid("option %s: %v", name, err)
-			}
-		default:
-			return nil, c, invalid("option %q is not transport, devices or another that rdram.h names", name)
-		}
-	}
-	return opts, c, nil
 }
 
 // withClient is enter for a call on a client.

@@ -82,7 +82,7 @@ func (o *op) checkFlags() error {
 	switch {
 	case !known:
 		return invalid("verb %d is unknown", raw.verb)
-	case raw.reserved != [4]C.uint64_t{}:
+	case raw.reserved != [3]C.uint64_t{}:
 		return invalid("the reserved fields are not zero")
 	case raw.flags&^v.flags != 0 || bits.OnesCount(uint(raw.flags&extentFlags)) > 1 || raw.flags&conditionFlags == conditionFlags:
 		return invalid("verb %d does not take flags %#x", raw.verb, raw.flags)
@@ -90,6 +90,8 @@ func (o *op) checkFlags() error {
 		return invalid("a generation is set without its flag")
 	case raw.ttl_ms != 0 && v.flags != writeFlags, raw.hold_ms != 0 && v.flags != readFlags:
 		return invalid("only a write of a value takes ttl_ms, and only a read of one hold_ms")
+	case raw.memory > C.RDRAM_MEMORY_GAUDI, raw.memory != 0 && v.flags != writeFlags && v.flags != readFlags:
+		return invalid("verb %d does not take memory type %d", raw.verb, raw.memory)
 	case raw.parts != nil && (raw.size != 0 || o.has(extentFlags)):
 		return invalid("parts take the place of data and of a range")
 	}
@@ -146,6 +148,9 @@ func (o *op) readOptions() (opts []kvstore.ReadOption) {
 	add(C.RDRAM_IF_MATCH, kvstore.IfMatch(generationOf(o.raw.if_match)))
 	add(C.RDRAM_IF_NONE_MATCH, kvstore.IfNoneMatch(generationOf(o.raw.if_none_match)))
 	add(C.RDRAM_LASTING, plan.LastingRead)
+	if o.raw.memory != 0 {
+		opts = append(opts, kvstore.DstMemory(kvstore.MemoryType(o.raw.memory)))
+	}
 	if o.raw.hold_ms != 0 {
 		opts = append(opts, kvstore.Hold(durationOf(o.raw.hold_ms)))
 	}
@@ -159,7 +164,7 @@ func (o *op) writeOptions() []kvstore.WriteOption {
 	} else if o.has(C.RDRAM_IF_ABSENT) {
 		condition = kvstore.IfAbsent()
 	}
-	opts := []kvstore.WriteOption{condition, kvstore.Meta(o.meta)}
+	opts := []kvstore.WriteOption{condition, kvstore.Meta(o.meta), kvstore.SrcMemory(kvstore.MemoryType(o.raw.memory))}
 	if o.raw.ttl_ms != 0 {
 		opts = append(opts, kvstore.TTL(durationOf(o.raw.ttl_ms)))
 	}

@@ -73,6 +73,9 @@ rdram_status rdram_release(rdram_handle handle);
  * options is NULL, or strings that end with a NULL:
  *   "transport=auto|shm|ucx|grpc"
  *   "devices=mlx5_0,mlx5_1:1" or "devices=none"
+ *   "ucx_transports=rc_mlx5,rc_verbs,tcp", in the order to try; "ucx_workers=4", for each node
+ *   "gaudi_order=0", to leave the transports to UCX on a host with Gaudi devices too
+ *   "host_memory=1", if no buffer is an accelerator's
  * For a secured cluster, each by default from the variable of its name, such as RDRAM_TOKEN_FILE:
  *   "token=SECRET" or "token_file=PATH"
  *   "tls_ca=PATH"; for mutual TLS also "client_cert=PATH" and "client_key=PATH"
@@ -89,7 +92,7 @@ rdram_status rdram_path(rdram_handle client, char *text, size_t size);
 
 /* Gives size zeroed bytes of registered memory, which releasing *buffer frees. */
 rdram_status rdram_alloc(rdram_handle client, size_t size, void **data, rdram_handle *buffer);
-/* Registers writable memory of yours, which must stay mapped until *buffer is released. */
+/* Registers writable memory of yours, the host's or an accelerator's, which must stay mapped until *buffer is released. */
 rdram_status rdram_register(rdram_handle client, void *data, size_t size, rdram_handle *buffer);
 
 /* ---- Operations ---- */
@@ -196,6 +199,17 @@ enum {
   RDRAM_LASTING = 1 << 8        /* RDRAM_DENIED if the key's policy evicts or expires, and does not allow arrays. */
 };
 
+/* Where an op's data or parts lie. With AUTO the library asks UCX, and takes what that does not
+ * know for the host's. A stated type that UCX lacks is RDRAM_INVALID. An accelerator's work on a
+ * buffer must have finished before the call. */
+enum {
+  RDRAM_MEMORY_AUTO = 0,
+  RDRAM_MEMORY_HOST = 1,
+  RDRAM_MEMORY_CUDA = 2,
+  RDRAM_MEMORY_ROCM = 3,
+  RDRAM_MEMORY_GAUDI = 4
+};
+
 typedef struct rdram_result {
   rdram_status status;
   /* These three describe the value that a read found, also after RDRAM_CONFLICT,
@@ -228,7 +242,8 @@ typedef struct rdram_op {
   rdram_handle handle;
   int64_t ttl_ms;  /* Of a value that is written. With 0 it is as the key's policy says. */
   int64_t hold_ms; /* A key that a read finds is not evicted, and does not expire, for so long. */
-  uint64_t reserved[4];
+  uint64_t memory; /* Of a get or put; or of all the data of a stream or reservation that it opens. */
+  uint64_t reserved[3];
   rdram_result result; /* Set by the call. */
 } rdram_op;
 

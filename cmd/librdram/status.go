@@ -10,6 +10,7 @@ import (
 	"strings"
 	"unsafe"
 
+	"github.com/remotedram/remotedram/internal/device"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -33,6 +34,7 @@ var statuses = []struct {
 	{kvstore.ErrUnavailable, C.RDRAM_UNAVAILABLE},
 	{context.DeadlineExceeded, C.RDRAM_TIMED_OUT},
 	{errInvalid, C.RDRAM_INVALID},
+	{device.ErrUnusable, C.RDRAM_INVALID},
 	{errBusy, C.RDRAM_BUSY},
 }
 

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,13 +16,14 @@ import (
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/access"
 	"github.com/remotedram/remotedram/internal/parse"
+	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
 // connection is the flags that client commands share.
 type connection struct {
 	addresses, transport string
-	devices              []string
+	ucx                  ucx.Preference
 	timeout              time.Duration
 	credentials          access.Credentials
 }
@@ -36,7 +38,7 @@ func connectionFlags(command *cobra.Command) *connection {
 	}, "addr-file", "file", "", "a file of such addresses, one to a line")
 	flags.StringVar(&c.transport, "transport", "auto", "auto, shm, ucx or grpc (RDRAM_TRANSPORT)")
 	flags.DurationVar(&c.timeout, "timeout", 0, "give up after this long, such as 30s")
-	devicesFlag(holder, &c.devices)
+	ucxFlags(holder, &c.ucx.Devices, &c.ucx.Transports, &c.ucx.Workers)
 	pathFlag(holder, &c.credentials.TokenFile, "token-file", "file", "a file with your token (default: the token in RDRAM_TOKEN)")
 	pathFlag(holder, &c.credentials.CAFile, "tls-ca", "file", "the certificate that signs the nodes', which turns TLS on")
 	pathFlag(holder, &c.credentials.CertFile, "client-cert", "file", "your certificate, for mutual TLS")
@@ -72,7 +74,14 @@ func (c *connection) check() error {
 		return fmt.Errorf("timeout %v is negative", c.timeout)
 	}
 	_, err := parse.Addresses(c.addresses)
-	return err
+	return cmp.Or(err, c.ucx.Check())
+}
+
+func (c *connection) options() []client.Option {
+	return []client.Option{
+		client.WithTransport(c.transport), client.WithDevices(c.ucx.Devices...),
+		client.WithUCXTransports(c.ucx.Transports...), client.WithUCXWorkers(c.ucx.Workers),
+	}
 }
 
 // with runs work on a connected client.
@@ -89,7 +98,7 @@ func (c *connection) with(ctx context.Context, work func(context.Context, *clien
 		ctx, cancel = context.WithTimeout(ctx, c.timeout)
 		defer cancel()
 	}
-	store, err := client.Dial(ctx, c.addresses, client.WithTransport(c.transport), client.WithDevices(c.devices...))
+	store, err := client.Dial(ctx, c.addresses, append(c.options(), client.WithHostMemory())...)
 	if errors.Is(err, syscall.ECONNREFUSED) {
 		return fmt.Errorf("%w; start a node with `rdram serve`, or name one with --addr", err)
 	} else if err != nil {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/doctor"
+	"github.com/remotedram/remotedram/internal/transport/ucx"
 )
 
 func newDoctor() *cobra.Command {
@@ -21,8 +22,8 @@ func newDoctor() *cobra.Command {
 	command := &cobra.Command{
 		Use:   "doctor",
 		Short: "Find what would make a node fail or run slowly, and say how to fix it",
-		Long: "Check this host's limits, memory, RDMA devices and UCX; then the cluster, and the clock of and the path to each\n" +
-			"node. Run it as the user, and in the job or container, of the node or client. It exits with 1 if a check fails.",
+		Long: "Check this host's limits, memory, RDMA devices, UCX and accelerators; then the cluster, and the clock of and the\n" +
+			"path to each node. Run it as the user, and in the job or container, of the node or client. It exits with 1 if a check fails.",
 		Example: "  rdram doctor --memory 64GiB\n  rdram doctor --addr node1",
 		Args:    cobra.NoArgs,
 	}
@@ -31,12 +32,12 @@ func newDoctor() *cobra.Command {
 	conn := connectionFlags(command)
 	command.Flags().BoolVar(&asJSON, "json", false, "print a JSON object to a line")
 	command.RunE = action(func(ctx context.Context, _ []string) error {
-		host := doctor.ThisHost(uint64(memory), conn.devices)
+		host := doctor.ThisHost(uint64(memory), conn.ucx.Devices)
 		cluster, err := examineCluster(ctx, conn)
 		if err != nil {
 			return err
 		}
-		findings := slices.Concat(host.Check(), host.CheckUCX(), cluster)
+		findings := slices.Concat(host.Check(), host.CheckUCX(), doctor.CheckAccelerators(), cluster)
 		for _, f := range findings {
 			if asJSON {
 				err = printJSON(os.Stdout, f)
@@ -58,9 +59,9 @@ func examineCluster(ctx context.Context, conn *connection) ([]doctor.Finding, er
 	}
 	// The path that always works finds the nodes, even if the chosen one is what is wrong.
 	entry, found := *conn, make(chan []doctor.Finding, 1)
-	entry.transport, entry.devices = "grpc", []string{"none"}
+	entry.transport, entry.ucx = "grpc", ucx.Preference{Devices: []string{ucx.NoDevices}}
 	err := entry.with(ctx, func(ctx context.Context, store *client.Client) error {
-		found <- doctor.CheckCluster(ctx, store.Path().Address, conn.transport, conn.devices)
+		found <- doctor.CheckCluster(ctx, store.Path().Address, conn.ucx.Devices, conn.options())
 		return nil
 	})
 	switch {

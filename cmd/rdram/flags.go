@@ -71,6 +71,8 @@ func generationFlag[T any](command *cobra.Command, option *T, condition func(kvs
 	}, "if-generation", "hex", "", "only if the key has this generation, as stat prints it")
 }
 
-func devicesFlag(command *cobra.Command, devices *[]string) {
+func ucxFlags(command *cobra.Command, devices, transports *[]string, workers *int) {
 	listFlag(command, devices, "devices", "RDMA devices, such as mlx5_0,mlx5_1:1, or none (default: all active ones)")
+	listFlag(command, transports, "ucx-transports", "UCX's transports to try, in order, such as rc_mlx5,rc_verbs,tcp (default: UCX chooses)")
+	flagOf(command, workers, positiveCount, "ucx-workers", "count", "1", "UCX workers for each node that is called")
 }

@@ -55,7 +55,7 @@ func newServe() *cobra.Command {
 	flagOf(command, &config.Memory, positiveSize, "memory", "size", "1GiB", "memory for values, keys and index")
 	storageFlags(command, &config)
 	flags.StringVar(&config.NUMA, "numa", "", "place memory: bind:0, interleave:0-3 or interleave")
-	devicesFlag(command, &config.Devices)
+	ucxFlags(command, &config.Devices, &config.UCXTransports, &config.UCXWorkers)
 	flagOf(command, &config.MaxRegion, positiveSize, "max-region", "size", "", "most memory to register at once (default: what the device takes)")
 	flags.DurationVar(&config.Lease, "lease", 1500*time.Millisecond, "how long a node serves without hearing from a quorum")
 	flags.DurationVar(&config.SessionTimeout, "session-timeout", 0, "how long to wait for a silent client (default 10s, or twice the lease)")

@@ -18,6 +18,7 @@ import (
 	"github.com/remotedram/remotedram/internal/cluster/replica"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/tier"
+	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
@@ -36,9 +37,9 @@ type Config struct {
 	// Mode is that of the empty prefix, or "" if the user has named none.
 	Mode string
 
-	// Transport and Devices choose the paths to other nodes.
+	// Transport and UCX choose the paths to other nodes.
 	Transport string
-	Devices   []string
+	UCX       ucx.Preference
 	// CopyRate bounds the bytes a second that are sent to learners.
 	CopyRate int64
 

@@ -33,13 +33,13 @@ type world struct {
 }
 
 func newWorld(m *Member) (*world, error) {
-	dialer, err := session.NewDialer(m.config.Keyring.Identity(), m.config.Transport, m.config.Devices, session.Hooks{})
+	dialer, err := session.NewDialer(m.config.Keyring.Identity(), m.config.Transport, m.config.UCX, session.Hooks{})
 	if err != nil {
 		return nil, err
 	}
 	w := &world{member: m, began: time.Now(), dialer: dialer, renewal: make(chan struct{}, 1), keepers: map[partition.NodeID]*session.Keeper{}}
 	// If that fails, values go through a bounce buffer. The registration ends with the dialer.
-	w.register = sync.OnceFunc(func() { _, _ = dialer.Register(m.config.Space) })
+	w.register = sync.OnceFunc(func() { _, _ = dialer.Register(m.config.Space, true) })
 	w.news.Store(new(make(chan struct{})))
 	return w, nil
 }

@@ -34,7 +34,7 @@ func Unreachable(level Level, err error) Finding {
 }
 
 // CheckCluster asks the node at address for the others, and connects to each as a client with these options would.
-func CheckCluster(ctx context.Context, address, transport string, devices []string) []Finding {
+func CheckCluster(ctx context.Context, address string, devices []string, options []client.Option) []Finding {
 	status, err := control.Status(ctx, address)
 	if err != nil {
 		return []Finding{Unreachable(Failure, err)}
@@ -56,7 +56,7 @@ func CheckCluster(ctx context.Context, address, transport string, devices []stri
 		parallel.Each(len(some), func(i int) {
 			ctx, cancel := context.WithTimeout(ctx, nodeTime)
 			defer cancel()
-			each[i].visit(ctx, some[i].GetAddress(), len(rdma) > 0, client.WithTransport(transport), client.WithDevices(devices...))
+			each[i].visit(ctx, some[i].GetAddress(), len(rdma) > 0, options...)
 		})
 		for i := range each {
 			f.all = append(f.all, each[i].all...)
@@ -82,6 +82,7 @@ func (f *findings) visit(ctx context.Context, address string, hasRDMA bool, opti
 	node := answer.GetNodes()[0]
 	after := time.Now()
 	f.path(c.Path(), node, hasRDMA)
+	f.routes(c.Path(), ucx.Locator().Drivers)
 	f.clock(node, before, after)
 	f.node(node)
 }

@@ -17,6 +17,7 @@ const (
 	IfNoneMatch
 	Hold
 	LastingRead
+	DstMemory
 )
 
 // ReadFields is the content of a read option.
@@ -37,11 +38,13 @@ const (
 	TTL
 	Pinned
 	LastingWrite
+	SrcMemory
 )
 
 // WriteFields is the content of a write option.
 type WriteFields struct {
 	Kind       WriteKind
+	Memory     uint8
 	Generation [16]byte
 	Meta       []byte
 	TTL        time.Duration

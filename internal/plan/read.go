@@ -107,3 +107,13 @@ func (p *Read) outOfRange(size int64) error {
 	}
 	return fmt.Errorf("%w: %s of a value of %d bytes", kvstore.ErrOutOfRange, asked, size)
 }
+
+// DstMemory returns the type that options state. It is no part of a [Read], since the node has no use for it.
+func DstMemory(options []kvstore.ReadOption) (t kvstore.MemoryType) {
+	for _, opaque := range options {
+		if o := option.Opaque[option.ReadFields](opaque).Fields(); o.Kind == option.DstMemory {
+			t = kvstore.MemoryType(o.Length)
+		}
+	}
+	return t
+}

@@ -86,3 +86,13 @@ func (p *Write) Options() []kvstore.WriteOption {
 	add(p.Lasting, LastingWrite)
 	return options
 }
+
+// SrcMemory is [DstMemory] for a write.
+func SrcMemory(options []kvstore.WriteOption) (t kvstore.MemoryType) {
+	for _, opaque := range options {
+		if o := option.Opaque[option.WriteFields](opaque).Fields(); o.Kind == option.SrcMemory {
+			t = kvstore.MemoryType(o.Memory)
+		}
+	}
+	return t
+}

@@ -33,10 +33,10 @@ type Path struct {
 	Checked, Encrypted     bool
 }
 
-// candidate is a path to try. mode is set for UCX.
+// candidate is a path to try. choice is set for UCX.
 type candidate struct {
-	name string
-	mode proto.UCXMode
+	name   string
+	choice ucx.Choice
 }
 
 // candidates returns the paths that the options allow and the node offers, best first.
@@ -44,15 +44,17 @@ func (d *Dialer) candidates(offer *proto.Opened) (all []candidate) {
 	if offer.GetShmSocket() != "" {
 		all = append(all, candidate{name: pathShm})
 	}
-	for _, mode := range offer.GetUcxModes() {
-		all = append(all, candidate{pathUCX, mode})
+	for _, choice := range append([]ucx.Choice{ucx.Emulated}, d.choices...) {
+		if slices.Contains(offer.GetUcxModes(), choice.Mode) {
+			all = append(all, candidate{pathUCX, choice})
+		}
 	}
 	return slices.DeleteFunc(append(all, candidate{name: pathGRPC}), func(c candidate) bool {
 		if d.transport != pathAuto && d.transport != c.name {
 			return true
 		}
-		rdmaOnly := ucx.NamesDevices(d.devices) && (c.name == pathUCX || d.transport == pathAuto && c.name == pathGRPC)
-		return rdmaOnly && c.mode != proto.UCXMode_UCX_MODE_RDMA
+		rdmaOnly := d.ucx.DemandsRDMA() && (c.name == pathUCX || d.transport == pathAuto && c.name == pathGRPC)
+		return rdmaOnly && c.choice.Mode != proto.UCXMode_UCX_MODE_RDMA
 	})
 }
 
@@ -75,7 +77,7 @@ func (k *Keeper) connect(ctx context.Context, address string) (*Session, error) 
 			return nil, fmt.Errorf("%w: no path to %s; it withholds %.300s", kvstore.ErrDenied, address, parse.Quote(withheld))
 		} else if try >= len(candidates) {
 			opened.Close()
-			return nil, k.noPath(address, skipped)
+			return nil, k.noPath(address, opened.Info, skipped)
 		}
 		conn, path, err := k.attach(ctx, opened, candidates[try])
 		if err == nil {
@@ -90,17 +92,19 @@ func (k *Keeper) connect(ctx context.Context, address string) (*Session, error) 
 			return nil, err
 		}
 		if skipped = append(skipped, fmt.Sprintf("%s: %v", candidates[try].name, err)); try == len(candidates)-1 {
-			return nil, k.noPath(address, skipped)
+			return nil, k.noPath(address, opened.Info, skipped)
 		}
 	}
 }
 
-func (k *Keeper) noPath(address string, skipped []string) error {
+func (k *Keeper) noPath(address string, offer *proto.Opened, skipped []string) error {
 	switch {
 	case len(skipped) > 0:
 		return fmt.Errorf("no path to %s: %s", address, strings.Join(skipped, "; "))
-	case ucx.NamesDevices(k.dialer.devices):
+	case k.dialer.ucx.DemandsRDMA():
 		return fmt.Errorf("the node at %s has no RDMA device in use", address)
+	case len(offer.GetUcxModes()) > 0:
+		return fmt.Errorf("the node at %s offers none of this client's UCX transports", address)
 	default:
 		return fmt.Errorf("the node at %s has no UCX: %w", address, ucx.ErrNotBuilt)
 	}
@@ -114,7 +118,7 @@ func (k *Keeper) attach(ctx context.Context, s *control.Session, to candidate) (
 	case pathShm:
 		conn, err = shm.Dial(ctx, s.Info.GetShmSocket(), s.Info.GetShmUser(), s.Secret, s.Info.GetLayout().GetSize())
 	case pathUCX:
-		conn, path.UCXTransports, err = k.dialer.fabric.Dial(ctx, to.mode, s.LocalAddr, s.Secret, s.AttachUCX)
+		conn, path.UCXTransports, err = k.dialer.fabric.Dial(ctx, to.choice, s.LocalAddr, s.Secret, s.AttachUCX)
 	default:
 		conn, err = grpcpath.Dial(ctx, s.Node, s.Secret)
 	}

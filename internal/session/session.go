@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -38,7 +39,8 @@ type Session struct {
 	handles   atomic.Uint64
 	touches   touches
 	// fastestTrip is in nanoseconds, and only known where there is cargo.
-	fastestTrip atomic.Int64
+	fastestTrip  atomic.Int64
+	routesLogged sync.Map
 }
 
 // OneSidedInline is about where two more round trips come to cost less than one more copy.

@@ -5,11 +5,13 @@ import (
 	"context"
 	"fmt"
 	"math"
+	"slices"
 	"sync"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/remotedram/remotedram/internal/device"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/wire"
 )
@@ -24,6 +26,8 @@ type Extent struct {
 	Held
 	Offset uint64
 	Buf    []byte
+	// Device is nil if Buf is the host's.
+	Device *device.Device
 }
 
 // framePieces bounds the requests of one frame.
@@ -37,21 +41,27 @@ func (s *Session) Transfer(ctx context.Context, op wire.Op, extents []Extent) er
 	if len(extents) == 0 {
 		return nil
 	}
-	if s.Memory == nil {
+	if slices.ContainsFunc(extents, onDevice) {
+		return s.transferMixed(ctx, op, extents)
+	} else if s.Memory == nil {
 		return s.transferTwoSided(ctx, op, extents)
-	}
-	pieces := make([]transport.Piece, len(extents))
-	for i, e := range extents {
-		pieces[i] = transport.Piece{Addr: e.Addr + e.Offset, Buf: e.Buf}
 	}
 	move := s.Memory.Read
 	if op == wire.OpWrite {
 		move = s.Memory.Write
 	}
-	if err := move(ctx, pieces); err != nil {
+	if err := move(ctx, piecesOf(extents)); err != nil {
 		return s.Failed(ctx, err)
 	}
 	return nil
+}
+
+func piecesOf(extents []Extent) []transport.Piece {
+	pieces := make([]transport.Piece, len(extents))
+	for i, e := range extents {
+		pieces[i] = transport.Piece{Addr: e.Addr + e.Offset, Buf: e.Buf}
+	}
+	return pieces
 }
 
 // cargoFrom returns the length from which the copies that cargo saves are worth more than its waits: unlike
@@ -76,7 +86,7 @@ func (s *Session) transferTwoSided(ctx context.Context, op wire.Op, extents []Ex
 	for _, e := range extents {
 		for len(e.Buf) >= s.cargoFrom() {
 			part := e.Buf[:min(len(e.Buf), transport.MaxCargo)]
-			if err := s.carry(ctx, op, Extent{e.Held, e.Offset, part}); err != nil {
+			if err := s.carry(ctx, op, Extent{Held: e.Held, Offset: e.Offset, Buf: part}); err != nil {
 				return err
 			}
 			e.Buf, e.Offset = e.Buf[len(part):], e.Offset+uint64(len(part))

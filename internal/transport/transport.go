@@ -10,6 +10,8 @@ package transport
 import (
 	"context"
 	"errors"
+
+	"github.com/remotedram/remotedram/internal/device"
 )
 
 // Slots is how many frames a session can have in flight.
@@ -25,6 +27,8 @@ var (
 	ErrPeerGone = errors.New("connection lost")
 	// ErrOutside is an address that is not in the node's memory.
 	ErrOutside = errors.New("address outside the node's memory")
+	// ErrUnregistered is a device's buffer that a NIC has refused.
+	ErrUnregistered = errors.New("the buffer cannot be registered")
 )
 
 // Conn is the client's end of a path. Different slots may be used concurrently.
@@ -69,6 +73,14 @@ type Mapped interface {
 	// GiveBack tells the node of an ended session that these loans are no longer
 	// touched, though others may be. It is best effort: Close gives back all.
 	GiveBack(handles []uint64)
+}
+
+// DeviceMemory is a [Memory] whose NIC may be able to use a device's buffers in place.
+type DeviceMemory interface {
+	// MoveDevice is Read or Write for pieces on a device. After [ErrUnregistered] some may have moved, and the path still works.
+	MoveDevice(ctx context.Context, d *device.Device, pieces []Piece, write bool) error
+	// Registered reports whether the user has registered b.
+	Registered(b []byte) bool
 }
 
 // Handler appends the answer to a request frame to reply, within its capacity.

@@ -8,11 +8,12 @@ package ucx
 #include <stdlib.h>
 #include "link.h"
 
-static ucs_status_t rd_map(ucp_context_h context, uintptr_t address, size_t length, ucp_mem_h *memh) {
+static ucs_status_t rd_map(ucp_context_h context, uintptr_t address, size_t length, ucs_memory_type_t type, ucp_mem_h *memh) {
   ucp_mem_map_params_t params = {
-      .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
+      .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
       .address = (void *)address,
       .length = length,
+      .memory_type = type,
   };
   return ucp_mem_map(context, &params, memh);
 }
@@ -35,6 +36,7 @@ import (
 	"fmt"
 	"regexp"
 	"runtime"
+	"sync"
 	"unsafe"
 
 	"github.com/remotedram/remotedram/internal/memory"
@@ -115,15 +117,29 @@ func (c *Context) Close() { C.ucp_cleanup(c.handle) }
 type Registration struct {
 	context *Context
 	handle  C.ucp_mem_h
+	memory  C.ucs_memory_type_t
 	pinner  runtime.Pinner
 }
 
-// Register registers b, which is not empty. Go memory stays pinned meanwhile.
-func (c *Context) Register(b []byte) (*Registration, error) {
-	r := &Registration{context: c}
-	r.pinner.Pin(&b[0])
+// Register registers host memory, which is not empty. Go memory stays pinned meanwhile.
+func (c *Context) Register(b []byte) (r *Registration, err error) {
+	// On a caller's thread that has a CUDA context, UCX would also pin b for CUDA, which no other thread could undo.
+	var elsewhere sync.WaitGroup
+	elsewhere.Go(func() { r, err = c.register(b, C.UCS_MEMORY_TYPE_HOST) })
+	elsewhere.Wait()
+	return r, err
+}
+
+// RegisterAs is Register for a device's memory, of a type that UCX has named.
+func (c *Context) RegisterAs(b []byte, memoryType string) (*Registration, error) {
+	return c.register(b, typeNamed(memoryType))
+}
+
+func (c *Context) register(b []byte, memoryType C.ucs_memory_type_t) (*Registration, error) {
+	r := &Registration{context: c, memory: memoryType}
+	r.pinner.Pin(unsafe.SliceData(b))
 	var handle C.ucp_mem_h
-	if err := statusError("register memory", C.rd_map(c.handle, C.uintptr_t(memory.Address(b)), C.size_t(len(b)), &handle)); err != nil {
+	if err := statusError("register memory", C.rd_map(c.handle, C.uintptr_t(memory.Address(b)), C.size_t(len(b)), memoryType, &handle)); err != nil {
 		r.pinner.Unpin()
 		return nil, err
 	}

@@ -163,6 +163,12 @@ void rd_post(rd_link *link, unsigned index, const rd_op *ops, size_t count, int 
   rd_batch *batch = &link->batches[index];
   for (const rd_op *op = ops; op < ops + count && link->failure == UCS_OK; op++) {
     ucp_request_param_t param = in_batch(batch, op->memh);
+    if (op->memory != UCS_MEMORY_TYPE_HOST) {
+      // A datatype turns off the shortcut by which UCX would memcpy a small put.
+      param.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_DATATYPE;
+      param.memory_type = op->memory;
+      param.datatype = ucp_dt_make_contig(1);
+    }
     void *local = (void *)op->local;
     track(batch, write ? ucp_put_nbx(link->ep, local, op->length, op->remote, op->rkey, &param)
                        : ucp_get_nbx(link->ep, local, op->length, op->remote, op->rkey, &param));

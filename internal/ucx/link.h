@@ -45,6 +45,7 @@ typedef struct {
   uint64_t remote;
   ucp_mem_h memh;
   ucp_rkey_h rkey;
+  ucs_memory_type_t memory;
 } rd_op;
 
 // A worker with one endpoint, and a mailbox each way for each slot.

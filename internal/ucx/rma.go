@@ -45,7 +45,7 @@ type Op C.rd_op
 func NewOp(local []byte, registration *Registration, remote uint64, key RemoteKey) Op {
 	return Op{
 		local: C.uintptr_t(memory.Address(local)), length: C.size_t(len(local)), memh: registration.handle,
-		remote: C.uint64_t(remote), rkey: key.handle,
+		remote: C.uint64_t(remote), rkey: key.handle, memory: registration.memory,
 	}
 }
 

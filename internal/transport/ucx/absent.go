@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"os"
 
+	"github.com/remotedram/remotedram/internal/device"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/proto"
 )
@@ -23,6 +24,17 @@ func Transports([]string) ([]string, error) { return nil, ErrNotBuilt }
 
 func setting(name string) string { return os.Getenv("UCX_" + name) }
 
+var noDrivers device.Locator
+
+// Locator knows only the host.
+func Locator() *device.Locator { return &noDrivers }
+
+// Reaches is false without UCX.
+func Reaches([]string, *device.Device) (_ bool, reason string) { return false, ErrNotBuilt.Error() }
+
+func hasGaudi() bool                 { return false }
+func transportsOn([]string) []string { return nil }
+
 // Host offers nothing without UCX.
 type Host struct{}
 
@@ -31,7 +43,7 @@ func (*Host) Digest() uint64 { return 0 }
 
 // NewHost fails if config asks for anything that needs UCX.
 func NewHost(config HostConfig, _ *slog.Logger) (*Host, error) {
-	if NamesDevices(config.Devices) || config.EmulateOn.IsValid() {
+	if config.DemandsRDMA() || config.EmulateOn.IsValid() {
 		return nil, ErrNotBuilt
 	}
 	return &Host{}, nil
@@ -58,16 +70,19 @@ func (*Host) Close() {}
 type Fabric struct{}
 
 // NewFabric returns such a fabric.
-func NewFabric([]string) *Fabric { return &Fabric{} }
+func NewFabric([]string, bool) *Fabric { return &Fabric{} }
 
 // Register has no device to tell.
-func (*Fabric) Register([]byte) (unregister func(), err error) { return func() {}, nil }
+func (*Fabric) Register([]byte, bool) (unregister func(), err error) { return func() {}, nil }
+
+// Recall knows no memory.
+func (*Fabric) Recall([]byte) (_ *device.Device, registered bool) { return nil, false }
 
 // Counts returns zeros.
 func (*Fabric) Counts() Counts { return Counts{} }
 
 // Dial returns [ErrNotBuilt].
-func (*Fabric) Dial(context.Context, proto.UCXMode, netip.Addr, transport.Secret,
+func (*Fabric) Dial(context.Context, Choice, netip.Addr, transport.Secret,
 	Attach,
 ) (transport.Conn, []string, error) {
 	return nil, nil, ErrNotBuilt

@@ -21,10 +21,11 @@ type conn struct {
 
 // Dial connects a session in one mode and returns the transports that UCX chose.
 // local is this end's address on the way to the node.
-func (f *Fabric) Dial(ctx context.Context, mode proto.UCXMode, local netip.Addr, secret transport.Secret,
+func (f *Fabric) Dial(ctx context.Context, choice Choice, local netip.Addr, secret transport.Secret,
 	attach Attach,
 ) (_ transport.Conn, transports []string, err error) {
-	context, err := f.context(mode, local)
+	mode := choice.Mode
+	context, err := f.context(choice, local)
 	if err != nil {
 		return nil, nil, err
 	}

@@ -53,11 +53,7 @@ func settings(fixed, tuned map[string]string) map[string]string {
 	return fixed
 }
 
-func newRDMAContext(devices []string) (*ucx.Context, error) {
-	transports := rdmaTransports()
-	if transports == "" {
-		transports = "ib"
-	}
+func newRDMAContext(transports string, devices []string) (*ucx.Context, error) {
 	tuned := map[string]string{
 		"ZCOPY_THRESH":  "1k", // UCX's own estimate copies even large gets on a slow link
 		"MAX_RMA_RAILS": "2",
@@ -70,9 +66,9 @@ func newRDMAContext(devices []string) (*ucx.Context, error) {
 	return ucx.NewContext(settings(map[string]string{"TLS": transports, "NET_DEVICES": strings.Join(devices, ",")}, tuned), true)
 }
 
-func newTCPContext(device string, emulateRMA bool) (*ucx.Context, error) {
+func newTCPContext(transports, device string, emulateRMA bool) (*ucx.Context, error) {
 	// With TCP_PUT_ENABLE, any peer could write anywhere in the process.
-	fixed := map[string]string{"TLS": "tcp", "NET_DEVICES": device, "TCP_PUT_ENABLE": "n"}
+	fixed := map[string]string{"TLS": transports, "NET_DEVICES": device, "TCP_PUT_ENABLE": "n"}
 	tuned := map[string]string{
 		"TCP_TX_SEG_SIZE":  strconv.Itoa(tcpSegment),
 		"TCP_RX_SEG_SIZE":  strconv.Itoa(tcpSegment),
@@ -98,7 +94,7 @@ func (t *tcpContexts) on(ip netip.Addr) (*ucx.Context, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.contexts[device] == nil {
-		context, err := newTCPContext(device, false)
+		context, err := newTCPContext(tcp, device, false)
 		if err != nil {
 			return nil, err
 		}
@@ -117,24 +113,25 @@ func (t *tcpContexts) close() {
 }
 
 // newOneSidedContext returns the context of a mode that is not two-sided.
-func newOneSidedContext(mode proto.UCXMode, devices []string, ip netip.Addr) (*ucx.Context, error) {
-	if mode == proto.UCXMode_UCX_MODE_RDMA {
-		return newRDMAContext(devices)
+func newOneSidedContext(choice Choice, accelerators, devices []string, ip netip.Addr) (*ucx.Context, error) {
+	transports := strings.Join(append([]string{choice.Transports}, accelerators...), ",")
+	if choice.Mode == proto.UCXMode_UCX_MODE_RDMA {
+		return newRDMAContext(transports, devices)
 	}
 	device, err := interfaceOf(ip)
 	if err != nil {
 		return nil, err
 	}
-	return newTCPContext(device, true)
+	return newTCPContext(transports, device, true)
 }
 
 // Transports returns what UCX has for sessions on these RDMA ports, or with none for TCP on loopback.
 func Transports(devices []string) ([]string, error) {
-	mode := proto.UCXMode_UCX_MODE_RDMA
+	choice := anyRDMA()
 	if len(devices) == 0 {
-		mode = proto.UCXMode_UCX_MODE_EMULATED // it has the same transports as TCP
+		choice = Emulated // it has the same transports as TCP
 	}
-	context, err := newOneSidedContext(mode, devices, netip.AddrFrom4([4]byte{127, 0, 0, 1}))
+	context, err := newOneSidedContext(choice, nil, devices, netip.AddrFrom4([4]byte{127, 0, 0, 1}))
 	if err != nil {
 		return nil, err
 	}

@@ -29,20 +29,26 @@ type Host struct {
 
 // NewHost registers the node's memory with its RDMA devices, if it has any.
 func NewHost(config HostConfig, log *slog.Logger) (*Host, error) {
-	h := &Host{modes: []proto.UCXMode{proto.UCXMode_UCX_MODE_TCP}}
-	mode := proto.UCXMode_UCX_MODE_EMULATED
+	h, choice := &Host{modes: []proto.UCXMode{proto.UCXMode_UCX_MODE_TCP}}, Emulated
 	var devices []string
 	var err error
 	if !config.EmulateOn.IsValid() {
-		mode = proto.UCXMode_UCX_MODE_RDMA
 		if devices, err = SelectDevices(config.Devices); err != nil {
 			return nil, err
-		} else if len(devices) == 0 {
+		}
+		rdma, takesTCP, err := config.offer(devices)
+		if err != nil {
+			return nil, err
+		} else if !takesTCP {
+			h.modes = nil
+		}
+		if len(devices) == 0 || len(rdma) == 0 {
 			return h, nil
 		}
+		choice = rdma[0]
 	}
-	if h.oneSided, err = newOneSidedContext(mode, devices, config.EmulateOn); err != nil {
-		if len(config.Devices) > 0 || mode != proto.UCXMode_UCX_MODE_RDMA {
+	if h.oneSided, err = newOneSidedContext(choice, nil, devices, config.EmulateOn); err != nil {
+		if config.DemandsRDMA() || choice == Emulated {
 			return nil, err
 		}
 		// A container often sees its host's devices without being able to open them.
@@ -54,7 +60,7 @@ func NewHost(config HostConfig, log *slog.Logger) (*Host, error) {
 		return nil, fmt.Errorf("RDMA needs pinned memory (`--devices none` does without): %w",
 			memory.ExplainPin(uint64(len(config.Space)), err))
 	}
-	h.modes, h.devices = slices.Insert(h.modes, 0, mode), devices
+	h.modes, h.devices = slices.Insert(h.modes, 0, choice.Mode), devices
 	return h, nil
 }
 

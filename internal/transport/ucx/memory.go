@@ -111,14 +111,14 @@ func (r *round) reset() {
 }
 
 func (m *remoteMemory) Read(ctx context.Context, pieces []transport.Piece) error {
-	return m.transfer(ctx, pieces, ucx.Get)
+	return m.transfer(ctx, &cursor{pieces: pieces}, ucx.Get)
 }
 
 func (m *remoteMemory) Write(ctx context.Context, pieces []transport.Piece) error {
-	return m.transfer(ctx, pieces, ucx.Put)
+	return m.transfer(ctx, &cursor{pieces: pieces}, ucx.Put)
 }
 
-func (m *remoteMemory) transfer(ctx context.Context, pieces []transport.Piece, direction ucx.Direction) error {
+func (m *remoteMemory) transfer(ctx context.Context, rest *cursor, direction ucx.Direction) error {
 	select {
 	case m.tokens <- struct{}{}:
 		defer func() { <-m.tokens }()
@@ -130,7 +130,7 @@ func (m *remoteMemory) transfer(ctx context.Context, pieces []transport.Piece, d
 		return err
 	}
 	defer m.giveLane(l)
-	if err = m.run(ctx, l, &cursor{pieces: pieces}, direction); err != nil {
+	if err = m.run(ctx, l, rest, direction); err != nil {
 		m.drain(ctx, l)
 	}
 	return err
@@ -171,8 +171,10 @@ func (m *remoteMemory) fill(l *lane, r *round, rest *cursor, direction ucx.Direc
 		region := &m.regions[i]
 		buf = buf[:min(uint64(min(len(buf), budget)), region.end-addr)]
 		var registration *ucx.Registration
-		if len(buf) >= inPlaceFrom {
-			registration = m.fabric.registrationOf(buf)
+		if rest.onDevice != nil {
+			registration = rest.onDevice[len(rest.onDevice)-len(rest.pieces)]
+		} else if len(buf) >= inPlaceFrom {
+			registration = m.fabric.registrationOf(m.context, buf)
 		}
 		local := buf
 		if registration == nil {
@@ -224,6 +226,8 @@ func (m *remoteMemory) drain(ctx context.Context, l *lane) {
 type cursor struct {
 	pieces []transport.Piece
 	offset int
+	// onDevice, for a device's pieces, has the registration of each that the list began with.
+	onDevice []*ucx.Registration
 }
 
 func (c *cursor) done() bool {

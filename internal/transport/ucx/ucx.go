@@ -21,8 +21,7 @@ type HostConfig struct {
 	Space []byte
 	// MaxRegion is the most memory to register at once.
 	MaxRegion uint64
-	// Devices is as for [SelectDevices].
-	Devices []string
+	Preference
 	// EmulateOn, if valid, offers one-sided access over TCP on its interface.
 	// Any client can then crash the node, so this is for tests.
 	EmulateOn netip.Addr

@@ -1,0 +1,38 @@
+package doctor
+
+import (
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/device"
+	"github.com/remotedram/remotedram/internal/session"
+	"github.com/remotedram/remotedram/internal/transport/ucx"
+)
+
+// CheckAccelerators lists the types of device memory that UCX knows on this host.
+func CheckAccelerators() []Finding {
+	f := &findings{check: "accelerator"}
+	for _, driver := range ucx.Locator().Drivers {
+		f.ok("%s memory, by UCX's %s", driver.Family(), driver.Transport())
+	}
+	if len(f.all) == 0 {
+		f.ok("UCX finds none, so buffers must be the host's")
+	}
+	return f.all
+}
+
+// routes says how each driver's memory would reach a node.
+func (f *findings) routes(p client.Path, drivers []device.Driver) {
+	f.check = "route"
+	for _, driver := range drivers {
+		level, fix := Warning, "get a one-sided path to the node"
+		route, reason := session.RouteOf(session.Path(p), &device.Device{Driver: driver, Type: driver.Family(), Exports: true})
+		switch {
+		case route == session.Direct:
+			level, fix = OK, ""
+		case route == session.NoRoute:
+			fix = "use --transport ucx, with an RDMA device that takes dma-bufs"
+		case p.OneSided:
+			fix = "load the vendor's peer-memory module, such as nvidia_peermem, or use a kernel and drivers with dma-buf"
+		}
+		f.add(level, fix, "%s memory to %s: %s, since %s", driver.Family(), p.Address, route, reason)
+	}
+}

@@ -1,0 +1,21 @@
+package session
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/remotedram/remotedram/internal/device"
+)
+
+type nicOnly struct{ device.Driver }
+
+func (nicOnly) CanCopy() bool { return false }
+
+func TestMemoryThatCannotBeCopiedNeedsRDMA(t *testing.T) {
+	gaudi := &device.Device{Driver: nicOnly{}, Type: "gaudi"}
+	for _, path := range []Path{{Name: pathShm, OneSided: true}, {Name: pathUCX}, {Name: pathGRPC}} {
+		if route, reason := RouteOf(path, gaudi); route != NoRoute || !strings.Contains(reason, "needs the ucx transport on an RDMA device") {
+			t.Errorf("on %s the route is %s, since %s", path.Name, route, reason)
+		}
+	}
+}
