@@ -12,6 +12,10 @@ dependencies:
   - xarray
   - dask-core
   - distributed
+  - pytorch-cpu
+  - fsspec
+  - pandas
+  - ml_dtypes
   - pytest
   - pytest-asyncio
   - hypothesis # which zarr.testing imports

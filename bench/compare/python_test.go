@@ -71,10 +71,23 @@ func BenchmarkTensorStore(b *testing.B) {
 
 func BenchmarkZarr(b *testing.B) {
 	eachSize(b, "zarr", chunkSizes, func(b *testing.B, size int) []func(string) contestant {
-		folder, err := os.MkdirTemp("/dev/shm", "rdram-bench-") //nolint:usetesting // it must be in memory
-		must(b, err)
-		b.Cleanup(func() { must(b, os.RemoveAll(folder)) })
-		node := serve(b)
+		node, folder := serve(b), folderInMemory(b)
 		return []func(string) contestant{python(b, "remotedram", node.PID(), "zarr", node.Addr, size), python(b, "LocalStore", 0, "zarr", folder, size)}
 	})
+}
+
+func folderInMemory(b *testing.B) string {
+	folder, err := os.MkdirTemp("/dev/shm", "rdram-bench-") //nolint:usetesting // it must be in memory
+	must(b, err)
+	b.Cleanup(func() { must(b, os.RemoveAll(folder)) })
+	return folder
+}
+
+func BenchmarkCheckpoints(b *testing.B) {
+	const size = 2 << 30
+	node := testbed.Shm.Serve(b, "--memory=4200MiB") // a save lies beside the one that it replaces
+	ours := python(b, "remotedram", node.PID(), "checkpoint", "rdram://"+node.Addr+"/run", size)
+	one, two := python(b, "1 thread", 0, "checkpoint", folderInMemory(b), size, 1), python(b, "2 threads", 0, "checkpoint", folderInMemory(b), size, 2)
+	race(b, row{Table: "checkpoints", Op: "save", Size: size, Clients: 1, Batch: 1}, time.Second, ours(load.Put), one(load.Put), two(load.Put))
+	race(b, row{Table: "checkpoints", Op: "load", Size: size, Clients: 1, Batch: 1}, time.Second, ours(load.Get), one(load.Get))
 }

@@ -6,6 +6,7 @@ import random
 import struct
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 
 import remotedram
 
-ARRAY_BYTES = 256 << 20
+ARRAY_BYTES, TENSOR_BYTES = 256 << 20, 16 << 20
 
 
 class Contestant(NamedTuple):
@@ -69,6 +70,33 @@ def zarr(place: str, chunk: int) -> Contestant:
     return whole_array(lambda: array[:], lambda data: array.__setitem__(slice(None), data), chunk)
 
 
+def checkpoint(place: str, size: int, threads: str = "") -> Contestant:
+    """Saves over the last checkpoint, and loads in place. PyTorch's own writer is given a number of threads."""
+    torch, dcp = importlib.import_module("torch"), importlib.import_module("torch.distributed.checkpoint")
+    ours = importlib.import_module("remotedram.checkpoint")
+    warnings.simplefilter("ignore")
+
+    def tensor(number: int) -> Any:
+        return torch.arange(TENSOR_BYTES // 4, dtype=torch.int32).add_(number)
+
+    state = {str(number): tensor(number) for number in range(size // TENSOR_BYTES)}
+
+    def save() -> None:
+        dcp.save(state, storage_writer=dcp.FileSystemWriter(place, thread_count=int(threads)) if threads else ours.CheckpointWriter(place))
+
+    def load() -> None:
+        dcp.load(state, storage_reader=dcp.FileSystemReader(place) if threads else ours.CheckpointReader(place))
+
+    def verify() -> bool:
+        for one in state.values():
+            one.zero_()
+        load()
+        return all(torch.equal(one, tensor(int(name))) for name, one in state.items())
+
+    save()
+    return Contestant(load, save, verify)
+
+
 def run(call: Callable[[], object], seconds: float, keys_per_call: int) -> None:
     clock = time.perf_counter_ns
     times = [clock()]
@@ -81,7 +109,7 @@ def run(call: Callable[[], object], seconds: float, keys_per_call: int) -> None:
 
 
 def main(kind: str, place: str, size: str, *more: str) -> None:
-    kinds: dict[str, Callable[..., Contestant]] = {"client": client, "tensorstore": tensorstore, "zarr": zarr}
+    kinds: dict[str, Callable[..., Contestant]] = {"client": client, "tensorstore": tensorstore, "zarr": zarr, "checkpoint": checkpoint}
     contestant = kinds[kind](place, int(size), *more)
     print("ready", flush=True)
     for op, *seconds in map(str.split, sys.stdin):

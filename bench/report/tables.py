@@ -85,4 +85,20 @@ def scale(rows: list[Row]) -> str:
     )
 
 
-ALL: dict[str, Callable[[list[Row]], str]] = {"machine": machine, "stores": stores, "limits": limits, "pairs": pairs, "scale": scale}
+def checkpoints(rows: list[Row]) -> str:
+    def line(row: Row) -> list[str]:
+        ours, theirs = row.rate("remotedram"), max(row.rate(name) for name in row.figures if name != "remotedram")
+        return [f"{row.op.capitalize()} {row.size >> 30} GiB", time_text(1e9 / ours), time_text(1e9 / theirs), f"{ours / theirs:.2f}×"]
+
+    rows = of(rows, "checkpoints")
+    return machine(rows) + "\n\n" + markdown(["Work", "remotedram", "PyTorch on `/dev/shm`", "Rate"], map(line, rows))
+
+
+ALL: dict[str, Callable[[list[Row]], str]] = {
+    "machine": machine,
+    "stores": stores,
+    "limits": limits,
+    "pairs": pairs,
+    "scale": scale,
+    "checkpoints": checkpoints,
+}

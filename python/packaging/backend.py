@@ -52,8 +52,9 @@ def _stage(stage: Path, version: str, tag: str) -> Path:
     info.mkdir()
     (info / "METADATA").write_text(_metadata(version))
     (info / "WHEEL").write_text(f"Wheel-Version: 1.0\nGenerator: remotedram\nRoot-Is-Purelib: false\nTag: {tag}\n")
-    scripts = "".join(f"{name} = {target}\n" for name, target in PROJECT["scripts"].items())
-    (info / "entry_points.txt").write_text("[console_scripts]\n" + scripts)
+    with (info / "entry_points.txt").open("w") as file:
+        for group, points in {"console_scripts": PROJECT["scripts"], **PROJECT["entry-points"]}.items():
+            file.writelines([f"[{group}]\n", *(f"{name} = {target}\n" for name, target in points.items())])
     return info
 
 

@@ -1,6 +1,6 @@
 """A key-value store in remote DRAM.
 
-The Zarr store is ``remotedram.zarr.ZarrStore``, apart so that only its users need zarr.
+The modules ``zarr``, ``checkpoint`` and ``fsspec`` are apart, so that only their users need zarr, PyTorch and fsspec.
 """
 
 from ._address import tensorstore_spec
@@ -25,6 +25,7 @@ from ._errors import (
     UnavailableError,
 )
 from ._node import LocalNode
+from ._tensors import DeviceBuffer
 from ._types import Entry, Info
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "DataLostError",
     "DeadlineError",
     "DeniedError",
+    "DeviceBuffer",
     "Entry",
     "Error",
     "ForkError",

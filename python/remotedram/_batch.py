@@ -59,8 +59,10 @@ class Batch:
         self._has_handles = verb in (Verb.LIST, Verb.VIEW)
         self._borrowed: list[Borrowed] = []
         self._kept: list[object] = []
+        # Python knows where its buffers are, so the library need not start a driver to ask.
+        memory = _native.HOST if verb in (Verb.GET, Verb.PUT, Verb.OPEN_WRITER) else 0
         for op, key in zip(self.ops, keys, strict=True):
-            op.verb, op.key = verb, (encoded := encode_key(key))
+            op.verb, op.key, op.memory = verb, (encoded := encode_key(key)), memory
             op.key_size = len(encoded)
 
     def __enter__(self) -> Self:
@@ -74,8 +76,13 @@ class Batch:
         for op in self.ops if self._has_handles else ():
             _native.release(op.result.handle)
 
-    def borrow(self, buffer: Buffer, *, writable: bool) -> tuple[int, int]:
+    def borrow(self, buffer: Buffer, op: Op | None = None, *, writable: bool) -> tuple[int, int]:
+        """Only with the op whose value it is may the buffer be a device's."""
         self._borrowed.append(borrowed := Borrowed(buffer, writable=writable))
+        if borrowed.memory != _native.HOST:
+            if op is None:
+                raise InvalidError("this argument must be in the host's memory")
+            op.memory = borrowed.memory if op.memory == _native.HOST else max(op.memory, borrowed.memory)
         return borrowed.address, borrowed.size
 
     def keep(self, data: bytes) -> tuple[int, int]:

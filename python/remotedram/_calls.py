@@ -137,7 +137,7 @@ def get_into(key: Key, buffer: Buffer, read: Read) -> Call[tuple[int, Info]]:
     with Batch(Verb.GET, [key]).want_meta() as batch:
         op = batch.ops[0]
         read.apply(op)
-        op.data, op.size = batch.borrow(buffer, writable=True)
+        op.data, op.size = batch.borrow(buffer, op, writable=True)
         yield batch
         batch.check(0)
         return op.result.count, batch.info(0)
@@ -147,13 +147,24 @@ def get_many_into(items: Items) -> Call[list[Info | None]]:
     pairs = _pairs(items)
     with Batch(Verb.GET, [key for key, _ in pairs]).want_meta() as batch:
         for op, (_, buffer) in zip(batch.ops, pairs, strict=True):
-            op.data, op.size = batch.borrow(buffer, writable=True)
+            op.data, op.size = batch.borrow(buffer, op, writable=True)
         yield batch
         return [batch.info(i) if batch.check(i, _native.NOT_FOUND) else None for i in range(len(pairs))]
 
 
+def get_ranges(reads: Sequence[tuple[Key, int, Buffer]]) -> Call[None]:
+    """Fills each buffer from an offset of its key."""
+    with Batch(Verb.GET, [key for key, _, _ in reads]) as batch:
+        for op, (_, offset, buffer) in zip(batch.ops, reads, strict=True):
+            op.data, op.size = batch.borrow(buffer, op, writable=True)
+            op.flags, op.offset, op.length = _native.RANGE, offset, op.size
+        yield batch
+        for i in range(len(reads)):
+            batch.check(i)
+
+
 def _set_parts(batch: Batch, parts: Iterable[tuple[int, Buffer]], *, writable: bool) -> None:
-    filled = [_native.Part(*batch.borrow(buffer, writable=writable), int64(offset, "offset")) for offset, buffer in parts]
+    filled = [_native.Part(*batch.borrow(buffer, batch.ops[0], writable=writable), int64(offset, "offset")) for offset, buffer in parts]
     batch.ops[0].parts, batch.ops[0].part_count = (_native.Part * max(len(filled), 1))(*filled), len(filled)
 
 
@@ -205,7 +216,7 @@ def put_many(items: Items, write: Write, allowed: int = _native.CONFLICT) -> Cal
     with Batch(Verb.PUT, [key for key, _ in pairs]) as batch:
         for op, (_, value) in zip(batch.ops, pairs, strict=True):
             write.apply(batch, op)
-            op.data, op.size = batch.borrow(value, writable=False)
+            op.data, op.size = batch.borrow(value, op, writable=False)
         yield batch
         return [bytes(op.result.generation) if batch.check(i, allowed) else None for i, op in enumerate(batch.ops)]
 

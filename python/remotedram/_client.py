@@ -11,7 +11,8 @@ from ._types import Buffer, Entry, Info, Key, Seconds
 class Client(Connection):
     """A blocking client. It is safe to share between threads, reconnects by itself, and pickles.
 
-    Values are any buffers, such as NumPy arrays, and move with no copy and without the GIL.
+    Values are any buffers, such as NumPy arrays, or any tensors with DLPack, on the host or on an
+    accelerator. They move with no copy and without the GIL.
     Reads take these options:
 
     offset, length
@@ -30,13 +31,27 @@ class Client(Connection):
         devices: str | Sequence[str] = (),
         timeout: float | None = None,
         credentials: Credentials | None = None,
+        ucx_transports: str | Sequence[str] = (),
+        ucx_workers: int = 1,
+        gaudi_order: bool = True,
     ) -> None:
         """Connects to the first node that answers of "HOST:PORT,...", by default RDRAM_ADDR's.
 
         transport is "auto", "shm", "ucx" or "grpc", by default RDRAM_TRANSPORT's. devices names
-        RDMA devices. timeout bounds each exchange with the node, in seconds.
+        RDMA devices. timeout bounds each exchange with the node, in seconds. ucx_transports are tried in
+        order, and concurrent calls share ucx_workers for each node. Without gaudi_order, a host with Gaudi
+        devices leaves the default transports to UCX, as others do.
         """
-        super().__init__(address, transport=transport, devices=devices, timeout=timeout, credentials=credentials)
+        super().__init__(
+            address,
+            transport=transport,
+            devices=devices,
+            timeout=timeout,
+            credentials=credentials,
+            ucx_transports=ucx_transports,
+            ucx_workers=ucx_workers,
+            gaudi_order=gaudi_order,
+        )
         self._connect()
 
     def __enter__(self) -> Self:

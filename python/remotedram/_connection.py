@@ -19,6 +19,10 @@ from ._memory import Borrowed, lend
 from ._types import Buffer
 
 
+def _joined(names: str | Sequence[str]) -> str:
+    return names if isinstance(names, str) else ",".join(names)
+
+
 class Connection:
     def __init__(
         self,
@@ -28,15 +32,23 @@ class Connection:
         devices: str | Sequence[str] = (),
         timeout: float | None = None,
         credentials: Credentials | None = None,
+        ucx_transports: str | Sequence[str] = (),
+        ucx_workers: int = 1,
+        gaudi_order: bool = True,
     ) -> None:
         self._address, path = split_location(address, "")
         if path:
             raise InvalidError(f"address {address!r:.200} has a path; a client takes whole keys")
         if timeout is not None and not timeout > 0:
             raise InvalidError(f"timeout {timeout} is not a positive number of seconds")
-        self._transport = transport or os.environ.get("RDRAM_TRANSPORT", "auto")
-        self._devices = devices if isinstance(devices, str) else ",".join(devices)
-        if "\0" in self._address + self._transport + self._devices:
+        self._options = [
+            f"transport={transport or os.environ.get('RDRAM_TRANSPORT', 'auto')}",
+            f"devices={_joined(devices)}",
+            f"ucx_transports={_joined(ucx_transports)}",
+            f"ucx_workers={ucx_workers}",
+            f"gaudi_order={int(gaudi_order)}",
+        ]
+        if "\0" in "".join([self._address, *self._options]):
             raise InvalidError("an address, transport or device has a zero byte")
         self._credentials = options_of(credentials)
         self._timeout_ms = _native.NO_TIMEOUT if timeout is None else math.ceil(min(timeout * 1000, 2**62))
@@ -82,7 +94,7 @@ class Connection:
 
     def _try(self, attempt: Future[int]) -> None:
         try:
-            texts = [f"transport={self._transport}".encode(), f"devices={self._devices}".encode(), *self._credentials]
+            texts = [*(option.encode() for option in self._options), *self._credentials]
             options = (ctypes.c_char_p * (len(texts) + 1))(*texts)
             handle = ctypes.c_uint64()
             _native.check(_native.library().rdram_connect(self._address.encode(), options, self._timeout_ms, handle))
@@ -135,7 +147,7 @@ class Connection:
 
     @contextmanager
     def register(self, buffer: Buffer) -> Iterator[None]:
-        """Registers a writable buffer for a ``with`` block, so that RDMA uses any part of it in place."""
+        """Registers a writable buffer or tensor for a ``with`` block, so that RDMA uses any part of it in place."""
         borrowed, handle = Borrowed(buffer, writable=True), ctypes.c_uint64()
         try:
             _native.check(_native.library().rdram_register(self._connect(), borrowed.address, borrowed.size, handle))

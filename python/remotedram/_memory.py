@@ -3,7 +3,7 @@
 import ctypes
 from ctypes import c_int, c_ssize_t, c_void_p, py_object
 
-from . import _native
+from . import _native, _tensors
 from ._errors import InvalidError
 from ._types import Buffer
 
@@ -30,19 +30,32 @@ _WRITABLE, _C_CONTIGUOUS = 0x01, 0x38
 class Borrowed:
     """A buffer that can be neither freed nor resized until release."""
 
-    __slots__ = ("_view", "address", "size")
+    __slots__ = ("_tensor", "_view", "address", "memory", "size")
+    address: int
+    size: int
+    memory: int
 
     def __init__(self, buffer: Buffer, *, writable: bool) -> None:
         self._view = _PyBuffer()
         _refuse_objects(buffer)
         try:
             _get_buffer(buffer, self._view, _C_CONTIGUOUS | writable * _WRITABLE)
-        except (BufferError, ValueError) as error:
+        except (BufferError, TypeError, ValueError) as error:
+            no_buffer = isinstance(error, TypeError)
+            if (no_buffer or _tensors.is_on_device(buffer)) and (tensor := _tensors.locate(buffer, writable=writable)):
+                self._tensor, self.address, self.size, self.memory = (
+                    tensor,
+                    tensor.address,
+                    tensor.size,
+                    _native.MEMORY_TYPES[tensor.memory],
+                )
+                return
+            if no_buffer:
+                raise
             if writable:
                 raise InvalidError(f"the buffer must be writable and C-contiguous: {error}") from None
             _get_buffer(_gather(buffer), self._view, _C_CONTIGUOUS)
-        self.address: int = self._view.buf or 0
-        self.size: int = self._view.len
+        self.address, self.size, self.memory = self._view.buf or 0, self._view.len, _native.HOST
 
     def release(self) -> None:
         if self._view.obj:

@@ -17,6 +17,8 @@ FOREVER = 2**63 - 1
 
 OK, NOT_FOUND, CONFLICT, SHORT_BUFFER, OUTCOME_UNKNOWN, FORKED = 0, 1, 2, 4, 11, 15
 RANGE, FROM, SUFFIX, CLAMP, IF_NONE_MATCH, IF_MATCH, IF_ABSENT, PIN, LASTING = (1 << bit for bit in range(9))
+MEMORY_TYPES = {"auto": 0, "host": 1, "cuda": 2, "rocm": 3, "gaudi": 4}
+HOST = MEMORY_TYPES["host"]
 
 
 class Verb(enum.IntEnum):
@@ -27,6 +29,9 @@ class Verb(enum.IntEnum):
     DELETE_RANGE = 5
     LIST = 6
     VIEW = 7
+    OPEN_WRITER = 10
+    APPEND = 11
+    COMMIT = 15
     FLUSH = 16
 
 
@@ -99,7 +104,8 @@ class Op(ctypes.Structure):
         ("handle", c_uint64),
         ("ttl_ms", c_int64),
         ("hold_ms", c_int64),
-        ("reserved", c_uint64 * 4),
+        ("memory", c_uint64),
+        ("reserved", c_uint64 * 3),
         ("result", Result),
     )
 

@@ -19,7 +19,7 @@ class _Reusable(Batch):
         op.key_size = len(encoded)
         borrowed = Borrowed(buffer, writable=self._fills)
         try:
-            op.data, op.size = borrowed.address, borrowed.size
+            op.data, op.size, op.memory = borrowed.address, borrowed.size, borrowed.memory
             failed = self._library.rdram_run(client, self.ops, 1, timeout_ms)
             if failed:
                 self._keys, self.message = [key], _native.decode(self._library.rdram_last_error())

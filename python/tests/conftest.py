@@ -1,8 +1,11 @@
 import os
 import random
 import signal
+import subprocess
+import time
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -67,3 +70,32 @@ def checkout():
 @pytest.fixture(scope="session")
 def rdram():
     return Path(remotedram.__file__).parent / "_prefix/bin/rdram"
+
+
+@pytest.fixture
+def processes():
+    """Starts programs, which end with the test."""
+    started = []
+
+    def start(*command, **options):
+        started.append(subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True, **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        with process:
+            process.kill()
+
+
+@pytest.fixture
+def cluster(processes, rdram):
+    """Three nodes with two replicas."""
+    nodes, addresses = [], []
+    for _ in range(3):
+        flags = ["--listen=127.0.0.1:0", "--memory=64MiB", "--bootstrap-expect=3", "--partitions=32", "--lease=3s"]
+        nodes.append(processes(rdram, "serve", *flags, *(f"--join={address}" for address in addresses)))
+        addresses.append(nodes[-1].stdout.readline().split()[1])
+    deadline = time.monotonic() + 120
+    while subprocess.run([rdram, "status", "--addr", addresses[0]], capture_output=True).returncode:
+        assert time.monotonic() < deadline
+    return SimpleNamespace(nodes=nodes, address=",".join(addresses))
