@@ -5,6 +5,7 @@
 package device
 
 import (
+	"context"
 	"errors"
 	"fmt"
 )
@@ -22,9 +23,11 @@ type Driver interface {
 	Identify(b []byte) (Allocation, bool)
 	// CanCopy is false for a driver whose memory only a NIC can reach.
 	CanCopy() bool
+	// KeepsPins is true for one that pins whatever host memory it copies, for good. It is given only the [Staging].
+	KeepsPins() bool
 	// Copy moves len(host) bytes, and returns once they have arrived.
 	Copy(onDevice, host []byte, toDevice bool) error
-	// Pin tries to make copies faster for memory that is never unmapped.
+	// Pin tries to make copies faster for memory that is never unmapped. It may work only on some threads, and may be repeated.
 	Pin(host []byte)
 }
 
@@ -60,8 +63,26 @@ func (d *Device) Fill(dst, src []byte) error {
 	return d.Copy(dst, src[:len(dst)], true)
 }
 
-// Copy is that of the driver, with errors that name the device.
+// Copy is that of the driver, for any memory of the host's.
 func (d *Device) Copy(onDevice, host []byte, toDevice bool) error {
+	if !d.Driver.KeepsPins() {
+		return d.copy(onDevice, host, toDevice)
+	}
+	staging, err := SharedStaging()
+	if err != nil {
+		return err
+	}
+	return staging.Move(context.Background(), []Buffer{{onDevice, d}}, toDevice, func(segments []Segment) error {
+		if s := segments[0]; toDevice {
+			copy(s.Host, host[s.Offset:])
+		} else {
+			copy(host[s.Offset:], s.Host)
+		}
+		return nil
+	})
+}
+
+func (d *Device) copy(onDevice, host []byte, toDevice bool) error {
 	if !d.Driver.CanCopy() {
 		return fmt.Errorf("%w: UCX cannot copy %s memory; only RDMA reaches it", ErrUnusable, d.Type)
 	} else if err := d.Driver.Copy(onDevice, host, toDevice); err != nil {

@@ -18,14 +18,18 @@ type hostDriver struct {
 	copying func()
 }
 
-func (*hostDriver) CanCopy() bool { return true }
-func (*hostDriver) Pin([]byte)    {}
+func (*hostDriver) CanCopy() bool   { return true }
+func (*hostDriver) KeepsPins() bool { return true }
+func (*hostDriver) Pin([]byte)      {}
 
 func (d *hostDriver) Identify(b []byte) (Allocation, bool) {
 	return Allocation{memory.Address(b), memory.Address(b) + uintptr(len(b)), &Device{Driver: d}}, true
 }
 
 func (d *hostDriver) Copy(onDevice, host []byte, toDevice bool) error {
+	if staging, _ := SharedStaging(); memory.Address(host)-memory.Address(staging.Bytes) >= uintptr(len(staging.Bytes)) {
+		return errors.New("this memory would stay pinned after it is unmapped")
+	}
 	if d.copying(); toDevice {
 		copy(onDevice, host)
 	} else {
@@ -128,5 +132,13 @@ func TestAFailureGivesItsLaneBack(t *testing.T) {
 		if err := move(t, []Buffer{{make([]byte, 1), d}}, true, func([]Segment) error { return failure }); !errors.Is(err, failure) {
 			t.Fatal(err)
 		}
+	}
+}
+
+func TestADriverThatKeepsPinsSeesOnlyTheStaging(t *testing.T) {
+	d, from := &Device{Driver: &hostDriver{copying: func() {}}}, bytes.Repeat([]byte("0123456"), roundBytes/2)
+	onDevice, back := make([]byte, len(from)), make([]byte, len(from))
+	if err := errors.Join(d.Fill(onDevice, from), d.Copy(onDevice, back, false)); err != nil || !bytes.Equal(back, from) {
+		t.Fatal("the bytes differ, or", err)
 	}
 }

@@ -3,6 +3,7 @@ package device
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"sync"
 
 	"github.com/remotedram/remotedram/internal/memory"
@@ -15,19 +16,21 @@ const (
 	roundSegments = 1024
 )
 
+// LanesPerNode keeps transfers that wait for one frozen node from holding up all others.
+const LanesPerNode = lanes / 2
+
 // Staging is the host buffers of a process. They are never unmapped: a driver can unpin them only on the
 // thread that pinned them, and a pin that outlived its pages would have copies go astray.
 type Staging struct {
-	Bytes  []byte
-	free   chan []byte
-	pinned sync.Map
+	Bytes []byte
+	free  chan []byte
 }
 
 // SharedStaging maps the buffers at its first call.
 var SharedStaging = sync.OnceValues(func() (*Staging, error) {
 	mapping, err := memory.Anonymous(lanes * 2 * roundBytes)
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("%w: %w", ErrUnusable, err)
 	}
 	s := &Staging{Bytes: mapping.Bytes, free: make(chan []byte, lanes)}
 	for i := range lanes {
@@ -52,6 +55,9 @@ func (s *Staging) Move(ctx context.Context, buffers []Buffer, toDevice bool, tra
 	case <-ctx.Done():
 		return ctx.Err()
 	}
+	if len(buffers) > 0 {
+		buffers[0].Device.Driver.Pin(s.Bytes)
+	}
 	rest := cutter{buffers: buffers}
 	for previous, turn := []Segment(nil), 0; ; turn++ {
 		this := rest.next(lane[turn%2*roundBytes:][:roundBytes])
@@ -69,7 +75,7 @@ func (s *Staging) Move(ctx context.Context, buffers []Buffer, toDevice bool, tra
 		if len(travelling) > 0 {
 			transferred.Go(func() { transferErr = transfer(travelling) })
 		}
-		copyErr := s.copy(buffers, copying, toDevice)
+		copyErr := copySegments(buffers, copying, toDevice)
 		if transferred.Wait(); copyErr != nil || transferErr != nil {
 			return cmp.Or(copyErr, transferErr)
 		}
@@ -77,13 +83,10 @@ func (s *Staging) Move(ctx context.Context, buffers []Buffer, toDevice bool, tra
 	}
 }
 
-func (s *Staging) copy(buffers []Buffer, segments []Segment, toDevice bool) error {
+func copySegments(buffers []Buffer, segments []Segment, toDevice bool) error {
 	for _, segment := range segments {
 		b := buffers[segment.Index]
-		if _, tried := s.pinned.LoadOrStore(b.Device.Driver, true); !tried {
-			b.Device.Driver.Pin(s.Bytes)
-		}
-		if err := b.Device.Copy(b.Bytes[segment.Offset:][:len(segment.Host)], segment.Host, toDevice); err != nil {
+		if err := b.Device.copy(b.Bytes[segment.Offset:][:len(segment.Host)], segment.Host, toDevice); err != nil {
 			return err
 		}
 	}

@@ -7,10 +7,25 @@ import (
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 )
 
+// gaudi stands for that driver, which only a process with a card can start.
+type gaudi struct{ device.Driver }
+
+func (gaudi) Family() string    { return "gaudi" }
+func (gaudi) Transport() string { return "gaudi_gdr, if this UCX has it" }
+func (gaudi) CanCopy() bool     { return false }
+func (gaudi) KeepsPins() bool   { return false }
+
+func drivers() []device.Driver {
+	if ucx.HasGaudi() {
+		return append([]device.Driver{gaudi{}}, ucx.Locator().Drivers...)
+	}
+	return ucx.Locator().Drivers
+}
+
 // CheckAccelerators lists the types of device memory that UCX knows on this host.
 func CheckAccelerators() []Finding {
 	f := &findings{check: "accelerator"}
-	for _, driver := range ucx.Locator().Drivers {
+	for _, driver := range drivers() {
 		f.ok("%s memory, by UCX's %s", driver.Family(), driver.Transport())
 	}
 	if len(f.all) == 0 {
@@ -20,13 +35,13 @@ func CheckAccelerators() []Finding {
 }
 
 // routes says how each driver's memory would reach a node.
-func (f *findings) routes(p client.Path, drivers []device.Driver) {
+func (f *findings) routes(p client.Path) {
 	f.check = "route"
-	for _, driver := range drivers {
+	for _, driver := range drivers() {
 		level, fix := Warning, "get a one-sided path to the node"
 		route, reason := session.RouteOf(session.Path(p), &device.Device{Driver: driver, Type: driver.Family(), Exports: true})
 		switch {
-		case route == session.Direct:
+		case route == session.Direct, route == session.Staged && p.Name == "shm":
 			level, fix = OK, ""
 		case route == session.NoRoute:
 			fix = "use --transport ucx, with an RDMA device that takes dma-bufs"

@@ -82,7 +82,7 @@ func (f *findings) visit(ctx context.Context, address string, hasRDMA bool, opti
 	node := answer.GetNodes()[0]
 	after := time.Now()
 	f.path(c.Path(), node, hasRDMA)
-	f.routes(c.Path(), ucx.Locator().Drivers)
+	f.routes(c.Path())
 	f.clock(node, before, after)
 	f.node(node)
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"slices"
+	"strings"
 
 	"github.com/remotedram/remotedram/internal/device"
 	"github.com/remotedram/remotedram/internal/layout"
@@ -20,6 +21,9 @@ func (d *Dialer) Locate(b []byte, stated kvstore.MemoryType) (*device.Device, er
 	if len(b) == 0 || stated == kvstore.MemoryHost {
 		return nil, nil
 	} else if stated != kvstore.MemoryAuto {
+		if stated == kvstore.MemoryGaudi {
+			ucx.FindGaudi()
+		}
 		return ucx.Locator().Locate(b, stated)
 	} else if d.ucx.HostMemory || len(ucx.Locator().Drivers) == 0 {
 		return nil, nil
@@ -43,10 +47,14 @@ const (
 func RouteOf(path Path, d *device.Device) (Route, string) {
 	direct, reason := false, "the "+path.Name+" path is two-sided, and carries only the host's memory"
 	switch {
+	case path.Name == pathShm && d.Driver.KeepsPins():
+		reason = "UCX would keep the node's memory pinned for the device"
 	case path.Name == pathShm:
 		direct, reason = d.Driver.CanCopy(), "the node's memory is mapped on this host"
 	case path.OneSided && d.Stated:
 		reason = "UCX does not know the buffer"
+	case path.OneSided && strings.HasSuffix(d.Type, "-managed"):
+		reason = "managed memory may move"
 	case path.OneSided:
 		direct, reason = ucx.Reaches(path.UCXTransports, d)
 	}
@@ -160,7 +168,13 @@ func (s *Session) transferStaged(ctx context.Context, op wire.Op, extents []Exte
 	}
 	staging, err := device.SharedStaging()
 	if err != nil {
-		return fmt.Errorf("%w: %w", device.ErrUnusable, err)
+		return err
+	}
+	select {
+	case s.staging <- struct{}{}:
+		defer func() { <-s.staging }()
+	case <-ctx.Done():
+		return ctx.Err()
 	}
 	// If that fails, RDMA copies once more. The fabric ends the registration.
 	s.dialer.stagingOnce.Do(func() { _, _ = s.dialer.fabric.Register(staging.Bytes, true) })

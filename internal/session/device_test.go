@@ -9,7 +9,8 @@ import (
 
 type nicOnly struct{ device.Driver }
 
-func (nicOnly) CanCopy() bool { return false }
+func (nicOnly) KeepsPins() bool { return false }
+func (nicOnly) CanCopy() bool   { return false }
 
 func TestMemoryThatCannotBeCopiedNeedsRDMA(t *testing.T) {
 	gaudi := &device.Device{Driver: nicOnly{}, Type: "gaudi"}

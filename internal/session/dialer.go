@@ -65,6 +65,9 @@ func NewDialer(id *access.Identity, transport string, preference ucx.Preference,
 	if err != nil {
 		return nil, err
 	}
+	if !preference.HostMemory {
+		ucx.FindGaudi()
+	}
 	d.fabric = ucx.NewFabric(selected, preference.HostMemory)
 	d.users.init(d.fabric.Close)
 	d.alive, d.stop = context.WithCancelCause(access.With(context.Background(), id))

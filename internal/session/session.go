@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/internal/control"
+	"github.com/remotedram/remotedram/internal/device"
 	"github.com/remotedram/remotedram/internal/layout"
 	"github.com/remotedram/remotedram/internal/lookup"
 	"github.com/remotedram/remotedram/internal/transport"
@@ -41,6 +42,8 @@ type Session struct {
 	// fastestTrip is in nanoseconds, and only known where there is cargo.
 	fastestTrip  atomic.Int64
 	routesLogged sync.Map
+	// staging counts the transfers that go through the host.
+	staging chan struct{}
 }
 
 // OneSidedInline is about where two more round trips come to cost less than one more copy.
@@ -51,7 +54,7 @@ func (k *Keeper) start(opened *control.Session, conn transport.Conn, path Path) 
 	d := k.dialer
 	s := &Session{
 		Control: opened, Path: path, Inline: conn.FrameSize() - wire.Overhead, Memory: conn.Memory(),
-		dialer: d, caller: transport.NewCaller(conn), frameSize: conn.FrameSize(),
+		dialer: d, caller: transport.NewCaller(conn), frameSize: conn.FrameSize(), staging: make(chan struct{}, device.LanesPerNode),
 	}
 	if _, s.TakesCargo = conn.(transport.Carrier); s.Memory != nil {
 		s.Inline = OneSidedInline

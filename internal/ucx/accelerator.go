@@ -12,6 +12,7 @@ import "C"
 
 import (
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
 	"unsafe"
@@ -28,9 +29,11 @@ const (
 	maxCopy    = 1 << 30
 )
 
-// Accelerators returns the drivers that UCX finds. Its first call loads them, and they stay.
-var Accelerators = sync.OnceValue(func() (drivers []device.Driver) {
-	for d := range domains(func(component string) bool { return acceleratorTransports[component] != "" }) {
+// OpenAccelerators starts the drivers that UCX finds of these families. They are never closed.
+func OpenAccelerators(families ...string) (drivers []device.Driver) {
+	for d := range domains(func(component string) bool {
+		return acceleratorTransports[component] != "" && slices.Contains(families, familyOf(component))
+	}) {
 		a := &accelerator{domain: d, devices: map[place]*device.Device{}, copiers: make(chan *C.rd_copier, maxCopiers)}
 		first, _ := a.openCopier()
 		if a.canCopy = first != nil; a.canCopy {
@@ -42,7 +45,7 @@ var Accelerators = sync.OnceValue(func() (drivers []device.Driver) {
 		drivers = append(drivers, a)
 	}
 	return drivers
-})
+}
 
 // accelerator is a [device.Driver].
 type accelerator struct {
@@ -63,8 +66,11 @@ type place struct {
 func (a *accelerator) Transport() string { return acceleratorTransports[a.component] }
 func (a *accelerator) CanCopy() bool     { return a.canCopy }
 
-func (a *accelerator) Family() string {
-	family, _, _ := strings.Cut(a.component, "_")
+func (a *accelerator) Family() string  { return familyOf(a.component) }
+func (a *accelerator) KeepsPins() bool { return a.Family() == "rocm" }
+
+func familyOf(component string) string {
+	family, _, _ := strings.Cut(component, "_")
 	return family
 }
 
@@ -127,5 +133,8 @@ func (a *accelerator) Copy(onDevice, host []byte, toDevice bool) (err error) {
 }
 
 func (a *accelerator) Pin(host []byte) {
-	C.rd_pin(a.handle, C.uintptr_t(memory.Address(host)), C.size_t(len(host)))
+	// CUDA's does nothing if the memory is pinned already, or if the thread has no context.
+	if a.Family() == "cuda" {
+		C.rd_pin(a.handle, C.uintptr_t(memory.Address(host)), C.size_t(len(host)))
+	}
 }

@@ -2,6 +2,7 @@
 
 #include "copier.h"
 
+#include <string.h>
 #include <ucs/async/async_fwd.h>
 
 #define MAX_ADDRESS 256
@@ -10,6 +11,11 @@ static ucs_status_t open_interface(rd_copier *copier, uct_md_h md, const char *t
   uct_iface_config_t *config;
   ucs_status_t status = uct_md_iface_config_read(md, transport, NULL, NULL, &config);
   if (status != UCS_OK) return status;
+  if (strcmp(transport, "rocm_copy") == 0) {
+    // Below these sizes it would have the host touch the device's memory.
+    (void)uct_config_modify(config, "H2D_THRESH", "0");
+    (void)uct_config_modify(config, "D2H_THRESH", "0");
+  }
   uct_iface_params_t params = {
       .field_mask = UCT_IFACE_PARAM_FIELD_OPEN_MODE | UCT_IFACE_PARAM_FIELD_DEVICE,
       .open_mode = UCT_IFACE_OPEN_MODE_DEVICE,

@@ -35,6 +35,10 @@ def _host_and_port(address: str) -> str:
     return f"{match[1] or '127.0.0.1'}:{match[2] or _DEFAULT_PORT}"
 
 
+def hosts_of(addresses: str) -> set[str]:
+    return {_host_and_port(one) for one in re.findall(r"[^,\s]+", addresses)}
+
+
 def tensorstore_spec(address: str | None = None, path: str = "") -> dict[str, str]:
     """Returns the "kvstore" of a TensorStore spec, for the folder path on a node.
 

@@ -53,6 +53,9 @@ def _of_torch(torch: Any, tensor: Any, writable: bool) -> DeviceBuffer:
     is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if memory is None or is_wrapper or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise InvalidError(f"a {type(tensor).__name__} on {tensor.device} has no plain memory; pass a dense, local tensor")
+    last = tensor.storage_offset() + sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    if tensor.numel() and (last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes():
+        raise InvalidError("the tensor's storage has been freed or shrunk")
     if not is_plain(tensor):
         if writable:
             raise InvalidError("the tensor must be contiguous, and no conjugate view")

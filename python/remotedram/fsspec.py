@@ -13,6 +13,7 @@ from fsspec.spec import AbstractBufferedFile
 from fsspec.utils import stringify_path
 
 from . import _calls
+from ._address import hosts_of
 from ._calls import Read, Write
 from ._client import Client
 from ._errors import ConflictError, InvalidError, NotFoundError
@@ -71,6 +72,8 @@ class RdramFileSystem(AbstractFileSystem):  # type: ignore[misc]
         for for_others in ("asynchronous", "auto_mkdir"):
             options.pop(for_others, None)
         self._client, self._lasting = Client(address, **options), not allow_loss
+        # fsspec calls this both on the class and on instances, and only an instance can notice another cluster's URL.
+        vars(self)["_strip_protocol"] = self._own_path
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:
@@ -84,7 +87,13 @@ class RdramFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return name if name.startswith("rdram://") else f"rdram://{self._client.address}{self._strip_protocol(name)}"
 
     def _key(self, path: Any) -> str:
-        return _split(path)[1]
+        address, key = _split(path)
+        if address and address != self._client.address and hosts_of(address).isdisjoint(hosts_of(self._client.address)):
+            raise InvalidError(f"{path!r:.200} is not on this file system, which is at {self._client.address}")
+        return key
+
+    def _own_path(self, path: Any) -> Any:
+        return [self._own_path(one) for one in path] if isinstance(path, list) else "/" + self._key(path)
 
     def _folder(self, path: Any) -> str:
         return (key := self._key(path)) and key + "/"
@@ -160,25 +169,40 @@ class RdramFileSystem(AbstractFileSystem):  # type: ignore[misc]
         with _as_file(self._strip_protocol(path), conflict=errno.EEXIST):
             self._client._block_on(_calls.put(self._new_key(path), value, Write(if_absent=mode == "create", lasting=self._lasting)))
 
-    def cp_file(self, path1: Any, path2: Any, **_: Any) -> None:
+    def cp_file(self, path1: Any, path2: Any, *, _planned: list[tuple[str, str]] | None = None, **_: Any) -> None:
         if self._key(path1) == self._key(path2):
             raise shutil.SameFileError(f"{path1!r:.200} and {path2!r:.200} are the same file")
-        if not self.isdir(path1):
-            with _as_file(self._strip_protocol(path1), conflict=errno.ESTALE):
-                value = self._client.view(self._key(path1))
-            self.pipe_file(path2, value)
+        if self.isdir(path1):
+            return
+        if _planned is None:
+            self._copy(path1, path2)
+        else:
+            _planned.append((self._key(path1), self._key(path2)))
+
+    def _copy(self, source: Any, target: Any) -> bytes:
+        with _as_file(self._strip_protocol(source), conflict=errno.ESTALE):
+            generation = self._client.stat(self._key(source)).generation
+            value = self._client.view(self._key(source), if_generation=generation)
+        self.pipe_file(target, value)
+        return generation
 
     def mv(self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **options: Any) -> None:
+        """Removes only the very values that it has copied."""
         if path1 == path2:
             return
-        # Only what was there before the copy is removed, even if the copies lie within it.
-        sources = self.expand_path(path1, recursive=recursive, maxdepth=maxdepth)
-        if not recursive:
-            self._refuse_folders(sources)
-        if isinstance(path2, str) and any(self._folder(path2).startswith(self._folder(one)) for one in sources):
-            raise OSError(errno.EINVAL, "cannot move a path into itself", path2)
-        self.copy(path1, path2, recursive=recursive, maxdepth=maxdepth, on_error="raise", **options)
-        self._client.delete_many(map(self._key, sources))
+        if self._intrans:
+            raise InvalidError("a transaction cannot hold a move")
+        in_pairs = isinstance(path1, list) and isinstance(path2, list)
+        if in_pairs or not recursive:
+            self._refuse_folders(self._strip_protocol(path1) if in_pairs else self.expand_path(path1))
+        moves: list[tuple[str, str]] = []
+        self.copy(path1, path2, recursive=recursive, maxdepth=maxdepth, on_error="raise", _planned=moves, **options)
+        if len({key for move in moves for key in move}) < 2 * len(moves) or (in_pairs and len(path1) != len(path2)):
+            raise OSError(errno.EINVAL, "each file needs a target of its own, which is no source")
+        for source, target in moves:
+            generation = self._copy(source, target)
+            with _as_file("/" + source, conflict=errno.ESTALE):
+                self._client.delete(source, if_generation=generation)
 
     def _refuse_folders(self, paths: list[str]) -> None:
         for path, info in zip(paths, self._client.stat_many(map(self._key, paths)), strict=True):

@@ -142,6 +142,14 @@ def test_a_save_that_is_cleared_or_overtaken_fails_and_harms_nothing(address, fo
     assert load(url) == 5 and len(keys(address)) == count
 
 
+def test_a_shared_writer_commits_no_other_saves_data(folder):
+    save(folder, 1)
+    writer = CheckpointWriter(folder)
+    with pytest.raises(CheckpointException, match="has taken its place"):
+        dcp.save({"step": 2}, storage_writer=writer, planner=Interrupted(lambda: writer.prepare_global_plan([])))
+    assert load(folder) == 1
+
+
 def test_a_cached_plan_never_writes_into_an_earlier_save(folder):
     planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
     for step in range(3):
@@ -184,6 +192,7 @@ def test_mistakes_are_named(address, folder):
         remotedram.Client(address).put("run/a/" + _place.HEAD, head)
         with pytest.raises(remotedram.Error, match=text):
             checkpoint.keep_last(folder, 1)
+        save(f"{folder}/b", 1)
 
 
 def test_format_1_opens(address, checkout, rdram):

@@ -128,15 +128,29 @@ def test_racing_users_get_errors(fs):
 
 
 def test_moves_and_removals_lose_nothing(fs):
-    fs.pipe({"/a/f": b"1", "/a/d/g": b"2"})
-    for source, target in [("/a/f", "a/f"), ("/a/f", "/a"), ("/a", "/a/d"), ("/a", "/")]:
+    fs.pipe(files := {"/a/f": b"1", "/a/d/f": b"2", "/a/a/f": b"3"})
+    for source, target in [
+        ("/a/f", "a/f"),
+        ("/a/f", "/a"),
+        ("/a", "/"),
+        ("/a/", "/"),
+        (["/a"], ["/b"]),
+        (["/a/f", "/a/d/f"], "/b/"),
+        (["/a/f", "/a/d/f"], ["/b"]),
+        (["/a/f", "/a/d/f"], ["/b", "/a/f"]),
+    ]:
         with pytest.raises(OSError):
             fs.mv(source, target, recursive=True)
+    with pytest.raises(remotedram.InvalidError, match="transaction"), fs.transaction:
+        fs.mv("/a/f", "/b")
+    for call in (fs.rm, fs.open, lambda url: fs.mv("/a/d/f", url)):
+        with pytest.raises(remotedram.InvalidError, match="not on this file system"):
+            call("rdram://127.0.0.1:1/a/f")
     for call, path, error in [(fs.rm, "/a", IsADirectoryError), (fs.rm, "/b", FileNotFoundError), (fs.rmdir, "/a", OSError)]:
         with pytest.raises(error):
             call(path)
     fs.mv("/a", "/b", recursive=True)
-    assert fs.cat(fs.find("/")) == {"/b/f": b"1", "/b/d/g": b"2"}
+    assert fs.cat(fs.find("/")) == {"/b" + name[2:]: value for name, value in files.items()}
     fs.rm("/b", recursive=True)
     assert fs.ls("/") == []
 

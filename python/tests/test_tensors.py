@@ -49,7 +49,8 @@ def test_parameters_are_filled_and_odd_tensors_refused(client):
     client.put("k", torch.ones(4, 4, requires_grad=True))
     client.get_into("k", parameter := torch.nn.Parameter(torch.zeros(4, 4)))
     assert parameter.sum() == 16
-    for tensor in (torch.zeros(4, 4).T, torch.zeros(4, 4, device="meta"), torch.zeros(4, 4).to_sparse()):
+    (freed := torch.zeros(4, 4)).untyped_storage().resize_(63)
+    for tensor in (freed, torch.zeros(4, 4).T, torch.zeros(4, 4, device="meta"), torch.zeros(4, 4).to_sparse()):
         with pytest.raises(remotedram.InvalidError):
             client.get_into("k", tensor)
 

@@ -32,7 +32,9 @@ func Locator() *device.Locator { return &noDrivers }
 // Reaches is false without UCX.
 func Reaches([]string, *device.Device) (_ bool, reason string) { return false, ErrNotBuilt.Error() }
 
-func hasGaudi() bool                 { return false }
+// FindGaudi finds none without UCX.
+func FindGaudi() {}
+
 func transportsOn([]string) []string { return nil }
 
 // Host offers nothing without UCX.

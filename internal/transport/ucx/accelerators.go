@@ -6,23 +6,50 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/remotedram/remotedram/internal/device"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/ucx"
 )
 
-// Locator returns that of this process. Its first call starts the accelerators' drivers.
-var Locator = sync.OnceValue(func() *device.Locator { return &device.Locator{Drivers: ucx.Accelerators()} })
+var (
+	usual = sync.OnceValue(func() *device.Locator { return &device.Locator{Drivers: ucx.OpenAccelerators("cuda", "rocm", "ze")} })
+	// withGaudi takes its place once there is such a driver. findingGaudi is held to set it.
+	withGaudi    atomic.Pointer[device.Locator]
+	findingGaudi sync.Mutex
+)
 
-// hasGaudi looks at the kernel's list first, so that other hosts start no driver for it.
-func hasGaudi() bool {
-	listed, _ := filepath.Glob("/sys/class/accel/*") // the pattern is valid
-	return len(listed) > 0 && slices.ContainsFunc(Locator().Drivers, func(d device.Driver) bool { return d.Family() == "gaudi" })
+// Locator returns that of this process. Its first call starts the accelerators' drivers.
+func Locator() *device.Locator {
+	if l := withGaudi.Load(); l != nil {
+		return l
+	}
+	return usual()
+}
+
+// FindGaudi adds Gaudi's driver, once this process has a card. Before that, UCX would take one from whoever needs it.
+func FindGaudi() {
+	findingGaudi.Lock()
+	defer findingGaudi.Unlock()
+	if withGaudi.Load() != nil || !HasGaudi() || !holdsCard() {
+		return
+	} else if found := ucx.OpenAccelerators("gaudi"); len(found) > 0 {
+		withGaudi.Store(&device.Locator{Drivers: append(found, usual().Drivers...)})
+	}
+}
+
+func holdsCard() bool {
+	descriptors, _ := filepath.Glob("/proc/self/fd/*") // the pattern is valid
+	return slices.ContainsFunc(descriptors, func(descriptor string) bool {
+		file, _ := os.Readlink(descriptor)
+		return strings.HasPrefix(file, "/dev/accel/accel") && !strings.Contains(file, "control")
+	})
 }
 
 func nicOf(port string) (ucx.NIC, string) {

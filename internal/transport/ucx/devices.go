@@ -106,3 +106,13 @@ func interfaceOf(ip netip.Addr) (string, error) {
 	}
 	return "", fmt.Errorf("no network interface has the address %s", ip)
 }
+
+// HasGaudi reports whether the host has such a device, by its maker's number.
+func HasGaudi() bool {
+	sys := os.DirFS("/sys/class/accel")
+	vendors, _ := fs.Glob(sys, "*/device/vendor") // the pattern is valid
+	return slices.ContainsFunc(vendors, func(file string) bool {
+		vendor, _ := fs.ReadFile(sys, file)
+		return strings.TrimSpace(string(vendor)) == "0x1da3"
+	})
+}

@@ -123,7 +123,7 @@ func isHelper(transport string) bool { return slices.Contains(helpers, transport
 
 // Choices returns the ways to try on these RDMA ports, in order.
 func (p *Preference) Choices(ports []string) ([]Choice, error) {
-	return p.choices(func() []string { return transportsOn(ports) }, hasGaudi)
+	return p.choices(func() []string { return transportsOn(ports) }, HasGaudi)
 }
 
 // offer returns a node's one RDMA context, if it has any, and whether it takes TCP. Its clients choose the order.

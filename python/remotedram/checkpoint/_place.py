@@ -4,9 +4,11 @@ Its head alone says what exists. A save names itself there before it writes any 
 conditional on that one. So data that is listed, and that the head does not name afterwards, can never be committed.
 """
 
+import itertools
 import json
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any, Self, TypeVar
 
@@ -118,12 +120,12 @@ class Place:
         repeat(lambda: [self.client.delete_prefix(prefix) for prefix in dead])  # type: ignore[func-returns-value]
         return len(dead)
 
-    def children(self, limit: int | None = None) -> list[tuple["Place", Head]]:
-        """Returns the folders in this one, with their heads."""
-        entries = zip(range(limit or 2**62), self.client.list(self.folder, delimiter="/"), strict=False)
-        folders = [entry.key for _, entry in entries if entry.info is None]
+    def children(self, limit: int | None = None, *, strict: bool = True) -> list[tuple["Place", Head]]:
+        """Returns the folders in this one, with their heads. Unless strict, those that cannot be read are left out."""
+        folders = [entry.key for entry in itertools.islice(self.client.list(self.folder, delimiter="/"), limit) if entry.info is None]
         found = self.client._block_on(_calls.get_many([(folder + HEAD, _calls.Read()) for folder in folders]))
-        return [
-            (Place(self.client, folder), Head.decode(folder + HEAD, one[0], one[1].generation) if one else Head())
-            for folder, one in zip(folders, found, strict=True)
-        ]
+        children = []
+        for folder, one in zip(folders, found, strict=True):
+            with suppress(*(() if strict else (Error,))):
+                children.append((Place(self.client, folder), Head.decode(folder + HEAD, one[0], one[1].generation) if one else Head()))
+        return children

@@ -70,7 +70,7 @@ class CheckpointWriter(StorageWriter):
         parent, slash, _ = self._place.folder.removesuffix("/").rpartition("/")
         times = [time.time_ns()]
         with suppress(DeniedError):
-            siblings = Place(self._place.client, parent + slash).children(_MAX_SIBLINGS)
+            siblings = Place(self._place.client, parent + slash).children(_MAX_SIBLINGS, strict=False)
             times += [save.began_ns + 1 for _, head in siblings for save in (head.saved, head.pending) if save]
         return max(times)
 
@@ -84,7 +84,7 @@ class CheckpointWriter(StorageWriter):
         batch: list[Piece] = []
         for number, item in enumerate(plan.items):
             memory, stem = _memory_of(planner.resolve_data(item)), f"{own}-{number}"
-            results.append(WriteResult(item.index, memory.size, (stem, memory.size)))
+            results.append(WriteResult(item.index, memory.size, (folder, stem, memory.size)))
             batch += pieces(folder + stem, 0, memory)
             if is_full(batch, size := size + memory.size):
                 self._put(batch)
@@ -105,14 +105,18 @@ class CheckpointWriter(StorageWriter):
             self._place.client.flush()
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        place, save = self._place, self._claim.pending
-        assert save is not None
-        stored = {result.index: result.storage_data for of_rank in results for result in of_rank}
+        place, claim = self._place, self._claim
+        save = claim.pending
+        written = [result for of_rank in results for result in of_rank]
+        # The claim is a later save's if that has shared this writer.
+        if save is None or any(result.storage_data[0] != place.data_of(save) for result in written):
+            raise self._superseded()
+        stored = {result.index: result.storage_data[1:] for result in written}
         metadata = dataclasses.replace(metadata, storage_data=stored, storage_meta=StorageMeta(place.url, save.id))
         self._put([Piece(place.data_of(save) + "metadata", 0, _memory_of(io.BytesIO(pickle.dumps(metadata, protocol=5))))])
         self._sync()
         try:
-            place.replace_head(self._claim, save, None)
+            place.replace_head(claim, save, None)
         except ConflictError:
             place.sweep(flush=self._flush)
             raise self._superseded() from None
