@@ -106,6 +106,8 @@ type Reservation struct {
 func (c *Client) Reserve(ctx context.Context, key string, size int64, opts ...kvstore.WriteOption) (*Reservation, error) {
 	if size < 0 {
 		return nil, fmt.Errorf("reserve %d bytes: %w", size, kvstore.ErrOutOfRange)
+	} else if plan.IsWindow(opts) {
+		return c.attach(ctx, key, size)
 	}
 	r, err := c.reserve(ctx, key, size, plan.ForWrite(opts...))
 	if err != nil {

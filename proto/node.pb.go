@@ -135,7 +135,174 @@ func (x OrderRequest_Action) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use OrderRequest_Action.Descriptor instead.
 func (OrderRequest_Action) EnumDescriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{9, 0}
+	return file_proto_node_proto_rawDescGZIP(), []int{12, 0}
+}
+
+type WatchRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Every watch is cancelled in the end, answered or not. These come first.
+	Cancel        []uint64 `protobuf:"varint,1,rep,packed,name=cancel,proto3" json:"cancel,omitempty"`
+	Begin         []*Watch `protobuf:"bytes,2,rep,name=begin,proto3" json:"begin,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WatchRequest) Reset() {
+	*x = WatchRequest{}
+	mi := &file_proto_node_proto_msgTypes[0]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WatchRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WatchRequest) ProtoMessage() {}
+
+func (x *WatchRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_node_proto_msgTypes[0]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WatchRequest.ProtoReflect.Descriptor instead.
+func (*WatchRequest) Descriptor() ([]byte, []int) {
+	return file_proto_node_proto_rawDescGZIP(), []int{0}
+}
+
+func (x *WatchRequest) GetCancel() []uint64 {
+	if x != nil {
+		return x.Cancel
+	}
+	return nil
+}
+
+func (x *WatchRequest) GetBegin() []*Watch {
+	if x != nil {
+		return x.Begin
+	}
+	return nil
+}
+
+type Watch struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
+	Key   []byte                 `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
+	// What the client has seen; zeros for no value.
+	Generation    []byte `protobuf:"bytes,3,opt,name=generation,proto3" json:"generation,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Watch) Reset() {
+	*x = Watch{}
+	mi := &file_proto_node_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Watch) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Watch) ProtoMessage() {}
+
+func (x *Watch) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_node_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Watch.ProtoReflect.Descriptor instead.
+func (*Watch) Descriptor() ([]byte, []int) {
+	return file_proto_node_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Watch) GetId() uint64 {
+	if x != nil {
+		return x.Id
+	}
+	return 0
+}
+
+func (x *Watch) GetKey() []byte {
+	if x != nil {
+		return x.Key
+	}
+	return nil
+}
+
+func (x *Watch) GetGeneration() []byte {
+	if x != nil {
+		return x.Generation
+	}
+	return nil
+}
+
+type WatchResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
+	// A reply as in a frame. Without an error, it has the client look again.
+	Reply         []byte `protobuf:"bytes,2,opt,name=reply,proto3" json:"reply,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WatchResponse) Reset() {
+	*x = WatchResponse{}
+	mi := &file_proto_node_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WatchResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WatchResponse) ProtoMessage() {}
+
+func (x *WatchResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_node_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WatchResponse.ProtoReflect.Descriptor instead.
+func (*WatchResponse) Descriptor() ([]byte, []int) {
+	return file_proto_node_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *WatchResponse) GetId() uint64 {
+	if x != nil {
+		return x.Id
+	}
+	return 0
+}
+
+func (x *WatchResponse) GetReply() []byte {
+	if x != nil {
+		return x.Reply
+	}
+	return nil
 }
 
 type SessionRequest struct {
@@ -152,7 +319,7 @@ type SessionRequest struct {
 
 func (x *SessionRequest) Reset() {
 	*x = SessionRequest{}
-	mi := &file_proto_node_proto_msgTypes[0]
+	mi := &file_proto_node_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -164,7 +331,7 @@ func (x *SessionRequest) String() string {
 func (*SessionRequest) ProtoMessage() {}
 
 func (x *SessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[0]
+	mi := &file_proto_node_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -177,7 +344,7 @@ func (x *SessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SessionRequest.ProtoReflect.Descriptor instead.
 func (*SessionRequest) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{0}
+	return file_proto_node_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *SessionRequest) GetRequest() isSessionRequest_Request {
@@ -250,7 +417,7 @@ type SessionResponse struct {
 
 func (x *SessionResponse) Reset() {
 	*x = SessionResponse{}
-	mi := &file_proto_node_proto_msgTypes[1]
+	mi := &file_proto_node_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -262,7 +429,7 @@ func (x *SessionResponse) String() string {
 func (*SessionResponse) ProtoMessage() {}
 
 func (x *SessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[1]
+	mi := &file_proto_node_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -275,7 +442,7 @@ func (x *SessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SessionResponse.ProtoReflect.Descriptor instead.
 func (*SessionResponse) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{1}
+	return file_proto_node_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *SessionResponse) GetResponse() isSessionResponse_Response {
@@ -344,7 +511,7 @@ type Open struct {
 
 func (x *Open) Reset() {
 	*x = Open{}
-	mi := &file_proto_node_proto_msgTypes[2]
+	mi := &file_proto_node_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -356,7 +523,7 @@ func (x *Open) String() string {
 func (*Open) ProtoMessage() {}
 
 func (x *Open) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[2]
+	mi := &file_proto_node_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -369,7 +536,7 @@ func (x *Open) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Open.ProtoReflect.Descriptor instead.
 func (*Open) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{2}
+	return file_proto_node_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Open) GetWireVersion() uint32 {
@@ -405,7 +572,7 @@ type Opened struct {
 
 func (x *Opened) Reset() {
 	*x = Opened{}
-	mi := &file_proto_node_proto_msgTypes[3]
+	mi := &file_proto_node_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -417,7 +584,7 @@ func (x *Opened) String() string {
 func (*Opened) ProtoMessage() {}
 
 func (x *Opened) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[3]
+	mi := &file_proto_node_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -430,7 +597,7 @@ func (x *Opened) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Opened.ProtoReflect.Descriptor instead.
 func (*Opened) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{3}
+	return file_proto_node_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Opened) GetSecret() []byte {
@@ -516,7 +683,7 @@ type Layout struct {
 
 func (x *Layout) Reset() {
 	*x = Layout{}
-	mi := &file_proto_node_proto_msgTypes[4]
+	mi := &file_proto_node_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -528,7 +695,7 @@ func (x *Layout) String() string {
 func (*Layout) ProtoMessage() {}
 
 func (x *Layout) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[4]
+	mi := &file_proto_node_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -541,7 +708,7 @@ func (x *Layout) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Layout.ProtoReflect.Descriptor instead.
 func (*Layout) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{4}
+	return file_proto_node_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Layout) GetVersion() uint32 {
@@ -582,7 +749,7 @@ type Renew struct {
 
 func (x *Renew) Reset() {
 	*x = Renew{}
-	mi := &file_proto_node_proto_msgTypes[5]
+	mi := &file_proto_node_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -594,7 +761,7 @@ func (x *Renew) String() string {
 func (*Renew) ProtoMessage() {}
 
 func (x *Renew) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[5]
+	mi := &file_proto_node_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -607,7 +774,7 @@ func (x *Renew) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Renew.ProtoReflect.Descriptor instead.
 func (*Renew) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{5}
+	return file_proto_node_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Renew) GetTenure() uint64 {
@@ -637,7 +804,7 @@ type Lease struct {
 
 func (x *Lease) Reset() {
 	*x = Lease{}
-	mi := &file_proto_node_proto_msgTypes[6]
+	mi := &file_proto_node_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -649,7 +816,7 @@ func (x *Lease) String() string {
 func (*Lease) ProtoMessage() {}
 
 func (x *Lease) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[6]
+	mi := &file_proto_node_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -662,7 +829,7 @@ func (x *Lease) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Lease.ProtoReflect.Descriptor instead.
 func (*Lease) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{6}
+	return file_proto_node_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Lease) GetNanos() int64 {
@@ -725,7 +892,7 @@ type MapRequest struct {
 
 func (x *MapRequest) Reset() {
 	*x = MapRequest{}
-	mi := &file_proto_node_proto_msgTypes[7]
+	mi := &file_proto_node_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -737,7 +904,7 @@ func (x *MapRequest) String() string {
 func (*MapRequest) ProtoMessage() {}
 
 func (x *MapRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[7]
+	mi := &file_proto_node_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -750,7 +917,7 @@ func (x *MapRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MapRequest.ProtoReflect.Descriptor instead.
 func (*MapRequest) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{7}
+	return file_proto_node_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *MapRequest) GetCluster() uint64 {
@@ -782,7 +949,7 @@ type MapResponse struct {
 
 func (x *MapResponse) Reset() {
 	*x = MapResponse{}
-	mi := &file_proto_node_proto_msgTypes[8]
+	mi := &file_proto_node_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -794,7 +961,7 @@ func (x *MapResponse) String() string {
 func (*MapResponse) ProtoMessage() {}
 
 func (x *MapResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[8]
+	mi := &file_proto_node_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -807,7 +974,7 @@ func (x *MapResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MapResponse.ProtoReflect.Descriptor instead.
 func (*MapResponse) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{8}
+	return file_proto_node_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *MapResponse) GetIncarnation() uint64 {
@@ -854,7 +1021,7 @@ type OrderRequest struct {
 
 func (x *OrderRequest) Reset() {
 	*x = OrderRequest{}
-	mi := &file_proto_node_proto_msgTypes[9]
+	mi := &file_proto_node_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -866,7 +1033,7 @@ func (x *OrderRequest) String() string {
 func (*OrderRequest) ProtoMessage() {}
 
 func (x *OrderRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[9]
+	mi := &file_proto_node_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -879,7 +1046,7 @@ func (x *OrderRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OrderRequest.ProtoReflect.Descriptor instead.
 func (*OrderRequest) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{9}
+	return file_proto_node_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *OrderRequest) GetAction() OrderRequest_Action {
@@ -932,7 +1099,7 @@ type PolicyChange struct {
 
 func (x *PolicyChange) Reset() {
 	*x = PolicyChange{}
-	mi := &file_proto_node_proto_msgTypes[10]
+	mi := &file_proto_node_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -944,7 +1111,7 @@ func (x *PolicyChange) String() string {
 func (*PolicyChange) ProtoMessage() {}
 
 func (x *PolicyChange) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[10]
+	mi := &file_proto_node_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -957,7 +1124,7 @@ func (x *PolicyChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PolicyChange.ProtoReflect.Descriptor instead.
 func (*PolicyChange) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{10}
+	return file_proto_node_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *PolicyChange) GetPrefix() []byte {
@@ -1008,7 +1175,7 @@ type OrderResponse struct {
 
 func (x *OrderResponse) Reset() {
 	*x = OrderResponse{}
-	mi := &file_proto_node_proto_msgTypes[11]
+	mi := &file_proto_node_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1020,7 +1187,7 @@ func (x *OrderResponse) String() string {
 func (*OrderResponse) ProtoMessage() {}
 
 func (x *OrderResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[11]
+	mi := &file_proto_node_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1033,7 +1200,7 @@ func (x *OrderResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OrderResponse.ProtoReflect.Descriptor instead.
 func (*OrderResponse) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{11}
+	return file_proto_node_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *OrderResponse) GetIncarnation() string {
@@ -1067,7 +1234,7 @@ type AttachUCX struct {
 
 func (x *AttachUCX) Reset() {
 	*x = AttachUCX{}
-	mi := &file_proto_node_proto_msgTypes[12]
+	mi := &file_proto_node_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1079,7 +1246,7 @@ func (x *AttachUCX) String() string {
 func (*AttachUCX) ProtoMessage() {}
 
 func (x *AttachUCX) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[12]
+	mi := &file_proto_node_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1092,7 +1259,7 @@ func (x *AttachUCX) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttachUCX.ProtoReflect.Descriptor instead.
 func (*AttachUCX) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{12}
+	return file_proto_node_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *AttachUCX) GetMode() UCXMode {
@@ -1120,7 +1287,7 @@ type AttachedUCX struct {
 
 func (x *AttachedUCX) Reset() {
 	*x = AttachedUCX{}
-	mi := &file_proto_node_proto_msgTypes[13]
+	mi := &file_proto_node_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1132,7 +1299,7 @@ func (x *AttachedUCX) String() string {
 func (*AttachedUCX) ProtoMessage() {}
 
 func (x *AttachedUCX) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[13]
+	mi := &file_proto_node_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1145,7 +1312,7 @@ func (x *AttachedUCX) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttachedUCX.ProtoReflect.Descriptor instead.
 func (*AttachedUCX) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{13}
+	return file_proto_node_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *AttachedUCX) GetWorkerAddress() []byte {
@@ -1173,7 +1340,7 @@ type Region struct {
 
 func (x *Region) Reset() {
 	*x = Region{}
-	mi := &file_proto_node_proto_msgTypes[14]
+	mi := &file_proto_node_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1185,7 +1352,7 @@ func (x *Region) String() string {
 func (*Region) ProtoMessage() {}
 
 func (x *Region) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[14]
+	mi := &file_proto_node_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1198,7 +1365,7 @@ func (x *Region) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Region.ProtoReflect.Descriptor instead.
 func (*Region) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{14}
+	return file_proto_node_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Region) GetAddress() uint64 {
@@ -1233,7 +1400,7 @@ type Frame struct {
 
 func (x *Frame) Reset() {
 	*x = Frame{}
-	mi := &file_proto_node_proto_msgTypes[15]
+	mi := &file_proto_node_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1245,7 +1412,7 @@ func (x *Frame) String() string {
 func (*Frame) ProtoMessage() {}
 
 func (x *Frame) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[15]
+	mi := &file_proto_node_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1258,7 +1425,7 @@ func (x *Frame) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Frame.ProtoReflect.Descriptor instead.
 func (*Frame) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{15}
+	return file_proto_node_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Frame) GetSlot() uint32 {
@@ -1285,7 +1452,7 @@ type StatusRequest struct {
 
 func (x *StatusRequest) Reset() {
 	*x = StatusRequest{}
-	mi := &file_proto_node_proto_msgTypes[16]
+	mi := &file_proto_node_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1297,7 +1464,7 @@ func (x *StatusRequest) String() string {
 func (*StatusRequest) ProtoMessage() {}
 
 func (x *StatusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[16]
+	mi := &file_proto_node_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1310,7 +1477,7 @@ func (x *StatusRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatusRequest.ProtoReflect.Descriptor instead.
 func (*StatusRequest) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{16}
+	return file_proto_node_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *StatusRequest) GetAlone() bool {
@@ -1331,7 +1498,7 @@ type StatusResponse struct {
 
 func (x *StatusResponse) Reset() {
 	*x = StatusResponse{}
-	mi := &file_proto_node_proto_msgTypes[17]
+	mi := &file_proto_node_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1343,7 +1510,7 @@ func (x *StatusResponse) String() string {
 func (*StatusResponse) ProtoMessage() {}
 
 func (x *StatusResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[17]
+	mi := &file_proto_node_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1356,7 +1523,7 @@ func (x *StatusResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatusResponse.ProtoReflect.Descriptor instead.
 func (*StatusResponse) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{17}
+	return file_proto_node_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *StatusResponse) GetNodes() []*NodeStatus {
@@ -1396,7 +1563,7 @@ type ClusterStatus struct {
 
 func (x *ClusterStatus) Reset() {
 	*x = ClusterStatus{}
-	mi := &file_proto_node_proto_msgTypes[18]
+	mi := &file_proto_node_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1408,7 +1575,7 @@ func (x *ClusterStatus) String() string {
 func (*ClusterStatus) ProtoMessage() {}
 
 func (x *ClusterStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[18]
+	mi := &file_proto_node_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1421,7 +1588,7 @@ func (x *ClusterStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClusterStatus.ProtoReflect.Descriptor instead.
 func (*ClusterStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{18}
+	return file_proto_node_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ClusterStatus) GetName() string {
@@ -1527,7 +1694,7 @@ type PolicyStatus struct {
 
 func (x *PolicyStatus) Reset() {
 	*x = PolicyStatus{}
-	mi := &file_proto_node_proto_msgTypes[19]
+	mi := &file_proto_node_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1539,7 +1706,7 @@ func (x *PolicyStatus) String() string {
 func (*PolicyStatus) ProtoMessage() {}
 
 func (x *PolicyStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[19]
+	mi := &file_proto_node_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1552,7 +1719,7 @@ func (x *PolicyStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PolicyStatus.ProtoReflect.Descriptor instead.
 func (*PolicyStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{19}
+	return file_proto_node_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *PolicyStatus) GetPrefix() string {
@@ -1612,7 +1779,7 @@ type PrefixUse struct {
 
 func (x *PrefixUse) Reset() {
 	*x = PrefixUse{}
-	mi := &file_proto_node_proto_msgTypes[20]
+	mi := &file_proto_node_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1624,7 +1791,7 @@ func (x *PrefixUse) String() string {
 func (*PrefixUse) ProtoMessage() {}
 
 func (x *PrefixUse) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[20]
+	mi := &file_proto_node_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1637,7 +1804,7 @@ func (x *PrefixUse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PrefixUse.ProtoReflect.Descriptor instead.
 func (*PrefixUse) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{20}
+	return file_proto_node_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *PrefixUse) GetPrefix() []byte {
@@ -1682,7 +1849,7 @@ type Move struct {
 
 func (x *Move) Reset() {
 	*x = Move{}
-	mi := &file_proto_node_proto_msgTypes[21]
+	mi := &file_proto_node_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1694,7 +1861,7 @@ func (x *Move) String() string {
 func (*Move) ProtoMessage() {}
 
 func (x *Move) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[21]
+	mi := &file_proto_node_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1707,7 +1874,7 @@ func (x *Move) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Move.ProtoReflect.Descriptor instead.
 func (*Move) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{21}
+	return file_proto_node_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Move) GetFrom() string {
@@ -1791,7 +1958,7 @@ type NodeStatus struct {
 
 func (x *NodeStatus) Reset() {
 	*x = NodeStatus{}
-	mi := &file_proto_node_proto_msgTypes[22]
+	mi := &file_proto_node_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1803,7 +1970,7 @@ func (x *NodeStatus) String() string {
 func (*NodeStatus) ProtoMessage() {}
 
 func (x *NodeStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[22]
+	mi := &file_proto_node_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1816,7 +1983,7 @@ func (x *NodeStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeStatus.ProtoReflect.Descriptor instead.
 func (*NodeStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{22}
+	return file_proto_node_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *NodeStatus) GetAddress() string {
@@ -2048,7 +2215,7 @@ type Holder struct {
 
 func (x *Holder) Reset() {
 	*x = Holder{}
-	mi := &file_proto_node_proto_msgTypes[23]
+	mi := &file_proto_node_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2060,7 +2227,7 @@ func (x *Holder) String() string {
 func (*Holder) ProtoMessage() {}
 
 func (x *Holder) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[23]
+	mi := &file_proto_node_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2073,7 +2240,7 @@ func (x *Holder) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Holder.ProtoReflect.Descriptor instead.
 func (*Holder) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{23}
+	return file_proto_node_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Holder) GetClient() string {
@@ -2140,7 +2307,7 @@ type DiskStatus struct {
 
 func (x *DiskStatus) Reset() {
 	*x = DiskStatus{}
-	mi := &file_proto_node_proto_msgTypes[24]
+	mi := &file_proto_node_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2152,7 +2319,7 @@ func (x *DiskStatus) String() string {
 func (*DiskStatus) ProtoMessage() {}
 
 func (x *DiskStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[24]
+	mi := &file_proto_node_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2165,7 +2332,7 @@ func (x *DiskStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiskStatus.ProtoReflect.Descriptor instead.
 func (*DiskStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{24}
+	return file_proto_node_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *DiskStatus) GetDurability() string {
@@ -2245,7 +2412,7 @@ type Rates struct {
 
 func (x *Rates) Reset() {
 	*x = Rates{}
-	mi := &file_proto_node_proto_msgTypes[25]
+	mi := &file_proto_node_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2257,7 +2424,7 @@ func (x *Rates) String() string {
 func (*Rates) ProtoMessage() {}
 
 func (x *Rates) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[25]
+	mi := &file_proto_node_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2270,7 +2437,7 @@ func (x *Rates) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Rates.ProtoReflect.Descriptor instead.
 func (*Rates) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{25}
+	return file_proto_node_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *Rates) GetReads() uint64 {
@@ -2318,7 +2485,7 @@ type MemoryStatus struct {
 
 func (x *MemoryStatus) Reset() {
 	*x = MemoryStatus{}
-	mi := &file_proto_node_proto_msgTypes[26]
+	mi := &file_proto_node_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2330,7 +2497,7 @@ func (x *MemoryStatus) String() string {
 func (*MemoryStatus) ProtoMessage() {}
 
 func (x *MemoryStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[26]
+	mi := &file_proto_node_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2343,7 +2510,7 @@ func (x *MemoryStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MemoryStatus.ProtoReflect.Descriptor instead.
 func (*MemoryStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{26}
+	return file_proto_node_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *MemoryStatus) GetTotalBytes() uint64 {
@@ -2414,7 +2581,7 @@ type PoolStatus struct {
 
 func (x *PoolStatus) Reset() {
 	*x = PoolStatus{}
-	mi := &file_proto_node_proto_msgTypes[27]
+	mi := &file_proto_node_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2426,7 +2593,7 @@ func (x *PoolStatus) String() string {
 func (*PoolStatus) ProtoMessage() {}
 
 func (x *PoolStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[27]
+	mi := &file_proto_node_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2439,7 +2606,7 @@ func (x *PoolStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PoolStatus.ProtoReflect.Descriptor instead.
 func (*PoolStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{27}
+	return file_proto_node_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *PoolStatus) GetCapacityBytes() uint64 {
@@ -2496,7 +2663,19 @@ var File_proto_node_proto protoreflect.FileDescriptor
 const file_proto_node_proto_rawDesc = "" +
 	"\n" +
 	"\x10proto/node.proto\x12\n" +
-	"remotedram\"\xa6\x01\n" +
+	"remotedram\"O\n" +
+	"\fWatchRequest\x12\x16\n" +
+	"\x06cancel\x18\x01 \x03(\x04R\x06cancel\x12'\n" +
+	"\x05begin\x18\x02 \x03(\v2\x11.remotedram.WatchR\x05begin\"I\n" +
+	"\x05Watch\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x10\n" +
+	"\x03key\x18\x02 \x01(\fR\x03key\x12\x1e\n" +
+	"\n" +
+	"generation\x18\x03 \x01(\fR\n" +
+	"generation\"5\n" +
+	"\rWatchResponse\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
+	"\x05reply\x18\x02 \x01(\fR\x05reply\"\xa6\x01\n" +
 	"\x0eSessionRequest\x12&\n" +
 	"\x04open\x18\x01 \x01(\v2\x10.remotedram.OpenH\x00R\x04open\x126\n" +
 	"\n" +
@@ -2730,13 +2909,14 @@ const file_proto_node_proto_rawDesc = "" +
 	"\x14UCX_MODE_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rUCX_MODE_RDMA\x10\x01\x12\x10\n" +
 	"\fUCX_MODE_TCP\x10\x02\x12\x15\n" +
-	"\x11UCX_MODE_EMULATED\x10\x032\xbb\x02\n" +
+	"\x11UCX_MODE_EMULATED\x10\x032\xfd\x02\n" +
 	"\x04Node\x12?\n" +
 	"\x06Status\x12\x19.remotedram.StatusRequest\x1a\x1a.remotedram.StatusResponse\x12<\n" +
 	"\x05Order\x12\x18.remotedram.OrderRequest\x1a\x19.remotedram.OrderResponse\x126\n" +
 	"\x03Map\x12\x16.remotedram.MapRequest\x1a\x17.remotedram.MapResponse\x12F\n" +
 	"\aSession\x12\x1a.remotedram.SessionRequest\x1a\x1b.remotedram.SessionResponse(\x010\x01\x124\n" +
-	"\bExchange\x12\x11.remotedram.Frame\x1a\x11.remotedram.Frame(\x010\x01B.Z,github.com/remotedram/remotedram/proto;protob\x06proto3"
+	"\bExchange\x12\x11.remotedram.Frame\x1a\x11.remotedram.Frame(\x010\x01\x12@\n" +
+	"\x05Watch\x12\x18.remotedram.WatchRequest\x1a\x19.remotedram.WatchResponse(\x010\x01B.Z,github.com/remotedram/remotedram/proto;protob\x06proto3"
 
 var (
 	file_proto_node_proto_rawDescOnce sync.Once
@@ -2751,79 +2931,85 @@ func file_proto_node_proto_rawDescGZIP() []byte {
 }
 
 var file_proto_node_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_proto_node_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
+var file_proto_node_proto_msgTypes = make([]protoimpl.MessageInfo, 31)
 var file_proto_node_proto_goTypes = []any{
 	(UCXMode)(0),             // 0: remotedram.UCXMode
 	(OrderRequest_Action)(0), // 1: remotedram.OrderRequest.Action
-	(*SessionRequest)(nil),   // 2: remotedram.SessionRequest
-	(*SessionResponse)(nil),  // 3: remotedram.SessionResponse
-	(*Open)(nil),             // 4: remotedram.Open
-	(*Opened)(nil),           // 5: remotedram.Opened
-	(*Layout)(nil),           // 6: remotedram.Layout
-	(*Renew)(nil),            // 7: remotedram.Renew
-	(*Lease)(nil),            // 8: remotedram.Lease
-	(*MapRequest)(nil),       // 9: remotedram.MapRequest
-	(*MapResponse)(nil),      // 10: remotedram.MapResponse
-	(*OrderRequest)(nil),     // 11: remotedram.OrderRequest
-	(*PolicyChange)(nil),     // 12: remotedram.PolicyChange
-	(*OrderResponse)(nil),    // 13: remotedram.OrderResponse
-	(*AttachUCX)(nil),        // 14: remotedram.AttachUCX
-	(*AttachedUCX)(nil),      // 15: remotedram.AttachedUCX
-	(*Region)(nil),           // 16: remotedram.Region
-	(*Frame)(nil),            // 17: remotedram.Frame
-	(*StatusRequest)(nil),    // 18: remotedram.StatusRequest
-	(*StatusResponse)(nil),   // 19: remotedram.StatusResponse
-	(*ClusterStatus)(nil),    // 20: remotedram.ClusterStatus
-	(*PolicyStatus)(nil),     // 21: remotedram.PolicyStatus
-	(*PrefixUse)(nil),        // 22: remotedram.PrefixUse
-	(*Move)(nil),             // 23: remotedram.Move
-	(*NodeStatus)(nil),       // 24: remotedram.NodeStatus
-	(*Holder)(nil),           // 25: remotedram.Holder
-	(*DiskStatus)(nil),       // 26: remotedram.DiskStatus
-	(*Rates)(nil),            // 27: remotedram.Rates
-	(*MemoryStatus)(nil),     // 28: remotedram.MemoryStatus
-	(*PoolStatus)(nil),       // 29: remotedram.PoolStatus
+	(*WatchRequest)(nil),     // 2: remotedram.WatchRequest
+	(*Watch)(nil),            // 3: remotedram.Watch
+	(*WatchResponse)(nil),    // 4: remotedram.WatchResponse
+	(*SessionRequest)(nil),   // 5: remotedram.SessionRequest
+	(*SessionResponse)(nil),  // 6: remotedram.SessionResponse
+	(*Open)(nil),             // 7: remotedram.Open
+	(*Opened)(nil),           // 8: remotedram.Opened
+	(*Layout)(nil),           // 9: remotedram.Layout
+	(*Renew)(nil),            // 10: remotedram.Renew
+	(*Lease)(nil),            // 11: remotedram.Lease
+	(*MapRequest)(nil),       // 12: remotedram.MapRequest
+	(*MapResponse)(nil),      // 13: remotedram.MapResponse
+	(*OrderRequest)(nil),     // 14: remotedram.OrderRequest
+	(*PolicyChange)(nil),     // 15: remotedram.PolicyChange
+	(*OrderResponse)(nil),    // 16: remotedram.OrderResponse
+	(*AttachUCX)(nil),        // 17: remotedram.AttachUCX
+	(*AttachedUCX)(nil),      // 18: remotedram.AttachedUCX
+	(*Region)(nil),           // 19: remotedram.Region
+	(*Frame)(nil),            // 20: remotedram.Frame
+	(*StatusRequest)(nil),    // 21: remotedram.StatusRequest
+	(*StatusResponse)(nil),   // 22: remotedram.StatusResponse
+	(*ClusterStatus)(nil),    // 23: remotedram.ClusterStatus
+	(*PolicyStatus)(nil),     // 24: remotedram.PolicyStatus
+	(*PrefixUse)(nil),        // 25: remotedram.PrefixUse
+	(*Move)(nil),             // 26: remotedram.Move
+	(*NodeStatus)(nil),       // 27: remotedram.NodeStatus
+	(*Holder)(nil),           // 28: remotedram.Holder
+	(*DiskStatus)(nil),       // 29: remotedram.DiskStatus
+	(*Rates)(nil),            // 30: remotedram.Rates
+	(*MemoryStatus)(nil),     // 31: remotedram.MemoryStatus
+	(*PoolStatus)(nil),       // 32: remotedram.PoolStatus
 }
 var file_proto_node_proto_depIdxs = []int32{
-	4,  // 0: remotedram.SessionRequest.open:type_name -> remotedram.Open
-	14, // 1: remotedram.SessionRequest.attach_ucx:type_name -> remotedram.AttachUCX
-	7,  // 2: remotedram.SessionRequest.renew:type_name -> remotedram.Renew
-	5,  // 3: remotedram.SessionResponse.opened:type_name -> remotedram.Opened
-	15, // 4: remotedram.SessionResponse.attached_ucx:type_name -> remotedram.AttachedUCX
-	8,  // 5: remotedram.SessionResponse.lease:type_name -> remotedram.Lease
-	6,  // 6: remotedram.Opened.layout:type_name -> remotedram.Layout
-	8,  // 7: remotedram.Opened.lease:type_name -> remotedram.Lease
-	0,  // 8: remotedram.Opened.ucx_modes:type_name -> remotedram.UCXMode
-	1,  // 9: remotedram.OrderRequest.action:type_name -> remotedram.OrderRequest.Action
-	12, // 10: remotedram.OrderRequest.policy:type_name -> remotedram.PolicyChange
-	0,  // 11: remotedram.AttachUCX.mode:type_name -> remotedram.UCXMode
-	16, // 12: remotedram.AttachedUCX.regions:type_name -> remotedram.Region
-	24, // 13: remotedram.StatusResponse.nodes:type_name -> remotedram.NodeStatus
-	20, // 14: remotedram.StatusResponse.cluster:type_name -> remotedram.ClusterStatus
-	23, // 15: remotedram.ClusterStatus.moves:type_name -> remotedram.Move
-	21, // 16: remotedram.ClusterStatus.policies:type_name -> remotedram.PolicyStatus
-	22, // 17: remotedram.PolicyStatus.use:type_name -> remotedram.PrefixUse
-	28, // 18: remotedram.NodeStatus.memory:type_name -> remotedram.MemoryStatus
-	29, // 19: remotedram.NodeStatus.pool:type_name -> remotedram.PoolStatus
-	27, // 20: remotedram.NodeStatus.rates:type_name -> remotedram.Rates
-	26, // 21: remotedram.NodeStatus.disk:type_name -> remotedram.DiskStatus
-	22, // 22: remotedram.NodeStatus.uses:type_name -> remotedram.PrefixUse
-	25, // 23: remotedram.NodeStatus.holders:type_name -> remotedram.Holder
-	18, // 24: remotedram.Node.Status:input_type -> remotedram.StatusRequest
-	11, // 25: remotedram.Node.Order:input_type -> remotedram.OrderRequest
-	9,  // 26: remotedram.Node.Map:input_type -> remotedram.MapRequest
-	2,  // 27: remotedram.Node.Session:input_type -> remotedram.SessionRequest
-	17, // 28: remotedram.Node.Exchange:input_type -> remotedram.Frame
-	19, // 29: remotedram.Node.Status:output_type -> remotedram.StatusResponse
-	13, // 30: remotedram.Node.Order:output_type -> remotedram.OrderResponse
-	10, // 31: remotedram.Node.Map:output_type -> remotedram.MapResponse
-	3,  // 32: remotedram.Node.Session:output_type -> remotedram.SessionResponse
-	17, // 33: remotedram.Node.Exchange:output_type -> remotedram.Frame
-	29, // [29:34] is the sub-list for method output_type
-	24, // [24:29] is the sub-list for method input_type
-	24, // [24:24] is the sub-list for extension type_name
-	24, // [24:24] is the sub-list for extension extendee
-	0,  // [0:24] is the sub-list for field type_name
+	3,  // 0: remotedram.WatchRequest.begin:type_name -> remotedram.Watch
+	7,  // 1: remotedram.SessionRequest.open:type_name -> remotedram.Open
+	17, // 2: remotedram.SessionRequest.attach_ucx:type_name -> remotedram.AttachUCX
+	10, // 3: remotedram.SessionRequest.renew:type_name -> remotedram.Renew
+	8,  // 4: remotedram.SessionResponse.opened:type_name -> remotedram.Opened
+	18, // 5: remotedram.SessionResponse.attached_ucx:type_name -> remotedram.AttachedUCX
+	11, // 6: remotedram.SessionResponse.lease:type_name -> remotedram.Lease
+	9,  // 7: remotedram.Opened.layout:type_name -> remotedram.Layout
+	11, // 8: remotedram.Opened.lease:type_name -> remotedram.Lease
+	0,  // 9: remotedram.Opened.ucx_modes:type_name -> remotedram.UCXMode
+	1,  // 10: remotedram.OrderRequest.action:type_name -> remotedram.OrderRequest.Action
+	15, // 11: remotedram.OrderRequest.policy:type_name -> remotedram.PolicyChange
+	0,  // 12: remotedram.AttachUCX.mode:type_name -> remotedram.UCXMode
+	19, // 13: remotedram.AttachedUCX.regions:type_name -> remotedram.Region
+	27, // 14: remotedram.StatusResponse.nodes:type_name -> remotedram.NodeStatus
+	23, // 15: remotedram.StatusResponse.cluster:type_name -> remotedram.ClusterStatus
+	26, // 16: remotedram.ClusterStatus.moves:type_name -> remotedram.Move
+	24, // 17: remotedram.ClusterStatus.policies:type_name -> remotedram.PolicyStatus
+	25, // 18: remotedram.PolicyStatus.use:type_name -> remotedram.PrefixUse
+	31, // 19: remotedram.NodeStatus.memory:type_name -> remotedram.MemoryStatus
+	32, // 20: remotedram.NodeStatus.pool:type_name -> remotedram.PoolStatus
+	30, // 21: remotedram.NodeStatus.rates:type_name -> remotedram.Rates
+	29, // 22: remotedram.NodeStatus.disk:type_name -> remotedram.DiskStatus
+	25, // 23: remotedram.NodeStatus.uses:type_name -> remotedram.PrefixUse
+	28, // 24: remotedram.NodeStatus.holders:type_name -> remotedram.Holder
+	21, // 25: remotedram.Node.Status:input_type -> remotedram.StatusRequest
+	14, // 26: remotedram.Node.Order:input_type -> remotedram.OrderRequest
+	12, // 27: remotedram.Node.Map:input_type -> remotedram.MapRequest
+	5,  // 28: remotedram.Node.Session:input_type -> remotedram.SessionRequest
+	20, // 29: remotedram.Node.Exchange:input_type -> remotedram.Frame
+	2,  // 30: remotedram.Node.Watch:input_type -> remotedram.WatchRequest
+	22, // 31: remotedram.Node.Status:output_type -> remotedram.StatusResponse
+	16, // 32: remotedram.Node.Order:output_type -> remotedram.OrderResponse
+	13, // 33: remotedram.Node.Map:output_type -> remotedram.MapResponse
+	6,  // 34: remotedram.Node.Session:output_type -> remotedram.SessionResponse
+	20, // 35: remotedram.Node.Exchange:output_type -> remotedram.Frame
+	4,  // 36: remotedram.Node.Watch:output_type -> remotedram.WatchResponse
+	31, // [31:37] is the sub-list for method output_type
+	25, // [25:31] is the sub-list for method input_type
+	25, // [25:25] is the sub-list for extension type_name
+	25, // [25:25] is the sub-list for extension extendee
+	0,  // [0:25] is the sub-list for field type_name
 }
 
 func init() { file_proto_node_proto_init() }
@@ -2831,24 +3017,24 @@ func file_proto_node_proto_init() {
 	if File_proto_node_proto != nil {
 		return
 	}
-	file_proto_node_proto_msgTypes[0].OneofWrappers = []any{
+	file_proto_node_proto_msgTypes[3].OneofWrappers = []any{
 		(*SessionRequest_Open)(nil),
 		(*SessionRequest_AttachUcx)(nil),
 		(*SessionRequest_Renew)(nil),
 	}
-	file_proto_node_proto_msgTypes[1].OneofWrappers = []any{
+	file_proto_node_proto_msgTypes[4].OneofWrappers = []any{
 		(*SessionResponse_Opened)(nil),
 		(*SessionResponse_AttachedUcx)(nil),
 		(*SessionResponse_Lease)(nil),
 	}
-	file_proto_node_proto_msgTypes[10].OneofWrappers = []any{}
+	file_proto_node_proto_msgTypes[13].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_proto_node_proto_rawDesc), len(file_proto_node_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   28,
+			NumMessages:   31,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

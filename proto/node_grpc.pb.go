@@ -24,6 +24,7 @@ const (
 	Node_Map_FullMethodName      = "/remotedram.Node/Map"
 	Node_Session_FullMethodName  = "/remotedram.Node/Session"
 	Node_Exchange_FullMethodName = "/remotedram.Node/Exchange"
+	Node_Watch_FullMethodName    = "/remotedram.Node/Watch"
 )
 
 // NodeClient is the client API for Node service.
@@ -44,6 +45,9 @@ type NodeClient interface {
 	// Exchange carries a session's frames on the grpc path. Its metadata holds
 	// the session's secret. It is private, as Session is.
 	Exchange(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[Frame, Frame], error)
+	// Watch tells a session when keys may have changed. Its metadata holds the
+	// session's secret. It is private, as Session is.
+	Watch(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[WatchRequest, WatchResponse], error)
 }
 
 type nodeClient struct {
@@ -110,6 +114,19 @@ func (c *nodeClient) Exchange(ctx context.Context, opts ...grpc.CallOption) (grp
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type Node_ExchangeClient = grpc.BidiStreamingClient[Frame, Frame]
 
+func (c *nodeClient) Watch(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[WatchRequest, WatchResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &Node_ServiceDesc.Streams[2], Node_Watch_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[WatchRequest, WatchResponse]{ClientStream: stream}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Node_WatchClient = grpc.BidiStreamingClient[WatchRequest, WatchResponse]
+
 // NodeServer is the server API for Node service.
 // All implementations must embed UnimplementedNodeServer
 // for forward compatibility.
@@ -128,6 +145,9 @@ type NodeServer interface {
 	// Exchange carries a session's frames on the grpc path. Its metadata holds
 	// the session's secret. It is private, as Session is.
 	Exchange(grpc.BidiStreamingServer[Frame, Frame]) error
+	// Watch tells a session when keys may have changed. Its metadata holds the
+	// session's secret. It is private, as Session is.
+	Watch(grpc.BidiStreamingServer[WatchRequest, WatchResponse]) error
 	mustEmbedUnimplementedNodeServer()
 }
 
@@ -152,6 +172,9 @@ func (UnimplementedNodeServer) Session(grpc.BidiStreamingServer[SessionRequest, 
 }
 func (UnimplementedNodeServer) Exchange(grpc.BidiStreamingServer[Frame, Frame]) error {
 	return status.Error(codes.Unimplemented, "method Exchange not implemented")
+}
+func (UnimplementedNodeServer) Watch(grpc.BidiStreamingServer[WatchRequest, WatchResponse]) error {
+	return status.Error(codes.Unimplemented, "method Watch not implemented")
 }
 func (UnimplementedNodeServer) mustEmbedUnimplementedNodeServer() {}
 func (UnimplementedNodeServer) testEmbeddedByValue()              {}
@@ -242,6 +265,13 @@ func _Node_Exchange_Handler(srv interface{}, stream grpc.ServerStream) error {
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type Node_ExchangeServer = grpc.BidiStreamingServer[Frame, Frame]
 
+func _Node_Watch_Handler(srv interface{}, stream grpc.ServerStream) error {
+	return srv.(NodeServer).Watch(&grpc.GenericServerStream[WatchRequest, WatchResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Node_WatchServer = grpc.BidiStreamingServer[WatchRequest, WatchResponse]
+
 // Node_ServiceDesc is the grpc.ServiceDesc for Node service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -272,6 +302,12 @@ var Node_ServiceDesc = grpc.ServiceDesc{
 		{
 			StreamName:    "Exchange",
 			Handler:       _Node_Exchange_Handler,
+			ServerStreams: true,
+			ClientStreams: true,
+		},
+		{
+			StreamName:    "Watch",
+			Handler:       _Node_Watch_Handler,
 			ServerStreams: true,
 			ClientStreams: true,
 		},

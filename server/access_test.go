@@ -102,7 +102,7 @@ func TestEveryRPCWithEveryCaller(t *testing.T) {
 	}
 	trials := map[string][]trial{
 		"/remotedram.Node/Status": {{empty, holders}}, "/remotedram.Node/Map": {{empty, holders}},
-		"/remotedram.Node/Session": {{empty, holders}}, "/remotedram.Node/Exchange": {{empty, holders}},
+		"/remotedram.Node/Session": {{empty, holders}}, "/remotedram.Node/Exchange": {{empty, holders}}, "/remotedram.Node/Watch": {{empty, holders}},
 		"/remotedram.Node/Order": {
 			{&proto.OrderRequest{Action: proto.OrderRequest_ACTION_CANCEL_DRAIN, Node: "127.0.0.1:1"}, "admin"},
 			{order(proto.OrderRequest_ACTION_ACCEPT_LOSS, "ours/a", nil), "admin"},
@@ -151,6 +151,7 @@ func calls(ctx context.Context, c *client.Client) map[string]func() (allowed str
 	return map[string]func() (string, error){
 		"get":       func() (string, error) { _, _, err := c.Get(ctx, "ours/large"); return readers, err },
 		"stat":      func() (string, error) { return readers, last(c.Stat(ctx, "ours/large")) },
+		"wait":      func() (string, error) { return readers, last(c.Wait(ctx, "ours/large", kvstore.Generation{})) },
 		"list":      func() (string, error) { return readers, last(c.List(ctx, kvstore.Query{Prefix: "ours/"})) },
 		"list all":  func() (string, error) { return "admin writer reader", last(c.List(ctx, kvstore.Query{Prefix: "ou"})) },
 		"put":       func() (string, error) { return writers, last(c.Put(ctx, "ours/k", nil)) },

@@ -64,18 +64,26 @@ func open(t *testing.T, address string) *control.Session {
 	return s
 }
 
+func bestChoice(s *control.Session) ucx.Choice {
+	choice := ucx.Choice{Mode: s.Info.GetUcxModes()[0], Transports: "tcp"}
+	if choice.Mode == proto.UCXMode_UCX_MODE_RDMA {
+		choice.Transports = "ib"
+	}
+	return choice
+}
+
 // attach connects a session's path, with no client on top. It is closed by the function returned.
 func attach(t *testing.T, path testbed.Path, s *control.Session) (transport.Conn, func()) {
 	t.Helper()
 	devices, err := ucx.SelectDevices([]string{path.Devices})
 	must(t, err)
-	fabric := ucx.NewFabric(devices)
+	fabric := ucx.NewFabric(devices, true)
 	var conn transport.Conn
 	switch path.Transport {
 	case "shm":
 		conn, err = shm.Dial(t.Context(), s.Info.GetShmSocket(), s.Info.GetShmUser(), s.Secret, s.Info.GetLayout().GetSize())
 	case "ucx":
-		conn, _, err = fabric.Dial(t.Context(), s.Info.GetUcxModes()[0], s.LocalAddr, s.Secret, s.AttachUCX)
+		conn, _, err = fabric.Dial(t.Context(), bestChoice(s), s.LocalAddr, s.Secret, s.AttachUCX)
 	default:
 		conn, err = grpcpath.Dial(t.Context(), s.Node, s.Secret)
 	}
@@ -301,9 +309,9 @@ func TestAClientRefusesADamagedRkey(t *testing.T) {
 		s := open(t, path.Start(t, server.Config{Memory: 2 << 20}).Addr())
 		devices, err := ucx.SelectDevices([]string{path.Devices})
 		must(t, err)
-		fabric := ucx.NewFabric(devices)
+		fabric := ucx.NewFabric(devices, true)
 		defer fabric.Close()
-		_, _, err = fabric.Dial(t.Context(), s.Info.GetUcxModes()[0], s.LocalAddr, s.Secret,
+		_, _, err = fabric.Dial(t.Context(), bestChoice(s), s.LocalAddr, s.Secret,
 			func(ctx context.Context, request *proto.AttachUCX) (*proto.AttachedUCX, error) {
 				response, err := s.AttachUCX(ctx, request)
 				must(t, err)

@@ -54,6 +54,7 @@ var rules = map[string]rule{
 	proto.Node_Map_FullMethodName:      {access.ReadOnly, mapPool},
 	proto.Node_Session_FullMethodName:  {access.ReadOnly, uncounted},
 	proto.Node_Exchange_FullMethodName: {access.ReadOnly, uncounted},
+	proto.Node_Watch_FullMethodName:    {access.ReadOnly, uncounted},
 
 	peer.Peer_Hello_FullMethodName: {access.Node, uncounted},
 	peer.Peer_Renew_FullMethodName: {access.Node, uncounted},

@@ -232,6 +232,8 @@ func (f *frame) run(r *wire.Request) error {
 		return f.touch(r.Data)
 	case wire.OpReserve:
 		return f.reserve(r)
+	case wire.OpAttach:
+		return f.attach(r)
 	case wire.OpFollow:
 		return f.follow(r)
 	case wire.OpFlush:

@@ -29,6 +29,7 @@ func FuzzHandler(f *testing.F) {
 		{Op: wire.OpRelease, Handle: 2},
 		{Op: wire.OpTouch, Data: make([]byte, 20)},
 		{Op: wire.OpFlush},
+		{Op: wire.OpAttach, Key: "w", Handle: 3, Size: 100},
 		{Op: wire.OpEvict, Size: 100},
 		{Op: wire.OpPut, Key: "d"},
 	} {

@@ -12,11 +12,13 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// hold is memory that a session has on loan: a pinned record or a reservation.
+// hold is memory that a session has on loan: a pinned record, a reservation or a window.
 type hold struct {
 	pinned      engine.Pinned
 	reservation engine.Reservation
 	reserved    bool
+	// A window's memory is in pinned.
+	window *window
 	// brief marks the pin of a plain get, and loaded one that had to wait.
 	brief, loaded bool
 	// key and terms are those of a reservation.
@@ -193,6 +195,8 @@ func (h *handler) giveBack(l *hold) {
 	}
 	if l.reserved {
 		h.node.engine.Abort(&l.reservation)
+	} else if l.window != nil {
+		h.node.releaseWindow(l.window)
 	} else {
 		h.node.engine.Unpin(l.pinned)
 	}

@@ -80,6 +80,9 @@ type Node struct {
 	unfenced    map[*session]bool
 	quarantined atomic.Int64
 
+	windows      windows
+	watchedBytes atomic.Int64
+
 	// own is the node's client of its cluster, made at its first use.
 	ownMu sync.Mutex
 	own   *client.Client
@@ -94,6 +97,7 @@ func Start(ctx context.Context, config Config) (*Node, error) {
 		return nil, fmt.Errorf("%w: %w", ErrConfig, err)
 	}
 	n := &Node{config: config, sessions: map[transport.Secret]*session{}, unfenced: map[*session]bool{}, refusals: newTallies(), waits: newWaitHistogram()}
+	n.windows.byName = map[string]*window{}
 	if n.keyring, err = config.Security.keyring(len(config.Join) == 0 && config.BootstrapExpect == 1); err == nil {
 		n.shmUsers, err = findShmUsers(config.Security.ShmUsers)
 	}
@@ -204,7 +208,7 @@ func (n *Node) open(ctx context.Context, provider memory.Provider) error {
 	}
 	c := &n.config
 	n.member, err = cluster.Start(ctx, cluster.Config{
-		Name: c.Cluster, Address: n.address, Zone: c.Zone, Host: hostName(), Join: c.Join,
+		Name: c.Cluster, Address: n.address, Zone: c.Zone, Host: partition.ThisHost(), Join: c.Join,
 		Expect: c.BootstrapExpect, Replicas: c.Replicas, Partitions: c.Partitions, Lease: c.Lease, NotBefore: leasesEnd,
 		Transport: c.Transport, UCX: c.ucx(), CopyRate: c.CopyRate,
 		Mode: c.Mode, Store: n.store, Space: n.space.Bytes, RegionDigest: n.ucx.Digest(), Packets: packets, Keyring: n.keyring, Logger: c.Logger,

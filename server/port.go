@@ -3,10 +3,7 @@ package server
 import (
 	"context"
 	"errors"
-	"fmt"
-	"hash/fnv"
 	"net"
-	"os"
 	"strconv"
 	"strings"
 )
@@ -52,16 +49,4 @@ func firstOutwardIP() string {
 		}
 	}
 	return "127.0.0.1"
-}
-
-// hostName is the same for all nodes that one crash would end, containers included.
-func hostName() string {
-	name, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	if err != nil {
-		text, _ := os.Hostname()
-		name = []byte(text)
-	}
-	digest := fnv.New64a()
-	_, _ = digest.Write(name)
-	return fmt.Sprintf("%016x", digest.Sum64())
 }

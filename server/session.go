@@ -28,9 +28,10 @@ type session struct {
 	peer   string
 	grant  *access.Grant
 	// alive ends with the session, and its cause says why.
-	alive    context.Context
-	end      context.CancelCauseFunc
-	attached atomic.Bool
+	alive context.Context
+	end   context.CancelCauseFunc
+	// It can have one link, and one stream of watches.
+	attached, watched atomic.Bool
 	// process is set if the link is shared memory, which only the client can fence.
 	process atomic.Pointer[unix.Ucred]
 	// held is the bytes that it has on loan.

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "_cgo_export.h"
+#include "group.h"
 #include "rdram.h"
 
 static bool forked;
@@ -108,4 +109,12 @@ rdram_status rdram_cancel(rdram_handle queue, uint64_t tag) { return ENTER(goCan
 rdram_status rdram_collect(rdram_handle queue, rdram_completion *completions, size_t capacity, size_t *count) {
   if (count != NULL) *count = 0;
   return ENTER(goCollect, queue, completions, capacity, count);
+}
+
+rdram_status rdram_private_group_join(rdram_handle client, rdram_private_join *join, rdram_private_fault *fault) {
+  return ENTER(goJoin, client, join, fault);
+}
+
+rdram_status rdram_private_group_call(rdram_handle group, rdram_private_call *call, rdram_private_fault *fault) {
+  return ENTER(goGroupCall, group, call, fault);
 }

@@ -1,11 +1,12 @@
 package main
 
 import (
-	"errors"
 	"fmt"
+
+	"github.com/remotedram/remotedram/internal/parse"
 )
 
-var errInvalid = errors.New("invalid argument")
+var errInvalid = parse.ErrInvalid
 
 func invalid(format string, args ...any) error {
 	return fmt.Errorf("%w: %s", errInvalid, fmt.Sprintf(format, args...))

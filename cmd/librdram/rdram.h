@@ -177,7 +177,10 @@ enum {
   RDRAM_COMMIT = 15,
   /* Returns once the data folders have synced every write that was acknowledged before. Gives
    * RDRAM_DATA_LOST, once, if a crash may have undone some of this client's since its last flush. */
-  RDRAM_FLUSH = 16
+  RDRAM_FLUSH = 16,
+  /* key, RDRAM_IF_NONE_MATCH. A stat that first waits, with no polling, until the key exists; or with
+   * the flag, until its generation is another. If that is because it is gone, RDRAM_NOT_FOUND. */
+  RDRAM_WAIT = 17
 };
 
 /* A flag or field that its verb does not take is RDRAM_INVALID. So is a generation or a range

@@ -40,6 +40,7 @@ var verbs = map[C.uint32_t]verb{
 	C.RDRAM_MAP:          {fields: usesHandle, one: onHandle("reservation", (*reservation).lend)},
 	C.RDRAM_COMMIT:       {fields: usesHandle, one: onHandle("writer or reservation", committer.commit)},
 	C.RDRAM_FLUSH:        {one: func(ctx context.Context, c *client.Client, _ *op) error { return c.Flush(ctx) }},
+	C.RDRAM_WAIT:         {fields: usesValue, flags: C.RDRAM_IF_NONE_MATCH, one: wait},
 }
 
 func withTimeout(ctx context.Context, milliseconds int64) (context.Context, context.CancelFunc) {
@@ -118,6 +119,12 @@ func writes(call func(*client.Client, context.Context, []kvstore.Write) error) f
 			ops[i].err = ops[i].setWritten(batch[i].Generation, batch[i].Err)
 		}
 	}
+}
+
+func wait(ctx context.Context, c *client.Client, o *op) error {
+	info, err := c.Wait(ctx, o.key, generationOf(o.raw.if_none_match))
+	o.setRead(0, info)
+	return err
 }
 
 func getParts(ctx context.Context, c *client.Client, o *op) error {

@@ -62,11 +62,15 @@ func listFlag(command *cobra.Command, list *[]string, name, usage string) {
 	flagOf(command, list, func(text string) ([]string, error) { return append(*list, parse.List(text)...), nil }, name, "list", "", usage)
 }
 
+func parseGeneration(text string) (g kvstore.Generation, err error) {
+	err = g.UnmarshalText([]byte(strings.TrimSpace(text)))
+	return g, err
+}
+
 // generationFlag adds --if-generation, which sets option.
 func generationFlag[T any](command *cobra.Command, option *T, condition func(kvstore.Generation) T) {
 	flagOf(command, option, func(text string) (T, error) {
-		var g kvstore.Generation
-		err := g.UnmarshalText([]byte(strings.TrimSpace(text)))
+		g, err := parseGeneration(text)
 		return condition(g), err
 	}, "if-generation", "hex", "", "only if the key has this generation, as stat prints it")
 }

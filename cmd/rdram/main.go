@@ -88,7 +88,7 @@ func newRoot() *cobra.Command {
 		PersistentPreRunE: func(command *cobra.Command, _ []string) error { return applySettings(command) },
 	}
 	root.PersistentFlags().String("config", os.Getenv("RDRAM_CONFIG"), "a YAML file of flags' values (RDRAM_CONFIG)")
-	root.AddCommand(newServe(), newPut(), newGet(), newStat(), newLs(), newRm(), newCp(), newStatus(),
+	root.AddCommand(newServe(), newPut(), newGet(), newStat(), newWait(), newLs(), newRm(), newCp(), newStatus(),
 		newPolicy(), newFlush(), newBackup(), newRestore(), newDrain(), newRemove(), newAcceptLoss(), newSecrets(), newToken(), newProxy(), newDoctor(), newBench(), newDemo(), newVersion())
 	return root
 }

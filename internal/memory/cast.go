@@ -7,3 +7,12 @@ func BytesOf[T any](elements []T) []byte {
 	var one T
 	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(elements))), len(elements)*int(unsafe.Sizeof(one)))
 }
+
+// ElementsOf undoes [BytesOf]. b is aligned for T.
+func ElementsOf[T any](b []byte) []T {
+	var one T
+	if len(b) == 0 {
+		return nil
+	}
+	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(b))), len(b)/int(unsafe.Sizeof(one)))
+}

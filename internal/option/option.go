@@ -39,6 +39,7 @@ const (
 	Pinned
 	LastingWrite
 	SrcMemory
+	Window
 )
 
 // WriteFields is the content of a write option.

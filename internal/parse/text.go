@@ -1,6 +1,7 @@
 package parse
 
 import (
+	"errors"
 	"fmt"
 	"strconv"
 	"strings"
@@ -26,3 +27,6 @@ func Switch(text string) (bool, error) {
 		return false, fmt.Errorf("%.100q is neither true nor false", text)
 	}
 }
+
+// ErrInvalid marks a mistake in a call's arguments, which the C library reports as such.
+var ErrInvalid = errors.New("invalid argument")

@@ -96,3 +96,12 @@ func SrcMemory(options []kvstore.WriteOption) (t kvstore.MemoryType) {
 	}
 	return t
 }
+
+// Window, as the only option of a client's Reserve, gives memory that all clients on this host share if they
+// use the same key and size. It starts as zeros, and is for Bytes and Abort alone.
+var Window = kvstore.WriteOption(option.Hide(option.WriteFields{Kind: option.Window}))
+
+// IsWindow reports whether options are [Window].
+func IsWindow(options []kvstore.WriteOption) bool {
+	return len(options) == 1 && option.Opaque[option.WriteFields](options[0]).Fields().Kind == option.Window
+}

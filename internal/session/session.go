@@ -38,6 +38,7 @@ type Session struct {
 	caller    *transport.Caller
 	frameSize int
 	handles   atomic.Uint64
+	watches   watches
 	touches   touches
 	// fastestTrip is in nanoseconds, and only known where there is cargo.
 	fastestTrip  atomic.Int64
@@ -78,6 +79,7 @@ func (k *Keeper) start(opened *control.Session, conn transport.Conn, path Path) 
 		})
 		conn.ShutDown()
 		opened.Close()
+		s.watches.close()
 		s.users.retire()
 	})
 	return s

@@ -46,6 +46,7 @@ type Store struct {
 	journal journal
 	budget  budget
 	watches map[string]*watch
+	waiters map[string]map[*Waiter]bool
 }
 
 // New returns a store without a disk, over an empty engine. It starts no goroutine.

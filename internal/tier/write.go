@@ -157,4 +157,5 @@ func (s *Store) publish(c *Change, saved bool) {
 	} else {
 		s.engine.Commit(&c.Room, &c.Info, saved)
 	}
+	s.tellWaiters(c.Key)
 }

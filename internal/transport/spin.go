@@ -16,6 +16,9 @@ const freeMisses, maxBackoff = 2, 6
 // the rest for work and for wake-ups. It backs off while polling does not pay, as when the peer is waiting for the
 // same processor. To yield instead would cost a time slice on a busy machine.
 type Spinner struct {
+	// Alone is for one that has a single waiter, which spins even if it has just one processor.
+	Alone bool
+
 	spinning atomic.Int32
 	// These two are only advice, so updates may get lost.
 	misses, skips atomic.Int32
@@ -38,7 +41,7 @@ func (s *Spinner) Spin(ready func() bool) bool {
 		return false
 	}
 	defer s.spinning.Add(-1)
-	if s.spinning.Add(1) > maxSpinning {
+	if s.spinning.Add(1) > maxSpinning && !s.Alone {
 		return false
 	}
 	for start := time.Now(); time.Since(start) < spinTime; {

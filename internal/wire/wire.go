@@ -15,11 +15,14 @@ import (
 )
 
 // Version changes whenever frames do.
-const Version = 3
+const Version = 4
 
 // Overhead is the most that one request or reply takes beyond its Data, but for
 // a query and its reply, which take up to three times as much.
 const Overhead = 8 << 10
+
+// MaxWatches bounds those of one session.
+const MaxWatches = 1 << 14
 
 // ErrMalformed is bytes that no correct peer sends. It ends the session.
 var ErrMalformed = errors.New("malformed frame")
@@ -44,6 +47,7 @@ const (
 	OpTouch                 // Data: the hashes of keys that the client has read by itself, 8 bytes each
 	OpFlush                 // Its reply's Addr is the version of the node's map
 	OpEvict                 // Size; Key, a prefix; Handle, a node that must have the victims, or 0
+	OpAttach                // Key, the name of a window; Handle, Size
 )
 
 // Round says why a primary sends a follower a key's state.
@@ -159,7 +163,7 @@ func (r *Request) Decode(frame []byte) ([]byte, error) {
 }
 
 func (r *Request) code(c *coder) {
-	codeEnum(c, &r.Op, OpEvict)
+	codeEnum(c, &r.Op, OpAttach)
 	if c.has(r.Anyway || r.Cargo) {
 		c.bool(&r.Anyway)
 		c.bool(&r.Cargo)
@@ -188,7 +192,7 @@ func (r *Request) code(c *coder) {
 	case OpGrow, OpCommit, OpRelease, OpRead, OpWrite, OpCollect, OpTouch, OpFlush:
 		c.uints(&r.Handle, &r.Offset, &r.Size)
 		c.bytes(&r.Data)
-	case OpEvict:
+	case OpEvict, OpAttach:
 		c.string(&r.Key)
 		c.uints(&r.Handle, &r.Size)
 	case OpList:

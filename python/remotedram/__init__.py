@@ -1,6 +1,6 @@
 """A key-value store in remote DRAM.
 
-The modules ``zarr``, ``checkpoint`` and ``fsspec`` are apart, so that only their users need zarr, PyTorch and fsspec.
+The modules ``zarr``, ``checkpoint``, ``fsspec`` and ``collective`` are apart, so that only their users need zarr, PyTorch, fsspec and NumPy.
 """
 
 from ._address import tensorstore_spec

@@ -26,11 +26,11 @@ class AsyncClient(Connection):
         _native.refuse_if_forked()
         return self._handle or await asyncio.wrap_future(self._attempt())
 
-    async def _run(self, call: Call[T]) -> T:
+    async def _run(self, call: Call[T], timeout: Seconds | None = None) -> T:
         handle = await self._connected()
         try:
             while True:
-                await _queue.run(handle, next(call), self._timeout_ms)
+                await _queue.run(handle, next(call), self._limit(timeout))
         except StopIteration as end:
             result: T = end.value
             return result
@@ -93,6 +93,9 @@ class AsyncClient(Connection):
 
     async def exists(self, key: Key) -> bool:
         return (await self.stat_many([key]))[0] is not None
+
+    async def wait(self, key: Key, *, unless_generation: bytes | None = None, timeout: Seconds | None = None) -> Info | None:
+        return await self._run(_calls.wait(key, unless_generation), timeout)
 
     async def put(
         self,

@@ -211,6 +211,13 @@ def stat(key: Key) -> Call[Info]:
     return info
 
 
+def wait(key: Key, unless_generation: bytes | None) -> Call[Info | None]:
+    with Batch(Verb.WAIT, [key]).want_meta() as batch:
+        Read(unless_generation=unless_generation).apply(batch.ops[0])
+        yield batch
+        return batch.info(0) if batch.check(0, _native.NOT_FOUND) else None
+
+
 def put_many(items: Items, write: Write, allowed: int = _native.CONFLICT) -> Call[list[bytes | None]]:
     pairs = _pairs(items)
     with Batch(Verb.PUT, [key for key, _ in pairs]) as batch:

@@ -1,7 +1,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
-from . import _calls, _plain
+from . import _calls, _plain, _queue
 from ._calls import Items, Read, Write
 from ._connection import Connection
 from ._credentials import Credentials
@@ -129,6 +129,14 @@ class Client(Connection):
 
     def exists(self, key: Key) -> bool:
         return self.stat_many([key])[0] is not None
+
+    def wait(self, key: Key, *, unless_generation: bytes | None = None, timeout: Seconds | None = None) -> Info | None:
+        """Blocks, with no polling, until a key exists, or until its generation is not the given one.
+
+        It returns None if the change is that the key is gone. After timeout, by default the client's, it raises
+        DeadlineError. Ctrl-C interrupts it.
+        """
+        return _queue.run_interruptibly(self._connect(), _calls.wait(key, unless_generation), self._limit(timeout))
 
     def put(
         self,

@@ -11,12 +11,12 @@ from typing import Any
 
 from . import _native
 from ._address import split_location
-from ._batch import int64
+from ._batch import int64, milliseconds
 from ._calls import Call, T
 from ._credentials import Credentials, options_of
 from ._errors import ClosedError, Error, InvalidError
 from ._memory import Borrowed, lend
-from ._types import Buffer
+from ._types import Buffer, Seconds
 
 
 def _joined(names: str | Sequence[str]) -> str:
@@ -107,6 +107,9 @@ class Connection:
         if self._closed:
             self.close()
         attempt.set_result(handle.value)
+
+    def _limit(self, timeout: Seconds | None) -> int:
+        return self._timeout_ms if timeout is None else milliseconds(timeout, "timeout")
 
     def _block_on(self, call: Call[T]) -> T:
         handle, library = self._connect(), _native.library()

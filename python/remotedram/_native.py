@@ -33,6 +33,7 @@ class Verb(enum.IntEnum):
     APPEND = 11
     COMMIT = 15
     FLUSH = 16
+    WAIT = 17
 
 
 Generation = ctypes.c_uint8 * GENERATION_SIZE
@@ -128,6 +129,8 @@ _ARGUMENTS: dict[str, list[type]] = {
     "submit": [_Handle, _Handle, POINTER(Op), c_size_t, c_int64, c_uint64],
     "cancel": [_Handle, c_uint64],
     "collect": [_Handle, POINTER(Completion), c_size_t, POINTER(c_size_t)],
+    "private_group_join": [_Handle, c_void_p, c_void_p],
+    "private_group_call": [_Handle, c_void_p, c_void_p],
 }
 
 _library: ctypes.CDLL | None = None

@@ -4,10 +4,12 @@ import asyncio
 import atexit
 import ctypes
 import itertools
+import select
 import weakref
 
 from . import _native
 from ._batch import Batch
+from ._calls import Call, T
 
 # Below the library's limit, so that more calls wait instead of failing.
 _MAX_IN_FLIGHT = 4096
@@ -89,3 +91,25 @@ async def run(client: int, batch: Batch, timeout_ms: int) -> None:
     if queue is None or queue.loop() is not loop:
         queue = _queues[id(loop)] = _Queue(loop)
     await queue.run(client, batch, timeout_ms)
+
+
+def run_interruptibly(client: int, call: Call[T], timeout_ms: int) -> T:
+    """Blocks in Python, where signal handlers run, instead of in the library."""
+    library, queue, fd = _native.library(), ctypes.c_uint64(), ctypes.c_int()
+    try:
+        _native.check(library.rdram_queue_open(queue, fd))
+        ready = select.poll()
+        ready.register(fd.value, select.POLLIN)
+        while True:
+            batch, done, count = next(call), _native.Completion(), ctypes.c_size_t()
+            _native.check(library.rdram_submit(queue, client, batch.ops, len(batch.ops), timeout_ms, 0))
+            while not count.value:
+                ready.poll()
+                _native.check(library.rdram_collect(queue, done, 1, count))
+            batch.message = _native.decode(done.message)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+    finally:
+        _native.release(queue.value)  # which cancels the batch, and waits for it
+        call.close()

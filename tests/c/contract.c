@@ -236,6 +236,23 @@ static void expiry_pins_and_holds(void) {
   OK(RUN(RDRAM_FLUSH));
 }
 
+static void waits(void) {
+  rdram_handle queue;
+  int fd;
+  rdram_op wait = {RDRAM_WAIT, 0, TEXT("awaited")};
+  CHECK(rdram_run(client, &wait, 1, 20) == RDRAM_TIMED_OUT);
+  OK(rdram_queue_open(&queue, &fd));
+  OK(rdram_submit(queue, client, &wait, 1, RDRAM_NO_TIMEOUT, 0));
+  OK(rdram_put(client, "awaited", "now", 3));
+  CHECK(await(queue, fd).status == RDRAM_OK && wait.result.value_size == 3);
+  wait = (rdram_op){RDRAM_WAIT, RDRAM_IF_NONE_MATCH, TEXT("awaited"), .if_none_match = wait.result.generation};
+  OK(rdram_submit(queue, client, &wait, 1, RDRAM_NO_TIMEOUT, 0));
+  OK(rdram_delete(client, "awaited"));
+  CHECK(await(queue, fd).status == RDRAM_NOT_FOUND);
+  OK(rdram_release(queue));
+  CHECK(RUN(RDRAM_WAIT, .memory = RDRAM_MEMORY_HOST) == RDRAM_INVALID && RUN(RDRAM_GET, .memory = 9) == RDRAM_INVALID);
+}
+
 static void refused_after_fork(void) {
   pid_t child = fork();
   if (child == 0) _exit(RUN(RDRAM_STAT) != RDRAM_FORKED || last.result.status != RDRAM_FORKED || !strstr(rdram_last_error(), "exec"));
@@ -256,6 +273,7 @@ int main(int argc, char **argv) {
   batches_and_listing();
   streams_and_reservations();
   expiry_pins_and_holds();
+  waits();
   wrong_arguments(argv[1]);
   cancel_on_a_frozen_node();
   refused_after_fork();

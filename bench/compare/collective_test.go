@@ -1,0 +1,85 @@
+package compare
+
+import (
+	"fmt"
+	"os/exec"
+	"strconv"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/load"
+	"github.com/remotedram/remotedram/internal/testbed"
+)
+
+// job is ranks that time calls on demand, and check one more.
+type job struct {
+	name string
+	// ranks are given each order, and answer it.
+	ranks []*testbed.Process
+}
+
+func (j job) contest(b *testing.B, op string, size int) contestant {
+	timed := func(calls int) (took time.Duration) {
+		for _, rank := range j.ranks {
+			rank.Send(op, size, calls)
+		}
+		for _, rank := range j.ranks {
+			nanoseconds, err := strconv.Atoi(rank.Line())
+			must(b, err)
+			took = max(took, time.Duration(nanoseconds))
+		}
+		return took
+	}
+	each := timed(3) / 3
+	return contestant{name: j.name, round: func(d time.Duration) load.Result {
+		calls := max(int(d/each), 3)
+		took := timed(calls)
+		each = max(took/time.Duration(calls), 1)
+		return load.Result{Operations: int64(calls), Rate: float64(calls) / took.Seconds()}
+	}}
+}
+
+func startMPI(b *testing.B) job {
+	// It listens on every interface, so it gets a network of its own.
+	mpirun := testbed.Spawn(b, exec.Command("unshare", "--net", "--map-root-user", "sh", "-c", `ip link set lo up && exec "$@"`, "-",
+		testbed.Program(b, "mpirun"), "--allow-run-as-root", "-n", "2", "--mca", "pml", "ob1", "--mca", "btl", "self,sm", testbed.Program(b, "mpi_rank")))
+	// Killed, it would leave its ranks behind.
+	b.Cleanup(func() {
+		mpirun.Signal(syscall.SIGTERM)
+		_ = mpirun.Wait()
+	})
+	mpirun.Expect("joined")
+	return job{"Open MPI", []*testbed.Process{mpirun}}
+}
+
+func startRanks(b *testing.B, path testbed.Path, node testbed.Node, algorithm string) job {
+	j := job{name: path.Transport + " " + algorithm}
+	for rank := range 2 {
+		j.ranks = append(j.ranks, testbed.Spawn(b, exec.Command(testbed.Program(b, "rank"), "rank",
+			node.Addr, path.Transport, path.Devices, j.name, "2", fmt.Sprint(rank), algorithm)))
+	}
+	for _, rank := range j.ranks {
+		rank.Expect("joined")
+	}
+	return j
+}
+
+func BenchmarkCollectives(b *testing.B) {
+	node, mpi := serve(b), startMPI(b)
+	for op, large := range map[string]string{"broadcast": "pipelined", "all-reduce": "scattered"} {
+		b.Run(op, func(b *testing.B) {
+			jobs := []job{mpi, startRanks(b, testbed.Shm, node, "selected")}
+			for _, path := range []testbed.Path{testbed.Shm, testbed.TCP} {
+				jobs = append(jobs, startRanks(b, path, node, "direct"), startRanks(b, path, node, large))
+			}
+			for _, size := range []int{8, 1 << 10, 8 << 10, 32 << 10, 128 << 10, 1 << 20, 2 << 20, 8 << 20, 64 << 20} {
+				var contestants []contestant
+				for _, j := range jobs {
+					contestants = append(contestants, j.contest(b, op, size))
+				}
+				race(b, row{Table: "collectives", Op: op, Size: size, Clients: 1, Batch: 1}, time.Second/10, contestants...)
+			}
+		})
+	}
+}

@@ -1,0 +1,124 @@
+package client_test
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/server"
+)
+
+var absent kvstore.Generation
+
+// waitDuring makes a change once the wait has had time to begin.
+func waitDuring(t *testing.T, c *client.Client, key string, seen kvstore.Generation, change func() error) (kvstore.Info, error) {
+	changed := make(chan error)
+	time.AfterFunc(50*time.Millisecond, func() { changed <- change() })
+	info, err := c.Wait(t.Context(), key, seen)
+	must(t, <-changed)
+	return info, err
+}
+
+func TestWaitSeesEachKindOfChange(t *testing.T) {
+	onEveryPath(t, func(t *testing.T, c *client.Client) {
+		var latest kvstore.Generation
+		write := func(opts ...kvstore.WriteOption) func() error {
+			return func() (err error) {
+				latest, err = c.Put(t.Context(), "k", []byte("value"), opts...)
+				return err
+			}
+		}
+		for range 2 {
+			info, err := waitDuring(t, c, "k", latest, write())
+			if must(t, err); info.Generation != latest || info.Size != 5 {
+				t.Fatalf("got %+v, want %v", info, latest)
+			}
+		}
+		_, err := c.Wait(t.Context(), "k", absent)
+		must(t, err)
+		_, err = waitDuring(t, c, "k", latest, func() error { return c.Delete(t.Context(), "k") })
+		wantError(t, err, kvstore.ErrNotFound)
+		must(t, write(kvstore.TTL(100*time.Millisecond))())
+		_, err = c.Wait(t.Context(), "k", latest)
+		wantError(t, err, kvstore.ErrNotFound)
+		_, err = c.Wait(t.Context(), strings.Repeat("k", kvstore.MaxKeySize+1), absent)
+		wantError(t, err, kvstore.ErrTooLarge)
+		_, err = waitDuring(t, c, "k", absent, c.Close)
+		wantError(t, err, kvstore.ErrClosed)
+	})
+}
+
+func TestWaitsDoNotPollAndHoldUpNothing(t *testing.T) {
+	node := testbed.GRPC.Start(t, server.Config{Memory: 8 << 20})
+	c := testbed.GRPC.Dial(t, node.Addr())
+	ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+	defer cancel()
+	_, err := c.Wait(ctx, "k", absent)
+	wantError(t, err, context.DeadlineExceeded)
+	// A new map makes it look once more.
+	if _, frames := c.Counts(); frames > 3 {
+		t.Errorf("a wait sent %d requests", frames)
+	}
+	var waiters sync.WaitGroup
+	for i := range 2000 {
+		waiters.Go(func() {
+			if _, err := c.Wait(t.Context(), fmt.Sprint(i%500), absent); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	for i := range 500 {
+		put(t, c, fmt.Sprint(i), 1, 100)
+	}
+	waiters.Wait()
+}
+
+// Each side writes as soon as it has seen the other's write, so many fall between a look and a watch.
+func TestNoChangeIsMissed(t *testing.T) {
+	onEveryPath(t, func(t *testing.T, c *client.Client) {
+		ctx, cancel := context.WithTimeout(t.Context(), testbed.Patience)
+		defer cancel()
+		var sides sync.WaitGroup
+		for side := range 2 {
+			sides.Go(func() {
+				var info kvstore.Info
+				var err error
+				for turn := side; turn < 300+side && err == nil; turn++ {
+					if turn%2 == 0 {
+						_, err = c.Put(ctx, fmt.Sprint(side), nil)
+					} else {
+						info, err = c.Wait(ctx, fmt.Sprint(1-side), info.Generation)
+					}
+				}
+				if err != nil {
+					t.Error(err)
+				}
+			})
+		}
+		sides.Wait()
+	})
+}
+
+func TestWaitsPastTheNodesLimitAreRefused(t *testing.T) {
+	node := testbed.Shm.Start(t, server.Config{Memory: 2 << 20})
+	c, key := testbed.Shm.Dial(t, node.Addr()), strings.Repeat("k", kvstore.MaxKeySize)
+	ctx, cancel := context.WithCancelCause(t.Context())
+	var waiters sync.WaitGroup
+	for range 64<<20/(kvstore.MaxKeySize+512) + 1 {
+		waiters.Go(func() {
+			_, err := c.Wait(ctx, key, absent)
+			cancel(err)
+		})
+	}
+	waiters.Wait()
+	wantError(t, context.Cause(ctx), kvstore.ErrFull)
+	cancel(nil)
+	_, err := waitDuring(t, c, key, absent, func() error { _, err := c.Put(t.Context(), key, nil); return err })
+	must(t, err)
+}

@@ -1,0 +1,25 @@
+/* Collectives, for the Python package alone. This file is not installed, and may change in any release. */
+#ifndef RDRAM_GROUP_H
+#define RDRAM_GROUP_H
+
+#include "rdram.h"
+
+typedef struct {
+  int32_t mismatch, count, ranks[1024];
+} rdram_private_fault;
+
+typedef struct {
+  rdram_bytes name;
+  int64_t size, rank, scratch, liveness_ms, timeout_ms;
+  rdram_handle group; /* Set by the call. */
+} rdram_private_join;
+
+enum { RDRAM_PRIVATE_BARRIER, RDRAM_PRIVATE_BROADCAST, RDRAM_PRIVATE_ALL_GATHER, RDRAM_PRIVATE_REDUCE_SCATTER, RDRAM_PRIVATE_ALL_REDUCE };
+
+typedef struct {
+  /* element counts through uint8 to uint64, int8 to int64, float16, bfloat16, float32 and float64. */
+  int64_t operation, element, reduction, root, timeout_ms;
+  rdram_bytes dst, src;
+} rdram_private_call;
+
+#endif

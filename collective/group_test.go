@@ -1,0 +1,326 @@
+package collective
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/parallel"
+	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/server"
+)
+
+var must, wantError = testbed.Must, testbed.WantError
+
+// bed is ranks in this process, in a window or through keys.
+type bed struct {
+	*testing.T
+	store    *client.Client
+	address  string
+	together bool
+}
+
+func inBothMedia(t *testing.T, config server.Config, test func(bed)) {
+	for _, together := range []bool{true, false} {
+		t.Run(fmt.Sprint("together=", together), func(t *testing.T) {
+			config.Memory = 64 << 20
+			node := testbed.Shm.Start(t, config)
+			test(bed{t, testbed.Shm.Dial(t, node.Addr()), node.Addr(), together})
+		})
+	}
+}
+
+func (b bed) options(opts []Option) []Option {
+	if b.together {
+		return opts
+	}
+	return append(slices.Clip(opts), apart)
+}
+
+func onEach(ranks int, call func(rank int) error) []error {
+	errs := make([]error, ranks)
+	parallel.Each(ranks, func(rank int) { errs[rank] = call(rank) })
+	return errs
+}
+
+func (b bed) join(ranks int, opts ...Option) []*Group {
+	b.Helper()
+	groups := make([]*Group, ranks)
+	must(b, errors.Join(onEach(ranks, func(rank int) (err error) {
+		groups[rank], err = Join(b.Context(), b.store, "job", ranks, rank, b.options(opts)...)
+		return err
+	})...))
+	b.Cleanup(func() { closeAll(groups) })
+	if groups[0].exchange.together != b.together {
+		b.Fatal("the group has the wrong medium")
+	}
+	return groups
+}
+
+func closeAll(groups []*Group) {
+	onEach(len(groups), func(rank int) error { return groups[rank].Close() })
+}
+
+func (b bed) keys() (keys []string) {
+	page, err := b.store.List(b.Context(), kvstore.Query{Prefix: "job/"})
+	must(b, err)
+	for _, entry := range page.Entries {
+		keys = append(keys, entry.Key)
+	}
+	return keys
+}
+
+func (b bed) within(d time.Duration) context.Context {
+	ctx, cancel := context.WithTimeout(b.Context(), d)
+	b.Cleanup(cancel)
+	return ctx
+}
+
+func wantRanks(t testing.TB, err error, text string, ranks ...int) {
+	t.Helper()
+	if culprits, ok := errors.AsType[*RankError](err); !ok || !slices.Equal(culprits.Ranks, ranks) || !strings.Contains(err.Error(), text) {
+		t.Errorf("got %v, want ranks %v and %q", err, ranks, text)
+	}
+}
+
+func TestEveryAlgorithmAgainstAPlainLoop(t *testing.T) {
+	inBothMedia(t, server.Config{}, func(b bed) {
+		seed, trials := testbed.Seed(b.T), 10
+		if b.together {
+			trials = 100
+		}
+		for ranks := 1; ranks <= 9; ranks++ {
+			for _, a := range algorithms {
+				// So little scratch takes most calls around the slots several times.
+				groups := b.join(ranks, withAlgorithm(a.name), WithScratch(slots*cellAlign*ranks*(1+int(seed%3))))
+				var chosen []trial
+				for ; len(chosen) < trials; seed++ {
+					if trial := newTrial(seed, ranks, 120*ranks); a.runs[trial.op] != nil {
+						chosen = append(chosen, trial)
+					}
+				}
+				got := make([][]byte, ranks)
+				must(b, errors.Join(onEach(ranks, func(rank int) error {
+					defer groups[rank].Close()
+					for _, trial := range chosen {
+						result, err := trial.run(b.Context(), groups[rank])
+						if got[rank] = append(got[rank], result...); err != nil {
+							return fmt.Errorf("%s: %w", a.name, err)
+						}
+					}
+					return nil
+				})...))
+				if slices.ContainsFunc(got, func(one []byte) bool { return !bytes.Equal(one, got[0]) }) {
+					b.Fatalf("%s gave %d ranks different bits", a.name, ranks)
+				}
+			}
+		}
+		if keys := b.keys(); len(keys) > 1 {
+			b.Errorf("closed groups have left more than their roster: %q", keys)
+		}
+		testbed.AwaitStatus(b, b.address, testbed.NothingHeld)
+	})
+}
+
+func TestSelection(t *testing.T) {
+	near, far := layout{2, true, windowSlot}, layout{2, false, 1 << 20}
+	for _, c := range []struct {
+		op    operation
+		bytes int64
+		layout
+		want *algorithm
+	}{
+		{barrier, 0, near, &direct}, {broadcast, 8, near, &direct}, {broadcast, 1 << 20, near, &pipelined}, {broadcast, 1 << 20, far, &direct},
+		{allGather, 8 << 20, far, &pipelined}, {allReduce, 8, far, &direct}, {allReduce, 8 << 20, far, &scattered},
+		{allReduce, 4 << 10, near, &direct}, {allReduce, 4 << 10, layout{64, true, windowSlot}, &scattered},
+	} {
+		if got := selectAlgorithm(shape{op: c.op, count: c.bytes}, c.layout); got != c.want {
+			t.Errorf("%+v is given %s", c, got.name)
+		}
+	}
+}
+
+func TestNobodyPassesABarrierBeforeAllHaveCome(t *testing.T) {
+	inBothMedia(t, server.Config{}, func(b bed) {
+		var arrived atomic.Int64
+		groups := b.join(4)
+		must(b, errors.Join(onEach(4, func(rank int) error {
+			for round := range int64(50) {
+				arrived.Add(1)
+				if err := groups[rank].Barrier(b.Context()); err != nil || arrived.Load() < 4*(round+1) {
+					return errors.Join(err, errors.New("a barrier did not hold"))
+				}
+			}
+			return nil
+		})...))
+	})
+}
+
+func TestRanksThatDisagreeAllGetAnError(t *testing.T) {
+	inBothMedia(t, server.Config{}, func(b bed) {
+		ctx := b.Context()
+		sum := func(g *Group) error { return AllReduce(ctx, g, make([]float32, 4), Sum) }
+		from := func(root int) func(*Group) error {
+			return func(g *Group) error { return Broadcast(ctx, g, make([]float32, 4), root) }
+		}
+		for want, calls := range map[string][2]func(*Group) error{
+			"a barrier":        {sum, func(g *Group) error { return g.Barrier(ctx) }},
+			"(max)":            {sum, func(g *Group) error { return AllReduce(ctx, g, make([]float32, 4), Max) }},
+			"of 4 int32":       {sum, func(g *Group) error { return AllReduce(ctx, g, make([]int32, 4), Sum) }},
+			"of 0 float32":     {sum, func(g *Group) error { return AllReduce(ctx, g, []float32{}, Sum) }},
+			"of 900000 float3": {sum, func(g *Group) error { return AllReduce(ctx, g, make([]float32, 900_000), Sum) }},
+			"from rank 1":      {from(0), from(1)},
+		} {
+			groups := b.join(3)
+			for rank, err := range onEach(3, func(rank int) error { return calls[rank%2](groups[rank]) }) {
+				if !errors.Is(err, ErrMismatch) || !strings.Contains(err.Error(), want) || !errors.Is(sum(groups[rank]), ErrMismatch) {
+					b.Errorf("rank %d got %v, want %q", rank, err, want)
+				}
+			}
+			closeAll(groups)
+		}
+		for _, sizes := range [][]int{{2, 3}, {3, 2}} {
+			for _, err := range onEach(2, func(rank int) error {
+				_, err := Join(ctx, b.store, "sizes", sizes[rank], rank, b.options(nil)...)
+				return err
+			}) {
+				wantError(b, err, ErrMismatch)
+			}
+		}
+	})
+}
+
+func TestWrongArgumentsEndTheGroupForAll(t *testing.T) {
+	inBothMedia(t, server.Config{}, func(b bed) {
+		ctx, data := b.Context(), make([]int, 8)
+		for want, call := range map[string]func(*Group) error{
+			"root 2 is no rank": func(g *Group) error { return Broadcast(ctx, g, data, 2) },
+			"is not Sum":        func(g *Group) error { return AllReduce(ctx, g, data, 0) },
+			"not 1 for each":    func(g *Group) error { return AllGather(ctx, g, data[:3], data[7:]) },
+			"share of rank 1":   func(g *Group) error { return ReduceScatter(ctx, g, []int{0}, data, Sum) },
+			"overlap":           func(g *Group) error { return AllGather(ctx, g, data, data[1:5]) },
+		} {
+			groups := b.join(2)
+			if err := call(groups[1]); err == nil || !strings.Contains(err.Error(), want) {
+				b.Errorf("got %v, want %q", err, want)
+			}
+			wantRanks(b, groups[0].Barrier(ctx), want, 1)
+			closeAll(groups)
+		}
+		for _, c := range []struct {
+			name       string
+			size, rank int
+			option     Option
+		}{{"", 1, 0, apart}, {"a", 0, 0, apart}, {"a", 1025, 0, apart}, {"a", 2, 2, apart}, {"a", 2, -1, apart}, {"a", 1, 0, WithScratch(1)}, {"a", 1, 0, WithLiveness(0)}} {
+			if _, err := Join(ctx, b.store, c.name, c.size, c.rank, c.option); !strings.Contains(fmt.Sprint(err), "invalid argument") {
+				b.Errorf("%+v gave %v", c, err)
+			}
+		}
+	})
+}
+
+func TestMissingRanksAreNamed(t *testing.T) {
+	inBothMedia(t, server.Config{}, func(b bed) {
+		for _, c := range []struct{ present, missing []int }{{[]int{0, 2}, []int{1, 3}}, {[]int{1, 2, 3}, []int{0}}} {
+			for _, err := range onEach(len(c.present), func(i int) error {
+				_, err := Join(b.within(3*time.Second), b.store, fmt.Sprint(c.missing), 4, c.present[i], b.options(nil)...)
+				return err
+			}) {
+				wantRanks(b, err, "did not join", c.missing...)
+				wantError(b, err, context.DeadlineExceeded)
+			}
+		}
+		// Only one of those that wait has a deadline.
+		groups := b.join(4)
+		for _, err := range onEach(3, func(rank int) error {
+			ctx := b.Context()
+			if rank == 1 {
+				ctx = b.within(3 * time.Second)
+			}
+			return AllReduce(ctx, groups[rank], make([]int8, 1<<20), Sum)
+		}) {
+			wantRanks(b, err, "rank 3 did not take part in an all-reduce", 3)
+		}
+	})
+}
+
+func TestARankThatLeavesOrIsInterruptedIsNamed(t *testing.T) {
+	inBothMedia(t, server.Config{}, func(b bed) {
+		groups := b.join(2)
+		must(b, groups[1].Close())
+		wantRanks(b, groups[0].Barrier(b.Context()), "left the group", 1)
+		wantError(b, groups[1].Barrier(b.Context()), kvstore.ErrClosed)
+		closeAll(groups)
+
+		groups = b.join(3)
+		time.AfterFunc(100*time.Millisecond, func() { _ = groups[1].Close() })
+		errs := onEach(2, func(rank int) error { return groups[rank].Barrier(b.Context()) })
+		wantRanks(b, errs[0], "", 1)
+		if errs[1] == nil {
+			b.Error("a barrier was passed without rank 2")
+		}
+	})
+}
+
+// crash has a rank do nothing more, and leaves its keys.
+func crash(g *Group) {
+	g.end(errors.New("crashed"))
+	g.stopRenewing()
+	g.failure = errClosed
+}
+
+func TestANameCanBeUsedAgainAtOnceAfterACrash(t *testing.T) {
+	inBothMedia(t, server.Config{}, func(b bed) {
+		for round := range 6 {
+			size := 3 + round%2
+			// An attempt that never completed has left an open roster.
+			if round%3 == 2 {
+				_, err := Join(b.within(50*time.Millisecond), b.store, "job", size, 0, b.options(nil)...)
+				wantError(b, err, context.DeadlineExceeded)
+			}
+			groups := b.join(size, WithScratch(1<<16))
+			must(b, errors.Join(onEach(size, func(rank int) error {
+				data := []int{round}
+				if err := AllReduce(b.Context(), groups[rank], data, Sum); err != nil || data[0] != size*round {
+					return errors.Join(err, fmt.Errorf("the sum is %d", data[0]))
+				}
+				crash(groups[rank])
+				return nil
+			})...))
+		}
+	})
+}
+
+func TestScratchOutlastsItsTTLAndEvictionAndThenGoes(t *testing.T) {
+	inBothMedia(t, server.Config{Mode: "cache"}, func(b bed) {
+		const alive = 3 * time.Second
+		groups := b.join(2, WithLiveness(alive))
+		must(b, errors.Join(onEach(2, func(rank int) error {
+			// Rank 0 has written its part by now.
+			for i, start := 0, time.Now(); rank == 1 && (i < 200 || time.Since(start) < 3*alive+2*time.Second); i++ {
+				if _, err := b.store.Put(b.Context(), fmt.Sprint(i), make([]byte, 1<<20)); err != nil {
+					return err
+				}
+				time.Sleep(20 * time.Millisecond)
+			}
+			data := slices.Repeat([]int32{int32(rank + 1)}, 1000)
+			if err := AllReduce(b.Context(), groups[rank], data, Sum); err != nil || data[999] != 3 {
+				return errors.Join(err, fmt.Errorf("the sum is %d", data[999]))
+			}
+			return nil
+		})...))
+		crash(groups[1])
+		wantRanks(b, groups[0].Barrier(b.Context()), "died", 1)
+		closeAll(groups)
+		testbed.Await(b, "the keys to expire", func() bool { return len(b.keys()) == 0 })
+		testbed.AwaitStatus(b, b.address, testbed.NothingHeld)
+	})
+}

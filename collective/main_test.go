@@ -1,0 +1,126 @@
+package collective
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"log"
+	"os"
+	"strconv"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/testbed"
+)
+
+// With the argument "rank" this program is one, for tests and benchmarks.
+func TestMain(m *testing.M) {
+	if len(os.Args) < 2 || os.Args[1] != "rank" {
+		goleak.VerifyTestMain(m)
+	} else if err := beRank(os.Args[2:]); err != nil {
+		log.Fatal(err)
+	}
+}
+
+func withAlgorithm(name string) Option {
+	return func(o *options) {
+		for _, a := range algorithms {
+			if a.name == name {
+				o.algorithm = a
+			}
+		}
+	}
+}
+
+func apart(o *options) { o.apart = true }
+
+// beRank takes ADDRESS TRANSPORT DEVICES NAME SIZE RANK ALGORITHM [SCRATCH], and then orders of three words.
+func beRank(args []string) error {
+	number := func(text string) int {
+		n, _ := strconv.Atoi(text)
+		return n
+	}
+	ctx, opts := context.Background(), []Option{withAlgorithm(args[6])}
+	if len(args) > 7 {
+		opts = append(opts, WithScratch(number(args[7])), WithLiveness(liveness()))
+	}
+	c, err := client.Dial(ctx, args[0], client.WithTransport(args[1]), client.WithDevices(args[2]))
+	if err != nil {
+		return err
+	}
+	g, err := Join(ctx, c, args[3], number(args[4]), number(args[5]), opts...)
+	if err != nil {
+		return err
+	}
+	fmt.Println("joined")
+	var data []float32
+	for input := bufio.NewScanner(os.Stdin); input.Scan(); {
+		var order string
+		var amount, calls int
+		if _, err := fmt.Sscan(input.Text(), &order, &amount, &calls); err != nil {
+			return err
+		} else if order == "trials" {
+			fmt.Println(runTrials(ctx, g, uint64(amount), calls))
+			continue
+		} else if data == nil {
+			data = make([]float32, 16<<20)
+		}
+		took, err := timeCalls(ctx, g, order == "broadcast", data[:amount/4], calls)
+		if err != nil {
+			return err
+		}
+		fmt.Println(took.Nanoseconds())
+	}
+	return g.Close()
+}
+
+func liveness() time.Duration {
+	if testbed.InVM() {
+		return 20 * time.Second
+	}
+	return 10 * time.Second
+}
+
+// runTrials says "begun" after the first, and returns "ok" or the ranks that an error names.
+func runTrials(ctx context.Context, g *Group, seed uint64, count int) any {
+	for i := range uint64(count) {
+		_, err := newTrial(seed+i, g.Size(), 3000).run(ctx, g)
+		if culprits, ok := errors.AsType[*RankError](err); ok {
+			log.Print(err)
+			return culprits.Ranks
+		} else if err != nil {
+			return err
+		} else if i == 0 {
+			fmt.Println("begun")
+		}
+	}
+	return "ok"
+}
+
+func timeCalls(ctx context.Context, g *Group, broadcasts bool, data []float32, calls int) (time.Duration, error) {
+	call := func() error {
+		if broadcasts {
+			return Broadcast(ctx, g, data, 0)
+		}
+		return AllReduce(ctx, g, data, Sum)
+	}
+	err, start := g.Barrier(ctx), time.Now()
+	for i := 0; i < calls && err == nil; i++ {
+		err = call()
+	}
+	err, took := errors.Join(err, g.Barrier(ctx)), time.Since(start)
+	for i := range data {
+		data[i] = float32(i%1000 + g.Rank())
+	}
+	err = errors.Join(err, call())
+	for i, got := range data {
+		if broadcasts && got != float32(i%1000) || !broadcasts && got != float32(2*(i%1000)+1) {
+			return 0, errors.Join(err, errors.New("a wrong result"))
+		}
+	}
+	return took, err
+}

@@ -1,0 +1,112 @@
+package collective
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"testing"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/testbed"
+)
+
+const processRanks = 3
+
+// startRanks gives each its own transport, in turn.
+func startRanks(t *testing.T, path testbed.Path, address, algorithm string, transports ...string) (ranks []*testbed.Process) {
+	program, err := os.Executable()
+	must(t, err)
+	transports = append(transports, path.Transport)
+	for rank := range processRanks {
+		ranks = append(ranks, testbed.Spawn(t, exec.Command(program, "rank", address, transports[rank%len(transports)], path.Devices,
+			"job", fmt.Sprint(processRanks), fmt.Sprint(rank), algorithm, "30000")))
+	}
+	expectAll(ranks, "joined")
+	return ranks
+}
+
+func expectAll(ranks []*testbed.Process, want string) {
+	for _, rank := range ranks {
+		rank.Expect(want)
+	}
+}
+
+func beginTrials(t *testing.T, ranks []*testbed.Process, count int) {
+	seed := testbed.Seed(t) >> 2
+	for _, rank := range ranks {
+		rank.Send("trials", seed, count)
+	}
+	expectAll(ranks, "begun")
+}
+
+func someTrials() int {
+	if testbed.InVM() {
+		return 6
+	}
+	return 30
+}
+
+func killAll(ranks []*testbed.Process) {
+	for _, rank := range ranks {
+		rank.Kill()
+	}
+}
+
+// Each job is killed, and the next takes its name.
+func TestEveryAlgorithmOnEveryPath(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		node := path.Serve(t)
+		for _, a := range algorithms {
+			ranks := startRanks(t, path, node.Addr, a.name)
+			beginTrials(t, ranks, someTrials())
+			expectAll(ranks, "ok")
+			if path == testbed.Emulated {
+				continue // whose node would abort if a client vanished during a transfer
+			}
+			killAll(ranks)
+		}
+	})
+}
+
+func TestRanksOfWhichOnlySomeShareMemory(t *testing.T) {
+	node := testbed.Shm.Serve(t)
+	ranks := startRanks(t, testbed.Shm, node.Addr, "selected", "shm", "grpc")
+	beginTrials(t, ranks, someTrials())
+	expectAll(ranks, "ok")
+	testbed.AwaitStatus(t, node.Addr, testbed.NothingHeld)
+}
+
+func TestARankKilledMidwayIsNamed(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		t.Parallel()
+		node, victim := path.Serve(t), int(testbed.Seed(t)%processRanks)
+		ranks := startRanks(t, path, node.Addr, "selected")
+		beginTrials(t, ranks, 1<<30)
+		time.Sleep(20 * time.Millisecond)
+		ranks[victim].Kill()
+		for i, rank := range ranks {
+			if i != victim {
+				rank.Expect(fmt.Sprint([]int{victim}))
+			}
+		}
+		killAll(ranks)
+		testbed.AwaitStatus(t, node.Addr, testbed.NothingHeld)
+	}, testbed.Abrupt...)
+}
+
+func TestCallsGoOnAfterANodeIsKilledMidway(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		cluster := path.ServeCluster(t, 3, "--partitions=16")
+		ranks := startRanks(t, path, cluster.Addr(), "selected")
+		// In a window, the victim is the node that has it.
+		victim, trials := cluster.Nodes[testbed.Seed(t)%3], someTrials()
+		for _, node := range cluster.Nodes {
+			if path == testbed.Shm && !testbed.NothingHeld(testbed.Status(t, node.Addr)) {
+				victim, trials = node, 20*trials
+			}
+		}
+		beginTrials(t, ranks, trials)
+		victim.Kill()
+		expectAll(ranks, "ok")
+	}, testbed.Abrupt...)
+}

@@ -1,0 +1,225 @@
+package collective
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/parallel"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+// Ranks meet under a name that a crashed job may have used, so nothing that is there already counts. Rank 0
+// opens a roster with a random run. Each rank answers whatever open roster it sees, with a member key within that run.
+// Rank 0 closes the roster with the owners of those keys, and a rank believes only one that has its own.
+type roster struct {
+	Version   int
+	Run       string
+	Size      int
+	SlotBytes int
+	Liveness  time.Duration
+
+	// One of these two closes it.
+	Owners   []string
+	Failure  *notice
+	Together bool
+}
+
+// version changes whenever keys, windows or the choice of algorithms do.
+const version = 1
+
+// member is the label of a member key.
+type member struct {
+	Version, Size int
+	Window        uint64
+	Left          bool
+}
+
+func memberOf(info kvstore.Info) (m member) {
+	_ = json.Unmarshal(labelOf(info), &m) // garbage agrees with no roster
+	return m
+}
+
+func (g *Group) folder() string            { return g.name + "/.group/" + g.roster.Run + "/" }
+func (g *Group) rosterKey() string         { return g.name + "/.group/roster" }
+func (g *Group) memberKey(rank int) string { return fmt.Sprint(g.folder(), "member/", rank) }
+
+func (g *Group) memberKeys() (keys []string) {
+	for rank := range g.size {
+		keys = append(keys, g.memberKey(rank))
+	}
+	return keys
+}
+
+func (g *Group) disagreement(rank int, m member, r roster) error {
+	if m.Version != r.Version {
+		return fmt.Errorf("%w: rank %d has version %d of the protocol, and rank 0 version %d; upgrade the older one", ErrMismatch, rank, m.Version, r.Version)
+	} else if m.Size != r.Size {
+		return fmt.Errorf("%w: rank %d joined a group of %d, and rank 0 one of %d", ErrMismatch, rank, m.Size, r.Size)
+	}
+	return nil
+}
+
+// answer enters a run, and leaves any earlier one.
+func (g *Group) answer(ctx context.Context, r roster) error {
+	g.scratch.forget(g.memberKey(g.rank))
+	g.window.close()
+	g.roster, g.window = r, nil
+	m := member{Version: version, Size: g.size}
+	if g.disagreement(g.rank, m, r) == nil && !g.options.apart {
+		if g.window = attachWindow(ctx, g.scratch.store, g.folder()+"window", g.rank, g.size, r.SlotBytes); g.window != nil {
+			m.Window = g.window.id
+		}
+	}
+	g.renewEvery(r.Liveness)
+	return g.scratch.put(ctx, g.memberKey(g.rank), nil, encode(m), r.Liveness)
+}
+
+// lateComers is how long a roster that has failed stays open, so that more ranks hear why.
+const lateComers = 2 * time.Second
+
+func (g *Group) lead(ctx context.Context) error {
+	r := roster{Version: version, Run: rand.Text(), Size: g.size, SlotBytes: g.options.slotBytes(), Liveness: g.options.liveness}
+	defer g.scratch.forget(g.rosterKey())
+	if err := g.answer(ctx, r); err != nil {
+		return err
+	} else if err := g.scratch.put(ctx, g.rosterKey(), encode(r), []byte("open"), r.Liveness); err != nil {
+		return err
+	}
+	err := g.muster(ctx, &r)
+	if errors.Is(err, ErrMismatch) {
+		r.Failure = new(noticeOf(0, err))
+	} else if err != nil {
+		return err
+	}
+	g.roster = r
+	return errors.Join(err, g.scratch.put(ctx, g.rosterKey(), encode(r), []byte("closed"), 3*r.Liveness))
+}
+
+// muster waits until all ranks are there at once, and sets who and where they are.
+func (g *Group) muster(ctx context.Context, r *roster) error {
+	failed, fail := context.WithCancel(context.Background())
+	defer fail()
+	var once sync.Once
+	var mismatch error
+	for {
+		missing, err := awaitAll(ctx, failed, g.scratch.store, g.memberKeys(), 0, func(rank int, info kvstore.Info) bool {
+			if err := g.disagreement(rank, memberOf(info), *r); err != nil {
+				once.Do(func() {
+					mismatch = err
+					time.AfterFunc(lateComers, fail)
+				})
+			}
+			return true
+		})
+		if mismatch != nil || err != nil {
+			return errors.Join(mismatch, err)
+		} else if len(missing) > 0 {
+			return lateError(ctx, missing, "did not join")
+		}
+		// One that came early may have died since, or been started again.
+		members, err := g.members(ctx)
+		if err != nil {
+			return err
+		}
+		r.Owners, r.Together = nil, g.window != nil
+		for rank, read := range members {
+			if m := memberOf(read.Info); read.Err == nil && g.disagreement(rank, m, *r) == nil {
+				r.Owners, r.Together = append(r.Owners, ownerOf(read.Info)), r.Together && m.Window == g.window.id
+			}
+		}
+		if len(r.Owners) == g.size {
+			return nil
+		} else if members[0].Err != nil {
+			return errors.New("this rank has been silent for too long")
+		}
+	}
+}
+
+// members returns each rank's key, of which some may not be found.
+func (g *Group) members(ctx context.Context) ([]kvstore.Read, error) {
+	batch := make([]kvstore.Read, g.size)
+	for rank := range batch {
+		batch[rank].Key = g.memberKey(rank)
+	}
+	_ = g.scratch.store.StatBatch(ctx, batch) // each has its own error
+	for _, read := range batch {
+		if read.Err != nil && !errors.Is(read.Err, kvstore.ErrNotFound) {
+			return nil, read.Err
+		}
+	}
+	return batch, nil
+}
+
+func (g *Group) follow(ctx context.Context) error {
+	missing := []int{0}
+	for {
+		text, info, err := g.scratch.store.Get(ctx, g.rosterKey())
+		var r roster
+		if err == nil && (json.Unmarshal(text, &r) != nil || !r.isSane()) {
+			r = roster{}
+		}
+		switch open := r.Owners == nil && r.Failure == nil; {
+		case err != nil && !errors.Is(err, kvstore.ErrNotFound):
+		case r.Run == "" || !open && r.Run != g.roster.Run:
+			missing, err = []int{0}, g.awaitRoster(ctx, info.Generation)
+		case !open:
+			return g.accept(r)
+		case r.Run != g.roster.Run:
+			err = g.answer(ctx, r)
+		default:
+			err = g.awaitRosterAndMembers(ctx, info.Generation, &missing)
+		}
+		if err != nil && ctx.Err() != nil {
+			return lateError(ctx, missing, "did not join")
+		} else if err != nil {
+			return err
+		}
+	}
+}
+
+func (r *roster) isSane() bool {
+	return len(r.Run) <= 64 && r.Liveness >= minLiveness && r.Liveness <= maxLiveness && r.Size <= maxSize &&
+		r.SlotBytes >= r.Size*cellAlign && r.SlotBytes <= maxScratch/slots && r.SlotBytes%cellAlign == 0
+}
+
+func (g *Group) awaitRoster(ctx context.Context, seen kvstore.Generation) error {
+	if _, err := g.scratch.store.Wait(ctx, g.rosterKey(), seen); !errors.Is(err, kvstore.ErrNotFound) {
+		return err
+	}
+	return nil
+}
+
+// awaitRosterAndMembers also learns which ranks are missing, since at the deadline there is no time to ask.
+func (g *Group) awaitRosterAndMembers(ctx context.Context, seen kvstore.Generation, missing *[]int) (err error) {
+	changed, stop := context.WithCancel(ctx)
+	defer stop()
+	parallel.Each(2, func(i int) {
+		if i == 0 {
+			err = g.awaitRoster(ctx, seen)
+			stop()
+		} else if absent, err := awaitAll(ctx, changed, g.scratch.store, g.memberKeys(), g.rank, func(int, kvstore.Info) bool { return true }); err == nil {
+			if *missing = absent; len(absent) == 0 {
+				*missing = []int{0}
+			}
+		}
+	})
+	return err
+}
+
+func (g *Group) accept(r roster) error {
+	if r.Failure != nil {
+		return r.Failure.err()
+	} else if err := g.disagreement(g.rank, member{Version: version, Size: g.size}, r); err != nil {
+		return err
+	} else if slices.Index(r.Owners, g.scratch.owner) != g.rank || r.Together && g.window == nil {
+		return errTaken
+	}
+	g.roster.Owners, g.roster.Together = r.Owners, r.Together
+	return nil
+}
