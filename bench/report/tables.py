@@ -94,6 +94,18 @@ def checkpoints(rows: list[Row]) -> str:
     return machine(rows) + "\n\n" + markdown(["Work", "remotedram", "PyTorch on `/dev/shm`", "Rate"], map(line, rows))
 
 
+def collectives(rows: list[Row]) -> str:
+    def line(row: Row) -> list[str]:
+        large = "pipelined" if row.op == "broadcast" else "scattered"
+        names = ["shm selected", "Open MPI", "shm direct", f"shm {large}", "ucx direct", f"ucx {large}"]
+        ours, theirs, *forced = (time_text(1e9 / row.rate(name)) for name in names)
+        return [row.work, ours, theirs, f"{row.rate('shm selected') / row.rate('Open MPI'):.2f}×", *forced]
+
+    rows = sorted(of(rows, "collectives"), key=lambda row: (row.op != "broadcast", row.size))
+    header = ["Work", "remotedram", "Open MPI", "Rate", "Window, direct", "Window, large", "Keys, direct", "Keys, large"]
+    return machine(rows) + "\n\n" + markdown(header, map(line, rows))
+
+
 ALL: dict[str, Callable[[list[Row]], str]] = {
     "machine": machine,
     "stores": stores,
@@ -101,4 +113,5 @@ ALL: dict[str, Callable[[list[Row]], str]] = {
     "pairs": pairs,
     "scale": scale,
     "checkpoints": checkpoints,
+    "collectives": collectives,
 }
