@@ -118,9 +118,9 @@ func (c *Client) enter(ctx context.Context) error {
 	return nil
 }
 
-// heard is told of every lease. A newer map, or a silent node, is reason to look.
+// heard is told of every lease. A newer map, or a node that is silent or has lost its own lease, is reason to look.
 func (c *Client) heard(lease *proto.Lease) {
-	if m := c.routes.Load().m; lease == nil || m == nil || lease.GetMapVersion() > m.Version {
+	if m := c.routes.Load().m; lease.GetNanos() == 0 || m == nil || lease.GetMapVersion() > m.Version {
 		c.refresh()
 	}
 }

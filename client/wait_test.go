@@ -2,6 +2,7 @@ package client_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 	"sync"
@@ -105,20 +106,67 @@ func TestNoChangeIsMissed(t *testing.T) {
 	})
 }
 
-func TestWaitsPastTheNodesLimitAreRefused(t *testing.T) {
+func TestWaitsPastTheLimitsAreRefused(t *testing.T) {
 	node := testbed.Shm.Start(t, server.Config{Memory: 2 << 20})
-	c, key := testbed.Shm.Dial(t, node.Addr()), strings.Repeat("k", kvstore.MaxKeySize)
-	ctx, cancel := context.WithCancelCause(t.Context())
+	key := strings.Repeat("k", kvstore.MaxKeySize)
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
 	var waiters sync.WaitGroup
-	for range 64<<20/(kvstore.MaxKeySize+512) + 1 {
-		waiters.Go(func() {
-			_, err := c.Wait(ctx, key, absent)
-			cancel(err)
-		})
+	var c *client.Client
+	// Four sessions leave the node room for three more.
+	const perSession = 16 << 20 / (kvstore.MaxKeySize + 512)
+	for session, count := range []int{perSession + 1, perSession + 1, perSession + 1, perSession + 1, 4} {
+		c = testbed.Shm.Dial(t, node.Addr())
+		ended := make(chan error, count)
+		for range count {
+			waiters.Go(func() {
+				_, err := c.Wait(ctx, key, absent)
+				ended <- err
+			})
+		}
+		err := <-ended
+		if wantError(t, err, kvstore.ErrFull); strings.Contains(err.Error(), "64 MiB") != (session == 4) {
+			t.Fatalf("session %d got %v", session, err)
+		}
 	}
+	cancel()
 	waiters.Wait()
-	wantError(t, context.Cause(ctx), kvstore.ErrFull)
-	cancel(nil)
-	_, err := waitDuring(t, c, key, absent, func() error { _, err := c.Put(t.Context(), key, nil); return err })
+	testbed.Await(t, "room", func() bool {
+		briefly, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		_, err := c.Wait(briefly, key, absent)
+		return errors.Is(err, context.DeadlineExceeded)
+	})
+}
+
+func TestWaitSeesAnEviction(t *testing.T) {
+	c := testbed.Shm.Dial(t, testbed.Shm.Start(t, server.Config{Memory: 4 << 20, Mode: "cache"}).Addr())
+	generation, err := c.Put(t.Context(), "k", make([]byte, 3<<20))
 	must(t, err)
+	_, err = waitDuring(t, c, "k", generation, func() error { _, err := c.Put(t.Context(), "next", make([]byte, 3<<20)); return err })
+	wantError(t, err, kvstore.ErrNotFound)
+}
+
+func TestWaitLastsThroughSpillingAndARestart(t *testing.T) {
+	config := server.Config{Memory: 4 << 20, DataDir: t.TempDir(), Disk: 1 << 30}
+	node := testbed.Shm.Start(t, config)
+	c := testbed.Shm.Dial(t, node.Addr())
+	generation, err := c.Put(t.Context(), "k", make([]byte, 3<<20))
+	must(t, err)
+	woken := make(chan kvstore.Info)
+	go func() {
+		info, err := c.Wait(t.Context(), "k", generation)
+		if err != nil {
+			t.Error(err)
+		}
+		woken <- info
+	}()
+	put(t, c, "next", 1, 3<<20)
+	config.Listen = node.Addr()
+	must(t, node.Close())
+	testbed.Shm.Start(t, config)
+	latest, err := testbed.Shm.Dial(t, config.Listen).Put(t.Context(), "k", nil)
+	if must(t, err); (<-woken).Generation != latest {
+		t.Error("the wait did not end with the write")
+	}
 }

@@ -45,7 +45,9 @@ type notice struct {
 }
 
 func noticeOf(rank int, err error) notice {
-	if culprits, ok := errors.AsType[*RankError](err); ok {
+	if culprits, ok := errors.AsType[*RankError](err); ok && culprits.Ranks[0] == rank {
+		return notice{culprits.Ranks, culprits.what}
+	} else if ok {
 		return notice{culprits.Ranks, fmt.Sprintf("%s, as rank %d found", culprits.what, rank)}
 	} else if errors.Is(err, ErrMismatch) {
 		return notice{Text: strings.TrimPrefix(err.Error(), ErrMismatch.Error()+": ")}

@@ -20,7 +20,7 @@ type medium interface {
 	// outbox returns the memory that the signal of a step makes readable.
 	outbox(step uint64) []byte
 	signal(ctx context.Context, step uint64, s shape, length int) error
-	// wait sets each other rank's shape. If ctx ends first, or ended does, it returns the ranks that have not signalled.
+	// wait sets each other rank's shape. If ctx ends first, or ended does, it looks once more, and returns the ranks that have not signalled.
 	wait(ctx, ended context.Context, step uint64, shapes []shape) (missing []int, err error)
 	// read fills the parts. If it may lend, it may instead point them at memory that is valid during the step.
 	read(ctx context.Context, step uint64, parts []part, mayLend bool) error
@@ -60,10 +60,10 @@ func (x *exchange) write(offset int, data []byte) {
 }
 
 // signal ends the writing of a step.
-func (x *exchange) signal(s shape) error {
+func (x *exchange) signal() error {
 	length := x.written
 	x.signalled, x.written = x.signalled+1, 0
-	return x.medium.signal(x.ctx, x.signalled, s, length)
+	return x.medium.signal(x.ctx, x.signalled, x.shape, length)
 }
 
 // wait makes the next step the one to read, once every rank has signalled it for the same call.
@@ -72,9 +72,7 @@ func (x *exchange) wait() error {
 	clear(x.shapes)
 	missing, err := x.medium.wait(x.ctx, x.ended, x.awaited, x.shapes)
 	for rank, theirs := range x.shapes {
-		if theirs.op == leave {
-			return &RankError{Ranks: []int{rank}, what: "left the group before " + x.shape.String()}
-		} else if theirs != x.shape && rank != x.rank && err == nil && !slices.Contains(missing, rank) {
+		if theirs != x.shape && rank != x.rank && err == nil && !slices.Contains(missing, rank) {
 			return fmt.Errorf("%w: rank %d is in %v, and rank %d in %v", ErrMismatch, x.rank, x.shape, rank, theirs)
 		}
 	}
@@ -143,7 +141,7 @@ func (x *exchange) pipeline(steps, ahead int, write func(step int), read func(st
 	for next, step := 0, 0; step < steps; step++ {
 		for ; next < min(step+min(ahead, maxAhead), steps); next++ {
 			write(next)
-			if err := x.signal(x.shape); err != nil {
+			if err := x.signal(); err != nil {
 				return err
 			}
 		}

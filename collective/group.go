@@ -27,7 +27,7 @@ type Group struct {
 	// stopRenewing is set once the rank has a key.
 	stopRenewing        func()
 	watchers, farewells sync.WaitGroup
-	closeOnce           sync.Once
+	failOnce, closeOnce sync.Once
 
 	// busy is held during a call.
 	busy     sync.Mutex
@@ -85,6 +85,7 @@ func (g *Group) join(ctx context.Context) (err error) {
 		return err
 	}
 	g.exchange = exchange{layout: l, rank: g.rank, ended: g.ended, medium: m, shapes: make([]shape, g.size)}
+	g.scratch.onLoss(g.fail)
 	g.watchers.Go(g.watchForFailure)
 	if g.size > 1 {
 		g.watchers.Go(g.watchNeighbour)
@@ -93,12 +94,12 @@ func (g *Group) join(ctx context.Context) (err error) {
 	return g.Barrier(ctx)
 }
 
-// renewEvery starts to renew the rank's keys, or changes the pace.
+// renewEvery starts to renew the rank's keys until the group ends, or changes the pace.
 func (g *Group) renewEvery(liveness time.Duration) {
 	if g.stopRenewing != nil {
 		g.stopRenewing()
 	}
-	ctx, cancel := context.WithCancel(context.Background())
+	ctx, cancel := context.WithCancel(g.ended)
 	var renewing sync.WaitGroup
 	g.scratch.liveness = liveness
 	renewing.Go(func() { g.scratch.keepAlive(ctx, liveness/10) })
@@ -167,10 +168,13 @@ func (g *Group) Close() error {
 			g.busy.Lock()
 		}
 		defer g.busy.Unlock()
+		if g.exchange.medium != nil {
+			g.fail(hasLeft(g.rank))
+		}
 		g.end(errClosed)
-		g.watchers.Wait()
-		if g.farewells.Wait(); g.stopRenewing != nil {
+		if g.watchers.Wait(); g.stopRenewing != nil {
 			g.stopRenewing()
+			g.farewells.Wait()
 			g.depart()
 		}
 		if g.window.close(); g.exchange.medium != nil {

@@ -15,7 +15,6 @@ import (
 	"github.com/remotedram/remotedram/internal/parallel"
 	"github.com/remotedram/remotedram/internal/testbed"
 	"github.com/remotedram/remotedram/kvstore"
-	"github.com/remotedram/remotedram/server"
 )
 
 var must, wantError = testbed.Must, testbed.WantError
@@ -28,12 +27,12 @@ type bed struct {
 	together bool
 }
 
-func inBothMedia(t *testing.T, config server.Config, test func(bed)) {
+func inBothMedia(t *testing.T, test func(bed), flags ...string) {
 	for _, together := range []bool{true, false} {
 		t.Run(fmt.Sprint("together=", together), func(t *testing.T) {
-			config.Memory = 64 << 20
-			node := testbed.Shm.Start(t, config)
-			test(bed{t, testbed.Shm.Dial(t, node.Addr()), node.Addr(), together})
+			t.Parallel()
+			node := testbed.Shm.Serve(t, append(slices.Clip(flags), "--memory=64MiB")...)
+			test(bed{t, testbed.Shm.Dial(t, node.Addr), node.Addr, together})
 		})
 	}
 }
@@ -92,7 +91,7 @@ func wantRanks(t testing.TB, err error, text string, ranks ...int) {
 }
 
 func TestEveryAlgorithmAgainstAPlainLoop(t *testing.T) {
-	inBothMedia(t, server.Config{}, func(b bed) {
+	inBothMedia(t, func(b bed) {
 		seed, trials := testbed.Seed(b.T), 10
 		if b.together {
 			trials = 100
@@ -140,7 +139,8 @@ func TestSelection(t *testing.T) {
 	}{
 		{barrier, 0, near, &direct}, {broadcast, 8, near, &direct}, {broadcast, 1 << 20, near, &pipelined}, {broadcast, 1 << 20, far, &direct},
 		{allGather, 8 << 20, far, &pipelined}, {allReduce, 8, far, &direct}, {allReduce, 8 << 20, far, &scattered},
-		{allReduce, 4 << 10, near, &direct}, {allReduce, 4 << 10, layout{64, true, windowSlot}, &scattered},
+		{broadcast, 128 << 10, near, &direct}, {allReduce, 1 << 20, far, &direct}, {allReduce, 8 << 10, near, &scattered},
+		{allReduce, 1 << 10, near, &direct}, {allReduce, 1 << 10, layout{64, true, windowSlot}, &scattered},
 	} {
 		if got := selectAlgorithm(shape{op: c.op, count: c.bytes}, c.layout); got != c.want {
 			t.Errorf("%+v is given %s", c, got.name)
@@ -149,7 +149,7 @@ func TestSelection(t *testing.T) {
 }
 
 func TestNobodyPassesABarrierBeforeAllHaveCome(t *testing.T) {
-	inBothMedia(t, server.Config{}, func(b bed) {
+	inBothMedia(t, func(b bed) {
 		var arrived atomic.Int64
 		groups := b.join(4)
 		must(b, errors.Join(onEach(4, func(rank int) error {
@@ -165,7 +165,7 @@ func TestNobodyPassesABarrierBeforeAllHaveCome(t *testing.T) {
 }
 
 func TestRanksThatDisagreeAllGetAnError(t *testing.T) {
-	inBothMedia(t, server.Config{}, func(b bed) {
+	inBothMedia(t, func(b bed) {
 		ctx := b.Context()
 		sum := func(g *Group) error { return AllReduce(ctx, g, make([]float32, 4), Sum) }
 		from := func(root int) func(*Group) error {
@@ -199,7 +199,7 @@ func TestRanksThatDisagreeAllGetAnError(t *testing.T) {
 }
 
 func TestWrongArgumentsEndTheGroupForAll(t *testing.T) {
-	inBothMedia(t, server.Config{}, func(b bed) {
+	inBothMedia(t, func(b bed) {
 		ctx, data := b.Context(), make([]int, 8)
 		for want, call := range map[string]func(*Group) error{
 			"root 2 is no rank": func(g *Group) error { return Broadcast(ctx, g, data, 2) },
@@ -224,103 +224,5 @@ func TestWrongArgumentsEndTheGroupForAll(t *testing.T) {
 				b.Errorf("%+v gave %v", c, err)
 			}
 		}
-	})
-}
-
-func TestMissingRanksAreNamed(t *testing.T) {
-	inBothMedia(t, server.Config{}, func(b bed) {
-		for _, c := range []struct{ present, missing []int }{{[]int{0, 2}, []int{1, 3}}, {[]int{1, 2, 3}, []int{0}}} {
-			for _, err := range onEach(len(c.present), func(i int) error {
-				_, err := Join(b.within(3*time.Second), b.store, fmt.Sprint(c.missing), 4, c.present[i], b.options(nil)...)
-				return err
-			}) {
-				wantRanks(b, err, "did not join", c.missing...)
-				wantError(b, err, context.DeadlineExceeded)
-			}
-		}
-		// Only one of those that wait has a deadline.
-		groups := b.join(4)
-		for _, err := range onEach(3, func(rank int) error {
-			ctx := b.Context()
-			if rank == 1 {
-				ctx = b.within(3 * time.Second)
-			}
-			return AllReduce(ctx, groups[rank], make([]int8, 1<<20), Sum)
-		}) {
-			wantRanks(b, err, "rank 3 did not take part in an all-reduce", 3)
-		}
-	})
-}
-
-func TestARankThatLeavesOrIsInterruptedIsNamed(t *testing.T) {
-	inBothMedia(t, server.Config{}, func(b bed) {
-		groups := b.join(2)
-		must(b, groups[1].Close())
-		wantRanks(b, groups[0].Barrier(b.Context()), "left the group", 1)
-		wantError(b, groups[1].Barrier(b.Context()), kvstore.ErrClosed)
-		closeAll(groups)
-
-		groups = b.join(3)
-		time.AfterFunc(100*time.Millisecond, func() { _ = groups[1].Close() })
-		errs := onEach(2, func(rank int) error { return groups[rank].Barrier(b.Context()) })
-		wantRanks(b, errs[0], "", 1)
-		if errs[1] == nil {
-			b.Error("a barrier was passed without rank 2")
-		}
-	})
-}
-
-// crash has a rank do nothing more, and leaves its keys.
-func crash(g *Group) {
-	g.end(errors.New("crashed"))
-	g.stopRenewing()
-	g.failure = errClosed
-}
-
-func TestANameCanBeUsedAgainAtOnceAfterACrash(t *testing.T) {
-	inBothMedia(t, server.Config{}, func(b bed) {
-		for round := range 6 {
-			size := 3 + round%2
-			// An attempt that never completed has left an open roster.
-			if round%3 == 2 {
-				_, err := Join(b.within(50*time.Millisecond), b.store, "job", size, 0, b.options(nil)...)
-				wantError(b, err, context.DeadlineExceeded)
-			}
-			groups := b.join(size, WithScratch(1<<16))
-			must(b, errors.Join(onEach(size, func(rank int) error {
-				data := []int{round}
-				if err := AllReduce(b.Context(), groups[rank], data, Sum); err != nil || data[0] != size*round {
-					return errors.Join(err, fmt.Errorf("the sum is %d", data[0]))
-				}
-				crash(groups[rank])
-				return nil
-			})...))
-		}
-	})
-}
-
-func TestScratchOutlastsItsTTLAndEvictionAndThenGoes(t *testing.T) {
-	inBothMedia(t, server.Config{Mode: "cache"}, func(b bed) {
-		const alive = 3 * time.Second
-		groups := b.join(2, WithLiveness(alive))
-		must(b, errors.Join(onEach(2, func(rank int) error {
-			// Rank 0 has written its part by now.
-			for i, start := 0, time.Now(); rank == 1 && (i < 200 || time.Since(start) < 3*alive+2*time.Second); i++ {
-				if _, err := b.store.Put(b.Context(), fmt.Sprint(i), make([]byte, 1<<20)); err != nil {
-					return err
-				}
-				time.Sleep(20 * time.Millisecond)
-			}
-			data := slices.Repeat([]int32{int32(rank + 1)}, 1000)
-			if err := AllReduce(b.Context(), groups[rank], data, Sum); err != nil || data[999] != 3 {
-				return errors.Join(err, fmt.Errorf("the sum is %d", data[999]))
-			}
-			return nil
-		})...))
-		crash(groups[1])
-		wantRanks(b, groups[0].Barrier(b.Context()), "died", 1)
-		closeAll(groups)
-		testbed.Await(b, "the keys to expire", func() bool { return len(b.keys()) == 0 })
-		testbed.AwaitStatus(b, b.address, testbed.NothingHeld)
 	})
 }

@@ -45,13 +45,13 @@ func isOfStep(info kvstore.Info, step uint64) bool {
 }
 
 func (k *keyed) wait(ctx, ended context.Context, step uint64, shapes []shape) (missing []int, err error) {
-	return awaitAll(ctx, ended, k.scratch.store, k.keys[step%slots], k.rank, func(rank int, info kvstore.Info) bool {
+	return roll{k.scratch.store, k.keys[step%slots], k.rank, fewWatches, func(rank int, info kvstore.Info) bool {
 		arrived := isOfStep(info, step)
 		if arrived {
 			shapes[rank] = decodeShape(labelOf(info))
 		}
 		return arrived
-	})
+	}}.await(ctx, ended)
 }
 
 func (k *keyed) read(ctx context.Context, step uint64, parts []part, _ bool) error {

@@ -2,14 +2,12 @@ package collective
 
 // pipelined has a rank write later pieces while the others read earlier ones. In a reduce-scatter it writes only the others' shares.
 var pipelined = algorithm{
-	name:  "pipelined",
-	suits: func(s shape, l layout) bool { return s.bytes() >= pipelinedFrom(l) },
+	name: "pipelined",
+	// To cut up what fits one slot gains nothing. See docs/performance.md.
+	suits: func(s shape, l layout) bool { return s.bytes() > l.slotBytes },
 	plan: func(s shape, l layout) plan {
 		if s.op == reduceScatter {
 			return inShares(s, l)
-		} else if l.together {
-			// Even a call that fits one slot gains from having both ends copy at once.
-			l.slotBytes = min(l.slotBytes, max(s.bytes()/8, 16<<10))
 		}
 		return inCells(s.bytes(), 1, l)
 	},
@@ -18,14 +16,6 @@ var pipelined = algorithm{
 		allGather:     func(x *exchange) error { return gather(x, maxAhead) },
 		reduceScatter: pipelinedReduceScatter,
 	},
-}
-
-// pipelinedFrom is taken from docs/performance.md.
-func pipelinedFrom(l layout) int {
-	if l.together {
-		return 32 << 10
-	}
-	return l.slotBytes + 1
 }
 
 func spread(x *exchange, ahead int) error {

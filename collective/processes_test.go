@@ -31,10 +31,9 @@ func expectAll(ranks []*testbed.Process, want string) {
 	}
 }
 
-func beginTrials(t *testing.T, ranks []*testbed.Process, count int) {
-	seed := testbed.Seed(t) >> 2
+func beginTrials(ranks []*testbed.Process, seed uint64, count int) {
 	for _, rank := range ranks {
-		rank.Send("trials", seed, count)
+		rank.Send("trials", seed>>2, count)
 	}
 	expectAll(ranks, "begun")
 }
@@ -46,6 +45,10 @@ func someTrials() int {
 	return 30
 }
 
+func anyAlgorithm(seed uint64) string {
+	return algorithms[seed>>8%uint64(len(algorithms))].name
+}
+
 func killAll(ranks []*testbed.Process) {
 	for _, rank := range ranks {
 		rank.Kill()
@@ -55,10 +58,10 @@ func killAll(ranks []*testbed.Process) {
 // Each job is killed, and the next takes its name.
 func TestEveryAlgorithmOnEveryPath(t *testing.T) {
 	testbed.Run(t, func(t *testing.T, path testbed.Path) {
-		node := path.Serve(t)
+		node, seed := path.Serve(t), testbed.Seed(t)
 		for _, a := range algorithms {
 			ranks := startRanks(t, path, node.Addr, a.name)
-			beginTrials(t, ranks, someTrials())
+			beginTrials(ranks, seed, someTrials())
 			expectAll(ranks, "ok")
 			if path == testbed.Emulated {
 				continue // whose node would abort if a client vanished during a transfer
@@ -69,9 +72,9 @@ func TestEveryAlgorithmOnEveryPath(t *testing.T) {
 }
 
 func TestRanksOfWhichOnlySomeShareMemory(t *testing.T) {
-	node := testbed.Shm.Serve(t)
+	node, seed := testbed.Shm.Serve(t), testbed.Seed(t)
 	ranks := startRanks(t, testbed.Shm, node.Addr, "selected", "shm", "grpc")
-	beginTrials(t, ranks, someTrials())
+	beginTrials(ranks, seed, someTrials())
 	expectAll(ranks, "ok")
 	testbed.AwaitStatus(t, node.Addr, testbed.NothingHeld)
 }
@@ -79,9 +82,10 @@ func TestRanksOfWhichOnlySomeShareMemory(t *testing.T) {
 func TestARankKilledMidwayIsNamed(t *testing.T) {
 	testbed.Run(t, func(t *testing.T, path testbed.Path) {
 		t.Parallel()
-		node, victim := path.Serve(t), int(testbed.Seed(t)%processRanks)
-		ranks := startRanks(t, path, node.Addr, "selected")
-		beginTrials(t, ranks, 1<<30)
+		node, seed := path.Serve(t), testbed.Seed(t)
+		victim := int(seed % processRanks)
+		ranks := startRanks(t, path, node.Addr, anyAlgorithm(seed))
+		beginTrials(ranks, seed, 1<<30)
 		time.Sleep(20 * time.Millisecond)
 		ranks[victim].Kill()
 		for i, rank := range ranks {
@@ -96,17 +100,22 @@ func TestARankKilledMidwayIsNamed(t *testing.T) {
 
 func TestCallsGoOnAfterANodeIsKilledMidway(t *testing.T) {
 	testbed.Run(t, func(t *testing.T, path testbed.Path) {
-		cluster := path.ServeCluster(t, 3, "--partitions=16")
-		ranks := startRanks(t, path, cluster.Addr(), "selected")
+		cluster, seed := path.ServeCluster(t, 3, "--partitions=16"), testbed.Seed(t)
+		ranks := startRanks(t, path, cluster.Addr(), anyAlgorithm(seed))
 		// In a window, the victim is the node that has it.
-		victim, trials := cluster.Nodes[testbed.Seed(t)%3], someTrials()
+		victim, trials := cluster.Nodes[seed%3], someTrials()
 		for _, node := range cluster.Nodes {
 			if path == testbed.Shm && !testbed.NothingHeld(testbed.Status(t, node.Addr)) {
 				victim, trials = node, 20*trials
 			}
 		}
-		beginTrials(t, ranks, trials)
+		beginTrials(ranks, seed, trials)
 		victim.Kill()
+		killed := time.Now()
+		expectAll(ranks, "ok")
+		// By now, a key that the failover had kept from being renewed would have expired.
+		time.Sleep(liveness() - time.Since(killed))
+		beginTrials(ranks, seed, 2)
 		expectAll(ranks, "ok")
 	}, testbed.Abrupt...)
 }

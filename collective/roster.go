@@ -10,7 +10,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/parallel"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -108,7 +107,8 @@ func (g *Group) muster(ctx context.Context, r *roster) error {
 	var once sync.Once
 	var mismatch error
 	for {
-		missing, err := awaitAll(ctx, failed, g.scratch.store, g.memberKeys(), 0, func(rank int, info kvstore.Info) bool {
+		// It watches all, since a rank that disagrees may mean that another never comes.
+		missing, err := roll{g.scratch.store, g.memberKeys(), 0, g.size, func(rank int, info kvstore.Info) bool {
 			if err := g.disagreement(rank, memberOf(info), *r); err != nil {
 				once.Do(func() {
 					mismatch = err
@@ -116,7 +116,7 @@ func (g *Group) muster(ctx context.Context, r *roster) error {
 				})
 			}
 			return true
-		})
+		}}.await(ctx, failed)
 		if mismatch != nil || err != nil {
 			return errors.Join(mismatch, err)
 		} else if len(missing) > 0 {
@@ -136,7 +136,10 @@ func (g *Group) muster(ctx context.Context, r *roster) error {
 		if len(r.Owners) == g.size {
 			return nil
 		} else if members[0].Err != nil {
-			return errors.New("this rank has been silent for too long")
+			// Its own key is written again, like any other rank's.
+			if _, err := g.scratch.store.Wait(ctx, g.memberKey(0), kvstore.Generation{}); err != nil {
+				return err
+			}
 		}
 	}
 }
@@ -147,36 +150,31 @@ func (g *Group) members(ctx context.Context) ([]kvstore.Read, error) {
 	for rank := range batch {
 		batch[rank].Key = g.memberKey(rank)
 	}
-	_ = g.scratch.store.StatBatch(ctx, batch) // each has its own error
-	for _, read := range batch {
-		if read.Err != nil && !errors.Is(read.Err, kvstore.ErrNotFound) {
-			return nil, read.Err
-		}
-	}
-	return batch, nil
+	return batch, statAll(ctx, g.scratch.store, batch)
 }
 
 func (g *Group) follow(ctx context.Context) error {
-	missing := []int{0}
-	for {
+	for last := (roster{}); ; {
 		text, info, err := g.scratch.store.Get(ctx, g.rosterKey())
 		var r roster
 		if err == nil && (json.Unmarshal(text, &r) != nil || !r.isSane()) {
 			r = roster{}
+		} else if err == nil {
+			last = r
 		}
 		switch open := r.Owners == nil && r.Failure == nil; {
 		case err != nil && !errors.Is(err, kvstore.ErrNotFound):
 		case r.Run == "" || !open && r.Run != g.roster.Run:
-			missing, err = []int{0}, g.awaitRoster(ctx, info.Generation)
+			err = g.awaitRoster(ctx, info.Generation)
 		case !open:
 			return g.accept(r)
 		case r.Run != g.roster.Run:
 			err = g.answer(ctx, r)
 		default:
-			err = g.awaitRosterAndMembers(ctx, info.Generation, &missing)
+			err = g.awaitRoster(ctx, info.Generation)
 		}
 		if err != nil && ctx.Err() != nil {
-			return lateError(ctx, missing, "did not join")
+			return g.blameForJoin(ctx, last)
 		} else if err != nil {
 			return err
 		}
@@ -195,21 +193,18 @@ func (g *Group) awaitRoster(ctx context.Context, seen kvstore.Generation) error 
 	return nil
 }
 
-// awaitRosterAndMembers also learns which ranks are missing, since at the deadline there is no time to ask.
-func (g *Group) awaitRosterAndMembers(ctx context.Context, seen kvstore.Generation, missing *[]int) (err error) {
-	changed, stop := context.WithCancel(ctx)
-	defer stop()
-	parallel.Each(2, func(i int) {
-		if i == 0 {
-			err = g.awaitRoster(ctx, seen)
-			stop()
-		} else if absent, err := awaitAll(ctx, changed, g.scratch.store, g.memberKeys(), g.rank, func(int, kvstore.Info) bool { return true }); err == nil {
-			if *missing = absent; len(absent) == 0 {
-				*missing = []int{0}
-			}
+// blameForJoin names the ranks that the last roster seen still lacks.
+func (g *Group) blameForJoin(ctx context.Context, last roster) error {
+	missing, what := []int{0}, "did not join"
+	if last.Run != "" && last.Run == g.roster.Run {
+		present := func(int, kvstore.Info) bool { return true }
+		if absent, _ := (roll{g.scratch.store, g.memberKeys(), g.rank, 0, present}).await(ctx, ctx); len(absent) > 0 {
+			missing = absent
 		}
-	})
-	return err
+	} else if last.Run != "" && last.Size != g.size {
+		what = fmt.Sprintf("last led a group of %d, and did not join one of %d", last.Size, g.size)
+	}
+	return lateError(ctx, missing, what)
 }
 
 func (g *Group) accept(r roster) error {

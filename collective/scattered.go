@@ -7,9 +7,9 @@ var scattered = algorithm{
 	suits: func(s shape, l layout) bool {
 		// What the direct one would read beyond that must outweigh the further steps. See docs/performance.md.
 		if l.together {
-			return s.bytes()*(l.ranks-1) >= 32<<10
+			return s.bytes()*(l.ranks-1) > 1<<10
 		}
-		return s.bytes()*(l.ranks-1) > l.slotBytes
+		return s.bytes()*(l.ranks-1) >= 2*l.slotBytes
 	},
 	plan: inShares,
 	runs: map[operation]func(*exchange) error{allReduce: scatteredAllReduce},

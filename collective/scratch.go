@@ -7,12 +7,10 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"slices"
 	"sync"
 	"time"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/parallel"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -25,6 +23,8 @@ type scratch struct {
 
 	mu   sync.Mutex
 	keys map[string]*ownKey
+	// lost is told of a key that has vanished. Until it is set, such a key is written again.
+	lost func(error)
 }
 
 type ownKey struct {
@@ -33,6 +33,8 @@ type ownKey struct {
 	generation kvstore.Generation
 	written    time.Time
 	ttl        time.Duration
+	// These two are kept only while a lost key would be written again.
+	value, meta []byte
 }
 
 const ownerBytes = 16
@@ -56,7 +58,7 @@ func (s *scratch) put(ctx context.Context, key string, value, label []byte, ttl 
 	if s.keys[key] == nil {
 		s.keys[key] = &ownKey{turn: make(chan struct{}, 1)}
 	}
-	k := s.keys[key]
+	k, restores := s.keys[key], s.lost == nil
 	s.mu.Unlock()
 	select {
 	case k.turn <- struct{}{}:
@@ -65,7 +67,9 @@ func (s *scratch) put(ctx context.Context, key string, value, label []byte, ttl 
 		return ctx.Err()
 	}
 	meta, first := append([]byte(s.owner), label...), k.written.IsZero()
-	k.ttl = ttl
+	if k.ttl = ttl; restores {
+		k.value, k.meta = value, meta
+	}
 	for range maxTries {
 		if err := s.write(ctx, key, k, value, meta); !errors.Is(err, kvstore.ErrConflict) && !errors.Is(err, kvstore.ErrOutcomeUnknown) {
 			return err
@@ -96,6 +100,12 @@ func (s *scratch) write(ctx context.Context, key string, k *ownKey, value, meta 
 		k.generation, k.written = generation, began
 	}
 	return err
+}
+
+func (s *scratch) onLoss(lost func(error)) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.lost = lost
 }
 
 // forget lets a key expire.
@@ -142,50 +152,19 @@ func (s *scratch) keepAlive(ctx context.Context, tick time.Duration) {
 func (s *scratch) renew(ctx context.Context, key string, k *ownKey) {
 	if k.written.IsZero() || time.Since(k.written) < k.ttl/5 {
 		return
-	} else if value, info, err := s.store.Get(ctx, key); err == nil && ownerOf(info) == s.owner {
+	}
+	value, info, err := s.store.Get(ctx, key)
+	s.mu.Lock()
+	lost := s.lost
+	s.mu.Unlock()
+	switch gone := errors.Is(err, kvstore.ErrNotFound); {
+	case err == nil && ownerOf(info) == s.owner:
 		k.generation = info.Generation
 		_ = s.write(ctx, key, k, value, info.Meta)
+	case gone && lost == nil:
+		k.generation = kvstore.Generation{}
+		_ = s.write(ctx, key, k, k.value, k.meta)
+	case gone:
+		lost(fmt.Errorf("this rank's key %.200q has expired, or was lost or deleted", key))
 	}
-}
-
-// awaitAll waits until ready has accepted every key but one's own. It returns the others if ctx ends first,
-// or ended does. ready is called concurrently, for different keys.
-func awaitAll(ctx, ended context.Context, store *client.Client, keys []string, own int, ready func(int, kvstore.Info) bool) (missing []int, err error) {
-	batch := make([]kvstore.Read, 0, len(keys))
-	for i, key := range keys {
-		if i != own {
-			batch, missing = append(batch, kvstore.Read{Key: key}), append(missing, i)
-		}
-	}
-	_ = store.StatBatch(ctx, batch) // each has its own error
-	var seen []kvstore.Generation
-	for i, read := range batch {
-		if read.Err != nil && !errors.Is(read.Err, kvstore.ErrNotFound) {
-			return nil, read.Err
-		} else if read.Err != nil || !ready(missing[i], read.Info) {
-			missing[len(seen)], seen = missing[i], append(seen, read.Info.Generation)
-		}
-	}
-	if missing = missing[:len(seen)]; len(missing) == 0 {
-		return nil, nil
-	}
-	waiting, stop := context.WithCancelCause(ctx)
-	defer stop(nil)
-	defer context.AfterFunc(ended, func() { stop(nil) })()
-	parallel.Each(len(missing), func(i int) {
-		for generation := seen[i]; ; {
-			info, err := store.Wait(waiting, keys[missing[i]], generation)
-			if generation = info.Generation; err == nil && ready(missing[i], info) {
-				missing[i] = -1
-				return
-			} else if err != nil && !errors.Is(err, kvstore.ErrNotFound) {
-				stop(err)
-				return
-			}
-		}
-	})
-	if waiting.Err() != nil && ctx.Err() == nil && ended.Err() == nil {
-		return nil, context.Cause(waiting)
-	}
-	return slices.DeleteFunc(missing, func(rank int) bool { return rank < 0 }), nil
 }

@@ -13,8 +13,6 @@ const (
 	allGather
 	reduceScatter
 	allReduce
-	// leave is a rank's last word.
-	leave
 )
 
 // shape is all that ranks must agree on in a call. Each step carries it.

@@ -16,72 +16,89 @@ const farewellTime = 5 * time.Second
 
 func (g *Group) failureKey() string { return g.folder() + "failure" }
 
-// fail ends the group. The first rank to do so tells the others why.
+// fail ends the group. The first rank to do so tells the others why. A rank that has completed a call may
+// do so at once: all have then signalled every step of that call, and so complete it too.
 func (g *Group) fail(err error) {
-	if g.ended.Err() != nil {
-		return
-	}
-	g.end(err)
-	g.farewells.Go(func() {
-		ctx, cancel := context.WithTimeout(context.Background(), farewellTime)
-		defer cancel()
-		// If this is lost, the others find that the rank has left, or has died.
-		_, _ = g.scratch.store.Put(ctx, g.failureKey(), encode(noticeOf(g.rank, err)), kvstore.IfAbsent(), kvstore.Pinned(), kvstore.TTL(3*g.roster.Liveness))
+	g.failOnce.Do(func() {
+		if g.ended.Err() != nil {
+			return
+		}
+		g.end(err)
+		g.farewells.Go(func() {
+			ctx, cancel := context.WithTimeout(context.Background(), farewellTime)
+			defer cancel()
+			// If this is lost, the others find that the rank has left, or that it no longer renews its key.
+			_, _ = g.scratch.store.Put(ctx, g.failureKey(), encode(noticeOf(g.rank, err)), kvstore.IfAbsent(), kvstore.Pinned(), kvstore.TTL(3*g.roster.Liveness))
+		})
 	})
 }
 
-// watch calls changed with each state of a key, until that returns true or the group ends. It outlasts any outage, since
-// ranks that share a window need no store.
-func (g *Group) watch(key string, changed func(info kvstore.Info, found bool) (done bool)) {
+func hasLeft(rank int) error { return &RankError{Ranks: []int{rank}, what: "left the group"} }
+
+// watch calls changed with each state of a key, until the group ends. It ends the group if
+// the store stays out of reach, since nothing else would tell a rank in a window of another's death.
+func (g *Group) watch(key string, changed func(info kvstore.Info, found bool) error) {
 	info, err := g.scratch.store.Stat(g.ended, key)
-	for g.ended.Err() == nil && !errors.Is(err, kvstore.ErrClosed) {
-		if err != nil && !errors.Is(err, kvstore.ErrNotFound) {
-			select {
-			case <-time.After(time.Second):
-			case <-g.ended.Done():
+	for failingSince := (time.Time{}); g.ended.Err() == nil; {
+		if err == nil || errors.Is(err, kvstore.ErrNotFound) {
+			if err = changed(info, err == nil); err == nil {
+				failingSince = time.Time{}
+				info, err = g.scratch.store.Wait(g.ended, key, info.Generation)
+				continue
 			}
-			info, err = g.scratch.store.Stat(g.ended, key)
-		} else if changed(info, err == nil) {
-			return
-		} else {
-			info, err = g.scratch.store.Wait(g.ended, key, info.Generation)
 		}
+		if failingSince.IsZero() {
+			failingSince = time.Now()
+		}
+		if errors.Is(err, kvstore.ErrClosed) || time.Since(failingSince) > g.roster.Liveness {
+			g.fail(fmt.Errorf("watch the other ranks: %w", err))
+		}
+		select {
+		case <-time.After(g.roster.Liveness / 10):
+		case <-g.ended.Done():
+		}
+		info, err = g.scratch.store.Stat(g.ended, key)
 	}
 }
 
 func (g *Group) watchForFailure() {
-	g.watch(g.failureKey(), func(_ kvstore.Info, found bool) bool {
-		var n notice
-		if found {
-			if text, _, err := g.scratch.store.Get(g.ended, g.failureKey()); err != nil || json.Unmarshal(text, &n) != nil {
-				n = notice{Ranks: []int{g.rank}, Text: "could not read why another rank has ended the group"}
-			}
-			g.end(n.err())
+	g.watch(g.failureKey(), func(_ kvstore.Info, found bool) error {
+		if !found {
+			return nil
 		}
-		return found
+		var n notice
+		text, _, err := g.scratch.store.Get(g.ended, g.failureKey())
+		if err == nil {
+			if err = json.Unmarshal(text, &n); err == nil {
+				g.end(n.err())
+			}
+		}
+		return err
 	})
 }
 
 // watchNeighbour looks after the next rank, so that every rank is watched once.
 func (g *Group) watchNeighbour() {
 	next := (g.rank + 1) % g.size
-	g.watch(g.memberKey(next), func(info kvstore.Info, found bool) bool {
+	g.watch(g.memberKey(next), func(info kvstore.Info, found bool) error {
 		if !found {
 			g.fail(&RankError{Ranks: []int{next}, what: fmt.Sprintf("died, was silent for %v, or had its key lost", g.roster.Liveness)})
+		} else if memberOf(info).Left {
+			g.fail(hasLeft(next))
 		}
-		return !found || memberOf(info).Left
+		return nil
 	})
 }
 
-// depart tells the others that this rank has left. The last to do so takes the run's keys along.
+// depart says that this rank reads nothing more. The last to do so takes the run's keys along.
 func (g *Group) depart() {
 	ctx, cancel := context.WithTimeout(context.Background(), farewellTime)
 	defer cancel()
 	// A rank that cannot leave in good order lets its key go, and so counts as dead.
-	if g.exchange.ctx = ctx; g.exchange.medium == nil {
+	if g.exchange.medium == nil {
 		g.scratch.remove(ctx, g.memberKey(g.rank))
 		return
-	} else if g.failure != nil || g.exchange.signal(shape{op: leave}) != nil {
+	} else if g.failure != nil {
 		return
 	}
 	if g.scratch.put(ctx, g.memberKey(g.rank), nil, encode(member{Version: version, Size: g.size, Left: true}), 3*g.roster.Liveness) != nil {

@@ -21,8 +21,9 @@ import (
 
 const (
 	// maxWatchBytes is for the whole node. A watch takes watchBytes beside its key.
-	maxWatchBytes = 64 << 20
-	watchBytes    = 512
+	maxWatchBytes        = 64 << 20
+	maxSessionWatchBytes = maxWatchBytes / 4
+	watchBytes           = 512
 )
 
 func (v service) Watch(stream proto.Node_WatchServer) error {
@@ -49,8 +50,9 @@ func (v service) Watch(stream proto.Node_WatchServer) error {
 type watches struct {
 	node *Node
 	*session
-	// live is the receiving goroutine's.
-	live map[uint64]*tier.Waiter
+	// These two are the receiving goroutine's.
+	live  map[uint64]*tier.Waiter
+	bytes int64
 
 	mu sync.Mutex
 	// unsent has answers by their ids. A cancel removes its own, so there are no more than watches.
@@ -90,11 +92,15 @@ func (w *watches) begin(watch *proto.Watch) error {
 	if err := w.grant.May(access.ReadOnly, key); err != nil {
 		w.answer(id, n.refuse(refusedAccess, w.peer, err))
 		return nil
+	} else if w.bytes+costOf(key) > maxSessionWatchBytes {
+		w.answer(id, n.refuse(refusedWaiting, w.peer, fmt.Errorf("%w: this session's waits have reached their limit of %d MiB", kvstore.ErrFull, maxSessionWatchBytes>>20)))
+		return nil
 	} else if n.watchedBytes.Add(costOf(key)) > maxWatchBytes {
 		n.watchedBytes.Add(-costOf(key))
 		w.answer(id, n.refuse(refusedWaiting, w.peer, fmt.Errorf("%w: its clients' waits have reached their limit of %d MiB", kvstore.ErrFull, maxWatchBytes>>20)))
 		return nil
 	}
+	w.bytes += costOf(key)
 	*w.live[id] = tier.Waiter{Key: key, Changed: func() { w.answer(id, nil) }}
 	// In this order, no change falls between the look and the watch.
 	n.store.Notify(w.live[id])
@@ -110,6 +116,7 @@ func costOf(key string) int64 { return watchBytes + int64(len(key)) }
 func (w *watches) cancel(id uint64) {
 	if waiter := w.live[id]; waiter != nil && waiter.Changed != nil {
 		w.node.store.Unnotify(waiter)
+		w.bytes -= costOf(waiter.Key)
 		w.node.watchedBytes.Add(-costOf(waiter.Key))
 	}
 	delete(w.live, id)

@@ -111,10 +111,12 @@ rdram_status rdram_collect(rdram_handle queue, rdram_completion *completions, si
   return ENTER(goCollect, queue, completions, capacity, count);
 }
 
-rdram_status rdram_private_group_join(rdram_handle client, rdram_private_join *join, rdram_private_fault *fault) {
-  return ENTER(goJoin, client, join, fault);
+rdram_status rdram_private_group_join(rdram_handle client, rdram_private_join *join, rdram_private_task *task) {
+  return ENTER(goJoin, client, join, task);
 }
 
-rdram_status rdram_private_group_call(rdram_handle group, rdram_private_call *call, rdram_private_fault *fault) {
-  return ENTER(goGroupCall, group, call, fault);
+rdram_status rdram_private_group_call(rdram_handle group, rdram_private_call *call, rdram_private_task *task) {
+  return ENTER(goGroupCall, group, call, task);
 }
+
+rdram_status rdram_private_task_await(rdram_private_task *task) { return ENTER(goAwaitTask, task); }

@@ -7,6 +7,7 @@ import "C"
 import (
 	"context"
 	"errors"
+	"time"
 	"unsafe"
 
 	"github.com/remotedram/remotedram/client"
@@ -14,46 +15,86 @@ import (
 	"github.com/remotedram/remotedram/internal/memory"
 )
 
-// blame tells what a status cannot.
-func blame(err error, fault *C.rdram_private_fault) error {
-	if fault.mismatch, fault.count = 0, 0; errors.Is(err, collective.ErrMismatch) {
-		fault.mismatch = 1
-	} else if culprits, ok := errors.AsType[*collective.RankError](err); ok {
-		for i, rank := range culprits.Ranks[:min(len(culprits.Ranks), len(fault.ranks))] {
-			fault.ranks[i], fault.count = C.int32_t(rank), C.int32_t(i+1)
+// task is a join or a call.
+type task struct {
+	done chan struct{}
+	err  error
+}
+
+// signalTime is how long Python may miss a signal.
+const signalTime = 50 * time.Millisecond
+
+func startTask(state *C.rdram_private_task, timeoutMillis C.int64_t, work func(context.Context) error) error {
+	limited, stop := withTimeout(context.Background(), int64(timeoutMillis))
+	ctx, cancel := context.WithCancel(limited)
+	t := &task{done: make(chan struct{})}
+	go func() {
+		defer close(t.done)
+		defer stop()
+		t.err = guard(func() error { return work(ctx) })
+	}()
+	state.handle = C.rdram_handle(newHandle(t, func() {
+		cancel()
+		<-t.done
+	}))
+	return t.await(state)
+}
+
+// await also tells what a status cannot.
+func (t *task) await(state *C.rdram_private_task) error {
+	select {
+	case <-t.done:
+	case <-time.After(signalTime):
+		state.running = 1
+		return nil
+	}
+	if state.running = 0; errors.Is(t.err, collective.ErrMismatch) {
+		state.mismatch = 1
+	} else if culprits, ok := errors.AsType[*collective.RankError](t.err); ok {
+		for i, rank := range culprits.Ranks[:min(len(culprits.Ranks), len(state.ranks))] {
+			state.ranks[i], state.count = C.int32_t(rank), C.int32_t(i+1)
 		}
 	}
-	return err
+	return t.err
+}
+
+//export goAwaitTask
+func goAwaitTask(message *C.char, state *C.rdram_private_task) C.rdram_status {
+	return enter(message, func() error {
+		t, err := lookUp[*task](uint64(state.handle), "task")
+		if err != nil {
+			return err
+		}
+		return t.await(state)
+	})
 }
 
 //export goJoin
-func goJoin(message *C.char, handle C.rdram_handle, join *C.rdram_private_join, fault *C.rdram_private_fault) C.rdram_status {
+func goJoin(message *C.char, handle C.rdram_handle, join *C.rdram_private_join, state *C.rdram_private_task) C.rdram_status {
 	return withClient(message, handle, func(c *client.Client) error {
-		ctx, cancel := withTimeout(context.Background(), int64(join.timeout_ms))
-		defer cancel()
 		name, err := textOf(join.name)
 		if err != nil {
 			return err
 		}
-		g, err := collective.Join(ctx, c, name, int(join.size), int(join.rank),
-			collective.WithScratch(int(join.scratch)), collective.WithLiveness(durationOf(join.liveness_ms)))
-		if err == nil {
-			join.group = C.rdram_handle(newHandle(g, func() { _ = g.Close() }))
-		}
-		return blame(err, fault)
+		return startTask(state, join.timeout_ms, func(ctx context.Context) error {
+			g, err := collective.Join(ctx, c, name, int(join.size), int(join.rank),
+				collective.WithScratch(int(join.scratch)), collective.WithLiveness(durationOf(join.liveness_ms)))
+			if err == nil {
+				join.group = C.rdram_handle(newHandle(g, func() { _ = g.Close() }))
+			}
+			return err
+		})
 	})
 }
 
 //export goGroupCall
-func goGroupCall(message *C.char, handle C.rdram_handle, call *C.rdram_private_call, fault *C.rdram_private_fault) C.rdram_status {
+func goGroupCall(message *C.char, handle C.rdram_handle, call *C.rdram_private_call, state *C.rdram_private_task) C.rdram_status {
 	return enter(message, func() error {
 		g, err := lookUp[*collective.Group](uint64(handle), "group")
 		if err != nil {
-			return blame(err, fault)
+			return err
 		}
-		ctx, cancel := withTimeout(context.Background(), int64(call.timeout_ms))
-		defer cancel()
-		return blame(callsByType[call.element](ctx, g, call), fault)
+		return startTask(state, call.timeout_ms, func(ctx context.Context) error { return callsByType[call.element](ctx, g, call) })
 	})
 }
 

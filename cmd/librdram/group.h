@@ -4,9 +4,12 @@
 
 #include "rdram.h"
 
+/* A join or call runs as a task, so that Python can handle signals meanwhile. While it is running, repeat
+ * rdram_private_task_await. Releasing it cancels it, and waits. */
 typedef struct {
-  int32_t mismatch, count, ranks[1024];
-} rdram_private_fault;
+  rdram_handle handle;
+  int32_t running, mismatch, count, ranks[1024];
+} rdram_private_task;
 
 typedef struct {
   rdram_bytes name;

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -23,7 +24,12 @@ func newWait() *cobra.Command {
 		Args:    cobra.ExactArgs(1),
 	}
 	conn := connectionFlags(command)
-	flagOf(command, &seen, parseGeneration, "changed-from", "hex", "", "the generation that you have seen, as this command or stat prints it")
+	flagOf(command, &seen, func(text string) (kvstore.Generation, error) {
+		if strings.TrimSpace(text) == "" {
+			return kvstore.Generation{}, nil
+		}
+		return parseGeneration(text)
+	}, "changed-from", "hex", "", "the generation that you have seen, as this command or stat prints it; empty for no value")
 	command.Flags().BoolVar(&asJSON, "json", false, "print JSON, as stat does")
 	command.ValidArgsFunction = conn.completeKey
 	command.RunE = action(func(ctx context.Context, args []string) error {

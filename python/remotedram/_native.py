@@ -131,6 +131,7 @@ _ARGUMENTS: dict[str, list[type]] = {
     "collect": [_Handle, POINTER(Completion), c_size_t, POINTER(c_size_t)],
     "private_group_join": [_Handle, c_void_p, c_void_p],
     "private_group_call": [_Handle, c_void_p, c_void_p],
+    "private_task_await": [c_void_p],
 }
 
 _library: ctypes.CDLL | None = None

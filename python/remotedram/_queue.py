@@ -10,9 +10,12 @@ import weakref
 from . import _native
 from ._batch import Batch
 from ._calls import Call, T
+from ._errors import FullError
 
 # Below the library's limit, so that more calls wait instead of failing.
 _MAX_IN_FLIGHT = 4096
+# Waits count apart, and never queue: what would end them may be queued behind them.
+_MAX_WAITS = 32768
 
 
 class _Queue:
@@ -28,7 +31,7 @@ class _Queue:
         _native.check(self._library.rdram_queue_open(handle, fd))
         self._handle = handle.value
         self._tags = itertools.count()
-        self._room = asyncio.Semaphore(_MAX_IN_FLIGHT)
+        self._room, self._room_for_waits = asyncio.Semaphore(_MAX_IN_FLIGHT), asyncio.Semaphore(_MAX_WAITS)
         self._completions, self._collected = (_native.Completion * 64)(), ctypes.c_size_t()
         self._waiters: dict[int, asyncio.Future[None]] = {}
         # The library may touch a batch's memory until the batch completes or the queue is released.
@@ -52,7 +55,10 @@ class _Queue:
         self._collected.value = 0
 
     async def run(self, client: int, batch: Batch, timeout_ms: int) -> None:
-        async with self._room:
+        waits = len(batch.ops) == 1 and batch.ops[0].verb == _native.Verb.WAIT
+        if waits and self._room_for_waits.locked():
+            raise FullError(f"an event loop may have {_MAX_WAITS} waits at once")
+        async with self._room_for_waits if waits else self._room:
             tag, cancelled = next(self._tags), None
             self._batches[tag], batch.in_flight = batch, True
             if status := self._library.rdram_submit(self._handle, client, batch.ops, len(batch.ops), timeout_ms, tag):

@@ -2,10 +2,10 @@
 
 import ctypes
 import enum
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import c_int32, c_int64, c_uint64
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, NoReturn, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -40,8 +40,8 @@ class _LateRankError(RankError, DeadlineError):
 # These follow group.h.
 
 
-class _Fault(ctypes.Structure):
-    _fields_ = (("mismatch", c_int32), ("count", c_int32), ("ranks", c_int32 * 1024))
+class _Task(ctypes.Structure):
+    _fields_ = (("handle", c_uint64), ("running", c_int32), ("mismatch", c_int32), ("count", c_int32), ("ranks", c_int32 * 1024))
 
 
 class _Join(ctypes.Structure):
@@ -68,20 +68,23 @@ _TYPES = ["uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int6
 _REDUCTIONS = ["sum", "product", "min", "max"]
 
 
-def _check(status: int, fault: _Fault) -> None:
-    if status == _native.OK:
-        return
-    error = error_of(status, _native.decode(_native.library().rdram_last_error()))
-    if fault.mismatch:
+def _run_task(start: Callable[..., int], handle: int, arguments: _Join | _Call) -> None:
+    library, task = _native.library(), _Task()
+    try:
+        status = start(handle, ctypes.byref(arguments), ctypes.byref(task))
+        while status == _native.OK and task.running:
+            status = library.rdram_private_task_await(ctypes.byref(task))
+        if status == _native.OK:
+            return
+        error = error_of(status, _native.decode(library.rdram_last_error()))
+    finally:
+        _native.release(task.handle)
+    if task.mismatch:
         raise MismatchError(*error.args)
-    if fault.count:
+    if task.count:
         error = (_LateRankError if isinstance(error, DeadlineError) else RankError)(*error.args)
-        error.ranks = tuple(fault.ranks[: fault.count])
+        error.ranks = tuple(task.ranks[: task.count])
     raise error
-
-
-def _milliseconds(timeout: Seconds | None) -> int:
-    return _native.NO_TIMEOUT if timeout is None else milliseconds(timeout, "timeout")
 
 
 def _bytes_of(array: NDArray[Any]) -> _native.Bytes:
@@ -99,7 +102,7 @@ class Group:
     """One rank of a group. All ranks make the same calls in the same order, one at a time, and get the same bits.
 
     Arrays are of integers, float16, float32, float64, or the bfloat16 of ml_dtypes. After any error the
-    output is unspecified, and the group is over for all its ranks. Ctrl-C takes effect when a call returns.
+    output is unspecified, and the group is over for all its ranks. So it is after Ctrl-C.
     """
 
     def __init__(
@@ -115,19 +118,22 @@ class Group:
     ) -> None:
         """Returns once all ranks have joined.
 
-        timeout bounds that, and each call that has none of its own. Without one, joining takes up to ten minutes, and a
-        call waits while all ranks live. A rank that is silent for liveness seconds counts as dead. scratch is the
-        bytes that each keeps in the store. Rank 0's values of those two hold for all.
+        timeout, by default the client's, bounds that and each call that has none of its own. Without one, joining takes up
+        to ten minutes, and a call waits while all ranks live. A rank that is silent for liveness seconds counts as dead.
+        scratch is the bytes that each keeps in the store. Rank 0's values of those two hold for all.
         """
-        self._client, self._size, self._rank, self._timeout_ms = client, size, rank, _milliseconds(timeout)
-        encoded, fault = encode_key(name), _Fault()
+        self._client, self._size, self._rank, self._timeout_ms = client, size, rank, client._limit(timeout)
+        encoded = encode_key(name)
         numbers = int64(size, "size"), int64(rank, "rank"), int64(scratch, "scratch"), milliseconds(liveness, "liveness")
         join = _Join(_native.Bytes(address_of(encoded), len(encoded)), *numbers, self._timeout_ms)
         try:
-            _check(_native.library().rdram_private_group_join(client._connect(), ctypes.byref(join), ctypes.byref(fault)), fault)
+            _run_task(_native.library().rdram_private_group_join, client._connect(), join)
         finally:
             self._handle = join.group
             _native.release_with(self, self._handle, client)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Group belongs to its process; have each process join with its own rank")
 
     @property
     def rank(self) -> int:
@@ -169,10 +175,10 @@ class Group:
                 raise InvalidError(f"the type {src.dtype} is not one of {', '.join(_TYPES)}; to move its bytes, view it as uint8")
             if op not in _REDUCTIONS:
                 raise InvalidError(f"op {op!r:.100} is not one of {', '.join(_REDUCTIONS)}")
-            timeout_ms = self._timeout_ms if timeout is None else _milliseconds(timeout)
+            timeout_ms = self._timeout_ms if timeout is None else self._client._limit(timeout)
             numbers = _TYPES.index(src.dtype.name), _REDUCTIONS.index(op) + 1, int64(root, "root"), timeout_ms
-            call, fault = _Call(operation, *numbers, _bytes_of(dst), _bytes_of(src)), _Fault()
-        _check(_native.library().rdram_private_group_call(self._handle, ctypes.byref(call), ctypes.byref(fault)), fault)
+            call = _Call(operation, *numbers, _bytes_of(dst), _bytes_of(src))
+        _run_task(_native.library().rdram_private_group_call, self._handle, call)
 
     def barrier(self, *, timeout: Seconds | None = None) -> None:
         nothing = np.empty(0, "uint8")

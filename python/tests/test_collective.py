@@ -1,6 +1,7 @@
 import asyncio
 import functools
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -25,6 +26,14 @@ def on_each(client, size, work, **options):
 
     with ThreadPoolExecutor(size) as pool:
         return list(pool.map(run, range(size)))
+
+
+def interrupt(call):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+        call()
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -80,6 +89,19 @@ def test_errors(client):
         Group(client, "job", 3, 3)
 
 
+def test_ctrl_c_ends_a_join_or_a_call(client):
+    interrupt(lambda: Group(client, "alone", 2, 0))
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda rank: Group(client, "job", 2, rank), range(2))
+    with first, second:
+        with pytest.raises(TypeError, match="belongs to its process"):
+            pickle.dumps(first)
+        interrupt(first.barrier)
+        with pytest.raises(RankError, match="rank 0 gave up"):
+            for _ in range(2):  # rank 0 did come to one
+                second.barrier(timeout=60)
+
+
 def test_the_example(checkout):
     output = subprocess.run([sys.executable, checkout / "examples/mean.py"], capture_output=True, text=True, check=True, timeout=300).stdout
     assert output == f"mean {(1001 * 500 - 1) / 2}\n"
@@ -93,11 +115,7 @@ def test_wait(client):
     assert info.meta == b"m"
     threading.Timer(0.05, client.delete, ["k"]).start()
     assert client.wait("k", unless_generation=info.generation) is None
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    with pytest.raises(KeyboardInterrupt):
-        threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
-        client.wait("k")
-    signal.signal(signal.SIGINT, before)
+    interrupt(lambda: client.wait("k"))
 
 
 async def test_wait_in_asyncio(address):
@@ -106,3 +124,7 @@ async def test_wait_in_asyncio(address):
             await client.wait("k", timeout=0.05)
         info, generation = await asyncio.gather(client.wait("k"), client.put("k", b"v"))
         assert info.generation == generation
+        waits = [asyncio.ensure_future(client.wait("many", timeout=120)) for _ in range(5000)]
+        await asyncio.sleep(0)
+        generation = await client.put("many", b"")
+        assert {info.generation for info in await asyncio.gather(*waits)} == {generation}

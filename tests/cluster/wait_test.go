@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/proto"
 )
 
 func TestAWaitLastsThroughAFailover(t *testing.T) {
@@ -33,4 +34,19 @@ func TestAWaitLastsThroughAFailover(t *testing.T) {
 			}, testbed.Shm, testbed.TCP, testbed.Verbs)
 		})
 	}
+}
+
+func TestAWaitFollowsAKeyThatMoves(t *testing.T) {
+	cluster := testbed.Shm.ServeCluster(t, 3, "--partitions=16")
+	drained, other := cluster.Nodes[1].Addr, cluster.Nodes[0].Addr
+	key := testbed.KeyOn(t, testbed.MapOf(t, other), drained)
+	waiter := testbed.Spawn(t, exec.Command(testbed.Program(t, "rdram"), "wait", key, "--addr", other))
+	testbed.Order(t, other, proto.OrderRequest_ACTION_DRAIN, drained)
+	testbed.Await(t, "the move", func() bool {
+		m := testbed.MapOf(t, other)
+		return m.Member(m.Partitions[m.Of(key)].Primary()).Address != drained
+	})
+	generation, err := testbed.Shm.Dial(t, other).Put(t.Context(), key, nil)
+	testbed.Must(t, err)
+	waiter.Expect(generation.String())
 }
