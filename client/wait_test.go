@@ -17,11 +17,11 @@ import (
 
 var absent kvstore.Generation
 
-// waitDuring makes a change once the wait has had time to begin.
-func waitDuring(t *testing.T, c *client.Client, key string, seen kvstore.Generation, change func() error) (kvstore.Info, error) {
+// waitDuring waits for the key "k", and makes a change once the wait has had time to begin.
+func waitDuring(t *testing.T, c *client.Client, seen kvstore.Generation, change func() error) (kvstore.Info, error) {
 	changed := make(chan error)
 	time.AfterFunc(50*time.Millisecond, func() { changed <- change() })
-	info, err := c.Wait(t.Context(), key, seen)
+	info, err := c.Wait(t.Context(), "k", seen)
 	must(t, <-changed)
 	return info, err
 }
@@ -36,21 +36,21 @@ func TestWaitSeesEachKindOfChange(t *testing.T) {
 			}
 		}
 		for range 2 {
-			info, err := waitDuring(t, c, "k", latest, write())
+			info, err := waitDuring(t, c, latest, write())
 			if must(t, err); info.Generation != latest || info.Size != 5 {
 				t.Fatalf("got %+v, want %v", info, latest)
 			}
 		}
 		_, err := c.Wait(t.Context(), "k", absent)
 		must(t, err)
-		_, err = waitDuring(t, c, "k", latest, func() error { return c.Delete(t.Context(), "k") })
+		_, err = waitDuring(t, c, latest, func() error { return c.Delete(t.Context(), "k") })
 		wantError(t, err, kvstore.ErrNotFound)
 		must(t, write(kvstore.TTL(100*time.Millisecond))())
 		_, err = c.Wait(t.Context(), "k", latest)
 		wantError(t, err, kvstore.ErrNotFound)
 		_, err = c.Wait(t.Context(), strings.Repeat("k", kvstore.MaxKeySize+1), absent)
 		wantError(t, err, kvstore.ErrTooLarge)
-		_, err = waitDuring(t, c, "k", absent, c.Close)
+		_, err = waitDuring(t, c, absent, c.Close)
 		wantError(t, err, kvstore.ErrClosed)
 	})
 }
@@ -143,7 +143,7 @@ func TestWaitSeesAnEviction(t *testing.T) {
 	c := testbed.Shm.Dial(t, testbed.Shm.Start(t, server.Config{Memory: 4 << 20, Mode: "cache"}).Addr())
 	generation, err := c.Put(t.Context(), "k", make([]byte, 3<<20))
 	must(t, err)
-	_, err = waitDuring(t, c, "k", generation, func() error { _, err := c.Put(t.Context(), "next", make([]byte, 3<<20)); return err })
+	_, err = waitDuring(t, c, generation, func() error { _, err := c.Put(t.Context(), "next", make([]byte, 3<<20)); return err })
 	wantError(t, err, kvstore.ErrNotFound)
 }
 

@@ -2,6 +2,7 @@ package collective
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 )
@@ -79,14 +80,14 @@ func (x *exchange) wait() error {
 	if len(missing) > 0 && x.ended.Err() != nil {
 		return context.Cause(x.ended)
 	} else if len(missing) > 0 {
-		return lateError(x.ctx, missing, "did not take part in "+x.shape.String())
+		return lateError(x.ctx, missing, "did not take part in "+x.String())
 	}
 	return err
 }
 
 // lateError blames ranks for a deadline, but not for the caller's own change of mind.
 func lateError(ctx context.Context, missing []int, what string) error {
-	if ctx.Err() == context.Canceled { //nolint:errorlint // Err returns the value itself
+	if errors.Is(ctx.Err(), context.Canceled) {
 		return ctx.Err()
 	}
 	return &RankError{Ranks: missing, what: what + " in time", cause: context.DeadlineExceeded}

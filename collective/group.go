@@ -57,7 +57,7 @@ func Join(ctx context.Context, c *client.Client, name string, size, rank int, op
 	g.scratch = newScratch(c, g.options.liveness)
 	g.ended, g.end = context.WithCancelCause(context.Background())
 	if err := g.join(ctx); err != nil {
-		go g.Close() //nolint:errcheck // it must not outlast the deadline, and has no error
+		go g.Close() // which could outlast the deadline
 		return nil, fmt.Errorf("join the group %.200q: %w", name, err)
 	}
 	return g, nil

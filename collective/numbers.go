@@ -11,11 +11,11 @@ import (
 	"github.com/remotedram/remotedram/internal/memory"
 )
 
-// Float16 and BFloat16 hold the bits of such numbers.
-type (
-	Float16  uint16
-	BFloat16 uint16
-)
+// Float16 holds the bits of an IEEE half-precision number.
+type Float16 uint16
+
+// BFloat16 holds the upper half of a float32's bits.
+type BFloat16 uint16
 
 // Number is an element. Ranks must agree on its type, in which int and uint count as of 64 bits.
 type Number interface {

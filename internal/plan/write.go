@@ -97,7 +97,7 @@ func SrcMemory(options []kvstore.WriteOption) (t kvstore.MemoryType) {
 	return t
 }
 
-// Window, as the only option of a client's Reserve, gives memory that all clients on this host share if they
+// Window is an option of a client's Reserve. Alone, it gives memory that all clients on this host share if they
 // use the same key and size. It starts as zeros, and is for Bytes and Abort alone.
 var Window = kvstore.WriteOption(option.Hide(option.WriteFields{Kind: option.Window}))
 
