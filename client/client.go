@@ -24,6 +24,7 @@ import (
 	"sync/atomic"
 
 	"github.com/remotedram/remotedram/internal/access"
+	"github.com/remotedram/remotedram/internal/control"
 	"github.com/remotedram/remotedram/internal/parse"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/session"
@@ -48,6 +49,9 @@ type Client struct {
 	routes atomic.Pointer[routes]
 	// aliases has the addresses at which seeds were reached, which may not be those that they advertise.
 	aliases map[partition.NodeID]string
+	// asking has the connections over which the map has lately been fetched. In an outage
+	// that happens all the time, and a handshake for each would keep the nodes from recovering.
+	asking control.Channels
 	// refreshed is closed by the next refresh, which wake asks for.
 	refreshed atomic.Pointer[chan struct{}]
 	wake      chan struct{}
@@ -142,6 +146,7 @@ func (c *Client) Close() error {
 	c.stop()
 	c.dialer.Close()
 	c.following.Wait()
+	c.asking.Close()
 	return nil
 }
 

@@ -6,6 +6,7 @@ import (
 	"net"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -123,18 +124,19 @@ func TestStreamsViewsAndListingsOutlastAMove(t *testing.T) {
 	}, testbed.Shm, testbed.TCP, testbed.GRPC)
 }
 
-func TestASeedMayBeALoadBalancer(t *testing.T) {
-	nodes := testbed.Shm.StartCluster(t, 3, steady)
+// balance passes connections to the nodes in turn, and counts them.
+func balance(t *testing.T, nodes ...*server.Node) (address string, accepted *atomic.Int64) {
 	balancer, err := net.Listen("tcp", "127.0.0.1:0")
 	must(t, err)
-	defer balancer.Close()
+	t.Cleanup(func() { _ = balancer.Close() })
+	accepted = new(atomic.Int64)
 	go func() {
-		for i := 0; ; i++ {
+		for {
 			from, err := balancer.Accept()
 			if err != nil {
 				return
 			}
-			to, err := net.Dial("tcp", nodes[i%len(nodes)].Addr())
+			to, err := net.Dial("tcp", nodes[int(accepted.Add(1)-1)%len(nodes)].Addr())
 			if err != nil {
 				return
 			}
@@ -146,7 +148,25 @@ func TestASeedMayBeALoadBalancer(t *testing.T) {
 			}
 		}
 	}()
-	c := testbed.GRPC.Dial(t, balancer.Addr().String())
+	return balancer.Addr().String(), accepted
+}
+
+func TestRefreshesInARowShareAConnection(t *testing.T) {
+	address, accepted := balance(t, testbed.GRPC.Start(t, steady))
+	c := testbed.GRPC.Dial(t, address)
+	before := accepted.Load()
+	for range 30 {
+		<-c.Refresh()
+	}
+	// A stall of this process may cost one.
+	if made := accepted.Load() - before; made < 1 || made > 3 {
+		t.Errorf("30 refreshes made %d connections", made)
+	}
+}
+
+func TestASeedMayBeALoadBalancer(t *testing.T) {
+	address, _ := balance(t, testbed.Shm.StartCluster(t, 3, steady)...)
+	c := testbed.GRPC.Dial(t, address)
 	for i := range 20 {
 		put(t, c, fmt.Sprint(i), 2, 100)
 		wantValue(t, c, fmt.Sprint(i), 2)

@@ -23,10 +23,14 @@ const (
 	betterSeedTime = time.Second
 	// idleRefresh keeps a client with no session from losing track of a cluster whose nodes are replaced.
 	idleRefresh = 30 * time.Second
-	// A refresh asks so many members and so many seeds, for at most so long, and then rests.
+	// A refresh asks so many of the nodes that it has just asked, of the members and of the seeds, for at most so long, and then rests.
 	refreshWidth = 3
 	refreshTime  = time.Second
 	refreshRest  = 10 * time.Millisecond
+	// refreshStagger spares the other nodes if the first answers at once.
+	refreshStagger = 20 * time.Millisecond
+	// askingTime is how long the connections of a refresh are kept for the next.
+	askingTime = 2 * time.Second
 )
 
 // answer is one node's word on the map.
@@ -37,7 +41,7 @@ type answer struct {
 }
 
 // askAll yields nodes' answers as they come. With a stagger, it asks each only once the one before is slow or has failed.
-func askAll(ctx context.Context, addresses []string, known *partition.Map, stagger time.Duration, take func(answer) (enough bool)) {
+func (c *Client) askAll(ctx context.Context, addresses []string, known *partition.Map, stagger time.Duration, take func(answer) (enough bool)) {
 	ctx, cancel := context.WithCancel(ctx)
 	var asking sync.WaitGroup
 	defer asking.Wait()
@@ -52,7 +56,7 @@ func askAll(ctx context.Context, addresses []string, known *partition.Map, stagg
 		if asked < len(addresses) {
 			address := addresses[asked]
 			asking.Go(func() {
-				response, err := control.Ask(ctx, address, proto.NodeClient.Map, request)
+				response, err := control.AskOver(ctx, &c.asking, address, proto.NodeClient.Map, request)
 				answers <- answer{address, response, err}
 			})
 			asked, next = asked+1, time.After(stagger)
@@ -87,7 +91,8 @@ func (c *Client) enter(ctx context.Context) error {
 	var failures []error
 	asking, enough := context.WithCancel(ctx)
 	defer enough()
-	askAll(asking, c.seeds, nil, nextSeedAfter, func(a answer) bool {
+	defer c.asking.DropAll()
+	c.askAll(asking, c.seeds, nil, nextSeedAfter, func(a answer) bool {
 		if failures = append(failures, a.err); a.rank() > best.rank() {
 			if best == nil {
 				time.AfterFunc(betterSeedTime, enough)
@@ -137,9 +142,13 @@ func (c *Client) refresh() <-chan struct{} {
 
 // follow alone changes the routes and the aliases, once Dial has returned.
 func (c *Client) follow() {
+	var unused <-chan time.Time
 	for {
 		select {
 		case <-c.wake:
+		case <-unused:
+			c.asking.DropAll()
+			continue
 		case <-time.After(idleRefresh):
 		case <-c.alive.Done():
 			return
@@ -147,6 +156,7 @@ func (c *Client) follow() {
 		done := c.refreshed.Swap(new(make(chan struct{})))
 		c.fetchMap()
 		close(*done)
+		unused = time.After(askingTime)
 		select {
 		case <-time.After(refreshRest):
 		case <-c.alive.Done():
@@ -166,12 +176,17 @@ func (c *Client) fetchMap() {
 			}
 		}
 	}
-	addresses := append(someOf(members), someOf(c.seeds)...)
-	slices.Sort(addresses)
+	var addresses []string
+	connected := slices.DeleteFunc(slices.Concat(members, c.seeds), func(address string) bool { return !c.asking.Has(address) })
+	for _, address := range slices.Concat(someOf(connected), someOf(members), someOf(c.seeds)) {
+		if !slices.Contains(addresses, address) {
+			addresses = append(addresses, address)
+		}
+	}
 
 	var answered bool
 	var stranger *answer
-	askAll(ctx, slices.Compact(addresses), known, 0, func(a answer) bool {
+	c.askAll(ctx, addresses, known, refreshStagger, func(a answer) bool {
 		isSeed := slices.Contains(c.seeds, a.address)
 		if a.err == nil && isSeed {
 			c.aliases[partition.NodeID(a.GetIncarnation())] = a.address
@@ -208,7 +223,7 @@ func (c *Client) allGone(m *partition.Map) bool {
 		addresses = append(addresses, member.Address)
 	}
 	gone := true
-	askAll(ctx, addresses, m, 0, func(a answer) bool {
+	c.askAll(ctx, addresses, m, 0, func(a answer) bool {
 		gone = errors.Is(a.err, syscall.ECONNREFUSED) || a.err == nil && a.GetCluster() != m.Cluster
 		return !gone
 	})

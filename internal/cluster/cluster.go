@@ -16,6 +16,7 @@ import (
 	"github.com/remotedram/remotedram/internal/cluster/consensus"
 	"github.com/remotedram/remotedram/internal/cluster/gossip"
 	"github.com/remotedram/remotedram/internal/cluster/replica"
+	"github.com/remotedram/remotedram/internal/control"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/tier"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
@@ -59,7 +60,7 @@ type Member struct {
 	id     partition.NodeID
 	world  *world
 	gossip *gossip.Gossip
-	calls  channels
+	calls  control.Channels
 
 	alive      context.Context
 	stop       context.CancelFunc
@@ -140,7 +141,7 @@ func (m *Member) Close() {
 	if g := m.group.Load(); g != nil {
 		g.Close()
 	}
-	m.calls.close()
+	m.calls.Close()
 	m.background.Wait()
 	m.gossip.Close()
 	m.world.close()

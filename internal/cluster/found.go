@@ -79,7 +79,7 @@ func (m *Member) seek() {
 					addresses = append(addresses, member.Address)
 				}
 			}
-			m.calls.keep(func(address string) bool {
+			m.calls.Keep(func(address string) bool {
 				return slices.Contains(addresses, address) || slices.ContainsFunc(current.Members, func(other partition.Member) bool { return other.Address == address })
 			})
 		}

@@ -89,21 +89,28 @@ type Refusal struct{ error }
 // Ask makes one call on a connection of its own. Without a deadline it still gives up on a silent node.
 func Ask[Request, Response any](ctx context.Context, address string,
 	call func(proto.NodeClient, context.Context, Request, ...grpc.CallOption) (Response, error), request Request,
+) (Response, error) {
+	var own Channels
+	defer own.Close()
+	return AskOver(ctx, &own, address, call, request)
+}
+
+// AskOver is [Ask] on a connection that is kept.
+func AskOver[Request, Response any](ctx context.Context, channels *Channels, address string,
+	call func(proto.NodeClient, context.Context, Request, ...grpc.CallOption) (Response, error), request Request,
 ) (response Response, err error) {
 	if _, bounded := ctx.Deadline(); !bounded {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, openTime)
 		defer cancel()
 	}
-	c, err := Dial(ctx, address)
-	if err != nil {
-		return response, err
-	}
-	defer c.Close()
-	response, err = call(proto.NewNodeClient(c), ctx, request)
-	if status.Code(err) == codes.FailedPrecondition {
+	err = channels.Call(ctx, address, func(c *Channel) (err error) {
+		response, err = call(proto.NewNodeClient(c), ctx, request)
+		return err
+	})
+	if answer, called := status.FromError(err); answer.Code() == codes.FailedPrecondition {
 		err = &Refusal{Plain(err)}
-	} else if err != nil {
+	} else if err != nil && called {
 		err = fmt.Errorf("ask %s: %w", address, cmp.Or(ctx.Err(), Plain(err)))
 	}
 	return response, err

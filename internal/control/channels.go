@@ -1,0 +1,102 @@
+package control
+
+import (
+	"context"
+	"net"
+	"sync"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+)
+
+// Channels keeps a connection to each node that has been called.
+type Channels struct {
+	mu     sync.Mutex
+	open   map[string]*Channel
+	closed bool
+}
+
+// Call makes a call, which must be safe to repeat if the address has been called before.
+func (c *Channels) Call(ctx context.Context, address string, call func(*Channel) error) error {
+	for {
+		channel, isNew, err := c.get(ctx, address)
+		if err != nil {
+			return err
+		}
+		err = call(channel)
+		code := status.Code(err)
+		// After a cut, a new connection is quicker than TCP's next try on the old one.
+		if code == codes.Unavailable || code == codes.DeadlineExceeded {
+			c.drop(address, channel)
+		}
+		// The node may have closed an old one for being idle.
+		if code != codes.Unavailable || isNew {
+			return err
+		}
+	}
+}
+
+func (c *Channels) get(ctx context.Context, address string) (channel *Channel, isNew bool, err error) {
+	c.mu.Lock()
+	channel = c.open[address]
+	c.mu.Unlock()
+	if channel != nil {
+		return channel, false, nil
+	}
+	if channel, err = Dial(ctx, address); err != nil {
+		return nil, false, err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch other := c.open[address]; {
+	case c.closed:
+		channel.Close()
+		return nil, false, net.ErrClosed
+	case other != nil:
+		channel.Close()
+		return other, true, nil
+	case c.open == nil:
+		c.open = map[string]*Channel{}
+	}
+	c.open[address] = channel
+	return channel, true, nil
+}
+
+func (c *Channels) drop(address string, channel *Channel) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.open[address] == channel {
+		delete(c.open, address)
+		channel.Close()
+	}
+}
+
+// Has reports whether there is a connection to address.
+func (c *Channels) Has(address string) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.open[address] != nil
+}
+
+// Keep closes the connections to all other addresses.
+func (c *Channels) Keep(wanted func(address string) bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for address, channel := range c.open {
+		if !wanted(address) {
+			delete(c.open, address)
+			channel.Close()
+		}
+	}
+}
+
+// DropAll closes every connection. Later calls make new ones.
+func (c *Channels) DropAll() { c.Keep(func(string) bool { return false }) }
+
+// Close also refuses later calls.
+func (c *Channels) Close() {
+	c.mu.Lock()
+	c.closed = true
+	c.mu.Unlock()
+	c.DropAll()
+}
