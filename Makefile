@@ -78,7 +78,7 @@ soak: build
 	@tools/debian iproute2
 	go build $(GO_FLAGS) -o bin/actor ./tests/actor
 	CI=true RDRAM_TEST_SOAK=$(SOAK_TIME) RDRAM_TEST_RDRAM="$(CURDIR)/bin/rdram" RDRAM_TEST_ACTOR="$(CURDIR)/bin/actor" \
-	  go test $(GO_FLAGS) -count=1 -v -timeout 0 -run Soak ./tests/cluster
+	  go test $(GO_FLAGS) -count=1 -v -timeout 0 -run Soak ./tests/chaos
 
 test-oldest-ucx: bazel
 	@tools/conda-env $(CACHE)/ucx-1.17 ucx=1.17

@@ -1,4 +1,5 @@
-package cluster
+// Package chaos runs clusters under load through seeded faults, and checks what their clients saw.
+package chaos
 
 import (
 	"bytes"
@@ -30,6 +31,8 @@ const (
 	// failover is longer than a lease and an election.
 	failover = 3 * time.Second
 )
+
+var must = testbed.Must
 
 // chaos is a cluster on hosts of its own, under load.
 type chaos struct {
@@ -66,7 +69,7 @@ func (c *chaos) pathFlag() string { return strings.Replace(c.transport, "shm", "
 
 func (c *chaos) start(host int) {
 	args := []string{
-		"serve", "--listen", c.address(host), "--memory=32MiB", "--devices=none", few,
+		"serve", "--listen", c.address(host), "--memory=32MiB", "--devices=none", "--partitions=64",
 		"--bootstrap-expect=3", "--join", c.seeds(), "--transport", c.pathFlag(), fmt.Sprint("--replicas=", c.replicas),
 	}
 	if c.durability != "" {
@@ -85,8 +88,13 @@ func (c *chaos) running() (hosts []int) {
 	return hosts
 }
 
+// program runs below the nodes' priority, since real clients would not take their processors.
+func (c *chaos) program(host int, name string, args ...string) *exec.Cmd {
+	return c.net.Command(host, "nice", append([]string{"-n5", testbed.Program(c.T, name)}, args...)...)
+}
+
 func (c *chaos) command(args ...string) *exec.Cmd {
-	command := c.net.Command(outside, testbed.Program(c.T, "rdram"), append(args, "--addr", c.seeds()+","+c.address(3), "--transport=grpc")...)
+	command := c.program(outside, "rdram", append(args, "--addr", c.seeds()+","+c.address(3), "--transport=grpc")...)
 	command.Env = append(os.Environ(), "GORACE=atexit_sleep_ms=0")
 	return command
 }
@@ -94,7 +102,7 @@ func (c *chaos) command(args ...string) *exec.Cmd {
 // awaitHealthy comes before a node is ended, so that no key may be lost.
 func (c *chaos) awaitHealthy() {
 	var output []byte
-	for deadline := time.Now().Add(testbed.Patience); time.Now().Before(deadline); time.Sleep(100 * time.Millisecond) {
+	for deadline := time.Now().Add(testbed.Patience); time.Now().Before(deadline); time.Sleep(400 * time.Millisecond) {
 		var err error
 		if output, err = c.command("status").CombinedOutput(); err == nil && strings.Contains(string(output), fmt.Sprintf(" %d of ", len(c.running()))) {
 			return
@@ -218,7 +226,7 @@ func run(t *testing.T, build, transport, durability string, seed uint64, names [
 	}
 	c.awaitHealthy()
 	for _, host := range []int{0, 1, 2, outside} {
-		actor := testbed.Spawn(t, c.net.Command(c.place(host), testbed.Program(t, build+"actor"), c.address(host%outside)+","+c.seeds(), c.pathFlag(), "none"))
+		actor := testbed.Spawn(t, c.program(c.place(host), build+"actor", c.address(host%outside)+","+c.seeds(), c.pathFlag(), "none"))
 		actor.Expect("started")
 		if actor.Send("path"); host != outside {
 			actor.Expect(transport)
@@ -276,12 +284,6 @@ func acknowledged(ops []history.Op) int {
 	return len(slices.DeleteFunc(slices.Clone(ops), func(op history.Op) bool { return op.Kind == history.Read || op.Unknown || op.Conflict }))
 }
 
-func outsideVM(t *testing.T) {
-	if testbed.InVM() {
-		t.Skip("this test runs outside the virtual machine")
-	}
-}
-
 var (
 	ofProcesses = []string{"kill", "kill twice", "kill in a drain", "stop", "freeze", "join", "drain"}
 	withCuts    = append([]string{"isolate", "cut one way"}, ofProcesses...)
@@ -289,7 +291,6 @@ var (
 
 // Every fault happens once, or RDRAM_TEST_RUNS times.
 func endure(t *testing.T, transport, durability string, names ...string) {
-	outsideVM(t)
 	if transport != "grpc" {
 		testbed.NeedUCX(t)
 	}
@@ -312,7 +313,6 @@ func TestChaosWithPowerCuts(t *testing.T) {
 
 // notice runs the same check, on the fault that shows a bug, until it does.
 func notice(t *testing.T, bug string) {
-	outsideVM(t)
 	t.Setenv("RDRAM_TEST_PLANTED", bug)
 	for seed, try := testbed.Seed(t), uint64(0); try < 12; try++ {
 		if err := run(t, "planted_", "shm", "", seed+try, []string{"isolate", "isolate"}); errors.Is(err, history.ErrNotLinearizable) {

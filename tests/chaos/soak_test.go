@@ -1,4 +1,4 @@
-package cluster
+package chaos
 
 import (
 	"fmt"
@@ -32,7 +32,6 @@ type soak struct {
 
 // One round runs, or as many as start within RDRAM_TEST_SOAK.
 func TestSoakOfASecuredCluster(t *testing.T) {
-	outsideVM(t)
 	testbed.NeedUCX(t)
 	length, _ := time.ParseDuration(os.Getenv("RDRAM_TEST_SOAK"))
 	seed := testbed.Seed(t)
@@ -82,7 +81,7 @@ func newSoak(t *testing.T, seed uint64) *soak {
 
 // client starts one that must take this path to its nearest node.
 func (s *soak) client(host int, path string, variables ...string) *testbed.Process {
-	command := s.net.Command(host, testbed.Program(s.T, "actor"), s.address(host%outside), "auto", "none")
+	command := s.program(host, "actor", s.address(host%outside), "auto", "none")
 	command.Env = append(os.Environ(), variables...)
 	actor := testbed.Spawn(s.T, command)
 	actor.Expect("started")

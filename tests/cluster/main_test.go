@@ -1,4 +1,4 @@
-// Package cluster runs clusters of real processes, and kills, freezes and cuts them.
+// Package cluster runs clusters of real processes, and kills and freezes them.
 package cluster
 
 import (
@@ -68,5 +68,11 @@ func rdram(t *testing.T, code int, line string, words ...string) {
 		if !strings.Contains(string(output), word) {
 			t.Fatalf("rdram %s did not say %q:\n%s", line, word, output)
 		}
+	}
+}
+
+func outsideVM(t *testing.T) {
+	if testbed.InVM() {
+		t.Skip("this test runs outside the virtual machine")
 	}
 }
