@@ -87,10 +87,14 @@ test-oldest-ucx: bazel
 test-outside: bazel
 	cd tests/outside && $(BAZEL_TEST) //...
 
+# These show what only verbs can. CI runs no more, since the processor there is emulated.
+VERBS_ONLY = Conformance$$|RegisteredMemory|AtMostThreeReads|FewRounds|IdleClient|Rkey|AsksAnyway|NoServerCPU|HistoriesAreLinearizable$$|Outslept
+VERBS_ONLY := $(VERBS_ONLY)|KilledAtAnyPoint|LockLimit|ReplacedByTCP|TriedInOrder|ReplacedPrimary|RouteIsChosen|AlgorithmOnEveryPath|RankKilled
+
 test-rdma: bazel
 	tools/rdma-vm $(CACHE) true
 	$(BAZEL_TEST) $(VERBOSE) --strategy=TestRunner=local --test_timeout=1200 --run_under='"$(CURDIR)/tools/rdma-vm" $(CACHE)' \
-	  //third_party/ucx:all //client:all //server:all //tests:all //tests/cluster:all //tests/device:all //collective:all
+	  $(if $(CI),--test_filter='$(VERBS_ONLY)') //third_party/ucx:all //client:all //server:all //tests:all //tests/cluster:all //tests/device:all //collective:all
 	$(MAKE) install PREFIX=bin/installed DESTDIR=
 	tools/rdma-vm $(CACHE) tests/installed_rdma.sh bin/installed
 
