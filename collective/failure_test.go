@@ -41,6 +41,18 @@ func TestMissingRanksAreNamed(t *testing.T) {
 	})
 }
 
+func TestRanksThatGaveUpWaitingAreNotBlamed(t *testing.T) {
+	t.Parallel()
+	node := testbed.Shm.Serve(t)
+	b := bed{t, testbed.Shm.Dial(t, node.Addr), node.Addr, false}
+	for _, err := range onEach(3, func(rank int) error {
+		_, err := Join(b.within(shortLiveness()+time.Duration(rank)*time.Second), b.store, "job", 4, rank, apart)
+		return err
+	}) {
+		wantRanks(b, err, "did not join", 3)
+	}
+}
+
 func TestARankThatLeavesOrIsInterruptedIsNamed(t *testing.T) {
 	inBothMedia(t, func(b bed) {
 		groups := b.join(2)

@@ -48,9 +48,12 @@ func (g *Group) folder() string            { return g.name + "/.group/" + g.rost
 func (g *Group) rosterKey() string         { return g.name + "/.group/roster" }
 func (g *Group) memberKey(rank int) string { return fmt.Sprint(g.folder(), "member/", rank) }
 
-func (g *Group) memberKeys() (keys []string) {
+// quitterKey tells a rank that gave up joining from one that never came.
+func (g *Group) quitterKey(rank int) string { return fmt.Sprint(g.folder(), "quitter/", rank) }
+
+func (g *Group) ofAllRanks(key func(rank int) string) (keys []string) {
 	for rank := range g.size {
-		keys = append(keys, g.memberKey(rank))
+		keys = append(keys, key(rank))
 	}
 	return keys
 }
@@ -108,7 +111,7 @@ func (g *Group) muster(ctx context.Context, r *roster) error {
 	var mismatch error
 	for {
 		// It watches all, since a rank that disagrees may mean that another never comes.
-		missing, err := roll{g.scratch.store, g.memberKeys(), 0, g.size, func(rank int, info kvstore.Info) bool {
+		missing, err := roll{g.scratch.store, g.ofAllRanks(g.memberKey), 0, g.size, func(rank int, info kvstore.Info) bool {
 			if err := g.disagreement(rank, memberOf(info), *r); err != nil {
 				once.Do(func() {
 					mismatch = err
@@ -120,7 +123,7 @@ func (g *Group) muster(ctx context.Context, r *roster) error {
 		if mismatch != nil || err != nil {
 			return errors.Join(mismatch, err)
 		} else if len(missing) > 0 {
-			return lateError(ctx, missing, "did not join")
+			return g.blameAbsent(ctx, missing)
 		}
 		// One that came early may have died since, or been started again.
 		members, err := g.members(ctx)
@@ -195,16 +198,31 @@ func (g *Group) awaitRoster(ctx context.Context, seen kvstore.Generation) error 
 
 // blameForJoin names the ranks that the last roster seen still lacks.
 func (g *Group) blameForJoin(ctx context.Context, last roster) error {
-	missing, what := []int{0}, "did not join"
+	what := "did not join"
 	if last.Run != "" && last.Run == g.roster.Run {
-		present := func(int, kvstore.Info) bool { return true }
-		if absent, _ := (roll{g.scratch.store, g.memberKeys(), g.rank, 0, present}).await(ctx, ctx); len(absent) > 0 {
-			missing = absent
+		if absent := g.ranksWithout(ctx, g.memberKey); len(absent) > 0 {
+			return g.blameAbsent(ctx, absent)
 		}
 	} else if last.Run != "" && last.Size != g.size {
 		what = fmt.Sprintf("last led a group of %d, and did not join one of %d", last.Size, g.size)
 	}
-	return lateError(ctx, missing, what)
+	return lateError(ctx, []int{0}, what)
+}
+
+// blameAbsent spares ranks whose deadline came first, if there are others that they were waiting for.
+func (g *Group) blameAbsent(ctx context.Context, absent []int) error {
+	neverCame := slices.DeleteFunc(g.ranksWithout(ctx, g.quitterKey), func(rank int) bool { return !slices.Contains(absent, rank) })
+	if len(neverCame) > 0 {
+		absent = neverCame
+	}
+	return lateError(ctx, absent, "did not join")
+}
+
+// ranksWithout takes one look once ctx has ended, and returns none if that fails.
+func (g *Group) ranksWithout(ctx context.Context, key func(rank int) string) []int {
+	present := func(int, kvstore.Info) bool { return true }
+	ranks, _ := roll{g.scratch.store, g.ofAllRanks(key), g.rank, 0, present}.await(ctx, ctx)
+	return ranks
 }
 
 func (g *Group) accept(r roster) error {

@@ -96,6 +96,7 @@ func (g *Group) depart() {
 	defer cancel()
 	// A rank that cannot leave in good order lets its key go, and so counts as dead.
 	if g.exchange.medium == nil {
+		_ = g.scratch.put(ctx, g.quitterKey(g.rank), nil, nil, 3*g.roster.Liveness) // or else it counts as one that never came
 		g.scratch.remove(ctx, g.memberKey(g.rank))
 		return
 	} else if g.failure != nil {
