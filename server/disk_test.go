@@ -50,10 +50,12 @@ func TestASlowDiskHoldsUpNoReadOfMemory(t *testing.T) {
 			testbed.Must(t, put(i))
 		}
 		testbed.Must(t, c.Flush(ctx))
-		// The node sees this read at once, on every path.
-		reader, _, err := c.NewReader(ctx, fmt.Sprint(hot))
-		testbed.Must(t, err)
-		testbed.Must(t, reader.Close())
+		// The node sees these reads at once, on every path. A single hit could be halved to none.
+		for range 4 {
+			reader, _, err := c.NewReader(ctx, fmt.Sprint(hot))
+			testbed.Must(t, err)
+			testbed.Must(t, reader.Close())
+		}
 
 		gate.Lock()
 		reading.Store(false)

@@ -61,7 +61,8 @@ def main(rank, ranks, rendezvous, folder, job):
         set_state_dict(model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"])
         print(digest(), flush=True)
         dist.destroy_process_group()
-        return
+        # Gloo's threads may still hold tensors, and abort the process if they drop one while Python shuts down.
+        os._exit(0)
     step()
     dcp.save(state(), storage_writer=checkpoint.CheckpointWriter(f"{folder}/step-9"))
     step()
