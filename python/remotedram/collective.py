@@ -194,7 +194,7 @@ class Group:
     def all_gather(self, array: ArrayLike, *, out: NDArray[Any] | None = None, timeout: Seconds | None = None) -> NDArray[Any]:
         """Returns every rank's array, stacked along a new first axis."""
         with self._checking():
-            src = np.require(array, requirements="CA")
+            src = np.require(array, requirements=("C", "A"))
             _check_output(out := np.empty((self._size, *src.shape), src.dtype) if out is None else out, src)
         self._run(_Operation.ALL_GATHER, out, src, timeout)
         return out
@@ -204,7 +204,7 @@ class Group:
     ) -> NDArray[Any]:
         """Combines every rank's array, element by element, and returns this rank's share of the flattened result."""
         with self._checking():
-            src = np.require(array, requirements="CA")
+            src = np.require(array, requirements=("C", "A"))
             own = self.share(src.size)
             _check_output(out := np.empty(own.stop - own.start, src.dtype) if out is None else out, src)
         self._run(_Operation.REDUCE_SCATTER, out, src, timeout, op)

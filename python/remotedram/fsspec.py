@@ -73,7 +73,7 @@ class RdramFileSystem(AbstractFileSystem):  # type: ignore[misc]
             options.pop(for_others, None)
         self._client, self._lasting = Client(address, **options), not allow_loss
         # fsspec calls this both on the class and on instances, and only an instance can notice another cluster's URL.
-        vars(self)["_strip_protocol"] = self._own_path
+        self.__dict__["_strip_protocol"] = self._own_path
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:

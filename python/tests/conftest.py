@@ -96,6 +96,6 @@ def cluster(processes, rdram):
         nodes.append(processes(rdram, "serve", *flags, *(f"--join={address}" for address in addresses)))
         addresses.append(nodes[-1].stdout.readline().split()[1])
     deadline = time.monotonic() + 120
-    while subprocess.run([rdram, "status", "--addr", addresses[0]], capture_output=True).returncode:
+    while subprocess.run([rdram, "status", "--addr", addresses[0]], capture_output=True, check=False).returncode:
         assert time.monotonic() < deadline
     return SimpleNamespace(nodes=nodes, address=",".join(addresses))

@@ -23,7 +23,9 @@ def driver(checkout, tmp_path_factory):
 
 def test_cuda_memory(driver, address, transport):
     command = [sys.executable, Path(__file__).with_name("cuda_user.py"), address, transport]
-    ended = subprocess.run(command, env=os.environ | driver | {"RDRAM_LOG_LEVEL": "debug"}, capture_output=True, text=True, timeout=300)
+    ended = subprocess.run(
+        command, env=os.environ | driver | {"RDRAM_LOG_LEVEL": "debug"}, check=False, capture_output=True, text=True, timeout=300
+    )
     assert ended.returncode == 0, ended.stderr
     assert f"type=cuda device=GPU0 node={address} route={'direct' if transport == 'shm' else 'staged'} reason=" in ended.stderr
 
