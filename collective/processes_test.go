@@ -102,6 +102,10 @@ func TestCallsGoOnAfterANodeIsKilledMidway(t *testing.T) {
 	testbed.Run(t, func(t *testing.T, path testbed.Path) {
 		cluster, seed := path.ServeCluster(t, 3, "--partitions=16"), testbed.Seed(t)
 		ranks := startRanks(t, path, cluster.Addr(), anyAlgorithm(seed))
+		// A slow machine may drop a backup while the nodes first connect, and the victim must not be any key's only replica.
+		beginTrials(ranks, seed, 2)
+		expectAll(ranks, "ok")
+		cluster.AwaitSettled(3)
 		// In a window, the victim is the node that has it.
 		victim, trials := cluster.Nodes[seed%3], someTrials()
 		for _, node := range cluster.Nodes {
