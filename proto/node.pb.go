@@ -87,6 +87,7 @@ const (
 	// Changes the fields that policy has. A new policy starts as a store with no TTL or quota.
 	OrderRequest_ACTION_SET_POLICY    OrderRequest_Action = 5
 	OrderRequest_ACTION_REMOVE_POLICY OrderRequest_Action = 6
+	OrderRequest_ACTION_SET_REPLICAS  OrderRequest_Action = 7
 )
 
 // Enum value maps for OrderRequest_Action.
@@ -99,6 +100,7 @@ var (
 		4: "ACTION_ACCEPT_LOSS",
 		5: "ACTION_SET_POLICY",
 		6: "ACTION_REMOVE_POLICY",
+		7: "ACTION_SET_REPLICAS",
 	}
 	OrderRequest_Action_value = map[string]int32{
 		"ACTION_UNSPECIFIED":   0,
@@ -108,6 +110,7 @@ var (
 		"ACTION_ACCEPT_LOSS":   4,
 		"ACTION_SET_POLICY":    5,
 		"ACTION_REMOVE_POLICY": 6,
+		"ACTION_SET_REPLICAS":  7,
 	}
 )
 
@@ -797,7 +800,9 @@ type Lease struct {
 	// The node's clock, in milliseconds since 1970.
 	ClockMillis int64 `protobuf:"varint,6,opt,name=clock_millis,json=clockMillis,proto3" json:"clock_millis,omitempty"`
 	// Whether the node wants to hear which keys the client reads.
-	Touches       bool `protobuf:"varint,7,opt,name=touches,proto3" json:"touches,omitempty"`
+	Touches bool `protobuf:"varint,7,opt,name=touches,proto3" json:"touches,omitempty"`
+	// How many changes of keys its data folder has had.
+	SavedChanges  uint64 `protobuf:"varint,8,opt,name=saved_changes,json=savedChanges,proto3" json:"saved_changes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -881,6 +886,13 @@ func (x *Lease) GetTouches() bool {
 	return false
 }
 
+func (x *Lease) GetSavedChanges() uint64 {
+	if x != nil {
+		return x.SavedChanges
+	}
+	return 0
+}
+
 type MapRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Of the map that the caller has.
@@ -942,9 +954,12 @@ type MapResponse struct {
 	// What the caller lacks, if anything.
 	Map []byte `protobuf:"bytes,3,opt,name=map,proto3" json:"map,omitempty"`
 	// Whether the node has a lease, so that its map is recent.
-	Leased        bool `protobuf:"varint,4,opt,name=leased,proto3" json:"leased,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Leased bool `protobuf:"varint,4,opt,name=leased,proto3" json:"leased,omitempty"`
+	// The identity of its data folder, or zero, and how many changes of keys that had at the node's start.
+	Folder         uint64 `protobuf:"fixed64,5,opt,name=folder,proto3" json:"folder,omitempty"`
+	ResumedChanges uint64 `protobuf:"varint,6,opt,name=resumed_changes,json=resumedChanges,proto3" json:"resumed_changes,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *MapResponse) Reset() {
@@ -1005,6 +1020,20 @@ func (x *MapResponse) GetLeased() bool {
 	return false
 }
 
+func (x *MapResponse) GetFolder() uint64 {
+	if x != nil {
+		return x.Folder
+	}
+	return 0
+}
+
+func (x *MapResponse) GetResumedChanges() uint64 {
+	if x != nil {
+		return x.ResumedChanges
+	}
+	return 0
+}
+
 type OrderRequest struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Action OrderRequest_Action    `protobuf:"varint,1,opt,name=action,proto3,enum=remotedram.OrderRequest_Action" json:"action,omitempty"`
@@ -1013,8 +1042,10 @@ type OrderRequest struct {
 	// Lets ACTION_ACCEPT_LOSS replace a quorum that is gone.
 	WithoutQuorum bool `protobuf:"varint,3,opt,name=without_quorum,json=withoutQuorum,proto3" json:"without_quorum,omitempty"`
 	// Set by a node that passes the order on.
-	Forwarded     bool          `protobuf:"varint,4,opt,name=forwarded,proto3" json:"forwarded,omitempty"`
-	Policy        *PolicyChange `protobuf:"bytes,5,opt,name=policy,proto3" json:"policy,omitempty"`
+	Forwarded bool          `protobuf:"varint,4,opt,name=forwarded,proto3" json:"forwarded,omitempty"`
+	Policy    *PolicyChange `protobuf:"bytes,5,opt,name=policy,proto3" json:"policy,omitempty"`
+	// For ACTION_SET_REPLICAS.
+	Replicas      uint32 `protobuf:"varint,6,opt,name=replicas,proto3" json:"replicas,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1082,6 +1113,13 @@ func (x *OrderRequest) GetPolicy() *PolicyChange {
 		return x.Policy
 	}
 	return nil
+}
+
+func (x *OrderRequest) GetReplicas() uint32 {
+	if x != nil {
+		return x.Replicas
+	}
+	return 0
 }
 
 type PolicyChange struct {
@@ -1168,7 +1206,9 @@ type OrderResponse struct {
 	Incarnation       string `protobuf:"bytes,1,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
 	EmptiedPartitions uint32 `protobuf:"varint,2,opt,name=emptied_partitions,json=emptiedPartitions,proto3" json:"emptied_partitions,omitempty"`
 	// The first that has the change.
-	MapVersion    uint64 `protobuf:"varint,3,opt,name=map_version,json=mapVersion,proto3" json:"map_version,omitempty"`
+	MapVersion uint64 `protobuf:"varint,3,opt,name=map_version,json=mapVersion,proto3" json:"map_version,omitempty"`
+	// The partitions that ACTION_ACCEPT_LOSS has taken from copies that may lack acknowledged writes.
+	Fallbacks     []*Fallback `protobuf:"bytes,4,rep,name=fallbacks,proto3" json:"fallbacks,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1224,6 +1264,66 @@ func (x *OrderResponse) GetMapVersion() uint64 {
 	return 0
 }
 
+func (x *OrderResponse) GetFallbacks() []*Fallback {
+	if x != nil {
+		return x.Fallbacks
+	}
+	return nil
+}
+
+// Fallback is partitions that now are as one node had them.
+type Fallback struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Address       string                 `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
+	Partitions    []uint32               `protobuf:"varint,2,rep,packed,name=partitions,proto3" json:"partitions,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Fallback) Reset() {
+	*x = Fallback{}
+	mi := &file_proto_node_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Fallback) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Fallback) ProtoMessage() {}
+
+func (x *Fallback) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_node_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Fallback.ProtoReflect.Descriptor instead.
+func (*Fallback) Descriptor() ([]byte, []int) {
+	return file_proto_node_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *Fallback) GetAddress() string {
+	if x != nil {
+		return x.Address
+	}
+	return ""
+}
+
+func (x *Fallback) GetPartitions() []uint32 {
+	if x != nil {
+		return x.Partitions
+	}
+	return nil
+}
+
 type AttachUCX struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Mode          UCXMode                `protobuf:"varint,1,opt,name=mode,proto3,enum=remotedram.UCXMode" json:"mode,omitempty"`
@@ -1234,7 +1334,7 @@ type AttachUCX struct {
 
 func (x *AttachUCX) Reset() {
 	*x = AttachUCX{}
-	mi := &file_proto_node_proto_msgTypes[15]
+	mi := &file_proto_node_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1246,7 +1346,7 @@ func (x *AttachUCX) String() string {
 func (*AttachUCX) ProtoMessage() {}
 
 func (x *AttachUCX) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[15]
+	mi := &file_proto_node_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1259,7 +1359,7 @@ func (x *AttachUCX) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttachUCX.ProtoReflect.Descriptor instead.
 func (*AttachUCX) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{15}
+	return file_proto_node_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *AttachUCX) GetMode() UCXMode {
@@ -1287,7 +1387,7 @@ type AttachedUCX struct {
 
 func (x *AttachedUCX) Reset() {
 	*x = AttachedUCX{}
-	mi := &file_proto_node_proto_msgTypes[16]
+	mi := &file_proto_node_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1299,7 +1399,7 @@ func (x *AttachedUCX) String() string {
 func (*AttachedUCX) ProtoMessage() {}
 
 func (x *AttachedUCX) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[16]
+	mi := &file_proto_node_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1312,7 +1412,7 @@ func (x *AttachedUCX) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttachedUCX.ProtoReflect.Descriptor instead.
 func (*AttachedUCX) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{16}
+	return file_proto_node_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *AttachedUCX) GetWorkerAddress() []byte {
@@ -1340,7 +1440,7 @@ type Region struct {
 
 func (x *Region) Reset() {
 	*x = Region{}
-	mi := &file_proto_node_proto_msgTypes[17]
+	mi := &file_proto_node_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1352,7 +1452,7 @@ func (x *Region) String() string {
 func (*Region) ProtoMessage() {}
 
 func (x *Region) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[17]
+	mi := &file_proto_node_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1365,7 +1465,7 @@ func (x *Region) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Region.ProtoReflect.Descriptor instead.
 func (*Region) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{17}
+	return file_proto_node_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Region) GetAddress() uint64 {
@@ -1400,7 +1500,7 @@ type Frame struct {
 
 func (x *Frame) Reset() {
 	*x = Frame{}
-	mi := &file_proto_node_proto_msgTypes[18]
+	mi := &file_proto_node_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1412,7 +1512,7 @@ func (x *Frame) String() string {
 func (*Frame) ProtoMessage() {}
 
 func (x *Frame) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[18]
+	mi := &file_proto_node_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1425,7 +1525,7 @@ func (x *Frame) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Frame.ProtoReflect.Descriptor instead.
 func (*Frame) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{18}
+	return file_proto_node_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Frame) GetSlot() uint32 {
@@ -1452,7 +1552,7 @@ type StatusRequest struct {
 
 func (x *StatusRequest) Reset() {
 	*x = StatusRequest{}
-	mi := &file_proto_node_proto_msgTypes[19]
+	mi := &file_proto_node_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1464,7 +1564,7 @@ func (x *StatusRequest) String() string {
 func (*StatusRequest) ProtoMessage() {}
 
 func (x *StatusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[19]
+	mi := &file_proto_node_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1477,7 +1577,7 @@ func (x *StatusRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatusRequest.ProtoReflect.Descriptor instead.
 func (*StatusRequest) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{19}
+	return file_proto_node_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *StatusRequest) GetAlone() bool {
@@ -1498,7 +1598,7 @@ type StatusResponse struct {
 
 func (x *StatusResponse) Reset() {
 	*x = StatusResponse{}
-	mi := &file_proto_node_proto_msgTypes[20]
+	mi := &file_proto_node_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1510,7 +1610,7 @@ func (x *StatusResponse) String() string {
 func (*StatusResponse) ProtoMessage() {}
 
 func (x *StatusResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[20]
+	mi := &file_proto_node_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1523,7 +1623,7 @@ func (x *StatusResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatusResponse.ProtoReflect.Descriptor instead.
 func (*StatusResponse) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{20}
+	return file_proto_node_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *StatusResponse) GetNodes() []*NodeStatus {
@@ -1554,16 +1654,18 @@ type ClusterStatus struct {
 	UnderReplicatedPartitions uint32   `protobuf:"varint,8,opt,name=under_replicated_partitions,json=underReplicatedPartitions,proto3" json:"under_replicated_partitions,omitempty"`
 	LostPartitions            uint32   `protobuf:"varint,9,opt,name=lost_partitions,json=lostPartitions,proto3" json:"lost_partitions,omitempty"`
 	// Each counted once, on the nodes that answered.
-	Keys          uint64          `protobuf:"varint,10,opt,name=keys,proto3" json:"keys,omitempty"`
-	Moves         []*Move         `protobuf:"bytes,11,rep,name=moves,proto3" json:"moves,omitempty"`
-	Policies      []*PolicyStatus `protobuf:"bytes,12,rep,name=policies,proto3" json:"policies,omitempty"`
+	Keys     uint64          `protobuf:"varint,10,opt,name=keys,proto3" json:"keys,omitempty"`
+	Moves    []*Move         `protobuf:"bytes,11,rep,name=moves,proto3" json:"moves,omitempty"`
+	Policies []*PolicyStatus `protobuf:"bytes,12,rep,name=policies,proto3" json:"policies,omitempty"`
+	// Keys of served partitions whose latest values are lost.
+	LostKeys      uint64 `protobuf:"varint,13,opt,name=lost_keys,json=lostKeys,proto3" json:"lost_keys,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ClusterStatus) Reset() {
 	*x = ClusterStatus{}
-	mi := &file_proto_node_proto_msgTypes[21]
+	mi := &file_proto_node_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1575,7 +1677,7 @@ func (x *ClusterStatus) String() string {
 func (*ClusterStatus) ProtoMessage() {}
 
 func (x *ClusterStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[21]
+	mi := &file_proto_node_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1588,7 +1690,7 @@ func (x *ClusterStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClusterStatus.ProtoReflect.Descriptor instead.
 func (*ClusterStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{21}
+	return file_proto_node_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *ClusterStatus) GetName() string {
@@ -1675,6 +1777,13 @@ func (x *ClusterStatus) GetPolicies() []*PolicyStatus {
 	return nil
 }
 
+func (x *ClusterStatus) GetLostKeys() uint64 {
+	if x != nil {
+		return x.LostKeys
+	}
+	return 0
+}
+
 // PolicyStatus is the policy of the keys that start with a prefix, and with no longer one that has a policy.
 type PolicyStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1694,7 +1803,7 @@ type PolicyStatus struct {
 
 func (x *PolicyStatus) Reset() {
 	*x = PolicyStatus{}
-	mi := &file_proto_node_proto_msgTypes[22]
+	mi := &file_proto_node_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1706,7 +1815,7 @@ func (x *PolicyStatus) String() string {
 func (*PolicyStatus) ProtoMessage() {}
 
 func (x *PolicyStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[22]
+	mi := &file_proto_node_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1719,7 +1828,7 @@ func (x *PolicyStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PolicyStatus.ProtoReflect.Descriptor instead.
 func (*PolicyStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{22}
+	return file_proto_node_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *PolicyStatus) GetPrefix() string {
@@ -1779,7 +1888,7 @@ type PrefixUse struct {
 
 func (x *PrefixUse) Reset() {
 	*x = PrefixUse{}
-	mi := &file_proto_node_proto_msgTypes[23]
+	mi := &file_proto_node_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1791,7 +1900,7 @@ func (x *PrefixUse) String() string {
 func (*PrefixUse) ProtoMessage() {}
 
 func (x *PrefixUse) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[23]
+	mi := &file_proto_node_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1804,7 +1913,7 @@ func (x *PrefixUse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PrefixUse.ProtoReflect.Descriptor instead.
 func (*PrefixUse) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{23}
+	return file_proto_node_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *PrefixUse) GetPrefix() []byte {
@@ -1849,7 +1958,7 @@ type Move struct {
 
 func (x *Move) Reset() {
 	*x = Move{}
-	mi := &file_proto_node_proto_msgTypes[24]
+	mi := &file_proto_node_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1861,7 +1970,7 @@ func (x *Move) String() string {
 func (*Move) ProtoMessage() {}
 
 func (x *Move) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[24]
+	mi := &file_proto_node_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1874,7 +1983,7 @@ func (x *Move) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Move.ProtoReflect.Descriptor instead.
 func (*Move) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{24}
+	return file_proto_node_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Move) GetFrom() string {
@@ -1920,8 +2029,8 @@ type NodeStatus struct {
 	Sessions    uint32        `protobuf:"varint,9,opt,name=sessions,proto3" json:"sessions,omitempty"`
 	Memory      *MemoryStatus `protobuf:"bytes,10,opt,name=memory,proto3" json:"memory,omitempty"`
 	Pool        *PoolStatus   `protobuf:"bytes,11,opt,name=pool,proto3" json:"pool,omitempty"`
-	// One of "up", "joining", "draining", "drained", "leaving", "silent" and "down". Of a
-	// node that is silent or down, only what the map says is set.
+	// One of "up", "joining", "draining", "drained", "leaving", "stopped", "silent" and "down". Of a
+	// node that is stopped, silent or down, only what the map says is set.
 	State  string `protobuf:"bytes,12,opt,name=state,proto3" json:"state,omitempty"`
 	Zone   string `protobuf:"bytes,13,opt,name=zone,proto3" json:"zone,omitempty"`
 	Voter  bool   `protobuf:"varint,14,opt,name=voter,proto3" json:"voter,omitempty"`
@@ -1935,7 +2044,7 @@ type NodeStatus struct {
 	Rates     *Rates   `protobuf:"bytes,20,opt,name=rates,proto3" json:"rates,omitempty"`
 	// Whether it has a lease from a quorum.
 	Leased bool `protobuf:"varint,21,opt,name=leased,proto3" json:"leased,omitempty"`
-	// Of values sent to nodes that were catching up, since it started.
+	// What it has exchanged with nodes that were catching up, since it started: keys, values and digests.
 	CopiedBytes uint64 `protobuf:"varint,22,opt,name=copied_bytes,json=copiedBytes,proto3" json:"copied_bytes,omitempty"`
 	// Only with a data folder.
 	Disk *DiskStatus `protobuf:"bytes,23,opt,name=disk,proto3" json:"disk,omitempty"`
@@ -1952,13 +2061,17 @@ type NodeStatus struct {
 	NeedsToken bool `protobuf:"varint,29,opt,name=needs_token,json=needsToken,proto3" json:"needs_token,omitempty"`
 	// When its certificate expires, in seconds since 1970. Zero without TLS.
 	CertificateExpires int64 `protobuf:"varint,30,opt,name=certificate_expires,json=certificateExpires,proto3" json:"certificate_expires,omitempty"`
-	unknownFields      protoimpl.UnknownFields
-	sizeCache          protoimpl.SizeCache
+	// Of the keys that it is the primary of, how many have lost their latest values, and the
+	// first 1,000 of them. Only an admin of all keys is told which.
+	LostKeys      uint64   `protobuf:"varint,31,opt,name=lost_keys,json=lostKeys,proto3" json:"lost_keys,omitempty"`
+	LostKeyNames  [][]byte `protobuf:"bytes,32,rep,name=lost_key_names,json=lostKeyNames,proto3" json:"lost_key_names,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *NodeStatus) Reset() {
 	*x = NodeStatus{}
-	mi := &file_proto_node_proto_msgTypes[25]
+	mi := &file_proto_node_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1970,7 +2083,7 @@ func (x *NodeStatus) String() string {
 func (*NodeStatus) ProtoMessage() {}
 
 func (x *NodeStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[25]
+	mi := &file_proto_node_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1983,7 +2096,7 @@ func (x *NodeStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeStatus.ProtoReflect.Descriptor instead.
 func (*NodeStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{25}
+	return file_proto_node_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *NodeStatus) GetAddress() string {
@@ -2196,6 +2309,20 @@ func (x *NodeStatus) GetCertificateExpires() int64 {
 	return 0
 }
 
+func (x *NodeStatus) GetLostKeys() uint64 {
+	if x != nil {
+		return x.LostKeys
+	}
+	return 0
+}
+
+func (x *NodeStatus) GetLostKeyNames() [][]byte {
+	if x != nil {
+		return x.LostKeyNames
+	}
+	return nil
+}
+
 // Holder is a session with views, streams, reservations or reads under way.
 type Holder struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2215,7 +2342,7 @@ type Holder struct {
 
 func (x *Holder) Reset() {
 	*x = Holder{}
-	mi := &file_proto_node_proto_msgTypes[26]
+	mi := &file_proto_node_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2227,7 +2354,7 @@ func (x *Holder) String() string {
 func (*Holder) ProtoMessage() {}
 
 func (x *Holder) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[26]
+	mi := &file_proto_node_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2240,7 +2367,7 @@ func (x *Holder) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Holder.ProtoReflect.Descriptor instead.
 func (*Holder) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{26}
+	return file_proto_node_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *Holder) GetClient() string {
@@ -2300,14 +2427,16 @@ type DiskStatus struct {
 	LoadedBytes  uint64 `protobuf:"varint,7,opt,name=loaded_bytes,json=loadedBytes,proto3" json:"loaded_bytes,omitempty"`
 	DamagedReads uint64 `protobuf:"varint,8,opt,name=damaged_reads,json=damagedReads,proto3" json:"damaged_reads,omitempty"`
 	// Why writes are held up, if they are.
-	Problem       string `protobuf:"bytes,9,opt,name=problem,proto3" json:"problem,omitempty"`
+	Problem string `protobuf:"bytes,9,opt,name=problem,proto3" json:"problem,omitempty"`
+	// What the scrub has checked since the node started.
+	ScrubbedBytes uint64 `protobuf:"varint,10,opt,name=scrubbed_bytes,json=scrubbedBytes,proto3" json:"scrubbed_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *DiskStatus) Reset() {
 	*x = DiskStatus{}
-	mi := &file_proto_node_proto_msgTypes[27]
+	mi := &file_proto_node_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2319,7 +2448,7 @@ func (x *DiskStatus) String() string {
 func (*DiskStatus) ProtoMessage() {}
 
 func (x *DiskStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[27]
+	mi := &file_proto_node_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2332,7 +2461,7 @@ func (x *DiskStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiskStatus.ProtoReflect.Descriptor instead.
 func (*DiskStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{27}
+	return file_proto_node_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *DiskStatus) GetDurability() string {
@@ -2398,6 +2527,13 @@ func (x *DiskStatus) GetProblem() string {
 	return ""
 }
 
+func (x *DiskStatus) GetScrubbedBytes() uint64 {
+	if x != nil {
+		return x.ScrubbedBytes
+	}
+	return 0
+}
+
 // Rates are per second, over the last second. A node never sees one-sided reads.
 type Rates struct {
 	state        protoimpl.MessageState `protogen:"open.v1"`
@@ -2412,7 +2548,7 @@ type Rates struct {
 
 func (x *Rates) Reset() {
 	*x = Rates{}
-	mi := &file_proto_node_proto_msgTypes[28]
+	mi := &file_proto_node_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2424,7 +2560,7 @@ func (x *Rates) String() string {
 func (*Rates) ProtoMessage() {}
 
 func (x *Rates) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[28]
+	mi := &file_proto_node_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2437,7 +2573,7 @@ func (x *Rates) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Rates.ProtoReflect.Descriptor instead.
 func (*Rates) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{28}
+	return file_proto_node_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *Rates) GetReads() uint64 {
@@ -2485,7 +2621,7 @@ type MemoryStatus struct {
 
 func (x *MemoryStatus) Reset() {
 	*x = MemoryStatus{}
-	mi := &file_proto_node_proto_msgTypes[29]
+	mi := &file_proto_node_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2497,7 +2633,7 @@ func (x *MemoryStatus) String() string {
 func (*MemoryStatus) ProtoMessage() {}
 
 func (x *MemoryStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[29]
+	mi := &file_proto_node_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2510,7 +2646,7 @@ func (x *MemoryStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MemoryStatus.ProtoReflect.Descriptor instead.
 func (*MemoryStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{29}
+	return file_proto_node_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *MemoryStatus) GetTotalBytes() uint64 {
@@ -2581,7 +2717,7 @@ type PoolStatus struct {
 
 func (x *PoolStatus) Reset() {
 	*x = PoolStatus{}
-	mi := &file_proto_node_proto_msgTypes[30]
+	mi := &file_proto_node_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2593,7 +2729,7 @@ func (x *PoolStatus) String() string {
 func (*PoolStatus) ProtoMessage() {}
 
 func (x *PoolStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[30]
+	mi := &file_proto_node_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2606,7 +2742,7 @@ func (x *PoolStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PoolStatus.ProtoReflect.Descriptor instead.
 func (*PoolStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{30}
+	return file_proto_node_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *PoolStatus) GetCapacityBytes() uint64 {
@@ -2710,7 +2846,7 @@ const file_proto_node_proto_rawDesc = "" +
 	"\x04seed\x18\x03 \x01(\x06R\x04seed\x12 \n" +
 	"\vincarnation\x18\x04 \x01(\x06R\vincarnation\"\x1f\n" +
 	"\x05Renew\x12\x16\n" +
-	"\x06tenure\x18\x01 \x01(\x04R\x06tenure\"\xda\x01\n" +
+	"\x06tenure\x18\x01 \x01(\x04R\x06tenure\"\xff\x01\n" +
 	"\x05Lease\x12\x14\n" +
 	"\x05nanos\x18\x01 \x01(\x03R\x05nanos\x12%\n" +
 	"\x0eindex_segments\x18\x02 \x01(\x04R\rindexSegments\x12\x16\n" +
@@ -2721,22 +2857,26 @@ const file_proto_node_proto_rawDesc = "" +
 	"\vmap_version\x18\x05 \x01(\x04R\n" +
 	"mapVersion\x12!\n" +
 	"\fclock_millis\x18\x06 \x01(\x03R\vclockMillis\x12\x18\n" +
-	"\atouches\x18\a \x01(\bR\atouches\"@\n" +
+	"\atouches\x18\a \x01(\bR\atouches\x12#\n" +
+	"\rsaved_changes\x18\b \x01(\x04R\fsavedChanges\"@\n" +
 	"\n" +
 	"MapRequest\x12\x18\n" +
 	"\acluster\x18\x01 \x01(\x06R\acluster\x12\x18\n" +
-	"\aversion\x18\x02 \x01(\x04R\aversion\"s\n" +
+	"\aversion\x18\x02 \x01(\x04R\aversion\"\xb4\x01\n" +
 	"\vMapResponse\x12 \n" +
 	"\vincarnation\x18\x01 \x01(\x06R\vincarnation\x12\x18\n" +
 	"\acluster\x18\x02 \x01(\x06R\acluster\x12\x10\n" +
 	"\x03map\x18\x03 \x01(\fR\x03map\x12\x16\n" +
-	"\x06leased\x18\x04 \x01(\bR\x06leased\"\xfc\x02\n" +
+	"\x06leased\x18\x04 \x01(\bR\x06leased\x12\x16\n" +
+	"\x06folder\x18\x05 \x01(\x06R\x06folder\x12'\n" +
+	"\x0fresumed_changes\x18\x06 \x01(\x04R\x0eresumedChanges\"\xb1\x03\n" +
 	"\fOrderRequest\x127\n" +
 	"\x06action\x18\x01 \x01(\x0e2\x1f.remotedram.OrderRequest.ActionR\x06action\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12%\n" +
 	"\x0ewithout_quorum\x18\x03 \x01(\bR\rwithoutQuorum\x12\x1c\n" +
 	"\tforwarded\x18\x04 \x01(\bR\tforwarded\x120\n" +
-	"\x06policy\x18\x05 \x01(\v2\x18.remotedram.PolicyChangeR\x06policy\"\xa7\x01\n" +
+	"\x06policy\x18\x05 \x01(\v2\x18.remotedram.PolicyChangeR\x06policy\x12\x1a\n" +
+	"\breplicas\x18\x06 \x01(\rR\breplicas\"\xc0\x01\n" +
 	"\x06Action\x12\x16\n" +
 	"\x12ACTION_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fACTION_DRAIN\x10\x01\x12\x17\n" +
@@ -2744,7 +2884,8 @@ const file_proto_node_proto_rawDesc = "" +
 	"\rACTION_REMOVE\x10\x03\x12\x16\n" +
 	"\x12ACTION_ACCEPT_LOSS\x10\x04\x12\x15\n" +
 	"\x11ACTION_SET_POLICY\x10\x05\x12\x18\n" +
-	"\x14ACTION_REMOVE_POLICY\x10\x06\"\xe7\x01\n" +
+	"\x14ACTION_REMOVE_POLICY\x10\x06\x12\x17\n" +
+	"\x13ACTION_SET_REPLICAS\x10\a\"\xe7\x01\n" +
 	"\fPolicyChange\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\fR\x06prefix\x12\x17\n" +
 	"\x04mode\x18\x02 \x01(\tH\x00R\x04mode\x88\x01\x01\x12 \n" +
@@ -2756,12 +2897,18 @@ const file_proto_node_proto_rawDesc = "" +
 	"\n" +
 	"_ttl_nanosB\x0e\n" +
 	"\f_quota_bytesB\x0f\n" +
-	"\r_allow_arrays\"\x81\x01\n" +
+	"\r_allow_arrays\"\xb5\x01\n" +
 	"\rOrderResponse\x12 \n" +
 	"\vincarnation\x18\x01 \x01(\tR\vincarnation\x12-\n" +
 	"\x12emptied_partitions\x18\x02 \x01(\rR\x11emptiedPartitions\x12\x1f\n" +
 	"\vmap_version\x18\x03 \x01(\x04R\n" +
-	"mapVersion\"[\n" +
+	"mapVersion\x122\n" +
+	"\tfallbacks\x18\x04 \x03(\v2\x14.remotedram.FallbackR\tfallbacks\"D\n" +
+	"\bFallback\x12\x18\n" +
+	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x1e\n" +
+	"\n" +
+	"partitions\x18\x02 \x03(\rR\n" +
+	"partitions\"[\n" +
 	"\tAttachUCX\x12'\n" +
 	"\x04mode\x18\x01 \x01(\x0e2\x13.remotedram.UCXModeR\x04mode\x12%\n" +
 	"\x0eworker_address\x18\x02 \x01(\fR\rworkerAddress\"b\n" +
@@ -2779,7 +2926,7 @@ const file_proto_node_proto_rawDesc = "" +
 	"\x05alone\x18\x01 \x01(\bR\x05alone\"s\n" +
 	"\x0eStatusResponse\x12,\n" +
 	"\x05nodes\x18\x01 \x03(\v2\x16.remotedram.NodeStatusR\x05nodes\x123\n" +
-	"\acluster\x18\x02 \x01(\v2\x19.remotedram.ClusterStatusR\acluster\"\xbc\x03\n" +
+	"\acluster\x18\x02 \x01(\v2\x19.remotedram.ClusterStatusR\acluster\"\xd9\x03\n" +
 	"\rClusterStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06health\x18\x02 \x01(\tR\x06health\x12\x1a\n" +
@@ -2796,7 +2943,8 @@ const file_proto_node_proto_rawDesc = "" +
 	"\x04keys\x18\n" +
 	" \x01(\x04R\x04keys\x12&\n" +
 	"\x05moves\x18\v \x03(\v2\x10.remotedram.MoveR\x05moves\x124\n" +
-	"\bpolicies\x18\f \x03(\v2\x18.remotedram.PolicyStatusR\bpolicies\"\xc4\x01\n" +
+	"\bpolicies\x18\f \x03(\v2\x18.remotedram.PolicyStatusR\bpolicies\x12\x1b\n" +
+	"\tlost_keys\x18\r \x01(\x04R\blostKeys\"\xc4\x01\n" +
 	"\fPolicyStatus\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\tR\x06prefix\x12\x12\n" +
 	"\x04mode\x18\x02 \x01(\tR\x04mode\x12\x1b\n" +
@@ -2816,7 +2964,7 @@ const file_proto_node_proto_rawDesc = "" +
 	"\n" +
 	"partitions\x18\x03 \x01(\rR\n" +
 	"partitions\x12\x1a\n" +
-	"\bhandover\x18\x04 \x01(\bR\bhandover\"\x84\b\n" +
+	"\bhandover\x18\x04 \x01(\bR\bhandover\"\xc7\b\n" +
 	"\n" +
 	"NodeStatus\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x18\n" +
@@ -2853,7 +3001,9 @@ const file_proto_node_proto_rawDesc = "" +
 	"\fclock_millis\x18\x1c \x01(\x03R\vclockMillis\x12\x1f\n" +
 	"\vneeds_token\x18\x1d \x01(\bR\n" +
 	"needsToken\x12/\n" +
-	"\x13certificate_expires\x18\x1e \x01(\x03R\x12certificateExpires\"\x9b\x01\n" +
+	"\x13certificate_expires\x18\x1e \x01(\x03R\x12certificateExpires\x12\x1b\n" +
+	"\tlost_keys\x18\x1f \x01(\x04R\blostKeys\x12$\n" +
+	"\x0elost_key_names\x18  \x03(\fR\flostKeyNames\"\x9b\x01\n" +
 	"\x06Holder\x12\x16\n" +
 	"\x06client\x18\x01 \x01(\tR\x06client\x12\x14\n" +
 	"\x05token\x18\x02 \x01(\tR\x05token\x12\x10\n" +
@@ -2861,7 +3011,7 @@ const file_proto_node_proto_rawDesc = "" +
 	"\x03uid\x18\x04 \x01(\rR\x03uid\x12\x1d\n" +
 	"\n" +
 	"held_bytes\x18\x05 \x01(\x04R\theldBytes\x12 \n" +
-	"\vquarantined\x18\x06 \x01(\bR\vquarantined\"\xb7\x02\n" +
+	"\vquarantined\x18\x06 \x01(\bR\vquarantined\"\xde\x02\n" +
 	"\n" +
 	"DiskStatus\x12\x1e\n" +
 	"\n" +
@@ -2876,7 +3026,9 @@ const file_proto_node_proto_rawDesc = "" +
 	"\rspilled_bytes\x18\x06 \x01(\x04R\fspilledBytes\x12!\n" +
 	"\floaded_bytes\x18\a \x01(\x04R\vloadedBytes\x12#\n" +
 	"\rdamaged_reads\x18\b \x01(\x04R\fdamagedReads\x12\x18\n" +
-	"\aproblem\x18\t \x01(\tR\aproblem\"}\n" +
+	"\aproblem\x18\t \x01(\tR\aproblem\x12%\n" +
+	"\x0escrubbed_bytes\x18\n" +
+	" \x01(\x04R\rscrubbedBytes\"}\n" +
 	"\x05Rates\x12\x14\n" +
 	"\x05reads\x18\x01 \x01(\x04R\x05reads\x12\x16\n" +
 	"\x06writes\x18\x02 \x01(\x04R\x06writes\x12#\n" +
@@ -2931,7 +3083,7 @@ func file_proto_node_proto_rawDescGZIP() []byte {
 }
 
 var file_proto_node_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_proto_node_proto_msgTypes = make([]protoimpl.MessageInfo, 31)
+var file_proto_node_proto_msgTypes = make([]protoimpl.MessageInfo, 32)
 var file_proto_node_proto_goTypes = []any{
 	(UCXMode)(0),             // 0: remotedram.UCXMode
 	(OrderRequest_Action)(0), // 1: remotedram.OrderRequest.Action
@@ -2950,66 +3102,68 @@ var file_proto_node_proto_goTypes = []any{
 	(*OrderRequest)(nil),     // 14: remotedram.OrderRequest
 	(*PolicyChange)(nil),     // 15: remotedram.PolicyChange
 	(*OrderResponse)(nil),    // 16: remotedram.OrderResponse
-	(*AttachUCX)(nil),        // 17: remotedram.AttachUCX
-	(*AttachedUCX)(nil),      // 18: remotedram.AttachedUCX
-	(*Region)(nil),           // 19: remotedram.Region
-	(*Frame)(nil),            // 20: remotedram.Frame
-	(*StatusRequest)(nil),    // 21: remotedram.StatusRequest
-	(*StatusResponse)(nil),   // 22: remotedram.StatusResponse
-	(*ClusterStatus)(nil),    // 23: remotedram.ClusterStatus
-	(*PolicyStatus)(nil),     // 24: remotedram.PolicyStatus
-	(*PrefixUse)(nil),        // 25: remotedram.PrefixUse
-	(*Move)(nil),             // 26: remotedram.Move
-	(*NodeStatus)(nil),       // 27: remotedram.NodeStatus
-	(*Holder)(nil),           // 28: remotedram.Holder
-	(*DiskStatus)(nil),       // 29: remotedram.DiskStatus
-	(*Rates)(nil),            // 30: remotedram.Rates
-	(*MemoryStatus)(nil),     // 31: remotedram.MemoryStatus
-	(*PoolStatus)(nil),       // 32: remotedram.PoolStatus
+	(*Fallback)(nil),         // 17: remotedram.Fallback
+	(*AttachUCX)(nil),        // 18: remotedram.AttachUCX
+	(*AttachedUCX)(nil),      // 19: remotedram.AttachedUCX
+	(*Region)(nil),           // 20: remotedram.Region
+	(*Frame)(nil),            // 21: remotedram.Frame
+	(*StatusRequest)(nil),    // 22: remotedram.StatusRequest
+	(*StatusResponse)(nil),   // 23: remotedram.StatusResponse
+	(*ClusterStatus)(nil),    // 24: remotedram.ClusterStatus
+	(*PolicyStatus)(nil),     // 25: remotedram.PolicyStatus
+	(*PrefixUse)(nil),        // 26: remotedram.PrefixUse
+	(*Move)(nil),             // 27: remotedram.Move
+	(*NodeStatus)(nil),       // 28: remotedram.NodeStatus
+	(*Holder)(nil),           // 29: remotedram.Holder
+	(*DiskStatus)(nil),       // 30: remotedram.DiskStatus
+	(*Rates)(nil),            // 31: remotedram.Rates
+	(*MemoryStatus)(nil),     // 32: remotedram.MemoryStatus
+	(*PoolStatus)(nil),       // 33: remotedram.PoolStatus
 }
 var file_proto_node_proto_depIdxs = []int32{
 	3,  // 0: remotedram.WatchRequest.begin:type_name -> remotedram.Watch
 	7,  // 1: remotedram.SessionRequest.open:type_name -> remotedram.Open
-	17, // 2: remotedram.SessionRequest.attach_ucx:type_name -> remotedram.AttachUCX
+	18, // 2: remotedram.SessionRequest.attach_ucx:type_name -> remotedram.AttachUCX
 	10, // 3: remotedram.SessionRequest.renew:type_name -> remotedram.Renew
 	8,  // 4: remotedram.SessionResponse.opened:type_name -> remotedram.Opened
-	18, // 5: remotedram.SessionResponse.attached_ucx:type_name -> remotedram.AttachedUCX
+	19, // 5: remotedram.SessionResponse.attached_ucx:type_name -> remotedram.AttachedUCX
 	11, // 6: remotedram.SessionResponse.lease:type_name -> remotedram.Lease
 	9,  // 7: remotedram.Opened.layout:type_name -> remotedram.Layout
 	11, // 8: remotedram.Opened.lease:type_name -> remotedram.Lease
 	0,  // 9: remotedram.Opened.ucx_modes:type_name -> remotedram.UCXMode
 	1,  // 10: remotedram.OrderRequest.action:type_name -> remotedram.OrderRequest.Action
 	15, // 11: remotedram.OrderRequest.policy:type_name -> remotedram.PolicyChange
-	0,  // 12: remotedram.AttachUCX.mode:type_name -> remotedram.UCXMode
-	19, // 13: remotedram.AttachedUCX.regions:type_name -> remotedram.Region
-	27, // 14: remotedram.StatusResponse.nodes:type_name -> remotedram.NodeStatus
-	23, // 15: remotedram.StatusResponse.cluster:type_name -> remotedram.ClusterStatus
-	26, // 16: remotedram.ClusterStatus.moves:type_name -> remotedram.Move
-	24, // 17: remotedram.ClusterStatus.policies:type_name -> remotedram.PolicyStatus
-	25, // 18: remotedram.PolicyStatus.use:type_name -> remotedram.PrefixUse
-	31, // 19: remotedram.NodeStatus.memory:type_name -> remotedram.MemoryStatus
-	32, // 20: remotedram.NodeStatus.pool:type_name -> remotedram.PoolStatus
-	30, // 21: remotedram.NodeStatus.rates:type_name -> remotedram.Rates
-	29, // 22: remotedram.NodeStatus.disk:type_name -> remotedram.DiskStatus
-	25, // 23: remotedram.NodeStatus.uses:type_name -> remotedram.PrefixUse
-	28, // 24: remotedram.NodeStatus.holders:type_name -> remotedram.Holder
-	21, // 25: remotedram.Node.Status:input_type -> remotedram.StatusRequest
-	14, // 26: remotedram.Node.Order:input_type -> remotedram.OrderRequest
-	12, // 27: remotedram.Node.Map:input_type -> remotedram.MapRequest
-	5,  // 28: remotedram.Node.Session:input_type -> remotedram.SessionRequest
-	20, // 29: remotedram.Node.Exchange:input_type -> remotedram.Frame
-	2,  // 30: remotedram.Node.Watch:input_type -> remotedram.WatchRequest
-	22, // 31: remotedram.Node.Status:output_type -> remotedram.StatusResponse
-	16, // 32: remotedram.Node.Order:output_type -> remotedram.OrderResponse
-	13, // 33: remotedram.Node.Map:output_type -> remotedram.MapResponse
-	6,  // 34: remotedram.Node.Session:output_type -> remotedram.SessionResponse
-	20, // 35: remotedram.Node.Exchange:output_type -> remotedram.Frame
-	4,  // 36: remotedram.Node.Watch:output_type -> remotedram.WatchResponse
-	31, // [31:37] is the sub-list for method output_type
-	25, // [25:31] is the sub-list for method input_type
-	25, // [25:25] is the sub-list for extension type_name
-	25, // [25:25] is the sub-list for extension extendee
-	0,  // [0:25] is the sub-list for field type_name
+	17, // 12: remotedram.OrderResponse.fallbacks:type_name -> remotedram.Fallback
+	0,  // 13: remotedram.AttachUCX.mode:type_name -> remotedram.UCXMode
+	20, // 14: remotedram.AttachedUCX.regions:type_name -> remotedram.Region
+	28, // 15: remotedram.StatusResponse.nodes:type_name -> remotedram.NodeStatus
+	24, // 16: remotedram.StatusResponse.cluster:type_name -> remotedram.ClusterStatus
+	27, // 17: remotedram.ClusterStatus.moves:type_name -> remotedram.Move
+	25, // 18: remotedram.ClusterStatus.policies:type_name -> remotedram.PolicyStatus
+	26, // 19: remotedram.PolicyStatus.use:type_name -> remotedram.PrefixUse
+	32, // 20: remotedram.NodeStatus.memory:type_name -> remotedram.MemoryStatus
+	33, // 21: remotedram.NodeStatus.pool:type_name -> remotedram.PoolStatus
+	31, // 22: remotedram.NodeStatus.rates:type_name -> remotedram.Rates
+	30, // 23: remotedram.NodeStatus.disk:type_name -> remotedram.DiskStatus
+	26, // 24: remotedram.NodeStatus.uses:type_name -> remotedram.PrefixUse
+	29, // 25: remotedram.NodeStatus.holders:type_name -> remotedram.Holder
+	22, // 26: remotedram.Node.Status:input_type -> remotedram.StatusRequest
+	14, // 27: remotedram.Node.Order:input_type -> remotedram.OrderRequest
+	12, // 28: remotedram.Node.Map:input_type -> remotedram.MapRequest
+	5,  // 29: remotedram.Node.Session:input_type -> remotedram.SessionRequest
+	21, // 30: remotedram.Node.Exchange:input_type -> remotedram.Frame
+	2,  // 31: remotedram.Node.Watch:input_type -> remotedram.WatchRequest
+	23, // 32: remotedram.Node.Status:output_type -> remotedram.StatusResponse
+	16, // 33: remotedram.Node.Order:output_type -> remotedram.OrderResponse
+	13, // 34: remotedram.Node.Map:output_type -> remotedram.MapResponse
+	6,  // 35: remotedram.Node.Session:output_type -> remotedram.SessionResponse
+	21, // 36: remotedram.Node.Exchange:output_type -> remotedram.Frame
+	4,  // 37: remotedram.Node.Watch:output_type -> remotedram.WatchResponse
+	32, // [32:38] is the sub-list for method output_type
+	26, // [26:32] is the sub-list for method input_type
+	26, // [26:26] is the sub-list for extension type_name
+	26, // [26:26] is the sub-list for extension extendee
+	0,  // [0:26] is the sub-list for field type_name
 }
 
 func init() { file_proto_node_proto_init() }
@@ -3034,7 +3188,7 @@ func file_proto_node_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_proto_node_proto_rawDesc), len(file_proto_node_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   31,
+			NumMessages:   32,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

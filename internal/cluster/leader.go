@@ -92,7 +92,7 @@ func (m *Member) lead(ctx context.Context, g *consensus.Group, term uint64, curr
 	}()
 	news <- current
 
-	for c := coordinator.New(m.world.Now()); g.Term() == term && ctx.Err() == nil; {
+	for c := coordinator.New(m.world.Now(), nil); g.Term() == term && ctx.Err() == nil; {
 		petitions := o.gather(current)
 		var reports []*peer.Report
 		d := current.Draft()

@@ -64,7 +64,7 @@ func (m *Member) Order(ctx context.Context, request *proto.OrderRequest) (*proto
 
 // carryOut returns neither a response nor an error if this node does not lead, or cannot decide yet.
 func (m *Member) carryOut(ctx context.Context, request *proto.OrderRequest, id partition.NodeID) (*proto.OrderResponse, error) {
-	var emptied int
+	var accepted coordinator.Accepted
 	committed, err := m.petition(ctx, &petition{order: func(c *coordinator.Coordinator, d *partition.Draft) (err error) {
 		switch action := request.GetAction(); action {
 		case proto.OrderRequest_ACTION_DRAIN, proto.OrderRequest_ACTION_CANCEL_DRAIN:
@@ -72,7 +72,7 @@ func (m *Member) carryOut(ctx context.Context, request *proto.OrderRequest, id p
 		case proto.OrderRequest_ACTION_REMOVE:
 			return coordinator.Remove(d, id)
 		case proto.OrderRequest_ACTION_ACCEPT_LOSS:
-			emptied, err = c.AcceptLoss(d)
+			accepted, err = c.AcceptLoss(d)
 			return err
 		case proto.OrderRequest_ACTION_SET_POLICY:
 			return coordinator.SetPolicy(d, request.GetPolicy())
@@ -87,7 +87,7 @@ func (m *Member) carryOut(ctx context.Context, request *proto.OrderRequest, id p
 	} else if err != nil || committed == nil {
 		return nil, err
 	}
-	return &proto.OrderResponse{Incarnation: id.String(), EmptiedPartitions: uint32(emptied), MapVersion: committed.Version}, nil
+	return &proto.OrderResponse{Incarnation: id.String(), EmptiedPartitions: uint32(accepted.Emptied), MapVersion: committed.Version}, nil
 }
 
 // find returns the member of an incarnation or an address, however that is spelled.
@@ -161,7 +161,7 @@ func (m *Member) refound(ctx context.Context) (founder string, err error) {
 	if slices.ContainsFunc(recollections, func(r *peer.HelloResponse) bool { return r.GetRestoring() || r.GetLeased() }) {
 		return "", errors.New("another node is starting a quorum; see `rdram status`")
 	}
-	first := coordinator.Refound(newest)
+	first := coordinator.Refound(newest, m.id)
 	m.config.Logger.Warn("starting a new quorum, as ordered", "era", first.Era())
 	if err := m.startEra(ctx, first); err != nil {
 		return "", err

@@ -40,6 +40,7 @@ const (
 	LastingWrite
 	SrcMemory
 	Window
+	Stamped
 )
 
 // WriteFields is the content of a write option.
@@ -49,6 +50,26 @@ type WriteFields struct {
 	Generation [16]byte
 	Meta       []byte
 	TTL        time.Duration
+	Stamp      *Stamp
+}
+
+// WriteID names one write of one client, however often it is sent. The zero WriteID is none.
+type WriteID struct {
+	// Lane is random. A client makes one call at a time on a lane, so a node need only
+	// remember the results of each lane's latest call.
+	Lane, Call uint64
+	// Index tells the writes of a call apart.
+	Index uint32
+}
+
+// Stamp names one attempt at a write.
+type Stamp struct {
+	WriteID
+	// Attempt counts the tries of the call. A primary that has seen one refuses all earlier ones.
+	Attempt uint32
+	// MapVersion is that by which the client chose the node. A primary of a later epoch refuses
+	// the attempt, since it would not know of the later ones that its predecessor has seen.
+	MapVersion uint64
 }
 
 // Opaque hides fields. A type defined from it has no methods, so it shows nothing.

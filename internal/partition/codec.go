@@ -11,17 +11,24 @@ import (
 // ErrMalformed is bytes that no node encodes.
 var ErrMalformed = errors.New("malformed partition map")
 
+// wireFormat is the layout of the maps that nodes and clients send each other. It may change
+// with the protocol. A new layout takes the next number, and leaves the stored ones as they are.
+const wireFormat = 2
+
 // Encode returns what a holder of version since lacks: all but the partitions that
-// have not changed after it. With 0 that is the whole map. Integers are varints.
-func (m *Map) Encode(since uint64) []byte {
-	var e encoder
+// have not changed after it. With 0 that is the whole map. It is for the wire alone.
+func (m *Map) Encode(since uint64) []byte { return m.appendFormat2(nil, since) }
+
+// appendFormat2 must not change, since data folders have its bytes. Integers are varints.
+func (m *Map) appendFormat2(e encoder, since uint64) []byte {
 	e.text(hashName)
 	e.text(m.Name)
 	e.numbers(m.Cluster, m.Version, since, uint64(m.Replicas), uint64(m.Lease), uint64(len(m.Partitions)), uint64(len(m.Members)))
 	places := make(map[NodeID]uint64, len(m.Members))
 	for i, member := range m.Members {
 		places[member.ID] = uint64(i + 1)
-		e.numbers(uint64(member.ID), member.Capacity, packFlags(member.Down, member.Draining, member.Leaving, member.Voter, member.Shunned, member.Durable))
+		e.numbers(uint64(member.ID), member.Capacity, packFlags(member.Down, member.Draining, member.Leaving, member.Voter, member.Shunned, member.Durable,
+			member.RolledBack, member.Cramped), member.Folder)
 		e.text(member.Address)
 		e.text(member.Zone)
 		e.text(member.Host)
@@ -30,7 +37,7 @@ func (m *Map) Encode(since uint64) []byte {
 	for _, id := range m.Removed {
 		e.numbers(uint64(id))
 	}
-	e.numbers(m.Rewound, uint64(len(m.Policies)))
+	e.numbers(m.Rewound, packFlags(m.AutoReplicas), uint64(len(m.Policies)))
 	for _, p := range m.Policies {
 		e.text(p.Prefix)
 		e.numbers(packFlags(p.Cache, p.Arrays), uint64(p.TTL), uint64(p.Quota))
@@ -46,7 +53,8 @@ func (m *Map) Encode(since uint64) []byte {
 		for _, id := range p.Replicas {
 			e.numbers(places[id])
 		}
-		if e.numbers(packFlags(p.Moving())); p.Moving() {
+		e.numbers(packFlags(p.Moving()) | uint64(p.Loss)<<1)
+		if p.Moving() {
 			e.numbers(places[p.Learner], places[p.Leaver], places[p.Successor], p.Since)
 		}
 		next = number + 1
@@ -55,8 +63,10 @@ func (m *Map) Encode(since uint64) []byte {
 }
 
 // Update returns the map that encoded makes of m, which may be nil. That is m itself unless the other is newer.
-func (m *Map) Update(encoded []byte) (*Map, error) {
-	d := &decoder{rest: encoded}
+func (m *Map) Update(encoded []byte) (*Map, error) { return m.decode(encoded, wireFormat) }
+
+func (m *Map) decode(encoded []byte, format int) (*Map, error) {
+	d := &decoder{rest: encoded, format: format}
 	if hash := d.text(); hash != hashName && !d.failed {
 		return nil, fmt.Errorf("the cluster places keys by hash %q, which this version of remotedram lacks", hash)
 	}
@@ -80,6 +90,7 @@ func (m *Map) Update(encoded []byte) (*Map, error) {
 	}
 	d.members(next)
 	next.Rewound = d.number()
+	next.AutoReplicas = d.numberSince(2) != 0
 	d.policies(next)
 	for number := 0; len(d.rest) > 0 && !d.failed; number++ {
 		if number += d.upTo(count); number >= count {
@@ -104,10 +115,11 @@ func (d *decoder) members(m *Map) {
 	m.Members = make([]Member, d.upTo(MaxMembers))
 	var last NodeID
 	for i := range m.Members {
-		id, capacity, flags := NodeID(d.number()), d.number(), d.number()
+		id, capacity, flags, folder := NodeID(d.number()), d.number(), d.number(), d.numberSince(2)
 		m.Members[i] = Member{
 			ID: id, Capacity: capacity, Address: d.text(), Zone: d.text(), Host: d.text(),
 			Down: flags&1 != 0, Draining: flags&2 != 0, Leaving: flags&4 != 0, Voter: flags&8 != 0, Shunned: flags&16 != 0, Durable: flags&32 != 0,
+			RolledBack: flags&64 != 0, Cramped: flags&128 != 0, Folder: folder,
 		}
 		d.failed, last = d.failed || id <= last, id
 	}
@@ -136,7 +148,9 @@ func (d *decoder) partition(m *Map) Partition {
 	for range d.upTo(len(m.Members)) {
 		p.Replicas = append(p.Replicas, node())
 	}
-	if d.number() != 0 {
+	flags := d.upTo(int(LossAccepted)<<1 | 1)
+	p.Loss = Loss(flags >> 1)
+	if flags&1 != 0 {
 		p.Learner, p.Leaver, p.Successor, p.Since = node(), node(), node(), d.number()
 	}
 	return p
@@ -167,7 +181,16 @@ func (e *encoder) text(text string) {
 // decoder returns zeros once it has failed.
 type decoder struct {
 	rest   []byte
+	format int
 	failed bool
+}
+
+// numberSince reads a field that formats before this one lack, and is 0 in those.
+func (d *decoder) numberSince(format int) uint64 {
+	if d.format < format {
+		return 0
+	}
+	return d.number()
 }
 
 func (d *decoder) number() uint64 {

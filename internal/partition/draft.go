@@ -11,11 +11,13 @@ type Draft struct {
 // Draft starts the next version.
 func (m *Map) Draft() *Draft { return &Draft{m, m} }
 
-// NewEra starts a version that is later than any that a lost quorum can have agreed on.
-func (m *Map) NewEra() *Draft {
+// NewEra starts a version that is later than any that a lost quorum can have agreed on. The founder's
+// place among the members is part of the era, so that of two that are forced from one map, one is later.
+func (m *Map) NewEra(founder NodeID) *Draft {
+	place, _ := m.Index(founder)
 	d := m.Draft()
 	d.own()
-	d.Version = (m.Era() + 1) << eraShift
+	d.Version = (m.Era() + 1 + uint64(place)) << eraShift
 	return d
 }
 
@@ -98,6 +100,20 @@ func (d *Draft) SetPolicies(policies Policies) {
 		d.own()
 		d.Policies = policies
 	}
+}
+
+// SetReplicas changes how many each partition should have.
+func (d *Draft) SetReplicas(count int, auto bool) {
+	if d.Replicas != count || d.AutoReplicas != auto {
+		d.own()
+		d.Replicas, d.AutoReplicas = count, auto
+	}
+}
+
+// Rewind notes that this version may have lost acknowledged writes.
+func (d *Draft) Rewind() {
+	d.own()
+	d.Rewound = d.Version
 }
 
 // Replace gives the place of a replica, which must be down, to a node that has its keys. Any move starts over.

@@ -46,10 +46,32 @@ type Member struct {
 	Shunned bool
 	// Durable means that it has a data folder, which may outlive it.
 	Durable bool
+	// Folder identifies that data folder through restarts. It is 0 without one, and in a map of format 1.
+	Folder uint64
+	// RolledBack means that its data folder has come back older than the node left it.
+	RolledBack bool
+	// Cramped means that it is leaving, and that the others have no room for its keys.
+	Cramped bool
 }
+
+// VoterID returns the member's name in Raft. A vote lasts as long as the place that remembers it:
+// the data folder if there is one, and otherwise the process.
+func (m *Member) VoterID() NodeID { return cmp.Or(NodeID(m.Folder), m.ID) }
 
 // Eligible reports whether the member may be given partitions.
 func (m *Member) Eligible() bool { return !m.Down && !m.Draining }
+
+// Loss says whether a partition that is served has single keys whose latest values are lost.
+type Loss uint8
+
+// The states of a loss. The stored map has their numbers.
+const (
+	NoLoss Loss = iota
+	// LossFound keeps every older copy of the partition, since one may have those values.
+	LossFound
+	// LossAccepted has the primary give the values up.
+	LossAccepted
+)
 
 // Partition says who holds one share of the keys.
 type Partition struct {
@@ -65,6 +87,7 @@ type Partition struct {
 	Leaver NodeID
 	// Successor is the replica that the primary is asked to hand over to.
 	Successor NodeID
+	Loss      Loss
 }
 
 // Primary returns 0 if the partition has no replica.
@@ -90,9 +113,11 @@ type Map struct {
 	// Cluster tells apart clusters of one name.
 	Cluster uint64
 	Version uint64
-	// Replicas is how many each partition should have.
-	Replicas int
-	Lease    time.Duration
+	// Replicas is how many each partition should have. With AutoReplicas nobody has chosen
+	// the number, and it follows the size of the cluster.
+	Replicas     int
+	AutoReplicas bool
+	Lease        time.Duration
 	// Members are in the order of their IDs.
 	Members    []Member
 	Removed    []NodeID
@@ -105,8 +130,11 @@ type Map struct {
 // eraShift leaves the high bits of a version to count the times that agreement was started afresh.
 const eraShift = 40
 
-// Era changes when an operator has replaced a lost quorum.
-func (m *Map) Era() uint64 { return m.Version >> eraShift }
+// Era rises when a lost quorum is replaced. A later era fences all earlier ones.
+func (m *Map) Era() uint64 { return EraOf(m.Version) }
+
+// EraOf returns the era of a map's version.
+func EraOf(version uint64) uint64 { return version >> eraShift }
 
 // WaitOut returns how long after a lease was granted it has surely ended, on clocks that differ by up to 4% in rate.
 func WaitOut(lease time.Duration) time.Duration { return lease + lease/10 }
@@ -130,6 +158,18 @@ func (m *Map) Member(id NodeID) *Member {
 	return nil
 }
 
+// Voter returns the member that has a name in Raft, or nil. For a while after a restart two
+// members have the name of one data folder, and the one that is more alive counts.
+func (m *Map) Voter(id NodeID) (found *Member) {
+	for i := range m.Members {
+		member := &m.Members[i]
+		if member.VoterID() == id && (found == nil || found.Down || found.Leaving && !member.Down) {
+			found = member
+		}
+	}
+	return found
+}
+
 // Up reports whether a node is a member that may hold a lease.
 func (m *Map) Up(id NodeID) bool {
 	member := m.Member(id)
@@ -146,6 +186,9 @@ func (m *Map) Live(p *Partition) (live int) {
 	return live
 }
 
+// Whole reports whether a partition has all its replicas and all its keys, so that no other copy of it is needed.
+func (m *Map) Whole(p *Partition) bool { return m.Live(p) >= m.Replicas && p.Loss == NoLoss }
+
 // Holds reports whether any partition involves a node.
 func (m *Map) Holds(id NodeID) bool {
 	return slices.ContainsFunc(m.Partitions, func(p Partition) bool { return p.Involves(id) })
@@ -155,6 +198,16 @@ func (m *Map) Holds(id NodeID) bool {
 func (m *Map) Eligible() (count int) {
 	for i := range m.Members {
 		if m.Members[i].Eligible() {
+			count++
+		}
+	}
+	return count
+}
+
+// Staying returns how many members are eligible and have not been told to stop.
+func (m *Map) Staying() (count int) {
+	for i := range m.Members {
+		if m.Members[i].Eligible() && !m.Members[i].Leaving {
 			count++
 		}
 	}

@@ -17,6 +17,12 @@ const (
 	ConditionGeneration
 )
 
+// These identify writes, so that each is applied once.
+type (
+	WriteID = option.WriteID
+	Stamp   = option.Stamp
+)
+
 // Write is what the options of a write or delete come to. The zero Write is unconditional.
 type Write struct {
 	Condition  Condition
@@ -95,6 +101,19 @@ func SrcMemory(options []kvstore.WriteOption) (t kvstore.MemoryType) {
 		}
 	}
 	return t
+}
+
+// Stamped is the option of a put that a node makes for a client, under that client's stamp.
+func Stamped(stamp Stamp) kvstore.WriteOption {
+	return kvstore.WriteOption(option.Hide(option.WriteFields{Kind: option.Stamped, Stamp: &stamp}))
+}
+
+// StampOf returns that of [Stamped], if it is the first of the options, or else nil.
+func StampOf(options []kvstore.WriteOption) *Stamp {
+	if len(options) == 0 {
+		return nil
+	}
+	return option.Opaque[option.WriteFields](options[0]).Fields().Stamp
 }
 
 // Window is an option of a client's Reserve. Alone, it gives memory that all clients on this host share if they

@@ -82,8 +82,8 @@ func (s *Store) Capacity() uint64 {
 	return s.engine.Geometry().Size
 }
 
-// Fits reports whether so many more bytes would leave some room, if need be by evicting.
-func (s *Store) Fits(bytes uint64) bool {
+// Room returns about how many bytes the keys take, and how many more would fit. What may be evicted counts as free.
+func (s *Store) Room() (used, free int64) {
 	pool := s.engine.Stats().Pool
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -91,5 +91,6 @@ func (s *Store) Fits(bytes uint64) bool {
 	if s.disk != nil {
 		used, capacity = s.budget.used, min(s.budget.limit, s.budget.physical)
 	}
-	return used-s.ledger.evictable("")+int64(min(bytes, uint64(capacity))) < capacity-capacity/32
+	used = max(used-s.ledger.evictable(""), 0)
+	return used, max(capacity-used, 0)
 }

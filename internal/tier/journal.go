@@ -32,12 +32,28 @@ type entry struct {
 	spill bool
 	// note has Key name a note, and Value be it.
 	note bool
+	// notes are committed together with a key's change, and number counts those changes.
+	notes  []Note
+	number uint64
+}
+
+// Note is a few bytes under a name, for the next run's [Past]. A nil Value removes them.
+type Note struct {
+	Name  string
+	Value []byte
+}
+
+func (e *entry) noteBytes() (bytes int) {
+	for _, note := range e.notes {
+		bytes += len(note.Name) + len(note.Value)
+	}
+	return bytes
 }
 
 func (e *entry) deletes() bool { return !e.note && e.Info.Generation == kvstore.Generation{} }
 
 func (e *entry) heapBytes() int64 {
-	return int64(len(e.Key) + len(e.Info.Meta) + len(e.Value) - len(e.pin.Value))
+	return int64(len(e.Key) + len(e.Info.Meta) + len(e.Value) - len(e.pin.Value) + e.noteBytes())
 }
 
 type journal struct {
@@ -47,6 +63,8 @@ type journal struct {
 	bytes, heap int64
 	// These count entries since the start.
 	queued, saved uint64
+	// changes counts those of keys, in all runs.
+	changes uint64
 	// unsaved has each key's last entry in the queue. What the disk says of those keys is stale.
 	unsaved map[string]*entry
 	// staged has the changes that are queued and not yet readable.
@@ -55,7 +73,8 @@ type journal struct {
 	newMap     *partition.Map
 	mapVersion uint64
 	// problem is why the latest commit failed, if it did.
-	problem error
+	problem      error
+	problemSince time.Time
 
 	// progress is closed after a commit, and when staged changes become readable.
 	progress     chan struct{}
@@ -82,6 +101,8 @@ func (j *journal) announce() {
 
 func (j *journal) enqueue(e *entry) {
 	if j.queue = append(j.queue, e); !e.note {
+		j.changes++
+		e.number = j.changes
 		j.unsaved[e.Key] = e
 	}
 	j.queued, j.bytes, j.heap = j.queued+1, j.bytes+int64(len(e.Value)), j.heap+e.heapBytes()

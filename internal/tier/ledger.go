@@ -5,9 +5,12 @@ import (
 	"strings"
 	"time"
 
+	"github.com/zeebo/xxh3"
+
 	"github.com/remotedram/remotedram/internal/engine"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/tier/disk"
+	"github.com/remotedram/remotedram/kvstore"
 )
 
 // ledger counts the keys, by partition and by the prefix of each policy.
@@ -22,9 +25,26 @@ type ledger struct {
 }
 
 // Count is of keys, and of their bytes with meta and value.
-type Count struct{ Keys, Bytes int64 }
+type Count struct {
+	Keys, Bytes int64
+	// Digest is the sum of their [Fingerprint]s, so it is the same for two copies that have the same writes.
+	Digest uint64
+}
 
-func (c *Count) add(other Count) { c.Keys, c.Bytes = c.Keys+other.Keys, c.Bytes+other.Bytes }
+func (c *Count) add(other Count) {
+	c.Keys += other.Keys
+	c.Bytes += other.Bytes
+	c.Digest += other.Digest
+}
+
+// Fingerprint stands for one write in a digest, and is 0 for none. A generation is never
+// reused, not even for another key, so the key need not be part of it.
+func Fingerprint(generation kvstore.Generation) uint64 {
+	if generation == (kvstore.Generation{}) {
+		return 0
+	}
+	return xxh3.Hash(generation[:])
+}
 
 // tally counts all keys with a prefix, those of longer prefixes too.
 type tally struct {
@@ -76,7 +96,8 @@ func (l *ledger) account(key string, old, next engine.Summary) {
 }
 
 func (l *ledger) add(t *tally, key string, old, next engine.Summary) {
-	number, change := l.m.Of(key), Count{presence(next) - presence(old), next.Payload - old.Payload}
+	number := l.m.Of(key)
+	change := Count{presence(next) - presence(old), next.Payload - old.Payload, Fingerprint(next.Generation) - Fingerprint(old.Generation)}
 	t.partitions[number].add(change)
 	t.unpinned += unpinned(next) - unpinned(old)
 	if l.m.Partitions[number].Primary() == l.self {

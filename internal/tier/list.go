@@ -27,7 +27,8 @@ func (s *Store) List(w Wait, q kvstore.Query, keep, take func(kvstore.Entry) boo
 
 	stale := map[string]bool{}
 	for _, e := range queue {
-		if _, unreadable := staged[e.Key]; !e.note && !unreadable {
+		next, isStaged := staged[e.Key]
+		if unreadable := isStaged && next.Generation == e.Info.Generation; !e.note && !unreadable {
 			stale[e.Key] = true
 		}
 	}

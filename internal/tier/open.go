@@ -3,7 +3,6 @@ package tier
 import (
 	"cmp"
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -15,7 +14,6 @@ import (
 	"github.com/cockroachdb/pebble/v2/vfs"
 
 	"github.com/remotedram/remotedram/internal/engine"
-	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/tier/disk"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -23,16 +21,20 @@ import (
 // Durability says what a crash leaves.
 type Durability uint8
 
-// The durabilities. The disk has their numbers.
+// The durabilities.
 const (
 	// None saves a value only to spill it, or at a clean stop.
 	None Durability = iota
+	// Async saves each write in the background.
 	Async
+	// Replicated is Async for a write that another node has too, and Sync for one that none has.
+	Replicated
+	// Sync saves each write before it is acknowledged or readable.
 	Sync
 )
 
 // Durabilities has their names.
-var Durabilities = []string{None: "none", Async: "async", Sync: "sync"}
+var Durabilities = []string{None: "none", Async: "async", Replicated: "replicated", Sync: "sync"}
 
 // ParseDurability reads a name.
 func ParseDurability(text string) (Durability, error) {
@@ -52,39 +54,9 @@ type Config struct {
 	// Limit bounds the bytes of all keys. Zero is three quarters of the file system.
 	Limit  int64
 	Logger *slog.Logger
+	// Boot changes whenever the kernel's cache of files is lost. Empty is unknown.
+	Boot string
 }
-
-// Kept says which of a run's acknowledged writes the disk has. The disk has its numbers.
-type Kept uint8
-
-// What a run can have left.
-const (
-	KeptNone Kept = iota
-	KeptPrefix
-	KeptAll
-)
-
-// Run is one incarnation's use of the folder.
-type Run struct {
-	ID   partition.NodeID
-	Kept Kept
-}
-
-// Past is what earlier runs have left.
-type Past struct {
-	// Runs has the oldest first.
-	Runs []Run
-	// Map is the last that one of them knew, or nil.
-	Map *partition.Map
-	// Notes are those of [Store.Note]. They are nil only without a disk.
-	Notes map[string][]byte
-}
-
-// Past returns what the store found at its start.
-func (s *Store) Past() Past { return s.past }
-
-// The names of the store's own notes.
-const runsNote, mapNote = "runs", "map"
 
 // Open returns a store over an empty engine and a data folder. It loads no value.
 func Open(e *engine.Engine, config Config) (*Store, error) {
@@ -104,6 +76,10 @@ func Open(e *engine.Engine, config Config) (*Store, error) {
 	if s.past.Map != nil {
 		s.journal.mapVersion = s.past.Map.Version
 	}
+	s.scrubHand = string(s.past.Notes[scrubNote])
+	s.scrubNoted = s.scrubHand != ""
+	s.journal.changes = s.past.Changes
+	s.savedChanges.Store(s.past.Changes)
 	if s.budget.limit = config.Limit; config.Limit == 0 {
 		s.budget.limit = math.MaxInt64 / 4
 		if _, total, known := d.Space(); known {
@@ -119,53 +95,6 @@ func Open(e *engine.Engine, config Config) (*Store, error) {
 	go s.save()
 	s.background.Go(s.tend)
 	return s, nil
-}
-
-// recentRuns is how many are remembered beside those that the map names.
-const recentRuns = 8
-
-// recover reads the past, and notes that this run has begun.
-func (s *Store) recover() (err error) {
-	p := &s.past
-	if p.Notes, err = s.disk.Notes(); err != nil {
-		return err
-	}
-	p.Runs = make([]Run, len(p.Notes[runsNote])/binary.Size(Run{}))
-	_, _ = binary.Decode(p.Notes[runsNote], binary.LittleEndian, p.Runs) // they fit
-	if encoded := p.Notes[mapNote]; encoded != nil {
-		if p.Map, err = p.Map.Update(encoded); err != nil {
-			return fmt.Errorf("%w: %w", disk.ErrDamaged, err)
-		}
-	}
-	delete(p.Notes, runsNote)
-	delete(p.Notes, mapNote)
-	notes := map[string][]byte{}
-	if n := len(p.Runs); n > 0 && p.Runs[n-1].Kept == KeptNone {
-		s.config.Logger.Warn("discarding the data folder's keys: the node crashed, and its durability was none")
-		if err := s.disk.Discard(); err != nil {
-			return err
-		}
-		for i := range p.Runs {
-			p.Runs[i].Kept = KeptNone
-		}
-		for name := range p.Notes {
-			notes[name] = nil
-		}
-		clear(p.Notes)
-	} else if n > 0 && p.Runs[n-1].Kept == KeptPrefix {
-		s.config.Logger.Warn("the node crashed, so writes after its last flush may be missing from its data folder")
-	}
-	recent := slices.Clone(p.Runs[max(len(p.Runs)-recentRuns, 0):])
-	p.Runs = slices.DeleteFunc(p.Runs, func(r Run) bool { return !slices.Contains(recent, r) && (p.Map == nil || p.Map.Member(r.ID) == nil) })
-	notes[runsNote] = s.runs(map[Durability]Kept{None: KeptNone, Async: KeptPrefix, Sync: KeptAll}[s.config.Durability])
-	return s.disk.Commit(nil, notes)
-}
-
-// runs encodes the past ones and this one, which would leave so much if it ended now.
-func (s *Store) runs(kept Kept) []byte {
-	self := Run{partition.NodeID(s.engine.Geometry().Incarnation), kept}
-	encoded, _ := binary.Append(nil, binary.LittleEndian, append(slices.Clone(s.past.Runs), self)) // they have a fixed size
-	return encoded
 }
 
 // Failed is closed once the disk has failed for good. It is nil without one.
@@ -189,6 +118,7 @@ func (s *Store) Close() error {
 	err := s.saveAll()
 	if err == nil {
 		s.Note(runsNote, s.runs(KeptAll))
+		s.Note(dirtyNote, nil)
 		err = s.drain(func() bool { return len(s.journal.queue) == 0 })
 	}
 	if err != nil {

@@ -131,7 +131,11 @@ const shedBatch = 1 << 10
 // durability none it has the disk take those that it lacks, which are dropped then. If sparing, it drops none that has hits.
 func (s *Store) shed(bytes uint64, sparing bool) (freed uint64) {
 	j, lazy := &s.journal, s.config.Durability == None
-	accept := func(key []byte, v engine.Summary) bool { return v.Saved || lazy && j.unsaved[string(key)] == nil }
+	// A record that is saved again, after damage, stays until that is done.
+	accept := func(key []byte, v engine.Summary) bool {
+		_, staged := j.staged[string(key)]
+		return (v.Saved || lazy) && (j.unsaved[string(key)] == nil || staged && v.Saved)
+	}
 	// Only with nothing to wait for is the whole index searched.
 	misses := 4
 	if len(j.queue) == 0 {

@@ -1,6 +1,7 @@
 package tier
 
 import (
+	"encoding/binary"
 	"slices"
 	"time"
 
@@ -22,6 +23,7 @@ func (s *Store) save() {
 			case <-j.urgent:
 			}
 		case <-time.After(time.Second):
+			s.markClean()
 		case <-j.closing:
 			return
 		}
@@ -41,9 +43,14 @@ func (s *Store) commit() (more bool) {
 		return false
 	}
 	taken, updates, notes := s.cut(queue)
+	changes := s.savedChanges.Load()
+	for _, e := range taken {
+		changes = max(changes, e.number)
+	}
+	notes[changesNote] = binary.LittleEndian.AppendUint64(nil, changes)
 	var err error
 	if delete(notes, mapNote); m != nil {
-		notes[mapNote], err = m.Encode(0), s.disk.Bind(m.Cluster)
+		notes[mapNote], err = m.EncodeStored(0), s.disk.Bind(m.Cluster)
 	}
 	if err == nil {
 		err = s.disk.Commit(updates, notes)
@@ -56,6 +63,7 @@ func (s *Store) commit() (more bool) {
 	s.setProblem(nil)
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.savedChanges.Store(changes)
 	for _, e := range taken {
 		s.retire(e)
 	}
@@ -78,8 +86,12 @@ func (s *Store) cut(queue []*entry) (taken []*entry, updates []disk.Update, note
 		} else {
 			pebbleBytes -= int64(len(e.Key) + len(e.Info.Meta) + len(e.Value))
 		}
+		pebbleBytes -= int64(e.noteBytes())
 		if i == commitEntries || i > 0 && min(pebbleBytes, fileBytes) < 0 {
 			return queue[:i], updates, notes
+		}
+		for _, note := range e.notes {
+			notes[note.Name] = note.Value
 		}
 		if place, repeated := places[e.Key]; e.note {
 			notes[e.Key] = e.Value
@@ -109,6 +121,9 @@ func (s *Store) setProblem(err error) {
 	s.mu.Lock()
 	had := s.journal.problem != nil
 	s.journal.problem = err
+	if !had {
+		s.journal.problemSince = time.Now()
+	}
 	s.mu.Unlock()
 	if err != nil && !had && s.disk.Err() == nil {
 		s.config.Logger.Error("cannot write to the data folder; trying again", "error", err)

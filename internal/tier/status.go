@@ -1,7 +1,9 @@
 package tier
 
 import (
+	"fmt"
 	"strings"
+	"time"
 
 	"github.com/remotedram/remotedram/proto"
 )
@@ -26,12 +28,14 @@ func (s *Store) Status() *proto.DiskStatus {
 	status := &proto.DiskStatus{
 		Durability: Durabilities[s.config.Durability], LimitBytes: uint64(min(s.budget.limit, s.budget.physical)), UsedBytes: uint64(s.budget.used),
 		ColdKeys: uint64(s.coldKeys()), PendingWrites: uint64(len(s.journal.queue)),
-		SpilledBytes: s.spilled.Load(), LoadedBytes: s.loaded.Load(), DamagedReads: s.damaged.Load(),
+		SpilledBytes: s.spilled.Load(), LoadedBytes: s.loaded.Load(), DamagedReads: s.damaged.Load(), ScrubbedBytes: s.scrubbed.Load(),
 	}
 	if s.journal.problem != nil {
 		status.Problem = strings.ToValidUTF8(s.journal.problem.Error(), "?")
 	} else if s.disk.Stalled() {
 		status.Problem = "no space is left on its device"
+	} else if stuck := s.disk.Stuck(); stuck > Patience {
+		status.Problem = fmt.Sprintf("it has not answered for %v", stuck.Round(time.Second))
 	}
 	return status
 }

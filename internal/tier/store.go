@@ -2,6 +2,7 @@
 //
 //   - Memory counts before the disk. A record leaves memory only once the disk has it.
 //   - Changes reach the disk through one queue, in order, so a crash leaves a prefix of them.
+//   - No change is acknowledged before [Store.Secure], so the next run knows what that prefix lacks.
 //   - A call that is not allowed to [Wait] never touches the disk, so no read of memory waits for it.
 //
 // The caller keeps changes of one key apart, from [Store.Stat] until they are applied.
@@ -39,6 +40,11 @@ type Store struct {
 	// hasCold is false only while every key is resident.
 	hasCold                  atomic.Bool
 	spilled, loaded, damaged atomic.Uint64
+	savedChanges, scrubbed   atomic.Uint64
+	intents                  intentLog
+	// scrubHand is the key at which the scrub goes on, and scrubNoted whether the disk has an earlier one.
+	scrubHand  string
+	scrubNoted bool
 
 	// mu is taken before the engine's lock, and is never held while the disk is used.
 	mu      sync.Mutex
@@ -119,9 +125,7 @@ func (s *Store) explain(err error) error {
 	if !errors.Is(err, disk.ErrDamaged) {
 		return fmt.Errorf("%w: the node could not read its disk: %w", kvstore.ErrUnavailable, err)
 	}
-	// The first few are logged, and then ever fewer.
-	if n := s.damaged.Add(1); n < 16 || n&(n-1) == 0 {
-		s.config.Logger.Error("a read found damage on the disk", "error", err)
-	}
+	s.damaged.Add(1)
+	s.config.Logger.Error("a read found damage on the disk", "error", err)
 	return fmt.Errorf("%w: %w", kvstore.ErrDataLost, err)
 }

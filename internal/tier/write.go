@@ -18,6 +18,8 @@ type Change struct {
 	Room engine.Reservation
 	// Evicted marks a delete that no client asked for.
 	Evicted bool
+	// Notes reach the disk in the same commit as the change.
+	Notes []Note
 
 	// What Admit has set aside.
 	quotas    []*tally
@@ -86,18 +88,13 @@ func (s *Store) Apply(c *Change) {
 	s.publish(c, false)
 }
 
-// Syncs reports whether a write may be acknowledged only after a [Store.Flush].
-func (s *Store) Syncs() bool { return s.config.Durability == Sync }
-
-// ApplyDurably is Apply, except that a store that syncs does so first, so that nobody reads what a crash
-// would undo. ctx is the node's: after its end the changes may yet reach the disk, and their rooms are still the caller's.
-func (s *Store) ApplyDurably(ctx context.Context, changes []*Change) error {
-	if !s.Syncs() {
+// ApplyDurably is Apply, except that [Store.Secure] comes first, so that nobody reads what a crash would silently
+// undo. ctx is the node's: after its end the changes may yet reach the disk, and their rooms are still the caller's.
+func (s *Store) ApplyDurably(ctx context.Context, changes []*Change, alone bool) error {
+	if s.config.Durability == None || len(changes) == 0 {
 		for _, c := range changes {
 			s.Apply(c)
 		}
-		return nil
-	} else if len(changes) == 0 {
 		return nil
 	}
 	s.mu.Lock()
@@ -106,14 +103,14 @@ func (s *Store) ApplyDurably(ctx context.Context, changes []*Change) error {
 		s.journal.staged[c.Key] = c.next()
 	}
 	s.mu.Unlock()
-	if err := s.Flush(ctx); err != nil {
+	if err := s.Secure(ctx, alone); err != nil {
 		return err
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, c := range changes {
 		delete(s.journal.staged, c.Key)
-		s.publish(c, true)
+		s.publish(c, s.journal.unsaved[c.Key] == nil)
 	}
 	s.journal.announce()
 	return nil
@@ -124,6 +121,7 @@ func (s *Store) stage(c *Change) {
 	s.withdraw(c)
 	next := c.next()
 	if !next.Exists() && !c.Old.Exists() {
+		s.enqueueNotes(c.Notes)
 		return
 	}
 	if s.ledger.account(c.Key, c.Old, next); s.disk == nil {
@@ -134,11 +132,20 @@ func (s *Store) stage(c *Change) {
 		watched.changes++
 	}
 	queued := s.journal.unsaved[c.Key]
-	e := &entry{Update: disk.Update{Key: c.Key, Fresh: queued == nil && !c.Old.Exists()}}
+	e := &entry{Update: disk.Update{Key: c.Key, Fresh: queued == nil && !c.Old.Exists()}, notes: c.Notes}
 	if s.config.Durability != None && next.Exists() {
 		s.enqueueValue(e, s.engine.Keep(&c.Room, c.Info))
 	} else if s.config.Durability != None || s.willBeOnDisk(c, queued) {
 		s.journal.enqueue(e)
+	} else {
+		s.enqueueNotes(c.Notes)
+	}
+}
+
+func (s *Store) enqueueNotes(notes []Note) {
+	if s.disk != nil && len(notes) > 0 {
+		first := disk.Update{Key: notes[0].Name, Value: notes[0].Value}
+		s.journal.enqueue(&entry{Update: first, note: true, notes: notes[1:]})
 	}
 }
 

@@ -48,6 +48,15 @@ func (c *coder) uint(v uint64) uint64 {
 	return v
 }
 
+// fixed codes a random number, which a varint would only make longer and slower.
+func (c *coder) fixed(v *uint64) {
+	if !c.decoding {
+		c.buf = binary.LittleEndian.AppendUint64(c.buf, *v)
+	} else if b := c.take(8); b != nil {
+		*v = binary.LittleEndian.Uint64(b)
+	}
+}
+
 func (c *coder) uints(fields ...*uint64) {
 	for _, v := range fields {
 		*v = c.uint(*v)

@@ -15,7 +15,7 @@ import (
 )
 
 // Version changes whenever frames do.
-const Version = 4
+const Version = 5
 
 // Overhead is the most that one request or reply takes beyond its Data, but for
 // a query and its reply, which take up to three times as much.
@@ -33,21 +33,22 @@ type Op uint8
 // The ops, with the fields of [Request] that each uses.
 const (
 	OpGet     Op = iota + 1 // Key, Read, Want, Handle, Size (the most bytes wanted), Inline, Cargo
-	OpPut                   // Key, Write, Data
-	OpDelete                // Key, Write
+	OpPut                   // Key, Write, Data, Stamp
+	OpDelete                // Key, Write, Stamp
 	OpReserve               // Key, Write, Handle, Size, Anyway
 	OpGrow                  // Handle, Size
-	OpCommit                // Handle, Size, Anyway
+	OpCommit                // Handle, Size, Anyway, Stamp
 	OpRelease               // Handle
 	OpRead                  // Handle, Offset, Size, Cargo
 	OpWrite                 // Handle, Offset; Data, or Size and Cargo
 	OpList                  // Query
 	OpCollect               // Handle, a reply's Ticket. It is alone in its frame, and gets the answer of the frame that had that reply
-	OpFollow                // Key, Write's Generation, Meta and Pinned, Expires, Round, Epoch, Sequence; Data, or Handle and Size
+	OpFollow                // Key, Write's Generation, Meta and Pinned, Expires, Round, Epoch, Sequence, Stamp, Repair; Data, or Handle and Size
 	OpTouch                 // Data: the hashes of keys that the client has read by itself, 8 bytes each
-	OpFlush                 // Its reply's Addr is the version of the node's map
+	OpFlush                 // Its reply's Addr is the version of the node's map, and its Size the changes that the data folder has had
 	OpEvict                 // Size; Key, a prefix; Handle, a node that must have the victims, or 0
 	OpAttach                // Key, the name of a window; Handle, Size
+	OpResolve               // Key, Stamp. It gets the write's generation, or ErrNotFound if no earlier attempt was or will be applied
 )
 
 // Round says why a primary sends a follower a key's state.
@@ -93,7 +94,22 @@ type Request struct {
 	Epoch, Sequence uint64
 	// Expires is as [plan.Millis] returns it.
 	Expires int64
+	Stamp   plan.Stamp
+	// Repair is nil for most updates.
+	Repair *Repair
 }
+
+// Repair is what a follower may have to correct beside a key's value.
+type Repair struct {
+	// Undo is a write that the follower may have applied, and that the primary has not.
+	Undo plan.WriteID
+	// IsLost says that the key's latest write is lost. Lost is then its generation, or zero if it was a delete.
+	IsLost bool
+	Lost   kvstore.Generation
+}
+
+// MaxIndex bounds the writes of one call on a lane.
+const MaxIndex = 1024
 
 // Reply answers a request. Its slices point into the frame it was decoded from.
 type Reply struct {
@@ -141,7 +157,7 @@ func tooLarge(what string, size, limit int) error {
 
 // MaxSize returns at least the length of the request's encoding.
 func (r *Request) MaxSize() int {
-	const fixed = 160
+	const fixed = 256
 	q := &r.Query
 	return fixed + len(r.Key) + len(r.Write.Meta) + len(r.Data) + len(q.Prefix) + len(q.Start) + len(q.End) + len(q.Delimiter)
 }
@@ -163,7 +179,7 @@ func (r *Request) Decode(frame []byte) ([]byte, error) {
 }
 
 func (r *Request) code(c *coder) {
-	codeEnum(c, &r.Op, OpAttach)
+	codeEnum(c, &r.Op, OpResolve)
 	if c.has(r.Anyway || r.Cargo) {
 		c.bool(&r.Anyway)
 		c.bool(&r.Cargo)
@@ -181,15 +197,22 @@ func (r *Request) code(c *coder) {
 		c.uints(&r.Epoch, &r.Sequence)
 		codeInt(c, &r.Expires)
 		c.require(r.Expires >= 0 && r.Expires < maxExpiry)
+		if c.has(r.Repair != nil) {
+			codeRepair(c, &r.Repair)
+		}
 		fallthrough
-	case OpPut, OpDelete, OpReserve:
+	case OpPut, OpDelete, OpReserve, OpResolve:
+		codeStamp(c, &r.Stamp)
 		c.string(&r.Key)
 		if c.has(!r.Write.IsZero()) {
 			codeWritePlan(c, &r.Write)
 		}
 		c.uints(&r.Handle, &r.Size)
 		c.bytes(&r.Data)
-	case OpGrow, OpCommit, OpRelease, OpRead, OpWrite, OpCollect, OpTouch, OpFlush:
+	case OpCommit:
+		codeStamp(c, &r.Stamp)
+		c.uints(&r.Handle, &r.Size)
+	case OpGrow, OpRelease, OpRead, OpWrite, OpCollect, OpTouch, OpFlush:
 		c.uints(&r.Handle, &r.Offset, &r.Size)
 		c.bytes(&r.Data)
 	case OpEvict, OpAttach:
@@ -203,6 +226,30 @@ func (r *Request) code(c *coder) {
 	default:
 		c.require(false)
 	}
+}
+
+func codeWriteID(c *coder, id *plan.WriteID) {
+	c.fixed(&id.Lane)
+	id.Call = c.uint(id.Call)
+	index := c.uint(uint64(id.Index))
+	c.require(index < MaxIndex)
+	id.Index = uint32(index)
+}
+
+func codeStamp(c *coder, stamp *plan.Stamp) {
+	codeWriteID(c, &stamp.WriteID)
+	stamp.Attempt = uint32(c.uint(uint64(stamp.Attempt)))
+	stamp.MapVersion = c.uint(stamp.MapVersion)
+}
+
+func codeRepair(c *coder, repair **Repair) {
+	if c.decoding {
+		*repair = new(Repair)
+	}
+	r := *repair
+	codeWriteID(c, &r.Undo)
+	c.bool(&r.IsLost)
+	c.generation(&r.Lost)
 }
 
 func codeReadPlan(c *coder, p *plan.Read) {

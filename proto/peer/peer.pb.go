@@ -21,7 +21,7 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// Kept says which of its acknowledged writes the folder has.
+// Kept says which of its acknowledged writes the folder can account for.
 type Run_Kept int32
 
 const (
@@ -88,7 +88,11 @@ type Identity struct {
 	// Whether it would start a cluster, given enough nodes.
 	Founds bool `protobuf:"varint,10,opt,name=founds,proto3" json:"founds,omitempty"`
 	// Whether it has a data folder.
-	Durable       bool `protobuf:"varint,11,opt,name=durable,proto3" json:"durable,omitempty"`
+	Durable bool `protobuf:"varint,11,opt,name=durable,proto3" json:"durable,omitempty"`
+	// The identity of that folder, or zero.
+	Folder uint64 `protobuf:"fixed64,12,opt,name=folder,proto3" json:"folder,omitempty"`
+	// The latest era of its cluster that it knows of.
+	Era           uint64 `protobuf:"varint,13,opt,name=era,proto3" json:"era,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -198,6 +202,20 @@ func (x *Identity) GetDurable() bool {
 		return x.Durable
 	}
 	return false
+}
+
+func (x *Identity) GetFolder() uint64 {
+	if x != nil {
+		return x.Folder
+	}
+	return 0
+}
+
+func (x *Identity) GetEra() uint64 {
+	if x != nil {
+		return x.Era
+	}
+	return 0
 }
 
 // Run is an earlier incarnation on a node's data folder. The folder's lock proves that it has ended.
@@ -429,8 +447,19 @@ type Report struct {
 	Past    []*Run   `protobuf:"bytes,8,rep,name=past,proto3" json:"past,omitempty"`
 	// What it has, as a primary, of each quota.
 	Uses []*Use `protobuf:"bytes,9,rep,name=uses,proto3" json:"uses,omitempty"`
-	// Partitions of which its disk has failed to return a value.
-	Damaged       []uint32 `protobuf:"varint,10,rep,packed,name=damaged,proto3" json:"damaged,omitempty"`
+	// Partitions whose keys its disk cannot even list.
+	Damaged []uint32 `protobuf:"varint,10,rep,packed,name=damaged,proto3" json:"damaged,omitempty"`
+	// Its copies of partitions that it may not be a replica of.
+	Copies []*Copy `protobuf:"bytes,11,rep,name=copies,proto3" json:"copies,omitempty"`
+	// Partitions that it is the primary of, and that have lost keys.
+	Lossy []uint32 `protobuf:"varint,12,rep,packed,name=lossy,proto3" json:"lossy,omitempty"`
+	// How many changes of keys its data folder had at the node's start, and has now.
+	ResumedChanges uint64 `protobuf:"varint,13,opt,name=resumed_changes,json=resumedChanges,proto3" json:"resumed_changes,omitempty"`
+	SavedChanges   uint64 `protobuf:"varint,14,opt,name=saved_changes,json=savedChanges,proto3" json:"saved_changes,omitempty"`
+	// The room that its keys take and that is left, with what may be evicted counted as left.
+	UsedBytes     uint64 `protobuf:"varint,15,opt,name=used_bytes,json=usedBytes,proto3" json:"used_bytes,omitempty"`
+	FreeBytes     uint64 `protobuf:"varint,16,opt,name=free_bytes,json=freeBytes,proto3" json:"free_bytes,omitempty"`
+	DiskHung      bool   `protobuf:"varint,17,opt,name=disk_hung,json=diskHung,proto3" json:"disk_hung,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -535,6 +564,198 @@ func (x *Report) GetDamaged() []uint32 {
 	return nil
 }
 
+func (x *Report) GetCopies() []*Copy {
+	if x != nil {
+		return x.Copies
+	}
+	return nil
+}
+
+func (x *Report) GetLossy() []uint32 {
+	if x != nil {
+		return x.Lossy
+	}
+	return nil
+}
+
+func (x *Report) GetResumedChanges() uint64 {
+	if x != nil {
+		return x.ResumedChanges
+	}
+	return 0
+}
+
+func (x *Report) GetSavedChanges() uint64 {
+	if x != nil {
+		return x.SavedChanges
+	}
+	return 0
+}
+
+func (x *Report) GetUsedBytes() uint64 {
+	if x != nil {
+		return x.UsedBytes
+	}
+	return 0
+}
+
+func (x *Report) GetFreeBytes() uint64 {
+	if x != nil {
+		return x.FreeBytes
+	}
+	return 0
+}
+
+func (x *Report) GetDiskHung() bool {
+	if x != nil {
+		return x.DiskHung
+	}
+	return false
+}
+
+// Position names a round of writes to a partition. A later one has a higher epoch, or else a higher sequence.
+type Position struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Epoch         uint64                 `protobuf:"varint,1,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	Sequence      uint64                 `protobuf:"varint,2,opt,name=sequence,proto3" json:"sequence,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Position) Reset() {
+	*x = Position{}
+	mi := &file_proto_peer_peer_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Position) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Position) ProtoMessage() {}
+
+func (x *Position) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_peer_peer_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Position.ProtoReflect.Descriptor instead.
+func (*Position) Descriptor() ([]byte, []int) {
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Position) GetEpoch() uint64 {
+	if x != nil {
+		return x.Epoch
+	}
+	return 0
+}
+
+func (x *Position) GetSequence() uint64 {
+	if x != nil {
+		return x.Sequence
+	}
+	return 0
+}
+
+// Copy is what a node has of a partition.
+type Copy struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Partition uint32                 `protobuf:"varint,1,opt,name=partition,proto3" json:"partition,omitempty"`
+	// The version of the map in which the partition last started empty.
+	Born uint64 `protobuf:"varint,2,opt,name=born,proto3" json:"born,omitempty"`
+	// The latest round that it has applied, if only as a learner.
+	Applied *Position `protobuf:"bytes,3,opt,name=applied,proto3" json:"applied,omitempty"`
+	// The round up to which it has every write. It is unset if the copy has never been whole.
+	Whole *Position `protobuf:"bytes,4,opt,name=whole,proto3" json:"whole,omitempty"`
+	// How many keys it cannot vouch for.
+	LostKeys uint32 `protobuf:"varint,5,opt,name=lost_keys,json=lostKeys,proto3" json:"lost_keys,omitempty"`
+	// Whether it was the only replica, and had synced every write that it acknowledged.
+	Synced        bool `protobuf:"varint,6,opt,name=synced,proto3" json:"synced,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Copy) Reset() {
+	*x = Copy{}
+	mi := &file_proto_peer_peer_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Copy) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Copy) ProtoMessage() {}
+
+func (x *Copy) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_peer_peer_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Copy.ProtoReflect.Descriptor instead.
+func (*Copy) Descriptor() ([]byte, []int) {
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Copy) GetPartition() uint32 {
+	if x != nil {
+		return x.Partition
+	}
+	return 0
+}
+
+func (x *Copy) GetBorn() uint64 {
+	if x != nil {
+		return x.Born
+	}
+	return 0
+}
+
+func (x *Copy) GetApplied() *Position {
+	if x != nil {
+		return x.Applied
+	}
+	return nil
+}
+
+func (x *Copy) GetWhole() *Position {
+	if x != nil {
+		return x.Whole
+	}
+	return nil
+}
+
+func (x *Copy) GetLostKeys() uint32 {
+	if x != nil {
+		return x.LostKeys
+	}
+	return 0
+}
+
+func (x *Copy) GetSynced() bool {
+	if x != nil {
+		return x.Synced
+	}
+	return false
+}
+
 type Use struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Prefix        []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
@@ -545,7 +766,7 @@ type Use struct {
 
 func (x *Use) Reset() {
 	*x = Use{}
-	mi := &file_proto_peer_peer_proto_msgTypes[5]
+	mi := &file_proto_peer_peer_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -557,7 +778,7 @@ func (x *Use) String() string {
 func (*Use) ProtoMessage() {}
 
 func (x *Use) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_peer_peer_proto_msgTypes[5]
+	mi := &file_proto_peer_peer_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -570,7 +791,7 @@ func (x *Use) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Use.ProtoReflect.Descriptor instead.
 func (*Use) Descriptor() ([]byte, []int) {
-	return file_proto_peer_peer_proto_rawDescGZIP(), []int{5}
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Use) GetPrefix() []byte {
@@ -600,7 +821,7 @@ type Mark struct {
 
 func (x *Mark) Reset() {
 	*x = Mark{}
-	mi := &file_proto_peer_peer_proto_msgTypes[6]
+	mi := &file_proto_peer_peer_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -612,7 +833,7 @@ func (x *Mark) String() string {
 func (*Mark) ProtoMessage() {}
 
 func (x *Mark) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_peer_peer_proto_msgTypes[6]
+	mi := &file_proto_peer_peer_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -625,7 +846,7 @@ func (x *Mark) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Mark.ProtoReflect.Descriptor instead.
 func (*Mark) Descriptor() ([]byte, []int) {
-	return file_proto_peer_peer_proto_rawDescGZIP(), []int{6}
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Mark) GetPartition() uint32 {
@@ -664,7 +885,7 @@ type Grant struct {
 
 func (x *Grant) Reset() {
 	*x = Grant{}
-	mi := &file_proto_peer_peer_proto_msgTypes[7]
+	mi := &file_proto_peer_peer_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -676,7 +897,7 @@ func (x *Grant) String() string {
 func (*Grant) ProtoMessage() {}
 
 func (x *Grant) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_peer_peer_proto_msgTypes[7]
+	mi := &file_proto_peer_peer_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -689,7 +910,7 @@ func (x *Grant) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Grant.ProtoReflect.Descriptor instead.
 func (*Grant) Descriptor() ([]byte, []int) {
-	return file_proto_peer_peer_proto_rawDescGZIP(), []int{7}
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Grant) GetGranted() bool {
@@ -725,18 +946,15 @@ type ClaimRequest struct {
 	From  *Identity              `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
 	To    uint64                 `protobuf:"fixed64,2,opt,name=to,proto3" json:"to,omitempty"`
 	// The claims outrank every earlier message of their epochs.
-	Sequence uint64 `protobuf:"varint,3,opt,name=sequence,proto3" json:"sequence,omitempty"`
-	// With a since, a claim asks the learner to start empty. Without, it asks a backup for its unsettled keys.
-	Claims []*Mark `protobuf:"bytes,4,rep,name=claims,proto3" json:"claims,omitempty"`
-	// What the partitions to be learned hold.
-	Bytes         uint64 `protobuf:"varint,5,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	Sequence      uint64   `protobuf:"varint,3,opt,name=sequence,proto3" json:"sequence,omitempty"`
+	Claims        []*Claim `protobuf:"bytes,4,rep,name=claims,proto3" json:"claims,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ClaimRequest) Reset() {
 	*x = ClaimRequest{}
-	mi := &file_proto_peer_peer_proto_msgTypes[8]
+	mi := &file_proto_peer_peer_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -748,7 +966,7 @@ func (x *ClaimRequest) String() string {
 func (*ClaimRequest) ProtoMessage() {}
 
 func (x *ClaimRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_peer_peer_proto_msgTypes[8]
+	mi := &file_proto_peer_peer_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -761,7 +979,7 @@ func (x *ClaimRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClaimRequest.ProtoReflect.Descriptor instead.
 func (*ClaimRequest) Descriptor() ([]byte, []int) {
-	return file_proto_peer_peer_proto_rawDescGZIP(), []int{8}
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ClaimRequest) GetFrom() *Identity {
@@ -785,14 +1003,69 @@ func (x *ClaimRequest) GetSequence() uint64 {
 	return 0
 }
 
-func (x *ClaimRequest) GetClaims() []*Mark {
+func (x *ClaimRequest) GetClaims() []*Claim {
 	if x != nil {
 		return x.Claims
 	}
 	return nil
 }
 
-func (x *ClaimRequest) GetBytes() uint64 {
+// Claim asks a backup for its unsettled keys or, if its mark has a since, a learner to take every write from now on.
+type Claim struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Mark  *Mark                  `protobuf:"bytes,1,opt,name=mark,proto3" json:"mark,omitempty"`
+	// The rest is for a learner: where the primary stands, and about how much room the partition takes.
+	Applied       *Position `protobuf:"bytes,2,opt,name=applied,proto3" json:"applied,omitempty"`
+	Bytes         uint64    `protobuf:"varint,3,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Claim) Reset() {
+	*x = Claim{}
+	mi := &file_proto_peer_peer_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Claim) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Claim) ProtoMessage() {}
+
+func (x *Claim) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_peer_peer_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Claim.ProtoReflect.Descriptor instead.
+func (*Claim) Descriptor() ([]byte, []int) {
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *Claim) GetMark() *Mark {
+	if x != nil {
+		return x.Mark
+	}
+	return nil
+}
+
+func (x *Claim) GetApplied() *Position {
+	if x != nil {
+		return x.Applied
+	}
+	return nil
+}
+
+func (x *Claim) GetBytes() uint64 {
 	if x != nil {
 		return x.Bytes
 	}
@@ -809,7 +1082,7 @@ type ClaimResponse struct {
 
 func (x *ClaimResponse) Reset() {
 	*x = ClaimResponse{}
-	mi := &file_proto_peer_peer_proto_msgTypes[9]
+	mi := &file_proto_peer_peer_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -821,7 +1094,7 @@ func (x *ClaimResponse) String() string {
 func (*ClaimResponse) ProtoMessage() {}
 
 func (x *ClaimResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_peer_peer_proto_msgTypes[9]
+	mi := &file_proto_peer_peer_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -834,7 +1107,7 @@ func (x *ClaimResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClaimResponse.ProtoReflect.Descriptor instead.
 func (*ClaimResponse) Descriptor() ([]byte, []int) {
-	return file_proto_peer_peer_proto_rawDescGZIP(), []int{9}
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *ClaimResponse) GetAnswers() []*Answer {
@@ -845,16 +1118,19 @@ func (x *ClaimResponse) GetAnswers() []*Answer {
 }
 
 type Answer struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Accepted      bool                   `protobuf:"varint,1,opt,name=accepted,proto3" json:"accepted,omitempty"`
-	Unsettled     [][]byte               `protobuf:"bytes,2,rep,name=unsettled,proto3" json:"unsettled,omitempty"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Accepted bool                   `protobuf:"varint,1,opt,name=accepted,proto3" json:"accepted,omitempty"`
+	// The keys that may differ from the primary's whatever their generations say.
+	Unsettled []*Unsettled `protobuf:"bytes,2,rep,name=unsettled,proto3" json:"unsettled,omitempty"`
+	// Of a learner's keys of the partition, if it has counted them.
+	Digest        *uint64 `protobuf:"fixed64,3,opt,name=digest,proto3,oneof" json:"digest,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Answer) Reset() {
 	*x = Answer{}
-	mi := &file_proto_peer_peer_proto_msgTypes[10]
+	mi := &file_proto_peer_peer_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -866,7 +1142,7 @@ func (x *Answer) String() string {
 func (*Answer) ProtoMessage() {}
 
 func (x *Answer) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_peer_peer_proto_msgTypes[10]
+	mi := &file_proto_peer_peer_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -879,7 +1155,7 @@ func (x *Answer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Answer.ProtoReflect.Descriptor instead.
 func (*Answer) Descriptor() ([]byte, []int) {
-	return file_proto_peer_peer_proto_rawDescGZIP(), []int{10}
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Answer) GetAccepted() bool {
@@ -889,9 +1165,881 @@ func (x *Answer) GetAccepted() bool {
 	return false
 }
 
-func (x *Answer) GetUnsettled() [][]byte {
+func (x *Answer) GetUnsettled() []*Unsettled {
 	if x != nil {
 		return x.Unsettled
+	}
+	return nil
+}
+
+func (x *Answer) GetDigest() uint64 {
+	if x != nil && x.Digest != nil {
+		return *x.Digest
+	}
+	return 0
+}
+
+type Unsettled struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Key   []byte                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
+	// The write that the backup last applied to it, if a client made that.
+	Write         *WriteID `protobuf:"bytes,2,opt,name=write,proto3" json:"write,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Unsettled) Reset() {
+	*x = Unsettled{}
+	mi := &file_proto_peer_peer_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Unsettled) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Unsettled) ProtoMessage() {}
+
+func (x *Unsettled) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_peer_peer_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Unsettled.ProtoReflect.Descriptor instead.
+func (*Unsettled) Descriptor() ([]byte, []int) {
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *Unsettled) GetKey() []byte {
+	if x != nil {
+		return x.Key
+	}
+	return nil
+}
+
+func (x *Unsettled) GetWrite() *WriteID {
+	if x != nil {
+		return x.Write
+	}
+	return nil
+}
+
+// WriteID is the identity that a client gives a write.
+type WriteID struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Lane          uint64                 `protobuf:"fixed64,1,opt,name=lane,proto3" json:"lane,omitempty"`
+	Call          uint64                 `protobuf:"varint,2,opt,name=call,proto3" json:"call,omitempty"`
+	Index         uint32                 `protobuf:"varint,3,opt,name=index,proto3" json:"index,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WriteID) Reset() {
+	*x = WriteID{}
+	mi := &file_proto_peer_peer_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WriteID) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WriteID) ProtoMessage() {}
+
+func (x *WriteID) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_peer_peer_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WriteID.ProtoReflect.Descriptor instead.
+func (*WriteID) Descriptor() ([]byte, []int) {
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *WriteID) GetLane() uint64 {
+	if x != nil {
+		return x.Lane
+	}
+	return 0
+}
+
+func (x *WriteID) GetCall() uint64 {
+	if x != nil {
+		return x.Call
+	}
+	return 0
+}
+
+func (x *WriteID) GetIndex() uint32 {
+	if x != nil {
+		return x.Index
+	}
+	return 0
+}
+
+type ConfirmRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	From  *Identity              `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
+	Voter uint64                 `protobuf:"fixed64,2,opt,name=voter,proto3" json:"voter,omitempty"`
+	// What the nodes that are about to get leases have saved.
+	Progress []*Progress `protobuf:"bytes,3,rep,name=progress,proto3" json:"progress,omitempty"`
+	// Asks for all the progress that the voter has been told of.
+	Recall        bool `protobuf:"varint,4,opt,name=recall,proto3" json:"recall,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ConfirmRequest) Reset() {
+	*x = ConfirmRequest{}
+	mi := &file_proto_peer_peer_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ConfirmRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ConfirmRequest) ProtoMessage() {}
+
+func (x *ConfirmRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_peer_peer_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ConfirmRequest.ProtoReflect.Descriptor instead.
+func (*ConfirmRequest) Descriptor() ([]byte, []int) {
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *ConfirmRequest) GetFrom() *Identity {
+	if x != nil {
+		return x.From
+	}
+	return nil
+}
+
+func (x *ConfirmRequest) GetVoter() uint64 {
+	if x != nil {
+		return x.Voter
+	}
+	return 0
+}
+
+func (x *ConfirmRequest) GetProgress() []*Progress {
+	if x != nil {
+		return x.Progress
+	}
+	return nil
+}
+
+func (x *ConfirmRequest) GetRecall() bool {
+	if x != nil {
+		return x.Recall
+	}
+	return false
+}
+
+// Progress is how many changes of keys the data folder of an incarnation has had at least.
+type Progress struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Incarnation   uint64                 `protobuf:"fixed64,1,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
+	SavedChanges  uint64                 `protobuf:"varint,2,opt,name=saved_changes,json=savedChanges,proto3" json:"saved_changes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Progress) Reset() {
+	*x = Progress{}
+	mi := &file_proto_peer_peer_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Progress) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Progress) ProtoMessage() {}
+
+func (x *Progress) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_peer_peer_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Progress.ProtoReflect.Descriptor instead.
+func (*Progress) Descriptor() ([]byte, []int) {
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *Progress) GetIncarnation() uint64 {
+	if x != nil {
+		return x.Incarnation
+	}
+	return 0
+}
+
+func (x *Progress) GetSavedChanges() uint64 {
+	if x != nil {
+		return x.SavedChanges
+	}
+	return 0
+}
+
+type ConfirmResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Term          uint64                 `protobuf:"varint,1,opt,name=term,proto3" json:"term,omitempty"`
+	Progress      []*Progress            `protobuf:"bytes,2,rep,name=progress,proto3" json:"progress,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ConfirmResponse) Reset() {
+	*x = ConfirmResponse{}
+	mi := &file_proto_peer_peer_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ConfirmResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ConfirmResponse) ProtoMessage() {}
+
+func (x *ConfirmResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_peer_peer_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ConfirmResponse.ProtoReflect.Descriptor instead.
+func (*ConfirmResponse) Descriptor() ([]byte, []int) {
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *ConfirmResponse) GetTerm() uint64 {
+	if x != nil {
+		return x.Term
+	}
+	return 0
+}
+
+func (x *ConfirmResponse) GetProgress() []*Progress {
+	if x != nil {
+		return x.Progress
+	}
+	return nil
+}
+
+type CompareRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	From  *Identity              `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
+	To    uint64                 `protobuf:"fixed64,2,opt,name=to,proto3" json:"to,omitempty"`
+	// A bit for each partition whose keys count.
+	Partitions []byte `protobuf:"bytes,3,opt,name=partitions,proto3" json:"partitions,omitempty"`
+	// Without spans, the learner gives digests of its keys from start on. With spans, it lists their keys.
+	Start         []byte  `protobuf:"bytes,4,opt,name=start,proto3" json:"start,omitempty"`
+	Spans         []*Span `protobuf:"bytes,5,rep,name=spans,proto3" json:"spans,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CompareRequest) Reset() {
+	*x = CompareRequest{}
+	mi := &file_proto_peer_peer_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CompareRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CompareRequest) ProtoMessage() {}
+
+func (x *CompareRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_peer_peer_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CompareRequest.ProtoReflect.Descriptor instead.
+func (*CompareRequest) Descriptor() ([]byte, []int) {
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *CompareRequest) GetFrom() *Identity {
+	if x != nil {
+		return x.From
+	}
+	return nil
+}
+
+func (x *CompareRequest) GetTo() uint64 {
+	if x != nil {
+		return x.To
+	}
+	return 0
+}
+
+func (x *CompareRequest) GetPartitions() []byte {
+	if x != nil {
+		return x.Partitions
+	}
+	return nil
+}
+
+func (x *CompareRequest) GetStart() []byte {
+	if x != nil {
+		return x.Start
+	}
+	return nil
+}
+
+func (x *CompareRequest) GetSpans() []*Span {
+	if x != nil {
+		return x.Spans
+	}
+	return nil
+}
+
+// Span is the keys in [start, end). An empty end is no limit.
+type Span struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Start         []byte                 `protobuf:"bytes,1,opt,name=start,proto3" json:"start,omitempty"`
+	End           []byte                 `protobuf:"bytes,2,opt,name=end,proto3" json:"end,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Span) Reset() {
+	*x = Span{}
+	mi := &file_proto_peer_peer_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Span) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Span) ProtoMessage() {}
+
+func (x *Span) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_peer_peer_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Span.ProtoReflect.Descriptor instead.
+func (*Span) Descriptor() ([]byte, []int) {
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *Span) GetStart() []byte {
+	if x != nil {
+		return x.Start
+	}
+	return nil
+}
+
+func (x *Span) GetEnd() []byte {
+	if x != nil {
+		return x.End
+	}
+	return nil
+}
+
+type CompareResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Keys in order, and a digest for each. For a start, digest i is of the keys from keys[i] up
+	// to the next of them, or up to next. For spans, it is of that key alone.
+	Keys    [][]byte `protobuf:"bytes,1,rep,name=keys,proto3" json:"keys,omitempty"`
+	Digests []uint64 `protobuf:"fixed64,2,rep,packed,name=digests,proto3" json:"digests,omitempty"`
+	// Where the learner has stopped looking. It is empty at the end of its keys.
+	Next          []byte `protobuf:"bytes,3,opt,name=next,proto3" json:"next,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CompareResponse) Reset() {
+	*x = CompareResponse{}
+	mi := &file_proto_peer_peer_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CompareResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CompareResponse) ProtoMessage() {}
+
+func (x *CompareResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_peer_peer_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CompareResponse.ProtoReflect.Descriptor instead.
+func (*CompareResponse) Descriptor() ([]byte, []int) {
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *CompareResponse) GetKeys() [][]byte {
+	if x != nil {
+		return x.Keys
+	}
+	return nil
+}
+
+func (x *CompareResponse) GetDigests() []uint64 {
+	if x != nil {
+		return x.Digests
+	}
+	return nil
+}
+
+func (x *CompareResponse) GetNext() []byte {
+	if x != nil {
+		return x.Next
+	}
+	return nil
+}
+
+type RememberRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	From  *Identity              `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
+	To    uint64                 `protobuf:"fixed64,2,opt,name=to,proto3" json:"to,omitempty"`
+	// That of the claims that the learner has accepted for the results' partitions.
+	Sequence      uint64    `protobuf:"varint,3,opt,name=sequence,proto3" json:"sequence,omitempty"`
+	Results       []*Result `protobuf:"bytes,4,rep,name=results,proto3" json:"results,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RememberRequest) Reset() {
+	*x = RememberRequest{}
+	mi := &file_proto_peer_peer_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RememberRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RememberRequest) ProtoMessage() {}
+
+func (x *RememberRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_peer_peer_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RememberRequest.ProtoReflect.Descriptor instead.
+func (*RememberRequest) Descriptor() ([]byte, []int) {
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *RememberRequest) GetFrom() *Identity {
+	if x != nil {
+		return x.From
+	}
+	return nil
+}
+
+func (x *RememberRequest) GetTo() uint64 {
+	if x != nil {
+		return x.To
+	}
+	return 0
+}
+
+func (x *RememberRequest) GetSequence() uint64 {
+	if x != nil {
+		return x.Sequence
+	}
+	return 0
+}
+
+func (x *RememberRequest) GetResults() []*Result {
+	if x != nil {
+		return x.Results
+	}
+	return nil
+}
+
+// Result says that a write was applied.
+type Result struct {
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Write      *WriteID               `protobuf:"bytes,1,opt,name=write,proto3" json:"write,omitempty"`
+	Partition  uint32                 `protobuf:"varint,2,opt,name=partition,proto3" json:"partition,omitempty"`
+	Generation []byte                 `protobuf:"bytes,3,opt,name=generation,proto3" json:"generation,omitempty"`
+	// Instead says that some results of the write's call have been dropped for lack of room.
+	Forgotten     bool `protobuf:"varint,4,opt,name=forgotten,proto3" json:"forgotten,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Result) Reset() {
+	*x = Result{}
+	mi := &file_proto_peer_peer_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Result) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Result) ProtoMessage() {}
+
+func (x *Result) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_peer_peer_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Result.ProtoReflect.Descriptor instead.
+func (*Result) Descriptor() ([]byte, []int) {
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{23}
+}
+
+func (x *Result) GetWrite() *WriteID {
+	if x != nil {
+		return x.Write
+	}
+	return nil
+}
+
+func (x *Result) GetPartition() uint32 {
+	if x != nil {
+		return x.Partition
+	}
+	return 0
+}
+
+func (x *Result) GetGeneration() []byte {
+	if x != nil {
+		return x.Generation
+	}
+	return nil
+}
+
+func (x *Result) GetForgotten() bool {
+	if x != nil {
+		return x.Forgotten
+	}
+	return false
+}
+
+type RememberResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RememberResponse) Reset() {
+	*x = RememberResponse{}
+	mi := &file_proto_peer_peer_proto_msgTypes[24]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RememberResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RememberResponse) ProtoMessage() {}
+
+func (x *RememberResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_peer_peer_proto_msgTypes[24]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RememberResponse.ProtoReflect.Descriptor instead.
+func (*RememberResponse) Descriptor() ([]byte, []int) {
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{24}
+}
+
+type FetchRequest struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	From   *Identity              `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
+	To     uint64                 `protobuf:"fixed64,2,opt,name=to,proto3" json:"to,omitempty"`
+	Wanted []*Version             `protobuf:"bytes,3,rep,name=wanted,proto3" json:"wanted,omitempty"`
+	// If set, one version is wanted, and the response has a part of it from this offset on.
+	Offset        *uint64 `protobuf:"varint,4,opt,name=offset,proto3,oneof" json:"offset,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FetchRequest) Reset() {
+	*x = FetchRequest{}
+	mi := &file_proto_peer_peer_proto_msgTypes[25]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FetchRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FetchRequest) ProtoMessage() {}
+
+func (x *FetchRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_peer_peer_proto_msgTypes[25]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FetchRequest.ProtoReflect.Descriptor instead.
+func (*FetchRequest) Descriptor() ([]byte, []int) {
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{25}
+}
+
+func (x *FetchRequest) GetFrom() *Identity {
+	if x != nil {
+		return x.From
+	}
+	return nil
+}
+
+func (x *FetchRequest) GetTo() uint64 {
+	if x != nil {
+		return x.To
+	}
+	return 0
+}
+
+func (x *FetchRequest) GetWanted() []*Version {
+	if x != nil {
+		return x.Wanted
+	}
+	return nil
+}
+
+func (x *FetchRequest) GetOffset() uint64 {
+	if x != nil && x.Offset != nil {
+		return *x.Offset
+	}
+	return 0
+}
+
+// Version names one write of a key.
+type Version struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Key           []byte                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
+	Generation    []byte                 `protobuf:"bytes,2,opt,name=generation,proto3" json:"generation,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Version) Reset() {
+	*x = Version{}
+	mi := &file_proto_peer_peer_proto_msgTypes[26]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Version) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Version) ProtoMessage() {}
+
+func (x *Version) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_peer_peer_proto_msgTypes[26]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Version.ProtoReflect.Descriptor instead.
+func (*Version) Descriptor() ([]byte, []int) {
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{26}
+}
+
+func (x *Version) GetKey() []byte {
+	if x != nil {
+		return x.Key
+	}
+	return nil
+}
+
+func (x *Version) GetGeneration() []byte {
+	if x != nil {
+		return x.Generation
+	}
+	return nil
+}
+
+type FetchResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Whether the node has each.
+	Found         []bool `protobuf:"varint,1,rep,packed,name=found,proto3" json:"found,omitempty"`
+	Size          uint64 `protobuf:"varint,2,opt,name=size,proto3" json:"size,omitempty"`
+	Meta          []byte `protobuf:"bytes,3,opt,name=meta,proto3" json:"meta,omitempty"`
+	ExpiresMillis int64  `protobuf:"varint,4,opt,name=expires_millis,json=expiresMillis,proto3" json:"expires_millis,omitempty"`
+	Pinned        bool   `protobuf:"varint,5,opt,name=pinned,proto3" json:"pinned,omitempty"`
+	Data          []byte `protobuf:"bytes,6,opt,name=data,proto3" json:"data,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FetchResponse) Reset() {
+	*x = FetchResponse{}
+	mi := &file_proto_peer_peer_proto_msgTypes[27]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FetchResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FetchResponse) ProtoMessage() {}
+
+func (x *FetchResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_peer_peer_proto_msgTypes[27]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FetchResponse.ProtoReflect.Descriptor instead.
+func (*FetchResponse) Descriptor() ([]byte, []int) {
+	return file_proto_peer_peer_proto_rawDescGZIP(), []int{27}
+}
+
+func (x *FetchResponse) GetFound() []bool {
+	if x != nil {
+		return x.Found
+	}
+	return nil
+}
+
+func (x *FetchResponse) GetSize() uint64 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
+}
+
+func (x *FetchResponse) GetMeta() []byte {
+	if x != nil {
+		return x.Meta
+	}
+	return nil
+}
+
+func (x *FetchResponse) GetExpiresMillis() int64 {
+	if x != nil {
+		return x.ExpiresMillis
+	}
+	return 0
+}
+
+func (x *FetchResponse) GetPinned() bool {
+	if x != nil {
+		return x.Pinned
+	}
+	return false
+}
+
+func (x *FetchResponse) GetData() []byte {
+	if x != nil {
+		return x.Data
 	}
 	return nil
 }
@@ -900,7 +2048,7 @@ var File_proto_peer_peer_proto protoreflect.FileDescriptor
 
 const file_proto_peer_peer_proto_rawDesc = "" +
 	"\n" +
-	"\x15proto/peer/peer.proto\x12\x0fremotedram.peer\"\xba\x02\n" +
+	"\x15proto/peer/peer.proto\x12\x0fremotedram.peer\"\xe4\x02\n" +
 	"\bIdentity\x12\x1a\n" +
 	"\bprotocol\x18\x01 \x01(\rR\bprotocol\x12!\n" +
 	"\fcluster_name\x18\x02 \x01(\tR\vclusterName\x12\x18\n" +
@@ -913,7 +2061,9 @@ const file_proto_peer_peer_proto_rawDesc = "" +
 	"\x04host\x18\t \x01(\tR\x04host\x12\x16\n" +
 	"\x06founds\x18\n" +
 	" \x01(\bR\x06founds\x12\x18\n" +
-	"\adurable\x18\v \x01(\bR\adurable\"\x8c\x01\n" +
+	"\adurable\x18\v \x01(\bR\adurable\x12\x16\n" +
+	"\x06folder\x18\f \x01(\x06R\x06folder\x12\x10\n" +
+	"\x03era\x18\r \x01(\x04R\x03era\"\x8c\x01\n" +
 	"\x03Run\x12 \n" +
 	"\vincarnation\x18\x01 \x01(\x06R\vincarnation\x12-\n" +
 	"\x04kept\x18\x02 \x01(\x0e2\x19.remotedram.peer.Run.KeptR\x04kept\"4\n" +
@@ -932,7 +2082,7 @@ const file_proto_peer_peer_proto_rawDesc = "" +
 	"\x04past\x18\x04 \x03(\v2\x14.remotedram.peer.RunR\x04past\x12\x16\n" +
 	"\x06leased\x18\x05 \x01(\bR\x06leased\x12\x1c\n" +
 	"\trestoring\x18\x06 \x01(\bR\trestoring\x12\x16\n" +
-	"\x06voters\x18\a \x03(\x06R\x06voters\"\xef\x02\n" +
+	"\x06voters\x18\a \x03(\x06R\x06voters\"\xdd\x04\n" +
 	"\x06Report\x12-\n" +
 	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\x04R\aversion\x12\x18\n" +
@@ -944,7 +2094,26 @@ const file_proto_peer_peer_proto_rawDesc = "" +
 	"\x04past\x18\b \x03(\v2\x14.remotedram.peer.RunR\x04past\x12(\n" +
 	"\x04uses\x18\t \x03(\v2\x14.remotedram.peer.UseR\x04uses\x12\x18\n" +
 	"\adamaged\x18\n" +
-	" \x03(\rR\adamaged\"3\n" +
+	" \x03(\rR\adamaged\x12-\n" +
+	"\x06copies\x18\v \x03(\v2\x15.remotedram.peer.CopyR\x06copies\x12\x14\n" +
+	"\x05lossy\x18\f \x03(\rR\x05lossy\x12'\n" +
+	"\x0fresumed_changes\x18\r \x01(\x04R\x0eresumedChanges\x12#\n" +
+	"\rsaved_changes\x18\x0e \x01(\x04R\fsavedChanges\x12\x1d\n" +
+	"\n" +
+	"used_bytes\x18\x0f \x01(\x04R\tusedBytes\x12\x1d\n" +
+	"\n" +
+	"free_bytes\x18\x10 \x01(\x04R\tfreeBytes\x12\x1b\n" +
+	"\tdisk_hung\x18\x11 \x01(\bR\bdiskHung\"<\n" +
+	"\bPosition\x12\x14\n" +
+	"\x05epoch\x18\x01 \x01(\x04R\x05epoch\x12\x1a\n" +
+	"\bsequence\x18\x02 \x01(\x04R\bsequence\"\xd3\x01\n" +
+	"\x04Copy\x12\x1c\n" +
+	"\tpartition\x18\x01 \x01(\rR\tpartition\x12\x12\n" +
+	"\x04born\x18\x02 \x01(\x04R\x04born\x123\n" +
+	"\aapplied\x18\x03 \x01(\v2\x19.remotedram.peer.PositionR\aapplied\x12/\n" +
+	"\x05whole\x18\x04 \x01(\v2\x19.remotedram.peer.PositionR\x05whole\x12\x1b\n" +
+	"\tlost_keys\x18\x05 \x01(\rR\blostKeys\x12\x16\n" +
+	"\x06synced\x18\x06 \x01(\bR\x06synced\"3\n" +
 	"\x03Use\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\fR\x06prefix\x12\x14\n" +
 	"\x05bytes\x18\x02 \x01(\x03R\x05bytes\"P\n" +
@@ -956,22 +2125,95 @@ const file_proto_peer_peer_proto_rawDesc = "" +
 	"\agranted\x18\x01 \x01(\bR\agranted\x12\x16\n" +
 	"\x06leader\x18\x02 \x01(\tR\x06leader\x12\x10\n" +
 	"\x03map\x18\x03 \x01(\fR\x03map\x122\n" +
-	"\telsewhere\x18\x04 \x03(\v2\x14.remotedram.peer.UseR\telsewhere\"\xae\x01\n" +
+	"\telsewhere\x18\x04 \x03(\v2\x14.remotedram.peer.UseR\telsewhere\"\x99\x01\n" +
 	"\fClaimRequest\x12-\n" +
 	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x0e\n" +
 	"\x02to\x18\x02 \x01(\x06R\x02to\x12\x1a\n" +
-	"\bsequence\x18\x03 \x01(\x04R\bsequence\x12-\n" +
-	"\x06claims\x18\x04 \x03(\v2\x15.remotedram.peer.MarkR\x06claims\x12\x14\n" +
-	"\x05bytes\x18\x05 \x01(\x04R\x05bytes\"B\n" +
+	"\bsequence\x18\x03 \x01(\x04R\bsequence\x12.\n" +
+	"\x06claims\x18\x04 \x03(\v2\x16.remotedram.peer.ClaimR\x06claims\"}\n" +
+	"\x05Claim\x12)\n" +
+	"\x04mark\x18\x01 \x01(\v2\x15.remotedram.peer.MarkR\x04mark\x123\n" +
+	"\aapplied\x18\x02 \x01(\v2\x19.remotedram.peer.PositionR\aapplied\x12\x14\n" +
+	"\x05bytes\x18\x03 \x01(\x04R\x05bytes\"B\n" +
 	"\rClaimResponse\x121\n" +
-	"\aanswers\x18\x01 \x03(\v2\x17.remotedram.peer.AnswerR\aanswers\"B\n" +
+	"\aanswers\x18\x01 \x03(\v2\x17.remotedram.peer.AnswerR\aanswers\"\x86\x01\n" +
 	"\x06Answer\x12\x1a\n" +
-	"\baccepted\x18\x01 \x01(\bR\baccepted\x12\x1c\n" +
-	"\tunsettled\x18\x02 \x03(\fR\tunsettled2\xd0\x01\n" +
+	"\baccepted\x18\x01 \x01(\bR\baccepted\x128\n" +
+	"\tunsettled\x18\x02 \x03(\v2\x1a.remotedram.peer.UnsettledR\tunsettled\x12\x1b\n" +
+	"\x06digest\x18\x03 \x01(\x06H\x00R\x06digest\x88\x01\x01B\t\n" +
+	"\a_digest\"M\n" +
+	"\tUnsettled\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\fR\x03key\x12.\n" +
+	"\x05write\x18\x02 \x01(\v2\x18.remotedram.peer.WriteIDR\x05write\"G\n" +
+	"\aWriteID\x12\x12\n" +
+	"\x04lane\x18\x01 \x01(\x06R\x04lane\x12\x12\n" +
+	"\x04call\x18\x02 \x01(\x04R\x04call\x12\x14\n" +
+	"\x05index\x18\x03 \x01(\rR\x05index\"\xa4\x01\n" +
+	"\x0eConfirmRequest\x12-\n" +
+	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x14\n" +
+	"\x05voter\x18\x02 \x01(\x06R\x05voter\x125\n" +
+	"\bprogress\x18\x03 \x03(\v2\x19.remotedram.peer.ProgressR\bprogress\x12\x16\n" +
+	"\x06recall\x18\x04 \x01(\bR\x06recall\"Q\n" +
+	"\bProgress\x12 \n" +
+	"\vincarnation\x18\x01 \x01(\x06R\vincarnation\x12#\n" +
+	"\rsaved_changes\x18\x02 \x01(\x04R\fsavedChanges\"\\\n" +
+	"\x0fConfirmResponse\x12\x12\n" +
+	"\x04term\x18\x01 \x01(\x04R\x04term\x125\n" +
+	"\bprogress\x18\x02 \x03(\v2\x19.remotedram.peer.ProgressR\bprogress\"\xb2\x01\n" +
+	"\x0eCompareRequest\x12-\n" +
+	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x0e\n" +
+	"\x02to\x18\x02 \x01(\x06R\x02to\x12\x1e\n" +
+	"\n" +
+	"partitions\x18\x03 \x01(\fR\n" +
+	"partitions\x12\x14\n" +
+	"\x05start\x18\x04 \x01(\fR\x05start\x12+\n" +
+	"\x05spans\x18\x05 \x03(\v2\x15.remotedram.peer.SpanR\x05spans\".\n" +
+	"\x04Span\x12\x14\n" +
+	"\x05start\x18\x01 \x01(\fR\x05start\x12\x10\n" +
+	"\x03end\x18\x02 \x01(\fR\x03end\"S\n" +
+	"\x0fCompareResponse\x12\x12\n" +
+	"\x04keys\x18\x01 \x03(\fR\x04keys\x12\x18\n" +
+	"\adigests\x18\x02 \x03(\x06R\adigests\x12\x12\n" +
+	"\x04next\x18\x03 \x01(\fR\x04next\"\x9f\x01\n" +
+	"\x0fRememberRequest\x12-\n" +
+	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x0e\n" +
+	"\x02to\x18\x02 \x01(\x06R\x02to\x12\x1a\n" +
+	"\bsequence\x18\x03 \x01(\x04R\bsequence\x121\n" +
+	"\aresults\x18\x04 \x03(\v2\x17.remotedram.peer.ResultR\aresults\"\x94\x01\n" +
+	"\x06Result\x12.\n" +
+	"\x05write\x18\x01 \x01(\v2\x18.remotedram.peer.WriteIDR\x05write\x12\x1c\n" +
+	"\tpartition\x18\x02 \x01(\rR\tpartition\x12\x1e\n" +
+	"\n" +
+	"generation\x18\x03 \x01(\fR\n" +
+	"generation\x12\x1c\n" +
+	"\tforgotten\x18\x04 \x01(\bR\tforgotten\"\x12\n" +
+	"\x10RememberResponse\"\xa7\x01\n" +
+	"\fFetchRequest\x12-\n" +
+	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x0e\n" +
+	"\x02to\x18\x02 \x01(\x06R\x02to\x120\n" +
+	"\x06wanted\x18\x03 \x03(\v2\x18.remotedram.peer.VersionR\x06wanted\x12\x1b\n" +
+	"\x06offset\x18\x04 \x01(\x04H\x00R\x06offset\x88\x01\x01B\t\n" +
+	"\a_offset\";\n" +
+	"\aVersion\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\fR\x03key\x12\x1e\n" +
+	"\n" +
+	"generation\x18\x02 \x01(\fR\n" +
+	"generation\"\xa0\x01\n" +
+	"\rFetchResponse\x12\x14\n" +
+	"\x05found\x18\x01 \x03(\bR\x05found\x12\x12\n" +
+	"\x04size\x18\x02 \x01(\x04R\x04size\x12\x12\n" +
+	"\x04meta\x18\x03 \x01(\fR\x04meta\x12%\n" +
+	"\x0eexpires_millis\x18\x04 \x01(\x03R\rexpiresMillis\x12\x16\n" +
+	"\x06pinned\x18\x05 \x01(\bR\x06pinned\x12\x12\n" +
+	"\x04data\x18\x06 \x01(\fR\x04data2\x85\x04\n" +
 	"\x04Peer\x12F\n" +
 	"\x05Hello\x12\x1d.remotedram.peer.HelloRequest\x1a\x1e.remotedram.peer.HelloResponse\x128\n" +
 	"\x05Renew\x12\x17.remotedram.peer.Report\x1a\x16.remotedram.peer.Grant\x12F\n" +
-	"\x05Claim\x12\x1d.remotedram.peer.ClaimRequest\x1a\x1e.remotedram.peer.ClaimResponseB2Z0github.com/remotedram/remotedram/proto/peer;peerb\x06proto3"
+	"\x05Claim\x12\x1d.remotedram.peer.ClaimRequest\x1a\x1e.remotedram.peer.ClaimResponse\x12L\n" +
+	"\aConfirm\x12\x1f.remotedram.peer.ConfirmRequest\x1a .remotedram.peer.ConfirmResponse\x12L\n" +
+	"\aCompare\x12\x1f.remotedram.peer.CompareRequest\x1a .remotedram.peer.CompareResponse\x12O\n" +
+	"\bRemember\x12 .remotedram.peer.RememberRequest\x1a!.remotedram.peer.RememberResponse\x12F\n" +
+	"\x05Fetch\x12\x1d.remotedram.peer.FetchRequest\x1a\x1e.remotedram.peer.FetchResponseB2Z0github.com/remotedram/remotedram/proto/peer;peerb\x06proto3"
 
 var (
 	file_proto_peer_peer_proto_rawDescOnce sync.Once
@@ -986,20 +2228,37 @@ func file_proto_peer_peer_proto_rawDescGZIP() []byte {
 }
 
 var file_proto_peer_peer_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_proto_peer_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_proto_peer_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
 var file_proto_peer_peer_proto_goTypes = []any{
-	(Run_Kept)(0),         // 0: remotedram.peer.Run.Kept
-	(*Identity)(nil),      // 1: remotedram.peer.Identity
-	(*Run)(nil),           // 2: remotedram.peer.Run
-	(*HelloRequest)(nil),  // 3: remotedram.peer.HelloRequest
-	(*HelloResponse)(nil), // 4: remotedram.peer.HelloResponse
-	(*Report)(nil),        // 5: remotedram.peer.Report
-	(*Use)(nil),           // 6: remotedram.peer.Use
-	(*Mark)(nil),          // 7: remotedram.peer.Mark
-	(*Grant)(nil),         // 8: remotedram.peer.Grant
-	(*ClaimRequest)(nil),  // 9: remotedram.peer.ClaimRequest
-	(*ClaimResponse)(nil), // 10: remotedram.peer.ClaimResponse
-	(*Answer)(nil),        // 11: remotedram.peer.Answer
+	(Run_Kept)(0),            // 0: remotedram.peer.Run.Kept
+	(*Identity)(nil),         // 1: remotedram.peer.Identity
+	(*Run)(nil),              // 2: remotedram.peer.Run
+	(*HelloRequest)(nil),     // 3: remotedram.peer.HelloRequest
+	(*HelloResponse)(nil),    // 4: remotedram.peer.HelloResponse
+	(*Report)(nil),           // 5: remotedram.peer.Report
+	(*Position)(nil),         // 6: remotedram.peer.Position
+	(*Copy)(nil),             // 7: remotedram.peer.Copy
+	(*Use)(nil),              // 8: remotedram.peer.Use
+	(*Mark)(nil),             // 9: remotedram.peer.Mark
+	(*Grant)(nil),            // 10: remotedram.peer.Grant
+	(*ClaimRequest)(nil),     // 11: remotedram.peer.ClaimRequest
+	(*Claim)(nil),            // 12: remotedram.peer.Claim
+	(*ClaimResponse)(nil),    // 13: remotedram.peer.ClaimResponse
+	(*Answer)(nil),           // 14: remotedram.peer.Answer
+	(*Unsettled)(nil),        // 15: remotedram.peer.Unsettled
+	(*WriteID)(nil),          // 16: remotedram.peer.WriteID
+	(*ConfirmRequest)(nil),   // 17: remotedram.peer.ConfirmRequest
+	(*Progress)(nil),         // 18: remotedram.peer.Progress
+	(*ConfirmResponse)(nil),  // 19: remotedram.peer.ConfirmResponse
+	(*CompareRequest)(nil),   // 20: remotedram.peer.CompareRequest
+	(*Span)(nil),             // 21: remotedram.peer.Span
+	(*CompareResponse)(nil),  // 22: remotedram.peer.CompareResponse
+	(*RememberRequest)(nil),  // 23: remotedram.peer.RememberRequest
+	(*Result)(nil),           // 24: remotedram.peer.Result
+	(*RememberResponse)(nil), // 25: remotedram.peer.RememberResponse
+	(*FetchRequest)(nil),     // 26: remotedram.peer.FetchRequest
+	(*Version)(nil),          // 27: remotedram.peer.Version
+	(*FetchResponse)(nil),    // 28: remotedram.peer.FetchResponse
 }
 var file_proto_peer_peer_proto_depIdxs = []int32{
 	0,  // 0: remotedram.peer.Run.kept:type_name -> remotedram.peer.Run.Kept
@@ -1007,25 +2266,50 @@ var file_proto_peer_peer_proto_depIdxs = []int32{
 	1,  // 2: remotedram.peer.HelloResponse.from:type_name -> remotedram.peer.Identity
 	2,  // 3: remotedram.peer.HelloResponse.past:type_name -> remotedram.peer.Run
 	1,  // 4: remotedram.peer.Report.from:type_name -> remotedram.peer.Identity
-	7,  // 5: remotedram.peer.Report.taught:type_name -> remotedram.peer.Mark
-	7,  // 6: remotedram.peer.Report.released:type_name -> remotedram.peer.Mark
+	9,  // 5: remotedram.peer.Report.taught:type_name -> remotedram.peer.Mark
+	9,  // 6: remotedram.peer.Report.released:type_name -> remotedram.peer.Mark
 	2,  // 7: remotedram.peer.Report.past:type_name -> remotedram.peer.Run
-	6,  // 8: remotedram.peer.Report.uses:type_name -> remotedram.peer.Use
-	6,  // 9: remotedram.peer.Grant.elsewhere:type_name -> remotedram.peer.Use
-	1,  // 10: remotedram.peer.ClaimRequest.from:type_name -> remotedram.peer.Identity
-	7,  // 11: remotedram.peer.ClaimRequest.claims:type_name -> remotedram.peer.Mark
-	11, // 12: remotedram.peer.ClaimResponse.answers:type_name -> remotedram.peer.Answer
-	3,  // 13: remotedram.peer.Peer.Hello:input_type -> remotedram.peer.HelloRequest
-	5,  // 14: remotedram.peer.Peer.Renew:input_type -> remotedram.peer.Report
-	9,  // 15: remotedram.peer.Peer.Claim:input_type -> remotedram.peer.ClaimRequest
-	4,  // 16: remotedram.peer.Peer.Hello:output_type -> remotedram.peer.HelloResponse
-	8,  // 17: remotedram.peer.Peer.Renew:output_type -> remotedram.peer.Grant
-	10, // 18: remotedram.peer.Peer.Claim:output_type -> remotedram.peer.ClaimResponse
-	16, // [16:19] is the sub-list for method output_type
-	13, // [13:16] is the sub-list for method input_type
-	13, // [13:13] is the sub-list for extension type_name
-	13, // [13:13] is the sub-list for extension extendee
-	0,  // [0:13] is the sub-list for field type_name
+	8,  // 8: remotedram.peer.Report.uses:type_name -> remotedram.peer.Use
+	7,  // 9: remotedram.peer.Report.copies:type_name -> remotedram.peer.Copy
+	6,  // 10: remotedram.peer.Copy.applied:type_name -> remotedram.peer.Position
+	6,  // 11: remotedram.peer.Copy.whole:type_name -> remotedram.peer.Position
+	8,  // 12: remotedram.peer.Grant.elsewhere:type_name -> remotedram.peer.Use
+	1,  // 13: remotedram.peer.ClaimRequest.from:type_name -> remotedram.peer.Identity
+	12, // 14: remotedram.peer.ClaimRequest.claims:type_name -> remotedram.peer.Claim
+	9,  // 15: remotedram.peer.Claim.mark:type_name -> remotedram.peer.Mark
+	6,  // 16: remotedram.peer.Claim.applied:type_name -> remotedram.peer.Position
+	14, // 17: remotedram.peer.ClaimResponse.answers:type_name -> remotedram.peer.Answer
+	15, // 18: remotedram.peer.Answer.unsettled:type_name -> remotedram.peer.Unsettled
+	16, // 19: remotedram.peer.Unsettled.write:type_name -> remotedram.peer.WriteID
+	1,  // 20: remotedram.peer.ConfirmRequest.from:type_name -> remotedram.peer.Identity
+	18, // 21: remotedram.peer.ConfirmRequest.progress:type_name -> remotedram.peer.Progress
+	18, // 22: remotedram.peer.ConfirmResponse.progress:type_name -> remotedram.peer.Progress
+	1,  // 23: remotedram.peer.CompareRequest.from:type_name -> remotedram.peer.Identity
+	21, // 24: remotedram.peer.CompareRequest.spans:type_name -> remotedram.peer.Span
+	1,  // 25: remotedram.peer.RememberRequest.from:type_name -> remotedram.peer.Identity
+	24, // 26: remotedram.peer.RememberRequest.results:type_name -> remotedram.peer.Result
+	16, // 27: remotedram.peer.Result.write:type_name -> remotedram.peer.WriteID
+	1,  // 28: remotedram.peer.FetchRequest.from:type_name -> remotedram.peer.Identity
+	27, // 29: remotedram.peer.FetchRequest.wanted:type_name -> remotedram.peer.Version
+	3,  // 30: remotedram.peer.Peer.Hello:input_type -> remotedram.peer.HelloRequest
+	5,  // 31: remotedram.peer.Peer.Renew:input_type -> remotedram.peer.Report
+	11, // 32: remotedram.peer.Peer.Claim:input_type -> remotedram.peer.ClaimRequest
+	17, // 33: remotedram.peer.Peer.Confirm:input_type -> remotedram.peer.ConfirmRequest
+	20, // 34: remotedram.peer.Peer.Compare:input_type -> remotedram.peer.CompareRequest
+	23, // 35: remotedram.peer.Peer.Remember:input_type -> remotedram.peer.RememberRequest
+	26, // 36: remotedram.peer.Peer.Fetch:input_type -> remotedram.peer.FetchRequest
+	4,  // 37: remotedram.peer.Peer.Hello:output_type -> remotedram.peer.HelloResponse
+	10, // 38: remotedram.peer.Peer.Renew:output_type -> remotedram.peer.Grant
+	13, // 39: remotedram.peer.Peer.Claim:output_type -> remotedram.peer.ClaimResponse
+	19, // 40: remotedram.peer.Peer.Confirm:output_type -> remotedram.peer.ConfirmResponse
+	22, // 41: remotedram.peer.Peer.Compare:output_type -> remotedram.peer.CompareResponse
+	25, // 42: remotedram.peer.Peer.Remember:output_type -> remotedram.peer.RememberResponse
+	28, // 43: remotedram.peer.Peer.Fetch:output_type -> remotedram.peer.FetchResponse
+	37, // [37:44] is the sub-list for method output_type
+	30, // [30:37] is the sub-list for method input_type
+	30, // [30:30] is the sub-list for extension type_name
+	30, // [30:30] is the sub-list for extension extendee
+	0,  // [0:30] is the sub-list for field type_name
 }
 
 func init() { file_proto_peer_peer_proto_init() }
@@ -1033,13 +2317,15 @@ func file_proto_peer_peer_proto_init() {
 	if File_proto_peer_peer_proto != nil {
 		return
 	}
+	file_proto_peer_peer_proto_msgTypes[13].OneofWrappers = []any{}
+	file_proto_peer_peer_proto_msgTypes[25].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_proto_peer_peer_proto_rawDesc), len(file_proto_peer_peer_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   11,
+			NumMessages:   28,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

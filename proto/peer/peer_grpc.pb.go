@@ -19,16 +19,20 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	Peer_Hello_FullMethodName = "/remotedram.peer.Peer/Hello"
-	Peer_Renew_FullMethodName = "/remotedram.peer.Peer/Renew"
-	Peer_Claim_FullMethodName = "/remotedram.peer.Peer/Claim"
+	Peer_Hello_FullMethodName    = "/remotedram.peer.Peer/Hello"
+	Peer_Renew_FullMethodName    = "/remotedram.peer.Peer/Renew"
+	Peer_Claim_FullMethodName    = "/remotedram.peer.Peer/Claim"
+	Peer_Confirm_FullMethodName  = "/remotedram.peer.Peer/Confirm"
+	Peer_Compare_FullMethodName  = "/remotedram.peer.Peer/Compare"
+	Peer_Remember_FullMethodName = "/remotedram.peer.Peer/Remember"
+	Peer_Fetch_FullMethodName    = "/remotedram.peer.Peer/Fetch"
 )
 
 // PeerClient is the client API for Peer service.
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// Peer is what nodes ask of each other. Values travel on the data paths, not here.
+// Peer is what nodes ask of each other. Values travel on the data paths, but for those of Fetch.
 type PeerClient interface {
 	// Hello finds out who is at an address. It also announces a leader or a new map.
 	Hello(ctx context.Context, in *HelloRequest, opts ...grpc.CallOption) (*HelloResponse, error)
@@ -36,6 +40,14 @@ type PeerClient interface {
 	Renew(ctx context.Context, in *Report, opts ...grpc.CallOption) (*Grant, error)
 	// Claim is a primary's word to a backup or learner, about many partitions.
 	Claim(ctx context.Context, in *ClaimRequest, opts ...grpc.CallOption) (*ClaimResponse, error)
+	// Confirm asks a voter for its term, which proves to the leader that it still leads, with no disk.
+	Confirm(ctx context.Context, in *ConfirmRequest, opts ...grpc.CallOption) (*ConfirmResponse, error)
+	// Compare has a learner describe its keys, so that it is sent only those that differ.
+	Compare(ctx context.Context, in *CompareRequest, opts ...grpc.CallOption) (*CompareResponse, error)
+	// Remember gives a learner the results of recent writes.
+	Remember(ctx context.Context, in *RememberRequest, opts ...grpc.CallOption) (*RememberResponse, error)
+	// Fetch looks for values that the caller has lost.
+	Fetch(ctx context.Context, in *FetchRequest, opts ...grpc.CallOption) (*FetchResponse, error)
 }
 
 type peerClient struct {
@@ -76,11 +88,51 @@ func (c *peerClient) Claim(ctx context.Context, in *ClaimRequest, opts ...grpc.C
 	return out, nil
 }
 
+func (c *peerClient) Confirm(ctx context.Context, in *ConfirmRequest, opts ...grpc.CallOption) (*ConfirmResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ConfirmResponse)
+	err := c.cc.Invoke(ctx, Peer_Confirm_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *peerClient) Compare(ctx context.Context, in *CompareRequest, opts ...grpc.CallOption) (*CompareResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CompareResponse)
+	err := c.cc.Invoke(ctx, Peer_Compare_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *peerClient) Remember(ctx context.Context, in *RememberRequest, opts ...grpc.CallOption) (*RememberResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RememberResponse)
+	err := c.cc.Invoke(ctx, Peer_Remember_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *peerClient) Fetch(ctx context.Context, in *FetchRequest, opts ...grpc.CallOption) (*FetchResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(FetchResponse)
+	err := c.cc.Invoke(ctx, Peer_Fetch_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // PeerServer is the server API for Peer service.
 // All implementations must embed UnimplementedPeerServer
 // for forward compatibility.
 //
-// Peer is what nodes ask of each other. Values travel on the data paths, not here.
+// Peer is what nodes ask of each other. Values travel on the data paths, but for those of Fetch.
 type PeerServer interface {
 	// Hello finds out who is at an address. It also announces a leader or a new map.
 	Hello(context.Context, *HelloRequest) (*HelloResponse, error)
@@ -88,6 +140,14 @@ type PeerServer interface {
 	Renew(context.Context, *Report) (*Grant, error)
 	// Claim is a primary's word to a backup or learner, about many partitions.
 	Claim(context.Context, *ClaimRequest) (*ClaimResponse, error)
+	// Confirm asks a voter for its term, which proves to the leader that it still leads, with no disk.
+	Confirm(context.Context, *ConfirmRequest) (*ConfirmResponse, error)
+	// Compare has a learner describe its keys, so that it is sent only those that differ.
+	Compare(context.Context, *CompareRequest) (*CompareResponse, error)
+	// Remember gives a learner the results of recent writes.
+	Remember(context.Context, *RememberRequest) (*RememberResponse, error)
+	// Fetch looks for values that the caller has lost.
+	Fetch(context.Context, *FetchRequest) (*FetchResponse, error)
 	mustEmbedUnimplementedPeerServer()
 }
 
@@ -106,6 +166,18 @@ func (UnimplementedPeerServer) Renew(context.Context, *Report) (*Grant, error) {
 }
 func (UnimplementedPeerServer) Claim(context.Context, *ClaimRequest) (*ClaimResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Claim not implemented")
+}
+func (UnimplementedPeerServer) Confirm(context.Context, *ConfirmRequest) (*ConfirmResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Confirm not implemented")
+}
+func (UnimplementedPeerServer) Compare(context.Context, *CompareRequest) (*CompareResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Compare not implemented")
+}
+func (UnimplementedPeerServer) Remember(context.Context, *RememberRequest) (*RememberResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Remember not implemented")
+}
+func (UnimplementedPeerServer) Fetch(context.Context, *FetchRequest) (*FetchResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Fetch not implemented")
 }
 func (UnimplementedPeerServer) mustEmbedUnimplementedPeerServer() {}
 func (UnimplementedPeerServer) testEmbeddedByValue()              {}
@@ -182,6 +254,78 @@ func _Peer_Claim_Handler(srv interface{}, ctx context.Context, dec func(interfac
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Peer_Confirm_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ConfirmRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(PeerServer).Confirm(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Peer_Confirm_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(PeerServer).Confirm(ctx, req.(*ConfirmRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Peer_Compare_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CompareRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(PeerServer).Compare(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Peer_Compare_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(PeerServer).Compare(ctx, req.(*CompareRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Peer_Remember_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RememberRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(PeerServer).Remember(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Peer_Remember_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(PeerServer).Remember(ctx, req.(*RememberRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Peer_Fetch_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(FetchRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(PeerServer).Fetch(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Peer_Fetch_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(PeerServer).Fetch(ctx, req.(*FetchRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // Peer_ServiceDesc is the grpc.ServiceDesc for Peer service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -200,6 +344,22 @@ var Peer_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Claim",
 			Handler:    _Peer_Claim_Handler,
+		},
+		{
+			MethodName: "Confirm",
+			Handler:    _Peer_Confirm_Handler,
+		},
+		{
+			MethodName: "Compare",
+			Handler:    _Peer_Compare_Handler,
+		},
+		{
+			MethodName: "Remember",
+			Handler:    _Peer_Remember_Handler,
+		},
+		{
+			MethodName: "Fetch",
+			Handler:    _Peer_Fetch_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

@@ -31,8 +31,13 @@ type Coordinator struct {
 	quotas quotas
 }
 
+// Grants reports whether a report that led to a map gets a lease.
+func (c *Coordinator) Grants(m *partition.Map, report *peer.Report) bool {
+	return m.Up(partition.NodeID(report.GetFrom().GetIncarnation()))
+}
+
 // New starts a term. now is after the election.
-func New(now time.Duration) *Coordinator {
+func New(now time.Duration, saved map[partition.NodeID]uint64) *Coordinator {
 	return &Coordinator{
 		heard: map[partition.NodeID]time.Duration{}, inEra: map[partition.NodeID]bool{}, shunned: map[partition.NodeID]time.Duration{},
 		listening: now, last: now, heirs: map[partition.NodeID]heir{},
@@ -89,7 +94,7 @@ func (c *Coordinator) Step(d *partition.Draft, now time.Duration, reports []*pee
 func Described(member partition.Member, node *peer.Identity) partition.Member {
 	member.ID, member.Capacity = partition.NodeID(node.GetIncarnation()), max(node.GetCapacity(), 1)
 	member.Address, member.Zone, member.Host = node.GetAddress(), node.GetZone(), node.GetHost()
-	member.Durable = node.GetDurable()
+	member.Durable, member.Folder = node.GetDurable(), node.GetFolder()
 	return member
 }
 

@@ -102,7 +102,7 @@ func refill(d *partition.Draft) {
 
 // Restore is [Refound] by a restarted node, which becomes the only voter.
 func Restore(newest *partition.Map, founder *peer.Identity) *partition.Map {
-	d := newEra(newest)
+	d := newEra(newest, partition.NodeID(founder.GetIncarnation()))
 	d.SetMember(Described(partition.Member{}, founder))
 	MarkVoters(d, []partition.NodeID{partition.NodeID(founder.GetIncarnation())})
 	return d.Map

@@ -54,13 +54,13 @@ var ErrTooSoon = errors.New("the leader has not heard from every node yet")
 
 // AcceptLoss starts every partition that has no live replica afresh, removes the
 // nodes that held them, and returns how many partitions those were. What a data folder has of one is kept instead.
-func (c *Coordinator) AcceptLoss(d *partition.Draft) (int, error) {
+func (c *Coordinator) AcceptLoss(d *partition.Draft) (Accepted, error) {
 	if d.Eligible() == 0 {
-		return 0, errors.New("no node can take partitions")
+		return Accepted{}, errors.New("no node can take partitions")
 	}
 	for _, member := range d.Members {
 		if _, heard := c.heard[member.ID]; !heard && !member.Down {
-			return 0, ErrTooSoon
+			return Accepted{}, ErrTooSoon
 		}
 	}
 	c.inherit(d, true)
@@ -74,18 +74,37 @@ func (c *Coordinator) AcceptLoss(d *partition.Draft) (int, error) {
 		}
 	}
 	placement.Bear(d, lost)
-	return len(lost), nil
+	return Accepted{Emptied: len(lost)}, nil
 }
 
 // Refound returns a map for a new quorum to start from, made of the newest that survives the old one.
-func Refound(newest *partition.Map) *partition.Map { return newEra(newest).Map }
+func Refound(newest *partition.Map, founder partition.NodeID) *partition.Map {
+	return newEra(newest, founder).Map
+}
 
-func newEra(newest *partition.Map) *partition.Draft {
-	d := newest.NewEra()
+func newEra(newest *partition.Map, founder partition.NodeID) *partition.Draft {
+	d := newest.NewEra(founder)
 	for number := range d.Partitions {
 		// Versions that were lost may have had other epochs and learners.
 		p := d.Edit(number)
 		p.Epoch, p.Learner, p.Since, p.Leaver, p.Successor = d.Version, 0, 0, 0, 0
 	}
 	return d
+}
+
+// Accepted is what accepting a loss has done.
+type Accepted struct {
+	// Emptied counts the partitions of which no node had a copy.
+	Emptied int
+	// Fallbacks has the partitions that now are as one node had them, by that node.
+	Fallbacks map[partition.NodeID][]uint32
+}
+
+// SetReplicas changes how many replicas each partition should have.
+func SetReplicas(d *partition.Draft, count int) error {
+	if count < 1 || count > partition.MaxReplicas {
+		return fmt.Errorf("a partition can have 1 to %d replicas, not %d", partition.MaxReplicas, count)
+	}
+	d.SetReplicas(count, false)
+	return nil
 }

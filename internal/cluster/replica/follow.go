@@ -106,10 +106,10 @@ func (n *Node) obey(number int, epoch, sequence uint64) bool {
 // Answer runs a primary's claims.
 func (n *Node) Answer(request *peer.ClaimRequest) *peer.ClaimResponse {
 	// A learner that ran out of room would only have crowded out its own clients' writes.
-	fits := request.GetBytes() == 0 || n.store.Fits(request.GetBytes())
+	_, free := n.store.Room()
 	response := new(peer.ClaimResponse)
 	for _, claim := range request.GetClaims() {
-		response.Answers = append(response.Answers, n.answer(claim, request.GetSequence(), fits))
+		response.Answers = append(response.Answers, n.answer(claim.GetMark(), request.GetSequence(), free > 0))
 	}
 	return response
 }
@@ -128,7 +128,7 @@ func (n *Node) answer(claim *peer.Mark, sequence uint64, fits bool) *peer.Answer
 	if claim.GetSince() == 0 {
 		answer.Accepted = s.holding.Load()
 		for _, key := range s.unsettled {
-			answer.Unsettled = append(answer.Unsettled, []byte(key))
+			answer.Unsettled = append(answer.Unsettled, &peer.Unsettled{Key: []byte(key)})
 		}
 		return answer
 	}

@@ -87,14 +87,14 @@ func (n *Node) takeOver(ctx context.Context, numbers []int) (answered bool) {
 	}
 	answered = true
 	for _, id := range slices.Sorted(maps.Keys(claims)) {
-		answers, reached := n.claim(ctx, id, claims[id], 0)
+		answers, reached := n.claim(ctx, id, claims[id])
 		answered = answered && reached
 		for i, answer := range answers {
 			number := int(claims[id][i].GetPartition())
 			s := &n.shares[number]
 			for _, key := range answer.GetUnsettled() {
-				if n.Map().Of(string(key)) == number {
-					s.remember(string(key))
+				if n.Map().Of(string(key.GetKey())) == number {
+					s.remember(string(key.GetKey()))
 				}
 			}
 			if !answer.GetAccepted() {
@@ -137,7 +137,7 @@ func (n *Node) reconcile(ctx context.Context, numbers []int, tickets map[int]tic
 // syncBeforeServing reports whether the disk has what it must. A backup makes writes readable before it syncs
 // them. And an heir that crashed before its disk had the map that made it one would seem never to have served.
 func (n *Node) syncBeforeServing(ctx context.Context) bool {
-	if !n.store.Syncs() && (n.succeeded || len(n.past.Runs) == 0) {
+	if n.store.Durability() != tier.Sync && (n.succeeded || len(n.past.Runs) == 0) {
 		return true
 	}
 	m := n.Map()
@@ -149,8 +149,12 @@ func (n *Node) syncBeforeServing(ctx context.Context) bool {
 }
 
 // claim returns an answer for each claim. If the node was not reached, they are all nil.
-func (n *Node) claim(ctx context.Context, to partition.NodeID, claims []*peer.Mark, bytes uint64) (answers []*peer.Answer, reached bool) {
-	response, err := n.world.Claim(ctx, &peer.ClaimRequest{To: uint64(to), Sequence: n.sequence.Add(1), Claims: claims, Bytes: bytes})
+func (n *Node) claim(ctx context.Context, to partition.NodeID, marks []*peer.Mark) (answers []*peer.Answer, reached bool) {
+	var claims []*peer.Claim
+	for _, mark := range marks {
+		claims = append(claims, &peer.Claim{Mark: mark})
+	}
+	response, err := n.world.Claim(ctx, &peer.ClaimRequest{To: uint64(to), Sequence: n.sequence.Add(1), Claims: claims})
 	if err != nil || len(response.GetAnswers()) != len(claims) {
 		return make([]*peer.Answer, len(claims)), false
 	}

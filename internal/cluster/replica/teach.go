@@ -140,7 +140,7 @@ func (n *Node) begin(ctx context.Context, learner partition.NodeID, claims []*pe
 		bytes += uint64(count.Bytes)
 	}
 	lessons := map[int]*lesson{}
-	answers, _ := n.claim(ctx, learner, claims, bytes)
+	answers, _ := n.claim(ctx, learner, claims)
 	for i, claim := range claims {
 		if number := int(claim.GetPartition()); answers[i].GetAccepted() {
 			lessons[number] = &lesson{learner: learner, epoch: claim.GetEpoch(), since: claim.GetSince()}

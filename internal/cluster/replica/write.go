@@ -56,7 +56,7 @@ func (n *Node) WriteAlone(w *Write) bool {
 		return true
 	}
 	s := &n.shares[t.number]
-	if len(n.Map().Partitions[t.number].Replicas) > 1 || n.store.Syncs() || !s.lock.TryLock() {
+	if len(n.Map().Partitions[t.number].Replicas) > 1 || n.store.Durability() != tier.None || !s.lock.TryLock() {
 		return false
 	}
 	defer s.lock.Unlock()
@@ -216,7 +216,7 @@ func (n *Node) round(wait tier.Wait, writes []*Write) {
 			refused = append(refused, ticketed{u.ticket, w.Key})
 		}
 	}
-	failure := n.store.ApplyDurably(wait.Context, changes)
+	failure := n.store.ApplyDurably(wait.Context, changes, true)
 	for i, w := range accepted {
 		if w.Err == nil && failure != nil {
 			n.unsettle(updates[i].number, w.Key)

@@ -22,6 +22,7 @@ type Update struct {
 // Commit stores updates of distinct keys, and notes by their names, all at once. A nil note
 // is removed. After an error nothing has changed, unless the disk has [Disk.Failed].
 func (d *Disk) Commit(updates []Update, notes map[string][]byte) error {
+	defer d.committing.begin()()
 	c := &commit{Batch: d.db.NewBatch(), state: d.state}
 	defer c.Close()
 	entries := make([]Entry, len(updates))
@@ -41,17 +42,22 @@ func (d *Disk) Commit(updates []Update, notes map[string][]byte) error {
 			entries[i] = c.add(u)
 		}
 	}
-	for name, note := range notes {
-		if note == nil {
-			c.unset(keyIn(noteSpace, name))
-		} else {
-			c.set(keyIn(noteSpace, name), note)
-		}
-	}
+	c.setNotes(notes)
 	if err := d.writeFiles(entries, updates); err != nil {
 		return err
 	}
 	return d.finish(c)
+}
+
+// SyncNotes stores notes at once. It may run beside a commit, and does not wait for that one's files.
+// An error means that the disk has [Disk.Failed].
+func (d *Disk) SyncNotes(notes map[string][]byte) error {
+	defer d.noting.begin()()
+	c := &commit{Batch: d.db.NewBatch()}
+	defer c.Close()
+	c.setNotes(notes)
+	d.guard.once(func() error { return c.Commit(pebble.Sync) })
+	return d.Err()
 }
 
 // Discard removes every key, but no note.
@@ -79,6 +85,16 @@ type commit struct {
 
 func (c *commit) set(key, value []byte) { _ = c.Set(key, value, nil) }
 func (c *commit) unset(key []byte)      { _ = c.Delete(key, nil) }
+
+func (c *commit) setNotes(notes map[string][]byte) {
+	for name, note := range notes {
+		if note == nil {
+			c.unset(keyIn(noteSpace, name))
+		} else {
+			c.set(keyIn(noteSpace, name), note)
+		}
+	}
+}
 
 func (c *commit) remove(old *Entry) {
 	c.unset(keyIn(entrySpace, old.Key))

@@ -37,6 +37,12 @@ type Disk struct {
 	db    *pebble.DB
 	mark  vfs.File
 
+	// run is the incarnation of the node.
+	run     uint64
+	intents intentFiles
+	// Each kind of work is watched apart, since reads from the page cache go on while a sync hangs.
+	committing, noting, reading activity
+
 	// garbage is files that no entry names. removed is those of them that are gone, but still marked.
 	garbage, removed []uint64
 
@@ -52,7 +58,7 @@ type state struct {
 
 // Open locks the folder for a node, and makes it if need be.
 func Open(files vfs.FS, dir string, owner Label, logger *slog.Logger) (d *Disk, err error) {
-	d = &Disk{files: files, guard: newGuard(files), dir: dir, state: state{NextFile: 1}}
+	d = &Disk{files: files, guard: newGuard(files), dir: dir, run: owner.Node, state: state{NextFile: 1}}
 	if d.lock, d.label, err = claim(files, dir, owner); err != nil {
 		return nil, err
 	}
@@ -88,8 +94,6 @@ func (d *Disk) open(logger *slog.Logger) (err error) {
 		return err
 	}
 	if err := d.each(garbageSpace, func(key, _ []byte) { d.garbage = append(d.garbage, binary.BigEndian.Uint64(key)) }); err != nil {
-		return err
-	} else if err := makeDir(d.files, d.files.PathJoin(d.dir, valuesName)); err != nil {
 		return err
 	} else if d.mark, err = d.files.OpenReadWrite(d.files.PathJoin(d.dir, markName), vfs.WriteCategoryUnspecified); err != nil {
 		return err
@@ -174,7 +178,7 @@ func (d *Disk) Close() (err error) {
 	if d.mark != nil {
 		err = cmp.Or(err, d.mark.Sync(), d.mark.Close())
 	}
-	return cmp.Or(d.Err(), err, d.lock.Close())
+	return cmp.Or(d.Err(), err, d.intents.close(), d.lock.Close())
 }
 
 func classify(err error) error {

@@ -56,6 +56,11 @@ func Cost(payload, size int64) int64 {
 	return payload + 64 + sumsSize(size) + 4<<10
 }
 
+// SameValue reports whether two entries of a key name the same stored bytes.
+func (e *Entry) SameValue(other *Entry) bool {
+	return e.Info.Generation == other.Info.Generation && e.file == other.file
+}
+
 func (e *Entry) cost() int64 { return Cost(plan.Payload(e.Key, &e.Info), e.Info.Size) }
 
 var le = binary.LittleEndian

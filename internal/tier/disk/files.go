@@ -59,7 +59,7 @@ func (d *Disk) writeFiles(entries []Entry, updates []Update) error {
 			}
 		}
 		group.Go(func() error {
-			return writeFile(d.files, d.pathOf(e.file), func(f vfs.File) error { return e.writeBlocks(f, updates[i].Value) })
+			return writeFile(d.files, d.pathOf(e.file), func(f vfs.File) error { return d.writeBlocks(e, f, updates[i].Value) })
 		})
 	}
 	if err := group.Wait(); err != nil {
@@ -76,7 +76,7 @@ func (d *Disk) writeFiles(entries []Entry, updates []Update) error {
 	return d.Err()
 }
 
-func (e *Entry) writeBlocks(f vfs.File, value []byte) error {
+func (d *Disk) writeBlocks(e *Entry, f vfs.File, value []byte) error {
 	var offset int64
 	sums := make([]byte, 0, sumsSize(e.Info.Size))
 	for piece := range slices.Chunk(value, pieceSize) {
@@ -90,6 +90,7 @@ func (e *Entry) writeBlocks(f vfs.File, value []byte) error {
 			_ = unix.SyncFileRange(int(f.Fd()), offset, pieceSize, unix.SYNC_FILE_RANGE_WRITE)
 		}
 		offset += int64(len(piece))
+		d.committing.advance()
 	}
 	_, err := f.WriteAt(sums, offset)
 	return err
@@ -123,6 +124,7 @@ func (d *Disk) readBlocks(e *Entry, offset int64, dst []byte) error {
 			}
 			offset, sums = offset+blockSize, sums[8:]
 		}
+		d.reading.advance()
 	}
 	if int64(len(dst)) == e.Info.Size {
 		uncache(f)
@@ -131,8 +133,8 @@ func (d *Disk) readBlocks(e *Entry, offset int64, dst []byte) error {
 }
 
 func missingIsDamage(err error) error {
-	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, io.EOF) {
-		return fmt.Errorf("%w: a value's file is missing or cut short: %w", ErrDamaged, err)
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, io.EOF) || errors.Is(err, unix.EIO) {
+		return fmt.Errorf("%w: a value's file is missing, cut short or unreadable: %w", ErrDamaged, err)
 	}
 	return err
 }

@@ -11,18 +11,20 @@ import (
 
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/zeebo/xxh3"
+	"golang.org/x/sys/unix"
 )
 
 // Format is the version of the folder that this code writes, and the latest that it reads.
-const Format = 1
+const Format = 2
 
 // The names in a folder.
 const (
-	labelName  = "FORMAT"
-	lockName   = "LOCK"
-	markName   = "MARK"
-	pebbleName = "pebble"
-	valuesName = "values"
+	labelName   = "FORMAT"
+	lockName    = "LOCK"
+	markName    = "MARK"
+	pebbleName  = "pebble"
+	valuesName  = "values"
+	intentsName = "intents"
 )
 
 // Label says whose a folder is.
@@ -37,8 +39,8 @@ type Label struct {
 
 const labelHead, labelBody = "remotedram data folder, format %d\n", "cluster %q %016x\nnode %q %016x\n"
 
-func (l Label) text() string {
-	text := fmt.Sprintf(labelHead+labelBody, Format, l.Name, l.Cluster, l.Address, l.Node)
+func (l Label) text(format int) string {
+	text := fmt.Sprintf(labelHead+labelBody, format, l.Name, l.Cluster, l.Address, l.Node)
 	return fmt.Sprintf("%schecksum %016x\n", text, xxh3.HashString(text))
 }
 
@@ -56,7 +58,7 @@ func Inspect(files vfs.FS, dir, name string) (Label, error) {
 	switch {
 	case format > Format:
 		return label, fmt.Errorf("it has format %d, and this version of remotedram reads up to %d; upgrade it", format, Format)
-	case string(text) != label.text():
+	case string(text) != label.text(format):
 		return label, fmt.Errorf("%w: its file %s does not match its checksum", ErrDamaged, labelName)
 	case label.Name != name:
 		return label, fmt.Errorf("it belongs to a node of cluster %q, not %q; see --cluster", label.Name, name)
@@ -96,16 +98,49 @@ func claim(files vfs.FS, dir string, owner Label) (lock io.Closer, label Label, 
 		label.Node, label.Address = owner.Node, owner.Address
 		err = writeLabel(files, dir, label)
 	}
+	if err == nil {
+		err = makePrivate(files, dir)
+	}
 	if err != nil {
 		return nil, label, errors.Join(err, lock.Close())
 	}
 	return lock, label, nil
 }
 
+// makePrivate closes a folder to other users, whose access to the files in it would depend on the
+// umask. A folder that belongs to somebody else, as a mounted volume may, cannot be closed, so the
+// parts of it that have keys are closed in any case.
+func makePrivate(files vfs.FS, dir string) error {
+	_ = chmod(files, dir, 0o700)
+	for _, name := range []string{pebbleName, valuesName, intentsName} {
+		path := files.PathJoin(dir, name)
+		if err := makeDir(files, path); err != nil {
+			return err
+		}
+		if err := chmod(files, path, 0o700); err != nil {
+			return fmt.Errorf("cannot keep other users out of %q: %w", path, err)
+		}
+	}
+	return nil
+}
+
+// chmod does nothing on a file system in memory.
+func chmod(files vfs.FS, path string, mode uint32) error {
+	f, err := files.Open(path)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	if f.Fd() == vfs.InvalidFd {
+		return nil
+	}
+	return unix.Fchmod(int(f.Fd()), mode)
+}
+
 func writeLabel(files vfs.FS, dir string, label Label) error {
 	path := files.PathJoin(dir, labelName)
 	if err := writeFile(files, path+".new", func(f vfs.File) error {
-		_, err := f.WriteAt([]byte(label.text()), 0)
+		_, err := f.WriteAt([]byte(label.text(Format)), 0)
 		return err
 	}); err != nil {
 		return err

@@ -14,6 +14,7 @@ import (
 )
 
 func (d *Disk) get(key []byte, use func([]byte) error) error {
+	defer d.reading.begin()()
 	b, closer, err := d.db.Get(key)
 	if err != nil {
 		return classify(err)
@@ -50,6 +51,7 @@ func (d *Disk) Get(key string) (e Entry, found bool, err error) {
 func (d *Disk) Read(e *Entry, offset int64, dst []byte) error {
 	switch {
 	case e.file != 0:
+		defer d.reading.begin()()
 		return d.readBlocks(e, offset, dst)
 	case e.Info.Size <= maxInline && copy(dst, e.inline) == len(dst):
 		return nil
@@ -65,6 +67,21 @@ func (d *Disk) Read(e *Entry, offset int64, dst []byte) error {
 		return damaged
 	}
 	return err
+}
+
+// Verify reads a whole value and checks it, a piece at a time. It calls pace with the length of each, until that returns false.
+func (d *Disk) Verify(e *Entry, pace func(bytes int64) bool) error {
+	buffer := make([]byte, min(e.Info.Size, pieceSize))
+	for offset := int64(0); offset == 0 || offset < e.Info.Size; offset += pieceSize {
+		piece := buffer[:min(e.Info.Size-offset, pieceSize)]
+		if err := d.Read(e, offset, piece); err != nil {
+			return err
+		}
+		if !pace(int64(len(piece))) {
+			break
+		}
+	}
+	return nil
 }
 
 // Notes returns all that have been committed.

@@ -1,0 +1,52 @@
+package disk
+
+import (
+	"sync"
+	"time"
+)
+
+// activity tells work that is slow from work that hangs: slow work finishes a step now and then.
+type activity struct {
+	mu      sync.Mutex
+	running int
+	// moved is when a step last finished, or when the work began.
+	moved time.Time
+}
+
+// begin notes that a piece of work has begun, and returns what notes its end.
+func (a *activity) begin() (end func()) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.running == 0 {
+		a.moved = time.Now()
+	}
+	a.running++
+	return a.end
+}
+
+func (a *activity) end() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.running--
+	a.moved = time.Now()
+}
+
+func (a *activity) advance() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.moved = time.Now()
+}
+
+func (a *activity) stuck() time.Duration {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.running == 0 {
+		return 0
+	}
+	return time.Since(a.moved)
+}
+
+// Stuck returns for how long some kind of work has been under way without finishing a step.
+func (d *Disk) Stuck() time.Duration {
+	return max(d.committing.stuck(), d.noting.stuck(), d.reading.stuck(), d.intents.writing.stuck())
+}
