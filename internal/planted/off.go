@@ -8,4 +8,8 @@ const (
 	NoLeaseCheck = false
 	EarlyAck     = false
 	OldEpoch     = false
+	EarlyDrop    = false
+	TrustAnyCopy = false
+	NoLoneSync   = false
+	NoResults    = false
 )

@@ -15,4 +15,12 @@ var (
 	EarlyAck = chosen == "early-ack"
 	// OldEpoch has a replica take writes from a deposed primary.
 	OldEpoch = chosen == "old-epoch"
+	// EarlyDrop has a node drop its copy of a partition as soon as it is no replica.
+	EarlyDrop = chosen == "early-drop"
+	// TrustAnyCopy has a restarted node's copy count as current, with no comparison.
+	TrustAnyCopy = chosen == "trust-any-copy"
+	// NoLoneSync has a partition's only replica acknowledge writes before it has synced them.
+	NoLoneSync = chosen == "no-lone-sync"
+	// NoResults has a primary forget that it has applied a write.
+	NoResults = chosen == "no-results"
 )

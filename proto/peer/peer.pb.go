@@ -1667,8 +1667,10 @@ type RememberRequest struct {
 	From  *Identity              `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
 	To    uint64                 `protobuf:"fixed64,2,opt,name=to,proto3" json:"to,omitempty"`
 	// That of the claims that the learner has accepted for the results' partitions.
-	Sequence      uint64    `protobuf:"varint,3,opt,name=sequence,proto3" json:"sequence,omitempty"`
-	Results       []*Result `protobuf:"bytes,4,rep,name=results,proto3" json:"results,omitempty"`
+	Sequence uint64    `protobuf:"varint,3,opt,name=sequence,proto3" json:"sequence,omitempty"`
+	Results  []*Result `protobuf:"bytes,4,rep,name=results,proto3" json:"results,omitempty"`
+	// In the last request: the partitions of which the learner now has everything.
+	Complete      []*Mark `protobuf:"bytes,5,rep,name=complete,proto3" json:"complete,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1727,6 +1729,13 @@ func (x *RememberRequest) GetSequence() uint64 {
 func (x *RememberRequest) GetResults() []*Result {
 	if x != nil {
 		return x.Results
+	}
+	return nil
+}
+
+func (x *RememberRequest) GetComplete() []*Mark {
+	if x != nil {
+		return x.Complete
 	}
 	return nil
 }
@@ -2174,12 +2183,13 @@ const file_proto_peer_peer_proto_rawDesc = "" +
 	"\x0fCompareResponse\x12\x12\n" +
 	"\x04keys\x18\x01 \x03(\fR\x04keys\x12\x18\n" +
 	"\adigests\x18\x02 \x03(\x06R\adigests\x12\x12\n" +
-	"\x04next\x18\x03 \x01(\fR\x04next\"\x9f\x01\n" +
+	"\x04next\x18\x03 \x01(\fR\x04next\"\xd2\x01\n" +
 	"\x0fRememberRequest\x12-\n" +
 	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x0e\n" +
 	"\x02to\x18\x02 \x01(\x06R\x02to\x12\x1a\n" +
 	"\bsequence\x18\x03 \x01(\x04R\bsequence\x121\n" +
-	"\aresults\x18\x04 \x03(\v2\x17.remotedram.peer.ResultR\aresults\"\x94\x01\n" +
+	"\aresults\x18\x04 \x03(\v2\x17.remotedram.peer.ResultR\aresults\x121\n" +
+	"\bcomplete\x18\x05 \x03(\v2\x15.remotedram.peer.MarkR\bcomplete\"\x94\x01\n" +
 	"\x06Result\x12.\n" +
 	"\x05write\x18\x01 \x01(\v2\x18.remotedram.peer.WriteIDR\x05write\x12\x1c\n" +
 	"\tpartition\x18\x02 \x01(\rR\tpartition\x12\x1e\n" +
@@ -2288,28 +2298,29 @@ var file_proto_peer_peer_proto_depIdxs = []int32{
 	21, // 24: remotedram.peer.CompareRequest.spans:type_name -> remotedram.peer.Span
 	1,  // 25: remotedram.peer.RememberRequest.from:type_name -> remotedram.peer.Identity
 	24, // 26: remotedram.peer.RememberRequest.results:type_name -> remotedram.peer.Result
-	16, // 27: remotedram.peer.Result.write:type_name -> remotedram.peer.WriteID
-	1,  // 28: remotedram.peer.FetchRequest.from:type_name -> remotedram.peer.Identity
-	27, // 29: remotedram.peer.FetchRequest.wanted:type_name -> remotedram.peer.Version
-	3,  // 30: remotedram.peer.Peer.Hello:input_type -> remotedram.peer.HelloRequest
-	5,  // 31: remotedram.peer.Peer.Renew:input_type -> remotedram.peer.Report
-	11, // 32: remotedram.peer.Peer.Claim:input_type -> remotedram.peer.ClaimRequest
-	17, // 33: remotedram.peer.Peer.Confirm:input_type -> remotedram.peer.ConfirmRequest
-	20, // 34: remotedram.peer.Peer.Compare:input_type -> remotedram.peer.CompareRequest
-	23, // 35: remotedram.peer.Peer.Remember:input_type -> remotedram.peer.RememberRequest
-	26, // 36: remotedram.peer.Peer.Fetch:input_type -> remotedram.peer.FetchRequest
-	4,  // 37: remotedram.peer.Peer.Hello:output_type -> remotedram.peer.HelloResponse
-	10, // 38: remotedram.peer.Peer.Renew:output_type -> remotedram.peer.Grant
-	13, // 39: remotedram.peer.Peer.Claim:output_type -> remotedram.peer.ClaimResponse
-	19, // 40: remotedram.peer.Peer.Confirm:output_type -> remotedram.peer.ConfirmResponse
-	22, // 41: remotedram.peer.Peer.Compare:output_type -> remotedram.peer.CompareResponse
-	25, // 42: remotedram.peer.Peer.Remember:output_type -> remotedram.peer.RememberResponse
-	28, // 43: remotedram.peer.Peer.Fetch:output_type -> remotedram.peer.FetchResponse
-	37, // [37:44] is the sub-list for method output_type
-	30, // [30:37] is the sub-list for method input_type
-	30, // [30:30] is the sub-list for extension type_name
-	30, // [30:30] is the sub-list for extension extendee
-	0,  // [0:30] is the sub-list for field type_name
+	9,  // 27: remotedram.peer.RememberRequest.complete:type_name -> remotedram.peer.Mark
+	16, // 28: remotedram.peer.Result.write:type_name -> remotedram.peer.WriteID
+	1,  // 29: remotedram.peer.FetchRequest.from:type_name -> remotedram.peer.Identity
+	27, // 30: remotedram.peer.FetchRequest.wanted:type_name -> remotedram.peer.Version
+	3,  // 31: remotedram.peer.Peer.Hello:input_type -> remotedram.peer.HelloRequest
+	5,  // 32: remotedram.peer.Peer.Renew:input_type -> remotedram.peer.Report
+	11, // 33: remotedram.peer.Peer.Claim:input_type -> remotedram.peer.ClaimRequest
+	17, // 34: remotedram.peer.Peer.Confirm:input_type -> remotedram.peer.ConfirmRequest
+	20, // 35: remotedram.peer.Peer.Compare:input_type -> remotedram.peer.CompareRequest
+	23, // 36: remotedram.peer.Peer.Remember:input_type -> remotedram.peer.RememberRequest
+	26, // 37: remotedram.peer.Peer.Fetch:input_type -> remotedram.peer.FetchRequest
+	4,  // 38: remotedram.peer.Peer.Hello:output_type -> remotedram.peer.HelloResponse
+	10, // 39: remotedram.peer.Peer.Renew:output_type -> remotedram.peer.Grant
+	13, // 40: remotedram.peer.Peer.Claim:output_type -> remotedram.peer.ClaimResponse
+	19, // 41: remotedram.peer.Peer.Confirm:output_type -> remotedram.peer.ConfirmResponse
+	22, // 42: remotedram.peer.Peer.Compare:output_type -> remotedram.peer.CompareResponse
+	25, // 43: remotedram.peer.Peer.Remember:output_type -> remotedram.peer.RememberResponse
+	28, // 44: remotedram.peer.Peer.Fetch:output_type -> remotedram.peer.FetchResponse
+	38, // [38:45] is the sub-list for method output_type
+	31, // [31:38] is the sub-list for method input_type
+	31, // [31:31] is the sub-list for extension type_name
+	31, // [31:31] is the sub-list for extension extendee
+	0,  // [0:31] is the sub-list for field type_name
 }
 
 func init() { file_proto_peer_peer_proto_init() }

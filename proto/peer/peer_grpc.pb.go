@@ -44,7 +44,7 @@ type PeerClient interface {
 	Confirm(ctx context.Context, in *ConfirmRequest, opts ...grpc.CallOption) (*ConfirmResponse, error)
 	// Compare has a learner describe its keys, so that it is sent only those that differ.
 	Compare(ctx context.Context, in *CompareRequest, opts ...grpc.CallOption) (*CompareResponse, error)
-	// Remember gives a learner the results of recent writes.
+	// Remember gives a learner the results of recent writes, which completes its copy.
 	Remember(ctx context.Context, in *RememberRequest, opts ...grpc.CallOption) (*RememberResponse, error)
 	// Fetch looks for values that the caller has lost.
 	Fetch(ctx context.Context, in *FetchRequest, opts ...grpc.CallOption) (*FetchResponse, error)
@@ -144,7 +144,7 @@ type PeerServer interface {
 	Confirm(context.Context, *ConfirmRequest) (*ConfirmResponse, error)
 	// Compare has a learner describe its keys, so that it is sent only those that differ.
 	Compare(context.Context, *CompareRequest) (*CompareResponse, error)
-	// Remember gives a learner the results of recent writes.
+	// Remember gives a learner the results of recent writes, which completes its copy.
 	Remember(context.Context, *RememberRequest) (*RememberResponse, error)
 	// Fetch looks for values that the caller has lost.
 	Fetch(context.Context, *FetchRequest) (*FetchResponse, error)

@@ -59,8 +59,9 @@ func (n *Node) expireNow(w tier.Wait, key string) error {
 // idlePages bounds those that one call of Expire looks at in vain.
 const idlePages = 64
 
-// Expire deletes keys that have expired, and reports whether it has left any to look at.
+// Expire deletes the keys and the results of writes that have expired, and reports whether it has left any to look at.
 func (n *Node) Expire(ctx context.Context) (more bool) {
+	n.ageResults()
 	more = n.Map() != nil
 	for idle := 0; more && idle < idlePages && ctx.Err() == nil; {
 		var freed uint64

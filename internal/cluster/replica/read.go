@@ -2,6 +2,7 @@ package replica
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -58,8 +59,16 @@ func (n *Node) Pin(w tier.Wait, key string, want tier.Want) (engine.Pinned, erro
 		} else if err := n.checkLasting(key, want.Read.Lasting); err != nil {
 			return engine.Pinned{}, err
 		}
+		if mark, lost := n.shares[t.number].lostKey(key); lost {
+			return engine.Pinned{}, cmp.Or(n.confirm(t), n.lostError(key, mark))
+		}
 		pinned, err := n.store.Pin(w, key, want)
-		n.noteDamage(t.number, err)
+		if errors.Is(err, kvstore.ErrDataLost) {
+			if err := n.examineDamage(w, t.number, key, want); err != nil {
+				return engine.Pinned{}, cmp.Or(n.confirm(t), err)
+			}
+			continue
+		}
 		lapsed, held := err == nil && n.lapsed(key, &pinned.Info), true
 		if err == nil && !lapsed && want.Read.Hold > 0 {
 			held, err = n.hold(w, t.number, key, want.Read.Hold)
@@ -106,7 +115,7 @@ func (n *Node) precheck(key string, terms *plan.Write) error {
 		return err
 	}
 	old, err := n.store.Stat(tier.Wait{}, key)
-	if err != nil || n.lapsed(key, &old.Info) || terms.Allows(old.Generation) {
+	if err != nil || n.shares[t.number].hasLost.Load() || n.lapsed(key, &old.Info) || terms.Allows(old.Generation) {
 		return nil
 	}
 	return cmp.Or(n.confirm(t), kvstore.ErrConflict)
@@ -123,6 +132,10 @@ func (n *Node) List(w tier.Wait, q kvstore.Query, take func(kvstore.Entry) bool)
 		if n.servedEpoch(m, number) != 0 {
 			served.Add(number)
 		}
+	}
+	// This comes first, since a key that is healed during the listing may be missing from it.
+	if err := n.checkListing(served, q); err != nil {
+		return "", nil, err
 	}
 	if next, err = n.store.List(w, q, func(e kvstore.Entry) bool { return served.Has(m.Of(e.Key)) && !n.lapsed(e.Key, &e.Info) }, take); err != nil {
 		return "", nil, err
@@ -172,8 +185,15 @@ func (n *Node) Lend() Loan {
 	return loan
 }
 
-// reviseLending needs mu. A partition that is to be handed over is no longer lent,
-// so that its loans run out while it is still served by request.
+// reviseLoans has the next loan made afresh.
+func (n *Node) reviseLoans() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.lending.of = nil
+}
+
+// reviseLending needs mu. A partition that is to be handed over is no longer lent, so that its loans run
+// out while it is still served by request. Nor is one with lost keys, of which memory may have older values.
 func (n *Node) reviseLending() {
 	l, m := &n.lending, n.Map()
 	if l.of == m {
@@ -187,7 +207,7 @@ func (n *Node) reviseLending() {
 		if before[number] != 0 {
 			l.ends[number] = l.end
 		}
-		if l.epochs[number] = n.servedEpoch(m, number); m.Partitions[number].Successor != 0 {
+		if l.epochs[number] = n.servedEpoch(m, number); m.Partitions[number].Successor != 0 || n.shares[number].hasLost.Load() {
 			l.epochs[number] = 0
 		}
 		if l.epochs[number] != 0 {

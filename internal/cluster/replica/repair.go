@@ -2,51 +2,81 @@ package replica
 
 import (
 	"context"
-	"errors"
 	"slices"
 
 	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/internal/tier"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// unsettle stops serving a partition until a takeover has made its replicas agree on key.
-func (n *Node) unsettle(number int, key string) {
-	n.shares[number].serving.Store(0)
-	n.shares[number].remember(key)
+// unsettled is a key in which replicas may differ, and the client's write that may have caused that, if any.
+type unsettled struct {
+	key   string
+	write plan.WriteID
 }
 
-func (s *share) remember(key string) {
-	if !slices.Contains(s.unsettled, key) {
-		s.unsettled = append(s.unsettled, key)
+// unsettle stops serving a partition until a takeover has made its replicas agree on a key. It needs the share's lock.
+func (n *Node) unsettle(number int, u unsettled) {
+	n.shares[number].serving.Store(0)
+	n.shares[number].remember(u.key, u.write)
+}
+
+// remember adds an unsettled key. The zero write leaves the one that the key has. It needs the share's lock.
+func (s *share) remember(key string, write plan.WriteID) {
+	i := slices.IndexFunc(s.unsettled, func(u unsettled) bool { return u.key == key })
+	if i < 0 {
+		s.unsettled = append(s.unsettled, unsettled{key, write})
+	} else if write.Lane != 0 {
+		s.unsettled[i].write = write
 	}
 }
 
 // ticketed is a key of a partition that the node is the primary of.
 type ticketed struct {
 	ticket
-	key string
+	unsettled
+	// theirs has the write that each backup last applied to the key, if a takeover has asked.
+	theirs map[partition.NodeID]plan.WriteID
 }
 
-// repair gives every follower the node's own values of keys, and returns those for which
+// repair gives every follower the node's own state of keys, and returns those for which
 // it could not. It needs their partitions' locks.
 func (n *Node) repair(ctx context.Context, keys []ticketed) (failed []ticketed) {
-	for i, u := range n.sendCurrent(ctx, keys, wire.RoundRepair) {
+	if len(keys) == 0 {
+		return nil
+	}
+	updates := n.sendCurrent(ctx, keys, wire.RoundRepair)
+	// The node must not seem to be behind a follower that still has what the repair undoes.
+	advanced := map[int]bool{}
+	for i, u := range updates {
 		if u.err != nil {
 			failed = append(failed, keys[i])
+		} else if !advanced[u.number] {
+			advanced[u.number] = true
+			n.shares[u.number].advance(position{u.epoch, u.request.Sequence})
+			n.noteUrgently(n.copyNotes(u.number, nil))
 		}
+	}
+	if n.syncUrgent(ctx) != nil {
+		return keys
 	}
 	return failed
 }
 
-// sendCurrent replicates the node's own values of keys, and returns an update for each.
+// sendCurrent replicates the node's own state of keys, and returns an update for each.
 func (n *Node) sendCurrent(ctx context.Context, keys []ticketed, round wire.Round) (updates []*update) {
 	for _, k := range keys {
 		current, err := n.store.Stat(tier.Patiently(ctx), k.key)
 		n.noteDamage(k.number, err)
 		u := newUpdate(k.ticket, round, k.key, &current.Info)
-		u.over, u.err, updates = err != nil, err, append(updates, u)
+		u.over, u.err = err != nil, err
+		if mark, lost := n.shares[k.number].lostKey(k.key); lost {
+			u.setLost(mark.generation)
+		}
+		n.addResults(u, k)
+		updates = append(updates, u)
 	}
 	n.replicate(ctx, updates)
 	for _, u := range updates {
@@ -55,6 +85,33 @@ func (n *Node) sendCurrent(ctx context.Context, keys []ticketed, round wire.Roun
 		}
 	}
 	return updates
+}
+
+// setLost has an update say that its key's latest write is lost. It keeps an older value, but not the lost one, which is damaged.
+func (u *update) setLost(generation kvstore.Generation) {
+	u.repair.IsLost, u.repair.Lost = true, generation
+	if u.request.Write.Generation == generation {
+		u.request.Write, u.request.Expires = plan.Write{}, 0
+	}
+}
+
+// addResults has a repair correct the followers' results too: they get that of the
+// node's own latest write of the key, and lose those of writes that it has not applied.
+func (n *Node) addResults(u *update, k ticketed) {
+	if n.results.has(k.write) {
+		u.request.Stamp.WriteID = k.write
+	} else {
+		u.repair.Undo = k.write
+	}
+	for id, write := range k.theirs {
+		if write.Lane == 0 || n.results.has(write) {
+			continue
+		}
+		if u.undo == nil {
+			u.undo = map[partition.NodeID]plan.WriteID{}
+		}
+		u.undo[id] = write
+	}
 }
 
 // followers returns the nodes that an update must reach.
@@ -67,14 +124,3 @@ func (n *Node) followers(p *partition.Partition, u *update) (ids []partition.Nod
 	}
 	return ids
 }
-
-// noteDamage has the partition of a read that met damage taken from the node, and copied from another replica.
-func (n *Node) noteDamage(number int, err error) {
-	if errors.Is(err, kvstore.ErrDataLost) && !n.shares[number].damaged.Swap(true) {
-		n.marked.Store(true)
-		n.world.Renew()
-	}
-}
-
-// LostKeys returns how many keys have lost their latest values, of the partitions that the node is the primary of, and the first of them.
-func (n *Node) LostKeys(limit int) (count int, keys []string) { return 0, nil }

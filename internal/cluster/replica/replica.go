@@ -8,6 +8,10 @@
 //     than it has seen. So a late or repeated message changes nothing.
 //   - The primary stores a write last, once every replica has it. Replicas can
 //     therefore differ only in the keys of the latest round, which they remember.
+//   - Each copy of a partition knows the latest round that it has, so copies can be
+//     compared after a restart. None is dropped until the partition is whole elsewhere.
+//   - A write's result is stored with it, so a client can find out whether it was applied.
+//   - A key whose latest value is lost says so, until that is found, replaced or given up.
 //
 // It has no I/O and no clock of its own: all comes through a [World], so a
 // simulation can run it.
@@ -15,7 +19,6 @@ package replica
 
 import (
 	"context"
-	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -33,18 +36,21 @@ type World interface {
 	Now() time.Duration
 	// Clock reads the time of day, by which keys expire.
 	Clock() time.Time
-	// Note is [tier.Store.Note].
-	Note(name string, note []byte)
 	// Sleep may end early, as when there is a new map.
 	Sleep(ctx context.Context, d time.Duration)
 	NewLock() Lock
 	// Renew asks for a report to be sent soon.
 	Renew()
+	// WakeHealer asks for [Node.Heal] to be run soon.
+	WakeHealer()
 	// Deliver sends the parcels side by side, and sets their results. It allows each
 	// patience, and more for its size.
 	Deliver(ctx context.Context, parcels []*Parcel, patience time.Duration)
-	// Claim has a node run [Node.Answer].
+	// Claim has a node run [Node.Answer]. The other three have it run the methods of their names.
 	Claim(ctx context.Context, request *peer.ClaimRequest) (*peer.ClaimResponse, error)
+	Compare(ctx context.Context, request *peer.CompareRequest) (*peer.CompareResponse, error)
+	Remember(ctx context.Context, request *peer.RememberRequest) (*peer.RememberResponse, error)
+	Fetch(ctx context.Context, request *peer.FetchRequest) (*peer.FetchResponse, error)
 }
 
 // Lock may be held while waiting in a [World].
@@ -64,23 +70,32 @@ type Parcel struct {
 // Node is safe for concurrent use.
 type Node struct {
 	id    partition.NodeID
-	store *tier.Store
+	store Store
 	world World
 	past  tier.Past
+	// durability is the store's. With [tier.None] no write is noted, and [Node.SaveState] makes up for that.
+	durability tier.Durability
 
-	// shares is set before the first map is.
+	// shares is set before the first map is: in [New] if the past has a map, or else under mu.
 	shares   []share
 	current  atomic.Pointer[partition.Map]
 	leaseEnd atomic.Int64
 	sequence atomic.Uint64
-	// marked is set while a report may have marks, so that an idle node need not look for any.
+	// marked is set while a report may have marks or copies, so that an idle node need not look for any.
 	marked atomic.Bool
+	// leaving is what the latest report said.
+	leaving atomic.Bool
+	// sawWhole is set once the node has had a map in which every partition was whole.
+	sawWhole atomic.Bool
+	// urgentNotes counts the notes that must be synced before the node next answers or acknowledges, and syncedNotes those that are.
+	urgentNotes, syncedNotes atomic.Uint64
+	// lostKeys is the sum of the shares' lost keys.
+	lostKeys atomic.Int64
 
-	holds holds
+	results results
+	holds   holds
 	// expiring is set once any value may have a TTL.
-	expiring atomic.Bool
-	// succeeded is set once the disk has a map without the node's earlier runs. It is for [Node.Tend] alone.
-	succeeded        bool
+	expiring         atomic.Bool
 	evicted, expired atomic.Uint64
 
 	mu      sync.Mutex
@@ -100,32 +115,54 @@ type share struct {
 	// writes, and that whose last write has ended.
 	serving, closed, released atomic.Uint64
 	lesson                    atomic.Pointer[lesson]
-	// damaged is set from a failure of the disk until the keys are no longer wanted.
+	// damaged is set from when the disk fails to list the keys until they are no longer wanted.
 	damaged atomic.Bool
+	// hasLost is whether lost has any key.
+	hasLost atomic.Bool
 
-	// holding is whether the store's keys of the partition are wanted. It and born
-	// change only under lock.
-	holding atomic.Bool
-	born    atomic.Uint64
+	// mu is taken last, and is never held while waiting. To change what it guards takes lock too, so either is enough to read.
+	mu   sync.Mutex
+	copy copyState
+	lost map[string]lostKey
 
-	// The rest is guarded by lock. newborn means that it holds once the store has no older keys.
-	newborn         bool
-	epoch, sequence uint64
+	// The rest is guarded by lock. fence is the latest message from a primary, and claimed the claim that began the latest lesson.
+	fence, claimed position
 	// unsettled is the keys in which the replicas may differ.
-	unsettled []string
+	unsettled []unsettled
+	// hasFormat1Note says that the disk still describes the copy as format 1 did.
+	hasFormat1Note bool
 	// stuckSince is when the takeover of epoch stuckIn first failed under a lease, or 0.
 	stuckSince time.Duration
 	stuckIn    uint64
+
+	// spareSince is for [Node.Sweep] alone: when it first found the copy of no more use, or 0.
+	spareSince time.Duration
 }
 
 // New returns a node that has no map yet. The store has only what the past has left.
-func New(id partition.NodeID, store *tier.Store, past tier.Past, world World) *Node {
+func New(id partition.NodeID, store Store, past tier.Past, world World) *Node {
 	n := &Node{
-		id: id, store: store, past: past, world: world,
+		id: id, store: store, past: past, world: world, durability: store.Durability(),
 		accused: complaints{}, stalled: complaints{}, untaught: map[partition.NodeID]time.Duration{},
+	}
+	n.recallResults()
+	if past.Map != nil {
+		n.makeShares(past.Map)
 	}
 	store.SetReclaimer(reclaimer{n})
 	return n
+}
+
+func (n *Node) makeShares(m *partition.Map) {
+	n.shares = make([]share, len(m.Partitions))
+	for number := range n.shares {
+		n.shares[number].lock = n.world.NewLock()
+		n.recallCopy(m, number)
+	}
+	for key, generation := range n.past.Unsaved {
+		n.setLost(m.Of(key), key, lostKey{generation: generation})
+	}
+	n.marked.Store(true)
 }
 
 // Map returns nil before the first grant.
@@ -142,16 +179,11 @@ func (n *Node) Accept(grant *peer.Grant, sent time.Duration) error {
 			return err
 		}
 		if n.shares == nil {
-			n.shares = make([]share, len(m.Partitions))
-			for number := range n.shares {
-				n.shares[number].lock = n.world.NewLock()
-				n.recall(number)
-			}
+			n.makeShares(m)
 		}
 		if m != n.Map() {
-			n.store.SetMap(n.id, m)
+			n.adopt(m)
 		}
-		n.current.Store(m)
 	}
 	for _, use := range grant.GetElsewhere() {
 		n.store.SetElsewhere(string(use.GetPrefix()), use.GetBytes())
@@ -163,108 +195,17 @@ func (n *Node) Accept(grant *peer.Grant, sent time.Duration) error {
 	return nil
 }
 
+func (n *Node) adopt(m *partition.Map) {
+	n.store.SetMap(n.id, m)
+	n.current.Store(m)
+	n.marked.Store(true)
+	if !n.sawWhole.Load() {
+		n.sawWhole.Store(!slices.ContainsFunc(m.Partitions, func(p partition.Partition) bool { return !m.Whole(&p) }))
+	}
+}
+
 // LeaseLeft is negative once the lease has ended.
 func (n *Node) LeaseLeft() time.Duration {
 	end := time.Duration(n.leaseEnd.Load())
 	return end - n.world.Now()
-}
-
-// Report sets what the leader must hear of this node's partitions. It is for one goroutine.
-func (n *Node) Report(report *peer.Report) {
-	// In this order, the map is at least as new as every mark.
-	marked, m := n.marked.Swap(false), n.Map()
-	if report.Past = n.Past(); m == nil {
-		return
-	}
-	report.Version = m.Version
-	for _, use := range n.store.Uses() {
-		if use.Quota > 0 && use.Usable {
-			report.Uses = append(report.Uses, &peer.Use{Prefix: []byte(use.Prefix), Bytes: use.Bytes})
-		}
-	}
-	for number := 0; marked && number < len(m.Partitions); number++ {
-		p, s := &m.Partitions[number], &n.shares[number]
-		if s.damaged.Load() && p.Has(n.id) {
-			report.Damaged = append(report.Damaged, uint32(number))
-		}
-		if p.Primary() != n.id {
-			continue
-		}
-		if l := s.lessonFor(p); l != nil && l.taught {
-			report.Taught = append(report.Taught, markOf(number, p.Epoch, p.Since))
-		}
-		if s.released.Load() == p.Epoch {
-			report.Released = append(report.Released, markOf(number, p.Epoch, 0))
-		}
-	}
-	if len(report.GetTaught())+len(report.GetReleased())+len(report.GetDamaged()) > 0 {
-		n.marked.Store(true)
-	}
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	recent := n.world.Now() - m.Lease/2
-	report.Accused, report.Stalled = n.accused.since(recent), n.stalled.since(recent)
-}
-
-type complaints map[partition.NodeID]time.Duration
-
-// since returns the nodes of later complaints, and forgets the others.
-func (c complaints) since(moment time.Duration) (ids []uint64) {
-	maps.DeleteFunc(c, func(_ partition.NodeID, at time.Duration) bool { return at < moment })
-	for _, id := range slices.Sorted(maps.Keys(c)) {
-		ids = append(ids, uint64(id))
-	}
-	return ids
-}
-
-func markOf(number int, epoch, since uint64) *peer.Mark {
-	return &peer.Mark{Partition: uint32(number), Epoch: epoch, Since: since}
-}
-
-// noteFailure complains of a node that has failed for long, though both should be well.
-// It returns the since to pass next time.
-func (n *Node) noteFailure(of complaints, id partition.NodeID, since time.Duration) time.Duration {
-	now := n.world.Now()
-	// Without a lease, this node may be the one that is cut off.
-	if since == 0 || n.LeaseLeft() <= 0 {
-		return now
-	}
-	if now-since > 2*n.Map().Lease {
-		n.mu.Lock()
-		of[id] = now
-		n.mu.Unlock()
-		n.world.Renew()
-	}
-	return since
-}
-
-// align makes a share agree with the map, and returns its partition. It needs the share's lock.
-func (n *Node) align(number int) *partition.Partition {
-	p, s := &n.Map().Partitions[number], &n.shares[number]
-	before := s.standing()
-	if s.born.Load() != p.Born {
-		s.born.Store(p.Born)
-		s.holding.Store(false)
-		s.newborn = true
-	}
-	if !p.Involves(n.id) && !n.mayInherit(p) {
-		s.holding.Store(false)
-		s.newborn, s.unsettled = false, nil
-	}
-	if s.newborn && p.Has(n.id) && n.isEmpty(number) {
-		s.holding.Store(true)
-		s.newborn = false
-	}
-	if !s.holding.Load() {
-		s.damaged.Store(false)
-	}
-	if s.standing() != before {
-		n.note(number)
-	}
-	return p
-}
-
-func (n *Node) isEmpty(number int) bool {
-	count, counted := n.store.Partition(number)
-	return counted && count.Keys == 0
 }

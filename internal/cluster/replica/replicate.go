@@ -24,6 +24,9 @@ var ErrNoAnswer = errors.New("no answer")
 type update struct {
 	ticket
 	request wire.Request
+	// repair goes with the request, but for its Undo to the followers that undo has another for.
+	repair wire.Repair
+	undo   map[partition.NodeID]plan.WriteID
 	// reached have it. lacking are known to need the value of a repair.
 	reached, lacking []partition.NodeID
 	// pinned has the value of a repair or a copy, once that is needed.
@@ -113,26 +116,48 @@ func (n *Node) pack(ctx context.Context, m *partition.Map, updates []*update, gi
 
 // requestFor returns what a follower is sent.
 func (n *Node) requestFor(ctx context.Context, u *update, to partition.NodeID) (wire.Request, error) {
-	request := u.request
-	switch {
-	case request.Round == wire.RoundWrite || request.Write.Generation == kvstore.Generation{}:
-		return request, nil
-	case request.Round == wire.RoundRepair && !slices.Contains(u.lacking, to):
-		// A repair first asks, since most followers have the value and may have no room for it twice.
-		request.Round = wire.RoundProbe
-		return request, nil
-	case u.pinned == nil:
-		// Writes that wait for a copy's locks may hold the memory that it needs.
-		wait := tier.Patiently(ctx)
-		wait.Holding = request.Round == wire.RoundCopy
-		pinned, err := n.store.Pin(wait, request.Key, tier.Want{Limit: math.MaxInt64, Copy: true})
-		if n.noteDamage(u.number, err); err != nil {
-			return request, err
+	hasValue := u.request.Round != wire.RoundWrite && u.request.Write.Generation != kvstore.Generation{}
+	// A repair first asks, since most followers have the value and may have no room for it twice.
+	probes := hasValue && u.request.Round == wire.RoundRepair && !slices.Contains(u.lacking, to)
+	if hasValue && !probes && u.pinned == nil {
+		if err := n.pinValue(ctx, u); err != nil {
+			return wire.Request{}, err
 		}
-		u.pinned = &pinned
 	}
-	request.Write.Meta, request.Data = u.pinned.Info.Meta, u.pinned.Value
+	request, repair := u.request, u.repair
+	if write, found := u.undo[to]; found {
+		repair.Undo = write
+	}
+	if repair != (wire.Repair{}) {
+		request.Repair = new(repair)
+	}
+	if probes {
+		request.Round = wire.RoundProbe
+	} else if u.pinned != nil {
+		request.Write.Meta, request.Data = u.pinned.Info.Meta, u.pinned.Value
+	}
 	return request, nil
+}
+
+// pinValue gets the value of a repair or a copy. If that is damaged, the update says so instead.
+func (n *Node) pinValue(ctx context.Context, u *update) error {
+	// Writes that wait for a copy's locks may hold the memory that it needs.
+	wait := tier.Patiently(ctx)
+	wait.Holding = u.request.Round == wire.RoundCopy
+	pinned, err := n.store.Pin(wait, u.request.Key, tier.Want{Limit: math.MaxInt64, Copy: true})
+	if err == nil {
+		u.pinned = &pinned
+		return nil
+	}
+	if !errors.Is(err, kvstore.ErrDataLost) {
+		return err
+	}
+	if !u.repair.IsLost {
+		n.markDamaged(u.number, u.request.Key, u.request.Write.Generation)
+		u.setLost(u.request.Write.Generation)
+	}
+	u.request.Write, u.request.Expires = plan.Write{}, 0
+	return nil
 }
 
 // judge acts on one follower's result, and reports whether the round can go straight on.

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/internal/tier"
 	"github.com/remotedram/remotedram/proto/peer"
 )
@@ -33,6 +34,10 @@ func (n *Node) Tend(ctx context.Context) (unfinished bool) {
 				company ^= uint64(id)
 			}
 			untaken[company] = append(untaken[company], number)
+		case n.durability == tier.Replicated && s.state().Synced != (len(p.Replicas) == 1) && s.lock.TryLock():
+			// The next write would see to it too, but with a sync of its own.
+			n.setSynced(number, len(n.Map().Partitions[number].Replicas) == 1)
+			s.lock.Unlock()
 		}
 	}
 	for _, company := range slices.Sorted(maps.Keys(untaken)) {
@@ -71,58 +76,71 @@ func (n *Node) release(number int, epoch uint64) bool {
 // with this node, and then serves. It reports whether all backups answered.
 func (n *Node) takeOver(ctx context.Context, numbers []int) (answered bool) {
 	tickets := map[int]ticket{}
-	claims := map[partition.NodeID][]*peer.Mark{}
+	claims := map[partition.NodeID][]*peer.Claim{}
 	for _, number := range numbers {
 		s := &n.shares[number]
 		if !s.lock.TryLock() {
 			continue
 		}
 		defer s.lock.Unlock()
-		if p := n.align(number); p.Primary() == n.id && s.holding.Load() && s.closed.Load() != p.Epoch {
-			tickets[number] = ticket{number, p.Epoch}
-			for _, id := range p.Replicas[1:] {
-				claims[id] = append(claims[id], markOf(number, p.Epoch, 0))
-			}
+		p := n.align(number)
+		if p.Primary() != n.id || !s.copy.Holding || s.closed.Load() == p.Epoch {
+			continue
+		}
+		tickets[number] = ticket{number, p.Epoch}
+		n.setSynced(number, len(p.Replicas) == 1)
+		for _, id := range p.Replicas[1:] {
+			claims[id] = append(claims[id], &peer.Claim{Mark: markOf(number, p.Epoch, 0)})
 		}
 	}
 	answered = true
+	theirs := map[string]map[partition.NodeID]plan.WriteID{}
 	for _, id := range slices.Sorted(maps.Keys(claims)) {
-		answers, reached := n.claim(ctx, id, claims[id])
+		answers, reached := n.claim(ctx, id, n.sequence.Add(1), claims[id])
 		answered = answered && reached
 		for i, answer := range answers {
-			number := int(claims[id][i].GetPartition())
+			mark := claims[id][i].GetMark()
+			number := int(mark.GetPartition())
 			s := &n.shares[number]
-			for _, key := range answer.GetUnsettled() {
-				if n.Map().Of(string(key.GetKey())) == number {
-					s.remember(string(key.GetKey()))
+			for _, u := range answer.GetUnsettled() {
+				key := string(u.GetKey())
+				if n.Map().Of(key) != number {
+					continue
 				}
+				s.remember(key, plan.WriteID{})
+				if theirs[key] == nil {
+					theirs[key] = map[partition.NodeID]plan.WriteID{}
+				}
+				theirs[key][id] = writeIDOf(u.GetWrite())
 			}
 			if !answer.GetAccepted() {
-				if epoch := claims[id][i].GetEpoch(); s.stuckIn != epoch {
-					s.stuckSince, s.stuckIn = 0, epoch
+				if s.stuckIn != mark.GetEpoch() {
+					s.stuckSince, s.stuckIn = 0, mark.GetEpoch()
 				}
 				s.stuckSince = n.noteFailure(n.accused, id, s.stuckSince)
 				delete(tickets, number)
 			}
 		}
 	}
-	n.reconcile(ctx, numbers, tickets)
+	n.reconcile(ctx, numbers, tickets, theirs)
 	return answered
 }
 
-func (n *Node) reconcile(ctx context.Context, numbers []int, tickets map[int]ticket) {
+// reconcile repairs the unsettled keys of the partitions that have tickets, and then serves them. theirs is as in [ticketed], by key.
+func (n *Node) reconcile(ctx context.Context, numbers []int, tickets map[int]ticket, theirs map[string]map[partition.NodeID]plan.WriteID) {
 	var keys []ticketed
 	for _, number := range numbers {
 		if t, ready := tickets[number]; ready {
-			for _, key := range n.shares[number].unsettled {
-				keys = append(keys, ticketed{t, key})
+			for _, u := range n.shares[number].unsettled {
+				keys = append(keys, ticketed{t, u, theirs[u.key]})
 			}
 		}
 	}
 	for _, failed := range n.repair(ctx, keys) {
 		delete(tickets, failed.number)
 	}
-	if len(tickets) > 0 && !n.syncBeforeServing(ctx) {
+	// As a backup the node made writes readable before it secured them.
+	if len(tickets) == 0 || n.Secure(ctx) != nil {
 		return
 	}
 	n.mu.Lock()
@@ -134,27 +152,9 @@ func (n *Node) reconcile(ctx context.Context, numbers []int, tickets map[int]tic
 	}
 }
 
-// syncBeforeServing reports whether the disk has what it must. A backup makes writes readable before it syncs
-// them. And an heir that crashed before its disk had the map that made it one would seem never to have served.
-func (n *Node) syncBeforeServing(ctx context.Context) bool {
-	if n.store.Durability() != tier.Sync && (n.succeeded || len(n.past.Runs) == 0) {
-		return true
-	}
-	m := n.Map()
-	if n.store.Flush(ctx) != nil {
-		return false
-	}
-	n.succeeded = !slices.ContainsFunc(n.past.Runs, func(run tier.Run) bool { return m.Member(run.ID) != nil })
-	return true
-}
-
 // claim returns an answer for each claim. If the node was not reached, they are all nil.
-func (n *Node) claim(ctx context.Context, to partition.NodeID, marks []*peer.Mark) (answers []*peer.Answer, reached bool) {
-	var claims []*peer.Claim
-	for _, mark := range marks {
-		claims = append(claims, &peer.Claim{Mark: mark})
-	}
-	response, err := n.world.Claim(ctx, &peer.ClaimRequest{To: uint64(to), Sequence: n.sequence.Add(1), Claims: claims})
+func (n *Node) claim(ctx context.Context, to partition.NodeID, sequence uint64, claims []*peer.Claim) (answers []*peer.Answer, reached bool) {
+	response, err := n.world.Claim(ctx, &peer.ClaimRequest{To: uint64(to), Sequence: sequence, Claims: claims})
 	if err != nil || len(response.GetAnswers()) != len(claims) {
 		return make([]*peer.Answer, len(claims)), false
 	}

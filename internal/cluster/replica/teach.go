@@ -2,18 +2,18 @@ package replica
 
 import (
 	"context"
-	"errors"
 	"maps"
 	"slices"
 	"time"
 
+	"google.golang.org/protobuf/proto"
+
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/wire"
-	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
-// lesson says that a learner began empty and has been sent every write since. It is
+// lesson says that a learner has been sent every write since its claim. It is
 // replaced only under its share's lock.
 type lesson struct {
 	learner      partition.NodeID
@@ -31,26 +31,43 @@ func (s *share) lessonFor(p *partition.Partition) *lesson {
 }
 
 const (
-	// A batch of lessons costs one pass over the node's keys, and shows as done all at once.
+	// A batch of lessons costs one pass over the keys of both nodes, and shows as done all at once.
 	lessonBatch = 256
-	// A round of copies holds up its partitions' writes, so it is short.
-	copyBytes, copyKeys = 1 << 20, 256
-	// After copyRetries in a row, memory is taken to be full for good.
-	copyRetries = 32
+	// rememberBatch bounds the results in one request.
+	rememberBatch = 8192
 )
 
-// Teach copies a batch of partitions to one learner, and calls pace after each round. It
-// reports whether it found any to do, and how many it finished. It is for one goroutine.
+// course is a batch of lessons for one learner.
+type course struct {
+	*Node
+	m       *partition.Map
+	learner partition.NodeID
+	// claimed is the sequence number of the claims.
+	claimed uint64
+	lessons map[int]*lesson
+	// differing has the partitions whose digests were not the same on both nodes.
+	differing partition.Set
+	pace      func(keys int, bytes int64)
+
+	// queue has the keys that wait for a round of copies, which come to queuedBytes.
+	queue       []ticketed
+	queuedBytes int64
+	// retries counts the copies in a row that have found no memory.
+	retries int
+}
+
+// Teach brings a batch of one learner's partitions up to date, and calls pace with what it has sent or received.
+// It reports whether it found any to do, and how many it finished. It is for one goroutine.
 func (n *Node) Teach(ctx context.Context, pace func(keys int, bytes int64)) (found bool, taught int) {
 	m := n.Map()
 	if m == nil {
 		return false, 0
 	}
-	wanted := map[partition.NodeID][]*peer.Mark{}
+	wanted := map[partition.NodeID][]int{}
 	for number := range m.Partitions {
 		p := &m.Partitions[number]
 		if p.Learner != 0 && p.Successor == 0 && n.servedEpoch(m, number) != 0 && n.shares[number].lessonFor(p) == nil {
-			wanted[p.Learner] = append(wanted[p.Learner], markOf(number, p.Epoch, p.Since))
+			wanted[p.Learner] = append(wanted[p.Learner], number)
 		}
 	}
 	maps.DeleteFunc(n.untaught, func(id partition.NodeID, _ time.Duration) bool { return wanted[id] == nil })
@@ -60,21 +77,120 @@ func (n *Node) Teach(ctx context.Context, pace func(keys int, bytes int64)) (fou
 	// Learners take turns, so that one that cannot learn starves no other.
 	learners := slices.Sorted(maps.Keys(wanted))
 	i, _ := slices.BinarySearch(learners, n.lastLearner+1)
-	n.lastLearner = learners[i%len(learners)]
+	learner := learners[i%len(learners)]
+	n.lastLearner = learner
 
-	lessons := n.begin(ctx, n.lastLearner, wanted[n.lastLearner])
-	if n.copyKeys(ctx, m, lessons, pace) && n.flushOn(ctx, m.Member(n.lastLearner)) {
-		taught = n.finish(lessons)
+	c := &course{Node: n, m: m, learner: learner, lessons: map[int]*lesson{}, pace: pace}
+	c.begin(ctx, wanted[learner])
+	// If the last course failed, the learner may need the room of the keys that have been deleted.
+	_, failedBefore := n.untaught[learner]
+	if c.catchUp(ctx, failedBefore) && c.complete(ctx) && n.flushOn(ctx, m.Member(learner)) {
+		taught = c.finish()
 	} else {
-		n.abandon(lessons)
+		c.abandon()
 	}
 	if taught == 0 {
-		n.untaught[n.lastLearner] = n.noteFailure(n.stalled, n.lastLearner, n.untaught[n.lastLearner])
+		n.untaught[learner] = n.noteFailure(n.stalled, learner, n.untaught[learner])
 	} else {
-		delete(n.untaught, n.lastLearner)
+		delete(n.untaught, learner)
 		n.world.Renew()
 	}
 	return true, taught
+}
+
+// begin claims the first of the partitions, and queues the keys that no comparison would show to differ.
+func (c *course) begin(ctx context.Context, numbers []int) {
+	claims := c.claimsFor(numbers)
+	c.claimed = c.sequence.Add(1)
+	answers, _ := c.claim(ctx, c.learner, c.claimed, claims)
+	for i, answer := range answers {
+		if !answer.GetAccepted() {
+			continue
+		}
+		mark := claims[i].GetMark()
+		number := int(mark.GetPartition())
+		s := &c.shares[number]
+		c.lessons[number] = &lesson{learner: c.learner, epoch: mark.GetEpoch(), since: mark.GetSince()}
+		s.lock.Lock()
+		s.lesson.Store(c.lessons[number])
+		count, counted := c.store.Partition(number)
+		lost := s.lostInOrder()
+		s.lock.Unlock()
+
+		if !counted || answer.Digest == nil || answer.GetDigest() != count.Digest {
+			if c.differing == nil {
+				c.differing = partition.NewSet(len(c.m.Partitions))
+			}
+			c.differing.Add(number)
+		}
+		for _, u := range answer.GetUnsettled() {
+			if key := string(u.GetKey()); c.m.Of(key) == number {
+				lost = append(lost, key)
+			}
+		}
+		slices.Sort(lost)
+		for _, key := range slices.Compact(lost) {
+			c.queue = append(c.queue, c.ticketFor(key))
+		}
+	}
+}
+
+func (c *course) claimsFor(numbers []int) (claims []*peer.Claim) {
+	// A small learner gets small batches, so that each is soon done and counts.
+	var bytes, limit uint64
+	if member := c.m.Member(c.learner); member != nil {
+		limit = member.Capacity / 16
+	}
+	for _, number := range numbers {
+		if len(claims) == lessonBatch || bytes > limit {
+			break
+		}
+		p, s := &c.m.Partitions[number], &c.shares[number]
+		s.lock.Lock()
+		c.countLoneWrites(c.m, number)
+		applied := s.copy.Applied
+		s.lock.Unlock()
+		count, _ := c.store.Partition(number)
+		claims = append(claims, &peer.Claim{Mark: markOf(number, p.Epoch, p.Since), Applied: applied.message(), Bytes: uint64(roomOf(count))})
+		bytes += uint64(count.Bytes)
+	}
+	return claims
+}
+
+// running returns the partitions whose lessons no failure has ended.
+func (c *course) running() []int {
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(c.lessons)), func(number int) bool { return !c.isRunning(number) })
+}
+
+func (c *course) isRunning(number int) bool {
+	return c.lessons[number] != nil && c.lessons[number] == c.shares[number].lesson.Load()
+}
+
+// complete sends the results of recent writes, and tells the learner that its copies are whole.
+func (c *course) complete(ctx context.Context) bool {
+	set := partition.NewSet(len(c.m.Partitions))
+	var marks []*peer.Mark
+	for _, number := range c.running() {
+		set.Add(number)
+		marks = append(marks, markOf(number, c.lessons[number].epoch, c.lessons[number].since))
+	}
+	if len(marks) == 0 {
+		return false
+	}
+	for results := c.results.export(set); ; {
+		request := &peer.RememberRequest{To: uint64(c.learner), Sequence: c.claimed, Results: results[:min(len(results), rememberBatch)]}
+		results = results[len(request.GetResults()):]
+		if len(results) == 0 {
+			request.Complete = marks
+		}
+		if _, err := c.world.Remember(ctx, request); err != nil {
+			return false
+		}
+		c.pace(0, int64(proto.Size(request)))
+		if len(results) == 0 {
+			return true
+		}
+	}
 }
 
 // flushTries bounds those at having a learner sync. Each allows twice as long as the last, from a lease.
@@ -100,111 +216,27 @@ func (n *Node) ask(ctx context.Context, to partition.NodeID, request wire.Reques
 	return parcel.Results[0]
 }
 
-// abandon has lessons start over.
-func (n *Node) abandon(lessons map[int]*lesson) {
-	for _, number := range slices.Sorted(maps.Keys(lessons)) {
-		s := &n.shares[number]
+// abandon has the lessons start over.
+func (c *course) abandon() {
+	for _, number := range c.running() {
+		s := &c.shares[number]
 		s.lock.Lock()
-		s.lesson.CompareAndSwap(lessons[number], nil)
+		s.lesson.CompareAndSwap(c.lessons[number], nil)
 		s.lock.Unlock()
 	}
 }
 
 // finish marks the lessons that are still running as taught, and returns how many.
-func (n *Node) finish(lessons map[int]*lesson) (taught int) {
-	for _, number := range slices.Sorted(maps.Keys(lessons)) {
-		s, done := &n.shares[number], *lessons[number]
+func (c *course) finish() (taught int) {
+	for _, number := range c.running() {
+		s, done := &c.shares[number], *c.lessons[number]
 		done.taught = true
 		s.lock.Lock()
-		if s.lesson.CompareAndSwap(lessons[number], &done) {
-			n.marked.Store(true)
+		if s.lesson.CompareAndSwap(c.lessons[number], &done) {
+			c.marked.Store(true)
 			taught++
 		}
 		s.lock.Unlock()
 	}
 	return taught
-}
-
-func (n *Node) begin(ctx context.Context, learner partition.NodeID, claims []*peer.Mark) map[int]*lesson {
-	// A small learner gets small batches, or it could never say that it has room for one.
-	var bytes, limit uint64
-	if member := n.Map().Member(learner); member != nil {
-		limit = member.Capacity / 16
-	}
-	for i, claim := range claims {
-		if i == lessonBatch || bytes > limit {
-			claims = claims[:i]
-			break
-		}
-		count, _ := n.store.Partition(int(claim.GetPartition()))
-		bytes += uint64(count.Bytes)
-	}
-	lessons := map[int]*lesson{}
-	answers, _ := n.claim(ctx, learner, claims)
-	for i, claim := range claims {
-		if number := int(claim.GetPartition()); answers[i].GetAccepted() {
-			lessons[number] = &lesson{learner: learner, epoch: claim.GetEpoch(), since: claim.GetSince()}
-			n.shares[number].lock.Lock()
-			n.shares[number].lesson.Store(lessons[number])
-			n.shares[number].lock.Unlock()
-		}
-	}
-	return lessons
-}
-
-// copyKeys sends the keys that were there before the lessons began, and reports whether it came to the end.
-func (n *Node) copyKeys(ctx context.Context, m *partition.Map, lessons map[int]*lesson, pace func(int, int64)) bool {
-	if len(lessons) == 0 {
-		return false
-	}
-	running := func(key string) bool {
-		number := m.Of(key)
-		return lessons[number] != nil && lessons[number] == n.shares[number].lesson.Load()
-	}
-	var retries int
-	return n.store.Walk(ctx, running, func(entries []kvstore.Entry) bool {
-		for len(entries) > 0 {
-			var keys []ticketed
-			var bytes int64
-			for ; len(entries) > 0 && len(keys) < copyKeys && bytes < copyBytes; entries = entries[1:] {
-				number := m.Of(entries[0].Key)
-				keys, bytes = append(keys, ticketed{ticket{number, lessons[number].epoch}, entries[0].Key}), bytes+entries[0].Info.Size
-			}
-			for rest := n.copyRound(ctx, keys, retries < copyRetries); len(rest) > 0; {
-				n.world.Sleep(ctx, m.Lease/32)
-				mayRetry := retries < copyRetries
-				if retries++; len(n.copyRound(ctx, rest[:1], mayRetry)) == 0 {
-					if rest = rest[1:]; mayRetry {
-						retries = 0
-					}
-				}
-			}
-			pace(len(keys), bytes)
-		}
-		return true
-	}) == nil && ctx.Err() == nil
-}
-
-// copyRound ends the lessons of the keys that it could not copy. With mayRetry it returns
-// instead those that found no memory, at either end: writes that it held up may have had that.
-func (n *Node) copyRound(ctx context.Context, keys []ticketed, mayRetry bool) (crowdedOut []ticketed) {
-	numbers := make([]int, len(keys))
-	for i, k := range keys {
-		numbers[i] = k.number
-	}
-	defer n.lockAll(numbers)()
-	// A copy tells the learner that all rounds before it were complete.
-	for _, k := range keys {
-		if s := &n.shares[k.number]; s.serving.Load() != k.epoch {
-			s.lesson.Store(nil)
-		}
-	}
-	for _, u := range n.sendCurrent(ctx, keys, wire.RoundCopy) {
-		if mayRetry && errors.Is(u.err, kvstore.ErrFull) {
-			crowdedOut = append(crowdedOut, ticketed{u.ticket, u.request.Key})
-		} else if u.err != nil {
-			n.shares[u.number].lesson.Store(nil)
-		}
-	}
-	return crowdedOut
 }

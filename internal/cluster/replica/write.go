@@ -11,6 +11,7 @@ import (
 	"github.com/remotedram/remotedram/internal/engine"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/plan"
+	"github.com/remotedram/remotedram/internal/planted"
 	"github.com/remotedram/remotedram/internal/tier"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
@@ -20,6 +21,8 @@ import (
 type Write struct {
 	Key   string
 	Terms plan.Write
+	// Stamp is zero for a write that no client will ask about.
+	Stamp plan.Stamp
 	// A put's value is the first Size bytes of Room. If it succeeds, Room is the
 	// store's; otherwise it is still the caller's.
 	Put  bool
@@ -30,6 +33,7 @@ type Write struct {
 	Err        error
 
 	cause  cause
+	number int
 	change tier.Change
 	// lapsed means that it replaces a value that has expired. If its condition fails for that, it only deletes the value.
 	lapsed, failsAfter bool
@@ -56,21 +60,38 @@ func (n *Node) WriteAlone(w *Write) bool {
 		return true
 	}
 	s := &n.shares[t.number]
-	if len(n.Map().Partitions[t.number].Replicas) > 1 || n.store.Durability() != tier.None || !s.lock.TryLock() {
+	// Only a round looks for the result of an earlier attempt.
+	if len(n.Map().Partitions[t.number].Replicas) > 1 || n.notesWrites() || w.Stamp.Attempt > 0 || !s.lock.TryLock() {
 		return false
 	}
 	defer s.lock.Unlock()
-	if p := &n.Map().Partitions[t.number]; len(p.Replicas) > 1 || s.lessonFor(p) != nil {
+	if p := &n.Map().Partitions[t.number]; len(p.Replicas) > 1 || s.lessonFor(p) != nil || s.hasLost.Load() {
 		return false
 	}
-	if w.Err = n.prepare(tier.Wait{}, t, w); w.Err == nil {
+	w.Err = n.prepare(tier.Wait{}, t, w)
+	switch {
+	case w.Err == nil && w.hasResult() && !n.results.recordLatest(&w.Stamp, t.number, w.change.Info.Generation):
+		n.store.Withdraw(&w.change)
+		w.Err = errSuperseded
+	case w.Err == nil:
 		n.store.Apply(&w.change)
 		n.conclude(w)
-	} else if errors.Is(w.Err, tier.ErrWouldWait) || errors.Is(w.Err, tier.ErrUnheard) || errors.Is(w.Err, kvstore.ErrFull) {
+	case errors.Is(w.Err, tier.ErrWouldWait), errors.Is(w.Err, tier.ErrUnheard), errors.Is(w.Err, kvstore.ErrFull):
 		w.Err = nil
 		return false
 	}
 	return true
+}
+
+// hasResult reports whether a write that is prepared is one to record. One that fails has had no effect that a client could see.
+func (w *Write) hasResult() bool { return w.Stamp.Lane != 0 && !w.failsAfter }
+
+// id returns the identity under which a write that is prepared is recorded, or zero.
+func (w *Write) id() plan.WriteID {
+	if !w.hasResult() {
+		return plan.WriteID{}
+	}
+	return w.Stamp.WriteID
 }
 
 // prepare checks a write, and has its change admitted. It needs the share's lock.
@@ -78,10 +99,18 @@ func (n *Node) prepare(wait tier.Wait, t ticket, w *Write) error {
 	if t.epoch == 0 {
 		return n.confirm(t)
 	}
+	// An earlier primary may have told the client that this attempt will never be applied.
+	if w.Stamp.Lane != 0 && t.epoch > w.Stamp.MapVersion {
+		return wire.ErrMoved
+	}
 	old, err := n.store.Stat(wait, w.Key)
 	n.noteDamage(t.number, err)
 	if err := cmp.Or(n.confirm(t), err, n.checkLasting(w.Key, w.Put && w.Terms.Lasting)); err != nil {
 		return err
+	}
+	// Only a write that does not depend on the key's value may replace one that is unknown.
+	if mark, lost := n.shares[t.number].lostKey(w.Key); lost && !mark.damaged && (w.cause != byClient || w.Terms.Condition != plan.ConditionNone) {
+		return n.lostError(w.Key, mark)
 	}
 	w.change, w.lapsed, w.failsAfter = tier.Change{Key: w.Key, Old: old, Evicted: w.cause == byEviction}, n.lapsed(w.Key, &old.Info), false
 	if w.lapsed && w.cause == byClient {
@@ -196,39 +225,102 @@ func (n *Node) round(wait tier.Wait, writes []*Write) {
 	var accepted []*Write
 	for _, w := range writes {
 		t := n.enter(w.Key)
-		if w.refuser, w.Err = 0, n.prepare(wait, t, w); w.Err != nil {
+		w.refuser, w.number = 0, t.number
+		if n.isAnswered(t, w) {
+			continue
+		}
+		if w.Err = n.prepare(wait, t, w); w.Err != nil {
 			continue
 		}
 		u := newUpdate(t, wire.RoundWrite, w.Key, &w.change.Info)
 		u.request.Write.Meta, u.request.Data = w.change.Room.Meta, w.change.Room.Value[:w.change.Info.Size]
+		u.request.Stamp.WriteID = w.id()
 		updates, accepted = append(updates, u), append(accepted, w)
 	}
 	n.replicate(wait.Context, updates)
-	var changes []*tier.Change
+
+	var replicated []*Write
+	var alone bool
 	var refused []ticketed
 	for i, u := range updates {
 		w := accepted[i]
-		if w.Err, w.refuser = u.err, u.refuser; u.err == nil {
-			changes = append(changes, &w.change)
-		} else if n.store.Withdraw(&w.change); errors.Is(u.err, errInterrupted) {
-			n.unsettle(u.number, w.Key)
+		w.Err, w.refuser = u.err, u.refuser
+		if u.err == nil {
+			replicated = append(replicated, w)
+			alone = n.noteWrite(u, w) || alone
+			continue
+		}
+		n.store.Withdraw(&w.change)
+		if errors.Is(u.err, errInterrupted) {
+			n.unsettle(u.number, unsettled{w.Key, w.id()})
 		} else {
-			refused = append(refused, ticketed{u.ticket, w.Key})
+			refused = append(refused, ticketed{ticket: u.ticket, unsettled: unsettled{w.Key, w.id()}})
 		}
 	}
-	failure := n.store.ApplyDurably(wait.Context, changes, true)
-	for i, w := range accepted {
-		if w.Err == nil && failure != nil {
-			n.unsettle(updates[i].number, w.Key)
-			w.Err = fmt.Errorf("%w: %s", kvstore.ErrOutcomeUnknown, failure.Error())
-		} else if w.Err == nil {
-			n.conclude(w)
-		}
-	}
+	n.commit(wait.Context, replicated, alone)
 	// One replica had no room, and others may have taken the write. It counts as refused once they have the old value back.
 	for _, failed := range n.repair(wait.Context, refused) {
-		n.unsettle(failed.number, failed.key)
+		n.unsettle(failed.number, failed.unsettled)
 		accepted[slices.IndexFunc(accepted, func(w *Write) bool { return w.Key == failed.key })].Err = errInterrupted
+	}
+}
+
+// isAnswered reports whether the table of results has given a write its result, so that it must not be applied. It needs the share's lock.
+func (n *Node) isAnswered(t ticket, w *Write) bool {
+	if w.Stamp.Lane == 0 || t.epoch == 0 {
+		return false
+	}
+	switch verdict, generation := n.results.examine(&w.Stamp); {
+	case verdict == superseded:
+		w.Err = errSuperseded
+	case verdict == applied && !planted.NoResults:
+		w.Generation, w.Err = generation, n.confirm(t)
+		if w.Put && w.Err == nil {
+			n.store.Engine().Abort(&w.Room)
+		}
+	default:
+		return false
+	}
+	return true
+}
+
+// noteWrite records a write that all followers have, and reports whether no backup is among them. It needs the share's lock.
+func (n *Node) noteWrite(u *update, w *Write) (alone bool) {
+	s := &n.shares[u.number]
+	alone = len(u.reached) == 0 || len(n.Map().Partitions[u.number].Replicas) == 1
+	n.setSynced(u.number, alone)
+	s.advance(position{u.epoch, u.request.Sequence})
+	w.change.Notes = s.unmarkingNotes(w.Key)
+	n.results.record(w.id(), u.number, w.change.Info.Generation, n.resultNotes(&w.change.Notes))
+	if n.notesWrites() {
+		w.change.Notes = n.copyNotes(u.number, w.change.Notes)
+	}
+	return alone
+}
+
+// commit stores writes that all followers have, and sets their results. It needs their partitions' locks.
+func (n *Node) commit(ctx context.Context, writes []*Write, alone bool) {
+	if len(writes) == 0 {
+		return
+	}
+	changes := make([]*tier.Change, len(writes))
+	for i, w := range writes {
+		changes[i] = &w.change
+	}
+	failure := n.syncUrgent(ctx)
+	if failure == nil {
+		failure = n.store.ApplyDurably(ctx, changes, alone && !planted.NoLoneSync)
+	}
+	for _, w := range writes {
+		if failure != nil {
+			// The disk has failed or the node is stopping, so no takeover of its own will succeed.
+			n.requireSync()
+			n.unsettle(w.number, unsettled{w.Key, w.id()})
+			w.Err = fmt.Errorf("%w: %s", kvstore.ErrOutcomeUnknown, failure.Error())
+			continue
+		}
+		n.clearLost(w.number, w.Key)
+		n.conclude(w)
 	}
 }
 

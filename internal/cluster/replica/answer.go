@@ -1,0 +1,166 @@
+package replica
+
+import (
+	"context"
+	"errors"
+
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/tier"
+	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/proto/peer"
+)
+
+// maxAnswerBytes is about the most that a learner says of its lost keys at once. It refuses further claims, which come again.
+const maxAnswerBytes = 1 << 20
+
+// answering is the state of one request of claims.
+type answering struct {
+	sequence uint64
+	// free is the room that is left for further partitions, and reserve the part of it that is for clients' writes.
+	free, reserve int64
+	bytes         int
+	// begun has the partitions whose lessons the request begins.
+	begun partition.Set
+}
+
+// Answer runs a primary's claims.
+func (n *Node) Answer(ctx context.Context, request *peer.ClaimRequest) (*peer.ClaimResponse, error) {
+	m := n.Map()
+	if m == nil {
+		return nil, wire.ErrMoved
+	}
+	used, free := n.store.Room()
+	a := &answering{sequence: request.GetSequence(), free: free, reserve: (used + free) / 32}
+	response := new(peer.ClaimResponse)
+	for _, claim := range request.GetClaims() {
+		response.Answers = append(response.Answers, n.answer(a, claim))
+	}
+	if a.begun != nil {
+		// Some may be of writes that no replica has. The lessons end with the right ones.
+		var notes []tier.Note
+		n.results.clear(a.begun, n.resultNotes(&notes))
+		n.note(notes)
+	}
+	if err := n.syncUrgent(ctx); err != nil {
+		return nil, err
+	}
+	return response, nil
+}
+
+func (n *Node) answer(a *answering, claim *peer.Claim) *peer.Answer {
+	mark := claim.GetMark()
+	number := int(mark.GetPartition())
+	if number >= len(n.shares) || !n.shares[number].lock.TryLock() {
+		return new(peer.Answer)
+	}
+	s := &n.shares[number]
+	defer s.lock.Unlock()
+	if !n.obey(number, position{mark.GetEpoch(), a.sequence}) {
+		return new(peer.Answer)
+	}
+	if mark.GetSince() != 0 {
+		return n.answerAsLearner(a, claim)
+	}
+	n.setSynced(number, false)
+	answer := &peer.Answer{Accepted: s.copy.Holding}
+	for _, u := range s.unsettled {
+		write := &peer.WriteID{Lane: u.write.Lane, Call: u.write.Call, Index: u.write.Index}
+		answer.Unsettled = append(answer.Unsettled, &peer.Unsettled{Key: []byte(u.key), Write: write})
+	}
+	return answer
+}
+
+// answerAsLearner begins a lesson with whatever the node has of the partition. It needs the share's lock.
+func (n *Node) answerAsLearner(a *answering, claim *peer.Claim) *peer.Answer {
+	number := int(claim.GetMark().GetPartition())
+	m, s := n.Map(), &n.shares[number]
+	p := &m.Partitions[number]
+	// With an older map than the primary's, the node might yet see one that has it drop what it learns.
+	if p.Learner != n.id || p.Since != claim.GetMark().GetSince() || n.mayInherit(m, p) {
+		n.world.Renew()
+		return new(peer.Answer)
+	}
+	if s.damaged.Load() {
+		// Keys that cannot be listed cannot be compared. The sweep removes them, and the primary asks again.
+		n.setCopy(number, copyState{Born: p.Born})
+		return new(peer.Answer)
+	}
+	count, counted := n.store.Partition(number)
+	if repeated := s.claimed == s.fence && s.copy.Holding; !repeated {
+		if a.bytes > maxAnswerBytes || !n.setRoomAside(a, m, number, int64(claim.GetBytes())-roomOf(count)) {
+			return new(peer.Answer)
+		}
+		state := s.copy
+		state.Applied = position{claim.GetApplied().GetEpoch(), claim.GetApplied().GetSequence()}
+		state.Holding, state.Newborn, state.CatchingUp, state.Synced = true, false, true, false
+		s.claimed, s.unsettled = s.fence, nil
+		n.setCopy(number, state)
+		if a.begun == nil {
+			a.begun = partition.NewSet(len(m.Partitions))
+		}
+		a.begun.Add(number)
+	}
+	answer := &peer.Answer{Accepted: true}
+	if counted {
+		answer.Digest = &count.Digest
+	}
+	for _, key := range s.lostInOrder() {
+		answer.Unsettled = append(answer.Unsettled, &peer.Unsettled{Key: []byte(key)})
+		a.bytes += len(key)
+	}
+	return answer
+}
+
+// roomOf returns about what keys take in a node.
+func roomOf(c tier.Count) int64 { return c.Bytes + c.Keys*recordOverhead }
+
+// setRoomAside reports whether the node has room for so many more bytes of a partition. A learner that ran out would
+// only have crowded out its own clients' writes, so it keeps a reserve for them. But that must not keep a full cluster
+// from healing onto the node that replaces a dead one, or onto one that is back with its copy.
+func (n *Node) setRoomAside(a *answering, m *partition.Map, number int, bytes int64) bool {
+	reserve := a.reserve
+	heals := m.Live(&m.Partitions[number]) < m.Replicas
+	if heals && (!n.sawWhole.Load() || n.shares[number].copy.WasWhole) {
+		reserve = 0
+	}
+	if bytes > 0 && bytes > a.free-reserve {
+		return false
+	}
+	a.free -= max(bytes, 0)
+	return true
+}
+
+var errLessonOver = errors.New("the lesson is over")
+
+// Remember runs a primary's request of that name. The node must be flushed before its copies count as replicas.
+func (n *Node) Remember(request *peer.RememberRequest) (*peer.RememberResponse, error) {
+	if n.Map() == nil {
+		return nil, wire.ErrMoved
+	}
+	var notes []tier.Note
+	n.results.merge(request.GetResults(), n.resultNotes(&notes))
+	n.note(notes)
+	for _, mark := range request.GetComplete() {
+		if !n.completeCopy(int(mark.GetPartition()), position{mark.GetEpoch(), request.GetSequence()}) {
+			return nil, errLessonOver
+		}
+	}
+	return new(peer.RememberResponse), nil
+}
+
+// completeCopy reports whether the lesson that a claim began is still the copy's latest.
+func (n *Node) completeCopy(number int, claim position) bool {
+	if number >= len(n.shares) {
+		return false
+	}
+	s := &n.shares[number]
+	s.lock.Lock()
+	defer s.lock.Unlock()
+	if s.claimed != claim || !s.copy.Holding {
+		return false
+	}
+	state := s.copy
+	state.complete()
+	n.setCopy(number, state)
+	return true
+}

@@ -1,0 +1,140 @@
+package replica
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/tier"
+	"github.com/remotedram/remotedram/proto/peer"
+)
+
+// position names a round of one partition. Later rounds have higher positions.
+type position struct{ Epoch, Sequence uint64 }
+
+func (p position) before(other position) bool {
+	return cmp.Or(cmp.Compare(p.Epoch, other.Epoch), cmp.Compare(p.Sequence, other.Sequence)) < 0
+}
+
+func (p position) message() *peer.Position {
+	return &peer.Position{Epoch: p.Epoch, Sequence: p.Sequence}
+}
+
+// copyState describes the store's keys of one partition. The data folder has its fields in this order.
+type copyState struct {
+	// Born is the partition's, when the copy began.
+	Born uint64
+	// Applied is the latest round that the copy has had a part in. If WasWhole, it has every write up to Whole.
+	Applied, Whole position
+	// Holding is whether the keys are wanted. Newborn means that they will be, once the store has no older ones.
+	Holding, Newborn bool
+	WasWhole         bool
+	// CatchingUp is set while the copy takes new writes but may lack older ones.
+	CatchingUp bool
+	// Synced means that the node is the only replica, and syncs each write before it acknowledges it.
+	Synced bool
+}
+
+// advance notes a round of writes or repairs.
+func (c *copyState) advance(to position) {
+	if c.Applied.before(to) {
+		c.Applied = to
+	}
+	if !c.CatchingUp {
+		c.Whole = c.Applied
+	}
+}
+
+// complete ends a copy's catching up.
+func (c *copyState) complete() { c.CatchingUp, c.WasWhole, c.Whole = false, true, c.Applied }
+
+// state returns a share's copyState to a caller without its lock.
+func (s *share) state() copyState {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.copy
+}
+
+// advance needs the share's lock. The caller has the disk note it, with the round's changes.
+func (s *share) advance(to position) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.copy.advance(to)
+}
+
+// setCopy changes a share's state, and has that synced before the node next answers or acknowledges. It needs the share's lock.
+func (n *Node) setCopy(number int, state copyState) {
+	s := &n.shares[number]
+	if state == s.copy {
+		return
+	}
+	s.mu.Lock()
+	s.copy = state
+	s.mu.Unlock()
+	if !state.Holding {
+		s.unsettled = nil
+		s.damaged.Store(false)
+		n.forgetLost(number)
+	}
+	n.marked.Store(true)
+	n.noteUrgently(n.copyNotes(number, nil))
+}
+
+// setSynced records whether the node is a partition's only replica. It needs the share's lock.
+func (n *Node) setSynced(number int, alone bool) {
+	state := n.shares[number].copy
+	state.Synced = alone && n.durability == tier.Replicated
+	n.setCopy(number, state)
+}
+
+// align makes a share agree with the map, and returns its partition. It needs the share's lock.
+func (n *Node) align(number int) *partition.Partition {
+	m := n.Map()
+	p := &m.Partitions[number]
+	state := n.shares[number].copy
+	if state.Born != p.Born {
+		state = copyState{Born: p.Born, Newborn: true}
+	}
+	if !p.Has(n.id) && !n.wasReplica(m, p) {
+		state.Newborn = false
+	}
+	if state.Newborn {
+		// What was lost of the older keys does not concern the new ones.
+		n.setCopy(number, state)
+	}
+	if state.Newborn && p.Has(n.id) && n.isEmpty(number) {
+		state = copyState{Born: p.Born, Holding: true, WasWhole: true}
+	}
+	// An operator has accepted the copy as it is.
+	if state.CatchingUp && p.Has(n.id) {
+		state.complete()
+	}
+	n.setCopy(number, state)
+	return p
+}
+
+func (n *Node) isEmpty(number int) bool {
+	count, counted := n.store.Partition(number)
+	return counted && count.Keys == 0
+}
+
+// isEarlierRun reports whether a member has used this node's data folder. A folder that was
+// rolled back does not remember them all, so the folder's identity counts too.
+func (n *Node) isEarlierRun(m *partition.Map, id partition.NodeID) bool {
+	if n.past.Folder == 0 || id == 0 || id == n.id {
+		return false
+	}
+	member := m.Member(id)
+	return member != nil && member.Folder == n.past.Folder || slices.ContainsFunc(n.past.Runs, func(run tier.Run) bool { return run.ID == id })
+}
+
+// wasReplica reports whether an earlier run is among a partition's replicas.
+func (n *Node) wasReplica(m *partition.Map, p *partition.Partition) bool {
+	return slices.ContainsFunc(p.Replicas, func(id partition.NodeID) bool { return n.isEarlierRun(m, id) })
+}
+
+// mayInherit reports whether the map may yet put the node in the place of an earlier run, so that its copy must
+// stay as it is. That goes for a learner's too, since word that it was taught can come late.
+func (n *Node) mayInherit(m *partition.Map, p *partition.Partition) bool {
+	return n.wasReplica(m, p) || n.isEarlierRun(m, p.Learner)
+}

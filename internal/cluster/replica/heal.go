@@ -1,0 +1,270 @@
+package replica
+
+import (
+	"context"
+	"errors"
+	"math"
+	"slices"
+
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/plan"
+	"github.com/remotedram/remotedram/internal/tier"
+	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/proto/peer"
+)
+
+// One Fetch asks for so many writes, or for so many bytes of one.
+const fetchKeys, fetchBytes = 256, 1 << 20
+
+// wanted is a lost write of a partition that the node is a replica of.
+type wanted struct {
+	number int
+	key    string
+	lostKey
+	// settled is set once the node no longer lacks it.
+	settled bool
+}
+
+func (w *wanted) version() *peer.Version {
+	return &peer.Version{Key: []byte(w.key), Generation: w.generation[:]}
+}
+
+// Heal looks for the node's lost writes on all other nodes. As a primary it gives up those that none has,
+// if they are a cache's or an operator has accepted their loss. It reports whether any keys are still lost,
+// and whether some node has yet to answer for them. It is for one goroutine.
+func (n *Node) Heal(ctx context.Context) (lost, unanswered bool) {
+	m := n.Map()
+	if m == nil || n.lostKeys.Load() == 0 {
+		return false, false
+	}
+	var all []*wanted
+	for number := range m.Partitions {
+		p, s := &m.Partitions[number], &n.shares[number]
+		if !p.Has(n.id) || s.state().Born != p.Born {
+			continue
+		}
+		for _, key := range s.lostInOrder() {
+			if mark, lost := s.lostKey(key); lost {
+				all = append(all, &wanted{number: number, key: key, lostKey: mark})
+			}
+		}
+	}
+	for batch := range slices.Chunk(all, fetchKeys) {
+		answered := n.seek(ctx, m, batch)
+		for _, w := range batch {
+			if !w.settled && answered {
+				answered = n.concede(ctx, m, w)
+			}
+			lost = lost || !w.settled
+		}
+		unanswered = unanswered || !answered
+	}
+	return lost, unanswered
+}
+
+// seek restores what it can, and reports whether the rest is on no node that is up.
+func (n *Node) seek(ctx context.Context, m *partition.Map, batch []*wanted) (answered bool) {
+	answered = true
+	for _, w := range batch {
+		if !w.sought && n.restoreLocally(ctx, w) != nil {
+			answered = false
+		}
+	}
+	for _, member := range m.Members {
+		batch = slices.DeleteFunc(slices.Clone(batch), func(w *wanted) bool { return w.settled })
+		if member.ID == n.id || member.Down || len(batch) == 0 {
+			continue
+		}
+		request := &peer.FetchRequest{To: uint64(member.ID)}
+		for _, w := range batch {
+			request.Wanted = append(request.Wanted, w.version())
+		}
+		response, err := n.world.Fetch(ctx, request)
+		if err != nil || len(response.GetFound()) != len(batch) {
+			answered = false
+			continue
+		}
+		for i, found := range response.GetFound() {
+			if found && n.restoreFrom(ctx, member.ID, batch[i]) != nil {
+				answered = false
+			}
+		}
+	}
+	return answered
+}
+
+// restoreLocally settles a write that needs no other node: a delete, or a value that can be read after all.
+func (n *Node) restoreLocally(ctx context.Context, w *wanted) error {
+	if w.generation == (kvstore.Generation{}) {
+		_, err := n.restore(ctx, w, &tier.Change{Key: w.key})
+		return err
+	}
+	current, err := n.store.Stat(tier.Patiently(ctx), w.key)
+	if err != nil || current.Generation != w.generation {
+		n.noteDamage(w.number, err)
+		return nil
+	}
+	pinned, err := n.store.Pin(tier.Patiently(ctx), w.key, tier.Want{Limit: math.MaxInt64, Copy: true})
+	n.store.Engine().Unpin(pinned)
+	if w.damaged = err != nil; w.damaged {
+		return nil
+	}
+	_, err = n.restore(ctx, w, nil)
+	return err
+}
+
+var errGone = errors.New("the other node no longer has the value")
+
+// restoreFrom copies a write from a node that has it.
+func (n *Node) restoreFrom(ctx context.Context, from partition.NodeID, w *wanted) error {
+	fetch := func(offset uint64) (*peer.FetchResponse, error) {
+		part, err := n.world.Fetch(ctx, &peer.FetchRequest{To: uint64(from), Wanted: []*peer.Version{w.version()}, Offset: &offset})
+		if err == nil && (!slices.Equal(part.GetFound(), []bool{true}) || len(part.GetData()) == 0 && offset < part.GetSize()) {
+			return nil, errGone
+		}
+		return part, err
+	}
+	first, err := fetch(0)
+	if err != nil {
+		return err
+	}
+	c := &tier.Change{Key: w.key, Info: kvstore.Info{
+		Size: int64(first.GetSize()), Generation: w.generation, Expires: plan.TimeOf(first.GetExpiresMillis()), Pinned: first.GetPinned(),
+	}}
+	if c.Room, err = n.store.Reserve(tier.Patiently(ctx), w.key, first.GetSize(), first.GetMeta()); err != nil {
+		return err
+	}
+	for filled := copy(c.Room.Value, first.GetData()); filled < int(c.Info.Size) && err == nil; {
+		var part *peer.FetchResponse
+		part, err = fetch(uint64(filled))
+		filled += copy(c.Room.Value[filled:], part.GetData())
+	}
+	var stored bool
+	if err == nil {
+		stored, err = n.restore(ctx, w, c)
+	}
+	if !stored {
+		n.store.Engine().Abort(&c.Room)
+	}
+	return err
+}
+
+// restore removes a mark, together with a change if that is not nil. It does nothing if a later write has removed the mark.
+func (n *Node) restore(ctx context.Context, w *wanted, c *tier.Change) (stored bool, err error) {
+	s := &n.shares[w.number]
+	s.lock.Lock()
+	defer s.lock.Unlock()
+	if !n.stillLacks(w) {
+		w.settled = true
+		return false, nil
+	}
+	err = n.unmark(ctx, w, c)
+	return err == nil, err
+}
+
+// stillLacks needs the share's lock.
+func (n *Node) stillLacks(w *wanted) bool {
+	mark, lost := n.shares[w.number].lostKey(w.key)
+	return lost && mark.generation == w.generation
+}
+
+// unmark needs the share's lock.
+func (n *Node) unmark(ctx context.Context, w *wanted, c *tier.Change) error {
+	notes := n.shares[w.number].unmarkingNotes(w.key)
+	if c == nil {
+		n.note(notes)
+	} else {
+		c.Notes = notes
+		if err := n.applyLocally(tier.Patiently(ctx), c); err != nil {
+			return err
+		}
+	}
+	n.clearLost(w.number, w.key)
+	w.settled = true
+	return nil
+}
+
+// concede notes that no node has a write, and gives it up if that is allowed. A key then keeps the older value
+// that the copy has, unless that is the damaged one or is a cache's. It reports whether all went well.
+func (n *Node) concede(ctx context.Context, m *partition.Map, w *wanted) bool {
+	s := &n.shares[w.number]
+	s.lock.Lock()
+	defer s.lock.Unlock()
+	if !n.stillLacks(w) {
+		w.settled = true
+		return true
+	}
+	w.sought = true
+	n.setLost(w.number, w.key, w.lostKey)
+	p, cache := &m.Partitions[w.number], m.Policies.Of(w.key).Cache
+	if p.Primary() != n.id || !cache && p.Loss != partition.LossAccepted {
+		return true
+	}
+	t := n.enter(w.key)
+	if n.confirm(t) != nil {
+		return false
+	}
+	var c *tier.Change
+	if w.damaged || cache {
+		c = &tier.Change{Key: w.key}
+	}
+	if n.unmark(ctx, w, c) != nil {
+		return false
+	}
+	// The followers have the mark too.
+	key := ticketed{ticket: t, unsettled: unsettled{key: w.key}}
+	if len(n.repair(ctx, []ticketed{key})) > 0 {
+		n.unsettle(w.number, key.unsettled)
+	}
+	return true
+}
+
+// Fetch runs another node's search. Any copy will do, since a generation names one write for good.
+func (n *Node) Fetch(ctx context.Context, request *peer.FetchRequest) (*peer.FetchResponse, error) {
+	m := n.Map()
+	if m == nil {
+		return nil, wire.ErrMoved
+	}
+	response := new(peer.FetchResponse)
+	for _, version := range request.GetWanted() {
+		key, generation := string(version.GetKey()), generationOf(version.GetGeneration())
+		s := &n.shares[m.Of(key)]
+		current, err := n.store.Stat(tier.Patiently(ctx), key)
+		if err != nil && !errors.Is(err, kvstore.ErrDataLost) {
+			return nil, err
+		}
+		mark, lost := s.lostKey(key)
+		readable := s.state().Holding && !s.damaged.Load() && (!lost || mark.generation != generation)
+		response.Found = append(response.Found, current.Exists() && current.Generation == generation && readable)
+	}
+	if request.Offset == nil || !slices.Equal(response.GetFound(), []bool{true}) {
+		return response, nil
+	}
+	return n.readPart(ctx, request.GetWanted()[0], int64(min(request.GetOffset(), math.MaxInt64)))
+}
+
+func (n *Node) readPart(ctx context.Context, version *peer.Version, offset int64) (*peer.FetchResponse, error) {
+	key, generation := string(version.GetKey()), generationOf(version.GetGeneration())
+	read := plan.ForRead(kvstore.Range(offset, fetchBytes), kvstore.Clamp(), kvstore.IfMatch(generation))
+	pinned, err := n.store.Pin(tier.Patiently(ctx), key, tier.Want{Read: read, Limit: fetchBytes, Copy: true})
+	if errors.Is(err, kvstore.ErrDataLost) {
+		n.FoundDamage(ctx, key, generation)
+	}
+	if err != nil {
+		return nil, err
+	}
+	defer n.store.Engine().Unpin(pinned)
+	start, length, err := read.Select(pinned.Info.Size, pinned.Info.Generation)
+	if err != nil {
+		return nil, err
+	}
+	response := &peer.FetchResponse{
+		Found: []bool{true}, Size: uint64(pinned.Info.Size), Meta: slices.Clone(pinned.Info.Meta),
+		ExpiresMillis: plan.Millis(pinned.Info.Expires), Pinned: pinned.Info.Pinned,
+	}
+	if length > 0 {
+		response.Data = slices.Clone(pinned.Value[uint64(start)-pinned.Offset:][:length])
+	}
+	return response, nil
+}

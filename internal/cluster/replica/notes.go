@@ -1,0 +1,168 @@
+package replica
+
+import (
+	"context"
+	"encoding/binary"
+	"math"
+	"strconv"
+
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/plan"
+	"github.com/remotedram/remotedram/internal/tier"
+)
+
+// A restarted node must know what its keys are worth. So the data folder has a note for each share,
+// in order with the keys: its [copyState], and then its unsettled keys. A note goes to the disk with
+// the write that it describes, so after any crash the two agree.
+//
+// A note that changes without a write is urgent. A crash loses it without a trace, so it is synced
+// before any other node or any client can come to rely on it.
+
+func copyNoteName(number int) string    { return "copy/" + strconv.Itoa(number) }
+func format1NoteName(number int) string { return "partition/" + strconv.Itoa(number) }
+
+// copyNotes appends those of a share. It needs the share's lock.
+func (n *Node) copyNotes(number int, notes []tier.Note) []tier.Note {
+	if n.past.Folder == 0 {
+		return notes
+	}
+	s := &n.shares[number]
+	note, _ := binary.Append(nil, binary.LittleEndian, &s.copy) // it has a fixed size
+	for _, u := range s.unsettled {
+		note = binary.LittleEndian.AppendUint64(note, u.write.Lane)
+		note = binary.LittleEndian.AppendUint64(note, u.write.Call)
+		note = binary.LittleEndian.AppendUint32(note, u.write.Index)
+		note = binary.LittleEndian.AppendUint16(note, uint16(len(u.key)))
+		note = append(note, u.key...)
+	}
+	if s.hasFormat1Note {
+		s.hasFormat1Note = false
+		notes = append(notes, tier.Note{Name: format1NoteName(number)})
+	}
+	return append(notes, tier.Note{Name: copyNoteName(number), Value: note})
+}
+
+// recallCopy reads a share's note, if the past has one.
+func (n *Node) recallCopy(m *partition.Map, number int) {
+	s := &n.shares[number]
+	format1 := n.past.Notes[format1NoteName(number)]
+	s.hasFormat1Note = format1 != nil
+	note := n.past.Notes[copyNoteName(number)]
+	length, err := binary.Decode(note, binary.LittleEndian, &s.copy)
+	if err != nil {
+		n.recallFormat1(m, number, format1)
+		return
+	}
+	for rest := note[length:]; len(rest) > 0; {
+		var u unsettled
+		length, err := binary.Decode(rest, binary.LittleEndian, &u.write)
+		if err != nil {
+			return
+		}
+		u.key, rest = cutKey(rest[length:])
+		s.unsettled = append(s.unsettled, u)
+	}
+}
+
+// recallFormat1 reads the note of a folder of format 1, which has no positions.
+func (n *Node) recallFormat1(m *partition.Map, number int, note []byte) {
+	var was struct {
+		Born             uint64
+		Holding, Newborn bool
+	}
+	length, err := binary.Decode(note, binary.LittleEndian, &was)
+	if err != nil {
+		return
+	}
+	s := &n.shares[number]
+	s.copy = copyState{Born: was.Born, Holding: was.Holding, Newborn: was.Newborn, WasWhole: was.Holding}
+	// All these positions come before any round. Replicas that stopped cleanly are equal. One that crashed
+	// is behind those, and unlike any other. A learner is behind them all.
+	switch {
+	case !n.wasReplica(m, &m.Partitions[number]):
+	case n.past.CrashedInFormat1:
+		s.copy.advance(position{Sequence: uint64(n.id)>>1 + 1})
+	default:
+		s.copy.advance(position{Sequence: math.MaxUint64})
+	}
+	for rest := note[length:]; len(rest) > 0; {
+		var key string
+		key, rest = cutKey(rest)
+		s.remember(key, plan.WriteID{})
+	}
+}
+
+// cutKey reads a length and so many bytes.
+func cutKey(note []byte) (key string, rest []byte) {
+	if len(note) < 2 {
+		return "", nil
+	}
+	end := min(2+int(binary.LittleEndian.Uint16(note)), len(note))
+	return string(note[2:end]), note[end:]
+}
+
+// notesWrites reports whether each write goes to the disk with its notes.
+func (n *Node) notesWrites() bool { return n.durability != tier.None }
+
+func (n *Node) note(notes []tier.Note) {
+	for _, note := range notes {
+		n.store.Note(note.Name, note.Value)
+	}
+}
+
+func (n *Node) noteUrgently(notes []tier.Note) {
+	n.note(notes)
+	n.requireSync()
+}
+
+// requireSync makes all that has been noted or applied so far urgent.
+func (n *Node) requireSync() {
+	if n.notesWrites() {
+		n.urgentNotes.Add(1)
+	}
+}
+
+// syncUrgent returns once the disk has every urgent note.
+func (n *Node) syncUrgent(ctx context.Context) error {
+	urgent := n.urgentNotes.Load()
+	if n.syncedNotes.Load() >= urgent {
+		return nil
+	}
+	if err := n.store.Flush(ctx); err != nil {
+		return err
+	}
+	// Of two callers the slower may set a lower count, which only costs another flush.
+	n.syncedNotes.Store(urgent)
+	return nil
+}
+
+// Secure returns once the updates that the node has followed may be acknowledged.
+func (n *Node) Secure(ctx context.Context) error {
+	if err := n.syncUrgent(ctx); err != nil {
+		return err
+	}
+	return n.store.Secure(ctx, false)
+}
+
+// SaveState notes what a node that does not note its writes has left out. It is for a clean
+// stop, when nothing else uses the node any more.
+func (n *Node) SaveState() {
+	m := n.Map()
+	if n.notesWrites() || n.past.Folder == 0 || m == nil {
+		return
+	}
+	for number := range n.shares {
+		n.countLoneWrites(m, number)
+		if n.shares[number].copy.Holding {
+			n.note(n.copyNotes(number, nil))
+		}
+	}
+	n.note(n.results.allNotes())
+}
+
+// countLoneWrites advances a copy past the writes of [Node.WriteAlone], which are in no round. It needs the share's lock.
+func (n *Node) countLoneWrites(m *partition.Map, number int) {
+	if p := &m.Partitions[number]; !n.notesWrites() && len(p.Replicas) == 1 && n.servedEpoch(m, number) != 0 {
+		n.shares[number].advance(position{p.Epoch, n.sequence.Add(1)})
+	}
+}

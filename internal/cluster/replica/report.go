@@ -1,0 +1,140 @@
+package replica
+
+import (
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/tier"
+	"github.com/remotedram/remotedram/proto/peer"
+)
+
+// A disk counts as hung once it has finished nothing for so many leases, and for so long.
+const hungLeases, minHungTime = 4, 3 * time.Second
+
+// Report sets what the leader must hear of this node's partitions, and notes whether
+// the report says that the node is leaving. It is for one goroutine.
+func (n *Node) Report(report *peer.Report) {
+	n.leaving.Store(report.GetLeaving())
+	// In this order, the map is at least as new as every mark.
+	marked := n.marked.Swap(false)
+	m := n.Map()
+	report.Past = n.Past()
+	report.ResumedChanges, report.SavedChanges = n.past.Changes, n.store.SavedChanges()
+	used, free := n.store.Room()
+	report.UsedBytes, report.FreeBytes = uint64(used), uint64(free)
+	if m == nil {
+		if n.past.Map != nil {
+			report.Copies = n.copies(n.past.Map, false)
+		}
+		return
+	}
+	report.Version = m.Version
+	report.DiskHung = n.store.Stuck() > max(hungLeases*m.Lease, minHungTime)
+	for _, use := range n.store.Uses() {
+		if use.Quota > 0 && use.Usable {
+			report.Uses = append(report.Uses, &peer.Use{Prefix: []byte(use.Prefix), Bytes: use.Bytes})
+		}
+	}
+	// Without a lease the node may have been dropped from any partition, whatever its map says.
+	if leased := n.LeaseLeft() > 0; marked || !leased {
+		report.Copies = n.copies(m, leased)
+		n.addMarks(m, report)
+	}
+	if len(report.GetTaught())+len(report.GetReleased())+len(report.GetDamaged())+len(report.GetLossy())+len(report.GetCopies()) > 0 {
+		n.marked.Store(true)
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	recent := n.world.Now() - m.Lease/2
+	report.Accused, report.Stalled = n.accused.since(recent), n.stalled.since(recent)
+}
+
+func (n *Node) addMarks(m *partition.Map, report *peer.Report) {
+	for number := range m.Partitions {
+		p, s := &m.Partitions[number], &n.shares[number]
+		if s.damaged.Load() && p.Has(n.id) {
+			report.Damaged = append(report.Damaged, uint32(number))
+		}
+		if p.Primary() != n.id {
+			continue
+		}
+		if l := s.lessonFor(p); l != nil && l.taught {
+			report.Taught = append(report.Taught, markOf(number, p.Epoch, p.Since))
+		}
+		if s.released.Load() == p.Epoch {
+			report.Released = append(report.Released, markOf(number, p.Epoch, 0))
+		}
+		if s.hasLost.Load() {
+			report.Lossy = append(report.Lossy, uint32(number))
+		}
+	}
+}
+
+// copies describes those that the node has. If its map is current, it leaves out the ones that are replicas.
+func (n *Node) copies(m *partition.Map, current bool) (copies []*peer.Copy) {
+	for number := range m.Partitions {
+		p, s := &m.Partitions[number], &n.shares[number]
+		if current && p.Has(n.id) || s.damaged.Load() {
+			continue
+		}
+		s.mu.Lock()
+		state, lost := s.copy, len(s.lost)
+		s.mu.Unlock()
+		if (state.Born != p.Born || state.Newborn) && n.wasReplica(m, p) {
+			// A replica syncs the start of a partition before it takes any write, so there has been none.
+			state, lost = copyState{Born: p.Born, Holding: true, WasWhole: true, Synced: true}, 0
+		}
+		if !state.Holding {
+			continue
+		}
+		c := &peer.Copy{Partition: uint32(number), Born: state.Born, Applied: state.Applied.message(), LostKeys: uint32(lost), Synced: state.Synced}
+		if state.WasWhole {
+			c.Whole = state.Whole.message()
+		}
+		copies = append(copies, c)
+	}
+	return copies
+}
+
+// Past returns the earlier runs on the node's data folder.
+func (n *Node) Past() (runs []*peer.Run) {
+	kept := map[tier.Kept]peer.Run_Kept{tier.KeptPrefix: peer.Run_KEPT_PREFIX, tier.KeptAll: peer.Run_KEPT_ALL}
+	for _, run := range n.past.Runs {
+		runs = append(runs, &peer.Run{Incarnation: uint64(run.ID), Kept: kept[run.Kept]})
+	}
+	return runs
+}
+
+type complaints map[partition.NodeID]time.Duration
+
+// since returns the nodes of later complaints, and forgets the others.
+func (c complaints) since(moment time.Duration) (ids []uint64) {
+	maps.DeleteFunc(c, func(_ partition.NodeID, at time.Duration) bool { return at < moment })
+	for _, id := range slices.Sorted(maps.Keys(c)) {
+		ids = append(ids, uint64(id))
+	}
+	return ids
+}
+
+func markOf(number int, epoch, since uint64) *peer.Mark {
+	return &peer.Mark{Partition: uint32(number), Epoch: epoch, Since: since}
+}
+
+// noteFailure complains of a node that has failed for long, though both should be well.
+// It returns the since to pass next time.
+func (n *Node) noteFailure(of complaints, id partition.NodeID, since time.Duration) time.Duration {
+	now := n.world.Now()
+	// Without a lease, this node may be the one that is cut off.
+	if since == 0 || n.LeaseLeft() <= 0 {
+		return now
+	}
+	if now-since > 2*n.Map().Lease {
+		n.mu.Lock()
+		of[id] = now
+		n.mu.Unlock()
+		n.world.Renew()
+	}
+	return since
+}
