@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/clock"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/planted"
 	"github.com/remotedram/remotedram/proto"
@@ -35,10 +36,14 @@ func (l *Lease) Covers(began *Lease, now time.Duration) bool {
 	return l.tenure == began.tenure && now < l.end || planted.NoLeaseCheck
 }
 
+// age returns the time since the session was opened. It includes any time for which this
+// machine was suspended, because leases and TTLs run out at the node meanwhile.
+func (s *Session) age() time.Duration { return clock.Now() - s.opened }
+
 // Precedes reports whether the node's clock is surely still before a time. The client's own time of day plays no part.
 func (s *Session) Precedes(t time.Time) bool {
 	l := s.Lease()
-	return l.clock+partition.WaitOut(time.Since(s.opened)-l.sent).Milliseconds()+1 < t.UnixMilli()
+	return l.clock+partition.WaitOut(s.age()-l.sent).Milliseconds()+1 < t.UnixMilli()
 }
 
 // Lease returns the latest. Take it before a one-sided read.
@@ -46,7 +51,7 @@ func (s *Session) Lease() *Lease { return s.lease.Load() }
 
 // Holds reports whether a read that began under a lease, and has just completed, counts.
 func (s *Session) Holds(began *Lease) bool {
-	now := time.Since(s.opened)
+	now := s.age()
 	return s.Lease().Covers(began, now)
 }
 
@@ -78,7 +83,7 @@ func (s *Session) Keep(busy func() bool, heard func(*proto.Lease)) {
 				return
 			}
 			silence.Reset(s.Timeout)
-			lease, now := s.Lease().Next(response.GetLease(), sent), time.Since(s.opened)
+			lease, now := s.Lease().Next(response.GetLease(), sent), s.age()
 			if waiting, wait = false, sent+interval-now; s.used.Swap(false) || busy() {
 				lastUse = now
 			} else if doze := s.Timeout / 2; now-lastUse > doze {
@@ -96,7 +101,7 @@ func (s *Session) Keep(busy func() bool, heard func(*proto.Lease)) {
 			continue
 		}
 		// The lease runs from before the request, so no delay can lengthen it.
-		sent, waiting, wait, wake = time.Since(s.opened), true, interval, nil
+		sent, waiting, wait, wake = s.age(), true, interval, nil
 		// Recv reports the reason for a failure.
 		_ = s.stream.Send(&proto.SessionRequest{Request: &proto.SessionRequest_Renew{Renew: &proto.Renew{Tenure: s.Lease().tenure}}})
 	}

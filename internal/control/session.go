@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/clock"
 	"github.com/remotedram/remotedram/internal/memory"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/wire"
@@ -35,7 +36,8 @@ type Session struct {
 	responses chan *proto.SessionResponse
 	receiving sync.WaitGroup
 
-	opened time.Time
+	// opened is the reading of [clock.Now] from which the session's times count.
+	opened time.Duration
 	lease  atomic.Pointer[Lease]
 	// used is set by a call, and cleared by a renewal.
 	used atomic.Bool
@@ -72,7 +74,7 @@ func (s *Session) open(ctx context.Context) (err error) {
 		return Plain(err)
 	}
 	s.receiving.Go(s.receive)
-	s.opened = time.Now()
+	s.opened = clock.Now()
 	response, err := s.ask(ctx, &proto.SessionRequest{Request: &proto.SessionRequest_Open{Open: &proto.Open{WireVersion: wire.Version}}})
 	if err != nil {
 		return err
