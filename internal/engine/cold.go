@@ -38,13 +38,18 @@ func (e *Engine) Spill(key string) bool {
 	return true
 }
 
-// remark edits the marks of all buckets. A split in between copies a segment's marks to a later one, which is then edited again.
+// remark edits the marks of all buckets, and lets go of mu after each segment. A split in
+// between copies a segment's marks to a later one, which is then edited again. A merge would
+// carry unedited marks to an earlier one, so the index does not shrink meanwhile.
 func (e *Engine) remark(edit func(layout.Marks) layout.Marks) {
-	for segment := uint64(0); segment < e.Segments(); segment++ { //nolint:intrange // the index may grow meanwhile
-		e.mu.Lock()
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.growth.remarking++
+	for segment := uint64(0); segment < e.index.segments; segment++ { //nolint:intrange // the index may grow meanwhile
 		e.index.remark(segment, edit)
-		e.mu.Unlock()
+		e.unlocked(func() {})
 	}
+	e.growth.remarking--
 }
 
 // AssumeCold is for an engine whose disk may have any key.

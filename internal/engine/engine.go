@@ -49,7 +49,7 @@ type Engine struct {
 
 // New returns an empty engine over space, a whole number of index segments.
 func New(space []byte) *Engine {
-	var random [16]byte
+	var random [24]byte
 	_, _ = rand.Read(random[:]) // never fails
 	e := &Engine{space: space, tree: tree{space: space}, geometry: layout.Geometry{
 		Size:        uint64(len(space)),
@@ -57,7 +57,7 @@ func New(space []byte) *Engine {
 		Incarnation: binary.LittleEndian.Uint64(random[8:]),
 	}}
 	e.pool = memory.NewPool(space[:len(space)-layout.SegmentSize], mover{e})
-	e.index = newIndex(e.geometry, space)
+	e.index = newIndex(e.geometry, space, binary.LittleEndian.Uint64(random[16:]))
 	e.segments.Store(1)
 	e.growth.ceded = 1
 	e.usage.unit = uint64(len(space)) / turnover
@@ -67,7 +67,7 @@ func New(space []byte) *Engine {
 // Geometry returns what a client needs to read the space.
 func (e *Engine) Geometry() layout.Geometry { return e.geometry }
 
-// Segments returns the size of the index. It never shrinks.
+// Segments returns the size of the index, which follows the number of keys up and down.
 func (e *Engine) Segments() uint64 { return e.segments.Load() }
 
 // Reserved returns the bytes of the values that are being filled.

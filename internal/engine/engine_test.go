@@ -86,6 +86,12 @@ func TestEngineAgreesWithAMap(t *testing.T) {
 			}
 			var err error
 			switch op := rng.IntN(500); {
+			case op == 0 && i > 1000:
+				for _, key := range slices.Sorted(maps.Keys(model))[len(model)/8:] {
+					e.Delete(key, false)
+					delete(model, key)
+				}
+				e.Tidy()
 			case op < 80:
 				e.Delete(key, false)
 				delete(model, key)

@@ -25,6 +25,8 @@ type growth struct {
 	unindexed uint64
 	// incomplete is whether any bucket may be marked so.
 	incomplete bool
+	// remarking counts the calls of [Engine.remark] that are under way.
+	remarking int
 }
 
 func (e *Engine) wantsSplit() bool {
@@ -73,10 +75,12 @@ func (e *Engine) leaveUnindexed(h layout.Hash) {
 	e.index.addMarks(h, layout.Unindexed)
 }
 
-// Tidy catches up on growth that was held back. Call it now and then.
+// Tidy shrinks an index that has become too large for its keys, and catches up on growth
+// that was held back. Call it now and then.
 func (e *Engine) Tidy() {
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	e.shrinkIndex()
 	e.growth.retryAt = 0
 	for e.growIndex() {
 		e.unlocked(runtime.Gosched)

@@ -12,8 +12,9 @@ type index struct {
 	geometry layout.Geometry
 	space    []byte
 	segments uint64
-	version  uint64
-	// halves is where a split builds its two segments.
+	// version is the latest that a slot was given.
+	version uint64
+	// halves is where a split builds its two segments, and a merge its one.
 	halves *[2]segment
 }
 
@@ -27,8 +28,12 @@ type position struct {
 
 func (p position) exists() bool { return p.bucket != 0 }
 
-func newIndex(geometry layout.Geometry, space []byte) index {
-	x := index{geometry: geometry, space: space, segments: 1, halves: new([2]segment)}
+// newIndex returns an empty index whose versions start from a random secret. A reader
+// confirms a large value by the version alone, at an address that may hold a user's
+// bytes by then, so users must not be able to guess one.
+func newIndex(geometry layout.Geometry, space []byte, secret uint64) index {
+	// Starting in the lower half of their range keeps versions from wrapping around to 0.
+	x := index{geometry: geometry, space: space, segments: 1, version: secret / 2, halves: new([2]segment)}
 	x.store(0, &x.halves[0])
 	return x
 }
@@ -139,7 +144,9 @@ func (x *index) countPassed(h layout.Hash, probes, n int) {
 }
 
 // base returns the largest power of two that is no more than the segments.
-func (x *index) base() uint64 { return 1 << (bits.Len64(x.segments) - 1) }
+func (x *index) base() uint64 { return baseOf(x.segments) }
+
+func baseOf(segments uint64) uint64 { return 1 << (bits.Len64(segments) - 1) }
 
 // split adds a segment, whose memory the pool has ceded. No key changes
 // meanwhile, so a reader may use either state of the old segment; the depth
@@ -152,10 +159,11 @@ func (x *index) split() {
 		for half := range x.halves {
 			x.halves[half][i].SetDepth(depth)
 			x.halves[half][i].SetMarks(b.Marks())
+			x.halves[half][i].SetDepartures(b.Departures())
 		}
 		for s := range layout.SlotsPerBucket {
 			if slot := b.Slot(s); slot.Version != 0 {
-				h := x.geometry.HashBytes(layout.Record(x.space[slot.Record:]).Key())
+				h := x.hashOf(slot)
 				x.halves[h.SegmentAt(depth)/x.base()].add(h, slot)
 			}
 		}
@@ -165,7 +173,57 @@ func (x *index) split() {
 	x.segments++
 }
 
-// add always finds room, since the slot came from a segment of the same size.
+// merge undoes the latest split and zeroes the last segment, whose memory may then hold
+// anything. It changes nothing and reports false if the keys would not fit in one segment.
+//
+// As in a split, no key changes meanwhile, so a reader may use either state. The merged
+// segment is stored first, so that a reader who finds the last one gone finds its keys there.
+func (x *index) merge() bool {
+	last := x.segments - 1
+	sibling, depth := last-baseOf(last), uint8(bits.Len64(last)-1)
+	merged := &x.halves[0]
+	*merged = segment{}
+	room := layout.BucketsPerSegment * layout.SlotsPerBucket
+	for i := range merged {
+		low := x.bucket(x.geometry.BucketAddr(sibling, i))
+		high := x.bucket(x.geometry.BucketAddr(last, i))
+		merged[i].SetDepth(depth)
+		merged[i].SetMarks(low.Marks() | high.Marks())
+		merged[i].SetDepartures(later(low.Departures(), high.Departures()) + 1)
+		for _, b := range [...]*layout.Bucket{low, high} {
+			for s := range layout.SlotsPerBucket {
+				slot := b.Slot(s)
+				if slot.Version == 0 {
+					continue
+				}
+				if room == 0 {
+					return false
+				}
+				room--
+				merged.add(x.hashOf(slot), slot)
+			}
+		}
+	}
+	x.store(sibling, merged)
+	clear(x.space[x.geometry.BucketAddr(last, 0):][:layout.SegmentSize])
+	layout.Fence()
+	x.segments--
+	return true
+}
+
+// later returns the one of two counts that is ahead, where counts wrap around.
+func later(a, b uint32) uint32 {
+	if int32(a-b) > 0 {
+		return a
+	}
+	return b
+}
+
+func (x *index) hashOf(slot layout.Slot) layout.Hash {
+	return x.geometry.HashBytes(layout.Record(x.space[slot.Record:]).Key())
+}
+
+// add puts a slot in a segment that has room for it.
 func (s *segment) add(h layout.Hash, slot layout.Slot) {
 	for probe := 0; ; probe++ {
 		b := &s[h.Bucket(probe)]

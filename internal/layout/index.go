@@ -89,7 +89,8 @@ type Slot struct {
 type Bucket [BucketSize]byte
 
 // Depth returns how many bits of the hash the bucket's segment stands for. It
-// rises with each split, so it tells one state of a segment from another.
+// rises with a split and falls with a merge, so it tells the buckets that either
+// has rewritten from those that it has not reached yet.
 func (b *Bucket) Depth() uint8 { return b[8] }
 
 // SetDepth sets what [Bucket.Depth] returns.
@@ -116,11 +117,15 @@ func (b *Bucket) SetMarks(m Marks) { b[9] = byte(m) }
 // Complete reports whether every key whose home this is has a slot.
 func (b *Bucket) Complete() bool { return b.Marks()&(Unindexed|Cold) == 0 }
 
-// Departures changes before a key of this home loses its slot but not its value.
+// Departures changes before a key of this home loses its slot but not its value,
+// and when the segment merges. It may wrap around.
 func (b *Bucket) Departures() uint32 { return le.Uint32(b[12:]) }
 
+// SetDepartures sets what [Bucket.Departures] returns.
+func (b *Bucket) SetDepartures(n uint32) { le.PutUint32(b[12:], n) }
+
 // AddDeparture changes what [Bucket.Departures] returns.
-func (b *Bucket) AddDeparture() { le.PutUint32(b[12:], b.Departures()+1) }
+func (b *Bucket) AddDeparture() { b.SetDepartures(b.Departures() + 1) }
 
 // Passed reports whether any key went past the bucket, so that a search must go on.
 func (b *Bucket) Passed() bool { return le.Uint16(b[10:]) != 0 }
@@ -165,13 +170,15 @@ func (b *Bucket) Vacant() int {
 // SlotVersion reads the first [VersionSize] bytes of a slot.
 func SlotVersion(b []byte) uint64 { return le.Uint64(b) }
 
-// checksum is never 0, which is a cleared seal.
-func (g Geometry) checksum(b []byte, addr uint64) uint64 { return xxh3.HashSeed(b, g.Seed+addr) | 1 }
+// checksum is even, so it is never a record's seal. It is never 0 either, so zeroed memory is not valid.
+func (g Geometry) checksum(b *Bucket, addr uint64) uint64 {
+	return xxh3.HashSeed(b[8:], g.Seed+addr)&^1 | 2
+}
 
 // Sign makes a changed bucket valid at addr.
-func (g Geometry) Sign(b *Bucket, addr uint64) { le.PutUint64(b[:], g.checksum(b[8:], addr)) }
+func (g Geometry) Sign(b *Bucket, addr uint64) { le.PutUint64(b[:], g.checksum(b, addr)) }
 
 // Valid reports whether b is a state that the bucket at addr has been in.
 func (g Geometry) Valid(b *Bucket, addr uint64) bool {
-	return le.Uint64(b[:]) == g.checksum(b[8:], addr) && b.Depth() <= maxDepth
+	return le.Uint64(b[:]) == g.checksum(b, addr) && b.Depth() <= maxDepth
 }

@@ -3,6 +3,8 @@ package layout
 import (
 	"math/bits"
 
+	"github.com/zeebo/xxh3"
+
 	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -98,10 +100,13 @@ func (r Record) Sealed() int {
 // Unseal marks the record as no longer current at its address.
 func (r Record) Unseal() { le.PutUint64(r, 0) }
 
-// Seal marks the record at addr as its key's current one.
-func (g Geometry) Seal(r Record, addr uint64) {
-	le.PutUint64(r, g.checksum(r[sealedFrom:r.Sealed()], addr))
+// seal is odd, so it is neither a cleared seal nor a bucket's checksum.
+func (g Geometry) seal(r Record, addr uint64) uint64 {
+	return xxh3.HashSeed(r[sealedFrom:r.Sealed()], g.Seed+addr) | 1
 }
+
+// Seal marks the record at addr as its key's current one.
+func (g Geometry) Seal(r Record, addr uint64) { le.PutUint64(r, g.seal(r, addr)) }
 
 // Fits reports whether r, read from addr, holds the sealed part of a record that
 // lies within the space. If so, its methods are safe to call, but for Value on
@@ -113,7 +118,7 @@ func (g Geometry) Fits(r Record, addr uint64) bool {
 
 // Live reports whether r, which fits, has a good seal.
 func (g Geometry) Live(r Record, addr uint64) bool {
-	return le.Uint64(r) == g.checksum(r[sealedFrom:r.Sealed()], addr)
+	return le.Uint64(r) == g.seal(r, addr)
 }
 
 // Generation returns that of the write that made the record, on whichever node.

@@ -175,13 +175,21 @@ func (l *Lookup) nextBucket(probe int) Step {
 
 func (l *Lookup) judgeBucket() Step {
 	depth := l.bucket.Depth()
-	if !l.table.geometry.Valid(&l.bucket, l.Addr) || l.probe > 0 && depth != l.depth {
+	if !l.table.geometry.Valid(&l.bucket, l.Addr) {
+		// A first failure is most often a read that met a write. After another one, it
+		// is more likely that the index has shrunk and this memory is no bucket any more.
+		if l.probe == 0 && l.tries > 0 {
+			l.table.doubt(l.segment)
+		}
+		return l.retry()
+	}
+	if l.probe > 0 && depth != l.depth {
 		return l.retry()
 	}
 	if l.hash.SegmentAt(depth) != l.segment {
 		// The segment has split. Each such step leads to a later one, so they end.
 		split := l.segment
-		l.table.Learn(layout.SegmentsAtLeast(split, depth))
+		l.table.learn(layout.SegmentsAtLeast(split, depth))
 		if l.readHome(); l.segment <= split {
 			return Ask
 		}
@@ -210,7 +218,8 @@ func (l *Lookup) scan(from int) Step {
 	case l.probe == 0:
 		return Missing
 	default:
-		// The key may have left a later bucket for the disk since its home was read.
+		// Since its home was read, the key may have left a later bucket for the disk, or
+		// a merge and a split may have moved it to a bucket that the search had passed.
 		l.readBucket(0)
 		l.reading = readingHomeAgain
 		return Read

@@ -13,25 +13,43 @@ import (
 // Table is a client's knowledge of one node's index. It is safe for concurrent use.
 type Table struct {
 	geometry layout.Geometry
-	// segments is never more than the node has, so a lookup reads only index.
+	// segments is a guess at the size of the index. A wrong one costs reads but never
+	// gives a wrong result, because each bucket proves which keys it stands for.
 	segments atomic.Uint64
 	cache    *locationCache
 }
 
-// NewTable returns a table of at least so many segments. If remember is set, it
+// NewTable returns the table of an index of so many segments. If remember is set, it
 // saves round trips, for where those are dear: it keeps records' locations, and reads ahead.
 func NewTable(geometry layout.Geometry, segments uint64, remember bool) *Table {
 	t := &Table{geometry: geometry}
 	t.segments.Store(1)
-	t.Learn(segments)
+	t.Resize(segments)
 	if remember {
 		t.cache = new(locationCache)
 	}
 	return t
 }
 
-// Learn notes that the index has at least so many segments.
-func (t *Table) Learn(segments uint64) {
+// Resize notes the size that the node has reported for its index, which may be smaller
+// than before. It ignores a size that the index cannot have.
+func (t *Table) Resize(segments uint64) {
+	if segments >= 1 && segments <= t.geometry.MaxSegments() {
+		t.segments.Store(segments)
+	}
+}
+
+// doubt notes that a segment seems to have left the index. If the table still counts that
+// segment, it starts over from segment 0, which always exists. The depths that lookups
+// meet from there lead them to any key's segment in at most two more reads.
+func (t *Table) doubt(segment uint64) {
+	if segment > 0 && segment < t.segments.Load() {
+		t.segments.Store(1)
+	}
+}
+
+// learn notes that the index has at least so many segments.
+func (t *Table) learn(segments uint64) {
 	if segments > t.geometry.MaxSegments() {
 		return
 	}

@@ -146,7 +146,7 @@ func (p *Pool) relocate(from, to uint64) uint64 {
 	return to
 }
 
-// Cede gives up the last n bytes of the pool for good. n is a multiple of 16.
+// Cede gives up the last n bytes of the pool, until [Pool.Reclaim]. n is a multiple of 16.
 func (p *Pool) Cede(n uint64) error {
 	if !p.worthCompacting(n) {
 		return ErrNoRoom
@@ -160,4 +160,17 @@ func (p *Pool) Cede(n uint64) error {
 	p.setWord(p.top, p.word(p.top)&belowMask|uint64(fixed)<<stateShift)
 	p.release(g.start, p.top)
 	return nil
+}
+
+// Reclaim takes back the lowest n of the bytes that were ceded, as free memory. n is a
+// multiple of 16. It moves no block, but it must not run during another method's pause
+// either, because a compaction relies on the end of the pool staying where it is.
+func (p *Pool) Reclaim(n uint64) {
+	if n == 0 {
+		return
+	}
+	oldTop := p.top
+	p.top += n
+	p.setWord(p.top, uint64(fixed)<<stateShift)
+	p.release(oldTop, p.top)
 }

@@ -181,8 +181,10 @@ func TestPoolKeepsEveryBlockThroughRandomUse(t *testing.T) {
 					err = k.grow(growing, n)
 				}
 				growing = 0
-			default:
+			case rng.IntN(2) == 0:
 				err = k.pool.Cede(n / 16 &^ (grain - 1))
+			default:
+				k.reclaim(rng.Uint64N(k.ceded()+1) &^ (grain - 1))
 			}
 			if undisturbed && errors.Is(err, ErrObstructed) {
 				t.Fatalf("obstructed with nothing held: %+v", k.pool.Stats())
@@ -190,6 +192,14 @@ func TestPoolKeepsEveryBlockThroughRandomUse(t *testing.T) {
 			k.check()
 		}
 	})
+}
+
+func (k *tracker) ceded() uint64 { return uint64(len(k.pool.bytes)) - tagSize - k.pool.top }
+
+// reclaim first overwrites all ceded bytes, since the pool may assume nothing about them.
+func (k *tracker) reclaim(n uint64) {
+	copy(k.pool.bytes[k.pool.top+tagSize:], bytes.Repeat([]byte{0xff}, int(k.ceded())))
+	k.pool.Reclaim(n)
 }
 
 func (k *tracker) grow(addr, n uint64) error {
@@ -229,6 +239,23 @@ func TestPoolMovesAndGrowsLargeBlocks(t *testing.T) {
 		t.Fatal(err)
 	}
 	k.check()
+}
+
+func TestReclaimedMemoryJoinsTheFreeBlockBelowIt(t *testing.T) {
+	for _, size := range []int{1 << 20, 2 * largeBlock} {
+		k := newTracker(t, size)
+		capacity := k.pool.Stats().Capacity
+		err := k.pool.Cede(uint64(size / 4))
+		if err != nil {
+			t.Fatal(err)
+		}
+		k.reclaim(k.ceded())
+		k.check()
+		_, ok := k.pool.Alloc(capacity - 2*grain)
+		if !ok {
+			t.Errorf("a pool of %d bytes is not one free block again: %+v", size, k.pool.Stats())
+		}
+	}
 }
 
 func TestPoolSaysWhyThereIsNoRoom(t *testing.T) {

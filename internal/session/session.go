@@ -73,7 +73,7 @@ func (k *Keeper) start(opened *control.Session, conn transport.Conn, path Path) 
 		defer context.AfterFunc(k.alive, func() { opened.End(context.Cause(k.alive)) })()
 		opened.Keep(s.users.inUse, func(lease *proto.Lease) {
 			if s.Table != nil {
-				s.Table.Learn(lease.GetIndexSegments())
+				s.Table.Resize(lease.GetIndexSegments())
 			}
 			d.heard(lease)
 		})
