@@ -56,6 +56,8 @@ type Client struct {
 	refreshed atomic.Pointer[chan struct{}]
 	wake      chan struct{}
 
+	backlog backlog
+
 	// unflushed is the version of the map at the first write since the last flush began, or 0.
 	unflushed atomic.Uint64
 	// flushing has what each flush under way has taken from unflushed.
@@ -125,6 +127,7 @@ func Dial(ctx context.Context, addresses string, opts ...Option) (*Client, error
 	ctx = access.With(ctx, id)
 	c := &Client{observer: o.observer, seeds: seeds, aliases: map[partition.NodeID]string{}, wake: make(chan struct{}, 1)}
 	c.routes.Store(&routes{nodes: map[partition.NodeID]*session.Keeper{}, replaced: make(chan struct{})})
+	c.backlog.turn = make(chan struct{}, 1)
 	c.refreshed.Store(new(make(chan struct{})))
 	if c.dialer, err = session.NewDialer(id, o.transport, o.ucx, session.Hooks{Connected: c.connected, Heard: c.heard}); err != nil {
 		return nil, err

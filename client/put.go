@@ -13,7 +13,8 @@ import (
 )
 
 // Put stores value under key and returns its generation. A value that replaces
-// another needs room beside it until the call returns.
+// another needs room beside it until the call returns. If the room is taken
+// only for a while, by other transfers or by values on their way to the disk, Put waits for it.
 func (c *Client) Put(ctx context.Context, key string, value []byte, opts ...kvstore.WriteOption) (kvstore.Generation, error) {
 	return c.writeOne(ctx, c.newWrite(wire.OpPut, key, value, opts))
 }
@@ -51,7 +52,7 @@ func (c *Client) DeleteBatch(ctx context.Context, batch []kvstore.Write) error {
 
 func (c *Client) writeOne(ctx context.Context, w write) (kvstore.Generation, error) {
 	writes, began := [1]write{w}, c.observer.begin()
-	_ = c.write(ctx, writes[:], nil) // the error is in the result
+	_ = c.writeAlone(ctx, writes[:]) // the error is in the result
 	c.observer.writes(began, writes[:])
 	return writes[0].generation, writes[0].err
 }
@@ -77,7 +78,7 @@ func (c *Client) writeBatch(ctx context.Context, op wire.Op, batch []kvstore.Wri
 		}
 		began := c.observer.begin()
 		failure = endsBatch(c.write(ctx, writes, failure))
-		if failure == nil && len(writes) > 1 {
+		if failure == nil && (len(writes) > 1 || isBusy(writes[0].err)) {
 			failure = c.retryFull(ctx, writes)
 		}
 		c.observer.writes(began, writes)
@@ -99,7 +100,8 @@ func (c *Client) retryFull(ctx context.Context, writes []write) error {
 	for i := range writes {
 		if w := &writes[i]; errors.Is(w.err, kvstore.ErrFull) {
 			w.done = false
-			if err := c.write(ctx, writes[i:i+1], nil); err != nil || errors.Is(w.err, kvstore.ErrFull) {
+			err := c.writeAlone(ctx, writes[i:i+1])
+			if err != nil || errors.Is(w.err, kvstore.ErrFull) {
 				return endsBatch(err)
 			}
 		}

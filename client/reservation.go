@@ -1,6 +1,7 @@
 package client
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -21,30 +22,44 @@ type room struct {
 	session *session.Session
 	session.Held
 	size int64
+	// client, key and terms are for a value that has to be written again.
+	client *Client
+	key    string
+	terms  plan.Write
 	// ended tells the client of a commit's result.
 	ended func(size int64, err error)
 }
 
+// reserve waits while the node is busy.
 func (c *Client) reserve(ctx context.Context, key string, size int64, terms plan.Write) (r room, err error) {
 	request := wire.Request{Op: wire.OpReserve, Key: key, Write: terms, Size: uint64(size)}
 	if err := request.Check(); err != nil {
 		return r, err
 	}
+	terms.Meta = bytes.Clone(terms.Meta)
 	began := c.observer.begin()
-	err = c.withSession(ctx, key, func(s *session.Session) error {
+	ask := func(s *session.Session) error {
 		request.Handle = s.NewHandle()
 		reply, err := s.Ask(ctx, request)
-		if err == nil {
-			s.Retain()
-			version := c.routes.Load().m.Version
-			r = room{s, session.Held{Handle: request.Handle, Addr: reply.Addr}, size, func(size int64, err error) {
-				if c.observer.tell(began, Event{Op: "put", Key: key, Bytes: size, Err: err}); err == nil {
-					c.wrote(version)
-				}
-			}}
+		if err != nil {
+			return err
 		}
-		return err
-	})
+		s.Retain()
+		r = room{session: s, Held: session.Held{Handle: request.Handle, Addr: reply.Addr}, size: size, client: c, key: key, terms: terms}
+		version := c.routes.Load().m.Version
+		r.ended = func(size int64, err error) {
+			c.observer.tell(began, Event{Op: "put", Key: key, Bytes: size, Err: err})
+			if err == nil {
+				c.wrote(version)
+			}
+		}
+		return nil
+	}
+	try := func() error { return c.withSession(ctx, key, ask) }
+	err = try()
+	if isBusy(err) {
+		err = c.retryBusy(ctx, err, try)
+	}
 	if err != nil {
 		c.observer.tell(began, Event{Op: "put", Key: key, Err: err})
 	}
@@ -64,11 +79,23 @@ func (r *room) write(ctx context.Context, p []byte, d *device.Device, offset int
 
 // commit makes the first size bytes the key's value, and ends the room.
 func (r *room) commit(ctx context.Context, size int64) (kvstore.Generation, error) {
-	w := &write{op: wire.OpCommit, reserved: r.Held, size: int(size)}
-	err := apply(ctx, r.session, []*write{w})
-	r.Held, err = w.reserved, cmp.Or(w.err, w.refusal, err)
+	generation, err := r.tryCommit(ctx, size)
+	if isBusy(err) {
+		generation, err = r.commitLater(ctx, size, err)
+	}
 	r.ended(size, err)
 	r.abort(ctx)
+	return generation, err
+}
+
+// tryCommit sends one commit. The room is still the client's if that is refused as busy.
+func (r *room) tryCommit(ctx context.Context, size int64) (kvstore.Generation, error) {
+	w := &write{op: wire.OpCommit, reserved: r.Held, size: int(size)}
+	err := apply(ctx, r.session, []*write{w})
+	err = cmp.Or(w.err, w.refusal, err)
+	if !isBusy(err) {
+		r.Held = w.reserved
+	}
 	return w.generation, err
 }
 
@@ -169,7 +196,8 @@ func (r *Reservation) Bytes() ([]byte, error) {
 }
 
 // Commit makes the value readable and returns its generation. The reservation is
-// over, whatever the result.
+// over, whatever the result. If a backup's memory is taken by other transfers, Commit
+// waits, and meanwhile keeps a value of up to 256 MiB in the client's own memory.
 func (r *Reservation) Commit(ctx context.Context) (kvstore.Generation, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -14,6 +14,9 @@ import (
 // Writer streams a value of unknown length. Nobody can read any of it before
 // Commit. It has no Close, so that a deferred call cannot store half a value:
 // defer Abort instead. It is not safe for concurrent use.
+//
+// While the room that it needs is taken by other transfers, it waits, and keeps
+// up to 256 MiB of the value in the client's own memory.
 type Writer struct {
 	ctx    context.Context
 	client *Client
@@ -72,16 +75,9 @@ func (w *Writer) send(p []byte, d *device.Device) {
 		return
 	}
 	end := w.sent + int64(len(p))
-	// Growing by half keeps the node's copying in proportion. Near the end of its
-	// memory, ask for less and less, down to what is needed.
-	for spare := end / 2; end > w.room.size; spare /= 4 {
-		if spare < writerBuffer {
-			spare = 0
-		}
-		w.err = w.grow(end + spare)
-		if spare == 0 || !errors.Is(w.err, kvstore.ErrFull) && !errors.Is(w.err, kvstore.ErrTooLarge) {
-			break
-		}
+	w.err = w.enlarge(end)
+	if isBusy(w.err) && w.room.session != nil {
+		w.err = w.enlargeLater(end, w.err)
 	}
 	if w.err == nil {
 		w.err = w.room.write(w.ctx, p, d, w.sent)
@@ -89,6 +85,21 @@ func (w *Writer) send(p []byte, d *device.Device) {
 	if w.sent = end; w.err != nil {
 		w.room.abort(w.ctx)
 	}
+}
+
+// enlarge makes room for the first end bytes. Growing by half keeps the node's copying in
+// proportion. Near the end of its memory, it asks for less and less, down to what is needed.
+func (w *Writer) enlarge(end int64) error {
+	for spare := end / 2; end > w.room.size; spare /= 4 {
+		if spare < writerBuffer {
+			spare = 0
+		}
+		err := w.grow(end + spare)
+		if spare == 0 || !errors.Is(err, kvstore.ErrFull) && !errors.Is(err, kvstore.ErrTooLarge) {
+			return err
+		}
+	}
+	return nil
 }
 
 func (w *Writer) grow(size int64) (err error) {

@@ -32,7 +32,7 @@ type handler struct {
 }
 
 func newHandler(n *Node, s *session) *handler {
-	return &handler{node: n, session: s, holdings: holdings{holds: map[uint64]*hold{}, forsaken: map[uint64]bool{}}}
+	return &handler{node: n, session: s, holdings: holdings{holds: map[uint64]*hold{}, forsaken: map[uint64]bool{}, committing: map[uint64]*hold{}}}
 }
 
 func (h *handler) refuse(r reason, err error) error { return h.node.refuse(r, h.peer, err) }

@@ -2,6 +2,7 @@ package server
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 
 	"github.com/remotedram/remotedram/internal/engine"
@@ -17,6 +18,8 @@ type hold struct {
 	pinned      engine.Pinned
 	reservation engine.Reservation
 	reserved    bool
+	// readable marks a reservation whose commit or growth was refused as busy, so that its client may take the bytes back.
+	readable bool
 	// A window's memory is in pinned.
 	window *window
 	// brief marks the pin of a plain get, and loaded one that had to wait.
@@ -34,6 +37,8 @@ type holdings struct {
 	loaded int64
 	// forsaken has the handles that were released while there were slow frames, which may yet use them.
 	forsaken map[uint64]bool
+	// committing has the reservations, by handle, that come back if their commits are refused as busy.
+	committing map[uint64]*hold
 	// slowBytes is about what those frames take.
 	slowFrames, slowBytes int
 }
@@ -50,6 +55,14 @@ func (l *hold) addr() uint64 {
 		return l.reservation.ValueAddr
 	}
 	return l.pinned.ValueAddr
+}
+
+// allows reports whether a request may read, write or grow the hold.
+func (l *hold) allows(op wire.Op) bool {
+	if op == wire.OpRead {
+		return !l.reserved || l.readable
+	}
+	return l.reserved
 }
 
 var (
@@ -119,7 +132,7 @@ func (h *handler) filled(r *wire.Request) (*hold, error) {
 // useHold runs the requests that name an earlier hold.
 func (f *frame) useHold(r *wire.Request) error {
 	l := f.holds[r.Handle]
-	if l == nil || l.reserved == (r.Op == wire.OpRead) {
+	if l == nil || !l.allows(r.Op) {
 		return errHandle
 	}
 	held, offset := l.bytes(), r.Offset-l.pinned.Offset
@@ -174,6 +187,7 @@ func (f *frame) grow(handle uint64, l *hold, size uint64) error {
 		err = f.attempt(func(w tier.Wait) error { return f.node.store.Grow(w, &l.reservation, size) })
 		f.wipe(l.bytes()[had:])
 	}
+	l.readable = errors.Is(err, wire.ErrBusy)
 	f.lend(handle, l)
 	return f.conclude(wire.Reply{Err: err, Addr: l.reservation.ValueAddr})
 }
@@ -184,6 +198,7 @@ func (h *handler) release(handle uint64) {
 		h.take(handle)
 		h.giveBack(l)
 	}
+	delete(h.committing, handle)
 	if h.slowFrames > 0 && len(h.forsaken) < maxHolds {
 		h.forsaken[handle] = true
 	}

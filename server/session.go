@@ -85,6 +85,7 @@ func (n *Node) serve(s *session, link transport.Link) {
 	s.end(link.Serve(s.alive, h.handle))
 
 	h.slow.Wait()
+	h.forgetCommits()
 	n.mu.Lock()
 	n.unfenced[s] = true
 	n.mu.Unlock()

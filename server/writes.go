@@ -18,6 +18,9 @@ type write struct {
 	over bool
 	// passOn is whether to send the value to the key's primary, should that be another node by now.
 	passOn bool
+	// hold is the reservation, and handle its name, if the client has no copy of the value.
+	hold   *hold
+	handle uint64
 }
 
 // bareReply is at least the length of a write's reply, without an error's words.
@@ -34,6 +37,9 @@ func (f *frame) write(r *wire.Request) error {
 			return err
 		}
 		w.Key, w.Terms, w.Room, w.Size = l.key, l.terms, l.reservation, r.Size
+		if w.passOn {
+			w.hold, w.handle = l, r.Handle
+		}
 	}
 	if key := w.Key; slices.ContainsFunc(f.waiting, func(earlier *write) bool { return earlier.Key == key }) {
 		return errNoRoom
@@ -58,15 +64,16 @@ func (f *frame) write(r *wire.Request) error {
 		f.reply(wire.Reply{Err: w.Err, Info: kvstore.Info{Generation: w.Generation}})
 		return nil
 	}
+	f.beginCommit(&w)
 	f.waiting = append(f.waiting, new(w))
 	return nil
 }
 
 func (w *write) mustPassOn() bool { return w.passOn && errors.Is(w.Err, wire.ErrMoved) }
 
-// abandon frees the room of a write that was not stored.
+// abandon frees the room of a write that was not stored, unless that goes back to its session.
 func (n *Node) abandon(w *write) {
-	if w.Put {
+	if w.Put && !w.returnsRoom() {
 		n.engine.Abort(&w.Room)
 	}
 }
@@ -76,6 +83,7 @@ func (f *frame) finishWrites() {
 	f.node.finish(f.waiting)
 	explained := false
 	for _, w := range f.waiting {
+		f.endCommit(w)
 		reply := wire.Reply{Err: w.Err, Info: kvstore.Info{Generation: w.Generation}}
 		if explained {
 			reply.Err = wire.Bare(w.Err)

@@ -16,15 +16,20 @@ func (c *copier) copyIn(ctx context.Context, source, key string) error {
 	if err != nil {
 		return err
 	}
+	var u uploads
 	return c.each(ctx, items, func(item copyItem, progress io.Writer) error {
-		f, err := os.Open(item.path)
-		if err != nil {
-			return err
-		}
-		defer f.Close()
-		_, err = put(ctx, c.store, item.key, f, progress)
-		return err
+		return u.run(progress, func(progress io.Writer) error { return c.upload(ctx, item, progress) })
 	})
+}
+
+func (c *copier) upload(ctx context.Context, item copyItem, progress io.Writer) error {
+	f, err := os.Open(item.path)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	_, err = put(ctx, c.store, item.key, f, progress)
+	return err
 }
 
 // findFiles refuses whatever would be left out, before anything is copied.

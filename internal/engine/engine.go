@@ -12,6 +12,7 @@ import (
 	"encoding/binary"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/remotedram/remotedram/internal/layout"
 	"github.com/remotedram/remotedram/internal/memory"
@@ -22,6 +23,7 @@ import (
 type Engine struct {
 	geometry layout.Geometry
 	space    []byte
+	started  time.Time
 	// segments is the index's size, for readers that don't hold mu.
 	segments    atomic.Uint64
 	generations atomic.Uint64
@@ -51,7 +53,7 @@ type Engine struct {
 func New(space []byte) *Engine {
 	var random [24]byte
 	_, _ = rand.Read(random[:]) // never fails
-	e := &Engine{space: space, tree: tree{space: space}, geometry: layout.Geometry{
+	e := &Engine{space: space, started: time.Now(), tree: tree{space: space}, geometry: layout.Geometry{
 		Size:        uint64(len(space)),
 		Seed:        binary.LittleEndian.Uint64(random[:]),
 		Incarnation: binary.LittleEndian.Uint64(random[8:]),

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"runtime"
+	"time"
 
 	"github.com/remotedram/remotedram/internal/layout"
 	"github.com/remotedram/remotedram/internal/plan"
@@ -75,11 +76,12 @@ func (e *Engine) leaveUnindexed(h layout.Hash) {
 	e.index.addMarks(h, layout.Unindexed)
 }
 
-// Tidy shrinks an index that has become too large for its keys, and catches up on growth
-// that was held back. Call it now and then.
+// Tidy shrinks an index that has become too large for its keys, catches up on growth that
+// was held back, and lets the pool's holds age. Call it about once a second.
 func (e *Engine) Tidy() {
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	e.pool.SetTime(time.Since(e.started))
 	e.shrinkIndex()
 	e.growth.retryAt = 0
 	for e.growIndex() {

@@ -1,6 +1,9 @@
 package memory
 
-import "errors"
+import (
+	"errors"
+	"time"
+)
 
 // Why a pool could not find room.
 var (
@@ -33,14 +36,20 @@ type Pool struct {
 	top   uint64
 	lists freeLists
 	holds map[uint64]hold
+	// now is what [Pool.SetTime] was last given.
+	now time.Duration
 
 	used, blocks, held         uint64
 	moved, compactions, paused uint64
 }
 
 type hold struct {
-	count int
-	freed bool
+	count int32
+	// allocated is whether the block has been held ever since it was allocated.
+	allocated bool
+	freed     bool
+	// since is when the count last rose from 0.
+	since time.Duration
 }
 
 // PoolStats is a pool's use of its space, in bytes unless named otherwise.
@@ -99,7 +108,7 @@ func (p *Pool) admit(block, size uint64) uint64 {
 	p.used += size
 	p.held += size
 	p.blocks++
-	p.holds[block] = hold{count: 1}
+	p.holds[block] = hold{count: 1, allocated: true, since: p.now}
 	return block + tagSize
 }
 
@@ -108,6 +117,7 @@ func (p *Pool) Hold(addr uint64) {
 	block := addr - tagSize
 	h := p.holds[block]
 	if h.count++; h.count == 1 {
+		h.since = p.now
 		p.setState(block, fixed)
 		p.held += p.size(block)
 	}
@@ -134,7 +144,9 @@ func (p *Pool) Unhold(addr uint64) {
 func (p *Pool) Free(addr uint64) {
 	block := addr - tagSize
 	if p.state(block) == fixed {
-		p.holds[block] = hold{count: p.holds[block].count, freed: true}
+		h := p.holds[block]
+		h.freed = true
+		p.holds[block] = h
 		return
 	}
 	size := p.size(block)

@@ -6,7 +6,9 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/internal/engine"
+	"github.com/remotedram/remotedram/internal/memory"
 	"github.com/remotedram/remotedram/internal/tier/disk"
+	"github.com/remotedram/remotedram/internal/wire"
 )
 
 // Reclaimer frees the memory of a store without a disk, by deleting what may be deleted.
@@ -20,16 +22,21 @@ type Reclaimer interface {
 // SetReclaimer comes before the store's first use.
 func (s *Store) SetReclaimer(r Reclaimer) { s.reclaimer = r }
 
-// Reserve is [engine.Engine.Reserve] that makes room, by spilling or reclaiming.
+// Reserve is [engine.Engine.Reserve] that makes room, by spilling or reclaiming. It
+// returns [wire.ErrBusy] if that room is taken only for a while.
 func (s *Store) Reserve(w Wait, key string, size uint64, meta []byte) (engine.Reservation, error) {
 	return s.reserve(w, key, size, meta, true)
 }
 
 func (s *Store) reserve(w Wait, key string, size uint64, meta []byte, writing bool) (room engine.Reservation, err error) {
-	err = s.withRoom(w, writing, func(insist bool) (err error) {
+	r := request{try: func(insist bool) (err error) {
 		room, err = s.engine.Reserve(key, size, meta, insist)
 		return err
-	})
+	}}
+	if writing {
+		r.outlook = func() memory.Outlook { return s.engine.ReserveOutlook(key, size, meta) }
+	}
+	err = s.withRoom(w, r)
 	if err == nil && s.disk != nil && s.config.Durability == None {
 		s.spillAhead()
 	}
@@ -38,11 +45,18 @@ func (s *Store) reserve(w Wait, key string, size uint64, meta []byte, writing bo
 
 // Grow is [engine.Engine.Grow] that makes room.
 func (s *Store) Grow(w Wait, room *engine.Reservation, size uint64) error {
-	return s.withRoom(w, true, func(insist bool) error { return s.engine.Grow(room, size, insist) })
+	return s.withRoom(w, request{
+		try:     func(insist bool) error { return s.engine.Grow(room, size, insist) },
+		outlook: func() memory.Outlook { return s.engine.GrowOutlook(room, size) },
+	})
 }
 
 // quickTries bounds the work of a call that may not wait, and holdPause is the wait for a client to let go of memory.
 const quickTries, holdPause = 16, 2 * time.Millisecond
+
+// busyPauses is how many such waits a client's write makes before it may be refused as busy.
+// Another node's write waits for as long as it may, since its value has come further.
+const busyPauses = 2 * commitPauses
 
 // search is one call's for room.
 type search struct {
@@ -53,7 +67,9 @@ type search struct {
 	horizon uint64
 }
 
-func (s *Store) withRoom(w Wait, writing bool, try func(insist bool) error) error {
+// searchRoom runs a request, and spills, reclaims or waits between its attempts.
+func (s *Store) searchRoom(w Wait, r request) error {
+	try, writing := r.try, r.outlook != nil
 	if s.disk == nil && (s.reclaimer == nil || !s.reclaimer.MayReclaim()) {
 		return try(true)
 	}
@@ -87,6 +103,8 @@ func (s *Store) withRoom(w Wait, writing bool, try func(insist bool) error) erro
 			return short
 		case short.Bytes > 0 && s.disk == nil || w.Holding || w.Over():
 			return try(true)
+		case writing && !w.Strict && search.pauses == busyPauses && s.busy(r):
+			return wire.ErrBusy
 		default:
 			search.pauses++
 			time.Sleep(holdPause)
@@ -109,7 +127,7 @@ func (s *Store) spill(w *search, bytes uint64) (freed uint64, waited bool, err e
 	if freed > 0 || len(j.queue) == 0 || bytes == 0 && j.saved >= w.horizon {
 		return freed, false, nil
 	}
-	return 0, true, s.awaitDisk(w.Wait)
+	return 0, true, s.awaitSpilling(w.Wait)
 }
 
 // commitPauses is how long the values that are being filled get to join the queue.

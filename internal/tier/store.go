@@ -45,6 +45,7 @@ type Store struct {
 	ledger  ledger
 	journal journal
 	budget  budget
+	pace    pace
 	watches map[string]*watch
 	waiters map[string]map[*Waiter]bool
 }

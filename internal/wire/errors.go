@@ -21,6 +21,20 @@ func (a Again) Unwrap() error { return ErrMoved }
 // ErrBehind refuses a request, which has had no effect, because the node's disk has too much to catch up on.
 var ErrBehind = fmt.Errorf("%w: its disk is not keeping up, or has no room; see `rdram status`", kvstore.ErrFull)
 
+// ErrBusy refuses a write, which has had no effect, because the memory that it needs is taken
+// for a while. The client repeats it.
+var ErrBusy = fmt.Errorf("%w for now: other transfers hold the memory that this write needs; write fewer large values at once", kvstore.ErrFull)
+
+// ErrSpilling is both [ErrBehind] and [ErrBusy]: the disk has much to save, but is working.
+var ErrSpilling error = spillingError{}
+
+type spillingError struct{}
+
+func (spillingError) Error() string {
+	return fmt.Sprintf("%v for now: its memory is taken by values that its disk has yet to save", kvstore.ErrFull)
+}
+func (spillingError) Unwrap() []error { return []error{ErrBehind, ErrBusy} }
+
 // ErrSlow refuses a read that was to be quick.
 var ErrSlow = fmt.Errorf("%w: the value is not in memory", kvstore.ErrUnavailable)
 
@@ -28,7 +42,7 @@ var ErrSlow = fmt.Errorf("%w: the value is not in memory", kvstore.ErrUnavailabl
 var kinds = []error{
 	nil, kvstore.ErrUnavailable, kvstore.ErrNotFound, kvstore.ErrConflict, kvstore.ErrOutOfRange,
 	kvstore.ErrTooLarge, kvstore.ErrFull, kvstore.ErrDenied, kvstore.ErrClosed, kvstore.ErrDataLost,
-	kvstore.ErrOutcomeUnknown, ErrMoved, ErrBehind, ErrSlow,
+	kvstore.ErrOutcomeUnknown, ErrMoved, ErrBehind, ErrSlow, ErrBusy, ErrSpilling,
 }
 
 const maxMessage = 512

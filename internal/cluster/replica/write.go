@@ -174,7 +174,7 @@ func (n *Node) worthRepeating(wait tier.Wait, writes []*Write, stuck int) (again
 				relieved[limit] = true
 			}
 			worth = n.relieve(wait, excess)
-		case w.refuser != 0 && errors.Is(w.Err, kvstore.ErrFull) && !errors.Is(w.Err, wire.ErrBehind) && stuck < 4:
+		case w.refuser != 0 && errors.Is(w.Err, kvstore.ErrFull) && !errors.Is(w.Err, wire.ErrBehind) && !errors.Is(w.Err, wire.ErrBusy) && stuck < 4:
 			// The backup could not have this node evict, since the round had the locks.
 			freed, _ := n.evict(wait, demand{bytes: n.worthARound(w.Size), sharer: w.refuser})
 			worth = freed > 0

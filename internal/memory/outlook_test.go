@@ -1,0 +1,34 @@
+package memory
+
+import (
+	"testing"
+	"time"
+)
+
+func TestOnlyBriefHoldsPromiseRoom(t *testing.T) {
+	const size = 400 << 10
+	k := newTracker(t, 1<<20)
+	want := func(situation string, growing uint64, contended, spans, short bool) {
+		t.Helper()
+		got := k.pool.Outlook(2*size, growing)
+		if got.Contended != contended || got.Spans != spans || (got.Shortfall > 0) != short {
+			t.Errorf("with %s, the outlook is %+v", situation, got)
+		}
+	}
+	k.pool.SetTime(time.Hour)
+	block, _ := k.pool.Alloc(size)
+	want("a new reservation", 0, true, true, false)
+	want("only the reservation that is to grow", block, false, true, false)
+
+	k.pool.SetTime(time.Hour + briefHold)
+	want("a reservation that may still be being filled", 0, true, true, false)
+	k.pool.SetTime(2 * time.Hour)
+	want("an old reservation", 0, false, false, true)
+
+	k.pool.Unhold(block)
+	want("a value", 0, false, true, true)
+	k.pool.Hold(block)
+	want("a value that is being read", 0, true, true, true)
+	k.pool.Free(block)
+	want("a deleted value that is being read", 0, true, true, false)
+}

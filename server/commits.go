@@ -1,0 +1,50 @@
+package server
+
+import (
+	"errors"
+
+	"github.com/remotedram/remotedram/internal/wire"
+)
+
+// The client of a stream or a reservation has no copy of the value that it commits. So if that
+// commit is refused as busy, the reservation goes back to the session. The client can then read
+// the value, release the memory for which others are waiting, and write the value again.
+
+// returnsRoom reports whether a write that is over has a reservation to give back to its session.
+func (w *write) returnsRoom() bool { return w.hold != nil && errors.Is(w.Err, wire.ErrBusy) }
+
+// beginCommit notes that a write has taken the only copy of a value from its session. It needs mu.
+func (h *handler) beginCommit(w *write) {
+	if w.hold != nil {
+		h.committing[w.handle] = w.hold
+	}
+}
+
+// endCommit gives the reservation of a write that was refused as busy back to its session, or
+// frees it if the client has released its handle or left meanwhile. It takes mu.
+func (h *handler) endCommit(w *write) {
+	if w.hold == nil {
+		return
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	wanted := h.committing[w.handle] == w.hold
+	if wanted {
+		delete(h.committing, w.handle)
+	}
+	switch {
+	case !w.returnsRoom():
+	case wanted:
+		w.hold.readable = true
+		h.lend(w.handle, w.hold)
+	default:
+		h.giveBack(w.hold)
+	}
+}
+
+// forgetCommits keeps the commits that outlast the session from adding to its holds. It takes mu.
+func (h *handler) forgetCommits() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.committing = nil
+}
