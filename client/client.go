@@ -56,6 +56,10 @@ type Client struct {
 	refreshed atomic.Pointer[chan struct{}]
 	wake      chan struct{}
 
+	// leasedAt is when a node last answered that it has a lease, by [clock.Now].
+	leasedAt atomic.Int64
+
+	lanes   lanes
 	backlog backlog
 
 	// unflushed is the version of the map at the first write since the last flush began, or 0.

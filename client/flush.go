@@ -73,6 +73,7 @@ func (c *Client) flush(ctx context.Context) error {
 		if err := onEach(ctx, keepers, func(i int, s *session.Session) error {
 			reply, err := s.Ask(ctx, wire.Request{Op: wire.OpFlush})
 			versions[i] = reply.Addr
+			r.witness.saw(uint64(reply.Info.Size))
 			return err
 		}); err != nil || needed != 0 {
 			return err

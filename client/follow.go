@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/clock"
 	"github.com/remotedram/remotedram/internal/control"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/session"
@@ -125,7 +126,9 @@ func (c *Client) enter(ctx context.Context) error {
 
 // heard is told of every lease. A newer map, or a node that is silent or has lost its own lease, is reason to look.
 func (c *Client) heard(lease *proto.Lease) {
-	if m := c.routes.Load().m; lease.GetNanos() == 0 || m == nil || lease.GetMapVersion() > m.Version {
+	r := c.routes.Load()
+	r.witness.saw(lease.GetSavedChanges())
+	if lease.GetNanos() == 0 || r.m == nil || lease.GetMapVersion() > r.m.Version {
 		c.refresh()
 	}
 }
@@ -168,6 +171,10 @@ func (c *Client) fetchMap() {
 	ctx, cancel := context.WithTimeout(c.alive, refreshTime)
 	defer cancel()
 	known := c.routes.Load().m
+	// A folder that was rolled back goes on to count changes, so it would soon pass for the right one.
+	if errors.Is(c.routes.Load().gone, errRolledBack) {
+		return
+	}
 	var members []string
 	if known != nil {
 		for _, member := range known.Members {
@@ -193,9 +200,16 @@ func (c *Client) fetchMap() {
 		}
 		switch {
 		case a.GetCluster() == 0:
+		case c.routes.Load().rolledBack(a):
+			c.giveUp(errRolledBack)
+			answered = true
+			return true
 		case known != nil && a.GetCluster() == known.Cluster:
 			// A map that does not decode leaves the old one, whose nodes refuse what they no longer serve.
 			answered = len(a.GetMap()) == 0 || c.adopt(c.routes.Load().m, a.GetMap()) == nil || answered
+			if a.GetLeased() {
+				c.leasedAt.Store(int64(clock.Now()))
+			}
 			return answered && a.GetLeased()
 		case isSeed && a.GetLeased():
 			stranger = &a
@@ -205,12 +219,22 @@ func (c *Client) fetchMap() {
 	})
 	switch {
 	case stranger == nil || answered:
-	case known == nil || len(known.Members) == 1:
+	case known == nil || len(known.Members) == 1 && !known.Members[0].Durable:
 		// A single node that restarts without a data folder is expected to be empty.
 		_ = c.adopt(nil, stranger.GetMap())
-	case !c.routes.Load().gone && c.allGone(known):
+	case c.routes.Load().gone == nil && c.allGone(known):
 		// To follow would turn every lost key into one that is not found.
-		close(c.routes.Swap(&routes{m: known, gone: true, replaced: make(chan struct{})}).replaced)
+		c.giveUp(errGone)
+	}
+}
+
+// giveUp fails all calls with an error, until the store that the client knew answers again.
+func (c *Client) giveUp(gone error) {
+	old := c.routes.Load()
+	c.routes.Store(&routes{m: old.m, gone: gone, witness: old.witness, replaced: make(chan struct{})})
+	close(old.replaced)
+	for _, keeper := range old.nodes {
+		keeper.Retire()
 	}
 }
 
@@ -260,11 +284,12 @@ func (c *Client) adopt(base *partition.Map, encoded []byte) error {
 		next.primaries[number] = next.nodes[m.Partitions[number].Primary()]
 	}
 	next.onOneNode = !slices.ContainsFunc(next.primaries, func(k *session.Keeper) bool { return k == nil || k != next.primaries[0] })
+	next.witness = witnessFor(m, old.witness)
 	c.routes.Store(next)
 	close(old.replaced)
 	for id, keeper := range old.nodes {
 		if m.Member(id) == nil {
-			// A node that has left in good order still answers for a moment, so no write's outcome need be unknown.
+			// A node that has left in good order still answers for a moment, so no write need be in doubt.
 			time.AfterFunc(m.Lease/4, keeper.Retire)
 			delete(c.aliases, id)
 		} else if !m.Up(id) {

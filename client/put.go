@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/internal/session"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
@@ -16,6 +17,9 @@ import (
 // another needs room beside it until the call returns. If the room is taken
 // only for a while, by other transfers or by values on their way to the disk, Put waits for it.
 func (c *Client) Put(ctx context.Context, key string, value []byte, opts ...kvstore.WriteOption) (kvstore.Generation, error) {
+	if stamp := plan.StampOf(opts); stamp != nil {
+		return c.forward(ctx, c.newWrite(wire.OpPut, key, value, opts), *stamp)
+	}
 	return c.writeOne(ctx, c.newWrite(wire.OpPut, key, value, opts))
 }
 

@@ -88,15 +88,30 @@ func (r *room) commit(ctx context.Context, size int64) (kvstore.Generation, erro
 	return generation, err
 }
 
-// tryCommit sends one commit. The room is still the client's if that is refused as busy.
+// tryCommit commits the room, through any move or failover that its node survives. The room is still the client's if that is refused as busy.
 func (r *room) tryCommit(ctx context.Context, size int64) (kvstore.Generation, error) {
-	w := &write{op: wire.OpCommit, reserved: r.Held, size: int(size)}
-	err := apply(ctx, r.session, []*write{w})
-	err = cmp.Or(w.err, w.refusal, err)
-	if !isBusy(err) {
-		r.Held = w.reserved
-	}
-	return w.generation, err
+	c := r.client
+	writes := []write{{op: wire.OpCommit, key: r.key, reserved: r.Held, size: int(size)}}
+	w := &writes[0]
+	only := []*write{w}
+	_ = c.call(ctx, writes, func(routes *routes, a attempt) error { // the error is in the result
+		w.refusal = nil
+		if w.doubt != nil {
+			err := routes.onPrimary(ctx, routes.partitionOf(w.key), func(s *session.Session) error { return c.resolve(ctx, s, a, only) })
+			if err != nil {
+				return err
+			}
+		}
+		err := apply(ctx, r.session, a, only)
+		if err != nil && w.doubt == nil {
+			// No other session has the value.
+			w.fail(err)
+			return nil
+		}
+		return cmp.Or(err, w.refusal)
+	})
+	r.Held = w.reserved
+	return w.generation, w.err
 }
 
 func (r *room) abort(ctx context.Context) {

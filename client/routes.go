@@ -23,8 +23,10 @@ type routes struct {
 	primaries []*session.Keeper
 	// onOneNode is whether all partitions have the same primary, which is up.
 	onOneNode bool
-	// gone means that every node of the map has ended, and another cluster has its address.
-	gone bool
+	// gone is set if the store of the map has ended, and another has its address.
+	gone error
+	// witness is nil unless the whole cluster is one data folder.
+	witness *witness
 	// replaced is closed once there are newer routes.
 	replaced chan struct{}
 }
@@ -32,8 +34,9 @@ type routes struct {
 const errForming = wire.Again("the node has not joined a cluster yet; see `rdram status`")
 
 var (
-	errLost = fmt.Errorf("%w: every node that had these keys is down; see `rdram status`", kvstore.ErrDataLost)
-	errGone = fmt.Errorf("%w: every node has been restarted, as a new and empty cluster; connect again to use it", kvstore.ErrDataLost)
+	errLost       = fmt.Errorf("%w: every node that had these keys is down; see `rdram status`", kvstore.ErrDataLost)
+	errGone       = fmt.Errorf("%w: every node has been restarted, as a new and empty cluster; connect again to use it", kvstore.ErrDataLost)
+	errRolledBack = fmt.Errorf("%w: the node has been restarted on an older copy of its data folder; connect again to use that", kvstore.ErrDataLost)
 )
 
 func (r *routes) partitionOf(key string) int {
@@ -55,8 +58,8 @@ func (r *routes) primary(number int) (*session.Keeper, error) {
 	switch {
 	case r.m == nil:
 		return nil, errForming
-	case r.gone:
-		return nil, errGone
+	case r.gone != nil:
+		return nil, r.gone
 	case r.primaries[number] != nil:
 		return r.primaries[number], nil
 	case r.m.Live(&r.m.Partitions[number]) == 0:

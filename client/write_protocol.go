@@ -27,6 +27,9 @@ type write struct {
 
 	// reserved is the room that the node has given the value, if any.
 	reserved session.Held
+	// index tells it from the other writes of its call. doubt is the attempt that may have been applied, if any.
+	index uint32
+	doubt *attempt
 	// refusal says why the latest try must be repeated, perhaps on another node.
 	refusal    error
 	done       bool
@@ -69,35 +72,40 @@ func (w *write) answer(err error) {
 // write gives writes of distinct keys their results. It returns an error that cut them short,
 // and given one from earlier writes, tries none.
 func (c *Client) write(ctx context.Context, writes []write, failure error) error {
-	if failure == nil {
-		failure = c.retry(ctx, func(routes *routes) error {
-			pending := make([]*write, 0, len(writes))
-			for i := range writes {
-				if w := &writes[i]; !w.done {
-					w.refusal, pending = nil, append(pending, w)
-				}
+	if failure != nil {
+		for i := range writes {
+			if !writes[i].done {
+				writes[i].fail(failure)
 			}
-			return fanOut(ctx, routes, pending, func(w *write) int { return routes.partitionOf(w.key) }, func(s *session.Session, writes []*write) error {
-				err := writeTo(ctx, s, writes)
-				if slices.ContainsFunc(writes, func(w *write) bool { return w.done && w.err == nil }) {
-					c.wrote(routes.m.Version)
-				}
-				return err
-			})
-		})
-	}
-	for i := range writes {
-		if !writes[i].done {
-			writes[i].fail(failure)
 		}
+		return failure
 	}
-	return failure
+	return c.call(ctx, writes, func(routes *routes, a attempt) error {
+		pending := make([]*write, 0, len(writes))
+		for i := range writes {
+			if w := &writes[i]; !w.done {
+				w.refusal, pending = nil, append(pending, w)
+			}
+		}
+		return fanOut(ctx, routes, pending, func(w *write) int { return routes.partitionOf(w.key) }, func(s *session.Session, writes []*write) error {
+			err := c.writeTo(ctx, s, a, writes)
+			if slices.ContainsFunc(writes, func(w *write) bool { return w.done && w.err == nil }) {
+				c.wrote(routes.m.Version)
+			}
+			return err
+		})
+	})
 }
 
 // writeTo finishes the writes that the node serves.
-func writeTo(ctx context.Context, s *session.Session, writes []*write) (moved error) {
+func (c *Client) writeTo(ctx context.Context, s *session.Session, a attempt, writes []*write) (moved error) {
+	if a.stamp.Attempt > 0 {
+		if err := c.resolve(ctx, s, a, writes); err != nil {
+			return err
+		}
+	}
 	for rest := writes; len(rest) > 0; {
-		n, err := writeSome(ctx, s, rest)
+		n, err := writeSome(ctx, s, a, rest)
 		if err != nil {
 			return err
 		}
@@ -111,13 +119,13 @@ func writeTo(ctx context.Context, s *session.Session, writes []*write) (moved er
 
 // writeSome runs the first writes and returns how many. Large values are reserved
 // and filled first. Then small values, deletes and commits all go in order.
-func writeSome(ctx context.Context, s *session.Session, writes []*write) (int, error) {
+func writeSome(ctx context.Context, s *session.Session, a attempt, writes []*write) (int, error) {
 	n, err := reserve(ctx, s, writes)
 	if err == nil {
 		err = s.Transfer(ctx, wire.OpWrite, extentsOf(writes[:n]))
 	}
 	if err == nil {
-		err = apply(ctx, s, writes[:n])
+		err = apply(ctx, s, a, writes[:n])
 	}
 	var unused []uint64
 	for _, w := range writes {
@@ -137,7 +145,7 @@ func reserve(ctx context.Context, s *session.Session, writes []*write) (n int, e
 	var requests []wire.Request
 	var indexes []int
 	for total := 0; n < len(writes) && total < reserveBytes; n++ {
-		if w := writes[n]; !w.done && (w.size > s.Inline || w.parts != nil) {
+		if w := writes[n]; !w.done && w.refusal == nil && (w.size > s.Inline || w.parts != nil) {
 			requests = append(requests, wire.Request{Op: wire.OpReserve, Key: w.key, Write: w.plan, Handle: s.NewHandle(), Size: uint64(w.size)})
 			indexes, total = append(indexes, n), total+w.size
 		}
@@ -178,30 +186,37 @@ func extentsOf(writes []*write) (extents []session.Extent) {
 	return extents
 }
 
-// apply sends the requests that change keys. Any that is sent is done, answered or not.
-func apply(ctx context.Context, s *session.Session, writes []*write) error {
+// apply sends the requests that change keys. Any that is sent and gets no sure answer is in doubt.
+func apply(ctx context.Context, s *session.Session, a attempt, writes []*write) error {
 	list, pending := newRequestList(), make([]*write, 0, len(writes))
 	defer list.recycle()
 	for _, w := range writes {
 		switch {
 		case w.done, w.refusal != nil:
+			continue
 		case w.reserved.Handle != 0:
-			list.requests, pending = append(list.requests, wire.Request{Op: wire.OpCommit, Handle: w.reserved.Handle, Size: uint64(w.size), Anyway: w.op == wire.OpCommit}), append(pending, w)
+			list.requests = append(list.requests, wire.Request{Op: wire.OpCommit, Handle: w.reserved.Handle, Size: uint64(w.size), Anyway: w.op == wire.OpCommit, Stamp: a.stampOf(w)})
 		default:
-			list.requests, pending = append(list.requests, wire.Request{Op: w.op, Key: w.key, Write: w.plan, Data: w.value}), append(pending, w)
+			list.requests = append(list.requests, wire.Request{Op: w.op, Key: w.key, Write: w.plan, Data: w.value, Stamp: a.stampOf(w)})
 		}
+		pending = append(pending, w)
 	}
 	answered, sent, err := s.Call(ctx, list.requests, func(i int, reply wire.Reply) error {
 		w := pending[i]
-		w.generation, w.reserved = reply.Info.Generation, session.Held{}
-		w.answer(reply.Err)
+		if reply.Err != nil && errors.Is(reply.Err, kvstore.ErrOutcomeUnknown) {
+			w.doubt, w.refusal = new(a), errInDoubt
+		} else {
+			w.generation = reply.Info.Generation
+			w.answer(reply.Err)
+		}
+		// The node keeps the only copy of a value for as long as its commit is worth repeating.
+		if w.op != wire.OpCommit || w.done && !isBusy(w.err) {
+			w.reserved = session.Held{}
+		}
 		return nil
 	})
 	for _, w := range pending[answered:sent] {
-		w.fail(session.OutcomeUnknown(err))
-	}
-	if sent == len(pending) {
-		return nil // each has its result, so none needs another session
+		w.doubt = new(a)
 	}
 	return err
 }

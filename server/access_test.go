@@ -112,6 +112,7 @@ func TestEveryRPCWithEveryCaller(t *testing.T) {
 			{order(proto.OrderRequest_ACTION_REMOVE_POLICY, "ours/", nil), "admin"},
 		},
 		"/remotedram.peer.Peer/Hello": {{empty, ""}}, "/remotedram.peer.Peer/Renew": {{empty, ""}}, "/remotedram.peer.Peer/Claim": {{empty, ""}},
+		"/remotedram.peer.Peer/Compare": {{empty, ""}}, "/remotedram.peer.Peer/Remember": {{empty, ""}}, "/remotedram.peer.Peer/Fetch": {{empty, ""}},
 		tsgrpc.KvStoreService_Read_FullMethodName:  {{&tsgrpc.ReadRequest{Key: key}, readers}},
 		tsgrpc.KvStoreService_Write_FullMethodName: {{&tsgrpc.WriteRequest{Key: key}, writers}},
 		tsgrpc.KvStoreService_List_FullMethodName:  {{&tsgrpc.ListRequest{Range: keys}, readers}, {&tsgrpc.ListRequest{Range: tooMany}, "admin writer reader"}},

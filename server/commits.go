@@ -4,14 +4,18 @@ import (
 	"errors"
 
 	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/kvstore"
 )
 
-// The client of a stream or a reservation has no copy of the value that it commits. So if that
-// commit is refused as busy, the reservation goes back to the session. The client can then read
-// the value, release the memory for which others are waiting, and write the value again.
+// The client of a stream or a reservation has no copy of the value that it commits. So if that commit
+// may have to be repeated, the reservation goes back to the session. After a move or a failover the
+// client commits it again. If the node is busy, the client can read the value, release the memory for
+// which others are waiting, and write the value again.
 
 // returnsRoom reports whether a write that is over has a reservation to give back to its session.
-func (w *write) returnsRoom() bool { return w.hold != nil && errors.Is(w.Err, wire.ErrBusy) }
+func (w *write) returnsRoom() bool {
+	return w.hold != nil && (errors.Is(w.Err, wire.ErrBusy) || errors.Is(w.Err, wire.ErrMoved) || errors.Is(w.Err, kvstore.ErrOutcomeUnknown))
+}
 
 // beginCommit notes that a write has taken the only copy of a value from its session. It needs mu.
 func (h *handler) beginCommit(w *write) {
@@ -20,7 +24,7 @@ func (h *handler) beginCommit(w *write) {
 	}
 }
 
-// endCommit gives the reservation of a write that was refused as busy back to its session, or
+// endCommit gives the reservation of a write that is to be repeated back to its session, or
 // frees it if the client has released its handle or left meanwhile. It takes mu.
 func (h *handler) endCommit(w *write) {
 	if w.hold == nil {

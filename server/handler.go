@@ -28,7 +28,9 @@ type handler struct {
 	mu sync.Mutex
 	holdings
 	quick frame
-	ahead lookahead
+	// current is the write that a frame is trying at once. It lies here so that a put allocates nothing.
+	current write
+	ahead   lookahead
 }
 
 func newHandler(n *Node, s *session) *handler {
@@ -48,8 +50,8 @@ type frame struct {
 	replies []byte
 	limit   int
 	waiting []*write
-	// reserved is whether it has made a reservation, and mustSync whether its replies need a flush.
-	reserved, mustSync bool
+	// reserved is whether it has made a reservation, and mustSecure whether it has followed updates that the disk must learn of first.
+	reserved, mustSecure bool
 	// dock is nil unless the frame can have cargo now.
 	dock transport.Dock
 	// ahead is nil for a frame that may wait.
@@ -71,7 +73,7 @@ func (h *handler) handle(requests, replies []byte, dock transport.Dock) ([]byte,
 	rest, err := f.runAll(requests)
 	if err != nil {
 		return nil, nil, err
-	} else if len(rest)+len(f.waiting) == 0 && !f.mustSync {
+	} else if len(rest)+len(f.waiting) == 0 && !f.mustSecure {
 		return f.replies, nil, nil
 	}
 	own := *f
@@ -142,8 +144,8 @@ func (f *frame) later(rest []byte) transport.Later {
 		if err == nil {
 			f.finishWrites()
 		}
-		if err == nil && f.mustSync {
-			err = n.store.Flush(f.alive)
+		if err == nil && f.mustSecure {
+			err = n.member.Secure(f.alive)
 		}
 		if err != nil {
 			f.end(err)
@@ -238,6 +240,8 @@ func (f *frame) run(r *wire.Request) error {
 		return f.follow(r)
 	case wire.OpFlush:
 		return f.flush()
+	case wire.OpResolve:
+		return f.resolve(r)
 	case wire.OpEvict:
 		return f.evict(r)
 	case wire.OpRelease:

@@ -37,7 +37,7 @@ type holdings struct {
 	loaded int64
 	// forsaken has the handles that were released while there were slow frames, which may yet use them.
 	forsaken map[uint64]bool
-	// committing has the reservations, by handle, that come back if their commits are refused as busy.
+	// committing has the reservations, by handle, that come back if their commits are to be repeated.
 	committing map[uint64]*hold
 	// slowBytes is about what those frames take.
 	slowFrames, slowBytes int

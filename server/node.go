@@ -276,6 +276,7 @@ func (n *Node) Close() error {
 		}
 		if n.member != nil {
 			n.member.Close()
+			n.member.SaveState()
 		}
 		if n.ucx != nil {
 			n.ucx.Close()

@@ -29,7 +29,7 @@ func (f *frame) follow(r *wire.Request) error {
 	} else if l != nil && err != nil {
 		f.node.engine.Abort(room)
 	}
-	f.mustSync = f.mustSync || err == nil && f.node.store.Durability() == tier.Sync
+	f.mustSecure = f.mustSecure || err == nil && f.node.store.Durability() != tier.None
 	return f.conclude(wire.Reply{Err: err})
 }
 

@@ -15,7 +15,7 @@ func permit(g *access.Grant, r *wire.Request) error {
 		return g.May(access.ReadOnly, r.Key)
 	case wire.OpList:
 		return g.MayAll(access.ReadOnly, r.Query)
-	case wire.OpPut, wire.OpDelete, wire.OpReserve, wire.OpAttach:
+	case wire.OpPut, wire.OpDelete, wire.OpReserve, wire.OpAttach, wire.OpResolve:
 		if !r.Anyway {
 			return g.May(access.ReadWrite, r.Key)
 		}

@@ -30,6 +30,7 @@ type service struct {
 func (v service) Map(_ context.Context, request *proto.MapRequest) (*proto.MapResponse, error) {
 	n := v.node
 	response := &proto.MapResponse{Incarnation: n.engine.Geometry().Incarnation, Leased: n.member.LeaseLeft() > 0}
+	response.Folder, response.ResumedChanges = n.store.Past().Folder, n.store.Past().Changes
 	switch m := n.member.Map(); {
 	case m == nil:
 	case m.Cluster != request.GetCluster():
@@ -125,6 +126,7 @@ func (n *Node) converse(s *session, stream proto.Node_SessionServer, client *pee
 func (n *Node) lease(tenure uint64) *proto.Lease {
 	loan := n.member.Lend()
 	lease := &proto.Lease{Nanos: int64(loan.Duration), IndexSegments: n.engine.Segments(), Tenure: loan.Tenure, ClockMillis: time.Now().UnixMilli()}
+	lease.SavedChanges = n.store.SavedChanges()
 	if tenure != loan.Tenure {
 		lease.Partitions = loan.Partitions
 	}

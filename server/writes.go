@@ -6,6 +6,8 @@ import (
 
 	"github.com/remotedram/remotedram/internal/cluster/replica"
 	"github.com/remotedram/remotedram/internal/parallel"
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/internal/tier"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
@@ -29,7 +31,7 @@ const bareReply = 40
 // write answers at once if nothing need be waited for. Otherwise the write waits with its frame's others.
 func (f *frame) write(r *wire.Request) error {
 	n := f.node
-	w := write{Write: replica.Write{Key: r.Key, Terms: r.Write, Put: r.Op != wire.OpDelete}, passOn: r.Anyway && r.Op == wire.OpCommit}
+	w := write{Write: replica.Write{Key: r.Key, Terms: r.Write, Stamp: r.Stamp, Put: r.Op != wire.OpDelete}, passOn: r.Anyway && r.Op == wire.OpCommit}
 	w.Terms.Meta = nil
 	if r.Op == wire.OpCommit {
 		l, err := f.filled(r)
@@ -57,15 +59,18 @@ func (f *frame) write(r *wire.Request) error {
 	}
 	n.counts.writes.Add(1)
 	n.counts.writtenBytes.Add(w.Size)
-	if len(f.waiting) == 0 && (w.over || n.member.WriteAlone(&w.Write) && !w.mustPassOn()) {
-		if w.Err != nil {
-			n.abandon(&w)
+	// Nothing below lets go of the handler's lock, so no other frame can use its write meanwhile.
+	f.current = w
+	current := &f.current
+	if len(f.waiting) == 0 && (w.over || n.member.WriteAlone(&current.Write) && !current.mustPassOn()) {
+		if current.Err != nil {
+			n.abandon(current)
 		}
-		f.reply(wire.Reply{Err: w.Err, Info: kvstore.Info{Generation: w.Generation}})
+		f.reply(wire.Reply{Err: current.Err, Info: kvstore.Info{Generation: current.Generation}})
 		return nil
 	}
-	f.beginCommit(&w)
-	f.waiting = append(f.waiting, new(w))
+	f.beginCommit(current)
+	f.waiting = append(f.waiting, new(*current))
 	return nil
 }
 
@@ -94,11 +99,31 @@ func (f *frame) finishWrites() {
 
 // flush answers once the node's disk, if it has one, has synced all that it had been given.
 func (f *frame) flush() error {
+	n := f.node
+	if n.store.Durable() && !f.wait.Allowed() {
+		return tier.ErrWouldWait
+	}
 	var reply wire.Reply
-	if m := f.node.member.Map(); m != nil {
+	if m := n.member.Map(); m != nil {
 		reply.Addr = m.Version
 	}
-	f.mustSync = f.mustSync || f.node.store.Durable()
+	err := f.attempt(func(tier.Wait) error { return n.store.Checkpoint(f.alive) })
+	if err != nil {
+		return err
+	}
+	reply.Info.Size = int64(n.store.SavedChanges())
+	// The voters should hear soon how far the folder has come, in case it is rolled back.
+	n.member.ReportSoon()
+	return f.conclude(reply)
+}
+
+// resolve tells a client what has become of a write that it got no answer to.
+func (f *frame) resolve(r *wire.Request) error {
+	var reply wire.Reply
+	reply.Err = f.attempt(func(w tier.Wait) (err error) {
+		reply.Info.Generation, err = f.node.member.Resolve(w, r.Key, r.Stamp)
+		return err
+	})
 	return f.conclude(reply)
 }
 
@@ -128,13 +153,20 @@ func (n *Node) finish(writes []*write) {
 	}
 }
 
-// passOn stores a value that was filled here while its partition moved away.
+// passOn makes one attempt to store a value that was filled here while its partition moved away. It does
+// so under the client's stamp, so that the client can ask the new primary about it. The client repeats it.
 func (n *Node) passOn(w *write) (kvstore.Generation, error) {
+	m := n.member.Map()
+	p := &m.Partitions[m.Of(w.Key)]
+	if p.Epoch > w.Stamp.MapVersion || p.Primary() == partition.NodeID(n.engine.Geometry().Incarnation) {
+		return kvstore.Generation{}, w.Err
+	}
 	c, err := n.client(n.alive)
 	if err != nil {
 		return kvstore.Generation{}, err
 	}
 	terms := w.Terms
 	terms.Meta = w.Room.Meta
-	return c.Put(n.alive, w.Key, w.Room.Value[:w.Size], terms.Options()...)
+	options := append([]kvstore.WriteOption{plan.Stamped(w.Stamp)}, terms.Options()...)
+	return c.Put(n.alive, w.Key, w.Room.Value[:w.Size], options...)
 }

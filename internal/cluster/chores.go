@@ -1,6 +1,10 @@
 package cluster
 
-import "time"
+import (
+	"time"
+
+	"github.com/remotedram/remotedram/kvstore"
+)
 
 // repeat runs a chore after each new map, and again after the wait that it returns.
 func (m *Member) repeat(chore func() (wait time.Duration)) {
@@ -56,17 +60,33 @@ func (m *Member) expire() {
 // keyCost is what a key counts for in the copy rate, beside its bytes: small ones cost time, not bandwidth.
 const keyCost = 2 << 10
 
+// limiter spreads work over time.
+type limiter struct {
+	member *Member
+	// rate is in bytes a second, and due is when the work so far has been paid for.
+	rate int64
+	due  time.Time
+}
+
+// spend returns once work of that size, which has just been done, has taken its time.
+func (l *limiter) spend(bytes int64) {
+	cost := time.Duration(float64(bytes) / float64(l.rate) * float64(time.Second))
+	// The work itself took some of its time. Idle time is not saved up.
+	if earliest := time.Now().Add(-cost); l.due.Before(earliest) {
+		l.due = earliest
+	}
+	l.due = l.due.Add(cost)
+	// A shorter pause would cost more than it saves, and is made up for later.
+	if wait := time.Until(l.due); wait > time.Millisecond {
+		l.member.pause(wait)
+	}
+}
+
 func (m *Member) teach() {
-	var due time.Time
+	limit := limiter{member: m, rate: m.config.CopyRate}
 	pace := func(keys int, bytes int64) {
 		m.copied.Add(uint64(bytes))
-		cost := time.Duration(float64(bytes+int64(keys)*keyCost) / float64(m.config.CopyRate) * float64(time.Second))
-		// The copy itself took some of its time. Idle time is not saved up.
-		if earliest := time.Now().Add(-cost); due.Before(earliest) {
-			due = earliest
-		}
-		due = due.Add(cost)
-		m.pause(time.Until(due))
+		limit.spend(bytes + int64(keys)*keyCost)
 	}
 	var rest time.Duration
 	m.repeat(func() time.Duration {
@@ -80,4 +100,51 @@ func (m *Member) teach() {
 		}
 		return rest
 	})
+}
+
+// heal looks for lost keys when one is found, after each new map, and now and then for as long as any is left.
+func (m *Member) heal() {
+	for m.alive.Err() == nil {
+		news := *m.world.news.Load()
+		var again <-chan time.Time
+		switch lost, unanswered := m.Heal(m.alive); {
+		case unanswered:
+			again = time.After(m.Lease() / 10)
+		case lost:
+			again = time.After(4 * m.Lease())
+		}
+		select {
+		case <-news:
+		case <-m.world.losses:
+		case <-again:
+		case <-m.alive.Done():
+		}
+	}
+}
+
+const (
+	// firstScrubAfter lets a node that has just started load its memory first.
+	firstScrubAfter = 5 * time.Second
+	// After a pass the scrub rests ten times as long as that took, within these bounds.
+	minScrubRest, maxScrubRest = 30 * time.Second, 24 * time.Hour
+)
+
+// scrub reads the whole disk again and again, so that damage is healed while another node still has the value.
+func (m *Member) scrub() {
+	if !m.config.Store.Durable() {
+		return
+	}
+	limit := limiter{member: m, rate: m.config.ScrubRate}
+	pace := func(bytes int64) { limit.spend(bytes + keyCost) }
+	damaged := func(key string, generation kvstore.Generation) { m.FoundDamage(m.alive, key, generation) }
+	for rest := firstScrubAfter; m.pause(rest); {
+		if m.Map() == nil {
+			continue
+		}
+		began := time.Now()
+		if err := m.config.Store.Scrub(m.alive, pace, damaged); err != nil {
+			m.FoundUnlistable(err)
+		}
+		rest = min(max(10*time.Since(began), minScrubRest), maxScrubRest)
+	}
 }

@@ -43,6 +43,8 @@ type Config struct {
 	UCX       ucx.Preference
 	// CopyRate bounds the bytes a second that are sent to learners.
 	CopyRate int64
+	// ScrubRate bounds the bytes a second that are read to check the disk.
+	ScrubRate int64
 
 	Store        *tier.Store
 	Space        []byte
@@ -122,7 +124,7 @@ func (m *Member) Run(ctx context.Context) error {
 			return greeting.refusal
 		}
 	}
-	for _, loop := range []func(){m.seek, m.renew, m.tend, m.teach, m.sweep, m.expire} {
+	for _, loop := range []func(){m.seek, m.renew, m.tend, m.teach, m.sweep, m.expire, m.heal, m.scrub} {
 		m.background.Go(loop)
 	}
 	return nil

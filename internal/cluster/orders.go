@@ -68,7 +68,7 @@ func (m *Member) carryOut(ctx context.Context, request *proto.OrderRequest, id p
 	committed, err := m.petition(ctx, &petition{order: func(c *coordinator.Coordinator, d *partition.Draft) (err error) {
 		switch action := request.GetAction(); action {
 		case proto.OrderRequest_ACTION_DRAIN, proto.OrderRequest_ACTION_CANCEL_DRAIN:
-			return coordinator.Drain(d, id, action == proto.OrderRequest_ACTION_DRAIN)
+			return c.Drain(d, id, action == proto.OrderRequest_ACTION_DRAIN)
 		case proto.OrderRequest_ACTION_REMOVE:
 			return coordinator.Remove(d, id)
 		case proto.OrderRequest_ACTION_ACCEPT_LOSS:

@@ -108,10 +108,10 @@ func (m *Member) knownLeader() string {
 	return ""
 }
 
-func (s service) Claim(_ context.Context, request *peer.ClaimRequest) (*peer.ClaimResponse, error) {
+func (s service) Claim(ctx context.Context, request *peer.ClaimRequest) (*peer.ClaimResponse, error) {
 	m := s.member
 	if err := m.admit(request.GetFrom()); err != nil || request.GetTo() != uint64(m.id) || len(request.GetClaims()) > partition.MaxPartitions {
 		return nil, status.Error(codes.FailedPrecondition, "the claim is not for this node")
 	}
-	return m.Answer(request), nil
+	return m.Answer(ctx, request)
 }

@@ -2,7 +2,6 @@ package cluster
 
 import (
 	"context"
-	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -25,6 +24,8 @@ type world struct {
 	register func()
 	// renewal asks for a report.
 	renewal chan struct{}
+	// losses wakes the healer.
+	losses chan struct{}
 	// news is closed when there is a new map.
 	news atomic.Pointer[chan struct{}]
 
@@ -37,7 +38,7 @@ func newWorld(m *Member) (*world, error) {
 	if err != nil {
 		return nil, err
 	}
-	w := &world{member: m, began: time.Now(), dialer: dialer, renewal: make(chan struct{}, 1), keepers: map[partition.NodeID]*session.Keeper{}}
+	w := &world{member: m, began: time.Now(), dialer: dialer, renewal: make(chan struct{}, 1), losses: make(chan struct{}, 1), keepers: map[partition.NodeID]*session.Keeper{}}
 	// If that fails, values go through a bounce buffer. The registration ends with the dialer.
 	w.register = sync.OnceFunc(func() { _, _ = dialer.Register(m.config.Space, true) })
 	w.news.Store(new(make(chan struct{})))
@@ -46,14 +47,20 @@ func newWorld(m *Member) (*world, error) {
 
 func (w *world) close() { w.dialer.Close() }
 
-func (w *world) Now() time.Duration            { return time.Since(w.began) }
-func (w *world) Clock() time.Time              { return time.Now() }
-func (w *world) Note(name string, note []byte) { w.member.config.Store.Note(name, note) }
-func (w *world) NewLock() replica.Lock         { return new(sync.Mutex) }
+func (w *world) Now() time.Duration    { return time.Since(w.began) }
+func (w *world) Clock() time.Time      { return time.Now() }
+func (w *world) NewLock() replica.Lock { return new(sync.Mutex) }
 
 func (w *world) Renew() {
 	select {
 	case w.renewal <- struct{}{}:
+	default:
+	}
+}
+
+func (w *world) WakeHealer() {
+	select {
+	case w.losses <- struct{}{}:
 	default:
 	}
 }
@@ -111,17 +118,6 @@ func (w *world) paths() (names []string) {
 	}
 	slices.Sort(names)
 	return slices.Compact(names)
-}
-
-func (w *world) Claim(ctx context.Context, request *peer.ClaimRequest) (*peer.ClaimResponse, error) {
-	m, to := w.member.Map(), partition.NodeID(request.GetTo())
-	if !m.Up(to) {
-		return nil, fmt.Errorf("node %v is down", to)
-	}
-	ctx, cancel := context.WithTimeout(ctx, m.Lease/2)
-	defer cancel()
-	request.From = w.member.identity()
-	return call(ctx, &w.member.calls, m.Member(to).Address, peer.PeerClient.Claim, request)
 }
 
 func (w *world) Deliver(ctx context.Context, parcels []*replica.Parcel, patience time.Duration) {

@@ -1,12 +1,13 @@
 // Package coordinator is what the leader decides: who holds a lease, and the next map.
 //
-// It has no I/O and no clock. The leader gives it the reports that have arrived,
-// commits the map that it returns through Raft, changed or not, and only then grants
-// those reports their leases. A lease runs from when its report was sent, so
-// no later than the step that heard it, and no later than the next leader's first step.
+// It has no I/O and no clock. The leader gives it the reports that have arrived, commits the map
+// that it returns through Raft, proves that it still leads, and only then grants those reports
+// their leases. A lease runs from when its report was sent, so no later than the step that
+// heard it, and no later than the next leader's first step.
 package coordinator
 
 import (
+	"maps"
 	"slices"
 	"time"
 
@@ -26,23 +27,28 @@ type Coordinator struct {
 	listening, last time.Duration
 	// planned is the version that placement last found nothing to do in.
 	planned uint64
-	// heirs is by the members that they succeed.
-	heirs  map[partition.NodeID]heir
+	// unservedSince is a version of the map that has every change by which a partition has lost its last live replica.
+	unservedSince uint64
+	// lossy has the partitions with lost keys, as of version lossyIn.
+	lossy   []int
+	lossyIn uint64
+	// latest has each member's latest report, and hungAt when its hung disk last cost it its lease.
+	latest map[partition.NodeID]*peer.Report
+	hungAt map[partition.NodeID]time.Duration
+	succession
 	quotas quotas
 }
 
-// Grants reports whether a report that led to a map gets a lease.
-func (c *Coordinator) Grants(m *partition.Map, report *peer.Report) bool {
-	return m.Up(partition.NodeID(report.GetFrom().GetIncarnation()))
-}
-
-// New starts a term. now is after the election.
+// New starts a term. now is after the election. saved has the least number of changes that the data folder of each incarnation is known to have had.
 func New(now time.Duration, saved map[partition.NodeID]uint64) *Coordinator {
-	return &Coordinator{
+	c := &Coordinator{
 		heard: map[partition.NodeID]time.Duration{}, inEra: map[partition.NodeID]bool{}, shunned: map[partition.NodeID]time.Duration{},
-		listening: now, last: now, heirs: map[partition.NodeID]heir{},
-		quotas: quotas{reports: map[partition.NodeID]*peer.Report{}, totals: map[string]total{}},
+		listening: now, last: now, latest: map[partition.NodeID]*peer.Report{}, hungAt: map[partition.NodeID]time.Duration{},
+		succession: succession{heirs: map[partition.NodeID]heir{}, ended: map[partition.NodeID]bool{}, saved: map[partition.NodeID]uint64{}},
+		quotas:     quotas{reports: map[partition.NodeID]*peer.Report{}, totals: map[string]total{}},
 	}
+	maps.Copy(c.saved, saved)
+	return c
 }
 
 // Found returns the first map of a cluster, from settings and members in an empty one.
@@ -67,26 +73,60 @@ func (c *Coordinator) Step(d *partition.Draft, now time.Duration, reports []*pee
 		c.listening = now
 	}
 	c.last = now
+	c.findLossy(d.Map)
 	for _, report := range reports {
-		if id, admitted := admit(d, report); admitted {
-			c.heard[id] = now
-			c.inEra[id] = c.inEra[id] || report.GetVersion() != 0 && (&partition.Map{Version: report.GetVersion()}).Era() == d.Era()
-			follow(d, id, report)
-			c.notePast(d, id, report.GetPast())
-			c.quotas.set(id, report)
-			c.shun(d, id, report.GetStalled(), now)
-		}
+		c.hear(d, report)
 	}
 	c.expire(d, now)
-	c.inherit(d, false)
+	c.inherit(d)
 	c.failOver(d, now)
 	c.bury(d)
 	c.dismiss(d)
+	c.beginHandovers(d)
+	c.adjustReplicas(d)
 	if d.Version != c.planned && !c.awaitsInheritance(d) {
-		refill(d)
-		if placement.Plan(d); !d.Changed() {
+		c.refill(d)
+		if placement.Plan(d, c.fallbacks(d.Map)); !d.Changed() {
 			c.planned = d.Version
 		}
+	}
+}
+
+// Grants reports whether a report gets a lease, once the step that heard it has led to a map.
+func (c *Coordinator) Grants(m *partition.Map, report *peer.Report) bool {
+	id := sender(report)
+	return m.Up(id) && !c.ended[id] && !c.withholds(m, report)
+}
+
+func sender(report *peer.Report) partition.NodeID {
+	return partition.NodeID(report.GetFrom().GetIncarnation())
+}
+
+func (c *Coordinator) hear(d *partition.Draft, report *peer.Report) {
+	id := sender(report)
+	if c.ended[id] || isTwin(d.Map, report) {
+		return
+	}
+	c.noteHungDisk(d.Map, report)
+	if c.withholds(d.Map, report) || !admit(d, report) {
+		return
+	}
+	c.heard[id] = c.last
+	c.inEra[id] = c.inEra[id] || report.GetVersion() != 0 && partition.EraOf(report.GetVersion()) == d.Era()
+	if c.latest[id] == nil {
+		c.notePast(d, report)
+	}
+	c.saved[id] = max(c.saved[id], report.GetSavedChanges())
+	// Reports may overtake each other.
+	if report.GetVersion() >= c.latest[id].GetVersion() {
+		c.latest[id] = report
+	}
+	follow(d, id, report)
+	c.followLosses(d, id, report)
+	c.quotas.set(id, report)
+	c.shun(d, id, report.GetStalled())
+	if report.GetDiskHung() {
+		c.shunMember(d, id)
 	}
 }
 
@@ -98,19 +138,18 @@ func Described(member partition.Member, node *peer.Identity) partition.Member {
 	return member
 }
 
-func admit(d *partition.Draft, report *peer.Report) (partition.NodeID, bool) {
-	from := report.GetFrom()
-	member := partition.Member{ID: partition.NodeID(from.GetIncarnation())}
+// admit reports whether a report's sender is a member, or has become one.
+func admit(d *partition.Draft, report *peer.Report) bool {
+	member := partition.Member{ID: sender(report)}
 	if known := d.Member(member.ID); known != nil {
 		member = *known
 	} else if member.ID == 0 || slices.Contains(d.Removed, member.ID) || len(d.Members) == partition.MaxMembers {
-		return 0, false
+		return false
 	}
-	member = Described(member, from)
+	member = Described(member, report.GetFrom())
 	member.Down, member.Leaving = false, member.Leaving || report.GetLeaving()
-	member.Draining = member.Draining || member.Leaving
 	d.SetMember(member)
-	return member.ID, true
+	return true
 }
 
 // follow acts on what a primary says of its partitions. Reports may be late, so each mark is checked.
@@ -164,22 +203,58 @@ func retire(d *partition.Draft, number int, id partition.NodeID) {
 	}
 }
 
-// shun takes from a primary the learners that it cannot teach, and gives them nothing new for a while.
-func (c *Coordinator) shun(d *partition.Draft, primary partition.NodeID, stalled []uint64, now time.Duration) {
-	for _, id := range stalled {
-		known := d.Member(partition.NodeID(id))
-		if known == nil {
+// followLosses keeps the map's word on lost keys in step with a primary's.
+func (c *Coordinator) followLosses(d *partition.Draft, id partition.NodeID, report *peer.Report) {
+	for _, number := range report.GetLossy() {
+		if int(number) >= len(d.Partitions) {
 			continue
 		}
-		member := *known
-		member.Shunned, c.shunned[member.ID] = true, now
-		d.SetMember(member)
+		if p := &d.Partitions[number]; p.Primary() == id && report.GetVersion() >= p.Epoch && p.Loss == partition.NoLoss {
+			d.Edit(int(number)).Loss = partition.LossFound
+		}
+	}
+	for _, number := range c.lossy {
+		// A report has its partitions in order.
+		_, stillLossy := slices.BinarySearch(report.GetLossy(), uint32(number))
+		if p := &d.Partitions[number]; p.Primary() == id && report.GetVersion() >= p.Changed && !stillLossy {
+			d.Edit(number).Loss = partition.NoLoss
+		}
+	}
+}
+
+// findLossy brings the list of partitions with lost keys up to date.
+func (c *Coordinator) findLossy(m *partition.Map) {
+	if c.lossyIn == m.Version {
+		return
+	}
+	c.lossy, c.lossyIn = nil, m.Version
+	for number := range m.Partitions {
+		if m.Partitions[number].Loss != partition.NoLoss {
+			c.lossy = append(c.lossy, number)
+		}
+	}
+}
+
+// shun takes from a primary the learners that it cannot teach, and gives them nothing new for a while.
+func (c *Coordinator) shun(d *partition.Draft, primary partition.NodeID, stalled []uint64) {
+	for _, id := range stalled {
+		learner := partition.NodeID(id)
+		if d.Member(learner) == nil {
+			continue
+		}
+		c.shunMember(d, learner)
 		for number := range d.Partitions {
-			if p := &d.Partitions[number]; p.Primary() == primary && p.Learner == member.ID {
-				d.Drop(number, member.ID)
+			if p := &d.Partitions[number]; p.Primary() == primary && p.Learner == learner {
+				d.Drop(number, learner)
 			}
 		}
 	}
+}
+
+func (c *Coordinator) shunMember(d *partition.Draft, id partition.NodeID) {
+	member := *d.Member(id)
+	member.Shunned, c.shunned[id] = true, c.last
+	d.SetMember(member)
 }
 
 // shunLeases is how many leases a node stays shunned for.
@@ -187,9 +262,13 @@ const shunLeases = 6
 
 func (c *Coordinator) expire(d *partition.Draft, now time.Duration) {
 	for _, member := range d.Members {
-		member.Down = member.Down || now-max(c.heard[member.ID], c.listening) > partition.WaitOut(d.Lease)
+		wasDown := member.Down
+		member.Down = wasDown || now-max(c.heard[member.ID], c.listening) > partition.WaitOut(d.Lease)
 		member.Shunned = member.Shunned && now-max(c.shunned[member.ID], c.listening) < shunLeases*d.Lease
 		d.SetMember(member)
+		if member.Down != wasDown || c.unservedSince == 0 {
+			c.unservedSince = d.Version
+		}
 	}
 }
 
@@ -231,6 +310,8 @@ func (c *Coordinator) dismiss(d *partition.Draft) {
 	for _, member := range slices.Clone(d.Members) {
 		// It may be about to inherit.
 		left := member.Leaving && (member.Down || !member.Voter && !c.awaitsInheritance(d)) && !d.Holds(member.ID)
+		// Its data folder has its vote, which a restart of the cluster may need.
+		left = left && (!member.Voter || member.Folder == 0)
 		replaced := member.Down && slices.ContainsFunc(d.Members, func(other partition.Member) bool {
 			return other.Address == member.Address && c.heard[other.ID] > c.heard[member.ID] && !other.Down
 		})
@@ -247,4 +328,7 @@ func (c *Coordinator) remove(d *partition.Draft, id partition.NodeID) {
 	delete(c.inEra, id)
 	delete(c.shunned, id)
 	delete(c.heirs, id)
+	delete(c.saved, id)
+	delete(c.latest, id)
+	delete(c.hungAt, id)
 }

@@ -1,12 +1,28 @@
 package coordinator
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/remotedram/remotedram/internal/cluster/placement"
 	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/planted"
 	"github.com/remotedram/remotedram/proto/peer"
 )
+
+// A node that restarts on a data folder is a new member, and the heir of the one that had the folder. While a
+// partition has a live replica, an heir just catches up from that. Once it has none, the heirs' copies are
+// compared, and one that proves that it can account for every acknowledged write takes its member's place.
+
+// succession is what the leader knows of restarts.
+type succession struct {
+	// heirs is by the members that they succeed.
+	heirs map[partition.NodeID]heir
+	// ended has the incarnations whose data folders a later one has, so that their reports are late ones.
+	ended map[partition.NodeID]bool
+	// saved is the least number of changes that each member's data folder has had.
+	saved map[partition.NodeID]uint64
+}
 
 // heir is the node that now has the data folder of a member.
 type heir struct {
@@ -14,13 +30,53 @@ type heir struct {
 	kept peer.Run_Kept
 }
 
-func (c *Coordinator) notePast(d *partition.Draft, id partition.NodeID, past []*peer.Run) {
-	if _, succeeded := c.heirs[id]; succeeded {
-		return // the report is late
+// isTwin reports whether a newcomer has a copy of the data folder of a member that is up. It may be
+// a folder that was rolled back, but only that member's silence shows that the two do not both run.
+func isTwin(m *partition.Map, report *peer.Report) bool {
+	folder := report.GetFrom().GetFolder()
+	return folder != 0 && m.Member(sender(report)) == nil && slices.ContainsFunc(m.Members, func(other partition.Member) bool {
+		return other.Folder == folder && !other.Down && runOf(report, other.ID) == nil
+	})
+}
+
+// runOf returns nil unless a report's data folder remembers an incarnation.
+func runOf(report *peer.Report, id partition.NodeID) *peer.Run {
+	for _, run := range report.GetPast() {
+		if run.GetIncarnation() == uint64(id) {
+			return run
+		}
 	}
-	for _, run := range past {
-		if old := partition.NodeID(run.GetIncarnation()); old != id && d.Member(old) != nil {
-			c.heirs[old] = heir{id, run.GetKept()}
+	return nil
+}
+
+// notePast finds the members that a report's sender succeeds, and marks them if the folder has come back older than any of them left it.
+func (c *Coordinator) notePast(d *partition.Draft, report *peer.Report) {
+	id, folder := sender(report), report.GetFrom().GetFolder()
+	var succeeded []partition.Member
+	var rolledBack bool
+	for _, member := range d.Members {
+		run := runOf(report, member.ID)
+		if member.ID == id || run == nil && (folder == 0 || member.Folder != folder || !member.Down) {
+			continue
+		}
+		h := heir{id, peer.Run_KEPT_PREFIX}
+		if run != nil {
+			h.kept = run.GetKept()
+		}
+		c.heirs[member.ID], c.ended[member.ID] = h, true
+		succeeded = append(succeeded, member)
+		rolledBack = rolledBack || run == nil || report.GetResumedChanges() < c.saved[member.ID]
+	}
+	for _, member := range succeeded {
+		member.RolledBack = member.RolledBack || rolledBack
+		d.SetMember(member)
+	}
+	if len(c.ended) > 2*partition.MaxMembers {
+		clear(c.ended)
+	}
+	for _, run := range report.GetPast() {
+		if old := partition.NodeID(run.GetIncarnation()); old != id {
+			c.ended[old] = true
 		}
 	}
 }
@@ -28,32 +84,100 @@ func (c *Coordinator) notePast(d *partition.Draft, id partition.NodeID, past []*
 // heirOf returns none until the member's lease has been waited out, since its clients may still read its memory.
 func (c *Coordinator) heirOf(d *partition.Draft, id partition.NodeID) (heir, bool) {
 	h, known := c.heirs[id]
-	return h, known && !d.Up(id) && d.Up(h.id)
+	return h, known && !d.Up(id) && d.Up(h.id) && !c.ended[h.id]
 }
 
-// inherit puts heirs in the places of the members that they succeed. One that may lack acknowledged writes gets a
-// place only if no replica that could have them is left; or, with impatient, if none is up.
-func (c *Coordinator) inherit(d *partition.Draft, impatient bool) {
+// copyOf returns what a member has last reported of a partition as it now is, or nil. A report has its copies in order.
+func (c *Coordinator) copyOf(m *partition.Map, id partition.NodeID, number int) *peer.Copy {
+	copies := c.latest[id].GetCopies()
+	i, found := slices.BinarySearchFunc(copies, uint32(number), func(c *peer.Copy, number uint32) int { return cmp.Compare(c.GetPartition(), number) })
+	if !found || copies[i].GetBorn() != m.Partitions[number].Born {
+		return nil
+	}
+	return copies[i]
+}
+
+func comparePositions(a, b *peer.Position) int {
+	return cmp.Or(cmp.Compare(a.GetEpoch(), b.GetEpoch()), cmp.Compare(a.GetSequence(), b.GetSequence()))
+}
+
+// compareCopies is positive if a is the better: it has been whole, up to a later round, and has lost fewer keys.
+func compareCopies(a, b *peer.Copy) int {
+	wasWhole := func(c *peer.Copy) int {
+		if c.GetWhole() == nil {
+			return 0
+		}
+		return 1
+	}
+	return cmp.Or(cmp.Compare(wasWhole(a), wasWhole(b)), comparePositions(a.GetWhole(), b.GetWhole()),
+		comparePositions(a.GetApplied(), b.GetApplied()), cmp.Compare(b.GetLostKeys(), a.GetLostKeys()))
+}
+
+// candidate is the heir of a replica, with its copy.
+type candidate struct {
+	old, id partition.NodeID
+	*peer.Copy
+	// proven means that the copy has every acknowledged write, or knows the keys of those that it lacks.
+	proven bool
+}
+
+// candidates returns those of a partition, the best first. It returns none while an heir has yet to describe its copies.
+func (c *Coordinator) candidates(d *partition.Draft, number int) (all []candidate) {
+	for _, old := range d.Partitions[number].Replicas {
+		h, ended := c.heirOf(d, old)
+		if !ended {
+			continue
+		}
+		if c.latest[h.id].GetVersion() == 0 {
+			return nil
+		}
+		held := c.copyOf(d.Map, h.id, number)
+		if held == nil || h.kept == peer.Run_KEPT_NONE || slices.ContainsFunc(all, func(other candidate) bool { return other.id == h.id }) {
+			continue
+		}
+		complete := held.GetWhole() != nil && comparePositions(held.GetWhole(), held.GetApplied()) == 0
+		proven := complete && !d.Member(old).RolledBack && (h.kept == peer.Run_KEPT_ALL || held.GetSynced())
+		all = append(all, candidate{old, h.id, held, proven || planted.TrustAnyCopy})
+	}
+	if !planted.TrustAnyCopy {
+		slices.SortStableFunc(all, func(a, b candidate) int { return compareCopies(b.Copy, a.Copy) })
+	}
+	return all
+}
+
+// inherit gives each partition that has no live replica to the best of the heirs whose copies are proven, and to those that equal it.
+func (c *Coordinator) inherit(d *partition.Draft) {
 	for number := 0; number < len(d.Partitions) && len(c.heirs) > 0; number++ {
-		var partial partition.NodeID
-		replicas, allEnded := slices.Clone(d.Partitions[number].Replicas), true
-		for _, id := range replicas {
-			switch h, ended := c.heirOf(d, id); {
-			case !ended:
-				allEnded = false
-			case slices.Contains(d.Partitions[number].Replicas, h.id):
-			case h.kept == peer.Run_KEPT_ALL:
-				d.Replace(number, id, h.id)
-			case h.kept == peer.Run_KEPT_PREFIX && partial == 0:
-				partial = id
+		if d.Live(&d.Partitions[number]) > 0 {
+			continue
+		}
+		all := c.candidates(d, number)
+		first := slices.IndexFunc(all, func(c candidate) bool { return c.proven })
+		if first < 0 {
+			continue
+		}
+		best := all[first]
+		// A copy that has come further than a complete one has all that that has. Either it has a write
+		// that was never acknowledged, or the other was rolled back and nobody has noticed.
+		if best.GetLostKeys() == 0 && all[0].GetLostKeys() == 0 && comparePositions(all[0].GetWhole(), best.GetWhole()) > 0 {
+			best = all[0]
+			d.Rewind()
+		}
+		replicas := slices.Clone(d.Partitions[number].Replicas)
+		for _, other := range all {
+			equal := other.proven && best.GetLostKeys() == 0 && compareCopies(other.Copy, best.Copy) == 0
+			if other.id == best.id || equal {
+				d.Replace(number, other.old, other.id)
 			}
 		}
-		if partial != 0 && (allEnded || impatient) && d.Live(&d.Partitions[number]) == 0 {
-			d.Replace(number, partial, c.heirs[partial].id)
-			d.Rewound = d.Version
-			for _, id := range replicas {
-				d.Drop(number, id)
-			}
+		for _, old := range replicas {
+			d.Drop(number, old)
+		}
+		if best.GetLostKeys() > 0 {
+			// The results of those writes are lost too.
+			d.Rewind()
+			p := d.Edit(number)
+			p.Loss = max(p.Loss, partition.LossFound)
 		}
 	}
 }
@@ -61,20 +185,8 @@ func (c *Coordinator) inherit(d *partition.Draft, impatient bool) {
 // bury removes the members that have an heir, and nothing more to leave to it.
 func (c *Coordinator) bury(d *partition.Draft) {
 	for _, member := range slices.Clone(d.Members) {
-		h, ended := c.heirOf(d, member.ID)
-		if !ended || h.kept != peer.Run_KEPT_NONE && d.Holds(member.ID) {
-			continue
-		}
-		var sole []int
-		for number := range d.Partitions {
-			if slices.Equal(d.Partitions[number].Replicas, []partition.NodeID{member.ID}) {
-				sole = append(sole, number)
-			}
-		}
-		single := !slices.ContainsFunc(d.Members, func(other partition.Member) bool { return other.ID != h.id && c.heirs[other.ID].id != h.id })
-		// A single node that has kept nothing is expected to be empty.
-		if c.remove(d, member.ID); single && d.Eligible() > 0 {
-			placement.Bear(d, sole)
+		if h, ended := c.heirOf(d, member.ID); ended && (h.kept == peer.Run_KEPT_NONE || !d.Holds(member.ID)) {
+			c.remove(d, member.ID)
 		}
 	}
 }
@@ -84,14 +196,38 @@ func (c *Coordinator) awaitsInheritance(d *partition.Draft) bool {
 	return slices.ContainsFunc(d.Members, func(member partition.Member) bool { return !member.Down && c.heirs[member.ID].id != 0 })
 }
 
+// fallbacks returns, for each partition, the members that have a copy of it that was once whole, the best first.
+func (c *Coordinator) fallbacks(m *partition.Map) placement.Fallbacks {
+	fallbacks := placement.Fallbacks{}
+	for _, member := range m.Members {
+		if member.Down {
+			continue
+		}
+		for _, held := range c.latest[member.ID].GetCopies() {
+			number := int(held.GetPartition())
+			if number < len(m.Partitions) && held.GetWhole() != nil && c.copyOf(m, member.ID, number) != nil && !m.Partitions[number].Has(member.ID) {
+				fallbacks[number] = append(fallbacks[number], member.ID)
+			}
+		}
+	}
+	for number, ids := range fallbacks {
+		slices.SortStableFunc(ids, func(a, b partition.NodeID) int { return compareCopies(c.copyOf(m, b, number), c.copyOf(m, a, number)) })
+	}
+	return fallbacks
+}
+
 // refill starts the lost partitions of a cluster that is only a cache afresh, unless a data folder may yet bring them back.
-func refill(d *partition.Draft) {
+func (c *Coordinator) refill(d *partition.Draft) {
 	if !d.Policies.OnlyCache() || d.Eligible() == 0 {
 		return
 	}
+	mayServe := func(id partition.NodeID) bool {
+		h, back := c.heirOf(d, id)
+		return d.Up(id) || d.Member(id).Durable && (!back || c.latest[h.id].GetVersion() == 0)
+	}
 	var lost []int
 	for number := range d.Partitions {
-		if !slices.ContainsFunc(d.Partitions[number].Replicas, func(id partition.NodeID) bool { return d.Up(id) || d.Member(id).Durable }) {
+		if !slices.ContainsFunc(d.Partitions[number].Replicas, mayServe) {
 			lost = append(lost, number)
 		}
 	}

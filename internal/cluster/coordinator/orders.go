@@ -5,12 +5,15 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/dustin/go-humanize"
+
 	"github.com/remotedram/remotedram/internal/cluster/placement"
 	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/proto/peer"
 )
 
-// Drain has a node give up its partitions, or lets it have some again.
-func Drain(d *partition.Draft, id partition.NodeID, draining bool) error {
+// Drain has a node give up its partitions, if the others have room for them, or lets it have some again.
+func (c *Coordinator) Drain(d *partition.Draft, id partition.NodeID, draining bool) error {
 	known := d.Member(id)
 	switch {
 	case known == nil:
@@ -21,6 +24,16 @@ func Drain(d *partition.Draft, id partition.NodeID, draining bool) error {
 		return fmt.Errorf("no other node could take the partitions of %s", known.Address)
 	case !draining && known.Leaving:
 		return fmt.Errorf("%s is stopping", known.Address)
+	}
+	if draining && !known.Draining {
+		needed, free, weighed := c.weighHandover(d.Map, id)
+		if !weighed {
+			return ErrTooSoon
+		}
+		if needed > free {
+			return fmt.Errorf("the keys of %s cannot fit: they take about %s, and the other nodes have room for %s; add a node, or delete keys",
+				known.Address, humanize.IBytes(needed), humanize.IBytes(free))
+		}
 	}
 	member := *known
 	member.Draining = draining
@@ -52,29 +65,68 @@ func Remove(d *partition.Draft, id partition.NodeID) error {
 // ErrTooSoon is an order that a new leader can carry out only once it has heard from every node.
 var ErrTooSoon = errors.New("the leader has not heard from every node yet")
 
-// AcceptLoss starts every partition that has no live replica afresh, removes the
-// nodes that held them, and returns how many partitions those were. What a data folder has of one is kept instead.
+// AcceptLoss gives every partition that has no live replica to the node that has the newest copy of it, or starts it
+// afresh if none has one, and removes the nodes that held it. It also has the primaries give up their lost keys.
 func (c *Coordinator) AcceptLoss(d *partition.Draft) (Accepted, error) {
 	if d.Eligible() == 0 {
 		return Accepted{}, errors.New("no node can take partitions")
 	}
+	var unserved []int
+	for number := range d.Partitions {
+		if d.Live(&d.Partitions[number]) == 0 {
+			unserved = append(unserved, number)
+		}
+	}
+	// A node with an older map may yet drop or change a copy that it has reported.
 	for _, member := range d.Members {
-		if _, heard := c.heard[member.ID]; !heard && !member.Down {
+		report := c.latest[member.ID]
+		if !member.Down && (report == nil || c.ended[member.ID] || len(unserved) > 0 && report.GetVersion() < c.unservedSince) {
 			return Accepted{}, ErrTooSoon
 		}
 	}
-	c.inherit(d, true)
-	var lost []int
+	c.inherit(d)
+	accepted := Accepted{Fallbacks: map[partition.NodeID][]uint32{}}
+	var empty []int
+	var gone []partition.NodeID
+	for _, number := range unserved {
+		if d.Live(&d.Partitions[number]) > 0 {
+			continue
+		}
+		gone = append(gone, d.Partitions[number].Replicas...)
+		holder := c.newestCopy(d.Map, number)
+		if holder == 0 {
+			empty = append(empty, number)
+			continue
+		}
+		p := d.Edit(number)
+		*p = partition.Partition{Epoch: d.Version, Born: p.Born, Changed: d.Version, Replicas: []partition.NodeID{holder}, Loss: partition.LossFound}
+		d.Rewind()
+		accepted.Fallbacks[holder] = append(accepted.Fallbacks[holder], uint32(number))
+	}
+	slices.Sort(gone)
+	for _, id := range slices.Compact(gone) {
+		c.remove(d, id)
+	}
+	placement.Bear(d, empty)
+	accepted.Emptied = len(empty)
 	for number := range d.Partitions {
-		if d.Live(&d.Partitions[number]) == 0 {
-			lost = append(lost, number)
-			for _, id := range slices.Clone(d.Partitions[number].Replicas) {
-				d.RemoveMember(id)
-			}
+		if p := &d.Partitions[number]; p.Loss == partition.LossFound || slices.Contains(c.latest[p.Primary()].GetLossy(), uint32(number)) {
+			d.Edit(number).Loss = partition.LossAccepted
 		}
 	}
-	placement.Bear(d, lost)
-	return Accepted{Emptied: len(lost)}, nil
+	return accepted, nil
+}
+
+// newestCopy returns the member that is up and has the best copy of a partition, or 0.
+func (c *Coordinator) newestCopy(m *partition.Map, number int) (holder partition.NodeID) {
+	var best *peer.Copy
+	for _, member := range m.Members {
+		held := c.copyOf(m, member.ID, number)
+		if !member.Down && held != nil && (best == nil || compareCopies(held, best) > 0) {
+			holder, best = member.ID, held
+		}
+	}
+	return holder
 }
 
 // Refound returns a map for a new quorum to start from, made of the newest that survives the old one.

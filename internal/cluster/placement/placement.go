@@ -7,6 +7,7 @@
 package placement
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/remotedram/remotedram/internal/partition"
@@ -30,8 +31,9 @@ func (n *node) next(count int) float64 { return (float64(count) + 0.5) / float64
 
 type planner struct {
 	*partition.Draft
-	nodes    map[partition.NodeID]*node
-	eligible []*node
+	nodes     map[partition.NodeID]*node
+	eligible  []*node
+	fallbacks Fallbacks
 	// copies is how many replicas each partition can have now.
 	copies int
 	// budget bounds the work of one plan, in nodes weighed. What is left over waits for the next.
@@ -94,8 +96,9 @@ func Bear(d *partition.Draft, numbers []int) {
 }
 
 // Plan starts the moves that the map needs next. If it changes the draft, call it again on the result.
-func Plan(d *partition.Draft) {
+func Plan(d *partition.Draft, fallbacks Fallbacks) {
 	pl := newPlanner(d)
+	pl.fallbacks = fallbacks
 	if pl.copies == 0 {
 		return
 	}
@@ -104,6 +107,7 @@ func Plan(d *partition.Draft) {
 			pl.mend(number)
 		}
 	}
+	pl.returnToFallbacks()
 	pl.balanceReplicas()
 	if !slices.ContainsFunc(d.Partitions, func(p partition.Partition) bool { return p.Moving() }) {
 		pl.balancePrimaries()
@@ -136,6 +140,7 @@ func (pl *planner) mend(number int) {
 		successor.leads++
 		pl.Edit(number).Successor = successor.ID
 	case p.Learner != 0:
+		pl.preferFallback(number, staying)
 	case p.Leaver != 0 && len(staying) >= pl.copies:
 		pl.Drop(number, p.Leaver)
 	case p.Leaver != 0:
@@ -151,7 +156,7 @@ func (pl *planner) mend(number int) {
 			leaver = pl.leastNeeded(p)
 		}
 		if to := pl.bestFor(number, staying, nil); to != nil {
-			pl.move(number, leaver, to)
+			pl.move(number, leaver, cmp.Or(pl.fallbackFor(number, staying, to), to))
 		}
 	default:
 		pl.spreadOut(number)

@@ -215,3 +215,14 @@ func (n *Node) LostKeys(limit int) (count int, keys []string) {
 	slices.Sort(keys)
 	return len(keys), keys[:min(len(keys), limit)]
 }
+
+// FoundUnlistable is for an error of a pass over all keys. If that is damage, nobody can say which
+// partitions have lost keys, so each is taken from the node where another replica is up.
+func (n *Node) FoundUnlistable(err error) {
+	m := n.Map()
+	for number := range m.Partitions {
+		if p := &m.Partitions[number]; p.Has(n.id) && m.Live(p) > 1 {
+			n.noteDamage(number, err)
+		}
+	}
+}

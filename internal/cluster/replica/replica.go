@@ -19,6 +19,7 @@ package replica
 
 import (
 	"context"
+	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -159,8 +160,13 @@ func (n *Node) makeShares(m *partition.Map) {
 		n.shares[number].lock = n.world.NewLock()
 		n.recallCopy(m, number)
 	}
-	for key, generation := range n.past.Unsaved {
-		n.setLost(m.Of(key), key, lostKey{generation: generation})
+	for _, key := range slices.Sorted(maps.Keys(n.past.Unsaved)) {
+		generation := n.past.Unsaved[key]
+		if number := m.Of(key); n.shares[number].copy.Holding {
+			n.setLost(number, key, lostKey{generation: generation})
+		} else {
+			n.store.Note(tier.UnsavedNote(key), nil)
+		}
 	}
 	n.marked.Store(true)
 }

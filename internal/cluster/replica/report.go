@@ -138,3 +138,10 @@ func (n *Node) noteFailure(of complaints, id partition.NodeID, since time.Durati
 	}
 	return since
 }
+
+// ReportSoon asks for a report, if the node has other nodes to tell how far its data folder has come.
+func (n *Node) ReportSoon() {
+	if m := n.Map(); m != nil && len(m.Members) > 1 && n.past.Folder != 0 {
+		n.world.Renew()
+	}
+}

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/remotedram/remotedram/internal/cluster/replica"
@@ -13,6 +14,7 @@ import (
 	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/internal/testbed/history"
 	"github.com/remotedram/remotedram/internal/tier"
+	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
@@ -27,8 +29,9 @@ type client struct {
 	leases  map[*node]*control.Lease
 	seen    map[string]version
 	id      uint64
-	ops     *[]history.Op
-	stopped bool
+	// lane and calls name its writes.
+	lane, calls   uint64
+	stopped, busy bool
 }
 
 type version struct {
@@ -37,8 +40,8 @@ type version struct {
 	err        error
 }
 
-func (c *cluster) addClient(id uint64, ops *[]history.Op) *client {
-	k := &client{host: c.newHost(), cluster: c, m: c.committed, leases: map[*node]*control.Lease{}, seen: map[string]version{}, id: id << 32, ops: ops}
+func (c *cluster) addClient(id uint64) *client {
+	k := &client{host: c.newHost(), cluster: c, m: c.committed, leases: map[*node]*control.Lease{}, seen: map[string]version{}, id: id << 32, lane: id << 32}
 	k.start(func() {
 		for {
 			k.wait(k.between(0, 3*lease))
@@ -47,8 +50,10 @@ func (c *cluster) addClient(id uint64, ops *[]history.Op) *client {
 	})
 	k.start(func() {
 		for !k.stopped {
-			k.wait(k.between(0, 20*time.Millisecond))
+			k.busy = true
 			k.step()
+			k.busy = false
+			k.wait(k.between(0, 40*time.Millisecond))
 		}
 	})
 	return k
@@ -69,12 +74,46 @@ func (k *client) step() {
 		k.readOneSided(n, key)
 	case action < 6:
 		call := k.now
-		if v, answered := ask(k.host, n.host, lease/4, false, func() version { return n.versionOf(n.pin(key)) }); answered {
+		if v, answered := ask(k.host, n.host, lease/4, false, func() version { return n.read(key) }); answered {
 			k.saw(key, v, call)
 		}
 	default:
 		k.write(n, key)
 	}
+}
+
+func (n *node) read(key string) version {
+	return n.versionOf(n.Pin(tier.Wait{Context: ctx}, key, tier.Want{}))
+}
+
+// readAll reads each key of the partitions that are served, as soon as its primary has an answer.
+func (k *client) readAll() map[string]version {
+	versions, done := map[string]version{}, false
+	k.start(func() {
+		for i := range keys {
+			key, call := fmt.Sprint(i), k.now
+			for tries := 0; tries < 100; tries++ {
+				k.m = k.cluster.committed
+				if k.m.Live(&k.m.Partitions[k.m.Of(key)]) == 0 {
+					break
+				}
+				n := k.primary(key)
+				v, answered := ask(k.host, n.host, lease, false, func() version { return n.read(key) })
+				if !answered {
+					v.err = wire.ErrMoved
+				}
+				versions[key] = v
+				k.saw(key, v, call)
+				if !errors.Is(v.err, wire.ErrMoved) {
+					break
+				}
+				k.wait(lease / 10)
+			}
+		}
+		done = true
+	})
+	k.cluster.runUntil(time.Hour, func() bool { return done })
+	return versions
 }
 
 func (n *node) versionOf(pinned engine.Pinned, err error) version {
@@ -90,7 +129,7 @@ func (n *node) versionOf(pinned engine.Pinned, err error) version {
 func (k *client) saw(key string, v version, call time.Duration) {
 	if v.err == nil {
 		k.seen[key] = v
-		*k.ops = append(*k.ops, history.Op{Kind: history.Read, Key: key, Value: v.value, Call: int64(call), Return: int64(k.now)})
+		k.cluster.ops = append(k.cluster.ops, history.Op{Kind: history.Read, Key: key, Value: v.value, Call: int64(call), Return: int64(k.now)})
 	}
 }
 
@@ -99,7 +138,7 @@ func (k *client) lease(n *node) *control.Lease {
 	if k.leases[n] == nil {
 		k.leases[n] = new(control.Lease)
 		k.start(func() {
-			for !n.dead {
+			for !n.dead && !k.stopped {
 				sent := k.Now()
 				if loan, answered := ask(k.host, n.host, 4*lease, false, n.Lend); answered {
 					k.leases[n] = k.leases[n].Next(&proto.Lease{Nanos: int64(loan.Duration), Tenure: loan.Tenure, Partitions: loan.Partitions}, sent)
@@ -132,37 +171,141 @@ func (k *client) readOneSided(n *node, key string) {
 	}
 }
 
-// write sends one round: key, and sometimes others of the same node.
+// pending is a write that has no result yet.
+type pending struct {
+	history.Op
+	index uint32
+	terms plan.Write
+	// doubt is the map under which it was sent and got no sure answer, or nil.
+	doubt *partition.Map
+	done  bool
+}
+
+// writePatience is how long a write is repeated for.
+const writePatience = 20 * lease
+
+// write makes one call, as package client does: of key, and sometimes others of the same node.
 func (k *client) write(n *node, key string) {
-	ops, writes := []history.Op{}, []*replica.Write{}
+	var writes []*pending
 	for i, first := 0, k.random.IntN(keys); i < 3; i++ {
-		if other := fmt.Sprint((first + i) % keys); i > 0 && (other == ops[0].Key || k.primary(other) != n) {
+		if other := fmt.Sprint((first + i) % keys); i > 0 && (other == writes[0].Key || k.primary(other) != n) {
 			continue
 		} else if i > 0 {
 			key = other
 		}
 		k.id++
-		op, w := history.Op{Kind: history.Write, Key: key, Value: k.id, Call: int64(k.now)}, &replica.Write{Key: key, Put: k.random.IntN(8) > 0}
-		if !w.Put {
-			op.Value = history.Absent
+		w := &pending{Op: history.Op{Kind: history.Write, Key: key, Value: k.id, Call: int64(k.now)}, index: uint32(i)}
+		if k.random.IntN(8) == 0 {
+			w.Value = history.Absent
 		}
 		if seen := k.seen[key]; k.random.IntN(2) == 0 && seen.value > history.Absent {
-			op.Kind, op.If, w.Terms = history.WriteIf, seen.value, plan.ForWrite(kvstore.IfGeneration(seen.generation))
+			w.Kind, w.If, w.terms = history.WriteIf, seen.value, plan.ForWrite(kvstore.IfGeneration(seen.generation))
 		}
-		ops, writes = append(ops, op), append(writes, w)
+		writes = append(writes, w)
 	}
-	_, answered := ask(k.host, n.host, 2*lease, false, func() bool { return n.write(writes, ops) })
-	for i, op := range ops {
-		err := writes[i].Err
-		op.Return, op.Unknown = int64(k.now), !answered || errors.Is(err, kvstore.ErrOutcomeUnknown)
-		if op.Conflict = !op.Unknown && errors.Is(err, kvstore.ErrConflict); op.Unknown || op.Conflict || err == nil {
-			*k.ops = append(*k.ops, op)
+	k.calls++
+	stamp := plan.Stamp{WriteID: plan.WriteID{Lane: k.lane, Call: k.calls}}
+	// Most calls give up soon, so that the load goes on. Only a write in doubt is followed to its end.
+	patience := writePatience
+	if !k.cluster.mustLoseNothing {
+		patience = k.between(0, 4*lease)
+	}
+	for began := k.now; len(writes) > 0 && (stamp.Attempt == 0 || k.now-began < patience); stamp.Attempt++ {
+		if stamp.Attempt > 0 {
+			k.wait(k.between(0, lease/10))
+			k.m = k.cluster.committed
+		}
+		k.attempt(writes, stamp)
+		writes = slices.DeleteFunc(writes, func(w *pending) bool { return w.done || w.doubt == nil && stamp.Attempt > 2 })
+	}
+	for _, w := range writes {
+		if w.doubt != nil {
+			k.conclude(w, kvstore.ErrOutcomeUnknown)
 		}
 	}
 }
 
+func (k *client) attempt(writes []*pending, stamp plan.Stamp) {
+	m := k.m
+	stamp.MapVersion = m.Version
+	var nodes []*node
+	byNode := map[*node][]*pending{}
+	for _, w := range writes {
+		if id := m.Partitions[m.Of(w.Key)].Primary(); m.Up(id) {
+			n := k.cluster.nodes[id-1]
+			if byNode[n] == nil {
+				nodes = append(nodes, n)
+			}
+			byNode[n] = append(byNode[n], w)
+		}
+	}
+	for _, n := range nodes {
+		var sendable []*pending
+		for _, w := range byNode[n] {
+			k.resolve(n, m, w, stamp)
+			if !w.done && w.doubt == nil {
+				sendable = append(sendable, w)
+			}
+		}
+		if len(sendable) > 0 {
+			k.deliver(n, m, sendable, stamp)
+		}
+	}
+}
+
+func (k *client) resolve(n *node, m *partition.Map, w *pending, stamp plan.Stamp) {
+	if w.doubt == nil {
+		return
+	}
+	stamp.Index = w.index
+	err, answered := ask(k.host, n.host, lease/2, false, func() error {
+		_, err := n.Resolve(tier.Wait{Context: ctx}, w.Key, stamp)
+		return err
+	})
+	switch {
+	case !answered:
+	case err == nil:
+		k.conclude(w, nil)
+	case errors.Is(err, kvstore.ErrNotFound) && m.Rewound > w.doubt.Version:
+		k.conclude(w, kvstore.ErrOutcomeUnknown)
+	case errors.Is(err, kvstore.ErrNotFound):
+		w.doubt = nil
+	}
+}
+
+func (k *client) deliver(n *node, m *partition.Map, writes []*pending, stamp plan.Stamp) {
+	var requests []*replica.Write
+	var values []uint64
+	for _, w := range writes {
+		stamp.Index = w.index
+		requests = append(requests, &replica.Write{Key: w.Key, Terms: w.terms, Stamp: stamp, Put: w.Value != history.Absent})
+		values = append(values, w.Value)
+	}
+	_, answered := ask(k.host, n.host, lease/2, false, func() bool { return n.write(requests, values) })
+	for i, w := range writes {
+		switch err := requests[i].Err; {
+		case !answered || errors.Is(err, kvstore.ErrOutcomeUnknown):
+			w.doubt = m
+		case !errors.Is(err, wire.ErrMoved):
+			k.conclude(w, err)
+		}
+	}
+}
+
+// conclude adds a write to the history, unless it has surely had no effect.
+func (k *client) conclude(w *pending, err error) {
+	w.done, w.Return = true, int64(k.now)
+	w.Unknown, w.Conflict = errors.Is(err, kvstore.ErrOutcomeUnknown), errors.Is(err, kvstore.ErrConflict)
+	if w.Unknown {
+		k.lane++
+	}
+	if w.Unknown || w.Conflict || err == nil {
+		k.cluster.ops = append(k.cluster.ops, w.Op)
+	}
+}
+
 // write does as a node's handler does.
-func (n *node) write(writes []*replica.Write, ops []history.Op) bool {
+func (n *node) write(writes []*replica.Write, values []uint64) bool {
 	var round []*replica.Write
 	for i, w := range writes {
 		if w.Put {
@@ -171,7 +314,7 @@ func (n *node) write(writes []*replica.Write, ops []history.Op) bool {
 				continue
 			}
 			w.Size = 8
-			binary.LittleEndian.PutUint64(w.Room.Value, ops[i].Value)
+			binary.LittleEndian.PutUint64(w.Room.Value, values[i])
 		}
 		if len(round) > 0 || !n.WriteAlone(w) {
 			round = append(round, w)

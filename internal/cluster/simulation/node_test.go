@@ -12,7 +12,6 @@ import (
 	"github.com/remotedram/remotedram/internal/cluster/coordinator"
 	"github.com/remotedram/remotedram/internal/cluster/replica"
 	"github.com/remotedram/remotedram/internal/engine"
-	"github.com/remotedram/remotedram/internal/layout"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/tier"
 	"github.com/remotedram/remotedram/internal/wire"
@@ -24,15 +23,23 @@ const lease = time.Second
 
 var ctx = context.Background()
 
-// cluster is the nodes, and Raft's log and term.
+// cluster is the nodes, and what the voters keep: Raft's log and term, and how far each data folder has come.
 type cluster struct {
 	*scheduler
 	nodes     []*node
 	committed *partition.Map
 	leader    *node
 	term      int
-	// keepers has the last replicas that each partition had.
-	keepers map[int][]partition.NodeID
+	witnessed map[partition.NodeID]uint64
+	// order is an operator's, until a leader has carried it out.
+	order func(*coordinator.Coordinator, *partition.Draft) error
+
+	memory     int
+	durability tier.Durability
+	// copied counts the bytes that learners have cost.
+	copied int64
+	oracle
+	ambush ambush
 }
 
 // node is a [replica.World].
@@ -42,55 +49,84 @@ type node struct {
 	cluster *cluster
 	id      partition.NodeID
 	engine  *engine.Engine
-	store   *tier.Store
-	// folder is what a restart finds, beside the keys.
-	folder                   tier.Past
-	heir                     *node
-	address                  string
-	leaving, killed, durable bool
-	renewal                  signal
-	inbox                    []*petition
+	store   *store
+	// snapshots are earlier states of its folder.
+	snapshots []*folder
+	heir      *node
+	address   string
+	leaving   bool
+	// spoiled means that its keys were not left as it had them: they are gone, rolled back, or cut off with the power.
+	spoiled         bool
+	renewal, losses signal
+	inbox           []*petition
 }
 
 type petition struct {
 	report *peer.Report
-	result *partition.Map
+	grant  *peer.Grant
 	done   signal
 }
 
-// addNode starts one with the data folder of another, if that is not nil.
-func (c *cluster) addNode(address string, old *node) *node {
-	n := &node{host: c.newHost(), cluster: c, id: partition.NodeID(len(c.nodes) + 1), address: address, engine: engine.New(make([]byte, 8*layout.SegmentSize))}
-	n.store, n.folder = tier.New(n.engine), tier.Past{Notes: map[string][]byte{}}
-	if n.durable = old != nil || c.random.IntN(3) > 0; old != nil {
-		n.folder = tier.Past{Runs: append(slices.Clone(old.folder.Runs), tier.Run{ID: old.id, Kept: tier.KeptAll}), Notes: maps.Clone(old.folder.Notes)}
-		old.heir = n
-		old.each(func(key string, pinned engine.Pinned) {
-			room, _ := n.engine.Reserve(key, uint64(len(pinned.Value)), nil, true)
-			copy(room.Value, pinned.Value)
-			n.engine.Commit(&room, &pinned.Info, false)
-		})
+// addNode starts one on a folder, which may be nil.
+func (c *cluster) addNode(address string, f *folder) *node {
+	n := &node{host: c.newHost(), cluster: c, id: partition.NodeID(len(c.nodes) + 1), address: address}
+	n.store = newStore(n.host, c.memory, f, c.durability)
+	n.engine = n.store.Engine()
+	var past tier.Past
+	if f != nil {
+		past = f.open(n.id)
 	}
-	n.Node, c.nodes = replica.New(n.id, n.store, n.folder, n), append(c.nodes, n)
+	n.Node, c.nodes = replica.New(n.id, n.store, past, n), append(c.nodes, n)
 	n.start(n.renew)
-	for _, chore := range []func(){
-		func() { n.Tend(ctx) },
-		func() { _ = n.store.Count(ctx) },
-		func() { n.Sweep(ctx) },
-		func() { n.Teach(ctx, func(int, int64) { n.wait(n.between(0, 30*time.Millisecond)) }) },
-	} {
-		n.start(func() {
-			for {
-				chore()
-				n.wait(n.between(0, lease/5))
-			}
+	n.start(n.heal)
+	n.repeat(lease/5, func() { n.Tend(ctx) })
+	n.repeat(lease/2, func() {
+		_ = n.store.Count(ctx)
+		if n.Sweep(ctx) {
+			c.recovering(dropping, n)
+		}
+	})
+	n.repeat(lease/4, func() {
+		n.Teach(ctx, func(_ int, bytes int64) {
+			c.copied += bytes
+			n.wait(n.between(0, 30*time.Millisecond))
 		})
-	}
+	})
+	n.repeat(4*lease, n.scrub)
 	return n
 }
 
+func (n *node) repeat(rest time.Duration, chore func()) {
+	n.start(func() {
+		for {
+			chore()
+			n.wait(n.between(0, rest))
+		}
+	})
+}
+
+func (n *node) heal() {
+	for {
+		rest := lease
+		if _, unanswered := n.Heal(ctx); unanswered {
+			rest = lease / 10
+		}
+		n.losses.await(n.host, rest)
+	}
+}
+
+func (n *node) scrub() {
+	for _, key := range slices.Sorted(maps.Keys(n.store.damaged)) {
+		n.FoundDamage(ctx, key, n.store.damaged[key])
+	}
+}
+
 func (n *node) identity() *peer.Identity {
-	return &peer.Identity{Incarnation: uint64(n.id), Address: n.address, Capacity: uint64(1+n.id%3) << 20, Durable: n.durable}
+	identity := &peer.Identity{Incarnation: uint64(n.id), Address: n.address, Capacity: uint64(1+n.id%3) << 20}
+	if f := n.store.folder; f != nil {
+		identity.Durable, identity.Folder = true, f.id
+	}
+	return identity
 }
 
 func (n *node) renew() {
@@ -100,12 +136,7 @@ func (n *node) renew() {
 		// Every grant is taken, however late.
 		n.send(leader.host, true, func() {
 			if grant := leader.grant(report); grant != nil {
-				leader.send(n.host, true, func() {
-					if err := n.Accept(grant, sent); err != nil {
-						panic(err)
-					}
-					n.dead = slices.Contains(n.Map().Removed, n.id)
-				})
+				leader.send(n.host, true, func() { n.accept(grant, sent) })
 			}
 		})
 		n.wait(10 * time.Millisecond)
@@ -113,12 +144,28 @@ func (n *node) renew() {
 	}
 }
 
+func (n *node) accept(grant *peer.Grant, sent time.Duration) {
+	if err := n.Accept(grant, sent); err != nil {
+		panic(err)
+	}
+	if !slices.Contains(n.Map().Removed, n.id) {
+		return
+	}
+	n.dead = true
+	if n.store.folder != nil {
+		n.store.commit(len(n.store.queue))
+		n.store.markClean()
+	}
+	if n == n.cluster.leader {
+		n.cluster.elect(n.cluster.anyNode())
+	}
+}
+
 func (n *node) grant(report *peer.Report) *peer.Grant {
 	p := &petition{report: report}
-	if n.inbox = append(n.inbox, p); !p.done.await(n.host, lease) {
-		return nil
-	}
-	return &peer.Grant{Granted: p.result.Up(partition.NodeID(report.GetFrom().GetIncarnation())), Map: p.result.Encode(report.GetVersion())}
+	n.inbox = append(n.inbox, p)
+	p.done.await(n.host, lease)
+	return p.grant
 }
 
 // elect starts a term. The last leader goes on until a commit of its own fails.
@@ -127,50 +174,101 @@ func (c *cluster) elect(n *node) {
 	c.leader = n
 	term := c.term
 	n.start(func() {
-		for lead := coordinator.New(n.Now()); ; {
-			n.wait(lease / 20)
-			petitions, base := n.inbox, c.committed
-			n.inbox = nil
-			var reports []*peer.Report
-			for _, p := range petitions {
-				reports = append(reports, p.report)
-			}
-			d := base.Draft()
-			lead.Step(d, n.Now(), reports)
-			if n.wait(n.between(0, 5*time.Millisecond)); c.term != term {
-				return
-			}
-			next, err := base.Update(d.Encode(base.Version))
-			if err != nil {
-				panic(err)
-			}
-			c.committed = next
-			for number, p := range next.Partitions {
-				if len(p.Replicas) > 0 {
-					c.keepers[number] = p.Replicas
-				}
-			}
-			n.wait(n.between(0, 5*time.Millisecond))
-			for _, p := range petitions {
-				p.result = next
-				p.done.raise(n.host)
-			}
+		for lead := coordinator.New(n.Now(), c.witnessed); n.lead(lead, term); {
 		}
 	})
 }
 
+// lead runs one step, and reports whether the node still leads.
+func (n *node) lead(lead *coordinator.Coordinator, term int) bool {
+	c := n.cluster
+	n.wait(lease / 20)
+	petitions, base := n.inbox, c.committed
+	n.inbox = nil
+	var reports []*peer.Report
+	for _, p := range petitions {
+		reports = append(reports, p.report)
+	}
+	d := base.Draft()
+	ordered := c.order != nil && !errors.Is(c.order(lead, d), coordinator.ErrTooSoon)
+	lead.Step(d, n.Now(), reports)
+	n.wait(n.between(0, 5*time.Millisecond))
+	if c.term != term {
+		return false
+	}
+	if ordered {
+		c.order = nil
+	}
+	if d.Changed() {
+		next, err := base.Update(d.Encode(base.Version))
+		if err != nil {
+			panic(err)
+		}
+		c.committed = next
+		c.noteMap()
+	}
+	next := c.committed
+	for _, report := range reports {
+		if id := partition.NodeID(report.GetFrom().GetIncarnation()); lead.Grants(next, report) {
+			c.witnessed[id] = max(c.witnessed[id], report.GetSavedChanges())
+		}
+	}
+	n.wait(n.between(0, 5*time.Millisecond))
+	for _, p := range petitions {
+		p.grant = &peer.Grant{Granted: lead.Grants(next, p.report)}
+		if p.report.GetVersion() < next.Version {
+			p.grant.Map = next.Encode(p.report.GetVersion())
+		}
+		p.done.raise(n.host)
+		if len(p.report.GetPast()) > 0 && next.Member(partition.NodeID(p.report.GetPast()[len(p.report.GetPast())-1].GetIncarnation())) != nil {
+			c.recovering(restarting, c.nodes[p.report.GetFrom().GetIncarnation()-1], n)
+		}
+	}
+	return true
+}
+
 func (n *node) Sleep(_ context.Context, d time.Duration) { n.wait(d) }
 func (n *node) Clock() time.Time                         { return time.UnixMilli(1).Add(n.Now()) }
-func (n *node) Note(name string, note []byte)            { n.folder.Notes[name] = note }
 func (n *node) NewLock() replica.Lock                    { return &lock{host: n.host} }
 func (n *node) Renew()                                   { n.renewal.raise(n.host) }
+func (n *node) WakeHealer()                              { n.losses.raise(n.host) }
+
+// call runs a method on another node, as a part of some kind of recovery.
+func call[T any](n *node, id uint64, kind recovery, method func(to *node) (T, error)) (T, error) {
+	type result struct {
+		response T
+		err      error
+	}
+	to := n.cluster.nodes[id-1]
+	n.cluster.recovering(kind, n, to)
+	r, answered := ask(n.host, to.host, lease/2, true, func() (r result) {
+		r.response, r.err = method(to)
+		return r
+	})
+	if !answered {
+		r.err = replica.ErrNoAnswer
+	}
+	return r.response, r.err
+}
 
 func (n *node) Claim(_ context.Context, request *peer.ClaimRequest) (*peer.ClaimResponse, error) {
-	to := n.cluster.nodes[request.GetTo()-1]
-	if response, answered := ask(n.host, to.host, lease/2, true, func() *peer.ClaimResponse { return to.Answer(request) }); answered {
-		return response, nil
+	kind := takingOver
+	if len(request.GetClaims()) > 0 && request.GetClaims()[0].GetMark().GetSince() != 0 {
+		kind = catchingUp
 	}
-	return nil, errors.New("no answer")
+	return call(n, request.GetTo(), kind, func(to *node) (*peer.ClaimResponse, error) { return to.Answer(ctx, request) })
+}
+
+func (n *node) Compare(_ context.Context, request *peer.CompareRequest) (*peer.CompareResponse, error) {
+	return call(n, request.GetTo(), catchingUp, func(to *node) (*peer.CompareResponse, error) { return to.Compare(ctx, request) })
+}
+
+func (n *node) Remember(_ context.Context, request *peer.RememberRequest) (*peer.RememberResponse, error) {
+	return call(n, request.GetTo(), catchingUp, func(to *node) (*peer.RememberResponse, error) { return to.Remember(request) })
+}
+
+func (n *node) Fetch(_ context.Context, request *peer.FetchRequest) (*peer.FetchResponse, error) {
+	return call(n, request.GetTo(), healing, func(to *node) (*peer.FetchResponse, error) { return to.Fetch(ctx, request) })
 }
 
 // Deliver sends each update apart, so that any part of a round can go missing.
@@ -183,15 +281,7 @@ func (n *node) Deliver(_ context.Context, parcels []*replica.Parcel, patience ti
 			update.Data, update.Write.Meta = bytes.Clone(update.Data), bytes.Clone(update.Write.Meta)
 			waiting++
 			n.start(func() {
-				result, answered := ask(n.host, to.host, patience, true, func() error {
-					if update.Op == wire.OpFlush {
-						return nil
-					} else if n.rough && len(update.Data) > 0 && n.random.IntN(50) == 0 {
-						return kvstore.ErrFull
-					}
-					return to.Follow(tier.Wait{}, &update, nil)
-				})
-				if answered {
+				if result, answered := ask(n.host, to.host, patience, true, func() error { return to.follow(&update) }); answered {
 					parcel.Results[i] = result
 				}
 				if waiting--; waiting == 0 {
@@ -203,30 +293,29 @@ func (n *node) Deliver(_ context.Context, parcels []*replica.Parcel, patience ti
 	done.await(n.host, time.Hour)
 }
 
-func (n *node) pin(key string) (engine.Pinned, error) { return n.Pin(tier.Wait{}, key, tier.Want{}) }
-
-// lost reports whether the node's keys are gone, with any folder that had them.
-func (n *node) lost() bool {
-	return n.killed || n.heir != nil && (n.heir.lost() || n.heir.leaving && n.heir.heir == nil)
-}
-
-func (n *node) each(use func(key string, pinned engine.Pinned)) {
-	_ = n.store.Walk(ctx, func(string) bool { return true }, func(page []kvstore.Entry) bool {
-		for _, entry := range page {
-			pinned, _ := n.engine.Pin(entry.Key, false)
-			use(entry.Key, pinned)
-			n.engine.Unpin(pinned)
-		}
-		return true
-	})
+// follow does as a node's handler does.
+func (n *node) follow(update *wire.Request) error {
+	if update.Op == wire.OpFlush {
+		return n.store.Flush(ctx)
+	}
+	if n.rough && len(update.Data) > 0 && n.random.IntN(50) == 0 {
+		return kvstore.ErrFull
+	}
+	if err := n.Follow(tier.Wait{}, update, nil); err != nil {
+		return err
+	}
+	return n.Secure(ctx)
 }
 
 // contents describes a node's keys in one partition.
 func (n *node) contents(m *partition.Map, number int) (text string) {
-	n.each(func(key string, pinned engine.Pinned) {
-		if m.Of(key) == number {
-			text += fmt.Sprintf("%s=%x@%v ", key, pinned.Value, pinned.Info.Generation)
+	_ = n.store.Walk(ctx, func(key string) bool { return m.Of(key) == number }, func(page []kvstore.Entry) bool {
+		for _, entry := range page {
+			pinned, err := n.store.Pin(tier.Wait{}, entry.Key, tier.Want{})
+			text += fmt.Sprintf("%s=%x@%v,%v ", entry.Key, pinned.Value, entry.Info.Generation, err)
+			n.engine.Unpin(pinned)
 		}
+		return true
 	})
 	return text
 }

@@ -10,14 +10,21 @@ import (
 )
 
 func TestPlantedBugsAreFound(t *testing.T) {
-	for name, bug := range map[string]*bool{"no lease check": &planted.NoLeaseCheck, "early ack": &planted.EarlyAck, "old epoch": &planted.OldEpoch} {
+	for name, bug := range map[string]*bool{
+		"no lease check": &planted.NoLeaseCheck, "early ack": &planted.EarlyAck, "old epoch": &planted.OldEpoch,
+		"a copy is dropped early": &planted.EarlyDrop, "any copy is trusted": &planted.TrustAnyCopy,
+		"a lone replica does not sync": &planted.NoLoneSync, "results are forgotten": &planted.NoResults,
+	} {
 		*bug = true
-		if !slices.ContainsFunc(seeds(300), func(seed uint64) bool {
-			_, err := simulate(seed)
-			return err != nil
-		}) {
-			t.Errorf("%s passed the simulation", name)
+		var failure error
+		passed := slices.IndexFunc(seeds(2000), func(seed uint64) bool {
+			_, failure = simulate(seed)
+			return failure != nil
+		})
+		if failure == nil {
+			t.Errorf("%s: the simulation passed", name)
 		}
+		t.Logf("%s: after %d seeds, %.100v", name, passed, failure)
 		*bug = false
 	}
 }

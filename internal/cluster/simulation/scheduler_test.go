@@ -54,6 +54,12 @@ func (s *scheduler) runFor(d time.Duration) {
 	s.now = end
 }
 
+func (s *scheduler) stopAll() {
+	for _, stop := range s.stops {
+		stop()
+	}
+}
+
 func (s *scheduler) between(least, most time.Duration) time.Duration {
 	return least + time.Duration(s.random.Int64N(int64(most-least)))
 }

@@ -1,153 +1,137 @@
 package simulation
 
 import (
-	"cmp"
 	"fmt"
 	"math/rand/v2"
 	"os"
 	"reflect"
+	"runtime"
 	"slices"
 	"strconv"
+	"sync"
 	"testing"
 	"time"
 
 	"github.com/remotedram/remotedram/internal/cluster/coordinator"
+	"github.com/remotedram/remotedram/internal/layout"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/testbed/history"
+	"github.com/remotedram/remotedram/internal/tier"
 )
 
-// simulate runs faults under load, lets the cluster settle, and checks all that happened.
-func simulate(seed uint64) (ops []history.Op, err error) {
-	c := &cluster{keepers: map[int][]partition.NodeID{}, scheduler: &scheduler{random: rand.New(rand.NewPCG(seed, 0)), stops: map[*task]func(){}, cut: map[[2]*host]bool{}}}
-	defer func() {
-		for _, stop := range c.stops {
-			stop()
-		}
-	}()
-	var members []partition.Member
-	for i := range 3 + c.random.IntN(3) {
-		n := c.addNode(fmt.Sprint(i), nil)
-		members = append(members, partition.Member{ID: n.id, Address: n.address, Capacity: 1})
+func newCluster(seed uint64) *cluster {
+	return &cluster{
+		scheduler: &scheduler{random: rand.New(rand.NewPCG(seed, 0)), stops: map[*task]func(){}, cut: map[[2]*host]bool{}},
+		witnessed: map[partition.NodeID]uint64{}, oracle: newOracle(), memory: 8 * layout.SegmentSize, durability: tier.Replicated,
 	}
-	c.committed = coordinator.Found(partition.Map{Cluster: 1, Replicas: 1 + c.random.IntN(3), Lease: lease}, members, 8)
+}
+
+func (c *cluster) found(nodes, replicas int) {
+	var members []partition.Member
+	for i := range nodes {
+		n := c.addNode(fmt.Sprint(i), c.someFolder())
+		members = append(members, coordinator.Described(partition.Member{}, n.identity()))
+	}
+	c.committed = coordinator.Found(partition.Map{Cluster: 1, Replicas: replicas, Lease: lease}, members, 8)
 	c.elect(c.nodes[0])
+}
+
+// runUntil reports whether a condition has come true within so long.
+func (c *cluster) runUntil(limit time.Duration, done func() bool) bool {
+	for end := c.now + limit; c.now < end && !done(); {
+		c.runFor(lease / 4)
+	}
+	return done()
+}
+
+// simulate runs faults under load, lets the cluster settle, and checks all that happened.
+func simulate(seed uint64) (c *cluster, err error) {
+	c = newCluster(seed)
+	defer c.stopAll()
+	if c.mustLoseNothing = c.random.IntN(4) == 0; !c.mustLoseNothing {
+		c.durability = []tier.Durability{tier.Replicated, tier.Replicated, tier.Async, tier.Sync}[c.random.IntN(4)]
+	}
+	c.found(3+c.random.IntN(3), []int{1, 2, 2, 3}[c.random.IntN(4)])
 	var clients []*client
 	for id := range uint64(4) {
-		clients = append(clients, c.addClient(id+1, &ops))
+		clients = append(clients, c.addClient(id+1))
 	}
+	k := clients[0]
+	k.start(func() {
+		for !k.stopped {
+			k.wait(k.between(0, 2*lease))
+			c.flush(k.host)
+			c.takeSnapshots()
+		}
+	})
 	c.rough = true
-	for range 12 {
-		c.runFor(c.between(0, 3*lease))
-		c.fault()
+	if c.mustLoseNothing {
+		c.strikeOneAtATime()
+	} else {
+		c.strikeAtAnyTime()
 	}
-	c.runFor(4 * lease)
 	c.rough = false
-	c.runFor(6 * lease)
+	c.runFor(3 * lease)
 	// A client stops between two steps, so that the history has every write.
 	for _, k := range clients {
 		k.stopped = true
 	}
-	c.runFor(15 * lease)
-	err = c.readAll(clients[0])
-	return ops, cmp.Or(history.Check(ops, time.Minute), c.checkSettled(), err)
+	c.runFor(9 * lease)
+	c.bringBack()
+	c.runFor(6 * lease)
+	c.runUntil(writePatience, func() bool { return !slices.ContainsFunc(clients, func(k *client) bool { return k.busy }) })
+	if err := c.checkServed(k); err != nil {
+		return c, err
+	}
+	ops := c.ops
+	if err := history.Check(ops, time.Minute); err != nil {
+		return c, err
+	}
+	return c, c.acceptLoss(k, ops)
 }
 
-func (c *cluster) living() []*node {
-	return slices.DeleteFunc(slices.Clone(c.nodes), func(n *node) bool { return n.dead || n.leaving })
+// strikeAtAnyTime lets faults overlap as they fall, and has others wait for the recovery from them.
+func (c *cluster) strikeAtAnyTime() {
+	for range 2 + c.random.IntN(8) {
+		c.runFor(c.between(0, 3*lease))
+		c.strike(c.anyNode(), anyFaults[c.random.IntN(len(anyFaults))])
+		if c.random.IntN(2) == 0 {
+			c.ambush.waiting[c.random.IntN(int(recoveries))] = true
+		}
+	}
+	c.runFor(3 * lease)
 }
 
-func (c *cluster) anyNode() *node {
-	living := c.living()
-	return living[c.random.IntN(len(living))]
+// strikeOneAtATime lets the cluster recover from each fault before the next. With one replica, no disk is lost.
+func (c *cluster) strikeOneAtATime() {
+	faults := slices.Concat(stalls, crashes, changes)
+	if c.committed.Replicas > 1 {
+		faults = slices.Concat(faults, losses)
+	}
+	for range 4 {
+		c.runFor(c.between(lease, 2*lease))
+		if c.runUntil(6*lease, c.isSettled) {
+			c.strike(c.anyNode(), faults[c.random.IntN(len(faults))])
+		}
+	}
+	c.runFor(2 * lease)
 }
 
-func (c *cluster) fault() {
-	victim, lasts := c.anyNode(), c.between(lease/10, 4*lease)
-	cut := func(from, to *node) {
-		link := [2]*host{from.host, to.host}
-		c.cut[link] = true
-		c.after(c.between(lasts/2, lasts), func() { delete(c.cut, link) })
+// acceptLoss does what an operator must, and checks what is left.
+func (c *cluster) acceptLoss(k *client, ops []history.Op) error {
+	c.order = func(lead *coordinator.Coordinator, d *partition.Draft) error {
+		_, err := lead.AcceptLoss(d)
+		return err
 	}
-	switch c.random.IntN(9) {
-	case 0:
-		victim.thawedAt = c.now + lasts
-	case 1, 2:
-		for _, other := range c.nodes {
-			cut(victim, other)
-			cut(other, victim)
-		}
-	case 3:
-		cut(victim, c.anyNode())
-	case 4:
-		victim.dead, victim.killed = true, true
-		c.addNode(victim.address, nil)
-	case 7:
-		// Its folder has all that it acknowledged, as with durability sync. Sometimes another goes with it.
-		for _, n := range slices.Compact([]*node{victim, c.anyNode()}[:1+c.random.IntN(2)]) {
-			if n.durable {
-				n.dead = true
-				c.addNode(n.address, n)
-			}
-			if n == c.leader {
-				victim = n
-			}
-		}
-	case 5:
-		c.addNode(fmt.Sprint(len(c.nodes)), nil)
-	case 6:
-		if victim.leaving = len(c.living()) > 3; !victim.leaving {
-			return
-		}
+	if !c.runUntil(5*lease, func() bool { return c.order == nil }) {
+		return coordinator.ErrTooSoon
 	}
-	if victim == c.leader || c.random.IntN(5) == 0 {
-		c.after(c.between(0, lease/2), func() { c.elect(c.anyNode()) })
+	c.runUntil(40*lease, func() bool { return c.checkSettled() == nil })
+	if err := c.checkSettled(); err != nil {
+		return err
 	}
-}
-
-// checkSettled wants every partition whole and the same on its replicas, and nowhere else.
-func (c *cluster) checkSettled() error {
-	m := c.committed
-	for number, p := range m.Partitions {
-		if m.Live(&p) == 0 {
-			if slices.ContainsFunc(c.keepers[number], func(id partition.NodeID) bool { return !c.nodes[id-1].lost() }) {
-				return fmt.Errorf("partition %d is lost, though not all of %v were killed", number, c.keepers[number])
-			}
-			continue
-		}
-		if p.Moving() || m.Live(&p) != min(m.Replicas, len(c.living())) || len(p.Replicas) != m.Live(&p) {
-			return fmt.Errorf("partition %d has not settled: %+v", number, p)
-		}
-		for _, n := range c.living() {
-			var want string
-			if p.Has(n.id) {
-				want = c.nodes[p.Primary()-1].contents(m, number)
-			}
-			if got := n.contents(m, number); got != want {
-				return fmt.Errorf("of partition %d, %+v, node %d has %q, want %q", number, p, n.id, got, want)
-			}
-		}
-	}
-	for _, n := range c.nodes {
-		if held := n.engine.Stats().Pool.Held; !n.dead && (n.leaving || held > 0) {
-			return fmt.Errorf("node %d has not left, or holds %d bytes", n.id, held)
-		}
-	}
-	return nil
-}
-
-// readAll ends the history with a read of every key that is not lost, which must be served.
-func (c *cluster) readAll(k *client) error {
-	k.m = c.committed
-	for i := range keys {
-		if key := fmt.Sprint(i); k.m.Live(&k.m.Partitions[k.m.Of(key)]) > 0 {
-			n := k.primary(key)
-			v := n.versionOf(n.pin(key))
-			if k.saw(key, v, c.now); v.err != nil {
-				return fmt.Errorf("key %s is not served: %w", key, v.err)
-			}
-		}
-	}
-	return nil
+	c.runFor(lease / 2)
+	return c.checkFlushed(k, ops)
 }
 
 // seeds returns RDRAM_TEST_SEED, or so many random ones, or RDRAM_TEST_RUNS of them.
@@ -164,26 +148,46 @@ func seeds(count int) (all []uint64) {
 	return all
 }
 
-func TestHistoriesAreLinearizableAndReplicasSettle(t *testing.T) {
-	for _, seed := range seeds(25) {
-		func() {
-			defer func() {
-				if cause := recover(); cause != nil {
-					t.Errorf("RDRAM_TEST_SEED=%d", seed)
-					panic(cause)
-				}
-			}()
-			if _, err := simulate(seed); err != nil {
-				t.Errorf("RDRAM_TEST_SEED=%d: %v", seed, err)
+func TestNoReadIsStaleAndNoFlushedWriteIsLost(t *testing.T) {
+	all := seeds(20)
+	var mu sync.Mutex
+	var sprung [recoveries]int
+	run := func(seed uint64) {
+		defer func() {
+			if cause := recover(); cause != nil {
+				t.Errorf("RDRAM_TEST_SEED=%d", seed)
+				panic(cause)
 			}
 		}()
+		c, err := simulate(seed)
+		if err != nil {
+			t.Errorf("RDRAM_TEST_SEED=%d: %v", seed, err)
+		}
+		mu.Lock()
+		defer mu.Unlock()
+		for kind, count := range c.ambush.sprung {
+			sprung[kind] += count
+		}
+	}
+	var runners sync.WaitGroup
+	for part := range slices.Chunk(all, len(all)/runtime.GOMAXPROCS(0)+1) {
+		runners.Go(func() {
+			for _, seed := range part {
+				run(seed)
+			}
+		})
+	}
+	runners.Wait()
+	t.Logf("%d seeds; second faults during a takeover, a catch-up, a restart, a search for lost keys and a sweep: %v", len(all), sprung)
+	if len(all) >= 300 && slices.Contains(sprung[:], 0) {
+		t.Error("some kind of recovery met no second fault")
 	}
 }
 
 func TestASeedRepeatsItsRun(t *testing.T) {
 	seed := seeds(1)[0]
 	first, _ := simulate(seed)
-	if second, _ := simulate(seed); len(first) == 0 || !reflect.DeepEqual(first, second) {
-		t.Fatalf("RDRAM_TEST_SEED=%d: one run had %d operations, and the other %d or different ones", seed, len(first), len(second))
+	if second, _ := simulate(seed); len(first.ops) == 0 || !reflect.DeepEqual(first.ops, second.ops) {
+		t.Fatalf("RDRAM_TEST_SEED=%d: one run had %d operations, and the other %d or different ones", seed, len(first.ops), len(second.ops))
 	}
 }
