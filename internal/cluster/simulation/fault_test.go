@@ -23,21 +23,22 @@ const (
 
 // ambush is a fault that waits for a kind of recovery, and strikes one of the nodes that take part.
 type ambush struct {
-	waiting [recoveries]bool
+	waiting [recoveries]fault
 	sprung  [recoveries]int
 }
 
 // recovering is told of each step of a recovery.
 func (c *cluster) recovering(kind recovery, nodes ...*node) {
-	if !c.ambush.waiting[kind] || c.random.IntN(2) == 0 {
+	harm := c.ambush.waiting[kind]
+	if harm == nil || c.random.IntN(2) == 0 {
 		return
 	}
-	c.ambush.waiting[kind] = false
+	c.ambush.waiting[kind] = nil
 	victim := nodes[c.random.IntN(len(nodes))]
 	c.after(c.between(0, 10*time.Millisecond), func() {
 		if c.rough && !victim.dead && !victim.leaving {
 			c.ambush.sprung[kind]++
-			c.strike(victim, harms[c.random.IntN(len(harms))])
+			c.strike(victim, harm)
 		}
 	})
 }

@@ -260,15 +260,15 @@ func (n *node) Claim(_ context.Context, request *peer.ClaimRequest) (*peer.Claim
 }
 
 func (n *node) Compare(_ context.Context, request *peer.CompareRequest) (*peer.CompareResponse, error) {
-	return call(n, request.GetTo(), catchingUp, func(to *node) (*peer.CompareResponse, error) { return to.Compare(ctx, request) })
+	return call(n, request.GetTo(), catchingUp, func(to *node) (*peer.CompareResponse, error) { return to.Node.Compare(ctx, request) })
 }
 
 func (n *node) Remember(_ context.Context, request *peer.RememberRequest) (*peer.RememberResponse, error) {
-	return call(n, request.GetTo(), catchingUp, func(to *node) (*peer.RememberResponse, error) { return to.Remember(request) })
+	return call(n, request.GetTo(), catchingUp, func(to *node) (*peer.RememberResponse, error) { return to.Node.Remember(request) })
 }
 
 func (n *node) Fetch(_ context.Context, request *peer.FetchRequest) (*peer.FetchResponse, error) {
-	return call(n, request.GetTo(), healing, func(to *node) (*peer.FetchResponse, error) { return to.Fetch(ctx, request) })
+	return call(n, request.GetTo(), healing, func(to *node) (*peer.FetchResponse, error) { return to.Node.Fetch(ctx, request) })
 }
 
 // Deliver sends each update apart, so that any part of a round can go missing.

@@ -96,7 +96,7 @@ func (c *cluster) strikeAtAnyTime() {
 		c.runFor(c.between(0, 3*lease))
 		c.strike(c.anyNode(), anyFaults[c.random.IntN(len(anyFaults))])
 		if c.random.IntN(2) == 0 {
-			c.ambush.waiting[c.random.IntN(int(recoveries))] = true
+			c.ambush.waiting[c.random.IntN(int(recoveries))] = harms[c.random.IntN(len(harms))]
 		}
 	}
 	c.runFor(3 * lease)
