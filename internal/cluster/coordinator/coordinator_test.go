@@ -1,7 +1,6 @@
 package coordinator
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 	"testing"
@@ -14,9 +13,10 @@ import (
 // term is a leader of nodes 1 to n, with a lease of one second.
 type term struct {
 	*Coordinator
-	m    *partition.Map
-	now  time.Duration
-	past func(id uint64) []*peer.Run
+	m   *partition.Map
+	now time.Duration
+	// describe adds to each report.
+	describe func(*peer.Report)
 }
 
 func newTerm(nodes, replicas int) *term {
@@ -24,7 +24,7 @@ func newTerm(nodes, replicas int) *term {
 	for id := 1; id <= nodes; id++ {
 		members = append(members, partition.Member{ID: partition.NodeID(id), Address: fmt.Sprint(id), Capacity: 1})
 	}
-	return &term{Coordinator: New(0), m: Found(partition.Map{Replicas: replicas, Lease: time.Second}, members, 12)}
+	return &term{Coordinator: New(0, nil), m: Found(partition.Map{Replicas: replicas, Lease: time.Second}, members, 12)}
 }
 
 // run steps every 100 ms, hearing from these nodes.
@@ -33,8 +33,8 @@ func (t *term) run(steps int, ids ...uint64) {
 		var reports []*peer.Report
 		for _, id := range ids {
 			reports = append(reports, &peer.Report{Version: t.m.Version, From: &peer.Identity{Incarnation: id, Address: fmt.Sprint(id), Capacity: 1}})
-			if t.past != nil {
-				reports[len(reports)-1].Past = t.past(id)
+			if t.describe != nil {
+				t.describe(reports[len(reports)-1])
 			}
 		}
 		t.now += 100 * time.Millisecond
@@ -75,8 +75,8 @@ func TestANodeWhoseKeysWereGivenUpStaysOut(t *testing.T) {
 	lead := newTerm(3, 1)
 	lead.run(20, 1, 2)
 	d := lead.m.Draft()
-	if emptied, err := lead.AcceptLoss(d); emptied != 4 || err != nil {
-		t.Fatalf("%d partitions were emptied: %v", emptied, err)
+	if accepted, err := lead.AcceptLoss(d); accepted.Emptied != 4 || err != nil {
+		t.Fatalf("%+v: %v", accepted, err)
 	}
 	lead.m = d.Map
 	if lead.run(1, 1, 2, 3); lead.m.Member(3) != nil {
@@ -150,43 +150,5 @@ func TestALearnerThatCannotLearnIsPassedOverForAWhile(t *testing.T) {
 	}
 	if lead.run(10*shunLeases, 1, 2, 3); lead.m.Member(learner).Shunned {
 		t.Fatal("the node is shunned for good")
-	}
-}
-
-// hear is run for nodes that each succeed the one with a tenth of its id, if that is not 0.
-func (t *term) hear(steps int, kept peer.Run_Kept, ids ...uint64) {
-	t.past = func(id uint64) []*peer.Run { return []*peer.Run{{Incarnation: id / 10, Kept: kept}} }
-	t.run(steps, ids...)
-}
-
-func TestAnHeirThatMayLackWritesWaitsForAReplicaThatMayHaveThem(t *testing.T) {
-	lead := newTerm(3, 2)
-	shared := slices.IndexFunc(lead.m.Partitions, func(p partition.Partition) bool { return !p.Has(1) })
-	lead.hear(30, peer.Run_KEPT_PREFIX, 1, 20)
-	if p := lead.m.Partitions[shared]; !p.Has(2) || !p.Has(3) || lead.m.Rewound > 1 {
-		t.Fatalf("the partition is %+v", p)
-	}
-	lead.Coordinator = New(lead.now)
-	if _, err := lead.AcceptLoss(lead.m.Draft()); !errors.Is(err, ErrTooSoon) {
-		t.Fatalf("a leader that has heard of no heir gave %v", err)
-	}
-	lead.hear(1, peer.Run_KEPT_PREFIX, 1, 20)
-	d := lead.m.Draft()
-	if lost, err := lead.AcceptLoss(d); lost != 0 || err != nil || !slices.Equal(d.Partitions[shared].Replicas, []partition.NodeID{20}) || d.Rewound != d.Version {
-		t.Fatalf("%d were lost, and the partition is %+v: %v", lost, d.Partitions[shared], err)
-	}
-}
-
-func TestAnHeirWithEveryWriteTakesOverOnceTheLeaseIsWaitedOut(t *testing.T) {
-	lead := newTerm(2, 2)
-	before := lead.m
-	if lead.hear(11, peer.Run_KEPT_ALL, 1, 20); lead.m.Holds(20) {
-		t.Fatal("the heir has partitions while clients may read its predecessor")
-	}
-	lead.hear(1, peer.Run_KEPT_ALL, 1, 20)
-	for number, p := range lead.m.Partitions {
-		if was := before.Partitions[number]; !p.Has(20) || !p.Has(1) || (p.Epoch != was.Epoch) != (was.Primary() == 2) || lead.m.Member(2) != nil {
-			t.Fatalf("partition %+v has become %+v", was, p)
-		}
 	}
 }

@@ -49,27 +49,27 @@ func runOf(report *peer.Report, id partition.NodeID) *peer.Run {
 	return nil
 }
 
-// notePast finds the members that a report's sender succeeds, and marks them if the folder has come back older than any of them left it.
+// notePast finds the members that a report's sender succeeds. If the folder has come back older than one of
+// them left it, that one is marked, and so are those before it, whose last writes may be gone too.
 func (c *Coordinator) notePast(d *partition.Draft, report *peer.Report) {
 	id, folder := sender(report), report.GetFrom().GetFolder()
-	var succeeded []partition.Member
 	var rolledBack bool
-	for _, member := range d.Members {
-		run := runOf(report, member.ID)
-		if member.ID == id || run == nil && (folder == 0 || member.Folder != folder || !member.Down) {
-			continue
-		}
-		h := heir{id, peer.Run_KEPT_PREFIX}
-		if run != nil {
-			h.kept = run.GetKept()
-		}
-		c.heirs[member.ID], c.ended[member.ID] = h, true
-		succeeded = append(succeeded, member)
-		rolledBack = rolledBack || run == nil || report.GetResumedChanges() < c.saved[member.ID]
-	}
-	for _, member := range succeeded {
+	succeed := func(member partition.Member, kept peer.Run_Kept) {
+		c.heirs[member.ID], c.ended[member.ID] = heir{id, kept}, true
 		member.RolledBack = member.RolledBack || rolledBack
 		d.SetMember(member)
+	}
+	for _, member := range d.Members {
+		if forgotten := folder != 0 && member.Folder == folder && member.Down && runOf(report, member.ID) == nil; forgotten {
+			rolledBack = true
+			succeed(member, peer.Run_KEPT_PREFIX)
+		}
+	}
+	for _, run := range slices.Backward(report.GetPast()) {
+		if member := d.Member(partition.NodeID(run.GetIncarnation())); member != nil && member.ID != id {
+			rolledBack = rolledBack || report.GetResumedChanges() < c.saved[member.ID]
+			succeed(*member, run.GetKept())
+		}
 	}
 	if len(c.ended) > 2*partition.MaxMembers {
 		clear(c.ended)

@@ -32,7 +32,7 @@ func settle(t failer, m *partition.Map, changed ...partition.Member) (_ *partiti
 		d.SetMember(member)
 	}
 	for range 1000 {
-		if placement.Plan(d); !d.Changed() {
+		if placement.Plan(d, nil); !d.Changed() {
 			return d.Map, copied
 		}
 		d = d.Draft()

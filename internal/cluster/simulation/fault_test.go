@@ -2,6 +2,9 @@ package simulation
 
 import (
 	"fmt"
+	"path"
+	"reflect"
+	"runtime"
 	"slices"
 	"time"
 
@@ -67,6 +70,7 @@ var (
 )
 
 func (c *cluster) strike(victim *node, f fault) {
+	c.trace("node %d: %s", victim.id, path.Ext(runtime.FuncForPC(reflect.ValueOf(f).Pointer()).Name()))
 	f(c, victim)
 	if victim == c.leader || c.leader.dead || c.random.IntN(5) == 0 {
 		c.after(c.between(0, lease/2), func() { c.elect(c.anyNode()) })

@@ -77,6 +77,7 @@ func (c *cluster) addNode(address string, f *folder) *node {
 		past = f.open(n.id)
 	}
 	n.Node, c.nodes = replica.New(n.id, n.store, past, n), append(c.nodes, n)
+	c.trace("node %d starts after %+v, with %d changes and %d unsaved keys", n.id, past.Runs, past.Changes, len(past.Unsaved))
 	n.start(n.renew)
 	n.start(n.heal)
 	n.repeat(lease/5, func() { n.Tend(ctx) })
@@ -205,6 +206,7 @@ func (n *node) lead(lead *coordinator.Coordinator, term int) bool {
 			panic(err)
 		}
 		c.committed = next
+		c.traceMap(base, next)
 		c.noteMap()
 	}
 	next := c.committed
