@@ -76,9 +76,12 @@ type Config struct {
 	Advertise string
 	// Zone names what may fail together, such as a rack. Replicas go to different ones.
 	Zone string
-	// Replicas and Partitions are fixed when a cluster starts. The defaults are 2, or 1 for
-	// a cluster that starts with one node; and 4096, which suits up to 128 nodes.
+	// Replicas and Partitions are those of a cluster that this node starts. By default it has 1 replica
+	// while it has one node, and 2 once it has more; and 4096 partitions, which suits up to 128 nodes.
 	Replicas, Partitions int
+	// StateDir is where a first node without a DataDir notes its cluster's other nodes, so that it joins them after
+	// a restart on the same port. Default $XDG_STATE_HOME/remotedram, or else ~/.local/state/remotedram.
+	StateDir string
 	// Transport is the path to other nodes, as in the client. Default "auto".
 	Transport string
 	// CopyRate is the most bytes a second that the node sends to rebalance or re-replicate. Default 256 MiB.
@@ -175,7 +178,7 @@ func (c *Config) completeCluster() (err error) {
 		c.BootstrapExpect = cmp.Or(c.BootstrapExpect, 1)
 	}
 	if c.BootstrapExpect > 0 {
-		c.Replicas, c.Partitions = cmp.Or(c.Replicas, min(c.BootstrapExpect, 2)), cmp.Or(c.Partitions, 4096)
+		c.Partitions = cmp.Or(c.Partitions, 4096)
 	}
 	c.Cluster, c.CopyRate = cmp.Or(c.Cluster, "default"), cmp.Or(c.CopyRate, 256<<20)
 	switch {

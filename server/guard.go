@@ -56,9 +56,10 @@ var rules = map[string]rule{
 	proto.Node_Exchange_FullMethodName: {access.ReadOnly, uncounted},
 	proto.Node_Watch_FullMethodName:    {access.ReadOnly, uncounted},
 
-	peer.Peer_Hello_FullMethodName: {access.Node, uncounted},
-	peer.Peer_Renew_FullMethodName: {access.Node, uncounted},
-	peer.Peer_Claim_FullMethodName: {access.Node, uncounted},
+	peer.Peer_Hello_FullMethodName:   {access.Node, uncounted},
+	peer.Peer_Renew_FullMethodName:   {access.Node, uncounted},
+	peer.Peer_Claim_FullMethodName:   {access.Node, uncounted},
+	peer.Peer_Confirm_FullMethodName: {access.Node, uncounted},
 
 	tsgrpc.KvStoreService_Read_FullMethodName:   {access.ReadOnly, tensorStorePool},
 	tsgrpc.KvStoreService_List_FullMethodName:   {access.ReadOnly, tensorStorePool},

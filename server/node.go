@@ -6,6 +6,7 @@
 package server
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -177,8 +178,10 @@ func (n *Node) open(ctx context.Context, provider memory.Provider) error {
 	}
 	// The last node on this port is gone, but its memory is readable until its leases end.
 	var leasesEnd time.Time
+	var stateDir string
 	if !strings.HasSuffix(n.config.Listen, ":0") {
 		leasesEnd = time.Now().Add(partition.WaitOut(n.config.Lease))
+		stateDir = cmp.Or(n.config.StateDir, cluster.DefaultStateDir())
 	}
 
 	host := ucx.HostConfig{MaxRegion: uint64(n.config.MaxRegion), Preference: n.config.ucx()}
@@ -209,7 +212,7 @@ func (n *Node) open(ctx context.Context, provider memory.Provider) error {
 	c := &n.config
 	n.member, err = cluster.Start(ctx, cluster.Config{
 		Name: c.Cluster, Address: n.address, Zone: c.Zone, Host: partition.ThisHost(), Join: c.Join,
-		Expect: c.BootstrapExpect, Replicas: c.Replicas, Partitions: c.Partitions, Lease: c.Lease, NotBefore: leasesEnd,
+		Expect: c.BootstrapExpect, Replicas: c.Replicas, Partitions: c.Partitions, Lease: c.Lease, NotBefore: leasesEnd, StateDir: stateDir,
 		Transport: c.Transport, UCX: c.ucx(), CopyRate: c.CopyRate,
 		Mode: c.Mode, Store: n.store, Space: n.space.Bytes, RegionDigest: n.ucx.Digest(), Packets: packets, Keyring: n.keyring, Logger: c.Logger,
 	})

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -10,6 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/remotedram/remotedram/internal/control"
+	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto/peer"
 )
@@ -27,6 +29,66 @@ func (m *Member) admit(other *peer.Identity) error {
 	default:
 		return nil
 	}
+}
+
+// admitRumor is [Member.admit] for what gossip says of a node, which may be out of date. It also follows that node into a later era.
+func (m *Member) admitRumor(other *peer.Identity) error {
+	if err := m.admit(other); err != nil {
+		return err
+	}
+	if other.GetCluster() != 0 && other.GetCluster() == m.cluster.Load() {
+		m.fence(other.GetEra(), other.GetAddress())
+	}
+	return nil
+}
+
+// meet is [Member.admitRumor] for a node that has just spoken for itself. It also notes where that node is.
+func (m *Member) meet(other *peer.Identity) error {
+	if err := m.admitRumor(other); err != nil {
+		return err
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	// A node without a data folder has one address for as long as it has its name.
+	if folder := partition.NodeID(other.GetFolder()); folder != 0 {
+		if len(m.located) == 2*partition.MaxMembers {
+			clear(m.located) // those that matter speak again within a lease
+		}
+		m.located[folder] = other.GetAddress()
+	}
+	return nil
+}
+
+// meetInEra is [Member.meet] for a call that a node of an earlier era must not make.
+func (m *Member) meetInEra(other *peer.Identity) error {
+	if err := m.meet(other); err != nil {
+		return err
+	}
+	if era := m.eras.latest.Load(); other.GetEra() < era {
+		return fmt.Errorf("the node at %.300q is in era %d, which era %d has replaced", other.GetAddress(), other.GetEra(), era)
+	}
+	return nil
+}
+
+// locate returns where the node with a data folder is, or "" if nothing has been heard of it.
+func (m *Member) locate(voter partition.NodeID) string {
+	m.mu.Lock()
+	address := m.located[voter]
+	m.mu.Unlock()
+	if address != "" {
+		return address
+	}
+	for _, other := range m.gossip.Peers() {
+		if voterOf(other) == voter {
+			return other.GetAddress()
+		}
+	}
+	return ""
+}
+
+// voterOf returns a node's name in Raft.
+func voterOf(node *peer.Identity) partition.NodeID {
+	return partition.NodeID(cmp.Or(node.GetFolder(), node.GetIncarnation()))
 }
 
 // denial returns nil unless a call failed because the two nodes have different secrets.

@@ -4,6 +4,7 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -24,17 +25,20 @@ import (
 )
 
 // protocol changes whenever what nodes say to each other does.
-const protocol = 3
+const protocol = 4
 
 // Config has no defaults.
 type Config struct {
 	Name, Address, Zone, Host string
 	Join                      []string
 	// With Expect above 0, so many nodes start a cluster with the settings below, no earlier than NotBefore.
-	// Otherwise Replicas and Partitions are 0 unless the user has asked for some.
+	// Otherwise Partitions is 0 unless the user has asked for some. Replicas always is.
 	Expect, Replicas, Partitions int
 	Lease                        time.Duration
 	NotBefore                    time.Time
+	// StateDir is where a node that could found a cluster alone notes the one that it is in: see hint.go.
+	// It is "" for a node that no restart would give the same address.
+	StateDir string
 	// Mode is that of the empty prefix, or "" if the user has named none.
 	Mode string
 
@@ -58,6 +62,8 @@ type Member struct {
 	*replica.Node
 	config Config
 	id     partition.NodeID
+	// voter is the node's name in Raft.
+	voter  partition.NodeID
 	world  *world
 	gossip *gossip.Gossip
 	calls  control.Channels
@@ -72,7 +78,10 @@ type Member struct {
 
 	// cluster is 0 until the node has founded or joined one.
 	cluster atomic.Uint64
+	eras    eras
 	group   atomic.Pointer[consensus.Group]
+	witness *witness
+	hint    hint
 	// office is nil unless this node leads.
 	office      atomic.Pointer[office]
 	restoration restoration
@@ -85,27 +94,32 @@ type Member struct {
 	callers map[uint64]caller
 	// refusals has the recent ones, by their text.
 	refusals map[string]complaint
-	// dismissGroup ends the goroutine that leads for group.
-	dismissGroup context.CancelFunc
+	// located has the address at which each voter, or node that may become one, was last heard from.
+	located map[partition.NodeID]string
+	// former has the addresses of members of earlier eras that are not known to have been fenced.
+	former []string
 }
 
 // Start returns a member that can answer other nodes.
 func Start(ctx context.Context, config Config) (_ *Member, err error) {
 	m := &Member{
 		config: config, id: partition.NodeID(config.Store.Engine().Geometry().Incarnation),
-		removed: make(chan struct{}), callers: map[uint64]caller{}, refusals: map[string]complaint{},
+		removed: make(chan struct{}), callers: map[uint64]caller{}, refusals: map[string]complaint{}, located: map[partition.NodeID]string{},
 	}
+	past := config.Store.Past()
+	m.voter = cmp.Or(partition.NodeID(past.Folder), m.id)
+	m.witness = newWitness(past.Notes[progressNote], config.Store.Note)
+	if err := m.recall(past); err != nil {
+		return nil, errors.Join(err, config.Packets.Close())
+	}
+	m.readHint()
 	m.alive, m.stop = context.WithCancel(access.With(context.WithoutCancel(ctx), config.Keyring.Identity()))
 	if m.world, err = newWorld(m); err != nil {
 		return nil, errors.Join(err, config.Packets.Close())
 	}
-	past := config.Store.Past()
 	m.Node = replica.New(m.id, config.Store, past, m.world)
-	if m.restoration.recalled.Store(past.Map); past.Map != nil {
-		m.cluster.Store(past.Map.Cluster)
-	}
 	m.gossip, err = gossip.Start(ctx, gossip.Config{
-		Self: m.identity, Admit: m.admit, Changed: m.world.forget, Packets: config.Packets, Dial: m.dialer(gossipStream), Key: config.Keyring.GossipKey(),
+		Self: m.identity, Admit: m.admitRumor, Changed: m.world.forget, Packets: config.Packets, Dial: m.dialer(gossipStream), Key: config.Keyring.GossipKey(),
 	})
 	if err != nil {
 		m.world.close()
@@ -122,7 +136,7 @@ func (m *Member) Run(ctx context.Context) error {
 			return greeting.refusal
 		}
 	}
-	for _, loop := range []func(){m.seek, m.renew, m.tend, m.teach, m.sweep, m.expire} {
+	for _, loop := range []func(){m.followEras, m.seek, m.renew, m.tend, m.teach, m.sweep, m.expire} {
 		m.background.Go(loop)
 	}
 	return nil
@@ -135,14 +149,23 @@ func (m *Member) Stop() {
 	m.stop()
 }
 
+// spawn runs work in the background, unless the member has been stopped.
+func (m *Member) spawn(work func()) (started bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.alive.Err() != nil {
+		return false
+	}
+	m.background.Go(work)
+	return true
+}
+
 // Close stops the member without a word to the others.
 func (m *Member) Close() {
 	m.Stop()
-	if g := m.group.Load(); g != nil {
-		g.Close()
-	}
 	m.calls.Close()
 	m.background.Wait()
+	m.witness.save()
 	m.gossip.Close()
 	m.world.close()
 }
@@ -175,6 +198,7 @@ func (m *Member) identity() *peer.Identity {
 	return &peer.Identity{
 		Protocol: protocol, ClusterName: c.Name, Cluster: m.cluster.Load(), Incarnation: uint64(m.id), Address: c.Address,
 		Capacity: c.Store.Capacity(), RegionDigest: c.RegionDigest, Zone: c.Zone, Host: c.Host, Founds: c.Expect > 0, Durable: c.Store.Durable(),
+		Folder: c.Store.Past().Folder, Era: m.eras.latest.Load(),
 	}
 }
 

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"math/rand/v2"
 	"slices"
@@ -40,7 +41,7 @@ func (m *Member) greet(ctx context.Context, addresses []string, recalls uint64) 
 			return
 		}
 		from := response.GetFrom()
-		if greetings[i] = (greeting{response, m.admit(from)}); greetings[i].refusal != nil || from.GetIncarnation() == uint64(m.id) {
+		if greetings[i] = (greeting{response, m.meet(from)}); greetings[i].refusal != nil || from.GetIncarnation() == uint64(m.id) {
 			return
 		}
 		if m.remember(from); !m.gossip.Knows(from.GetIncarnation()) {
@@ -65,42 +66,72 @@ func (m *Member) remember(other *peer.Identity) {
 // seek looks for the cluster, and later keeps inviting whoever is at the addresses that
 // it knows: a node that was cut off, or one that was restarted and knows nobody.
 func (m *Member) seek() {
-	m.repeat(func() (wait time.Duration) {
-		if m.group.Load() == nil && m.newestMap() != nil {
-			m.tryToRestore()
-			return 20 * time.Millisecond * time.Duration(1+len(m.newestMap().Members)/2)
-		}
-		addresses := slices.Clone(m.config.Join)
+	m.repeat(func() time.Duration {
 		current := m.Map()
-		if wait = 50 * time.Millisecond; current != nil {
+		if recalled := m.newestMap(); current == nil && recalled != nil {
+			m.tryToRestore()
+			return 20 * time.Millisecond * time.Duration(1+len(recalled.Members)/2)
+		}
+		wait := 50 * time.Millisecond
+		addresses := slices.Clone(m.config.Join)
+		mayFound := m.cluster.Load() == 0 && m.config.Expect > 0
+		if current != nil {
+			m.writeHint(current)
 			wait = max(current.Lease/3, wait) * time.Duration(1+len(current.Members)/16)
-			for _, member := range current.Members {
-				if member.ID != m.id && (member.Down || !m.gossip.Knows(uint64(member.ID))) {
-					addresses = append(addresses, member.Address)
-				}
-			}
-			m.calls.Keep(func(address string) bool {
-				return slices.Contains(addresses, address) || slices.ContainsFunc(current.Members, func(other partition.Member) bool { return other.Address == address })
-			})
+			addresses = append(addresses, m.absentees(current)...)
+		} else if mayFound {
+			var hinted []string
+			hinted, mayFound = m.followHint()
+			addresses = append(addresses, hinted...)
 		}
 		slices.Sort(addresses)
 		addresses = slices.Compact(addresses)
+		former := m.formerAddresses()
+		if current != nil {
+			m.keepCalls(current, slices.Concat(addresses, former))
+		}
 		for _, greeting := range m.greet(m.alive, addresses, 0) {
 			if greeting.refusal != nil {
 				m.complain(greeting.GetFrom(), greeting.refusal)
 			}
 		}
-		if m.cluster.Load() == 0 && m.config.Expect > 0 {
-			if until := time.Until(m.config.NotBefore); until > 0 {
-				wait = min(wait, until)
-			} else {
-				m.tryToFound()
-			}
+		m.greetFormer(former)
+		if until := time.Until(m.config.NotBefore); mayFound && until > 0 {
+			wait = min(wait, until)
+		} else if mayFound {
+			m.tryToFound()
 		}
-		if len(addresses) == 0 && m.alone() {
+		if len(addresses)+len(former) == 0 && m.alone() {
 			return m.idle()
 		}
 		return wait
+	})
+}
+
+// absentees returns the addresses of the members that this node is out of touch with.
+func (m *Member) absentees(current *partition.Map) (addresses []string) {
+	for _, member := range current.Members {
+		if member.ID != m.id && (member.Down || !m.gossip.Knows(uint64(member.ID))) {
+			addresses = append(addresses, member.Address)
+		}
+	}
+	if m.LeaseLeft() > 0 {
+		return addresses
+	}
+	// The quorum may lack a voter that has come back at another address.
+	for _, other := range m.gossip.Peers() {
+		if voter := current.Voter(voterOf(other)); voter != nil && voter.Voter {
+			addresses = append(addresses, other.GetAddress())
+		}
+	}
+	return addresses
+}
+
+// keepCalls closes the connections to all but the members and these addresses.
+func (m *Member) keepCalls(current *partition.Map, addresses []string) {
+	m.calls.Keep(func(address string) bool {
+		isMember := slices.ContainsFunc(current.Members, func(other partition.Member) bool { return other.Address == address })
+		return isMember || slices.Contains(addresses, address)
 	})
 }
 
@@ -144,15 +175,25 @@ func (m *Member) tryToFound() {
 		}
 		members = append(members, coordinator.Described(partition.Member{}, g.GetFrom()))
 	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if len(members) < m.config.Expect || m.founder() != uint64(m.id) {
+	cluster := rand.Uint64() | 1
+	if len(members) < m.config.Expect || !m.claimFounding(cluster) {
 		return
 	}
 	c := &m.config
-	root := partition.Policy{Cache: c.Mode == partition.ModeCache}
-	first := coordinator.Found(partition.Map{Name: c.Name, Cluster: rand.Uint64() | 1, Replicas: c.Replicas, Lease: c.Lease, Policies: partition.Policies{root}}, members, c.Partitions)
-	if err := m.enterLocked(first, first); err != nil && m.alive.Err() == nil {
+	first := coordinator.Found(partition.Map{
+		Name: c.Name, Cluster: cluster, Lease: c.Lease, Policies: partition.Policies{{Cache: c.Mode == partition.ModeCache}},
+		Replicas: cmp.Or(c.Replicas, min(len(members), 2)), AutoReplicas: c.Replicas == 0,
+	}, members, c.Partitions)
+	err := m.enter(first.Era(), first.Lease, first)
+	if err != nil && m.alive.Err() == nil {
 		c.Logger.Error("could not start the cluster", "error", err)
 	}
+}
+
+// claimFounding makes this node the first of a cluster, unless it has heard of a lower node or of
+// another cluster. Every hello is answered wholly before that or wholly after it.
+func (m *Member) claimFounding(cluster uint64) bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.founder() == uint64(m.id) && m.cluster.CompareAndSwap(0, cluster)
 }

@@ -2,6 +2,8 @@ package cluster
 
 import (
 	"context"
+	"errors"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -12,218 +14,291 @@ import (
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
-// office is the way to this node's coordinator, for one term.
-type office struct {
-	petitions chan *petition
-	over      <-chan struct{}
+// The leader works in rounds:
+//
+//  1. It takes the reports and orders that have arrived, and has the coordinator draft the next map.
+//  2. If the map has changed, it commits that through Raft, which syncs the disks of a majority.
+//  3. It has a majority of the voters confirm its term, which touches no disk.
+//  4. It grants the leases. Each runs from when its report was sent, so it began before any later leader's election.
+//
+// A slow disk must not end leases. So while step 2 is pending, the leader repeats steps 3 and 4 for the nodes that
+// both the old and the new map allow a lease. The coordinator hears those reports in the next round, before it can
+// decide that anyone is down, so no lease outlives the wait for it.
+
+// leader is this node during one term. It is for one goroutine.
+type leader struct {
+	member      *Member
+	group       *consensus.Group
+	term        uint64
+	office      *office
+	coordinator *coordinator.Coordinator
+	confirmer   *confirmer
+	// current is the latest committed map, and news takes each to be announced.
+	current *partition.Map
+	news    chan *partition.Map
+	// unheard has each node's latest report among those that came while a write was pending.
+	unheard map[partition.NodeID]*peer.Report
+	// ahead has the nodes that know a map which the voters have lost.
+	ahead map[partition.NodeID]bool
 }
 
-// petition is a report or an order, and its result.
-type petition struct {
-	report *peer.Report
-	order  func(*coordinator.Coordinator, *partition.Draft) error
+var errDeposed = errors.New("this node no longer leads")
 
-	// done is closed once the rest is set. result is nil if the term ended first.
-	done   chan struct{}
-	result *partition.Map
-	err    error
-	// elsewhere is for a report's grant.
-	elsewhere []*peer.Use
-}
-
-// petition returns the map that was committed after p was heard, or nil if this node does not lead.
-func (m *Member) petition(ctx context.Context, p *petition) (*partition.Map, error) {
-	o := m.office.Load()
-	if o == nil {
-		return nil, nil
-	}
-	p.done = make(chan struct{})
-	select {
-	case o.petitions <- p:
-	case <-o.over:
-		return nil, nil
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	}
-	select {
-	case <-p.done:
-		return p.result, p.err
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	}
-}
-
-// stand leads whenever Raft elects this node. first is the map to start an empty log with.
-func (m *Member) stand(ctx context.Context, g *consensus.Group, first *partition.Map) {
+// stand leads whenever Raft elects this node.
+func (m *Member) stand(ctx context.Context, g *consensus.Group) {
 	for ctx.Err() == nil {
 		select {
 		case <-g.Elected():
 		case <-time.After(g.Lease / 2):
 		case <-ctx.Done():
 		}
-		term := g.Term()
-		if term == 0 {
-			continue
-		}
-		current, err := g.Commit(term, nil)
-		if err == nil && current == nil && first != nil {
-			current, err = g.Commit(term, first.Encode(0))
-		}
-		if err == nil && current != nil {
-			m.lead(ctx, g, term, current)
+		if term := g.Term(); term != 0 {
+			m.lead(ctx, g, term)
 		}
 	}
 }
 
-// maxRound bounds the petitions that share one commit.
-const maxRound = 1024
-
-// lead runs the coordinator until a commit fails.
-func (m *Member) lead(ctx context.Context, g *consensus.Group, term uint64, current *partition.Map) {
+// lead runs rounds until the term ends or a commit fails.
+func (m *Member) lead(ctx context.Context, g *consensus.Group, term uint64) {
 	ctx, resign := context.WithCancel(ctx)
-	o, news := &office{make(chan *petition), ctx.Done()}, make(chan *partition.Map, 1)
-	var announcing sync.WaitGroup
-	announcing.Go(func() { m.announce(ctx, news) })
-	m.office.Store(o)
-	defer func() {
-		m.office.CompareAndSwap(o, nil)
-		resign()
-		announcing.Wait()
-	}()
-	news <- current
-
-	for c := coordinator.New(m.world.Now(), nil); g.Term() == term && ctx.Err() == nil; {
-		petitions := o.gather(current)
-		var reports []*peer.Report
-		d := current.Draft()
-		for _, p := range petitions {
-			if p.report != nil {
-				reports = append(reports, p.report)
-			} else {
-				p.err = p.order(c, d)
-			}
-		}
-		coordinator.MarkVoters(d, g.Voters())
-		c.Step(d, m.world.Now(), reports)
-		next, err := commit(g, term, current, d, len(petitions) > 0)
-		for _, p := range petitions {
-			if p.result = next; next != nil && p.report != nil {
-				p.elsewhere = c.Elsewhere(next, partition.NodeID(p.report.GetFrom().GetIncarnation()))
-			}
-			close(p.done)
-		}
-		if err != nil {
+	var helpers sync.WaitGroup
+	defer helpers.Wait()
+	defer resign()
+	l := &leader{
+		member: m, group: g, term: term, confirmer: newConfirmer(m, g, term, &helpers),
+		office: &office{renewals: make(chan *renewal), orders: make(chan *order), over: ctx.Done()},
+		news:   make(chan *partition.Map, 1), unheard: map[partition.NodeID]*peer.Report{}, ahead: map[partition.NodeID]bool{},
+	}
+	if !l.begin(ctx) {
+		return
+	}
+	helpers.Go(func() { m.announce(ctx, l.news) })
+	l.news <- l.current
+	m.office.Store(l.office)
+	defer m.office.CompareAndSwap(l.office, nil)
+	for l.leads(ctx) {
+		if err := l.round(ctx); err != nil {
 			return
 		}
-		if next != current {
-			m.logChanges(current, next)
-			select {
-			case <-news:
-			default:
-			}
-			news <- next
-		}
-		current = next
-		m.changeVoters(g, c, current)
 	}
 }
 
-// gather waits a moment for petitions, and returns all that are there.
-func (o *office) gather(current *partition.Map) (petitions []*petition) {
-	tick := current.Lease / 20
-	if len(current.Members) == 1 {
-		tick = current.Lease // there is nobody to fail over to
+// begin finds the map that the term starts from, and what the voters know of the nodes' data folders.
+func (l *leader) begin(ctx context.Context) (ready bool) {
+	g := l.group
+	found := make(chan *partition.Map, 1)
+	go func() {
+		current, err := g.Commit(l.term, nil)
+		if err == nil && current == nil && g.First != nil {
+			current, _ = g.Commit(l.term, g.First.EncodeStored(0))
+		}
+		found <- current
+	}()
+	select {
+	case l.current = <-found:
+	case <-ctx.Done():
+	}
+	if l.current == nil {
+		return false
+	}
+	saved, confirmed := l.confirmer.recall(ctx)
+	l.coordinator = coordinator.New(l.member.world.Now(), saved)
+	return confirmed
+}
+
+func (l *leader) leads(ctx context.Context) bool {
+	return ctx.Err() == nil && l.group.Term() == l.term && l.group.Era == l.member.eras.latest.Load()
+}
+
+func (l *leader) round(ctx context.Context) error {
+	renewals, orders := l.gather(ctx)
+	reports := slices.Collect(maps.Values(l.unheard))
+	clear(l.unheard)
+	for _, r := range renewals {
+		reports = append(reports, r.report)
+	}
+	d := l.current.Draft()
+	for _, o := range orders {
+		o.err = o.change(l.coordinator, d)
+	}
+	coordinator.MarkVoters(d, l.group.Voters())
+	l.coordinator.Step(d, l.member.world.Now(), reports)
+
+	var err error
+	if d.Changed() {
+		renewals, err = l.commit(ctx, d, renewals)
+	}
+	confirmed := err == nil && len(renewals)+len(orders) > 0 && l.confirm(ctx, renewals)
+	l.answer(renewals, confirmed)
+	for _, o := range orders {
+		if confirmed || d.Changed() && err == nil {
+			o.committed = l.current
+		}
+		close(o.done)
+	}
+	if err != nil {
+		return err
+	}
+	return l.changeVoters(ctx, reports)
+}
+
+// gather waits a moment for requests, and returns all that are there.
+func (l *leader) gather(ctx context.Context) (renewals []*renewal, orders []*order) {
+	tick := l.current.Lease / 20
+	if len(l.current.Members) == 1 {
+		tick = l.current.Lease // there is nobody to fail over to
 	}
 	select {
-	case p := <-o.petitions:
-		petitions = append(petitions, p)
+	case r := <-l.office.renewals:
+		renewals = append(renewals, r)
+	case o := <-l.office.orders:
+		orders = append(orders, o)
 	case <-time.After(tick):
-	case <-o.over:
+	case <-ctx.Done():
 	}
-	for len(petitions) < maxRound {
-		select {
-		case p := <-o.petitions:
-			petitions = append(petitions, p)
-		default:
-			return petitions
-		}
-	}
-	return petitions
+	return l.refuseAhead(takeWaiting(l.office.renewals, renewals)), takeWaiting(l.office.orders, orders)
 }
 
-// commit logs even an unchanged map if somebody waits: a lease needs proof that this node still leads.
-func commit(g *consensus.Group, term uint64, current *partition.Map, d *partition.Draft, awaited bool) (*partition.Map, error) {
-	switch {
-	case d.Changed():
-		return g.Commit(term, d.Encode(current.Version))
-	case awaited:
-		return g.Commit(term, nil)
+// refuseAhead answers the nodes that have had a newer map than the leader's, and returns the other renewals. Such a
+// node has met a later leader, or else most voters were rolled back and the versions to come mean something else to it.
+func (l *leader) refuseAhead(renewals []*renewal) (others []*renewal) {
+	for _, r := range renewals {
+		if r.report.GetVersion() > l.current.Version && !l.ahead[r.node()] && len(l.ahead) < partition.MaxMembers {
+			l.ahead[r.node()] = true
+			l.member.config.Logger.Warn("a node gets no lease, since its map is newer than the leader's; if data folders were rolled back, restart it",
+				"node", r.report.GetFrom().GetAddress())
+		}
+		if l.ahead[r.node()] || r.report.GetVersion() > l.current.Version {
+			close(r.done)
+		} else {
+			others = append(others, r)
+		}
+	}
+	return others
+}
+
+// commit makes a draft the current map. It returns those of the round's renewals that it has not answered meanwhile.
+func (l *leader) commit(ctx context.Context, d *partition.Draft, renewals []*renewal) ([]*renewal, error) {
+	change := d.EncodeStored(l.current.Version)
+	var next *partition.Map
+	renewals, err := l.renewDuring(ctx, d.Map, renewals, func() (err error) {
+		next, err = l.group.Commit(l.term, change)
+		return err
+	})
+	if err != nil {
+		return renewals, err
+	}
+	l.member.logChanges(l.current, next)
+	l.current = next
+	select {
+	case <-l.news:
 	default:
-		return current, nil
 	}
+	l.news <- next
+	return renewals, nil
 }
 
-// changeVoters makes one change. If it fails, so does the next commit, or the change comes up again.
-func (m *Member) changeVoters(g *consensus.Group, c *coordinator.Coordinator, current *partition.Map) {
-	voters := g.Voters()
-	switch add, remove := c.NextVoters(current, voters); {
-	case add != 0:
-		_ = g.Add(current.Member(add))
-	case remove == m.id:
-		heir := slices.IndexFunc(current.Members, func(other partition.Member) bool { return other.Eligible() && slices.Contains(voters, other.ID) })
-		if heir < 0 || g.HandOver(&current.Members[heir]) != nil {
-			_ = g.Remove(remove)
-		}
-	case remove != 0:
-		_ = g.Remove(remove)
-	}
-}
-
-// announce tells the members of each new map, so that none waits for its next renewal.
-func (m *Member) announce(ctx context.Context, news <-chan *partition.Map) {
-	var calls sync.WaitGroup
-	defer calls.Wait()
-	// A member that is slow to answer gets no second call meanwhile.
-	var busy sync.Map
-	for {
+// renewDuring runs a write to Raft, which leads to the map next. If that takes long, it renews leases meanwhile, first
+// those that are waiting. It returns the waiting ones that need next. If the term ends, it leaves the write running.
+func (l *leader) renewDuring(ctx context.Context, next *partition.Map, waiting []*renewal, write func() error) ([]*renewal, error) {
+	written := make(chan error, 1)
+	go func() { written <- write() }()
+	ticks := time.NewTicker(l.current.Lease / 20)
+	defer ticks.Stop()
+	// Until the first tick no report is taken, since it is better answered with the new map.
+	var arrivals chan *renewal
+	for l.leads(ctx) {
 		select {
-		case <-ctx.Done():
-			return
-		case current := <-news:
-			m.hear(m.config.Address, current.Version)
-			hello := &peer.HelloRequest{From: m.identity(), Leads: current.Version}
-			for _, member := range current.Members {
-				if member.Down || member.ID == m.id {
-					continue
-				} else if _, isBusy := busy.LoadOrStore(member.ID, true); isBusy {
-					continue
+		case err := <-written:
+			return waiting, err
+		case <-ticks.C:
+			arrivals = l.office.renewals
+			waiting = l.renewUnder(ctx, next, waiting)
+		case r := <-arrivals:
+			arrived := l.refuseAhead(takeWaiting(arrivals, []*renewal{r}))
+			for _, r := range arrived {
+				if l.current.Member(r.node()) != nil {
+					l.unheard[r.node()] = r.report
 				}
-				calls.Go(func() {
-					defer busy.Delete(member.ID)
-					ctx, cancel := context.WithTimeout(ctx, current.Lease/2)
-					defer cancel()
-					_, _ = call(ctx, &m.calls, member.Address, peer.PeerClient.Hello, hello)
-				})
 			}
+			l.answer(l.renewUnder(ctx, next, arrived), false)
+		case <-ctx.Done():
 		}
+	}
+	return waiting, errDeposed
+}
+
+// renewUnder answers the renewals that both the current map and the next would grant, and returns the others.
+func (l *leader) renewUnder(ctx context.Context, next *partition.Map, renewals []*renewal) (others []*renewal) {
+	var safe []*renewal
+	for _, r := range renewals {
+		if l.coordinator.Grants(l.current, r.report) && l.coordinator.Grants(next, r.report) {
+			safe = append(safe, r)
+		} else {
+			others = append(others, r)
+		}
+	}
+	if len(safe) > 0 {
+		l.answer(safe, l.confirm(ctx, safe))
+	}
+	return others
+}
+
+// confirm reports whether this node still led at some moment after the renewals had arrived.
+func (l *leader) confirm(ctx context.Context, renewals []*renewal) bool {
+	var progress []*peer.Progress
+	for _, r := range renewals {
+		if saved := r.report.GetSavedChanges(); saved > 0 && l.coordinator.Grants(l.current, r.report) {
+			progress = append(progress, &peer.Progress{Incarnation: uint64(r.node()), SavedChanges: saved})
+		}
+	}
+	return l.confirmer.confirm(ctx, progress) && l.leads(ctx)
+}
+
+// answer ends renewals, with the current map if the term has been confirmed for them, and otherwise with nothing.
+func (l *leader) answer(renewals []*renewal, confirmed bool) {
+	for _, r := range renewals {
+		if confirmed {
+			r.committed = l.current
+			r.granted = l.coordinator.Grants(l.current, r.report)
+			r.elsewhere = l.coordinator.Elsewhere(l.current, r.node())
+		}
+		close(r.done)
 	}
 }
 
-func (m *Member) logChanges(before, after *partition.Map) {
-	log := m.config.Logger
-	for _, member := range after.Members {
-		switch was := before.Member(member.ID); {
-		case was == nil:
-			log.Info("a node joined", "node", member.Address, "incarnation", member.ID)
-		case member.Down && !was.Down:
-			log.Warn("a node is down: its lease ended", "node", member.Address, "incarnation", member.ID)
-		case was.Down && !member.Down:
-			log.Info("a node is back", "node", member.Address, "incarnation", member.ID)
+// changeVoters makes at most one change. One that fails comes up again, so only the end of the term is an error.
+func (l *leader) changeVoters(ctx context.Context, reports []*peer.Report) error {
+	g, current, voters := l.group, l.current, l.group.Voters()
+	add, remove := l.coordinator.NextVoters(current, voters)
+	if add == 0 && remove == 0 {
+		remove = l.coordinator.RemovedVoter(current, voters, reports)
+	}
+	if add == 0 && remove == 0 {
+		return nil
+	}
+	_, err := l.renewDuring(ctx, current, nil, func() error {
+		if add != 0 {
+			return g.Add(current.Voter(add))
+		}
+		if remove == g.ID && handOver(g, current) {
+			return nil // the next leader removes this one
+		}
+		return g.Remove(remove)
+	})
+	if errors.Is(err, errDeposed) {
+		return err
+	}
+	return nil
+}
+
+// handOver reports whether it has passed the lead to a voter that stays.
+func handOver(g *consensus.Group, current *partition.Map) bool {
+	for _, id := range g.Voters() {
+		heir := current.Voter(id)
+		if id != g.ID && heir != nil && heir.Eligible() && !heir.Leaving {
+			return g.HandOver(heir) == nil
 		}
 	}
-	for _, member := range before.Members {
-		if after.Member(member.ID) == nil {
-			log.Info("a node was removed", "node", member.Address, "incarnation", member.ID)
-		}
-	}
+	return false
 }

@@ -11,7 +11,6 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/remotedram/remotedram/internal/cluster/consensus"
 	"github.com/remotedram/remotedram/internal/control"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/proto/peer"
@@ -70,7 +69,7 @@ func (m *Member) renewOnce() (granted bool) {
 		m.complain(m.identity(), control.Plain(err))
 	}
 	if err == nil && (grant.GetGranted() || len(grant.GetMap()) > 0) {
-		if err = m.accept(grant, sent); err != nil {
+		if err = m.accept(grant, sent); err != nil && m.alive.Err() == nil {
 			m.config.Logger.Error("the leader's map is of no use", "leader", address, "error", err)
 		}
 	}
@@ -96,9 +95,9 @@ func (m *Member) chooseLeader(interrupt context.CancelFunc) string {
 		return m.leader
 	}
 	var candidates []string
-	if current := m.Map(); current != nil {
+	if current := m.newestMap(); current != nil {
 		for _, member := range current.Members {
-			if member.Voter && member.ID != m.id {
+			if member.Voter && member.VoterID() != m.voter {
 				candidates = append(candidates, member.Address)
 			}
 		}
@@ -128,33 +127,43 @@ func (m *Member) hear(leader string, version uint64) {
 	m.world.Renew()
 }
 
-func (m *Member) accept(grant *peer.Grant, sent time.Duration) error {
+// accept takes a grant's map and lease, unless they are of an earlier era than the node knows of.
+func (m *Member) accept(grant *peer.Grant, sent time.Duration) (err error) {
 	before := m.Map()
-	if before == nil {
-		// Only now does the node belong to a cluster, and it must not found one meanwhile.
-		first, err := before.Update(grant.GetMap())
+	next := before
+	if before == nil || len(grant.GetMap()) > 0 {
+		next, err = before.Update(grant.GetMap())
 		if err != nil {
 			return err
-		} else if err := m.enter(first, nil); err != nil {
-			return err
 		}
-		m.compare(first)
 	}
-	if err := m.Accept(grant, sent); err != nil {
+	// Only with its first map does the node belong to a cluster, and it must not found one meanwhile.
+	m.cluster.CompareAndSwap(0, next.Cluster)
+	if m.cluster.Load() != next.Cluster {
+		return errors.New("this node belongs to another cluster")
+	}
+	if err := m.enter(next.Era(), next.Lease, nil); err != nil {
+		return err
+	}
+	if err := m.acceptInEra(next.Era(), grant, sent); err != nil {
 		return err
 	}
 	current := m.Map()
 	if current == before {
 		return nil
 	}
+	if before == nil {
+		m.compare(current)
+	}
 	m.world.announce(current)
 	if slices.Contains(current.Removed, m.id) {
 		close(m.removed)
 	}
 	if before == nil || before.Era() != current.Era() {
-		defer m.world.Renew() // to say that it can vote now
+		m.config.Store.KeepMap(current) // so that the next run knows whom to greet
+		m.world.Renew()                 // to say that it can vote now
 	}
-	return m.enter(current, nil)
+	return nil
 }
 
 // compare warns of settings that the cluster has decided otherwise.
@@ -167,40 +176,4 @@ func (m *Member) compare(first *partition.Map) {
 	if root := first.Policies.Of(""); cmp.Or(c.Mode, root.Mode()) != root.Mode() {
 		m.config.Logger.Warn("using the cluster's mode, not this node's; change it with `rdram policy set`", "mode", root.Mode())
 	}
-}
-
-// enter starts this node's Raft server for a map's era, unless it has one. With a
-// first map it starts that era, as its only voter.
-func (m *Member) enter(of, first *partition.Map) error {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return m.enterLocked(of, first)
-}
-
-func (m *Member) enterLocked(of, first *partition.Map) error {
-	old := m.group.Load()
-	switch {
-	case m.alive.Err() != nil:
-		return m.alive.Err()
-	case old != nil && old.Cluster != of.Cluster:
-		return errors.New("this node belongs to another cluster")
-	case old != nil && old.Era >= of.Era():
-		return nil
-	case old != nil:
-		m.dismissGroup()
-		m.background.Go(old.Close)
-	}
-	g, err := consensus.Start(consensus.Config{
-		Cluster: of.Cluster, Era: of.Era(), ID: m.id, Address: m.config.Address, Lease: of.Lease, Dial: m.dialer(raftStream),
-	}, first != nil)
-	if err != nil {
-		return err
-	}
-	m.group.Store(g)
-	m.cluster.Store(of.Cluster)
-	ctx, dismiss := context.WithCancel(m.alive)
-	m.dismissGroup = dismiss
-	m.background.Go(func() { m.stand(ctx, g, first) })
-	m.background.Go(m.gossip.Update)
-	return nil
 }

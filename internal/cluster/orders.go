@@ -30,9 +30,9 @@ func (m *Member) Order(ctx context.Context, request *proto.OrderRequest) (*proto
 	} else if m.Map() == nil {
 		return nil, errors.New("this node has not joined a cluster; see `rdram status`")
 	}
-	onward := &proto.OrderRequest{Action: request.GetAction(), Policy: request.GetPolicy(), Forwarded: true}
+	onward := &proto.OrderRequest{Action: request.GetAction(), Policy: request.GetPolicy(), Replicas: request.GetReplicas(), Forwarded: true}
 	var id partition.NodeID
-	if !acceptsLoss && request.GetPolicy() == nil {
+	if !acceptsLoss && request.GetPolicy() == nil && request.GetAction() != proto.OrderRequest_ACTION_SET_REPLICAS {
 		var err error
 		if id, err = m.find(ctx, request.GetNode()); err != nil {
 			return nil, err
@@ -65,7 +65,7 @@ func (m *Member) Order(ctx context.Context, request *proto.OrderRequest) (*proto
 // carryOut returns neither a response nor an error if this node does not lead, or cannot decide yet.
 func (m *Member) carryOut(ctx context.Context, request *proto.OrderRequest, id partition.NodeID) (*proto.OrderResponse, error) {
 	var accepted coordinator.Accepted
-	committed, err := m.petition(ctx, &petition{order: func(c *coordinator.Coordinator, d *partition.Draft) (err error) {
+	committed, err := m.askForChange(ctx, func(c *coordinator.Coordinator, d *partition.Draft) (err error) {
 		switch action := request.GetAction(); action {
 		case proto.OrderRequest_ACTION_DRAIN, proto.OrderRequest_ACTION_CANCEL_DRAIN:
 			return coordinator.Drain(d, id, action == proto.OrderRequest_ACTION_DRAIN)
@@ -78,16 +78,31 @@ func (m *Member) carryOut(ctx context.Context, request *proto.OrderRequest, id p
 			return coordinator.SetPolicy(d, request.GetPolicy())
 		case proto.OrderRequest_ACTION_REMOVE_POLICY:
 			return coordinator.RemovePolicy(d, string(request.GetPolicy().GetPrefix()))
+		case proto.OrderRequest_ACTION_SET_REPLICAS:
+			return coordinator.SetReplicas(d, int(request.GetReplicas()))
 		default:
 			return fmt.Errorf("action %v is unknown", action)
 		}
-	}})
+	})
 	if errors.Is(err, coordinator.ErrTooSoon) {
 		return nil, nil
 	} else if err != nil || committed == nil {
 		return nil, err
 	}
-	return &proto.OrderResponse{Incarnation: id.String(), EmptiedPartitions: uint32(accepted.Emptied), MapVersion: committed.Version}, nil
+	return &proto.OrderResponse{
+		Incarnation: id.String(), MapVersion: committed.Version,
+		EmptiedPartitions: uint32(accepted.Emptied), Fallbacks: fallbacks(committed, accepted),
+	}, nil
+}
+
+// fallbacks names the nodes by their addresses, in the order of the map.
+func fallbacks(committed *partition.Map, accepted coordinator.Accepted) (all []*proto.Fallback) {
+	for _, member := range committed.Members {
+		if partitions := accepted.Fallbacks[member.ID]; len(partitions) > 0 {
+			all = append(all, &proto.Fallback{Address: member.Address, Partitions: partitions})
+		}
+	}
+	return all
 }
 
 // find returns the member of an incarnation or an address, however that is spelled.
@@ -161,9 +176,14 @@ func (m *Member) refound(ctx context.Context) (founder string, err error) {
 	if slices.ContainsFunc(recollections, func(r *peer.HelloResponse) bool { return r.GetRestoring() || r.GetLeased() }) {
 		return "", errors.New("another node is starting a quorum; see `rdram status`")
 	}
-	first := coordinator.Refound(newest, m.id)
-	m.config.Logger.Warn("starting a new quorum, as ordered", "era", first.Era())
-	if err := m.startEra(ctx, first); err != nil {
+	if m.mayElect(recollections) && m.awaitLease(ctx, electionLeases*own.Lease) {
+		return "", nil
+	}
+	if err := ctx.Err(); err != nil {
+		return "", err
+	}
+	m.config.Logger.Warn("starting a new quorum, as ordered")
+	if err := m.startEra(coordinator.Refound(newest, m.id)); err != nil {
 		return "", err
 	}
 	// By then the nodes that are gone count as down.
@@ -171,37 +191,12 @@ func (m *Member) refound(ctx context.Context) (founder string, err error) {
 	return "", nil
 }
 
-// Leave hands the node's partitions to the others, and returns once it has left the map. It
-// returns early, and says so in the log, if nobody is there to take them.
-func (m *Member) Leave(ctx context.Context) error {
-	current := m.Map()
-	if current == nil || len(current.Members) == 1 {
-		return nil
-	}
-	m.leaving.Store(true)
-	m.world.Renew()
-	for logged := (time.Time{}); ; {
-		if time.Since(logged) > 10*time.Second {
-			logged = time.Now()
-			m.config.Logger.Info("handing partitions over; if this does not end, see `rdram status`", "keys", m.config.Store.Keys())
-		}
-		select {
-		case <-m.removed:
-			// Clients see the new map at their next renewal. Until then they get refusals, which are safe to repeat.
-			m.pause(current.Lease / 2)
-			return nil
-		case <-ctx.Done():
-			return fmt.Errorf("hand partitions over: %w", ctx.Err())
-		case <-m.alive.Done():
-			return nil
-		case <-time.After(current.Lease / 50):
-		}
-		if current = m.Map(); current.Eligible() == 0 {
-			m.config.Logger.Warn("stopping without a handover: no other node is staying")
-			return nil
-		} else if m.LeaseLeft() < -current.Lease {
-			m.config.Logger.Warn("stopping without a handover: there is no quorum")
-			return nil
+// awaitLease reports whether the node has a lease within so long.
+func (m *Member) awaitLease(ctx context.Context, patience time.Duration) bool {
+	for began := time.Now(); m.LeaseLeft() <= 0; {
+		if ctx.Err() != nil || time.Since(began) > patience || !m.pause(patience/100) {
+			return false
 		}
 	}
+	return true
 }

@@ -3,6 +3,7 @@ package cluster
 import (
 	"context"
 	"errors"
+	"maps"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -13,9 +14,15 @@ import (
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
-// Raft keeps nothing on disk, so a quorum ends for good when most voters restart. Each data folder has
-// the newest map under which its node stored a write. So once every member that was up is back, or never
-// left, the newest of their maps is right for every acknowledged write, and a new quorum starts from that.
+// A restarted node runs the Raft server that its data folder has, and a majority of those elects a leader
+// with no help from this file. In two cases there is no such majority, and a node starts a new era instead:
+//
+//   - Folders of format 1 have no Raft state. Each has the newest map under which its node stored a write. So
+//     once every member that was up is back, the newest of their maps is right for every acknowledged write.
+//   - An operator says that most voters are gone for good.
+
+// electionLeases is how many leases a forced quorum waits for a majority that is back to elect a leader after all.
+const electionLeases = 3
 
 // restoration is the state of a restarted node that has no map yet.
 type restoration struct {
@@ -25,7 +32,7 @@ type restoration struct {
 	intends atomic.Bool
 	// refounding is the same for a node that has a map, and counts an operator's orders.
 	refounding atomic.Int32
-	// forced waits for nobody.
+	// forced is set from an operator's order until the era has started. It waits for no missing node.
 	forced atomic.Bool
 	// obstacle says what it waits for.
 	obstacle atomic.Pointer[string]
@@ -33,7 +40,7 @@ type restoration struct {
 	since time.Time
 }
 
-// Obstacle says why a restarted node has no map yet. It is empty for any other.
+// Obstacle says why a restarted node has no map yet, with or without a data folder. It is empty for any other.
 func (m *Member) Obstacle() string {
 	if text := m.restoration.obstacle.Load(); text != nil {
 		return *text
@@ -48,7 +55,7 @@ func (m *Member) wasOnce(id partition.NodeID) bool {
 // newestMap returns the node's map; or else the one that it recalls, or has just started an era with; or nil.
 func (m *Member) newestMap() *partition.Map {
 	recalled := m.restoration.recalled.Load()
-	if current := m.Map(); current != nil && (recalled == nil || current.Version >= recalled.Version || recalled.Era() != m.group.Load().Era) {
+	if current := m.Map(); current != nil && (recalled == nil || current.Era() >= recalled.Era()) {
 		return current
 	}
 	return recalled
@@ -57,7 +64,7 @@ func (m *Member) newestMap() *partition.Map {
 // HasCompany reports whether the node knows of any other, but for its own earlier runs.
 func (m *Member) HasCompany() bool {
 	known := m.newestMap()
-	return len(m.Peers()) > 0 || known != nil && slices.ContainsFunc(known.Members, func(other partition.Member) bool { return other.ID != m.id && !m.wasOnce(other.ID) })
+	return len(m.Peers()) > 0 || m.hint.holdsBack.Load() || known != nil && slices.ContainsFunc(known.Members, func(other partition.Member) bool { return other.ID != m.id && !m.wasOnce(other.ID) })
 }
 
 // acquaintances returns every address at which a member of the past may be now.
@@ -68,6 +75,10 @@ func (m *Member) acquaintances() []string {
 			addresses = append(addresses, member.Address)
 		}
 	}
+	if g := m.group.Load(); g != nil {
+		addresses = slices.AppendSeq(addresses, maps.Values(g.Addresses()))
+	}
+	addresses = append(addresses, m.formerAddresses()...)
 	for _, other := range m.gossip.Peers() {
 		addresses = append(addresses, other.GetAddress())
 	}
@@ -92,90 +103,124 @@ func (m *Member) recollect(ctx context.Context) (newest *partition.Map, answers 
 	return newest, answers
 }
 
-// tryToRestore starts a new quorum, if the old one is gone and that is safe. It is for one goroutine.
+// tryToRestore greets all that a restarted node knows, and starts a new era if that is needed and safe. It is for one goroutine.
 func (m *Member) tryToRestore() {
 	r := &m.restoration
 	newest, answers := m.recollect(m.alive)
 	r.recalled.Store(newest)
-	obstacle, survivors := m.obstacleTo(newest, answers)
+	obstacle := m.obstacleTo(newest, answers)
+	r.obstacle.Store(&obstacle)
 	var rival, lowerRival bool
 	for _, answer := range answers {
-		rival, lowerRival = rival || answer.GetRestoring(), lowerRival || answer.GetRestoring() && answer.GetFrom().GetIncarnation() < uint64(m.id)
+		if answer.GetRestoring() {
+			rival = true
+			lowerRival = lowerRival || answer.GetFrom().GetIncarnation() < uint64(m.id)
+		}
 	}
-	if r.obstacle.Store(&obstacle); obstacle != "" || lowerRival {
+	if obstacle != "" || lowerRival {
 		r.intends.Store(false)
 		return
-	} else if !r.intends.Swap(true) {
+	}
+	if !r.intends.Load() {
+		r.intends.Store(true)
 		r.since = time.Now()
 		return
 	}
-	// Survivors get time to show a quorum, should they have one after all.
-	if rival || survivors && time.Since(r.since) < newest.Lease {
+	if rival || m.Map() != nil || m.mayElect(answers) && time.Since(r.since) < electionLeases*newest.Lease {
 		return
 	}
-	first := coordinator.Restore(newest, m.identity())
-	if err := m.startEra(m.alive, first); err != nil && m.alive.Err() == nil {
+	err := m.startEra(coordinator.Restore(newest, m.identity()))
+	r.forced.Store(false)
+	if err != nil && m.alive.Err() == nil {
 		m.config.Logger.Error("could not restart the cluster", "error", err)
 	}
 }
 
-// startEra has the disk keep its first map before anybody sees it, so that no era is started twice.
-func (m *Member) startEra(ctx context.Context, first *partition.Map) error {
-	m.config.Store.KeepMap(first)
-	if err := m.config.Store.Flush(ctx); err != nil {
+// startEra makes this node the only voter of a new era, which is later than any that it has heard of.
+func (m *Member) startEra(first *partition.Map) error {
+	for first.Era() <= m.eras.latest.Load() {
+		first = coordinator.Refound(first, m.id)
+	}
+	if err := m.enter(first.Era(), first.Lease, first); err != nil {
 		return err
 	}
 	m.restoration.recalled.Store(first)
-	return m.enter(first, first)
+	return nil
 }
 
-// obstacleTo returns "" if this node may start a quorum from a map. It also reports whether any member of that is still running.
-func (m *Member) obstacleTo(newest *partition.Map, answers []*peer.HelloResponse) (obstacle string, survivors bool) {
-	running, ended := map[uint64]bool{}, map[uint64]bool{}
-	var quorums [][]uint64
-	for _, answer := range append(answers, &peer.HelloResponse{Past: m.Past()}) {
-		if running[answer.GetFrom().GetIncarnation()] = true; answer.GetLeased() {
-			return "this node has found its cluster, which has not taken it in; ask a member for its status", true
-		} else if len(answer.GetVoters()) > 0 {
-			quorums = append(quorums, answer.GetVoters())
+// mayElect reports whether this node and those that have answered are a majority of the voters, as any of them has those.
+func (m *Member) mayElect(answers []*peer.HelloResponse) bool {
+	answers = append(slices.Clone(answers), &peer.HelloResponse{From: m.identity(), Voters: m.voters()})
+	present := map[uint64]bool{}
+	for _, answer := range answers {
+		present[uint64(voterOf(answer.GetFrom()))] = true
+	}
+	return slices.ContainsFunc(answers, func(answer *peer.HelloResponse) bool {
+		var count int
+		for _, voter := range answer.GetVoters() {
+			if present[voter] {
+				count++
+			}
 		}
-		for _, run := range answer.GetPast() {
-			ended[run.GetIncarnation()] = true
+		return count > len(answer.GetVoters())/2
+	})
+}
+
+// voters returns those that this node's Raft server knows of.
+func (m *Member) voters() (ids []uint64) {
+	if g := m.group.Load(); g != nil {
+		for _, id := range g.Voters() {
+			ids = append(ids, uint64(id))
 		}
 	}
-	var missing []string
-	var voters []uint64
+	return ids
+}
+
+// obstacleTo returns "" if this node may start an era from a map.
+func (m *Member) obstacleTo(newest *partition.Map, answers []*peer.HelloResponse) string {
+	// back has the incarnations that answer or have ended, and the folders that answer.
+	back := map[partition.NodeID]bool{}
+	for _, answer := range append(answers, &peer.HelloResponse{From: m.identity(), Past: m.Past()}) {
+		if answer.GetLeased() {
+			return "this node has found its cluster, which has not taken it in; ask a member for its status"
+		}
+		back[partition.NodeID(answer.GetFrom().GetIncarnation())] = true
+		back[voterOf(answer.GetFrom())] = true
+		for _, run := range answer.GetPast() {
+			back[partition.NodeID(run.GetIncarnation())] = true
+		}
+	}
+	var missing, missingVoters []string
 	var mine bool
 	for _, member := range newest.Members {
-		id := uint64(member.ID)
-		// One that is down, and still a replica, may have come back at the last moment.
-		if !running[id] && !ended[id] && (!member.Down || member.Durable && newest.Holds(member.ID)) {
-			missing = append(missing, member.Address)
+		mine = mine || !member.Down && m.wasOnce(member.ID)
+		if back[member.VoterID()] {
+			continue
 		}
 		if member.Voter {
-			voters = append(voters, id)
+			missingVoters = append(missingVoters, member.Address)
 		}
-		survivors, mine = survivors || running[id], mine || !member.Down && m.wasOnce(member.ID)
-	}
-	// The map's word on who votes may lag behind Raft's.
-	if quorums == nil {
-		quorums = [][]uint64{voters}
-	}
-	mayElect := func(voters []uint64) bool {
-		return len(slices.DeleteFunc(slices.Clone(voters), func(id uint64) bool { return ended[id] })) > len(voters)/2
+		// One that is down, and still a replica, may have come back at the last moment.
+		if !member.Down || member.Durable && newest.Holds(member.ID) {
+			missing = append(missing, member.Address)
+		}
 	}
 	const advice = "; if they are gone for good, run `rdram accept-loss --without-quorum`"
+	hasRaft := m.eras.resumed != nil || m.group.Load() != nil || m.eras.latest.Load() > newest.Era()
 	switch {
 	case m.restoration.forced.Load():
-		return "", survivors
+		return ""
+	case hasRaft && (m.mayElect(answers) || len(missingVoters) == 0):
+		return "this node waits for the voters to elect a leader"
+	case hasRaft:
+		return "the cluster restarts once most of its voters are back; these are missing with their data folders: " + strings.Join(missingVoters, ", ") + advice
 	case len(missing) > 0:
-		return "the cluster restarts once these nodes are back with their data folders: " + strings.Join(missing[:min(len(missing), 16)], ", ") + advice, survivors
-	case slices.ContainsFunc(quorums, mayElect):
-		return "most voters may still be running, but those that answer have no leader" + advice, survivors
+		return "the cluster restarts once these nodes are back with their data folders: " + strings.Join(missing[:min(len(missing), 16)], ", ") + advice
 	case !mine:
-		return "this node had left the cluster, and waits for the others to restart it", survivors
+		return "this node had left the cluster, and waits for the others to restart it"
+	default:
+		return ""
 	}
-	return "", survivors
 }
 
 // forceRestore returns once the node has a map, and those who are missing count as down.
@@ -183,7 +228,7 @@ func (m *Member) forceRestore(ctx context.Context) error {
 	m.restoration.forced.Store(true)
 	defer m.restoration.forced.Store(false)
 	for began := time.Now(); m.Map() == nil; {
-		if ctx.Err() != nil || time.Since(began) > 10*time.Second+2*m.Lease() || !m.pause(10*time.Millisecond) {
+		if ctx.Err() != nil || time.Since(began) > 10*time.Second+(electionLeases+2)*m.Lease() || !m.pause(10*time.Millisecond) {
 			return errors.New("the cluster did not restart; see `rdram status`")
 		}
 	}

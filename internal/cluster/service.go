@@ -22,10 +22,12 @@ func (m *Member) Service() peer.PeerServer { return service{member: m} }
 // Hello answers a stranger too, so that it can say why it is one.
 func (s service) Hello(_ context.Context, request *peer.HelloRequest) (*peer.HelloResponse, error) {
 	m, from := s.member, request.GetFrom()
-	if refusal := m.admit(from); refusal != nil {
+	refusal := m.meet(from)
+	if refusal != nil {
 		m.complain(from, refusal)
 	} else if from.GetIncarnation() != uint64(m.id) {
-		if m.remember(from); request.GetLeads() != 0 {
+		m.remember(from)
+		if request.GetLeads() != 0 && from.GetEra() >= m.eras.latest.Load() {
 			m.hear(from.GetAddress(), request.GetLeads())
 		}
 	}
@@ -38,11 +40,7 @@ func (s service) Hello(_ context.Context, request *peer.HelloRequest) (*peer.Hel
 	if request.GetRecalls() != 0 {
 		// In this order, a node that has restored shows one or the other.
 		response.Restoring = m.restoration.intends.Load() && m.Map() == nil || m.restoration.refounding.Load() > 0
-		if g := m.group.Load(); g != nil {
-			for _, id := range g.Voters() {
-				response.Voters = append(response.Voters, uint64(id))
-			}
-		}
+		response.Voters = m.voters()
 		response.Past, response.Leased = m.Past(), m.LeaseLeft() > 0
 		if known := m.newestMap(); known != nil && known.Version > request.GetRecalls() && !response.GetLeased() {
 			response.Map = known.Encode(0)
@@ -53,29 +51,18 @@ func (s service) Hello(_ context.Context, request *peer.HelloRequest) (*peer.Hel
 
 func (s service) Renew(ctx context.Context, report *peer.Report) (*peer.Grant, error) {
 	m := s.member
-	if err := m.admit(report.GetFrom()); err != nil {
+	if err := m.meet(report.GetFrom()); err != nil {
 		return nil, status.Error(codes.FailedPrecondition, err.Error())
 	}
 	if err := m.callBack(ctx, report.GetFrom()); err != nil {
 		return nil, status.Error(codes.FailedPrecondition, err.Error())
 	}
-	p := &petition{report: report}
-	current, err := m.petition(ctx, p)
+	grant, err := m.askForLease(ctx, report)
 	if err != nil {
 		return nil, status.FromContextError(err).Err()
-	} else if current == nil {
+	}
+	if grant == nil {
 		return &peer.Grant{Leader: m.knownLeader()}, nil
-	}
-	// Or the leader could restart from a map without the newcomer, and not wait for it.
-	if store := m.config.Store; report.GetVersion() == 0 && store.Durable() {
-		store.KeepMap(current)
-		if err := store.Flush(ctx); err != nil {
-			return nil, status.Error(codes.Unavailable, err.Error())
-		}
-	}
-	grant := &peer.Grant{Granted: current.Up(partition.NodeID(report.GetFrom().GetIncarnation())), Elsewhere: p.elsewhere}
-	if report.GetVersion() < current.Version {
-		grant.Map = current.Encode(report.GetVersion())
 	}
 	return grant, nil
 }
@@ -110,7 +97,7 @@ func (m *Member) knownLeader() string {
 
 func (s service) Claim(_ context.Context, request *peer.ClaimRequest) (*peer.ClaimResponse, error) {
 	m := s.member
-	if err := m.admit(request.GetFrom()); err != nil || request.GetTo() != uint64(m.id) || len(request.GetClaims()) > partition.MaxPartitions {
+	if err := m.meetInEra(request.GetFrom()); err != nil || request.GetTo() != uint64(m.id) || len(request.GetClaims()) > partition.MaxPartitions {
 		return nil, status.Error(codes.FailedPrecondition, "the claim is not for this node")
 	}
 	return m.Answer(request), nil

@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/clock"
 	"github.com/remotedram/remotedram/internal/cluster/replica"
 	"github.com/remotedram/remotedram/internal/parallel"
 	"github.com/remotedram/remotedram/internal/partition"
@@ -19,7 +20,6 @@ import (
 // world is the real [replica.World]. Updates travel as a client's writes do, on the same paths.
 type world struct {
 	member *Member
-	began  time.Time
 	dialer *session.Dialer
 	// register lets RDMA send values from the node's own memory. It waits for a first peer, since it pins that memory a second time.
 	register func()
@@ -37,7 +37,7 @@ func newWorld(m *Member) (*world, error) {
 	if err != nil {
 		return nil, err
 	}
-	w := &world{member: m, began: time.Now(), dialer: dialer, renewal: make(chan struct{}, 1), keepers: map[partition.NodeID]*session.Keeper{}}
+	w := &world{member: m, dialer: dialer, renewal: make(chan struct{}, 1), keepers: map[partition.NodeID]*session.Keeper{}}
 	// If that fails, values go through a bounce buffer. The registration ends with the dialer.
 	w.register = sync.OnceFunc(func() { _, _ = dialer.Register(m.config.Space, true) })
 	w.news.Store(new(make(chan struct{})))
@@ -46,7 +46,7 @@ func newWorld(m *Member) (*world, error) {
 
 func (w *world) close() { w.dialer.Close() }
 
-func (w *world) Now() time.Duration            { return time.Since(w.began) }
+func (w *world) Now() time.Duration            { return clock.Now() }
 func (w *world) Clock() time.Time              { return time.Now() }
 func (w *world) Note(name string, note []byte) { w.member.config.Store.Note(name, note) }
 func (w *world) NewLock() replica.Lock         { return new(sync.Mutex) }

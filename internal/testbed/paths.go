@@ -100,6 +100,7 @@ func (p Path) Start(t testing.TB, config server.Config) *server.Node {
 	p.skipElsewhere(t)
 	t.Setenv(p.Environment())
 	config.Devices, config.Logger = []string{p.Devices}, slog.New(slog.NewTextHandler(t.Output(), nil))
+	config.StateDir = cmp.Or(config.StateDir, t.TempDir())
 	if config.Listen == "" {
 		config.Listen = "127.0.0.1:0"
 	}

@@ -226,7 +226,7 @@ func (p Path) ServeCommand(t testing.TB, flags ...string) *exec.Cmd {
 	}
 	command := exec.Command(Program(t, "rdram"), append(args, flags...)...)
 	name, value := p.Environment()
-	command.Env = append(os.Environ(), name+"="+value)
+	command.Env = append(os.Environ(), name+"="+value, "XDG_STATE_HOME="+t.TempDir())
 	return command
 }
 

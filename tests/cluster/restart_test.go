@@ -104,18 +104,25 @@ func TestAQuorumComesBackAroundASurvivor(t *testing.T) {
 	wantFilled(t, c, written)
 }
 
-func TestARestartWaitsForAMissingNodeUntilItIsGivenUp(t *testing.T) {
-	cluster := serveDurable(t)
+func TestAMinorityOfFoldersWaitsUntilTheOthersAreGivenUp(t *testing.T) {
+	cluster := serveDurable(t, "--replicas=3")
 	c := testbed.Shm.Dial(t, cluster.Addr())
 	written := fill(t, c, 500)
 	must(t, c.Flush(t.Context()))
 	killAll(cluster)
-	cluster.Restart(0)
 	cluster.Restart(1)
 	cluster.Await(func(s *proto.StatusResponse) bool {
-		return strings.Contains(fmt.Sprint(s.GetCluster().GetProblems()), "folders: "+cluster.Nodes[2].Addr+";")
+		problems := fmt.Sprint(s.GetCluster().GetProblems())
+		return strings.Contains(problems, cluster.Nodes[0].Addr) && strings.Contains(problems, cluster.Nodes[2].Addr) && strings.Contains(problems, "--without-quorum")
 	})
 	rdram(t, 0, "accept-loss --without-quorum --addr "+cluster.Nodes[1].Addr, "0 partitions were lost")
+	wantFilled(t, c, written)
+
+	// The two are a majority of the old voters, but they join the new era.
+	cluster.Restart(0)
+	cluster.Restart(2)
+	cluster.AwaitSettled(3)
+	wantOneEra(t, cluster.Nodes)
 	wantFilled(t, c, written)
 }
 

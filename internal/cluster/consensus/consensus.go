@@ -1,11 +1,14 @@
-// Package consensus keeps a cluster's map in hashicorp/raft, in memory.
+// Package consensus keeps a cluster's map in hashicorp/raft.
 //
-// Raft needs its servers to remember their votes. These do for as long as they
-// exist: a server's ID is its node's incarnation, so a restarted node is a new
-// server, and a stream meant for the old one is refused.
+// Raft needs its servers to remember their votes and their logs. So a server's ID is
+// that of the place which remembers them: see [partition.Member.VoterID]. A node with
+// a data folder writes both through to it, and is the same server after a restart,
+// at any address. A restarted node without one is a new server, and a stream meant
+// for the old one is refused.
 package consensus
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -23,69 +26,84 @@ import (
 
 // Config names a group and this node in it.
 type Config struct {
-	Cluster, Era uint64
-	ID           partition.NodeID
-	Address      string
-	Lease        time.Duration
+	Charter
+	// ID is the node's name as a voter.
+	ID      partition.NodeID
+	Address string
+	Disk    *Disk
+	// Locate returns where a voter was last heard from, or "" to use the address that it had when it got its vote.
+	Locate func(voter partition.NodeID) string
 	// Dial opens a stream that the other node will pass to [Group.Accept].
 	Dial func(ctx context.Context, address string) (net.Conn, error)
 }
 
+// timeout is the least time for which a follower waits for its leader. An election must fit well within a lease.
+func (c *Config) timeout() time.Duration { return min(c.Lease/5, time.Second) }
+
 // Group is this node's Raft server. It is idle unless the node is a voter.
 type Group struct {
 	Config
-	raft    *raft.Raft
-	state   *state
 	streams *streams
+	// started is closed once raft is set.
+	started chan struct{}
+	raft    *raft.Raft
 }
 
-// Start returns a server. If alone, it is the group's first and only voter.
-func Start(config Config, alone bool) (*Group, error) {
-	g := &Group{Config: config, state: new(state), streams: newStreams(config)}
-	// An election must fit well within a lease.
-	timeout := min(config.Lease/5, time.Second)
+// Start returns a server with the state that the disk has of its group. The state of an earlier era is deleted.
+func Start(config Config) (*Group, error) {
+	stored, err := config.Disk.open(config.Charter)
+	if err != nil {
+		return nil, fmt.Errorf("start Raft: %w", err)
+	}
+	config.Charter = stored.charter
+	g := &Group{Config: config, streams: newStreams(config), started: make(chan struct{})}
+	stored.failed = g.Halt
+	isNew := stored.isEmpty()
+	if isNew && config.First != nil {
+		if err := g.bootstrap(stored); err != nil {
+			return nil, fmt.Errorf("start Raft: %w", err)
+		}
+	}
+
+	timeout := config.timeout()
 	settings := raft.DefaultConfig()
 	settings.LocalID, settings.Logger, settings.NoLegacyTelemetry = serverID(config.ID), hclog.NewNullLogger(), true
 	settings.HeartbeatTimeout, settings.ElectionTimeout, settings.LeaderLeaseTimeout, settings.CommitTimeout = 2*timeout, 2*timeout, timeout, timeout
 	settings.SnapshotInterval, settings.SnapshotThreshold, settings.TrailingLogs = 10*time.Second, 256, 256
 	settings.ShutdownOnRemove = false
-	transport := raft.NewNetworkTransportWithConfig(&raft.NetworkTransportConfig{
+	network := transport{group: g, NetworkTransport: raft.NewNetworkTransportWithConfig(&raft.NetworkTransportConfig{
 		Stream: g.streams, MaxPool: 2, Timeout: max(config.Lease, time.Second), Logger: settings.Logger,
-	})
-	log, snapshots := raft.NewInmemStore(), &snapshots{store: raft.NewInmemSnapshotStore()}
-	var err error
-	if alone {
-		self := raft.Server{ID: settings.LocalID, Address: serverAddress(config.ID, config.Address)}
-		err = raft.BootstrapCluster(settings, log, log, snapshots, transport, raft.Configuration{Servers: []raft.Server{self}})
-	}
-	if err == nil {
-		g.raft, err = raft.NewRaft(settings, g.state, log, log, snapshots, transport)
-	}
+	})}
+	g.raft, err = raft.NewRaft(settings, new(state), stored, stored, stored, network)
 	if err != nil {
-		return nil, errors.Join(fmt.Errorf("start Raft: %w", err), transport.Close())
+		return nil, errors.Join(fmt.Errorf("start Raft: %w", err), network.Close())
 	}
-	go g.dropFormerVoters(transport)
-	// Shortening the timeout has a lone voter elect itself at once.
-	final := g.raft.ReloadableConfig()
-	final.HeartbeatTimeout, final.ElectionTimeout = timeout, timeout
-	return g, g.raft.ReloadConfig(final)
+	close(g.started)
+	go network.dropFormerVoters()
+	if isNew {
+		g.shortenTimeouts()
+	} else {
+		// A folder may have been rolled back to when its node was the only voter. The leader's heartbeats get time to arrive.
+		time.AfterFunc(timeout, g.shortenTimeouts)
+	}
+	return g, nil
 }
 
-// dropFormerVoters empties Raft's pools of streams, which would grow with every restart of another node.
-func (g *Group) dropFormerVoters(transport raft.Transport) {
-	ticks := time.NewTicker(5 * time.Second)
-	defer ticks.Stop()
-	for {
-		select {
-		case <-ticks.C:
-		case <-g.streams.alive.Done():
-			return
-		}
-		for _, to := range g.streams.keepOnly(g.Voters()) {
-			// Only a failed call takes a stream and its buffers from the pool. Any server would refuse this one.
-			_ = transport.AppendEntries("", to, &raft.AppendEntriesRequest{}, &raft.AppendEntriesResponse{})
-		}
+// bootstrap makes this server the only voter. Unlike [raft.BootstrapCluster], it can be repeated after a crash halfway.
+func (g *Group) bootstrap(stored *store) error {
+	if err := stored.SetUint64([]byte(currentTermKey), 1); err != nil {
+		return err
 	}
+	self := raft.Server{ID: serverID(g.ID), Address: serverAddress(g.ID, g.Address)}
+	configuration := raft.EncodeConfiguration(raft.Configuration{Servers: []raft.Server{self}})
+	return stored.StoreLog(&raft.Log{Index: 1, Term: 1, Type: raft.LogConfiguration, Data: configuration})
+}
+
+// shortenTimeouts gives them their final lengths, which has a voter that knows no leader stand for election at once.
+func (g *Group) shortenTimeouts() {
+	final := g.raft.ReloadableConfig()
+	final.HeartbeatTimeout, final.ElectionTimeout = g.timeout(), g.timeout()
+	_ = g.raft.ReloadConfig(final) // Raft has accepted the same length as its LeaderLeaseTimeout
 }
 
 func serverID(id partition.NodeID) raft.ServerID { return raft.ServerID(id.String()) }
@@ -100,14 +118,40 @@ func splitAddress(address raft.ServerAddress) (partition.NodeID, string) {
 	return partition.NodeID(id), hostPort
 }
 
+func (c *Config) locate(server raft.ServerAddress) (partition.NodeID, string) {
+	id, configured := splitAddress(server)
+	return id, cmp.Or(c.Locate(id), configured)
+}
+
+// Halt silences the server for good, without waiting for anything. It must still be closed.
+func (g *Group) Halt() { _ = g.streams.Close() }
+
+// Done is closed once the server is halted, which a failed write to the disk also does.
+func (g *Group) Done() <-chan struct{} { return g.streams.alive.Done() }
+
 // Close stops the server.
 func (g *Group) Close() {
-	_ = g.streams.Close() // first, since Raft waits for its calls
+	g.Halt() // first, since Raft waits for its calls
 	_ = g.raft.Shutdown().Error()
+}
+
+// SetDiskHung cuts the server off from the others while its disk holds them up. One goroutine must call it regularly.
+//
+// A leader that is blocked on its disk still sends heartbeats, so the others would never replace it. It gives
+// way only if they are a majority without it. A blocked follower would collect a stream for every call that times out.
+func (g *Group) SetDiskHung(hung bool) {
+	if g.raft.State() == raft.Leader {
+		g.streams.setCut(hung && len(g.Voters()) > 2)
+	} else {
+		g.streams.setCut(hung && g.Disk.writers.Load() > 0)
+	}
 }
 
 // Leader returns the address of the leader that this server follows, or "".
 func (g *Group) Leader() string {
+	if g.streams.isCut() {
+		return ""
+	}
 	leader, _ := g.raft.LeaderWithID()
 	_, address := splitAddress(leader)
 	return address
@@ -118,14 +162,18 @@ func (g *Group) Elected() <-chan bool { return g.raft.LeaderCh() }
 
 // Term returns 0 unless this server believes that it leads.
 func (g *Group) Term() uint64 {
-	if term := g.raft.CurrentTerm(); g.raft.State() == raft.Leader {
-		return term
+	term := g.raft.CurrentTerm()
+	if g.raft.State() != raft.Leader || g.streams.isCut() {
+		return 0
 	}
-	return 0
+	return term
 }
 
-// Commit logs a change of the map, which may be empty, and returns the map after it. Success
-// proves that this server led, in this term, at some moment during the call.
+// LatestTerm returns the highest term that this server has seen. It has voted in no later one.
+func (g *Group) LatestTerm() uint64 { return g.raft.CurrentTerm() }
+
+// Commit logs a change from [partition.Map.EncodeStored], and returns the map after it. An empty
+// change tells a new leader which map it starts from. The call lasts as long as a disk hangs.
 func (g *Group) Commit(term uint64, change []byte) (*partition.Map, error) {
 	future := g.raft.Apply(append(binary.BigEndian.AppendUint64(nil, term), change...), g.Lease)
 	if err := future.Error(); err != nil {
@@ -144,9 +192,19 @@ func (g *Group) Voters() (voters []partition.NodeID) {
 	return voters
 }
 
+// Addresses returns where each voter is likely to be.
+func (g *Group) Addresses() map[partition.NodeID]string {
+	addresses := map[partition.NodeID]string{}
+	for _, server := range g.raft.GetConfiguration().Configuration().Servers {
+		id, address := g.locate(server.Address)
+		addresses[id] = address
+	}
+	return addresses
+}
+
 // Add makes a member a voter.
 func (g *Group) Add(m *partition.Member) error {
-	return g.raft.AddVoter(serverID(m.ID), serverAddress(m.ID, m.Address), 0, g.Lease).Error()
+	return g.raft.AddVoter(serverID(m.VoterID()), serverAddress(m.VoterID(), m.Address), 0, g.Lease).Error()
 }
 
 // Remove takes a node's vote away.
@@ -156,14 +214,14 @@ func (g *Group) Remove(id partition.NodeID) error {
 
 // HandOver makes another voter the leader, with no wait for an election.
 func (g *Group) HandOver(to *partition.Member) error {
-	return g.raft.LeadershipTransferToServer(serverID(to.ID), serverAddress(to.ID, to.Address)).Error()
+	return g.raft.LeadershipTransferToServer(serverID(to.VoterID()), serverAddress(to.VoterID(), to.Address)).Error()
 }
 
 // Accept takes a stream from another server, if it is meant for this one.
 func (g *Group) Accept(conn net.Conn) {
 	var got [3]uint64
 	_ = conn.SetReadDeadline(time.Now().Add(10 * time.Second))
-	if binary.Read(conn, binary.BigEndian, &got) != nil || got != [3]uint64{g.Cluster, g.Era, uint64(g.ID)} {
+	if g.streams.isCut() || binary.Read(conn, binary.BigEndian, &got) != nil || got != [3]uint64{g.Cluster, g.Era, uint64(g.ID)} {
 		_ = conn.Close()
 		return
 	}

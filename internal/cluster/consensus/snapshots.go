@@ -1,46 +1,96 @@
 package consensus
 
 import (
+	"bytes"
+	"fmt"
 	"io"
-	"sync"
 
 	"github.com/hashicorp/raft"
 )
 
-// snapshots is Raft's store in memory, except that it shows a snapshot only once that is whole.
-type snapshots struct {
-	mu    sync.Mutex
-	store *raft.InmemSnapshotStore
+// savedSnapshot is a whole one. It never changes, and a store keeps only its latest.
+type savedSnapshot struct {
+	meta raft.SnapshotMeta
+	data []byte
 }
 
-func (s *snapshots) Create(version raft.SnapshotVersion, index, term uint64, configuration raft.Configuration, configured uint64, transport raft.Transport) (raft.SnapshotSink, error) {
-	own := raft.NewInmemSnapshotStore()
-	sink, err := own.Create(version, index, term, configuration, configured, transport)
-	return publisher{sink, func() {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		s.store = own
-	}}, err
+func newSavedSnapshot(meta raft.SnapshotMeta, data []byte) *savedSnapshot {
+	meta.Version, meta.ID, meta.Size = 1, fmt.Sprint(meta.Term, "-", meta.Index), int64(len(data))
+	return &savedSnapshot{meta, data}
 }
 
-func (s *snapshots) latest() *raft.InmemSnapshotStore {
+func (s *savedSnapshot) encode() []byte {
+	note := appendNumbers(nil, s.meta.Index, s.meta.Term, s.meta.ConfigurationIndex)
+	note = appendField(note, raft.EncodeConfiguration(s.meta.Configuration))
+	return appendField(note, s.data)
+}
+
+func readSnapshot(r *reader) *savedSnapshot {
+	meta := raft.SnapshotMeta{Index: r.number(), Term: r.number(), ConfigurationIndex: r.number()}
+	configuration, data := r.field(), r.field()
+	if r.err != nil {
+		return nil
+	}
+	meta.Configuration = raft.DecodeConfiguration(configuration)
+	return newSavedSnapshot(meta, data)
+}
+
+func (s *store) latestSnapshot() *savedSnapshot {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.store
+	return s.snapshot
 }
 
-func (s *snapshots) List() ([]*raft.SnapshotMeta, error) { return s.latest().List() }
-
-func (s *snapshots) Open(id string) (*raft.SnapshotMeta, io.ReadCloser, error) {
-	return s.latest().Open(id)
+func (s *store) Create(_ raft.SnapshotVersion, index, term uint64, configuration raft.Configuration, configured uint64, _ raft.Transport) (raft.SnapshotSink, error) {
+	return &sink{store: s, meta: raft.SnapshotMeta{Index: index, Term: term, Configuration: configuration, ConfigurationIndex: configured}}, nil
 }
 
-type publisher struct {
-	raft.SnapshotSink
-	publish func()
+func (s *store) List() ([]*raft.SnapshotMeta, error) {
+	latest := s.latestSnapshot()
+	if latest == nil {
+		return nil, nil
+	}
+	return []*raft.SnapshotMeta{new(latest.meta)}, nil
 }
 
-func (p publisher) Close() error {
-	p.publish()
+func (s *store) Open(id string) (*raft.SnapshotMeta, io.ReadCloser, error) {
+	latest := s.latestSnapshot()
+	if latest == nil || latest.meta.ID != id {
+		return nil, nil, fmt.Errorf("snapshot %s has been replaced", id)
+	}
+	return new(latest.meta), io.NopCloser(bytes.NewReader(latest.data)), nil
+}
+
+// sink is a snapshot in the making. The store shows it only once it is whole and on the disk.
+type sink struct {
+	bytes.Buffer
+	store     *store
+	meta      raft.SnapshotMeta
+	cancelled bool
+}
+
+func (k *sink) ID() string { return newSavedSnapshot(k.meta, nil).meta.ID }
+
+func (k *sink) Cancel() error {
+	k.cancelled = true
+	return nil
+}
+
+// Close keeps the store's snapshot if that is as late. Raft may install the leader's while it takes its own.
+func (k *sink) Close() error {
+	s := k.store
+	s.changing.Lock()
+	defer s.changing.Unlock()
+	latest := s.latestSnapshot()
+	if k.cancelled || latest != nil && latest.meta.Index >= k.meta.Index {
+		return nil
+	}
+	saved := newSavedSnapshot(k.meta, k.Bytes())
+	if err := s.write(map[string][]byte{snapshotNote: saved.encode()}); err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.snapshot = saved
 	return nil
 }

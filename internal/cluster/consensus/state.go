@@ -24,7 +24,7 @@ func (s *state) Apply(entry *raft.Log) any {
 		return applied{err: errors.New("the change was decided in another term")}
 	}
 	if change := entry.Data[8:]; len(change) > 0 {
-		next, err := s.m.Update(change)
+		next, err := s.m.UpdateStored(change)
 		if err != nil {
 			return applied{err: err}
 		}
@@ -37,8 +37,16 @@ func (s *state) Snapshot() (raft.FSMSnapshot, error) { return snapshot{s.m}, nil
 
 func (s *state) Restore(from io.ReadCloser) error {
 	encoded, err := io.ReadAll(from)
-	if s.m = nil; err == nil && len(encoded) > 0 {
-		s.m, err = s.m.Update(encoded)
+	if err != nil {
+		return err
+	}
+	return s.restore(encoded)
+}
+
+func (s *state) restore(encoded []byte) (err error) {
+	s.m = nil
+	if len(encoded) > 0 {
+		s.m, err = s.m.UpdateStored(encoded)
 	}
 	return err
 }
@@ -47,7 +55,7 @@ type snapshot struct{ m *partition.Map }
 
 func (s snapshot) Persist(sink raft.SnapshotSink) error {
 	if s.m != nil {
-		if _, err := sink.Write(s.m.Encode(0)); err != nil {
+		if _, err := sink.Write(s.m.EncodeStored(0)); err != nil {
 			return errors.Join(err, sink.Cancel())
 		}
 	}

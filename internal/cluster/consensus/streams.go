@@ -7,6 +7,7 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -20,6 +21,8 @@ type streams struct {
 	accepted chan net.Conn
 	alive    context.Context
 	stop     context.CancelFunc
+	// link ends when the server is cut off, for a while or for good.
+	link atomic.Pointer[link]
 	// dialed has each open stream that this side began, and its server.
 	dialed sync.Map
 }
@@ -27,7 +30,30 @@ type streams struct {
 func newStreams(config Config) *streams {
 	s := &streams{config: config, accepted: make(chan net.Conn)}
 	s.alive, s.stop = context.WithCancel(context.Background())
+	s.connect()
 	return s
+}
+
+// link is a time during which the server may have streams.
+type link struct {
+	context.Context
+	cut context.CancelFunc
+}
+
+func (s *streams) connect() {
+	ctx, cut := context.WithCancel(s.alive)
+	s.link.Store(&link{ctx, cut})
+}
+
+func (s *streams) isCut() bool { return s.link.Load().Err() != nil }
+
+// setCut closes all streams and refuses new ones, or allows them again. It is for one goroutine.
+func (s *streams) setCut(cut bool) {
+	if cut {
+		s.link.Load().cut()
+	} else if s.isCut() {
+		s.connect()
+	}
 }
 
 func (s *streams) Accept() (net.Conn, error) {
@@ -52,9 +78,9 @@ func (a address) String() string { return string(a) }
 func (s *streams) Addr() net.Addr { return address(serverAddress(s.config.ID, s.config.Address)) }
 
 func (s *streams) Dial(to raft.ServerAddress, timeout time.Duration) (net.Conn, error) {
-	ctx, cancel := context.WithTimeout(s.alive, timeout)
+	ctx, cancel := context.WithTimeout(s.link.Load(), timeout)
 	defer cancel()
-	id, hostPort := splitAddress(to)
+	id, hostPort := s.config.locate(to)
 	conn, err := s.config.Dial(ctx, hostPort)
 	if err != nil {
 		return nil, err
@@ -79,9 +105,9 @@ func (s *streams) keepOnly(voters []partition.NodeID) (closed []raft.ServerAddre
 	return closed
 }
 
-// tie has a stream close with the layer.
+// tie has a stream close when the server is cut off.
 func (s *streams) tie(conn net.Conn) net.Conn {
-	return &tied{conn, s, context.AfterFunc(s.alive, func() { _ = conn.Close() })}
+	return &tied{conn, s, context.AfterFunc(s.link.Load(), func() { _ = conn.Close() })}
 }
 
 type tied struct {

@@ -103,7 +103,8 @@ func refill(d *partition.Draft) {
 // Restore is [Refound] by a restarted node, which becomes the only voter.
 func Restore(newest *partition.Map, founder *peer.Identity) *partition.Map {
 	d := newEra(newest, partition.NodeID(founder.GetIncarnation()))
-	d.SetMember(Described(partition.Member{}, founder))
-	MarkVoters(d, []partition.NodeID{partition.NodeID(founder.GetIncarnation())})
+	member := Described(partition.Member{}, founder)
+	d.SetMember(member)
+	MarkVoters(d, []partition.NodeID{member.VoterID()})
 	return d.Map
 }

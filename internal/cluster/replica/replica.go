@@ -163,6 +163,11 @@ func (n *Node) Accept(grant *peer.Grant, sent time.Duration) error {
 	return nil
 }
 
+// DropLease ends the lease now. It must not run beside [Node.Accept].
+func (n *Node) DropLease() {
+	n.leaseEnd.Store(min(n.leaseEnd.Load(), int64(n.world.Now())))
+}
+
 // LeaseLeft is negative once the lease has ended.
 func (n *Node) LeaseLeft() time.Duration {
 	end := time.Duration(n.leaseEnd.Load())

@@ -1,0 +1,254 @@
+package cluster
+
+import (
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/control"
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/proto"
+)
+
+// downAt accepts a cluster with a quorum, in which the node at an address is down and nothing moves.
+func downAt(address string) func(*proto.StatusResponse) bool {
+	return func(s *proto.StatusResponse) bool {
+		c := s.GetCluster()
+		down := slices.ContainsFunc(s.GetNodes(), func(n *proto.NodeStatus) bool { return n.GetAddress() == address && n.GetState() == "down" })
+		return down && c.GetHealth() == "degraded" && c.GetUnderReplicatedPartitions()+c.GetMovingPartitions() == 0
+	}
+}
+
+func wantFirstEra(t *testing.T, address string) {
+	t.Helper()
+	if era := testbed.MapOf(t, address).Era(); era != 0 {
+		t.Errorf("the quorum was replaced by that of era %d", era)
+	}
+}
+
+func wantOneEra(t *testing.T, nodes []testbed.Node) {
+	t.Helper()
+	want := testbed.MapOf(t, nodes[0].Addr).Era()
+	for _, node := range nodes {
+		if era := testbed.MapOf(t, node.Addr).Era(); era != want || era == 0 {
+			t.Errorf("%s is in era %d, and %s in %d", node.Addr, era, nodes[0].Addr, want)
+		}
+	}
+}
+
+func TestWithOneNodeDownASecondCrashesAndReturns(t *testing.T) {
+	cluster := serveDurable(t)
+	c := testbed.Shm.Dial(t, cluster.Addr())
+	cluster.Nodes[2].Kill()
+	cluster.Await(downAt(cluster.Nodes[2].Addr))
+	written := fill(t, c, 400)
+	cluster.Nodes[1].Kill()
+	cluster.Await(health("no quorum"))
+	cluster.Restart(1)
+	cluster.Await(downAt(cluster.Nodes[2].Addr))
+	wantFilled(t, c, written)
+	wantFirstEra(t, cluster.Nodes[1].Addr)
+}
+
+func TestAnyMajorityOfFoldersRestartsAlone(t *testing.T) {
+	cluster := serveDurable(t)
+	c := testbed.Shm.Dial(t, cluster.Addr())
+	written := fill(t, c, 200)
+	must(t, c.Flush(t.Context()))
+	for missing := range 3 {
+		killAll(cluster)
+		cluster.Restart((missing + 1) % 3)
+		cluster.Restart((missing + 2) % 3)
+		cluster.Await(downAt(cluster.Nodes[missing].Addr))
+		wantFilled(t, c, written)
+		cluster.Restart(missing)
+		cluster.AwaitSettled(3)
+		must(t, c.Flush(t.Context()))
+	}
+	wantFirstEra(t, cluster.Nodes[0].Addr)
+}
+
+// The last node to stop stays away.
+func TestFoldersKeepTheirVotesThroughAStaggeredStop(t *testing.T) {
+	cluster := serveDurable(t)
+	for _, node := range cluster.Nodes {
+		node.Signal(syscall.SIGTERM)
+		must(t, node.Wait())
+	}
+	cluster.Restart(0)
+	cluster.Restart(1)
+	cluster.Await(func(s *proto.StatusResponse) bool {
+		return slices.ContainsFunc(s.GetNodes(), (*proto.NodeStatus).GetLeased)
+	})
+	cluster.Restart(2)
+	cluster.AwaitSettled(3)
+	wantFirstEra(t, cluster.Nodes[0].Addr)
+}
+
+func TestADrainedFolderOfThreeCanBeRemoved(t *testing.T) {
+	cluster := serveDurable(t)
+	at := " --addr " + cluster.Addr()
+	rdram(t, 0, "drain "+cluster.Nodes[0].Addr+at)
+	rdram(t, 0, "remove "+cluster.Nodes[0].Addr+at)
+	must(t, cluster.Nodes[0].Wait())
+	cluster.AwaitSettled(2)
+}
+
+// A node that has a lease at the end of two lengths of one has renewed it meanwhile.
+func TestRenewalsWriteNothingToDisk(t *testing.T) {
+	cluster := serveDurable(t)
+	lease := testbed.MapOf(t, cluster.Nodes[0].Addr).Lease
+	describe := func() string {
+		return describeFolder(t, cluster.Folder(0)) + describeFolder(t, cluster.Folder(1)) + describeFolder(t, cluster.Folder(2))
+	}
+	testbed.Await(t, "renewals during which no folder changes", func() bool {
+		before := describe()
+		time.Sleep(2 * lease)
+		cluster.AwaitSettled(3)
+		return describe() == before
+	})
+}
+
+// A frozen side is cut off from the other, as by a network.
+func TestAForcedQuorumFencesTheOldOne(t *testing.T) {
+	outsideVM(t)
+	// With one replica, accepting the loss removes the old side from the new one's map.
+	cluster := testbed.Shm.ServeCluster(t, 3, few, "--replicas=1")
+	survivor, others := cluster.Nodes[0], cluster.Nodes[1:]
+	for _, node := range others {
+		node.Freeze()
+	}
+	testbed.AwaitCluster(t, survivor.Addr, health("no quorum"))
+	rdram(t, 0, "accept-loss --without-quorum --addr "+survivor.Addr)
+
+	// The old side goes on without the survivor, and forgets it too.
+	survivor.Freeze()
+	for _, node := range others {
+		node.Resume()
+	}
+	testbed.AwaitCluster(t, others[0].Addr, health("data lost"))
+	rdram(t, 0, "accept-loss --addr "+others[0].Addr)
+	testbed.AwaitCluster(t, others[0].Addr, testbed.Settled(2))
+
+	survivor.Resume()
+	for _, node := range others {
+		must(t, node.Wait())
+		if log := node.Log(); !strings.Contains(log, "new quorum") || !strings.Contains(log, "was removed") {
+			t.Errorf("%s wrote:\n%s", node.Addr, log)
+		}
+	}
+	testbed.AwaitCluster(t, survivor.Addr, testbed.Settled(1))
+}
+
+func TestAFencedSideJoinsTheForcedQuorum(t *testing.T) {
+	outsideVM(t)
+	cluster := testbed.Shm.ServeCluster(t, 3, few, "--replicas=3")
+	survivor, others := cluster.Nodes[0], cluster.Nodes[1:]
+	for _, node := range others {
+		node.Freeze()
+	}
+	testbed.AwaitCluster(t, survivor.Addr, health("no quorum"))
+	rdram(t, 0, "accept-loss --without-quorum --addr "+survivor.Addr)
+	_, err := testbed.Shm.Dial(t, survivor.Addr).Put(t.Context(), "lock", nil, kvstore.IfAbsent())
+	must(t, err)
+	survivor.Freeze()
+	for _, node := range others {
+		node.Resume()
+	}
+	testbed.AwaitCluster(t, others[0].Addr, func(s *proto.StatusResponse) bool {
+		return slices.ContainsFunc(s.GetNodes(), func(n *proto.NodeStatus) bool { return n.GetState() == "down" })
+	})
+
+	survivor.Resume()
+	testbed.AwaitCluster(t, survivor.Addr, testbed.Settled(3))
+	wantOneEra(t, cluster.Nodes)
+	_, err = testbed.Shm.Dial(t, others[0].Addr).Put(t.Context(), "lock", nil, kvstore.IfAbsent())
+	wantError(t, err, kvstore.ErrConflict)
+}
+
+func TestAFirstNodeCannotFoundAnotherCluster(t *testing.T) {
+	outsideVM(t)
+	address, state := freeAddress(t), t.TempDir()
+	serveFirst := func() testbed.Node {
+		command := testbed.Shm.ServeCommand(t, few, "--replicas=2", "--listen", address)
+		command.Env = append(command.Env, "XDG_STATE_HOME="+state)
+		return testbed.Ready(testbed.Spawn(t, command))
+	}
+	hints := func() []string {
+		files, err := filepath.Glob(state + "/remotedram/peers-*")
+		must(t, err)
+		return files
+	}
+	first := serveFirst()
+	if files := hints(); len(files) > 0 {
+		t.Fatalf("a node that is alone has written %v", files)
+	}
+	others := []testbed.Node{testbed.Shm.Serve(t, "--join", address), testbed.Shm.Serve(t, "--join", address)}
+	testbed.AwaitCluster(t, address, testbed.Settled(3))
+	cluster, written := testbed.MapOf(t, address).Cluster, fill(t, testbed.Shm.Dial(t, address), 100)
+	hint := hints()[0]
+	info, err := os.Stat(hint)
+	must(t, err)
+	if info.Mode() != 0o600 {
+		t.Errorf("the file has mode %v", info.Mode())
+	}
+
+	// The others cannot invite it back.
+	first.Kill()
+	for _, node := range others {
+		node.Freeze()
+	}
+	first = serveFirst()
+	rdram(t, 1, "status --addr "+address, "forming", hint)
+	for _, node := range others {
+		node.Resume()
+	}
+	testbed.AwaitCluster(t, address, testbed.Settled(3))
+	wantFilled(t, testbed.Shm.Dial(t, address), written)
+
+	// Once they are gone, the same command starts afresh.
+	for _, node := range append(others, first) {
+		node.Kill()
+	}
+	serveFirst()
+	if testbed.MapOf(t, address).Cluster == cluster {
+		t.Error("an empty node passes for the cluster that it was in")
+	}
+	testbed.Await(t, "the file to be removed", func() bool { return len(hints()) == 0 })
+}
+
+func TestAGrownClusterGainsAReplicaUnlessTheNumberWasGiven(t *testing.T) {
+	outsideVM(t)
+	for want, flags := range map[uint32][]string{2: {few}, 1: {few, "--replicas=1"}} {
+		first := testbed.Shm.Serve(t, flags...)
+		testbed.Shm.Serve(t, "--join", first.Addr)
+		status := testbed.AwaitCluster(t, first.Addr, testbed.Settled(2))
+		if got := status.GetCluster().GetReplicas(); got != want {
+			t.Errorf("with %v there are %d replicas", flags, got)
+		}
+	}
+}
+
+func TestAnyNodeTakesAnOrderToChangeTheReplicas(t *testing.T) {
+	outsideVM(t)
+	cluster := testbed.Shm.ServeCluster(t, 3, few)
+	order := func(node testbed.Node, replicas int) error {
+		_, err := control.Ask(t.Context(), node.Addr, proto.NodeClient.Order, &proto.OrderRequest{Action: proto.OrderRequest_ACTION_SET_REPLICAS, Replicas: uint32(replicas)})
+		return err
+	}
+	for i, node := range cluster.Nodes {
+		must(t, order(node, i+1))
+		cluster.Await(func(s *proto.StatusResponse) bool {
+			return testbed.Settled(3)(s) && s.GetCluster().GetReplicas() == uint32(i+1)
+		})
+		if err := order(node, partition.MaxReplicas+1); err == nil || !strings.Contains(err.Error(), "1 to 8") {
+			t.Errorf("too many replicas: %v", err)
+		}
+	}
+}
