@@ -12,7 +12,6 @@ import (
 	"github.com/remotedram/remotedram/internal/control"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -115,61 +114,22 @@ func TestRenewalsWriteNothingToDisk(t *testing.T) {
 	})
 }
 
-// A frozen side is cut off from the other, as by a network.
-func TestAForcedQuorumFencesTheOldOne(t *testing.T) {
-	outsideVM(t)
-	// With one replica, accepting the loss removes the old side from the new one's map.
-	cluster := testbed.Shm.ServeCluster(t, 3, few, "--replicas=1")
-	survivor, others := cluster.Nodes[0], cluster.Nodes[1:]
-	for _, node := range others {
-		node.Freeze()
-	}
-	testbed.AwaitCluster(t, survivor.Addr, health("no quorum"))
+// That is how the two sides of a cut meet. After its restart, only the survivor's folder knows the address.
+func TestAForcedQuorumGreetsTheAddressesThatItRemoved(t *testing.T) {
+	cluster := serveDurable(t, "--replicas=1")
+	killAll(cluster)
+	serveSurvivor := func() testbed.Node { return testbed.Shm.Serve(t, "--memory=2MiB", "--data-dir", cluster.Folder(0)) }
+	survivor := serveSurvivor()
 	rdram(t, 0, "accept-loss --without-quorum --addr "+survivor.Addr)
+	alone := func(s *proto.StatusResponse) bool { return testbed.Settled(1)(s) && len(s.GetNodes()) == 1 }
+	testbed.AwaitCluster(t, survivor.Addr, alone)
+	survivor.Signal(syscall.SIGTERM)
+	must(t, survivor.Wait())
+	survivor = serveSurvivor()
+	testbed.AwaitCluster(t, survivor.Addr, alone)
 
-	// The old side goes on without the survivor, and forgets it too.
-	survivor.Freeze()
-	for _, node := range others {
-		node.Resume()
-	}
-	testbed.AwaitCluster(t, others[0].Addr, health("data lost"))
-	rdram(t, 0, "accept-loss --addr "+others[0].Addr)
-	testbed.AwaitCluster(t, others[0].Addr, testbed.Settled(2))
-
-	survivor.Resume()
-	for _, node := range others {
-		must(t, node.Wait())
-		if log := node.Log(); !strings.Contains(log, "new quorum") || !strings.Contains(log, "was removed") {
-			t.Errorf("%s wrote:\n%s", node.Addr, log)
-		}
-	}
-	testbed.AwaitCluster(t, survivor.Addr, testbed.Settled(1))
-}
-
-func TestAFencedSideJoinsTheForcedQuorum(t *testing.T) {
-	outsideVM(t)
-	cluster := testbed.Shm.ServeCluster(t, 3, few, "--replicas=3")
-	survivor, others := cluster.Nodes[0], cluster.Nodes[1:]
-	for _, node := range others {
-		node.Freeze()
-	}
-	testbed.AwaitCluster(t, survivor.Addr, health("no quorum"))
-	rdram(t, 0, "accept-loss --without-quorum --addr "+survivor.Addr)
-	_, err := testbed.Shm.Dial(t, survivor.Addr).Put(t.Context(), "lock", nil, kvstore.IfAbsent())
-	must(t, err)
-	survivor.Freeze()
-	for _, node := range others {
-		node.Resume()
-	}
-	testbed.AwaitCluster(t, others[0].Addr, func(s *proto.StatusResponse) bool {
-		return slices.ContainsFunc(s.GetNodes(), func(n *proto.NodeStatus) bool { return n.GetState() == "down" })
-	})
-
-	survivor.Resume()
-	testbed.AwaitCluster(t, survivor.Addr, testbed.Settled(3))
-	wantOneEra(t, cluster.Nodes)
-	_, err = testbed.Shm.Dial(t, others[0].Addr).Put(t.Context(), "lock", nil, kvstore.IfAbsent())
-	wantError(t, err, kvstore.ErrConflict)
+	testbed.Shm.Serve(t, "--listen", cluster.Nodes[1].Addr, "--bootstrap-expect=2")
+	testbed.AwaitCluster(t, survivor.Addr, testbed.Settled(2))
 }
 
 func TestAFirstNodeCannotFoundAnotherCluster(t *testing.T) {

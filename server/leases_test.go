@@ -1,0 +1,94 @@
+package server_test
+
+import (
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/cockroachdb/pebble/v2/vfs"
+	"github.com/cockroachdb/pebble/v2/vfs/errorfs"
+
+	"github.com/remotedram/remotedram/internal/control"
+	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/proto"
+	"github.com/remotedram/remotedram/server"
+)
+
+// gatedNode has a disk that does nothing while the gate is locked.
+type gatedNode struct {
+	*server.Node
+	gate *sync.RWMutex
+}
+
+// startGated returns the nodes of a settled cluster, with the leader first.
+func startGated(t *testing.T, count int) (nodes []gatedNode) {
+	config := server.Config{Memory: 4 << 20, DataDir: "/data", BootstrapExpect: count, Partitions: 16}
+	for range count {
+		gate := new(sync.RWMutex)
+		files := errorfs.Wrap(vfs.NewMem(), errorfs.InjectorFunc(func(errorfs.Op) error {
+			gate.RLock()
+			defer gate.RUnlock()
+			return nil
+		}))
+		nodes = append(nodes, gatedNode{testbed.Shm.Start(t, config.OnFiles(files)), gate})
+		config.Join = []string{nodes[0].Addr()}
+	}
+	leader := leaderOf(testbed.AwaitCluster(t, nodes[0].Addr(), func(s *proto.StatusResponse) bool { return testbed.Settled(count)(s) && leaderOf(s) != "" }))
+	i := slices.IndexFunc(nodes, func(node gatedNode) bool { return node.Addr() == leader })
+	nodes[0], nodes[i] = nodes[i], nodes[0]
+	return nodes
+}
+
+func leaderOf(s *proto.StatusResponse) string {
+	for _, node := range s.GetNodes() {
+		if node.GetLeader() {
+			return node.GetAddress()
+		}
+	}
+	return ""
+}
+
+// changeMap gives an order, whose result comes on the channel.
+func changeMap(t *testing.T, address string) <-chan error {
+	result := make(chan error, 1)
+	go func() {
+		change := &proto.PolicyChange{Prefix: []byte("p/"), Mode: new("cache")}
+		_, err := control.Ask(t.Context(), address, proto.NodeClient.Order, &proto.OrderRequest{Action: proto.OrderRequest_ACTION_SET_POLICY, Policy: change})
+		result <- err
+	}()
+	return result
+}
+
+// Of two voters, each must sync a change of the map.
+func TestLeasesAreRenewedWhileAChangeOfTheMapWaitsForADisk(t *testing.T) {
+	nodes := startGated(t, 2)
+	leader := nodes[0].Addr()
+	before := testbed.MapOf(t, leader)
+	nodes[1].gate.Lock()
+	result := changeMap(t, leader)
+	time.Sleep(before.Lease * 3 / 2)
+	answer, err := control.Ask(t.Context(), leader, proto.NodeClient.Map, &proto.MapRequest{})
+	during := testbed.MapOf(t, leader)
+	nodes[1].gate.Unlock()
+
+	testbed.Must(t, err)
+	if !answer.GetLeased() || during.Version != before.Version {
+		t.Errorf("with the disk stopped, the lease held: %v, and the map went from version %d to %d", answer.GetLeased(), before.Version, during.Version)
+	}
+	testbed.Must(t, <-result)
+	testbed.AwaitCluster(t, leader, testbed.Settled(2))
+}
+
+func TestALeaderWhoseDiskHangsIsReplaced(t *testing.T) {
+	nodes := startGated(t, 3)
+	hung, other := nodes[0], nodes[1].Addr()
+	hung.gate.Lock()
+	release := sync.OnceFunc(hung.gate.Unlock)
+	defer release()
+	changeMap(t, hung.Addr())
+	testbed.AwaitCluster(t, other, func(s *proto.StatusResponse) bool { return leaderOf(s) != "" && leaderOf(s) != hung.Addr() })
+	testbed.Must(t, <-changeMap(t, other))
+	release()
+	testbed.AwaitCluster(t, other, testbed.Settled(3))
+}
