@@ -22,8 +22,8 @@ import (
 //  4. It grants the leases. Each runs from when its report was sent, so it began before any later leader's election.
 //
 // A slow disk must not end leases. So while step 2 is pending, the leader repeats steps 3 and 4 for the nodes that
-// both the old and the new map allow a lease. The coordinator hears those reports in the next round, before it can
-// decide that anyone is down, so no lease outlives the wait for it.
+// both the old and the new map allow a lease. The coordinator is told of each such lease at once, so that it
+// waits that out before the node counts as down, and it hears the report in the next round.
 
 // leader is this node during one term. It is for one goroutine.
 type leader struct {
@@ -233,6 +233,7 @@ func (l *leader) renewUnder(ctx context.Context, next *partition.Map, renewals [
 	var safe []*renewal
 	for _, r := range renewals {
 		if l.coordinator.Grants(l.current, r.report) && l.coordinator.Grants(next, r.report) {
+			l.coordinator.NoteRenewal(r.node(), l.member.world.Now())
 			safe = append(safe, r)
 		} else {
 			others = append(others, r)

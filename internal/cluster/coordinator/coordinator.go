@@ -19,6 +19,8 @@ import (
 // Coordinator serves one term of one leader. Drop it once a commit fails.
 type Coordinator struct {
 	heard map[partition.NodeID]time.Duration
+	// renewed is when each node last got a lease between two steps.
+	renewed map[partition.NodeID]time.Duration
 	// inEra has the nodes whose maps are of this era, and which therefore run its Raft.
 	inEra map[partition.NodeID]bool
 	// shunned is when each node was last reported as unable to learn.
@@ -43,6 +45,7 @@ type Coordinator struct {
 func New(now time.Duration, saved map[partition.NodeID]uint64) *Coordinator {
 	c := &Coordinator{
 		heard: map[partition.NodeID]time.Duration{}, inEra: map[partition.NodeID]bool{}, shunned: map[partition.NodeID]time.Duration{},
+		renewed:   map[partition.NodeID]time.Duration{},
 		listening: now, last: now, latest: map[partition.NodeID]*peer.Report{}, hungAt: map[partition.NodeID]time.Duration{},
 		succession: succession{heirs: map[partition.NodeID]heir{}, ended: map[partition.NodeID]bool{}, saved: map[partition.NodeID]uint64{}},
 		quotas:     quotas{reports: map[partition.NodeID]*peer.Report{}, totals: map[string]total{}},
@@ -97,6 +100,10 @@ func (c *Coordinator) Grants(m *partition.Map, report *peer.Report) bool {
 	id := sender(report)
 	return m.Up(id) && !c.ended[id] && !c.withholds(m, report)
 }
+
+// NoteRenewal is for a lease that is granted between two steps, to a report that arrived before now.
+// That lease is waited out even if the next step does not hear the report.
+func (c *Coordinator) NoteRenewal(id partition.NodeID, now time.Duration) { c.renewed[id] = now }
 
 func sender(report *peer.Report) partition.NodeID {
 	return partition.NodeID(report.GetFrom().GetIncarnation())
@@ -263,7 +270,7 @@ const shunLeases = 6
 func (c *Coordinator) expire(d *partition.Draft, now time.Duration) {
 	for _, member := range d.Members {
 		wasDown := member.Down
-		member.Down = wasDown || now-max(c.heard[member.ID], c.listening) > partition.WaitOut(d.Lease)
+		member.Down = wasDown || now-max(c.heard[member.ID], c.renewed[member.ID], c.listening) > partition.WaitOut(d.Lease)
 		member.Shunned = member.Shunned && now-max(c.shunned[member.ID], c.listening) < shunLeases*d.Lease
 		d.SetMember(member)
 		if member.Down != wasDown || c.unservedSince == 0 {
@@ -325,6 +332,7 @@ func (c *Coordinator) dismiss(d *partition.Draft) {
 func (c *Coordinator) remove(d *partition.Draft, id partition.NodeID) {
 	d.RemoveMember(id)
 	delete(c.heard, id)
+	delete(c.renewed, id)
 	delete(c.inEra, id)
 	delete(c.shunned, id)
 	delete(c.heirs, id)

@@ -238,8 +238,9 @@ func (c *Coordinator) refill(d *partition.Draft) {
 
 // Restore is [Refound] by a restarted node, which becomes the only voter.
 func Restore(newest *partition.Map, founder *peer.Identity) *partition.Map {
-	d := newEra(newest, partition.NodeID(founder.GetIncarnation()))
 	member := Described(partition.Member{}, founder)
+	// No other node has the place of its folder's earlier run, so no other can start the same era from this map.
+	d := newEra(newest, cmp.Or(newest.Voter(member.VoterID()), &member).ID)
 	d.SetMember(member)
 	MarkVoters(d, []partition.NodeID{member.VoterID()})
 	return d.Map

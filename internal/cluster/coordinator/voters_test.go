@@ -114,3 +114,28 @@ func TestANewFolderAtADeadVotersAddressTakesItsVote(t *testing.T) {
 		t.Errorf("the voters are %d", got)
 	}
 }
+
+func TestFoldersThatAreForcedFromOneMapStartDifferentEras(t *testing.T) {
+	_, m, _ := election("durable voter", "durable voter", "durable voter")
+	first := Restore(m, &peer.Identity{Incarnation: 8, Folder: 101})
+	second := Restore(m, &peer.Identity{Incarnation: 9, Folder: 102})
+	if first.Era() == second.Era() {
+		t.Errorf("both start era %d, so neither fences the other", first.Era())
+	}
+}
+
+func TestALeaseThatIsRenewedBetweenStepsIsWaitedOut(t *testing.T) {
+	c, m, _ := election("voter")
+	const step, renewal = 100 * time.Millisecond, 500 * time.Millisecond
+	for now := step; now <= renewal+partition.WaitOut(m.Lease)+step; now += step {
+		if now == renewal {
+			c.NoteRenewal(1, now)
+		}
+		d := m.Draft()
+		c.Step(d, now, nil)
+		m = d.Map
+		if m.Up(1) != (now <= renewal+partition.WaitOut(m.Lease)) {
+			t.Fatalf("after %v, the node is up: %v", now, m.Up(1))
+		}
+	}
+}
