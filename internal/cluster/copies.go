@@ -74,7 +74,7 @@ func (w *world) Fetch(ctx context.Context, request *peer.FetchRequest) (*peer.Fe
 
 // checkAddressee refuses a request from a stranger, or for an earlier node at this address.
 func (m *Member) checkAddressee(request addressed) error {
-	if err := m.admit(request.GetFrom()); err != nil || request.GetTo() != uint64(m.id) {
+	if err := m.meetInEra(request.GetFrom()); err != nil || request.GetTo() != uint64(m.id) {
 		return status.Error(codes.FailedPrecondition, "the request is not for this node")
 	}
 	return nil
