@@ -101,7 +101,7 @@ func TestVotersAreChosenAndReplaced(t *testing.T) {
 		lead, voters := newTerm(c.nodes, 2), c.voters
 		lead.run(20, slices.DeleteFunc([]uint64{1, 2, 3, 4, 5, 6, 7}[:c.nodes], func(id uint64) bool { return id == c.silent })...)
 		d := lead.m.Draft()
-		if c.drain != 0 && Drain(d, c.drain, true) != nil {
+		if c.drain != 0 && lead.Drain(d, c.drain, true) != nil {
 			t.Fatal("the drain was refused")
 		}
 		for range 10 {
