@@ -38,9 +38,12 @@ type Config struct {
 	DataDir string
 	// Disk is the most bytes that all the node's keys may take there. Default three quarters of the file system.
 	Disk int64
-	// Durability says what a crash leaves there: with "none" nothing, with "async" a prefix of the
-	// writes that reaches at least to the last flush, and with "sync" all that were acknowledged. Default "async".
+	// Durability says when a write is acknowledged. With "replicated" that is once two nodes have it, or
+	// once it is synced if its partition has one replica. With "sync" it is once every replica has synced
+	// it. With "async" it waits for no sync, and with "none" a crash empties the folder. Default "replicated".
 	Durability string
+	// ScrubRate is the most bytes a second that the node reads from there to look for damage. Default 8 MiB.
+	ScrubRate int64
 	// MaxRegion is the most memory to register with a device at once. By default
 	// it is as much as the device takes.
 	MaxRegion int64
@@ -158,14 +161,17 @@ func (c *Config) completeStorage() (err error) {
 	if c.files == nil {
 		c.files = vfs.Default
 	}
-	if c.durability, err = tier.ParseDurability(cmp.Or(c.Durability, "async")); err != nil {
+	if c.durability, err = tier.ParseDurability(cmp.Or(c.Durability, "replicated")); err != nil {
 		return err
 	}
+	c.ScrubRate = cmp.Or(c.ScrubRate, 8<<20)
 	switch {
 	case c.DataDir == "" && (c.Disk != 0 || c.Durability != "" && c.durability != tier.None):
 		return errors.New("a disk size or a durability needs a data folder; see --data-dir")
 	case c.Disk != 0 && c.Disk < minDisk:
 		return fmt.Errorf("a disk of %d bytes is under %s", c.Disk, humanize.IBytes(minDisk))
+	case c.ScrubRate < 0:
+		return fmt.Errorf("scrub rate %d is negative", c.ScrubRate)
 	}
 	return nil
 }

@@ -210,7 +210,7 @@ func (n *Node) open(ctx context.Context, provider memory.Provider) error {
 	n.member, err = cluster.Start(ctx, cluster.Config{
 		Name: c.Cluster, Address: n.address, Zone: c.Zone, Host: partition.ThisHost(), Join: c.Join,
 		Expect: c.BootstrapExpect, Replicas: c.Replicas, Partitions: c.Partitions, Lease: c.Lease, NotBefore: leasesEnd,
-		Transport: c.Transport, UCX: c.ucx(), CopyRate: c.CopyRate,
+		Transport: c.Transport, UCX: c.ucx(), CopyRate: c.CopyRate, ScrubRate: c.ScrubRate,
 		Mode: c.Mode, Store: n.store, Space: n.space.Bytes, RegionDigest: n.ucx.Digest(), Packets: packets, Keyring: n.keyring, Logger: c.Logger,
 	})
 	return err

@@ -76,7 +76,9 @@ func storageFlags(command *cobra.Command, config *server.Config) {
 	pathFlag(command, &config.DataDir, "data-dir", "folder", "keep keys here: cold ones leave memory, and all outlast a restart")
 	flagOf(command, &config.Disk, positiveSize, "disk", "size", "", "the most that all keys may take there (default: 3/4 of its file system)")
 	flagOf(command, &config.Durability, nonEmpty, "durability", "name", "",
-		"what a crash leaves there: none, async (all up to a flush) or sync (all acknowledged writes) (default async)", tier.Durabilities...)
+		"acknowledge a write once it is: replicated (on two nodes, or synced if it has one replica), sync (synced on all), "+
+			"async (in memory; saved soon) or none (in memory; a crash empties the folder) (default replicated)", tier.Durabilities...)
+	flagOf(command, &config.ScrubRate, positiveRate, "scrub-rate", "size", "8MiB", "the most to read there each second to look for damage")
 }
 
 func securityFlags(command *cobra.Command, s *server.Security) {
@@ -121,8 +123,7 @@ func clusterFlags(command *cobra.Command, config *server.Config) {
 	flags.StringVar(&config.Cluster, "cluster", "default", "the cluster's name; a node with another is refused")
 	flags.StringVar(&config.Zone, "zone", "", "this node's rack or room; replicas go to different ones")
 	flags.StringVar(&config.Transport, "transport", "auto", "the path to other nodes: auto, shm, ucx or grpc")
-	flagOf(command, &config.CopyRate, func(text string) (int64, error) { return positiveSize(strings.TrimSuffix(text, "/s")) },
-		"copy-rate", "size", "256MiB", "the most to send each second when rebalancing")
+	flagOf(command, &config.CopyRate, positiveRate, "copy-rate", "size", "256MiB", "the most to send each second when rebalancing")
 	completeWith(command, "transport", parse.Transports...)
 }
 
@@ -151,6 +152,9 @@ func positiveSize(text string) (int64, error) {
 	}
 	return size, err
 }
+
+// positiveRate reads a size, which may end in "/s".
+func positiveRate(text string) (int64, error) { return positiveSize(strings.TrimSuffix(text, "/s")) }
 
 func serve(ctx context.Context, config server.Config, handover time.Duration) error {
 	hangups := make(chan os.Signal, 1)

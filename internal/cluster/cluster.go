@@ -43,6 +43,8 @@ type Config struct {
 	UCX       ucx.Preference
 	// CopyRate bounds the bytes a second that are sent to learners.
 	CopyRate int64
+	// ScrubRate bounds the bytes a second that are read from the disk to look for damage.
+	ScrubRate int64
 
 	Store        *tier.Store
 	Space        []byte
