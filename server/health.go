@@ -22,45 +22,30 @@ func assess(m *partition.Map, nodes []*proto.NodeStatus, refusals []string) *pro
 	}
 	countPartitions(m, c, byID)
 	c.Policies = sumUses(m, nodes)
-	problem := func(format string, args ...any) { c.Problems = append(c.Problems, fmt.Sprintf(format, args...)) }
 	var quorum bool
-	var voters, staying int
 	for _, member := range m.Members {
 		node := byID[member.ID]
 		node.Zone, node.Voter, node.State = member.Zone, member.Voter, stateOf(member, node)
-		quorum, c.Keys = quorum || node.GetLeased(), c.Keys+node.GetPrimaryKeys()
-		switch {
-		case node.GetState() == "silent":
-			problem("%s does not answer", member.Address)
-		case member.Down && member.Voter:
-			problem("%s is down and not replaced as a voter", member.Address)
-		case !member.Down && !node.GetLeased():
-			problem("%s has no lease", member.Address)
-		case member.Shunned:
-			problem("%s cannot take partitions: it is full, or another node cannot reach it", member.Address)
-		case member.Eligible():
-			if staying++; member.Voter {
-				voters++
-			}
-		}
-		if disk := node.GetDisk(); disk.GetProblem() != "" {
-			problem("%s cannot write to its disk: %s", member.Address, disk.GetProblem())
-		} else if disk.GetDamagedReads() > 0 {
-			problem("%s has found damage in its data folder; see its log", member.Address)
-		}
+		quorum = quorum || node.GetLeased()
+		c.Keys += node.GetPrimaryKeys()
+		c.LostKeys += node.GetLostKeys()
 	}
-	if voters < min(staying, 3) {
-		problem("only %d of %d nodes vote so far", voters, staying)
-	}
+	c.Problems = append(c.Problems, memberProblems(m, c, byID)...)
+	problem := func(format string, args ...any) { c.Problems = append(c.Problems, fmt.Sprintf(format, args...)) }
 	if n := c.GetUnderReplicatedPartitions(); n > 0 {
 		problem("%d partitions have fewer than %d replicas", n, m.Replicas)
 	}
 	switch {
 	case !quorum:
 		c.Health, c.Problems = "no quorum", append([]string{"most voters are out of reach, so no key is served; if they are gone for good, see `rdram accept-loss --help`"}, c.GetProblems()...)
-	case c.GetLostPartitions() > 0:
+	case c.GetLostPartitions() > 0 || c.GetLostKeys() > 0:
 		c.Health = "data lost"
-		problem("%d partitions have no live replica; if their nodes are gone for good, run `rdram accept-loss`", c.GetLostPartitions())
+		if n := c.GetLostPartitions(); n > 0 {
+			problem("%d partitions have no live replica; if their nodes are gone for good, run `rdram accept-loss`", n)
+		}
+		if n := c.GetLostKeys(); n > 0 {
+			problem("%d keys have lost their latest values; write them again, or run `rdram accept-loss` to give them up", n)
+		}
 	case len(c.GetProblems()) > 0:
 		c.Health = "degraded"
 	default:
@@ -69,8 +54,52 @@ func assess(m *partition.Map, nodes []*proto.NodeStatus, refusals []string) *pro
 	return c
 }
 
+// memberProblems returns what is wrong with single nodes. c must have its counts, and the nodes their states.
+func memberProblems(m *partition.Map, c *proto.ClusterStatus, nodes map[partition.NodeID]*proto.NodeStatus) (problems []string) {
+	problem := func(format string, args ...any) { problems = append(problems, fmt.Sprintf(format, args...)) }
+	// A node that takes no partitions does no harm unless some need a place.
+	needsRoom := c.GetUnderReplicatedPartitions() > 0 || slices.ContainsFunc(m.Members, func(member partition.Member) bool {
+		return member.Draining && !member.Down && nodes[member.ID].GetPartitions() > 0
+	})
+	var voters, staying int
+	for _, member := range m.Members {
+		node := nodes[member.ID]
+		switch {
+		case node.GetState() == "stopped":
+			// It has handed its keys over, and is a member only to keep its vote.
+		case node.GetState() == "silent":
+			problem("%s does not answer", member.Address)
+		case member.Down && member.Voter:
+			problem("%s is down and not replaced as a voter", member.Address)
+		case !member.Down && !node.GetLeased():
+			problem("%s has no lease", member.Address)
+		case !member.Down && member.Cramped:
+			problem("%s cannot hand over: the other nodes have no room for its keys; add a node, or delete keys", member.Address)
+		case member.Shunned && needsRoom:
+			problem("%s cannot take partitions: it is full, or another node cannot reach it", member.Address)
+		case member.Eligible() && !member.Leaving:
+			staying++
+			if member.Voter {
+				voters++
+			}
+		}
+		// Damage that has been repaired from another copy needs no operator.
+		if disk := node.GetDisk(); disk.GetProblem() != "" {
+			problem("%s cannot write to its disk: %s", member.Address, disk.GetProblem())
+		} else if disk.GetDamagedReads() > 0 && c.GetLostKeys() > 0 {
+			problem("%s has found damage in its data folder; see its log", member.Address)
+		}
+	}
+	if voters < min(staying, 3) {
+		problem("only %d of %d nodes vote so far", voters, staying)
+	}
+	return problems
+}
+
 func stateOf(member partition.Member, node *proto.NodeStatus) string {
 	switch {
+	case member.Down && member.Leaving && node.GetPartitions() == 0:
+		return "stopped"
 	case member.Down:
 		return "down"
 	case node.GetVersion() == "":

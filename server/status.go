@@ -20,6 +20,9 @@ import (
 // statusTime is how long a node has to answer another's question for its status.
 const statusTime = time.Second
 
+// maxLostKeyNames bounds the names in one response, so that it fits a message however much is lost.
+const maxLostKeyNames = 1000
+
 func (v service) Status(ctx context.Context, request *proto.StatusRequest) (*proto.StatusResponse, error) {
 	n := v.node
 	m, response := n.member.Map(), &proto.StatusResponse{Nodes: []*proto.NodeStatus{n.status()}}
@@ -31,12 +34,22 @@ func (v service) Status(ctx context.Context, request *proto.StatusRequest) (*pro
 		response.Nodes = append(response.Nodes, n.askOthers(ctx, m)...)
 		response.Cluster = assess(m, response.GetNodes(), n.member.Refusals())
 	}
-	for _, node := range response.GetNodes() {
-		if grantOf(ctx).HasEverywhere(access.Admin) != nil {
-			node.Holders = nil
+	limitLostKeyNames(response.GetNodes())
+	if grantOf(ctx).HasEverywhere(access.Admin) != nil {
+		for _, node := range response.GetNodes() {
+			node.Holders, node.LostKeyNames = nil, nil
 		}
 	}
 	return response, nil
+}
+
+func limitLostKeyNames(nodes []*proto.NodeStatus) {
+	room := maxLostKeyNames
+	for _, node := range nodes {
+		names := node.GetLostKeyNames()
+		node.LostKeyNames = names[:min(len(names), room)]
+		room -= len(node.GetLostKeyNames())
+	}
 }
 
 func (n *Node) forming() *proto.ClusterStatus {
@@ -125,6 +138,11 @@ func (n *Node) status() *proto.NodeStatus {
 			Compactions:      stats.Pool.Compactions,
 			MovedBytes:       stats.Pool.Moved,
 		},
+	}
+	lost, names := n.member.LostKeys(maxLostKeyNames)
+	status.LostKeys = uint64(lost)
+	for _, name := range names {
+		status.LostKeyNames = append(status.LostKeyNames, []byte(name))
 	}
 	if n.keyring.HasTLS() {
 		status.CertificateExpires = n.keyring.Expires().Unix()

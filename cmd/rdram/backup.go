@@ -126,18 +126,3 @@ func restore(ctx context.Context, store *client.Client, input *os.File, options 
 	fmt.Fprintln(os.Stderr, "restored", describe(totals))
 	return nil
 }
-
-func newFlush() *cobra.Command {
-	command := &cobra.Command{
-		Use:   "flush",
-		Short: "Wait until the data folders have every write so far",
-		Long: "Wait until the data folders have synced every write so far, so that it outlasts a crash.\n" +
-			"That does nothing on a node that has none, or whose durability is none.",
-		Args: cobra.NoArgs,
-	}
-	conn := connectionFlags(command)
-	command.RunE = action(func(ctx context.Context, _ []string) error {
-		return conn.with(ctx, func(ctx context.Context, store *client.Client) error { return store.Flush(ctx) })
-	})
-	return command
-}

@@ -89,7 +89,7 @@ func newRoot() *cobra.Command {
 	}
 	root.PersistentFlags().String("config", os.Getenv("RDRAM_CONFIG"), "a YAML file of flags' values (RDRAM_CONFIG)")
 	root.AddCommand(newServe(), newPut(), newGet(), newStat(), newWait(), newLs(), newRm(), newCp(), newStatus(),
-		newPolicy(), newFlush(), newBackup(), newRestore(), newDrain(), newRemove(), newAcceptLoss(), newSecrets(), newToken(), newProxy(), newDoctor(), newBench(), newDemo(), newVersion())
+		newPolicy(), newFlush(), newBackup(), newRestore(), newDrain(), newRemove(), newReplicas(), newAcceptLoss(), newSecrets(), newToken(), newProxy(), newDoctor(), newBench(), newDemo(), newVersion())
 	return root
 }
 

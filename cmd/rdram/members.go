@@ -21,10 +21,6 @@ const orderTime = 2 * time.Minute
 
 // order sends a request to the cluster, and then runs after with the address that took it.
 func order(ctx context.Context, conn *connection, request *proto.OrderRequest, after func(context.Context, string, *proto.OrderResponse) error) error {
-	// An incarnation passes for a host's name, unless it is all digits.
-	if _, err := parse.Address(request.GetNode()); err != nil && len(request.GetNode()) != 16 && request.GetPolicy() == nil && request.GetAction() != proto.OrderRequest_ACTION_ACCEPT_LOSS {
-		return usageError{err}
-	}
 	return conn.with(ctx, func(ctx context.Context, store *client.Client) error {
 		bounded, cancel := context.WithTimeout(ctx, orderTime)
 		defer cancel()
@@ -34,6 +30,15 @@ func order(ctx context.Context, conn *connection, request *proto.OrderRequest, a
 		}
 		return after(ctx, store.Path().Address, response)
 	})
+}
+
+// checkNode refuses a name that is neither an address nor an incarnation.
+func checkNode(name string) error {
+	// An incarnation passes for a host's name, unless it is all digits.
+	if _, err := parse.Address(name); err != nil && len(name) != 16 {
+		return usageError{err}
+	}
+	return nil
 }
 
 func newDrain() *cobra.Command {
@@ -50,6 +55,9 @@ func newDrain() *cobra.Command {
 	command.Flags().BoolVar(&cancel, "cancel", false, "let the node hold keys again")
 	command.Flags().BoolVar(&noWait, "no-wait", false, "return once the drain has begun")
 	command.RunE = action(func(ctx context.Context, args []string) error {
+		if err := checkNode(args[0]); err != nil {
+			return err
+		}
 		request := &proto.OrderRequest{Action: proto.OrderRequest_ACTION_DRAIN, Node: args[0]}
 		if cancel {
 			request.Action = proto.OrderRequest_ACTION_CANCEL_DRAIN
@@ -82,7 +90,7 @@ func awaitDrained(ctx context.Context, address, incarnation string) error {
 		case state == "drained":
 			_, err := fmt.Printf("%s is drained\n", quote(node.GetAddress()))
 			return err
-		case state == "down", state == "up" && begun:
+		case state == "down", state == "stopped", state == "up" && begun:
 			return fmt.Errorf("the drain has ended, since %s is %s", node.GetAddress(), state)
 		case state == "draining":
 			begun = true
@@ -100,36 +108,18 @@ func awaitDrained(ctx context.Context, address, incarnation string) error {
 func newRemove() *cobra.Command {
 	command := &cobra.Command{
 		Use:   "remove NODE",
-		Short: "Take a drained or dead node out of the cluster",
-		Long: "Take a drained or dead node out of the cluster. If it is running, it then stops. This never\n" +
-			"loses a key: a node that may have the last copy of one is refused. NODE is an address or an incarnation.",
+		Short: "Take a drained, stopped or dead node out of the cluster",
+		Long: "Take a drained, stopped or dead node out of the cluster. If it is running, it then stops. This\n" +
+			"never loses a key: a node that may have the last copy of one is refused. NODE is an address or an incarnation.",
 		Args: cobra.ExactArgs(1),
 	}
 	conn := connectionFlags(command)
 	command.RunE = action(func(ctx context.Context, args []string) error {
+		if err := checkNode(args[0]); err != nil {
+			return err
+		}
 		request := &proto.OrderRequest{Action: proto.OrderRequest_ACTION_REMOVE, Node: args[0]}
 		return order(ctx, conn, request, func(context.Context, string, *proto.OrderResponse) error { return nil })
-	})
-	return command
-}
-
-func newAcceptLoss() *cobra.Command {
-	request := &proto.OrderRequest{Action: proto.OrderRequest_ACTION_ACCEPT_LOSS}
-	command := &cobra.Command{
-		Use:   "accept-loss",
-		Short: "Give up the keys whose nodes are all down, so that they can be written again",
-		Long: "Give up the keys whose nodes are all down. They then read as not found, and can be written again.\n" +
-			"Those nodes are removed, so their keys do not return even if they do.",
-		Args: cobra.NoArgs,
-	}
-	conn := connectionFlags(command)
-	command.Flags().BoolVar(&request.WithoutQuorum, "without-quorum", false,
-		"if the quorum is gone too, start a new one; first make sure that the missing nodes are dead")
-	command.RunE = action(func(ctx context.Context, _ []string) error {
-		return order(ctx, conn, request, func(_ context.Context, _ string, response *proto.OrderResponse) error {
-			_, err := fmt.Printf("%d partitions were lost, and are now empty\n", response.GetEmptiedPartitions())
-			return err
-		})
 	})
 	return command
 }

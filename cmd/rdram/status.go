@@ -47,8 +47,8 @@ func newStatus() *cobra.Command {
 	command := &cobra.Command{
 		Use:   "status",
 		Short: "Show the cluster's health and its nodes",
-		Long: "Show the cluster's health, its nodes, and what is moving. It answers without a quorum too.\n" +
-			"It exits with 0 only if the cluster is healthy.",
+		Long: "Show the cluster's health, its nodes, what is moving, and which keys are lost. It answers without\n" +
+			"a quorum too. It exits with 0 only if the cluster is healthy.",
 		Args: cobra.NoArgs,
 	}
 	conn := connectionFlags(command)

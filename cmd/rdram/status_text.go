@@ -32,6 +32,9 @@ func printStatus(r report, verbose bool) error {
 	for _, problem := range c.GetProblems() {
 		fmt.Fprintln(&text, problem)
 	}
+	if names := lostKeyNames(r.StatusResponse); len(names) > 0 {
+		fmt.Fprintln(&text, "lost keys:", someKeys(names, c.GetLostKeys()))
+	}
 	for _, move := range c.GetMoves() {
 		verb := "copying"
 		if move.GetHandover() {
@@ -128,7 +131,8 @@ func writeDetail(row func(name, format string, args ...any), node *proto.NodeSta
 	if d := node.GetDisk(); d != nil {
 		row("disk", "%s: %s used, %s keys only there, durability %s, %d writes on their way", size(d.GetLimitBytes()), size(d.GetUsedBytes()),
 			humanize.Comma(int64(d.GetColdKeys())), d.GetDurability(), d.GetPendingWrites())
-		row("", "%s spilled, %s loaded", size(d.GetSpilledBytes()), size(d.GetLoadedBytes()))
+		row("", "%s spilled, %s loaded, %s scrubbed, %d reads found damage", size(d.GetSpilledBytes()), size(d.GetLoadedBytes()),
+			size(d.GetScrubbedBytes()), d.GetDamagedReads())
 	}
 	if node.GetEvictedKeys()+node.GetExpiredKeys() > 0 {
 		row("removed", "%s keys evicted, %s expired", humanize.Comma(int64(node.GetEvictedKeys())), humanize.Comma(int64(node.GetExpiredKeys())))
