@@ -9,7 +9,10 @@ import (
 func versions() (first, second *Map) {
 	d := (&Map{Name: "c", Cluster: 9, Replicas: 2, Lease: time.Second, Partitions: make([]Partition, 300)}).Draft()
 	for id := NodeID(1); id <= 3; id++ {
-		d.SetMember(Member{ID: id << 60, Address: "a", Zone: "z", Host: "h", Capacity: 1 << 40, Down: id == 1, Voter: id == 2, Leaving: id == 3})
+		d.SetMember(Member{
+			ID: id << 60, Address: "a", Zone: "z", Host: "h", Capacity: 1 << 40, Down: id == 1, Voter: id == 2, Leaving: id == 3,
+			Durable: id > 1, Folder: uint64(id-1) << 50, RolledBack: id == 2, Cramped: id == 3,
+		})
 	}
 	for number := range d.Partitions {
 		d.Edit(number).Replicas = []NodeID{NodeID(2+number%2) << 60}
@@ -19,6 +22,8 @@ func versions() (first, second *Map) {
 	d.RemoveMember(1 << 60)
 	p := d.Edit(298)
 	p.Learner, p.Since, p.Leaver = 3<<60, d.Version, 2<<60
+	p.Loss = LossAccepted
+	d.SetReplicas(3, true)
 	return first, d.Map
 }
 

@@ -37,14 +37,30 @@ const memorySize = 2 << 20
 type bed struct {
 	*Store
 	patience time.Duration
+	// backed says that another node has each write too.
+	backed bool
+}
+
+// syncs reports whether a write is synced before it is acknowledged.
+func (b *bed) syncs() bool {
+	return b.Durability() == Sync || b.Durability() == Replicated && !b.backed
+}
+
+// testConfig is that of a machine that is never restarted.
+func testConfig(files vfs.FS, durability Durability) Config {
+	return Config{Files: files, Dir: "/data", Cluster: "test", Durability: durability, Boot: "first", Logger: slog.New(slog.DiscardHandler)}
 }
 
 func open(files vfs.FS, durability Durability) (*bed, error) {
-	s, err := Open(engine.New(make([]byte, memorySize)), Config{Files: files, Dir: "/data", Cluster: "test", Durability: durability, Logger: slog.New(slog.DiscardHandler)})
+	return openWith(testConfig(files, durability))
+}
+
+func openWith(config Config) (*bed, error) {
+	s, err := Open(engine.New(make([]byte, memorySize)), config)
 	if err != nil {
 		return nil, err
 	}
-	b := &bed{s, time.Minute}
+	b := &bed{Store: s, patience: time.Minute}
 	b.setPolicies()
 	return b, nil
 }
@@ -87,8 +103,8 @@ func (b *bed) newValue(random *rand.Rand) value {
 // errUnsure is a write that may have been applied.
 var errUnsure = errors.New("unsure")
 
-func (b *bed) write(key string, v value) (err error) {
-	c := &Change{Key: key, Info: kvstore.Info{Size: int64(v.size), Generation: v.generation}}
+func (b *bed) write(key string, v value, notes ...Note) (err error) {
+	c := &Change{Key: key, Notes: notes, Info: kvstore.Info{Size: int64(v.size), Generation: v.generation}}
 	if v.id != 0 {
 		if c.Room, err = b.Reserve(b.wait(), key, uint64(v.size), []byte(key)); err != nil {
 			return err
@@ -100,7 +116,7 @@ func (b *bed) write(key string, v value) (err error) {
 	}
 	if err != nil && v.id != 0 {
 		b.engine.Abort(&c.Room)
-	} else if err == nil && b.ApplyDurably(context.Background(), []*Change{c}) != nil {
+	} else if err == nil && b.ApplyDurably(context.Background(), []*Change{c}, !b.backed) != nil {
 		return errUnsure
 	}
 	return err

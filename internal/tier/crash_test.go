@@ -94,7 +94,7 @@ func (d *doomed) run(t *testing.T, b *bed, random *rand.Rand, start contents) []
 		if err == nil || errors.Is(err, errUnsure) {
 			states = append(states, now.with(key, v))
 		}
-		if err == nil && (b.Syncs() || random.IntN(20) == 0 && b.Flush(t.Context()) == nil) {
+		if err == nil && (b.syncs() || random.IntN(20) == 0 && b.Flush(t.Context()) == nil) {
 			d.promised.Store(int64(len(states) - 1))
 		}
 	}
@@ -206,36 +206,54 @@ func TestAFlippedBitIsAnErrorOrNothing(t *testing.T) {
 }
 
 func TestAFullDiskHoldsWritesUpAndLosesNothing(t *testing.T) {
-	eachDurability(t, func(t *testing.T, durability Durability, random *rand.Rand) {
-		var full atomic.Bool
-		files, model := vfs.NewMem(), contents{}
-		b := mustOpen(t, errorfs.Wrap(files, errorfs.InjectorFunc(func(op errorfs.Op) error {
-			if full.Load() && slices.Contains([]errorfs.OpKind{errorfs.OpCreate, errorfs.OpFileWrite, errorfs.OpFileWriteAt}, op.Kind) {
-				return syscall.ENOSPC
-			}
-			return nil
-		})), durability)
-		full.Store(true)
-		// A write that syncs waits for as long as it takes.
-		unblock := time.AfterFunc(map[bool]time.Duration{true: 200 * time.Millisecond, false: time.Hour}[b.Syncs()], func() { full.Store(false) })
-		defer unblock.Stop()
-		var refusal error
-		b.patience = 200 * time.Millisecond
-		for i := 0; i < 100 && refusal == nil; i++ {
-			key, v := fmt.Sprint(i), b.newValue(random)
-			if refusal = b.write(key, v); refusal == nil {
-				model = model.with(key, v)
-			}
-		}
-		if !b.Syncs() && (!errors.Is(refusal, kvstore.ErrFull) || b.Status().GetProblem() == "") {
-			t.Fatalf("the last write gave %v, and the status is %v", refusal, b.Status())
-		}
-		full.Store(false)
-		must(t, b.Close())
-		b = mustOpen(t, files, durability)
-		if got, err := b.contents(); err != nil || !maps.Equal(got, model) {
-			t.Errorf("%d of %d keys are there: %v", len(got), len(model), err)
-		}
-		must(t, b.Close())
+	// A write that cannot even leave its intent must be synced before it is acknowledged.
+	t.Run("no room at all", func(t *testing.T) {
+		eachDurability(t, func(t *testing.T, durability Durability, random *rand.Rand) {
+			fillDisk(t, durability, random, "/data/", durability != None)
+		})
 	})
+	t.Run("no room for large values", func(t *testing.T) {
+		eachDurability(t, func(t *testing.T, durability Durability, random *rand.Rand) {
+			fillDisk(t, durability, random, "/data/values/", durability == Sync || durability == Replicated)
+		})
+	})
+}
+
+// fillDisk writes while no file under a folder can grow. Writes that sync must wait for room, and others are refused in the end.
+func fillDisk(t *testing.T, durability Durability, random *rand.Rand, folder string, syncs bool) {
+	var full atomic.Bool
+	files, model := vfs.NewMem(), contents{}
+	b := mustOpen(t, errorfs.Wrap(files, errorfs.InjectorFunc(func(op errorfs.Op) error {
+		grows := slices.Contains([]errorfs.OpKind{errorfs.OpCreate, errorfs.OpFileWrite, errorfs.OpFileWriteAt}, op.Kind)
+		if full.Load() && grows && strings.HasPrefix(op.Path, folder) {
+			return syscall.ENOSPC
+		}
+		return nil
+	})), durability)
+	full.Store(true)
+	if syncs {
+		defer time.AfterFunc(200*time.Millisecond, func() { full.Store(false) }).Stop()
+	} else {
+		b.patience = 200 * time.Millisecond
+	}
+	var refusal error
+	for i := 0; i < 100 && refusal == nil; i++ {
+		key, v := fmt.Sprint(i), b.newValue(random)
+		refusal = b.write(key, v)
+		if refusal == nil {
+			model = model.with(key, v)
+		}
+	}
+	if syncs {
+		must(t, refusal)
+	} else if !errors.Is(refusal, kvstore.ErrFull) || b.Status().GetProblem() == "" {
+		t.Fatalf("the last write gave %v, and the status is %v", refusal, b.Status())
+	}
+	full.Store(false)
+	must(t, b.Close())
+	b = mustOpen(t, files, durability)
+	if got, err := b.contents(); err != nil || !maps.Equal(got, model) {
+		t.Errorf("%d of %d keys are there: %v", len(got), len(model), err)
+	}
+	must(t, b.Close())
 }

@@ -20,6 +20,7 @@ import (
 	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/internal/testbed/pattern"
 	"github.com/remotedram/remotedram/internal/testbed/seed"
+	"github.com/remotedram/remotedram/internal/tier/disk"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -47,7 +48,7 @@ func (b *bed) checkCounts(t *testing.T, model contents) {
 		var want Count
 		for key, v := range model {
 			if strings.HasPrefix(key, use.Prefix) {
-				want.add(Count{1, int64(2*len(key) + v.size)})
+				want.add(Count{1, int64(2*len(key) + v.size), Fingerprint(v.generation)})
 			}
 		}
 		if use.Count != want || b.Keys() != uint64(len(model)) {
@@ -207,7 +208,7 @@ func TestAFolderThatIsNotForTheNodeIsRefusedUntouched(t *testing.T) {
 	refused("another node is using it")
 	must(t, b.Close())
 	label := readAll(t, files, "/data/FORMAT")
-	writeAll(t, files, "/data/FORMAT", bytes.Replace(label, []byte("format 1"), []byte("format 2"), 1))
+	writeAll(t, files, "/data/FORMAT", bytes.Replace(label, fmt.Append(nil, "format ", disk.Format), fmt.Append(nil, "format ", disk.Format+1), 1))
 	refused("upgrade")
 	writeAll(t, files, "/data/FORMAT", label)
 	must(t, files.RemoveAll("/data/pebble"))

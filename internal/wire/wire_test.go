@@ -16,6 +16,8 @@ var (
 	generation = kvstore.Generation{1, 15: 2}
 	longKey    = strings.Repeat("k", kvstore.MaxKeySize)
 	longMeta   = make([]byte, kvstore.MaxMetaSize)
+	// longStamp has the longest encoding.
+	longStamp = plan.Stamp{WriteID: plan.WriteID{Lane: math.MaxUint64, Call: math.MaxUint64, Index: MaxIndex - 1}, Attempt: math.MaxUint32, MapVersion: math.MaxUint64}
 
 	requests = []Request{
 		{Op: OpGet, Key: longKey, Want: WantView, Handle: math.MaxUint64, Size: math.MaxUint64, Inline: math.MaxUint64, Read: plan.Read{
@@ -26,6 +28,14 @@ var (
 		{Op: OpWrite, Handle: 3, Offset: 1 << 32, Data: []byte{0}},
 		{Op: OpFollow, Key: "k", Round: RoundProbe, Epoch: math.MaxUint64, Sequence: math.MaxUint64, Write: plan.Write{Generation: generation}},
 		{Op: OpCommit, Anyway: true},
+		{Op: OpPut, Key: "k", Stamp: plan.Stamp{WriteID: plan.WriteID{Lane: 1, Call: 2, Index: 3}, Attempt: 4, MapVersion: 5}},
+		{Op: OpDelete, Key: "k", Stamp: longStamp},
+		{Op: OpCommit, Handle: 3, Size: 4, Stamp: longStamp},
+		{Op: OpResolve, Key: longKey, Stamp: longStamp},
+		{
+			Op: OpFollow, Key: longKey, Epoch: math.MaxUint64, Sequence: math.MaxUint64, Handle: math.MaxUint64, Size: math.MaxUint64, Expires: maxExpiry - 1,
+			Write: plan.Write{Generation: generation, Meta: longMeta}, Stamp: longStamp, Repair: &Repair{Undo: longStamp.WriteID, IsLost: true, Lost: generation},
+		},
 		{Op: OpList, Query: kvstore.Query{Prefix: "a", Start: "b", End: "c", Delimiter: "/", Limit: -1}},
 	}
 	replies = []Reply{
@@ -53,6 +63,20 @@ func TestRequestsRoundTripAndTruncationsFail(t *testing.T) {
 				t.Fatalf("op %d cut to %d bytes: %v", want.Op, n, err)
 			}
 		}
+	}
+}
+
+// A node decodes into requests that it has used before, and sizes a lane's results by the index.
+func TestAStampIsBoundedAndDoesNotOutlastItsRequest(t *testing.T) {
+	var got Request
+	for _, want := range []Request{{Op: OpFollow, Key: "k", Stamp: longStamp, Repair: &Repair{IsLost: true}}, {Op: OpFollow, Key: "k"}} {
+		if _, err := got.Decode(want.Append(nil)); err != nil || !reflect.DeepEqual(got, want) {
+			t.Errorf("%+v decoded as %+v, %v", want, got, err)
+		}
+	}
+	beyond := Request{Op: OpPut, Key: "k", Stamp: plan.Stamp{WriteID: plan.WriteID{Lane: 1, Index: MaxIndex}}}
+	if _, err := got.Decode(beyond.Append(nil)); !errors.Is(err, ErrMalformed) {
+		t.Errorf("an index past the limit gave %v", err)
 	}
 }
 
