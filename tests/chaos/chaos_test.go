@@ -264,7 +264,11 @@ func run(t *testing.T, build, transport, durability string, seed uint64, names [
 	if t.Logf("%d replicas, %d operations, %d acknowledged writes", c.replicas, len(all), written); written < 100 {
 		t.Fatal("too little was written for the history to show anything")
 	}
-	return history.Check(all, 5*time.Minute)
+	return judge(all)
+}
+
+func judge(ops []history.Op) error {
+	return errors.Join(history.CheckCounters(ops), history.Check(ops, 5*time.Minute))
 }
 
 // gather ends the actors' work, and returns what they saw.
@@ -304,7 +308,7 @@ func TestChaosOnGRPC(t *testing.T)    { endure(t, "grpc", "", withCuts...) }
 func TestChaosOnOneHost(t *testing.T) { endure(t, "shm", "", ofProcesses...) }
 
 func TestChaosWhileSpilling(t *testing.T) {
-	endure(t, "shm", "async", "kill", "kill twice", "stop", "freeze", "join", "drain", "isolate")
+	endure(t, "shm", "replicated", "kill", "kill twice", "stop", "freeze", "join", "drain", "isolate")
 }
 
 func TestChaosWithPowerCuts(t *testing.T) {

@@ -116,7 +116,7 @@ func (s *soak) round(seed uint64) {
 		actor.Kill()
 	}
 	s.operations, s.written = s.operations+len(ops), s.written+acknowledged(ops)
-	must(s.T, history.Check(ops, 5*time.Minute))
+	must(s.T, judge(ops))
 	must(s.T, s.command("rm", "--prefix", history.Prefix).Run())
 	s.measure()
 }

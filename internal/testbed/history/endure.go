@@ -4,8 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/testbed/pattern"
@@ -22,13 +23,33 @@ const Prefix = "history/"
 
 // Endure is [Race] for a cluster under faults: it gives up on each call soon, goes on
 // after what is not applied, and ends once stop is closed, when the cluster must be well.
+// Beside that it raises shared counters with no deadline, for [CheckCounters].
 func Endure(c *client.Client, seed, id uint64, stop <-chan struct{}) ([]Op, error) {
-	r := &racer{client: c, id: id, random: rand.New(rand.NewPCG(seed, id)), buffer: make([]byte, bulk), seen: map[string]version{}}
-	// Keys that are never written again show a copy that skips some.
-	r.ctx = context.Background()
 	prefix := fmt.Sprint(Prefix, seed, "/")
+	var raced, counted []Op
+	var group errgroup.Group
+	group.Go(func() (err error) {
+		raced, err = newRacer(context.Background(), c, seed, id).endure(prefix, stop)
+		return err
+	})
+	group.Go(func() (err error) {
+		counted, err = newRacer(context.Background(), c, seed, id).count(prefix, stop)
+		return err
+	})
+	err := group.Wait()
+	return append(raced, counted...), err
+}
+
+// notApplied reports whether a fault explains the error of a call that has had no effect.
+// A node that is only cut off or frozen looks lost for a while.
+func notApplied(err error) bool {
+	return errors.Is(err, kvstore.ErrUnavailable) || errors.Is(err, kvstore.ErrDataLost)
+}
+
+func (r *racer) endure(prefix string, stop <-chan struct{}) ([]Op, error) {
+	// Keys that are never written again show a copy that skips some.
 	for i := range coldKeys {
-		if err := r.write(Write, fmt.Sprint(prefix, "cold", id, "/", i), 100); err != nil && !errors.Is(err, kvstore.ErrUnavailable) && !errors.Is(err, kvstore.ErrDataLost) {
+		if err := r.write(Write, fmt.Sprint(prefix, "cold", r.id, "/", i), 100); err != nil && !notApplied(err) {
 			return nil, err
 		}
 	}
@@ -52,8 +73,7 @@ func Endure(c *client.Client, seed, id uint64, stop <-chan struct{}) ([]Op, erro
 			err = r.write(WriteIf, key, 0)
 		}
 		cancel()
-		// A node that is only cut off or frozen looks lost for a while.
-		if err != nil && !errors.Is(err, kvstore.ErrUnavailable) && !errors.Is(err, kvstore.ErrDataLost) && !errors.Is(err, context.DeadlineExceeded) {
+		if err != nil && !notApplied(err) && !errors.Is(err, context.DeadlineExceeded) {
 			return nil, err
 		}
 	}

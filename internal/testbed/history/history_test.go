@@ -56,3 +56,18 @@ func TestManyUnknownWritesGetAVerdict(t *testing.T) {
 		t.Fatal("a value came back after another had been read")
 	}
 }
+
+func TestACounterMustEndAtItsAcknowledgedRaises(t *testing.T) {
+	const key = Prefix + counterName
+	raised := []Op{
+		{Kind: Read, Key: key, Value: Absent, Call: 1},
+		{Kind: WriteIf, Key: key, Value: Absent + 1, Call: 2},
+		{Kind: WriteIf, Key: key, Value: Absent + 1, Call: 3, Conflict: true},
+	}
+	for end := range uint64(3) {
+		err := CheckCounters(append(raised, Op{Kind: Read, Key: key, Value: Absent + end, Call: 4}))
+		if (err == nil) != (end == 1) {
+			t.Errorf("one raise and an end at %d gave %v", end, err)
+		}
+	}
+}

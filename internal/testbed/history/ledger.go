@@ -67,6 +67,9 @@ func (l *Ledger) write(ctx context.Context, keys []int) error {
 		batch[i] = kvstore.Write{Key: ledgerKey(key), Value: pattern.New(l.last+uint64(i)+1, size)}
 	}
 	err := l.client.PutBatch(ctx, batch)
+	if errors.Is(err, kvstore.ErrOutcomeUnknown) && !expired(ctx) {
+		return fmt.Errorf("%w: %s", errGaveUp, err.Error())
+	}
 	for i, key := range keys {
 		if l.last++; batch[i].Err == nil {
 			l.acknowledged[key], l.Writes, l.Bytes = l.last, l.Writes+1, l.Bytes+uint64(len(batch[i].Value))

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"time"
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/testbed/pattern"
@@ -34,6 +35,10 @@ type racer struct {
 	writes uint64
 }
 
+func newRacer(ctx context.Context, c *client.Client, seed, id uint64) *racer {
+	return &racer{ctx: ctx, client: c, id: id, random: rand.New(rand.NewPCG(seed, id)), buffer: make([]byte, bulk), seen: map[string]version{}}
+}
+
 type version struct {
 	value      uint64
 	generation kvstore.Generation
@@ -44,7 +49,7 @@ type version struct {
 // holes. Racers need distinct ids, above 0. With overflow, half as many steps follow
 // in which they keep five bulk values each, more than [NodeMemory].
 func Race(ctx context.Context, c *client.Client, seed, id uint64, steps int, overflow bool) ([]Op, error) {
-	r := &racer{ctx: ctx, client: c, id: id, random: rand.New(rand.NewPCG(seed, id)), buffer: make([]byte, bulk), seen: map[string]version{}}
+	r := newRacer(ctx, c, seed, id)
 	total := steps
 	if overflow {
 		total += steps / 2
@@ -96,9 +101,26 @@ func (r *racer) read(key string) error {
 	return nil
 }
 
+// errGaveUp matches none of the errors that a fault explains.
+var errGaveUp = errors.New("a write's outcome was left unknown before its caller's deadline")
+
+// expired asks the clock too, since a node may act on a deadline before the context's timer has fired.
+func expired(ctx context.Context) bool {
+	deadline, set := ctx.Deadline()
+	return ctx.Err() != nil || set && !time.Now().Before(deadline)
+}
+
 // write deletes if size is 0. A conditional one expects what the racer last read.
 func (r *racer) write(kind Kind, key string, size int) error {
-	op := Op{Kind: kind, Key: key, Value: Absent}
+	if size == 0 {
+		return r.writeValue(kind, key, Absent, 0)
+	}
+	r.writes++
+	return r.writeValue(kind, key, r.id<<32|r.writes, size)
+}
+
+func (r *racer) writeValue(kind Kind, key string, value uint64, size int) error {
+	op := Op{Kind: kind, Key: key, Value: value}
 	var condition kvstore.WriteOption
 	if seen := r.seen[key]; kind == WriteIf && seen.value > Absent {
 		op.If, condition = seen.value, kvstore.IfGeneration(seen.generation)
@@ -106,18 +128,18 @@ func (r *racer) write(kind Kind, key string, size int) error {
 		op.If, condition = Absent, kvstore.IfAbsent()
 	}
 	var err error
-	if size == 0 {
+	if value == Absent {
 		op.Call = Now()
 		err = r.client.Delete(r.ctx, key, condition)
 	} else {
-		r.writes++
-		op.Value = r.id<<32 | r.writes
 		pattern.Fill(r.buffer[:size], op.Value)
 		op.Call = Now()
 		_, err = r.client.Put(r.ctx, key, r.buffer[:size], condition)
 	}
 	op.Return, op.Conflict, op.Unknown = Now(), errors.Is(err, kvstore.ErrConflict), errors.Is(err, kvstore.ErrOutcomeUnknown)
 	switch {
+	case op.Unknown && !expired(r.ctx):
+		return fmt.Errorf("%w: %s", errGaveUp, err.Error())
 	case errors.Is(err, kvstore.ErrFull):
 	case err == nil || op.Conflict || op.Unknown:
 		r.ops = append(r.ops, op)
