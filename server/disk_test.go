@@ -14,6 +14,9 @@ import (
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/cockroachdb/pebble/v2/vfs/errorfs"
 
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/access"
+	"github.com/remotedram/remotedram/internal/control"
 	"github.com/remotedram/remotedram/internal/testbed"
 	"github.com/remotedram/remotedram/internal/testbed/pattern"
 	"github.com/remotedram/remotedram/kvstore"
@@ -21,20 +24,23 @@ import (
 	"github.com/remotedram/remotedram/server"
 )
 
-// The disk is as slow as can be: it does nothing at all until the test lets it.
+// The disk is as slow as can be: it neither reads nor writes a value until the test lets it.
 func TestASlowDiskHoldsUpNoReadOfMemory(t *testing.T) {
 	testbed.Run(t, func(t *testing.T, path testbed.Path) {
 		var gate sync.RWMutex
 		var reading atomic.Bool
 		files := errorfs.Wrap(vfs.NewMem(), errorfs.InjectorFunc(func(op errorfs.Op) error {
-			if op.Kind == errorfs.OpOpen && strings.Contains(op.Path, "/values/") {
+			if !strings.Contains(op.Path, "/values/") {
+				return nil
+			}
+			if op.Kind == errorfs.OpOpen {
 				reading.Store(true)
 			}
 			gate.RLock()
 			defer gate.RUnlock()
 			return nil
 		}))
-		node := path.Start(t, server.Config{Memory: 4 << 20, DataDir: "/data"}.OnFiles(files))
+		node := path.Start(t, server.Config{Memory: 4 << 20, DataDir: "/data", Durability: "async"}.OnFiles(files))
 		c, ctx := path.Dial(t, node.Addr()), t.Context()
 		put := func(i int) error {
 			_, err := c.Put(ctx, fmt.Sprint(i), pattern.New(uint64(i+1), 200_000))
@@ -115,5 +121,93 @@ func TestANodeWhoseDiskCannotSyncStops(t *testing.T) {
 	defer node.Close()
 	if value, _, err := testbed.GRPC.Dial(t, node.Addr()).Get(t.Context(), "k"); string(value) != "synced" {
 		t.Errorf("the key has %q: %v", value, err)
+	}
+}
+
+// startOnFiles returns a node for each file system, all of one cluster.
+func startOnFiles(t *testing.T, config server.Config, files ...vfs.FS) (nodes []*server.Node) {
+	config.Memory, config.DataDir, config.Partitions, config.BootstrapExpect = 4<<20, "/data", 16, len(files)
+	for _, own := range files {
+		nodes = append(nodes, testbed.GRPC.Start(t, config.OnFiles(own)))
+		config.Join = []string{nodes[0].Addr()}
+	}
+	return nodes
+}
+
+// The node itself stays well, and would go on renewing its lease.
+func TestWritesGoOnElsewhereWhenADiskHangs(t *testing.T) {
+	var gate sync.RWMutex
+	hanging := errorfs.Wrap(vfs.NewMem(), errorfs.InjectorFunc(func(errorfs.Op) error {
+		gate.RLock()
+		defer gate.RUnlock()
+		return nil
+	}))
+	nodes := startOnFiles(t, server.Config{}, vfs.NewMem(), vfs.NewMem(), hanging)
+	well, sick := nodes[0].Addr(), nodes[2].Addr()
+	testbed.AwaitCluster(t, well, testbed.Settled(3))
+	c, m := testbed.GRPC.Dial(t, well), testbed.MapOf(t, well)
+	keys := []string{testbed.KeyOn(t, m, sick), testbed.KeyOn(t, m, well, sick)}
+	ctx, cancel := context.WithTimeout(t.Context(), testbed.Patience)
+	defer cancel()
+
+	gate.Lock()
+	release := sync.OnceFunc(gate.Unlock)
+	defer release()
+	batch := []kvstore.Write{
+		{Key: keys[0], Value: []byte("v"), Options: []kvstore.WriteOption{kvstore.IfAbsent()}},
+		{Key: keys[1], Value: []byte("v"), Options: []kvstore.WriteOption{kvstore.IfAbsent()}},
+	}
+	testbed.Must(t, c.PutBatch(ctx, batch))
+	testbed.Must(t, c.Flush(ctx))
+
+	release()
+	testbed.AwaitCluster(t, well, testbed.Settled(3))
+	for _, w := range batch {
+		if info, err := c.Stat(ctx, w.Key); info.Generation != w.Generation {
+			t.Errorf("%s has generation %v, and was given %v: %v", w.Key, info.Generation, w.Generation, err)
+		}
+	}
+}
+
+// The node that is asked has lost nothing, and gathers the names from the other.
+func TestOnlyAnAdminOfAllKeysIsToldWhichAreLost(t *testing.T) {
+	secrets, files := testbed.NewSecrets(t), vfs.NewMem()
+	others := []client.Credentials{secrets.Add("writer", access.ReadWrite, ""), secrets.Add("tenant", access.Admin, "theirs/")}
+	nodes := startOnFiles(t, server.Config{Replicas: 1, Security: server.Security{Secrets: secrets.Dir}}, vfs.NewMem(), files)
+	ask := func(caller client.Credentials) (count uint64, names int) {
+		status, err := control.Status(testbed.As(t, caller), nodes[0].Addr())
+		testbed.Must(t, err)
+		for _, node := range status.GetNodes() {
+			names += len(node.GetLostKeyNames())
+		}
+		return status.GetCluster().GetLostKeys(), names
+	}
+	testbed.Await(t, "the cluster", func() bool {
+		status, _ := control.Status(testbed.As(t, secrets.Admin()), nodes[0].Addr())
+		return testbed.Settled(2)(status)
+	})
+	c, err := client.Dial(t.Context(), nodes[0].Addr(), client.WithTransport("grpc"), client.WithCredentials(secrets.Admin()))
+	testbed.Must(t, err)
+	defer c.Close()
+	const count = 80
+	for i := range count {
+		_, err := c.Put(t.Context(), fmt.Sprint(i), pattern.New(1, 200_000))
+		testbed.Must(t, err)
+	}
+	testbed.Must(t, files.RemoveAll("/data/values/0"))
+	for i := range count {
+		if _, _, err := c.Get(t.Context(), fmt.Sprint(i)); err != nil {
+			testbed.WantError(t, err, kvstore.ErrDataLost)
+		}
+	}
+
+	testbed.Await(t, "the names", func() bool {
+		lost, names := ask(secrets.Admin())
+		return lost > 0 && uint64(names) == lost
+	})
+	for _, caller := range others {
+		if lost, names := ask(caller); lost == 0 || names > 0 {
+			t.Errorf("another caller is told %d names of %d lost keys", names, lost)
+		}
 	}
 }

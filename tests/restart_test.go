@@ -128,6 +128,19 @@ func TestAFlushTellsOfWritesThatACrashMayHaveUndone(t *testing.T) {
 	wantValue(t, writer, "not flushed", 3)
 }
 
+func TestAnOpenFolderIsClosedToOtherUsers(t *testing.T) {
+	dir := t.TempDir()
+	must(t, os.Chmod(dir, 0o755))
+	put(t, testbed.Shm.Dial(t, serveOn(t, dir).Addr), "k", 1, 300_000)
+	for _, part := range []string{"", "pebble", "values"} {
+		info, err := os.Stat(filepath.Join(dir, part))
+		must(t, err)
+		if info.Mode().Perm()&0o077 != 0 {
+			t.Errorf("%s/%s has mode %v", dir, part, info.Mode())
+		}
+	}
+}
+
 // A frozen node answers nothing, so what is read of it is one-sided.
 func TestHitsAndMissesAreOneSidedAgainAfterARestart(t *testing.T) {
 	dir := t.TempDir()
@@ -166,9 +179,10 @@ func TestAFlippedBitIsAnErrorUntilTheKeyIsWrittenAgain(t *testing.T) {
 	if start, _, err := c.Get(t.Context(), "k", kvstore.Range(0, 1000)); !bytes.Equal(start, pattern.New(1, 300_000)[:1000]) {
 		t.Errorf("the part before the damage gave %v", err)
 	}
-	testbed.AwaitCluster(t, node.Addr, func(s *proto.StatusResponse) bool { return s.GetCluster().GetHealth() == "degraded" })
+	testbed.AwaitCluster(t, node.Addr, func(s *proto.StatusResponse) bool { return s.GetCluster().GetHealth() == "data lost" })
 	put(t, c, "k", 2, 300_000)
 	wantValue(t, c, "k", 2)
+	testbed.AwaitCluster(t, node.Addr, testbed.Healthy(1))
 }
 
 // The node has a file system of its own, which another program fills.

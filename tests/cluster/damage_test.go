@@ -1,0 +1,125 @@
+package cluster
+
+import (
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"testing"
+
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/proto"
+)
+
+// damagedKey would clear a terminal that it was printed to as it is.
+const damagedKey = "damaged\x1b[2J"
+
+// putFile stores a value that is large enough for a file of its own, as none of fill's is.
+func putFile(t *testing.T, c *client.Client, key string, id uint64) {
+	t.Helper()
+	_, err := c.Put(t.Context(), key, pattern.New(id, 200_000))
+	must(t, err)
+}
+
+// damageFiles flips a bit in each value that has a file in a folder, and returns their paths.
+func damageFiles(t *testing.T, folder string) []string {
+	t.Helper()
+	files, err := filepath.Glob(folder + "/values/*/*")
+	must(t, err)
+	if len(files) == 0 {
+		t.Fatalf("%s has no value to damage", folder)
+	}
+	for _, file := range files {
+		content, err := os.ReadFile(file)
+		must(t, err)
+		content[len(content)/2] ^= 1
+		must(t, os.WriteFile(file, content, 0o600))
+	}
+	return files
+}
+
+// serveDamaged returns a single node that has the keys of fill, and damagedKey only on its disk.
+func serveDamaged(t *testing.T, flags ...string) (testbed.Node, []kvstore.Write) {
+	t.Helper()
+	outsideVM(t)
+	folder := t.TempDir()
+	flags = append(flags, "--partitions=4", "--data-dir", folder)
+	node := testbed.Shm.Serve(t, flags...)
+	c := testbed.Shm.Dial(t, node.Addr)
+	written := fill(t, c, 100)
+	putFile(t, c, damagedKey, 1)
+	stopCleanly(t, node)
+	damageFiles(t, folder)
+	return testbed.Shm.Serve(t, flags...), written
+}
+
+func TestDamageOnAnOnlyReplicaCostsOneKey(t *testing.T) {
+	first, written := serveDamaged(t, "--replicas=2")
+	var joined []testbed.Node
+	for range 2 {
+		joined = append(joined, testbed.Shm.Serve(t, "--data-dir", t.TempDir(), "--join", first.Addr))
+	}
+	testbed.AwaitCluster(t, first.Addr, func(s *proto.StatusResponse) bool {
+		c := s.GetCluster()
+		allVote := len(s.GetNodes()) == 3 && !slices.ContainsFunc(s.GetNodes(), func(node *proto.NodeStatus) bool { return !node.GetVoter() })
+		return allVote && c.GetUnderReplicatedPartitions()+c.GetMovingPartitions() == 0 && c.GetLostKeys() == 1
+	})
+	first.Kill()
+	awaitOnly(t, joined...)
+
+	c, at := testbed.Shm.Dial(t, joined[0].Addr), " --addr "+joined[0].Addr
+	wantFilled(t, c, written)
+	_, _, err := c.Get(t.Context(), damagedKey)
+	wantError(t, err, kvstore.ErrDataLost)
+	_, err = c.Put(t.Context(), damagedKey, nil, kvstore.IfAbsent())
+	wantError(t, err, kvstore.ErrDataLost)
+	rdram(t, 1, "flush"+at, "data lost", strconv.Quote(damagedKey))
+
+	rdram(t, 0, "accept-loss"+at, "0 partitions were lost", "1 keys had lost their latest values", strconv.Quote(damagedKey))
+	_, _, err = c.Get(t.Context(), damagedKey)
+	wantError(t, err, kvstore.ErrNotFound)
+	rdram(t, 0, "flush"+at)
+	wantFilled(t, c, written)
+}
+
+func TestTheScrubFindsDamageThatNobodyHasRead(t *testing.T) {
+	node, _ := serveDamaged(t)
+	testbed.AwaitCluster(t, node.Addr, func(s *proto.StatusResponse) bool { return s.GetCluster().GetLostKeys() == 1 })
+	at := " --addr " + node.Addr
+	rdram(t, 1, "status"+at, "data lost: cluster", "has found damage", "write them again", "lost keys: "+strconv.Quote(damagedKey))
+
+	putFile(t, testbed.Shm.Dial(t, node.Addr), damagedKey, 2)
+	testbed.AwaitCluster(t, node.Addr, testbed.Healthy(1))
+	rdram(t, 0, "flush"+at)
+}
+
+// No client reads a value before it is repaired. The node is the primary of some, and the backup of others.
+func TestTheScrubRepairsDamageFromTheOtherReplica(t *testing.T) {
+	cluster := serveDurable(t)
+	c := testbed.Shm.Dial(t, cluster.Addr())
+	const count = 20
+	for i := range count {
+		putFile(t, c, key(i), uint64(i+1))
+	}
+	must(t, c.Flush(t.Context()))
+	killAll(cluster)
+	damaged := damageFiles(t, cluster.Folder(0))
+	restartAll(cluster)
+	testbed.Await(t, "the damaged files to be replaced", func() bool {
+		return !slices.ContainsFunc(damaged, func(file string) bool {
+			_, err := os.Stat(file)
+			return err == nil
+		})
+	})
+	cluster.Await(func(s *proto.StatusResponse) bool {
+		return testbed.Settled(3)(s) && s.GetCluster().GetKeys() == count && replicasAgree(s)
+	})
+	for i := range count {
+		if value, _, err := c.Get(t.Context(), key(i)); pattern.Identify(value) != uint64(i+1) {
+			t.Errorf("%s has write %d: %v", key(i), pattern.Identify(value), err)
+		}
+	}
+}

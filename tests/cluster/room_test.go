@@ -1,0 +1,72 @@
+package cluster
+
+import (
+	"errors"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/proto"
+)
+
+// blockSize is such that a node of the testbed holds about 500.
+const blockSize = 64 << 10
+
+// putBlocks stores keys from one number up to another, or until the first error. It returns the first number that it has not stored.
+func putBlocks(t *testing.T, c *client.Client, from, to int) (int, error) {
+	for i := from; i < to; i++ {
+		if _, err := c.Put(t.Context(), key(i), pattern.New(uint64(i+1), blockSize)); err != nil {
+			return i, err
+		}
+	}
+	return to, nil
+}
+
+func wantBlocks(t *testing.T, c *client.Client, count int) {
+	t.Helper()
+	for i := range count {
+		if value, _, err := c.Get(t.Context(), key(i)); pattern.Identify(value) != uint64(i+1) {
+			t.Fatalf("%s has write %d: %v", key(i), pattern.Identify(value), err)
+		}
+	}
+}
+
+func TestAFullClusterHealsOntoAnEqualReplacement(t *testing.T) {
+	outsideVM(t)
+	cluster := testbed.Shm.ServeCluster(t, 3)
+	c := testbed.Shm.Dial(t, cluster.Addr())
+	stored, err := putBlocks(t, c, 0, 1000)
+	if !errors.Is(err, kvstore.ErrFull) {
+		t.Fatalf("after %d values: %v", stored, err)
+	}
+	cluster.Nodes[0].Kill()
+	// The others meanwhile use what little room they have for new copies.
+	awaitOnly(t, cluster.Nodes[1:]...)
+	cluster.Restart(0)
+	cluster.Await(testbed.Healthy(3))
+	wantBlocks(t, c, stored)
+}
+
+// The nodes are 75% full, so two of them cannot hold two copies of everything.
+func TestAHandoverThatCannotFitSaysSoAndFillsNobody(t *testing.T) {
+	outsideVM(t)
+	cluster := testbed.Shm.ServeCluster(t, 3)
+	c, leaver := testbed.Shm.Dial(t, cluster.Addr()), cluster.Nodes[0]
+	stored, err := putBlocks(t, c, 0, 576)
+	must(t, err)
+	leaver.Signal(syscall.SIGTERM)
+	cluster.Await(func(s *proto.StatusResponse) bool {
+		return strings.Contains(strings.Join(s.GetCluster().GetProblems(), ""), leaver.Addr+" cannot hand over") && s.GetCluster().GetMovingPartitions() == 0
+	})
+	stored, err = putBlocks(t, c, stored, stored+50)
+	must(t, err)
+
+	cluster.Add()
+	must(t, leaver.Wait())
+	cluster.Await(testbed.Healthy(3))
+	wantBlocks(t, c, stored)
+}
