@@ -33,6 +33,9 @@ func archivedValue(key string) []byte { return pattern.New(uint64(len(key)), arc
 
 // makeArchive writes the one of a new format: of a node that was stopped once, and then killed.
 func makeArchive(t *testing.T, path string) {
+	if _, err := os.Stat(path); err == nil {
+		t.Fatalf("%s exists, and an archive never changes", path)
+	}
 	dir := t.TempDir()
 	for _, last := range []bool{false, true} {
 		node := serveOn(t, dir+"/data", "--durability=sync")
@@ -61,7 +64,8 @@ func makeArchive(t *testing.T, path string) {
 	}
 	var archive bytes.Buffer
 	w := zip.NewWriter(&archive)
-	must(t, errors.Join(w.AddFS(os.DirFS(dir)), w.Close(), os.WriteFile(path, archive.Bytes(), 0o600)))
+	must(t, errors.Join(w.AddFS(os.DirFS(dir)), w.Close()))
+	must(t, os.WriteFile(path, archive.Bytes(), 0o600))
 }
 
 func wantArchived(t *testing.T, c *client.Client, generation func(key string) []byte) {
@@ -84,10 +88,38 @@ func TestEveryFormatStillOpens(t *testing.T) {
 		makeArchive(t, path)
 	}
 	for format := 1; format <= disk.Format; format++ {
-		dir := t.TempDir()
-		archive, err := zip.OpenReader(fmt.Sprintf("testdata/format%d.zip", format))
-		must(t, err)
-		must(t, errors.Join(os.CopyFS(dir, archive), archive.Close()))
+		t.Run(fmt.Sprint("format", format), func(t *testing.T) {
+			dir := t.TempDir()
+			archive, err := zip.OpenReader(fmt.Sprintf("testdata/format%d.zip", format))
+			must(t, err)
+			must(t, errors.Join(os.CopyFS(dir, archive), archive.Close()))
+			wantFormat(t, dir, format)
+			openArchivedFolder(t, dir)
+			wantFormat(t, dir, disk.Format)
+
+			saved, err := os.ReadFile(dir + "/backup")
+			must(t, err)
+			c := testbed.Shm.Dial(t, testbed.Shm.Serve(t).Addr)
+			_, err = backup.Restore(t.Context(), c, bytes.NewReader(saved), backup.Options{})
+			must(t, err)
+			wantArchived(t, c, nil)
+		})
+	}
+}
+
+func wantFormat(t *testing.T, dir string, format int) {
+	t.Helper()
+	label, err := os.ReadFile(dir + "/data/FORMAT")
+	must(t, err)
+	if !bytes.Contains(label, fmt.Appendf(nil, "format %d\n", format)) {
+		t.Fatalf("the folder is not of format %d: %s", format, label)
+	}
+}
+
+// openArchivedFolder opens it twice, since the second run has to read what a migration has written.
+func openArchivedFolder(t *testing.T, dir string) {
+	t.Helper()
+	for range 2 {
 		node := serveOn(t, dir+"/data")
 		wantArchived(t, testbed.Shm.Dial(t, node.Addr), func(key string) []byte {
 			generation, _ := os.ReadFile(fmt.Sprintf("%s/generation-%x", dir, key))
@@ -96,12 +128,7 @@ func TestEveryFormatStillOpens(t *testing.T) {
 		if p := testbed.MapOf(t, node.Addr).Policies.Of("cache/k"); !p.Cache || p.Quota != 1<<20 || p.TTL != time.Hour {
 			t.Errorf("the policy is %+v", p)
 		}
-
-		saved, err := os.ReadFile(dir + "/backup")
-		must(t, err)
-		c := testbed.Shm.Dial(t, testbed.Shm.Serve(t).Addr)
-		_, err = backup.Restore(t.Context(), c, bytes.NewReader(saved), backup.Options{})
-		must(t, err)
-		wantArchived(t, c, nil)
+		testbed.AwaitCluster(t, node.Addr, testbed.Healthy(1))
+		node.Kill()
 	}
 }

@@ -5,9 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"math/rand/v2"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"syscall"
@@ -36,68 +36,94 @@ func stop(t *testing.T, node testbed.Node) {
 	must(t, node.Wait())
 }
 
-// state has the write that each key holds.
-type state map[string]uint64
+// stateKeys is how many keys a state can have.
+const stateKeys = 60
 
-func readState(t *testing.T, c *client.Client) state {
+// state has the write that each key holds, or 0.
+type state [stateKeys]uint64
+
+// promise is what a restart may find.
+type promise struct {
+	// The two states differ if a write was under way at the end.
+	acknowledged, attempted state
+	// unflushed has the keys that were written after the last flush.
+	unflushed [stateKeys]bool
+}
+
+// check returns the state that a node has. Only if mayLose may a key be lost, and then it must say so, and is deleted.
+func (p *promise) check(t *testing.T, c *client.Client, mayLose bool) (found state) {
 	t.Helper()
-	page, err := c.List(t.Context(), kvstore.Query{})
-	must(t, err)
-	found := state{}
-	for _, entry := range page.Entries {
-		value, _, err := c.Get(t.Context(), entry.Key)
-		must(t, err)
-		found[entry.Key] = pattern.Identify(value)
+	for i := range found {
+		value, _, err := c.Get(t.Context(), key(i))
+		if errors.Is(err, kvstore.ErrDataLost) && mayLose && p.unflushed[i] {
+			must(t, c.Delete(t.Context(), key(i)))
+			continue
+		}
+		if !errors.Is(err, kvstore.ErrNotFound) {
+			must(t, err)
+		}
+		found[i] = pattern.Identify(value)
+		if found[i] != p.acknowledged[i] && found[i] != p.attempted[i] {
+			t.Fatalf("%s has write %d, but %d was acknowledged", key(i), found[i], p.acknowledged[i])
+		}
 	}
 	return found
 }
 
-// writeUntil returns each state that its writes may have made, and the first that a crash may leave.
-func writeUntil(ctx context.Context, c *client.Client, random *rand.Rand, start state, syncs bool) (states []state, promised int) {
-	for states = []state{start}; ctx.Err() == nil; {
-		next, name, id := maps.Clone(states[len(states)-1]), key(random.IntN(60)), random.Uint64()|1
+// writeUntil writes and now and then flushes, until ctx ends or a write fails. start must have been flushed.
+func writeUntil(ctx context.Context, c *client.Client, random *rand.Rand, start state) (p promise) {
+	for p.acknowledged, p.attempted = start, start; ctx.Err() == nil; {
+		i := random.IntN(stateKeys)
+		p.unflushed[i] = true
 		var err error
-		if next[name] = id; random.IntN(5) == 0 {
-			delete(next, name)
-			err = c.Delete(ctx, name)
+		if random.IntN(5) == 0 {
+			p.attempted[i] = 0
+			err = c.Delete(ctx, key(i))
 		} else {
-			_, err = c.Put(ctx, name, pattern.New(id, []int{100, 5000, 200_000}[random.IntN(3)]))
+			p.attempted[i] = random.Uint64() | 1
+			_, err = c.Put(ctx, key(i), pattern.New(p.attempted[i], []int{100, 5000, 200_000}[random.IntN(3)]))
 		}
-		if states = append(states, next); err != nil {
+		if err != nil {
 			break
-		} else if syncs || random.IntN(50) == 0 && c.Flush(ctx) == nil {
-			promised = len(states) - 1
+		}
+		p.acknowledged = p.attempted
+		if random.IntN(50) == 0 && c.Flush(ctx) == nil {
+			clear(p.unflushed[:])
 		}
 	}
-	return states, promised
+	return p
 }
 
 func TestEachDurabilityKeepsItsPromiseThroughKills(t *testing.T) {
-	for _, durability := range []string{"none", "async", "sync"} {
+	for _, durability := range []string{"none", "async", "replicated", "sync"} {
 		t.Run(durability, func(t *testing.T) {
 			random, dir := rand.New(rand.NewPCG(testbed.Seed(t), 0)), t.TempDir()
-			allowed := []state{{}}
+			var promised promise
+			var crashed bool
 			for round := range 5*seed.Runs() + 1 {
 				node := serveOn(t, dir, "--durability", durability)
 				c := testbed.Shm.Dial(t, node.Addr)
-				found := readState(t, c)
-				if !slices.ContainsFunc(allowed, func(s state) bool { return maps.Equal(s, found) }) {
-					t.Fatalf("round %d found %v, which is none of %d states", round, found, len(allowed))
+				if crashed && durability == "none" {
+					_, _, err := c.Get(t.Context(), key(0))
+					wantError(t, err, kvstore.ErrDataLost)
+					must(t, exec.Command(testbed.Program(t, "rdram"), "accept-loss", "--addr", node.Addr).Run())
+					promised = promise{}
 				}
+				found := promised.check(t, c, crashed && durability == "async")
+				must(t, c.Flush(t.Context()))
+
+				crashed = round%5 != 1
 				ctx, cancel := context.WithCancel(t.Context())
-				clean := round%5 == 1
 				time.AfterFunc(time.Duration(random.IntN(500))*time.Millisecond, func() {
 					defer cancel()
-					if !clean {
+					if crashed {
 						node.Kill()
 					}
 				})
-				states, promised := writeUntil(ctx, c, random, found, durability == "sync" || clean)
+				promised = writeUntil(ctx, c, random, found)
 				<-ctx.Done()
-				if allowed = states[promised:]; clean {
+				if !crashed {
 					stop(t, node)
-				} else if durability == "none" {
-					allowed = []state{{}}
 				}
 				must(t, c.Close())
 			}
@@ -105,21 +131,32 @@ func TestEachDurabilityKeepsItsPromiseThroughKills(t *testing.T) {
 	}
 }
 
-func TestAFlushTellsOfWritesThatACrashMayHaveUndone(t *testing.T) {
+func TestAFlushTellsOfWritesThatACrashHasUndone(t *testing.T) {
 	dir := t.TempDir()
-	node := serveOn(t, dir)
+	node := serveOn(t, dir, "--durability=async")
 	writer, idle := testbed.Shm.Dial(t, node.Addr), testbed.Shm.Dial(t, node.Addr)
 	generation := put(t, writer, "flushed", 1, 100)
 	must(t, writer.Flush(t.Context()))
-	room, err := writer.Reserve(t.Context(), "not flushed", 100)
+	// With a file in the place of their folder, no large value can be saved.
+	obstacle := filepath.Join(dir, "values/0")
+	must(t, os.WriteFile(obstacle, nil, 0o600))
+	room, err := writer.Reserve(t.Context(), "not flushed", 200_000)
 	must(t, errors.Join(err, writer.Flush(t.Context())))
 	_, err = room.Commit(t.Context())
 	must(t, err)
 	node.Kill()
-	node = serveOn(t, dir, "--listen", node.Addr)
+	must(t, os.Remove(obstacle))
+
+	node = serveOn(t, dir, "--durability=async", "--listen", node.Addr)
 	wantError(t, writer.Flush(t.Context()), kvstore.ErrDataLost)
+	_, _, err = idle.Get(t.Context(), "not flushed")
+	wantError(t, err, kvstore.ErrDataLost)
 	_, err = idle.Put(t.Context(), "flushed", nil, kvstore.IfGeneration(generation))
 	must(t, errors.Join(err, idle.Flush(t.Context()), writer.Flush(t.Context())))
+	output, err := exec.Command(testbed.Program(t, "rdram"), "flush", "--addr", node.Addr).CombinedOutput()
+	if err == nil || !bytes.Contains(output, []byte("1 keys have lost their latest values: not flushed;")) {
+		t.Errorf("rdram flush gave %v: %s", err, output)
+	}
 
 	put(t, writer, "not flushed", 3, 100)
 	stop(t, node)
