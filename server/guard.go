@@ -62,6 +62,7 @@ var rules = map[string]rule{
 	peer.Peer_Compare_FullMethodName:  {access.Node, uncounted},
 	peer.Peer_Remember_FullMethodName: {access.Node, uncounted},
 	peer.Peer_Fetch_FullMethodName:    {access.Node, uncounted},
+	peer.Peer_Confirm_FullMethodName:  {access.Node, uncounted},
 
 	tsgrpc.KvStoreService_Read_FullMethodName:   {access.ReadOnly, tensorStorePool},
 	tsgrpc.KvStoreService_List_FullMethodName:   {access.ReadOnly, tensorStorePool},
