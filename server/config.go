@@ -96,7 +96,7 @@ type Config struct {
 	Security Security
 	// Pprof serves profiles to admins, at /debug/pprof/NAME on the node's port.
 	Pprof bool
-	// Logger defaults to [slog.Default].
+	// Logger defaults to [slog.Default]. The node limits the rate of repeated lines before they reach it.
 	Logger *slog.Logger
 
 	files      vfs.FS

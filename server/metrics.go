@@ -82,8 +82,8 @@ func (n *Node) collectWork(to sink, s *proto.NodeStatus) {
 	to.counter("copied_bytes", "Bytes sent to nodes that were catching up.", s.GetCopiedBytes())
 	to.counter("evicted_keys", "Keys evicted, as a primary.", s.GetEvictedKeys())
 	to.counter("expired_keys", "Keys expired, as a primary.", s.GetExpiredKeys())
-	for r, t := range n.refusals {
-		to.counter("refusals", "Calls refused, for their credentials or past a limit.", t.count.Load(), "reason", string(r))
+	for r, count := range n.refusals {
+		to.counter("refusals", "Calls refused, for their credentials or past a limit.", count.Load(), "reason", string(r))
 	}
 	to.flag("reload_failed", "Whether the last reload of tokens and certificates failed.", n.reloadFailed.Load())
 	if end := s.GetCertificateExpires(); end != 0 {

@@ -9,6 +9,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"net/http"
 	"os"
@@ -25,6 +26,7 @@ import (
 	"github.com/remotedram/remotedram/internal/access"
 	"github.com/remotedram/remotedram/internal/cluster"
 	"github.com/remotedram/remotedram/internal/engine"
+	"github.com/remotedram/remotedram/internal/loglimit"
 	"github.com/remotedram/remotedram/internal/memory"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/tier"
@@ -38,10 +40,15 @@ import (
 // emulation over TCP. That checks no bounds, so it is for tests on loopback.
 const emulateRMA = "RDRAM_TEST_EMULATE_RMA"
 
+// logSubjects are the attributes that make log lines with one message distinct events, each with its own rate limit.
+var logSubjects = []string{"node", "incarnation", "reason"}
+
 // Node is a running node.
 type Node struct {
 	config  Config
 	started time.Time
+	// logLimit is the handler of the logger in config.
+	logLimit *loglimit.Handler
 
 	listener    *listener
 	shmListener *net.UnixListener
@@ -62,7 +69,7 @@ type Node struct {
 	reloadFailed atomic.Bool
 
 	counts   counts
-	refusals map[reason]*tally
+	refusals map[reason]*atomic.Uint64
 	waits    prometheus.Histogram
 
 	// alive ends when Close begins.
@@ -96,7 +103,9 @@ func Start(ctx context.Context, config Config) (*Node, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrConfig, err)
 	}
-	n := &Node{config: config, sessions: map[transport.Secret]*session{}, unfenced: map[*session]bool{}, refusals: newTallies(), waits: newWaitHistogram()}
+	n := &Node{config: config, sessions: map[transport.Secret]*session{}, unfenced: map[*session]bool{}, refusals: newRefusalCounts(), waits: newWaitHistogram()}
+	n.logLimit = loglimit.New(config.Logger.Handler(), logSubjects...)
+	n.config.Logger = slog.New(n.logLimit)
 	n.windows.byName = map[string]*window{}
 	if n.keyring, err = config.Security.keyring(len(config.Join) == 0 && config.BootstrapExpect == 1); err == nil {
 		n.shmUsers, err = findShmUsers(config.Security.ShmUsers)
@@ -286,6 +295,7 @@ func (n *Node) Close() error {
 		if n.space != nil {
 			n.closeErr = errors.Join(n.closeErr, n.space.Close())
 		}
+		n.logLimit.Flush()
 	})
 	return n.closeErr
 }

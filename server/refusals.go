@@ -1,9 +1,6 @@
 package server
 
-import (
-	"sync/atomic"
-	"time"
-)
+import "sync/atomic"
 
 // reason is why a caller was turned away. It is a metric's label.
 type reason string
@@ -19,25 +16,17 @@ const (
 	refusedWaiting     reason = "waiting"
 )
 
-type tally struct {
-	count atomic.Uint64
-	// logged is in seconds since 1970.
-	logged atomic.Int64
-}
-
-func newTallies() map[reason]*tally {
-	all := map[reason]*tally{}
+func newRefusalCounts() map[reason]*atomic.Uint64 {
+	all := map[reason]*atomic.Uint64{}
 	for _, r := range []reason{refusedAccess, refusedConnections, refusedSessions, refusedStreams, refusedHolds, refusedHeldBytes, refusedQuarantine, refusedWaiting} {
-		all[r] = new(tally)
+		all[r] = new(atomic.Uint64)
 	}
 	return all
 }
 
-// refuse counts err and returns it. It logs one a second for each reason, so that no caller can flood the log.
+// refuse counts and logs err, and returns it.
 func (n *Node) refuse(r reason, client string, err error) error {
-	t, now := n.refusals[r], time.Now().Unix()
-	if total := t.count.Add(1); t.logged.Swap(now) != now {
-		n.config.Logger.Warn("refused", "client", client, "reason", r, "error", err, "total", total)
-	}
+	total := n.refusals[r].Add(1)
+	n.config.Logger.Warn("refused", "client", client, "reason", r, "error", err, "total", total)
 	return err
 }

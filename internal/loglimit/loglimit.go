@@ -1,0 +1,169 @@
+// Package loglimit keeps a repeated event from flooding a log.
+//
+// Records are of one kind if they have the same level, message and subject. The subject is the values of a few
+// chosen attributes, such as the node that a record is about. Within a period, the first records of each kind are
+// logged and the rest are counted. When the period ends, the last record of each such kind is logged with the count.
+package loglimit
+
+import (
+	"context"
+	"hash/maphash"
+	"log/slog"
+	"slices"
+	"sync"
+	"time"
+)
+
+const (
+	period = 10 * time.Second
+	// burst is how many records of one kind are logged in a period.
+	burst = 5
+	// maxKinds leaves room for two events about each node of the largest cluster. Further kinds of a period lose
+	// their subject, and after maxMessages more they lose their message too. That bounds the memory and the log.
+	maxKinds    = 8192
+	maxMessages = 256
+)
+
+// OmittedKey names the attribute that says how many records of a kind were left out before the one that has it.
+const OmittedKey = "omitted"
+
+// Handler is a [slog.Handler] that limits what reaches another. Handlers derived from it share its limits.
+type Handler struct {
+	next    slog.Handler
+	limiter *limiter
+	// subject is the part of the subject that [Handler.WithAttrs] has given.
+	subject uint64
+}
+
+// New returns a handler in front of next. subjectKeys names the attributes that make records distinct events.
+func New(next slog.Handler, subjectKeys ...string) *Handler {
+	return &Handler{next: next, limiter: &limiter{subjectKeys: subjectKeys, seed: maphash.MakeSeed()}}
+}
+
+// Enabled implements [slog.Handler].
+func (h *Handler) Enabled(ctx context.Context, level slog.Level) bool {
+	return h.next.Enabled(ctx, level)
+}
+
+// WithAttrs implements [slog.Handler].
+func (h *Handler) WithAttrs(attrs []slog.Attr) slog.Handler {
+	subject := h.subject
+	for _, attr := range attrs {
+		subject += h.limiter.hash(attr)
+	}
+	return &Handler{h.next.WithAttrs(attrs), h.limiter, subject}
+}
+
+// WithGroup implements [slog.Handler].
+func (h *Handler) WithGroup(name string) slog.Handler {
+	return &Handler{h.next.WithGroup(name), h.limiter, h.subject}
+}
+
+// Handle implements [slog.Handler].
+func (h *Handler) Handle(ctx context.Context, record slog.Record) error {
+	k := kind{record.Level, record.Message, h.subject}
+	for attr := range record.Attrs {
+		k.subject += h.limiter.hash(attr)
+	}
+	if !h.limiter.allow(k, record, h.next) {
+		return nil
+	}
+	return h.next.Handle(ctx, record)
+}
+
+// Flush ends the period now, and returns once its counts are logged. Afterwards the handler logs nothing until it is used again.
+func (h *Handler) Flush() { h.limiter.endPeriod() }
+
+type kind struct {
+	level   slog.Level
+	message string
+	subject uint64
+}
+
+// tally counts the records of one kind in a period.
+type tally struct {
+	count int
+	// last is the latest record past the burst, and to is the handler that it was meant for.
+	last slog.Record
+	to   slog.Handler
+}
+
+type limiter struct {
+	subjectKeys []string
+	seed        maphash.Seed
+	// ending is held while a period's counts are logged, so that Flush waits for a timer that has already fired.
+	ending sync.Mutex
+
+	// mu guards the period's tallies and the timer that ends it. Both are nil between periods.
+	mu      sync.Mutex
+	tallies map[kind]*tally
+	timer   *time.Timer
+}
+
+// hash returns an attribute's part in a subject. An error has none, because its text often has a port or a file's name.
+func (l *limiter) hash(attr slog.Attr) uint64 {
+	if !slices.Contains(l.subjectKeys, attr.Key) {
+		return 0
+	}
+	value := attr.Value.Resolve()
+	_, isError := value.Any().(error)
+	if isError {
+		return 0
+	}
+	return maphash.Comparable(l.seed, [2]string{attr.Key, value.String()})
+}
+
+// allow counts a record, and reports whether to log it now.
+func (l *limiter) allow(k kind, record slog.Record, to slog.Handler) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.tallies == nil {
+		l.tallies = map[kind]*tally{}
+		l.timer = time.AfterFunc(period, l.endPeriod)
+	}
+	if l.tallies[k] == nil && len(l.tallies) >= maxKinds {
+		k.subject = 0
+	}
+	if l.tallies[k] == nil && len(l.tallies) >= maxKinds+maxMessages {
+		k = kind{}
+	}
+	t := l.tallies[k]
+	if t == nil {
+		t = new(tally)
+		l.tallies[k] = t
+	}
+	t.count++
+	if t.count <= burst {
+		return true
+	}
+	t.last, t.to = record.Clone(), to
+	return false
+}
+
+func (l *limiter) endPeriod() {
+	l.ending.Lock()
+	defer l.ending.Unlock()
+	for _, t := range l.takeOverflows() {
+		if t.count > burst+1 {
+			t.last.AddAttrs(slog.Int(OmittedKey, t.count-burst-1))
+		}
+		_ = t.to.Handle(context.Background(), t.last) // A failure to log has nowhere to be reported.
+	}
+}
+
+// takeOverflows forgets the period, and returns the tallies that went past the burst, oldest first.
+func (l *limiter) takeOverflows() (overflows []*tally) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.timer != nil {
+		l.timer.Stop()
+	}
+	for _, t := range l.tallies {
+		if t.count > burst {
+			overflows = append(overflows, t)
+		}
+	}
+	l.tallies, l.timer = nil, nil
+	slices.SortFunc(overflows, func(a, b *tally) int { return a.last.Time.Compare(b.last.Time) })
+	return overflows
+}
