@@ -35,7 +35,7 @@ func (n *Node) demux(grpc, http *inlet) {
 
 func (n *Node) sort(socket net.Conn, grpc, http *inlet) error {
 	_ = socket.SetDeadline(time.Now().Add(n.config.SessionTimeout))
-	from := &origin{socket.RemoteAddr(), n.keyring.Plain()}
+	from := &origin{Addr: socket.RemoteAddr(), stranger: n.keyring.CheckUser(socket), refusal: n.keyring.Plain()}
 	conn, err := peek(socket, from)
 	if err == nil && conn.first == tlsHandshake && !n.keyring.HasTLS() {
 		// The caller sees that this is no TLS, unless a reset overtakes it.
@@ -51,6 +51,8 @@ func (n *Node) sort(socket net.Conn, grpc, http *inlet) error {
 	switch {
 	case err != nil:
 		return err
+	case cluster.Takes(conn.first) && from.stranger != nil:
+		return from.stranger
 	case cluster.Takes(conn.first):
 		return n.member.Divert(conn, from.refusal)
 	case conn.first == httpGet:
@@ -60,9 +62,11 @@ func (n *Node) sort(socket net.Conn, grpc, http *inlet) error {
 	}
 }
 
-// origin is a caller's address. It takes to gRPC and HTTP what the TLS below them has shown.
+// origin is a caller's address. It takes to gRPC and HTTP what the socket and the TLS below them have shown.
 type origin struct {
 	net.Addr
+	// stranger is set if the node is private, and does not serve the caller's user.
+	stranger error
 	// refusal is set if the connection lacks TLS or a certificate that the node needs.
 	refusal error
 }

@@ -122,6 +122,9 @@ var errTensorStoreOff = fmt.Errorf("%w: stock TensorStore has no credentials, so
 
 // authenticate returns the grant of a caller's Authorization header.
 func (n *Node) authenticate(from *origin, header string) (*access.Grant, error) {
+	if from.stranger != nil {
+		return nil, from.stranger
+	}
 	if from.refusal != nil {
 		return nil, from.refusal
 	}
@@ -135,6 +138,8 @@ func (g *guard) identify(from *origin, r rule, header string) (*access.Grant, er
 		return grant, err
 	case len(open) > 0:
 		return &access.Grant{Role: access.ReadWrite, Prefixes: open}, nil
+	case from.stranger != nil:
+		return nil, from.stranger
 	default:
 		return nil, errTensorStoreOff
 	}

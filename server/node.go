@@ -64,7 +64,7 @@ type Node struct {
 	address string
 
 	keyring      *access.Keyring
-	shmUsers     shmUsers
+	shmUsers     access.Users
 	guard        guard
 	reloadFailed atomic.Bool
 
@@ -107,9 +107,11 @@ func Start(ctx context.Context, config Config) (*Node, error) {
 	n.logLimit = loglimit.New(config.Logger.Handler(), logSubjects...)
 	n.config.Logger = slog.New(n.logLimit)
 	n.windows.byName = map[string]*window{}
-	if n.keyring, err = config.Security.keyring(len(config.Join) == 0 && config.BootstrapExpect == 1); err == nil {
-		n.shmUsers, err = findShmUsers(config.Security.ShmUsers)
+	n.shmUsers, err = access.FindUsers(config.Security.ShmUsers)
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w to share memory with", ErrConfig, err)
 	}
+	n.keyring, err = config.Security.keyring(len(config.Join) == 0 && config.BootstrapExpect == 1)
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrConfig, err)
 	}

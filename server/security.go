@@ -6,16 +6,14 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"os/user"
 	"path/filepath"
 	"slices"
-	"strconv"
 
 	"github.com/remotedram/remotedram/internal/access"
 	"github.com/remotedram/remotedram/internal/parse"
 )
 
-// Security says who may use a node. The zero value lets anyone, and so allows only loopback.
+// Security says who may use a node. With the zero value it listens only on loopback, and serves only its own user and root.
 type Security struct {
 	// Secrets is a folder made by `rdram secrets`. It has the default of each file below.
 	Secrets string
@@ -30,10 +28,14 @@ type Security struct {
 	// RequireEncryption allows no path but gRPC over TLS, to clients or to other nodes.
 	RequireEncryption bool
 	// Insecure allows an address beyond loopback without both TLS and either tokens or MutualTLS.
+	// A node that has neither of those then serves whoever can reach it, on any address.
 	Insecure bool
 	// TensorStorePrefixes are open to stock TensorStore, which has neither a token nor TLS, and so to anyone.
 	TensorStorePrefixes []string
-	// ShmUsers may map the node's memory, besides its own user and root. Each is a name, a number or "any".
+	// AllowUsers may use a node that has neither tokens nor MutualTLS, besides its own user and root. They may do
+	// all that an admin or another node may. Each is a name, a number or "any".
+	AllowUsers []string
+	// ShmUsers may map the node's memory, besides its own user and root. They are named like AllowUsers, and count as such.
 	ShmUsers []string
 }
 
@@ -67,9 +69,14 @@ func (s Security) keyring(alone bool) (*access.Keyring, error) {
 			s.ClusterKeyFile = cmp.Or(s.ClusterKeyFile, filepath.Join(dir, access.ClusterKeyFile))
 		}
 	}
+	users, err := s.servedUsers()
+	if err != nil {
+		return nil, err
+	}
 	keyring, err := access.NewKeyring(access.Secrets{
 		Tokens: s.Tokens, TokensFile: s.TokensFile, ClusterKey: s.ClusterKey, ClusterKeyFile: s.ClusterKeyFile,
 		CAFile: s.CAFile, CertFile: s.CertFile, KeyFile: s.KeyFile, MutualTLS: s.MutualTLS, RequireEncryption: s.RequireEncryption,
+		Users: users,
 	})
 	switch {
 	case err != nil:
@@ -79,7 +86,7 @@ func (s Security) keyring(alone bool) (*access.Keyring, error) {
 	case s.RequireEncryption && len(s.TensorStorePrefixes) > 0:
 		return nil, errors.New("stock TensorStore has no TLS, so a node that requires encryption cannot open a prefix to it; see `rdram proxy`")
 	case !keyring.Secured() && len(s.TensorStorePrefixes) > 0:
-		return nil, errors.New("a node with no secrets is open to anyone, not only the prefixes for TensorStore; see --secrets")
+		return nil, errors.New("a node with no secrets gives all keys to those whom it serves, not only the prefixes for TensorStore; see --secrets or --allow-users")
 	}
 	return keyring, nil
 }
@@ -98,27 +105,24 @@ func (n *Node) checkExposure(listening *net.TCPAddr) error {
 	return nil
 }
 
-// shmUsers is nil for any.
-type shmUsers []uint32
-
-func findShmUsers(names []string) (shmUsers, error) {
-	users := shmUsers{0, uint32(os.Geteuid())}
-	for _, name := range names {
-		if name == "any" {
-			return nil, nil
-		} else if found, err := user.Lookup(name); err == nil {
-			name = found.Uid
-		}
-		id, err := strconv.ParseUint(name, 10, 32)
-		if err != nil {
-			return nil, fmt.Errorf("this host has no user %q to share memory with", name)
-		}
-		users = append(users, uint32(id))
+// servedUsers returns the users of this host whom the node serves. That is everyone if callers need credentials.
+func (s Security) servedUsers() (access.Users, error) {
+	named, err := access.FindUsers(s.AllowUsers)
+	if err != nil {
+		return nil, fmt.Errorf("%w; see --allow-users", err)
 	}
-	return users, nil
+	needsCredentials := s.Tokens+s.TokensFile != "" || s.MutualTLS
+	switch limited := named != nil && len(s.AllowUsers) > 0; {
+	case limited && needsCredentials:
+		return nil, errors.New("--allow-users is for a node without tokens or mutual TLS; this one serves whoever has credentials")
+	case limited && s.Insecure:
+		return nil, errors.New("--allow-users names some users, but --insecure lets in whoever can reach the node; give only one of them")
+	case needsCredentials || s.Insecure:
+		return nil, nil
+	default:
+		return access.FindUsers(slices.Concat(s.AllowUsers, s.ShmUsers))
+	}
 }
-
-func (u shmUsers) has(id uint32) bool { return u == nil || slices.Contains(u, id) }
 
 // Reload reads the files of tokens and certificates again, and ends the sessions and calls of tokens that
 // are gone or changed. After an error the node goes on with what it had.

@@ -146,30 +146,28 @@ func TestANodeWithOtherSecretsIsRefused(t *testing.T) {
 }
 
 func TestGossipIsEncrypted(t *testing.T) {
-	for key, readable := range map[string]bool{"": true, "the-key-of-this-cluster": false} {
-		config := server.Config{Memory: 2 << 20, Partitions: 8, BootstrapExpect: 2, Security: server.Security{ClusterKey: key}}
-		first := testbed.GRPC.Start(t, config)
-		config.Join = []string{first.Addr()}
-		second := testbed.GRPC.Start(t, config)
-		testbed.AwaitCluster(t, first.Addr(), testbed.Healthy(2))
-		name := testbed.Status(t, second.Addr()).GetIncarnation()
-		must(t, second.Close())
-		// The first goes on probing the second's port, by name.
-		socket, err := net.ListenPacket("udp", second.Addr())
+	config := server.Config{Memory: 2 << 20, Partitions: 8, BootstrapExpect: 2, Security: server.Security{ClusterKey: "the-key-of-this-cluster"}}
+	first := testbed.GRPC.Start(t, config)
+	config.Join = []string{first.Addr()}
+	second := testbed.GRPC.Start(t, config)
+	testbed.AwaitCluster(t, first.Addr(), testbed.Healthy(2))
+	name := testbed.Status(t, second.Addr()).GetIncarnation()
+	must(t, second.Close())
+	// The first goes on probing the second's port, by name.
+	socket, err := net.ListenPacket("udp", second.Addr())
+	must(t, err)
+	must(t, socket.SetDeadline(time.Now().Add(testbed.Patience)))
+	var heard []byte
+	for range 2 {
+		packet := make([]byte, 2000)
+		n, _, err := socket.ReadFrom(packet)
 		must(t, err)
-		must(t, socket.SetDeadline(time.Now().Add(testbed.Patience)))
-		var heard []byte
-		for range 2 {
-			packet := make([]byte, 2000)
-			n, _, err := socket.ReadFrom(packet)
-			must(t, err)
-			heard = append(heard, packet[:n]...)
-		}
-		must(t, errors.Join(socket.Close(), first.Close()))
-		// An encrypted packet starts with the version of its encryption, and any other with the mark of its checksum.
-		if encrypted := heard[0] <= 1; encrypted == readable || !readable && strings.Contains(string(heard), name) {
-			t.Errorf("with key %q it said %q", key, heard)
-		}
+		heard = append(heard, packet[:n]...)
+	}
+	must(t, errors.Join(socket.Close(), first.Close()))
+	// An encrypted packet starts with the version of its encryption, and any other with the mark of its checksum.
+	if heard[0] > 1 || strings.Contains(string(heard), name) {
+		t.Errorf("it said %q", heard)
 	}
 }
 

@@ -137,7 +137,7 @@ func (n *Node) serveShm(socket *net.UnixConn, link *shm.Link, secret transport.S
 	s := n.claim(secret)
 	switch {
 	case s == nil || err != nil || n.withheld(s.grant) != "":
-	case !n.shmUsers.has(process.Uid):
+	case !n.shmUsers.Has(process.Uid):
 		_ = n.refuse(refusedAccess, s.peer, fmt.Errorf("user %d gets no shared memory; see --shm-users", process.Uid))
 		link.Refuse()
 	default:

@@ -19,18 +19,24 @@ import (
 
 func newProxy() *cobra.Command {
 	var address string
+	var allowed []string
 	command := &cobra.Command{
 		Use:   "proxy",
 		Short: "Serve stock TensorStore on loopback, with your credentials",
 		Long: "Serve stock TensorStore, which cannot send credentials, on this host's loopback. It prints\n" +
-			"\"ready HOST:PORT\", the address to give to TensorStore, and takes only your own user's connections.",
+			"\"ready HOST:PORT\", the address to give to TensorStore, and serves only your own user and root.",
 		Example: "  RDRAM_TOKEN_FILE=~/vision.token rdram proxy --addr node1 --tls-ca ca.pem",
 		Args:    cobra.NoArgs,
 	}
 	conn := connectionFlags(command)
 	_ = command.Flags().MarkHidden("timeout")
 	flagOf(command, &address, parse.Address, "listen", "address", "127.0.0.1:7401", "a loopback address to serve on; port 0 picks a free one")
+	listFlag(command, &allowed, "allow-users", "other users of this host who may act with your credentials, or any")
 	command.RunE = action(func(ctx context.Context, _ []string) error {
+		users, err := access.FindUsers(allowed)
+		if err != nil {
+			return usageError{fmt.Errorf("%w; see --allow-users", err)}
+		}
 		listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
 		if err != nil {
 			return err
@@ -41,19 +47,20 @@ func newProxy() *cobra.Command {
 		}
 		conn.timeout = 0 // it is meant for commands that end
 		return conn.with(ctx, func(ctx context.Context, store *client.Client) error {
-			server := grpc.NewServer(tensorstore.ServerOptions()...)
+			restricted, checkUser := users.Restrict(listener, "proxy")
+			server := grpc.NewServer(append(tensorstore.ServerOptions(), checkUser)...)
 			// TensorStore has this host's clock, so there is no skew.
 			tsgrpc.RegisterKvStoreServiceServer(server, tensorstore.NewService(
 				func(context.Context) (*client.Client, error) { return store, nil }, ownUser{}, time.Nanosecond))
 			defer context.AfterFunc(ctx, server.Stop)()
 			fmt.Println("ready", listener.Addr())
-			return server.Serve(access.OwnUserOnly(listener))
+			return server.Serve(restricted)
 		})
 	})
 	return command
 }
 
-// ownUser is a proxy's only caller. The nodes check its keys, and count what it holds.
+// ownUser is whom a proxy's callers act as. The nodes check its keys, and count what it holds.
 type ownUser struct{}
 
 func (ownUser) Grant(context.Context) *access.Grant { return access.Anyone }

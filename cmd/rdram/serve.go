@@ -35,8 +35,8 @@ func newServe() *cobra.Command {
 		Long: "Run a node. It prints \"ready HOST:PORT\" once it takes clients. On SIGTERM or Ctrl-C it hands\n" +
 			"its keys to the other nodes, if there are any, saves what is left to its data folder, if it has\n" +
 			"one, and stops. A second signal stops it at once, as a crash would.\n" +
-			"On SIGHUP it reads its tokens and certificates again. Without --secrets, anyone who can reach it\n" +
-			"can read and write all keys, so it listens only on loopback.",
+			"On SIGHUP it reads its tokens and certificates again. Without --secrets, it listens only on\n" +
+			"loopback, and serves only its own user and root; see --allow-users.",
 		Example: "  rdram serve --memory 64GiB --listen node1:7400 --secrets secrets --numa interleave\n" +
 			"  rdram serve --memory 64GiB --data-dir /nvme/rdram --disk 2TiB\n" +
 			"  rdram serve --listen node2:7400 --secrets secrets --bootstrap-expect 3 --join node1,node2,node3",
@@ -89,7 +89,8 @@ func securityFlags(command *cobra.Command, s *server.Security) {
 	pathFlag(command, &s.CAFile, "tls-ca", "file", "the certificates that sign those of nodes and clients")
 	flags.BoolVar(&s.MutualTLS, "mutual-tls", false, "have every caller show a certificate")
 	flags.BoolVar(&s.RequireEncryption, "require-encryption", false, "offer no path but gRPC over TLS, to clients or to nodes")
-	flags.BoolVar(&s.Insecure, "insecure", false, "listen beyond loopback even without TLS and tokens")
+	flags.BoolVar(&s.Insecure, "insecure", false, "listen beyond loopback even without TLS and tokens; with no tokens, serve whoever can reach the node")
+	listFlag(command, &s.AllowUsers, "allow-users", "users of this host who may use a node without secrets, besides its own and root, or any")
 	flagOf(command, &s.TensorStorePrefixes, func(text string) ([]string, error) {
 		text, err := nonEmpty(text)
 		return append(s.TensorStorePrefixes, text), err

@@ -30,6 +30,8 @@ type Identity struct {
 	// plainToken lets the token leave the host without TLS.
 	plainToken bool
 	current    func() *presented
+	// listeners are the users whose ports on loopback it connects to.
+	listeners Users
 }
 
 // presented has a nil trust without TLS.
@@ -68,7 +70,7 @@ func (c Credentials) Identity(getenv func(string) string) (*Identity, error) {
 	}
 	var last atomic.Pointer[presented]
 	last.Store(first)
-	return &Identity{c.RequireEncryption, c.PlainToken, func() *presented {
+	return &Identity{RequireEncryption: c.RequireEncryption, plainToken: c.PlainToken, current: func() *presented {
 		if again, err := c.read(); err == nil {
 			last.Store(again)
 		}
@@ -98,8 +100,13 @@ func (id *Identity) Dial(ctx context.Context, address string) (*Conn, error) {
 	if err != nil {
 		return nil, err
 	}
+	err = id.listeners.checkListener(socket)
+	if err != nil {
+		_ = socket.Close()
+		return nil, err
+	}
 	p := id.current()
-	if p.trust == nil && (id.plainToken || socket.RemoteAddr().(*net.TCPAddr).IP.IsLoopback()) {
+	if p.trust == nil && (id.plainToken || isLoopback(socket)) {
 		return &Conn{Conn: socket, Token: p.token}, nil
 	} else if p.trust == nil {
 		return &Conn{Conn: socket}, nil

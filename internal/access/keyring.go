@@ -28,6 +28,8 @@ type Secrets struct {
 	CAFile, CertFile, KeyFile  string
 	MutualTLS                  bool
 	RequireEncryption          bool
+	// Users are the only ones whom the node serves, and whose nodes it calls. They stand in for credentials.
+	Users Users
 }
 
 // Keyring is a node's secrets. It is safe for concurrent use.
@@ -146,7 +148,20 @@ func (k *Keyring) Expires() time.Time {
 
 // Identity returns the node's own, toward other nodes.
 func (k *Keyring) Identity() *Identity {
-	return &Identity{k.secrets.RequireEncryption, true, func() *presented { return &presented{k.nodeToken, k.trust.Load()} }}
+	return &Identity{
+		RequireEncryption: k.secrets.RequireEncryption, plainToken: true, listeners: k.secrets.Users,
+		current: func() *presented { return &presented{k.nodeToken, k.trust.Load()} },
+	}
+}
+
+// PlainIdentity returns the node's own without its token and TLS.
+func (k *Keyring) PlainIdentity() *Identity {
+	return &Identity{current: Anonymous.current, listeners: k.secrets.Users}
+}
+
+// CheckUser returns a denial if the node is private, and does not serve the user who made a connection.
+func (k *Keyring) CheckUser(socket net.Conn) error {
+	return k.secrets.Users.CheckCaller(socket, "node")
 }
 
 var (

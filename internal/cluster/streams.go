@@ -9,7 +9,6 @@ import (
 	"net"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/access"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -25,7 +24,7 @@ func (m *Member) dialer(kind byte) func(context.Context, string) (net.Conn, erro
 	id := m.config.Keyring.Identity()
 	// Gossip encrypts itself, and knows nodes by IP addresses, which their certificates may lack.
 	if kind == gossipStream {
-		id = access.Anonymous
+		id = m.config.Keyring.PlainIdentity()
 	}
 	return func(ctx context.Context, address string) (net.Conn, error) {
 		conn, err := id.Dial(ctx, address)

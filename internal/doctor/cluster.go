@@ -30,6 +30,9 @@ func Unreachable(level Level, err error) Finding {
 	if errors.Is(err, kvstore.ErrDenied) {
 		fix = "get a token and ca.pem from the cluster's admin, and set RDRAM_TOKEN_FILE and RDRAM_TLS_CA"
 	}
+	if errors.Is(err, kvstore.ErrDenied) && strings.Contains(err.Error(), "--allow-users") {
+		fix = "run as the node's user, or have yours added to the node's --allow-users"
+	}
 	return Finding{"cluster", level, err.Error(), fix}
 }
 

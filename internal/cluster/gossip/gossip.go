@@ -106,13 +106,7 @@ func (g *Gossip) Knows(incarnation uint64) bool {
 }
 
 // Accept takes a stream from another node.
-func (g *Gossip) Accept(conn net.Conn) {
-	select {
-	case g.port.streams <- conn:
-	case <-g.port.alive.Done():
-		_ = conn.Close()
-	}
-}
+func (g *Gossip) Accept(conn net.Conn) { g.port.accept(conn) }
 
 // Close stops gossiping.
 func (g *Gossip) Close() { _ = g.list.Shutdown() }

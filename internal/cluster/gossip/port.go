@@ -1,7 +1,6 @@
 package gossip
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"net"
@@ -10,6 +9,7 @@ import (
 	"time"
 
 	"github.com/hashicorp/memberlist"
+	"golang.org/x/sync/errgroup"
 )
 
 // port is a [memberlist.Transport] over the node's own sockets.
@@ -21,11 +21,16 @@ type port struct {
 	alive      context.Context
 	stop       context.CancelFunc
 	reading    sync.WaitGroup
+
+	// mu keeps sending from starting anew once Shutdown waits for it.
+	mu      sync.Mutex
+	sending errgroup.Group
 }
 
 func newPort(config Config, advertised netip.AddrPort) *port {
 	p := &port{config: config, advertised: advertised, packets: make(chan *memberlist.Packet), streams: make(chan net.Conn)}
 	p.alive, p.stop = context.WithCancel(context.Background())
+	p.sending.SetLimit(maxSending)
 	p.reading.Go(p.read)
 	return p
 }
@@ -35,13 +40,9 @@ func (p *port) read() {
 		n, from, err := p.config.Packets.ReadFrom(buffer)
 		if errors.Is(err, net.ErrClosed) {
 			return
-		} else if n == 0 {
-			continue
 		}
-		select {
-		case p.packets <- &memberlist.Packet{Buf: bytes.Clone(buffer[:n]), From: from, Timestamp: time.Now()}:
-		case <-p.alive.Done():
-			return
+		if trustsUDP(p.config) {
+			p.receive(buffer[:n], from)
 		}
 	}
 }
@@ -51,6 +52,10 @@ func (p *port) FinalAdvertiseAddr(string, int) (net.IP, int, error) {
 }
 
 func (p *port) WriteTo(packet []byte, address string) (time.Time, error) {
+	if !trustsUDP(p.config) {
+		p.sendInStream(packet, address)
+		return time.Now(), nil
+	}
 	to, err := netip.ParseAddrPort(address)
 	if err == nil {
 		_, err = p.config.Packets.WriteTo(packet, net.UDPAddrFromAddrPort(to))
@@ -68,7 +73,10 @@ func (p *port) PacketCh() <-chan *memberlist.Packet { return p.packets }
 func (p *port) StreamCh() <-chan net.Conn           { return p.streams }
 
 func (p *port) Shutdown() error {
+	p.mu.Lock()
 	p.stop()
+	p.mu.Unlock()
+	_ = p.sending.Wait() // A lost packet is no error.
 	err := p.config.Packets.Close()
 	p.reading.Wait()
 	return err
