@@ -23,19 +23,25 @@ func (n *Node) demux(grpc, http *inlet) {
 			time.Sleep(10 * time.Millisecond) // out of descriptors, or closing
 			continue
 		}
+		seat := n.lobby.enter(n.alive, socket)
+		if seat == nil {
+			return
+		}
 		n.background.Go(func() {
-			if err := n.sort(socket, grpc, http); err != nil {
-				if _ = socket.Close(); errors.Is(err, kvstore.ErrDenied) {
-					_ = n.refuse(refusedAccess, socket.RemoteAddr().String(), err)
-				}
+			err := n.sort(seat, grpc, http)
+			if err != nil {
+				_ = seat.Close()
+			}
+			if errors.Is(err, kvstore.ErrDenied) {
+				_ = n.refuse(refusedAccess, seat.RemoteAddr().String(), err)
 			}
 		})
 	}
 }
 
-func (n *Node) sort(socket net.Conn, grpc, http *inlet) error {
+func (n *Node) sort(socket *seat, grpc, http *inlet) error {
 	_ = socket.SetDeadline(time.Now().Add(n.config.SessionTimeout))
-	from := &origin{Addr: socket.RemoteAddr(), stranger: n.keyring.CheckUser(socket), refusal: n.keyring.Plain()}
+	from := &origin{Addr: socket.RemoteAddr(), seat: socket, stranger: n.keyring.CheckUser(socket), refusal: n.keyring.Plain()}
 	conn, err := peek(socket, from)
 	if err == nil && conn.first == tlsHandshake && !n.keyring.HasTLS() {
 		// The caller sees that this is no TLS, unless a reset overtakes it.
@@ -54,7 +60,11 @@ func (n *Node) sort(socket net.Conn, grpc, http *inlet) error {
 	case cluster.Takes(conn.first) && from.stranger != nil:
 		return from.stranger
 	case cluster.Takes(conn.first):
-		return n.member.Divert(conn, from.refusal)
+		err = n.member.Divert(conn, from.refusal)
+		if err == nil {
+			socket.release() // It has proved to be another node's.
+		}
+		return err
 	case conn.first == httpGet:
 		return http.give(conn)
 	default:
@@ -65,6 +75,7 @@ func (n *Node) sort(socket net.Conn, grpc, http *inlet) error {
 // origin is a caller's address. It takes to gRPC and HTTP what the socket and the TLS below them have shown.
 type origin struct {
 	net.Addr
+	seat *seat
 	// stranger is set if the node is private, and does not serve the caller's user.
 	stranger error
 	// refusal is set if the connection lacks TLS or a certificate that the node needs.

@@ -166,6 +166,10 @@ func (g *guard) admit(ctx context.Context, info *tap.Info) (context.Context, err
 	if c.grant != nil && c.grant.Role == access.Node {
 		c.pool = uncounted
 	}
+	err := g.chargeConnection(c)
+	if err != nil {
+		return nil, status.Error(codes.ResourceExhausted, n.refuse(refusedConnections, from.String(), err).Error())
+	}
 	open := &g.open[c.pool]
 	if limit := g.limit(c.pool); open.Add(1) > int64(limit) {
 		open.Add(-1)
@@ -179,13 +183,32 @@ func (g *guard) admit(ctx context.Context, info *tap.Info) (context.Context, err
 		stopWatching = c.grant.OnRevoke(end)
 	}
 	c.stalled = time.AfterFunc(g.stallTime(), func() { end(errStalled) })
+	occupy := from.seat.use
+	if info.FullMethodName == proto.Node_Session_FullMethodName {
+		occupy = from.seat.cover
+	}
+	vacate := occupy()
 	context.AfterFunc(ctx, func() {
+		vacate()
 		stopWatching()
 		c.stalled.Stop()
 		open.Add(-1)
 		end(nil)
 	})
 	return ctx, nil
+}
+
+// chargeConnection moves a connection that lasts without a session from the lobby to its share of the [budget].
+func (g *guard) chargeConnection(c *call) error {
+	switch {
+	case c.grant != nil && c.grant.Role == access.Node:
+		c.from.seat.release()
+		return nil
+	case c.pool == tensorStorePool:
+		return c.from.seat.promote(func() (func(), error) { return g.node.charge(grpcCost) })
+	default:
+		return nil
+	}
 }
 
 var errStalled = errors.New("the stream has stalled")

@@ -26,7 +26,10 @@ func (n *Node) newHTTP() *http.Server {
 	pages := http.NewServeMux()
 	page := func(pattern string, permit func(*access.Grant) error, handler http.Handler) {
 		pages.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
-			grant, err := n.authenticate(r.Context().Value(originKey{}).(*origin), r.Header.Get("Authorization"))
+			from := r.Context().Value(originKey{}).(*origin)
+			done := from.seat.use()
+			defer done()
+			grant, err := n.authenticate(from, r.Header.Get("Authorization"))
 			if err != nil {
 				w.Header().Set("WWW-Authenticate", "Bearer")
 				http.Error(w, n.refuse(refusedAccess, r.RemoteAddr, err).Error(), http.StatusUnauthorized)

@@ -68,6 +68,10 @@ type Node struct {
 	guard        guard
 	reloadFailed atomic.Bool
 
+	budget  *budget
+	lobby   *lobby
+	clients account
+
 	counts   counts
 	refusals map[reason]*atomic.Uint64
 	waits    prometheus.Histogram
@@ -120,6 +124,7 @@ func Start(ctx context.Context, config Config) (*Node, error) {
 	if err := n.open(ctx, memory.Shared{NUMA: numa}); err != nil {
 		return nil, errors.Join(err, n.Close())
 	}
+	n.divideLimits()
 	n.started = time.Now()
 	n.servePort()
 	n.background.Go(n.acceptShm)

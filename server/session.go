@@ -36,10 +36,12 @@ type session struct {
 	process atomic.Pointer[unix.Ucred]
 	// held is the bytes that it has on loan.
 	held atomic.Int64
+	// unreserve gives back the share of the budget that a client's session has until it gets a link.
+	unreserve func()
 }
 
 func (n *Node) openSession(peer string, grant *access.Grant) (*session, error) {
-	s := &session{peer: peer, grant: grant}
+	s := &session{peer: peer, grant: grant, unreserve: func() {}}
 	_, _ = rand.Read(s.secret[:]) // never fails
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -50,8 +52,15 @@ func (n *Node) openSession(peer string, grant *access.Grant) (*session, error) {
 	}
 	if taken >= limit {
 		return nil, fmt.Errorf("%w: it has reached its limit of %d sessions; see --max-sessions", kvstore.ErrFull, limit)
-	} else if grant.Role == access.Node {
+	}
+	if grant.Role == access.Node {
 		n.nodeSessions++
+	} else {
+		refund, err := n.charge(n.budget.dearest)
+		if err != nil {
+			return nil, err
+		}
+		s.unreserve = refund
 	}
 	s.alive, s.end = context.WithCancelCause(n.alive)
 	n.sessions[s.secret] = s
@@ -59,12 +68,15 @@ func (n *Node) openSession(peer string, grant *access.Grant) (*session, error) {
 }
 
 func (n *Node) closeSession(s *session) {
+	s.unreserve()
 	n.mu.Lock()
 	if delete(n.sessions, s.secret); s.grant.Role == access.Node {
 		n.nodeSessions--
 	}
 	n.mu.Unlock()
-	if cause := context.Cause(s.alive); !errors.Is(cause, transport.ErrPeerGone) && n.alive.Err() == nil {
+	// A revocation also ends the stream of the grpc path, which its link takes for a client that has left.
+	cause := cmp.Or(s.grant.Revoked(), context.Cause(s.alive))
+	if !errors.Is(cause, transport.ErrPeerGone) && n.alive.Err() == nil {
 		n.config.Logger.Warn("session ended", "client", s.peer, "token", s.grant.Name, "reason", cause)
 	}
 }
@@ -81,6 +93,11 @@ func (n *Node) claim(secret transport.Secret) *session {
 
 // serve answers a session's requests, and then frees what it held.
 func (n *Node) serve(s *session, link transport.Link) {
+	if s.grant.Role != access.Node {
+		refund := n.clients.add(n.budget.costOf(link))
+		defer refund()
+	}
+	s.unreserve()
 	h := newHandler(n, s)
 	s.end(link.Serve(s.alive, h.handle))
 
@@ -106,24 +123,21 @@ func (n *Node) serve(s *session, link transport.Link) {
 }
 
 func (n *Node) acceptShm() {
-	greeting := make(chan struct{}, spareConnections)
 	for n.alive.Err() == nil {
 		socket, err := n.shmListener.AcceptUnix()
 		if err != nil {
 			time.Sleep(10 * time.Millisecond) // out of descriptors, or closing
 			continue
 		}
-		select {
-		case greeting <- struct{}{}:
-		default:
-			_ = socket.Close()
-			continue
+		seat := n.lobby.enter(n.alive, socket)
+		if seat == nil {
+			return
 		}
 		n.background.Go(func() {
 			stop := context.AfterFunc(n.alive, func() { _ = socket.Close() })
 			link, secret, err := shm.Greet(socket, n.space.FD, n.config.SessionTimeout)
 			stop()
-			<-greeting
+			seat.release()
 			if err == nil {
 				n.serveShm(socket, link, secret)
 			}

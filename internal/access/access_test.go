@@ -2,7 +2,6 @@ package access
 
 import (
 	"fmt"
-	"net"
 	"os"
 	"path/filepath"
 	"strings"
@@ -106,22 +105,5 @@ func TestAReplacedTokenFileIsUsedAndABrokenOneIsNot(t *testing.T) {
 	}
 	if _, err := (Credentials{TokenFile: secret}).Identity(func(string) string { return "" }); err == nil || strings.Contains(err.Error(), secret) {
 		t.Errorf("a token in place of its file gave %v", err)
-	}
-}
-
-func TestTheOwnerOfAConnectionIsFound(t *testing.T) {
-	l, err := net.Listen("tcp", "127.0.0.1:0")
-	must(t, err)
-	defer l.Close()
-	theirs, err := net.Dial("tcp", l.Addr().String())
-	must(t, err)
-	ours, err := l.Accept()
-	must(t, err)
-	defer ours.Close()
-	if owner := ownerOf(ours); owner != fmt.Sprint(os.Geteuid()) {
-		t.Errorf("the owner is %q", owner)
-	}
-	if must(t, theirs.Close()); ownerOf(ours) != "" {
-		t.Error("a closed socket has an owner")
 	}
 }

@@ -68,7 +68,15 @@ func (g *Grant) OnRevoke(end func(error)) (stop func() bool) {
 	if g.valid == nil {
 		return func() bool { return true }
 	}
-	return context.AfterFunc(g.valid, func() { end(g.deny("was revoked or changed")) })
+	return context.AfterFunc(g.valid, func() { end(g.Revoked()) })
+}
+
+// Revoked returns a denial once the grant is revoked, and nil until then.
+func (g *Grant) Revoked() error {
+	if g.valid == nil || g.valid.Err() == nil {
+		return nil
+	}
+	return g.deny("was revoked or changed")
 }
 
 func (g *Grant) deny(format string, args ...any) error {

@@ -3,6 +3,7 @@ package memory
 import (
 	"fmt"
 	"io/fs"
+	"os"
 	"path"
 	"slices"
 	"strconv"
@@ -57,14 +58,49 @@ func CgroupLimit(root fs.FS) (limit uint64, file string) {
 	return limit, file
 }
 
+// Spare returns how much more memory the process may take beside the space and its own [Headroom], and names the
+// limit that says so. The name is empty if there is no limit. The amount may be negative.
+func (s *Space) Spare() (spare int64, limit string) { return spareUnder(os.DirFS("/"), s.charged) }
+
+// processLimits are the resource limits on memory, with the figure of /proc/self/status that each one bounds.
+// They count memory that is mapped and never touched, such as threads' stacks, so they need more headroom.
+var processLimits = []struct {
+	row, used, command string
+	headroom           int64
+}{
+	{"Max data size", "VmData", "ulimit -d", 2 * Headroom},
+	{"Max address space", "VmSize", "ulimit -v", 1 << 30},
+}
+
+func spareUnder(root fs.FS, charged uint64) (spare int64, limit string) {
+	size, file := CgroupLimit(root)
+	if file != "" && size <= MaxSize {
+		spare = int64(size) - int64(charged) - Headroom
+		limit = "the cgroup's limit of " + humanize.IBytes(size)
+	}
+	for _, l := range processLimits {
+		size, limited := figure(root, "proc/self/limits", l.row)
+		used, _ := figure(root, "proc/self/status", l.used+":")
+		left := int64(size) - int64(used) - l.headroom
+		if limited && size <= MaxSize && (limit == "" || left < spare) {
+			spare = left
+			limit = fmt.Sprintf("the `%s` of %s", l.command, humanize.IBytes(size))
+		}
+	}
+	return spare, limit
+}
+
 func hostAvailable(root fs.FS) (uint64, bool) { return Meminfo(root, "MemAvailable") }
 
 // Meminfo returns a figure of /proc/meminfo: a count, or a size in bytes.
-func Meminfo(root fs.FS, name string) (uint64, bool) {
-	info, _ := fs.ReadFile(root, "proc/meminfo")
+func Meminfo(root fs.FS, name string) (uint64, bool) { return figure(root, "proc/meminfo", name+":") }
+
+// figure returns the number that follows a label at the start of a line, in bytes if its unit is kB.
+func figure(root fs.FS, file, label string) (uint64, bool) {
+	info, _ := fs.ReadFile(root, file)
 	for line := range strings.Lines(string(info)) {
 		var n uint64
-		if _, err := fmt.Sscanf(line, name+": %d", &n); err == nil && strings.Contains(line, "kB") {
+		if _, err := fmt.Sscanf(line, label+" %d", &n); err == nil && strings.Contains(line, "kB") {
 			return n << 10, true
 		} else if err == nil {
 			return n, true

@@ -18,6 +18,8 @@ type Space struct {
 	FD    int
 	Stats SpaceStats
 
+	// charged is how much of the space counts toward the limit of a cgroup. Reserved huge pages do not.
+	charged uint64
 	release func() error
 }
 

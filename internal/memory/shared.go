@@ -36,6 +36,7 @@ func (p Shared) Provide(size uint64) (*Space, error) {
 	space.Stats = SpaceStats{HugeBytes: size, NUMA: p.NUMA}
 	if !reserved {
 		space.Stats.HugeBytes = collapse(space.Bytes)
+		space.charged = size
 	}
 	if err := populate(space.Bytes); err != nil {
 		return nil, errors.Join(err, space.Close())

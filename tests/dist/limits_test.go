@@ -83,6 +83,21 @@ func TestPastTheLimitOfSessions(t *testing.T) {
 	})
 }
 
+func TestPastTheMemoryForSessions(t *testing.T) {
+	node, _ := capped(t, "--partitions=8")
+	for range 250 {
+		c, err := client.Dial(t.Context(), node.Addr, client.WithTransport("grpc"))
+		if errors.Is(err, kvstore.ErrFull) {
+			wantWords(t, err.Error(), "`ulimit -d` of 512 MiB")
+			return
+		}
+		must(t, err)
+		defer c.Close()
+		must(t, last(c.Put(t.Context(), "k", make([]byte, 1<<20))))
+	}
+	t.Error("no client was refused")
+}
+
 func TestPastTheLimitOfConnections(t *testing.T) {
 	node, _ := capped(t, "--max-sessions=3")
 	var conn net.Conn
