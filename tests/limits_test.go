@@ -1,17 +1,19 @@
 package tests
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
-	"syscall"
 	"testing"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/kvstore"
 )
 
 // after makes a shell run a command first, and then become the node.
@@ -35,10 +37,7 @@ func TestALowLockLimitIsNamed(t *testing.T) {
 	testbed.Run(t, func(t *testing.T, path testbed.Path) {
 		command := after("ulimit -l 8192", path.ServeCommand(t))
 		if os.Geteuid() == 0 {
-			// The one capability lets the user read the program, wherever it was built.
-			command.SysProcAttr = &syscall.SysProcAttr{
-				Credential: &syscall.Credential{Uid: 65534, Gid: 65534}, AmbientCaps: []uintptr{unix.CAP_DAC_OVERRIDE},
-			}
+			asNobody(t, command)
 		}
 		process := testbed.Spawn(t, command)
 		const advice = "limit is 8.0 MiB; raise it with `ulimit -l`"
@@ -54,6 +53,56 @@ func TestALowLockLimitIsNamed(t *testing.T) {
 			t.Errorf("the node did not say that it is unpinned: %s", log)
 		}
 	})
+}
+
+// crowd connects 250 clients, and returns those that were let in. The others must be refused in these words.
+func crowd(t *testing.T, path testbed.Path, address, words string) (admitted []*client.Client) {
+	t.Helper()
+	const clients = 250
+	for range clients {
+		c, err := client.Dial(t.Context(), address, client.WithTransport(path.Transport), client.WithDevices(path.Devices))
+		if err == nil {
+			t.Cleanup(func() { _ = c.Close() })
+			admitted = append(admitted, c)
+		} else if !errors.Is(err, kvstore.ErrFull) || !strings.Contains(err.Error(), words) {
+			t.Fatalf("beside %d clients, the next got %v", len(admitted), err)
+		}
+	}
+	if len(admitted) < 10 || len(admitted) == clients {
+		t.Fatalf("%d clients were let in", len(admitted))
+	}
+	return admitted
+}
+
+func TestSessionsAreRefusedBeforeTheDiskOrPeersRunShort(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		flags := []string{"--partitions=8", "--replicas=2", "--transport=" + path.Transport}
+		serve := path.ServeCommand(t, append(flags, "--data-dir", t.TempDir())...)
+		node := testbed.Ready(testbed.Spawn(t, after("ulimit -n 1024", serve)))
+		admitted := crowd(t, path, node.Addr, "raise the node's `ulimit -n`")
+
+		// Each large value is a file.
+		for i := range 8 {
+			put(t, admitted[0], key(i), 1, 1<<20)
+		}
+		must(t, admitted[0].Flush(t.Context()))
+		path.Serve(t, append(flags, "--data-dir", t.TempDir(), "--join", node.Addr)...)
+		testbed.AwaitCluster(t, node.Addr, testbed.Settled(2))
+		put(t, admitted[0], key(0), 2, 1<<20)
+		must(t, admitted[0].Flush(t.Context()))
+		log := node.Log()
+		if strings.Count(log, "\n") > 100 || strings.Contains(log, "too many open files") {
+			t.Errorf("the log has %d lines", strings.Count(log, "\n"))
+		}
+
+		for _, c := range admitted {
+			must(t, c.Close())
+		}
+		testbed.Await(t, "room", func() bool {
+			c, err := client.Dial(t.Context(), node.Addr)
+			return err == nil && c.Close() == nil
+		})
+	}, testbed.Shm, testbed.TCP, testbed.GRPC)
 }
 
 func TestAValueSpansRegions(t *testing.T) {
@@ -86,16 +135,22 @@ func TestMoreMemoryThanTheCgroupAllowsIsRefused(t *testing.T) {
 	}, testbed.Verbs)
 }
 
+// socketsOf returns what a node's descriptors refer to. A socket is "socket:[INODE]".
+func socketsOf(node testbed.Node) map[string]bool {
+	own := map[string]bool{}
+	descriptors, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", node.PID()))
+	for _, descriptor := range descriptors {
+		target, _ := os.Readlink(descriptor)
+		own[target] = true
+	}
+	return own
+}
+
 func TestEverySocketIsOnTheListenAddress(t *testing.T) {
 	testbed.Run(t, func(t *testing.T, path testbed.Path) {
 		node := path.Serve(t)
 		put(t, path.Dial(t, node.Addr), "k", 1, 100)
-		own := map[string]bool{}
-		descriptors, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", node.PID()))
-		for _, descriptor := range descriptors {
-			target, _ := os.Readlink(descriptor)
-			own[target] = true
-		}
+		own := socketsOf(node)
 		found := 0
 		for _, table := range []string{"tcp", "tcp6", "udp", "udp6"} {
 			text, _ := os.ReadFile("/proc/net/" + table)

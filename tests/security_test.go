@@ -12,6 +12,8 @@ import (
 	"testing"
 	"unicode"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/access"
 	"github.com/remotedram/remotedram/internal/testbed"
@@ -24,6 +26,110 @@ func output(t *testing.T, args ...string) (string, error) {
 	command.Env = append(os.Environ(), "GORACE=atexit_sleep_ms=0")
 	text, err := command.CombinedOutput()
 	return string(text), err
+}
+
+// asNobody has a command run as user 65534, which only root can do.
+func asNobody(t *testing.T, command *exec.Cmd) *exec.Cmd {
+	if os.Geteuid() != 0 {
+		t.Skip("only root can act as another user")
+	}
+	// The one capability lets the user read the program, wherever it was built.
+	command.SysProcAttr = &syscall.SysProcAttr{
+		Credential: &syscall.Credential{Uid: 65534, Gid: 65534}, AmbientCaps: []uintptr{unix.CAP_DAC_OVERRIDE},
+	}
+	return command
+}
+
+func TestANodeWithoutSecretsRefusesOtherUsers(t *testing.T) {
+	program := testbed.Program(t, "rdram")
+	nobodyRuns := func(args ...string) (string, error) {
+		text, err := asNobody(t, exec.Command(program, args...)).CombinedOutput()
+		return string(text), err
+	}
+	node := testbed.Shm.Serve(t, "--partitions=8")
+	own := testbed.Shm.Dial(t, node.Addr)
+	put(t, own, "k", 1, 100)
+	for _, line := range []string{"get k", "get k --transport=grpc", "rm k", "ls", "status"} {
+		text, err := nobodyRuns(append(strings.Fields(line), "--addr", node.Addr)...)
+		if err == nil || !strings.Contains(text, "does not serve user 65534; see its --allow-users") {
+			t.Errorf("%s gave %v: %q", line, err, text)
+		}
+	}
+	wantValue(t, own, "k", 1)
+	wantRefusal(t, testbed.Spawn(t, asNobody(t, testbed.Shm.ServeCommand(t, "--join", node.Addr))), "--allow-users")
+
+	shared := testbed.Shm.Serve(t, "--partitions=8", "--allow-users=65534")
+	text, err := nobodyRuns("ls", "--addr", shared.Addr)
+	if err != nil {
+		t.Errorf("a user who is allowed got %v: %s", err, text)
+	}
+	// Root may use anyone's node.
+	theirs := testbed.Ready(testbed.Spawn(t, asNobody(t, testbed.Shm.ServeCommand(t, "--partitions=8"))))
+	put(t, testbed.Shm.Dial(t, theirs.Addr), "k", 1, 100)
+
+	// A proxy checks the user before the method, so any gRPC call shows whom it serves.
+	for users, refused := range map[string]bool{"0": true, "65534": false} {
+		proxy := testbed.Ready(testbed.Spawn(t, exec.Command(program, "proxy", "--listen=0", "--addr", node.Addr, "--allow-users", users)))
+		text, _ := nobodyRuns("status", "--addr", proxy.Addr)
+		if strings.Contains(text, "this proxy is private") != refused || strings.Contains(text, "unknown service") == refused {
+			t.Errorf("a proxy that allows user %s said %q", users, text)
+		}
+	}
+}
+
+// otherTCPPorts counts the sockets on which a node listens besides its one port. UCX over TCP opens one for each session.
+func otherTCPPorts(t *testing.T, node testbed.Node) int {
+	const state, inode, listening = 3, 9, "0A"
+	own := socketsOf(node)
+	table, err := os.ReadFile("/proc/net/tcp")
+	must(t, err)
+	ports := 0
+	for line := range strings.Lines(string(table)) {
+		fields := strings.Fields(line)
+		if fields[state] == listening && own["socket:["+fields[inode]+"]"] {
+			ports++
+		}
+	}
+	return ports - 1
+}
+
+func TestWithTLSAutoSendsNothingOverPlainTCP(t *testing.T) {
+	testbed.NeedUCX(t)
+	s := testbed.NewSecrets(t)
+	// The first node shares no memory with the second one's user, which leaves that node only TCP, as on another host.
+	flags := []string{"--secrets", s.Dir, "--bootstrap-expect=2", "--partitions=8"}
+	first := testbed.TCP.Serve(t, flags...)
+	command := asNobody(t, testbed.TCP.ServeCommand(t, append(flags, "--join", first.Addr)...))
+	second := testbed.Ready(testbed.Spawn(t, command))
+
+	// A limited token gets no shared memory either.
+	team := s.Add("team", access.ReadWrite, "key")
+	for _, node := range []testbed.Node{first, second} {
+		node.Signal(syscall.SIGHUP)
+		testbed.Await(t, "the reload", func() bool { return strings.Contains(node.Log(), "reloaded") })
+	}
+	dial := func(transport string) *client.Client {
+		c, err := client.Dial(t.Context(), first.Addr, client.WithCredentials(team), client.WithTransport(transport))
+		must(t, err)
+		t.Cleanup(func() { must(t, c.Close()) })
+		// Some of these keys have each node as their primary, which replicates them to the other.
+		for i := range 32 {
+			put(t, c, key(i), 1, 100)
+		}
+		return c
+	}
+	path := dial("auto").Path()
+	if !path.Encrypted || !strings.Contains(fmt.Sprint(path.Skipped), "ucx over TCP: it has no TLS") {
+		t.Errorf("the client took %v, and skipped %q", path, path.Skipped)
+	}
+	ports := otherTCPPorts(t, first) + otherTCPPorts(t, second)
+	if ports != 0 {
+		t.Errorf("the nodes have %d sessions on UCX over TCP", ports)
+	}
+	path = dial("ucx").Path()
+	if path.Name != "ucx" || path.Encrypted || otherTCPPorts(t, first) < 1 {
+		t.Errorf("a client that names UCX took %v", path)
+	}
 }
 
 func TestNoSecretOrControlCharacterGetsOut(t *testing.T) {

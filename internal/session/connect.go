@@ -58,6 +58,28 @@ func (d *Dialer) candidates(offer *proto.Opened) (all []candidate) {
 	})
 }
 
+// isPlainTCP reports whether the path would carry keys and values over TCP without TLS.
+func (c candidate) isPlainTCP() bool {
+	return c.name == pathUCX && c.choice.Mode != proto.UCXMode_UCX_MODE_RDMA
+}
+
+const skippedPlainTCP = "ucx over TCP: it has no TLS, so it is taken only if the transport is ucx"
+
+// paths returns the candidates to try for a session, and why any better ones are ruled out. Whoever has turned
+// TLS on expects TCP to be encrypted, so only a user who names UCX gets it over TCP.
+func (d *Dialer) paths(s *control.Session) (usable []candidate, ruledOut []string) {
+	withheld := s.Info.GetWithheld()
+	if withheld != "" {
+		ruledOut = append(ruledOut, fmt.Sprintf("%.300s", parse.Quote(withheld)))
+	}
+	usable = d.candidates(s.Info)
+	if s.Encrypted && d.transport == pathAuto && slices.ContainsFunc(usable, candidate.isPlainTCP) {
+		usable = slices.DeleteFunc(usable, candidate.isPlainTCP)
+		ruledOut = append(ruledOut, skippedPlainTCP)
+	}
+	return usable, ruledOut
+}
+
 // connect starts a session on the best path that works.
 func (k *Keeper) connect(ctx context.Context, address string) (*Session, error) {
 	var skipped []string
@@ -71,7 +93,8 @@ func (k *Keeper) connect(ctx context.Context, address string) (*Session, error) 
 			opened.Close()
 			return nil, fmt.Errorf("the node at %s has been restarted or replaced", address)
 		}
-		candidates, withheld := k.dialer.candidates(opened.Info), opened.Info.GetWithheld()
+		candidates, ruledOut := k.dialer.paths(opened)
+		withheld := opened.Info.GetWithheld()
 		if len(candidates) == 0 && withheld != "" {
 			opened.Close()
 			return nil, fmt.Errorf("%w: no path to %s; it withholds %.300s", kvstore.ErrDenied, address, parse.Quote(withheld))
@@ -81,8 +104,10 @@ func (k *Keeper) connect(ctx context.Context, address string) (*Session, error) 
 		}
 		conn, path, err := k.attach(ctx, opened, candidates[try])
 		if err == nil {
-			if path.Address, path.Skipped = address, skipped; withheld != "" {
-				path.Skipped = slices.Insert(skipped, 0, fmt.Sprintf("%.300s", parse.Quote(withheld)))
+			path.Address, path.Skipped = address, skipped
+			// Only gRPC ranks below what was ruled out, unless the node withholds the better paths too.
+			if path.Name == pathGRPC || withheld != "" {
+				path.Skipped = slices.Concat(ruledOut, skipped)
 			}
 			return k.start(opened, conn, path), nil
 		}

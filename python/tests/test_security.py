@@ -37,6 +37,7 @@ def test_credentials_are_given_or_found(secured, monkeypatch):
     client = pickle.loads(pickle.dumps(remotedram.Client(secured.address, credentials=team)))
     client.put("team/k", b"v")
     assert "checked" in client.path()
+    assert "encrypted" in client.path()
     assert secured.token not in repr(client) + repr(team)
     with pytest.raises(DeniedError, match="team/"):
         client.get("k")
