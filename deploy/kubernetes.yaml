@@ -45,6 +45,35 @@ spec:
             - topologyKey: kubernetes.io/hostname
               labelSelector:
                 matchLabels: {app: remotedram}
+      initContainers:
+        # DNS may lack a new pod's name for a while, or still have the address of the pod before it. A node looks its
+        # name up once, so this waits for several right answers in a row, which may come from different caches.
+        - name: await-own-name
+          image: remotedram
+          imagePullPolicy: IfNotPresent
+          command:
+            - sh
+            - -c
+            - |
+              name=$POD.remotedram.$NAMESPACE.svc right=0
+              for try in `seq 300`; do
+                if getent ahosts "$name" | cut -d ' ' -f 1 | grep -qxF "$POD_IP"; then right=`expr $right + 1`; else right=0; fi
+                [ $right -lt 3 ] || exit 0
+                sleep 1
+              done
+              echo "$name does not resolve to $POD_IP; check the Service" >&2
+              exit 1
+          env:
+            - name: POD
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+          resources:
+            requests: {cpu: 100m, memory: 32Mi}
+            limits: {memory: 32Mi}
+          securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true}
       containers:
         - name: node
           image: remotedram

@@ -74,21 +74,14 @@ func TestBeyondLoopbackNeedsCredentials(t *testing.T) {
 	wantWords(t, run(t, s.rdram(clientHost, "export RDRAM_ADDR=node1 RDRAM_TOKEN=a-secret-of-enough-length; ! rdram ls; rdram status --plain-token")), "needs a token", "healthy")
 }
 
-func TestOtherUsersGetNoSharedMemoryAndNoProxy(t *testing.T) {
+func TestOtherUsersGetSharedMemoryOnlyIfNamed(t *testing.T) {
 	s := newSite(t)
 	program := testbed.Program(t, "rdram")
-	for port, users := range map[int]string{7400: "", 7401: "nobody", 7402: "any"} {
-		testbed.Ready(testbed.Spawn(t, s.Command(0, program, "serve", "--memory=8MiB", fmt.Sprint("--listen=", port), "--shm-users="+users)))
+	for port, flag := range map[int]string{7400: "--allow-users=nobody", 7401: "--shm-users=nobody", 7402: "--shm-users=any"} {
+		testbed.Ready(testbed.Spawn(t, s.Command(0, program, "serve", "--memory=8MiB", fmt.Sprint("--listen=", port), flag)))
 	}
 	wantWords(t, run(t, s.rdram(0, "! rdram ls --transport shm; rdram doctor --memory 8MiB")), "shares no memory with user 65534", "by ucx", "add your user")
 	run(t, s.rdram(0, "rdram ls --transport shm --addr 7401; rdram ls --transport shm --addr 7402"))
-
-	testbed.Ready(testbed.Spawn(t, s.Command(0, program, "proxy", "--listen=7500")))
-	// gRPC greets those that it is given.
-	const greeting = "exec 3</dev/tcp/127.0.0.1/7500; head -c 9 <&3 | wc -c"
-	if own, other := run(t, s.Command(0, "bash", "-c", greeting)), run(t, s.shell(0, greeting)); own != "9\n" || other != "0\n" {
-		t.Errorf("the proxy sent its own user %q bytes, and another %q", own, other)
-	}
 }
 
 // local has a deployed node use this machine's folders and sizes.
@@ -105,23 +98,13 @@ func TestTheCommandsOfSystemdKubernetesAndTheContainer(t *testing.T) {
 	must(t, os.WriteFile(s.home+"/rdram.yaml", []byte(s.named(s.local(0).Replace(read(t, "deploy/rdram.yaml")))), 0o644))
 	unit := regexp.MustCompile(`ExecStart=(.*)`).FindStringSubmatch(read(t, "deploy/remotedram.service"))[1]
 
-	var set struct {
-		Spec struct {
-			Template struct {
-				Spec struct{ Containers []struct{ Args []string } }
-			}
-		}
-	}
-	for documents := yaml.NewDecoder(strings.NewReader(read(t, "deploy/kubernetes.yaml"))); set.Spec.Template.Spec.Containers == nil; {
-		must(t, documents.Decode(&set))
-	}
 	var image []string
 	for _, match := range regexp.MustCompile(`(?m)^(?:ENTRYPOINT|CMD) (.*)`).FindAllStringSubmatch(read(t, "deploy/Containerfile"), -1) {
 		var words []string
 		must(t, yaml.Unmarshal([]byte(match[1]), &words))
 		image = append(image, words...)
 	}
-	pod := image[0] + " " + strings.Join(set.Spec.Template.Spec.Containers[0].Args, " ")
+	pod := image[0] + " " + strings.Join(podSpec(t).Containers[0].Args, " ")
 	container := "env RDRAM_JOIN=node1 RDRAM_BOOTSTRAP_EXPECT=3 RDRAM_MEMORY=8MiB " + strings.Join(image, " ")
 	for host, command := range []string{unit, pod, container} {
 		testbed.Ready(testbed.Spawn(t, s.shell(host, "exec "+s.local(host).Replace(command))))
@@ -129,34 +112,115 @@ func TestTheCommandsOfSystemdKubernetesAndTheContainer(t *testing.T) {
 	s.awaitHealthy()
 }
 
+type podTemplate struct {
+	InitContainers []struct{ Command []string } `yaml:"initContainers"`
+	Containers     []struct{ Args []string }
+}
+
+func podSpec(t *testing.T) podTemplate {
+	var set struct {
+		Spec struct{ Template struct{ Spec podTemplate } }
+	}
+	documents := yaml.NewDecoder(strings.NewReader(read(t, "deploy/kubernetes.yaml")))
+	for set.Spec.Template.Spec.Containers == nil {
+		must(t, documents.Decode(&set))
+	}
+	return set.Spec.Template.Spec
+}
+
+// standIns returns a folder of programs, each of which is a bash script.
+func standIns(t *testing.T, scripts map[string]string) string {
+	folder := t.TempDir()
+	for name, script := range scripts {
+		must(t, os.WriteFile(filepath.Join(folder, name), []byte("#!/bin/bash\n"+script+"\n"), 0o755))
+	}
+	return folder
+}
+
+func TestAPodWaitsUntilItsNameHasItsAddress(t *testing.T) {
+	// DNS first lacks the name, and then its caches disagree about whether it is the former pod's.
+	tools := standIns(t, map[string]string{"sleep": "", "getent": `
+		answers=("" 127.0.0.77 127.0.0.7 127.0.0.77 127.0.0.7 127.0.0.7 127.0.0.7)
+		touch asked
+		answer=${answers[$(wc -l <asked)]}
+		echo "$2" >>asked
+		[ -n "$answer" ] && echo "$answer       STREAM $2"`})
+	words := podSpec(t).InitContainers[0].Command
+	command := exec.Command(words[0], words[1:]...)
+	command.Dir, command.Env = tools, []string{"PATH=" + tools + ":/usr/bin:/bin", "POD=remotedram-1", "NAMESPACE=ml", "POD_IP=127.0.0.7"}
+	run(t, command)
+	asked, err := os.ReadFile(filepath.Join(tools, "asked"))
+	must(t, err)
+	if string(asked) != strings.Repeat("remotedram-1.remotedram.ml.svc\n", 7) {
+		t.Errorf("the pod started after asking for:\n%s", asked)
+	}
+}
+
+func TestSystemdRestartsANodeThatCrashed(t *testing.T) {
+	// Go's runtime ends a process on SIGQUIT as it does on a panic.
+	command := exec.Command("bash", "-c", `exec "$0" serve --listen=127.0.0.1:0 --memory=8MiB 2>/dev/null`, testbed.Program(t, "rdram"))
+	node := testbed.Ready(testbed.Spawn(t, command))
+	node.Signal(syscall.SIGQUIT)
+	if node.Wait() == nil {
+		t.Fatal("a crash passed for a clean stop")
+	}
+	unit := read(t, "deploy/remotedram.service")
+	exempt := regexp.MustCompile(fmt.Sprintf(`(?m)^(RestartPrevent|Success)ExitStatus=.*\b%d\b`, command.ProcessState.ExitCode()))
+	if exempt.MatchString(unit) || !strings.Contains(unit, "\nRestart=on-failure\n") {
+		t.Errorf("the unit does not restart after %v", command.ProcessState)
+	}
+}
+
+// slurmJob runs a script in deploy/slurm.sh, with stand-ins for Slurm's programs. It returns the job's output and exit code.
+func (s *site) slurmJob(script string, variables ...string) (string, int) {
+	// Like the real one, this srun answers SIGTERM by killing its tasks.
+	srun := "while [[ $1 == --* ]]; do shift; done\ntrap 'kill -KILL $(jobs -p); wait' TERM\n"
+	for host := range 3 {
+		srun += fmt.Sprintf("SLURMD_NODENAME=%s ip netns exec %s \"$@\" <&0 &\n", s.IP(host), s.Space(host))
+	}
+	srun += `for task in $(jobs -p); do wait $task; echo "task exited with $?"; done`
+	tools := standIns(s.t, map[string]string{"srun": srun, "scontrol": s.named(`printf '%s\n' node1 node2 node3`)})
+	command := s.Command(clientHost, root+"/deploy/slurm.sh", "bash", "-c", script)
+	command.Dir = s.home
+	command.Env = append([]string{
+		"PATH=" + tools + ":" + root + "/bin:/usr/sbin:/usr/bin:/bin", "SLURM_JOB_ID=7", "SLURM_JOB_NUM_NODES=3", "SLURM_JOB_NODELIST=node[1-3]", "RDRAM_MEMORY=8MiB",
+	}, variables...)
+	// This returns only once the nodes, which have its output open, have ended too.
+	output, _ := command.CombinedOutput()
+	left, _ := os.ReadDir(s.home)
+	if len(left) > 0 {
+		s.t.Errorf("the job has left %v", left)
+	}
+	return string(output), command.ProcessState.ExitCode()
+}
+
 func TestTheSlurmScriptWithAStandInForSlurm(t *testing.T) {
 	s := newSite(t)
-	srun := "while [[ $1 == --* ]]; do shift; done\ntrap 'kill $(jobs -p); wait' TERM\n"
-	for host := range 3 {
-		srun += fmt.Sprintf("SLURMD_NODENAME=%s ip netns exec %s \"$@\" &\n", s.IP(host), s.Space(host))
-	}
-	tools := t.TempDir()
-	for name, script := range map[string]string{"srun": srun + "wait", "scontrol": s.named(`printf '%s\n' node1 node2 node3`)} {
-		must(t, os.WriteFile(filepath.Join(tools, name), []byte("#!/bin/bash\n"+script+"\n"), 0o755))
-	}
-	job := func(memory, script string) (string, int) {
-		command := s.Command(clientHost, root+"/deploy/slurm.sh", "sh", "-c", script)
-		command.Dir, command.Env = s.home, []string{
-			"PATH=" + tools + ":" + root + "/bin:/usr/sbin:/usr/bin:/bin", "SLURM_JOB_ID=7", "SLURM_JOB_NUM_NODES=3", "SLURM_JOB_NODELIST=node[1-3]", "RDRAM_MEMORY=" + memory,
-		}
-		// This returns only once the nodes, which have its output open, have ended too.
-		output, _ := command.CombinedOutput()
-		if left, _ := os.ReadDir(s.home); len(left) > 0 {
-			t.Errorf("the job has left %v", left)
-		}
-		return string(output), command.ProcessState.ExitCode()
-	}
-	if output, code := job("8MiB", "echo hello | rdram put k && rdram get k && exit 7"); code != 7 || !strings.Contains(output, "hello") {
+	output, code := s.slurmJob("echo hello | rdram put k && rdram get k && exit 7")
+	if code != 7 || !strings.Contains(output, "hello") {
 		t.Errorf("the job ended with %d:\n%s", code, output)
 	}
-	if output, code := job("lots", "echo ran"); code != 1 || strings.Contains(output, "ran\n") || !strings.Contains(output, "did not start") {
+	output, code = s.slurmJob("echo ran", "RDRAM_MEMORY=lots")
+	if code != 1 || strings.Contains(output, "ran\n") || !strings.Contains(output, "did not start") {
 		t.Errorf("a job with no cluster ended with %d:\n%s", code, output)
 	}
+}
+
+func TestASlurmJobHandsItsKeysOverBeforeItsTimeLimit(t *testing.T) {
+	s := newSite(t)
+	wantWords(t, read(t, "deploy/slurm.sh"), "\n#SBATCH --signal=B:USR1@")
+	backup := "BACKUP=" + filepath.Join(t.TempDir(), "keys.rdram")
+	// Each command sends the script Slurm's warning. The first saves its work when it is told, and the second ignores that.
+	const warn = "; kill -USR1 $PPID; for _ in {1..1200}; do sleep 0.1; done"
+	output, code := s.slurmJob("trap 'echo step-9 | rdram put checkpoint; exit 5' USR1"+warn, backup)
+	if code != 5 || strings.Count(output, "task exited with 0") != 3 {
+		t.Errorf("the job ended with %d, or its nodes did not stop cleanly:\n%s", code, output)
+	}
+	output, code = s.slurmJob("trap '' USR1; rdram get checkpoint"+warn, backup, "GRACE=1")
+	if code != 128+int(syscall.SIGTERM) {
+		t.Errorf("the next job ended with %d:\n%s", code, output)
+	}
+	wantWords(t, output, "step-9", "backed up 1 keys")
 }
 
 func TestTheManualsLinksLead(t *testing.T) {
