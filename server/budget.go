@@ -38,7 +38,7 @@ func (c cost) times(n int64) cost    { return cost{c.descriptors * n, c.bytes * 
 
 // A session's cost includes its gRPC connection, and buffers that are in full use.
 var (
-	grpcCost = cost{1, 3 << 20}
+	grpcCost = cost{1, 6 << 20}
 	shmCost  = cost{4, 3 << 20}
 	ucxCost  = cost{9, 16 << 20}
 	// rdmaPortCost is an estimate of what a UCX worker adds for each RDMA port.
@@ -89,7 +89,7 @@ func (n *Node) newBudget() *budget {
 	case n.config.Security.RequireEncryption:
 		b.dearest = grpcCost
 	case len(n.ucx.Modes()) == 0:
-		b.dearest = shmCost
+		b.dearest = cost{shmCost.descriptors, grpcCost.bytes}
 	default:
 		b.dearest = b.ucx
 	}

@@ -8,12 +8,17 @@ import (
 	"time"
 )
 
-// lobbyGrace is how long a connection may be idle in a full lobby before it has to make room.
-const lobbyGrace = time.Second
+// A connection may be idle in a full lobby for lobbyGrace before it has to make room. A caller that finds it closed
+// connects again. Before its first call it has newcomerGrace, because a client on a busy host may be slow to start,
+// and takes a new connection that is closed for a failure.
+const (
+	lobbyGrace    = time.Second
+	newcomerGrace = 5 * time.Second
+)
 
 // lobby bounds the connections that no other share of the [budget] covers: those that have not yet shown whose they
 // are, and those of short calls. When it is full, new connections wait in the kernel's backlog, where they take no
-// descriptor, and the one that has been idle longest is closed. So a crowd delays a node or an operator, but
+// descriptor, and one that has been idle for too long is closed. So a crowd delays a node or an operator, but
 // does not shut them out, and each client in it still gets an answer.
 type lobby struct {
 	limit int
@@ -23,8 +28,9 @@ type lobby struct {
 	// mu guards these, and the counts of every seat.
 	mu    sync.Mutex
 	taken int
-	// idle has each *seat that is counted and has no call under way, oldest first.
-	idle list.List
+	// Each *seat that is counted and has no call under way is in one of these, oldest first.
+	// Those that have never had a call are newcomers.
+	idle, newcomers list.List
 }
 
 func newLobby(limit int) *lobby { return &lobby{limit: limit, changed: make(chan struct{}, 1)} }
@@ -36,7 +42,8 @@ type seat struct {
 
 	// The seat is counted while covers is 0. Each other share that pays for it adds 1, and so does closing it.
 	covers, calls int
-	idleSince     time.Time
+	hasCalled     bool
+	graceEnds     time.Time
 	idleEntry     *list.Element
 
 	// mu guards the connection's lasting move to another share.
@@ -71,16 +78,30 @@ func (l *lobby) enter(ctx context.Context, conn net.Conn) *seat {
 func (l *lobby) tryEnter(s *seat) (entered bool, oldest *seat, wait time.Duration) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	switch {
-	case l.taken < l.limit:
+	if l.taken < l.limit {
 		s.countLocked()
 		return true, nil, 0
-	case l.idle.Len() == 0:
-		return false, nil, lobbyGrace
-	default:
-		oldest = l.idle.Front().Value.(*seat)
-		return false, oldest, lobbyGrace - time.Since(oldest.idleSince)
 	}
+	wait = lobbyGrace
+	for _, front := range []*list.Element{l.idle.Front(), l.newcomers.Front()} {
+		if front == nil {
+			continue
+		}
+		candidate := front.Value.(*seat)
+		left := time.Until(candidate.graceEnds)
+		if left < wait {
+			oldest, wait = candidate, left
+		}
+	}
+	return false, oldest, wait
+}
+
+// queueLocked returns the list that the seat is in while it is idle, and how long it may be.
+func (s *seat) queueLocked() (*list.List, time.Duration) {
+	if s.hasCalled {
+		return &s.lobby.idle, lobbyGrace
+	}
+	return &s.lobby.newcomers, newcomerGrace
 }
 
 func (s *seat) countLocked() {
@@ -89,7 +110,9 @@ func (s *seat) countLocked() {
 	}
 	s.lobby.taken++
 	if s.calls == 0 {
-		s.idleSince, s.idleEntry = time.Now(), s.lobby.idle.PushBack(s)
+		queue, grace := s.queueLocked()
+		s.graceEnds = time.Now().Add(grace)
+		s.idleEntry = queue.PushBack(s)
 	}
 }
 
@@ -99,7 +122,8 @@ func (s *seat) uncountLocked() {
 	}
 	s.lobby.taken--
 	if s.calls == 0 {
-		s.lobby.idle.Remove(s.idleEntry)
+		queue, _ := s.queueLocked()
+		queue.Remove(s.idleEntry)
 	}
 }
 
@@ -110,6 +134,7 @@ func (s *seat) add(count *int, delta int) {
 	defer l.mu.Unlock()
 	s.uncountLocked()
 	*count += delta
+	s.hasCalled = true
 	s.countLocked()
 	select {
 	case l.changed <- struct{}{}:

@@ -21,17 +21,25 @@ func (c *closable) Close() error {
 
 func TestAFullLobbyClosesOnlyTheLongestIdle(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		l := newLobby(3)
-		var node, session, busy, older, newer closable
+		l := newLobby(4)
+		var node, session, busy, newcomer, older, newer closable
 		l.enter(t.Context(), &node).release()
 		l.enter(t.Context(), &session).cover()
 		l.enter(t.Context(), &busy).use()
-		l.enter(t.Context(), &older)
-		l.enter(t.Context(), &newer)
+		l.enter(t.Context(), &newcomer)
+		for _, conn := range []*closable{&older, &newer} {
+			done := l.enter(t.Context(), conn).use()
+			done()
+		}
 		began := time.Now()
 		l.enter(t.Context(), new(closable))
-		if !older.closed || node.closed || session.closed || busy.closed || newer.closed || time.Since(began) != lobbyGrace {
-			t.Errorf("after %v it has closed %v", time.Since(began), []closable{node, session, busy, older, newer})
+		if !older.closed || node.closed || session.closed || busy.closed || newcomer.closed || newer.closed || time.Since(began) != lobbyGrace {
+			t.Errorf("after %v it has closed %v", time.Since(began), []closable{node, session, busy, newcomer, older, newer})
+		}
+		l.enter(t.Context(), new(closable))
+		l.enter(t.Context(), new(closable))
+		if !newer.closed || !newcomer.closed || time.Since(began) != newcomerGrace {
+			t.Errorf("after %v it has closed %v", time.Since(began), []closable{newcomer, newer})
 		}
 	})
 }
