@@ -126,6 +126,9 @@ var errTensorStoreOff = fmt.Errorf("%w: stock TensorStore has no credentials, so
 
 // authenticate returns the grant of a caller's Authorization header.
 func (n *Node) authenticate(from *origin, header string) (*access.Grant, error) {
+	if from.stranger != nil {
+		return nil, from.stranger
+	}
 	if from.refusal != nil {
 		return nil, from.refusal
 	}
@@ -139,6 +142,8 @@ func (g *guard) identify(from *origin, r rule, header string) (*access.Grant, er
 		return grant, err
 	case len(open) > 0:
 		return &access.Grant{Role: access.ReadWrite, Prefixes: open}, nil
+	case from.stranger != nil:
+		return nil, from.stranger
 	default:
 		return nil, errTensorStoreOff
 	}
@@ -165,6 +170,10 @@ func (g *guard) admit(ctx context.Context, info *tap.Info) (context.Context, err
 	if c.grant != nil && c.grant.Role == access.Node {
 		c.pool = uncounted
 	}
+	err := g.chargeConnection(c)
+	if err != nil {
+		return nil, status.Error(codes.ResourceExhausted, n.refuse(refusedConnections, from.String(), err).Error())
+	}
 	open := &g.open[c.pool]
 	if limit := g.limit(c.pool); open.Add(1) > int64(limit) {
 		open.Add(-1)
@@ -178,13 +187,32 @@ func (g *guard) admit(ctx context.Context, info *tap.Info) (context.Context, err
 		stopWatching = c.grant.OnRevoke(end)
 	}
 	c.stalled = time.AfterFunc(g.stallTime(), func() { end(errStalled) })
+	occupy := from.seat.use
+	if info.FullMethodName == proto.Node_Session_FullMethodName {
+		occupy = from.seat.cover
+	}
+	vacate := occupy()
 	context.AfterFunc(ctx, func() {
+		vacate()
 		stopWatching()
 		c.stalled.Stop()
 		open.Add(-1)
 		end(nil)
 	})
 	return ctx, nil
+}
+
+// chargeConnection moves a connection that lasts without a session from the lobby to its share of the [budget].
+func (g *guard) chargeConnection(c *call) error {
+	switch {
+	case c.grant != nil && c.grant.Role == access.Node:
+		c.from.seat.release()
+		return nil
+	case c.pool == tensorStorePool:
+		return c.from.seat.promote(func() (func(), error) { return g.node.charge(grpcCost) })
+	default:
+		return nil
+	}
 }
 
 var errStalled = errors.New("the stream has stalled")

@@ -10,6 +10,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"net/http"
 	"os"
@@ -26,6 +27,7 @@ import (
 	"github.com/remotedram/remotedram/internal/access"
 	"github.com/remotedram/remotedram/internal/cluster"
 	"github.com/remotedram/remotedram/internal/engine"
+	"github.com/remotedram/remotedram/internal/loglimit"
 	"github.com/remotedram/remotedram/internal/memory"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/tier"
@@ -39,10 +41,15 @@ import (
 // emulation over TCP. That checks no bounds, so it is for tests on loopback.
 const emulateRMA = "RDRAM_TEST_EMULATE_RMA"
 
+// logSubjects are the attributes that make log lines with one message distinct events, each with its own rate limit.
+var logSubjects = []string{"node", "incarnation", "reason"}
+
 // Node is a running node.
 type Node struct {
 	config  Config
 	started time.Time
+	// logLimit is the handler of the logger in config.
+	logLimit *loglimit.Handler
 
 	listener    *listener
 	shmListener *net.UnixListener
@@ -58,12 +65,16 @@ type Node struct {
 	address string
 
 	keyring      *access.Keyring
-	shmUsers     shmUsers
+	shmUsers     access.Users
 	guard        guard
 	reloadFailed atomic.Bool
 
+	budget  *budget
+	lobby   *lobby
+	clients account
+
 	counts   counts
-	refusals map[reason]*tally
+	refusals map[reason]*atomic.Uint64
 	waits    prometheus.Histogram
 
 	// alive ends when Close begins.
@@ -97,11 +108,15 @@ func Start(ctx context.Context, config Config) (*Node, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrConfig, err)
 	}
-	n := &Node{config: config, sessions: map[transport.Secret]*session{}, unfenced: map[*session]bool{}, refusals: newTallies(), waits: newWaitHistogram()}
+	n := &Node{config: config, sessions: map[transport.Secret]*session{}, unfenced: map[*session]bool{}, refusals: newRefusalCounts(), waits: newWaitHistogram()}
+	n.logLimit = loglimit.New(config.Logger.Handler(), logSubjects...)
+	n.config.Logger = slog.New(n.logLimit)
 	n.windows.byName = map[string]*window{}
-	if n.keyring, err = config.Security.keyring(len(config.Join) == 0 && config.BootstrapExpect == 1); err == nil {
-		n.shmUsers, err = findShmUsers(config.Security.ShmUsers)
+	n.shmUsers, err = access.FindUsers(config.Security.ShmUsers)
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w to share memory with", ErrConfig, err)
 	}
+	n.keyring, err = config.Security.keyring(len(config.Join) == 0 && config.BootstrapExpect == 1)
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrConfig, err)
 	}
@@ -110,6 +125,7 @@ func Start(ctx context.Context, config Config) (*Node, error) {
 	if err := n.open(ctx, memory.Shared{NUMA: numa}); err != nil {
 		return nil, errors.Join(err, n.Close())
 	}
+	n.divideLimits()
 	n.started = time.Now()
 	n.servePort()
 	n.background.Go(n.acceptShm)
@@ -290,6 +306,7 @@ func (n *Node) Close() error {
 		if n.space != nil {
 			n.closeErr = errors.Join(n.closeErr, n.space.Close())
 		}
+		n.logLimit.Flush()
 	})
 	return n.closeErr
 }
