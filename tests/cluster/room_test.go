@@ -59,13 +59,13 @@ func awaitNothingHeld(t *testing.T, cluster *testbed.Cluster) {
 }
 
 func TestCpCopiesMoreFilesAtOnceThanMemoryHolds(t *testing.T) {
-	const files = 12
+	const files = 32
 	source := t.TempDir()
 	for i := range files {
 		must(t, os.WriteFile(filepath.Join(source, key(i)), pattern.New(uint64(i+1), bulkySize), 0o600))
 	}
 	onCrampedClusters(t, testbed.Shm, func(t *testing.T, cluster *testbed.Cluster, evicts bool) {
-		rdram(t, 0, fmt.Sprintf("cp -r %s rdram://%s/", source, cluster.Nodes[0].Addr))
+		rdram(t, 0, fmt.Sprintf("cp -r --jobs=%d %s rdram://%s/", files, source, cluster.Nodes[0].Addr))
 		wantBulkyValues(t, testbed.Shm.Dial(t, cluster.Addr()), files, evicts)
 	})
 }
