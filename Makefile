@@ -30,7 +30,7 @@ GO_BENCH = PATH="$(BENCH_PATH)" RDRAM_TEST_RDRAM="$(CURDIR)/bin/rdram" \
   go test $(GO_FLAGS) -v -timeout 2h -run '^$$' -bench '$(or $(value BENCH),.)' -benchtime 1x
 
 .NOTPARALLEL:
-.PHONY: build demo install wheel test test-bazel test-python test-oldest-ucx test-outside test-rdma test-long test-ucx-source
+.PHONY: build demo install wheel test test-bazel test-simulation test-python test-oldest-ucx test-outside test-rdma test-long test-ucx-source
 .PHONY: test-cuda dist test-dist soak installed-wheel fuzz bench bench-costs lint generate bazel env python-env ucx
 
 # Go alone builds this, so trying the product takes no Bazel.
@@ -52,11 +52,16 @@ dist:
 	$(MAKE) install PREFIX=bin/dist/remotedram DESTDIR=
 	tools/dist bin/dist
 
-test: test-bazel test-python test-dist test-oldest-ucx test-outside lint
+test: test-bazel test-simulation test-python test-dist test-oldest-ucx test-outside lint
 
 test-bazel: bazel
 	@tools/debian iproute2
 	$(BAZEL_TEST) --config=race //...
+
+# Without the race detector, which finds nothing where one task runs at a time, many more seeds fit.
+SEEDS ?= 300
+test-simulation: ucx
+	RDRAM_TEST_RUNS=$(SEEDS) go test $(GO_FLAGS) -count=1 -v -timeout 0 -run NoReadIsStale ./internal/cluster/simulation
 
 installed-wheel: wheel
 	rm -rf bin/python

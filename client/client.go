@@ -7,8 +7,8 @@
 //     write or an error.
 //   - When a call returns, cancelled or not, nothing touches the caller's buffers
 //     any more, and the client keeps none of them.
-//   - A write that may have reached the node is never sent again. It returns
-//     [kvstore.ErrOutcomeUnknown]; after any other error it was not applied.
+//   - A write is applied once, through any failover. If the call ends before the cluster can say
+//     whether it was, it returns [kvstore.ErrOutcomeUnknown]; after any other error it was not applied.
 //   - The buffers of values may be an accelerator's. Work on them must have finished before the call.
 //
 // Package kvstore has the options and errors.

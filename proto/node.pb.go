@@ -2430,6 +2430,8 @@ type DiskStatus struct {
 	Problem string `protobuf:"bytes,9,opt,name=problem,proto3" json:"problem,omitempty"`
 	// What the scrub has checked since the node started.
 	ScrubbedBytes uint64 `protobuf:"varint,10,opt,name=scrubbed_bytes,json=scrubbedBytes,proto3" json:"scrubbed_bytes,omitempty"`
+	// Whether damage has made some of its keys unknown, which no other node can heal.
+	Unlistable    bool `protobuf:"varint,11,opt,name=unlistable,proto3" json:"unlistable,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2532,6 +2534,13 @@ func (x *DiskStatus) GetScrubbedBytes() uint64 {
 		return x.ScrubbedBytes
 	}
 	return 0
+}
+
+func (x *DiskStatus) GetUnlistable() bool {
+	if x != nil {
+		return x.Unlistable
+	}
+	return false
 }
 
 // Rates are per second, over the last second. A node never sees one-sided reads.
@@ -3011,7 +3020,7 @@ const file_proto_node_proto_rawDesc = "" +
 	"\x03uid\x18\x04 \x01(\rR\x03uid\x12\x1d\n" +
 	"\n" +
 	"held_bytes\x18\x05 \x01(\x04R\theldBytes\x12 \n" +
-	"\vquarantined\x18\x06 \x01(\bR\vquarantined\"\xde\x02\n" +
+	"\vquarantined\x18\x06 \x01(\bR\vquarantined\"\xfe\x02\n" +
 	"\n" +
 	"DiskStatus\x12\x1e\n" +
 	"\n" +
@@ -3028,7 +3037,10 @@ const file_proto_node_proto_rawDesc = "" +
 	"\rdamaged_reads\x18\b \x01(\x04R\fdamagedReads\x12\x18\n" +
 	"\aproblem\x18\t \x01(\tR\aproblem\x12%\n" +
 	"\x0escrubbed_bytes\x18\n" +
-	" \x01(\x04R\rscrubbedBytes\"}\n" +
+	" \x01(\x04R\rscrubbedBytes\x12\x1e\n" +
+	"\n" +
+	"unlistable\x18\v \x01(\bR\n" +
+	"unlistable\"}\n" +
 	"\x05Rates\x12\x14\n" +
 	"\x05reads\x18\x01 \x01(\x04R\x05reads\x12\x16\n" +
 	"\x06writes\x18\x02 \x01(\x04R\x06writes\x12#\n" +

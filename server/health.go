@@ -86,6 +86,8 @@ func memberProblems(m *partition.Map, c *proto.ClusterStatus, nodes map[partitio
 		// Damage that has been repaired from another copy needs no operator.
 		if disk := node.GetDisk(); disk.GetProblem() != "" {
 			problem("%s cannot write to its disk: %s", member.Address, disk.GetProblem())
+		} else if disk.GetUnlistable() {
+			problem("%s has damage in its data folder that hides some keys; start it on an empty folder once their partitions have other replicas", member.Address)
 		} else if disk.GetDamagedReads() > 0 && c.GetLostKeys() > 0 {
 			problem("%s has found damage in its data folder; see its log", member.Address)
 		}

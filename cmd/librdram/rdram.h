@@ -5,8 +5,8 @@
  * - Operations on one key are linearizable. A read gives the bytes of one write, or an error.
  * - The library keeps none of your pointers, except as rdram_submit and rdram_register say.
  *   Once a call returns, with any status, nothing touches your buffers.
- * - A write is never sent twice. After RDRAM_OUTCOME_UNKNOWN or RDRAM_FAILED it may have been
- *   applied; after any other error it was not.
+ * - A write is applied at most once, and a failover only delays it. After RDRAM_OUTCOME_UNKNOWN
+ *   or RDRAM_FAILED it may have been applied; after any other error it was not.
  * - Numbers, layouts and meanings in this file never change. Zero every struct before you fill it.
  * - The library holds a Go runtime. It cannot be unloaded, and does not work after fork.
  */
@@ -42,7 +42,7 @@ enum {
   RDRAM_CLOSED = 8,           /* A handle is released, or its client is. */
   RDRAM_DATA_LOST = 9,        /* The key may have had a value that is now lost. */
   RDRAM_UNAVAILABLE = 10,     /* No node could be reached. Safe to repeat. */
-  RDRAM_OUTCOME_UNKNOWN = 11, /* A write was sent and no answer came. It may yet be applied. */
+  RDRAM_OUTCOME_UNKNOWN = 11, /* The call ended before the answer. The write may yet be applied. */
   RDRAM_TIMED_OUT = 12,
   RDRAM_CANCELLED = 13,
   RDRAM_INVALID = 14,         /* An argument is wrong. */

@@ -80,7 +80,6 @@ func showWhen(ctx context.Context, conn *connection, ready func(*proto.ClusterSt
 // demoWriter stores new keys, and remembers those that were acknowledged.
 type demoWriter struct {
 	acknowledged []kvstore.Read
-	unknown      int
 	slowest      time.Duration
 }
 
@@ -90,14 +89,11 @@ func (w *demoWriter) write(ctx, loading context.Context, store *client.Client, i
 	const most = 50_000 // so that a fast machine does not fill the nodes
 	for i, last := 0, time.Now(); loading.Err() == nil && i < most; i++ {
 		key := fmt.Sprintf("demo/%d/%d", id, i)
-		if _, err := store.Put(ctx, key, demoValue(key), kvstore.IfAbsent()); errors.Is(err, kvstore.ErrOutcomeUnknown) {
-			w.unknown++
-		} else if err != nil {
+		if _, err := store.Put(ctx, key, demoValue(key), kvstore.IfAbsent()); err != nil {
 			return err
-		} else {
-			w.acknowledged = append(w.acknowledged, kvstore.Read{Key: key})
-			w.slowest, last = max(w.slowest, time.Since(last)), time.Now()
 		}
+		w.acknowledged = append(w.acknowledged, kvstore.Read{Key: key})
+		w.slowest, last = max(w.slowest, time.Since(last)), time.Now()
 	}
 	return nil
 }
@@ -105,7 +101,7 @@ func (w *demoWriter) write(ctx, loading context.Context, store *client.Client, i
 func checkWriters(ctx context.Context, store *client.Client, writers []demoWriter) error {
 	var all demoWriter
 	for _, w := range writers {
-		all = demoWriter{append(all.acknowledged, w.acknowledged...), all.unknown + w.unknown, max(all.slowest, w.slowest)}
+		all = demoWriter{append(all.acknowledged, w.acknowledged...), max(all.slowest, w.slowest)}
 	}
 	if err := store.GetBatch(ctx, all.acknowledged); err != nil {
 		return fmt.Errorf("read an acknowledged write: %w", err)
@@ -115,7 +111,7 @@ func checkWriters(ctx context.Context, store *client.Client, writers []demoWrite
 			return fmt.Errorf("%s came back with wrong bytes", r.Key)
 		}
 	}
-	_, err := fmt.Printf("\nNothing was lost: all %d acknowledged writes read back whole.\nThe longest wait was %.1f s. Writes in flight at the kill, and so of unknown outcome: %d.\n",
-		len(all.acknowledged), all.slowest.Seconds(), all.unknown)
+	_, err := fmt.Printf("\nNothing was lost: all %d acknowledged writes read back whole.\nNo write failed, and the longest wait was %.1f s.\n",
+		len(all.acknowledged), all.slowest.Seconds())
 	return err
 }

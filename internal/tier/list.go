@@ -36,7 +36,7 @@ func (s *Store) List(w Wait, q kvstore.Query, keep, take func(kvstore.Entry) boo
 		cold.Next = plan.List(cursor, q, func(e kvstore.Entry) bool { return !stale[e.Key] && keep(e) }, collect(&cold))
 	})
 	if err := cursor.Close(); err != nil {
-		return "", s.explain(err)
+		return "", s.explainListing(err)
 	}
 	page := plan.Merge([]kvstore.Page{resident, cold}, plan.Limit(q))
 	for _, e := range page.Entries {

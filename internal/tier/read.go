@@ -66,7 +66,7 @@ func (s *Store) withCold(w Wait, key string, use func(*coldKey) error) error {
 	case s.changed(c):
 		return errChanged
 	case err != nil:
-		return s.explain(err)
+		return s.explainListing(err)
 	case !found:
 		return kvstore.ErrNotFound
 	default:

@@ -24,7 +24,7 @@ func (s *Store) Scrub(ctx context.Context, pace func(bytes int64), damaged func(
 		keys, next, err := s.savedKeys(s.scrubHand)
 		if err != nil {
 			s.scrubHand = ""
-			return s.explain(err)
+			return s.explainListing(err)
 		}
 		for _, key := range keys {
 			if ctx.Err() != nil {

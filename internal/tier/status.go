@@ -29,6 +29,7 @@ func (s *Store) Status() *proto.DiskStatus {
 		Durability: Durabilities[s.config.Durability], LimitBytes: uint64(min(s.budget.limit, s.budget.physical)), UsedBytes: uint64(s.budget.used),
 		ColdKeys: uint64(s.coldKeys()), PendingWrites: uint64(len(s.journal.queue)),
 		SpilledBytes: s.spilled.Load(), LoadedBytes: s.loaded.Load(), DamagedReads: s.damaged.Load(), ScrubbedBytes: s.scrubbed.Load(),
+		Unlistable: s.unlistable.Load(),
 	}
 	if s.journal.problem != nil {
 		status.Problem = strings.ToValidUTF8(s.journal.problem.Error(), "?")

@@ -41,7 +41,9 @@ type Store struct {
 	hasCold                  atomic.Bool
 	spilled, loaded, damaged atomic.Uint64
 	savedChanges, scrubbed   atomic.Uint64
-	intents                  intentLog
+	// unlistable is set once damage has been found in the entries that name the keys.
+	unlistable atomic.Bool
+	intents    intentLog
 	// scrubHand is the key at which the scrub goes on, and scrubNoted whether the disk has an earlier one.
 	scrubHand  string
 	scrubNoted bool
@@ -119,6 +121,14 @@ func (s *Store) awaitDisk(w Wait) error {
 	case <-s.disk.Failed():
 	}
 	return wire.ErrBehind
+}
+
+// explainListing is explain for an error in reading the keys' entries, and not their values.
+func (s *Store) explainListing(err error) error {
+	if errors.Is(err, disk.ErrDamaged) {
+		s.unlistable.Store(true)
+	}
+	return s.explain(err)
 }
 
 // explain turns an error of the disk into a client's.

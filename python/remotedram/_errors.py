@@ -52,7 +52,7 @@ class UnavailableError(Error, ConnectionError):
 
 
 class OutcomeUnknownError(Error):
-    """A write was sent and no answer came. It may have been applied, or may yet be."""
+    """A write's timeout, or the cluster, ended before the answer came. It may have been applied, or may yet be."""
 
 
 class DeadlineError(Error, TimeoutError):

@@ -81,9 +81,7 @@ func (n *Node) answerAsLearner(a *answering, claim *peer.Claim) *peer.Answer {
 		return new(peer.Answer)
 	}
 	if s.damaged.Load() {
-		// Keys that cannot be listed cannot be compared. The sweep removes them, and the primary asks again.
-		n.setCopy(number, copyState{Born: p.Born})
-		return new(peer.Answer)
+		return new(peer.Answer) // keys that cannot be listed cannot be compared
 	}
 	count, counted := n.store.Partition(number)
 	if repeated := s.claimed == s.fence && s.copy.Holding; !repeated {

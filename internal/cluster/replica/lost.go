@@ -18,7 +18,7 @@ import (
 // a value. The node then knows which write it lacks. It marks the key, in memory and on the disk, so
 // that no client gets an older value or a miss in its place. [Node.Heal] looks for the write on the others.
 
-// maxLostKeys bounds the marks that damage adds. Past it, damage costs a whole copy.
+// maxLostKeys bounds the marks that damage adds. Further damaged values cannot be read either, but wait to be healed until there is room for their marks.
 const maxLostKeys = 1 << 17
 
 // lostKey marks a key whose latest write the copy lacks.
@@ -125,11 +125,7 @@ func (n *Node) FoundDamage(ctx context.Context, key string, generation kvstore.G
 // markDamaged needs the share's lock. A key that is marked already lacks a write at least as new.
 func (n *Node) markDamaged(number int, key string, generation kvstore.Generation) {
 	s := &n.shares[number]
-	if _, lost := s.lostKey(key); lost || !s.copy.Holding {
-		return
-	}
-	if n.lostKeys.Load() >= maxLostKeys {
-		n.noteDamage(number, kvstore.ErrDataLost)
+	if _, lost := s.lostKey(key); lost || !s.copy.Holding || n.lostKeys.Load() >= maxLostKeys {
 		return
 	}
 	n.setLost(number, key, lostKey{generation: generation, damaged: true})
@@ -160,7 +156,7 @@ func (n *Node) examineDamage(w tier.Wait, number int, key string, want tier.Want
 		return nil
 	}
 	n.FoundDamage(w.Context, key, before.Generation)
-	if n.shares[number].damaged.Load() {
+	if n.shares[number].damaged.Load() || n.lostKeys.Load() >= maxLostKeys {
 		return err
 	}
 	return nil
@@ -217,11 +213,12 @@ func (n *Node) LostKeys(limit int) (count int, keys []string) {
 }
 
 // FoundUnlistable is for an error of a pass over all keys. If that is damage, nobody can say which
-// partitions have lost keys, so each is taken from the node where another replica is up.
+// partitions have lost keys, so each is taken from the node if another replica is up, and another node can take its place.
 func (n *Node) FoundUnlistable(err error) {
 	m := n.Map()
+	eligible := m.Eligible()
 	for number := range m.Partitions {
-		if p := &m.Partitions[number]; p.Has(n.id) && m.Live(p) > 1 {
+		if p := &m.Partitions[number]; p.Has(n.id) && m.Live(p) > 1 && eligible > len(p.Replicas) {
 			n.noteDamage(number, err)
 		}
 	}

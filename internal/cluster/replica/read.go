@@ -59,10 +59,15 @@ func (n *Node) Pin(w tier.Wait, key string, want tier.Want) (engine.Pinned, erro
 		} else if err := n.checkLasting(key, want.Read.Lasting); err != nil {
 			return engine.Pinned{}, err
 		}
-		if mark, lost := n.shares[t.number].lostKey(key); lost {
+		mark, lost := n.shares[t.number].lostKey(key)
+		if lost && !mark.damaged {
 			return engine.Pinned{}, cmp.Or(n.confirm(t), n.lostError(key, mark))
 		}
+		// The description of a damaged value, and its sound parts, can still be read.
 		pinned, err := n.store.Pin(w, key, want)
+		if lost && errors.Is(err, kvstore.ErrDataLost) {
+			return engine.Pinned{}, cmp.Or(n.confirm(t), n.lostError(key, mark))
+		}
 		if errors.Is(err, kvstore.ErrDataLost) {
 			if err := n.examineDamage(w, t.number, key, want); err != nil {
 				return engine.Pinned{}, cmp.Or(n.confirm(t), err)

@@ -76,7 +76,7 @@ func (n *Node) addMarks(m *partition.Map, report *peer.Report) {
 func (n *Node) copies(m *partition.Map, current bool) (copies []*peer.Copy) {
 	for number := range m.Partitions {
 		p, s := &m.Partitions[number], &n.shares[number]
-		if current && p.Has(n.id) || s.damaged.Load() {
+		if current && p.Has(n.id) {
 			continue
 		}
 		s.mu.Lock()

@@ -85,9 +85,8 @@ func (n *Node) isSpare(m *partition.Map, number int, state copyState, crowded bo
 	case m.Whole(p):
 		return true
 	default:
-		// A copy that has never been whole, or that cannot be listed, is no fallback.
-		useless := crowded && !state.WasWhole || n.shares[number].damaged.Load()
-		return useless && m.Live(p) > 0 && p.Loss == partition.NoLoss
+		// A copy that has never been whole is worth less than its room, as long as a replica is left.
+		return crowded && !state.WasWhole && m.Live(p) > 0 && p.Loss == partition.NoLoss
 	}
 }
 
