@@ -1,32 +1,18 @@
 package chaos
 
 import (
-	"fmt"
-	"os"
-	"os/exec"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/network"
 )
 
-// splitCluster is three nodes on hosts of their own. Freezing a side would not do
-// for a cut, since that side would find the other's packets when it woke.
-type splitCluster struct {
-	t     *testing.T
-	net   *network.Network
-	nodes []testbed.Node
-}
-
 // serveSplit returns a cluster whose first node is cut off, and has been given a quorum of its own.
-func serveSplit(t *testing.T, flags ...string) *splitCluster {
-	s := &splitCluster{t: t, net: network.New(t, 3)}
+// Freezing a side would not do for a cut, since that side would find the other's packets when it woke.
+func serveSplit(t *testing.T, flags ...string) *trio {
+	s := newTrio(t)
 	for host := range 3 {
-		args := []string{"serve", "--partitions=64", "--insecure", "--memory=8MiB", "--devices=none", "--transport=grpc", "--bootstrap-expect=3"}
-		args = append(args, "--listen", s.address(host), "--join", s.address(2))
-		s.nodes = append(s.nodes, testbed.Ready(testbed.Spawn(t, s.command(host, append(args, flags...)...))))
+		s.serve(host, flags...)
 	}
 	s.await(0, "healthy")
 	s.eachLink(s.net.Cut)
@@ -35,47 +21,12 @@ func serveSplit(t *testing.T, flags ...string) *splitCluster {
 	return s
 }
 
-func (s *splitCluster) address(host int) string { return s.net.IP(host) + ":7400" }
-
-func (s *splitCluster) eachLink(change func(from, to int)) {
+// eachLink changes the links between the first host and the others.
+func (s *trio) eachLink(change func(from, to int)) {
 	for host := 1; host < 3; host++ {
 		change(0, host)
 		change(host, 0)
 	}
-}
-
-func (s *splitCluster) command(host int, args ...string) *exec.Cmd {
-	command := s.net.Command(host, testbed.Program(s.t, "rdram"), args...)
-	command.Env = append(os.Environ(), "GORACE=atexit_sleep_ms=0", "RDRAM_TRANSPORT=grpc", "RDRAM_ADDR="+s.address(host))
-	return command
-}
-
-// run runs a client command on a host, against that host's node.
-func (s *splitCluster) run(host int, args ...string) (string, error) {
-	output, err := s.command(host, args...).CombinedOutput()
-	return string(output), err
-}
-
-func (s *splitCluster) must(host int, args ...string) {
-	s.t.Helper()
-	if output, err := s.run(host, args...); err != nil {
-		s.t.Fatalf("rdram %v: %v: %s", args, err, output)
-	}
-}
-
-// await returns once the status at a host has all these words.
-func (s *splitCluster) await(host int, words ...string) {
-	s.t.Helper()
-	testbed.Await(s.t, fmt.Sprint(words), func() bool {
-		time.Sleep(50 * time.Millisecond)
-		status, _ := s.run(host, "status")
-		for _, word := range words {
-			if !strings.Contains(status, word) {
-				return false
-			}
-		}
-		return true
-	})
 }
 
 func TestTheOldSideOfACutJoinsAForcedQuorum(t *testing.T) {

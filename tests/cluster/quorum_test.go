@@ -90,6 +90,66 @@ func TestFoldersKeepTheirVotesThroughAStaggeredStop(t *testing.T) {
 	wantFirstEra(t, cluster.Nodes[0].Addr)
 }
 
+func TestAVoterOnASnapshotOfItsFolderCatchesUp(t *testing.T) {
+	cluster := serveDurable(t)
+	c, snapshot := testbed.Shm.Dial(t, cluster.Addr()), t.TempDir()+"/snapshot"
+	fill(t, c, 200)
+	must(t, c.Flush(t.Context()))
+	cluster.Nodes[0].Kill()
+	must(t, os.CopyFS(snapshot, os.DirFS(cluster.Folder(0))))
+	cluster.Restart(0)
+	cluster.AwaitSettled(3)
+	written := fill(t, c, 200)
+	must(t, c.Flush(t.Context()))
+
+	cluster.Nodes[0].Kill()
+	must(t, os.RemoveAll(cluster.Folder(0)))
+	must(t, os.Rename(snapshot, cluster.Folder(0)))
+	cluster.Restart(0)
+	cluster.AwaitSettled(3)
+	wantFilled(t, c, written)
+
+	// Now no change of the map is committed without its vote.
+	cluster.Nodes[1].Kill()
+	cluster.Await(downAt(cluster.Nodes[1].Addr))
+	wantFilled(t, c, written)
+	wantFirstEra(t, cluster.Nodes[0].Addr)
+}
+
+// Each of three nodes has room for 16 MiB, and holds about 12.
+func TestANodeWhoseKeysCannotFitStopsOnlyIfItHasAFolder(t *testing.T) {
+	outsideVM(t)
+	stopFirst := func(t *testing.T, cluster *testbed.Cluster) {
+		c := testbed.Shm.Dial(t, cluster.Addr())
+		for i := range 288 {
+			_, err := c.Put(t.Context(), key(i), make([]byte, 64<<10))
+			must(t, err)
+		}
+		cluster.Nodes[0].Signal(syscall.SIGTERM)
+	}
+	t.Run("memory", func(t *testing.T) {
+		cluster := testbed.Shm.ServeCluster(t, 3, few, "--memory=16MiB")
+		stopFirst(t, cluster)
+		node := cluster.Nodes[0]
+		testbed.Await(t, "the warning", func() bool { return strings.Contains(node.Log(), "cannot fit") })
+		_, err := testbed.Shm.Dial(t, node.Addr).Put(t.Context(), testbed.KeyOn(t, testbed.MapOf(t, node.Addr), node.Addr), nil)
+		must(t, err)
+		cluster.Add()
+		must(t, node.Wait())
+		if count := strings.Count(node.Log(), "cannot fit"); count != 1 {
+			t.Errorf("it warned %d times", count)
+		}
+	})
+	t.Run("folder", func(t *testing.T) {
+		cluster := testbed.Shm.ServeDurableCluster(t, 3, few, "--memory=4MiB", "--disk=16MiB")
+		stopFirst(t, cluster)
+		must(t, cluster.Nodes[0].Wait())
+		if log := cluster.Nodes[0].Log(); !strings.Contains(log, "stay in its data folder") {
+			t.Errorf("it wrote:\n%s", log)
+		}
+	})
+}
+
 func TestADrainedFolderOfThreeCanBeRemoved(t *testing.T) {
 	cluster := serveDurable(t)
 	at := " --addr " + cluster.Addr()

@@ -59,8 +59,8 @@ func TestAWholeClusterRestartsFromItsDisks(t *testing.T) {
 			restartAll(cluster)
 			// A node serves before it has counted its keys.
 			status := cluster.Await(func(s *proto.StatusResponse) bool { return s.GetCluster().GetKeys() == 2000 })
-			// Only replicas that may differ are copied again.
-			if (copied(status) == 0) != (durability == "sync") {
+			// Every replica has every write, so nothing is copied again.
+			if copied(status) != 0 {
 				t.Fatalf("%d bytes were copied: %v", copied(status), status.GetCluster())
 			}
 			wantFilled(t, c, written)
@@ -198,23 +198,17 @@ func TestADamagedValueComesBackFromItsBackup(t *testing.T) {
 	for _, file := range files {
 		must(t, os.Truncate(file, 1000))
 	}
-	var noticed int
 	for i := range 60 {
-		testbed.Await(t, "the value", func() bool {
-			value, _, err := c.Get(t.Context(), key(i))
-			if err != nil {
-				noticed++
-				wantError(t, err, kvstore.ErrDataLost)
-			} else if pattern.Identify(value) != uint64(i+1) {
-				t.Fatalf("%s has the wrong bytes", key(i))
-			}
-			return err == nil
-		})
+		value, _, err := c.Get(t.Context(), key(i))
+		must(t, err)
+		if pattern.Identify(value) != uint64(i+1) {
+			t.Fatalf("%s has the wrong bytes", key(i))
+		}
 	}
 	cluster.Await(func(s *proto.StatusResponse) bool {
 		return s.GetCluster().GetUnderReplicatedPartitions()+s.GetCluster().GetMovingPartitions() == 0 && replicasAgree(s)
 	})
-	if noticed == 0 {
+	if !strings.Contains(cluster.Nodes[0].Log(), "found damage") {
 		t.Error("no read met the damage")
 	}
 }
