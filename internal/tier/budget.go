@@ -3,6 +3,7 @@ package tier
 import (
 	"fmt"
 	"math"
+	"time"
 
 	"github.com/dustin/go-humanize"
 
@@ -34,6 +35,8 @@ type budget struct {
 	// physical is what the keys could come to before the file system is full.
 	physical             int64
 	keys, used, promised int64
+	// remeasured is when a write last looked at the file system.
+	remeasured time.Time
 }
 
 func (b *budget) promise(c *Change) error {
@@ -62,16 +65,37 @@ func (b *budget) account(old, next engine.Summary) {
 // maxMargin is kept free for Pebble's log and compactions, so that deletes work on a full disk.
 const maxMargin = 1 << 30
 
+func margin(total int64) int64 { return min(total/4, maxMargin) }
+
 // measure looks at the file system. It must not run during a commit, whose files it would count twice.
 func (s *Store) measure() {
 	physical := int64(math.MaxInt64 / 2)
 	if free, total, known := s.disk.Space(); known {
 		_, saved := s.disk.Usage()
-		physical = saved + free - min(total/4, maxMargin)
+		physical = saved + free - margin(total)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.budget.physical = max(physical, 0)
+}
+
+// remeasure is measure for a write that finds the queue empty, since an idle store measures only once a second. Another program
+// may have filled the file system meanwhile, and a write that must be synced can only wait for room once it is admitted.
+// It needs mu, and lets go of it meanwhile.
+func (s *Store) remeasure() {
+	j, b := &s.journal, &s.budget
+	if len(j.queue) > 0 || time.Since(b.remeasured) < time.Millisecond {
+		return
+	}
+	b.remeasured = time.Now()
+	queued := j.queued
+	s.mu.Unlock()
+	free, total, known := s.disk.Space()
+	s.mu.Lock()
+	// With nothing queued meanwhile, the disk has exactly the keys that the budget counts.
+	if known && j.queued == queued {
+		b.physical = max(b.used+free-margin(total), 0)
+	}
 }
 
 // Capacity returns how many bytes the node is meant to hold.

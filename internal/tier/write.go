@@ -46,6 +46,9 @@ func diskCost(s engine.Summary) int64 {
 func (s *Store) Admit(w Wait, c *Change, primary bool) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if s.config.Durability != None && w.Allowed() {
+		s.remeasure()
+	}
 	for s.disk != nil && s.journal.full() {
 		if err := s.awaitDisk(w); err != nil {
 			return err

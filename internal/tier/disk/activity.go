@@ -48,5 +48,5 @@ func (a *activity) stuck() time.Duration {
 
 // Stuck returns for how long some kind of work has been under way without finishing a step.
 func (d *Disk) Stuck() time.Duration {
-	return max(d.committing.stuck(), d.noting.stuck(), d.reading.stuck(), d.intents.writing.stuck())
+	return max(d.committing.stuck(), d.noting.stuck(), d.reading.stuck(), d.measuring.stuck(), d.intents.writing.stuck())
 }

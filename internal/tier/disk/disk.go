@@ -41,7 +41,7 @@ type Disk struct {
 	run     uint64
 	intents intentFiles
 	// Each kind of work is watched apart, since reads from the page cache go on while a sync hangs.
-	committing, noting, reading activity
+	committing, noting, reading, measuring activity
 
 	// garbage is files that no entry names. removed is those of them that are gone, but still marked.
 	garbage, removed []uint64
@@ -153,6 +153,7 @@ func (d *Disk) Usage() (keys, bytes int64) {
 
 // Space returns the bytes of the file system, if it tells them.
 func (d *Disk) Space() (free, total int64, known bool) {
+	defer d.measuring.begin()()
 	usage, err := d.files.GetDiskUsage(d.dir)
 	return int64(usage.AvailBytes), int64(usage.TotalBytes), err == nil && usage.TotalBytes > 0
 }
