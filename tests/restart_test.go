@@ -201,7 +201,9 @@ func TestHitsAndMissesAreOneSidedAgainAfterARestart(t *testing.T) {
 func TestAFlippedBitIsAnErrorUntilTheKeyIsWrittenAgain(t *testing.T) {
 	dir := t.TempDir()
 	node := serveOn(t, dir)
-	put(t, testbed.Shm.Dial(t, node.Addr), "k", 1, 300_000)
+	c := testbed.Shm.Dial(t, node.Addr)
+	put(t, c, "a", 1, 100)
+	put(t, c, "k", 1, 300_000)
 	stop(t, node)
 	path := filepath.Join(dir, "values/0/1")
 	content, err := os.ReadFile(path)
@@ -209,13 +211,14 @@ func TestAFlippedBitIsAnErrorUntilTheKeyIsWrittenAgain(t *testing.T) {
 	content[200_000] ^= 4
 	must(t, os.WriteFile(path, content, 0o600))
 
-	node = serveOn(t, dir)
-	c := testbed.Shm.Dial(t, node.Addr)
-	_, _, err = c.Get(t.Context(), "k")
-	wantError(t, err, kvstore.ErrDataLost)
+	// The scrub never gets past the first key, so it is a read that finds the damage.
+	node = serveOn(t, dir, "--scrub-rate=1")
+	c = testbed.Shm.Dial(t, node.Addr)
 	if start, _, err := c.Get(t.Context(), "k", kvstore.Range(0, 1000)); !bytes.Equal(start, pattern.New(1, 300_000)[:1000]) {
 		t.Errorf("the part before the damage gave %v", err)
 	}
+	_, _, err = c.Get(t.Context(), "k")
+	wantError(t, err, kvstore.ErrDataLost)
 	testbed.AwaitCluster(t, node.Addr, func(s *proto.StatusResponse) bool { return s.GetCluster().GetHealth() == "data lost" })
 	put(t, c, "k", 2, 300_000)
 	wantValue(t, c, "k", 2)
