@@ -81,7 +81,12 @@ func newSoak(t *testing.T, seed uint64) *soak {
 
 // client starts one that must take this path to its nearest node.
 func (s *soak) client(host int, path string, variables ...string) *testbed.Process {
-	command := s.program(host, "actor", s.address(host%outside), "auto", "none")
+	// With TLS on, auto never takes UCX over TCP, which is not encrypted.
+	transport := "auto"
+	if path == "ucx" {
+		transport = path
+	}
+	command := s.program(host, "actor", s.address(host%outside), transport, "none")
 	command.Env = append(os.Environ(), variables...)
 	actor := testbed.Spawn(s.T, command)
 	actor.Expect("started")
