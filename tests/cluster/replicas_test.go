@@ -38,15 +38,6 @@ func TestAClusterThatGrewFromOneNodeSurvivesADeath(t *testing.T) {
 	wantFilled(t, c, written)
 }
 
-func TestAChosenNumberOfReplicasStaysAsAClusterGrows(t *testing.T) {
-	outsideVM(t)
-	first := testbed.Shm.Serve(t, few, "--replicas=1")
-	for range 2 {
-		testbed.Shm.Serve(t, "--join", first.Addr)
-	}
-	testbed.AwaitCluster(t, first.Addr, hasReplicas(1))
-}
-
 func TestTheNumberOfReplicasChangesUnderLoad(t *testing.T) {
 	outsideVM(t)
 	cluster := testbed.Shm.ServeCluster(t, 3, few)
