@@ -137,7 +137,7 @@ func TestANodeThatNobodyCanReachIsKeptOutAndToldWhy(t *testing.T) {
 	testbed.Await(t, "the reason", func() bool { return strings.Contains(lost.Log(), "see --advertise") })
 	rdram(t, 0, "status --addr "+first.Addr, "1 of 1 nodes up")
 
-	other := testbed.Shm.Serve(t, "--join", first.Addr, "--replicas=2")
+	other := testbed.Shm.Serve(t, "--join", first.Addr, "--replicas=3")
 	testbed.Await(t, "the warning", func() bool { return strings.Contains(other.Log(), "using the cluster's settings") })
 }
 

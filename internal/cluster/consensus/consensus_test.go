@@ -104,6 +104,8 @@ func runGroup(t *testing.T, count partition.NodeID, dial func(net.Conn) net.Conn
 			g.folders[id] = newFolder()
 			must(t, leader.Add(&partition.Member{ID: 100 + id, Folder: uint64(id), Address: g.start(id).Address}))
 		}
+		// Only a majority is sure to have the last configuration yet.
+		time.Sleep(time.Second)
 		test(t, g)
 	})
 }
@@ -287,8 +289,12 @@ func TestAServerWhoseDiskFailsFallsSilent(t *testing.T) {
 	runGroup(t, 3, nil, func(t *testing.T, g *testGroup) {
 		g.folders[2].change(func() { g.folders[2].err = errors.New("broken") })
 		g.stop(1)
-		<-g.server(2).Done()
 		time.Sleep(time.Minute)
+		select {
+		case <-g.server(2).Done():
+		default:
+			t.Error("the server has not halted")
+		}
 		if g.server(2).Term()+g.server(3).Term() != 0 {
 			t.Fatal("a vote counted that no disk has")
 		}
