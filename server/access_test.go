@@ -113,6 +113,7 @@ func TestEveryRPCWithEveryCaller(t *testing.T) {
 		},
 		"/remotedram.peer.Peer/Hello": {{empty, ""}}, "/remotedram.peer.Peer/Renew": {{empty, ""}}, "/remotedram.peer.Peer/Claim": {{empty, ""}},
 		"/remotedram.peer.Peer/Compare": {{empty, ""}}, "/remotedram.peer.Peer/Remember": {{empty, ""}}, "/remotedram.peer.Peer/Fetch": {{empty, ""}},
+		"/remotedram.peer.Peer/Confirm":            {{empty, ""}},
 		tsgrpc.KvStoreService_Read_FullMethodName:  {{&tsgrpc.ReadRequest{Key: key}, readers}},
 		tsgrpc.KvStoreService_Write_FullMethodName: {{&tsgrpc.WriteRequest{Key: key}, writers}},
 		tsgrpc.KvStoreService_List_FullMethodName:  {{&tsgrpc.ListRequest{Range: keys}, readers}, {&tsgrpc.ListRequest{Range: tooMany}, "admin writer reader"}},

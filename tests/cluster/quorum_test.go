@@ -125,6 +125,10 @@ func TestANodeWhoseKeysCannotFitStopsOnlyIfItHasAFolder(t *testing.T) {
 			_, err := c.Put(t.Context(), key(i), make([]byte, 64<<10))
 			must(t, err)
 		}
+		// A node gets a new map with its lease. So once each has had two, it has reported its room since the last put.
+		for _, prefix := range []string{"a/", "b/"} {
+			testbed.SetPolicy(t, cluster.Nodes[0].Addr, &proto.PolicyChange{Prefix: []byte(prefix)})
+		}
 		cluster.Nodes[0].Signal(syscall.SIGTERM)
 	}
 	t.Run("memory", func(t *testing.T) {
