@@ -127,7 +127,10 @@ func (c *Client) enter(ctx context.Context) error {
 // heard is told of every lease. A newer map, or a node that is silent or has lost its own lease, is reason to look.
 func (c *Client) heard(lease *proto.Lease) {
 	r := c.routes.Load()
-	r.witness.saw(lease.GetSavedChanges())
+	// A node that has just left the cluster still renews its leases.
+	if r.witness != nil && r.witness.folder == lease.GetFolder() {
+		r.witness.saw(lease.GetSavedChanges())
+	}
 	if lease.GetNanos() == 0 || r.m == nil || lease.GetMapVersion() > r.m.Version {
 		c.refresh()
 	}

@@ -121,7 +121,9 @@ func (c *Client) awaitsFailover(ctx context.Context, writes []write, failure err
 		return slices.ContainsFunc(m.Partitions[m.Of(w.key)].Replicas, func(id partition.NodeID) bool { return m.Up(id) || m.Member(id).Durable })
 	}
 	hasQuorum := clock.Now()-time.Duration(c.leasedAt.Load()) < patience/2
-	if !hasQuorum || !session.Again(failure) && !errors.Is(failure, errLost) || !slices.ContainsFunc(writes, mayBeResolved) {
+	// A node that has too many sessions refuses a new one as full.
+	mayPass := session.Again(failure) || errors.Is(failure, errLost) || errors.Is(failure, kvstore.ErrFull)
+	if !hasQuorum || !mayPass || !slices.ContainsFunc(writes, mayBeResolved) {
 		return false
 	}
 	select {

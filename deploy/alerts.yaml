@@ -36,6 +36,11 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations: {summary: "{{ $labels.instance }} cannot write to its disk. rdram status says why."}
+      - alert: RemotedramKeysLost
+        expr: remotedram_lost_keys > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.instance }} has lost some keys. Write them again, or see rdram accept-loss."}
       - alert: RemotedramDiskDamaged
         expr: increase(remotedram_disk_damaged_reads_total[1h]) > 0
         labels: {severity: critical}

@@ -801,8 +801,9 @@ type Lease struct {
 	ClockMillis int64 `protobuf:"varint,6,opt,name=clock_millis,json=clockMillis,proto3" json:"clock_millis,omitempty"`
 	// Whether the node wants to hear which keys the client reads.
 	Touches bool `protobuf:"varint,7,opt,name=touches,proto3" json:"touches,omitempty"`
-	// How many changes of keys its data folder has had.
+	// How many changes of keys its data folder has had, and the identity of that folder.
 	SavedChanges  uint64 `protobuf:"varint,8,opt,name=saved_changes,json=savedChanges,proto3" json:"saved_changes,omitempty"`
+	Folder        uint64 `protobuf:"fixed64,9,opt,name=folder,proto3" json:"folder,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -889,6 +890,13 @@ func (x *Lease) GetTouches() bool {
 func (x *Lease) GetSavedChanges() uint64 {
 	if x != nil {
 		return x.SavedChanges
+	}
+	return 0
+}
+
+func (x *Lease) GetFolder() uint64 {
+	if x != nil {
+		return x.Folder
 	}
 	return 0
 }
@@ -2062,7 +2070,7 @@ type NodeStatus struct {
 	// When its certificate expires, in seconds since 1970. Zero without TLS.
 	CertificateExpires int64 `protobuf:"varint,30,opt,name=certificate_expires,json=certificateExpires,proto3" json:"certificate_expires,omitempty"`
 	// Of the keys that it is the primary of, how many have lost their latest values, and the
-	// first 1,000 of them. Only an admin of all keys is told which.
+	// first of them, up to 1,000 in a whole response. Only an admin of all keys is told which.
 	LostKeys      uint64   `protobuf:"varint,31,opt,name=lost_keys,json=lostKeys,proto3" json:"lost_keys,omitempty"`
 	LostKeyNames  [][]byte `protobuf:"bytes,32,rep,name=lost_key_names,json=lostKeyNames,proto3" json:"lost_key_names,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -2855,7 +2863,7 @@ const file_proto_node_proto_rawDesc = "" +
 	"\x04seed\x18\x03 \x01(\x06R\x04seed\x12 \n" +
 	"\vincarnation\x18\x04 \x01(\x06R\vincarnation\"\x1f\n" +
 	"\x05Renew\x12\x16\n" +
-	"\x06tenure\x18\x01 \x01(\x04R\x06tenure\"\xff\x01\n" +
+	"\x06tenure\x18\x01 \x01(\x04R\x06tenure\"\x97\x02\n" +
 	"\x05Lease\x12\x14\n" +
 	"\x05nanos\x18\x01 \x01(\x03R\x05nanos\x12%\n" +
 	"\x0eindex_segments\x18\x02 \x01(\x04R\rindexSegments\x12\x16\n" +
@@ -2867,7 +2875,8 @@ const file_proto_node_proto_rawDesc = "" +
 	"mapVersion\x12!\n" +
 	"\fclock_millis\x18\x06 \x01(\x03R\vclockMillis\x12\x18\n" +
 	"\atouches\x18\a \x01(\bR\atouches\x12#\n" +
-	"\rsaved_changes\x18\b \x01(\x04R\fsavedChanges\"@\n" +
+	"\rsaved_changes\x18\b \x01(\x04R\fsavedChanges\x12\x16\n" +
+	"\x06folder\x18\t \x01(\x06R\x06folder\"@\n" +
 	"\n" +
 	"MapRequest\x12\x18\n" +
 	"\acluster\x18\x01 \x01(\x06R\acluster\x12\x18\n" +

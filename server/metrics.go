@@ -117,15 +117,17 @@ func collectCluster(to sink, m *partition.Map, s *proto.NodeStatus) {
 	var down uint64
 	nodes := map[partition.NodeID]*proto.NodeStatus{}
 	for _, member := range m.Members {
-		if nodes[member.ID] = new(proto.NodeStatus); member.Down {
+		nodes[member.ID] = new(proto.NodeStatus)
+		if stopped := member.Leaving && !m.Holds(member.ID); member.Down && !stopped {
 			down++
 		}
 	}
 	c := new(proto.ClusterStatus)
 	countPartitions(m, c, nodes)
 	to.gauge("cluster_nodes", "Members of the cluster, by this node's map.", uint64(len(m.Members)))
-	to.gauge("cluster_down_nodes", "Those of them that are down.", down)
+	to.gauge("cluster_down_nodes", "Those of them that are down, and did not stop in good order.", down)
 	to.gauge("cluster_lost_partitions", "Partitions with no replica that is up.", uint64(c.GetLostPartitions()))
+	to.gauge("lost_keys", "Keys of this node's primaries whose latest writes are lost.", s.GetLostKeys())
 	to.gauge("cluster_under_replicated_partitions", "Partitions that lack some replicas.", uint64(c.GetUnderReplicatedPartitions()))
 	to.gauge("cluster_moving_partitions", "Partitions on their way between nodes.", uint64(c.GetMovingPartitions()))
 	for _, p := range sumUses(m, []*proto.NodeStatus{s}) {

@@ -126,7 +126,7 @@ func (n *Node) converse(s *session, stream proto.Node_SessionServer, client *pee
 func (n *Node) lease(tenure uint64) *proto.Lease {
 	loan := n.member.Lend()
 	lease := &proto.Lease{Nanos: int64(loan.Duration), IndexSegments: n.engine.Segments(), Tenure: loan.Tenure, ClockMillis: time.Now().UnixMilli()}
-	lease.SavedChanges = n.store.SavedChanges()
+	lease.SavedChanges, lease.Folder = n.store.SavedChanges(), n.store.Past().Folder
 	if tenure != loan.Tenure {
 		lease.Partitions = loan.Partitions
 	}

@@ -142,7 +142,7 @@ func awaitMap(ctx context.Context, address string, response *proto.OrderResponse
 		m, err = m.Update(answer.GetMap())
 	}
 	if err != nil {
-		return fmt.Errorf("the policy is set, but some nodes may not follow it yet: %w", err)
+		return fmt.Errorf("the change is made, but some nodes may not follow it yet: %w", err)
 	}
 	bounded, cancel := context.WithTimeout(ctx, partition.WaitOut(m.Lease))
 	defer cancel()

@@ -104,14 +104,17 @@ func (m *Member) teach() {
 
 // heal looks for lost keys when one is found, after each new map, and now and then for as long as any is left.
 func (m *Member) heal() {
-	for m.alive.Err() == nil {
+	for rest := time.Duration(0); m.alive.Err() == nil; {
 		news := *m.world.news.Load()
 		var again <-chan time.Time
 		switch lost, unanswered := m.Heal(m.alive); {
 		case unanswered:
-			again = time.After(m.Lease() / 10)
+			rest = min(max(2*rest, m.Lease()/20), 4*m.Lease())
+			again = time.After(rest)
 		case lost:
-			again = time.After(4 * m.Lease())
+			rest, again = 0, time.After(4*m.Lease())
+		default:
+			rest = 0
 		}
 		select {
 		case <-news:

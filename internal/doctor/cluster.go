@@ -52,7 +52,7 @@ func CheckCluster(ctx context.Context, address string, devices []string, options
 		f.add(Failure, "start the nodes that `rdram status` shows as missing", "%s: %s", c.GetHealth(), strings.Join(c.GetProblems(), "; "))
 	}
 	rdma, _ := ucx.SelectDevices(devices) // the check of UCX has its error
-	nodes := slices.DeleteFunc(status.GetNodes(), func(node *proto.NodeStatus) bool { return node.GetState() == "down" })
+	nodes := slices.DeleteFunc(status.GetNodes(), func(node *proto.NodeStatus) bool { return node.GetState() == "down" || node.GetState() == "stopped" })
 	slices.SortFunc(nodes, func(a, b *proto.NodeStatus) int { return strings.Compare(a.GetAddress(), b.GetAddress()) })
 	for some := range slices.Chunk(nodes, width) {
 		each := make([]findings, len(some))

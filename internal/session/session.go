@@ -142,8 +142,8 @@ func (s *Session) Failed(ctx context.Context, err error) error {
 
 // OutcomeUnknown is the error of a write that was sent when err cut its call short.
 func OutcomeUnknown(err error) error {
-	if errors.Is(err, kvstore.ErrUnavailable) {
-		// Not wrapped, since ErrUnavailable would say that it was not applied.
+	if errors.Is(err, kvstore.ErrUnavailable) || errors.Is(err, kvstore.ErrFull) || errors.Is(err, kvstore.ErrDataLost) || errors.Is(err, kvstore.ErrDenied) {
+		// Not wrapped, since these would say that it was not applied.
 		return fmt.Errorf("%w: %s", kvstore.ErrOutcomeUnknown, Cause(err).Error())
 	}
 	return fmt.Errorf("%w: %w", kvstore.ErrOutcomeUnknown, err)

@@ -30,6 +30,8 @@ type entry struct {
 	pin engine.Pinned
 	// spill has the record leave memory once it is saved.
 	spill bool
+	// awaited means that nobody reads or acknowledges the change before it is synced, so it needs no intent.
+	awaited bool
 	// note has Key name a note, and Value be it.
 	note bool
 	// notes are committed together with a key's change, and number counts those changes.

@@ -32,17 +32,21 @@ func (s *Store) dirtyMark() string { return "boot " + s.config.Boot }
 // Durability returns [None] for a store without a disk.
 func (s *Store) Durability() Durability { return s.config.Durability }
 
+// Syncs reports whether a write is synced before it is acknowledged. alone says that no other node has it.
+func (d Durability) Syncs(alone bool) bool { return d == Sync || d == Replicated && alone }
+
 // Secure returns once the changes that have been applied so far may be acknowledged.
 // alone says that no other node has them.
 func (s *Store) Secure(ctx context.Context, alone bool) error {
-	switch d := s.config.Durability; {
-	case d == None:
+	if s.config.Durability == None {
 		return nil
-	case d == Sync, d == Replicated && alone:
-		return s.Flush(ctx)
 	}
-	if s.writeIntents() != nil {
-		// A change that is synced needs no intent.
+	return s.secure(ctx, s.config.Durability.Syncs(alone))
+}
+
+func (s *Store) secure(ctx context.Context, syncs bool) error {
+	// A change that is synced needs no intent, so a sync also makes up for one that could not be written.
+	if syncs || s.writeIntents() != nil {
 		return s.Flush(ctx)
 	}
 	return nil
@@ -60,7 +64,7 @@ func (s *Store) writeIntents() error {
 
 	log.batch = log.batch[:0]
 	for _, e := range uncovered {
-		if !e.note {
+		if !e.note && !e.awaited {
 			log.batch = append(log.batch, disk.Intent{Number: e.number, Key: e.Key, Generation: e.Info.Generation})
 		}
 	}

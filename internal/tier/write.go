@@ -2,6 +2,7 @@ package tier
 
 import (
 	"context"
+	"slices"
 
 	"github.com/remotedram/remotedram/internal/engine"
 	"github.com/remotedram/remotedram/internal/tier/disk"
@@ -20,6 +21,8 @@ type Change struct {
 	Evicted bool
 	// Notes reach the disk in the same commit as the change.
 	Notes []Note
+	// Urgent has [Store.ApplyDurably] sync it under any durability but none.
+	Urgent bool
 
 	// What Admit has set aside.
 	quotas    []*tally
@@ -87,7 +90,7 @@ func (s *Store) withdraw(c *Change) {
 func (s *Store) Apply(c *Change) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.stage(c)
+	s.stage(c, false)
 	s.publish(c, false)
 }
 
@@ -100,13 +103,14 @@ func (s *Store) ApplyDurably(ctx context.Context, changes []*Change, alone bool)
 		}
 		return nil
 	}
+	syncs := s.config.Durability.Syncs(alone) || slices.ContainsFunc(changes, func(c *Change) bool { return c.Urgent })
 	s.mu.Lock()
 	for _, c := range changes {
-		s.stage(c)
+		s.stage(c, syncs)
 		s.journal.staged[c.Key] = c.next()
 	}
 	s.mu.Unlock()
-	if err := s.Secure(ctx, alone); err != nil {
+	if err := s.secure(ctx, syncs); err != nil {
 		return err
 	}
 	s.mu.Lock()
@@ -119,8 +123,8 @@ func (s *Store) ApplyDurably(ctx context.Context, changes []*Change, alone bool)
 	return nil
 }
 
-// stage counts a change, and sends it on its way to the disk.
-func (s *Store) stage(c *Change) {
+// stage counts a change, and sends it on its way to the disk. awaited is as in [entry].
+func (s *Store) stage(c *Change, awaited bool) {
 	s.withdraw(c)
 	next := c.next()
 	if !next.Exists() && !c.Old.Exists() {
@@ -135,7 +139,7 @@ func (s *Store) stage(c *Change) {
 		watched.changes++
 	}
 	queued := s.journal.unsaved[c.Key]
-	e := &entry{Update: disk.Update{Key: c.Key, Fresh: queued == nil && !c.Old.Exists()}, notes: c.Notes}
+	e := &entry{Update: disk.Update{Key: c.Key, Fresh: queued == nil && !c.Old.Exists()}, notes: c.Notes, awaited: awaited}
 	if s.config.Durability != None && next.Exists() {
 		s.enqueueValue(e, s.engine.Keep(&c.Room, c.Info))
 	} else if s.config.Durability != None || s.willBeOnDisk(c, queued) {

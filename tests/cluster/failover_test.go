@@ -111,11 +111,10 @@ func restartInTurn(t *testing.T, path testbed.Path, signal syscall.Signal) {
 	load.Go(func() error {
 		for id := uint64(2); ctx.Err() == nil; id++ {
 			key := fmt.Sprint("load", id%1000)
-			if _, err := c.Put(t.Context(), key, pattern.New(id, 100)); err == nil {
-				acknowledged[key] = id
-			} else if delete(acknowledged, key); signal == syscall.SIGTERM || !errors.Is(err, kvstore.ErrOutcomeUnknown) {
+			if _, err := c.Put(t.Context(), key, pattern.New(id, 100)); err != nil {
 				return err
 			}
+			acknowledged[key] = id
 		}
 		return nil
 	})

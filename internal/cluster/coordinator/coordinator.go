@@ -37,6 +37,8 @@ type Coordinator struct {
 	// latest has each member's latest report, and hungAt when its hung disk last cost it its lease.
 	latest map[partition.NodeID]*peer.Report
 	hungAt map[partition.NodeID]time.Duration
+	// weighing has when the room for each node's handover was first asked about.
+	weighing map[partition.NodeID]time.Duration
 	succession
 	quotas quotas
 }
@@ -47,6 +49,7 @@ func New(now time.Duration, saved map[partition.NodeID]uint64) *Coordinator {
 		heard: map[partition.NodeID]time.Duration{}, inEra: map[partition.NodeID]bool{}, shunned: map[partition.NodeID]time.Duration{},
 		renewed:   map[partition.NodeID]time.Duration{},
 		listening: now, last: now, latest: map[partition.NodeID]*peer.Report{}, hungAt: map[partition.NodeID]time.Duration{},
+		weighing:   map[partition.NodeID]time.Duration{},
 		succession: succession{heirs: map[partition.NodeID]heir{}, ended: map[partition.NodeID]bool{}, saved: map[partition.NodeID]uint64{}},
 		quotas:     quotas{reports: map[partition.NodeID]*peer.Report{}, totals: map[string]total{}},
 	}
@@ -339,4 +342,5 @@ func (c *Coordinator) remove(d *partition.Draft, id partition.NodeID) {
 	delete(c.saved, id)
 	delete(c.latest, id)
 	delete(c.hungAt, id)
+	delete(c.weighing, id)
 }

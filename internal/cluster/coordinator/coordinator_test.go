@@ -44,6 +44,14 @@ func (t *term) run(steps int, ids ...uint64) {
 	}
 }
 
+// drain repeats the order, as its sender does, until the leader has fresh reports from these nodes.
+func (t *term) drain(id partition.NodeID, ids ...uint64) (*partition.Draft, error) {
+	_ = t.Drain(t.m.Draft(), id, true)
+	t.run(1, ids...)
+	d := t.m.Draft()
+	return d, t.Drain(d, id, true)
+}
+
 func TestALeaseIsWaitedOutAndAStalledLeaderBlamesNobody(t *testing.T) {
 	lead := newTerm(3, 2)
 	lead.run(11, 1, 2)
@@ -99,10 +107,14 @@ func TestVotersAreChosenAndReplaced(t *testing.T) {
 		{nodes: 6, drain: 1, voters: []partition.NodeID{1, 2, 3, 4, 5}, want: []partition.NodeID{2, 3, 4, 5, 6}},
 	} {
 		lead, voters := newTerm(c.nodes, 2), c.voters
-		lead.run(20, slices.DeleteFunc([]uint64{1, 2, 3, 4, 5, 6, 7}[:c.nodes], func(id uint64) bool { return id == c.silent })...)
+		heard := slices.DeleteFunc([]uint64{1, 2, 3, 4, 5, 6, 7}[:c.nodes], func(id uint64) bool { return id == c.silent })
+		lead.run(20, heard...)
 		d := lead.m.Draft()
-		if c.drain != 0 && lead.Drain(d, c.drain, true) != nil {
-			t.Fatal("the drain was refused")
+		if c.drain != 0 {
+			var err error
+			if d, err = lead.drain(c.drain, heard...); err != nil {
+				t.Fatal(err)
+			}
 		}
 		for range 10 {
 			add, remove := lead.NextVoters(d.Map, voters)

@@ -8,19 +8,32 @@ import (
 )
 
 func TestAHandoverBeginsOnlyIfItFits(t *testing.T) {
-	for used, fits := range map[uint64]bool{500: true, 750: false} {
-		lead := newTerm(3, 2)
-		lead.describe = func(report *peer.Report) { report.UsedBytes, report.FreeBytes = used, 1000-used }
+	for name, c := range map[string]struct {
+		used, freeOfFirst uint64
+		fits              bool
+	}{
+		"half full":           {500_000, 500_000, true},
+		"three quarters full": {750_000, 250_000, false},
+		// Half of the partitions can only go to the second.
+		"only the first has room": {750_000, 9_000_000, false},
+	} {
+		lead, leaving := newTerm(3, 2), false
 		lead.run(2, 1, 2, 3)
-		if err := lead.Drain(lead.m.Draft(), 3, true); (err == nil) != fits {
-			t.Errorf("at %d of 1000 bytes, a drain gave %v", used, err)
-		}
+		// The leader's earlier reports say that the nodes are empty.
 		lead.describe = func(report *peer.Report) {
-			report.UsedBytes, report.FreeBytes, report.Leaving = used, 1000-used, report.GetFrom().GetIncarnation() == 3
+			id := report.GetFrom().GetIncarnation()
+			report.UsedBytes, report.FreeBytes, report.Leaving = c.used, 1_000_000-c.used, leaving && id == 3
+			if id == 1 {
+				report.FreeBytes = c.freeOfFirst
+			}
 		}
+		if _, err := lead.drain(3, 1, 2, 3); (err == nil) != c.fits {
+			t.Errorf("%s: a drain gave %v", name, err)
+		}
+		leaving = true
 		lead.run(2, 1, 2, 3)
-		if member := lead.m.Member(3); member.Draining != fits || member.Cramped == fits {
-			t.Errorf("at %d of 1000 bytes, the node that stops is %+v", used, member)
+		if member := lead.m.Member(3); member.Draining != c.fits || member.Cramped == c.fits {
+			t.Errorf("%s: the node that stops is %+v", name, member)
 		}
 	}
 }

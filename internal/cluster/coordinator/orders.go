@@ -26,13 +26,11 @@ func (c *Coordinator) Drain(d *partition.Draft, id partition.NodeID, draining bo
 		return fmt.Errorf("%s is stopping", known.Address)
 	}
 	if draining && !known.Draining {
-		needed, free, weighed := c.weighHandover(d.Map, id)
-		if !weighed {
+		if !c.hasFreshReports(d.Map, id) {
 			return ErrTooSoon
 		}
-		if needed > free {
-			return fmt.Errorf("the keys of %s cannot fit: they take about %s, and the other nodes have room for %s; add a node, or delete keys",
-				known.Address, humanize.IBytes(needed), humanize.IBytes(free))
+		if short := c.shortfall(d.Map, id); short > 0 {
+			return fmt.Errorf("the keys of %s cannot fit: the other nodes lack about %s for them; add a node, or delete keys", known.Address, humanize.IBytes(short))
 		}
 	}
 	member := *known

@@ -36,6 +36,8 @@ type planner struct {
 	fallbacks Fallbacks
 	// copies is how many replicas each partition can have now.
 	copies int
+	// lacksReplicas is set once a partition has been found with fewer.
+	lacksReplicas bool
 	// budget bounds the work of one plan, in nodes weighed. What is left over waits for the next.
 	budget int
 }
@@ -108,7 +110,10 @@ func Plan(d *partition.Draft, fallbacks Fallbacks) {
 		}
 	}
 	pl.returnToFallbacks()
-	pl.balanceReplicas()
+	// To even the load could take the room that a missing replica needs.
+	if !pl.lacksReplicas {
+		pl.balanceReplicas()
+	}
 	if !slices.ContainsFunc(d.Partitions, func(p partition.Partition) bool { return p.Moving() }) {
 		pl.balancePrimaries()
 	}
@@ -132,6 +137,7 @@ func (pl *planner) mend(number int) {
 		return
 	}
 	staying := pl.staying(p, p.Leaver)
+	pl.lacksReplicas = pl.lacksReplicas || len(p.Replicas) < pl.copies
 	mustHandOver := p.Primary() == p.Leaver && p.Learner == 0 || pl.nodes[p.Primary()].Draining
 	switch {
 	case p.Successor != 0:

@@ -21,6 +21,8 @@ type answering struct {
 	bytes         int
 	// begun has the partitions whose lessons the request begins.
 	begun partition.Set
+	// asBackup is set if it has a claim of a new primary. Nobody counts on a learner yet, so its notes are not urgent.
+	asBackup bool
 }
 
 // Answer runs a primary's claims.
@@ -41,7 +43,10 @@ func (n *Node) Answer(ctx context.Context, request *peer.ClaimRequest) (*peer.Cl
 		n.results.clear(a.begun, n.resultNotes(&notes))
 		n.note(notes)
 	}
-	if err := n.syncUrgent(ctx); err != nil {
+	if !a.asBackup {
+		return response, nil
+	}
+	if err := n.secureForEpoch(ctx); err != nil {
 		return nil, err
 	}
 	return response, nil
@@ -61,7 +66,8 @@ func (n *Node) answer(a *answering, claim *peer.Claim) *peer.Answer {
 	if mark.GetSince() != 0 {
 		return n.answerAsLearner(a, claim)
 	}
-	n.setSynced(number, false)
+	n.setSynced(number, false, &n.beforeFollows)
+	a.asBackup = true
 	answer := &peer.Answer{Accepted: s.copy.Holding}
 	for _, u := range s.unsettled {
 		write := &peer.WriteID{Lane: u.write.Lane, Call: u.write.Call, Index: u.write.Index}
@@ -118,7 +124,9 @@ func roomOf(c tier.Count) int64 { return c.Bytes + c.Keys*recordOverhead }
 func (n *Node) setRoomAside(a *answering, m *partition.Map, number int, bytes int64) bool {
 	reserve := a.reserve
 	heals := m.Live(&m.Partitions[number]) < m.Replicas
-	if heals && (!n.sawWhole.Load() || n.shares[number].copy.WasWhole) {
+	// While a member is down or draining, another may yet come to take its share.
+	lastResort := !n.sawWhole.Load() || m.Eligible() == len(m.Members)
+	if heals && (lastResort || n.shares[number].copy.WasWhole) {
 		reserve = 0
 	}
 	if bytes > 0 && bytes > a.free-reserve {

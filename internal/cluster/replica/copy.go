@@ -62,7 +62,7 @@ func (s *share) advance(to position) {
 	s.copy.advance(to)
 }
 
-// setCopy changes a share's state, and has that synced before the node next answers or acknowledges. It needs the share's lock.
+// setCopy changes a share's state, and notes it. It needs the share's lock.
 func (n *Node) setCopy(number int, state copyState) {
 	s := &n.shares[number]
 	if state == s.copy {
@@ -77,14 +77,19 @@ func (n *Node) setCopy(number int, state copyState) {
 		n.forgetLost(number)
 	}
 	n.marked.Store(true)
-	n.noteUrgently(n.copyNotes(number, nil))
+	n.note(n.copyNotes(number, nil))
 }
 
-// setSynced records whether the node is a partition's only replica. It needs the share's lock.
-func (n *Node) setSynced(number int, alone bool) {
+// setSynced records whether the node is a partition's only replica. If it no longer is, the disk must
+// know that before the node acknowledges a write in the role that u is for. It needs the share's lock.
+func (n *Node) setSynced(number int, alone bool, u *urgency) {
 	state := n.shares[number].copy
+	wasSynced := state.Synced
 	state.Synced = alone && n.durability == tier.Replicated
 	n.setCopy(number, state)
+	if wasSynced && !state.Synced {
+		u.require()
+	}
 }
 
 // align makes a share agree with the map, and returns its partition. It needs the share's lock.
@@ -102,14 +107,20 @@ func (n *Node) align(number int) *partition.Partition {
 		// What was lost of the older keys does not concern the new ones.
 		n.setCopy(number, state)
 	}
-	if state.Newborn && p.Has(n.id) && n.isEmpty(number) {
+	born := state.Newborn && p.Has(n.id) && n.isEmpty(number)
+	if born {
 		state = copyState{Born: p.Born, Holding: true, WasWhole: true}
 	}
 	// An operator has accepted the copy as it is.
-	if state.CatchingUp && p.Has(n.id) {
+	accepted := state.CatchingUp && p.Has(n.id)
+	if accepted {
 		state.complete()
 	}
 	n.setCopy(number, state)
+	if born || accepted {
+		n.beforeWrites.require()
+		n.beforeFollows.require()
+	}
 	return p
 }
 

@@ -75,8 +75,8 @@ func (n *Node) follow(w tier.Wait, number int, r *wire.Request, c *tier.Change) 
 	readable := c.Old.Exists() && (!marked || mark.generation != c.Old.Generation)
 	// A follower may well have the write that the primary has lost. The primary will then fetch it.
 	hasLostWrite := repair.IsLost && readable && c.Old.Generation == repair.Lost
-	probes := r.Round == wire.RoundProbe && c.Info.Generation != kvstore.Generation{}
-	if probes && !hasLostWrite && (!readable || c.Old.Generation != c.Info.Generation) {
+	probes := r.Round == wire.RoundProbe
+	if probes && !hasLostWrite && (c.Old.Exists() && !readable || c.Old.Generation != c.Info.Generation) {
 		return kvstore.ErrConflict
 	}
 	changes := !probes && !hasLostWrite
@@ -106,9 +106,9 @@ func (n *Node) follow(w tier.Wait, number int, r *wire.Request, c *tier.Change) 
 	if !lacks {
 		n.clearLost(number, r.Key)
 	}
-	// No intent would name what these have noted.
-	if r.Round == wire.RoundRepair || r.Round == wire.RoundProbe {
-		n.requireSync()
+	// No intent stands for a mark that is set or removed. A learner is flushed before it counts.
+	if (lacks || marked) && r.Round != wire.RoundCopy {
+		n.beforeFollows.require()
 	}
 	return nil
 }
@@ -116,7 +116,7 @@ func (n *Node) follow(w tier.Wait, number int, r *wire.Request, c *tier.Change) 
 // noteRound records a follower's part in a round of writes or repairs. It needs the share's lock.
 func (n *Node) noteRound(number int, r *wire.Request, repair wire.Repair, notes *[]tier.Note) {
 	s := &n.shares[number]
-	n.setSynced(number, false)
+	n.setSynced(number, false, &n.beforeFollows)
 	s.advance(position{r.Epoch, r.Sequence})
 	s.remember(r.Key, r.Stamp.WriteID)
 	generation := r.Write.Generation

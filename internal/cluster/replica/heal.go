@@ -24,6 +24,8 @@ type wanted struct {
 	lostKey
 	// settled is set once the node no longer lacks it.
 	settled bool
+	// unanswered is set if some node may have it, and could not be asked or copied from.
+	unanswered bool
 }
 
 func (w *wanted) version() *peer.Version {
@@ -51,25 +53,22 @@ func (n *Node) Heal(ctx context.Context) (lost, unanswered bool) {
 		}
 	}
 	for batch := range slices.Chunk(all, fetchKeys) {
-		answered := n.seek(ctx, m, batch)
+		n.seek(ctx, m, batch)
 		for _, w := range batch {
-			if !w.settled && answered {
-				answered = n.concede(ctx, m, w)
+			if !w.settled && !w.unanswered {
+				w.unanswered = !n.concede(ctx, m, w)
 			}
 			lost = lost || !w.settled
+			unanswered = unanswered || !w.settled && w.unanswered
 		}
-		unanswered = unanswered || !answered
 	}
 	return lost, unanswered
 }
 
-// seek restores what it can, and reports whether the rest is on no node that is up.
-func (n *Node) seek(ctx context.Context, m *partition.Map, batch []*wanted) (answered bool) {
-	answered = true
+// seek restores what it can.
+func (n *Node) seek(ctx context.Context, m *partition.Map, batch []*wanted) {
 	for _, w := range batch {
-		if !w.sought && n.restoreLocally(ctx, w) != nil {
-			answered = false
-		}
+		w.unanswered = !w.sought && n.restoreLocally(ctx, w) != nil
 	}
 	for _, member := range m.Members {
 		batch = slices.DeleteFunc(slices.Clone(batch), func(w *wanted) bool { return w.settled })
@@ -81,17 +80,19 @@ func (n *Node) seek(ctx context.Context, m *partition.Map, batch []*wanted) (ans
 			request.Wanted = append(request.Wanted, w.version())
 		}
 		response, err := n.world.Fetch(ctx, request)
-		if err != nil || len(response.GetFound()) != len(batch) {
-			answered = false
-			continue
-		}
-		for i, found := range response.GetFound() {
-			if found && n.restoreFrom(ctx, member.ID, batch[i]) != nil {
-				answered = false
+		answered := err == nil && len(response.GetFound()) == len(batch)
+		for i, w := range batch {
+			switch {
+			case !answered:
+				w.unanswered = true
+			case response.GetFound()[i]:
+				err := n.restoreFrom(ctx, member.ID, w)
+				// A cache may as well forget a value that it has no room for.
+				forgettable := errors.Is(err, kvstore.ErrFull) && m.Policies.Of(w.key).Cache
+				w.unanswered = w.unanswered || err != nil && !forgettable
 			}
 		}
 	}
-	return answered
 }
 
 // restoreLocally settles a write that needs no other node: a delete, or a value that can be read after all.
@@ -142,6 +143,9 @@ func (n *Node) restoreFrom(ctx context.Context, from partition.NodeID, w *wanted
 	}
 	var stored bool
 	if err == nil {
+		stored, err = n.restore(ctx, w, c)
+	}
+	if excess, isExcess := errors.AsType[*tier.Excess](err); isExcess && n.relieve(tier.Patiently(ctx), excess) {
 		stored, err = n.restore(ctx, w, c)
 	}
 	if !stored {

@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"math"
 	"strconv"
+	"sync/atomic"
 
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/plan"
@@ -15,8 +16,9 @@ import (
 // in order with the keys: its [copyState], and then its unsettled keys. A note goes to the disk with
 // the write that it describes, so after any crash the two agree.
 //
-// A note that changes without a write is urgent. A crash loses it without a trace, so it is synced
-// before any other node or any client can come to rely on it.
+// A crash loses a note that changes without a write, and leaves no trace of that. If the older note would
+// then claim too much, the new one is urgent: it is synced before anybody can come to rely on it. That
+// waits for the whole queue of the disk, so a note is urgent only where it must be.
 
 func copyNoteName(number int) string    { return "copy/" + strconv.Itoa(number) }
 func format1NoteName(number int) string { return "partition/" + strconv.Itoa(number) }
@@ -110,38 +112,40 @@ func (n *Node) note(notes []tier.Note) {
 	}
 }
 
-func (n *Node) noteUrgently(notes []tier.Note) {
-	n.note(notes)
-	n.requireSync()
-}
+// urgency counts the times that notes have become urgent, and how many of those the disk has.
+type urgency struct{ wanted, synced atomic.Uint64 }
 
-// requireSync makes all that has been noted or applied so far urgent.
-func (n *Node) requireSync() {
-	if n.notesWrites() {
-		n.urgentNotes.Add(1)
-	}
-}
+// require makes all that has been noted or applied so far urgent.
+func (u *urgency) require() { u.wanted.Add(1) }
 
-// syncUrgent returns once the disk has every urgent note.
-func (n *Node) syncUrgent(ctx context.Context) error {
-	urgent := n.urgentNotes.Load()
-	if n.syncedNotes.Load() >= urgent {
+// sync returns once the disk has every urgent note.
+func (n *Node) sync(ctx context.Context, u *urgency) error {
+	wanted := u.wanted.Load()
+	if u.synced.Load() >= wanted || !n.notesWrites() {
 		return nil
 	}
 	if err := n.store.Flush(ctx); err != nil {
 		return err
 	}
 	// Of two callers the slower may set a lower count, which only costs another flush.
-	n.syncedNotes.Store(urgent)
+	u.synced.Store(wanted)
 	return nil
 }
 
 // Secure returns once the updates that the node has followed may be acknowledged.
 func (n *Node) Secure(ctx context.Context) error {
-	if err := n.syncUrgent(ctx); err != nil {
+	if err := n.sync(ctx, &n.beforeFollows); err != nil {
 		return err
 	}
 	return n.store.Secure(ctx, false)
+}
+
+// secureForEpoch comes before the node takes its part in a new epoch, which may be another than it had.
+func (n *Node) secureForEpoch(ctx context.Context) error {
+	if err := n.sync(ctx, &n.beforeWrites); err != nil {
+		return err
+	}
+	return n.Secure(ctx)
 }
 
 // SaveState notes what a node that does not note its writes has left out. It is for a clean

@@ -48,18 +48,22 @@ func (n *Node) repair(ctx context.Context, keys []ticketed) (failed []ticketed) 
 		return nil
 	}
 	updates := n.sendCurrent(ctx, keys, wire.RoundRepair)
-	// The node must not seem to be behind a follower that still has what the repair undoes.
 	advanced := map[int]bool{}
+	var changed bool
 	for i, u := range updates {
 		if u.err != nil {
 			failed = append(failed, keys[i])
-		} else if !advanced[u.number] {
+			continue
+		}
+		changed = changed || len(u.lacking) > 0
+		if !advanced[u.number] && len(u.reached) > 0 {
 			advanced[u.number] = true
 			n.shares[u.number].advance(position{u.epoch, u.request.Sequence})
-			n.noteUrgently(n.copyNotes(u.number, nil))
+			n.note(n.copyNotes(u.number, nil))
 		}
 	}
-	if n.syncUrgent(ctx) != nil {
+	// After a crash the node must not seem to be behind a follower that still has what the repair has undone.
+	if changed && n.notesWrites() && n.store.Flush(ctx) != nil {
 		return keys
 	}
 	return failed

@@ -88,8 +88,8 @@ type Node struct {
 	leaving atomic.Bool
 	// sawWhole is set once the node has had a map in which every partition was whole.
 	sawWhole atomic.Bool
-	// urgentNotes counts the notes that must be synced before the node next answers or acknowledges, and syncedNotes those that are.
-	urgentNotes, syncedNotes atomic.Uint64
+	// These count the notes that must be synced before the node next acknowledges a write, as a primary and as a follower.
+	beforeWrites, beforeFollows urgency
 	// lostKeys is the sum of the shares' lost keys.
 	lostKeys atomic.Int64
 

@@ -118,7 +118,7 @@ func (n *Node) pack(ctx context.Context, m *partition.Map, updates []*update, gi
 func (n *Node) requestFor(ctx context.Context, u *update, to partition.NodeID) (wire.Request, error) {
 	hasValue := u.request.Round != wire.RoundWrite && u.request.Write.Generation != kvstore.Generation{}
 	// A repair first asks, since most followers have the value and may have no room for it twice.
-	probes := hasValue && u.request.Round == wire.RoundRepair && !slices.Contains(u.lacking, to)
+	probes := u.request.Round == wire.RoundRepair && !slices.Contains(u.lacking, to)
 	if hasValue && !probes && u.pinned == nil {
 		if err := n.pinValue(ctx, u); err != nil {
 			return wire.Request{}, err

@@ -34,7 +34,7 @@ func (n *Node) Sweep(ctx context.Context) (unfinished bool) {
 		}
 	}
 	// Until the disk knows that a copy is dropped, a crash would leave a part of it that passes for the whole.
-	if found && n.syncUrgent(ctx) == nil {
+	if found && n.store.Flush(ctx) == nil {
 		// What the disk does not yield now is tried again.
 		_ = n.store.Walk(ctx, func(key string) bool { return unwanted[m.Of(key)] }, func(page []kvstore.Entry) bool {
 			return !slices.ContainsFunc(page, func(e kvstore.Entry) bool { return n.discard(ctx, m.Of(e.Key), e.Key) != nil })

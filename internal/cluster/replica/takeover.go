@@ -36,7 +36,7 @@ func (n *Node) Tend(ctx context.Context) (unfinished bool) {
 			untaken[company] = append(untaken[company], number)
 		case n.durability == tier.Replicated && s.state().Synced != (len(p.Replicas) == 1) && s.lock.TryLock():
 			// The next write would see to it too, but with a sync of its own.
-			n.setSynced(number, len(n.Map().Partitions[number].Replicas) == 1)
+			n.setSynced(number, len(n.Map().Partitions[number].Replicas) == 1, &n.beforeWrites)
 			s.lock.Unlock()
 		}
 	}
@@ -88,7 +88,7 @@ func (n *Node) takeOver(ctx context.Context, numbers []int) (answered bool) {
 			continue
 		}
 		tickets[number] = ticket{number, p.Epoch}
-		n.setSynced(number, len(p.Replicas) == 1)
+		n.setSynced(number, len(p.Replicas) == 1, &n.beforeWrites)
 		for _, id := range p.Replicas[1:] {
 			claims[id] = append(claims[id], &peer.Claim{Mark: markOf(number, p.Epoch, 0)})
 		}
@@ -140,7 +140,7 @@ func (n *Node) reconcile(ctx context.Context, numbers []int, tickets map[int]tic
 		delete(tickets, failed.number)
 	}
 	// As a backup the node made writes readable before it secured them.
-	if len(tickets) == 0 || n.Secure(ctx) != nil {
+	if len(tickets) == 0 || n.secureForEpoch(ctx) != nil {
 		return
 	}
 	n.mu.Lock()

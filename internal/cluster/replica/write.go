@@ -288,7 +288,7 @@ func (n *Node) isAnswered(t ticket, w *Write) bool {
 func (n *Node) noteWrite(u *update, w *Write) (alone bool) {
 	s := &n.shares[u.number]
 	alone = len(u.reached) == 0 || len(n.Map().Partitions[u.number].Replicas) == 1
-	n.setSynced(u.number, alone)
+	n.setSynced(u.number, alone, &n.beforeWrites)
 	s.advance(position{u.epoch, u.request.Sequence})
 	w.change.Notes = s.unmarkingNotes(w.Key)
 	n.results.record(w.id(), u.number, w.change.Info.Generation, n.resultNotes(&w.change.Notes))
@@ -306,15 +306,17 @@ func (n *Node) commit(ctx context.Context, writes []*Write, alone bool) {
 	changes := make([]*tier.Change, len(writes))
 	for i, w := range writes {
 		changes[i] = &w.change
+		// The delete of a lost key may change nothing but its mark, and then no intent stands for it.
+		_, w.change.Urgent = n.shares[w.number].lostKey(w.Key)
 	}
-	failure := n.syncUrgent(ctx)
+	failure := n.sync(ctx, &n.beforeWrites)
 	if failure == nil {
 		failure = n.store.ApplyDurably(ctx, changes, alone && !planted.NoLoneSync)
 	}
 	for _, w := range writes {
 		if failure != nil {
 			// The disk has failed or the node is stopping, so no takeover of its own will succeed.
-			n.requireSync()
+			n.beforeWrites.require()
 			n.unsettle(w.number, unsettled{w.Key, w.id()})
 			w.Err = fmt.Errorf("%w: %s", kvstore.ErrOutcomeUnknown, failure.Error())
 			continue

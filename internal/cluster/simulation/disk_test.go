@@ -40,6 +40,8 @@ type entry struct {
 	// change counts the folder's changes of keys, and is 0 if the entry is none.
 	change uint64
 	key    string
+	// awaited means that it is synced before anybody sees it, and so gets no intent.
+	awaited bool
 	saved
 	notes []tier.Note
 	m     *partition.Map
@@ -184,8 +186,8 @@ func (s *store) enqueue(e entry) {
 	}
 }
 
-func (s *store) stage(c *tier.Change) {
-	e := entry{key: c.Key, notes: slices.Clone(c.Notes)}
+func (s *store) stage(c *tier.Change, awaited bool) {
+	e := entry{key: c.Key, awaited: awaited, notes: slices.Clone(c.Notes)}
 	if c.Info.Generation != (kvstore.Generation{}) {
 		e.saved = saved{info: c.Info, value: bytes.Clone(c.Room.Value[:c.Info.Size])}
 	}
@@ -202,15 +204,19 @@ func (s *store) publish(c *tier.Change) {
 }
 
 func (s *store) Apply(c *tier.Change) {
-	s.stage(c)
+	s.stage(c, false)
 	s.publish(c)
 }
 
 func (s *store) ApplyDurably(ctx context.Context, changes []*tier.Change, alone bool) error {
+	syncs := s.durability.Syncs(alone) || slices.ContainsFunc(changes, func(c *tier.Change) bool { return c.Urgent })
 	for _, c := range changes {
-		s.stage(c)
+		s.stage(c, syncs)
 	}
-	err := s.Secure(ctx, alone)
+	if syncs {
+		_ = s.Flush(ctx) // it never fails
+	}
+	err := s.Secure(ctx, false)
 	for _, c := range changes {
 		s.publish(c)
 	}
@@ -218,11 +224,11 @@ func (s *store) ApplyDurably(ctx context.Context, changes []*tier.Change, alone 
 }
 
 func (s *store) Secure(ctx context.Context, alone bool) error {
-	if s.durability == tier.None || s.durability == tier.Sync || s.durability == tier.Replicated && alone {
+	if s.durability == tier.None || s.durability.Syncs(alone) {
 		return s.Flush(ctx)
 	}
 	for _, e := range s.queue[max(s.covered-s.committed, 0):] {
-		if e.change != 0 {
+		if e.change != 0 && !e.awaited {
 			s.folder.intents, s.folder.dirty = append(s.folder.intents, e), true
 		}
 	}
