@@ -1651,7 +1651,7 @@ func (x *StatusResponse) GetCluster() *ClusterStatus {
 type ClusterStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// One of "healthy", "degraded", "data lost", "no quorum" and "forming".
+	// One of "healthy", "degraded", "unavailable", "data lost", "no quorum" and "forming".
 	Health string `protobuf:"bytes,2,opt,name=health,proto3" json:"health,omitempty"`
 	// Why, a line each.
 	Problems                  []string `protobuf:"bytes,3,rep,name=problems,proto3" json:"problems,omitempty"`

@@ -35,6 +35,7 @@ func assess(m *partition.Map, nodes []*proto.NodeStatus, refusals []string) *pro
 	if n := c.GetUnderReplicatedPartitions(); n > 0 {
 		problem("%d partitions have fewer than %d replicas", n, m.Replicas)
 	}
+	silent := silentPartitions(m, byID)
 	switch {
 	case !quorum:
 		c.Health, c.Problems = "no quorum", append([]string{"most voters are out of reach, so no key is served; if they are gone for good, see `rdram accept-loss --help`"}, c.GetProblems()...)
@@ -46,12 +47,26 @@ func assess(m *partition.Map, nodes []*proto.NodeStatus, refusals []string) *pro
 		if n := c.GetLostKeys(); n > 0 {
 			problem("%d keys have lost their latest values; write them again, or run `rdram accept-loss` to give them up", n)
 		}
+	case silent > 0:
+		c.Health = "unavailable"
+		problem("%d partitions have no replica that answers; it will show within a lease whether they are lost", silent)
 	case len(c.GetProblems()) > 0:
 		c.Health = "degraded"
 	default:
 		c.Health = "healthy"
 	}
 	return c
+}
+
+// silentPartitions counts those of which no replica has answered, though the map has yet to say so. The nodes must have their states.
+func silentPartitions(m *partition.Map, nodes map[partition.NodeID]*proto.NodeStatus) (count int) {
+	answers := func(id partition.NodeID) bool { return m.Up(id) && nodes[id].GetState() != "silent" }
+	for number := range m.Partitions {
+		if !slices.ContainsFunc(m.Partitions[number].Replicas, answers) {
+			count++
+		}
+	}
+	return count
 }
 
 // memberProblems returns what is wrong with single nodes. c must have its counts, and the nodes their states.
