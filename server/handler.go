@@ -28,13 +28,11 @@ type handler struct {
 	mu sync.Mutex
 	holdings
 	quick frame
-	// current is the write that a frame is trying at once. It lies here so that a put allocates nothing.
-	current write
-	ahead   lookahead
+	ahead lookahead
 }
 
 func newHandler(n *Node, s *session) *handler {
-	return &handler{node: n, session: s, holdings: holdings{holds: map[uint64]*hold{}, forsaken: map[uint64]bool{}, committing: map[uint64]*hold{}}}
+	return &handler{node: n, session: s, quick: frame{current: new(write)}, holdings: holdings{holds: map[uint64]*hold{}, forsaken: map[uint64]bool{}, committing: map[uint64]*hold{}}}
 }
 
 func (h *handler) refuse(r reason, err error) error { return h.node.refuse(r, h.peer, err) }
@@ -58,6 +56,8 @@ type frame struct {
 	ahead *lookahead
 	// entries is space to build a listing in.
 	entries []byte
+	// current is space for the write that is being tried at once, so that a put allocates nothing.
+	current *write
 }
 
 // errNoRoom leaves a request, which has had no effect, for the client's next frame.
@@ -68,7 +68,7 @@ func (h *handler) handle(requests, replies []byte, dock transport.Dock) ([]byte,
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	f := &h.quick
-	*f = frame{handler: h, replies: replies, limit: cap(replies), entries: f.entries, dock: dock, ahead: &h.ahead}
+	*f = frame{handler: h, replies: replies, limit: cap(replies), entries: f.entries, current: f.current, dock: dock, ahead: &h.ahead}
 	h.ahead.reset()
 	rest, err := f.runAll(requests)
 	if err != nil {
@@ -77,6 +77,7 @@ func (h *handler) handle(requests, replies []byte, dock transport.Dock) ([]byte,
 		return f.replies, nil, nil
 	}
 	own := *f
+	own.current = new(write)
 	own.replies, own.entries, own.dock, own.ahead = bytes.Clone(f.replies), nil, nil, nil
 	return nil, own.later(bytes.Clone(rest)), nil
 }

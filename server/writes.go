@@ -31,8 +31,10 @@ const bareReply = 40
 // write answers at once if nothing need be waited for. Otherwise the write waits with its frame's others.
 func (f *frame) write(r *wire.Request) error {
 	n := f.node
-	w := write{Write: replica.Write{Key: r.Key, Terms: r.Write, Stamp: r.Stamp, Put: r.Op != wire.OpDelete}, passOn: r.Anyway && r.Op == wire.OpCommit}
-	w.Terms.Meta = nil
+	w := f.current
+	*w = write{}
+	w.Key, w.Terms, w.Stamp, w.Put = r.Key, r.Write, r.Stamp, r.Op != wire.OpDelete
+	w.Terms.Meta, w.passOn = nil, r.Anyway && r.Op == wire.OpCommit
 	if r.Op == wire.OpCommit {
 		l, err := f.filled(r)
 		if err != nil {
@@ -59,18 +61,15 @@ func (f *frame) write(r *wire.Request) error {
 	}
 	n.counts.writes.Add(1)
 	n.counts.writtenBytes.Add(w.Size)
-	// Nothing below lets go of the handler's lock, so no other frame can use its write meanwhile.
-	f.current = w
-	current := &f.current
-	if len(f.waiting) == 0 && (w.over || n.member.WriteAlone(&current.Write) && !current.mustPassOn()) {
-		if current.Err != nil {
-			n.abandon(current)
+	if len(f.waiting) == 0 && (w.over || n.member.WriteAlone(&w.Write) && !w.mustPassOn()) {
+		if w.Err != nil {
+			n.abandon(w)
 		}
-		f.reply(wire.Reply{Err: current.Err, Info: kvstore.Info{Generation: current.Generation}})
+		f.reply(wire.Reply{Err: w.Err, Info: kvstore.Info{Generation: w.Generation}})
 		return nil
 	}
-	f.beginCommit(current)
-	f.waiting = append(f.waiting, new(*current))
+	f.beginCommit(w)
+	f.waiting = append(f.waiting, new(*w))
 	return nil
 }
 

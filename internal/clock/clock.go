@@ -22,7 +22,7 @@ import (
 
 // maxOffsetAge is the monotonic time for which a measured offset is used. It must be far
 // shorter than the kernel's work for a suspend, and far longer than a system call.
-const maxOffsetAge = 50 * time.Microsecond
+const maxOffsetAge = time.Millisecond
 
 var (
 	started = time.Now()

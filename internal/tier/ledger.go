@@ -1,11 +1,11 @@
 package tier
 
 import (
+	"encoding/binary"
+	"math/bits"
 	"slices"
 	"strings"
 	"time"
-
-	"github.com/zeebo/xxh3"
 
 	"github.com/remotedram/remotedram/internal/engine"
 	"github.com/remotedram/remotedram/internal/partition"
@@ -15,8 +15,9 @@ import (
 
 // ledger counts the keys, by partition and by the prefix of each policy.
 type ledger struct {
-	self partition.NodeID
-	m    *partition.Map
+	m *partition.Map
+	// leads has the partitions that the node is the primary of. It stays in the CPU's cache, where the map does not.
+	leads partition.Set
 	// tallies are in the order of their prefixes. The first has the empty one.
 	tallies []*tally
 	// changed has the keys that have changed while a page is read for counting. Otherwise it is nil.
@@ -43,7 +44,10 @@ func Fingerprint(generation kvstore.Generation) uint64 {
 	if generation == (kvstore.Generation{}) {
 		return 0
 	}
-	return xxh3.Hash(generation[:])
+	// Two rounds of wyhash's mixing. Every put takes two fingerprints, and a call of a general hash would show in that.
+	high, low := bits.Mul64(binary.LittleEndian.Uint64(generation[:8])^0xa0761d6478bd642f, binary.LittleEndian.Uint64(generation[8:])^0xe7037ed1a0b428db)
+	high, low = bits.Mul64(high^0x8ebc6af09c88c6e3, low^0x589965cc75374cc3)
+	return high ^ low
 }
 
 // tally counts all keys with a prefix, those of longer prefixes too.
@@ -100,7 +104,7 @@ func (l *ledger) add(t *tally, key string, old, next engine.Summary) {
 	change := Count{presence(next) - presence(old), next.Payload - old.Payload, Fingerprint(next.Generation) - Fingerprint(old.Generation)}
 	t.partitions[number].add(change)
 	t.unpinned += unpinned(next) - unpinned(old)
-	if l.m.Partitions[number].Primary() == l.self {
+	if l.leads.Has(number) {
 		t.led.add(change)
 		t.unreported += change.Bytes
 	}
@@ -115,6 +119,12 @@ func (s *Store) SetMap(self partition.NodeID, m *partition.Map) {
 	if _, found := policies.Find(""); !found {
 		policies = policies.With(partition.Policy{})
 	}
+	leads := partition.NewSet(len(m.Partitions))
+	for number := range m.Partitions {
+		if m.Partitions[number].Primary() == self {
+			leads.Add(number)
+		}
+	}
 	var tallies []*tally
 	for _, p := range policies {
 		t := &tally{made: time.Now(), counted: empty && l.m == nil || l.m != nil && l.tallies[0].counted && l.tallies[0].empty()}
@@ -126,7 +136,7 @@ func (s *Store) SetMap(self partition.NodeID, m *partition.Map) {
 		led := t.led.Bytes
 		t.Policy, t.led, t.heard = p, Count{}, t.heard && t.Quota > 0
 		for number := range m.Partitions {
-			if m.Partitions[number].Primary() == self {
+			if leads.Has(number) {
 				t.led.add(t.partitions[number])
 			}
 		}
@@ -137,7 +147,7 @@ func (s *Store) SetMap(self partition.NodeID, m *partition.Map) {
 	if l.m == nil {
 		s.journal.mapVersion = 0 // a newer one on the disk is of an era that never began
 	}
-	l.self, l.m, l.tallies = self, m, tallies
+	l.leads, l.m, l.tallies = leads, m, tallies
 	s.keepMap(m)
 }
 

@@ -109,7 +109,7 @@ type Node struct {
 	untaught    map[partition.NodeID]time.Duration
 }
 
-// share is this node's state of one partition.
+// share is this node's state of one partition. It has what every request needs, in one line of the CPU's cache.
 type share struct {
 	lock Lock
 	// Each of these three is an epoch, or 0: that being served, that no longer taking
@@ -120,13 +120,17 @@ type share struct {
 	damaged atomic.Bool
 	// hasLost is whether lost has any key.
 	hasLost atomic.Bool
+	*shareDetails
+}
 
-	// mu is taken last, and is never held while waiting. To change what it guards takes lock too, so either is enough to read.
+// shareDetails is the rest of a share.
+type shareDetails struct {
+	// mu is taken last, and is never held while waiting. To change what it guards takes the share's lock too, so either is enough to read.
 	mu   sync.Mutex
 	copy copyState
 	lost map[string]lostKey
 
-	// The rest is guarded by lock. fence is the latest message from a primary, and claimed the claim that began the latest lesson.
+	// The rest is guarded by the share's lock. fence is the latest message from a primary, and claimed the claim that began the latest lesson.
 	fence, claimed position
 	// unsettled is the keys in which the replicas may differ.
 	unsettled []unsettled
@@ -157,7 +161,7 @@ func New(id partition.NodeID, store Store, past tier.Past, world World) *Node {
 func (n *Node) makeShares(m *partition.Map) {
 	n.shares = make([]share, len(m.Partitions))
 	for number := range n.shares {
-		n.shares[number].lock = n.world.NewLock()
+		n.shares[number].lock, n.shares[number].shareDetails = n.world.NewLock(), new(shareDetails)
 		n.recallCopy(m, number)
 	}
 	for _, key := range slices.Sorted(maps.Keys(n.past.Unsaved)) {
