@@ -55,11 +55,19 @@ func (c *Client) DeleteBatch(ctx context.Context, batch []kvstore.Write) error {
 }
 
 func (c *Client) writeOne(ctx context.Context, w write) (kvstore.Generation, error) {
-	writes, began := [1]write{w}, c.observer.begin()
+	writes := singleWrites.Get().(*[1]write)
+	writes[0] = w
+	began := c.observer.begin()
 	_ = c.writeAlone(ctx, writes[:]) // the error is in the result
 	c.observer.writes(began, writes[:])
-	return writes[0].generation, writes[0].err
+	generation, err := writes[0].generation, writes[0].err
+	writes[0] = write{}
+	singleWrites.Put(writes)
+	return generation, err
 }
+
+// singleWrites spares a put its allocation. The garbage collector would take a core from the client or its node.
+var singleWrites = sync.Pool{New: func() any { return new([1]write) }}
 
 // writeGroup is recycled, and is empty between batches.
 type writeGroup struct {

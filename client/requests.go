@@ -18,3 +18,16 @@ func (l *requestList) recycle() {
 	l.requests = l.requests[:0]
 	requestLists.Put(l)
 }
+
+// writeList is the same for writes.
+type writeList struct{ writes []*write }
+
+var writeLists = sync.Pool{New: func() any { return new(writeList) }}
+
+func newWriteList() *writeList { return writeLists.Get().(*writeList) }
+
+func (l *writeList) recycle() {
+	clear(l.writes)
+	l.writes = l.writes[:0]
+	writeLists.Put(l)
+}

@@ -81,13 +81,14 @@ func (c *Client) write(ctx context.Context, writes []write, failure error) error
 		return failure
 	}
 	return c.call(ctx, writes, func(routes *routes, a attempt) error {
-		pending := make([]*write, 0, len(writes))
+		pending := newWriteList()
+		defer pending.recycle()
 		for i := range writes {
 			if w := &writes[i]; !w.done {
-				w.refusal, pending = nil, append(pending, w)
+				w.refusal, pending.writes = nil, append(pending.writes, w)
 			}
 		}
-		return fanOut(ctx, routes, pending, func(w *write) int { return routes.partitionOf(w.key) }, func(s *session.Session, writes []*write) error {
+		return fanOut(ctx, routes, pending.writes, func(w *write) int { return routes.partitionOf(w.key) }, func(s *session.Session, writes []*write) error {
 			err := c.writeTo(ctx, s, a, writes)
 			if slices.ContainsFunc(writes, func(w *write) bool { return w.done && w.err == nil }) {
 				c.wrote(routes.m.Version)
@@ -188,7 +189,9 @@ func extentsOf(writes []*write) (extents []session.Extent) {
 
 // apply sends the requests that change keys. Any that is sent and gets no sure answer is in doubt.
 func apply(ctx context.Context, s *session.Session, a attempt, writes []*write) error {
-	list, pending := newRequestList(), make([]*write, 0, len(writes))
+	list := newRequestList()
+	sending := newWriteList()
+	defer sending.recycle()
 	defer list.recycle()
 	for _, w := range writes {
 		switch {
@@ -199,8 +202,9 @@ func apply(ctx context.Context, s *session.Session, a attempt, writes []*write) 
 		default:
 			list.requests = append(list.requests, wire.Request{Op: w.op, Key: w.key, Write: w.plan, Data: w.value, Stamp: a.stampOf(w)})
 		}
-		pending = append(pending, w)
+		sending.writes = append(sending.writes, w)
 	}
+	pending := sending.writes
 	answered, sent, err := s.Call(ctx, list.requests, func(i int, reply wire.Reply) error {
 		w := pending[i]
 		if reply.Err != nil && errors.Is(reply.Err, kvstore.ErrOutcomeUnknown) {

@@ -85,7 +85,7 @@ func (h *handler) handle(requests, replies []byte, dock transport.Dock) ([]byte,
 // runAll runs as many requests as there is room to answer. It returns those from the first that would have to wait.
 func (f *frame) runAll(requests []byte) (unrun []byte, err error) {
 	for len(requests) > 0 && f.limit-len(f.replies)-len(f.waiting)*bareReply >= wire.Overhead {
-		request, rest, err := f.ahead.next(requests, f.node.engine)
+		request, rest, err := f.ahead.next(requests, f.node)
 		if err == nil && request.Op == wire.OpCollect && len(f.replies)+len(f.waiting) == 0 {
 			if answer := f.parking.collect(request.Handle); answer != nil {
 				f.replies = append(f.replies, answer...)

@@ -21,20 +21,20 @@ type decoded struct {
 func (a *lookahead) reset() { a.queue, a.taken = a.queue[:0], 0 }
 
 // next returns the first request of a frame, and the rest, which the next call must be given. A nil lookahead only decodes.
-func (a *lookahead) next(frame []byte, e *engine.Engine) (*wire.Request, []byte, error) {
+func (a *lookahead) next(frame []byte, n *Node) (*wire.Request, []byte, error) {
 	if a == nil {
 		request := new(wire.Request)
 		rest, err := request.Decode(frame)
 		return request, rest, err
 	} else if a.taken == len(a.queue) {
-		a.refill(frame, e)
+		a.refill(frame, n)
 	}
 	d := &a.queue[a.taken]
 	a.taken++
 	return &d.request, d.rest, d.err
 }
 
-func (a *lookahead) refill(frame []byte, e *engine.Engine) {
+func (a *lookahead) refill(frame []byte, n *Node) {
 	keys, writes := make([]string, 0, engine.PrefetchKeys), false
 	for a.reset(); len(frame) > 0 && len(a.queue) < engine.PrefetchKeys; {
 		a.queue = append(a.queue, decoded{})
@@ -43,6 +43,7 @@ func (a *lookahead) refill(frame []byte, e *engine.Engine) {
 		frame, keys, writes = d.rest, append(keys, d.request.Key), writes || d.request.Op != wire.OpGet
 	}
 	if len(keys) > 1 {
-		e.Prefetch(keys, writes)
+		n.member.Prefetch(keys)
+		n.engine.Prefetch(keys, writes)
 	}
 }

@@ -52,9 +52,12 @@ func (f *frame) write(r *wire.Request) error {
 	case wire.OpCommit:
 		f.take(r.Handle)
 	case wire.OpPut:
-		if w.Room, w.Err = f.reserveAsPrimary(r, uint64(len(r.Data))); errors.Is(w.Err, tier.ErrWouldWait) {
+		w.Room, w.Err = f.reserveAsPrimary(r, uint64(len(r.Data)))
+		switch {
+		case w.Err == nil:
+		case errors.Is(w.Err, tier.ErrWouldWait):
 			return w.Err
-		} else if errors.Is(w.Err, kvstore.ErrFull) && len(f.waiting) > 0 {
+		case errors.Is(w.Err, kvstore.ErrFull) && len(f.waiting) > 0:
 			return errNoRoom // the values that those replace may make room
 		}
 		w.Size, w.over, w.Put = uint64(copy(w.Room.Value, r.Data)), w.Err != nil, w.Err == nil

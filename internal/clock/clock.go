@@ -5,7 +5,7 @@
 //
 // The two clocks run at the same rate, and their offset changes only in a suspend. So this
 // package reads the monotonic clock and adds an offset that it has measured within the last
-// 50 µs of monotonic time. No suspend fits in so short a time: the monotonic clock still runs
+// 250 µs of monotonic time. No suspend fits in so short a time: the monotonic clock still runs
 // while the kernel freezes all processes and suspends the devices, and it runs again while
 // the kernel undoes that, which together takes milliseconds. The first call after a resume
 // therefore always finds the offset too old, and measures it again. The time of day plays no part.
@@ -22,7 +22,7 @@ import (
 
 // maxOffsetAge is the monotonic time for which a measured offset is used. It must be far
 // shorter than the kernel's work for a suspend, and far longer than a system call.
-const maxOffsetAge = time.Millisecond
+const maxOffsetAge = 250 * time.Microsecond
 
 var (
 	started = time.Now()
@@ -30,7 +30,7 @@ var (
 )
 
 // Now returns the time since the machine booted, including the time for which it was
-// suspended. It never goes back, is never ahead of CLOCK_BOOTTIME, and is at most 50 µs
+// suspended. It never goes back, is never ahead of CLOCK_BOOTTIME, and is at most 250 µs
 // behind it. It is safe for concurrent use.
 func Now() time.Duration { return system.now() }
 

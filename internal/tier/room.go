@@ -25,6 +25,12 @@ func (s *Store) SetReclaimer(r Reclaimer) { s.reclaimer = r }
 // Reserve is [engine.Engine.Reserve] that makes room, by spilling or reclaiming. It
 // returns [wire.ErrBusy] if that room is taken only for a while.
 func (s *Store) Reserve(w Wait, key string, size uint64, meta []byte) (engine.Reservation, error) {
+	// Most puts to a plain store find room at once, and this spares them the rest.
+	if s.cannotMakeRoom() {
+		if room, err := s.engine.Reserve(key, size, meta, true); err == nil {
+			return room, nil
+		}
+	}
 	return s.reserve(w, key, size, meta, true)
 }
 
@@ -67,10 +73,14 @@ type search struct {
 	horizon uint64
 }
 
+func (s *Store) cannotMakeRoom() bool {
+	return s.disk == nil && (s.reclaimer == nil || !s.reclaimer.MayReclaim())
+}
+
 // searchRoom runs a request, and spills, reclaims or waits between its attempts.
 func (s *Store) searchRoom(w Wait, r request) error {
 	try, writing := r.try, r.outlook != nil
-	if s.disk == nil && (s.reclaimer == nil || !s.reclaimer.MayReclaim()) {
+	if s.cannotMakeRoom() {
 		return try(true)
 	}
 	// Others may take the room that is made, so only more than a memory's worth shows that it is in vain.

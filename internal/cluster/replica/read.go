@@ -223,3 +223,21 @@ func (n *Node) reviseLending() {
 		l.loan = Loan{Partitions: set, Tenure: l.loan.Tenure + 1}
 	}
 }
+
+// Prefetch has the CPU load the node's state of these keys' partitions. The loads do not depend on each
+// other, so they overlap. It returns a value of no meaning, which keeps the compiler from dropping them.
+func (n *Node) Prefetch(keys []string) (sum uint64) {
+	m := n.Map()
+	if m == nil {
+		return 0
+	}
+	numbers := make([]int, 0, engine.PrefetchKeys)
+	for _, key := range keys {
+		numbers = append(numbers, m.Of(key))
+	}
+	for _, number := range numbers {
+		p := &m.Partitions[number]
+		sum += n.shares[number].serving.Load() + p.Epoch + uint64(len(p.Replicas))
+	}
+	return sum
+}
