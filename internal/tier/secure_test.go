@@ -269,3 +269,36 @@ func TestADiskIsStuckOnlyWhileItsWorkHangs(t *testing.T) {
 	release()
 	await(t, "the disk to be free", func() bool { return h.Stuck() == 0 })
 }
+
+func TestAWriteThatWaitsForItsSyncIsNeverNamedAsUnsaved(t *testing.T) {
+	h := openHeld(t)
+	lone, old := &bed{Store: h.Store, patience: time.Minute}, h.sized(100)
+	must(t, lone.write("lone", old))
+	h.gate.Lock()
+	done := make(chan error)
+	go func() { done <- lone.write("lone", h.sized(disk.MinFile)) }()
+	for h.Status().GetPendingWrites() == 0 {
+		time.Sleep(time.Millisecond)
+	}
+	must(t, h.write("other", h.sized(100)))
+	files := afterKill(h.files)
+	h.gate.Unlock()
+	must(t, <-done)
+
+	past, found := reopen(t, files, testConfig(files, Replicated).Boot)
+	if _, named := past.Unsaved["other"]; !named || len(past.Unsaved) != 1 || found["lone"] != old {
+		t.Fatalf("the unsaved keys are %v, and the lone one has %v", past.Unsaved, found["lone"])
+	}
+}
+
+func TestAnUrgentChangeIsSyncedEvenIfItIsOnlyANote(t *testing.T) {
+	h := openHeld(t)
+	generation := h.engine.NewGeneration()
+	h.Note(UnsavedNote("lost"), generation[:])
+	must(t, h.Flush(t.Context()))
+	change := &Change{Key: "lost", Notes: []Note{{Name: UnsavedNote("lost")}}, Urgent: true}
+	must(t, h.ApplyDurably(t.Context(), []*Change{change}, false))
+	if past, _ := reopen(t, afterPowerCut(h.files), "another"); len(past.Unsaved) != 0 {
+		t.Fatalf("the deleted key is still lost: %v", past.Unsaved)
+	}
+}

@@ -1,11 +1,18 @@
 package replica
 
 import (
+	"fmt"
+
 	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/internal/planted"
 	"github.com/remotedram/remotedram/internal/tier"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
+)
+
+var (
+	errSuperseded = fmt.Errorf("%w: the client has made a later attempt at the write", kvstore.ErrUnavailable)
+	errForgotten  = fmt.Errorf("%w: the node has had too many writers to remember each one's results", kvstore.ErrOutcomeUnknown)
 )
 
 // Resolve returns the generation that an earlier attempt at a write has given its key, or

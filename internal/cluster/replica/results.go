@@ -2,11 +2,8 @@ package replica
 
 import (
 	"cmp"
-	"encoding/binary"
-	"fmt"
 	"maps"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -28,9 +25,6 @@ const (
 	// resultTicks is for how many ticks an idle lane is kept. Ticks are at least a second apart, and
 	// there are none while the node is stopped, so this outlasts a client's patience.
 	resultTicks = 300
-
-	resultPrefix  = "write/"
-	forgottenNote = "results forgotten"
 )
 
 // results is the table. Its methods append what the disk must note, if they are given a list for that.
@@ -63,17 +57,6 @@ type lane struct {
 type result struct {
 	Index, Partition uint32
 	Generation       kvstore.Generation
-}
-
-func resultNoteName(lane uint64, index uint32) string {
-	return string(binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint64([]byte(resultPrefix), lane), index))
-}
-
-func (l *lane) note(r result) tier.Note {
-	note := binary.LittleEndian.AppendUint64(make([]byte, 0, 32), l.call)
-	note = binary.LittleEndian.AppendUint32(note, r.Index)
-	note = binary.LittleEndian.AppendUint32(note, r.Partition)
-	return tier.Note{Name: resultNoteName(l.id, r.Index), Value: append(note, r.Generation[:]...)}
 }
 
 func (l *lane) find(index uint32) (place int, found bool) {
@@ -312,66 +295,3 @@ func generationOf(bytes []byte) (generation kvstore.Generation) {
 	copy(generation[:], bytes)
 	return generation
 }
-
-// resultNotes returns the list to give the table's methods: notes, or nil if the node does not note its writes.
-func (n *Node) resultNotes(notes *[]tier.Note) *[]tier.Note {
-	if !n.notesWrites() {
-		return nil
-	}
-	return notes
-}
-
-func isResultNote(name string) bool { return strings.HasPrefix(name, resultPrefix) }
-
-// recallResults fills the table from the past. A node that does not note its writes could not keep
-// those notes up to date, so it removes them.
-func (n *Node) recallResults() {
-	t := &n.results
-	t.lanes = map[uint64]*lane{}
-	var stale []tier.Note
-	for _, name := range slices.Sorted(maps.Keys(n.past.Notes)) {
-		if name == forgottenNote {
-			t.forget(nil)
-		} else if !isResultNote(name) {
-			continue
-		}
-		var noted struct {
-			Call   uint64
-			Result result
-		}
-		_, err := binary.Decode(n.past.Notes[name], binary.LittleEndian, &noted)
-		if err == nil && len(name) == len(resultNoteName(0, 0)) {
-			id := binary.BigEndian.Uint64([]byte(name[len(resultPrefix):]))
-			t.add(t.lane(id), noted.Call, noted.Result, nil)
-		}
-		stale = append(stale, tier.Note{Name: name})
-	}
-	if n.notesWrites() {
-		// A crash can leave results of a lane's earlier call beside those of its latest.
-		current := map[string]bool{forgottenNote: true}
-		for _, note := range t.allNotes() {
-			current[note.Name] = true
-		}
-		stale = slices.DeleteFunc(stale, func(note tier.Note) bool { return current[note.Name] })
-	}
-	n.note(stale)
-}
-
-func (t *results) allNotes() (notes []tier.Note) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.ticks < t.forgottenUntil {
-		notes = append(notes, tier.Note{Name: forgottenNote, Value: []byte{1}})
-	}
-	for _, l := range t.inOrder() {
-		for _, r := range l.results {
-			notes = append(notes, l.note(r))
-		}
-	}
-	return notes
-}
-
-var (
-	errSuperseded = fmt.Errorf("%w: the client has made a later attempt at the write", kvstore.ErrUnavailable)
-	errForgotten  = fmt.Errorf("%w: the node has had too many writers to remember each one's results", kvstore.ErrOutcomeUnknown)
-)

@@ -92,7 +92,7 @@ func (k *client) readAll() map[string]version {
 	k.start(func() {
 		for i := range keys {
 			key, call := fmt.Sprint(i), k.now
-			for tries := 0; tries < 100; tries++ {
+			for range 100 {
 				k.m = k.cluster.committed
 				if k.m.Live(&k.m.Partitions[k.m.Of(key)]) == 0 {
 					break

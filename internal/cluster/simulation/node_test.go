@@ -175,7 +175,9 @@ func (c *cluster) elect(n *node) {
 	c.leader = n
 	term := c.term
 	n.start(func() {
-		for lead := coordinator.New(n.Now(), c.witnessed); n.lead(lead, term); {
+		lead := coordinator.New(n.Now(), c.witnessed)
+		for leads := true; leads; {
+			leads = n.lead(lead, term)
 		}
 	})
 }

@@ -1,0 +1,109 @@
+package replica
+
+import (
+	"maps"
+	"testing"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/plan"
+	"github.com/remotedram/remotedram/internal/tier"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+// notedResults is a table, and the notes that a disk would have of it.
+type notedResults struct {
+	results
+	disk map[string][]byte
+}
+
+func newNotedResults() *notedResults {
+	return &notedResults{results: results{lanes: map[uint64]*lane{}}, disk: map[string][]byte{}}
+}
+
+func (n *notedResults) change(do func(notes *[]tier.Note)) {
+	var notes []tier.Note
+	do(&notes)
+	for _, note := range notes {
+		n.disk[note.Name] = note.Value
+	}
+	maps.DeleteFunc(n.disk, func(_ string, note []byte) bool { return note == nil })
+}
+
+func (n *notedResults) apply(id plan.WriteID) {
+	n.change(func(notes *[]tier.Note) { n.record(id, 0, kvstore.Generation{1, byte(id.Index)}, notes) })
+}
+
+func (n *notedResults) age(ticks int) {
+	for range ticks {
+		n.change(func(notes *[]tier.Note) { n.tick(n.tickedAt+time.Second, notes) })
+	}
+}
+
+func wantVerdict(t *testing.T, table *results, stamp plan.Stamp, want verdict) {
+	t.Helper()
+	if got, _ := table.examine(&stamp); got != want {
+		t.Errorf("the verdict on %+v is %d, want %d", stamp, got, want)
+	}
+}
+
+func TestAnAttemptThatWasAskedAboutIsNeverApplied(t *testing.T) {
+	table, id := newNotedResults(), plan.WriteID{Lane: 1, Call: 1}
+	wantVerdict(t, &table.results, plan.Stamp{WriteID: id, Attempt: 1}, notApplied)
+	if table.recordLatest(&plan.Stamp{WriteID: id}, 0, kvstore.Generation{1}) {
+		t.Error("a late attempt was applied")
+	}
+	if !table.recordLatest(&plan.Stamp{WriteID: id, Attempt: 1}, 0, kvstore.Generation{1}) {
+		t.Error("the latest attempt was refused")
+	}
+	wantVerdict(t, &table.results, plan.Stamp{WriteID: id, Attempt: 2}, applied)
+}
+
+func TestResultsLastUntilTheNextCallOrTheirTime(t *testing.T) {
+	table := newNotedResults()
+	for index := range uint32(100) {
+		table.apply(plan.WriteID{Lane: 1, Call: 1, Index: 99 - index})
+	}
+	latest := plan.WriteID{Lane: 1, Call: 2, Index: 7}
+	table.apply(latest)
+	table.age(resultTicks - 1)
+	if table.count != 1 || len(table.disk) != 1 || !table.has(latest) {
+		t.Fatalf("after the next call there are %d results and %d notes", table.count, len(table.disk))
+	}
+
+	restarted := &Node{past: tier.Past{Notes: table.disk}, durability: tier.Replicated}
+	restarted.recallResults()
+	if verdict, generation := restarted.results.examine(&plan.Stamp{WriteID: latest}); verdict != applied || generation != (kvstore.Generation{1, 7}) {
+		t.Errorf("after a restart the verdict is %d, with generation %v", verdict, generation)
+	}
+
+	table.age(resultTicks / 10)
+	if table.count+len(table.lanes)+len(table.disk) != 0 {
+		t.Errorf("after their time there are %d results, %d lanes and %d notes", table.count, len(table.lanes), len(table.disk))
+	}
+}
+
+func TestAFullTableNeverSaysThatAWriteWasNotApplied(t *testing.T) {
+	table := newNotedResults()
+	for lane := range uint64(maxLanes) {
+		table.record(plan.WriteID{Lane: lane + 1, Call: 1}, 0, kvstore.Generation{}, nil)
+	}
+	table.age(resultTicks / 2)
+	dropped := plan.WriteID{Lane: maxLanes + 1, Call: 1}
+	table.apply(dropped)
+	table.age(resultTicks / 2)
+	if len(table.lanes) != 0 {
+		t.Fatalf("%d lanes are left", len(table.lanes))
+	}
+	wantVerdict(t, &table.results, plan.Stamp{WriteID: dropped}, forgotten)
+
+	learner := newNotedResults()
+	learner.merge(table.export(partition.NewSet(1)), nil)
+	wantVerdict(t, &learner.results, plan.Stamp{WriteID: dropped}, forgotten)
+
+	table.age(resultTicks / 2)
+	wantVerdict(t, &table.results, plan.Stamp{WriteID: dropped}, notApplied)
+	if len(table.disk) != 0 {
+		t.Errorf("%d notes are left", len(table.disk))
+	}
+}
