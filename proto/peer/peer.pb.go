@@ -678,7 +678,7 @@ type Copy struct {
 	Whole *Position `protobuf:"bytes,4,opt,name=whole,proto3" json:"whole,omitempty"`
 	// How many keys it cannot vouch for.
 	LostKeys uint32 `protobuf:"varint,5,opt,name=lost_keys,json=lostKeys,proto3" json:"lost_keys,omitempty"`
-	// Whether it was the only replica, and had synced every write that it acknowledged.
+	// Whether it has synced every write that it acknowledged, since its partition has one replica.
 	Synced        bool `protobuf:"varint,6,opt,name=synced,proto3" json:"synced,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

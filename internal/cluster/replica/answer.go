@@ -66,7 +66,7 @@ func (n *Node) answer(a *answering, claim *peer.Claim) *peer.Answer {
 	if mark.GetSince() != 0 {
 		return n.answerAsLearner(a, claim)
 	}
-	n.setSynced(number, false, &n.beforeFollows)
+	n.setSynced(number, standsAlone(n.Map(), number), &n.beforeFollows)
 	a.asBackup = true
 	answer := &peer.Answer{Accepted: s.copy.Holding}
 	for _, u := range s.unsettled {
@@ -168,5 +168,6 @@ func (n *Node) completeCopy(number int, claim position) bool {
 	state := s.copy
 	state.complete()
 	n.setCopy(number, state)
+	n.setSynced(number, n.Map().Replicas == 1, &n.beforeFollows)
 	return true
 }

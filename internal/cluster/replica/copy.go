@@ -31,7 +31,7 @@ type copyState struct {
 	WasWhole         bool
 	// CatchingUp is set while the copy takes new writes but may lack older ones.
 	CatchingUp bool
-	// Synced means that the node is the only replica, and syncs each write before it acknowledges it.
+	// Synced means that the node syncs each write before it acknowledges it, since the copy stands alone.
 	Synced bool
 }
 
@@ -80,7 +80,13 @@ func (n *Node) setCopy(number int, state copyState) {
 	n.note(n.copyNotes(number, nil))
 }
 
-// setSynced records whether the node is a partition's only replica. If it no longer is, the disk must
+// standsAlone reports whether a partition has one replica, or will have one as soon as its move ends.
+// Each of its copies must then be able to do without the others.
+func standsAlone(m *partition.Map, number int) bool {
+	return m.Replicas == 1 || len(m.Partitions[number].Replicas) == 1
+}
+
+// setSynced records whether a copy stands alone. If it no longer does, the disk must
 // know that before the node acknowledges a write in the role that u is for. It needs the share's lock.
 func (n *Node) setSynced(number int, alone bool, u *urgency) {
 	state := n.shares[number].copy

@@ -107,7 +107,7 @@ func (n *Node) follow(w tier.Wait, number int, r *wire.Request, c *tier.Change) 
 		n.clearLost(number, r.Key)
 	}
 	// No intent stands for a mark that is set or removed. A learner is flushed before it counts.
-	if (lacks || marked) && r.Round != wire.RoundCopy {
+	if (lacks || marked || s.copy.Synced) && r.Round != wire.RoundCopy {
 		n.beforeFollows.require()
 	}
 	return nil
@@ -116,7 +116,7 @@ func (n *Node) follow(w tier.Wait, number int, r *wire.Request, c *tier.Change) 
 // noteRound records a follower's part in a round of writes or repairs. It needs the share's lock.
 func (n *Node) noteRound(number int, r *wire.Request, repair wire.Repair, notes *[]tier.Note) {
 	s := &n.shares[number]
-	n.setSynced(number, false, &n.beforeFollows)
+	n.setSynced(number, n.Map().Replicas == 1 && !s.copy.CatchingUp, &n.beforeFollows)
 	s.advance(position{r.Epoch, r.Sequence})
 	s.remember(r.Key, r.Stamp.WriteID)
 	generation := r.Write.Generation

@@ -34,9 +34,9 @@ func (n *Node) Tend(ctx context.Context) (unfinished bool) {
 				company ^= uint64(id)
 			}
 			untaken[company] = append(untaken[company], number)
-		case n.durability == tier.Replicated && s.state().Synced != (len(p.Replicas) == 1) && s.lock.TryLock():
+		case n.durability == tier.Replicated && s.state().Synced != standsAlone(m, number) && s.lock.TryLock():
 			// The next write would see to it too, but with a sync of its own.
-			n.setSynced(number, len(n.Map().Partitions[number].Replicas) == 1, &n.beforeWrites)
+			n.setSynced(number, standsAlone(n.Map(), number), &n.beforeWrites)
 			s.lock.Unlock()
 		}
 	}
@@ -88,7 +88,7 @@ func (n *Node) takeOver(ctx context.Context, numbers []int) (answered bool) {
 			continue
 		}
 		tickets[number] = ticket{number, p.Epoch}
-		n.setSynced(number, len(p.Replicas) == 1, &n.beforeWrites)
+		n.setSynced(number, standsAlone(n.Map(), number), &n.beforeWrites)
 		for _, id := range p.Replicas[1:] {
 			claims[id] = append(claims[id], &peer.Claim{Mark: markOf(number, p.Epoch, 0)})
 		}

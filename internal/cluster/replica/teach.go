@@ -157,13 +157,14 @@ func (c *course) claimsFor(numbers []int) (claims []*peer.Claim) {
 	return claims
 }
 
-// running returns the partitions whose lessons no failure has ended.
+// running returns the partitions whose lessons nothing has ended.
 func (c *course) running() []int {
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(c.lessons)), func(number int) bool { return !c.isRunning(number) })
 }
 
+// isRunning is false for good once the map has named another learner, since nothing is sent to this one from then on.
 func (c *course) isRunning(number int) bool {
-	return c.lessons[number] != nil && c.lessons[number] == c.shares[number].lesson.Load()
+	return c.lessons[number] != nil && c.lessons[number] == c.shares[number].lessonFor(&c.Map().Partitions[number])
 }
 
 // complete sends the results of recent writes, and tells the learner that its copies are whole.

@@ -284,10 +284,10 @@ func (n *Node) isAnswered(t ticket, w *Write) bool {
 	return true
 }
 
-// noteWrite records a write that all followers have, and reports whether no backup is among them. It needs the share's lock.
+// noteWrite records a write that all followers have, and reports whether the node's copy stands alone. It needs the share's lock.
 func (n *Node) noteWrite(u *update, w *Write) (alone bool) {
 	s := &n.shares[u.number]
-	alone = len(u.reached) == 0 || len(n.Map().Partitions[u.number].Replicas) == 1
+	alone = len(u.reached) == 0 || standsAlone(n.Map(), u.number)
 	n.setSynced(u.number, alone, &n.beforeWrites)
 	s.advance(position{u.epoch, u.request.Sequence})
 	w.change.Notes = s.unmarkingNotes(w.Key)
