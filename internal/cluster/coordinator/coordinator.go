@@ -118,13 +118,14 @@ func (c *Coordinator) hear(d *partition.Draft, report *peer.Report) {
 		return
 	}
 	c.noteHungDisk(d.Map, report)
+	newcomer := d.Member(id) == nil
 	if c.withholds(d.Map, report) || !admit(d, report) {
 		return
 	}
 	c.heard[id] = c.last
 	c.inEra[id] = c.inEra[id] || report.GetVersion() != 0 && partition.EraOf(report.GetVersion()) == d.Era()
 	if c.latest[id] == nil {
-		c.notePast(d, report)
+		c.notePast(d, report, newcomer)
 	}
 	c.saved[id] = max(c.saved[id], report.GetSavedChanges())
 	// Reports may overtake each other.

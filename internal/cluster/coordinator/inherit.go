@@ -51,7 +51,7 @@ func runOf(report *peer.Report, id partition.NodeID) *peer.Run {
 
 // notePast finds the members that a report's sender succeeds. If the folder has come back older than one of
 // them left it, that one is marked, and so are those before it, whose last writes may be gone too.
-func (c *Coordinator) notePast(d *partition.Draft, report *peer.Report) {
+func (c *Coordinator) notePast(d *partition.Draft, report *peer.Report, newcomer bool) {
 	id, folder := sender(report), report.GetFrom().GetFolder()
 	var rolledBack bool
 	succeed := func(member partition.Member, kept peer.Run_Kept) {
@@ -60,7 +60,9 @@ func (c *Coordinator) notePast(d *partition.Draft, report *peer.Report) {
 		d.SetMember(member)
 	}
 	for _, member := range d.Members {
-		if forgotten := folder != 0 && member.Folder == folder && member.Down && runOf(report, member.ID) == nil; forgotten {
+		forgotten := folder != 0 && member.Folder == folder && member.Down && runOf(report, member.ID) == nil
+		// A late report of an earlier run does not name the later ones either. But that run is no newcomer.
+		if forgotten && (newcomer || member.RolledBack) {
 			rolledBack = true
 			succeed(member, peer.Run_KEPT_PREFIX)
 		}
