@@ -55,7 +55,7 @@ func newBackup() *cobra.Command {
 			if toOutput {
 				err = write(os.Stdout)
 			} else {
-				err = replaceFile(args[1], write)
+				err = replaceFile(args[1], 0o600, write)
 			}
 			if err == nil {
 				fmt.Fprintln(os.Stderr, "backed up", describe(totals))

@@ -57,7 +57,7 @@ func (c *copier) copyKeyOut(ctx context.Context, target, key string) error {
 		return c.copyIntoFolder(ctx, target, []copyItem{{name, key, info.Size}})
 	}
 	return c.each(ctx, []copyItem{{target, key, info.Size}}, func(_ copyItem, progress io.Writer) error {
-		return replaceFile(target, func(f *os.File) error { return c.download(ctx, key, f, progress) })
+		return replaceFile(target, 0o666, func(f *os.File) error { return c.download(ctx, key, f, progress) })
 	})
 }
 

@@ -53,14 +53,15 @@ func newGet() *cobra.Command {
 			if len(args) == 1 || args[1] == "-" {
 				return about("get", args[0], write(os.Stdout))
 			}
-			return about("get", args[0], replaceFile(args[1], write))
+			return about("get", args[0], replaceFile(args[1], 0o666, write))
 		})
 	})
 	return command
 }
 
-// replaceFile leaves the old file as it was unless write succeeds.
-func replaceFile(path string, write func(*os.File) error) error {
+// replaceFile leaves the old file as it was unless write succeeds. A file that is replaced
+// keeps its mode, and a new one is created with newMode, less the umask.
+func replaceFile(path string, newMode os.FileMode, write func(*os.File) error) error {
 	old, err := os.Stat(path)
 	if err == nil && !old.Mode().IsRegular() {
 		f, err := os.OpenFile(path, os.O_WRONLY, 0)
@@ -72,7 +73,7 @@ func replaceFile(path string, write func(*os.File) error) error {
 	if target, err := filepath.EvalSymlinks(path); err == nil {
 		path = target
 	}
-	f, err := os.OpenFile(filepath.Join(filepath.Dir(path), ".rdram-"+rand.Text()), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
+	f, err := os.OpenFile(filepath.Join(filepath.Dir(path), ".rdram-"+rand.Text()), os.O_WRONLY|os.O_CREATE|os.O_EXCL, newMode)
 	if err != nil {
 		return fmt.Errorf("write %s: %w", path, errors.Unwrap(err))
 	}
