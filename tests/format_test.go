@@ -107,6 +107,20 @@ func TestEveryFormatStillOpens(t *testing.T) {
 	}
 }
 
+func TestAFolderThatCannotBeMadePrivateKeepsItsFormat(t *testing.T) {
+	dir := t.TempDir()
+	archive, err := zip.OpenReader("testdata/format1.zip")
+	must(t, err)
+	must(t, errors.Join(os.CopyFS(dir, archive), archive.Close()))
+	// A link to nowhere stops root too, which a foreign owner would not.
+	must(t, os.Symlink("nowhere", dir+"/data/intents"))
+	output, err := testbed.Shm.ServeCommand(t, "--data-dir", dir+"/data").CombinedOutput()
+	if err == nil || !bytes.Contains(output, []byte("intents")) {
+		t.Fatalf("the node ended with %v:\n%s", err, output)
+	}
+	wantFormat(t, dir, 1)
+}
+
 func wantFormat(t *testing.T, dir string, format int) {
 	t.Helper()
 	label, err := os.ReadFile(dir + "/data/FORMAT")

@@ -96,15 +96,28 @@ func claim(files vfs.FS, dir string, owner Label) (lock io.Closer, label Label, 
 	// Another node may have come and gone since the first look.
 	if label, err = Inspect(files, dir, owner.Name); err == nil {
 		label.Node, label.Address = owner.Node, owner.Address
-		err = writeLabel(files, dir, label)
-	}
-	if err == nil {
-		err = makePrivate(files, dir)
+		err = takeOver(files, dir, label)
 	}
 	if err != nil {
 		return nil, label, errors.Join(err, lock.Close())
 	}
 	return lock, label, nil
+}
+
+// takeOver labels a folder and makes it private, in the order that leaves it usable if either step fails.
+func takeOver(files vfs.FS, dir string, label Label) error {
+	if _, err := files.Stat(files.PathJoin(dir, labelName)); errors.Is(err, fs.ErrNotExist) {
+		// Without a label, the parts that makePrivate creates would pass for somebody else's files.
+		if err := writeLabel(files, dir, label); err != nil {
+			return err
+		}
+		return makePrivate(files, dir)
+	}
+	// The new label may have a later format, which the release that wrote the folder refuses.
+	if err := makePrivate(files, dir); err != nil {
+		return err
+	}
+	return writeLabel(files, dir, label)
 }
 
 // makePrivate closes a folder to other users, whose access to the files in it would depend on the
