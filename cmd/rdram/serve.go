@@ -118,7 +118,7 @@ func clusterFlags(command *cobra.Command, config *server.Config) {
 		return append(config.Join, addresses...), err
 	}, "join-file", "file", "", "a file of such addresses, one to a line")
 	flagOf(command, &config.BootstrapExpect, positiveCount, "bootstrap-expect", "count", "", "start a new cluster once so many nodes have met (default: 1, or never with --join)")
-	flagOf(command, &config.Replicas, positiveCount, "replicas", "count", "", "copies of each key in a new cluster (default: 2, or 1 if it starts with one node)")
+	flagOf(command, &config.Replicas, positiveCount, "replicas", "count", "", "copies of each key in a new cluster (default: 2, or 1 while the cluster has one node)")
 	flagOf(command, &config.Partitions, positiveCount, "partitions", "count", "", "partitions of a new cluster; have 32 for each node it may grow to (default 4096)")
 	flags.StringVar(&config.Advertise, "advertise", "", "the address that others reach this node at (default: that of --listen)")
 	flags.StringVar(&config.Cluster, "cluster", "default", "the cluster's name; a node with another is refused")
