@@ -2,6 +2,7 @@ package server
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"time"
@@ -21,15 +22,23 @@ func (n *Node) aboutFolder(err error) error {
 	return fmt.Errorf("data folder %q: %w", n.config.DataDir, err)
 }
 
+// survey is a folder's label before the node opened it, and what the nodes at its address and at those to join said.
+type survey struct {
+	label     disk.Label
+	addresses []string
+	// answers has one for each address, which is nil if none came.
+	answers []*proto.MapResponse
+}
+
 // checkFolder refuses one that is not for this node, before anything in it has changed.
-func (n *Node) checkFolder(ctx context.Context) error {
+func (n *Node) checkFolder(ctx context.Context) (survey, error) {
 	c := &n.config
 	if c.DataDir == "" {
-		return nil
+		return survey{}, nil
 	}
 	label, err := disk.Inspect(c.files, c.DataDir, c.Cluster)
 	if err != nil || label.Address == "" {
-		return n.aboutFolder(err)
+		return survey{}, n.aboutFolder(err)
 	}
 	ctx, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
@@ -41,15 +50,33 @@ func (n *Node) checkFolder(ctx context.Context) error {
 	})
 	// A copy has a lock of its own.
 	if answers[0].GetIncarnation() == label.Node {
-		return n.aboutFolder(fmt.Errorf("another node is using it, or a copy of it, at %.300q; give each node its own", label.Address))
+		return survey{}, n.aboutFolder(inUseAt(label.Address))
 	}
 	for i, answer := range answers[1:] {
 		if other := answer.GetCluster(); other != 0 && label.Cluster != 0 && other != label.Cluster {
-			return n.aboutFolder(fmt.Errorf("it belongs to a node of another cluster than that at %s (%016x, not %016x); to join that one, name an empty folder",
+			return survey{}, n.aboutFolder(fmt.Errorf("it belongs to a node of another cluster than that at %s (%016x, not %016x); to join that one, name an empty folder",
 				c.Join[i], label.Cluster, other))
 		}
 	}
+	return survey{label: label, addresses: addresses, answers: answers}, nil
+}
+
+// checkIdentity refuses an older copy of a running node's folder, which would vote under that node's name.
+// Its label names an earlier run, so only the identity in the open store gives it away.
+func (n *Node) checkIdentity(s survey) error {
+	folder := n.store.Past().Folder
+	for i, answer := range s.answers {
+		if folder != 0 && answer.GetFolder() == folder {
+			// The label names this node by now, so the next start would not know where to ask.
+			err := disk.PutLabelBack(n.config.files, n.config.DataDir, s.label)
+			return n.aboutFolder(errors.Join(inUseAt(s.addresses[i]), err))
+		}
+	}
 	return nil
+}
+
+func inUseAt(address string) error {
+	return fmt.Errorf("another node is using it, or a copy of it, at %.300q; give each node its own", address)
 }
 
 func (n *Node) openStore() (err error) {

@@ -172,7 +172,8 @@ func (n *Node) client(ctx context.Context) (_ *client.Client, err error) {
 }
 
 func (n *Node) open(ctx context.Context, provider memory.Provider) error {
-	if err := n.checkFolder(ctx); err != nil {
+	surveyed, err := n.checkFolder(ctx)
+	if err != nil {
 		return err
 	}
 	socket, packets, err := listen(ctx, n.config.Listen)
@@ -213,6 +214,9 @@ func (n *Node) open(ctx context.Context, provider memory.Provider) error {
 	}
 	n.engine, host.Space = engine.New(n.space.Bytes), n.space.Bytes
 	if err := n.openStore(); err != nil {
+		return err
+	}
+	if err := n.checkIdentity(surveyed); err != nil {
 		return err
 	}
 	if n.ucx, err = ucx.NewHost(host, n.config.Logger); err != nil {

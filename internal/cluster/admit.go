@@ -47,6 +47,10 @@ func (m *Member) meet(other *peer.Identity) error {
 	if err := m.admitRumor(other); err != nil {
 		return err
 	}
+	address := other.GetAddress()
+	if current := m.Map(); current != nil && m.LeaseLeft() > 0 {
+		address = folderAddress(current, other)
+	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	// A node without a data folder has one address for as long as it has its name.
@@ -54,9 +58,25 @@ func (m *Member) meet(other *peer.Identity) error {
 		if len(m.located) == 2*partition.MaxMembers {
 			clear(m.located) // those that matter speak again within a lease
 		}
-		m.located[folder] = other.GetAddress()
+		m.located[folder] = address
 	}
 	return nil
+}
+
+// folderAddress returns where a node's folder is, by a map that is current. While a member is up with that folder,
+// a node elsewhere may have only a copy. One that has really moved is believed once the member is down.
+func folderAddress(current *partition.Map, node *peer.Identity) string {
+	address := node.GetAddress()
+	for _, member := range current.Members {
+		if member.Down || member.VoterID() != voterOf(node) {
+			continue
+		}
+		if member.Address == node.GetAddress() {
+			return member.Address
+		}
+		address = member.Address
+	}
+	return address
 }
 
 // meetInEra is [Member.meet] for a call that a node of an earlier era must not make.

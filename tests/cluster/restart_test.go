@@ -185,6 +185,23 @@ func TestAnotherNodesFolderIsRefusedUntouched(t *testing.T) {
 	}
 }
 
+func TestAnOlderCopyOfARunningNodesFolderIsRefused(t *testing.T) {
+	outsideVM(t)
+	dir, twin := t.TempDir(), t.TempDir()
+	serveTwin := "serve --listen 127.0.0.1:0 --memory 2M --devices none --data-dir " + twin
+	node := testbed.Shm.Serve(t, few, "--data-dir", dir)
+	node.Kill()
+	must(t, os.CopyFS(twin, os.DirFS(dir)))
+	node = testbed.Shm.Serve(t, few, "--data-dir", dir, "--listen", node.Addr)
+	// A supervisor would try again.
+	for range 2 {
+		rdram(t, 1, serveTwin, "a copy of it", node.Addr)
+	}
+	node.Kill()
+	node = testbed.Shm.Serve(t, few, "--data-dir", dir)
+	rdram(t, 1, serveTwin+" --join "+node.Addr, "a copy of it", node.Addr)
+}
+
 func TestADamagedValueComesBackFromItsBackup(t *testing.T) {
 	cluster := serveDurable(t)
 	c := testbed.Shm.Dial(t, cluster.Addr())

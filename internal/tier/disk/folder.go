@@ -150,6 +150,10 @@ func chmod(files vfs.FS, path string, mode uint32) error {
 	return unix.Fchmod(int(f.Fd()), mode)
 }
 
+// PutLabelBack restores what [Inspect] returned, for a node that has opened a folder and will not use it.
+// The folder must still be open, and keeps its present format.
+func PutLabelBack(files vfs.FS, dir string, label Label) error { return writeLabel(files, dir, label) }
+
 func writeLabel(files vfs.FS, dir string, label Label) error {
 	path := files.PathJoin(dir, labelName)
 	if err := writeFile(files, path+".new", func(f vfs.File) error {
