@@ -92,3 +92,19 @@ func TestALeaderWhoseDiskHangsIsReplaced(t *testing.T) {
 	release()
 	testbed.AwaitCluster(t, other, testbed.Settled(3))
 }
+
+func TestALeaderWhoseDiskHangsStaysIfNobodyCanReplaceIt(t *testing.T) {
+	nodes := startGated(t, 3)
+	leader, other := nodes[0], nodes[1].Addr()
+	lease := testbed.MapOf(t, other).Lease
+	leader.gate.Lock()
+	defer leader.gate.Unlock()
+	// The change that marks this node down waits for the leader's disk.
+	testbed.Must(t, nodes[2].Close())
+	time.Sleep(6 * lease)
+	answer, err := control.Ask(t.Context(), other, proto.NodeClient.Map, &proto.MapRequest{})
+	testbed.Must(t, err)
+	if !answer.GetLeased() {
+		t.Error("the leases have ended")
+	}
+}

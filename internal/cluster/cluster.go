@@ -84,6 +84,8 @@ type Member struct {
 	group   atomic.Pointer[consensus.Group]
 	witness *witness
 	hint    hint
+	// diskStuck is set while the disk would hold up an election.
+	diskStuck atomic.Bool
 	// office is nil unless this node leads.
 	office      atomic.Pointer[office]
 	restoration restoration

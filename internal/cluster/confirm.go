@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"sync"
+	"sync/atomic"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -98,6 +99,28 @@ func (c *confirmer) ask(ctx context.Context, address string, request *peer.Confi
 	})
 }
 
+// isReplaceable reports whether the other voters that answer, and whose disks work, are a majority. It takes up to half a lease.
+func (m *Member) isReplaceable(ctx context.Context, g *consensus.Group) bool {
+	ctx, cancel := context.WithTimeout(ctx, g.Lease/2)
+	defer cancel()
+	voters, from := g.Addresses(), m.identity()
+	var able atomic.Int32
+	var calls sync.WaitGroup
+	for id, address := range voters {
+		if id == m.voter {
+			continue
+		}
+		calls.Go(func() {
+			answer, err := call(ctx, &m.calls, address, peer.PeerClient.Confirm, &peer.ConfirmRequest{From: from, Voter: uint64(id)})
+			if err == nil && !answer.GetStuck() {
+				able.Add(1)
+			}
+		})
+	}
+	calls.Wait()
+	return int(able.Load()) > len(voters)/2
+}
+
 // Confirm answers only as the voter that the leader means, since any other knows nothing of that one's votes.
 func (s service) Confirm(_ context.Context, request *peer.ConfirmRequest) (*peer.ConfirmResponse, error) {
 	m, from := s.member, request.GetFrom()
@@ -109,7 +132,7 @@ func (s service) Confirm(_ context.Context, request *peer.ConfirmRequest) (*peer
 		return nil, status.Error(codes.FailedPrecondition, "this node is not that voter")
 	}
 	m.witness.learn(request.GetProgress(), m.Map())
-	response := &peer.ConfirmResponse{Term: g.LatestTerm()}
+	response := &peer.ConfirmResponse{Term: g.LatestTerm(), Stuck: m.diskStuck.Load()}
 	if request.GetRecall() {
 		response.Progress = m.witness.all()
 	}

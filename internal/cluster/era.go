@@ -182,7 +182,10 @@ func (m *Member) runGroup(g *consensus.Group) {
 	for ctx.Err() == nil {
 		select {
 		case <-checks:
-			g.SetDiskHung(m.config.Store.Stuck() > hungLeases*g.Lease)
+			stuck := m.config.Store.Stuck()
+			// This bound is the lower, so that of disks that stall together, all have passed it before the leader asks.
+			m.diskStuck.Store(stuck > g.Lease/2)
+			g.SetDiskHung(stuck > hungLeases*g.Lease, func() bool { return m.isReplaceable(ctx, g) })
 		case <-g.Done():
 			cancel()
 		case <-ctx.Done():

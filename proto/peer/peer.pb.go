@@ -1417,9 +1417,11 @@ func (x *Progress) GetSavedChanges() uint64 {
 }
 
 type ConfirmResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Term          uint64                 `protobuf:"varint,1,opt,name=term,proto3" json:"term,omitempty"`
-	Progress      []*Progress            `protobuf:"bytes,2,rep,name=progress,proto3" json:"progress,omitempty"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Term     uint64                 `protobuf:"varint,1,opt,name=term,proto3" json:"term,omitempty"`
+	Progress []*Progress            `protobuf:"bytes,2,rep,name=progress,proto3" json:"progress,omitempty"`
+	// Whether the voter's disk would hold up an election.
+	Stuck         bool `protobuf:"varint,3,opt,name=stuck,proto3" json:"stuck,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1466,6 +1468,13 @@ func (x *ConfirmResponse) GetProgress() []*Progress {
 		return x.Progress
 	}
 	return nil
+}
+
+func (x *ConfirmResponse) GetStuck() bool {
+	if x != nil {
+		return x.Stuck
+	}
+	return false
 }
 
 type CompareRequest struct {
@@ -2165,10 +2174,11 @@ const file_proto_peer_peer_proto_rawDesc = "" +
 	"\x06recall\x18\x04 \x01(\bR\x06recall\"Q\n" +
 	"\bProgress\x12 \n" +
 	"\vincarnation\x18\x01 \x01(\x06R\vincarnation\x12#\n" +
-	"\rsaved_changes\x18\x02 \x01(\x04R\fsavedChanges\"\\\n" +
+	"\rsaved_changes\x18\x02 \x01(\x04R\fsavedChanges\"r\n" +
 	"\x0fConfirmResponse\x12\x12\n" +
 	"\x04term\x18\x01 \x01(\x04R\x04term\x125\n" +
-	"\bprogress\x18\x02 \x03(\v2\x19.remotedram.peer.ProgressR\bprogress\"\xb2\x01\n" +
+	"\bprogress\x18\x02 \x03(\v2\x19.remotedram.peer.ProgressR\bprogress\x12\x14\n" +
+	"\x05stuck\x18\x03 \x01(\bR\x05stuck\"\xb2\x01\n" +
 	"\x0eCompareRequest\x12-\n" +
 	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x0e\n" +
 	"\x02to\x18\x02 \x01(\x06R\x02to\x12\x1e\n" +

@@ -137,11 +137,12 @@ func (g *Group) Close() {
 
 // SetDiskHung cuts the server off from the others while its disk holds them up. One goroutine must call it regularly.
 //
-// A leader that is blocked on its disk still sends heartbeats, so the others would never replace it. It gives
-// way only if they are a majority without it. A blocked follower would collect a stream for every call that times out.
-func (g *Group) SetDiskHung(hung bool) {
+// A leader that is blocked on its disk still sends heartbeats, so the others would never replace it. It gives way only
+// if replaceable reports that they can elect another, since all leases end without a leader. A blocked follower
+// would collect a stream for every call that times out.
+func (g *Group) SetDiskHung(hung bool, replaceable func() bool) {
 	if g.raft.State() == raft.Leader {
-		g.streams.setCut(hung && len(g.Voters()) > 2)
+		g.streams.setCut(hung && replaceable())
 	} else {
 		g.streams.setCut(hung && g.Disk.writers.Load() > 0)
 	}

@@ -274,10 +274,16 @@ func TestALeaderWhoseDiskHangsGivesWay(t *testing.T) {
 		if g.leader() != old {
 			t.Error("the others have noticed by themselves")
 		}
-		old.SetDiskHung(true)
+		old.SetDiskHung(true, func() bool { return false })
+		time.Sleep(5 * time.Second)
+		if old.Term() == 0 {
+			t.Error("it has given way to nobody")
+		}
+		replaceable := func() bool { return true }
+		old.SetDiskHung(true, replaceable)
 		want := g.advance(3)
 		close(hang)
-		old.SetDiskHung(false)
+		old.SetDiskHung(false, replaceable)
 		time.Sleep(5 * time.Second)
 		if got := g.storedVersion(1); got != want {
 			t.Fatalf("the folder has version %d, want %d", got, want)
