@@ -152,6 +152,7 @@ func (m *Member) enter(era uint64, lease time.Duration, first *partition.Map) er
 	g, err := consensus.Start(consensus.Config{
 		Charter: consensus.Charter{Cluster: m.cluster.Load(), Era: era, Lease: lease, First: first, Former: m.noteFormer(era, first)},
 		ID:      m.voter, Address: m.config.Address, Disk: e.disk, Locate: m.locate, Dial: m.dialer(raftStream),
+		Outgrown: len(m.hint.outgrownBy) > 0,
 	})
 	if err != nil {
 		return err

@@ -21,11 +21,12 @@ import (
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
-// The first node of a cluster is started with no other's address. Without a data folder, the same command
-// would later found a second cluster at the first one's address, unless a member happened to greet it in
-// time. So while it has company, such a node keeps a small file that names the cluster and some members.
+// The first node of a cluster is started with no other's address. With no data folder or an empty one, the same
+// command would later found a second cluster at the first one's address, unless a member happened to greet it in
+// time. On a copy of its folder from before the cluster grew, the node would elect itself. So while it has
+// company, such a node keeps a small file, outside its folder, that names the cluster and some members.
 
-// hint is the state of that file. But for holdsBack, it is for [Member.seek] alone.
+// hint is the state of that file. Once it is read, content and warned are for [Member.seek] alone.
 type hint struct {
 	// path is "" for a node that keeps none.
 	path    string
@@ -34,11 +35,17 @@ type hint struct {
 	holdsBack atomic.Bool
 	// warned is set once the log says that the node waits for silent peers.
 	warned bool
+	// outgrownBy has the peers at the start, if they had a vote in a later map than the data folder has.
+	outgrownBy []string
 }
 
 type hintContent struct {
 	Cluster uint64   `json:"cluster,string"`
 	Peers   []string `json:"peers"`
+	// Durable has those of the peers that have data folders, and so can bring the cluster back after they stop.
+	Durable []string `json:"durable,omitempty"`
+	// Shared is the version of a map in which a peer had a vote, or 0 if none has one.
+	Shared uint64 `json:"shared,string,omitempty"`
 }
 
 // maxHinted is enough for all voters, without which the other members could not serve.
@@ -56,10 +63,10 @@ func DefaultStateDir() string {
 	return filepath.Join(home, ".local", "state", "remotedram")
 }
 
-// readHint runs before the member is shared.
+// readHint runs after [Member.recall], before the member is shared.
 func (m *Member) readHint() {
 	c, h := &m.config, &m.hint
-	if c.StateDir == "" || c.Expect != 1 || c.Store.Durable() {
+	if c.StateDir == "" {
 		return
 	}
 	// Machines may share a home, and each has its own loopback addresses.
@@ -67,6 +74,11 @@ func (m *Member) readHint() {
 	key := xxh3.HashString(strings.Join([]string{c.Name, c.Address, machine}, "\n"))
 	h.path = filepath.Join(c.StateDir, fmt.Sprintf("peers-%016x.json", key))
 	encoded, err := os.ReadFile(h.path)
+	// A first node that is now started with others' addresses keeps its file. No other node needs one.
+	if err != nil && c.Expect != 1 {
+		h.path = ""
+		return
+	}
 	if err == nil {
 		err = json.Unmarshal(encoded, &h.content)
 	}
@@ -75,6 +87,25 @@ func (m *Member) readHint() {
 		c.Logger.Warn("could not read which cluster this node was in", "file", h.path, "error", err)
 	}
 	h.content.Peers = h.content.Peers[:min(len(h.content.Peers), maxHinted)]
+	// A folder that has seen its cluster shrink has the later map, even if the file was not updated in time.
+	if stored := m.restoration.recalled.Load(); stored != nil && stored.Cluster == h.content.Cluster && stored.Version < h.content.Shared {
+		h.outgrownBy = h.content.Peers
+	}
+}
+
+// isOutgrown reports whether the data folder would have this node start the cluster alone, which has other voters by now.
+func (m *Member) isOutgrown() bool {
+	if g := m.group.Load(); g != nil {
+		return g.HeldBack()
+	}
+	return m.eras.resumed == nil && len(m.hint.outgrownBy) > 0
+}
+
+// outgrownObstacle says what such a node waits for.
+func (h *hint) outgrownObstacle() string {
+	return fmt.Sprintf("this node's data folder is from before its cluster grew, so it waits for a leader among %s. "+
+		"If those cannot elect one, run `rdram accept-loss --without-quorum`; if they are gone for good, you may instead delete %s and restart this node",
+		strings.Join(h.outgrownBy, ", "), h.path)
 }
 
 // writeHint makes the file agree with a map. A failure is logged, and tried again when the members change.
@@ -83,26 +114,52 @@ func (m *Member) writeHint(current *partition.Map) {
 	if h.path == "" {
 		return
 	}
-	var voters, others []string
-	for _, member := range current.Members {
-		switch {
-		case member.Address == m.config.Address:
-		case member.Voter:
-			voters = append(voters, member.Address)
-		default:
-			others = append(others, member.Address)
-		}
-	}
-	peers := slices.Concat(voters, others)
-	peers = peers[:min(len(peers), maxHinted)]
-	slices.Sort(peers)
-	if slices.Equal(peers, h.content.Peers) && (len(peers) == 0 || h.content.Cluster == current.Cluster) {
+	next := hintOf(current, m.config.Address)
+	if h.content.covers(next) {
 		return
 	}
-	h.content = hintContent{Cluster: current.Cluster, Peers: peers}
+	h.content = next
 	if err := h.save(); err != nil {
 		m.config.Logger.Warn("could not note this node's cluster; if you restart the node, give it --join", "file", h.path, "error", err)
 	}
+}
+
+// hintOf returns what the node at an address notes of a map.
+func hintOf(current *partition.Map, address string) hintContent {
+	var voters, others []partition.Member
+	for _, member := range current.Members {
+		switch {
+		case member.Address == address:
+		case member.Voter:
+			voters = append(voters, member)
+		default:
+			others = append(others, member)
+		}
+	}
+	content := hintContent{Cluster: current.Cluster}
+	if len(voters) > 0 {
+		content.Shared = current.Version
+	}
+	peers := slices.Concat(voters, others)
+	for _, member := range peers[:min(len(peers), maxHinted)] {
+		content.Peers = append(content.Peers, member.Address)
+		if member.Durable {
+			content.Durable = append(content.Durable, member.Address)
+		}
+	}
+	slices.Sort(content.Peers)
+	slices.Sort(content.Durable)
+	return content
+}
+
+// covers reports whether the file can stay as it is. A later version of the same era is not worth a write.
+func (c hintContent) covers(next hintContent) bool {
+	if len(c.Peers)+len(next.Peers) == 0 {
+		return true
+	}
+	before, after := partition.Map{Version: c.Shared}, partition.Map{Version: next.Shared}
+	sameVotes := (c.Shared == 0) == (next.Shared == 0) && before.Era() == after.Era()
+	return sameVotes && c.Cluster == next.Cluster && slices.Equal(c.Peers, next.Peers) && slices.Equal(c.Durable, next.Durable)
 }
 
 // save replaces the file in one step, or removes it if there are no peers.
@@ -131,12 +188,12 @@ func (h *hint) save() error {
 	return nil
 }
 
-// followHint returns the hinted peers that are still in the node's last cluster. The node may
-// found another only if each of them refuses the connection, or answers and is not in that cluster.
+// followHint returns the hinted peers that are still in the node's last cluster. The node may found another
+// only if each of them answers and is not in that cluster, or had no data folder and refuses the connection.
 func (m *Member) followHint() (members []string, mayFound bool) {
 	h := &m.hint
 	peers := h.content.Peers
-	if len(peers) == 0 {
+	if len(peers) == 0 || m.config.Expect != 1 {
 		return nil, true
 	}
 	clusters, known := make([]uint64, len(peers)), make([]bool, len(peers))
@@ -164,7 +221,8 @@ func (m *Member) followHint() (members []string, mayFound bool) {
 	return members, mayFound
 }
 
-// clusterAt returns the cluster of the node at an address, which is 0 if it has none or if nothing listens there.
+// clusterAt returns the cluster of the node at an address, which is 0 if it has none. If nothing listens there,
+// a node without a data folder is gone and has none, while one with a folder may only be stopped.
 // Unlike [Member.greet], it does not make this node join whatever it finds.
 func (m *Member) clusterAt(address string) (cluster uint64, known bool) {
 	ctx, cancel := context.WithTimeout(m.alive, time.Second)
@@ -173,5 +231,5 @@ func (m *Member) clusterAt(address string) (cluster uint64, known bool) {
 	if err == nil {
 		return response.GetFrom().GetCluster(), true
 	}
-	return 0, errors.Is(err, syscall.ECONNREFUSED)
+	return 0, errors.Is(err, syscall.ECONNREFUSED) && !slices.Contains(m.hint.content.Durable, address)
 }

@@ -64,12 +64,15 @@ func (m *Member) newestMap() *partition.Map {
 // HasCompany reports whether the node knows of any other, but for its own earlier runs.
 func (m *Member) HasCompany() bool {
 	known := m.newestMap()
-	return len(m.Peers()) > 0 || m.hint.holdsBack.Load() || known != nil && slices.ContainsFunc(known.Members, func(other partition.Member) bool { return other.ID != m.id && !m.wasOnce(other.ID) })
+	if m.hint.holdsBack.Load() || len(m.hint.outgrownBy) > 0 {
+		return true
+	}
+	return len(m.Peers()) > 0 || known != nil && slices.ContainsFunc(known.Members, func(other partition.Member) bool { return other.ID != m.id && !m.wasOnce(other.ID) })
 }
 
 // acquaintances returns every address at which a member of the past may be now.
 func (m *Member) acquaintances() []string {
-	addresses := slices.Clone(m.config.Join)
+	addresses := slices.Concat(m.config.Join, m.hint.outgrownBy)
 	if known := m.newestMap(); known != nil {
 		for _, member := range known.Members {
 			addresses = append(addresses, member.Address)
@@ -110,6 +113,10 @@ func (m *Member) tryToRestore() {
 	r.recalled.Store(newest)
 	obstacle := m.obstacleTo(newest, answers)
 	r.obstacle.Store(&obstacle)
+	if obstacle != "" && m.isOutgrown() && !m.hint.warned {
+		m.hint.warned = true
+		m.config.Logger.Warn(m.hint.outgrownObstacle())
+	}
 	var rival, lowerRival bool
 	for _, answer := range answers {
 		if answer.GetRestoring() {
@@ -210,6 +217,8 @@ func (m *Member) obstacleTo(newest *partition.Map, answers []*peer.HelloResponse
 	switch {
 	case m.restoration.forced.Load():
 		return ""
+	case m.isOutgrown():
+		return m.hint.outgrownObstacle()
 	case hasRaft && (m.mayElect(answers) || len(missingVoters) == 0):
 		return "this node waits for the voters to elect a leader"
 	case hasRaft:

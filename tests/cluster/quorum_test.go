@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -12,6 +13,7 @@ import (
 	"github.com/remotedram/remotedram/internal/control"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -245,6 +247,130 @@ func TestAFirstNodeCannotFoundAnotherCluster(t *testing.T) {
 		t.Error("an empty node passes for the cluster that it was in")
 	}
 	testbed.Await(t, "the file to be removed", func() bool { return len(hints()) == 0 })
+}
+
+// grown is a cluster of three with data folders, whose first node began alone. Each node keeps its command.
+type grown struct {
+	t         *testing.T
+	dir       string
+	addresses []string
+	nodes     [3]testbed.Node
+}
+
+// serveGrown leaves a copy of the first folder, from before the others joined, in "early".
+func serveGrown(t *testing.T) *grown {
+	outsideVM(t)
+	g := &grown{t: t, dir: t.TempDir(), addresses: []string{freeAddress(t), freeAddress(t), freeAddress(t)}}
+	g.start(0)
+	g.kill(0)
+	must(t, os.CopyFS(g.dir+"/early", os.DirFS(g.folder(0))))
+	g.start(0, 1, 2)
+	g.awaitSettled(3)
+	testbed.Await(t, "all to vote", func() bool {
+		return !slices.ContainsFunc(testbed.MapOf(t, g.addresses[0]).Members, func(m partition.Member) bool { return !m.Voter })
+	})
+	testbed.Await(t, "the first node to note its peers", func() bool {
+		noted, _ := os.ReadFile(g.hint())
+		return strings.Contains(string(noted), g.addresses[1]) && strings.Contains(string(noted), g.addresses[2]) && strings.Contains(string(noted), "shared")
+	})
+	return g
+}
+
+func (g *grown) folder(i int) string { return fmt.Sprint(g.dir, "/", i) }
+
+// hint returns the file in which the first node notes its peers, or "".
+func (g *grown) hint() string {
+	files, err := filepath.Glob(g.dir + "/state/remotedram/peers-*")
+	must(g.t, err)
+	return strings.Join(files, " ")
+}
+
+func (g *grown) start(nodes ...int) {
+	for _, i := range nodes {
+		flags := []string{few, "--memory=2MiB", "--listen", g.addresses[i], "--data-dir", g.folder(i)}
+		if i > 0 {
+			flags = append(flags, "--join", g.addresses[0])
+		}
+		command := testbed.Shm.ServeCommand(g.t, flags...)
+		command.Env = append(command.Env, "XDG_STATE_HOME="+g.dir+"/state")
+		g.nodes[i] = testbed.Ready(testbed.Spawn(g.t, command))
+	}
+}
+
+// fill flushes what it writes, so that it survives a crash of all nodes.
+func (g *grown) fill() []kvstore.Write {
+	c := testbed.Shm.Dial(g.t, g.addresses[0])
+	written := fill(g.t, c, 100)
+	must(g.t, c.Flush(g.t.Context()))
+	return written
+}
+
+func (g *grown) kill(nodes ...int) {
+	for _, i := range nodes {
+		g.nodes[i].Kill()
+	}
+}
+
+func (g *grown) awaitSettled(nodes int) {
+	testbed.AwaitCluster(g.t, g.addresses[0], testbed.Settled(nodes))
+}
+
+// restartEarly stops all nodes, and starts the first on its early copy. It returns once that node says what it waits for.
+func (g *grown) restartEarly() {
+	g.kill(0, 1, 2)
+	must(g.t, os.RemoveAll(g.folder(0)))
+	must(g.t, os.Rename(g.dir+"/early", g.folder(0)))
+	g.start(0)
+	testbed.Await(g.t, "the warning", func() bool { return strings.Contains(g.nodes[0].Log(), "before its cluster grew") })
+}
+
+func TestAFirstNodeOnAnEmptyFolderWaitsForStoppedPeers(t *testing.T) {
+	g := serveGrown(t)
+	first := g.addresses[0]
+	cluster, written := testbed.MapOf(t, first).Cluster, g.fill()
+	g.kill(0, 1, 2)
+	must(t, os.RemoveAll(g.folder(0)))
+	g.start(0)
+	rdram(t, 1, "status --addr "+first, "forming", g.hint())
+	g.start(1, 2)
+	g.awaitSettled(3)
+	wantFilled(t, testbed.Shm.Dial(t, first), written)
+
+	// With all folders deleted, the same commands start afresh.
+	g.kill(0, 1, 2)
+	for i := range g.nodes {
+		must(t, os.RemoveAll(g.folder(i)))
+	}
+	g.start(0, 1, 2)
+	g.awaitSettled(3)
+	if testbed.MapOf(t, first).Cluster == cluster {
+		t.Error("empty nodes pass for the cluster that they were in")
+	}
+}
+
+func TestAFolderFromBeforeTheClusterGrewDoesNotElectItself(t *testing.T) {
+	g := serveGrown(t)
+	first := g.addresses[0]
+	written := g.fill()
+	lease := testbed.MapOf(t, first).Lease
+	g.restartEarly()
+	time.Sleep(2 * lease) // an election takes less than one
+	rdram(t, 1, "status --addr "+first, "forming", g.hint())
+	g.start(1, 2)
+	g.awaitSettled(3)
+	wantFilled(t, testbed.Shm.Dial(t, first), written)
+	wantFirstEra(t, first)
+}
+
+func TestAQuorumCanBeForcedOnAFolderFromBeforeTheClusterGrew(t *testing.T) {
+	g := serveGrown(t)
+	g.restartEarly()
+	rdram(t, 0, "accept-loss --without-quorum --addr "+g.addresses[0])
+	g.awaitSettled(1)
+	testbed.Await(t, "the file to be removed", func() bool { return g.hint() == "" })
+	g.kill(0)
+	g.start(0)
+	g.awaitSettled(1)
 }
 
 func TestAGrownClusterGainsAReplicaUnlessTheNumberWasGiven(t *testing.T) {

@@ -14,8 +14,10 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -35,6 +37,9 @@ type Config struct {
 	Locate func(voter partition.NodeID) string
 	// Dial opens a stream that the other node will pass to [Group.Accept].
 	Dial func(ctx context.Context, address string) (net.Conn, error)
+	// Outgrown says that the group has had other voters since the disk's state. If that state has this
+	// server as the only voter, the server stands for no election until a leader has told it of others.
+	Outgrown bool
 }
 
 // timeout is the least time for which a follower waits for its leader. An election must fit well within a lease.
@@ -47,7 +52,12 @@ type Group struct {
 	// started is closed once raft is set.
 	started chan struct{}
 	raft    *raft.Raft
+	// heldBack is set while an outgrown server must not elect itself.
+	heldBack atomic.Bool
 }
+
+// never is a timeout that does not end, and that Raft can double.
+const never = 100 * 365 * 24 * time.Hour
 
 // Start returns a server with the state that the disk has of its group. The state of an earlier era is deleted.
 func Start(config Config) (*Group, error) {
@@ -71,6 +81,10 @@ func Start(config Config) (*Group, error) {
 	settings.HeartbeatTimeout, settings.ElectionTimeout, settings.LeaderLeaseTimeout, settings.CommitTimeout = 2*timeout, 2*timeout, timeout, timeout
 	settings.SnapshotInterval, settings.SnapshotThreshold, settings.TrailingLogs = 10*time.Second, 256, 256
 	settings.ShutdownOnRemove = false
+	outgrown := config.Outgrown && !isNew
+	if outgrown {
+		settings.HeartbeatTimeout, settings.ElectionTimeout = never, never
+	}
 	network := transport{group: g, NetworkTransport: raft.NewNetworkTransportWithConfig(&raft.NetworkTransportConfig{
 		Stream: g.streams, MaxPool: 2, Timeout: max(config.Lease, time.Second), Logger: settings.Logger,
 	})}
@@ -80,14 +94,36 @@ func Start(config Config) (*Group, error) {
 	}
 	close(g.started)
 	go network.dropFormerVoters()
-	if isNew {
+	switch {
+	case isNew:
 		g.shortenTimeouts()
-	} else {
+	case outgrown && g.votesAlone():
+		g.heldBack.Store(true)
+		go g.awaitOtherVoters()
+	default:
 		// A folder may have been rolled back to when its node was the only voter. The leader's heartbeats get time to arrive.
 		time.AfterFunc(timeout, g.shortenTimeouts)
 	}
 	return g, nil
 }
+
+func (g *Group) votesAlone() bool { return slices.Equal(g.Voters(), []partition.NodeID{g.ID}) }
+
+// awaitOtherVoters lets the server stand for election once it could no longer win by its own vote.
+func (g *Group) awaitOtherVoters() {
+	for g.votesAlone() {
+		select {
+		case <-time.After(g.timeout()):
+		case <-g.Done():
+			return
+		}
+	}
+	g.heldBack.Store(false)
+	g.shortenTimeouts()
+}
+
+// HeldBack reports whether the server still waits as [Config.Outgrown] says.
+func (g *Group) HeldBack() bool { return g.heldBack.Load() }
 
 // bootstrap makes this server the only voter. Unlike [raft.BootstrapCluster], it can be repeated after a crash halfway.
 func (g *Group) bootstrap(stored *store) error {
