@@ -152,6 +152,7 @@ func (m *Member) enter(era uint64, lease time.Duration, first *partition.Map) er
 	g, err := consensus.Start(consensus.Config{
 		Charter: consensus.Charter{Cluster: m.cluster.Load(), Era: era, Lease: lease, First: first, Former: m.noteFormer(era, first)},
 		ID:      m.voter, Address: m.config.Address, Disk: e.disk, Locate: m.locate, Dial: m.dialer(raftStream),
+		Outgrown: len(m.hint.outgrownBy) > 0,
 	})
 	if err != nil {
 		return err
@@ -182,7 +183,10 @@ func (m *Member) runGroup(g *consensus.Group) {
 	for ctx.Err() == nil {
 		select {
 		case <-checks:
-			g.SetDiskHung(m.config.Store.Stuck() > hungLeases*g.Lease)
+			stuck := m.config.Store.Stuck()
+			// This bound is the lower, so that of disks that stall together, all have passed it before the leader asks.
+			m.diskStuck.Store(stuck > g.Lease/2)
+			g.SetDiskHung(stuck > hungLeases*g.Lease, func() bool { return m.isReplaceable(ctx, g) })
 		case <-g.Done():
 			cancel()
 		case <-ctx.Done():
