@@ -30,7 +30,8 @@ func (m *Member) alone() bool {
 func (m *Member) tend() {
 	m.repeat(func() time.Duration {
 		if m.Tend(m.alive) {
-			return m.Lease() / 100
+			// Another chore may just have had a partition's lock, so the next try comes soon however long the lease is.
+			return min(m.Lease()/100, 15*time.Millisecond)
 		}
 		return m.idle()
 	})
