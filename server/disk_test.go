@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -17,6 +18,7 @@ import (
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/access"
 	"github.com/remotedram/remotedram/internal/control"
+	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/testbed"
 	"github.com/remotedram/remotedram/internal/testbed/pattern"
 	"github.com/remotedram/remotedram/kvstore"
@@ -146,7 +148,11 @@ func TestWritesGoOnElsewhereWhenADiskHangs(t *testing.T) {
 	well, sick := nodes[0].Addr(), nodes[2].Addr()
 	testbed.AwaitCluster(t, well, testbed.Settled(3))
 	c, m := testbed.GRPC.Dial(t, well), testbed.MapOf(t, well)
-	keys := []string{testbed.KeyOn(t, m, sick), testbed.KeyOn(t, m, well, sick)}
+	backed := slices.IndexFunc(m.Partitions, func(p partition.Partition) bool { return m.Member(p.Replicas[1]).Address == sick })
+	if backed < 0 {
+		t.Fatal("the node is no partition's backup")
+	}
+	keys := []string{testbed.KeyOn(t, m, sick), testbed.KeyOn(t, m, m.Member(m.Partitions[backed].Primary()).Address, sick)}
 	ctx, cancel := context.WithTimeout(t.Context(), testbed.Patience)
 	defer cancel()
 
