@@ -61,7 +61,7 @@ test-bazel: bazel
 # Without the race detector, which finds nothing where one task runs at a time, many more seeds fit.
 SEEDS ?= 300
 test-simulation: ucx
-	RDRAM_TEST_RUNS=$(SEEDS) go test $(GO_FLAGS) -count=1 -v -timeout 0 -run NoReadIsStale ./internal/cluster/simulation
+	RDRAM_TEST_RUNS=$(SEEDS) go test $(GO_FLAGS) -tags ucx,planted -count=1 -v -timeout 0 ./internal/cluster/simulation
 
 installed-wheel: wheel
 	rm -rf bin/python

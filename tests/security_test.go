@@ -33,7 +33,8 @@ func asNobody(t *testing.T, command *exec.Cmd) *exec.Cmd {
 	if os.Geteuid() != 0 {
 		t.Skip("only root can act as another user")
 	}
-	// The one capability lets the user read the program, wherever it was built.
+	// The one capability lets the user read the program, wherever it was built. It takes effect only after an exec, hence the shell.
+	command = after("true", command)
 	command.SysProcAttr = &syscall.SysProcAttr{
 		Credential: &syscall.Credential{Uid: 65534, Gid: 65534}, AmbientCaps: []uintptr{unix.CAP_DAC_OVERRIDE},
 	}

@@ -3,12 +3,13 @@
 package simulation
 
 import (
-	"slices"
+	"math/rand/v2"
 	"testing"
 
 	"github.com/remotedram/remotedram/internal/planted"
 )
 
+// With the tag every bug is still off, until this test turns it on.
 func TestPlantedBugsAreFound(t *testing.T) {
 	for name, bug := range map[string]*bool{
 		"no lease check": &planted.NoLeaseCheck, "early ack": &planted.EarlyAck, "old epoch": &planted.OldEpoch,
@@ -17,14 +18,14 @@ func TestPlantedBugsAreFound(t *testing.T) {
 	} {
 		*bug = true
 		var failure error
-		passed := slices.IndexFunc(seeds(2000), func(seed uint64) bool {
-			_, failure = simulate(seed)
-			return failure != nil
-		})
+		var runs int
+		for ; runs < 2000 && failure == nil; runs++ {
+			_, failure = simulate(rand.Uint64())
+		}
 		if failure == nil {
 			t.Errorf("%s: the simulation passed", name)
 		}
-		t.Logf("%s: after %d seeds, %.100v", name, passed, failure)
+		t.Logf("%s: after %d seeds, %.100v", name, runs, failure)
 		*bug = false
 	}
 }

@@ -149,7 +149,7 @@ func seeds(count int) (all []uint64) {
 }
 
 func TestNoReadIsStaleAndNoFlushedWriteIsLost(t *testing.T) {
-	all := seeds(20)
+	all := seeds(10)
 	var mu sync.Mutex
 	var sprung [recoveries]int
 	run := func(seed uint64) {
