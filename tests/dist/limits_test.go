@@ -8,6 +8,7 @@ import (
 	"net"
 	"os/exec"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -74,8 +75,10 @@ func TestPastTheLimitOfSessions(t *testing.T) {
 	refused(t, "limit of 3 sessions", func(ctx context.Context) error { return last(client.Dial(ctx, node.Addr)) })
 	// A full node still says so, and takes other nodes.
 	wantWords(t, run(t, exec.Command(testbed.Program(t, "rdram"), "status", "--addr", node.Addr)), "healthy")
-	testbed.Shm.Serve(t, "--join", node.Addr)
+	second := testbed.Shm.Serve(t, "--join", node.Addr)
 	testbed.AwaitCluster(t, node.Addr, testbed.Settled(2))
+	second.Signal(syscall.SIGTERM)
+	must(t, second.Wait())
 	must(t, third.Close())
 	testbed.Await(t, "room", func() bool {
 		c, err := client.Dial(t.Context(), node.Addr)

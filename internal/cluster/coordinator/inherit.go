@@ -63,7 +63,9 @@ func (c *Coordinator) notePast(d *partition.Draft, report *peer.Report, newcomer
 		forgotten := folder != 0 && member.Folder == folder && member.Down && runOf(report, member.ID) == nil
 		// A late report of an earlier run does not name the later ones either. But that run is no newcomer.
 		if forgotten && (newcomer || member.RolledBack) {
-			rolledBack = true
+			// One that is marked already says nothing of the runs since then.
+			rolledBack = rolledBack || !member.RolledBack
+			member.RolledBack = true
 			succeed(member, peer.Run_KEPT_PREFIX)
 		}
 	}

@@ -101,18 +101,27 @@ func (n *Node) restoreLocally(ctx context.Context, w *wanted) error {
 		_, err := n.restore(ctx, w, &tier.Change{Key: w.key})
 		return err
 	}
-	current, err := n.store.Stat(tier.Patiently(ctx), w.key)
-	if err != nil || current.Generation != w.generation {
-		n.noteDamage(w.number, err)
+	stored, err := n.check(ctx, w)
+	if stored != w.generation {
 		return nil
 	}
-	pinned, err := n.store.Pin(tier.Patiently(ctx), w.key, tier.Want{Limit: math.MaxInt64, Copy: true})
-	n.store.Engine().Unpin(pinned)
 	if w.damaged = err != nil; w.damaged {
 		return nil
 	}
 	_, err = n.restore(ctx, w, nil)
 	return err
+}
+
+// check returns the generation that the store has for a key, or zero, and the error of reading its value.
+func (n *Node) check(ctx context.Context, w *wanted) (kvstore.Generation, error) {
+	current, err := n.store.Stat(tier.Patiently(ctx), w.key)
+	n.noteDamage(w.number, err)
+	if err != nil || !current.Exists() {
+		return kvstore.Generation{}, nil
+	}
+	pinned, err := n.store.Pin(tier.Patiently(ctx), w.key, tier.Want{Limit: math.MaxInt64, Copy: true})
+	n.store.Engine().Unpin(pinned)
+	return current.Generation, err
 }
 
 var errGone = errors.New("the other node no longer has the value")
@@ -215,6 +224,10 @@ func (n *Node) concede(ctx context.Context, m *partition.Map, w *wanted) bool {
 	}
 	if n.unmark(ctx, w, c) != nil {
 		return false
+	}
+	// The older value may be damaged too. It is then sought, and given up, under the same order.
+	if older, err := n.check(ctx, w); errors.Is(err, kvstore.ErrDataLost) {
+		n.markDamaged(w.number, w.key, older)
 	}
 	// The followers have the mark too.
 	key := ticketed{ticket: t, unsettled: unsettled{key: w.key}}
