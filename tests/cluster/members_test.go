@@ -154,7 +154,7 @@ func TestTwoClustersOfOneNameAreShown(t *testing.T) {
 	}
 }
 
-func TestADrainWithNoRoomElsewhereSaysSo(t *testing.T) {
+func TestADrainOrAReplicaWithNoRoomSaysSo(t *testing.T) {
 	outsideVM(t)
 	cluster := testbed.Shm.ServeCluster(t, 2, few, "--replicas=1")
 	c := testbed.Shm.Dial(t, cluster.Addr())
@@ -162,8 +162,9 @@ func TestADrainWithNoRoomElsewhereSaysSo(t *testing.T) {
 		_, err := c.Put(t.Context(), key(i), make([]byte, 100_000))
 		must(t, err)
 	}
-	rdram(t, 0, "drain --no-wait "+cluster.Nodes[0].Addr+" --addr "+cluster.Addr())
+	rdram(t, 1, "drain --no-wait "+cluster.Nodes[0].Addr+" --addr "+cluster.Addr(), "cannot fit")
+	rdram(t, 0, "replicas 2 --addr "+cluster.Addr())
 	cluster.Await(func(s *proto.StatusResponse) bool {
-		return strings.Contains(strings.Join(s.GetCluster().GetProblems(), ""), cluster.Nodes[1].Addr+" cannot take partitions") && s.GetCluster().GetKeys() == 400
+		return strings.Contains(strings.Join(s.GetCluster().GetProblems(), ""), " cannot take partitions") && s.GetCluster().GetKeys() == 400
 	})
 }

@@ -65,6 +65,7 @@ func TestAPausedNodeKeepsItsCopiesForTheLossOfAnotherDisk(t *testing.T) {
 	nodes, c := cluster.Nodes, testbed.Shm.Dial(t, cluster.Addr())
 	written := fill(t, c, 3000)
 	must(t, c.Flush(t.Context()))
+	cluster.AwaitSettled(3)
 	nodes[0].Freeze()
 	awaitOnly(t, nodes[1], nodes[2])
 	nodes[0].Resume()
@@ -81,6 +82,7 @@ func TestANodeThatReturnsIsSentOnlyWhatItMissed(t *testing.T) {
 	c := testbed.Shm.Dial(t, cluster.Addr())
 	written := fill(t, c, 3000)
 	must(t, c.Flush(t.Context()))
+	cluster.AwaitSettled(3)
 	cluster.Nodes[0].Kill()
 	awaitOnly(t, cluster.Nodes[1:]...)
 	copy(written, fill(t, c, 30))
@@ -122,6 +124,7 @@ func TestWritesToALastReplicaOutlastItsCrash(t *testing.T) {
 	c := testbed.Shm.Dial(t, cluster.Addr())
 	written := fill(t, c, 3000)
 	must(t, c.Flush(t.Context()))
+	cluster.AwaitSettled(3)
 	cluster.Nodes[0].Kill()
 	if status := awaitOnly(t, cluster.Nodes[1:]...); status.GetCluster().GetUnderReplicatedPartitions() == 0 {
 		t.Fatalf("no partition has only one replica: %v", status.GetCluster())
