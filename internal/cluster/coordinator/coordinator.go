@@ -192,7 +192,9 @@ func follow(d *partition.Draft, id partition.NodeID, report *peer.Report) {
 	}
 	for _, accused := range report.GetAccused() {
 		for number := range d.Partitions {
-			if d.Partitions[number].Primary() == id && partition.NodeID(accused) != id && accused != 0 {
+			// A late report may be about a backup that has since been dropped, and has caught up again.
+			p := &d.Partitions[number]
+			if p.Primary() == id && p.Changed <= report.GetVersion() && partition.NodeID(accused) != id && accused != 0 {
 				d.Drop(number, partition.NodeID(accused))
 			}
 		}

@@ -164,3 +164,16 @@ func TestALearnerThatCannotLearnIsPassedOverForAWhile(t *testing.T) {
 		t.Fatal("the node is shunned for good")
 	}
 }
+
+func TestALateAccusationDropsNoBackup(t *testing.T) {
+	lead := newTerm(2, 2)
+	number := slices.IndexFunc(lead.m.Partitions, func(p partition.Partition) bool { return p.Primary() == 1 })
+	changed := lead.m.Partitions[number].Changed
+	for version, stays := range map[uint64]bool{changed - 1: true, changed: false} {
+		d := lead.m.Draft()
+		lead.Step(d, lead.now, []*peer.Report{{Version: version, Accused: []uint64{2}, From: &peer.Identity{Incarnation: 1}}})
+		if d.Partitions[number].Has(2) != stays {
+			t.Errorf("after a report of version %d, the partition is %+v", version, d.Partitions[number])
+		}
+	}
+}
