@@ -17,11 +17,11 @@ const (
 	ConditionGeneration
 )
 
-// These identify writes, so that each is applied once.
-type (
-	WriteID = option.WriteID
-	Stamp   = option.Stamp
-)
+// WriteID names a write, so that it is applied once.
+type WriteID = option.WriteID
+
+// Stamp names one attempt at a write.
+type Stamp = option.Stamp
 
 // Write is what the options of a write or delete come to. The zero Write is unconditional.
 type Write struct {
