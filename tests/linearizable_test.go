@@ -49,7 +49,12 @@ func raceOnce(t *testing.T, build string, path testbed.Path, seed uint64, flags 
 	// A process that is stopped for a moment is often in the middle of a read.
 	random := rand.New(rand.NewPCG(seed, 0))
 	busy := func(p *testbed.Process) bool { return !p.Answered() }
+	// The index shrinks again when keys leave memory, so its size at the end does not show that it grew.
+	var indexBytes uint64
 	for start := time.Now(); slices.ContainsFunc(actors, busy) && time.Since(start) < testbed.Patience; {
+		if indexBytes <= layout.SegmentSize && random.IntN(20) == 0 {
+			indexBytes = testbed.Status(t, node.Addr).GetMemory().GetIndexBytes()
+		}
 		actor := actors[random.IntN(len(actors))]
 		actor.Signal(syscall.SIGSTOP)
 		time.Sleep(time.Duration(random.IntN(3000)) * time.Microsecond)
@@ -70,7 +75,7 @@ func raceOnce(t *testing.T, build string, path testbed.Path, seed uint64, flags 
 		return err
 	case s.GetDisk() != nil && s.GetDisk().GetLoadedBytes() == 0:
 		return fmt.Errorf("nothing came back from the disk: %v", s)
-	case s.GetMemory().GetIndexBytes() <= layout.SegmentSize || s.GetPool().GetMovedBytes() == 0:
+	case max(indexBytes, s.GetMemory().GetIndexBytes()) <= layout.SegmentSize || s.GetPool().GetMovedBytes() == 0:
 		return fmt.Errorf("%w: %v", errTooCalm, s)
 	}
 	return nil
