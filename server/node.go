@@ -143,7 +143,7 @@ func Start(ctx context.Context, config Config) (*Node, error) {
 // awaitServing waits for a cluster of one to start, unless the node has found another to join.
 func (n *Node) awaitServing(ctx context.Context) error {
 	for !n.member.HasCompany() {
-		if m, loan := n.member.Map(), n.member.Lend(); m != nil && (loan.Partitions.Has(len(m.Partitions)-1) || m.Live(&m.Partitions[0]) == 0 && len(m.Members) == 1) {
+		if n.member.ServesAll() {
 			break
 		}
 		select {

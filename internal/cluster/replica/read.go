@@ -29,6 +29,20 @@ func (n *Node) servedEpoch(m *partition.Map, number int) uint64 {
 	return 0
 }
 
+// ServesAll reports whether the node has a lease, and serves every partition but those that are lost.
+func (n *Node) ServesAll() bool {
+	m := n.Map()
+	if m == nil || n.LeaseLeft() <= 0 {
+		return false
+	}
+	for number := range m.Partitions {
+		if n.servedEpoch(m, number) == 0 && m.Live(&m.Partitions[number]) > 0 {
+			return false
+		}
+	}
+	return true
+}
+
 func (n *Node) enter(key string) ticket {
 	m := n.Map()
 	if m == nil {
