@@ -49,7 +49,7 @@ func (m *Member) stand(ctx context.Context, g *consensus.Group) {
 	for ctx.Err() == nil {
 		select {
 		case <-g.Elected():
-		case <-time.After(g.Lease / 2):
+		case <-time.After(min(g.Lease/2, maxRetryWait)):
 		case <-ctx.Done():
 		}
 		if term := g.Term(); term != 0 {
@@ -72,10 +72,11 @@ func (m *Member) lead(ctx context.Context, g *consensus.Group, term uint64) {
 	if !l.begin(ctx) {
 		return
 	}
-	helpers.Go(func() { m.announce(ctx, l.news) })
-	l.news <- l.current
+	// The office opens first, since a node that hears the news asks for its lease at once.
 	m.office.Store(l.office)
 	defer m.office.CompareAndSwap(l.office, nil)
+	helpers.Go(func() { m.announce(ctx, l.news) })
+	l.news <- l.current
 	for l.leads(ctx) {
 		if err := l.round(ctx); err != nil {
 			return

@@ -19,6 +19,9 @@ import (
 // renewalGap is the least time between two reports, however many refusals ask for one.
 const renewalGap = 5 * time.Millisecond
 
+// maxRetryWait bounds the pause after a failed try to lead or to get a lease. Clients wait meanwhile, however long leases are.
+const maxRetryWait = time.Second
+
 // renew keeps the node's lease, and with it its map.
 func (m *Member) renew() {
 	for leased := false; m.alive.Err() == nil; {
@@ -27,7 +30,7 @@ func (m *Member) renew() {
 			return
 		default:
 		}
-		wait, began := m.Lease()/20, time.Now()
+		wait, began := min(m.Lease()/20, maxRetryWait), time.Now()
 		if granted := m.renewOnce(); granted && m.alone() {
 			wait = m.Lease() / 3 // no election can hold the next one up
 		} else if granted {
