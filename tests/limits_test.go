@@ -37,7 +37,7 @@ func TestALowLockLimitIsNamed(t *testing.T) {
 	testbed.Run(t, func(t *testing.T, path testbed.Path) {
 		command := after("ulimit -l 8192", path.ServeCommand(t))
 		if os.Geteuid() == 0 {
-			asNobody(t, command)
+			command = asNobody(t, command)
 		}
 		process := testbed.Spawn(t, command)
 		const advice = "limit is 8.0 MiB; raise it with `ulimit -l`"

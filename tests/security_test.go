@@ -28,7 +28,7 @@ func output(t *testing.T, args ...string) (string, error) {
 	return string(text), err
 }
 
-// asNobody has a command run as user 65534, which only root can do.
+// asNobody returns a copy of a command that runs as user 65534, which only root can do.
 func asNobody(t *testing.T, command *exec.Cmd) *exec.Cmd {
 	if os.Geteuid() != 0 {
 		t.Skip("only root can act as another user")
