@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"math/rand/v2"
 	"slices"
 	"sync"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/remotedram/remotedram/internal/clock"
 	"github.com/remotedram/remotedram/internal/control"
+	"github.com/remotedram/remotedram/internal/parallel"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/session"
 	"github.com/remotedram/remotedram/proto"
@@ -118,7 +120,10 @@ func (c *Client) enter(ctx context.Context) error {
 	}
 	s, err := r.nodes[c.home].Session(ctx)
 	if err != nil {
-		return cmp.Or(ctx.Err(), session.Cause(err))
+		if ctx.Err() != nil {
+			return fmt.Errorf("connect to %s: %w", best.address, ctx.Err())
+		}
+		return session.Cause(err)
 	}
 	s.Release()
 	return nil
@@ -139,10 +144,7 @@ func (c *Client) heard(lease *proto.Lease) {
 // refresh has the map fetched, and returns a channel that is closed after that.
 func (c *Client) refresh() <-chan struct{} {
 	done := *c.refreshed.Load()
-	select {
-	case c.wake <- struct{}{}:
-	default:
-	}
+	parallel.Wake(c.wake)
 	return done
 }
 

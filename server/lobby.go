@@ -6,6 +6,8 @@ import (
 	"net"
 	"sync"
 	"time"
+
+	"github.com/remotedram/remotedram/internal/parallel"
 )
 
 // A connection may be idle in a full lobby for lobbyGrace before it has to make room. A caller that finds it closed
@@ -136,10 +138,7 @@ func (s *seat) add(count *int, delta int) {
 	*count += delta
 	s.hasCalled = true
 	s.countLocked()
-	select {
-	case l.changed <- struct{}{}:
-	default:
-	}
+	parallel.Wake(l.changed)
 }
 
 // use keeps the connection from being closed to make room, until done is called.

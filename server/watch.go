@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/remotedram/remotedram/internal/access"
+	"github.com/remotedram/remotedram/internal/parallel"
 	"github.com/remotedram/remotedram/internal/tier"
 	"github.com/remotedram/remotedram/internal/transport"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
@@ -132,10 +133,7 @@ func (w *watches) answer(id uint64, refusal error) {
 		w.unsent = map[uint64]error{}
 	}
 	w.unsent[id] = refusal
-	select {
-	case w.wake <- struct{}{}:
-	default:
-	}
+	parallel.Wake(w.wake)
 }
 
 func (w *watches) send(stream proto.Node_WatchServer) error {

@@ -18,9 +18,8 @@ type write struct {
 	replica.Write
 	// over is set for one that was refused before it began.
 	over bool
-	// passOn is whether to send the value to the key's primary, should that be another node by now.
-	passOn bool
 	// hold is the reservation, and handle its name, if the client has no copy of the value.
+	// Such a value is passed on to the key's primary, should that be another node by now.
 	hold   *hold
 	handle uint64
 }
@@ -34,14 +33,14 @@ func (f *frame) write(r *wire.Request) error {
 	w := f.current
 	*w = write{}
 	w.Key, w.Terms, w.Stamp, w.Put = r.Key, r.Write, r.Stamp, r.Op != wire.OpDelete
-	w.Terms.Meta, w.passOn = nil, r.Anyway && r.Op == wire.OpCommit
+	w.Terms.Meta = nil
 	if r.Op == wire.OpCommit {
 		l, err := f.filled(r)
 		if err != nil {
 			return err
 		}
 		w.Key, w.Terms, w.Room, w.Size = l.key, l.terms, l.reservation, r.Size
-		if w.passOn {
+		if r.Anyway {
 			w.hold, w.handle = l, r.Handle
 		}
 	}
@@ -76,7 +75,7 @@ func (f *frame) write(r *wire.Request) error {
 	return nil
 }
 
-func (w *write) mustPassOn() bool { return w.passOn && errors.Is(w.Err, wire.ErrMoved) }
+func (w *write) mustPassOn() bool { return w.hold != nil && errors.Is(w.Err, wire.ErrMoved) }
 
 // abandon frees the room of a write that was not stored, unless that goes back to its session.
 func (n *Node) abandon(w *write) {

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/internal/cluster/consensus"
+	"github.com/remotedram/remotedram/internal/parallel"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/tier"
 	"github.com/remotedram/remotedram/proto/peer"
@@ -86,10 +87,7 @@ func (m *Member) raiseEra(era uint64) bool {
 	if g := m.group.Load(); g != nil && g.Era < era {
 		g.Halt()
 	}
-	select {
-	case e.risen <- struct{}{}:
-	default:
-	}
+	parallel.Wake(e.risen)
 	return true
 }
 

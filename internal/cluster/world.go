@@ -52,17 +52,11 @@ func (w *world) Clock() time.Time      { return time.Now() }
 func (w *world) NewLock() replica.Lock { return new(sync.Mutex) }
 
 func (w *world) Renew() {
-	select {
-	case w.renewal <- struct{}{}:
-	default:
-	}
+	parallel.Wake(w.renewal)
 }
 
 func (w *world) WakeHealer() {
-	select {
-	case w.losses <- struct{}{}:
-	default:
-	}
+	parallel.Wake(w.losses)
 }
 
 func (w *world) Sleep(ctx context.Context, d time.Duration) { w.sleepUnless(ctx, *w.news.Load(), d) }

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/internal/clock"
+	"github.com/remotedram/remotedram/internal/parallel"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/planted"
 	"github.com/remotedram/remotedram/proto"
@@ -58,10 +59,7 @@ func (s *Session) Holds(began *Lease) bool {
 // Use notes that a call has begun, and wakes a session that dozes.
 func (s *Session) Use() {
 	if !s.used.Load() && !s.used.Swap(true) {
-		select {
-		case s.wake <- struct{}{}:
-		default:
-		}
+		parallel.Wake(s.wake)
 	}
 }
 

@@ -1,4 +1,4 @@
-// Package parallel runs a few calls side by side.
+// Package parallel runs a few calls side by side, and lets goroutines wake each other.
 package parallel
 
 import "sync"

@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/remotedram/remotedram/internal/control"
+	"github.com/remotedram/remotedram/internal/parallel"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
@@ -81,10 +82,7 @@ func (w *watches) end(id uint64) {
 }
 
 func (w *watches) nudge() {
-	select {
-	case w.wake <- struct{}{}:
-	default:
-	}
+	parallel.Wake(w.wake)
 }
 
 // close follows the session's end.

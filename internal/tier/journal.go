@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/internal/engine"
+	"github.com/remotedram/remotedram/internal/parallel"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/tier/disk"
 	"github.com/remotedram/remotedram/kvstore"
@@ -87,14 +88,7 @@ type journal struct {
 
 func (j *journal) full() bool { return len(j.queue) >= maxQueued || j.heap >= maxQueuedHeap }
 
-func signal(c chan struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
-}
-
-func (j *journal) hurry() { signal(j.urgent) }
+func (j *journal) hurry() { parallel.Wake(j.urgent) }
 
 func (j *journal) announce() {
 	close(j.progress)
@@ -108,7 +102,8 @@ func (j *journal) enqueue(e *entry) {
 		j.unsaved[e.Key] = e
 	}
 	j.queued, j.bytes, j.heap = j.queued+1, j.bytes+int64(len(e.Value)), j.heap+e.heapBytes()
-	if signal(j.work); len(j.queue) >= commitEntries || j.bytes >= commitPebbleBytes {
+	parallel.Wake(j.work)
+	if len(j.queue) >= commitEntries || j.bytes >= commitPebbleBytes {
 		j.hurry()
 	}
 }

@@ -80,7 +80,7 @@ func (n *Node) clearLost(number int, key string) {
 	s.mu.Unlock()
 	if remaining == 0 {
 		s.hasLost.Store(false)
-		n.reviseLoans()
+		n.invalidateLending()
 		n.world.Renew()
 	}
 }

@@ -204,8 +204,8 @@ func (n *Node) Lend() Loan {
 	return loan
 }
 
-// reviseLoans has the next loan made afresh.
-func (n *Node) reviseLoans() {
+// invalidateLending has the next loan made afresh.
+func (n *Node) invalidateLending() {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.lending.of = nil

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/remotedram/remotedram/internal/memory"
+	"github.com/remotedram/remotedram/internal/parallel"
 	"github.com/remotedram/remotedram/internal/transport"
 )
 
@@ -121,10 +122,7 @@ func receiveFiles(socket *net.UnixConn) ([]int, error) {
 func (c *Conn) wakeCallers() {
 	for c.replies.wait() == nil {
 		for _, wake := range c.wake {
-			select {
-			case wake <- struct{}{}:
-			default:
-			}
+			parallel.Wake(wake)
 		}
 	}
 }
