@@ -46,8 +46,15 @@ func (m *Member) Order(ctx context.Context, request *proto.OrderRequest) (*proto
 		}
 	}
 	// An election may be under way.
-	for began := time.Now(); time.Since(began) < min(2*m.Lease(), 5*time.Second) && ctx.Err() == nil && m.pause(m.Lease()/100); {
-		if response, err := m.carryOut(ctx, request, id); response != nil || err != nil {
+	patience := min(2*m.Lease(), 5*time.Second)
+	for began := time.Now(); time.Since(began) < patience && ctx.Err() == nil && m.pause(min(m.Lease()/100, maxRetryWait)); {
+		response, err := m.carryOut(ctx, request, id)
+		if errors.Is(err, coordinator.ErrTooSoon) {
+			// The reports come with the renewals, however long the lease is.
+			patience = 2 * m.Lease()
+			continue
+		}
+		if response != nil || err != nil {
 			return response, err
 		}
 		if leader := m.knownLeader(); leader != "" && leader != m.config.Address && !request.GetForwarded() {
@@ -62,7 +69,7 @@ func (m *Member) Order(ctx context.Context, request *proto.OrderRequest) (*proto
 	return nil, errNoQuorum
 }
 
-// carryOut returns neither a response nor an error if this node does not lead, or cannot decide yet.
+// carryOut returns neither a response nor an error if this node does not lead.
 func (m *Member) carryOut(ctx context.Context, request *proto.OrderRequest, id partition.NodeID) (*proto.OrderResponse, error) {
 	var accepted coordinator.Accepted
 	committed, err := m.askForChange(ctx, func(c *coordinator.Coordinator, d *partition.Draft) (err error) {
@@ -79,14 +86,12 @@ func (m *Member) carryOut(ctx context.Context, request *proto.OrderRequest, id p
 		case proto.OrderRequest_ACTION_REMOVE_POLICY:
 			return coordinator.RemovePolicy(d, string(request.GetPolicy().GetPrefix()))
 		case proto.OrderRequest_ACTION_SET_REPLICAS:
-			return coordinator.SetReplicas(d, int(request.GetReplicas()))
+			return c.SetReplicas(d, int(request.GetReplicas()))
 		default:
 			return fmt.Errorf("action %v is unknown", action)
 		}
 	})
-	if errors.Is(err, coordinator.ErrTooSoon) {
-		return nil, nil
-	} else if err != nil || committed == nil {
+	if err != nil || committed == nil {
 		return nil, err
 	}
 	return &proto.OrderResponse{

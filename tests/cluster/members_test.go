@@ -163,8 +163,21 @@ func TestADrainOrAReplicaWithNoRoomSaysSo(t *testing.T) {
 		must(t, err)
 	}
 	rdram(t, 1, "drain --no-wait "+cluster.Nodes[0].Addr+" --addr "+cluster.Addr(), "cannot fit")
-	rdram(t, 0, "replicas 2 --addr "+cluster.Addr())
-	cluster.Await(func(s *proto.StatusResponse) bool {
-		return strings.Contains(strings.Join(s.GetCluster().GetProblems(), ""), " cannot take partitions") && s.GetCluster().GetKeys() == 400
+	rdram(t, 1, "replicas 2 --addr "+cluster.Addr(), "cannot fit")
+	rdram(t, 0, "replicas --addr "+cluster.Addr(), "1\n")
+}
+
+func TestANodeTooSmallForItsReplicasIsNamed(t *testing.T) {
+	outsideVM(t)
+	first := testbed.Shm.Serve(t, few, "--replicas=2")
+	c := testbed.Shm.Dial(t, first.Addr)
+	for i := range 100 {
+		_, err := c.Put(t.Context(), key(i), make([]byte, 100_000))
+		must(t, err)
+	}
+	small := testbed.Shm.Serve(t, "--join", first.Addr, "--memory=4MiB")
+	testbed.AwaitCluster(t, first.Addr, func(s *proto.StatusResponse) bool {
+		problems := strings.Join(s.GetCluster().GetProblems(), "")
+		return strings.Contains(problems, small.Addr+" cannot take partitions") && s.GetCluster().GetKeys() == 100
 	})
 }

@@ -6,6 +6,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -168,6 +169,19 @@ func TestSystemdRestartsANodeThatCrashed(t *testing.T) {
 	exempt := regexp.MustCompile(fmt.Sprintf(`(?m)^(RestartPrevent|Success)ExitStatus=.*\b%d\b`, command.ProcessState.ExitCode()))
 	if exempt.MatchString(unit) || !strings.Contains(unit, "\nRestart=on-failure\n") {
 		t.Errorf("the unit does not restart after %v", command.ProcessState)
+	}
+}
+
+// With ProtectSystem=strict, a node can write only to the folders of StateDirectory.
+func TestSystemdLetsANodeKeepItsFileOfPeers(t *testing.T) {
+	unit := read(t, "deploy/remotedram.service")
+	writable := strings.Fields(regexp.MustCompile(`(?m)^StateDirectory=(.*)`).FindStringSubmatch(unit)[1])
+	state := regexp.MustCompile(`(?m)^Environment=XDG_STATE_HOME=/var/lib/(.*)`).FindStringSubmatch(unit)
+	if state == nil || !slices.Contains(writable, state[1]) {
+		t.Fatalf("the unit's XDG_STATE_HOME is none of %v", writable)
+	}
+	if strings.Contains(read(t, "deploy/rdram.yaml"), "data-dir: /var/lib/"+state[1]+"\n") {
+		t.Error("the file of peers would be lost with the data folder")
 	}
 }
 

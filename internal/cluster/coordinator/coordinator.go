@@ -37,7 +37,7 @@ type Coordinator struct {
 	// latest has each member's latest report, and hungAt when its hung disk last cost it its lease.
 	latest map[partition.NodeID]*peer.Report
 	hungAt map[partition.NodeID]time.Duration
-	// weighing has when the room for each node's handover was first asked about.
+	// weighing has when the room for each node's handover, or for more replicas, was first asked about.
 	weighing map[partition.NodeID]time.Duration
 	succession
 	quotas quotas

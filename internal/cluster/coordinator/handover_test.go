@@ -1,6 +1,7 @@
 package coordinator
 
 import (
+	"errors"
 	"testing"
 
 	"github.com/remotedram/remotedram/internal/partition"
@@ -34,6 +35,40 @@ func TestAHandoverBeginsOnlyIfItFits(t *testing.T) {
 		lead.run(2, 1, 2, 3)
 		if member := lead.m.Member(3); member.Draining != c.fits || member.Cramped == c.fits {
 			t.Errorf("%s: the node that stops is %+v", name, member)
+		}
+	}
+}
+
+func TestReplicasAreAddedOnlyIfTheyFit(t *testing.T) {
+	for name, c := range map[string]struct {
+		replicas          int
+		used, freeOfFirst uint64
+		fits              bool
+	}{
+		"two of 400 kB":              {2, 400_000, 600_000, true},
+		"two of 500 kB":              {2, 500_000, 500_000, false},
+		"three of 300 kB":            {3, 300_000, 700_000, true},
+		"three of 400 kB":            {3, 400_000, 600_000, false},
+		"more replicas than nodes":   {8, 300_000, 700_000, true},
+		"three, and one large node":  {3, 400_000, 9_000_000, false},
+		"two, and one large node":    {2, 500_000, 9_000_000, true},
+		"no more than there are now": {1, 1_000_000, 0, true},
+	} {
+		lead := newTerm(3, 1)
+		lead.run(2, 1, 2, 3)
+		// The leader's earlier reports say that the nodes are empty.
+		lead.describe = func(report *peer.Report) {
+			report.UsedBytes, report.FreeBytes = c.used, 1_000_000-c.used
+			if report.GetFrom().GetIncarnation() == 1 {
+				report.FreeBytes = c.freeOfFirst
+			}
+		}
+		_ = lead.SetReplicas(lead.m.Draft(), c.replicas)
+		lead.run(1, 1, 2, 3)
+		d := lead.m.Draft()
+		err := lead.SetReplicas(d, c.replicas)
+		if (err == nil) != c.fits || (d.Replicas == c.replicas) != c.fits || errors.Is(err, ErrTooSoon) {
+			t.Errorf("%s: the order gave %v, and there are %d replicas", name, err, d.Replicas)
 		}
 	}
 }

@@ -29,7 +29,7 @@ func (c *Coordinator) Drain(d *partition.Draft, id partition.NodeID, draining bo
 		if !c.hasFreshReports(d.Map, id) {
 			return ErrTooSoon
 		}
-		if short := c.shortfall(d.Map, id); short > 0 {
+		if short := c.drainShortfall(d.Map, id); short > 0 {
 			return fmt.Errorf("the keys of %s cannot fit: the other nodes lack about %s for them; add a node, or delete keys", known.Address, humanize.IBytes(short))
 		}
 	}
@@ -60,7 +60,7 @@ func Remove(d *partition.Draft, id partition.NodeID) error {
 	return nil
 }
 
-// ErrTooSoon is an order that a new leader can carry out only once it has heard from every node.
+// ErrTooSoon is an order that the leader can carry out only once it has heard from every node.
 var ErrTooSoon = errors.New("the leader has not heard from every node yet")
 
 // AcceptLoss gives every partition that has no live replica to the node that has the newest copy of it, or starts it
@@ -150,10 +150,18 @@ type Accepted struct {
 	Fallbacks map[partition.NodeID][]uint32
 }
 
-// SetReplicas changes how many replicas each partition should have.
-func SetReplicas(d *partition.Draft, count int) error {
+// SetReplicas changes how many replicas each partition should have. It refuses more than the nodes have room for.
+func (c *Coordinator) SetReplicas(d *partition.Draft, count int) error {
 	if count < 1 || count > partition.MaxReplicas {
 		return fmt.Errorf("a partition can have 1 to %d replicas, not %d", partition.MaxReplicas, count)
+	}
+	if count > d.Replicas {
+		if !c.hasFreshReports(d.Map, noNode) {
+			return ErrTooSoon
+		}
+		if short := c.replicaShortfall(d.Map, count); short > 0 {
+			return fmt.Errorf("%d replicas cannot fit: the nodes lack about %s for them; add a node, or delete keys", count, humanize.IBytes(short))
+		}
 	}
 	d.SetReplicas(count, false)
 	return nil

@@ -182,7 +182,7 @@ func (c *cluster) leave(victim *node) { victim.leaving = len(c.living()) > 3 }
 
 func (c *cluster) setReplicas(*node) {
 	count := 1 + c.random.IntN(3)
-	c.order = func(_ *coordinator.Coordinator, d *partition.Draft) error { return coordinator.SetReplicas(d, count) }
+	c.order = func(lead *coordinator.Coordinator, d *partition.Draft) error { return lead.SetReplicas(d, count) }
 }
 
 // bringBack starts a node on each folder that one has left.

@@ -1,0 +1,136 @@
+package coordinator
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/remotedram/remotedram/internal/partition"
+)
+
+// The coordinator estimates beforehand whether a change fits, since one that does not would fill the
+// nodes and so refuse their clients' writes. It takes the partitions of one node to be of equal size.
+
+// noNode stands for the whole cluster in [Coordinator.hasFreshReports].
+const noNode partition.NodeID = 0
+
+// hasFreshReports reports whether all nodes have been heard since it was first called for a node's
+// handover. Nodes fill fast, so an older report may be far off. Once it has said yes, it starts over.
+func (c *Coordinator) hasFreshReports(m *partition.Map, id partition.NodeID) bool {
+	asked, pending := c.weighing[id]
+	if !pending || c.last-asked > 2*m.Lease {
+		c.weighing[id] = c.last
+		return false
+	}
+	isStale := func(member partition.Member) bool {
+		return !member.Down && !c.ended[member.ID] && (c.latest[member.ID] == nil || c.heard[member.ID] <= asked)
+	}
+	if slices.ContainsFunc(m.Members, isStale) {
+		return false
+	}
+	delete(c.weighing, id)
+	return true
+}
+
+// drainShortfall returns about how many bytes the others would lack if a node drained, beside those that do already.
+func (c *Coordinator) drainShortfall(m *partition.Map, id partition.NodeID) uint64 {
+	staying := c.receivers(m, id)
+	for _, member := range m.Members {
+		draining := member.ID == id || member.Draining
+		if !draining || member.Down || c.ended[member.ID] {
+			continue
+		}
+		bytes := c.partitionBytes(m, member.ID)
+		for number := range m.Partitions {
+			if p := &m.Partitions[number]; p.Has(member.ID) {
+				staying.charge(p, min(staying.missing(p, m.Replicas), 1), bytes)
+			}
+		}
+	}
+	return staying.shortfall()
+}
+
+// replicaShortfall returns about how many bytes the nodes would lack if each partition had so many replicas.
+func (c *Coordinator) replicaShortfall(m *partition.Map, replicas int) uint64 {
+	staying := c.receivers(m, noNode)
+	bytes := map[partition.NodeID]float64{}
+	for _, member := range m.Members {
+		bytes[member.ID] = c.partitionBytes(m, member.ID)
+	}
+	for number := range m.Partitions {
+		p := &m.Partitions[number]
+		staying.charge(p, staying.missing(p, replicas), bytes[p.Primary()])
+	}
+	return staying.shortfall()
+}
+
+// partitionBytes returns the mean size of a node's copies of partitions, the old ones included.
+func (c *Coordinator) partitionBytes(m *partition.Map, id partition.NodeID) float64 {
+	report := c.latest[id]
+	copies := len(report.GetCopies())
+	for number := range m.Partitions {
+		if m.Partitions[number].Has(id) {
+			copies++
+		}
+	}
+	return float64(report.GetUsedBytes()) / float64(max(copies, 1))
+}
+
+// receiver is a node that stays, with the bytes that it has room for and those that it would get.
+type receiver struct {
+	id            partition.NodeID
+	room, charged float64
+}
+
+// receivers has the one with the most room first.
+type receivers []*receiver
+
+// receivers returns the nodes that can take partitions, except one.
+func (c *Coordinator) receivers(m *partition.Map, except partition.NodeID) (staying receivers) {
+	for _, member := range m.Members {
+		if member.Down || c.ended[member.ID] || member.Draining || member.Leaving || member.ID == except {
+			continue
+		}
+		report := c.latest[member.ID]
+		// Each keeps a part of its room for its clients' writes.
+		reserve := (report.GetUsedBytes() + report.GetFreeBytes()) / 16
+		staying = append(staying, &receiver{id: member.ID, room: max(float64(report.GetFreeBytes())-float64(reserve), 0)})
+	}
+	slices.SortStableFunc(staying, func(a, b *receiver) int { return cmp.Compare(b.room, a.room) })
+	return staying
+}
+
+// lacking returns those that are no replica of a partition.
+func (all receivers) lacking(p *partition.Partition) receivers {
+	return slices.DeleteFunc(slices.Clone(all), func(r *receiver) bool { return p.Has(r.id) })
+}
+
+// missing returns how many more of the receivers would get a partition that should have so many replicas.
+func (all receivers) missing(p *partition.Partition, replicas int) int {
+	holders := len(all) - len(all.lacking(p))
+	return max(min(replicas, len(all))-holders, 0)
+}
+
+// charge spreads new copies of a partition over those that lack it, by their room. What would
+// exceed one copy on a node goes to the smaller ones after it.
+func (all receivers) charge(p *partition.Partition, copies int, bytes float64) {
+	lacking := all.lacking(p)
+	var total float64
+	for _, r := range lacking {
+		total += r.room + 1
+	}
+	left := float64(copies)
+	for _, r := range lacking {
+		share := min(left*(r.room+1)/total, 1)
+		r.charged += share * bytes
+		left -= share
+		total -= r.room + 1
+	}
+}
+
+// shortfall returns the bytes that have been charged beyond the receivers' room.
+func (all receivers) shortfall() (bytes uint64) {
+	for _, r := range all {
+		bytes += uint64(max(r.charged-r.room, 0))
+	}
+	return bytes
+}
