@@ -21,9 +21,12 @@ type gatedNode struct {
 	gate *sync.RWMutex
 }
 
+// steadyLease is for tests in which no election can succeed. A leader steps down if it stalls for a fifth of it.
+const steadyLease = 3 * time.Second
+
 // startGated returns the nodes of a settled cluster, with the leader first.
-func startGated(t *testing.T, count int) (nodes []gatedNode) {
-	config := server.Config{Memory: 4 << 20, DataDir: "/data", BootstrapExpect: count, Partitions: 16}
+func startGated(t *testing.T, count int, lease time.Duration) (nodes []gatedNode) {
+	config := server.Config{Memory: 4 << 20, DataDir: "/data", BootstrapExpect: count, Partitions: 16, Lease: lease}
 	for range count {
 		gate := new(sync.RWMutex)
 		files := errorfs.Wrap(vfs.NewMem(), errorfs.InjectorFunc(func(errorfs.Op) error {
@@ -62,7 +65,7 @@ func changeMap(t *testing.T, address string) <-chan error {
 
 // Of two voters, each must sync a change of the map.
 func TestLeasesAreRenewedWhileAChangeOfTheMapWaitsForADisk(t *testing.T) {
-	nodes := startGated(t, 2)
+	nodes := startGated(t, 2, steadyLease)
 	leader := nodes[0].Addr()
 	before := testbed.MapOf(t, leader)
 	nodes[1].gate.Lock()
@@ -81,7 +84,7 @@ func TestLeasesAreRenewedWhileAChangeOfTheMapWaitsForADisk(t *testing.T) {
 }
 
 func TestALeaderWhoseDiskHangsIsReplaced(t *testing.T) {
-	nodes := startGated(t, 3)
+	nodes := startGated(t, 3, 0)
 	hung, other := nodes[0], nodes[1].Addr()
 	hung.gate.Lock()
 	release := sync.OnceFunc(hung.gate.Unlock)
@@ -94,14 +97,13 @@ func TestALeaderWhoseDiskHangsIsReplaced(t *testing.T) {
 }
 
 func TestALeaderWhoseDiskHangsStaysIfNobodyCanReplaceIt(t *testing.T) {
-	nodes := startGated(t, 3)
+	nodes := startGated(t, 3, steadyLease)
 	leader, other := nodes[0], nodes[1].Addr()
-	lease := testbed.MapOf(t, other).Lease
 	leader.gate.Lock()
 	defer leader.gate.Unlock()
 	// The change that marks this node down waits for the leader's disk.
 	testbed.Must(t, nodes[2].Close())
-	time.Sleep(6 * lease)
+	time.Sleep(5 * steadyLease)
 	answer, err := control.Ask(t.Context(), other, proto.NodeClient.Map, &proto.MapRequest{})
 	testbed.Must(t, err)
 	if !answer.GetLeased() {

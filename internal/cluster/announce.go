@@ -12,27 +12,39 @@ import (
 func (m *Member) announce(ctx context.Context, news <-chan *partition.Map) {
 	var calls sync.WaitGroup
 	defer calls.Wait()
-	// A member that is slow to answer gets no second call meanwhile.
-	var busy sync.Map
+	// A member gets one call at a time. told has those that were sent the current map's version, and busy those with a call under way.
+	told, busy := map[partition.NodeID]bool{}, map[partition.NodeID]bool{}
+	answered := make(chan partition.NodeID)
+	var current *partition.Map
+	tell := func(member *partition.Member) {
+		if member == nil || member.Down || member.ID == m.id || busy[member.ID] || told[member.ID] {
+			return
+		}
+		told[member.ID], busy[member.ID] = true, true
+		hello := &peer.HelloRequest{From: m.identity(), Leads: current.Version}
+		patience := current.Lease / 2
+		calls.Go(func() {
+			bounded, cancel := context.WithTimeout(ctx, patience)
+			defer cancel()
+			_, _ = call(bounded, &m.calls, member.Address, peer.PeerClient.Hello, hello)
+			select {
+			case answered <- member.ID:
+			case <-ctx.Done():
+			}
+		})
+	}
 	for {
 		select {
 		case <-ctx.Done():
 			return
-		case current := <-news:
+		case id := <-answered:
+			delete(busy, id)
+			tell(current.Member(id))
+		case current = <-news:
 			m.hear(m.config.Address, current.Version)
-			hello := &peer.HelloRequest{From: m.identity(), Leads: current.Version}
-			for _, member := range current.Members {
-				if member.Down || member.ID == m.id {
-					continue
-				} else if _, isBusy := busy.LoadOrStore(member.ID, true); isBusy {
-					continue
-				}
-				calls.Go(func() {
-					defer busy.Delete(member.ID)
-					ctx, cancel := context.WithTimeout(ctx, current.Lease/2)
-					defer cancel()
-					_, _ = call(ctx, &m.calls, member.Address, peer.PeerClient.Hello, hello)
-				})
+			clear(told)
+			for i := range current.Members {
+				tell(&current.Members[i])
 			}
 		}
 	}

@@ -6,7 +6,7 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// repeat runs a chore after each new map, and again after the wait that it returns.
+// repeat runs a chore after each new map and each takeover, and again after the wait that it returns.
 func (m *Member) repeat(chore func() (wait time.Duration)) {
 	for m.alive.Err() == nil {
 		news := *m.world.news.Load()
@@ -28,10 +28,17 @@ func (m *Member) alone() bool {
 }
 
 func (m *Member) tend() {
+	var wasBusy bool
 	m.repeat(func() time.Duration {
 		if m.Tend(m.alive) {
+			wasBusy = true
 			// Another chore may just have had a partition's lock, so the next try comes soon however long the lease is.
 			return min(m.Lease()/100, 15*time.Millisecond)
+		}
+		if wasBusy {
+			// The other chores have passed over the partitions that were not served yet.
+			wasBusy = false
+			m.world.wakeSleepers()
 		}
 		return m.idle()
 	})
@@ -97,7 +104,7 @@ func (m *Member) teach() {
 		case taught > 0:
 			rest = 0
 		default:
-			rest = min(max(2*rest, m.Lease()/100), m.Lease()/2)
+			rest = min(max(2*rest, m.retryWait(100)), m.Lease()/2)
 		}
 		return rest
 	})
@@ -110,7 +117,7 @@ func (m *Member) heal() {
 		var again <-chan time.Time
 		switch lost, unanswered := m.Heal(m.alive); {
 		case unanswered:
-			rest = min(max(2*rest, m.Lease()/20), 4*m.Lease())
+			rest = min(max(2*rest, m.retryWait(20)), 4*m.Lease())
 			again = time.After(rest)
 		case lost:
 			rest, again = 0, time.After(4*m.Lease())

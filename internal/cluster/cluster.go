@@ -206,6 +206,14 @@ func (m *Member) identity() *peer.Identity {
 	}
 }
 
+// maxRetryWait keeps a long lease from slowing down what need not wait for one.
+const maxRetryWait = time.Second
+
+// retryWait returns the pause before something is tried or checked again, which is about so many times in a lease.
+func (m *Member) retryWait(timesPerLease int) time.Duration {
+	return min(m.Lease()/time.Duration(timesPerLease), maxRetryWait)
+}
+
 // pause reports whether the member is still alive after so long.
 func (m *Member) pause(d time.Duration) bool {
 	select {

@@ -49,7 +49,7 @@ func (m *Member) stand(ctx context.Context, g *consensus.Group) {
 	for ctx.Err() == nil {
 		select {
 		case <-g.Elected():
-		case <-time.After(min(g.Lease/2, maxRetryWait)):
+		case <-time.After(m.retryWait(2)):
 		case <-ctx.Done():
 		}
 		if term := g.Term(); term != 0 {
@@ -145,7 +145,7 @@ func (l *leader) round(ctx context.Context) error {
 
 // gather waits a moment for requests, and returns all that are there.
 func (l *leader) gather(ctx context.Context) (renewals []*renewal, orders []*order) {
-	tick := l.current.Lease / 20
+	tick := l.member.retryWait(20)
 	if len(l.current.Members) == 1 {
 		tick = l.current.Lease // there is nobody to fail over to
 	}

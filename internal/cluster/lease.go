@@ -19,9 +19,6 @@ import (
 // renewalGap is the least time between two reports, however many refusals ask for one.
 const renewalGap = 5 * time.Millisecond
 
-// maxRetryWait bounds the pause after a failed try to lead or to get a lease. Clients wait meanwhile, however long leases are.
-const maxRetryWait = time.Second
-
 // renew keeps the node's lease, and with it its map.
 func (m *Member) renew() {
 	for leased := false; m.alive.Err() == nil; {
@@ -30,7 +27,7 @@ func (m *Member) renew() {
 			return
 		default:
 		}
-		wait, began := min(m.Lease()/20, maxRetryWait), time.Now()
+		wait, began := m.retryWait(20), time.Now()
 		if granted := m.renewOnce(); granted && m.alone() {
 			wait = m.Lease() / 3 // no election can hold the next one up
 		} else if granted {

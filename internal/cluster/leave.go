@@ -28,13 +28,13 @@ func (m *Member) Leave(ctx context.Context) error {
 		}
 		select {
 		case <-m.removed:
-			m.stepAside(current)
+			m.stepAside(ctx, current)
 			return nil
 		case <-ctx.Done():
 			return fmt.Errorf("hand partitions over: %w", ctx.Err())
 		case <-m.alive.Done():
 			return nil
-		case <-time.After(current.Lease / 50):
+		case <-time.After(m.retryWait(50)):
 		}
 		current = m.Map()
 		self := current.Member(m.id)
@@ -48,11 +48,11 @@ func (m *Member) Leave(ctx context.Context) error {
 			return nil
 		case coordinator.KeepsVote(current, m.id):
 			log.Info("stopping as a voter, since no node can take its vote; if it will not come back, run `rdram remove` on it")
-			m.stepAside(current)
+			m.stepAside(ctx, current)
 			return nil
 		case cramped && self.Durable && othersServeAll(current, m.id):
 			log.Warn("stopping without a handover: the other nodes have no room for this one's keys, which stay in its data folder")
-			m.stepAside(current)
+			m.stepAside(ctx, current)
 			return nil
 		case cramped && !warned:
 			warned = true
@@ -64,11 +64,15 @@ func (m *Member) Leave(ctx context.Context) error {
 
 // stepAside spares the others an election, and gives clients the time to see the latest map at their
 // next renewal. Until then they get refusals, which are safe to repeat.
-func (m *Member) stepAside(current *partition.Map) {
+func (m *Member) stepAside(ctx context.Context, current *partition.Map) {
 	if g := m.group.Load(); g.Term() != 0 {
 		go handOver(g, current) // it ends with the group, and must not be waited for if the disk hangs
 	}
-	m.pause(current.Lease / 2)
+	select {
+	case <-time.After(current.Lease / 2):
+	case <-ctx.Done():
+	case <-m.alive.Done():
+	}
 }
 
 // othersServeAll reports whether each partition of a node has another replica that is up and stays.

@@ -47,7 +47,7 @@ func (m *Member) Order(ctx context.Context, request *proto.OrderRequest) (*proto
 	}
 	// An election may be under way.
 	patience := min(2*m.Lease(), 5*time.Second)
-	for began := time.Now(); time.Since(began) < patience && ctx.Err() == nil && m.pause(min(m.Lease()/100, maxRetryWait)); {
+	for began := time.Now(); time.Since(began) < patience && ctx.Err() == nil && m.alive.Err() == nil; m.pause(m.retryWait(100)) {
 		response, err := m.carryOut(ctx, request, id)
 		if errors.Is(err, coordinator.ErrTooSoon) {
 			// The reports come with the renewals, however long the lease is.

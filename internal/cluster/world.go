@@ -26,7 +26,7 @@ type world struct {
 	renewal chan struct{}
 	// losses wakes the healer.
 	losses chan struct{}
-	// news is closed when there is a new map.
+	// news is closed when there is a new map, or the node has taken partitions over.
 	news atomic.Pointer[chan struct{}]
 
 	mu      sync.Mutex
@@ -79,8 +79,10 @@ func (w *world) announce(m *partition.Map) {
 		}
 	}
 	w.mu.Unlock()
-	close(*w.news.Swap(new(make(chan struct{}))))
+	w.wakeSleepers()
 }
+
+func (w *world) wakeSleepers() { close(*w.news.Swap(new(make(chan struct{})))) }
 
 // forget drops a node's session, with its rkeys.
 func (w *world) forget(node *peer.Identity) {

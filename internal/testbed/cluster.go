@@ -57,7 +57,7 @@ func (c *Cluster) Addr() string {
 	return strings.Join(addresses, ",")
 }
 
-func (c *Cluster) serve(i int, flags ...string) Node {
+func (c *Cluster) spawn(i int, flags ...string) *Process {
 	c.t.Helper()
 	if c.folders != "" {
 		flags = append(flags, "--data-dir", c.Folder(i))
@@ -65,21 +65,27 @@ func (c *Cluster) serve(i int, flags ...string) Node {
 	if len(c.Nodes) > 0 {
 		flags = append(flags, "--join="+c.Addr())
 	}
-	return c.path.Serve(c.t, slices.Concat(c.flags, flags)...)
+	return Spawn(c.t, c.path.ServeCommand(c.t, slices.Concat(c.flags, flags)...))
 }
 
 // Add starts one more node.
 func (c *Cluster) Add(flags ...string) Node {
 	c.t.Helper()
-	node := c.serve(len(c.Nodes), flags...)
+	node := Ready(c.spawn(len(c.Nodes), flags...))
 	c.Nodes = append(c.Nodes, node)
 	return node
 }
 
-// Restart starts a node at the address of one that has ended.
-func (c *Cluster) Restart(i int) {
+// Restart starts nodes at the addresses of some that have ended. They start side by side,
+// so that on a busy machine the first do not form a quorum long before the last is there.
+func (c *Cluster) Restart(indices ...int) {
 	c.t.Helper()
-	c.Nodes[i] = c.serve(i, "--listen="+c.Nodes[i].Addr)
+	for _, i := range indices {
+		c.Nodes[i].Process = c.spawn(i, "--listen="+c.Nodes[i].Addr)
+	}
+	for _, i := range indices {
+		c.Nodes[i] = Ready(c.Nodes[i].Process)
+	}
 }
 
 // Await returns the status of the first node that answers, once ready accepts it.

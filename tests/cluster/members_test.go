@@ -1,21 +1,30 @@
 package cluster
 
 import (
-	"net"
+	"fmt"
 	"os/exec"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/remotedram/remotedram/internal/testbed"
 	"github.com/remotedram/remotedram/proto"
 )
 
+// freeAddress returns an address that refuses connections, and at which a node can listen.
+// A socket stays bound to it until the test ends, so that nobody who asks for any port gets this one.
 func freeAddress(t *testing.T) string {
-	l, err := net.Listen("tcp", "127.0.0.1:0")
+	socket, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	must(t, err)
-	defer l.Close()
-	return l.Addr().String()
+	t.Cleanup(func() { must(t, unix.Close(socket)) })
+	must(t, unix.Bind(socket, &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}}))
+	must(t, unix.SetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1))
+	bound, err := unix.Getsockname(socket)
+	must(t, err)
+	return fmt.Sprint("127.0.0.1:", bound.(*unix.SockaddrInet4).Port)
 }
 
 // More nodes than expected start at once, with one command line, and make one cluster.
@@ -180,4 +189,21 @@ func TestANodeTooSmallForItsReplicasIsNamed(t *testing.T) {
 		problems := strings.Join(s.GetCluster().GetProblems(), "")
 		return strings.Contains(problems, small.Addr+" cannot take partitions") && s.GetCluster().GetKeys() == 100
 	})
+}
+
+// Nothing here needs a lease to end, so nothing may wait for a part of one.
+func TestALongLeaseDelaysNoStartJoinOrOrder(t *testing.T) {
+	outsideVM(t)
+	const lease = "--lease=24h"
+	first := testbed.Shm.Serve(t, few, lease, "--session-timeout=24h", "--replicas=3")
+	fill(t, testbed.Shm.Dial(t, first.Addr), 100)
+	var last testbed.Node
+	for range 2 {
+		last = testbed.Shm.Serve(t, lease, "--session-timeout=24h", "--join", first.Addr)
+	}
+	testbed.AwaitCluster(t, first.Addr, func(s *proto.StatusResponse) bool {
+		behind := func(n *proto.NodeStatus) bool { return !n.GetVoter() || n.GetKeys() != 100 }
+		return len(s.GetNodes()) == 3 && !slices.ContainsFunc(s.GetNodes(), behind)
+	})
+	rdram(t, 0, "policy set kv/ --mode cache --timeout 1m --addr "+last.Addr)
 }

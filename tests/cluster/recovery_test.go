@@ -165,11 +165,11 @@ func TestANodeOnASnapshotOfItsFolderCatchesUp(t *testing.T) {
 	}
 	for name, test := range map[string]struct {
 		take      func(*testing.T, *testbed.Cluster) (rollBack func())
-		restarted int
+		restarted []int
 	}{
-		"it restarts alone":                    {whileRunning, 1},
-		"all restart":                          {whileRunning, 3},
-		"all restart, and it had been stopped": {whileStopped, 3},
+		"it restarts alone":                    {whileRunning, []int{0}},
+		"all restart":                          {whileRunning, []int{0, 1, 2}},
+		"all restart, and it had been stopped": {whileStopped, []int{0, 1, 2}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			cluster := serveDurable(t)
@@ -181,13 +181,11 @@ func TestANodeOnASnapshotOfItsFolderCatchesUp(t *testing.T) {
 			must(t, c.DeleteRange(t.Context(), key(200), key(300)))
 			must(t, c.Flush(t.Context()))
 
-			for _, node := range cluster.Nodes[:test.restarted] {
-				node.Kill()
+			for _, i := range test.restarted {
+				cluster.Nodes[i].Kill()
 			}
 			rollBack()
-			for i := range test.restarted {
-				cluster.Restart(i)
-			}
+			cluster.Restart(test.restarted...)
 			awaitOnly(t, cluster.Nodes...)
 			cluster.AwaitSettled(3)
 			wantFilled(t, testbed.Shm.Dial(t, cluster.Addr()), written)

@@ -30,11 +30,10 @@ func killAll(cluster *testbed.Cluster) {
 	}
 }
 
+// restartAll is for a cluster of three.
 func restartAll(cluster *testbed.Cluster) {
-	for i := range cluster.Nodes {
-		cluster.Restart(i)
-	}
-	cluster.AwaitSettled(len(cluster.Nodes))
+	cluster.Restart(0, 1, 2)
+	cluster.AwaitSettled(3)
 }
 
 func copied(status *proto.StatusResponse) (bytes uint64) {

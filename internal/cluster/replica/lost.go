@@ -131,6 +131,7 @@ func (n *Node) markDamaged(number int, key string, generation kvstore.Generation
 	n.setLost(number, key, lostKey{generation: generation, damaged: true})
 	n.note([]tier.Note{lostNote(key, generation)})
 	n.world.WakeHealer()
+	n.world.Renew() // an operator may accept the loss only once the leader knows of it
 }
 
 // noteDamage is for an error of [Store.Stat]. If the disk cannot even say what a key has, the whole
