@@ -1053,7 +1053,9 @@ type OrderRequest struct {
 	Forwarded bool          `protobuf:"varint,4,opt,name=forwarded,proto3" json:"forwarded,omitempty"`
 	Policy    *PolicyChange `protobuf:"bytes,5,opt,name=policy,proto3" json:"policy,omitempty"`
 	// For ACTION_SET_REPLICAS.
-	Replicas      uint32 `protobuf:"varint,6,opt,name=replicas,proto3" json:"replicas,omitempty"`
+	Replicas uint32 `protobuf:"varint,6,opt,name=replicas,proto3" json:"replicas,omitempty"`
+	// Has ACTION_ACCEPT_LOSS deal with whole partitions only, so that the status can then name the lost keys of those.
+	KeepLostKeys  bool `protobuf:"varint,7,opt,name=keep_lost_keys,json=keepLostKeys,proto3" json:"keep_lost_keys,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1128,6 +1130,13 @@ func (x *OrderRequest) GetReplicas() uint32 {
 		return x.Replicas
 	}
 	return 0
+}
+
+func (x *OrderRequest) GetKeepLostKeys() bool {
+	if x != nil {
+		return x.KeepLostKeys
+	}
+	return false
 }
 
 type PolicyChange struct {
@@ -2887,14 +2896,15 @@ const file_proto_node_proto_rawDesc = "" +
 	"\x03map\x18\x03 \x01(\fR\x03map\x12\x16\n" +
 	"\x06leased\x18\x04 \x01(\bR\x06leased\x12\x16\n" +
 	"\x06folder\x18\x05 \x01(\x06R\x06folder\x12'\n" +
-	"\x0fresumed_changes\x18\x06 \x01(\x04R\x0eresumedChanges\"\xb1\x03\n" +
+	"\x0fresumed_changes\x18\x06 \x01(\x04R\x0eresumedChanges\"\xd7\x03\n" +
 	"\fOrderRequest\x127\n" +
 	"\x06action\x18\x01 \x01(\x0e2\x1f.remotedram.OrderRequest.ActionR\x06action\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12%\n" +
 	"\x0ewithout_quorum\x18\x03 \x01(\bR\rwithoutQuorum\x12\x1c\n" +
 	"\tforwarded\x18\x04 \x01(\bR\tforwarded\x120\n" +
 	"\x06policy\x18\x05 \x01(\v2\x18.remotedram.PolicyChangeR\x06policy\x12\x1a\n" +
-	"\breplicas\x18\x06 \x01(\rR\breplicas\"\xc0\x01\n" +
+	"\breplicas\x18\x06 \x01(\rR\breplicas\x12$\n" +
+	"\x0ekeep_lost_keys\x18\a \x01(\bR\fkeepLostKeys\"\xc0\x01\n" +
 	"\x06Action\x12\x16\n" +
 	"\x12ACTION_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fACTION_DRAIN\x10\x01\x12\x17\n" +

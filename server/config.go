@@ -82,8 +82,8 @@ type Config struct {
 	// Replicas and Partitions are those of a cluster that this node starts. By default it has 1 replica
 	// while it has one node, and 2 once it has more; and 4096 partitions, which suits up to 128 nodes.
 	Replicas, Partitions int
-	// StateDir is where a first node notes its cluster's other nodes, so that it joins them after
-	// a restart on the same port. Default $XDG_STATE_HOME/remotedram, or else ~/.local/state/remotedram.
+	// StateDir is where a first node notes its cluster's other nodes, so that it joins them after a restart on the same port,
+	// and where any node notes that its disk has failed. Default $XDG_STATE_HOME/remotedram, or else ~/.local/state/remotedram.
 	StateDir string
 	// Transport is the path to other nodes, as in the client. Default "auto".
 	Transport string

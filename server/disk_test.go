@@ -100,7 +100,7 @@ func TestASlowDiskHoldsUpNoReadOfMemory(t *testing.T) {
 func TestANodeWhoseDiskCannotSyncStops(t *testing.T) {
 	var broken atomic.Bool
 	files := vfs.NewCrashableMem()
-	config := server.Config{Listen: "127.0.0.1:0", Memory: 2 << 20, Devices: []string{"none"}, DataDir: "/data", Durability: "sync", Partitions: 8}
+	config := server.Config{Listen: "127.0.0.1:0", Memory: 2 << 20, Devices: []string{"none"}, DataDir: "/data", Durability: "sync", Partitions: 8, StateDir: t.TempDir()}
 	node, err := server.Start(t.Context(), config.OnFiles(errorfs.Wrap(files, errorfs.InjectorFunc(func(op errorfs.Op) error {
 		if broken.Load() && op.Kind == errorfs.OpFileSyncData {
 			return syscall.EIO
@@ -124,6 +124,38 @@ func TestANodeWhoseDiskCannotSyncStops(t *testing.T) {
 	if value, _, err := testbed.GRPC.Dial(t, node.Addr()).Get(t.Context(), "k"); string(value) != "synced" {
 		t.Errorf("the key has %q: %v", value, err)
 	}
+}
+
+// The machine goes on running, but its page cache no longer has what the disk did not take.
+func TestAWriteThatAFailedDiskHasLostIsNotTakenForItsOlderValue(t *testing.T) {
+	files, outage := vfs.NewMem(), make(chan struct{})
+	failing := errorfs.Wrap(files, errorfs.InjectorFunc(func(op errorfs.Op) error {
+		syncs := op.Kind == errorfs.OpFileSync || op.Kind == errorfs.OpFileSyncData
+		if syncs && strings.Contains(op.Path, "/values/0/") {
+			<-outage
+			return syscall.EIO
+		}
+		return nil
+	}))
+	config := server.Config{Listen: "127.0.0.1:0", Memory: 2 << 20, Devices: []string{"none"}, DataDir: "/data", Durability: "async", Partitions: 8, StateDir: t.TempDir()}
+	node, err := server.Start(t.Context(), config.OnFiles(failing))
+	testbed.Must(t, err)
+	c := testbed.GRPC.Dial(t, node.Addr())
+	_, err = c.Put(t.Context(), "k", []byte("older"))
+	testbed.Must(t, err)
+	testbed.Must(t, c.Flush(t.Context()))
+	_, err = c.Put(t.Context(), "k", pattern.New(1, 200_000))
+	close(outage)
+	testbed.Must(t, err)
+	<-node.Failed()
+	testbed.WantError(t, node.Close(), syscall.EIO)
+	emptied, err := files.Create("/data/intents/0", vfs.WriteCategoryUnspecified)
+	testbed.Must(t, err)
+	testbed.Must(t, emptied.Close())
+
+	node = testbed.GRPC.Start(t, config.OnFiles(files))
+	_, _, err = testbed.GRPC.Dial(t, node.Addr()).Get(t.Context(), "k")
+	testbed.WantError(t, err, kvstore.ErrDataLost)
 }
 
 // startOnFiles returns a node for each file system, all of one cluster.

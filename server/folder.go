@@ -9,7 +9,6 @@ import (
 
 	"github.com/remotedram/remotedram/internal/control"
 	"github.com/remotedram/remotedram/internal/parallel"
-	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/internal/tier"
 	"github.com/remotedram/remotedram/internal/tier/disk"
 	"github.com/remotedram/remotedram/proto"
@@ -85,6 +84,6 @@ func (n *Node) openStore() (err error) {
 		n.store = tier.New(n.engine)
 		return nil
 	}
-	n.store, err = tier.Open(n.engine, tier.Config{Files: c.files, Dir: c.DataDir, Cluster: c.Cluster, Address: n.address, Durability: c.durability, Limit: c.Disk, Boot: partition.ThisHost(), Logger: c.Logger})
+	n.store, err = tier.Open(n.engine, tier.Config{Files: c.files, Dir: c.DataDir, Cluster: c.Cluster, Address: n.address, Durability: c.durability, Limit: c.Disk, Boot: n.pageCacheID(), Logger: c.Logger})
 	return n.aboutFolder(err)
 }

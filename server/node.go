@@ -255,6 +255,7 @@ func (n *Node) tidy() {
 			n.config.Logger.Error("no longer serving: the disk has failed")
 			n.stop()
 			n.member.Stop()
+			n.noteDiskFailure()
 			return
 		case <-n.alive.Done():
 			return
@@ -306,6 +307,9 @@ func (n *Node) Close() error {
 		}
 		if n.store != nil {
 			n.closeErr = n.store.Close()
+		}
+		if n.closeErr != nil {
+			n.noteDiskFailure()
 		}
 		if n.space != nil {
 			n.closeErr = errors.Join(n.closeErr, n.space.Close())

@@ -17,7 +17,7 @@ import (
 )
 
 func newAcceptLoss() *cobra.Command {
-	request := &proto.OrderRequest{Action: proto.OrderRequest_ACTION_ACCEPT_LOSS}
+	var withoutQuorum bool
 	command := &cobra.Command{
 		Use:   "accept-loss",
 		Short: "Give up what is lost, so that every key is served again",
@@ -28,35 +28,69 @@ func newAcceptLoss() *cobra.Command {
 		Args: cobra.NoArgs,
 	}
 	conn := connectionFlags(command)
-	command.Flags().BoolVar(&request.WithoutQuorum, "without-quorum", false,
+	command.Flags().BoolVar(&withoutQuorum, "without-quorum", false,
 		"if the quorum is gone too, start a new one; first make sure that the missing nodes are dead")
 	command.RunE = action(func(ctx context.Context, _ []string) error {
-		// After the order, no node remembers which keys were lost.
-		before, err := askStatus(ctx, conn)
-		if err != nil {
-			return err
-		}
-		return order(ctx, conn, request, func(ctx context.Context, address string, response *proto.OrderResponse) error {
-			if _, err := io.WriteString(escapingWriter{os.Stdout}, describeLoss(before.StatusResponse, response)); err != nil {
-				return err
-			}
-			if before.GetCluster().GetLostKeys() == 0 {
-				return nil
-			}
-			return awaitGivenUp(ctx, address)
-		})
+		return acceptLoss(ctx, conn, withoutQuorum)
 	})
 	return command
 }
 
-func describeLoss(before *proto.StatusResponse, response *proto.OrderResponse) string {
+// acceptLoss gives two orders. The lost keys of a partition show only once the first has had
+// it served again, and after the second no node remembers which they were.
+func acceptLoss(ctx context.Context, conn *connection, withoutQuorum bool) error {
+	output := escapingWriter{os.Stdout}
+	before, err := askStatus(ctx, conn)
+	if err != nil {
+		return err
+	}
+	hadQuorum := slices.ContainsFunc(before.GetNodes(), (*proto.NodeStatus).GetLeased)
+	partitions := &proto.OrderRequest{Action: proto.OrderRequest_ACTION_ACCEPT_LOSS, WithoutQuorum: withoutQuorum, KeepLostKeys: true}
+	err = order(ctx, conn, partitions, func(ctx context.Context, address string, response *proto.OrderResponse) error {
+		text := describeLostPartitions(response)
+		if withoutQuorum && !hadQuorum {
+			text += "there is a quorum again; if the missing nodes had one of their own meanwhile, any key may lack the writes that they took\n"
+		}
+		if _, err := io.WriteString(output, text); err != nil {
+			return err
+		}
+		return awaitMap(ctx, address, response)
+	})
+	if err != nil {
+		return err
+	}
+
+	served, err := askStatus(ctx, conn)
+	if err != nil {
+		return err
+	}
+	keys := &proto.OrderRequest{Action: proto.OrderRequest_ACTION_ACCEPT_LOSS}
+	return order(ctx, conn, keys, func(ctx context.Context, address string, response *proto.OrderResponse) error {
+		text := describeLostKeys(served.StatusResponse)
+		// Another node may have gone between the orders.
+		if response.GetEmptiedPartitions() > 0 || len(response.GetFallbacks()) > 0 {
+			text += describeLostPartitions(response)
+		}
+		if _, err := io.WriteString(output, text); err != nil {
+			return err
+		}
+		return awaitGivenUp(ctx, address)
+	})
+}
+
+func describeLostPartitions(response *proto.OrderResponse) string {
 	var text strings.Builder
 	fmt.Fprintf(&text, "%d partitions were lost, and are now empty\n", response.GetEmptiedPartitions())
 	for _, fallback := range response.GetFallbacks() {
 		fmt.Fprintf(&text, "%d partitions now have the older copy of %s, which may lack later writes and deletes: %s\n",
 			len(fallback.GetPartitions()), quote(fallback.GetAddress()), numberRanges(fallback.GetPartitions()))
 	}
-	count, names := before.GetCluster().GetLostKeys(), lostKeyNames(before)
+	return text.String()
+}
+
+func describeLostKeys(status *proto.StatusResponse) string {
+	var text strings.Builder
+	count, names := status.GetCluster().GetLostKeys(), lostKeyNames(status)
 	if count > 0 {
 		fmt.Fprintf(&text, "%d keys had lost their latest values, and are given up\n", count)
 	}

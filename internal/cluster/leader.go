@@ -38,8 +38,9 @@ type leader struct {
 	news    chan *partition.Map
 	// unheard has each node's latest report among those that came while a write was pending.
 	unheard map[partition.NodeID]*peer.Report
-	// ahead has the nodes that know a map which the voters have lost.
-	ahead map[partition.NodeID]bool
+	// divergence is why no lease is granted until divergedUntil: see diverged.go.
+	divergence    error
+	divergedUntil time.Duration
 }
 
 var errDeposed = errors.New("this node no longer leads")
@@ -67,7 +68,7 @@ func (m *Member) lead(ctx context.Context, g *consensus.Group, term uint64) {
 	l := &leader{
 		member: m, group: g, term: term, confirmer: newConfirmer(m, g, term, &helpers),
 		office: &office{renewals: make(chan *renewal), orders: make(chan *order), over: ctx.Done()},
-		news:   make(chan *partition.Map, 1), unheard: map[partition.NodeID]*peer.Report{}, ahead: map[partition.NodeID]bool{},
+		news:   make(chan *partition.Map, 1), unheard: map[partition.NodeID]*peer.Report{},
 	}
 	if !l.begin(ctx) {
 		return
@@ -157,29 +158,12 @@ func (l *leader) gather(ctx context.Context) (renewals []*renewal, orders []*ord
 	case <-time.After(tick):
 	case <-ctx.Done():
 	}
-	return l.refuseAhead(takeWaiting(l.office.renewals, renewals)), takeWaiting(l.office.orders, orders)
-}
-
-// refuseAhead answers the nodes that have had a newer map than the leader's, and returns the other renewals. Such a
-// node has met a later leader, or else most voters were rolled back and the versions to come mean something else to it.
-func (l *leader) refuseAhead(renewals []*renewal) (others []*renewal) {
-	for _, r := range renewals {
-		if r.report.GetVersion() > l.current.Version && !l.ahead[r.node()] && len(l.ahead) < partition.MaxMembers {
-			l.ahead[r.node()] = true
-			l.member.config.Logger.Warn("a node gets no lease, since its map is newer than the leader's; if data folders were rolled back, restart it",
-				"node", r.report.GetFrom().GetAddress())
-		}
-		if l.ahead[r.node()] || r.report.GetVersion() > l.current.Version {
-			close(r.done)
-		} else {
-			others = append(others, r)
-		}
-	}
-	return others
+	return l.refuseDiverged(ctx, takeWaiting(l.office.renewals, renewals)), takeWaiting(l.office.orders, orders)
 }
 
 // commit makes a draft the current map. It returns those of the round's renewals that it has not answered meanwhile.
 func (l *leader) commit(ctx context.Context, d *partition.Draft, renewals []*renewal) ([]*renewal, error) {
+	d.Sign(l.member.id)
 	change := d.EncodeStored(l.current.Version)
 	var next *partition.Map
 	renewals, err := l.renewDuring(ctx, d.Map, renewals, func() (err error) {
@@ -216,7 +200,7 @@ func (l *leader) renewDuring(ctx context.Context, next *partition.Map, waiting [
 			arrivals = l.office.renewals
 			waiting = l.renewUnder(ctx, next, waiting)
 		case r := <-arrivals:
-			arrived := l.refuseAhead(takeWaiting(arrivals, []*renewal{r}))
+			arrived := l.refuseDiverged(ctx, takeWaiting(arrivals, []*renewal{r}))
 			for _, r := range arrived {
 				if l.current.Member(r.node()) != nil {
 					l.unheard[r.node()] = r.report
@@ -260,8 +244,11 @@ func (l *leader) confirm(ctx context.Context, renewals []*renewal) bool {
 // answer ends renewals, with the current map if the term has been confirmed for them, and otherwise with nothing.
 func (l *leader) answer(renewals []*renewal, confirmed bool) {
 	for _, r := range renewals {
-		if confirmed {
+		if l.member.world.Now() < l.divergedUntil {
+			r.refusal = l.divergence
+		} else if confirmed {
 			r.committed = l.current
+			r.replicasFit = l.coordinator.ReplicasFit()
 			r.granted = l.coordinator.Grants(l.current, r.report)
 			r.elsewhere = l.coordinator.Elsewhere(l.current, r.node())
 		}

@@ -3,6 +3,9 @@ package cluster
 import (
 	"context"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
 	"github.com/remotedram/remotedram/internal/cluster/coordinator"
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/proto/peer"
@@ -19,11 +22,13 @@ type office struct {
 type renewal struct {
 	report *peer.Report
 
-	// done is closed once the rest is set. committed is nil if the leader has no answer.
-	done      chan struct{}
-	committed *partition.Map
-	granted   bool
-	elsewhere []*peer.Use
+	// done is closed once the rest is set. committed is nil if the leader has no answer, or a refusal.
+	done        chan struct{}
+	refusal     error
+	committed   *partition.Map
+	granted     bool
+	replicasFit bool
+	elsewhere   []*peer.Use
 }
 
 func (r *renewal) node() partition.NodeID {
@@ -40,7 +45,7 @@ type order struct {
 	err       error
 }
 
-// askForLease returns nil if this node does not lead.
+// askForLease returns nil if this node does not lead. Its errors have gRPC codes.
 func (m *Member) askForLease(ctx context.Context, report *peer.Report) (*peer.Grant, error) {
 	o := m.office.Load()
 	if o == nil {
@@ -48,10 +53,16 @@ func (m *Member) askForLease(ctx context.Context, report *peer.Report) (*peer.Gr
 	}
 	r := &renewal{report: report, done: make(chan struct{})}
 	err := submit(ctx, o, o.renewals, r, r.done)
-	if err != nil || r.committed == nil {
-		return nil, err
+	if err != nil {
+		return nil, status.FromContextError(err).Err()
 	}
-	grant := &peer.Grant{Granted: r.granted, Elsewhere: r.elsewhere}
+	if r.refusal != nil {
+		return nil, status.Error(codes.FailedPrecondition, r.refusal.Error())
+	}
+	if r.committed == nil {
+		return nil, nil
+	}
+	grant := &peer.Grant{Granted: r.granted, Elsewhere: r.elsewhere, ReplicasFit: r.replicasFit}
 	if report.GetVersion() < r.committed.Version {
 		grant.Map = r.committed.Encode(report.GetVersion())
 	}

@@ -30,7 +30,7 @@ func (m *Member) Order(ctx context.Context, request *proto.OrderRequest) (*proto
 	} else if m.Map() == nil {
 		return nil, errors.New("this node has not joined a cluster; see `rdram status`")
 	}
-	onward := &proto.OrderRequest{Action: request.GetAction(), Policy: request.GetPolicy(), Replicas: request.GetReplicas(), Forwarded: true}
+	onward := &proto.OrderRequest{Action: request.GetAction(), Policy: request.GetPolicy(), Replicas: request.GetReplicas(), KeepLostKeys: request.GetKeepLostKeys(), Forwarded: true}
 	var id partition.NodeID
 	if !acceptsLoss && request.GetPolicy() == nil && request.GetAction() != proto.OrderRequest_ACTION_SET_REPLICAS {
 		var err error
@@ -80,6 +80,9 @@ func (m *Member) carryOut(ctx context.Context, request *proto.OrderRequest, id p
 			return coordinator.Remove(d, id)
 		case proto.OrderRequest_ACTION_ACCEPT_LOSS:
 			accepted, err = c.AcceptLoss(d)
+			if err == nil && !request.GetKeepLostKeys() {
+				c.GiveUpKeys(d)
+			}
 			return err
 		case proto.OrderRequest_ACTION_SET_POLICY:
 			return coordinator.SetPolicy(d, request.GetPolicy())

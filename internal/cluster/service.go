@@ -59,7 +59,7 @@ func (s service) Renew(ctx context.Context, report *peer.Report) (*peer.Grant, e
 	}
 	grant, err := m.askForLease(ctx, report)
 	if err != nil {
-		return nil, status.FromContextError(err).Err()
+		return nil, err
 	}
 	if grant == nil {
 		return &peer.Grant{Leader: m.knownLeader()}, nil

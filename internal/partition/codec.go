@@ -37,7 +37,11 @@ func (m *Map) appendFormat2(e encoder, since uint64) []byte {
 	for _, id := range m.Removed {
 		e.numbers(uint64(id))
 	}
-	e.numbers(m.Rewound, packFlags(m.AutoReplicas), uint64(len(m.Policies)))
+	e.numbers(m.Rewound, packFlags(m.AutoReplicas)|uint64(len(m.Authors))<<1)
+	for _, author := range m.Authors {
+		e.numbers(uint64(author.ID), m.Version-author.Since)
+	}
+	e.numbers(uint64(len(m.Policies)))
 	for _, p := range m.Policies {
 		e.text(p.Prefix)
 		e.numbers(packFlags(p.Cache, p.Arrays), uint64(p.TTL), uint64(p.Quota))
@@ -90,7 +94,13 @@ func (m *Map) decode(encoded []byte, format int) (*Map, error) {
 	}
 	d.members(next)
 	next.Rewound = d.number()
-	next.AutoReplicas = d.numberSince(2) != 0
+	if format >= 2 {
+		packed := d.upTo(maxAuthors<<1 | 1)
+		next.AutoReplicas = packed&1 != 0
+		for range packed >> 1 {
+			next.Authors = append(next.Authors, Author{ID: NodeID(d.number()), Since: next.Version - d.number()})
+		}
+	}
 	d.policies(next)
 	for number := 0; len(d.rest) > 0 && !d.failed; number++ {
 		if number += d.upTo(count); number >= count {

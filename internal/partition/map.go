@@ -125,6 +125,8 @@ type Map struct {
 	Policies   Policies
 	// Rewound is the latest version in which a partition may have lost acknowledged writes.
 	Rewound uint64
+	// Authors are the latest leaders that have changed the map, in order.
+	Authors []Author
 }
 
 // eraShift leaves the high bits of a version to count the times that agreement was started afresh.

@@ -457,9 +457,12 @@ type Report struct {
 	ResumedChanges uint64 `protobuf:"varint,13,opt,name=resumed_changes,json=resumedChanges,proto3" json:"resumed_changes,omitempty"`
 	SavedChanges   uint64 `protobuf:"varint,14,opt,name=saved_changes,json=savedChanges,proto3" json:"saved_changes,omitempty"`
 	// The room that its keys take and that is left, with what may be evicted counted as left.
-	UsedBytes     uint64 `protobuf:"varint,15,opt,name=used_bytes,json=usedBytes,proto3" json:"used_bytes,omitempty"`
-	FreeBytes     uint64 `protobuf:"varint,16,opt,name=free_bytes,json=freeBytes,proto3" json:"free_bytes,omitempty"`
-	DiskHung      bool   `protobuf:"varint,17,opt,name=disk_hung,json=diskHung,proto3" json:"disk_hung,omitempty"`
+	UsedBytes uint64 `protobuf:"varint,15,opt,name=used_bytes,json=usedBytes,proto3" json:"used_bytes,omitempty"`
+	FreeBytes uint64 `protobuf:"varint,16,opt,name=free_bytes,json=freeBytes,proto3" json:"free_bytes,omitempty"`
+	DiskHung  bool   `protobuf:"varint,17,opt,name=disk_hung,json=diskHung,proto3" json:"disk_hung,omitempty"`
+	// The version and the author of the node's map or, until it has one, of the last that its data folder had.
+	KnownVersion  uint64 `protobuf:"varint,18,opt,name=known_version,json=knownVersion,proto3" json:"known_version,omitempty"`
+	KnownAuthor   uint64 `protobuf:"fixed64,19,opt,name=known_author,json=knownAuthor,proto3" json:"known_author,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -611,6 +614,20 @@ func (x *Report) GetDiskHung() bool {
 		return x.DiskHung
 	}
 	return false
+}
+
+func (x *Report) GetKnownVersion() uint64 {
+	if x != nil {
+		return x.KnownVersion
+	}
+	return 0
+}
+
+func (x *Report) GetKnownAuthor() uint64 {
+	if x != nil {
+		return x.KnownAuthor
+	}
+	return 0
 }
 
 // Position names a round of writes to a partition. A later one has a higher epoch, or else a higher sequence.
@@ -878,7 +895,9 @@ type Grant struct {
 	// What the node's map lacks, if anything.
 	Map []byte `protobuf:"bytes,3,opt,name=map,proto3" json:"map,omitempty"`
 	// What the other nodes have of each quota.
-	Elsewhere     []*Use `protobuf:"bytes,4,rep,name=elsewhere,proto3" json:"elsewhere,omitempty"`
+	Elsewhere []*Use `protobuf:"bytes,4,rep,name=elsewhere,proto3" json:"elsewhere,omitempty"`
+	// Whether the nodes could hold all replicas that the partitions should have.
+	ReplicasFit   bool `protobuf:"varint,5,opt,name=replicas_fit,json=replicasFit,proto3" json:"replicas_fit,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -939,6 +958,13 @@ func (x *Grant) GetElsewhere() []*Use {
 		return x.Elsewhere
 	}
 	return nil
+}
+
+func (x *Grant) GetReplicasFit() bool {
+	if x != nil {
+		return x.ReplicasFit
+	}
+	return false
 }
 
 type ClaimRequest struct {
@@ -2100,7 +2126,7 @@ const file_proto_peer_peer_proto_rawDesc = "" +
 	"\x04past\x18\x04 \x03(\v2\x14.remotedram.peer.RunR\x04past\x12\x16\n" +
 	"\x06leased\x18\x05 \x01(\bR\x06leased\x12\x1c\n" +
 	"\trestoring\x18\x06 \x01(\bR\trestoring\x12\x16\n" +
-	"\x06voters\x18\a \x03(\x06R\x06voters\"\xdd\x04\n" +
+	"\x06voters\x18\a \x03(\x06R\x06voters\"\xa5\x05\n" +
 	"\x06Report\x12-\n" +
 	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\x04R\aversion\x12\x18\n" +
@@ -2121,7 +2147,9 @@ const file_proto_peer_peer_proto_rawDesc = "" +
 	"used_bytes\x18\x0f \x01(\x04R\tusedBytes\x12\x1d\n" +
 	"\n" +
 	"free_bytes\x18\x10 \x01(\x04R\tfreeBytes\x12\x1b\n" +
-	"\tdisk_hung\x18\x11 \x01(\bR\bdiskHung\"<\n" +
+	"\tdisk_hung\x18\x11 \x01(\bR\bdiskHung\x12#\n" +
+	"\rknown_version\x18\x12 \x01(\x04R\fknownVersion\x12!\n" +
+	"\fknown_author\x18\x13 \x01(\x06R\vknownAuthor\"<\n" +
 	"\bPosition\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x04R\x05epoch\x12\x1a\n" +
 	"\bsequence\x18\x02 \x01(\x04R\bsequence\"\xd3\x01\n" +
@@ -2138,12 +2166,13 @@ const file_proto_peer_peer_proto_rawDesc = "" +
 	"\x04Mark\x12\x1c\n" +
 	"\tpartition\x18\x01 \x01(\rR\tpartition\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12\x14\n" +
-	"\x05since\x18\x03 \x01(\x04R\x05since\"\x7f\n" +
+	"\x05since\x18\x03 \x01(\x04R\x05since\"\xa2\x01\n" +
 	"\x05Grant\x12\x18\n" +
 	"\agranted\x18\x01 \x01(\bR\agranted\x12\x16\n" +
 	"\x06leader\x18\x02 \x01(\tR\x06leader\x12\x10\n" +
 	"\x03map\x18\x03 \x01(\fR\x03map\x122\n" +
-	"\telsewhere\x18\x04 \x03(\v2\x14.remotedram.peer.UseR\telsewhere\"\x99\x01\n" +
+	"\telsewhere\x18\x04 \x03(\v2\x14.remotedram.peer.UseR\telsewhere\x12!\n" +
+	"\freplicas_fit\x18\x05 \x01(\bR\vreplicasFit\"\x99\x01\n" +
 	"\fClaimRequest\x12-\n" +
 	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x0e\n" +
 	"\x02to\x18\x02 \x01(\x06R\x02to\x12\x1a\n" +

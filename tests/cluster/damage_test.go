@@ -123,3 +123,23 @@ func TestTheScrubRepairsDamageFromTheOtherReplica(t *testing.T) {
 		}
 	}
 }
+
+// Until the quorum is forced, the node has no map, and its status names no lost key.
+func TestAForcedQuorumNamesTheKeysThatItGivesUp(t *testing.T) {
+	cluster := serveDurable(t, "--replicas=1", "--handover-timeout=0")
+	survivor := cluster.Nodes[0]
+	c, lost := testbed.Shm.Dial(t, survivor.Addr), testbed.KeyOn(t, testbed.MapOf(t, survivor.Addr), survivor.Addr)
+	putFile(t, c, lost, 1)
+	stopCleanly(t, cluster.Nodes...)
+	damageFiles(t, cluster.Folder(0))
+	restartAll(cluster)
+	_, _, err := c.Get(t.Context(), lost)
+	wantError(t, err, kvstore.ErrDataLost)
+	must(t, c.Flush(t.Context()))
+	killAll(cluster)
+
+	cluster.Restart(0)
+	rdram(t, 0, "accept-loss --without-quorum --addr "+survivor.Addr, "any key may lack", "1 keys had lost their latest values", "  "+lost+"\n")
+	_, _, err = testbed.Shm.Dial(t, survivor.Addr).Get(t.Context(), lost)
+	wantError(t, err, kvstore.ErrNotFound)
+}

@@ -49,6 +49,31 @@ func TestAFullClusterHealsOntoAnEqualReplacement(t *testing.T) {
 	cluster.Restart(0)
 	cluster.Await(testbed.Healthy(3))
 	wantBlocks(t, c, stored)
+
+	// This replacement has another address, and joins while the dead node still counts as up.
+	cluster.Nodes[1].Kill()
+	added := cluster.Add()
+	awaitOnly(t, cluster.Nodes[0], cluster.Nodes[2], added)
+	cluster.Await(testbed.Healthy(3))
+	wantBlocks(t, c, stored)
+}
+
+// The nodes are 75% full, so the two that are left cannot hold two copies of everything.
+func TestARepairThatCannotFinishLeavesRoomForWrites(t *testing.T) {
+	outsideVM(t)
+	cluster := testbed.Shm.ServeCluster(t, 3)
+	c, dead := testbed.Shm.Dial(t, cluster.Addr()), cluster.Nodes[2]
+	stored, err := putBlocks(t, c, 0, 576)
+	must(t, err)
+	dead.Kill()
+	awaitOnly(t, cluster.Nodes[:2]...)
+	rdram(t, 0, "remove "+dead.Addr+" --addr "+cluster.Nodes[0].Addr)
+	cluster.Await(func(s *proto.StatusResponse) bool {
+		return len(s.GetNodes()) == 2 && strings.Contains(strings.Join(s.GetCluster().GetProblems(), ""), "cannot take partitions")
+	})
+	stored, err = putBlocks(t, c, stored, stored+8)
+	must(t, err)
+	wantBlocks(t, c, stored)
 }
 
 // The nodes are 75% full, so two of them cannot hold two copies of everything.

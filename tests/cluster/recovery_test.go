@@ -194,6 +194,33 @@ func TestANodeOnASnapshotOfItsFolderCatchesUp(t *testing.T) {
 	}
 }
 
+// Node 1 is away while the others write, and node 0 is then rolled back. Those two are a majority that knows nothing of the writes.
+func TestANodeWithAHistoryThatTheMajorityLacksIsNotOverwritten(t *testing.T) {
+	cluster := serveDurable(t)
+	c := testbed.Shm.Dial(t, cluster.Addr())
+	cluster.Nodes[0].Freeze()
+	rollBack := snapshot(t, cluster.Folder(0))
+	cluster.Nodes[1].Kill()
+	cluster.Nodes[0].Resume()
+	cluster.Await(downAt(cluster.Nodes[1].Addr))
+	written := fill(t, c, 200)
+	must(t, c.Flush(t.Context()))
+	killAll(cluster)
+	rollBack()
+	cluster.Restart(0, 1)
+	cluster.Await(downAt(cluster.Nodes[2].Addr))
+
+	cluster.Restart(2)
+	cluster.Await(func(s *proto.StatusResponse) bool {
+		problems := strings.Join(s.GetCluster().GetProblems(), "")
+		return health("no quorum")(s) && strings.Contains(problems, cluster.Nodes[2].Addr+`" knows of changes that most voters have lost`)
+	})
+	cluster.Nodes[0].Kill()
+	cluster.Nodes[1].Kill()
+	rdram(t, 0, "accept-loss --without-quorum --addr "+cluster.Nodes[2].Addr)
+	wantFilled(t, testbed.Shm.Dial(t, cluster.Nodes[2].Addr), written)
+}
+
 func TestAnOpenClientRefusesANodeThatReturnsWithoutItsKeys(t *testing.T) {
 	outsideVM(t)
 	for _, name := range []string{"an empty folder", "an older copy"} {

@@ -39,6 +39,7 @@ type Coordinator struct {
 	hungAt map[partition.NodeID]time.Duration
 	// weighing has when the room for each node's handover, or for more replicas, was first asked about.
 	weighing map[partition.NodeID]time.Duration
+	repair   repairEstimate
 	succession
 	quotas quotas
 }
@@ -96,6 +97,7 @@ func (c *Coordinator) Step(d *partition.Draft, now time.Duration, reports []*pee
 			c.planned = d.Version
 		}
 	}
+	c.estimateRepair(d.Map)
 }
 
 // Grants reports whether a report gets a lease, once the step that heard it has led to a map.

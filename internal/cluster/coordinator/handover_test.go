@@ -73,6 +73,36 @@ func TestReplicasAreAddedOnlyIfTheyFit(t *testing.T) {
 	}
 }
 
+func TestNodesGiveUpTheirReservesOnlyForARepairThatCanFinish(t *testing.T) {
+	for name, c := range map[string]struct {
+		// used is of 1 MB, while a node has 8 of the 12 partitions. replacement is the capacity of a fourth.
+		used, replacement uint64
+		fits              bool
+	}{
+		"half full":                         {500_000, 0, true},
+		"three quarters full":               {750_000, 0, false},
+		"full, with an equal replacement":   {1_000_000, 1_000_000, true},
+		"full, with a smaller replacement":  {1_000_000, 700_000, false},
+		"full, with a far larger successor": {1_000_000, 9_000_000, true},
+	} {
+		lead := newTerm(3, 2)
+		lead.describe = func(report *peer.Report) {
+			report.UsedBytes, report.FreeBytes = c.used, 1_000_000-c.used
+			if report.GetFrom().GetIncarnation() == 4 {
+				report.UsedBytes, report.FreeBytes = 0, c.replacement
+			}
+		}
+		lead.run(2, 1, 2, 3)
+		lead.run(15, 1, 2)
+		if c.replacement > 0 {
+			lead.run(1, 1, 2, 4)
+		}
+		if lead.m.Up(3) || lead.ReplicasFit() != c.fits {
+			t.Errorf("%s: the replicas fit: %v, and the dead node is %+v", name, lead.ReplicasFit(), lead.m.Member(3))
+		}
+	}
+}
+
 func TestReplicasFollowTheClusterUnlessSomebodyHasChosen(t *testing.T) {
 	for auto, want := range map[bool]int{true: 2, false: 1} {
 		lead := newTerm(1, 1)

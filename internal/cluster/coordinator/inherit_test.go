@@ -115,3 +115,13 @@ func TestANodeThatReturnsGetsThePartitionsThatItHasCopiesOf(t *testing.T) {
 		}
 	}
 }
+
+// A client's flush then says that its writes may be gone, even if the survivors have a copy of every partition.
+func TestAForcedQuorumCountsAsALossOfWrites(t *testing.T) {
+	before := newTerm(3, 3).m
+	for _, forced := range []*partition.Map{Refound(before, 1), Restore(before, &peer.Identity{Incarnation: 9})} {
+		if forced.Rewound != forced.Version {
+			t.Errorf("version %d says that writes were last lost in %d", forced.Version, forced.Rewound)
+		}
+	}
+}

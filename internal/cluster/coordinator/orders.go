@@ -64,7 +64,7 @@ func Remove(d *partition.Draft, id partition.NodeID) error {
 var ErrTooSoon = errors.New("the leader has not heard from every node yet")
 
 // AcceptLoss gives every partition that has no live replica to the node that has the newest copy of it, or starts it
-// afresh if none has one, and removes the nodes that held it. It also has the primaries give up their lost keys.
+// afresh if none has one, and removes the nodes that held it. Single lost keys stay so until [Coordinator.GiveUpKeys].
 func (c *Coordinator) AcceptLoss(d *partition.Draft) (Accepted, error) {
 	if d.Eligible() == 0 {
 		return Accepted{}, errors.New("no node can take partitions")
@@ -107,12 +107,16 @@ func (c *Coordinator) AcceptLoss(d *partition.Draft) (Accepted, error) {
 	}
 	placement.Bear(d, empty)
 	accepted.Emptied = len(empty)
+	return accepted, nil
+}
+
+// GiveUpKeys has the primaries give up their lost keys.
+func (c *Coordinator) GiveUpKeys(d *partition.Draft) {
 	for number := range d.Partitions {
 		if p := &d.Partitions[number]; p.Loss == partition.LossFound || slices.Contains(c.latest[p.Primary()].GetLossy(), uint32(number)) {
 			d.Edit(number).Loss = partition.LossAccepted
 		}
 	}
-	return accepted, nil
 }
 
 // newestCopy returns the member that is up and has the best copy of a partition, or 0.
@@ -134,6 +138,7 @@ func Refound(newest *partition.Map, founder partition.NodeID) *partition.Map {
 
 func newEra(newest *partition.Map, founder partition.NodeID) *partition.Draft {
 	d := newest.NewEra(founder)
+	d.Rewind() // the nodes that are gone may have acknowledged writes among themselves
 	for number := range d.Partitions {
 		// Versions that were lost may have had other epochs and learners.
 		p := d.Edit(number)

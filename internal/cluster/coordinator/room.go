@@ -3,6 +3,7 @@ package coordinator
 import (
 	"cmp"
 	"slices"
+	"time"
 
 	"github.com/remotedram/remotedram/internal/partition"
 )
@@ -33,16 +34,15 @@ func (c *Coordinator) hasFreshReports(m *partition.Map, id partition.NodeID) boo
 
 // drainShortfall returns about how many bytes the others would lack if a node drained, beside those that do already.
 func (c *Coordinator) drainShortfall(m *partition.Map, id partition.NodeID) uint64 {
-	staying := c.receivers(m, id)
+	staying, bytes := c.receivers(m, id), c.partitionBytes(m)
 	for _, member := range m.Members {
 		draining := member.ID == id || member.Draining
 		if !draining || member.Down || c.ended[member.ID] {
 			continue
 		}
-		bytes := c.partitionBytes(m, member.ID)
 		for number := range m.Partitions {
 			if p := &m.Partitions[number]; p.Has(member.ID) {
-				staying.charge(p, min(staying.missing(p, m.Replicas), 1), bytes)
+				staying.charge(p, min(staying.missing(p, m.Replicas), 1), bytes[member.ID])
 			}
 		}
 	}
@@ -51,11 +51,7 @@ func (c *Coordinator) drainShortfall(m *partition.Map, id partition.NodeID) uint
 
 // replicaShortfall returns about how many bytes the nodes would lack if each partition had so many replicas.
 func (c *Coordinator) replicaShortfall(m *partition.Map, replicas int) uint64 {
-	staying := c.receivers(m, noNode)
-	bytes := map[partition.NodeID]float64{}
-	for _, member := range m.Members {
-		bytes[member.ID] = c.partitionBytes(m, member.ID)
-	}
+	staying, bytes := c.receivers(m, noNode), c.partitionBytes(m)
 	for number := range m.Partitions {
 		p := &m.Partitions[number]
 		staying.charge(p, staying.missing(p, replicas), bytes[p.Primary()])
@@ -63,16 +59,56 @@ func (c *Coordinator) replicaShortfall(m *partition.Map, replicas int) uint64 {
 	return staying.shortfall()
 }
 
-// partitionBytes returns the mean size of a node's copies of partitions, the old ones included.
-func (c *Coordinator) partitionBytes(m *partition.Map, id partition.NodeID) float64 {
-	report := c.latest[id]
-	copies := len(report.GetCopies())
+// partitionBytes returns the mean size of each node's copies of partitions, the old ones included.
+func (c *Coordinator) partitionBytes(m *partition.Map) map[partition.NodeID]float64 {
+	held := map[partition.NodeID]int{}
 	for number := range m.Partitions {
-		if m.Partitions[number].Has(id) {
-			copies++
+		for _, id := range m.Partitions[number].Replicas {
+			held[id]++
 		}
 	}
-	return float64(report.GetUsedBytes()) / float64(max(copies, 1))
+	bytes := map[partition.NodeID]float64{}
+	for id, count := range held {
+		report := c.latest[id]
+		bytes[id] = float64(report.GetUsedBytes()) / float64(count+len(report.GetCopies()))
+	}
+	return bytes
+}
+
+// ReplicasFit reports whether the nodes could hold all replicas, if they kept no room for their clients' writes.
+// It is false while no replica is missing.
+func (c *Coordinator) ReplicasFit() bool { return c.repair.fits }
+
+// repairEstimate is the answer of [Coordinator.ReplicasFit], with the version and the time that it is from.
+type repairEstimate struct {
+	fits    bool
+	version uint64
+	at      time.Duration
+}
+
+// estimateRepair renews that answer for each new map, and about once for each round of reports.
+func (c *Coordinator) estimateRepair(m *partition.Map) {
+	if c.repair.version == m.Version && c.last-c.repair.at < m.Lease/5 {
+		return
+	}
+	c.repair = repairEstimate{version: m.Version, at: c.last}
+	if !slices.ContainsFunc(m.Partitions, func(p partition.Partition) bool { return m.Live(&p) < m.Replicas }) {
+		return
+	}
+	// Whole capacities are compared with the size of all keys, since what is free changes with the copies under way.
+	var oneCopy, capacity float64
+	bytes := c.partitionBytes(m)
+	for number := range m.Partitions {
+		oneCopy += bytes[m.Partitions[number].Primary()]
+	}
+	staying := c.receivers(m, noNode)
+	for _, r := range staying {
+		report := c.latest[r.id]
+		capacity += min(float64(report.GetUsedBytes()+report.GetFreeBytes()), oneCopy)
+	}
+	// A full cluster fits its replacement exactly, so an error of the estimate must not count against it.
+	const tolerance = 1 + 1.0/32
+	c.repair.fits = oneCopy*float64(min(m.Replicas, len(staying))) <= capacity*tolerance
 }
 
 // receiver is a node that stays, with the bytes that it has room for and those that it would get.

@@ -86,8 +86,8 @@ type Node struct {
 	marked atomic.Bool
 	// leaving is what the latest report said.
 	leaving atomic.Bool
-	// sawWhole is set once the node has had a map in which every partition was whole.
-	sawWhole atomic.Bool
+	// replicasFit is what the latest grant said.
+	replicasFit atomic.Bool
 	// These count the notes that must be synced before the node next acknowledges a write, as a primary and as a follower.
 	beforeWrites, beforeFollows urgency
 	// lostKeys is the sum of the shares' lost keys.
@@ -182,6 +182,8 @@ func (n *Node) Map() *partition.Map { return n.current.Load() }
 func (n *Node) Accept(grant *peer.Grant, sent time.Duration) error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
+	// Before the map, which may make the node a learner.
+	n.replicasFit.Store(grant.GetReplicasFit())
 	m := n.Map()
 	if len(grant.GetMap()) > 0 || m == nil {
 		var err error
@@ -209,9 +211,6 @@ func (n *Node) adopt(m *partition.Map) {
 	n.store.SetMap(n.id, m)
 	n.current.Store(m)
 	n.marked.Store(true)
-	if !n.sawWhole.Load() {
-		n.sawWhole.Store(!slices.ContainsFunc(m.Partitions, func(p partition.Partition) bool { return !m.Whole(&p) }))
-	}
 }
 
 // DropLease ends the lease now. It must not run beside [Node.Accept].

@@ -1,6 +1,7 @@
 package replica
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"time"
@@ -24,6 +25,9 @@ func (n *Node) Report(report *peer.Report) {
 	report.ResumedChanges, report.SavedChanges = n.past.Changes, n.store.SavedChanges()
 	used, free := n.store.Room()
 	report.UsedBytes, report.FreeBytes = uint64(used), uint64(free)
+	if known := cmp.Or(m, n.past.Map); known != nil {
+		report.KnownVersion, report.KnownAuthor = known.Version, uint64(known.Author())
+	}
 	if m == nil {
 		if n.past.Map != nil {
 			report.Copies = n.copies(n.past.Map, false)

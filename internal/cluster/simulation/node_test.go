@@ -219,7 +219,7 @@ func (n *node) lead(lead *coordinator.Coordinator, term int) bool {
 	}
 	n.wait(n.between(0, 5*time.Millisecond))
 	for _, p := range petitions {
-		p.grant = &peer.Grant{Granted: lead.Grants(next, p.report)}
+		p.grant = &peer.Grant{Granted: lead.Grants(next, p.report), ReplicasFit: lead.ReplicasFit()}
 		if p.report.GetVersion() < next.Version {
 			p.grant.Map = next.Encode(p.report.GetVersion())
 		}

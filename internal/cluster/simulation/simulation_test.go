@@ -121,6 +121,9 @@ func (c *cluster) strikeOneAtATime() {
 func (c *cluster) acceptLoss(k *client, ops []history.Op) error {
 	c.order = func(lead *coordinator.Coordinator, d *partition.Draft) error {
 		_, err := lead.AcceptLoss(d)
+		if err == nil {
+			lead.GiveUpKeys(d)
+		}
 		return err
 	}
 	if !c.runUntil(5*lease, func() bool { return c.order == nil }) {

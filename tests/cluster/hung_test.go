@@ -1,0 +1,48 @@
+package cluster
+
+import (
+	"os"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testbed/pattern"
+)
+
+// hangOpens has the kernel hold up every open of a file in a folder, until release is called or the test ends.
+// It asks to be consulted about each, and never answers.
+func hangOpens(t *testing.T, folder string) (release func()) {
+	t.Helper()
+	if os.Geteuid() != 0 && os.Getenv("CI") == "" {
+		t.Skip("only root can hold up another process's files")
+	}
+	fd, err := unix.FanotifyInit(unix.FAN_CLASS_CONTENT|unix.FAN_CLOEXEC, unix.O_RDONLY)
+	must(t, err)
+	watcher := os.NewFile(uintptr(fd), "fanotify")
+	release = func() { _ = watcher.Close() }
+	t.Cleanup(release)
+	must(t, unix.FanotifyMark(fd, unix.FAN_MARK_ADD, unix.FAN_OPEN_PERM|unix.FAN_EVENT_ON_CHILD, unix.AT_FDCWD, folder))
+	return release
+}
+
+func TestANodeWhoseDiskHangsFailsOverAndComesBack(t *testing.T) {
+	cluster := serveDurable(t, "--durability=sync")
+	well, sick := cluster.Nodes[0], cluster.Nodes[2]
+	c, key := testbed.Shm.Dial(t, well.Addr), testbed.KeyOn(t, testbed.MapOf(t, well.Addr), sick.Addr)
+	putFile(t, c, key, 1)
+
+	release := hangOpens(t, cluster.Folder(2)+"/values/0")
+	putFile(t, c, key, 2)
+	testbed.Await(t, "another primary", func() bool {
+		m := testbed.MapOf(t, well.Addr)
+		return m.Member(m.Partitions[m.Of(key)].Primary()).Address != sick.Addr
+	})
+
+	release()
+	cluster.AwaitSettled(3)
+	value, _, err := c.Get(t.Context(), key)
+	if pattern.Identify(value) != 2 {
+		t.Errorf("the key has write %d: %v", pattern.Identify(value), err)
+	}
+}
