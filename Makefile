@@ -30,7 +30,7 @@ GO_BENCH = PATH="$(BENCH_PATH)" RDRAM_TEST_RDRAM="$(CURDIR)/bin/rdram" \
   go test $(GO_FLAGS) -v -timeout 2h -run '^$$' -bench '$(or $(value BENCH),.)' -benchtime 1x
 
 .NOTPARALLEL:
-.PHONY: build demo install wheel test test-bazel test-simulation test-python test-oldest-ucx test-outside test-rdma test-long test-ucx-source
+.PHONY: build demo install wheel test test-bazel test-properties test-simulation test-python test-oldest-ucx test-outside test-rdma test-long test-ucx-source
 .PHONY: test-cuda dist test-dist soak installed-wheel fuzz bench bench-costs lint generate bazel env python-env ucx
 
 # Go alone builds this, so trying the product takes no Bazel.
@@ -52,11 +52,15 @@ dist:
 	$(MAKE) install PREFIX=bin/dist/remotedram DESTDIR=
 	tools/dist bin/dist
 
-test: test-bazel test-simulation test-python test-dist test-oldest-ucx test-outside lint
+test: test-bazel test-properties test-simulation test-python test-dist test-oldest-ucx test-outside lint
 
 test-bazel: bazel
 	@tools/debian iproute2
 	$(BAZEL_TEST) --config=race //...
+
+# The race detector makes these ten times as slow, so under it they try fewer cases.
+test-properties: ucx
+	go test $(GO_FLAGS) -count=1 ./internal/engine ./internal/lookup
 
 # Without the race detector, which finds nothing where one task runs at a time, many more seeds fit.
 SEEDS ?= 300
@@ -89,8 +93,9 @@ test-oldest-ucx: bazel
 	@tools/conda-env $(CACHE)/ucx-1.17 ucx=1.17
 	UCX_HOME=$(CACHE)/ucx-1.17 $(BAZEL_TEST) //client:all //server:all //internal/ucx:all //third_party/ucx:all
 
+# The tags are those of the other tests, whose compiled packages then serve here.
 test-outside: bazel
-	cd tests/outside && $(BAZEL_TEST) //...
+	cd tests/outside && $(BAZEL_TEST) --@io_bazel_rules_go//go/config:tags=planted,ucx //...
 
 # These show what only verbs can. CI runs no more, since the processor there is emulated.
 VERBS_ONLY = Conformance$$|RegisteredMemory|AtMostThreeReads|FewRounds|IdleClient|Rkey|AsksAnyway|NoServerCPU|HistoriesAreLinearizable$$|Outslept

@@ -34,7 +34,7 @@ func TestCommands(t *testing.T) {
 		Dir: "testdata",
 		Setup: func(env *testscript.Env) error {
 			env.Setenv("RDRAM_ADDR", testbed.Shm.Serve(env.T().(testing.TB)).Addr)
-			env.Setenv("GORACE", "atexit_sleep_ms=0")
+			env.Setenv("GORACE", os.Getenv("GORACE"))
 			env.Setenv("RDRAM", program)
 			return nil
 		},
@@ -61,7 +61,7 @@ func TestCommands(t *testing.T) {
 func onTerminal(t *testing.T, node testbed.Node, input io.Reader, args ...string) (screen func() string) {
 	t.Helper()
 	command := exec.Command(testbed.Program(t, "rdram"), append(args, "--addr", node.Addr)...)
-	command.Stdin, command.Env = input, append(os.Environ(), "GORACE=atexit_sleep_ms=0")
+	command.Stdin = input
 	terminal, err := pty.StartWithAttrs(command, &pty.Winsize{Rows: 24, Cols: 80}, nil)
 	must(t, err)
 	return func() string {

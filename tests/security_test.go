@@ -23,7 +23,6 @@ import (
 // output runs rdram, and returns all that it prints.
 func output(t *testing.T, args ...string) (string, error) {
 	command := exec.Command(testbed.Program(t, "rdram"), args...)
-	command.Env = append(os.Environ(), "GORACE=atexit_sleep_ms=0")
 	text, err := command.CombinedOutput()
 	return string(text), err
 }

@@ -65,7 +65,6 @@ func Spawn(t testing.TB, command *exec.Cmd) *Process {
 	}
 	// In its own group, a stopped child does not get the test a SIGHUP.
 	command.SysProcAttr.Pdeathsig, command.SysProcAttr.Setpgid = syscall.SIGKILL, true
-	command.Env = append(command.Environ(), "GORACE=atexit_sleep_ms=0")
 	output, toOutput := io.Pipe()
 	command.Stdout, command.Stderr = toOutput, &p.log
 	var err error

@@ -94,9 +94,7 @@ func (c *chaos) program(host int, name string, args ...string) *exec.Cmd {
 }
 
 func (c *chaos) command(args ...string) *exec.Cmd {
-	command := c.program(outside, "rdram", append(args, "--addr", c.seeds()+","+c.address(3), "--transport=grpc")...)
-	command.Env = append(os.Environ(), "GORACE=atexit_sleep_ms=0")
-	return command
+	return c.program(outside, "rdram", append(args, "--addr", c.seeds()+","+c.address(3), "--transport=grpc")...)
 }
 
 // awaitHealthy comes before a node is ended, so that no key may be lost.

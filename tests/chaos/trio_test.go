@@ -31,7 +31,7 @@ func (s *trio) address(host int) string { return s.net.IP(host) + ":7400" }
 
 func (s *trio) command(host int, args ...string) *exec.Cmd {
 	command := s.net.Command(host, testbed.Program(s.t, "rdram"), args...)
-	command.Env = append(os.Environ(), "GORACE=atexit_sleep_ms=0", "RDRAM_TRANSPORT=grpc", "RDRAM_ADDR="+s.address(host))
+	command.Env = append(os.Environ(), "RDRAM_TRANSPORT=grpc", "RDRAM_ADDR="+s.address(host))
 	return command
 }
 

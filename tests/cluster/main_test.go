@@ -4,7 +4,6 @@ package cluster
 import (
 	"errors"
 	"fmt"
-	"os"
 	"os/exec"
 	"strings"
 	"testing"
@@ -59,7 +58,6 @@ func wantFilled(t *testing.T, c *client.Client, written []kvstore.Write) {
 func rdram(t *testing.T, code int, line string, words ...string) {
 	t.Helper()
 	command := exec.Command(testbed.Program(t, "rdram"), strings.Fields(line)...)
-	command.Env = append(os.Environ(), "GORACE=atexit_sleep_ms=0")
 	output, err := command.CombinedOutput()
 	if _, exited := errors.AsType[*exec.ExitError](err); err != nil && !exited || command.ProcessState.ExitCode() != code {
 		t.Fatalf("rdram %s: %v, want exit code %d:\n%s", line, err, code, output)
