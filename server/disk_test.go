@@ -131,7 +131,7 @@ func TestAWriteThatAFailedDiskHasLostIsNotTakenForItsOlderValue(t *testing.T) {
 	files, outage := vfs.NewMem(), make(chan struct{})
 	failing := errorfs.Wrap(files, errorfs.InjectorFunc(func(op errorfs.Op) error {
 		syncs := op.Kind == errorfs.OpFileSync || op.Kind == errorfs.OpFileSyncData
-		if syncs && strings.Contains(op.Path, "/values/0/") {
+		if syncs && op.Path == "/data/values/0" {
 			<-outage
 			return syscall.EIO
 		}

@@ -182,6 +182,22 @@ func (s *Store) Partition(number int) (c Count, counted bool) {
 	return s.ledger.tallies[0].partitions[number], s.ledger.tallies[0].counted
 }
 
+// PrimaryShare returns how many partitions the node is the primary of, and about what share of its keys' room they take.
+func (s *Store) PrimaryShare() (partitions int, share float64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	var led, all int64
+	for number, c := range s.ledger.tallies[0].partitions {
+		room := c.Bytes + c.Keys*keyOverhead
+		all += room
+		if s.ledger.leads.Has(number) {
+			led += room
+			partitions++
+		}
+	}
+	return partitions, float64(led) / float64(max(all, 1))
+}
+
 // BytesByPrimary returns the bytes of the node's keys, by their primaries.
 func (s *Store) BytesByPrimary() map[partition.NodeID]int64 {
 	s.mu.Lock()

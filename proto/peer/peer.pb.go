@@ -461,10 +461,13 @@ type Report struct {
 	FreeBytes uint64 `protobuf:"varint,16,opt,name=free_bytes,json=freeBytes,proto3" json:"free_bytes,omitempty"`
 	DiskHung  bool   `protobuf:"varint,17,opt,name=disk_hung,json=diskHung,proto3" json:"disk_hung,omitempty"`
 	// The version and the author of the node's map or, until it has one, of the last that its data folder had.
-	KnownVersion  uint64 `protobuf:"varint,18,opt,name=known_version,json=knownVersion,proto3" json:"known_version,omitempty"`
-	KnownAuthor   uint64 `protobuf:"fixed64,19,opt,name=known_author,json=knownAuthor,proto3" json:"known_author,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	KnownVersion uint64 `protobuf:"varint,18,opt,name=known_version,json=knownVersion,proto3" json:"known_version,omitempty"`
+	KnownAuthor  uint64 `protobuf:"fixed64,19,opt,name=known_author,json=knownAuthor,proto3" json:"known_author,omitempty"`
+	// How many partitions it is the primary of, and their part of used_bytes.
+	PrimaryPartitions uint32 `protobuf:"varint,20,opt,name=primary_partitions,json=primaryPartitions,proto3" json:"primary_partitions,omitempty"`
+	PrimaryBytes      uint64 `protobuf:"varint,21,opt,name=primary_bytes,json=primaryBytes,proto3" json:"primary_bytes,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *Report) Reset() {
@@ -626,6 +629,20 @@ func (x *Report) GetKnownVersion() uint64 {
 func (x *Report) GetKnownAuthor() uint64 {
 	if x != nil {
 		return x.KnownAuthor
+	}
+	return 0
+}
+
+func (x *Report) GetPrimaryPartitions() uint32 {
+	if x != nil {
+		return x.PrimaryPartitions
+	}
+	return 0
+}
+
+func (x *Report) GetPrimaryBytes() uint64 {
+	if x != nil {
+		return x.PrimaryBytes
 	}
 	return 0
 }
@@ -2126,7 +2143,7 @@ const file_proto_peer_peer_proto_rawDesc = "" +
 	"\x04past\x18\x04 \x03(\v2\x14.remotedram.peer.RunR\x04past\x12\x16\n" +
 	"\x06leased\x18\x05 \x01(\bR\x06leased\x12\x1c\n" +
 	"\trestoring\x18\x06 \x01(\bR\trestoring\x12\x16\n" +
-	"\x06voters\x18\a \x03(\x06R\x06voters\"\xa5\x05\n" +
+	"\x06voters\x18\a \x03(\x06R\x06voters\"\xf9\x05\n" +
 	"\x06Report\x12-\n" +
 	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\x04R\aversion\x12\x18\n" +
@@ -2149,7 +2166,9 @@ const file_proto_peer_peer_proto_rawDesc = "" +
 	"free_bytes\x18\x10 \x01(\x04R\tfreeBytes\x12\x1b\n" +
 	"\tdisk_hung\x18\x11 \x01(\bR\bdiskHung\x12#\n" +
 	"\rknown_version\x18\x12 \x01(\x04R\fknownVersion\x12!\n" +
-	"\fknown_author\x18\x13 \x01(\x06R\vknownAuthor\"<\n" +
+	"\fknown_author\x18\x13 \x01(\x06R\vknownAuthor\x12-\n" +
+	"\x12primary_partitions\x18\x14 \x01(\rR\x11primaryPartitions\x12#\n" +
+	"\rprimary_bytes\x18\x15 \x01(\x04R\fprimaryBytes\"<\n" +
 	"\bPosition\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x04R\x05epoch\x12\x1a\n" +
 	"\bsequence\x18\x02 \x01(\x04R\bsequence\"\xd3\x01\n" +

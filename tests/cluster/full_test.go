@@ -50,7 +50,11 @@ func TestAFullClusterHealsOntoAnEqualReplacement(t *testing.T) {
 	cluster.Await(testbed.Healthy(3))
 	wantBlocks(t, c, stored)
 
-	// This replacement has another address, and joins while the dead node still counts as up.
+	// This replacement has another address, and joins while the dead node still counts as up. So it first
+	// relieves a survivor, whose room is then of no use to the partitions that only that survivor has.
+	const spare = 10
+	stored -= spare
+	must(t, c.DeleteRange(t.Context(), key(stored), key(stored+spare)))
 	cluster.Nodes[1].Kill()
 	added := cluster.Add()
 	awaitOnly(t, cluster.Nodes[0], cluster.Nodes[2], added)

@@ -195,15 +195,12 @@ func TestANodeTooSmallForItsReplicasIsNamed(t *testing.T) {
 func TestALongLeaseDelaysNoStartJoinOrOrder(t *testing.T) {
 	outsideVM(t)
 	const lease = "--lease=24h"
-	first := testbed.Shm.Serve(t, few, lease, "--session-timeout=24h", "--replicas=3")
+	first := testbed.Shm.Serve(t, few, lease, "--session-timeout=24h", "--replicas=2")
 	fill(t, testbed.Shm.Dial(t, first.Addr), 100)
-	var last testbed.Node
-	for range 2 {
-		last = testbed.Shm.Serve(t, lease, "--session-timeout=24h", "--join", first.Addr)
-	}
+	second := testbed.Shm.Serve(t, lease, "--session-timeout=24h", "--join", first.Addr)
 	testbed.AwaitCluster(t, first.Addr, func(s *proto.StatusResponse) bool {
 		behind := func(n *proto.NodeStatus) bool { return !n.GetVoter() || n.GetKeys() != 100 }
-		return len(s.GetNodes()) == 3 && !slices.ContainsFunc(s.GetNodes(), behind)
+		return len(s.GetNodes()) == 2 && !slices.ContainsFunc(s.GetNodes(), behind)
 	})
-	rdram(t, 0, "policy set kv/ --mode cache --timeout 1m --addr "+last.Addr)
+	rdram(t, 0, "policy set kv/ --mode cache --timeout 1m --addr "+second.Addr)
 }

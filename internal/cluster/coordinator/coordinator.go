@@ -97,7 +97,7 @@ func (c *Coordinator) Step(d *partition.Draft, now time.Duration, reports []*pee
 			c.planned = d.Version
 		}
 	}
-	c.estimateRepair(d.Map)
+	c.helpRepair(d)
 }
 
 // Grants reports whether a report gets a lease, once the step that heard it has led to a map.

@@ -87,10 +87,12 @@ func TestNodesGiveUpTheirReservesOnlyForARepairThatCanFinish(t *testing.T) {
 	} {
 		lead := newTerm(3, 2)
 		lead.describe = func(report *peer.Report) {
-			report.UsedBytes, report.FreeBytes = c.used, 1_000_000-c.used
 			if report.GetFrom().GetIncarnation() == 4 {
-				report.UsedBytes, report.FreeBytes = 0, c.replacement
+				report.FreeBytes = c.replacement
+				return
 			}
+			report.UsedBytes, report.FreeBytes = c.used, 1_000_000-c.used
+			report.PrimaryPartitions, report.PrimaryBytes = 4, c.used/2
 		}
 		lead.run(2, 1, 2, 3)
 		lead.run(15, 1, 2)

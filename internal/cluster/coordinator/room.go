@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/cluster/placement"
 	"github.com/remotedram/remotedram/internal/partition"
 )
 
@@ -59,7 +60,8 @@ func (c *Coordinator) replicaShortfall(m *partition.Map, replicas int) uint64 {
 	return staying.shortfall()
 }
 
-// partitionBytes returns the mean size of each node's copies of partitions, the old ones included.
+// partitionBytes returns the mean size of each node's copies of partitions, the old ones included. The copies that
+// have never been whole do not count, since most are empty so far.
 func (c *Coordinator) partitionBytes(m *partition.Map) map[partition.NodeID]float64 {
 	held := map[partition.NodeID]int{}
 	for number := range m.Partitions {
@@ -70,9 +72,26 @@ func (c *Coordinator) partitionBytes(m *partition.Map) map[partition.NodeID]floa
 	bytes := map[partition.NodeID]float64{}
 	for id, count := range held {
 		report := c.latest[id]
-		bytes[id] = float64(report.GetUsedBytes()) / float64(count+len(report.GetCopies()))
+		for _, old := range report.GetCopies() {
+			if old.GetWhole() != nil {
+				count++
+			}
+		}
+		bytes[id] = float64(report.GetUsedBytes()) / float64(count)
 	}
 	return bytes
+}
+
+// meanPartitionBytes goes by what the primaries say. A node's backups would mislead it, since a full node still takes empty partitions.
+func (c *Coordinator) meanPartitionBytes(m *partition.Map) float64 {
+	var bytes, partitions uint64
+	for _, member := range m.Members {
+		if !member.Down {
+			bytes += c.latest[member.ID].GetPrimaryBytes()
+			partitions += uint64(c.latest[member.ID].GetPrimaryPartitions())
+		}
+	}
+	return float64(bytes) / float64(max(partitions, 1))
 }
 
 // ReplicasFit reports whether the nodes could hold all replicas, if they kept no room for their clients' writes.
@@ -86,29 +105,32 @@ type repairEstimate struct {
 	at      time.Duration
 }
 
-// estimateRepair renews that answer for each new map, and about once for each round of reports.
-func (c *Coordinator) estimateRepair(m *partition.Map) {
-	if c.repair.version == m.Version && c.last-c.repair.at < m.Lease/5 {
+// helpRepair renews that answer, and has full nodes make room for a repair that fits. It does
+// so for each new map, and about once for each round of reports.
+func (c *Coordinator) helpRepair(d *partition.Draft) {
+	if c.repair.version == d.Version && c.last-c.repair.at < d.Lease/5 {
 		return
 	}
-	c.repair = repairEstimate{version: m.Version, at: c.last}
-	if !slices.ContainsFunc(m.Partitions, func(p partition.Partition) bool { return m.Live(&p) < m.Replicas }) {
+	c.repair = repairEstimate{version: d.Version, at: c.last}
+	if !slices.ContainsFunc(d.Partitions, func(p partition.Partition) bool { return d.Live(&p) < d.Replicas }) {
 		return
 	}
 	// Whole capacities are compared with the size of all keys, since what is free changes with the copies under way.
-	var oneCopy, capacity float64
-	bytes := c.partitionBytes(m)
-	for number := range m.Partitions {
-		oneCopy += bytes[m.Partitions[number].Primary()]
-	}
-	staying := c.receivers(m, noNode)
-	for _, r := range staying {
+	mean := c.meanPartitionBytes(d.Map)
+	oneCopy := mean * float64(len(d.Partitions))
+	var capacity float64
+	rooms := map[partition.NodeID]placement.Room{}
+	for _, r := range c.receivers(d.Map, noNode) {
 		report := c.latest[r.id]
-		capacity += min(float64(report.GetUsedBytes()+report.GetFreeBytes()), oneCopy)
+		rooms[r.id] = placement.Room{Capacity: float64(report.GetUsedBytes() + report.GetFreeBytes()), Free: float64(report.GetFreeBytes())}
+		capacity += min(rooms[r.id].Capacity, oneCopy)
 	}
 	// A full cluster fits its replacement exactly, so an error of the estimate must not count against it.
 	const tolerance = 1 + 1.0/32
-	c.repair.fits = oneCopy*float64(min(m.Replicas, len(staying))) <= capacity*tolerance
+	c.repair.fits = oneCopy*float64(min(d.Replicas, len(rooms))) <= capacity*tolerance
+	if c.repair.fits && !c.awaitsInheritance(d) {
+		placement.MakeRoom(d, rooms, mean)
+	}
 }
 
 // receiver is a node that stays, with the bytes that it has room for and those that it would get.

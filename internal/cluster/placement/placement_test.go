@@ -145,3 +145,32 @@ func TestReplicasAreSpreadAndDrainedWhateverTheMembers(t *testing.T) {
 		}
 	})
 }
+
+// Partition 0 lacks a replica, and is on node 3 alone. The others are on nodes 1 and 2.
+func TestAFullNodeMakesRoomForAMissingReplica(t *testing.T) {
+	for name, c := range map[string]struct {
+		free  [3]float64
+		moves int
+	}{
+		"only its holder has room":      {[3]float64{0, 10, 90}, 4},
+		"another node can take it":      {[3]float64{0, 50, 90}, 0},
+		"its holder is as full as they": {[3]float64{0, 10, 20}, 0},
+	} {
+		d := found([]partition.Member{member(0, 1), member(1, 1), member(2, 1)}, 2, 10).Draft()
+		for number := range d.Partitions {
+			d.Edit(number).Replicas = []partition.NodeID{1, 2}
+		}
+		d.Edit(0).Replicas = []partition.NodeID{3}
+		rooms := map[partition.NodeID]placement.Room{}
+		for i, free := range c.free {
+			rooms[partition.NodeID(i+1)] = placement.Room{Capacity: 1000, Free: free}
+		}
+		// The second call finds the first one's moves under way.
+		placement.MakeRoom(d, rooms, 10)
+		placement.MakeRoom(d, rooms, 10)
+		moving := slices.DeleteFunc(slices.Clone(d.Partitions), func(p partition.Partition) bool { return !p.Moving() })
+		if len(moving) != c.moves || slices.ContainsFunc(moving, func(p partition.Partition) bool { return p.Learner != 3 || p.Leaver != 2 }) {
+			t.Errorf("when %s, these move: %+v", name, moving)
+		}
+	}
+}

@@ -119,12 +119,12 @@ func (n *Node) answerAsLearner(a *answering, claim *peer.Claim) *peer.Answer {
 func roomOf(c tier.Count) int64 { return c.Bytes + c.Keys*recordOverhead }
 
 // setRoomAside reports whether the node has room for so many more bytes of a partition. A learner that ran out would
-// only have crowded out its own clients' writes, so it keeps a reserve for them. It gives that up for a missing replica if
-// the repair can then finish, as onto the node that replaces a dead one in a full cluster, or if it is back with its copy.
+// only have crowded out its own clients' writes, so it keeps a reserve for them. It gives that up during a repair
+// that can then finish, as onto the node that replaces a dead one in a full cluster, or if it is back with a missing replica.
 func (n *Node) setRoomAside(a *answering, m *partition.Map, number int, bytes int64) bool {
 	reserve := a.reserve
 	heals := m.Live(&m.Partitions[number]) < m.Replicas
-	if heals && (n.replicasFit.Load() || n.shares[number].copy.WasWhole) {
+	if n.replicasFit.Load() || heals && n.shares[number].copy.WasWhole {
 		reserve = 0
 	}
 	if bytes > 0 && bytes > a.free-reserve {

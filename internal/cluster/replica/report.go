@@ -35,6 +35,8 @@ func (n *Node) Report(report *peer.Report) {
 		return
 	}
 	report.Version = m.Version
+	primaries, share := n.store.PrimaryShare()
+	report.PrimaryPartitions, report.PrimaryBytes = uint32(primaries), uint64(share*float64(used))
 	report.DiskHung = n.store.Stuck() > max(hungLeases*m.Lease, minHungTime)
 	for _, use := range n.store.Uses() {
 		if use.Quota > 0 && use.Usable {

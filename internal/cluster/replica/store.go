@@ -42,6 +42,7 @@ type Store interface {
 	Partition(number int) (c tier.Count, counted bool)
 	Capacity() uint64
 	Room() (used, free int64)
+	PrimaryShare() (partitions int, share float64)
 	Uses() []tier.Use
 	SetElsewhere(prefix string, bytes int64)
 	BytesByPrimary() map[partition.NodeID]int64
