@@ -31,10 +31,12 @@ func TestAFrozenReplacedPrimaryGivesNoStaleRead(t *testing.T) {
 		must(t, err)
 
 		// The second reader checks no lease, which shows that the stale value is there to be read.
-		t.Setenv("RDRAM_TEST_PLANTED", "no-lease-check")
+		sound := exec.Command(testbed.Program(t, "actor"), nodes[0].Addr, path.Transport, path.Devices)
+		careless := exec.Command(testbed.Program(t, "planted_actor"), sound.Args[1:]...)
+		careless.Env = append(careless.Environ(), "RDRAM_TEST_PLANTED=no-lease-check")
 		var readers []*testbed.Process
-		for _, build := range []string{"actor", "planted_actor"} {
-			reader := testbed.Spawn(t, exec.Command(testbed.Program(t, build), nodes[0].Addr, path.Transport, path.Devices))
+		for _, command := range []*exec.Cmd{sound, careless} {
+			reader := testbed.Spawn(t, command)
 			reader.Expect("started")
 			reader.Send("get", key)
 			reader.Expect("2")
