@@ -93,6 +93,8 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            # Where the node notes that its disk has failed, for the container's next start.
+            - {name: XDG_STATE_HOME, value: /run/remotedram}
           ports:
             - {name: rdram, containerPort: 7400}
             - {name: gossip, containerPort: 7400, protocol: UDP}
@@ -107,7 +109,10 @@ spec:
           volumeMounts:
             - {name: secrets, mountPath: /etc/remotedram/secrets, readOnly: true}
             - {name: data, mountPath: /var/lib/remotedram}
+            - {name: state, mountPath: /run/remotedram}
       volumes:
+        - name: state
+          emptyDir: {medium: Memory, sizeLimit: 1Mi}
         - name: secrets
           secret: {secretName: remotedram, defaultMode: 288} # 0440
   volumeClaimTemplates:

@@ -83,11 +83,13 @@ const (
 	OrderRequest_ACTION_DRAIN        OrderRequest_Action = 1
 	OrderRequest_ACTION_CANCEL_DRAIN OrderRequest_Action = 2
 	OrderRequest_ACTION_REMOVE       OrderRequest_Action = 3
-	OrderRequest_ACTION_ACCEPT_LOSS  OrderRequest_Action = 4
+	// Has every partition served again. Its single lost keys stay so, and the status then names them.
+	OrderRequest_ACTION_ACCEPT_LOSS OrderRequest_Action = 4
 	// Changes the fields that policy has. A new policy starts as a store with no TTL or quota.
 	OrderRequest_ACTION_SET_POLICY    OrderRequest_Action = 5
 	OrderRequest_ACTION_REMOVE_POLICY OrderRequest_Action = 6
 	OrderRequest_ACTION_SET_REPLICAS  OrderRequest_Action = 7
+	OrderRequest_ACTION_GIVE_UP_KEYS  OrderRequest_Action = 8
 )
 
 // Enum value maps for OrderRequest_Action.
@@ -101,6 +103,7 @@ var (
 		5: "ACTION_SET_POLICY",
 		6: "ACTION_REMOVE_POLICY",
 		7: "ACTION_SET_REPLICAS",
+		8: "ACTION_GIVE_UP_KEYS",
 	}
 	OrderRequest_Action_value = map[string]int32{
 		"ACTION_UNSPECIFIED":   0,
@@ -111,6 +114,7 @@ var (
 		"ACTION_SET_POLICY":    5,
 		"ACTION_REMOVE_POLICY": 6,
 		"ACTION_SET_REPLICAS":  7,
+		"ACTION_GIVE_UP_KEYS":  8,
 	}
 )
 
@@ -1053,9 +1057,7 @@ type OrderRequest struct {
 	Forwarded bool          `protobuf:"varint,4,opt,name=forwarded,proto3" json:"forwarded,omitempty"`
 	Policy    *PolicyChange `protobuf:"bytes,5,opt,name=policy,proto3" json:"policy,omitempty"`
 	// For ACTION_SET_REPLICAS.
-	Replicas uint32 `protobuf:"varint,6,opt,name=replicas,proto3" json:"replicas,omitempty"`
-	// Has ACTION_ACCEPT_LOSS deal with whole partitions only, so that the status can then name the lost keys of those.
-	KeepLostKeys  bool `protobuf:"varint,7,opt,name=keep_lost_keys,json=keepLostKeys,proto3" json:"keep_lost_keys,omitempty"`
+	Replicas      uint32 `protobuf:"varint,6,opt,name=replicas,proto3" json:"replicas,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1130,13 +1132,6 @@ func (x *OrderRequest) GetReplicas() uint32 {
 		return x.Replicas
 	}
 	return 0
-}
-
-func (x *OrderRequest) GetKeepLostKeys() bool {
-	if x != nil {
-		return x.KeepLostKeys
-	}
-	return false
 }
 
 type PolicyChange struct {
@@ -2896,15 +2891,14 @@ const file_proto_node_proto_rawDesc = "" +
 	"\x03map\x18\x03 \x01(\fR\x03map\x12\x16\n" +
 	"\x06leased\x18\x04 \x01(\bR\x06leased\x12\x16\n" +
 	"\x06folder\x18\x05 \x01(\x06R\x06folder\x12'\n" +
-	"\x0fresumed_changes\x18\x06 \x01(\x04R\x0eresumedChanges\"\xd7\x03\n" +
+	"\x0fresumed_changes\x18\x06 \x01(\x04R\x0eresumedChanges\"\xca\x03\n" +
 	"\fOrderRequest\x127\n" +
 	"\x06action\x18\x01 \x01(\x0e2\x1f.remotedram.OrderRequest.ActionR\x06action\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12%\n" +
 	"\x0ewithout_quorum\x18\x03 \x01(\bR\rwithoutQuorum\x12\x1c\n" +
 	"\tforwarded\x18\x04 \x01(\bR\tforwarded\x120\n" +
 	"\x06policy\x18\x05 \x01(\v2\x18.remotedram.PolicyChangeR\x06policy\x12\x1a\n" +
-	"\breplicas\x18\x06 \x01(\rR\breplicas\x12$\n" +
-	"\x0ekeep_lost_keys\x18\a \x01(\bR\fkeepLostKeys\"\xc0\x01\n" +
+	"\breplicas\x18\x06 \x01(\rR\breplicas\"\xd9\x01\n" +
 	"\x06Action\x12\x16\n" +
 	"\x12ACTION_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fACTION_DRAIN\x10\x01\x12\x17\n" +
@@ -2913,7 +2907,8 @@ const file_proto_node_proto_rawDesc = "" +
 	"\x12ACTION_ACCEPT_LOSS\x10\x04\x12\x15\n" +
 	"\x11ACTION_SET_POLICY\x10\x05\x12\x18\n" +
 	"\x14ACTION_REMOVE_POLICY\x10\x06\x12\x17\n" +
-	"\x13ACTION_SET_REPLICAS\x10\a\"\xe7\x01\n" +
+	"\x13ACTION_SET_REPLICAS\x10\a\x12\x17\n" +
+	"\x13ACTION_GIVE_UP_KEYS\x10\b\"\xe7\x01\n" +
 	"\fPolicyChange\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\fR\x06prefix\x12\x17\n" +
 	"\x04mode\x18\x02 \x01(\tH\x00R\x04mode\x88\x01\x01\x12 \n" +

@@ -106,6 +106,7 @@ func TestEveryRPCWithEveryCaller(t *testing.T) {
 		"/remotedram.Node/Order": {
 			{&proto.OrderRequest{Action: proto.OrderRequest_ACTION_CANCEL_DRAIN, Node: "127.0.0.1:1"}, "admin"},
 			{order(proto.OrderRequest_ACTION_ACCEPT_LOSS, "ours/a", nil), "admin"},
+			{order(proto.OrderRequest_ACTION_GIVE_UP_KEYS, "ours/a", nil), "admin"},
 			{order(proto.OrderRequest_ACTION_SET_POLICY, "ours/", nil), "admin own-admin"},
 			{order(proto.OrderRequest_ACTION_SET_POLICY, "ours/", new(int64)), "admin"},
 			{order(proto.OrderRequest_ACTION_SET_POLICY, "ours/a", new(int64)), "admin own-admin"},

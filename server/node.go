@@ -17,6 +17,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -308,7 +309,8 @@ func (n *Node) Close() error {
 		if n.store != nil {
 			n.closeErr = n.store.Close()
 		}
-		if n.closeErr != nil {
+		// A disk that is only full has lost nothing from the page cache.
+		if n.closeErr != nil && !errors.Is(n.closeErr, syscall.ENOSPC) {
 			n.noteDiskFailure()
 		}
 		if n.space != nil {

@@ -45,7 +45,7 @@ func acceptLoss(ctx context.Context, conn *connection, withoutQuorum bool) error
 		return err
 	}
 	hadQuorum := slices.ContainsFunc(before.GetNodes(), (*proto.NodeStatus).GetLeased)
-	partitions := &proto.OrderRequest{Action: proto.OrderRequest_ACTION_ACCEPT_LOSS, WithoutQuorum: withoutQuorum, KeepLostKeys: true}
+	partitions := &proto.OrderRequest{Action: proto.OrderRequest_ACTION_ACCEPT_LOSS, WithoutQuorum: withoutQuorum}
 	err = order(ctx, conn, partitions, func(ctx context.Context, address string, response *proto.OrderResponse) error {
 		text := describeLostPartitions(response)
 		if withoutQuorum && !hadQuorum {
@@ -64,14 +64,9 @@ func acceptLoss(ctx context.Context, conn *connection, withoutQuorum bool) error
 	if err != nil {
 		return err
 	}
-	keys := &proto.OrderRequest{Action: proto.OrderRequest_ACTION_ACCEPT_LOSS}
-	return order(ctx, conn, keys, func(ctx context.Context, address string, response *proto.OrderResponse) error {
-		text := describeLostKeys(served.StatusResponse)
-		// Another node may have gone between the orders.
-		if response.GetEmptiedPartitions() > 0 || len(response.GetFallbacks()) > 0 {
-			text += describeLostPartitions(response)
-		}
-		if _, err := io.WriteString(output, text); err != nil {
+	keys := &proto.OrderRequest{Action: proto.OrderRequest_ACTION_GIVE_UP_KEYS}
+	return order(ctx, conn, keys, func(ctx context.Context, address string, _ *proto.OrderResponse) error {
+		if _, err := io.WriteString(output, describeLostKeys(served.StatusResponse)); err != nil {
 			return err
 		}
 		return awaitGivenUp(ctx, address)

@@ -20,6 +20,8 @@ import (
 var errNoQuorum = errors.New("no leader answered, so the order may or may not stand; see `rdram status`. " +
 	"If most voters are gone for good, use `rdram accept-loss --without-quorum`")
 
+var ordersAboutANode = []proto.OrderRequest_Action{proto.OrderRequest_ACTION_DRAIN, proto.OrderRequest_ACTION_CANCEL_DRAIN, proto.OrderRequest_ACTION_REMOVE}
+
 // Order has the leader carry out an operator's order.
 func (m *Member) Order(ctx context.Context, request *proto.OrderRequest) (*proto.OrderResponse, error) {
 	acceptsLoss := request.GetAction() == proto.OrderRequest_ACTION_ACCEPT_LOSS
@@ -30,9 +32,9 @@ func (m *Member) Order(ctx context.Context, request *proto.OrderRequest) (*proto
 	} else if m.Map() == nil {
 		return nil, errors.New("this node has not joined a cluster; see `rdram status`")
 	}
-	onward := &proto.OrderRequest{Action: request.GetAction(), Policy: request.GetPolicy(), Replicas: request.GetReplicas(), KeepLostKeys: request.GetKeepLostKeys(), Forwarded: true}
+	onward := &proto.OrderRequest{Action: request.GetAction(), Policy: request.GetPolicy(), Replicas: request.GetReplicas(), Forwarded: true}
 	var id partition.NodeID
-	if !acceptsLoss && request.GetPolicy() == nil && request.GetAction() != proto.OrderRequest_ACTION_SET_REPLICAS {
+	if slices.Contains(ordersAboutANode, request.GetAction()) {
 		var err error
 		if id, err = m.find(ctx, request.GetNode()); err != nil {
 			return nil, err
@@ -80,10 +82,10 @@ func (m *Member) carryOut(ctx context.Context, request *proto.OrderRequest, id p
 			return coordinator.Remove(d, id)
 		case proto.OrderRequest_ACTION_ACCEPT_LOSS:
 			accepted, err = c.AcceptLoss(d)
-			if err == nil && !request.GetKeepLostKeys() {
-				c.GiveUpKeys(d)
-			}
 			return err
+		case proto.OrderRequest_ACTION_GIVE_UP_KEYS:
+			c.GiveUpKeys(d)
+			return nil
 		case proto.OrderRequest_ACTION_SET_POLICY:
 			return coordinator.SetPolicy(d, request.GetPolicy())
 		case proto.OrderRequest_ACTION_REMOVE_POLICY:

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"errors"
 	"os"
 	"testing"
 
@@ -14,10 +15,10 @@ import (
 // It asks to be consulted about each, and never answers.
 func hangOpens(t *testing.T, folder string) (release func()) {
 	t.Helper()
-	if os.Geteuid() != 0 && os.Getenv("CI") == "" {
-		t.Skip("only root can hold up another process's files")
-	}
 	fd, err := unix.FanotifyInit(unix.FAN_CLASS_CONTENT|unix.FAN_CLOEXEC, unix.O_RDONLY)
+	if errors.Is(err, unix.EPERM) && os.Getenv("CI") == "" {
+		t.Skip("it takes CAP_SYS_ADMIN to hold up another process's files")
+	}
 	must(t, err)
 	watcher := os.NewFile(uintptr(fd), "fanotify")
 	release = func() { _ = watcher.Close() }

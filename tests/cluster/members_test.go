@@ -192,7 +192,7 @@ func TestANodeTooSmallForItsReplicasIsNamed(t *testing.T) {
 }
 
 // Nothing here needs a lease to end, so nothing may wait for a part of one.
-func TestALongLeaseDelaysNoStartJoinOrOrder(t *testing.T) {
+func TestALongLeaseDelaysNoStartJoinOrPolicy(t *testing.T) {
 	outsideVM(t)
 	const lease = "--lease=24h"
 	first := testbed.Shm.Serve(t, few, lease, "--session-timeout=24h", "--replicas=2")

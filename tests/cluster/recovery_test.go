@@ -199,8 +199,8 @@ func TestANodeWithAHistoryThatTheMajorityLacksIsNotOverwritten(t *testing.T) {
 	cluster := serveDurable(t)
 	c := testbed.Shm.Dial(t, cluster.Addr())
 	cluster.Nodes[0].Freeze()
-	rollBack := snapshot(t, cluster.Folder(0))
 	cluster.Nodes[1].Kill()
+	rollBack := snapshot(t, cluster.Folder(0))
 	cluster.Nodes[0].Resume()
 	cluster.Await(downAt(cluster.Nodes[1].Addr))
 	written := fill(t, c, 200)
@@ -213,7 +213,7 @@ func TestANodeWithAHistoryThatTheMajorityLacksIsNotOverwritten(t *testing.T) {
 	cluster.Restart(2)
 	cluster.Await(func(s *proto.StatusResponse) bool {
 		problems := strings.Join(s.GetCluster().GetProblems(), "")
-		return health("no quorum")(s) && strings.Contains(problems, cluster.Nodes[2].Addr+`" knows of changes that most voters have lost`)
+		return health("no quorum")(s) && strings.Contains(problems, "different histories") && strings.Contains(problems, `"`+cluster.Nodes[2].Addr+`"`)
 	})
 	cluster.Nodes[0].Kill()
 	cluster.Nodes[1].Kill()

@@ -120,14 +120,16 @@ func (c *Coordinator) helpRepair(d *partition.Draft) {
 	oneCopy := mean * float64(len(d.Partitions))
 	var capacity float64
 	rooms := map[partition.NodeID]placement.Room{}
-	for _, r := range c.receivers(d.Map, noNode) {
-		report := c.latest[r.id]
-		rooms[r.id] = placement.Room{Capacity: float64(report.GetUsedBytes() + report.GetFreeBytes()), Free: float64(report.GetFreeBytes())}
+	for id, report := range c.latest {
+		rooms[id] = placement.Room{Capacity: float64(report.GetUsedBytes() + report.GetFreeBytes()), Free: float64(report.GetFreeBytes())}
+	}
+	staying := c.receivers(d.Map, noNode)
+	for _, r := range staying {
 		capacity += min(rooms[r.id].Capacity, oneCopy)
 	}
 	// A full cluster fits its replacement exactly, so an error of the estimate must not count against it.
 	const tolerance = 1 + 1.0/32
-	c.repair.fits = oneCopy*float64(min(d.Replicas, len(rooms))) <= capacity*tolerance
+	c.repair.fits = oneCopy*float64(min(d.Replicas, len(staying))) <= capacity*tolerance
 	if c.repair.fits && !c.awaitsInheritance(d) {
 		placement.MakeRoom(d, rooms, mean)
 	}
