@@ -31,7 +31,7 @@ GO_BENCH = PATH="$(BENCH_PATH)" RDRAM_TEST_RDRAM="$(CURDIR)/bin/rdram" \
 
 .NOTPARALLEL:
 .PHONY: build demo install wheel test test-bazel test-properties test-simulation test-python test-oldest-ucx test-outside test-rdma test-long test-ucx-source
-.PHONY: test-cuda dist test-dist soak installed-wheel fuzz bench bench-costs lint generate bazel env python-env ucx
+.PHONY: test-cuda dist test-dist soak installed-wheel fuzz bench bench-costs lint lint-go generate bazel env python-env ucx
 
 # Go alone builds this, so trying the product takes no Bazel.
 build: ucx
@@ -146,11 +146,14 @@ bench-costs: build
 	go build $(GO_FLAGS) -o bin/actor ./tests/actor
 	RDRAM_TEST_ACTOR="$(CURDIR)/bin/actor" $(GO_BENCH) -benchtime 3s ./bench
 
-lint: bazel env python-env
-	tools/generate $(ENV)/bin/protoc --check
+# With -trimpath throughout, these share compiled packages with the builds.
+lint-go: ucx env
 	go vet $(GO_FLAGS) ./...
-	CGO_ENABLED=0 go vet ./...
-	$(ENV)/bin/golangci-lint run
+	CGO_ENABLED=0 go vet -trimpath ./...
+	GOFLAGS="$$(go env GOFLAGS) -trimpath" $(ENV)/bin/golangci-lint run --allow-serial-runners
+
+lint: lint-go bazel env python-env
+	tools/generate $(ENV)/bin/protoc --check
 	$(ENV)/bin/ruff check --no-cache .
 	$(ENV)/bin/ruff format --no-cache --check python bench examples
 	$(PYTHON_ENV)/bin/mypy --cache-dir $(CACHE)/mypy
