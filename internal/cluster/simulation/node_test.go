@@ -33,6 +33,8 @@ type cluster struct {
 	witnessed map[partition.NodeID]uint64
 	// order is an operator's, until a leader has carried it out.
 	order func(*coordinator.Coordinator, *partition.Draft) error
+	// Until accusedUntil, a report may be on its way that has a backup dropped.
+	accusedUntil time.Duration
 
 	memory     int
 	durability tier.Durability
@@ -134,6 +136,10 @@ func (n *node) renew() {
 	for {
 		report, sent, leader := &peer.Report{From: n.identity(), Leaving: n.leaving}, n.Now(), n.cluster.leader
 		n.Report(report)
+		if len(report.GetAccused()) > 0 {
+			n.cluster.trace("node %d accuses %d", n.id, report.GetAccused())
+			n.cluster.accusedUntil = n.now + longestDelay
+		}
 		// Every grant is taken, however late.
 		n.send(leader.host, true, func() {
 			if grant := leader.grant(report); grant != nil {

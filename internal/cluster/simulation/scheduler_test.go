@@ -153,6 +153,9 @@ func (g *signal) await(h *host, d time.Duration) (raised bool) {
 	return raised
 }
 
+// longestDelay is that of a message on a rough network.
+const longestDelay = 3 * lease
+
 // send runs work on another host, perhaps never, late, or twice.
 func (h *host) send(to *host, repeatable bool, work func()) {
 	copies, latest := 1, time.Millisecond
@@ -161,9 +164,9 @@ func (h *host) send(to *host, repeatable bool, work func()) {
 		case n == 0:
 			copies = 0
 		case n < 6 && repeatable:
-			copies, latest = 2, 3*lease
+			copies, latest = 2, longestDelay
 		case n < 8:
-			latest = 3 * lease
+			latest = longestDelay
 		case n < 30:
 			latest = 50 * time.Millisecond
 		}
