@@ -128,7 +128,13 @@ func TestAnIdleClientAsksOnceAndThenReadsByItselfAgain(t *testing.T) {
 			_, frames := costOf(c, func() { wantValue(t, c, "key", 1) })
 			return frames > 0
 		}
-		if time.Sleep(2 * timeout); !asks() {
+		// A get also starts a renewal, which now and then ends before the get looks at the lease.
+		var asked bool
+		for try := 0; try < 3 && !asked; try++ {
+			time.Sleep(2 * timeout)
+			asked = asks()
+		}
+		if !asked {
 			t.Error("an idle client has kept its lease")
 		}
 		testbed.Await(t, "a new lease", func() bool { return !asks() })
