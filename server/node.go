@@ -17,7 +17,6 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -309,8 +308,8 @@ func (n *Node) Close() error {
 		if n.store != nil {
 			n.closeErr = n.store.Close()
 		}
-		// A disk that is only full has lost nothing from the page cache.
-		if n.closeErr != nil && !errors.Is(n.closeErr, syscall.ENOSPC) {
+		// A full disk counts too, since a sync can fail for that, and the kernel then drops the pages.
+		if n.closeErr != nil {
 			n.noteDiskFailure()
 		}
 		if n.space != nil {
