@@ -84,8 +84,7 @@ func (m *Member) carryOut(ctx context.Context, request *proto.OrderRequest, id p
 			accepted, err = c.AcceptLoss(d)
 			return err
 		case proto.OrderRequest_ACTION_GIVE_UP_KEYS:
-			c.GiveUpKeys(d)
-			return nil
+			return c.GiveUpKeys(d)
 		case proto.OrderRequest_ACTION_SET_POLICY:
 			return coordinator.SetPolicy(d, request.GetPolicy())
 		case proto.OrderRequest_ACTION_REMOVE_POLICY:

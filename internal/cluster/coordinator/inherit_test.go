@@ -125,3 +125,22 @@ func TestAForcedQuorumCountsAsALossOfWrites(t *testing.T) {
 		}
 	}
 }
+
+func TestANewLeaderGivesUpKeysOnlyOnceItHasHeardOfAll(t *testing.T) {
+	lead := newTerm(3, 2)
+	lossy := slices.IndexFunc(lead.m.Partitions, func(p partition.Partition) bool { return p.Primary() == 3 })
+	lead.describe = func(report *peer.Report) {
+		if sender(report) == 3 {
+			report.Lossy = []uint32{uint32(lossy)}
+		}
+	}
+	lead.run(1, 1, 2)
+	if err := lead.GiveUpKeys(lead.m.Draft()); !errors.Is(err, ErrTooSoon) {
+		t.Fatalf("before one node's report, the order gave %v", err)
+	}
+	lead.run(1, 1, 2, 3)
+	d := lead.m.Draft()
+	if err := lead.GiveUpKeys(d); err != nil || d.Partitions[lossy].Loss != partition.LossAccepted {
+		t.Fatalf("the partition is %+v: %v", d.Partitions[lossy], err)
+	}
+}

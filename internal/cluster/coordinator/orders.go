@@ -111,12 +111,17 @@ func (c *Coordinator) AcceptLoss(d *partition.Draft) (Accepted, error) {
 }
 
 // GiveUpKeys has the primaries give up their lost keys.
-func (c *Coordinator) GiveUpKeys(d *partition.Draft) {
+func (c *Coordinator) GiveUpKeys(d *partition.Draft) error {
+	// The map may not have every loss yet, but the reports do.
+	if slices.ContainsFunc(d.Members, func(member partition.Member) bool { return !member.Down && c.latest[member.ID] == nil }) {
+		return ErrTooSoon
+	}
 	for number := range d.Partitions {
 		if p := &d.Partitions[number]; p.Loss == partition.LossFound || slices.Contains(c.latest[p.Primary()].GetLossy(), uint32(number)) {
 			d.Edit(number).Loss = partition.LossAccepted
 		}
 	}
+	return nil
 }
 
 // newestCopy returns the member that is up and has the best copy of a partition, or 0.

@@ -33,8 +33,8 @@ type cluster struct {
 	witnessed map[partition.NodeID]uint64
 	// order is an operator's, until a leader has carried it out.
 	order func(*coordinator.Coordinator, *partition.Draft) error
-	// Until accusedUntil, a report may be on its way that has a backup dropped.
-	accusedUntil time.Duration
+	// accusations are all that have been sent.
+	accusations []accusation
 
 	memory     int
 	durability tier.Durability
@@ -61,6 +61,21 @@ type node struct {
 	spoiled         bool
 	renewal, losses signal
 	inbox           []*petition
+}
+
+// accusation is a report in which a primary asks to have backups dropped.
+type accusation struct {
+	report *peer.Report
+	sent   time.Duration
+}
+
+// isPending reports whether an accusation may yet reach a leader, and be acted on.
+func (c *cluster) isPending(a accusation) bool {
+	concerned := func(p partition.Partition) bool {
+		isAccused := func(id uint64) bool { return p.Has(partition.NodeID(id)) }
+		return uint64(p.Primary()) == a.report.GetFrom().GetIncarnation() && p.Changed <= a.report.GetVersion() && slices.ContainsFunc(a.report.GetAccused(), isAccused)
+	}
+	return c.now < a.sent+longestDelay+lease && slices.ContainsFunc(c.committed.Partitions, concerned)
 }
 
 type petition struct {
@@ -138,7 +153,7 @@ func (n *node) renew() {
 		n.Report(report)
 		if len(report.GetAccused()) > 0 {
 			n.cluster.trace("node %d accuses %d", n.id, report.GetAccused())
-			n.cluster.accusedUntil = n.now + longestDelay
+			n.cluster.accusations = append(n.cluster.accusations, accusation{report, n.now})
 		}
 		// Every grant is taken, however late.
 		n.send(leader.host, true, func() {

@@ -141,7 +141,7 @@ func (c *cluster) checkFlushed(k *client, ops []history.Op) error {
 // isSettled reports whether every partition is whole and at rest, on nodes that are all well.
 func (c *cluster) isSettled() bool {
 	// A rough link can fail for so long that a backup is dropped. That is a failure like any other, though nothing has struck.
-	if c.now < c.accusedUntil {
+	if slices.ContainsFunc(c.accusations, c.isPending) {
 		return false
 	}
 	m, living := c.committed, c.living()

@@ -120,11 +120,10 @@ func (c *cluster) strikeOneAtATime() {
 // acceptLoss does what an operator must, and checks what is left.
 func (c *cluster) acceptLoss(k *client, ops []history.Op) error {
 	c.order = func(lead *coordinator.Coordinator, d *partition.Draft) error {
-		_, err := lead.AcceptLoss(d)
-		if err == nil {
-			lead.GiveUpKeys(d)
+		if _, err := lead.AcceptLoss(d); err != nil {
+			return err
 		}
-		return err
+		return lead.GiveUpKeys(d)
 	}
 	if !c.runUntil(5*lease, func() bool { return c.order == nil }) {
 		return coordinator.ErrTooSoon
