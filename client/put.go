@@ -57,6 +57,7 @@ func (c *Client) DeleteBatch(ctx context.Context, batch []kvstore.Write) error {
 func (c *Client) writeOne(ctx context.Context, w write) (kvstore.Generation, error) {
 	writes := singleWrites.Get().(*[1]write)
 	writes[0] = w
+	c.guardArrays(ctx, writes[:])
 	began := c.observer.begin()
 	_ = c.writeAlone(ctx, writes[:]) // the error is in the result
 	c.observer.writes(began, writes[:])
@@ -87,6 +88,9 @@ func (c *Client) writeBatch(ctx context.Context, op wire.Op, batch []kvstore.Wri
 		for writes = writes[:0]; len(writes) < min(len(items), groupSize) && !keys[items[len(writes)].Key]; {
 			item := &items[len(writes)]
 			keys[item.Key], writes = true, append(writes, c.newWrite(op, item.Key, item.Value, item.Options))
+		}
+		if failure == nil {
+			c.guardArrays(ctx, writes)
 		}
 		began := c.observer.begin()
 		failure = endsBatch(c.write(ctx, writes, failure))

@@ -9,6 +9,7 @@ import (
 	"github.com/remotedram/remotedram/internal/session"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/internal/zarrkey"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -66,7 +67,7 @@ func readOneSided(ctx context.Context, s *session.Session, reads []*read, scratc
 			// The key's policy may have changed since the client's map, and its chunk have been evicted.
 			if r.step == lookup.Missing && !r.plan.Lasting {
 				r.fail(kvstore.ErrNotFound)
-			} else if r.step == lookup.Confirmed && (r.info.Expires.IsZero() || s.Control.Precedes(r.info.Expires)) {
+			} else if r.step == lookup.Confirmed && r.mayUse(s) {
 				if r.done = true; lease.Touches && r.into != intoNothing {
 					s.Touch(r.lookup.Use())
 				}
@@ -75,6 +76,17 @@ func readOneSided(ctx context.Context, s *session.Session, reads []*read, scratc
 		}
 	}
 	return nil
+}
+
+// mayUse reports whether a value that was read one-sided stands without the node's word. Only the
+// node may say that one has expired, or that an array may be opened although its metadata will.
+func (r *read) mayUse(s *session.Session) bool {
+	if r.info.Expires.IsZero() {
+		return true
+	} else if r.plan.Lasting && zarrkey.OpensArrays(r.key) {
+		return false
+	}
+	return s.Control.Precedes(r.info.Expires)
 }
 
 // nextPieces appends what the read needs from the next round trip.

@@ -36,6 +36,11 @@ func (c *Client) reserve(ctx context.Context, key string, size int64, terms plan
 	if err := request.Check(); err != nil {
 		return r, err
 	}
+	guarded := []write{{op: wire.OpPut, key: key, plan: terms}}
+	c.guardArrays(ctx, guarded)
+	if guarded[0].err != nil {
+		return r, guarded[0].err
+	}
 	terms.Meta = bytes.Clone(terms.Meta)
 	began := c.observer.begin()
 	ask := func(s *session.Session) error {

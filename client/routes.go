@@ -46,11 +46,15 @@ func (r *routes) partitionOf(key string) int {
 	return r.m.Of(key)
 }
 
-func (r *routes) refusesArrays(key string) bool {
+func (r *routes) policyOf(key string) partition.Policy {
 	if r.m == nil {
-		return false
+		return partition.Policy{}
 	}
-	p := r.m.Policies.Of(key)
+	return r.m.Policies.Of(key)
+}
+
+func (r *routes) refusesArrays(key string) bool {
+	p := r.policyOf(key)
 	return p.RefusesArrays()
 }
 

@@ -6,6 +6,7 @@ import (
 	"math"
 	"sync"
 
+	"github.com/remotedram/remotedram/internal/fork"
 	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/internal/session"
 	"github.com/remotedram/remotedram/internal/wire"
@@ -55,7 +56,9 @@ func (p *pin) release() {
 type View struct {
 	bytes []byte
 	pin   pin
-	once  sync.Once
+	// stopCopying is set if bytes are the node's memory, of which a forked child gets a copy.
+	stopCopying func()
+	once        sync.Once
 }
 
 var errNotMapped = errors.New("the node's memory is not mapped")
@@ -73,11 +76,12 @@ func (c *Client) View(ctx context.Context, key string, opts ...kvstore.ReadOptio
 		if v.pin, err = pinOn(ctx, s, key, plan.ForRead(opts...), wire.WantView); err != nil {
 			return err
 		}
-		if v.bytes, err = s.Mapped().Slice(v.pin.Addr+uint64(v.pin.offset), uint64(v.pin.length), false); err != nil {
+		if err := v.mapPinned(); err != nil {
 			err = s.Failed(ctx, err)
 			v.pin.release()
+			return err
 		}
-		return err
+		return nil
 	})
 	if errors.Is(err, errNotMapped) {
 		v.bytes, v.pin.info, err = c.Get(ctx, key, opts...)
@@ -90,12 +94,30 @@ func (c *Client) View(ctx context.Context, key string, opts ...kvstore.ReadOptio
 	return v, v.pin.info, nil
 }
 
+// mapPinned finds the pinned bytes in the session's mapping of the node's memory.
+func (v *View) mapPinned() error {
+	s := v.pin.session
+	whole, err := s.Mapped().Slice(0, s.Control.Info.GetLayout().GetSize(), false)
+	if err != nil {
+		return err
+	}
+	v.bytes, err = s.Mapped().Slice(v.pin.Addr+uint64(v.pin.offset), uint64(v.pin.length), false)
+	if err != nil {
+		return err
+	}
+	v.stopCopying = fork.CopyForChild(whole, v.bytes)
+	return nil
+}
+
 // Bytes returns the bytes, which are valid until Release. Writing to them crashes the process.
 func (v *View) Bytes() []byte { return v.bytes }
 
 // Release gives the memory back to the node. It may be repeated.
 func (v *View) Release() {
 	v.once.Do(func() {
+		if v.stopCopying != nil {
+			v.stopCopying()
+		}
 		v.bytes = nil
 		v.pin.release()
 	})

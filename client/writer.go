@@ -4,9 +4,12 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
+	"io"
 
 	"github.com/remotedram/remotedram/internal/device"
 	"github.com/remotedram/remotedram/internal/plan"
+	"github.com/remotedram/remotedram/internal/session"
 	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -112,6 +115,29 @@ func (w *Writer) grow(size int64) (err error) {
 		w.room.Addr, w.room.size = reply.Addr, size
 	}
 	return err
+}
+
+// ReadAt implements [io.ReaderAt] on what has been written so far. p must be the host's memory. An error from the node aborts the value.
+func (w *Writer) ReadAt(p []byte, offset int64) (int, error) {
+	if offset < 0 {
+		return 0, fmt.Errorf("read at offset %d: %w", offset, kvstore.ErrOutOfRange)
+	} else if len(p) > 0 {
+		if err := device.CheckHost(p); err != nil {
+			return 0, err
+		}
+	}
+	w.flush()
+	n := int(min(int64(len(p)), max(w.sent-offset, 0)))
+	if w.err == nil && n > 0 {
+		w.err = w.room.session.Transfer(w.ctx, wire.OpRead, []session.Extent{{Held: w.room.Held, Offset: uint64(offset), Buf: p[:n]}})
+	}
+	if w.err != nil {
+		w.room.abort(w.ctx)
+		return 0, w.err
+	} else if n < len(p) {
+		return n, io.EOF
+	}
+	return n, nil
 }
 
 // Commit stores what was written and returns its generation. The writer is over,

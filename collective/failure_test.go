@@ -145,7 +145,7 @@ func TestALostNoticeOrKeyHangsNobody(t *testing.T) {
 		closeAll(groups)
 		if !b.together {
 			groups = b.join(2, WithLiveness(shortLiveness()))
-			must(b, b.store.Delete(b.Context(), groups[1].folder()+"slot/1/1"))
+			must(b, b.store.Delete(b.Context(), groups[1].folder()+"slot-1-1"))
 			wantRanks(b, groups[0].Barrier(b.Context()), "was lost", 1)
 		}
 	})

@@ -24,7 +24,7 @@ func newKeyed(s *scratch, folder string, rank int, l layout) (_ *keyed, err erro
 	k := &keyed{scratch: s, rank: rank}
 	for slot := range k.keys {
 		for rank := range l.ranks {
-			k.keys[slot] = append(k.keys[slot], fmt.Sprintf("%sslot/%d/%d", folder, rank, slot))
+			k.keys[slot] = append(k.keys[slot], fmt.Sprintf("%sslot-%d-%d", folder, rank, slot))
 		}
 	}
 	k.buffer, err = s.store.Alloc(l.slotBytes)

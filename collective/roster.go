@@ -44,12 +44,14 @@ func memberOf(info kvstore.Info) (m member) {
 	return m
 }
 
-func (g *Group) folder() string            { return g.name + "/.group/" + g.roster.Run + "/" }
-func (g *Group) rosterKey() string         { return g.name + "/.group/roster" }
-func (g *Group) memberKey(rank int) string { return fmt.Sprint(g.folder(), "member/", rank) }
+func (g *Group) folder() string    { return g.name + "/.group/" + g.roster.Run + "/" }
+func (g *Group) rosterKey() string { return g.name + "/.group/roster" }
+
+// No key of a group ends in a bare number. That could be the chunk of an array, which each put with a TTL would look for.
+func (g *Group) memberKey(rank int) string { return fmt.Sprint(g.folder(), "member-", rank) }
 
 // quitterKey tells a rank that gave up joining from one that never came.
-func (g *Group) quitterKey(rank int) string { return fmt.Sprint(g.folder(), "quitter/", rank) }
+func (g *Group) quitterKey(rank int) string { return fmt.Sprint(g.folder(), "quitter-", rank) }
 
 func (g *Group) ofAllRanks(key func(rank int) string) (keys []string) {
 	for rank := range g.size {

@@ -39,7 +39,6 @@ func (h *handler) endCommit(w *write) {
 	switch {
 	case !w.returnsRoom():
 	case wanted:
-		w.hold.readable = true
 		h.lend(w.handle, w.hold)
 	default:
 		h.giveBack(w.hold)

@@ -124,8 +124,8 @@ func TestABadFrameEndsOnlyItsSession(t *testing.T) {
 	for _, r := range []wire.Request{
 		{Op: wire.OpWrite, Handle: 1, Offset: 999, Data: []byte("xx")},
 		{Op: wire.OpWrite, Handle: 1, Offset: 1<<64 - 1, Data: []byte("xx")},
-		{Op: wire.OpRead, Handle: 1, Size: 10},
-		{Op: wire.OpRead, Handle: 1, Size: 10, Cargo: true},
+		{Op: wire.OpRead, Handle: 1, Offset: 991, Size: 10},
+		{Op: wire.OpRead, Handle: 1, Offset: 991, Size: 10, Cargo: true},
 		{Op: wire.OpWrite, Handle: 1, Offset: 1, Size: 1000, Cargo: true},
 		{Op: wire.OpWrite, Handle: 1, Cargo: true},
 		{Op: wire.OpGrow, Handle: 1, Size: 10, Cargo: true},

@@ -2,7 +2,6 @@ package server
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 
 	"github.com/remotedram/remotedram/internal/engine"
@@ -18,8 +17,6 @@ type hold struct {
 	pinned      engine.Pinned
 	reservation engine.Reservation
 	reserved    bool
-	// readable marks a reservation whose commit or growth was refused as busy, so that its client may take the bytes back.
-	readable bool
 	// A window's memory is in pinned.
 	window *window
 	// brief marks the pin of a plain get, and loaded one that had to wait.
@@ -57,13 +54,8 @@ func (l *hold) addr() uint64 {
 	return l.pinned.ValueAddr
 }
 
-// allows reports whether a request may read, write or grow the hold.
-func (l *hold) allows(op wire.Op) bool {
-	if op == wire.OpRead {
-		return !l.reserved || l.readable
-	}
-	return l.reserved
-}
+// allows reports whether a request may read, write or grow the hold. A client may read its reservation back.
+func (l *hold) allows(op wire.Op) bool { return op == wire.OpRead || l.reserved }
 
 var (
 	errHandle = fmt.Errorf("%w: a handle is unknown, in use or of the wrong kind", wire.ErrMalformed)
@@ -187,7 +179,6 @@ func (f *frame) grow(handle uint64, l *hold, size uint64) error {
 		err = f.attempt(func(w tier.Wait) error { return f.node.store.Grow(w, &l.reservation, size) })
 		f.wipe(l.bytes()[had:])
 	}
-	l.readable = errors.Is(err, wire.ErrBusy)
 	f.lend(handle, l)
 	return f.conclude(wire.Reply{Err: err, Addr: l.reservation.ValueAddr})
 }

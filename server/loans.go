@@ -118,7 +118,7 @@ func (h *handler) mayPin(l *hold, want wire.Want) error {
 	return h.checkQuarantine()
 }
 
-// wipe keeps the bytes of other keys' old values from a session that could commit them unwritten, and read them back.
+// wipe keeps the bytes of other keys' old values from a session that could read them, or commit them unwritten.
 func (h *handler) wipe(room []byte) {
 	if h.grant.Limited() {
 		clear(room)

@@ -172,6 +172,28 @@ func TestTensorStoreConditionsAreAnswers(t *testing.T) {
 	}
 }
 
+func TestATensorStoreThatIsTooOldIsToldSo(t *testing.T) {
+	s := newStock(t)
+	// The last byte comes from the clock. In one generation of eight, an old client would change nothing.
+	var current []byte
+	for try := 0; try < 1000 && (current == nil || current[16]&0x03 != 0x03); try++ {
+		time.Sleep(time.Microsecond)
+		current = s.write(nil, nil).GetGeneration()
+	}
+	cleaned := bytes.Clone(current)
+	cleaned[16] &^= 0x12
+	for _, condition := range [][]byte{{0x05}, cleaned} {
+		_, writeErr := s.tryWrite([]byte("value"), condition)
+		_, deleteErr := s.Delete(t.Context(), &tsgrpc.DeleteRequest{Key: []byte("k"), GenerationIfEqual: condition})
+		_, readErr := s.read(&tsgrpc.ReadRequest{Key: []byte("k"), GenerationIfEqual: condition})
+		for _, err := range []error{writeErr, deleteErr, readErr} {
+			if status.Code(err) != codes.FailedPrecondition {
+				t.Errorf("condition %x gave %v", condition, err)
+			}
+		}
+	}
+}
+
 func TestTensorStoreValuesFillTheNode(t *testing.T) {
 	s := newStock(t)
 	value := pattern.New(1, 28<<20)

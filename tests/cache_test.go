@@ -198,6 +198,57 @@ func TestAnArrayRefusesKeysThatMayVanish(t *testing.T) {
 	})
 }
 
+func TestNoChunkExpiresUnlessThatIsAccepted(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+		node := path.Serve(t)
+		c, ctx, ttl := path.Dial(t, node.Addr), t.Context(), kvstore.TTL(time.Hour)
+		spec := chunk.Spec{Shape: []int64{4}, ChunkShape: []int64{2}, DataType: chunk.Uint8}
+		_, err := chunk.Create(ctx, c, "a", spec)
+		must(t, err)
+		metadata, _, err := c.Get(ctx, "a/zarr.json")
+		must(t, err)
+
+		for _, key := range []string{"a/c/0", "a/zarr.json"} {
+			_, err = c.Put(ctx, key, metadata, ttl)
+			wantError(t, err, kvstore.ErrDenied)
+			_, err = c.Reserve(ctx, key, 1<<20, ttl)
+			wantError(t, err, kvstore.ErrDenied)
+		}
+		batch := []kvstore.Write{
+			{Key: "a/c/1", Options: []kvstore.WriteOption{ttl}},
+			{Key: "together/c/0", Options: []kvstore.WriteOption{ttl}},
+			{Key: "together/zarr.json", Value: metadata},
+			{Key: "group/zarr.json", Value: []byte(`{"node_type": "group"}`)},
+			{Key: "group/7", Options: []kvstore.WriteOption{ttl}},
+			{Key: "a/lock", Options: []kvstore.WriteOption{ttl}},
+			{Key: "early/c/0", Options: []kvstore.WriteOption{ttl}},
+		}
+		wantError(t, c.PutBatch(ctx, batch), kvstore.ErrDenied)
+		for i, w := range batch {
+			if (w.Err != nil) != (i < 2) {
+				t.Errorf("the put of %s gave %v", w.Key, w.Err)
+			}
+		}
+
+		// A chunk that came first keeps the array from being made, unless all of it expires. Then it opens only with consent.
+		_, err = chunk.Create(ctx, c, "early", spec)
+		wantError(t, err, kvstore.ErrDenied)
+		_, err = c.Put(ctx, "early/zarr.json", metadata, ttl)
+		must(t, err)
+		_, err = chunk.Open(ctx, c, "early")
+		wantError(t, err, kvstore.ErrDenied)
+		_, err = chunk.Open(ctx, c, "early", chunk.AllowLoss())
+		must(t, err)
+
+		testbed.SetPolicy(t, node.Addr, &proto.PolicyChange{AllowArrays: new(true)})
+		c = path.Dial(t, node.Addr)
+		_, err = chunk.Open(ctx, c, "early")
+		must(t, err)
+		_, err = c.Put(ctx, "a/c/0", nil, ttl)
+		must(t, err)
+	})
+}
+
 func TestAStreamThatCannotGrowLeavesTheCacheAlone(t *testing.T) {
 	node := testbed.Shm.Serve(t, "--mode=cache", "--memory=16MiB")
 	c := testbed.Shm.Dial(t, node.Addr)

@@ -6,4 +6,8 @@
 // every panic is caught before it reaches C.
 package main
 
+import "github.com/remotedram/remotedram/internal/device"
+
+func init() { device.ProbeWithoutFaults() }
+
 func main() {}

@@ -1,27 +1,35 @@
 // The functions of rdram.h. They stand before Go's, since a forked child must not enter its runtime.
 
 #include <pthread.h>
-#include <stdbool.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "_cgo_export.h"
-#include "group.h"
+#include "fork.h"
+#include "private.h"
 #include "rdram.h"
 
-static bool forked;
-static _Thread_local char message[RDRAM_MESSAGE_SIZE];
+// Each thread's message is on the heap. Go needs the library's thread-local variables in the loader's
+// small static reserve, from which a process that loads several copies would take each time.
+static pthread_key_t message_key;
 
-static void mark_forked(void) { forked = true; }
+__attribute__((constructor)) static void make_message_key(void) { pthread_key_create(&message_key, free); }
 
-__attribute__((constructor)) static void watch_for_fork(void) { pthread_atfork(NULL, NULL, mark_forked); }
+static char *message(void) {
+  char *text = pthread_getspecific(message_key);
+  if (text != NULL) return text;
+  text = calloc(1, RDRAM_MESSAGE_SIZE);
+  if (text == NULL || pthread_setspecific(message_key, text) != 0) abort();
+  return text;
+}
 
 static rdram_status refuse_forked(void) {
-  strcpy(message, "remotedram does not work in a fork of a process that has loaded it; "
-                  "call exec after fork, or load the library only after the fork");
+  strcpy(message(), "remotedram does not work in a fork of a process that has loaded it; "
+                    "call exec after fork, or load the library only after the fork");
   return RDRAM_FORKED;
 }
 
-#define ENTER(function, ...) (forked ? refuse_forked() : function(message, __VA_ARGS__))
+#define ENTER(function, ...) (rd_forked ? refuse_forked() : function(message(), __VA_ARGS__))
 
 const char *rdram_status_text(rdram_status status) {
   static const char *const texts[] = {
@@ -47,7 +55,7 @@ const char *rdram_status_text(rdram_status status) {
   return (size_t)status < sizeof texts / sizeof *texts ? texts[status] : "unknown status";
 }
 
-const char *rdram_last_error(void) { return message; }
+const char *rdram_last_error(void) { return message(); }
 
 rdram_status rdram_release(rdram_handle handle) { return ENTER(goRelease, handle); }
 
@@ -69,7 +77,7 @@ rdram_status rdram_register(rdram_handle client, void *data, size_t size, rdram_
 }
 
 rdram_status rdram_run(rdram_handle client, rdram_op *ops, size_t count, int64_t timeout_ms) {
-  for (size_t i = 0; forked && ops != NULL && i < count; i++) ops[i].result = (rdram_result){.status = RDRAM_FORKED};
+  for (size_t i = 0; rd_forked && ops != NULL && i < count; i++) ops[i].result = (rdram_result){.status = RDRAM_FORKED};
   return ENTER(goRun, client, ops, count, timeout_ms);
 }
 

@@ -1,7 +1,7 @@
 package main
 
 // #include "rdram.h"
-// #include "group.h"
+// #include "private.h"
 import "C"
 
 import (
@@ -98,7 +98,7 @@ func goGroupCall(message *C.char, handle C.rdram_handle, call *C.rdram_private_c
 	})
 }
 
-// callsByType is in the order that group.h gives.
+// callsByType is in the order that private.h gives.
 var callsByType = [...]func(context.Context, *collective.Group, *C.rdram_private_call) error{
 	callOn[uint8], callOn[uint16], callOn[uint32], callOn[uint64], callOn[int8], callOn[int16], callOn[int32], callOn[int64],
 	callOn[collective.Float16], callOn[collective.BFloat16], callOn[float32], callOn[float64],

@@ -97,14 +97,22 @@ func openReader(ctx context.Context, c *client.Client, o *op) error {
 	})
 }
 
+// readStream is a stream that RDRAM_READ takes.
+type readStream interface {
+	read(context.Context, *op) error
+}
+
+func (o *op) readFrom(stream io.ReaderAt) error {
+	n, err := stream.ReadAt(o.data, int64(o.raw.offset))
+	o.raw.result.count = C.uint64_t(n)
+	if errors.Is(err, io.EOF) {
+		return nil
+	}
+	return err
+}
+
 func (r *reader) read(ctx context.Context, o *op) error {
-	return r.during(ctx, func() error {
-		n, err := r.stream.ReadAt(o.data, int64(o.raw.offset))
-		if o.raw.result.count = C.uint64_t(n); errors.Is(err, io.EOF) {
-			return nil
-		}
-		return err
-	})
+	return r.during(ctx, func() error { return o.readFrom(r.stream) })
 }
 
 // committer is a value that is being built.
@@ -140,6 +148,14 @@ func (w *writer) append(ctx context.Context, o *op) error {
 		defer w.mu.Unlock()
 		_, err := w.stream.Write(o.data)
 		return err
+	})
+}
+
+func (w *writer) read(ctx context.Context, o *op) error {
+	return w.during(ctx, func() error {
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		return o.readFrom(w.stream)
 	})
 }
 

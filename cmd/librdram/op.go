@@ -136,18 +136,26 @@ func cGeneration(g kvstore.Generation) C.rdram_generation {
 
 func (o *op) readOptions() (opts []kvstore.ReadOption) {
 	offset, length := int64(o.raw.offset), int64(o.raw.length)
-	add := func(flag C.uint32_t, option kvstore.ReadOption) {
-		if o.has(flag) {
-			opts = append(opts, option)
-		}
+	switch {
+	case o.has(C.RDRAM_RANGE):
+		opts = append(opts, kvstore.Range(offset, length))
+	case o.has(C.RDRAM_FROM):
+		opts = append(opts, kvstore.From(offset))
+	case o.has(C.RDRAM_SUFFIX):
+		opts = append(opts, kvstore.Suffix(length))
 	}
-	add(C.RDRAM_RANGE, kvstore.Range(offset, length))
-	add(C.RDRAM_FROM, kvstore.From(offset))
-	add(C.RDRAM_SUFFIX, kvstore.Suffix(length))
-	add(C.RDRAM_CLAMP, kvstore.Clamp())
-	add(C.RDRAM_IF_MATCH, kvstore.IfMatch(generationOf(o.raw.if_match)))
-	add(C.RDRAM_IF_NONE_MATCH, kvstore.IfNoneMatch(generationOf(o.raw.if_none_match)))
-	add(C.RDRAM_LASTING, plan.LastingRead)
+	if o.has(C.RDRAM_CLAMP) {
+		opts = append(opts, kvstore.Clamp())
+	}
+	if o.has(C.RDRAM_IF_MATCH) {
+		opts = append(opts, kvstore.IfMatch(generationOf(o.raw.if_match)))
+	}
+	if o.has(C.RDRAM_IF_NONE_MATCH) {
+		opts = append(opts, kvstore.IfNoneMatch(generationOf(o.raw.if_none_match)))
+	}
+	if o.has(C.RDRAM_LASTING) {
+		opts = append(opts, plan.LastingRead)
+	}
 	if o.raw.memory != 0 {
 		opts = append(opts, kvstore.DstMemory(kvstore.MemoryType(o.raw.memory)))
 	}

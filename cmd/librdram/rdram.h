@@ -8,7 +8,8 @@
  * - A write is applied at most once, and a failover only delays it. After RDRAM_OUTCOME_UNKNOWN
  *   or RDRAM_FAILED it may have been applied; after any other error it was not.
  * - Numbers, layouts and meanings in this file never change. Zero every struct before you fill it.
- * - The library holds a Go runtime. It cannot be unloaded, and does not work after fork.
+ * - The library holds a Go runtime. It cannot be unloaded, and a forked child cannot call it.
+ *   That child keeps none of the parent's connections, and has a copy of each view.
  */
 #ifndef RDRAM_H
 #define RDRAM_H
@@ -159,7 +160,7 @@ enum {
   /* key, read flags. Gives the handle of a stream of one generation, of result.count bytes. */
   RDRAM_OPEN_READER = 8,
   /* handle of a reader, offset. Reads into data; fewer bytes only at the stream's end. A timeout
-   * or a cancel ends the stream. */
+   * or a cancel ends the stream. With a writer's handle, it reads what was appended into the host's memory. */
   RDRAM_READ = 9,
   /* key, write flags, meta. Gives the handle of a value of unknown length. */
   RDRAM_OPEN_WRITER = 10,
@@ -203,8 +204,8 @@ enum {
 };
 
 /* Where an op's data or parts lie. With AUTO the library asks UCX, and takes what that does not
- * know for the host's. A stated type that UCX lacks is RDRAM_INVALID. An accelerator's work on a
- * buffer must have finished before the call. */
+ * know for the host's, if the host can read it. Otherwise it is RDRAM_INVALID, as is a stated
+ * type that UCX lacks. An accelerator's work on a buffer must have finished before the call. */
 enum {
   RDRAM_MEMORY_AUTO = 0,
   RDRAM_MEMORY_HOST = 1,

@@ -32,7 +32,7 @@ var verbs = map[C.uint32_t]verb{
 	C.RDRAM_LIST:         {fields: usesQuery, one: list},
 	C.RDRAM_VIEW:         {fields: usesValue, flags: readFlags, one: view},
 	C.RDRAM_OPEN_READER:  {fields: usesValue, flags: readFlags, one: openReader},
-	C.RDRAM_READ:         {fields: usesHandle | usesData | usesOffset, one: onHandle("reader", (*reader).read)},
+	C.RDRAM_READ:         {fields: usesHandle | usesData | usesOffset, one: onHandle("reader or writer", readStream.read)},
 	C.RDRAM_OPEN_WRITER:  {fields: usesValue, flags: writeFlags, one: openWriter},
 	C.RDRAM_APPEND:       {fields: usesHandle | usesData, one: onHandle("writer", (*writer).append)},
 	C.RDRAM_RESERVE:      {fields: usesValue | usesLength, flags: writeFlags, one: reserve},
@@ -55,6 +55,9 @@ func run(ctx context.Context, handle uint64, raw []C.rdram_op, timeout int64) (f
 	ctx, cancel := withTimeout(ctx, timeout)
 	defer cancel()
 	c, clientErr := lookUp[*client.Client](handle, "client")
+	if clientErr == nil && len(raw) == 1 && isPlain(&raw[0]) {
+		return runPlain(ctx, c, &raw[0])
+	}
 	ops := make([]op, len(raw))
 	for i := range ops {
 		// This stands if a panic cuts the call short.

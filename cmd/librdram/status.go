@@ -19,7 +19,6 @@ var statuses = []struct {
 	kind   error
 	status C.rdram_status
 }{
-	{nil, C.RDRAM_OK},
 	{kvstore.ErrOutcomeUnknown, C.RDRAM_OUTCOME_UNKNOWN},
 	{kvstore.ErrNotFound, C.RDRAM_NOT_FOUND},
 	{kvstore.ErrConflict, C.RDRAM_CONFLICT},
@@ -39,6 +38,9 @@ var statuses = []struct {
 }
 
 func statusOf(err error) C.rdram_status {
+	if err == nil {
+		return C.RDRAM_OK
+	}
 	for _, s := range statuses {
 		if errors.Is(err, s.kind) {
 			return s.status
@@ -49,11 +51,11 @@ func statusOf(err error) C.rdram_status {
 
 // report writes err to a message of RDRAM_MESSAGE_SIZE bytes, and returns its status.
 func report(err error, message *C.char) C.rdram_status {
-	var text string
-	if err != nil {
-		text = err.Error()
+	if err == nil {
+		*message = 0
+		return C.RDRAM_OK
 	}
-	setText(unsafe.Slice((*byte)(unsafe.Pointer(message)), C.RDRAM_MESSAGE_SIZE), text)
+	setText(unsafe.Slice((*byte)(unsafe.Pointer(message)), C.RDRAM_MESSAGE_SIZE), err.Error())
 	return statusOf(err)
 }
 

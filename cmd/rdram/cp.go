@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -15,10 +16,7 @@ import (
 	"github.com/remotedram/remotedram/client"
 )
 
-const (
-	urlScheme = "rdram://"
-	maxJobs   = 256
-)
+const maxJobs = 256
 
 var otherURL = regexp.MustCompile(`^\w+://`)
 
@@ -26,6 +24,7 @@ var otherURL = regexp.MustCompile(`^\w+://`)
 type copier struct {
 	store     *client.Client
 	recursive bool
+	allowLoss bool
 	jobs      int
 }
 
@@ -33,6 +32,8 @@ type copier struct {
 type copyItem struct {
 	path, key string
 	size      int64
+	// mustLast is set for a part of an array.
+	mustLast bool
 }
 
 func newCp() *cobra.Command {
@@ -42,19 +43,21 @@ func newCp() *cobra.Command {
 		Short: "Copy a file or a folder into the store, or out of it",
 		Long: "Copy a file or a folder into the store, or out of it. One side is rdram://HOST:PORT/PATH, or\n" +
 			"rdram:///PATH for the node of --addr. With -r, what is inside SOURCE goes inside TARGET.\n" +
-			"Each file or key is replaced whole, and nothing is deleted.",
+			"Each file or key is replaced whole, and no other is deleted. A Zarr array is refused if chunks\n" +
+			"of an older one would show through it.",
 		Example: "  rdram cp -r scan.zarr rdram://node1:7400/scan.zarr\n  rdram cp -r rdram:///scan.zarr copy.zarr",
 		Args:    cobra.ExactArgs(2),
 	}
 	conn := connectionFlags(command)
 	command.Flags().BoolVarP(&c.recursive, "recursive", "r", false, "copy a folder")
+	command.Flags().BoolVar(&c.allowLoss, "allow-loss", false, "copy a Zarr array although its keys are evicted or expire")
 	command.Flags().IntVarP(&c.jobs, "jobs", "j", 8, "files to copy at once")
 	command.RunE = action(func(ctx context.Context, args []string) error {
-		source, out := strings.CutPrefix(args[0], urlScheme)
-		target, in := strings.CutPrefix(args[1], urlScheme)
-		remote, local, run := target, source, c.copyIn
+		source, out := conn.followURL(args[0])
+		target, in := conn.followURL(args[1])
+		key, local, run := target, source, c.copyIn
 		if out {
-			remote, local, run = source, target, c.copyOut
+			key, local, run = source, target, c.copyOut
 		}
 		switch {
 		case in == out || local == "" || otherURL.MatchString(local):
@@ -62,13 +65,11 @@ func newCp() *cobra.Command {
 		case c.jobs < 1 || c.jobs > maxJobs:
 			return usageError{fmt.Errorf("%d jobs is not between 1 and %d", c.jobs, maxJobs)}
 		}
-		address, key, _ := strings.Cut(remote, "/")
-		conn.addresses = cmp.Or(address, conn.addresses)
 		if in && key != "" && !isPathInside(strings.TrimSuffix(key, "/")) {
 			return usageError{fmt.Errorf("%s has a part that is empty, . or .., so it could not be copied back", quote(key))}
 		}
-		if c.recursive && !isFolderKey(key) {
-			key += "/"
+		if c.recursive {
+			key = asFolder(key)
 		}
 		return conn.with(ctx, func(ctx context.Context, store *client.Client) error {
 			c.store = store
@@ -78,23 +79,26 @@ func newCp() *cobra.Command {
 	return command
 }
 
-func isFolderKey(key string) bool { return key == "" || strings.HasSuffix(key, "/") }
-
-// each copies the items in parallel. After a failure it starts no more, but cancels none.
-func (c *copier) each(ctx context.Context, items []copyItem, copyOne func(item copyItem, progress io.Writer) error) error {
+// each copies the items of a stage in parallel, and one stage after another. After a failure it starts no more, but cancels none.
+func (c *copier) each(ctx context.Context, copyOne func(item copyItem, progress io.Writer) error, stages ...[]copyItem) error {
 	var total int64
-	for _, item := range items {
+	for _, item := range slices.Concat(stages...) {
 		total += item.size
 	}
 	progress, finish := newProgress(total, true)
 	defer finish()
-	workers, running := errgroup.WithContext(ctx)
-	workers.SetLimit(c.jobs)
-	for _, item := range items {
-		if running.Err() != nil {
-			return cmp.Or(workers.Wait(), ctx.Err())
+	for _, items := range stages {
+		workers, running := errgroup.WithContext(ctx)
+		workers.SetLimit(c.jobs)
+		for _, item := range items {
+			if running.Err() != nil {
+				return cmp.Or(workers.Wait(), ctx.Err())
+			}
+			workers.Go(func() error { return about("copy", item.key, copyOne(item, progress)) })
 		}
-		workers.Go(func() error { return about("copy", item.key, copyOne(item, progress)) })
+		if err := workers.Wait(); err != nil {
+			return err
+		}
 	}
-	return workers.Wait()
+	return nil
 }

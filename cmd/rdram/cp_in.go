@@ -8,6 +8,8 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/remotedram/remotedram/internal/plan"
+	"github.com/remotedram/remotedram/internal/zarrkey"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -16,8 +18,23 @@ func (c *copier) copyIn(ctx context.Context, source, key string) error {
 	if err != nil {
 		return err
 	}
+	if err := c.guardArrays(ctx, items); err != nil {
+		return err
+	}
+	if c.recursive {
+		if err := c.checkKeys(ctx, items); err != nil {
+			return err
+		}
+	}
 	var u uploads
-	return c.each(ctx, items, func(item copyItem, progress io.Writer) error {
+	remove := func(item copyItem) error {
+		old, err := zarrkey.Reader(ctx, c.store)(item.key)
+		if err != nil || !opensArrays(item.key, old) {
+			return err
+		}
+		return c.store.Delete(ctx, item.key)
+	}
+	return c.eachWithMetadataLast(ctx, items, remove, func(item copyItem, progress io.Writer) error {
 		return u.run(progress, func(progress io.Writer) error { return c.upload(ctx, item, progress) })
 	})
 }
@@ -28,7 +45,11 @@ func (c *copier) upload(ctx context.Context, item copyItem, progress io.Writer) 
 		return err
 	}
 	defer f.Close()
-	_, err = put(ctx, c.store, item.key, f, progress)
+	var guard kvstore.WriteOption
+	if item.mustLast {
+		guard = plan.LastingWrite
+	}
+	_, err = put(ctx, c.store, item.key, f, progress, guard)
 	return err
 }
 
@@ -46,7 +67,7 @@ func (c *copier) findFiles(ctx context.Context, source, key string) (items []cop
 		case len(key) > kvstore.MaxKeySize:
 			return fmt.Errorf("the key of %s is longer than %d bytes", quote(path), kvstore.MaxKeySize)
 		}
-		items = append(items, copyItem{path, key, stat.Size()})
+		items = append(items, copyItem{path: path, key: key, size: stat.Size()})
 		return ctx.Err()
 	}
 	if !c.recursive {

@@ -27,6 +27,9 @@ func (c *copier) copyOut(ctx context.Context, target, key string) error {
 }
 
 func (c *copier) copyIntoFolder(ctx context.Context, target string, items []copyItem) error {
+	if err := c.guardArrays(ctx, items); err != nil {
+		return err
+	}
 	if err := os.MkdirAll(target, 0o777); err != nil {
 		return err
 	}
@@ -36,7 +39,13 @@ func (c *copier) copyIntoFolder(ctx context.Context, target string, items []copy
 		return err
 	}
 	defer root.Close()
-	return c.each(ctx, items, func(item copyItem, progress io.Writer) error {
+	if c.recursive {
+		if err := c.checkFolder(ctx, target, items); err != nil {
+			return err
+		}
+	}
+	remove := func(item copyItem) error { return emptyMetadata(root, item.path) }
+	return c.eachWithMetadataLast(ctx, items, remove, func(item copyItem, progress io.Writer) error {
 		return replaceInRoot(root, item.path, func(f *os.File) error { return c.download(ctx, item.key, f, progress) })
 	})
 }
@@ -54,11 +63,12 @@ func (c *copier) copyKeyOut(ctx context.Context, target, key string) error {
 		if !isPathInside(name) {
 			return fmt.Errorf("key %s has no name for a file; give one", quote(key))
 		}
-		return c.copyIntoFolder(ctx, target, []copyItem{{name, key, info.Size}})
+		return c.copyIntoFolder(ctx, target, []copyItem{{path: name, key: key, size: info.Size}})
 	}
-	return c.each(ctx, []copyItem{{target, key, info.Size}}, func(_ copyItem, progress io.Writer) error {
+	download := func(_ copyItem, progress io.Writer) error {
 		return replaceFile(target, 0o666, func(f *os.File) error { return c.download(ctx, key, f, progress) })
-	})
+	}
+	return c.each(ctx, download, []copyItem{{path: target, key: key, size: info.Size}})
 }
 
 func (c *copier) download(ctx context.Context, key string, f *os.File, progress io.Writer) error {
@@ -92,13 +102,22 @@ func (c *copier) findKeys(ctx context.Context, prefix string) (items []copyItem,
 				return fmt.Errorf("key %s is also the folder of %s; nothing was copied", quote(prefix+folder), quote(e.Key))
 			}
 		}
-		files[name], items = true, append(items, copyItem{name, e.Key, e.Info.Size})
+		files[name], items = true, append(items, copyItem{path: name, key: e.Key, size: e.Info.Size})
 		return nil
 	})
 	if err == nil && len(items) == 0 {
 		err = about("copy", prefix, kvstore.ErrNotFound)
 	}
 	return items, err
+}
+
+// emptyMetadata takes the bytes of an array's metadata away, and keeps its mode for the file that replaces it.
+func emptyMetadata(root *os.Root, name string) error {
+	old, _ := root.ReadFile(name) // one that cannot be read opens no array
+	if !opensArrays(name, old) {
+		return nil
+	}
+	return replaceInRoot(root, name, func(*os.File) error { return nil })
 }
 
 // replaceInRoot leaves the old file as it was unless write succeeds.

@@ -88,8 +88,12 @@ func newRoot() *cobra.Command {
 		PersistentPreRunE: func(command *cobra.Command, _ []string) error { return applySettings(command) },
 	}
 	root.PersistentFlags().String("config", os.Getenv("RDRAM_CONFIG"), "a YAML file of flags' values (RDRAM_CONFIG)")
-	root.AddCommand(newServe(), newPut(), newGet(), newStat(), newWait(), newLs(), newRm(), newCp(), newStatus(),
-		newPolicy(), newFlush(), newBackup(), newRestore(), newDrain(), newRemove(), newReplicas(), newAcceptLoss(), newSecrets(), newToken(), newProxy(), newDoctor(), newBench(), newDemo(), newVersion())
+	for _, command := range []*cobra.Command{newPut(), newGet(), newStat(), newWait(), newLs(), newRm(), newPolicy()} {
+		refuseURLs(command)
+		root.AddCommand(command)
+	}
+	root.AddCommand(newServe(), newCp(), newStatus(), newFlush(), newBackup(), newRestore(), newDrain(), newRemove(), newReplicas(),
+		newAcceptLoss(), newSecrets(), newToken(), newProxy(), newDoctor(), newBench(), newDemo(), newVersion())
 	return root
 }
 

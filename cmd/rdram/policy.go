@@ -114,7 +114,7 @@ func newPolicySet() *cobra.Command {
 		if change.Prefix = []byte(args[0]); command.Flags().Changed("allow-arrays") {
 			change.AllowArrays = &arrays
 		}
-		return order(ctx, conn, &proto.OrderRequest{Action: proto.OrderRequest_ACTION_SET_POLICY, Policy: change}, awaitMap)
+		return changePolicy(ctx, conn, &proto.OrderRequest{Action: proto.OrderRequest_ACTION_SET_POLICY, Policy: change})
 	})
 	return command
 }
@@ -129,18 +129,25 @@ func newPolicyRemove() *cobra.Command {
 	conn := connectionFlags(command)
 	command.RunE = action(func(ctx context.Context, args []string) error {
 		request := &proto.OrderRequest{Action: proto.OrderRequest_ACTION_REMOVE_POLICY, Policy: &proto.PolicyChange{Prefix: []byte(args[0])}}
-		return order(ctx, conn, request, awaitMap)
+		return changePolicy(ctx, conn, request)
 	})
 	return command
 }
 
+func fetchMap(ctx context.Context, address string) (*partition.Map, error) {
+	answer, err := control.Ask(ctx, address, proto.NodeClient.Map, &proto.MapRequest{})
+	if err != nil {
+		return nil, err
+	} else if len(answer.GetMap()) == 0 {
+		return nil, errors.New("this node has not joined a cluster; see `rdram status`")
+	}
+	var none *partition.Map
+	return none.Update(answer.GetMap())
+}
+
 // awaitMap returns once each member has the map of an order, or has had the time to lose its lease.
 func awaitMap(ctx context.Context, address string, response *proto.OrderResponse) error {
-	answer, err := control.Ask(ctx, address, proto.NodeClient.Map, &proto.MapRequest{})
-	var m *partition.Map
-	if err == nil {
-		m, err = m.Update(answer.GetMap())
-	}
+	m, err := fetchMap(ctx, address)
 	if err != nil {
 		return fmt.Errorf("the change is made, but some nodes may not follow it yet: %w", err)
 	}

@@ -9,6 +9,7 @@ import (
 	"net"
 	"sync/atomic"
 
+	"github.com/remotedram/remotedram/internal/fork"
 	"github.com/remotedram/remotedram/internal/parse"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -96,7 +97,7 @@ type Conn struct {
 
 // Dial connects to a HOST:PORT. An identity that has TLS never does without.
 func (id *Identity) Dial(ctx context.Context, address string) (*Conn, error) {
-	socket, err := new(net.Dialer).DialContext(ctx, "tcp", address)
+	socket, err := fork.Dial(ctx, "tcp", address)
 	if err != nil {
 		return nil, err
 	}

@@ -17,7 +17,7 @@ func TestEveryFlippedBitAndEveryCutIsNoticed(t *testing.T) {
 		testbed.Must(t, err)
 	}
 	var saved bytes.Buffer
-	_, err := Save(t.Context(), c, "a/", &saved)
+	_, err := Save(t.Context(), c, "a/", &saved, false)
 	testbed.Must(t, err)
 	if totals, err := Verify(bytes.NewReader(saved.Bytes())); err != nil || totals != (Totals{Keys: 2, Bytes: 40}) {
 		t.Fatalf("the backup has %+v: %v", totals, err)

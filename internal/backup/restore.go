@@ -9,19 +9,34 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/zarrkey"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
 func ignore([]byte, int64) error { return nil }
 
 // Verify reads a whole backup, and stores nothing.
-func Verify(r io.Reader) (totals Totals, err error) {
-	d, _, err := newDecoder(r)
+func Verify(r io.Reader) (Totals, error) { return scan(r, Options{}, func(string) {}) }
+
+// Rehearse is [Verify], and also returns the error about arrays that [Restore] could give only at its end.
+func Rehearse(ctx context.Context, c *client.Client, from io.Reader, options Options) (Totals, error) {
+	var arrays zarrkey.Copy
+	totals, err := scan(from, options, arrays.Add)
+	if err != nil {
+		return totals, err
+	}
+	return totals, options.checkArrays(ctx, c, &arrays)
+}
+
+// scan reads a whole backup, and calls found with each key that it would be restored to.
+func scan(r io.Reader, options Options, found func(key string)) (totals Totals, err error) {
+	d, prefix, err := newDecoder(r)
 	for buffer := make([]byte, maxBatched); err == nil; {
 		var entry kvstore.Entry
 		if entry, err = d.next(); errors.Is(err, io.EOF) {
 			return totals, nil
 		} else if err == nil {
+			found(options.rename(entry.Key, prefix))
 			totals.add(entry.Info.Size)
 			err = d.value(entry.Info.Size, buffer, ignore)
 		}
@@ -35,6 +50,21 @@ type Options struct {
 	Prefix *string
 	// IfAbsent keeps the values that keys have.
 	IfAbsent bool
+}
+
+func (o Options) rename(key, backedUp string) string {
+	if o.Prefix == nil {
+		return key
+	}
+	return *o.Prefix + strings.TrimPrefix(key, backedUp)
+}
+
+// checkArrays refuses chunks in the store that would show through the backup's arrays. IfAbsent asks for such a merge.
+func (o Options) checkArrays(ctx context.Context, c *client.Client, arrays *zarrkey.Copy) error {
+	if o.IfAbsent {
+		return nil
+	}
+	return arrays.CheckStore(ctx, c)
 }
 
 type restorer struct {
@@ -51,17 +81,20 @@ type restorer struct {
 func Restore(ctx context.Context, c *client.Client, from io.Reader, options Options) (Totals, error) {
 	d, prefix, err := newDecoder(from)
 	r := &restorer{decoder: d, client: c, buffer: make([]byte, batchBytes)}
+	var arrays zarrkey.Copy
 	for err == nil {
 		var entry kvstore.Entry
 		if entry, err = d.next(); errors.Is(err, io.EOF) {
 			if err = r.send(ctx); err == nil {
 				err = c.Flush(ctx)
 			}
+			if err == nil {
+				err = options.checkArrays(ctx, c, &arrays)
+			}
 			return r.Totals, err
 		} else if err == nil {
-			if options.Prefix != nil {
-				entry.Key = *options.Prefix + strings.TrimPrefix(entry.Key, prefix)
-			}
+			entry.Key = options.rename(entry.Key, prefix)
+			arrays.Add(entry.Key)
 			err = r.restore(ctx, entry, options.IfAbsent)
 		}
 	}

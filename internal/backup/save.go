@@ -8,6 +8,8 @@ import (
 	"io"
 
 	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/plan"
+	"github.com/remotedram/remotedram/internal/zarrkey"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -33,10 +35,15 @@ type saver struct {
 }
 
 // Save writes the keys with a prefix. Each value is of one write, but together they are no snapshot.
-func Save(ctx context.Context, c *client.Client, prefix string, w io.Writer) (Totals, error) {
+// If there is none, it writes nothing, and returns [kvstore.ErrNotFound].
+// Unless allowLoss is set, it refuses an array whose chunks may have been evicted, which a restore would hide.
+func Save(ctx context.Context, c *client.Client, prefix string, w io.Writer, allowLoss bool) (Totals, error) {
 	s := &saver{encoder: newEncoder(w, prefix), client: c, buffer: make([]byte, batchBytes)}
 	for q, more := (kvstore.Query{Prefix: prefix}), true; more; more = q.Start != "" {
 		page, err := c.List(ctx, q)
+		if err == nil && !allowLoss {
+			err = refuseLossyArrays(ctx, c, page.Entries)
+		}
 		for entries := page.Entries; len(entries) > 0 && err == nil; {
 			var n int
 			n, err = s.saveSome(ctx, entries)
@@ -46,8 +53,25 @@ func Save(ctx context.Context, c *client.Client, prefix string, w io.Writer) (To
 			return s.Totals, err
 		}
 	}
+	// An empty backup is nearly always a mistyped prefix, and must not replace a good one.
+	if s.Keys == 0 {
+		return s.Totals, fmt.Errorf("%w: no key starts with that prefix", kvstore.ErrNotFound)
+	}
 	s.record(kindEnd, kvstore.Entry{})
 	return s.Totals, s.out.Flush()
+}
+
+// refuseLossyArrays passes metadata that expires. It keeps its expiry in the backup, and so its guard.
+func refuseLossyArrays(ctx context.Context, c *client.Client, entries []kvstore.Entry) error {
+	for _, entry := range entries {
+		if !zarrkey.IsMetadata(entry.Key) || !entry.Info.Expires.IsZero() {
+			continue
+		}
+		if _, err := c.Stat(ctx, entry.Key, plan.LastingRead); errors.Is(err, kvstore.ErrDenied) {
+			return fmt.Errorf("%w; see --allow-loss", about(entry.Key, err))
+		}
+	}
+	return nil
 }
 
 // saveSome saves the first entries, and returns how many. It passes over one that has gone since it was listed.

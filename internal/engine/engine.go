@@ -180,11 +180,23 @@ func (e *Engine) Stat(key string) (Summary, Presence) {
 	return summaryOf(e.record(found.record)), Resident
 }
 
-// NewGeneration returns one that no engine has made before.
-func (e *Engine) NewGeneration() (g kvstore.Generation) {
+// generationStep keeps two generations from differing only in their lowest bits. Package tensorstore
+// knows a client that is too old by the way in which it changes those.
+const generationStep = 32
+
+// NewGeneration returns one that no engine has made before: the incarnation, and then a number that only rises.
+// That number is now, in nanoseconds since 1970, unless the clock has stood still or gone back. So each
+// value carries the time of its write, at no cost in space.
+func (e *Engine) NewGeneration(now time.Time) (g kvstore.Generation) {
 	binary.BigEndian.PutUint64(g[:], e.geometry.Incarnation)
-	binary.BigEndian.PutUint64(g[8:], e.generations.Add(1))
-	return g
+	for {
+		last := e.generations.Load()
+		next := max(last+generationStep, uint64(max(now.UnixNano(), 0)))
+		if e.generations.CompareAndSwap(last, next) {
+			binary.BigEndian.PutUint64(g[8:], next)
+			return g
+		}
+	}
 }
 
 func payloadOf(r layout.Record) uint64 { return uint64(len(r.Key())+len(r.Meta())) + r.ValueLen() }

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"sync"
 	"testing"
+	"time"
 
 	"pgregory.net/rapid"
 
@@ -22,7 +23,7 @@ func put(e *Engine, key string, value []byte) (kvstore.Generation, error) {
 	if err != nil {
 		return kvstore.Generation{}, err
 	}
-	generation := e.NewGeneration()
+	generation := e.NewGeneration(time.Now())
 	e.Commit(&r, &kvstore.Info{Size: int64(copy(r.Value, value)), Generation: generation}, false)
 	return generation, nil
 }

@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
+	"time"
 
 	"pgregory.net/rapid"
 
@@ -173,7 +174,7 @@ func put(e *engine.Engine, key string, value, meta []byte) error {
 	if err != nil {
 		return err
 	}
-	e.Commit(&r, &kvstore.Info{Size: int64(copy(r.Value, value)), Generation: e.NewGeneration()}, false)
+	e.Commit(&r, &kvstore.Info{Size: int64(copy(r.Value, value)), Generation: e.NewGeneration(time.Now())}, false)
 	return nil
 }
 

@@ -88,6 +88,8 @@ func MapFile(fd int, size uint64, writable bool) (*Mapping, error) {
 	}
 	// A core dump would otherwise hold the whole store.
 	_ = unix.Madvise(m.Bytes, unix.MADV_DONTDUMP)
+	// A forked child would keep the memory of a node that has ended, and could write to it unfenced.
+	_ = unix.Madvise(m.Bytes, unix.MADV_DONTFORK)
 	return m, nil
 }
 

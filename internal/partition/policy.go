@@ -5,6 +5,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/remotedram/remotedram/proto"
 )
 
 // Limits of the policies. Each write is compared with all of them.
@@ -87,6 +89,34 @@ func (all Policies) With(p Policy) Policies {
 	all = all.Without(p.Prefix)
 	i, _ := all.Find(p.Prefix)
 	return slices.Insert(all, i, p)
+}
+
+// Changed returns the policies with a prefix's own made, or changed.
+func (all Policies) Changed(change *proto.PolicyChange) (Policies, error) {
+	p := Policy{Prefix: string(change.GetPrefix())}
+	if i, found := all.Find(p.Prefix); found {
+		p = all[i]
+	} else if len(all) >= MaxPolicies {
+		return nil, fmt.Errorf("a cluster has at most %d policies", MaxPolicies)
+	}
+	if change.Mode != nil {
+		if err := p.SetMode(change.GetMode()); err != nil {
+			return nil, err
+		}
+	}
+	if change.TtlNanos != nil {
+		p.TTL = time.Duration(change.GetTtlNanos())
+	}
+	if change.QuotaBytes != nil {
+		p.Quota = change.GetQuotaBytes()
+	}
+	if change.AllowArrays != nil {
+		p.Arrays = change.GetAllowArrays()
+	}
+	if err := p.Check(); err != nil {
+		return nil, err
+	}
+	return all.With(p), nil
 }
 
 // Without returns the policies but for a prefix's.

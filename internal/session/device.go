@@ -16,21 +16,34 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// Locate returns the device that b is on, or nil for the host.
+// Locate returns the device that b is on, or nil for the host. It refuses memory that is neither.
 func (d *Dialer) Locate(b []byte, stated kvstore.MemoryType) (*device.Device, error) {
-	if len(b) == 0 || stated == kvstore.MemoryHost {
+	switch {
+	case len(b) == 0 || stated == kvstore.MemoryHost:
 		return nil, nil
-	} else if stated != kvstore.MemoryAuto {
-		if stated == kvstore.MemoryGaudi {
-			ucx.FindGaudi()
-		}
+	case stated == kvstore.MemoryGaudi:
+		ucx.FindGaudi()
 		return ucx.Locator().Locate(b, stated)
-	} else if d.ucx.HostMemory || len(ucx.Locator().Drivers) == 0 {
+	case stated != kvstore.MemoryAuto:
+		return ucx.Locator().Locate(b, stated)
+	case d.ucx.HostMemory:
+		return nil, device.CheckHost(b)
+	}
+	found, err := d.detect(b)
+	if found == nil && err == nil {
+		return nil, device.CheckHost(b)
+	}
+	return found, err
+}
+
+// detect returns nil for memory that no driver knows.
+func (d *Dialer) detect(b []byte) (*device.Device, error) {
+	if len(ucx.Locator().Drivers) == 0 {
 		return nil, nil
 	} else if found, registered := d.fabric.Recall(b); registered {
 		return found, nil
 	}
-	return ucx.Locator().Locate(b, stated)
+	return ucx.Locator().Locate(b, kvstore.MemoryAuto)
 }
 
 // Route is how a device's bytes reach a node.

@@ -93,6 +93,9 @@ func (s *service) read(ctx context.Context, request *tsgrpc.ReadRequest, stream 
 	case errors.Is(err, kvstore.ErrNotFound):
 		version.Generation, response.State = noValue, tsgrpc.ReadResponse_MISSING
 	case errors.Is(err, kvstore.ErrConflict):
+		if err := refuseOld(ctx, c, request.GetKey(), request.GetGenerationIfEqual()); err != nil {
+			return err
+		}
 		response.State = tsgrpc.ReadResponse_UNSPECIFIED
 	case err != nil:
 		return err
@@ -146,6 +149,8 @@ func (s *service) Delete(ctx context.Context, request *tsgrpc.DeleteRequest) (*t
 		version.Generation = noValue
 	} else if !errors.Is(err, kvstore.ErrConflict) {
 		return nil, statusOf(err)
+	} else if err := refuseOld(ctx, c, request.GetKey(), request.GetGenerationIfEqual()); err != nil {
+		return nil, err
 	}
 	return &tsgrpc.DeleteResponse{GenerationAndTimestamp: version}, nil
 }

@@ -1,12 +1,14 @@
 package tensorstore
 
 import (
+	"cmp"
 	"errors"
 	"io"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/access"
 	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/kvstore"
@@ -22,10 +24,17 @@ func (s *service) Write(stream tsgrpc.KvStoreService_WriteServer) error {
 	} else if err != nil {
 		return err
 	}
+	// Later messages are received into the same request.
+	key, condition := request.GetKey(), request.GetGenerationIfEqual()
+	c, err := s.connect(stream.Context(), access.ReadWrite, key)
+	if err != nil {
+		return statusOf(err)
+	}
 	version := new(tsgrpc.GenerationAndTimestamp)
-	if err = s.store(request, stream, version); errors.Is(err, kvstore.ErrConflict) {
+	if err = s.store(c, request, stream, version); errors.Is(err, kvstore.ErrConflict) {
+		version.Timestamp = s.clock.stamp()
 		// A client that is still sending would take an early answer for a broken stream.
-		version.Timestamp, err = s.clock.stamp(), copyRest(io.Discard, stream, request)
+		err = cmp.Or(copyRest(io.Discard, stream, request), refuseOld(stream.Context(), c, key, condition))
 	}
 	if err != nil {
 		return statusOf(err)
@@ -34,11 +43,7 @@ func (s *service) Write(stream tsgrpc.KvStoreService_WriteServer) error {
 }
 
 // store sets version if it stores the value.
-func (s *service) store(first *incoming, stream tsgrpc.KvStoreService_WriteServer, version *tsgrpc.GenerationAndTimestamp) error {
-	c, err := s.connect(stream.Context(), access.ReadWrite, first.GetKey())
-	if err != nil {
-		return err
-	}
+func (s *service) store(c *client.Client, first *incoming, stream tsgrpc.KvStoreService_WriteServer, version *tsgrpc.GenerationAndTimestamp) error {
 	w, err := c.NewWriter(stream.Context(), string(first.GetKey()), writeCondition(first.GetGenerationIfEqual()), plan.LastingWrite)
 	if err != nil {
 		return err

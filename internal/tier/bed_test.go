@@ -97,7 +97,7 @@ func (b *bed) newValue(random *rand.Rand) value {
 	if random.IntN(5) == 0 {
 		return value{}
 	}
-	return value{random.Uint64() | 1, sizes[random.IntN(len(sizes))], b.engine.NewGeneration()}
+	return value{random.Uint64() | 1, sizes[random.IntN(len(sizes))], b.engine.NewGeneration(time.Now())}
 }
 
 // errUnsure is a write that may have been applied.

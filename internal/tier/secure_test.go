@@ -51,7 +51,9 @@ func (h *heldBed) hold(t *testing.T) (large value, release func()) {
 	return large, release
 }
 
-func (b *bed) sized(size int) value { return value{rand.Uint64() | 1, size, b.engine.NewGeneration()} }
+func (b *bed) sized(size int) value {
+	return value{rand.Uint64() | 1, size, b.engine.NewGeneration(time.Now())}
+}
 
 // afterKill returns what the end of the process leaves, since the kernel keeps all that was written.
 func afterKill(files *vfs.MemFS) *vfs.MemFS {
@@ -293,7 +295,7 @@ func TestAWriteThatWaitsForItsSyncIsNeverNamedAsUnsaved(t *testing.T) {
 
 func TestAnUrgentChangeIsSyncedEvenIfItIsOnlyANote(t *testing.T) {
 	h := openHeld(t)
-	generation := h.engine.NewGeneration()
+	generation := h.engine.NewGeneration(time.Now())
 	h.Note(UnsavedNote("lost"), generation[:])
 	must(t, h.Flush(t.Context()))
 	change := &Change{Key: "lost", Notes: []Note{{Name: UnsavedNote("lost")}}, Urgent: true}

@@ -134,7 +134,7 @@ func TestReadersAndCountsKeepUpWithWriters(t *testing.T) {
 			writing, reading := rand.New(rand.NewPCG(random.Uint64(), 0)), rand.New(rand.NewPCG(random.Uint64(), 0))
 			group.Go(func() {
 				for id := range uint64(300) {
-					key, v := name(writer, writing.IntN(keys)), value{id + 1, sizes[writing.IntN(len(sizes))], b.engine.NewGeneration()}
+					key, v := name(writer, writing.IntN(keys)), value{id + 1, sizes[writing.IntN(len(sizes))], b.engine.NewGeneration(time.Now())}
 					if err := b.write(key, v); err != nil {
 						t.Error(err)
 					}

@@ -34,11 +34,16 @@ import "C"
 
 import (
 	"fmt"
+	"os"
+	"path/filepath"
 	"regexp"
 	"runtime"
+	"strconv"
+	"strings"
 	"sync"
 	"unsafe"
 
+	"github.com/remotedram/remotedram/internal/fork"
 	"github.com/remotedram/remotedram/internal/memory"
 )
 
@@ -69,6 +74,8 @@ type Context struct {
 // NewContext starts UCX. Settings are named as UCX's variables are, without
 // "UCX_", and override them. Without rma, no peer can touch this process's memory.
 func NewContext(settings map[string]string, rma bool) (*Context, error) {
+	// UCX loads its modules here, and a child could not finish that.
+	defer fork.Delay()()
 	var config *C.ucp_config_t
 	if err := statusError("read the UCX_* variables", C.ucp_config_read(nil, nil, &config)); err != nil {
 		return nil, err
@@ -95,7 +102,21 @@ func NewContext(settings map[string]string, rma bool) (*Context, error) {
 	if err := statusError("start UCX on "+settings["NET_DEVICES"], C.ucp_init(&params, config, &handle)); err != nil {
 		return nil, err
 	}
+	closeDevicesInChild()
 	return &Context{handle}, nil
+}
+
+// closeDevicesInChild keeps a forked child from holding this process's queue pairs and pinned memory.
+// UCX does not say which descriptors are its own, but a child can use no RDMA device that its parent opened.
+func closeDevicesInChild() {
+	descriptors, _ := filepath.Glob("/proc/self/fd/*") // the pattern is valid
+	for _, descriptor := range descriptors {
+		file, _ := os.Readlink(descriptor) // it may have been closed
+		fd, err := strconv.Atoi(filepath.Base(descriptor))
+		if err == nil && strings.HasPrefix(file, "/dev/infiniband/") {
+			fork.CloseInChild(fd)
+		}
+	}
 }
 
 var resourceLine = regexp.MustCompile(`(?m)resource \d.* (\S+/\S+)\s*$`)

@@ -18,6 +18,8 @@ import (
 	"strings"
 	"sync"
 	"unsafe"
+
+	"github.com/remotedram/remotedram/internal/fork"
 )
 
 func typeName(t C.ucs_memory_type_t) string { return C.GoString(C.rd_type_name(t)) }
@@ -42,6 +44,8 @@ type domain struct {
 // domains opens those of the wanted components that work. The caller closes them.
 func domains(wanted func(component string) bool) iter.Seq[*domain] {
 	return func(yield func(*domain) bool) {
+		// UCX loads its modules here, and a child could not finish that.
+		defer fork.Delay()()
 		var components *C.uct_component_h
 		var count C.uint
 		if C.uct_query_components(&components, &count) != C.UCS_OK {

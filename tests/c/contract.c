@@ -10,6 +10,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -253,12 +255,42 @@ static void waits(void) {
   CHECK(RUN(RDRAM_WAIT, .memory = RDRAM_MEMORY_HOST) == RDRAM_INVALID && RUN(RDRAM_GET, .memory = 9) == RDRAM_INVALID);
 }
 
-static void refused_after_fork(void) {
+// As an accelerator's memory is, if UCX has no driver for it.
+static void unknown_memory_is_refused(void) {
+  void *unknown = mmap(NULL, LARGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  OK(rdram_put(client, "known", "v", 1));
+  CHECK(rdram_put(client, "known", unknown, LARGE) == RDRAM_INVALID && strstr(rdram_last_error(), "cannot read address"));
+  CHECK(rdram_get(client, "known", unknown, 1, NULL) == RDRAM_INVALID);
+  CHECK(munmap(unknown, LARGE) == 0);
+}
+
+static int count_sockets(void) {
+  int count = 0;
+  struct stat file;
+  for (int fd = 3; fd < 1024; fd++) count += fstat(fd, &file) == 0 && S_ISSOCK(file.st_mode);
+  return count;
+}
+
+static void a_child_is_refused_but_keeps_its_views(void) {
+  static char value[LARGE];
+  memset(value, 'a', LARGE);
+  OK(rdram_put(client, "viewed", value, LARGE));
+  OK(RUN(RDRAM_VIEW, 0, TEXT("viewed")));
+  rdram_result view = last.result;
+  int changed[2];
+  CHECK(pipe(changed) == 0 && count_sockets() > 0);
   pid_t child = fork();
-  if (child == 0) _exit(RUN(RDRAM_STAT) != RDRAM_FORKED || last.result.status != RDRAM_FORKED || !strstr(rdram_last_error(), "exec"));
+  if (child == 0) {
+    CHECK(read(changed[0], text, 1) == 1 && memcmp(view.data, value, LARGE) == 0 && count_sockets() == 0);
+    CHECK(RUN(RDRAM_STAT) == RDRAM_FORKED && last.result.status == RDRAM_FORKED && strstr(rdram_last_error(), "exec"));
+    _exit(0);
+  }
+  OK(rdram_release(view.handle));
+  OK(rdram_delete(client, "viewed"));
+  memset(value, 'b', LARGE);
+  OK(rdram_put(client, "viewed", value, LARGE));
   int status;
-  CHECK(waitpid(child, &status, 0) == child && status == 0);
-  OK(rdram_put(client, "parent", "", 0));
+  CHECK(write(changed[1], "", 1) == 1 && waitpid(child, &status, 0) == child && status == 0);
 }
 
 int main(int argc, char **argv) {
@@ -276,7 +308,8 @@ int main(int argc, char **argv) {
   waits();
   wrong_arguments(argv[1]);
   cancel_on_a_frozen_node();
-  refused_after_fork();
+  unknown_memory_is_refused();
+  a_child_is_refused_but_keeps_its_views();
   step("check that nothing is held");
   CHECK(rdram_release(client) == RDRAM_OK && rdram_delete(client, "k") == RDRAM_CLOSED);
   return 0;

@@ -3,7 +3,6 @@ package coordinator
 import (
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/remotedram/remotedram/internal/partition"
 	"github.com/remotedram/remotedram/proto"
@@ -14,30 +13,11 @@ func SetPolicy(d *partition.Draft, change *proto.PolicyChange) error {
 	if change == nil {
 		return errors.New("the order names no policy")
 	}
-	p := partition.Policy{Prefix: string(change.GetPrefix())}
-	if i, found := d.Policies.Find(p.Prefix); found {
-		p = d.Policies[i]
-	} else if len(d.Policies) >= partition.MaxPolicies {
-		return fmt.Errorf("a cluster has at most %d policies", partition.MaxPolicies)
-	}
-	if change.Mode != nil {
-		if err := p.SetMode(change.GetMode()); err != nil {
-			return err
-		}
-	}
-	if change.TtlNanos != nil {
-		p.TTL = time.Duration(change.GetTtlNanos())
-	}
-	if change.QuotaBytes != nil {
-		p.Quota = change.GetQuotaBytes()
-	}
-	if change.AllowArrays != nil {
-		p.Arrays = change.GetAllowArrays()
-	}
-	if err := p.Check(); err != nil {
+	changed, err := d.Policies.Changed(change)
+	if err != nil {
 		return err
 	}
-	d.SetPolicies(d.Policies.With(p))
+	d.SetPolicies(changed)
 	return nil
 }
 

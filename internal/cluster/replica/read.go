@@ -12,6 +12,7 @@ import (
 	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/internal/tier"
 	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/internal/zarrkey"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -89,6 +90,9 @@ func (n *Node) Pin(w tier.Wait, key string, want tier.Want) (engine.Pinned, erro
 			continue
 		}
 		lapsed, held := err == nil && n.lapsed(key, &pinned.Info), true
+		if err == nil && !lapsed && want.Read.Lasting {
+			err = n.checkLastingMetadata(key, &pinned.Info)
+		}
 		if err == nil && !lapsed && want.Read.Hold > 0 {
 			held, err = n.hold(w, t.number, key, want.Read.Hold)
 		}
@@ -115,6 +119,15 @@ func (n *Node) checkLasting(key string, lasting bool) error {
 	}
 	return fmt.Errorf("%w: keys with prefix %.100q are evicted or expire, and an array reads a missing chunk as its fill value; "+
 		"use another prefix, or accept that with allow_loss or `rdram policy set PREFIX --allow-arrays`", kvstore.ErrDenied, p.Prefix)
+}
+
+// checkLastingMetadata keeps an array from being opened if its metadata expires. Clients let its chunks have TTLs then.
+func (n *Node) checkLastingMetadata(key string, info *kvstore.Info) error {
+	if info.Expires.IsZero() || !zarrkey.OpensArrays(key) || n.Map().Policies.Of(key).Arrays {
+		return nil
+	}
+	return fmt.Errorf("%w: %.200q has a TTL, so its chunks may too, and an array reads a missing chunk as its fill value; "+
+		"accept that with allow_loss or `rdram policy set PREFIX --allow-arrays`", kvstore.ErrDenied, key)
 }
 
 // Reserve makes room for a write, if the node is the primary and the condition holds so far.

@@ -124,8 +124,9 @@ func (n *Node) prepare(wait tier.Wait, t ticket, w *Write) error {
 	case !allowed:
 		w.failsAfter = true
 	case w.Put:
+		generation := n.store.Engine().NewGeneration(n.world.Clock())
 		w.change.Room, w.change.Info = w.Room, kvstore.Info{
-			Size: int64(w.Size), Generation: n.store.Engine().NewGeneration(), Expires: n.expiry(w.Key, w.Terms.TTL), Pinned: w.Terms.Pinned,
+			Size: int64(w.Size), Generation: generation, Expires: n.expiry(w.Key, w.Terms.TTL), Pinned: w.Terms.Pinned,
 		}
 		n.noteExpiry(&w.change.Info)
 	}

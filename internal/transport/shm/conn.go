@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/remotedram/remotedram/internal/fork"
 	"github.com/remotedram/remotedram/internal/memory"
 	"github.com/remotedram/remotedram/internal/parallel"
 	"github.com/remotedram/remotedram/internal/transport"
@@ -46,7 +47,7 @@ func Dial(ctx context.Context, socket string, user uint32, secret transport.Secr
 	if !strings.HasPrefix(socket, SocketPrefix) {
 		return nil, fmt.Errorf("%q is not the socket of a node", socket)
 	}
-	conn, err := new(net.Dialer).DialContext(ctx, "unix", socket)
+	conn, err := fork.Dial(ctx, "unix", socket)
 	if err != nil {
 		return nil, fmt.Errorf("the node is not on this host, or not in this network namespace: %w", err)
 	}
@@ -75,6 +76,10 @@ func (c *Conn) attach(secret transport.Secret, size uint64) error {
 	if _, err := c.socket.Write(secret[:]); err != nil {
 		return err
 	}
+	// Until the descriptors are closed and the mappings marked, a forked child would keep the node's memory.
+	// The answer is awaited first, so that no fork waits for the node.
+	_ = watch(c.socket) // receiveFiles says what has come
+	defer fork.Delay()()
 	fds, err := receiveFiles(c.socket)
 	if err != nil {
 		return err

@@ -33,7 +33,7 @@ func (s *space) Read(ctx context.Context, pieces []transport.Piece) error {
 		return s.transfer(ctx, pieces, false)
 	}
 	from, err := s.Slice(pieces[0].Addr, uint64(len(pieces[0].Buf)), false)
-	copy(pieces[0].Buf, from)
+	copyOut(pieces[0].Buf, from)
 	layout.Fence()
 	return err
 }
@@ -62,7 +62,12 @@ func (s *space) transfer(ctx context.Context, pieces []transport.Piece, write bo
 				}
 				unchecked = 0
 			}
-			n := copy(to, from[:min(len(from), cancelBytes)])
+			n := min(len(from), cancelBytes)
+			if write {
+				copy(to, from[:n])
+			} else {
+				copyOut(to, from[:n])
+			}
 			from, to, unchecked = from[n:], to[n:], unchecked+n
 		}
 	}

@@ -1,6 +1,6 @@
-/* Collectives, for the Python package alone. This file is not installed, and may change in any release. */
-#ifndef RDRAM_GROUP_H
-#define RDRAM_GROUP_H
+/* Collectives and forks, for the Python package alone. This file is not installed, and may change in any release. */
+#ifndef RDRAM_PRIVATE_H
+#define RDRAM_PRIVATE_H
 
 #include "rdram.h"
 
@@ -24,5 +24,14 @@ typedef struct {
   int64_t operation, element, reduction, root, timeout_ms;
   rdram_bytes dst, src;
 } rdram_private_call;
+
+rdram_status rdram_private_group_join(rdram_handle client, rdram_private_join *join, rdram_private_task *task);
+rdram_status rdram_private_group_call(rdram_handle group, rdram_private_call *call, rdram_private_task *task);
+rdram_status rdram_private_task_await(rdram_private_task *task);
+
+/* The first waits until the library is doing nothing that a child could not take over from, such as loading UCX's
+ * modules. No such work begins until the parent calls the second. */
+void rdram_private_pause_for_fork(void);
+void rdram_private_resume_after_fork(void);
 
 #endif
