@@ -4,6 +4,7 @@
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/remotedram
 ENV = $(CACHE)/env-$(firstword $(shell cksum environment.yml))
 PYTHON_ENV = $(CACHE)/python-$(firstword $(shell cksum python/environment.yml))
+NEWEST_PYTHON_ENV = $(CACHE)/newest-python-$(firstword $(shell cksum python/environment-newest.yml))
 UCX_HOME ?= $(ENV)
 PREFIX ?= /usr/local
 $(foreach name,CACHE UCX_HOME,$(if $(filter 1,$(words $($(name)))),,$(error $(name) is "$($(name))"; set it to a path without spaces)))
@@ -21,7 +22,10 @@ GO_FLAGS = -trimpath -tags ucx -ldflags '-r $(UCX_LIB) -X github.com/remotedram/
 # CI runs every test again, whatever is cached.
 BAZEL_TEST = "$(CURDIR)/bin/bazel" test --define=use_system_ucx=true $(if $(CI),--nocache_test_results --noshow_progress)
 VERBOSE = --test_output=streamed --test_arg=-test.v --nocache_test_results
-PYTEST = PYTHONPATH="$(CURDIR)/bin/python" PYTHONDONTWRITEBYTECODE=1 $(PYTHON_ENV)/bin/python -m pytest
+pytest = PYTHONPATH="$(CURDIR)/bin/python" PYTHONDONTWRITEBYTECODE=1 $(1)/bin/python -m pytest
+PYTEST = $(call pytest,$(PYTHON_ENV)) --ignore=python/tests/test_fsspec_users.py
+# conda-forge has TensorStore only for Python 3.11, and these files import it.
+PYTEST_NEWEST = $(call pytest,$(NEWEST_PYTHON_ENV)) $(patsubst %,--ignore=python/tests/test_%.py,install interop security storage tensorstore)
 
 VALKEY = $(CACHE)/valkey-9.1
 MPI = $(CACHE)/openmpi-5
@@ -71,10 +75,12 @@ installed-wheel: wheel
 	rm -rf bin/python
 	$(PYTHON_ENV)/bin/python -m pip install --quiet --no-index --root-user-action=ignore --target bin/python bin/wheel/*.whl
 
-# These tests see only the installed wheel.
+# These tests see only the installed wheel, which is the same for both versions of Python. The two runs go side by side.
 test-python: installed-wheel
+	@tools/conda-env $(NEWEST_PYTHON_ENV) python/environment-newest.yml
 	go build $(GO_FLAGS) -o bin/arraytool ./tests/arraytool
-	$(PYTEST) $(PYTEST_FLAGS)
+	$(PYTEST_NEWEST) $(PYTEST_FLAGS) >bin/pytest-newest.log 2>&1 & newest=$$!; \
+	  $(PYTEST) $(PYTEST_FLAGS); oldest=$$?; wait $$newest; newest=$$?; cat bin/pytest-newest.log; exit $$((oldest | newest))
 
 # These tests see only the archive.
 test-dist: dist
@@ -101,12 +107,12 @@ test-outside: bazel
 VERBS_ONLY = Conformance$$|RegisteredMemory|AtMostThreeReads|FewRounds|IdleClient|Rkey|AsksAnyway|NoServerCPU|HistoriesAreLinearizable$$|Outslept
 VERBS_ONLY := $(VERBS_ONLY)|KilledAtAnyPoint|LockLimit|ReplacedByTCP|TriedInOrder|ReplacedPrimary|RouteIsChosen|AlgorithmOnEveryPath|RankKilled
 
-test-rdma: bazel
+test-rdma: bazel installed-wheel
 	tools/rdma-vm $(CACHE) true
 	$(BAZEL_TEST) $(VERBOSE) --strategy=TestRunner=local --test_timeout=1200 --run_under='"$(CURDIR)/tools/rdma-vm" $(CACHE)' \
 	  $(if $(CI),--test_filter='$(VERBS_ONLY)') //third_party/ucx:all //client:all //server:all //tests:all //tests/cluster:all //tests/device:all //collective:all
-	$(MAKE) install PREFIX=bin/installed DESTDIR=
-	tools/rdma-vm $(CACHE) tests/installed_rdma.sh bin/installed
+	tools/rdma-vm $(CACHE) tests/installed_rdma.sh bin/python/remotedram/_prefix
+	tools/rdma-vm $(CACHE) env PYTHONPATH=bin/python PYTHONDONTWRITEBYTECODE=1 $(PYTHON_ENV)/bin/python python/tests/fork_on_rdma.py
 
 # On a host with an NVIDIA GPU. `make test` runs the same on a pretend one.
 test-cuda: build installed-wheel

@@ -1,14 +1,17 @@
-"""Builds the wheel, with `make install` for its native parts.
+"""Builds the wheel, with `make install` for the library and the command, and the C compiler for the extension.
 
 It needs nothing from a package index, so pip can build it on a cluster without one.
 """
 
 import base64
 import hashlib
+import os
 import platform
 import re
+import shlex
 import shutil
 import subprocess
+import sysconfig
 import tarfile
 import tempfile
 import tomllib
@@ -43,10 +46,21 @@ def _metadata(version: str) -> str:
     return "\n".join([*lines, "", (ROOT / PROJECT["readme"]).read_text()])
 
 
+def _compile_extension(target: Path) -> None:
+    headers = Path(sysconfig.get_path("include"))
+    if not (headers / "Python.h").exists():
+        raise SystemExit(f"{headers} has no Python.h. Install Python's headers, as with `apt-get install python3-dev`.")
+    compiler = shlex.split(os.environ.get("CC", "cc"))
+    flags = ["-O2", "-Wall", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-plt", f"-I{headers}", f"-I{ROOT / 'cmd' / 'librdram'}"]
+    sources = sorted((ROOT / "python" / "extension").glob("*.c"))
+    subprocess.run([*compiler, *flags, "-o", target, *sources, "-ldl", "-pthread"], check=True)
+
+
 def _stage(stage: Path, version: str, tag: str) -> Path:
     """Lays out the wheel's files, and returns its dist-info folder."""
     package = stage / "remotedram"
-    shutil.copytree(ROOT / "python" / "remotedram", package, ignore=shutil.ignore_patterns("__pycache__", "_prefix"))
+    shutil.copytree(ROOT / "python" / "remotedram", package, ignore=shutil.ignore_patterns("__pycache__", "_prefix", "*.so"))
+    _compile_extension(package / "_core.abi3.so")
     subprocess.run(["make", "-C", ROOT, "install", f"PREFIX={package / '_prefix'}", "DESTDIR="], check=True)
     info = stage / f"{PROJECT['name']}-{version}.dist-info"
     info.mkdir()
@@ -64,7 +78,7 @@ def _record(stage: Path, file: Path) -> str:
 
 
 def build_wheel(wheel_directory: str, config_settings: object = None, metadata_directory: object = None) -> str:
-    version, tag = _version(), f"py3-none-linux_{platform.machine()}"
+    version, tag = _version(), f"cp311-abi3-linux_{platform.machine()}"
     name = f"{PROJECT['name']}-{version}-{tag}.whl"
     with tempfile.TemporaryDirectory() as folder:
         stage = Path(folder)

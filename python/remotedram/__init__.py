@@ -3,7 +3,6 @@
 The modules ``zarr``, ``checkpoint``, ``fsspec`` and ``collective`` are apart, so that only their users need zarr, PyTorch, fsspec and NumPy.
 """
 
-from ._address import tensorstore_spec
 from ._async_client import AsyncClient
 from ._client import Client
 from ._credentials import Credentials
@@ -24,9 +23,10 @@ from ._errors import (
     TooLargeError,
     UnavailableError,
 )
+from ._info import Entry, Info
 from ._node import LocalNode
 from ._tensors import DeviceBuffer
-from ._types import Entry, Info
+from ._tensorstore import tensorstore_spec
 
 __all__ = [
     "AsyncClient",

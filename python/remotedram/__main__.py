@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from ._native import PREFIX
+from ._library import PREFIX
 
 
 def main() -> None:

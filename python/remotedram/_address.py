@@ -1,4 +1,4 @@
-"""Addresses, as people type them and as TensorStore needs them."""
+"""Addresses, as people type them."""
 
 import ipaddress
 import os
@@ -23,7 +23,7 @@ def split_location(address: str | None, path: str) -> tuple[str, str]:
 
 
 def _host_and_port(address: str) -> str:
-    text = re.split(r"[,\s]+", address.strip(", \t\n"))[0].removeprefix(_SCHEME).removesuffix("/")
+    text = address.removeprefix(_SCHEME).removesuffix("/")
     if text.isdecimal():
         text = ":" + text
     try:
@@ -35,14 +35,10 @@ def _host_and_port(address: str) -> str:
     return f"{match[1] or '127.0.0.1'}:{match[2] or _DEFAULT_PORT}"
 
 
+def with_ports(addresses: str) -> str:
+    """Returns a list of addresses as it was typed, in the form HOST:PORT,HOST:PORT."""
+    return ",".join(map(_host_and_port, re.findall(r"[^,\s]+", addresses) or [addresses]))
+
+
 def hosts_of(addresses: str) -> set[str]:
-    return {_host_and_port(one) for one in re.findall(r"[^,\s]+", addresses)}
-
-
-def tensorstore_spec(address: str | None = None, path: str = "") -> dict[str, str]:
-    """Returns the "kvstore" of a TensorStore spec, for the folder path on a node.
-
-    It needs TensorStore 0.1.74 or later. Of several addresses it uses the first.
-    """
-    address, prefix = split_location(address, path)
-    return {"driver": "tsgrpc_kvstore", "address": _host_and_port(address), "path": prefix}
+    return set(with_ports(addresses).split(","))

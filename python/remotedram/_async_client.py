@@ -2,10 +2,12 @@ import asyncio
 from collections.abc import AsyncIterator, Iterable
 from typing import Self
 
-from . import _calls, _native, _queue
-from ._calls import Call, Items, Read, T, Write
+from . import _calls, _core, _queue
+from ._arguments import Read, Write
+from ._calls import Call, Items, T
 from ._connection import Connection
-from ._types import Buffer, Entry, Info, Key, Seconds
+from ._info import Entry, Info
+from ._types import Buffer, Key, Seconds
 
 
 class AsyncClient(Connection):
@@ -22,9 +24,9 @@ class AsyncClient(Connection):
     async def __aexit__(self, *_: object) -> None:
         self.close()
 
-    async def _connected(self) -> int:
-        _native.refuse_if_forked()
-        return self._handle or await asyncio.wrap_future(self._attempt())
+    async def _connected(self) -> _core.Handle:
+        handle = self._own_handle()
+        return await asyncio.wrap_future(self._attempt()) if handle is None else handle
 
     async def _run(self, call: Call[T], timeout: Seconds | None = None) -> T:
         handle = await self._connected()
@@ -86,7 +88,7 @@ class AsyncClient(Connection):
         clamp: bool = False,
         if_generation: bytes | None = None,
     ) -> memoryview:
-        return await self._run(_calls.view(key, Read(offset, length, clamp, if_generation)))
+        return (await self._run(_calls.view(key, Read(offset, length, clamp, if_generation))))[0]
 
     async def stat(self, key: Key) -> Info:
         return await self._run(_calls.stat(key))

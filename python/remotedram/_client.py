@@ -1,15 +1,26 @@
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Self
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import MethodType
+from typing import Any, Self, TypeVar, cast
 
-from . import _calls, _plain, _queue
-from ._calls import Items, Read, Write
+from . import _calls, _core, _queue
+from ._arguments import Read, Write
+from ._calls import Items
 from ._connection import Connection
 from ._credentials import Credentials
-from ._types import Buffer, Entry, Info, Key, Seconds
+from ._info import Entry, Info
+from ._types import Buffer, Key, Seconds
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _with_shortcut(method: _Method) -> _Method:
+    """Has the extension run the method's calls that have no options."""
+    return cast(_Method, functools.update_wrapper(_core.Shortcut(method.__name__, method, MethodType), method))
 
 
 class Client(Connection):
-    """A blocking client. It is safe to share between threads, reconnects by itself, and pickles.
+    """A blocking client. It is safe to share between threads, reconnects by itself, pickles, and works in a forked child.
 
     Values are any buffers, such as NumPy arrays, or any tensors with DLPack, on the host or on an
     accelerator. They move with no copy and without the GIL.
@@ -60,6 +71,7 @@ class Client(Connection):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @_with_shortcut
     def get(
         self,
         key: Key,
@@ -86,6 +98,7 @@ class Client(Connection):
         """Returns a value with its generation, on which a later write can be made conditional."""
         return self._block_on(_calls.get(key, Read(offset, length, clamp, if_generation, unless_generation)))
 
+    @_with_shortcut
     def get_into(
         self,
         key: Key,
@@ -101,8 +114,6 @@ class Client(Connection):
 
         Past those, and after an error, the buffer's contents are unspecified.
         """
-        if offset == 0 and length is None and if_generation is None and unless_generation is None:
-            return _plain.get_into(self._connect(), key, buffer, self._timeout_ms)
         return self._block_on(_calls.get_into(key, buffer, Read(offset, length, clamp, if_generation, unless_generation)))
 
     def get_parts(self, key: Key, parts: Iterable[tuple[int, Buffer]], *, if_generation: bytes | None = None) -> Info:
@@ -121,8 +132,9 @@ class Client(Connection):
         """Returns a value that never changes. On the node's host it is the node's own memory.
 
         That memory is held until nothing refers to it, arrays made from the view included.
+        A forked child gets a copy of it.
         """
-        return self._block_on(_calls.view(key, Read(offset, length, clamp, if_generation)))
+        return self._block_on(_calls.view(key, Read(offset, length, clamp, if_generation)))[0]
 
     def stat(self, key: Key) -> Info:
         return self._block_on(_calls.stat(key))
@@ -138,6 +150,7 @@ class Client(Connection):
         """
         return _queue.run_interruptibly(self._connect(), _calls.wait(key, unless_generation), self._limit(timeout))
 
+    @_with_shortcut
     def put(
         self,
         key: Key,
@@ -157,8 +170,6 @@ class Client(Connection):
         The value expires after ttl seconds: by default as its prefix's policy says, and with
         math.inf never. A pinned value is never evicted.
         """
-        if if_generation is None and ttl is None and not (if_absent or meta or pinned):
-            return _plain.put(self._connect(), key, value, self._timeout_ms)
         return self._block_on(_calls.put(key, value, Write(if_generation, if_absent, meta, ttl, pinned)))
 
     def put_parts(

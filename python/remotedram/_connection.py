@@ -1,22 +1,33 @@
 """What both clients are apart from their calls: settings, a handle, and registered memory."""
 
-import ctypes
 import math
 import os
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
-from . import _native
+from . import _core, _library
 from ._address import split_location
-from ._batch import int64, milliseconds
+from ._arguments import int64, milliseconds
 from ._calls import Call, T
+from ._constants import NO_TIMEOUT
 from ._credentials import Credentials, options_of
-from ._errors import ClosedError, Error, InvalidError
-from ._memory import Borrowed, lend
+from ._errors import ClosedError, InvalidError
 from ._types import Buffer, Seconds
+
+_connections: "weakref.WeakValueDictionary[int, Connection]" = weakref.WeakValueDictionary()
+
+
+def _disconnect_in_child() -> None:
+    """Each client of a forked child connects by itself, at its first call."""
+    for connection in list(_connections.values()):
+        connection._reset(closed=connection._closed)
+
+
+os.register_at_fork(after_in_child=_disconnect_in_child)
 
 
 def _joined(names: str | Sequence[str]) -> str:
@@ -51,14 +62,15 @@ class Connection:
         if "\0" in "".join([self._address, *self._options]):
             raise InvalidError("an address, transport or device has a zero byte")
         self._credentials = options_of(credentials)
-        self._timeout_ms = _native.NO_TIMEOUT if timeout is None else math.ceil(min(timeout * 1000, 2**62))
+        self._timeout_ms = NO_TIMEOUT if timeout is None else math.ceil(min(timeout * 1000, 2**62))
         self._reset()
 
-    def _reset(self) -> None:
-        self._handle = 0
-        self._closed = False
-        self._connecting: Future[int] | None = None
+    def _reset(self, *, closed: bool = False) -> None:
+        self._handle: _core.Handle | None = None
+        self._closed = closed
+        self._connecting: Future[_core.Handle] | None = None
         self._lock = threading.Lock()
+        _connections[id(self)] = self
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the same settings, and connects at its first call."""
@@ -75,49 +87,49 @@ class Connection:
     def address(self) -> str:
         return self._address
 
-    def _connect(self) -> int:
-        return self._handle or self._attempt().result()
+    def _own_handle(self) -> _core.Handle | None:
+        """A fork that C code makes runs none of Python's hooks."""
+        if self._handle and self._handle.is_inherited:
+            self._reset()
+        return self._handle
 
-    def _attempt(self) -> Future[int]:
+    def _connect(self) -> _core.Handle:
+        return self._own_handle() or self._attempt().result()
+
+    def _attempt(self) -> Future[_core.Handle]:
         """Returns the try at connecting that all waiting calls share, and starts one if none is under way."""
-        _native.refuse_if_forked()
-        _native.library()
+        _library.load()
         with self._lock:
             if self._closed:
                 raise ClosedError("the client is closed")
             if self._connecting is None or (self._connecting.done() and not self._handle):
-                attempt: Future[int] = Future()
+                attempt: Future[_core.Handle] = Future()
                 attempt.set_running_or_notify_cancel()  # so that no one waiter can cancel it
                 threading.Thread(target=self._try, args=(attempt,), daemon=True).start()
                 self._connecting = attempt
             return self._connecting
 
-    def _try(self, attempt: Future[int]) -> None:
+    def _try(self, attempt: Future[_core.Handle]) -> None:
         try:
-            texts = [*(option.encode() for option in self._options), *self._credentials]
-            options = (ctypes.c_char_p * (len(texts) + 1))(*texts)
-            handle = ctypes.c_uint64()
-            _native.check(_native.library().rdram_connect(self._address.encode(), options, self._timeout_ms, handle))
-        except (Error, UnicodeError) as error:
+            options = (*(option.encode() for option in self._options), *self._credentials)
+            handle = _core.connect(self._address, options, self._timeout_ms)
+        except Exception as error:  # noqa: BLE001 (the waiting calls raise it)
             attempt.set_exception(error)
             return
-        _native.release_with(self, handle.value)
         with self._lock:
-            self._handle = handle.value
+            self._handle = handle
         if self._closed:
             self.close()
-        attempt.set_result(handle.value)
+        attempt.set_result(handle)
 
     def _limit(self, timeout: Seconds | None) -> int:
         return self._timeout_ms if timeout is None else milliseconds(timeout, "timeout")
 
     def _block_on(self, call: Call[T]) -> T:
-        handle, library = self._connect(), _native.library()
+        handle = self._connect()
         try:
             while True:
-                batch = next(call)
-                if library.rdram_run(handle, batch.ops, len(batch.ops), self._timeout_ms):
-                    batch.message = _native.decode(library.rdram_last_error())
+                next(call).run(handle, self._timeout_ms)
         except StopIteration as end:
             result: T = end.value
             return result
@@ -126,35 +138,27 @@ class Connection:
 
     def close(self) -> None:
         """Ends the connection. Views and buffers stay valid."""
-        self._closed = True
-        if _native.is_forked():
-            return
         with self._lock:
-            handle, self._handle = self._handle, 0
+            self._closed = True
+            handle, self._handle = self._handle, None
         if handle:
-            _native.release(handle)
+            handle.close()
 
     def path(self) -> str:
         """Says how the node is really reached, such as "ucx (one-sided, rc_verbs/mlx5_0:1)"."""
-        text = ctypes.create_string_buffer(1024)
-        _native.check(_native.library().rdram_path(self._connect(), text, len(text)))
-        return _native.decode(text.value)
+        return _core.path(self._connect())
 
     def alloc(self, size: int) -> memoryview:
         """Returns zeroed, registered memory, which RDMA uses in place. It is freed like any object."""
         if int64(size, "size") < 0:
             raise InvalidError(f"size {size} is negative")
-        address, handle = ctypes.c_void_p(), ctypes.c_uint64()
-        _native.check(_native.library().rdram_alloc(self._connect(), size, address, handle))
-        return lend(address.value, size, handle.value)
+        return memoryview(_core.alloc(self._connect(), size))
 
     @contextmanager
     def register(self, buffer: Buffer) -> Iterator[None]:
         """Registers a writable buffer or tensor for a ``with`` block, so that RDMA uses any part of it in place."""
-        borrowed, handle = Borrowed(buffer, writable=True), ctypes.c_uint64()
+        registration = _core.register(self._connect(), buffer)
         try:
-            _native.check(_native.library().rdram_register(self._connect(), borrowed.address, borrowed.size, handle))
             yield
         finally:
-            _native.release(handle.value)
-            borrowed.release()
+            registration.close()

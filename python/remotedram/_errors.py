@@ -1,4 +1,7 @@
-from ._types import Info
+"""The errors of the package, and those that the library's statuses stand for."""
+
+from ._constants import Verb
+from ._info import Info
 
 
 class Error(Exception):
@@ -64,7 +67,7 @@ class InvalidError(Error, ValueError):
 
 
 class ForkError(Error, RuntimeError):
-    """This process is a fork of one that had used remotedram."""
+    """A forked child has used a group, or a file open for writing, that belongs to its parent; or cannot load the library."""
 
 
 # By their statuses in rdram.h.
@@ -85,13 +88,16 @@ _KINDS: dict[int, type[Error]] = {
     15: ForkError,
 }
 
-_FORK_ADVICE = (
-    "remotedram does not work in a fork of a process that has used it. Start workers with "
-    '"spawn", as in DataLoader(..., multiprocessing_context="spawn") or '
-    'multiprocessing.get_context("spawn"), or connect only after the fork'
-)
+_FORK_ADVICE = "this was opened before a fork, and belongs to the parent; open another in the child"
 
 
 def error_of(status: int, message: str) -> Error:
     kind = _KINDS.get(status, Error)
     return kind(_FORK_ADVICE if kind is ForkError else message)
+
+
+def error_of_op(verb: int, key: str | bytes, status: int, reason: str, info: Info | None) -> Error:
+    about = "" if verb in (Verb.LIST, Verb.DELETE_RANGE, Verb.FLUSH) else f" {key!r:.200}"
+    error = error_of(status, f"{Verb(verb).name.lower()}{about}: {reason}")
+    error.info = info
+    return error

@@ -6,7 +6,7 @@ import weakref
 from typing import Self
 
 from ._errors import Error
-from ._native import PREFIX
+from ._library import PREFIX
 
 # A node takes its memory before it serves, and a lot of memory takes a while.
 _START_SECONDS = 600
@@ -39,9 +39,10 @@ class LocalNode:
         with tempfile.TemporaryFile() as log:
             # In a session of its own, the node survives the Ctrl-C that interrupts a notebook's cell.
             self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=environment, start_new_session=True
+                command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=environment, start_new_session=True
             )
             self._stop = weakref.finalize(self, _stop, self._process, os.getpid(), data_dir is not None)
+            _nodes.add(self)
             try:
                 self._address = _await_address(self._process)
             except BaseException:
@@ -68,6 +69,20 @@ class LocalNode:
 
     def __repr__(self) -> str:
         return f"<LocalNode at {self._address}>"
+
+
+_nodes: weakref.WeakSet[LocalNode] = weakref.WeakSet()
+
+
+def _disown_in_child() -> None:
+    """A node ends when its input does, so a forked child must not keep that open."""
+    for node in _nodes:
+        for pipe in (node._process.stdin, node._process.stdout):
+            if pipe is not None:
+                pipe.close()
+
+
+os.register_at_fork(after_in_child=_disown_in_child)
 
 
 def _await_address(process: "subprocess.Popen[bytes]") -> str:

@@ -1,10 +1,11 @@
 """A value of unknown length, on its way to the node."""
 
-from . import _native
+from . import _core
+from ._arguments import Write
 from ._batch import Batch
-from ._calls import Call, Write
+from ._calls import Call
 from ._connection import Connection
-from ._native import Verb
+from ._constants import Verb
 from ._types import Buffer
 
 
@@ -14,31 +15,32 @@ class Writer:
     def __init__(self, client: Connection, key: str, write: Write) -> None:
         self._client, self._key = client, key
         self._handle = client._block_on(self._open(write))
-        _native.release_with(self, self._handle)
 
-    def _open(self, write: Write) -> Call[int]:
+    def _open(self, write: Write) -> Call[_core.Handle]:
         with Batch(Verb.OPEN_WRITER, [self._key]) as batch:
-            write.apply(batch, batch.ops[0])
+            batch.set_write(write)
             yield batch
             batch.check(0)
-            return int(batch.ops[0].result.handle)
+            return batch.take_handle()
 
     def _run(self, verb: Verb, piece: Buffer) -> Call[None]:
         with Batch(verb, [self._key]) as batch:
-            op = batch.ops[0]
-            op.key_size, op.handle = 0, self._handle
-            op.data, op.size = batch.borrow(piece, writable=False)
+            batch.set_stream(self._handle)
+            batch.set_data(0, piece)
             yield batch
             batch.check(0)
 
-    def append(self, *pieces: Buffer) -> None:
+    def append(self, piece: Buffer) -> None:
         """Takes only the host's buffers."""
         try:
-            for piece in pieces:
-                self._client._block_on(self._run(Verb.APPEND, piece))
+            self._client._block_on(self._run(Verb.APPEND, piece))
         except BaseException:
             self.close()
             raise
+
+    def read_back(self, buffer: Buffer) -> None:
+        """Fills a buffer with the first bytes that were appended."""
+        self._client._block_on(self._run(Verb.READ, buffer))
 
     def commit(self) -> None:
         try:
@@ -47,4 +49,4 @@ class Writer:
             self.close()
 
     def close(self) -> None:
-        _native.release(self._handle)
+        self._handle.close()

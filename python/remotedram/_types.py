@@ -1,4 +1,5 @@
-from dataclasses import dataclass
+"""The types of arguments."""
+
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
@@ -22,27 +23,3 @@ if TYPE_CHECKING:
     Buffer: TypeAlias = _Exporter | _Array | _Tensor | DeviceBuffer
 else:
     Buffer = Any
-
-
-@dataclass(frozen=True, slots=True)
-class Info:
-    """Describes one stored value."""
-
-    size: int
-    """The length of the whole value, whatever range was read."""
-    generation: bytes
-    """Names the write that stored it: 16 opaque bytes that are never used again."""
-    meta: bytes
-    expires: float | None = None
-    """When its TTL ends, as time.time() on its node would say. None if it never does."""
-    pinned: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class Entry:
-    """One result of a listing."""
-
-    key: str
-    """Bytes that are not UTF-8 come as surrogates, as in file names, and may be passed back."""
-    info: Info | None
-    """None if key is no key, but the start of some, through the delimiter."""

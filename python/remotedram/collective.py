@@ -1,20 +1,17 @@
 """Barrier, broadcast, gather and reduce on NumPy arrays, among processes that share a store."""
 
-import ctypes
 import enum
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import c_int32, c_int64, c_uint64
 from typing import Any, Literal, NoReturn, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from . import _native
-from ._batch import encode_key, int64, milliseconds
+from . import _core
+from ._arguments import int64, milliseconds
 from ._client import Client
 from ._errors import DeadlineError, Error, InvalidError, error_of
-from ._memory import address_of
 from ._types import Key, Seconds
 
 __all__ = ["Group", "MismatchError", "RankError"]
@@ -37,27 +34,7 @@ class _LateRankError(RankError, DeadlineError):
     pass
 
 
-# These follow group.h.
-
-
-class _Task(ctypes.Structure):
-    _fields_ = (("handle", c_uint64), ("running", c_int32), ("mismatch", c_int32), ("count", c_int32), ("ranks", c_int32 * 1024))
-
-
-class _Join(ctypes.Structure):
-    _fields_ = (
-        ("name", _native.Bytes),
-        *((name, c_int64) for name in ("size", "rank", "scratch", "liveness", "timeout")),
-        ("group", c_uint64),
-    )
-
-
-class _Call(ctypes.Structure):
-    _fields_ = (
-        *((name, c_int64) for name in ("operation", "element", "reduction", "root", "timeout")),
-        ("dst", _native.Bytes),
-        ("src", _native.Bytes),
-    )
+# These follow private.h.
 
 
 class _Operation(enum.IntEnum):
@@ -68,27 +45,19 @@ _TYPES = ["uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int6
 _REDUCTIONS = ["sum", "product", "min", "max"]
 
 
-def _run_task(start: Callable[..., int], handle: int, arguments: _Join | _Call) -> None:
-    library, task = _native.library(), _Task()
-    try:
-        status = start(handle, ctypes.byref(arguments), ctypes.byref(task))
-        while status == _native.OK and task.running:
-            status = library.rdram_private_task_await(ctypes.byref(task))
-        if status == _native.OK:
-            return
-        error = error_of(status, _native.decode(library.rdram_last_error()))
-    finally:
-        _native.release(task.handle)
-    if task.mismatch:
-        raise MismatchError(*error.args)
-    if task.count:
-        error = (_LateRankError if isinstance(error, DeadlineError) else RankError)(*error.args)
-        error.ranks = tuple(task.ranks[: task.count])
-    raise error
+def _error_of(status: int, message: str, mismatch: bool, ranks: tuple[int, ...]) -> Error:
+    error = error_of(status, message)
+    if mismatch:
+        return MismatchError(*error.args)
+    if not ranks:
+        return error
+    blame = (_LateRankError if isinstance(error, DeadlineError) else RankError)(*error.args)
+    blame.ranks = ranks
+    return blame
 
 
-def _bytes_of(array: NDArray[Any]) -> _native.Bytes:
-    return _native.Bytes(array.ctypes.data, array.nbytes)
+def _memory_of(array: NDArray[Any]) -> tuple[int, int]:
+    return array.__array_interface__["data"][0], array.nbytes
 
 
 def _check_output(array: NDArray[Any], like: NDArray[Any], *, writable: bool = True) -> None:
@@ -123,14 +92,11 @@ class Group:
         scratch is the bytes that each keeps in the store. Rank 0's values of those two hold for all.
         """
         self._client, self._size, self._rank, self._timeout_ms = client, size, rank, client._limit(timeout)
-        encoded = encode_key(name)
         numbers = int64(size, "size"), int64(rank, "rank"), int64(scratch, "scratch"), milliseconds(liveness, "liveness")
-        join = _Join(_native.Bytes(address_of(encoded), len(encoded)), *numbers, self._timeout_ms)
-        try:
-            _run_task(_native.library().rdram_private_group_join, client._connect(), join)
-        finally:
-            self._handle = join.group
-            _native.release_with(self, self._handle, client)
+        joined = _core.join_group(client._connect(), name, *numbers, self._timeout_ms)
+        if isinstance(joined, tuple):
+            raise _error_of(*joined)
+        self._handle = joined
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Group belongs to its process; have each process join with its own rank")
@@ -150,7 +116,7 @@ class Group:
 
     def close(self) -> None:
         """Leaves the group. The other ranks' calls so far still complete, and later ones fail."""
-        _native.release(self._handle)
+        self._handle.close()
 
     def __enter__(self) -> Self:
         return self
@@ -177,8 +143,9 @@ class Group:
                 raise InvalidError(f"op {op!r:.100} is not one of {', '.join(_REDUCTIONS)}")
             timeout_ms = self._timeout_ms if timeout is None else self._client._limit(timeout)
             numbers = _TYPES.index(src.dtype.name), _REDUCTIONS.index(op) + 1, int64(root, "root"), timeout_ms
-            call = _Call(operation, *numbers, _bytes_of(dst), _bytes_of(src))
-        _run_task(_native.library().rdram_private_group_call, self._handle, call)
+        failure = _core.call_group(self._handle, operation, *numbers, _memory_of(dst), _memory_of(src))
+        if failure:
+            raise _error_of(*failure)
 
     def barrier(self, *, timeout: Seconds | None = None) -> None:
         nothing = np.empty(0, "uint8")

@@ -3,31 +3,35 @@
 import copy
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import suppress
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from zarr.abc.buffer import Buffer, BufferPrototype
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store, SuffixByteRequest
 from zarr.buffer import default_buffer_prototype
 
-from . import _calls
+from . import _calls, _shards
 from ._address import split_location
+from ._arguments import Read, Write
 from ._async_client import AsyncClient
 from ._credentials import Credentials
 from ._errors import ConflictError, NotFoundError, ShortBufferError
+from ._ranges import read_ranges
 
 __all__ = ["ZarrStore"]
 
 _MAX_OFFSET = 2**63 - 1
 _MAX_GUESS = 64 << 20
 _Values = list[Buffer | None]
+_Numbered = list[tuple[int, Buffer | None]]
+
+_shards.guard_if_imported()
 
 
 class ZarrStore(Store):
     """The keys under one folder of a node. It connects at its first use, and pickles.
 
-    zarr-python rewrites a whole chunk to change part of it, with no condition. So two writers
-    must not share a chunk, as with any of its stores.
+    A read of a shard gets its chunks from one write, whoever rewrites it meanwhile.
     """
 
     supports_writes = True
@@ -77,10 +81,15 @@ class ZarrStore(Store):
         self._client = copy.copy(self._client)
 
     def _get(self, prototype: BufferPrototype | None, key_ranges: Iterable[tuple[str, ByteRequest | None]]) -> _calls.Call[_Values]:
-        found = yield from _calls.get_many(
-            [(self._prefix + key, _read_of(request)._replace(lasting=self._lasting)) for key, request in key_ranges]
-        )
-        return [None if one is None else (prototype or default_buffer_prototype()).buffer.from_bytes(one[0]) for one in found]
+        reads = [(self._prefix + key, _read_of(request)._replace(lasting=self._lasting)) for key, request in key_ranges]
+        values = yield from read_ranges(self._client.address, reads)
+        return [None if value is None else (prototype or default_buffer_prototype()).buffer.from_bytes(value) for value in values]
+
+    def _get_ranges(self, key: str, requests: Sequence[ByteRequest | None], prototype: BufferPrototype) -> _calls.Call[_Numbered]:
+        values = yield from self._get(prototype, [(key, request) for request in requests])
+        if any(value is None for value in values):
+            raise BaseExceptionGroup("chunk read failed", [FileNotFoundError(key)])
+        return list(enumerate(values))
 
     def _get_one(self, key: str, prototype: BufferPrototype | None, byte_range: ByteRequest | None) -> _calls.Call[Buffer | None]:
         """Chunks are much alike, so room for a little more than the last saves asking for the length."""
@@ -88,7 +97,7 @@ class ZarrStore(Store):
             return (yield from self._get(prototype, [(key, byte_range)]))[0]
         room, value = np.empty(self._last_size + self._last_size // 8, "B"), None
         try:
-            size, _ = yield from _calls.get_into(self._prefix + key, room, _calls.Read(lasting=self._lasting))
+            size, _ = yield from _calls.get_into(self._prefix + key, room, Read(lasting=self._lasting))
             filled = room[:size].data if 2 * size > len(room) else room[:size].tobytes()
             value = (prototype or default_buffer_prototype()).buffer.from_bytes(filled)
         except NotFoundError:
@@ -109,6 +118,17 @@ class ZarrStore(Store):
     async def get_partial_values(self, prototype: BufferPrototype, key_ranges: Iterable[tuple[str, ByteRequest | None]]) -> _Values:
         return await self._client._run(self._get(prototype, key_ranges))
 
+    # Newer versions read a shard's chunks by these two. The ranges share a round trip, so none are joined.
+
+    async def get_ranges(
+        self, key: str, byte_ranges: Sequence[ByteRequest | None], *, prototype: BufferPrototype, **_: Any
+    ) -> AsyncIterator[_Numbered]:
+        if byte_ranges:
+            yield await self._client._run(self._get_ranges(key, byte_ranges, prototype))
+
+    def get_ranges_sync(self, key: str, byte_ranges: Sequence[ByteRequest | None], *, prototype: BufferPrototype, **_: Any) -> _Numbered:
+        return self._client._block_on(self._get_ranges(key, byte_ranges, prototype))
+
     async def exists(self, key: str) -> bool:
         return (await self._client._run(_calls.stat_many([self._prefix + key], lasting=self._lasting)))[0] is not None
 
@@ -125,7 +145,7 @@ class ZarrStore(Store):
         self._check_writable()
         if not isinstance(value, Buffer):
             raise TypeError(f"a value must be a zarr Buffer, not {type(value).__name__}")
-        return _calls.put(self._prefix + key, value.as_numpy_array(), _calls.Write(if_absent=if_absent, lasting=self._lasting))
+        return _calls.put(self._prefix + key, value.as_numpy_array(), Write(if_absent=if_absent, lasting=self._lasting))
 
     async def set(self, key: str, value: Buffer) -> None:
         await self._ensure_open()
@@ -144,7 +164,7 @@ class ZarrStore(Store):
 
     def delete_sync(self, key: str) -> None:
         self._check_writable()
-        self._client._block_on(_calls.delete_many([self._prefix + key], _calls.Write()))
+        self._client._block_on(_calls.delete_many([self._prefix + key], Write()))
 
     async def delete_dir(self, prefix: str) -> None:
         self._check_writable()
@@ -157,7 +177,8 @@ class ZarrStore(Store):
         return self.list_prefix("")
 
     async def list_prefix(self, prefix: str) -> AsyncIterator[str]:
-        async for entry in self._client.list(self._prefix + prefix):
+        """The prefix is a folder, as in LocalStore: "a" does not reach "a2/zarr.json"."""
+        async for entry in self._client.list(self._folder(prefix)):
             yield entry.key[len(self._prefix) :]
 
     async def list_dir(self, prefix: str) -> AsyncIterator[str]:
@@ -169,14 +190,14 @@ class ZarrStore(Store):
                 yield name
 
 
-def _read_of(request: ByteRequest | None) -> _calls.Read:
+def _read_of(request: ByteRequest | None) -> Read:
     match request:
         case None:
-            return _calls.Read()
+            return Read()
         case RangeByteRequest(start=start, end=end) if start >= 0:
-            return _calls.Read(min(start, _MAX_OFFSET), min(max(end - start, 0), _MAX_OFFSET), clamp=True)
+            return Read(min(start, _MAX_OFFSET), min(max(end - start, 0), _MAX_OFFSET), clamp=True)
         case OffsetByteRequest(offset=offset) if offset >= 0:
-            return _calls.Read(min(offset, _MAX_OFFSET), clamp=True)
+            return Read(min(offset, _MAX_OFFSET), clamp=True)
         case SuffixByteRequest(suffix=suffix) if suffix >= 0:
-            return _calls.Read(-min(suffix, _MAX_OFFSET), None if suffix else 0, clamp=True)
+            return Read(-min(suffix, _MAX_OFFSET), None if suffix else 0, clamp=True)
     raise ValueError(f"Unexpected byte_range, got {request!r}")

@@ -1,7 +1,10 @@
+import json
 import os
 import random
 import signal
 import subprocess
+import sys
+import textwrap
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -70,6 +73,25 @@ def checkout():
 @pytest.fixture(scope="session")
 def rdram():
     return Path(remotedram.__file__).parent / "_prefix/bin/rdram"
+
+
+@pytest.fixture
+def run():
+    """Runs a script in a fresh interpreter, which has not loaded the library, and returns its output."""
+
+    def run(script, *arguments):
+        # From 3.12 on, Python warns of every fork in a process that has threads.
+        command = [sys.executable, "-W", "ignore:This process:DeprecationWarning", "-c", textwrap.dedent(script), *map(str, arguments)]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+        assert (result.returncode, result.stderr) == (0, ""), result.stderr
+        return result.stdout
+
+    return run
+
+
+@pytest.fixture
+def node_status(rdram):
+    return lambda address: json.loads(subprocess.check_output([rdram, "status", "--json", "--addr", address]))["nodes"][0]
 
 
 @pytest.fixture

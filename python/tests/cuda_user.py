@@ -10,9 +10,22 @@ import numpy as np
 import pytest
 
 import remotedram
-from remotedram import _native, _tensors
+from remotedram._library import PREFIX
 
 cuda = ctypes.CDLL("libcuda.so.1")
+capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+
+
+class DLTensorStart(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("device_type", c_int))
+
+
+def get_as_c_would(address, transport, key, target, size):
+    """A C program states no type of memory."""
+    library, client = ctypes.CDLL(str(PREFIX / "lib/librdram.so")), ctypes.c_uint64()
+    options = (ctypes.c_char_p * 3)(f"transport={transport}".encode(), b"devices=none")
+    assert library.rdram_connect(address.encode(), options, ctypes.c_int64(-1), byref(client)) == 0
+    assert library.rdram_get(client, key, target, c_size_t(size), None) == 0
 
 
 def call(name, *args):
@@ -33,7 +46,7 @@ class OnDevice:
 
     def __dlpack__(self):
         capsule = self.like.__dlpack__()
-        tensor = _tensors._Tensor.from_address(_tensors._capsule_pointer(capsule, b"dltensor"))
+        tensor = DLTensorStart.from_address(capsule_pointer(capsule, b"dltensor"))
         tensor.data, tensor.device_type = self.address.value, 2
         return capsule
 
@@ -63,8 +76,7 @@ def main(address, transport):
             client.get_many_into({"k": targets[2]})
         client.get_into("k", remotedram.DeviceBuffer(targets[3].address.value, size))
         asyncio.run(remotedram.AsyncClient(address, transport=transport, devices="none").get_into("k", targets[4]))
-        # As a C program would, which states nothing.
-        assert _native.library().rdram_get(ctypes.c_uint64(client._handle), b"k", targets[5].address, c_size_t(size), None) == 0
+        get_as_c_would(address, transport, b"k", targets[5].address, size)
         assert head == b"head" and [target.tobytes() == value for target in targets] == [True] * 6
 
     with pytest.raises(remotedram.InvalidError, match="must be in the host's memory"):

@@ -1,3 +1,5 @@
+import collections
+import gc
 import math
 import os
 import random
@@ -8,16 +10,20 @@ import sys
 import time
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from quantized import Quantized
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 import remotedram
 from remotedram import checkpoint
-from remotedram.checkpoint import CheckpointReader, CheckpointWriter, _pieces, _place, _reader
+from remotedram._saves.place import HEAD
+from remotedram.checkpoint import CheckpointReader, CheckpointWriter, _boxes, _pieces
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -29,6 +35,10 @@ def folder(address):
 
 def save(url, value, planner=None, **options):
     dcp.save({"w": torch.full((1000,), value), "step": value}, storage_writer=CheckpointWriter(url, **options), planner=planner)
+
+
+def save_by_id(url, value, planner=None):
+    dcp.save({"w": torch.full((1000,), value), "step": value}, checkpoint_id=url, planner=planner)
 
 
 def load(url):
@@ -53,22 +63,24 @@ def test_a_sharded_job_survives_a_killed_rank_and_a_killed_node(processes, clust
     (digest, survivor), (_, victim) = run("train", 2)
     assert len(digest) == 64 and survivor != 0 and victim == -signal.SIGKILL
     assert checkpoint.list_checkpoints(folder) == [f"{folder}/step-9", f"{folder}/step-10"]
-    assert sum("step-11/" in key for key in keys(cluster.address)) > 10
-    assert checkpoint.clear_unfinished(folder) == [f"{folder}/step-11"]
+    # The survivor has freed the failed save as it ended.
+    assert not any("step-11/" in key for key in keys(cluster.address))
     assert checkpoint.keep_last(folder, 1) == [f"{folder}/step-9"]
-    assert all(key.startswith("run/step-10/") for key in keys(cluster.address))
+    assert all(key.startswith(("run/step-10/", "run-by-rank/")) for key in keys(cluster.address))
+    # The sharded checkpoint goes through PyTorch's own format, and back.
+    checkpoint.export_checkpoint(f"{folder}/step-10", tmp_path / "exported")
+    checkpoint.import_checkpoint(tmp_path / "exported", f"{folder}/step-10")
     cluster.nodes[0].kill()
     assert run("restore", 3) == [(digest, 0)] * 3
 
 
-def test_a_save_outlasts_a_node(cluster, monkeypatch):
+def test_a_save_outlasts_a_node(cluster):
     class Killing(dcp.DefaultSavePlanner):
         def resolve_data(self, write_item):
             if write_item.index.fqn == "50":
                 cluster.nodes[1].send_signal(signal.SIGSTOP)  # so that writes are sent, and never answered
             return super().resolve_data(write_item)
 
-    monkeypatch.setattr(_pieces, "BATCH_VALUES", 10)
     url, state = f"rdram://{cluster.address}/a", {str(i): torch.rand(100) for i in range(100)}
     dcp.save(state, storage_writer=CheckpointWriter(url), planner=Killing())
     dcp.load(loaded := {name: torch.zeros(100) for name in state}, storage_reader=CheckpointReader(url))
@@ -105,7 +117,7 @@ def test_any_box_loads(folder, seed, monkeypatch):
     chance = random.Random(seed)
     monkeypatch.setattr(_pieces, "PIECE_BYTES", 100)
     for _ in range(100):
-        monkeypatch.setattr(_reader, "_SHORTEST_RUN", chance.choice([1, 50, 1 << 16]))
+        monkeypatch.setattr(_boxes, "SHORTEST_RUN", chance.choice([1, 50, 1 << 16]))
         shape = [chance.randint(1, 6) for _ in range(chance.randint(1, 4))]
         whole = torch.arange(math.prod(shape)).reshape(shape)
         box = [slice(*(sorted(chance.sample(range(size + 1), 2)) if chance.random() < 0.6 else (0, size))) for size in shape]
@@ -173,7 +185,7 @@ def test_a_prefix_that_evicts_needs_consent():
         assert keys(node.address) == []
         save(url, 2, allow_loss=True)
         assert load(url) == 2
-        remotedram.Client(node.address).delete(next(key for key in keys(node.address) if key.endswith("-0.0")))
+        remotedram.Client(node.address).delete(next(key for key in keys(node.address) if key.endswith("-1.0")))
         with pytest.raises(CheckpointException, match="is gone"):
             load(url)
 
@@ -181,15 +193,13 @@ def test_a_prefix_that_evicts_needs_consent():
 def test_mistakes_are_named(address, folder):
     with pytest.raises(CheckpointException, match="no complete checkpoint"):
         load(folder)
-    with pytest.raises(remotedram.InvalidError, match="use_collectives"):
-        dcp.save({}, storage_writer=CheckpointWriter(folder), use_collectives=False)
     for call in (lambda: CheckpointWriter("/tmp/run"), lambda: checkpoint.keep_last(folder, 0)):
         with pytest.raises(remotedram.InvalidError):
             call()
     with pytest.raises(remotedram.ConflictError, match="different saves"):
         CheckpointReader(folder).prepare_global_plan([dcp.LoadPlan([], "one"), dcp.LoadPlan([], "other")])
-    for head, text in [(b'{"format": 2}', "upgrade remotedram"), (b"[]", "not the head")]:
-        remotedram.Client(address).put("run/a/" + _place.HEAD, head)
+    for head, text in [(b'{"format": 3}', "upgrade remotedram"), (b"[]", "not the head")]:
+        remotedram.Client(address).put("run/a/" + HEAD, head)
         with pytest.raises(remotedram.Error, match=text):
             checkpoint.keep_last(folder, 1)
         save(f"{folder}/b", 1)
@@ -197,4 +207,225 @@ def test_mistakes_are_named(address, folder):
 
 def test_format_1_opens(address, checkout, rdram):
     subprocess.run([rdram, "restore", checkout / "python/tests/checkpoint1.backup", "--addr", address], check=True)
-    assert load(checkpoint.latest(f"rdram://{address}/format1")) == 7
+    url = checkpoint.latest(f"rdram://{address}/format1")
+    assert load(url) == 7
+    # A failed save leaves a head of today's format, which names the old data.
+    with pytest.raises(CheckpointException):
+        save(url, 8, Interrupted(lambda: 1 / 0))
+    assert load(url) == 7
+
+
+def test_format_2_opens(address, checkout, rdram):
+    subprocess.run([rdram, "restore", checkout / "python/tests/checkpoint2.backup", "--addr", address], check=True)
+    state = {"cast": torch.zeros(4), "quantized": Quantized(torch.zeros(2, dtype=torch.int8), torch.tensor(1.0)), "step": None}
+    with torch.serialization.safe_globals([Quantized]):
+        dcp.load(state, checkpoint_id=checkpoint.latest(f"rdram://{address}/format2"))
+    assert (state["cast"].tolist(), state["step"]) == ([1, 2, 3, 4], 7)
+    assert (state["quantized"].codes.tolist(), state["quantized"].scale) == ([1, 2], 0.25)
+
+
+@pytest.mark.usefixtures("no_disk_sync")
+def test_a_save_by_id_is_listed_loaded_and_pruned(address, folder, rdram, tmp_path):
+    def by_id(step):
+        save_by_id(f"{folder}/step-{step}", step)
+
+    save(f"{folder}/step-9", 9)
+    by_id(10)
+    assert load(checkpoint.latest(folder)) == 10
+    save(f"{folder}/step-20", 20)
+    dcp.load(state := {"step": None}, checkpoint_id=checkpoint.latest(folder))
+    assert state == {"step": 20}
+    by_id(100)
+
+    # A restore writes the keys again, in the order of their names.
+    subprocess.run([rdram, "backup", folder, tmp_path / "saved"], check=True)
+    subprocess.run([rdram, "restore", tmp_path / "saved", "--addr", address], check=True)
+    assert [load(url) for url in checkpoint.list_checkpoints(folder)] == [9, 10, 20, 100]
+
+    # At one URL, the later save counts, whatever its format.
+    by_id(9)
+    save(f"{folder}/step-100", 101)
+    assert [load(url) for url in checkpoint.list_checkpoints(folder)] == [10, 20, 9, 101]
+    assert len(checkpoint.keep_last(folder, 1)) == 3
+    assert all(key.startswith("run/step-100/.") for key in keys(address))
+
+
+@pytest.fixture
+def no_disk_sync(monkeypatch):
+    """PyTorch 2.10 syncs all of the host's disks after each file that has no descriptor."""
+    monkeypatch.setattr(os, "sync", lambda: None)
+
+
+@pytest.mark.usefixtures("no_disk_sync")
+def test_files_that_are_not_a_whole_checkpoint_never_displace_one(address, folder):
+    client = remotedram.Client(address)
+    save(f"{folder}/good", 1)
+    save_by_id(f"{folder}/broken", 2)
+    with pytest.raises(CheckpointException):
+        save_by_id(f"{folder}/broken", 3, Interrupted(lambda: 1 / 0))
+    save_by_id(f"{folder}/mixed", 4)
+    fsspec.filesystem("rdram", address=address).pipe("/run/mixed/__0_0.distcp", client.get("run/mixed/__0_0.distcp"))
+    client.put("run/logs/.metadata", b"of another program")
+    assert checkpoint.keep_last(folder, 1) == [] and checkpoint.latest(folder) == f"{folder}/good"
+    with pytest.raises(CheckpointException, match="a later save has replaced it"):
+        load(f"{folder}/mixed")
+
+    # Files that come from elsewhere have no time of their own.
+    for name in (".metadata", "__0_0.distcp"):
+        client.put(f"run/uploaded/{name}", client.get(f"run/mixed/{name}"))
+    assert checkpoint.keep_last(folder, 1) == [] and load(f"{folder}/uploaded") == 4
+    with pytest.raises(remotedram.Error, match="run/uploaded' may be the newest"):
+        checkpoint.latest(folder)
+
+
+@pytest.mark.usefixtures("no_disk_sync")
+def test_saves_by_id_keep_their_order_through_slow_clocks_and_moves(address, folder, monkeypatch):
+    save(f"{folder}/step-9", 8)
+    monkeypatch.setattr(time, "time_ns", lambda: 1)
+    for step in (9, 20, 100):
+        save_by_id(f"{folder}/step-{step}", step)
+    fsspec.filesystem("rdram", address=address).mv("/run", "/moved", recursive=True)
+    assert [load(url) for url in checkpoint.list_checkpoints(f"rdram://{address}/moved")] == [9, 20, 100]
+
+
+def test_a_save_by_id_that_is_cleared_fails(address, folder):
+    class Cleared(FsspecWriter):
+        def finish(self, metadata, results):
+            assert checkpoint.clear_unfinished(folder, older_than=3600) == []
+            assert checkpoint.clear_unfinished(folder) == [f"{folder}/a"] and keys(address) == []
+            super().finish(metadata, results)
+
+    with pytest.raises(CheckpointException, match="was deleted during its save"):
+        dcp.save({"step": 1}, storage_writer=Cleared(f"{folder}/a", sync_files=False))
+    assert checkpoint.latest(folder) is None
+
+
+def test_a_save_that_is_overtaken_before_it_writes_spares_the_later_one(address, folder):
+    later = CheckpointWriter(folder)
+
+    class Overtaken(dcp.DefaultSavePlanner):
+        def finish_plan(self, plan):
+            later.prepare_global_plan([])
+            return plan
+
+    with pytest.raises(CheckpointException, match="has taken its place"):
+        save(folder, 1, Overtaken())
+    gc.collect()
+    later.finish(dcp.Metadata({}), [])
+    assert len(keys(address)) == 2
+
+
+def test_a_load_that_fails_elsewhere_gives_up_its_lease(address, folder):
+    class Failing(dcp.DefaultLoadPlanner):
+        def finish_plan(self, plan):
+            raise ZeroDivisionError
+
+    save(folder, 1)
+    before = keys(address)
+    with pytest.raises(CheckpointException):
+        dcp.load({"step": None}, checkpoint_id=folder, planner=Failing())
+    gc.collect()
+    assert keys(address) == before
+
+
+def test_a_load_by_id_has_fsspecs_options(folder, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "rdram", {"transport": "pigeon", "allow_loss": True})
+    with pytest.raises(remotedram.InvalidError, match="pigeon"):
+        dcp.load({}, checkpoint_id=folder)
+
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+def test_an_asynchronous_save_keeps_the_types_of_tuples(folder):
+    dcp.async_save({"nested": {"pair": Pair(1, torch.Size([2]))}}, storage_writer=CheckpointWriter(folder)).result()
+    dcp.load(state := {"nested": {"pair": None}}, checkpoint_id=folder)
+    assert type(state["nested"]["pair"].second) is torch.Size
+
+
+def test_a_save_without_collectives_loads_but_is_not_known_to_be_whole(folder):
+    save(f"{folder}/a", 1)
+    state = {"w": torch.full((1000,), 2), "step": 2}
+    with pytest.raises(remotedram.InvalidError, match="cannot replace"):
+        dcp.save(state, storage_writer=CheckpointWriter(f"{folder}/a"), use_collectives=False)
+    dcp.save(state, storage_writer=CheckpointWriter(f"{folder}/b"), use_collectives=False)
+    assert load(f"{folder}/b") == 2
+    with pytest.raises(remotedram.Error, match="run/b' may be the newest"):
+        checkpoint.latest(folder)
+    save(f"{folder}/c", 3)
+    assert load(checkpoint.latest(folder)) == 3
+
+
+def test_a_failed_save_frees_its_pieces():
+    with remotedram.LocalNode("64MiB") as node:
+        url = f"rdram://{node.address}/a"
+        save(url, 1)
+        before, writer = keys(node.address), CheckpointWriter(url)
+        with pytest.raises(CheckpointException, match="FullError"):
+            dcp.save({str(i): torch.ones(1 << 18) for i in range(96)}, storage_writer=writer)
+        assert keys(node.address) == before and load(url) == 1
+
+
+def test_a_rank_frees_what_it_wrote_after_another_failed(address, folder):
+    def as_rank(planner):
+        planner.set_up_planner({"w": torch.ones(10), "step": 1})
+        plan = dcp.SavePlan(planner.create_local_plan().items, storage_data=coordinator.save_id)
+        return lambda: CheckpointWriter(folder).write_data(plan, planner)
+
+    def fail_other_rank():
+        with pytest.raises(ZeroDivisionError):
+            as_rank(Interrupted(lambda: 1 / 0))()
+
+    coordinator = CheckpointWriter(folder)
+    coordinator.prepare_global_plan([])
+    as_rank(Interrupted(fail_other_rank))()
+    assert keys(address) == []
+
+
+def test_what_a_killed_job_has_left_is_cleared(run, address, folder):
+    script = """
+        import os, sys
+        from remotedram.checkpoint import CheckpointWriter
+
+        writer = CheckpointWriter(sys.argv[1])
+        writer.prepare_global_plan([])
+        writer._place.client.put(f"run/a/.saves/{writer.save_id}/piece", b"")
+        os._exit(0)
+        """
+    run(script, f"{folder}/a")
+    assert checkpoint.clear_unfinished(folder) == [f"{folder}/a"] and keys(address) == []
+
+
+class Unknown:
+    pass
+
+
+@pytest.mark.parametrize("fault", ["piece", "file", "class"])
+def test_a_load_that_cannot_succeed_leaves_the_model_alone(address, folder, monkeypatch, fault):
+    monkeypatch.setattr(_pieces, "BATCH_VALUES", 1)
+    state = {"a": torch.ones(10), "b": torch.ones(10), "z": Unknown()}
+    if fault == "file":
+        dcp.save(state, storage_writer=FsspecWriter(folder, single_file_per_rank=False, sync_files=False))
+    else:
+        dcp.save(state, storage_writer=CheckpointWriter(folder))
+    if fault == "class":
+        monkeypatch.delitem(globals(), "Unknown")
+    else:
+        remotedram.Client(address).delete(next(key for key in keys(address) if key.endswith(("-2.0", "_1.distcp"))))
+    model = {"a": torch.zeros(10), "b": torch.zeros(10), "z": None}
+    with pytest.raises(CheckpointException, match="Unknown" if fault == "class" else "is gone"):
+        dcp.load(model, storage_reader=CheckpointReader(folder))
+    assert not model["a"].any() and not model["b"].any()
+    assert not any("/.loads/" in key for key in keys(address))
+
+
+def test_a_checkpoint_that_is_pruned_during_a_load_loads_whole(address, folder):
+    class Pruning(dcp.DefaultLoadPlanner):
+        def commit_tensor(self, read_item, tensor):
+            checkpoint.keep_last(folder, 1)
+
+    dcp.save({"a": torch.ones(10), "b": torch.ones(10)}, storage_writer=CheckpointWriter(f"{folder}/old"))
+    save(f"{folder}/new", 2)
+    dcp.load(model := {"a": torch.zeros(10), "b": torch.zeros(10)}, storage_reader=CheckpointReader(f"{folder}/old"), planner=Pruning())
+    assert model["a"].all() and model["b"].all()
+    assert all(key.startswith("run/new/") for key in keys(address))

@@ -1,10 +1,10 @@
 import gc
-import json
 import pickle
-import subprocess
+import sys
 import threading
 import time
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -56,7 +56,18 @@ def test_conditions(client):
 def test_any_buffer_is_a_value(client):
     grid = np.arange(24, dtype="f4").reshape(4, 6)
     dates = grid.astype("M8[s]")
-    for value in [grid, grid.T, grid[::2], grid[:0], dates, dates.T, np.float64(3), memoryview(b"abcdef")[::2], memoryview(b"ro")]:
+    for value in [
+        grid,
+        grid.T,
+        grid[::2],
+        grid[:0],
+        dates,
+        dates.T,
+        np.ones(2, [("O", "i4")]),
+        np.float64(3),
+        memoryview(b"abcdef")[::2],
+        memoryview(b"ro"),
+    ]:
         client.put("k", value)
         assert client.get("k") == value.tobytes()
     client.put_parts("k", [grid[2:], b"", grid[:2]])
@@ -78,9 +89,9 @@ def test_buffers_move_without_a_copy(client):
     assert count == source.nbytes and np.array_equal(source, target)
 
 
-def test_a_view_is_held_while_anything_refers_to_it(address, rdram):
+def test_a_view_is_held_while_anything_refers_to_it(address, node_status):
     def held():
-        return int(json.loads(subprocess.check_output([rdram, "status", "--json", "--addr", address]))["nodes"][0]["pool"]["held_bytes"])
+        return int(node_status(address)["pool"]["held_bytes"])
 
     with remotedram.Client(address) as client:
         client.put("k", np.ones(1 << 20, "u1"))
@@ -115,15 +126,57 @@ def test_batches_and_listing(client):
 
 def test_a_value_that_keeps_growing_is_still_read(address, monkeypatch):
     with remotedram.Client(address) as reader, remotedram.Client(address) as writer:
-        blank_bytes, sizes = remotedram._calls.blank_bytes, []
+        room_for, sizes = remotedram._calls._room_for, [5000]
+        writer.put("k", b"x" * sizes[-1])
 
-        def outgrow(size):
+        def outgrow(read, size):
             sizes.append(size + 1)
             writer.put("k", b"x" * sizes[-1])
-            return blank_bytes(size)
+            return room_for(read, size)
 
-        monkeypatch.setattr(remotedram._calls, "blank_bytes", outgrow)
-        assert reader.get("k") == b"x" * sizes[-1]
+        monkeypatch.setattr(remotedram._calls, "_room_for", outgrow)
+        assert reader.get_with_info("k")[0] == b"x" * sizes[-1] and len(sizes) > 3
+
+
+def test_a_value_whose_length_changes_is_read_whole(address):
+    with remotedram.Client(address) as client:
+        values = [bytes([i]) * size for i, size in enumerate([10, 5000, 9000, 7000])]
+        client.put("k", values[0])
+        writer = threading.Thread(target=lambda: [client.put("k", values[i % 4]) for i in range(20_000)])
+        writer.start()
+        while writer.is_alive():
+            assert client.get("k") in values
+
+
+def test_a_value_has_the_time_of_its_write(client):
+    before = time.time()
+    client.put("k", b"")
+    assert before <= client.stat("k").modified <= time.time()
+    assert remotedram.Info(0, bytes(15) + b"\7", b"").modified is None
+
+
+def test_methods_with_shortcuts_behave_as_functions(address):
+    client = remotedram.Client(address)
+    pickle.loads(pickle.dumps(client.put))("k", b"value")
+    assert pickle.loads(pickle.dumps(remotedram.Client.get))(client, "k") == weakref.WeakMethod(client.get)()(key="k") == b"value"
+
+
+def test_calls_keep_no_references(address):
+    client, key, buffer = remotedram.Client(address), "k\udcff", bytearray(5000)
+
+    def calls():
+        client.put(key, buffer), client.put(key, buffer, meta=b"m"), client.put_parts(key, [buffer])
+        client.get(key), client.get_into(key, buffer), client.get_many([key]), client.view(key), list(client.list()), client.wait(key)
+        with client.register(buffer), pytest.raises(remotedram.NotFoundError):
+            client.get_into("missing", buffer)
+
+    calls()
+    gc.collect()
+    references, blocks = (sys.getrefcount(key), sys.getrefcount(buffer)), sys.getallocatedblocks()
+    for _ in range(500):
+        calls()
+    gc.collect()
+    assert (sys.getrefcount(key), sys.getrefcount(buffer)) == references and sys.getallocatedblocks() - blocks < 250
 
 
 def test_wrong_arguments_change_nothing(address):
@@ -134,6 +187,7 @@ def test_wrong_arguments_change_nothing(address):
             (TypeError, "str", lambda: client.put("k", "text")),
             (TypeError, "key must be", lambda: client.put(1, b"")),
             (TypeError, "Python objects", lambda: client.put("k", np.array([None]))),
+            (TypeError, "Python objects", lambda: client.put("k", np.zeros(1, [("a", "i4"), ("b", "O")]))),
             (TypeError, "in a list", lambda: client.delete_many("k")),
             (ValueError, "not a generation", lambda: client.put("k", b"", if_generation=b"")),
             (ValueError, "exclude", lambda: client.put("k", b"", if_generation=bytes(16), if_absent=True)),

@@ -1,8 +1,5 @@
 """Each script runs in a fresh interpreter, which has not loaded the library."""
 
-import subprocess
-import sys
-import textwrap
 import time
 
 import pytest
@@ -10,66 +7,7 @@ import pytest
 import remotedram
 
 
-def run(script, *arguments):
-    result = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(script), *arguments], capture_output=True, text=True, timeout=120, check=False
-    )
-    assert (result.returncode, result.stderr) == (0, "")
-    return result.stdout
-
-
-def test_workers_forked_after_connecting_are_told_the_fix(transport):
-    output = run(
-        """
-        import asyncio, os, sys, threading, remotedram, zarr
-        from remotedram.zarr import ZarrStore
-
-        node = remotedram.LocalNode("16MiB")
-        client = remotedram.Client(node.address, transport=sys.argv[1], devices="none")
-        array = zarr.create_array(ZarrStore(node.address), shape=(4,), dtype="i4")
-        client.put("k", b"value")
-        view, buffer = client.view("k"), client.alloc(100)
-        threading.Thread(target=lambda: [client.get("k") for _ in range(5000)], daemon=True).start()
-        for call in [
-            lambda: client.get("k"),
-            lambda: remotedram.Client(node.address),
-            lambda: asyncio.run(remotedram.AsyncClient(node.address).get("k")),
-            lambda: array[:],
-        ]:
-            if (pid := os.fork()) == 0:
-                try:
-                    call()
-                except remotedram.ForkError as error:
-                    print(error)
-                client.close()
-                del view, buffer
-                sys.exit()
-            assert os.waitpid(pid, 0)[1] == 0
-        assert client.get("k") == view == b"value"
-        """,
-        transport,
-    )
-    assert output.count('multiprocessing_context="spawn"') == 4
-
-
-def test_workers_forked_before_connecting_work(address):
-    run(
-        """
-        import multiprocessing, sys, zarr
-        from remotedram.zarr import ZarrStore
-
-        store = ZarrStore(sys.argv[1])
-        def work(i):
-            zarr.create_array(store, name=str(i), shape=(1,), dtype="i4")[0] = i
-        with multiprocessing.get_context("fork").Pool(2) as pool:
-            pool.map(work, range(4))
-        assert [zarr.open_array(store, path=str(i))[0] for i in range(4)] == [0, 1, 2, 3]
-        """,
-        address,
-    )
-
-
-def test_loading_leaves_signals_and_the_environment_alone(address):
+def test_loading_leaves_signals_and_the_environment_alone(run, address):
     run(
         """
         import os, signal, subprocess, sys, remotedram
@@ -92,7 +30,7 @@ def test_loading_leaves_signals_and_the_environment_alone(address):
     )
 
 
-def test_a_local_node_ends_with_its_owner():
+def test_a_local_node_ends_with_its_owner(run):
     address = run("import os, remotedram; node = remotedram.LocalNode('4MiB'); print(node.address, flush=True); os._exit(0)")
     with pytest.raises(remotedram.UnavailableError):
         for _ in range(1000):
@@ -100,7 +38,7 @@ def test_a_local_node_ends_with_its_owner():
             time.sleep(0.05)
 
 
-def test_an_exit_handler_can_still_make_calls(address):
+def test_an_exit_handler_can_still_make_calls(run, address):
     run(
         """
         import asyncio, atexit, sys

@@ -9,7 +9,7 @@ import zarr
 
 import remotedram
 from remotedram import Credentials, DeniedError
-from remotedram._native import PREFIX
+from remotedram._library import PREFIX
 from remotedram.zarr import ZarrStore
 
 RDRAM = str(PREFIX / "bin" / "rdram")

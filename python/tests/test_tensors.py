@@ -1,3 +1,5 @@
+import ctypes
+import mmap
 import os
 import subprocess
 import sys
@@ -36,6 +38,19 @@ def test_a_missing_device_is_an_error(client):
     for arguments in [(4096, 8, "tpu"), (4096, -1), (-1, 8), (2**64 - 1, 8)]:
         with pytest.raises(remotedram.InvalidError):
             remotedram.DeviceBuffer(*arguments)
+
+
+def test_memory_of_unknown_type_is_refused_or_detected(client):
+    client.put("k", b"value")
+    # A device's memory looks like this if UCX has no driver for it.
+    with mmap.mmap(-1, 4096) as unreadable:
+        address = ctypes.addressof(ctypes.c_char.from_buffer(unreadable))
+        client.get_into("k", remotedram.DeviceBuffer(address, 5))
+        assert unreadable[:5] == b"value"
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(address), ctypes.c_size_t(4096), 0) == 0
+        for call in (client.put, client.get_into):
+            with pytest.raises(remotedram.InvalidError, match="cannot read address"):
+                call("k", remotedram.DeviceBuffer(address, 5))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.bool, torch.float8_e4m3fn, torch.complex64])

@@ -1,5 +1,7 @@
+import importlib.metadata
 import multiprocessing
 import subprocess
+import time
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -93,7 +95,8 @@ def test_an_array_is_copied_out_and_in(address, rdram, tmp_path):
     [
         ("node1", "node1:7400", "a/"),
         (" 7500 ", "127.0.0.1:7500", "a/"),
-        ("n1:1, n2:2", "n1:1", "a/"),
+        ("localhost:1, 127.0.0.2", "ipv4:127.0.0.1:1,127.0.0.2:7400", "a/"),
+        ("[::1]:1,127.0.0.2:2", "ipv6:[::1]:1,[::ffff:127.0.0.2]:2", "a/"),
         ("::1", "[::1]:7400", "a/"),
         ("rdram://[::1]:9/base", "[::1]:9", "base/a/"),
     ],
@@ -106,3 +109,26 @@ def test_specs_take_addresses_as_typed(typed, address, path):
 def test_specs_refuse_what_is_no_address(typed):
     with pytest.raises(ValueError, match="not an address"):
         remotedram.tensorstore_spec(typed)
+
+
+def test_a_version_that_is_too_old_is_refused(monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "0.1.73")
+    with pytest.raises(remotedram.InvalidError, match=r"0\.1\.73 is too old"):
+        remotedram.tensorstore_spec("node1")
+
+
+def test_reads_go_on_when_the_first_node_dies(cluster):
+    want = np.arange(1, 4097)
+    array = open_array(cluster.address, "zarr3", [4096], [256], create=True)
+    array.write(want).result()
+    cluster.nodes[0].kill()
+    cluster.nodes[0].wait()
+    # TensorStore repeats no call, so one that it has already sent to the dead node fails.
+    for _ in range(100):
+        try:
+            assert np.array_equal(array.read().result(), want)
+            return
+        except ValueError as error:
+            assert "UNAVAILABLE" in str(error)
+            time.sleep(0.1)
+    pytest.fail("no read succeeded")

@@ -65,13 +65,16 @@ def main(rank, ranks, rendezvous, folder, job):
         os._exit(0)
     step()
     dcp.save(state(), storage_writer=checkpoint.CheckpointWriter(f"{folder}/step-9"))
+    # Each rank also saves what only it has, by itself.
+    dcp.save({"rank": rank}, storage_writer=checkpoint.CheckpointWriter(f"{folder}-by-rank"), use_collectives=False)
+    dcp.load(own := {"rank": None}, checkpoint_id=f"{folder}-by-rank")
+    assert own == {"rank": rank}
     step()
     print(digest(), flush=True)
     group = dist.new_group()
     saving = dcp.async_save(state(), storage_writer=checkpoint.CheckpointWriter(f"{folder}/step-10"), process_group=group)
     step()
     saving.result()
-    sys.modules["remotedram.checkpoint._pieces"].BATCH_VALUES = 4
     dcp.save(state(), storage_writer=checkpoint.CheckpointWriter(f"{folder}/step-11"), planner=DyingPlanner() if rank == "1" else None)
 
 

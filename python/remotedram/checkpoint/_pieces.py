@@ -32,6 +32,11 @@ def pieces(stem: str, offset: int, memory: DeviceBuffer) -> Iterator[Piece]:
         done += size
 
 
+def piece_sizes(stem: str, length: int) -> dict[str, int]:
+    """Returns the key and size of each piece of an item."""
+    return {f"{stem}.{number}": min(PIECE_BYTES, length - start) for number, start in enumerate(range(0, length, PIECE_BYTES))}
+
+
 def is_full(batch: list[Piece], size: int) -> bool:
     return size >= BATCH_BYTES or len(batch) >= BATCH_VALUES
 

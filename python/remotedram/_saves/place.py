@@ -2,26 +2,28 @@
 
 Its head alone says what exists. A save names itself there before it writes any data, and ends with a write that is
 conditional on that one. So data that is listed, and that the head does not name afterwards, can never be committed.
+
+A load puts a lease on its save, and then looks at the head again. A sweep spares data that has a lease.
 """
 
-import itertools
+import functools
 import json
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any, Self, TypeVar
 
 from .. import _calls
 from .._address import split_location
+from .._arguments import Read, Write
 from .._client import Client
 from .._errors import ConflictError, Error, InvalidError, NotFoundError, OutcomeUnknownError
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
 
-FORMAT = 1
-HEAD, DATA = ".checkpoint", ".saves/"
+FORMAT, _OLDER_FORMATS = 2, (1,)
+HEAD, DATA, LEASES = ".checkpoint", ".saves/", ".loads/"
 _TRIES = 5
 
 
@@ -42,7 +44,7 @@ class Head:
     def decode(cls, key: str, value: bytes, generation: bytes | None) -> Self:
         try:
             fields = json.loads(value)
-            if fields["format"] != FORMAT:
+            if fields["format"] not in (FORMAT, *_OLDER_FORMATS):
                 raise Error(f"{key!r:.200} is of format {fields['format']!r:.20}; upgrade remotedram to open it")
             saved, pending = (
                 fields[name] and Save(str(fields[name]["id"]), int(fields[name]["began_ns"])) for name in ("saved", "pending")
@@ -63,7 +65,7 @@ def repeat(write: Callable[[], T]) -> T:
 
 
 def is_url(location: Location) -> bool:
-    return os.fspath(location).startswith("rdram://")
+    return os.fsdecode(location).startswith("rdram://")
 
 
 class Place:
@@ -84,9 +86,12 @@ class Place:
     def data_of(self, save: Save) -> str:
         return f"{self.folder}{DATA}{save.id}/"
 
+    def lease_of(self, save: Save, load: str) -> str:
+        return f"{self.folder}{LEASES}{save.id}/load-{load}"
+
     def read_head(self) -> Head:
         try:
-            value, info = self.client._block_on(_calls.get(self.folder + HEAD, _calls.Read(lasting=self.lasting)))
+            value, info = self.client._block_on(_calls.get(self.folder + HEAD, Read(lasting=self.lasting)))
         except NotFoundError:
             return Head()
         return Head.decode(self.folder + HEAD, value, info.generation)
@@ -107,25 +112,22 @@ class Place:
             self.client.delete(self.folder + HEAD, if_generation=old.generation)
             return None
         value = json.dumps({"format": FORMAT, "saved": saved and asdict(saved), "pending": pending and asdict(pending)}).encode()
-        write = _calls.Write(old.generation, old.generation is None, lasting=self.lasting)
+        write = Write(old.generation, old.generation is None, lasting=self.lasting)
         return self.client._block_on(_calls.put(self.folder + HEAD, value, write))
 
+    def _saves_in(self, folder: str) -> set[str]:
+        entries = self.client.list(self.folder + folder, delimiter="/")
+        return {entry.key.split("/")[-2] for entry in entries if entry.info is None}
+
     def sweep(self, *, flush: bool = True) -> int:
-        """Deletes the data of saves that the head does not name, and returns how many those were."""
-        listed = {entry.key for entry in self.client.list(self.folder + DATA, delimiter="/") if entry.info is None}
+        """Deletes the data of saves that the head does not name and that nobody is loading. Returns how many those were."""
+        dead = self._saves_in(DATA)
         head = self.read_head()
-        dead = listed - {self.data_of(save) for save in (head.saved, head.pending) if save}
+        dead -= {save.id for save in (head.saved, head.pending) if save}
+        if dead:
+            dead -= self._saves_in(LEASES)
         if dead and flush:
             self.client.flush()  # or a crash could bring the old head back, without its data
-        repeat(lambda: [self.client.delete_prefix(prefix) for prefix in dead])  # type: ignore[func-returns-value]
+        for save in dead:
+            repeat(functools.partial(self.client.delete_prefix, f"{self.folder}{DATA}{save}/"))
         return len(dead)
-
-    def children(self, limit: int | None = None, *, strict: bool = True) -> list[tuple["Place", Head]]:
-        """Returns the folders in this one, with their heads. Unless strict, those that cannot be read are left out."""
-        folders = [entry.key for entry in itertools.islice(self.client.list(self.folder, delimiter="/"), limit) if entry.info is None]
-        found = self.client._block_on(_calls.get_many([(folder + HEAD, _calls.Read()) for folder in folders]))
-        children = []
-        for folder, one in zip(folders, found, strict=True):
-            with suppress(*(() if strict else (Error,))):
-                children.append((Place(self.client, folder), Head.decode(folder + HEAD, one[0], one[1].generation) if one else Head()))
-        return children

@@ -1,0 +1,26 @@
+# The newest Python, Zarr and PyTorch that the package is tested with, and the programs that use it through fsspec.
+name: remotedram-python-newest
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.13
+  - numpy
+  - zarr=3.4
+  - pytorch-cpu=2.14
+  - fsspec
+  - xarray
+  - dask-core
+  - distributed
+  - pandas
+  - ml_dtypes
+  - pyarrow
+  - python-duckdb
+  - datasets
+  - lightning
+  - h5netcdf
+  - h5py
+  - scipy
+  - pytest
+  - pytest-asyncio
+  - hypothesis
