@@ -58,6 +58,14 @@ func BenchmarkPython(b *testing.B) {
 	})
 }
 
+func BenchmarkPythonWorkers(b *testing.B) {
+	const size = 128 << 10
+	node := serve(b)
+	ours, files := python(b, "remotedram", node.PID(), "samples", node.Addr, size), python(b, "files", 0, "samples", folderInMemory(b), size)
+	memcpy := python(b, "memcpy", 0, "samples", "memory", size)
+	race(b, row{Table: "workers", Op: load.Get, Size: size, Clients: 4, Batch: 1}, time.Second, ours(load.Get), files(load.Get), memcpy(load.Get))
+}
+
 var chunkSizes = []int{1 << 20, 8 << 20}
 
 func BenchmarkTensorStore(b *testing.B) {

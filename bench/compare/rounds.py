@@ -1,13 +1,15 @@
 """The contestants that are in Python. Each line of input asks for a round, or for a check of every byte."""
 
 import importlib
-import itertools
+import multiprocessing
 import random
 import struct
 import sys
 import time
 import warnings
 from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,41 +17,143 @@ import numpy as np
 import remotedram
 
 ARRAY_BYTES, TENSOR_BYTES = 256 << 20, 16 << 20
+DRAWN_KEYS, DRAWN_BYTES = 256, 256 << 20
+SAMPLES_BYTES, WORKERS, SAMPLES_PER_TURN = 512 << 20, 4, 16384
+
+
+clock = time.perf_counter_ns
+Calls = Callable[[], list[int]]
+"""Makes some calls, and returns the clock before the first and after each."""
 
 
 class Contestant(NamedTuple):
-    get: Callable[[], object]
-    put: Callable[[], object]
+    get: Calls
+    put: Calls
     verify: Callable[[], bool]
     keys_per_call: int = 1
 
 
+def once(call: Callable[[], object]) -> Calls:
+    def timed() -> list[int]:
+        before = clock()
+        call()
+        return [before, clock()]
+
+    return timed
+
+
 def client(address: str, size: int, prefix: str, count: str) -> Contestant:
-    """Does what package load does, to a set that it has filled."""
-    store = remotedram.Client(address)
+    """Does what package load does, to a set that it has filled. A value has its key's number at both ends."""
+    store, ends, end = remotedram.Client(address), struct.Struct(f"<Q{size - 16}xQ"), struct.Struct("<Q")
     buffer = store.alloc(size)
-    keys = [(f"{prefix}{number:08x}", struct.pack("<Q", number)) for number in range(int(count))]
-    drawn = itertools.cycle(random.choices(keys, k=1_000_000))
-    middle = store.get(keys[0][0])[8:-8]
+    middle = store.get(f"{prefix}{0:08x}")[8:-8]
     buffer[8:-8] = middle
 
+    def draw() -> list[tuple[str, tuple[int, int]]]:
+        """As in package load, the time for this is not the store's."""
+        numbers = random.choices(range(int(count)), k=min(max(DRAWN_BYTES // size, 1), DRAWN_KEYS))
+        return [(f"{prefix}{number:08x}", (number, number)) for number in numbers]
+
+    def get() -> list[int]:
+        drawn, times = draw(), [clock()]
+        for key, numbers in drawn:
+            if store.get_into(key, buffer)[0] != size or ends.unpack_from(buffer) != numbers:
+                raise ValueError(f"{key} came back with wrong bytes")
+            times.append(clock())
+        return times
+
+    def put() -> list[int]:
+        drawn, times = draw(), [clock()]
+        for key, (first, last) in drawn:
+            end.pack_into(buffer, 0, first)
+            end.pack_into(buffer, size - 8, last)
+            store.put(key, buffer)
+            times.append(clock())
+        return times
+
+    def verify() -> bool:
+        numbers = range(min(int(count), 10_000))
+        return all(store.get(f"{prefix}{number:08x}") == end.pack(number) + middle + end.pack(number) for number in numbers)
+
+    return Contestant(get, put, verify)
+
+
+def samples(place: str, size: int) -> Contestant:
+    """Has forked workers read whole samples at random, as a DataLoader's do: from a node, from files in a folder, or from "memory"."""
+    count, filler = SAMPLES_BYTES // size, random.randbytes(size - 16)
+    names = [f"{place}/{number}" for number in range(count)]
+    stamps, ends = [struct.pack("<Q", number) for number in range(count)], struct.Struct(f"<Q{size - 16}xQ")
+    read, write = sample_store(place, size)
+    for name, stamp in zip(names, stamps, strict=True):
+        write(name, stamp + filler + stamp)
+
+    pipes: list[Connection] = []
+
+    def work(pipe: Connection) -> None:
+        for parents in pipes:
+            parents.close()  # so that this worker ends with its parent
+        while has_turn(pipe):
+            for number in random.choices(range(count), k=SAMPLES_PER_TURN):
+                if ends.unpack(read(names[number])) != (number, number):
+                    raise ValueError(f"{names[number]} came back with wrong bytes")
+            pipe.send(True)
+
+    context = multiprocessing.get_context("fork")
+    for _ in range(WORKERS):
+        ours, theirs = context.Pipe()
+        pipes.append(ours)
+        context.Process(target=work, args=(theirs,), daemon=True).start()
+        theirs.close()
+
     def get() -> None:
-        key, stamp = next(drawn)
-        if store.get_into(key, buffer)[0] != size or not buffer[:8] == buffer[-8:] == stamp:
-            raise ValueError(f"{key} came back with wrong bytes")
+        for pipe in pipes:
+            pipe.send(True)
+        for pipe in pipes:
+            pipe.recv()
 
-    def put() -> None:
-        key, stamp = next(drawn)
-        buffer[:8] = buffer[-8:] = stamp
-        store.put(key, buffer)
+    def verify() -> bool:
+        return all(read(name) == stamp + filler + stamp for name, stamp in zip(names, stamps, strict=True))
 
-    return Contestant(get, put, lambda: all(store.get(key) == stamp + middle + stamp for key, stamp in keys[:10_000]))
+    return Contestant(once(get), once(get), verify, WORKERS * SAMPLES_PER_TURN)
+
+
+def sample_store(place: str, size: int) -> tuple[Callable[[str], bytes], Callable[[str, bytes], object]]:
+    if place.startswith("/"):
+        return read_file, write_file
+    if place != "memory":
+        store = remotedram.Client(place)
+        return store.get, store.put
+    # The limit of any read that copies: the process's own memory, on huge pages.
+    memory = np.empty(SAMPLES_BYTES, "uint8").data
+    slices: dict[str, memoryview] = {}
+
+    def keep(name: str, value: bytes) -> None:
+        slices[name] = memory[len(slices) * size :][:size]
+        slices[name][:] = value
+
+    return lambda name: slices[name].tobytes(), keep
+
+
+def has_turn(pipe: Connection) -> bool:
+    try:
+        return bool(pipe.recv())
+    except EOFError:
+        return False
+
+
+def read_file(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()
+
+
+def write_file(path: str, value: bytes) -> None:
+    Path(path).write_bytes(value)
 
 
 def whole_array(read: Callable[[], Any], write: Callable[[Any], object], chunk: int) -> Contestant:
     data = np.random.default_rng(1).integers(1, 2**32, ARRAY_BYTES // 4, "uint32")
     write(data)
-    return Contestant(read, lambda: write(data), lambda: np.array_equal(read(), data), ARRAY_BYTES // chunk)
+    return Contestant(once(read), once(lambda: write(data)), lambda: np.array_equal(read(), data), ARRAY_BYTES // chunk)
 
 
 def tensorstore(address: str, chunk: int) -> Contestant:
@@ -94,22 +198,20 @@ def checkpoint(place: str, size: int, threads: str = "") -> Contestant:
         return all(torch.equal(one, tensor(int(name))) for name, one in state.items())
 
     save()
-    return Contestant(load, save, verify)
+    return Contestant(once(load), once(save), verify)
 
 
-def run(call: Callable[[], object], seconds: float, keys_per_call: int) -> None:
-    clock = time.perf_counter_ns
-    times = [clock()]
-    end = times[0] + seconds * 1e9
-    while times[-1] < end:
-        call()
-        times.append(clock())
-    latencies, keys = np.diff(times), (len(times) - 1) * keys_per_call
-    print(keys, keys * 1e9 / (times[-1] - times[0]), *np.percentile(latencies, [50, 99]).astype(int), flush=True)
+def run(calls: Calls, seconds: float, keys_per_call: int) -> None:
+    end, parts = clock() + seconds * 1e9, []
+    while clock() < end:
+        parts.append(np.diff(calls()))
+    latencies = np.concatenate(parts)
+    keys = len(latencies) * keys_per_call
+    print(keys, keys * 1e9 / latencies.sum(), *np.percentile(latencies, [50, 99]).astype(int), flush=True)
 
 
 def main(kind: str, place: str, size: str, *more: str) -> None:
-    kinds: dict[str, Callable[..., Contestant]] = {"client": client, "tensorstore": tensorstore, "zarr": zarr, "checkpoint": checkpoint}
+    kinds: dict[str, Callable[..., Contestant]] = {one.__name__: one for one in (client, samples, tensorstore, zarr, checkpoint)}
     contestant = kinds[kind](place, int(size), *more)
     print("ready", flush=True)
     for op, *seconds in map(str.split, sys.stdin):

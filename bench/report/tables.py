@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from .rows import Figure, Row, markdown, number, of, size_text, time_text
+from .rows import MIB, Figure, Row, markdown, number, of, size_text, time_text
 
 
 def cell(f: Figure) -> str:
@@ -45,7 +45,6 @@ def limits(rows: list[Row]) -> str:
 
 def pairs(rows: list[Row]) -> str:
     kinds = {
-        "python": ("Python beside Go", "Python", "Go"),
         "tensorstore": ("Stock TensorStore, beside a plain server", "remotedram", "plain server"),
         "zarr": ("zarr-python, beside `/dev/shm`", "remotedram", "LocalStore"),
         "replicas": ("Two replicas beside one", "2", "1"),
@@ -59,6 +58,18 @@ def pairs(rows: list[Row]) -> str:
             for row in of(rows, table)
         ),
     )
+
+
+def python(rows: list[Row]) -> str:
+    def line(row: Row, ours: str, other: str, target: float | None) -> list[str]:
+        ratio = row.rate(ours) / row.rate(other)
+        verdict = "" if target is None else f"{target}×: {'met' if ratio >= target else 'missed'}"
+        return [row.work, number(row.rate(ours)), f"{number(row.rate(other))} ({other})", f"{ratio:.2f}×", verdict]
+
+    calls, workers = of(rows, "python"), of(rows, "workers")
+    lines = [line(row, "Python", "Go", 0.95 if row.size >= MIB else 0.4 if row.op == "get" else None) for row in calls]
+    lines += [line(row, "remotedram", other, target) for row in workers for other, target in (("files", 2), ("memcpy", None))]
+    return machine(calls + workers) + "\n\n" + markdown(["Work", "Python, keys a second", "Beside", "Rate", "Target"], lines)
 
 
 def scale(rows: list[Row]) -> str:
@@ -111,6 +122,7 @@ ALL: dict[str, Callable[[list[Row]], str]] = {
     "stores": stores,
     "limits": limits,
     "pairs": pairs,
+    "python": python,
     "scale": scale,
     "checkpoints": checkpoints,
     "collectives": collectives,

@@ -42,7 +42,6 @@ def targets(rows: list[Row]) -> Iterator[tuple[str, list[Result]]]:
     yield "UCX over TCP, large values: 0.85× the bare stream, or 1.3× the better peer over TCP", streams(large)
     yield "Two replicas: 0.45× one", ratios(of(rows, "replicas"), "2", "1", 0.45)
     yield "Stock TensorStore: 1.5× a plain Go server over a map", ratios(of(rows, "tensorstore"), "remotedram", "plain server", 1.5)
-    yield "Python, large values: 0.9× Go", ratios([row for row in of(rows, "python") if row.size >= MIB], "Python", "Go", 0.9)
     yield "zarr-python: ahead of its local store on `/dev/shm`", ratios(of(rows, "zarr"), "remotedram", "LocalStore", 1)
     (keys,) = of(rows, "keys")
     ours, bare = (keys.rate(f"{name} 100000") / keys.rate(f"{name} 10000000") for name in ("get", "read"))
