@@ -143,27 +143,25 @@ func (g *arrayGuard) checkNewMetadata(ctx context.Context, key string) error {
 	if err != nil || lasts && zarrkey.Parse(key, g.metadata[key].Value).IsArray {
 		return err
 	}
-	refuseExpiring := func(e kvstore.Entry) error {
-		if e.Info.Expires.IsZero() || !slices.Contains(zarrkey.Owners(e.Key), key) {
-			return nil
-		}
-		return &expiringChunkError{e.Key}
-	}
 	// The name of a chunk starts with a digit, or is "c" and perhaps a separator and more.
 	folder, _ := path.Split(key)
 	for _, q := range []kvstore.Query{{Start: folder + "0", End: folder + ":"}, {Start: folder + "c", End: folder + "c0"}} {
-		err := zarrkey.Each(ctx, g.client, q, refuseExpiring)
-		if chunk, found := errors.AsType[*expiringChunkError](err); found {
-			return fmt.Errorf("%w: %w: %s", kvstore.ErrDenied, chunk, allowArraysAdvice)
-		} else if unlessHidden(err) != nil {
+		if err := g.refuseExpiringChunks(ctx, key, q); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-type expiringChunkError struct{ key string }
-
-func (e *expiringChunkError) Error() string {
-	return fmt.Sprintf("%.200q has a TTL, and would become a chunk of this array", e.key)
+// refuseExpiringChunks looks among the keys that q selects for one that has a TTL, and would belong to metadataKey.
+func (g *arrayGuard) refuseExpiringChunks(ctx context.Context, metadataKey string, q kvstore.Query) error {
+	for entry, err := range plan.Entries(ctx, g.client, q) {
+		if err != nil {
+			return unlessHidden(err)
+		}
+		if !entry.Info.Expires.IsZero() && slices.Contains(zarrkey.Owners(entry.Key), metadataKey) {
+			return fmt.Errorf("%w: %.200q has a TTL, and would become a chunk of this array: %s", kvstore.ErrDenied, entry.Key, allowArraysAdvice)
+		}
+	}
+	return nil
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/access"
+	"github.com/remotedram/remotedram/internal/memory"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -83,7 +84,7 @@ func goAlloc(message *C.char, handle C.rdram_handle, size C.size_t, data *C.uint
 		}
 		b, err := c.Alloc(int(size))
 		if err == nil {
-			*data, *buffer = C.uintptr_t(addressOf(b.Bytes())), C.rdram_handle(newHandle(b, b.Free))
+			*data, *buffer = C.uintptr_t(memory.Address(b.Bytes())), C.rdram_handle(newHandle(b, b.Free))
 		}
 		return err
 	})

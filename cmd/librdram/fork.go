@@ -23,7 +23,10 @@ package main
 // }
 import "C"
 
-import "github.com/remotedram/remotedram/internal/fork"
+import (
+	"github.com/remotedram/remotedram/internal/fork"
+	"github.com/remotedram/remotedram/internal/memory"
+)
 
 func init() { fork.SetGuard(forkGuard{}) }
 
@@ -43,6 +46,6 @@ func (forkGuard) CopyForChild(mapping, view []byte) (release func()) {
 	if len(view) == 0 {
 		return func() {}
 	}
-	added := C.add_view(C.uintptr_t(addressOf(mapping)), C.size_t(len(mapping)), C.uintptr_t(addressOf(view)), C.size_t(len(view)))
+	added := C.add_view(C.uintptr_t(memory.Address(mapping)), C.size_t(len(mapping)), C.uintptr_t(memory.Address(view)), C.size_t(len(view)))
 	return func() { C.remove_view(added) }
 }

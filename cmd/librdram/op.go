@@ -36,8 +36,6 @@ func textOf(b C.rdram_bytes) (string, error) {
 	return string(text), err
 }
 
-func addressOf(bytes []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(bytes))) }
-
 // op is an rdram_op that has been checked.
 type op struct {
 	raw        *C.rdram_op

@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -59,23 +60,20 @@ func newLs() *cobra.Command {
 }
 
 func list(ctx context.Context, store *client.Client, q kvstore.Query, limit uint, show func(kvstore.Entry) error) error {
-	for shown := uint(0); ; {
-		page, err := store.List(ctx, q)
+	var seen uint
+	for entry, err := range plan.Entries(ctx, store, q) {
 		if err != nil {
 			return err
 		}
-		for _, entry := range page.Entries {
-			if shown++; limit > 0 && shown > limit {
-				return nil
-			}
-			if err := show(entry); err != nil {
-				return err
-			}
+		seen++
+		if limit > 0 && seen > limit {
+			break
 		}
-		if q.Start = page.Next; q.Start == "" {
-			return nil
+		if err := show(entry); err != nil {
+			return err
 		}
 	}
+	return nil
 }
 
 func printKey(w io.Writer, e kvstore.Entry) error {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/internal/zarrkey"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
@@ -58,10 +59,13 @@ func refuseArrays(ctx context.Context, store *client.Client, prefix string, affe
 			return refuse(owner)
 		}
 	}
-	return zarrkey.Each(ctx, store, kvstore.Query{Prefix: prefix}, func(e kvstore.Entry) error {
-		if zarrkey.IsMetadata(e.Key) && affected(e.Key) {
-			return refuse(e.Key)
+	for entry, err := range plan.Entries(ctx, store, kvstore.Query{Prefix: prefix}) {
+		if err != nil {
+			return err
 		}
-		return nil
-	})
+		if zarrkey.IsMetadata(entry.Key) && affected(entry.Key) {
+			return refuse(entry.Key)
+		}
+	}
+	return nil
 }

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"runtime"
 	"runtime/debug"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -45,7 +44,7 @@ func loadFirst(b []byte) byte { return b[0] }
 // set before it looks at the action, so the call changes nothing, and fails in one of two ways.
 func kernelCanRead(b []byte) bool {
 	const noAction, setSize = ^uintptr(0), 8
-	address := uintptr(unsafe.Pointer(unsafe.SliceData(b))) &^ (setSize - 1)
+	address := memory.Address(b) &^ (setSize - 1)
 	_, _, errno := unix.RawSyscall6(unix.SYS_RT_SIGPROCMASK, noAction, address, 0, setSize, 0, 0)
 	return address != 0 && errno != unix.EFAULT
 }

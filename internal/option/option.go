@@ -78,8 +78,5 @@ type Opaque[F any] struct{ fields F }
 // Hide wraps fields.
 func Hide[F any](fields F) Opaque[F] { return Opaque[F]{fields} }
 
-// Peek is [Opaque.Fields] without the copy, which shows in the time of a small get.
-func Peek[F any](o *Opaque[F]) *F { return &o.fields }
-
-// Fields undoes [Hide].
-func (o Opaque[F]) Fields() F { return o.fields }
+// Fields undoes [Hide]. It makes no copy, since one shows in the time of a small get.
+func (o *Opaque[F]) Fields() *F { return &o.fields }

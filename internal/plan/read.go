@@ -43,15 +43,15 @@ var (
 	LastingWrite = kvstore.WriteOption(option.Hide(option.WriteFields{Kind: option.LastingWrite}))
 )
 
-func fieldsOf(o *kvstore.ReadOption) *option.ReadFields {
-	return option.Peek((*option.Opaque[option.ReadFields])(o))
+func readFields(o *kvstore.ReadOption) *option.ReadFields {
+	return (*option.Opaque[option.ReadFields])(o).Fields()
 }
 
 // ForRead combines options.
 func ForRead(options ...kvstore.ReadOption) Read {
 	var p Read
 	for i := range options {
-		switch o := fieldsOf(&options[i]); o.Kind {
+		switch o := readFields(&options[i]); o.Kind {
 		case option.From:
 			p.Extent, p.Offset, p.Length = ExtentFrom, o.Offset, 0
 		case option.Range:
@@ -115,7 +115,7 @@ func (p *Read) outOfRange(size int64) error {
 // DstMemory returns the type that options state. It is no part of a [Read], since the node has no use for it.
 func DstMemory(options []kvstore.ReadOption) (t kvstore.MemoryType) {
 	for i := range options {
-		if o := fieldsOf(&options[i]); o.Kind == option.DstMemory {
+		if o := readFields(&options[i]); o.Kind == option.DstMemory {
 			t = kvstore.MemoryType(o.Length)
 		}
 	}

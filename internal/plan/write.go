@@ -34,11 +34,15 @@ type Write struct {
 	Pinned, Lasting bool
 }
 
+func writeFields(o *kvstore.WriteOption) *option.WriteFields {
+	return (*option.Opaque[option.WriteFields])(o).Fields()
+}
+
 // ForWrite combines options.
 func ForWrite(options ...kvstore.WriteOption) Write {
 	var p Write
-	for _, opaque := range options {
-		switch o := option.Opaque[option.WriteFields](opaque).Fields(); o.Kind {
+	for i := range options {
+		switch o := writeFields(&options[i]); o.Kind {
 		case option.IfAbsent:
 			p.Condition, p.Generation = ConditionAbsent, kvstore.Generation{}
 		case option.IfGeneration:
@@ -95,8 +99,8 @@ func (p *Write) Options() []kvstore.WriteOption {
 
 // SrcMemory is [DstMemory] for a write.
 func SrcMemory(options []kvstore.WriteOption) (t kvstore.MemoryType) {
-	for _, opaque := range options {
-		if o := option.Opaque[option.WriteFields](opaque).Fields(); o.Kind == option.SrcMemory {
+	for i := range options {
+		if o := writeFields(&options[i]); o.Kind == option.SrcMemory {
 			t = kvstore.MemoryType(o.Memory)
 		}
 	}
@@ -113,7 +117,7 @@ func StampOf(options []kvstore.WriteOption) *Stamp {
 	if len(options) == 0 {
 		return nil
 	}
-	return option.Opaque[option.WriteFields](options[0]).Fields().Stamp
+	return writeFields(&options[0]).Stamp
 }
 
 // Window is an option of a client's Reserve. Alone, it gives memory that all clients on this host share if they
@@ -122,5 +126,5 @@ var Window = kvstore.WriteOption(option.Hide(option.WriteFields{Kind: option.Win
 
 // IsWindow reports whether options are [Window].
 func IsWindow(options []kvstore.WriteOption) bool {
-	return len(options) == 1 && option.Opaque[option.WriteFields](options[0]).Fields().Kind == option.Window
+	return len(options) == 1 && writeFields(&options[0]).Kind == option.Window
 }

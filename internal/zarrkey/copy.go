@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/remotedram/remotedram/internal/plan"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -102,8 +103,8 @@ func foldersAbove(key string) []string {
 
 // Store is the part of a client that the checks use.
 type Store interface {
+	plan.Lister
 	Get(context.Context, string, ...kvstore.ReadOption) ([]byte, kvstore.Info, error)
-	List(context.Context, kvstore.Query) (kvstore.Page, error)
 }
 
 // Reader returns a function for [Copy.CheckConsolidated]. A key that the caller may not read counts as missing.
@@ -120,29 +121,14 @@ func Reader(ctx context.Context, store Store) func(key string) ([]byte, error) {
 // CheckStore makes both checks on a store.
 func (c *Copy) CheckStore(ctx context.Context, store Store) error {
 	for _, folder := range c.Folders() {
-		err := Each(ctx, store, kvstore.Query{Prefix: folder}, func(e kvstore.Entry) error { return c.Check(e.Key) })
-		if err != nil {
-			return err
-		}
-	}
-	return c.CheckConsolidated(Reader(ctx, store))
-}
-
-// Each calls check with the entries that q selects, until one gives an error.
-func Each(ctx context.Context, store Store, q kvstore.Query, check func(kvstore.Entry) error) error {
-	for {
-		page, err := store.List(ctx, q)
-		if err != nil {
-			return err
-		}
-		for _, entry := range page.Entries {
-			if err := check(entry); err != nil {
+		for entry, err := range plan.Entries(ctx, store, kvstore.Query{Prefix: folder}) {
+			if err != nil {
+				return err
+			}
+			if err := c.Check(entry.Key); err != nil {
 				return err
 			}
 		}
-		if page.Next == "" {
-			return nil
-		}
-		q.Start = page.Next
 	}
+	return c.CheckConsolidated(Reader(ctx, store))
 }

@@ -7,7 +7,7 @@ import re
 from ._errors import InvalidError
 
 _DEFAULT_PORT = "7400"
-_SCHEME = "rdram://"
+SCHEME = "rdram://"
 
 
 def split_location(address: str | None, path: str) -> tuple[str, str]:
@@ -17,13 +17,13 @@ def split_location(address: str | None, path: str) -> tuple[str, str]:
     """
     if not isinstance(address, str | None):
         raise TypeError(f"an address must be a str such as 'node1:7400', not {type(address).__name__}")
-    address, _, base = (address or "").strip().removeprefix(_SCHEME).partition("/")
+    address, _, base = (address or "").strip().removeprefix(SCHEME).partition("/")
     folders = [folder for part in (base, path) if (folder := part.strip("/"))]
     return address or os.environ.get("RDRAM_ADDR") or _DEFAULT_PORT, "".join(folder + "/" for folder in folders)
 
 
 def _host_and_port(address: str) -> str:
-    text = address.removeprefix(_SCHEME).removesuffix("/")
+    text = address.removeprefix(SCHEME).removesuffix("/")
     if text.isdecimal():
         text = ":" + text
     try:

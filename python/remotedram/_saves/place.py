@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Self, TypeVar
 
 from .. import _calls
-from .._address import split_location
+from .._address import SCHEME, split_location
 from .._arguments import Read, Write
 from .._client import Client
 from .._errors import ConflictError, Error, InvalidError, NotFoundError, OutcomeUnknownError
@@ -65,7 +65,7 @@ def repeat(write: Callable[[], T]) -> T:
 
 
 def is_url(location: Location) -> bool:
-    return os.fsdecode(location).startswith("rdram://")
+    return os.fsdecode(location).startswith(SCHEME)
 
 
 class Place:

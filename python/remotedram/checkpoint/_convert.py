@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.storage import StorageReader, StorageWriter
 
 from .._errors import InvalidError
 from .._saves.place import Location, is_url
+from .._saves.stamps import METADATA
 from .._saves.survey import examine
 from ._errors import CheckpointExistsError
 from ._load import Load
@@ -28,7 +29,7 @@ _FILE_BYTES = 1 << 30
 
 def export_checkpoint(url: Location, folder: Location, **options: Any) -> None:
     """Writes a checkpoint to a local folder that has none, for PyTorch's own FileSystemReader."""
-    if os.path.exists(os.path.join(_local(folder), ".metadata")):
+    if os.path.exists(os.path.join(_local(folder), METADATA)):
         raise CheckpointExistsError(f"there is a checkpoint in {os.fspath(folder)!r:.200} already")
     reader = CheckpointReader(url, **options)
     (found,) = examine([reader._place])

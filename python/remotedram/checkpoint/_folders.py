@@ -83,11 +83,18 @@ def _clear(found: Found, cutoff_ns: float) -> bool:
             cleared = True
     # Data files with no metadata of any kind are from a save by checkpoint_id that has not finished.
     files = data_files(place)
-    has_metadata = found.metadata or any(entry.key.endswith(METADATA) for entry in place.client.list(place.folder + "__", delimiter="/"))
-    if files and not has_metadata and all(_was_saved_before(entry, cutoff_ns) for entry in files):
+    if files and not _has_metadata(found) and all(_was_saved_before(entry, cutoff_ns) for entry in files):
         _files.remove_unchanged(place, files)
         cleared = True
     return bool(place.sweep()) or cleared
+
+
+def _has_metadata(found: Found) -> bool:
+    """Whether the folder has the metadata of all ranks, or that of any one."""
+    if found.metadata:
+        return True
+    entries = found.place.client.list(found.place.folder + "__", delimiter="/")
+    return any(entry.key.endswith(METADATA) for entry in entries)
 
 
 def _was_saved_before(file: Entry, cutoff_ns: float) -> bool:

@@ -8,7 +8,7 @@ import functools
 import sys
 from typing import Any
 
-from ._names import SCHEME
+from .._address import SCHEME
 
 
 def use_etags_if_imported() -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from fsspec.transaction import Transaction
 
 from .. import _calls, _shards
-from .._address import hosts_of, with_ports
+from .._address import SCHEME, hosts_of, with_ports
 from .._arguments import Read, Write
 from .._client import Client
 from .._errors import InvalidError
@@ -18,7 +18,7 @@ from .._saves.survey import meta_after_move
 from .._types import Buffer
 from ._compression import have_compressors_close_files
 from ._datasets import use_etags_if_imported
-from ._names import SCHEME, Name, as_file, os_error
+from ._names import Name, as_file, os_error
 from ._patterns import LiteralNames, has_only_stars
 from ._reading import ReadFile
 from ._unwinding import failure_of_with_block

@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 
 from fsspec.utils import stringify_path
 
-from .._address import with_ports
+from .._address import SCHEME, with_ports
 from .._errors import ConflictError, NotFoundError
 
-SCHEME = "rdram://"
 _HOST = r"(?:\[[\w:.%]+\]|[\w.-]+):\d{1,5}"
 _HOSTS = re.compile(rf"{_HOST}(?:,{_HOST})*", re.ASCII)
 
