@@ -17,7 +17,7 @@ UCX_LIB = $(patsubst %/,%,$(dir $(firstword $(wildcard $(addsuffix /libucp.so,$(
 export CGO_ENABLED = 1
 export CGO_CFLAGS = -O2 -g -I$(UCX_HOME)/include
 export CGO_LDFLAGS = -L$(UCX_LIB) -Wl,-rpath-link,$(UCX_LIB)
-GO_FLAGS = -trimpath -tags ucx -ldflags '-r $(UCX_LIB) -X github.com/remotedram/remotedram/internal/version.stamp=$(word 2,$(shell tools/version))'
+GO_FLAGS = -trimpath -tags ucx -ldflags '-r $(UCX_LIB) -X github.com/remotedram/remotedram/internal/base/version.stamp=$(word 2,$(shell tools/version))'
 
 # CI runs every test again, whatever is cached.
 BAZEL_TEST = "$(CURDIR)/bin/bazel" test --define=use_system_ucx=true $(if $(CI),--nocache_test_results --noshow_progress)
@@ -64,12 +64,12 @@ test-bazel: bazel
 
 # The race detector makes these ten times as slow, so under it they try fewer cases.
 test-properties: ucx
-	go test $(GO_FLAGS) -count=1 ./internal/engine ./internal/lookup
+	go test $(GO_FLAGS) -count=1 ./internal/store/memtable ./internal/nodeconn/lookup
 
 # Without the race detector, which finds nothing where one task runs at a time, many more seeds fit.
 SEEDS ?= 300
 test-simulation: ucx
-	RDRAM_TEST_RUNS=$(SEEDS) go test $(GO_FLAGS) -tags ucx,planted -count=1 -v -timeout 0 ./internal/cluster/simulation
+	RDRAM_TEST_RUNS=$(SEEDS) go test $(GO_FLAGS) -tags ucx,planted -count=1 -v -timeout 0 ./tests/simulation
 
 installed-wheel: wheel
 	rm -rf bin/python
@@ -97,7 +97,7 @@ soak: build
 
 test-oldest-ucx: bazel
 	@tools/conda-env $(CACHE)/ucx-1.17 ucx=1.17
-	UCX_HOME=$(CACHE)/ucx-1.17 $(BAZEL_TEST) //client:all //server:all //internal/ucx:all //third_party/ucx:all
+	UCX_HOME=$(CACHE)/ucx-1.17 $(BAZEL_TEST) //client:all //server:all //internal/transport/ucx/binding:all //third_party/ucx:all
 
 # The tags are those of the other tests, whose compiled packages then serve here.
 test-outside: bazel

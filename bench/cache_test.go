@@ -14,7 +14,7 @@ import (
 
 	"github.com/valkey-io/valkey-go"
 
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -55,7 +55,7 @@ func shifting(t trace, every int) trace {
 type cache func(keys []string, values [][]byte) (hits int)
 
 func ourCache(b *testing.B) cache {
-	c := testbed.Shm.Dial(b, testbed.Shm.Serve(b, fmt.Sprint("--memory=", cacheMemory), "--mode=cache").Addr)
+	c := testutil.Shm.Dial(b, testutil.Shm.Serve(b, fmt.Sprint("--memory=", cacheMemory), "--mode=cache").Addr)
 	return func(keys []string, values [][]byte) int {
 		var missed []kvstore.Write
 		for i, key := range keys {
@@ -72,9 +72,9 @@ func ourCache(b *testing.B) cache {
 
 // valkeyCache may use as much memory as the node, on top of what it uses when it is empty.
 func valkeyCache(b *testing.B) cache {
-	socket := filepath.Join(testbed.ShortTempDir(b), "socket")
-	server := testbed.Spawn(b, exec.Command("valkey-server", "--port", "0", "--unixsocket", socket, "--save", "", "--loglevel", "notice", "--maxmemory-policy", "allkeys-lfu"))
-	testbed.Await(b, "Valkey", func() bool { return strings.Contains(server.Line(), "Ready to accept") })
+	socket := filepath.Join(testutil.ShortTempDir(b), "socket")
+	server := testutil.Spawn(b, exec.Command("valkey-server", "--port", "0", "--unixsocket", socket, "--save", "", "--loglevel", "notice", "--maxmemory-policy", "allkeys-lfu"))
+	testutil.Await(b, "Valkey", func() bool { return strings.Contains(server.Line(), "Ready to accept") })
 	option := valkey.MustParseURL("unix://" + socket)
 	option.DisableCache, option.ForceSingleClient = true, true
 	c, err := valkey.NewClient(option)

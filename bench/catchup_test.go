@@ -9,8 +9,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/parse"
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/base/parse"
+	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
@@ -29,8 +29,8 @@ func BenchmarkCatchUp(b *testing.B) {
 }
 
 func catchUp(b *testing.B, count, size int, fault string) {
-	cluster := testbed.Shm.ServeDurableCluster(b, 3, "--replicas=3", "--memory=256MiB")
-	away, c := cluster.Nodes[2], testbed.Shm.Dial(b, cluster.Nodes[0].Addr)
+	cluster := testutil.Shm.ServeDurableCluster(b, 3, "--replicas=3", "--memory=256MiB")
+	away, c := cluster.Nodes[2], testutil.Shm.Dial(b, cluster.Nodes[0].Addr)
 	// The disks set the pace, so that no write waits for room for too long.
 	for from, step := 0, 32<<20/size; from < count; from += step {
 		fill(b, c, from, min(from+step, count), size)

@@ -15,7 +15,7 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -23,19 +23,19 @@ import (
 func BenchmarkFailover(b *testing.B) {
 	for _, role := range []string{"leader", "follower"} {
 		b.Run(role, func(b *testing.B) {
-			cluster := testbed.Shm.ServeCluster(b, 3)
-			c := testbed.Shm.Dial(b, cluster.Addr())
+			cluster := testutil.Shm.ServeCluster(b, 3)
+			c := testutil.Shm.Dial(b, cluster.Addr())
 			fill(b, c, 0, 10_000, 100)
 			var times []time.Duration
 			for range 10 {
 				nodes := cluster.AwaitSettled(3).GetNodes()
 				address := nodes[slices.IndexFunc(nodes, func(n *proto.NodeStatus) bool { return n.GetLeader() == (role == "leader") })].GetAddress()
-				victim := slices.IndexFunc(cluster.Nodes, func(n testbed.Node) bool { return n.Addr == address })
-				key := testbed.KeyOn(b, testbed.MapOf(b, address), address)
+				victim := slices.IndexFunc(cluster.Nodes, func(n testutil.Node) bool { return n.Addr == address })
+				key := testutil.KeyOn(b, testutil.MapOf(b, address), address)
 				time.Sleep(rand.N(time.Second)) // so that the kill falls anywhere in a lease
 				killed := time.Now()
 				cluster.Nodes[victim].Kill()
-				testbed.Await(b, "a write", func() bool {
+				testutil.Await(b, "a write", func() bool {
 					_, err := c.Put(b.Context(), key, nil)
 					return err == nil
 				})
@@ -53,8 +53,8 @@ func BenchmarkFailover(b *testing.B) {
 // The least that a fourth node can be sent is its share: a quarter of all replicas.
 func BenchmarkJoin(b *testing.B) {
 	const keys, size = 50_000, 4096
-	cluster := testbed.Shm.ServeCluster(b, 3, "--memory=256MiB")
-	fill(b, testbed.Shm.Dial(b, cluster.Addr()), 0, keys, size)
+	cluster := testutil.Shm.ServeCluster(b, 3, "--memory=256MiB")
+	fill(b, testutil.Shm.Dial(b, cluster.Addr()), 0, keys, size)
 	began := time.Now()
 	cluster.Add()
 	var copied float64
@@ -75,7 +75,7 @@ func BenchmarkGetBesideOneNode(b *testing.B) {
 
 func getInTurns(b *testing.B, count int) {
 	const memory = "--memory=256MiB"
-	clients := []*client.Client{testbed.Shm.Dial(b, testbed.Shm.Serve(b, memory).Addr), testbed.Shm.Dial(b, testbed.Shm.ServeCluster(b, 3, memory).Addr())}
+	clients := []*client.Client{testutil.Shm.Dial(b, testutil.Shm.Serve(b, memory).Addr), testutil.Shm.Dial(b, testutil.Shm.ServeCluster(b, 3, memory).Addr())}
 	keys := make([]string, count)
 	for i := range keys {
 		keys[i] = key(i)
@@ -106,17 +106,17 @@ func BenchmarkFalseFailovers(b *testing.B) {
 	if os.Getenv("RDRAM_TEST_LONG") == "" {
 		b.Skip("this takes ten minutes; set RDRAM_TEST_LONG=1")
 	}
-	cluster := testbed.Shm.ServeCluster(b, 3, "--memory=512MiB")
+	cluster := testutil.Shm.ServeCluster(b, 3, "--memory=512MiB")
 	before := cluster.AwaitSettled(3).GetCluster().GetMapVersion()
 	ctx, cancel := context.WithTimeout(b.Context(), 10*time.Minute)
 	defer cancel()
 	var load sync.WaitGroup
 	var calls, failures atomic.Int64
 	for range runtime.NumCPU() {
-		testbed.Spawn(b, exec.Command("sha256sum", "/dev/zero"))
+		testutil.Spawn(b, exec.Command("sha256sum", "/dev/zero"))
 	}
 	for worker := range 16 {
-		c := []testbed.Path{testbed.Shm, testbed.TCP, testbed.GRPC}[worker%3].Dial(b, cluster.Addr())
+		c := []testutil.Path{testutil.Shm, testutil.TCP, testutil.GRPC}[worker%3].Dial(b, cluster.Addr())
 		value := make([]byte, []int{100, 64 << 10, 1 << 20, 8 << 20}[worker%4])
 		load.Go(func() {
 			for i := 0; ctx.Err() == nil; i++ {

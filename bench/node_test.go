@@ -11,11 +11,11 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-var must = testbed.Must
+var must = testutil.Must
 
 func key(i int) string { return fmt.Sprintf("key%013d", i) }
 
@@ -32,7 +32,7 @@ func fill(b *testing.B, c *client.Client, from, to, size int) {
 }
 
 func BenchmarkSmallGet(b *testing.B) {
-	c := testbed.Shm.Dial(b, testbed.Shm.Serve(b).Addr)
+	c := testutil.Shm.Dial(b, testutil.Shm.Serve(b).Addr)
 	keys := make([]string, 10_000)
 	for i := range keys {
 		keys[i] = key(i)
@@ -50,11 +50,11 @@ func BenchmarkSmallGet(b *testing.B) {
 // The count is of the whole client process, so it includes Go's timers and the lease's renewals.
 func BenchmarkSystemCallsOfGets(b *testing.B) {
 	const gets = 5_000_000
-	node := testbed.Shm.Serve(b)
-	fill(b, testbed.Shm.Dial(b, node.Addr), 0, 1, 100)
+	node := testutil.Shm.Serve(b)
+	fill(b, testutil.Shm.Dial(b, node.Addr), 0, 1, 100)
 	calls := func(gets int) (total float64) {
 		report := filepath.Join(b.TempDir(), "report")
-		command := exec.Command("strace", "-f", "-c", "-U", "calls,name", "-o", report, testbed.Program(b, "actor"), node.Addr, "shm", "none")
+		command := exec.Command("strace", "-f", "-c", "-U", "calls,name", "-o", report, testutil.Program(b, "actor"), node.Addr, "shm", "none")
 		command.Stdin = strings.NewReader(fmt.Sprintln("get-many", key(0), gets))
 		if output, err := command.CombinedOutput(); string(output) != "started\nok\n" {
 			b.Fatalf("%v: %s", err, output)
@@ -73,29 +73,29 @@ func BenchmarkSystemCallsOfGets(b *testing.B) {
 }
 
 func BenchmarkIdleNode(b *testing.B) {
-	node := testbed.Shm.Serve(b)
-	for _, path := range []testbed.Path{testbed.Shm, testbed.TCP, testbed.GRPC} {
+	node := testutil.Shm.Serve(b)
+	for _, path := range []testutil.Path{testutil.Shm, testutil.TCP, testutil.GRPC} {
 		for range 4 {
 			fill(b, path.Dial(b, node.Addr), 0, 1, 100)
 		}
 	}
-	before := testbed.CPUTime(b, node.PID())
+	before := testutil.CPUTime(b, node.PID())
 	for b.Loop() {
 		time.Sleep(10 * time.Second)
 	}
-	b.ReportMetric(100*(testbed.CPUTime(b, node.PID())-before).Seconds()/b.Elapsed().Seconds(), "%-of-a-core")
+	b.ReportMetric(100*(testutil.CPUTime(b, node.PID())-before).Seconds()/b.Elapsed().Seconds(), "%-of-a-core")
 	b.ReportMetric(0, "ns/op")
 }
 
 func BenchmarkTenMillionKeys(b *testing.B) {
 	const keys, first = 10_000_000, 1_000_000
 	for b.Loop() {
-		node := testbed.Shm.Serve(b, "--memory=2560MiB")
-		c := testbed.Shm.Dial(b, node.Addr)
+		node := testutil.Shm.Serve(b, "--memory=2560MiB")
+		c := testutil.Shm.Dial(b, node.Addr)
 		fill(b, c, 0, first, 100)
-		b.ReportMetric(float64(testbed.Status(b, node.Addr).GetMemory().GetHeapBytes())/(1<<20), "heap-MiB-at-1M")
+		b.ReportMetric(float64(testutil.Status(b, node.Addr).GetMemory().GetHeapBytes())/(1<<20), "heap-MiB-at-1M")
 		fill(b, c, first, keys, 100)
-		s := testbed.Status(b, node.Addr)
+		s := testutil.Status(b, node.Addr)
 		b.ReportMetric(float64(s.GetMemory().GetHeapBytes())/(1<<20), "heap-MiB-at-10M")
 		overhead := s.GetPool().GetUsedBytes() + s.GetMemory().GetIndexBytes() - s.GetPool().GetPayloadBytes()
 		b.ReportMetric(float64(overhead)/float64(s.GetKeys()), "overhead-B/key")

@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -77,8 +77,8 @@ func BenchmarkSpillAndLoadBesidePlainFiles(b *testing.B) {
 				writing, reading = writing+min(oneWriting, manyWriting), reading+min(oneReading, manyReading)
 
 				dir := b.TempDir()
-				node := testbed.Shm.Serve(b, "--memory=256MiB", "--data-dir", dir, "--durability", durability)
-				c, start := testbed.Shm.Dial(b, node.Addr), time.Now()
+				node := testutil.Shm.Serve(b, "--memory=256MiB", "--data-dir", dir, "--durability", durability)
+				c, start := testutil.Shm.Dial(b, node.Addr), time.Now()
 				timed(b, buffers, func(i int, buffer []byte) error {
 					_, err := c.Put(b.Context(), key(i), buffer)
 					return err
@@ -93,12 +93,12 @@ func BenchmarkSpillAndLoadBesidePlainFiles(b *testing.B) {
 					_, _, err := c.GetInto(b.Context(), key(largeCount-1-i), buffers[0])
 					must(b, err)
 				}
-				before := testbed.Status(b, node.Addr).GetDisk().GetLoadedBytes()
+				before := testutil.Status(b, node.Addr).GetDisk().GetLoadedBytes()
 				loading += timed(b, buffers, func(i int, buffer []byte) error {
 					_, _, err := c.GetInto(b.Context(), key(i), buffer)
 					return err
 				})
-				loaded += testbed.Status(b, node.Addr).GetDisk().GetLoadedBytes() - before
+				loaded += testutil.Status(b, node.Addr).GetDisk().GetLoadedBytes() - before
 				node.Kill()
 				must(b, os.RemoveAll(dir))
 			}
@@ -119,8 +119,8 @@ func BenchmarkSpillAndLoadBesidePlainFiles(b *testing.B) {
 func BenchmarkTouchReports(b *testing.B) {
 	for _, count := range []int{10_000, 4_000_000} {
 		b.Run(fmt.Sprint(count, "-keys"), func(b *testing.B) {
-			node := testbed.Shm.Serve(b, "--memory=1GiB")
-			fill(b, testbed.Shm.Dial(b, node.Addr), 0, count, 100)
+			node := testutil.Shm.Serve(b, "--memory=1GiB")
+			fill(b, testutil.Shm.Dial(b, node.Addr), 0, count, 100)
 			keys, dst := make([]string, count), make([]byte, 100)
 			for i, number := range rand.Perm(count) {
 				keys[i] = key(number)
@@ -128,8 +128,8 @@ func BenchmarkTouchReports(b *testing.B) {
 			spent, next := map[string]time.Duration{}, 0
 			for round := range 48 {
 				mode := []string{"store", "cache", "cache", "store"}[round%4]
-				testbed.SetPolicy(b, node.Addr, &proto.PolicyChange{Mode: &mode})
-				c := testbed.Shm.Dial(b, node.Addr)
+				testutil.SetPolicy(b, node.Addr, &proto.PolicyChange{Mode: &mode})
+				c := testutil.Shm.Dial(b, node.Addr)
 				// A new client first has to fault the node's pages in.
 				for _, timing := range []bool{false, true} {
 					start := time.Now()

@@ -7,9 +7,9 @@ import (
 	"path"
 	"slices"
 
-	"github.com/remotedram/remotedram/internal/plan"
-	"github.com/remotedram/remotedram/internal/wire"
-	"github.com/remotedram/remotedram/internal/zarrkey"
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/protocol/zarrkey"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -22,10 +22,12 @@ import (
 
 const allowArraysAdvice = "an array reads a missing chunk as its fill value; to accept that, run `rdram policy set PREFIX --allow-arrays`"
 
-func hasOwnTTL(terms *plan.Write) bool { return terms.TTL > 0 && terms.TTL != kvstore.Forever }
+func hasOwnTTL(terms *request.WriteOptions) bool {
+	return terms.TTL > 0 && terms.TTL != kvstore.Forever
+}
 
 // mayHarmArray is the cheap test, which nearly all puts fail.
-func mayHarmArray(key string, terms *plan.Write) bool {
+func mayHarmArray(key string, terms *request.WriteOptions) bool {
 	return hasOwnTTL(terms) || zarrkey.IsMetadata(key)
 }
 
@@ -57,12 +59,12 @@ type arrayGuard struct {
 }
 
 // ownersOf returns none for a key whose policy already refuses arrays, or accepts their loss.
-func (g *arrayGuard) ownersOf(key string, terms *plan.Write) []string {
+func (g *arrayGuard) ownersOf(key string, terms *request.WriteOptions) []string {
 	if !mayHarmArray(key, terms) {
 		return nil
 	}
 	policy := g.client.routes.Load().policyOf(key)
-	if policy.Arrays || policy.RefusesArrays() {
+	if policy.AllowArrays || policy.RefusesArrays() {
 		return nil
 	}
 	return zarrkey.Owners(key)
@@ -88,7 +90,7 @@ func (g *arrayGuard) lookUpOwners(ctx context.Context, writes []write) {
 	_ = g.client.GetBatch(ctx, reads) // each has its own error
 }
 
-func (g *arrayGuard) check(ctx context.Context, key string, terms *plan.Write) error {
+func (g *arrayGuard) check(ctx context.Context, key string, terms *request.WriteOptions) error {
 	owners := g.ownersOf(key, terms)
 	if len(owners) == 0 {
 		return nil
@@ -155,7 +157,7 @@ func (g *arrayGuard) checkNewMetadata(ctx context.Context, key string) error {
 
 // refuseExpiringChunks looks among the keys that q selects for one that has a TTL, and would belong to metadataKey.
 func (g *arrayGuard) refuseExpiringChunks(ctx context.Context, metadataKey string, q kvstore.Query) error {
-	for entry, err := range plan.Entries(ctx, g.client, q) {
+	for entry, err := range request.Entries(ctx, g.client, q) {
 		if err != nil {
 			return unlessHidden(err)
 		}

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"sync"
 
-	"github.com/remotedram/remotedram/internal/memory"
+	"github.com/remotedram/remotedram/internal/base/memory"
 	"github.com/remotedram/remotedram/kvstore"
 )
 

@@ -8,8 +8,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/session"
-	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/internal/nodeconn"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -100,7 +100,7 @@ func (c *Client) writeAlone(ctx context.Context, only []write) error {
 func (r *room) withdraw(ctx context.Context, size int64) ([]byte, error) {
 	defer r.abort(ctx)
 	value := make([]byte, size)
-	err := r.session.Transfer(ctx, wire.OpRead, []session.Extent{{Held: r.Held, Buf: value}})
+	err := r.session.Transfer(ctx, wire.OpRead, []nodeconn.Extent{{RemoteBuffer: r.RemoteBuffer, Buf: value}})
 	return value, err
 }
 

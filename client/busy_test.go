@@ -6,15 +6,15 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/server"
 )
 
 // Each stream has over a third of the node and needs as much again, so one of them has to let go.
 func TestStreamsThatNeedEachOthersMemoryBothGrow(t *testing.T) {
 	const half = 2 << 20
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Start(t, server.Config{Memory: 3 * half, DataDir: t.TempDir()})
 		c := path.Dial(t, node.Addr())
 		var finishes []func() error
@@ -42,6 +42,6 @@ func TestStreamsThatNeedEachOthersMemoryBothGrow(t *testing.T) {
 		must(t, group.Wait())
 		wantValue(t, c, "1", 1)
 		wantValue(t, c, "2", 2)
-		testbed.AwaitStatus(t, node.Addr(), testbed.NothingHeld)
+		testutil.AwaitStatus(t, node.Addr(), testutil.NothingHeld)
 	})
 }

@@ -11,17 +11,17 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/server"
 )
 
 // Callers share a session, with sizes around those at which bytes leave the frame, or take another cargo.
 func TestCargoLandsInItsOwnBufferAndNowhereElse(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Start(t, server.Config{Memory: 128 << 20})
-		c, seed := path.Dial(t, node.Addr()), testbed.Seed(t)
+		c, seed := path.Dial(t, node.Addr()), testutil.Seed(t)
 		var callers errgroup.Group
 		for caller := range uint64(4) {
 			callers.Go(func() error {
@@ -46,8 +46,8 @@ func TestCargoLandsInItsOwnBufferAndNowhereElse(t *testing.T) {
 			})
 		}
 		must(t, callers.Wait())
-		testbed.AwaitStatus(t, node.Addr(), testbed.NothingHeld)
-	}, testbed.TCP)
+		testutil.AwaitStatus(t, node.Addr(), testutil.NothingHeld)
+	}, testutil.TCP)
 }
 
 // A reservation does not outlast its session, so it shows that the session went on.
@@ -65,5 +65,5 @@ func TestCancelledCargoLeavesTheSessionToItsOtherCallers(t *testing.T) {
 		}
 		_, err = other.Commit(t.Context())
 		must(t, err)
-	}, testbed.TCP)
+	}, testutil.TCP)
 }

@@ -23,11 +23,11 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/remotedram/remotedram/internal/access"
-	"github.com/remotedram/remotedram/internal/control"
-	"github.com/remotedram/remotedram/internal/parse"
-	"github.com/remotedram/remotedram/internal/partition"
-	"github.com/remotedram/remotedram/internal/session"
+	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/base/parse"
+	"github.com/remotedram/remotedram/internal/nodeconn"
+	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -36,10 +36,10 @@ import (
 type Client struct {
 	observer observer
 	seeds    []string
-	dialer   *session.Dialer
+	dialer   *nodeconn.Dialer
 	// path is that of the latest session with home, the node that answered at Dial, or with its heir at that address.
-	home partition.NodeID
-	path atomic.Pointer[session.Path]
+	home clustermap.NodeID
+	path atomic.Pointer[nodeconn.Path]
 
 	// alive ends at Close.
 	alive     context.Context
@@ -48,7 +48,7 @@ type Client struct {
 
 	routes atomic.Pointer[routes]
 	// aliases has the addresses at which seeds were reached, which may not be those that they advertise.
-	aliases map[partition.NodeID]string
+	aliases map[clustermap.NodeID]string
 	// asking has the connections over which the map has lately been fetched. In an outage
 	// that happens all the time, and a handshake for each would keep the nodes from recovering.
 	asking control.Channels
@@ -128,12 +128,12 @@ func Dial(ctx context.Context, addresses string, opts ...Option) (*Client, error
 	if err != nil {
 		return nil, err
 	}
-	ctx = access.With(ctx, id)
-	c := &Client{observer: o.observer, seeds: seeds, aliases: map[partition.NodeID]string{}, wake: make(chan struct{}, 1)}
-	c.routes.Store(&routes{nodes: map[partition.NodeID]*session.Keeper{}, replaced: make(chan struct{})})
+	ctx = auth.With(ctx, id)
+	c := &Client{observer: o.observer, seeds: seeds, aliases: map[clustermap.NodeID]string{}, wake: make(chan struct{}, 1)}
+	c.routes.Store(&routes{nodes: map[clustermap.NodeID]*nodeconn.Conn{}, replaced: make(chan struct{})})
 	c.backlog.turn = make(chan struct{}, 1)
 	c.refreshed.Store(new(make(chan struct{})))
-	if c.dialer, err = session.NewDialer(id, o.transport, o.ucx, session.Hooks{Connected: c.connected, Heard: c.heard}); err != nil {
+	if c.dialer, err = nodeconn.NewDialer(id, o.transport, o.ucx, nodeconn.Hooks{OnConnect: c.connected, OnLease: c.heard}); err != nil {
 		return nil, err
 	}
 	c.alive, c.stop = context.WithCancel(context.WithoutCancel(ctx))
@@ -198,7 +198,7 @@ func (c *Client) Path() Path {
 	return p
 }
 
-func (c *Client) connected(id partition.NodeID, path session.Path) {
+func (c *Client) connected(id clustermap.NodeID, path nodeconn.Path) {
 	if last := c.path.Load(); id == c.home || last != nil && last.Address == path.Address {
 		c.path.Store(&path)
 	}

@@ -13,8 +13,8 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/kvstore/kvstoretest"
 	"github.com/remotedram/remotedram/server"
@@ -22,16 +22,16 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-var must, wantError = testbed.Must, testbed.WantError
+var must, wantError = testutil.Must, testutil.WantError
 
 // onEveryPath runs test with a client of a new node. The node's memory is in
 // several regions, and must all come back from the client afterwards.
-func onEveryPath(t *testing.T, test func(*testing.T, *client.Client), paths ...testbed.Path) {
+func onEveryPath(t *testing.T, test func(*testing.T, *client.Client), paths ...testutil.Path) {
 	t.Helper()
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Start(t, server.Config{Memory: 32 << 20, MaxRegion: 6 << 20})
 		test(t, path.Dial(t, node.Addr()))
-		testbed.AwaitStatus(t, node.Addr(), testbed.NothingHeld)
+		testutil.AwaitStatus(t, node.Addr(), testutil.NothingHeld)
 	}, paths...)
 }
 
@@ -60,7 +60,7 @@ func TestConformance(t *testing.T) {
 }
 
 func TestDialTakesTheFirstAddressThatAnswersAndTheBestPath(t *testing.T) {
-	node := testbed.Shm.Start(t, server.Config{Memory: 2 << 20})
+	node := testutil.Shm.Start(t, server.Config{Memory: 2 << 20})
 	closed, err := net.Listen("tcp", "127.0.0.1:0")
 	must(t, err)
 	must(t, closed.Close())
@@ -75,8 +75,8 @@ func TestDialTakesTheFirstAddressThatAnswersAndTheBestPath(t *testing.T) {
 }
 
 func TestDialNamesWhatIsWrong(t *testing.T) {
-	testbed.NeedUCX(t)
-	node := testbed.Shm.Start(t, server.Config{Memory: 2 << 20})
+	testutil.NeedUCX(t)
+	node := testutil.Shm.Start(t, server.Config{Memory: 2 << 20})
 	for want, option := range map[string]client.Option{
 		`"rdma" is not auto, shm`:             client.WithTransport("rdma"),
 		`"mlx9_9" is missing or down; found:`: client.WithDevices("mlx9_9"),
@@ -123,7 +123,7 @@ func TestCloseEndsCallsUnderWay(t *testing.T) {
 		ended.Wait()
 		_, err := c.Alloc(1)
 		wantError(t, err, kvstore.ErrClosed)
-	}, testbed.Abrupt...)
+	}, testutil.Abrupt...)
 }
 
 // Deadlines fall at every stage of large gets and puts. None may leave a buffer
@@ -160,7 +160,7 @@ func TestDeadlinesLeaveNothingBehind(t *testing.T) {
 			}
 			wantPattern(t, buffer.Bytes(), 2)
 		}
-	}, testbed.Abrupt...)
+	}, testutil.Abrupt...)
 }
 
 func TestRegisteredMemoryWorksInPartsAndAfterClose(t *testing.T) {
@@ -194,18 +194,18 @@ func TestRegisteredMemoryWorksInPartsAndAfterClose(t *testing.T) {
 }
 
 func TestCallsShorterThanAConnectStillGetASession(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		config := server.Config{Memory: 2 << 20, Lease: 500 * time.Millisecond, Partitions: 16}
 		node := path.Start(t, config)
 		c := path.Dial(t, node.Addr())
 		must(t, node.Close())
 		config.Listen = node.Addr()
 		path.Start(t, config)
-		testbed.Await(t, "a new session", func() bool {
+		testutil.Await(t, "a new session", func() bool {
 			ctx, cancel := context.WithTimeout(t.Context(), 100*time.Microsecond)
 			defer cancel()
 			_, _ = c.Stat(ctx, "k")
-			return testbed.Status(t, node.Addr()).GetSessions() == 1
+			return testutil.Status(t, node.Addr()).GetSessions() == 1
 		})
 		put(t, c, "k", 1, 100)
 	})
@@ -216,7 +216,7 @@ func TestAPutWaitsForTheRoomThatItsBatchMakes(t *testing.T) {
 		put(t, c, "old", 1, 20<<20)
 		must(t, c.PutBatch(t.Context(), []kvstore.Write{{Key: "old"}, {Key: "new", Value: pattern.New(2, 20<<20)}}))
 		wantValue(t, c, "new", 2)
-	}, testbed.Shm, testbed.GRPC)
+	}, testutil.Shm, testutil.GRPC)
 }
 
 func TestAllocAndFillRefuseWhatCannotWork(t *testing.T) {

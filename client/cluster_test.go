@@ -12,8 +12,8 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/kvstore/kvstoretest"
 	"github.com/remotedram/remotedram/proto"
@@ -24,20 +24,20 @@ import (
 var steady = server.Config{Memory: 32 << 20, Partitions: 64, Lease: 30 * time.Second}
 
 func TestConformanceOfACluster(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		// Each node has every key, so that a delete makes room for any other.
 		config := steady
 		config.Replicas = 3
 		nodes := path.StartCluster(t, 3, config)
 		kvstoretest.Run(t, path.Dial(t, nodes[1].Addr()))
 		for _, node := range nodes {
-			testbed.AwaitStatus(t, node.Addr(), testbed.NothingHeld)
+			testutil.AwaitStatus(t, node.Addr(), testutil.NothingHeld)
 		}
-	}, testbed.Abrupt...)
+	}, testutil.Abrupt...)
 }
 
 func TestListingsOfSeveralNodesAgreeWithASortedSlice(t *testing.T) {
-	c := testbed.Shm.Dial(t, testbed.Shm.StartCluster(t, 3, steady)[0].Addr())
+	c := testutil.Shm.Dial(t, testutil.Shm.StartCluster(t, 3, steady)[0].Addr())
 	text := rapid.StringOfN(rapid.SampledFrom([]rune("/ab")), 0, 5, -1)
 	rapid.Check(t, func(r *rapid.T) {
 		must(t, c.DeleteRange(t.Context(), "", ""))
@@ -72,28 +72,28 @@ func TestListingsOfSeveralNodesAgreeWithASortedSlice(t *testing.T) {
 func TestAWriteThatOneBackupHasNoRoomForIsNowhere(t *testing.T) {
 	config := steady
 	config.Replicas = 3
-	nodes := testbed.Shm.StartCluster(t, 3, config)
-	m, c := testbed.MapOf(t, nodes[0].Addr()), testbed.Shm.Dial(t, nodes[0].Addr())
-	key := testbed.KeyOn(t, m, nodes[0].Addr())
+	nodes := testutil.Shm.StartCluster(t, 3, config)
+	m, c := testutil.MapOf(t, nodes[0].Addr()), testutil.Shm.Dial(t, nodes[0].Addr())
+	key := testutil.KeyOn(t, m, nodes[0].Addr())
 	put(t, c, key, 2, 100_000)
-	hog, err := c.Reserve(t.Context(), testbed.KeyOn(t, m, nodes[2].Addr()), 30<<20)
+	hog, err := c.Reserve(t.Context(), testutil.KeyOn(t, m, nodes[2].Addr()), 30<<20)
 	must(t, err)
 	defer hog.Abort()
 	_, err = c.Put(t.Context(), key, pattern.New(3, 4<<20))
 	wantError(t, err, kvstore.ErrFull)
 	wantValue(t, c, key, 2)
 	for _, node := range nodes {
-		if bytes := testbed.Status(t, node.Addr()).GetPool().GetPayloadBytes(); bytes != uint64(100_000+len(key)) {
+		if bytes := testutil.Status(t, node.Addr()).GetPool().GetPayloadBytes(); bytes != uint64(100_000+len(key)) {
 			t.Errorf("%s has %d bytes", node.Addr(), bytes)
 		}
 	}
 }
 
 func TestStreamsViewsAndListingsOutlastAMove(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		config := server.Config{Memory: 32 << 20, Partitions: 8, Replicas: 1, CopyRate: 1 << 20}
 		nodes := path.StartCluster(t, 2, config)
-		c, key := path.Dial(t, nodes[0].Addr()), testbed.KeyOn(t, testbed.MapOf(t, nodes[0].Addr()), nodes[0].Addr())
+		c, key := path.Dial(t, nodes[0].Addr()), testutil.KeyOn(t, testutil.MapOf(t, nodes[0].Addr()), nodes[0].Addr())
 		for i := range 300 {
 			put(t, c, fmt.Sprint("k", i), 2, 100)
 		}
@@ -107,8 +107,8 @@ func TestStreamsViewsAndListingsOutlastAMove(t *testing.T) {
 		_, err = w.Write(pattern.New(3, 1<<20))
 		must(t, err)
 
-		testbed.Order(t, nodes[1].Addr(), proto.OrderRequest_ACTION_DRAIN, nodes[0].Addr())
-		testbed.AwaitStatus(t, nodes[0].Addr(), func(s *proto.NodeStatus) bool {
+		testutil.Order(t, nodes[1].Addr(), proto.AdminCommand_ACTION_DRAIN, nodes[0].Addr())
+		testutil.AwaitStatus(t, nodes[0].Addr(), func(s *proto.NodeStatus) bool {
 			if page, err := c.List(t.Context(), kvstore.Query{}); err != nil || len(page.Entries) != 301 {
 				t.Fatalf("listed %d keys, %v", len(page.Entries), err)
 			}
@@ -121,7 +121,7 @@ func TestStreamsViewsAndListingsOutlastAMove(t *testing.T) {
 		if info, err := c.Stat(t.Context(), key); err != nil || info.Generation != generation || string(info.Meta) != "m" {
 			t.Fatalf("got %+v, %v", info, err)
 		}
-	}, testbed.Shm, testbed.TCP, testbed.GRPC)
+	}, testutil.Shm, testutil.TCP, testutil.GRPC)
 }
 
 // balance passes connections to the nodes in turn, and counts them.
@@ -152,8 +152,8 @@ func balance(t *testing.T, nodes ...*server.Node) (address string, accepted *ato
 }
 
 func TestRefreshesInARowShareAConnection(t *testing.T) {
-	address, accepted := balance(t, testbed.GRPC.Start(t, steady))
-	c := testbed.GRPC.Dial(t, address)
+	address, accepted := balance(t, testutil.GRPC.Start(t, steady))
+	c := testutil.GRPC.Dial(t, address)
 	before := accepted.Load()
 	for range 30 {
 		<-c.Refresh()
@@ -165,8 +165,8 @@ func TestRefreshesInARowShareAConnection(t *testing.T) {
 }
 
 func TestASeedMayBeALoadBalancer(t *testing.T) {
-	address, _ := balance(t, testbed.Shm.StartCluster(t, 3, steady)...)
-	c := testbed.GRPC.Dial(t, address)
+	address, _ := balance(t, testutil.Shm.StartCluster(t, 3, steady)...)
+	c := testutil.GRPC.Dial(t, address)
 	for i := range 20 {
 		put(t, c, fmt.Sprint(i), 2, 100)
 		wantValue(t, c, fmt.Sprint(i), 2)

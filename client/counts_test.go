@@ -6,8 +6,8 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/server"
@@ -18,7 +18,7 @@ const countedKeys = 1340
 
 // counting runs test with a client that has not yet read any of a node's keys, which are numbers.
 func counting(t *testing.T, test func(*testing.T, *client.Client)) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		// No lease ends, however slow the machine.
 		node := path.Start(t, server.Config{Memory: 32 << 20, Lease: time.Hour, SessionTimeout: time.Hour})
 		batch := make([]kvstore.Write, countedKeys)
@@ -27,7 +27,7 @@ func counting(t *testing.T, test func(*testing.T, *client.Client)) {
 		}
 		must(t, path.Dial(t, node.Addr()).PutBatch(t.Context(), batch))
 		test(t, path.Dial(t, node.Addr()))
-	}, testbed.Emulated, testbed.Verbs)
+	}, testutil.Emulated, testutil.Verbs)
 }
 
 func costOf(c *client.Client, work func()) (cost ucx.Counts, frames uint64) {
@@ -119,7 +119,7 @@ func TestLargeValuesInRegisteredMemoryAreNotCopied(t *testing.T) {
 }
 
 func TestAnIdleClientAsksOnceAndThenReadsByItselfAgain(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		const timeout = 2 * time.Second
 		c := path.Dial(t, path.Start(t, server.Config{Memory: 8 << 20, Lease: timeout / 2, SessionTimeout: timeout}).Addr())
 		_, err := c.Put(t.Context(), "key", pattern.New(1, 100))
@@ -137,6 +137,6 @@ func TestAnIdleClientAsksOnceAndThenReadsByItselfAgain(t *testing.T) {
 		if !asked {
 			t.Error("an idle client has kept its lease")
 		}
-		testbed.Await(t, "a new lease", func() bool { return !asks() })
-	}, testbed.Shm)
+		testutil.Await(t, "a new lease", func() bool { return !asks() })
+	}, testutil.Shm)
 }

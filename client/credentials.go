@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/remotedram/remotedram/internal/access"
+	"github.com/remotedram/remotedram/internal/auth"
 )
 
 // Credentials are what a secured cluster asks for. [Dial] takes each one that is not given from the
@@ -29,7 +29,7 @@ func (c Credentials) Format(f fmt.State, verb rune) {
 	if c.Token != "" {
 		c.Token = "(hidden)"
 	}
-	fmt.Fprintf(f, fmt.FormatString(f, verb), access.Credentials(c))
+	fmt.Fprintf(f, fmt.FormatString(f, verb), auth.Credentials(c))
 }
 
 // WithCredentials gives the client these, besides the environment's.
@@ -38,9 +38,9 @@ func WithCredentials(c Credentials) Option {
 }
 
 // identity prefers one that ctx has, which only this module's own programs can give it.
-func (o *options) identity(ctx context.Context) (*access.Identity, error) {
-	if id, given := access.From(ctx); given {
+func (o *options) identity(ctx context.Context) (*auth.Identity, error) {
+	if id, given := auth.From(ctx); given {
 		return id, nil
 	}
-	return access.Credentials(o.credentials).Identity(os.Getenv)
+	return auth.Credentials(o.credentials).Identity(os.Getenv)
 }

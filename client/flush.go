@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/remotedram/remotedram/internal/session"
-	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/internal/nodeconn"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -22,7 +22,7 @@ func (c *Client) Flush(ctx context.Context) error {
 	if err := c.flush(ctx); err != nil {
 		c.wrote(since)
 		return err
-	} else if m := c.routes.Load().m; since != 0 && m.Rewound > since {
+	} else if m := c.routes.Load().m; since != 0 && m.LastLossVersion > since {
 		return fmt.Errorf("%w: a node has crashed, and may have lost writes that were not flushed", kvstore.ErrDataLost)
 	}
 	return nil
@@ -65,13 +65,13 @@ func (c *Client) flush(ctx context.Context) error {
 		} else if r.m.Version < needed {
 			return wire.ErrMoved
 		}
-		var keepers []*session.Keeper
+		var keepers []*nodeconn.Conn
 		for _, keeper := range r.nodes {
 			keepers = append(keepers, keeper)
 		}
 		versions := make([]uint64, len(keepers))
-		if err := onEach(ctx, keepers, func(i int, s *session.Session) error {
-			reply, err := s.Ask(ctx, wire.Request{Op: wire.OpFlush})
+		if err := onEach(ctx, keepers, func(i int, s *nodeconn.Session) error {
+			reply, err := s.Do(ctx, wire.Request{Op: wire.OpFlush})
 			versions[i] = reply.Addr
 			r.witness.saw(uint64(reply.Info.Size))
 			return err

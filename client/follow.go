@@ -11,11 +11,11 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/clock"
-	"github.com/remotedram/remotedram/internal/control"
-	"github.com/remotedram/remotedram/internal/parallel"
-	"github.com/remotedram/remotedram/internal/partition"
-	"github.com/remotedram/remotedram/internal/session"
+	"github.com/remotedram/remotedram/internal/base/clock"
+	"github.com/remotedram/remotedram/internal/base/parallel"
+	"github.com/remotedram/remotedram/internal/nodeconn"
+	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -44,14 +44,14 @@ type answer struct {
 }
 
 // askAll yields nodes' answers as they come. With a stagger, it asks each only once the one before is slow or has failed.
-func (c *Client) askAll(ctx context.Context, addresses []string, known *partition.Map, stagger time.Duration, take func(answer) (enough bool)) {
+func (c *Client) askAll(ctx context.Context, addresses []string, known *clustermap.Map, stagger time.Duration, take func(answer) (enough bool)) {
 	ctx, cancel := context.WithCancel(ctx)
 	var asking sync.WaitGroup
 	defer asking.Wait()
 	defer cancel()
-	request := new(proto.MapRequest)
+	req := new(proto.MapRequest)
 	if known != nil {
-		request.Cluster, request.Version = known.Cluster, known.Version
+		req.Cluster, req.Version = known.Cluster, known.Version
 	}
 	answers := make(chan answer, len(addresses))
 	for asked, answered := 0, 0; answered < len(addresses); {
@@ -59,7 +59,7 @@ func (c *Client) askAll(ctx context.Context, addresses []string, known *partitio
 		if asked < len(addresses) {
 			address := addresses[asked]
 			asking.Go(func() {
-				response, err := control.AskOver(ctx, &c.asking, address, proto.NodeClient.Map, request)
+				response, err := control.CallOver(ctx, &c.asking, address, proto.NodeClient.Map, req)
 				answers <- answer{address, response, err}
 			})
 			asked, next = asked+1, time.After(stagger)
@@ -107,7 +107,7 @@ func (c *Client) enter(ctx context.Context) error {
 	if best == nil {
 		return errors.Join(failures...)
 	}
-	c.home = partition.NodeID(best.GetIncarnation())
+	c.home = clustermap.NodeID(best.GetIncarnation())
 	c.aliases[c.home] = best.address
 	if best.GetCluster() != 0 {
 		if err := c.adopt(nil, best.GetMap()); err != nil {
@@ -116,14 +116,14 @@ func (c *Client) enter(ctx context.Context) error {
 	}
 	r := c.routes.Load()
 	if r.nodes[c.home] == nil {
-		r.nodes[c.home] = c.dialer.Keeper(c.home, best.address, "")
+		r.nodes[c.home] = c.dialer.NewConn(c.home, best.address, "")
 	}
 	s, err := r.nodes[c.home].Session(ctx)
 	if err != nil {
 		if ctx.Err() != nil {
 			return fmt.Errorf("connect to %s: %w", best.address, ctx.Err())
 		}
-		return session.Cause(err)
+		return nodeconn.Cause(err)
 	}
 	s.Release()
 	return nil
@@ -201,7 +201,7 @@ func (c *Client) fetchMap() {
 	c.askAll(ctx, addresses, known, refreshStagger, func(a answer) bool {
 		isSeed := slices.Contains(c.seeds, a.address)
 		if a.err == nil && isSeed {
-			c.aliases[partition.NodeID(a.GetIncarnation())] = a.address
+			c.aliases[clustermap.NodeID(a.GetIncarnation())] = a.address
 		}
 		switch {
 		case a.GetCluster() == 0:
@@ -239,12 +239,12 @@ func (c *Client) giveUp(gone error) {
 	c.routes.Store(&routes{m: old.m, gone: gone, witness: old.witness, replaced: make(chan struct{})})
 	close(old.replaced)
 	for _, keeper := range old.nodes {
-		keeper.Retire()
+		keeper.Close()
 	}
 }
 
 // allGone reports whether every member has provably ended: its address refuses, or has another node.
-func (c *Client) allGone(m *partition.Map) bool {
+func (c *Client) allGone(m *clustermap.Map) bool {
 	ctx, cancel := context.WithTimeout(c.alive, refreshTime)
 	defer cancel()
 	var addresses []string
@@ -265,40 +265,40 @@ func someOf(addresses []string) []string {
 	return addresses[:min(len(addresses), refreshWidth)]
 }
 
-func (c *Client) addressOf(member partition.Member) string {
+func (c *Client) addressOf(member clustermap.Member) string {
 	return cmp.Or(c.aliases[member.ID], member.Address)
 }
 
 // adopt routes by what encoded makes of base, and ends the sessions with nodes that are out.
-func (c *Client) adopt(base *partition.Map, encoded []byte) error {
+func (c *Client) adopt(base *clustermap.Map, encoded []byte) error {
 	m, err := base.Update(encoded)
 	if err != nil || m == base {
 		return err
 	}
 	old := c.routes.Load()
-	next := &routes{m: m, nodes: map[partition.NodeID]*session.Keeper{}, primaries: make([]*session.Keeper, len(m.Partitions)), replaced: make(chan struct{})}
+	next := &routes{m: m, nodes: map[clustermap.NodeID]*nodeconn.Conn{}, primaries: make([]*nodeconn.Conn, len(m.Partitions)), replaced: make(chan struct{})}
 	for _, member := range m.Members {
 		if member.Down {
 			continue
 		}
 		if next.nodes[member.ID] = old.nodes[member.ID]; next.nodes[member.ID] == nil {
-			next.nodes[member.ID] = c.dialer.Keeper(member.ID, member.Address, c.aliases[member.ID])
+			next.nodes[member.ID] = c.dialer.NewConn(member.ID, member.Address, c.aliases[member.ID])
 		}
 	}
 	for number := range m.Partitions {
 		next.primaries[number] = next.nodes[m.Partitions[number].Primary()]
 	}
-	next.onOneNode = !slices.ContainsFunc(next.primaries, func(k *session.Keeper) bool { return k == nil || k != next.primaries[0] })
+	next.onOneNode = !slices.ContainsFunc(next.primaries, func(k *nodeconn.Conn) bool { return k == nil || k != next.primaries[0] })
 	next.witness = witnessFor(m, old.witness)
 	c.routes.Store(next)
 	close(old.replaced)
 	for id, keeper := range old.nodes {
 		if m.Member(id) == nil {
 			// A node that has left in good order still answers for a moment, so no write need be in doubt.
-			time.AfterFunc(m.Lease/4, keeper.Retire)
+			time.AfterFunc(m.Lease/4, keeper.Close)
 			delete(c.aliases, id)
 		} else if !m.Up(id) {
-			keeper.Retire()
+			keeper.Close()
 		}
 	}
 	return nil

@@ -5,8 +5,8 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/remotedram/remotedram/internal/plan"
-	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -14,36 +14,36 @@ import (
 // [kvstore.ErrConflict] and [kvstore.ErrOutOfRange], the Info is that of the
 // value that was found.
 func (c *Client) Get(ctx context.Context, key string, opts ...kvstore.ReadOption) ([]byte, kvstore.Info, error) {
-	return c.readOne(ctx, &readRequest{key: key, plan: plan.ForRead(opts...), into: intoNew})
+	return c.readOne(ctx, &readRequest{key: key, plan: request.NewReadOptions(opts...), into: intoNew})
 }
 
 // GetInto is [Client.Get] into dst, and returns how many bytes it read. If dst is
 // too short, it returns io.ErrShortBuffer and the Info. Past n, and after an
 // error, dst's contents are unspecified.
 func (c *Client) GetInto(ctx context.Context, key string, dst []byte, opts ...kvstore.ReadOption) (n int, info kvstore.Info, err error) {
-	value, info, err := c.readOne(ctx, &readRequest{key: key, plan: plan.ForRead(opts...), into: intoDst, dst: dst, memory: plan.DstMemory(opts)})
+	value, info, err := c.readOne(ctx, &readRequest{key: key, plan: request.NewReadOptions(opts...), into: intoDst, dst: dst, memory: request.DstMemory(opts)})
 	return len(value), info, err
 }
 
 // GetParts fills many buffers, each from its own offset, from one generation of
 // key's value. Of the options, conditions and [kvstore.Clamp] apply.
 func (c *Client) GetParts(ctx context.Context, key string, parts []kvstore.Part, opts ...kvstore.ReadOption) (kvstore.Info, error) {
-	request := readRequest{key: key, plan: plan.ForRead(opts...), into: intoParts, parts: parts, memory: plan.DstMemory(opts)}
-	request.plan.Quick = len(parts) > 1 && isScattered(parts)
-	_, info, err := c.readOne(ctx, &request)
-	if errors.Is(err, wire.ErrSlow) {
+	req := readRequest{key: key, plan: request.NewReadOptions(opts...), into: intoParts, parts: parts, memory: request.DstMemory(opts)}
+	req.plan.MemoryOnly = len(parts) > 1 && isScattered(parts)
+	_, info, err := c.readOne(ctx, &req)
+	if errors.Is(err, wire.ErrNotInMemory) {
 		if info, done := c.readApart(ctx, key, parts, opts); done {
 			return info, nil
 		}
-		request.plan.Quick = false
-		_, info, err = c.readOne(ctx, &request)
+		req.plan.MemoryOnly = false
+		_, info, err = c.readOne(ctx, &req)
 	}
 	return info, err
 }
 
 // Stat is [Client.Get] without the bytes.
 func (c *Client) Stat(ctx context.Context, key string, opts ...kvstore.ReadOption) (kvstore.Info, error) {
-	_, info, err := c.readOne(ctx, &readRequest{key: key, plan: plan.ForRead(opts...), into: intoNothing})
+	_, info, err := c.readOne(ctx, &readRequest{key: key, plan: request.NewReadOptions(opts...), into: intoNothing})
 	return info, err
 }
 
@@ -66,11 +66,11 @@ func (c *Client) StatBatch(ctx context.Context, batch []kvstore.Read) error {
 // groupSize is how many keys of a batch are under way at once.
 const groupSize = 1024
 
-func (c *Client) readOne(ctx context.Context, request *readRequest) ([]byte, kvstore.Info, error) {
+func (c *Client) readOne(ctx context.Context, req *readRequest) ([]byte, kvstore.Info, error) {
 	g := newReadGroup(1)
 	defer g.recycle()
 	r := &g.reads[0]
-	r.start(c.dialer, request)
+	r.start(c.dialer, req)
 	began := c.observer.begin()
 	_ = c.read(ctx, g) // the error is in the result
 	c.observer.reads(began, g.reads)
@@ -85,7 +85,7 @@ func (c *Client) readBatch(ctx context.Context, batch []kvstore.Read, into func(
 		for i := range items {
 			item := &items[i]
 			g.reads[i].start(c.dialer, &readRequest{
-				key: item.Key, plan: plan.ForRead(item.Options...), into: into(item), dst: item.Dst, memory: plan.DstMemory(item.Options),
+				key: item.Key, plan: request.NewReadOptions(item.Options...), into: into(item), dst: item.Dst, memory: request.DstMemory(item.Options),
 			})
 		}
 		if failure == nil {

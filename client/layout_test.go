@@ -8,7 +8,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 	"github.com/remotedram/remotedram/server"
@@ -20,16 +20,16 @@ type laterNode struct {
 	node proto.NodeClient
 }
 
-func (l laterNode) Map(ctx context.Context, request *proto.MapRequest) (*proto.MapResponse, error) {
-	return l.node.Map(ctx, request)
+func (l laterNode) Map(ctx context.Context, req *proto.MapRequest) (*proto.MapResponse, error) {
+	return l.node.Map(ctx, req)
 }
 
 func (l laterNode) Session(stream proto.Node_SessionServer) error {
 	onward, err := l.node.Session(stream.Context())
 	for err == nil {
-		var request *proto.SessionRequest
+		var req *proto.SessionRequest
 		var response *proto.SessionResponse
-		if request, err = stream.Recv(); err != nil || onward.Send(request) != nil {
+		if req, err = stream.Recv(); err != nil || onward.Send(req) != nil {
 			break
 		}
 		if response, err = onward.Recv(); err == nil {
@@ -43,7 +43,7 @@ func (l laterNode) Session(stream proto.Node_SessionServer) error {
 }
 
 func TestAnUnknownLayoutIsNotRead(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		conn, err := grpc.NewClient(path.Start(t, server.Config{Memory: 8 << 20}).Addr(), grpc.WithTransportCredentials(insecure.NewCredentials()))
 		must(t, err)
 		defer conn.Close()
@@ -64,9 +64,9 @@ func TestAnUnknownLayoutIsNotRead(t *testing.T) {
 			must(t, c.Delete(t.Context(), "k", kvstore.IfGeneration(info.Generation)))
 		}
 		// The node counts only the reads that it is asked for.
-		testbed.AwaitStatus(t, conn.Target(), func(s *proto.NodeStatus) bool {
+		testutil.AwaitStatus(t, conn.Target(), func(s *proto.NodeStatus) bool {
 			_, _ = c.Stat(t.Context(), "k")
 			return s.GetRates().GetReads() > 10
 		})
-	}, testbed.Shm)
+	}, testutil.Shm)
 }

@@ -6,18 +6,18 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/remotedram/remotedram/internal/partition"
-	"github.com/remotedram/remotedram/internal/plan"
-	"github.com/remotedram/remotedram/internal/session"
-	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/internal/nodeconn"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
 // List returns the first page of the keys that q selects, from all nodes. A page may
 // be shorter than q.Limit, or empty; only an empty Next ends the listing.
 func (c *Client) List(ctx context.Context, q kvstore.Query) (page kvstore.Page, err error) {
-	request := wire.Request{Op: wire.OpList, Query: q}
-	if err := request.Check(); err != nil {
+	req := wire.Request{Op: wire.OpList, Query: q}
+	if err := req.Check(); err != nil {
 		return page, err
 	}
 	began := c.observer.begin()
@@ -27,7 +27,7 @@ func (c *Client) List(ctx context.Context, q kvstore.Query) (page kvstore.Page, 
 			return err
 		}
 		pages := make([]nodePage, len(keepers))
-		if err := onEach(ctx, keepers, func(i int, s *session.Session) error { return pages[i].fetch(ctx, s, request) }); err != nil {
+		if err := onEach(ctx, keepers, func(i int, s *nodeconn.Session) error { return pages[i].fetch(ctx, s, req) }); err != nil {
 			return err
 		}
 		if !covers(pages, len(r.primaries)) {
@@ -37,15 +37,15 @@ func (c *Client) List(ctx context.Context, q kvstore.Query) (page kvstore.Page, 
 		for i := range pages {
 			plain[i] = pages[i].Page
 		}
-		page = plan.Merge(plain, q.Limit)
+		page = request.MergePages(plain, q.Limit)
 		return nil
 	})
 	c.observer.tell(began, Event{Op: "list", Key: q.Prefix, Err: err})
 	return page, err
 }
 
-func (r *routes) allPrimaries() (keepers []*session.Keeper, err error) {
-	seen := map[*session.Keeper]bool{}
+func (r *routes) allPrimaries() (keepers []*nodeconn.Conn, err error) {
+	seen := map[*nodeconn.Conn]bool{}
 	for number := range max(len(r.primaries), 1) {
 		keeper, err := r.primary(number)
 		if err != nil {
@@ -60,17 +60,17 @@ func (r *routes) allPrimaries() (keepers []*session.Keeper, err error) {
 // nodePage is one node's keys, of the partitions that it serves.
 type nodePage struct {
 	kvstore.Page
-	served partition.Set
+	served clustermap.Set
 }
 
-func (p *nodePage) fetch(ctx context.Context, s *session.Session, request wire.Request) error {
+func (p *nodePage) fetch(ctx context.Context, s *nodeconn.Session, req wire.Request) error {
 	var refusal error
-	_, _, err := s.Call(ctx, []wire.Request{request}, func(_ int, reply wire.Reply) (err error) {
+	_, _, err := s.Call(ctx, []wire.Request{req}, func(_ int, reply wire.Reply) (err error) {
 		p.Next, p.served, refusal = reply.Next, slices.Clone(reply.Served), reply.Err
 		for data := reply.Data; len(data) > 0 && err == nil; {
 			var entry kvstore.Entry
 			data, err = wire.DecodeEntry(data, &entry)
-			entry.Info = session.Owned(entry.Info)
+			entry.Info = nodeconn.CloneInfo(entry.Info)
 			p.Entries = append(p.Entries, entry)
 		}
 		return err
@@ -80,7 +80,7 @@ func (p *nodePage) fetch(ctx context.Context, s *session.Session, request wire.R
 
 // covers reports whether no partition was between nodes when they were asked.
 func covers(pages []nodePage, partitions int) bool {
-	all := partition.NewSet(partitions)
+	all := clustermap.NewSet(partitions)
 	for _, page := range pages {
 		for i := range min(len(all), len(page.served)) {
 			all[i] |= page.served[i]
@@ -108,7 +108,7 @@ func (c *Client) DeleteRange(ctx context.Context, start, end string) error {
 			begun, err = true, c.DeleteBatch(ctx, batch)
 		}
 		if err != nil && begun && !errors.Is(err, kvstore.ErrOutcomeUnknown) {
-			return session.OutcomeUnknown(err)
+			return nodeconn.OutcomeUnknown(err)
 		}
 		if q.Start = page.Next; err != nil || q.Start == "" {
 			return err

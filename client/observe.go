@@ -4,7 +4,7 @@ import (
 	"errors"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
 )
 
 // Event is one key's result in a call.
@@ -59,7 +59,7 @@ func (o observer) reads(began time.Time, reads []read) {
 		if r.into == intoNothing {
 			e.Op = "stat"
 		}
-		if !errors.Is(r.err, wire.ErrSlow) { // that one is tried again
+		if !errors.Is(r.err, wire.ErrNotInMemory) { // that one is tried again
 			o.tell(began, e)
 		}
 	}

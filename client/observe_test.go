@@ -7,13 +7,13 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/server"
 )
 
 func TestAnObserverHearsOfEveryKey(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		ctx, node := t.Context(), path.Start(t, server.Config{Memory: 8 << 20, Lease: time.Hour, SessionTimeout: time.Hour})
 		var heard []string
 		c, err := client.Dial(ctx, node.Addr(), client.WithTransport(path.Transport), client.WithDevices(path.Devices), client.WithObserver(func(e client.Event) {

@@ -10,11 +10,11 @@ import (
 	"sync"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/clock"
-	"github.com/remotedram/remotedram/internal/partition"
-	"github.com/remotedram/remotedram/internal/plan"
-	"github.com/remotedram/remotedram/internal/session"
-	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/internal/base/clock"
+	"github.com/remotedram/remotedram/internal/nodeconn"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -62,12 +62,12 @@ func (l *lanes) giveBack(taken lane) {
 // attempt is one try at the writes of a call.
 type attempt struct {
 	// stamp lacks each write's index.
-	stamp plan.Stamp
-	m     *partition.Map
+	stamp request.Attempt
+	m     *clustermap.Map
 	began time.Duration
 }
 
-func (a *attempt) stampOf(w *write) plan.Stamp {
+func (a *attempt) stampOf(w *write) request.Attempt {
 	stamp := a.stamp
 	stamp.Index = w.index
 	return stamp
@@ -76,7 +76,7 @@ func (a *attempt) stampOf(w *write) plan.Stamp {
 // call runs attempts until each write has its result, and returns an error that cut them short.
 func (c *Client) call(ctx context.Context, writes []write, try func(*routes, attempt) error) error {
 	lane := c.lanes.take()
-	stamp := plan.Stamp{WriteID: plan.WriteID{Lane: lane.id, Call: lane.calls}}
+	stamp := request.Attempt{WriteID: request.WriteID{Lane: lane.id, Call: lane.calls}}
 	for i := range writes {
 		writes[i].index = uint32(i)
 	}
@@ -86,7 +86,7 @@ func (c *Client) call(ctx context.Context, writes []write, try func(*routes, att
 		}
 		stamp.MapVersion = r.m.Version
 		err := try(r, attempt{stamp, r.m, clock.Now()})
-		stamp.Attempt++
+		stamp.Number++
 		return err
 	}
 	failure := c.retry(ctx, once)
@@ -97,7 +97,7 @@ func (c *Client) call(ctx context.Context, writes []write, try func(*routes, att
 	for i := range writes {
 		w := &writes[i]
 		if !w.done && w.doubt != nil {
-			w.fail(session.OutcomeUnknown(cmp.Or(ctx.Err(), failure)))
+			w.fail(nodeconn.OutcomeUnknown(cmp.Or(ctx.Err(), failure)))
 		} else if !w.done {
 			w.fail(failure)
 		}
@@ -118,11 +118,11 @@ func (c *Client) awaitsFailover(ctx context.Context, writes []write, failure err
 		if w.done || w.doubt == nil || clock.Now()-w.doubt.began > doubtPatience {
 			return false
 		}
-		return slices.ContainsFunc(m.Partitions[m.Of(w.key)].Replicas, func(id partition.NodeID) bool { return m.Up(id) || m.Member(id).Durable })
+		return slices.ContainsFunc(m.Partitions[m.PartitionOf(w.key)].Replicas, func(id clustermap.NodeID) bool { return m.Up(id) || m.Member(id).Durable })
 	}
 	hasQuorum := clock.Now()-time.Duration(c.leasedAt.Load()) < patience/2
 	// A node that has too many sessions refuses a new one as full.
-	mayPass := session.Again(failure) || errors.Is(failure, errLost) || errors.Is(failure, kvstore.ErrFull)
+	mayPass := nodeconn.IsRetryable(failure) || errors.Is(failure, errLost) || errors.Is(failure, kvstore.ErrFull)
 	if !hasQuorum || !mayPass || !slices.ContainsFunc(writes, mayBeResolved) {
 		return false
 	}
@@ -139,16 +139,16 @@ func (c *Client) awaitsFailover(ctx context.Context, writes []write, failure err
 var (
 	errRewound = fmt.Errorf("%w: a crash has lost some recent writes, and this may be one", kvstore.ErrOutcomeUnknown)
 	errTooLate = fmt.Errorf("%w: the write was sent so long ago that the nodes may have forgotten it", kvstore.ErrOutcomeUnknown)
-	errInDoubt = wire.Again("the key's node lost its partition during the write")
+	errInDoubt = wire.RetryError("the key's node lost its partition during the write")
 )
 
 // resolve asks a primary about those of the writes that are in doubt. Each is then done, or may be sent again, or has a refusal.
-func (c *Client) resolve(ctx context.Context, s *session.Session, a attempt, writes []*write) error {
+func (c *Client) resolve(ctx context.Context, s *nodeconn.Session, a attempt, writes []*write) error {
 	var requests []wire.Request
 	var doubted []*write
 	for _, w := range writes {
 		if w.doubt != nil {
-			requests = append(requests, wire.Request{Op: wire.OpResolve, Key: w.key, Stamp: a.stampOf(w)})
+			requests = append(requests, wire.Request{Op: wire.OpResolve, Key: w.key, Attempt: a.stampOf(w)})
 			doubted = append(doubted, w)
 		}
 	}
@@ -160,12 +160,12 @@ func (c *Client) resolve(ctx context.Context, s *session.Session, a attempt, wri
 			w.done, w.err, w.generation, w.doubt = true, nil, reply.Info.Generation, nil
 		case errors.Is(reply.Err, kvstore.ErrNotFound):
 			w.clearDoubt(a.m)
-		case session.Again(reply.Err):
+		case nodeconn.IsRetryable(reply.Err):
 			w.refusal = reply.Err
 		case errors.Is(reply.Err, kvstore.ErrOutcomeUnknown):
 			w.fail(reply.Err)
 		default:
-			w.fail(session.OutcomeUnknown(reply.Err))
+			w.fail(nodeconn.OutcomeUnknown(reply.Err))
 		}
 		return nil
 	})
@@ -173,13 +173,13 @@ func (c *Client) resolve(ctx context.Context, s *session.Session, a attempt, wri
 }
 
 // clearDoubt is for a write of which its primary under m has no result. That proves nothing if results have been lost.
-func (w *write) clearDoubt(m *partition.Map) {
+func (w *write) clearDoubt(m *clustermap.Map) {
 	sentUnder := w.doubt.m
-	startedAfresh := m.Cluster != sentUnder.Cluster || m.Partitions[m.Of(w.key)].Born > sentUnder.Version
+	startedAfresh := m.Cluster != sentUnder.Cluster || m.Partitions[m.PartitionOf(w.key)].CreatedVersion > sentUnder.Version
 	switch {
 	case startedAfresh:
 		w.doubt = nil
-	case m.Rewound > sentUnder.Version:
+	case m.LastLossVersion > sentUnder.Version:
 		w.fail(errRewound)
 	case clock.Now()-w.doubt.began > resultLife:
 		w.fail(errTooLate)
@@ -189,12 +189,12 @@ func (w *write) clearDoubt(m *partition.Map) {
 }
 
 // forward makes the one attempt at a put that another client's stamp names, for a node that has that client's value.
-func (c *Client) forward(ctx context.Context, w write, stamp plan.Stamp) (kvstore.Generation, error) {
+func (c *Client) forward(ctx context.Context, w write, stamp request.Attempt) (kvstore.Generation, error) {
 	r := c.routes.Load()
 	w.index = stamp.Index
 	var err error
 	if !w.done {
-		err = r.onPrimary(ctx, r.partitionOf(w.key), func(s *session.Session) error {
+		err = r.onPrimary(ctx, r.partitionOf(w.key), func(s *nodeconn.Session) error {
 			return c.writeTo(ctx, s, attempt{stamp: stamp, m: r.m}, []*write{&w})
 		})
 	}
@@ -202,8 +202,8 @@ func (c *Client) forward(ctx context.Context, w write, stamp plan.Stamp) (kvstor
 	case w.done:
 		return w.generation, w.err
 	case w.doubt != nil:
-		return kvstore.Generation{}, session.OutcomeUnknown(err)
-	case session.Again(err), errors.Is(err, errLost):
+		return kvstore.Generation{}, nodeconn.OutcomeUnknown(err)
+	case nodeconn.IsRetryable(err), errors.Is(err, errLost):
 		c.refresh()
 		return kvstore.Generation{}, wire.ErrMoved
 	default:

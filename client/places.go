@@ -3,15 +3,15 @@ package client
 import (
 	"slices"
 
-	"github.com/remotedram/remotedram/internal/device"
-	"github.com/remotedram/remotedram/internal/session"
+	"github.com/remotedram/remotedram/internal/nodeconn"
+	"github.com/remotedram/remotedram/internal/transport/device"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
 // places has the device of each of a call's buffers. It is nil if all are the host's.
 type places []*device.Device
 
-func locate(dialer *session.Dialer, stated kvstore.MemoryType, count int, buffer func(int) []byte) (found places, _ error) {
+func locate(dialer *nodeconn.Dialer, stated kvstore.MemoryType, count int, buffer func(int) []byte) (found places, _ error) {
 	for i := range count {
 		d, err := dialer.Locate(buffer(i), stated)
 		if err != nil {

@@ -7,9 +7,9 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/remotedram/remotedram/internal/plan"
-	"github.com/remotedram/remotedram/internal/session"
-	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/internal/nodeconn"
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -17,7 +17,7 @@ import (
 // another needs room beside it until the call returns. If the room is taken
 // only for a while, by other transfers or by values on their way to the disk, Put waits for it.
 func (c *Client) Put(ctx context.Context, key string, value []byte, opts ...kvstore.WriteOption) (kvstore.Generation, error) {
-	if stamp := plan.StampOf(opts); stamp != nil {
+	if stamp := request.AttemptOf(opts); stamp != nil {
 		return c.forward(ctx, c.newWrite(wire.OpPut, key, value, opts), *stamp)
 	}
 	return c.writeOne(ctx, c.newWrite(wire.OpPut, key, value, opts))
@@ -30,7 +30,7 @@ func (c *Client) PutParts(ctx context.Context, key string, parts [][]byte, opts 
 		w.size += len(part)
 	}
 	w.parts = parts
-	if w.locate(c.dialer, opts); !w.done && w.devices == nil && w.size <= session.OneSidedInline {
+	if w.locate(c.dialer, opts); !w.done && w.devices == nil && w.size <= nodeconn.OneSidedInline {
 		w.parts, w.value = nil, bytes.Join(parts, nil)
 	}
 	return c.writeOne(ctx, w)

@@ -7,11 +7,11 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/remotedram/remotedram/internal/lookup"
-	"github.com/remotedram/remotedram/internal/plan"
-	"github.com/remotedram/remotedram/internal/session"
+	"github.com/remotedram/remotedram/internal/nodeconn"
+	"github.com/remotedram/remotedram/internal/nodeconn/lookup"
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/transport"
-	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -27,7 +27,7 @@ const (
 
 type readRequest struct {
 	key    string
-	plan   plan.Read
+	plan   request.ReadOptions
 	into   destination
 	memory kvstore.MemoryType
 	dst    []byte
@@ -53,13 +53,13 @@ type read struct {
 	// devices has that of dst or of each part, and is empty if all are the host's.
 	devices places
 	// spans is the bytes to fetch. They are not held yet.
-	spans  []session.Extent
+	spans  []nodeconn.Extent
 	lookup lookup.Lookup
 	step   lookup.Step
 }
 
-func (r *read) start(dialer *session.Dialer, request *readRequest) {
-	r.readRequest, r.done, r.oneSided = *request, false, false
+func (r *read) start(dialer *nodeconn.Dialer, req *readRequest) {
+	r.readRequest, r.done, r.oneSided = *req, false, false
 	if len(r.key) > kvstore.MaxKeySize || r.plan.Hold != 0 {
 		if err := (&wire.Request{Key: r.key, Read: r.plan}).Check(); err != nil {
 			r.fail(err)
@@ -132,15 +132,15 @@ func (r *read) resolveParts() error {
 }
 
 // planFor returns the read's conditions with another range.
-func (r *read) planFor(offset, length int64) plan.Read {
+func (r *read) planFor(offset, length int64) request.ReadOptions {
 	terms := r.plan
-	terms.Extent, terms.Offset, terms.Length = plan.ExtentRange, offset, length
+	terms.Extent, terms.Offset, terms.Length = request.ExtentRange, offset, length
 	return terms
 }
 
 func (r *read) addSpan(offset int64, buf []byte, part int) {
 	if len(buf) > 0 {
-		r.spans = append(r.spans, session.Extent{Offset: uint64(offset), Buf: buf, Device: r.devices.of(part)})
+		r.spans = append(r.spans, nodeconn.Extent{Offset: uint64(offset), Buf: buf, Device: r.devices.of(part)})
 	}
 }
 
@@ -161,24 +161,24 @@ func (r *read) fill(data []byte, offset uint64) bool {
 }
 
 // request returns the read as a request to the node.
-func (r *read) request(s *session.Session) wire.Request {
-	request := wire.Request{
+func (r *read) request(s *nodeconn.Session) wire.Request {
+	req := wire.Request{
 		Op: wire.OpGet, Key: r.key, Read: r.plan, Want: wire.WantBytes,
 		Handle: s.NewHandle(), Size: math.MaxInt64, Inline: uint64(s.Inline),
 	}
 	if !r.devices.canCopy() {
-		request.Inline = 0
+		req.Inline = 0
 	}
 	switch r.into {
 	case intoNothing:
-		request.Want = wire.WantInfo
+		req.Want = wire.WantInfo
 	case intoDst:
-		request.Size = uint64(len(r.dst))
+		req.Size = uint64(len(r.dst))
 	case intoParts:
-		request.Read = r.planFor(cover(r.parts))
-		request.Read.Clamp = true
+		req.Read = r.planFor(cover(r.parts))
+		req.Read.Clamp = true
 	}
-	return request
+	return req
 }
 
 // readGroup is reads that share round trips. Groups are recycled with their
@@ -223,14 +223,14 @@ func (c *Client) read(ctx context.Context, g *readGroup) error {
 		for i := range g.reads {
 			if r := &g.reads[i]; !r.done {
 				r.partition, g.pending = routes.partitionOf(r.key), append(g.pending, r)
-				r.mustAsk = r.plan.Hold > 0 || r.plan.Lasting && routes.refusesArrays(r.key)
+				r.mustAsk = r.plan.Hold > 0 || r.plan.RequireNonEvictable && routes.refusesArrays(r.key)
 			}
 		}
 		if len(g.pending) != 1 {
 			return readEverywhere(ctx, routes, g.pending)
 		}
 		// Unlike fanOut, this allocates nothing.
-		return routes.onPrimary(ctx, g.pending[0].partition, func(s *session.Session) error { return readFrom(ctx, s, g.pending, &g.pieces) })
+		return routes.onPrimary(ctx, g.pending[0].partition, func(s *nodeconn.Session) error { return readFrom(ctx, s, g.pending, &g.pieces) })
 	})
 	if err != nil {
 		g.fail(err)
@@ -239,7 +239,7 @@ func (c *Client) read(ctx context.Context, g *readGroup) error {
 }
 
 func readEverywhere(ctx context.Context, routes *routes, reads []*read) error {
-	return fanOut(ctx, routes, reads, func(r *read) int { return r.partition }, func(s *session.Session, reads []*read) error {
+	return fanOut(ctx, routes, reads, func(r *read) int { return r.partition }, func(s *nodeconn.Session, reads []*read) error {
 		return readFrom(ctx, s, reads, new([]transport.Piece))
 	})
 }

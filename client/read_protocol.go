@@ -5,16 +5,16 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/remotedram/remotedram/internal/lookup"
-	"github.com/remotedram/remotedram/internal/session"
+	"github.com/remotedram/remotedram/internal/nodeconn"
+	"github.com/remotedram/remotedram/internal/nodeconn/lookup"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/protocol/zarrkey"
 	"github.com/remotedram/remotedram/internal/transport"
-	"github.com/remotedram/remotedram/internal/wire"
-	"github.com/remotedram/remotedram/internal/zarrkey"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
 // readFrom finishes the reads that the node serves. scratch is space to reuse.
-func readFrom(ctx context.Context, s *session.Session, reads []*read, scratch *[]transport.Piece) error {
+func readFrom(ctx context.Context, s *nodeconn.Session, reads []*read, scratch *[]transport.Piece) error {
 	if s.Table != nil {
 		if err := readOneSided(ctx, s, reads, scratch); err != nil {
 			return err
@@ -30,7 +30,7 @@ func readFrom(ctx context.Context, s *session.Session, reads []*read, scratch *[
 
 // readOneSided finishes the reads that it can without the node's CPU. All their
 // lookups advance together, one round trip a step.
-func readOneSided(ctx context.Context, s *session.Session, reads []*read, scratch *[]transport.Piece) error {
+func readOneSided(ctx context.Context, s *nodeconn.Session, reads []*read, scratch *[]transport.Piece) error {
 	lease := s.Control.Lease()
 	for _, r := range reads {
 		if r.step = lookup.Ask; lease.Partitions.Has(r.partition) && !r.mustAsk {
@@ -38,7 +38,7 @@ func readOneSided(ctx context.Context, s *session.Session, reads []*read, scratc
 		}
 	}
 	for {
-		pieces, onDevices := (*scratch)[:0], []session.Extent(nil)
+		pieces, onDevices := (*scratch)[:0], []nodeconn.Extent(nil)
 		for _, r := range reads {
 			pieces = r.nextPieces(pieces, &onDevices)
 		}
@@ -47,7 +47,7 @@ func readOneSided(ctx context.Context, s *session.Session, reads []*read, scratc
 		}
 		err := s.Memory.Read(ctx, pieces)
 		if clear(pieces); err != nil {
-			return s.Failed(ctx, err)
+			return s.Fail(ctx, err)
 		} else if err := s.Transfer(ctx, wire.OpRead, onDevices); err != nil {
 			return err
 		}
@@ -62,10 +62,10 @@ func readOneSided(ctx context.Context, s *session.Session, reads []*read, scratc
 	}
 	// The memory of a node that was frozen or replaced stays readable. Only a
 	// lease that holds after the reads shows that it was still current.
-	if s.Control.Holds(lease) {
+	if s.Control.LeaseCovers(lease) {
 		for _, r := range reads {
 			// The key's policy may have changed since the client's map, and its chunk have been evicted.
-			if r.step == lookup.Missing && !r.plan.Lasting {
+			if r.step == lookup.Missing && !r.plan.RequireNonEvictable {
 				r.fail(kvstore.ErrNotFound)
 			} else if r.step == lookup.Confirmed && r.mayUse(s) {
 				if r.done = true; lease.Touches && r.into != intoNothing {
@@ -80,17 +80,17 @@ func readOneSided(ctx context.Context, s *session.Session, reads []*read, scratc
 
 // mayUse reports whether a value that was read one-sided stands without the node's word. Only the
 // node may say that one has expired, or that an array may be opened although its metadata will.
-func (r *read) mayUse(s *session.Session) bool {
+func (r *read) mayUse(s *nodeconn.Session) bool {
 	if r.info.Expires.IsZero() {
 		return true
-	} else if r.plan.Lasting && zarrkey.OpensArrays(r.key) {
+	} else if r.plan.RequireNonEvictable && zarrkey.OpensArrays(r.key) {
 		return false
 	}
-	return s.Control.Precedes(r.info.Expires)
+	return s.Control.NodeClockBefore(r.info.Expires)
 }
 
 // nextPieces appends what the read needs from the next round trip.
-func (r *read) nextPieces(pieces []transport.Piece, onDevices *[]session.Extent) []transport.Piece {
+func (r *read) nextPieces(pieces []transport.Piece, onDevices *[]nodeconn.Extent) []transport.Piece {
 	switch r.step {
 	case lookup.Read:
 		return append(pieces, transport.Piece{Addr: r.lookup.Addr, Buf: r.lookup.Buf})
@@ -113,7 +113,7 @@ func (r *read) nextPieces(pieces []transport.Piece, onDevices *[]session.Extent)
 
 // readByRequest asks the node for the reads that are not done. Short results come
 // in its replies, or a lone one as cargo. It pins the others, so no writer can disturb their transfer, and it returns how many those were.
-func readByRequest(ctx context.Context, s *session.Session, all []*read) (finished int, moved error) {
+func readByRequest(ctx context.Context, s *nodeconn.Session, all []*read) (finished int, moved error) {
 	if !slices.ContainsFunc(all, func(r *read) bool { return !r.done }) {
 		return 0, nil
 	}
@@ -125,16 +125,16 @@ func readByRequest(ctx context.Context, s *session.Session, all []*read) (finish
 		}
 	}
 	requests := list.requests
-	var cargo *transport.Cargo
-	if len(reads) == 1 && s.TakesCargo && reads[0].devices == nil && len(reads[0].dst) > session.OneSidedInline {
-		cargo, requests[0].Cargo = &transport.Cargo{Bytes: reads[0].dst}, true
+	var cargo *transport.BulkPayload
+	if len(reads) == 1 && s.SupportsBulk && reads[0].devices == nil && len(reads[0].dst) > nodeconn.OneSidedInline {
+		cargo, requests[0].Bulk = &transport.BulkPayload{Bytes: reads[0].dst}, true
 	}
 	var fetching []*read
 	var pins []uint64
-	var extents []session.Extent
-	answered, sent, err := s.CallWith(ctx, cargo, requests, func(i int, reply wire.Reply) error {
-		r, request := reads[i], &requests[i]
-		if session.Again(reply.Err) {
+	var extents []nodeconn.Extent
+	answered, sent, err := s.CallBulk(ctx, cargo, requests, func(i int, reply wire.Reply) error {
+		r, req := reads[i], &requests[i]
+		if nodeconn.IsRetryable(reply.Err) {
 			moved = reply.Err
 			return nil
 		} else if reply.Err != nil {
@@ -142,19 +142,19 @@ func readByRequest(ctx context.Context, s *session.Session, all []*read) (finish
 			return nil
 		}
 		// A value on the disk may be larger than the node's memory, but what is read of it is not.
-		offset, length, _ := request.Read.Select(reply.Info.Size, reply.Info.Generation)
+		offset, length, _ := req.Read.Select(reply.Info.Size, reply.Info.Generation)
 		if r.into == intoNew && uint64(length) > s.Control.Info.GetLayout().GetSize() {
 			return wire.ErrMalformed
 		}
 		if r.resolve(reply.Info); reply.Addr != 0 {
-			pins, fetching = append(pins, request.Handle), append(fetching, r)
+			pins, fetching = append(pins, req.Handle), append(fetching, r)
 			for _, span := range r.spans {
-				span.Held = session.Held{Handle: request.Handle, Addr: reply.Addr - uint64(offset)}
+				span.RemoteBuffer = nodeconn.RemoteBuffer{Handle: req.Handle, Addr: reply.Addr - uint64(offset)}
 				extents = append(extents, span)
 			}
 			return nil
 		}
-		if r.done = cargo != nil && cargo.Landed == len(r.value) || r.fill(reply.Data, uint64(offset)); !r.done {
+		if r.done = cargo != nil && cargo.Received == len(r.value) || r.fill(reply.Data, uint64(offset)); !r.done {
 			return wire.ErrMalformed
 		}
 		return nil
@@ -162,10 +162,10 @@ func readByRequest(ctx context.Context, s *session.Session, all []*read) (finish
 	if err == nil {
 		err = s.Transfer(ctx, wire.OpRead, extents)
 	}
-	for _, request := range requests[answered:sent] {
-		pins = append(pins, request.Handle)
+	for _, req := range requests[answered:sent] {
+		pins = append(pins, req.Handle)
 	}
-	if s.Drop(ctx, pins...); err != nil {
+	if s.ReleaseHandles(ctx, pins...); err != nil {
 		return 0, err
 	}
 	for _, r := range fetching {

@@ -7,9 +7,9 @@ import (
 	"io"
 	"sync"
 
-	"github.com/remotedram/remotedram/internal/plan"
-	"github.com/remotedram/remotedram/internal/session"
-	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/internal/nodeconn"
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -24,9 +24,9 @@ type Reader struct {
 // NewReader opens key's value, or a range of it. The node keeps the value in
 // place until the reader is closed, as for a [View]. ctx bounds all of the reader's calls.
 func (c *Client) NewReader(ctx context.Context, key string, opts ...kvstore.ReadOption) (*Reader, kvstore.Info, error) {
-	v, began := &pinnedValue{ctx: ctx, client: c, key: key, memory: plan.DstMemory(opts)}, c.observer.begin()
-	err := c.withSession(ctx, key, func(s *session.Session) (err error) {
-		v.pin, err = pinOn(ctx, s, key, plan.ForRead(opts...), wire.WantPin)
+	v, began := &pinnedValue{ctx: ctx, client: c, key: key, memory: request.DstMemory(opts)}, c.observer.begin()
+	err := c.withSession(ctx, key, func(s *nodeconn.Session) (err error) {
+		v.pin, err = pinOn(ctx, s, key, request.NewReadOptions(opts...), wire.WantPin)
 		return err
 	})
 	if c.observer.tell(began, Event{Op: "get", Key: key, Bytes: v.pin.length, Err: err}); err != nil {
@@ -80,7 +80,7 @@ func (v *pinnedValue) ReadAt(p []byte, offset int64) (int, error) {
 		if err == nil {
 			return len(p), nil
 		}
-		if !session.Again(err) || tries == maxSessionsPerCall {
+		if !nodeconn.IsRetryable(err) || tries == maxSessionsPerCall {
 			return 0, err
 		}
 		if err := v.pinAgain(s); err != nil {
@@ -89,7 +89,7 @@ func (v *pinnedValue) ReadAt(p []byte, offset int64) (int, error) {
 	}
 }
 
-func (v *pinnedValue) read(p []byte, offset int64) (*session.Session, error) {
+func (v *pinnedValue) read(p []byte, offset int64) (*nodeconn.Session, error) {
 	v.mu.RLock()
 	defer v.mu.RUnlock()
 	s := v.pin.session
@@ -103,18 +103,18 @@ func (v *pinnedValue) read(p []byte, offset int64) (*session.Session, error) {
 	if err != nil {
 		return nil, err
 	}
-	return s, s.Transfer(v.ctx, wire.OpRead, []session.Extent{{Held: v.pin.Held, Offset: uint64(offset), Buf: p, Device: d}})
+	return s, s.Transfer(v.ctx, wire.OpRead, []nodeconn.Extent{{RemoteBuffer: v.pin.RemoteBuffer, Offset: uint64(offset), Buf: p, Device: d}})
 }
 
 // pinAgain carries the stream over to a new session, if its value is still current.
-func (v *pinnedValue) pinAgain(lost *session.Session) error {
+func (v *pinnedValue) pinAgain(lost *nodeconn.Session) error {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	if v.pin.session != lost {
 		return nil
 	}
-	err := v.client.withSession(v.ctx, v.key, func(s *session.Session) error {
-		again, err := pinOn(v.ctx, s, v.key, plan.ForRead(kvstore.IfMatch(v.pin.info.Generation), kvstore.Range(v.pin.offset, v.pin.length)), wire.WantPin)
+	err := v.client.withSession(v.ctx, v.key, func(s *nodeconn.Session) error {
+		again, err := pinOn(v.ctx, s, v.key, request.NewReadOptions(kvstore.IfMatch(v.pin.info.Generation), kvstore.Range(v.pin.offset, v.pin.length)), wire.WantPin)
 		if err == nil {
 			v.pin.release()
 			v.pin = again

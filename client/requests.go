@@ -3,7 +3,7 @@ package client
 import (
 	"sync"
 
-	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
 )
 
 // requestList is recycled, since the requests of a batch would otherwise be most of its garbage.

@@ -9,31 +9,31 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/remotedram/remotedram/internal/device"
-	"github.com/remotedram/remotedram/internal/plan"
-	"github.com/remotedram/remotedram/internal/session"
+	"github.com/remotedram/remotedram/internal/nodeconn"
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/transport"
-	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/internal/transport/device"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
 // room is space that the node has reserved for one session.
 type room struct {
-	session *session.Session
-	session.Held
+	session *nodeconn.Session
+	nodeconn.RemoteBuffer
 	size int64
 	// client, key and terms are for a value that has to be written again.
 	client *Client
 	key    string
-	terms  plan.Write
+	terms  request.WriteOptions
 	// ended tells the client of a commit's result.
 	ended func(size int64, err error)
 }
 
 // reserve waits while the node is busy.
-func (c *Client) reserve(ctx context.Context, key string, size int64, terms plan.Write) (r room, err error) {
-	request := wire.Request{Op: wire.OpReserve, Key: key, Write: terms, Size: uint64(size)}
-	if err := request.Check(); err != nil {
+func (c *Client) reserve(ctx context.Context, key string, size int64, terms request.WriteOptions) (r room, err error) {
+	req := wire.Request{Op: wire.OpReserve, Key: key, Write: terms, Size: uint64(size)}
+	if err := req.Check(); err != nil {
 		return r, err
 	}
 	guarded := []write{{op: wire.OpPut, key: key, plan: terms}}
@@ -43,14 +43,14 @@ func (c *Client) reserve(ctx context.Context, key string, size int64, terms plan
 	}
 	terms.Meta = bytes.Clone(terms.Meta)
 	began := c.observer.begin()
-	ask := func(s *session.Session) error {
-		request.Handle = s.NewHandle()
-		reply, err := s.Ask(ctx, request)
+	ask := func(s *nodeconn.Session) error {
+		req.Handle = s.NewHandle()
+		reply, err := s.Do(ctx, req)
 		if err != nil {
 			return err
 		}
 		s.Retain()
-		r = room{session: s, Held: session.Held{Handle: request.Handle, Addr: reply.Addr}, size: size, client: c, key: key, terms: terms}
+		r = room{session: s, RemoteBuffer: nodeconn.RemoteBuffer{Handle: req.Handle, Addr: reply.Addr}, size: size, client: c, key: key, terms: terms}
 		version := c.routes.Load().m.Version
 		r.ended = func(size int64, err error) {
 			c.observer.tell(began, Event{Op: "put", Key: key, Bytes: size, Err: err})
@@ -77,9 +77,9 @@ func (r *room) write(ctx context.Context, p []byte, d *device.Device, offset int
 	}
 	// Mapped memory would take the bytes, which no commit can follow.
 	if r.session.Control.Alive.Err() != nil {
-		return r.session.Failed(ctx, transport.ErrShutDown)
+		return r.session.Fail(ctx, transport.ErrShutDown)
 	}
-	return r.session.Transfer(ctx, wire.OpWrite, []session.Extent{{Held: r.Held, Offset: uint64(offset), Buf: p, Device: d}})
+	return r.session.Transfer(ctx, wire.OpWrite, []nodeconn.Extent{{RemoteBuffer: r.RemoteBuffer, Offset: uint64(offset), Buf: p, Device: d}})
 }
 
 // commit makes the first size bytes the key's value, and ends the room.
@@ -96,13 +96,13 @@ func (r *room) commit(ctx context.Context, size int64) (kvstore.Generation, erro
 // tryCommit commits the room, through any move or failover that its node survives. The room is still the client's if that is refused as busy.
 func (r *room) tryCommit(ctx context.Context, size int64) (kvstore.Generation, error) {
 	c := r.client
-	writes := []write{{op: wire.OpCommit, key: r.key, reserved: r.Held, size: int(size)}}
+	writes := []write{{op: wire.OpCommit, key: r.key, reserved: r.RemoteBuffer, size: int(size)}}
 	w := &writes[0]
 	only := []*write{w}
 	_ = c.call(ctx, writes, func(routes *routes, a attempt) error { // the error is in the result
 		w.refusal = nil
 		if w.doubt != nil {
-			err := routes.onPrimary(ctx, routes.partitionOf(w.key), func(s *session.Session) error { return c.resolve(ctx, s, a, only) })
+			err := routes.onPrimary(ctx, routes.partitionOf(w.key), func(s *nodeconn.Session) error { return c.resolve(ctx, s, a, only) })
 			if err != nil {
 				return err
 			}
@@ -115,7 +115,7 @@ func (r *room) tryCommit(ctx context.Context, size int64) (kvstore.Generation, e
 		}
 		return cmp.Or(err, w.refusal)
 	})
-	r.Held = w.reserved
+	r.RemoteBuffer = w.reserved
 	return w.generation, w.err
 }
 
@@ -124,7 +124,7 @@ func (r *room) abort(ctx context.Context) {
 		return
 	}
 	if r.Handle != 0 {
-		r.session.Drop(ctx, r.Handle)
+		r.session.ReleaseHandles(ctx, r.Handle)
 	}
 	r.session.Release()
 	r.session = nil
@@ -137,7 +137,7 @@ type Reservation struct {
 	// mu is held for reading during a transfer.
 	mu     sync.RWMutex
 	room   room
-	dialer *session.Dialer
+	dialer *nodeconn.Dialer
 	memory kvstore.MemoryType
 	// bytes is what Bytes returned, and staged is whether that is a local copy.
 	bytes  []byte
@@ -153,14 +153,14 @@ type Reservation struct {
 func (c *Client) Reserve(ctx context.Context, key string, size int64, opts ...kvstore.WriteOption) (*Reservation, error) {
 	if size < 0 {
 		return nil, fmt.Errorf("reserve %d bytes: %w", size, kvstore.ErrOutOfRange)
-	} else if plan.IsWindow(opts) {
+	} else if request.IsWindow(opts) {
 		return c.attach(ctx, key, size)
 	}
-	r, err := c.reserve(ctx, key, size, plan.ForWrite(opts...))
+	r, err := c.reserve(ctx, key, size, request.NewWriteOptions(opts...))
 	if err != nil {
 		return nil, err
 	}
-	return &Reservation{room: r, dialer: c.dialer, memory: plan.SrcMemory(opts)}, nil
+	return &Reservation{room: r, dialer: c.dialer, memory: request.SrcMemory(opts)}, nil
 }
 
 // Fill sets the value's bytes from offset on to p. After an error, fill
@@ -233,9 +233,9 @@ func (r *Reservation) Commit(ctx context.Context) (kvstore.Generation, error) {
 
 // unsent returns what the node's memory still lacks. That memory may hold
 // someone's old value, so gaps are filled with zeros.
-func (r *Reservation) unsent() (extents []session.Extent) {
+func (r *Reservation) unsent() (extents []nodeconn.Extent) {
 	if r.staged {
-		return []session.Extent{{Held: r.room.Held, Offset: 0, Buf: r.bytes}}
+		return []nodeconn.Extent{{RemoteBuffer: r.room.RemoteBuffer, Offset: 0, Buf: r.bytes}}
 	}
 	if r.bytes != nil {
 		return nil
@@ -248,7 +248,7 @@ func (r *Reservation) unsent() (extents []session.Extent) {
 				zeros = make([]byte, min(r.room.size, 1<<20))
 			}
 			n := min(next.start-at, int64(len(zeros)))
-			extents, at = append(extents, session.Extent{Held: r.room.Held, Offset: uint64(at), Buf: zeros[:n]}), at+n
+			extents, at = append(extents, nodeconn.Extent{RemoteBuffer: r.room.RemoteBuffer, Offset: uint64(at), Buf: zeros[:n]}), at+n
 		}
 		at = next.end
 	}

@@ -7,20 +7,20 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/parallel"
-	"github.com/remotedram/remotedram/internal/partition"
-	"github.com/remotedram/remotedram/internal/session"
-	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/internal/base/parallel"
+	"github.com/remotedram/remotedram/internal/nodeconn"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
 // routes is one version of the map, with the way to each node. It never changes.
 type routes struct {
 	// m is nil until the cluster has formed.
-	m     *partition.Map
-	nodes map[partition.NodeID]*session.Keeper
+	m     *clustermap.Map
+	nodes map[clustermap.NodeID]*nodeconn.Conn
 	// primaries is nil for a partition whose primary is down.
-	primaries []*session.Keeper
+	primaries []*nodeconn.Conn
 	// onOneNode is whether all partitions have the same primary, which is up.
 	onOneNode bool
 	// gone is set if the store of the map has ended, and another has its address.
@@ -31,7 +31,7 @@ type routes struct {
 	replaced chan struct{}
 }
 
-const errForming = wire.Again("the node has not joined a cluster yet; see `rdram status`")
+const errForming = wire.RetryError("the node has not joined a cluster yet; see `rdram status`")
 
 var (
 	errLost       = fmt.Errorf("%w: every node that had these keys is down; see `rdram status`", kvstore.ErrDataLost)
@@ -43,12 +43,12 @@ func (r *routes) partitionOf(key string) int {
 	if r.m == nil {
 		return 0
 	}
-	return r.m.Of(key)
+	return r.m.PartitionOf(key)
 }
 
-func (r *routes) policyOf(key string) partition.Policy {
+func (r *routes) policyOf(key string) clustermap.Policy {
 	if r.m == nil {
-		return partition.Policy{}
+		return clustermap.Policy{}
 	}
 	return r.m.Policies.Of(key)
 }
@@ -58,7 +58,7 @@ func (r *routes) refusesArrays(key string) bool {
 	return p.RefusesArrays()
 }
 
-func (r *routes) primary(number int) (*session.Keeper, error) {
+func (r *routes) primary(number int) (*nodeconn.Conn, error) {
 	switch {
 	case r.m == nil:
 		return nil, errForming
@@ -69,12 +69,12 @@ func (r *routes) primary(number int) (*session.Keeper, error) {
 	case r.m.Live(&r.m.Partitions[number]) == 0:
 		return nil, errLost
 	default:
-		return nil, wire.Again("the key's node is down, and its backup has not taken over")
+		return nil, wire.RetryError("the key's node is down, and its backup has not taken over")
 	}
 }
 
 // onPrimary runs work with a session of a partition's primary.
-func (r *routes) onPrimary(ctx context.Context, number int, work func(*session.Session) error) error {
+func (r *routes) onPrimary(ctx context.Context, number int, work func(*nodeconn.Session) error) error {
 	keeper, err := r.primary(number)
 	if err != nil {
 		return err
@@ -82,7 +82,7 @@ func (r *routes) onPrimary(ctx context.Context, number int, work func(*session.S
 	return onNode(ctx, keeper, work)
 }
 
-func onNode(ctx context.Context, keeper *session.Keeper, work func(*session.Session) error) error {
+func onNode(ctx context.Context, keeper *nodeconn.Conn, work func(*nodeconn.Session) error) error {
 	s, err := keeper.Session(ctx)
 	if err != nil {
 		return err
@@ -114,7 +114,7 @@ func (c *Client) retry(ctx context.Context, try func(*routes) error) error {
 			return nil
 		}
 		lost := errors.Is(err, errLost) && !believeLoss
-		if !lost && !session.Again(err) {
+		if !lost && !nodeconn.IsRetryable(err) {
 			return err
 		}
 		if failingSince.IsZero() {
@@ -141,18 +141,18 @@ func (c *Client) retry(ctx context.Context, try func(*routes) error) error {
 }
 
 // withSession is retry for one key.
-func (c *Client) withSession(ctx context.Context, key string, try func(*session.Session) error) error {
+func (c *Client) withSession(ctx context.Context, key string, try func(*nodeconn.Session) error) error {
 	return c.retry(ctx, func(r *routes) error { return r.onPrimary(ctx, r.partitionOf(key), try) })
 }
 
 // fanOut runs items on their primaries, all at once.
-func fanOut[T any](ctx context.Context, r *routes, items []T, partitionOf func(T) int, run func(*session.Session, []T) error) error {
+func fanOut[T any](ctx context.Context, r *routes, items []T, partitionOf func(T) int, run func(*nodeconn.Session, []T) error) error {
 	if len(items) == 1 || len(items) > 1 && r.onOneNode {
-		return r.onPrimary(ctx, partitionOf(items[0]), func(s *session.Session) error { return run(s, items) })
+		return r.onPrimary(ctx, partitionOf(items[0]), func(s *nodeconn.Session) error { return run(s, items) })
 	}
 	var unrouted error
-	var keepers []*session.Keeper
-	shares := map[*session.Keeper][]T{}
+	var keepers []*nodeconn.Conn
+	shares := map[*nodeconn.Conn][]T{}
 	for _, item := range items {
 		keeper, err := r.primary(partitionOf(item))
 		if err != nil {
@@ -163,14 +163,14 @@ func fanOut[T any](ctx context.Context, r *routes, items []T, partitionOf func(T
 		}
 		shares[keeper] = append(shares[keeper], item)
 	}
-	return worse(unrouted, onEach(ctx, keepers, func(i int, s *session.Session) error { return run(s, shares[keepers[i]]) }))
+	return worse(unrouted, onEach(ctx, keepers, func(i int, s *nodeconn.Session) error { return run(s, shares[keepers[i]]) }))
 }
 
 // onEach runs work with a session of each node, all at once.
-func onEach(ctx context.Context, keepers []*session.Keeper, work func(i int, s *session.Session) error) (failure error) {
+func onEach(ctx context.Context, keepers []*nodeconn.Conn, work func(i int, s *nodeconn.Session) error) (failure error) {
 	errs := make([]error, len(keepers))
 	parallel.Each(len(keepers), func(i int) {
-		errs[i] = onNode(ctx, keepers[i], func(s *session.Session) error { return work(i, s) })
+		errs[i] = onNode(ctx, keepers[i], func(s *nodeconn.Session) error { return work(i, s) })
 	})
 	for _, err := range errs {
 		failure = worse(failure, err)
@@ -180,7 +180,7 @@ func onEach(ctx context.Context, keepers []*session.Keeper, work func(i int, s *
 
 // worse returns the error that decides what a call does next. Lost keys count last, so that the others are finished first.
 func worse(a, b error) error {
-	if a == nil || b != nil && (errors.Is(a, errLost) || session.Again(a) && !errors.Is(b, errLost)) {
+	if a == nil || b != nil && (errors.Is(a, errLost) || nodeconn.IsRetryable(a) && !errors.Is(b, errLost)) {
 		return cmp.Or(b, a)
 	}
 	return a

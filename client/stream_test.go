@@ -9,9 +9,9 @@ import (
 	"testing/iotest"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/memory"
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/base/memory"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -67,7 +67,7 @@ func TestAViewIsTheNodesMemoryAndReadOnly(t *testing.T) {
 			}
 		}()
 		first.Bytes()[0]++
-	}, testbed.Shm)
+	}, testutil.Shm)
 }
 
 func TestAReaderStreamsOneGeneration(t *testing.T) {

@@ -9,8 +9,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/kvstore/kvstoretest"
 	"github.com/remotedram/remotedram/proto"
@@ -18,15 +18,15 @@ import (
 )
 
 func TestConformanceWithADataFolder(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Start(t, server.Config{Memory: 32 << 20, DataDir: t.TempDir(), Disk: 48 << 20})
 		kvstoretest.Run(t, path.Dial(t, node.Addr()))
-		testbed.AwaitStatus(t, node.Addr(), testbed.NothingHeld)
-	}, testbed.Shm, testbed.GRPC)
+		testutil.AwaitStatus(t, node.Addr(), testutil.NothingHeld)
+	}, testutil.Shm, testutil.GRPC)
 }
 
 func TestEveryKindOfReadReachesColdValues(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		const size, count = 500_000, 85
 		node := path.Start(t, server.Config{Memory: 4 << 20, DataDir: t.TempDir(), Durability: "none"})
 		c, ctx := path.Dial(t, node.Addr()), t.Context()
@@ -72,7 +72,7 @@ func TestEveryKindOfReadReachesColdValues(t *testing.T) {
 		wantError(t, err, kvstore.ErrConflict)
 		page, err := c.List(ctx, kvstore.Query{})
 		must(t, err)
-		disk := testbed.Status(t, node.Addr()).GetDisk()
+		disk := testutil.Status(t, node.Addr()).GetDisk()
 		if info.Generation != writes[0].Generation || string(info.Meta) != "m" || len(page.Entries) != count || disk.GetLoadedBytes() == 0 || disk.GetLoadedBytes() > 300_000 {
 			t.Fatalf("the first value is %+v, %d keys are listed, and the disk is %v", info, len(page.Entries), disk)
 		}
@@ -92,13 +92,13 @@ func TestEveryKindOfReadReachesColdValues(t *testing.T) {
 		}
 		readers.Wait()
 		must(t, c.DeleteRange(ctx, "", ""))
-		testbed.AwaitStatus(t, node.Addr(), func(s *proto.NodeStatus) bool { return s.GetKeys()+s.GetPool().GetUsedBytes() == 0 })
+		testutil.AwaitStatus(t, node.Addr(), func(s *proto.NodeStatus) bool { return s.GetKeys()+s.GetPool().GetUsedBytes() == 0 })
 	})
 }
 
 // A call that is given up on while its value is loaded must not leave that pinned.
 func TestAbandonedColdReadsHoldNothing(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Start(t, server.Config{Memory: 4 << 20, DataDir: t.TempDir()})
 		c := path.Dial(t, node.Addr())
 		for i := range 12 {
@@ -109,6 +109,6 @@ func TestAbandonedColdReadsHoldNothing(t *testing.T) {
 			_, _, _ = c.Get(ctx, fmt.Sprint(i%12))
 			cancel()
 		}
-		testbed.AwaitStatus(t, node.Addr(), testbed.NothingHeld)
-	}, testbed.Shm, testbed.GRPC)
+		testutil.AwaitStatus(t, node.Addr(), testutil.NothingHeld)
+	}, testutil.Shm, testutil.GRPC)
 }

@@ -5,8 +5,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/remotedram/remotedram/internal/device"
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/transport/device"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/server"
 )
@@ -14,25 +14,25 @@ import (
 // An accelerator's memory looks like this to a UCX that lacks its driver.
 func TestMemoryThatTheHostCannotReadIsRefused(t *testing.T) {
 	unknown, err := unix.Mmap(-1, 0, 1<<20, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
-	testbed.Must(t, err)
-	defer func() { testbed.Must(t, unix.Munmap(unknown)) }()
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Must(t, err)
+	defer func() { testutil.Must(t, unix.Munmap(unknown)) }()
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		c, ctx := path.Dial(t, path.Start(t, server.Config{Memory: 8 << 20}).Addr()), t.Context()
 		_, err := c.Put(ctx, "k", []byte("value"))
-		testbed.Must(t, err)
+		testutil.Must(t, err)
 		writer, err := c.NewWriter(ctx, "k")
-		testbed.Must(t, err)
+		testutil.Must(t, err)
 		defer writer.Abort()
 		room, err := c.Reserve(ctx, "k", 1<<20)
-		testbed.Must(t, err)
+		testutil.Must(t, err)
 		defer room.Abort()
 		reader, _, err := c.NewReader(ctx, "k")
-		testbed.Must(t, err)
+		testutil.Must(t, err)
 		defer reader.Close()
 
 		refused := func(_ any, err error) {
 			t.Helper()
-			testbed.WantError(t, err, device.ErrUnusable)
+			testutil.WantError(t, err, device.ErrUnusable)
 		}
 		refused(c.Put(ctx, "k", unknown[:8]))
 		refused(c.PutParts(ctx, "k", [][]byte{{1}, unknown}))

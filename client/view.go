@@ -6,29 +6,29 @@ import (
 	"math"
 	"sync"
 
-	"github.com/remotedram/remotedram/internal/fork"
-	"github.com/remotedram/remotedram/internal/plan"
-	"github.com/remotedram/remotedram/internal/session"
-	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/internal/base/fork"
+	"github.com/remotedram/remotedram/internal/nodeconn"
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
 // pin is a value that the node keeps in place for one session.
 type pin struct {
-	session *session.Session
-	session.Held
+	session *nodeconn.Session
+	nodeconn.RemoteBuffer
 	info kvstore.Info
 	// The bytes that the read's options selected.
 	offset, length int64
 }
 
 // pinOn pins key's value, unless the plan refuses it. Then only info is set.
-func pinOn(ctx context.Context, s *session.Session, key string, terms plan.Read, want wire.Want) (pin, error) {
-	request := wire.Request{Op: wire.OpGet, Key: key, Read: terms, Want: want, Handle: s.NewHandle(), Size: math.MaxInt64}
-	if err := request.Check(); err != nil {
+func pinOn(ctx context.Context, s *nodeconn.Session, key string, terms request.ReadOptions, want wire.Want) (pin, error) {
+	req := wire.Request{Op: wire.OpGet, Key: key, Read: terms, Want: want, Handle: s.NewHandle(), Size: math.MaxInt64}
+	if err := req.Check(); err != nil {
 		return pin{}, err
 	}
-	reply, err := s.Ask(ctx, request)
+	reply, err := s.Do(ctx, req)
 	if err != nil {
 		return pin{}, err
 	}
@@ -37,15 +37,15 @@ func pinOn(ctx context.Context, s *session.Session, key string, terms plan.Read,
 		return pin{info: reply.Info}, err
 	}
 	if reply.Addr == 0 {
-		return pin{}, s.Failed(ctx, wire.ErrMalformed)
+		return pin{}, s.Fail(ctx, wire.ErrMalformed)
 	}
 	s.Retain()
-	return pin{s, session.Held{Handle: request.Handle, Addr: reply.Addr - uint64(offset)}, reply.Info, offset, length}, nil
+	return pin{s, nodeconn.RemoteBuffer{Handle: req.Handle, Addr: reply.Addr - uint64(offset)}, reply.Info, offset, length}, nil
 }
 
 func (p *pin) release() {
 	if p.session != nil {
-		p.session.Drop(context.Background(), p.Handle)
+		p.session.ReleaseHandles(context.Background(), p.Handle)
 		p.session.Release()
 		p.session = nil
 	}
@@ -69,15 +69,15 @@ var errNotMapped = errors.New("the node's memory is not mapped")
 // can keep its free memory too scattered for a large put.
 func (c *Client) View(ctx context.Context, key string, opts ...kvstore.ReadOption) (*View, kvstore.Info, error) {
 	v, began := new(View), c.observer.begin()
-	err := c.withSession(ctx, key, func(s *session.Session) (err error) {
+	err := c.withSession(ctx, key, func(s *nodeconn.Session) (err error) {
 		if s.Mapped() == nil {
 			return errNotMapped
 		}
-		if v.pin, err = pinOn(ctx, s, key, plan.ForRead(opts...), wire.WantView); err != nil {
+		if v.pin, err = pinOn(ctx, s, key, request.NewReadOptions(opts...), wire.WantView); err != nil {
 			return err
 		}
 		if err := v.mapPinned(); err != nil {
-			err = s.Failed(ctx, err)
+			err = s.Fail(ctx, err)
 			v.pin.release()
 			return err
 		}

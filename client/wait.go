@@ -5,7 +5,7 @@ import (
 	"errors"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/session"
+	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -27,8 +27,8 @@ func (c *Client) Wait(ctx context.Context, key string, seen kvstore.Generation) 
 		case <-ctx.Done():
 		}
 		r, began := c.routes.Load(), time.Now()
-		err = r.onPrimary(ctx, r.partitionOf(key), func(s *session.Session) error { return s.Watch(ctx, key, seen, r.replaced) })
-		if err != nil && !session.Again(err) && !errors.Is(err, errLost) {
+		err = r.onPrimary(ctx, r.partitionOf(key), func(s *nodeconn.Session) error { return s.Watch(ctx, key, seen, r.replaced) })
+		if err != nil && !nodeconn.IsRetryable(err) && !errors.Is(err, errLost) {
 			return kvstore.Info{}, err
 		}
 		if pause = min(2*pause+minPause, maxPause); time.Since(began) > maxPause {

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/server"
 )
@@ -56,8 +56,8 @@ func TestWaitSeesEachKindOfChange(t *testing.T) {
 }
 
 func TestWaitsDoNotPollAndHoldUpNothing(t *testing.T) {
-	node := testbed.GRPC.Start(t, server.Config{Memory: 8 << 20})
-	c := testbed.GRPC.Dial(t, node.Addr())
+	node := testutil.GRPC.Start(t, server.Config{Memory: 8 << 20})
+	c := testutil.GRPC.Dial(t, node.Addr())
 	ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 	defer cancel()
 	_, err := c.Wait(ctx, "k", absent)
@@ -83,7 +83,7 @@ func TestWaitsDoNotPollAndHoldUpNothing(t *testing.T) {
 // Each side writes as soon as it has seen the other's write, so many fall between a look and a watch.
 func TestNoChangeIsMissed(t *testing.T) {
 	onEveryPath(t, func(t *testing.T, c *client.Client) {
-		ctx, cancel := context.WithTimeout(t.Context(), testbed.Patience)
+		ctx, cancel := context.WithTimeout(t.Context(), testutil.Patience)
 		defer cancel()
 		var sides sync.WaitGroup
 		for side := range 2 {
@@ -107,7 +107,7 @@ func TestNoChangeIsMissed(t *testing.T) {
 }
 
 func TestWaitsPastTheLimitsAreRefused(t *testing.T) {
-	node := testbed.Shm.Start(t, server.Config{Memory: 2 << 20})
+	node := testutil.Shm.Start(t, server.Config{Memory: 2 << 20})
 	key := strings.Repeat("k", kvstore.MaxKeySize)
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
@@ -116,7 +116,7 @@ func TestWaitsPastTheLimitsAreRefused(t *testing.T) {
 	// Four sessions leave the node room for three more.
 	const perSession = 16 << 20 / (kvstore.MaxKeySize + 512)
 	for session, count := range []int{perSession + 1, perSession + 1, perSession + 1, perSession + 1, 4} {
-		c = testbed.Shm.Dial(t, node.Addr())
+		c = testutil.Shm.Dial(t, node.Addr())
 		ended := make(chan error, count)
 		for range count {
 			waiters.Go(func() {
@@ -131,7 +131,7 @@ func TestWaitsPastTheLimitsAreRefused(t *testing.T) {
 	}
 	cancel()
 	waiters.Wait()
-	testbed.Await(t, "room", func() bool {
+	testutil.Await(t, "room", func() bool {
 		briefly, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()
 		_, err := c.Wait(briefly, key, absent)
@@ -140,7 +140,7 @@ func TestWaitsPastTheLimitsAreRefused(t *testing.T) {
 }
 
 func TestWaitSeesAnEviction(t *testing.T) {
-	c := testbed.Shm.Dial(t, testbed.Shm.Start(t, server.Config{Memory: 4 << 20, Mode: "cache"}).Addr())
+	c := testutil.Shm.Dial(t, testutil.Shm.Start(t, server.Config{Memory: 4 << 20, Mode: "cache"}).Addr())
 	generation, err := c.Put(t.Context(), "k", make([]byte, 3<<20))
 	must(t, err)
 	_, err = waitDuring(t, c, generation, func() error { _, err := c.Put(t.Context(), "next", make([]byte, 3<<20)); return err })
@@ -149,8 +149,8 @@ func TestWaitSeesAnEviction(t *testing.T) {
 
 func TestWaitLastsThroughSpillingAndARestart(t *testing.T) {
 	config := server.Config{Memory: 4 << 20, DataDir: t.TempDir(), Disk: 1 << 30}
-	node := testbed.Shm.Start(t, config)
-	c := testbed.Shm.Dial(t, node.Addr())
+	node := testutil.Shm.Start(t, config)
+	c := testutil.Shm.Dial(t, node.Addr())
 	generation, err := c.Put(t.Context(), "k", make([]byte, 3<<20))
 	must(t, err)
 	woken := make(chan kvstore.Info)
@@ -164,8 +164,8 @@ func TestWaitLastsThroughSpillingAndARestart(t *testing.T) {
 	put(t, c, "next", 1, 3<<20)
 	config.Listen = node.Addr()
 	must(t, node.Close())
-	testbed.Shm.Start(t, config)
-	latest, err := testbed.Shm.Dial(t, config.Listen).Put(t.Context(), "k", nil)
+	testutil.Shm.Start(t, config)
+	latest, err := testutil.Shm.Dial(t, config.Listen).Put(t.Context(), "k", nil)
 	if must(t, err); (<-woken).Generation != latest {
 		t.Error("the wait did not end with the write")
 	}

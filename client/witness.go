@@ -4,7 +4,7 @@ import (
 	"slices"
 	"sync/atomic"
 
-	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 )
 
 // witness remembers how far the data folder of a single node has come. No other node
@@ -15,13 +15,13 @@ type witness struct {
 }
 
 // witnessFor returns nil unless one data folder is the whole cluster. It keeps the last witness if that is of the same folder.
-func witnessFor(m *partition.Map, last *witness) *witness {
+func witnessFor(m *clustermap.Map, last *witness) *witness {
 	if len(m.Members) == 0 {
 		return nil
 	}
 	folder := m.Members[0].Folder
 	switch {
-	case folder == 0 || slices.ContainsFunc(m.Members, func(other partition.Member) bool { return other.Folder != folder }):
+	case folder == 0 || slices.ContainsFunc(m.Members, func(other clustermap.Member) bool { return other.Folder != folder }):
 		return nil
 	case last != nil && last.folder == folder:
 		return last
@@ -43,5 +43,5 @@ func (w *witness) saw(changes uint64) {
 // rolledBack reports whether an answer is from a new run on the folder, which began with fewer changes than an earlier one had saved.
 func (r *routes) rolledBack(a answer) bool {
 	w := r.witness
-	return w != nil && a.GetFolder() == w.folder && r.m.Member(partition.NodeID(a.GetIncarnation())) == nil && a.GetResumedChanges() < w.saved.Load()
+	return w != nil && a.GetFolder() == w.folder && r.m.Member(clustermap.NodeID(a.GetIncarnation())) == nil && a.GetResumedChanges() < w.saved.Load()
 }

@@ -6,9 +6,9 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/remotedram/remotedram/internal/plan"
-	"github.com/remotedram/remotedram/internal/session"
-	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/internal/nodeconn"
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -17,7 +17,7 @@ type write struct {
 	// op is OpCommit for a value that only the node has, so that it cannot be sent again elsewhere.
 	op   wire.Op
 	key  string
-	plan plan.Write
+	plan request.WriteOptions
 	// A put's size bytes are in parts if there are any, and otherwise in value.
 	value []byte
 	parts [][]byte
@@ -26,7 +26,7 @@ type write struct {
 	devices places
 
 	// reserved is the room that the node has given the value, if any.
-	reserved session.Held
+	reserved nodeconn.RemoteBuffer
 	// index tells it from the other writes of its call. doubt is the attempt that may have been applied, if any.
 	index uint32
 	doubt *attempt
@@ -38,13 +38,13 @@ type write struct {
 }
 
 func (c *Client) newWrite(op wire.Op, key string, value []byte, opts []kvstore.WriteOption) write {
-	w := write{op: op, key: key, plan: plan.ForWrite(opts...), value: value, size: len(value)}
+	w := write{op: op, key: key, plan: request.NewWriteOptions(opts...), value: value, size: len(value)}
 	if op == wire.OpDelete {
-		w.plan, w.value, w.size = plan.Write{Condition: w.plan.Condition, Generation: w.plan.Generation}, nil, 0
+		w.plan, w.value, w.size = request.WriteOptions{Condition: w.plan.Condition, Generation: w.plan.Generation}, nil, 0
 	}
 	if err := (&wire.Request{Key: key, Write: w.plan}).Check(); err != nil {
 		w.fail(err)
-	} else if d, err := c.dialer.Locate(w.value, plan.SrcMemory(opts)); err != nil {
+	} else if d, err := c.dialer.Locate(w.value, request.SrcMemory(opts)); err != nil {
 		w.fail(err)
 	} else if d != nil {
 		w.value, w.parts, w.devices = nil, [][]byte{value}, places{d}
@@ -52,9 +52,9 @@ func (c *Client) newWrite(op wire.Op, key string, value []byte, opts []kvstore.W
 	return w
 }
 
-func (w *write) locate(dialer *session.Dialer, opts []kvstore.WriteOption) {
+func (w *write) locate(dialer *nodeconn.Dialer, opts []kvstore.WriteOption) {
 	var err error
-	if w.devices, err = locate(dialer, plan.SrcMemory(opts), len(w.parts), func(i int) []byte { return w.parts[i] }); err != nil {
+	if w.devices, err = locate(dialer, request.SrcMemory(opts), len(w.parts), func(i int) []byte { return w.parts[i] }); err != nil {
 		w.fail(err)
 	}
 }
@@ -62,7 +62,7 @@ func (w *write) locate(dialer *session.Dialer, opts []kvstore.WriteOption) {
 func (w *write) fail(err error) { w.done, w.err = true, err }
 
 func (w *write) answer(err error) {
-	if session.Again(err) {
+	if nodeconn.IsRetryable(err) {
 		w.refusal = err
 	} else {
 		w.fail(err)
@@ -88,7 +88,7 @@ func (c *Client) write(ctx context.Context, writes []write, failure error) error
 				w.refusal, pending.writes = nil, append(pending.writes, w)
 			}
 		}
-		return fanOut(ctx, routes, pending.writes, func(w *write) int { return routes.partitionOf(w.key) }, func(s *session.Session, writes []*write) error {
+		return fanOut(ctx, routes, pending.writes, func(w *write) int { return routes.partitionOf(w.key) }, func(s *nodeconn.Session, writes []*write) error {
 			err := c.writeTo(ctx, s, a, writes)
 			if slices.ContainsFunc(writes, func(w *write) bool { return w.done && w.err == nil }) {
 				c.wrote(routes.m.Version)
@@ -99,8 +99,8 @@ func (c *Client) write(ctx context.Context, writes []write, failure error) error
 }
 
 // writeTo finishes the writes that the node serves.
-func (c *Client) writeTo(ctx context.Context, s *session.Session, a attempt, writes []*write) (moved error) {
-	if a.stamp.Attempt > 0 {
+func (c *Client) writeTo(ctx context.Context, s *nodeconn.Session, a attempt, writes []*write) (moved error) {
+	if a.stamp.Number > 0 {
 		if err := c.resolve(ctx, s, a, writes); err != nil {
 			return err
 		}
@@ -120,7 +120,7 @@ func (c *Client) writeTo(ctx context.Context, s *session.Session, a attempt, wri
 
 // writeSome runs the first writes and returns how many. Large values are reserved
 // and filled first. Then small values, deletes and commits all go in order.
-func writeSome(ctx context.Context, s *session.Session, a attempt, writes []*write) (int, error) {
+func writeSome(ctx context.Context, s *nodeconn.Session, a attempt, writes []*write) (int, error) {
 	n, err := reserve(ctx, s, writes)
 	if err == nil {
 		err = s.Transfer(ctx, wire.OpWrite, extentsOf(writes[:n]))
@@ -131,10 +131,10 @@ func writeSome(ctx context.Context, s *session.Session, a attempt, writes []*wri
 	var unused []uint64
 	for _, w := range writes {
 		if w.reserved.Handle != 0 {
-			unused, w.reserved = append(unused, w.reserved.Handle), session.Held{}
+			unused, w.reserved = append(unused, w.reserved.Handle), nodeconn.RemoteBuffer{}
 		}
 	}
-	s.Drop(ctx, unused...)
+	s.ReleaseHandles(ctx, unused...)
 	return n, err
 }
 
@@ -142,7 +142,7 @@ func writeSome(ctx context.Context, s *session.Session, a attempt, writes []*wri
 const reserveBytes = 64 << 20
 
 // reserve gets room for the large values among the first writes, and returns how many writes those are.
-func reserve(ctx context.Context, s *session.Session, writes []*write) (n int, err error) {
+func reserve(ctx context.Context, s *nodeconn.Session, writes []*write) (n int, err error) {
 	var requests []wire.Request
 	var indexes []int
 	for total := 0; n < len(writes) && total < reserveBytes; n++ {
@@ -154,7 +154,7 @@ func reserve(ctx context.Context, s *session.Session, writes []*write) (n int, e
 	answered, sent, err := s.Call(ctx, requests, func(i int, reply wire.Reply) error {
 		switch at := indexes[i]; {
 		case reply.Err == nil:
-			writes[at].reserved = session.Held{Handle: requests[i].Handle, Addr: reply.Addr}
+			writes[at].reserved = nodeconn.RemoteBuffer{Handle: requests[i].Handle, Addr: reply.Addr}
 		case at >= n:
 		case at > 0 && errors.Is(reply.Err, kvstore.ErrFull):
 			// The values that earlier writes replace may make room, so this one waits for them.
@@ -170,17 +170,17 @@ func reserve(ctx context.Context, s *session.Session, writes []*write) (n int, e
 	return n, err
 }
 
-func extentsOf(writes []*write) (extents []session.Extent) {
+func extentsOf(writes []*write) (extents []nodeconn.Extent) {
 	for _, w := range writes {
 		if w.reserved.Handle == 0 {
 			continue
 		}
 		if w.parts == nil {
-			extents = append(extents, session.Extent{Held: w.reserved, Offset: 0, Buf: w.value})
+			extents = append(extents, nodeconn.Extent{RemoteBuffer: w.reserved, Offset: 0, Buf: w.value})
 		}
 		var offset uint64
 		for i, part := range w.parts {
-			extents = append(extents, session.Extent{Held: w.reserved, Offset: offset, Buf: part, Device: w.devices.of(i)})
+			extents = append(extents, nodeconn.Extent{RemoteBuffer: w.reserved, Offset: offset, Buf: part, Device: w.devices.of(i)})
 			offset += uint64(len(part))
 		}
 	}
@@ -188,7 +188,7 @@ func extentsOf(writes []*write) (extents []session.Extent) {
 }
 
 // apply sends the requests that change keys. Any that is sent and gets no sure answer is in doubt.
-func apply(ctx context.Context, s *session.Session, a attempt, writes []*write) error {
+func apply(ctx context.Context, s *nodeconn.Session, a attempt, writes []*write) error {
 	list := newRequestList()
 	sending := newWriteList()
 	defer sending.recycle()
@@ -198,9 +198,9 @@ func apply(ctx context.Context, s *session.Session, a attempt, writes []*write) 
 		case w.done, w.refusal != nil:
 			continue
 		case w.reserved.Handle != 0:
-			list.requests = append(list.requests, wire.Request{Op: wire.OpCommit, Handle: w.reserved.Handle, Size: uint64(w.size), Anyway: w.op == wire.OpCommit, Stamp: a.stampOf(w)})
+			list.requests = append(list.requests, wire.Request{Op: wire.OpCommit, Handle: w.reserved.Handle, Size: uint64(w.size), AllowNonPrimary: w.op == wire.OpCommit, Attempt: a.stampOf(w)})
 		default:
-			list.requests = append(list.requests, wire.Request{Op: w.op, Key: w.key, Write: w.plan, Data: w.value, Stamp: a.stampOf(w)})
+			list.requests = append(list.requests, wire.Request{Op: w.op, Key: w.key, Write: w.plan, Data: w.value, Attempt: a.stampOf(w)})
 		}
 		sending.writes = append(sending.writes, w)
 	}
@@ -215,7 +215,7 @@ func apply(ctx context.Context, s *session.Session, a attempt, writes []*write) 
 		}
 		// The node keeps the only copy of a value for as long as its commit is worth repeating.
 		if w.op != wire.OpCommit || w.done && !isBusy(w.err) {
-			w.reserved = session.Held{}
+			w.reserved = nodeconn.RemoteBuffer{}
 		}
 		return nil
 	})

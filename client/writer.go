@@ -7,10 +7,10 @@ import (
 	"fmt"
 	"io"
 
-	"github.com/remotedram/remotedram/internal/device"
-	"github.com/remotedram/remotedram/internal/plan"
-	"github.com/remotedram/remotedram/internal/session"
-	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/internal/nodeconn"
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/transport/device"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -24,7 +24,7 @@ type Writer struct {
 	ctx    context.Context
 	client *Client
 	key    string
-	plan   plan.Write
+	plan   request.WriteOptions
 	memory kvstore.MemoryType
 
 	// The first sent bytes are in room, and buffer follows them.
@@ -39,7 +39,7 @@ const writerBuffer = 256 << 10
 
 // NewWriter starts a value for key. ctx bounds all of the writer's calls.
 func (c *Client) NewWriter(ctx context.Context, key string, opts ...kvstore.WriteOption) (*Writer, error) {
-	w := &Writer{ctx: ctx, client: c, key: key, plan: plan.ForWrite(opts...), memory: plan.SrcMemory(opts)}
+	w := &Writer{ctx: ctx, client: c, key: key, plan: request.NewWriteOptions(opts...), memory: request.SrcMemory(opts)}
 	if err := (&wire.Request{Key: key, Write: w.plan}).Check(); err != nil {
 		return nil, err
 	}
@@ -110,7 +110,7 @@ func (w *Writer) grow(size int64) (err error) {
 		w.room, err = w.client.reserve(w.ctx, w.key, size, w.plan)
 		return err
 	}
-	reply, err := w.room.session.Ask(w.ctx, wire.Request{Op: wire.OpGrow, Handle: w.room.Handle, Size: uint64(size)})
+	reply, err := w.room.session.Do(w.ctx, wire.Request{Op: wire.OpGrow, Handle: w.room.Handle, Size: uint64(size)})
 	if err == nil {
 		w.room.Addr, w.room.size = reply.Addr, size
 	}
@@ -129,7 +129,7 @@ func (w *Writer) ReadAt(p []byte, offset int64) (int, error) {
 	w.flush()
 	n := int(min(int64(len(p)), max(w.sent-offset, 0)))
 	if w.err == nil && n > 0 {
-		w.err = w.room.session.Transfer(w.ctx, wire.OpRead, []session.Extent{{Held: w.room.Held, Offset: uint64(offset), Buf: p[:n]}})
+		w.err = w.room.session.Transfer(w.ctx, wire.OpRead, []nodeconn.Extent{{RemoteBuffer: w.room.RemoteBuffer, Offset: uint64(offset), Buf: p[:n]}})
 	}
 	if w.err != nil {
 		w.room.abort(w.ctx)

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/parallel"
+	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/kvstore"
 )
 

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/remotedram/remotedram/internal/memory"
+	"github.com/remotedram/remotedram/internal/base/memory"
 )
 
 // Barrier returns once every rank has called it.

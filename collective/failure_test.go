@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -43,8 +43,8 @@ func TestMissingRanksAreNamed(t *testing.T) {
 
 func TestRanksThatGaveUpWaitingAreNotBlamed(t *testing.T) {
 	t.Parallel()
-	node := testbed.Shm.Serve(t)
-	b := bed{t, testbed.Shm.Dial(t, node.Addr), node.Addr, false}
+	node := testutil.Shm.Serve(t)
+	b := bed{t, testutil.Shm.Dial(t, node.Addr), node.Addr, false}
 	for _, err := range onEach(3, func(rank int) error {
 		_, err := Join(b.within(shortLiveness()+time.Duration(rank)*time.Second), b.store, "job", 4, rank, apart)
 		return err
@@ -121,8 +121,8 @@ func TestScratchOutlastsItsTTLAndEvictionAndThenGoes(t *testing.T) {
 		crash(groups[1])
 		wantRanks(b, groups[0].Barrier(b.Context()), "died", 1)
 		closeAll(groups)
-		testbed.Await(b, "the keys to expire", func() bool { return len(b.keys()) == 0 })
-		testbed.AwaitStatus(b, b.address, testbed.NothingHeld)
+		testutil.Await(b, "the keys to expire", func() bool { return len(b.keys()) == 0 })
+		testutil.AwaitStatus(b, b.address, testutil.NothingHeld)
 	}, "--mode=cache")
 }
 
@@ -132,7 +132,7 @@ func TestALeaverEndsCallsThatComeMuchLater(t *testing.T) {
 		groups := b.join(3, WithLiveness(shortLiveness()))
 		must(b, groups[1].Close())
 		crash(groups[2])
-		testbed.Await(b, "the leaver's keys to expire", func() bool { return !slices.Contains(b.keys(), groups[1].memberKey(1)) })
+		testutil.Await(b, "the leaver's keys to expire", func() bool { return !slices.Contains(b.keys(), groups[1].memberKey(1)) })
 		wantRanks(b, groups[0].Barrier(b.Context()), "left the group", 1)
 	})
 }
@@ -154,8 +154,8 @@ func TestALostNoticeOrKeyHangsNobody(t *testing.T) {
 func TestACallEndsOnceItsClientIsClosedOrTheStoreIsGone(t *testing.T) {
 	t.Parallel()
 	for _, want := range []error{kvstore.ErrClosed, kvstore.ErrUnavailable} {
-		node := testbed.Shm.Serve(t)
-		b := bed{t, testbed.Shm.Dial(t, node.Addr), node.Addr, true}
+		node := testutil.Shm.Serve(t)
+		b := bed{t, testutil.Shm.Dial(t, node.Addr), node.Addr, true}
 		groups := b.join(2, WithLiveness(shortLiveness()))
 		if errors.Is(want, kvstore.ErrClosed) {
 			must(t, b.store.Close())
@@ -170,12 +170,12 @@ func TestAJoinOutlastsTheLossOfItsKeys(t *testing.T) {
 	inBothMedia(t, func(b bed) {
 		must(b, errors.Join(onEach(3, func(rank int) error {
 			if rank == 2 {
-				testbed.Await(b, "the roster and two members", func() bool { return len(b.keys()) == 3 })
+				testutil.Await(b, "the roster and two members", func() bool { return len(b.keys()) == 3 })
 				if err := b.store.DeleteRange(b.Context(), "job/", "job0"); err != nil {
 					return err
 				}
 			}
-			g, err := Join(b.within(testbed.Patience), b.store, "job", 3, rank, b.options([]Option{WithLiveness(shortLiveness())})...)
+			g, err := Join(b.within(testutil.Patience), b.store, "job", 3, rank, b.options([]Option{WithLiveness(shortLiveness())})...)
 			if err == nil {
 				err = g.Close()
 			}
@@ -195,7 +195,7 @@ func TestMoreRanksThanAreWatchedAtOnce(t *testing.T) {
 }
 
 func shortLiveness() time.Duration {
-	if testbed.InVM() {
+	if testutil.InVM() {
 		return 8 * time.Second
 	}
 	return 3 * time.Second

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/parse"
+	"github.com/remotedram/remotedram/internal/base/parse"
 	"github.com/remotedram/remotedram/kvstore"
 )
 

@@ -12,12 +12,12 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/parallel"
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/base/parallel"
+	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-var must, wantError = testbed.Must, testbed.WantError
+var must, wantError = testutil.Must, testutil.WantError
 
 // bed is ranks in this process, in a window or through keys.
 type bed struct {
@@ -31,8 +31,8 @@ func inBothMedia(t *testing.T, test func(bed), flags ...string) {
 	for _, together := range []bool{true, false} {
 		t.Run(fmt.Sprint("together=", together), func(t *testing.T) {
 			t.Parallel()
-			node := testbed.Shm.Serve(t, append(slices.Clip(flags), "--memory=64MiB")...)
-			test(bed{t, testbed.Shm.Dial(t, node.Addr), node.Addr, together})
+			node := testutil.Shm.Serve(t, append(slices.Clip(flags), "--memory=64MiB")...)
+			test(bed{t, testutil.Shm.Dial(t, node.Addr), node.Addr, together})
 		})
 	}
 }
@@ -92,7 +92,7 @@ func wantRanks(t testing.TB, err error, text string, ranks ...int) {
 
 func TestEveryAlgorithmAgainstAPlainLoop(t *testing.T) {
 	inBothMedia(t, func(b bed) {
-		seed, trials := testbed.Seed(b.T), 10
+		seed, trials := testutil.Seed(b.T), 10
 		if b.together {
 			trials = 100
 		}
@@ -125,7 +125,7 @@ func TestEveryAlgorithmAgainstAPlainLoop(t *testing.T) {
 		if keys := b.keys(); len(keys) > 1 {
 			b.Errorf("closed groups have left more than their roster: %q", keys)
 		}
-		testbed.AwaitStatus(b, b.address, testbed.NothingHeld)
+		testutil.AwaitStatus(b, b.address, testutil.NothingHeld)
 	})
 }
 

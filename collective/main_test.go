@@ -14,7 +14,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testutil"
 )
 
 // With the argument "rank" this program is one, for tests and benchmarks.
@@ -79,7 +79,7 @@ func beRank(args []string) error {
 }
 
 func liveness() time.Duration {
-	if testbed.InVM() {
+	if testutil.InVM() {
 		return 20 * time.Second
 	}
 	return 10 * time.Second

@@ -9,7 +9,7 @@ import (
 
 	"github.com/x448/float16"
 
-	"github.com/remotedram/remotedram/internal/memory"
+	"github.com/remotedram/remotedram/internal/base/memory"
 )
 
 // A trial is one call, with all ranks' inputs and the plain loop that says what each must get. A seed fixes it.

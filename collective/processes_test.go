@@ -7,31 +7,31 @@ import (
 	"testing"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testutil"
 )
 
 const processRanks = 3
 
 // startRanks gives each its own transport, in turn.
-func startRanks(t *testing.T, path testbed.Path, address, algorithm string, transports ...string) (ranks []*testbed.Process) {
+func startRanks(t *testing.T, path testutil.Path, address, algorithm string, transports ...string) (ranks []*testutil.Process) {
 	program, err := os.Executable()
 	must(t, err)
 	transports = append(transports, path.Transport)
 	for rank := range processRanks {
-		ranks = append(ranks, testbed.Spawn(t, exec.Command(program, "rank", address, transports[rank%len(transports)], path.Devices,
+		ranks = append(ranks, testutil.Spawn(t, exec.Command(program, "rank", address, transports[rank%len(transports)], path.Devices,
 			"job", fmt.Sprint(processRanks), fmt.Sprint(rank), algorithm, "30000")))
 	}
 	expectAll(ranks, "joined")
 	return ranks
 }
 
-func expectAll(ranks []*testbed.Process, want string) {
+func expectAll(ranks []*testutil.Process, want string) {
 	for _, rank := range ranks {
 		rank.Expect(want)
 	}
 }
 
-func beginTrials(ranks []*testbed.Process, seed uint64, count int) {
+func beginTrials(ranks []*testutil.Process, seed uint64, count int) {
 	for _, rank := range ranks {
 		rank.Send("trials", seed>>2, count)
 	}
@@ -39,7 +39,7 @@ func beginTrials(ranks []*testbed.Process, seed uint64, count int) {
 }
 
 func someTrials() int {
-	if testbed.InVM() {
+	if testutil.InVM() {
 		return 6
 	}
 	return 30
@@ -49,7 +49,7 @@ func anyAlgorithm(seed uint64) string {
 	return algorithms[seed>>8%uint64(len(algorithms))].name
 }
 
-func killAll(ranks []*testbed.Process) {
+func killAll(ranks []*testutil.Process) {
 	for _, rank := range ranks {
 		rank.Kill()
 	}
@@ -57,13 +57,13 @@ func killAll(ranks []*testbed.Process) {
 
 // Each job is killed, and the next takes its name.
 func TestEveryAlgorithmOnEveryPath(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
-		node, seed := path.Serve(t), testbed.Seed(t)
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
+		node, seed := path.Serve(t), testutil.Seed(t)
 		for _, a := range algorithms {
 			ranks := startRanks(t, path, node.Addr, a.name)
 			beginTrials(ranks, seed, someTrials())
 			expectAll(ranks, "ok")
-			if path == testbed.Emulated {
+			if path == testutil.Emulated {
 				continue // whose node would abort if a client vanished during a transfer
 			}
 			killAll(ranks)
@@ -72,17 +72,17 @@ func TestEveryAlgorithmOnEveryPath(t *testing.T) {
 }
 
 func TestRanksOfWhichOnlySomeShareMemory(t *testing.T) {
-	node, seed := testbed.Shm.Serve(t), testbed.Seed(t)
-	ranks := startRanks(t, testbed.Shm, node.Addr, "selected", "shm", "grpc")
+	node, seed := testutil.Shm.Serve(t), testutil.Seed(t)
+	ranks := startRanks(t, testutil.Shm, node.Addr, "selected", "shm", "grpc")
 	beginTrials(ranks, seed, someTrials())
 	expectAll(ranks, "ok")
-	testbed.AwaitStatus(t, node.Addr, testbed.NothingHeld)
+	testutil.AwaitStatus(t, node.Addr, testutil.NothingHeld)
 }
 
 func TestARankKilledMidwayIsNamed(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		t.Parallel()
-		node, seed := path.Serve(t), testbed.Seed(t)
+		node, seed := path.Serve(t), testutil.Seed(t)
 		victim := int(seed % processRanks)
 		ranks := startRanks(t, path, node.Addr, anyAlgorithm(seed))
 		beginTrials(ranks, seed, 1<<30)
@@ -94,13 +94,13 @@ func TestARankKilledMidwayIsNamed(t *testing.T) {
 			}
 		}
 		killAll(ranks)
-		testbed.AwaitStatus(t, node.Addr, testbed.NothingHeld)
-	}, testbed.Abrupt...)
+		testutil.AwaitStatus(t, node.Addr, testutil.NothingHeld)
+	}, testutil.Abrupt...)
 }
 
 func TestCallsGoOnAfterANodeIsKilledMidway(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
-		cluster, seed := path.ServeCluster(t, 3, "--partitions=16"), testbed.Seed(t)
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
+		cluster, seed := path.ServeCluster(t, 3, "--partitions=16"), testutil.Seed(t)
 		ranks := startRanks(t, path, cluster.Addr(), anyAlgorithm(seed))
 		// A slow machine may drop a backup while the nodes first connect, and the victim must not be any key's only replica.
 		beginTrials(ranks, seed, 2)
@@ -109,7 +109,7 @@ func TestCallsGoOnAfterANodeIsKilledMidway(t *testing.T) {
 		// In a window, the victim is the node that has it.
 		victim, trials := cluster.Nodes[seed%3], someTrials()
 		for _, node := range cluster.Nodes {
-			if path == testbed.Shm && !testbed.NothingHeld(testbed.Status(t, node.Addr)) {
+			if path == testutil.Shm && !testutil.NothingHeld(testutil.Status(t, node.Addr)) {
 				victim, trials = node, 20*trials
 			}
 		}
@@ -121,5 +121,5 @@ func TestCallsGoOnAfterANodeIsKilledMidway(t *testing.T) {
 		time.Sleep(liveness() - time.Since(killed))
 		beginTrials(ranks, seed, 2)
 		expectAll(ranks, "ok")
-	}, testbed.Abrupt...)
+	}, testutil.Abrupt...)
 }

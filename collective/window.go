@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/memory"
-	callplan "github.com/remotedram/remotedram/internal/plan"
+	"github.com/remotedram/remotedram/internal/base/memory"
+	callplan "github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/transport"
 )
 

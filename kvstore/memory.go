@@ -3,7 +3,7 @@ package kvstore
 import (
 	"fmt"
 
-	"github.com/remotedram/remotedram/internal/option"
+	"github.com/remotedram/remotedram/internal/base/option"
 )
 
 // MemoryType says where a buffer lies. A slice of an accelerator's memory is made with unsafe.Slice.

@@ -3,7 +3,7 @@ package kvstore
 import (
 	"time"
 
-	"github.com/remotedram/remotedram/internal/option"
+	"github.com/remotedram/remotedram/internal/base/option"
 )
 
 // ReadOption changes what a read returns. Of several that choose a byte range,

@@ -3,7 +3,7 @@ package kvstore
 import (
 	"time"
 
-	"github.com/remotedram/remotedram/internal/option"
+	"github.com/remotedram/remotedram/internal/base/option"
 )
 
 // WriteOption changes a write or a delete. Of several conditions, the last

@@ -76,23 +76,23 @@ func (UCXMode) EnumDescriptor() ([]byte, []int) {
 	return file_proto_node_proto_rawDescGZIP(), []int{0}
 }
 
-type OrderRequest_Action int32
+type AdminCommand_Action int32
 
 const (
-	OrderRequest_ACTION_UNSPECIFIED  OrderRequest_Action = 0
-	OrderRequest_ACTION_DRAIN        OrderRequest_Action = 1
-	OrderRequest_ACTION_CANCEL_DRAIN OrderRequest_Action = 2
-	OrderRequest_ACTION_REMOVE       OrderRequest_Action = 3
+	AdminCommand_ACTION_UNSPECIFIED  AdminCommand_Action = 0
+	AdminCommand_ACTION_DRAIN        AdminCommand_Action = 1
+	AdminCommand_ACTION_CANCEL_DRAIN AdminCommand_Action = 2
+	AdminCommand_ACTION_REMOVE       AdminCommand_Action = 3
 	// Has every partition served again. Its single lost keys stay so, and the status then names them.
-	OrderRequest_ACTION_ACCEPT_LOSS OrderRequest_Action = 4
+	AdminCommand_ACTION_ACCEPT_LOSS AdminCommand_Action = 4
 	// Changes the fields that policy has. A new policy starts as a store with no TTL or quota.
-	OrderRequest_ACTION_SET_POLICY    OrderRequest_Action = 5
-	OrderRequest_ACTION_REMOVE_POLICY OrderRequest_Action = 6
-	OrderRequest_ACTION_SET_REPLICAS  OrderRequest_Action = 7
-	OrderRequest_ACTION_GIVE_UP_KEYS  OrderRequest_Action = 8
+	AdminCommand_ACTION_SET_POLICY    AdminCommand_Action = 5
+	AdminCommand_ACTION_REMOVE_POLICY AdminCommand_Action = 6
+	AdminCommand_ACTION_SET_REPLICAS  AdminCommand_Action = 7
+	AdminCommand_ACTION_GIVE_UP_KEYS  AdminCommand_Action = 8
 )
 
-// Enum value maps for OrderRequest_Action.
+// Enum value maps for AdminCommand_Action.
 var (
 	OrderRequest_Action_name = map[int32]string{
 		0: "ACTION_UNSPECIFIED",
@@ -118,30 +118,30 @@ var (
 	}
 )
 
-func (x OrderRequest_Action) Enum() *OrderRequest_Action {
-	p := new(OrderRequest_Action)
+func (x AdminCommand_Action) Enum() *AdminCommand_Action {
+	p := new(AdminCommand_Action)
 	*p = x
 	return p
 }
 
-func (x OrderRequest_Action) String() string {
+func (x AdminCommand_Action) String() string {
 	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
 }
 
-func (OrderRequest_Action) Descriptor() protoreflect.EnumDescriptor {
+func (AdminCommand_Action) Descriptor() protoreflect.EnumDescriptor {
 	return file_proto_node_proto_enumTypes[1].Descriptor()
 }
 
-func (OrderRequest_Action) Type() protoreflect.EnumType {
+func (AdminCommand_Action) Type() protoreflect.EnumType {
 	return &file_proto_node_proto_enumTypes[1]
 }
 
-func (x OrderRequest_Action) Number() protoreflect.EnumNumber {
+func (x AdminCommand_Action) Number() protoreflect.EnumNumber {
 	return protoreflect.EnumNumber(x)
 }
 
-// Deprecated: Use OrderRequest_Action.Descriptor instead.
-func (OrderRequest_Action) EnumDescriptor() ([]byte, []int) {
+// Deprecated: Use AdminCommand_Action.Descriptor instead.
+func (AdminCommand_Action) EnumDescriptor() ([]byte, []int) {
 	return file_proto_node_proto_rawDescGZIP(), []int{12, 0}
 }
 
@@ -749,7 +749,7 @@ func (x *Layout) GetIncarnation() uint64 {
 type Renew struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// That of the lease that the client has.
-	Tenure        uint64 `protobuf:"varint,1,opt,name=tenure,proto3" json:"tenure,omitempty"`
+	LeaseEpoch    uint64 `protobuf:"varint,1,opt,name=tenure,proto3" json:"tenure,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -784,9 +784,9 @@ func (*Renew) Descriptor() ([]byte, []int) {
 	return file_proto_node_proto_rawDescGZIP(), []int{8}
 }
 
-func (x *Renew) GetTenure() uint64 {
+func (x *Renew) GetLeaseEpoch() uint64 {
 	if x != nil {
-		return x.Tenure
+		return x.LeaseEpoch
 	}
 	return 0
 }
@@ -797,7 +797,7 @@ type Lease struct {
 	Nanos         int64  `protobuf:"varint,1,opt,name=nanos,proto3" json:"nanos,omitempty"`
 	IndexSegments uint64 `protobuf:"varint,2,opt,name=index_segments,json=indexSegments,proto3" json:"index_segments,omitempty"`
 	// A read counts only if it began and ended under one tenure.
-	Tenure uint64 `protobuf:"varint,3,opt,name=tenure,proto3" json:"tenure,omitempty"`
+	LeaseEpoch uint64 `protobuf:"varint,3,opt,name=tenure,proto3" json:"tenure,omitempty"`
 	// A bit for each partition that may be read. Left out if the client has this tenure.
 	Partitions []byte `protobuf:"bytes,4,opt,name=partitions,proto3" json:"partitions,omitempty"`
 	MapVersion uint64 `protobuf:"varint,5,opt,name=map_version,json=mapVersion,proto3" json:"map_version,omitempty"`
@@ -856,9 +856,9 @@ func (x *Lease) GetIndexSegments() uint64 {
 	return 0
 }
 
-func (x *Lease) GetTenure() uint64 {
+func (x *Lease) GetLeaseEpoch() uint64 {
 	if x != nil {
-		return x.Tenure
+		return x.LeaseEpoch
 	}
 	return 0
 }
@@ -1046,9 +1046,9 @@ func (x *MapResponse) GetResumedChanges() uint64 {
 	return 0
 }
 
-type OrderRequest struct {
+type AdminCommand struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
-	Action OrderRequest_Action    `protobuf:"varint,1,opt,name=action,proto3,enum=remotedram.OrderRequest_Action" json:"action,omitempty"`
+	Action AdminCommand_Action    `protobuf:"varint,1,opt,name=action,proto3,enum=remotedram.OrderRequest_Action" json:"action,omitempty"`
 	// An address or an incarnation.
 	Node string `protobuf:"bytes,2,opt,name=node,proto3" json:"node,omitempty"`
 	// Lets ACTION_ACCEPT_LOSS replace a quorum that is gone.
@@ -1062,20 +1062,20 @@ type OrderRequest struct {
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *OrderRequest) Reset() {
-	*x = OrderRequest{}
+func (x *AdminCommand) Reset() {
+	*x = AdminCommand{}
 	mi := &file_proto_node_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *OrderRequest) String() string {
+func (x *AdminCommand) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*OrderRequest) ProtoMessage() {}
+func (*AdminCommand) ProtoMessage() {}
 
-func (x *OrderRequest) ProtoReflect() protoreflect.Message {
+func (x *AdminCommand) ProtoReflect() protoreflect.Message {
 	mi := &file_proto_node_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -1087,47 +1087,47 @@ func (x *OrderRequest) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use OrderRequest.ProtoReflect.Descriptor instead.
-func (*OrderRequest) Descriptor() ([]byte, []int) {
+// Deprecated: Use AdminCommand.ProtoReflect.Descriptor instead.
+func (*AdminCommand) Descriptor() ([]byte, []int) {
 	return file_proto_node_proto_rawDescGZIP(), []int{12}
 }
 
-func (x *OrderRequest) GetAction() OrderRequest_Action {
+func (x *AdminCommand) GetAction() AdminCommand_Action {
 	if x != nil {
 		return x.Action
 	}
-	return OrderRequest_ACTION_UNSPECIFIED
+	return AdminCommand_ACTION_UNSPECIFIED
 }
 
-func (x *OrderRequest) GetNode() string {
+func (x *AdminCommand) GetNode() string {
 	if x != nil {
 		return x.Node
 	}
 	return ""
 }
 
-func (x *OrderRequest) GetWithoutQuorum() bool {
+func (x *AdminCommand) GetWithoutQuorum() bool {
 	if x != nil {
 		return x.WithoutQuorum
 	}
 	return false
 }
 
-func (x *OrderRequest) GetForwarded() bool {
+func (x *AdminCommand) GetForwarded() bool {
 	if x != nil {
 		return x.Forwarded
 	}
 	return false
 }
 
-func (x *OrderRequest) GetPolicy() *PolicyChange {
+func (x *AdminCommand) GetPolicy() *PolicyChange {
 	if x != nil {
 		return x.Policy
 	}
 	return nil
 }
 
-func (x *OrderRequest) GetReplicas() uint32 {
+func (x *AdminCommand) GetReplicas() uint32 {
 	if x != nil {
 		return x.Replicas
 	}
@@ -1212,7 +1212,7 @@ func (x *PolicyChange) GetAllowArrays() bool {
 	return false
 }
 
-type OrderResponse struct {
+type AdminResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Of the node that was named.
 	Incarnation       string `protobuf:"bytes,1,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
@@ -1225,20 +1225,20 @@ type OrderResponse struct {
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *OrderResponse) Reset() {
-	*x = OrderResponse{}
+func (x *AdminResponse) Reset() {
+	*x = AdminResponse{}
 	mi := &file_proto_node_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *OrderResponse) String() string {
+func (x *AdminResponse) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*OrderResponse) ProtoMessage() {}
+func (*AdminResponse) ProtoMessage() {}
 
-func (x *OrderResponse) ProtoReflect() protoreflect.Message {
+func (x *AdminResponse) ProtoReflect() protoreflect.Message {
 	mi := &file_proto_node_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -1250,33 +1250,33 @@ func (x *OrderResponse) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use OrderResponse.ProtoReflect.Descriptor instead.
-func (*OrderResponse) Descriptor() ([]byte, []int) {
+// Deprecated: Use AdminResponse.ProtoReflect.Descriptor instead.
+func (*AdminResponse) Descriptor() ([]byte, []int) {
 	return file_proto_node_proto_rawDescGZIP(), []int{14}
 }
 
-func (x *OrderResponse) GetIncarnation() string {
+func (x *AdminResponse) GetIncarnation() string {
 	if x != nil {
 		return x.Incarnation
 	}
 	return ""
 }
 
-func (x *OrderResponse) GetEmptiedPartitions() uint32 {
+func (x *AdminResponse) GetEmptiedPartitions() uint32 {
 	if x != nil {
 		return x.EmptiedPartitions
 	}
 	return 0
 }
 
-func (x *OrderResponse) GetMapVersion() uint64 {
+func (x *AdminResponse) GetMapVersion() uint64 {
 	if x != nil {
 		return x.MapVersion
 	}
 	return 0
 }
 
-func (x *OrderResponse) GetFallbacks() []*Fallback {
+func (x *AdminResponse) GetFallbacks() []*Fallback {
 	if x != nil {
 		return x.Fallbacks
 	}
@@ -3112,7 +3112,7 @@ var file_proto_node_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
 var file_proto_node_proto_msgTypes = make([]protoimpl.MessageInfo, 32)
 var file_proto_node_proto_goTypes = []any{
 	(UCXMode)(0),             // 0: remotedram.UCXMode
-	(OrderRequest_Action)(0), // 1: remotedram.OrderRequest.Action
+	(AdminCommand_Action)(0), // 1: remotedram.AdminCommand.Action
 	(*WatchRequest)(nil),     // 2: remotedram.WatchRequest
 	(*Watch)(nil),            // 3: remotedram.Watch
 	(*WatchResponse)(nil),    // 4: remotedram.WatchResponse
@@ -3125,9 +3125,9 @@ var file_proto_node_proto_goTypes = []any{
 	(*Lease)(nil),            // 11: remotedram.Lease
 	(*MapRequest)(nil),       // 12: remotedram.MapRequest
 	(*MapResponse)(nil),      // 13: remotedram.MapResponse
-	(*OrderRequest)(nil),     // 14: remotedram.OrderRequest
+	(*AdminCommand)(nil),     // 14: remotedram.AdminCommand
 	(*PolicyChange)(nil),     // 15: remotedram.PolicyChange
-	(*OrderResponse)(nil),    // 16: remotedram.OrderResponse
+	(*AdminResponse)(nil),    // 16: remotedram.AdminResponse
 	(*Fallback)(nil),         // 17: remotedram.Fallback
 	(*AttachUCX)(nil),        // 18: remotedram.AttachUCX
 	(*AttachedUCX)(nil),      // 19: remotedram.AttachedUCX
@@ -3157,9 +3157,9 @@ var file_proto_node_proto_depIdxs = []int32{
 	9,  // 7: remotedram.Opened.layout:type_name -> remotedram.Layout
 	11, // 8: remotedram.Opened.lease:type_name -> remotedram.Lease
 	0,  // 9: remotedram.Opened.ucx_modes:type_name -> remotedram.UCXMode
-	1,  // 10: remotedram.OrderRequest.action:type_name -> remotedram.OrderRequest.Action
-	15, // 11: remotedram.OrderRequest.policy:type_name -> remotedram.PolicyChange
-	17, // 12: remotedram.OrderResponse.fallbacks:type_name -> remotedram.Fallback
+	1,  // 10: remotedram.AdminCommand.action:type_name -> remotedram.AdminCommand.Action
+	15, // 11: remotedram.AdminCommand.policy:type_name -> remotedram.PolicyChange
+	17, // 12: remotedram.AdminResponse.fallbacks:type_name -> remotedram.Fallback
 	0,  // 13: remotedram.AttachUCX.mode:type_name -> remotedram.UCXMode
 	20, // 14: remotedram.AttachedUCX.regions:type_name -> remotedram.Region
 	28, // 15: remotedram.StatusResponse.nodes:type_name -> remotedram.NodeStatus
@@ -3174,13 +3174,13 @@ var file_proto_node_proto_depIdxs = []int32{
 	26, // 24: remotedram.NodeStatus.uses:type_name -> remotedram.PrefixUse
 	29, // 25: remotedram.NodeStatus.holders:type_name -> remotedram.Holder
 	22, // 26: remotedram.Node.Status:input_type -> remotedram.StatusRequest
-	14, // 27: remotedram.Node.Order:input_type -> remotedram.OrderRequest
+	14, // 27: remotedram.Node.Order:input_type -> remotedram.AdminCommand
 	12, // 28: remotedram.Node.Map:input_type -> remotedram.MapRequest
 	5,  // 29: remotedram.Node.Session:input_type -> remotedram.SessionRequest
 	21, // 30: remotedram.Node.Exchange:input_type -> remotedram.Frame
 	2,  // 31: remotedram.Node.Watch:input_type -> remotedram.WatchRequest
 	23, // 32: remotedram.Node.Status:output_type -> remotedram.StatusResponse
-	16, // 33: remotedram.Node.Order:output_type -> remotedram.OrderResponse
+	16, // 33: remotedram.Node.Order:output_type -> remotedram.AdminResponse
 	13, // 34: remotedram.Node.Map:output_type -> remotedram.MapResponse
 	6,  // 35: remotedram.Node.Session:output_type -> remotedram.SessionResponse
 	21, // 36: remotedram.Node.Exchange:output_type -> remotedram.Frame

@@ -20,7 +20,7 @@ const _ = grpc.SupportPackageIsVersion9
 
 const (
 	Node_Status_FullMethodName   = "/remotedram.Node/Status"
-	Node_Order_FullMethodName    = "/remotedram.Node/Order"
+	Node_Admin_FullMethodName    = "/remotedram.Node/Order"
 	Node_Map_FullMethodName      = "/remotedram.Node/Map"
 	Node_Session_FullMethodName  = "/remotedram.Node/Session"
 	Node_Exchange_FullMethodName = "/remotedram.Node/Exchange"
@@ -35,8 +35,8 @@ const (
 type NodeClient interface {
 	// Status reports on the node's cluster. It needs no session, and no quorum.
 	Status(ctx context.Context, in *StatusRequest, opts ...grpc.CallOption) (*StatusResponse, error)
-	// Order changes the cluster's members or policies. Any node passes it on to the leader.
-	Order(ctx context.Context, in *OrderRequest, opts ...grpc.CallOption) (*OrderResponse, error)
+	// Admin changes the cluster's members or policies. Any node passes it on to the leader.
+	Admin(ctx context.Context, in *AdminCommand, opts ...grpc.CallOption) (*AdminResponse, error)
 	// Map says which nodes hold which keys. It is private, as Session is.
 	Map(ctx context.Context, in *MapRequest, opts ...grpc.CallOption) (*MapResponse, error)
 	// Session lasts as long as its stream. The first request is Open, and each
@@ -68,10 +68,10 @@ func (c *nodeClient) Status(ctx context.Context, in *StatusRequest, opts ...grpc
 	return out, nil
 }
 
-func (c *nodeClient) Order(ctx context.Context, in *OrderRequest, opts ...grpc.CallOption) (*OrderResponse, error) {
+func (c *nodeClient) Admin(ctx context.Context, in *AdminCommand, opts ...grpc.CallOption) (*AdminResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	out := new(OrderResponse)
-	err := c.cc.Invoke(ctx, Node_Order_FullMethodName, in, out, cOpts...)
+	out := new(AdminResponse)
+	err := c.cc.Invoke(ctx, Node_Admin_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -135,8 +135,8 @@ type Node_WatchClient = grpc.BidiStreamingClient[WatchRequest, WatchResponse]
 type NodeServer interface {
 	// Status reports on the node's cluster. It needs no session, and no quorum.
 	Status(context.Context, *StatusRequest) (*StatusResponse, error)
-	// Order changes the cluster's members or policies. Any node passes it on to the leader.
-	Order(context.Context, *OrderRequest) (*OrderResponse, error)
+	// Admin changes the cluster's members or policies. Any node passes it on to the leader.
+	Admin(context.Context, *AdminCommand) (*AdminResponse, error)
 	// Map says which nodes hold which keys. It is private, as Session is.
 	Map(context.Context, *MapRequest) (*MapResponse, error)
 	// Session lasts as long as its stream. The first request is Open, and each
@@ -161,7 +161,7 @@ type UnimplementedNodeServer struct{}
 func (UnimplementedNodeServer) Status(context.Context, *StatusRequest) (*StatusResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Status not implemented")
 }
-func (UnimplementedNodeServer) Order(context.Context, *OrderRequest) (*OrderResponse, error) {
+func (UnimplementedNodeServer) Admin(context.Context, *AdminCommand) (*AdminResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Order not implemented")
 }
 func (UnimplementedNodeServer) Map(context.Context, *MapRequest) (*MapResponse, error) {
@@ -216,19 +216,19 @@ func _Node_Status_Handler(srv interface{}, ctx context.Context, dec func(interfa
 }
 
 func _Node_Order_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
-	in := new(OrderRequest)
+	in := new(AdminCommand)
 	if err := dec(in); err != nil {
 		return nil, err
 	}
 	if interceptor == nil {
-		return srv.(NodeServer).Order(ctx, in)
+		return srv.(NodeServer).Admin(ctx, in)
 	}
 	info := &grpc.UnaryServerInfo{
 		Server:     srv,
-		FullMethod: Node_Order_FullMethodName,
+		FullMethod: Node_Admin_FullMethodName,
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
-		return srv.(NodeServer).Order(ctx, req.(*OrderRequest))
+		return srv.(NodeServer).Admin(ctx, req.(*AdminCommand))
 	}
 	return interceptor(ctx, in, info, handler)
 }

@@ -16,11 +16,11 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/access"
-	"github.com/remotedram/remotedram/internal/control"
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
-	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 	"github.com/remotedram/remotedram/proto/tsgrpc"
@@ -30,7 +30,7 @@ import (
 // secured is a node with a caller of each kind. The keys that tests use start with ours/.
 type secured struct {
 	*server.Node
-	secrets testbed.Secrets
+	secrets testutil.Secrets
 	callers map[string]client.Credentials
 }
 
@@ -44,11 +44,11 @@ const (
 
 func among(set, caller string) bool { return slices.Contains(strings.Fields(set), caller) }
 
-func startSecured(t *testing.T, path testbed.Path, config server.Config) secured {
-	s := testbed.NewSecrets(t)
+func startSecured(t *testing.T, path testutil.Path, config server.Config) secured {
+	s := testutil.NewSecrets(t)
 	callers := map[string]client.Credentials{
-		"admin": s.Admin(), "writer": s.Add("writer", access.ReadWrite, ""), "reader": s.Add("reader", access.ReadOnly, ""),
-		"own": s.Add("own", access.ReadWrite, "ours/"), "own-admin": s.Add("own-admin", access.Admin, "ours/"), "other": s.Add("other", access.Admin, "our/"),
+		"admin": s.Admin(), "writer": s.Add("writer", auth.ReadWrite, ""), "reader": s.Add("reader", auth.ReadOnly, ""),
+		"own": s.Add("own", auth.ReadWrite, "ours/"), "own-admin": s.Add("own-admin", auth.Admin, "ours/"), "other": s.Add("other", auth.Admin, "our/"),
 		"none": s.With(""), "wrong": s.With("a-token-that-nobody-has"), "plain": {Token: s.Admin().Token},
 	}
 	config.Memory, config.Security.Secrets = 8<<20, s.Dir
@@ -72,21 +72,21 @@ func (s secured) mustDial(t *testing.T, caller string, opts ...client.Option) *c
 
 func (s secured) open(t *testing.T, caller string) *control.Session {
 	t.Helper()
-	session, err := control.Open(testbed.As(t, s.callers[caller]), s.Addr())
+	session, err := control.Open(testutil.As(t, s.callers[caller]), s.Addr())
 	must(t, err)
 	t.Cleanup(session.Close)
 	return session
 }
 
 // isDenied makes any RPC, with one message.
-func isDenied(ctx context.Context, t *testing.T, address, method string, request any) bool {
+func isDenied(ctx context.Context, t *testing.T, address, method string, req any) bool {
 	t.Helper()
 	channel, err := control.Dial(ctx, address)
 	must(t, err)
 	defer channel.Close()
 	stream, err := channel.NewStream(ctx, &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}, method)
 	must(t, err)
-	_, _ = stream.SendMsg(request), stream.CloseSend() // the answer has the reason for a failure
+	_, _ = stream.SendMsg(req), stream.CloseSend() // the answer has the reason for a failure
 	return strings.Contains(status.Convert(stream.RecvMsg(new(emptypb.Empty))).Message(), kvstore.ErrDenied.Error())
 }
 
@@ -97,20 +97,20 @@ func TestEveryRPCWithEveryCaller(t *testing.T) {
 	}
 	key, empty := []byte("ours/k"), new(emptypb.Empty)
 	keys, tooMany := &tsgrpc.KeyRange{InclusiveMin: []byte("ours/"), ExclusiveMax: []byte("ours0")}, &tsgrpc.KeyRange{InclusiveMin: []byte("ours/")}
-	order := func(action proto.OrderRequest_Action, prefix string, quota *int64) *proto.OrderRequest {
-		return &proto.OrderRequest{Action: action, Policy: &proto.PolicyChange{Prefix: []byte(prefix), QuotaBytes: quota}}
+	order := func(action proto.AdminCommand_Action, prefix string, quota *int64) *proto.AdminCommand {
+		return &proto.AdminCommand{Action: action, Policy: &proto.PolicyChange{Prefix: []byte(prefix), QuotaBytes: quota}}
 	}
 	trials := map[string][]trial{
 		"/remotedram.Node/Status": {{empty, holders}}, "/remotedram.Node/Map": {{empty, holders}},
 		"/remotedram.Node/Session": {{empty, holders}}, "/remotedram.Node/Exchange": {{empty, holders}}, "/remotedram.Node/Watch": {{empty, holders}},
 		"/remotedram.Node/Order": {
-			{&proto.OrderRequest{Action: proto.OrderRequest_ACTION_CANCEL_DRAIN, Node: "127.0.0.1:1"}, "admin"},
-			{order(proto.OrderRequest_ACTION_ACCEPT_LOSS, "ours/a", nil), "admin"},
-			{order(proto.OrderRequest_ACTION_GIVE_UP_KEYS, "ours/a", nil), "admin"},
-			{order(proto.OrderRequest_ACTION_SET_POLICY, "ours/", nil), "admin own-admin"},
-			{order(proto.OrderRequest_ACTION_SET_POLICY, "ours/", new(int64)), "admin"},
-			{order(proto.OrderRequest_ACTION_SET_POLICY, "ours/a", new(int64)), "admin own-admin"},
-			{order(proto.OrderRequest_ACTION_REMOVE_POLICY, "ours/", nil), "admin"},
+			{&proto.AdminCommand{Action: proto.AdminCommand_ACTION_CANCEL_DRAIN, Node: "127.0.0.1:1"}, "admin"},
+			{order(proto.AdminCommand_ACTION_ACCEPT_LOSS, "ours/a", nil), "admin"},
+			{order(proto.AdminCommand_ACTION_GIVE_UP_KEYS, "ours/a", nil), "admin"},
+			{order(proto.AdminCommand_ACTION_SET_POLICY, "ours/", nil), "admin own-admin"},
+			{order(proto.AdminCommand_ACTION_SET_POLICY, "ours/", new(int64)), "admin"},
+			{order(proto.AdminCommand_ACTION_SET_POLICY, "ours/a", new(int64)), "admin own-admin"},
+			{order(proto.AdminCommand_ACTION_REMOVE_POLICY, "ours/", nil), "admin"},
 		},
 		"/remotedram.peer.Peer/Hello": {{empty, ""}}, "/remotedram.peer.Peer/Renew": {{empty, ""}}, "/remotedram.peer.Peer/Claim": {{empty, ""}},
 		"/remotedram.peer.Peer/Compare": {{empty, ""}}, "/remotedram.peer.Peer/Remember": {{empty, ""}}, "/remotedram.peer.Peer/Fetch": {{empty, ""}},
@@ -125,14 +125,14 @@ func TestEveryRPCWithEveryCaller(t *testing.T) {
 		"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo":      {{empty, holders}},
 		"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": {{empty, holders}},
 	}
-	s := startSecured(t, testbed.GRPC, server.Config{Pprof: true})
+	s := startSecured(t, testutil.GRPC, server.Config{Pprof: true})
 	for method, hasRule := range s.Methods() {
 		if !hasRule || trials[method] == nil {
 			t.Errorf("%s needs a rule in guard.go, and a trial here", method)
 		}
 		for _, trial := range trials[method] {
 			for caller, credentials := range s.callers {
-				if denied := isDenied(testbed.As(t, credentials), t, s.Addr(), method, trial.request); denied == among(trial.allowed, caller) {
+				if denied := isDenied(testutil.As(t, credentials), t, s.Addr(), method, trial.request); denied == among(trial.allowed, caller) {
 					t.Errorf("%s %v as %s: denied is %v", method, trial.request, caller, denied)
 				}
 			}
@@ -140,7 +140,7 @@ func TestEveryRPCWithEveryCaller(t *testing.T) {
 	}
 	for page, allowed := range map[string]string{"/metrics": holders, "/debug/pprof/heap": "admin"} {
 		for caller, credentials := range s.callers {
-			if code, _ := testbed.Page(t, nil, credentials, s.Addr(), page); (code == http.StatusOK) != among(allowed, caller) {
+			if code, _ := testutil.Page(t, nil, credentials, s.Addr(), page); (code == http.StatusOK) != among(allowed, caller) {
 				t.Errorf("%s as %s: %d", page, caller, code)
 			}
 		}
@@ -182,7 +182,7 @@ func calls(ctx context.Context, c *client.Client) map[string]func() (allowed str
 }
 
 func TestEveryPathWithEveryCaller(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		s := startSecured(t, path, server.Config{})
 		options := []client.Option{client.WithTransport(path.Transport), client.WithDevices(path.Devices)}
 		_, err := s.mustDial(t, "admin", options...).Put(t.Context(), "ours/large", pattern.New(1, 300_000))
@@ -190,7 +190,7 @@ func TestEveryPathWithEveryCaller(t *testing.T) {
 		for caller := range s.callers {
 			limited := !among("admin writer", caller)
 			c, err := s.dial(t, caller, options...)
-			if !among(holders, caller) || limited && (path == testbed.Shm || path == testbed.Verbs) {
+			if !among(holders, caller) || limited && (path == testutil.Shm || path == testutil.Verbs) {
 				if !errors.Is(err, kvstore.ErrDenied) || errors.Is(err, kvstore.ErrUnavailable) {
 					t.Errorf("%s got %v", caller, err)
 				}
@@ -210,7 +210,7 @@ func TestEveryPathWithEveryCaller(t *testing.T) {
 }
 
 func TestALimitedSessionThatAsksAnywayGetsNoMemory(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		s := startSecured(t, path, server.Config{})
 		full := s.open(t, "admin")
 		for _, caller := range []string{"reader", "own-admin"} {
@@ -226,30 +226,30 @@ func TestALimitedSessionThatAsksAnywayGetsNoMemory(t *testing.T) {
 			}
 			wantEnd(t, limited, "is not offered")
 		}
-	}, testbed.Emulated, testbed.Verbs)
+	}, testutil.Emulated, testutil.Verbs)
 }
 
 func TestOnlyNodesMaySendTheirRequests(t *testing.T) {
-	s := startSecured(t, testbed.GRPC, server.Config{})
-	conn, closeConn := attach(t, testbed.GRPC, s.open(t, "admin"))
+	s := startSecured(t, testutil.GRPC, server.Config{})
+	conn, closeConn := attach(t, testutil.GRPC, s.open(t, "admin"))
 	defer closeConn()
-	for _, r := range []wire.Request{{Op: wire.OpFollow, Key: "ours/k", Epoch: 1, Sequence: 9}, {Op: wire.OpEvict, Size: 1}, {Op: wire.OpReserve, Key: "ours/k", Handle: 1, Anyway: true}} {
+	for _, r := range []wire.Request{{Op: wire.OpFollow, Key: "ours/k", Epoch: 1, Sequence: 9}, {Op: wire.OpEvict, Size: 1}, {Op: wire.OpReserve, Key: "ours/k", Handle: 1, AllowNonPrimary: true}} {
 		send(t, conn, r.Append(nil))
 		frame, err := conn.Receive(t.Context(), 0)
 		must(t, err)
 		var reply wire.Reply
 		_, err = reply.Decode(frame)
 		must(t, err)
-		testbed.WantError(t, reply.Err, kvstore.ErrDenied)
+		testutil.WantError(t, reply.Err, kvstore.ErrDenied)
 	}
 }
 
 func TestALimitedSessionCannotCommitOthersOldBytes(t *testing.T) {
-	s := startSecured(t, testbed.GRPC, server.Config{})
+	s := startSecured(t, testutil.GRPC, server.Config{})
 	admin := s.mustDial(t, "admin")
 	_, err := admin.Put(t.Context(), "private", bytes.Repeat([]byte{0xff}, 7<<20))
 	must(t, errors.Join(err, admin.Delete(t.Context(), "private")))
-	conn, closeConn := attach(t, testbed.GRPC, s.open(t, "own"))
+	conn, closeConn := attach(t, testutil.GRPC, s.open(t, "own"))
 	defer closeConn()
 	var frame []byte
 	for _, r := range []wire.Request{{Op: wire.OpReserve, Key: "ours/k", Handle: 1, Size: 1 << 20}, {Op: wire.OpGrow, Handle: 1, Size: 3 << 20}, {Op: wire.OpCommit, Handle: 1, Size: 3 << 20}} {
@@ -265,7 +265,7 @@ func TestALimitedSessionCannotCommitOthersOldBytes(t *testing.T) {
 
 func TestStockTensorStoreGetsOnlyWhatIsOpened(t *testing.T) {
 	for _, open := range [][]string{nil, {"a/", "ours/"}} {
-		s := startSecured(t, testbed.GRPC, server.Config{Security: server.Security{TensorStorePrefixes: open}})
+		s := startSecured(t, testutil.GRPC, server.Config{Security: server.Security{TensorStorePrefixes: open}})
 		for key, allowed := range map[string]bool{"ours/k": open != nil, "ours": false} {
 			if isDenied(t.Context(), t, s.Addr(), tsgrpc.KvStoreService_Write_FullMethodName, &tsgrpc.WriteRequest{Key: []byte(key)}) == allowed {
 				t.Errorf("with %q open, a write of %s went the wrong way", open, key)
@@ -279,21 +279,21 @@ func TestStockTensorStoreGetsOnlyWhatIsOpened(t *testing.T) {
 }
 
 func TestAStalledStreamGivesItsMemoryBack(t *testing.T) {
-	node := testbed.Shm.Start(t, server.Config{Memory: 8 << 20, Lease: 500 * time.Millisecond, SessionTimeout: 500 * time.Millisecond})
+	node := testutil.Shm.Start(t, server.Config{Memory: 8 << 20, Lease: 500 * time.Millisecond, SessionTimeout: 500 * time.Millisecond})
 	stream, err := connectStock(t, node.Addr()).Write(t.Context())
 	must(t, err)
 	must(t, stream.Send(&tsgrpc.WriteRequest{Key: []byte("k"), ValuePart: make([]byte, 1<<20)}))
-	testbed.AwaitStatus(t, node.Addr(), func(s *proto.NodeStatus) bool {
-		return !testbed.NothingHeld(s) && slices.ContainsFunc(s.GetHolders(), func(h *proto.Holder) bool { return h.GetToken() == "" && h.GetHeldBytes() == 1<<20 })
+	testutil.AwaitStatus(t, node.Addr(), func(s *proto.NodeStatus) bool {
+		return !testutil.NothingHeld(s) && slices.ContainsFunc(s.GetHolders(), func(h *proto.Holder) bool { return h.GetToken() == "" && h.GetHeldBytes() == 1<<20 })
 	})
-	testbed.AwaitStatus(t, node.Addr(), testbed.NothingHeld)
+	testutil.AwaitStatus(t, node.Addr(), testutil.NothingHeld)
 	if _, err := stream.CloseAndRecv(); err == nil {
 		t.Error("the stream went on")
 	}
 }
 
 func TestCallsThatNeverSendAreFewAndEnd(t *testing.T) {
-	s := startSecured(t, testbed.GRPC, server.Config{Lease: 500 * time.Millisecond, SessionTimeout: 500 * time.Millisecond})
+	s := startSecured(t, testutil.GRPC, server.Config{Lease: 500 * time.Millisecond, SessionTimeout: 500 * time.Millisecond})
 	channel, err := control.Dial(t.Context(), s.Addr())
 	must(t, err)
 	defer channel.Close()
@@ -310,12 +310,12 @@ func TestCallsThatNeverSendAreFewAndEnd(t *testing.T) {
 }
 
 func TestAValuePastItsWholeQuotaGetsNoRoom(t *testing.T) {
-	s := startSecured(t, testbed.GRPC, server.Config{})
-	_, err := control.Ask(testbed.As(t, s.callers["admin"]), s.Addr(), proto.NodeClient.Order,
-		&proto.OrderRequest{Action: proto.OrderRequest_ACTION_SET_POLICY, Policy: &proto.PolicyChange{Prefix: []byte("ours/"), QuotaBytes: new(int64(1 << 20))}})
+	s := startSecured(t, testutil.GRPC, server.Config{})
+	_, err := control.Call(testutil.As(t, s.callers["admin"]), s.Addr(), proto.NodeClient.Admin,
+		&proto.AdminCommand{Action: proto.AdminCommand_ACTION_SET_POLICY, Policy: &proto.PolicyChange{Prefix: []byte("ours/"), QuotaBytes: new(int64(1 << 20))}})
 	must(t, err)
 	c := s.mustDial(t, "own")
-	testbed.Await(t, "the quota", func() bool {
+	testutil.Await(t, "the quota", func() bool {
 		r, err := c.Reserve(t.Context(), "ours/k", 7<<20)
 		if err == nil {
 			r.Abort()

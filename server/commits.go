@@ -3,7 +3,7 @@ package server
 import (
 	"errors"
 
-	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 

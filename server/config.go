@@ -14,10 +14,10 @@ import (
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/dustin/go-humanize"
 
-	"github.com/remotedram/remotedram/internal/memory"
-	"github.com/remotedram/remotedram/internal/parse"
-	"github.com/remotedram/remotedram/internal/partition"
-	"github.com/remotedram/remotedram/internal/tier"
+	"github.com/remotedram/remotedram/internal/base/memory"
+	"github.com/remotedram/remotedram/internal/base/parse"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 )
 
@@ -106,7 +106,7 @@ type Config struct {
 	Logger *slog.Logger
 
 	files      vfs.FS
-	durability tier.Durability
+	durability store.Durability
 }
 
 // minLease leaves time for a renewal.
@@ -155,7 +155,7 @@ const minDisk = 1 << 20
 
 func (c *Config) completeStorage() (err error) {
 	if c.Mode != "" {
-		var root partition.Policy
+		var root clustermap.Policy
 		if err := root.SetMode(c.Mode); err != nil {
 			return err
 		}
@@ -164,12 +164,12 @@ func (c *Config) completeStorage() (err error) {
 	if c.files == nil {
 		c.files = vfs.Default
 	}
-	if c.durability, err = tier.ParseDurability(cmp.Or(c.Durability, "replicated")); err != nil {
+	if c.durability, err = store.ParseDurability(cmp.Or(c.Durability, "replicated")); err != nil {
 		return err
 	}
 	c.ScrubRate = cmp.Or(c.ScrubRate, 8<<20)
 	switch {
-	case c.DataDir == "" && (c.Disk != 0 || c.Durability != "" && c.durability != tier.None):
+	case c.DataDir == "" && (c.Disk != 0 || c.Durability != "" && c.durability != store.None):
 		return errors.New("a disk size or a durability needs a data folder; see --data-dir")
 	case c.Disk != 0 && c.Disk < minDisk:
 		return fmt.Errorf("a disk of %d bytes is under %s", c.Disk, humanize.IBytes(minDisk))
@@ -190,12 +190,12 @@ func (c *Config) completeCluster() (err error) {
 	switch {
 	case !isName(c.Cluster) || !isName(c.Zone):
 		return fmt.Errorf("cluster %q and zone %q must each be at most %d bytes of plain text", c.Cluster, c.Zone, maxName)
-	case c.BootstrapExpect < 0 || c.BootstrapExpect > partition.MaxMembers:
-		return fmt.Errorf("%d nodes to expect is not between 1 and %d", c.BootstrapExpect, partition.MaxMembers)
-	case c.Replicas < 0 || c.Replicas > partition.MaxReplicas:
-		return fmt.Errorf("%d replicas is not between 1 and %d", c.Replicas, partition.MaxReplicas)
-	case c.Partitions < 0 || c.Partitions > partition.MaxPartitions:
-		return fmt.Errorf("%d partitions is not between 1 and %d", c.Partitions, partition.MaxPartitions)
+	case c.BootstrapExpect < 0 || c.BootstrapExpect > clustermap.MaxMembers:
+		return fmt.Errorf("%d nodes to expect is not between 1 and %d", c.BootstrapExpect, clustermap.MaxMembers)
+	case c.Replicas < 0 || c.Replicas > clustermap.MaxReplicas:
+		return fmt.Errorf("%d replicas is not between 1 and %d", c.Replicas, clustermap.MaxReplicas)
+	case c.Partitions < 0 || c.Partitions > clustermap.MaxPartitions:
+		return fmt.Errorf("%d partitions is not between 1 and %d", c.Partitions, clustermap.MaxPartitions)
 	case c.CopyRate < 0:
 		return fmt.Errorf("copy rate %d is negative", c.CopyRate)
 	}
@@ -233,7 +233,7 @@ const (
 	// spareConnections is room beside the clients' sessions for other nodes, for status and for handshakes.
 	spareConnections = 4096
 	// maxNodeSessions is for each worker of each node of the largest cluster, and of its own client.
-	maxNodeSessions = 2 * ucx.MaxWorkers * partition.MaxMembers
+	maxNodeSessions = 2 * ucx.MaxWorkers * clustermap.MaxMembers
 	maxHeaders      = 16 << 10
 	// maxHolds bounds one session's reservations, views, streams and pinned reads.
 	maxHolds = 1 << 16

@@ -8,7 +8,7 @@ import (
 	"net"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/cluster"
+	"github.com/remotedram/remotedram/internal/membership"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -57,10 +57,10 @@ func (n *Node) sort(socket *seat, grpc, http *inlet) error {
 	switch {
 	case err != nil:
 		return err
-	case cluster.Takes(conn.first) && from.stranger != nil:
+	case membership.IsMemberStream(conn.first) && from.stranger != nil:
 		return from.stranger
-	case cluster.Takes(conn.first):
-		err = n.member.Divert(conn, from.refusal)
+	case membership.IsMemberStream(conn.first):
+		err = n.member.AcceptStream(conn, from.refusal)
 		if err == nil {
 			socket.release() // It has proved to be another node's.
 		}

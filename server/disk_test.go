@@ -16,11 +16,11 @@ import (
 	"github.com/cockroachdb/pebble/v2/vfs/errorfs"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/access"
-	"github.com/remotedram/remotedram/internal/control"
-	"github.com/remotedram/remotedram/internal/partition"
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 	"github.com/remotedram/remotedram/server"
@@ -28,7 +28,7 @@ import (
 
 // The disk is as slow as can be: it neither reads nor writes a value until the test lets it.
 func TestASlowDiskHoldsUpNoReadOfMemory(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		var gate sync.RWMutex
 		var reading atomic.Bool
 		files := errorfs.Wrap(vfs.NewMem(), errorfs.InjectorFunc(func(op errorfs.Op) error {
@@ -55,14 +55,14 @@ func TestASlowDiskHoldsUpNoReadOfMemory(t *testing.T) {
 		}
 		const hot, writers = 40, 20
 		for i := range hot + 1 {
-			testbed.Must(t, put(i))
+			testutil.Must(t, put(i))
 		}
-		testbed.Must(t, c.Flush(ctx))
+		testutil.Must(t, c.Flush(ctx))
 		// The node sees these reads at once, on every path. A single hit could be halved to none.
 		for range 4 {
 			reader, _, err := c.NewReader(ctx, fmt.Sprint(hot))
-			testbed.Must(t, err)
-			testbed.Must(t, reader.Close())
+			testutil.Must(t, err)
+			testutil.Must(t, reader.Close())
 		}
 
 		gate.Lock()
@@ -70,20 +70,20 @@ func TestASlowDiskHoldsUpNoReadOfMemory(t *testing.T) {
 		results := make([]error, 2*writers)
 		var stuck sync.WaitGroup
 		stuck.Go(func() { get(0) })
-		testbed.Await(t, "a load to reach the disk", reading.Load)
+		testutil.Await(t, "a load to reach the disk", reading.Load)
 		// With no write on its way, the node would take writers that are slow to fill their room for stuck.
-		testbed.Must(t, put(-2))
+		testutil.Must(t, put(-2))
 		for i := range results {
 			stuck.Go(func() { results[i] = put(hot + 1 + i) })
 		}
-		testbed.AwaitStatus(t, node.Addr(), func(s *proto.NodeStatus) bool { return s.GetDisk().GetPendingWrites() > 5 })
+		testutil.AwaitStatus(t, node.Addr(), func(s *proto.NodeStatus) bool { return s.GetDisk().GetPendingWrites() > 5 })
 		// These share a session with all that waits, and outlast a lease.
 		for start := time.Now(); time.Since(start) < 2*time.Second; {
 			get(hot)
 		}
 		short, cancel := context.WithTimeout(ctx, 50*time.Millisecond)
 		defer cancel()
-		testbed.WantError(t, c.Flush(short), context.DeadlineExceeded)
+		testutil.WantError(t, c.Flush(short), context.DeadlineExceeded)
 		gate.Unlock()
 
 		stuck.Wait()
@@ -91,10 +91,10 @@ func TestASlowDiskHoldsUpNoReadOfMemory(t *testing.T) {
 			if err == nil {
 				get(hot + 1 + i)
 			} else {
-				testbed.WantError(t, err, kvstore.ErrFull)
+				testutil.WantError(t, err, kvstore.ErrFull)
 			}
 		}
-	}, testbed.Shm, testbed.TCP, testbed.GRPC)
+	}, testutil.Shm, testutil.TCP, testutil.GRPC)
 }
 
 func TestANodeWhoseDiskCannotSyncStops(t *testing.T) {
@@ -107,21 +107,21 @@ func TestANodeWhoseDiskCannotSyncStops(t *testing.T) {
 		}
 		return nil
 	}))))
-	testbed.Must(t, err)
-	c := testbed.GRPC.Dial(t, node.Addr())
+	testutil.Must(t, err)
+	c := testutil.GRPC.Dial(t, node.Addr())
 	_, err = c.Put(t.Context(), "k", []byte("synced"))
-	testbed.Must(t, err)
+	testutil.Must(t, err)
 	broken.Store(true)
 	_, err = c.Put(t.Context(), "k", []byte("not synced"))
-	testbed.WantError(t, err, kvstore.ErrOutcomeUnknown)
+	testutil.WantError(t, err, kvstore.ErrOutcomeUnknown)
 	<-node.Failed()
 	if err := node.Close(); !errors.Is(err, syscall.EIO) || !strings.Contains(err.Error(), "as after a crash") {
 		t.Fatalf("Close gave %v", err)
 	}
 	node, err = server.Start(t.Context(), config.OnFiles(files.CrashClone(vfs.CrashCloneCfg{})))
-	testbed.Must(t, err)
+	testutil.Must(t, err)
 	defer node.Close()
-	if value, _, err := testbed.GRPC.Dial(t, node.Addr()).Get(t.Context(), "k"); string(value) != "synced" {
+	if value, _, err := testutil.GRPC.Dial(t, node.Addr()).Get(t.Context(), "k"); string(value) != "synced" {
 		t.Errorf("the key has %q: %v", value, err)
 	}
 }
@@ -139,30 +139,30 @@ func TestAWriteThatAFailedDiskHasLostIsNotTakenForItsOlderValue(t *testing.T) {
 	}))
 	config := server.Config{Listen: "127.0.0.1:0", Memory: 2 << 20, Devices: []string{"none"}, DataDir: "/data", Durability: "async", Partitions: 8, StateDir: t.TempDir()}
 	node, err := server.Start(t.Context(), config.OnFiles(failing))
-	testbed.Must(t, err)
-	c := testbed.GRPC.Dial(t, node.Addr())
+	testutil.Must(t, err)
+	c := testutil.GRPC.Dial(t, node.Addr())
 	_, err = c.Put(t.Context(), "k", []byte("older"))
-	testbed.Must(t, err)
-	testbed.Must(t, c.Flush(t.Context()))
+	testutil.Must(t, err)
+	testutil.Must(t, c.Flush(t.Context()))
 	_, err = c.Put(t.Context(), "k", pattern.New(1, 200_000))
 	close(outage)
-	testbed.Must(t, err)
+	testutil.Must(t, err)
 	<-node.Failed()
-	testbed.WantError(t, node.Close(), syscall.EIO)
+	testutil.WantError(t, node.Close(), syscall.EIO)
 	emptied, err := files.Create("/data/intents/0", vfs.WriteCategoryUnspecified)
-	testbed.Must(t, err)
-	testbed.Must(t, emptied.Close())
+	testutil.Must(t, err)
+	testutil.Must(t, emptied.Close())
 
-	node = testbed.GRPC.Start(t, config.OnFiles(files))
-	_, _, err = testbed.GRPC.Dial(t, node.Addr()).Get(t.Context(), "k")
-	testbed.WantError(t, err, kvstore.ErrDataLost)
+	node = testutil.GRPC.Start(t, config.OnFiles(files))
+	_, _, err = testutil.GRPC.Dial(t, node.Addr()).Get(t.Context(), "k")
+	testutil.WantError(t, err, kvstore.ErrDataLost)
 }
 
 // startOnFiles returns a node for each file system, all of one cluster.
 func startOnFiles(t *testing.T, config server.Config, files ...vfs.FS) (nodes []*server.Node) {
 	config.Memory, config.DataDir, config.Partitions, config.BootstrapExpect = 4<<20, "/data", 16, len(files)
 	for _, own := range files {
-		nodes = append(nodes, testbed.GRPC.Start(t, config.OnFiles(own)))
+		nodes = append(nodes, testutil.GRPC.Start(t, config.OnFiles(own)))
 		config.Join = []string{nodes[0].Addr()}
 	}
 	return nodes
@@ -178,14 +178,14 @@ func TestWritesGoOnElsewhereWhenADiskHangs(t *testing.T) {
 	}))
 	nodes := startOnFiles(t, server.Config{}, vfs.NewMem(), vfs.NewMem(), hanging)
 	well, sick := nodes[0].Addr(), nodes[2].Addr()
-	testbed.AwaitCluster(t, well, testbed.Settled(3))
-	c, m := testbed.GRPC.Dial(t, well), testbed.MapOf(t, well)
-	backed := slices.IndexFunc(m.Partitions, func(p partition.Partition) bool { return m.Member(p.Replicas[1]).Address == sick })
+	testutil.AwaitCluster(t, well, testutil.Settled(3))
+	c, m := testutil.GRPC.Dial(t, well), testutil.MapOf(t, well)
+	backed := slices.IndexFunc(m.Partitions, func(p clustermap.Partition) bool { return m.Member(p.Replicas[1]).Address == sick })
 	if backed < 0 {
 		t.Fatal("the node is no partition's backup")
 	}
-	keys := []string{testbed.KeyOn(t, m, sick), testbed.KeyOn(t, m, m.Member(m.Partitions[backed].Primary()).Address, sick)}
-	ctx, cancel := context.WithTimeout(t.Context(), testbed.Patience)
+	keys := []string{testutil.KeyOn(t, m, sick), testutil.KeyOn(t, m, m.Member(m.Partitions[backed].Primary()).Address, sick)}
+	ctx, cancel := context.WithTimeout(t.Context(), testutil.Patience)
 	defer cancel()
 
 	gate.Lock()
@@ -195,11 +195,11 @@ func TestWritesGoOnElsewhereWhenADiskHangs(t *testing.T) {
 		{Key: keys[0], Value: []byte("v"), Options: []kvstore.WriteOption{kvstore.IfAbsent()}},
 		{Key: keys[1], Value: []byte("v"), Options: []kvstore.WriteOption{kvstore.IfAbsent()}},
 	}
-	testbed.Must(t, c.PutBatch(ctx, batch))
-	testbed.Must(t, c.Flush(ctx))
+	testutil.Must(t, c.PutBatch(ctx, batch))
+	testutil.Must(t, c.Flush(ctx))
 
 	release()
-	testbed.AwaitCluster(t, well, testbed.Settled(3))
+	testutil.AwaitCluster(t, well, testutil.Settled(3))
 	for _, w := range batch {
 		if info, err := c.Stat(ctx, w.Key); info.Generation != w.Generation {
 			t.Errorf("%s has generation %v, and was given %v: %v", w.Key, info.Generation, w.Generation, err)
@@ -209,37 +209,37 @@ func TestWritesGoOnElsewhereWhenADiskHangs(t *testing.T) {
 
 // The node that is asked has lost nothing, and gathers the names from the other.
 func TestOnlyAnAdminOfAllKeysIsToldWhichAreLost(t *testing.T) {
-	secrets, files := testbed.NewSecrets(t), vfs.NewMem()
-	others := []client.Credentials{secrets.Add("writer", access.ReadWrite, ""), secrets.Add("tenant", access.Admin, "theirs/")}
+	secrets, files := testutil.NewSecrets(t), vfs.NewMem()
+	others := []client.Credentials{secrets.Add("writer", auth.ReadWrite, ""), secrets.Add("tenant", auth.Admin, "theirs/")}
 	nodes := startOnFiles(t, server.Config{Replicas: 1, Security: server.Security{Secrets: secrets.Dir}}, vfs.NewMem(), files)
 	ask := func(caller client.Credentials) (count uint64, names int) {
-		status, err := control.Status(testbed.As(t, caller), nodes[0].Addr())
-		testbed.Must(t, err)
+		status, err := control.Status(testutil.As(t, caller), nodes[0].Addr())
+		testutil.Must(t, err)
 		for _, node := range status.GetNodes() {
 			names += len(node.GetLostKeyNames())
 		}
 		return status.GetCluster().GetLostKeys(), names
 	}
-	testbed.Await(t, "the cluster", func() bool {
-		status, _ := control.Status(testbed.As(t, secrets.Admin()), nodes[0].Addr())
-		return testbed.Settled(2)(status)
+	testutil.Await(t, "the cluster", func() bool {
+		status, _ := control.Status(testutil.As(t, secrets.Admin()), nodes[0].Addr())
+		return testutil.Settled(2)(status)
 	})
 	c, err := client.Dial(t.Context(), nodes[0].Addr(), client.WithTransport("grpc"), client.WithCredentials(secrets.Admin()))
-	testbed.Must(t, err)
+	testutil.Must(t, err)
 	defer c.Close()
 	const count = 80
 	for i := range count {
 		_, err := c.Put(t.Context(), fmt.Sprint(i), pattern.New(1, 200_000))
-		testbed.Must(t, err)
+		testutil.Must(t, err)
 	}
-	testbed.Must(t, files.RemoveAll("/data/values/0"))
+	testutil.Must(t, files.RemoveAll("/data/values/0"))
 	for i := range count {
 		if _, _, err := c.Get(t.Context(), fmt.Sprint(i)); err != nil {
-			testbed.WantError(t, err, kvstore.ErrDataLost)
+			testutil.WantError(t, err, kvstore.ErrDataLost)
 		}
 	}
 
-	testbed.Await(t, "the names", func() bool {
+	testutil.Await(t, "the names", func() bool {
 		lost, names := ask(secrets.Admin())
 		return lost > 0 && uint64(names) == lost
 	})

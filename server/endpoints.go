@@ -7,7 +7,7 @@ import (
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/reflection"
 
-	"github.com/remotedram/remotedram/internal/tensorstore"
+	"github.com/remotedram/remotedram/internal/gateway/tensorstore"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
 	"github.com/remotedram/remotedram/proto"
 	"github.com/remotedram/remotedram/proto/peer"

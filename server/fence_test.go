@@ -5,8 +5,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/server"
 )
@@ -14,7 +14,7 @@ import (
 // The client would notice its session's end and hold back. This one does not.
 func TestAnEndedSessionsRkeyWritesNothing(t *testing.T) {
 	const size = 1 << 20
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Start(t, server.Config{Memory: 2 << 20})
 		s := open(t, node.Addr())
 		conn, closeConn := attach(t, path, s)
@@ -22,7 +22,7 @@ func TestAnEndedSessionsRkeyWritesNothing(t *testing.T) {
 		late := []transport.Piece{{Addr: reserve(t, conn, size).Addr, Buf: pattern.New(1, size)}}
 		must(t, conn.Memory().Write(t.Context(), late))
 		s.Close()
-		testbed.AwaitStatus(t, node.Addr(), testbed.NothingHeld)
+		testutil.AwaitStatus(t, node.Addr(), testutil.NothingHeld)
 
 		// The node has room for one such value, so this one lies where the reservation did.
 		c := path.Dial(t, node.Addr())
@@ -36,16 +36,16 @@ func TestAnEndedSessionsRkeyWritesNothing(t *testing.T) {
 		if value, _, err := c.Get(t.Context(), "next"); pattern.Identify(value) != 2 {
 			t.Errorf("the new value has changed, or %v", err)
 		}
-	}, testbed.Emulated, testbed.Verbs)
+	}, testutil.Emulated, testutil.Verbs)
 }
 
 func TestATwoSidedSessionGetsNoRkeys(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		s := open(t, path.Start(t, server.Config{Memory: 2 << 20}).Addr())
 		conn, closeConn := attach(t, path, s)
 		defer closeConn()
 		if modes := s.Info.GetUcxModes(); len(modes) != 1 || conn.Memory() != nil {
 			t.Errorf("a node with no RDMA device offers %v", modes)
 		}
-	}, testbed.TCP)
+	}, testutil.TCP)
 }

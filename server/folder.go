@@ -7,10 +7,10 @@ import (
 	"math"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/control"
-	"github.com/remotedram/remotedram/internal/parallel"
-	"github.com/remotedram/remotedram/internal/tier"
-	"github.com/remotedram/remotedram/internal/tier/disk"
+	"github.com/remotedram/remotedram/internal/base/parallel"
+	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/store"
+	"github.com/remotedram/remotedram/internal/store/disk"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -45,7 +45,7 @@ func (n *Node) checkFolder(ctx context.Context) (survey, error) {
 	answers := make([]*proto.MapResponse, len(addresses))
 	parallel.Each(len(answers), func(i int) {
 		// A node that is not up yet refuses this one later.
-		answers[i], _ = control.Ask(ctx, addresses[i], proto.NodeClient.Map, &proto.MapRequest{Cluster: label.Cluster, Version: math.MaxUint64})
+		answers[i], _ = control.Call(ctx, addresses[i], proto.NodeClient.Map, &proto.MapRequest{Cluster: label.Cluster, Version: math.MaxUint64})
 	})
 	// A copy has a lock of its own.
 	if answers[0].GetIncarnation() == label.Node {
@@ -63,7 +63,7 @@ func (n *Node) checkFolder(ctx context.Context) (survey, error) {
 // checkIdentity refuses an older copy of a running node's folder, which would vote under that node's name.
 // Its label names an earlier run, so only the identity in the open store gives it away.
 func (n *Node) checkIdentity(s survey) error {
-	folder := n.store.Past().Folder
+	folder := n.store.Recovered().Folder
 	for i, answer := range s.answers {
 		if folder != 0 && answer.GetFolder() == folder {
 			// The label names this node by now, so the next start would not know where to ask.
@@ -81,9 +81,9 @@ func inUseAt(address string) error {
 func (n *Node) openStore() (err error) {
 	c := &n.config
 	if c.DataDir == "" {
-		n.store = tier.New(n.engine)
+		n.store = store.New(n.engine)
 		return nil
 	}
-	n.store, err = tier.Open(n.engine, tier.Config{Files: c.files, Dir: c.DataDir, Cluster: c.Cluster, Address: n.address, Durability: c.durability, Limit: c.Disk, Boot: n.pageCacheID(), Logger: c.Logger})
+	n.store, err = store.Open(n.engine, store.Config{Files: c.files, Dir: c.DataDir, Cluster: c.Cluster, Address: n.address, Durability: c.durability, Limit: c.Disk, Boot: n.pageCacheID(), Logger: c.Logger})
 	return n.aboutFolder(err)
 }

@@ -11,14 +11,14 @@ import (
 	"go.uber.org/goleak"
 	"golang.org/x/sys/unix"
 
-	"github.com/remotedram/remotedram/internal/control"
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/internal/transport"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
 	"github.com/remotedram/remotedram/internal/transport/shm"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
-	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 	"github.com/remotedram/remotedram/server"
@@ -29,7 +29,7 @@ func TestMain(m *testing.M) {
 	goleak.VerifyTestMain(m, goleak.IgnoreAnyFunction("github.com/hashicorp/memberlist.(*Memberlist).probeNode"))
 }
 
-var must = testbed.Must
+var must = testutil.Must
 
 func noise(seed, size int) []byte {
 	b := make([]byte, size)
@@ -39,7 +39,7 @@ func noise(seed, size int) []byte {
 
 // withBystander starts a node for a test to abuse. Another client's session must
 // last through that, and nothing else may remain.
-func withBystander(t *testing.T, path testbed.Path, abuse func(address string)) {
+func withBystander(t *testing.T, path testutil.Path, abuse func(address string)) {
 	t.Helper()
 	node := path.Start(t, server.Config{Memory: 8 << 20, SessionTimeout: time.Hour})
 	c := path.Dial(t, node.Addr())
@@ -53,7 +53,7 @@ func withBystander(t *testing.T, path testbed.Path, abuse func(address string)) 
 	if value, _, err := c.Get(t.Context(), "k"); pattern.Identify(value) != 1 {
 		t.Errorf("the other client's value is wrong, or %v", err)
 	}
-	testbed.AwaitStatus(t, node.Addr(), func(s *proto.NodeStatus) bool { return s.GetSessions() == 1 && testbed.NothingHeld(s) })
+	testutil.AwaitStatus(t, node.Addr(), func(s *proto.NodeStatus) bool { return s.GetSessions() == 1 && testutil.NothingHeld(s) })
 }
 
 func open(t *testing.T, address string) *control.Session {
@@ -73,7 +73,7 @@ func bestChoice(s *control.Session) ucx.Choice {
 }
 
 // attach connects a session's path, with no client on top. It is closed by the function returned.
-func attach(t *testing.T, path testbed.Path, s *control.Session) (transport.Conn, func()) {
+func attach(t *testing.T, path testutil.Path, s *control.Session) (transport.Conn, func()) {
 	t.Helper()
 	devices, err := ucx.SelectDevices([]string{path.Devices})
 	must(t, err)
@@ -113,7 +113,7 @@ func reserve(t *testing.T, conn transport.Conn, size uint64) (reply wire.Reply) 
 
 func wantEnd(t *testing.T, s *control.Session, reason string) {
 	t.Helper()
-	testbed.Await(t, "the session's end", func() bool { return s.Alive.Err() != nil })
+	testutil.Await(t, "the session's end", func() bool { return s.Alive.Err() != nil })
 	if cause := context.Cause(s.Alive); !strings.Contains(cause.Error(), reason) {
 		t.Errorf("the session ended with %q, want %q", cause, reason)
 	}
@@ -125,10 +125,10 @@ func TestABadFrameEndsOnlyItsSession(t *testing.T) {
 		{Op: wire.OpWrite, Handle: 1, Offset: 999, Data: []byte("xx")},
 		{Op: wire.OpWrite, Handle: 1, Offset: 1<<64 - 1, Data: []byte("xx")},
 		{Op: wire.OpRead, Handle: 1, Offset: 991, Size: 10},
-		{Op: wire.OpRead, Handle: 1, Offset: 991, Size: 10, Cargo: true},
-		{Op: wire.OpWrite, Handle: 1, Offset: 1, Size: 1000, Cargo: true},
-		{Op: wire.OpWrite, Handle: 1, Cargo: true},
-		{Op: wire.OpGrow, Handle: 1, Size: 10, Cargo: true},
+		{Op: wire.OpRead, Handle: 1, Offset: 991, Size: 10, Bulk: true},
+		{Op: wire.OpWrite, Handle: 1, Offset: 1, Size: 1000, Bulk: true},
+		{Op: wire.OpWrite, Handle: 1, Bulk: true},
+		{Op: wire.OpGrow, Handle: 1, Size: 10, Bulk: true},
 		{Op: wire.OpCommit, Handle: 1, Size: 1001},
 		{Op: wire.OpCommit, Handle: 2},
 		{Op: wire.OpReserve, Handle: 1},
@@ -136,7 +136,7 @@ func TestABadFrameEndsOnlyItsSession(t *testing.T) {
 	} {
 		frames = append(frames, r.Append(nil))
 	}
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		withBystander(t, path, func(address string) {
 			for _, frame := range frames {
 				s := open(t, address)
@@ -154,15 +154,15 @@ func TestABadFrameEndsOnlyItsSession(t *testing.T) {
 }
 
 func TestCargoOfTheWrongLength(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		withBystander(t, path, func(address string) {
 			s := open(t, address)
 			conn, closeConn := attach(t, path, s)
 			defer closeConn()
 			reserve(t, conn, 1000)
 			write := func(size int) (reply wire.Reply, err error) {
-				frame := (&wire.Request{Op: wire.OpWrite, Handle: 1, Size: 1000, Cargo: true}).Append(conn.Buffer(0))
-				must(t, conn.(transport.Carrier).SendWith(0, len(frame), &transport.Cargo{Bytes: make([]byte, size), Outgoing: true}))
+				frame := (&wire.Request{Op: wire.OpWrite, Handle: 1, Size: 1000, Bulk: true}).Append(conn.Buffer(0))
+				must(t, conn.(transport.BulkConn).SendWith(0, len(frame), &transport.BulkPayload{Bytes: make([]byte, size), Outgoing: true}))
 				if frame, err = conn.Receive(s.Alive, 0); err == nil {
 					_, err = reply.Decode(frame)
 				}
@@ -171,13 +171,13 @@ func TestCargoOfTheWrongLength(t *testing.T) {
 			// This is how a caller gives up.
 			reply, err := write(0)
 			must(t, err)
-			testbed.WantError(t, reply.Err, kvstore.ErrUnavailable)
+			testutil.WantError(t, reply.Err, kvstore.ErrUnavailable)
 			if _, err := write(1001); err == nil {
 				t.Error("the node took more than it had asked for")
 			}
 			wantEnd(t, s, "garbage")
 		})
-	}, testbed.TCP)
+	}, testutil.TCP)
 }
 
 // shmSocket connects to the node's Unix socket and says hello.
@@ -202,7 +202,7 @@ func receiveFiles(socket *net.UnixConn) []int {
 }
 
 func TestGarbageInARingEndsOnlyItsSession(t *testing.T) {
-	withBystander(t, testbed.Shm, func(address string) {
+	withBystander(t, testutil.Shm, func(address string) {
 		for seed := range 50 {
 			s := open(t, address)
 			socket := shmSocket(t, s, s.Secret[:])
@@ -230,7 +230,7 @@ func TestGarbageInARingEndsOnlyItsSession(t *testing.T) {
 }
 
 func TestGarbageOnTheUnixSocketGetsNoMemory(t *testing.T) {
-	withBystander(t, testbed.Shm, func(address string) {
+	withBystander(t, testutil.Shm, func(address string) {
 		s := open(t, address)
 		silent := shmSocket(t, s, []byte("half"))
 		t.Cleanup(func() { _ = silent.Close() })
@@ -254,7 +254,7 @@ func TestGarbageOnTheUnixSocketGetsNoMemory(t *testing.T) {
 
 func TestGarbageOnTheGRPCPortEndsOnlyItsConnection(t *testing.T) {
 	const preface = "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\x00\x00\x00\x04\x00\x00\x00\x00\x00"
-	withBystander(t, testbed.GRPC, func(address string) {
+	withBystander(t, testutil.GRPC, func(address string) {
 		for seed := range 30 {
 			socket, err := net.Dial("tcp", address)
 			must(t, err)
@@ -262,16 +262,16 @@ func TestGarbageOnTheGRPCPortEndsOnlyItsConnection(t *testing.T) {
 			_, _ = socket.Write(append([]byte([]string{"", "GET / HTTP/1.1\r\n\r\n", preface}[seed%3]), noise(seed, 1<<(seed%18))...))
 			must(t, socket.Close())
 		}
-		for reason, request := range map[string]*proto.SessionRequest{
+		for reason, req := range map[string]*proto.SessionRequest{
 			"out of order":          {Request: &proto.SessionRequest_Renew{Renew: &proto.Renew{}}},
 			"upgrade the older one": {Request: &proto.SessionRequest_Open{Open: &proto.Open{WireVersion: 99}}},
 		} {
 			s := open(t, address)
 			stream, err := s.Node.Session(t.Context())
 			must(t, err)
-			must(t, stream.Send(request))
+			must(t, stream.Send(req))
 			if _, err := stream.Recv(); err == nil || !strings.Contains(err.Error(), reason) {
-				t.Errorf("%v gave %v", request, err)
+				t.Errorf("%v gave %v", req, err)
 			}
 			s.Close()
 		}
@@ -287,7 +287,7 @@ func TestGarbageOnTheGRPCPortEndsOnlyItsConnection(t *testing.T) {
 }
 
 func TestADamagedWorkerAddressEndsOnlyItsSession(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		withBystander(t, path, func(address string) {
 			for _, size := range []int{0, 8, 200} {
 				s := open(t, address)
@@ -295,7 +295,7 @@ func TestADamagedWorkerAddressEndsOnlyItsSession(t *testing.T) {
 				wantEnd(t, s, "address is damaged")
 			}
 		})
-	}, testbed.TCP, testbed.Verbs)
+	}, testutil.TCP, testutil.Verbs)
 }
 
 func TestAClientDialsOnlyTheSocketOfANode(t *testing.T) {
@@ -305,15 +305,15 @@ func TestAClientDialsOnlyTheSocketOfANode(t *testing.T) {
 }
 
 func TestAClientRefusesADamagedRkey(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		s := open(t, path.Start(t, server.Config{Memory: 2 << 20}).Addr())
 		devices, err := ucx.SelectDevices([]string{path.Devices})
 		must(t, err)
 		fabric := ucx.NewFabric(devices, true)
 		defer fabric.Close()
 		_, _, err = fabric.Dial(t.Context(), bestChoice(s), s.LocalAddr, s.Secret,
-			func(ctx context.Context, request *proto.AttachUCX) (*proto.AttachedUCX, error) {
-				response, err := s.AttachUCX(ctx, request)
+			func(ctx context.Context, req *proto.AttachUCX) (*proto.AttachedUCX, error) {
+				response, err := s.AttachUCX(ctx, req)
 				must(t, err)
 				response.GetRegions()[0].Rkey[0] ^= 0xff
 				return response, nil
@@ -321,5 +321,5 @@ func TestAClientRefusesADamagedRkey(t *testing.T) {
 		if err == nil || !strings.Contains(err.Error(), "damaged") {
 			t.Errorf("got %v", err)
 		}
-	}, testbed.Emulated, testbed.Verbs)
+	}, testutil.Emulated, testutil.Verbs)
 }

@@ -19,7 +19,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/grpc/tap"
 
-	"github.com/remotedram/remotedram/internal/access"
+	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 	"github.com/remotedram/remotedram/proto/peer"
@@ -29,7 +29,7 @@ import (
 // rule says who may begin a call. Its handler checks the keys.
 type rule struct {
 	// role is 0 for a call that is open to anyone.
-	role access.Role
+	role auth.Role
 	// pool is that whose limit the call counts toward, so that a flood of one kind leaves room for the others.
 	pool pool
 }
@@ -49,37 +49,37 @@ const (
 
 // rules has every RPC. One that it lacks is refused.
 var rules = map[string]rule{
-	proto.Node_Status_FullMethodName:   {access.ReadOnly, operatorPool},
-	proto.Node_Order_FullMethodName:    {access.Admin, operatorPool},
-	proto.Node_Map_FullMethodName:      {access.ReadOnly, mapPool},
-	proto.Node_Session_FullMethodName:  {access.ReadOnly, uncounted},
-	proto.Node_Exchange_FullMethodName: {access.ReadOnly, uncounted},
-	proto.Node_Watch_FullMethodName:    {access.ReadOnly, uncounted},
+	proto.Node_Status_FullMethodName:   {auth.ReadOnly, operatorPool},
+	proto.Node_Admin_FullMethodName:    {auth.Admin, operatorPool},
+	proto.Node_Map_FullMethodName:      {auth.ReadOnly, mapPool},
+	proto.Node_Session_FullMethodName:  {auth.ReadOnly, uncounted},
+	proto.Node_Exchange_FullMethodName: {auth.ReadOnly, uncounted},
+	proto.Node_Watch_FullMethodName:    {auth.ReadOnly, uncounted},
 
-	peer.Peer_Hello_FullMethodName:    {access.Node, uncounted},
-	peer.Peer_Renew_FullMethodName:    {access.Node, uncounted},
-	peer.Peer_Claim_FullMethodName:    {access.Node, uncounted},
-	peer.Peer_Compare_FullMethodName:  {access.Node, uncounted},
-	peer.Peer_Remember_FullMethodName: {access.Node, uncounted},
-	peer.Peer_Fetch_FullMethodName:    {access.Node, uncounted},
-	peer.Peer_Confirm_FullMethodName:  {access.Node, uncounted},
+	peer.Peer_Hello_FullMethodName:          {auth.Node, uncounted},
+	peer.Peer_Renew_FullMethodName:          {auth.Node, uncounted},
+	peer.Peer_Claim_FullMethodName:          {auth.Node, uncounted},
+	peer.Peer_Compare_FullMethodName:        {auth.Node, uncounted},
+	peer.Peer_FinishBackfill_FullMethodName: {auth.Node, uncounted},
+	peer.Peer_Fetch_FullMethodName:          {auth.Node, uncounted},
+	peer.Peer_Confirm_FullMethodName:        {auth.Node, uncounted},
 
-	tsgrpc.KvStoreService_Read_FullMethodName:   {access.ReadOnly, tensorStorePool},
-	tsgrpc.KvStoreService_List_FullMethodName:   {access.ReadOnly, tensorStorePool},
-	tsgrpc.KvStoreService_Write_FullMethodName:  {access.ReadWrite, tensorStorePool},
-	tsgrpc.KvStoreService_Delete_FullMethodName: {access.ReadWrite, tensorStorePool},
+	tsgrpc.KvStoreService_Read_FullMethodName:   {auth.ReadOnly, tensorStorePool},
+	tsgrpc.KvStoreService_List_FullMethodName:   {auth.ReadOnly, tensorStorePool},
+	tsgrpc.KvStoreService_Write_FullMethodName:  {auth.ReadWrite, tensorStorePool},
+	tsgrpc.KvStoreService_Delete_FullMethodName: {auth.ReadWrite, tensorStorePool},
 
 	grpc_health_v1.Health_Check_FullMethodName: {0, probePool},
 	grpc_health_v1.Health_List_FullMethodName:  {0, probePool},
-	grpc_health_v1.Health_Watch_FullMethodName: {access.ReadOnly, operatorPool},
+	grpc_health_v1.Health_Watch_FullMethodName: {auth.ReadOnly, operatorPool},
 
-	grpc_reflection_v1.ServerReflection_ServerReflectionInfo_FullMethodName:      {access.ReadOnly, operatorPool},
-	grpc_reflection_v1alpha.ServerReflection_ServerReflectionInfo_FullMethodName: {access.ReadOnly, operatorPool},
+	grpc_reflection_v1.ServerReflection_ServerReflectionInfo_FullMethodName:      {auth.ReadOnly, operatorPool},
+	grpc_reflection_v1alpha.ServerReflection_ServerReflectionInfo_FullMethodName: {auth.ReadOnly, operatorPool},
 }
 
 // call is what the guard knows of one that it has let in.
 type call struct {
-	grant *access.Grant
+	grant *auth.Grant
 	from  *origin
 	pool  pool
 	// stalled ends the call if its first message does not come, or for TensorStore's if the next does not move.
@@ -90,7 +90,7 @@ type callKey struct{}
 
 func callOf(ctx context.Context) *call { return ctx.Value(callKey{}).(*call) }
 
-func grantOf(ctx context.Context) *access.Grant { return callOf(ctx).grant }
+func grantOf(ctx context.Context) *auth.Grant { return callOf(ctx).grant }
 
 // guard lets calls in before gRPC has read any of their messages.
 type guard struct {
@@ -116,7 +116,7 @@ func (g *guard) limit(p pool) int {
 }
 
 // Grant implements [tensorstore.Callers].
-func (g *guard) Grant(ctx context.Context) *access.Grant { return grantOf(ctx) }
+func (g *guard) Grant(ctx context.Context) *auth.Grant { return grantOf(ctx) }
 
 // Holds implements [tensorstore.Callers].
 func (g *guard) Holds(ctx context.Context, bytes int64) { g.holding.Store(callOf(ctx), bytes) }
@@ -125,7 +125,7 @@ var errTensorStoreOff = fmt.Errorf("%w: stock TensorStore has no credentials, so
 	"use `rdram proxy`, or open a prefix with the node's --tensorstore-prefix", kvstore.ErrDenied)
 
 // authenticate returns the grant of a caller's Authorization header.
-func (n *Node) authenticate(from *origin, header string) (*access.Grant, error) {
+func (n *Node) authenticate(from *origin, header string) (*auth.Grant, error) {
 	if from.stranger != nil {
 		return nil, from.stranger
 	}
@@ -135,13 +135,13 @@ func (n *Node) authenticate(from *origin, header string) (*access.Grant, error) 
 	return n.keyring.Authenticate(header)
 }
 
-func (g *guard) identify(from *origin, r rule, header string) (*access.Grant, error) {
+func (g *guard) identify(from *origin, r rule, header string) (*auth.Grant, error) {
 	grant, err := g.node.authenticate(from, header)
 	switch open := g.node.config.Security.TensorStorePrefixes; {
 	case err == nil || r.pool != tensorStorePool || header != "":
 		return grant, err
 	case len(open) > 0:
-		return &access.Grant{Role: access.ReadWrite, Prefixes: open}, nil
+		return &auth.Grant{Role: auth.ReadWrite, Prefixes: open}, nil
 	case from.stranger != nil:
 		return nil, from.stranger
 	default:
@@ -167,7 +167,7 @@ func (g *guard) admit(ctx context.Context, info *tap.Info) (context.Context, err
 			return nil, status.Error(codes.PermissionDenied, n.refuse(refusedAccess, from.String(), err).Error())
 		}
 	}
-	if c.grant != nil && c.grant.Role == access.Node {
+	if c.grant != nil && c.grant.Role == auth.Node {
 		c.pool = uncounted
 	}
 	err := g.chargeConnection(c)
@@ -181,7 +181,7 @@ func (g *guard) admit(ctx context.Context, info *tap.Info) (context.Context, err
 		return nil, status.Error(codes.ResourceExhausted, n.refuse(refusedStreams, from.String(), err).Error())
 	}
 	// What the node does for a caller that it has checked, it does in its own name.
-	ctx, end := context.WithCancelCause(access.With(context.WithValue(ctx, callKey{}, c), n.keyring.Identity()))
+	ctx, end := context.WithCancelCause(auth.With(context.WithValue(ctx, callKey{}, c), n.keyring.Identity()))
 	stopWatching := func() bool { return true }
 	if c.grant != nil {
 		stopWatching = c.grant.OnRevoke(end)
@@ -205,7 +205,7 @@ func (g *guard) admit(ctx context.Context, info *tap.Info) (context.Context, err
 // chargeConnection moves a connection that lasts without a session from the lobby to its share of the [budget].
 func (g *guard) chargeConnection(c *call) error {
 	switch {
-	case c.grant != nil && c.grant.Role == access.Node:
+	case c.grant != nil && c.grant.Role == auth.Node:
 		c.from.seat.release()
 		return nil
 	case c.pool == tensorStorePool:
@@ -221,9 +221,9 @@ var errStalled = errors.New("the stream has stalled")
 func (g *guard) stallTime() time.Duration { return 6 * g.node.config.SessionTimeout }
 
 // watchUnary is a [grpc.UnaryServerInterceptor], which runs once the message has come.
-func watchUnary(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
+func watchUnary(ctx context.Context, req any, _ *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
 	callOf(ctx).stalled.Stop()
-	return handle(ctx, request)
+	return handle(ctx, req)
 }
 
 // watch is a [grpc.StreamServerInterceptor].

@@ -9,9 +9,9 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/remotedram/remotedram/internal/tier"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/internal/transport"
-	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -41,7 +41,7 @@ func (h *handler) refuse(r reason, err error) error { return h.node.refuse(r, h.
 type frame struct {
 	*handler
 	// wait is zero until the frame has a goroutine of its own.
-	wait tier.Wait
+	wait store.Wait
 	// peerUntil ends the waits of another node's requests.
 	peerUntil time.Time
 	// replies may grow to limit. Those of the writes that are waiting come last.
@@ -51,7 +51,7 @@ type frame struct {
 	// reserved is whether it has made a reservation, and mustSecure whether it has followed updates that the disk must learn of first.
 	reserved, mustSecure bool
 	// dock is nil unless the frame can have cargo now.
-	dock transport.Dock
+	dock transport.BulkTransfer
 	// ahead is nil for a frame that may wait.
 	ahead *lookahead
 	// entries is space to build a listing in.
@@ -64,7 +64,7 @@ type frame struct {
 var errNoRoom = fmt.Errorf("%w: a reply would not fit in a frame", wire.ErrMalformed)
 
 // handle is a [transport.Handler].
-func (h *handler) handle(requests, replies []byte, dock transport.Dock) ([]byte, transport.Later, error) {
+func (h *handler) handle(requests, replies []byte, dock transport.BulkTransfer) ([]byte, transport.DeferredReply, error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	f := &h.quick
@@ -85,24 +85,24 @@ func (h *handler) handle(requests, replies []byte, dock transport.Dock) ([]byte,
 // runAll runs as many requests as there is room to answer. It returns those from the first that would have to wait.
 func (f *frame) runAll(requests []byte) (unrun []byte, err error) {
 	for len(requests) > 0 && f.limit-len(f.replies)-len(f.waiting)*bareReply >= wire.Overhead {
-		request, rest, err := f.ahead.next(requests, f.node)
-		if err == nil && request.Op == wire.OpCollect && len(f.replies)+len(f.waiting) == 0 {
-			if answer := f.parking.collect(request.Handle); answer != nil {
+		req, rest, err := f.ahead.next(requests, f.node)
+		if err == nil && req.Op == wire.OpCollect && len(f.replies)+len(f.waiting) == 0 {
+			if answer := f.parking.collect(req.Handle); answer != nil {
 				f.replies = append(f.replies, answer...)
 				return nil, nil
 			}
 			err = errHandle
 		} else if err == nil {
-			err = f.run(request)
+			err = f.run(req)
 		}
 		switch {
 		case err == nil:
 			requests = rest
-		case errors.Is(err, tier.ErrWouldWait) && (f.slowBytes < maxSlowBytes || !mayRefuse(request)):
+		case errors.Is(err, store.ErrWouldWait) && (f.slowBytes < maxSlowBytes || !mayRefuse(req)):
 			return requests, nil
-		case errors.Is(err, tier.ErrWouldWait) && len(f.waiting) > 0:
+		case errors.Is(err, store.ErrWouldWait) && len(f.waiting) > 0:
 			return nil, nil
-		case errors.Is(err, tier.ErrWouldWait):
+		case errors.Is(err, store.ErrWouldWait):
 			f.reply(wire.Reply{Err: f.refuse(refusedWaiting, errTooManyWaiting)})
 			requests = rest
 		case errors.Is(err, errNoRoom) && len(f.replies)+len(f.waiting) > 0:
@@ -120,17 +120,17 @@ func (f *frame) runAll(requests []byte) (unrun []byte, err error) {
 // maxSlowBytes bounds one session's slow frames, so that they can all be parked, and leave it its slots.
 const maxSlowBytes = 16 << 20
 
-var errTooManyWaiting = wire.Again("too many of this client's requests are waiting for the node's disk")
+var errTooManyWaiting = wire.RetryError("too many of this client's requests are waiting for the node's disk")
 
 // mayRefuse reports whether a request's sender repeats it by itself, and has nothing to give back.
 func mayRefuse(r *wire.Request) bool {
-	return r.Op == wire.OpGet || r.Op == wire.OpPut || r.Op == wire.OpList || r.Op == wire.OpReserve && !r.Anyway
+	return r.Op == wire.OpGet || r.Op == wire.OpPut || r.Op == wire.OpList || r.Op == wire.OpReserve && !r.AllowNonPrimary
 }
 
 func (f *frame) weight(rest []byte) int { return len(rest) + f.limit/16 }
 
 // later hands the frame over. Its writes go on even if the session ends.
-func (f *frame) later(rest []byte) transport.Later {
+func (f *frame) later(rest []byte) transport.DeferredReply {
 	n := f.node
 	if n.background.Add(1); len(rest) > 0 {
 		f.slow.Add(1)
@@ -146,7 +146,7 @@ func (f *frame) later(rest []byte) transport.Later {
 			f.finishWrites()
 		}
 		if err == nil && f.mustSecure {
-			err = n.member.Secure(f.alive)
+			err = n.member.PrepareAck(f.alive)
 		}
 		if err != nil {
 			f.end(err)
@@ -164,7 +164,7 @@ func (f *frame) runSlowly(requests []byte) error {
 	defer f.slow.Done()
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.wait = tier.Patiently(f.node.alive)
+	f.wait = store.NewWait(f.node.alive)
 	_, err := f.runAll(requests)
 	if f.slowFrames, f.slowBytes = f.slowFrames-1, f.slowBytes-f.weight(requests); f.slowFrames == 0 {
 		clear(f.forsaken)
@@ -173,7 +173,7 @@ func (f *frame) runSlowly(requests []byte) error {
 }
 
 // attempt makes a call that may have to wait. Once one has waited in vain, the frame's others do not wait as long again.
-func (f *frame) attempt(call func(tier.Wait) error) error {
+func (f *frame) attempt(call func(store.Wait) error) error {
 	if !f.wait.Allowed() {
 		return call(f.wait)
 	}
@@ -181,17 +181,17 @@ func (f *frame) attempt(call func(tier.Wait) error) error {
 	defer f.mu.Lock()
 	err := call(f.wait)
 	if err == nil {
-		f.wait.Until = time.Now().Add(tier.Patience)
+		f.wait.Until = time.Now().Add(store.MaxWait)
 	}
 	return err
 }
 
 // forPeer is attempt for another node, which must have its answer before it gives up.
-func (f *frame) forPeer(call func(tier.Wait) error) error {
+func (f *frame) forPeer(call func(store.Wait) error) error {
 	if f.wait.Allowed() && !f.wait.Strict {
 		f.wait.Strict, f.peerUntil = true, time.Now().Add(f.node.member.Lease()/2)
 	}
-	return f.attempt(func(w tier.Wait) error {
+	return f.attempt(func(w store.Wait) error {
 		w.Until = f.peerUntil
 		return call(w)
 	})
@@ -204,8 +204,8 @@ func (f *frame) reply(r wire.Reply) { f.replies = r.Append(f.replies) }
 
 // conclude replies, unless the request is to be run again by a frame that may wait.
 func (f *frame) conclude(r wire.Reply) error {
-	if r.Err != nil && errors.Is(r.Err, tier.ErrWouldWait) {
-		return tier.ErrWouldWait
+	if r.Err != nil && errors.Is(r.Err, store.ErrWouldWait) {
+		return store.ErrWouldWait
 	}
 	f.reply(r)
 	return nil

@@ -5,9 +5,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/access"
-	"github.com/remotedram/remotedram/internal/cluster/replica"
-	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/replication"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -42,7 +42,7 @@ func FuzzHandler(f *testing.F) {
 	}
 	defer n.Close()
 	f.Fuzz(func(t *testing.T, frame []byte) {
-		h := newHandler(n, &session{alive: t.Context(), end: func(error) {}, grant: &access.Grant{Role: access.Node}})
+		h := newHandler(n, &session{alive: t.Context(), end: func(error) {}, grant: &auth.Grant{Role: auth.Node}})
 		replies, later, err := h.handle(frame, make([]byte, 0, 6*wire.Overhead), nil)
 		if later != nil {
 			answers := make(chan []byte, 1)
@@ -57,7 +57,7 @@ func FuzzHandler(f *testing.F) {
 		h.releaseAll()
 		_ = n.store.Walk(t.Context(), func(string) bool { return true }, func(page []kvstore.Entry) bool {
 			for _, entry := range page {
-				n.member.Write(t.Context(), []*replica.Write{{Key: entry.Key}})
+				n.member.Write(t.Context(), []*replication.Write{{Key: entry.Key}})
 			}
 			return true
 		})

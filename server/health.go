@@ -5,15 +5,15 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/remotedram/remotedram/internal/parse"
-	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/base/parse"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/proto"
 )
 
 // assess adds what the map says to the nodes' own statuses, and judges the whole.
-func assess(m *partition.Map, nodes []*proto.NodeStatus, refusals []string) *proto.ClusterStatus {
+func assess(m *clustermap.Map, nodes []*proto.NodeStatus, refusals []string) *proto.ClusterStatus {
 	c := &proto.ClusterStatus{Problems: refusals, Name: m.Name, MapVersion: m.Version, Replicas: uint32(m.Replicas), Partitions: uint32(len(m.Partitions))}
-	byName, byID := map[string]*proto.NodeStatus{}, map[partition.NodeID]*proto.NodeStatus{}
+	byName, byID := map[string]*proto.NodeStatus{}, map[clustermap.NodeID]*proto.NodeStatus{}
 	for _, node := range nodes {
 		byName[node.GetIncarnation()] = node
 	}
@@ -59,8 +59,8 @@ func assess(m *partition.Map, nodes []*proto.NodeStatus, refusals []string) *pro
 }
 
 // silentPartitions counts those of which no replica has answered, though the map has yet to say so. The nodes must have their states.
-func silentPartitions(m *partition.Map, nodes map[partition.NodeID]*proto.NodeStatus) (count int) {
-	answers := func(id partition.NodeID) bool { return m.Up(id) && nodes[id].GetState() != "silent" }
+func silentPartitions(m *clustermap.Map, nodes map[clustermap.NodeID]*proto.NodeStatus) (count int) {
+	answers := func(id clustermap.NodeID) bool { return m.Up(id) && nodes[id].GetState() != "silent" }
 	for number := range m.Partitions {
 		if !slices.ContainsFunc(m.Partitions[number].Replicas, answers) {
 			count++
@@ -70,10 +70,10 @@ func silentPartitions(m *partition.Map, nodes map[partition.NodeID]*proto.NodeSt
 }
 
 // memberProblems returns what is wrong with single nodes. c must have its counts, and the nodes their states.
-func memberProblems(m *partition.Map, c *proto.ClusterStatus, nodes map[partition.NodeID]*proto.NodeStatus) (problems []string) {
+func memberProblems(m *clustermap.Map, c *proto.ClusterStatus, nodes map[clustermap.NodeID]*proto.NodeStatus) (problems []string) {
 	problem := func(format string, args ...any) { problems = append(problems, fmt.Sprintf(format, args...)) }
 	// A node that takes no partitions does no harm unless some need a place.
-	needsRoom := c.GetUnderReplicatedPartitions() > 0 || slices.ContainsFunc(m.Members, func(member partition.Member) bool {
+	needsRoom := c.GetUnderReplicatedPartitions() > 0 || slices.ContainsFunc(m.Members, func(member clustermap.Member) bool {
 		return member.Draining && !member.Down && nodes[member.ID].GetPartitions() > 0
 	})
 	var voters, staying int
@@ -88,9 +88,9 @@ func memberProblems(m *partition.Map, c *proto.ClusterStatus, nodes map[partitio
 			problem("%s is down and not replaced as a voter", member.Address)
 		case !member.Down && !node.GetLeased():
 			problem("%s has no lease", member.Address)
-		case !member.Down && member.Cramped:
+		case !member.Down && member.DrainBlocked:
 			problem("%s cannot hand over: the other nodes have no room for its keys; add a node, or delete keys", member.Address)
-		case member.Shunned && needsRoom:
+		case member.Excluded && needsRoom:
 			problem("%s cannot take partitions: it is full, or another node cannot reach it", member.Address)
 		case member.Eligible() && !member.Leaving:
 			staying++
@@ -113,7 +113,7 @@ func memberProblems(m *partition.Map, c *proto.ClusterStatus, nodes map[partitio
 	return problems
 }
 
-func stateOf(member partition.Member, node *proto.NodeStatus) string {
+func stateOf(member clustermap.Member, node *proto.NodeStatus) string {
 	switch {
 	case member.Down && member.Leaving && node.GetPartitions() == 0:
 		return "stopped"
@@ -132,9 +132,9 @@ func stateOf(member partition.Member, node *proto.NodeStatus) string {
 	}
 }
 
-func countPartitions(m *partition.Map, c *proto.ClusterStatus, nodes map[partition.NodeID]*proto.NodeStatus) {
+func countPartitions(m *clustermap.Map, c *proto.ClusterStatus, nodes map[clustermap.NodeID]*proto.NodeStatus) {
 	type route struct {
-		from, to partition.NodeID
+		from, to clustermap.NodeID
 		handover bool
 	}
 	moves := map[route]uint32{}
@@ -165,7 +165,7 @@ func countPartitions(m *partition.Map, c *proto.ClusterStatus, nodes map[partiti
 	})
 }
 
-func sumUses(m *partition.Map, nodes []*proto.NodeStatus) (policies []*proto.PolicyStatus) {
+func sumUses(m *clustermap.Map, nodes []*proto.NodeStatus) (policies []*proto.PolicyStatus) {
 	for _, p := range m.Policies {
 		sum := &proto.PrefixUse{Prefix: []byte(p.Prefix)}
 		for _, node := range nodes {
@@ -177,7 +177,7 @@ func sumUses(m *partition.Map, nodes []*proto.NodeStatus) (policies []*proto.Pol
 			}
 		}
 		policies = append(policies, &proto.PolicyStatus{
-			Prefix: parse.Quote(p.Prefix), Mode: p.Mode(), TtlNanos: int64(p.TTL), QuotaBytes: p.Quota, AllowArrays: p.Arrays, Use: sum,
+			Prefix: parse.Quote(p.Prefix), Mode: p.Mode(), TtlNanos: int64(p.TTL), QuotaBytes: p.Quota, AllowArrays: p.AllowArrays, Use: sum,
 		})
 	}
 	return policies

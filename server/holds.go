@@ -4,18 +4,18 @@ import (
 	"cmp"
 	"fmt"
 
-	"github.com/remotedram/remotedram/internal/engine"
-	"github.com/remotedram/remotedram/internal/plan"
-	"github.com/remotedram/remotedram/internal/tier"
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/store"
+	"github.com/remotedram/remotedram/internal/store/memtable"
 	"github.com/remotedram/remotedram/internal/transport"
-	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
 // hold is memory that a session has on loan: a pinned record, a reservation or a window.
 type hold struct {
-	pinned      engine.Pinned
-	reservation engine.Reservation
+	pinned      memtable.Pinned
+	reservation memtable.Reservation
 	reserved    bool
 	// A window's memory is in pinned.
 	window *window
@@ -23,7 +23,7 @@ type hold struct {
 	brief, loaded bool
 	// key and terms are those of a reservation.
 	key   string
-	terms plan.Write
+	terms request.WriteOptions
 }
 
 // holdings is a session's holds.
@@ -81,11 +81,11 @@ func (f *frame) reserve(r *wire.Request) error {
 	if f.holds[r.Handle] != nil {
 		return errHandle
 	}
-	var room engine.Reservation
+	var room memtable.Reservation
 	err := cmp.Or(f.mayHold(f.lasting.bytes, r.Size, false), f.checkQuarantine())
-	if err == nil && r.Anyway {
-		err = f.forPeer(func(w tier.Wait) (err error) {
-			w.Holding = f.reserved
+	if err == nil && r.AllowNonPrimary {
+		err = f.forPeer(func(w store.Wait) (err error) {
+			w.HasMemory = f.reserved
 			room, err = f.node.store.Reserve(w, r.Key, r.Size, r.Write.Meta)
 			return err
 		})
@@ -101,9 +101,9 @@ func (f *frame) reserve(r *wire.Request) error {
 	return f.conclude(wire.Reply{Err: err, Addr: room.ValueAddr})
 }
 
-func (f *frame) reserveAsPrimary(r *wire.Request, size uint64) (room engine.Reservation, err error) {
-	err = f.attempt(func(w tier.Wait) (err error) {
-		w.Holding = f.reserved || len(f.waiting) > 0
+func (f *frame) reserveAsPrimary(r *wire.Request, size uint64) (room memtable.Reservation, err error) {
+	err = f.attempt(func(w store.Wait) (err error) {
+		w.HasMemory = f.reserved || len(f.waiting) > 0
 		room, err = f.node.member.Reserve(w, r.Key, size, r.Write)
 		return err
 	})
@@ -132,9 +132,9 @@ func (f *frame) useHold(r *wire.Request) error {
 		return offset <= uint64(len(held)) && length <= uint64(len(held))-offset
 	}
 	switch {
-	case r.Cargo && within(offset, r.Size):
+	case r.Bulk && within(offset, r.Size):
 		return f.carry(r.Op, held[offset:][:r.Size])
-	case r.Cargo:
+	case r.Bulk:
 		return errBounds
 	case r.Op == wire.OpRead && within(offset, r.Size):
 		if r.Size > f.room() {
@@ -155,7 +155,7 @@ func (f *frame) useHold(r *wire.Request) error {
 func (f *frame) carry(op wire.Op, part []byte) (err error) {
 	filled := true
 	switch {
-	case f.dock == nil || op != wire.OpRead && op != wire.OpWrite || len(part) == 0 || len(part) > transport.MaxCargo:
+	case f.dock == nil || op != wire.OpRead && op != wire.OpWrite || len(part) == 0 || len(part) > transport.MaxBulkSize:
 		return errCargo
 	case op == wire.OpRead:
 		err = f.dock.Send(part)
@@ -176,7 +176,7 @@ func (f *frame) grow(handle uint64, l *hold, size uint64) error {
 	had := len(l.bytes())
 	err := cmp.Or(f.mayHold(f.lasting.bytes, size, false), f.checkQuarantine(), f.checkQuota(l.key, size))
 	if err == nil {
-		err = f.attempt(func(w tier.Wait) error { return f.node.store.Grow(w, &l.reservation, size) })
+		err = f.attempt(func(w store.Wait) error { return f.node.store.Grow(w, &l.reservation, size) })
 		f.wipe(l.bytes()[had:])
 	}
 	f.lend(handle, l)

@@ -11,7 +11,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
-	"github.com/remotedram/remotedram/internal/access"
+	"github.com/remotedram/remotedram/internal/auth"
 )
 
 type originKey struct{}
@@ -24,7 +24,7 @@ const (
 // newHTTP returns the server of metrics and profiles, which takes the same credentials as gRPC.
 func (n *Node) newHTTP() *http.Server {
 	pages := http.NewServeMux()
-	page := func(pattern string, permit func(*access.Grant) error, handler http.Handler) {
+	page := func(pattern string, permit func(*auth.Grant) error, handler http.Handler) {
 		pages.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
 			from := r.Context().Value(originKey{}).(*origin)
 			done := from.seat.use()
@@ -40,9 +40,9 @@ func (n *Node) newHTTP() *http.Server {
 			}
 		})
 	}
-	page("GET /metrics", func(*access.Grant) error { return nil },
+	page("GET /metrics", func(*auth.Grant) error { return nil },
 		promhttp.HandlerFor(n.newRegistry(), promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes}))
-	page("GET /debug/pprof/{name}", func(g *access.Grant) error { return g.HasEverywhere(access.Admin) }, http.HandlerFunc(n.profile))
+	page("GET /debug/pprof/{name}", func(g *auth.Grant) error { return g.HasEverywhere(auth.Admin) }, http.HandlerFunc(n.profile))
 	timeout := n.config.SessionTimeout
 	return &http.Server{
 		Handler: pages, ReadHeaderTimeout: timeout, IdleTimeout: timeout, WriteTimeout: timeout, MaxHeaderBytes: maxHeaders,

@@ -9,8 +9,8 @@ import (
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/cockroachdb/pebble/v2/vfs/errorfs"
 
-	"github.com/remotedram/remotedram/internal/control"
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/proto"
 	"github.com/remotedram/remotedram/server"
 )
@@ -34,10 +34,10 @@ func startGated(t *testing.T, count int, lease time.Duration) (nodes []gatedNode
 			defer gate.RUnlock()
 			return nil
 		}))
-		nodes = append(nodes, gatedNode{testbed.Shm.Start(t, config.OnFiles(files)), gate})
+		nodes = append(nodes, gatedNode{testutil.Shm.Start(t, config.OnFiles(files)), gate})
 		config.Join = []string{nodes[0].Addr()}
 	}
-	leader := leaderOf(testbed.AwaitCluster(t, nodes[0].Addr(), func(s *proto.StatusResponse) bool { return testbed.Settled(count)(s) && leaderOf(s) != "" }))
+	leader := leaderOf(testutil.AwaitCluster(t, nodes[0].Addr(), func(s *proto.StatusResponse) bool { return testutil.Settled(count)(s) && leaderOf(s) != "" }))
 	i := slices.IndexFunc(nodes, func(node gatedNode) bool { return node.Addr() == leader })
 	nodes[0], nodes[i] = nodes[i], nodes[0]
 	return nodes
@@ -57,7 +57,7 @@ func changeMap(t *testing.T, address string) <-chan error {
 	result := make(chan error, 1)
 	go func() {
 		change := &proto.PolicyChange{Prefix: []byte("p/"), Mode: new("cache")}
-		_, err := control.Ask(t.Context(), address, proto.NodeClient.Order, &proto.OrderRequest{Action: proto.OrderRequest_ACTION_SET_POLICY, Policy: change})
+		_, err := control.Call(t.Context(), address, proto.NodeClient.Admin, &proto.AdminCommand{Action: proto.AdminCommand_ACTION_SET_POLICY, Policy: change})
 		result <- err
 	}()
 	return result
@@ -67,20 +67,20 @@ func changeMap(t *testing.T, address string) <-chan error {
 func TestLeasesAreRenewedWhileAChangeOfTheMapWaitsForADisk(t *testing.T) {
 	nodes := startGated(t, 2, steadyLease)
 	leader := nodes[0].Addr()
-	before := testbed.MapOf(t, leader)
+	before := testutil.MapOf(t, leader)
 	nodes[1].gate.Lock()
 	result := changeMap(t, leader)
 	time.Sleep(before.Lease * 3 / 2)
-	answer, err := control.Ask(t.Context(), leader, proto.NodeClient.Map, &proto.MapRequest{})
-	during := testbed.MapOf(t, leader)
+	answer, err := control.Call(t.Context(), leader, proto.NodeClient.Map, &proto.MapRequest{})
+	during := testutil.MapOf(t, leader)
 	nodes[1].gate.Unlock()
 
-	testbed.Must(t, err)
+	testutil.Must(t, err)
 	if !answer.GetLeased() || during.Version != before.Version {
 		t.Errorf("with the disk stopped, the lease held: %v, and the map went from version %d to %d", answer.GetLeased(), before.Version, during.Version)
 	}
-	testbed.Must(t, <-result)
-	testbed.AwaitCluster(t, leader, testbed.Settled(2))
+	testutil.Must(t, <-result)
+	testutil.AwaitCluster(t, leader, testutil.Settled(2))
 }
 
 func TestALeaderWhoseDiskHangsIsReplaced(t *testing.T) {
@@ -90,10 +90,10 @@ func TestALeaderWhoseDiskHangsIsReplaced(t *testing.T) {
 	release := sync.OnceFunc(hung.gate.Unlock)
 	defer release()
 	changeMap(t, hung.Addr())
-	testbed.AwaitCluster(t, other, func(s *proto.StatusResponse) bool { return leaderOf(s) != "" && leaderOf(s) != hung.Addr() })
-	testbed.Must(t, <-changeMap(t, other))
+	testutil.AwaitCluster(t, other, func(s *proto.StatusResponse) bool { return leaderOf(s) != "" && leaderOf(s) != hung.Addr() })
+	testutil.Must(t, <-changeMap(t, other))
 	release()
-	testbed.AwaitCluster(t, other, testbed.Settled(3))
+	testutil.AwaitCluster(t, other, testutil.Settled(3))
 }
 
 func TestALeaderWhoseDiskHangsStaysIfNobodyCanReplaceIt(t *testing.T) {
@@ -102,10 +102,10 @@ func TestALeaderWhoseDiskHangsStaysIfNobodyCanReplaceIt(t *testing.T) {
 	leader.gate.Lock()
 	defer leader.gate.Unlock()
 	// The change that marks this node down waits for the leader's disk.
-	testbed.Must(t, nodes[2].Close())
+	testutil.Must(t, nodes[2].Close())
 	time.Sleep(5 * steadyLease)
-	answer, err := control.Ask(t.Context(), other, proto.NodeClient.Map, &proto.MapRequest{})
-	testbed.Must(t, err)
+	answer, err := control.Call(t.Context(), other, proto.NodeClient.Map, &proto.MapRequest{})
+	testutil.Must(t, err)
 	if !answer.GetLeased() {
 		t.Error("the leases have ended")
 	}

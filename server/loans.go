@@ -7,8 +7,8 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/remotedram/remotedram/internal/access"
-	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -58,7 +58,7 @@ func (h *handler) take(handle uint64) {
 // heldLimit is 0 for none.
 func (h *handler) heldLimit() int64 {
 	switch c := &h.node.config; {
-	case h.grant.Role == access.Node:
+	case h.grant.Role == auth.Node:
 		return 0
 	case h.grant.Limited():
 		return cmp.Or(c.MaxHeld, c.Memory/2)
@@ -68,7 +68,7 @@ func (h *handler) heldLimit() int64 {
 }
 
 // errReadsHeld has the client finish the reads that it has pinned, and then ask again.
-var errReadsHeld = wire.Again("this session's reads under way have reached its limit of held memory; see --max-held")
+var errReadsHeld = wire.RetryError("this session's reads under way have reached its limit of held memory; see --max-held")
 
 // mayHold applies the limits to one more hold, or to more bytes, beside those of others.
 func (h *handler) mayHold(others int64, size uint64, brief bool) error {

@@ -7,7 +7,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/parallel"
+	"github.com/remotedram/remotedram/internal/base/parallel"
 )
 
 // A connection may be idle in a full lobby for lobbyGrace before it has to make room. A caller that finds it closed

@@ -1,8 +1,8 @@
 package server
 
 import (
-	"github.com/remotedram/remotedram/internal/engine"
-	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/store/memtable"
 )
 
 // lookahead decodes a frame several requests at a time, so that the engine can fetch the memory of
@@ -23,9 +23,9 @@ func (a *lookahead) reset() { a.queue, a.taken = a.queue[:0], 0 }
 // next returns the first request of a frame, and the rest, which the next call must be given. A nil lookahead only decodes.
 func (a *lookahead) next(frame []byte, n *Node) (*wire.Request, []byte, error) {
 	if a == nil {
-		request := new(wire.Request)
-		rest, err := request.Decode(frame)
-		return request, rest, err
+		req := new(wire.Request)
+		rest, err := req.Decode(frame)
+		return req, rest, err
 	} else if a.taken == len(a.queue) {
 		a.refill(frame, n)
 	}
@@ -35,8 +35,8 @@ func (a *lookahead) next(frame []byte, n *Node) (*wire.Request, []byte, error) {
 }
 
 func (a *lookahead) refill(frame []byte, n *Node) {
-	keys, writes := make([]string, 0, engine.PrefetchKeys), false
-	for a.reset(); len(frame) > 0 && len(a.queue) < engine.PrefetchKeys; {
+	keys, writes := make([]string, 0, memtable.PrefetchKeys), false
+	for a.reset(); len(frame) > 0 && len(a.queue) < memtable.PrefetchKeys; {
 		a.queue = append(a.queue, decoded{})
 		d := &a.queue[len(a.queue)-1]
 		d.rest, d.err = d.request.Decode(frame)

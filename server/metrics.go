@@ -4,8 +4,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 
-	"github.com/remotedram/remotedram/internal/parse"
-	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/base/parse"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -113,12 +113,12 @@ func collectDisk(to sink, disk *proto.DiskStatus) {
 	to.counter("disk_damaged_reads", "Reads that found damage.", disk.GetDamagedReads())
 }
 
-func collectCluster(to sink, m *partition.Map, s *proto.NodeStatus) {
+func collectCluster(to sink, m *clustermap.Map, s *proto.NodeStatus) {
 	var down uint64
-	nodes := map[partition.NodeID]*proto.NodeStatus{}
+	nodes := map[clustermap.NodeID]*proto.NodeStatus{}
 	for _, member := range m.Members {
 		nodes[member.ID] = new(proto.NodeStatus)
-		if stopped := member.Leaving && !m.Holds(member.ID); member.Down && !stopped {
+		if stopped := member.Leaving && !m.HasPartitionsOn(member.ID); member.Down && !stopped {
 			down++
 		}
 	}

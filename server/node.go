@@ -24,13 +24,13 @@ import (
 	"google.golang.org/grpc/health"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/access"
-	"github.com/remotedram/remotedram/internal/cluster"
-	"github.com/remotedram/remotedram/internal/engine"
-	"github.com/remotedram/remotedram/internal/loglimit"
-	"github.com/remotedram/remotedram/internal/memory"
-	"github.com/remotedram/remotedram/internal/partition"
-	"github.com/remotedram/remotedram/internal/tier"
+	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/base/loglimit"
+	"github.com/remotedram/remotedram/internal/base/memory"
+	"github.com/remotedram/remotedram/internal/membership"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/store"
+	"github.com/remotedram/remotedram/internal/store/memtable"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/transport/shm"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
@@ -54,18 +54,18 @@ type Node struct {
 	listener    *listener
 	shmListener *net.UnixListener
 	space       *memory.Space
-	engine      *engine.Engine
-	store       *tier.Store
+	engine      *memtable.Table
+	store       *store.Store
 	ucx         *ucx.Host
 	grpc        *grpc.Server
 	http        *http.Server
 	health      *health.Server
-	member      *cluster.Member
+	member      *membership.Member
 	// address is the advertised one.
 	address string
 
-	keyring      *access.Keyring
-	shmUsers     access.Users
+	keyring      *auth.Keyring
+	shmUsers     auth.Users
 	guard        guard
 	reloadFailed atomic.Bool
 
@@ -112,7 +112,7 @@ func Start(ctx context.Context, config Config) (*Node, error) {
 	n.logLimit = loglimit.New(config.Logger.Handler(), logSubjects...)
 	n.config.Logger = slog.New(n.logLimit)
 	n.windows.byName = map[string]*window{}
-	n.shmUsers, err = access.FindUsers(config.Security.ShmUsers)
+	n.shmUsers, err = auth.FindUsers(config.Security.ShmUsers)
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w to share memory with", ErrConfig, err)
 	}
@@ -120,7 +120,7 @@ func Start(ctx context.Context, config Config) (*Node, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrConfig, err)
 	}
-	ctx, n.guard.node = access.With(ctx, n.keyring.Identity()), n
+	ctx, n.guard.node = auth.With(ctx, n.keyring.Identity()), n
 	n.alive, n.stop = context.WithCancel(context.WithoutCancel(ctx))
 	if err := n.open(ctx, memory.Shared{NUMA: numa}); err != nil {
 		return nil, errors.Join(err, n.Close())
@@ -142,7 +142,7 @@ func Start(ctx context.Context, config Config) (*Node, error) {
 
 // awaitServing waits for a cluster of one to start, unless the node has found another to join.
 func (n *Node) awaitServing(ctx context.Context) error {
-	for !n.member.HasCompany() {
+	for !n.member.KnowsOtherNodes() {
 		if n.member.ServesAll() {
 			break
 		}
@@ -197,8 +197,8 @@ func (n *Node) open(ctx context.Context, provider memory.Provider) error {
 	var leasesEnd time.Time
 	var stateDir string
 	if !strings.HasSuffix(n.config.Listen, ":0") {
-		leasesEnd = time.Now().Add(partition.WaitOut(n.config.Lease))
-		stateDir = cmp.Or(n.config.StateDir, cluster.DefaultStateDir())
+		leasesEnd = time.Now().Add(clustermap.WithClockMargin(n.config.Lease))
+		stateDir = cmp.Or(n.config.StateDir, membership.DefaultStateDir())
 	}
 
 	host := ucx.HostConfig{MaxRegion: uint64(n.config.MaxRegion), Preference: n.config.ucx()}
@@ -212,7 +212,7 @@ func (n *Node) open(ctx context.Context, provider memory.Provider) error {
 	if n.space, err = provider.Provide(uint64(n.config.Memory)); err != nil {
 		return err
 	}
-	n.engine, host.Space = engine.New(n.space.Bytes), n.space.Bytes
+	n.engine, host.Space = memtable.New(n.space.Bytes), n.space.Bytes
 	if err := n.openStore(); err != nil {
 		return err
 	}
@@ -230,8 +230,8 @@ func (n *Node) open(ctx context.Context, provider memory.Provider) error {
 		return err
 	}
 	c := &n.config
-	n.member, err = cluster.Start(ctx, cluster.Config{
-		Name: c.Cluster, Address: n.address, Zone: c.Zone, Host: partition.ThisHost(), Join: c.Join,
+	n.member, err = membership.Start(ctx, membership.Config{
+		Name: c.Cluster, Address: n.address, Zone: c.Zone, Host: clustermap.ThisHost(), Join: c.Join,
 		Expect: c.BootstrapExpect, Replicas: c.Replicas, Partitions: c.Partitions, Lease: c.Lease, NotBefore: leasesEnd, StateDir: stateDir,
 		Transport: c.Transport, UCX: c.ucx(), CopyRate: c.CopyRate, ScrubRate: c.ScrubRate,
 		Mode: c.Mode, Store: n.store, Space: n.space.Bytes, RegionDigest: n.ucx.Digest(), Packets: packets, Keyring: n.keyring, Logger: c.Logger,
@@ -239,7 +239,7 @@ func (n *Node) open(ctx context.Context, provider memory.Provider) error {
 	return err
 }
 
-func (n *Node) id() partition.NodeID { return partition.NodeID(n.engine.Geometry().Incarnation) }
+func (n *Node) id() clustermap.NodeID { return clustermap.NodeID(n.engine.Geometry().Incarnation) }
 
 func (n *Node) tidy() {
 	ticker := time.NewTicker(time.Second)

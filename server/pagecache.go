@@ -8,8 +8,8 @@ import (
 
 	"github.com/zeebo/xxh3"
 
-	"github.com/remotedram/remotedram/internal/cluster"
-	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/membership"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 )
 
 // After a crash, the store relies on files that it wrote and did not sync, if the kernel's page cache still has them.
@@ -18,7 +18,7 @@ import (
 
 // pageCacheID returns a text that changes whenever unsynced writes to the data folder may have been lost, or "" if that cannot be known.
 func (n *Node) pageCacheID() string {
-	boot, err := partition.BootID()
+	boot, err := clustermap.BootID()
 	if err != nil {
 		return ""
 	}
@@ -42,10 +42,10 @@ func (n *Node) noteDiskFailure() {
 // failureNotePath names the file with the last incarnation whose disk failed. Machines may share a home, so it depends
 // on the machine too. It returns "" if the user has no state folder.
 func (n *Node) failureNotePath() string {
-	state := cmp.Or(n.config.StateDir, cluster.DefaultStateDir())
+	state := cmp.Or(n.config.StateDir, membership.DefaultStateDir())
 	if state == "" {
 		return ""
 	}
 	folder, _ := filepath.Abs(n.config.DataDir) // the folder cannot be opened either if this fails
-	return filepath.Join(state, fmt.Sprintf("disk-failure-%016x", xxh3.HashString(partition.ThisHost()+folder)))
+	return filepath.Join(state, fmt.Sprintf("disk-failure-%016x", xxh3.HashString(clustermap.ThisHost()+folder)))
 }

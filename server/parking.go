@@ -5,7 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
 )
 
 const (
@@ -26,7 +26,7 @@ type parking struct {
 	answers map[uint64][]byte
 }
 
-func ticketReply(ticket uint64) []byte { return (&wire.Reply{Ticket: ticket}).Append(nil) }
+func ticketReply(ticket uint64) []byte { return (&wire.Reply{ReplyID: ticket}).Append(nil) }
 
 // run sends work's answer, or a ticket for it. An answer that is not collected is kept for so long.
 func (p *parking) run(work func() []byte, send func([]byte), keep time.Duration) {

@@ -4,12 +4,12 @@ import (
 	"encoding/binary"
 	"errors"
 
-	"github.com/remotedram/remotedram/internal/engine"
-	"github.com/remotedram/remotedram/internal/layout"
-	"github.com/remotedram/remotedram/internal/partition"
-	"github.com/remotedram/remotedram/internal/tier"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/layout"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/store"
+	"github.com/remotedram/remotedram/internal/store/memtable"
 	"github.com/remotedram/remotedram/internal/transport"
-	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -17,26 +17,26 @@ import (
 const loadShare = 4
 
 // errCrowded has the client finish the reads that it has pinned, and then ask again.
-var errCrowded = wire.Again("the node's memory is taken by values that were loaded for this client")
+var errCrowded = wire.RetryError("the node's memory is taken by values that were loaded for this client")
 
 // pin finds the value of a get, if need be on the disk.
-func (f *frame) pin(r *wire.Request) (pinned engine.Pinned, err error) {
-	want := tier.Want{Read: r.Read, Limit: r.Size}
+func (f *frame) pin(r *wire.Request) (pinned memtable.Pinned, err error) {
+	want := store.ReadSpec{Read: r.Read, Limit: r.Size}
 	if r.Want == wire.WantInfo {
 		want.Limit = 0
 	}
 	holding := f.loaded > 0 && r.Want == wire.WantBytes
 	crowded := holding && f.loaded >= f.node.config.Memory/loadShare
-	err = f.attempt(func(w tier.Wait) (err error) {
-		if w.Holding = holding; crowded || r.Read.Quick {
-			w = tier.Wait{}
+	err = f.attempt(func(w store.Wait) (err error) {
+		if w.HasMemory = holding; crowded || r.Read.MemoryOnly {
+			w = store.Wait{}
 		}
 		pinned, err = f.node.member.Pin(w, r.Key, want)
 		return err
 	})
-	if r.Read.Quick && errors.Is(err, tier.ErrWouldWait) {
-		err = wire.ErrSlow
-	} else if crowded && errors.Is(err, tier.ErrWouldWait) || holding && errors.Is(err, kvstore.ErrFull) && r.Read.Hold == 0 {
+	if r.Read.MemoryOnly && errors.Is(err, store.ErrWouldWait) {
+		err = wire.ErrNotInMemory
+	} else if crowded && errors.Is(err, store.ErrWouldWait) || holding && errors.Is(err, kvstore.ErrFull) && r.Read.Hold == 0 {
 		err = errCrowded
 	}
 	return pinned, err
@@ -48,7 +48,7 @@ const getCargoFrom = 96 << 10
 func (f *frame) get(r *wire.Request) error {
 	e := f.node.engine
 	pinned, err := f.pin(r)
-	if err == nil || !errors.Is(err, tier.ErrWouldWait) {
+	if err == nil || !errors.Is(err, store.ErrWouldWait) {
 		f.node.counts.reads.Add(1)
 	}
 	if err != nil {
@@ -60,7 +60,7 @@ func (f *frame) get(r *wire.Request) error {
 	within := uint64(offset) - pinned.Offset
 	switch {
 	case err != nil || r.Want == wire.WantInfo || uint64(length) > r.Size || r.Size == 0:
-	case r.Want == wire.WantBytes && r.Cargo && f.dock != nil && length >= getCargoFrom && length <= transport.MaxCargo:
+	case r.Want == wire.WantBytes && r.Bulk && f.dock != nil && length >= getCargoFrom && length <= transport.MaxBulkSize:
 		if err := f.dock.Send(pinned.Value[within:][:length]); err != nil {
 			e.Unpin(pinned)
 			return err
@@ -90,13 +90,13 @@ func (f *frame) get(r *wire.Request) error {
 
 func (f *frame) list(q kvstore.Query) error {
 	// One more entry must fit, and the set of partitions.
-	const spare = wire.Overhead + partition.MaxPartitions/8
+	const spare = wire.Overhead + clustermap.MaxPartitions/8
 	if f.room() < spare {
 		return errNoRoom
 	}
 	var reply wire.Reply
 	f.entries = f.entries[:0]
-	reply.Err = f.attempt(func(w tier.Wait) (err error) {
+	reply.Err = f.attempt(func(w store.Wait) (err error) {
 		reply.Next, reply.Served, err = f.node.member.List(w, q, func(entry kvstore.Entry) bool {
 			fits := uint64(len(f.entries)+spare) <= f.room()
 			if fits {

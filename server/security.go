@@ -9,8 +9,8 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/remotedram/remotedram/internal/access"
-	"github.com/remotedram/remotedram/internal/parse"
+	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/base/parse"
 )
 
 // Security says who may use a node. With the zero value it listens only on loopback, and serves only its own user and root.
@@ -51,8 +51,8 @@ func (s Security) Format(f fmt.State, verb rune) {
 }
 
 // keyring reads the secrets. alone is whether the node needs no others to start.
-func (s Security) keyring(alone bool) (*access.Keyring, error) {
-	if s.CAFile == access.NoTLS {
+func (s Security) keyring(alone bool) (*auth.Keyring, error) {
+	if s.CAFile == auth.NoTLS {
 		s.CAFile = "" // it is meant for clients
 	}
 	if s.ClusterKey != "" {
@@ -62,18 +62,18 @@ func (s Security) keyring(alone bool) (*access.Keyring, error) {
 		if _, err := os.Stat(parse.ExpandHome(dir)); err != nil {
 			return nil, fmt.Errorf("%w; make the secrets with `rdram secrets`", err)
 		}
-		for name, path := range map[string]*string{access.TokensFile: &s.TokensFile, access.CAFile: &s.CAFile, access.NodeCertFile: &s.CertFile, access.NodeKeyFile: &s.KeyFile} {
+		for name, path := range map[string]*string{auth.TokensFile: &s.TokensFile, auth.CAFile: &s.CAFile, auth.NodeCertFile: &s.CertFile, auth.NodeKeyFile: &s.KeyFile} {
 			*path = cmp.Or(*path, filepath.Join(dir, name))
 		}
 		if s.ClusterKey == "" {
-			s.ClusterKeyFile = cmp.Or(s.ClusterKeyFile, filepath.Join(dir, access.ClusterKeyFile))
+			s.ClusterKeyFile = cmp.Or(s.ClusterKeyFile, filepath.Join(dir, auth.ClusterKeyFile))
 		}
 	}
 	users, err := s.servedUsers()
 	if err != nil {
 		return nil, err
 	}
-	keyring, err := access.NewKeyring(access.Secrets{
+	keyring, err := auth.NewKeyring(auth.Secrets{
 		Tokens: s.Tokens, TokensFile: s.TokensFile, ClusterKey: s.ClusterKey, ClusterKeyFile: s.ClusterKeyFile,
 		CAFile: s.CAFile, CertFile: s.CertFile, KeyFile: s.KeyFile, MutualTLS: s.MutualTLS, RequireEncryption: s.RequireEncryption,
 		Users: users,
@@ -106,8 +106,8 @@ func (n *Node) checkExposure(listening *net.TCPAddr) error {
 }
 
 // servedUsers returns the users of this host whom the node serves. That is everyone if callers need credentials.
-func (s Security) servedUsers() (access.Users, error) {
-	named, err := access.FindUsers(s.AllowUsers)
+func (s Security) servedUsers() (auth.Users, error) {
+	named, err := auth.FindUsers(s.AllowUsers)
 	if err != nil {
 		return nil, fmt.Errorf("%w; see --allow-users", err)
 	}
@@ -120,7 +120,7 @@ func (s Security) servedUsers() (access.Users, error) {
 	case needsCredentials || s.Insecure:
 		return nil, nil
 	default:
-		return access.FindUsers(slices.Concat(s.AllowUsers, s.ShmUsers))
+		return auth.FindUsers(slices.Concat(s.AllowUsers, s.ShmUsers))
 	}
 }
 

@@ -16,9 +16,9 @@ import (
 	"google.golang.org/grpc/health/grpc_health_v1"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/access"
-	"github.com/remotedram/remotedram/internal/control"
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/server"
 )
@@ -31,7 +31,7 @@ func wantDenied(t *testing.T, err error, words string) {
 }
 
 func TestRevokingATokenEndsOnlyItsSessions(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		s := startSecured(t, path, server.Config{})
 		options := []client.Option{client.WithTransport(path.Transport), client.WithDevices(path.Devices)}
 		revoked, kept := s.mustDial(t, "writer", options...), s.mustDial(t, "admin", options...)
@@ -40,18 +40,18 @@ func TestRevokingATokenEndsOnlyItsSessions(t *testing.T) {
 		must(t, err)
 		lasting, err := kept.Reserve(t.Context(), "lasting", 100)
 		must(t, err)
-		tokens := s.secrets.Read(access.TokensFile)
+		tokens := s.secrets.Read(auth.TokensFile)
 
-		must(t, os.WriteFile(s.secrets.Path(access.TokensFile), []byte("half a li"), 0o600))
+		must(t, os.WriteFile(s.secrets.Path(auth.TokensFile), []byte("half a li"), 0o600))
 		if s.Reload() == nil {
 			t.Error("a broken file was loaded")
 		}
 		s.mustDial(t, "writer", options...)
 
-		must(t, os.WriteFile(s.secrets.Path(access.TokensFile), []byte(regexp.MustCompile(`(?m)^writer .*`).ReplaceAllString(tokens, "")), 0o600))
-		s.callers["new"] = s.secrets.Add("new", access.ReadWrite, "")
+		must(t, os.WriteFile(s.secrets.Path(auth.TokensFile), []byte(regexp.MustCompile(`(?m)^writer .*`).ReplaceAllString(tokens, "")), 0o600))
+		s.callers["new"] = s.secrets.Add("new", auth.ReadWrite, "")
 		must(t, s.Reload())
-		testbed.Await(t, "the denial", func() bool {
+		testutil.Await(t, "the denial", func() bool {
 			_, _, err := revoked.Get(t.Context(), "k")
 			return errors.Is(err, kvstore.ErrDenied)
 		})
@@ -61,14 +61,14 @@ func TestRevokingATokenEndsOnlyItsSessions(t *testing.T) {
 		_, err = lasting.Commit(t.Context())
 		must(t, err)
 		s.mustDial(t, "new", options...)
-	}, testbed.Abrupt...)
+	}, testutil.Abrupt...)
 }
 
 func TestMutualTLSAndItsReload(t *testing.T) {
-	s, stranger := startSecured(t, testbed.GRPC, server.Config{Security: server.Security{MutualTLS: true}}), testbed.NewSecrets(t)
-	dial := func(ca, cert testbed.Secrets) error {
-		c := client.Credentials{Token: s.secrets.Admin().Token, CAFile: ca.Path(access.CAFile), CertFile: cert.Path(access.ClientCertFile), KeyFile: cert.Path(access.ClientKeyFile)}
-		_, err := control.Status(testbed.As(t, c), s.Addr())
+	s, stranger := startSecured(t, testutil.GRPC, server.Config{Security: server.Security{MutualTLS: true}}), testutil.NewSecrets(t)
+	dial := func(ca, cert testutil.Secrets) error {
+		c := client.Credentials{Token: s.secrets.Admin().Token, CAFile: ca.Path(auth.CAFile), CertFile: cert.Path(auth.ClientCertFile), KeyFile: cert.Path(auth.ClientKeyFile)}
+		_, err := control.Status(testutil.As(t, c), s.Addr())
 		return err
 	}
 	_, err := s.dial(t, "admin")
@@ -77,7 +77,7 @@ func TestMutualTLSAndItsReload(t *testing.T) {
 	wantDenied(t, dial(stranger, s.secrets), "certificate of the node")
 	must(t, dial(s.secrets, s.secrets))
 
-	for _, name := range []string{access.CAFile, access.NodeCertFile, access.NodeKeyFile} {
+	for _, name := range []string{auth.CAFile, auth.NodeCertFile, auth.NodeKeyFile} {
 		must(t, os.WriteFile(s.secrets.Path(name), []byte(stranger.Read(name)), 0o600))
 	}
 	must(t, s.Reload())
@@ -86,14 +86,14 @@ func TestMutualTLSAndItsReload(t *testing.T) {
 }
 
 func TestAClientsCertificateDoesNotMakeANode(t *testing.T) {
-	s := testbed.NewSecrets(t)
-	node := testbed.GRPC.Start(t, server.Config{Memory: 2 << 20, Security: server.Security{CertFile: s.Path(access.ClientCertFile), KeyFile: s.Path(access.ClientKeyFile), CAFile: s.Path(access.CAFile), ClusterKey: "the-key-of-this-cluster"}, Join: []string{"127.0.0.1:1"}})
-	_, err := control.Status(testbed.As(t, s.Admin()), node.Addr())
+	s := testutil.NewSecrets(t)
+	node := testutil.GRPC.Start(t, server.Config{Memory: 2 << 20, Security: server.Security{CertFile: s.Path(auth.ClientCertFile), KeyFile: s.Path(auth.ClientKeyFile), CAFile: s.Path(auth.CAFile), ClusterKey: "the-key-of-this-cluster"}, Join: []string{"127.0.0.1:1"}})
+	_, err := control.Status(testutil.As(t, s.Admin()), node.Addr())
 	wantDenied(t, err, "is not trusted")
 }
 
 func TestRequiredEncryptionTakesNoOpenPath(t *testing.T) {
-	s := startSecured(t, testbed.Shm, server.Config{})
+	s := startSecured(t, testutil.Shm, server.Config{})
 	strict := s.callers["admin"]
 	strict.RequireEncryption = true
 	s.callers["strict"] = strict
@@ -103,11 +103,11 @@ func TestRequiredEncryptionTakesNoOpenPath(t *testing.T) {
 	if p := s.mustDial(t, "admin").Path(); p.Name != "shm" || p.Encrypted {
 		t.Errorf("the path is %v", p)
 	}
-	open := testbed.Shm.Start(t, server.Config{Memory: 2 << 20})
+	open := testutil.Shm.Start(t, server.Config{Memory: 2 << 20})
 	_, err := client.Dial(t.Context(), open.Addr(), client.WithCredentials(client.Credentials{RequireEncryption: true}))
 	wantDenied(t, err, "has no TLS")
 
-	demanding := startSecured(t, testbed.Shm, server.Config{Security: server.Security{RequireEncryption: true}})
+	demanding := startSecured(t, testutil.Shm, server.Config{Security: server.Security{RequireEncryption: true}})
 	if p := demanding.mustDial(t, "admin").Path(); !p.Encrypted {
 		t.Errorf("the path is %v", p)
 	}
@@ -122,14 +122,14 @@ func TestRequiredEncryptionTakesNoOpenPath(t *testing.T) {
 }
 
 func TestANodeWithOtherSecretsIsRefused(t *testing.T) {
-	s := startSecured(t, testbed.GRPC, server.Config{})
-	for _, security := range []server.Security{{}, {Secrets: testbed.NewSecrets(t).Dir}, {Secrets: s.secrets.Dir, ClusterKey: "the-key-of-another-cluster"}} {
+	s := startSecured(t, testutil.GRPC, server.Config{})
+	for _, security := range []server.Security{{}, {Secrets: testutil.NewSecrets(t).Dir}, {Secrets: s.secrets.Dir, ClusterKey: "the-key-of-another-cluster"}} {
 		_, err := server.Start(t.Context(), server.Config{Listen: "127.0.0.1:0", Memory: 2 << 20, Devices: []string{"none"}, Join: []string{s.Addr()}, Security: security})
 		wantDenied(t, err, "different secrets")
 	}
 	// Raft's and gossip's streams, with TLS and a token but not the key.
 	for i, kind := range []byte{1, 2} {
-		id, _ := access.From(testbed.As(t, s.callers["admin"]))
+		id, _ := auth.From(testutil.As(t, s.callers["admin"]))
 		conn, err := id.Dial(t.Context(), s.Addr())
 		must(t, err)
 		_, err = conn.Write(append([]byte{kind}, make([]byte, 32)...))
@@ -139,24 +139,24 @@ func TestANodeWithOtherSecretsIsRefused(t *testing.T) {
 		}
 		must(t, conn.Close())
 	}
-	testbed.Await(t, "the refusals", func() bool {
-		_, page := testbed.Page(t, nil, s.callers["reader"], s.Addr(), "/metrics")
-		return testbed.Metric(t, page, `remotedram_refusals_total{reason="access"}`) == 4
+	testutil.Await(t, "the refusals", func() bool {
+		_, page := testutil.Page(t, nil, s.callers["reader"], s.Addr(), "/metrics")
+		return testutil.Metric(t, page, `remotedram_refusals_total{reason="access"}`) == 4
 	})
 }
 
 func TestGossipIsEncrypted(t *testing.T) {
 	config := server.Config{Memory: 2 << 20, Partitions: 8, BootstrapExpect: 2, Security: server.Security{ClusterKey: "the-key-of-this-cluster"}}
-	first := testbed.GRPC.Start(t, config)
+	first := testutil.GRPC.Start(t, config)
 	config.Join = []string{first.Addr()}
-	second := testbed.GRPC.Start(t, config)
-	testbed.AwaitCluster(t, first.Addr(), testbed.Healthy(2))
-	name := testbed.Status(t, second.Addr()).GetIncarnation()
+	second := testutil.GRPC.Start(t, config)
+	testutil.AwaitCluster(t, first.Addr(), testutil.Healthy(2))
+	name := testutil.Status(t, second.Addr()).GetIncarnation()
 	must(t, second.Close())
 	// The first goes on probing the second's port, by name.
 	socket, err := net.ListenPacket("udp", second.Addr())
 	must(t, err)
-	must(t, socket.SetDeadline(time.Now().Add(testbed.Patience)))
+	must(t, socket.SetDeadline(time.Now().Add(testutil.Patience)))
 	var heard []byte
 	for range 2 {
 		packet := make([]byte, 2000)
@@ -172,14 +172,14 @@ func TestGossipIsEncrypted(t *testing.T) {
 }
 
 func TestStandardGRPCToolsWork(t *testing.T) {
-	s := startSecured(t, testbed.GRPC, server.Config{})
-	conn, err := grpc.NewClient("passthrough:///"+s.Addr(), grpc.WithNoProxy(), grpc.WithTransportCredentials(credentials.NewTLS(testbed.StandardTLS(t, s.callers["none"]))))
+	s := startSecured(t, testutil.GRPC, server.Config{})
+	conn, err := grpc.NewClient("passthrough:///"+s.Addr(), grpc.WithNoProxy(), grpc.WithTransportCredentials(credentials.NewTLS(testutil.StandardTLS(t, s.callers["none"]))))
 	must(t, err)
 	defer conn.Close()
 	if health, err := grpc_health_v1.NewHealthClient(conn).Check(t.Context(), nil); health.GetStatus() != grpc_health_v1.HealthCheckResponse_SERVING {
 		t.Errorf("the health is %v, or %v", health, err)
 	}
-	waiting := testbed.GRPC.Start(t, server.Config{Memory: 2 << 20, BootstrapExpect: 2})
+	waiting := testutil.GRPC.Start(t, server.Config{Memory: 2 << 20, BootstrapExpect: 2})
 	channel, err := control.Dial(t.Context(), waiting.Addr())
 	must(t, err)
 	defer channel.Close()

@@ -12,11 +12,11 @@ import (
 	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
 
-	"github.com/remotedram/remotedram/internal/access"
-	"github.com/remotedram/remotedram/internal/layout"
+	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/protocol/layout"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/transport"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
-	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
@@ -27,28 +27,28 @@ type service struct {
 	node *Node
 }
 
-func (v service) Map(_ context.Context, request *proto.MapRequest) (*proto.MapResponse, error) {
+func (v service) Map(_ context.Context, req *proto.MapRequest) (*proto.MapResponse, error) {
 	n := v.node
 	response := &proto.MapResponse{Incarnation: n.engine.Geometry().Incarnation, Leased: n.member.LeaseLeft() > 0}
-	response.Folder, response.ResumedChanges = n.store.Past().Folder, n.store.Past().Changes
+	response.Folder, response.ResumedChanges = n.store.Recovered().Folder, n.store.Recovered().Changes
 	switch m := n.member.Map(); {
 	case m == nil:
-	case m.Cluster != request.GetCluster():
+	case m.Cluster != req.GetCluster():
 		response.Cluster, response.Map = m.Cluster, m.Encode(0)
-	case m.Version > request.GetVersion():
-		response.Cluster, response.Map = m.Cluster, m.Encode(request.GetVersion())
+	case m.Version > req.GetVersion():
+		response.Cluster, response.Map = m.Cluster, m.Encode(req.GetVersion())
 	default:
 		response.Cluster = m.Cluster
 	}
 	return response, nil
 }
 
-func (v service) Order(ctx context.Context, request *proto.OrderRequest) (*proto.OrderResponse, error) {
-	if err := permitOrder(grantOf(ctx), request); err != nil {
+func (v service) Admin(ctx context.Context, req *proto.AdminCommand) (*proto.AdminResponse, error) {
+	if err := permitAdmin(grantOf(ctx), req); err != nil {
 		caller, _ := peer.FromContext(ctx)
 		return nil, status.Error(codes.PermissionDenied, v.node.refuse(refusedAccess, caller.Addr.String(), err).Error())
 	}
-	response, err := v.node.member.Order(ctx, request)
+	response, err := v.node.member.Admin(ctx, req)
 	if err != nil {
 		return nil, status.Error(codes.FailedPrecondition, err.Error())
 	}
@@ -86,7 +86,7 @@ func (v service) Session(stream proto.Node_SessionServer) error {
 
 func (n *Node) converse(s *session, stream proto.Node_SessionServer, client *peer.Peer, expiry *time.Timer) error {
 	for first := true; s.alive.Err() == nil; first = false {
-		request, err := stream.Recv()
+		req, err := stream.Recv()
 		if cause := context.Cause(stream.Context()); errors.Is(cause, kvstore.ErrDenied) {
 			return cause
 		} else if err != nil {
@@ -95,18 +95,18 @@ func (n *Node) converse(s *session, stream proto.Node_SessionServer, client *pee
 		expiry.Reset(n.config.SessionTimeout)
 		response := &proto.SessionResponse{}
 		switch {
-		case first && request.GetOpen() != nil:
-			if version := request.GetOpen().GetWireVersion(); version != wire.Version {
+		case first && req.GetOpen() != nil:
+			if version := req.GetOpen().GetWireVersion(); version != wire.Version {
 				return fmt.Errorf("the client speaks protocol %d and the node %d; upgrade the older one", version, wire.Version)
 			}
 			response.Response = &proto.SessionResponse_Opened{Opened: n.opened(s)}
-		case !first && request.GetRenew() != nil:
-			response.Response = &proto.SessionResponse_Lease{Lease: n.lease(request.GetRenew().GetTenure())}
-		case !first && request.GetAttachUcx() != nil && n.claim(s.secret) != nil:
-			if mode := request.GetAttachUcx().GetMode(); !slices.Contains(n.ucxModes(s.grant), mode) {
+		case !first && req.GetRenew() != nil:
+			response.Response = &proto.SessionResponse_Lease{Lease: n.lease(req.GetRenew().GetLeaseEpoch())}
+		case !first && req.GetAttachUcx() != nil && n.claim(s.secret) != nil:
+			if mode := req.GetAttachUcx().GetMode(); !slices.Contains(n.ucxModes(s.grant), mode) {
 				return n.refuse(refusedAccess, s.peer, fmt.Errorf("%w: this session is not offered %v", kvstore.ErrDenied, mode))
 			}
-			link, attached, err := n.ucx.Accept(request.GetAttachUcx(), addressOf(client.LocalAddr), s.secret)
+			link, attached, err := n.ucx.Accept(req.GetAttachUcx(), addressOf(client.LocalAddr), s.secret)
 			if err != nil {
 				return err
 			}
@@ -124,10 +124,10 @@ func (n *Node) converse(s *session, stream proto.Node_SessionServer, client *pee
 
 // lease leaves out the partitions for a client that has their tenure.
 func (n *Node) lease(tenure uint64) *proto.Lease {
-	loan := n.member.Lend()
-	lease := &proto.Lease{Nanos: int64(loan.Duration), IndexSegments: n.engine.Segments(), Tenure: loan.Tenure, ClockMillis: time.Now().UnixMilli()}
-	lease.SavedChanges, lease.Folder = n.store.SavedChanges(), n.store.Past().Folder
-	if tenure != loan.Tenure {
+	loan := n.member.GrantReadLease()
+	lease := &proto.Lease{Nanos: int64(loan.Duration), IndexSegments: n.engine.Segments(), LeaseEpoch: loan.LeaseEpoch, ClockMillis: time.Now().UnixMilli()}
+	lease.SavedChanges, lease.Folder = n.store.SavedChanges(), n.store.Recovered().Folder
+	if tenure != loan.LeaseEpoch {
 		lease.Partitions = loan.Partitions
 	}
 	if m := n.member.Map(); m != nil {
@@ -137,7 +137,7 @@ func (n *Node) lease(tenure uint64) *proto.Lease {
 }
 
 // withheld says why a session gets neither an rkey nor a mapping, if so.
-func (n *Node) withheld(grant *access.Grant) string {
+func (n *Node) withheld(grant *auth.Grant) string {
 	switch {
 	case n.config.Security.RequireEncryption:
 		return "shm and ucx: the node requires encryption"
@@ -148,7 +148,7 @@ func (n *Node) withheld(grant *access.Grant) string {
 	}
 }
 
-func (n *Node) ucxModes(grant *access.Grant) []proto.UCXMode {
+func (n *Node) ucxModes(grant *auth.Grant) []proto.UCXMode {
 	return slices.DeleteFunc(slices.Clone(n.ucx.Modes()), func(mode proto.UCXMode) bool {
 		return n.config.Security.RequireEncryption || grant.Limited() && mode != proto.UCXMode_UCX_MODE_TCP
 	})

@@ -15,7 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/remotedram/remotedram/internal/access"
+	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/transport/shm"
 	"github.com/remotedram/remotedram/kvstore"
@@ -26,7 +26,7 @@ import (
 type session struct {
 	secret transport.Secret
 	peer   string
-	grant  *access.Grant
+	grant  *auth.Grant
 	// alive ends with the session, and its cause says why.
 	alive context.Context
 	end   context.CancelCauseFunc
@@ -40,20 +40,20 @@ type session struct {
 	unreserve func()
 }
 
-func (n *Node) openSession(peer string, grant *access.Grant) (*session, error) {
+func (n *Node) openSession(peer string, grant *auth.Grant) (*session, error) {
 	s := &session{peer: peer, grant: grant, unreserve: func() {}}
 	_, _ = rand.Read(s.secret[:]) // never fails
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	// Nodes count apart, so that no crowd of clients can stop replication.
 	limit, taken := n.config.MaxSessions, len(n.sessions)-n.nodeSessions+len(n.unfenced)
-	if grant.Role == access.Node {
+	if grant.Role == auth.Node {
 		limit, taken = maxNodeSessions, n.nodeSessions
 	}
 	if taken >= limit {
 		return nil, fmt.Errorf("%w: it has reached its limit of %d sessions; see --max-sessions", kvstore.ErrFull, limit)
 	}
-	if grant.Role == access.Node {
+	if grant.Role == auth.Node {
 		n.nodeSessions++
 	} else {
 		refund, err := n.charge(n.budget.dearest)
@@ -70,7 +70,7 @@ func (n *Node) openSession(peer string, grant *access.Grant) (*session, error) {
 func (n *Node) closeSession(s *session) {
 	s.unreserve()
 	n.mu.Lock()
-	if delete(n.sessions, s.secret); s.grant.Role == access.Node {
+	if delete(n.sessions, s.secret); s.grant.Role == auth.Node {
 		n.nodeSessions--
 	}
 	n.mu.Unlock()
@@ -93,7 +93,7 @@ func (n *Node) claim(secret transport.Secret) *session {
 
 // serve answers a session's requests, and then frees what it held.
 func (n *Node) serve(s *session, link transport.Link) {
-	if s.grant.Role != access.Node {
+	if s.grant.Role != auth.Node {
 		refund := n.clients.add(n.budget.costOf(link))
 		defer refund()
 	}

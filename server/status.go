@@ -7,12 +7,12 @@ import (
 	"slices"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/access"
-	"github.com/remotedram/remotedram/internal/control"
-	"github.com/remotedram/remotedram/internal/parallel"
-	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/base/parallel"
+	"github.com/remotedram/remotedram/internal/base/version"
+	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
-	"github.com/remotedram/remotedram/internal/version"
 	"github.com/remotedram/remotedram/proto"
 	"github.com/remotedram/remotedram/proto/peer"
 )
@@ -23,11 +23,11 @@ const statusTime = time.Second
 // maxLostKeyNames bounds the names in one response, so that it fits a message however much is lost.
 const maxLostKeyNames = 1000
 
-func (v service) Status(ctx context.Context, request *proto.StatusRequest) (*proto.StatusResponse, error) {
+func (v service) Status(ctx context.Context, req *proto.StatusRequest) (*proto.StatusResponse, error) {
 	n := v.node
 	m, response := n.member.Map(), &proto.StatusResponse{Nodes: []*proto.NodeStatus{n.status()}}
 	switch {
-	case request.GetAlone():
+	case req.GetAlone():
 	case m == nil:
 		response.Cluster = n.forming()
 	default:
@@ -35,7 +35,7 @@ func (v service) Status(ctx context.Context, request *proto.StatusRequest) (*pro
 		response.Cluster = assess(m, response.GetNodes(), n.member.Refusals())
 	}
 	limitLostKeyNames(response.GetNodes())
-	if grantOf(ctx).HasEverywhere(access.Admin) != nil {
+	if grantOf(ctx).HasEverywhere(auth.Admin) != nil {
 		for _, node := range response.GetNodes() {
 			node.Holders, node.LostKeyNames = nil, nil
 		}
@@ -55,7 +55,7 @@ func limitLostKeyNames(nodes []*proto.NodeStatus) {
 func (n *Node) forming() *proto.ClusterStatus {
 	peers := n.member.Peers()
 	problem := fmt.Sprintf("this node knows %d others, and waits for a cluster to join", len(peers))
-	if obstacle := n.member.Obstacle(); obstacle != "" {
+	if obstacle := n.member.WaitReason(); obstacle != "" {
 		problem = obstacle
 	} else if slices.ContainsFunc(peers, func(other *peer.Identity) bool { return other.GetCluster() != 0 }) {
 		problem = "this node has found its cluster, which has not taken it in; ask a member for its status"
@@ -66,17 +66,17 @@ func (n *Node) forming() *proto.ClusterStatus {
 }
 
 // askOthers returns a status for each other member, with only its name if it does not answer.
-func (n *Node) askOthers(ctx context.Context, m *partition.Map) (nodes []*proto.NodeStatus) {
+func (n *Node) askOthers(ctx context.Context, m *clustermap.Map) (nodes []*proto.NodeStatus) {
 	ctx, cancel := context.WithTimeout(ctx, statusTime)
 	defer cancel()
-	others := slices.DeleteFunc(slices.Clone(m.Members), func(member partition.Member) bool { return member.ID == n.id() })
+	others := slices.DeleteFunc(slices.Clone(m.Members), func(member clustermap.Member) bool { return member.ID == n.id() })
 	nodes = make([]*proto.NodeStatus, len(others))
 	parallel.Each(len(others), func(i int) {
 		member := others[i]
 		if nodes[i] = (&proto.NodeStatus{Address: member.Address, Incarnation: member.ID.String()}); member.Down {
 			return
 		}
-		answer, _ := control.Ask(ctx, member.Address, proto.NodeClient.Status, &proto.StatusRequest{Alone: true})
+		answer, _ := control.Call(ctx, member.Address, proto.NodeClient.Status, &proto.StatusRequest{Alone: true})
 		if len(answer.GetNodes()) == 1 && answer.GetNodes()[0].GetIncarnation() == member.ID.String() {
 			nodes[i] = answer.GetNodes()[0]
 		}
@@ -109,7 +109,7 @@ func (n *Node) status() *proto.NodeStatus {
 		Sessions:      uint32(sessions),
 		State:         "joining",
 		Zone:          n.config.Zone,
-		Leader:        n.member.Leads(),
+		Leader:        n.member.IsLeader(),
 		Leased:        n.member.LeaseLeft() > 0,
 		Disk:          n.store.Status(),
 		EvictedKeys:   n.member.Evicted(),
@@ -147,7 +147,7 @@ func (n *Node) status() *proto.NodeStatus {
 	if n.keyring.HasTLS() {
 		status.CertificateExpires = n.keyring.Expires().Unix()
 	}
-	for _, use := range n.store.Uses() {
+	for _, use := range n.store.PrefixUsage() {
 		status.Uses = append(status.Uses, &proto.PrefixUse{Prefix: []byte(use.Prefix), Keys: uint64(use.Keys), Bytes: uint64(use.Bytes), Counting: !use.Counted})
 		status.PrimaryKeys = status.GetUses()[0].GetKeys()
 	}

@@ -18,8 +18,8 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 	"github.com/remotedram/remotedram/proto/tsgrpc"
@@ -37,20 +37,20 @@ type stock struct {
 var noValue = []byte{2}
 
 func newStock(t *testing.T) stock {
-	return connectStock(t, testbed.Shm.Start(t, server.Config{Memory: 32 << 20}).Addr())
+	return connectStock(t, testutil.Shm.Start(t, server.Config{Memory: 32 << 20}).Addr())
 }
 
 func connectStock(t *testing.T, address string) stock {
 	conn, err := grpc.NewClient(address, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy())
-	testbed.Must(t, err)
+	testutil.Must(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
-	return stock{tsgrpc.NewKvStoreServiceClient(conn), t, address, testbed.Shm.Dial(t, address)}
+	return stock{tsgrpc.NewKvStoreServiceClient(conn), t, address, testutil.Shm.Dial(t, address)}
 }
 
 // tryWrite writes the key "k".
 func (s stock) tryWrite(value, ifEqual []byte) (*tsgrpc.GenerationAndTimestamp, error) {
 	stream, err := s.Write(s.t.Context())
-	testbed.Must(s.t, err)
+	testutil.Must(s.t, err)
 	for first := true; (first || len(value) > 0) && err == nil; first = false {
 		n := min(len(value), 1<<20)
 		err, value = stream.Send(&tsgrpc.WriteRequest{Key: []byte("k"), GenerationIfEqual: ifEqual, ValuePart: value[:n]}), value[n:]
@@ -65,14 +65,14 @@ func (s stock) tryWrite(value, ifEqual []byte) (*tsgrpc.GenerationAndTimestamp, 
 func (s stock) write(value, ifEqual []byte) *tsgrpc.GenerationAndTimestamp {
 	s.t.Helper()
 	version, err := s.tryWrite(value, ifEqual)
-	testbed.Must(s.t, err)
+	testutil.Must(s.t, err)
 	return version
 }
 
 // read returns the first message, with the data of all.
-func (s stock) read(request *tsgrpc.ReadRequest) (*tsgrpc.ReadResponse, error) {
-	stream, err := s.Read(s.t.Context(), request)
-	testbed.Must(s.t, err)
+func (s stock) read(req *tsgrpc.ReadRequest) (*tsgrpc.ReadResponse, error) {
+	stream, err := s.Read(s.t.Context(), req)
+	testutil.Must(s.t, err)
 	first, err := stream.Recv()
 	for err == nil {
 		var next *tsgrpc.ReadResponse
@@ -86,8 +86,8 @@ func (s stock) read(request *tsgrpc.ReadRequest) (*tsgrpc.ReadResponse, error) {
 	return nil, err
 }
 
-func (s stock) list(request *tsgrpc.ListRequest) (keys []string) {
-	stream, err := s.List(s.t.Context(), request)
+func (s stock) list(req *tsgrpc.ListRequest) (keys []string) {
+	stream, err := s.List(s.t.Context(), req)
 	for err == nil {
 		var response *tsgrpc.ListResponse
 		response, err = stream.Recv()
@@ -95,7 +95,7 @@ func (s stock) list(request *tsgrpc.ListRequest) (keys []string) {
 			keys = append(keys, fmt.Sprintf("%s=%d", entry.GetKey(), entry.GetSize()))
 		}
 	}
-	testbed.WantError(s.t, err, io.EOF)
+	testutil.WantError(s.t, err, io.EOF)
 	return keys
 }
 
@@ -103,7 +103,7 @@ func TestTensorStoreReadsDecideInOrder(t *testing.T) {
 	s := newStock(t)
 	current := s.write([]byte("0123456789"), nil).GetGeneration()
 	info, err := s.native.Stat(t.Context(), "k")
-	testbed.Must(t, err)
+	testutil.Must(t, err)
 	if want := append([]byte{0}, info.Generation[:]...); !bytes.Equal(current, want) {
 		t.Fatalf("the generation is %x, want %x", current, want)
 	}
@@ -155,7 +155,7 @@ func TestTensorStoreConditionsAreAnswers(t *testing.T) {
 	for _, condition := range [][]byte{noValue, {0}, {0, 1, 2}, first.GetGeneration()[1:], make([]byte, 17)} {
 		written := s.write(make([]byte, 9<<20), condition)
 		deleted, err := s.Delete(t.Context(), &tsgrpc.DeleteRequest{Key: []byte("k"), GenerationIfEqual: condition})
-		testbed.Must(t, err)
+		testutil.Must(t, err)
 		for _, version := range []*tsgrpc.GenerationAndTimestamp{written, deleted.GetGenerationAndTimestamp()} {
 			stamp := version.GetTimestamp().AsTime()
 			if len(version.GetGeneration()) > 0 || !stamp.After(last.GetTimestamp().AsTime()) || time.Since(stamp) < 250*time.Millisecond {
@@ -205,18 +205,18 @@ func TestTensorStoreValuesFillTheNode(t *testing.T) {
 	if err != nil || !bytes.Equal(response.GetValuePart(), value) {
 		t.Fatalf("read %d bytes, %v", len(response.GetValuePart()), err)
 	}
-	testbed.AwaitStatus(t, s.addr, testbed.NothingHeld)
+	testutil.AwaitStatus(t, s.addr, testutil.NothingHeld)
 }
 
 func TestTensorStoreCancelledWriteStoresNothing(t *testing.T) {
 	s := newStock(t)
 	ctx, cancel := context.WithCancel(t.Context())
 	stream, err := s.Write(ctx)
-	testbed.Must(t, err)
-	testbed.Must(t, stream.Send(&tsgrpc.WriteRequest{Key: []byte("k"), ValuePart: make([]byte, 3<<20)}))
-	testbed.AwaitStatus(t, s.addr, func(status *proto.NodeStatus) bool { return !testbed.NothingHeld(status) })
+	testutil.Must(t, err)
+	testutil.Must(t, stream.Send(&tsgrpc.WriteRequest{Key: []byte("k"), ValuePart: make([]byte, 3<<20)}))
+	testutil.AwaitStatus(t, s.addr, func(status *proto.NodeStatus) bool { return !testutil.NothingHeld(status) })
 	cancel()
-	if keys := testbed.AwaitStatus(t, s.addr, testbed.NothingHeld).GetKeys(); keys != 0 {
+	if keys := testutil.AwaitStatus(t, s.addr, testutil.NothingHeld).GetKeys(); keys != 0 {
 		t.Fatalf("the node has %d keys", keys)
 	}
 }
@@ -228,7 +228,7 @@ func TestTensorStoreListsAndDeletesRanges(t *testing.T) {
 	var want []string
 	for i := range 2100 {
 		_, err := s.native.Put(t.Context(), fmt.Sprintf("%s%04d", long, i), make([]byte, i%7))
-		testbed.Must(t, err)
+		testutil.Must(t, err)
 		want = append(want, fmt.Sprintf("%s%04d=%d", long[1:], i, i%7))
 	}
 	if got := s.list(&tsgrpc.ListRequest{StripPrefixLength: 1}); !slices.Equal(got, want) {
@@ -248,7 +248,7 @@ func TestTensorStoreListsAndDeletesRanges(t *testing.T) {
 		left uint64
 	}{{span("0009", "0001"), 2100}, {span("0000", "0100"), 2000}, {&tsgrpc.KeyRange{}, 0}} {
 		_, err := s.Delete(t.Context(), &tsgrpc.DeleteRequest{Range: c.span})
-		if left := testbed.Status(t, s.addr).GetKeys(); err != nil || left != c.left {
+		if left := testutil.Status(t, s.addr).GetKeys(); err != nil || left != c.left {
 			t.Fatalf("%d keys are left, want %d: %v", left, c.left, err)
 		}
 	}
@@ -256,7 +256,7 @@ func TestTensorStoreListsAndDeletesRanges(t *testing.T) {
 
 func TestTensorStoreCanUseAnyNode(t *testing.T) {
 	var stocks []stock
-	for _, node := range testbed.GRPC.StartCluster(t, 3, server.Config{Memory: 32 << 20, Partitions: 16, Lease: 30 * time.Second}) {
+	for _, node := range testutil.GRPC.StartCluster(t, 3, server.Config{Memory: 32 << 20, Partitions: 16, Lease: 30 * time.Second}) {
 		stocks = append(stocks, connectStock(t, node.Addr()))
 	}
 	condition := noValue

@@ -21,8 +21,8 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/access"
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/server"
 )
 
@@ -42,7 +42,7 @@ func dialAsOtherUser(t *testing.T) func(address string) (net.Conn, error) {
 
 func TestAPrivateNodeAnswersOtherUsersOnlyItsHealth(t *testing.T) {
 	dial := dialAsOtherUser(t)
-	node := testbed.GRPC.Start(t, server.Config{Memory: 2 << 20, Partitions: 8, Pprof: true})
+	node := testutil.GRPC.Start(t, server.Config{Memory: 2 << 20, Partitions: 8, Pprof: true})
 	conn, err := grpc.NewClient("passthrough:///"+node.Addr(), grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithContextDialer(func(_ context.Context, address string) (net.Conn, error) { return dial(address) }))
 	must(t, err)
@@ -56,7 +56,7 @@ func TestAPrivateNodeAnswersOtherUsersOnlyItsHealth(t *testing.T) {
 		}
 	}
 	for _, page := range []string{"/metrics", "/debug/pprof/heap"} {
-		code, text := testbed.Page(t, dial, client.Credentials{}, node.Addr(), page)
+		code, text := testutil.Page(t, dial, client.Credentials{}, node.Addr(), page)
 		if code == http.StatusOK || !strings.Contains(text, "--allow-users") {
 			t.Errorf("%s gave %d: %.200s", page, code, text)
 		}
@@ -65,21 +65,21 @@ func TestAPrivateNodeAnswersOtherUsersOnlyItsHealth(t *testing.T) {
 
 func TestAPrivateNodeTakesNoGossipOrRaftFromOtherUsers(t *testing.T) {
 	dial := dialAsOtherUser(t)
-	node := testbed.GRPC.Start(t, server.Config{Memory: 2 << 20, Partitions: 8})
+	node := testutil.GRPC.Start(t, server.Config{Memory: 2 << 20, Partitions: 8})
 	// With no cluster key, anyone can work out a stream's proof.
-	keyring, err := access.NewKeyring(access.Secrets{})
+	keyring, err := auth.NewKeyring(auth.Secrets{})
 	must(t, err)
 	for i, kind := range []byte{1, 2} {
 		conn, err := dial(node.Addr())
 		must(t, err)
 		_, err = conn.Write(append([]byte{kind}, keyring.Derive(fmt.Sprint("stream ", kind))...))
 		must(t, err)
-		must(t, conn.SetDeadline(time.Now().Add(testbed.Patience)))
+		must(t, conn.SetDeadline(time.Now().Add(testutil.Patience)))
 		_, _ = io.ReadAll(conn) // The node hangs up, or resets the connection.
 		must(t, conn.Close())
-		testbed.Await(t, "the refusal", func() bool {
-			_, page := testbed.Page(t, nil, client.Credentials{}, node.Addr(), "/metrics")
-			return testbed.Metric(t, page, `remotedram_refusals_total{reason="access"}`) == float64(i+1)
+		testutil.Await(t, "the refusal", func() bool {
+			_, page := testutil.Page(t, nil, client.Credentials{}, node.Addr(), "/metrics")
+			return testutil.Metric(t, page, `remotedram_refusals_total{reason="access"}`) == float64(i+1)
 		})
 	}
 }
@@ -99,16 +99,16 @@ func TestWhatLetsOtherUsersIn(t *testing.T) {
 		{server.Security{Tokens: "a admin " + token}, true},
 		{server.Security{ClusterKey: "the-key-of-this-cluster"}, false},
 	} {
-		node := testbed.GRPC.Start(t, server.Config{Memory: 2 << 20, Partitions: 8, Security: c.security})
-		code, _ := testbed.Page(t, dial, client.Credentials{Token: token}, node.Addr(), "/metrics")
+		node := testutil.GRPC.Start(t, server.Config{Memory: 2 << 20, Partitions: 8, Security: c.security})
+		code, _ := testutil.Page(t, dial, client.Credentials{Token: token}, node.Addr(), "/metrics")
 		if (code == http.StatusOK) != c.served {
 			t.Errorf("%+v gave %d", c.security, code)
 		}
 	}
 	// TLS alone says nothing of the caller.
-	s := testbed.NewSecrets(t)
-	node := testbed.GRPC.Start(t, server.Config{Memory: 2 << 20, Partitions: 8, Security: server.Security{CertFile: s.Path(access.NodeCertFile), KeyFile: s.Path(access.NodeKeyFile)}})
-	code, text := testbed.Page(t, dial, s.With(""), node.Addr(), "/metrics")
+	s := testutil.NewSecrets(t)
+	node := testutil.GRPC.Start(t, server.Config{Memory: 2 << 20, Partitions: 8, Security: server.Security{CertFile: s.Path(auth.NodeCertFile), KeyFile: s.Path(auth.NodeKeyFile)}})
+	code, text := testutil.Page(t, dial, s.With(""), node.Addr(), "/metrics")
 	if !strings.Contains(text, "--allow-users") {
 		t.Errorf("a node with only TLS gave %d", code)
 	}
@@ -135,7 +135,7 @@ func gossipPing(port int) []byte {
 }
 
 func TestWithNoKeyGossipOnLoopbackIgnoresUDP(t *testing.T) {
-	node := testbed.GRPC.Start(t, server.Config{Memory: 2 << 20, Partitions: 8})
+	node := testutil.GRPC.Start(t, server.Config{Memory: 2 << 20, Partitions: 8})
 	listen := func() (*net.TCPListener, int) {
 		listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
 		must(t, err)
@@ -151,7 +151,7 @@ func TestWithNoKeyGossipOnLoopbackIgnoresUDP(t *testing.T) {
 	_, err = packets.Write(gossipPing(udpPort))
 	must(t, err)
 
-	keyring, err := access.NewKeyring(access.Secrets{})
+	keyring, err := auth.NewKeyring(auth.Secrets{})
 	must(t, err)
 	stream, err := net.Dial("tcp", node.Addr())
 	must(t, err)
@@ -160,12 +160,12 @@ func TestWithNoKeyGossipOnLoopbackIgnoresUDP(t *testing.T) {
 	_, err = fmt.Fprintf(stream, "\x01%s\xff\x00%s%s", keyring.Derive("stream 1"), []byte{byte(len(ping))}, ping)
 	must(t, err)
 
-	must(t, afterStream.SetDeadline(time.Now().Add(testbed.Patience)))
+	must(t, afterStream.SetDeadline(time.Now().Add(testutil.Patience)))
 	answer, err := afterStream.Accept()
 	must(t, err)
 	must(t, answer.Close())
 	// The ping by UDP went first, so its answer would have come by now.
 	must(t, afterUDP.SetDeadline(time.Now().Add(100*time.Millisecond)))
 	_, err = afterUDP.Accept()
-	testbed.WantError(t, err, os.ErrDeadlineExceeded)
+	testutil.WantError(t, err, os.ErrDeadlineExceeded)
 }

@@ -10,12 +10,12 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
-	"github.com/remotedram/remotedram/internal/access"
-	"github.com/remotedram/remotedram/internal/parallel"
-	"github.com/remotedram/remotedram/internal/tier"
+	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/base/parallel"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/internal/transport"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
-	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
@@ -39,7 +39,7 @@ func (v service) Watch(stream proto.Node_WatchServer) error {
 	if s == nil || s.watched.Swap(true) {
 		return status.Error(codes.Unauthenticated, "no session is waiting for this stream")
 	}
-	w := &watches{node: n, session: s, live: map[uint64]*tier.Waiter{}, wake: make(chan struct{}, 1)}
+	w := &watches{node: n, session: s, live: map[uint64]*store.Waiter{}, wake: make(chan struct{}, 1)}
 	// Only returning interrupts a stream's Recv and Send, so those run apart.
 	n.background.Go(func() { s.end(w.receive(stream)) })
 	n.background.Go(func() { s.end(w.send(stream)) })
@@ -52,7 +52,7 @@ type watches struct {
 	node *Node
 	*session
 	// These two are the receiving goroutine's.
-	live  map[uint64]*tier.Waiter
+	live  map[uint64]*store.Waiter
 	bytes int64
 
 	mu sync.Mutex
@@ -68,14 +68,14 @@ func (w *watches) receive(stream proto.Node_WatchServer) error {
 		}
 	}()
 	for {
-		request, err := stream.Recv()
+		req, err := stream.Recv()
 		if err != nil {
 			return transport.ErrPeerGone
 		}
-		for _, id := range request.GetCancel() {
+		for _, id := range req.GetCancel() {
 			w.cancel(id)
 		}
-		for _, watch := range request.GetBegin() {
+		for _, watch := range req.GetBegin() {
 			if err := w.begin(watch); err != nil {
 				return err
 			}
@@ -89,8 +89,8 @@ func (w *watches) begin(watch *proto.Watch) error {
 	if w.live[id] != nil || len(w.live) >= wire.MaxWatches || len(key) > kvstore.MaxKeySize || copy(seen[:], watch.GetGeneration()) != len(seen) {
 		return fmt.Errorf("%w: a watch is wrong, or one too many", wire.ErrMalformed)
 	}
-	w.live[id] = new(tier.Waiter)
-	if err := w.grant.May(access.ReadOnly, key); err != nil {
+	w.live[id] = new(store.Waiter)
+	if err := w.grant.May(auth.ReadOnly, key); err != nil {
 		w.answer(id, n.refuse(refusedAccess, w.peer, err))
 		return nil
 	} else if w.bytes+costOf(key) > maxSessionWatchBytes {
@@ -102,10 +102,10 @@ func (w *watches) begin(watch *proto.Watch) error {
 		return nil
 	}
 	w.bytes += costOf(key)
-	*w.live[id] = tier.Waiter{Key: key, Changed: func() { w.answer(id, nil) }}
+	*w.live[id] = store.Waiter{Key: key, Changed: func() { w.answer(id, nil) }}
 	// In this order, no change falls between the look and the watch.
 	n.store.Notify(w.live[id])
-	pinned, err := n.member.Pin(tier.Patiently(w.alive), key, tier.Want{})
+	pinned, err := n.member.Pin(store.NewWait(w.alive), key, store.ReadSpec{})
 	if n.engine.Unpin(pinned); err != nil && !errors.Is(err, kvstore.ErrNotFound) || pinned.Info.Generation != seen {
 		w.answer(id, nil)
 	}

@@ -5,10 +5,10 @@ import (
 
 	"google.golang.org/grpc/metadata"
 
-	"github.com/remotedram/remotedram/internal/control"
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/testutil"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
-	"github.com/remotedram/remotedram/internal/wire"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 	"github.com/remotedram/remotedram/server"
@@ -26,13 +26,13 @@ func watchOf(id int, key string) *proto.Watch {
 }
 
 func TestAWatchOfAnotherPrefixIsRefused(t *testing.T) {
-	s := startSecured(t, testbed.GRPC, server.Config{})
+	s := startSecured(t, testutil.GRPC, server.Config{})
 	response, err := beginWatches(t, s.open(t, "other"), watchOf(1, "ours/k")).Recv()
 	must(t, err)
 	var reply wire.Reply
 	_, err = reply.Decode(response.GetReply())
 	must(t, err)
-	testbed.WantError(t, reply.Err, kvstore.ErrDenied)
+	testutil.WantError(t, reply.Err, kvstore.ErrDenied)
 }
 
 func TestABadWatchEndsOnlyItsSession(t *testing.T) {
@@ -40,7 +40,7 @@ func TestABadWatchEndsOnlyItsSession(t *testing.T) {
 	for id := range wire.MaxWatches + 1 {
 		tooMany = append(tooMany, watchOf(id, "other"))
 	}
-	withBystander(t, testbed.GRPC, func(address string) {
+	withBystander(t, testutil.GRPC, func(address string) {
 		for _, watches := range [][]*proto.Watch{{watchOf(1, "a"), watchOf(1, "b")}, {{Id: 1}}, {watchOf(1, string(noise(1, kvstore.MaxKeySize+1)))}, tooMany} {
 			s := open(t, address)
 			beginWatches(t, s, watches...)

@@ -5,9 +5,9 @@ import (
 	"fmt"
 	"sync"
 
-	"github.com/remotedram/remotedram/internal/engine"
-	"github.com/remotedram/remotedram/internal/tier"
-	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/store"
+	"github.com/remotedram/remotedram/internal/store/memtable"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -15,7 +15,7 @@ import (
 // committed, so nothing reads, moves or evicts it. It ends with the last hold on it.
 type window struct {
 	name  string
-	room  engine.Reservation
+	room  memtable.Reservation
 	holds int
 }
 
@@ -36,7 +36,7 @@ func (f *frame) attach(r *wire.Request) error {
 	w := f.node.holdWindow(r.Key, nil)
 	if w == nil {
 		fresh := &window{name: r.Key}
-		if err := f.attempt(func(wait tier.Wait) (err error) {
+		if err := f.attempt(func(wait store.Wait) (err error) {
 			fresh.room, err = f.node.store.Reserve(wait, r.Key, r.Size, nil)
 			return err
 		}); err != nil {
@@ -51,7 +51,7 @@ func (f *frame) attach(r *wire.Request) error {
 		f.node.releaseWindow(w)
 		return f.conclude(wire.Reply{Err: kvstore.ErrConflict})
 	}
-	f.lend(r.Handle, &hold{window: w, pinned: engine.Pinned{Value: w.room.Value, ValueAddr: w.room.ValueAddr}})
+	f.lend(r.Handle, &hold{window: w, pinned: memtable.Pinned{Value: w.room.Value, ValueAddr: w.room.ValueAddr}})
 	return f.conclude(wire.Reply{Addr: w.room.ValueAddr})
 }
 

@@ -4,19 +4,19 @@ import (
 	"testing"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/plan"
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/server"
 )
 
 func TestAWindowLastsUntilItsLastHolderHasGone(t *testing.T) {
 	const size = 1 << 20
-	node := testbed.Shm.Start(t, server.Config{Memory: 4 << 20})
+	node := testutil.Shm.Start(t, server.Config{Memory: 4 << 20})
 	join := func(want byte) (*client.Reservation, []byte) {
 		t.Helper()
-		r, err := testbed.Shm.Dial(t, node.Addr()).Reserve(t.Context(), "w", size, plan.Window)
+		r, err := testutil.Shm.Dial(t, node.Addr()).Reserve(t.Context(), "w", size, request.Window)
 		must(t, err)
 		shared, err := r.Bytes()
 		if must(t, err); shared[size-1] != want {
@@ -29,18 +29,18 @@ func TestAWindowLastsUntilItsLastHolderHasGone(t *testing.T) {
 	second, _ := join(7)
 	first.Abort()
 	third, _ := join(7)
-	_, err := testbed.Shm.Dial(t, node.Addr()).Reserve(t.Context(), "w", size+1, plan.Window)
-	testbed.WantError(t, err, kvstore.ErrConflict)
+	_, err := testutil.Shm.Dial(t, node.Addr()).Reserve(t.Context(), "w", size+1, request.Window)
+	testutil.WantError(t, err, kvstore.ErrConflict)
 	second.Abort()
 	third.Abort()
-	testbed.AwaitStatus(t, node.Addr(), testbed.NothingHeld)
+	testutil.AwaitStatus(t, node.Addr(), testutil.NothingHeld)
 	fresh, _ := join(0)
 	fresh.Abort()
 }
 
 func TestASessionWithoutSharedMemoryGetsNoWindow(t *testing.T) {
-	s := startSecured(t, testbed.GRPC, server.Config{})
-	conn, closeConn := attach(t, testbed.GRPC, s.open(t, "own"))
+	s := startSecured(t, testutil.GRPC, server.Config{})
+	conn, closeConn := attach(t, testutil.GRPC, s.open(t, "own"))
 	defer closeConn()
 	send(t, conn, (&wire.Request{Op: wire.OpAttach, Key: "ours/w", Handle: 1, Size: 4096}).Append(nil))
 	frame, err := conn.Receive(t.Context(), 0)
@@ -48,5 +48,5 @@ func TestASessionWithoutSharedMemoryGetsNoWindow(t *testing.T) {
 	var reply wire.Reply
 	_, err = reply.Decode(frame)
 	must(t, err)
-	testbed.WantError(t, reply.Err, kvstore.ErrDenied)
+	testutil.WantError(t, reply.Err, kvstore.ErrDenied)
 }

@@ -4,18 +4,18 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/remotedram/remotedram/internal/cluster/replica"
-	"github.com/remotedram/remotedram/internal/parallel"
-	"github.com/remotedram/remotedram/internal/partition"
-	"github.com/remotedram/remotedram/internal/plan"
-	"github.com/remotedram/remotedram/internal/tier"
-	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/internal/base/parallel"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/replication"
+	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
 // write is a put, delete or commit that no longer needs its frame.
 type write struct {
-	replica.Write
+	replication.Write
 	// over is set for one that was refused before it began.
 	over bool
 	// hold is the reservation, and handle its name, if the client has no copy of the value.
@@ -32,15 +32,15 @@ func (f *frame) write(r *wire.Request) error {
 	n := f.node
 	w := f.current
 	*w = write{}
-	w.Key, w.Terms, w.Stamp, w.Put = r.Key, r.Write, r.Stamp, r.Op != wire.OpDelete
-	w.Terms.Meta = nil
+	w.Key, w.Options, w.Attempt, w.Put = r.Key, r.Write, r.Attempt, r.Op != wire.OpDelete
+	w.Options.Meta = nil
 	if r.Op == wire.OpCommit {
 		l, err := f.filled(r)
 		if err != nil {
 			return err
 		}
-		w.Key, w.Terms, w.Room, w.Size = l.key, l.terms, l.reservation, r.Size
-		if r.Anyway {
+		w.Key, w.Options, w.Room, w.Size = l.key, l.terms, l.reservation, r.Size
+		if r.AllowNonPrimary {
 			w.hold, w.handle = l, r.Handle
 		}
 	}
@@ -54,7 +54,7 @@ func (f *frame) write(r *wire.Request) error {
 		w.Room, w.Err = f.reserveAsPrimary(r, uint64(len(r.Data)))
 		switch {
 		case w.Err == nil:
-		case errors.Is(w.Err, tier.ErrWouldWait):
+		case errors.Is(w.Err, store.ErrWouldWait):
 			return w.Err
 		case errors.Is(w.Err, kvstore.ErrFull) && len(f.waiting) > 0:
 			return errNoRoom // the values that those replace may make room
@@ -63,7 +63,7 @@ func (f *frame) write(r *wire.Request) error {
 	}
 	n.counts.writes.Add(1)
 	n.counts.writtenBytes.Add(w.Size)
-	if len(f.waiting) == 0 && (w.over || n.member.WriteAlone(&w.Write) && !w.mustPassOn()) {
+	if len(f.waiting) == 0 && (w.over || n.member.TryWriteLocally(&w.Write) && !w.mustPassOn()) {
 		if w.Err != nil {
 			n.abandon(w)
 		}
@@ -92,9 +92,9 @@ func (f *frame) finishWrites() {
 		f.endCommit(w)
 		reply := wire.Reply{Err: w.Err, Info: kvstore.Info{Generation: w.Generation}}
 		if explained {
-			reply.Err = wire.Bare(w.Err)
+			reply.Err = wire.KindOf(w.Err)
 		}
-		f.replies, explained = reply.Append(f.replies), explained || reply.Err != wire.Bare(reply.Err) //nolint:errorlint // a wrapped error has words
+		f.replies, explained = reply.Append(f.replies), explained || reply.Err != wire.KindOf(reply.Err) //nolint:errorlint // a wrapped error has words
 	}
 }
 
@@ -102,13 +102,13 @@ func (f *frame) finishWrites() {
 func (f *frame) flush() error {
 	n := f.node
 	if n.store.Durable() && !f.wait.Allowed() {
-		return tier.ErrWouldWait
+		return store.ErrWouldWait
 	}
 	var reply wire.Reply
 	if m := n.member.Map(); m != nil {
 		reply.Addr = m.Version
 	}
-	err := f.attempt(func(tier.Wait) error { return n.store.Checkpoint(f.alive) })
+	err := f.attempt(func(store.Wait) error { return n.store.Checkpoint(f.alive) })
 	if err != nil {
 		return err
 	}
@@ -121,8 +121,8 @@ func (f *frame) flush() error {
 // resolve tells a client what has become of a write that it got no answer to.
 func (f *frame) resolve(r *wire.Request) error {
 	var reply wire.Reply
-	reply.Err = f.attempt(func(w tier.Wait) (err error) {
-		reply.Info.Generation, err = f.node.member.Resolve(w, r.Key, r.Stamp)
+	reply.Err = f.attempt(func(w store.Wait) (err error) {
+		reply.Info.Generation, err = f.node.member.Resolve(w, r.Key, r.Attempt)
 		return err
 	})
 	return f.conclude(reply)
@@ -131,12 +131,12 @@ func (f *frame) resolve(r *wire.Request) error {
 // finish runs writes side by side, apart by the nodes that they wait for: one that is slow then holds up no other's partitions.
 func (n *Node) finish(writes []*write) {
 	var companies []uint64
-	var rounds [][]*replica.Write
+	var rounds [][]*replication.Write
 	for _, w := range writes {
 		if w.over || w.mustPassOn() {
 			continue
 		}
-		company := n.member.Company(w.Key)
+		company := n.member.ReplicaSetID(w.Key)
 		i := slices.Index(companies, company)
 		if i < 0 {
 			i, companies, rounds = len(rounds), append(companies, company), append(rounds, nil)
@@ -158,16 +158,16 @@ func (n *Node) finish(writes []*write) {
 // so under the client's stamp, so that the client can ask the new primary about it. The client repeats it.
 func (n *Node) passOn(w *write) (kvstore.Generation, error) {
 	m := n.member.Map()
-	p := &m.Partitions[m.Of(w.Key)]
-	if p.Epoch > w.Stamp.MapVersion || p.Primary() == partition.NodeID(n.engine.Geometry().Incarnation) {
+	p := &m.Partitions[m.PartitionOf(w.Key)]
+	if p.Epoch > w.Attempt.MapVersion || p.Primary() == clustermap.NodeID(n.engine.Geometry().Incarnation) {
 		return kvstore.Generation{}, w.Err
 	}
 	c, err := n.client(n.alive)
 	if err != nil {
 		return kvstore.Generation{}, err
 	}
-	terms := w.Terms
+	terms := w.Options
 	terms.Meta = w.Room.Meta
-	options := append([]kvstore.WriteOption{plan.Stamped(w.Stamp)}, terms.Options()...)
+	options := append([]kvstore.WriteOption{request.WithAttempt(w.Attempt)}, terms.List()...)
 	return c.Put(n.alive, w.Key, w.Room.Value[:w.Size], options...)
 }

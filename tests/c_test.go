@@ -4,14 +4,14 @@ import (
 	"os/exec"
 	"testing"
 
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/proto"
 )
 
 // These programs are built with AddressSanitizer, which fails them on a leak too.
 
 func TestTheCExampleRunsClean(t *testing.T) {
-	example := testbed.Spawn(t, exec.Command(testbed.Program(t, "c_example"), testbed.Shm.Serve(t).Addr))
+	example := testutil.Spawn(t, exec.Command(testutil.Program(t, "c_example"), testutil.Shm.Serve(t).Addr))
 	example.Expect("the same put again: condition failed")
 	example.Expect("from byte 7: remote memory")
 	must(t, example.Wait())
@@ -21,9 +21,9 @@ func TestTheCExampleRunsClean(t *testing.T) {
 }
 
 func TestTheCLibraryKeepsItsContract(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Serve(t)
-		program := testbed.Spawn(t, exec.Command(testbed.Program(t, "c_contract"), node.Addr, path.Transport, path.Devices))
+		program := testutil.Spawn(t, exec.Command(testutil.Program(t, "c_contract"), node.Addr, path.Transport, path.Devices))
 		program.Expect("freeze")
 		node.Freeze()
 		program.Send()
@@ -31,16 +31,16 @@ func TestTheCLibraryKeepsItsContract(t *testing.T) {
 		node.Resume()
 		program.Send()
 		program.Expect("check that nothing is held")
-		testbed.AwaitStatus(t, node.Addr, testbed.NothingHeld)
+		testutil.AwaitStatus(t, node.Addr, testutil.NothingHeld)
 		program.Send()
 		must(t, program.Wait())
 	})
 }
 
 func TestTheDriversLayerKeepsTensorStoresRules(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Serve(t)
-		testbed.SetPolicy(t, node.Addr, &proto.PolicyChange{Prefix: []byte("cache/"), Mode: new("cache")})
-		must(t, testbed.Spawn(t, exec.Command(testbed.Program(t, "store_check"), node.Addr, path.Transport, path.Devices)).Wait())
+		testutil.SetPolicy(t, node.Addr, &proto.PolicyChange{Prefix: []byte("cache/"), Mode: new("cache")})
+		must(t, testutil.Spawn(t, exec.Command(testutil.Program(t, "store_check"), node.Addr, path.Transport, path.Devices)).Wait())
 	})
 }

@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/kvstore/chunk"
 	"github.com/remotedram/remotedram/proto"
@@ -41,9 +41,9 @@ func present(t *testing.T, c *client.Client, batch []kvstore.Read) (count int) {
 }
 
 func TestAFullCacheTakesTinyAndHugeValuesAndEvictsNoMoreThanItMust(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		const huge = 11 << 20
-		random, node := rand.New(rand.NewPCG(testbed.Seed(t), 0)), path.Serve(t, "--mode=cache", "--memory=64MiB")
+		random, node := rand.New(rand.NewPCG(testutil.Seed(t), 0)), path.Serve(t, "--mode=cache", "--memory=64MiB")
 		c := path.Dial(t, node.Addr)
 		putMany(t, c, "old", 2100, 30_000)
 		for round := range 4 {
@@ -59,18 +59,18 @@ func TestAFullCacheTakesTinyAndHugeValuesAndEvictsNoMoreThanItMust(t *testing.T)
 			}
 			must(t, c.PutBatch(t.Context(), writes))
 			// At first all victims are small. Later the last may be huge.
-			pool, slack := testbed.Status(t, node.Addr).GetPool(), uint64(512<<10+min(round, 1)*huge)
+			pool, slack := testutil.Status(t, node.Addr).GetPool(), uint64(512<<10+min(round, 1)*huge)
 			if free, stored := pool.GetCapacityBytes()-pool.GetUsedBytes(), present(t, c, reads); free > slack || stored != len(reads) {
 				t.Fatalf("round %d left %d bytes free, and %d of its %d keys", round, free, stored, len(reads))
 			}
 		}
-	}, testbed.Shm, testbed.TCP, testbed.Emulated, testbed.GRPC)
+	}, testutil.Shm, testutil.TCP, testutil.Emulated, testutil.GRPC)
 }
 
 func TestWhatIsReadPinnedHeldOrStoredOutlastsAScan(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Serve(t, "--mode=cache", "--memory=4MiB")
-		testbed.SetPolicy(t, node.Addr, &proto.PolicyChange{Prefix: []byte("store/"), Mode: new("store")})
+		testutil.SetPolicy(t, node.Addr, &proto.PolicyChange{Prefix: []byte("store/"), Mode: new("store")})
 		c := path.Dial(t, node.Addr)
 		read, held, idle := putMany(t, c, "read", 50, 4000), putMany(t, c, "held", 50, 4000), putMany(t, c, "idle", 50, 4000)
 		kept := slices.Concat(read, held, putMany(t, c, "pinned", 50, 4000, kvstore.Pinned()), putMany(t, c, "store/", 50, 4000))
@@ -89,9 +89,9 @@ func TestWhatIsReadPinnedHeldOrStoredOutlastsAScan(t *testing.T) {
 		}
 
 		// A value that cannot fit beside those that stay costs no other its place.
-		before := testbed.Status(t, node.Addr).GetKeys()
+		before := testutil.Status(t, node.Addr).GetKeys()
 		_, err := c.Put(t.Context(), "huge", make([]byte, 4<<20-200_000))
-		if wantError(t, err, kvstore.ErrFull); testbed.Status(t, node.Addr).GetKeys() != before {
+		if wantError(t, err, kvstore.ErrFull); testutil.Status(t, node.Addr).GetKeys() != before {
 			t.Error("a put that was refused evicted keys")
 		}
 	})
@@ -100,23 +100,23 @@ func TestWhatIsReadPinnedHeldOrStoredOutlastsAScan(t *testing.T) {
 func TestAQuotaRefusesOrEvictsWithinItsPrefix(t *testing.T) {
 	for name, flags := range map[string][]string{"memory": nil, "disk": {"--memory=2MiB", "--data-dir", t.TempDir(), "--disk=12MiB"}} {
 		t.Run(name, func(t *testing.T) {
-			node := testbed.Shm.Serve(t, flags...)
-			c, quota := testbed.Shm.Dial(t, node.Addr), int64(4<<20)
+			node := testutil.Shm.Serve(t, flags...)
+			c, quota := testutil.Shm.Dial(t, node.Addr), int64(4<<20)
 			others, first := putMany(t, c, "other/", 100, 10_000), putMany(t, c, "team/", 300, 10_000)
-			testbed.SetPolicy(t, node.Addr, &proto.PolicyChange{Prefix: []byte("team/"), QuotaBytes: &quota})
+			testutil.SetPolicy(t, node.Addr, &proto.PolicyChange{Prefix: []byte("team/"), QuotaBytes: &quota})
 			_, err := c.Put(t.Context(), "team/large", make([]byte, 1_200_000))
 			wantError(t, err, kvstore.ErrFull)
 			put(t, c, first[0].Key, 1, 1_000_000)
 
-			testbed.SetPolicy(t, node.Addr, &proto.PolicyChange{Prefix: []byte("team/cache/"), Mode: new("cache")})
+			testutil.SetPolicy(t, node.Addr, &proto.PolicyChange{Prefix: []byte("team/cache/"), Mode: new("cache")})
 			cached := present(t, c, putMany(t, c, "team/cache/", 1000, 10_000))
-			use := testbed.Status(t, node.Addr).GetUses()[1]
+			use := testutil.Status(t, node.Addr).GetUses()[1]
 			if present(t, c, append(others, first...)) != 400 || cached < 15 || int64(use.GetBytes()) > quota || use.GetKeys() != uint64(300+cached) {
 				t.Fatalf("%d keys are cached, and the prefix has %v; or others were evicted", cached, use)
 			}
 
 			// This one is bounded only by the node.
-			testbed.SetPolicy(t, node.Addr, &proto.PolicyChange{Prefix: []byte("scratch/"), Mode: new("cache")})
+			testutil.SetPolicy(t, node.Addr, &proto.PolicyChange{Prefix: []byte("scratch/"), Mode: new("cache")})
 			if cached = present(t, c, putMany(t, c, "scratch/", 300, 140_000)); cached < 40 || cached == 300 || present(t, c, append(others, first...)) != 400 {
 				t.Fatalf("%d of 300 keys are cached; or others were evicted", cached)
 			}
@@ -125,10 +125,10 @@ func TestAQuotaRefusesOrEvictsWithinItsPrefix(t *testing.T) {
 }
 
 func TestAKeyExpiresOnTimeUnlessItIsHeld(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		const ttl = time.Second
 		node := path.Serve(t)
-		testbed.SetPolicy(t, node.Addr, &proto.PolicyChange{Prefix: []byte("brief/"), TtlNanos: new(int64(ttl))})
+		testutil.SetPolicy(t, node.Addr, &proto.PolicyChange{Prefix: []byte("brief/"), TtlNanos: new(int64(ttl))})
 		c, ctx := path.Dial(t, node.Addr), t.Context()
 		_, err := c.Put(ctx, "k", nil, kvstore.TTL(0))
 		wantError(t, err, kvstore.ErrOutOfRange)
@@ -153,22 +153,22 @@ func TestAKeyExpiresOnTimeUnlessItIsHeld(t *testing.T) {
 		if page, err := c.List(ctx, kvstore.Query{}); len(page.Entries) != 2 || present(t, c, lasting) != 2 {
 			t.Fatalf("the keys are %+v: %v", page, err)
 		}
-		testbed.AwaitStatus(t, node.Addr, func(s *proto.NodeStatus) bool { return s.GetKeys() == 2 && s.GetExpiredKeys() == 102 })
+		testutil.AwaitStatus(t, node.Addr, func(s *proto.NodeStatus) bool { return s.GetKeys() == 2 && s.GetExpiredKeys() == 102 })
 	})
 }
 
 func TestColdKeysExpireUnreadAndAfterARestart(t *testing.T) {
 	dir := t.TempDir()
 	node := serveOn(t, dir)
-	c := testbed.Shm.Dial(t, node.Addr)
+	c := testutil.Shm.Dial(t, node.Addr)
 	putMany(t, c, "brief", 400, 20_000, kvstore.TTL(2*time.Second))
 	putMany(t, c, "lasting", 1, 100, kvstore.TTL(time.Hour))
 	stop(t, node)
-	testbed.AwaitStatus(t, serveOn(t, dir).Addr, func(s *proto.NodeStatus) bool { return s.GetKeys() == 1 && s.GetDisk().GetUsedBytes() < 1000 })
+	testutil.AwaitStatus(t, serveOn(t, dir).Addr, func(s *proto.NodeStatus) bool { return s.GetKeys() == 1 && s.GetDisk().GetUsedBytes() < 1000 })
 }
 
 func TestAnArrayRefusesKeysThatMayVanish(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Serve(t)
 		c, ctx := path.Dial(t, node.Addr), t.Context()
 		spec, elements := chunk.Spec{Shape: []int64{4}, ChunkShape: []int64{2}, DataType: chunk.Uint8}, []uint8{1, 2, 3, 4}
@@ -178,7 +178,7 @@ func TestAnArrayRefusesKeysThatMayVanish(t *testing.T) {
 			must(t, err)
 			must(t, chunk.Write(ctx, a, a.Bounds(), elements))
 			change.Prefix = []byte(name + "/c/")
-			testbed.SetPolicy(t, node.Addr, change)
+			testutil.SetPolicy(t, node.Addr, change)
 			must(t, c.Delete(ctx, name+"/c/1"))
 			wantError(t, chunk.Read(ctx, a, a.Bounds(), elements), kvstore.ErrDenied)
 			wantError(t, chunk.Write(ctx, a, a.Bounds(), elements), kvstore.ErrDenied)
@@ -191,7 +191,7 @@ func TestAnArrayRefusesKeysThatMayVanish(t *testing.T) {
 			if must(t, chunk.Read(ctx, lossy, a.Bounds(), got)); !slices.Equal(got, []uint8{1, 2, 0, 0}) {
 				t.Errorf("read %v", got)
 			}
-			testbed.SetPolicy(t, node.Addr, &proto.PolicyChange{Prefix: change.GetPrefix(), AllowArrays: new(true)})
+			testutil.SetPolicy(t, node.Addr, &proto.PolicyChange{Prefix: change.GetPrefix(), AllowArrays: new(true)})
 			must(t, chunk.Read(ctx, a, a.Bounds(), got))
 			copy(elements, []uint8{1, 2, 3, 4})
 		}
@@ -199,7 +199,7 @@ func TestAnArrayRefusesKeysThatMayVanish(t *testing.T) {
 }
 
 func TestNoChunkExpiresUnlessThatIsAccepted(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Serve(t)
 		c, ctx, ttl := path.Dial(t, node.Addr), t.Context(), kvstore.TTL(time.Hour)
 		spec := chunk.Spec{Shape: []int64{4}, ChunkShape: []int64{2}, DataType: chunk.Uint8}
@@ -240,7 +240,7 @@ func TestNoChunkExpiresUnlessThatIsAccepted(t *testing.T) {
 		_, err = chunk.Open(ctx, c, "early", chunk.AllowLoss())
 		must(t, err)
 
-		testbed.SetPolicy(t, node.Addr, &proto.PolicyChange{AllowArrays: new(true)})
+		testutil.SetPolicy(t, node.Addr, &proto.PolicyChange{AllowArrays: new(true)})
 		c = path.Dial(t, node.Addr)
 		_, err = chunk.Open(ctx, c, "early")
 		must(t, err)
@@ -250,8 +250,8 @@ func TestNoChunkExpiresUnlessThatIsAccepted(t *testing.T) {
 }
 
 func TestAStreamThatCannotGrowLeavesTheCacheAlone(t *testing.T) {
-	node := testbed.Shm.Serve(t, "--mode=cache", "--memory=16MiB")
-	c := testbed.Shm.Dial(t, node.Addr)
+	node := testutil.Shm.Serve(t, "--mode=cache", "--memory=16MiB")
+	c := testutil.Shm.Dial(t, node.Addr)
 	keys := putMany(t, c, "", 500, 30_000)
 	view, _, err := c.View(t.Context(), key(250))
 	must(t, err)

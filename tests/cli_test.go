@@ -16,8 +16,8 @@ import (
 	"github.com/creack/pty"
 	"github.com/rogpeppe/go-internal/testscript"
 
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -26,14 +26,14 @@ import (
 //	rdram CODE ARG...  runs the program, which must exit with CODE
 //	pattern FILE SIZE  writes a file
 func TestCommands(t *testing.T) {
-	if testbed.InVM() {
+	if testutil.InVM() {
 		t.Skip("this test runs outside the virtual machine")
 	}
-	program := testbed.Program(t, "rdram")
+	program := testutil.Program(t, "rdram")
 	testscript.Run(t, testscript.Params{
 		Dir: "testdata",
 		Setup: func(env *testscript.Env) error {
-			env.Setenv("RDRAM_ADDR", testbed.Shm.Serve(env.T().(testing.TB)).Addr)
+			env.Setenv("RDRAM_ADDR", testutil.Shm.Serve(env.T().(testing.TB)).Addr)
 			env.Setenv("GORACE", os.Getenv("GORACE"))
 			env.Setenv("RDRAM", program)
 			return nil
@@ -58,9 +58,9 @@ func TestCommands(t *testing.T) {
 }
 
 // onTerminal starts rdram with its output on a terminal. The function returned waits for all of it.
-func onTerminal(t *testing.T, node testbed.Node, input io.Reader, args ...string) (screen func() string) {
+func onTerminal(t *testing.T, node testutil.Node, input io.Reader, args ...string) (screen func() string) {
 	t.Helper()
-	command := exec.Command(testbed.Program(t, "rdram"), append(args, "--addr", node.Addr)...)
+	command := exec.Command(testutil.Program(t, "rdram"), append(args, "--addr", node.Addr)...)
 	command.Stdin = input
 	terminal, err := pty.StartWithAttrs(command, &pty.Winsize{Rows: 24, Cols: 80}, nil)
 	must(t, err)
@@ -73,7 +73,7 @@ func onTerminal(t *testing.T, node testbed.Node, input io.Reader, args ...string
 }
 
 func TestOnlyALongTransferShowsProgress(t *testing.T) {
-	node := testbed.Shm.Serve(t)
+	node := testutil.Shm.Serve(t)
 	slow, feed := io.Pipe()
 	screen := onTerminal(t, node, slow, "put", "slow")
 	for range 15 {
@@ -92,8 +92,8 @@ func TestOnlyALongTransferShowsProgress(t *testing.T) {
 
 func TestATerminalGetsNoControlCharacters(t *testing.T) {
 	const hostile = "\x1b[2J\u009b\a"
-	node := testbed.Shm.Serve(t)
-	_, err := testbed.Shm.Dial(t, node.Addr).Put(t.Context(), hostile, []byte(hostile), kvstore.Meta([]byte(hostile)))
+	node := testutil.Shm.Serve(t)
+	_, err := testutil.Shm.Dial(t, node.Addr).Put(t.Context(), hostile, []byte(hostile), kvstore.Meta([]byte(hostile)))
 	must(t, err)
 	for _, args := range [][]string{{"get", hostile}, {"stat", hostile}, {"ls"}, {"ls", "-0"}, {"ls", "-l"}, {"ls", "--json"}} {
 		if text := onTerminal(t, node, strings.NewReader(""), args...)(); !strings.Contains(text, "[2J") || strings.ContainsAny(text, "\x1b\u009b\a") {
@@ -103,7 +103,7 @@ func TestATerminalGetsNoControlCharacters(t *testing.T) {
 }
 
 func TestServeStopsCleanlyWhateverItsClientsDo(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Serve(t, "--session-timeout=1h")
 		silent, err := net.Dial("tcp", node.Addr)
 		must(t, err)
@@ -119,12 +119,12 @@ func TestServeStopsCleanlyWhateverItsClientsDo(t *testing.T) {
 }
 
 func TestATimeoutEndsACommandThatIsStuckOnAPipe(t *testing.T) {
-	node := testbed.Shm.Serve(t)
-	put(t, testbed.Shm.Dial(t, node.Addr), "k", 1, 1<<20)
+	node := testutil.Shm.Serve(t)
+	put(t, testutil.Shm.Dial(t, node.Addr), "k", 1, 1<<20)
 	fifo := filepath.Join(t.TempDir(), "fifo")
 	must(t, syscall.Mkfifo(fifo, 0o600))
 	for _, verb := range []string{"get", "put"} {
-		command := exec.Command(testbed.Program(t, "rdram"), verb, "k", fifo, "--addr", node.Addr, "--timeout=500ms")
-		wantRefusal(t, testbed.Spawn(t, command), "deadline exceeded")
+		command := exec.Command(testutil.Program(t, "rdram"), verb, "k", fifo, "--addr", node.Addr, "--timeout=500ms")
+		wantRefusal(t, testutil.Spawn(t, command), "deadline exceeded")
 	}
 }

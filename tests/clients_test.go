@@ -9,13 +9,13 @@ import (
 	"testing"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
 func TestABatchThatOutlastsTheLeaseCompletes(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		const lease = 500 * time.Millisecond
 		node := path.Serve(t, "--lease="+lease.String())
 		c := path.Dial(t, node.Addr)
@@ -39,7 +39,7 @@ func TestABatchThatOutlastsTheLeaseCompletes(t *testing.T) {
 }
 
 func TestAnotherClientSeesAllOfAPutAtOnce(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Serve(t)
 		writer, reader := path.Dial(t, node.Addr), startActor(t, "actor", path, node)
 		for id := range uint64(fewerInVM(120, 16)) {
@@ -50,10 +50,10 @@ func TestAnotherClientSeesAllOfAPutAtOnce(t *testing.T) {
 }
 
 func TestSpaceFreedAtOneSizeServesAnother(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
-		random := rand.New(rand.NewPCG(testbed.Seed(t), 0))
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
+		random := rand.New(rand.NewPCG(testutil.Seed(t), 0))
 		node := path.Serve(t, "--memory=64MiB")
-		c := testbed.Shm.Dial(t, node.Addr)
+		c := testutil.Shm.Dial(t, node.Addr)
 		small := pattern.New(1, 100)
 		var doomed []kvstore.Write
 		var kept []kvstore.Read
@@ -74,9 +74,9 @@ func TestSpaceFreedAtOneSizeServesAnother(t *testing.T) {
 		}
 		must(t, c.DeleteBatch(t.Context(), doomed))
 		// The paths take turns, since filling a node for each would take minutes.
-		count := fill(t, 8<<20, c, path.Dial(t, node.Addr), testbed.GRPC.Dial(t, node.Addr))
+		count := fill(t, 8<<20, c, path.Dial(t, node.Addr), testutil.GRPC.Dial(t, node.Addr))
 
-		pool := testbed.Status(t, node.Addr).GetPool()
+		pool := testutil.Status(t, node.Addr).GetPool()
 		if share := float64(pool.GetUsedBytes()) / float64(pool.GetCapacityBytes()); share < 0.85 {
 			t.Errorf("live records fill %.0f%% of the memory outside the index", 100*share)
 		}
@@ -89,11 +89,11 @@ func TestSpaceFreedAtOneSizeServesAnother(t *testing.T) {
 				t.Fatalf("%s has changed", r.Key)
 			}
 		}
-	}, testbed.Emulated)
+	}, testutil.Emulated)
 }
 
 func TestClientsOfARestartedNodeUseNothingOld(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		const lease = "--lease=300ms"
 		node := path.Serve(t, lease)
 		c, sleeper := path.Dial(t, node.Addr), startActor(t, "actor", path, node)

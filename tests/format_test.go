@@ -11,10 +11,10 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/backup"
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
-	"github.com/remotedram/remotedram/internal/tier/disk"
+	"github.com/remotedram/remotedram/internal/cli/backup"
+	"github.com/remotedram/remotedram/internal/store/disk"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
@@ -39,7 +39,7 @@ func makeArchive(t *testing.T, path string) {
 	dir := t.TempDir()
 	for _, last := range []bool{false, true} {
 		node := serveOn(t, dir+"/data", "--durability=sync")
-		c := testbed.Shm.Dial(t, node.Addr)
+		c := testutil.Shm.Dial(t, node.Addr)
 		for key, v := range archived {
 			opts := []kvstore.WriteOption{kvstore.Meta([]byte(key)), kvstore.TTL(kvstore.Forever)}
 			if v.pinned {
@@ -53,13 +53,13 @@ func makeArchive(t *testing.T, path string) {
 			}
 		}
 		if !last {
-			testbed.SetPolicy(t, node.Addr, &proto.PolicyChange{Prefix: []byte("cache/"), Mode: new("cache"), QuotaBytes: new(int64(1 << 20)), TtlNanos: new(int64(time.Hour))})
+			testutil.SetPolicy(t, node.Addr, &proto.PolicyChange{Prefix: []byte("cache/"), Mode: new("cache"), QuotaBytes: new(int64(1 << 20)), TtlNanos: new(int64(time.Hour))})
 			put(t, c, "deleted", 1, 100)
 			stop(t, node)
 			continue
 		}
 		must(t, c.Delete(t.Context(), "deleted"))
-		must(t, exec.Command(testbed.Program(t, "rdram"), "backup", "", dir+"/backup", "--addr", node.Addr).Run())
+		must(t, exec.Command(testutil.Program(t, "rdram"), "backup", "", dir+"/backup", "--addr", node.Addr).Run())
 		node.Kill()
 	}
 	var archive bytes.Buffer
@@ -99,7 +99,7 @@ func TestEveryFormatStillOpens(t *testing.T) {
 
 			saved, err := os.ReadFile(dir + "/backup")
 			must(t, err)
-			c := testbed.Shm.Dial(t, testbed.Shm.Serve(t).Addr)
+			c := testutil.Shm.Dial(t, testutil.Shm.Serve(t).Addr)
 			_, err = backup.Restore(t.Context(), c, bytes.NewReader(saved), backup.Options{})
 			must(t, err)
 			wantArchived(t, c, nil)
@@ -114,7 +114,7 @@ func TestAFolderThatCannotBeMadePrivateKeepsItsFormat(t *testing.T) {
 	must(t, errors.Join(os.CopyFS(dir, archive), archive.Close()))
 	// A link to nowhere stops root too, which a foreign owner would not.
 	must(t, os.Symlink("nowhere", dir+"/data/intents"))
-	output, err := testbed.Shm.ServeCommand(t, "--data-dir", dir+"/data").CombinedOutput()
+	output, err := testutil.Shm.ServeCommand(t, "--data-dir", dir+"/data").CombinedOutput()
 	if err == nil || !bytes.Contains(output, []byte("intents")) {
 		t.Fatalf("the node ended with %v:\n%s", err, output)
 	}
@@ -135,14 +135,14 @@ func openArchivedFolder(t *testing.T, dir string) {
 	t.Helper()
 	for range 2 {
 		node := serveOn(t, dir+"/data")
-		wantArchived(t, testbed.Shm.Dial(t, node.Addr), func(key string) []byte {
+		wantArchived(t, testutil.Shm.Dial(t, node.Addr), func(key string) []byte {
 			generation, _ := os.ReadFile(fmt.Sprintf("%s/generation-%x", dir, key))
 			return generation
 		})
-		if p := testbed.MapOf(t, node.Addr).Policies.Of("cache/k"); !p.Cache || p.Quota != 1<<20 || p.TTL != time.Hour {
+		if p := testutil.MapOf(t, node.Addr).Policies.Of("cache/k"); !p.Cache || p.Quota != 1<<20 || p.TTL != time.Hour {
 			t.Errorf("the policy is %+v", p)
 		}
-		testbed.AwaitCluster(t, node.Addr, testbed.Healthy(1))
+		testutil.AwaitCluster(t, node.Addr, testutil.Healthy(1))
 		node.Kill()
 	}
 }

@@ -6,13 +6,13 @@ import (
 	"testing"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
 func TestGetsNeedNoServerCPUUntilTheLeaseEnds(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		lease := time.Duration(fewerInVM(5, 20)) * time.Second
 		node := path.Serve(t, "--lease="+lease.String())
 		// The reader connects while the index is small and none of the keys exists.
@@ -44,11 +44,11 @@ func TestGetsNeedNoServerCPUUntilTheLeaseEnds(t *testing.T) {
 		}
 		node.Resume()
 		wantValue(t, reader, key(1), 2)
-	}, testbed.Shm, testbed.Verbs)
+	}, testutil.Shm, testutil.Verbs)
 }
 
 func TestAWriteToAFrozenNodeIsNeverSentTwice(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Serve(t, "--lease=500ms", "--session-timeout="+expiry().String())
 		c := path.Dial(t, node.Addr)
 		node.Freeze()

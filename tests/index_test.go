@@ -8,9 +8,9 @@ import (
 	"testing"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/layout"
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/protocol/layout"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
@@ -39,16 +39,16 @@ func fillNode(t *testing.T, c *client.Client, prefix string, size, perBatch int)
 
 // growAndShrinkIndex fills a node with tiny keys, deletes them, and waits for the index to shrink.
 // It calls grown while the index is at its largest.
-func growAndShrinkIndex(t *testing.T, node testbed.Node, c *client.Client, grown func()) {
+func growAndShrinkIndex(t *testing.T, node testutil.Node, c *client.Client, grown func()) {
 	t.Helper()
 	fillNode(t, c, "tiny/", 16, 1000)
-	indexBytes := testbed.Status(t, node.Addr).GetMemory().GetIndexBytes()
+	indexBytes := testutil.Status(t, node.Addr).GetMemory().GetIndexBytes()
 	if indexBytes < indexedNodeMemory/8 {
 		t.Fatalf("tiny keys grew the index to only %d bytes", indexBytes)
 	}
 	grown()
 	must(t, c.DeleteRange(t.Context(), "tiny/", "tiny0"))
-	testbed.AwaitStatus(t, node.Addr, func(s *proto.NodeStatus) bool {
+	testutil.AwaitStatus(t, node.Addr, func(s *proto.NodeStatus) bool {
 		return s.GetMemory().GetIndexBytes() == layout.SegmentSize
 	})
 }
@@ -64,7 +64,7 @@ func putKept(t *testing.T, c *client.Client) {
 const keptKeys = 40
 
 func TestTheIndexGivesItsMemoryBackToValues(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		// No lease is renewed, so the reader has to find out by itself that the index has shrunk.
 		node := path.Serve(t, fmt.Sprint("--memory=", indexedNodeMemory), "--lease=1h", "--session-timeout=1h")
 		writer := path.Dial(t, node.Addr)
@@ -104,11 +104,11 @@ func TestTheIndexGivesItsMemoryBackToValues(t *testing.T) {
 		if requests > 0 {
 			t.Errorf("%d gets were requests to the node", requests)
 		}
-	}, testbed.Shm, testbed.Emulated, testbed.Verbs)
+	}, testutil.Shm, testutil.Emulated, testutil.Verbs)
 }
 
 func TestGetsAreRightWhileTheIndexGrowsAndShrinks(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Serve(t, fmt.Sprint("--memory=", indexedNodeMemory))
 		writer, reader := path.Dial(t, node.Addr), path.Dial(t, node.Addr)
 		putKept(t, writer)
@@ -130,5 +130,5 @@ func TestGetsAreRightWhileTheIndexGrowsAndShrinks(t *testing.T) {
 			fillNode(t, writer, "large/", 64<<10, 1)
 			must(t, writer.DeleteRange(t.Context(), "large/", "large0"))
 		}
-	}, testbed.Shm, testbed.Emulated, testbed.Verbs)
+	}, testutil.Shm, testutil.Emulated, testutil.Verbs)
 }

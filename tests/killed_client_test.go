@@ -9,14 +9,14 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/proto"
 )
 
 // footprint is what a node keeps for sessions, outside its pool.
 type footprint struct{ descriptors, rings int }
 
-func footprintOf(t *testing.T, node testbed.Node) footprint {
+func footprintOf(t *testing.T, node testutil.Node) footprint {
 	t.Helper()
 	descriptors, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", node.PID()))
 	must(t, err)
@@ -26,21 +26,21 @@ func footprintOf(t *testing.T, node testbed.Node) footprint {
 }
 
 // wantNoLeak empties the node, whose only client is c, and waits until it is as it was before.
-func wantNoLeak(t *testing.T, node testbed.Node, c *client.Client, before footprint) {
+func wantNoLeak(t *testing.T, node testutil.Node, c *client.Client, before footprint) {
 	t.Helper()
-	testbed.AwaitStatus(t, node.Addr, func(s *proto.NodeStatus) bool { return sessions(1)(s) && testbed.NothingHeld(s) })
+	testutil.AwaitStatus(t, node.Addr, func(s *proto.NodeStatus) bool { return sessions(1)(s) && testutil.NothingHeld(s) })
 	must(t, c.DeleteRange(t.Context(), "", ""))
-	if used := testbed.Status(t, node.Addr).GetPool().GetUsedBytes(); used != 0 {
+	if used := testutil.Status(t, node.Addr).GetPool().GetUsedBytes(); used != 0 {
 		t.Errorf("%d bytes are used with no keys", used)
 	}
-	testbed.Await(t, fmt.Sprintf("the node's footprint to return to %+v", before), func() bool {
+	testutil.Await(t, fmt.Sprintf("the node's footprint to return to %+v", before), func() bool {
 		now := footprintOf(t, node)
 		return now.descriptors <= before.descriptors && now.rings == before.rings
 	})
 }
 
 func TestWritersKilledBeforeCommitLeakNothing(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Serve(t)
 		c := path.Dial(t, node.Addr)
 		put(t, c, "k", 1, 100)
@@ -48,7 +48,7 @@ func TestWritersKilledBeforeCommitLeakNothing(t *testing.T) {
 		// Each writer starts while the one before it works.
 		next := startActor(t, "actor", path, node)
 		writers := fewerInVM(1000, 20)
-		if path != testbed.Shm && os.Getenv("RDRAM_TEST_RUNS") == "" {
+		if path != testutil.Shm && os.Getenv("RDRAM_TEST_RUNS") == "" {
 			writers = min(writers, 200) // a process takes long to start
 		}
 		for i := range uint64(writers) {
@@ -66,8 +66,8 @@ func TestWritersKilledBeforeCommitLeakNothing(t *testing.T) {
 }
 
 func TestAClientKilledAtAnyPointLeaksNothingAndBlocksNobody(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
-		random := rand.New(rand.NewPCG(testbed.Seed(t), 0))
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
+		random := rand.New(rand.NewPCG(testutil.Seed(t), 0))
 		// Sessions never time out here, so nothing below can be waiting for that.
 		node := path.Serve(t, "--session-timeout=1h")
 		c := path.Dial(t, node.Addr)
@@ -88,5 +88,5 @@ func TestAClientKilledAtAnyPointLeaksNothingAndBlocksNobody(t *testing.T) {
 			wantValue(t, c, "k", 7)
 		}
 		wantNoLeak(t, node, c, before)
-	}, testbed.Abrupt...)
+	}, testutil.Abrupt...)
 }

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -23,7 +23,7 @@ func after(shell string, node *exec.Cmd) *exec.Cmd {
 	return command
 }
 
-func wantRefusal(t *testing.T, node *testbed.Process, words ...string) {
+func wantRefusal(t *testing.T, node *testutil.Process, words ...string) {
 	t.Helper()
 	err := node.Wait()
 	for _, word := range words {
@@ -34,29 +34,29 @@ func wantRefusal(t *testing.T, node *testbed.Process, words ...string) {
 }
 
 func TestALowLockLimitIsNamed(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		command := after("ulimit -l 8192", path.ServeCommand(t))
 		if os.Geteuid() == 0 {
 			command = asNobody(t, command)
 		}
-		process := testbed.Spawn(t, command)
+		process := testutil.Spawn(t, command)
 		const advice = "limit is 8.0 MiB; raise it with `ulimit -l`"
-		if path == testbed.Verbs {
+		if path == testutil.Verbs {
 			wantRefusal(t, process, "RDMA needs pinned memory", advice)
 			return
 		}
-		node := testbed.Ready(process)
+		node := testutil.Ready(process)
 		c := path.Dial(t, node.Addr)
 		put(t, c, "k", 1, 20<<20)
 		wantValue(t, c, "k", 1)
-		if log := node.Log(); testbed.Status(t, node.Addr).GetMemory().GetPinned() || !strings.Contains(log, "not pinned") || !strings.Contains(log, advice) {
+		if log := node.Log(); testutil.Status(t, node.Addr).GetMemory().GetPinned() || !strings.Contains(log, "not pinned") || !strings.Contains(log, advice) {
 			t.Errorf("the node did not say that it is unpinned: %s", log)
 		}
 	})
 }
 
 // crowd connects 250 clients, and returns those that were let in. The others must be refused in these words.
-func crowd(t *testing.T, path testbed.Path, address, words string) (admitted []*client.Client) {
+func crowd(t *testing.T, path testutil.Path, address, words string) (admitted []*client.Client) {
 	t.Helper()
 	const clients = 250
 	for range clients {
@@ -75,10 +75,10 @@ func crowd(t *testing.T, path testbed.Path, address, words string) (admitted []*
 }
 
 func TestSessionsAreRefusedBeforeTheDiskOrPeersRunShort(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		flags := []string{"--partitions=8", "--replicas=2", "--transport=" + path.Transport}
 		serve := path.ServeCommand(t, append(flags, "--data-dir", t.TempDir())...)
-		node := testbed.Ready(testbed.Spawn(t, after("ulimit -n 1024", serve)))
+		node := testutil.Ready(testutil.Spawn(t, after("ulimit -n 1024", serve)))
 		admitted := crowd(t, path, node.Addr, "raise the node's `ulimit -n`")
 
 		// Each large value is a file.
@@ -87,7 +87,7 @@ func TestSessionsAreRefusedBeforeTheDiskOrPeersRunShort(t *testing.T) {
 		}
 		must(t, admitted[0].Flush(t.Context()))
 		path.Serve(t, append(flags, "--data-dir", t.TempDir(), "--join", node.Addr)...)
-		testbed.AwaitCluster(t, node.Addr, testbed.Settled(2))
+		testutil.AwaitCluster(t, node.Addr, testutil.Settled(2))
 		put(t, admitted[0], key(0), 2, 1<<20)
 		must(t, admitted[0].Flush(t.Context()))
 		log := node.Log()
@@ -98,45 +98,45 @@ func TestSessionsAreRefusedBeforeTheDiskOrPeersRunShort(t *testing.T) {
 		for _, c := range admitted {
 			must(t, c.Close())
 		}
-		testbed.Await(t, "room", func() bool {
+		testutil.Await(t, "room", func() bool {
 			c, err := client.Dial(t.Context(), node.Addr)
 			return err == nil && c.Close() == nil
 		})
-	}, testbed.Shm, testbed.TCP, testbed.GRPC)
+	}, testutil.Shm, testutil.TCP, testutil.GRPC)
 }
 
 func TestAValueSpansRegions(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Serve(t, "--max-region=4MiB")
-		if regions := testbed.Status(t, node.Addr).GetMemory().GetRegions(); regions != 8 {
+		if regions := testutil.Status(t, node.Addr).GetMemory().GetRegions(); regions != 8 {
 			t.Errorf("32 MiB are in %d regions of 4 MiB", regions)
 		}
 		c := path.Dial(t, node.Addr)
 		put(t, c, "k", 1, 13<<20)
 		wantValue(t, c, "k", 1)
-	}, testbed.Emulated, testbed.Verbs)
+	}, testutil.Emulated, testutil.Verbs)
 }
 
 func TestMoreMemoryThanTheHostHasIsRefused(t *testing.T) {
-	wantRefusal(t, testbed.Spawn(t, testbed.GRPC.ServeCommand(t, "--memory=7TiB")), "get 7.0 TiB of memory", "ask for less")
+	wantRefusal(t, testutil.Spawn(t, testutil.GRPC.ServeCommand(t, "--memory=7TiB")), "get 7.0 TiB of memory", "ask for less")
 }
 
 // This runs in the virtual machine alone, whose cgroups are the test's to change.
 func TestMoreMemoryThanTheCgroupAllowsIsRefused(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		const root = "/sys/fs/cgroup"
 		must(t, unix.Mount("cgroup2", root, "cgroup2", 0, ""))
 		must(t, os.WriteFile(filepath.Join(root, "cgroup.subtree_control"), []byte("+memory"), 0))
 		must(t, os.Mkdir(filepath.Join(root, "small"), 0o755))
 		must(t, os.WriteFile(filepath.Join(root, "small/memory.max"), []byte("200M"), 0))
 		const join = "echo $$ >" + root + "/small/cgroup.procs"
-		wantRefusal(t, testbed.Spawn(t, after(join, path.ServeCommand(t, "--memory=256MiB"))), "the cgroup's limit is 200 MiB")
-		testbed.Ready(testbed.Spawn(t, after(join, path.ServeCommand(t, "--memory=64MiB"))))
-	}, testbed.Verbs)
+		wantRefusal(t, testutil.Spawn(t, after(join, path.ServeCommand(t, "--memory=256MiB"))), "the cgroup's limit is 200 MiB")
+		testutil.Ready(testutil.Spawn(t, after(join, path.ServeCommand(t, "--memory=64MiB"))))
+	}, testutil.Verbs)
 }
 
 // socketsOf returns what a node's descriptors refer to. A socket is "socket:[INODE]".
-func socketsOf(node testbed.Node) map[string]bool {
+func socketsOf(node testutil.Node) map[string]bool {
 	own := map[string]bool{}
 	descriptors, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", node.PID()))
 	for _, descriptor := range descriptors {
@@ -147,7 +147,7 @@ func socketsOf(node testbed.Node) map[string]bool {
 }
 
 func TestEverySocketIsOnTheListenAddress(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Serve(t)
 		put(t, path.Dial(t, node.Addr), "k", 1, 100)
 		own := socketsOf(node)

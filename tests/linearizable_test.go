@@ -10,15 +10,15 @@ import (
 	"testing"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/layout"
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/history"
+	"github.com/remotedram/remotedram/internal/protocol/layout"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/history"
 )
 
 var errTooCalm = errors.New("the index did not grow, or the pool did not compact")
 
 // race repeats a sound run in which the pool did not compact, since that depends on how the racers interleave.
-func race(t *testing.T, build string, path testbed.Path, seed uint64, flags ...string) (err error) {
+func race(t *testing.T, build string, path testutil.Path, seed uint64, flags ...string) (err error) {
 	t.Helper()
 	for range 5 {
 		if err = raceOnce(t, build, path, seed, flags...); !errors.Is(err, errTooCalm) {
@@ -31,7 +31,7 @@ func race(t *testing.T, build string, path testbed.Path, seed uint64, flags ...s
 
 // raceOnce has three processes of two racers each loose on a new node, and checks their history.
 // A node with a durability gets a new data folder.
-func raceOnce(t *testing.T, build string, path testbed.Path, seed uint64, flags ...string) error {
+func raceOnce(t *testing.T, build string, path testutil.Path, seed uint64, flags ...string) error {
 	t.Helper()
 	command := "race"
 	if slices.Contains(flags, "--durability") {
@@ -39,7 +39,7 @@ func raceOnce(t *testing.T, build string, path testbed.Path, seed uint64, flags 
 	}
 	node := path.Serve(t, append(flags, fmt.Sprint("--memory=", history.NodeMemory))...)
 	defer node.Kill()
-	var actors []*testbed.Process
+	var actors []*testutil.Process
 	for id := range 3 {
 		actor := startActor(t, build, path, node)
 		defer actor.Kill()
@@ -48,12 +48,12 @@ func raceOnce(t *testing.T, build string, path testbed.Path, seed uint64, flags 
 	}
 	// A process that is stopped for a moment is often in the middle of a read.
 	random := rand.New(rand.NewPCG(seed, 0))
-	busy := func(p *testbed.Process) bool { return !p.Answered() }
+	busy := func(p *testutil.Process) bool { return !p.Answered() }
 	// The index shrinks again when keys leave memory, so its size at the end does not show that it grew.
 	var indexBytes uint64
-	for start := time.Now(); slices.ContainsFunc(actors, busy) && time.Since(start) < testbed.Patience; {
+	for start := time.Now(); slices.ContainsFunc(actors, busy) && time.Since(start) < testutil.Patience; {
 		if indexBytes <= layout.SegmentSize && random.IntN(20) == 0 {
-			indexBytes = testbed.Status(t, node.Addr).GetMemory().GetIndexBytes()
+			indexBytes = testutil.Status(t, node.Addr).GetMemory().GetIndexBytes()
 		}
 		actor := actors[random.IntN(len(actors))]
 		actor.Signal(syscall.SIGSTOP)
@@ -68,9 +68,9 @@ func raceOnce(t *testing.T, build string, path testbed.Path, seed uint64, flags 
 		}
 		all = append(all, ops...)
 	}
-	s := testbed.Status(t, node.Addr)
+	s := testutil.Status(t, node.Addr)
 	t.Logf("%d compactions, %d bytes loaded", s.GetPool().GetCompactions(), s.GetDisk().GetLoadedBytes())
-	switch err := history.Check(all, testbed.Patience); {
+	switch err := history.Check(all, testutil.Patience); {
 	case err != nil:
 		return err
 	case s.GetDisk() != nil && s.GetDisk().GetLoadedBytes() == 0:
@@ -82,8 +82,8 @@ func raceOnce(t *testing.T, build string, path testbed.Path, seed uint64, flags 
 }
 
 func TestHistoriesAreLinearizable(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
-		seed := testbed.Seed(t)
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
+		seed := testutil.Seed(t)
 		for round := range fewerInVM(2, 1) {
 			must(t, race(t, "actor", path, seed+uint64(round)))
 		}
@@ -91,15 +91,15 @@ func TestHistoriesAreLinearizable(t *testing.T) {
 }
 
 func TestHistoriesAreLinearizableWhileSpilling(t *testing.T) {
-	durabilities := map[testbed.Path]string{testbed.Shm: "async", testbed.TCP: "none", testbed.Emulated: "none", testbed.GRPC: "sync", testbed.Verbs: "async"}
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
-		must(t, race(t, "actor", path, testbed.Seed(t), "--durability", durabilities[path]))
+	durabilities := map[testutil.Path]string{testutil.Shm: "async", testutil.TCP: "none", testutil.Emulated: "none", testutil.GRPC: "sync", testutil.Verbs: "async"}
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
+		must(t, race(t, "actor", path, testutil.Seed(t), "--durability", durabilities[path]))
 	})
 }
 
 func TestHistoriesWithoutValidationAreNot(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
-		seed := testbed.Seed(t)
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
+		seed := testutil.Seed(t)
 		for round := range uint64(30) {
 			t.Setenv("RDRAM_TEST_PLANTED", "no-validation")
 			err := race(t, "planted_actor", path, seed+round)
@@ -108,5 +108,5 @@ func TestHistoriesWithoutValidationAreNot(t *testing.T) {
 			}
 		}
 		t.Error("reads that were never validated passed the check")
-	}, testbed.Shm, testbed.Emulated)
+	}, testutil.Shm, testutil.Emulated)
 }

@@ -6,8 +6,8 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -17,7 +17,7 @@ func TestAValueOfFiveGiB(t *testing.T) {
 	}
 	const size = 5 << 30
 	value := make([]byte, size)
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Serve(t, "--memory=5200MiB", "--max-region=1GiB")
 		c := path.Dial(t, node.Addr)
 		pattern.Fill(value, 1)

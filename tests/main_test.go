@@ -7,23 +7,23 @@ import (
 	"testing"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-var must, wantError = testbed.Must, testbed.WantError
+var must, wantError = testutil.Must, testutil.WantError
 
 // startActor starts a build of tests/actor, which then connects.
-func startActor(t *testing.T, build string, path testbed.Path, node testbed.Node) *testbed.Process {
+func startActor(t *testing.T, build string, path testutil.Path, node testutil.Node) *testutil.Process {
 	t.Helper()
-	p := testbed.Spawn(t, exec.Command(testbed.Program(t, build), node.Addr, path.Transport, path.Devices))
+	p := testutil.Spawn(t, exec.Command(testutil.Program(t, build), node.Addr, path.Transport, path.Devices))
 	p.Expect("started")
 	return p
 }
 
 // ask has an actor do something, and checks its answer.
-func ask(t *testing.T, actor *testbed.Process, want any, words ...any) {
+func ask(t *testing.T, actor *testutil.Process, want any, words ...any) {
 	t.Helper()
 	actor.Send(words...)
 	if got := actor.Line(); got != fmt.Sprint(want) {
@@ -33,7 +33,7 @@ func ask(t *testing.T, actor *testbed.Process, want any, words ...any) {
 
 // fewerInVM scales a count down for the emulated processor.
 func fewerInVM(host, vm int) int {
-	if testbed.InVM() {
+	if testutil.InVM() {
 		return vm
 	}
 	return host

@@ -7,34 +7,34 @@ import (
 	"testing"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/proto"
 )
 
 func TestWhatTheUserNamedIsNeverReplacedByTCP(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node, devices, transports := path.Serve(t), "found: ", "found: "
-		if path == testbed.Verbs {
+		if path == testutil.Verbs {
 			devices, transports = devices+path.Devices, transports+"rc_verbs, ud_verbs"
 		}
 		for flag, want := range map[string]string{"--devices=mlx9_9": "is missing or down; " + devices, "--ucx-transports=srd": "srd; " + transports} {
 			for _, command := range []*exec.Cmd{
-				exec.Command(testbed.Program(t, "rdram"), "ls", "--addr", node.Addr, flag),
-				exec.Command(testbed.Program(t, "rdram"), "serve", "--listen=127.0.0.1:0", "--memory=2MiB", "--until-input-ends", flag),
+				exec.Command(testutil.Program(t, "rdram"), "ls", "--addr", node.Addr, flag),
+				exec.Command(testutil.Program(t, "rdram"), "serve", "--listen=127.0.0.1:0", "--memory=2MiB", "--until-input-ends", flag),
 			} {
 				if output, err := command.CombinedOutput(); err == nil || !strings.Contains(string(output), want) {
 					t.Errorf("%v gave %v: %s", command.Args, err, output)
 				}
 			}
 		}
-	}, testbed.TCP, testbed.Verbs)
+	}, testutil.TCP, testutil.Verbs)
 }
 
 func TestTransportsAreTriedInOrder(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
-		both, rdma, tcp := path.Serve(t), path.Serve(t, "--ucx-transports=rc"), testbed.Ready(testbed.Spawn(t, exec.Command(
-			testbed.Program(t, "rdram"), "serve", "--listen=127.0.0.1:0", "--memory=2MiB", "--partitions=16", "--ucx-transports=tcp")))
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
+		both, rdma, tcp := path.Serve(t), path.Serve(t, "--ucx-transports=rc"), testutil.Ready(testutil.Spawn(t, exec.Command(
+			testutil.Program(t, "rdram"), "serve", "--listen=127.0.0.1:0", "--memory=2MiB", "--partitions=16", "--ucx-transports=tcp")))
 		for _, c := range []struct{ address, transports, want string }{
 			{both.Addr, "dc rc_verbs tcp", "rc_verbs/"}, {both.Addr, "tcp rc", "tcp/lo"}, {rdma.Addr, "tcp rc", "rc_verbs/"},
 			{tcp.Addr, "rc tcp", "tcp/lo"}, {tcp.Addr, "rc", "has no RDMA device"}, {rdma.Addr, "tcp", "offers none"},
@@ -51,18 +51,18 @@ func TestTransportsAreTriedInOrder(t *testing.T) {
 				t.Errorf("%+v gave %s", c, got)
 			}
 		}
-	}, testbed.Verbs)
+	}, testutil.Verbs)
 }
 
 func TestWorkersShareTheCalls(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		cluster := path.ServeCluster(t, 2, "--ucx-workers=2")
 		address := cluster.Nodes[0].Addr
 		c, err := client.Dial(t.Context(), address, client.WithTransport("ucx"), client.WithDevices(path.Devices), client.WithUCXWorkers(3))
 		must(t, err)
 		defer c.Close()
 		var id uint64
-		testbed.AwaitStatus(t, address, func(status *proto.NodeStatus) bool {
+		testutil.AwaitStatus(t, address, func(status *proto.NodeStatus) bool {
 			id++
 			var writers sync.WaitGroup
 			for i := range 12 {
@@ -79,6 +79,6 @@ func TestWorkersShareTheCalls(t *testing.T) {
 			return status.GetSessions() >= 3
 		})
 		must(t, c.Close())
-		testbed.AwaitStatus(t, address, testbed.NothingHeld)
-	}, testbed.TCP, testbed.Verbs)
+		testutil.AwaitStatus(t, address, testutil.NothingHeld)
+	}, testutil.TCP, testutil.Verbs)
 }

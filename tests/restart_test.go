@@ -15,9 +15,9 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
-	"github.com/remotedram/remotedram/internal/testbed/seed"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
+	"github.com/remotedram/remotedram/internal/testutil/seed"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
@@ -25,12 +25,12 @@ import (
 // A restarted node waits its last lease out.
 var quickRestart = []string{"--lease=400ms", "--partitions=16"}
 
-func serveOn(t *testing.T, dir string, flags ...string) testbed.Node {
+func serveOn(t *testing.T, dir string, flags ...string) testutil.Node {
 	t.Helper()
-	return testbed.Shm.Serve(t, slices.Concat(quickRestart, []string{"--memory=2MiB", "--data-dir", dir}, flags)...)
+	return testutil.Shm.Serve(t, slices.Concat(quickRestart, []string{"--memory=2MiB", "--data-dir", dir}, flags)...)
 }
 
-func stop(t *testing.T, node testbed.Node) {
+func stop(t *testing.T, node testutil.Node) {
 	t.Helper()
 	node.Signal(syscall.SIGTERM)
 	must(t, node.Wait())
@@ -97,16 +97,16 @@ func writeUntil(ctx context.Context, c *client.Client, random *rand.Rand, start 
 func TestEachDurabilityKeepsItsPromiseThroughKills(t *testing.T) {
 	for _, durability := range []string{"none", "async", "replicated", "sync"} {
 		t.Run(durability, func(t *testing.T) {
-			random, dir := rand.New(rand.NewPCG(testbed.Seed(t), 0)), t.TempDir()
+			random, dir := rand.New(rand.NewPCG(testutil.Seed(t), 0)), t.TempDir()
 			var promised promise
 			var crashed bool
 			for round := range 5*seed.Runs() + 1 {
 				node := serveOn(t, dir, "--durability", durability)
-				c := testbed.Shm.Dial(t, node.Addr)
+				c := testutil.Shm.Dial(t, node.Addr)
 				if crashed && durability == "none" {
 					_, _, err := c.Get(t.Context(), key(0))
 					wantError(t, err, kvstore.ErrDataLost)
-					must(t, exec.Command(testbed.Program(t, "rdram"), "accept-loss", "--addr", node.Addr).Run())
+					must(t, exec.Command(testutil.Program(t, "rdram"), "accept-loss", "--addr", node.Addr).Run())
 					promised = promise{}
 				}
 				found := promised.check(t, c, crashed && durability == "async")
@@ -134,7 +134,7 @@ func TestEachDurabilityKeepsItsPromiseThroughKills(t *testing.T) {
 func TestAFlushTellsOfWritesThatACrashHasUndone(t *testing.T) {
 	dir := t.TempDir()
 	node := serveOn(t, dir, "--durability=async")
-	writer, idle := testbed.Shm.Dial(t, node.Addr), testbed.Shm.Dial(t, node.Addr)
+	writer, idle := testutil.Shm.Dial(t, node.Addr), testutil.Shm.Dial(t, node.Addr)
 	generation := put(t, writer, "flushed", 1, 100)
 	must(t, writer.Flush(t.Context()))
 	// With a file in the place of their folder, no large value can be saved.
@@ -153,7 +153,7 @@ func TestAFlushTellsOfWritesThatACrashHasUndone(t *testing.T) {
 	wantError(t, err, kvstore.ErrDataLost)
 	_, err = idle.Put(t.Context(), "flushed", nil, kvstore.IfGeneration(generation))
 	must(t, errors.Join(err, idle.Flush(t.Context()), writer.Flush(t.Context())))
-	output, err := exec.Command(testbed.Program(t, "rdram"), "flush", "--addr", node.Addr).CombinedOutput()
+	output, err := exec.Command(testutil.Program(t, "rdram"), "flush", "--addr", node.Addr).CombinedOutput()
 	if err == nil || !bytes.Contains(output, []byte("1 keys have lost their latest values: not flushed;")) {
 		t.Errorf("rdram flush gave %v: %s", err, output)
 	}
@@ -168,7 +168,7 @@ func TestAFlushTellsOfWritesThatACrashHasUndone(t *testing.T) {
 func TestAnOpenFolderIsClosedToOtherUsers(t *testing.T) {
 	dir := t.TempDir()
 	must(t, os.Chmod(dir, 0o755))
-	put(t, testbed.Shm.Dial(t, serveOn(t, dir).Addr), "k", 1, 300_000)
+	put(t, testutil.Shm.Dial(t, serveOn(t, dir).Addr), "k", 1, 300_000)
 	for _, part := range []string{"", "pebble", "values"} {
 		info, err := os.Stat(filepath.Join(dir, part))
 		must(t, err)
@@ -182,11 +182,11 @@ func TestAnOpenFolderIsClosedToOtherUsers(t *testing.T) {
 func TestHitsAndMissesAreOneSidedAgainAfterARestart(t *testing.T) {
 	dir := t.TempDir()
 	node := serveOn(t, dir, "--lease=3s")
-	put(t, testbed.Shm.Dial(t, node.Addr), "k", 1, 300_000)
+	put(t, testutil.Shm.Dial(t, node.Addr), "k", 1, 300_000)
 	stop(t, node)
 	node = serveOn(t, dir)
-	c := testbed.Shm.Dial(t, node.Addr)
-	testbed.Await(t, "one-sided reads", func() bool {
+	c := testutil.Shm.Dial(t, node.Addr)
+	testutil.Await(t, "one-sided reads", func() bool {
 		time.Sleep(100 * time.Millisecond)
 		node.Freeze()
 		defer node.Resume()
@@ -201,7 +201,7 @@ func TestHitsAndMissesAreOneSidedAgainAfterARestart(t *testing.T) {
 func TestAFlippedBitIsAnErrorUntilTheKeyIsWrittenAgain(t *testing.T) {
 	dir := t.TempDir()
 	node := serveOn(t, dir)
-	c := testbed.Shm.Dial(t, node.Addr)
+	c := testutil.Shm.Dial(t, node.Addr)
 	put(t, c, "a", 1, 100)
 	put(t, c, "k", 1, 300_000)
 	stop(t, node)
@@ -213,28 +213,28 @@ func TestAFlippedBitIsAnErrorUntilTheKeyIsWrittenAgain(t *testing.T) {
 
 	// The scrub never gets past the first key, so it is a read that finds the damage.
 	node = serveOn(t, dir, "--scrub-rate=1")
-	c = testbed.Shm.Dial(t, node.Addr)
+	c = testutil.Shm.Dial(t, node.Addr)
 	if start, _, err := c.Get(t.Context(), "k", kvstore.Range(0, 1000)); !bytes.Equal(start, pattern.New(1, 300_000)[:1000]) {
 		t.Errorf("the part before the damage gave %v", err)
 	}
 	_, _, err = c.Get(t.Context(), "k")
 	wantError(t, err, kvstore.ErrDataLost)
-	testbed.AwaitCluster(t, node.Addr, func(s *proto.StatusResponse) bool { return s.GetCluster().GetHealth() == "data lost" })
+	testutil.AwaitCluster(t, node.Addr, func(s *proto.StatusResponse) bool { return s.GetCluster().GetHealth() == "data lost" })
 	put(t, c, "k", 2, 300_000)
 	wantValue(t, c, "k", 2)
-	testbed.AwaitCluster(t, node.Addr, testbed.Healthy(1))
+	testutil.AwaitCluster(t, node.Addr, testutil.Healthy(1))
 }
 
 // The node has a file system of its own, which another program fills.
 func TestAFullDiskLosesNothing(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		dir := t.TempDir()
 		command := after("mount -t tmpfs -o size=64m none "+dir, path.ServeCommand(t, "--memory=4MiB", "--data-dir", dir+"/data", "--partitions=16"))
 		command.SysProcAttr = &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNS}
 		if os.Geteuid() != 0 && os.Getenv("CI") == "" {
 			t.Skip("a mount takes root")
 		}
-		node := testbed.Ready(testbed.Spawn(t, command))
+		node := testutil.Ready(testutil.Spawn(t, command))
 		c, other := path.Dial(t, node.Addr), fmt.Sprint("/proc/", node.PID(), "/root", dir, "/other")
 		stored := 0
 		fill := func() (err error) {
@@ -253,7 +253,7 @@ func TestAFullDiskLosesNothing(t *testing.T) {
 
 		must(t, os.Remove(other))
 		must(t, c.Flush(t.Context()))
-		testbed.AwaitStatus(t, node.Addr, func(s *proto.NodeStatus) bool { return s.GetDisk().GetLimitBytes() > 32<<20 })
+		testutil.AwaitStatus(t, node.Addr, func(s *proto.NodeStatus) bool { return s.GetDisk().GetLimitBytes() > 32<<20 })
 		wantError(t, fill(), kvstore.ErrFull)
 		must(t, c.Flush(t.Context()))
 		for i := range stored {
@@ -264,5 +264,5 @@ func TestAFullDiskLosesNothing(t *testing.T) {
 			t.Errorf("the disk took only %d values", stored)
 		}
 		stop(t, node)
-	}, testbed.Shm, testbed.GRPC)
+	}, testutil.Shm, testutil.GRPC)
 }

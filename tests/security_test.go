@@ -15,14 +15,14 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/access"
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
 // output runs rdram, and returns all that it prints.
 func output(t *testing.T, args ...string) (string, error) {
-	command := exec.Command(testbed.Program(t, "rdram"), args...)
+	command := exec.Command(testutil.Program(t, "rdram"), args...)
 	text, err := command.CombinedOutput()
 	return string(text), err
 }
@@ -41,13 +41,13 @@ func asNobody(t *testing.T, command *exec.Cmd) *exec.Cmd {
 }
 
 func TestANodeWithoutSecretsRefusesOtherUsers(t *testing.T) {
-	program := testbed.Program(t, "rdram")
+	program := testutil.Program(t, "rdram")
 	nobodyRuns := func(args ...string) (string, error) {
 		text, err := asNobody(t, exec.Command(program, args...)).CombinedOutput()
 		return string(text), err
 	}
-	node := testbed.Shm.Serve(t, "--partitions=8")
-	own := testbed.Shm.Dial(t, node.Addr)
+	node := testutil.Shm.Serve(t, "--partitions=8")
+	own := testutil.Shm.Dial(t, node.Addr)
 	put(t, own, "k", 1, 100)
 	for _, line := range []string{"get k", "get k --transport=grpc", "rm k", "ls", "status"} {
 		text, err := nobodyRuns(append(strings.Fields(line), "--addr", node.Addr)...)
@@ -56,20 +56,20 @@ func TestANodeWithoutSecretsRefusesOtherUsers(t *testing.T) {
 		}
 	}
 	wantValue(t, own, "k", 1)
-	wantRefusal(t, testbed.Spawn(t, asNobody(t, testbed.Shm.ServeCommand(t, "--join", node.Addr))), "--allow-users")
+	wantRefusal(t, testutil.Spawn(t, asNobody(t, testutil.Shm.ServeCommand(t, "--join", node.Addr))), "--allow-users")
 
-	shared := testbed.Shm.Serve(t, "--partitions=8", "--allow-users=65534")
+	shared := testutil.Shm.Serve(t, "--partitions=8", "--allow-users=65534")
 	text, err := nobodyRuns("ls", "--addr", shared.Addr)
 	if err != nil {
 		t.Errorf("a user who is allowed got %v: %s", err, text)
 	}
 	// Root may use anyone's node.
-	theirs := testbed.Ready(testbed.Spawn(t, asNobody(t, testbed.Shm.ServeCommand(t, "--partitions=8"))))
-	put(t, testbed.Shm.Dial(t, theirs.Addr), "k", 1, 100)
+	theirs := testutil.Ready(testutil.Spawn(t, asNobody(t, testutil.Shm.ServeCommand(t, "--partitions=8"))))
+	put(t, testutil.Shm.Dial(t, theirs.Addr), "k", 1, 100)
 
 	// A proxy checks the user before the method, so any gRPC call shows whom it serves.
 	for users, refused := range map[string]bool{"0": true, "65534": false} {
-		proxy := testbed.Ready(testbed.Spawn(t, exec.Command(program, "proxy", "--listen=0", "--addr", node.Addr, "--allow-users", users)))
+		proxy := testutil.Ready(testutil.Spawn(t, exec.Command(program, "proxy", "--listen=0", "--addr", node.Addr, "--allow-users", users)))
 		text, _ := nobodyRuns("status", "--addr", proxy.Addr)
 		if strings.Contains(text, "this proxy is private") != refused || strings.Contains(text, "unknown service") == refused {
 			t.Errorf("a proxy that allows user %s said %q", users, text)
@@ -78,7 +78,7 @@ func TestANodeWithoutSecretsRefusesOtherUsers(t *testing.T) {
 }
 
 // otherTCPPorts counts the sockets on which a node listens besides its one port. UCX over TCP opens one for each session.
-func otherTCPPorts(t *testing.T, node testbed.Node) int {
+func otherTCPPorts(t *testing.T, node testutil.Node) int {
 	const state, inode, listening = 3, 9, "0A"
 	own := socketsOf(node)
 	table, err := os.ReadFile("/proc/net/tcp")
@@ -94,19 +94,19 @@ func otherTCPPorts(t *testing.T, node testbed.Node) int {
 }
 
 func TestWithTLSAutoSendsNothingOverPlainTCP(t *testing.T) {
-	testbed.NeedUCX(t)
-	s := testbed.NewSecrets(t)
+	testutil.NeedUCX(t)
+	s := testutil.NewSecrets(t)
 	// The first node shares no memory with the second one's user, which leaves that node only TCP, as on another host.
 	flags := []string{"--secrets", s.Dir, "--bootstrap-expect=2", "--partitions=8"}
-	first := testbed.TCP.Serve(t, flags...)
-	command := asNobody(t, testbed.TCP.ServeCommand(t, append(flags, "--join", first.Addr)...))
-	second := testbed.Ready(testbed.Spawn(t, command))
+	first := testutil.TCP.Serve(t, flags...)
+	command := asNobody(t, testutil.TCP.ServeCommand(t, append(flags, "--join", first.Addr)...))
+	second := testutil.Ready(testutil.Spawn(t, command))
 
 	// A limited token gets no shared memory either.
-	team := s.Add("team", access.ReadWrite, "key")
-	for _, node := range []testbed.Node{first, second} {
+	team := s.Add("team", auth.ReadWrite, "key")
+	for _, node := range []testutil.Node{first, second} {
 		node.Signal(syscall.SIGHUP)
-		testbed.Await(t, "the reload", func() bool { return strings.Contains(node.Log(), "reloaded") })
+		testutil.Await(t, "the reload", func() bool { return strings.Contains(node.Log(), "reloaded") })
 	}
 	dial := func(transport string) *client.Client {
 		c, err := client.Dial(t.Context(), first.Addr, client.WithCredentials(team), client.WithTransport(transport))
@@ -135,9 +135,9 @@ func TestWithTLSAutoSendsNothingOverPlainTCP(t *testing.T) {
 func TestNoSecretOrControlCharacterGetsOut(t *testing.T) {
 	const nasty = "\x1b[2J\u009b1m\x07\r\nlevel=ERROR \x7f\xff\u202e"
 	for _, format := range []string{"text", "json"} {
-		s := testbed.NewSecrets(t)
-		team, wrong := s.Add("team", access.ReadWrite, nasty), s.With("a-token-that-nobody-has")
-		node := testbed.Shm.Serve(t, "--secrets", s.Dir, "--log-level=debug", "--log-format", format, "--pprof")
+		s := testutil.NewSecrets(t)
+		team, wrong := s.Add("team", auth.ReadWrite, nasty), s.With("a-token-that-nobody-has")
+		node := testutil.Shm.Serve(t, "--secrets", s.Dir, "--log-level=debug", "--log-format", format, "--pprof")
 		t.Setenv("RDRAM_ADDR", node.Addr)
 		t.Setenv("RDRAM_TLS_CA", team.CAFile)
 		t.Setenv("RDRAM_TOKEN", s.Admin().Token)
@@ -162,16 +162,16 @@ func TestNoSecretOrControlCharacterGetsOut(t *testing.T) {
 		}
 		run("get", "none"+nasty)
 		for _, page := range []string{"/metrics", "/debug/pprof/goroutine?debug=2"} {
-			_, text := testbed.Page(t, nil, s.Admin(), node.Addr, page)
+			_, text := testutil.Page(t, nil, s.Admin(), node.Addr, page)
 			shown.WriteString(text)
 		}
 
 		// SIGHUP, with a secret in the wrong column and then with the team's line gone.
-		tokens := s.Read(access.TokensFile)
+		tokens := s.Read(auth.TokensFile)
 		for _, step := range [][2]string{{"a " + wrong.Token + " admin", "could not reload"}, {regexp.MustCompile(`(?m)^team .*`).ReplaceAllString(tokens, ""), "was revoked"}} {
-			must(t, os.WriteFile(s.Path(access.TokensFile), []byte(step[0]), 0o600))
+			must(t, os.WriteFile(s.Path(auth.TokensFile), []byte(step[0]), 0o600))
 			node.Signal(syscall.SIGHUP)
-			testbed.Await(t, step[1], func() bool { return strings.Contains(node.Log(), step[1]) })
+			testutil.Await(t, step[1], func() bool { return strings.Contains(node.Log(), step[1]) })
 		}
 		must(t, c.Close())
 		for line := range strings.Lines(node.Log()) {
@@ -185,7 +185,7 @@ func TestNoSecretOrControlCharacterGetsOut(t *testing.T) {
 				t.Errorf("nothing says %q:\n%s", want, all)
 			}
 		}
-		for _, secret := range []string{team.Token, wrong.Token, s.Admin().Token, s.Read(access.ClusterKeyFile), strings.Split(s.Read(access.NodeKeyFile), "\n")[2]} {
+		for _, secret := range []string{team.Token, wrong.Token, s.Admin().Token, s.Read(auth.ClusterKeyFile), strings.Split(s.Read(auth.NodeKeyFile), "\n")[2]} {
 			if strings.Contains(all, secret) {
 				t.Errorf("%s got out", secret)
 			}
@@ -197,24 +197,24 @@ func TestNoSecretOrControlCharacterGetsOut(t *testing.T) {
 }
 
 func TestFilesFromAnyEditorWork(t *testing.T) {
-	s := testbed.NewSecrets(t)
-	team := s.Add("team", access.ReadWrite, "team/")
+	s := testutil.NewSecrets(t)
+	team := s.Add("team", auth.ReadWrite, "team/")
 	// The first node reads the secrets while they are clean, so both must come to the same key.
-	first := testbed.Shm.Serve(t, "--secrets", s.Dir, "--bootstrap-expect=2", "--partitions=8")
+	first := testutil.Shm.Serve(t, "--secrets", s.Dir, "--bootstrap-expect=2", "--partitions=8")
 	files := map[string]string{
 		"team.token": team.Token, "hosts": "# the nodes\n" + first.Addr + " slots=4",
 		"config": fmt.Sprintf("secrets: %s\njoin-file: %s\naddr-file: %[2]s\ntls-ca: %s\ntoken-file: %s\npartitions: 8\nput:\n  if-absent: true", s.Dir, s.Path("hosts"), team.CAFile, s.Path("team.token")),
 	}
-	for _, name := range []string{access.TokensFile, access.ClusterKeyFile, access.CAFile, access.NodeCertFile, access.NodeKeyFile} {
+	for _, name := range []string{auth.TokensFile, auth.ClusterKeyFile, auth.CAFile, auth.NodeCertFile, auth.NodeKeyFile} {
 		files[name] = s.Read(name)
 	}
 	for name, text := range files {
 		separator := " \t\r\n\r\n"
 		must(t, os.WriteFile(s.Path(name), []byte("\ufeff"+strings.ReplaceAll(text, "\n", separator)+separator), 0o600))
 	}
-	second := testbed.Shm.Serve(t, "--config", s.Path("config"))
+	second := testutil.Shm.Serve(t, "--config", s.Path("config"))
 	t.Setenv("RDRAM_CONFIG", s.Path("config"))
-	testbed.Await(t, "the cluster", func() bool { _, err := output(t, "status"); return err == nil })
+	testutil.Await(t, "the cluster", func() bool { _, err := output(t, "status"); return err == nil })
 	for _, step := range [][3]string{{first.Addr, "team/k", ""}, {second.Addr, "team/k", "condition failed"}, {second.Addr, "team", "access denied"}} {
 		if text, err := output(t, "put", "--addr", step[0], step[1], filepath.Join(s.Dir, "hosts")); (err == nil) != (step[2] == "") || !strings.Contains(text, step[2]) {
 			t.Errorf("%q gave %v: %s", step, err, text)

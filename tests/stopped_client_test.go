@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
@@ -36,7 +36,7 @@ func fill(t *testing.T, size int, clients ...*client.Client) (count int) {
 
 func TestAReaderStoppedMidReadNeverSeesReusedMemory(t *testing.T) {
 	const size = 64 << 20
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Serve(t, "--memory=80MiB")
 		c, reader := path.Dial(t, node.Addr), startActor(t, "actor", path, node)
 		for range 10 {
@@ -54,7 +54,7 @@ func TestAReaderStoppedMidReadNeverSeesReusedMemory(t *testing.T) {
 			if !slices.Contains([]string{"1", "2", kvstore.ErrNotFound.Error()}, got) {
 				t.Fatalf("the reader got %q", got)
 			}
-			testbed.AwaitStatus(t, node.Addr, testbed.NothingHeld)
+			testutil.AwaitStatus(t, node.Addr, testutil.NothingHeld)
 			// A two-sided read pins the old value. A one-sided one was caught only if it had to start over.
 			if got != "1" || !path.OneSided {
 				return
@@ -66,22 +66,22 @@ func TestAReaderStoppedMidReadNeverSeesReusedMemory(t *testing.T) {
 
 func TestAWriterThatOutsleptItsSessionChangesNothing(t *testing.T) {
 	const size = 4 << 20
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Serve(t, "--memory=16MiB", "--lease=500ms", "--session-timeout="+expiry().String())
 		writer := startActor(t, "actor", path, node)
 		ask(t, writer, "ok", "reserve", "k", size, 1)
 		writer.Freeze()
 		// Queued now, the write races with the writer's finding out that its session is over.
 		writer.Send("write")
-		testbed.AwaitStatus(t, node.Addr, func(s *proto.NodeStatus) bool {
-			if path == testbed.Shm {
+		testutil.AwaitStatus(t, node.Addr, func(s *proto.NodeStatus) bool {
+			if path == testutil.Shm {
 				return s.GetSessions() == 0 && s.GetPool().GetQuarantinedBytes() == size
 			}
-			return s.GetSessions() == 0 && testbed.NothingHeld(s)
+			return s.GetSessions() == 0 && testutil.NothingHeld(s)
 		})
 		c := path.Dial(t, node.Addr)
 		count := fill(t, 1<<20, c)
-		if reused := count > 12; reused == (path == testbed.Shm) {
+		if reused := count > 12; reused == (path == testutil.Shm) {
 			t.Errorf("%d MiB went in; only shm, which cannot be fenced, should keep the reservation", count)
 		}
 
@@ -95,18 +95,18 @@ func TestAWriterThatOutsleptItsSessionChangesNothing(t *testing.T) {
 		for i := range count {
 			wantValue(t, c, key(i), uint64(1000+i))
 		}
-		testbed.AwaitStatus(t, node.Addr, testbed.NothingHeld)
+		testutil.AwaitStatus(t, node.Addr, testutil.NothingHeld)
 	})
 }
 
 func TestQuarantineKeepsViewsAndHasACap(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Serve(t, "--lease=500ms", "--session-timeout="+expiry().String())
 		viewer := startActor(t, "actor", path, node)
 		ask(t, viewer, "ok", "put", "k", 17<<20, 1)
 		ask(t, viewer, "ok", "view", "k")
 		viewer.Freeze()
-		testbed.AwaitStatus(t, node.Addr, func(s *proto.NodeStatus) bool { return s.GetPool().GetQuarantinedBytes() > 0 })
+		testutil.AwaitStatus(t, node.Addr, func(s *proto.NodeStatus) bool { return s.GetPool().GetQuarantinedBytes() > 0 })
 		if status, err := output(t, "status", "--addr", node.Addr); !strings.Contains(status, fmt.Sprintf("17 MiB quarantined for process %d of", viewer.PID())) {
 			t.Errorf("the status does not name the owner, or %v:\n%s", err, status)
 		}
@@ -117,17 +117,17 @@ func TestQuarantineKeepsViewsAndHasACap(t *testing.T) {
 		if _, err := c.Reserve(t.Context(), "r", 1<<20); !errors.Is(err, kvstore.ErrFull) || !strings.Contains(fmt.Sprint(err), "quarantined") {
 			t.Errorf("a reservation past the cap gave %v", err)
 		}
-		fill(t, 1<<20, testbed.GRPC.Dial(t, node.Addr))
+		fill(t, 1<<20, testutil.GRPC.Dial(t, node.Addr))
 		viewer.Resume()
 		ask(t, viewer, 1, "look")
 		viewer.Kill()
-		testbed.AwaitStatus(t, node.Addr, testbed.NothingHeld)
+		testutil.AwaitStatus(t, node.Addr, testutil.NothingHeld)
 		put(t, c, "r", 2, 16<<20)
-	}, testbed.Shm)
+	}, testutil.Shm)
 }
 
 func TestOneViewOfAnEndedSessionKeepsOnlyItsOwnValue(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		quarantined := func(size uint64) func(*proto.NodeStatus) bool {
 			return func(s *proto.NodeStatus) bool { return s.GetPool().GetQuarantinedBytes() == size }
 		}
@@ -137,11 +137,11 @@ func TestOneViewOfAnEndedSessionKeepsOnlyItsOwnValue(t *testing.T) {
 		ask(t, viewer, "ok", "view", "k")
 		ask(t, viewer, "ok", "reserve", "r", 1<<20, 2)
 		viewer.Freeze()
-		testbed.AwaitStatus(t, node.Addr, quarantined(1000+1<<20))
+		testutil.AwaitStatus(t, node.Addr, quarantined(1000+1<<20))
 		viewer.Resume()
 		viewer.Send("commit")
 		viewer.Line()
-		testbed.AwaitStatus(t, node.Addr, quarantined(1000))
+		testutil.AwaitStatus(t, node.Addr, quarantined(1000))
 		ask(t, viewer, 1, "look")
-	}, testbed.Shm)
+	}, testutil.Shm)
 }

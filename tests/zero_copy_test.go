@@ -5,12 +5,12 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testutil"
 )
 
 // UCX reports the protocol that it chose for each range of sizes.
 func TestUCXMovesRegisteredMemoryWithoutACopy(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Serve(t)
 		t.Setenv("UCX_PROTO_INFO", "y")
 		t.Setenv("UCX_PROTO_EMULATION_ENABLE", "n")
@@ -31,7 +31,7 @@ func TestUCXMovesRegisteredMemoryWithoutACopy(t *testing.T) {
 		if !zeroCopy["ucp_get"] || !zeroCopy["ucp_put"] {
 			t.Errorf("large transfers without a copy: %v", zeroCopy)
 		}
-	}, testbed.Verbs)
+	}, testutil.Verbs)
 }
 
 var operation = regexp.MustCompile(`ucp_[a-z]+`)

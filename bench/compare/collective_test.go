@@ -8,15 +8,15 @@ import (
 	"testing"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/load"
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/cli/load"
+	"github.com/remotedram/remotedram/internal/testutil"
 )
 
 // job is ranks that time calls on demand, and check one more.
 type job struct {
 	name string
 	// ranks are given each order, and answer it.
-	ranks []*testbed.Process
+	ranks []*testutil.Process
 }
 
 func (j job) contest(b *testing.B, op string, size int) contestant {
@@ -42,21 +42,21 @@ func (j job) contest(b *testing.B, op string, size int) contestant {
 
 func startMPI(b *testing.B) job {
 	// It listens on every interface, so it gets a network of its own.
-	mpirun := testbed.Spawn(b, exec.Command("unshare", "--net", "--map-root-user", "sh", "-c", `ip link set lo up && exec "$@"`, "-",
-		testbed.Program(b, "mpirun"), "--allow-run-as-root", "-n", "2", "--mca", "pml", "ob1", "--mca", "btl", "self,sm", testbed.Program(b, "mpi_rank")))
+	mpirun := testutil.Spawn(b, exec.Command("unshare", "--net", "--map-root-user", "sh", "-c", `ip link set lo up && exec "$@"`, "-",
+		testutil.Program(b, "mpirun"), "--allow-run-as-root", "-n", "2", "--mca", "pml", "ob1", "--mca", "btl", "self,sm", testutil.Program(b, "mpi_rank")))
 	// Killed, it would leave its ranks behind.
 	b.Cleanup(func() {
 		mpirun.Signal(syscall.SIGTERM)
 		_ = mpirun.Wait()
 	})
 	mpirun.Expect("joined")
-	return job{"Open MPI", []*testbed.Process{mpirun}}
+	return job{"Open MPI", []*testutil.Process{mpirun}}
 }
 
-func startRanks(b *testing.B, path testbed.Path, node testbed.Node, algorithm string) job {
+func startRanks(b *testing.B, path testutil.Path, node testutil.Node, algorithm string) job {
 	j := job{name: path.Transport + " " + algorithm}
 	for rank := range 2 {
-		j.ranks = append(j.ranks, testbed.Spawn(b, exec.Command(testbed.Program(b, "rank"), "rank",
+		j.ranks = append(j.ranks, testutil.Spawn(b, exec.Command(testutil.Program(b, "rank"), "rank",
 			node.Addr, path.Transport, path.Devices, j.name, "2", fmt.Sprint(rank), algorithm)))
 	}
 	for _, rank := range j.ranks {
@@ -69,8 +69,8 @@ func BenchmarkCollectives(b *testing.B) {
 	node, mpi := serve(b), startMPI(b)
 	for op, large := range map[string]string{"broadcast": "pipelined", "all-reduce": "scattered"} {
 		b.Run(op, func(b *testing.B) {
-			jobs := []job{mpi, startRanks(b, testbed.Shm, node, "selected")}
-			for _, path := range []testbed.Path{testbed.Shm, testbed.TCP} {
+			jobs := []job{mpi, startRanks(b, testutil.Shm, node, "selected")}
+			for _, path := range []testutil.Path{testutil.Shm, testutil.TCP} {
 				jobs = append(jobs, startRanks(b, path, node, "direct"), startRanks(b, path, node, large))
 			}
 			for _, size := range []int{8, 1 << 10, 8 << 10, 32 << 10, 128 << 10, 1 << 20, 2 << 20, 8 << 20, 64 << 20} {

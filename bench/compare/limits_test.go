@@ -13,9 +13,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/load"
-	"github.com/remotedram/remotedram/internal/memory"
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/base/memory"
+	"github.com/remotedram/remotedram/internal/cli/load"
+	"github.com/remotedram/remotedram/internal/testutil"
 )
 
 // array is a store with no index, whose only cost is the copy.
@@ -92,7 +92,7 @@ func (o *order) exchange(conn net.Conn, value []byte, server bool) (err error) {
 	return err
 }
 
-func bareTCP(b *testing.B, server testbed.Node, r row) contestant {
+func bareTCP(b *testing.B, server testutil.Node, r row) contestant {
 	conn, err := net.Dial("tcp", server.Addr)
 	must(b, err)
 	b.Cleanup(func() { must(b, conn.Close()) })

@@ -17,11 +17,11 @@ import (
 	"testing"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/load"
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/cli/load"
+	"github.com/remotedram/remotedram/internal/testutil"
 )
 
-var must = testbed.Must
+var must = testutil.Must
 
 // helpers are what this program runs as, in a process of its own. Each prints a line once it is ready.
 var helpers = map[string]func(args []string) error{"bare-tcp": serveBareTCP, "plain-server": servePlain, "idle-clients": holdIdleClients}
@@ -33,10 +33,10 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-func startHelper(b *testing.B, args ...string) testbed.Node {
+func startHelper(b *testing.B, args ...string) testutil.Node {
 	program, err := os.Executable()
 	must(b, err)
-	return testbed.Ready(testbed.Spawn(b, exec.Command(program, args...)))
+	return testutil.Ready(testutil.Spawn(b, exec.Command(program, args...)))
 }
 
 type contestant struct {
@@ -99,12 +99,12 @@ func (c contestant) measure(b *testing.B, each time.Duration) figure {
 	}
 	c.round(each / 4) // the last contestant has left the caches cold
 	client := cmp.Or(c.client, os.Getpid())
-	clientBefore, serversBefore := testbed.CPUTime(b, client), testbed.CPUTime(b, c.servers...)
+	clientBefore, serversBefore := testutil.CPUTime(b, client), testutil.CPUTime(b, c.servers...)
 	r := c.round(each)
 	return figure{
 		Rate: r.Rate, P50: r.P50, P99: r.P99,
-		ClientCPU: float64(testbed.CPUTime(b, client)-clientBefore) / float64(r.Operations),
-		ServerCPU: float64(testbed.CPUTime(b, c.servers...)-serversBefore) / float64(r.Operations),
+		ClientCPU: float64(testutil.CPUTime(b, client)-clientBefore) / float64(r.Operations),
+		ServerCPU: float64(testutil.CPUTime(b, c.servers...)-serversBefore) / float64(r.Operations),
 	}
 }
 

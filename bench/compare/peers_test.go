@@ -12,8 +12,8 @@ import (
 	"github.com/bradfitz/gomemcache/memcache"
 	"github.com/valkey-io/valkey-go"
 
-	"github.com/remotedram/remotedram/internal/load"
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/cli/load"
+	"github.com/remotedram/remotedram/internal/testutil"
 )
 
 func freeAddress(b *testing.B) (address, port string) {
@@ -25,8 +25,8 @@ func freeAddress(b *testing.B) (address, port string) {
 }
 
 func startPeer(b *testing.B, network, address string, command ...string) []int {
-	server := testbed.Spawn(b, exec.Command(command[0], command[1:]...))
-	testbed.Await(b, command[0], func() bool {
+	server := testutil.Spawn(b, exec.Command(command[0], command[1:]...))
+	testutil.Await(b, command[0], func() bool {
 		conn, err := net.Dial(network, address)
 		return err == nil && conn.Close() == nil
 	})
@@ -34,7 +34,7 @@ func startPeer(b *testing.B, network, address string, command ...string) []int {
 }
 
 func valkeyEntrants(b *testing.B) (entrants []*entrant) {
-	socket := filepath.Join(testbed.ShortTempDir(b), "socket")
+	socket := filepath.Join(testutil.ShortTempDir(b), "socket")
 	address, port := freeAddress(b)
 	server := startPeer(b, "unix", socket, "valkey-server", "--bind", "127.0.0.1", "--port", port, "--unixsocket", socket,
 		"--save", "", "--appendonly", "no", "--loglevel", "warning", "--latency-tracking", "no")
@@ -116,13 +116,13 @@ func (s *valkeyStore) Get(ctx context.Context, call *load.Call) (err error) {
 func memcachedEntrants(b *testing.B) (entrants []*entrant) {
 	self, err := user.Current()
 	must(b, err)
-	socket := filepath.Join(testbed.ShortTempDir(b), "socket")
+	socket := filepath.Join(testutil.ShortTempDir(b), "socket")
 	address, port := freeAddress(b)
 	for network, listen := range map[string][]string{"unix": {socket, "-s", socket}, "tcp": {address, "-l", "127.0.0.1", "-p", port}} {
 		command := append([]string{"memcached", "-u", self.Username, "-m", "2048", "-I", "128m", "-t", "2", "-U", "0"}, listen[1:]...)
 		entrants = append(entrants, &entrant{name: "memcached, " + network, servers: startPeer(b, network, listen[0], command...), connect: func() load.Store {
 			c := memcache.New(listen[0])
-			c.Timeout = testbed.Patience
+			c.Timeout = testutil.Patience
 			b.Cleanup(func() { must(b, c.Close()) })
 			return memcachedStore{c}
 		}})

@@ -7,8 +7,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/load"
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/cli/load"
+	"github.com/remotedram/remotedram/internal/testutil"
 )
 
 // python runs one of the contestants of rounds.py, and returns it for an operation.
@@ -17,7 +17,7 @@ func python(b *testing.B, name string, server int, args ...any) func(op string) 
 	for _, arg := range args {
 		command.Args = append(command.Args, fmt.Sprint(arg))
 	}
-	p := testbed.Spawn(b, command)
+	p := testutil.Spawn(b, command)
 	p.Expect("ready")
 	b.Cleanup(func() {
 		p.Send("verify")
@@ -51,7 +51,7 @@ func eachSize(b *testing.B, table string, sizes []int, contestants func(b *testi
 func BenchmarkPython(b *testing.B) {
 	eachSize(b, "python", []int{100, 1 << 20, 8 << 20, 64 << 20}, func(b *testing.B, size int) []func(string) contestant {
 		node, set := serve(b), load.NewSet(keyPrefix, keysOf(size), size)
-		e := ours(b, "Go", testbed.Shm, node)
+		e := ours(b, "Go", testutil.Shm, node)
 		e.fill(b, set, size)
 		inGo := func(op string) contestant { return e.contest(b, set, row{Op: op, Size: size, Clients: 1, Batch: 1}) }
 		return []func(string) contestant{inGo, python(b, "Python", node.PID(), "client", node.Addr, size, keyPrefix, keysOf(size))}
@@ -93,7 +93,7 @@ func folderInMemory(b *testing.B) string {
 
 func BenchmarkCheckpoints(b *testing.B) {
 	const size = 2 << 30
-	node := testbed.Shm.Serve(b, "--memory=4200MiB") // a save lies beside the one that it replaces
+	node := testutil.Shm.Serve(b, "--memory=4200MiB") // a save lies beside the one that it replaces
 	ours := python(b, "remotedram", node.PID(), "checkpoint", "rdram://"+node.Addr+"/run", size)
 	one, two := python(b, "1 thread", 0, "checkpoint", folderInMemory(b), size, 1), python(b, "2 threads", 0, "checkpoint", folderInMemory(b), size, 2)
 	race(b, row{Table: "checkpoints", Op: "save", Size: size, Clients: 1, Batch: 1}, time.Second, ours(load.Put), one(load.Put), two(load.Put))

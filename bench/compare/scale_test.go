@@ -11,8 +11,8 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/load"
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/cli/load"
+	"github.com/remotedram/remotedram/internal/testutil"
 )
 
 // viewer's get is a view that is checked and released.
@@ -39,7 +39,7 @@ func BenchmarkViews(b *testing.B) {
 	node := serve(b)
 	var contestants []contestant
 	for _, size := range []int{100, 64 << 10, 1 << 20, 64 << 20} {
-		set, c := load.NewSet(fmt.Sprint(size, "/"), 8, size), testbed.Shm.Dial(b, node.Addr)
+		set, c := load.NewSet(fmt.Sprint(size, "/"), 8, size), testutil.Shm.Dial(b, node.Addr)
 		v := &viewer{Store: load.Of(c), client: c}
 		e := &entrant{name: fmt.Sprint(size), servers: []int{node.PID()}, connect: func() load.Store { return v }}
 		e.fill(b, set, size)
@@ -88,8 +88,8 @@ func BenchmarkManyKeys(b *testing.B) {
 	r := row{Table: "keys", Op: load.Get, Size: 100, Clients: 1, Batch: 1}
 	var contestants []contestant
 	for _, keys := range []int{100_000, 10_000_000} {
-		node, set := testbed.Shm.Serve(b, "--memory=2560MiB"), load.NewSet(keyPrefix, keys, r.Size)
-		watch := &stallWatch{Store: load.Of(testbed.Shm.Dial(b, node.Addr))}
+		node, set := testutil.Shm.Serve(b, "--memory=2560MiB"), load.NewSet(keyPrefix, keys, r.Size)
+		watch := &stallWatch{Store: load.Of(testutil.Shm.Dial(b, node.Addr))}
 		e := &entrant{name: fmt.Sprint("get ", keys), servers: []int{node.PID()}, connect: func() load.Store { return watch }}
 		start := time.Now()
 		must(b, set.Fill(b.Context(), e.clients(b, 1, r.Size)[0]))
@@ -97,7 +97,7 @@ func BenchmarkManyKeys(b *testing.B) {
 		save(b, row{Table: "stalls", Op: load.Put, Size: r.Size, Clients: 1, Batch: 1, Figures: map[string]figure{fmt.Sprint(keys): filling}})
 		b.ReportMetric(float64(watch.worst)/1e6, "worst-put-ms")
 		e.verify(b, set)
-		status := testbed.Status(b, node.Addr)
+		status := testutil.Status(b, node.Addr)
 		used := status.GetPool().GetUsedBytes() + status.GetMemory().GetIndexBytes()
 		contestants = append(contestants, e.contest(b, set, r), randomReads(fmt.Sprint("read ", keys), hugePages(b, int(used))))
 	}
@@ -123,7 +123,7 @@ func holdIdleClients(args []string) error {
 
 // The idle clients share a process on the same machine, so their own work counts too.
 func BenchmarkIdleClients(b *testing.B) {
-	for _, path := range []testbed.Path{testbed.Shm, testbed.TCP} {
+	for _, path := range []testutil.Path{testutil.Shm, testutil.TCP} {
 		b.Run(path.Transport, func(b *testing.B) {
 			node, set := serve(b), load.NewSet(keyPrefix, maxKeys, 100)
 			e := ours(b, "alone", path, node)

@@ -6,9 +6,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/load"
-	"github.com/remotedram/remotedram/internal/memory"
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/base/memory"
+	"github.com/remotedram/remotedram/internal/cli/load"
+	"github.com/remotedram/remotedram/internal/testutil"
 )
 
 const (
@@ -67,7 +67,7 @@ func (e *entrant) contest(b *testing.B, set *load.Set, r row) contestant {
 	}}
 }
 
-func ours(b *testing.B, name string, path testbed.Path, nodes ...testbed.Node) *entrant {
+func ours(b *testing.B, name string, path testutil.Path, nodes ...testutil.Node) *entrant {
 	e := &entrant{name: name, connect: func() load.Store { return load.Of(path.Dial(b, nodes[0].Addr)) }}
 	for _, node := range nodes {
 		e.servers = append(e.servers, node.PID())
@@ -75,7 +75,7 @@ func ours(b *testing.B, name string, path testbed.Path, nodes ...testbed.Node) *
 	return e
 }
 
-func serve(b *testing.B) testbed.Node { return testbed.Shm.Serve(b, "--memory=1GiB") }
+func serve(b *testing.B) testutil.Node { return testutil.Shm.Serve(b, "--memory=1GiB") }
 
 func rowsOf(size int) (rows []row) {
 	shapes := []row{{Clients: 1, Batch: 1}}
@@ -99,7 +99,7 @@ func BenchmarkStores(b *testing.B) {
 		b.Run(fmt.Sprint(size), func(b *testing.B) {
 			node, set := serve(b), load.NewSet(keyPrefix, keysOf(size), size)
 			entrants := slices.Concat(
-				[]*entrant{ours(b, "shm", testbed.Shm, node), ours(b, "ucx", testbed.TCP, node), ours(b, "grpc", testbed.GRPC, node), memcpy(b, size)},
+				[]*entrant{ours(b, "shm", testutil.Shm, node), ours(b, "ucx", testutil.TCP, node), ours(b, "grpc", testutil.GRPC, node), memcpy(b, size)},
 				valkeyEntrants(b), memcachedEntrants(b))
 			filled := map[string]bool{}
 			for _, e := range entrants {
@@ -139,7 +139,7 @@ func isSingle(r row) bool { return r.Clients == 1 && r.Batch == 1 }
 
 // The client and the nodes all take the same path to each other.
 func BenchmarkReplicas(b *testing.B) {
-	for _, path := range []testbed.Path{testbed.Shm, testbed.TCP} {
+	for _, path := range []testutil.Path{testutil.Shm, testutil.TCP} {
 		b.Run(path.Transport, func(b *testing.B) {
 			r := row{Table: "replicas " + path.Transport, Op: load.Put, Size: 8 << 20, Clients: 1, Batch: 1}
 			set := load.NewSet(keyPrefix, keysOf(r.Size), r.Size)

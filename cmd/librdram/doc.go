@@ -6,7 +6,7 @@
 // every panic is caught before it reaches C.
 package main
 
-import "github.com/remotedram/remotedram/internal/device"
+import "github.com/remotedram/remotedram/internal/transport/device"
 
 func init() { device.ProbeWithoutFaults() }
 

@@ -10,8 +10,8 @@ import (
 	"unsafe"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/access"
-	"github.com/remotedram/remotedram/internal/memory"
+	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/base/memory"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -42,7 +42,7 @@ func goConnect(message, addresses *C.char, options **C.char, timeout C.int64_t, 
 		if err != nil {
 			return invalid("%v", err)
 		}
-		ctx, cancel := withTimeout(access.With(context.Background(), id), int64(timeout))
+		ctx, cancel := withTimeout(auth.With(context.Background(), id), int64(timeout))
 		defer cancel()
 		c, err := client.Dial(ctx, C.GoString(addresses), opts...)
 		if err == nil {

@@ -24,8 +24,8 @@ package main
 import "C"
 
 import (
-	"github.com/remotedram/remotedram/internal/fork"
-	"github.com/remotedram/remotedram/internal/memory"
+	"github.com/remotedram/remotedram/internal/base/fork"
+	"github.com/remotedram/remotedram/internal/base/memory"
 )
 
 func init() { fork.SetGuard(forkGuard{}) }

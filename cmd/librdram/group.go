@@ -12,7 +12,7 @@ import (
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/collective"
-	"github.com/remotedram/remotedram/internal/memory"
+	"github.com/remotedram/remotedram/internal/base/memory"
 )
 
 // task is a join or a call.

@@ -3,7 +3,7 @@ package main
 import (
 	"fmt"
 
-	"github.com/remotedram/remotedram/internal/parse"
+	"github.com/remotedram/remotedram/internal/base/parse"
 )
 
 var errInvalid = parse.ErrInvalid

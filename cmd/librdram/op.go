@@ -10,7 +10,7 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/remotedram/remotedram/internal/plan"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -152,7 +152,7 @@ func (o *op) readOptions() (opts []kvstore.ReadOption) {
 		opts = append(opts, kvstore.IfNoneMatch(generationOf(o.raw.if_none_match)))
 	}
 	if o.has(C.RDRAM_LASTING) {
-		opts = append(opts, plan.LastingRead)
+		opts = append(opts, request.NonEvictableRead)
 	}
 	if o.raw.memory != 0 {
 		opts = append(opts, kvstore.DstMemory(kvstore.MemoryType(o.raw.memory)))
@@ -178,7 +178,7 @@ func (o *op) writeOptions() []kvstore.WriteOption {
 		opts = append(opts, kvstore.Pinned())
 	}
 	if o.has(C.RDRAM_LASTING) {
-		opts = append(opts, plan.LastingWrite)
+		opts = append(opts, request.NonEvictableWrite)
 	}
 	return opts
 }
@@ -195,7 +195,7 @@ func lifeOf(info kvstore.Info) (expires C.int64_t, pinned C.uint64_t) {
 	if info.Pinned {
 		pinned = 1
 	}
-	return C.int64_t(plan.Millis(info.Expires)), pinned
+	return C.int64_t(request.Millis(info.Expires)), pinned
 }
 
 func (o *op) setRead(count int64, info kvstore.Info) {

@@ -11,8 +11,8 @@ import (
 	"unsafe"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/access"
-	"github.com/remotedram/remotedram/internal/parse"
+	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/base/parse"
 )
 
 // getenv sees what the program has set since it started, which Go's own copy of the environment lacks.
@@ -22,7 +22,7 @@ func getenv(name string) string {
 	return C.GoString(C.getenv(variable))
 }
 
-func parseOptions(next **C.char) (opts []client.Option, c access.Credentials, err error) {
+func parseOptions(next **C.char) (opts []client.Option, c auth.Credentials, err error) {
 	texts := map[string]*string{"token": &c.Token, "token_file": &c.TokenFile, "tls_ca": &c.CAFile, "client_cert": &c.CertFile, "client_key": &c.KeyFile}
 	gaudiOrder, hostMemory := true, false
 	switches := map[string]*bool{"require_encryption": &c.RequireEncryption, "plain_token": &c.PlainToken, "gaudi_order": &gaudiOrder, "host_memory": &hostMemory}

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"unsafe"
 
-	"github.com/remotedram/remotedram/internal/device"
+	"github.com/remotedram/remotedram/internal/transport/device"
 	"github.com/remotedram/remotedram/kvstore"
 )
 

@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/backup"
+	"github.com/remotedram/remotedram/internal/cli/backup"
 )
 
 func describe(t backup.Totals) string {

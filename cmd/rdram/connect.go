@@ -14,8 +14,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/access"
-	"github.com/remotedram/remotedram/internal/parse"
+	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/base/parse"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -25,7 +25,7 @@ type connection struct {
 	addresses, transport string
 	ucx                  ucx.Preference
 	timeout              time.Duration
-	credentials          access.Credentials
+	credentials          auth.Credentials
 }
 
 func connectionFlags(command *cobra.Command) *connection {
@@ -55,7 +55,7 @@ const defaultAddress = "127.0.0.1:" + parse.DefaultPort
 
 // identify returns a context that has the credentials.
 func (c *connection) identify(ctx context.Context) (context.Context, error) {
-	if _, given := access.From(ctx); given {
+	if _, given := auth.From(ctx); given {
 		return ctx, nil
 	}
 	// The flags have the other variables already.
@@ -63,7 +63,7 @@ func (c *connection) identify(ctx context.Context) (context.Context, error) {
 	if err != nil {
 		return nil, usageError{err}
 	}
-	return access.With(ctx, id), nil
+	return auth.With(ctx, id), nil
 }
 
 func (c *connection) check() error {

@@ -11,8 +11,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/remotedram/remotedram/internal/plan"
-	"github.com/remotedram/remotedram/internal/zarrkey"
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/protocol/zarrkey"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -40,7 +40,7 @@ func (c *copier) guardArrays(ctx context.Context, items []copyItem) error {
 	for i := range items {
 		items[i].mustLast = arrays.InArray(items[i].key)
 		if items[i].mustLast {
-			checks = append(checks, kvstore.Read{Key: items[i].key, Options: []kvstore.ReadOption{plan.LastingRead}})
+			checks = append(checks, kvstore.Read{Key: items[i].key, Options: []kvstore.ReadOption{request.NonEvictableRead}})
 		}
 	}
 	_ = c.store.StatBatch(ctx, checks) // any other error shows in the copy, if it matters there

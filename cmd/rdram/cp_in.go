@@ -8,8 +8,8 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/remotedram/remotedram/internal/plan"
-	"github.com/remotedram/remotedram/internal/zarrkey"
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/protocol/zarrkey"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -47,7 +47,7 @@ func (c *copier) upload(ctx context.Context, item copyItem, progress io.Writer) 
 	defer f.Close()
 	var guard kvstore.WriteOption
 	if item.mustLast {
-		guard = plan.LastingWrite
+		guard = request.NonEvictableWrite
 	}
 	_, err = put(ctx, c.store, item.key, f, progress, guard)
 	return err

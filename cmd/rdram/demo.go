@@ -12,8 +12,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/access"
-	"github.com/remotedram/remotedram/internal/load"
+	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/cli/load"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 )
 
@@ -23,7 +23,7 @@ func newDemo() *cobra.Command {
 		Short: "Time every path to a node, then kill one node of three under load",
 		Args:  cobra.NoArgs,
 		RunE: action(func(ctx context.Context, _ []string) error {
-			ctx = access.With(ctx, access.Anonymous) // its nodes are its own
+			ctx = auth.With(ctx, auth.Anonymous) // its nodes are its own
 			if err := demoPaths(ctx); err != nil {
 				return err
 			}

@@ -12,7 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/doctor"
+	"github.com/remotedram/remotedram/internal/cli/doctor"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 )
 

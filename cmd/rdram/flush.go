@@ -7,7 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/control"
+	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/kvstore"
 )
 

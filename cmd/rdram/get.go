@@ -13,7 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/parse"
+	"github.com/remotedram/remotedram/internal/base/parse"
 	"github.com/remotedram/remotedram/kvstore"
 )
 

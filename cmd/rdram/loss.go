@@ -12,7 +12,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/remotedram/remotedram/internal/control"
+	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -45,8 +45,8 @@ func acceptLoss(ctx context.Context, conn *connection, withoutQuorum bool) error
 		return err
 	}
 	hadQuorum := slices.ContainsFunc(before.GetNodes(), (*proto.NodeStatus).GetLeased)
-	partitions := &proto.OrderRequest{Action: proto.OrderRequest_ACTION_ACCEPT_LOSS, WithoutQuorum: withoutQuorum}
-	err = order(ctx, conn, partitions, func(ctx context.Context, address string, response *proto.OrderResponse) error {
+	partitions := &proto.AdminCommand{Action: proto.AdminCommand_ACTION_ACCEPT_LOSS, WithoutQuorum: withoutQuorum}
+	err = order(ctx, conn, partitions, func(ctx context.Context, address string, response *proto.AdminResponse) error {
 		text := describeLostPartitions(response)
 		if withoutQuorum && !hadQuorum {
 			text += "there is a quorum again; if the missing nodes had one of their own meanwhile, any key may lack the writes that they took\n"
@@ -64,8 +64,8 @@ func acceptLoss(ctx context.Context, conn *connection, withoutQuorum bool) error
 	if err != nil {
 		return err
 	}
-	keys := &proto.OrderRequest{Action: proto.OrderRequest_ACTION_GIVE_UP_KEYS}
-	return order(ctx, conn, keys, func(ctx context.Context, address string, _ *proto.OrderResponse) error {
+	keys := &proto.AdminCommand{Action: proto.AdminCommand_ACTION_GIVE_UP_KEYS}
+	return order(ctx, conn, keys, func(ctx context.Context, address string, _ *proto.AdminResponse) error {
 		if _, err := io.WriteString(output, describeLostKeys(served.StatusResponse)); err != nil {
 			return err
 		}
@@ -73,7 +73,7 @@ func acceptLoss(ctx context.Context, conn *connection, withoutQuorum bool) error
 	})
 }
 
-func describeLostPartitions(response *proto.OrderResponse) string {
+func describeLostPartitions(response *proto.AdminResponse) string {
 	var text strings.Builder
 	fmt.Fprintf(&text, "%d partitions were lost, and are now empty\n", response.GetEmptiedPartitions())
 	for _, fallback := range response.GetFallbacks() {

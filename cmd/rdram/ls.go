@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/plan"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -61,7 +61,7 @@ func newLs() *cobra.Command {
 
 func list(ctx context.Context, store *client.Client, q kvstore.Query, limit uint, show func(kvstore.Entry) error) error {
 	var seen uint
-	for entry, err := range plan.Entries(ctx, store, q) {
+	for entry, err := range request.Entries(ctx, store, q) {
 		if err != nil {
 			return err
 		}

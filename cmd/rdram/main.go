@@ -12,9 +12,9 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/remotedram/remotedram/internal/base/version"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
-	_ "github.com/remotedram/remotedram/internal/ucx/nohooks" // for a quick start
-	"github.com/remotedram/remotedram/internal/version"
+	_ "github.com/remotedram/remotedram/internal/transport/ucx/nohooks" // for a quick start
 	"github.com/remotedram/remotedram/kvstore"
 )
 

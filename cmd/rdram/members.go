@@ -11,8 +11,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/control"
-	"github.com/remotedram/remotedram/internal/parse"
+	"github.com/remotedram/remotedram/internal/base/parse"
+	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -20,11 +20,11 @@ import (
 const orderTime = 2 * time.Minute
 
 // order sends a request to the cluster, and then runs after with the address that took it.
-func order(ctx context.Context, conn *connection, request *proto.OrderRequest, after func(context.Context, string, *proto.OrderResponse) error) error {
+func order(ctx context.Context, conn *connection, request *proto.AdminCommand, after func(context.Context, string, *proto.AdminResponse) error) error {
 	return conn.with(ctx, func(ctx context.Context, store *client.Client) error {
 		bounded, cancel := context.WithTimeout(ctx, orderTime)
 		defer cancel()
-		response, err := control.Ask(bounded, store.Path().Address, proto.NodeClient.Order, request)
+		response, err := control.Call(bounded, store.Path().Address, proto.NodeClient.Admin, request)
 		if err != nil {
 			return err
 		}
@@ -58,11 +58,11 @@ func newDrain() *cobra.Command {
 		if err := checkNode(args[0]); err != nil {
 			return err
 		}
-		request := &proto.OrderRequest{Action: proto.OrderRequest_ACTION_DRAIN, Node: args[0]}
+		request := &proto.AdminCommand{Action: proto.AdminCommand_ACTION_DRAIN, Node: args[0]}
 		if cancel {
-			request.Action = proto.OrderRequest_ACTION_CANCEL_DRAIN
+			request.Action = proto.AdminCommand_ACTION_CANCEL_DRAIN
 		}
-		return order(ctx, conn, request, func(ctx context.Context, address string, response *proto.OrderResponse) error {
+		return order(ctx, conn, request, func(ctx context.Context, address string, response *proto.AdminResponse) error {
 			if cancel || noWait {
 				return nil
 			}
@@ -118,8 +118,8 @@ func newRemove() *cobra.Command {
 		if err := checkNode(args[0]); err != nil {
 			return err
 		}
-		request := &proto.OrderRequest{Action: proto.OrderRequest_ACTION_REMOVE, Node: args[0]}
-		return order(ctx, conn, request, func(context.Context, string, *proto.OrderResponse) error { return nil })
+		request := &proto.AdminCommand{Action: proto.AdminCommand_ACTION_REMOVE, Node: args[0]}
+		return order(ctx, conn, request, func(context.Context, string, *proto.AdminResponse) error { return nil })
 	})
 	return command
 }

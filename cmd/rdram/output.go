@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/term"
 
-	"github.com/remotedram/remotedram/internal/parse"
+	"github.com/remotedram/remotedram/internal/base/parse"
 	"github.com/remotedram/remotedram/kvstore"
 )
 

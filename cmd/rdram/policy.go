@@ -14,10 +14,10 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 
-	"github.com/remotedram/remotedram/internal/control"
-	"github.com/remotedram/remotedram/internal/parallel"
-	"github.com/remotedram/remotedram/internal/parse"
-	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/base/parallel"
+	"github.com/remotedram/remotedram/internal/base/parse"
+	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -63,7 +63,7 @@ func writePolicies(w io.Writer, policies []*proto.PolicyStatus) error {
 		if p.GetQuotaBytes() > 0 {
 			quota = humanize.IBytes(uint64(p.GetQuotaBytes()))
 		}
-		if (p.GetMode() == partition.ModeCache || p.GetTtlNanos() > 0) && !p.GetAllowArrays() {
+		if (p.GetMode() == clustermap.ModeCache || p.GetTtlNanos() > 0) && !p.GetAllowArrays() {
 			arrays = "refused"
 		}
 		if p.GetUse().GetCounting() {
@@ -103,8 +103,8 @@ func newPolicySet() *cobra.Command {
 		Args:    cobra.ExactArgs(1),
 	}
 	conn := connectionFlags(command)
-	flagOf(command, &change.Mode, func(text string) (*string, error) { return &text, new(partition.Policy).SetMode(text) },
-		"mode", "mode", "", "store refuses writes when there is no room, and cache evicts", partition.ModeStore, partition.ModeCache)
+	flagOf(command, &change.Mode, func(text string) (*string, error) { return &text, new(clustermap.Policy).SetMode(text) },
+		"mode", "mode", "", "store refuses writes when there is no room, and cache evicts", clustermap.ModeStore, clustermap.ModeCache)
 	flagOf(command, &change.TtlNanos, orNone(parse.Duration), "ttl", "duration", "", "of later writes that name none, such as 90s or 7d; or none")
 	flagOf(command, &change.QuotaBytes, orNone(parse.Size), "quota", "size", "", "the most bytes of keys, meta and values, each counted once; or none")
 	command.Flags().BoolVar(&arrays, "allow-arrays", false, "let arrays use the prefix although a lost chunk reads as the fill value")
@@ -114,7 +114,7 @@ func newPolicySet() *cobra.Command {
 		if change.Prefix = []byte(args[0]); command.Flags().Changed("allow-arrays") {
 			change.AllowArrays = &arrays
 		}
-		return changePolicy(ctx, conn, &proto.OrderRequest{Action: proto.OrderRequest_ACTION_SET_POLICY, Policy: change})
+		return changePolicy(ctx, conn, &proto.AdminCommand{Action: proto.AdminCommand_ACTION_SET_POLICY, Policy: change})
 	})
 	return command
 }
@@ -128,35 +128,35 @@ func newPolicyRemove() *cobra.Command {
 	}
 	conn := connectionFlags(command)
 	command.RunE = action(func(ctx context.Context, args []string) error {
-		request := &proto.OrderRequest{Action: proto.OrderRequest_ACTION_REMOVE_POLICY, Policy: &proto.PolicyChange{Prefix: []byte(args[0])}}
+		request := &proto.AdminCommand{Action: proto.AdminCommand_ACTION_REMOVE_POLICY, Policy: &proto.PolicyChange{Prefix: []byte(args[0])}}
 		return changePolicy(ctx, conn, request)
 	})
 	return command
 }
 
-func fetchMap(ctx context.Context, address string) (*partition.Map, error) {
-	answer, err := control.Ask(ctx, address, proto.NodeClient.Map, &proto.MapRequest{})
+func fetchMap(ctx context.Context, address string) (*clustermap.Map, error) {
+	answer, err := control.Call(ctx, address, proto.NodeClient.Map, &proto.MapRequest{})
 	if err != nil {
 		return nil, err
 	} else if len(answer.GetMap()) == 0 {
 		return nil, errors.New("this node has not joined a cluster; see `rdram status`")
 	}
-	var none *partition.Map
+	var none *clustermap.Map
 	return none.Update(answer.GetMap())
 }
 
 // awaitMap returns once each member has the map of an order, or has had the time to lose its lease.
-func awaitMap(ctx context.Context, address string, response *proto.OrderResponse) error {
+func awaitMap(ctx context.Context, address string, response *proto.AdminResponse) error {
 	m, err := fetchMap(ctx, address)
 	if err != nil {
 		return fmt.Errorf("the change is made, but some nodes may not follow it yet: %w", err)
 	}
-	bounded, cancel := context.WithTimeout(ctx, partition.WaitOut(m.Lease))
+	bounded, cancel := context.WithTimeout(ctx, clustermap.WithClockMargin(m.Lease))
 	defer cancel()
 	parallel.Each(len(m.Members), func(i int) {
 		for member := m.Members[i]; !member.Down && bounded.Err() == nil; time.Sleep(2 * time.Millisecond) {
 			// A node sends a map only if it has a newer one.
-			answer, _ := control.Ask(bounded, member.Address, proto.NodeClient.Map, &proto.MapRequest{Cluster: m.Cluster, Version: response.GetMapVersion() - 1})
+			answer, _ := control.Call(bounded, member.Address, proto.NodeClient.Map, &proto.MapRequest{Cluster: m.Cluster, Version: response.GetMapVersion() - 1})
 			if len(answer.GetMap()) > 0 {
 				return
 			}

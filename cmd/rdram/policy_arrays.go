@@ -5,16 +5,16 @@ import (
 	"fmt"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/partition"
-	"github.com/remotedram/remotedram/internal/plan"
-	"github.com/remotedram/remotedram/internal/zarrkey"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/protocol/zarrkey"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
 
 // changePolicy gives an order that sets or removes a policy, unless that would lift the guard from an
 // array that may have lost chunks. Those would then read as the fill value, although nobody has accepted that.
-func changePolicy(ctx context.Context, conn *connection, request *proto.OrderRequest) error {
+func changePolicy(ctx context.Context, conn *connection, request *proto.AdminCommand) error {
 	err := conn.with(ctx, func(ctx context.Context, store *client.Client) error { return checkArrays(ctx, store, request) })
 	if err != nil {
 		return err
@@ -22,15 +22,15 @@ func changePolicy(ctx context.Context, conn *connection, request *proto.OrderReq
 	return order(ctx, conn, request, awaitMap)
 }
 
-func checkArrays(ctx context.Context, store *client.Client, request *proto.OrderRequest) error {
+func checkArrays(ctx context.Context, store *client.Client, request *proto.AdminCommand) error {
 	m, err := fetchMap(ctx, store.Path().Address)
 	if err != nil {
 		return err
 	}
 	prefix := string(request.GetPolicy().GetPrefix())
-	var changed partition.Policies
+	var changed clustermap.Policies
 	switch {
-	case request.GetAction() == proto.OrderRequest_ACTION_SET_POLICY:
+	case request.GetAction() == proto.AdminCommand_ACTION_SET_POLICY:
 		changed, err = m.Policies.Changed(request.GetPolicy())
 	case prefix == "":
 		return nil // the leader refuses to remove that policy, and says why
@@ -39,7 +39,7 @@ func checkArrays(ctx context.Context, store *client.Client, request *proto.Order
 	}
 	liftsGuard := func(key string) bool {
 		before, after := m.Policies.Of(key), changed.Of(key)
-		return before.RefusesArrays() && !after.RefusesArrays() && !after.Arrays
+		return before.RefusesArrays() && !after.RefusesArrays() && !after.AllowArrays
 	}
 	if err != nil || !liftsGuard(prefix) {
 		return err
@@ -59,7 +59,7 @@ func refuseArrays(ctx context.Context, store *client.Client, prefix string, affe
 			return refuse(owner)
 		}
 	}
-	for entry, err := range plan.Entries(ctx, store, kvstore.Query{Prefix: prefix}) {
+	for entry, err := range request.Entries(ctx, store, kvstore.Query{Prefix: prefix}) {
 		if err != nil {
 			return err
 		}

@@ -11,9 +11,9 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/access"
-	"github.com/remotedram/remotedram/internal/parse"
-	"github.com/remotedram/remotedram/internal/tensorstore"
+	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/base/parse"
+	"github.com/remotedram/remotedram/internal/gateway/tensorstore"
 	"github.com/remotedram/remotedram/proto/tsgrpc"
 )
 
@@ -33,7 +33,7 @@ func newProxy() *cobra.Command {
 	flagOf(command, &address, parse.Address, "listen", "address", "127.0.0.1:7401", "a loopback address to serve on; port 0 picks a free one")
 	listFlag(command, &allowed, "allow-users", "other users of this host who may act with your credentials, or any")
 	command.RunE = action(func(ctx context.Context, _ []string) error {
-		users, err := access.FindUsers(allowed)
+		users, err := auth.FindUsers(allowed)
 		if err != nil {
 			return usageError{fmt.Errorf("%w; see --allow-users", err)}
 		}
@@ -63,5 +63,5 @@ func newProxy() *cobra.Command {
 // ownUser is whom a proxy's callers act as. The nodes check its keys, and count what it holds.
 type ownUser struct{}
 
-func (ownUser) Grant(context.Context) *access.Grant { return access.Anyone }
-func (ownUser) Holds(context.Context, int64)        {}
+func (ownUser) Grant(context.Context) *auth.Grant { return auth.Anyone }
+func (ownUser) Holds(context.Context, int64)      {}

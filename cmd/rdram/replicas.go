@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/remotedram/remotedram/internal/partition"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -27,10 +27,10 @@ func newReplicas() *cobra.Command {
 			return showReplicas(ctx, conn)
 		}
 		count, err := positiveCount(args[0])
-		if err != nil || count > partition.MaxReplicas {
-			return usageError{fmt.Errorf("the number of replicas must be between 1 and %d, not %.100q", partition.MaxReplicas, args[0])}
+		if err != nil || count > clustermap.MaxReplicas {
+			return usageError{fmt.Errorf("the number of replicas must be between 1 and %d, not %.100q", clustermap.MaxReplicas, args[0])}
 		}
-		request := &proto.OrderRequest{Action: proto.OrderRequest_ACTION_SET_REPLICAS, Replicas: uint32(count)}
+		request := &proto.AdminCommand{Action: proto.AdminCommand_ACTION_SET_REPLICAS, Replicas: uint32(count)}
 		return order(ctx, conn, request, awaitMap)
 	})
 	return command

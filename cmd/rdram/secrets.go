@@ -10,8 +10,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/remotedram/remotedram/internal/access"
-	"github.com/remotedram/remotedram/internal/parse"
+	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/base/parse"
 )
 
 func newSecrets() *cobra.Command {
@@ -40,13 +40,13 @@ func newSecrets() *cobra.Command {
 		case args[0] == "" || err != nil:
 			return usageError{errors.New("name a folder for the secrets")}
 		case renew:
-			if err = access.Renew(dir, hosts); err == nil {
+			if err = auth.Renew(dir, hosts); err == nil {
 				_, err = fmt.Println("Renewed. Copy node.pem and node.key to each node, and send it SIGHUP.")
 			}
 		default:
-			if err = access.Create(dir, hosts); err == nil {
+			if err = auth.Create(dir, hosts); err == nil {
 				_, err = fmt.Printf("On each node:  rdram serve --secrets %s ...\nAs the admin:  export RDRAM_TLS_CA=%s RDRAM_TOKEN_FILE=%s\n",
-					quote(dir), quote(filepath.Join(dir, access.CAFile)), quote(filepath.Join(dir, access.AdminTokenFile)))
+					quote(dir), quote(filepath.Join(dir, auth.CAFile)), quote(filepath.Join(dir, auth.AdminTokenFile)))
 			}
 		}
 		return err
@@ -55,7 +55,7 @@ func newSecrets() *cobra.Command {
 }
 
 func newToken() *cobra.Command {
-	var role access.Role
+	var role auth.Role
 	var prefix string
 	command := &cobra.Command{
 		Use:   "token FOLDER NAME",
@@ -65,10 +65,10 @@ func newToken() *cobra.Command {
 		Example: "  rdram token ~/rdram-secrets vision --role read-write --prefix vision/ >vision.token",
 		Args:    cobra.ExactArgs(2),
 	}
-	flagOf(command, &role, access.ParseRole, "role", "role", "read-only", "read-only, read-write or admin", access.Roles...)
+	flagOf(command, &role, auth.ParseRole, "role", "role", "read-only", "read-only, read-write or admin", auth.Roles...)
 	flagOf(command, &prefix, nonEmpty, "prefix", "text", "", "only the keys that start with this (default: all)")
 	command.RunE = action(func(_ context.Context, args []string) error {
-		secret, err := access.AddToken(parse.ExpandHome(args[0]), args[1], role, prefix)
+		secret, err := auth.AddToken(parse.ExpandHome(args[0]), args[1], role, prefix)
 		if err != nil {
 			return err
 		}

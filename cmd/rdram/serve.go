@@ -16,11 +16,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/remotedram/remotedram/internal/memory/trim"
-	"github.com/remotedram/remotedram/internal/parse"
-	"github.com/remotedram/remotedram/internal/partition"
-	"github.com/remotedram/remotedram/internal/tier"
-	"github.com/remotedram/remotedram/internal/version"
+	"github.com/remotedram/remotedram/internal/base/memory/trim"
+	"github.com/remotedram/remotedram/internal/base/parse"
+	"github.com/remotedram/remotedram/internal/base/version"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/server"
 )
 
@@ -72,12 +72,12 @@ func newServe() *cobra.Command {
 }
 
 func storageFlags(command *cobra.Command, config *server.Config) {
-	flagOf(command, &config.Mode, nonEmpty, "mode", "mode", "", "of a new cluster: store refuses writes when full, and cache evicts (default store)", partition.ModeStore, partition.ModeCache)
+	flagOf(command, &config.Mode, nonEmpty, "mode", "mode", "", "of a new cluster: store refuses writes when full, and cache evicts (default store)", clustermap.ModeStore, clustermap.ModeCache)
 	pathFlag(command, &config.DataDir, "data-dir", "folder", "keep keys here: cold ones leave memory, and all outlast a restart")
 	flagOf(command, &config.Disk, positiveSize, "disk", "size", "", "the most that all keys may take there (default: 3/4 of its file system)")
 	flagOf(command, &config.Durability, nonEmpty, "durability", "name", "",
 		"acknowledge a write once it is: replicated (on two nodes, or synced if it has one replica), sync (synced on all), "+
-			"async (in memory; saved soon) or none (in memory; a crash empties the folder) (default replicated)", tier.Durabilities...)
+			"async (in memory; saved soon) or none (in memory; a crash empties the folder) (default replicated)", store.Durabilities...)
 	flagOf(command, &config.ScrubRate, positiveRate, "scrub-rate", "size", "8MiB", "the most to read there each second to look for damage")
 }
 

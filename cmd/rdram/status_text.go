@@ -12,7 +12,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/remotedram/remotedram/internal/doctor"
+	"github.com/remotedram/remotedram/internal/cli/doctor"
 	"github.com/remotedram/remotedram/proto"
 )
 

@@ -27,14 +27,14 @@ func NewCaller(conn Conn) *Caller {
 }
 
 // Call sends the frame that encode appends and gives the reply to decode. Neither
-// may keep the bytes. If sent is false, the node has not seen the frame. Only a [Carrier] may be given cargo.
-func (c *Caller) Call(ctx context.Context, cargo *Cargo, encode func([]byte) []byte, decode func([]byte) error) (sent bool, err error) {
+// may keep the bytes. If sent is false, the node has not seen the frame. Only a [BulkConn] may be given cargo.
+func (c *Caller) Call(ctx context.Context, cargo *BulkPayload, encode func([]byte) []byte, decode func([]byte) error) (sent bool, err error) {
 	slot, err := c.take(ctx)
 	if err != nil {
 		return false, err
 	}
 	if n := len(encode(c.conn.Buffer(slot))); cargo != nil {
-		err = c.conn.(Carrier).SendWith(slot, n, cargo)
+		err = c.conn.(BulkConn).SendWith(slot, n, cargo)
 	} else {
 		err = c.conn.Send(slot, n)
 	}

@@ -6,18 +6,18 @@ import (
 	"sync/atomic"
 )
 
-// Later passes an answer to send, once, when it has one. It uses neither of its frame's buffers, and must be called.
-type Later func(send func(answer []byte))
+// DeferredReply passes an answer to send, once, when it has one. It uses neither of its frame's buffers, and must be called.
+type DeferredReply func(send func(answer []byte))
 
-// Late sends the answers of one link that had to wait, so that they hold up no other frame.
-type Late struct {
+// DeferredSender sends the answers of one link that had to wait, so that they hold up no other frame.
+type DeferredSender struct {
 	waiting atomic.Int32
 	mu      sync.RWMutex
 	closed  bool
 }
 
 // Go passes the answer to send in the background, unless the link has closed by then.
-func (l *Late) Go(later Later, send func(answer []byte)) error {
+func (l *DeferredSender) Go(later DeferredReply, send func(answer []byte)) error {
 	tooMany := l.waiting.Add(1) > Slots
 	go later(func(answer []byte) {
 		l.waiting.Add(-1)
@@ -34,7 +34,7 @@ func (l *Late) Go(later Later, send func(answer []byte)) error {
 }
 
 // Close returns once no send runs, or ever will.
-func (l *Late) Close() {
+func (l *DeferredSender) Close() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.closed = true

@@ -11,7 +11,7 @@ import (
 	"context"
 	"errors"
 
-	"github.com/remotedram/remotedram/internal/device"
+	"github.com/remotedram/remotedram/internal/transport/device"
 )
 
 // Slots is how many frames a session can have in flight.
@@ -84,9 +84,9 @@ type DeviceMemory interface {
 }
 
 // Handler appends the answer to a request frame to reply, within its capacity.
-// If that needs a wait, it returns a [Later] instead. An error ends the session.
+// If that needs a wait, it returns a [DeferredReply] instead. An error ends the session.
 // dock is nil on a path that takes no cargo.
-type Handler func(request, reply []byte, dock Dock) ([]byte, Later, error)
+type Handler func(request, reply []byte, dock BulkTransfer) ([]byte, DeferredReply, error)
 
 // Link is the node's end of a path.
 type Link interface {

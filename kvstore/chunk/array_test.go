@@ -16,15 +16,15 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/kvstore/chunk"
 	"github.com/remotedram/remotedram/server"
 )
 
-var must, wantError = testbed.Must, testbed.WantError
+var must, wantError = testutil.Must, testutil.WantError
 
-func connect(t testing.TB, path testbed.Path) *client.Client {
+func connect(t testing.TB, path testutil.Path) *client.Client {
 	return path.Dial(t, path.Start(t, server.Config{Memory: 64 << 20}).Addr())
 }
 
@@ -58,7 +58,7 @@ func TestBoxesAgreeWithASlice(t *testing.T) {
 		chunk.Int8: {1}, chunk.Float16: {0, 0x3c}, chunk.BFloat16: {0x80, 0x3f}, chunk.Uint32: {1, 0, 0, 0},
 		chunk.Complex128: {6: 0xf0, 7: 0x3f, 15: 0},
 	}
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		c := connect(t, path)
 		rapid.Check(t, func(r *rapid.T) {
 			must(t, c.DeleteRange(t.Context(), "", ""))
@@ -90,11 +90,11 @@ func TestBoxesAgreeWithASlice(t *testing.T) {
 				}
 			}
 		})
-	}, testbed.Shm, testbed.GRPC)
+	}, testutil.Shm, testutil.GRPC)
 }
 
 func TestRacingWritersLoseNothing(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		const writers, each = 8, 40
 		a, err := chunk.Create(t.Context(), connect(t, path), "a", chunk.Spec{
 			Shape: []int64{writers * each}, ChunkShape: []int64{writers * each}, DataType: chunk.Int64, FillValue: -1,
@@ -120,7 +120,7 @@ func TestRacingWritersLoseNothing(t *testing.T) {
 }
 
 func TestAWriteToAnEdgeChunkKeepsWhatTheArrayGrewBy(t *testing.T) {
-	c := connect(t, testbed.Shm)
+	c := connect(t, testutil.Shm)
 	before, err := openDocument(t, c, "shape", "[6]")
 	must(t, err)
 	after, err := openDocument(t, c, "shape", "[8]")
@@ -134,7 +134,7 @@ func TestAWriteToAnEdgeChunkKeepsWhatTheArrayGrewBy(t *testing.T) {
 }
 
 func TestChunksThatShrinkALotAreRead(t *testing.T) {
-	c, want := connect(t, testbed.Shm), bytes.Repeat([]byte{7}, 9<<20)
+	c, want := connect(t, testutil.Shm), bytes.Repeat([]byte{7}, 9<<20)
 	for _, codec := range []chunk.Codec{chunk.Zstd(1), chunk.Gzip(1)} {
 		shape := []int64{int64(len(want))}
 		a, err := chunk.Create(t.Context(), c, codec.String(), chunk.Spec{Shape: shape, ChunkShape: shape, DataType: chunk.Uint8, Codecs: []chunk.Codec{codec}})
@@ -147,7 +147,7 @@ func TestChunksThatShrinkALotAreRead(t *testing.T) {
 }
 
 func TestAHalfFloatIsRoundedOnce(t *testing.T) {
-	a, err := chunk.Create(t.Context(), connect(t, testbed.Shm), "a", chunk.Spec{DataType: chunk.Float16, FillValue: 1.00048828225})
+	a, err := chunk.Create(t.Context(), connect(t, testutil.Shm), "a", chunk.Spec{DataType: chunk.Float16, FillValue: 1.00048828225})
 	must(t, err)
 	if got := a.Spec().FillValue; got != float32(1.0009765625) {
 		t.Fatalf("got %v", got)
@@ -155,7 +155,7 @@ func TestAHalfFloatIsRoundedOnce(t *testing.T) {
 }
 
 func TestSpecSurvivesOpen(t *testing.T) {
-	c := connect(t, testbed.Shm)
+	c := connect(t, testutil.Shm)
 	for dataType, fill := range map[chunk.DataType]any{
 		chunk.Bool: true, chunk.Int64: int64(math.MinInt64), chunk.Uint64: uint64(math.MaxUint64), chunk.Float16: float32(-0.5),
 		chunk.Float32: float32(0.1), chunk.Float64: math.Inf(-1), chunk.Complex64: complex64(1 - 2i),
@@ -177,7 +177,7 @@ func TestSpecSurvivesOpen(t *testing.T) {
 }
 
 func TestWrongArgumentsChangeNothing(t *testing.T) {
-	c, ctx, one := connect(t, testbed.Shm), t.Context(), []int64{1}
+	c, ctx, one := connect(t, testutil.Shm), t.Context(), []int64{1}
 	_, err := chunk.Open(ctx, c, "a")
 	wantError(t, err, kvstore.ErrNotFound)
 	for _, spec := range []chunk.Spec{
@@ -227,7 +227,7 @@ func (s *spy) GetParts(ctx context.Context, key string, parts []kvstore.Part, op
 func TestRawChunksLandInTheCallersBuffer(t *testing.T) {
 	dst := make([]byte, 4*128)
 	var direct atomic.Int64
-	s := &spy{Client: connect(t, testbed.Shm), beforeParts: func(parts []kvstore.Part) {
+	s := &spy{Client: connect(t, testutil.Shm), beforeParts: func(parts []kvstore.Part) {
 		for _, part := range parts {
 			for at := 0; at < len(dst); at += 64 {
 				if &part.Buf[0] == &dst[at] {
@@ -259,7 +259,7 @@ func putShard(t *testing.T, c *client.Client, value byte, first int) {
 }
 
 func TestShardsAreReadByRangeFromOneGeneration(t *testing.T) {
-	s := &spy{Client: connect(t, testbed.Shm), beforeParts: func([]kvstore.Part) {}}
+	s := &spy{Client: connect(t, testutil.Shm), beforeParts: func([]kvstore.Part) {}}
 	a, err := openDocument(t, s, "shape", "[4000]", "chunk_grid", grid("[4000]"), "codecs", sharded("[1000]", `["bytes"]`))
 	must(t, err)
 	putShard(t, s.Client, 10, 0)

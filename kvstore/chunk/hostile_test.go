@@ -15,7 +15,7 @@ import (
 	"github.com/klauspost/compress/gzip"
 	"github.com/klauspost/compress/zstd"
 
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/kvstore/chunk"
 )
 
@@ -63,7 +63,7 @@ func wantRefusal(t *testing.T, err, kind error, words string) {
 }
 
 func TestHostileMetadataIsRefused(t *testing.T) {
-	c := connect(t, testbed.Shm)
+	c := connect(t, testutil.Shm)
 	nested := `["bytes"]`
 	for range 300 {
 		nested = sharded("[8]", nested)
@@ -109,7 +109,7 @@ func TestHostileMetadataIsRefused(t *testing.T) {
 }
 
 func TestHostileChunksAreRefusedInLittleMemory(t *testing.T) {
-	c := connect(t, testbed.Shm)
+	c := connect(t, testutil.Shm)
 	var gzipped, streamed bytes.Buffer
 	zeros := make([]byte, 32<<20)
 	g := gzip.NewWriter(&gzipped)
@@ -152,7 +152,7 @@ func TestHostileChunksAreRefusedInLittleMemory(t *testing.T) {
 }
 
 func TestAFewBytesDoNotCostTheChunkThatMetadataPromises(t *testing.T) {
-	c := connect(t, testbed.Shm)
+	c := connect(t, testutil.Shm)
 	a, err := openDocument(t, c, "chunk_grid", grid("[1073741824]"), "codecs", `["bytes","zstd","zstd"]`)
 	must(t, err)
 	z, err := zstd.NewWriter(nil)
@@ -172,7 +172,7 @@ func FuzzArray(f *testing.F) {
 	f.Add(document("codecs", `["bytes","zstd","gzip","crc32c"]`), []byte("\x00\x00\x00\x00"))
 	f.Add(document("codecs", sharded("[4]", `["bytes"]`)), bytes.Repeat([]byte{0xff}, 32))
 	f.Add(document("data_type", `"complex64"`, "fill_value", `["NaN","0x1"]`, "codecs", `[{"name":"bytes","configuration":{"endian":"big"}}]`), make([]byte, 64))
-	c := connect(f, testbed.Shm)
+	c := connect(f, testutil.Shm)
 	f.Fuzz(func(t *testing.T, metadata, stored []byte) {
 		store(t, c, "a/zarr.json", metadata)
 		store(t, c, "a/c/0", stored)

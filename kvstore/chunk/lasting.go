@@ -4,7 +4,7 @@ import (
 	"context"
 	"slices"
 
-	"github.com/remotedram/remotedram/internal/plan"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -26,13 +26,13 @@ func guarded(store Store, opts []Option) Store {
 type lasting struct{ Store }
 
 func (s lasting) Get(ctx context.Context, key string, opts ...kvstore.ReadOption) ([]byte, kvstore.Info, error) {
-	return s.Store.Get(ctx, key, append(slices.Clip(opts), plan.LastingRead)...)
+	return s.Store.Get(ctx, key, append(slices.Clip(opts), request.NonEvictableRead)...)
 }
 
 func (s lasting) GetParts(ctx context.Context, key string, parts []kvstore.Part, opts ...kvstore.ReadOption) (kvstore.Info, error) {
-	return s.Store.GetParts(ctx, key, parts, append(slices.Clip(opts), plan.LastingRead)...)
+	return s.Store.GetParts(ctx, key, parts, append(slices.Clip(opts), request.NonEvictableRead)...)
 }
 
 func (s lasting) PutParts(ctx context.Context, key string, parts [][]byte, opts ...kvstore.WriteOption) (kvstore.Generation, error) {
-	return s.Store.PutParts(ctx, key, parts, append(slices.Clip(opts), plan.LastingWrite)...)
+	return s.Store.PutParts(ctx, key, parts, append(slices.Clip(opts), request.NonEvictableWrite)...)
 }

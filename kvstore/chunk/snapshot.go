@@ -4,7 +4,7 @@ import (
 	"bytes"
 	"context"
 
-	"github.com/remotedram/remotedram/internal/plan"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -21,7 +21,7 @@ type snapshot struct {
 }
 
 func (s snapshot) Get(_ context.Context, _ string, opts ...kvstore.ReadOption) ([]byte, kvstore.Info, error) {
-	terms := plan.ForRead(opts...)
+	terms := request.NewReadOptions(opts...)
 	offset, length, err := terms.Select(s.info.Size, s.info.Generation)
 	return bytes.Clone(s.value[offset:][:length]), s.info, err
 }

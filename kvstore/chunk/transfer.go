@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/remotedram/remotedram/internal/memory"
+	"github.com/remotedram/remotedram/internal/base/memory"
 	"github.com/remotedram/remotedram/kvstore"
 )
 

@@ -22,12 +22,12 @@ const (
 )
 
 // Kept says which of its acknowledged writes the folder can account for.
-type Run_Kept int32
+type PreviousIncarnation_Kept int32
 
 const (
-	Run_KEPT_NONE   Run_Kept = 0
-	Run_KEPT_PREFIX Run_Kept = 1
-	Run_KEPT_ALL    Run_Kept = 2
+	PreviousIncarnation_KEPT_NONE   PreviousIncarnation_Kept = 0
+	PreviousIncarnation_KEPT_PREFIX PreviousIncarnation_Kept = 1
+	PreviousIncarnation_KEPT_ALL    PreviousIncarnation_Kept = 2
 )
 
 // Enum value maps for Run_Kept.
@@ -44,30 +44,30 @@ var (
 	}
 )
 
-func (x Run_Kept) Enum() *Run_Kept {
-	p := new(Run_Kept)
+func (x PreviousIncarnation_Kept) Enum() *PreviousIncarnation_Kept {
+	p := new(PreviousIncarnation_Kept)
 	*p = x
 	return p
 }
 
-func (x Run_Kept) String() string {
+func (x PreviousIncarnation_Kept) String() string {
 	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
 }
 
-func (Run_Kept) Descriptor() protoreflect.EnumDescriptor {
+func (PreviousIncarnation_Kept) Descriptor() protoreflect.EnumDescriptor {
 	return file_proto_peer_peer_proto_enumTypes[0].Descriptor()
 }
 
-func (Run_Kept) Type() protoreflect.EnumType {
+func (PreviousIncarnation_Kept) Type() protoreflect.EnumType {
 	return &file_proto_peer_peer_proto_enumTypes[0]
 }
 
-func (x Run_Kept) Number() protoreflect.EnumNumber {
+func (x PreviousIncarnation_Kept) Number() protoreflect.EnumNumber {
 	return protoreflect.EnumNumber(x)
 }
 
 // Deprecated: Use Run_Kept.Descriptor instead.
-func (Run_Kept) EnumDescriptor() ([]byte, []int) {
+func (PreviousIncarnation_Kept) EnumDescriptor() ([]byte, []int) {
 	return file_proto_peer_peer_proto_rawDescGZIP(), []int{1, 0}
 }
 
@@ -86,7 +86,7 @@ type Identity struct {
 	Zone         string `protobuf:"bytes,8,opt,name=zone,proto3" json:"zone,omitempty"`
 	Host         string `protobuf:"bytes,9,opt,name=host,proto3" json:"host,omitempty"`
 	// Whether it would start a cluster, given enough nodes.
-	Founds bool `protobuf:"varint,10,opt,name=founds,proto3" json:"founds,omitempty"`
+	CanBootstrap bool `protobuf:"varint,10,opt,name=founds,proto3" json:"founds,omitempty"`
 	// Whether it has a data folder.
 	Durable bool `protobuf:"varint,11,opt,name=durable,proto3" json:"durable,omitempty"`
 	// The identity of that folder, or zero.
@@ -190,9 +190,9 @@ func (x *Identity) GetHost() string {
 	return ""
 }
 
-func (x *Identity) GetFounds() bool {
+func (x *Identity) GetCanBootstrap() bool {
 	if x != nil {
-		return x.Founds
+		return x.CanBootstrap
 	}
 	return false
 }
@@ -218,29 +218,29 @@ func (x *Identity) GetEra() uint64 {
 	return 0
 }
 
-// Run is an earlier incarnation on a node's data folder. The folder's lock proves that it has ended.
-type Run struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Incarnation   uint64                 `protobuf:"fixed64,1,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
-	Kept          Run_Kept               `protobuf:"varint,2,opt,name=kept,proto3,enum=remotedram.peer.Run_Kept" json:"kept,omitempty"`
+// PreviousIncarnation is an earlier incarnation on a node's data folder. The folder's lock proves that it has ended.
+type PreviousIncarnation struct {
+	state         protoimpl.MessageState   `protogen:"open.v1"`
+	Incarnation   uint64                   `protobuf:"fixed64,1,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
+	Kept          PreviousIncarnation_Kept `protobuf:"varint,2,opt,name=kept,proto3,enum=remotedram.peer.Run_Kept" json:"kept,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *Run) Reset() {
-	*x = Run{}
+func (x *PreviousIncarnation) Reset() {
+	*x = PreviousIncarnation{}
 	mi := &file_proto_peer_peer_proto_msgTypes[1]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *Run) String() string {
+func (x *PreviousIncarnation) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*Run) ProtoMessage() {}
+func (*PreviousIncarnation) ProtoMessage() {}
 
-func (x *Run) ProtoReflect() protoreflect.Message {
+func (x *PreviousIncarnation) ProtoReflect() protoreflect.Message {
 	mi := &file_proto_peer_peer_proto_msgTypes[1]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -253,33 +253,33 @@ func (x *Run) ProtoReflect() protoreflect.Message {
 }
 
 // Deprecated: Use Run.ProtoReflect.Descriptor instead.
-func (*Run) Descriptor() ([]byte, []int) {
+func (*PreviousIncarnation) Descriptor() ([]byte, []int) {
 	return file_proto_peer_peer_proto_rawDescGZIP(), []int{1}
 }
 
-func (x *Run) GetIncarnation() uint64 {
+func (x *PreviousIncarnation) GetIncarnation() uint64 {
 	if x != nil {
 		return x.Incarnation
 	}
 	return 0
 }
 
-func (x *Run) GetKept() Run_Kept {
+func (x *PreviousIncarnation) GetKept() PreviousIncarnation_Kept {
 	if x != nil {
 		return x.Kept
 	}
-	return Run_KEPT_NONE
+	return PreviousIncarnation_KEPT_NONE
 }
 
 type HelloRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	From  *Identity              `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
 	// If the sender leads, the version of its map.
-	Leads uint64 `protobuf:"varint,2,opt,name=leads,proto3" json:"leads,omitempty"`
+	LeaderMapVersion uint64 `protobuf:"varint,2,opt,name=leads,proto3" json:"leads,omitempty"`
 	// If the sender has restarted and has no map yet, the version that it recalls.
-	Recalls       uint64 `protobuf:"varint,3,opt,name=recalls,proto3" json:"recalls,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	StoredMapVersion uint64 `protobuf:"varint,3,opt,name=recalls,proto3" json:"recalls,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *HelloRequest) Reset() {
@@ -319,16 +319,16 @@ func (x *HelloRequest) GetFrom() *Identity {
 	return nil
 }
 
-func (x *HelloRequest) GetLeads() uint64 {
+func (x *HelloRequest) GetLeaderMapVersion() uint64 {
 	if x != nil {
-		return x.Leads
+		return x.LeaderMapVersion
 	}
 	return 0
 }
 
-func (x *HelloRequest) GetRecalls() uint64 {
+func (x *HelloRequest) GetStoredMapVersion() uint64 {
 	if x != nil {
-		return x.Recalls
+		return x.StoredMapVersion
 	}
 	return 0
 }
@@ -337,11 +337,11 @@ type HelloResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	From  *Identity              `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
 	// The lowest node that this one knows to be waiting for a cluster.
-	Founder uint64 `protobuf:"fixed64,2,opt,name=founder,proto3" json:"founder,omitempty"`
+	Bootstrapper uint64 `protobuf:"fixed64,2,opt,name=founder,proto3" json:"founder,omitempty"`
 	// The rest answers a request that recalls a map. map is whole, and only set if it is newer.
-	Map    []byte `protobuf:"bytes,3,opt,name=map,proto3" json:"map,omitempty"`
-	Past   []*Run `protobuf:"bytes,4,rep,name=past,proto3" json:"past,omitempty"`
-	Leased bool   `protobuf:"varint,5,opt,name=leased,proto3" json:"leased,omitempty"`
+	Map                  []byte                 `protobuf:"bytes,3,opt,name=map,proto3" json:"map,omitempty"`
+	PreviousIncarnations []*PreviousIncarnation `protobuf:"bytes,4,rep,name=past,proto3" json:"past,omitempty"`
+	Leased               bool                   `protobuf:"varint,5,opt,name=leased,proto3" json:"leased,omitempty"`
 	// Whether it is about to start a quorum from the map that it recalls.
 	Restoring bool `protobuf:"varint,6,opt,name=restoring,proto3" json:"restoring,omitempty"`
 	// As its Raft server has them.
@@ -387,9 +387,9 @@ func (x *HelloResponse) GetFrom() *Identity {
 	return nil
 }
 
-func (x *HelloResponse) GetFounder() uint64 {
+func (x *HelloResponse) GetBootstrapper() uint64 {
 	if x != nil {
-		return x.Founder
+		return x.Bootstrapper
 	}
 	return 0
 }
@@ -401,9 +401,9 @@ func (x *HelloResponse) GetMap() []byte {
 	return nil
 }
 
-func (x *HelloResponse) GetPast() []*Run {
+func (x *HelloResponse) GetPreviousIncarnations() []*PreviousIncarnation {
 	if x != nil {
-		return x.Past
+		return x.PreviousIncarnations
 	}
 	return nil
 }
@@ -437,16 +437,16 @@ type Report struct {
 	Version uint64 `protobuf:"varint,2,opt,name=version,proto3" json:"version,omitempty"`
 	Leaving bool   `protobuf:"varint,3,opt,name=leaving,proto3" json:"leaving,omitempty"`
 	// Partitions whose learners have caught up.
-	Taught []*Mark `protobuf:"bytes,4,rep,name=taught,proto3" json:"taught,omitempty"`
+	Backfilled []*PartitionEpoch `protobuf:"bytes,4,rep,name=taught,proto3" json:"taught,omitempty"`
 	// Partitions that the node has let go of.
-	Released []*Mark `protobuf:"bytes,5,rep,name=released,proto3" json:"released,omitempty"`
+	Released []*PartitionEpoch `protobuf:"bytes,5,rep,name=released,proto3" json:"released,omitempty"`
 	// Nodes that hold up its writes.
-	Accused []uint64 `protobuf:"fixed64,6,rep,packed,name=accused,proto3" json:"accused,omitempty"`
+	FailingBackups []uint64 `protobuf:"fixed64,6,rep,packed,name=accused,proto3" json:"accused,omitempty"`
 	// Learners that it has long failed to teach.
-	Stalled []uint64 `protobuf:"fixed64,7,rep,packed,name=stalled,proto3" json:"stalled,omitempty"`
-	Past    []*Run   `protobuf:"bytes,8,rep,name=past,proto3" json:"past,omitempty"`
+	StalledLearners      []uint64               `protobuf:"fixed64,7,rep,packed,name=stalled,proto3" json:"stalled,omitempty"`
+	PreviousIncarnations []*PreviousIncarnation `protobuf:"bytes,8,rep,name=past,proto3" json:"past,omitempty"`
 	// What it has, as a primary, of each quota.
-	Uses []*Use `protobuf:"bytes,9,rep,name=uses,proto3" json:"uses,omitempty"`
+	QuotaUsage []*QuotaUsage `protobuf:"bytes,9,rep,name=uses,proto3" json:"uses,omitempty"`
 	// Partitions whose keys its disk cannot even list.
 	Damaged []uint32 `protobuf:"varint,10,rep,packed,name=damaged,proto3" json:"damaged,omitempty"`
 	// Its copies of partitions that it may not be a replica of.
@@ -521,44 +521,44 @@ func (x *Report) GetLeaving() bool {
 	return false
 }
 
-func (x *Report) GetTaught() []*Mark {
+func (x *Report) GetBackfilled() []*PartitionEpoch {
 	if x != nil {
-		return x.Taught
+		return x.Backfilled
 	}
 	return nil
 }
 
-func (x *Report) GetReleased() []*Mark {
+func (x *Report) GetReleased() []*PartitionEpoch {
 	if x != nil {
 		return x.Released
 	}
 	return nil
 }
 
-func (x *Report) GetAccused() []uint64 {
+func (x *Report) GetFailingBackups() []uint64 {
 	if x != nil {
-		return x.Accused
+		return x.FailingBackups
 	}
 	return nil
 }
 
-func (x *Report) GetStalled() []uint64 {
+func (x *Report) GetStalledLearners() []uint64 {
 	if x != nil {
-		return x.Stalled
+		return x.StalledLearners
 	}
 	return nil
 }
 
-func (x *Report) GetPast() []*Run {
+func (x *Report) GetPreviousIncarnations() []*PreviousIncarnation {
 	if x != nil {
-		return x.Past
+		return x.PreviousIncarnations
 	}
 	return nil
 }
 
-func (x *Report) GetUses() []*Use {
+func (x *Report) GetQuotaUsage() []*QuotaUsage {
 	if x != nil {
-		return x.Uses
+		return x.QuotaUsage
 	}
 	return nil
 }
@@ -705,11 +705,11 @@ type Copy struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Partition uint32                 `protobuf:"varint,1,opt,name=partition,proto3" json:"partition,omitempty"`
 	// The version of the map in which the partition last started empty.
-	Born uint64 `protobuf:"varint,2,opt,name=born,proto3" json:"born,omitempty"`
+	CreatedVersion uint64 `protobuf:"varint,2,opt,name=born,proto3" json:"born,omitempty"`
 	// The latest round that it has applied, if only as a learner.
 	Applied *Position `protobuf:"bytes,3,opt,name=applied,proto3" json:"applied,omitempty"`
 	// The round up to which it has every write. It is unset if the copy has never been whole.
-	Whole *Position `protobuf:"bytes,4,opt,name=whole,proto3" json:"whole,omitempty"`
+	CompleteThrough *Position `protobuf:"bytes,4,opt,name=whole,proto3" json:"whole,omitempty"`
 	// How many keys it cannot vouch for.
 	LostKeys uint32 `protobuf:"varint,5,opt,name=lost_keys,json=lostKeys,proto3" json:"lost_keys,omitempty"`
 	// Whether it has synced every write that it acknowledged, since its partition has one replica.
@@ -755,9 +755,9 @@ func (x *Copy) GetPartition() uint32 {
 	return 0
 }
 
-func (x *Copy) GetBorn() uint64 {
+func (x *Copy) GetCreatedVersion() uint64 {
 	if x != nil {
-		return x.Born
+		return x.CreatedVersion
 	}
 	return 0
 }
@@ -769,9 +769,9 @@ func (x *Copy) GetApplied() *Position {
 	return nil
 }
 
-func (x *Copy) GetWhole() *Position {
+func (x *Copy) GetCompleteThrough() *Position {
 	if x != nil {
-		return x.Whole
+		return x.CompleteThrough
 	}
 	return nil
 }
@@ -790,7 +790,7 @@ func (x *Copy) GetSynced() bool {
 	return false
 }
 
-type Use struct {
+type QuotaUsage struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Prefix        []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
 	Bytes         int64                  `protobuf:"varint,2,opt,name=bytes,proto3" json:"bytes,omitempty"`
@@ -798,20 +798,20 @@ type Use struct {
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *Use) Reset() {
-	*x = Use{}
+func (x *QuotaUsage) Reset() {
+	*x = QuotaUsage{}
 	mi := &file_proto_peer_peer_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *Use) String() string {
+func (x *QuotaUsage) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*Use) ProtoMessage() {}
+func (*QuotaUsage) ProtoMessage() {}
 
-func (x *Use) ProtoReflect() protoreflect.Message {
+func (x *QuotaUsage) ProtoReflect() protoreflect.Message {
 	mi := &file_proto_peer_peer_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -824,49 +824,49 @@ func (x *Use) ProtoReflect() protoreflect.Message {
 }
 
 // Deprecated: Use Use.ProtoReflect.Descriptor instead.
-func (*Use) Descriptor() ([]byte, []int) {
+func (*QuotaUsage) Descriptor() ([]byte, []int) {
 	return file_proto_peer_peer_proto_rawDescGZIP(), []int{7}
 }
 
-func (x *Use) GetPrefix() []byte {
+func (x *QuotaUsage) GetPrefix() []byte {
 	if x != nil {
 		return x.Prefix
 	}
 	return nil
 }
 
-func (x *Use) GetBytes() int64 {
+func (x *QuotaUsage) GetBytes() int64 {
 	if x != nil {
 		return x.Bytes
 	}
 	return 0
 }
 
-// Mark names a partition in one state.
-type Mark struct {
+// PartitionEpoch names a partition in one state.
+type PartitionEpoch struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Partition uint32                 `protobuf:"varint,1,opt,name=partition,proto3" json:"partition,omitempty"`
 	Epoch     uint64                 `protobuf:"varint,2,opt,name=epoch,proto3" json:"epoch,omitempty"`
 	// The version at which its learner began.
-	Since         uint64 `protobuf:"varint,3,opt,name=since,proto3" json:"since,omitempty"`
+	LearnerSince  uint64 `protobuf:"varint,3,opt,name=since,proto3" json:"since,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *Mark) Reset() {
-	*x = Mark{}
+func (x *PartitionEpoch) Reset() {
+	*x = PartitionEpoch{}
 	mi := &file_proto_peer_peer_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *Mark) String() string {
+func (x *PartitionEpoch) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*Mark) ProtoMessage() {}
+func (*PartitionEpoch) ProtoMessage() {}
 
-func (x *Mark) ProtoReflect() protoreflect.Message {
+func (x *PartitionEpoch) ProtoReflect() protoreflect.Message {
 	mi := &file_proto_peer_peer_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -879,27 +879,27 @@ func (x *Mark) ProtoReflect() protoreflect.Message {
 }
 
 // Deprecated: Use Mark.ProtoReflect.Descriptor instead.
-func (*Mark) Descriptor() ([]byte, []int) {
+func (*PartitionEpoch) Descriptor() ([]byte, []int) {
 	return file_proto_peer_peer_proto_rawDescGZIP(), []int{8}
 }
 
-func (x *Mark) GetPartition() uint32 {
+func (x *PartitionEpoch) GetPartition() uint32 {
 	if x != nil {
 		return x.Partition
 	}
 	return 0
 }
 
-func (x *Mark) GetEpoch() uint64 {
+func (x *PartitionEpoch) GetEpoch() uint64 {
 	if x != nil {
 		return x.Epoch
 	}
 	return 0
 }
 
-func (x *Mark) GetSince() uint64 {
+func (x *PartitionEpoch) GetLearnerSince() uint64 {
 	if x != nil {
-		return x.Since
+		return x.LearnerSince
 	}
 	return 0
 }
@@ -912,7 +912,7 @@ type Grant struct {
 	// What the node's map lacks, if anything.
 	Map []byte `protobuf:"bytes,3,opt,name=map,proto3" json:"map,omitempty"`
 	// What the other nodes have of each quota.
-	Elsewhere []*Use `protobuf:"bytes,4,rep,name=elsewhere,proto3" json:"elsewhere,omitempty"`
+	RemoteUsage []*QuotaUsage `protobuf:"bytes,4,rep,name=elsewhere,proto3" json:"elsewhere,omitempty"`
 	// Whether the nodes could hold all replicas that the partitions should have.
 	ReplicasFit   bool `protobuf:"varint,5,opt,name=replicas_fit,json=replicasFit,proto3" json:"replicas_fit,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -970,9 +970,9 @@ func (x *Grant) GetMap() []byte {
 	return nil
 }
 
-func (x *Grant) GetElsewhere() []*Use {
+func (x *Grant) GetRemoteUsage() []*QuotaUsage {
 	if x != nil {
-		return x.Elsewhere
+		return x.RemoteUsage
 	}
 	return nil
 }
@@ -1055,8 +1055,8 @@ func (x *ClaimRequest) GetClaims() []*Claim {
 
 // Claim asks a backup for its unsettled keys or, if its mark has a since, a learner to take every write from now on.
 type Claim struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	Mark  *Mark                  `protobuf:"bytes,1,opt,name=mark,proto3" json:"mark,omitempty"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Target *PartitionEpoch        `protobuf:"bytes,1,opt,name=mark,proto3" json:"mark,omitempty"`
 	// The rest is for a learner: where the primary stands, and about how much room the partition takes.
 	Applied       *Position `protobuf:"bytes,2,opt,name=applied,proto3" json:"applied,omitempty"`
 	Bytes         uint64    `protobuf:"varint,3,opt,name=bytes,proto3" json:"bytes,omitempty"`
@@ -1094,9 +1094,9 @@ func (*Claim) Descriptor() ([]byte, []int) {
 	return file_proto_peer_peer_proto_rawDescGZIP(), []int{11}
 }
 
-func (x *Claim) GetMark() *Mark {
+func (x *Claim) GetTarget() *PartitionEpoch {
 	if x != nil {
-		return x.Mark
+		return x.Target
 	}
 	return nil
 }
@@ -1118,7 +1118,7 @@ func (x *Claim) GetBytes() uint64 {
 type ClaimResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// One for each claim.
-	Answers       []*Answer `protobuf:"bytes,1,rep,name=answers,proto3" json:"answers,omitempty"`
+	Results       []*ClaimResult `protobuf:"bytes,1,rep,name=answers,proto3" json:"answers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1153,14 +1153,14 @@ func (*ClaimResponse) Descriptor() ([]byte, []int) {
 	return file_proto_peer_peer_proto_rawDescGZIP(), []int{12}
 }
 
-func (x *ClaimResponse) GetAnswers() []*Answer {
+func (x *ClaimResponse) GetResults() []*ClaimResult {
 	if x != nil {
-		return x.Answers
+		return x.Results
 	}
 	return nil
 }
 
-type Answer struct {
+type ClaimResult struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Accepted bool                   `protobuf:"varint,1,opt,name=accepted,proto3" json:"accepted,omitempty"`
 	// The keys that may differ from the primary's whatever their generations say.
@@ -1171,20 +1171,20 @@ type Answer struct {
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *Answer) Reset() {
-	*x = Answer{}
+func (x *ClaimResult) Reset() {
+	*x = ClaimResult{}
 	mi := &file_proto_peer_peer_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *Answer) String() string {
+func (x *ClaimResult) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*Answer) ProtoMessage() {}
+func (*ClaimResult) ProtoMessage() {}
 
-func (x *Answer) ProtoReflect() protoreflect.Message {
+func (x *ClaimResult) ProtoReflect() protoreflect.Message {
 	mi := &file_proto_peer_peer_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -1197,25 +1197,25 @@ func (x *Answer) ProtoReflect() protoreflect.Message {
 }
 
 // Deprecated: Use Answer.ProtoReflect.Descriptor instead.
-func (*Answer) Descriptor() ([]byte, []int) {
+func (*ClaimResult) Descriptor() ([]byte, []int) {
 	return file_proto_peer_peer_proto_rawDescGZIP(), []int{13}
 }
 
-func (x *Answer) GetAccepted() bool {
+func (x *ClaimResult) GetAccepted() bool {
 	if x != nil {
 		return x.Accepted
 	}
 	return false
 }
 
-func (x *Answer) GetUnsettled() []*Unsettled {
+func (x *ClaimResult) GetUnsettled() []*Unsettled {
 	if x != nil {
 		return x.Unsettled
 	}
 	return nil
 }
 
-func (x *Answer) GetDigest() uint64 {
+func (x *ClaimResult) GetDigest() uint64 {
 	if x != nil && x.Digest != nil {
 		return *x.Digest
 	}
@@ -1343,7 +1343,7 @@ type ConfirmRequest struct {
 	// What the nodes that are about to get leases have saved.
 	Progress []*Progress `protobuf:"bytes,3,rep,name=progress,proto3" json:"progress,omitempty"`
 	// Asks for all the progress that the voter has been told of.
-	Recall        bool `protobuf:"varint,4,opt,name=recall,proto3" json:"recall,omitempty"`
+	WantProgress  bool `protobuf:"varint,4,opt,name=recall,proto3" json:"recall,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1399,9 +1399,9 @@ func (x *ConfirmRequest) GetProgress() []*Progress {
 	return nil
 }
 
-func (x *ConfirmRequest) GetRecall() bool {
+func (x *ConfirmRequest) GetWantProgress() bool {
 	if x != nil {
-		return x.Recall
+		return x.WantProgress
 	}
 	return false
 }
@@ -1714,33 +1714,33 @@ func (x *CompareResponse) GetNext() []byte {
 	return nil
 }
 
-type RememberRequest struct {
+type FinishBackfillRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	From  *Identity              `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
 	To    uint64                 `protobuf:"fixed64,2,opt,name=to,proto3" json:"to,omitempty"`
 	// That of the claims that the learner has accepted for the results' partitions.
-	Sequence uint64    `protobuf:"varint,3,opt,name=sequence,proto3" json:"sequence,omitempty"`
-	Results  []*Result `protobuf:"bytes,4,rep,name=results,proto3" json:"results,omitempty"`
+	Sequence uint64         `protobuf:"varint,3,opt,name=sequence,proto3" json:"sequence,omitempty"`
+	Results  []*WriteResult `protobuf:"bytes,4,rep,name=results,proto3" json:"results,omitempty"`
 	// In the last request: the partitions of which the learner now has everything.
-	Complete      []*Mark `protobuf:"bytes,5,rep,name=complete,proto3" json:"complete,omitempty"`
+	Complete      []*PartitionEpoch `protobuf:"bytes,5,rep,name=complete,proto3" json:"complete,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *RememberRequest) Reset() {
-	*x = RememberRequest{}
+func (x *FinishBackfillRequest) Reset() {
+	*x = FinishBackfillRequest{}
 	mi := &file_proto_peer_peer_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *RememberRequest) String() string {
+func (x *FinishBackfillRequest) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*RememberRequest) ProtoMessage() {}
+func (*FinishBackfillRequest) ProtoMessage() {}
 
-func (x *RememberRequest) ProtoReflect() protoreflect.Message {
+func (x *FinishBackfillRequest) ProtoReflect() protoreflect.Message {
 	mi := &file_proto_peer_peer_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -1752,48 +1752,48 @@ func (x *RememberRequest) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use RememberRequest.ProtoReflect.Descriptor instead.
-func (*RememberRequest) Descriptor() ([]byte, []int) {
+// Deprecated: Use FinishBackfillRequest.ProtoReflect.Descriptor instead.
+func (*FinishBackfillRequest) Descriptor() ([]byte, []int) {
 	return file_proto_peer_peer_proto_rawDescGZIP(), []int{22}
 }
 
-func (x *RememberRequest) GetFrom() *Identity {
+func (x *FinishBackfillRequest) GetFrom() *Identity {
 	if x != nil {
 		return x.From
 	}
 	return nil
 }
 
-func (x *RememberRequest) GetTo() uint64 {
+func (x *FinishBackfillRequest) GetTo() uint64 {
 	if x != nil {
 		return x.To
 	}
 	return 0
 }
 
-func (x *RememberRequest) GetSequence() uint64 {
+func (x *FinishBackfillRequest) GetSequence() uint64 {
 	if x != nil {
 		return x.Sequence
 	}
 	return 0
 }
 
-func (x *RememberRequest) GetResults() []*Result {
+func (x *FinishBackfillRequest) GetResults() []*WriteResult {
 	if x != nil {
 		return x.Results
 	}
 	return nil
 }
 
-func (x *RememberRequest) GetComplete() []*Mark {
+func (x *FinishBackfillRequest) GetComplete() []*PartitionEpoch {
 	if x != nil {
 		return x.Complete
 	}
 	return nil
 }
 
-// Result says that a write was applied.
-type Result struct {
+// WriteResult says that a write was applied.
+type WriteResult struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
 	Write      *WriteID               `protobuf:"bytes,1,opt,name=write,proto3" json:"write,omitempty"`
 	Partition  uint32                 `protobuf:"varint,2,opt,name=partition,proto3" json:"partition,omitempty"`
@@ -1804,20 +1804,20 @@ type Result struct {
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *Result) Reset() {
-	*x = Result{}
+func (x *WriteResult) Reset() {
+	*x = WriteResult{}
 	mi := &file_proto_peer_peer_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *Result) String() string {
+func (x *WriteResult) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*Result) ProtoMessage() {}
+func (*WriteResult) ProtoMessage() {}
 
-func (x *Result) ProtoReflect() protoreflect.Message {
+func (x *WriteResult) ProtoReflect() protoreflect.Message {
 	mi := &file_proto_peer_peer_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -1830,58 +1830,58 @@ func (x *Result) ProtoReflect() protoreflect.Message {
 }
 
 // Deprecated: Use Result.ProtoReflect.Descriptor instead.
-func (*Result) Descriptor() ([]byte, []int) {
+func (*WriteResult) Descriptor() ([]byte, []int) {
 	return file_proto_peer_peer_proto_rawDescGZIP(), []int{23}
 }
 
-func (x *Result) GetWrite() *WriteID {
+func (x *WriteResult) GetWrite() *WriteID {
 	if x != nil {
 		return x.Write
 	}
 	return nil
 }
 
-func (x *Result) GetPartition() uint32 {
+func (x *WriteResult) GetPartition() uint32 {
 	if x != nil {
 		return x.Partition
 	}
 	return 0
 }
 
-func (x *Result) GetGeneration() []byte {
+func (x *WriteResult) GetGeneration() []byte {
 	if x != nil {
 		return x.Generation
 	}
 	return nil
 }
 
-func (x *Result) GetForgotten() bool {
+func (x *WriteResult) GetForgotten() bool {
 	if x != nil {
 		return x.Forgotten
 	}
 	return false
 }
 
-type RememberResponse struct {
+type FinishBackfillResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *RememberResponse) Reset() {
-	*x = RememberResponse{}
+func (x *FinishBackfillResponse) Reset() {
+	*x = FinishBackfillResponse{}
 	mi := &file_proto_peer_peer_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *RememberResponse) String() string {
+func (x *FinishBackfillResponse) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*RememberResponse) ProtoMessage() {}
+func (*FinishBackfillResponse) ProtoMessage() {}
 
-func (x *RememberResponse) ProtoReflect() protoreflect.Message {
+func (x *FinishBackfillResponse) ProtoReflect() protoreflect.Message {
 	mi := &file_proto_peer_peer_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -1893,8 +1893,8 @@ func (x *RememberResponse) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use RememberResponse.ProtoReflect.Descriptor instead.
-func (*RememberResponse) Descriptor() ([]byte, []int) {
+// Deprecated: Use FinishBackfillResponse.ProtoReflect.Descriptor instead.
+func (*FinishBackfillResponse) Descriptor() ([]byte, []int) {
 	return file_proto_peer_peer_proto_rawDescGZIP(), []int{24}
 }
 
@@ -1902,7 +1902,7 @@ type FetchRequest struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	From   *Identity              `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
 	To     uint64                 `protobuf:"fixed64,2,opt,name=to,proto3" json:"to,omitempty"`
-	Wanted []*Version             `protobuf:"bytes,3,rep,name=wanted,proto3" json:"wanted,omitempty"`
+	Wanted []*KeyGeneration       `protobuf:"bytes,3,rep,name=wanted,proto3" json:"wanted,omitempty"`
 	// If set, one version is wanted, and the response has a part of it from this offset on.
 	Offset        *uint64 `protobuf:"varint,4,opt,name=offset,proto3,oneof" json:"offset,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -1953,7 +1953,7 @@ func (x *FetchRequest) GetTo() uint64 {
 	return 0
 }
 
-func (x *FetchRequest) GetWanted() []*Version {
+func (x *FetchRequest) GetWanted() []*KeyGeneration {
 	if x != nil {
 		return x.Wanted
 	}
@@ -1967,8 +1967,8 @@ func (x *FetchRequest) GetOffset() uint64 {
 	return 0
 }
 
-// Version names one write of a key.
-type Version struct {
+// KeyGeneration names one write of a key.
+type KeyGeneration struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Key           []byte                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
 	Generation    []byte                 `protobuf:"bytes,2,opt,name=generation,proto3" json:"generation,omitempty"`
@@ -1976,20 +1976,20 @@ type Version struct {
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *Version) Reset() {
-	*x = Version{}
+func (x *KeyGeneration) Reset() {
+	*x = KeyGeneration{}
 	mi := &file_proto_peer_peer_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *Version) String() string {
+func (x *KeyGeneration) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*Version) ProtoMessage() {}
+func (*KeyGeneration) ProtoMessage() {}
 
-func (x *Version) ProtoReflect() protoreflect.Message {
+func (x *KeyGeneration) ProtoReflect() protoreflect.Message {
 	mi := &file_proto_peer_peer_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -2002,18 +2002,18 @@ func (x *Version) ProtoReflect() protoreflect.Message {
 }
 
 // Deprecated: Use Version.ProtoReflect.Descriptor instead.
-func (*Version) Descriptor() ([]byte, []int) {
+func (*KeyGeneration) Descriptor() ([]byte, []int) {
 	return file_proto_peer_peer_proto_rawDescGZIP(), []int{26}
 }
 
-func (x *Version) GetKey() []byte {
+func (x *KeyGeneration) GetKey() []byte {
 	if x != nil {
 		return x.Key
 	}
 	return nil
 }
 
-func (x *Version) GetGeneration() []byte {
+func (x *KeyGeneration) GetGeneration() []byte {
 	if x != nil {
 		return x.Generation
 	}
@@ -2298,35 +2298,35 @@ func file_proto_peer_peer_proto_rawDescGZIP() []byte {
 var file_proto_peer_peer_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
 var file_proto_peer_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
 var file_proto_peer_peer_proto_goTypes = []any{
-	(Run_Kept)(0),            // 0: remotedram.peer.Run.Kept
-	(*Identity)(nil),         // 1: remotedram.peer.Identity
-	(*Run)(nil),              // 2: remotedram.peer.Run
-	(*HelloRequest)(nil),     // 3: remotedram.peer.HelloRequest
-	(*HelloResponse)(nil),    // 4: remotedram.peer.HelloResponse
-	(*Report)(nil),           // 5: remotedram.peer.Report
-	(*Position)(nil),         // 6: remotedram.peer.Position
-	(*Copy)(nil),             // 7: remotedram.peer.Copy
-	(*Use)(nil),              // 8: remotedram.peer.Use
-	(*Mark)(nil),             // 9: remotedram.peer.Mark
-	(*Grant)(nil),            // 10: remotedram.peer.Grant
-	(*ClaimRequest)(nil),     // 11: remotedram.peer.ClaimRequest
-	(*Claim)(nil),            // 12: remotedram.peer.Claim
-	(*ClaimResponse)(nil),    // 13: remotedram.peer.ClaimResponse
-	(*Answer)(nil),           // 14: remotedram.peer.Answer
-	(*Unsettled)(nil),        // 15: remotedram.peer.Unsettled
-	(*WriteID)(nil),          // 16: remotedram.peer.WriteID
-	(*ConfirmRequest)(nil),   // 17: remotedram.peer.ConfirmRequest
-	(*Progress)(nil),         // 18: remotedram.peer.Progress
-	(*ConfirmResponse)(nil),  // 19: remotedram.peer.ConfirmResponse
-	(*CompareRequest)(nil),   // 20: remotedram.peer.CompareRequest
-	(*Span)(nil),             // 21: remotedram.peer.Span
-	(*CompareResponse)(nil),  // 22: remotedram.peer.CompareResponse
-	(*RememberRequest)(nil),  // 23: remotedram.peer.RememberRequest
-	(*Result)(nil),           // 24: remotedram.peer.Result
-	(*RememberResponse)(nil), // 25: remotedram.peer.RememberResponse
-	(*FetchRequest)(nil),     // 26: remotedram.peer.FetchRequest
-	(*Version)(nil),          // 27: remotedram.peer.Version
-	(*FetchResponse)(nil),    // 28: remotedram.peer.FetchResponse
+	(PreviousIncarnation_Kept)(0),  // 0: remotedram.peer.Run.Kept
+	(*Identity)(nil),               // 1: remotedram.peer.Identity
+	(*PreviousIncarnation)(nil),    // 2: remotedram.peer.Run
+	(*HelloRequest)(nil),           // 3: remotedram.peer.HelloRequest
+	(*HelloResponse)(nil),          // 4: remotedram.peer.HelloResponse
+	(*Report)(nil),                 // 5: remotedram.peer.Report
+	(*Position)(nil),               // 6: remotedram.peer.Position
+	(*Copy)(nil),                   // 7: remotedram.peer.Copy
+	(*QuotaUsage)(nil),             // 8: remotedram.peer.Use
+	(*PartitionEpoch)(nil),         // 9: remotedram.peer.Mark
+	(*Grant)(nil),                  // 10: remotedram.peer.Grant
+	(*ClaimRequest)(nil),           // 11: remotedram.peer.ClaimRequest
+	(*Claim)(nil),                  // 12: remotedram.peer.Claim
+	(*ClaimResponse)(nil),          // 13: remotedram.peer.ClaimResponse
+	(*ClaimResult)(nil),            // 14: remotedram.peer.Answer
+	(*Unsettled)(nil),              // 15: remotedram.peer.Unsettled
+	(*WriteID)(nil),                // 16: remotedram.peer.WriteID
+	(*ConfirmRequest)(nil),         // 17: remotedram.peer.ConfirmRequest
+	(*Progress)(nil),               // 18: remotedram.peer.Progress
+	(*ConfirmResponse)(nil),        // 19: remotedram.peer.ConfirmResponse
+	(*CompareRequest)(nil),         // 20: remotedram.peer.CompareRequest
+	(*Span)(nil),                   // 21: remotedram.peer.Span
+	(*CompareResponse)(nil),        // 22: remotedram.peer.CompareResponse
+	(*FinishBackfillRequest)(nil),  // 23: remotedram.peer.FinishBackfillRequest
+	(*WriteResult)(nil),            // 24: remotedram.peer.Result
+	(*FinishBackfillResponse)(nil), // 25: remotedram.peer.FinishBackfillResponse
+	(*FetchRequest)(nil),           // 26: remotedram.peer.FetchRequest
+	(*KeyGeneration)(nil),          // 27: remotedram.peer.Version
+	(*FetchResponse)(nil),          // 28: remotedram.peer.FetchResponse
 }
 var file_proto_peer_peer_proto_depIdxs = []int32{
 	0,  // 0: remotedram.peer.Run.kept:type_name -> remotedram.peer.Run.Kept
@@ -2354,9 +2354,9 @@ var file_proto_peer_peer_proto_depIdxs = []int32{
 	18, // 22: remotedram.peer.ConfirmResponse.progress:type_name -> remotedram.peer.Progress
 	1,  // 23: remotedram.peer.CompareRequest.from:type_name -> remotedram.peer.Identity
 	21, // 24: remotedram.peer.CompareRequest.spans:type_name -> remotedram.peer.Span
-	1,  // 25: remotedram.peer.RememberRequest.from:type_name -> remotedram.peer.Identity
-	24, // 26: remotedram.peer.RememberRequest.results:type_name -> remotedram.peer.Result
-	9,  // 27: remotedram.peer.RememberRequest.complete:type_name -> remotedram.peer.Mark
+	1,  // 25: remotedram.peer.FinishBackfillRequest.from:type_name -> remotedram.peer.Identity
+	24, // 26: remotedram.peer.FinishBackfillRequest.results:type_name -> remotedram.peer.Result
+	9,  // 27: remotedram.peer.FinishBackfillRequest.complete:type_name -> remotedram.peer.Mark
 	16, // 28: remotedram.peer.Result.write:type_name -> remotedram.peer.WriteID
 	1,  // 29: remotedram.peer.FetchRequest.from:type_name -> remotedram.peer.Identity
 	27, // 30: remotedram.peer.FetchRequest.wanted:type_name -> remotedram.peer.Version
@@ -2365,14 +2365,14 @@ var file_proto_peer_peer_proto_depIdxs = []int32{
 	11, // 33: remotedram.peer.Peer.Claim:input_type -> remotedram.peer.ClaimRequest
 	17, // 34: remotedram.peer.Peer.Confirm:input_type -> remotedram.peer.ConfirmRequest
 	20, // 35: remotedram.peer.Peer.Compare:input_type -> remotedram.peer.CompareRequest
-	23, // 36: remotedram.peer.Peer.Remember:input_type -> remotedram.peer.RememberRequest
+	23, // 36: remotedram.peer.Peer.Remember:input_type -> remotedram.peer.FinishBackfillRequest
 	26, // 37: remotedram.peer.Peer.Fetch:input_type -> remotedram.peer.FetchRequest
 	4,  // 38: remotedram.peer.Peer.Hello:output_type -> remotedram.peer.HelloResponse
 	10, // 39: remotedram.peer.Peer.Renew:output_type -> remotedram.peer.Grant
 	13, // 40: remotedram.peer.Peer.Claim:output_type -> remotedram.peer.ClaimResponse
 	19, // 41: remotedram.peer.Peer.Confirm:output_type -> remotedram.peer.ConfirmResponse
 	22, // 42: remotedram.peer.Peer.Compare:output_type -> remotedram.peer.CompareResponse
-	25, // 43: remotedram.peer.Peer.Remember:output_type -> remotedram.peer.RememberResponse
+	25, // 43: remotedram.peer.Peer.Remember:output_type -> remotedram.peer.FinishBackfillResponse
 	28, // 44: remotedram.peer.Peer.Fetch:output_type -> remotedram.peer.FetchResponse
 	38, // [38:45] is the sub-list for method output_type
 	31, // [31:38] is the sub-list for method input_type

@@ -19,13 +19,13 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	Peer_Hello_FullMethodName    = "/remotedram.peer.Peer/Hello"
-	Peer_Renew_FullMethodName    = "/remotedram.peer.Peer/Renew"
-	Peer_Claim_FullMethodName    = "/remotedram.peer.Peer/Claim"
-	Peer_Confirm_FullMethodName  = "/remotedram.peer.Peer/Confirm"
-	Peer_Compare_FullMethodName  = "/remotedram.peer.Peer/Compare"
-	Peer_Remember_FullMethodName = "/remotedram.peer.Peer/Remember"
-	Peer_Fetch_FullMethodName    = "/remotedram.peer.Peer/Fetch"
+	Peer_Hello_FullMethodName          = "/remotedram.peer.Peer/Hello"
+	Peer_Renew_FullMethodName          = "/remotedram.peer.Peer/Renew"
+	Peer_Claim_FullMethodName          = "/remotedram.peer.Peer/Claim"
+	Peer_Confirm_FullMethodName        = "/remotedram.peer.Peer/Confirm"
+	Peer_Compare_FullMethodName        = "/remotedram.peer.Peer/Compare"
+	Peer_FinishBackfill_FullMethodName = "/remotedram.peer.Peer/Remember"
+	Peer_Fetch_FullMethodName          = "/remotedram.peer.Peer/Fetch"
 )
 
 // PeerClient is the client API for Peer service.
@@ -44,8 +44,8 @@ type PeerClient interface {
 	Confirm(ctx context.Context, in *ConfirmRequest, opts ...grpc.CallOption) (*ConfirmResponse, error)
 	// Compare has a learner describe its keys, so that it is sent only those that differ.
 	Compare(ctx context.Context, in *CompareRequest, opts ...grpc.CallOption) (*CompareResponse, error)
-	// Remember gives a learner the results of recent writes, which completes its copy.
-	Remember(ctx context.Context, in *RememberRequest, opts ...grpc.CallOption) (*RememberResponse, error)
+	// FinishBackfill gives a learner the results of recent writes, which completes its copy.
+	FinishBackfill(ctx context.Context, in *FinishBackfillRequest, opts ...grpc.CallOption) (*FinishBackfillResponse, error)
 	// Fetch looks for values that the caller has lost.
 	Fetch(ctx context.Context, in *FetchRequest, opts ...grpc.CallOption) (*FetchResponse, error)
 }
@@ -108,10 +108,10 @@ func (c *peerClient) Compare(ctx context.Context, in *CompareRequest, opts ...gr
 	return out, nil
 }
 
-func (c *peerClient) Remember(ctx context.Context, in *RememberRequest, opts ...grpc.CallOption) (*RememberResponse, error) {
+func (c *peerClient) FinishBackfill(ctx context.Context, in *FinishBackfillRequest, opts ...grpc.CallOption) (*FinishBackfillResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	out := new(RememberResponse)
-	err := c.cc.Invoke(ctx, Peer_Remember_FullMethodName, in, out, cOpts...)
+	out := new(FinishBackfillResponse)
+	err := c.cc.Invoke(ctx, Peer_FinishBackfill_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -144,8 +144,8 @@ type PeerServer interface {
 	Confirm(context.Context, *ConfirmRequest) (*ConfirmResponse, error)
 	// Compare has a learner describe its keys, so that it is sent only those that differ.
 	Compare(context.Context, *CompareRequest) (*CompareResponse, error)
-	// Remember gives a learner the results of recent writes, which completes its copy.
-	Remember(context.Context, *RememberRequest) (*RememberResponse, error)
+	// FinishBackfill gives a learner the results of recent writes, which completes its copy.
+	FinishBackfill(context.Context, *FinishBackfillRequest) (*FinishBackfillResponse, error)
 	// Fetch looks for values that the caller has lost.
 	Fetch(context.Context, *FetchRequest) (*FetchResponse, error)
 	mustEmbedUnimplementedPeerServer()
@@ -173,7 +173,7 @@ func (UnimplementedPeerServer) Confirm(context.Context, *ConfirmRequest) (*Confi
 func (UnimplementedPeerServer) Compare(context.Context, *CompareRequest) (*CompareResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Compare not implemented")
 }
-func (UnimplementedPeerServer) Remember(context.Context, *RememberRequest) (*RememberResponse, error) {
+func (UnimplementedPeerServer) FinishBackfill(context.Context, *FinishBackfillRequest) (*FinishBackfillResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Remember not implemented")
 }
 func (UnimplementedPeerServer) Fetch(context.Context, *FetchRequest) (*FetchResponse, error) {
@@ -291,19 +291,19 @@ func _Peer_Compare_Handler(srv interface{}, ctx context.Context, dec func(interf
 }
 
 func _Peer_Remember_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
-	in := new(RememberRequest)
+	in := new(FinishBackfillRequest)
 	if err := dec(in); err != nil {
 		return nil, err
 	}
 	if interceptor == nil {
-		return srv.(PeerServer).Remember(ctx, in)
+		return srv.(PeerServer).FinishBackfill(ctx, in)
 	}
 	info := &grpc.UnaryServerInfo{
 		Server:     srv,
-		FullMethod: Peer_Remember_FullMethodName,
+		FullMethod: Peer_FinishBackfill_FullMethodName,
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
-		return srv.(PeerServer).Remember(ctx, req.(*RememberRequest))
+		return srv.(PeerServer).FinishBackfill(ctx, req.(*FinishBackfillRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }

@@ -6,7 +6,7 @@ import (
 	"runtime"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/testbed/history"
+	"github.com/remotedram/remotedram/internal/testutil/history"
 )
 
 // keepLedger starts or resumes the ledger. Its report is its counts, and then this process's goroutines, descriptors and live heap.

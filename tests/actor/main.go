@@ -18,9 +18,9 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/testbed/history"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
-	_ "github.com/remotedram/remotedram/internal/ucx/nohooks" // for a quick start
+	"github.com/remotedram/remotedram/internal/testutil/history"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
+	_ "github.com/remotedram/remotedram/internal/transport/ucx/nohooks" // for a quick start
 	"github.com/remotedram/remotedram/kvstore"
 )
 

@@ -19,9 +19,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/history"
-	"github.com/remotedram/remotedram/internal/testbed/network"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/history"
+	"github.com/remotedram/remotedram/internal/testutil/network"
 )
 
 const (
@@ -32,7 +32,7 @@ const (
 	failover = 3 * time.Second
 )
 
-var must = testbed.Must
+var must = testutil.Must
 
 // chaos is a cluster on hosts of its own, under load.
 type chaos struct {
@@ -48,8 +48,8 @@ type chaos struct {
 	durability, folders string
 	// flags come last on the nodes' command lines.
 	flags  []string
-	nodes  [nodeHosts]*testbed.Process
-	actors []*testbed.Process
+	nodes  [nodeHosts]*testutil.Process
+	actors []*testutil.Process
 }
 
 func (c *chaos) place(host int) int {
@@ -75,8 +75,8 @@ func (c *chaos) start(host int) {
 	if c.durability != "" {
 		args = append(args, "--memory=2MiB", "--data-dir", fmt.Sprint(c.folders, "/", host), "--durability", c.durability)
 	}
-	c.nodes[host] = testbed.Spawn(c.T, c.net.Command(c.place(host), testbed.Program(c.T, c.build+"rdram"), append(args, c.flags...)...))
-	testbed.Ready(c.nodes[host])
+	c.nodes[host] = testutil.Spawn(c.T, c.net.Command(c.place(host), testutil.Program(c.T, c.build+"rdram"), append(args, c.flags...)...))
+	testutil.Ready(c.nodes[host])
 }
 
 func (c *chaos) running() (hosts []int) {
@@ -90,7 +90,7 @@ func (c *chaos) running() (hosts []int) {
 
 // program runs below the nodes' priority, since real clients would not take their processors.
 func (c *chaos) program(host int, name string, args ...string) *exec.Cmd {
-	return c.net.Command(host, "nice", append([]string{"-n5", testbed.Program(c.T, name)}, args...)...)
+	return c.net.Command(host, "nice", append([]string{"-n5", testutil.Program(c.T, name)}, args...)...)
 }
 
 func (c *chaos) command(args ...string) *exec.Cmd {
@@ -100,7 +100,7 @@ func (c *chaos) command(args ...string) *exec.Cmd {
 // awaitHealthy comes before a node is ended, so that no key may be lost.
 func (c *chaos) awaitHealthy() {
 	var output []byte
-	for deadline := time.Now().Add(testbed.Patience); time.Now().Before(deadline); time.Sleep(400 * time.Millisecond) {
+	for deadline := time.Now().Add(testutil.Patience); time.Now().Before(deadline); time.Sleep(400 * time.Millisecond) {
 		var err error
 		if output, err = c.command("status").CombinedOutput(); err == nil && strings.Contains(string(output), fmt.Sprintf(" %d of ", len(c.running()))) {
 			return
@@ -224,7 +224,7 @@ func run(t *testing.T, build, transport, durability string, seed uint64, names [
 	}
 	c.awaitHealthy()
 	for _, host := range []int{0, 1, 2, outside} {
-		actor := testbed.Spawn(t, c.program(c.place(host), build+"actor", c.address(host%outside)+","+c.seeds(), c.pathFlag(), "none"))
+		actor := testutil.Spawn(t, c.program(c.place(host), build+"actor", c.address(host%outside)+","+c.seeds(), c.pathFlag(), "none"))
 		actor.Expect("started")
 		if actor.Send("path"); host != outside {
 			actor.Expect(transport)
@@ -294,10 +294,10 @@ var (
 // Every fault happens once, or RDRAM_TEST_RUNS times.
 func endure(t *testing.T, transport, durability string, names ...string) {
 	if transport != "grpc" {
-		testbed.NeedUCX(t)
+		testutil.NeedUCX(t)
 	}
 	rounds, _ := strconv.Atoi(os.Getenv("RDRAM_TEST_RUNS"))
-	must(t, run(t, "", transport, durability, testbed.Seed(t), slices.Repeat(names, max(rounds, 1))))
+	must(t, run(t, "", transport, durability, testutil.Seed(t), slices.Repeat(names, max(rounds, 1))))
 }
 
 func TestChaosOnShm(t *testing.T)     { endure(t, "shm", "", withCuts...) }
@@ -316,7 +316,7 @@ func TestChaosWithPowerCuts(t *testing.T) {
 // notice runs the same check, on the fault that shows a bug, until it does.
 func notice(t *testing.T, bug string) {
 	t.Setenv("RDRAM_TEST_PLANTED", bug)
-	for seed, try := testbed.Seed(t), uint64(0); try < 12; try++ {
+	for seed, try := testutil.Seed(t), uint64(0); try < 12; try++ {
 		if err := run(t, "planted_", "shm", "", seed+try, []string{"isolate", "isolate"}); errors.Is(err, history.ErrNotLinearizable) {
 			t.Logf("found in try %d: %v", try+1, err)
 			return

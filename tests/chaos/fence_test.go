@@ -4,7 +4,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testutil"
 )
 
 // serveSplit returns a cluster whose first node is cut off, and has been given a quorum of its own.
@@ -57,7 +57,7 @@ func TestAnOldSideThatTheForcedQuorumRemovedStops(t *testing.T) {
 
 	s.eachLink(s.net.Heal)
 	for _, node := range s.nodes[1:] {
-		testbed.Must(t, node.Wait())
+		testutil.Must(t, node.Wait())
 		if log := node.Log(); !strings.Contains(log, "new quorum") || !strings.Contains(log, "was removed from its cluster") {
 			t.Errorf("%s wrote:\n%s", node.Addr, log)
 		}

@@ -11,10 +11,10 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/access"
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/history"
-	"github.com/remotedram/remotedram/internal/testbed/network"
+	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/history"
+	"github.com/remotedram/remotedram/internal/testutil/network"
 )
 
 // soak is chaos in rounds. Node 0 and the ledger's client last through all, so that a leak adds up.
@@ -22,7 +22,7 @@ type soak struct {
 	*chaos
 	admin   client.Credentials
 	limited string
-	ledger  *testbed.Process
+	ledger  *testutil.Process
 
 	operations, written, faults  int
 	reads, writes, bytes, loaded float64
@@ -32,9 +32,9 @@ type soak struct {
 
 // One round runs, or as many as start within RDRAM_TEST_SOAK.
 func TestSoakOfASecuredCluster(t *testing.T) {
-	testbed.NeedUCX(t)
+	testutil.NeedUCX(t)
 	length, _ := time.ParseDuration(os.Getenv("RDRAM_TEST_SOAK"))
-	seed := testbed.Seed(t)
+	seed := testutil.Seed(t)
 	s, start := newSoak(t, seed), time.Now()
 	rounds := 0
 	for ; rounds == 0 || time.Since(start) < length; rounds++ {
@@ -61,9 +61,9 @@ func TestSoakOfASecuredCluster(t *testing.T) {
 func median(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }
 
 func newSoak(t *testing.T, seed uint64) *soak {
-	secrets := testbed.NewSecrets(t)
-	s := &soak{admin: secrets.Admin(), limited: secrets.Add("racer", access.ReadWrite, history.Prefix).Token, gauges: map[string][]float64{}}
-	s.admin.CertFile, s.admin.KeyFile = secrets.Path(access.ClientCertFile), secrets.Path(access.ClientKeyFile)
+	secrets := testutil.NewSecrets(t)
+	s := &soak{admin: secrets.Admin(), limited: secrets.Add("racer", auth.ReadWrite, history.Prefix).Token, gauges: map[string][]float64{}}
+	s.admin.CertFile, s.admin.KeyFile = secrets.Path(auth.ClientCertFile), secrets.Path(auth.ClientKeyFile)
 	for name, value := range map[string]string{"TOKEN": s.admin.Token, "TLS_CA": s.admin.CAFile, "CLIENT_CERT": s.admin.CertFile, "CLIENT_KEY": s.admin.KeyFile} {
 		t.Setenv("RDRAM_"+name, value)
 	}
@@ -80,7 +80,7 @@ func newSoak(t *testing.T, seed uint64) *soak {
 }
 
 // client starts one that must take this path to its nearest node.
-func (s *soak) client(host int, path string, variables ...string) *testbed.Process {
+func (s *soak) client(host int, path string, variables ...string) *testutil.Process {
 	// With TLS on, auto never takes UCX over TCP, which is not encrypted.
 	transport := "auto"
 	if path == "ucx" {
@@ -88,7 +88,7 @@ func (s *soak) client(host int, path string, variables ...string) *testbed.Proce
 	}
 	command := s.program(host, "actor", s.address(host%outside), transport, "none")
 	command.Env = append(os.Environ(), variables...)
-	actor := testbed.Spawn(s.T, command)
+	actor := testutil.Spawn(s.T, command)
 	actor.Expect("started")
 	actor.Send("path")
 	actor.Expect(path)
@@ -96,7 +96,7 @@ func (s *soak) client(host int, path string, variables ...string) *testbed.Proce
 }
 
 func (s *soak) round(seed uint64) {
-	s.actors = []*testbed.Process{s.client(0, "shm"), s.client(1, "ucx", "RDRAM_TOKEN="+s.limited), s.client(2, "grpc", "RDRAM_REQUIRE_ENCRYPTION=1"), s.client(outside, "ucx")}
+	s.actors = []*testutil.Process{s.client(0, "shm"), s.client(1, "ucx", "RDRAM_TOKEN="+s.limited), s.client(2, "grpc", "RDRAM_REQUIRE_ENCRYPTION=1"), s.client(outside, "ucx")}
 	for i, actor := range s.actors {
 		actor.Send("endure", seed, 0, i+1)
 		actor.Expect("ok")
@@ -133,8 +133,8 @@ func (s *soak) measure() {
 	if _, err := fmt.Sscan(line, &s.reads, &s.writes, &s.bytes, &goroutines, &descriptors, &heap); err != nil {
 		s.Fatalf("the ledger failed: %s", line)
 	}
-	_, page := testbed.Page(s.T, func(address string) (net.Conn, error) { return s.net.Dial(outside, address) }, s.admin, s.address(0), "/metrics")
-	metric := func(name string) float64 { return testbed.Metric(s.T, page, name) }
+	_, page := testutil.Page(s.T, func(address string) (net.Conn, error) { return s.net.Dial(outside, address) }, s.admin, s.address(0), "/metrics")
+	metric := func(name string) float64 { return testutil.Metric(s.T, page, name) }
 	s.loaded = metric("remotedram_disk_loaded_bytes_total")
 	for name, value := range map[string]float64{
 		"client's goroutines": goroutines, "client's descriptors": descriptors, "client's live heap in MiB": heap / (1 << 20),

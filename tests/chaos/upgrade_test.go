@@ -6,17 +6,17 @@ import (
 	"os"
 	"testing"
 
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testutil"
 )
 
 // The archive has the folders 0, 1 and 2 of a trio of the last release with format 1. It was killed after
 // the keys k0 to k19 were put, with their names as values, and flushed. Such folders have no Raft state.
 func TestAClusterOfFormat1RestartsOnceAllAreBack(t *testing.T) {
 	archive, err := zip.OpenReader("testdata/format1_cluster.zip")
-	testbed.Must(t, err)
+	testutil.Must(t, err)
 	defer archive.Close()
 	s, folders := newTrio(t), t.TempDir()
-	testbed.Must(t, os.CopyFS(folders, archive))
+	testutil.Must(t, os.CopyFS(folders, archive))
 	serve := func(host int) { s.serve(host, "--data-dir", fmt.Sprint(folders, "/", host)) }
 	wantKeys := func(host int) {
 		for i := range 20 {

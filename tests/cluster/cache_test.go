@@ -10,8 +10,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
@@ -45,7 +45,7 @@ func replicasAgree(s *proto.StatusResponse) bool {
 }
 
 func TestAReplicatedCacheEvictsOnAllReplicasAndHealsWhileFull(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		cluster := path.ServeCluster(t, 3, few, "--mode=cache", "--memory=8MiB")
 		cluster.Add("--memory=4MiB")
 		cluster.AwaitSettled(4)
@@ -56,31 +56,31 @@ func TestAReplicatedCacheEvictsOnAllReplicasAndHealsWhileFull(t *testing.T) {
 			t.Errorf("of 14 MiB, the cache uses %v", use)
 		}
 		cluster.Nodes[1].Kill()
-		cluster.Await(func(s *proto.StatusResponse) bool { return testbed.Settled(3)(s) && replicasAgree(s) })
+		cluster.Await(func(s *proto.StatusResponse) bool { return testutil.Settled(3)(s) && replicasAgree(s) })
 		must(t, flood(t, c, "b", 16<<20))
 		if info, err := c.Stat(t.Context(), "pinned"); err != nil || !info.Pinned {
 			t.Errorf("the pinned key is %+v: %v", info, err)
 		}
-	}, testbed.Shm, testbed.GRPC)
+	}, testutil.Shm, testutil.GRPC)
 }
 
 func TestACacheOfOnePartitionStillEvicts(t *testing.T) {
 	outsideVM(t)
-	cluster := testbed.Shm.ServeCluster(t, 2, "--partitions=1", "--mode=cache", "--memory=4MiB")
-	must(t, flood(t, testbed.Shm.Dial(t, cluster.Addr()), "a", 16<<20))
+	cluster := testutil.Shm.ServeCluster(t, 2, "--partitions=1", "--mode=cache", "--memory=4MiB")
+	must(t, flood(t, testutil.Shm.Dial(t, cluster.Addr()), "a", 16<<20))
 }
 
 func TestACacheForgetsWhatItLoses(t *testing.T) {
 	outsideVM(t)
-	cluster := testbed.Shm.ServeCluster(t, 3, few, "--mode=cache", "--replicas=1")
-	c, lost := testbed.Shm.Dial(t, cluster.Addr()), testbed.KeyOn(t, testbed.MapOf(t, cluster.Nodes[0].Addr), cluster.Nodes[2].Addr)
+	cluster := testutil.Shm.ServeCluster(t, 3, few, "--mode=cache", "--replicas=1")
+	c, lost := testutil.Shm.Dial(t, cluster.Addr()), testutil.KeyOn(t, testutil.MapOf(t, cluster.Nodes[0].Addr), cluster.Nodes[2].Addr)
 	_, err := c.Put(t.Context(), lost, nil)
 	must(t, err)
 	cluster.Nodes[2].Kill()
 	cluster.Await(func(s *proto.StatusResponse) bool {
 		return s.GetNodes()[1].GetState() == "down" || s.GetNodes()[2].GetState() == "down"
 	})
-	testbed.Await(t, "the key to be missing", func() bool {
+	testutil.Await(t, "the key to be missing", func() bool {
 		_, _, err := c.Get(t.Context(), lost)
 		return errors.Is(err, kvstore.ErrNotFound)
 	})
@@ -89,17 +89,17 @@ func TestACacheForgetsWhatItLoses(t *testing.T) {
 func TestAQuotaIsTheWholeClusters(t *testing.T) {
 	outsideVM(t)
 	const quota, slack = 4 << 20, 4<<20/16 + 3*70_000
-	cluster := testbed.Shm.ServeCluster(t, 3, few)
-	c := testbed.Shm.Dial(t, cluster.Addr())
+	cluster := testutil.Shm.ServeCluster(t, 3, few)
+	c := testutil.Shm.Dial(t, cluster.Addr())
 	for i, mode := range []string{"cache", "store"} {
-		testbed.SetPolicy(t, cluster.Nodes[0].Addr, &proto.PolicyChange{Prefix: []byte(mode), Mode: &mode, QuotaBytes: new(int64(quota))})
+		testutil.SetPolicy(t, cluster.Nodes[0].Addr, &proto.PolicyChange{Prefix: []byte(mode), Mode: &mode, QuotaBytes: new(int64(quota))})
 		wantError(t, flood(t, c, mode, 3*quota), []error{nil, kvstore.ErrFull}[i])
 		if use := cluster.Await(replicasAgree).GetCluster().GetPolicies()[1+i].GetUse(); use.GetBytes() < quota*3/4 || use.GetBytes() > quota+slack {
 			t.Errorf("the prefix has %v", use)
 		}
 	}
 	// A partition that changes hands must not count twice meanwhile.
-	testbed.Order(t, cluster.Nodes[0].Addr, proto.OrderRequest_ACTION_DRAIN, cluster.Nodes[2].Addr)
+	testutil.Order(t, cluster.Nodes[0].Addr, proto.AdminCommand_ACTION_DRAIN, cluster.Nodes[2].Addr)
 	var puts int
 	cluster.Await(func(s *proto.StatusResponse) bool {
 		for range 10 {
@@ -116,8 +116,8 @@ func TestAQuotaIsTheWholeClusters(t *testing.T) {
 
 func TestExpiryIsReplicatedAndOutlastsAFailover(t *testing.T) {
 	outsideVM(t)
-	cluster := testbed.Shm.ServeCluster(t, 3, few)
-	c, batch := testbed.Shm.Dial(t, cluster.Addr()), make([]kvstore.Write, 300)
+	cluster := testutil.Shm.ServeCluster(t, 3, few)
+	c, batch := testutil.Shm.Dial(t, cluster.Addr()), make([]kvstore.Write, 300)
 	for i := range batch {
 		batch[i] = kvstore.Write{Key: key(i), Value: make([]byte, i%2*40_000), Options: []kvstore.WriteOption{kvstore.TTL([]time.Duration{time.Hour, time.Second, time.Second}[i%3])}}
 	}

@@ -8,8 +8,8 @@ import (
 	"testing"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
@@ -42,27 +42,27 @@ func damageFiles(t *testing.T, folder string) []string {
 }
 
 // serveDamaged returns a single node that has the keys of fill, and damagedKey only on its disk.
-func serveDamaged(t *testing.T, flags ...string) (testbed.Node, []kvstore.Write) {
+func serveDamaged(t *testing.T, flags ...string) (testutil.Node, []kvstore.Write) {
 	t.Helper()
 	outsideVM(t)
 	folder := t.TempDir()
 	flags = append(flags, "--partitions=4", "--data-dir", folder)
-	node := testbed.Shm.Serve(t, flags...)
-	c := testbed.Shm.Dial(t, node.Addr)
+	node := testutil.Shm.Serve(t, flags...)
+	c := testutil.Shm.Dial(t, node.Addr)
 	written := fill(t, c, 100)
 	putFile(t, c, damagedKey, 1)
 	stopCleanly(t, node)
 	damageFiles(t, folder)
-	return testbed.Shm.Serve(t, flags...), written
+	return testutil.Shm.Serve(t, flags...), written
 }
 
 func TestDamageOnAnOnlyReplicaCostsOneKey(t *testing.T) {
 	first, written := serveDamaged(t, "--replicas=2")
-	var joined []testbed.Node
+	var joined []testutil.Node
 	for range 2 {
-		joined = append(joined, testbed.Shm.Serve(t, "--data-dir", t.TempDir(), "--join", first.Addr))
+		joined = append(joined, testutil.Shm.Serve(t, "--data-dir", t.TempDir(), "--join", first.Addr))
 	}
-	testbed.AwaitCluster(t, first.Addr, func(s *proto.StatusResponse) bool {
+	testutil.AwaitCluster(t, first.Addr, func(s *proto.StatusResponse) bool {
 		c := s.GetCluster()
 		allVote := len(s.GetNodes()) == 3 && !slices.ContainsFunc(s.GetNodes(), func(node *proto.NodeStatus) bool { return !node.GetVoter() })
 		return allVote && c.GetUnderReplicatedPartitions()+c.GetMovingPartitions() == 0 && c.GetLostKeys() == 1
@@ -70,7 +70,7 @@ func TestDamageOnAnOnlyReplicaCostsOneKey(t *testing.T) {
 	first.Kill()
 	awaitOnly(t, joined...)
 
-	c, at := testbed.Shm.Dial(t, joined[0].Addr), " --addr "+joined[0].Addr
+	c, at := testutil.Shm.Dial(t, joined[0].Addr), " --addr "+joined[0].Addr
 	wantFilled(t, c, written)
 	_, _, err := c.Get(t.Context(), damagedKey)
 	wantError(t, err, kvstore.ErrDataLost)
@@ -87,19 +87,19 @@ func TestDamageOnAnOnlyReplicaCostsOneKey(t *testing.T) {
 
 func TestTheScrubFindsDamageThatNobodyHasRead(t *testing.T) {
 	node, _ := serveDamaged(t)
-	testbed.AwaitCluster(t, node.Addr, func(s *proto.StatusResponse) bool { return s.GetCluster().GetLostKeys() == 1 })
+	testutil.AwaitCluster(t, node.Addr, func(s *proto.StatusResponse) bool { return s.GetCluster().GetLostKeys() == 1 })
 	at := " --addr " + node.Addr
 	rdram(t, 1, "status"+at, "data lost: cluster", "has found damage", "write them again", "lost keys: "+strconv.Quote(damagedKey))
 
-	putFile(t, testbed.Shm.Dial(t, node.Addr), damagedKey, 2)
-	testbed.AwaitCluster(t, node.Addr, testbed.Healthy(1))
+	putFile(t, testutil.Shm.Dial(t, node.Addr), damagedKey, 2)
+	testutil.AwaitCluster(t, node.Addr, testutil.Healthy(1))
 	rdram(t, 0, "flush"+at)
 }
 
 // No client reads a value before it is repaired. The node is the primary of some, and the backup of others.
 func TestTheScrubRepairsDamageFromTheOtherReplica(t *testing.T) {
 	cluster := serveDurable(t)
-	c := testbed.Shm.Dial(t, cluster.Addr())
+	c := testutil.Shm.Dial(t, cluster.Addr())
 	const count = 20
 	for i := range count {
 		putFile(t, c, key(i), uint64(i+1))
@@ -108,14 +108,14 @@ func TestTheScrubRepairsDamageFromTheOtherReplica(t *testing.T) {
 	killAll(cluster)
 	damaged := damageFiles(t, cluster.Folder(0))
 	restartAll(cluster)
-	testbed.Await(t, "the damaged files to be replaced", func() bool {
+	testutil.Await(t, "the damaged files to be replaced", func() bool {
 		return !slices.ContainsFunc(damaged, func(file string) bool {
 			_, err := os.Stat(file)
 			return err == nil
 		})
 	})
 	cluster.Await(func(s *proto.StatusResponse) bool {
-		return testbed.Settled(3)(s) && s.GetCluster().GetKeys() == count && replicasAgree(s)
+		return testutil.Settled(3)(s) && s.GetCluster().GetKeys() == count && replicasAgree(s)
 	})
 	for i := range count {
 		if value, _, err := c.Get(t.Context(), key(i)); pattern.Identify(value) != uint64(i+1) {
@@ -128,7 +128,7 @@ func TestTheScrubRepairsDamageFromTheOtherReplica(t *testing.T) {
 func TestAForcedQuorumNamesTheKeysThatItGivesUp(t *testing.T) {
 	cluster := serveDurable(t, "--replicas=1", "--handover-timeout=0")
 	survivor := cluster.Nodes[0]
-	c, lost := testbed.Shm.Dial(t, survivor.Addr), testbed.KeyOn(t, testbed.MapOf(t, survivor.Addr), survivor.Addr)
+	c, lost := testutil.Shm.Dial(t, survivor.Addr), testutil.KeyOn(t, testutil.MapOf(t, survivor.Addr), survivor.Addr)
 	putFile(t, c, lost, 1)
 	stopCleanly(t, cluster.Nodes...)
 	damageFiles(t, cluster.Folder(0))
@@ -140,6 +140,6 @@ func TestAForcedQuorumNamesTheKeysThatItGivesUp(t *testing.T) {
 
 	cluster.Restart(0)
 	rdram(t, 0, "accept-loss --without-quorum --addr "+survivor.Addr, "any key may lack", "1 keys had lost their latest values", "  "+lost+"\n")
-	_, _, err = testbed.Shm.Dial(t, survivor.Addr).Get(t.Context(), lost)
+	_, _, err = testutil.Shm.Dial(t, survivor.Addr).Get(t.Context(), lost)
 	wantError(t, err, kvstore.ErrNotFound)
 }

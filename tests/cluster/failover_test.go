@@ -11,32 +11,32 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
 
 // A client that slept through a failover still has the old primary's memory, which still answers.
 func TestAFrozenReplacedPrimaryGivesNoStaleRead(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		lease := "--lease=1500ms"
-		if testbed.InVM() {
+		if testutil.InVM() {
 			lease = "--lease=15s"
 		}
 		nodes := path.ServeCluster(t, 3, few, lease).Nodes
-		key := testbed.KeyOn(t, testbed.MapOf(t, nodes[0].Addr), nodes[0].Addr)
+		key := testutil.KeyOn(t, testutil.MapOf(t, nodes[0].Addr), nodes[0].Addr)
 		writer := path.Dial(t, nodes[1].Addr)
 		_, err := writer.Put(t.Context(), key, pattern.New(2, 100))
 		must(t, err)
 
 		// The second reader checks no lease, which shows that the stale value is there to be read.
-		sound := exec.Command(testbed.Program(t, "actor"), nodes[0].Addr, path.Transport, path.Devices)
-		careless := exec.Command(testbed.Program(t, "planted_actor"), sound.Args[1:]...)
+		sound := exec.Command(testutil.Program(t, "actor"), nodes[0].Addr, path.Transport, path.Devices)
+		careless := exec.Command(testutil.Program(t, "planted_actor"), sound.Args[1:]...)
 		careless.Env = append(careless.Environ(), "RDRAM_TEST_PLANTED=no-lease-check")
-		var readers []*testbed.Process
+		var readers []*testutil.Process
 		for _, command := range []*exec.Cmd{sound, careless} {
-			reader := testbed.Spawn(t, command)
+			reader := testutil.Spawn(t, command)
 			reader.Expect("started")
 			reader.Send("get", key)
 			reader.Expect("2")
@@ -44,7 +44,7 @@ func TestAFrozenReplacedPrimaryGivesNoStaleRead(t *testing.T) {
 			readers = append(readers, reader)
 		}
 		nodes[0].Freeze()
-		testbed.Await(t, "the failover", func() bool {
+		testutil.Await(t, "the failover", func() bool {
 			_, err := writer.Put(t.Context(), key, pattern.New(3, 100))
 			return err == nil
 		})
@@ -53,16 +53,16 @@ func TestAFrozenReplacedPrimaryGivesNoStaleRead(t *testing.T) {
 			readers[i].Resume()
 			readers[i].Expect(want)
 		}
-	}, testbed.Shm, testbed.Verbs)
+	}, testutil.Shm, testutil.Verbs)
 }
 
 // The lease is so long that no failover can help.
 func TestAFrozenNodeHoldsUpOnlyItsOwnKeys(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		nodes := path.ServeCluster(t, 3, few, "--lease=1m").Nodes
-		m, c := testbed.MapOf(t, nodes[0].Addr), path.Dial(t, nodes[0].Addr)
-		backed, spared := testbed.KeyOn(t, m, nodes[0].Addr, nodes[2].Addr), testbed.KeyOn(t, m, nodes[0].Addr, nodes[1].Addr)
-		led := testbed.KeyOn(t, m, nodes[2].Addr)
+		m, c := testutil.MapOf(t, nodes[0].Addr), path.Dial(t, nodes[0].Addr)
+		backed, spared := testutil.KeyOn(t, m, nodes[0].Addr, nodes[2].Addr), testutil.KeyOn(t, m, nodes[0].Addr, nodes[1].Addr)
+		led := testutil.KeyOn(t, m, nodes[2].Addr)
 		batch := []kvstore.Write{{Key: backed}, {Key: spared}, {Key: led}}
 		must(t, c.PutBatch(t.Context(), batch))
 		nodes[2].Freeze()
@@ -96,12 +96,12 @@ func TestAFrozenNodeHoldsUpOnlyItsOwnKeys(t *testing.T) {
 func TestRestartsInTurnUnderLoadLoseNoKey(t *testing.T) {
 	for _, signal := range []syscall.Signal{syscall.SIGTERM, syscall.SIGKILL} {
 		t.Run(signal.String(), func(t *testing.T) {
-			testbed.Run(t, func(t *testing.T, path testbed.Path) { restartInTurn(t, path, signal) }, realPaths...)
+			testutil.Run(t, func(t *testing.T, path testutil.Path) { restartInTurn(t, path, signal) }, realPaths...)
 		})
 	}
 }
 
-func restartInTurn(t *testing.T, path testbed.Path, signal syscall.Signal) {
+func restartInTurn(t *testing.T, path testutil.Path, signal syscall.Signal) {
 	cluster := path.ServeCluster(t, 3, few, "--replicas=2")
 	c := path.Dial(t, cluster.Addr())
 	written := fill(t, c, 500)
@@ -125,7 +125,7 @@ func restartInTurn(t *testing.T, path testbed.Path, signal syscall.Signal) {
 			must(t, err)
 		}
 		cluster.Restart(i)
-		cluster.Await(testbed.Healthy(3))
+		cluster.Await(testutil.Healthy(3))
 	}
 	stop()
 	must(t, load.Wait())
@@ -143,10 +143,10 @@ func health(want string) func(*proto.StatusResponse) bool {
 
 func TestLostKeysAreNeverNotFoundUntilTheLossIsAccepted(t *testing.T) {
 	outsideVM(t)
-	cluster := testbed.Shm.ServeCluster(t, 3, few, "--replicas=1")
-	nodes, c, at := cluster.Nodes, testbed.Shm.Dial(t, cluster.Addr()), " --addr "+cluster.Addr()
-	m := testbed.MapOf(t, nodes[0].Addr)
-	kept, lost := testbed.KeyOn(t, m, nodes[0].Addr), testbed.KeyOn(t, m, nodes[2].Addr)
+	cluster := testutil.Shm.ServeCluster(t, 3, few, "--replicas=1")
+	nodes, c, at := cluster.Nodes, testutil.Shm.Dial(t, cluster.Addr()), " --addr "+cluster.Addr()
+	m := testutil.MapOf(t, nodes[0].Addr)
+	kept, lost := testutil.KeyOn(t, m, nodes[0].Addr), testutil.KeyOn(t, m, nodes[2].Addr)
 	must(t, c.PutBatch(t.Context(), []kvstore.Write{{Key: kept}, {Key: lost}}))
 
 	// A node that was only frozen comes back with its keys.
@@ -182,8 +182,8 @@ func TestLostKeysAreNeverNotFoundUntilTheLossIsAccepted(t *testing.T) {
 // Two of three voters restart at once. They have forgotten their votes, so they must not make a quorum.
 func TestWithoutAQuorumStatusAnswersAndOneCommandRecovers(t *testing.T) {
 	outsideVM(t)
-	cluster := testbed.Shm.ServeCluster(t, 3, few, "--replicas=3")
-	c, at := testbed.Shm.Dial(t, cluster.Addr()), " --addr "+cluster.Nodes[1].Addr+","+cluster.Nodes[0].Addr
+	cluster := testutil.Shm.ServeCluster(t, 3, few, "--replicas=3")
+	c, at := testutil.Shm.Dial(t, cluster.Addr()), " --addr "+cluster.Nodes[1].Addr+","+cluster.Nodes[0].Addr
 	written := fill(t, c, 100)
 	cluster.Nodes[1].Kill()
 	cluster.Nodes[2].Kill()
@@ -204,8 +204,8 @@ func TestWithoutAQuorumStatusAnswersAndOneCommandRecovers(t *testing.T) {
 
 func TestAClientDoesNotTakeANewClusterForItsOwn(t *testing.T) {
 	outsideVM(t)
-	cluster := testbed.Shm.ServeCluster(t, 2, few)
-	c := testbed.Shm.Dial(t, cluster.Addr())
+	cluster := testutil.Shm.ServeCluster(t, 2, few)
+	c := testutil.Shm.Dial(t, cluster.Addr())
 	written := fill(t, c, 10)
 	for _, node := range cluster.Nodes {
 		node.Kill()

@@ -7,8 +7,8 @@ import (
 	"testing"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
@@ -37,8 +37,8 @@ func wantBlocks(t *testing.T, c *client.Client, count int) {
 
 func TestAFullClusterHealsOntoAnEqualReplacement(t *testing.T) {
 	outsideVM(t)
-	cluster := testbed.Shm.ServeCluster(t, 3)
-	c := testbed.Shm.Dial(t, cluster.Addr())
+	cluster := testutil.Shm.ServeCluster(t, 3)
+	c := testutil.Shm.Dial(t, cluster.Addr())
 	stored, err := putBlocks(t, c, 0, 1000)
 	if !errors.Is(err, kvstore.ErrFull) {
 		t.Fatalf("after %d values: %v", stored, err)
@@ -47,7 +47,7 @@ func TestAFullClusterHealsOntoAnEqualReplacement(t *testing.T) {
 	// The others meanwhile use what little room they have for new copies.
 	awaitOnly(t, cluster.Nodes[1:]...)
 	cluster.Restart(0)
-	cluster.Await(testbed.Healthy(3))
+	cluster.Await(testutil.Healthy(3))
 	wantBlocks(t, c, stored)
 
 	// This replacement has another address, and joins while the dead node still counts as up. So it first
@@ -58,15 +58,15 @@ func TestAFullClusterHealsOntoAnEqualReplacement(t *testing.T) {
 	cluster.Nodes[1].Kill()
 	added := cluster.Add()
 	awaitOnly(t, cluster.Nodes[0], cluster.Nodes[2], added)
-	cluster.Await(testbed.Healthy(3))
+	cluster.Await(testutil.Healthy(3))
 	wantBlocks(t, c, stored)
 }
 
 // The nodes are 75% full, so the two that are left cannot hold two copies of everything.
 func TestARepairThatCannotFinishLeavesRoomForWrites(t *testing.T) {
 	outsideVM(t)
-	cluster := testbed.Shm.ServeCluster(t, 3)
-	c, dead := testbed.Shm.Dial(t, cluster.Addr()), cluster.Nodes[2]
+	cluster := testutil.Shm.ServeCluster(t, 3)
+	c, dead := testutil.Shm.Dial(t, cluster.Addr()), cluster.Nodes[2]
 	stored, err := putBlocks(t, c, 0, 576)
 	must(t, err)
 	dead.Kill()
@@ -83,8 +83,8 @@ func TestARepairThatCannotFinishLeavesRoomForWrites(t *testing.T) {
 // The nodes are 75% full, so two of them cannot hold two copies of everything.
 func TestAHandoverThatCannotFitSaysSoAndFillsNobody(t *testing.T) {
 	outsideVM(t)
-	cluster := testbed.Shm.ServeCluster(t, 3)
-	c, leaver := testbed.Shm.Dial(t, cluster.Addr()), cluster.Nodes[0]
+	cluster := testutil.Shm.ServeCluster(t, 3)
+	c, leaver := testutil.Shm.Dial(t, cluster.Addr()), cluster.Nodes[0]
 	stored, err := putBlocks(t, c, 0, 576)
 	must(t, err)
 	leaver.Signal(syscall.SIGTERM)
@@ -96,6 +96,6 @@ func TestAHandoverThatCannotFitSaysSoAndFillsNobody(t *testing.T) {
 
 	cluster.Add()
 	must(t, leaver.Wait())
-	cluster.Await(testbed.Healthy(3))
+	cluster.Await(testutil.Healthy(3))
 	wantBlocks(t, c, stored)
 }

@@ -7,8 +7,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 )
 
 // hangOpens has the kernel hold up every open of a file in a folder, until release is called or the test ends.
@@ -30,14 +30,14 @@ func hangOpens(t *testing.T, folder string) (release func()) {
 func TestANodeWhoseDiskHangsFailsOverAndComesBack(t *testing.T) {
 	cluster := serveDurable(t, "--durability=sync")
 	well, sick := cluster.Nodes[0], cluster.Nodes[2]
-	c, key := testbed.Shm.Dial(t, well.Addr), testbed.KeyOn(t, testbed.MapOf(t, well.Addr), sick.Addr)
+	c, key := testutil.Shm.Dial(t, well.Addr), testutil.KeyOn(t, testutil.MapOf(t, well.Addr), sick.Addr)
 	putFile(t, c, key, 1)
 
 	release := hangOpens(t, cluster.Folder(2)+"/values/0")
 	putFile(t, c, key, 2)
-	testbed.Await(t, "another primary", func() bool {
-		m := testbed.MapOf(t, well.Addr)
-		return m.Member(m.Partitions[m.Of(key)].Primary()).Address != sick.Addr
+	testutil.Await(t, "another primary", func() bool {
+		m := testutil.MapOf(t, well.Addr)
+		return m.Member(m.Partitions[m.PartitionOf(key)].Primary()).Address != sick.Addr
 	})
 
 	release()

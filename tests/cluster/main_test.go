@@ -9,18 +9,18 @@ import (
 	"testing"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-var must, wantError = testbed.Must, testbed.WantError
+var must, wantError = testutil.Must, testutil.WantError
 
 // few keeps the work of each map small, for the race detector.
 const few = "--partitions=64"
 
 // realPaths leaves out the emulation, which no node may lose a peer on.
-var realPaths = []testbed.Path{testbed.Shm, testbed.TCP, testbed.GRPC}
+var realPaths = []testutil.Path{testutil.Shm, testutil.TCP, testutil.GRPC}
 
 func key(i int) string { return fmt.Sprintf("key%05d", i) }
 
@@ -57,7 +57,7 @@ func wantFilled(t *testing.T, c *client.Client, written []kvstore.Write) {
 // rdram runs a command, which must exit with code and print all these words.
 func rdram(t *testing.T, code int, line string, words ...string) {
 	t.Helper()
-	command := exec.Command(testbed.Program(t, "rdram"), strings.Fields(line)...)
+	command := exec.Command(testutil.Program(t, "rdram"), strings.Fields(line)...)
 	output, err := command.CombinedOutput()
 	if _, exited := errors.AsType[*exec.ExitError](err); err != nil && !exited || command.ProcessState.ExitCode() != code {
 		t.Fatalf("rdram %s: %v, want exit code %d:\n%s", line, err, code, output)
@@ -70,7 +70,7 @@ func rdram(t *testing.T, code int, line string, words ...string) {
 }
 
 func outsideVM(t *testing.T) {
-	if testbed.InVM() {
+	if testutil.InVM() {
 		t.Skip("this test runs outside the virtual machine")
 	}
 }

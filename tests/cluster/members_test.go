@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -34,21 +34,21 @@ func TestNodesStartInAnyOrder(t *testing.T) {
 	for range 6 {
 		addresses = append(addresses, freeAddress(t))
 	}
-	var nodes []*testbed.Process
+	var nodes []*testutil.Process
 	for i := range addresses {
-		nodes = append(nodes, testbed.Spawn(t, testbed.Shm.ServeCommand(t, few, "--bootstrap-expect=2", "--listen", addresses[5-i], "--join", strings.Join(addresses[:2], ", "))))
+		nodes = append(nodes, testutil.Spawn(t, testutil.Shm.ServeCommand(t, few, "--bootstrap-expect=2", "--listen", addresses[5-i], "--join", strings.Join(addresses[:2], ", "))))
 	}
 	for _, node := range nodes {
-		testbed.Ready(node)
+		testutil.Ready(node)
 	}
-	testbed.AwaitCluster(t, addresses[0], func(s *proto.StatusResponse) bool {
+	testutil.AwaitCluster(t, addresses[0], func(s *proto.StatusResponse) bool {
 		voters := 0
 		for _, node := range s.GetNodes() {
 			if node.GetVoter() {
 				voters++
 			}
 		}
-		return testbed.Settled(6)(s) && voters == 5
+		return testutil.Settled(6)(s) && voters == 5
 	})
 	// With nobody staying, none waits to hand over.
 	for _, node := range nodes {
@@ -61,7 +61,7 @@ func TestNodesStartInAnyOrder(t *testing.T) {
 
 func TestANodeOfAnotherClusterIsRefusedByName(t *testing.T) {
 	outsideVM(t)
-	node := testbed.Shm.Serve(t, "--cluster=blue")
+	node := testutil.Shm.Serve(t, "--cluster=blue")
 	rdram(t, 1, "serve --listen 127.0.0.1:0 --memory 2M --devices none --cluster green --join "+node.Addr, `cluster "blue"`, `"green"`)
 	rdram(t, 0, "status --addr "+node.Addr, `healthy: cluster "blue", 1 of 1 nodes up`)
 	for flags, words := range map[string]string{
@@ -73,18 +73,18 @@ func TestANodeOfAnotherClusterIsRefusedByName(t *testing.T) {
 }
 
 func TestAClusterGrowsFromOneNodeAndShrinksBack(t *testing.T) {
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		first := path.Serve(t, few, "--replicas=2", "--zone=a", "--transport", path.Transport)
 		c, at := path.Dial(t, first.Addr), " --addr "+first.Addr
 		written := fill(t, c, 1000)
 		rdram(t, 1, "status"+at, "degraded", "64 partitions have fewer than 2 replicas")
 		rdram(t, 1, "drain "+first.Addr+at, "no other node")
 
-		join := func(flags ...string) testbed.Node {
+		join := func(flags ...string) testutil.Node {
 			return path.Serve(t, append(flags, "--zone=b", "--join", first.Addr, "--transport", path.Transport)...)
 		}
 		small, large := join("--memory=16MiB"), join("--memory=48MiB")
-		status := testbed.AwaitCluster(t, first.Addr, func(s *proto.StatusResponse) bool { return testbed.Settled(3)(s) && s.GetCluster().GetKeys() == 1000 })
+		status := testutil.AwaitCluster(t, first.Addr, func(s *proto.StatusResponse) bool { return testutil.Settled(3)(s) && s.GetCluster().GetKeys() == 1000 })
 		for _, node := range status.GetNodes() {
 			// Zone a has one node, which so has every partition. The others share zone b by their sizes.
 			if want := map[string]uint32{first.Addr: 64, small.Addr: 16, large.Addr: 48}[node.GetAddress()]; node.GetPartitions() != want {
@@ -99,7 +99,7 @@ func TestAClusterGrowsFromOneNodeAndShrinksBack(t *testing.T) {
 		rdram(t, 1, "remove "+first.Addr+at, "rdram drain")
 		rdram(t, 1, "drain 127.0.0.1:1"+at, "no node of the cluster")
 		rdram(t, 0, "drain "+strings.Replace(first.Addr, "127.0.0.1", "localhost", 1)+at, "is drained")
-		testbed.AwaitStatus(t, first.Addr, func(s *proto.NodeStatus) bool { return s.GetKeys() == 0 })
+		testutil.AwaitStatus(t, first.Addr, func(s *proto.NodeStatus) bool { return s.GetKeys() == 0 })
 		rdram(t, 0, "remove "+first.Addr+at)
 		must(t, first.Wait())
 		small.Signal(syscall.SIGTERM)
@@ -110,14 +110,14 @@ func TestAClusterGrowsFromOneNodeAndShrinksBack(t *testing.T) {
 
 func TestADeadNodeIsRemovedAndWatchOutlastsIt(t *testing.T) {
 	outsideVM(t)
-	cluster := testbed.Shm.ServeCluster(t, 3, few)
+	cluster := testutil.Shm.ServeCluster(t, 3, few)
 	dead, at := cluster.Nodes[0], " --addr "+cluster.Addr()
-	watch := testbed.Spawn(t, exec.Command(testbed.Program(t, "rdram"), "status", "--watch", "--json", "--addr", dead.Addr))
+	watch := testutil.Spawn(t, exec.Command(testutil.Program(t, "rdram"), "status", "--watch", "--json", "--addr", dead.Addr))
 	if line := watch.Line(); !strings.Contains(line, `"health":"healthy"`) {
 		t.Fatal(line)
 	}
 	dead.Kill()
-	testbed.Await(t, "the node to be down", func() bool { return strings.Contains(watch.Line(), `"state":"down"`) })
+	testutil.Await(t, "the node to be down", func() bool { return strings.Contains(watch.Line(), `"state":"down"`) })
 	watch.Signal(syscall.SIGINT)
 	rdram(t, 1, "status"+at, "degraded", dead.Addr+" is down")
 	rdram(t, 0, "remove "+dead.Addr+at)
@@ -128,45 +128,45 @@ func TestADeadNodeIsRemovedAndWatchOutlastsIt(t *testing.T) {
 // The first node was started with no --join. Restarted so, it must not pass for an empty store.
 func TestARestartedSeedIsInvitedBack(t *testing.T) {
 	outsideVM(t)
-	seed := testbed.Shm.Serve(t, few, "--replicas=2")
-	other := testbed.Shm.Serve(t, "--join", seed.Addr)
-	testbed.Shm.Serve(t, "--join", seed.Addr)
-	testbed.AwaitCluster(t, seed.Addr, testbed.Settled(3))
-	written := fill(t, testbed.Shm.Dial(t, seed.Addr), 100)
+	seed := testutil.Shm.Serve(t, few, "--replicas=2")
+	other := testutil.Shm.Serve(t, "--join", seed.Addr)
+	testutil.Shm.Serve(t, "--join", seed.Addr)
+	testutil.AwaitCluster(t, seed.Addr, testutil.Settled(3))
+	written := fill(t, testutil.Shm.Dial(t, seed.Addr), 100)
 	seed.Kill()
-	testbed.Shm.Serve(t, few, "--replicas=2", "--listen", seed.Addr)
-	wantFilled(t, testbed.Shm.Dial(t, seed.Addr), written)
-	testbed.AwaitCluster(t, other.Addr, testbed.Settled(3))
+	testutil.Shm.Serve(t, few, "--replicas=2", "--listen", seed.Addr)
+	wantFilled(t, testutil.Shm.Dial(t, seed.Addr), written)
+	testutil.AwaitCluster(t, other.Addr, testutil.Settled(3))
 }
 
 func TestANodeThatNobodyCanReachIsKeptOutAndToldWhy(t *testing.T) {
 	outsideVM(t)
-	first := testbed.Shm.Serve(t, few)
-	lost := testbed.Shm.Serve(t, "--join", first.Addr, "--advertise", freeAddress(t))
-	testbed.Await(t, "the reason", func() bool { return strings.Contains(lost.Log(), "see --advertise") })
+	first := testutil.Shm.Serve(t, few)
+	lost := testutil.Shm.Serve(t, "--join", first.Addr, "--advertise", freeAddress(t))
+	testutil.Await(t, "the reason", func() bool { return strings.Contains(lost.Log(), "see --advertise") })
 	rdram(t, 0, "status --addr "+first.Addr, "1 of 1 nodes up")
 
-	other := testbed.Shm.Serve(t, "--join", first.Addr, "--replicas=3")
-	testbed.Await(t, "the warning", func() bool { return strings.Contains(other.Log(), "using the cluster's settings") })
+	other := testutil.Shm.Serve(t, "--join", first.Addr, "--replicas=3")
+	testutil.Await(t, "the warning", func() bool { return strings.Contains(other.Log(), "using the cluster's settings") })
 }
 
 func TestTwoClustersOfOneNameAreShown(t *testing.T) {
 	outsideVM(t)
 	address := freeAddress(t)
-	first := testbed.Shm.Serve(t, few, "--bootstrap-expect=1", "--join", address)
+	first := testutil.Shm.Serve(t, few, "--bootstrap-expect=1", "--join", address)
 	first.Freeze()
-	testbed.Shm.Serve(t, few, "--listen", address)
+	testutil.Shm.Serve(t, few, "--listen", address)
 	first.Resume()
 	for _, side := range []string{first.Addr, address} {
-		testbed.AwaitCluster(t, side, health("degraded"))
+		testutil.AwaitCluster(t, side, health("degraded"))
 		rdram(t, 1, "status --addr "+side, `another cluster named "default"`)
 	}
 }
 
 func TestADrainOrAReplicaWithNoRoomSaysSo(t *testing.T) {
 	outsideVM(t)
-	cluster := testbed.Shm.ServeCluster(t, 2, few, "--replicas=1")
-	c := testbed.Shm.Dial(t, cluster.Addr())
+	cluster := testutil.Shm.ServeCluster(t, 2, few, "--replicas=1")
+	c := testutil.Shm.Dial(t, cluster.Addr())
 	for i := range 400 {
 		_, err := c.Put(t.Context(), key(i), make([]byte, 100_000))
 		must(t, err)
@@ -178,14 +178,14 @@ func TestADrainOrAReplicaWithNoRoomSaysSo(t *testing.T) {
 
 func TestANodeTooSmallForItsReplicasIsNamed(t *testing.T) {
 	outsideVM(t)
-	first := testbed.Shm.Serve(t, few, "--replicas=2")
-	c := testbed.Shm.Dial(t, first.Addr)
+	first := testutil.Shm.Serve(t, few, "--replicas=2")
+	c := testutil.Shm.Dial(t, first.Addr)
 	for i := range 100 {
 		_, err := c.Put(t.Context(), key(i), make([]byte, 100_000))
 		must(t, err)
 	}
-	small := testbed.Shm.Serve(t, "--join", first.Addr, "--memory=4MiB")
-	testbed.AwaitCluster(t, first.Addr, func(s *proto.StatusResponse) bool {
+	small := testutil.Shm.Serve(t, "--join", first.Addr, "--memory=4MiB")
+	testutil.AwaitCluster(t, first.Addr, func(s *proto.StatusResponse) bool {
 		problems := strings.Join(s.GetCluster().GetProblems(), "")
 		return strings.Contains(problems, small.Addr+" cannot take partitions") && s.GetCluster().GetKeys() == 100
 	})
@@ -195,10 +195,10 @@ func TestANodeTooSmallForItsReplicasIsNamed(t *testing.T) {
 func TestALongLeaseDelaysNoStartJoinOrPolicy(t *testing.T) {
 	outsideVM(t)
 	const lease = "--lease=24h"
-	first := testbed.Shm.Serve(t, few, lease, "--session-timeout=24h", "--replicas=2")
-	fill(t, testbed.Shm.Dial(t, first.Addr), 100)
-	second := testbed.Shm.Serve(t, lease, "--session-timeout=24h", "--join", first.Addr)
-	testbed.AwaitCluster(t, first.Addr, func(s *proto.StatusResponse) bool {
+	first := testutil.Shm.Serve(t, few, lease, "--session-timeout=24h", "--replicas=2")
+	fill(t, testutil.Shm.Dial(t, first.Addr), 100)
+	second := testutil.Shm.Serve(t, lease, "--session-timeout=24h", "--join", first.Addr)
+	testutil.AwaitCluster(t, first.Addr, func(s *proto.StatusResponse) bool {
 		behind := func(n *proto.NodeStatus) bool { return !n.GetVoter() || n.GetKeys() != 100 }
 		return len(s.GetNodes()) == 2 && !slices.ContainsFunc(s.GetNodes(), behind)
 	})

@@ -10,9 +10,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/control"
-	"github.com/remotedram/remotedram/internal/partition"
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
@@ -28,16 +28,16 @@ func downAt(address string) func(*proto.StatusResponse) bool {
 
 func wantFirstEra(t *testing.T, address string) {
 	t.Helper()
-	if era := testbed.MapOf(t, address).Era(); era != 0 {
+	if era := testutil.MapOf(t, address).Era(); era != 0 {
 		t.Errorf("the quorum was replaced by that of era %d", era)
 	}
 }
 
-func wantOneEra(t *testing.T, nodes []testbed.Node) {
+func wantOneEra(t *testing.T, nodes []testutil.Node) {
 	t.Helper()
-	want := testbed.MapOf(t, nodes[0].Addr).Era()
+	want := testutil.MapOf(t, nodes[0].Addr).Era()
 	for _, node := range nodes {
-		if era := testbed.MapOf(t, node.Addr).Era(); era != want || era == 0 {
+		if era := testutil.MapOf(t, node.Addr).Era(); era != want || era == 0 {
 			t.Errorf("%s is in era %d, and %s in %d", node.Addr, era, nodes[0].Addr, want)
 		}
 	}
@@ -45,7 +45,7 @@ func wantOneEra(t *testing.T, nodes []testbed.Node) {
 
 func TestWithOneNodeDownASecondCrashesAndReturns(t *testing.T) {
 	cluster := serveDurable(t)
-	c := testbed.Shm.Dial(t, cluster.Addr())
+	c := testutil.Shm.Dial(t, cluster.Addr())
 	cluster.Nodes[2].Kill()
 	cluster.Await(downAt(cluster.Nodes[2].Addr))
 	written := fill(t, c, 400)
@@ -59,7 +59,7 @@ func TestWithOneNodeDownASecondCrashesAndReturns(t *testing.T) {
 
 func TestAnyMajorityOfFoldersRestartsAlone(t *testing.T) {
 	cluster := serveDurable(t)
-	c := testbed.Shm.Dial(t, cluster.Addr())
+	c := testutil.Shm.Dial(t, cluster.Addr())
 	written := fill(t, c, 200)
 	must(t, c.Flush(t.Context()))
 	for missing := range 3 {
@@ -94,7 +94,7 @@ func TestFoldersKeepTheirVotesThroughAStaggeredStop(t *testing.T) {
 
 func TestAVoterOnASnapshotOfItsFolderCatchesUp(t *testing.T) {
 	cluster := serveDurable(t)
-	c, snapshot := testbed.Shm.Dial(t, cluster.Addr()), t.TempDir()+"/snapshot"
+	c, snapshot := testutil.Shm.Dial(t, cluster.Addr()), t.TempDir()+"/snapshot"
 	fill(t, c, 200)
 	must(t, c.Flush(t.Context()))
 	cluster.Nodes[0].Kill()
@@ -121,24 +121,24 @@ func TestAVoterOnASnapshotOfItsFolderCatchesUp(t *testing.T) {
 // Each of three nodes has room for 16 MiB, and holds about 12.
 func TestANodeWhoseKeysCannotFitStopsOnlyIfItHasAFolder(t *testing.T) {
 	outsideVM(t)
-	stopFirst := func(t *testing.T, cluster *testbed.Cluster) {
-		c := testbed.Shm.Dial(t, cluster.Addr())
+	stopFirst := func(t *testing.T, cluster *testutil.Cluster) {
+		c := testutil.Shm.Dial(t, cluster.Addr())
 		for i := range 288 {
 			_, err := c.Put(t.Context(), key(i), make([]byte, 64<<10))
 			must(t, err)
 		}
 		// A node gets a new map with its lease. So once each has had two, it has reported its room since the last put.
 		for _, prefix := range []string{"a/", "b/"} {
-			testbed.SetPolicy(t, cluster.Nodes[0].Addr, &proto.PolicyChange{Prefix: []byte(prefix)})
+			testutil.SetPolicy(t, cluster.Nodes[0].Addr, &proto.PolicyChange{Prefix: []byte(prefix)})
 		}
 		cluster.Nodes[0].Signal(syscall.SIGTERM)
 	}
 	t.Run("memory", func(t *testing.T) {
-		cluster := testbed.Shm.ServeCluster(t, 3, few, "--memory=16MiB")
+		cluster := testutil.Shm.ServeCluster(t, 3, few, "--memory=16MiB")
 		stopFirst(t, cluster)
 		node := cluster.Nodes[0]
-		testbed.Await(t, "the warning", func() bool { return strings.Contains(node.Log(), "cannot fit") })
-		_, err := testbed.Shm.Dial(t, node.Addr).Put(t.Context(), testbed.KeyOn(t, testbed.MapOf(t, node.Addr), node.Addr), nil)
+		testutil.Await(t, "the warning", func() bool { return strings.Contains(node.Log(), "cannot fit") })
+		_, err := testutil.Shm.Dial(t, node.Addr).Put(t.Context(), testutil.KeyOn(t, testutil.MapOf(t, node.Addr), node.Addr), nil)
 		must(t, err)
 		cluster.Add()
 		must(t, node.Wait())
@@ -147,7 +147,7 @@ func TestANodeWhoseKeysCannotFitStopsOnlyIfItHasAFolder(t *testing.T) {
 		}
 	})
 	t.Run("folder", func(t *testing.T) {
-		cluster := testbed.Shm.ServeDurableCluster(t, 3, few, "--memory=4MiB", "--disk=16MiB")
+		cluster := testutil.Shm.ServeDurableCluster(t, 3, few, "--memory=4MiB", "--disk=16MiB")
 		stopFirst(t, cluster)
 		must(t, cluster.Nodes[0].Wait())
 		if log := cluster.Nodes[0].Log(); !strings.Contains(log, "stay in its data folder") {
@@ -168,11 +168,11 @@ func TestADrainedFolderOfThreeCanBeRemoved(t *testing.T) {
 // A node that has a lease at the end of two lengths of one has renewed it meanwhile.
 func TestRenewalsWriteNothingToDisk(t *testing.T) {
 	cluster := serveDurable(t)
-	lease := testbed.MapOf(t, cluster.Nodes[0].Addr).Lease
+	lease := testutil.MapOf(t, cluster.Nodes[0].Addr).Lease
 	describe := func() string {
 		return describeFolder(t, cluster.Folder(0)) + describeFolder(t, cluster.Folder(1)) + describeFolder(t, cluster.Folder(2))
 	}
-	testbed.Await(t, "renewals during which no folder changes", func() bool {
+	testutil.Await(t, "renewals during which no folder changes", func() bool {
 		before := describe()
 		time.Sleep(2 * lease)
 		cluster.AwaitSettled(3)
@@ -184,27 +184,27 @@ func TestRenewalsWriteNothingToDisk(t *testing.T) {
 func TestAForcedQuorumGreetsTheAddressesThatItRemoved(t *testing.T) {
 	cluster := serveDurable(t, "--replicas=1")
 	killAll(cluster)
-	serveSurvivor := func() testbed.Node { return testbed.Shm.Serve(t, "--memory=2MiB", "--data-dir", cluster.Folder(0)) }
+	serveSurvivor := func() testutil.Node { return testutil.Shm.Serve(t, "--memory=2MiB", "--data-dir", cluster.Folder(0)) }
 	survivor := serveSurvivor()
 	rdram(t, 0, "accept-loss --without-quorum --addr "+survivor.Addr)
-	alone := func(s *proto.StatusResponse) bool { return testbed.Settled(1)(s) && len(s.GetNodes()) == 1 }
-	testbed.AwaitCluster(t, survivor.Addr, alone)
+	alone := func(s *proto.StatusResponse) bool { return testutil.Settled(1)(s) && len(s.GetNodes()) == 1 }
+	testutil.AwaitCluster(t, survivor.Addr, alone)
 	survivor.Signal(syscall.SIGTERM)
 	must(t, survivor.Wait())
 	survivor = serveSurvivor()
-	testbed.AwaitCluster(t, survivor.Addr, alone)
+	testutil.AwaitCluster(t, survivor.Addr, alone)
 
-	testbed.Shm.Serve(t, "--listen", cluster.Nodes[1].Addr, "--bootstrap-expect=2")
-	testbed.AwaitCluster(t, survivor.Addr, testbed.Settled(2))
+	testutil.Shm.Serve(t, "--listen", cluster.Nodes[1].Addr, "--bootstrap-expect=2")
+	testutil.AwaitCluster(t, survivor.Addr, testutil.Settled(2))
 }
 
 func TestAFirstNodeCannotFoundAnotherCluster(t *testing.T) {
 	outsideVM(t)
 	address, state := freeAddress(t), t.TempDir()
-	serveFirst := func() testbed.Node {
-		command := testbed.Shm.ServeCommand(t, few, "--replicas=2", "--listen", address)
+	serveFirst := func() testutil.Node {
+		command := testutil.Shm.ServeCommand(t, few, "--replicas=2", "--listen", address)
 		command.Env = append(command.Env, "XDG_STATE_HOME="+state)
-		return testbed.Ready(testbed.Spawn(t, command))
+		return testutil.Ready(testutil.Spawn(t, command))
 	}
 	hints := func() []string {
 		files, err := filepath.Glob(state + "/remotedram/peers-*")
@@ -215,9 +215,9 @@ func TestAFirstNodeCannotFoundAnotherCluster(t *testing.T) {
 	if files := hints(); len(files) > 0 {
 		t.Fatalf("a node that is alone has written %v", files)
 	}
-	others := []testbed.Node{testbed.Shm.Serve(t, "--join", address), testbed.Shm.Serve(t, "--join", address)}
-	testbed.AwaitCluster(t, address, testbed.Settled(3))
-	cluster, written := testbed.MapOf(t, address).Cluster, fill(t, testbed.Shm.Dial(t, address), 100)
+	others := []testutil.Node{testutil.Shm.Serve(t, "--join", address), testutil.Shm.Serve(t, "--join", address)}
+	testutil.AwaitCluster(t, address, testutil.Settled(3))
+	cluster, written := testutil.MapOf(t, address).Cluster, fill(t, testutil.Shm.Dial(t, address), 100)
 	hint := hints()[0]
 	info, err := os.Stat(hint)
 	must(t, err)
@@ -235,18 +235,18 @@ func TestAFirstNodeCannotFoundAnotherCluster(t *testing.T) {
 	for _, node := range others {
 		node.Resume()
 	}
-	testbed.AwaitCluster(t, address, testbed.Settled(3))
-	wantFilled(t, testbed.Shm.Dial(t, address), written)
+	testutil.AwaitCluster(t, address, testutil.Settled(3))
+	wantFilled(t, testutil.Shm.Dial(t, address), written)
 
 	// Once they are gone, the same command starts afresh.
 	for _, node := range append(others, first) {
 		node.Kill()
 	}
 	serveFirst()
-	if testbed.MapOf(t, address).Cluster == cluster {
+	if testutil.MapOf(t, address).Cluster == cluster {
 		t.Error("an empty node passes for the cluster that it was in")
 	}
-	testbed.Await(t, "the file to be removed", func() bool { return len(hints()) == 0 })
+	testutil.Await(t, "the file to be removed", func() bool { return len(hints()) == 0 })
 }
 
 // grown is a cluster of three with data folders, whose first node began alone. Each node keeps its command.
@@ -254,7 +254,7 @@ type grown struct {
 	t         *testing.T
 	dir       string
 	addresses []string
-	nodes     [3]testbed.Node
+	nodes     [3]testutil.Node
 }
 
 // serveGrown leaves a copy of the first folder, from before the others joined, in "early".
@@ -266,10 +266,10 @@ func serveGrown(t *testing.T) *grown {
 	must(t, os.CopyFS(g.dir+"/early", os.DirFS(g.folder(0))))
 	g.start(0, 1, 2)
 	g.awaitSettled(3)
-	testbed.Await(t, "all to vote", func() bool {
-		return !slices.ContainsFunc(testbed.MapOf(t, g.addresses[0]).Members, func(m partition.Member) bool { return !m.Voter })
+	testutil.Await(t, "all to vote", func() bool {
+		return !slices.ContainsFunc(testutil.MapOf(t, g.addresses[0]).Members, func(m clustermap.Member) bool { return !m.Voter })
 	})
-	testbed.Await(t, "the first node to note its peers", func() bool {
+	testutil.Await(t, "the first node to note its peers", func() bool {
 		noted, _ := os.ReadFile(g.hint())
 		return strings.Contains(string(noted), g.addresses[1]) && strings.Contains(string(noted), g.addresses[2]) && strings.Contains(string(noted), "shared")
 	})
@@ -291,15 +291,15 @@ func (g *grown) start(nodes ...int) {
 		if i > 0 {
 			flags = append(flags, "--join", g.addresses[0])
 		}
-		command := testbed.Shm.ServeCommand(g.t, flags...)
+		command := testutil.Shm.ServeCommand(g.t, flags...)
 		command.Env = append(command.Env, "XDG_STATE_HOME="+g.dir+"/state")
-		g.nodes[i] = testbed.Ready(testbed.Spawn(g.t, command))
+		g.nodes[i] = testutil.Ready(testutil.Spawn(g.t, command))
 	}
 }
 
 // fill flushes what it writes, so that it survives a crash of all nodes.
 func (g *grown) fill() []kvstore.Write {
-	c := testbed.Shm.Dial(g.t, g.addresses[0])
+	c := testutil.Shm.Dial(g.t, g.addresses[0])
 	written := fill(g.t, c, 100)
 	must(g.t, c.Flush(g.t.Context()))
 	return written
@@ -312,7 +312,7 @@ func (g *grown) kill(nodes ...int) {
 }
 
 func (g *grown) awaitSettled(nodes int) {
-	testbed.AwaitCluster(g.t, g.addresses[0], testbed.Settled(nodes))
+	testutil.AwaitCluster(g.t, g.addresses[0], testutil.Settled(nodes))
 }
 
 // restartEarly stops all nodes, and starts the first on its early copy. It returns once that node says what it waits for.
@@ -321,20 +321,20 @@ func (g *grown) restartEarly() {
 	must(g.t, os.RemoveAll(g.folder(0)))
 	must(g.t, os.Rename(g.dir+"/early", g.folder(0)))
 	g.start(0)
-	testbed.Await(g.t, "the warning", func() bool { return strings.Contains(g.nodes[0].Log(), "before its cluster grew") })
+	testutil.Await(g.t, "the warning", func() bool { return strings.Contains(g.nodes[0].Log(), "before its cluster grew") })
 }
 
 func TestAFirstNodeOnAnEmptyFolderWaitsForStoppedPeers(t *testing.T) {
 	g := serveGrown(t)
 	first := g.addresses[0]
-	cluster, written := testbed.MapOf(t, first).Cluster, g.fill()
+	cluster, written := testutil.MapOf(t, first).Cluster, g.fill()
 	g.kill(0, 1, 2)
 	must(t, os.RemoveAll(g.folder(0)))
 	g.start(0)
 	rdram(t, 1, "status --addr "+first, "forming", g.hint())
 	g.start(1, 2)
 	g.awaitSettled(3)
-	wantFilled(t, testbed.Shm.Dial(t, first), written)
+	wantFilled(t, testutil.Shm.Dial(t, first), written)
 
 	// With all folders deleted, the same commands start afresh.
 	g.kill(0, 1, 2)
@@ -343,7 +343,7 @@ func TestAFirstNodeOnAnEmptyFolderWaitsForStoppedPeers(t *testing.T) {
 	}
 	g.start(0, 1, 2)
 	g.awaitSettled(3)
-	if testbed.MapOf(t, first).Cluster == cluster {
+	if testutil.MapOf(t, first).Cluster == cluster {
 		t.Error("empty nodes pass for the cluster that they were in")
 	}
 }
@@ -352,13 +352,13 @@ func TestAFolderFromBeforeTheClusterGrewDoesNotElectItself(t *testing.T) {
 	g := serveGrown(t)
 	first := g.addresses[0]
 	written := g.fill()
-	lease := testbed.MapOf(t, first).Lease
+	lease := testutil.MapOf(t, first).Lease
 	g.restartEarly()
 	time.Sleep(2 * lease) // an election takes less than one
 	rdram(t, 1, "status --addr "+first, "forming", g.hint())
 	g.start(1, 2)
 	g.awaitSettled(3)
-	wantFilled(t, testbed.Shm.Dial(t, first), written)
+	wantFilled(t, testutil.Shm.Dial(t, first), written)
 	wantFirstEra(t, first)
 }
 
@@ -367,7 +367,7 @@ func TestAQuorumCanBeForcedOnAFolderFromBeforeTheClusterGrew(t *testing.T) {
 	g.restartEarly()
 	rdram(t, 0, "accept-loss --without-quorum --addr "+g.addresses[0])
 	g.awaitSettled(1)
-	testbed.Await(t, "the file to be removed", func() bool { return g.hint() == "" })
+	testutil.Await(t, "the file to be removed", func() bool { return g.hint() == "" })
 	g.kill(0)
 	g.start(0)
 	g.awaitSettled(1)
@@ -376,9 +376,9 @@ func TestAQuorumCanBeForcedOnAFolderFromBeforeTheClusterGrew(t *testing.T) {
 func TestAGrownClusterGainsAReplicaUnlessTheNumberWasGiven(t *testing.T) {
 	outsideVM(t)
 	for want, flags := range map[uint32][]string{2: {few}, 1: {few, "--replicas=1"}} {
-		first := testbed.Shm.Serve(t, flags...)
-		testbed.Shm.Serve(t, "--join", first.Addr)
-		status := testbed.AwaitCluster(t, first.Addr, testbed.Settled(2))
+		first := testutil.Shm.Serve(t, flags...)
+		testutil.Shm.Serve(t, "--join", first.Addr)
+		status := testutil.AwaitCluster(t, first.Addr, testutil.Settled(2))
 		if got := status.GetCluster().GetReplicas(); got != want {
 			t.Errorf("with %v there are %d replicas", flags, got)
 		}
@@ -387,17 +387,17 @@ func TestAGrownClusterGainsAReplicaUnlessTheNumberWasGiven(t *testing.T) {
 
 func TestAnyNodeTakesAnOrderToChangeTheReplicas(t *testing.T) {
 	outsideVM(t)
-	cluster := testbed.Shm.ServeCluster(t, 3, few)
-	order := func(node testbed.Node, replicas int) error {
-		_, err := control.Ask(t.Context(), node.Addr, proto.NodeClient.Order, &proto.OrderRequest{Action: proto.OrderRequest_ACTION_SET_REPLICAS, Replicas: uint32(replicas)})
+	cluster := testutil.Shm.ServeCluster(t, 3, few)
+	order := func(node testutil.Node, replicas int) error {
+		_, err := control.Call(t.Context(), node.Addr, proto.NodeClient.Admin, &proto.AdminCommand{Action: proto.AdminCommand_ACTION_SET_REPLICAS, Replicas: uint32(replicas)})
 		return err
 	}
 	for i, node := range cluster.Nodes {
 		must(t, order(node, i+1))
 		cluster.Await(func(s *proto.StatusResponse) bool {
-			return testbed.Settled(3)(s) && s.GetCluster().GetReplicas() == uint32(i+1)
+			return testutil.Settled(3)(s) && s.GetCluster().GetReplicas() == uint32(i+1)
 		})
-		if err := order(node, partition.MaxReplicas+1); err == nil || !strings.Contains(err.Error(), "1 to 8") {
+		if err := order(node, clustermap.MaxReplicas+1); err == nil || !strings.Contains(err.Error(), "1 to 8") {
 			t.Errorf("too many replicas: %v", err)
 		}
 	}

@@ -7,8 +7,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
@@ -16,7 +16,7 @@ import (
 // slowCopies is so slow that no test lasts for a full copy of what fill stores.
 const slowCopies = "--copy-rate=16KiB"
 
-func addressesOf(nodes ...testbed.Node) (addresses []string) {
+func addressesOf(nodes ...testutil.Node) (addresses []string) {
 	for _, node := range nodes {
 		addresses = append(addresses, node.Addr)
 	}
@@ -24,10 +24,10 @@ func addressesOf(nodes ...testbed.Node) (addresses []string) {
 }
 
 // awaitOnly waits until these nodes have leases, and the cluster has given all others up as down or stopped.
-func awaitOnly(t *testing.T, nodes ...testbed.Node) *proto.StatusResponse {
+func awaitOnly(t *testing.T, nodes ...testutil.Node) *proto.StatusResponse {
 	t.Helper()
 	want := slices.Sorted(slices.Values(addressesOf(nodes...)))
-	return testbed.AwaitCluster(t, nodes[0].Addr, func(s *proto.StatusResponse) bool {
+	return testutil.AwaitCluster(t, nodes[0].Addr, func(s *proto.StatusResponse) bool {
 		var leased []string
 		for _, node := range s.GetNodes() {
 			if node.GetState() == "up" && node.GetLeased() {
@@ -42,15 +42,15 @@ func awaitOnly(t *testing.T, nodes ...testbed.Node) *proto.StatusResponse {
 }
 
 // acceptAnyLoss does what the status asks of an operator, once only these nodes are left.
-func acceptAnyLoss(t *testing.T, nodes ...testbed.Node) {
+func acceptAnyLoss(t *testing.T, nodes ...testutil.Node) {
 	t.Helper()
 	if health("data lost")(awaitOnly(t, nodes...)) {
 		rdram(t, 0, "accept-loss --addr "+nodes[0].Addr)
 	}
-	testbed.AwaitCluster(t, nodes[0].Addr, func(s *proto.StatusResponse) bool { return health("healthy")(s) || health("degraded")(s) })
+	testutil.AwaitCluster(t, nodes[0].Addr, func(s *proto.StatusResponse) bool { return health("healthy")(s) || health("degraded")(s) })
 }
 
-func stopCleanly(t *testing.T, nodes ...testbed.Node) {
+func stopCleanly(t *testing.T, nodes ...testutil.Node) {
 	t.Helper()
 	for _, node := range nodes {
 		node.Signal(syscall.SIGTERM)
@@ -62,7 +62,7 @@ func stopCleanly(t *testing.T, nodes ...testbed.Node) {
 
 func TestAPausedNodeKeepsItsCopiesForTheLossOfAnotherDisk(t *testing.T) {
 	cluster := serveDurable(t, slowCopies)
-	nodes, c := cluster.Nodes, testbed.Shm.Dial(t, cluster.Addr())
+	nodes, c := cluster.Nodes, testutil.Shm.Dial(t, cluster.Addr())
 	written := fill(t, c, 3000)
 	must(t, c.Flush(t.Context()))
 	cluster.AwaitSettled(3)
@@ -74,12 +74,12 @@ func TestAPausedNodeKeepsItsCopiesForTheLossOfAnotherDisk(t *testing.T) {
 	nodes[1].Kill()
 	must(t, os.RemoveAll(cluster.Folder(1)))
 	acceptAnyLoss(t, nodes[0], nodes[2])
-	wantFilled(t, testbed.Shm.Dial(t, nodes[0].Addr), written)
+	wantFilled(t, testutil.Shm.Dial(t, nodes[0].Addr), written)
 }
 
 func TestANodeThatReturnsIsSentOnlyWhatItMissed(t *testing.T) {
 	cluster := serveDurable(t, "--replicas=3")
-	c := testbed.Shm.Dial(t, cluster.Addr())
+	c := testutil.Shm.Dial(t, cluster.Addr())
 	written := fill(t, c, 3000)
 	must(t, c.Flush(t.Context()))
 	cluster.AwaitSettled(3)
@@ -90,7 +90,7 @@ func TestANodeThatReturnsIsSentOnlyWhatItMissed(t *testing.T) {
 
 	cluster.Restart(0)
 	status := cluster.Await(func(s *proto.StatusResponse) bool {
-		return testbed.Settled(3)(s) && !slices.ContainsFunc(s.GetNodes(), func(node *proto.NodeStatus) bool { return node.GetKeys() != 2999 })
+		return testutil.Settled(3)(s) && !slices.ContainsFunc(s.GetNodes(), func(node *proto.NodeStatus) bool { return node.GetKeys() != 2999 })
 	})
 	// The values take 6 MB, of which it has missed 0.1.
 	if bytes := copied(status); bytes < 100_000 || bytes > 600_000 {
@@ -104,7 +104,7 @@ func TestANodeThatReturnsIsSentOnlyWhatItMissed(t *testing.T) {
 // The last to stop has been handed everything, so its disk is the worst to lose.
 func TestNodesThatStopInTurnLeaveTwoCopies(t *testing.T) {
 	cluster := serveDurable(t)
-	c := testbed.Shm.Dial(t, cluster.Addr())
+	c := testutil.Shm.Dial(t, cluster.Addr())
 	written := fill(t, c, 500)
 	must(t, c.Flush(t.Context()))
 	stopCleanly(t, cluster.Nodes[0])
@@ -116,12 +116,12 @@ func TestNodesThatStopInTurnLeaveTwoCopies(t *testing.T) {
 	cluster.Restart(0)
 	cluster.Restart(1)
 	acceptAnyLoss(t, cluster.Nodes[:2]...)
-	wantFilled(t, testbed.Shm.Dial(t, cluster.Nodes[0].Addr), written)
+	wantFilled(t, testutil.Shm.Dial(t, cluster.Nodes[0].Addr), written)
 }
 
 func TestWritesToALastReplicaOutlastItsCrash(t *testing.T) {
 	cluster := serveDurable(t, slowCopies)
-	c := testbed.Shm.Dial(t, cluster.Addr())
+	c := testutil.Shm.Dial(t, cluster.Addr())
 	written := fill(t, c, 3000)
 	must(t, c.Flush(t.Context()))
 	cluster.AwaitSettled(3)
@@ -153,18 +153,18 @@ func snapshot(t *testing.T, folder string) (rollBack func()) {
 
 func TestANodeOnASnapshotOfItsFolderCatchesUp(t *testing.T) {
 	// The snapshot of a running node names the incarnation that the map has, so it looks current.
-	whileRunning := func(t *testing.T, cluster *testbed.Cluster) func() {
+	whileRunning := func(t *testing.T, cluster *testutil.Cluster) func() {
 		cluster.Nodes[0].Freeze()
 		defer cluster.Nodes[0].Resume()
 		return snapshot(t, cluster.Folder(0))
 	}
-	whileStopped := func(t *testing.T, cluster *testbed.Cluster) func() {
+	whileStopped := func(t *testing.T, cluster *testutil.Cluster) func() {
 		stopCleanly(t, cluster.Nodes...)
 		defer restartAll(cluster)
 		return snapshot(t, cluster.Folder(0))
 	}
 	for name, test := range map[string]struct {
-		take      func(*testing.T, *testbed.Cluster) (rollBack func())
+		take      func(*testing.T, *testutil.Cluster) (rollBack func())
 		restarted []int
 	}{
 		"it restarts alone":                    {whileRunning, []int{0}},
@@ -173,7 +173,7 @@ func TestANodeOnASnapshotOfItsFolderCatchesUp(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			cluster := serveDurable(t)
-			c := testbed.Shm.Dial(t, cluster.Addr())
+			c := testutil.Shm.Dial(t, cluster.Addr())
 			fill(t, c, 300)
 			must(t, c.Flush(t.Context()))
 			rollBack := test.take(t, cluster)
@@ -188,7 +188,7 @@ func TestANodeOnASnapshotOfItsFolderCatchesUp(t *testing.T) {
 			cluster.Restart(test.restarted...)
 			awaitOnly(t, cluster.Nodes...)
 			cluster.AwaitSettled(3)
-			wantFilled(t, testbed.Shm.Dial(t, cluster.Addr()), written)
+			wantFilled(t, testutil.Shm.Dial(t, cluster.Addr()), written)
 			cluster.Await(func(s *proto.StatusResponse) bool { return s.GetCluster().GetKeys() == 200 && replicasAgree(s) })
 		})
 	}
@@ -197,7 +197,7 @@ func TestANodeOnASnapshotOfItsFolderCatchesUp(t *testing.T) {
 // Node 1 is away while the others write, and node 0 is then rolled back. Those two are a majority that knows nothing of the writes.
 func TestANodeWithAHistoryThatTheMajorityLacksIsNotOverwritten(t *testing.T) {
 	cluster := serveDurable(t)
-	c := testbed.Shm.Dial(t, cluster.Addr())
+	c := testutil.Shm.Dial(t, cluster.Addr())
 	cluster.Nodes[0].Freeze()
 	cluster.Nodes[1].Kill()
 	rollBack := snapshot(t, cluster.Folder(0))
@@ -218,7 +218,7 @@ func TestANodeWithAHistoryThatTheMajorityLacksIsNotOverwritten(t *testing.T) {
 	cluster.Nodes[0].Kill()
 	cluster.Nodes[1].Kill()
 	rdram(t, 0, "accept-loss --without-quorum --addr "+cluster.Nodes[2].Addr)
-	wantFilled(t, testbed.Shm.Dial(t, cluster.Nodes[2].Addr), written)
+	wantFilled(t, testutil.Shm.Dial(t, cluster.Nodes[2].Addr), written)
 }
 
 func TestAnOpenClientRefusesANodeThatReturnsWithoutItsKeys(t *testing.T) {
@@ -226,8 +226,8 @@ func TestAnOpenClientRefusesANodeThatReturnsWithoutItsKeys(t *testing.T) {
 	for _, name := range []string{"an empty folder", "an older copy"} {
 		t.Run(name, func(t *testing.T) {
 			folder, other := t.TempDir(), t.TempDir()
-			node := testbed.Shm.Serve(t, few, "--data-dir", folder)
-			c := testbed.Shm.Dial(t, node.Addr)
+			node := testutil.Shm.Serve(t, few, "--data-dir", folder)
+			c := testutil.Shm.Dial(t, node.Addr)
 			must(t, c.Flush(t.Context()))
 			if name == "an older copy" {
 				node.Freeze()
@@ -238,7 +238,7 @@ func TestAnOpenClientRefusesANodeThatReturnsWithoutItsKeys(t *testing.T) {
 			must(t, c.Flush(t.Context()))
 			node.Kill()
 
-			testbed.Shm.Serve(t, few, "--data-dir", other, "--listen", node.Addr)
+			testutil.Shm.Serve(t, few, "--data-dir", other, "--listen", node.Addr)
 			// An error that is given only once would let a retry take the key for missing.
 			for range 2 {
 				_, _, err := c.Get(t.Context(), written[0].Key)
@@ -253,11 +253,11 @@ func TestAnOpenClientRefusesANodeThatReturnsWithoutItsKeys(t *testing.T) {
 // other nodes keep the quorum meanwhile, and get new writes, but never a whole copy.
 func TestAcceptingALossTakesTheNewestOlderCopy(t *testing.T) {
 	outsideVM(t)
-	cluster := testbed.Shm.ServeDurableCluster(t, 5, "--partitions=1", "--replicas=3", slowCopies)
+	cluster := testutil.Shm.ServeDurableCluster(t, 5, "--partitions=1", "--replicas=3", slowCopies)
 	cluster.Await(func(s *proto.StatusResponse) bool {
 		return !slices.ContainsFunc(s.GetNodes(), func(node *proto.NodeStatus) bool { return !node.GetVoter() })
 	})
-	c, m := testbed.Shm.Dial(t, cluster.Addr()), testbed.MapOf(t, cluster.Nodes[0].Addr)
+	c, m := testutil.Shm.Dial(t, cluster.Addr()), testutil.MapOf(t, cluster.Nodes[0].Addr)
 	written := fill(t, c, 1000)
 	var replicas []int
 	alive := slices.Clone(cluster.Nodes)
@@ -266,7 +266,7 @@ func TestAcceptingALossTakesTheNewestOlderCopy(t *testing.T) {
 		_, err := c.Put(t.Context(), "changing", pattern.New(uint64(i+1), 100))
 		must(t, err)
 		must(t, c.Flush(t.Context()))
-		isReplica := func(node testbed.Node) bool { return node.Addr == m.Member(id).Address }
+		isReplica := func(node testutil.Node) bool { return node.Addr == m.Member(id).Address }
 		replicas = append(replicas, slices.IndexFunc(cluster.Nodes, isReplica))
 		cluster.Nodes[replicas[i]].Kill()
 		alive = slices.DeleteFunc(alive, isReplica)
@@ -277,13 +277,13 @@ func TestAcceptingALossTakesTheNewestOlderCopy(t *testing.T) {
 	}
 	awaitOnly(t, alive...)
 	addresses := strings.Join(addressesOf(alive...), ",")
-	c = testbed.Shm.Dial(t, addresses)
+	c = testutil.Shm.Dial(t, addresses)
 	_, _, err := c.Get(t.Context(), "changing")
 	wantError(t, err, kvstore.ErrDataLost)
 	rdram(t, 1, "flush --addr "+addresses, "data lost")
 
 	rdram(t, 0, "accept-loss --addr "+addresses, "0 partitions were lost", "1 partitions now have the older copy of "+cluster.Nodes[replicas[1]].Addr)
-	testbed.AwaitCluster(t, addresses, health("degraded"))
+	testutil.AwaitCluster(t, addresses, health("degraded"))
 	if value, _, err := c.Get(t.Context(), "changing"); pattern.Identify(value) != 2 {
 		t.Errorf("the key has write %d, not the second: %v", pattern.Identify(value), err)
 	}

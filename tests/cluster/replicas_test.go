@@ -7,8 +7,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -22,26 +22,26 @@ func hasReplicas(count uint32) func(*proto.StatusResponse) bool {
 			}
 			copies += node.GetPartitions()
 		}
-		return testbed.Settled(3)(s) && s.GetCluster().GetReplicas() == count && copies == count*s.GetCluster().GetPartitions()
+		return testutil.Settled(3)(s) && s.GetCluster().GetReplicas() == count && copies == count*s.GetCluster().GetPartitions()
 	}
 }
 
 func TestAClusterThatGrewFromOneNodeSurvivesADeath(t *testing.T) {
 	outsideVM(t)
-	first := testbed.Shm.Serve(t, few)
-	c := testbed.Shm.Dial(t, first.Addr)
+	first := testutil.Shm.Serve(t, few)
+	c := testutil.Shm.Dial(t, first.Addr)
 	written := fill(t, c, 200)
-	testbed.Shm.Serve(t, "--join", first.Addr)
-	last := testbed.Shm.Serve(t, "--join", first.Addr)
-	testbed.AwaitCluster(t, first.Addr, hasReplicas(2))
+	testutil.Shm.Serve(t, "--join", first.Addr)
+	last := testutil.Shm.Serve(t, "--join", first.Addr)
+	testutil.AwaitCluster(t, first.Addr, hasReplicas(2))
 	last.Kill()
 	wantFilled(t, c, written)
 }
 
 func TestTheNumberOfReplicasChangesUnderLoad(t *testing.T) {
 	outsideVM(t)
-	cluster := testbed.Shm.ServeCluster(t, 3, few)
-	c, at := testbed.Shm.Dial(t, cluster.Addr()), " --addr "+cluster.Addr()
+	cluster := testutil.Shm.ServeCluster(t, 3, few)
+	c, at := testutil.Shm.Dial(t, cluster.Addr()), " --addr "+cluster.Addr()
 	written := fill(t, c, 500)
 	for _, count := range []string{"0", "9", "many"} {
 		rdram(t, 2, "replicas "+count+at, "between 1 and 8")

@@ -9,19 +9,19 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
 
-func serveDurable(t *testing.T, flags ...string) *testbed.Cluster {
+func serveDurable(t *testing.T, flags ...string) *testutil.Cluster {
 	t.Helper()
 	outsideVM(t)
-	return testbed.Shm.ServeDurableCluster(t, 3, append(flags, few, "--memory=2MiB")...)
+	return testutil.Shm.ServeDurableCluster(t, 3, append(flags, few, "--memory=2MiB")...)
 }
 
-func killAll(cluster *testbed.Cluster) {
+func killAll(cluster *testutil.Cluster) {
 	for _, node := range cluster.Nodes {
 		node.Signal(syscall.SIGKILL)
 	}
@@ -31,7 +31,7 @@ func killAll(cluster *testbed.Cluster) {
 }
 
 // restartAll is for a cluster of three.
-func restartAll(cluster *testbed.Cluster) {
+func restartAll(cluster *testutil.Cluster) {
 	cluster.Restart(0, 1, 2)
 	cluster.AwaitSettled(3)
 }
@@ -48,7 +48,7 @@ func TestAWholeClusterRestartsFromItsDisks(t *testing.T) {
 	for _, durability := range []string{"async", "sync"} {
 		t.Run(durability, func(t *testing.T) {
 			cluster := serveDurable(t, "--durability", durability)
-			c := testbed.Shm.Dial(t, cluster.Addr())
+			c := testutil.Shm.Dial(t, cluster.Addr())
 			rdram(t, 0, "policy set kv/ --mode cache --addr "+cluster.Addr())
 			written := fill(t, c, 2000)
 			if durability == "async" {
@@ -80,19 +80,19 @@ func TestAWholeClusterRestartsFromItsDisks(t *testing.T) {
 
 func TestFoldersMayComeBackAtOtherAddresses(t *testing.T) {
 	cluster := serveDurable(t, "--durability=sync", "--replicas=1")
-	written := fill(t, testbed.Shm.Dial(t, cluster.Addr()), 500)
+	written := fill(t, testutil.Shm.Dial(t, cluster.Addr()), 500)
 	killAll(cluster)
 	cluster.Nodes = nil
 	for range 3 {
 		cluster.Add()
 	}
 	cluster.AwaitSettled(3)
-	wantFilled(t, testbed.Shm.Dial(t, cluster.Addr()), written)
+	wantFilled(t, testutil.Shm.Dial(t, cluster.Addr()), written)
 }
 
 func TestAQuorumComesBackAroundASurvivor(t *testing.T) {
 	cluster := serveDurable(t)
-	c := testbed.Shm.Dial(t, cluster.Addr())
+	c := testutil.Shm.Dial(t, cluster.Addr())
 	written := fill(t, c, 500)
 	must(t, c.Flush(t.Context()))
 	cluster.Nodes[0].Kill()
@@ -105,7 +105,7 @@ func TestAQuorumComesBackAroundASurvivor(t *testing.T) {
 
 func TestAMinorityOfFoldersWaitsUntilTheOthersAreGivenUp(t *testing.T) {
 	cluster := serveDurable(t, "--replicas=3")
-	c := testbed.Shm.Dial(t, cluster.Addr())
+	c := testutil.Shm.Dial(t, cluster.Addr())
 	written := fill(t, c, 500)
 	must(t, c.Flush(t.Context()))
 	killAll(cluster)
@@ -128,8 +128,8 @@ func TestAMinorityOfFoldersWaitsUntilTheOthersAreGivenUp(t *testing.T) {
 // The node that comes back has lost its keys in one case, and its folder in the other.
 func TestWhatACrashDiscardsIsLostAndNotMissing(t *testing.T) {
 	cluster := serveDurable(t, "--durability=none", "--replicas=1")
-	c, m := testbed.Shm.Dial(t, cluster.Addr()), testbed.MapOf(t, cluster.Nodes[0].Addr)
-	keys := []string{testbed.KeyOn(t, m, cluster.Nodes[0].Addr), testbed.KeyOn(t, m, cluster.Nodes[1].Addr)}
+	c, m := testutil.Shm.Dial(t, cluster.Addr()), testutil.MapOf(t, cluster.Nodes[0].Addr)
+	keys := []string{testutil.KeyOn(t, m, cluster.Nodes[0].Addr), testutil.KeyOn(t, m, cluster.Nodes[1].Addr)}
 	for _, key := range keys {
 		_, err := c.Put(t.Context(), key, []byte("v"))
 		must(t, err)
@@ -145,12 +145,12 @@ func TestWhatACrashDiscardsIsLostAndNotMissing(t *testing.T) {
 
 func TestAFolderIsWaitedForThoughAnotherNodeTookItsAddress(t *testing.T) {
 	cluster := serveDurable(t, "--durability=sync", "--replicas=1")
-	c := testbed.Shm.Dial(t, cluster.Addr())
+	c := testutil.Shm.Dial(t, cluster.Addr())
 	written := fill(t, c, 500)
 	cluster.Nodes[1].Kill()
-	testbed.Shm.Serve(t, "--memory=2MiB", "--data-dir", t.TempDir(), "--listen", cluster.Nodes[1].Addr, "--join", cluster.Addr())
+	testutil.Shm.Serve(t, "--memory=2MiB", "--data-dir", t.TempDir(), "--listen", cluster.Nodes[1].Addr, "--join", cluster.Addr())
 	cluster.Await(health("data lost"))
-	testbed.Shm.Serve(t, "--memory=2MiB", "--data-dir", cluster.Folder(1))
+	testutil.Shm.Serve(t, "--memory=2MiB", "--data-dir", cluster.Folder(1))
 	cluster.AwaitSettled(4)
 	wantFilled(t, c, written)
 }
@@ -170,7 +170,7 @@ func TestAnotherNodesFolderIsRefusedUntouched(t *testing.T) {
 	outsideVM(t)
 	dir, twin := t.TempDir(), t.TempDir()
 	serve := "serve --listen 127.0.0.1:0 --memory 2M --devices none --data-dir "
-	node := testbed.Shm.Serve(t, few, "--data-dir", dir)
+	node := testutil.Shm.Serve(t, few, "--data-dir", dir)
 	rdram(t, 0, "flush --addr "+node.Addr)
 	rdram(t, 1, serve+dir, "another node is using it")
 	must(t, os.CopyFS(twin, os.DirFS(dir)))
@@ -178,7 +178,7 @@ func TestAnotherNodesFolderIsRefusedUntouched(t *testing.T) {
 	node.Kill()
 	before := describeFolder(t, dir)
 	rdram(t, 1, serve+dir+" --cluster blue", `cluster "default", not "blue"`)
-	rdram(t, 1, serve+dir+" --join "+testbed.Shm.Serve(t, few).Addr, "another cluster")
+	rdram(t, 1, serve+dir+" --join "+testutil.Shm.Serve(t, few).Addr, "another cluster")
 	if after := describeFolder(t, dir); after != before {
 		t.Errorf("the folder was\n%s\nand is\n%s", before, after)
 	}
@@ -188,22 +188,22 @@ func TestAnOlderCopyOfARunningNodesFolderIsRefused(t *testing.T) {
 	outsideVM(t)
 	dir, twin := t.TempDir(), t.TempDir()
 	serveTwin := "serve --listen 127.0.0.1:0 --memory 2M --devices none --data-dir " + twin
-	node := testbed.Shm.Serve(t, few, "--data-dir", dir)
+	node := testutil.Shm.Serve(t, few, "--data-dir", dir)
 	node.Kill()
 	must(t, os.CopyFS(twin, os.DirFS(dir)))
-	node = testbed.Shm.Serve(t, few, "--data-dir", dir, "--listen", node.Addr)
+	node = testutil.Shm.Serve(t, few, "--data-dir", dir, "--listen", node.Addr)
 	// A supervisor would try again.
 	for range 2 {
 		rdram(t, 1, serveTwin, "a copy of it", node.Addr)
 	}
 	node.Kill()
-	node = testbed.Shm.Serve(t, few, "--data-dir", dir)
+	node = testutil.Shm.Serve(t, few, "--data-dir", dir)
 	rdram(t, 1, serveTwin+" --join "+node.Addr, "a copy of it", node.Addr)
 }
 
 func TestADamagedValueComesBackFromItsBackup(t *testing.T) {
 	cluster := serveDurable(t)
-	c := testbed.Shm.Dial(t, cluster.Addr())
+	c := testutil.Shm.Dial(t, cluster.Addr())
 	for i := range 60 {
 		_, err := c.Put(t.Context(), key(i), pattern.New(uint64(i+1), 200_000))
 		must(t, err)

@@ -13,9 +13,9 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
-	"github.com/remotedram/remotedram/internal/wire"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
@@ -24,7 +24,7 @@ import (
 const crampedMemory, bulkySize = "--memory=8MiB", 3 << 20
 
 // onCrampedClusters runs a test on three small nodes that spill, and on three that evict.
-func onCrampedClusters(t *testing.T, path testbed.Path, test func(t *testing.T, cluster *testbed.Cluster, evicts bool)) {
+func onCrampedClusters(t *testing.T, path testutil.Path, test func(t *testing.T, cluster *testutil.Cluster, evicts bool)) {
 	t.Helper()
 	t.Run("disk", func(t *testing.T) { test(t, path.ServeDurableCluster(t, 3, few, crampedMemory), false) })
 	t.Run("cache", func(t *testing.T) { test(t, path.ServeCluster(t, 3, few, crampedMemory, "--mode=cache"), true) })
@@ -51,10 +51,10 @@ func wantBulkyValues(t *testing.T, c *client.Client, count int, evicts bool) {
 	}
 }
 
-func awaitNothingHeld(t *testing.T, cluster *testbed.Cluster) {
+func awaitNothingHeld(t *testing.T, cluster *testutil.Cluster) {
 	t.Helper()
 	cluster.Await(func(s *proto.StatusResponse) bool {
-		return !slices.ContainsFunc(s.GetNodes(), func(n *proto.NodeStatus) bool { return !testbed.NothingHeld(n) })
+		return !slices.ContainsFunc(s.GetNodes(), func(n *proto.NodeStatus) bool { return !testutil.NothingHeld(n) })
 	})
 }
 
@@ -64,9 +64,9 @@ func TestCpCopiesMoreFilesAtOnceThanMemoryHolds(t *testing.T) {
 	for i := range files {
 		must(t, os.WriteFile(filepath.Join(source, key(i)), pattern.New(uint64(i+1), bulkySize), 0o600))
 	}
-	onCrampedClusters(t, testbed.Shm, func(t *testing.T, cluster *testbed.Cluster, evicts bool) {
+	onCrampedClusters(t, testutil.Shm, func(t *testing.T, cluster *testutil.Cluster, evicts bool) {
 		rdram(t, 0, fmt.Sprintf("cp -r --jobs=%d %s rdram://%s/", files, source, cluster.Nodes[0].Addr))
-		wantBulkyValues(t, testbed.Shm.Dial(t, cluster.Addr()), files, evicts)
+		wantBulkyValues(t, testutil.Shm.Dial(t, cluster.Addr()), files, evicts)
 	})
 }
 
@@ -110,8 +110,8 @@ var waysToWrite = []func(ctx context.Context, c *client.Client, key string, valu
 
 func TestWritersOfEveryKindWaitForEachOthersMemory(t *testing.T) {
 	const writers, values = 8, 24
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
-		onCrampedClusters(t, path, func(t *testing.T, cluster *testbed.Cluster, evicts bool) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
+		onCrampedClusters(t, path, func(t *testing.T, cluster *testutil.Cluster, evicts bool) {
 			var group errgroup.Group
 			for writer := range writers {
 				c, write := path.Dial(t, cluster.Addr()), waysToWrite[writer%len(waysToWrite)]
@@ -132,13 +132,13 @@ func TestWritersOfEveryKindWaitForEachOthersMemory(t *testing.T) {
 // Each reservation takes most of the node that is the other's backup, so one of them has to let go.
 func TestCommitsThatNeedEachOthersMemoryBothSucceed(t *testing.T) {
 	const size = 5 << 20
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		cluster := path.ServeDurableCluster(t, 2, few, crampedMemory, "--replicas=2")
-		c, m := path.Dial(t, cluster.Addr()), testbed.MapOf(t, cluster.Nodes[0].Addr)
+		c, m := path.Dial(t, cluster.Addr()), testutil.MapOf(t, cluster.Nodes[0].Addr)
 		var keys [2]string
 		var reservations [2]*client.Reservation
 		for i, node := range cluster.Nodes {
-			keys[i] = testbed.KeyOn(t, m, node.Addr)
+			keys[i] = testutil.KeyOn(t, m, node.Addr)
 			meta := []byte(keys[i])
 			r, err := c.Reserve(t.Context(), keys[i], size, kvstore.Meta(meta))
 			must(t, err)
@@ -167,8 +167,8 @@ func TestCommitsThatNeedEachOthersMemoryBothSucceed(t *testing.T) {
 }
 
 func TestAWriteWaitsOnlyForMemoryThatMayComeBack(t *testing.T) {
-	node := testbed.Shm.Serve(t, crampedMemory)
-	c, value := testbed.Shm.Dial(t, node.Addr), pattern.New(1, bulkySize)
+	node := testutil.Shm.Serve(t, crampedMemory)
+	c, value := testutil.Shm.Dial(t, node.Addr), pattern.New(1, bulkySize)
 	_, err := c.Put(t.Context(), "stored", value)
 	must(t, err)
 	other, err := c.Reserve(t.Context(), "other", bulkySize)

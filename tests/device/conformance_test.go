@@ -11,21 +11,21 @@ import (
 	"testing"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/cuda"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/cuda"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/kvstore/kvstoretest"
 )
 
 func TestConformance(t *testing.T) {
-	onEveryPath(t, func(t *testing.T, _ testbed.Path, c *client.Client) { kvstoretest.Run(t, &onDevices{Client: c}) })
+	onEveryPath(t, func(t *testing.T, _ testutil.Path, c *client.Client) { kvstoretest.Run(t, &onDevices{Client: c}) })
 }
 
 // Registered buffers go directly at any size.
 func TestConformanceOfRegisteredMemory(t *testing.T) {
-	onEveryPath(t, func(t *testing.T, _ testbed.Path, c *client.Client) {
+	onEveryPath(t, func(t *testing.T, _ testutil.Path, c *client.Client) {
 		kvstoretest.Run(t, &onDevices{Client: c, registers: true})
-	}, testbed.Emulated)
+	}, testutil.Emulated)
 }
 
 // onDevices is a client that is given each buffer's twin, on one device after the other.

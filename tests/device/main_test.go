@@ -11,12 +11,12 @@ import (
 	"testing"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/cuda"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/cuda"
 	"github.com/remotedram/remotedram/server"
 )
 
-var must, wantError = testbed.Must, testbed.WantError
+var must, wantError = testutil.Must, testutil.WantError
 
 var isReal = os.Getenv("RDRAM_TEST_CUDA") == "real"
 
@@ -27,7 +27,7 @@ func load(t *testing.T) {
 	t.Helper()
 	libraries := []string{"libcuda.so.1"}
 	if !isReal {
-		libraries = []string{testbed.Program(t, "pretend_nvml"), testbed.Program(t, "pretend_cuda")}
+		libraries = []string{testutil.Program(t, "pretend_nvml"), testutil.Program(t, "pretend_cuda")}
 	}
 	var err error
 	gpus, err = cuda.Load(libraries...)
@@ -41,13 +41,13 @@ func onlyPretend(t *testing.T) {
 	}
 }
 
-func onEveryPath(t *testing.T, test func(*testing.T, testbed.Path, *client.Client), paths ...testbed.Path) {
+func onEveryPath(t *testing.T, test func(*testing.T, testutil.Path, *client.Client), paths ...testutil.Path) {
 	t.Helper()
 	load(t)
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Start(t, server.Config{Memory: 32 << 20, MaxRegion: 6 << 20})
 		test(t, path, path.Dial(t, node.Addr()))
-		testbed.AwaitStatus(t, node.Addr(), testbed.NothingHeld)
+		testutil.AwaitStatus(t, node.Addr(), testutil.NothingHeld)
 	}, paths...)
 }
 

@@ -16,10 +16,10 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/device"
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/cuda"
-	"github.com/remotedram/remotedram/internal/testbed/pattern"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/cuda"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
+	"github.com/remotedram/remotedram/internal/transport/device"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/server"
 )
@@ -47,7 +47,7 @@ func TestThePretendDeviceFaultsOnTheHost(t *testing.T) {
 }
 
 func TestTheRouteIsChosenAndLogged(t *testing.T) {
-	onEveryPath(t, func(t *testing.T, path testbed.Path, c *client.Client) {
+	onEveryPath(t, func(t *testing.T, path testutil.Path, c *client.Client) {
 		log, size := newDebugLog(t), 5<<20+1
 		from, to := newBuffer(t, 0, pattern.New(7, size)), newBuffer(t, 1, make([]byte, size))
 		_, err := c.Put(t.Context(), "k", from.Bytes)
@@ -55,12 +55,12 @@ func TestTheRouteIsChosenAndLogged(t *testing.T) {
 		_, _, err = c.GetInto(t.Context(), "k", to.Bytes)
 		must(t, err)
 		wantPattern(t, to, 7)
-		want := map[testbed.Path]string{
-			testbed.Shm: `direct reason="the node's memory is mapped`, testbed.Emulated: `direct reason="UCX emulates`,
-			testbed.TCP: `staged reason="the ucx path is two-sided`, testbed.GRPC: `staged reason="the grpc path is two-sided`,
-			testbed.Verbs: `staged reason="` + path.Devices + ` cannot register cuda memory`,
+		want := map[testutil.Path]string{
+			testutil.Shm: `direct reason="the node's memory is mapped`, testutil.Emulated: `direct reason="UCX emulates`,
+			testutil.TCP: `staged reason="the ucx path is two-sided`, testutil.GRPC: `staged reason="the grpc path is two-sided`,
+			testutil.Verbs: `staged reason="` + path.Devices + ` cannot register cuda memory`,
 		}[path]
-		if isReal && path == testbed.Verbs {
+		if isReal && path == testutil.Verbs {
 			t.Log(log)
 			return
 		}
@@ -71,7 +71,7 @@ func TestTheRouteIsChosenAndLogged(t *testing.T) {
 }
 
 func TestStreamsAndReservations(t *testing.T) {
-	onEveryPath(t, func(t *testing.T, _ testbed.Path, c *client.Client) {
+	onEveryPath(t, func(t *testing.T, _ testutil.Path, c *client.Client) {
 		const size, cut = 3 << 20, 100
 		value := pattern.New(3, size)
 		from := newBuffer(t, 0, value).Bytes
@@ -108,7 +108,7 @@ func TestStreamsAndReservations(t *testing.T) {
 }
 
 func TestAStatedType(t *testing.T) {
-	onEveryPath(t, func(t *testing.T, path testbed.Path, c *client.Client) {
+	onEveryPath(t, func(t *testing.T, path testutil.Path, c *client.Client) {
 		const size = 2 << 20
 		_, err := c.Put(t.Context(), "k", newBuffer(t, 0, pattern.New(1, size)).Bytes, kvstore.SrcMemory(kvstore.MemoryROCm))
 		wantText(t, err, "UCX has no device for rocm memory, or no driver; found: cuda")
@@ -130,7 +130,7 @@ func TestAStatedType(t *testing.T) {
 
 func TestUCXIsAskedOnceAboutMemoryThatStays(t *testing.T) {
 	onlyPretend(t)
-	onEveryPath(t, func(t *testing.T, _ testbed.Path, c *client.Client) {
+	onEveryPath(t, func(t *testing.T, _ testutil.Path, c *client.Client) {
 		queries := func(value []byte, opts ...kvstore.WriteOption) int64 {
 			before := cuda.Variable("queries").Load()
 			_, err := c.Put(t.Context(), "k", value, append(opts, kvstore.IfGeneration(kvstore.Generation{}))...)
@@ -151,12 +151,12 @@ func TestUCXIsAskedOnceAboutMemoryThatStays(t *testing.T) {
 		if queries(host); queries(host) != 0 {
 			t.Error("registered memory was asked about again")
 		}
-	}, testbed.Shm)
+	}, testutil.Shm)
 }
 
 func TestAFailedCopyStoresNothingAndSparesTheSession(t *testing.T) {
 	onlyPretend(t)
-	onEveryPath(t, func(t *testing.T, _ testbed.Path, c *client.Client) {
+	onEveryPath(t, func(t *testing.T, _ testutil.Path, c *client.Client) {
 		for _, size := range []int{100, 5 << 20} {
 			_, err := c.Put(t.Context(), "k", pattern.New(1, size))
 			must(t, err)
@@ -178,11 +178,11 @@ func TestAFailedCopyStoresNothingAndSparesTheSession(t *testing.T) {
 			must(t, err)
 			must(t, reader.Close())
 		}
-	}, testbed.Shm, testbed.TCP, testbed.GRPC, testbed.Verbs)
+	}, testutil.Shm, testutil.TCP, testutil.GRPC, testutil.Verbs)
 }
 
 func TestDeadlinesLeaveTheDeviceAlone(t *testing.T) {
-	onEveryPath(t, func(t *testing.T, _ testbed.Path, c *client.Client) {
+	onEveryPath(t, func(t *testing.T, _ testutil.Path, c *client.Client) {
 		const size = 7 << 20
 		_, err := c.Put(t.Context(), "k", pattern.New(1, size))
 		must(t, err)
@@ -203,16 +203,16 @@ func TestDeadlinesLeaveTheDeviceAlone(t *testing.T) {
 				t.Fatalf("a put that had %v stored other bytes", wait)
 			}
 		}
-	}, testbed.Abrupt...)
+	}, testutil.Abrupt...)
 }
 
 func TestDoctorShowsTheRoute(t *testing.T) {
 	load(t)
-	node := testbed.Shm.Start(t, server.Config{Memory: 2 << 20})
+	node := testutil.Shm.Start(t, server.Config{Memory: 2 << 20})
 	for transport, want := range map[string]string{"shm": "direct, since the node's memory is mapped", "grpc": "staged, since the grpc path is two-sided"} {
-		command := exec.Command(testbed.Program(t, "rdram"), "doctor", "--memory=2MiB", "--addr", node.Addr(), "--transport", transport)
+		command := exec.Command(testutil.Program(t, "rdram"), "doctor", "--memory=2MiB", "--addr", node.Addr(), "--transport", transport)
 		if !isReal {
-			command.Env = append(os.Environ(), "LD_LIBRARY_PATH="+filepath.Dir(testbed.Program(t, "pretend_cuda")))
+			command.Env = append(os.Environ(), "LD_LIBRARY_PATH="+filepath.Dir(testutil.Program(t, "pretend_cuda")))
 		}
 		output, _ := command.CombinedOutput() // other findings may fail it
 		wantText(t, string(output), "cuda memory, by UCX's cuda_copy")

@@ -13,7 +13,7 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/testutil"
 )
 
 func TestTheArchiveNeedsOnlyGlibc(t *testing.T) {
@@ -46,16 +46,16 @@ func TestTheManualsStepsGiveASecuredCluster(t *testing.T) {
 	unpack, secrets, serve, use, team := steps[0], steps[1], steps[2], steps[3], steps[4]
 	run(t, s.shell(0, "cp "+root+"/../*.tar.gz .\n"+unpack+secrets))
 	path := unpack[strings.Index(unpack, "export"):]
-	var nodes []testbed.Node
+	var nodes []testutil.Node
 	for host := range 3 {
 		own := strings.Replace(serve, "--listen node1", fmt.Sprint("--listen node", host+1), 1)
-		nodes = append(nodes, testbed.Ready(testbed.Spawn(t, s.shell(host, path+"exec "+own))))
+		nodes = append(nodes, testutil.Ready(testutil.Spawn(t, s.shell(host, path+"exec "+own))))
 	}
 	s.awaitHealthy()
 	wantWords(t, run(t, s.shell(clientHost, path+use+team)), "healthy", "3 of 3", "hello", "ok    clock")
 	for _, node := range nodes {
 		node.Signal(syscall.SIGHUP)
-		testbed.Await(t, "the reload", func() bool { return strings.Contains(node.Log(), "reloaded") })
+		testutil.Await(t, "the reload", func() bool { return strings.Contains(node.Log(), "reloaded") })
 	}
 	wantWords(t, run(t, s.shell(clientHost, path+"export RDRAM_ADDR=node2 RDRAM_TLS_CA=secrets/ca.pem\n"+steps[5]+`
 		! rdram get greeting
@@ -70,16 +70,16 @@ func TestBeyondLoopbackNeedsCredentials(t *testing.T) {
 		wantWords(t, run(t, s.rdram(0, script+" || echo code $?")), "rdram secrets", "--insecure", "code 2")
 	}
 	wantWords(t, run(t, s.rdram(0, "rdram proxy --listen node1 || echo code $?")), "only on loopback", "code 2")
-	testbed.Ready(testbed.Spawn(t, s.rdram(0, tokens+"exec rdram serve --listen node1 --memory 8MiB --insecure")))
+	testutil.Ready(testutil.Spawn(t, s.rdram(0, tokens+"exec rdram serve --listen node1 --memory 8MiB --insecure")))
 	// A token does not leave its host in the open unless its user says so.
 	wantWords(t, run(t, s.rdram(clientHost, "export RDRAM_ADDR=node1 RDRAM_TOKEN=a-secret-of-enough-length; ! rdram ls; rdram status --plain-token")), "needs a token", "healthy")
 }
 
 func TestOtherUsersGetSharedMemoryOnlyIfNamed(t *testing.T) {
 	s := newSite(t)
-	program := testbed.Program(t, "rdram")
+	program := testutil.Program(t, "rdram")
 	for port, flag := range map[int]string{7400: "--allow-users=nobody", 7401: "--shm-users=nobody", 7402: "--shm-users=any"} {
-		testbed.Ready(testbed.Spawn(t, s.Command(0, program, "serve", "--memory=8MiB", fmt.Sprint("--listen=", port), flag)))
+		testutil.Ready(testutil.Spawn(t, s.Command(0, program, "serve", "--memory=8MiB", fmt.Sprint("--listen=", port), flag)))
 	}
 	wantWords(t, run(t, s.rdram(0, "! rdram ls --transport shm; rdram doctor --memory 8MiB")), "shares no memory with user 65534", "by ucx", "add your user")
 	run(t, s.rdram(0, "rdram ls --transport shm --addr 7401; rdram ls --transport shm --addr 7402"))
@@ -108,7 +108,7 @@ func TestTheCommandsOfSystemdKubernetesAndTheContainer(t *testing.T) {
 	pod := image[0] + " " + strings.Join(podSpec(t).Containers[0].Args, " ")
 	container := "env RDRAM_JOIN=node1 RDRAM_BOOTSTRAP_EXPECT=3 RDRAM_MEMORY=8MiB " + strings.Join(image, " ")
 	for host, command := range []string{unit, pod, container} {
-		testbed.Ready(testbed.Spawn(t, s.shell(host, "exec "+s.local(host).Replace(command))))
+		testutil.Ready(testutil.Spawn(t, s.shell(host, "exec "+s.local(host).Replace(command))))
 	}
 	s.awaitHealthy()
 }
@@ -159,8 +159,8 @@ func TestAPodWaitsUntilItsNameHasItsAddress(t *testing.T) {
 
 func TestSystemdRestartsANodeThatCrashed(t *testing.T) {
 	// Go's runtime ends a process on SIGQUIT as it does on a panic.
-	command := exec.Command("bash", "-c", `exec "$0" serve --listen=127.0.0.1:0 --memory=8MiB 2>/dev/null`, testbed.Program(t, "rdram"))
-	node := testbed.Ready(testbed.Spawn(t, command))
+	command := exec.Command("bash", "-c", `exec "$0" serve --listen=127.0.0.1:0 --memory=8MiB 2>/dev/null`, testutil.Program(t, "rdram"))
+	node := testutil.Ready(testutil.Spawn(t, command))
 	node.Signal(syscall.SIGQUIT)
 	if node.Wait() == nil {
 		t.Fatal("a crash passed for a clean stop")

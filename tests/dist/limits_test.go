@@ -15,18 +15,18 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/control"
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 	"github.com/remotedram/remotedram/proto/tsgrpc"
 )
 
 // capped starts a node that cannot take more than 512 MiB beside its --memory. Another client must go on working to the end.
-func capped(t *testing.T, flags ...string) (testbed.Node, *client.Client) {
-	serve := testbed.Shm.ServeCommand(t, flags...)
-	node := testbed.Ready(testbed.Spawn(t, exec.Command("bash", append([]string{"-c", `ulimit -d 524288 && exec "$@"`, "-"}, serve.Args...)...)))
-	c := testbed.GRPC.Dial(t, node.Addr)
+func capped(t *testing.T, flags ...string) (testutil.Node, *client.Client) {
+	serve := testutil.Shm.ServeCommand(t, flags...)
+	node := testutil.Ready(testutil.Spawn(t, exec.Command("bash", append([]string{"-c", `ulimit -d 524288 && exec "$@"`, "-"}, serve.Args...)...)))
+	c := testutil.GRPC.Dial(t, node.Addr)
 	t.Cleanup(func() {
 		_, err := c.Put(context.Background(), "bystander", nil)
 		must(t, err)
@@ -53,7 +53,7 @@ func TestPastTheLimitsOfARequest(t *testing.T) {
 	refused(t, "limit is 1024", func(ctx context.Context) error { return last(c.Put(ctx, "k", nil, kvstore.Meta([]byte(long)))) })
 	refused(t, "limit is the node's memory", func(ctx context.Context) error { return last(c.Reserve(ctx, "k", 1<<40)) })
 	refused(t, "larger than max", func(ctx context.Context) error {
-		return last(control.Ask(ctx, node.Addr, proto.NodeClient.Order, &proto.OrderRequest{Node: long}))
+		return last(control.Call(ctx, node.Addr, proto.NodeClient.Admin, &proto.AdminCommand{Node: long}))
 	})
 	refused(t, "", func(ctx context.Context) error {
 		return last(control.Status(metadata.AppendToOutgoingContext(ctx, "padding", long), node.Addr))
@@ -70,17 +70,17 @@ func TestPastTheLimitsOfARequest(t *testing.T) {
 
 func TestPastTheLimitOfSessions(t *testing.T) {
 	node, _ := capped(t, "--max-sessions=3", "--partitions=8")
-	testbed.Shm.Dial(t, node.Addr)
-	third := testbed.TCP.Dial(t, node.Addr)
+	testutil.Shm.Dial(t, node.Addr)
+	third := testutil.TCP.Dial(t, node.Addr)
 	refused(t, "limit of 3 sessions", func(ctx context.Context) error { return last(client.Dial(ctx, node.Addr)) })
 	// A full node still says so, and takes other nodes.
-	wantWords(t, run(t, exec.Command(testbed.Program(t, "rdram"), "status", "--addr", node.Addr)), "healthy")
-	second := testbed.Shm.Serve(t, "--join", node.Addr)
-	testbed.AwaitCluster(t, node.Addr, testbed.Settled(2))
+	wantWords(t, run(t, exec.Command(testutil.Program(t, "rdram"), "status", "--addr", node.Addr)), "healthy")
+	second := testutil.Shm.Serve(t, "--join", node.Addr)
+	testutil.AwaitCluster(t, node.Addr, testutil.Settled(2))
 	second.Signal(syscall.SIGTERM)
 	must(t, second.Wait())
 	must(t, third.Close())
-	testbed.Await(t, "room", func() bool {
+	testutil.Await(t, "room", func() bool {
 		c, err := client.Dial(t.Context(), node.Addr)
 		return err == nil && c.Close() == nil
 	})
@@ -111,7 +111,7 @@ func TestPastTheLimitOfConnections(t *testing.T) {
 		defer conn.Close()
 	}
 	refused(t, "", func(ctx context.Context) error { return last(control.Status(ctx, node.Addr)) })
-	testbed.Await(t, "the log", func() bool { return strings.Contains(node.Log(), "limit of 4099 connections") })
+	testutil.Await(t, "the log", func() bool { return strings.Contains(node.Log(), "limit of 4099 connections") })
 }
 
 func TestPastTheLimitOfStreams(t *testing.T) {
@@ -131,15 +131,15 @@ func TestPastTheLimitOfStreams(t *testing.T) {
 		return last(stock.Delete(ctx, &tsgrpc.DeleteRequest{Key: []byte("k")}))
 	}
 	refused(t, "limit of 20 such streams", remove)
-	testbed.Status(t, node.Addr)
+	testutil.Status(t, node.Addr)
 	release()
-	testbed.Await(t, "room", func() bool { return remove(t.Context()) == nil })
-	testbed.AwaitStatus(t, node.Addr, testbed.NothingHeld)
+	testutil.Await(t, "room", func() bool { return remove(t.Context()) == nil })
+	testutil.AwaitStatus(t, node.Addr, testutil.NothingHeld)
 }
 
 func TestPastTheLimitsOfHeldMemory(t *testing.T) {
 	node, _ := capped(t, "--max-held=3MiB")
-	testbed.Run(t, func(t *testing.T, path testbed.Path) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		c := path.Dial(t, node.Addr)
 		batch, reads := make([]kvstore.Write, 4), make([]kvstore.Read, 4)
 		for i := range batch {
@@ -154,13 +154,13 @@ func TestPastTheLimitsOfHeldMemory(t *testing.T) {
 		refused(t, words, func(ctx context.Context) error { return last(c.Reserve(ctx, "k", 2<<20)) })
 		refused(t, words, func(ctx context.Context) error { _, _, err := c.NewReader(ctx, "2"); return err })
 		must(t, c.GetBatch(t.Context(), reads))
-		if holders := testbed.Status(t, node.Addr).GetHolders(); len(holders) != 1 || holders[0].GetHeldBytes() != 2<<20 {
+		if holders := testutil.Status(t, node.Addr).GetHolders(); len(holders) != 1 || holders[0].GetHeldBytes() != 2<<20 {
 			t.Errorf("the holders are %v", holders)
 		}
 		must(t, reader.Close())
-	}, testbed.Shm, testbed.TCP, testbed.GRPC)
+	}, testutil.Shm, testutil.TCP, testutil.GRPC)
 
-	c := testbed.Shm.Dial(t, node.Addr)
+	c := testutil.Shm.Dial(t, node.Addr)
 	for range 1 << 16 {
 		must(t, last(c.Reserve(t.Context(), "k", 0)))
 	}

@@ -9,11 +9,11 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/remotedram/remotedram/internal/testbed"
-	"github.com/remotedram/remotedram/internal/testbed/network"
+	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/network"
 )
 
-var must = testbed.Must
+var must = testutil.Must
 
 // root is the unpacked archive, which every user can read.
 var root string
@@ -79,7 +79,7 @@ func asNobody(script string) []string {
 }
 
 func newSite(t *testing.T) *site {
-	s := &site{network.New(t, clientHost+1), t, testbed.ShortTempDir(t)}
+	s := &site{network.New(t, clientHost+1), t, testutil.ShortTempDir(t)}
 	must(t, os.Chown(s.home, 65534, 65534))
 	return s
 }
@@ -106,7 +106,7 @@ const asAdmin = "export RDRAM_ADDR=node1 RDRAM_TLS_CA=secrets/ca.pem RDRAM_TOKEN
 
 func (s *site) awaitHealthy() {
 	s.t.Helper()
-	testbed.Await(s.t, "a healthy cluster", func() bool {
+	testutil.Await(s.t, "a healthy cluster", func() bool {
 		output, err := s.rdram(clientHost, asAdmin+"sleep 0.2; rdram status").Output()
 		return err == nil && strings.Contains(string(output), "3 of 3 nodes")
 	})

@@ -14,9 +14,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/access"
-	"github.com/remotedram/remotedram/internal/control"
-	"github.com/remotedram/remotedram/internal/testbed"
+	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -27,11 +27,11 @@ func TestPromtoolAcceptsTheAlerts(t *testing.T) {
 
 // A real Prometheus scrapes a secured node by the config in the archive.
 func TestTheDashboardAndAlertsUseWhatANodeExports(t *testing.T) {
-	s := testbed.NewSecrets(t)
-	scraper := s.Add("prometheus", access.ReadOnly, "")
-	node := testbed.Shm.Serve(t, "--secrets", s.Dir, "--data-dir", t.TempDir())
-	_, err := control.Ask(testbed.As(t, s.Admin()), node.Addr, proto.NodeClient.Order,
-		&proto.OrderRequest{Action: proto.OrderRequest_ACTION_SET_POLICY, Policy: &proto.PolicyChange{Prefix: []byte("p/"), QuotaBytes: new(int64(1 << 20))}})
+	s := testutil.NewSecrets(t)
+	scraper := s.Add("prometheus", auth.ReadOnly, "")
+	node := testutil.Shm.Serve(t, "--secrets", s.Dir, "--data-dir", t.TempDir())
+	_, err := control.Call(testutil.As(t, s.Admin()), node.Addr, proto.NodeClient.Admin,
+		&proto.AdminCommand{Action: proto.AdminCommand_ACTION_SET_POLICY, Policy: &proto.PolicyChange{Prefix: []byte("p/"), QuotaBytes: new(int64(1 << 20))}})
 	must(t, err)
 	config := strings.NewReplacer(`"node1:7400", "node2:7400", "node3:7400"`, `"`+node.Addr+`"`, "15s", "200ms").Replace(read(t, "deploy/prometheus.yaml"))
 	for name, text := range map[string]string{"prometheus.yaml": config, "alerts.yaml": read(t, "deploy/alerts.yaml"), "prometheus.token": scraper.Token} {
@@ -40,11 +40,11 @@ func TestTheDashboardAndAlertsUseWhatANodeExports(t *testing.T) {
 	free, err := net.Listen("tcp", "127.0.0.1:0")
 	must(t, err)
 	must(t, free.Close())
-	prometheus := testbed.Spawn(t, exec.Command("prometheus", "--config.file", s.Path("prometheus.yaml"), "--storage.tsdb.path", t.TempDir(), "--web.listen-address", free.Addr().String()))
-	testbed.Await(t, "Prometheus", func() bool { return strings.Contains(prometheus.Log(), "Server is ready") })
+	prometheus := testutil.Spawn(t, exec.Command("prometheus", "--config.file", s.Path("prometheus.yaml"), "--storage.tsdb.path", t.TempDir(), "--web.listen-address", free.Addr().String()))
+	testutil.Await(t, "Prometheus", func() bool { return strings.Contains(prometheus.Log(), "Server is ready") })
 	web := &http.Client{Transport: &http.Transport{DisableKeepAlives: true}}
 	awaitData := func(query string) {
-		testbed.Await(t, "data for "+query, func() bool {
+		testutil.Await(t, "data for "+query, func() bool {
 			response, err := web.Get(fmt.Sprintf("http://%s/api/v1/query?query=%s", free.Addr(), url.QueryEscape(query)))
 			must(t, err)
 			defer response.Body.Close()
@@ -67,7 +67,7 @@ func TestTheDashboardAndAlertsUseWhatANodeExports(t *testing.T) {
 	for _, name := range regexp.MustCompile(`remotedram_\w+`).FindAllString(read(t, "deploy/alerts.yaml")+read(t, "docs/monitoring.md"), -1) {
 		awaitData(`{__name__=~"` + name + `.*"}`)
 	}
-	_, page := testbed.Page(t, nil, scraper, node.Addr, "/metrics")
+	_, page := testutil.Page(t, nil, scraper, node.Addr, "/metrics")
 	lint := exec.Command("promtool", "check", "metrics")
 	lint.Stdin = strings.NewReader(page)
 	run(t, lint)

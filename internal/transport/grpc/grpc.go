@@ -157,7 +157,7 @@ func Greet(stream proto.Node_ExchangeServer) (*Link, transport.Secret) {
 func (l *Link) Serve(ctx context.Context, handle transport.Handler) error {
 	buffer := make([]byte, 0, frameSize)
 	// It is never closed, since only the end of the stream interrupts a send, and nothing here is freed.
-	var late transport.Late
+	var late transport.DeferredSender
 	var sending sync.Mutex
 	send := func(frame *proto.Frame, body []byte) error {
 		sending.Lock()

@@ -11,9 +11,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/remotedram/remotedram/internal/fork"
-	"github.com/remotedram/remotedram/internal/memory"
-	"github.com/remotedram/remotedram/internal/parallel"
+	"github.com/remotedram/remotedram/internal/base/fork"
+	"github.com/remotedram/remotedram/internal/base/memory"
+	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/transport"
 )
 

@@ -3,7 +3,7 @@ package shm
 import (
 	"golang.org/x/sys/cpu"
 
-	"github.com/remotedram/remotedram/internal/memory"
+	"github.com/remotedram/remotedram/internal/base/memory"
 )
 
 // Between these sizes, copyOut reads four parts of a value side by side. A value is seldom in this core's

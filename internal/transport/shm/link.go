@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/remotedram/remotedram/internal/memory"
+	"github.com/remotedram/remotedram/internal/base/memory"
 	"github.com/remotedram/remotedram/internal/transport"
 )
 
@@ -79,7 +79,7 @@ func (l *Link) share(requests, replies bell) (*memory.Mapping, error) {
 }
 
 func serve(ctx context.Context, r ring, requests, replies bell, handle transport.Handler) error {
-	var late transport.Late
+	var late transport.DeferredSender
 	defer late.Close()
 	publish := func(slot int, reply []byte) {
 		r.replied(slot).Store(uint32(len(reply)) + 1)

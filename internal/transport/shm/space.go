@@ -3,7 +3,7 @@ package shm
 import (
 	"context"
 
-	"github.com/remotedram/remotedram/internal/layout"
+	"github.com/remotedram/remotedram/internal/protocol/layout"
 	"github.com/remotedram/remotedram/internal/transport"
 )
 

@@ -8,8 +8,8 @@ import (
 	"net/netip"
 	"os"
 
-	"github.com/remotedram/remotedram/internal/device"
 	"github.com/remotedram/remotedram/internal/transport"
+	"github.com/remotedram/remotedram/internal/transport/device"
 	"github.com/remotedram/remotedram/proto"
 )
 

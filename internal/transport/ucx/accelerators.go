@@ -13,13 +13,15 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/remotedram/remotedram/internal/device"
 	"github.com/remotedram/remotedram/internal/transport"
-	"github.com/remotedram/remotedram/internal/ucx"
+	"github.com/remotedram/remotedram/internal/transport/device"
+	"github.com/remotedram/remotedram/internal/transport/ucx/binding"
 )
 
 var (
-	usual = sync.OnceValue(func() *device.Locator { return &device.Locator{Drivers: ucx.OpenAccelerators("cuda", "rocm", "ze")} })
+	usual = sync.OnceValue(func() *device.Locator {
+		return &device.Locator{Drivers: binding.OpenAccelerators("cuda", "rocm", "ze")}
+	})
 	// withGaudi takes its place once there is such a driver. findingGaudi is held to set it.
 	withGaudi    atomic.Pointer[device.Locator]
 	findingGaudi sync.Mutex
@@ -39,7 +41,7 @@ func FindGaudi() {
 	defer findingGaudi.Unlock()
 	if withGaudi.Load() != nil || !HasGaudi() || !holdsCard() {
 		return
-	} else if found := ucx.OpenAccelerators("gaudi"); len(found) > 0 {
+	} else if found := binding.OpenAccelerators("gaudi"); len(found) > 0 {
 		withGaudi.Store(&device.Locator{Drivers: append(found, usual().Drivers...)})
 	}
 }
@@ -52,9 +54,9 @@ func holdsCard() bool {
 	})
 }
 
-func nicOf(port string) (ucx.NIC, string) {
+func nicOf(port string) (binding.NIC, string) {
 	name, _, _ := strings.Cut(port, ":")
-	return ucx.NICs()[name], name
+	return binding.NICs()[name], name
 }
 
 func transportsOn(ports []string) (names []string) {
@@ -76,7 +78,7 @@ func Reaches(transports []string, d *device.Device) (_ bool, reason string) {
 		} else if !hasHardwareRMA(kind) {
 			continue
 		}
-		var nic ucx.NIC
+		var nic binding.NIC
 		switch nic, name = nicOf(port); {
 		case slices.Contains(nic.Registers, d.Type):
 			return true, fmt.Sprintf("%s registers %s memory", name, d.Type)
@@ -95,9 +97,9 @@ const (
 
 // MoveDevice implements [transport.DeviceMemory].
 func (m *remoteMemory) MoveDevice(ctx context.Context, d *device.Device, pieces []transport.Piece, write bool) error {
-	direction := ucx.Get
+	direction := binding.Get
 	if write {
-		direction = ucx.Put
+		direction = binding.Put
 	}
 	for rest := (cursor{pieces: pieces}); !rest.done(); {
 		if err := m.moveWindow(ctx, d, &rest, direction); err != nil {
@@ -109,9 +111,9 @@ func (m *remoteMemory) MoveDevice(ctx context.Context, d *device.Device, pieces 
 
 // moveWindow registers for the call what the user has not. A registration that was kept could outlive
 // its memory, and the NIC would then use pages that are no longer the buffer's.
-func (m *remoteMemory) moveWindow(ctx context.Context, d *device.Device, rest *cursor, direction ucx.Direction) (err error) {
+func (m *remoteMemory) moveWindow(ctx context.Context, d *device.Device, rest *cursor, direction binding.Direction) (err error) {
 	var window cursor
-	var own []*ucx.Registration
+	var own []*binding.Registration
 	defer func() {
 		for _, r := range own {
 			r.Close()

@@ -7,9 +7,9 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/remotedram/remotedram/internal/device"
-	"github.com/remotedram/remotedram/internal/memory"
-	"github.com/remotedram/remotedram/internal/ucx"
+	"github.com/remotedram/remotedram/internal/base/memory"
+	"github.com/remotedram/remotedram/internal/transport/device"
+	"github.com/remotedram/remotedram/internal/transport/ucx/binding"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -17,15 +17,15 @@ import (
 type userBuffer struct {
 	bytes         []byte
 	device        func() *device.Device
-	registrations map[*ucx.Context]*ucx.Registration
+	registrations map[*binding.Context]*binding.Registration
 }
 
 func (b *userBuffer) compare(address uintptr) int {
 	return cmp.Compare(memory.Address(b.bytes), address)
 }
 
-func (b *userBuffer) registerIn(context *ucx.Context) (err error) {
-	var registration *ucx.Registration
+func (b *userBuffer) registerIn(context *binding.Context) (err error) {
+	var registration *binding.Registration
 	if d := b.device(); d != nil {
 		// Where a NIC refuses a device's memory, staging takes over.
 		registration, _ = context.RegisterAs(b.bytes, d.Type)
@@ -47,7 +47,7 @@ func (b *userBuffer) unregister() {
 
 // Register lets transfers use b, or any part of it, in place, until unregister. Unless onHost is set, it may be a device's.
 func (f *Fabric) Register(b []byte, onHost bool) (unregister func(), err error) {
-	buffer := &userBuffer{bytes: b, registrations: map[*ucx.Context]*ucx.Registration{}}
+	buffer := &userBuffer{bytes: b, registrations: map[*binding.Context]*binding.Registration{}}
 	buffer.device = sync.OnceValue(func() (d *device.Device) {
 		if !onHost && !f.hostMemory {
 			d, _ = Locator().Locate(b, kvstore.MemoryAuto) // only a stated type can fail
@@ -82,7 +82,7 @@ func (f *Fabric) holder(b []byte) *userBuffer {
 	return f.buffers[i-1]
 }
 
-func (f *Fabric) registrationOf(context *ucx.Context, b []byte) *ucx.Registration {
+func (f *Fabric) registrationOf(context *binding.Context, b []byte) *binding.Registration {
 	f.mu.RLock()
 	defer f.mu.RUnlock()
 	if buffer := f.holder(b); buffer != nil {

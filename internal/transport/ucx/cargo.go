@@ -6,16 +6,16 @@ import (
 	"context"
 
 	"github.com/remotedram/remotedram/internal/transport"
-	"github.com/remotedram/remotedram/internal/ucx"
+	"github.com/remotedram/remotedram/internal/transport/ucx/binding"
 )
 
 // carrier is the client's end over TCP.
 type carrier struct {
 	*conn
-	cargo [transport.Slots]*transport.Cargo
+	cargo [transport.Slots]*transport.BulkPayload
 }
 
-func (c *carrier) SendWith(slot, n int, cargo *transport.Cargo) error {
+func (c *carrier) SendWith(slot, n int, cargo *transport.BulkPayload) error {
 	if c.cargo[slot] = cargo; !cargo.Outgoing {
 		c.link.Expect(slot, cargo.Bytes)
 	}
@@ -38,14 +38,14 @@ func (c *carrier) Receive(ctx context.Context, slot int) ([]byte, error) {
 }
 
 func (c *carrier) unload(slot int) {
-	c.cargo[slot].Landed = c.link.StopExpecting(slot)
+	c.cargo[slot].Received = c.link.StopExpecting(slot)
 	c.cargo[slot] = nil
 }
 
 // dock is the node's end, for one slot.
 type dock struct {
 	alive context.Context
-	link  *ucx.Link
+	link  *binding.Link
 	slot  int
 }
 

@@ -8,13 +8,13 @@ import (
 	"slices"
 
 	"github.com/remotedram/remotedram/internal/transport"
-	"github.com/remotedram/remotedram/internal/ucx"
+	"github.com/remotedram/remotedram/internal/transport/ucx/binding"
 	"github.com/remotedram/remotedram/proto"
 )
 
 // conn is the client's end.
 type conn struct {
-	link      *ucx.Link
+	link      *binding.Link
 	frameSize int
 	memory    *remoteMemory
 }

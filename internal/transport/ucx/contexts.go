@@ -8,7 +8,7 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/remotedram/remotedram/internal/ucx"
+	"github.com/remotedram/remotedram/internal/transport/ucx/binding"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -16,10 +16,10 @@ import (
 const Built = true
 
 // Version returns that of the UCX library in use.
-func Version() string { return ucx.Version() }
+func Version() string { return binding.Version() }
 
 func setting(name string) string {
-	value, _ := ucx.Setting(name)
+	value, _ := binding.Setting(name)
 	return value
 }
 
@@ -46,14 +46,14 @@ func settings(fixed, tuned map[string]string) map[string]string {
 	fixed["MAX_EAGER_RAILS"] = "1"
 	tuned["WARN_INVALID_CONFIG"] = "n"
 	for name, value := range tuned {
-		if _, set := ucx.Setting(name); !set {
+		if _, set := binding.Setting(name); !set {
 			fixed[name] = value
 		}
 	}
 	return fixed
 }
 
-func newRDMAContext(transports string, devices []string) (*ucx.Context, error) {
+func newRDMAContext(transports string, devices []string) (*binding.Context, error) {
 	tuned := map[string]string{
 		"ZCOPY_THRESH":  "1k", // UCX's own estimate copies even large gets on a slow link
 		"MAX_RMA_RAILS": "2",
@@ -63,10 +63,10 @@ func newRDMAContext(transports string, devices []string) (*ucx.Context, error) {
 		"IB_RX_QUEUE_LEN": "256",
 		"IB_TX_BUFS_GROW": "64",
 	}
-	return ucx.NewContext(settings(map[string]string{"TLS": transports, "NET_DEVICES": strings.Join(devices, ",")}, tuned), true)
+	return binding.NewContext(settings(map[string]string{"TLS": transports, "NET_DEVICES": strings.Join(devices, ",")}, tuned), true)
 }
 
-func newTCPContext(transports, device string, emulateRMA bool) (*ucx.Context, error) {
+func newTCPContext(transports, device string, emulateRMA bool) (*binding.Context, error) {
 	// With TCP_PUT_ENABLE, any peer could write anywhere in the process.
 	fixed := map[string]string{"TLS": transports, "NET_DEVICES": device, "TCP_PUT_ENABLE": "n"}
 	tuned := map[string]string{
@@ -77,16 +77,16 @@ func newTCPContext(transports, device string, emulateRMA bool) (*ucx.Context, er
 		"TCP_CONN_NB":      "y", // or connecting would ignore deadlines
 		"ZCOPY_THRESH":     "4k",
 	}
-	return ucx.NewContext(settings(fixed, tuned), emulateRMA)
+	return binding.NewContext(settings(fixed, tuned), emulateRMA)
 }
 
 // tcpContexts has a context for each interface that a session has come by.
 type tcpContexts struct {
 	mu       sync.Mutex
-	contexts map[string]*ucx.Context
+	contexts map[string]*binding.Context
 }
 
-func (t *tcpContexts) on(ip netip.Addr) (*ucx.Context, error) {
+func (t *tcpContexts) on(ip netip.Addr) (*binding.Context, error) {
 	device, err := interfaceOf(ip)
 	if err != nil {
 		return nil, err
@@ -99,7 +99,7 @@ func (t *tcpContexts) on(ip netip.Addr) (*ucx.Context, error) {
 			return nil, err
 		}
 		if t.contexts == nil {
-			t.contexts = map[string]*ucx.Context{}
+			t.contexts = map[string]*binding.Context{}
 		}
 		t.contexts[device] = context
 	}
@@ -113,7 +113,7 @@ func (t *tcpContexts) close() {
 }
 
 // newOneSidedContext returns the context of a mode that is not two-sided.
-func newOneSidedContext(choice Choice, accelerators, devices []string, ip netip.Addr) (*ucx.Context, error) {
+func newOneSidedContext(choice Choice, accelerators, devices []string, ip netip.Addr) (*binding.Context, error) {
 	transports := strings.Join(append([]string{choice.Transports}, accelerators...), ",")
 	if choice.Mode == proto.UCXMode_UCX_MODE_RDMA {
 		return newRDMAContext(transports, devices)

@@ -9,7 +9,7 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/remotedram/remotedram/internal/ucx"
+	"github.com/remotedram/remotedram/internal/transport/ucx/binding"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -22,17 +22,17 @@ type Fabric struct {
 	counts     struct{ reads, writes, rounds, copiedBytes atomic.Uint64 }
 
 	mu       sync.RWMutex
-	oneSided map[Choice]*ucx.Context
+	oneSided map[Choice]*binding.Context
 	// buffers is sorted by address. They may overlap.
 	buffers []*userBuffer
 }
 
 // NewFabric returns a fabric on these RDMA ports, of which there may be none. hostMemory is that of [Preference].
 func NewFabric(devices []string, hostMemory bool) *Fabric {
-	return &Fabric{devices: devices, hostMemory: hostMemory, oneSided: map[Choice]*ucx.Context{}}
+	return &Fabric{devices: devices, hostMemory: hostMemory, oneSided: map[Choice]*binding.Context{}}
 }
 
-func (f *Fabric) context(choice Choice, local netip.Addr) (*ucx.Context, error) {
+func (f *Fabric) context(choice Choice, local netip.Addr) (*binding.Context, error) {
 	if choice.Mode == proto.UCXMode_UCX_MODE_TCP {
 		return f.tcp.on(local)
 	}
@@ -66,8 +66,8 @@ func (f *Fabric) accelerators(choice Choice) (names []string) {
 	return names
 }
 
-func (f *Fabric) count(r *round, direction ucx.Direction) {
-	if f.counts.rounds.Add(1); direction == ucx.Get {
+func (f *Fabric) count(r *round, direction binding.Direction) {
+	if f.counts.rounds.Add(1); direction == binding.Get {
 		f.counts.reads.Add(uint64(len(r.ops)))
 	} else {
 		f.counts.writes.Add(uint64(len(r.ops)))

@@ -10,9 +10,9 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/remotedram/remotedram/internal/memory"
+	"github.com/remotedram/remotedram/internal/base/memory"
 	"github.com/remotedram/remotedram/internal/transport"
-	"github.com/remotedram/remotedram/internal/ucx"
+	"github.com/remotedram/remotedram/internal/transport/ucx/binding"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -22,8 +22,8 @@ type Host struct {
 	devices []string
 	tcp     tcpContexts
 
-	oneSided      *ucx.Context
-	registrations []*ucx.Registration
+	oneSided      *binding.Context
+	registrations []*binding.Registration
 	regions       []*proto.Region
 }
 
@@ -138,14 +138,14 @@ func (h *Host) Close() {
 }
 
 type nodeLink struct {
-	link       *ucx.Link
+	link       *binding.Link
 	takesCargo bool
 }
 
 func (l nodeLink) Serve(ctx context.Context, handle transport.Handler) error {
-	var late transport.Late
+	var late transport.DeferredSender
 	defer late.Close()
-	var docks [transport.Slots]transport.Dock
+	var docks [transport.Slots]transport.BulkTransfer
 	for slot := 0; slot < len(docks) && l.takesCargo; slot++ {
 		docks[slot] = &dock{ctx, l.link, slot}
 	}

@@ -9,7 +9,7 @@ import (
 	"sync"
 
 	"github.com/remotedram/remotedram/internal/transport"
-	"github.com/remotedram/remotedram/internal/ucx"
+	"github.com/remotedram/remotedram/internal/transport/ucx/binding"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -21,14 +21,14 @@ const (
 	bounceBytes = 256 << 10
 	// Below inPlaceFrom, a copy costs less than finding the registration.
 	inPlaceFrom = 1 << 10
-	maxLanes    = ucx.Batches / 2
+	maxLanes    = binding.Batches / 2
 )
 
 // remoteMemory is a node's memory over RMA.
 type remoteMemory struct {
 	fabric  *Fabric
-	context *ucx.Context
-	link    *ucx.Link
+	context *binding.Context
+	link    *binding.Link
 	regions []region
 
 	// tokens counts the transfers under way. Lanes are made as they are needed.
@@ -40,24 +40,24 @@ type remoteMemory struct {
 type region struct {
 	// start and end are addresses in the node's space, and remote is start in its process.
 	start, end, remote uint64
-	key                ucx.RemoteKey
+	key                binding.RemoteKey
 }
 
 // lane is what one transfer needs.
 type lane struct {
-	bounce *ucx.Buffer
+	bounce *binding.Buffer
 	rounds [2]round
 }
 
 type round struct {
 	batch  int
 	bounce []byte
-	ops    []ucx.Op
+	ops    []binding.Op
 	// bounced is the caller's buffers that have a place in bounce, in order.
 	bounced [][]byte
 }
 
-func newRemoteMemory(f *Fabric, context *ucx.Context, link *ucx.Link, regions []*proto.Region) (*remoteMemory, error) {
+func newRemoteMemory(f *Fabric, context *binding.Context, link *binding.Link, regions []*proto.Region) (*remoteMemory, error) {
 	m := &remoteMemory{fabric: f, context: context, link: link, tokens: make(chan struct{}, maxLanes)}
 	var start uint64
 	for _, r := range regions {
@@ -111,14 +111,14 @@ func (r *round) reset() {
 }
 
 func (m *remoteMemory) Read(ctx context.Context, pieces []transport.Piece) error {
-	return m.transfer(ctx, &cursor{pieces: pieces}, ucx.Get)
+	return m.transfer(ctx, &cursor{pieces: pieces}, binding.Get)
 }
 
 func (m *remoteMemory) Write(ctx context.Context, pieces []transport.Piece) error {
-	return m.transfer(ctx, &cursor{pieces: pieces}, ucx.Put)
+	return m.transfer(ctx, &cursor{pieces: pieces}, binding.Put)
 }
 
-func (m *remoteMemory) transfer(ctx context.Context, rest *cursor, direction ucx.Direction) error {
+func (m *remoteMemory) transfer(ctx context.Context, rest *cursor, direction binding.Direction) error {
 	select {
 	case m.tokens <- struct{}{}:
 		defer func() { <-m.tokens }()
@@ -136,7 +136,7 @@ func (m *remoteMemory) transfer(ctx context.Context, rest *cursor, direction ucx
 	return err
 }
 
-func (m *remoteMemory) run(ctx context.Context, l *lane, rest *cursor, direction ucx.Direction) error {
+func (m *remoteMemory) run(ctx context.Context, l *lane, rest *cursor, direction binding.Direction) error {
 	this, previous := &l.rounds[0], &l.rounds[1]
 	for ; !rest.done(); this, previous = previous, this {
 		if err := ctx.Err(); err != nil {
@@ -145,8 +145,8 @@ func (m *remoteMemory) run(ctx context.Context, l *lane, rest *cursor, direction
 		if err := m.fill(l, this, rest, direction); err != nil {
 			return err
 		}
-		if direction == ucx.Put && rest.done() {
-			direction = ucx.PutAndFlush
+		if direction == binding.Put && rest.done() {
+			direction = binding.PutAndFlush
 		}
 		m.fabric.count(this, direction)
 		if err := m.link.Post(this.batch, this.ops, direction); err != nil {
@@ -160,7 +160,7 @@ func (m *remoteMemory) run(ctx context.Context, l *lane, rest *cursor, direction
 }
 
 // fill takes one round's operations from the cursor.
-func (m *remoteMemory) fill(l *lane, r *round, rest *cursor, direction ucx.Direction) error {
+func (m *remoteMemory) fill(l *lane, r *round, rest *cursor, direction binding.Direction) error {
 	bounce := r.bounce
 	for budget := roundBytes; budget > 0 && len(r.ops) < roundOps && len(bounce) > 0 && !rest.done(); {
 		addr, buf := rest.peek()
@@ -170,7 +170,7 @@ func (m *remoteMemory) fill(l *lane, r *round, rest *cursor, direction ucx.Direc
 		}
 		region := &m.regions[i]
 		buf = buf[:min(uint64(min(len(buf), budget)), region.end-addr)]
-		var registration *ucx.Registration
+		var registration *binding.Registration
 		if rest.onDevice != nil {
 			registration = rest.onDevice[len(rest.onDevice)-len(rest.pieces)]
 		} else if len(buf) >= inPlaceFrom {
@@ -180,13 +180,13 @@ func (m *remoteMemory) fill(l *lane, r *round, rest *cursor, direction ucx.Direc
 		if registration == nil {
 			buf = buf[:min(len(buf), len(bounce))]
 			local, bounce, registration = bounce[:len(buf)], bounce[len(buf):], l.bounce.Registration
-			if m.fabric.counts.copiedBytes.Add(uint64(len(buf))); direction == ucx.Get {
+			if m.fabric.counts.copiedBytes.Add(uint64(len(buf))); direction == binding.Get {
 				r.bounced = append(r.bounced, buf)
 			} else {
 				copy(local, buf)
 			}
 		}
-		r.ops = append(r.ops, ucx.NewOp(local, registration, region.remote+addr-region.start, region.key))
+		r.ops = append(r.ops, binding.NewOp(local, registration, region.remote+addr-region.start, region.key))
 		rest.skip(len(buf))
 		budget -= len(buf)
 	}
@@ -210,12 +210,12 @@ func (m *remoteMemory) finish(ctx context.Context, r *round) error {
 
 // drain returns once nothing that the lane posted can still run.
 func (m *remoteMemory) drain(ctx context.Context, l *lane) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), ucx.DrainTime)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), binding.DrainTime)
 	defer cancel()
 	err := errors.Join(m.link.Wait(ctx, l.rounds[0].batch), m.link.Wait(ctx, l.rounds[1].batch))
 	if err == nil {
 		// A put that completed may still be on its way to memory that is about to be released.
-		err = errors.Join(m.link.Post(l.rounds[0].batch, nil, ucx.PutAndFlush), m.link.Wait(ctx, l.rounds[0].batch))
+		err = errors.Join(m.link.Post(l.rounds[0].batch, nil, binding.PutAndFlush), m.link.Wait(ctx, l.rounds[0].batch))
 	}
 	if err != nil {
 		m.link.ShutDown()
@@ -227,7 +227,7 @@ type cursor struct {
 	pieces []transport.Piece
 	offset int
 	// onDevice, for a device's pieces, has the registration of each that the list began with.
-	onDevice []*ucx.Registration
+	onDevice []*binding.Registration
 }
 
 func (c *cursor) done() bool {

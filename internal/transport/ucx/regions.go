@@ -1,6 +1,6 @@
 package ucx
 
-import "github.com/remotedram/remotedram/internal/memory"
+import "github.com/remotedram/remotedram/internal/base/memory"
 
 // minRegion is where halving a region that a device refuses gives up.
 const minRegion = 16 << 20

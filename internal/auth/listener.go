@@ -1,0 +1,78 @@
+package auth
+
+import (
+	"context"
+	"net"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/peer"
+	"google.golang.org/grpc/status"
+	"google.golang.org/grpc/tap"
+)
+
+// A connection of another user is kept for refusedTime, so that its calls can be told why they fail.
+// Past maxRefused of those the listener hangs up, so that other users cannot take the process's descriptors.
+const (
+	refusedTime = 5 * time.Second
+	maxRefused  = 16
+)
+
+// Restrict limits a gRPC server on a loopback listener to the users. The server must be made with the option, and
+// must serve the listener that is returned. server is as for [Users.CheckCaller].
+func (u Users) Restrict(listener net.Listener, server string) (net.Listener, grpc.ServerOption) {
+	return &usersListener{listener, u, server, make(chan struct{}, maxRefused)}, grpc.InTapHandle(admitUser)
+}
+
+type usersListener struct {
+	net.Listener
+	users   Users
+	server  string
+	refused chan struct{}
+}
+
+func (l *usersListener) Accept() (net.Conn, error) {
+	for {
+		conn, err := l.Listener.Accept()
+		if err != nil {
+			return nil, err
+		}
+		denial := l.users.CheckCaller(conn, l.server)
+		if denial == nil {
+			return conn, nil
+		}
+		select {
+		case l.refused <- struct{}{}:
+			time.AfterFunc(refusedTime, func() {
+				_ = conn.Close()
+				<-l.refused
+			})
+			return refusedConn{conn, denial}, nil
+		default:
+			_ = conn.Close()
+		}
+	}
+}
+
+// refusedConn takes its denial to gRPC in its address, which is all that a call sees of its connection.
+type refusedConn struct {
+	net.Conn
+	denial error
+}
+
+type refusedAddr struct {
+	net.Addr
+	denial error
+}
+
+func (c refusedConn) RemoteAddr() net.Addr { return refusedAddr{c.Conn.RemoteAddr(), c.denial} }
+
+func admitUser(ctx context.Context, _ *tap.Info) (context.Context, error) {
+	caller, _ := peer.FromContext(ctx)
+	from, refused := caller.Addr.(refusedAddr)
+	if refused {
+		return nil, status.Error(codes.PermissionDenied, from.denial.Error())
+	}
+	return ctx, nil
+}

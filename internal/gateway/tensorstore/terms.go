@@ -1,0 +1,84 @@
+package tensorstore
+
+import (
+	"bytes"
+	"context"
+	"errors"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/proto/tsgrpc"
+)
+
+// TensorStore reads a generation's first byte as flags, and loses updates if they are not these.
+var storedPrefix, noValue = []byte{0x00}, []byte{0x02}
+
+func encodeGeneration(g kvstore.Generation) []byte {
+	return append(bytes.Clone(storedPrefix), g[:]...)
+}
+
+// decodeGeneration returns zero, which matches nothing, for any but a stored value's.
+func decodeGeneration(encoded []byte) (g kvstore.Generation) {
+	if id, stored := bytes.CutPrefix(encoded, storedPrefix); stored && len(id) == len(g) {
+		copy(g[:], id)
+	}
+	return g
+}
+
+func writeCondition(ifEqual []byte) kvstore.WriteOption {
+	switch {
+	case len(ifEqual) == 0:
+		return kvstore.WriteOption{}
+	case bytes.Equal(ifEqual, noValue):
+		return kvstore.IfAbsent()
+	default:
+		return kvstore.IfGeneration(decodeGeneration(ifEqual))
+	}
+}
+
+func readOptions(r *tsgrpc.ReadRequest) ([]kvstore.ReadOption, error) {
+	var extent, match kvstore.ReadOption
+	switch start, end := r.GetByteRange().GetInclusiveMin(), r.GetByteRange().GetExclusiveMax(); {
+	case r.GetByteRange() == nil:
+	case end == -1 && start < 0:
+		extent = kvstore.Suffix(-start)
+	case end == -1:
+		extent = kvstore.From(start)
+	case start < 0 || start > end:
+		return nil, status.Errorf(codes.InvalidArgument, "[%d, %d) is not a byte range", start, end)
+	default:
+		extent = kvstore.Range(start, end-start)
+	}
+	if len(r.GetGenerationIfEqual()) > 0 {
+		match = kvstore.IfMatch(decodeGeneration(r.GetGenerationIfEqual()))
+	}
+	return []kvstore.ReadOption{extent, match, kvstore.IfNoneMatch(decodeGeneration(r.GetGenerationIfNotEqual())), request.NonEvictableRead}, nil
+}
+
+// bound cuts one that is longer than any key, which leaves the same keys on each side of it.
+func bound(b []byte) string { return string(b[:min(len(b), kvstore.MaxKeySize+1)]) }
+
+// statusOf gives an error its gRPC code.
+func statusOf(err error) error {
+	switch {
+	case errors.Is(err, kvstore.ErrOutcomeUnknown):
+		return status.Error(codes.Unknown, err.Error())
+	case errors.Is(err, kvstore.ErrDataLost):
+		return status.Error(codes.DataLoss, err.Error())
+	case errors.Is(err, kvstore.ErrUnavailable), errors.Is(err, kvstore.ErrClosed):
+		return status.Error(codes.Unavailable, err.Error())
+	case errors.Is(err, kvstore.ErrDenied):
+		return status.Error(codes.PermissionDenied, err.Error())
+	case errors.Is(err, kvstore.ErrOutOfRange):
+		return status.Error(codes.OutOfRange, err.Error())
+	case errors.Is(err, kvstore.ErrFull), errors.Is(err, kvstore.ErrTooLarge):
+		return status.Error(codes.ResourceExhausted, err.Error())
+	case errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded):
+		return status.FromContextError(err).Err()
+	default:
+		return err
+	}
+}

@@ -1,0 +1,96 @@
+package consensus
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+
+	"github.com/hashicorp/raft"
+)
+
+// savedSnapshot is a whole one. It never changes, and a store keeps only its latest.
+type savedSnapshot struct {
+	meta raft.SnapshotMeta
+	data []byte
+}
+
+func newSavedSnapshot(meta raft.SnapshotMeta, data []byte) *savedSnapshot {
+	meta.Version, meta.ID, meta.Size = 1, fmt.Sprint(meta.Term, "-", meta.Index), int64(len(data))
+	return &savedSnapshot{meta, data}
+}
+
+func (s *savedSnapshot) encode() []byte {
+	note := appendNumbers(nil, s.meta.Index, s.meta.Term, s.meta.ConfigurationIndex)
+	note = appendField(note, raft.EncodeConfiguration(s.meta.Configuration))
+	return appendField(note, s.data)
+}
+
+func readSnapshot(r *reader) *savedSnapshot {
+	meta := raft.SnapshotMeta{Index: r.number(), Term: r.number(), ConfigurationIndex: r.number()}
+	configuration, data := r.field(), r.field()
+	if r.err != nil {
+		return nil
+	}
+	meta.Configuration = raft.DecodeConfiguration(configuration)
+	return newSavedSnapshot(meta, data)
+}
+
+func (s *storage) latestSnapshot() *savedSnapshot {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.snapshot
+}
+
+func (s *storage) Create(_ raft.SnapshotVersion, index, term uint64, configuration raft.Configuration, configured uint64, _ raft.Transport) (raft.SnapshotSink, error) {
+	return &sink{store: s, meta: raft.SnapshotMeta{Index: index, Term: term, Configuration: configuration, ConfigurationIndex: configured}}, nil
+}
+
+func (s *storage) List() ([]*raft.SnapshotMeta, error) {
+	latest := s.latestSnapshot()
+	if latest == nil {
+		return nil, nil
+	}
+	return []*raft.SnapshotMeta{new(latest.meta)}, nil
+}
+
+func (s *storage) Open(id string) (*raft.SnapshotMeta, io.ReadCloser, error) {
+	latest := s.latestSnapshot()
+	if latest == nil || latest.meta.ID != id {
+		return nil, nil, fmt.Errorf("snapshot %s has been replaced", id)
+	}
+	return new(latest.meta), io.NopCloser(bytes.NewReader(latest.data)), nil
+}
+
+// sink is a snapshot in the making. The store shows it only once it is whole and on the disk.
+type sink struct {
+	bytes.Buffer
+	store     *storage
+	meta      raft.SnapshotMeta
+	cancelled bool
+}
+
+func (k *sink) ID() string { return newSavedSnapshot(k.meta, nil).meta.ID }
+
+func (k *sink) Cancel() error {
+	k.cancelled = true
+	return nil
+}
+
+// Close keeps the store's snapshot if that is as late. Raft may install the leader's while it takes its own.
+func (k *sink) Close() error {
+	s := k.store
+	s.changing.Lock()
+	defer s.changing.Unlock()
+	latest := s.latestSnapshot()
+	if k.cancelled || latest != nil && latest.meta.Index >= k.meta.Index {
+		return nil
+	}
+	saved := newSavedSnapshot(k.meta, k.Bytes())
+	if err := s.write(map[string][]byte{snapshotNote: saved.encode()}); err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.snapshot = saved
+	return nil
+}

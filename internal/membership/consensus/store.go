@@ -1,0 +1,243 @@
+package consensus
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+)
+
+// storage is one group's [raft.LogStore], [raft.StableStore] and [raft.SnapshotStore].
+// It answers from memory, and a change is on the disk before it is there.
+type storage struct {
+	disk    *Disk
+	charter Charter
+	// failed is called when a write has failed, before Raft learns the result. It must silence the server for good.
+	failed func()
+
+	// changing puts the changes of the vote and of the snapshot in order. It is held while the disk is used, and mu is not.
+	changing sync.Mutex
+
+	mu       sync.Mutex
+	entries  map[uint64]raft.Log
+	vote     vote
+	snapshot *savedSnapshot
+}
+
+type vote struct {
+	currentTerm, term uint64
+	candidate         []byte
+}
+
+func newStore(disk *Disk, charter Charter) *storage {
+	return &storage{disk: disk, charter: charter, entries: map[uint64]raft.Log{}, failed: func() {}}
+}
+
+// load takes a note of an earlier run, before the store is shared.
+func (s *storage) load(name string, note []byte) error {
+	r := reader{rest: note}
+	switch {
+	case name == voteNote:
+		s.vote = vote{currentTerm: r.number(), term: r.number(), candidate: r.field()}
+	case name == snapshotNote:
+		s.snapshot = readSnapshot(&r)
+	case strings.HasPrefix(name, entryNotes):
+		index, err := strconv.ParseUint(strings.TrimPrefix(name, entryNotes), 10, 64)
+		if err != nil {
+			return err
+		}
+		s.entries[index] = raft.Log{Index: index, Term: r.number(), Type: raft.LogType(r.number()), Data: r.field()}
+	}
+	return r.err
+}
+
+func (s *storage) write(notes map[string][]byte) error {
+	err := s.disk.write(s, notes)
+	if err != nil {
+		s.failed()
+	}
+	return err
+}
+
+// lastMap applies the whole log to the snapshot.
+func (s *storage) lastMap() *clustermap.Map {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	var replayed state
+	var applied uint64
+	if s.snapshot != nil {
+		applied = s.snapshot.meta.Index
+		_ = replayed.restore(s.snapshot.data) // Raft reports that error when it starts
+	}
+	for _, index := range slices.Sorted(maps.Keys(s.entries)) {
+		if entry := s.entries[index]; index > applied && entry.Type == raft.LogCommand {
+			replayed.Apply(&entry)
+		}
+	}
+	return cmp.Or(replayed.m, s.charter.First)
+}
+
+// isEmpty reports whether the server has never had a configuration.
+func (s *storage) isEmpty() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return len(s.entries) == 0 && s.snapshot == nil
+}
+
+// IsMonotonic has Raft drop the whole log when it installs a snapshot, so that the log has no gaps.
+func (s *storage) IsMonotonic() bool { return true }
+
+func (s *storage) FirstIndex() (first uint64, _ error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for index := range s.entries {
+		first = min(cmp.Or(first, index), index)
+	}
+	return first, nil
+}
+
+func (s *storage) LastIndex() (last uint64, _ error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for index := range s.entries {
+		last = max(last, index)
+	}
+	return last, nil
+}
+
+func (s *storage) GetLog(index uint64, entry *raft.Log) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	stored, found := s.entries[index]
+	if !found {
+		return raft.ErrLogNotFound
+	}
+	*entry = stored
+	return nil
+}
+
+func entryNote(index uint64) string { return entryNotes + strconv.FormatUint(index, 10) }
+
+func (s *storage) StoreLog(entry *raft.Log) error { return s.StoreLogs([]*raft.Log{entry}) }
+
+func (s *storage) StoreLogs(entries []*raft.Log) error {
+	notes := map[string][]byte{}
+	for _, entry := range entries {
+		notes[entryNote(entry.Index)] = appendField(appendNumbers(nil, entry.Term, uint64(entry.Type)), entry.Data)
+	}
+	if err := s.write(notes); err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, entry := range entries {
+		s.entries[entry.Index] = *entry
+	}
+	return nil
+}
+
+func (s *storage) DeleteRange(first, last uint64) error {
+	inRange := func(index uint64, _ raft.Log) bool { return first <= index && index <= last }
+	notes := map[string][]byte{}
+	s.mu.Lock()
+	for index, entry := range s.entries {
+		if inRange(index, entry) {
+			notes[entryNote(index)] = nil
+		}
+	}
+	s.mu.Unlock()
+	if err := s.write(notes); err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	maps.DeleteFunc(s.entries, inRange)
+	return nil
+}
+
+// These are all the keys that Raft uses in its stable store.
+const currentTermKey, voteTermKey, candidateKey = "CurrentTerm", "LastVoteTerm", "LastVoteCand"
+
+func unknownKey(key []byte) error { return fmt.Errorf("the stable store has no place for %q", key) }
+
+func (s *storage) lastVote() vote {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.vote
+}
+
+func (s *storage) setVote(v vote) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.vote = v
+}
+
+func (s *storage) writeVote(v vote) error {
+	return s.write(map[string][]byte{voteNote: appendField(appendNumbers(nil, v.currentTerm, v.term), v.candidate)})
+}
+
+func (s *storage) GetUint64(key []byte) (uint64, error) {
+	switch string(key) {
+	case currentTermKey:
+		return s.lastVote().currentTerm, nil
+	case voteTermKey:
+		return s.lastVote().term, nil
+	default:
+		return 0, unknownKey(key)
+	}
+}
+
+func (s *storage) SetUint64(key []byte, term uint64) error {
+	s.changing.Lock()
+	defer s.changing.Unlock()
+	v := s.lastVote()
+	switch string(key) {
+	case currentTermKey:
+		// Raft handles heartbeats beside its main loop, so two terms can come in the wrong order.
+		if term <= v.currentTerm {
+			return nil
+		}
+		v.currentTerm = term
+		// Raft panics at an error here. The server has been silenced, so nobody relies on this term.
+		_ = s.writeVote(v)
+	case voteTermKey:
+		// Raft sets the candidate next, and votes only then. One write for both makes an election quicker.
+		v.term, v.candidate = term, nil
+	default:
+		return unknownKey(key)
+	}
+	s.setVote(v)
+	return nil
+}
+
+func (s *storage) Get(key []byte) ([]byte, error) {
+	if string(key) != candidateKey {
+		return nil, unknownKey(key)
+	}
+	if candidate := s.lastVote().candidate; len(candidate) > 0 {
+		return candidate, nil
+	}
+	return nil, nil
+}
+
+func (s *storage) Set(key, candidate []byte) error {
+	if string(key) != candidateKey {
+		return unknownKey(key)
+	}
+	s.changing.Lock()
+	defer s.changing.Unlock()
+	v := s.lastVote()
+	v.candidate = candidate
+	if err := s.writeVote(v); err != nil {
+		return err
+	}
+	s.setVote(v)
+	return nil
+}

@@ -1,0 +1,179 @@
+package coordinator
+
+import (
+	"fmt"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/proto/peer"
+)
+
+// term is a leader of nodes 1 to n, with a lease of one second.
+type term struct {
+	*Coordinator
+	m   *clustermap.Map
+	now time.Duration
+	// describe adds to each report.
+	describe func(*peer.Report)
+}
+
+func newTerm(nodes, replicas int) *term {
+	var members []clustermap.Member
+	for id := 1; id <= nodes; id++ {
+		members = append(members, clustermap.Member{ID: clustermap.NodeID(id), Address: fmt.Sprint(id), Capacity: 1})
+	}
+	return &term{Coordinator: New(0, nil), m: Found(clustermap.Map{Replicas: replicas, Lease: time.Second}, members, 12)}
+}
+
+// run steps every 100 ms, hearing from these nodes.
+func (t *term) run(steps int, ids ...uint64) {
+	for range steps {
+		var reports []*peer.Report
+		for _, id := range ids {
+			reports = append(reports, &peer.Report{Version: t.m.Version, From: &peer.Identity{Incarnation: id, Address: fmt.Sprint(id), Capacity: 1}})
+			if t.describe != nil {
+				t.describe(reports[len(reports)-1])
+			}
+		}
+		t.now += 100 * time.Millisecond
+		d := t.m.Draft()
+		t.Step(d, t.now, reports)
+		t.m = d.Map
+	}
+}
+
+// drain repeats the order, as its sender does, until the leader has fresh reports from these nodes.
+func (t *term) drain(id clustermap.NodeID, ids ...uint64) (*clustermap.Draft, error) {
+	_ = t.Drain(t.m.Draft(), id, true)
+	t.run(1, ids...)
+	d := t.m.Draft()
+	return d, t.Drain(d, id, true)
+}
+
+func TestALeaseIsWaitedOutAndAStalledLeaderBlamesNobody(t *testing.T) {
+	lead := newTerm(3, 2)
+	lead.run(11, 1, 2)
+	lead.now += time.Minute
+	if lead.run(12, 1, 2); !lead.m.Up(3) {
+		t.Fatal("a node is down before its lease was waited out")
+	}
+	if lead.run(1, 1, 2); lead.m.Up(3) || lead.m.HasPartitionsOn(3) {
+		t.Fatal("a silent node is still in use")
+	}
+}
+
+func TestReplicasThatFallSilentTogetherAreAllKept(t *testing.T) {
+	lead := newTerm(3, 2)
+	shared := slices.IndexFunc(lead.m.Partitions, func(p clustermap.Partition) bool { return !p.Has(1) })
+	lead.run(2, 1, 2)
+	if lead.run(30, 1); len(lead.m.Partitions[shared].Replicas) != 2 {
+		t.Fatalf("the partition is %+v", lead.m.Partitions[shared])
+	}
+	if err := Remove(lead.m.Draft(), 3); err == nil {
+		t.Fatal("a node with the last copy of some keys could be removed")
+	}
+	if lead.run(1, 1, 3); !slices.Equal(lead.m.Partitions[shared].Replicas, []clustermap.NodeID{3}) {
+		t.Fatalf("the partition is %+v", lead.m.Partitions[shared])
+	}
+}
+
+func TestANodeWhoseKeysWereGivenUpStaysOut(t *testing.T) {
+	lead := newTerm(3, 1)
+	lead.run(20, 1, 2)
+	d := lead.m.Draft()
+	if accepted, err := lead.AcceptLoss(d); accepted.Emptied != 4 || err != nil {
+		t.Fatalf("%+v: %v", accepted, err)
+	}
+	lead.m = d.Map
+	if lead.run(1, 1, 2, 3); lead.m.Member(3) != nil {
+		t.Fatal("the node came back")
+	}
+}
+
+func TestVotersAreChosenAndReplaced(t *testing.T) {
+	for _, c := range []struct {
+		nodes        int
+		silent       uint64
+		voters, want []clustermap.NodeID
+		drain        clustermap.NodeID
+	}{
+		{nodes: 7, voters: []clustermap.NodeID{7}, want: []clustermap.NodeID{7, 1, 2, 3, 4}},
+		{nodes: 3, silent: 3, voters: []clustermap.NodeID{1, 2, 3}, want: []clustermap.NodeID{1, 2, 3}},
+		{nodes: 4, silent: 3, voters: []clustermap.NodeID{1, 2, 3}, want: []clustermap.NodeID{1, 2, 4}},
+		{nodes: 3, voters: []clustermap.NodeID{1, 2, 9}, want: []clustermap.NodeID{1, 2, 3}},
+		{nodes: 3, drain: 1, voters: []clustermap.NodeID{1, 2, 3}, want: []clustermap.NodeID{1, 2, 3}},
+		{nodes: 6, drain: 1, voters: []clustermap.NodeID{1, 2, 3, 4, 5}, want: []clustermap.NodeID{2, 3, 4, 5, 6}},
+	} {
+		lead, voters := newTerm(c.nodes, 2), c.voters
+		heard := slices.DeleteFunc([]uint64{1, 2, 3, 4, 5, 6, 7}[:c.nodes], func(id uint64) bool { return id == c.silent })
+		lead.run(20, heard...)
+		d := lead.m.Draft()
+		if c.drain != 0 {
+			var err error
+			if d, err = lead.drain(c.drain, heard...); err != nil {
+				t.Fatal(err)
+			}
+		}
+		for range 10 {
+			add, remove := lead.NextVoters(d.Map, voters)
+			voters = slices.DeleteFunc(append(voters, add), func(id clustermap.NodeID) bool { return id == remove || id == 0 })
+		}
+		if !slices.Equal(voters, c.want) {
+			t.Errorf("%+v came to %v", c, voters)
+		}
+	}
+}
+
+func TestNoVoterIsAddedThatCouldCostTheQuorum(t *testing.T) {
+	voters := []clustermap.NodeID{1, 2, 3}
+	for why, c := range map[string]struct {
+		others  []uint64
+		address string
+		version uint64
+	}{
+		"a voter is silent":          {[]uint64{1, 2}, "4", 1},
+		"it has a voter's address":   {[]uint64{1, 2, 3}, "3", 1},
+		"it has no map, and no Raft": {[]uint64{1, 2, 3}, "4", 0},
+	} {
+		lead := newTerm(3, 2)
+		lead.run(5, c.others...)
+		d := lead.m.Draft()
+		lead.Step(d, lead.now, []*peer.Report{{Version: c.version, From: &peer.Identity{Incarnation: 4, Address: c.address}}})
+		if add, _ := lead.NextVoters(d.Map, voters); add != 0 {
+			t.Errorf("a node was given a vote although %s", why)
+		}
+	}
+}
+
+func TestALearnerThatCannotLearnIsPassedOverForAWhile(t *testing.T) {
+	lead := newTerm(4, 2)
+	lead.run(20, 1, 2, 3)
+	learns := func(primary, learner clustermap.NodeID) bool {
+		return slices.ContainsFunc(lead.m.Partitions, func(p clustermap.Partition) bool { return p.Primary() == primary && p.Learner == learner })
+	}
+	number := slices.IndexFunc(lead.m.Partitions, func(p clustermap.Partition) bool { return p.Learner != 0 && len(p.Replicas) == 1 })
+	primary, learner := lead.m.Partitions[number].Primary(), lead.m.Partitions[number].Learner
+	d := lead.m.Draft()
+	lead.Step(d, lead.now, []*peer.Report{{StalledLearners: []uint64{uint64(learner)}, From: &peer.Identity{Incarnation: uint64(primary)}}})
+	if lead.m = d.Map; learns(primary, learner) || lead.m.Partitions[number].Learner == 0 {
+		t.Fatalf("the partition is %+v", lead.m.Partitions[number])
+	}
+	if lead.run(10*shunLeases, 1, 2, 3); lead.m.Member(learner).Excluded {
+		t.Fatal("the node is shunned for good")
+	}
+}
+
+func TestALateAccusationDropsNoBackup(t *testing.T) {
+	lead := newTerm(2, 2)
+	number := slices.IndexFunc(lead.m.Partitions, func(p clustermap.Partition) bool { return p.Primary() == 1 })
+	changed := lead.m.Partitions[number].ChangedVersion
+	for version, stays := range map[uint64]bool{changed - 1: true, changed: false} {
+		d := lead.m.Draft()
+		lead.Step(d, lead.now, []*peer.Report{{Version: version, FailingBackups: []uint64{2}, From: &peer.Identity{Incarnation: 1}}})
+		if d.Partitions[number].Has(2) != stays {
+			t.Errorf("after a report of version %d, the partition is %+v", version, d.Partitions[number])
+		}
+	}
+}

@@ -1,0 +1,147 @@
+// Package control is the client's side of a node's gRPC port: it opens a
+// session, keeps its lease, and asks for status.
+package control
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"strings"
+	"time"
+	"unicode"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/status"
+
+	"github.com/remotedram/remotedram/internal/auth"
+	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
+	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/proto"
+)
+
+// openTime bounds connecting to a node and getting its first answer.
+const openTime = 10 * time.Second
+
+// maxResponse has room for the largest map, status or list of unsettled keys.
+const maxResponse = 64 << 20
+
+// Channel is gRPC over exactly one socket. So all its streams reach the same
+// incarnation of a node, and gRPC's proxies and back-off play no part.
+type Channel struct {
+	*grpc.ClientConn
+	socket *auth.Conn
+}
+
+// bearer sends a token with every call, unless it is empty.
+type bearer string
+
+func (b bearer) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
+	if b == "" {
+		return nil, nil
+	}
+	return map[string]string{"authorization": "Bearer " + string(b)}, nil
+}
+
+// RequireTransportSecurity is false because TLS is below gRPC, which does not see it.
+func (bearer) RequireTransportSecurity() bool { return false }
+
+// Dial connects to a HOST:PORT, as the identity that ctx has.
+func Dial(ctx context.Context, address string) (*Channel, error) {
+	id, _ := auth.From(ctx)
+	socket, err := id.Dial(ctx, address)
+	if err != nil {
+		return nil, err
+	}
+	unused := make(chan net.Conn, 1)
+	unused <- socket
+	conn, err := grpc.NewClient("passthrough:///node",
+		grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) {
+			select {
+			case socket := <-unused:
+				return socket, nil
+			default:
+				return nil, errors.New("connection lost")
+			}
+		}),
+		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithPerRPCCredentials(bearer(socket.Token)), grpc.WithDisableRetry(),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxResponse)),
+		grpc.WithStaticStreamWindowSize(grpcpath.Window), grpc.WithStaticConnWindowSize(2*grpcpath.Window),
+		grpc.WithReadBufferSize(grpcpath.BufferSize), grpc.WithWriteBufferSize(grpcpath.BufferSize))
+	if err != nil {
+		return nil, errors.Join(err, socket.Close())
+	}
+	return &Channel{conn, socket}, nil
+}
+
+// Close shuts the socket first, since gRPC would wait to say goodbye to a frozen node.
+func (c *Channel) Close() {
+	_ = c.socket.Close()
+	_ = c.ClientConn.Close()
+}
+
+// Refusal is a node's own answer to a call, as opposed to a failure to reach it.
+type Refusal struct{ error }
+
+// Call makes one call on a connection of its own. Without a deadline it still gives up on a silent node.
+func Call[Request, Response any](ctx context.Context, address string,
+	call func(proto.NodeClient, context.Context, Request, ...grpc.CallOption) (Response, error), request Request,
+) (Response, error) {
+	var own Channels
+	defer own.Close()
+	return CallOver(ctx, &own, address, call, request)
+}
+
+// CallOver is [Call] on a connection that is kept.
+func CallOver[Request, Response any](ctx context.Context, channels *Channels, address string,
+	call func(proto.NodeClient, context.Context, Request, ...grpc.CallOption) (Response, error), request Request,
+) (response Response, err error) {
+	if _, bounded := ctx.Deadline(); !bounded {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, openTime)
+		defer cancel()
+	}
+	err = channels.Call(ctx, address, func(c *Channel) (err error) {
+		response, err = call(proto.NewNodeClient(c), ctx, request)
+		return err
+	})
+	if answer, called := status.FromError(err); answer.Code() == codes.FailedPrecondition {
+		err = &Refusal{PlainError(err)}
+	} else if err != nil && called {
+		err = fmt.Errorf("ask %s: %w", address, cmp.Or(ctx.Err(), PlainError(err)))
+	}
+	return response, err
+}
+
+// Status asks the node at address, a HOST:PORT, for its cluster's status.
+func Status(ctx context.Context, address string) (*proto.StatusResponse, error) {
+	return Call(ctx, address, proto.NodeClient.Status, &proto.StatusRequest{})
+}
+
+// PlainError keeps only the words of a gRPC error, as printable text, and whether it is a denial or a limit.
+func PlainError(err error) error {
+	plain := &plainError{text: strings.Map(func(r rune) rune {
+		if unicode.IsPrint(r) {
+			return r
+		}
+		return '?'
+	}, status.Convert(err).Message())}
+	switch status.Code(err) {
+	case codes.Unauthenticated, codes.PermissionDenied:
+		plain.kind = kvstore.ErrDenied
+	case codes.ResourceExhausted:
+		plain.kind = kvstore.ErrFull
+	}
+	return plain
+}
+
+type plainError struct {
+	text string
+	kind error
+}
+
+func (e *plainError) Error() string { return e.text }
+func (e *plainError) Unwrap() error { return e.kind }

@@ -1,0 +1,135 @@
+package control
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/base/clock"
+	"github.com/remotedram/remotedram/internal/base/memory"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/transport"
+	"github.com/remotedram/remotedram/proto"
+)
+
+// Session is an open session, before and after it has a data path.
+type Session struct {
+	Info      *proto.Opened
+	Secret    transport.Secret
+	Timeout   time.Duration
+	LocalAddr netip.Addr
+	Node      proto.NodeClient
+	// Encrypted is whether Node, and so the grpc path, has TLS.
+	Encrypted bool
+	// Alive ends with the session, and its cause says why.
+	Alive context.Context
+	End   context.CancelCauseFunc
+
+	channel   *Channel
+	stream    proto.Node_SessionClient
+	responses chan *proto.SessionResponse
+	receiving sync.WaitGroup
+
+	// opened is the reading of [clock.Now] from which the session's times count.
+	opened time.Duration
+	lease  atomic.Pointer[Lease]
+	// used is set by a call, and cleared by a renewal.
+	used atomic.Bool
+	wake chan struct{}
+}
+
+// Open starts a session with the node at address, a HOST:PORT. ctx bounds only the start.
+func Open(caller context.Context, address string) (*Session, error) {
+	ctx, cancel := context.WithTimeout(caller, openTime)
+	defer cancel()
+	c, err := Dial(ctx, address)
+	if err != nil {
+		return nil, err
+	}
+	s := &Session{
+		channel: c, Node: proto.NewNodeClient(c), responses: make(chan *proto.SessionResponse, 1), wake: make(chan struct{}, 1),
+		LocalAddr: c.socket.LocalAddr().(*net.TCPAddr).AddrPort().Addr(), Encrypted: c.socket.Encrypted,
+	}
+	s.Alive, s.End = context.WithCancelCause(context.Background())
+	if err := s.open(ctx); err != nil {
+		s.Close()
+		if ctx.Err() != nil {
+			err = cmp.Or(caller.Err(), fmt.Errorf("no answer in %v", openTime))
+		}
+		return nil, fmt.Errorf("open a session with %s: %w", address, err)
+	}
+	return s, nil
+}
+
+func (s *Session) open(ctx context.Context) (err error) {
+	stop := context.AfterFunc(ctx, func() { s.End(ctx.Err()) })
+	defer stop()
+	if s.stream, err = s.Node.Session(s.Alive); err != nil {
+		return PlainError(err)
+	}
+	s.receiving.Go(s.receive)
+	s.opened = clock.Now()
+	response, err := s.ask(ctx, &proto.SessionRequest{Request: &proto.SessionRequest_Open{Open: &proto.Open{WireVersion: wire.Version}}})
+	if err != nil {
+		return err
+	}
+	s.Info = response.GetOpened()
+	s.Timeout = time.Duration(s.Info.GetTimeoutNanos())
+	size := s.Info.GetLayout().GetSize()
+	if copy(s.Secret[:], s.Info.GetSecret()) != len(s.Secret) || s.Timeout <= 0 || size < memory.PageSize || size > memory.MaxSize {
+		return errors.New("the answer is not that of a remotedram node")
+	}
+	s.lease.Store(new(Lease).Next(s.Info.GetLease(), 0))
+	return nil
+}
+
+var errUnasked = errors.New("the node answered a request that was not made")
+
+// receive reads all the time, so that the node's end shows at once.
+func (s *Session) receive() {
+	for {
+		response, err := s.stream.Recv()
+		if err != nil {
+			s.End(PlainError(err))
+			return
+		}
+		select {
+		case s.responses <- response:
+		default:
+			s.End(errUnasked)
+			return
+		}
+	}
+}
+
+// ask is for one goroutine at a time. After an error the session is of no more use.
+func (s *Session) ask(ctx context.Context, request *proto.SessionRequest) (*proto.SessionResponse, error) {
+	_ = s.stream.Send(request) // Recv reports the reason for a failure
+	select {
+	case response := <-s.responses:
+		return response, nil
+	case <-s.Alive.Done():
+		return nil, context.Cause(s.Alive)
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+// AttachUCX trades worker addresses with the node.
+func (s *Session) AttachUCX(ctx context.Context, request *proto.AttachUCX) (*proto.AttachedUCX, error) {
+	response, err := s.ask(ctx, &proto.SessionRequest{Request: &proto.SessionRequest_AttachUcx{AttachUcx: request}})
+	return response.GetAttachedUcx(), err
+}
+
+// Close ends the session.
+func (s *Session) Close() {
+	s.End(transport.ErrShutDown)
+	s.channel.Close()
+	s.receiving.Wait()
+}

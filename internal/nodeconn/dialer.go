@@ -1,0 +1,107 @@
+package nodeconn
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+
+	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/base/parse"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/transport/ucx"
+	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/proto"
+)
+
+// Hooks must not block. Either may be nil.
+type Hooks struct {
+	OnConnect func(clustermap.NodeID, Path)
+	// OnLease is given each lease of any session, and nil while a node is slow to renew one or to connect.
+	OnLease func(*proto.Lease)
+}
+
+// Dialer is what the sessions of one client share: its options and its registered memory.
+type Dialer struct {
+	transport   string
+	ucx         ucx.Preference
+	choices     []ucx.Choice
+	hooks       Hooks
+	fabric      *ucx.Fabric
+	frames      atomic.Uint64
+	stagingOnce sync.Once
+	// users counts the dialer itself and its sessions, and closes the fabric after the last.
+	users refCount
+
+	alive context.Context
+	stop  context.CancelCauseFunc
+	// mu keeps background from starting anew once Close waits for it.
+	mu         sync.Mutex
+	background sync.WaitGroup
+	closeOnce  sync.Once
+}
+
+// NewDialer checks the options. An empty transport is "auto".
+func NewDialer(id *auth.Identity, transport string, preference ucx.Preference, hooks Hooks) (*Dialer, error) {
+	transport, err := parse.Transport(transport)
+	if err = cmp.Or(err, preference.Check()); err != nil {
+		return nil, err
+	}
+	if id.RequireEncryption {
+		if transport != pathAuto && transport != pathGRPC || preference.DemandsRDMA() {
+			return nil, errors.New("encryption is required, which only the grpc transport has; name no other, and no RDMA device")
+		}
+		transport = pathGRPC
+	}
+	d := &Dialer{transport: transport, ucx: preference, hooks: hooks}
+	if !ucx.Built && (d.transport == pathUCX || preference.DemandsRDMA()) {
+		return nil, ucx.ErrNotBuilt
+	}
+	selected, err := ucx.SelectDevices(preference.Devices)
+	if err == nil {
+		d.choices, err = preference.Choices(selected)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if !preference.HostMemory {
+		ucx.FindGaudi()
+	}
+	d.fabric = ucx.NewFabric(selected, preference.HostMemory)
+	d.users.init(d.fabric.Close)
+	d.alive, d.stop = context.WithCancelCause(auth.With(context.Background(), id))
+	return d, nil
+}
+
+func (d *Dialer) heard(lease *proto.Lease) {
+	if d.hooks.OnLease != nil {
+		d.hooks.OnLease(lease)
+	}
+}
+
+// Counts returns what the sessions have done over RDMA, and how many frames they have sent.
+func (d *Dialer) Counts() (_ ucx.Counts, frames uint64) { return d.fabric.Counts(), d.frames.Load() }
+
+// Register lets every session's transfers use memory in place, until unregister. Unless onHost is set, it may be a device's.
+func (d *Dialer) Register(memory []byte, onHost bool) (unregister func(), err error) {
+	if !d.users.acquire() {
+		return nil, kvstore.ErrClosed
+	}
+	defer d.users.release()
+	if len(memory) == 0 {
+		return func() {}, nil
+	}
+	return d.fabric.Register(memory, onHost)
+}
+
+// Close ends all sessions. What a user still retains stays mapped until it is released.
+func (d *Dialer) Close() {
+	d.closeOnce.Do(func() {
+		d.mu.Lock()
+		d.stop(kvstore.ErrClosed)
+		d.mu.Unlock()
+		d.background.Wait()
+		d.users.retire()
+	})
+}

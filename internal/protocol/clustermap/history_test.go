@@ -1,0 +1,46 @@
+package clustermap
+
+import "testing"
+
+// signed returns the next version, as a leader makes it.
+func signed(m *Map, leader NodeID) *Map {
+	d := m.Draft()
+	d.Rewind()
+	d.Sign(leader)
+	return d.Map
+}
+
+func TestAMapKnowsItsOwnHistoryFromALostOne(t *testing.T) {
+	first := &Map{Version: 1}
+	shared := signed(first, 1)
+	lostOfSameLeader, lostOfAnother := signed(shared, 1), signed(shared, 3)
+	second := signed(shared, 2)
+	latest := signed(signed(second, 2), 1)
+	later := latest.NewEra(1).Map
+	forgetful := latest
+	for i := range maxAuthors {
+		forgetful = signed(forgetful, NodeID(10+i))
+	}
+	for name, c := range map[string]struct {
+		current, other *Map
+		lacks          bool
+	}{
+		"no map":                            {latest, new(Map), false},
+		"the unsigned first":                {latest, first, false},
+		"an early one":                      {latest, shared, false},
+		"one of a later leader":             {latest, second, false},
+		"itself":                            {latest, latest, false},
+		"a newer one":                       {shared, second, true},
+		"a lost one of the former leader":   {latest, lostOfSameLeader, true},
+		"a lost one of an unknown leader":   {latest, lostOfAnother, true},
+		"a lost one of an earlier era":      {later, lostOfAnother, false},
+		"one whose author it has forgotten": {forgetful, second, false},
+	} {
+		if got := c.current.Lacks(c.other.Version, c.other.Author()); got != c.lacks {
+			t.Errorf("for %s, Lacks is %v", name, got)
+		}
+	}
+	if len(forgetful.Authors) != maxAuthors || len(latest.Authors) != 3 {
+		t.Errorf("the maps have %d and %d authors", len(forgetful.Authors), len(latest.Authors))
+	}
+}

@@ -1,0 +1,134 @@
+package zarrkey
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+// Copy is the keys that a copy will write. It finds the old chunks that would show through the copied arrays.
+type Copy struct {
+	// IsGroup, if set, reports whether the copy's value of a metadata key is a group's, which has no chunks.
+	IsGroup func(key string) bool
+	// keys has only those that may be parts of arrays.
+	keys map[string]bool
+}
+
+// Add notes a key of the copy.
+func (c *Copy) Add(key string) {
+	if len(Owners(key)) == 0 && !OpensArrays(key) {
+		return
+	}
+	if c.keys == nil {
+		c.keys = map[string]bool{}
+	}
+	c.keys[key] = true
+}
+
+// InArray reports whether key is a part of an array whose metadata is in the copy.
+func (c *Copy) InArray(key string) bool {
+	return slices.ContainsFunc(Owners(key), func(owner string) bool { return c.keys[owner] })
+}
+
+// Folders returns the outermost folders in which the copy has metadata. Each is empty, or ends in a slash.
+func (c *Copy) Folders() (outermost []string) {
+	all := map[string]bool{}
+	for key := range c.keys {
+		if IsMetadata(key) {
+			folder, _ := path.Split(key)
+			all[folder] = true
+		}
+	}
+	for _, folder := range slices.Sorted(maps.Keys(all)) {
+		if len(outermost) == 0 || !strings.HasPrefix(folder, outermost[len(outermost)-1]) {
+			outermost = append(outermost, folder)
+		}
+	}
+	return outermost
+}
+
+// Check refuses a key of the target that the copy would not replace, and that a copied array would take for its own.
+func (c *Copy) Check(existing string) error {
+	wouldRead := func(owner string) bool {
+		return c.keys[owner] && (IsMetadata(existing) || c.IsGroup == nil || !c.IsGroup(owner))
+	}
+	if c.keys[existing] || !slices.ContainsFunc(Owners(existing), wouldRead) {
+		return nil
+	}
+	return fmt.Errorf("the target has %.200q, which the source lacks, and which would be read as a part of the new array; remove the old array first", existing)
+}
+
+// CheckConsolidated refuses a group of the target that has a copy of metadata which the copy replaces, unless that
+// is replaced too. Readers would decode the new chunks by the old metadata. read returns nil for a key with no value.
+func (c *Copy) CheckConsolidated(read func(key string) ([]byte, error)) error {
+	groups := map[string]Metadata{}
+	for key := range c.keys {
+		if !IsMetadata(key) {
+			continue
+		}
+		for _, folder := range foldersAbove(key) {
+			for _, group := range []string{folder + consolidatedV2, folder + MetadataV3} {
+				if _, isRead := groups[group]; !isRead && !c.keys[group] {
+					value, err := read(group)
+					if err != nil {
+						return err
+					}
+					groups[group] = Parse(group, value)
+				}
+				if groups[group].Consolidated[key[len(folder):]] {
+					return fmt.Errorf("the target's %.200q has a copy of the old %.200q; remove it, or copy the whole group with its own", group, key)
+				}
+			}
+		}
+	}
+	return nil
+}
+
+func foldersAbove(key string) []string {
+	folders := []string{""}
+	for i := range len(key) {
+		if key[i] == '/' {
+			folders = append(folders, key[:i+1])
+		}
+	}
+	return folders
+}
+
+// Store is the part of a client that the checks use.
+type Store interface {
+	request.Lister
+	Get(context.Context, string, ...kvstore.ReadOption) ([]byte, kvstore.Info, error)
+}
+
+// Reader returns a function for [Copy.CheckConsolidated]. A key that the caller may not read counts as missing.
+func Reader(ctx context.Context, store Store) func(key string) ([]byte, error) {
+	return func(key string) ([]byte, error) {
+		value, _, err := store.Get(ctx, key)
+		if errors.Is(err, kvstore.ErrNotFound) || errors.Is(err, kvstore.ErrDenied) || errors.Is(err, kvstore.ErrDataLost) {
+			return nil, nil
+		}
+		return value, err
+	}
+}
+
+// CheckStore makes both checks on a store.
+func (c *Copy) CheckStore(ctx context.Context, store Store) error {
+	for _, folder := range c.Folders() {
+		for entry, err := range request.Entries(ctx, store, kvstore.Query{Prefix: folder}) {
+			if err != nil {
+				return err
+			}
+			if err := c.Check(entry.Key); err != nil {
+				return err
+			}
+		}
+	}
+	return c.CheckConsolidated(Reader(ctx, store))
+}

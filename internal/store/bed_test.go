@@ -1,0 +1,167 @@
+package store
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"math"
+	"math/rand/v2"
+	"time"
+
+	"github.com/cockroachdb/pebble/v2/vfs"
+
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/store/memtable"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+type failer interface {
+	Helper()
+	Fatalf(string, ...any)
+}
+
+func must(t failer, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatalf("%v", err)
+	}
+}
+
+const memorySize = 2 << 20
+
+// bed is a store that is the primary of its only partition.
+type bed struct {
+	*Store
+	patience time.Duration
+	// backed says that another node has each write too.
+	backed bool
+}
+
+// syncs reports whether a write is synced before it is acknowledged.
+func (b *bed) syncs() bool {
+	return b.Durability() == Sync || b.Durability() == Replicated && !b.backed
+}
+
+// testConfig is that of a machine that is never restarted.
+func testConfig(files vfs.FS, durability Durability) Config {
+	return Config{Files: files, Dir: "/data", Cluster: "test", Durability: durability, Boot: "first", Logger: slog.New(slog.DiscardHandler)}
+}
+
+func open(files vfs.FS, durability Durability) (*bed, error) {
+	return openWith(testConfig(files, durability))
+}
+
+func openWith(config Config) (*bed, error) {
+	s, err := Open(memtable.New(make([]byte, memorySize)), config)
+	if err != nil {
+		return nil, err
+	}
+	b := &bed{Store: s, patience: time.Minute}
+	b.setPolicies()
+	return b, nil
+}
+
+func mustOpen(t failer, files vfs.FS, durability Durability) *bed {
+	t.Helper()
+	b, err := open(files, durability)
+	must(t, err)
+	return b
+}
+
+func (b *bed) setPolicies(policies ...clustermap.Policy) {
+	b.SetMap(1, &clustermap.Map{
+		Cluster: 1, Version: uint64(time.Now().UnixNano()), Replicas: 1, Lease: time.Second, Policies: policies,
+		Members: []clustermap.Member{{ID: 1}}, Partitions: []clustermap.Partition{{Replicas: []clustermap.NodeID{1}}},
+	})
+}
+
+func (b *bed) wait() Wait {
+	return Wait{Context: context.Background(), Until: time.Now().Add(b.patience), Strict: true}
+}
+
+// value is a write, as package pattern makes it. The zero value is a delete.
+type value struct {
+	id         uint64
+	size       int
+	generation kvstore.Generation
+}
+
+// These lie in an entry, beside it, and in a file; and wait as a copy, or pinned.
+var sizes = []int{pattern.MinSize, 200, 3000, 20_000, 140_000, 300_000}
+
+func (b *bed) newValue(random *rand.Rand) value {
+	if random.IntN(5) == 0 {
+		return value{}
+	}
+	return value{random.Uint64() | 1, sizes[random.IntN(len(sizes))], b.table.NewGeneration(time.Now())}
+}
+
+// errUnsure is a write that may have been applied.
+var errUnsure = errors.New("unsure")
+
+func (b *bed) write(key string, v value, notes ...Note) (err error) {
+	c := &Change{Key: key, Notes: notes, Info: kvstore.Info{Size: int64(v.size), Generation: v.generation}}
+	if v.id != 0 {
+		if c.Reservation, err = b.Reserve(b.wait(), key, uint64(v.size), []byte(key)); err != nil {
+			return err
+		}
+		pattern.Fill(c.Reservation.Value, v.id)
+	}
+	if c.Old, err = b.Stat(b.wait(), key); err == nil {
+		err = b.Admit(b.wait(), c, true)
+	}
+	if err != nil && v.id != 0 {
+		b.table.Abort(&c.Reservation)
+	} else if err == nil && b.ApplyDurably(context.Background(), []*Change{c}, !b.backed) != nil {
+		return errUnsure
+	}
+	return err
+}
+
+// errWrongBytes is the one thing that no fault may cause.
+var errWrongBytes = errors.New("wrong bytes")
+
+func (b *bed) read(key string) (value, error) {
+	pinned, err := b.Pin(b.wait(), key, ReadSpec{Limit: math.MaxInt64})
+	if errors.Is(err, kvstore.ErrNotFound) {
+		return value{}, nil
+	} else if err != nil {
+		return value{}, err
+	}
+	defer b.table.Unpin(pinned)
+	v := value{pattern.Identify(pinned.Value), len(pinned.Value), pinned.Info.Generation}
+	if v.id == 0 || !bytes.Equal(pinned.Info.Meta, []byte(key)) {
+		return v, fmt.Errorf("%w in %s", errWrongBytes, key)
+	}
+	return v, nil
+}
+
+type contents map[string]value
+
+func (c contents) with(key string, v value) contents {
+	next := contents{}
+	maps.Copy(next, c)
+	if next[key] = v; v.id == 0 {
+		delete(next, key)
+	}
+	return next
+}
+
+// contents reads every key that a listing has.
+func (b *bed) contents() (contents, error) {
+	found := contents{}
+	var failure error
+	err := b.Walk(context.Background(), func(string) bool { return true }, func(page []kvstore.Entry) bool {
+		for _, e := range page {
+			if found[e.Key], failure = b.read(e.Key); failure != nil {
+				return false
+			}
+		}
+		return true
+	})
+	return found, errors.Join(err, failure)
+}

@@ -1,0 +1,242 @@
+package memtable
+
+import (
+	"iter"
+	"math/bits"
+
+	"github.com/remotedram/remotedram/internal/protocol/layout"
+)
+
+// index writes the hash index that package layout draws.
+type index struct {
+	geometry layout.Geometry
+	space    []byte
+	segments uint64
+	// version is the latest that a slot was given.
+	version uint64
+	// halves is where a split builds its two segments, and a merge its one.
+	halves *[2]segment
+}
+
+type segment [layout.BucketsPerSegment]layout.Bucket
+
+// position names a slot.
+type position struct {
+	bucket      uint64
+	slot, probe int
+}
+
+func (p position) exists() bool { return p.bucket != 0 }
+
+// newIndex returns an empty index whose versions start from a random secret. A reader
+// confirms a large value by the version alone, at an address that may hold a user's
+// bytes by then, so users must not be able to guess one.
+func newIndex(geometry layout.Geometry, space []byte, secret uint64) index {
+	// Starting in the lower half of their range keeps versions from wrapping around to 0.
+	x := index{geometry: geometry, space: space, segments: 1, version: secret / 2, halves: new([2]segment)}
+	x.store(0, &x.halves[0])
+	return x
+}
+
+func (x *index) bucket(addr uint64) *layout.Bucket { return (*layout.Bucket)(x.space[addr:]) }
+
+func (x *index) probe(h layout.Hash, probe int) uint64 {
+	return x.geometry.BucketAddr(h.Segment(x.segments), h.Bucket(probe))
+}
+
+// change edits a bucket, after all earlier stores and before all later ones.
+func (x *index) change(addr uint64, edit func(*layout.Bucket)) {
+	layout.Fence()
+	edit(x.bucket(addr))
+	x.geometry.Sign(x.bucket(addr), addr)
+	layout.Fence()
+}
+
+func (x *index) find(h layout.Hash, wanted func(record uint64) bool) (position, uint64) {
+	for probe := range layout.BucketsPerSegment {
+		addr := x.probe(h, probe)
+		b := x.bucket(addr)
+		for i := b.Match(h.Tag(), 0); i >= 0; i = b.Match(h.Tag(), i+1) {
+			if record := b.Slot(i).Record; wanted(record) {
+				return position{addr, i, probe}, record
+			}
+		}
+		if !b.Passed() {
+			break
+		}
+	}
+	return position{}, 0
+}
+
+func (x *index) marks(h layout.Hash) layout.Marks { return x.bucket(x.probe(h, 0)).Marks() }
+
+func (x *index) setMarks(addr uint64, marks layout.Marks) {
+	if x.bucket(addr).Marks() != marks {
+		x.change(addr, func(b *layout.Bucket) { b.SetMarks(marks) })
+	}
+}
+
+func (x *index) addMarks(h layout.Hash, marks layout.Marks) {
+	x.setMarks(x.probe(h, 0), x.marks(h)|marks)
+}
+
+// remark gives each bucket of a segment the marks that edit makes of its own.
+func (x *index) remark(segment uint64, edit func(layout.Marks) layout.Marks) {
+	for i := range layout.BucketsPerSegment {
+		addr := x.geometry.BucketAddr(segment, i)
+		x.setMarks(addr, edit(x.bucket(addr).Marks()))
+	}
+}
+
+func (x *index) buckets() uint64 { return x.segments * layout.BucketsPerSegment }
+
+// records yields those of a bucket. Its number may be any: the buckets form a ring.
+func (x *index) records(number uint64) iter.Seq[uint64] {
+	return func(yield func(uint64) bool) {
+		number %= x.buckets()
+		b := x.bucket(x.geometry.BucketAddr(number/layout.BucketsPerSegment, int(number%layout.BucketsPerSegment)))
+		for i := range layout.SlotsPerBucket {
+			if record := b.Slot(i).Record; record != 0 && !yield(record) {
+				return
+			}
+		}
+	}
+}
+
+// insert gives a record a slot, unless its segment is full.
+func (x *index) insert(h layout.Hash, record uint64) bool {
+	for probe := range layout.BucketsPerSegment {
+		addr := x.probe(h, probe)
+		if i := x.bucket(addr).Vacant(); i >= 0 {
+			x.countPassed(h, probe, 1)
+			x.change(addr, func(b *layout.Bucket) { b.SetSlot(i, x.newSlot(h.Tag(), record)) })
+			return true
+		}
+	}
+	return false
+}
+
+func (x *index) newSlot(tag uint16, record uint64) layout.Slot {
+	x.version++
+	slot := layout.Slot{Version: x.version, Record: record, Tag: tag}
+	if record != 0 {
+		slot.Sealed = layout.Record(x.space[record:]).Sealed()
+	}
+	return slot
+}
+
+// point gives a slot, if there is one, another record and a new version.
+func (x *index) point(p position, record uint64) {
+	if p.exists() {
+		x.change(p.bucket, func(b *layout.Bucket) { b.SetSlot(p.slot, x.newSlot(b.Slot(p.slot).Tag, record)) })
+	}
+}
+
+func (x *index) remove(h layout.Hash, p position) {
+	x.change(p.bucket, func(b *layout.Bucket) { b.SetSlot(p.slot, layout.Slot{}) })
+	x.countPassed(h, p.probe, -1)
+}
+
+func (x *index) countPassed(h layout.Hash, probes, n int) {
+	for probe := range probes {
+		x.change(x.probe(h, probe), func(b *layout.Bucket) { b.AddPassed(n) })
+	}
+}
+
+// base returns the largest power of two that is no more than the segments.
+func (x *index) base() uint64 { return baseOf(x.segments) }
+
+func baseOf(segments uint64) uint64 { return 1 << (bits.Len64(segments) - 1) }
+
+// split adds a segment, whose memory the pool has ceded. No key changes
+// meanwhile, so a reader may use either state of the old segment; the depth
+// keeps it from mixing them.
+func (x *index) split() {
+	old, depth := x.segments-x.base(), uint8(bits.Len64(x.segments))
+	*x.halves = [2]segment{}
+	for i := range layout.BucketsPerSegment {
+		b := x.bucket(x.geometry.BucketAddr(old, i))
+		for half := range x.halves {
+			x.halves[half][i].SetDepth(depth)
+			x.halves[half][i].SetMarks(b.Marks())
+			x.halves[half][i].SetDepartures(b.Departures())
+		}
+		for s := range layout.SlotsPerBucket {
+			if slot := b.Slot(s); slot.Version != 0 {
+				h := x.hashOf(slot)
+				x.halves[h.SegmentAt(depth)/x.base()].add(h, slot)
+			}
+		}
+	}
+	x.store(x.segments, &x.halves[1])
+	x.store(old, &x.halves[0])
+	x.segments++
+}
+
+// merge undoes the latest split and zeroes the last segment, whose memory may then hold
+// anything. It changes nothing and reports false if the keys would not fit in one segment.
+//
+// As in a split, no key changes meanwhile, so a reader may use either state. The merged
+// segment is stored first, so that a reader who finds the last one gone finds its keys there.
+func (x *index) merge() bool {
+	last := x.segments - 1
+	sibling, depth := last-baseOf(last), uint8(bits.Len64(last)-1)
+	merged := &x.halves[0]
+	*merged = segment{}
+	room := layout.BucketsPerSegment * layout.SlotsPerBucket
+	for i := range merged {
+		low := x.bucket(x.geometry.BucketAddr(sibling, i))
+		high := x.bucket(x.geometry.BucketAddr(last, i))
+		merged[i].SetDepth(depth)
+		merged[i].SetMarks(low.Marks() | high.Marks())
+		merged[i].SetDepartures(later(low.Departures(), high.Departures()) + 1)
+		for _, b := range [...]*layout.Bucket{low, high} {
+			for s := range layout.SlotsPerBucket {
+				slot := b.Slot(s)
+				if slot.Version == 0 {
+					continue
+				}
+				if room == 0 {
+					return false
+				}
+				room--
+				merged.add(x.hashOf(slot), slot)
+			}
+		}
+	}
+	x.store(sibling, merged)
+	clear(x.space[x.geometry.BucketAddr(last, 0):][:layout.SegmentSize])
+	layout.Fence()
+	x.segments--
+	return true
+}
+
+// later returns the one of two counts that is ahead, where counts wrap around.
+func later(a, b uint32) uint32 {
+	if int32(a-b) > 0 {
+		return a
+	}
+	return b
+}
+
+func (x *index) hashOf(slot layout.Slot) layout.Hash {
+	return x.geometry.HashBytes(layout.Record(x.space[slot.Record:]).Key())
+}
+
+// add puts a slot in a segment that has room for it.
+func (s *segment) add(h layout.Hash, slot layout.Slot) {
+	for probe := 0; ; probe++ {
+		b := &s[h.Bucket(probe)]
+		if i := b.Vacant(); i >= 0 {
+			b.SetSlot(i, slot)
+			return
+		}
+		b.AddPassed(1)
+	}
+}
+
+func (x *index) store(number uint64, s *segment) {
+	for i := range s {
+		x.change(x.geometry.BucketAddr(number, i), func(b *layout.Bucket) { *b = s[i] })
+	}
+}

@@ -1,0 +1,186 @@
+package testutil
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/proto"
+	"github.com/remotedram/remotedram/server"
+)
+
+// Cluster is nodes in processes of their own, which use one path among themselves.
+type Cluster struct {
+	Nodes []Node
+	t     testing.TB
+	path  Path
+	flags []string
+	// folders has the nodes' data folders, unless it is empty.
+	folders string
+}
+
+// ServeCluster returns so many nodes, once they are a healthy cluster.
+func (p Path) ServeCluster(t testing.TB, nodes int, flags ...string) *Cluster {
+	t.Helper()
+	return p.serveCluster(t, nodes, "", flags)
+}
+
+// ServeDurableCluster is ServeCluster with a data folder for each node.
+func (p Path) ServeDurableCluster(t testing.TB, nodes int, flags ...string) *Cluster {
+	t.Helper()
+	return p.serveCluster(t, nodes, t.TempDir(), flags)
+}
+
+// Folder returns a node's data folder.
+func (c *Cluster) Folder(i int) string { return fmt.Sprint(c.folders, "/", i) }
+
+func (p Path) serveCluster(t testing.TB, nodes int, folders string, flags []string) *Cluster {
+	t.Helper()
+	c := &Cluster{t: t, path: p, folders: folders, flags: append([]string{fmt.Sprint("--bootstrap-expect=", nodes), "--transport=" + p.Transport}, flags...)}
+	for range nodes {
+		c.Add()
+	}
+	c.AwaitSettled(nodes)
+	return c
+}
+
+// Addr returns the addresses of all nodes, living or not.
+func (c *Cluster) Addr() string {
+	var addresses []string
+	for _, node := range c.Nodes {
+		addresses = append(addresses, node.Addr)
+	}
+	return strings.Join(addresses, ",")
+}
+
+func (c *Cluster) spawn(i int, flags ...string) *Process {
+	c.t.Helper()
+	if c.folders != "" {
+		flags = append(flags, "--data-dir", c.Folder(i))
+	}
+	if len(c.Nodes) > 0 {
+		flags = append(flags, "--join="+c.Addr())
+	}
+	return Spawn(c.t, c.path.ServeCommand(c.t, slices.Concat(c.flags, flags)...))
+}
+
+// Add starts one more node.
+func (c *Cluster) Add(flags ...string) Node {
+	c.t.Helper()
+	node := Ready(c.spawn(len(c.Nodes), flags...))
+	c.Nodes = append(c.Nodes, node)
+	return node
+}
+
+// Restart starts nodes at the addresses of some that have ended. They start side by side,
+// so that on a busy machine the first do not form a quorum long before the last is there.
+func (c *Cluster) Restart(indices ...int) {
+	c.t.Helper()
+	for _, i := range indices {
+		c.Nodes[i].Process = c.spawn(i, "--listen="+c.Nodes[i].Addr)
+	}
+	for _, i := range indices {
+		c.Nodes[i] = Ready(c.Nodes[i].Process)
+	}
+}
+
+// Await returns the status of the first node that answers, once ready accepts it.
+func (c *Cluster) Await(ready func(*proto.StatusResponse) bool) *proto.StatusResponse {
+	c.t.Helper()
+	return AwaitCluster(c.t, c.Addr(), ready)
+}
+
+// AwaitSettled waits until so many nodes are up, and all is healthy and at rest.
+func (c *Cluster) AwaitSettled(nodes int) *proto.StatusResponse {
+	c.t.Helper()
+	return c.Await(Settled(nodes))
+}
+
+// AwaitCluster is [Cluster.Await] for a list of addresses.
+func AwaitCluster(t testing.TB, addresses string, ready func(*proto.StatusResponse) bool) (status *proto.StatusResponse) {
+	t.Helper()
+	for deadline := time.Now().Add(Patience); time.Now().Before(deadline); time.Sleep(50 * time.Millisecond) {
+		for address := range strings.SplitSeq(addresses, ",") {
+			var err error
+			if status, err = control.Status(t.Context(), address); err == nil && ready(status) {
+				return status
+			} else if err == nil {
+				break
+			}
+		}
+	}
+	t.Fatalf("gave up waiting; the status is %v", status)
+	return nil
+}
+
+// Healthy accepts a healthy cluster in which so many nodes are up.
+func Healthy(nodes int) func(*proto.StatusResponse) bool {
+	return func(s *proto.StatusResponse) bool {
+		up := slices.DeleteFunc(slices.Clone(s.GetNodes()), func(n *proto.NodeStatus) bool { return n.GetState() != "up" })
+		return s.GetCluster().GetHealth() == "healthy" && len(up) == nodes
+	}
+}
+
+// Settled is [Healthy] with nothing moving.
+func Settled(nodes int) func(*proto.StatusResponse) bool {
+	return func(s *proto.StatusResponse) bool {
+		return Healthy(nodes)(s) && s.GetCluster().GetMovingPartitions() == 0
+	}
+}
+
+// MapOf returns the map that a node has.
+func MapOf(t testing.TB, address string) *clustermap.Map {
+	t.Helper()
+	response, err := control.Call(t.Context(), address, proto.NodeClient.Map, &proto.MapRequest{})
+	Must(t, err)
+	m, err := (*clustermap.Map)(nil).Update(response.GetMap())
+	Must(t, err)
+	return m
+}
+
+// KeyOn returns a key whose first replicas, from the primary on, are at these addresses.
+func KeyOn(t testing.TB, m *clustermap.Map, addresses ...string) string {
+	t.Helper()
+	for i := range 100_000 {
+		key := fmt.Sprint("on", i)
+		replicas := m.Partitions[m.PartitionOf(key)].Replicas
+		if slices.EqualFunc(replicas[:len(addresses)], addresses, func(id clustermap.NodeID, address string) bool { return m.Member(id).Address == address }) {
+			return key
+		}
+	}
+	t.Fatalf("no partition is on %v", addresses)
+	return ""
+}
+
+// StartCluster runs so many nodes in this process until the test ends.
+func (p Path) StartCluster(t testing.TB, count int, config server.Config) (nodes []*server.Node) {
+	t.Helper()
+	config.BootstrapExpect, config.Transport = count, p.Transport
+	for range count {
+		nodes = append(nodes, p.Start(t, config))
+		config.Join = []string{nodes[0].Addr()}
+	}
+	AwaitCluster(t, nodes[0].Addr(), Settled(count))
+	return nodes
+}
+
+// Order has the node at address pass on an order about a node.
+func Order(t testing.TB, address string, action proto.AdminCommand_Action, node string) {
+	t.Helper()
+	_, err := control.Call(t.Context(), address, proto.NodeClient.Admin, &proto.AdminCommand{Action: action, Node: node})
+	Must(t, err)
+}
+
+// SetPolicy returns once every node that is up follows it.
+func SetPolicy(t testing.TB, address string, change *proto.PolicyChange) {
+	t.Helper()
+	done, err := control.Call(t.Context(), address, proto.NodeClient.Admin, &proto.AdminCommand{Action: proto.AdminCommand_ACTION_SET_POLICY, Policy: change})
+	Must(t, err)
+	for _, member := range MapOf(t, address).Members {
+		Await(t, "the policy", func() bool { return member.Down || MapOf(t, member.Address).Version >= done.GetMapVersion() })
+	}
+}

@@ -1,0 +1,91 @@
+package history
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+// sharedKeys is enough to reach every node, and to keep the unknown writes of each key few.
+const sharedKeys = 48
+
+const coldKeys = 32
+
+// Prefix starts the keys of [Endure]. Each seed has its own.
+const Prefix = "history/"
+
+// Endure is [Race] for a cluster under faults: it gives up on each call soon, goes on
+// after what is not applied, and ends once stop is closed, when the cluster must be well.
+// Beside that it raises shared counters with no deadline, for [CheckCounters].
+func Endure(c *client.Client, seed, id uint64, stop <-chan struct{}) ([]Op, error) {
+	prefix := fmt.Sprint(Prefix, seed, "/")
+	var raced, counted []Op
+	var group errgroup.Group
+	group.Go(func() (err error) {
+		raced, err = newRacer(context.Background(), c, seed, id).endure(prefix, stop)
+		return err
+	})
+	group.Go(func() (err error) {
+		counted, err = newRacer(context.Background(), c, seed, id).count(prefix, stop)
+		return err
+	})
+	err := group.Wait()
+	return append(raced, counted...), err
+}
+
+// notApplied reports whether a fault explains the error of a call that has had no effect.
+// A node that is only cut off or frozen looks lost for a while.
+func notApplied(err error) bool {
+	return errors.Is(err, kvstore.ErrUnavailable) || errors.Is(err, kvstore.ErrDataLost)
+}
+
+func (r *racer) endure(prefix string, stop <-chan struct{}) ([]Op, error) {
+	// Keys that are never written again show a copy that skips some.
+	for i := range coldKeys {
+		if err := r.write(Write, fmt.Sprint(prefix, "cold", r.id, "/", i), 100); err != nil && !notApplied(err) {
+			return nil, err
+		}
+	}
+	for {
+		select {
+		case <-stop:
+			return r.readAll(prefix)
+		case <-time.After(2 * time.Millisecond):
+		}
+		key, size := fmt.Sprint(prefix, "shared", r.random.IntN(sharedKeys)), []int{pattern.MinSize, 100, 5000, 70_000}[r.random.IntN(4)]
+		var cancel context.CancelFunc
+		r.ctx, cancel = context.WithTimeout(context.Background(), 150*time.Millisecond)
+		err := r.read(key)
+		switch n := r.random.IntN(20); {
+		case err != nil:
+		case n < 2:
+			err = r.write(Write, key, size)
+		case n < 9:
+			err = r.write(WriteIf, key, size)
+		case n < 10:
+			err = r.write(WriteIf, key, 0)
+		}
+		cancel()
+		if err != nil && !notApplied(err) && !errors.Is(err, context.DeadlineExceeded) {
+			return nil, err
+		}
+	}
+}
+
+// readAll ends the history with a read of every key, which must succeed.
+func (r *racer) readAll(prefix string) ([]Op, error) {
+	r.ctx = context.Background()
+	for i := range sharedKeys {
+		if err := errors.Join(r.read(fmt.Sprint(prefix, "shared", i)), r.read(fmt.Sprint(prefix, "cold", r.id, "/", i%coldKeys))); err != nil {
+			return nil, err
+		}
+	}
+	return r.ops, nil
+}

@@ -1,0 +1,170 @@
+// Package testutil is what tests of several packages share: the paths to run on,
+// nodes and clients, and values that tell which write made them.
+package testutil
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/testutil/seed"
+	"github.com/remotedram/remotedram/internal/transport/ucx"
+	"github.com/remotedram/remotedram/proto"
+	"github.com/remotedram/remotedram/server"
+)
+
+// Path is a way to reach a node, and what a client must report on it.
+type Path struct {
+	Name, Transport string
+	// Devices is for both ends.
+	Devices  string
+	OneSided bool
+	// UCX is a transport that must be in use.
+	UCX string
+}
+
+// The paths. Tests run on Verbs alone where RDRAM_TEST_RDMA names its device,
+// and on all the others elsewhere.
+var (
+	Shm      = Path{"shm", "shm", ucx.NoDevices, true, ""}
+	TCP      = Path{"ucx-two-sided", "ucx", ucx.NoDevices, false, "tcp/lo"}
+	Emulated = Path{"ucx-one-sided", "ucx", ucx.NoDevices, true, "tcp/lo"}
+	GRPC     = Path{"grpc", "grpc", ucx.NoDevices, false, ""}
+	Verbs    = Path{"verbs", "ucx", os.Getenv("RDRAM_TEST_RDMA"), true, "rc_verbs/"}
+)
+
+// Abrupt is the paths on which a client may vanish in the middle of a transfer. On
+// Emulated, UCX aborts the node if its answer to a get or put meets a closed socket.
+var Abrupt = []Path{Shm, TCP, GRPC, Verbs}
+
+// InVM reports whether this is the slow machine of `make test-rdma`.
+func InVM() bool { return Verbs.Devices != "" }
+
+// Run runs test on each of these paths that this machine is for, or on all of them.
+func Run(t *testing.T, test func(*testing.T, Path), paths ...Path) {
+	t.Helper()
+	if len(paths) == 0 {
+		paths = []Path{Shm, TCP, Emulated, GRPC, Verbs}
+	}
+	for _, path := range paths {
+		if InVM() != (path == Verbs) {
+			continue
+		}
+		t.Run(path.Name, func(t *testing.T) {
+			if path.Transport == "ucx" {
+				NeedUCX(t)
+			}
+			test(t, path)
+		})
+	}
+}
+
+func (p Path) skipElsewhere(t testing.TB) {
+	t.Helper()
+	if InVM() && p != Verbs {
+		t.Skip("this test runs outside the virtual machine")
+	}
+}
+
+// NeedUCX skips a test in a build without UCX, except in CI.
+func NeedUCX(t testing.TB) {
+	t.Helper()
+	if !ucx.Built && os.Getenv("CI") != "" {
+		t.Fatal(ucx.ErrNotBuilt)
+	} else if !ucx.Built {
+		t.Skip(ucx.ErrNotBuilt)
+	}
+}
+
+// Environment returns the variable that a node needs to offer the path.
+func (p Path) Environment() (name, value string) {
+	if p == Emulated {
+		value = "1"
+	}
+	return "RDRAM_TEST_EMULATE_RMA", value
+}
+
+// Patience bounds a wait for something that must happen.
+const Patience = 2 * time.Minute
+
+// Start runs a node in this process until the test ends.
+func (p Path) Start(t testing.TB, config server.Config) *server.Node {
+	t.Helper()
+	p.skipElsewhere(t)
+	t.Setenv(p.Environment())
+	config.Devices, config.Logger = []string{p.Devices}, slog.New(slog.NewTextHandler(t.Output(), nil))
+	config.StateDir = cmp.Or(config.StateDir, t.TempDir())
+	if config.Listen == "" {
+		config.Listen = "127.0.0.1:0"
+	}
+	if InVM() {
+		config.SessionTimeout, config.Partitions = cmp.Or(config.SessionTimeout, Patience), cmp.Or(config.Partitions, 16)
+	}
+	node, err := server.Start(t.Context(), config)
+	Must(t, err)
+	t.Cleanup(func() { Must(t, node.Close()) })
+	return node
+}
+
+// Dial connects a client until the test ends, and checks that it takes the path.
+func (p Path) Dial(t testing.TB, address string) *client.Client {
+	t.Helper()
+	c, err := client.Dial(t.Context(), address, client.WithTransport(p.Transport), client.WithDevices(p.Devices))
+	Must(t, err)
+	t.Cleanup(func() { Must(t, c.Close()) })
+	if got := c.Path(); got.Name != p.Transport || got.OneSided != p.OneSided || !strings.Contains(got.String(), p.UCX) {
+		t.Fatalf("the client's path is %v, want %+v", got, p)
+	}
+	return c
+}
+
+// Seed is [seed.Of].
+var Seed = seed.Of
+
+// Must ends the test on an error.
+func Must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// WantError ends the test unless err matches want.
+func WantError(t testing.TB, err, want error) {
+	t.Helper()
+	if !errors.Is(err, want) {
+		t.Fatalf("got error %v, want %v", err, want)
+	}
+}
+
+// Status returns that of the node at address.
+func Status(t testing.TB, address string) *proto.NodeStatus {
+	t.Helper()
+	status, err := control.Status(context.Background(), address)
+	Must(t, err)
+	return status.GetNodes()[0]
+}
+
+// AwaitStatus returns the node's status once ready accepts it.
+func AwaitStatus(t testing.TB, address string, ready func(*proto.NodeStatus) bool) *proto.NodeStatus {
+	t.Helper()
+	for deadline := time.Now().Add(Patience); ; time.Sleep(10 * time.Millisecond) {
+		if status := Status(t, address); ready(status) {
+			return status
+		} else if time.Now().After(deadline) {
+			t.Fatalf("gave up waiting; the status is %v", status)
+		}
+	}
+}
+
+// NothingHeld accepts a node that has all its memory back from its clients.
+func NothingHeld(s *proto.NodeStatus) bool {
+	return s.GetPool().GetHeldBytes()+s.GetPool().GetQuarantinedBytes() == 0
+}

@@ -1,0 +1,251 @@
+package testutil
+
+import (
+	"bufio"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	_ "github.com/remotedram/remotedram/internal/transport/ucx/nohooks" // for a quick start
+)
+
+// Program returns the path of a program that the build made for tests, from
+// the variable RDRAM_TEST_ and its name.
+func Program(t testing.TB, name string) string {
+	t.Helper()
+	variable := "RDRAM_TEST_" + strings.ToUpper(name)
+	path := os.Getenv(variable)
+	if path == "" && os.Getenv("CI") == "" {
+		t.Skipf("%s is not set; run this test with Bazel", variable)
+	}
+	path = filepath.Join(os.Getenv("TEST_SRCDIR"), path)
+	if stat, err := os.Stat(path); err != nil || stat.IsDir() {
+		t.Fatalf("%s does not name a program: %v", variable, err)
+	}
+	return path
+}
+
+// Process is a child that talks in lines. It ends with its test.
+type Process struct {
+	t       testing.TB
+	command *exec.Cmd
+	input   io.Writer
+	lines   chan string
+	wait    func() error
+	log     lockedText
+}
+
+type lockedText struct {
+	mu   sync.Mutex
+	text strings.Builder
+}
+
+func (l *lockedText) Write(p []byte) (int, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.text.Write(p)
+}
+
+// Spawn starts command. A data race or a panic in it fails the test.
+func Spawn(t testing.TB, command *exec.Cmd) *Process {
+	t.Helper()
+	p := &Process{t: t, command: command, lines: make(chan string, 16)}
+	if command.SysProcAttr == nil {
+		command.SysProcAttr = new(syscall.SysProcAttr)
+	}
+	// In its own group, a stopped child does not get the test a SIGHUP.
+	command.SysProcAttr.Pdeathsig, command.SysProcAttr.Setpgid = syscall.SIGKILL, true
+	output, toOutput := io.Pipe()
+	command.Stdout, command.Stderr = toOutput, &p.log
+	var err error
+	p.input, err = command.StdinPipe()
+	Must(t, err)
+	p.wait = sync.OnceValue(func() error {
+		defer toOutput.Close()
+		return command.Wait()
+	})
+	started := make(chan error)
+	go func() {
+		// Pdeathsig comes when the starting thread ends, so no other goroutine may take that thread and end it.
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		err := command.Start()
+		if started <- err; err == nil {
+			_ = p.wait()
+		}
+	}()
+	Must(t, <-started)
+	go func() {
+		defer close(p.lines)
+		for reader := bufio.NewReader(output); ; {
+			line, err := reader.ReadString('\n')
+			if err != nil {
+				return
+			}
+			p.lines <- strings.TrimSuffix(line, "\n")
+		}
+	}()
+	t.Cleanup(func() {
+		p.Kill()
+		if log := p.Log(); strings.Contains(log, "DATA RACE") || strings.Contains(log, "\ngoroutine ") || t.Failed() && log != "" {
+			t.Errorf("%v wrote:\n%s", command.Args, log)
+		}
+	})
+	return p
+}
+
+// PID returns the process's id.
+func (p *Process) PID() int { return p.command.Process.Pid }
+
+// CPUTime returns what these processes have used so far.
+func CPUTime(t testing.TB, pids ...int) (total time.Duration) {
+	t.Helper()
+	for _, pid := range pids {
+		var now unix.Timespec
+		// This is how clock_getcpuclockid names another process's clock.
+		Must(t, unix.ClockGettime(int32(^pid<<3|2), &now))
+		total += time.Duration(now.Nano())
+	}
+	return total
+}
+
+// Log returns its standard error so far.
+func (p *Process) Log() string {
+	p.log.mu.Lock()
+	defer p.log.mu.Unlock()
+	return p.log.text.String()
+}
+
+// Send writes a line of words.
+func (p *Process) Send(words ...any) {
+	p.t.Helper()
+	_, err := fmt.Fprintln(p.input, words...)
+	Must(p.t, err)
+}
+
+// Line reads a line.
+func (p *Process) Line() string {
+	p.t.Helper()
+	select {
+	case line, ok := <-p.lines:
+		if !ok {
+			p.t.Fatalf("the process ended: %v", p.wait())
+		}
+		return line
+	case <-time.After(Patience):
+		p.Signal(syscall.SIGQUIT)
+		p.t.Fatalf("the process was silent: %v", p.wait())
+		return ""
+	}
+}
+
+// Answered reports whether Line would return at once.
+func (p *Process) Answered() bool { return len(p.lines) > 0 }
+
+// Expect reads a line, which must be want.
+func (p *Process) Expect(want string) {
+	p.t.Helper()
+	if got := p.Line(); got != want {
+		p.t.Fatalf("the process said %q, want %q", got, want)
+	}
+}
+
+// Signal sends a signal, unless the process has ended.
+func (p *Process) Signal(signal syscall.Signal) { _ = p.command.Process.Signal(signal) }
+
+// Freeze stops the process and returns once it has stopped.
+func (p *Process) Freeze() {
+	p.t.Helper()
+	p.Signal(syscall.SIGSTOP)
+	p.AwaitFrozen()
+}
+
+// AwaitFrozen returns once every thread of the process has stopped.
+func (p *Process) AwaitFrozen() {
+	p.t.Helper()
+	Await(p.t, "the process to stop", func() bool {
+		threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/stat", p.PID()))
+		for _, thread := range threads {
+			if stat, _ := os.ReadFile(thread); !strings.Contains(string(stat), ") T ") {
+				return false
+			}
+		}
+		return true
+	})
+}
+
+// Resume undoes Freeze.
+func (p *Process) Resume() { p.Signal(syscall.SIGCONT) }
+
+// Kill ends the process at once and waits for it.
+func (p *Process) Kill() {
+	p.Signal(syscall.SIGKILL)
+	_ = p.wait()
+}
+
+// Wait returns the process's end.
+func (p *Process) Wait() error {
+	defer time.AfterFunc(Patience, func() { p.Signal(syscall.SIGKILL) }).Stop()
+	return p.wait()
+}
+
+// Await polls until done is true.
+func Await(t testing.TB, what string, done func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(Patience); !done(); time.Sleep(time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("gave up waiting for %s", what)
+		}
+	}
+}
+
+// Node is `rdram serve` in a process of its own.
+type Node struct {
+	*Process
+	Addr string
+}
+
+// ServeCommand returns the command of a node that offers the path. Later flags override earlier ones.
+func (p Path) ServeCommand(t testing.TB, flags ...string) *exec.Cmd {
+	t.Helper()
+	p.skipElsewhere(t)
+	args := []string{"serve", "--listen=127.0.0.1:0", "--memory=32MiB", "--devices=" + p.Devices, "--session-timeout=" + Patience.String()}
+	if InVM() {
+		args = append(args, "--partitions=16") // or a renewal there could outlast a short lease
+	}
+	command := exec.Command(Program(t, "rdram"), append(args, flags...)...)
+	name, value := p.Environment()
+	command.Env = append(os.Environ(), name+"="+value, "XDG_STATE_HOME="+t.TempDir())
+	return command
+}
+
+// Serve starts a node that offers the path.
+func (p Path) Serve(t testing.TB, flags ...string) Node {
+	t.Helper()
+	return Ready(Spawn(t, p.ServeCommand(t, flags...)))
+}
+
+// Ready waits until a node serves.
+func Ready(p *Process) Node {
+	p.t.Helper()
+	return Node{p, strings.TrimPrefix(p.Line(), "ready ")}
+}
+
+// ShortTempDir is a folder whose path leaves room for the name of a Unix socket.
+func ShortTempDir(t testing.TB) string {
+	t.Helper()
+	dir, err := os.MkdirTemp("/tmp", "rdram-") //nolint:usetesting // the test's own is too long
+	Must(t, err)
+	t.Cleanup(func() { _ = os.RemoveAll(dir) })
+	return dir
+}

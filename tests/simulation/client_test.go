@@ -1,0 +1,332 @@
+package simulation
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/replication"
+	"github.com/remotedram/remotedram/internal/store"
+	"github.com/remotedram/remotedram/internal/store/memtable"
+	"github.com/remotedram/remotedram/internal/testutil/history"
+	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/proto"
+)
+
+const keys = 40
+
+// client learns of new maps only now and then, and so often asks the wrong node.
+type client struct {
+	*host
+	cluster *cluster
+	m       *clustermap.Map
+	leases  map[*node]*control.Lease
+	seen    map[string]version
+	id      uint64
+	// lane and calls name its writes.
+	lane, calls   uint64
+	stopped, busy bool
+}
+
+type version struct {
+	value      uint64
+	generation kvstore.Generation
+	err        error
+}
+
+func (c *cluster) addClient(id uint64) *client {
+	k := &client{host: c.newHost(), cluster: c, m: c.committed, leases: map[*node]*control.Lease{}, seen: map[string]version{}, id: id << 32, lane: id << 32}
+	k.start(func() {
+		for {
+			k.wait(k.between(0, 3*lease))
+			k.m = c.committed
+		}
+	})
+	k.start(func() {
+		for !k.stopped {
+			k.busy = true
+			k.step()
+			k.busy = false
+			k.wait(k.between(0, 40*time.Millisecond))
+		}
+	})
+	return k
+}
+
+func (k *client) primary(key string) *node {
+	if id := k.m.Partitions[k.m.PartitionOf(key)].Primary(); id != 0 {
+		return k.cluster.nodes[id-1]
+	}
+	return nil
+}
+
+func (k *client) step() {
+	key := fmt.Sprint(k.random.IntN(keys))
+	switch n, action := k.primary(key), k.random.IntN(10); {
+	case n == nil:
+	case action < 4:
+		k.readOneSided(n, key)
+	case action < 6:
+		call := k.now
+		if v, answered := ask(k.host, n.host, lease/4, false, func() version { return n.read(key) }); answered {
+			k.saw(key, v, call)
+		}
+	default:
+		k.write(n, key)
+	}
+}
+
+func (n *node) read(key string) version {
+	return n.versionOf(n.Pin(store.Wait{Context: ctx}, key, store.ReadSpec{}))
+}
+
+// readAll reads each key of the partitions that are served, as soon as its primary has an answer.
+func (k *client) readAll() map[string]version {
+	versions, done := map[string]version{}, false
+	k.start(func() {
+		for i := range keys {
+			key, call := fmt.Sprint(i), k.now
+			for range 100 {
+				k.m = k.cluster.committed
+				if k.m.Live(&k.m.Partitions[k.m.PartitionOf(key)]) == 0 {
+					break
+				}
+				n := k.primary(key)
+				v, answered := ask(k.host, n.host, lease, false, func() version { return n.read(key) })
+				if !answered {
+					v.err = wire.ErrMoved
+				}
+				versions[key] = v
+				k.saw(key, v, call)
+				if !errors.Is(v.err, wire.ErrMoved) {
+					break
+				}
+				k.wait(lease / 10)
+			}
+		}
+		done = true
+	})
+	k.cluster.runUntil(time.Hour, func() bool { return done })
+	return versions
+}
+
+func (n *node) versionOf(pinned memtable.Pinned, err error) version {
+	if errors.Is(err, kvstore.ErrNotFound) {
+		return version{value: history.Absent}
+	} else if err != nil {
+		return version{err: err}
+	}
+	defer n.engine.Unpin(pinned)
+	return version{value: binary.LittleEndian.Uint64(pinned.Value), generation: pinned.Info.Generation}
+}
+
+func (k *client) saw(key string, v version, call time.Duration) {
+	if v.err == nil {
+		k.seen[key] = v
+		k.cluster.ops = append(k.cluster.ops, history.Op{Kind: history.Read, Key: key, Value: v.value, Call: int64(call), Return: int64(k.now)})
+	}
+}
+
+// lease returns the latest from a node, and starts to renew it at the first call.
+func (k *client) lease(n *node) *control.Lease {
+	if k.leases[n] == nil {
+		k.leases[n] = new(control.Lease)
+		k.start(func() {
+			for !n.dead && !k.stopped {
+				sent := k.Now()
+				if loan, answered := ask(k.host, n.host, 4*lease, false, n.GrantReadLease); answered {
+					k.leases[n] = k.leases[n].Next(&proto.Lease{Nanos: int64(loan.Duration), LeaseEpoch: loan.LeaseEpoch, Partitions: loan.Partitions}, sent)
+				}
+				k.wait(lease / 4)
+			}
+		})
+	}
+	return k.leases[n]
+}
+
+// readOneSided reads a node's memory whatever has become of the node, and may stall before and after.
+func (k *client) readOneSided(n *node, key string) {
+	stall := func() {
+		if k.wait(0); k.random.IntN(100) == 0 {
+			k.wait(k.between(0, 2*lease))
+		}
+	}
+	call, began := k.now, k.lease(n)
+	if !began.Partitions.Has(k.m.PartitionOf(key)) {
+		return
+	}
+	stall()
+	v := version{value: history.Absent}
+	if pinned, presence := n.engine.Pin(key, false); presence == memtable.Resident {
+		v = n.versionOf(pinned, nil)
+	}
+	if stall(); k.lease(n).Covers(began, k.Now()) {
+		k.saw(key, v, call)
+	}
+}
+
+// pending is a write that has no result yet.
+type pending struct {
+	history.Op
+	index uint32
+	terms request.WriteOptions
+	// doubt is the map under which it was sent and got no sure answer, or nil.
+	doubt *clustermap.Map
+	done  bool
+}
+
+// writePatience is how long a write is repeated for.
+const writePatience = 20 * lease
+
+// write makes one call, as package client does: of key, and sometimes others of the same node.
+func (k *client) write(n *node, key string) {
+	var writes []*pending
+	for i, first := 0, k.random.IntN(keys); i < 3; i++ {
+		if other := fmt.Sprint((first + i) % keys); i > 0 && (other == writes[0].Key || k.primary(other) != n) {
+			continue
+		} else if i > 0 {
+			key = other
+		}
+		k.id++
+		w := &pending{Op: history.Op{Kind: history.Write, Key: key, Value: k.id, Call: int64(k.now)}, index: uint32(i)}
+		if k.random.IntN(8) == 0 {
+			w.Value = history.Absent
+		}
+		if seen := k.seen[key]; k.random.IntN(2) == 0 && seen.value > history.Absent {
+			w.Kind, w.If, w.terms = history.WriteIf, seen.value, request.NewWriteOptions(kvstore.IfGeneration(seen.generation))
+		}
+		writes = append(writes, w)
+	}
+	k.calls++
+	stamp := request.Attempt{WriteID: request.WriteID{Lane: k.lane, Call: k.calls}}
+	// Most calls give up soon, so that the load goes on. Only a write in doubt is followed to its end.
+	patience := writePatience
+	if !k.cluster.mustLoseNothing {
+		patience = k.between(0, 4*lease)
+	}
+	for began := k.now; len(writes) > 0 && (stamp.Number == 0 || k.now-began < patience); stamp.Number++ {
+		if stamp.Number > 0 {
+			k.wait(k.between(0, lease/10))
+			k.m = k.cluster.committed
+		}
+		k.attempt(writes, stamp)
+		writes = slices.DeleteFunc(writes, func(w *pending) bool { return w.done || w.doubt == nil && stamp.Number > 2 })
+	}
+	for _, w := range writes {
+		if w.doubt != nil {
+			k.conclude(w, kvstore.ErrOutcomeUnknown)
+		}
+	}
+}
+
+func (k *client) attempt(writes []*pending, stamp request.Attempt) {
+	m := k.m
+	stamp.MapVersion = m.Version
+	var nodes []*node
+	byNode := map[*node][]*pending{}
+	for _, w := range writes {
+		if id := m.Partitions[m.PartitionOf(w.Key)].Primary(); m.Up(id) {
+			n := k.cluster.nodes[id-1]
+			if byNode[n] == nil {
+				nodes = append(nodes, n)
+			}
+			byNode[n] = append(byNode[n], w)
+		}
+	}
+	for _, n := range nodes {
+		var sendable []*pending
+		for _, w := range byNode[n] {
+			k.resolve(n, m, w, stamp)
+			if !w.done && w.doubt == nil {
+				sendable = append(sendable, w)
+			}
+		}
+		if len(sendable) > 0 {
+			k.deliver(n, m, sendable, stamp)
+		}
+	}
+}
+
+func (k *client) resolve(n *node, m *clustermap.Map, w *pending, stamp request.Attempt) {
+	if w.doubt == nil {
+		return
+	}
+	stamp.Index = w.index
+	err, answered := ask(k.host, n.host, lease/2, false, func() error {
+		_, err := n.Resolve(store.Wait{Context: ctx}, w.Key, stamp)
+		return err
+	})
+	switch {
+	case !answered:
+	case err == nil:
+		k.conclude(w, nil)
+	case errors.Is(err, kvstore.ErrNotFound) && m.LastLossVersion > w.doubt.Version:
+		k.conclude(w, kvstore.ErrOutcomeUnknown)
+	case errors.Is(err, kvstore.ErrNotFound):
+		w.doubt = nil
+	}
+}
+
+func (k *client) deliver(n *node, m *clustermap.Map, writes []*pending, stamp request.Attempt) {
+	var requests []*replication.Write
+	var values []uint64
+	for _, w := range writes {
+		stamp.Index = w.index
+		requests = append(requests, &replication.Write{Key: w.Key, Options: w.terms, Attempt: stamp, Put: w.Value != history.Absent})
+		values = append(values, w.Value)
+	}
+	_, answered := ask(k.host, n.host, lease/2, false, func() bool { return n.write(requests, values) })
+	for i, w := range writes {
+		switch err := requests[i].Err; {
+		case !answered || errors.Is(err, kvstore.ErrOutcomeUnknown):
+			w.doubt = m
+		case !errors.Is(err, wire.ErrMoved):
+			k.conclude(w, err)
+		}
+	}
+}
+
+// conclude adds a write to the history, unless it has surely had no effect.
+func (k *client) conclude(w *pending, err error) {
+	w.done, w.Return = true, int64(k.now)
+	w.Unknown, w.Conflict = errors.Is(err, kvstore.ErrOutcomeUnknown), errors.Is(err, kvstore.ErrConflict)
+	if w.Unknown {
+		k.lane++
+	}
+	if w.Unknown || w.Conflict || err == nil {
+		k.cluster.ops = append(k.cluster.ops, w.Op)
+	}
+}
+
+// write does as a node's handler does.
+func (n *node) write(writes []*replication.Write, values []uint64) bool {
+	var round []*replication.Write
+	for i, w := range writes {
+		if w.Put {
+			if w.Room, w.Err = n.Reserve(store.Wait{}, w.Key, 8, w.Options); w.Err != nil {
+				w.Put = false
+				continue
+			}
+			w.Size = 8
+			binary.LittleEndian.PutUint64(w.Room.Value, values[i])
+		}
+		if len(round) > 0 || !n.TryWriteLocally(w) {
+			round = append(round, w)
+		}
+	}
+	if len(round) > 0 {
+		n.Write(ctx, round)
+	}
+	for _, w := range writes {
+		if w.Put && w.Err != nil {
+			n.engine.Abort(&w.Room)
+		}
+	}
+	return true
+}

@@ -1,0 +1,348 @@
+package simulation
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/membership/coordinator"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/replication"
+	"github.com/remotedram/remotedram/internal/store"
+	"github.com/remotedram/remotedram/internal/store/memtable"
+	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/proto/peer"
+)
+
+const lease = time.Second
+
+var ctx = context.Background()
+
+// cluster is the nodes, and what the voters keep: Raft's log and term, and how far each data folder has come.
+type cluster struct {
+	*scheduler
+	nodes     []*node
+	committed *clustermap.Map
+	leader    *node
+	term      int
+	witnessed map[clustermap.NodeID]uint64
+	// order is an operator's, until a leader has carried it out.
+	order func(*coordinator.Coordinator, *clustermap.Draft) error
+	// accusations are all that have been sent.
+	accusations []accusation
+
+	memory     int
+	durability store.Durability
+	// copied counts the bytes that learners have cost.
+	copied int64
+	oracle
+	ambush ambush
+}
+
+// node is a [replication.Env].
+type node struct {
+	*host
+	*replication.Replicator
+	cluster *cluster
+	id      clustermap.NodeID
+	engine  *memtable.Table
+	store   *fakeStore
+	// snapshots are earlier states of its folder.
+	snapshots []*folder
+	heir      *node
+	address   string
+	leaving   bool
+	// spoiled means that its keys were not left as it had them: they are gone, rolled back, or cut off with the power.
+	spoiled         bool
+	renewal, losses signal
+	inbox           []*petition
+}
+
+// accusation is a report in which a primary asks to have backups dropped.
+type accusation struct {
+	report *peer.Report
+	sent   time.Duration
+}
+
+// isPending reports whether an accusation may yet reach a leader, and be acted on.
+func (c *cluster) isPending(a accusation) bool {
+	concerned := func(p clustermap.Partition) bool {
+		isAccused := func(id uint64) bool { return p.Has(clustermap.NodeID(id)) }
+		return uint64(p.Primary()) == a.report.GetFrom().GetIncarnation() && p.ChangedVersion <= a.report.GetVersion() && slices.ContainsFunc(a.report.GetFailingBackups(), isAccused)
+	}
+	return c.now < a.sent+longestDelay+lease && slices.ContainsFunc(c.committed.Partitions, concerned)
+}
+
+type petition struct {
+	report *peer.Report
+	grant  *peer.Grant
+	done   signal
+}
+
+// addNode starts one on a folder, which may be nil.
+func (c *cluster) addNode(address string, f *folder) *node {
+	n := &node{host: c.newHost(), cluster: c, id: clustermap.NodeID(len(c.nodes) + 1), address: address}
+	n.store = newStore(n.host, c.memory, f, c.durability)
+	n.engine = n.store.Engine()
+	var past store.Recovered
+	if f != nil {
+		past = f.open(n.id)
+	}
+	n.Replicator, c.nodes = replication.New(n.id, n.store, past, n), append(c.nodes, n)
+	c.trace("node %d starts after %+v, with %d changes and %d unsaved keys", n.id, past.Incarnations, past.Changes, len(past.Unsaved))
+	n.start(n.renew)
+	n.start(n.heal)
+	n.repeat(lease/5, func() { n.UpdateRoles(ctx) })
+	n.repeat(lease/2, func() {
+		_ = n.store.Count(ctx)
+		if n.DropStaleCopies(ctx) {
+			c.recovering(dropping, n)
+		}
+	})
+	n.repeat(lease/4, func() {
+		n.Backfill(ctx, func(_ int, bytes int64) {
+			c.copied += bytes
+			n.wait(n.between(0, 30*time.Millisecond))
+		})
+	})
+	n.repeat(4*lease, n.scrub)
+	return n
+}
+
+func (n *node) repeat(rest time.Duration, chore func()) {
+	n.start(func() {
+		for {
+			chore()
+			n.wait(n.between(0, rest))
+		}
+	})
+}
+
+func (n *node) heal() {
+	for {
+		rest := lease
+		if _, unanswered := n.RecoverLostKeys(ctx); unanswered {
+			rest = lease / 10
+		}
+		n.losses.await(n.host, rest)
+	}
+}
+
+func (n *node) scrub() {
+	for _, key := range slices.Sorted(maps.Keys(n.store.damaged)) {
+		n.FoundDamage(ctx, key, n.store.damaged[key])
+	}
+}
+
+func (n *node) identity() *peer.Identity {
+	identity := &peer.Identity{Incarnation: uint64(n.id), Address: n.address, Capacity: uint64(1+n.id%3) << 20}
+	if f := n.store.folder; f != nil {
+		identity.Durable, identity.Folder = true, f.id
+	}
+	return identity
+}
+
+func (n *node) renew() {
+	for {
+		report, sent, leader := &peer.Report{From: n.identity(), Leaving: n.leaving}, n.Now(), n.cluster.leader
+		n.Report(report)
+		if len(report.GetFailingBackups()) > 0 {
+			n.cluster.trace("node %d accuses %d", n.id, report.GetFailingBackups())
+			n.cluster.accusations = append(n.cluster.accusations, accusation{report, n.now})
+		}
+		// Every grant is taken, however late.
+		n.send(leader.host, true, func() {
+			if grant := leader.grant(report); grant != nil {
+				leader.send(n.host, true, func() { n.accept(grant, sent) })
+			}
+		})
+		n.wait(10 * time.Millisecond)
+		n.renewal.await(n.host, lease/5)
+	}
+}
+
+func (n *node) accept(grant *peer.Grant, sent time.Duration) {
+	if err := n.ApplyGrant(grant, sent); err != nil {
+		panic(err)
+	}
+	if !slices.Contains(n.Map().Removed, n.id) {
+		return
+	}
+	n.dead = true
+	if n.store.folder != nil {
+		n.store.commit(len(n.store.queue))
+		n.store.markClean()
+	}
+	if n == n.cluster.leader {
+		n.cluster.elect(n.cluster.anyNode())
+	}
+}
+
+func (n *node) grant(report *peer.Report) *peer.Grant {
+	p := &petition{report: report}
+	n.inbox = append(n.inbox, p)
+	p.done.await(n.host, lease)
+	return p.grant
+}
+
+// elect starts a term. The last leader goes on until a commit of its own fails.
+func (c *cluster) elect(n *node) {
+	c.term++
+	c.leader = n
+	term := c.term
+	n.start(func() {
+		lead := coordinator.New(n.Now(), c.witnessed)
+		for leads := true; leads; {
+			leads = n.lead(lead, term)
+		}
+	})
+}
+
+// lead runs one step, and reports whether the node still leads.
+func (n *node) lead(lead *coordinator.Coordinator, term int) bool {
+	c := n.cluster
+	n.wait(lease / 20)
+	petitions, base := n.inbox, c.committed
+	n.inbox = nil
+	var reports []*peer.Report
+	for _, p := range petitions {
+		reports = append(reports, p.report)
+	}
+	d := base.Draft()
+	ordered := c.order != nil && !errors.Is(c.order(lead, d), coordinator.ErrTooSoon)
+	lead.Step(d, n.Now(), reports)
+	n.wait(n.between(0, 5*time.Millisecond))
+	if c.term != term {
+		return false
+	}
+	if ordered {
+		c.order = nil
+	}
+	if d.Changed() {
+		next, err := base.Update(d.Encode(base.Version))
+		if err != nil {
+			panic(err)
+		}
+		c.committed = next
+		c.traceMap(base, next)
+		c.noteMap()
+	}
+	next := c.committed
+	for _, report := range reports {
+		if id := clustermap.NodeID(report.GetFrom().GetIncarnation()); lead.Grants(next, report) {
+			c.witnessed[id] = max(c.witnessed[id], report.GetSavedChanges())
+		}
+	}
+	n.wait(n.between(0, 5*time.Millisecond))
+	for _, p := range petitions {
+		p.grant = &peer.Grant{Granted: lead.Grants(next, p.report), ReplicasFit: lead.ReplicasFit()}
+		if p.report.GetVersion() < next.Version {
+			p.grant.Map = next.Encode(p.report.GetVersion())
+		}
+		p.done.raise(n.host)
+		if len(p.report.GetPreviousIncarnations()) > 0 && next.Member(clustermap.NodeID(p.report.GetPreviousIncarnations()[len(p.report.GetPreviousIncarnations())-1].GetIncarnation())) != nil {
+			c.recovering(restarting, c.nodes[p.report.GetFrom().GetIncarnation()-1], n)
+		}
+	}
+	return true
+}
+
+func (n *node) Sleep(_ context.Context, d time.Duration) { n.wait(d) }
+func (n *node) Clock() time.Time                         { return time.UnixMilli(1).Add(n.Now()) }
+func (n *node) NewLock() replication.Lock                { return &lock{host: n.host} }
+func (n *node) RenewLeaseSoon()                          { n.renewal.raise(n.host) }
+func (n *node) RecoverKeysSoon()                         { n.losses.raise(n.host) }
+
+// call runs a method on another node, as a part of some kind of recovery.
+func call[T any](n *node, id uint64, kind recovery, method func(to *node) (T, error)) (T, error) {
+	type result struct {
+		response T
+		err      error
+	}
+	to := n.cluster.nodes[id-1]
+	n.cluster.recovering(kind, n, to)
+	r, answered := ask(n.host, to.host, lease/2, true, func() (r result) {
+		r.response, r.err = method(to)
+		return r
+	})
+	if !answered {
+		r.err = replication.ErrNoAnswer
+	}
+	return r.response, r.err
+}
+
+func (n *node) Claim(_ context.Context, request *peer.ClaimRequest) (*peer.ClaimResponse, error) {
+	kind := takingOver
+	if len(request.GetClaims()) > 0 && request.GetClaims()[0].GetTarget().GetLearnerSince() != 0 {
+		kind = catchingUp
+	}
+	return call(n, request.GetTo(), kind, func(to *node) (*peer.ClaimResponse, error) { return to.HandleClaim(ctx, request) })
+}
+
+func (n *node) Compare(_ context.Context, request *peer.CompareRequest) (*peer.CompareResponse, error) {
+	return call(n, request.GetTo(), catchingUp, func(to *node) (*peer.CompareResponse, error) { return to.Replicator.HandleCompare(ctx, request) })
+}
+
+func (n *node) FinishBackfill(_ context.Context, request *peer.FinishBackfillRequest) (*peer.FinishBackfillResponse, error) {
+	return call(n, request.GetTo(), catchingUp, func(to *node) (*peer.FinishBackfillResponse, error) {
+		return to.Replicator.HandleFinishBackfill(request)
+	})
+}
+
+func (n *node) Fetch(_ context.Context, request *peer.FetchRequest) (*peer.FetchResponse, error) {
+	return call(n, request.GetTo(), healing, func(to *node) (*peer.FetchResponse, error) { return to.Replicator.HandleFetch(ctx, request) })
+}
+
+// Send sends each update apart, so that any part of a round can go missing.
+func (n *node) Send(_ context.Context, parcels []*replication.Batch, patience time.Duration) {
+	var done signal
+	waiting := 0
+	for _, parcel := range parcels {
+		to := n.cluster.nodes[parcel.To-1]
+		for i, update := range parcel.Requests {
+			update.Data, update.Write.Meta = bytes.Clone(update.Data), bytes.Clone(update.Write.Meta)
+			waiting++
+			n.start(func() {
+				if result, answered := ask(n.host, to.host, patience, true, func() error { return to.follow(&update) }); answered {
+					parcel.Results[i] = result
+				}
+				if waiting--; waiting == 0 {
+					done.raise(n.host)
+				}
+			})
+		}
+	}
+	done.await(n.host, time.Hour)
+}
+
+// follow does as a node's handler does.
+func (n *node) follow(update *wire.Request) error {
+	if update.Op == wire.OpFlush {
+		return n.store.Flush(ctx)
+	}
+	if n.rough && len(update.Data) > 0 && n.random.IntN(50) == 0 {
+		return kvstore.ErrFull
+	}
+	if err := n.HandleReplicate(store.Wait{}, update, nil); err != nil {
+		return err
+	}
+	return n.PrepareAck(ctx)
+}
+
+// contents describes a node's keys in one partition.
+func (n *node) contents(m *clustermap.Map, number int) (text string) {
+	_ = n.store.Walk(ctx, func(key string) bool { return m.PartitionOf(key) == number }, func(page []kvstore.Entry) bool {
+		for _, entry := range page {
+			pinned, err := n.store.Pin(store.Wait{}, entry.Key, store.ReadSpec{})
+			text += fmt.Sprintf("%s=%x@%v,%v ", entry.Key, pinned.Value, entry.Info.Generation, err)
+			n.engine.Unpin(pinned)
+		}
+		return true
+	})
+	return text
+}
