@@ -52,6 +52,9 @@ type Config struct {
 	// Devices names RDMA devices, as "mlx5_0" or "mlx5_0:1", or is "none". By
 	// default every active one is used.
 	Devices []string
+	// EmulateRDMA offers the one-sided protocol through UCX's emulation over TCP, for development on a machine with
+	// no RDMA device. The emulation checks no bounds, so the node then refuses to listen beyond loopback.
+	EmulateRDMA bool
 	// UCXTransports and UCXWorkers are as in the client, for the sessions that the node opens. It also offers only those transports.
 	UCXTransports []string
 	UCXWorkers    int

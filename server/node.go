@@ -13,7 +13,6 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
-	"os"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -36,10 +35,6 @@ import (
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/kvstore"
 )
-
-// emulateRMA, if set to 1, has a node offer one-sided access through UCX's
-// emulation over TCP. That checks no bounds, so it is for tests on loopback.
-const emulateRMA = "RDRAM_TEST_EMULATE_RMA"
 
 // logSubjects are the attributes that make log lines with one message distinct events, each with its own rate limit.
 var logSubjects = []string{"node", "incarnation", "reason"}
@@ -204,9 +199,9 @@ func (n *Node) open(ctx context.Context, provider memory.Provider) error {
 	host := ucx.HostConfig{MaxRegion: uint64(n.config.MaxRegion), Preference: n.config.ucx()}
 	if n.config.Security.RequireEncryption {
 		host.Devices, host.Transports = []string{ucx.NoDevices}, nil // no rkey is ever given out
-	} else if os.Getenv(emulateRMA) == "1" {
+	} else if n.config.EmulateRDMA {
 		if host.EmulateOn = addressOf(socket.Addr()); !host.EmulateOn.IsLoopback() {
-			return fmt.Errorf("%w: %s works only on loopback", ErrConfig, emulateRMA)
+			return fmt.Errorf("%w: --emulate-rdma works only on loopback", ErrConfig)
 		}
 	}
 	if n.space, err = provider.Provide(uint64(n.config.Memory)); err != nil {

@@ -65,6 +65,7 @@ func newServe() *cobra.Command {
 	flags.DurationVar(&handover, "handover-timeout", 10*time.Minute, "how long to hand keys over before stopping anyway; 0 stops at once")
 	securityFlags(command, &config.Security)
 	limitFlags(command, &config)
+	flags.BoolVar(&config.EmulateRDMA, "emulate-rdma", false, "for development, on loopback only: offer one-sided UCX through its emulation over TCP")
 	flags.BoolVar(&config.Pprof, "pprof", false, "serve profiles to admins, at /debug/pprof/NAME on the node's port")
 	newLogger = logFlags(command)
 	share(flags)

@@ -3,7 +3,6 @@ package replication
 import (
 	"errors"
 
-	"github.com/remotedram/remotedram/internal/planted"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/store"
@@ -55,7 +54,7 @@ func (n *Replicator) follow(w store.Wait, number int, r *wire.Request, c *store.
 	defer s.lock.Unlock()
 	round := position{r.Epoch, r.Sequence}
 	isNew := round != s.fence
-	accepted := n.obey(number, round) && s.copy.Holding || planted.OldEpoch && r.Epoch < n.Map().Partitions[number].Epoch
+	accepted := n.obey(number, round) && s.copy.Holding
 	if !accepted {
 		return wire.ErrMoved
 	}

@@ -8,7 +8,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/planted"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/protocol/wire"
@@ -63,9 +62,6 @@ func (n *Replicator) replicate(ctx context.Context, updates []*update) {
 			return
 		}
 		patience, began := m.Lease, n.env.Now()
-		if planted.EarlyAck {
-			patience /= 20
-		}
 		n.env.Send(ctx, batches, patience)
 		var failed bool
 		for i, batch := range batches {
@@ -168,7 +164,7 @@ func (n *Replicator) judge(u *update, from clustermap.NodeID, result error, bega
 		u.behindSince = began
 	}
 	switch l := s.lesson.Load(); {
-	case result == nil, planted.EarlyAck && u.request.Round == wire.RoundWrite:
+	case result == nil:
 		u.reached = append(u.reached, from)
 	case errors.Is(result, kvstore.ErrConflict) && !slices.Contains(u.lacking, from):
 		u.lacking = append(u.lacking, from)

@@ -3,7 +3,6 @@ package replication
 import (
 	"fmt"
 
-	"github.com/remotedram/remotedram/internal/planted"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/store"
@@ -42,7 +41,7 @@ func (n *Replicator) Resolve(w store.Wait, key string, stamp request.Attempt) (k
 		return kvstore.Generation{}, errSuperseded
 	case verdict == forgotten:
 		return kvstore.Generation{}, errForgotten
-	case verdict == notApplied, planted.NoResults:
+	case verdict == notApplied:
 		return kvstore.Generation{}, kvstore.ErrNotFound
 	default:
 		return generation, nil

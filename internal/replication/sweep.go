@@ -4,7 +4,6 @@ import (
 	"context"
 	"slices"
 
-	"github.com/remotedram/remotedram/internal/planted"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/kvstore"
@@ -62,7 +61,7 @@ func (n *Replicator) review(m *clustermap.Map, number int, crowded bool) (soon b
 	if s.spareSince == 0 {
 		s.spareSince = n.env.Now()
 	}
-	if !crowded && n.env.Now()-s.spareSince < spareLeases*m.Lease && !planted.EarlyDrop {
+	if !crowded && n.env.Now()-s.spareSince < spareLeases*m.Lease {
 		return true
 	}
 	s.spareSince = 0
@@ -76,8 +75,6 @@ func (n *Replicator) isSpare(m *clustermap.Map, number int, state copyState, cro
 	switch {
 	case !state.Holding || p.Involves(n.id) || n.mayInherit(m, p):
 		return false
-	case planted.EarlyDrop:
-		return true
 	case n.LeaseLeft() <= 0:
 		return false // the map may be out of date
 	case n.leaving.Load() && n.past.Folder != 0:

@@ -8,7 +8,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/planted"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/protocol/wire"
@@ -274,7 +273,7 @@ func (n *Replicator) isAnswered(t ticket, w *Write) bool {
 	switch verdict, generation := n.results.examine(&w.Attempt); {
 	case verdict == superseded:
 		w.Err = errSuperseded
-	case verdict == applied && !planted.NoResults:
+	case verdict == applied:
 		w.Generation, w.Err = generation, n.confirm(t)
 		if w.Put && w.Err == nil {
 			n.store.Engine().Abort(&w.Room)
@@ -312,7 +311,7 @@ func (n *Replicator) commit(ctx context.Context, writes []*Write, alone bool) {
 	}
 	failure := n.sync(ctx, &n.beforeWrites)
 	if failure == nil {
-		failure = n.store.ApplyDurably(ctx, changes, alone && !planted.NoLoneSync)
+		failure = n.store.ApplyDurably(ctx, changes, alone)
 	}
 	for _, w := range writes {
 		if failure != nil {

@@ -83,14 +83,6 @@ func NeedUCX(t testing.TB) {
 	}
 }
 
-// Environment returns the variable that a node needs to offer the path.
-func (p Path) Environment() (name, value string) {
-	if p == Emulated {
-		value = "1"
-	}
-	return "RDRAM_TEST_EMULATE_RMA", value
-}
-
 // Patience bounds a wait for something that must happen.
 const Patience = 2 * time.Minute
 
@@ -98,7 +90,7 @@ const Patience = 2 * time.Minute
 func (p Path) Start(t testing.TB, config server.Config) *server.Node {
 	t.Helper()
 	p.skipElsewhere(t)
-	t.Setenv(p.Environment())
+	config.EmulateRDMA = p == Emulated
 	config.Devices, config.Logger = []string{p.Devices}, slog.New(slog.NewTextHandler(t.Output(), nil))
 	config.StateDir = cmp.Or(config.StateDir, t.TempDir())
 	if config.Listen == "" {

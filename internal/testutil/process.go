@@ -220,12 +220,14 @@ func (p Path) ServeCommand(t testing.TB, flags ...string) *exec.Cmd {
 	t.Helper()
 	p.skipElsewhere(t)
 	args := []string{"serve", "--listen=127.0.0.1:0", "--memory=32MiB", "--devices=" + p.Devices, "--session-timeout=" + Patience.String()}
+	if p == Emulated {
+		args = append(args, "--emulate-rdma")
+	}
 	if InVM() {
 		args = append(args, "--partitions=16") // or a renewal there could outlast a short lease
 	}
 	command := exec.Command(Program(t, "rdram"), append(args, flags...)...)
-	name, value := p.Environment()
-	command.Env = append(os.Environ(), name+"="+value, "XDG_STATE_HOME="+t.TempDir())
+	command.Env = append(os.Environ(), "XDG_STATE_HOME="+t.TempDir())
 	return command
 }
 

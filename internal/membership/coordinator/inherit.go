@@ -5,7 +5,6 @@ import (
 	"slices"
 
 	"github.com/remotedram/remotedram/internal/membership/placement"
-	"github.com/remotedram/remotedram/internal/planted"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/proto/peer"
 )
@@ -141,11 +140,9 @@ func (c *Coordinator) candidates(d *clustermap.Draft, number int) (all []candida
 		}
 		complete := held.GetCompleteThrough() != nil && comparePositions(held.GetCompleteThrough(), held.GetApplied()) == 0
 		proven := complete && !d.Member(old).RolledBack && (h.kept == peer.PreviousIncarnation_KEPT_ALL || held.GetSynced())
-		all = append(all, candidate{old, h.id, held, proven || planted.TrustAnyCopy})
+		all = append(all, candidate{old, h.id, held, proven})
 	}
-	if !planted.TrustAnyCopy {
-		slices.SortStableFunc(all, func(a, b candidate) int { return compareCopies(b.Copy, a.Copy) })
-	}
+	slices.SortStableFunc(all, func(a, b candidate) int { return compareCopies(b.Copy, a.Copy) })
 	return all
 }
 

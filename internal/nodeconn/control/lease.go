@@ -6,7 +6,6 @@ import (
 
 	"github.com/remotedram/remotedram/internal/base/clock"
 	"github.com/remotedram/remotedram/internal/base/parallel"
-	"github.com/remotedram/remotedram/internal/planted"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/proto"
 )
@@ -34,7 +33,7 @@ func (l *Lease) Next(granted *proto.Lease, sent time.Duration) *Lease {
 
 // Covers reports whether a read counts that began under another lease, and has completed by now.
 func (l *Lease) Covers(began *Lease, now time.Duration) bool {
-	return l.epoch == began.epoch && now < l.end || planted.NoLeaseCheck
+	return l.epoch == began.epoch && now < l.end
 }
 
 // age returns the time since the session was opened. It includes any time for which this

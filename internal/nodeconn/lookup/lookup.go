@@ -3,7 +3,6 @@ package lookup
 import (
 	"slices"
 
-	"github.com/remotedram/remotedram/internal/planted"
 	"github.com/remotedram/remotedram/internal/protocol/layout"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -100,9 +99,6 @@ func (l *Lookup) ValueAddr() uint64 { return l.at.slot.Record + l.record.ValueOf
 
 // Confirm checks that the record was not freed or moved while its value was read.
 func (l *Lookup) Confirm() Step {
-	if planted.NoValidation {
-		return Confirmed
-	}
 	return l.readSlot(readingOwnSlot)
 }
 
@@ -235,7 +231,7 @@ func (l *Lookup) readRecord(at location, kind reading) Step {
 
 func (l *Lookup) judgeRecord() Step {
 	g := &l.table.geometry
-	live := g.Fits(l.record, l.Addr) && (planted.NoValidation || g.Live(l.record, l.Addr))
+	live := g.Fits(l.record, l.Addr) && g.Live(l.record, l.Addr)
 	switch {
 	case live && string(l.record.Key()) == l.key:
 		if l.reading == readingRecord {
@@ -245,8 +241,6 @@ func (l *Lookup) judgeRecord() Step {
 	case l.reading == readingRemembered:
 		l.table.cache.put(l.hash, location{})
 		return l.readHome()
-	case planted.NoValidation:
-		return l.scan(l.slot + 1)
 	case live:
 		// Another key has the same tag, or ours was replaced and this one took its
 		// memory. Only an unchanged slot shows which.

@@ -1,0 +1,28 @@
+// Package retry has the pauses between the tries of an operation. Every retry loop in the project uses it, so
+// that all of them back off in the same way.
+package retry
+
+import (
+	"context"
+	"time"
+
+	"github.com/cenkalti/backoff/v5"
+)
+
+// Backoff yields the pauses of one retry loop. It is not safe for concurrent use.
+type Backoff = backoff.ExponentialBackOff
+
+// NewBackoff returns pauses whose mean starts at first and doubles up to limit. Each is between half and one and a
+// half times its mean, at random, so that callers who failed together do not try again together.
+func NewBackoff(first, limit time.Duration) Backoff {
+	return Backoff{InitialInterval: min(first, limit), MaxInterval: limit, Multiplier: 2, RandomizationFactor: 0.5}
+}
+
+// Sleep waits for d, or until ctx ends. It returns ctx's error, which is nil if ctx is still live.
+func Sleep(ctx context.Context, d time.Duration) error {
+	select {
+	case <-time.After(d):
+	case <-ctx.Done():
+	}
+	return ctx.Err()
+}
