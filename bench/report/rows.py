@@ -1,4 +1,4 @@
-"""What the benchmarks saved, and how its numbers are written."""
+"""Reads the rows that bench/compare saved, and formats their numbers."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ KIB, MIB = 1 << 10, 1 << 20
 
 
 class Figure(NamedTuple):
-    """Times are in nanoseconds."""
+    """One contestant's result. The rate is in keys per second, latencies in ns per call, and CPU times in ns per key."""
 
     rate: float
     p50: float
@@ -20,6 +20,8 @@ class Figure(NamedTuple):
 
 
 class Row(NamedTuple):
+    """One workload, with each contestant's figure by name. `table` may end in a transport, as in "idle shm"."""
+
     table: str
     op: str
     size: int
@@ -36,9 +38,11 @@ class Row(NamedTuple):
     @property
     def work(self) -> str:
         shape = {f"{self.clients} clients": self.clients > 1, f"batches of {self.batch}": self.batch > 1, "Zipf": self.zipf}
-        return ", ".join([f"{size_text(self.size)} {self.op}", *(text for text, applies in shape.items() if applies)])
+        details = [text for text, applies in shape.items() if applies] + self.table.split()[1:]
+        return ", ".join([f"{size_text(self.size)} {self.op}", *details])
 
     def best_peer(self, socket: str = "", store: str | tuple[str, ...] = ("Valkey", "memcached")) -> str:
+        """Returns the name of the competitor's configuration with the highest rate, among those of this store and socket."""
         return max((name for name in self.figures if name.startswith(store) and name.endswith(socket)), key=self.rate)
 
     def rate(self, name: str) -> float:
@@ -72,6 +76,10 @@ def size_text(size: int) -> str:
 
 def time_text(nanoseconds: float) -> str:
     return f"{number(nanoseconds / 1e6)} ms" if nanoseconds >= 1e6 else f"{number(nanoseconds / 1e3)} µs"
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "**missed**"
 
 
 def markdown(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
