@@ -1,11 +1,11 @@
-# Three secured nodes with disks. See docs/deploy.md for the image and the secret.
+# A secured cluster of three nodes with data folders. docs/deploy.md says how to make the image and the secret.
 apiVersion: v1
 kind: Service
 metadata:
   name: remotedram
 spec:
   clusterIP: None
-  # Nodes must find each other before any is ready.
+  # Nodes must find each other before any of them is ready.
   publishNotReadyAddresses: true
   selector: {app: remotedram}
   ports:
@@ -35,7 +35,7 @@ spec:
     metadata:
       labels: {app: remotedram}
     spec:
-      # Longer than --handover-timeout, and the saving that follows it.
+      # Long enough for --handover-timeout, and for saving the remaining keys to disk afterwards.
       terminationGracePeriodSeconds: 1200
       enableServiceLinks: false
       securityContext: {runAsNonRoot: true, runAsUser: 65532, fsGroup: 65532}
@@ -46,8 +46,9 @@ spec:
               labelSelector:
                 matchLabels: {app: remotedram}
       initContainers:
-        # DNS may lack a new pod's name for a while, or still have the address of the pod before it. A node looks its
-        # name up once, so this waits for several right answers in a row, which may come from different caches.
+        # DNS may lack a new pod's name for a while, or still have the previous pod's address. A node resolves its
+        # own name only once, so this container first waits until DNS is right. It wants several right answers in a
+        # row, because the answers may come from different caches.
         - name: await-own-name
           image: remotedram
           imagePullPolicy: IfNotPresent
@@ -93,7 +94,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
-            # Where the node notes that its disk has failed, for the container's next start.
+            # The node records a disk failure in this folder, so that the container's next start knows about it.
             - {name: XDG_STATE_HOME, value: /run/remotedram}
           ports:
             - {name: rdram, containerPort: 7400}

@@ -1,4 +1,4 @@
-# A job for each cluster. Make its token with: rdram token secrets prometheus >prometheus.token
+# Use one job for each cluster. Make the job's token with: rdram token secrets prometheus >prometheus.token
 rule_files: [alerts.yaml]
 scrape_configs:
   - job_name: remotedram

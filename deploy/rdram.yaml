@@ -1,4 +1,4 @@
-# The keys are the flags of `rdram serve --help`.
+# Each key is a flag that `rdram serve --help` lists.
 listen: node1:7400
 memory: 64GiB
 data-dir: /var/lib/remotedram

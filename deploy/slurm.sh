@@ -4,10 +4,10 @@
 #
 #   RDRAM_MEMORY=64GiB BACKUP=keys.rdram sbatch --nodes=3 slurm.sh srun --overlap python train.py
 #
-# All hosts must have rdram on their PATH, and see the folder that the job starts in. Other flags of
-# `rdram serve` are set likewise. PORT keeps apart jobs that share hosts.
+# All hosts must have rdram on their PATH, and see the folder that the job starts in. Set other flags of
+# `rdram serve` through variables, like RDRAM_MEMORY above. Give jobs that share hosts different values of PORT.
 #
-# BACKUP names a file that hands the keys from one job to the next. Five minutes before the time limit, Slurm sends
+# BACKUP names a file that carries the keys from one job to the next. Five minutes before the time limit, Slurm sends
 # this script SIGUSR1. The command then gets that signal and GRACE seconds to end, which leaves time to save the keys.
 set -euo pipefail
 [ $# -gt 0 ] || { echo "usage: sbatch --nodes=N slurm.sh COMMAND..." >&2; exit 2; }
@@ -17,7 +17,7 @@ nodes='' command='' warned=''
 
 running() { kill -0 "$1" 2>/dev/null; }
 
-# await PID SECONDS fails if the process still runs after that time.
+# await PID SECONDS waits for a process to end, and fails if it is still running after SECONDS.
 await() {
   local deadline=$((SECONDS + $2))
   while running "$1"; do
@@ -26,14 +26,14 @@ await() {
   done
 }
 
-# stop PID SECONDS gives a process that time to end by itself, and then ends it.
+# stop PID SECONDS gives a process SECONDS to end by itself. It then sends SIGTERM, and SIGKILL 10 s later.
 stop() {
   await "$1" "$2" || kill -TERM "$1" 2>/dev/null || true
   await "$1" 10 || kill -KILL "$1" 2>/dev/null || true
 }
 
-# srun answers SIGTERM by killing its tasks. So the nodes are stopped by the end of their input instead, which lets
-# them save their keys to their data folders.
+# srun answers SIGTERM by killing its tasks. So the nodes are stopped by closing their standard input instead,
+# which lets them save their keys to their data folders.
 # shellcheck disable=SC2317,SC2329 # the trap calls it
 clean_up() {
   [ -z "$command" ] || stop "$command" 0
@@ -51,7 +51,7 @@ addresses=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed "s/\$/:$port/" |
 unset RDRAM_TOKEN RDRAM_ADDR_FILE
 export RDRAM_ADDR=$addresses RDRAM_TLS_CA=$folder/ca.pem RDRAM_TOKEN_FILE=$folder/admin.token
 
-# All nodes stop together, so none has another to hand its keys to.
+# The handover timeout is 0 because all nodes stop together, so no node is left to take over the keys.
 mkfifo "$folder/input"
 # shellcheck disable=SC2016 # each host's own shell expands its name
 srun --overlap --nodes="$hosts" --ntasks="$hosts" --ntasks-per-node=1 --cpu-bind=none --input=all \
@@ -74,7 +74,8 @@ if [ -n "$warned" ]; then
   exit 1
 fi
 
-# A shell runs no trap while a command is in the foreground, but a signal does interrupt wait.
+# The command runs in the background, because a shell runs no trap during a foreground command. A signal does
+# interrupt wait.
 "$@" <&0 3>&- &
 command=$!
 [ -n "$warned" ] || wait "$command" || true
