@@ -1,9 +1,27 @@
-// Package coordinator is what the leader decides: who holds a lease, and the next map.
+// Package coordinator makes the Raft leader's decisions: which nodes get a lease, and what the next cluster map is.
 //
-// It has no I/O and no clock. The leader gives it the reports that have arrived, commits the map
-// that it returns through Raft, proves that it still leads, and only then grants those reports
-// their leases. A lease runs from when its report was sent, so no later than the step that
-// heard it, and no later than the next leader's first step.
+// It is a state machine with no I/O, no clock and no locks. One goroutine of the leader, in package membership,
+// drives it in a loop:
+//
+//  1. It starts a [clustermap.Draft], and applies to it the admin commands that have arrived (admin.go).
+//  2. It passes the nodes' reports and the time to [Coordinator.Step], which makes further changes to the draft.
+//     A report is a node's request for a lease, and also carries all that the node has to tell the leader.
+//  3. It commits the draft through Raft, if the draft has changed.
+//  4. It has a majority of the voters confirm that it still leads.
+//  5. Only then does it grant a lease to each report for which [Coordinator.Grants] is true.
+//
+// # Invariants
+//
+//   - A node is marked down only after every lease that it may have has run out. A lease runs from when its report
+//     was sent. So it began no later than the step that handled the report, and no later than the election of the
+//     next leader. It is therefore safe to count from those two moments, without comparing two nodes' clocks.
+//   - A primary is replaced only once it is down, or has reported that it has released the partition.
+//   - Every replica of a partition has every acknowledged write. A change that may break this sets
+//     [clustermap.Map.LastLossVersion].
+//   - Reports can arrive late, twice or out of order. What a report says about a partition is therefore checked
+//     against the partition's present epoch or version before it is acted on.
+//
+// The list of places to change for a new field of a policy is at [clustermap.Policy].
 package coordinator
 
 import (
@@ -16,336 +34,120 @@ import (
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
-// Coordinator serves one term of one leader. Drop it once a commit fails.
+// Coordinator is what one leader knows, beyond the map, during one Raft term. It assumes that each draft that it has
+// changed gets committed, so the caller must discard it when a commit fails. It is not safe for concurrent use.
+//
+// All times are readings of the leader's clock.
 type Coordinator struct {
-	heard map[clustermap.NodeID]time.Duration
-	// renewed is when each node last got a lease between two steps.
-	renewed map[clustermap.NodeID]time.Duration
-	// inEra has the nodes whose maps are of this era, and which therefore run its Raft.
+	// now is the time of the latest step.
+	now time.Duration
+	// listeningSince is when this leader was elected, or last resumed after a stall. It cannot know who asked for
+	// a lease before then, so it assumes that every node did.
+	listeningSince time.Duration
+
+	// latest has each member's latest report, and heardAt the time of the last step that accepted one from it.
+	latest  latestReports
+	heardAt map[clustermap.NodeID]time.Duration
+	// renewedAt is when each node last got a lease between two steps.
+	renewedAt map[clustermap.NodeID]time.Duration
+	// inEra is true for the nodes that have a map of the current era, and therefore run this era's Raft server.
 	inEra map[clustermap.NodeID]bool
-	// shunned is when each node was last reported as unable to learn.
-	shunned map[clustermap.NodeID]time.Duration
-	// Any node may have been granted a lease up to listening.
-	listening, last time.Duration
-	// planned is the version that placement last found nothing to do in.
-	planned uint64
-	// unservedSince is a version of the map that has every change by which a partition has lost its last live replica.
-	unservedSince uint64
-	// lossy has the partitions with lost keys, as of version lossyIn.
-	lossy   []int
-	lossyIn uint64
-	// latest has each member's latest report, and hungAt when its hung disk last cost it its lease.
-	latest map[clustermap.NodeID]*peer.Report
+	// excludedAt is when each node was last found unable to take a partition.
+	excludedAt map[clustermap.NodeID]time.Duration
+	// hungAt has the nodes that are being failed over because of a hung disk, and when that was last decided.
 	hungAt map[clustermap.NodeID]time.Duration
-	// weighing has when the room for each node's handover, or for more replicas, was first asked about.
-	weighing map[clustermap.NodeID]time.Duration
-	repair   repairEstimate
-	succession
+	// askedAt has when each pending capacity check began. See pollFreshReports.
+	askedAt map[clustermap.NodeID]time.Duration
+
+	// plannedVersion is the last version of the map in which placement found nothing to do.
+	plannedVersion uint64
+	// lastDownVersion is the version of the draft when a member was last marked down, or at the term's first step.
+	// A node that has this version knows of every partition that is without a live replica.
+	lastDownVersion uint64
+	// lossy caches the numbers of the partitions that have lost keys in version lossyVersion of the map.
+	lossy        []int
+	lossyVersion uint64
+
+	restarts
+	repair repairEstimate
 	quotas quotas
 }
 
-// New starts a term. now is after the election. saved has the least number of changes that the data folder of each incarnation is known to have had.
+// New returns the coordinator for a new term. now must have been read after the election. saved is what the voters
+// remember of each incarnation's data folder: the number of changes that the folder is known to have reached.
 func New(now time.Duration, saved map[clustermap.NodeID]uint64) *Coordinator {
 	c := &Coordinator{
-		heard: map[clustermap.NodeID]time.Duration{}, inEra: map[clustermap.NodeID]bool{}, shunned: map[clustermap.NodeID]time.Duration{},
-		renewed:   map[clustermap.NodeID]time.Duration{},
-		listening: now, last: now, latest: map[clustermap.NodeID]*peer.Report{}, hungAt: map[clustermap.NodeID]time.Duration{},
-		weighing:   map[clustermap.NodeID]time.Duration{},
-		succession: succession{heirs: map[clustermap.NodeID]heir{}, ended: map[clustermap.NodeID]bool{}, saved: map[clustermap.NodeID]uint64{}},
-		quotas:     quotas{reports: map[clustermap.NodeID]*peer.Report{}, totals: map[string]total{}},
+		now: now, listeningSince: now, latest: latestReports{}, inEra: map[clustermap.NodeID]bool{},
+		heardAt: map[clustermap.NodeID]time.Duration{}, renewedAt: map[clustermap.NodeID]time.Duration{},
+		excludedAt: map[clustermap.NodeID]time.Duration{}, hungAt: map[clustermap.NodeID]time.Duration{},
+		askedAt:  map[clustermap.NodeID]time.Duration{},
+		restarts: restarts{restartedAs: map[clustermap.NodeID]restart{}, ended: map[clustermap.NodeID]bool{}, saved: map[clustermap.NodeID]uint64{}},
+		quotas:   quotas{reports: map[clustermap.NodeID]*peer.Report{}, totals: map[string]quotaTotal{}},
 	}
 	maps.Copy(c.saved, saved)
 	return c
 }
 
-// Found returns the first map of a cluster, from settings and members in an empty one.
-func Found(settings clustermap.Map, members []clustermap.Member, partitions int) *clustermap.Map {
-	settings.Partitions = make([]clustermap.Partition, partitions)
-	d := settings.Draft()
-	for _, member := range members {
-		d.SetMember(member)
-	}
-	all := make([]int, partitions)
-	for number := range all {
-		all[number] = number
-	}
-	placement.Bear(d, all)
-	return d.Map
-}
-
-// Step changes the draft as the reports, which all arrived before now, and the time require.
+// Step changes the draft as the reports and the passing of time require. All the reports must have arrived before
+// now. The leader calls Step regularly even when it has no reports, since that is how silent nodes are noticed.
+//
+// The order matters. Reports come first, so that a node that has just reported is not marked down. The partitions of
+// the nodes that are down are reassigned next, which may leave those nodes with nothing, so that they can be removed.
+// Placement runs last, on the final list of members.
 func (c *Coordinator) Step(d *clustermap.Draft, now time.Duration, reports []*peer.Report) {
-	// A leader that was itself held up cannot tell who was silent.
-	if now-c.last > d.Lease/2 {
-		c.listening = now
+	// A leader that was itself stalled cannot tell which nodes were silent meanwhile.
+	if now-c.now > d.Lease/2 {
+		c.listeningSince = now
 	}
-	c.last = now
+	c.now = now
 	c.findLossy(d.Map)
 	for _, report := range reports {
-		c.hear(d, report)
+		c.handleReport(d, report)
 	}
-	c.expire(d, now)
-	c.inherit(d)
-	c.failOver(d, now)
-	c.bury(d)
-	c.dismiss(d)
-	c.beginHandovers(d)
+	c.expire(d)
+	c.recoverPartitions(d)
+	c.failOver(d)
+	c.removeRestarted(d)
+	c.removeDeparted(d)
+	c.beginDrains(d)
 	c.adjustReplicas(d)
-	if d.Version != c.planned && !c.awaitsInheritance(d) {
-		c.refill(d)
-		if placement.Plan(d, c.fallbacks(d.Map)); !d.Changed() {
-			c.planned = d.Version
+	if d.Version != c.plannedVersion && !c.restartPending(d.Map) {
+		c.resetLostCache(d)
+		placement.Plan(d, c.latest.fallbacks(d.Map))
+		if !d.Changed() {
+			c.plannedVersion = d.Version
 		}
 	}
 	c.helpRepair(d)
 }
 
-// Grants reports whether a report gets a lease, once the step that heard it has led to a map.
+// Grants reports whether the sender of a report may have a lease under the map m. Either a step must have handled
+// the report, or the caller must record the lease with [Coordinator.NoteRenewal].
 func (c *Coordinator) Grants(m *clustermap.Map, report *peer.Report) bool {
 	id := sender(report)
-	return m.Up(id) && !c.ended[id] && !c.withholds(m, report)
+	return m.Up(id) && !c.ended[id] && !c.ignoresForHungDisk(m, report)
 }
 
-// NoteRenewal is for a lease that is granted between two steps, to a report that arrived before now.
-// That lease is waited out even if the next step does not hear the report.
-func (c *Coordinator) NoteRenewal(id clustermap.NodeID, now time.Duration) { c.renewed[id] = now }
+// NoteRenewal records a lease that is granted between two steps, to a report that arrived before now. The node is
+// then not marked down until that lease has run out, even if no step ever sees the report.
+func (c *Coordinator) NoteRenewal(id clustermap.NodeID, now time.Duration) { c.renewedAt[id] = now }
 
-func sender(report *peer.Report) clustermap.NodeID {
-	return clustermap.NodeID(report.GetFrom().GetIncarnation())
-}
-
-func (c *Coordinator) hear(d *clustermap.Draft, report *peer.Report) {
-	id := sender(report)
-	if c.ended[id] || isTwin(d.Map, report) {
-		return
-	}
-	c.noteHungDisk(d.Map, report)
-	newcomer := d.Member(id) == nil
-	if c.withholds(d.Map, report) || !admit(d, report) {
-		return
-	}
-	c.heard[id] = c.last
-	c.inEra[id] = c.inEra[id] || report.GetVersion() != 0 && clustermap.EraOf(report.GetVersion()) == d.Era()
-	if c.latest[id] == nil {
-		c.notePast(d, report, newcomer)
-	}
-	c.saved[id] = max(c.saved[id], report.GetSavedChanges())
-	// Reports may overtake each other.
-	if report.GetVersion() >= c.latest[id].GetVersion() {
-		c.latest[id] = report
-	}
-	follow(d, id, report)
-	c.followLosses(d, id, report)
-	c.quotas.set(id, report)
-	c.shun(d, id, report.GetStalledLearners())
-	if report.GetDiskHung() {
-		c.shunMember(d, id)
-	}
-}
-
-// Described returns member with what its node says of itself.
-func Described(member clustermap.Member, node *peer.Identity) clustermap.Member {
-	member.ID, member.Capacity = clustermap.NodeID(node.GetIncarnation()), max(node.GetCapacity(), 1)
-	member.Address, member.Zone, member.Host = node.GetAddress(), node.GetZone(), node.GetHost()
-	member.Durable, member.Folder = node.GetDurable(), node.GetFolder()
-	return member
-}
-
-// admit reports whether a report's sender is a member, or has become one.
-func admit(d *clustermap.Draft, report *peer.Report) bool {
-	member := clustermap.Member{ID: sender(report)}
-	if known := d.Member(member.ID); known != nil {
-		member = *known
-	} else if member.ID == 0 || slices.Contains(d.Removed, member.ID) || len(d.Members) == clustermap.MaxMembers {
-		return false
-	}
-	member = Described(member, report.GetFrom())
-	member.Down, member.Leaving = false, member.Leaving || report.GetLeaving()
-	d.SetMember(member)
-	return true
-}
-
-// follow acts on what a primary says of its partitions. Reports may be late, so each mark is checked.
-func follow(d *clustermap.Draft, id clustermap.NodeID, report *peer.Report) {
-	current := func(mark *peer.PartitionEpoch) (int, *clustermap.Partition) {
-		if number := int(mark.GetPartition()); number < len(d.Partitions) {
-			if p := &d.Partitions[number]; p.Primary() == id && p.Epoch == mark.GetEpoch() {
-				return number, p
-			}
-		}
-		return 0, nil
-	}
-	for _, mark := range report.GetBackfilled() {
-		if number, p := current(mark); p != nil && p.Learner != 0 && p.LearnerSince == mark.GetLearnerSince() {
-			p = d.Edit(number)
-			p.Replicas, p.Learner, p.LearnerSince = append(p.Replicas, p.Learner), 0, 0
-		}
-	}
-	for _, mark := range report.GetReleased() {
-		// It never serves that epoch again, so there must be a new one, if only for itself.
-		if number, p := current(mark); p != nil && d.Up(p.Successor) {
-			d.Promote(number, p.Successor)
-		} else if p != nil {
-			d.Promote(number, id)
-		}
-	}
-	for _, number := range report.GetDamaged() {
-		retire(d, int(number), id)
-	}
-	for _, accused := range report.GetFailingBackups() {
-		for number := range d.Partitions {
-			// A late report may be about a backup that has since been dropped, and has caught up again.
-			p := &d.Partitions[number]
-			if p.Primary() == id && p.ChangedVersion <= report.GetVersion() && clustermap.NodeID(accused) != id && accused != 0 {
-				d.Drop(number, clustermap.NodeID(accused))
-			}
-		}
-	}
-}
-
-// retire takes a damaged replica out of a partition, if another is up. Placement then has that one copied.
-func retire(d *clustermap.Draft, number int, id clustermap.NodeID) {
-	if number >= len(d.Partitions) || !d.Partitions[number].Has(id) {
-		return
-	}
-	p := &d.Partitions[number]
-	switch other := slices.IndexFunc(p.Replicas, func(other clustermap.NodeID) bool { return other != id && d.Up(other) }); {
-	case other < 0:
-	case p.Primary() != id:
-		d.Drop(number, id)
-	case p.Successor == 0:
-		d.Edit(number).Successor = p.Replicas[other]
-	}
-}
-
-// followLosses keeps the map's word on lost keys in step with a primary's.
-func (c *Coordinator) followLosses(d *clustermap.Draft, id clustermap.NodeID, report *peer.Report) {
-	for _, number := range report.GetLossy() {
-		if int(number) >= len(d.Partitions) {
-			continue
-		}
-		if p := &d.Partitions[number]; p.Primary() == id && report.GetVersion() >= p.Epoch && p.Loss == clustermap.NoLoss {
-			d.Edit(int(number)).Loss = clustermap.LossFound
-		}
-	}
-	for _, number := range c.lossy {
-		// A report has its partitions in order.
-		_, stillLossy := slices.BinarySearch(report.GetLossy(), uint32(number))
-		if p := &d.Partitions[number]; p.Primary() == id && report.GetVersion() >= p.ChangedVersion && !stillLossy {
-			d.Edit(number).Loss = clustermap.NoLoss
-		}
-	}
-}
-
-// findLossy brings the list of partitions with lost keys up to date.
-func (c *Coordinator) findLossy(m *clustermap.Map) {
-	if c.lossyIn == m.Version {
-		return
-	}
-	c.lossy, c.lossyIn = nil, m.Version
-	for number := range m.Partitions {
-		if m.Partitions[number].Loss != clustermap.NoLoss {
-			c.lossy = append(c.lossy, number)
-		}
-	}
-}
-
-// shun takes from a primary the learners that it cannot teach, and gives them nothing new for a while.
-func (c *Coordinator) shun(d *clustermap.Draft, primary clustermap.NodeID, stalled []uint64) {
-	for _, id := range stalled {
-		learner := clustermap.NodeID(id)
-		if d.Member(learner) == nil {
-			continue
-		}
-		c.shunMember(d, learner)
-		for number := range d.Partitions {
-			if p := &d.Partitions[number]; p.Primary() == primary && p.Learner == learner {
-				d.Drop(number, learner)
-			}
-		}
-	}
-}
-
-func (c *Coordinator) shunMember(d *clustermap.Draft, id clustermap.NodeID) {
-	member := *d.Member(id)
-	member.Excluded, c.shunned[id] = true, c.last
-	d.SetMember(member)
-}
-
-// shunLeases is how many leases a node stays shunned for.
-const shunLeases = 6
-
-func (c *Coordinator) expire(d *clustermap.Draft, now time.Duration) {
-	for _, member := range d.Members {
-		wasDown := member.Down
-		member.Down = wasDown || now-max(c.heard[member.ID], c.renewed[member.ID], c.listening) > clustermap.WithClockMargin(d.Lease)
-		member.Excluded = member.Excluded && now-max(c.shunned[member.ID], c.listening) < shunLeases*d.Lease
-		d.SetMember(member)
-		if member.Down != wasDown || c.unservedSince == 0 {
-			c.unservedSince = d.Version
-		}
-	}
-}
-
-// failOver drops the replicas that are down, wherever another is known to be well.
-// If none is, all stay: any may come back, and each has every acknowledged write.
-func (c *Coordinator) failOver(d *clustermap.Draft, now time.Duration) {
-	var down, well = map[clustermap.NodeID]bool{}, map[clustermap.NodeID]bool{}
-	for _, member := range d.Members {
-		if heard, ever := c.heard[member.ID]; member.Down {
-			down[member.ID] = true
-		} else {
-			well[member.ID] = ever && now-heard < d.Lease/2
-		}
-	}
-	for number := 0; number < len(d.Partitions) && len(down) > 0; number++ {
-		p := d.Partitions[number]
-		// With no replica up, nobody can teach a learner.
-		if down[p.Learner] || p.Learner != 0 && d.Live(&p) == 0 {
-			d.Drop(number, p.Learner)
-		}
-		survivor := slices.IndexFunc(p.Replicas, func(id clustermap.NodeID) bool { return well[id] })
-		if survivor < 0 {
-			continue
-		}
-		replicas := slices.Clone(p.Replicas)
-		if down[replicas[0]] {
-			d.Promote(number, replicas[survivor])
-		}
-		for _, id := range replicas {
-			if down[id] {
-				d.Drop(number, id)
-			}
-		}
-	}
-}
-
-// dismiss removes the nodes that have left, and those whose address another has taken.
-func (c *Coordinator) dismiss(d *clustermap.Draft) {
-	for _, member := range slices.Clone(d.Members) {
-		// It may be about to inherit.
-		left := member.Leaving && (member.Down || !member.Voter && !c.awaitsInheritance(d)) && !d.HasPartitionsOn(member.ID)
-		// Its data folder has its vote, which a restart of the cluster may need.
-		left = left && (!member.Voter || member.Folder == 0)
-		replaced := member.Down && slices.ContainsFunc(d.Members, func(other clustermap.Member) bool {
-			return other.Address == member.Address && c.heard[other.ID] > c.heard[member.ID] && !other.Down
-		})
-		// Its data folder may yet come back, at any address.
-		if left || replaced && (!member.Durable || !d.HasPartitionsOn(member.ID)) {
-			c.remove(d, member.ID)
-		}
-	}
-}
-
+// remove takes a member out of the map for good, and forgets it. Its entry in ended stays, so that its late reports
+// are still ignored.
 func (c *Coordinator) remove(d *clustermap.Draft, id clustermap.NodeID) {
 	d.RemoveMember(id)
-	delete(c.heard, id)
-	delete(c.renewed, id)
-	delete(c.inEra, id)
-	delete(c.shunned, id)
-	delete(c.heirs, id)
-	delete(c.saved, id)
 	delete(c.latest, id)
+	delete(c.heardAt, id)
+	delete(c.renewedAt, id)
+	delete(c.inEra, id)
+	delete(c.excludedAt, id)
 	delete(c.hungAt, id)
-	delete(c.weighing, id)
+	delete(c.askedAt, id)
+	delete(c.restartedAs, id)
+	delete(c.saved, id)
+}
+
+// anyUp reports whether test is true for some member that is up.
+func anyUp(m *clustermap.Map, test func(clustermap.NodeID) bool) bool {
+	return slices.ContainsFunc(m.Members, func(member clustermap.Member) bool { return !member.Down && test(member.ID) })
 }

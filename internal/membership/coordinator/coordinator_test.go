@@ -10,12 +10,12 @@ import (
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
-// term is a leader of nodes 1 to n, with a lease of one second.
+// term is one term of a leader, with its committed map and its clock. The nodes are 1 to n, and a lease is one second.
 type term struct {
 	*Coordinator
 	m   *clustermap.Map
 	now time.Duration
-	// describe adds to each report.
+	// describe, if set, fills in further fields of each report.
 	describe func(*peer.Report)
 }
 
@@ -27,7 +27,7 @@ func newTerm(nodes, replicas int) *term {
 	return &term{Coordinator: New(0, nil), m: Found(clustermap.Map{Replicas: replicas, Lease: time.Second}, members, 12)}
 }
 
-// run steps every 100 ms, hearing from these nodes.
+// run takes steps 100 ms apart, each with a report from every node in ids.
 func (t *term) run(steps int, ids ...uint64) {
 	for range steps {
 		var reports []*peer.Report
@@ -44,7 +44,7 @@ func (t *term) run(steps int, ids ...uint64) {
 	}
 }
 
-// drain repeats the order, as its sender does, until the leader has fresh reports from these nodes.
+// drain gives the command twice, as its sender would, with fresh reports from the nodes in ids in between.
 func (t *term) drain(id clustermap.NodeID, ids ...uint64) (*clustermap.Draft, error) {
 	_ = t.Drain(t.m.Draft(), id, true)
 	t.run(1, ids...)
@@ -56,10 +56,12 @@ func TestALeaseIsWaitedOutAndAStalledLeaderBlamesNobody(t *testing.T) {
 	lead := newTerm(3, 2)
 	lead.run(11, 1, 2)
 	lead.now += time.Minute
-	if lead.run(12, 1, 2); !lead.m.Up(3) {
+	lead.run(12, 1, 2)
+	if !lead.m.Up(3) {
 		t.Fatal("a node is down before its lease was waited out")
 	}
-	if lead.run(1, 1, 2); lead.m.Up(3) || lead.m.HasPartitionsOn(3) {
+	lead.run(1, 1, 2)
+	if lead.m.Up(3) || lead.m.HasPartitionsOn(3) {
 		t.Fatal("a silent node is still in use")
 	}
 }
@@ -68,13 +70,15 @@ func TestReplicasThatFallSilentTogetherAreAllKept(t *testing.T) {
 	lead := newTerm(3, 2)
 	shared := slices.IndexFunc(lead.m.Partitions, func(p clustermap.Partition) bool { return !p.Has(1) })
 	lead.run(2, 1, 2)
-	if lead.run(30, 1); len(lead.m.Partitions[shared].Replicas) != 2 {
+	lead.run(30, 1)
+	if len(lead.m.Partitions[shared].Replicas) != 2 {
 		t.Fatalf("the partition is %+v", lead.m.Partitions[shared])
 	}
 	if err := Remove(lead.m.Draft(), 3); err == nil {
 		t.Fatal("a node with the last copy of some keys could be removed")
 	}
-	if lead.run(1, 1, 3); !slices.Equal(lead.m.Partitions[shared].Replicas, []clustermap.NodeID{3}) {
+	lead.run(1, 1, 3)
+	if !slices.Equal(lead.m.Partitions[shared].Replicas, []clustermap.NodeID{3}) {
 		t.Fatalf("the partition is %+v", lead.m.Partitions[shared])
 	}
 }
@@ -87,7 +91,8 @@ func TestANodeWhoseKeysWereGivenUpStaysOut(t *testing.T) {
 		t.Fatalf("%+v: %v", accepted, err)
 	}
 	lead.m = d.Map
-	if lead.run(1, 1, 2, 3); lead.m.Member(3) != nil {
+	lead.run(1, 1, 2, 3)
+	if lead.m.Member(3) != nil {
 		t.Fatal("the node came back")
 	}
 }
@@ -112,7 +117,8 @@ func TestVotersAreChosenAndReplaced(t *testing.T) {
 		d := lead.m.Draft()
 		if c.drain != 0 {
 			var err error
-			if d, err = lead.drain(c.drain, heard...); err != nil {
+			d, err = lead.drain(c.drain, heard...)
+			if err != nil {
 				t.Fatal(err)
 			}
 		}
@@ -147,7 +153,7 @@ func TestNoVoterIsAddedThatCouldCostTheQuorum(t *testing.T) {
 	}
 }
 
-func TestALearnerThatCannotLearnIsPassedOverForAWhile(t *testing.T) {
+func TestAStalledLearnerIsExcludedForAWhile(t *testing.T) {
 	lead := newTerm(4, 2)
 	lead.run(20, 1, 2, 3)
 	learns := func(primary, learner clustermap.NodeID) bool {
@@ -157,15 +163,17 @@ func TestALearnerThatCannotLearnIsPassedOverForAWhile(t *testing.T) {
 	primary, learner := lead.m.Partitions[number].Primary(), lead.m.Partitions[number].Learner
 	d := lead.m.Draft()
 	lead.Step(d, lead.now, []*peer.Report{{StalledLearners: []uint64{uint64(learner)}, From: &peer.Identity{Incarnation: uint64(primary)}}})
-	if lead.m = d.Map; learns(primary, learner) || lead.m.Partitions[number].Learner == 0 {
+	lead.m = d.Map
+	if learns(primary, learner) || lead.m.Partitions[number].Learner == 0 {
 		t.Fatalf("the partition is %+v", lead.m.Partitions[number])
 	}
-	if lead.run(10*shunLeases, 1, 2, 3); lead.m.Member(learner).Excluded {
-		t.Fatal("the node is shunned for good")
+	lead.run(10*excludeLeases, 1, 2, 3)
+	if lead.m.Member(learner).Excluded {
+		t.Fatal("the node is excluded for good")
 	}
 }
 
-func TestALateAccusationDropsNoBackup(t *testing.T) {
+func TestALateFailureReportDropsNoBackup(t *testing.T) {
 	lead := newTerm(2, 2)
 	number := slices.IndexFunc(lead.m.Partitions, func(p clustermap.Partition) bool { return p.Primary() == 1 })
 	changed := lead.m.Partitions[number].ChangedVersion

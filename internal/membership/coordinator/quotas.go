@@ -5,48 +5,59 @@ import (
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
-// quotas sums up what the members that are up have reported of each.
+// quotas adds up how much of each quota the cluster uses. A quota limits a prefix across all nodes, but a node knows
+// only the bytes that it has as a primary. So it reports those, and learns the other nodes' sum with its lease.
+//
+// The totals are updated as each report arrives, so that answering a node needs no pass over all the others.
 type quotas struct {
-	// up counts those members in the map of a version, and epoch is its latest. An older
-	// report may count a partition that another node now counts too.
-	version, epoch uint64
-	up             int
-	reports        map[clustermap.NodeID]*peer.Report
-	totals         map[string]total
+	// version is the version of the map that epoch and up were last computed from.
+	version uint64
+	// epoch is the highest epoch of any partition. A report from an older map is not counted, since it may include
+	// a partition that the new primary now counts too.
+	epoch uint64
+	// up is the number of members that are up.
+	up int
+	// reports has the report of each member that is included in totals, which is by prefix.
+	reports map[clustermap.NodeID]*peer.Report
+	totals  map[string]quotaTotal
 }
 
-type total struct {
+// quotaTotal is the reported use of one quota, and the number of nodes that have reported it.
+type quotaTotal struct {
 	bytes     int64
 	reporters int
 }
 
+// add adds a report's usage to the totals if sign is 1, and subtracts it if sign is -1.
 func (q *quotas) add(report *peer.Report, sign int) {
 	for _, use := range report.GetQuotaUsage() {
 		prefix := string(use.GetPrefix())
-		t := q.totals[prefix]
-		if q.totals[prefix] = (total{t.bytes + int64(sign)*use.GetBytes(), t.reporters + sign}); t.reporters+sign == 0 {
+		total := q.totals[prefix]
+		total.bytes += int64(sign) * use.GetBytes()
+		total.reporters += sign
+		q.totals[prefix] = total
+		if total.reporters == 0 {
 			delete(q.totals, prefix)
 		}
 	}
 }
 
+// set replaces a node's contribution to the totals. A report that is nil, oversized or outdated only removes it.
 func (q *quotas) set(id clustermap.NodeID, report *peer.Report) {
 	q.add(q.reports[id], -1)
-	if delete(q.reports, id); len(report.GetQuotaUsage()) > 0 && len(report.GetQuotaUsage()) <= clustermap.MaxPolicies && report.GetVersion() >= q.epoch {
+	delete(q.reports, id)
+	if count := len(report.GetQuotaUsage()); count > 0 && count <= clustermap.MaxPolicies && report.GetVersion() >= q.epoch {
 		q.reports[id] = report
 		q.add(report, 1)
 	}
 }
 
-func (q *quotas) follow(m *clustermap.Map) {
-	q.version, q.up = m.Version, 0
+// applyMap removes the contributions that a new map makes invalid.
+func (q *quotas) applyMap(m *clustermap.Map) {
+	q.version = m.Version
+	q.up = m.CountMembers(func(member *clustermap.Member) bool { return !member.Down })
 	for number := range m.Partitions {
 		q.epoch = max(q.epoch, m.Partitions[number].Epoch)
-	}
-	for _, member := range m.Members {
-		if !member.Down {
-			q.up++
-		}
 	}
 	for id, report := range q.reports {
 		if !m.Up(id) || report.GetVersion() < q.epoch {
@@ -55,15 +66,16 @@ func (q *quotas) follow(m *clustermap.Map) {
 	}
 }
 
-// Elsewhere returns what the other members have of each quota, if all have told. m is the map after the last step.
+// Elsewhere returns how much of each quota the members other than id use. It leaves out a quota until every member
+// that is up has reported it, since a partial sum would be too low. m is the map that the last step led to.
 func (c *Coordinator) Elsewhere(m *clustermap.Map, id clustermap.NodeID) (uses []*peer.QuotaUsage) {
 	q := &c.quotas
 	if len(q.reports) > 0 && q.version != m.Version {
-		q.follow(m)
+		q.applyMap(m)
 	}
 	for _, own := range q.reports[id].GetQuotaUsage() {
-		if t := q.totals[string(own.GetPrefix())]; t.reporters == q.up {
-			uses = append(uses, &peer.QuotaUsage{Prefix: own.GetPrefix(), Bytes: t.bytes - own.GetBytes()})
+		if total := q.totals[string(own.GetPrefix())]; total.reporters == q.up {
+			uses = append(uses, &peer.QuotaUsage{Prefix: own.GetPrefix(), Bytes: total.bytes - own.GetBytes()})
 		}
 	}
 	return uses

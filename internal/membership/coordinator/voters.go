@@ -7,10 +7,13 @@ import (
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
-// MaxVoters bounds the nodes that run Raft.
-const MaxVoters = 5
+// This file decides which members vote in Raft. The voters change one at a time, and only if a majority of them stays
+// alive. Throughout, a voter is named by its [clustermap.Member.VoterID], which may differ from its member's ID.
 
-// MarkVoters makes the map say who votes. Voters are named as by [clustermap.Member.VoterID], here and below.
+// maxVoters is the most members that vote in Raft.
+const maxVoters = 5
+
+// MarkVoters copies Raft's list of voters into the map, so that the other nodes know whom to ask for the leader.
 func MarkVoters(d *clustermap.Draft, voters []clustermap.NodeID) {
 	var voting []clustermap.NodeID
 	for _, id := range voters {
@@ -24,115 +27,113 @@ func MarkVoters(d *clustermap.Draft, voters []clustermap.NodeID) {
 	}
 }
 
-// NextVoters returns one voter to add or one to remove, or neither.
+// NextVoters returns the next change to Raft's voters: one to add, or one to remove, or 0 for both.
 func (c *Coordinator) NextVoters(m *clustermap.Map, voters []clustermap.NodeID) (add, remove clustermap.NodeID) {
-	e := electorate{m: m, voters: voters, silent: func(id clustermap.NodeID) bool { return c.silent(m, id) }}
-	return e.next(c.bestCandidate(m, voters, e.sound()))
+	v := c.voterSet(m, voters)
+	return v.next(v.bestCandidate(c.inEra))
 }
 
-// RemovedVoter returns a voter that an operator has removed and that can be spared, or 0. The map shows it
-// as leaving, like one that stops and may keep its vote. Only its report tells the two apart.
+// RemovedVoter returns a voter that an operator has removed and that the quorum can spare, or 0.
+//
+// The map shows such a voter as leaving, just like a node that is stopping and may keep its vote. Only the node's own
+// report tells the two apart, since a removed node does not report that it is leaving.
 func (c *Coordinator) RemovedVoter(m *clustermap.Map, voters []clustermap.NodeID, reports []*peer.Report) clustermap.NodeID {
-	e := electorate{m: m, voters: voters, silent: func(id clustermap.NodeID) bool { return c.silent(m, id) }}
+	v := c.voterSet(m, voters)
 	for _, report := range reports {
-		member := m.Member(clustermap.NodeID(report.GetFrom().GetIncarnation()))
-		if member != nil && member.Voter && !report.GetLeaving() && e.hasLeft(member) && e.canSpare(member.VoterID()) {
+		member := m.Member(sender(report))
+		if member != nil && member.Voter && !report.GetLeaving() && hasLeft(m, member) && v.canSpare(member.VoterID()) {
 			return member.VoterID()
 		}
 	}
 	return 0
 }
 
-// KeepsVote reports whether a member that stops, and holds nothing any more, would wait in vain to lose its vote.
+// KeepsVote reports whether a member that is stopping, and has no partitions any more, will not be relieved of its
+// vote. The node calls it to learn that it need not wait for that before it exits.
 func KeepsVote(m *clustermap.Map, id clustermap.NodeID) bool {
-	e := electorate{m: m, silent: func(clustermap.NodeID) bool { return false }}
+	v := voterSet{m: m, silent: func(clustermap.NodeID) bool { return false }}
 	for _, member := range m.Members {
 		if member.Voter {
-			e.voters = append(e.voters, member.VoterID())
-		} else if stays(&member) {
-			return false // that one can take its place
+			v.voters = append(v.voters, member.VoterID())
+		} else if member.Remains() {
+			return false // this member can take over the vote
 		}
 	}
 	member := m.Member(id)
-	if member == nil || !member.Voter || !e.hasLeft(member) {
+	if member == nil || !member.Voter || !hasLeft(m, member) {
 		return false
 	}
-	_, remove := e.next(0)
+	_, remove := v.next(0)
 	return remove == 0
 }
 
-func stays(member *clustermap.Member) bool { return member.Eligible() && !member.Leaving }
-
-// electorate is the voters, as a map describes them.
-type electorate struct {
+// voterSet is Raft's voters, together with the map that describes them.
+type voterSet struct {
 	m      *clustermap.Map
 	voters []clustermap.NodeID
-	// silent reports whether a member that counts as up may have died.
+	// silent reports whether a member has not reported lately, and so may be dead although it is not marked down yet.
 	silent func(member clustermap.NodeID) bool
 }
 
-// sound returns the voters that are up and will stay.
-func (e electorate) sound() (sound []*clustermap.Member) {
-	for _, id := range e.voters {
-		if member := e.m.Voter(id); member != nil && stays(member) {
-			sound = append(sound, member)
+// healthy returns the voters that are up, and neither draining nor leaving.
+func (v voterSet) healthy() (healthy []*clustermap.Member) {
+	for _, id := range v.voters {
+		if member := v.m.Voter(id); member != nil && member.Remains() {
+			healthy = append(healthy, member)
 		}
 	}
-	return sound
+	return healthy
 }
 
-func (e electorate) hasLeft(member *clustermap.Member) bool {
-	return member.Leaving && !e.m.HasPartitionsOn(member.ID)
-}
-
-// canSpare reports whether the voters without one have a majority that is alive.
-func (e electorate) canSpare(spared clustermap.NodeID) bool {
+// canSpare reports whether a majority of the other voters is alive, so that the voter spared can be removed.
+func (v voterSet) canSpare(spared clustermap.NodeID) bool {
 	var alive int
-	for _, id := range e.voters {
-		member := e.m.Voter(id)
-		if id == spared || member == nil || member.Down || e.silent(member.ID) {
+	for _, id := range v.voters {
+		member := v.m.Voter(id)
+		if id == spared || member == nil || member.Down || v.silent(member.ID) {
 			continue
 		}
-		// One with a data folder may exit at any moment after its handover.
-		if !member.Durable || !e.hasLeft(member) {
+		// A node with a data folder may exit at any moment once it has handed over its partitions.
+		if !member.Durable || !hasLeft(v.m, member) {
 			alive++
 		}
 	}
-	return alive > (len(e.voters)-1)/2
+	return alive > (len(v.voters)-1)/2
 }
 
-// next is [Coordinator.NextVoters], given the best member to add, or 0.
+// next is [Coordinator.NextVoters], given the best member to add, or 0 if there is none.
 //
-// A quorum of two tolerates no failure. So of three voters, one that is down or draining is kept until it can
-// be replaced, or must go. One with a data folder never must: any two of the three folders can then restart the cluster.
-func (e electorate) next(candidate clustermap.NodeID) (add, remove clustermap.NodeID) {
+// Two voters tolerate no failure. So among three voters, one that is down or draining is kept until it can be replaced,
+// or until a voter leaves. A voter with a data folder is kept even then, because any two of the three folders can
+// restart the cluster.
+func (v voterSet) next(candidate clustermap.NodeID) (add, remove clustermap.NodeID) {
 	var down, draining, left clustermap.NodeID
 	var anyLeft bool
-	for _, id := range e.voters {
-		member := e.m.Voter(id)
-		anyLeft = anyLeft || member != nil && !member.Down && e.hasLeft(member)
+	for _, id := range v.voters {
+		member := v.m.Voter(id)
+		anyLeft = anyLeft || member != nil && !member.Down && hasLeft(v.m, member)
 		switch {
-		case !e.canSpare(id):
+		case !v.canSpare(id): // the majority needs it
 		case member == nil:
 			return 0, id
-		case member.Durable && len(e.voters) == 3 && candidate == 0:
+		case member.Durable && len(v.voters) == 3 && candidate == 0: // its data folder keeps the vote
 		case member.Down:
 			down = id
-		case e.hasLeft(member):
+		case hasLeft(v.m, member):
 			left = id
-		case !stays(member):
+		case !member.Remains():
 			draining = id
 		}
 	}
-	sound := len(e.sound())
+	healthy := len(v.healthy())
 	switch {
-	case down != 0 && (candidate != 0 || sound >= 3 || anyLeft):
+	case down != 0 && (candidate != 0 || healthy >= 3 || anyLeft):
 		return 0, down
-	case draining != 0 && sound >= 3:
+	case draining != 0 && healthy >= 3:
 		return 0, draining
-	case candidate != 0 && len(e.voters) < MaxVoters:
+	case candidate != 0 && len(v.voters) < maxVoters:
 		return candidate, 0
-	case left != 0 && sound > 0:
+	case left != 0 && healthy > 0:
 		return 0, left
 	case draining != 0 && candidate != 0:
 		return 0, draining
@@ -141,38 +142,43 @@ func (e electorate) next(candidate clustermap.NodeID) (add, remove clustermap.No
 	}
 }
 
-func (c *Coordinator) silent(m *clustermap.Map, id clustermap.NodeID) bool {
-	heard, ever := c.heard[id]
-	return !ever || c.last-heard > m.Lease/3
+// voterSet returns the voters as this leader sees them.
+func (c *Coordinator) voterSet(m *clustermap.Map, voters []clustermap.NodeID) voterSet {
+	return voterSet{m: m, voters: voters, silent: func(id clustermap.NodeID) bool {
+		heardAt, heard := c.heardAt[id]
+		return !heard || c.now-heardAt > m.Lease/3
+	}}
 }
 
-// bestCandidate prefers a zone, and then a host, that has few voters.
-func (c *Coordinator) bestCandidate(m *clustermap.Map, voters []clustermap.NodeID, sound []*clustermap.Member) (best clustermap.NodeID) {
+// bestCandidate returns the best member to make a voter, or 0. It prefers a zone with few voters, and then a host with
+// few. inEra has the members that run the current era's Raft server.
+func (v voterSet) bestCandidate(inEra map[clustermap.NodeID]bool) (best clustermap.NodeID) {
 	var addresses []string
-	for _, id := range voters {
-		voter := m.Voter(id)
+	for _, id := range v.voters {
+		voter := v.m.Voter(id)
 		if voter == nil || voter.Down {
 			continue
 		}
-		// One more voter raises the quorum. Beside a dead one that is not yet known to be down, that leaves no margin.
-		if c.silent(m, voter.ID) {
+		// One more voter raises the quorum, which leaves no margin if this voter turns out to be dead.
+		if v.silent(voter.ID) {
 			return 0
 		}
 		addresses = append(addresses, voter.Address)
 	}
 	var least int
-	for _, member := range m.Members {
-		// A voter that is added but cannot answer may cost the quorum.
-		if c.silent(m, member.ID) || !c.inEra[member.ID] || !stays(&member) {
+	healthy := v.healthy()
+	for _, member := range v.m.Members {
+		// A new voter that cannot answer may cost the quorum.
+		if v.silent(member.ID) || !inEra[member.ID] || !member.Remains() {
 			continue
 		}
-		if slices.Contains(voters, member.VoterID()) || slices.Contains(addresses, member.Address) {
+		if slices.Contains(v.voters, member.VoterID()) || slices.Contains(addresses, member.Address) {
 			continue
 		}
 		var shared int
-		for _, voter := range sound {
+		for _, voter := range healthy {
 			if voter.Zone == member.Zone {
-				shared += MaxVoters + 1
+				shared += maxVoters + 1
 			}
 			if voter.Host == member.Host {
 				shared++

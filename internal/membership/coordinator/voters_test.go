@@ -11,7 +11,7 @@ import (
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
-// election returns a leader's view of members 1, 2 and so on, each described by words. None holds a partition.
+// election returns a leader's view of members 1, 2 and so on, each described by words. None has a partition.
 // A durable one has the folder 100 + its number.
 func election(members ...string) (c *Coordinator, m *clustermap.Map, voters []clustermap.NodeID) {
 	c, m = New(0, nil), &clustermap.Map{Lease: time.Second}
@@ -28,7 +28,7 @@ func election(members ...string) (c *Coordinator, m *clustermap.Map, voters []cl
 			voters = append(voters, member.VoterID())
 		}
 		if !member.Down && !is("silent") {
-			c.heard[member.ID], c.inEra[member.ID] = 0, true
+			c.heardAt[member.ID], c.inEra[member.ID] = 0, true
 		}
 		m.Members = append(m.Members, member)
 	}

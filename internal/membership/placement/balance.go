@@ -5,55 +5,60 @@ import (
 	"slices"
 )
 
-// balanceReplicas always takes from the fullest node, so that none gives what it must later get back.
+// balanceReplicas starts moves until each node's replicas are in proportion to its capacity. It always takes from the
+// fullest node, so that no node gives away a replica that it must later get back.
 func (pl *planner) balanceReplicas() {
-	for donors := slices.Clone(pl.eligible); len(donors) > 0 && pl.budget > 0; {
-		fullest := slices.MaxFunc(donors, func(a, b *node) int { return cmp.Compare(a.last(a.load), b.last(b.load)) })
-		emptiest := slices.MinFunc(pl.eligible, func(a, b *node) int { return cmp.Compare(a.next(a.load), b.next(b.load)) })
-		if fullest.last(fullest.load) <= emptiest.next(emptiest.load) {
+	donors := slices.Clone(pl.eligible)
+	for len(donors) > 0 && pl.budget > 0 {
+		fullest := slices.MaxFunc(donors, func(a, b *node) int { return cmp.Compare(a.lastCost(a.load), b.lastCost(b.load)) })
+		emptiest := slices.MinFunc(pl.eligible, func(a, b *node) int { return cmp.Compare(a.nextCost(a.load), b.nextCost(b.load)) })
+		if fullest.lastCost(fullest.load) <= emptiest.nextCost(emptiest.load) {
 			return
 		}
-		if pl.relieve(fullest) {
+		if moved := pl.moveOneFrom(fullest); moved {
 			continue
 		}
-		if fullest.waiting {
+		if fullest.inMove {
 			return // it may have more to give once its partitions have stopped moving
 		}
 		donors = slices.DeleteFunc(donors, func(n *node) bool { return n == fullest })
 	}
 }
 
-// relieve moves one replica to an emptier node, with no loss of spread.
-func (pl *planner) relieve(from *node) bool {
-	for before := pl.budget; len(from.settled) > 0; pl.budget = before {
+// moveOneFrom starts to move one replica to an emptier node, without making the partition's spread worse. It reports
+// whether it found such a move. It consumes from.settled, so no partition is tried twice.
+func (pl *planner) moveOneFrom(from *node) bool {
+	before := pl.budget
+	for len(from.settled) > 0 {
 		number := from.settled[0]
 		from.settled = from.settled[1:]
 		p := &pl.Partitions[number]
 		if p.Moving() {
-			from.waiting = true
+			from.inMove = true
 			continue
 		}
-		others := pl.staying(p, from.ID)
-		if to := pl.bestFor(number, others, from); to != nil && crowding(to, others) <= crowding(from, others) && to.next(to.load) < from.last(from.load) {
+		others := pl.remaining(p, from.ID)
+		if to := pl.bestFor(number, others, from); to != nil && overlap(to, others) <= overlap(from, others) && to.nextCost(to.load) < from.lastCost(from.load) {
 			pl.move(number, from, to)
 			return true
 		}
+		pl.budget = before // a search that finds nothing is not charged
 	}
 	return false
 }
 
-// balancePrimaries moves no data: it hands partitions to their backups.
+// balancePrimaries evens out the primaries by asking some to hand a partition over to a backup. That copies no data.
 func (pl *planner) balancePrimaries() {
 	for number := range pl.Partitions {
 		p := &pl.Partitions[number]
-		staying := pl.staying(p, 0)
-		if len(staying) == 0 || len(staying) < len(p.Replicas) {
+		remaining := pl.remaining(p, 0)
+		if len(remaining) == 0 || len(remaining) < len(p.Replicas) {
 			continue
 		}
-		if from, to := staying[0], leastLeading(staying); to.next(to.leads) < from.last(from.leads) {
+		if from, to := remaining[0], fewestPrimaries(remaining); to.nextCost(to.primaries) < from.lastCost(from.primaries) {
 			pl.Edit(number).Successor = to.ID
-			from.leads--
-			to.leads++
+			from.primaries--
+			to.primaries++
 		}
 	}
 }

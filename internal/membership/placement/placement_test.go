@@ -21,7 +21,7 @@ func member(id int, capacity uint64) clustermap.Member {
 	return clustermap.Member{ID: clustermap.NodeID(id + 1), Host: fmt.Sprint(id), Capacity: capacity}
 }
 
-func found(members []clustermap.Member, replicas, partitions int) *clustermap.Map {
+func bootstrap(members []clustermap.Member, replicas, partitions int) *clustermap.Map {
 	return coordinator.Found(clustermap.Map{Replicas: replicas, Lease: time.Second}, members, partitions)
 }
 
@@ -32,7 +32,8 @@ func settle(t failer, m *clustermap.Map, changed ...clustermap.Member) (_ *clust
 		d.SetMember(member)
 	}
 	for range 1000 {
-		if placement.Plan(d, nil); !d.Changed() {
+		placement.Plan(d, nil)
+		if !d.Changed() {
 			return d.Map, copied
 		}
 		d = d.Draft()
@@ -41,7 +42,8 @@ func settle(t failer, m *clustermap.Map, changed ...clustermap.Member) (_ *clust
 				d.Promote(number, p.Successor)
 			} else if p.Learner != 0 {
 				p := d.Edit(number)
-				p.Replicas, p.Learner, p.LearnerSince = append(p.Replicas, p.Learner), 0, 0
+				p.Replicas = append(p.Replicas, p.Learner)
+				p.Learner, p.LearnerSince = 0, 0
 				copied++
 			}
 		}
@@ -61,7 +63,7 @@ func loads(m *clustermap.Map) (replicas, primaries map[clustermap.NodeID]int) {
 	return replicas, primaries
 }
 
-// unevenness returns how far the fullest or emptiest node is from the mean, as a share of it.
+// unevenness returns how far the fullest or emptiest node is from the mean, as a fraction of it.
 func unevenness(m *clustermap.Map, counts map[clustermap.NodeID]int) (worst float64) {
 	var capacity, total float64
 	for _, member := range m.Members {
@@ -81,7 +83,7 @@ func TestAThousandUnequalNodesFillEvenly(t *testing.T) {
 		members = append(members, member(id, 64<<30+random.Uint64N(448<<30)))
 		members[id].Zone = fmt.Sprint(id % 10)
 	}
-	m, _ := settle(t, found(members[:900], 2, 32768), members[900:]...)
+	m, _ := settle(t, bootstrap(members[:900], 2, 32768), members[900:]...)
 	// Real keys, so that the hash counts too.
 	keys := map[clustermap.NodeID]int{}
 	for i := range 4_000_000 {
@@ -103,7 +105,7 @@ func TestAJoinMovesOnlyWhatTheNewNodeGets(t *testing.T) {
 		for id := range rapid.IntRange(2*replicas+1, 12).Draw(t, "nodes") {
 			members = append(members, member(id, rapid.Uint64Range(100, 200).Draw(t, "capacity")))
 		}
-		before, _ := settle(t, found(members[1:], replicas, 512))
+		before, _ := settle(t, bootstrap(members[1:], replicas, 512))
 		after, copied := settle(t, before, members[0])
 		counts, primaries := loads(after)
 		if least := counts[members[0].ID]; float64(copied) > 1.05*float64(least) || unevenness(after, counts) > 0.05 || unevenness(after, primaries) > 0.15 {
@@ -121,11 +123,11 @@ func TestReplicasAreSpreadAndDrainedWhateverTheMembers(t *testing.T) {
 			m.Host, m.Zone, m.Draining = fmt.Sprint(host), fmt.Sprint(host/2), id > 0 && rapid.IntRange(0, 3).Draw(t, "draining") == 0
 			members = append(members, m)
 		}
-		first := slices.Clone(members[:rapid.IntRange(1, len(members)).Draw(t, "founders")])
+		first := slices.Clone(members[:rapid.IntRange(1, len(members)).Draw(t, "bootstrappers")])
 		for i := range first {
 			first[i].Draining = false
 		}
-		m, _ := settle(t, found(first, rapid.IntRange(1, 3).Draw(t, "replicas"), 32), members...)
+		m, _ := settle(t, bootstrap(first, rapid.IntRange(1, 3).Draw(t, "replicas"), 32), members...)
 		distinct := func(keep func(clustermap.Member) bool) (counts [3]int) {
 			zones, hosts := map[string]bool{}, map[string]bool{}
 			for _, member := range m.Members {
@@ -156,7 +158,7 @@ func TestAFullNodeMakesRoomForAMissingReplica(t *testing.T) {
 		"another node can take it":      {[3]float64{0, 50, 90}, 0},
 		"its holder is as full as they": {[3]float64{0, 10, 20}, 0},
 	} {
-		d := found([]clustermap.Member{member(0, 1), member(1, 1), member(2, 1)}, 2, 10).Draft()
+		d := bootstrap([]clustermap.Member{member(0, 1), member(1, 1), member(2, 1)}, 2, 10).Draft()
 		for number := range d.Partitions {
 			d.Edit(number).Replicas = []clustermap.NodeID{1, 2}
 		}

@@ -2,20 +2,21 @@ package clustermap
 
 import "slices"
 
-// Raft keeps one history of the map only while its voters keep their logs. If data folders are rolled back, a majority
-// can lack versions that were agreed, and give their numbers to other changes. So the map says who made its
-// versions, and a node that has a map from the lost history can be told from one that is only behind.
+// Raft guarantees a single history of the map only while the voters keep their logs. If data folders are rolled back,
+// a majority can forget versions that were committed, and then reuse their numbers for other changes. A version number
+// alone therefore does not identify a map. So each map also records which leader made which versions. That tells a
+// node whose map is from the forgotten history apart from a node that is merely behind.
 
-// Author is the leader that made the versions from Since on, up to those of the next author.
+// Author records that the leader ID made the versions from Since on, up to where the next record begins.
 type Author struct {
 	ID    NodeID
 	Since uint64
 }
 
-// maxAuthors is how many of the latest a map remembers.
+// maxAuthors is how many of the latest leaders a map remembers.
 const maxAuthors = 32
 
-// Sign names the leader that makes this version. The draft must have changed.
+// Sign records which leader makes this version. The draft must have changed already.
 func (d *Draft) Sign(leader NodeID) {
 	if d.Author() == leader {
 		return
@@ -24,7 +25,7 @@ func (d *Draft) Sign(leader NodeID) {
 	d.Authors = append(slices.Clone(kept), Author{ID: leader, Since: d.Version})
 }
 
-// Author returns the leader that last signed the map, or 0 if none has.
+// Author returns the leader that made this version, or 0 if the map records no leader.
 func (m *Map) Author() NodeID {
 	if len(m.Authors) == 0 {
 		return 0
@@ -32,20 +33,20 @@ func (m *Map) Author() NodeID {
 	return m.Authors[len(m.Authors)-1].ID
 }
 
-// Lacks reports whether a map of that version and author is certainly neither m nor one that m was made from.
-// Maps of earlier eras do not count, since a forced quorum gives their history up on purpose.
-func (m *Map) Lacks(version uint64, author NodeID) bool {
+// Lacks reports whether the map with the given version, made by the given leader, is certainly neither m nor an
+// ancestor of m. It is false for a map of an earlier era, since a forced quorum gives up that history on purpose.
+func (m *Map) Lacks(version uint64, leader NodeID) bool {
 	if version > m.Version {
 		return true
 	}
 	if version == 0 || EraOf(version) < m.Era() {
 		return false
 	}
-	for _, a := range slices.Backward(m.Authors) {
-		if a.Since <= version {
-			return a.ID != author
+	for _, record := range slices.Backward(m.Authors) {
+		if record.Since <= version {
+			return record.ID != leader
 		}
 	}
-	// A full list may have forgotten the author.
-	return author != 0 && len(m.Authors) < maxAuthors
+	// The version is older than every record. If the list is full, its record may just have been dropped.
+	return leader != 0 && len(m.Authors) < maxAuthors
 }

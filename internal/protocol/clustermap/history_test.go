@@ -2,8 +2,8 @@ package clustermap
 
 import "testing"
 
-// signed returns the next version, as a leader makes it.
-func signed(m *Map, leader NodeID) *Map {
+// madeBy returns the next version, as a leader makes it.
+func madeBy(m *Map, leader NodeID) *Map {
 	d := m.Draft()
 	d.Rewind()
 	d.Sign(leader)
@@ -12,21 +12,21 @@ func signed(m *Map, leader NodeID) *Map {
 
 func TestAMapKnowsItsOwnHistoryFromALostOne(t *testing.T) {
 	first := &Map{Version: 1}
-	shared := signed(first, 1)
-	lostOfSameLeader, lostOfAnother := signed(shared, 1), signed(shared, 3)
-	second := signed(shared, 2)
-	latest := signed(signed(second, 2), 1)
+	shared := madeBy(first, 1)
+	lostOfSameLeader, lostOfAnother := madeBy(shared, 1), madeBy(shared, 3)
+	second := madeBy(shared, 2)
+	latest := madeBy(madeBy(second, 2), 1)
 	later := latest.NewEra(1).Map
 	forgetful := latest
 	for i := range maxAuthors {
-		forgetful = signed(forgetful, NodeID(10+i))
+		forgetful = madeBy(forgetful, NodeID(10+i))
 	}
 	for name, c := range map[string]struct {
 		current, other *Map
 		lacks          bool
 	}{
 		"no map":                            {latest, new(Map), false},
-		"the unsigned first":                {latest, first, false},
+		"the first, with no leader":         {latest, first, false},
 		"an early one":                      {latest, shared, false},
 		"one of a later leader":             {latest, second, false},
 		"itself":                            {latest, latest, false},
@@ -34,7 +34,7 @@ func TestAMapKnowsItsOwnHistoryFromALostOne(t *testing.T) {
 		"a lost one of the former leader":   {latest, lostOfSameLeader, true},
 		"a lost one of an unknown leader":   {latest, lostOfAnother, true},
 		"a lost one of an earlier era":      {later, lostOfAnother, false},
-		"one whose author it has forgotten": {forgetful, second, false},
+		"one whose leader it has forgotten": {forgetful, second, false},
 	} {
 		if got := c.current.Lacks(c.other.Version, c.other.Author()); got != c.lacks {
 			t.Errorf("for %s, Lacks is %v", name, got)

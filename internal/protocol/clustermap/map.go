@@ -1,8 +1,15 @@
-// Package clustermap is the map that says which nodes hold which keys.
+// Package clustermap defines the cluster map, which says which nodes store which keys, and under which policies.
 //
-// Keys hash to a fixed number of partitions. A [Map] never changes once it is
-// shared; a [Draft] makes the next one. Every counter in a map is the version at
-// which something happened, so none repeats.
+// Keys hash to a fixed number of partitions, and the map lists each partition's replicas. The Raft leader makes each
+// version of the map. Nodes get it with their leases, and clients get it from any node.
+//
+// # Invariants
+//
+//   - A [Map] never changes once it is shared, so it is read without locks, and the package has none. A [Draft] makes
+//     the next version.
+//   - Every counter in a map, such as a partition's epoch, is the version of the map in which something happened. So
+//     counters only rise, and any two can be compared.
+//   - Every node that a partition names is a member.
 package clustermap
 
 import (
@@ -20,77 +27,88 @@ const (
 	MaxPartitions = 1 << 16
 	MaxMembers    = 1 << 12
 	MaxReplicas   = 8
-	// maxRemoved is how many of the nodes that left are remembered, to keep them out.
+	// maxRemoved is how many removed nodes a map remembers, to keep them from joining again.
 	maxRemoved = 1 << 10
 )
 
 // hashName is in every encoded map, so that a reader with another hash refuses it.
 const hashName = "xxh3-64"
 
-// NodeID names one run of a node. A restarted node is another, though it may inherit what the last one held.
+// NodeID identifies one incarnation of a node: one process, from its start to its end. It is random, and 0 means no
+// node. A restarted node has a new ID, though it may take over the copies in its data folder.
 type NodeID uint64
 
 func (id NodeID) String() string { return fmt.Sprintf("%016x", uint64(id)) }
 
 // Member is a node of the cluster.
 type Member struct {
-	ID                  NodeID
+	ID NodeID
+	// Address is where other nodes and clients reach it. Replicas are spread over zones, and then over hosts.
 	Address, Zone, Host string
-	Capacity            uint64
-	// Down means that its lease has been waited out.
+	// Capacity is its size in bytes. Placement gives it replicas in proportion to that.
+	Capacity uint64
+	// Down means that the leader has not heard from it for so long that its lease has surely ended.
 	Down bool
-	// Draining means that it is to hold nothing, and Leaving that it then leaves the map.
+	// Draining means that its partitions are being moved away. Leaving means that it is stopping or was removed by an
+	// operator, and is to go from the map once it has been drained.
 	Draining, Leaving bool
-	Voter             bool
-	// Excluded means that it lately could not take partitions, for lack of room or of a path.
+	// Voter means that it votes in Raft.
+	Voter bool
+	// Excluded means that it is not made a learner for a while, because a backfill to it has stalled or its disk hangs.
 	Excluded bool
 	// Durable means that it has a data folder, which may outlive it.
 	Durable bool
-	// Folder identifies that data folder through restarts. It is 0 without one, and in a map of format 1.
+	// Folder identifies that data folder across restarts. It is 0 without a folder, and in a map of stored format 1.
 	Folder uint64
-	// RolledBack means that its data folder has come back older than the node left it.
+	// RolledBack means that its data folder has come back in an older state than this incarnation left it in.
 	RolledBack bool
-	// DrainBlocked means that it is leaving, and that the others have no room for its keys.
+	// DrainBlocked means that it is leaving, but the other nodes have no room for its keys.
 	DrainBlocked bool
 }
 
-// VoterID returns the member's name in Raft. A vote lasts as long as the place that remembers it:
-// the data folder if there is one, and otherwise the process.
+// VoterID returns the member's server ID in Raft. A Raft server must remember its votes, so the ID belongs to the place
+// that remembers them: the data folder if there is one, and otherwise the process.
 func (m *Member) VoterID() NodeID { return cmp.Or(NodeID(m.Folder), m.ID) }
 
 // Eligible reports whether the member may be given partitions.
 func (m *Member) Eligible() bool { return !m.Down && !m.Draining }
 
-// Loss says whether a partition that is served has single keys whose latest values are lost.
+// Remains reports whether the member is eligible and is not leaving, so that the cluster can count on it.
+func (m *Member) Remains() bool { return m.Eligible() && !m.Leaving }
+
+// Loss says whether a partition that is being served has single keys whose latest values are lost.
 type Loss uint8
 
-// The states of a loss. The stored map has their numbers.
+// The values of Loss. Their numbers are stored in data folders, so they must not change.
 const (
 	NoLoss Loss = iota
-	// LossFound keeps every older copy of the partition, since one may have those values.
+	// LossFound makes the nodes keep every older copy of the partition, since one of them may have the lost values.
 	LossFound
-	// LossAccepted has the primary give the values up.
+	// LossAccepted tells the primary to give the lost values up, as an operator has asked.
 	LossAccepted
 )
 
-// Partition says who holds one share of the keys.
+// Partition says which nodes store the keys that hash to one partition. Package placement describes how Learner,
+// Outgoing and Successor carry a move from step to step.
 type Partition struct {
-	// Epoch changes whenever the primary may have. Born changes when the partition
-	// starts empty, and Changed at any change.
+	// These three are versions of the map. Epoch is the last in which the primary may have changed; backups refuse
+	// writes from other epochs. CreatedVersion is the last in which the partition started empty, which voids all older
+	// copies. ChangedVersion is the last in which any field changed.
 	Epoch, CreatedVersion, ChangedVersion uint64
-	// Replicas have every acknowledged write. The first is the primary.
+	// Replicas all have every acknowledged write. The first is the primary, and the others are its backups.
 	Replicas []NodeID
-	// Learner has been catching up since version Since. It is no replica yet.
+	// Learner is a node that is being backfilled and is not a replica yet, or 0. LearnerSince is the version that named
+	// it, which tells two attempts with the same node apart.
 	Learner      NodeID
 	LearnerSince uint64
-	// Outgoing is a replica to drop, once there is no learner and it is not the primary.
+	// Outgoing is a replica to drop once there is no learner and it is not the primary, or 0.
 	Outgoing NodeID
-	// Successor is the replica that the primary is asked to hand over to.
+	// Successor is the replica that the primary is asked to hand over to, or 0.
 	Successor NodeID
 	Loss      Loss
 }
 
-// Primary returns 0 if the partition has no replica.
+// Primary returns the partition's primary, or 0 if it has no replica.
 func (p *Partition) Primary() NodeID {
 	if len(p.Replicas) == 0 {
 		return 0
@@ -104,41 +122,46 @@ func (p *Partition) Has(id NodeID) bool { return slices.Contains(p.Replicas, id)
 // Involves reports whether a node is a replica or the learner.
 func (p *Partition) Involves(id NodeID) bool { return p.Learner == id || p.Has(id) }
 
-// Moving reports whether a change of its nodes is under way.
+// Moving reports whether a change of the partition's replicas or primary is under way.
 func (p *Partition) Moving() bool { return p.Learner != 0 || p.Outgoing != 0 || p.Successor != 0 }
 
 // Map is one version of a cluster's agreed state.
 type Map struct {
 	Name string
-	// Cluster tells apart clusters of one name.
+	// Cluster identifies the cluster, and tells apart clusters with the same name.
 	Cluster uint64
+	// Version rises with each change. Its high bits are the era; see [Map.Era].
 	Version uint64
-	// Replicas is how many each partition should have. With AutoReplicas nobody has chosen
-	// the number, and it follows the size of the cluster.
+	// Replicas is how many replicas each partition should have. AutoReplicas means that the operator has not chosen the
+	// number, so it follows the size of the cluster.
 	Replicas     int
 	AutoReplicas bool
-	Lease        time.Duration
-	// Members are in the order of their IDs.
-	Members    []Member
+	// Lease is the length of a node's lease.
+	Lease time.Duration
+	// Members is sorted by ID.
+	Members []Member
+	// Removed has the latest nodes that were taken out, oldest first. They may not join again.
 	Removed    []NodeID
 	Partitions []Partition
 	Policies   Policies
 	// LastLossVersion is the latest version in which a partition may have lost acknowledged writes.
 	LastLossVersion uint64
-	// Authors are the latest leaders that have changed the map, in order.
+	// Authors has the latest leaders that have changed the map, oldest first. See history.go.
 	Authors []Author
 }
 
-// eraShift leaves the high bits of a version to count the times that agreement was started afresh.
+// eraShift is the number of low bits of a version that count changes. The bits above them are the era.
 const eraShift = 40
 
-// Era rises when a lost quorum is replaced. A later era fences all earlier ones.
+// Era identifies the Raft group that made the map. It rises when a lost quorum is replaced by force, and a later era
+// fences all earlier ones.
 func (m *Map) Era() uint64 { return EraOf(m.Version) }
 
 // EraOf returns the era of a map's version.
 func EraOf(version uint64) uint64 { return version >> eraShift }
 
-// WithClockMargin returns how long after a lease was granted it has surely ended, on clocks that differ by up to 4% in rate.
+// WithClockMargin returns how long to wait until a lease of the given length has surely ended on another node's clock.
+// The margin covers two clocks that are each off by up to 4% in rate.
 func WithClockMargin(lease time.Duration) time.Duration { return lease + lease/10 }
 
 // PartitionOf returns the number of a key's partition.
@@ -147,12 +170,12 @@ func (m *Map) PartitionOf(key string) int {
 	return int(number)
 }
 
-// Index returns where a node is in Members, or would be.
+// Index returns where a node is in Members, or where it would be inserted, and whether it is there.
 func (m *Map) Index(id NodeID) (int, bool) {
 	return slices.BinarySearchFunc(m.Members, id, func(member Member, id NodeID) int { return cmp.Compare(member.ID, id) })
 }
 
-// Member returns nil for a node that is not one.
+// Member returns the member with an ID, or nil. The caller must not change it.
 func (m *Map) Member(id NodeID) *Member {
 	if i, found := m.Index(id); found {
 		return &m.Members[i]
@@ -160,8 +183,9 @@ func (m *Map) Member(id NodeID) *Member {
 	return nil
 }
 
-// Voter returns the member that has a name in Raft, or nil. For a while after a restart two
-// members have the name of one data folder, and the one that is more alive counts.
+// Voter returns the member whose [Member.VoterID] is id, whether or not it votes, or nil. For a while after a restart
+// two members share one data folder, and so one voter ID. A member that is up is then preferred, and next one that is
+// not leaving.
 func (m *Map) Voter(id NodeID) (found *Member) {
 	for i := range m.Members {
 		member := &m.Members[i]
@@ -172,13 +196,13 @@ func (m *Map) Voter(id NodeID) (found *Member) {
 	return found
 }
 
-// Up reports whether a node is a member that may hold a lease.
+// Up reports whether a node is a member that is not marked down, and so may have a lease.
 func (m *Map) Up(id NodeID) bool {
 	member := m.Member(id)
 	return member != nil && !member.Down
 }
 
-// Live returns how many of a partition's replicas are up. With none it is lost, unless one returns.
+// Live returns how many of a partition's replicas are up. With none, it cannot be served until one returns.
 func (m *Map) Live(p *Partition) (live int) {
 	for _, id := range p.Replicas {
 		if m.Up(id) {
@@ -188,30 +212,27 @@ func (m *Map) Live(p *Partition) (live int) {
 	return live
 }
 
-// FullyReplicated reports whether a partition has all its replicas and all its keys, so that no other copy of it is needed.
+// FullyReplicated reports whether a partition has all its replicas up and no lost keys, so that no other copy is
+// needed.
 func (m *Map) FullyReplicated(p *Partition) bool { return m.Live(p) >= m.Replicas && p.Loss == NoLoss }
 
-// HasPartitionsOn reports whether any partition involves a node.
+// HasPartitionsOn reports whether a node is a replica or the learner of any partition.
 func (m *Map) HasPartitionsOn(id NodeID) bool {
 	return slices.ContainsFunc(m.Partitions, func(p Partition) bool { return p.Involves(id) })
 }
 
-// Eligible returns how many members may be given partitions.
-func (m *Map) Eligible() (count int) {
+// CountMembers returns for how many members test is true.
+func (m *Map) CountMembers(test func(*Member) bool) (count int) {
 	for i := range m.Members {
-		if m.Members[i].Eligible() {
+		if test(&m.Members[i]) {
 			count++
 		}
 	}
 	return count
 }
 
-// Staying returns how many members are eligible and have not been told to stop.
-func (m *Map) Staying() (count int) {
-	for i := range m.Members {
-		if m.Members[i].Eligible() && !m.Members[i].Leaving {
-			count++
-		}
-	}
-	return count
-}
+// Eligible returns how many members may be given partitions.
+func (m *Map) Eligible() int { return m.CountMembers((*Member).Eligible) }
+
+// Staying returns how many members are eligible and are not leaving.
+func (m *Map) Staying() int { return m.CountMembers((*Member).Remains) }

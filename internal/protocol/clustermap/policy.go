@@ -9,26 +9,42 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// Limits of the policies. Each write is compared with all of them.
+// Limits of the policies. They are small because finding a key's policy compares the key with every prefix.
 const (
 	MaxPolicies     = 128
 	MaxPolicyPrefix = 1 << 10
 )
 
-// Policy is that of the keys that start with a prefix, unless a longer prefix has one. The zero Policy keeps all for good.
+// Policy says how the keys that start with a prefix are treated, unless a longer prefix has a policy of its own. The
+// zero Policy keeps every key for good, with no quota.
+//
+// A new field must be added in all these places, and its zero value must mean the behaviour from before it existed:
+//
+//  1. Here: in this struct, which must stay comparable, in [Policy.Check] and in [Policies.Changed].
+//  2. In the map's encoding, in codec.go. Data folders keep encoded maps, so a new layout takes new numbers for
+//     wireFormat and storedFormat, a new sample in stored_test.go and a line in docs/format.md. The old formats must
+//     stay readable.
+//  3. In proto/node.proto: as an optional field of PolicyChange, and as a field of PolicyStatus.
+//  4. In the node's status, where PolicyStatus is filled in, and in its metrics if the field is worth a gauge.
+//  5. In permitAdmin, the node's check of admin commands, if a token for a prefix must not change the field.
+//  6. In cmd/rdram/policy.go: as a flag of `rdram policy set`, in that command's list of flags of which one is
+//     required, and as a column of writePolicies.
+//  7. In docs/policies.md.
+//
+// The code that enforces the field gets a key's policy from [Policies.Of]. The coordinator needs no change.
 type Policy struct {
 	Prefix string
-	// Cache allows eviction.
+	// Cache allows the keys to be evicted.
 	Cache bool
-	// AllowArrays allows them although their chunks may vanish.
+	// AllowArrays allows Zarr arrays under the prefix even if their chunks may be evicted or expire.
 	AllowArrays bool
-	// TTL is that of a write that names none. Zero is none.
+	// TTL applies to each write that has no TTL of its own. Zero means no expiry.
 	TTL time.Duration
-	// Quota bounds the bytes of all keys with the prefix, whatever their own policies. Zero is none.
+	// Quota limits the bytes of all keys with the prefix, even those that have another policy. Zero means no limit.
 	Quota int64
 }
 
-// Check refuses a policy with a part that is out of bounds.
+// Check returns an error if a field is out of bounds.
 func (p *Policy) Check() error {
 	switch {
 	case len(p.Prefix) > MaxPolicyPrefix:
@@ -39,16 +55,17 @@ func (p *Policy) Check() error {
 	return nil
 }
 
-// RefusesArrays reports whether keys may vanish, and nobody has said that arrays may be kept there anyway.
+// RefusesArrays reports whether Zarr arrays are refused, because keys may vanish and AllowArrays is not set. An array
+// would silently read a missing chunk as its fill value.
 func (p *Policy) RefusesArrays() bool { return (p.Cache || p.TTL > 0) && !p.AllowArrays }
 
-// The words for a policy's Cache.
+// The modes of a policy, which are how users name the two values of [Policy.Cache].
 const (
 	ModeStore = "store"
 	ModeCache = "cache"
 )
 
-// Mode returns the word for Cache.
+// Mode returns [ModeCache] or [ModeStore].
 func (p *Policy) Mode() string {
 	if p.Cache {
 		return ModeCache
@@ -56,7 +73,7 @@ func (p *Policy) Mode() string {
 	return ModeStore
 }
 
-// SetMode sets Cache from its word.
+// SetMode sets Cache from the name of a mode, ignoring case and surrounding space.
 func (p *Policy) SetMode(text string) error {
 	mode := strings.ToLower(strings.TrimSpace(text))
 	if mode != ModeStore && mode != ModeCache {
@@ -66,11 +83,13 @@ func (p *Policy) SetMode(text string) error {
 	return nil
 }
 
-// Policies are in the order of their prefixes, and never change once they are shared.
+// Policies is sorted by prefix, with at most one policy for each. It never changes once it is shared, so the methods
+// that edit it return a copy.
 type Policies []Policy
 
-// Of returns a key's.
+// Of returns the policy of the longest prefix that a key starts with, or the zero Policy if there is none.
 func (all Policies) Of(key string) Policy {
+	// A prefix sorts before its extensions, so the last match is the longest.
 	for _, p := range slices.Backward(all) {
 		if strings.HasPrefix(key, p.Prefix) {
 			return p
@@ -79,19 +98,20 @@ func (all Policies) Of(key string) Policy {
 	return Policy{}
 }
 
-// Find returns where a prefix's own policy is, or would be.
+// Find returns the index of the policy for exactly this prefix, or where it would be inserted, and whether it exists.
 func (all Policies) Find(prefix string) (int, bool) {
 	return slices.BinarySearchFunc(all, prefix, func(p Policy, prefix string) int { return strings.Compare(p.Prefix, prefix) })
 }
 
-// With returns the policies with one more, or one replaced.
+// With returns a copy in which p is added, or replaces the policy with the same prefix.
 func (all Policies) With(p Policy) Policies {
 	all = all.Without(p.Prefix)
 	i, _ := all.Find(p.Prefix)
 	return slices.Insert(all, i, p)
 }
 
-// Changed returns the policies with a prefix's own made, or changed.
+// Changed returns a copy with an operator's change applied. Fields that the change leaves unset keep their values. A
+// prefix that had no policy starts from the zero Policy, not from the policy of a shorter prefix.
 func (all Policies) Changed(change *proto.PolicyChange) (Policies, error) {
 	p := Policy{Prefix: string(change.GetPrefix())}
 	if i, found := all.Find(p.Prefix); found {
@@ -119,17 +139,17 @@ func (all Policies) Changed(change *proto.PolicyChange) (Policies, error) {
 	return all.With(p), nil
 }
 
-// Without returns the policies but for a prefix's.
+// Without returns a copy that has no policy for exactly this prefix.
 func (all Policies) Without(prefix string) Policies {
 	return slices.DeleteFunc(slices.Clone(all), func(p Policy) bool { return p.Prefix == prefix })
 }
 
-// Evict reports whether any key may be evicted.
+// Evict reports whether any policy allows eviction.
 func (all Policies) Evict() bool {
 	return slices.ContainsFunc(all, func(p Policy) bool { return p.Cache })
 }
 
-// OnlyCache reports whether every key may be.
+// OnlyCache reports whether every possible key may be evicted.
 func (all Policies) OnlyCache() bool {
 	return all.Of("").Cache && !slices.ContainsFunc(all, func(p Policy) bool { return !p.Cache })
 }

@@ -8,7 +8,7 @@ import (
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
-func TestAHandoverBeginsOnlyIfItFits(t *testing.T) {
+func TestADrainBeginsOnlyIfItFits(t *testing.T) {
 	for name, c := range map[string]struct {
 		used, freeOfFirst uint64
 		fits              bool
@@ -68,22 +68,23 @@ func TestReplicasAreAddedOnlyIfTheyFit(t *testing.T) {
 		d := lead.m.Draft()
 		err := lead.SetReplicas(d, c.replicas)
 		if (err == nil) != c.fits || (d.Replicas == c.replicas) != c.fits || errors.Is(err, ErrTooSoon) {
-			t.Errorf("%s: the order gave %v, and there are %d replicas", name, err, d.Replicas)
+			t.Errorf("%s: the command gave %v, and there are %d replicas", name, err, d.Replicas)
 		}
 	}
 }
 
 func TestNodesGiveUpTheirReservesOnlyForARepairThatCanFinish(t *testing.T) {
 	for name, c := range map[string]struct {
-		// used is of 1 MB, while a node has 8 of the 12 partitions. replacement is the capacity of a fourth.
+		// used is how much of its 1 MB each node fills with its 8 of the 12 partitions. replacement is the capacity of
+		// a fourth node.
 		used, replacement uint64
 		fits              bool
 	}{
-		"half full":                         {500_000, 0, true},
-		"three quarters full":               {750_000, 0, false},
-		"full, with an equal replacement":   {1_000_000, 1_000_000, true},
-		"full, with a smaller replacement":  {1_000_000, 700_000, false},
-		"full, with a far larger successor": {1_000_000, 9_000_000, true},
+		"half full":                           {500_000, 0, true},
+		"three quarters full":                 {750_000, 0, false},
+		"full, with an equal replacement":     {1_000_000, 1_000_000, true},
+		"full, with a smaller replacement":    {1_000_000, 700_000, false},
+		"full, with a far larger replacement": {1_000_000, 9_000_000, true},
 	} {
 		lead := newTerm(3, 2)
 		lead.describe = func(report *peer.Report) {
@@ -110,7 +111,8 @@ func TestReplicasFollowTheClusterUnlessSomebodyHasChosen(t *testing.T) {
 		lead := newTerm(1, 1)
 		lead.m.AutoReplicas = auto
 		lead.run(2, 1, 2, 3)
-		if lead.run(20, 1); lead.m.Replicas != want {
+		lead.run(20, 1)
+		if lead.m.Replicas != want {
 			t.Errorf("with AutoReplicas %v, there are %d", auto, lead.m.Replicas)
 		}
 	}
@@ -126,7 +128,8 @@ func TestAHungDiskFailsOverOnlyIfAnotherReplicaCanServe(t *testing.T) {
 			t.Errorf("with %d replicas, the node is %+v, and its lease is renewed: %v", replicas, lead.m.Member(3), granted)
 		}
 		lead.describe = nil
-		if lead.run(1, 1, 2, 3); !lead.m.Up(3) {
+		lead.run(1, 1, 2, 3)
+		if !lead.m.Up(3) {
 			t.Error("the node stays down although its disk works")
 		}
 	}

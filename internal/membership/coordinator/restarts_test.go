@@ -9,8 +9,8 @@ import (
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
-// left is what a node's data folder has of each partition, after a restart.
-type left struct {
+// folderState is what a node's data folder has of each partition, after a restart.
+type folderState struct {
 	kept     peer.PreviousIncarnation_Kept
 	sequence uint64
 	lostKeys uint32
@@ -18,14 +18,15 @@ type left struct {
 	changes  uint64
 }
 
-// restarted returns a term of nodes 1 to 3, and a partition of nodes 2 and 3. Each heir has ten times the id of its member.
-func restarted(heirs map[uint64]left) (lead *term, shared int) {
+// restarted returns a term of nodes 1 to 3, and a partition whose replicas are nodes 2 and 3. folders is keyed by the
+// new incarnations, each of which has ten times the ID of its previous one.
+func restarted(folders map[uint64]folderState) (lead *term, shared int) {
 	lead = newTerm(3, 2)
 	first := lead.m
 	lead.describe = func(report *peer.Report) {
 		id := report.GetFrom().GetIncarnation()
-		l, isHeir := heirs[id]
-		if !isHeir {
+		l, isRestarted := folders[id]
+		if !isRestarted {
 			return
 		}
 		report.PreviousIncarnations, report.ResumedChanges = []*peer.PreviousIncarnation{{Incarnation: id / 10, Kept: l.kept}}, l.changes
@@ -41,22 +42,23 @@ func restarted(heirs map[uint64]left) (lead *term, shared int) {
 func TestCopiesAreComparedBeforeAnyServes(t *testing.T) {
 	const all, prefix = peer.PreviousIncarnation_KEPT_ALL, peer.PreviousIncarnation_KEPT_PREFIX
 	for name, c := range map[string]struct {
-		second, third left
+		second, third folderState
 		want          []clustermap.NodeID
 		loss          clustermap.Loss
 	}{
-		"equal copies both serve":                {left{kept: all, sequence: 5}, left{kept: all, sequence: 5}, []clustermap.NodeID{20, 30}, clustermap.NoLoss},
-		"a copy that is behind does not":         {left{kept: all, sequence: 4}, left{kept: all, sequence: 5}, []clustermap.NodeID{30}, clustermap.NoLoss},
-		"a proven copy is preferred":             {left{kept: all, sequence: 5}, left{kept: prefix, sequence: 5}, []clustermap.NodeID{20}, clustermap.NoLoss},
-		"a copy that synced is proven":           {left{kept: prefix, sequence: 4}, left{kept: prefix, sequence: 5, synced: true}, []clustermap.NodeID{30}, clustermap.NoLoss},
-		"a proven copy yields to a later one":    {left{kept: all, sequence: 4}, left{kept: prefix, sequence: 5}, []clustermap.NodeID{30}, clustermap.NoLoss},
-		"a copy that knows its gaps serves":      {left{kept: all, sequence: 4, lostKeys: 2}, left{kept: prefix, sequence: 5}, []clustermap.NodeID{20}, clustermap.LossFound},
-		"copies that prove nothing wait":         {left{kept: prefix, sequence: 4}, left{kept: prefix, sequence: 5}, []clustermap.NodeID{2, 3}, clustermap.NoLoss},
-		"the copy with fewer lost keys is taken": {left{kept: all, sequence: 5, lostKeys: 1}, left{kept: all, sequence: 5}, []clustermap.NodeID{30}, clustermap.NoLoss},
+		"equal copies both serve":                {folderState{kept: all, sequence: 5}, folderState{kept: all, sequence: 5}, []clustermap.NodeID{20, 30}, clustermap.NoLoss},
+		"a copy that is behind does not":         {folderState{kept: all, sequence: 4}, folderState{kept: all, sequence: 5}, []clustermap.NodeID{30}, clustermap.NoLoss},
+		"a proven copy is preferred":             {folderState{kept: all, sequence: 5}, folderState{kept: prefix, sequence: 5}, []clustermap.NodeID{20}, clustermap.NoLoss},
+		"a copy that synced is proven":           {folderState{kept: prefix, sequence: 4}, folderState{kept: prefix, sequence: 5, synced: true}, []clustermap.NodeID{30}, clustermap.NoLoss},
+		"a proven copy yields to a later one":    {folderState{kept: all, sequence: 4}, folderState{kept: prefix, sequence: 5}, []clustermap.NodeID{30}, clustermap.NoLoss},
+		"a copy that knows its gaps serves":      {folderState{kept: all, sequence: 4, lostKeys: 2}, folderState{kept: prefix, sequence: 5}, []clustermap.NodeID{20}, clustermap.LossFound},
+		"copies that prove nothing wait":         {folderState{kept: prefix, sequence: 4}, folderState{kept: prefix, sequence: 5}, []clustermap.NodeID{2, 3}, clustermap.NoLoss},
+		"the copy with fewer lost keys is taken": {folderState{kept: all, sequence: 5, lostKeys: 1}, folderState{kept: all, sequence: 5}, []clustermap.NodeID{30}, clustermap.NoLoss},
 	} {
-		lead, shared := restarted(map[uint64]left{20: c.second, 30: c.third})
-		if lead.run(11, 1, 20, 30); lead.m.HasPartitionsOn(20) || lead.m.HasPartitionsOn(30) {
-			t.Fatalf("%s: an heir has partitions while clients may read its predecessor", name)
+		lead, shared := restarted(map[uint64]folderState{20: c.second, 30: c.third})
+		lead.run(11, 1, 20, 30)
+		if lead.m.HasPartitionsOn(20) || lead.m.HasPartitionsOn(30) {
+			t.Fatalf("%s: a restarted node has partitions while clients may read its previous incarnation", name)
 		}
 		lead.run(1, 1, 20, 30)
 		if p := lead.m.Partitions[shared]; !slices.Equal(slices.Sorted(slices.Values(p.Replicas)), c.want) || p.Loss != c.loss {
@@ -67,9 +69,10 @@ func TestCopiesAreComparedBeforeAnyServes(t *testing.T) {
 
 func TestAFolderWithFewerChangesThanItHadIsNotCurrent(t *testing.T) {
 	for changes, want := range map[uint64]bool{99: false, 100: true} {
-		lead, shared := restarted(map[uint64]left{20: {kept: peer.PreviousIncarnation_KEPT_ALL, changes: changes}})
+		lead, shared := restarted(map[uint64]folderState{20: {kept: peer.PreviousIncarnation_KEPT_ALL, changes: changes}})
 		lead.Coordinator = New(0, map[clustermap.NodeID]uint64{2: 100})
-		if lead.run(20, 1, 20); lead.m.Partitions[shared].Has(20) != want {
+		lead.run(20, 1, 20)
+		if lead.m.Partitions[shared].Has(20) != want {
 			t.Errorf("with %d changes, the partition is %+v", changes, lead.m.Partitions[shared])
 		}
 	}
@@ -78,16 +81,18 @@ func TestAFolderWithFewerChangesThanItHadIsNotCurrent(t *testing.T) {
 func TestACopyOfAFolderWaitsUntilItsOriginalIsDown(t *testing.T) {
 	lead := newTerm(3, 2)
 	lead.describe = func(report *peer.Report) { report.From.Folder = 100 + report.GetFrom().GetIncarnation()%10 }
-	if lead.run(20, 1, 2, 3, 13); lead.m.Member(13) != nil {
+	lead.run(20, 1, 2, 3, 13)
+	if lead.m.Member(13) != nil {
 		t.Fatal("two nodes run on one folder")
 	}
-	if lead.run(20, 1, 2, 13); !lead.m.Up(13) || lead.m.Member(3) != nil {
+	lead.run(20, 1, 2, 13)
+	if !lead.m.Up(13) || lead.m.Member(3) != nil {
 		t.Fatalf("the members are %+v", lead.m.Members)
 	}
 }
 
 func TestAcceptingALossTakesTheNewestCopy(t *testing.T) {
-	lead, shared := restarted(map[uint64]left{20: {kept: peer.PreviousIncarnation_KEPT_PREFIX, sequence: 4}, 30: {kept: peer.PreviousIncarnation_KEPT_PREFIX, sequence: 5}})
+	lead, shared := restarted(map[uint64]folderState{20: {kept: peer.PreviousIncarnation_KEPT_PREFIX, sequence: 4}, 30: {kept: peer.PreviousIncarnation_KEPT_PREFIX, sequence: 5}})
 	lead.run(30, 1, 20, 30)
 	lead.Coordinator = New(lead.now, nil)
 	if _, err := lead.AcceptLoss(lead.m.Draft()); !errors.Is(err, ErrTooSoon) {
@@ -105,7 +110,7 @@ func TestAcceptingALossTakesTheNewestCopy(t *testing.T) {
 }
 
 func TestANodeThatReturnsGetsThePartitionsThatItHasCopiesOf(t *testing.T) {
-	lead, _ := restarted(map[uint64]left{30: {kept: peer.PreviousIncarnation_KEPT_ALL}})
+	lead, _ := restarted(map[uint64]folderState{30: {kept: peer.PreviousIncarnation_KEPT_ALL}})
 	first := lead.m
 	lead.run(20, 1, 2)
 	lead.run(1, 1, 2, 30)
@@ -136,7 +141,7 @@ func TestANewLeaderGivesUpKeysOnlyOnceItHasHeardOfAll(t *testing.T) {
 	}
 	lead.run(1, 1, 2)
 	if err := lead.GiveUpKeys(lead.m.Draft()); !errors.Is(err, ErrTooSoon) {
-		t.Fatalf("before one node's report, the order gave %v", err)
+		t.Fatalf("before one node's report, the command gave %v", err)
 	}
 	lead.run(1, 1, 2, 3)
 	d := lead.m.Draft()
