@@ -1,10 +1,23 @@
-// Package consensus keeps a cluster's map in hashicorp/raft.
+// Package consensus replicates the cluster map among the voters, with hashicorp/raft.
 //
-// Raft needs its servers to remember their votes and their logs. So a server's ID is
-// that of the place which remembers them: see [clustermap.Member.VoterID]. A node with
-// a data folder writes both through to it, and is the same server after a restart,
-// at any address. A restarted node without one is a new server, and a stream meant
-// for the old one is refused.
+// The state machine is the map, and a log entry is a change to it (fsm.go). The package gives Raft its storage, as
+// notes in the node's data folder (disk.go, storage.go, snapshots.go), and its network, as streams on the node's one
+// port (streams.go, transport.go). It decides nothing: package coordinator chooses the changes and the voters.
+//
+// # Invariants
+//
+//   - A server never forgets a vote or an entry. Its ID therefore belongs to the place that remembers them; see
+//     [clustermap.Member.VoterID]. A node with a data folder is the same server after a restart, at any address. A
+//     restarted node without one is a new server, and refuses streams that are meant for the old one.
+//   - A vote, entry or snapshot is synced before any other server can learn of it. A server whose write fails is
+//     halted for good.
+//   - Each era is a separate Raft group. Streams do not cross eras, and the disk has the state of only the latest.
+//   - A change takes effect only if it is logged in the term in which it was decided.
+//
+// # Lock order
+//
+// storage.writeMu, then Disk.mu, then storage.mu. The first two are held while waiting for the disk. storage.mu never
+// is, so Raft can read its state while the disk hangs.
 package consensus
 
 import (
@@ -23,51 +36,56 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/raft"
 
+	"github.com/remotedram/remotedram/internal/base/retry"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 )
 
-// Config names a group and this node in it.
+// Config describes a Raft group, and this node's server in it.
 type Config struct {
 	Charter
-	// ID is the node's name as a voter.
+	// ID is the node's [clustermap.Member.VoterID].
 	ID      clustermap.NodeID
 	Address string
 	Disk    *Disk
-	// Locate returns where a voter was last heard from, or "" to use the address that it had when it got its vote.
+	// Locate returns the address at which a voter was last heard from. If it returns "", the address that the voter had
+	// when it was added is used.
 	Locate func(voter clustermap.NodeID) string
 	// Dial opens a stream that the other node will pass to [Group.Accept].
 	Dial func(ctx context.Context, address string) (net.Conn, error)
-	// Outgrown says that the group has had other voters since the disk's state. If that state has this
-	// server as the only voter, the server stands for no election until a leader has told it of others.
+	// Outgrown means that the group is known to have gained voters since the state on the disk, as when a data folder
+	// was rolled back. If that state has this server as the only voter, the server could elect itself and fork the
+	// history. So it stands for no election until a leader has told it of other voters.
 	Outgrown bool
 }
 
-// timeout is the least time for which a follower waits for its leader. An election must fit well within a lease.
+// timeout is the least time that a Raft follower waits for its leader before it stands for election. An election must
+// fit well within a lease, since no lease is renewed without a leader.
 func (c *Config) timeout() time.Duration { return min(c.Lease/5, time.Second) }
 
-// Group is this node's Raft server. It is idle unless the node is a voter.
+// Group is this node's Raft server for one era. It is idle unless the node is a voter, and is safe for concurrent use.
 type Group struct {
 	Config
 	streams *streams
-	// started is closed once raft is set.
+	// started is closed once raft is set. Raft may use the transport before its constructor has returned.
 	started chan struct{}
 	raft    *raft.Raft
-	// heldBack is set while an outgrown server must not elect itself.
-	heldBack atomic.Bool
+	// electionDeferred is set while the server waits as [Config.Outgrown] describes.
+	electionDeferred atomic.Bool
 }
 
-// never is a timeout that does not end, and that Raft can double.
+// never is a timeout that does not expire, yet is small enough for Raft to double without overflow.
 const never = 100 * 365 * 24 * time.Hour
 
-// Start returns a server with the state that the disk has of its group. The state of an earlier era is deleted.
+// Start starts a server from the state that the disk has of its group. State of an earlier era is deleted. If the disk
+// has this era already, the stored [Charter] replaces the one in config. The caller must close the server.
 func Start(config Config) (*Group, error) {
 	stored, err := config.Disk.open(config.Charter)
 	if err != nil {
 		return nil, fmt.Errorf("start Raft: %w", err)
 	}
-	config.Charter = stored.charter
+	config.Charter = stored.spec
 	g := &Group{Config: config, streams: newStreams(config), started: make(chan struct{})}
-	stored.failed = g.Halt
+	stored.onWriteError = g.Halt
 	isNew := stored.isEmpty()
 	if isNew && config.First != nil {
 		if err := g.bootstrap(stored); err != nil {
@@ -77,18 +95,21 @@ func Start(config Config) (*Group, error) {
 
 	timeout := config.timeout()
 	settings := raft.DefaultConfig()
-	settings.LocalID, settings.Logger, settings.NoLegacyTelemetry = serverID(config.ID), hclog.NewNullLogger(), true
-	settings.HeartbeatTimeout, settings.ElectionTimeout, settings.LeaderLeaseTimeout, settings.CommitTimeout = 2*timeout, 2*timeout, timeout, timeout
+	settings.LocalID = serverID(config.ID)
+	settings.Logger, settings.NoLegacyTelemetry = hclog.NewNullLogger(), true
+	// These two start out too long, so that shortenTimeouts can trigger the first election.
+	settings.HeartbeatTimeout, settings.ElectionTimeout = 2*timeout, 2*timeout
+	settings.LeaderLeaseTimeout, settings.CommitTimeout = timeout, timeout
 	settings.SnapshotInterval, settings.SnapshotThreshold, settings.TrailingLogs = 10*time.Second, 256, 256
 	settings.ShutdownOnRemove = false
-	outgrown := config.Outgrown && !isNew
-	if outgrown {
+	staleVoters := config.Outgrown && !isNew
+	if staleVoters {
 		settings.HeartbeatTimeout, settings.ElectionTimeout = never, never
 	}
 	network := transport{group: g, NetworkTransport: raft.NewNetworkTransportWithConfig(&raft.NetworkTransportConfig{
 		Stream: g.streams, MaxPool: 2, Timeout: max(config.Lease, time.Second), Logger: settings.Logger,
 	})}
-	g.raft, err = raft.NewRaft(settings, new(state), stored, stored, stored, network)
+	g.raft, err = raft.NewRaft(settings, new(fsm), stored, stored, stored, network)
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("start Raft: %w", err), network.Close())
 	}
@@ -97,33 +118,32 @@ func Start(config Config) (*Group, error) {
 	switch {
 	case isNew:
 		g.shortenTimeouts()
-	case outgrown && g.votesAlone():
-		g.heldBack.Store(true)
+	case staleVoters && g.isOnlyVoter():
+		g.electionDeferred.Store(true)
 		go g.awaitOtherVoters()
 	default:
-		// A folder may have been rolled back to when its node was the only voter. The leader's heartbeats get time to arrive.
+		// The folder may have been rolled back to when its node was the only voter. So before the server stands for
+		// election, the real leader's heartbeats get time to arrive.
 		time.AfterFunc(timeout, g.shortenTimeouts)
 	}
 	return g, nil
 }
 
-func (g *Group) votesAlone() bool { return slices.Equal(g.Voters(), []clustermap.NodeID{g.ID}) }
+func (g *Group) isOnlyVoter() bool { return slices.Equal(g.Voters(), []clustermap.NodeID{g.ID}) }
 
-// awaitOtherVoters lets the server stand for election once it could no longer win by its own vote.
+// awaitOtherVoters lets the server stand for election once it can no longer win by its own vote alone.
 func (g *Group) awaitOtherVoters() {
-	for g.votesAlone() {
-		select {
-		case <-time.After(g.timeout()):
-		case <-g.Done():
+	for g.isOnlyVoter() {
+		if err := retry.Sleep(g.streams.alive, g.timeout()); err != nil {
 			return
 		}
 	}
-	g.heldBack.Store(false)
+	g.electionDeferred.Store(false)
 	g.shortenTimeouts()
 }
 
-// HeldBack reports whether the server still waits as [Config.Outgrown] says.
-func (g *Group) HeldBack() bool { return g.heldBack.Load() }
+// HeldBack reports whether the server still stands for no election, for the reason given at [Config.Outgrown].
+func (g *Group) HeldBack() bool { return g.electionDeferred.Load() }
 
 // bootstrap makes this server the only voter. Unlike [raft.BootstrapCluster], it can be repeated after a crash halfway.
 func (g *Group) bootstrap(stored *storage) error {
@@ -135,58 +155,63 @@ func (g *Group) bootstrap(stored *storage) error {
 	return stored.StoreLog(&raft.Log{Index: 1, Term: 1, Type: raft.LogConfiguration, Data: configuration})
 }
 
-// shortenTimeouts gives them their final lengths, which has a voter that knows no leader stand for election at once.
+// shortenTimeouts gives the timeouts their final lengths. When its heartbeat timeout shrinks, Raft checks it at once,
+// so a voter that knows no leader stands for election without further delay.
 func (g *Group) shortenTimeouts() {
 	final := g.raft.ReloadableConfig()
 	final.HeartbeatTimeout, final.ElectionTimeout = g.timeout(), g.timeout()
-	_ = g.raft.ReloadConfig(final) // Raft has accepted the same length as its LeaderLeaseTimeout
+	_ = g.raft.ReloadConfig(final) // cannot fail: Raft has accepted the same length as LeaderLeaseTimeout
 }
 
 func serverID(id clustermap.NodeID) raft.ServerID { return raft.ServerID(id.String()) }
 
+// serverAddress returns "ID@host:port". Raft gives its stream layer only the address, and dialing needs the ID too.
 func serverAddress(id clustermap.NodeID, address string) raft.ServerAddress {
 	return raft.ServerAddress(id.String() + "@" + address)
 }
 
+// splitAddress is the inverse of serverAddress.
 func splitAddress(address raft.ServerAddress) (clustermap.NodeID, string) {
 	name, hostPort, _ := strings.Cut(string(address), "@")
 	id, _ := strconv.ParseUint(name, 16, 64) // 0 is no node
 	return clustermap.NodeID(id), hostPort
 }
 
+// locate returns a server's ID, and the address at which it is most likely to be now.
 func (c *Config) locate(server raft.ServerAddress) (clustermap.NodeID, string) {
 	id, configured := splitAddress(server)
 	return id, cmp.Or(c.Locate(id), configured)
 }
 
-// Halt silences the server for good, without waiting for anything. It must still be closed.
+// Halt cuts the server off from all others for good, without waiting for anything. It must still be closed.
 func (g *Group) Halt() { _ = g.streams.Close() }
 
-// Done is closed once the server is halted, which a failed write to the disk also does.
+// Done is closed once the server is halted, by [Group.Halt] or by a failed write to the disk.
 func (g *Group) Done() <-chan struct{} { return g.streams.alive.Done() }
 
-// Close stops the server.
+// Close halts the server, and waits for Raft to shut down.
 func (g *Group) Close() {
-	g.Halt() // first, since Raft waits for its calls
+	g.Halt() // first, since Raft's shutdown waits for its calls to other servers
 	_ = g.raft.Shutdown().Error()
 }
 
-// SetDiskHung cuts the server off from the others while its disk holds them up. One goroutine must call it regularly.
+// SetDiskHung cuts the server off from the others while its disk hangs, and reconnects it afterwards. A single
+// goroutine must call it regularly.
 //
-// A leader that is blocked on its disk still sends heartbeats, so the others would never replace it. It gives way only
-// if replaceable reports that they can elect another, since all leases end without a leader. A blocked follower
-// would collect a stream for every call that times out.
+// A leader that is blocked on its disk still sends heartbeats, so the others would never replace it. It is cut off only
+// if replaceable reports that they can elect another, since all leases end without a leader. A follower is cut off
+// while one of its writes is blocked, since it would otherwise pile up a stream for every call that times out.
 func (g *Group) SetDiskHung(hung bool, replaceable func() bool) {
 	if g.raft.State() == raft.Leader {
-		g.streams.setCut(hung && replaceable())
+		g.streams.setCutOff(hung && replaceable())
 	} else {
-		g.streams.setCut(hung && g.Disk.writers.Load() > 0)
+		g.streams.setCutOff(hung && g.Disk.writers.Load() > 0)
 	}
 }
 
 // Leader returns the address of the leader that this server follows, or "".
 func (g *Group) Leader() string {
-	if g.streams.isCut() {
+	if g.streams.isCutOff() {
 		return ""
 	}
 	leader, _ := g.raft.LeaderWithID()
@@ -194,13 +219,13 @@ func (g *Group) Leader() string {
 	return address
 }
 
-// Elected yields true when this server becomes the leader.
+// Elected yields true when this server becomes the leader, and false when it stops leading.
 func (g *Group) Elected() <-chan bool { return g.raft.LeaderCh() }
 
-// Term returns 0 unless this server believes that it leads.
+// Term returns the current term if this server believes that it leads, and otherwise 0.
 func (g *Group) Term() uint64 {
 	term := g.raft.CurrentTerm()
-	if g.raft.State() != raft.Leader || g.streams.isCut() {
+	if g.raft.State() != raft.Leader || g.streams.isCutOff() {
 		return 0
 	}
 	return term
@@ -209,18 +234,19 @@ func (g *Group) Term() uint64 {
 // LatestTerm returns the highest term that this server has seen. It has voted in no later one.
 func (g *Group) LatestTerm() uint64 { return g.raft.CurrentTerm() }
 
-// Commit logs a change from [clustermap.Map.EncodeStored], and returns the map after it. An empty
-// change tells a new leader which map it starts from. The call lasts as long as a disk hangs.
+// Commit logs a change that [clustermap.Map.EncodeStored] has encoded, and returns the map after it. term is the term
+// in which the change was decided, and the call fails if the entry lands in another. A new leader commits an empty
+// change to learn which map it starts from, which is nil in a new group. A hung disk blocks the call without limit.
 func (g *Group) Commit(term uint64, change []byte) (*clustermap.Map, error) {
 	future := g.raft.Apply(append(binary.BigEndian.AppendUint64(nil, term), change...), g.Lease)
 	if err := future.Error(); err != nil {
 		return nil, err
 	}
-	result := future.Response().(applied)
+	result := future.Response().(applyResult)
 	return result.m, result.err
 }
 
-// Voters returns the latest configuration.
+// Voters returns the voters in the server's latest configuration, which may not be committed yet.
 func (g *Group) Voters() (voters []clustermap.NodeID) {
 	for _, server := range g.raft.GetConfiguration().Configuration().Servers {
 		id, _ := splitAddress(server.Address)
@@ -239,32 +265,20 @@ func (g *Group) Addresses() map[clustermap.NodeID]string {
 	return addresses
 }
 
-// Add makes a member a voter.
+// Add makes a member a voter, and waits until that is committed. Only the leader may call it.
 func (g *Group) Add(m *clustermap.Member) error {
 	return g.raft.AddVoter(serverID(m.VoterID()), serverAddress(m.VoterID(), m.Address), 0, g.Lease).Error()
 }
 
-// Remove takes a node's vote away.
+// Remove takes away the vote of a voter ID, and waits until that is committed. Only the leader may call it.
 func (g *Group) Remove(id clustermap.NodeID) error {
 	return g.raft.RemoveServer(serverID(id), 0, g.Lease).Error()
 }
 
-// HandOver makes another voter the leader, with no wait for an election.
+// HandOver makes another voter the leader, without waiting for an election timeout.
 func (g *Group) HandOver(to *clustermap.Member) error {
 	return g.raft.LeadershipTransferToServer(serverID(to.VoterID()), serverAddress(to.VoterID(), to.Address)).Error()
 }
 
-// Accept takes a stream from another server, if it is meant for this one.
-func (g *Group) Accept(conn net.Conn) {
-	var got [3]uint64
-	_ = conn.SetReadDeadline(time.Now().Add(10 * time.Second))
-	if g.streams.isCut() || binary.Read(conn, binary.BigEndian, &got) != nil || got != [3]uint64{g.Cluster, g.Era, uint64(g.ID)} {
-		_ = conn.Close()
-		return
-	}
-	_ = conn.SetReadDeadline(time.Time{})
-	select {
-	case g.streams.accepted <- g.streams.tie(conn):
-	case <-g.streams.alive.Done():
-	}
-}
+// Accept takes ownership of a stream that another server has dialed. It closes a stream that is not meant for this one.
+func (g *Group) Accept(conn net.Conn) { g.streams.admit(conn) }

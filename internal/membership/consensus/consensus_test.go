@@ -186,7 +186,7 @@ func (g *testGroup) leader() *Group {
 	return nil
 }
 
-// advance commits so many versions, and returns the last.
+// advance commits the given number of versions, and returns the last.
 func (g *testGroup) advance(versions int) uint64 {
 	g.t.Helper()
 	leader := g.leader()
@@ -206,7 +206,7 @@ func (g *testGroup) storedVersion(id clustermap.NodeID) uint64 {
 	return stored.Version
 }
 
-// forLogAndSnapshot runs a test with a history that the log has whole, and with one that was compacted.
+// forLogAndSnapshot runs a test with a history that is all in the log, and with one that was compacted.
 func forLogAndSnapshot(t *testing.T, test func(t *testing.T, g *testGroup, versions int)) {
 	for name, versions := range map[string]int{"log": 5, "snapshot": 600} {
 		t.Run(name, func(t *testing.T) {

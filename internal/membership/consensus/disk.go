@@ -14,8 +14,9 @@ import (
 	"github.com/remotedram/remotedram/internal/store"
 )
 
-// The names of Raft's notes. They and their encodings are part of the data folder's format. A number
-// is 8 bytes, little-endian, and a field of bytes has its length before it as such a number.
+// The names of the notes (small metadata records in the data folder) that store Raft's state. The names and encodings
+// are part of the folder's format, and must not change. A number is 8 bytes, little-endian. A field is a number that
+// gives its length, followed by that many bytes.
 const (
 	raftNotes = store.ClusterNotes + "raft/"
 	// groupNote has the cluster, the era, the lease in nanoseconds, the first map, and a field for each former address.
@@ -28,99 +29,104 @@ const (
 	entryNotes = raftNotes + "log/"
 )
 
-// Charter says which group a server belongs to.
+// Charter identifies a Raft group, and has what a node must remember about it besides Raft's own state.
 type Charter struct {
 	Cluster, Era uint64
 	Lease        time.Duration
-	// First is the map that the era starts with. It is nil except at the era's founder, who is its first voter.
+	// First is the map that the era starts with. It is set only on the node that bootstraps the era, as its first
+	// voter.
 	First *clustermap.Map
-	// Former has the addresses of the members of earlier eras.
+	// Former has the addresses of the members of earlier eras, which must still be told of this one.
 	Former []string
 }
 
-// Disk is a node's stable storage for Raft. It has the state of one group, that of the latest era.
+// Disk is a node's stable storage for Raft. It outlives each [Group], and has the state of only the latest era's.
 type Disk struct {
 	sync func(notes map[string][]byte) error
-	// writers counts the calls that wait for the disk.
+	// writers counts the writes that are waiting for mu or for the disk.
 	writers atomic.Int32
 
-	// mu is held while the disk is used.
-	mu    sync.Mutex
-	store *storage
-	// names has every note that the folder holds for store.
+	// mu guards the fields below. It is held during each call of sync, so that writes reach the disk one at a time.
+	mu sync.Mutex
+	// current is the storage of the latest era, or nil if the node has never been in a group.
+	current *storage
+	// names has the name of every note that the folder has for current.
 	names map[string]bool
 }
 
-// OpenDisk reads the notes that earlier runs have left. sync must store all its notes or none, remove
-// those that are nil, and return once that is durable. For a node without a data folder it does nothing.
+// OpenDisk loads Raft's state from the notes that the data folder had at the node's start. sync must write all the
+// notes that it is given or none, remove those that are nil, and return once that is durable. For a node without a data
+// folder, sync does nothing.
 func OpenDisk(notes map[string][]byte, sync func(notes map[string][]byte) error) (*Disk, error) {
 	d := &Disk{sync: sync, names: map[string]bool{}}
 	if notes[groupNote] == nil {
 		return d, nil
 	}
-	charter, err := decodeCharter(notes[groupNote])
+	spec, err := decodeSpec(notes[groupNote])
 	if err != nil {
 		return nil, fmt.Errorf("read the note %q: %w", groupNote, err)
 	}
-	d.store = newStore(d, charter)
+	d.current = newStorage(d, spec)
 	for name, note := range notes {
 		if !strings.HasPrefix(name, raftNotes) {
 			continue
 		}
 		d.names[name] = true
-		if err := d.store.load(name, note); err != nil {
+		if err := d.current.load(name, note); err != nil {
 			return nil, fmt.Errorf("read the note %q: %w", name, err)
 		}
 	}
 	return d, nil
 }
 
-// Stored returns the group that the disk has, or nil. It also returns the newest map that the
-// disk has of that group, if any. That map is not known to be committed.
+// Stored returns the group whose state is on the disk, or nil. It also returns the newest map in that state, or nil.
+// That map may not have been committed.
 func (d *Disk) Stored() (*Charter, *clustermap.Map) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.store == nil {
+	if d.current == nil {
 		return nil, nil
 	}
-	charter := d.store.charter
-	return &charter, d.store.lastMap()
+	spec := d.current.spec
+	return &spec, d.current.lastMap()
 }
 
-// open returns the store of a group. For a later era than the stored one, a single write replaces all notes.
-func (d *Disk) open(charter Charter) (*storage, error) {
+// open returns the storage of a group. For a later era than the stored one, it replaces all notes in one atomic write.
+// It refuses an earlier era, and another cluster.
+func (d *Disk) open(spec Charter) (*storage, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.store != nil {
-		stored := d.store.charter
-		if stored.Cluster != charter.Cluster || stored.Era > charter.Era {
+	if d.current != nil {
+		stored := d.current.spec
+		if stored.Cluster != spec.Cluster || stored.Era > spec.Era {
 			return nil, fmt.Errorf("the node's votes are for era %d of cluster %016x", stored.Era, stored.Cluster)
 		}
-		if stored.Era == charter.Era {
-			return d.store, nil
+		if stored.Era == spec.Era {
+			return d.current, nil
 		}
 	}
 	notes := map[string][]byte{}
 	for name := range d.names {
 		notes[name] = nil
 	}
-	notes[groupNote] = encodeCharter(charter)
+	notes[groupNote] = encodeSpec(spec)
 	if err := d.sync(notes); err != nil {
 		return nil, err
 	}
-	d.store, d.names = newStore(d, charter), map[string]bool{groupNote: true}
-	return d.store, nil
+	d.current, d.names = newStorage(d, spec), map[string]bool{groupNote: true}
+	return d.current, nil
 }
 
 var errSuperseded = errors.New("the node has entered a later era")
 
-// write refuses the notes of a group that is still shutting down after the next has opened.
+// write syncs notes for a group's storage. It refuses if a later era has been opened, which can happen while the old
+// group is still shutting down.
 func (d *Disk) write(from *storage, notes map[string][]byte) error {
 	d.writers.Add(1)
 	defer d.writers.Add(-1)
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if from != d.store {
+	if from != d.current {
 		return errSuperseded
 	}
 	if err := d.sync(notes); err != nil {
@@ -133,7 +139,7 @@ func (d *Disk) write(from *storage, notes map[string][]byte) error {
 	return nil
 }
 
-func encodeCharter(c Charter) []byte {
+func encodeSpec(c Charter) []byte {
 	var first []byte
 	if c.First != nil {
 		first = c.First.EncodeStored(0)
@@ -146,7 +152,7 @@ func encodeCharter(c Charter) []byte {
 	return note
 }
 
-func decodeCharter(note []byte) (c Charter, err error) {
+func decodeSpec(note []byte) (c Charter, err error) {
 	r := reader{rest: note}
 	c.Cluster, c.Era, c.Lease = r.number(), r.number(), time.Duration(r.number())
 	first := r.field()
@@ -173,7 +179,7 @@ func appendField(note, field []byte) []byte {
 
 var errShortNote = errors.New("it ends too soon")
 
-// reader decodes a note. Past the note's end it returns zeros, and sets err.
+// reader decodes a note. Past the note's end it returns zeros and sets err, so the caller checks only once.
 type reader struct {
 	rest []byte
 	err  error

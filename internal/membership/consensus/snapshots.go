@@ -8,7 +8,7 @@ import (
 	"github.com/hashicorp/raft"
 )
 
-// savedSnapshot is a whole one. It never changes, and a store keeps only its latest.
+// savedSnapshot is a finished snapshot. It never changes, and a storage keeps only its latest.
 type savedSnapshot struct {
 	meta raft.SnapshotMeta
 	data []byte
@@ -25,6 +25,7 @@ func (s *savedSnapshot) encode() []byte {
 	return appendField(note, s.data)
 }
 
+// readSnapshot is the inverse of encode. It returns nil if the note is truncated, and r then has the error.
 func readSnapshot(r *reader) *savedSnapshot {
 	meta := raft.SnapshotMeta{Index: r.number(), Term: r.number(), ConfigurationIndex: r.number()}
 	configuration, data := r.field(), r.field()
@@ -42,7 +43,7 @@ func (s *storage) latestSnapshot() *savedSnapshot {
 }
 
 func (s *storage) Create(_ raft.SnapshotVersion, index, term uint64, configuration raft.Configuration, configured uint64, _ raft.Transport) (raft.SnapshotSink, error) {
-	return &sink{store: s, meta: raft.SnapshotMeta{Index: index, Term: term, Configuration: configuration, ConfigurationIndex: configured}}, nil
+	return &sink{storage: s, meta: raft.SnapshotMeta{Index: index, Term: term, Configuration: configuration, ConfigurationIndex: configured}}, nil
 }
 
 func (s *storage) List() ([]*raft.SnapshotMeta, error) {
@@ -61,10 +62,11 @@ func (s *storage) Open(id string) (*raft.SnapshotMeta, io.ReadCloser, error) {
 	return new(latest.meta), io.NopCloser(bytes.NewReader(latest.data)), nil
 }
 
-// sink is a snapshot in the making. The store shows it only once it is whole and on the disk.
+// sink is a [raft.SnapshotSink] that collects a snapshot in memory. The storage shows it only after Close has synced
+// it.
 type sink struct {
 	bytes.Buffer
-	store     *storage
+	storage   *storage
 	meta      raft.SnapshotMeta
 	cancelled bool
 }
@@ -76,11 +78,12 @@ func (k *sink) Cancel() error {
 	return nil
 }
 
-// Close keeps the store's snapshot if that is as late. Raft may install the leader's while it takes its own.
+// Close saves the snapshot, unless it was cancelled or the storage has one that is at least as new. The latter can
+// happen because Raft may install the leader's snapshot while it is taking its own.
 func (k *sink) Close() error {
-	s := k.store
-	s.changing.Lock()
-	defer s.changing.Unlock()
+	s := k.storage
+	s.writeMu.Lock()
+	defer s.writeMu.Unlock()
 	latest := s.latestSnapshot()
 	if k.cancelled || latest != nil && latest.meta.Index >= k.meta.Index {
 		return nil

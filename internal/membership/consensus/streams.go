@@ -15,15 +15,17 @@ import (
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 )
 
-// streams is a [raft.StreamLayer] on the node's one port. A stream opens with the cluster, era and node that it is for.
+// streams is a [raft.StreamLayer] on the node's one port. Each stream opens with a header that names the cluster, the
+// era and the server that it is for, since another server may have taken over the address.
 type streams struct {
 	config   Config
 	accepted chan net.Conn
-	alive    context.Context
-	stop     context.CancelFunc
-	// link ends when the server is cut off, for a while or for good.
+	// alive ends when the server is halted.
+	alive context.Context
+	stop  context.CancelFunc
+	// link is the current link. It has ended while the server is cut off, whether for a while or for good.
 	link atomic.Pointer[link]
-	// dialed has each open stream that this side began, and its server.
+	// dialed maps each open stream that this side dialed to its [raft.ServerAddress].
 	dialed sync.Map
 }
 
@@ -34,7 +36,7 @@ func newStreams(config Config) *streams {
 	return s
 }
 
-// link is a time during which the server may have streams.
+// link is one period during which the server is connected. All streams of the period close when it ends.
 type link struct {
 	context.Context
 	cut context.CancelFunc
@@ -45,14 +47,34 @@ func (s *streams) connect() {
 	s.link.Store(&link{ctx, cut})
 }
 
-func (s *streams) isCut() bool { return s.link.Load().Err() != nil }
+func (s *streams) isCutOff() bool { return s.link.Load().Err() != nil }
 
-// setCut closes all streams and refuses new ones, or allows them again. It is for one goroutine.
-func (s *streams) setCut(cut bool) {
+// setCutOff closes all streams and refuses new ones, or allows them again. Only one goroutine may call it.
+func (s *streams) setCutOff(cut bool) {
 	if cut {
 		s.link.Load().cut()
-	} else if s.isCut() {
+	} else if s.isCutOff() {
 		s.connect()
+	}
+}
+
+// header returns the numbers that open a stream to the server id.
+func (s *streams) header(id clustermap.NodeID) [3]uint64 {
+	return [3]uint64{s.config.Cluster, s.config.Era, uint64(id)}
+}
+
+// admit checks the header of an incoming stream, and passes the stream on to Accept.
+func (s *streams) admit(conn net.Conn) {
+	var header [3]uint64
+	_ = conn.SetReadDeadline(time.Now().Add(10 * time.Second))
+	if s.isCutOff() || binary.Read(conn, binary.BigEndian, &header) != nil || header != s.header(s.config.ID) {
+		_ = conn.Close()
+		return
+	}
+	_ = conn.SetReadDeadline(time.Time{})
+	select {
+	case s.accepted <- s.track(conn):
+	case <-s.alive.Done():
 	}
 }
 
@@ -70,6 +92,7 @@ func (s *streams) Close() error {
 	return nil
 }
 
+// address is a [net.Addr] that keeps the form of serverAddress.
 type address string
 
 func (address) Network() string  { return "tcp" }
@@ -85,15 +108,16 @@ func (s *streams) Dial(to raft.ServerAddress, timeout time.Duration) (net.Conn, 
 	if err != nil {
 		return nil, err
 	}
-	if err := binary.Write(conn, binary.BigEndian, [3]uint64{s.config.Cluster, s.config.Era, uint64(id)}); err != nil {
+	if err := binary.Write(conn, binary.BigEndian, s.header(id)); err != nil {
 		return nil, errors.Join(err, conn.Close())
 	}
-	stream := s.tie(conn)
+	stream := s.track(conn)
 	s.dialed.Store(stream, to)
 	return stream, nil
 }
 
-// keepOnly closes the streams to other servers than these, and returns the server of each.
+// keepOnly closes the dialed streams to servers that are not among voters. It returns one address for each stream
+// closed.
 func (s *streams) keepOnly(voters []clustermap.NodeID) (closed []raft.ServerAddress) {
 	for stream, server := range s.dialed.Range {
 		to := server.(raft.ServerAddress)
@@ -105,19 +129,20 @@ func (s *streams) keepOnly(voters []clustermap.NodeID) (closed []raft.ServerAddr
 	return closed
 }
 
-// tie has a stream close when the server is cut off.
-func (s *streams) tie(conn net.Conn) net.Conn {
-	return &tied{conn, s, context.AfterFunc(s.link.Load(), func() { _ = conn.Close() })}
+// track arranges for a stream to be closed when the server is cut off.
+func (s *streams) track(conn net.Conn) net.Conn {
+	return &trackedConn{conn, s, context.AfterFunc(s.link.Load(), func() { _ = conn.Close() })}
 }
 
-type tied struct {
+// trackedConn is a stream that unregisters itself when it is closed.
+type trackedConn struct {
 	net.Conn
-	layer *streams
-	untie func() bool
+	layer        *streams
+	stopWatching func() bool
 }
 
-func (t *tied) Close() error {
+func (t *trackedConn) Close() error {
 	t.layer.dialed.Delete(t)
-	t.untie()
+	t.stopWatching()
 	return t.Conn.Close()
 }

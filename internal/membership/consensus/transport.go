@@ -5,16 +5,19 @@ import (
 	"time"
 
 	"github.com/hashicorp/raft"
+
+	"github.com/remotedram/remotedram/internal/base/retry"
 )
 
-// transport is Raft's own, except that a leader keeps trying to send entries to a voter that is away.
-// Raft would back off for up to ten seconds, and a voter that came back would get no entry for so long.
+// transport is Raft's network transport, except that a leader keeps retrying to send entries to a voter that is away.
+// Raft itself would back off for up to ten seconds, so a voter that came back might wait that long for its entries.
 type transport struct {
 	*raft.NetworkTransport
 	group *Group
 }
 
-// AppendEntries returns an error only for a heartbeat, or once this server no longer leads that voter in that term.
+// AppendEntries retries at a fixed interval. It returns an error only for a heartbeat, or once this server no longer
+// leads that voter in the request's term.
 func (t transport) AppendEntries(id raft.ServerID, to raft.ServerAddress, request *raft.AppendEntriesRequest, response *raft.AppendEntriesResponse) error {
 	g := t.group
 	voter, _ := splitAddress(to)
@@ -25,17 +28,15 @@ func (t transport) AppendEntries(id raft.ServerID, to raft.ServerAddress, reques
 			return err
 		}
 		<-g.started
-		select {
-		case <-time.After(g.timeout() / 4):
-		case <-g.Done():
-		}
+		_ = retry.Sleep(g.streams.alive, g.timeout()/4) // a halted server has no term, which ends the loop
 		if g.Term() != request.Term || !slices.Contains(g.Voters(), voter) {
 			return err
 		}
 	}
 }
 
-// dropFormerVoters empties Raft's pools of streams, which would grow with every restart of another node.
+// dropFormerVoters runs until the server is halted, and frees the streams that Raft has pooled for servers that no
+// longer vote. Raft never does, so its pools would grow with every restart of another node.
 func (t transport) dropFormerVoters() {
 	g := t.group
 	ticks := time.NewTicker(5 * time.Second)
@@ -47,7 +48,8 @@ func (t transport) dropFormerVoters() {
 			return
 		}
 		for _, to := range g.streams.keepOnly(g.Voters()) {
-			// Only a failed call takes a stream and its buffers from the pool. Any server would refuse this one.
+			// Only a failed call takes a stream and its buffers out of the pool. This call fails on the closed stream,
+			// and is harmless if it gets a new one, since any server refuses an empty request.
 			_ = t.NetworkTransport.AppendEntries("", to, &raft.AppendEntriesRequest{}, &raft.AppendEntriesResponse{})
 		}
 	}

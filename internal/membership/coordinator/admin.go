@@ -83,12 +83,7 @@ func (c *Coordinator) AcceptLoss(d *clustermap.Draft) (Accepted, error) {
 	if d.Eligible() == 0 {
 		return Accepted{}, errors.New("no node can take partitions")
 	}
-	var unserved []int
-	for number := range d.Partitions {
-		if d.Live(&d.Partitions[number]) == 0 {
-			unserved = append(unserved, number)
-		}
-	}
+	unserved := partitionsWhere(d.Map, func(p *clustermap.Partition) bool { return d.Live(p) == 0 })
 	// A node that does not know yet that a partition is unserved may still drop or change the copy that it reported.
 	isBehind := func(id clustermap.NodeID) bool {
 		return c.ended[id] || len(unserved) > 0 && c.latest[id].GetVersion() < c.lastDownVersion

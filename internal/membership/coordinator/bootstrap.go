@@ -18,10 +18,7 @@ func Found(settings clustermap.Map, members []clustermap.Member, partitions int)
 	for _, member := range members {
 		d.SetMember(member)
 	}
-	all := make([]int, partitions)
-	for number := range all {
-		all[number] = number
-	}
+	all := partitionsWhere(d.Map, func(*clustermap.Partition) bool { return true })
 	placement.InitEmpty(d, all)
 	return d.Map
 }

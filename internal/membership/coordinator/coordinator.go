@@ -151,3 +151,13 @@ func (c *Coordinator) remove(d *clustermap.Draft, id clustermap.NodeID) {
 func anyUp(m *clustermap.Map, test func(clustermap.NodeID) bool) bool {
 	return slices.ContainsFunc(m.Members, func(member clustermap.Member) bool { return !member.Down && test(member.ID) })
 }
+
+// partitionsWhere returns the numbers of the partitions for which test is true, in ascending order.
+func partitionsWhere(m *clustermap.Map, test func(*clustermap.Partition) bool) (numbers []int) {
+	for number := range m.Partitions {
+		if test(&m.Partitions[number]) {
+			numbers = append(numbers, number)
+		}
+	}
+	return numbers
+}

@@ -156,14 +156,9 @@ func (c *Coordinator) updateLosses(d *clustermap.Draft, id clustermap.NodeID, re
 
 // findLossy refreshes c.lossy, which saves updateLosses a pass over all partitions for each report.
 func (c *Coordinator) findLossy(m *clustermap.Map) {
-	if c.lossyVersion == m.Version {
-		return
-	}
-	c.lossy, c.lossyVersion = nil, m.Version
-	for number := range m.Partitions {
-		if m.Partitions[number].Loss != clustermap.NoLoss {
-			c.lossy = append(c.lossy, number)
-		}
+	if c.lossyVersion != m.Version {
+		c.lossy = partitionsWhere(m, func(p *clustermap.Partition) bool { return p.Loss != clustermap.NoLoss })
+		c.lossyVersion = m.Version
 	}
 }
 

@@ -207,12 +207,7 @@ func (c *Coordinator) resetLostCache(d *clustermap.Draft) {
 		next, ready := c.restartOf(d.Map, id)
 		return d.Up(id) || d.Member(id).Durable && (!ready || c.latest[next.id].GetVersion() == 0)
 	}
-	var lost []int
-	for number := range d.Partitions {
-		if !slices.ContainsFunc(d.Partitions[number].Replicas, mayServe) {
-			lost = append(lost, number)
-		}
-	}
+	lost := partitionsWhere(d.Map, func(p *clustermap.Partition) bool { return !slices.ContainsFunc(p.Replicas, mayServe) })
 	if len(lost) > 0 {
 		placement.InitEmpty(d, lost)
 	}

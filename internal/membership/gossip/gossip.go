@@ -1,5 +1,10 @@
-// Package gossip tells nodes of each other, by hashicorp/memberlist on their one
-// port. It only finds nodes: whether one is alive is decided by its lease.
+// Package gossip lets nodes discover each other, with hashicorp/memberlist on each node's one port.
+//
+// Each node spreads its [peer.Identity]. Gossip only finds nodes, and no guarantee depends on it: whether a node is a
+// member, and whether it is alive, are decided by the leader and its leases.
+//
+// The package has two locks, Gossip.mu and port.mu, and never holds both. memberlist calls back with its own lock held,
+// so the functions in [Config] must not call into memberlist, as [Gossip.Join] and [Gossip.Update] do.
 package gossip
 
 import (
@@ -20,32 +25,35 @@ import (
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
-// Config ties gossip to a node.
+// Config connects gossip to its node.
 type Config struct {
-	// Self returns what to say of this node.
+	// Self returns this node's current identity.
 	Self func() *peer.Identity
-	// Admit refuses a node that does not belong here.
+	// Admit returns an error for a node that does not belong in this cluster. The identity is nil if it is malformed.
 	Admit func(*peer.Identity) error
-	// Changed is told what was known of a node, when its address turns out to have other regions. It must not block.
+	// Changed is called with a node's old identity when its address turns up with other memory regions, so that the old
+	// rkeys can be dropped. It runs with Gossip.mu held, and must not block.
 	Changed func(*peer.Identity)
-	// Packets is closed with the gossip. Dial opens a stream that the other node will pass to [Gossip.Accept].
+	// Packets is the node's UDP socket. [Gossip.Close] closes it.
 	Packets net.PacketConn
-	Dial    func(ctx context.Context, address string) (net.Conn, error)
-	// Key, if set, encrypts and authenticates all that is said.
+	// Dial opens a stream that the other node will pass to [Gossip.Accept].
+	Dial func(ctx context.Context, address string) (net.Conn, error)
+	// Key, if set, encrypts and authenticates all gossip.
 	Key []byte
 }
 
-// Gossip is safe for concurrent use.
+// Gossip is one node's part in the gossip. It is safe for concurrent use.
 type Gossip struct {
 	config Config
 	list   *memberlist.Memberlist
 	port   *port
 
+	// mu guards peers, which has the other nodes that seem alive, by incarnation.
 	mu    sync.Mutex
 	peers map[uint64]*peer.Identity
 }
 
-// Start begins to gossip, as yet with nobody.
+// Start starts gossiping. The node knows no other until it calls [Gossip.Join], or another joins it.
 func Start(ctx context.Context, config Config) (*Gossip, error) {
 	self := config.Self()
 	advertised, err := resolve(ctx, self.GetAddress())
@@ -54,17 +62,21 @@ func Start(ctx context.Context, config Config) (*Gossip, error) {
 	}
 	g := &Gossip{config: config, port: newPort(config, advertised), peers: map[uint64]*peer.Identity{}}
 	settings := memberlist.DefaultLANConfig()
-	settings.Name, settings.LogOutput, settings.TCPTimeout = clustermap.NodeID(self.GetIncarnation()).String(), io.Discard, 2*time.Second
+	settings.Name = clustermap.NodeID(self.GetIncarnation()).String()
+	settings.LogOutput = io.Discard
+	settings.TCPTimeout = 2 * time.Second
 	settings.SecretKey = config.Key
-	settings.GossipInterval = time.Second // nothing urgent travels by it
+	settings.GossipInterval = time.Second // nothing urgent travels by gossip
 	settings.Transport, settings.Delegate, settings.Events, settings.Alive = g.port, delegate{g}, delegate{g}, delegate{g}
-	if g.list, err = memberlist.Create(settings); err != nil {
+	g.list, err = memberlist.Create(settings)
+	if err != nil {
 		_ = g.port.Shutdown()
 		return nil, fmt.Errorf("start gossip: %w", err)
 	}
 	return g, nil
 }
 
+// resolve turns host:port into the IP address and port that memberlist needs.
 func resolve(ctx context.Context, address string) (netip.AddrPort, error) {
 	host, port, err := net.SplitHostPort(address)
 	if err != nil {
@@ -79,7 +91,7 @@ func resolve(ctx context.Context, address string) (netip.AddrPort, error) {
 	return netip.ParseAddrPort(net.JoinHostPort(ip.Unmap().String(), port))
 }
 
-// Join trades what is known with the node at address.
+// Join exchanges the lists of known nodes with the node at address. ctx bounds only the lookup of the name.
 func (g *Gossip) Join(ctx context.Context, address string) error {
 	resolved, err := resolve(ctx, address)
 	if err == nil {
@@ -105,15 +117,17 @@ func (g *Gossip) Knows(incarnation uint64) bool {
 	return g.peers[incarnation] != nil
 }
 
-// Accept takes a stream from another node.
+// Accept takes ownership of a stream that another node has dialed.
 func (g *Gossip) Accept(conn net.Conn) { g.port.accept(conn) }
 
 // Close stops gossiping.
 func (g *Gossip) Close() { _ = g.list.Shutdown() }
 
-// delegate is how memberlist calls back.
+// delegate implements memberlist's callbacks. All that a node gossips is in its metadata, so the callbacks for user
+// messages and state do nothing.
 type delegate struct{ *Gossip }
 
+// identityOf decodes a node's metadata. It returns nil if that is malformed.
 func identityOf(node *memberlist.Node) *peer.Identity {
 	identity := new(peer.Identity)
 	if proto.Unmarshal(node.Meta, identity) != nil {
@@ -123,7 +137,7 @@ func identityOf(node *memberlist.Node) *peer.Identity {
 }
 
 func (d delegate) NodeMeta(int) []byte {
-	meta, _ := proto.Marshal(d.config.Self()) // its strings were checked, and their limits keep it short
+	meta, _ := proto.Marshal(d.config.Self()) // the identity's strings were validated, and their limits keep it short
 	return meta
 }
 

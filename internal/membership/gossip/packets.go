@@ -12,14 +12,15 @@ import (
 	"github.com/hashicorp/memberlist"
 )
 
-// Nothing proves which user has sent a UDP packet, but a node knows the user of each TCP connection on loopback.
-// So a node on loopback that has no key ignores UDP, and sends each packet in a stream of its own: packetMark, the
-// packet's length in two bytes, and the packet. Every node takes such streams.
+// A node without secrets trusts only its own user. The kernel can tell which user has the other end of a TCP connection
+// on loopback, but not who has sent a UDP packet. So a node on loopback that has no key ignores UDP, and sends each
+// packet in a stream of its own: packetMark, the packet's length in two bytes, and the packet. Every node accepts such
+// streams.
 const (
-	// packetMark starts none of memberlist's own streams.
-	packetMark = 0xff
-	packetTime = 2 * time.Second
-	// maxSending bounds the packets on their way. Further ones are lost, as they may be over UDP.
+	// packetMark is a byte that none of memberlist's own streams starts with.
+	packetMark    = 0xff
+	packetTimeout = 2 * time.Second
+	// maxSending bounds the packets in flight. Further ones are dropped, as UDP might drop them.
 	maxSending = 8
 )
 
@@ -28,7 +29,7 @@ func trustsUDP(config Config) bool {
 	return config.Key != nil || !config.Packets.LocalAddr().(*net.UDPAddr).IP.IsLoopback()
 }
 
-// sendInStream does not wait for the packet to arrive.
+// sendInStream sends a packet in the background. Like UDP, it reports no failure.
 func (p *port) sendInStream(packet []byte, address string) {
 	message := binary.BigEndian.AppendUint16([]byte{packetMark}, uint16(len(packet)))
 	message = append(message, packet...)
@@ -38,13 +39,14 @@ func (p *port) sendInStream(packet []byte, address string) {
 		return
 	}
 	p.sending.TryGo(func() error {
-		p.deliver(message, address)
+		p.send(message, address)
 		return nil
 	})
 }
 
-func (p *port) deliver(message []byte, address string) {
-	ctx, cancel := context.WithTimeout(p.alive, packetTime)
+// send dials a stream and writes one message to it, within packetTimeout.
+func (p *port) send(message []byte, address string) {
+	ctx, cancel := context.WithTimeout(p.alive, packetTimeout)
 	defer cancel()
 	conn, err := p.config.Dial(ctx, address)
 	if err != nil {
@@ -54,14 +56,15 @@ func (p *port) deliver(message []byte, address string) {
 	context.AfterFunc(ctx, func() { _ = conn.Close() })
 	_, err = conn.Write(message)
 	if err == nil {
-		// A closed socket has no user, so this one stays open until the other node hangs up.
+		// The other node checks this socket's user, and a closed socket has none. So wait until that node hangs up.
 		_, _ = conn.Read(make([]byte, 1))
 	}
 }
 
-// accept passes a stream, or the packet in it, to memberlist. The stream is no longer the caller's.
+// accept takes ownership of an incoming stream. By its first byte, it passes memberlist either the stream or the one
+// packet in it.
 func (p *port) accept(conn net.Conn) {
-	_ = conn.SetReadDeadline(time.Now().Add(packetTime))
+	_ = conn.SetReadDeadline(time.Now().Add(packetTimeout))
 	reader := bufio.NewReader(conn)
 	first, err := reader.Peek(1)
 	if err == nil && first[0] != packetMark {
@@ -79,6 +82,7 @@ func (p *port) accept(conn net.Conn) {
 	}
 }
 
+// readPacket reads what sendInStream has written.
 func readPacket(stream io.Reader) ([]byte, error) {
 	var header [3]byte
 	_, err := io.ReadFull(stream, header[:])

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sync/errgroup"
 )
 
-// port is a [memberlist.Transport] over the node's own sockets.
+// port is a [memberlist.Transport] over the node's own sockets, so that gossip needs no port of its own.
 type port struct {
 	config     Config
 	advertised netip.AddrPort
@@ -22,7 +22,7 @@ type port struct {
 	stop       context.CancelFunc
 	reading    sync.WaitGroup
 
-	// mu keeps sending from starting anew once Shutdown waits for it.
+	// mu is held to start a goroutine in sending and to end alive, so that none starts once Shutdown waits for them.
 	mu      sync.Mutex
 	sending errgroup.Group
 }
@@ -35,8 +35,10 @@ func newPort(config Config, advertised netip.AddrPort) *port {
 	return p
 }
 
+// read passes UDP packets to memberlist until the socket is closed. It discards them if UDP is not trusted.
 func (p *port) read() {
-	for buffer := make([]byte, 64<<10); ; {
+	buffer := make([]byte, 64<<10)
+	for {
 		n, from, err := p.config.Packets.ReadFrom(buffer)
 		if errors.Is(err, net.ErrClosed) {
 			return

@@ -290,11 +290,5 @@ func (pl *planner) bestFor(number int, others []*node, except *node) (best *node
 
 // fewestPrimaries returns the node that has the fewest primaries for its capacity. nodes must not be empty.
 func fewestPrimaries(nodes []*node) *node {
-	best := nodes[0]
-	for _, n := range nodes {
-		if n.nextCost(n.primaries) < best.nextCost(best.primaries) {
-			best = n
-		}
-	}
-	return best
+	return slices.MinFunc(nodes, func(a, b *node) int { return cmp.Compare(a.nextCost(a.primaries), b.nextCost(b.primaries)) })
 }

@@ -12,15 +12,15 @@ import (
 	"github.com/hashicorp/raft"
 )
 
-func openStore(t *testing.T, disk *Disk, era uint64) *storage {
+func openStorage(t *testing.T, disk *Disk, era uint64) *storage {
 	t.Helper()
 	s, err := disk.open(Charter{Cluster: 7, Era: era, Lease: time.Second, Former: []string{"a:1"}})
 	must(t, err)
 	return s
 }
 
-// fillStore leaves entry 12 of term 3, a vote in that term, and a snapshot up to entry 11.
-func fillStore(t *testing.T, s *storage) {
+// fillStorage leaves entry 12 of term 3, a vote in that term, and a snapshot up to entry 11.
+func fillStorage(t *testing.T, s *storage) {
 	t.Helper()
 	must(t, s.SetUint64([]byte(currentTermKey), 3))
 	must(t, s.SetUint64([]byte(voteTermKey), 3))
@@ -38,8 +38,8 @@ func fillStore(t *testing.T, s *storage) {
 // These bytes are part of the data folder's format.
 func TestNotesKeepTheirEncoding(t *testing.T) {
 	f := newFolder()
-	written := openStore(t, f.open(t), 2)
-	fillStore(t, written)
+	written := openStorage(t, f.open(t), 2)
+	fillStorage(t, written)
 	got := map[string]string{}
 	for name, note := range f.notes {
 		got[name] = hex.EncodeToString(note)
@@ -56,15 +56,15 @@ func TestNotesKeepTheirEncoding(t *testing.T) {
 		t.Errorf("the notes are %v, want %v", got, want)
 	}
 
-	read := openStore(t, f.open(t), 2)
-	if !reflect.DeepEqual([]any{read.charter, read.vote, read.entries, read.snapshot}, []any{written.charter, written.vote, written.entries, written.snapshot}) {
+	read := openStorage(t, f.open(t), 2)
+	if !reflect.DeepEqual([]any{read.spec, read.vote, read.entries, read.snapshot}, []any{written.spec, written.vote, written.entries, written.snapshot}) {
 		t.Errorf("read %+v, want %+v", read, written)
 	}
 }
 
 func TestANoteThatEndsTooSoonIsRefused(t *testing.T) {
 	f := newFolder()
-	fillStore(t, openStore(t, f.open(t), 2))
+	fillStorage(t, openStorage(t, f.open(t), 2))
 	for name, note := range f.notes {
 		damaged := maps.Clone(f.notes)
 		damaged[name] = note[:len(note)-1]
@@ -76,11 +76,11 @@ func TestANoteThatEndsTooSoonIsRefused(t *testing.T) {
 
 func TestALaterEraReplacesAllNotes(t *testing.T) {
 	f := newFolder()
-	fillStore(t, openStore(t, f.open(t), 2))
+	fillStorage(t, openStorage(t, f.open(t), 2))
 	disk := f.open(t)
-	old := openStore(t, disk, 2)
+	old := openStorage(t, disk, 2)
 	must(t, old.StoreLog(&raft.Log{Index: 13, Term: 3}))
-	openStore(t, disk, 3)
+	openStorage(t, disk, 3)
 	if err := old.StoreLog(&raft.Log{Index: 14, Term: 3}); !errors.Is(err, errSuperseded) {
 		t.Errorf("the earlier era could write: %v", err)
 	}

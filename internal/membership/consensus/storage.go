@@ -14,33 +14,37 @@ import (
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 )
 
-// storage is one group's [raft.LogStore], [raft.StableStore] and [raft.SnapshotStore].
-// It answers from memory, and a change is on the disk before it is there.
+// storage is one group's [raft.LogStore], [raft.StableStore] and [raft.SnapshotStore]. It keeps the whole state in
+// memory, which is cheap because snapshots keep the log short. A change is synced to the disk first and applied to
+// memory after that; SetUint64 explains the two exceptions.
 type storage struct {
-	disk    *Disk
-	charter Charter
-	// failed is called when a write has failed, before Raft learns the result. It must silence the server for good.
-	failed func()
+	disk *Disk
+	spec Charter
+	// onWriteError is called when a write has failed, before Raft learns the result. It must halt the server.
+	onWriteError func()
 
-	// changing puts the changes of the vote and of the snapshot in order. It is held while the disk is used, and mu is not.
-	changing sync.Mutex
+	// writeMu serializes changes to the vote and to the snapshot, each of which reads the old value, syncs the new one
+	// and then sets it. It is held while waiting for the disk.
+	writeMu sync.Mutex
 
+	// mu guards the fields below. It is never held while waiting for the disk.
 	mu       sync.Mutex
 	entries  map[uint64]raft.Log
 	vote     vote
 	snapshot *savedSnapshot
 }
 
+// vote is Raft's stable state: its current term, and the term and candidate of its last vote.
 type vote struct {
 	currentTerm, term uint64
 	candidate         []byte
 }
 
-func newStore(disk *Disk, charter Charter) *storage {
-	return &storage{disk: disk, charter: charter, entries: map[uint64]raft.Log{}, failed: func() {}}
+func newStorage(disk *Disk, spec Charter) *storage {
+	return &storage{disk: disk, spec: spec, entries: map[uint64]raft.Log{}, onWriteError: func() {}}
 }
 
-// load takes a note of an earlier run, before the store is shared.
+// load decodes one stored note. It takes no lock, so it must be called before the storage is shared.
 func (s *storage) load(name string, note []byte) error {
 	r := reader{rest: note}
 	switch {
@@ -58,19 +62,20 @@ func (s *storage) load(name string, note []byte) error {
 	return r.err
 }
 
+// write syncs notes, and halts the server if that fails. The caller must not hold mu.
 func (s *storage) write(notes map[string][]byte) error {
 	err := s.disk.write(s, notes)
 	if err != nil {
-		s.failed()
+		s.onWriteError()
 	}
 	return err
 }
 
-// lastMap applies the whole log to the snapshot.
+// lastMap returns the map that results from applying the whole log, committed or not, to the snapshot.
 func (s *storage) lastMap() *clustermap.Map {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	var replayed state
+	var replayed fsm
 	var applied uint64
 	if s.snapshot != nil {
 		applied = s.snapshot.meta.Index
@@ -81,7 +86,7 @@ func (s *storage) lastMap() *clustermap.Map {
 			replayed.Apply(&entry)
 		}
 	}
-	return cmp.Or(replayed.m, s.charter.First)
+	return cmp.Or(replayed.m, s.spec.First)
 }
 
 // isEmpty reports whether the server has never had a configuration.
@@ -91,7 +96,7 @@ func (s *storage) isEmpty() bool {
 	return len(s.entries) == 0 && s.snapshot == nil
 }
 
-// IsMonotonic has Raft drop the whole log when it installs a snapshot, so that the log has no gaps.
+// IsMonotonic makes Raft drop the whole log when it installs a snapshot, so that the log has no gaps.
 func (s *storage) IsMonotonic() bool { return true }
 
 func (s *storage) FirstIndex() (first uint64, _ error) {
@@ -195,20 +200,21 @@ func (s *storage) GetUint64(key []byte) (uint64, error) {
 }
 
 func (s *storage) SetUint64(key []byte, term uint64) error {
-	s.changing.Lock()
-	defer s.changing.Unlock()
+	s.writeMu.Lock()
+	defer s.writeMu.Unlock()
 	v := s.lastVote()
 	switch string(key) {
 	case currentTermKey:
-		// Raft handles heartbeats beside its main loop, so two terms can come in the wrong order.
+		// Raft handles heartbeats outside its main loop, so two terms can arrive in the wrong order.
 		if term <= v.currentTerm {
 			return nil
 		}
 		v.currentTerm = term
-		// Raft panics at an error here. The server has been silenced, so nobody relies on this term.
+		// Raft would panic at an error here. A failed write has halted the server, so no other will rely on this term.
 		_ = s.writeVote(v)
 	case voteTermKey:
-		// Raft sets the candidate next, and votes only then. One write for both makes an election quicker.
+		// This is not synced yet. Raft sets the candidate next, and votes only after that. Syncing both in one write
+		// makes an election quicker.
 		v.term, v.candidate = term, nil
 	default:
 		return unknownKey(key)
@@ -231,8 +237,8 @@ func (s *storage) Set(key, candidate []byte) error {
 	if string(key) != candidateKey {
 		return unknownKey(key)
 	}
-	s.changing.Lock()
-	defer s.changing.Unlock()
+	s.writeMu.Lock()
+	defer s.writeMu.Unlock()
 	v := s.lastVote()
 	v.candidate = candidate
 	if err := s.writeVote(v); err != nil {
