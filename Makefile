@@ -19,6 +19,9 @@ export CGO_CFLAGS = -O2 -g -I$(UCX_HOME)/include
 export CGO_LDFLAGS = -L$(UCX_LIB) -Wl,-rpath-link,$(UCX_LIB)
 GO_FLAGS = -trimpath -tags ucx -ldflags '-r $(UCX_LIB) -X github.com/remotedram/remotedram/internal/base/version.stamp=$(word 2,$(shell tools/version))'
 
+# `make planted` builds programs with deliberate bugs into this folder.
+export RDRAM_TEST_BUGGY_PROGRAMS = $(CURDIR)/bin/planted
+
 # CI runs every test again, whatever is cached.
 BAZEL_TEST = "$(CURDIR)/bin/bazel" test --define=use_system_ucx=true $(if $(CI),--nocache_test_results --noshow_progress)
 VERBOSE = --test_output=streamed --test_arg=-test.v --nocache_test_results
@@ -35,7 +38,7 @@ GO_BENCH = PATH="$(BENCH_PATH)" RDRAM_TEST_RDRAM="$(CURDIR)/bin/rdram" \
 
 .NOTPARALLEL:
 .PHONY: build demo install wheel test test-bazel test-properties test-simulation test-python test-oldest-ucx test-outside test-rdma test-long test-ucx-source
-.PHONY: test-cuda dist test-dist soak installed-wheel fuzz bench bench-costs lint lint-go generate bazel env python-env ucx
+.PHONY: check planted test-cuda dist test-dist soak installed-wheel fuzz bench bench-costs lint lint-go generate bazel env python-env ucx
 
 # Go alone builds this, so trying the product takes no Bazel.
 build: ucx
@@ -58,7 +61,11 @@ dist:
 
 test: test-bazel test-properties test-simulation test-python test-dist test-oldest-ucx test-outside lint
 
-test-bazel: bazel
+# Without a version stamp, these are linked again only when their code changes.
+planted: ucx
+	go run -trimpath ./tests/planted "$(RDRAM_TEST_BUGGY_PROGRAMS)" -trimpath -buildvcs=false -tags ucx -ldflags '-w -r $(UCX_LIB)'
+
+test-bazel: bazel planted
 	@tools/debian iproute2
 	$(BAZEL_TEST) --config=race //...
 
@@ -68,8 +75,8 @@ test-properties: ucx
 
 # Without the race detector, which finds nothing where one task runs at a time, many more seeds fit.
 SEEDS ?= 300
-test-simulation: ucx
-	RDRAM_TEST_RUNS=$(SEEDS) go test $(GO_FLAGS) -tags ucx,planted -count=1 -v -timeout 0 ./tests/simulation
+test-simulation: planted
+	RDRAM_TEST_RUNS=$(SEEDS) go test $(GO_FLAGS) -count=1 -v -timeout 0 ./tests/simulation
 
 installed-wheel: wheel
 	rm -rf bin/python
@@ -99,15 +106,14 @@ test-oldest-ucx: bazel
 	@tools/conda-env $(CACHE)/ucx-1.17 ucx=1.17
 	UCX_HOME=$(CACHE)/ucx-1.17 $(BAZEL_TEST) //client:all //server:all //internal/transport/ucx/binding:all //third_party/ucx:all
 
-# The tags are those of the other tests, whose compiled packages then serve here.
 test-outside: bazel
-	cd tests/outside && $(BAZEL_TEST) --@io_bazel_rules_go//go/config:tags=planted,ucx //...
+	cd tests/outside && $(BAZEL_TEST) //...
 
 # These show what only verbs can. CI runs no more, since the processor there is emulated.
 VERBS_ONLY = Conformance$$|RegisteredMemory|AtMostThreeReads|FewRounds|IdleClient|Rkey|AsksAnyway|NoServerCPU|HistoriesAreLinearizable$$|Outslept
 VERBS_ONLY := $(VERBS_ONLY)|KilledAtAnyPoint|LockLimit|ReplacedByTCP|TriedInOrder|ReplacedPrimary|RouteIsChosen|AlgorithmOnEveryPath|RankKilled
 
-test-rdma: bazel installed-wheel
+test-rdma: bazel planted installed-wheel
 	tools/rdma-vm $(CACHE) true
 	$(BAZEL_TEST) $(VERBOSE) --strategy=TestRunner=local --test_timeout=1200 --run_under='"$(CURDIR)/tools/rdma-vm" $(CACHE)' \
 	  $(if $(CI),--test_filter='$(VERBS_ONLY)') //third_party/ucx:all //client:all //server:all //tests:all //tests/cluster:all //tests/device:all //collective:all

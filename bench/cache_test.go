@@ -46,12 +46,12 @@ func withScans(others trace, length int) trace {
 	}
 }
 
-// shifting makes other keys popular after every so many requests.
-func shifting(t trace, every int) trace {
-	return func(random *rand.Rand, step int) int { return t(random, step) + step/every<<24 }
+// shifting makes a different set of keys popular after each period of requests.
+func shifting(t trace, period int) trace {
+	return func(random *rand.Rand, step int) int { return t(random, step) + step/period<<24 }
 }
 
-// cache gets keys, puts those that it lacks, and returns how many it had.
+// cache gets the keys, puts the values of the missing ones, and returns the number of hits.
 type cache func(keys []string, values [][]byte) (hits int)
 
 func ourCache(b *testing.B) cache {

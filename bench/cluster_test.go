@@ -124,7 +124,8 @@ func BenchmarkFalseFailovers(b *testing.B) {
 				if err == nil {
 					_, _, err = c.GetInto(b.Context(), key(worker*4+i%4), value)
 				}
-				if calls.Add(2); err != nil {
+				calls.Add(2)
+				if err != nil {
 					failures.Add(1)
 				}
 			}

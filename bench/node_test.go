@@ -25,7 +25,8 @@ func fill(b *testing.B, c *client.Client, from, to, size int) {
 	for from < to {
 		batch := make([]kvstore.Write, min(to-from, 10_000))
 		for i := range batch {
-			batch[i], from = kvstore.Write{Key: key(from), Value: value}, from+1
+			batch[i] = kvstore.Write{Key: key(from), Value: value}
+			from++
 		}
 		must(b, c.PutBatch(b.Context(), batch))
 	}

@@ -16,17 +16,20 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// putMany stores so many keys after a prefix, and returns them as a batch to read.
+// putMany stores count keys under a prefix, and returns a batch that reads them.
 func putMany(t *testing.T, c *client.Client, prefix string, count, size int, opts ...kvstore.WriteOption) []kvstore.Read {
 	t.Helper()
 	writes, reads := make([]kvstore.Write, count), make([]kvstore.Read, count)
-	for i, value := 0, pattern.New(1, size); i < count; i++ {
-		writes[i], reads[i].Key = kvstore.Write{Key: prefix + key(i), Value: value, Options: opts}, prefix+key(i)
+	value := pattern.New(1, size)
+	for i := range count {
+		writes[i] = kvstore.Write{Key: prefix + key(i), Value: value, Options: opts}
+		reads[i].Key = writes[i].Key
 	}
 	must(t, c.PutBatch(t.Context(), writes))
 	return reads
 }
 
+// present returns how many of the keys in a batch exist.
 func present(t *testing.T, c *client.Client, batch []kvstore.Read) (count int) {
 	t.Helper()
 	_ = c.StatBatch(t.Context(), batch)
@@ -55,7 +58,8 @@ func TestAFullCacheTakesTinyAndHugeValuesAndEvictsNoMoreThanItMust(t *testing.T)
 					size = huge
 				}
 				name := fmt.Sprint(round, "/", i)
-				writes, reads = append(writes, kvstore.Write{Key: name, Value: pattern.New(2, size)}), append(reads, kvstore.Read{Key: name})
+				writes = append(writes, kvstore.Write{Key: name, Value: pattern.New(2, size)})
+				reads = append(reads, kvstore.Read{Key: name})
 			}
 			must(t, c.PutBatch(t.Context(), writes))
 			// At first all victims are small. Later the last may be huge.
@@ -88,10 +92,11 @@ func TestWhatIsReadPinnedHeldOrStoredOutlastsAScan(t *testing.T) {
 			t.Fatalf("%d of %d keys were kept, and %d idle ones", got, len(kept), gotIdle)
 		}
 
-		// A value that cannot fit beside those that stay costs no other its place.
+		// A value that cannot fit beside the protected keys is refused without evicting anything.
 		before := testutil.Status(t, node.Addr).GetKeys()
 		_, err := c.Put(t.Context(), "huge", make([]byte, 4<<20-200_000))
-		if wantError(t, err, kvstore.ErrFull); testutil.Status(t, node.Addr).GetKeys() != before {
+		wantError(t, err, kvstore.ErrFull)
+		if testutil.Status(t, node.Addr).GetKeys() != before {
 			t.Error("a put that was refused evicted keys")
 		}
 	})
@@ -115,9 +120,10 @@ func TestAQuotaRefusesOrEvictsWithinItsPrefix(t *testing.T) {
 				t.Fatalf("%d keys are cached, and the prefix has %v; or others were evicted", cached, use)
 			}
 
-			// This one is bounded only by the node.
+			// This prefix has no quota, so only the node's capacity bounds it.
 			testutil.SetPolicy(t, node.Addr, &proto.PolicyChange{Prefix: []byte("scratch/"), Mode: new("cache")})
-			if cached = present(t, c, putMany(t, c, "scratch/", 300, 140_000)); cached < 40 || cached == 300 || present(t, c, append(others, first...)) != 400 {
+			cached = present(t, c, putMany(t, c, "scratch/", 300, 140_000))
+			if cached < 40 || cached == 300 || present(t, c, append(others, first...)) != 400 {
 				t.Fatalf("%d of 300 keys are cached; or others were evicted", cached)
 			}
 		})
@@ -133,8 +139,8 @@ func TestAKeyExpiresOnTimeUnlessItIsHeld(t *testing.T) {
 		_, err := c.Put(ctx, "k", nil, kvstore.TTL(0))
 		wantError(t, err, kvstore.ErrOutOfRange)
 		putMany(t, c, "brief/unread", 100, 100)
-		lasting := slices.Concat(putMany(t, c, "brief/lasting", 1, 100, kvstore.TTL(kvstore.Forever)), putMany(t, c, "brief/held", 1, 100))
-		_, err = c.Stat(ctx, lasting[1].Key, kvstore.Hold(time.Hour))
+		surviving := slices.Concat(putMany(t, c, "brief/lasting", 1, 100, kvstore.TTL(kvstore.Forever)), putMany(t, c, "brief/held", 1, 100))
+		_, err = c.Stat(ctx, surviving[1].Key, kvstore.Hold(time.Hour))
 		must(t, err)
 		generation, start := put(t, c, "brief/conditional", 1, 100), time.Now()
 		_, err = c.Put(ctx, "k", nil, kvstore.TTL(ttl))
@@ -144,13 +150,14 @@ func TestAKeyExpiresOnTimeUnlessItIsHeld(t *testing.T) {
 			_, info, err := c.Get(ctx, "k")
 			if errors.Is(err, kvstore.ErrNotFound) && time.Since(start) >= ttl {
 				break
-			} else if err != nil || !asked.Before(info.Expires) || info.Expires.After(expires) {
+			}
+			if err != nil || !asked.Before(info.Expires) || info.Expires.After(expires) {
 				t.Fatalf("a get %v after the put gave %+v, %v", asked.Sub(start), info, err)
 			}
 		}
 		_, err = c.Put(ctx, "brief/conditional", nil, kvstore.IfGeneration(generation))
 		wantError(t, err, kvstore.ErrConflict)
-		if page, err := c.List(ctx, kvstore.Query{}); len(page.Entries) != 2 || present(t, c, lasting) != 2 {
+		if page, err := c.List(ctx, kvstore.Query{}); len(page.Entries) != 2 || present(t, c, surviving) != 2 {
 			t.Fatalf("the keys are %+v: %v", page, err)
 		}
 		testutil.AwaitStatus(t, node.Addr, func(s *proto.NodeStatus) bool { return s.GetKeys() == 2 && s.GetExpiredKeys() == 102 })
@@ -188,7 +195,8 @@ func TestAnArrayRefusesKeysThatMayVanish(t *testing.T) {
 			lossy, err := chunk.Open(ctx, c, name, chunk.AllowLoss())
 			must(t, err)
 			got := make([]uint8, 4)
-			if must(t, chunk.Read(ctx, lossy, a.Bounds(), got)); !slices.Equal(got, []uint8{1, 2, 0, 0}) {
+			must(t, chunk.Read(ctx, lossy, a.Bounds(), got))
+			if !slices.Equal(got, []uint8{1, 2, 0, 0}) {
 				t.Errorf("read %v", got)
 			}
 			testutil.SetPolicy(t, node.Addr, &proto.PolicyChange{Prefix: change.GetPrefix(), AllowArrays: new(true)})
@@ -230,7 +238,8 @@ func TestNoChunkExpiresUnlessThatIsAccepted(t *testing.T) {
 			}
 		}
 
-		// A chunk that came first keeps the array from being made, unless all of it expires. Then it opens only with consent.
+		// An expiring chunk that was written first prevents the creation of its array, unless the metadata expires too.
+		// Such an array opens only with AllowLoss.
 		_, err = chunk.Create(ctx, c, "early", spec)
 		wantError(t, err, kvstore.ErrDenied)
 		_, err = c.Put(ctx, "early/zarr.json", metadata, ttl)
@@ -261,7 +270,8 @@ func TestAStreamThatCannotGrowLeavesTheCacheAlone(t *testing.T) {
 	for _, size := range []int{2 << 20, 9 << 20} {
 		_, err = w.Write(make([]byte, size))
 	}
-	if wantError(t, err, kvstore.ErrFull); present(t, c, keys) < 350 {
+	wantError(t, err, kvstore.ErrFull)
+	if present(t, c, keys) < 350 {
 		t.Errorf("only %d keys are left", present(t, c, keys))
 	}
 }

@@ -108,7 +108,7 @@ func TestServeStopsCleanlyWhateverItsClientsDo(t *testing.T) {
 		silent, err := net.Dial("tcp", node.Addr)
 		must(t, err)
 		defer silent.Close()
-		frozen, busy := startActor(t, "actor", path, node), startActor(t, "actor", path, node)
+		frozen, busy := startActor(t, path, node), startActor(t, path, node)
 		ask(t, frozen, "ok", "reserve", "r", 1<<20, 1)
 		frozen.Freeze()
 		ask(t, busy, "ok", "put", "k", 100, 1)

@@ -41,8 +41,8 @@ func TestABatchThatOutlastsTheLeaseCompletes(t *testing.T) {
 func TestAnotherClientSeesAllOfAPutAtOnce(t *testing.T) {
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Serve(t)
-		writer, reader := path.Dial(t, node.Addr), startActor(t, "actor", path, node)
-		for id := range uint64(fewerInVM(120, 16)) {
+		writer, reader := path.Dial(t, node.Addr), startActor(t, path, node)
+		for id := range uint64(fewerInVM(testutil.Repeats(24, 120), 16)) {
 			put(t, writer, "k", id+1, []int{100, 100, 5000, 40_000, 40_000, 1 << 20, 1 << 20, 5 << 20}[id%8])
 			ask(t, reader, id+1, "get", "k")
 		}
@@ -55,30 +55,31 @@ func TestSpaceFreedAtOneSizeServesAnother(t *testing.T) {
 		node := path.Serve(t, "--memory=64MiB")
 		c := testutil.Shm.Dial(t, node.Addr)
 		small := pattern.New(1, 100)
-		var doomed []kvstore.Write
+		var toDelete []kvstore.Write
 		var kept []kvstore.Read
 		for i, err := 0, error(nil); !errors.Is(err, kvstore.ErrFull); {
 			must(t, err)
 			batch := make([]kvstore.Write, 1000)
 			for j := range batch {
-				batch[j], i = kvstore.Write{Key: "small" + key(i), Value: small}, i+1
+				batch[j] = kvstore.Write{Key: "small" + key(i), Value: small}
+				i++
 			}
 			err = c.PutBatch(t.Context(), batch)
 			for _, w := range batch {
 				if w.Err == nil && random.IntN(10) == 0 {
 					kept = append(kept, kvstore.Read{Key: w.Key})
 				} else {
-					doomed = append(doomed, w)
+					toDelete = append(toDelete, w)
 				}
 			}
 		}
-		must(t, c.DeleteBatch(t.Context(), doomed))
+		must(t, c.DeleteBatch(t.Context(), toDelete))
 		// The paths take turns, since filling a node for each would take minutes.
 		count := fill(t, 8<<20, c, path.Dial(t, node.Addr), testutil.GRPC.Dial(t, node.Addr))
 
 		pool := testutil.Status(t, node.Addr).GetPool()
-		if share := float64(pool.GetUsedBytes()) / float64(pool.GetCapacityBytes()); share < 0.85 {
-			t.Errorf("live records fill %.0f%% of the memory outside the index", 100*share)
+		if fraction := float64(pool.GetUsedBytes()) / float64(pool.GetCapacityBytes()); fraction < 0.85 {
+			t.Errorf("live records fill %.0f%% of the memory outside the index", 100*fraction)
 		}
 		for i := range count {
 			wantValue(t, c, key(i), uint64(1000+i))
@@ -96,7 +97,7 @@ func TestClientsOfARestartedNodeUseNothingOld(t *testing.T) {
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		const lease = "--lease=300ms"
 		node := path.Serve(t, lease)
-		c, sleeper := path.Dial(t, node.Addr), startActor(t, "actor", path, node)
+		c, sleeper := path.Dial(t, node.Addr), startActor(t, path, node)
 		for id, signal := range []syscall.Signal{syscall.SIGKILL, syscall.SIGTERM} {
 			old := put(t, c, "k", 100, 100)
 			put(t, c, "gone", 100, 1<<20)

@@ -19,7 +19,7 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// What each released format's folder and backup hold.
+// archived lists the keys in the data folder and the backup of each released format.
 var archived = map[string]struct {
 	size   int
 	pinned bool
@@ -31,7 +31,7 @@ var archived = map[string]struct {
 
 func archivedValue(key string) []byte { return pattern.New(uint64(len(key)), archived[key].size) }
 
-// makeArchive writes the one of a new format: of a node that was stopped once, and then killed.
+// makeArchive writes the archive for a new format, from a node that was stopped cleanly once and then killed.
 func makeArchive(t *testing.T, path string) {
 	if _, err := os.Stat(path); err == nil {
 		t.Fatalf("%s exists, and an archive never changes", path)

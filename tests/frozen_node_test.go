@@ -38,7 +38,8 @@ func TestGetsNeedNoServerCPUUntilTheLeaseEnds(t *testing.T) {
 		for _, key := range []string{key(0), "missing"} {
 			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 			_, _, err := reader.Get(ctx, key)
-			if cancel(); !errors.Is(err, context.DeadlineExceeded) {
+			cancel()
+			if !errors.Is(err, context.DeadlineExceeded) {
 				t.Fatalf("a get of %s after the lease gave %v", key, err)
 			}
 		}

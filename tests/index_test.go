@@ -85,7 +85,7 @@ func TestTheIndexGivesItsMemoryBackToValues(t *testing.T) {
 				}))
 			must(t, err)
 			t.Cleanup(func() { must(t, reader.Close()) })
-			// The reader comes to remember slots that are about to be freed.
+			// These reads fill the reader's cache with slots that are about to be freed.
 			for i := range keptKeys / 2 {
 				wantValue(t, reader, key(i), uint64(i+1))
 			}
@@ -125,7 +125,7 @@ func TestGetsAreRightWhileTheIndexGrowsAndShrinks(t *testing.T) {
 				}
 			}
 		})
-		for range fewerInVM(2, 1) {
+		for range fewerInVM(testutil.Repeats(1, 2), 1) {
 			growAndShrinkIndex(t, node, writer, func() {})
 			fillNode(t, writer, "large/", 64<<10, 1)
 			must(t, writer.DeleteRange(t.Context(), "large/", "large0"))

@@ -25,7 +25,7 @@ func footprintOf(t *testing.T, node testutil.Node) footprint {
 	return footprint{len(descriptors), strings.Count(string(maps), "remotedram-ring")}
 }
 
-// wantNoLeak empties the node, whose only client is c, and waits until it is as it was before.
+// wantNoLeak empties the node, whose only client is c, and waits until its footprint is back to what it was before.
 func wantNoLeak(t *testing.T, node testutil.Node, c *client.Client, before footprint) {
 	t.Helper()
 	testutil.AwaitStatus(t, node.Addr, func(s *proto.NodeStatus) bool { return sessions(1)(s) && testutil.NothingHeld(s) })
@@ -46,15 +46,20 @@ func TestWritersKilledBeforeCommitLeakNothing(t *testing.T) {
 		put(t, c, "k", 1, 100)
 		before := footprintOf(t, node)
 		// Each writer starts while the one before it works.
-		next := startActor(t, "actor", path, node)
+		next := startActor(t, path, node)
 		writers := fewerInVM(1000, 20)
-		if path != testutil.Shm && os.Getenv("RDRAM_TEST_RUNS") == "" {
-			writers = min(writers, 200) // a process takes long to start
+		if os.Getenv("RDRAM_TEST_RUNS") == "" {
+			// A process takes long to start, and longer still on the paths other than shm.
+			limit := testutil.Repeats(25, 200)
+			if path == testutil.Shm {
+				limit = testutil.Repeats(100, 1000)
+			}
+			writers = min(writers, limit)
 		}
 		for i := range uint64(writers) {
 			writer := next
 			writer.Send("reserve", "k", 256<<10, 1_000_000)
-			next = startActor(t, "actor", path, node)
+			next = startActor(t, path, node)
 			writer.Expect("ok")
 			writer.Kill()
 			wantValue(t, c, "k", i+1)
@@ -73,14 +78,14 @@ func TestAClientKilledAtAnyPointLeaksNothingAndBlocksNobody(t *testing.T) {
 		c := path.Dial(t, node.Addr)
 		put(t, c, "k", 7, 600_000)
 		before := footprintOf(t, node)
-		for i := range fewerInVM(60, 8) {
-			victim := startActor(t, "actor", path, node)
+		for i := range fewerInVM(testutil.Repeats(16, 60), 8) {
+			victim := startActor(t, path, node)
 			if connected := i%2 == 0; connected {
 				ask(t, victim, 7, "get", "k")
 			}
 			victim.Send("churn", "k")
 			time.Sleep(time.Duration(random.IntN(fewerInVM(30_000, 500_000))) * time.Microsecond)
-			// Stopped first, it holds whatever it has while the other client works.
+			// The victim is stopped first, so that it keeps its pins and reservations while the other client works.
 			victim.Freeze()
 			wantValue(t, c, "k", 7)
 			put(t, c, "k", 7, 600_000)

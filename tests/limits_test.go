@@ -16,7 +16,7 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// after makes a shell run a command first, and then become the node.
+// after returns a command that runs a line of shell, and then executes the node's command in the same process.
 func after(shell string, node *exec.Cmd) *exec.Cmd {
 	command := exec.Command("/bin/bash", append([]string{"-c", shell + ` && exec "$@"`, "-"}, node.Args...)...)
 	command.Env = node.Env
@@ -55,7 +55,7 @@ func TestALowLockLimitIsNamed(t *testing.T) {
 	})
 }
 
-// crowd connects 250 clients, and returns those that were let in. The others must be refused in these words.
+// crowd connects 250 clients, and returns the admitted ones. The others must get ErrFull, with the given words.
 func crowd(t *testing.T, path testutil.Path, address, words string) (admitted []*client.Client) {
 	t.Helper()
 	const clients = 250
@@ -156,7 +156,8 @@ func TestEverySocketIsOnTheListenAddress(t *testing.T) {
 			text, _ := os.ReadFile("/proc/net/" + table)
 			for line := range strings.Lines(string(text)) {
 				if fields := strings.Fields(line); own["socket:["+fields[9]+"]"] {
-					if found++; !strings.HasPrefix(fields[1], "0100007F:") {
+					found++
+					if !strings.HasPrefix(fields[1], "0100007F:") {
 						t.Errorf("a %s socket is bound to %s", table, fields[1])
 					}
 				}

@@ -17,11 +17,13 @@ import (
 
 var errTooCalm = errors.New("the index did not grow, or the pool did not compact")
 
-// race repeats a sound run in which the pool did not compact, since that depends on how the racers interleave.
-func race(t *testing.T, build string, path testutil.Path, seed uint64, flags ...string) (err error) {
+// race calls raceOnce, and tries again if the history was linearizable but the index did not grow or the pool did not
+// compact. Whether they do depends on how the racers interleave.
+func race(t *testing.T, program string, path testutil.Path, seed uint64, flags ...string) (err error) {
 	t.Helper()
 	for range 5 {
-		if err = raceOnce(t, build, path, seed, flags...); !errors.Is(err, errTooCalm) {
+		err = raceOnce(t, program, path, seed, flags...)
+		if !errors.Is(err, errTooCalm) {
 			break
 		}
 		t.Log(err)
@@ -29,9 +31,9 @@ func race(t *testing.T, build string, path testutil.Path, seed uint64, flags ...
 	return err
 }
 
-// raceOnce has three processes of two racers each loose on a new node, and checks their history.
-// A node with a durability gets a new data folder.
-func raceOnce(t *testing.T, build string, path testutil.Path, seed uint64, flags ...string) error {
+// raceOnce runs three processes of the given actor program, with two racers each, against a new node, and checks
+// their history. If the flags set a durability, the node gets a new data folder and the racers overflow its memory.
+func raceOnce(t *testing.T, program string, path testutil.Path, seed uint64, flags ...string) error {
 	t.Helper()
 	command := "race"
 	if slices.Contains(flags, "--durability") {
@@ -41,7 +43,7 @@ func raceOnce(t *testing.T, build string, path testutil.Path, seed uint64, flags
 	defer node.Kill()
 	var actors []*testutil.Process
 	for id := range 3 {
-		actor := startActor(t, build, path, node)
+		actor := startActorBuild(t, program, path, node)
 		defer actor.Kill()
 		actors = append(actors, actor)
 		actor.Send(command, seed, fewerInVM(500, 160), id+1)
@@ -84,8 +86,8 @@ func raceOnce(t *testing.T, build string, path testutil.Path, seed uint64, flags
 func TestHistoriesAreLinearizable(t *testing.T) {
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		seed := testutil.Seed(t)
-		for round := range fewerInVM(2, 1) {
-			must(t, race(t, "actor", path, seed+uint64(round)))
+		for round := range fewerInVM(testutil.Repeats(1, 2), 1) {
+			must(t, race(t, testutil.Program(t, "actor"), path, seed+uint64(round)))
 		}
 	})
 }
@@ -93,7 +95,7 @@ func TestHistoriesAreLinearizable(t *testing.T) {
 func TestHistoriesAreLinearizableWhileSpilling(t *testing.T) {
 	durabilities := map[testutil.Path]string{testutil.Shm: "async", testutil.TCP: "none", testutil.Emulated: "none", testutil.GRPC: "sync", testutil.Verbs: "async"}
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
-		must(t, race(t, "actor", path, testutil.Seed(t), "--durability", durabilities[path]))
+		must(t, race(t, testutil.Program(t, "actor"), path, testutil.Seed(t), "--durability", durabilities[path]))
 	})
 }
 
@@ -101,9 +103,9 @@ func TestHistoriesWithoutValidationAreNot(t *testing.T) {
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		seed := testutil.Seed(t)
 		for round := range uint64(30) {
-			t.Setenv("RDRAM_TEST_PLANTED", "no-validation")
-			err := race(t, "planted_actor", path, seed+round)
-			if t.Log(err); errors.Is(err, history.ErrNotLinearizable) {
+			err := race(t, testutil.PlantedProgram(t, "actor", "no-validation"), path, seed+round)
+			t.Log(err)
+			if errors.Is(err, history.ErrNotLinearizable) {
 				return
 			}
 		}

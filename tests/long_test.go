@@ -25,11 +25,13 @@ func TestAValueOfFiveGiB(t *testing.T) {
 		must(t, err)
 		clear(value)
 		n, _, err := c.GetInto(t.Context(), "k", value)
-		if must(t, err); n != size || pattern.Identify(value) != 1 {
+		must(t, err)
+		if n != size || pattern.Identify(value) != 1 {
 			t.Fatalf("%d bytes came back, of write %d", n, pattern.Identify(value))
 		}
 		tail, _, err := c.Get(t.Context(), "k", kvstore.Range(size-1000, 1000))
-		if must(t, err); string(tail) != string(value[size-1000:]) {
+		must(t, err)
+		if string(tail) != string(value[size-1000:]) {
 			t.Error("a range past 4 GiB has other bytes")
 		}
 
@@ -48,7 +50,8 @@ func TestAValueOfFiveGiB(t *testing.T) {
 		must(t, err)
 		defer r.Close()
 		_, err = io.ReadFull(r, value)
-		if must(t, err); pattern.Identify(value) != 2 {
+		must(t, err)
+		if pattern.Identify(value) != 2 {
 			t.Error("a streamed value came back with other bytes")
 		}
 	})

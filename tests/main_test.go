@@ -14,15 +14,21 @@ import (
 
 var must, wantError = testutil.Must, testutil.WantError
 
-// startActor starts a build of tests/actor, which then connects.
-func startActor(t *testing.T, build string, path testutil.Path, node testutil.Node) *testutil.Process {
+// startActor starts tests/actor, which then connects to the node.
+func startActor(t *testing.T, path testutil.Path, node testutil.Node) *testutil.Process {
 	t.Helper()
-	p := testutil.Spawn(t, exec.Command(testutil.Program(t, build), node.Addr, path.Transport, path.Devices))
+	return startActorBuild(t, testutil.Program(t, "actor"), path, node)
+}
+
+// startActorBuild is startActor for a given build of the program, such as a build with a planted bug.
+func startActorBuild(t *testing.T, program string, path testutil.Path, node testutil.Node) *testutil.Process {
+	t.Helper()
+	p := testutil.Spawn(t, exec.Command(program, node.Addr, path.Transport, path.Devices))
 	p.Expect("started")
 	return p
 }
 
-// ask has an actor do something, and checks its answer.
+// ask sends an actor a command, and checks its answer.
 func ask(t *testing.T, actor *testutil.Process, want any, words ...any) {
 	t.Helper()
 	actor.Send(words...)
@@ -31,7 +37,7 @@ func ask(t *testing.T, actor *testutil.Process, want any, words ...any) {
 	}
 }
 
-// fewerInVM scales a count down for the emulated processor.
+// fewerInVM picks one of two numbers: the second is for the slow, emulated processor of `make test-rdma`.
 func fewerInVM(host, vm int) int {
 	if testutil.InVM() {
 		return vm

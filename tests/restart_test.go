@@ -22,7 +22,7 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// A restarted node waits its last lease out.
+// quickRestart keeps restarts short: a restarted node waits until its previous incarnation's lease has ended.
 var quickRestart = []string{"--lease=400ms", "--partitions=16"}
 
 func serveOn(t *testing.T, dir string, flags ...string) testutil.Node {
@@ -39,10 +39,10 @@ func stop(t *testing.T, node testutil.Node) {
 // stateKeys is how many keys a state can have.
 const stateKeys = 60
 
-// state has the write that each key holds, or 0.
+// state has, for each key, the id of the write that made its value, or 0 if the key is absent.
 type state [stateKeys]uint64
 
-// promise is what a restart may find.
+// promise describes what a node may contain after a restart.
 type promise struct {
 	// The two states differ if a write was under way at the end.
 	acknowledged, attempted state
@@ -50,7 +50,8 @@ type promise struct {
 	unflushed [stateKeys]bool
 }
 
-// check returns the state that a node has. Only if mayLose may a key be lost, and then it must say so, and is deleted.
+// check compares a node's keys with the promise, and returns their state. If mayLose is set, an unflushed key may be
+// lost. Its read must then fail with ErrDataLost, and check deletes the key.
 func (p *promise) check(t *testing.T, c *client.Client, mayLose bool) (found state) {
 	t.Helper()
 	for i := range found {
@@ -140,9 +141,9 @@ func TestAFlushTellsOfWritesThatACrashHasUndone(t *testing.T) {
 	// With a file in the place of their folder, no large value can be saved.
 	obstacle := filepath.Join(dir, "values/0")
 	must(t, os.WriteFile(obstacle, nil, 0o600))
-	room, err := writer.Reserve(t.Context(), "not flushed", 200_000)
+	reservation, err := writer.Reserve(t.Context(), "not flushed", 200_000)
 	must(t, errors.Join(err, writer.Flush(t.Context())))
-	_, err = room.Commit(t.Context())
+	_, err = reservation.Commit(t.Context())
 	must(t, err)
 	node.Kill()
 	must(t, os.Remove(obstacle))
@@ -178,7 +179,7 @@ func TestAnOpenFolderIsClosedToOtherUsers(t *testing.T) {
 	}
 }
 
-// A frozen node answers nothing, so what is read of it is one-sided.
+// A frozen node answers no request, so any read that succeeds is one-sided.
 func TestHitsAndMissesAreOneSidedAgainAfterARestart(t *testing.T) {
 	dir := t.TempDir()
 	node := serveOn(t, dir, "--lease=3s")
@@ -239,7 +240,8 @@ func TestAFullDiskLosesNothing(t *testing.T) {
 		stored := 0
 		fill := func() (err error) {
 			for ; stored < 1000; stored++ {
-				if _, err = c.Put(t.Context(), key(stored), pattern.New(uint64(stored+1), 200_000)); err != nil {
+				_, err = c.Put(t.Context(), key(stored), pattern.New(uint64(stored+1), 200_000))
+				if err != nil {
 					break
 				}
 			}
@@ -260,7 +262,8 @@ func TestAFullDiskLosesNothing(t *testing.T) {
 			wantValue(t, c, key(i), uint64(i+1))
 		}
 		must(t, c.DeleteRange(t.Context(), key(0), key(10)))
-		if put(t, c, "more", 1, 200_000); stored < 150 {
+		put(t, c, "more", 1, 200_000)
+		if stored < 150 {
 			t.Errorf("the disk took only %d values", stored)
 		}
 		stop(t, node)

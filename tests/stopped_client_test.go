@@ -15,7 +15,7 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// expiry is a session timeout that a test can wait out, and a busy machine does not reach.
+// expiry returns a session timeout that is short enough to wait for, but too long for a busy machine to hit by chance.
 func expiry() time.Duration { return time.Duration(fewerInVM(3, 15)) * time.Second }
 
 func sessions(n uint32) func(*proto.NodeStatus) bool {
@@ -38,7 +38,7 @@ func TestAReaderStoppedMidReadNeverSeesReusedMemory(t *testing.T) {
 	const size = 64 << 20
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Serve(t, "--memory=80MiB")
-		c, reader := path.Dial(t, node.Addr), startActor(t, "actor", path, node)
+		c, reader := path.Dial(t, node.Addr), startActor(t, path, node)
 		for range 10 {
 			must(t, c.DeleteRange(t.Context(), "", ""))
 			put(t, c, "k", 1, size)
@@ -68,10 +68,10 @@ func TestAWriterThatOutsleptItsSessionChangesNothing(t *testing.T) {
 	const size = 4 << 20
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Serve(t, "--memory=16MiB", "--lease=500ms", "--session-timeout="+expiry().String())
-		writer := startActor(t, "actor", path, node)
+		writer := startActor(t, path, node)
 		ask(t, writer, "ok", "reserve", "k", size, 1)
 		writer.Freeze()
-		// Queued now, the write races with the writer's finding out that its session is over.
+		// The command is queued now, so that on waking the writer starts to write before it knows that its session ended.
 		writer.Send("write")
 		testutil.AwaitStatus(t, node.Addr, func(s *proto.NodeStatus) bool {
 			if path == testutil.Shm {
@@ -102,7 +102,7 @@ func TestAWriterThatOutsleptItsSessionChangesNothing(t *testing.T) {
 func TestQuarantineKeepsViewsAndHasACap(t *testing.T) {
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Serve(t, "--lease=500ms", "--session-timeout="+expiry().String())
-		viewer := startActor(t, "actor", path, node)
+		viewer := startActor(t, path, node)
 		ask(t, viewer, "ok", "put", "k", 17<<20, 1)
 		ask(t, viewer, "ok", "view", "k")
 		viewer.Freeze()
@@ -132,7 +132,7 @@ func TestOneViewOfAnEndedSessionKeepsOnlyItsOwnValue(t *testing.T) {
 			return func(s *proto.NodeStatus) bool { return s.GetPool().GetQuarantinedBytes() == size }
 		}
 		node := path.Serve(t, "--lease=500ms", "--session-timeout="+expiry().String())
-		viewer := startActor(t, "actor", path, node)
+		viewer := startActor(t, path, node)
 		ask(t, viewer, "ok", "put", "k", 1000, 1)
 		ask(t, viewer, "ok", "view", "k")
 		ask(t, viewer, "ok", "reserve", "r", 1<<20, 2)

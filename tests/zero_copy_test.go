@@ -14,7 +14,7 @@ func TestUCXMovesRegisteredMemoryWithoutACopy(t *testing.T) {
 		node := path.Serve(t)
 		t.Setenv("UCX_PROTO_INFO", "y")
 		t.Setenv("UCX_PROTO_EMULATION_ENABLE", "n")
-		actor := startActor(t, "actor", path, node)
+		actor := startActor(t, path, node)
 		ask(t, actor, "ok", "put", "k", 1<<20, 1)
 		ask(t, actor, 1, "get", "k")
 		actor.Kill()

@@ -12,10 +12,10 @@ import (
 	"github.com/remotedram/remotedram/internal/testutil"
 )
 
-// job is ranks that time calls on demand, and check one more.
+// job is a set of ranks. On each command they time a number of calls, and check the result of one more.
 type job struct {
 	name string
-	// ranks are given each order, and answer it.
+	// ranks are the processes that receive each command and answer it.
 	ranks []*testutil.Process
 }
 

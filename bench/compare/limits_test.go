@@ -43,8 +43,8 @@ func memcpy(b *testing.B, size int) *entrant {
 // Values of streamFrom bytes or more go as a stream, and shorter ones as a ping-pong.
 const streamFrom = 64 << 10
 
-// order starts an exchange over bare TCP. The server ends it with one byte.
-type order struct {
+// exchangeHeader starts a series of exchanges over bare TCP. The server ends the series with one byte.
+type exchangeHeader struct {
 	Size, Count int64
 	Get         bool
 }
@@ -66,7 +66,7 @@ func serveBareTCP([]string) error {
 			return err
 		}
 		go func() {
-			for o := new(order); binary.Read(conn, binary.LittleEndian, o) == nil; _, _ = conn.Write([]byte{0}) {
+			for o := new(exchangeHeader); binary.Read(conn, binary.LittleEndian, o) == nil; _, _ = conn.Write([]byte{0}) {
 				for range o.Count {
 					_ = o.exchange(conn, values.Bytes[rand.Int64N(workingSet/o.Size)*o.Size:][:o.Size], true) // the client reports it
 				}
@@ -75,7 +75,7 @@ func serveBareTCP([]string) error {
 	}
 }
 
-func (o *order) exchange(conn net.Conn, value []byte, server bool) (err error) {
+func (o *exchangeHeader) exchange(conn net.Conn, value []byte, server bool) (err error) {
 	move := func(send bool, p []byte) {
 		if err == nil && send {
 			_, err = conn.Write(p)
@@ -86,7 +86,8 @@ func (o *order) exchange(conn net.Conn, value []byte, server bool) (err error) {
 	if o.Size < streamFrom && o.Get {
 		move(!server, value[:1])
 	}
-	if move(server == o.Get, value); o.Size < streamFrom && !o.Get {
+	move(server == o.Get, value)
+	if o.Size < streamFrom && !o.Get {
 		move(server, value[:1])
 	}
 	return err
@@ -96,7 +97,7 @@ func bareTCP(b *testing.B, server testutil.Node, r row) contestant {
 	conn, err := net.Dial("tcp", server.Addr)
 	must(b, err)
 	b.Cleanup(func() { must(b, conn.Close()) })
-	value, o := hugePages(b, r.Size), order{int64(r.Size), int64(min(128<<20/r.Size, 2000)), r.Op == load.Get}
+	value, o := hugePages(b, r.Size), exchangeHeader{int64(r.Size), int64(min(128<<20/r.Size, 2000)), r.Op == load.Get}
 	clear(value)
 	return contestant{name: "bare TCP", servers: []int{server.PID()}, round: func(d time.Duration) (result load.Result) {
 		start := time.Now()

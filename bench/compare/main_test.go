@@ -23,7 +23,7 @@ import (
 
 var must = testutil.Must
 
-// helpers are what this program runs as, in a process of its own. Each prints a line once it is ready.
+// helpers are the roles that this test binary can take in a child process. Each prints a line once it is ready.
 var helpers = map[string]func(args []string) error{"bare-tcp": serveBareTCP, "plain-server": servePlain, "idle-clients": holdIdleClients}
 
 func TestMain(m *testing.M) {
@@ -39,9 +39,10 @@ func startHelper(b *testing.B, args ...string) testutil.Node {
 	return testutil.Ready(testutil.Spawn(b, exec.Command(program, args...)))
 }
 
+// contestant is one of the things that a row compares.
 type contestant struct {
 	name string
-	// client is 0 for this process.
+	// client and servers are the ids of the processes whose CPU time counts. A client of 0 means this process.
 	client  int
 	servers []int
 	// around, if set, prepares a round and returns what undoes that.
@@ -49,7 +50,7 @@ type contestant struct {
 	round  func(time.Duration) load.Result
 }
 
-// figure has times in nanoseconds. Those of the CPU are for one key.
+// figure is one contestant's result. Times are in nanoseconds, and the CPU times are per key.
 type figure struct {
 	Rate                 float64
 	P50, P99, Worst      time.Duration
@@ -67,7 +68,7 @@ type row struct {
 
 const rounds = 5
 
-// race has the contestants take turns, and saves the round of each that has its median rate.
+// race measures the contestants in turn for several rounds, and saves each contestant's round with the median rate.
 func race(b *testing.B, r row, each time.Duration, contestants ...contestant) {
 	all, start, before := map[string][]figure{}, time.Now(), stolen(b)
 	for round := range rounds {
@@ -84,7 +85,7 @@ func race(b *testing.B, r row, each time.Duration, contestants ...contestant) {
 	save(b, r)
 }
 
-// stolen returns the time that the kernel has counted so, for one processor.
+// stolen returns the kernel's count of steal time, averaged over the processors.
 func stolen(b *testing.B) time.Duration {
 	text, err := os.ReadFile("/proc/stat")
 	must(b, err)

@@ -67,7 +67,8 @@ type valkeyStore struct {
 func (s *valkeyStore) Put(ctx context.Context, call *load.Call) error {
 	if len(call.Keys) == 1 {
 		return s.Do(ctx, s.B().Set().Key(call.Keys[0]).Value(valkey.BinaryString(call.Values[0])).Build()).Error()
-	} else if s.multiKey {
+	}
+	if s.multiKey {
 		command := s.B().Mset().KeyValue()
 		for i, key := range call.Keys {
 			command = command.KeyValue(key, valkey.BinaryString(call.Values[i]))
@@ -93,7 +94,8 @@ func (s *valkeyStore) Get(ctx context.Context, call *load.Call) (err error) {
 		_, err = stream.WriteTo(into)
 		call.Values[0] = into.buffer[:into.n]
 		return err
-	} else if s.multiKey {
+	}
+	if s.multiKey {
 		values, err := s.Do(ctx, s.B().Mget().Key(call.Keys...).Build()).ToArray()
 		for i := 0; i < len(values) && err == nil; i++ {
 			call.Values[i], err = values[i].AsBytes()
@@ -105,7 +107,8 @@ func (s *valkeyStore) Get(ctx context.Context, call *load.Call) (err error) {
 		s.commands = append(s.commands, s.B().Get().Key(key).Build())
 	}
 	for i, result := range s.DoMulti(ctx, s.commands...) {
-		if call.Values[i], err = result.AsBytes(); err != nil {
+		call.Values[i], err = result.AsBytes()
+		if err != nil {
 			return err
 		}
 	}
@@ -150,7 +153,8 @@ func (s memcachedStore) Get(_ context.Context, call *load.Call) error {
 	}
 	items, err := s.client.GetMulti(call.Keys)
 	for i, key := range call.Keys {
-		if call.Values[i] = nil; items[key] != nil {
+		call.Values[i] = nil
+		if items[key] != nil {
 			call.Values[i] = items[key].Value
 		}
 	}

@@ -25,10 +25,12 @@ type viewer struct {
 func (v *viewer) Get(ctx context.Context, call *load.Call) (err error) {
 	if len(call.Keys) > 1 {
 		return v.Store.Get(ctx, call)
-	} else if v.last != nil {
+	}
+	if v.last != nil {
 		v.last.Release()
 	}
-	if v.last, _, err = v.client.View(ctx, call.Keys[0]); err == nil {
+	v.last, _, err = v.client.View(ctx, call.Keys[0])
+	if err == nil {
 		call.Values[0] = v.last.Bytes()
 	}
 	return err

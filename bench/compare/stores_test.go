@@ -22,7 +22,7 @@ const (
 
 func keysOf(size int) int { return min(workingSet/size, maxKeys) }
 
-// entrant is one way to one store.
+// entrant is one store, reached by one path. It provides a contestant for each row that it takes part in.
 type entrant struct {
 	name    string
 	servers []int

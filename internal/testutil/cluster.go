@@ -13,17 +13,17 @@ import (
 	"github.com/remotedram/remotedram/server"
 )
 
-// Cluster is nodes in processes of their own, which use one path among themselves.
+// Cluster is a set of nodes, each in its own process, that use one path among themselves.
 type Cluster struct {
 	Nodes []Node
 	t     testing.TB
 	path  Path
 	flags []string
-	// folders has the nodes' data folders, unless it is empty.
+	// folders is the parent of the nodes' data folders. It is empty if the nodes have none.
 	folders string
 }
 
-// ServeCluster returns so many nodes, once they are a healthy cluster.
+// ServeCluster starts the given number of nodes, and returns once they form a settled cluster.
 func (p Path) ServeCluster(t testing.TB, nodes int, flags ...string) *Cluster {
 	t.Helper()
 	return p.serveCluster(t, nodes, "", flags)
@@ -48,7 +48,7 @@ func (p Path) serveCluster(t testing.TB, nodes int, folders string, flags []stri
 	return c
 }
 
-// Addr returns the addresses of all nodes, living or not.
+// Addr returns the addresses of all nodes, running or not, separated by commas.
 func (c *Cluster) Addr() string {
 	var addresses []string
 	for _, node := range c.Nodes {
@@ -76,8 +76,8 @@ func (c *Cluster) Add(flags ...string) Node {
 	return node
 }
 
-// Restart starts nodes at the addresses of some that have ended. They start side by side,
-// so that on a busy machine the first do not form a quorum long before the last is there.
+// Restart starts new processes for nodes that have ended, at the same addresses. The processes start concurrently, so
+// that on a busy machine the first ones do not form a quorum long before the last one is ready.
 func (c *Cluster) Restart(indices ...int) {
 	c.t.Helper()
 	for _, i := range indices {
@@ -88,13 +88,13 @@ func (c *Cluster) Restart(indices ...int) {
 	}
 }
 
-// Await returns the status of the first node that answers, once ready accepts it.
+// Await polls the first node that answers until ready accepts the cluster's status, and returns that status.
 func (c *Cluster) Await(ready func(*proto.StatusResponse) bool) *proto.StatusResponse {
 	c.t.Helper()
 	return AwaitCluster(c.t, c.Addr(), ready)
 }
 
-// AwaitSettled waits until so many nodes are up, and all is healthy and at rest.
+// AwaitSettled waits until the cluster is [Settled] with the given number of nodes.
 func (c *Cluster) AwaitSettled(nodes int) *proto.StatusResponse {
 	c.t.Helper()
 	return c.Await(Settled(nodes))
@@ -106,18 +106,21 @@ func AwaitCluster(t testing.TB, addresses string, ready func(*proto.StatusRespon
 	for deadline := time.Now().Add(Patience); time.Now().Before(deadline); time.Sleep(50 * time.Millisecond) {
 		for address := range strings.SplitSeq(addresses, ",") {
 			var err error
-			if status, err = control.Status(t.Context(), address); err == nil && ready(status) {
-				return status
-			} else if err == nil {
-				break
+			status, err = control.Status(t.Context(), address)
+			if err != nil {
+				continue
 			}
+			if ready(status) {
+				return status
+			}
+			break
 		}
 	}
 	t.Fatalf("gave up waiting; the status is %v", status)
 	return nil
 }
 
-// Healthy accepts a healthy cluster in which so many nodes are up.
+// Healthy returns a condition for [Cluster.Await]: the cluster is healthy, and exactly this many nodes are up.
 func Healthy(nodes int) func(*proto.StatusResponse) bool {
 	return func(s *proto.StatusResponse) bool {
 		up := slices.DeleteFunc(slices.Clone(s.GetNodes()), func(n *proto.NodeStatus) bool { return n.GetState() != "up" })
@@ -125,14 +128,14 @@ func Healthy(nodes int) func(*proto.StatusResponse) bool {
 	}
 }
 
-// Settled is [Healthy] with nothing moving.
+// Settled is like [Healthy], but also requires that no partition is moving.
 func Settled(nodes int) func(*proto.StatusResponse) bool {
 	return func(s *proto.StatusResponse) bool {
 		return Healthy(nodes)(s) && s.GetCluster().GetMovingPartitions() == 0
 	}
 }
 
-// MapOf returns the map that a node has.
+// MapOf returns a node's current cluster map.
 func MapOf(t testing.TB, address string) *clustermap.Map {
 	t.Helper()
 	response, err := control.Call(t.Context(), address, proto.NodeClient.Map, &proto.MapRequest{})
@@ -156,7 +159,7 @@ func KeyOn(t testing.TB, m *clustermap.Map, addresses ...string) string {
 	return ""
 }
 
-// StartCluster runs so many nodes in this process until the test ends.
+// StartCluster runs a cluster of count nodes in this process until the test ends. It returns once they have settled.
 func (p Path) StartCluster(t testing.TB, count int, config server.Config) (nodes []*server.Node) {
 	t.Helper()
 	config.BootstrapExpect, config.Transport = count, p.Transport
@@ -168,14 +171,14 @@ func (p Path) StartCluster(t testing.TB, count int, config server.Config) (nodes
 	return nodes
 }
 
-// Order has the node at address pass on an order about a node.
+// Order sends an admin command about one node, such as a drain, to the node at address.
 func Order(t testing.TB, address string, action proto.AdminCommand_Action, node string) {
 	t.Helper()
 	_, err := control.Call(t.Context(), address, proto.NodeClient.Admin, &proto.AdminCommand{Action: action, Node: node})
 	Must(t, err)
 }
 
-// SetPolicy returns once every node that is up follows it.
+// SetPolicy changes a policy, and returns once every node that is up has a cluster map with the change.
 func SetPolicy(t testing.TB, address string, change *proto.PolicyChange) {
 	t.Helper()
 	done, err := control.Call(t.Context(), address, proto.NodeClient.Admin, &proto.AdminCommand{Action: proto.AdminCommand_ACTION_SET_POLICY, Policy: change})

@@ -1,5 +1,11 @@
-// Package testutil is what tests of several packages share: the paths to run on,
-// nodes and clients, and values that tell which write made them.
+// Package testutil starts the nodes, clusters and clients that tests of several packages need.
+//
+// A test usually calls [Run] to repeat itself on each [Path]. It then starts a node in its own process with
+// [Path.Serve], or inside the test's process with [Path.Start], and connects with [Path.Dial]. Whatever a function
+// starts is stopped when the test ends. Nodes listen only on loopback.
+//
+// A test never sleeps for something that must happen: it polls with one of the Await functions, which fail the test
+// after [Patience]. The package's only lock guards the log of one [Process].
 package testutil
 
 import (
@@ -20,18 +26,18 @@ import (
 	"github.com/remotedram/remotedram/server"
 )
 
-// Path is a way to reach a node, and what a client must report on it.
+// Path is a way for a client to reach a node. [Path.Dial] checks that the client really takes it.
 type Path struct {
 	Name, Transport string
-	// Devices is for both ends.
+	// Devices names the RDMA devices of both the client and the node.
 	Devices  string
 	OneSided bool
-	// UCX is a transport that must be in use.
+	// UCX is the UCX transport that the client's path must name, if any.
 	UCX string
 }
 
-// The paths. Tests run on Verbs alone where RDRAM_TEST_RDMA names its device,
-// and on all the others elsewhere.
+// These are the paths. Where RDRAM_TEST_RDMA names an RDMA device, tests run only on Verbs. Elsewhere they run on
+// the other four. Emulated is the one-sided protocol over UCX's emulation of RDMA on TCP.
 var (
 	Shm      = Path{"shm", "shm", ucx.NoDevices, true, ""}
 	TCP      = Path{"ucx-two-sided", "ucx", ucx.NoDevices, false, "tcp/lo"}
@@ -40,14 +46,15 @@ var (
 	Verbs    = Path{"verbs", "ucx", os.Getenv("RDRAM_TEST_RDMA"), true, "rc_verbs/"}
 )
 
-// Abrupt is the paths on which a client may vanish in the middle of a transfer. On
+// Abrupt lists the paths on which a client may vanish in the middle of a transfer. On
 // Emulated, UCX aborts the node if its answer to a get or put meets a closed socket.
 var Abrupt = []Path{Shm, TCP, GRPC, Verbs}
 
-// InVM reports whether this is the slow machine of `make test-rdma`.
+// InVM reports whether the test runs in the slow virtual machine of `make test-rdma`.
 func InVM() bool { return Verbs.Devices != "" }
 
-// Run runs test on each of these paths that this machine is for, or on all of them.
+// Run runs test as a subtest on each of the given paths, or on every path if none is given. It leaves out Verbs
+// outside the virtual machine, and the other paths inside it.
 func Run(t *testing.T, test func(*testing.T, Path), paths ...Path) {
 	t.Helper()
 	if len(paths) == 0 {
@@ -73,17 +80,18 @@ func (p Path) skipElsewhere(t testing.TB) {
 	}
 }
 
-// NeedUCX skips a test in a build without UCX, except in CI.
+// NeedUCX skips a test in a build without UCX. In CI it fails the test instead.
 func NeedUCX(t testing.TB) {
 	t.Helper()
 	if !ucx.Built && os.Getenv("CI") != "" {
 		t.Fatal(ucx.ErrNotBuilt)
-	} else if !ucx.Built {
+	}
+	if !ucx.Built {
 		t.Skip(ucx.ErrNotBuilt)
 	}
 }
 
-// Patience bounds a wait for something that must happen.
+// Patience is the longest that a test waits for something that must happen.
 const Patience = 2 * time.Minute
 
 // Start runs a node in this process until the test ends.
@@ -91,13 +99,13 @@ func (p Path) Start(t testing.TB, config server.Config) *server.Node {
 	t.Helper()
 	p.skipElsewhere(t)
 	config.EmulateRDMA = p == Emulated
-	config.Devices, config.Logger = []string{p.Devices}, slog.New(slog.NewTextHandler(t.Output(), nil))
+	config.Devices = []string{p.Devices}
+	config.Logger = slog.New(slog.NewTextHandler(t.Output(), nil))
 	config.StateDir = cmp.Or(config.StateDir, t.TempDir())
-	if config.Listen == "" {
-		config.Listen = "127.0.0.1:0"
-	}
+	config.Listen = cmp.Or(config.Listen, "127.0.0.1:0")
 	if InVM() {
-		config.SessionTimeout, config.Partitions = cmp.Or(config.SessionTimeout, Patience), cmp.Or(config.Partitions, 16)
+		config.SessionTimeout = cmp.Or(config.SessionTimeout, Patience)
+		config.Partitions = cmp.Or(config.Partitions, 16)
 	}
 	node, err := server.Start(t.Context(), config)
 	Must(t, err)
@@ -120,6 +128,9 @@ func (p Path) Dial(t testing.TB, address string) *client.Client {
 // Seed is [seed.Of].
 var Seed = seed.Of
 
+// Repeats is [seed.Repeats].
+var Repeats = seed.Repeats
+
 // Must ends the test on an error.
 func Must(t testing.TB, err error) {
 	t.Helper()
@@ -136,7 +147,7 @@ func WantError(t testing.TB, err, want error) {
 	}
 }
 
-// Status returns that of the node at address.
+// Status returns the status of the node at address.
 func Status(t testing.TB, address string) *proto.NodeStatus {
 	t.Helper()
 	status, err := control.Status(context.Background(), address)
@@ -148,15 +159,17 @@ func Status(t testing.TB, address string) *proto.NodeStatus {
 func AwaitStatus(t testing.TB, address string, ready func(*proto.NodeStatus) bool) *proto.NodeStatus {
 	t.Helper()
 	for deadline := time.Now().Add(Patience); ; time.Sleep(10 * time.Millisecond) {
-		if status := Status(t, address); ready(status) {
+		status := Status(t, address)
+		if ready(status) {
 			return status
-		} else if time.Now().After(deadline) {
+		}
+		if time.Now().After(deadline) {
 			t.Fatalf("gave up waiting; the status is %v", status)
 		}
 	}
 }
 
-// NothingHeld accepts a node that has all its memory back from its clients.
+// NothingHeld is a condition for [AwaitStatus]: no client has a pin or a reservation, and no memory is quarantined.
 func NothingHeld(s *proto.NodeStatus) bool {
 	return s.GetPool().GetHeldBytes()+s.GetPool().GetQuarantinedBytes() == 0
 }

@@ -19,8 +19,8 @@ import (
 	_ "github.com/remotedram/remotedram/internal/transport/ucx/nohooks" // for a quick start
 )
 
-// Program returns the path of a program that the build made for tests, from
-// the variable RDRAM_TEST_ and its name.
+// Program returns the path of a program that the build made for tests. The path of "actor", for example, comes from
+// the variable RDRAM_TEST_ACTOR. If the variable is not set, the test is skipped, or fails in CI.
 func Program(t testing.TB, name string) string {
 	t.Helper()
 	variable := "RDRAM_TEST_" + strings.ToUpper(name)
@@ -35,7 +35,20 @@ func Program(t testing.TB, name string) string {
 	return path
 }
 
-// Process is a child that talks in lines. It ends with its test.
+// PlantedProgram returns the path of a build of rdram or actor that has one of the bugs in tests/planted.
+// `make planted` puts those builds into the folder that RDRAM_TEST_BUGGY_PROGRAMS names.
+func PlantedProgram(t testing.TB, name, bug string) string {
+	t.Helper()
+	folder := os.Getenv("RDRAM_TEST_BUGGY_PROGRAMS")
+	if folder == "" && os.Getenv("CI") == "" {
+		t.Skip("RDRAM_TEST_BUGGY_PROGRAMS is not set; run this test with make")
+	}
+	path, err := exec.LookPath(filepath.Join(folder, name+"-"+bug))
+	Must(t, err)
+	return path
+}
+
+// Process is a child process that reads and writes lines of text. It is killed when its test ends.
 type Process struct {
 	t       testing.TB
 	command *exec.Cmd
@@ -45,6 +58,7 @@ type Process struct {
 	log     lockedText
 }
 
+// lockedText collects a process's standard error, which the test may read at the same time.
 type lockedText struct {
 	mu   sync.Mutex
 	text strings.Builder
@@ -56,14 +70,14 @@ func (l *lockedText) Write(p []byte) (int, error) {
 	return l.text.Write(p)
 }
 
-// Spawn starts command. A data race or a panic in it fails the test.
+// Spawn starts command. A data race or a panic in the child fails the test.
 func Spawn(t testing.TB, command *exec.Cmd) *Process {
 	t.Helper()
 	p := &Process{t: t, command: command, lines: make(chan string, 16)}
 	if command.SysProcAttr == nil {
 		command.SysProcAttr = new(syscall.SysProcAttr)
 	}
-	// In its own group, a stopped child does not get the test a SIGHUP.
+	// The child gets its own process group, because the kernel sends SIGHUP to an orphaned group with a stopped member.
 	command.SysProcAttr.Pdeathsig, command.SysProcAttr.Setpgid = syscall.SIGKILL, true
 	output, toOutput := io.Pipe()
 	command.Stdout, command.Stderr = toOutput, &p.log
@@ -76,11 +90,13 @@ func Spawn(t testing.TB, command *exec.Cmd) *Process {
 	})
 	started := make(chan error)
 	go func() {
-		// Pdeathsig comes when the starting thread ends, so no other goroutine may take that thread and end it.
+		// The kernel sends Pdeathsig when the thread that started the child ends. So this goroutine keeps the thread
+		// until the child has exited, and no other goroutine can take the thread and end it.
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
 		err := command.Start()
-		if started <- err; err == nil {
+		started <- err
+		if err == nil {
 			_ = p.wait()
 		}
 	}()
@@ -107,7 +123,7 @@ func Spawn(t testing.TB, command *exec.Cmd) *Process {
 // PID returns the process's id.
 func (p *Process) PID() int { return p.command.Process.Pid }
 
-// CPUTime returns what these processes have used so far.
+// CPUTime returns the processor time that these processes have used so far.
 func CPUTime(t testing.TB, pids ...int) (total time.Duration) {
 	t.Helper()
 	for _, pid := range pids {
@@ -119,21 +135,21 @@ func CPUTime(t testing.TB, pids ...int) (total time.Duration) {
 	return total
 }
 
-// Log returns its standard error so far.
+// Log returns what the process has written to its standard error so far.
 func (p *Process) Log() string {
 	p.log.mu.Lock()
 	defer p.log.mu.Unlock()
 	return p.log.text.String()
 }
 
-// Send writes a line of words.
+// Send writes the words as one line to the process's standard input.
 func (p *Process) Send(words ...any) {
 	p.t.Helper()
 	_, err := fmt.Fprintln(p.input, words...)
 	Must(p.t, err)
 }
 
-// Line reads a line.
+// Line waits for the next line of the process's standard output. It fails the test if none comes.
 func (p *Process) Line() string {
 	p.t.Helper()
 	select {
@@ -193,13 +209,13 @@ func (p *Process) Kill() {
 	_ = p.wait()
 }
 
-// Wait returns the process's end.
+// Wait waits for the process to exit, and returns the result of [exec.Cmd.Wait]. It kills the process after [Patience].
 func (p *Process) Wait() error {
 	defer time.AfterFunc(Patience, func() { p.Signal(syscall.SIGKILL) }).Stop()
 	return p.wait()
 }
 
-// Await polls until done is true.
+// Await polls until done returns true. After [Patience] it fails the test, with a message that names what.
 func Await(t testing.TB, what string, done func() bool) {
 	t.Helper()
 	for deadline := time.Now().Add(Patience); !done(); time.Sleep(time.Millisecond) {
@@ -237,13 +253,13 @@ func (p Path) Serve(t testing.TB, flags ...string) Node {
 	return Ready(Spawn(t, p.ServeCommand(t, flags...)))
 }
 
-// Ready waits until a node serves.
+// Ready waits until a node's process prints its address, which shows that it is serving.
 func Ready(p *Process) Node {
 	p.t.Helper()
 	return Node{p, strings.TrimPrefix(p.Line(), "ready ")}
 }
 
-// ShortTempDir is a folder whose path leaves room for the name of a Unix socket.
+// ShortTempDir returns a temporary folder whose path is short enough for a Unix socket in it.
 func ShortTempDir(t testing.TB) string {
 	t.Helper()
 	dir, err := os.MkdirTemp("/tmp", "rdram-") //nolint:usetesting // the test's own is too long

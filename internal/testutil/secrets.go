@@ -17,13 +17,13 @@ import (
 	"github.com/remotedram/remotedram/internal/auth"
 )
 
-// Secrets is a folder of a cluster's.
+// Secrets is a cluster's folder of certificates, keys and tokens.
 type Secrets struct {
 	t   testing.TB
 	Dir string
 }
 
-// NewSecrets makes some that last until the test ends.
+// NewSecrets creates a folder of secrets, which is removed when the test ends.
 func NewSecrets(t testing.TB) Secrets {
 	t.Helper()
 	s := Secrets{t, t.TempDir()}
@@ -31,10 +31,10 @@ func NewSecrets(t testing.TB) Secrets {
 	return s
 }
 
-// Path returns that of one of the files.
+// Path returns the path of a file in the folder.
 func (s Secrets) Path(name string) string { return filepath.Join(s.Dir, name) }
 
-// Read returns one of the files, trimmed.
+// Read returns the text of a file in the folder, without surrounding white space.
 func (s Secrets) Read(name string) string {
 	text, err := os.ReadFile(s.Path(name))
 	Must(s.t, err)
@@ -64,7 +64,7 @@ func As(t testing.TB, credentials client.Credentials) context.Context {
 	return auth.With(t.Context(), id)
 }
 
-// Page gets one from a node's port, with no credentials or with these. dial may be nil.
+// Page fetches an HTTP page from a node's port. The credentials may be empty. If dial is not nil, it makes the connection.
 func Page(t testing.TB, dial func(address string) (net.Conn, error), credentials client.Credentials, address, path string) (code int, body string) {
 	t.Helper()
 	transport, scheme := &http.Transport{DisableKeepAlives: true}, "http://"
@@ -87,13 +87,14 @@ func Page(t testing.TB, dial func(address string) (net.Conn, error), credentials
 	return response.StatusCode, string(text)
 }
 
-// StandardTLS is how a tool other than ours uses the credentials.
+// StandardTLS returns the TLS configuration that a third-party tool, such as Prometheus, would make of the credentials.
 func StandardTLS(t testing.TB, credentials client.Credentials) *tls.Config {
 	t.Helper()
 	config := &tls.Config{RootCAs: x509.NewCertPool(), ServerName: auth.NodeName}
 	ca, err := os.ReadFile(credentials.CAFile)
 	Must(t, err)
-	if config.RootCAs.AppendCertsFromPEM(ca); credentials.CertFile != "" {
+	config.RootCAs.AppendCertsFromPEM(ca)
+	if credentials.CertFile != "" {
 		cert, err := tls.LoadX509KeyPair(credentials.CertFile, credentials.KeyFile)
 		Must(t, err)
 		config.Certificates = append(config.Certificates, cert)

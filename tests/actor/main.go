@@ -1,5 +1,5 @@
-// Command actor is a client for tests to stop and kill. Its arguments are an
-// address, a transport and a device. It answers each line of its input with one.
+// Command actor is a client in a process of its own, so that tests can stop and kill it. Its arguments are an address,
+// a transport and a device. It reads one command from each line of its input, and answers each with one line.
 package main
 
 import (
@@ -56,7 +56,7 @@ func main() {
 	}
 }
 
-// run does a line of the form VERB [KEY [SIZE [ID]]].
+// run executes a command of the form VERB [KEY [SIZE [ID]]].
 func (a *actor) run(ctx context.Context, line string) (answer any, err error) {
 	var verb, key string
 	var size int
@@ -64,7 +64,8 @@ func (a *actor) run(ctx context.Context, line string) (answer any, err error) {
 	_, _ = fmt.Sscan(line, &verb, &key, &size, &id)
 	switch verb {
 	case "reserve":
-		if a.reservation, err = a.Reserve(ctx, key, int64(size)); err != nil {
+		a.reservation, err = a.Reserve(ctx, key, int64(size))
+		if err != nil {
 			return nil, err
 		}
 		a.value = pattern.New(id, size)
@@ -136,7 +137,7 @@ func (a *actor) getAndStop(ctx context.Context, key string, size int) (uint64, e
 	return pattern.Identify(dst[:n]), nil
 }
 
-// churn keeps every kind of hold and transfer under way, for a minute.
+// churn keeps every kind of pin, reservation and transfer under way, for a minute.
 func (a *actor) churn(ctx context.Context, key string) error {
 	value := pattern.New(7, 600_000)
 	group, ctx := errgroup.WithContext(ctx)
@@ -208,7 +209,7 @@ func (a *actor) endure(seedText string, id uint64) {
 		close(stop)
 		ops, err := wait()
 		if err != nil {
-			return err.Error(), nil // in all its words, and not only its kind
+			return err.Error(), nil // as an answer, or main would shorten the error to its kind
 		}
 		return ops, nil
 	}

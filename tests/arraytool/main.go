@@ -51,7 +51,8 @@ func main() {
 	input.UseNumber()
 	for err == nil {
 		var r request
-		if err = input.Decode(&r); err != nil {
+		err = input.Decode(&r)
+		if err != nil {
 			break
 		}
 		var failure string

@@ -8,11 +8,9 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"os"
 	"os/exec"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 	"sync"
 	"syscall"
@@ -22,10 +20,12 @@ import (
 	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/internal/testutil/history"
 	"github.com/remotedram/remotedram/internal/testutil/network"
+	"github.com/remotedram/remotedram/internal/testutil/seed"
 )
 
 const (
-	// Hosts below nodeHosts can have a node, and the first three have a client too. The next has only a client, and is never cut off.
+	// Each host numbered below nodeHosts can run a node, and the first three also run a client.
+	// The host numbered outside runs only a client, and is never isolated.
 	nodeHosts = 4
 	outside   = nodeHosts
 	// failover is longer than a lease and an election.
@@ -39,10 +39,11 @@ type chaos struct {
 	*testing.T
 	net    *network.Network
 	random *rand.Rand
-	// build is "" or "planted_".
-	build, transport string
-	replicas         int
-	// together has all processes on one host, so that nodes too use shm.
+	// bug names the planted bug that the programs have, or is empty.
+	bug       string
+	transport string
+	replicas  int
+	// together puts all processes on one host, so that the nodes also use shm among themselves.
 	together bool
 	// folders has the nodes' data folders, unless durability is empty.
 	durability, folders string
@@ -64,8 +65,16 @@ func (c *chaos) seeds() string {
 	return strings.Join([]string{c.address(0), c.address(1), c.address(2)}, ",")
 }
 
-// pathFlag has shm used wherever it can be, which is between a client and the node on its host.
+// pathFlag returns the value for --transport. For shm it is auto, which picks shm within a host and UCX between hosts.
 func (c *chaos) pathFlag() string { return strings.Replace(c.transport, "shm", "auto", 1) }
+
+// binary returns the path of rdram or actor, built with the planted bug if there is one.
+func (c *chaos) binary(name string) string {
+	if c.bug != "" {
+		return testutil.PlantedProgram(c.T, name, c.bug)
+	}
+	return testutil.Program(c.T, name)
+}
 
 func (c *chaos) start(host int) {
 	args := []string{
@@ -75,7 +84,7 @@ func (c *chaos) start(host int) {
 	if c.durability != "" {
 		args = append(args, "--memory=2MiB", "--data-dir", fmt.Sprint(c.folders, "/", host), "--durability", c.durability)
 	}
-	c.nodes[host] = testutil.Spawn(c.T, c.net.Command(c.place(host), testutil.Program(c.T, c.build+"rdram"), append(args, c.flags...)...))
+	c.nodes[host] = testutil.Spawn(c.T, c.net.Command(c.place(host), c.binary("rdram"), append(args, c.flags...)...))
 	testutil.Ready(c.nodes[host])
 }
 
@@ -88,21 +97,24 @@ func (c *chaos) running() (hosts []int) {
 	return hosts
 }
 
-// program runs below the nodes' priority, since real clients would not take their processors.
+// program returns a command that runs at a lower priority than the nodes, since real clients would not compete with
+// the nodes for processors.
 func (c *chaos) program(host int, name string, args ...string) *exec.Cmd {
-	return c.net.Command(host, "nice", append([]string{"-n5", testutil.Program(c.T, name)}, args...)...)
+	return c.net.Command(host, "nice", append([]string{"-n5", c.binary(name)}, args...)...)
 }
 
 func (c *chaos) command(args ...string) *exec.Cmd {
 	return c.program(outside, "rdram", append(args, "--addr", c.seeds()+","+c.address(3), "--transport=grpc")...)
 }
 
-// awaitHealthy comes before a node is ended, so that no key may be lost.
+// awaitHealthy waits until every running node is up and the cluster is healthy. Faults call it before they end a node,
+// so that every key has another replica.
 func (c *chaos) awaitHealthy() {
 	var output []byte
 	for deadline := time.Now().Add(testutil.Patience); time.Now().Before(deadline); time.Sleep(400 * time.Millisecond) {
 		var err error
-		if output, err = c.command("status").CombinedOutput(); err == nil && strings.Contains(string(output), fmt.Sprintf(" %d of ", len(c.running()))) {
+		output, err = c.command("status").CombinedOutput()
+		if err == nil && strings.Contains(string(output), fmt.Sprintf(" %d of ", len(c.running()))) {
 			return
 		}
 	}
@@ -113,7 +125,7 @@ func (c *chaos) sleep(least, most time.Duration) {
 	time.Sleep(least + time.Duration(c.random.Int64N(int64(most-least))))
 }
 
-// The faults. Each is given a host with a node.
+// faults has the faults by name. Each is given a host that runs a node, and leaves that node running.
 var faults = map[string]func(*chaos, int){
 	"kill": func(c *chaos, host int) {
 		c.awaitHealthy()
@@ -186,9 +198,9 @@ var faults = map[string]func(*chaos, int){
 	},
 	"drain": func(c *chaos, host int) {
 		c.awaitHealthy()
-		for _, order := range [][]string{{"drain", c.address(host), "--timeout=2m"}, {"drain", c.address(host), "--cancel"}} {
-			if output, err := c.command(order...).CombinedOutput(); err != nil {
-				c.Fatalf("%v: %v: %s", order, err, output)
+		for _, args := range [][]string{{"drain", c.address(host), "--timeout=2m"}, {"drain", c.address(host), "--cancel"}} {
+			if output, err := c.command(args...).CombinedOutput(); err != nil {
+				c.Fatalf("%v: %v: %s", args, err, output)
 			}
 		}
 	},
@@ -212,9 +224,9 @@ func (c *chaos) crowd() (stop func()) {
 	}
 }
 
-// run has a cluster suffer these faults in a seeded order, and judges what its clients saw.
-func run(t *testing.T, build, transport, durability string, seed uint64, names []string) error {
-	c := &chaos{T: t, net: network.New(t, outside+1), random: rand.New(rand.NewPCG(seed, 0)), build: build, transport: transport}
+// run injects the named faults into a new cluster, in a seeded order, and checks what its clients saw.
+func run(t *testing.T, bug, transport, durability string, seed uint64, names []string) error {
+	c := &chaos{T: t, net: network.New(t, outside+1), random: rand.New(rand.NewPCG(seed, 0)), bug: bug, transport: transport}
 	c.flags = []string{"--insecure"}
 	c.together = !slices.Contains(names, "isolate")
 	c.durability, c.folders = durability, t.TempDir()
@@ -224,9 +236,10 @@ func run(t *testing.T, build, transport, durability string, seed uint64, names [
 	}
 	c.awaitHealthy()
 	for _, host := range []int{0, 1, 2, outside} {
-		actor := testutil.Spawn(t, c.program(c.place(host), build+"actor", c.address(host%outside)+","+c.seeds(), c.pathFlag(), "none"))
+		actor := testutil.Spawn(t, c.program(c.place(host), "actor", c.address(host%outside)+","+c.seeds(), c.pathFlag(), "none"))
 		actor.Expect("started")
-		if actor.Send("path"); host != outside {
+		actor.Send("path")
+		if host != outside {
 			actor.Expect(transport)
 		} else {
 			actor.Line()
@@ -247,7 +260,8 @@ func run(t *testing.T, build, transport, durability string, seed uint64, names [
 		faults[names[i]](c, host)
 	}
 	c.awaitHealthy()
-	if stopCrowding(); durability != "" {
+	stopCrowding()
+	if durability != "" {
 		if status, _ := c.command("status", "--json").Output(); !regexp.MustCompile(`"loaded_bytes":[1-9]`).Match(status) {
 			t.Fatalf("nothing was spilled and read back: %s", status)
 		}
@@ -259,13 +273,14 @@ func run(t *testing.T, build, transport, durability string, seed uint64, names [
 		}
 	}
 	written := acknowledged(all)
-	if t.Logf("%d replicas, %d operations, %d acknowledged writes", c.replicas, len(all), written); written < 100 {
+	t.Logf("%d replicas, %d operations, %d acknowledged writes", c.replicas, len(all), written)
+	if written < 100 {
 		t.Fatal("too little was written for the history to show anything")
 	}
-	return judge(all)
+	return checkHistory(all)
 }
 
-func judge(ops []history.Op) error {
+func checkHistory(ops []history.Op) error {
 	return errors.Join(history.CheckCounters(ops), history.Check(ops, 5*time.Minute))
 }
 
@@ -287,23 +302,41 @@ func acknowledged(ops []history.Op) int {
 }
 
 var (
-	ofProcesses = []string{"kill", "kill twice", "kill in a drain", "stop", "freeze", "join", "drain"}
-	withCuts    = append([]string{"isolate", "cut one way"}, ofProcesses...)
+	processFaults = []string{"kill", "kill twice", "kill in a drain", "stop", "freeze", "join", "drain"}
+	allFaults     = append([]string{"isolate", "cut one way"}, processFaults...)
 )
 
-// Every fault happens once, or RDRAM_TEST_RUNS times.
+// endure injects each of the named faults once, or RDRAM_TEST_RUNS times.
 func endure(t *testing.T, transport, durability string, names ...string) {
 	if transport != "grpc" {
 		testutil.NeedUCX(t)
 	}
-	rounds, _ := strconv.Atoi(os.Getenv("RDRAM_TEST_RUNS"))
-	must(t, run(t, "", transport, durability, testutil.Seed(t), slices.Repeat(names, max(rounds, 1))))
+	must(t, run(t, "", transport, durability, testutil.Seed(t), slices.Repeat(names, seed.Runs())))
 }
 
-func TestChaosOnShm(t *testing.T)     { endure(t, "shm", "", withCuts...) }
-func TestChaosOnUCX(t *testing.T)     { endure(t, "ucx", "", withCuts...) }
-func TestChaosOnGRPC(t *testing.T)    { endure(t, "grpc", "", withCuts...) }
-func TestChaosOnOneHost(t *testing.T) { endure(t, "shm", "", ofProcesses...) }
+// someOf returns the faults for one of several tests that differ only in their path. In `make test-long` each of those
+// tests injects all of its faults. In `make test` each injects only the ones that it names first, and the tests are
+// written so that every fault is named by one of them.
+func someOf(all []string, first ...string) []string {
+	others := slices.DeleteFunc(slices.Clone(all), func(name string) bool { return slices.Contains(first, name) })
+	return slices.Concat(first, others)[:testutil.Repeats(len(first), len(all))]
+}
+
+func TestChaosOnShm(t *testing.T) {
+	endure(t, "shm", "", someOf(allFaults, "isolate", "freeze", "kill twice")...)
+}
+
+func TestChaosOnUCX(t *testing.T) {
+	endure(t, "ucx", "", someOf(allFaults, "isolate", "kill", "drain")...)
+}
+
+func TestChaosOnGRPC(t *testing.T) {
+	endure(t, "grpc", "", someOf(allFaults, "isolate", "cut one way", "stop")...)
+}
+
+func TestChaosOnOneHost(t *testing.T) {
+	endure(t, "shm", "", someOf(processFaults, "kill", "kill in a drain", "join")...)
+}
 
 func TestChaosWhileSpilling(t *testing.T) {
 	endure(t, "shm", "replicated", "kill", "kill twice", "stop", "freeze", "join", "drain", "isolate")
@@ -313,11 +346,10 @@ func TestChaosWithPowerCuts(t *testing.T) {
 	endure(t, "shm", "sync", "kill", "kill in a drain", "kill all", "kill all")
 }
 
-// notice runs the same check, on the fault that shows a bug, until it does.
+// notice runs a cluster that has a planted bug through the fault that exposes it, until the check finds the bug.
 func notice(t *testing.T, bug string) {
-	t.Setenv("RDRAM_TEST_PLANTED", bug)
 	for seed, try := testutil.Seed(t), uint64(0); try < 12; try++ {
-		if err := run(t, "planted_", "shm", "", seed+try, []string{"isolate", "isolate"}); errors.Is(err, history.ErrNotLinearizable) {
+		if err := run(t, bug, "shm", "", seed+try, []string{"isolate", "isolate"}); errors.Is(err, history.ErrNotLinearizable) {
 			t.Logf("found in try %d: %v", try+1, err)
 			return
 		}

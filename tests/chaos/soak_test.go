@@ -17,7 +17,7 @@ import (
 	"github.com/remotedram/remotedram/internal/testutil/network"
 )
 
-// soak is chaos in rounds. Node 0 and the ledger's client last through all, so that a leak adds up.
+// soak runs chaos in rounds. Node 0 and the ledger's client are never restarted, so that a leak in either adds up.
 type soak struct {
 	*chaos
 	admin   client.Credentials
@@ -51,7 +51,8 @@ func TestSoakOfASecuredCluster(t *testing.T) {
 		if third := rounds / 3; third >= 2 {
 			// A round may end with a session more or less, so the first third counts with its highest value.
 			early, late := values[:third], median(values[rounds-third:])
-			if t.Logf("%s: median %.1f in the first third, and %.1f in the last", name, median(early), late); late > 1.1*slices.Max(early) {
+			t.Logf("%s: median %.1f in the first third, and %.1f in the last", name, median(early), late)
+			if late > 1.1*slices.Max(early) {
 				t.Errorf("%s has grown", name)
 			}
 		}
@@ -79,7 +80,7 @@ func newSoak(t *testing.T, seed uint64) *soak {
 	return s
 }
 
-// client starts one that must take this path to its nearest node.
+// client starts an actor on a host, and checks that it takes the given path to its nearest node.
 func (s *soak) client(host int, path string, variables ...string) *testutil.Process {
 	// With TLS on, auto never takes UCX over TCP, which is not encrypted.
 	transport := "auto"
@@ -120,8 +121,9 @@ func (s *soak) round(seed uint64) {
 	for _, actor := range s.actors {
 		actor.Kill()
 	}
-	s.operations, s.written = s.operations+len(ops), s.written+acknowledged(ops)
-	must(s.T, judge(ops))
+	s.operations += len(ops)
+	s.written += acknowledged(ops)
+	must(s.T, checkHistory(ops))
 	must(s.T, s.command("rm", "--prefix", history.Prefix).Run())
 	s.measure()
 }

@@ -16,7 +16,7 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// flood has four writers put so many bytes, singly and in batches, or stop at an error.
+// flood puts the given number of bytes from four goroutines, singly and in batches. Each goroutine stops at an error.
 func flood(t *testing.T, c *client.Client, prefix string, bytes int) error {
 	var writers errgroup.Group
 	for writer := range 4 {
@@ -86,7 +86,7 @@ func TestACacheForgetsWhatItLoses(t *testing.T) {
 	})
 }
 
-func TestAQuotaIsTheWholeClusters(t *testing.T) {
+func TestAQuotaCoversTheWholeCluster(t *testing.T) {
 	outsideVM(t)
 	const quota, slack = 4 << 20, 4<<20/16 + 3*70_000
 	cluster := testutil.Shm.ServeCluster(t, 3, few)

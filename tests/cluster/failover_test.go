@@ -32,10 +32,9 @@ func TestAFrozenReplacedPrimaryGivesNoStaleRead(t *testing.T) {
 
 		// The second reader checks no lease, which shows that the stale value is there to be read.
 		sound := exec.Command(testutil.Program(t, "actor"), nodes[0].Addr, path.Transport, path.Devices)
-		careless := exec.Command(testutil.Program(t, "planted_actor"), sound.Args[1:]...)
-		careless.Env = append(careless.Environ(), "RDRAM_TEST_PLANTED=no-lease-check")
+		buggy := exec.Command(testutil.PlantedProgram(t, "actor", "no-lease-check"), sound.Args[1:]...)
 		var readers []*testutil.Process
-		for _, command := range []*exec.Cmd{sound, careless} {
+		for _, command := range []*exec.Cmd{sound, buggy} {
 			reader := testutil.Spawn(t, command)
 			reader.Expect("started")
 			reader.Send("get", key)

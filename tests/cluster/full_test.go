@@ -13,7 +13,7 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// blockSize is such that a node of the testbed holds about 500.
+// blockSize is the size of value of which about 500 fit into a test node.
 const blockSize = 64 << 10
 
 // putBlocks stores keys from one number up to another, or until the first error. It returns the first number that it has not stored.
@@ -84,18 +84,18 @@ func TestARepairThatCannotFinishLeavesRoomForWrites(t *testing.T) {
 func TestAHandoverThatCannotFitSaysSoAndFillsNobody(t *testing.T) {
 	outsideVM(t)
 	cluster := testutil.Shm.ServeCluster(t, 3)
-	c, leaver := testutil.Shm.Dial(t, cluster.Addr()), cluster.Nodes[0]
+	c, stopping := testutil.Shm.Dial(t, cluster.Addr()), cluster.Nodes[0]
 	stored, err := putBlocks(t, c, 0, 576)
 	must(t, err)
-	leaver.Signal(syscall.SIGTERM)
+	stopping.Signal(syscall.SIGTERM)
 	cluster.Await(func(s *proto.StatusResponse) bool {
-		return strings.Contains(strings.Join(s.GetCluster().GetProblems(), ""), leaver.Addr+" cannot hand over") && s.GetCluster().GetMovingPartitions() == 0
+		return strings.Contains(strings.Join(s.GetCluster().GetProblems(), ""), stopping.Addr+" cannot hand over") && s.GetCluster().GetMovingPartitions() == 0
 	})
 	stored, err = putBlocks(t, c, stored, stored+50)
 	must(t, err)
 
 	cluster.Add()
-	must(t, leaver.Wait())
+	must(t, stopping.Wait())
 	cluster.Await(testutil.Healthy(3))
 	wantBlocks(t, c, stored)
 }

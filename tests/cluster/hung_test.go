@@ -11,8 +11,8 @@ import (
 	"github.com/remotedram/remotedram/internal/testutil/pattern"
 )
 
-// hangOpens has the kernel hold up every open of a file in a folder, until release is called or the test ends.
-// It asks to be consulted about each, and never answers.
+// hangOpens makes every open of a file in a folder block, until release is called or the test ends. It registers with
+// fanotify to approve each open, and never answers.
 func hangOpens(t *testing.T, folder string) (release func()) {
 	t.Helper()
 	fd, err := unix.FanotifyInit(unix.FAN_CLASS_CONTENT|unix.FAN_CLOEXEC, unix.O_RDONLY)

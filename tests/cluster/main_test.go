@@ -16,10 +16,10 @@ import (
 
 var must, wantError = testutil.Must, testutil.WantError
 
-// few keeps the work of each map small, for the race detector.
+// few keeps the cluster map small, because the race detector makes work on the map slow.
 const few = "--partitions=64"
 
-// realPaths leaves out the emulation, which no node may lose a peer on.
+// realPaths leaves out the emulated one-sided path, on which UCX aborts a node that loses a peer in mid-transfer.
 var realPaths = []testutil.Path{testutil.Shm, testutil.TCP, testutil.GRPC}
 
 func key(i int) string { return fmt.Sprintf("key%05d", i) }

@@ -50,7 +50,7 @@ func TestNodesStartInAnyOrder(t *testing.T) {
 		}
 		return testutil.Settled(6)(s) && voters == 5
 	})
-	// With nobody staying, none waits to hand over.
+	// All nodes stop together, so none waits to hand its keys over.
 	for _, node := range nodes {
 		node.Signal(syscall.SIGTERM)
 	}
@@ -86,7 +86,7 @@ func TestAClusterGrowsFromOneNodeAndShrinksBack(t *testing.T) {
 		small, large := join("--memory=16MiB"), join("--memory=48MiB")
 		status := testutil.AwaitCluster(t, first.Addr, func(s *proto.StatusResponse) bool { return testutil.Settled(3)(s) && s.GetCluster().GetKeys() == 1000 })
 		for _, node := range status.GetNodes() {
-			// Zone a has one node, which so has every partition. The others share zone b by their sizes.
+			// Zone a has one node, which therefore has every partition. The others share zone b by their sizes.
 			if want := map[string]uint32{first.Addr: 64, small.Addr: 16, large.Addr: 48}[node.GetAddress()]; node.GetPartitions() != want {
 				t.Errorf("%s has %d partitions, want %d", node.GetAddress(), node.GetPartitions(), want)
 			}
@@ -125,7 +125,7 @@ func TestADeadNodeIsRemovedAndWatchOutlastsIt(t *testing.T) {
 	rdram(t, 0, "status -v"+at, "healthy", "2 of 2 nodes up", "compaction")
 }
 
-// The first node was started with no --join. Restarted so, it must not pass for an empty store.
+// The first node was started with no --join. Restarted with the same flags, it must not pass for an empty store.
 func TestARestartedSeedIsInvitedBack(t *testing.T) {
 	outsideVM(t)
 	seed := testutil.Shm.Serve(t, few, "--replicas=2")

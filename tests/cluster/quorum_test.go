@@ -111,7 +111,7 @@ func TestAVoterOnASnapshotOfItsFolderCatchesUp(t *testing.T) {
 	cluster.AwaitSettled(3)
 	wantFilled(t, c, written)
 
-	// Now no change of the map is committed without its vote.
+	// From now on, no change of the map can be committed without the restored node's vote.
 	cluster.Nodes[1].Kill()
 	cluster.Await(downAt(cluster.Nodes[1].Addr))
 	wantFilled(t, c, written)
@@ -165,7 +165,7 @@ func TestADrainedFolderOfThreeCanBeRemoved(t *testing.T) {
 	cluster.AwaitSettled(2)
 }
 
-// A node that has a lease at the end of two lengths of one has renewed it meanwhile.
+// A node that still has a lease after twice the length of a lease must have renewed it meanwhile.
 func TestRenewalsWriteNothingToDisk(t *testing.T) {
 	cluster := serveDurable(t)
 	lease := testutil.MapOf(t, cluster.Nodes[0].Addr).Lease
@@ -180,7 +180,8 @@ func TestRenewalsWriteNothingToDisk(t *testing.T) {
 	})
 }
 
-// That is how the two sides of a cut meet. After its restart, only the survivor's folder knows the address.
+// Contacting the removed addresses is how the two sides of a cut find each other again. After the survivor restarts,
+// only its data folder has those addresses.
 func TestAForcedQuorumGreetsTheAddressesThatItRemoved(t *testing.T) {
 	cluster := serveDurable(t, "--replicas=1")
 	killAll(cluster)
@@ -198,7 +199,7 @@ func TestAForcedQuorumGreetsTheAddressesThatItRemoved(t *testing.T) {
 	testutil.AwaitCluster(t, survivor.Addr, testutil.Settled(2))
 }
 
-func TestAFirstNodeCannotFoundAnotherCluster(t *testing.T) {
+func TestAFirstNodeCannotBootstrapAnotherCluster(t *testing.T) {
 	outsideVM(t)
 	address, state := freeAddress(t), t.TempDir()
 	serveFirst := func() testutil.Node {
@@ -269,7 +270,7 @@ func serveGrown(t *testing.T) *grown {
 	testutil.Await(t, "all to vote", func() bool {
 		return !slices.ContainsFunc(testutil.MapOf(t, g.addresses[0]).Members, func(m clustermap.Member) bool { return !m.Voter })
 	})
-	testutil.Await(t, "the first node to note its peers", func() bool {
+	testutil.Await(t, "the first node to record its peers", func() bool {
 		noted, _ := os.ReadFile(g.hint())
 		return strings.Contains(string(noted), g.addresses[1]) && strings.Contains(string(noted), g.addresses[2]) && strings.Contains(string(noted), "shared")
 	})
@@ -278,7 +279,7 @@ func serveGrown(t *testing.T) *grown {
 
 func (g *grown) folder(i int) string { return fmt.Sprint(g.dir, "/", i) }
 
-// hint returns the file in which the first node notes its peers, or "".
+// hint returns the file in which the first node records its peers, or "".
 func (g *grown) hint() string {
 	files, err := filepath.Glob(g.dir + "/state/remotedram/peers-*")
 	must(g.t, err)
@@ -385,19 +386,19 @@ func TestAGrownClusterGainsAReplicaUnlessTheNumberWasGiven(t *testing.T) {
 	}
 }
 
-func TestAnyNodeTakesAnOrderToChangeTheReplicas(t *testing.T) {
+func TestAnyNodeTakesACommandToChangeTheReplicas(t *testing.T) {
 	outsideVM(t)
 	cluster := testutil.Shm.ServeCluster(t, 3, few)
-	order := func(node testutil.Node, replicas int) error {
+	setReplicas := func(node testutil.Node, replicas int) error {
 		_, err := control.Call(t.Context(), node.Addr, proto.NodeClient.Admin, &proto.AdminCommand{Action: proto.AdminCommand_ACTION_SET_REPLICAS, Replicas: uint32(replicas)})
 		return err
 	}
 	for i, node := range cluster.Nodes {
-		must(t, order(node, i+1))
+		must(t, setReplicas(node, i+1))
 		cluster.Await(func(s *proto.StatusResponse) bool {
 			return testutil.Settled(3)(s) && s.GetCluster().GetReplicas() == uint32(i+1)
 		})
-		if err := order(node, clustermap.MaxReplicas+1); err == nil || !strings.Contains(err.Error(), "1 to 8") {
+		if err := setReplicas(node, clustermap.MaxReplicas+1); err == nil || !strings.Contains(err.Error(), "1 to 8") {
 			t.Errorf("too many replicas: %v", err)
 		}
 	}

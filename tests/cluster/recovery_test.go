@@ -13,8 +13,8 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// slowCopies is so slow that no test lasts for a full copy of what fill stores.
-const slowCopies = "--copy-rate=16KiB"
+// slowBackfill is so slow that no test lasts long enough to backfill all that fill stores.
+const slowBackfill = "--copy-rate=16KiB"
 
 func addressesOf(nodes ...testutil.Node) (addresses []string) {
 	for _, node := range nodes {
@@ -61,7 +61,7 @@ func stopCleanly(t *testing.T, nodes ...testutil.Node) {
 }
 
 func TestAPausedNodeKeepsItsCopiesForTheLossOfAnotherDisk(t *testing.T) {
-	cluster := serveDurable(t, slowCopies)
+	cluster := serveDurable(t, slowBackfill)
 	nodes, c := cluster.Nodes, testutil.Shm.Dial(t, cluster.Addr())
 	written := fill(t, c, 3000)
 	must(t, c.Flush(t.Context()))
@@ -120,7 +120,7 @@ func TestNodesThatStopInTurnLeaveTwoCopies(t *testing.T) {
 }
 
 func TestWritesToALastReplicaOutlastItsCrash(t *testing.T) {
-	cluster := serveDurable(t, slowCopies)
+	cluster := serveDurable(t, slowBackfill)
 	c := testutil.Shm.Dial(t, cluster.Addr())
 	written := fill(t, c, 3000)
 	must(t, c.Flush(t.Context()))
@@ -140,7 +140,7 @@ func TestWritesToALastReplicaOutlastItsCrash(t *testing.T) {
 	rdram(t, 0, "flush --addr "+cluster.Addr())
 }
 
-// snapshot copies a folder that nothing writes to. rollBack puts the copy in its place.
+// snapshot copies a folder that nothing is writing to. The returned function replaces the folder with the copy.
 func snapshot(t *testing.T, folder string) (rollBack func()) {
 	t.Helper()
 	copied := t.TempDir()
@@ -250,10 +250,10 @@ func TestAnOpenClientRefusesANodeThatReturnsWithoutItsKeys(t *testing.T) {
 }
 
 // The three replicas of the only partition die in turn, with a write before each death. The two
-// other nodes keep the quorum meanwhile, and get new writes, but never a whole copy.
+// other nodes keep the quorum meanwhile, and get new writes, but never a complete copy.
 func TestAcceptingALossTakesTheNewestOlderCopy(t *testing.T) {
 	outsideVM(t)
-	cluster := testutil.Shm.ServeDurableCluster(t, 5, "--partitions=1", "--replicas=3", slowCopies)
+	cluster := testutil.Shm.ServeDurableCluster(t, 5, "--partitions=1", "--replicas=3", slowBackfill)
 	cluster.Await(func(s *proto.StatusResponse) bool {
 		return !slices.ContainsFunc(s.GetNodes(), func(node *proto.NodeStatus) bool { return !node.GetVoter() })
 	})

@@ -12,7 +12,7 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// hasReplicas accepts a settled cluster of three nodes, which all vote and hold exactly so many copies of each partition.
+// hasReplicas accepts a settled cluster of three nodes, which all vote and hold exactly count copies of each partition.
 func hasReplicas(count uint32) func(*proto.StatusResponse) bool {
 	return func(s *proto.StatusResponse) bool {
 		var copies uint32

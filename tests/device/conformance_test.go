@@ -28,14 +28,15 @@ func TestConformanceOfRegisteredMemory(t *testing.T) {
 	}, testutil.Emulated)
 }
 
-// onDevices is a client that is given each buffer's twin, on one device after the other.
+// onDevices wraps a client so that each call uses device memory. It replaces each of the caller's buffers with a twin,
+// which is a copy on a device, and takes the devices in turn.
 type onDevices struct {
 	*client.Client
 	registers bool
 	turn      atomic.Int64
 }
 
-// call has the twins of one call.
+// call tracks the twins of one call. Its end method copies results back to the host, and frees the twins.
 type call struct {
 	*onDevices
 	endings []func()
@@ -106,7 +107,8 @@ func (d *onDevices) GetBatch(ctx context.Context, batch []kvstore.Read) error {
 	}
 	err := d.Client.GetBatch(ctx, twins)
 	for i, twin := range twins {
-		if twin.Dst = batch[i].Dst; twin.Dst != nil && twin.Value != nil {
+		twin.Dst = batch[i].Dst
+		if twin.Dst != nil && twin.Value != nil {
 			twin.Value = twin.Dst[:len(twin.Value)]
 		}
 		batch[i] = twin

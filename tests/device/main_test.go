@@ -1,6 +1,7 @@
 //go:build ucx
 
-// Package device runs clients on an accelerator's memory: a pretend one's, or with RDRAM_TEST_CUDA=real a GPU's.
+// Package device tests clients whose buffers are in an accelerator's memory. The accelerator is a pretend CUDA driver,
+// or a real GPU with RDRAM_TEST_CUDA=real.
 package device
 
 import (

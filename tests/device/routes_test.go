@@ -115,7 +115,8 @@ func TestAStatedType(t *testing.T) {
 		_, _, err = c.GetInto(t.Context(), "k", make([]byte, 1), kvstore.DstMemory(kvstore.MemoryGaudi))
 		wantText(t, err, "no device for gaudi memory")
 
-		// A client that asks about nothing still believes a call, even for the host's parts in it.
+		// A client that never detects memory types still uses the type that a call states, even if some of the call's
+		// parts are on the host.
 		plain, err := client.Dial(t.Context(), c.Path().Address, client.WithTransport(path.Transport), client.WithDevices(path.Devices), client.WithHostMemory())
 		must(t, err)
 		defer plain.Close()
@@ -142,13 +143,15 @@ func TestUCXIsAskedOnceAboutMemoryThatStays(t *testing.T) {
 		if n := queries(onDevice[5000:]) + queries(host, kvstore.SrcMemory(kvstore.MemoryHost)); n != 0 {
 			t.Errorf("%d needless queries", n)
 		}
-		if queries(host); queries(host) == 0 {
+		queries(host)
+		if queries(host) == 0 {
 			t.Error("an address of the host's was remembered, which a device could come to have")
 		}
 		registered, err := c.Register(host)
 		must(t, err)
 		defer registered.Free()
-		if queries(host); queries(host) != 0 {
+		queries(host)
+		if queries(host) != 0 {
 			t.Error("registered memory was asked about again")
 		}
 	}, testutil.Shm)
@@ -199,7 +202,8 @@ func TestDeadlinesLeaveTheDeviceAlone(t *testing.T) {
 			}
 			b.Free()
 			value, _, err := c.Get(t.Context(), "k")
-			if must(t, err); !bytes.Equal(value, pattern.New(1, size)) {
+			must(t, err)
+			if !bytes.Equal(value, pattern.New(1, size)) {
 				t.Fatalf("a put that had %v stored other bytes", wait)
 			}
 		}

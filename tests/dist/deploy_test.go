@@ -26,7 +26,8 @@ func TestTheArchiveNeedsOnlyGlibc(t *testing.T) {
 		}
 		command := exec.Command("ldd", file)
 		// A library or module is loaded by a program that has found its siblings already.
-		if command.Env = []string{}; strings.Contains(file, "/lib/remotedram/") {
+		command.Env = []string{}
+		if strings.Contains(file, "/lib/remotedram/") {
 			command.Env = []string{"LD_LIBRARY_PATH=" + root + "/lib/remotedram"}
 		}
 		for line := range strings.Lines(run(t, command)) {
@@ -85,7 +86,7 @@ func TestOtherUsersGetSharedMemoryOnlyIfNamed(t *testing.T) {
 	run(t, s.rdram(0, "rdram ls --transport shm --addr 7401; rdram ls --transport shm --addr 7402"))
 }
 
-// local has a deployed node use this machine's folders and sizes.
+// local returns a replacer that adapts a deployment file to this machine's folders, addresses and sizes.
 func (s *site) local(host int) *strings.Replacer {
 	return strings.NewReplacer("/opt/remotedram", root, "/etc/remotedram/", "", "/var/lib/remotedram", fmt.Sprint("data", host), "64GiB", "8MiB", "16GiB", "8MiB",
 		"listen: node1", "listen: "+s.IP(host), "$(POD).remotedram.$(NAMESPACE).svc", s.IP(host),
@@ -237,7 +238,7 @@ func TestASlurmJobHandsItsKeysOverBeforeItsTimeLimit(t *testing.T) {
 	wantWords(t, output, "step-9", "backed up 1 keys")
 }
 
-func TestTheManualsLinksLead(t *testing.T) {
+func TestTheManualsLinksResolve(t *testing.T) {
 	pages, _ := filepath.Glob("../../docs/*.md")
 	for _, page := range append(pages, "../../README.md") {
 		text, err := os.ReadFile(page)

@@ -22,7 +22,8 @@ import (
 	"github.com/remotedram/remotedram/proto/tsgrpc"
 )
 
-// capped starts a node that cannot take more than 512 MiB beside its --memory. Another client must go on working to the end.
+// capped starts a node that cannot take more than 512 MiB beside its --memory. It also returns a client, which must
+// still work when the test ends.
 func capped(t *testing.T, flags ...string) (testutil.Node, *client.Client) {
 	serve := testutil.Shm.ServeCommand(t, flags...)
 	node := testutil.Ready(testutil.Spawn(t, exec.Command("bash", append([]string{"-c", `ulimit -d 524288 && exec "$@"`, "-"}, serve.Args...)...)))
@@ -34,7 +35,7 @@ func capped(t *testing.T, flags ...string) (testutil.Node, *client.Client) {
 	return node, c
 }
 
-// refused makes a call that must fail within a second, in these words.
+// refused makes a call that must fail within a second, with an error that contains the given words.
 func refused(t *testing.T, words string, call func(context.Context) error) {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), time.Second)

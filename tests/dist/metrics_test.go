@@ -56,7 +56,8 @@ func TestTheDashboardAndAlertsUseWhatANodeExports(t *testing.T) {
 	var dashboard struct {
 		Panels []struct{ Targets []struct{ Expr string } }
 	}
-	if must(t, json.Unmarshal([]byte(read(t, "deploy/grafana.json")), &dashboard)); len(dashboard.Panels) == 0 {
+	must(t, json.Unmarshal([]byte(read(t, "deploy/grafana.json")), &dashboard))
+	if len(dashboard.Panels) == 0 {
 		t.Fatal("the dashboard is empty")
 	}
 	for _, panel := range dashboard.Panels {

@@ -18,7 +18,7 @@ static int count_devices(void) {
   return call("cuInit", 0, 0, 0) || call("cuDeviceGetCount", (uintptr_t)&count, 0, 0) ? 0 : count;
 }
 
-// It leaves no context on the thread, as most of a Go program's have none.
+// on_device leaves no context on the thread, because most threads of a Go program have none.
 static int on_device(int device, const char *name, uintptr_t a, uintptr_t b, uintptr_t c) {
   uintptr_t context;
   int status = call("cuDevicePrimaryCtxRetain", (uintptr_t)&context, device, 0);
@@ -60,7 +60,7 @@ func Load(libraries ...string) (int, error) {
 	return 0, errors.New("the CUDA driver finds no device")
 }
 
-// Variable returns one of the pretend driver's, or nil for a real driver.
+// Variable returns a counter or switch of the pretend driver, or nil if the driver is real.
 func Variable(name string) *atomic.Int64 {
 	symbol := C.CString("pretend_" + name)
 	defer C.free(unsafe.Pointer(symbol))
@@ -73,7 +73,7 @@ type Buffer struct {
 	device C.int
 }
 
-// New returns a copy of host, which is not empty.
+// New copies host, which must not be empty, into new memory on a device.
 func New(device int, host []byte) Buffer {
 	address := C.allocate(C.int(device), C.size_t(len(host)))
 	if address == nil {

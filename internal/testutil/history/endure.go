@@ -13,7 +13,7 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// sharedKeys is enough to reach every node, and to keep the unknown writes of each key few.
+// sharedKeys is large enough that the keys reach every node, and that each key has few writes of unknown outcome.
 const sharedKeys = 48
 
 const coldKeys = 32
@@ -21,9 +21,9 @@ const coldKeys = 32
 // Prefix starts the keys of [Endure]. Each seed has its own.
 const Prefix = "history/"
 
-// Endure is [Race] for a cluster under faults: it gives up on each call soon, goes on
-// after what is not applied, and ends once stop is closed, when the cluster must be well.
-// Beside that it raises shared counters with no deadline, for [CheckCounters].
+// Endure is like [Race], but for a cluster under faults. It gives each call a short deadline, and goes on after errors
+// that a fault explains. At the same time it raises shared counters, with no deadline, for [CheckCounters].
+// It ends once stop is closed. The cluster must be healthy by then, because the final reads must succeed.
 func Endure(c *client.Client, seed, id uint64, stop <-chan struct{}) ([]Op, error) {
 	prefix := fmt.Sprint(Prefix, seed, "/")
 	var raced, counted []Op
@@ -47,7 +47,7 @@ func notApplied(err error) bool {
 }
 
 func (r *racer) endure(prefix string, stop <-chan struct{}) ([]Op, error) {
-	// Keys that are never written again show a copy that skips some.
+	// These keys are never written again, so they expose a backfill that skips keys.
 	for i := range coldKeys {
 		if err := r.write(Write, fmt.Sprint(prefix, "cold", r.id, "/", i), 100); err != nil && !notApplied(err) {
 			return nil, err

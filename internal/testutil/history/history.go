@@ -1,4 +1,9 @@
 // Package history records what racing clients saw, and checks that it is linearizable.
+//
+// [Race] and [Endure] are the workloads. Each call becomes an [Op] with the times of its call and return, on a clock
+// that all processes share. A test gathers the operations of all clients and passes them to [Check], which treats each
+// key as one register. [Ledger] is a workload for runs too long to keep a history. The package has no locks: each
+// goroutine records its own operations.
 package history
 
 import (
@@ -22,7 +27,7 @@ const (
 	WriteIf Kind = "write-if"
 )
 
-// Values are named by the ids of package pattern, and these.
+// An operation names a value by its id from package pattern, or by one of these.
 const (
 	// Garbage is bytes that no write made.
 	Garbage uint64 = 0
@@ -48,16 +53,21 @@ func Now() int64 {
 	return now.Nano()
 }
 
-// state is a key's. An unknown write that has no effect may as well come last, and one whose value nobody read
-// just before the conflict that it causes. Allowing no other place keeps the search from trying all their subsets.
+// state is the model of one key.
+//
+// A write with an unknown outcome could take effect at any later time, and a search that tried every subset of such
+// writes would never end. So the model allows an unknown write whose value nobody read in only two places: after the
+// end marker, where it has no effect (over is set), or directly before a conditional write that it makes fail
+// (mustConflict is set). Any other place would explain nothing more.
 type state struct {
 	value              uint64
 	mustConflict, over bool
 }
 
-// end follows every call that returned.
+// end is the kind of a marker operation that follows every call that returned.
 const end Kind = "end"
 
+// register returns the model of a key that has these operations.
 func register(ops []Op) porcupine.Model {
 	read := map[uint64]bool{Absent: true}
 	for _, op := range ops {
@@ -89,7 +99,7 @@ func register(ops []Op) porcupine.Model {
 var ErrNotLinearizable = errors.New("not linearizable")
 
 // Check returns an error that names a key whose history is not linearizable. It
-// panics if it cannot tell in time, which is neither a pass nor a fault found.
+// panics if it cannot decide within the timeout, since that is neither a pass nor a fault found.
 func Check(ops []Op, timeout time.Duration) error {
 	byKey := map[string][]Op{}
 	for _, op := range ops {

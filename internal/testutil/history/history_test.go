@@ -32,7 +32,8 @@ func TestVerdictsAreThoseOfAPlainRegister(t *testing.T) {
 			for range rapid.IntRange(1, 6).Draw(t, "count") {
 				op := Op{Kind: rapid.SampledFrom([]Kind{Read, Write, WriteIf}).Draw(t, "kind"), Value: value.Draw(t, "value"), Call: rapid.Int64Range(0, 9).Draw(t, "call")}
 				op.Return = op.Call + rapid.Int64Range(0, 3).Draw(t, "time")
-				if op.Unknown = op.Kind != Read && rapid.Bool().Draw(t, "unknown"); op.Unknown {
+				op.Unknown = op.Kind != Read && rapid.Bool().Draw(t, "unknown")
+				if op.Unknown {
 					op.Return = 100
 				}
 				if op.Kind == WriteIf {

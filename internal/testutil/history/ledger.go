@@ -13,28 +13,29 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// Ledger is the only writer of its keys, so it knows what each may hold without keeping a history. They take about 60 MiB.
+// Ledger is a workload that is the only writer of its keys, so it knows which values each key may have without keeping
+// a history. Its values take about 60 MiB.
 type Ledger struct {
 	Reads, Writes, Bytes uint64
 
 	client *client.Client
 	random *rand.Rand
 	last   uint64
-	// acknowledged has each key's latest such write, or 0. Those in unknown may land at any time.
+	// acknowledged has the id of each key's latest acknowledged write, or 0. The writes in unknown may land at any time.
 	acknowledged [ledgerKeys]uint64
 	unknown      [ledgerKeys][]uint64
 }
 
 const ledgerKeys = 600
 
-// NewLedger is for a cluster that has none of its keys.
+// NewLedger returns a ledger for a cluster that has none of the ledger's keys yet.
 func NewLedger(c *client.Client, seed uint64) *Ledger {
 	return &Ledger{client: c, random: rand.New(rand.NewPCG(seed, 0))}
 }
 
 func ledgerKey(i int) string { return fmt.Sprint("ledger/", i) }
 
-// Run reads and writes in small batches until stop is closed, when the cluster must be well. Then it checks every key.
+// Run reads and writes in small batches until stop is closed. Then it checks every key, so the cluster must be healthy.
 func (l *Ledger) Run(stop <-chan struct{}) error {
 	for {
 		select {
@@ -48,14 +49,16 @@ func (l *Ledger) Run(stop <-chan struct{}) error {
 		if err == nil && l.random.IntN(2) == 0 {
 			err = l.write(ctx, keys)
 		}
-		if cancel(); !passes(err) {
+		cancel()
+		if !isTolerated(err) {
 			return err
 		}
 	}
 }
 
-// passes reports whether a fault explains an error. A node that is only cut off or frozen looks lost for a while.
-func passes(err error) bool {
+// isTolerated reports whether err is nil or explained by a fault. The keys of a node that is only cut off or frozen
+// look lost for a while.
+func isTolerated(err error) bool {
 	return err == nil || slices.ContainsFunc([]error{kvstore.ErrUnavailable, kvstore.ErrDataLost, kvstore.ErrOutcomeUnknown, kvstore.ErrFull, context.DeadlineExceeded},
 		func(kind error) bool { return errors.Is(err, kind) })
 }
@@ -71,8 +74,11 @@ func (l *Ledger) write(ctx context.Context, keys []int) error {
 		return fmt.Errorf("%w: %s", errGaveUp, err.Error())
 	}
 	for i, key := range keys {
-		if l.last++; batch[i].Err == nil {
-			l.acknowledged[key], l.Writes, l.Bytes = l.last, l.Writes+1, l.Bytes+uint64(len(batch[i].Value))
+		l.last++
+		if batch[i].Err == nil {
+			l.acknowledged[key] = l.last
+			l.Writes++
+			l.Bytes += uint64(len(batch[i].Value))
 		} else if errors.Is(batch[i].Err, kvstore.ErrOutcomeUnknown) {
 			l.unknown[key] = append(l.unknown[key], l.last)
 		}
@@ -95,7 +101,8 @@ func (l *Ledger) read(ctx context.Context, keys []int) (failure error) {
 		case got != l.acknowledged[key] && !slices.Contains(l.unknown[key], got):
 			return fmt.Errorf("%s has write %d, but %d was acknowledged", r.Key, got, l.acknowledged[key])
 		default:
-			l.Reads, l.Bytes = l.Reads+1, l.Bytes+uint64(len(r.Value))
+			l.Reads++
+			l.Bytes += uint64(len(r.Value))
 		}
 	}
 	return failure

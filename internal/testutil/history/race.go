@@ -12,7 +12,7 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// NodeMemory is the size of node in which racers make the pool compact.
+// NodeMemory is a size of memory at which the racers of [Race] make a node's pool compact.
 const NodeMemory = 2 << 20
 
 const (
@@ -20,10 +20,11 @@ const (
 	bulk    = 900 << 10
 )
 
-// Values of these sizes validate themselves, need their slot read again, and need a reservation.
+// sizes covers small records, which validate themselves, larger ones, whose reader checks the slot again, and values
+// that need a reservation.
 var sizes = []int{pattern.MinSize, 100, 3000, 20_000, 70_000, 70_000, 200_000}
 
-// racer is one goroutine's operations.
+// racer makes and records the operations of one goroutine.
 type racer struct {
 	ctx    context.Context
 	client *client.Client
@@ -44,10 +45,10 @@ type version struct {
 	generation kvstore.Generation
 }
 
-// Race takes so many steps. Each is an operation on one of a few keys that all
-// racers share, and one on keys of its own, which make the index grow and leave
-// holes. Racers need distinct ids, above 0. With overflow, half as many steps follow
-// in which they keep five bulk values each, more than [NodeMemory].
+// Race runs one racer for the given number of steps, and returns its operations. Each step works on one of a few keys
+// that all racers share, and then on the racer's own keys, which make the index grow and leave holes in the pool.
+// Racers need distinct ids above 0. With overflow, half as many steps again follow, in which each racer keeps five
+// large values. Together those exceed [NodeMemory], so the node must spill.
 func Race(ctx context.Context, c *client.Client, seed, id uint64, steps int, overflow bool) ([]Op, error) {
 	r := newRacer(ctx, c, seed, id)
 	total := steps
@@ -92,12 +93,14 @@ func (r *racer) crowd(step int, overflow bool) error {
 func (r *racer) read(key string) error {
 	op := Op{Kind: Read, Key: key, Value: Absent, Call: Now()}
 	n, info, err := r.client.GetInto(r.ctx, key, r.buffer)
-	if op.Return = Now(); err == nil {
+	op.Return = Now()
+	if err == nil {
 		op.Value = pattern.Identify(r.buffer[:n])
 	} else if !errors.Is(err, kvstore.ErrNotFound) {
 		return err
 	}
-	r.seen[key], r.ops = version{op.Value, info.Generation}, append(r.ops, op)
+	r.seen[key] = version{op.Value, info.Generation}
+	r.ops = append(r.ops, op)
 	return nil
 }
 

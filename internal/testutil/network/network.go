@@ -1,5 +1,5 @@
-// Package network gives a test hosts of its own: network namespaces behind one
-// router, which can drop what any sends to any other. Nothing leaves them.
+// Package network gives a test several hosts on one machine. Each host is a network namespace, and one more namespace
+// routes between them and can drop the packets from any host to any other. No packet leaves these namespaces.
 package network
 
 import (
@@ -17,13 +17,14 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Network lasts until its test ends.
+// Network is a set of hosts, numbered from 0. It is removed when its test ends.
 type Network struct {
 	t    testing.TB
 	name string
 }
 
-// New makes so many hosts. That takes root, and iproute2.
+// New creates a network with the given number of hosts. It needs root and iproute2, and without them it skips the
+// test, or fails it in CI.
 func New(t testing.TB, hosts int) *Network {
 	t.Helper()
 	n := &Network{t, "rdram-" + strings.ToLower(rand.Text()[:8])}
@@ -69,22 +70,25 @@ func (n *Network) Space(host int) string { return fmt.Sprint(n.name, "-", host) 
 // IP returns a host's address.
 func (n *Network) IP(host int) string { return fmt.Sprintf("10.77.%d.2", host) }
 
-// Command returns one that runs on a host. Its process is the program's own.
+// Command returns a command that runs a program on a host. `ip netns exec` executes the program in its own process,
+// so signals to the command reach the program.
 func (n *Network) Command(host int, program string, args ...string) *exec.Cmd {
 	return ip(append([]string{"netns", "exec", n.Space(host), program}, args...)...)
 }
 
-// Dial connects from a host.
+// Dial opens a TCP connection from a host.
 func (n *Network) Dial(host int, address string) (conn net.Conn, err error) {
 	var done sync.WaitGroup
 	done.Go(func() {
-		runtime.LockOSThread() // for good, so the thread ends with the goroutine
+		runtime.LockOSThread() // never unlocked, so the thread ends with the goroutine
 		var space *os.File
-		if space, err = os.Open("/run/netns/" + n.Space(host)); err != nil {
+		space, err = os.Open("/run/netns/" + n.Space(host))
+		if err != nil {
 			return
 		}
 		defer space.Close()
-		if err = unix.Setns(int(space.Fd()), unix.CLONE_NEWNET); err == nil {
+		err = unix.Setns(int(space.Fd()), unix.CLONE_NEWNET)
+		if err == nil {
 			conn, err = net.DialTimeout("tcp", address, time.Minute)
 		}
 	})
@@ -92,7 +96,7 @@ func (n *Network) Dial(host int, address string) (conn net.Conn, err error) {
 	return conn, err
 }
 
-// Cut drops, in silence, what one host sends to another.
+// Cut silently drops the packets that one host sends to another. The other direction still works.
 func (n *Network) Cut(from, to int) { n.rule("add", from, to) }
 
 // Heal undoes Cut.

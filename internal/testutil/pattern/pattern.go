@@ -1,5 +1,5 @@
-// Package pattern makes values that tell which write made them, so that a mix of
-// two, a shifted one or a truncated one shows.
+// Package pattern makes values that identify the write that made them. A value starts with its id and its size, and
+// the rest follows from those two, so [Identify] detects a value that is mixed with another, shifted or truncated.
 package pattern
 
 import (
@@ -8,7 +8,8 @@ import (
 	"math/rand/v2"
 )
 
-// period is prime, so no misplaced piece of a usual size lines up with it.
+// period is the length after which a value's bytes repeat. It is prime, so a piece that is misplaced by a round number
+// of bytes does not match.
 const period = 4099
 
 // MinSize is the length of the shortest value that can be identified.
@@ -21,7 +22,7 @@ func New(id uint64, size int) []byte {
 	return b
 }
 
-// Fill makes b the value of this id.
+// Fill overwrites b with the value of this id and b's size.
 func Fill(b []byte, id uint64) {
 	for n := copy(b, block(id, len(b))); n < len(b); {
 		n += copy(b[n:], b[:n])

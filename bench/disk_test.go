@@ -19,7 +19,7 @@ import (
 
 const largeSize, largeCount = 8 << 20, 256
 
-// timed runs work for each large value, on so many goroutines that each have a buffer.
+// timed runs work for each large value, on one goroutine per buffer, and returns how long that took.
 func timed(b *testing.B, buffers [][]byte, work func(i int, buffer []byte) error) time.Duration {
 	b.Helper()
 	var next atomic.Int64
@@ -74,7 +74,8 @@ func BenchmarkSpillAndLoadBesidePlainFiles(b *testing.B) {
 			for range rounds {
 				oneWriting, oneReading := plainFiles(b, buffers[:1])
 				manyWriting, manyReading := plainFiles(b, buffers)
-				writing, reading = writing+min(oneWriting, manyWriting), reading+min(oneReading, manyReading)
+				writing += min(oneWriting, manyWriting)
+				reading += min(oneReading, manyReading)
 
 				dir := b.TempDir()
 				node := testutil.Shm.Serve(b, "--memory=256MiB", "--data-dir", dir, "--durability", durability)
@@ -114,8 +115,9 @@ func BenchmarkSpillAndLoadBesidePlainFiles(b *testing.B) {
 	}
 }
 
-// Gets from one node take turns, with and without reports, as its policy is switched. Among few keys all soon
-// have all the hits that count. Among many, none ever does, so the client reports as much as it may.
+// This compares gets with and without reports of use, by switching one node's policy back and forth. With few keys,
+// every key soon reaches the highest hit count, and reports stop. With many keys none does, so the client reports as
+// much as it is allowed to.
 func BenchmarkTouchReports(b *testing.B) {
 	for _, count := range []int{10_000, 4_000_000} {
 		b.Run(fmt.Sprint(count, "-keys"), func(b *testing.B) {

@@ -20,17 +20,17 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// A node of crampedMemory has room for only two values of bulkySize at once.
-const crampedMemory, bulkySize = "--memory=8MiB", 3 << 20
+// A node with smallMemory has room for only two values of bulkySize at once.
+const smallMemory, bulkySize = "--memory=8MiB", 3 << 20
 
-// onCrampedClusters runs a test on three small nodes that spill, and on three that evict.
-func onCrampedClusters(t *testing.T, path testutil.Path, test func(t *testing.T, cluster *testutil.Cluster, evicts bool)) {
+// onSmallClusters runs a test on three small nodes that spill, and on three that evict.
+func onSmallClusters(t *testing.T, path testutil.Path, test func(t *testing.T, cluster *testutil.Cluster, evicts bool)) {
 	t.Helper()
-	t.Run("disk", func(t *testing.T) { test(t, path.ServeDurableCluster(t, 3, few, crampedMemory), false) })
-	t.Run("cache", func(t *testing.T) { test(t, path.ServeCluster(t, 3, few, crampedMemory, "--mode=cache"), true) })
+	t.Run("disk", func(t *testing.T) { test(t, path.ServeDurableCluster(t, 3, few, smallMemory), false) })
+	t.Run("cache", func(t *testing.T) { test(t, path.ServeCluster(t, 3, few, smallMemory, "--mode=cache"), true) })
 }
 
-// wantBulkyValues checks the first keys. Of a cache it asks only that some are left.
+// wantBulkyValues checks the first count keys. If the cluster evicts, it is enough that some of them are left.
 func wantBulkyValues(t *testing.T, c *client.Client, count int, evicts bool) {
 	t.Helper()
 	var found int
@@ -64,7 +64,7 @@ func TestCpCopiesMoreFilesAtOnceThanMemoryHolds(t *testing.T) {
 	for i := range files {
 		must(t, os.WriteFile(filepath.Join(source, key(i)), pattern.New(uint64(i+1), bulkySize), 0o600))
 	}
-	onCrampedClusters(t, testutil.Shm, func(t *testing.T, cluster *testutil.Cluster, evicts bool) {
+	onSmallClusters(t, testutil.Shm, func(t *testing.T, cluster *testutil.Cluster, evicts bool) {
 		rdram(t, 0, fmt.Sprintf("cp -r --jobs=%d %s rdram://%s/", files, source, cluster.Nodes[0].Addr))
 		wantBulkyValues(t, testutil.Shm.Dial(t, cluster.Addr()), files, evicts)
 	})
@@ -111,7 +111,7 @@ var waysToWrite = []func(ctx context.Context, c *client.Client, key string, valu
 func TestWritersOfEveryKindWaitForEachOthersMemory(t *testing.T) {
 	const writers, values = 8, 24
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
-		onCrampedClusters(t, path, func(t *testing.T, cluster *testutil.Cluster, evicts bool) {
+		onSmallClusters(t, path, func(t *testing.T, cluster *testutil.Cluster, evicts bool) {
 			var group errgroup.Group
 			for writer := range writers {
 				c, write := path.Dial(t, cluster.Addr()), waysToWrite[writer%len(waysToWrite)]
@@ -133,7 +133,7 @@ func TestWritersOfEveryKindWaitForEachOthersMemory(t *testing.T) {
 func TestCommitsThatNeedEachOthersMemoryBothSucceed(t *testing.T) {
 	const size = 5 << 20
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
-		cluster := path.ServeDurableCluster(t, 2, few, crampedMemory, "--replicas=2")
+		cluster := path.ServeDurableCluster(t, 2, few, smallMemory, "--replicas=2")
 		c, m := path.Dial(t, cluster.Addr()), testutil.MapOf(t, cluster.Nodes[0].Addr)
 		var keys [2]string
 		var reservations [2]*client.Reservation
@@ -167,7 +167,7 @@ func TestCommitsThatNeedEachOthersMemoryBothSucceed(t *testing.T) {
 }
 
 func TestAWriteWaitsOnlyForMemoryThatMayComeBack(t *testing.T) {
-	node := testutil.Shm.Serve(t, crampedMemory)
+	node := testutil.Shm.Serve(t, smallMemory)
 	c, value := testutil.Shm.Dial(t, node.Addr), pattern.New(1, bulkySize)
 	_, err := c.Put(t.Context(), "stored", value)
 	must(t, err)
@@ -182,9 +182,10 @@ func TestAWriteWaitsOnlyForMemoryThatMayComeBack(t *testing.T) {
 		}
 	}
 
-	// This would not fit even without the reservation. Had it waited, the reservation would be too old for the next step.
+	// This value would not fit even without the reservation, so the put must not wait. If it did, the reservation
+	// would be too old for the next step.
 	wantFull(make([]byte, 2*bulkySize))
-	// This would, so it waits for as long as its caller lets it.
+	// This value would fit without the reservation, so the call waits until its deadline.
 	short, cancel := context.WithTimeout(t.Context(), 500*time.Millisecond)
 	defer cancel()
 	_, err = c.Reserve(short, "k", bulkySize)

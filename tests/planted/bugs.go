@@ -1,0 +1,91 @@
+package main
+
+// bug is a deliberate fault in the product. Some test must notice it, which shows that the test can fail.
+type bug struct {
+	name string
+	// dir is the folder of the package that the edits change, relative to the root of the checkout.
+	dir string
+	// programs names what is built with the bug. See [buildCommands].
+	programs []string
+	edits    []edit
+}
+
+// edit replaces one snippet of Go code with another. The old snippet must occur exactly once among the package's files,
+// not counting its tests. Snippets are compared token by token, so comments and line breaks do not matter.
+type edit struct{ old, new string }
+
+// bugs lists every planted bug. When a change to the product makes a snippet stale, TestEveryBugAppliesAndCompiles
+// names it. Update the snippet so that the bug still does what its comment says.
+var bugs = []bug{
+	{
+		// A client believes every record that it reads one-sided, even if the record was freed or moved meanwhile.
+		name: "no-validation", dir: "internal/nodeconn/lookup", programs: []string{"actor"},
+		edits: []edit{
+			{old: `return l.readSlot(readingOwnSlot)`, new: `return Confirmed`},
+			{old: `g.Live(l.record, l.Addr)`, new: `true`},
+			{old: `case live:`, new: `case true: return l.scan(l.slot + 1); case live:`},
+		},
+	},
+	{
+		// A one-sided read counts although its read lease has ended.
+		name: "no-lease-check", dir: "internal/nodeconn/control", programs: []string{"actor", "rdram", "simulation"},
+		edits: []edit{
+			{old: `l.epoch == began.epoch && now < l.end`, new: `true`},
+		},
+	},
+	{
+		// A primary waits only briefly for its backups, and then acknowledges a write that they may lack.
+		name: "early-ack", dir: "internal/replication", programs: []string{"actor", "rdram", "simulation"},
+		edits: []edit{
+			{old: `n.env.Send(ctx, batches, patience)`, new: `n.env.Send(ctx, batches, patience/20)`},
+			{
+				old: `case result == nil: u.reached`,
+				new: `case result == nil, u.request.Round == wire.RoundWrite: u.reached`,
+			},
+		},
+	},
+	{
+		// A follower accepts writes from a deposed primary.
+		name: "old-epoch", dir: "internal/replication", programs: []string{"actor", "rdram", "simulation"},
+		edits: []edit{
+			{
+				old: `n.obey(number, round) && s.copy.Holding`,
+				new: `n.obey(number, round) && s.copy.Holding || r.Epoch < n.Map().Partitions[number].Epoch`,
+			},
+		},
+	},
+	{
+		// A node drops its copy of a partition as soon as it is no longer a replica, without waiting for anything.
+		name: "early-drop", dir: "internal/replication", programs: []string{"simulation"},
+		edits: []edit{
+			{old: `n.env.Now()-s.spareSince < spareLeases*m.Lease`, new: `false`},
+			{
+				old: `n.mayInherit(m, p): return false`,
+				new: `n.mayInherit(m, p): return false; case true: return true`,
+			},
+		},
+	},
+	{
+		// The coordinator takes any restarted node's copy to be current, and does not compare it with the others.
+		name: "trust-any-copy", dir: "internal/membership/coordinator", programs: []string{"simulation"},
+		edits: []edit{
+			{old: `held, proven}`, new: `held, proven || true}`},
+			{old: `return compareCopies(b.Copy, a.Copy) }) return all`, new: `return 0 }); return all`},
+		},
+	},
+	{
+		// A partition's only replica acknowledges writes before it has synced them to its disk.
+		name: "no-lone-sync", dir: "internal/replication", programs: []string{"simulation"},
+		edits: []edit{
+			{old: `ApplyDurably(ctx, changes, alone)`, new: `ApplyDurably(ctx, changes, false)`},
+		},
+	},
+	{
+		// A primary forgets that it has applied a write, both when the write is sent again and when a client asks.
+		name: "no-results", dir: "internal/replication", programs: []string{"simulation"},
+		edits: []edit{
+			{old: `case verdict == applied: w.Generation`, new: `case false: w.Generation`},
+			{old: `case verdict == notApplied:`, new: `case true:`},
+		},
+	},
+}
