@@ -8,7 +8,6 @@ import (
 	"slices"
 
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/protocol/zarrkey"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -36,14 +35,14 @@ func (c *Client) guardArrays(ctx context.Context, writes []write) {
 	var guard *arrayGuard
 	for i := range writes {
 		w := &writes[i]
-		if w.done || w.op != wire.OpPut || !mayHarmArray(w.key, &w.plan) {
+		if w.done || w.op != opPut || !mayHarmArray(w.Key, &w.Options) {
 			continue
 		}
 		if guard == nil {
 			guard = &arrayGuard{client: c, arriving: map[string][]byte{}}
 			guard.lookUpOwners(ctx, writes[i:])
 		}
-		if err := guard.check(ctx, w.key, &w.plan); err != nil {
+		if err := guard.check(ctx, w.Key, &w.Options); err != nil {
 			w.fail(err)
 		}
 	}
@@ -74,9 +73,9 @@ func (g *arrayGuard) lookUpOwners(ctx context.Context, writes []write) {
 	var keys []string
 	for i := range writes {
 		w := &writes[i]
-		keys = append(keys, g.ownersOf(w.key, &w.plan)...)
-		if zarrkey.IsMetadata(w.key) && !hasOwnTTL(&w.plan) {
-			g.arriving[w.key] = w.value
+		keys = append(keys, g.ownersOf(w.Key, &w.Options)...)
+		if zarrkey.IsMetadata(w.Key) && !hasOwnTTL(&w.Options) {
+			g.arriving[w.Key] = w.Value
 		}
 	}
 	slices.Sort(keys)

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/internal/nodeconn"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -28,7 +28,7 @@ const (
 	maxWithdrawn = 256 << 20
 )
 
-func isBusy(err error) bool { return err != nil && errors.Is(err, wire.ErrBusy) }
+func isBusy(err error) bool { return err != nil && errors.Is(err, request.ErrBusy) }
 
 // backlog orders the tries of a client's writes that were refused as busy.
 type backlog struct {
@@ -100,7 +100,7 @@ func (c *Client) writeAlone(ctx context.Context, only []write) error {
 func (r *room) withdraw(ctx context.Context, size int64) ([]byte, error) {
 	defer r.abort(ctx)
 	value := make([]byte, size)
-	err := r.session.Transfer(ctx, wire.OpRead, []nodeconn.Extent{{RemoteBuffer: r.RemoteBuffer, Buf: value}})
+	err := r.session.Transfer(ctx, nodeconn.FromNode, []nodeconn.Extent{{RemoteBuffer: r.RemoteBuffer, Buf: value}})
 	return value, err
 }
 
@@ -119,7 +119,7 @@ func (r *room) commitLater(ctx context.Context, size int64, refusal error) (gene
 		return generation, err
 	}
 	err = c.retryBusy(ctx, refusal, func() error {
-		put := []write{{op: wire.OpPut, key: r.key, plan: r.terms, value: value, size: len(value)}}
+		put := []write{newPut(r.key, r.terms, value)}
 		_ = c.write(ctx, put, nil) // the error is in the result
 		generation = put[0].generation
 		return put[0].err

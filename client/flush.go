@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"github.com/remotedram/remotedram/internal/nodeconn"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -63,7 +63,7 @@ func (c *Client) flush(ctx context.Context) error {
 		if _, err := r.allPrimaries(); err != nil {
 			return err
 		} else if r.m.Version < needed {
-			return wire.ErrMoved
+			return request.ErrMoved
 		}
 		var keepers []*nodeconn.Conn
 		for _, keeper := range r.nodes {
@@ -71,15 +71,15 @@ func (c *Client) flush(ctx context.Context) error {
 		}
 		versions := make([]uint64, len(keepers))
 		if err := onEach(ctx, keepers, func(i int, s *nodeconn.Session) error {
-			reply, err := s.Do(ctx, wire.Request{Op: wire.OpFlush})
-			versions[i] = reply.Addr
-			r.witness.saw(uint64(reply.Info.Size))
+			reply, err := s.Do(ctx, new(request.Flush), 0)
+			versions[i] = reply.MapVersion
+			r.witness.saw(reply.SavedChanges)
 			return err
 		}); err != nil || needed != 0 {
 			return err
 		}
 		if needed = slices.Max(versions); needed > r.m.Version {
-			return wire.ErrMoved
+			return request.ErrMoved
 		}
 		return nil
 	})

@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -31,7 +30,7 @@ func (c *Client) GetParts(ctx context.Context, key string, parts []kvstore.Part,
 	req := readRequest{key: key, plan: request.NewReadOptions(opts...), into: intoParts, parts: parts, memory: request.DstMemory(opts)}
 	req.plan.MemoryOnly = len(parts) > 1 && isScattered(parts)
 	_, info, err := c.readOne(ctx, &req)
-	if errors.Is(err, wire.ErrNotInMemory) {
+	if errors.Is(err, request.ErrNotInMemory) {
 		if info, done := c.readApart(ctx, key, parts, opts); done {
 			return info, nil
 		}

@@ -9,14 +9,13 @@ import (
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
 // List returns the first page of the keys that q selects, from all nodes. A page may
 // be shorter than q.Limit, or empty; only an empty Next ends the listing.
 func (c *Client) List(ctx context.Context, q kvstore.Query) (page kvstore.Page, err error) {
-	req := wire.Request{Op: wire.OpList, Query: q}
+	req := (*request.List)(&q)
 	if err := req.Check(); err != nil {
 		return page, err
 	}
@@ -31,7 +30,7 @@ func (c *Client) List(ctx context.Context, q kvstore.Query) (page kvstore.Page, 
 			return err
 		}
 		if !covers(pages, len(r.primaries)) {
-			return wire.ErrMoved
+			return request.ErrMoved
 		}
 		plain := make([]kvstore.Page, len(pages))
 		for i := range pages {
@@ -63,13 +62,13 @@ type nodePage struct {
 	served clustermap.Set
 }
 
-func (p *nodePage) fetch(ctx context.Context, s *nodeconn.Session, req wire.Request) error {
+func (p *nodePage) fetch(ctx context.Context, s *nodeconn.Session, req *request.List) error {
 	var refusal error
-	_, _, err := s.Call(ctx, []wire.Request{req}, func(_ int, reply wire.Reply) (err error) {
+	_, _, err := s.Call(ctx, []request.Request{req}, func(_ int, reply request.Reply) (err error) {
 		p.Next, p.served, refusal = reply.Next, slices.Clone(reply.Served), reply.Err
 		for data := reply.Data; len(data) > 0 && err == nil; {
 			var entry kvstore.Entry
-			data, err = wire.DecodeEntry(data, &entry)
+			data, err = request.DecodeEntry(data, &entry)
 			entry.Info = nodeconn.CloneInfo(entry.Info)
 			p.Entries = append(p.Entries, entry)
 		}

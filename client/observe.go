@@ -4,7 +4,7 @@ import (
 	"errors"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 )
 
 // Event is one key's result in a call.
@@ -59,7 +59,7 @@ func (o observer) reads(began time.Time, reads []read) {
 		if r.into == intoNothing {
 			e.Op = "stat"
 		}
-		if !errors.Is(r.err, wire.ErrNotInMemory) { // that one is tried again
+		if !errors.Is(r.err, request.ErrNotInMemory) { // that one is tried again
 			o.tell(began, e)
 		}
 	}
@@ -68,8 +68,8 @@ func (o observer) reads(began time.Time, reads []read) {
 func (o observer) writes(began time.Time, writes []write) {
 	for i := 0; o != nil && i < len(writes); i++ {
 		w := &writes[i]
-		e := Event{Op: "put", Key: w.key, Bytes: int64(w.size), Err: w.err}
-		if w.op == wire.OpDelete {
+		e := Event{Op: "put", Key: w.Key, Bytes: int64(w.size), Err: w.err}
+		if w.op == opDelete {
 			e.Op = "delete"
 		}
 		o.tell(began, e)

@@ -14,7 +14,6 @@ import (
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -118,7 +117,7 @@ func (c *Client) awaitsFailover(ctx context.Context, writes []write, failure err
 		if w.done || w.doubt == nil || clock.Now()-w.doubt.began > doubtPatience {
 			return false
 		}
-		return slices.ContainsFunc(m.Partitions[m.PartitionOf(w.key)].Replicas, func(id clustermap.NodeID) bool { return m.Up(id) || m.Member(id).Durable })
+		return slices.ContainsFunc(m.Partitions[m.PartitionOf(w.Key)].Replicas, func(id clustermap.NodeID) bool { return m.Up(id) || m.Member(id).Durable })
 	}
 	hasQuorum := clock.Now()-time.Duration(c.leasedAt.Load()) < patience/2
 	// A node that has too many sessions refuses a new one as full.
@@ -139,20 +138,20 @@ func (c *Client) awaitsFailover(ctx context.Context, writes []write, failure err
 var (
 	errRewound = fmt.Errorf("%w: a crash has lost some recent writes, and this may be one", kvstore.ErrOutcomeUnknown)
 	errTooLate = fmt.Errorf("%w: the write was sent so long ago that the nodes may have forgotten it", kvstore.ErrOutcomeUnknown)
-	errInDoubt = wire.RetryError("the key's node lost its partition during the write")
+	errInDoubt = request.RetryError("the key's node lost its partition during the write")
 )
 
 // resolve asks a primary about those of the writes that are in doubt. Each is then done, or may be sent again, or has a refusal.
 func (c *Client) resolve(ctx context.Context, s *nodeconn.Session, a attempt, writes []*write) error {
-	var requests []wire.Request
+	var requests []request.Request
 	var doubted []*write
 	for _, w := range writes {
 		if w.doubt != nil {
-			requests = append(requests, wire.Request{Op: wire.OpResolve, Key: w.key, Attempt: a.stampOf(w)})
+			requests = append(requests, &request.Resolve{Key: w.Key, Attempt: a.stampOf(w)})
 			doubted = append(doubted, w)
 		}
 	}
-	_, _, err := s.Call(ctx, requests, func(i int, reply wire.Reply) error {
+	_, _, err := s.Call(ctx, requests, func(i int, reply request.Reply) error {
 		w := doubted[i]
 		switch {
 		case reply.Err == nil:
@@ -175,7 +174,7 @@ func (c *Client) resolve(ctx context.Context, s *nodeconn.Session, a attempt, wr
 // clearDoubt is for a write of which its primary under m has no result. That proves nothing if results have been lost.
 func (w *write) clearDoubt(m *clustermap.Map) {
 	sentUnder := w.doubt.m
-	startedAfresh := m.Cluster != sentUnder.Cluster || m.Partitions[m.PartitionOf(w.key)].CreatedVersion > sentUnder.Version
+	startedAfresh := m.Cluster != sentUnder.Cluster || m.Partitions[m.PartitionOf(w.Key)].CreatedVersion > sentUnder.Version
 	switch {
 	case startedAfresh:
 		w.doubt = nil
@@ -194,7 +193,7 @@ func (c *Client) forward(ctx context.Context, w write, stamp request.Attempt) (k
 	w.index = stamp.Index
 	var err error
 	if !w.done {
-		err = r.onPrimary(ctx, r.partitionOf(w.key), func(s *nodeconn.Session) error {
+		err = r.onPrimary(ctx, r.partitionOf(w.Key), func(s *nodeconn.Session) error {
 			return c.writeTo(ctx, s, attempt{stamp: stamp, m: r.m}, []*write{&w})
 		})
 	}
@@ -205,7 +204,7 @@ func (c *Client) forward(ctx context.Context, w write, stamp request.Attempt) (k
 		return kvstore.Generation{}, nodeconn.OutcomeUnknown(err)
 	case nodeconn.IsRetryable(err), errors.Is(err, errLost):
 		c.refresh()
-		return kvstore.Generation{}, wire.ErrMoved
+		return kvstore.Generation{}, request.ErrMoved
 	default:
 		return kvstore.Generation{}, err
 	}

@@ -9,7 +9,6 @@ import (
 
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -18,27 +17,27 @@ import (
 // only for a while, by other transfers or by values on their way to the disk, Put waits for it.
 func (c *Client) Put(ctx context.Context, key string, value []byte, opts ...kvstore.WriteOption) (kvstore.Generation, error) {
 	if stamp := request.AttemptOf(opts); stamp != nil {
-		return c.forward(ctx, c.newWrite(wire.OpPut, key, value, opts), *stamp)
+		return c.forward(ctx, c.newWrite(opPut, key, value, opts), *stamp)
 	}
-	return c.writeOne(ctx, c.newWrite(wire.OpPut, key, value, opts))
+	return c.writeOne(ctx, c.newWrite(opPut, key, value, opts))
 }
 
 // PutParts is [Client.Put] of the value that these buffers make up, in order.
 func (c *Client) PutParts(ctx context.Context, key string, parts [][]byte, opts ...kvstore.WriteOption) (kvstore.Generation, error) {
-	w := c.newWrite(wire.OpPut, key, nil, opts)
+	w := c.newWrite(opPut, key, nil, opts)
 	for _, part := range parts {
 		w.size += len(part)
 	}
 	w.parts = parts
 	if w.locate(c.dialer, opts); !w.done && w.devices == nil && w.size <= nodeconn.OneSidedInline {
-		w.parts, w.value = nil, bytes.Join(parts, nil)
+		w.parts, w.Value = nil, bytes.Join(parts, nil)
 	}
 	return c.writeOne(ctx, w)
 }
 
 // Delete removes key's value. A missing key is no error, unless a condition says so.
 func (c *Client) Delete(ctx context.Context, key string, opts ...kvstore.WriteOption) error {
-	_, err := c.writeOne(ctx, c.newWrite(wire.OpDelete, key, nil, opts))
+	_, err := c.writeOne(ctx, c.newWrite(opDelete, key, nil, opts))
 	return err
 }
 
@@ -46,12 +45,12 @@ func (c *Client) Delete(ctx context.Context, key string, opts ...kvstore.WriteOp
 // sets each one's result. It returns the first of their errors. The batch is not
 // atomic, and only writes of the same key are applied in order.
 func (c *Client) PutBatch(ctx context.Context, batch []kvstore.Write) error {
-	return c.writeBatch(ctx, wire.OpPut, batch)
+	return c.writeBatch(ctx, opPut, batch)
 }
 
 // DeleteBatch is [Client.PutBatch] for deletes.
 func (c *Client) DeleteBatch(ctx context.Context, batch []kvstore.Write) error {
-	return c.writeBatch(ctx, wire.OpDelete, batch)
+	return c.writeBatch(ctx, opDelete, batch)
 }
 
 func (c *Client) writeOne(ctx context.Context, w write) (kvstore.Generation, error) {
@@ -78,7 +77,7 @@ type writeGroup struct {
 
 var writeGroups = sync.Pool{New: func() any { return &writeGroup{keys: map[string]bool{}} }}
 
-func (c *Client) writeBatch(ctx context.Context, op wire.Op, batch []kvstore.Write) (first error) {
+func (c *Client) writeBatch(ctx context.Context, op writeOp, batch []kvstore.Write) (first error) {
 	var failure error
 	g := writeGroups.Get().(*writeGroup)
 	g.writes = slices.Grow(g.writes, min(len(batch), groupSize))

@@ -10,7 +10,6 @@ import (
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/nodeconn/lookup"
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -53,7 +52,10 @@ type read struct {
 	// devices has that of dst or of each part, and is empty if all are the host's.
 	devices places
 	// spans is the bytes to fetch. They are not held yet.
-	spans  []nodeconn.Extent
+	spans []nodeconn.Extent
+	// get is the request, if the read needs one.
+	get request.Get
+
 	lookup lookup.Lookup
 	step   lookup.Step
 }
@@ -61,7 +63,7 @@ type read struct {
 func (r *read) start(dialer *nodeconn.Dialer, req *readRequest) {
 	r.readRequest, r.done, r.oneSided = *req, false, false
 	if len(r.key) > kvstore.MaxKeySize || r.plan.Hold != 0 {
-		if err := (&wire.Request{Key: r.key, Read: r.plan}).Check(); err != nil {
+		if err := request.CheckRead(r.key, &r.plan); err != nil {
 			r.fail(err)
 		}
 	}
@@ -161,22 +163,20 @@ func (r *read) fill(data []byte, offset uint64) bool {
 }
 
 // request returns the read as a request to the node.
-func (r *read) request(s *nodeconn.Session) wire.Request {
-	req := wire.Request{
-		Op: wire.OpGet, Key: r.key, Read: r.plan, Want: wire.WantBytes,
-		Handle: s.NewHandle(), Size: math.MaxInt64, Inline: uint64(s.Inline),
-	}
+func (r *read) request(s *nodeconn.Session) *request.Get {
+	req := &r.get
+	*req = request.Get{Key: r.key, Options: r.plan, Want: request.WantBytes, Handle: s.NewHandle(), MaxBytes: math.MaxInt64, Inline: uint64(s.Inline)}
 	if !r.devices.canCopy() {
 		req.Inline = 0
 	}
 	switch r.into {
 	case intoNothing:
-		req.Want = wire.WantInfo
+		req.Want = request.WantInfo
 	case intoDst:
-		req.Size = uint64(len(r.dst))
+		req.MaxBytes = uint64(len(r.dst))
 	case intoParts:
-		req.Read = r.planFor(cover(r.parts))
-		req.Read.Clamp = true
+		req.Options = r.planFor(cover(r.parts))
+		req.Options.Clamp = true
 	}
 	return req
 }
@@ -201,6 +201,7 @@ func (g *readGroup) recycle() {
 	for i := range g.reads {
 		r := &g.reads[i]
 		r.readRequest, r.readResult = readRequest{}, readResult{}
+		r.get.Key = ""
 		clear(r.spans[:cap(r.spans)])
 		r.lookup.Forget()
 	}

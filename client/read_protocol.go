@@ -7,6 +7,7 @@ import (
 
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/nodeconn/lookup"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/protocol/zarrkey"
 	"github.com/remotedram/remotedram/internal/transport"
@@ -22,7 +23,7 @@ func readFrom(ctx context.Context, s *nodeconn.Session, reads []*read, scratch *
 	}
 	// The node loads only so much from its disk before the client has taken that.
 	for {
-		if finished, err := readByRequest(ctx, s, reads); finished == 0 || err == nil || !errors.Is(err, wire.ErrMoved) {
+		if finished, err := readByRequest(ctx, s, reads); finished == 0 || err == nil || !errors.Is(err, request.ErrRetry) {
 			return err
 		}
 	}
@@ -48,7 +49,7 @@ func readOneSided(ctx context.Context, s *nodeconn.Session, reads []*read, scrat
 		err := s.Memory.Read(ctx, pieces)
 		if clear(pieces); err != nil {
 			return s.Fail(ctx, err)
-		} else if err := s.Transfer(ctx, wire.OpRead, onDevices); err != nil {
+		} else if err := s.Transfer(ctx, nodeconn.FromNode, onDevices); err != nil {
 			return err
 		}
 		for _, r := range reads {
@@ -127,13 +128,13 @@ func readByRequest(ctx context.Context, s *nodeconn.Session, all []*read) (finis
 	requests := list.requests
 	var cargo *transport.BulkPayload
 	if len(reads) == 1 && s.SupportsBulk && reads[0].devices == nil && len(reads[0].dst) > nodeconn.OneSidedInline {
-		cargo, requests[0].Bulk = &transport.BulkPayload{Bytes: reads[0].dst}, true
+		cargo, reads[0].get.Bulk = &transport.BulkPayload{Bytes: reads[0].dst}, true
 	}
 	var fetching []*read
 	var pins []uint64
 	var extents []nodeconn.Extent
-	answered, sent, err := s.CallBulk(ctx, cargo, requests, func(i int, reply wire.Reply) error {
-		r, req := reads[i], &requests[i]
+	answered, sent, err := s.CallBulk(ctx, cargo, requests, func(i int, reply request.Reply) error {
+		r, req := reads[i], &reads[i].get
 		if nodeconn.IsRetryable(reply.Err) {
 			moved = reply.Err
 			return nil
@@ -142,7 +143,7 @@ func readByRequest(ctx context.Context, s *nodeconn.Session, all []*read) (finis
 			return nil
 		}
 		// A value on the disk may be larger than the node's memory, but what is read of it is not.
-		offset, length, _ := req.Read.Select(reply.Info.Size, reply.Info.Generation)
+		offset, length, _ := req.Options.Select(reply.Info.Size, reply.Info.Generation)
 		if r.into == intoNew && uint64(length) > s.Control.Info.GetLayout().GetSize() {
 			return wire.ErrMalformed
 		}
@@ -160,10 +161,10 @@ func readByRequest(ctx context.Context, s *nodeconn.Session, all []*read) (finis
 		return nil
 	})
 	if err == nil {
-		err = s.Transfer(ctx, wire.OpRead, extents)
+		err = s.Transfer(ctx, nodeconn.FromNode, extents)
 	}
-	for _, req := range requests[answered:sent] {
-		pins = append(pins, req.Handle)
+	for _, r := range reads[answered:sent] {
+		pins = append(pins, r.get.Handle)
 	}
 	if s.ReleaseHandles(ctx, pins...); err != nil {
 		return 0, err

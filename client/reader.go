@@ -9,7 +9,6 @@ import (
 
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -26,7 +25,7 @@ type Reader struct {
 func (c *Client) NewReader(ctx context.Context, key string, opts ...kvstore.ReadOption) (*Reader, kvstore.Info, error) {
 	v, began := &pinnedValue{ctx: ctx, client: c, key: key, memory: request.DstMemory(opts)}, c.observer.begin()
 	err := c.withSession(ctx, key, func(s *nodeconn.Session) (err error) {
-		v.pin, err = pinOn(ctx, s, key, request.NewReadOptions(opts...), wire.WantPin)
+		v.pin, err = pinOn(ctx, s, key, request.NewReadOptions(opts...), request.WantPin)
 		return err
 	})
 	if c.observer.tell(began, Event{Op: "get", Key: key, Bytes: v.pin.length, Err: err}); err != nil {
@@ -103,7 +102,7 @@ func (v *pinnedValue) read(p []byte, offset int64) (*nodeconn.Session, error) {
 	if err != nil {
 		return nil, err
 	}
-	return s, s.Transfer(v.ctx, wire.OpRead, []nodeconn.Extent{{RemoteBuffer: v.pin.RemoteBuffer, Offset: uint64(offset), Buf: p, Device: d}})
+	return s, s.Transfer(v.ctx, nodeconn.FromNode, []nodeconn.Extent{{RemoteBuffer: v.pin.RemoteBuffer, Offset: uint64(offset), Buf: p, Device: d}})
 }
 
 // pinAgain carries the stream over to a new session, if its value is still current.
@@ -114,7 +113,7 @@ func (v *pinnedValue) pinAgain(lost *nodeconn.Session) error {
 		return nil
 	}
 	err := v.client.withSession(v.ctx, v.key, func(s *nodeconn.Session) error {
-		again, err := pinOn(v.ctx, s, v.key, request.NewReadOptions(kvstore.IfMatch(v.pin.info.Generation), kvstore.Range(v.pin.offset, v.pin.length)), wire.WantPin)
+		again, err := pinOn(v.ctx, s, v.key, request.NewReadOptions(kvstore.IfMatch(v.pin.info.Generation), kvstore.Range(v.pin.offset, v.pin.length)), request.WantPin)
 		if err == nil {
 			v.pin.release()
 			v.pin = again

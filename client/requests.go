@@ -3,11 +3,11 @@ package client
 import (
 	"sync"
 
-	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 )
 
 // requestList is recycled, since the requests of a batch would otherwise be most of its garbage.
-type requestList struct{ requests []wire.Request }
+type requestList struct{ requests []request.Request }
 
 var requestLists = sync.Pool{New: func() any { return new(requestList) }}
 

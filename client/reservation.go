@@ -11,7 +11,6 @@ import (
 
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/transport/device"
 	"github.com/remotedram/remotedram/kvstore"
@@ -32,11 +31,11 @@ type room struct {
 
 // reserve waits while the node is busy.
 func (c *Client) reserve(ctx context.Context, key string, size int64, terms request.WriteOptions) (r room, err error) {
-	req := wire.Request{Op: wire.OpReserve, Key: key, Write: terms, Size: uint64(size)}
-	if err := req.Check(); err != nil {
+	req := &request.Reserve{Key: key, Options: terms, Size: uint64(size)}
+	if err := request.CheckWrite(key, &terms); err != nil {
 		return r, err
 	}
-	guarded := []write{{op: wire.OpPut, key: key, plan: terms}}
+	guarded := []write{newPut(key, terms, nil)}
 	c.guardArrays(ctx, guarded)
 	if guarded[0].err != nil {
 		return r, guarded[0].err
@@ -45,7 +44,7 @@ func (c *Client) reserve(ctx context.Context, key string, size int64, terms requ
 	began := c.observer.begin()
 	ask := func(s *nodeconn.Session) error {
 		req.Handle = s.NewHandle()
-		reply, err := s.Do(ctx, req)
+		reply, err := s.Do(ctx, req, req.Handle)
 		if err != nil {
 			return err
 		}
@@ -79,7 +78,7 @@ func (r *room) write(ctx context.Context, p []byte, d *device.Device, offset int
 	if r.session.Control.Alive.Err() != nil {
 		return r.session.Fail(ctx, transport.ErrShutDown)
 	}
-	return r.session.Transfer(ctx, wire.OpWrite, []nodeconn.Extent{{RemoteBuffer: r.RemoteBuffer, Offset: uint64(offset), Buf: p, Device: d}})
+	return r.session.Transfer(ctx, nodeconn.ToNode, []nodeconn.Extent{{RemoteBuffer: r.RemoteBuffer, Offset: uint64(offset), Buf: p, Device: d}})
 }
 
 // commit makes the first size bytes the key's value, and ends the room.
@@ -96,13 +95,14 @@ func (r *room) commit(ctx context.Context, size int64) (kvstore.Generation, erro
 // tryCommit commits the room, through any move or failover that its node survives. The room is still the client's if that is refused as busy.
 func (r *room) tryCommit(ctx context.Context, size int64) (kvstore.Generation, error) {
 	c := r.client
-	writes := []write{{op: wire.OpCommit, key: r.key, reserved: r.RemoteBuffer, size: int(size)}}
+	writes := []write{{op: opCommit, reserved: r.RemoteBuffer, size: int(size)}}
 	w := &writes[0]
+	w.Key = r.key
 	only := []*write{w}
 	_ = c.call(ctx, writes, func(routes *routes, a attempt) error { // the error is in the result
 		w.refusal = nil
 		if w.doubt != nil {
-			err := routes.onPrimary(ctx, routes.partitionOf(w.key), func(s *nodeconn.Session) error { return c.resolve(ctx, s, a, only) })
+			err := routes.onPrimary(ctx, routes.partitionOf(w.Key), func(s *nodeconn.Session) error { return c.resolve(ctx, s, a, only) })
 			if err != nil {
 				return err
 			}
@@ -224,7 +224,7 @@ func (r *Reservation) Commit(ctx context.Context) (kvstore.Generation, error) {
 	if r.room.session == nil {
 		return kvstore.Generation{}, kvstore.ErrClosed
 	}
-	if err := r.room.session.Transfer(ctx, wire.OpWrite, r.unsent()); err != nil {
+	if err := r.room.session.Transfer(ctx, nodeconn.ToNode, r.unsent()); err != nil {
 		r.room.abort(ctx)
 		return kvstore.Generation{}, err
 	}

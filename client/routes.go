@@ -10,7 +10,7 @@ import (
 	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -31,7 +31,7 @@ type routes struct {
 	replaced chan struct{}
 }
 
-const errForming = wire.RetryError("the node has not joined a cluster yet; see `rdram status`")
+const errForming = request.RetryError("the node has not joined a cluster yet; see `rdram status`")
 
 var (
 	errLost       = fmt.Errorf("%w: every node that had these keys is down; see `rdram status`", kvstore.ErrDataLost)
@@ -69,7 +69,7 @@ func (r *routes) primary(number int) (*nodeconn.Conn, error) {
 	case r.m.Live(&r.m.Partitions[number]) == 0:
 		return nil, errLost
 	default:
-		return nil, wire.RetryError("the key's node is down, and its backup has not taken over")
+		return nil, request.RetryError("the key's node is down, and its backup has not taken over")
 	}
 }
 

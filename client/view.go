@@ -23,12 +23,12 @@ type pin struct {
 }
 
 // pinOn pins key's value, unless the plan refuses it. Then only info is set.
-func pinOn(ctx context.Context, s *nodeconn.Session, key string, terms request.ReadOptions, want wire.Want) (pin, error) {
-	req := wire.Request{Op: wire.OpGet, Key: key, Read: terms, Want: want, Handle: s.NewHandle(), Size: math.MaxInt64}
-	if err := req.Check(); err != nil {
+func pinOn(ctx context.Context, s *nodeconn.Session, key string, terms request.ReadOptions, want request.Want) (pin, error) {
+	req := &request.Get{Key: key, Options: terms, Want: want, Handle: s.NewHandle(), MaxBytes: math.MaxInt64}
+	if err := request.CheckRead(key, &terms); err != nil {
 		return pin{}, err
 	}
-	reply, err := s.Do(ctx, req)
+	reply, err := s.Do(ctx, req, req.Handle)
 	if err != nil {
 		return pin{}, err
 	}
@@ -73,7 +73,7 @@ func (c *Client) View(ctx context.Context, key string, opts ...kvstore.ReadOptio
 		if s.Mapped() == nil {
 			return errNotMapped
 		}
-		if v.pin, err = pinOn(ctx, s, key, request.NewReadOptions(opts...), wire.WantView); err != nil {
+		if v.pin, err = pinOn(ctx, s, key, request.NewReadOptions(opts...), request.WantView); err != nil {
 			return err
 		}
 		if err := v.mapPinned(); err != nil {

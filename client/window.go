@@ -5,9 +5,10 @@ import (
 	"errors"
 	"slices"
 
+	"github.com/remotedram/remotedram/internal/base/host"
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 )
 
 // attach is Reserve with [request.Window]. All clients of a host try its nodes in the same order.
@@ -18,7 +19,7 @@ func (c *Client) attach(ctx context.Context, name string, size int64) (*Reservat
 	}
 	var local []clustermap.NodeID
 	for _, member := range routes.m.Members {
-		if member.Host == clustermap.ThisHost() && routes.nodes[member.ID] != nil {
+		if member.Host == host.ID() && routes.nodes[member.ID] != nil {
 			local = append(local, member.ID)
 		}
 	}
@@ -29,8 +30,8 @@ func (c *Client) attach(ctx context.Context, name string, size int64) (*Reservat
 			if s.Mapped() == nil {
 				return errNotMapped
 			}
-			req := wire.Request{Op: wire.OpAttach, Key: name, Size: uint64(size), Handle: s.NewHandle()}
-			reply, err := s.Do(ctx, req)
+			req := &request.Attach{Name: name, Size: uint64(size), Handle: s.NewHandle()}
+			reply, err := s.Do(ctx, req, req.Handle)
 			if err != nil {
 				return err
 			} else if r.bytes, err = s.Mapped().Slice(reply.Addr, req.Size, true); err != nil {

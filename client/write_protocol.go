@@ -8,18 +8,25 @@ import (
 
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// write is one put or delete.
+// writeOp is the kind of a write.
+type writeOp uint8
+
+const (
+	opPut writeOp = iota
+	opDelete
+	// opCommit is the put of a value that only the node has, so that it cannot be sent again elsewhere.
+	opCommit
+)
+
+// write is one put or delete, with the state of its tries.
 type write struct {
-	// op is OpCommit for a value that only the node has, so that it cannot be sent again elsewhere.
-	op   wire.Op
-	key  string
-	plan request.WriteOptions
+	// Put is the request itself. Its Attempt is set before each try.
+	request.Put
+	op writeOp
 	// A put's size bytes are in parts if there are any, and otherwise in value.
-	value []byte
 	parts [][]byte
 	size  int
 	// devices has that of each part. A value on a device counts as one part, so that it never travels in a request.
@@ -37,17 +44,23 @@ type write struct {
 	err        error
 }
 
-func (c *Client) newWrite(op wire.Op, key string, value []byte, opts []kvstore.WriteOption) write {
-	w := write{op: op, key: key, plan: request.NewWriteOptions(opts...), value: value, size: len(value)}
-	if op == wire.OpDelete {
-		w.plan, w.value, w.size = request.WriteOptions{Condition: w.plan.Condition, Generation: w.plan.Generation}, nil, 0
+// newPut returns a put whose key and options have been checked, of a value in the host's memory.
+func newPut(key string, options request.WriteOptions, value []byte) write {
+	return write{Put: request.Put{Write: request.Write{Key: key, Options: options}, Value: value}, size: len(value)}
+}
+
+func (c *Client) newWrite(op writeOp, key string, value []byte, opts []kvstore.WriteOption) write {
+	w := newPut(key, request.NewWriteOptions(opts...), value)
+	w.op = op
+	if op == opDelete {
+		w.Options, w.Value, w.size = request.WriteOptions{Condition: w.Options.Condition, Generation: w.Options.Generation}, nil, 0
 	}
-	if err := (&wire.Request{Key: key, Write: w.plan}).Check(); err != nil {
+	if err := request.CheckWrite(key, &w.Options); err != nil {
 		w.fail(err)
-	} else if d, err := c.dialer.Locate(w.value, request.SrcMemory(opts)); err != nil {
+	} else if d, err := c.dialer.Locate(w.Value, request.SrcMemory(opts)); err != nil {
 		w.fail(err)
 	} else if d != nil {
-		w.value, w.parts, w.devices = nil, [][]byte{value}, places{d}
+		w.Value, w.parts, w.devices = nil, [][]byte{value}, places{d}
 	}
 	return w
 }
@@ -88,7 +101,7 @@ func (c *Client) write(ctx context.Context, writes []write, failure error) error
 				w.refusal, pending.writes = nil, append(pending.writes, w)
 			}
 		}
-		return fanOut(ctx, routes, pending.writes, func(w *write) int { return routes.partitionOf(w.key) }, func(s *nodeconn.Session, writes []*write) error {
+		return fanOut(ctx, routes, pending.writes, func(w *write) int { return routes.partitionOf(w.Key) }, func(s *nodeconn.Session, writes []*write) error {
 			err := c.writeTo(ctx, s, a, writes)
 			if slices.ContainsFunc(writes, func(w *write) bool { return w.done && w.err == nil }) {
 				c.wrote(routes.m.Version)
@@ -121,10 +134,7 @@ func (c *Client) writeTo(ctx context.Context, s *nodeconn.Session, a attempt, wr
 // writeSome runs the first writes and returns how many. Large values are reserved
 // and filled first. Then small values, deletes and commits all go in order.
 func writeSome(ctx context.Context, s *nodeconn.Session, a attempt, writes []*write) (int, error) {
-	n, err := reserve(ctx, s, writes)
-	if err == nil {
-		err = s.Transfer(ctx, wire.OpWrite, extentsOf(writes[:n]))
-	}
+	n, err := upload(ctx, s, writes)
 	if err == nil {
 		err = apply(ctx, s, a, writes[:n])
 	}
@@ -141,50 +151,52 @@ func writeSome(ctx context.Context, s *nodeconn.Session, a attempt, writes []*wr
 // reserveBytes bounds the room that a batch takes ahead of its commits.
 const reserveBytes = 64 << 20
 
-// reserve gets room for the large values among the first writes, and returns how many writes those are.
-func reserve(ctx context.Context, s *nodeconn.Session, writes []*write) (n int, err error) {
-	var requests []wire.Request
+// upload sends the large values among the first writes to the node, and returns how many writes those are.
+func upload(ctx context.Context, s *nodeconn.Session, writes []*write) (n int, err error) {
+	var uploads []nodeconn.Upload
 	var indexes []int
 	for total := 0; n < len(writes) && total < reserveBytes; n++ {
-		if w := writes[n]; !w.done && w.refusal == nil && (w.size > s.Inline || w.parts != nil) {
-			requests = append(requests, wire.Request{Op: wire.OpReserve, Key: w.key, Write: w.plan, Handle: s.NewHandle(), Size: uint64(w.size)})
-			indexes, total = append(indexes, n), total+w.size
+		w := writes[n]
+		if w.done || w.refusal != nil || w.size <= s.Inline && w.parts == nil {
+			continue
 		}
+		u := nodeconn.Upload{Reserve: request.Reserve{Key: w.Key, Options: w.Options, Size: uint64(w.size)}, Parts: w.parts, Devices: w.devices}
+		if w.parts == nil {
+			u.Parts = [][]byte{w.Value}
+		}
+		uploads, indexes = append(uploads, u), append(indexes, n)
+		total += w.size
 	}
-	answered, sent, err := s.Call(ctx, requests, func(i int, reply wire.Reply) error {
-		switch at := indexes[i]; {
-		case reply.Err == nil:
-			writes[at].reserved = nodeconn.RemoteBuffer{Handle: requests[i].Handle, Addr: reply.Addr}
-		case at >= n:
-		case at > 0 && errors.Is(reply.Err, kvstore.ErrFull):
+	if len(uploads) == 0 {
+		return n, nil
+	}
+	err = s.Upload(ctx, uploads, func(i int, refusal error) (stop bool) {
+		at := indexes[i]
+		if at > 0 && errors.Is(refusal, kvstore.ErrFull) {
 			// The values that earlier writes replace may make room, so this one waits for them.
 			n = at
-		default:
-			writes[at].answer(reply.Err)
+			return true
 		}
-		return nil
+		writes[at].answer(refusal)
+		return false
 	})
-	for i := answered; i < sent; i++ {
-		writes[indexes[i]].reserved.Handle = requests[i].Handle
+	for i, at := range indexes {
+		writes[at].reserved = uploads[i].Buffer
 	}
 	return n, err
 }
 
-func extentsOf(writes []*write) (extents []nodeconn.Extent) {
-	for _, w := range writes {
-		if w.reserved.Handle == 0 {
-			continue
-		}
-		if w.parts == nil {
-			extents = append(extents, nodeconn.Extent{RemoteBuffer: w.reserved, Offset: 0, Buf: w.value})
-		}
-		var offset uint64
-		for i, part := range w.parts {
-			extents = append(extents, nodeconn.Extent{RemoteBuffer: w.reserved, Offset: offset, Buf: part, Device: w.devices.of(i)})
-			offset += uint64(len(part))
-		}
+// request returns what applies the write in one attempt.
+func (w *write) request(a attempt) request.Request {
+	w.Attempt = a.stampOf(w)
+	switch {
+	case w.reserved.Handle != 0:
+		return &request.Commit{Handle: w.reserved.Handle, Size: uint64(w.size), Attempt: w.Attempt, AllowNonPrimary: w.op == opCommit}
+	case w.op == opDelete:
+		return (*request.Delete)(&w.Write)
+	default:
+		return &w.Put
 	}
-	return extents
 }
 
 // apply sends the requests that change keys. Any that is sent and gets no sure answer is in doubt.
@@ -194,18 +206,13 @@ func apply(ctx context.Context, s *nodeconn.Session, a attempt, writes []*write)
 	defer sending.recycle()
 	defer list.recycle()
 	for _, w := range writes {
-		switch {
-		case w.done, w.refusal != nil:
-			continue
-		case w.reserved.Handle != 0:
-			list.requests = append(list.requests, wire.Request{Op: wire.OpCommit, Handle: w.reserved.Handle, Size: uint64(w.size), AllowNonPrimary: w.op == wire.OpCommit, Attempt: a.stampOf(w)})
-		default:
-			list.requests = append(list.requests, wire.Request{Op: w.op, Key: w.key, Write: w.plan, Data: w.value, Attempt: a.stampOf(w)})
+		if !w.done && w.refusal == nil {
+			list.requests = append(list.requests, w.request(a))
+			sending.writes = append(sending.writes, w)
 		}
-		sending.writes = append(sending.writes, w)
 	}
 	pending := sending.writes
-	answered, sent, err := s.Call(ctx, list.requests, func(i int, reply wire.Reply) error {
+	answered, sent, err := s.Call(ctx, list.requests, func(i int, reply request.Reply) error {
 		w := pending[i]
 		if reply.Err != nil && errors.Is(reply.Err, kvstore.ErrOutcomeUnknown) {
 			w.doubt, w.refusal = new(a), errInDoubt
@@ -214,7 +221,7 @@ func apply(ctx context.Context, s *nodeconn.Session, a attempt, writes []*write)
 			w.answer(reply.Err)
 		}
 		// The node keeps the only copy of a value for as long as its commit is worth repeating.
-		if w.op != wire.OpCommit || w.done && !isBusy(w.err) {
+		if w.op != opCommit || w.done && !isBusy(w.err) {
 			w.reserved = nodeconn.RemoteBuffer{}
 		}
 		return nil

@@ -9,7 +9,6 @@ import (
 
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/transport/device"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -40,7 +39,7 @@ const writerBuffer = 256 << 10
 // NewWriter starts a value for key. ctx bounds all of the writer's calls.
 func (c *Client) NewWriter(ctx context.Context, key string, opts ...kvstore.WriteOption) (*Writer, error) {
 	w := &Writer{ctx: ctx, client: c, key: key, plan: request.NewWriteOptions(opts...), memory: request.SrcMemory(opts)}
-	if err := (&wire.Request{Key: key, Write: w.plan}).Check(); err != nil {
+	if err := request.CheckWrite(key, &w.plan); err != nil {
 		return nil, err
 	}
 	w.plan.Meta = bytes.Clone(w.plan.Meta)
@@ -110,7 +109,7 @@ func (w *Writer) grow(size int64) (err error) {
 		w.room, err = w.client.reserve(w.ctx, w.key, size, w.plan)
 		return err
 	}
-	reply, err := w.room.session.Do(w.ctx, wire.Request{Op: wire.OpGrow, Handle: w.room.Handle, Size: uint64(size)})
+	reply, err := w.room.session.Do(w.ctx, &request.Grow{Handle: w.room.Handle, Size: uint64(size)}, w.room.Handle)
 	if err == nil {
 		w.room.Addr, w.room.size = reply.Addr, size
 	}
@@ -129,7 +128,7 @@ func (w *Writer) ReadAt(p []byte, offset int64) (int, error) {
 	w.flush()
 	n := int(min(int64(len(p)), max(w.sent-offset, 0)))
 	if w.err == nil && n > 0 {
-		w.err = w.room.session.Transfer(w.ctx, wire.OpRead, []nodeconn.Extent{{RemoteBuffer: w.room.RemoteBuffer, Offset: uint64(offset), Buf: p[:n]}})
+		w.err = w.room.session.Transfer(w.ctx, nodeconn.FromNode, []nodeconn.Extent{{RemoteBuffer: w.room.RemoteBuffer, Offset: uint64(offset), Buf: p[:n]}})
 	}
 	if w.err != nil {
 		w.room.abort(w.ctx)
@@ -145,7 +144,7 @@ func (w *Writer) ReadAt(p []byte, offset int64) (int, error) {
 func (w *Writer) Commit() (kvstore.Generation, error) {
 	defer w.Abort()
 	if w.err == nil && w.room.session == nil {
-		return w.client.writeOne(w.ctx, write{op: wire.OpPut, key: w.key, plan: w.plan, value: w.buffer, size: len(w.buffer)})
+		return w.client.writeOne(w.ctx, newPut(w.key, w.plan, w.buffer))
 	}
 	if w.flush(); w.err != nil {
 		return kvstore.Generation{}, w.err

@@ -94,7 +94,7 @@ const (
 
 // Enum value maps for AdminCommand_Action.
 var (
-	OrderRequest_Action_name = map[int32]string{
+	AdminCommand_Action_name = map[int32]string{
 		0: "ACTION_UNSPECIFIED",
 		1: "ACTION_DRAIN",
 		2: "ACTION_CANCEL_DRAIN",
@@ -105,7 +105,7 @@ var (
 		7: "ACTION_SET_REPLICAS",
 		8: "ACTION_GIVE_UP_KEYS",
 	}
-	OrderRequest_Action_value = map[string]int32{
+	AdminCommand_Action_value = map[string]int32{
 		"ACTION_UNSPECIFIED":   0,
 		"ACTION_DRAIN":         1,
 		"ACTION_CANCEL_DRAIN":  2,
@@ -749,7 +749,7 @@ func (x *Layout) GetIncarnation() uint64 {
 type Renew struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// That of the lease that the client has.
-	LeaseEpoch    uint64 `protobuf:"varint,1,opt,name=tenure,proto3" json:"tenure,omitempty"`
+	LeaseEpoch    uint64 `protobuf:"varint,1,opt,name=lease_epoch,json=leaseEpoch,proto3" json:"lease_epoch,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -796,9 +796,9 @@ type Lease struct {
 	// One-sided reads count for so long after the request was sent.
 	Nanos         int64  `protobuf:"varint,1,opt,name=nanos,proto3" json:"nanos,omitempty"`
 	IndexSegments uint64 `protobuf:"varint,2,opt,name=index_segments,json=indexSegments,proto3" json:"index_segments,omitempty"`
-	// A read counts only if it began and ended under one tenure.
-	LeaseEpoch uint64 `protobuf:"varint,3,opt,name=tenure,proto3" json:"tenure,omitempty"`
-	// A bit for each partition that may be read. Left out if the client has this tenure.
+	// A read counts only if it began and ended under one lease epoch.
+	LeaseEpoch uint64 `protobuf:"varint,3,opt,name=lease_epoch,json=leaseEpoch,proto3" json:"lease_epoch,omitempty"`
+	// A bit for each partition that may be read. Left out if the client has this lease epoch.
 	Partitions []byte `protobuf:"bytes,4,opt,name=partitions,proto3" json:"partitions,omitempty"`
 	MapVersion uint64 `protobuf:"varint,5,opt,name=map_version,json=mapVersion,proto3" json:"map_version,omitempty"`
 	// The node's clock, in milliseconds since 1970.
@@ -1048,12 +1048,12 @@ func (x *MapResponse) GetResumedChanges() uint64 {
 
 type AdminCommand struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
-	Action AdminCommand_Action    `protobuf:"varint,1,opt,name=action,proto3,enum=remotedram.OrderRequest_Action" json:"action,omitempty"`
+	Action AdminCommand_Action    `protobuf:"varint,1,opt,name=action,proto3,enum=remotedram.AdminCommand_Action" json:"action,omitempty"`
 	// An address or an incarnation.
 	Node string `protobuf:"bytes,2,opt,name=node,proto3" json:"node,omitempty"`
 	// Lets ACTION_ACCEPT_LOSS replace a quorum that is gone.
 	WithoutQuorum bool `protobuf:"varint,3,opt,name=without_quorum,json=withoutQuorum,proto3" json:"without_quorum,omitempty"`
-	// Set by a node that passes the order on.
+	// Set by a node that forwards the command.
 	Forwarded bool          `protobuf:"varint,4,opt,name=forwarded,proto3" json:"forwarded,omitempty"`
 	Policy    *PolicyChange `protobuf:"bytes,5,opt,name=policy,proto3" json:"policy,omitempty"`
 	// For ACTION_SET_REPLICAS.
@@ -2865,13 +2865,15 @@ const file_proto_node_proto_rawDesc = "" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\x04R\x04size\x12\x12\n" +
 	"\x04seed\x18\x03 \x01(\x06R\x04seed\x12 \n" +
-	"\vincarnation\x18\x04 \x01(\x06R\vincarnation\"\x1f\n" +
-	"\x05Renew\x12\x16\n" +
-	"\x06tenure\x18\x01 \x01(\x04R\x06tenure\"\x97\x02\n" +
+	"\vincarnation\x18\x04 \x01(\x06R\vincarnation\"(\n" +
+	"\x05Renew\x12\x1f\n" +
+	"\vlease_epoch\x18\x01 \x01(\x04R\n" +
+	"leaseEpoch\"\xa0\x02\n" +
 	"\x05Lease\x12\x14\n" +
 	"\x05nanos\x18\x01 \x01(\x03R\x05nanos\x12%\n" +
-	"\x0eindex_segments\x18\x02 \x01(\x04R\rindexSegments\x12\x16\n" +
-	"\x06tenure\x18\x03 \x01(\x04R\x06tenure\x12\x1e\n" +
+	"\x0eindex_segments\x18\x02 \x01(\x04R\rindexSegments\x12\x1f\n" +
+	"\vlease_epoch\x18\x03 \x01(\x04R\n" +
+	"leaseEpoch\x12\x1e\n" +
 	"\n" +
 	"partitions\x18\x04 \x01(\fR\n" +
 	"partitions\x12\x1f\n" +
@@ -2892,8 +2894,8 @@ const file_proto_node_proto_rawDesc = "" +
 	"\x06leased\x18\x04 \x01(\bR\x06leased\x12\x16\n" +
 	"\x06folder\x18\x05 \x01(\x06R\x06folder\x12'\n" +
 	"\x0fresumed_changes\x18\x06 \x01(\x04R\x0eresumedChanges\"\xca\x03\n" +
-	"\fOrderRequest\x127\n" +
-	"\x06action\x18\x01 \x01(\x0e2\x1f.remotedram.OrderRequest.ActionR\x06action\x12\x12\n" +
+	"\fAdminCommand\x127\n" +
+	"\x06action\x18\x01 \x01(\x0e2\x1f.remotedram.AdminCommand.ActionR\x06action\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12%\n" +
 	"\x0ewithout_quorum\x18\x03 \x01(\bR\rwithoutQuorum\x12\x1c\n" +
 	"\tforwarded\x18\x04 \x01(\bR\tforwarded\x120\n" +
@@ -2921,7 +2923,7 @@ const file_proto_node_proto_rawDesc = "" +
 	"_ttl_nanosB\x0e\n" +
 	"\f_quota_bytesB\x0f\n" +
 	"\r_allow_arrays\"\xb5\x01\n" +
-	"\rOrderResponse\x12 \n" +
+	"\rAdminResponse\x12 \n" +
 	"\vincarnation\x18\x01 \x01(\tR\vincarnation\x12-\n" +
 	"\x12emptied_partitions\x18\x02 \x01(\rR\x11emptiedPartitions\x12\x1f\n" +
 	"\vmap_version\x18\x03 \x01(\x04R\n" +
@@ -3090,7 +3092,7 @@ const file_proto_node_proto_rawDesc = "" +
 	"\x11UCX_MODE_EMULATED\x10\x032\xfd\x02\n" +
 	"\x04Node\x12?\n" +
 	"\x06Status\x12\x19.remotedram.StatusRequest\x1a\x1a.remotedram.StatusResponse\x12<\n" +
-	"\x05Order\x12\x18.remotedram.OrderRequest\x1a\x19.remotedram.OrderResponse\x126\n" +
+	"\x05Admin\x12\x18.remotedram.AdminCommand\x1a\x19.remotedram.AdminResponse\x126\n" +
 	"\x03Map\x12\x16.remotedram.MapRequest\x1a\x17.remotedram.MapResponse\x12F\n" +
 	"\aSession\x12\x1a.remotedram.SessionRequest\x1a\x1b.remotedram.SessionResponse(\x010\x01\x124\n" +
 	"\bExchange\x12\x11.remotedram.Frame\x1a\x11.remotedram.Frame(\x010\x01\x12@\n" +
@@ -3174,13 +3176,13 @@ var file_proto_node_proto_depIdxs = []int32{
 	26, // 24: remotedram.NodeStatus.uses:type_name -> remotedram.PrefixUse
 	29, // 25: remotedram.NodeStatus.holders:type_name -> remotedram.Holder
 	22, // 26: remotedram.Node.Status:input_type -> remotedram.StatusRequest
-	14, // 27: remotedram.Node.Order:input_type -> remotedram.AdminCommand
+	14, // 27: remotedram.Node.Admin:input_type -> remotedram.AdminCommand
 	12, // 28: remotedram.Node.Map:input_type -> remotedram.MapRequest
 	5,  // 29: remotedram.Node.Session:input_type -> remotedram.SessionRequest
 	21, // 30: remotedram.Node.Exchange:input_type -> remotedram.Frame
 	2,  // 31: remotedram.Node.Watch:input_type -> remotedram.WatchRequest
 	23, // 32: remotedram.Node.Status:output_type -> remotedram.StatusResponse
-	16, // 33: remotedram.Node.Order:output_type -> remotedram.AdminResponse
+	16, // 33: remotedram.Node.Admin:output_type -> remotedram.AdminResponse
 	13, // 34: remotedram.Node.Map:output_type -> remotedram.MapResponse
 	6,  // 35: remotedram.Node.Session:output_type -> remotedram.SessionResponse
 	21, // 36: remotedram.Node.Exchange:output_type -> remotedram.Frame

@@ -20,7 +20,7 @@ const _ = grpc.SupportPackageIsVersion9
 
 const (
 	Node_Status_FullMethodName   = "/remotedram.Node/Status"
-	Node_Admin_FullMethodName    = "/remotedram.Node/Order"
+	Node_Admin_FullMethodName    = "/remotedram.Node/Admin"
 	Node_Map_FullMethodName      = "/remotedram.Node/Map"
 	Node_Session_FullMethodName  = "/remotedram.Node/Session"
 	Node_Exchange_FullMethodName = "/remotedram.Node/Exchange"
@@ -162,7 +162,7 @@ func (UnimplementedNodeServer) Status(context.Context, *StatusRequest) (*StatusR
 	return nil, status.Error(codes.Unimplemented, "method Status not implemented")
 }
 func (UnimplementedNodeServer) Admin(context.Context, *AdminCommand) (*AdminResponse, error) {
-	return nil, status.Error(codes.Unimplemented, "method Order not implemented")
+	return nil, status.Error(codes.Unimplemented, "method Admin not implemented")
 }
 func (UnimplementedNodeServer) Map(context.Context, *MapRequest) (*MapResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Map not implemented")
@@ -215,7 +215,7 @@ func _Node_Status_Handler(srv interface{}, ctx context.Context, dec func(interfa
 	return interceptor(ctx, in, info, handler)
 }
 
-func _Node_Order_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+func _Node_Admin_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(AdminCommand)
 	if err := dec(in); err != nil {
 		return nil, err
@@ -284,8 +284,8 @@ var Node_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _Node_Status_Handler,
 		},
 		{
-			MethodName: "Order",
-			Handler:    _Node_Order_Handler,
+			MethodName: "Admin",
+			Handler:    _Node_Admin_Handler,
 		},
 		{
 			MethodName: "Map",

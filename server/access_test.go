@@ -18,7 +18,7 @@ import (
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
@@ -103,7 +103,7 @@ func TestEveryRPCWithEveryCaller(t *testing.T) {
 	trials := map[string][]trial{
 		"/remotedram.Node/Status": {{empty, holders}}, "/remotedram.Node/Map": {{empty, holders}},
 		"/remotedram.Node/Session": {{empty, holders}}, "/remotedram.Node/Exchange": {{empty, holders}}, "/remotedram.Node/Watch": {{empty, holders}},
-		"/remotedram.Node/Order": {
+		"/remotedram.Node/Admin": {
 			{&proto.AdminCommand{Action: proto.AdminCommand_ACTION_CANCEL_DRAIN, Node: "127.0.0.1:1"}, "admin"},
 			{order(proto.AdminCommand_ACTION_ACCEPT_LOSS, "ours/a", nil), "admin"},
 			{order(proto.AdminCommand_ACTION_GIVE_UP_KEYS, "ours/a", nil), "admin"},
@@ -112,8 +112,8 @@ func TestEveryRPCWithEveryCaller(t *testing.T) {
 			{order(proto.AdminCommand_ACTION_SET_POLICY, "ours/a", new(int64)), "admin own-admin"},
 			{order(proto.AdminCommand_ACTION_REMOVE_POLICY, "ours/", nil), "admin"},
 		},
-		"/remotedram.peer.Peer/Hello": {{empty, ""}}, "/remotedram.peer.Peer/Renew": {{empty, ""}}, "/remotedram.peer.Peer/Claim": {{empty, ""}},
-		"/remotedram.peer.Peer/Compare": {{empty, ""}}, "/remotedram.peer.Peer/Remember": {{empty, ""}}, "/remotedram.peer.Peer/Fetch": {{empty, ""}},
+		"/remotedram.peer.Peer/Hello": {{empty, ""}}, "/remotedram.peer.Peer/Renew": {{empty, ""}}, "/remotedram.peer.Replication/Claim": {{empty, ""}},
+		"/remotedram.peer.Replication/Compare": {{empty, ""}}, "/remotedram.peer.Replication/FinishBackfill": {{empty, ""}}, "/remotedram.peer.Replication/Fetch": {{empty, ""}},
 		"/remotedram.peer.Peer/Confirm":            {{empty, ""}},
 		tsgrpc.KvStoreService_Read_FullMethodName:  {{&tsgrpc.ReadRequest{Key: key}, readers}},
 		tsgrpc.KvStoreService_Write_FullMethodName: {{&tsgrpc.WriteRequest{Key: key}, writers}},
@@ -126,9 +126,9 @@ func TestEveryRPCWithEveryCaller(t *testing.T) {
 		"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": {{empty, holders}},
 	}
 	s := startSecured(t, testutil.GRPC, server.Config{Pprof: true})
-	for method, hasRule := range s.Methods() {
-		if !hasRule || trials[method] == nil {
-			t.Errorf("%s needs a rule in guard.go, and a trial here", method)
+	for _, method := range server.Methods() {
+		if trials[method] == nil {
+			t.Errorf("%s needs a trial here", method)
 		}
 		for _, trial := range trials[method] {
 			for caller, credentials := range s.callers {
@@ -233,11 +233,11 @@ func TestOnlyNodesMaySendTheirRequests(t *testing.T) {
 	s := startSecured(t, testutil.GRPC, server.Config{})
 	conn, closeConn := attach(t, testutil.GRPC, s.open(t, "admin"))
 	defer closeConn()
-	for _, r := range []wire.Request{{Op: wire.OpFollow, Key: "ours/k", Epoch: 1, Sequence: 9}, {Op: wire.OpEvict, Size: 1}, {Op: wire.OpReserve, Key: "ours/k", Handle: 1, AllowNonPrimary: true}} {
-		send(t, conn, r.Append(nil))
+	for _, r := range []request.Request{&request.Replicate{Mutation: request.Mutation{Key: "ours/k"}, Epoch: 1, Sequence: 9}, &request.Evict{Bytes: 1}, &request.Reserve{Key: "ours/k", Handle: 1, AllowNonPrimary: true}} {
+		send(t, conn, request.Append(nil, r))
 		frame, err := conn.Receive(t.Context(), 0)
 		must(t, err)
-		var reply wire.Reply
+		var reply request.Reply
 		_, err = reply.Decode(frame)
 		must(t, err)
 		testutil.WantError(t, reply.Err, kvstore.ErrDenied)
@@ -252,8 +252,8 @@ func TestALimitedSessionCannotCommitOthersOldBytes(t *testing.T) {
 	conn, closeConn := attach(t, testutil.GRPC, s.open(t, "own"))
 	defer closeConn()
 	var frame []byte
-	for _, r := range []wire.Request{{Op: wire.OpReserve, Key: "ours/k", Handle: 1, Size: 1 << 20}, {Op: wire.OpGrow, Handle: 1, Size: 3 << 20}, {Op: wire.OpCommit, Handle: 1, Size: 3 << 20}} {
-		frame = r.Append(frame)
+	for _, r := range []request.Request{&request.Reserve{Key: "ours/k", Handle: 1, Size: 1 << 20}, &request.Grow{Handle: 1, Size: 3 << 20}, &request.Commit{Handle: 1, Size: 3 << 20}} {
+		frame = request.Append(frame, r)
 	}
 	send(t, conn, frame)
 	_, err = conn.Receive(t.Context(), 0)

@@ -14,8 +14,11 @@ import (
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/dustin/go-humanize"
 
+	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/base/memory"
 	"github.com/remotedram/remotedram/internal/base/parse"
+	"github.com/remotedram/remotedram/internal/membership"
+	"github.com/remotedram/remotedram/internal/node"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
@@ -125,8 +128,8 @@ func (c *Config) complete() (numa memory.NUMAPolicy, err error) {
 	c.Logger = cmp.Or(c.Logger, slog.Default())
 	c.MaxSessions, c.MaxStreams = cmp.Or(c.MaxSessions, 4096), cmp.Or(c.MaxStreams, 4096)
 	switch {
-	case c.MaxSessions < 0 || c.MaxSessions > mostSessions || c.MaxStreams < 0 || c.MaxHeld < 0:
-		return numa, fmt.Errorf("a limit is negative, or that of sessions is above %d", mostSessions)
+	case c.MaxSessions < 0 || c.MaxSessions > node.MostSessions || c.MaxStreams < 0 || c.MaxHeld < 0:
+		return numa, fmt.Errorf("a limit is negative, or that of sessions is above %d", node.MostSessions)
 	case c.Memory < memory.PageSize || c.Memory > memory.MaxSize:
 		return numa, fmt.Errorf("memory of %d bytes is not between %s and %s", c.Memory,
 			humanize.IBytes(memory.PageSize), humanize.IBytes(memory.MaxSize))
@@ -229,17 +232,31 @@ func isName(text string) bool {
 	return len(text) <= maxName && utf8.ValidString(text) && !strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsPrint(r) })
 }
 
-// Limits of a node.
-const (
-	maxRegions   = 4096
-	mostSessions = 1 << 16
-	// spareConnections is room beside the clients' sessions for other nodes, for status and for handshakes.
-	spareConnections = 4096
-	// maxNodeSessions is for each worker of each node of the largest cluster, and of its own client.
-	maxNodeSessions = 2 * ucx.MaxWorkers * clustermap.MaxMembers
-	maxHeaders      = 16 << 10
-	// maxHolds bounds one session's reservations, views, streams and pinned reads.
-	maxHolds = 1 << 16
-	// A node refuses to lend more of its memory in place while 1/quarantineShare of it is quarantined.
-	quarantineShare = 2
-)
+// maxRegions bounds the regions that the node's memory is registered in.
+const maxRegions = 4096
+
+// nodeConfig completes the config, and returns it in the form that the layers take.
+func (c *Config) nodeConfig() (node.Config, error) {
+	numa, err := c.complete()
+	if err != nil {
+		return node.Config{}, err
+	}
+	shmUsers, err := auth.FindUsers(c.Security.ShmUsers)
+	if err != nil {
+		return node.Config{}, fmt.Errorf("%w to share memory with", err)
+	}
+	keyring, err := c.Security.keyring(len(c.Join) == 0 && c.BootstrapExpect == 1)
+	return node.Config{
+		Listen: c.Listen, Advertise: c.Advertise, CheckAddress: func(a *net.TCPAddr) error { return c.checkExposure(a, keyring) },
+		Memory: c.Memory, MaxRegion: c.MaxRegion, MaxHeld: c.MaxHeld, NUMA: numa,
+		SessionTimeout: c.SessionTimeout, MaxSessions: c.MaxSessions, MaxStreams: c.MaxStreams,
+		CopyRate: c.CopyRate, ScrubRate: c.ScrubRate, Transport: c.Transport, UCX: c.ucx(),
+		Keyring: keyring, ShmUsers: shmUsers, TensorStorePrefixes: c.Security.TensorStorePrefixes,
+		RequireEncryption: c.Security.RequireEncryption, EmulateRDMA: c.EmulateRDMA, Pprof: c.Pprof, Logger: c.Logger,
+		Store: store.Config{Files: c.files, Dir: c.DataDir, Cluster: c.Cluster, Durability: c.durability, Limit: c.Disk},
+		Membership: membership.Config{
+			Name: c.Cluster, Zone: c.Zone, Join: c.Join, Expect: c.BootstrapExpect, Replicas: c.Replicas, Partitions: c.Partitions,
+			Lease: c.Lease, Mode: c.Mode, StateDir: cmp.Or(c.StateDir, membership.DefaultStateDir()),
+		},
+	}, err
+}

@@ -1,6 +1,11 @@
 package server
 
-import "github.com/cockroachdb/pebble/v2/vfs"
+import (
+	"fmt"
+
+	"github.com/cockroachdb/pebble/v2/vfs"
+	"google.golang.org/protobuf/reflect/protoregistry"
+)
 
 // OnFiles returns the config with its data folder on another file system.
 func (c Config) OnFiles(files vfs.FS) Config {
@@ -8,13 +13,14 @@ func (c Config) OnFiles(files vfs.FS) Config {
 	return c
 }
 
-// Methods returns every RPC that the node serves, and whether the guard has a rule for it.
-func (n *Node) Methods() map[string]bool {
-	methods := map[string]bool{}
-	for service, info := range n.grpc.GetServiceInfo() {
-		for _, method := range info.Methods {
-			name := "/" + service + "/" + method.Name
-			_, methods[name] = rules[name]
+// Methods returns the RPCs of every service that the program links, which include all that a node serves.
+func Methods() (methods []string) {
+	for file := range protoregistry.GlobalFiles.RangeFiles {
+		for i := range file.Services().Len() {
+			service := file.Services().Get(i)
+			for j := range service.Methods().Len() {
+				methods = append(methods, fmt.Sprintf("/%s/%s", service.FullName(), service.Methods().Get(j).Name()))
+			}
 		}
 	}
 	return methods

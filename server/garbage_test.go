@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/internal/transport"
@@ -100,9 +100,9 @@ func send(t *testing.T, conn transport.Conn, frame []byte) {
 	must(t, conn.Send(0, len(append(conn.Buffer(0), frame...))))
 }
 
-func reserve(t *testing.T, conn transport.Conn, size uint64) (reply wire.Reply) {
+func reserve(t *testing.T, conn transport.Conn, size uint64) (reply request.Reply) {
 	t.Helper()
-	send(t, conn, (&wire.Request{Op: wire.OpReserve, Key: "held", Handle: 1, Size: size}).Append(nil))
+	send(t, conn, request.Append(nil, &request.Reserve{Key: "held", Handle: 1, Size: size}))
 	frame, err := conn.Receive(t.Context(), 0)
 	must(t, err)
 	_, err = reply.Decode(frame)
@@ -120,21 +120,21 @@ func wantEnd(t *testing.T, s *control.Session, reason string) {
 }
 
 func TestABadFrameEndsOnlyItsSession(t *testing.T) {
-	frames := [][]byte{{0}, noise(1, 40_000), (&wire.Request{Op: wire.OpPut, Key: "k", Data: noise(2, 100)}).Append(nil)[:50]}
-	for _, r := range []wire.Request{
-		{Op: wire.OpWrite, Handle: 1, Offset: 999, Data: []byte("xx")},
-		{Op: wire.OpWrite, Handle: 1, Offset: 1<<64 - 1, Data: []byte("xx")},
-		{Op: wire.OpRead, Handle: 1, Offset: 991, Size: 10},
-		{Op: wire.OpRead, Handle: 1, Offset: 991, Size: 10, Bulk: true},
-		{Op: wire.OpWrite, Handle: 1, Offset: 1, Size: 1000, Bulk: true},
-		{Op: wire.OpWrite, Handle: 1, Bulk: true},
-		{Op: wire.OpGrow, Handle: 1, Size: 10, Bulk: true},
-		{Op: wire.OpCommit, Handle: 1, Size: 1001},
-		{Op: wire.OpCommit, Handle: 2},
-		{Op: wire.OpReserve, Handle: 1},
-		{Op: wire.OpPut, Key: strings.Repeat("k", kvstore.MaxKeySize+1)},
+	frames := [][]byte{{0}, noise(1, 40_000), request.Append(nil, &request.Put{Write: request.Write{Key: "k"}, Value: noise(2, 100)})[:50]}
+	for _, r := range []request.Request{
+		&request.WriteAt{Handle: 1, Offset: 999, Data: []byte("xx")},
+		&request.WriteAt{Handle: 1, Offset: 1<<64 - 1, Data: []byte("xx")},
+		&request.ReadAt{Handle: 1, Offset: 991, Size: 10},
+		&request.ReadAt{Handle: 1, Offset: 991, Size: 10, Bulk: true},
+		&request.WriteAt{Handle: 1, Offset: 1, Size: 1000, Bulk: true},
+		&request.WriteAt{Handle: 1, Bulk: true},
+		&request.Grow{Handle: 1, Size: 10},
+		&request.Commit{Handle: 1, Size: 1001},
+		&request.Commit{Handle: 2},
+		&request.Reserve{Handle: 1},
+		&request.Put{Write: request.Write{Key: strings.Repeat("k", kvstore.MaxKeySize+1)}},
 	} {
-		frames = append(frames, r.Append(nil))
+		frames = append(frames, request.Append(nil, r))
 	}
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		withBystander(t, path, func(address string) {
@@ -160,8 +160,8 @@ func TestCargoOfTheWrongLength(t *testing.T) {
 			conn, closeConn := attach(t, path, s)
 			defer closeConn()
 			reserve(t, conn, 1000)
-			write := func(size int) (reply wire.Reply, err error) {
-				frame := (&wire.Request{Op: wire.OpWrite, Handle: 1, Size: 1000, Bulk: true}).Append(conn.Buffer(0))
+			write := func(size int) (reply request.Reply, err error) {
+				frame := request.Append(conn.Buffer(0), &request.WriteAt{Handle: 1, Size: 1000, Bulk: true})
 				must(t, conn.(transport.BulkConn).SendWith(0, len(frame), &transport.BulkPayload{Bytes: make([]byte, size), Outgoing: true}))
 				if frame, err = conn.Receive(s.Alive, 0); err == nil {
 					_, err = reply.Decode(frame)

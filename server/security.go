@@ -92,15 +92,17 @@ func (s Security) keyring(alone bool) (*auth.Keyring, error) {
 }
 
 // checkExposure refuses to serve other hosts without knowing who calls.
-func (n *Node) checkExposure(listening *net.TCPAddr) error {
-	s := &n.config.Security
+func (c *Config) checkExposure(listening *net.TCPAddr, keyring *auth.Keyring) error {
+	s := &c.Security
 	switch {
-	case listening.IP.IsLoopback() || n.keyring.HasTLS() && (n.keyring.HasTokens() || s.MutualTLS):
+	case c.EmulateRDMA && !listening.IP.IsLoopback():
+		return fmt.Errorf("%w: --emulate-rdma works only on loopback", ErrConfig)
+	case listening.IP.IsLoopback() || keyring.HasTLS() && (keyring.HasTokens() || s.MutualTLS):
 	case !s.Insecure:
 		return fmt.Errorf("%w: to listen on %s, beyond loopback, a node needs TLS and tokens. Make them with `rdram secrets DIR` and give "+
-			"--secrets DIR, or give --insecure if whoever can reach it may read and write every key", ErrConfig, n.config.Listen)
+			"--secrets DIR, or give --insecure if whoever can reach it may read and write every key", ErrConfig, c.Listen)
 	default:
-		n.config.Logger.Warn("listening beyond loopback without both TLS and credentials, as --insecure allows")
+		c.Logger.Warn("listening beyond loopback without both TLS and credentials, as --insecure allows")
 	}
 	return nil
 }
@@ -122,12 +124,4 @@ func (s Security) servedUsers() (auth.Users, error) {
 	default:
 		return auth.FindUsers(slices.Concat(s.AllowUsers, s.ShmUsers))
 	}
-}
-
-// Reload reads the files of tokens and certificates again, and ends the sessions and calls of tokens that
-// are gone or changed. After an error the node goes on with what it had.
-func (n *Node) Reload() error {
-	err := n.keyring.Reload()
-	n.reloadFailed.Store(err != nil)
-	return err
 }

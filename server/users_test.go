@@ -47,7 +47,7 @@ func TestAPrivateNodeAnswersOtherUsersOnlyItsHealth(t *testing.T) {
 		grpc.WithContextDialer(func(_ context.Context, address string) (net.Conn, error) { return dial(address) }))
 	must(t, err)
 	defer conn.Close()
-	for method := range node.Methods() {
+	for _, method := range server.Methods() {
 		err := conn.Invoke(t.Context(), method, new(emptypb.Empty), new(emptypb.Empty))
 		isProbe := method == grpc_health_v1.Health_Check_FullMethodName || method == grpc_health_v1.Health_List_FullMethodName
 		isRefused := strings.Contains(status.Convert(err).Message(), "does not serve user 12345; see its --allow-users")

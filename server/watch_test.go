@@ -6,7 +6,7 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/testutil"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
 	"github.com/remotedram/remotedram/kvstore"
@@ -29,7 +29,7 @@ func TestAWatchOfAnotherPrefixIsRefused(t *testing.T) {
 	s := startSecured(t, testutil.GRPC, server.Config{})
 	response, err := beginWatches(t, s.open(t, "other"), watchOf(1, "ours/k")).Recv()
 	must(t, err)
-	var reply wire.Reply
+	var reply request.Reply
 	_, err = reply.Decode(response.GetReply())
 	must(t, err)
 	testutil.WantError(t, reply.Err, kvstore.ErrDenied)
@@ -37,7 +37,7 @@ func TestAWatchOfAnotherPrefixIsRefused(t *testing.T) {
 
 func TestABadWatchEndsOnlyItsSession(t *testing.T) {
 	var tooMany []*proto.Watch
-	for id := range wire.MaxWatches + 1 {
+	for id := range request.MaxWatches + 1 {
 		tooMany = append(tooMany, watchOf(id, "other"))
 	}
 	withBystander(t, testutil.GRPC, func(address string) {

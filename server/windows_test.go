@@ -5,7 +5,6 @@ import (
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/server"
@@ -42,10 +41,10 @@ func TestASessionWithoutSharedMemoryGetsNoWindow(t *testing.T) {
 	s := startSecured(t, testutil.GRPC, server.Config{})
 	conn, closeConn := attach(t, testutil.GRPC, s.open(t, "own"))
 	defer closeConn()
-	send(t, conn, (&wire.Request{Op: wire.OpAttach, Key: "ours/w", Handle: 1, Size: 4096}).Append(nil))
+	send(t, conn, request.Append(nil, &request.Attach{Name: "ours/w", Handle: 1, Size: 4096}))
 	frame, err := conn.Receive(t.Context(), 0)
 	must(t, err)
-	var reply wire.Reply
+	var reply request.Reply
 	_, err = reply.Decode(frame)
 	must(t, err)
 	testutil.WantError(t, reply.Err, kvstore.ErrDenied)

@@ -48,7 +48,7 @@ func (m *Member) meet(other *peer.Identity) error {
 		return err
 	}
 	address := other.GetAddress()
-	if current := m.Map(); current != nil && m.LeaseLeft() > 0 {
+	if current := m.replicator.Map(); current != nil && m.replicator.LeaseLeft() > 0 {
 		address = folderAddress(current, other)
 	}
 	m.mu.Lock()

@@ -14,18 +14,18 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/base/parallel"
+	"github.com/remotedram/remotedram/internal/base/retry"
 	"github.com/remotedram/remotedram/internal/membership/consensus"
 	"github.com/remotedram/remotedram/internal/membership/gossip"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
-	"github.com/remotedram/remotedram/internal/replication"
 	"github.com/remotedram/remotedram/internal/store"
-	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
 // protocol changes whenever what nodes say to each other does.
-const protocol = 4
+const protocol = 5
 
 // Config has no defaults.
 type Config struct {
@@ -42,33 +42,43 @@ type Config struct {
 	// Mode is that of the empty prefix, or "" if the user has named none.
 	Mode string
 
-	// Transport and UCX choose the paths to other nodes.
-	Transport string
-	UCX       ucx.Preference
-	// CopyRate bounds the bytes a second that are sent to learners.
-	CopyRate int64
-	// ScrubRate bounds the bytes a second that are read to check the disk.
-	ScrubRate int64
-
+	// ID is the node's incarnation.
+	ID           clustermap.NodeID
 	Store        *store.Store
-	Space        []byte
+	Replicator   Replicator
 	RegionDigest uint64
+	// OnMapChange is called after the node has taken a new map, and OnPeerChange when gossip finds that a node has
+	// changed. Neither may block.
+	OnMapChange  func(*clustermap.Map)
+	OnPeerChange func(*peer.Identity)
 	// Packets is the UDP socket of the node's port. The member closes it.
 	Packets net.PacketConn
 	Keyring *auth.Keyring
 	Logger  *slog.Logger
 }
 
+// Replicator is the replication layer as membership sees it. That layer keeps the node's map and its lease, because
+// it checks both on every request. Package replication documents the methods.
+type Replicator interface {
+	Map() *clustermap.Map
+	LeaseLeft() time.Duration
+	Report(*peer.Report)
+	ApplyGrant(grant *peer.Grant, sent time.Duration) error
+	DropLease()
+	PreviousIncarnations() []*peer.PreviousIncarnation
+}
+
 // Member is this node, as part of a cluster.
 type Member struct {
-	*replication.Replicator
-	config Config
-	id     clustermap.NodeID
+	replicator Replicator
+	config     Config
+	id         clustermap.NodeID
 	// voter is the node's name in Raft.
-	voter  clustermap.NodeID
-	world  *world
-	gossip *gossip.Gossip
-	calls  control.Channels
+	voter clustermap.NodeID
+	// renewal wakes the goroutine that renews the lease, and mapChanged the one that looks for other nodes.
+	renewal, mapChanged chan struct{}
+	gossip              *gossip.Gossip
+	calls               control.Channels
 
 	alive      context.Context
 	stop       context.CancelFunc
@@ -76,7 +86,6 @@ type Member struct {
 	// removed is closed once the map says that this node is out.
 	removed chan struct{}
 	leaving atomic.Bool
-	copied  atomic.Uint64
 
 	// cluster is 0 until the node has founded or joined one.
 	cluster atomic.Uint64
@@ -107,7 +116,7 @@ type Member struct {
 // Start returns a member that can answer other nodes.
 func Start(ctx context.Context, config Config) (_ *Member, err error) {
 	m := &Member{
-		config: config, id: clustermap.NodeID(config.Store.Engine().Geometry().Incarnation),
+		config: config, id: config.ID, replicator: config.Replicator, renewal: make(chan struct{}, 1), mapChanged: make(chan struct{}, 1),
 		removed: make(chan struct{}), callers: map[uint64]caller{}, refusals: map[string]complaint{}, located: map[clustermap.NodeID]string{},
 	}
 	past := config.Store.Recovered()
@@ -118,15 +127,10 @@ func Start(ctx context.Context, config Config) (_ *Member, err error) {
 	}
 	m.readHint()
 	m.alive, m.stop = context.WithCancel(auth.With(context.WithoutCancel(ctx), config.Keyring.Identity()))
-	if m.world, err = newWorld(m); err != nil {
-		return nil, errors.Join(err, config.Packets.Close())
-	}
-	m.Replicator = replication.New(m.id, config.Store, past, m.world)
 	m.gossip, err = gossip.Start(ctx, gossip.Config{
-		Self: m.Identity, Admit: m.admitRumor, Changed: m.world.forget, Packets: config.Packets, Dial: m.dialer(gossipStream), Key: config.Keyring.GossipKey(),
+		Self: m.Identity, Admit: m.admitRumor, Changed: config.OnPeerChange, Packets: config.Packets, Dial: m.dialer(gossipStream), Key: config.Keyring.GossipKey(),
 	})
 	if err != nil {
-		m.world.close()
 		_ = config.Packets.Close()
 		return nil, err
 	}
@@ -140,7 +144,7 @@ func (m *Member) Run(ctx context.Context) error {
 			return greeting.refusal
 		}
 	}
-	for _, loop := range []func(){m.followEras, m.seek, m.renew, m.tend, m.teach, m.sweep, m.expire, m.heal, m.scrub} {
+	for _, loop := range []func(){m.followEras, m.seek, m.renew} {
 		m.background.Go(loop)
 	}
 	return nil
@@ -171,20 +175,35 @@ func (m *Member) Close() {
 	m.background.Wait()
 	m.witness.save()
 	m.gossip.Close()
-	m.world.close()
 }
 
 // Removed is closed once the cluster has removed this node.
 func (m *Member) Removed() <-chan struct{} { return m.removed }
 
-// Copied returns how many bytes have been sent to learners.
-func (m *Member) Copied() uint64 { return m.copied.Load() }
-
 // IsLeader reports whether this node is the leader.
 func (m *Member) IsLeader() bool { return m.office.Load() != nil }
 
-// Paths returns the names of the paths in use to other nodes.
-func (m *Member) Paths() []string { return m.world.paths() }
+// RenewLeaseSoon has the node send the leader a report without waiting for the next renewal. It never blocks.
+func (m *Member) RenewLeaseSoon() { parallel.Wake(m.renewal) }
+
+// Call makes a call to another node, on a connection that the member keeps. The call must be safe to repeat.
+func (m *Member) Call(ctx context.Context, address string, call func(*control.Channel) error) error {
+	return m.calls.Call(ctx, address, call)
+}
+
+// IdleWait returns the pause of a background task that has found nothing to do. Only a new map gives a node that is
+// alone any work.
+func (m *Member) IdleWait() time.Duration {
+	if m.alone() {
+		return time.Minute
+	}
+	return m.Lease() / 4
+}
+
+func (m *Member) alone() bool {
+	current := m.replicator.Map()
+	return current != nil && len(current.Members) == 1
+}
 
 // Peers returns the nodes that gossip knows.
 func (m *Member) Peers() []*peer.Identity { return m.gossip.Peers() }
@@ -209,17 +228,10 @@ func (m *Member) Identity() *peer.Identity {
 // maxRetryWait keeps a long lease from slowing down what need not wait for one.
 const maxRetryWait = time.Second
 
-// retryWait returns the pause before something is tried or checked again, which is about so many times in a lease.
-func (m *Member) retryWait(timesPerLease int) time.Duration {
+// RetryWait returns the pause before something is tried or checked again, which is about so many times in a lease.
+func (m *Member) RetryWait(timesPerLease int) time.Duration {
 	return min(m.Lease()/time.Duration(timesPerLease), maxRetryWait)
 }
 
 // pause reports whether the member is still alive after so long.
-func (m *Member) pause(d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-m.alive.Done():
-		return false
-	}
-}
+func (m *Member) pause(d time.Duration) bool { return retry.Sleep(m.alive, d) == nil }

@@ -43,7 +43,7 @@ func (c *confirmer) confirm(ctx context.Context, progress []*peer.Progress) bool
 func (c *confirmer) recall(ctx context.Context) (saved map[clustermap.NodeID]uint64, confirmed bool) {
 	answers := c.poll(ctx, nil, true)
 	for _, answer := range answers {
-		c.member.witness.learn(answer.GetProgress(), c.member.Map())
+		c.member.witness.learn(answer.GetProgress(), c.member.replicator.Map())
 	}
 	saved = map[clustermap.NodeID]uint64{}
 	for _, progress := range c.member.witness.all() {
@@ -131,7 +131,7 @@ func (s service) Confirm(_ context.Context, request *peer.ConfirmRequest) (*peer
 	if g == nil || g.Cluster != from.GetCluster() || g.Era != from.GetEra() || uint64(g.ID) != request.GetVoter() {
 		return nil, status.Error(codes.FailedPrecondition, "this node is not that voter")
 	}
-	m.witness.learn(request.GetProgress(), m.Map())
+	m.witness.learn(request.GetProgress(), m.replicator.Map())
 	response := &peer.ConfirmResponse{Term: g.LatestTerm(), Stuck: m.diskStuck.Load()}
 	if request.GetWantProgress() {
 		response.Progress = m.witness.all()

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 
+	"github.com/remotedram/remotedram/internal/base/clock"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 )
 
@@ -27,7 +28,7 @@ func (l *leader) refuseDiverged(ctx context.Context, renewals []*renewal) (other
 	}
 	// Unless this node still leads, they may just have met a later leader.
 	if len(diverged) > 0 && l.confirm(ctx, nil) {
-		l.divergedUntil = l.member.world.Now() + divergedLeases*l.current.Lease
+		l.divergedUntil = clock.Now() + divergedLeases*l.current.Lease
 		// Either side may have the later history, since the node that has it can win an election.
 		l.divergence = fmt.Errorf("no key is served, since the nodes at %.300q and %q have different histories of the cluster, as after data folders were rolled back; "+
 			"see \"Restarts\" in docs/storage.md before you choose one", diverged[0].report.GetFrom().GetAddress(), l.member.config.Address)

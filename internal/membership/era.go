@@ -83,7 +83,7 @@ func (m *Member) raiseEra(era uint64) bool {
 		return false
 	}
 	e.latest.Store(era)
-	m.DropLease()
+	m.replicator.DropLease()
 	if g := m.group.Load(); g != nil && g.Era < era {
 		g.Halt()
 	}
@@ -98,7 +98,7 @@ func (m *Member) acceptInEra(era uint64, grant *peer.Grant, sent time.Duration) 
 	if era != m.eras.latest.Load() {
 		return nil
 	}
-	return m.ApplyGrant(grant, sent)
+	return m.replicator.ApplyGrant(grant, sent)
 }
 
 // followEras starts the Raft server that the data folder has, and then that of each later era.

@@ -54,58 +54,67 @@ func (m *Member) greet(ctx context.Context, addresses []string, recalls uint64) 
 func (m *Member) remember(other *peer.Identity) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.Map() != nil || len(m.callers) >= clustermap.MaxMembers {
+	if m.replicator.Map() != nil || len(m.callers) >= clustermap.MaxMembers {
 		return
 	}
 	if m.callers[other.GetIncarnation()] = (caller{other, time.Now()}); other.GetCluster() != 0 && m.leader == "" {
 		m.leader = other.GetAddress()
-		m.world.RenewLeaseSoon()
+		m.RenewLeaseSoon()
 	}
 }
 
 // seek looks for the cluster, and later keeps inviting whoever is at the addresses that
 // it knows: a node that was cut off, or one that was restarted and knows nobody.
 func (m *Member) seek() {
-	m.repeat(func() time.Duration {
-		current := m.Map()
-		if recalled := m.newestMap(); current == nil && recalled != nil {
-			m.tryToRestore()
-			return 20 * time.Millisecond * time.Duration(1+len(recalled.Members)/2)
+	for m.alive.Err() == nil {
+		select {
+		case <-time.After(m.seekOnce()):
+		case <-m.mapChanged:
+		case <-m.alive.Done():
 		}
-		wait := 50 * time.Millisecond
-		addresses := slices.Clone(m.config.Join)
-		mayFound := m.cluster.Load() == 0 && m.config.Expect > 0
-		if current != nil {
-			m.writeHint(current)
-			wait = max(current.Lease/3, wait) * time.Duration(1+len(current.Members)/16)
-			addresses = append(addresses, m.absentees(current)...)
-		} else if mayFound {
-			var hinted []string
-			hinted, mayFound = m.followHint()
-			addresses = append(addresses, hinted...)
+	}
+}
+
+// seekOnce is one pass of [Member.seek]. It returns the pause before the next.
+func (m *Member) seekOnce() time.Duration {
+	current := m.replicator.Map()
+	if recalled := m.newestMap(); current == nil && recalled != nil {
+		m.tryToRestore()
+		return 20 * time.Millisecond * time.Duration(1+len(recalled.Members)/2)
+	}
+	wait := 50 * time.Millisecond
+	addresses := slices.Clone(m.config.Join)
+	mayFound := m.cluster.Load() == 0 && m.config.Expect > 0
+	if current != nil {
+		m.writeHint(current)
+		wait = max(current.Lease/3, wait) * time.Duration(1+len(current.Members)/16)
+		addresses = append(addresses, m.absentees(current)...)
+	} else if mayFound {
+		var hinted []string
+		hinted, mayFound = m.followHint()
+		addresses = append(addresses, hinted...)
+	}
+	slices.Sort(addresses)
+	addresses = slices.Compact(addresses)
+	former := m.formerAddresses()
+	if current != nil {
+		m.keepCalls(current, slices.Concat(addresses, former))
+	}
+	for _, greeting := range m.greet(m.alive, addresses, 0) {
+		if greeting.refusal != nil {
+			m.complain(greeting.GetFrom(), greeting.refusal)
 		}
-		slices.Sort(addresses)
-		addresses = slices.Compact(addresses)
-		former := m.formerAddresses()
-		if current != nil {
-			m.keepCalls(current, slices.Concat(addresses, former))
-		}
-		for _, greeting := range m.greet(m.alive, addresses, 0) {
-			if greeting.refusal != nil {
-				m.complain(greeting.GetFrom(), greeting.refusal)
-			}
-		}
-		m.greetFormer(former)
-		if until := time.Until(m.config.NotBefore); mayFound && until > 0 {
-			wait = min(wait, until)
-		} else if mayFound {
-			m.tryToFound()
-		}
-		if len(addresses)+len(former) == 0 && m.alone() {
-			return m.idle()
-		}
-		return wait
-	})
+	}
+	m.greetFormer(former)
+	if until := time.Until(m.config.NotBefore); mayFound && until > 0 {
+		wait = min(wait, until)
+	} else if mayFound {
+		m.tryToFound()
+	}
+	if len(addresses)+len(former) == 0 && m.alone() {
+		return m.IdleWait()
+	}
+	return wait
 }
 
 // absentees returns the addresses of the members that this node is out of touch with.
@@ -115,7 +124,7 @@ func (m *Member) absentees(current *clustermap.Map) (addresses []string) {
 			addresses = append(addresses, member.Address)
 		}
 	}
-	if m.LeaseLeft() > 0 {
+	if m.replicator.LeaseLeft() > 0 {
 		return addresses
 	}
 	// The quorum may lack a voter that has come back at another address.

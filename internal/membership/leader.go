@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/base/clock"
 	"github.com/remotedram/remotedram/internal/membership/consensus"
 	"github.com/remotedram/remotedram/internal/membership/coordinator"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
@@ -50,7 +51,7 @@ func (m *Member) stand(ctx context.Context, g *consensus.Group) {
 	for ctx.Err() == nil {
 		select {
 		case <-g.Elected():
-		case <-time.After(m.retryWait(2)):
+		case <-time.After(m.RetryWait(2)):
 		case <-ctx.Done():
 		}
 		if term := g.Term(); term != 0 {
@@ -104,7 +105,7 @@ func (l *leader) begin(ctx context.Context) (ready bool) {
 		return false
 	}
 	saved, confirmed := l.confirmer.recall(ctx)
-	l.coordinator = coordinator.New(l.member.world.Now(), saved)
+	l.coordinator = coordinator.New(clock.Now(), saved)
 	return confirmed
 }
 
@@ -124,7 +125,7 @@ func (l *leader) round(ctx context.Context) error {
 		o.err = o.change(l.coordinator, d)
 	}
 	coordinator.MarkVoters(d, l.group.Voters())
-	l.coordinator.Step(d, l.member.world.Now(), reports)
+	l.coordinator.Step(d, clock.Now(), reports)
 
 	var err error
 	if d.Changed() {
@@ -146,7 +147,7 @@ func (l *leader) round(ctx context.Context) error {
 
 // gather waits a moment for requests, and returns all that are there.
 func (l *leader) gather(ctx context.Context) (renewals []*renewal, orders []*order) {
-	tick := l.member.retryWait(20)
+	tick := l.member.RetryWait(20)
 	if len(l.current.Members) == 1 {
 		tick = l.current.Lease // there is nobody to fail over to
 	}
@@ -218,7 +219,7 @@ func (l *leader) renewUnder(ctx context.Context, next *clustermap.Map, renewals 
 	var safe []*renewal
 	for _, r := range renewals {
 		if l.coordinator.Grants(l.current, r.report) && l.coordinator.Grants(next, r.report) {
-			l.coordinator.NoteRenewal(r.node(), l.member.world.Now())
+			l.coordinator.NoteRenewal(r.node(), clock.Now())
 			safe = append(safe, r)
 		} else {
 			others = append(others, r)
@@ -244,7 +245,7 @@ func (l *leader) confirm(ctx context.Context, renewals []*renewal) bool {
 // answer ends renewals, with the current map if the term has been confirmed for them, and otherwise with nothing.
 func (l *leader) answer(renewals []*renewal, confirmed bool) {
 	for _, r := range renewals {
-		if l.member.world.Now() < l.divergedUntil {
+		if clock.Now() < l.divergedUntil {
 			r.refusal = l.divergence
 		} else if confirmed {
 			r.committed = l.current

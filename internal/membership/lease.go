@@ -11,6 +11,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/remotedram/remotedram/internal/base/clock"
+	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/proto/peer"
@@ -27,20 +29,20 @@ func (m *Member) renew() {
 			return
 		default:
 		}
-		wait, began := m.retryWait(20), time.Now()
+		wait, began := m.RetryWait(20), time.Now()
 		if granted := m.renewOnce(); granted && m.alone() {
 			wait = m.Lease() / 3 // no election can hold the next one up
 		} else if granted {
 			wait = m.Lease() / 5
 		}
-		if now := m.LeaseLeft() > 0; now != leased {
+		if now := m.replicator.LeaseLeft() > 0; now != leased {
 			if leased = now; !leased {
 				m.config.Logger.Warn("not serving: the lease has ended, and no quorum renews it")
 			}
 		}
 		select {
 		case <-time.After(wait):
-		case <-m.world.renewal:
+		case <-m.renewal:
 			m.pause(renewalGap - time.Since(began))
 		case <-m.alive.Done():
 		}
@@ -56,8 +58,8 @@ func (m *Member) renewOnce() (granted bool) {
 		return false
 	}
 	report := &peer.Report{From: m.Identity(), Leaving: m.leaving.Load()}
-	m.Report(report)
-	sent := m.world.Now()
+	m.replicator.Report(report)
+	sent := clock.Now()
 	var grant *peer.Grant
 	var err error
 	if address == m.config.Address {
@@ -77,7 +79,7 @@ func (m *Member) renewOnce() (granted bool) {
 	defer m.mu.Unlock()
 	if m.interrupt = nil; m.leader == address && (err != nil || !grant.GetGranted()) {
 		if m.leader = grant.GetLeader(); m.leader != "" && m.leader != address {
-			m.world.RenewLeaseSoon()
+			m.RenewLeaseSoon()
 		}
 	}
 	return err == nil && grant.GetGranted()
@@ -117,19 +119,19 @@ func (m *Member) chooseLeader(interrupt context.CancelFunc) string {
 func (m *Member) hear(leader string, version uint64) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if current := m.Map(); m.leader == leader && current != nil && current.Version >= version {
+	if current := m.replicator.Map(); m.leader == leader && current != nil && current.Version >= version {
 		return
 	}
 	if m.leader != leader && m.interrupt != nil {
 		m.interrupt()
 	}
 	m.leader = leader
-	m.world.RenewLeaseSoon()
+	m.RenewLeaseSoon()
 }
 
 // accept takes a grant's map and lease, unless they are of an earlier era than the node knows of.
 func (m *Member) accept(grant *peer.Grant, sent time.Duration) (err error) {
-	before := m.Map()
+	before := m.replicator.Map()
 	next := before
 	if before == nil || len(grant.GetMap()) > 0 {
 		next, err = before.Update(grant.GetMap())
@@ -148,20 +150,21 @@ func (m *Member) accept(grant *peer.Grant, sent time.Duration) (err error) {
 	if err := m.acceptInEra(next.Era(), grant, sent); err != nil {
 		return err
 	}
-	current := m.Map()
+	current := m.replicator.Map()
 	if current == before {
 		return nil
 	}
 	if before == nil {
 		m.compare(current)
 	}
-	m.world.announce(current)
+	m.config.OnMapChange(current)
+	parallel.Wake(m.mapChanged)
 	if slices.Contains(current.Removed, m.id) {
 		close(m.removed)
 	}
 	if before == nil || before.Era() != current.Era() {
 		m.config.Store.SaveMap(current) // so that the next run knows whom to greet
-		m.world.RenewLeaseSoon()        // to say that it can vote now
+		m.RenewLeaseSoon()              // to say that it can vote now
 	}
 	return nil
 }

@@ -13,12 +13,12 @@ import (
 // Leave hands the node's partitions to the others, and returns once the cluster no longer needs it. It returns
 // early, and says so in the log, if nobody is there to take them, or if they can safely stay in its data folder.
 func (m *Member) Leave(ctx context.Context) error {
-	current, log := m.Map(), m.config.Logger
+	current, log := m.replicator.Map(), m.config.Logger
 	if current == nil || len(current.Members) == 1 {
 		return nil
 	}
 	m.leaving.Store(true)
-	m.world.RenewLeaseSoon()
+	m.RenewLeaseSoon()
 	var logged time.Time
 	var warned bool
 	for {
@@ -34,16 +34,16 @@ func (m *Member) Leave(ctx context.Context) error {
 			return fmt.Errorf("hand partitions over: %w", ctx.Err())
 		case <-m.alive.Done():
 			return nil
-		case <-time.After(m.retryWait(50)):
+		case <-time.After(m.RetryWait(50)):
 		}
-		current = m.Map()
+		current = m.replicator.Map()
 		self := current.Member(m.id)
 		cramped := self != nil && self.DrainBlocked
 		switch {
 		case current.Staying() == 0:
 			log.Warn("stopping without a handover: no other node is staying")
 			return nil
-		case m.LeaseLeft() < -current.Lease:
+		case m.replicator.LeaseLeft() < -current.Lease:
 			log.Warn("stopping without a handover: there is no quorum")
 			return nil
 		case coordinator.KeepsVote(current, m.id):

@@ -25,11 +25,11 @@ var ordersAboutANode = []proto.AdminCommand_Action{proto.AdminCommand_ACTION_DRA
 // Admin has the leader carry out an operator's order.
 func (m *Member) Admin(ctx context.Context, request *proto.AdminCommand) (*proto.AdminResponse, error) {
 	acceptsLoss := request.GetAction() == proto.AdminCommand_ACTION_ACCEPT_LOSS
-	if m.Map() == nil && m.newestMap() != nil && acceptsLoss && request.GetWithoutQuorum() {
+	if m.replicator.Map() == nil && m.newestMap() != nil && acceptsLoss && request.GetWithoutQuorum() {
 		if err := m.forceRestore(ctx); err != nil {
 			return nil, err
 		}
-	} else if m.Map() == nil {
+	} else if m.replicator.Map() == nil {
 		return nil, errors.New("this node has not joined a cluster; see `rdram status`")
 	}
 	onward := &proto.AdminCommand{Action: request.GetAction(), Policy: request.GetPolicy(), Replicas: request.GetReplicas(), Forwarded: true}
@@ -49,7 +49,7 @@ func (m *Member) Admin(ctx context.Context, request *proto.AdminCommand) (*proto
 	}
 	// An election may be under way.
 	patience := min(2*m.Lease(), 5*time.Second)
-	for began := time.Now(); time.Since(began) < patience && ctx.Err() == nil && m.alive.Err() == nil; m.pause(m.retryWait(100)) {
+	for began := time.Now(); time.Since(began) < patience && ctx.Err() == nil && m.alive.Err() == nil; m.pause(m.RetryWait(100)) {
 		response, err := m.carryOut(ctx, request, id)
 		if errors.Is(err, coordinator.ErrTooSoon) {
 			// The reports come with the renewals, however long the lease is.
@@ -116,7 +116,7 @@ func fallbacks(committed *clustermap.Map, accepted coordinator.Accepted) (all []
 
 // find returns the member of an incarnation or an address, however that is spelled.
 func (m *Member) find(ctx context.Context, name string) (clustermap.NodeID, error) {
-	members := m.Map().Members
+	members := m.replicator.Map().Members
 	if i := slices.IndexFunc(members, func(member clustermap.Member) bool { return member.ID.String() == name }); i >= 0 {
 		return members[i].ID, nil
 	}
@@ -153,7 +153,7 @@ func spellings(ctx context.Context, address string) (all []string) {
 // refound starts agreement afresh on this node, from the newest map that any has, unless there is a quorum.
 // Only the lowest survivor may, so that two orders make one quorum; any other returns its address.
 func (m *Member) refound(ctx context.Context) (founder string, err error) {
-	own := m.Map()
+	own := m.replicator.Map()
 	answers := make([]*proto.MapResponse, len(own.Members))
 	parallel.Each(len(answers), func(i int) {
 		ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
@@ -202,7 +202,7 @@ func (m *Member) refound(ctx context.Context) (founder string, err error) {
 
 // awaitLease reports whether the node has a lease within so long.
 func (m *Member) awaitLease(ctx context.Context, patience time.Duration) bool {
-	for began := time.Now(); m.LeaseLeft() <= 0; {
+	for began := time.Now(); m.replicator.LeaseLeft() <= 0; {
 		if ctx.Err() != nil || time.Since(began) > patience || !m.pause(patience/100) {
 			return false
 		}

@@ -49,13 +49,13 @@ func (m *Member) WaitReason() string {
 }
 
 func (m *Member) wasOnce(id clustermap.NodeID) bool {
-	return slices.ContainsFunc(m.PreviousIncarnations(), func(run *peer.PreviousIncarnation) bool { return run.GetIncarnation() == uint64(id) })
+	return slices.ContainsFunc(m.replicator.PreviousIncarnations(), func(run *peer.PreviousIncarnation) bool { return run.GetIncarnation() == uint64(id) })
 }
 
 // newestMap returns the node's map; or else the one that it recalls, or has just started an era with; or nil.
 func (m *Member) newestMap() *clustermap.Map {
 	recalled := m.restoration.recalled.Load()
-	if current := m.Map(); current != nil && (recalled == nil || current.Era() >= recalled.Era()) {
+	if current := m.replicator.Map(); current != nil && (recalled == nil || current.Era() >= recalled.Era()) {
 		return current
 	}
 	return recalled
@@ -133,7 +133,7 @@ func (m *Member) tryToRestore() {
 		r.since = time.Now()
 		return
 	}
-	if rival || m.Map() != nil || m.mayElect(answers) && time.Since(r.since) < electionLeases*newest.Lease {
+	if rival || m.replicator.Map() != nil || m.mayElect(answers) && time.Since(r.since) < electionLeases*newest.Lease {
 		return
 	}
 	err := m.startEra(coordinator.Restore(newest, m.Identity()))
@@ -187,7 +187,7 @@ func (m *Member) voters() (ids []uint64) {
 func (m *Member) obstacleTo(newest *clustermap.Map, answers []*peer.HelloResponse) string {
 	// back has the incarnations that answer or have ended, and the folders that answer.
 	back := map[clustermap.NodeID]bool{}
-	for _, answer := range append(answers, &peer.HelloResponse{From: m.Identity(), PreviousIncarnations: m.PreviousIncarnations()}) {
+	for _, answer := range append(answers, &peer.HelloResponse{From: m.Identity(), PreviousIncarnations: m.replicator.PreviousIncarnations()}) {
 		if answer.GetLeased() {
 			return "this node has found its cluster, which has not taken it in; ask a member for its status"
 		}
@@ -236,7 +236,7 @@ func (m *Member) obstacleTo(newest *clustermap.Map, answers []*peer.HelloRespons
 func (m *Member) forceRestore(ctx context.Context) error {
 	m.restoration.forced.Store(true)
 	defer m.restoration.forced.Store(false)
-	for began := time.Now(); m.Map() == nil; {
+	for began := time.Now(); m.replicator.Map() == nil; {
 		if ctx.Err() != nil || time.Since(began) > 10*time.Second+(electionLeases+2)*m.Lease() || !m.pause(10*time.Millisecond) {
 			return errors.New("the cluster did not restart; see `rdram status`")
 		}

@@ -39,9 +39,9 @@ func (s service) Hello(_ context.Context, request *peer.HelloRequest) (*peer.Hel
 	}
 	if request.GetStoredMapVersion() != 0 {
 		// In this order, a node that has restored shows one or the other.
-		response.Restoring = m.restoration.intends.Load() && m.Map() == nil || m.restoration.refounding.Load() > 0
+		response.Restoring = m.restoration.intends.Load() && m.replicator.Map() == nil || m.restoration.refounding.Load() > 0
 		response.Voters = m.voters()
-		response.PreviousIncarnations, response.Leased = m.PreviousIncarnations(), m.LeaseLeft() > 0
+		response.PreviousIncarnations, response.Leased = m.replicator.PreviousIncarnations(), m.replicator.LeaseLeft() > 0
 		if known := m.newestMap(); known != nil && known.Version > request.GetStoredMapVersion() && !response.GetLeased() {
 			response.Map = known.Encode(0)
 		}
@@ -69,7 +69,7 @@ func (s service) Renew(ctx context.Context, report *peer.Report) (*peer.Grant, e
 
 // callBack has the leader check that a newcomer can be reached, before it is given partitions or a vote.
 func (m *Member) callBack(ctx context.Context, from *peer.Identity) error {
-	id, current := clustermap.NodeID(from.GetIncarnation()), m.Map()
+	id, current := clustermap.NodeID(from.GetIncarnation()), m.replicator.Map()
 	if !m.IsLeader() || current == nil || current.Member(id) != nil || id == m.id {
 		return nil
 	}
@@ -89,16 +89,8 @@ func (m *Member) knownLeader() string {
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.LeaseLeft() > m.Lease()/2 {
+	if m.replicator.LeaseLeft() > m.Lease()/2 {
 		return m.leader
 	}
 	return ""
-}
-
-func (s service) Claim(ctx context.Context, request *peer.ClaimRequest) (*peer.ClaimResponse, error) {
-	m := s.member
-	if err := m.CheckCaller(request.GetFrom()); err != nil || request.GetTo() != uint64(m.id) || len(request.GetClaims()) > clustermap.MaxPartitions {
-		return nil, status.Error(codes.FailedPrecondition, "the claim is not for this node")
-	}
-	return m.HandleClaim(ctx, request)
 }

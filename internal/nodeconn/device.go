@@ -9,7 +9,6 @@ import (
 	"strings"
 
 	"github.com/remotedram/remotedram/internal/protocol/layout"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/transport/device"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
@@ -113,7 +112,7 @@ func (s *Session) logRoute(ctx context.Context, e Extent, route Route, reason st
 func onDevice(e Extent) bool { return e.Device != nil }
 
 // transferMixed is Transfer for extents of which some are on devices.
-func (s *Session) transferMixed(ctx context.Context, op wire.Op, extents []Extent) error {
+func (s *Session) transferMixed(ctx context.Context, dir Direction, extents []Extent) error {
 	var host, staged []Extent
 	direct := map[*device.Device][]Extent{}
 	for _, e := range extents {
@@ -132,7 +131,7 @@ func (s *Session) transferMixed(ctx context.Context, op wire.Op, extents []Exten
 		}
 	}
 	for d, some := range direct {
-		err := s.transferDirectly(ctx, op, d, some)
+		err := s.transferDirectly(ctx, dir, d, some)
 		if errors.Is(err, transport.ErrUnregistered) {
 			s.logRoute(ctx, some[0], Staged, "the NIC has refused the buffer")
 			staged = append(staged, some...)
@@ -140,18 +139,18 @@ func (s *Session) transferMixed(ctx context.Context, op wire.Op, extents []Exten
 			return err
 		}
 	}
-	if err := s.transferStaged(ctx, op, staged); err != nil {
+	if err := s.transferStaged(ctx, dir, staged); err != nil {
 		return err
 	}
-	return s.Transfer(ctx, op, host)
+	return s.Transfer(ctx, dir, host)
 }
 
 // copyBytes is how much a device copies between looks at the context.
 const copyBytes = 64 << 20
 
-func (s *Session) transferDirectly(ctx context.Context, op wire.Op, d *device.Device, extents []Extent) error {
+func (s *Session) transferDirectly(ctx context.Context, dir Direction, d *device.Device, extents []Extent) error {
 	if nic, ok := s.Memory.(transport.DeviceMemory); ok {
-		err := nic.MoveDevice(ctx, d, piecesOf(extents), op == wire.OpWrite)
+		err := nic.MoveDevice(ctx, d, piecesOf(extents), dir == ToNode)
 		if err != nil && !errors.Is(err, transport.ErrUnregistered) {
 			return s.Fail(ctx, err)
 		}
@@ -159,14 +158,14 @@ func (s *Session) transferDirectly(ctx context.Context, op wire.Op, d *device.De
 	}
 	defer layout.Fence()
 	for _, e := range extents {
-		mapped, err := s.Mapped().Slice(e.Addr+e.Offset, uint64(len(e.Buf)), op == wire.OpWrite)
+		mapped, err := s.Mapped().Slice(e.Addr+e.Offset, uint64(len(e.Buf)), dir == ToNode)
 		if err != nil {
 			return s.Fail(ctx, err)
 		}
 		for part := range slices.Chunk(e.Buf, copyBytes) {
 			if err := ctx.Err(); err != nil {
 				return err
-			} else if err := d.Copy(part, mapped[:len(part)], op == wire.OpRead); err != nil {
+			} else if err := d.Copy(part, mapped[:len(part)], dir == FromNode); err != nil {
 				return err
 			}
 			mapped = mapped[len(part):]
@@ -175,7 +174,7 @@ func (s *Session) transferDirectly(ctx context.Context, op wire.Op, d *device.De
 	return nil
 }
 
-func (s *Session) transferStaged(ctx context.Context, op wire.Op, extents []Extent) error {
+func (s *Session) transferStaged(ctx context.Context, dir Direction, extents []Extent) error {
 	if len(extents) == 0 {
 		return nil
 	}
@@ -195,12 +194,12 @@ func (s *Session) transferStaged(ctx context.Context, op wire.Op, extents []Exte
 	for i, e := range extents {
 		buffers[i] = device.Buffer{Bytes: e.Buf, Device: e.Device}
 	}
-	return staging.Move(ctx, buffers, op == wire.OpRead, func(segments []device.Segment) error {
+	return staging.Move(ctx, buffers, dir == FromNode, func(segments []device.Segment) error {
 		round := make([]Extent, len(segments))
 		for i, segment := range segments {
 			e := extents[segment.Index]
 			round[i] = Extent{RemoteBuffer: e.RemoteBuffer, Offset: e.Offset + uint64(segment.Offset), Buf: segment.Host}
 		}
-		return s.Transfer(ctx, op, round)
+		return s.Transfer(ctx, dir, round)
 	})
 }

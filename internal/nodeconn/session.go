@@ -13,6 +13,7 @@ import (
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/internal/nodeconn/lookup"
 	"github.com/remotedram/remotedram/internal/protocol/layout"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/transport/device"
@@ -54,7 +55,7 @@ const OneSidedInline = 32 << 10
 func (k *Conn) start(opened *control.Session, conn transport.Conn, path Path) *Session {
 	d := k.dialer
 	s := &Session{
-		Control: opened, Path: path, Inline: conn.FrameSize() - wire.Overhead, Memory: conn.Memory(),
+		Control: opened, Path: path, Inline: conn.FrameSize() - request.Overhead, Memory: conn.Memory(),
 		dialer: d, caller: transport.NewCaller(conn), frameSize: conn.FrameSize(), staging: make(chan struct{}, device.LanesPerNode),
 	}
 	if _, s.SupportsBulk = conn.(transport.BulkConn); s.Memory != nil {
@@ -118,7 +119,7 @@ func (e *lostError) Unwrap() error { return kvstore.ErrUnavailable }
 // IsRetryable reports whether an error had no effect and may pass, with a new session or a new map.
 func IsRetryable(err error) bool {
 	_, lost := errors.AsType[*lostError](err)
-	return lost || errors.Is(err, wire.ErrMoved)
+	return lost || errors.Is(err, request.ErrRetry)
 }
 
 // Cause returns why a session was lost, or else err.
@@ -152,29 +153,33 @@ func OutcomeUnknown(err error) error {
 // Call runs requests in order and gives each reply, whose bytes it must not keep,
 // to receive. An error from receive ends the session. The node may have run
 // requests[answered:sent] without an answer coming back, and has seen no later ones.
-func (s *Session) Call(ctx context.Context, requests []wire.Request, receive func(i int, reply wire.Reply) error) (answered, sent int, err error) {
+func (s *Session) Call(ctx context.Context, requests []request.Request, receive func(i int, reply request.Reply) error) (answered, sent int, err error) {
 	return s.CallBulk(ctx, nil, requests, receive)
 }
 
 // CallBulk is Call with cargo, if that is not nil, for a single request.
-func (s *Session) CallBulk(ctx context.Context, cargo *transport.BulkPayload, requests []wire.Request,
-	receive func(i int, reply wire.Reply) error,
+func (s *Session) CallBulk(ctx context.Context, cargo *transport.BulkPayload, requests []request.Request,
+	receive func(i int, reply request.Reply) error,
 ) (answered, sent int, err error) {
 	var framed int
 	// ticket is set while the latest frame's answer is parked at the node.
 	var ticket uint64
 	encode := func(frame []byte) []byte {
 		if ticket != 0 {
-			return (&wire.Request{Op: wire.OpCollect, Handle: ticket}).Append(frame)
+			return request.Append(frame, &request.Collect{ReplyID: ticket})
 		}
-		for framed = answered; framed < len(requests) && len(frame)+requests[framed].MaxSize() <= s.frameSize; framed++ {
-			frame = requests[framed].Append(frame)
+		for framed = answered; framed < len(requests); framed++ {
+			longer, fits := request.AppendWithin(frame, requests[framed], s.frameSize)
+			if !fits {
+				break
+			}
+			frame = longer
 		}
 		return frame
 	}
 	decode := func(frame []byte) (err error) {
 		for first := true; first || len(frame) > 0; first = false {
-			var reply wire.Reply
+			var reply request.Reply
 			if frame, err = reply.Decode(frame); err != nil || answered == framed {
 				return wire.ErrMalformed
 			}
@@ -225,19 +230,19 @@ func (s *Session) exchange(ctx context.Context, cargo *transport.BulkPayload, en
 const maxCollectPause = 20 * time.Millisecond
 
 // Do runs one request that is safe to give up on, and returns the reply's
-// error too. The reply has no Data.
-func (s *Session) Do(ctx context.Context, req wire.Request) (reply wire.Reply, err error) {
-	_, sent, err := s.Call(ctx, []wire.Request{req}, func(_ int, r wire.Reply) error {
+// error too. The reply has no Data. handle is the one that the request names, or 0. It is released if no reply comes.
+func (s *Session) Do(ctx context.Context, req request.Request, handle uint64) (reply request.Reply, err error) {
+	_, sent, err := s.Call(ctx, []request.Request{req}, func(_ int, r request.Reply) error {
 		reply, reply.Info, reply.Data = r, CloneInfo(r.Info), nil
 		return nil
 	})
 	if err == nil {
 		return reply, reply.Err
 	}
-	if sent > 0 && req.Handle != 0 {
-		s.ReleaseHandles(ctx, req.Handle)
+	if sent > 0 && handle != 0 {
+		s.ReleaseHandles(ctx, handle)
 	}
-	return wire.Reply{}, err
+	return request.Reply{}, err
 }
 
 // CloneInfo returns info with a Meta of its own.
@@ -255,11 +260,11 @@ func (s *Session) ReleaseHandles(ctx context.Context, handles ...uint64) {
 	if len(handles) == 0 {
 		return
 	}
-	requests := make([]wire.Request, len(handles))
+	requests := make([]request.Request, len(handles))
 	for i, handle := range handles {
-		requests[i] = wire.Request{Op: wire.OpRelease, Handle: handle}
+		requests[i] = &request.Release{Handle: handle}
 	}
-	ignore := func(int, wire.Reply) error { return nil }
+	ignore := func(int, request.Reply) error { return nil }
 	ctx, cancel := context.WithTimeout(ctx, dropWait)
 	defer cancel()
 	answered, _, err := s.Call(ctx, requests, ignore)

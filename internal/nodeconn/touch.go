@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/internal/protocol/layout"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 )
 
 // A session sends one report at a time, of at most touchBatch reads, and gathers them for touchDelay.
@@ -61,7 +61,7 @@ func (s *Session) report() {
 	if !s.acquire() {
 		return
 	}
-	_, _ = s.Do(s.Control.Alive, wire.Request{Op: wire.OpTouch, Data: hashes}) // it is only advice
+	_, _ = s.Do(s.Control.Alive, &request.Touch{Hashes: hashes}, 0) // it is only advice
 	s.Release()
 	t.mu.Lock()
 	defer t.mu.Unlock()

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/transport/device"
@@ -36,18 +37,27 @@ const framePieces = 512
 // framesInFlight keeps both ends of a two-sided transfer busy.
 const framesInFlight = 4
 
-// Transfer moves extents, which op, OpRead or OpWrite, says in which direction.
-func (s *Session) Transfer(ctx context.Context, op wire.Op, extents []Extent) error {
+// Direction says which way a transfer goes.
+type Direction bool
+
+// The directions.
+const (
+	FromNode Direction = false
+	ToNode   Direction = true
+)
+
+// Transfer moves the bytes of extents.
+func (s *Session) Transfer(ctx context.Context, dir Direction, extents []Extent) error {
 	if len(extents) == 0 {
 		return nil
 	}
 	if slices.ContainsFunc(extents, onDevice) {
-		return s.transferMixed(ctx, op, extents)
+		return s.transferMixed(ctx, dir, extents)
 	} else if s.Memory == nil {
-		return s.transferTwoSided(ctx, op, extents)
+		return s.transferTwoSided(ctx, dir, extents)
 	}
 	move := s.Memory.Read
-	if op == wire.OpWrite {
+	if dir == ToNode {
 		move = s.Memory.Write
 	}
 	if err := move(ctx, piecesOf(extents)); err != nil {
@@ -81,12 +91,12 @@ func (s *Session) noteTrip(began time.Time) {
 	}
 }
 
-func (s *Session) transferTwoSided(ctx context.Context, op wire.Op, extents []Extent) error {
+func (s *Session) transferTwoSided(ctx context.Context, dir Direction, extents []Extent) error {
 	var framed []Extent
 	for _, e := range extents {
 		for len(e.Buf) >= s.cargoFrom() {
 			part := e.Buf[:min(len(e.Buf), transport.MaxBulkSize)]
-			if err := s.carry(ctx, op, Extent{RemoteBuffer: e.RemoteBuffer, Offset: e.Offset, Buf: part}); err != nil {
+			if err := s.carry(ctx, dir, Extent{RemoteBuffer: e.RemoteBuffer, Offset: e.Offset, Buf: part}); err != nil {
 				return err
 			}
 			e.Buf, e.Offset = e.Buf[len(part):], e.Offset+uint64(len(part))
@@ -95,14 +105,17 @@ func (s *Session) transferTwoSided(ctx context.Context, op wire.Op, extents []Ex
 			framed = append(framed, e)
 		}
 	}
-	return s.transferInFrames(ctx, op, framed)
+	return s.transferInFrames(ctx, dir, framed)
 }
 
-func (s *Session) carry(ctx context.Context, op wire.Op, e Extent) error {
-	cargo := &transport.BulkPayload{Bytes: e.Buf, Outgoing: op == wire.OpWrite}
-	req := wire.Request{Op: op, Handle: e.Handle, Offset: e.Offset, Size: uint64(len(e.Buf)), Bulk: true}
-	_, _, err := s.CallBulk(ctx, cargo, []wire.Request{req}, func(_ int, reply wire.Reply) error {
-		if op == wire.OpRead && cargo.Received != len(e.Buf) {
+func (s *Session) carry(ctx context.Context, dir Direction, e Extent) error {
+	cargo := &transport.BulkPayload{Bytes: e.Buf, Outgoing: dir == ToNode}
+	var req request.Request = &request.ReadAt{Handle: e.Handle, Offset: e.Offset, Size: uint64(len(e.Buf)), Bulk: true}
+	if dir == ToNode {
+		req = &request.WriteAt{Handle: e.Handle, Offset: e.Offset, Size: uint64(len(e.Buf)), Bulk: true}
+	}
+	_, _, err := s.CallBulk(ctx, cargo, []request.Request{req}, func(_ int, reply request.Reply) error {
+		if dir == FromNode && cargo.Received != len(e.Buf) {
 			return wire.ErrMalformed
 		}
 		return reply.Err
@@ -110,12 +123,12 @@ func (s *Session) carry(ctx context.Context, op wire.Op, e Extent) error {
 	return err
 }
 
-func (s *Session) transferInFrames(ctx context.Context, op wire.Op, extents []Extent) error {
+func (s *Session) transferInFrames(ctx context.Context, dir Direction, extents []Extent) error {
 	var total int
 	for _, e := range extents {
 		total += len(e.Buf)
 	}
-	cutter := &frameCutter{op: op, rest: extents, frameBytes: s.Inline}
+	cutter := &frameCutter{dir: dir, rest: extents, frameBytes: s.Inline}
 	work := func() (err error) {
 		// No caller can catch the panic of another goroutine.
 		defer func() {
@@ -128,8 +141,8 @@ func (s *Session) transferInFrames(ctx context.Context, op wire.Op, extents []Ex
 			if len(requests) == 0 {
 				return nil
 			}
-			_, _, err := s.Call(ctx, requests, func(i int, reply wire.Reply) error {
-				if op == wire.OpRead && copy(bufs[i], reply.Data) != len(bufs[i]) {
+			_, _, err := s.Call(ctx, requests, func(i int, reply request.Reply) error {
+				if dir == FromNode && copy(bufs[i], reply.Data) != len(bufs[i]) {
 					return wire.ErrMalformed
 				}
 				return reply.Err
@@ -148,24 +161,26 @@ func (s *Session) transferInFrames(ctx context.Context, op wire.Op, extents []Ex
 
 // frameCutter hands out extents, a frame's worth at a time.
 type frameCutter struct {
-	op         wire.Op
+	dir        Direction
 	frameBytes int
 
 	mu   sync.Mutex
 	rest []Extent
 }
 
-func (c *frameCutter) next() (requests []wire.Request, bufs [][]byte) {
+func (c *frameCutter) next() (requests []request.Request, bufs [][]byte) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for room := c.frameBytes; room > 0 && len(c.rest) > 0 && len(requests) < framePieces; {
 		e := &c.rest[0]
 		buf := e.Buf[:min(len(e.Buf), room)]
-		req := wire.Request{Op: c.op, Handle: e.Handle, Offset: e.Offset, Size: uint64(len(buf))}
-		if c.op == wire.OpWrite {
-			req.Data = buf
+		if c.dir == ToNode {
+			requests = append(requests, &request.WriteAt{Handle: e.Handle, Offset: e.Offset, Data: buf})
+		} else {
+			requests = append(requests, &request.ReadAt{Handle: e.Handle, Offset: e.Offset, Size: uint64(len(buf))})
 		}
-		requests, bufs, room = append(requests, req), append(bufs, buf), room-len(buf)
+		bufs = append(bufs, buf)
+		room -= len(buf)
 		if e.Buf, e.Offset = e.Buf[len(buf):], e.Offset+uint64(len(buf)); len(e.Buf) == 0 {
 			c.rest = c.rest[1:]
 		}

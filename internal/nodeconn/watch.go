@@ -11,7 +11,7 @@ import (
 
 	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
@@ -56,8 +56,8 @@ func (s *Session) beginWatch(watch *proto.Watch) (<-chan error, error) {
 	w := &s.watches
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if len(w.answers) >= wire.MaxWatches {
-		return nil, fmt.Errorf("%w: a client may wait for %d of a node's keys at once", kvstore.ErrFull, wire.MaxWatches)
+	if len(w.answers) >= request.MaxWatches {
+		return nil, fmt.Errorf("%w: a client may wait for %d of a node's keys at once", kvstore.ErrFull, request.MaxWatches)
 	} else if w.wake == nil && s.Control.Alive.Err() == nil {
 		w.wake, w.answers, w.begin = make(chan struct{}, 1), map[uint64]chan error{}, map[uint64]*proto.Watch{}
 		w.running.Go(func() { s.Control.End(s.sendWatches()) })
@@ -127,7 +127,7 @@ func (w *watches) receive(stream proto.Node_WatchClient) error {
 		if err != nil {
 			return control.PlainError(err)
 		}
-		var reply wire.Reply
+		var reply request.Reply
 		if _, err := reply.Decode(response.GetReply()); err != nil {
 			return err
 		}

@@ -5,7 +5,7 @@ import (
 	"errors"
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/proto/peer"
 )
@@ -29,7 +29,7 @@ type answering struct {
 func (n *Replicator) HandleClaim(ctx context.Context, req *peer.ClaimRequest) (*peer.ClaimResponse, error) {
 	m := n.Map()
 	if m == nil {
-		return nil, wire.ErrMoved
+		return nil, request.ErrMoved
 	}
 	used, free := n.store.Room()
 	a := &answering{sequence: req.GetSequence(), free: free, reserve: (used + free) / 32}
@@ -139,7 +139,7 @@ var errLessonOver = errors.New("the lesson is over")
 // HandleFinishBackfill runs a primary's request of that name. The node must be flushed before its copies count as replicas.
 func (n *Replicator) HandleFinishBackfill(req *peer.FinishBackfillRequest) (*peer.FinishBackfillResponse, error) {
 	if n.Map() == nil {
-		return nil, wire.ErrMoved
+		return nil, request.ErrMoved
 	}
 	var notes []store.Note
 	n.results.merge(req.GetResults(), n.resultNotes(&notes))

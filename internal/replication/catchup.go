@@ -8,6 +8,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/kvstore"
@@ -214,7 +215,7 @@ func (c *course) copyRound(ctx context.Context, keys []ticketed) (crowdedOut []t
 		}
 	}
 	var bytes int64
-	for i, u := range c.sendCurrent(ctx, keys, wire.RoundBackfill) {
+	for i, u := range c.sendCurrent(ctx, keys, request.RoundBackfill) {
 		switch {
 		case c.retries < copyRetries && errors.Is(u.err, kvstore.ErrFull):
 			crowdedOut = append(crowdedOut, keys[i])

@@ -4,7 +4,7 @@ import (
 	"context"
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto/peer"
@@ -22,7 +22,7 @@ const (
 func (n *Replicator) HandleCompare(ctx context.Context, req *peer.CompareRequest) (*peer.CompareResponse, error) {
 	m := n.Map()
 	if m == nil {
-		return nil, wire.ErrMoved
+		return nil, request.ErrMoved
 	}
 	spans, perDigest := req.GetSpans(), 1
 	if len(spans) == 0 {

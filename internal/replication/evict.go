@@ -8,7 +8,6 @@ import (
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -107,7 +106,7 @@ func (n *Replicator) evictAnywhere(w store.Wait, m *clustermap.Map, d demand) (u
 			if freed, err := n.evict(w, d); freed > 0 || err != nil {
 				return freed, err
 			}
-		} else if n.ask(w.Context, id, wire.Request{Op: wire.OpEvict, Key: d.prefix, Handle: uint64(d.sharer), Size: d.bytes}, m.Lease/2) == nil {
+		} else if n.ask(w.Context, id, &request.Evict{Prefix: d.prefix, SharedWith: uint64(d.sharer), Bytes: d.bytes}, m.Lease/2) == nil {
 			// The room under a quota shows only once both have reported.
 			for i := 0; d.quota && i < 2; i++ {
 				n.env.Sleep(w.Context, 5*reportPause)
@@ -132,15 +131,15 @@ func (n *Replicator) owners() []clustermap.NodeID {
 	return owners
 }
 
-// HandleEvict runs another node's [wire.OpEvict].
-func (n *Replicator) HandleEvict(w store.Wait, r *wire.Request) error {
+// HandleEvict runs another node's [request.Evict].
+func (n *Replicator) HandleEvict(w store.Wait, r *request.Evict) error {
 	if n.Map() == nil {
-		return wire.ErrMoved
+		return request.ErrMoved
 	}
-	freed, err := n.evict(w, demand{bytes: r.Size, quota: r.Handle == 0, prefix: r.Key, sharer: clustermap.NodeID(r.Handle)})
+	freed, err := n.evict(w, demand{bytes: r.Bytes, quota: r.SharedWith == 0, prefix: r.Prefix, sharer: clustermap.NodeID(r.SharedWith)})
 	if freed == 0 && err == nil {
 		return kvstore.ErrFull
-	} else if r.Handle == 0 {
+	} else if r.SharedWith == 0 {
 		n.env.RenewLeaseSoon()
 	}
 	return err
@@ -159,6 +158,7 @@ func (n *Replicator) evict(w store.Wait, d demand) (freed uint64, err error) {
 		}
 		return uint64(payload) + recordOverhead
 	}
+	backoff := n.env.NewBackoff(time.Millisecond, 4*time.Millisecond)
 	for failures := 0; freed < d.bytes && failures < maxEvictions; {
 		var writes []*Write
 		// A victim that comes up twice shows that there are few others.
@@ -170,7 +170,7 @@ func (n *Replicator) evict(w store.Wait, d demand) (freed uint64, err error) {
 			fresh = len(victims) > 0
 			for _, v := range victims {
 				if fresh = fresh && !slices.ContainsFunc(writes, func(w *Write) bool { return w.Key == v.Key }); fresh && chosen < d.bytes {
-					writes = append(writes, &Write{Key: v.Key, Options: request.NewWriteOptions(kvstore.IfGeneration(v.Generation)), cause: byEviction})
+					writes = append(writes, newDelete(v.Key, byEviction, kvstore.IfGeneration(v.Generation)))
 					chosen += gain(v.Payload)
 				}
 			}
@@ -180,7 +180,7 @@ func (n *Replicator) evict(w store.Wait, d demand) (freed uint64, err error) {
 		}
 		before := freed
 		for _, done := range n.remove(w, writes, failures > 0 && !w.Strict) {
-			freed += gain(done.change.Old.Payload)
+			freed += gain(done.Old.Payload)
 		}
 		switch {
 		case !w.Allowed() && freed == 0:
@@ -189,7 +189,7 @@ func (n *Replicator) evict(w store.Wait, d demand) (freed uint64, err error) {
 			return freed, nil
 		case freed == before:
 			failures++
-			n.env.Sleep(w.Context, time.Millisecond<<(failures/2))
+			n.env.Sleep(w.Context, backoff.NextBackOff())
 		}
 	}
 	return freed, nil

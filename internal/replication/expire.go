@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -39,7 +38,7 @@ func (n *Replicator) lapsed(key string, info *kvstore.Info) bool {
 
 // expireNow is for a read, which may be repeated whatever became of the delete.
 func (n *Replicator) expireNow(w store.Wait, key string) error {
-	write := &Write{Key: key, cause: byExpiry}
+	write := newDelete(key, byExpiry)
 	if !n.TryWriteLocally(write) {
 		if !w.Allowed() {
 			return store.ErrWouldWait
@@ -50,7 +49,7 @@ func (n *Replicator) expireNow(w store.Wait, key string) error {
 	case errors.Is(write.Err, kvstore.ErrConflict):
 		return nil
 	case errors.Is(write.Err, kvstore.ErrOutcomeUnknown):
-		return wire.ErrMoved
+		return request.ErrMoved
 	default:
 		return write.Err
 	}
@@ -78,11 +77,11 @@ func (n *Replicator) expireSome(w store.Wait) (freed uint64, more bool) {
 	var writes []*Write
 	for _, key := range slices.Compact(keys) {
 		if n.enter(key).epoch != 0 {
-			writes = append(writes, &Write{Key: key, cause: byExpiry})
+			writes = append(writes, newDelete(key, byExpiry))
 		}
 	}
 	for _, done := range n.remove(w, writes, false) {
-		freed += uint64(done.change.Old.Payload) + recordOverhead
+		freed += uint64(done.Old.Payload) + recordOverhead
 	}
 	return freed, more
 }

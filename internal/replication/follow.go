@@ -4,33 +4,30 @@ import (
 	"errors"
 
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/store"
-	"github.com/remotedram/remotedram/internal/store/memtable"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
 // HandleReplicate runs a primary's update. Its value is in room, which is the store's if Follow succeeds, or else
 // in the request. [Replicator.PrepareAck] comes before the primary hears of success.
-func (n *Replicator) HandleReplicate(w store.Wait, r *wire.Request, room *memtable.Reservation) (err error) {
+func (n *Replicator) HandleReplicate(w store.Wait, r *request.Replicate, room *store.Reservation) (err error) {
 	m := n.Map()
 	if m == nil {
-		return wire.ErrMoved
+		return request.ErrMoved
 	}
-	c := store.Change{Key: r.Key, Info: kvstore.Info{
-		Size: int64(r.Size), Generation: r.Write.Generation, Expires: request.TimeOf(r.Expires), Pinned: r.Write.Pinned,
-	}}
+	c := store.Change{Mutation: r.Mutation}
 	if room != nil {
-		c.Reservation = *room
-	} else if c.Info.Generation != (kvstore.Generation{}) && r.Round != wire.RoundProbe {
+		c.SetValue(*room, r.Info.Size)
+	} else if !r.IsDelete() && r.Round != request.RoundProbe {
 		// This may evict, so it comes before the lock.
-		if c.Reservation, err = n.store.Reserve(w, r.Key, uint64(len(r.Data)), r.Write.Meta); err != nil {
+		c.Reservation, err = n.store.Reserve(w, r.Key, uint64(len(r.Value)), r.Info.Meta)
+		if err != nil {
 			return err
 		}
-		c.Info.Size = int64(copy(c.Reservation.Value, r.Data))
+		c.SetValue(c.Reservation, int64(copy(c.Reservation.Value, r.Value)))
 		defer func() {
 			if err != nil {
-				n.store.Engine().Abort(&c.Reservation)
+				c.Reservation.Abort()
 			}
 		}()
 	}
@@ -46,35 +43,32 @@ func (n *Replicator) HandleReplicate(w store.Wait, r *wire.Request, room *memtab
 	}
 }
 
-func (n *Replicator) follow(w store.Wait, number int, r *wire.Request, c *store.Change) (err error) {
+func (n *Replicator) follow(w store.Wait, number int, r *request.Replicate, c *store.Change) (err error) {
 	s := &n.shares[number]
 	if !s.lock.TryLock() {
-		return wire.ErrMoved
+		return request.ErrMoved
 	}
 	defer s.lock.Unlock()
 	round := position{r.Epoch, r.Sequence}
 	isNew := round != s.fence
 	accepted := n.obey(number, round) && s.copy.Holding
 	if !accepted {
-		return wire.ErrMoved
+		return request.ErrMoved
 	}
 	// A write or a copy follows only a round that is complete.
-	if isNew && (r.Round == wire.RoundWrite || r.Round == wire.RoundBackfill) {
+	if isNew && (r.Round == request.RoundWrite || r.Round == request.RoundBackfill) {
 		s.unsettled = s.unsettled[:0]
 	}
 	if c.Old, err = n.store.Stat(w, r.Key); err != nil {
 		n.noteDamage(number, err)
 		return err
 	}
-	var repair wire.Repair
-	if r.Repair != nil {
-		repair = *r.Repair
-	}
+	repair := &r.Repair
 	mark, marked := s.lostKey(r.Key)
 	readable := c.Old.Exists() && (!marked || mark.generation != c.Old.Generation)
 	// A follower may well have the write that the primary has lost. The primary will then fetch it.
 	hasLostWrite := repair.IsLost && readable && c.Old.Generation == repair.Lost
-	probes := r.Round == wire.RoundProbe
+	probes := r.Round == request.RoundProbe
 	if probes && !hasLostWrite && (c.Old.Exists() && !readable || c.Old.Generation != c.Info.Generation) {
 		return kvstore.ErrConflict
 	}
@@ -92,49 +86,43 @@ func (n *Replicator) follow(w store.Wait, number int, r *wire.Request, c *store.
 		n.setLost(number, r.Key, lostKey{generation: repair.Lost})
 		n.env.RecoverKeysSoon()
 	}
-	if r.Round != wire.RoundBackfill {
-		n.noteRound(number, r, repair, &c.Notes)
+	if r.Round != request.RoundBackfill {
+		n.noteRound(number, r, &c.Notes)
 	}
 	if changes {
 		n.noteExpiry(&c.Info)
 		n.store.Apply(c)
 	} else {
 		n.note(c.Notes)
-		n.abortUnused(c)
+		c.Reservation.Abort()
 	}
 	if !lacks {
 		n.clearLost(number, r.Key)
 	}
 	// No intent stands for a mark that is set or removed. A learner is flushed before it counts.
-	if (lacks || marked || s.copy.Synced) && r.Round != wire.RoundBackfill {
+	if (lacks || marked || s.copy.Synced) && r.Round != request.RoundBackfill {
 		n.beforeFollows.require()
 	}
 	return nil
 }
 
 // noteRound records a follower's part in a round of writes or repairs. It needs the share's lock.
-func (n *Replicator) noteRound(number int, r *wire.Request, repair wire.Repair, notes *[]store.Note) {
+func (n *Replicator) noteRound(number int, r *request.Replicate, notes *[]store.Note) {
+	repair := &r.Repair
 	s := &n.shares[number]
 	n.setSynced(number, n.Map().Replicas == 1 && !s.copy.CatchingUp, &n.beforeFollows)
 	s.advance(position{r.Epoch, r.Sequence})
-	s.remember(r.Key, r.Attempt.WriteID)
-	generation := r.Write.Generation
+	s.remember(r.Key, r.WriteID)
+	generation := r.Info.Generation
 	if repair.IsLost {
 		generation = repair.Lost
 	}
 	if repair.Undo.Lane != 0 {
 		n.results.undo(repair.Undo, n.resultNotes(notes))
 	}
-	n.results.record(r.Attempt.WriteID, number, generation, n.resultNotes(notes))
+	n.results.record(r.WriteID, number, generation, n.resultNotes(notes))
 	if n.notesWrites() {
 		*notes = n.copyNotes(number, *notes)
-	}
-}
-
-// abortUnused frees the room of an update that has succeeded without a change.
-func (n *Replicator) abortUnused(c *store.Change) {
-	if c.Reservation.ValueAddr != 0 {
-		n.store.Engine().Abort(&c.Reservation)
 	}
 }
 

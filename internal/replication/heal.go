@@ -8,7 +8,6 @@ import (
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto/peer"
@@ -98,7 +97,7 @@ func (n *Replicator) seek(ctx context.Context, m *clustermap.Map, batch []*wante
 // restoreLocally settles a write that needs no other node: a delete, or a value that can be read after all.
 func (n *Replicator) restoreLocally(ctx context.Context, w *wanted) error {
 	if w.generation == (kvstore.Generation{}) {
-		_, err := n.restore(ctx, w, &store.Change{Key: w.key})
+		_, err := n.restore(ctx, w, &store.Change{Mutation: request.Mutation{Key: w.key}})
 		return err
 	}
 	stored, err := n.check(ctx, w)
@@ -120,7 +119,7 @@ func (n *Replicator) check(ctx context.Context, w *wanted) (kvstore.Generation, 
 		return kvstore.Generation{}, nil
 	}
 	pinned, err := n.store.Pin(store.NewWait(ctx), w.key, store.ReadSpec{Limit: math.MaxInt64, Internal: true})
-	n.store.Engine().Unpin(pinned)
+	pinned.Unpin()
 	return current.Generation, err
 }
 
@@ -139,12 +138,13 @@ func (n *Replicator) restoreFrom(ctx context.Context, from clustermap.NodeID, w 
 	if err != nil {
 		return err
 	}
-	c := &store.Change{Key: w.key, Info: kvstore.Info{
-		Size: int64(first.GetSize()), Generation: w.generation, Expires: request.TimeOf(first.GetExpiresMillis()), Pinned: first.GetPinned(),
-	}}
-	if c.Reservation, err = n.store.Reserve(store.NewWait(ctx), w.key, first.GetSize(), first.GetMeta()); err != nil {
+	reservation, err := n.store.Reserve(store.NewWait(ctx), w.key, first.GetSize(), first.GetMeta())
+	if err != nil {
 		return err
 	}
+	info := kvstore.Info{Generation: w.generation, Expires: request.TimeOf(first.GetExpiresMillis()), Pinned: first.GetPinned()}
+	c := &store.Change{Mutation: request.Mutation{Key: w.key, Info: info}}
+	c.SetValue(reservation, int64(first.GetSize()))
 	for filled := copy(c.Reservation.Value, first.GetData()); filled < int(c.Info.Size) && err == nil; {
 		var part *peer.FetchResponse
 		part, err = fetch(uint64(filled))
@@ -158,7 +158,7 @@ func (n *Replicator) restoreFrom(ctx context.Context, from clustermap.NodeID, w 
 		stored, err = n.restore(ctx, w, c)
 	}
 	if !stored {
-		n.store.Engine().Abort(&c.Reservation)
+		c.Reservation.Abort()
 	}
 	return err
 }
@@ -220,7 +220,7 @@ func (n *Replicator) concede(ctx context.Context, m *clustermap.Map, w *wanted) 
 	}
 	var c *store.Change
 	if w.damaged || cache {
-		c = &store.Change{Key: w.key}
+		c = &store.Change{Mutation: request.Mutation{Key: w.key}}
 	}
 	if n.unmark(ctx, w, c) != nil {
 		return false
@@ -241,7 +241,7 @@ func (n *Replicator) concede(ctx context.Context, m *clustermap.Map, w *wanted) 
 func (n *Replicator) HandleFetch(ctx context.Context, req *peer.FetchRequest) (*peer.FetchResponse, error) {
 	m := n.Map()
 	if m == nil {
-		return nil, wire.ErrMoved
+		return nil, request.ErrMoved
 	}
 	response := new(peer.FetchResponse)
 	for _, version := range req.GetWanted() {
@@ -271,7 +271,7 @@ func (n *Replicator) readPart(ctx context.Context, version *peer.KeyGeneration, 
 	if err != nil {
 		return nil, err
 	}
-	defer n.store.Engine().Unpin(pinned)
+	defer pinned.Unpin()
 	start, length, err := read.Select(pinned.Info.Size, pinned.Info.Generation)
 	if err != nil {
 		return nil, err

@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -152,7 +152,7 @@ func (n *Replicator) examineDamage(w store.Wait, number int, key string, want st
 		return err
 	}
 	pinned, err := n.store.Pin(w, key, want)
-	n.store.Engine().Unpin(pinned)
+	pinned.Unpin()
 	if !errors.Is(err, kvstore.ErrDataLost) {
 		return nil
 	}
@@ -163,7 +163,7 @@ func (n *Replicator) examineDamage(w store.Wait, number int, key string, want st
 	return nil
 }
 
-const errSeeking = wire.RetryError("the node has lost the key's latest value, and is asking the others for it")
+const errSeeking = request.RetryError("the node has lost the key's latest value, and is asking the others for it")
 
 // lostError is what a client gets for a marked key.
 func (n *Replicator) lostError(key string, mark lostKey) error {

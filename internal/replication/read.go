@@ -9,10 +9,8 @@ import (
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/protocol/zarrkey"
 	"github.com/remotedram/remotedram/internal/store"
-	"github.com/remotedram/remotedram/internal/store/memtable"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -53,39 +51,39 @@ func (n *Replicator) enter(key string) ticket {
 	return ticket{number, n.servedEpoch(m, number)}
 }
 
-// confirm returns [wire.ErrMoved] unless what was read since the ticket was current.
+// confirm returns [request.ErrMoved] unless what was read since the ticket was current.
 func (n *Replicator) confirm(t ticket) error {
 	if t.epoch != 0 && n.LeaseLeft() > 0 && n.servedEpoch(n.Map(), t.number) == t.epoch {
 		return nil
 	}
 	n.env.RenewLeaseSoon() // the client may know of a newer map
-	return wire.ErrMoved
+	return request.ErrMoved
 }
 
 // maxLapses bounds how often one read finds that its key has just expired, or gone.
 const maxLapses = 100
 
 // Pin is [store.Store.Pin], for the primary. A key that has expired is deleted first, on all replicas, so that no later clock brings it back.
-func (n *Replicator) Pin(w store.Wait, key string, want store.ReadSpec) (memtable.Pinned, error) {
+func (n *Replicator) Pin(w store.Wait, key string, want store.ReadSpec) (store.Pinned, error) {
 	for range maxLapses {
 		t := n.enter(key)
 		if t.epoch == 0 {
-			return memtable.Pinned{}, n.confirm(t)
+			return store.Pinned{}, n.confirm(t)
 		} else if err := n.checkLasting(key, want.Read.RequireNonEvictable); err != nil {
-			return memtable.Pinned{}, err
+			return store.Pinned{}, err
 		}
 		mark, lost := n.shares[t.number].lostKey(key)
 		if lost && !mark.damaged {
-			return memtable.Pinned{}, cmp.Or(n.confirm(t), n.lostError(key, mark))
+			return store.Pinned{}, cmp.Or(n.confirm(t), n.lostError(key, mark))
 		}
 		// The description of a damaged value, and its sound parts, can still be read.
 		pinned, err := n.store.Pin(w, key, want)
 		if lost && errors.Is(err, kvstore.ErrDataLost) {
-			return memtable.Pinned{}, cmp.Or(n.confirm(t), n.lostError(key, mark))
+			return store.Pinned{}, cmp.Or(n.confirm(t), n.lostError(key, mark))
 		}
 		if errors.Is(err, kvstore.ErrDataLost) {
 			if err := n.examineDamage(w, t.number, key, want); err != nil {
-				return memtable.Pinned{}, cmp.Or(n.confirm(t), err)
+				return store.Pinned{}, cmp.Or(n.confirm(t), err)
 			}
 			continue
 		}
@@ -99,14 +97,14 @@ func (n *Replicator) Pin(w store.Wait, key string, want store.ReadSpec) (memtabl
 		if err = cmp.Or(n.confirm(t), err); err == nil && !lapsed && held {
 			return pinned, nil
 		}
-		if n.store.Engine().Unpin(pinned); err == nil && lapsed {
+		if pinned.Unpin(); err == nil && lapsed {
 			err = n.expireNow(w, key)
 		}
 		if err != nil {
-			return memtable.Pinned{}, err
+			return store.Pinned{}, err
 		}
 	}
-	return memtable.Pinned{}, wire.ErrMoved
+	return store.Pinned{}, request.ErrMoved
 }
 
 func (n *Replicator) checkLasting(key string, lasting bool) error {
@@ -131,9 +129,9 @@ func (n *Replicator) checkLastingMetadata(key string, info *kvstore.Info) error 
 }
 
 // Reserve makes room for a write, if the node is the primary and the condition holds so far.
-func (n *Replicator) Reserve(w store.Wait, key string, size uint64, terms request.WriteOptions) (memtable.Reservation, error) {
+func (n *Replicator) Reserve(w store.Wait, key string, size uint64, terms request.WriteOptions) (store.Reservation, error) {
 	if err := n.precheck(key, &terms); err != nil {
-		return memtable.Reservation{}, err
+		return store.Reservation{}, err
 	}
 	return n.store.Reserve(w, key, size, terms.Meta)
 }
@@ -157,7 +155,7 @@ func (n *Replicator) precheck(key string, terms *request.WriteOptions) error {
 func (n *Replicator) List(w store.Wait, q kvstore.Query, take func(kvstore.Entry) bool) (next string, served clustermap.Set, err error) {
 	m := n.Map()
 	if m == nil {
-		return "", nil, wire.ErrMoved
+		return "", nil, request.ErrMoved
 	}
 	served = clustermap.NewSet(len(m.Partitions))
 	for number := range m.Partitions {
@@ -175,7 +173,7 @@ func (n *Replicator) List(w store.Wait, q kvstore.Query, take func(kvstore.Entry
 	leased, now := n.LeaseLeft() > 0, n.Map()
 	for number := range m.Partitions {
 		if served.Has(number) && (!leased || n.servedEpoch(now, number) != m.Partitions[number].Epoch) {
-			return "", nil, wire.ErrMoved
+			return "", nil, request.ErrMoved
 		}
 	}
 	return next, served, nil
@@ -258,7 +256,7 @@ func (n *Replicator) Prefetch(keys []string) (sum uint64) {
 	if m == nil {
 		return 0
 	}
-	numbers := make([]int, 0, memtable.PrefetchKeys)
+	numbers := make([]int, 0, store.PrefetchKeys)
 	for _, key := range keys {
 		numbers = append(numbers, m.PartitionOf(key))
 	}

@@ -6,7 +6,6 @@ import (
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -47,7 +46,7 @@ func (n *Replicator) repair(ctx context.Context, keys []ticketed) (failed []tick
 	if len(keys) == 0 {
 		return nil
 	}
-	updates := n.sendCurrent(ctx, keys, wire.RoundRepair)
+	updates := n.sendCurrent(ctx, keys, request.RoundRepair)
 	advanced := map[int]bool{}
 	var changed bool
 	for i, u := range updates {
@@ -70,11 +69,11 @@ func (n *Replicator) repair(ctx context.Context, keys []ticketed) (failed []tick
 }
 
 // sendCurrent replicates the node's own state of keys, and returns an update for each.
-func (n *Replicator) sendCurrent(ctx context.Context, keys []ticketed, round wire.Round) (updates []*update) {
+func (n *Replicator) sendCurrent(ctx context.Context, keys []ticketed, round request.Round) (updates []*update) {
 	for _, k := range keys {
 		current, err := n.store.Stat(store.NewWait(ctx), k.key)
 		n.noteDamage(k.number, err)
-		u := newUpdate(k.ticket, round, k.key, &current.Info)
+		u := newUpdate(k.ticket, round, request.Mutation{Key: k.key, Info: current.Info})
 		u.over, u.err = err != nil, err
 		if mark, lost := n.shares[k.number].lostKey(k.key); lost {
 			u.setLost(mark.generation)
@@ -85,7 +84,7 @@ func (n *Replicator) sendCurrent(ctx context.Context, keys []ticketed, round wir
 	n.replicate(ctx, updates)
 	for _, u := range updates {
 		if u.pinned != nil {
-			n.store.Engine().Unpin(*u.pinned)
+			u.pinned.Unpin()
 		}
 	}
 	return updates
@@ -93,9 +92,9 @@ func (n *Replicator) sendCurrent(ctx context.Context, keys []ticketed, round wir
 
 // setLost has an update say that its key's latest write is lost. It keeps an older value, but not the lost one, which is damaged.
 func (u *update) setLost(generation kvstore.Generation) {
-	u.repair.IsLost, u.repair.Lost = true, generation
-	if u.request.Write.Generation == generation {
-		u.request.Write, u.request.Expires = request.WriteOptions{}, 0
+	u.request.Repair.IsLost, u.request.Repair.Lost = true, generation
+	if u.request.Info.Generation == generation {
+		u.request.Info = kvstore.Info{}
 	}
 }
 
@@ -103,9 +102,9 @@ func (u *update) setLost(generation kvstore.Generation) {
 // node's own latest write of the key, and lose those of writes that it has not applied.
 func (n *Replicator) addResults(u *update, k ticketed) {
 	if n.results.has(k.write) {
-		u.request.Attempt.WriteID = k.write
+		u.request.WriteID = k.write
 	} else {
-		u.repair.Undo = k.write
+		u.request.Repair.Undo = k.write
 	}
 	for id, write := range k.theirs {
 		if write.Lane == 0 || n.results.has(write) {
@@ -120,7 +119,7 @@ func (n *Replicator) addResults(u *update, k ticketed) {
 
 // followers returns the nodes that an update must reach.
 func (n *Replicator) followers(p *clustermap.Partition, u *update) (ids []clustermap.NodeID) {
-	if u.request.Round != wire.RoundBackfill {
+	if u.request.Round != request.RoundBackfill {
 		ids = p.Replicas[1:len(p.Replicas):len(p.Replicas)]
 	}
 	if n.shares[u.number].lessonFor(p) != nil {

@@ -25,8 +25,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/base/retry"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/proto/peer"
 )
@@ -39,6 +40,8 @@ type Env interface {
 	Clock() time.Time
 	// Sleep may end early, as when there is a new map.
 	Sleep(ctx context.Context, d time.Duration)
+	// NewBackoff returns the pauses of a retry loop. Their jitter is random, so a simulation supplies its own.
+	NewBackoff(first, limit time.Duration) retry.Backoff
 	NewLock() Lock
 	// RenewLeaseSoon asks for a report to be sent soon.
 	RenewLeaseSoon()
@@ -63,7 +66,7 @@ type Lock interface {
 // Batch is requests for one node, most of them updates to run [Replicator.HandleReplicate] on.
 type Batch struct {
 	To       clustermap.NodeID
-	Requests []wire.Request
+	Requests []request.Request
 	// Results has an error for each update: [ErrNoAnswer], or the follower's.
 	Results []error
 }
@@ -78,10 +81,11 @@ type Replicator struct {
 	durability store.Durability
 
 	// shares is set before the first map is: in [New] if the past has a map, or else under mu.
-	shares   []share
-	current  atomic.Pointer[clustermap.Map]
-	leaseEnd atomic.Int64
-	sequence atomic.Uint64
+	shares      []share
+	current     atomic.Pointer[clustermap.Map]
+	leaseEnd    atomic.Int64
+	sequence    atomic.Uint64
+	generations request.Generations
 	// marked is set while a report may have marks or copies, so that an idle node need not look for any.
 	marked atomic.Bool
 	// leaving is what the latest report said.
@@ -150,6 +154,7 @@ func New(id clustermap.NodeID, store Store, past store.Recovered, env Env) *Repl
 		id: id, store: store, past: past, env: env, durability: store.Durability(),
 		accused: complaints{}, stalled: complaints{}, untaught: map[clustermap.NodeID]time.Duration{},
 	}
+	n.generations.Incarnation = uint64(id)
 	n.recallResults()
 	if past.Map != nil {
 		n.makeShares(past.Map)

@@ -10,9 +10,7 @@ import (
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/store"
-	"github.com/remotedram/remotedram/internal/store/memtable"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -22,14 +20,13 @@ var ErrNoAnswer = errors.New("no answer")
 // update is one key's state on its way to the followers.
 type update struct {
 	ticket
-	request wire.Request
-	// repair goes with the request, but for its Undo to the followers that undo has another for.
-	repair wire.Repair
-	undo   map[clustermap.NodeID]request.WriteID
+	request request.Replicate
+	// undo has the write that a follower must undo, where that is not the one in the request.
+	undo map[clustermap.NodeID]request.WriteID
 	// reached have it. lacking are known to need the value of a repair.
 	reached, lacking []clustermap.NodeID
 	// pinned has the value of a repair or a copy, once that is needed.
-	pinned *memtable.Pinned
+	pinned *store.Pinned
 	// failingSince is for [Replicator.noteFailure], and behindSince is when a follower's disk first held it up.
 	failingSince, behindSince time.Duration
 	// refuser had no room.
@@ -38,12 +35,12 @@ type update struct {
 	err     error
 }
 
-// newUpdate returns a delete, if the generation is zero.
-func newUpdate(t ticket, round wire.Round, key string, info *kvstore.Info) *update {
-	return &update{ticket: t, request: wire.Request{
-		Op: wire.OpFollow, Key: key, Round: round, Epoch: t.epoch,
-		Write: request.WriteOptions{Generation: info.Generation, Pinned: info.Pinned}, Expires: request.Millis(info.Expires),
-	}}
+// newUpdate returns the update that sends a mutation. A delete goes without any value that it may have been given.
+func newUpdate(t ticket, round request.Round, m request.Mutation) *update {
+	if m.IsDelete() {
+		m = request.Mutation{Key: m.Key}
+	}
+	return &update{ticket: t, request: request.Replicate{Mutation: m, Round: round, Epoch: t.epoch}}
 }
 
 // replicate sends updates, as one round, until each has reached every follower that
@@ -54,7 +51,7 @@ func (n *Replicator) replicate(ctx context.Context, updates []*update) {
 		u.request.Sequence = sequence
 	}
 	// Each try ends with a failure that leads to a new map, or to the end of the lease.
-	for pause := time.Duration(0); ; {
+	for backoff := n.env.NewBackoff(time.Millisecond, n.Map().Lease/16); ; {
 		m := n.Map()
 		// With no lease for so long there is no quorum, and no new map to wait for.
 		batches, senders := n.pack(ctx, m, updates, ctx.Err() != nil || n.LeaseLeft() < -2*m.Lease)
@@ -70,8 +67,7 @@ func (n *Replicator) replicate(ctx context.Context, updates []*update) {
 			}
 		}
 		if failed && n.Map() == m {
-			pause = min(max(2*pause, time.Millisecond), m.Lease/16)
-			n.env.Sleep(ctx, pause)
+			n.env.Sleep(ctx, backoff.NextBackOff())
 		}
 	}
 }
@@ -111,35 +107,32 @@ func (n *Replicator) pack(ctx context.Context, m *clustermap.Map, updates []*upd
 }
 
 // requestFor returns what a follower is sent.
-func (n *Replicator) requestFor(ctx context.Context, u *update, to clustermap.NodeID) (wire.Request, error) {
-	hasValue := u.request.Round != wire.RoundWrite && u.request.Write.Generation != kvstore.Generation{}
+func (n *Replicator) requestFor(ctx context.Context, u *update, to clustermap.NodeID) (*request.Replicate, error) {
+	hasValue := u.request.Round != request.RoundWrite && !u.request.IsDelete()
 	// A repair first asks, since most followers have the value and may have no room for it twice.
-	probes := u.request.Round == wire.RoundRepair && !slices.Contains(u.lacking, to)
+	probes := u.request.Round == request.RoundRepair && !slices.Contains(u.lacking, to)
 	if hasValue && !probes && u.pinned == nil {
 		if err := n.pinValue(ctx, u); err != nil {
-			return wire.Request{}, err
+			return nil, err
 		}
 	}
-	req, repair := u.request, u.repair
+	req := u.request
 	if write, found := u.undo[to]; found {
-		repair.Undo = write
-	}
-	if repair != (wire.Repair{}) {
-		req.Repair = new(repair)
+		req.Repair.Undo = write
 	}
 	if probes {
-		req.Round = wire.RoundProbe
+		req.Round = request.RoundProbe
 	} else if u.pinned != nil {
-		req.Write.Meta, req.Data = u.pinned.Info.Meta, u.pinned.Value
+		req.Info.Meta, req.Value = u.pinned.Info.Meta, u.pinned.Value
 	}
-	return req, nil
+	return &req, nil
 }
 
 // pinValue gets the value of a repair or a copy. If that is damaged, the update says so instead.
 func (n *Replicator) pinValue(ctx context.Context, u *update) error {
 	// Writes that wait for a copy's locks may hold the memory that it needs.
 	wait := store.NewWait(ctx)
-	wait.HasMemory = u.request.Round == wire.RoundBackfill
+	wait.HasMemory = u.request.Round == request.RoundBackfill
 	pinned, err := n.store.Pin(wait, u.request.Key, store.ReadSpec{Limit: math.MaxInt64, Internal: true})
 	if err == nil {
 		u.pinned = &pinned
@@ -148,11 +141,11 @@ func (n *Replicator) pinValue(ctx context.Context, u *update) error {
 	if !errors.Is(err, kvstore.ErrDataLost) {
 		return err
 	}
-	if !u.repair.IsLost {
-		n.markDamaged(u.number, u.request.Key, u.request.Write.Generation)
-		u.setLost(u.request.Write.Generation)
+	if !u.request.Repair.IsLost {
+		n.markDamaged(u.number, u.request.Key, u.request.Info.Generation)
+		u.setLost(u.request.Info.Generation)
 	}
-	u.request.Write, u.request.Expires = request.WriteOptions{}, 0
+	u.request.Info = kvstore.Info{}
 	return nil
 }
 
@@ -160,7 +153,7 @@ func (n *Replicator) pinValue(ctx context.Context, u *update) error {
 func (n *Replicator) judge(u *update, from clustermap.NodeID, result error, began time.Duration) bool {
 	s := &n.shares[u.number]
 	noRoom := errors.Is(result, kvstore.ErrFull) || errors.Is(result, kvstore.ErrTooLarge)
-	if u.behindSince == 0 && errors.Is(result, wire.ErrDiskBehind) {
+	if u.behindSince == 0 && errors.Is(result, request.ErrDiskBehind) {
 		u.behindSince = began
 	}
 	switch l := s.lesson.Load(); {
@@ -168,14 +161,14 @@ func (n *Replicator) judge(u *update, from clustermap.NodeID, result error, bega
 		u.reached = append(u.reached, from)
 	case errors.Is(result, kvstore.ErrConflict) && !slices.Contains(u.lacking, from):
 		u.lacking = append(u.lacking, from)
-	case errors.Is(result, wire.ErrDiskBehind) && began-u.behindSince < store.MaxWait:
+	case errors.Is(result, request.ErrDiskBehind) && began-u.behindSince < store.MaxWait:
 		return false
-	case noRoom && u.request.Round == wire.RoundBackfill:
+	case noRoom && u.request.Round == request.RoundBackfill:
 		u.over, u.err = true, result
 	case l != nil && l.learner == from && l.epoch == u.epoch && !l.taught:
 		// Nobody counts on this learner yet, so no write waits for it. It starts over later.
 		s.lesson.Store(nil)
-	case noRoom && u.request.Round == wire.RoundWrite:
+	case noRoom && u.request.Round == request.RoundWrite:
 		u.over, u.refuser, u.err = true, from, fmt.Errorf("a backup refused it: %w", result)
 	default:
 		if u.failingSince == 0 {

@@ -4,7 +4,6 @@ import (
 	"fmt"
 
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -36,7 +35,7 @@ func (n *Replicator) Resolve(w store.Wait, key string, stamp request.Attempt) (k
 	switch {
 	case t.epoch > stamp.MapVersion:
 		// The client must know if this epoch has lost writes.
-		return kvstore.Generation{}, wire.ErrMoved
+		return kvstore.Generation{}, request.ErrMoved
 	case verdict == superseded:
 		return kvstore.Generation{}, errSuperseded
 	case verdict == forgotten:

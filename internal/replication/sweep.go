@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -96,7 +97,7 @@ func (n *Replicator) discard(ctx context.Context, number int, key string) error 
 	if s.copy.Holding {
 		return nil
 	}
-	return n.applyLocally(store.NewWait(ctx), &store.Change{Key: key})
+	return n.applyLocally(store.NewWait(ctx), &store.Change{Mutation: request.Mutation{Key: key}})
 }
 
 // applyLocally makes a change that no other node takes part in. It needs the share's lock.

@@ -9,7 +9,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
@@ -203,7 +203,7 @@ func (n *Replicator) flushOn(ctx context.Context, learner *clustermap.Member) bo
 		m := n.Map()
 		if !slices.ContainsFunc(m.Partitions, func(p clustermap.Partition) bool { return p.Learner == learner.ID }) {
 			break
-		} else if n.ask(ctx, learner.ID, wire.Request{Op: wire.OpFlush}, m.Lease<<try) == nil {
+		} else if n.ask(ctx, learner.ID, new(request.Flush), m.Lease<<try) == nil {
 			return true
 		}
 	}
@@ -211,8 +211,8 @@ func (n *Replicator) flushOn(ctx context.Context, learner *clustermap.Member) bo
 }
 
 // ask sends another node one request.
-func (n *Replicator) ask(ctx context.Context, to clustermap.NodeID, req wire.Request, patience time.Duration) error {
-	batch := &Batch{To: to, Requests: []wire.Request{req}, Results: []error{ErrNoAnswer}}
+func (n *Replicator) ask(ctx context.Context, to clustermap.NodeID, req request.Request, patience time.Duration) error {
+	batch := &Batch{To: to, Requests: []request.Request{req}, Results: []error{ErrNoAnswer}}
 	n.env.Send(ctx, []*Batch{batch}, patience)
 	return batch.Results[0]
 }

@@ -10,30 +10,24 @@ import (
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/store"
-	"github.com/remotedram/remotedram/internal/store/memtable"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// Write is a put or a delete, and its result.
+// Write is a put or a delete on the key's primary, and its result.
+//
+// The caller sets the Key and, for a put, the value, with [store.Change.SetValue]. The primary completes the mutation:
+// after success, Info.Generation is the value's, and the reservation is the store's. After an error the reservation
+// is still the caller's.
 type Write struct {
-	Key     string
+	store.Change
 	Options request.WriteOptions
 	// Attempt is zero for a write that no client will ask about.
 	Attempt request.Attempt
-	// A put's value is the first Size bytes of Room. If it succeeds, Room is the
-	// store's; otherwise it is still the caller's.
-	Put  bool
-	Room memtable.Reservation
-	Size uint64
-
-	Generation kvstore.Generation
-	Err        error
+	Err     error
 
 	cause  cause
 	number int
-	change store.Change
 	// lapsed means that it replaces a value that has expired. If its condition fails for that, it only deletes the value.
 	lapsed, failsAfter bool
 	// refuser is the backup that had no room for it.
@@ -48,6 +42,13 @@ const (
 	byEviction
 	byExpiry
 )
+
+// newDelete returns a delete that the node makes by itself.
+func newDelete(key string, why cause, conditions ...kvstore.WriteOption) *Write {
+	w := &Write{Options: request.NewWriteOptions(conditions...), cause: why}
+	w.Key = key
+	return w
+}
 
 var errInterrupted = fmt.Errorf("%w: the node lost the key's partition during the write", kvstore.ErrOutcomeUnknown)
 
@@ -69,11 +70,11 @@ func (n *Replicator) TryWriteLocally(w *Write) bool {
 	}
 	w.Err = n.prepare(store.Wait{}, t, w)
 	switch {
-	case w.Err == nil && w.hasResult() && !n.results.recordLatest(&w.Attempt, t.number, w.change.Info.Generation):
-		n.store.Cancel(&w.change)
+	case w.Err == nil && w.hasResult() && !n.results.recordLatest(&w.Attempt, t.number, w.Info.Generation):
+		n.store.Cancel(&w.Change)
 		w.Err = errSuperseded
 	case w.Err == nil:
-		n.store.Apply(&w.change)
+		n.store.Apply(&w.Change)
 		n.conclude(w)
 	case errors.Is(w.Err, store.ErrWouldWait), errors.Is(w.Err, store.ErrQuotaUnknown), errors.Is(w.Err, kvstore.ErrFull):
 		w.Err = nil
@@ -100,18 +101,21 @@ func (n *Replicator) prepare(wait store.Wait, t ticket, w *Write) error {
 	}
 	// An earlier primary may have told the client that this attempt will never be applied.
 	if w.Attempt.Lane != 0 && t.epoch > w.Attempt.MapVersion {
-		return wire.ErrMoved
+		return request.ErrMoved
 	}
 	old, err := n.store.Stat(wait, w.Key)
 	n.noteDamage(t.number, err)
-	if err := cmp.Or(n.confirm(t), err, n.checkLasting(w.Key, w.Put && w.Options.RequireNonEvictable)); err != nil {
+	if err := cmp.Or(n.confirm(t), err, n.checkLasting(w.Key, w.HasValue() && w.Options.RequireNonEvictable)); err != nil {
 		return err
 	}
 	// Only a write that does not depend on the key's value may replace one that is unknown.
 	if mark, lost := n.shares[t.number].lostKey(w.Key); lost && !mark.damaged && (w.cause != byClient || w.Options.Condition != request.ConditionNone) {
 		return n.lostError(w.Key, mark)
 	}
-	w.change, w.lapsed, w.failsAfter = store.Change{Key: w.Key, Old: old, Evicted: w.cause == byEviction}, n.lapsed(w.Key, &old.Info), false
+	// An earlier try may have left any of these. Until it has a generation, the mutation is a delete.
+	w.Info.Generation, w.Notes, w.Urgent, w.failsAfter = kvstore.Generation{}, nil, false, false
+	w.Old, w.Evicted = old, w.cause == byEviction
+	w.lapsed = n.lapsed(w.Key, &old.Info)
 	if w.lapsed && w.cause == byClient {
 		old.Generation = kvstore.Generation{}
 	}
@@ -122,19 +126,17 @@ func (n *Replicator) prepare(wait store.Wait, t ticket, w *Write) error {
 		return kvstore.ErrConflict
 	case !allowed:
 		w.failsAfter = true
-	case w.Put:
-		generation := n.store.Engine().NewGeneration(n.env.Clock())
-		w.change.Reservation, w.change.Info = w.Room, kvstore.Info{
-			Size: int64(w.Size), Generation: generation, Expires: n.expiry(w.Key, w.Options.TTL), Pinned: w.Options.Pinned,
-		}
-		n.noteExpiry(&w.change.Info)
+	case w.HasValue():
+		w.Info.Generation = n.generations.Next(n.env.Clock())
+		w.Info.Expires, w.Info.Pinned = n.expiry(w.Key, w.Options.TTL), w.Options.Pinned
+		n.noteExpiry(&w.Info)
 	}
-	return n.store.Admit(wait, &w.change, true)
+	return n.store.Admit(wait, &w.Change, true)
 }
 
 // conclude sets the result of a write whose change has been applied.
 func (n *Replicator) conclude(w *Write) {
-	if w.Generation = w.change.Info.Generation; w.failsAfter {
+	if w.failsAfter {
 		w.Err = kvstore.ErrConflict
 	}
 	if w.lapsed {
@@ -161,7 +163,7 @@ func (n *Replicator) Write(ctx context.Context, writes []*Write) {
 	m := n.Map()
 	if m == nil {
 		for _, w := range writes {
-			w.Err = wire.ErrMoved
+			w.Err = request.ErrMoved
 		}
 		return
 	}
@@ -198,14 +200,14 @@ func (n *Replicator) worthRepeating(wait store.Wait, writes []*Write, stuck int)
 		case wait.Expired():
 		case isExcess:
 			if limit := fmt.Sprint(excess.Quota, excess.Prefix); relieved[limit] {
-				excess.Bytes = min(excess.Bytes, int64(len(w.Key)+len(w.Room.Meta))+int64(w.Size))
+				excess.Bytes = min(excess.Bytes, int64(len(w.Key)+len(w.Info.Meta))+w.Info.Size)
 			} else {
 				relieved[limit] = true
 			}
 			worth = n.relieve(wait, excess)
-		case w.refuser != 0 && errors.Is(w.Err, kvstore.ErrFull) && !errors.Is(w.Err, wire.ErrDiskBehind) && !errors.Is(w.Err, wire.ErrBusy) && stuck < 4:
+		case w.refuser != 0 && errors.Is(w.Err, kvstore.ErrFull) && !errors.Is(w.Err, request.ErrDiskBehind) && !errors.Is(w.Err, request.ErrBusy) && stuck < 4:
 			// The backup could not have this node evict, since the round had the locks.
-			freed, _ := n.evict(wait, demand{bytes: n.worthARound(w.Size), sharer: w.refuser})
+			freed, _ := n.evict(wait, demand{bytes: n.worthARound(uint64(w.Info.Size)), sharer: w.refuser})
 			worth = freed > 0
 		}
 		if worth {
@@ -232,9 +234,8 @@ func (n *Replicator) round(wait store.Wait, writes []*Write) {
 		if w.Err = n.prepare(wait, t, w); w.Err != nil {
 			continue
 		}
-		u := newUpdate(t, wire.RoundWrite, w.Key, &w.change.Info)
-		u.request.Write.Meta, u.request.Data = w.change.Reservation.Meta, w.change.Reservation.Value[:w.change.Info.Size]
-		u.request.Attempt.WriteID = w.id()
+		u := newUpdate(t, request.RoundWrite, w.Mutation)
+		u.request.WriteID = w.id()
 		updates, accepted = append(updates, u), append(accepted, w)
 	}
 	n.replicate(wait.Context, updates)
@@ -250,7 +251,7 @@ func (n *Replicator) round(wait store.Wait, writes []*Write) {
 			alone = n.noteWrite(u, w) || alone
 			continue
 		}
-		n.store.Cancel(&w.change)
+		n.store.Cancel(&w.Change)
 		if errors.Is(u.err, errInterrupted) {
 			n.unsettle(u.number, unsettled{w.Key, w.id()})
 		} else {
@@ -274,9 +275,9 @@ func (n *Replicator) isAnswered(t ticket, w *Write) bool {
 	case verdict == superseded:
 		w.Err = errSuperseded
 	case verdict == applied:
-		w.Generation, w.Err = generation, n.confirm(t)
-		if w.Put && w.Err == nil {
-			n.store.Engine().Abort(&w.Room)
+		w.Info.Generation, w.Err = generation, n.confirm(t)
+		if w.Err == nil {
+			w.Reservation.Abort()
 		}
 	default:
 		return false
@@ -290,10 +291,10 @@ func (n *Replicator) noteWrite(u *update, w *Write) (alone bool) {
 	alone = len(u.reached) == 0 || standsAlone(n.Map(), u.number)
 	n.setSynced(u.number, alone, &n.beforeWrites)
 	s.advance(position{u.epoch, u.request.Sequence})
-	w.change.Notes = s.unmarkingNotes(w.Key)
-	n.results.record(w.id(), u.number, w.change.Info.Generation, n.resultNotes(&w.change.Notes))
+	w.Notes = s.unmarkingNotes(w.Key)
+	n.results.record(w.id(), u.number, w.Info.Generation, n.resultNotes(&w.Notes))
 	if n.notesWrites() {
-		w.change.Notes = n.copyNotes(u.number, w.change.Notes)
+		w.Notes = n.copyNotes(u.number, w.Notes)
 	}
 	return alone
 }
@@ -305,9 +306,9 @@ func (n *Replicator) commit(ctx context.Context, writes []*Write, alone bool) {
 	}
 	changes := make([]*store.Change, len(writes))
 	for i, w := range writes {
-		changes[i] = &w.change
+		changes[i] = &w.Change
 		// The delete of a lost key may change nothing but its mark, and then no intent stands for it.
-		_, w.change.Urgent = n.shares[w.number].lostKey(w.Key)
+		_, w.Urgent = n.shares[w.number].lostKey(w.Key)
 	}
 	failure := n.sync(ctx, &n.beforeWrites)
 	if failure == nil {

@@ -14,6 +14,7 @@ import (
 	"github.com/cockroachdb/pebble/v2/vfs"
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store/memtable"
 	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
@@ -97,25 +98,27 @@ func (b *bed) newValue(random *rand.Rand) value {
 	if random.IntN(5) == 0 {
 		return value{}
 	}
-	return value{random.Uint64() | 1, sizes[random.IntN(len(sizes))], b.table.NewGeneration(time.Now())}
+	return value{random.Uint64() | 1, sizes[random.IntN(len(sizes))], generations.Next(time.Now())}
 }
 
 // errUnsure is a write that may have been applied.
 var errUnsure = errors.New("unsure")
 
 func (b *bed) write(key string, v value, notes ...Note) (err error) {
-	c := &Change{Key: key, Notes: notes, Info: kvstore.Info{Size: int64(v.size), Generation: v.generation}}
+	c := &Change{Mutation: request.Mutation{Key: key, Info: kvstore.Info{Generation: v.generation}}, Notes: notes}
 	if v.id != 0 {
-		if c.Reservation, err = b.Reserve(b.wait(), key, uint64(v.size), []byte(key)); err != nil {
+		reservation, err := b.Reserve(b.wait(), key, uint64(v.size), []byte(key))
+		if err != nil {
 			return err
 		}
+		c.SetValue(reservation, int64(v.size))
 		pattern.Fill(c.Reservation.Value, v.id)
 	}
 	if c.Old, err = b.Stat(b.wait(), key); err == nil {
 		err = b.Admit(b.wait(), c, true)
 	}
 	if err != nil && v.id != 0 {
-		b.table.Abort(&c.Reservation)
+		c.Reservation.Abort()
 	} else if err == nil && b.ApplyDurably(context.Background(), []*Change{c}, !b.backed) != nil {
 		return errUnsure
 	}
@@ -132,7 +135,7 @@ func (b *bed) read(key string) (value, error) {
 	} else if err != nil {
 		return value{}, err
 	}
-	defer b.table.Unpin(pinned)
+	defer pinned.Unpin()
 	v := value{pattern.Identify(pinned.Value), len(pinned.Value), pinned.Info.Generation}
 	if v.id == 0 || !bytes.Equal(pinned.Info.Meta, []byte(key)) {
 		return v, fmt.Errorf("%w in %s", errWrongBytes, key)
@@ -165,3 +168,5 @@ func (b *bed) contents() (contents, error) {
 	})
 	return found, errors.Join(err, failure)
 }
+
+var generations = request.Generations{Incarnation: 1}

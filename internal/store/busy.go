@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/internal/base/memory"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -36,19 +36,19 @@ func (s *Store) withRoom(w Wait, r need) error {
 		return err
 	}
 	if outlook.Contended {
-		return wire.ErrBusy
+		return request.ErrBusy
 	}
 	// The holds that were in the way may have ended just after the last attempt.
 	err = s.searchRoom(w, r)
 	if lacksMemory(err) && s.busy(r) {
-		return wire.ErrBusy
+		return request.ErrBusy
 	}
 	return err
 }
 
 // lacksMemory reports whether err is a plain refusal for lack of memory, which blames neither the disk nor other transfers.
 func lacksMemory(err error) bool {
-	return err != nil && errors.Is(err, kvstore.ErrFull) && !errors.Is(err, wire.ErrDiskBehind) && !errors.Is(err, wire.ErrBusy)
+	return err != nil && errors.Is(err, kvstore.ErrFull) && !errors.Is(err, request.ErrDiskBehind) && !errors.Is(err, request.ErrBusy)
 }
 
 // busy reports whether a write's request may find room once the transfers under way have ended.
@@ -84,12 +84,12 @@ func (s *Store) diskIsWorking() bool {
 }
 
 // awaitSpilling is [Store.awaitDisk] for a call that needs memory. If its time runs out while
-// the disk is working, it returns [wire.ErrSpilling]. It needs mu, and lets go of it meanwhile.
+// the disk is working, it returns [request.ErrSpilling]. It needs mu, and lets go of it meanwhile.
 func (s *Store) awaitSpilling(w Wait) error {
 	wasWorking := s.diskIsWorking()
 	err := s.awaitDisk(w)
-	if wasWorking && errors.Is(err, wire.ErrDiskBehind) && s.diskIsWorking() {
-		return wire.ErrSpilling
+	if wasWorking && errors.Is(err, request.ErrDiskBehind) && s.diskIsWorking() {
+		return request.ErrSpilling
 	}
 	return err
 }

@@ -89,7 +89,7 @@ func (s *Store) tend() {
 func (s *Store) warm(key string) {
 	w := Wait{Context: s.alive, Until: time.Now(), Strict: true, HasMemory: true}
 	if pinned, err := s.Pin(w, key, ReadSpec{Limit: s.table.Geometry().Size / 2}); err == nil {
-		s.table.Unpin(pinned)
+		pinned.Unpin()
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 
 	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store/disk"
 	"github.com/remotedram/remotedram/internal/store/memtable"
 	"github.com/remotedram/remotedram/kvstore"
@@ -53,7 +54,7 @@ func (e *entry) noteBytes() (bytes int) {
 	return bytes
 }
 
-func (e *entry) deletes() bool { return !e.note && e.Info.Generation == kvstore.Generation{} }
+func (e *entry) deletes() bool { return !e.note && e.IsDelete() }
 
 func (e *entry) heapBytes() int64 {
 	return int64(len(e.Key) + len(e.Info.Meta) + len(e.Value) - len(e.pin.Value) + e.noteBytes())
@@ -114,7 +115,7 @@ func (s *Store) enqueueValue(e *entry, pinned memtable.Pinned) {
 		e.pin = pinned
 	} else {
 		e.Info.Meta, e.Value = bytes.Clone(e.Info.Meta), bytes.Clone(e.Value)
-		s.table.Unpin(pinned)
+		pinned.Unpin()
 	}
 	s.journal.enqueue(e)
 }
@@ -124,7 +125,7 @@ func (s *Store) Note(name string, note []byte) {
 	if s.disk != nil {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		s.journal.enqueue(&entry{Update: disk.Update{Key: name, Value: note}, note: true})
+		s.journal.enqueue(&entry{Update: disk.Update{Mutation: request.Mutation{Key: name, Value: note}}, note: true})
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store/disk"
 	"github.com/remotedram/remotedram/internal/store/memtable"
 	"github.com/remotedram/remotedram/kvstore"
@@ -171,7 +172,7 @@ func (s *Store) keepMap(m *clustermap.Map) {
 	if j := &s.journal; s.disk != nil && m.Version > j.mapVersion {
 		// The entry only makes sure of a commit, and lets a flush wait for it.
 		j.newMap, j.mapVersion = m, m.Version
-		j.enqueue(&entry{Update: disk.Update{Key: mapNote}, note: true})
+		j.enqueue(&entry{Update: disk.Update{Mutation: request.Mutation{Key: mapNote}}, note: true})
 	}
 }
 

@@ -199,7 +199,7 @@ func (s *Store) load(w Wait, c *coldKey, from, to int64, stay bool) (memtable.Pi
 		return memtable.Pinned{}, fmt.Errorf("load a value from the disk: %w", err)
 	}
 	if s.reading(func() { err = s.disk.Read(&c.Entry, from, room.Value) }); err != nil {
-		if s.table.Abort(&room); s.changed(c) {
+		if room.Abort(); s.changed(c) {
 			return memtable.Pinned{}, errChanged
 		}
 		return memtable.Pinned{}, s.explain(err)
@@ -212,7 +212,7 @@ func (s *Store) load(w Wait, c *coldKey, from, to int64, stay bool) (memtable.Pi
 	if stay && c.watch.changes == c.changes {
 		s.table.Commit(&room, &c.Info, true)
 	} else {
-		s.table.Abort(&room)
+		room.Abort()
 	}
 	return pinned, nil
 }

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/internal/base/memory"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store/disk"
 	"github.com/remotedram/remotedram/internal/store/memtable"
 )
@@ -23,7 +23,7 @@ type Reclaimer interface {
 func (s *Store) SetReclaimer(r Reclaimer) { s.reclaimer = r }
 
 // Reserve is [memtable.Table.Reserve] that makes room, by spilling or reclaiming. It
-// returns [wire.ErrBusy] if that room is taken only for a while.
+// returns [request.ErrBusy] if that room is taken only for a while.
 func (s *Store) Reserve(w Wait, key string, size uint64, meta []byte) (memtable.Reservation, error) {
 	// Most puts to a plain store find room at once, and this spares them the rest.
 	if s.cannotMakeRoom() {
@@ -114,7 +114,7 @@ func (s *Store) searchRoom(w Wait, r need) error {
 		case short.Bytes > 0 && s.disk == nil || w.HasMemory || w.Expired():
 			return try(true)
 		case writing && !w.Strict && search.pauses == busyPauses && s.busy(r):
-			return wire.ErrBusy
+			return request.ErrBusy
 		default:
 			search.pauses++
 			time.Sleep(holdPause)
@@ -207,7 +207,7 @@ func (s *Store) spillAhead() {
 
 func (s *Store) enqueueResident(key string, spill bool) {
 	if pinned, presence := s.table.Pin(key, false); presence == memtable.Resident {
-		s.enqueueValue(&entry{Update: disk.Update{Key: key, Fresh: s.journal.unsaved[key] == nil}, spill: spill}, pinned)
+		s.enqueueValue(&entry{Update: disk.Update{Mutation: request.Mutation{Key: key}, Fresh: s.journal.unsaved[key] == nil}, spill: spill}, pinned)
 	}
 }
 

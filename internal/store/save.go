@@ -107,7 +107,7 @@ func (s *Store) cut(queue []*entry) (taken []*entry, updates []disk.Update, note
 func (s *Store) retire(e *entry) {
 	j := &s.journal
 	j.bytes, j.heap = j.bytes-int64(len(e.Value)), j.heap-e.heapBytes()
-	if s.table.Unpin(e.pin); j.unsaved[e.Key] != e {
+	if e.pin.Unpin(); j.unsaved[e.Key] != e {
 		return
 	}
 	if delete(j.unsaved, e.Key); !e.deletes() {

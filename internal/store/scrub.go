@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store/disk"
 	"github.com/remotedram/remotedram/internal/store/memtable"
 	"github.com/remotedram/remotedram/kvstore"
@@ -94,6 +95,6 @@ func (s *Store) saveAgain(key string) bool {
 	if presence != memtable.Resident {
 		return false
 	}
-	s.enqueueValue(&entry{Update: disk.Update{Key: key}}, pinned)
+	s.enqueueValue(&entry{Update: disk.Update{Mutation: request.Mutation{Key: key}}}, pinned)
 	return true
 }

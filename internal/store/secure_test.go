@@ -13,6 +13,7 @@ import (
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/cockroachdb/pebble/v2/vfs/errorfs"
 
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store/disk"
 	"github.com/remotedram/remotedram/internal/testutil/seed"
 	"github.com/remotedram/remotedram/kvstore"
@@ -52,7 +53,7 @@ func (h *heldBed) hold(t *testing.T) (large value, release func()) {
 }
 
 func (b *bed) sized(size int) value {
-	return value{rand.Uint64() | 1, size, b.table.NewGeneration(time.Now())}
+	return value{rand.Uint64() | 1, size, generations.Next(time.Now())}
 }
 
 // afterKill returns what the end of the process leaves, since the kernel keeps all that was written.
@@ -295,10 +296,10 @@ func TestAWriteThatWaitsForItsSyncIsNeverNamedAsUnsaved(t *testing.T) {
 
 func TestAnUrgentChangeIsSyncedEvenIfItIsOnlyANote(t *testing.T) {
 	h := openHeld(t)
-	generation := h.table.NewGeneration(time.Now())
+	generation := generations.Next(time.Now())
 	h.Note(UnsavedNote("lost"), generation[:])
 	must(t, h.Flush(t.Context()))
-	change := &Change{Key: "lost", Notes: []Note{{Name: UnsavedNote("lost")}}, Urgent: true}
+	change := &Change{Mutation: request.Mutation{Key: "lost"}, Notes: []Note{{Name: UnsavedNote("lost")}}, Urgent: true}
 	must(t, h.ApplyDurably(t.Context(), []*Change{change}, false))
 	if past, _ := reopen(t, afterPowerCut(h.files), "another"); len(past.Unsaved) != 0 {
 		t.Fatalf("the deleted key is still lost: %v", past.Unsaved)

@@ -17,7 +17,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store/disk"
 	"github.com/remotedram/remotedram/internal/store/memtable"
 	"github.com/remotedram/remotedram/kvstore"
@@ -62,9 +62,6 @@ type Store struct {
 func New(e *memtable.Table) *Store {
 	return &Store{table: e, config: Config{Logger: slog.Default()}}
 }
-
-// Engine is for what concerns only memory. Keys must change through the store.
-func (s *Store) Engine() *memtable.Table { return s.table }
 
 // Durable reports whether there is a disk.
 func (s *Store) Durable() bool { return s.disk != nil }
@@ -111,7 +108,7 @@ func (s *Store) awaitDisk(w Wait) error {
 	s.mu.Unlock()
 	defer s.mu.Lock()
 	if left <= 0 {
-		return wire.ErrDiskBehind
+		return request.ErrDiskBehind
 	}
 	select {
 	case <-progress:
@@ -120,7 +117,7 @@ func (s *Store) awaitDisk(w Wait) error {
 	case <-w.Context.Done():
 	case <-s.disk.Failed():
 	}
-	return wire.ErrDiskBehind
+	return request.ErrDiskBehind
 }
 
 // explainListing is explain for an error in reading the keys' entries, and not their values.

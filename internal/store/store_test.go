@@ -134,7 +134,7 @@ func TestReadersAndCountsKeepUpWithWriters(t *testing.T) {
 			writing, reading := rand.New(rand.NewPCG(random.Uint64(), 0)), rand.New(rand.NewPCG(random.Uint64(), 0))
 			group.Go(func() {
 				for id := range uint64(300) {
-					key, v := name(writer, writing.IntN(keys)), value{id + 1, sizes[writing.IntN(len(sizes))], b.table.NewGeneration(time.Now())}
+					key, v := name(writer, writing.IntN(keys)), value{id + 1, sizes[writing.IntN(len(sizes))], generations.Next(time.Now())}
 					if err := b.write(key, v); err != nil {
 						t.Error(err)
 					}
@@ -186,7 +186,7 @@ func TestAColdValueIsReadInPartsUntilItTurnsHot(t *testing.T) {
 		if !bytes.Equal(pinned.Value[uint64(offset)-pinned.Offset:][:100], whole[offset:][:100]) || len(pinned.Value) > 32<<10 {
 			t.Fatalf("read %d bytes from %d for 100 at %d, or the wrong ones", len(pinned.Value), pinned.Offset, offset)
 		}
-		b.table.Unpin(pinned)
+		pinned.Unpin()
 	}
 	await(t, "the value's return", func() bool {
 		got, presence := b.table.Stat("k")

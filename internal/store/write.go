@@ -4,19 +4,19 @@ import (
 	"context"
 	"slices"
 
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store/disk"
 	"github.com/remotedram/remotedram/internal/store/memtable"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// Change is a put or a delete. After [Store.Admit], it is applied or withdrawn.
+// Change is a mutation with what the store needs to apply it. After [Store.Admit], it is applied or cancelled.
 type Change struct {
-	Key string
+	request.Mutation
+	// Reservation is the memory that has the mutation's value. It is the store's once a put has been applied.
+	Reservation Reservation
 	// Old is what [Store.Stat] returned.
-	Old memtable.Summary
-	// Info describes the first bytes of Room, but for their Meta. With a zero generation it is a delete, and has no Room.
-	Info        kvstore.Info
-	Reservation memtable.Reservation
+	Old Summary
 	// Evicted marks a delete that no client asked for.
 	Evicted bool
 	// Notes reach the disk in the same commit as the change.
@@ -29,11 +29,21 @@ type Change struct {
 	diskBytes int64
 }
 
-func (c *Change) next() memtable.Summary {
-	if c.Info.Generation == (kvstore.Generation{}) {
-		return memtable.Summary{}
+// SetValue makes the first size bytes of a reservation the change's value, with the reservation's meta.
+func (c *Change) SetValue(r Reservation, size int64) {
+	c.Reservation, c.Value = r, r.Value[:size]
+	c.Info.Size, c.Info.Meta = size, r.Meta
+}
+
+// HasValue reports whether the change has been given a value.
+func (c *Change) HasValue() bool { return c.Reservation.ValueAddr != 0 }
+
+// next describes the key's state after the change.
+func (c *Change) next() Summary {
+	if c.IsDelete() {
+		return Summary{}
 	}
-	return memtable.Summary{Info: c.Info, Payload: int64(len(c.Key)+len(c.Reservation.Meta)) + c.Info.Size}
+	return summaryOf(kvstore.Entry{Key: c.Key, Info: c.Info})
 }
 
 func (c *Change) growth() int64 { return c.next().Payload - c.Old.Payload }
@@ -139,7 +149,7 @@ func (s *Store) stage(c *Change, awaited bool) {
 		watched.changes++
 	}
 	queued := s.journal.unsaved[c.Key]
-	e := &entry{Update: disk.Update{Key: c.Key, Fresh: queued == nil && !c.Old.Exists()}, notes: c.Notes, awaited: awaited}
+	e := &entry{Update: disk.Update{Mutation: request.Mutation{Key: c.Key}, Fresh: queued == nil && !c.Old.Exists()}, notes: c.Notes, awaited: awaited}
 	if s.config.Durability != None && next.Exists() {
 		s.enqueueValue(e, s.table.PinReservation(&c.Reservation, c.Info))
 	} else if s.config.Durability != None || s.willBeOnDisk(c, queued) {
@@ -151,7 +161,7 @@ func (s *Store) stage(c *Change, awaited bool) {
 
 func (s *Store) enqueueNotes(notes []Note) {
 	if s.disk != nil && len(notes) > 0 {
-		first := disk.Update{Key: notes[0].Name, Value: notes[0].Value}
+		first := disk.Update{Mutation: request.Mutation{Key: notes[0].Name, Value: notes[0].Value}}
 		s.journal.enqueue(&entry{Update: first, note: true, notes: notes[1:]})
 	}
 }
@@ -166,7 +176,7 @@ func (s *Store) willBeOnDisk(c *Change, queued *entry) bool {
 }
 
 func (s *Store) publish(c *Change, saved bool) {
-	if c.Info.Generation == (kvstore.Generation{}) {
+	if c.IsDelete() {
 		s.table.Delete(c.Key, c.Evicted)
 	} else {
 		s.table.Commit(&c.Reservation, &c.Info, saved)

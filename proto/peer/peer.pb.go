@@ -30,14 +30,14 @@ const (
 	PreviousIncarnation_KEPT_ALL    PreviousIncarnation_Kept = 2
 )
 
-// Enum value maps for Run_Kept.
+// Enum value maps for PreviousIncarnation_Kept.
 var (
-	Run_Kept_name = map[int32]string{
+	PreviousIncarnation_Kept_name = map[int32]string{
 		0: "KEPT_NONE",
 		1: "KEPT_PREFIX",
 		2: "KEPT_ALL",
 	}
-	Run_Kept_value = map[string]int32{
+	PreviousIncarnation_Kept_value = map[string]int32{
 		"KEPT_NONE":   0,
 		"KEPT_PREFIX": 1,
 		"KEPT_ALL":    2,
@@ -66,7 +66,7 @@ func (x PreviousIncarnation_Kept) Number() protoreflect.EnumNumber {
 	return protoreflect.EnumNumber(x)
 }
 
-// Deprecated: Use Run_Kept.Descriptor instead.
+// Deprecated: Use PreviousIncarnation_Kept.Descriptor instead.
 func (PreviousIncarnation_Kept) EnumDescriptor() ([]byte, []int) {
 	return file_proto_peer_peer_proto_rawDescGZIP(), []int{1, 0}
 }
@@ -86,7 +86,7 @@ type Identity struct {
 	Zone         string `protobuf:"bytes,8,opt,name=zone,proto3" json:"zone,omitempty"`
 	Host         string `protobuf:"bytes,9,opt,name=host,proto3" json:"host,omitempty"`
 	// Whether it would start a cluster, given enough nodes.
-	CanBootstrap bool `protobuf:"varint,10,opt,name=founds,proto3" json:"founds,omitempty"`
+	CanBootstrap bool `protobuf:"varint,10,opt,name=can_bootstrap,json=canBootstrap,proto3" json:"can_bootstrap,omitempty"`
 	// Whether it has a data folder.
 	Durable bool `protobuf:"varint,11,opt,name=durable,proto3" json:"durable,omitempty"`
 	// The identity of that folder, or zero.
@@ -222,7 +222,7 @@ func (x *Identity) GetEra() uint64 {
 type PreviousIncarnation struct {
 	state         protoimpl.MessageState   `protogen:"open.v1"`
 	Incarnation   uint64                   `protobuf:"fixed64,1,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
-	Kept          PreviousIncarnation_Kept `protobuf:"varint,2,opt,name=kept,proto3,enum=remotedram.peer.Run_Kept" json:"kept,omitempty"`
+	Kept          PreviousIncarnation_Kept `protobuf:"varint,2,opt,name=kept,proto3,enum=remotedram.peer.PreviousIncarnation_Kept" json:"kept,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -252,7 +252,7 @@ func (x *PreviousIncarnation) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use Run.ProtoReflect.Descriptor instead.
+// Deprecated: Use PreviousIncarnation.ProtoReflect.Descriptor instead.
 func (*PreviousIncarnation) Descriptor() ([]byte, []int) {
 	return file_proto_peer_peer_proto_rawDescGZIP(), []int{1}
 }
@@ -275,9 +275,9 @@ type HelloRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	From  *Identity              `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
 	// If the sender leads, the version of its map.
-	LeaderMapVersion uint64 `protobuf:"varint,2,opt,name=leads,proto3" json:"leads,omitempty"`
+	LeaderMapVersion uint64 `protobuf:"varint,2,opt,name=leader_map_version,json=leaderMapVersion,proto3" json:"leader_map_version,omitempty"`
 	// If the sender has restarted and has no map yet, the version that it recalls.
-	StoredMapVersion uint64 `protobuf:"varint,3,opt,name=recalls,proto3" json:"recalls,omitempty"`
+	StoredMapVersion uint64 `protobuf:"varint,3,opt,name=stored_map_version,json=storedMapVersion,proto3" json:"stored_map_version,omitempty"`
 	unknownFields    protoimpl.UnknownFields
 	sizeCache        protoimpl.SizeCache
 }
@@ -337,10 +337,10 @@ type HelloResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	From  *Identity              `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
 	// The lowest node that this one knows to be waiting for a cluster.
-	Bootstrapper uint64 `protobuf:"fixed64,2,opt,name=founder,proto3" json:"founder,omitempty"`
+	Bootstrapper uint64 `protobuf:"fixed64,2,opt,name=bootstrapper,proto3" json:"bootstrapper,omitempty"`
 	// The rest answers a request that recalls a map. map is whole, and only set if it is newer.
 	Map                  []byte                 `protobuf:"bytes,3,opt,name=map,proto3" json:"map,omitempty"`
-	PreviousIncarnations []*PreviousIncarnation `protobuf:"bytes,4,rep,name=past,proto3" json:"past,omitempty"`
+	PreviousIncarnations []*PreviousIncarnation `protobuf:"bytes,4,rep,name=previous_incarnations,json=previousIncarnations,proto3" json:"previous_incarnations,omitempty"`
 	Leased               bool                   `protobuf:"varint,5,opt,name=leased,proto3" json:"leased,omitempty"`
 	// Whether it is about to start a quorum from the map that it recalls.
 	Restoring bool `protobuf:"varint,6,opt,name=restoring,proto3" json:"restoring,omitempty"`
@@ -437,16 +437,16 @@ type Report struct {
 	Version uint64 `protobuf:"varint,2,opt,name=version,proto3" json:"version,omitempty"`
 	Leaving bool   `protobuf:"varint,3,opt,name=leaving,proto3" json:"leaving,omitempty"`
 	// Partitions whose learners have caught up.
-	Backfilled []*PartitionEpoch `protobuf:"bytes,4,rep,name=taught,proto3" json:"taught,omitempty"`
+	Backfilled []*PartitionEpoch `protobuf:"bytes,4,rep,name=backfilled,proto3" json:"backfilled,omitempty"`
 	// Partitions that the node has let go of.
 	Released []*PartitionEpoch `protobuf:"bytes,5,rep,name=released,proto3" json:"released,omitempty"`
 	// Nodes that hold up its writes.
-	FailingBackups []uint64 `protobuf:"fixed64,6,rep,packed,name=accused,proto3" json:"accused,omitempty"`
+	FailingBackups []uint64 `protobuf:"fixed64,6,rep,packed,name=failing_backups,json=failingBackups,proto3" json:"failing_backups,omitempty"`
 	// Learners that it has long failed to teach.
-	StalledLearners      []uint64               `protobuf:"fixed64,7,rep,packed,name=stalled,proto3" json:"stalled,omitempty"`
-	PreviousIncarnations []*PreviousIncarnation `protobuf:"bytes,8,rep,name=past,proto3" json:"past,omitempty"`
+	StalledLearners      []uint64               `protobuf:"fixed64,7,rep,packed,name=stalled_learners,json=stalledLearners,proto3" json:"stalled_learners,omitempty"`
+	PreviousIncarnations []*PreviousIncarnation `protobuf:"bytes,8,rep,name=previous_incarnations,json=previousIncarnations,proto3" json:"previous_incarnations,omitempty"`
 	// What it has, as a primary, of each quota.
-	QuotaUsage []*QuotaUsage `protobuf:"bytes,9,rep,name=uses,proto3" json:"uses,omitempty"`
+	QuotaUsage []*QuotaUsage `protobuf:"bytes,9,rep,name=quota_usage,json=quotaUsage,proto3" json:"quota_usage,omitempty"`
 	// Partitions whose keys its disk cannot even list.
 	Damaged []uint32 `protobuf:"varint,10,rep,packed,name=damaged,proto3" json:"damaged,omitempty"`
 	// Its copies of partitions that it may not be a replica of.
@@ -705,11 +705,11 @@ type Copy struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Partition uint32                 `protobuf:"varint,1,opt,name=partition,proto3" json:"partition,omitempty"`
 	// The version of the map in which the partition last started empty.
-	CreatedVersion uint64 `protobuf:"varint,2,opt,name=born,proto3" json:"born,omitempty"`
+	CreatedVersion uint64 `protobuf:"varint,2,opt,name=created_version,json=createdVersion,proto3" json:"created_version,omitempty"`
 	// The latest round that it has applied, if only as a learner.
 	Applied *Position `protobuf:"bytes,3,opt,name=applied,proto3" json:"applied,omitempty"`
 	// The round up to which it has every write. It is unset if the copy has never been whole.
-	CompleteThrough *Position `protobuf:"bytes,4,opt,name=whole,proto3" json:"whole,omitempty"`
+	CompleteThrough *Position `protobuf:"bytes,4,opt,name=complete_through,json=completeThrough,proto3" json:"complete_through,omitempty"`
 	// How many keys it cannot vouch for.
 	LostKeys uint32 `protobuf:"varint,5,opt,name=lost_keys,json=lostKeys,proto3" json:"lost_keys,omitempty"`
 	// Whether it has synced every write that it acknowledged, since its partition has one replica.
@@ -823,7 +823,7 @@ func (x *QuotaUsage) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use Use.ProtoReflect.Descriptor instead.
+// Deprecated: Use QuotaUsage.ProtoReflect.Descriptor instead.
 func (*QuotaUsage) Descriptor() ([]byte, []int) {
 	return file_proto_peer_peer_proto_rawDescGZIP(), []int{7}
 }
@@ -848,7 +848,7 @@ type PartitionEpoch struct {
 	Partition uint32                 `protobuf:"varint,1,opt,name=partition,proto3" json:"partition,omitempty"`
 	Epoch     uint64                 `protobuf:"varint,2,opt,name=epoch,proto3" json:"epoch,omitempty"`
 	// The version at which its learner began.
-	LearnerSince  uint64 `protobuf:"varint,3,opt,name=since,proto3" json:"since,omitempty"`
+	LearnerSince  uint64 `protobuf:"varint,3,opt,name=learner_since,json=learnerSince,proto3" json:"learner_since,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -878,7 +878,7 @@ func (x *PartitionEpoch) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use Mark.ProtoReflect.Descriptor instead.
+// Deprecated: Use PartitionEpoch.ProtoReflect.Descriptor instead.
 func (*PartitionEpoch) Descriptor() ([]byte, []int) {
 	return file_proto_peer_peer_proto_rawDescGZIP(), []int{8}
 }
@@ -912,7 +912,7 @@ type Grant struct {
 	// What the node's map lacks, if anything.
 	Map []byte `protobuf:"bytes,3,opt,name=map,proto3" json:"map,omitempty"`
 	// What the other nodes have of each quota.
-	RemoteUsage []*QuotaUsage `protobuf:"bytes,4,rep,name=elsewhere,proto3" json:"elsewhere,omitempty"`
+	RemoteUsage []*QuotaUsage `protobuf:"bytes,4,rep,name=remote_usage,json=remoteUsage,proto3" json:"remote_usage,omitempty"`
 	// Whether the nodes could hold all replicas that the partitions should have.
 	ReplicasFit   bool `protobuf:"varint,5,opt,name=replicas_fit,json=replicasFit,proto3" json:"replicas_fit,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -1056,7 +1056,7 @@ func (x *ClaimRequest) GetClaims() []*Claim {
 // Claim asks a backup for its unsettled keys or, if its mark has a since, a learner to take every write from now on.
 type Claim struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
-	Target *PartitionEpoch        `protobuf:"bytes,1,opt,name=mark,proto3" json:"mark,omitempty"`
+	Target *PartitionEpoch        `protobuf:"bytes,1,opt,name=target,proto3" json:"target,omitempty"`
 	// The rest is for a learner: where the primary stands, and about how much room the partition takes.
 	Applied       *Position `protobuf:"bytes,2,opt,name=applied,proto3" json:"applied,omitempty"`
 	Bytes         uint64    `protobuf:"varint,3,opt,name=bytes,proto3" json:"bytes,omitempty"`
@@ -1118,7 +1118,7 @@ func (x *Claim) GetBytes() uint64 {
 type ClaimResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// One for each claim.
-	Results       []*ClaimResult `protobuf:"bytes,1,rep,name=answers,proto3" json:"answers,omitempty"`
+	Results       []*ClaimResult `protobuf:"bytes,1,rep,name=results,proto3" json:"results,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1196,7 +1196,7 @@ func (x *ClaimResult) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use Answer.ProtoReflect.Descriptor instead.
+// Deprecated: Use ClaimResult.ProtoReflect.Descriptor instead.
 func (*ClaimResult) Descriptor() ([]byte, []int) {
 	return file_proto_peer_peer_proto_rawDescGZIP(), []int{13}
 }
@@ -1343,7 +1343,7 @@ type ConfirmRequest struct {
 	// What the nodes that are about to get leases have saved.
 	Progress []*Progress `protobuf:"bytes,3,rep,name=progress,proto3" json:"progress,omitempty"`
 	// Asks for all the progress that the voter has been told of.
-	WantProgress  bool `protobuf:"varint,4,opt,name=recall,proto3" json:"recall,omitempty"`
+	WantProgress  bool `protobuf:"varint,4,opt,name=want_progress,json=wantProgress,proto3" json:"want_progress,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1829,7 +1829,7 @@ func (x *WriteResult) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use Result.ProtoReflect.Descriptor instead.
+// Deprecated: Use WriteResult.ProtoReflect.Descriptor instead.
 func (*WriteResult) Descriptor() ([]byte, []int) {
 	return file_proto_peer_peer_proto_rawDescGZIP(), []int{23}
 }
@@ -2001,7 +2001,7 @@ func (x *KeyGeneration) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use Version.ProtoReflect.Descriptor instead.
+// Deprecated: Use KeyGeneration.ProtoReflect.Descriptor instead.
 func (*KeyGeneration) Descriptor() ([]byte, []int) {
 	return file_proto_peer_peer_proto_rawDescGZIP(), []int{26}
 }
@@ -2109,7 +2109,7 @@ var File_proto_peer_peer_proto protoreflect.FileDescriptor
 
 const file_proto_peer_peer_proto_rawDesc = "" +
 	"\n" +
-	"\x15proto/peer/peer.proto\x12\x0fremotedram.peer\"\xe4\x02\n" +
+	"\x15proto/peer/peer.proto\x12\x0fremotedram.peer\"\xf1\x02\n" +
 	"\bIdentity\x12\x1a\n" +
 	"\bprotocol\x18\x01 \x01(\rR\bprotocol\x12!\n" +
 	"\fcluster_name\x18\x02 \x01(\tR\vclusterName\x12\x18\n" +
@@ -2119,41 +2119,44 @@ const file_proto_peer_peer_proto_rawDesc = "" +
 	"\bcapacity\x18\x06 \x01(\x04R\bcapacity\x12#\n" +
 	"\rregion_digest\x18\a \x01(\x06R\fregionDigest\x12\x12\n" +
 	"\x04zone\x18\b \x01(\tR\x04zone\x12\x12\n" +
-	"\x04host\x18\t \x01(\tR\x04host\x12\x16\n" +
-	"\x06founds\x18\n" +
-	" \x01(\bR\x06founds\x12\x18\n" +
+	"\x04host\x18\t \x01(\tR\x04host\x12#\n" +
+	"\rcan_bootstrap\x18\n" +
+	" \x01(\bR\fcanBootstrap\x12\x18\n" +
 	"\adurable\x18\v \x01(\bR\adurable\x12\x16\n" +
 	"\x06folder\x18\f \x01(\x06R\x06folder\x12\x10\n" +
-	"\x03era\x18\r \x01(\x04R\x03era\"\x8c\x01\n" +
-	"\x03Run\x12 \n" +
-	"\vincarnation\x18\x01 \x01(\x06R\vincarnation\x12-\n" +
-	"\x04kept\x18\x02 \x01(\x0e2\x19.remotedram.peer.Run.KeptR\x04kept\"4\n" +
+	"\x03era\x18\r \x01(\x04R\x03era\"\xac\x01\n" +
+	"\x13PreviousIncarnation\x12 \n" +
+	"\vincarnation\x18\x01 \x01(\x06R\vincarnation\x12=\n" +
+	"\x04kept\x18\x02 \x01(\x0e2).remotedram.peer.PreviousIncarnation.KeptR\x04kept\"4\n" +
 	"\x04Kept\x12\r\n" +
 	"\tKEPT_NONE\x10\x00\x12\x0f\n" +
 	"\vKEPT_PREFIX\x10\x01\x12\f\n" +
-	"\bKEPT_ALL\x10\x02\"m\n" +
+	"\bKEPT_ALL\x10\x02\"\x99\x01\n" +
 	"\fHelloRequest\x12-\n" +
-	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x14\n" +
-	"\x05leads\x18\x02 \x01(\x04R\x05leads\x12\x18\n" +
-	"\arecalls\x18\x03 \x01(\x04R\arecalls\"\xe2\x01\n" +
+	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12,\n" +
+	"\x12leader_map_version\x18\x02 \x01(\x04R\x10leaderMapVersion\x12,\n" +
+	"\x12stored_map_version\x18\x03 \x01(\x04R\x10storedMapVersion\"\x9d\x02\n" +
 	"\rHelloResponse\x12-\n" +
-	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x18\n" +
-	"\afounder\x18\x02 \x01(\x06R\afounder\x12\x10\n" +
-	"\x03map\x18\x03 \x01(\fR\x03map\x12(\n" +
-	"\x04past\x18\x04 \x03(\v2\x14.remotedram.peer.RunR\x04past\x12\x16\n" +
+	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\"\n" +
+	"\fbootstrapper\x18\x02 \x01(\x06R\fbootstrapper\x12\x10\n" +
+	"\x03map\x18\x03 \x01(\fR\x03map\x12Y\n" +
+	"\x15previous_incarnations\x18\x04 \x03(\v2$.remotedram.peer.PreviousIncarnationR\x14previousIncarnations\x12\x16\n" +
 	"\x06leased\x18\x05 \x01(\bR\x06leased\x12\x1c\n" +
 	"\trestoring\x18\x06 \x01(\bR\trestoring\x12\x16\n" +
-	"\x06voters\x18\a \x03(\x06R\x06voters\"\xf9\x05\n" +
+	"\x06voters\x18\a \x03(\x06R\x06voters\"\xfa\x06\n" +
 	"\x06Report\x12-\n" +
 	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\x04R\aversion\x12\x18\n" +
-	"\aleaving\x18\x03 \x01(\bR\aleaving\x12-\n" +
-	"\x06taught\x18\x04 \x03(\v2\x15.remotedram.peer.MarkR\x06taught\x121\n" +
-	"\breleased\x18\x05 \x03(\v2\x15.remotedram.peer.MarkR\breleased\x12\x18\n" +
-	"\aaccused\x18\x06 \x03(\x06R\aaccused\x12\x18\n" +
-	"\astalled\x18\a \x03(\x06R\astalled\x12(\n" +
-	"\x04past\x18\b \x03(\v2\x14.remotedram.peer.RunR\x04past\x12(\n" +
-	"\x04uses\x18\t \x03(\v2\x14.remotedram.peer.UseR\x04uses\x12\x18\n" +
+	"\aleaving\x18\x03 \x01(\bR\aleaving\x12?\n" +
+	"\n" +
+	"backfilled\x18\x04 \x03(\v2\x1f.remotedram.peer.PartitionEpochR\n" +
+	"backfilled\x12;\n" +
+	"\breleased\x18\x05 \x03(\v2\x1f.remotedram.peer.PartitionEpochR\breleased\x12'\n" +
+	"\x0ffailing_backups\x18\x06 \x03(\x06R\x0efailingBackups\x12)\n" +
+	"\x10stalled_learners\x18\a \x03(\x06R\x0fstalledLearners\x12Y\n" +
+	"\x15previous_incarnations\x18\b \x03(\v2$.remotedram.peer.PreviousIncarnationR\x14previousIncarnations\x12<\n" +
+	"\vquota_usage\x18\t \x03(\v2\x1b.remotedram.peer.QuotaUsageR\n" +
+	"quotaUsage\x12\x18\n" +
 	"\adamaged\x18\n" +
 	" \x03(\rR\adamaged\x12-\n" +
 	"\x06copies\x18\v \x03(\v2\x15.remotedram.peer.CopyR\x06copies\x12\x14\n" +
@@ -2171,39 +2174,40 @@ const file_proto_peer_peer_proto_rawDesc = "" +
 	"\rprimary_bytes\x18\x15 \x01(\x04R\fprimaryBytes\"<\n" +
 	"\bPosition\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x04R\x05epoch\x12\x1a\n" +
-	"\bsequence\x18\x02 \x01(\x04R\bsequence\"\xd3\x01\n" +
+	"\bsequence\x18\x02 \x01(\x04R\bsequence\"\xfd\x01\n" +
 	"\x04Copy\x12\x1c\n" +
-	"\tpartition\x18\x01 \x01(\rR\tpartition\x12\x12\n" +
-	"\x04born\x18\x02 \x01(\x04R\x04born\x123\n" +
-	"\aapplied\x18\x03 \x01(\v2\x19.remotedram.peer.PositionR\aapplied\x12/\n" +
-	"\x05whole\x18\x04 \x01(\v2\x19.remotedram.peer.PositionR\x05whole\x12\x1b\n" +
+	"\tpartition\x18\x01 \x01(\rR\tpartition\x12'\n" +
+	"\x0fcreated_version\x18\x02 \x01(\x04R\x0ecreatedVersion\x123\n" +
+	"\aapplied\x18\x03 \x01(\v2\x19.remotedram.peer.PositionR\aapplied\x12D\n" +
+	"\x10complete_through\x18\x04 \x01(\v2\x19.remotedram.peer.PositionR\x0fcompleteThrough\x12\x1b\n" +
 	"\tlost_keys\x18\x05 \x01(\rR\blostKeys\x12\x16\n" +
-	"\x06synced\x18\x06 \x01(\bR\x06synced\"3\n" +
-	"\x03Use\x12\x16\n" +
+	"\x06synced\x18\x06 \x01(\bR\x06synced\":\n" +
+	"\n" +
+	"QuotaUsage\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\fR\x06prefix\x12\x14\n" +
-	"\x05bytes\x18\x02 \x01(\x03R\x05bytes\"P\n" +
-	"\x04Mark\x12\x1c\n" +
+	"\x05bytes\x18\x02 \x01(\x03R\x05bytes\"i\n" +
+	"\x0ePartitionEpoch\x12\x1c\n" +
 	"\tpartition\x18\x01 \x01(\rR\tpartition\x12\x14\n" +
-	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12\x14\n" +
-	"\x05since\x18\x03 \x01(\x04R\x05since\"\xa2\x01\n" +
+	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12#\n" +
+	"\rlearner_since\x18\x03 \x01(\x04R\flearnerSince\"\xae\x01\n" +
 	"\x05Grant\x12\x18\n" +
 	"\agranted\x18\x01 \x01(\bR\agranted\x12\x16\n" +
 	"\x06leader\x18\x02 \x01(\tR\x06leader\x12\x10\n" +
-	"\x03map\x18\x03 \x01(\fR\x03map\x122\n" +
-	"\telsewhere\x18\x04 \x03(\v2\x14.remotedram.peer.UseR\telsewhere\x12!\n" +
+	"\x03map\x18\x03 \x01(\fR\x03map\x12>\n" +
+	"\fremote_usage\x18\x04 \x03(\v2\x1b.remotedram.peer.QuotaUsageR\vremoteUsage\x12!\n" +
 	"\freplicas_fit\x18\x05 \x01(\bR\vreplicasFit\"\x99\x01\n" +
 	"\fClaimRequest\x12-\n" +
 	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x0e\n" +
 	"\x02to\x18\x02 \x01(\x06R\x02to\x12\x1a\n" +
 	"\bsequence\x18\x03 \x01(\x04R\bsequence\x12.\n" +
-	"\x06claims\x18\x04 \x03(\v2\x16.remotedram.peer.ClaimR\x06claims\"}\n" +
-	"\x05Claim\x12)\n" +
-	"\x04mark\x18\x01 \x01(\v2\x15.remotedram.peer.MarkR\x04mark\x123\n" +
+	"\x06claims\x18\x04 \x03(\v2\x16.remotedram.peer.ClaimR\x06claims\"\x8b\x01\n" +
+	"\x05Claim\x127\n" +
+	"\x06target\x18\x01 \x01(\v2\x1f.remotedram.peer.PartitionEpochR\x06target\x123\n" +
 	"\aapplied\x18\x02 \x01(\v2\x19.remotedram.peer.PositionR\aapplied\x12\x14\n" +
-	"\x05bytes\x18\x03 \x01(\x04R\x05bytes\"B\n" +
-	"\rClaimResponse\x121\n" +
-	"\aanswers\x18\x01 \x03(\v2\x17.remotedram.peer.AnswerR\aanswers\"\x86\x01\n" +
-	"\x06Answer\x12\x1a\n" +
+	"\x05bytes\x18\x03 \x01(\x04R\x05bytes\"G\n" +
+	"\rClaimResponse\x126\n" +
+	"\aresults\x18\x01 \x03(\v2\x1c.remotedram.peer.ClaimResultR\aresults\"\x8b\x01\n" +
+	"\vClaimResult\x12\x1a\n" +
 	"\baccepted\x18\x01 \x01(\bR\baccepted\x128\n" +
 	"\tunsettled\x18\x02 \x03(\v2\x1a.remotedram.peer.UnsettledR\tunsettled\x12\x1b\n" +
 	"\x06digest\x18\x03 \x01(\x06H\x00R\x06digest\x88\x01\x01B\t\n" +
@@ -2214,12 +2218,12 @@ const file_proto_peer_peer_proto_rawDesc = "" +
 	"\aWriteID\x12\x12\n" +
 	"\x04lane\x18\x01 \x01(\x06R\x04lane\x12\x12\n" +
 	"\x04call\x18\x02 \x01(\x04R\x04call\x12\x14\n" +
-	"\x05index\x18\x03 \x01(\rR\x05index\"\xa4\x01\n" +
+	"\x05index\x18\x03 \x01(\rR\x05index\"\xb1\x01\n" +
 	"\x0eConfirmRequest\x12-\n" +
 	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x14\n" +
 	"\x05voter\x18\x02 \x01(\x06R\x05voter\x125\n" +
-	"\bprogress\x18\x03 \x03(\v2\x19.remotedram.peer.ProgressR\bprogress\x12\x16\n" +
-	"\x06recall\x18\x04 \x01(\bR\x06recall\"Q\n" +
+	"\bprogress\x18\x03 \x03(\v2\x19.remotedram.peer.ProgressR\bprogress\x12#\n" +
+	"\rwant_progress\x18\x04 \x01(\bR\fwantProgress\"Q\n" +
 	"\bProgress\x12 \n" +
 	"\vincarnation\x18\x01 \x01(\x06R\vincarnation\x12#\n" +
 	"\rsaved_changes\x18\x02 \x01(\x04R\fsavedChanges\"r\n" +
@@ -2241,28 +2245,28 @@ const file_proto_peer_peer_proto_rawDesc = "" +
 	"\x0fCompareResponse\x12\x12\n" +
 	"\x04keys\x18\x01 \x03(\fR\x04keys\x12\x18\n" +
 	"\adigests\x18\x02 \x03(\x06R\adigests\x12\x12\n" +
-	"\x04next\x18\x03 \x01(\fR\x04next\"\xd2\x01\n" +
-	"\x0fRememberRequest\x12-\n" +
+	"\x04next\x18\x03 \x01(\fR\x04next\"\xe7\x01\n" +
+	"\x15FinishBackfillRequest\x12-\n" +
 	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x0e\n" +
 	"\x02to\x18\x02 \x01(\x06R\x02to\x12\x1a\n" +
-	"\bsequence\x18\x03 \x01(\x04R\bsequence\x121\n" +
-	"\aresults\x18\x04 \x03(\v2\x17.remotedram.peer.ResultR\aresults\x121\n" +
-	"\bcomplete\x18\x05 \x03(\v2\x15.remotedram.peer.MarkR\bcomplete\"\x94\x01\n" +
-	"\x06Result\x12.\n" +
+	"\bsequence\x18\x03 \x01(\x04R\bsequence\x126\n" +
+	"\aresults\x18\x04 \x03(\v2\x1c.remotedram.peer.WriteResultR\aresults\x12;\n" +
+	"\bcomplete\x18\x05 \x03(\v2\x1f.remotedram.peer.PartitionEpochR\bcomplete\"\x99\x01\n" +
+	"\vWriteResult\x12.\n" +
 	"\x05write\x18\x01 \x01(\v2\x18.remotedram.peer.WriteIDR\x05write\x12\x1c\n" +
 	"\tpartition\x18\x02 \x01(\rR\tpartition\x12\x1e\n" +
 	"\n" +
 	"generation\x18\x03 \x01(\fR\n" +
 	"generation\x12\x1c\n" +
-	"\tforgotten\x18\x04 \x01(\bR\tforgotten\"\x12\n" +
-	"\x10RememberResponse\"\xa7\x01\n" +
+	"\tforgotten\x18\x04 \x01(\bR\tforgotten\"\x18\n" +
+	"\x16FinishBackfillResponse\"\xad\x01\n" +
 	"\fFetchRequest\x12-\n" +
 	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x0e\n" +
-	"\x02to\x18\x02 \x01(\x06R\x02to\x120\n" +
-	"\x06wanted\x18\x03 \x03(\v2\x18.remotedram.peer.VersionR\x06wanted\x12\x1b\n" +
+	"\x02to\x18\x02 \x01(\x06R\x02to\x126\n" +
+	"\x06wanted\x18\x03 \x03(\v2\x1e.remotedram.peer.KeyGenerationR\x06wanted\x12\x1b\n" +
 	"\x06offset\x18\x04 \x01(\x04H\x00R\x06offset\x88\x01\x01B\t\n" +
-	"\a_offset\";\n" +
-	"\aVersion\x12\x10\n" +
+	"\a_offset\"A\n" +
+	"\rKeyGeneration\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\fR\x03key\x12\x1e\n" +
 	"\n" +
 	"generation\x18\x02 \x01(\fR\n" +
@@ -2273,14 +2277,15 @@ const file_proto_peer_peer_proto_rawDesc = "" +
 	"\x04meta\x18\x03 \x01(\fR\x04meta\x12%\n" +
 	"\x0eexpires_millis\x18\x04 \x01(\x03R\rexpiresMillis\x12\x16\n" +
 	"\x06pinned\x18\x05 \x01(\bR\x06pinned\x12\x12\n" +
-	"\x04data\x18\x06 \x01(\fR\x04data2\x85\x04\n" +
+	"\x04data\x18\x06 \x01(\fR\x04data2\xd6\x01\n" +
 	"\x04Peer\x12F\n" +
 	"\x05Hello\x12\x1d.remotedram.peer.HelloRequest\x1a\x1e.remotedram.peer.HelloResponse\x128\n" +
-	"\x05Renew\x12\x17.remotedram.peer.Report\x1a\x16.remotedram.peer.Grant\x12F\n" +
+	"\x05Renew\x12\x17.remotedram.peer.Report\x1a\x16.remotedram.peer.Grant\x12L\n" +
+	"\aConfirm\x12\x1f.remotedram.peer.ConfirmRequest\x1a .remotedram.peer.ConfirmResponse2\xce\x02\n" +
+	"\vReplication\x12F\n" +
 	"\x05Claim\x12\x1d.remotedram.peer.ClaimRequest\x1a\x1e.remotedram.peer.ClaimResponse\x12L\n" +
-	"\aConfirm\x12\x1f.remotedram.peer.ConfirmRequest\x1a .remotedram.peer.ConfirmResponse\x12L\n" +
-	"\aCompare\x12\x1f.remotedram.peer.CompareRequest\x1a .remotedram.peer.CompareResponse\x12O\n" +
-	"\bRemember\x12 .remotedram.peer.RememberRequest\x1a!.remotedram.peer.RememberResponse\x12F\n" +
+	"\aCompare\x12\x1f.remotedram.peer.CompareRequest\x1a .remotedram.peer.CompareResponse\x12a\n" +
+	"\x0eFinishBackfill\x12&.remotedram.peer.FinishBackfillRequest\x1a'.remotedram.peer.FinishBackfillResponse\x12F\n" +
 	"\x05Fetch\x12\x1d.remotedram.peer.FetchRequest\x1a\x1e.remotedram.peer.FetchResponseB2Z0github.com/remotedram/remotedram/proto/peer;peerb\x06proto3"
 
 var (
@@ -2298,21 +2303,21 @@ func file_proto_peer_peer_proto_rawDescGZIP() []byte {
 var file_proto_peer_peer_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
 var file_proto_peer_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
 var file_proto_peer_peer_proto_goTypes = []any{
-	(PreviousIncarnation_Kept)(0),  // 0: remotedram.peer.Run.Kept
+	(PreviousIncarnation_Kept)(0),  // 0: remotedram.peer.PreviousIncarnation.Kept
 	(*Identity)(nil),               // 1: remotedram.peer.Identity
-	(*PreviousIncarnation)(nil),    // 2: remotedram.peer.Run
+	(*PreviousIncarnation)(nil),    // 2: remotedram.peer.PreviousIncarnation
 	(*HelloRequest)(nil),           // 3: remotedram.peer.HelloRequest
 	(*HelloResponse)(nil),          // 4: remotedram.peer.HelloResponse
 	(*Report)(nil),                 // 5: remotedram.peer.Report
 	(*Position)(nil),               // 6: remotedram.peer.Position
 	(*Copy)(nil),                   // 7: remotedram.peer.Copy
-	(*QuotaUsage)(nil),             // 8: remotedram.peer.Use
-	(*PartitionEpoch)(nil),         // 9: remotedram.peer.Mark
+	(*QuotaUsage)(nil),             // 8: remotedram.peer.QuotaUsage
+	(*PartitionEpoch)(nil),         // 9: remotedram.peer.PartitionEpoch
 	(*Grant)(nil),                  // 10: remotedram.peer.Grant
 	(*ClaimRequest)(nil),           // 11: remotedram.peer.ClaimRequest
 	(*Claim)(nil),                  // 12: remotedram.peer.Claim
 	(*ClaimResponse)(nil),          // 13: remotedram.peer.ClaimResponse
-	(*ClaimResult)(nil),            // 14: remotedram.peer.Answer
+	(*ClaimResult)(nil),            // 14: remotedram.peer.ClaimResult
 	(*Unsettled)(nil),              // 15: remotedram.peer.Unsettled
 	(*WriteID)(nil),                // 16: remotedram.peer.WriteID
 	(*ConfirmRequest)(nil),         // 17: remotedram.peer.ConfirmRequest
@@ -2322,32 +2327,32 @@ var file_proto_peer_peer_proto_goTypes = []any{
 	(*Span)(nil),                   // 21: remotedram.peer.Span
 	(*CompareResponse)(nil),        // 22: remotedram.peer.CompareResponse
 	(*FinishBackfillRequest)(nil),  // 23: remotedram.peer.FinishBackfillRequest
-	(*WriteResult)(nil),            // 24: remotedram.peer.Result
+	(*WriteResult)(nil),            // 24: remotedram.peer.WriteResult
 	(*FinishBackfillResponse)(nil), // 25: remotedram.peer.FinishBackfillResponse
 	(*FetchRequest)(nil),           // 26: remotedram.peer.FetchRequest
-	(*KeyGeneration)(nil),          // 27: remotedram.peer.Version
+	(*KeyGeneration)(nil),          // 27: remotedram.peer.KeyGeneration
 	(*FetchResponse)(nil),          // 28: remotedram.peer.FetchResponse
 }
 var file_proto_peer_peer_proto_depIdxs = []int32{
-	0,  // 0: remotedram.peer.Run.kept:type_name -> remotedram.peer.Run.Kept
+	0,  // 0: remotedram.peer.PreviousIncarnation.kept:type_name -> remotedram.peer.PreviousIncarnation.Kept
 	1,  // 1: remotedram.peer.HelloRequest.from:type_name -> remotedram.peer.Identity
 	1,  // 2: remotedram.peer.HelloResponse.from:type_name -> remotedram.peer.Identity
-	2,  // 3: remotedram.peer.HelloResponse.past:type_name -> remotedram.peer.Run
+	2,  // 3: remotedram.peer.HelloResponse.previous_incarnations:type_name -> remotedram.peer.PreviousIncarnation
 	1,  // 4: remotedram.peer.Report.from:type_name -> remotedram.peer.Identity
-	9,  // 5: remotedram.peer.Report.taught:type_name -> remotedram.peer.Mark
-	9,  // 6: remotedram.peer.Report.released:type_name -> remotedram.peer.Mark
-	2,  // 7: remotedram.peer.Report.past:type_name -> remotedram.peer.Run
-	8,  // 8: remotedram.peer.Report.uses:type_name -> remotedram.peer.Use
+	9,  // 5: remotedram.peer.Report.backfilled:type_name -> remotedram.peer.PartitionEpoch
+	9,  // 6: remotedram.peer.Report.released:type_name -> remotedram.peer.PartitionEpoch
+	2,  // 7: remotedram.peer.Report.previous_incarnations:type_name -> remotedram.peer.PreviousIncarnation
+	8,  // 8: remotedram.peer.Report.quota_usage:type_name -> remotedram.peer.QuotaUsage
 	7,  // 9: remotedram.peer.Report.copies:type_name -> remotedram.peer.Copy
 	6,  // 10: remotedram.peer.Copy.applied:type_name -> remotedram.peer.Position
-	6,  // 11: remotedram.peer.Copy.whole:type_name -> remotedram.peer.Position
-	8,  // 12: remotedram.peer.Grant.elsewhere:type_name -> remotedram.peer.Use
+	6,  // 11: remotedram.peer.Copy.complete_through:type_name -> remotedram.peer.Position
+	8,  // 12: remotedram.peer.Grant.remote_usage:type_name -> remotedram.peer.QuotaUsage
 	1,  // 13: remotedram.peer.ClaimRequest.from:type_name -> remotedram.peer.Identity
 	12, // 14: remotedram.peer.ClaimRequest.claims:type_name -> remotedram.peer.Claim
-	9,  // 15: remotedram.peer.Claim.mark:type_name -> remotedram.peer.Mark
+	9,  // 15: remotedram.peer.Claim.target:type_name -> remotedram.peer.PartitionEpoch
 	6,  // 16: remotedram.peer.Claim.applied:type_name -> remotedram.peer.Position
-	14, // 17: remotedram.peer.ClaimResponse.answers:type_name -> remotedram.peer.Answer
-	15, // 18: remotedram.peer.Answer.unsettled:type_name -> remotedram.peer.Unsettled
+	14, // 17: remotedram.peer.ClaimResponse.results:type_name -> remotedram.peer.ClaimResult
+	15, // 18: remotedram.peer.ClaimResult.unsettled:type_name -> remotedram.peer.Unsettled
 	16, // 19: remotedram.peer.Unsettled.write:type_name -> remotedram.peer.WriteID
 	1,  // 20: remotedram.peer.ConfirmRequest.from:type_name -> remotedram.peer.Identity
 	18, // 21: remotedram.peer.ConfirmRequest.progress:type_name -> remotedram.peer.Progress
@@ -2355,25 +2360,25 @@ var file_proto_peer_peer_proto_depIdxs = []int32{
 	1,  // 23: remotedram.peer.CompareRequest.from:type_name -> remotedram.peer.Identity
 	21, // 24: remotedram.peer.CompareRequest.spans:type_name -> remotedram.peer.Span
 	1,  // 25: remotedram.peer.FinishBackfillRequest.from:type_name -> remotedram.peer.Identity
-	24, // 26: remotedram.peer.FinishBackfillRequest.results:type_name -> remotedram.peer.Result
-	9,  // 27: remotedram.peer.FinishBackfillRequest.complete:type_name -> remotedram.peer.Mark
-	16, // 28: remotedram.peer.Result.write:type_name -> remotedram.peer.WriteID
+	24, // 26: remotedram.peer.FinishBackfillRequest.results:type_name -> remotedram.peer.WriteResult
+	9,  // 27: remotedram.peer.FinishBackfillRequest.complete:type_name -> remotedram.peer.PartitionEpoch
+	16, // 28: remotedram.peer.WriteResult.write:type_name -> remotedram.peer.WriteID
 	1,  // 29: remotedram.peer.FetchRequest.from:type_name -> remotedram.peer.Identity
-	27, // 30: remotedram.peer.FetchRequest.wanted:type_name -> remotedram.peer.Version
+	27, // 30: remotedram.peer.FetchRequest.wanted:type_name -> remotedram.peer.KeyGeneration
 	3,  // 31: remotedram.peer.Peer.Hello:input_type -> remotedram.peer.HelloRequest
 	5,  // 32: remotedram.peer.Peer.Renew:input_type -> remotedram.peer.Report
-	11, // 33: remotedram.peer.Peer.Claim:input_type -> remotedram.peer.ClaimRequest
-	17, // 34: remotedram.peer.Peer.Confirm:input_type -> remotedram.peer.ConfirmRequest
-	20, // 35: remotedram.peer.Peer.Compare:input_type -> remotedram.peer.CompareRequest
-	23, // 36: remotedram.peer.Peer.Remember:input_type -> remotedram.peer.FinishBackfillRequest
-	26, // 37: remotedram.peer.Peer.Fetch:input_type -> remotedram.peer.FetchRequest
+	17, // 33: remotedram.peer.Peer.Confirm:input_type -> remotedram.peer.ConfirmRequest
+	11, // 34: remotedram.peer.Replication.Claim:input_type -> remotedram.peer.ClaimRequest
+	20, // 35: remotedram.peer.Replication.Compare:input_type -> remotedram.peer.CompareRequest
+	23, // 36: remotedram.peer.Replication.FinishBackfill:input_type -> remotedram.peer.FinishBackfillRequest
+	26, // 37: remotedram.peer.Replication.Fetch:input_type -> remotedram.peer.FetchRequest
 	4,  // 38: remotedram.peer.Peer.Hello:output_type -> remotedram.peer.HelloResponse
 	10, // 39: remotedram.peer.Peer.Renew:output_type -> remotedram.peer.Grant
-	13, // 40: remotedram.peer.Peer.Claim:output_type -> remotedram.peer.ClaimResponse
-	19, // 41: remotedram.peer.Peer.Confirm:output_type -> remotedram.peer.ConfirmResponse
-	22, // 42: remotedram.peer.Peer.Compare:output_type -> remotedram.peer.CompareResponse
-	25, // 43: remotedram.peer.Peer.Remember:output_type -> remotedram.peer.FinishBackfillResponse
-	28, // 44: remotedram.peer.Peer.Fetch:output_type -> remotedram.peer.FetchResponse
+	19, // 40: remotedram.peer.Peer.Confirm:output_type -> remotedram.peer.ConfirmResponse
+	13, // 41: remotedram.peer.Replication.Claim:output_type -> remotedram.peer.ClaimResponse
+	22, // 42: remotedram.peer.Replication.Compare:output_type -> remotedram.peer.CompareResponse
+	25, // 43: remotedram.peer.Replication.FinishBackfill:output_type -> remotedram.peer.FinishBackfillResponse
+	28, // 44: remotedram.peer.Replication.Fetch:output_type -> remotedram.peer.FetchResponse
 	38, // [38:45] is the sub-list for method output_type
 	31, // [31:38] is the sub-list for method input_type
 	31, // [31:31] is the sub-list for extension type_name
@@ -2396,7 +2401,7 @@ func file_proto_peer_peer_proto_init() {
 			NumEnums:      1,
 			NumMessages:   28,
 			NumExtensions: 0,
-			NumServices:   1,
+			NumServices:   2,
 		},
 		GoTypes:           file_proto_peer_peer_proto_goTypes,
 		DependencyIndexes: file_proto_peer_peer_proto_depIdxs,

@@ -19,35 +19,23 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	Peer_Hello_FullMethodName          = "/remotedram.peer.Peer/Hello"
-	Peer_Renew_FullMethodName          = "/remotedram.peer.Peer/Renew"
-	Peer_Claim_FullMethodName          = "/remotedram.peer.Peer/Claim"
-	Peer_Confirm_FullMethodName        = "/remotedram.peer.Peer/Confirm"
-	Peer_Compare_FullMethodName        = "/remotedram.peer.Peer/Compare"
-	Peer_FinishBackfill_FullMethodName = "/remotedram.peer.Peer/Remember"
-	Peer_Fetch_FullMethodName          = "/remotedram.peer.Peer/Fetch"
+	Peer_Hello_FullMethodName   = "/remotedram.peer.Peer/Hello"
+	Peer_Renew_FullMethodName   = "/remotedram.peer.Peer/Renew"
+	Peer_Confirm_FullMethodName = "/remotedram.peer.Peer/Confirm"
 )
 
 // PeerClient is the client API for Peer service.
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// Peer is what nodes ask of each other. Values travel on the data paths, but for those of Fetch.
+// Peer is the membership protocol: nodes find each other, and get their leases from the leader.
 type PeerClient interface {
 	// Hello finds out who is at an address. It also announces a leader or a new map.
 	Hello(ctx context.Context, in *HelloRequest, opts ...grpc.CallOption) (*HelloResponse, error)
 	// Renew asks the leader for a lease.
 	Renew(ctx context.Context, in *Report, opts ...grpc.CallOption) (*Grant, error)
-	// Claim is a primary's word to a backup or learner, about many partitions.
-	Claim(ctx context.Context, in *ClaimRequest, opts ...grpc.CallOption) (*ClaimResponse, error)
 	// Confirm asks a voter for its term, which proves to the leader that it still leads, with no disk.
 	Confirm(ctx context.Context, in *ConfirmRequest, opts ...grpc.CallOption) (*ConfirmResponse, error)
-	// Compare has a learner describe its keys, so that it is sent only those that differ.
-	Compare(ctx context.Context, in *CompareRequest, opts ...grpc.CallOption) (*CompareResponse, error)
-	// FinishBackfill gives a learner the results of recent writes, which completes its copy.
-	FinishBackfill(ctx context.Context, in *FinishBackfillRequest, opts ...grpc.CallOption) (*FinishBackfillResponse, error)
-	// Fetch looks for values that the caller has lost.
-	Fetch(ctx context.Context, in *FetchRequest, opts ...grpc.CallOption) (*FetchResponse, error)
 }
 
 type peerClient struct {
@@ -78,16 +66,6 @@ func (c *peerClient) Renew(ctx context.Context, in *Report, opts ...grpc.CallOpt
 	return out, nil
 }
 
-func (c *peerClient) Claim(ctx context.Context, in *ClaimRequest, opts ...grpc.CallOption) (*ClaimResponse, error) {
-	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	out := new(ClaimResponse)
-	err := c.cc.Invoke(ctx, Peer_Claim_FullMethodName, in, out, cOpts...)
-	if err != nil {
-		return nil, err
-	}
-	return out, nil
-}
-
 func (c *peerClient) Confirm(ctx context.Context, in *ConfirmRequest, opts ...grpc.CallOption) (*ConfirmResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ConfirmResponse)
@@ -98,56 +76,18 @@ func (c *peerClient) Confirm(ctx context.Context, in *ConfirmRequest, opts ...gr
 	return out, nil
 }
 
-func (c *peerClient) Compare(ctx context.Context, in *CompareRequest, opts ...grpc.CallOption) (*CompareResponse, error) {
-	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	out := new(CompareResponse)
-	err := c.cc.Invoke(ctx, Peer_Compare_FullMethodName, in, out, cOpts...)
-	if err != nil {
-		return nil, err
-	}
-	return out, nil
-}
-
-func (c *peerClient) FinishBackfill(ctx context.Context, in *FinishBackfillRequest, opts ...grpc.CallOption) (*FinishBackfillResponse, error) {
-	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	out := new(FinishBackfillResponse)
-	err := c.cc.Invoke(ctx, Peer_FinishBackfill_FullMethodName, in, out, cOpts...)
-	if err != nil {
-		return nil, err
-	}
-	return out, nil
-}
-
-func (c *peerClient) Fetch(ctx context.Context, in *FetchRequest, opts ...grpc.CallOption) (*FetchResponse, error) {
-	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	out := new(FetchResponse)
-	err := c.cc.Invoke(ctx, Peer_Fetch_FullMethodName, in, out, cOpts...)
-	if err != nil {
-		return nil, err
-	}
-	return out, nil
-}
-
 // PeerServer is the server API for Peer service.
 // All implementations must embed UnimplementedPeerServer
 // for forward compatibility.
 //
-// Peer is what nodes ask of each other. Values travel on the data paths, but for those of Fetch.
+// Peer is the membership protocol: nodes find each other, and get their leases from the leader.
 type PeerServer interface {
 	// Hello finds out who is at an address. It also announces a leader or a new map.
 	Hello(context.Context, *HelloRequest) (*HelloResponse, error)
 	// Renew asks the leader for a lease.
 	Renew(context.Context, *Report) (*Grant, error)
-	// Claim is a primary's word to a backup or learner, about many partitions.
-	Claim(context.Context, *ClaimRequest) (*ClaimResponse, error)
 	// Confirm asks a voter for its term, which proves to the leader that it still leads, with no disk.
 	Confirm(context.Context, *ConfirmRequest) (*ConfirmResponse, error)
-	// Compare has a learner describe its keys, so that it is sent only those that differ.
-	Compare(context.Context, *CompareRequest) (*CompareResponse, error)
-	// FinishBackfill gives a learner the results of recent writes, which completes its copy.
-	FinishBackfill(context.Context, *FinishBackfillRequest) (*FinishBackfillResponse, error)
-	// Fetch looks for values that the caller has lost.
-	Fetch(context.Context, *FetchRequest) (*FetchResponse, error)
 	mustEmbedUnimplementedPeerServer()
 }
 
@@ -164,20 +104,8 @@ func (UnimplementedPeerServer) Hello(context.Context, *HelloRequest) (*HelloResp
 func (UnimplementedPeerServer) Renew(context.Context, *Report) (*Grant, error) {
 	return nil, status.Error(codes.Unimplemented, "method Renew not implemented")
 }
-func (UnimplementedPeerServer) Claim(context.Context, *ClaimRequest) (*ClaimResponse, error) {
-	return nil, status.Error(codes.Unimplemented, "method Claim not implemented")
-}
 func (UnimplementedPeerServer) Confirm(context.Context, *ConfirmRequest) (*ConfirmResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Confirm not implemented")
-}
-func (UnimplementedPeerServer) Compare(context.Context, *CompareRequest) (*CompareResponse, error) {
-	return nil, status.Error(codes.Unimplemented, "method Compare not implemented")
-}
-func (UnimplementedPeerServer) FinishBackfill(context.Context, *FinishBackfillRequest) (*FinishBackfillResponse, error) {
-	return nil, status.Error(codes.Unimplemented, "method Remember not implemented")
-}
-func (UnimplementedPeerServer) Fetch(context.Context, *FetchRequest) (*FetchResponse, error) {
-	return nil, status.Error(codes.Unimplemented, "method Fetch not implemented")
 }
 func (UnimplementedPeerServer) mustEmbedUnimplementedPeerServer() {}
 func (UnimplementedPeerServer) testEmbeddedByValue()              {}
@@ -236,24 +164,6 @@ func _Peer_Renew_Handler(srv interface{}, ctx context.Context, dec func(interfac
 	return interceptor(ctx, in, info, handler)
 }
 
-func _Peer_Claim_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
-	in := new(ClaimRequest)
-	if err := dec(in); err != nil {
-		return nil, err
-	}
-	if interceptor == nil {
-		return srv.(PeerServer).Claim(ctx, in)
-	}
-	info := &grpc.UnaryServerInfo{
-		Server:     srv,
-		FullMethod: Peer_Claim_FullMethodName,
-	}
-	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
-		return srv.(PeerServer).Claim(ctx, req.(*ClaimRequest))
-	}
-	return interceptor(ctx, in, info, handler)
-}
-
 func _Peer_Confirm_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ConfirmRequest)
 	if err := dec(in); err != nil {
@@ -268,60 +178,6 @@ func _Peer_Confirm_Handler(srv interface{}, ctx context.Context, dec func(interf
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(PeerServer).Confirm(ctx, req.(*ConfirmRequest))
-	}
-	return interceptor(ctx, in, info, handler)
-}
-
-func _Peer_Compare_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
-	in := new(CompareRequest)
-	if err := dec(in); err != nil {
-		return nil, err
-	}
-	if interceptor == nil {
-		return srv.(PeerServer).Compare(ctx, in)
-	}
-	info := &grpc.UnaryServerInfo{
-		Server:     srv,
-		FullMethod: Peer_Compare_FullMethodName,
-	}
-	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
-		return srv.(PeerServer).Compare(ctx, req.(*CompareRequest))
-	}
-	return interceptor(ctx, in, info, handler)
-}
-
-func _Peer_Remember_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
-	in := new(FinishBackfillRequest)
-	if err := dec(in); err != nil {
-		return nil, err
-	}
-	if interceptor == nil {
-		return srv.(PeerServer).FinishBackfill(ctx, in)
-	}
-	info := &grpc.UnaryServerInfo{
-		Server:     srv,
-		FullMethod: Peer_FinishBackfill_FullMethodName,
-	}
-	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
-		return srv.(PeerServer).FinishBackfill(ctx, req.(*FinishBackfillRequest))
-	}
-	return interceptor(ctx, in, info, handler)
-}
-
-func _Peer_Fetch_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
-	in := new(FetchRequest)
-	if err := dec(in); err != nil {
-		return nil, err
-	}
-	if interceptor == nil {
-		return srv.(PeerServer).Fetch(ctx, in)
-	}
-	info := &grpc.UnaryServerInfo{
-		Server:     srv,
-		FullMethod: Peer_Fetch_FullMethodName,
-	}
-	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
-		return srv.(PeerServer).Fetch(ctx, req.(*FetchRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -342,24 +198,238 @@ var Peer_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _Peer_Renew_Handler,
 		},
 		{
-			MethodName: "Claim",
-			Handler:    _Peer_Claim_Handler,
-		},
-		{
 			MethodName: "Confirm",
 			Handler:    _Peer_Confirm_Handler,
 		},
+	},
+	Streams:  []grpc.StreamDesc{},
+	Metadata: "proto/peer/peer.proto",
+}
+
+const (
+	Replication_Claim_FullMethodName          = "/remotedram.peer.Replication/Claim"
+	Replication_Compare_FullMethodName        = "/remotedram.peer.Replication/Compare"
+	Replication_FinishBackfill_FullMethodName = "/remotedram.peer.Replication/FinishBackfill"
+	Replication_Fetch_FullMethodName          = "/remotedram.peer.Replication/Fetch"
+)
+
+// ReplicationClient is the client API for Replication service.
+//
+// For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
+//
+// Replication is what nodes ask each other about their copies of partitions. Every call is safe to repeat.
+// Values travel on the data paths instead, except for those of Fetch.
+type ReplicationClient interface {
+	// Claim tells a backup or a learner that the caller is the primary of some partitions.
+	Claim(ctx context.Context, in *ClaimRequest, opts ...grpc.CallOption) (*ClaimResponse, error)
+	// Compare has a learner describe its keys, so that it is sent only those that differ.
+	Compare(ctx context.Context, in *CompareRequest, opts ...grpc.CallOption) (*CompareResponse, error)
+	// FinishBackfill gives a learner the results of recent writes, which completes its copy.
+	FinishBackfill(ctx context.Context, in *FinishBackfillRequest, opts ...grpc.CallOption) (*FinishBackfillResponse, error)
+	// Fetch looks for values that the caller has lost.
+	Fetch(ctx context.Context, in *FetchRequest, opts ...grpc.CallOption) (*FetchResponse, error)
+}
+
+type replicationClient struct {
+	cc grpc.ClientConnInterface
+}
+
+func NewReplicationClient(cc grpc.ClientConnInterface) ReplicationClient {
+	return &replicationClient{cc}
+}
+
+func (c *replicationClient) Claim(ctx context.Context, in *ClaimRequest, opts ...grpc.CallOption) (*ClaimResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ClaimResponse)
+	err := c.cc.Invoke(ctx, Replication_Claim_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *replicationClient) Compare(ctx context.Context, in *CompareRequest, opts ...grpc.CallOption) (*CompareResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CompareResponse)
+	err := c.cc.Invoke(ctx, Replication_Compare_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *replicationClient) FinishBackfill(ctx context.Context, in *FinishBackfillRequest, opts ...grpc.CallOption) (*FinishBackfillResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(FinishBackfillResponse)
+	err := c.cc.Invoke(ctx, Replication_FinishBackfill_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *replicationClient) Fetch(ctx context.Context, in *FetchRequest, opts ...grpc.CallOption) (*FetchResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(FetchResponse)
+	err := c.cc.Invoke(ctx, Replication_Fetch_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+// ReplicationServer is the server API for Replication service.
+// All implementations must embed UnimplementedReplicationServer
+// for forward compatibility.
+//
+// Replication is what nodes ask each other about their copies of partitions. Every call is safe to repeat.
+// Values travel on the data paths instead, except for those of Fetch.
+type ReplicationServer interface {
+	// Claim tells a backup or a learner that the caller is the primary of some partitions.
+	Claim(context.Context, *ClaimRequest) (*ClaimResponse, error)
+	// Compare has a learner describe its keys, so that it is sent only those that differ.
+	Compare(context.Context, *CompareRequest) (*CompareResponse, error)
+	// FinishBackfill gives a learner the results of recent writes, which completes its copy.
+	FinishBackfill(context.Context, *FinishBackfillRequest) (*FinishBackfillResponse, error)
+	// Fetch looks for values that the caller has lost.
+	Fetch(context.Context, *FetchRequest) (*FetchResponse, error)
+	mustEmbedUnimplementedReplicationServer()
+}
+
+// UnimplementedReplicationServer must be embedded to have
+// forward compatible implementations.
+//
+// NOTE: this should be embedded by value instead of pointer to avoid a nil
+// pointer dereference when methods are called.
+type UnimplementedReplicationServer struct{}
+
+func (UnimplementedReplicationServer) Claim(context.Context, *ClaimRequest) (*ClaimResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Claim not implemented")
+}
+func (UnimplementedReplicationServer) Compare(context.Context, *CompareRequest) (*CompareResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Compare not implemented")
+}
+func (UnimplementedReplicationServer) FinishBackfill(context.Context, *FinishBackfillRequest) (*FinishBackfillResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method FinishBackfill not implemented")
+}
+func (UnimplementedReplicationServer) Fetch(context.Context, *FetchRequest) (*FetchResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Fetch not implemented")
+}
+func (UnimplementedReplicationServer) mustEmbedUnimplementedReplicationServer() {}
+func (UnimplementedReplicationServer) testEmbeddedByValue()                     {}
+
+// UnsafeReplicationServer may be embedded to opt out of forward compatibility for this service.
+// Use of this interface is not recommended, as added methods to ReplicationServer will
+// result in compilation errors.
+type UnsafeReplicationServer interface {
+	mustEmbedUnimplementedReplicationServer()
+}
+
+func RegisterReplicationServer(s grpc.ServiceRegistrar, srv ReplicationServer) {
+	// If the following call panics, it indicates UnimplementedReplicationServer was
+	// embedded by pointer and is nil.  This will cause panics if an
+	// unimplemented method is ever invoked, so we test this at initialization
+	// time to prevent it from happening at runtime later due to I/O.
+	if t, ok := srv.(interface{ testEmbeddedByValue() }); ok {
+		t.testEmbeddedByValue()
+	}
+	s.RegisterService(&Replication_ServiceDesc, srv)
+}
+
+func _Replication_Claim_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ClaimRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ReplicationServer).Claim(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Replication_Claim_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ReplicationServer).Claim(ctx, req.(*ClaimRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Replication_Compare_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CompareRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ReplicationServer).Compare(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Replication_Compare_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ReplicationServer).Compare(ctx, req.(*CompareRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Replication_FinishBackfill_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(FinishBackfillRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ReplicationServer).FinishBackfill(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Replication_FinishBackfill_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ReplicationServer).FinishBackfill(ctx, req.(*FinishBackfillRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Replication_Fetch_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(FetchRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ReplicationServer).Fetch(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Replication_Fetch_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ReplicationServer).Fetch(ctx, req.(*FetchRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+// Replication_ServiceDesc is the grpc.ServiceDesc for Replication service.
+// It's only intended for direct use with grpc.RegisterService,
+// and not to be introspected or modified (even as a copy)
+var Replication_ServiceDesc = grpc.ServiceDesc{
+	ServiceName: "remotedram.peer.Replication",
+	HandlerType: (*ReplicationServer)(nil),
+	Methods: []grpc.MethodDesc{
 		{
-			MethodName: "Compare",
-			Handler:    _Peer_Compare_Handler,
+			MethodName: "Claim",
+			Handler:    _Replication_Claim_Handler,
 		},
 		{
-			MethodName: "Remember",
-			Handler:    _Peer_Remember_Handler,
+			MethodName: "Compare",
+			Handler:    _Replication_Compare_Handler,
+		},
+		{
+			MethodName: "FinishBackfill",
+			Handler:    _Replication_FinishBackfill_Handler,
 		},
 		{
 			MethodName: "Fetch",
-			Handler:    _Peer_Fetch_Handler,
+			Handler:    _Replication_Fetch_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
@@ -177,7 +177,7 @@ func TestAWriteWaitsOnlyForMemoryThatMayComeBack(t *testing.T) {
 		t.Helper()
 		_, err := c.Put(t.Context(), "k", value)
 		wantError(t, err, kvstore.ErrFull)
-		if strings.Contains(err.Error(), wire.ErrBusy.Error()) {
+		if strings.Contains(err.Error(), request.ErrBusy.Error()) {
 			t.Fatalf("the write took the store for busy to the end: %v", err)
 		}
 	}

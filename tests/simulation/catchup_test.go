@@ -4,7 +4,9 @@ import (
 	"fmt"
 	"testing"
 
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/replication"
+	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/internal/testutil/history"
 )
 
@@ -19,7 +21,7 @@ func (c *cluster) writeAll(values map[int]uint64, name func(int) string, keys in
 				for i := from; i < from+200; i++ {
 					value, wanted := values[i]
 					if m := c.committed; wanted && m.Partitions[m.PartitionOf(name(i))].Primary() == n.id {
-						writes, round = append(writes, &replication.Write{Key: name(i), Put: value != history.Absent}), append(round, value)
+						writes, round = append(writes, &replication.Write{Change: store.Change{Mutation: request.Mutation{Key: name(i)}}}), append(round, value)
 					}
 				}
 				n.write(writes, round)

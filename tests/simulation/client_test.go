@@ -10,7 +10,6 @@ import (
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/replication"
 	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/internal/store/memtable"
@@ -100,11 +99,11 @@ func (k *client) readAll() map[string]version {
 				n := k.primary(key)
 				v, answered := ask(k.host, n.host, lease, false, func() version { return n.read(key) })
 				if !answered {
-					v.err = wire.ErrMoved
+					v.err = request.ErrMoved
 				}
 				versions[key] = v
 				k.saw(key, v, call)
-				if !errors.Is(v.err, wire.ErrMoved) {
+				if !errors.Is(v.err, request.ErrRetry) {
 					break
 				}
 				k.wait(lease / 10)
@@ -122,7 +121,7 @@ func (n *node) versionOf(pinned memtable.Pinned, err error) version {
 	} else if err != nil {
 		return version{err: err}
 	}
-	defer n.engine.Unpin(pinned)
+	defer pinned.Unpin()
 	return version{value: binary.LittleEndian.Uint64(pinned.Value), generation: pinned.Info.Generation}
 }
 
@@ -278,7 +277,7 @@ func (k *client) deliver(n *node, m *clustermap.Map, writes []*pending, stamp re
 	var values []uint64
 	for _, w := range writes {
 		stamp.Index = w.index
-		requests = append(requests, &replication.Write{Key: w.Key, Options: w.terms, Attempt: stamp, Put: w.Value != history.Absent})
+		requests = append(requests, &replication.Write{Change: store.Change{Mutation: request.Mutation{Key: w.Key}}, Options: w.terms, Attempt: stamp})
 		values = append(values, w.Value)
 	}
 	_, answered := ask(k.host, n.host, lease/2, false, func() bool { return n.write(requests, values) })
@@ -286,7 +285,7 @@ func (k *client) deliver(n *node, m *clustermap.Map, writes []*pending, stamp re
 		switch err := requests[i].Err; {
 		case !answered || errors.Is(err, kvstore.ErrOutcomeUnknown):
 			w.doubt = m
-		case !errors.Is(err, wire.ErrMoved):
+		case !errors.Is(err, request.ErrRetry):
 			k.conclude(w, err)
 		}
 	}
@@ -308,13 +307,13 @@ func (k *client) conclude(w *pending, err error) {
 func (n *node) write(writes []*replication.Write, values []uint64) bool {
 	var round []*replication.Write
 	for i, w := range writes {
-		if w.Put {
-			if w.Room, w.Err = n.Reserve(store.Wait{}, w.Key, 8, w.Options); w.Err != nil {
-				w.Put = false
+		if values[i] != history.Absent {
+			w.Reservation, w.Err = n.Reserve(store.Wait{}, w.Key, 8, w.Options)
+			if w.Err != nil {
 				continue
 			}
-			w.Size = 8
-			binary.LittleEndian.PutUint64(w.Room.Value, values[i])
+			w.SetValue(w.Reservation, 8)
+			binary.LittleEndian.PutUint64(w.Value, values[i])
 		}
 		if len(round) > 0 || !n.TryWriteLocally(w) {
 			round = append(round, w)
@@ -324,8 +323,8 @@ func (n *node) write(writes []*replication.Write, values []uint64) bool {
 		n.Write(ctx, round)
 	}
 	for _, w := range writes {
-		if w.Put && w.Err != nil {
-			n.engine.Abort(&w.Room)
+		if w.Err != nil {
+			w.Reservation.Abort()
 		}
 	}
 	return true

@@ -103,6 +103,7 @@ func (f *folder) open(id clustermap.NodeID) store.Recovered {
 // store is a real one in memory, with a simulated disk behind it unless folder is nil.
 type fakeStore struct {
 	*store.Store
+	table      *memtable.Table
 	host       *host
 	folder     *folder
 	durability store.Durability
@@ -121,7 +122,7 @@ type fakeStore struct {
 
 func newStore(h *host, memory int, f *folder, durability store.Durability) *fakeStore {
 	e := memtable.New(make([]byte, memory))
-	s := &fakeStore{Store: store.New(e), host: h, folder: f, damaged: map[string]kvstore.Generation{}}
+	s := &fakeStore{Store: store.New(e), table: e, host: h, folder: f, damaged: map[string]kvstore.Generation{}}
 	if f == nil {
 		return s
 	}

@@ -1,7 +1,6 @@
 package simulation
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -9,9 +8,10 @@ import (
 	"slices"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/base/retry"
 	"github.com/remotedram/remotedram/internal/membership/coordinator"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/replication"
 	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/internal/store/memtable"
@@ -88,7 +88,7 @@ type petition struct {
 func (c *cluster) addNode(address string, f *folder) *node {
 	n := &node{host: c.newHost(), cluster: c, id: clustermap.NodeID(len(c.nodes) + 1), address: address}
 	n.store = newStore(n.host, c.memory, f, c.durability)
-	n.engine = n.store.Engine()
+	n.engine = n.store.table
 	var past store.Recovered
 	if f != nil {
 		past = f.open(n.id)
@@ -254,9 +254,15 @@ func (n *node) lead(lead *coordinator.Coordinator, term int) bool {
 
 func (n *node) Sleep(_ context.Context, d time.Duration) { n.wait(d) }
 func (n *node) Clock() time.Time                         { return time.UnixMilli(1).Add(n.Now()) }
-func (n *node) NewLock() replication.Lock                { return &lock{host: n.host} }
-func (n *node) RenewLeaseSoon()                          { n.renewal.raise(n.host) }
-func (n *node) RecoverKeysSoon()                         { n.losses.raise(n.host) }
+func (n *node) NewBackoff(first, limit time.Duration) retry.Backoff {
+	backoff := retry.NewBackoff(first, limit)
+	backoff.RandomizationFactor = 0 // so that a seed repeats
+	return backoff
+}
+
+func (n *node) NewLock() replication.Lock { return &lock{host: n.host} }
+func (n *node) RenewLeaseSoon()           { n.renewal.raise(n.host) }
+func (n *node) RecoverKeysSoon()          { n.losses.raise(n.host) }
 
 // call runs a method on another node, as a part of some kind of recovery.
 func call[T any](n *node, id uint64, kind recovery, method func(to *node) (T, error)) (T, error) {
@@ -305,10 +311,10 @@ func (n *node) Send(_ context.Context, parcels []*replication.Batch, patience ti
 	for _, parcel := range parcels {
 		to := n.cluster.nodes[parcel.To-1]
 		for i, update := range parcel.Requests {
-			update.Data, update.Write.Meta = bytes.Clone(update.Data), bytes.Clone(update.Write.Meta)
+			frame := request.Append(nil, update)
 			waiting++
 			n.start(func() {
-				if result, answered := ask(n.host, to.host, patience, true, func() error { return to.follow(&update) }); answered {
+				if result, answered := ask(n.host, to.host, patience, true, func() error { return to.handle(frame) }); answered {
 					parcel.Results[i] = result
 				}
 				if waiting--; waiting == 0 {
@@ -320,12 +326,17 @@ func (n *node) Send(_ context.Context, parcels []*replication.Batch, patience ti
 	done.await(n.host, time.Hour)
 }
 
-// follow does as a node's handler does.
-func (n *node) follow(update *wire.Request) error {
-	if update.Op == wire.OpFlush {
+// handle does as a node's handler does with another node's request.
+func (n *node) handle(frame []byte) error {
+	decoded, _, err := new(request.Decoder).Decode(frame)
+	if err != nil {
+		panic(err)
+	}
+	update, isUpdate := decoded.(*request.Replicate)
+	if !isUpdate {
 		return n.store.Flush(ctx)
 	}
-	if n.rough && len(update.Data) > 0 && n.random.IntN(50) == 0 {
+	if n.rough && len(update.Value) > 0 && n.random.IntN(50) == 0 {
 		return kvstore.ErrFull
 	}
 	if err := n.HandleReplicate(store.Wait{}, update, nil); err != nil {
@@ -340,7 +351,7 @@ func (n *node) contents(m *clustermap.Map, number int) (text string) {
 		for _, entry := range page {
 			pinned, err := n.store.Pin(store.Wait{}, entry.Key, store.ReadSpec{})
 			text += fmt.Sprintf("%s=%x@%v,%v ", entry.Key, pinned.Value, entry.Info.Generation, err)
-			n.engine.Unpin(pinned)
+			pinned.Unpin()
 		}
 		return true
 	})

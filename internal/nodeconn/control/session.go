@@ -13,7 +13,7 @@ import (
 
 	"github.com/remotedram/remotedram/internal/base/clock"
 	"github.com/remotedram/remotedram/internal/base/memory"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/proto"
 )
@@ -75,7 +75,7 @@ func (s *Session) open(ctx context.Context) (err error) {
 	}
 	s.receiving.Go(s.receive)
 	s.opened = clock.Now()
-	response, err := s.ask(ctx, &proto.SessionRequest{Request: &proto.SessionRequest_Open{Open: &proto.Open{WireVersion: wire.Version}}})
+	response, err := s.ask(ctx, &proto.SessionRequest{Request: &proto.SessionRequest_Open{Open: &proto.Open{WireVersion: request.Version}}})
 	if err != nil {
 		return err
 	}

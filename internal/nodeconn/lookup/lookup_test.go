@@ -11,6 +11,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/remotedram/remotedram/internal/protocol/layout"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store/memtable"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -174,7 +175,7 @@ func put(e *memtable.Table, key string, value, meta []byte) error {
 	if err != nil {
 		return err
 	}
-	e.Commit(&r, &kvstore.Info{Size: int64(copy(r.Value, value)), Generation: e.NewGeneration(time.Now())}, false)
+	e.Commit(&r, &kvstore.Info{Size: int64(copy(r.Value, value)), Generation: generations.Next(time.Now())}, false)
 	return nil
 }
 
@@ -212,3 +213,5 @@ func TestAKeyThatSpillsDuringItsLookupIsNeverMissing(t *testing.T) {
 		t.Error("no key lay past its home")
 	}
 }
+
+var generations = request.Generations{Incarnation: 1}

@@ -59,7 +59,7 @@ func (n *node) flood(word uint64) {
 		n.t.Fatalf("reserve all free memory: %v", err)
 	}
 	copy(r.Value, bytes.Repeat(binary.LittleEndian.AppendUint64(nil, word), len(r.Value)/8))
-	n.Commit(&r, &kvstore.Info{Size: int64(len(r.Value)), Generation: n.NewGeneration(time.Now())}, false)
+	n.Commit(&r, &kvstore.Info{Size: int64(len(r.Value)), Generation: generations.Next(time.Now())}, false)
 	n.Delete("flood", false)
 }
 

@@ -1,26 +1,30 @@
 package clustermap
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"time"
+
+	"github.com/remotedram/remotedram/internal/protocol/wire"
 )
 
-// ErrMalformed is bytes that no node encodes.
+// ErrMalformed reports bytes that are no map that a node could have encoded.
 var ErrMalformed = errors.New("malformed partition map")
 
 // wireFormat is the layout of the maps that nodes and clients send each other. It may change
 // with the protocol. A new layout takes the next number, and leaves the stored ones as they are.
 const wireFormat = 2
 
-// Encode returns what a holder of version since lacks: all but the partitions that
-// have not changed after it. With 0 that is the whole map. It is for the wire alone.
+// Encode returns the map for a receiver that has version since already. It leaves out the partitions that have not
+// changed after that version, so with 0 it returns the whole map. Data folders use [Map.EncodeStored] instead.
 func (m *Map) Encode(since uint64) []byte { return m.appendFormat2(nil, since) }
 
-// appendFormat2 must not change, since data folders have its bytes. Integers are varints.
-func (m *Map) appendFormat2(e encoder, since uint64) []byte {
+// appendFormat2 appends the map in format 2. It must never change, because data folders have its bytes. A new field
+// needs a new format, which decode must read beside the old ones.
+func (m *Map) appendFormat2(buf []byte, since uint64) []byte {
+	e := encoder{wire.NewEncoder(buf, math.MaxInt)}
 	e.text(hashName)
 	e.text(m.Name)
 	e.numbers(m.Cluster, m.Version, since, uint64(m.Replicas), uint64(m.Lease), uint64(len(m.Partitions)), uint64(len(m.Members)))
@@ -63,15 +67,17 @@ func (m *Map) appendFormat2(e encoder, since uint64) []byte {
 		}
 		next = number + 1
 	}
-	return e
+	return e.Buffer()
 }
 
-// Update returns the map that encoded makes of m, which may be nil. That is m itself unless the other is newer.
+// Update applies the result of [Map.Encode] to m, which may be nil, and returns the new map. It returns m itself if the
+// encoded map is not newer.
 func (m *Map) Update(encoded []byte) (*Map, error) { return m.decode(encoded, wireFormat) }
 
+// decode is [Map.Update] for bytes of some format. It accepts any bytes.
 func (m *Map) decode(encoded []byte, format int) (*Map, error) {
-	d := &decoder{rest: encoded, format: format}
-	if hash := d.text(); hash != hashName && !d.failed {
+	d := &decoder{wire.NewDecoder(encoded), format}
+	if hash := d.text(); hash != hashName && !d.Failed() {
 		return nil, fmt.Errorf("the cluster places keys by hash %q, which this version of remotedram lacks", hash)
 	}
 	next := &Map{Name: d.text(), Cluster: d.number(), Version: d.number()}
@@ -79,7 +85,7 @@ func (m *Map) decode(encoded []byte, format int) (*Map, error) {
 	next.Replicas, next.Lease = d.upTo(MaxReplicas), time.Duration(d.number())
 	count := d.upTo(MaxPartitions)
 	switch {
-	case d.failed || count == 0 || next.Replicas == 0 || next.Lease <= 0:
+	case d.Failed() || count == 0 || next.Replicas == 0 || next.Lease <= 0:
 		return nil, ErrMalformed
 	case m != nil && (m.Cluster != next.Cluster || len(m.Partitions) != count):
 		return nil, fmt.Errorf("the map is of cluster %q (%016x), not %q (%016x)", next.Name, next.Cluster, m.Name, m.Cluster)
@@ -102,13 +108,14 @@ func (m *Map) decode(encoded []byte, format int) (*Map, error) {
 		}
 	}
 	d.policies(next)
-	for number := 0; len(d.rest) > 0 && !d.failed; number++ {
-		if number += d.upTo(count); number >= count {
+	for number := 0; len(d.Buffer()) > 0; number++ {
+		number += d.upTo(count)
+		if number >= count {
 			return nil, ErrMalformed
 		}
 		next.Partitions[number] = d.partition(next)
 	}
-	if d.failed || !next.namesOnlyMembers() {
+	if d.Failed() || !next.namesOnlyMembers() {
 		return nil, ErrMalformed
 	}
 	return next, nil
@@ -125,13 +132,18 @@ func (d *decoder) members(m *Map) {
 	m.Members = make([]Member, d.upTo(MaxMembers))
 	var last NodeID
 	for i := range m.Members {
-		id, capacity, flags, folder := NodeID(d.number()), d.number(), d.number(), d.numberSince(2)
+		id, capacity, flags := NodeID(d.number()), d.number(), d.number()
+		var folder uint64
+		if d.format >= 2 {
+			folder = d.number()
+		}
 		m.Members[i] = Member{
 			ID: id, Capacity: capacity, Address: d.text(), Zone: d.text(), Host: d.text(),
 			Down: flags&1 != 0, Draining: flags&2 != 0, Leaving: flags&4 != 0, Voter: flags&8 != 0, Excluded: flags&16 != 0, Durable: flags&32 != 0,
 			RolledBack: flags&64 != 0, DrainBlocked: flags&128 != 0, Folder: folder,
 		}
-		d.failed, last = d.failed || id <= last, id
+		d.Require(id > last)
+		last = id
 	}
 	for range d.upTo(maxRemoved) {
 		m.Removed = append(m.Removed, NodeID(d.number()))
@@ -142,7 +154,7 @@ func (d *decoder) policies(m *Map) {
 	for i := range d.upTo(MaxPolicies) {
 		prefix, flags := d.text(), d.number()
 		p := Policy{Prefix: prefix, Cache: flags&1 != 0, AllowArrays: flags&2 != 0, TTL: time.Duration(d.number()), Quota: int64(d.number())}
-		d.failed = d.failed || p.Check() != nil || i > 0 && prefix <= m.Policies[i-1].Prefix
+		d.Require(p.Check() == nil && (i == 0 || prefix > m.Policies[i-1].Prefix))
 		m.Policies = append(m.Policies, p)
 	}
 }
@@ -175,57 +187,36 @@ func packFlags(flags ...bool) (packed uint64) {
 	return packed
 }
 
-type encoder []byte
+// encoder writes the fields of a map.
+type encoder struct{ wire.Coder }
+
+func (e *encoder) text(text string) { e.String(&text) }
 
 func (e *encoder) numbers(numbers ...uint64) {
 	for _, n := range numbers {
-		*e = binary.AppendUvarint(*e, n)
+		e.Uint(n)
 	}
 }
 
-func (e *encoder) text(text string) {
-	e.numbers(uint64(len(text)))
-	*e = append(*e, text...)
-}
-
-// decoder returns zeros once it has failed.
+// decoder reads the fields of a map of some format. It returns zeros once it has failed.
 type decoder struct {
-	rest   []byte
+	wire.Coder
 	format int
-	failed bool
 }
 
-// numberSince reads a field that formats before this one lack, and is 0 in those.
-func (d *decoder) numberSince(format int) uint64 {
-	if d.format < format {
-		return 0
-	}
-	return d.number()
-}
+func (d *decoder) number() uint64 { return d.Uint(0) }
 
-func (d *decoder) number() uint64 {
-	n, length := binary.Uvarint(d.rest)
-	if d.failed = d.failed || length <= 0; d.failed {
-		return 0
-	}
-	d.rest = d.rest[length:]
-	return n
-}
-
+// upTo reads a count, and fails if it is above limit.
 func (d *decoder) upTo(limit int) int {
 	n := d.number()
-	if d.failed = d.failed || n > uint64(limit); d.failed {
+	d.Require(n <= uint64(limit))
+	if d.Failed() {
 		return 0
 	}
 	return int(n)
 }
 
-func (d *decoder) text() string {
-	n := d.upTo(max(len(d.rest)-1, 0))
-	if d.failed = d.failed || n > len(d.rest); d.failed {
-		return ""
-	}
-	text := string(d.rest[:n])
-	d.rest = d.rest[n:]
+func (d *decoder) text() (text string) {
+	d.String(&text)
 	return text
 }

@@ -9,7 +9,7 @@ const storedFormat = 2
 
 // EncodeStored is [Map.Encode] for a data folder, whose bytes every later release must read.
 func (m *Map) EncodeStored(since uint64) []byte {
-	return m.appendFormat2(encoder{0, storedFormat}, since)
+	return m.appendFormat2([]byte{0, storedFormat}, since)
 }
 
 // UpdateStored is [Map.Update] for what [Map.EncodeStored] has returned, in this or an earlier release.

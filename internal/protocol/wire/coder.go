@@ -1,35 +1,65 @@
+// Package wire is the project's one binary codec. Integers are varints, and a byte string follows its length.
+// Request frames and the cluster map are both made of these.
+//
+// A decoder accepts any bytes, and never reads one twice. It is therefore safe on shared memory that the other side
+// can still change. Data folders store cluster maps in this encoding, so the encoding of a field must never change.
+// The package has no locks and no I/O.
 package wire
 
 import (
 	"encoding/binary"
-
-	"github.com/remotedram/remotedram/kvstore"
+	"errors"
 )
 
-// coder either appends fields to buf or consumes them from it, so one function
-// describes a message in both directions. It reads each byte once, which makes
-// it safe on memory that the peer can still change.
-type coder struct {
-	buf      []byte
+// ErrMalformed reports bytes that no correct peer sends. A node ends the session that sent them.
+var ErrMalformed = errors.New("malformed frame")
+
+// Coder either appends fields to a buffer or consumes them from one. Each of its methods does both, so that a single
+// function can describe a message in both directions. After a failure a decoder yields only zeros, so a caller needs
+// to check only once, at the end.
+type Coder struct {
+	buf []byte
+	// limit is the length past which an encoder appends no byte string.
+	limit    int
 	decoding bool
 	failed   bool
 }
 
-func (c *coder) require(ok bool) {
-	if !ok && c.decoding {
-		c.failed, c.buf = true, nil
-	}
+// NewEncoder returns a coder that appends to buf. It fails if a byte string would end past limit. Integers are not
+// checked, so the caller leaves room for them.
+func NewEncoder(buf []byte, limit int) Coder {
+	return Coder{buf: buf, limit: limit, failed: len(buf) > limit}
 }
 
-func (c *coder) rest() ([]byte, error) {
+// NewDecoder returns a coder that consumes buf. The byte slices that it decodes point into buf.
+func NewDecoder(buf []byte) Coder { return Coder{buf: buf, decoding: true} }
+
+// Decoding reports whether the coder consumes fields.
+func (c *Coder) Decoding() bool { return c.decoding }
+
+// Failed reports whether a decoder has met malformed bytes, or an encoder its limit.
+func (c *Coder) Failed() bool { return c.failed }
+
+// Buffer returns what an encoder has written, or what a decoder has left.
+func (c *Coder) Buffer() []byte { return c.buf }
+
+// Rest returns what a decoder has left, or [ErrMalformed] if it has failed.
+func (c *Coder) Rest() ([]byte, error) {
 	if c.failed {
 		return nil, ErrMalformed
 	}
 	return c.buf, nil
 }
 
-// uint returns v when encoding, and the next integer when decoding.
-func (c *coder) uint(v uint64) uint64 {
+// Require fails a decoder unless ok. An encoder ignores it.
+func (c *Coder) Require(ok bool) {
+	if !ok && c.decoding {
+		c.failed, c.buf = true, nil
+	}
+}
+
+// Uint returns v when encoding, and the next integer when decoding.
+func (c *Coder) Uint(v uint64) uint64 {
 	if !c.decoding {
 		c.buf = binary.AppendUvarint(c.buf, v)
 		return v
@@ -41,15 +71,23 @@ func (c *coder) uint(v uint64) uint64 {
 		}
 	}
 	v, n := binary.Uvarint(c.buf)
-	if c.require(n > 0); c.failed {
+	c.Require(n > 0)
+	if c.failed {
 		return 0
 	}
 	c.buf = c.buf[n:]
 	return v
 }
 
-// fixed codes a random number, which a varint would only make longer and slower.
-func (c *coder) fixed(v *uint64) {
+// Uints codes several integers in place.
+func (c *Coder) Uints(fields ...*uint64) {
+	for _, v := range fields {
+		*v = c.Uint(*v)
+	}
+}
+
+// Fixed codes 8 bytes. It is for random numbers, which a varint would only make longer and slower.
+func (c *Coder) Fixed(v *uint64) {
 	if !c.decoding {
 		c.buf = binary.LittleEndian.AppendUint64(c.buf, *v)
 	} else if b := c.take(8); b != nil {
@@ -57,67 +95,76 @@ func (c *coder) fixed(v *uint64) {
 	}
 }
 
-func (c *coder) uints(fields ...*uint64) {
-	for _, v := range fields {
-		*v = c.uint(*v)
-	}
-}
+// Int codes an integer of another type. A negative one takes ten bytes.
+func Int[T ~int | ~int64 | ~uint32](c *Coder, v *T) { *v = T(c.Uint(uint64(*v))) }
 
-func codeInt[T ~int | ~int64](c *coder, v *T) { *v = T(c.uint(uint64(*v))) }
-
-func codeEnum[T ~uint8](c *coder, v *T, last T) {
-	n := c.uint(uint64(*v))
-	c.require(n <= uint64(last))
+// Enum codes a value that must not be above last.
+func Enum[T ~uint8](c *Coder, v *T, last T) {
+	n := c.Uint(uint64(*v))
+	c.Require(n <= uint64(last))
 	*v = T(n)
 }
 
-func (c *coder) bool(v *bool) {
+// Bool codes one byte.
+func (c *Coder) Bool(v *bool) {
 	var n uint64
 	if *v {
 		n = 1
 	}
-	n = c.uint(n)
-	c.require(n <= 1)
+	n = c.Uint(n)
+	c.Require(n <= 1)
 	*v = n == 1
 }
 
-// has reports whether a group of fields follows, which when encoding is if any is set. Leaving out those that
-// are rarely set makes a small request about half the work.
-func (c *coder) has(anySet bool) bool {
-	c.bool(&anySet)
+// Has codes whether an optional group of fields follows, and reports that. An encoder is told by anySet.
+// Leaving out the fields that are rarely set halves the work of a small request.
+func (c *Coder) Has(anySet bool) bool {
+	c.Bool(&anySet)
 	return anySet
 }
 
-func (c *coder) take(n uint64) []byte {
-	if c.require(n <= uint64(len(c.buf))); c.failed || n == 0 {
+// Array codes the bytes of an array, whose length both sides know.
+func (c *Coder) Array(v []byte) {
+	if c.decoding {
+		copy(v, c.take(uint64(len(v))))
+	} else {
+		c.buf = append(c.buf, v...)
+	}
+}
+
+// Bytes codes a byte string. A decoded one points into the decoder's buffer, and is nil if it is empty.
+func (c *Coder) Bytes(v *[]byte) {
+	n := c.Uint(uint64(len(*v)))
+	if c.decoding {
+		*v = c.take(n)
+	} else if c.fits(len(*v)) {
+		c.buf = append(c.buf, *v...)
+	}
+}
+
+// String codes a byte string. A decoded one is a copy.
+func (c *Coder) String(v *string) {
+	n := c.Uint(uint64(len(*v)))
+	if c.decoding {
+		*v = string(c.take(n))
+	} else if c.fits(len(*v)) {
+		c.buf = append(c.buf, *v...)
+	}
+}
+
+// fits fails an encoder unless n more bytes stay within its limit.
+func (c *Coder) fits(n int) bool {
+	c.failed = c.failed || n > c.limit-len(c.buf)
+	return !c.failed
+}
+
+// take consumes n bytes. It returns nil if n is 0 or the decoder fails.
+func (c *Coder) take(n uint64) []byte {
+	c.Require(n <= uint64(len(c.buf)))
+	if c.failed || n == 0 {
 		return nil
 	}
 	b := c.buf[:n:n]
 	c.buf = c.buf[n:]
 	return b
-}
-
-func (c *coder) bytes(v *[]byte) {
-	if n := c.uint(uint64(len(*v))); c.decoding {
-		*v = c.take(n)
-	} else {
-		c.buf = append(c.buf, *v...)
-	}
-}
-
-func (c *coder) string(v *string) {
-	if n := c.uint(uint64(len(*v))); c.decoding {
-		*v = string(c.take(n))
-	} else {
-		c.buf = append(c.buf, *v...)
-	}
-}
-
-func (c *coder) generation(g *kvstore.Generation) {
-	switch present := c.has(*g != kvstore.Generation{}); {
-	case present && c.decoding:
-		copy(g[:], c.take(uint64(len(g))))
-	case present:
-		c.buf = append(c.buf, g[:]...)
-	}
 }

@@ -7,14 +7,12 @@ import (
 
 	"github.com/cockroachdb/pebble/v2"
 
-	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 )
 
-// Update is a key's new state: no value, if the generation is zero.
+// Update is a mutation on its way to the disk.
 type Update struct {
-	Key   string
-	Info  kvstore.Info
-	Value []byte
+	request.Mutation
 	// Fresh promises that the key has no entry, which saves looking for it.
 	Fresh bool
 }
@@ -38,7 +36,7 @@ func (d *Disk) Commit(updates []Update, notes map[string][]byte) error {
 				return err
 			}
 		}
-		if u.Info.Generation != (kvstore.Generation{}) {
+		if !u.IsDelete() {
 			entries[i] = c.add(u)
 		}
 	}

@@ -25,9 +25,8 @@ type Table struct {
 	space    []byte
 	started  time.Time
 	// segments is the index's size, for readers that don't hold mu.
-	segments    atomic.Uint64
-	generations atomic.Uint64
-	reserved    atomic.Int64
+	segments atomic.Uint64
+	reserved atomic.Int64
 
 	// compactor is taken before mu, and kept while a compaction lets go of mu.
 	compactor sync.Mutex
@@ -178,25 +177,6 @@ func (e *Table) Stat(key string) (Summary, Presence) {
 		return Summary{}, e.presence(found)
 	}
 	return summaryOf(e.record(found.record)), Resident
-}
-
-// generationStep keeps two generations from differing only in their lowest bits. Package tensorstore
-// knows a client that is too old by the way in which it changes those.
-const generationStep = 32
-
-// NewGeneration returns one that no engine has made before: the incarnation, and then a number that only rises.
-// That number is now, in nanoseconds since 1970, unless the clock has stood still or gone back. So each
-// value carries the time of its write, at no cost in space.
-func (e *Table) NewGeneration(now time.Time) (g kvstore.Generation) {
-	binary.BigEndian.PutUint64(g[:], e.geometry.Incarnation)
-	for {
-		last := e.generations.Load()
-		next := max(last+generationStep, uint64(max(now.UnixNano(), 0)))
-		if e.generations.CompareAndSwap(last, next) {
-			binary.BigEndian.PutUint64(g[8:], next)
-			return g
-		}
-	}
 }
 
 func payloadOf(r layout.Record) uint64 { return uint64(len(r.Key())+len(r.Meta())) + r.ValueLen() }

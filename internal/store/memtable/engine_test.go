@@ -15,6 +15,7 @@ import (
 
 	"github.com/remotedram/remotedram/internal/base/memory"
 	"github.com/remotedram/remotedram/internal/protocol/layout"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -23,7 +24,7 @@ func put(e *Table, key string, value []byte) (kvstore.Generation, error) {
 	if err != nil {
 		return kvstore.Generation{}, err
 	}
-	generation := e.NewGeneration(time.Now())
+	generation := generations.Next(time.Now())
 	e.Commit(&r, &kvstore.Info{Size: int64(copy(r.Value, value)), Generation: generation}, false)
 	return generation, nil
 }
@@ -43,7 +44,7 @@ func (e *Table) get(key string) ([]byte, kvstore.Generation, bool) {
 	if presence != Resident {
 		return nil, kvstore.Generation{}, false
 	}
-	defer e.Unpin(p)
+	defer p.Unpin()
 	return bytes.Clone(p.Value), p.Info.Generation, true
 }
 
@@ -161,7 +162,7 @@ func TestKeysOutgrowABlockedIndexAndAreIndexedLater(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	e.Abort(&filler)
+	filler.Abort()
 	const keys = 5000
 	for i := range keys {
 		if _, err := put(e, fmt.Sprint(i), []byte("old")); err != nil {
@@ -181,7 +182,7 @@ func TestKeysOutgrowABlockedIndexAndAreIndexedLater(t *testing.T) {
 		}
 	}
 	verify()
-	e.Abort(&blocker)
+	blocker.Abort()
 	e.Tidy()
 	verify()
 	if s := e.Stats(); s.Unindexed != 0 || s.Keys != keys-1 || e.index.marks(e.geometry.Hash(fmt.Sprint(keys-1))) != 0 {
@@ -202,8 +203,10 @@ func TestAPinOutlivesItsKey(t *testing.T) {
 	if !bytes.Equal(pinned.Value, want) {
 		t.Error("the pinned bytes changed")
 	}
-	e.Unpin(pinned)
+	pinned.Unpin()
 	if blocks := e.Stats().Pool.Blocks; blocks != 1 {
 		t.Errorf("%d blocks remain, want 1", blocks)
 	}
 }
+
+var generations = request.Generations{Incarnation: 1}

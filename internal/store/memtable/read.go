@@ -5,7 +5,7 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// Pinned is a record that stays in place, unchanged, until [Table.Unpin], even
+// Pinned is a record that stays in place, unchanged, until [Pinned.Unpin], even
 // if its key is replaced or deleted.
 type Pinned struct {
 	// Info's Meta and Value are in place.
@@ -15,6 +15,7 @@ type Pinned struct {
 	// Offset is where in the whole value Value starts. It is only a part after a ranged read from the disk.
 	Offset uint64
 
+	table  *Table
 	record uint64
 }
 
@@ -31,12 +32,12 @@ func (e *Table) Pin(key string, hit bool) (Pinned, Presence) {
 	if hit {
 		e.usage.addHits(r, 1)
 	}
-	return Pinned{Info: r.Info(), Value: r.Value(), ValueAddr: found.record + r.ValueOffset(), record: found.record}, Resident
+	return Pinned{Info: r.Info(), Value: r.Value(), ValueAddr: found.record + r.ValueOffset(), table: e, record: found.record}, Resident
 }
 
-// Unpin ends a pin. One with no record needs none.
-func (e *Table) Unpin(p Pinned) {
-	if p.record != 0 {
+// Unpin ends the pin. It does nothing for a Pinned that has no record, such as the zero value.
+func (p *Pinned) Unpin() {
+	if e := p.table; e != nil {
 		e.mu.Lock()
 		defer e.mu.Unlock()
 		e.pool.Unhold(blockOf(p.record))

@@ -11,7 +11,7 @@ import (
 )
 
 // Reservation is room for a value that nobody can read yet. It stays in place
-// until [Table.Grow], [Table.Commit] or [Table.Abort].
+// until [Table.Grow], [Table.Commit] or [Reservation.Abort].
 type Reservation struct {
 	// Value is the room to fill. It starts with whatever was there before.
 	Value     []byte
@@ -19,6 +19,7 @@ type Reservation struct {
 	// Meta is in place.
 	Meta []byte
 
+	table  *Table
 	key    string
 	record uint64
 }
@@ -45,7 +46,7 @@ func (e *Table) Reserve(key string, size uint64, meta []byte, insist bool) (Rese
 		}
 	}
 	e.record(recordIn(block)).Init(key, meta, offset)
-	r := Reservation{key: key}
+	r := Reservation{table: e, key: key}
 	e.place(&r, block, offset, size)
 	return r, nil
 }
@@ -82,8 +83,12 @@ func (e *Table) Grow(r *Reservation, size uint64, insist bool) error {
 	return err
 }
 
-// Abort gives a reservation back.
-func (e *Table) Abort(r *Reservation) {
+// Abort gives the memory back. It does nothing for the zero Reservation.
+func (r *Reservation) Abort() {
+	e := r.table
+	if e == nil {
+		return
+	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.reserved.Add(-int64(len(r.Value)))
@@ -98,7 +103,7 @@ func (e *Table) PinReservation(r *Reservation, info kvstore.Info) Pinned {
 	defer e.mu.Unlock()
 	e.pool.Hold(blockOf(r.record))
 	info.Meta = r.Meta
-	return Pinned{Info: info, Value: r.Value[:min(int64(len(r.Value)), info.Size)], ValueAddr: r.ValueAddr, record: r.record}
+	return Pinned{Info: info, Value: r.Value[:min(int64(len(r.Value)), info.Size)], ValueAddr: r.ValueAddr, table: e, record: r.record}
 }
 
 // Commit makes the first bytes of a reservation its key's value, which info describes but

@@ -1,0 +1,107 @@
+package node
+
+import (
+	"bytes"
+	"log/slog"
+	"net"
+	"testing"
+	"time"
+
+	"google.golang.org/grpc"
+
+	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/membership"
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/replication"
+	"github.com/remotedram/remotedram/internal/store"
+	"github.com/remotedram/remotedram/internal/transport/ucx"
+	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/proto/tsgrpc"
+)
+
+// startNode runs a cluster of one, with no gateway, until the test ends.
+func startNode(t testing.TB) *Node {
+	t.Helper()
+	keyring, err := auth.NewKeyring(auth.Secrets{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	n, err := Open(t.Context(), Config{
+		Listen: "127.0.0.1:0", CheckAddress: func(*net.TCPAddr) error { return nil }, Memory: 2 << 20, MaxRegion: 2 << 20,
+		SessionTimeout: time.Hour, MaxSessions: 16, MaxStreams: 16, CopyRate: 1 << 20, UCX: ucx.Preference{Devices: []string{ucx.NoDevices}},
+		Keyring: keyring, Logger: slog.Default(), Membership: membership.Config{Name: "test", Expect: 1, Partitions: 8, Lease: time.Hour},
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = n.Close() })
+	err = n.Run(t.Context(), Gateway{Register: func(services grpc.ServiceRegistrar, _ *Guard) {
+		tsgrpc.RegisterKvStoreServiceServer(services, tsgrpc.UnimplementedKvStoreServiceServer{})
+	}})
+	if err != nil {
+		t.Fatal(err)
+	}
+	return n
+}
+
+func TestEveryMethodHasARule(t *testing.T) {
+	for service, info := range startNode(t).grpc.GetServiceInfo() {
+		for _, method := range info.Methods {
+			if _, found := rules["/"+service+"/"+method.Name]; !found {
+				t.Errorf("%s of %s has no rule", method.Name, service)
+			}
+		}
+	}
+}
+
+// FuzzHandler runs any frame against a node. Its replies must decode, and the
+// node must be whole afterwards.
+func FuzzHandler(f *testing.F) {
+	var frame []byte
+	for _, r := range []request.Request{
+		&request.Put{Write: request.Write{Key: "a/b"}, Value: []byte("value")},
+		&request.Reserve{Key: "c", Handle: 1, Size: 5000},
+		&request.Get{Key: "a/b", Want: request.WantPin, Handle: 2, MaxBytes: 100},
+		&request.Grow{Handle: 1, Size: 9000},
+		&request.WriteAt{Handle: 1, Offset: 10, Data: []byte("data")},
+		&request.Commit{Handle: 1, Size: 20},
+		&request.ReadAt{Handle: 2, Offset: 1, Size: 3},
+		&request.List{Delimiter: "/"},
+		&request.Replicate{Mutation: request.Mutation{Key: "a/b"}, Epoch: 1, Sequence: 1},
+		&request.Delete{Key: "c"},
+		&request.Release{Handle: 2},
+		&request.Touch{Hashes: make([]byte, 20)},
+		&request.Flush{},
+		&request.Attach{Name: "w", Handle: 3, Size: 100},
+		&request.Evict{Bytes: 100},
+		&request.Put{Write: request.Write{Key: "d"}},
+	} {
+		frame = request.Append(frame, r)
+		f.Add(bytes.Clone(frame))
+	}
+	n := startNode(f)
+	f.Fuzz(func(t *testing.T, frame []byte) {
+		h := newHandler(n, &session{alive: t.Context(), end: func(error) {}, grant: &auth.Grant{Role: auth.Node}})
+		replies, later, err := h.handle(frame, make([]byte, 0, 6*request.Overhead), nil)
+		if later != nil {
+			answers := make(chan []byte, 1)
+			later(func(answer []byte) { answers <- answer })
+			replies = <-answers
+		}
+		for err == nil && len(replies) > 0 {
+			if replies, err = new(request.Reply).Decode(replies); err != nil {
+				t.Fatal(err)
+			}
+		}
+		h.releaseAll()
+		_ = n.store.Walk(t.Context(), func(string) bool { return true }, func(page []kvstore.Entry) bool {
+			for _, entry := range page {
+				n.replicator.Write(t.Context(), []*replication.Write{{Change: store.Change{Mutation: request.Mutation{Key: entry.Key}}}})
+			}
+			return true
+		})
+		if stats := n.store.MemoryStats(); stats.Keys+stats.PayloadBytes+stats.Pool.Used+stats.Pool.Held != 0 {
+			t.Fatalf("an emptied node has %+v", stats)
+		}
+	})
+}

@@ -1,0 +1,63 @@
+package node
+
+import (
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/store"
+)
+
+// lookahead decodes a frame several requests at a time, so that the engine can fetch the memory of
+// their keys all at once. One by one, a small request spends most of its time waiting for that.
+type lookahead struct {
+	// The first filled places of queue are in use, and the first taken of those have been run.
+	queue         []decoded
+	filled, taken int
+}
+
+type decoded struct {
+	decoder request.Decoder
+	request request.Request
+	rest    []byte
+	err     error
+}
+
+func (a *lookahead) reset() { a.filled, a.taken = 0, 0 }
+
+// next returns the first request of a frame, and the rest, which the next call must be given. A nil lookahead only decodes.
+func (a *lookahead) next(frame []byte, n *Node) (request.Request, []byte, error) {
+	if a == nil {
+		return new(request.Decoder).Decode(frame)
+	}
+	if a.taken == a.filled {
+		a.refill(frame, n)
+	}
+	d := &a.queue[a.taken]
+	a.taken++
+	return d.request, d.rest, d.err
+}
+
+func (a *lookahead) refill(frame []byte, n *Node) {
+	keys, writes := make([]string, 0, store.PrefetchKeys), false
+	a.reset()
+	for ; len(frame) > 0 && a.filled < store.PrefetchKeys; a.filled++ {
+		if a.filled == len(a.queue) {
+			a.queue = append(a.queue, decoded{})
+		}
+		d := &a.queue[a.filled]
+		d.request, d.rest, d.err = d.decoder.Decode(frame)
+		frame = d.rest
+		switch r := d.request.(type) {
+		case *request.Get:
+			keys = append(keys, r.Key)
+		case *request.Put:
+			keys, writes = append(keys, r.Key), true
+		case *request.Delete:
+			keys, writes = append(keys, r.Key), true
+		case *request.Replicate:
+			keys, writes = append(keys, r.Key), true
+		}
+	}
+	if len(keys) > 1 {
+		n.replicator.Prefetch(keys)
+		n.store.Prefetch(keys, writes)
+	}
+}

@@ -1,0 +1,198 @@
+package node
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/base/clock"
+	"github.com/remotedram/remotedram/internal/base/parallel"
+	"github.com/remotedram/remotedram/internal/base/retry"
+	"github.com/remotedram/remotedram/internal/membership"
+	"github.com/remotedram/remotedram/internal/nodeconn"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/replication"
+	"github.com/remotedram/remotedram/internal/store"
+	"github.com/remotedram/remotedram/proto/peer"
+)
+
+// peers is the real [replication.Env]: the clocks, and the way to the other nodes. Mutations travel as a client's
+// writes do, on the same paths. It also runs the replicator's background tasks.
+type peers struct {
+	// alive ends when the node begins to close.
+	alive  context.Context
+	config *Config
+	store  *store.Store
+	// These two are set while the node opens, since each needs the peers first.
+	member     *membership.Member
+	replicator *replication.Replicator
+
+	dialer *nodeconn.Dialer
+	// register lets RDMA send values from the node's own memory. It waits for a first peer, since it pins that memory a second time.
+	register func()
+	// losses wakes the task that recovers lost keys.
+	losses chan struct{}
+	// news is notified when there is a new map, or the node has taken partitions over.
+	news parallel.Broadcast
+	// copied counts the bytes that have been sent to learners.
+	copied atomic.Uint64
+
+	mu      sync.Mutex
+	keepers map[clustermap.NodeID]*nodeconn.Conn
+}
+
+func newPeers(alive context.Context, config *Config, space []byte, keys *store.Store) (*peers, error) {
+	dialer, err := nodeconn.NewDialer(config.Keyring.Identity(), config.Transport, config.UCX, nodeconn.Hooks{})
+	if err != nil {
+		return nil, err
+	}
+	p := &peers{alive: alive, config: config, store: keys, dialer: dialer, losses: make(chan struct{}, 1), keepers: map[clustermap.NodeID]*nodeconn.Conn{}}
+	// If that fails, values go through a bounce buffer. The registration ends with the dialer.
+	p.register = sync.OnceFunc(func() { _, _ = dialer.Register(space, true) })
+	return p, nil
+}
+
+func (p *peers) close() { p.dialer.Close() }
+
+func (p *peers) Now() time.Duration        { return clock.Now() }
+func (p *peers) Clock() time.Time          { return time.Now() }
+func (p *peers) NewLock() replication.Lock { return new(sync.Mutex) }
+
+func (p *peers) RenewLeaseSoon()  { p.member.RenewLeaseSoon() }
+func (p *peers) RecoverKeysSoon() { parallel.Wake(p.losses) }
+
+func (p *peers) NewBackoff(first, limit time.Duration) retry.Backoff {
+	return retry.NewBackoff(first, limit)
+}
+
+func (p *peers) Sleep(ctx context.Context, d time.Duration) { p.sleepUnless(ctx, p.news.Next(), d) }
+
+func (p *peers) sleepUnless(ctx context.Context, news <-chan struct{}, d time.Duration) {
+	select {
+	case <-time.After(d):
+	case <-news:
+	case <-ctx.Done():
+	}
+}
+
+// mapChanged ends the waits for nodes that a new map has no use for, and wakes all sleepers.
+func (p *peers) mapChanged(m *clustermap.Map) {
+	p.mu.Lock()
+	for id, keeper := range p.keepers {
+		if !m.Up(id) {
+			keeper.Close()
+			delete(p.keepers, id)
+		}
+	}
+	p.mu.Unlock()
+	p.news.Notify()
+}
+
+// forget drops a node's session, with its rkeys.
+func (p *peers) forget(node *peer.Identity) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if keeper := p.keepers[clustermap.NodeID(node.GetIncarnation())]; keeper != nil {
+		keeper.Close()
+		delete(p.keepers, clustermap.NodeID(node.GetIncarnation()))
+	}
+}
+
+func (p *peers) keeper(id clustermap.NodeID) *nodeconn.Conn {
+	p.register()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if m := p.replicator.Map(); p.keepers[id] == nil && m.Up(id) {
+		p.keepers[id] = p.dialer.NewConn(id, m.Member(id).Address, "")
+	}
+	return p.keepers[id]
+}
+
+func (p *peers) paths() (names []string) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, keeper := range p.keepers {
+		if path, live := keeper.Path(); live {
+			names = append(names, path.Name)
+		}
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
+}
+
+func (p *peers) Send(ctx context.Context, batches []*replication.Batch, patience time.Duration) {
+	parallel.Each(len(batches), func(i int) { p.deliver(ctx, batches[i], patience) })
+}
+
+// slowestByte is the most that one more byte may take: 10 MB/s.
+const slowestByte = 100 * time.Nanosecond
+
+func (p *peers) deliver(ctx context.Context, batch *replication.Batch, patience time.Duration) {
+	keeper := p.keeper(batch.To)
+	if keeper == nil {
+		return
+	}
+	for _, r := range batch.Requests {
+		patience += time.Duration(len(valueOf(r))) * slowestByte
+	}
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	s, err := keeper.Session(ctx)
+	if err != nil {
+		return
+	}
+	defer s.Release()
+	if err := send(ctx, s, batch); err != nil {
+		// That frees what the node had reserved, and has the next try connect afresh.
+		s.Control.End(err)
+	}
+}
+
+// send runs a batch on a session, and sets the results of the requests that the node answers. A large value is
+// uploaded first, and its request then names the handle in its place.
+func send(ctx context.Context, s *nodeconn.Session, batch *replication.Batch) error {
+	var requests []request.Request
+	var uploads []nodeconn.Upload
+	// These have the index in the batch of each request, and of each upload.
+	var sent, large []int
+	for i, r := range batch.Requests {
+		value := valueOf(r)
+		if len(value) <= s.Inline {
+			requests, sent = append(requests, r), append(sent, i)
+			continue
+		}
+		m := r.(*request.Replicate)
+		reserve := request.Reserve{Key: m.Key, Options: request.WriteOptions{Meta: m.Info.Meta}, Size: uint64(len(value)), AllowNonPrimary: true}
+		uploads, large = append(uploads, nodeconn.Upload{Reserve: reserve, Parts: [][]byte{value}}), append(large, i)
+	}
+	err := s.Upload(ctx, uploads, func(n int, refusal error) (stop bool) {
+		batch.Results[large[n]] = refusal
+		return false
+	})
+	if err != nil {
+		return err
+	}
+	for n, i := range large {
+		if handle := uploads[n].Buffer.Handle; handle != 0 {
+			m := *batch.Requests[i].(*request.Replicate)
+			m.Handle, m.Value = handle, nil
+			requests, sent = append(requests, &m), append(sent, i)
+		}
+	}
+	_, _, err = s.Call(ctx, requests, func(n int, reply request.Reply) error {
+		batch.Results[sent[n]] = reply.Err
+		return nil
+	})
+	return err
+}
+
+// valueOf returns the value that a request of a batch carries, if any.
+func valueOf(r request.Request) []byte {
+	if m, ok := r.(*request.Replicate); ok {
+		return m.Value
+	}
+	return nil
+}

@@ -1,0 +1,155 @@
+package node
+
+import (
+	"context"
+	"fmt"
+	"runtime/metrics"
+	"slices"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/base/parallel"
+	"github.com/remotedram/remotedram/internal/base/version"
+	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/transport/ucx"
+	"github.com/remotedram/remotedram/proto"
+	"github.com/remotedram/remotedram/proto/peer"
+)
+
+// statusTime is how long a node has to answer another's question for its status.
+const statusTime = time.Second
+
+// maxLostKeyNames bounds the names in one response, so that it fits a message however much is lost.
+const maxLostKeyNames = 1000
+
+func (v service) Status(ctx context.Context, req *proto.StatusRequest) (*proto.StatusResponse, error) {
+	n := v.node
+	m, response := n.replicator.Map(), &proto.StatusResponse{Nodes: []*proto.NodeStatus{n.status()}}
+	switch {
+	case req.GetAlone():
+	case m == nil:
+		response.Cluster = n.forming()
+	default:
+		response.Nodes = append(response.Nodes, n.askOthers(ctx, m)...)
+		response.Cluster = assess(m, response.GetNodes(), n.member.Refusals())
+	}
+	limitLostKeyNames(response.GetNodes())
+	if grantOf(ctx).HasEverywhere(auth.Admin) != nil {
+		for _, node := range response.GetNodes() {
+			node.Holders, node.LostKeyNames = nil, nil
+		}
+	}
+	return response, nil
+}
+
+func limitLostKeyNames(nodes []*proto.NodeStatus) {
+	room := maxLostKeyNames
+	for _, node := range nodes {
+		names := node.GetLostKeyNames()
+		node.LostKeyNames = names[:min(len(names), room)]
+		room -= len(node.GetLostKeyNames())
+	}
+}
+
+func (n *Node) forming() *proto.ClusterStatus {
+	peers := n.member.Peers()
+	problem := fmt.Sprintf("this node knows %d others, and waits for a cluster to join", len(peers))
+	if obstacle := n.member.WaitReason(); obstacle != "" {
+		problem = obstacle
+	} else if slices.ContainsFunc(peers, func(other *peer.Identity) bool { return other.GetCluster() != 0 }) {
+		problem = "this node has found its cluster, which has not taken it in; ask a member for its status"
+	} else if n.config.Membership.Expect > 0 {
+		problem = fmt.Sprintf("%d of the %d nodes that start the cluster are here", len(peers)+1, n.config.Membership.Expect)
+	}
+	return &proto.ClusterStatus{Name: n.config.Membership.Name, Health: "forming", Problems: append(n.member.Refusals(), problem)}
+}
+
+// askOthers returns a status for each other member, with only its name if it does not answer.
+func (n *Node) askOthers(ctx context.Context, m *clustermap.Map) (nodes []*proto.NodeStatus) {
+	ctx, cancel := context.WithTimeout(ctx, statusTime)
+	defer cancel()
+	others := slices.DeleteFunc(slices.Clone(m.Members), func(member clustermap.Member) bool { return member.ID == n.id() })
+	nodes = make([]*proto.NodeStatus, len(others))
+	parallel.Each(len(others), func(i int) {
+		member := others[i]
+		if nodes[i] = (&proto.NodeStatus{Address: member.Address, Incarnation: member.ID.String()}); member.Down {
+			return
+		}
+		answer, _ := control.Call(ctx, member.Address, proto.NodeClient.Status, &proto.StatusRequest{Alone: true})
+		if len(answer.GetNodes()) == 1 && answer.GetNodes()[0].GetIncarnation() == member.ID.String() {
+			nodes[i] = answer.GetNodes()[0]
+		}
+	})
+	return nodes
+}
+
+func (n *Node) status() *proto.NodeStatus {
+	paths := []string{"shm", "grpc"}
+	if n.config.RequireEncryption {
+		paths = paths[1:]
+	} else if ucx.Built {
+		paths = slices.Insert(paths, 1, "ucx")
+	}
+	n.mu.Lock()
+	sessions := len(n.sessions)
+	n.mu.Unlock()
+	heap := []metrics.Sample{{Name: "/memory/classes/heap/objects:bytes"}}
+	metrics.Read(heap)
+	stats, space := n.store.MemoryStats(), n.space.Stats
+	status := &proto.NodeStatus{
+		Address:       n.Addr(),
+		Version:       version.String(),
+		Incarnation:   n.id().String(),
+		UptimeSeconds: uint64(time.Since(n.started).Seconds()),
+		Keys:          n.store.Keys(),
+		UnindexedKeys: stats.Unindexed,
+		Paths:         paths,
+		RdmaDevices:   n.ucx.Devices(),
+		Sessions:      uint32(sessions),
+		State:         "joining",
+		Zone:          n.config.Membership.Zone,
+		Leader:        n.member.IsLeader(),
+		Leased:        n.replicator.LeaseLeft() > 0,
+		Disk:          n.store.Status(),
+		EvictedKeys:   n.replicator.Evicted(),
+		ExpiredKeys:   n.replicator.Expired(),
+		CopiedBytes:   n.peers.copied.Load(),
+		PeerPaths:     n.peers.paths(),
+		Holders:       n.holders(),
+		ClockMillis:   time.Now().UnixMilli(),
+		NeedsToken:    n.config.Keyring.HasTokens(),
+		Rates:         n.counts.rates.Load(),
+		Memory: &proto.MemoryStatus{
+			TotalBytes:    uint64(n.config.Memory),
+			IndexBytes:    stats.IndexBytes,
+			HugePageBytes: space.HugeBytes,
+			Regions:       uint32(max(n.ucx.Regions(), 1)),
+			Pinned:        space.PinError == nil,
+			Numa:          space.NUMA.String(),
+			HeapBytes:     heap[0].Value.Uint64(),
+		},
+		Pool: &proto.PoolStatus{
+			CapacityBytes:    stats.Pool.Capacity,
+			UsedBytes:        stats.Pool.Used,
+			PayloadBytes:     stats.PayloadBytes,
+			HeldBytes:        stats.Pool.Held,
+			QuarantinedBytes: uint64(n.quarantined.Load()),
+			Compactions:      stats.Pool.Compactions,
+			MovedBytes:       stats.Pool.Moved,
+		},
+	}
+	lost, names := n.replicator.LostKeys(maxLostKeyNames)
+	status.LostKeys = uint64(lost)
+	for _, name := range names {
+		status.LostKeyNames = append(status.LostKeyNames, []byte(name))
+	}
+	if n.config.Keyring.HasTLS() {
+		status.CertificateExpires = n.config.Keyring.Expires().Unix()
+	}
+	for _, use := range n.store.PrefixUsage() {
+		status.Uses = append(status.Uses, &proto.PrefixUse{Prefix: []byte(use.Prefix), Keys: uint64(use.Keys), Bytes: uint64(use.Bytes), Counting: !use.Counted})
+		status.PrimaryKeys = status.GetUses()[0].GetKeys()
+	}
+	return status
+}

@@ -1,0 +1,161 @@
+package request
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"reflect"
+	"strings"
+	"testing"
+
+	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+var (
+	generation = kvstore.Generation{1, 15: 2}
+	longKey    = strings.Repeat("k", kvstore.MaxKeySize)
+	longMeta   = make([]byte, kvstore.MaxMetaSize)
+	// longAttempt has the longest encoding.
+	longAttempt = Attempt{WriteID: WriteID{Lane: math.MaxUint64, Call: math.MaxUint64, Index: MaxWritesPerCall - 1}, Number: math.MaxUint32, MapVersion: math.MaxUint64}
+
+	requests = []Request{
+		&Get{Key: longKey, Want: WantView, Handle: math.MaxUint64, MaxBytes: math.MaxUint64, Inline: math.MaxUint64, Bulk: true, Options: ReadOptions{
+			Extent: ExtentRange, Offset: -1, Length: -2, Clamp: true, MustMatch: true, Match: generation, NoneMatch: generation,
+		}},
+		&Put{Write{Key: "\x00\xff", Options: NewWriteOptions(kvstore.IfGeneration(generation), kvstore.Meta(longMeta))}, []byte("value")},
+		&Reserve{Key: longKey, Handle: 3, Size: 5 << 30, AllowNonPrimary: true},
+		&WriteAt{Handle: 3, Offset: 1 << 32, Data: []byte{0}},
+		&Replicate{Mutation: Mutation{Key: "k", Info: kvstore.Info{Generation: generation}}, Round: RoundProbe, Epoch: math.MaxUint64, Sequence: math.MaxUint64},
+		&Commit{AllowNonPrimary: true},
+		&Put{Write: Write{Key: "k", Attempt: Attempt{WriteID: WriteID{Lane: 1, Call: 2, Index: 3}, Number: 4, MapVersion: 5}}},
+		&Delete{Key: "k", Attempt: longAttempt},
+		&Commit{Handle: 3, Size: 4, Attempt: longAttempt},
+		&Resolve{Key: longKey, Attempt: longAttempt},
+		&Replicate{
+			Mutation: Mutation{Key: longKey, Info: kvstore.Info{Size: math.MaxInt64, Generation: generation, Meta: longMeta, Expires: TimeOf(maxExpiry - 1), Pinned: true}},
+			Epoch:    math.MaxUint64, Sequence: math.MaxUint64, Handle: math.MaxUint64,
+			WriteID: longAttempt.WriteID, Repair: Repair{Undo: longAttempt.WriteID, IsLost: true, Lost: generation},
+		},
+		&List{Prefix: "a", Start: "b", End: "c", Delimiter: "/", Limit: -1},
+		&Grow{Handle: 1, Size: 2},
+		&Attach{Name: "w", Handle: 1, Size: 2},
+		&ReadAt{Handle: 1, Offset: 2, Size: 3, Bulk: true},
+		&Release{Handle: 1},
+		&Collect{ReplyID: 1},
+		&Touch{Hashes: []byte("12345678")},
+		&Flush{},
+		&Evict{Prefix: "p", Bytes: 1, SharedWith: 2},
+	}
+	replies = []Reply{
+		{},
+		{Err: kvstore.ErrNotFound},
+		{Err: kvstore.ErrUnavailable},
+		{Err: kvstore.ErrOutcomeUnknown},
+		{Err: ErrMoved},
+		{Err: ErrRetry},
+		{MapVersion: 1, SavedChanges: 2},
+		{Info: kvstore.Info{Size: 1 << 40, Generation: generation, Meta: longMeta}, Addr: 16, Next: longKey, Data: []byte("x")},
+	}
+)
+
+func TestRequestsRoundTripAndTruncationsFail(t *testing.T) {
+	seen := map[op]bool{}
+	for _, want := range requests {
+		seen[want.op()] = true
+		frame := Append(nil, want)
+		if _, fits := AppendWithin(nil, want, Overhead); !fits {
+			t.Errorf("a %T takes %d bytes, and does not fit the overhead", want, len(frame))
+		}
+		if got, fits := AppendWithin([]byte{7}, want, len(frame)); fits || len(got) != 1 {
+			t.Errorf("a %T made a frame of %d bytes, past its limit of %d", want, len(got), len(frame))
+		}
+		var d Decoder
+		if got, rest, err := d.Decode(append(frame, 7)); err != nil || len(rest) != 1 || !reflect.DeepEqual(got, want) {
+			t.Errorf("a %T decoded as %+v, %v", want, got, err)
+		}
+		for n := range frame {
+			if _, _, err := d.Decode(frame[:n]); !errors.Is(err, wire.ErrMalformed) {
+				t.Fatalf("a %T cut to %d bytes: %v", want, n, err)
+			}
+		}
+	}
+	if len(seen) != int(opCount)-1 {
+		t.Errorf("only %d of the %d operations have a sample", len(seen), opCount-1)
+	}
+}
+
+// A node decodes into requests that it has used before, and sizes a lane's results by the index.
+func TestAWriteIDIsBoundedAndDoesNotOutlastItsRequest(t *testing.T) {
+	var d Decoder
+	for _, want := range []Request{&Replicate{WriteID: longAttempt.WriteID, Repair: Repair{IsLost: true}}, &Replicate{}} {
+		if got, _, err := d.Decode(Append(nil, want)); err != nil || !reflect.DeepEqual(got, want) {
+			t.Errorf("%+v decoded as %+v, %v", want, got, err)
+		}
+	}
+	beyond := &Put{Write: Write{Key: "k", Attempt: Attempt{WriteID: WriteID{Lane: 1, Index: MaxWritesPerCall}}}}
+	if _, _, err := d.Decode(Append(nil, beyond)); !errors.Is(err, wire.ErrMalformed) {
+		t.Errorf("an index past the limit gave %v", err)
+	}
+}
+
+func TestRepliesRoundTrip(t *testing.T) {
+	for i, want := range replies {
+		frame := want.Append(nil)
+		var got Reply
+		if _, err := got.Decode(frame); err != nil || !reflect.DeepEqual(got, want) || len(frame) > Overhead+len(want.Data) {
+			t.Errorf("reply %d of %d bytes decoded as %+v, %v", i, len(frame), got, err)
+		}
+	}
+}
+
+func TestAnErrorKeepsItsKindAndStaysText(t *testing.T) {
+	sent := Reply{Err: fmt.Errorf("%w: \x1b[2J", kvstore.ErrFull)}
+	var got Reply
+	if _, err := got.Decode(sent.Append(nil)); err != nil || !errors.Is(got.Err, kvstore.ErrFull) || got.Err.Error() != "node is full: ?[2J" {
+		t.Errorf("got %q, %v", got.Err, err)
+	}
+}
+
+func TestBackpressureIsRetriedButIsNoMove(t *testing.T) {
+	sent := Reply{Err: RetryError("too many requests are waiting")}
+	var got Reply
+	if _, err := got.Decode(sent.Append(nil)); err != nil || !errors.Is(got.Err, ErrRetry) || errors.Is(got.Err, ErrMoved) {
+		t.Errorf("got %q, %v", got.Err, err)
+	}
+}
+
+func FuzzRequest(f *testing.F) {
+	for _, r := range requests {
+		f.Add(Append(nil, r))
+	}
+	f.Fuzz(func(t *testing.T, frame []byte) {
+		first, _, err := new(Decoder).Decode(frame)
+		if err != nil {
+			return
+		}
+		if second, _, err := new(Decoder).Decode(Append(nil, first)); err != nil || !reflect.DeepEqual(first, second) {
+			t.Fatalf("%+v came back as %+v, %v", first, second, err)
+		}
+	})
+}
+
+func FuzzReply(f *testing.F) {
+	for _, r := range replies {
+		f.Add(r.Append(nil))
+	}
+	f.Add((&Reply{Data: AppendEntry(nil, &kvstore.Entry{Key: "a/", IsPrefix: true})}).Append(nil))
+	f.Fuzz(func(t *testing.T, frame []byte) {
+		var reply Reply
+		rest, err := reply.Decode(frame)
+		if err == nil && (len(rest) >= len(frame) || reply.Info.Size < 0) {
+			t.Fatalf("accepted %+v", reply)
+		}
+		for data := reply.Data; len(data) > 0; data = rest {
+			rest, _ = DecodeEntry(data, new(kvstore.Entry))
+			if len(rest) >= len(data) {
+				t.Fatal("an entry took no bytes")
+			}
+		}
+	})
+}

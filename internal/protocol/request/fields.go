@@ -1,0 +1,80 @@
+package request
+
+import (
+	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+// These functions code the fields that several requests and replies share. Each works in both directions.
+
+func codeKey(c *wire.Coder, key *string) {
+	c.String(key)
+	c.Require(len(*key) <= kvstore.MaxKeySize)
+}
+
+func codeGeneration(c *wire.Coder, g *kvstore.Generation) {
+	if c.Has(*g != kvstore.Generation{}) {
+		c.Array(g[:])
+	}
+}
+
+func codeWriteID(c *wire.Coder, id *WriteID) {
+	c.Fixed(&id.Lane)
+	id.Call = c.Uint(id.Call)
+	index := c.Uint(uint64(id.Index))
+	c.Require(index < MaxWritesPerCall)
+	id.Index = uint32(index)
+}
+
+func codeAttempt(c *wire.Coder, a *Attempt) {
+	codeWriteID(c, &a.WriteID)
+	wire.Int(c, &a.Number)
+	a.MapVersion = c.Uint(a.MapVersion)
+}
+
+func codeReadOptions(c *wire.Coder, o *ReadOptions) {
+	if !c.Has(*o != ReadOptions{}) {
+		return
+	}
+	wire.Enum(c, &o.Extent, ExtentSuffix)
+	wire.Int(c, &o.Offset)
+	wire.Int(c, &o.Length)
+	c.Bool(&o.Clamp)
+	c.Bool(&o.MustMatch)
+	codeGeneration(c, &o.Match)
+	codeGeneration(c, &o.NoneMatch)
+	wire.Int(c, &o.Hold)
+	c.Bool(&o.RequireNonEvictable)
+	c.Bool(&o.MemoryOnly)
+	c.Require(CheckRead("", o) == nil)
+}
+
+func codeWriteOptions(c *wire.Coder, o *WriteOptions) {
+	if !c.Has(!o.IsZero()) {
+		return
+	}
+	wire.Enum(c, &o.Condition, ConditionGeneration)
+	codeGeneration(c, &o.Generation)
+	c.Bytes(&o.Meta)
+	wire.Int(c, &o.TTL)
+	c.Bool(&o.Pinned)
+	c.Bool(&o.RequireNonEvictable)
+	c.Require(CheckWrite("", o) == nil)
+}
+
+func codeInfo(c *wire.Coder, info *kvstore.Info) {
+	wire.Int(c, &info.Size)
+	c.Require(info.Size >= 0)
+	codeGeneration(c, &info.Generation)
+	if !c.Has(len(info.Meta) > 0 || !info.Expires.IsZero() || info.Pinned) {
+		return
+	}
+	c.Bytes(&info.Meta)
+	expires := Millis(info.Expires)
+	wire.Int(c, &expires)
+	c.Require(expires >= 0 && expires < maxExpiry)
+	if c.Decoding() {
+		info.Expires = TimeOf(expires)
+	}
+	c.Bool(&info.Pinned)
+}
