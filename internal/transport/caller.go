@@ -5,62 +5,70 @@ import (
 	"sync"
 )
 
-// Caller shares a connection's slots among goroutines.
+// Caller lets any number of goroutines share a [Conn]. Each call takes one slot for its round trip, and waits if all
+// slots are in use.
 type Caller struct {
 	conn Conn
-	// tokens counts the slots in use. free is a stack, so that a lone caller
-	// keeps to one slot, whose buffers are warm.
-	tokens chan struct{}
-	mu     sync.Mutex
-	free   []int
-	// abandoned counts the slots that wait for a reply nobody wants.
+	// inUse is a semaphore with one element for each slot in use.
+	inUse chan struct{}
+	// abandoned tracks the goroutines that wait for the replies of failed or cancelled calls.
 	abandoned sync.WaitGroup
+
+	mu sync.Mutex
+	// free is a stack, so that a lone goroutine keeps reusing one slot, whose buffers stay in the CPU's cache.
+	free []int
 }
 
 // NewCaller returns a caller that owns conn.
 func NewCaller(conn Conn) *Caller {
-	c := &Caller{conn: conn, tokens: make(chan struct{}, Slots)}
+	c := &Caller{conn: conn, inUse: make(chan struct{}, Slots)}
 	for slot := range Slots {
 		c.free = append(c.free, slot)
 	}
 	return c
 }
 
-// Call sends the frame that encode appends and gives the reply to decode. Neither
-// may keep the bytes. If sent is false, the node has not seen the frame. Only a [BulkConn] may be given cargo.
-func (c *Caller) Call(ctx context.Context, cargo *BulkPayload, encode func([]byte) []byte, decode func([]byte) error) (sent bool, err error) {
-	slot, err := c.take(ctx)
+// Call makes one round trip. encode appends the request frame to an empty buffer, and decode reads the reply. Neither
+// may keep the bytes. bulk must be nil unless the connection is a [BulkConn].
+//
+// If sent is false, the node has not seen the frame. If sent is true and there is an error, the node may or may not
+// have handled it.
+func (c *Caller) Call(ctx context.Context, bulk *BulkPayload, encode func([]byte) []byte, decode func([]byte) error) (sent bool, err error) {
+	slot, err := c.acquireSlot(ctx)
 	if err != nil {
 		return false, err
 	}
-	if n := len(encode(c.conn.Buffer(slot))); cargo != nil {
-		err = c.conn.(BulkConn).SendWith(slot, n, cargo)
+	n := len(encode(c.conn.Buffer(slot)))
+	if bulk != nil {
+		err = c.conn.(BulkConn).SendWith(slot, n, bulk)
 	} else {
 		err = c.conn.Send(slot, n)
 	}
 	if err != nil {
-		c.give(slot)
+		c.releaseSlot(slot)
 		return false, err
 	}
 	reply, err := c.conn.Receive(ctx, slot)
 	if err != nil {
+		// The node may still reply in this slot, so the slot cannot be reused until it has.
 		c.abandoned.Go(func() {
-			// If this fails too, so has the path, and the next Send says so.
+			// If this fails too, the path has failed, and the next Send reports that.
 			_, _ = c.conn.Receive(context.WithoutCancel(ctx), slot)
-			c.give(slot)
+			c.releaseSlot(slot)
 		})
 		return true, err
 	}
-	defer c.give(slot)
+	defer c.releaseSlot(slot)
 	return true, decode(reply)
 }
 
-func (c *Caller) take(ctx context.Context) (int, error) {
+// acquireSlot waits for a free slot. It checks ctx first, so that a cancelled call never sends.
+func (c *Caller) acquireSlot(ctx context.Context) (int, error) {
 	if err := ctx.Err(); err != nil {
 		return 0, err
 	}
 	select {
-	case c.tokens <- struct{}{}:
+	case c.inUse <- struct{}{}:
 	case <-ctx.Done():
 		return 0, ctx.Err()
 	}
@@ -71,14 +79,15 @@ func (c *Caller) take(ctx context.Context) (int, error) {
 	return slot, nil
 }
 
-func (c *Caller) give(slot int) {
+// releaseSlot frees the slot before it signals the semaphore, so whoever passes the semaphore finds a free slot.
+func (c *Caller) releaseSlot(slot int) {
 	c.mu.Lock()
 	c.free = append(c.free, slot)
 	c.mu.Unlock()
-	<-c.tokens
+	<-c.inUse
 }
 
-// Close frees the connection, once no Call is under way.
+// Close shuts the connection down and frees it. No Call may be under way.
 func (c *Caller) Close() {
 	c.conn.ShutDown()
 	c.abandoned.Wait()

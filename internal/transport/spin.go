@@ -6,25 +6,33 @@ import (
 	"time"
 )
 
-// spinTime outlasts a peer's wake-up. With less, one sleep makes the peer sleep in turn, and so on.
+// spinTime is how long a waiter polls before it sleeps. It is longer than a sleeping peer takes to wake up. If it were
+// shorter, one side's sleep would make the other side sleep too, and neither would get back to polling.
 const spinTime = 150 * time.Microsecond
 
-// After freeMisses spins in a row were in vain, ever more waits go without, up to 1<<maxBackoff.
+// A miss is a spin that times out. After more than freeMisses misses in a row, a spinner skips spinning for a number of
+// waits that doubles with each further miss, up to 1<<maxBackoff.
 const freeMisses, maxBackoff = 2, 6
 
-// A Spinner lets waiters poll briefly before they sleep. At most half the processors do so at once, which leaves
-// the rest for work and for wake-ups. It backs off while polling does not pay, as when the peer is waiting for the
-// same processor. To yield instead would cost a time slice on a busy machine.
+// A Spinner lets waiters poll briefly before they sleep, which saves the latency of a wake-up. It is safe for
+// concurrent use, and the zero value is ready to use.
+//
+// At most half of the processors spin at once, which leaves the rest for work and for wake-ups. The spinner backs off
+// while polling does not pay, as when the peer is waiting for the same processor. It never yields instead, because on a
+// busy machine that would cost a whole time slice.
 type Spinner struct {
-	// Alone is for one that has a single waiter, which spins even if it has just one processor.
+	// Alone says that the spinner has a single waiter, which may then spin even if the process has only one processor.
 	Alone bool
 
+	// spinning counts the waiters that are spinning now.
 	spinning atomic.Int32
-	// These two are only advice, so updates may get lost.
+	// misses counts the misses in a row, and skips is the number of coming waits that will not spin. Both are
+	// heuristics, so it does no harm that concurrent updates get lost.
 	misses, skips atomic.Int32
 }
 
-// The two sides count apart, since in one process each waits for the other.
+// NodeSpinner and ClientSpinner are shared by all links and by all connections of a process. They are separate because
+// a client and a node in one process wait for each other, so neither may use up the other's allowance.
 var (
 	NodeSpinner   Spinner
 	ClientSpinner Spinner
@@ -32,7 +40,7 @@ var (
 	maxSpinning = int32(runtime.GOMAXPROCS(0) / 2)
 )
 
-// Spin calls ready, at least once, until it is true or it is time to sleep.
+// Spin calls ready until it returns true, and at least once. Spin returns false when the caller should sleep instead.
 func (s *Spinner) Spin(ready func() bool) bool {
 	if ready() {
 		return true
@@ -40,8 +48,9 @@ func (s *Spinner) Spin(ready func() bool) bool {
 		s.skips.Store(skips - 1)
 		return false
 	}
+	spinning := s.spinning.Add(1)
 	defer s.spinning.Add(-1)
-	if s.spinning.Add(1) > maxSpinning && !s.Alone {
+	if spinning > maxSpinning && !s.Alone {
 		return false
 	}
 	for start := time.Now(); time.Since(start) < spinTime; {
@@ -51,7 +60,8 @@ func (s *Spinner) Spin(ready func() bool) bool {
 		}
 	}
 	misses := min(s.misses.Load()+1, freeMisses+maxBackoff)
-	if s.misses.Store(misses); misses > freeMisses {
+	s.misses.Store(misses)
+	if misses > freeMisses {
 		s.skips.Store(1 << (misses - freeMisses))
 	}
 	return false

@@ -6,7 +6,7 @@ func TestASpinnerBacksOffAndRecovers(t *testing.T) {
 	defer func(before int32) { maxSpinning = before }(maxSpinning)
 	maxSpinning = 1
 	var s Spinner
-	// spins counts how many of so many waits look a second time.
+	// spins runs a number of waits, and returns how many of them polled more than once.
 	spins := func(waits int, pays bool) (count int) {
 		for range waits {
 			looks := 0

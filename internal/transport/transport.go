@@ -1,10 +1,42 @@
-// Package transport is what a path between a client and a node must do. A path
-// moves bytes and knows no keys.
+// Package transport defines how bytes move between a client and a node. It knows nothing of keys: the get and put
+// protocols are written once, on top of the interfaces in this file. "Client" here means any caller of a node, which
+// includes another node. The subpackages shm, ucx and grpc each implement one path: a way to reach a node.
 //
-// Every path carries frames in a fixed number of slots: a slot holds one
-// request and then its reply, which bounds all queues. The node starts on a
-// session's frames one at a time, in the order sent, but may answer out of order.
-// Some paths can also read and write the node's memory directly.
+// A path carries frames. A frame is an opaque message that holds a batch of requests, or the replies to them. A session
+// has a fixed number of slots, and a slot carries one request frame and then its reply, so no queue in a transport can
+// grow. A two-sided path carries only messages, and the node's CPU handles each one. On a one-sided path the client can
+// also read and write the node's memory itself.
+//
+//	client                                  node
+//	Caller -> Conn  == frames ==>           Link -> Handler
+//	          Memory == reads, writes ==>   the node's memory (one-sided paths only)
+//
+// Every path keeps these invariants:
+//
+//   - The node starts handling a session's frames one at a time, in the order in which they were sent. It may reply out
+//     of order.
+//   - When a call returns, even after an error or a cancellation, nothing touches the caller's buffers any more.
+//   - When [Link.Fence] returns before its context has ended, the client can no longer touch the node's memory, so the
+//     node may reuse what the session had pinned or reserved. A timeout is no such proof, because a stopped process may
+//     wake up and write.
+//   - Slot numbers, lengths and addresses that come from the peer are checked before they are used.
+//
+// To add a transport:
+//
+//  1. Create a subpackage. Package grpc is the smallest example, and shm is the simplest one-sided one.
+//  2. Implement [Conn] for the client's end. A one-sided path also implements [Memory]. [Mapped], [DeviceMemory] and
+//     [BulkConn] are optional, and callers discover them by type assertion.
+//  3. Implement [Link] for the node's end. Every session starts over gRPC, where the node hands out a [Secret]. Have
+//     the client present that secret on the new path, so that the node knows which session the link belongs to.
+//  4. Let the node offer the path in the Opened message of proto/node.proto. Offer a one-sided path only to sessions
+//     that may access all of the node's memory.
+//  5. Plug in the client's end in internal/nodeconn/connect.go, which ranks the offered paths and dials them in turn.
+//  6. Plug in the node's end in internal/node. It accepts the connection, finds the session by its secret, and calls
+//     [Link.Serve] and then [Link.Fence]. It also budgets descriptors and memory for each kind of link.
+//  7. Add the path to the conformance tests of package client, which run the same suite on every path.
+//
+// The package has two locks, which are never held together. Caller.mu is a leaf. DeferredSender.mu is held while a
+// deferred reply is sent, so it comes before any lock that a link takes to send.
 package transport
 
 import (
@@ -14,86 +46,92 @@ import (
 	"github.com/remotedram/remotedram/internal/transport/device"
 )
 
-// Slots is how many frames a session can have in flight.
+// Slots is the number of frames that a session can have in flight.
 const Slots = 16
 
-// Secret binds a path to a session.
+// Secret is a random value that identifies a session. The client presents it to attach a path to that session.
 type Secret [16]byte
 
 var (
-	// ErrShutDown is the failure of a path that this side ended.
+	// ErrShutDown means that this side has shut the path down.
 	ErrShutDown = errors.New("session ended")
-	// ErrPeerGone is the failure of a path that the other side ended, or left.
+	// ErrPeerGone means that the other side has closed the path, or has died.
 	ErrPeerGone = errors.New("connection lost")
-	// ErrOutside is an address that is not in the node's memory.
+	// ErrOutside means that an address range does not lie within the node's memory.
 	ErrOutside = errors.New("address outside the node's memory")
-	// ErrUnregistered is a device's buffer that a NIC has refused.
+	// ErrUnregistered means that the NIC refused to register a buffer in an accelerator's memory.
 	ErrUnregistered = errors.New("the buffer cannot be registered")
 )
 
-// Conn is the client's end of a path. Different slots may be used concurrently.
+// Conn is the client's end of a path. A slot goes through Buffer, Send and Receive, and only one goroutine may use it
+// at a time. Different slots may be used concurrently. [Caller] assigns the slots to goroutines.
 type Conn interface {
-	// FrameSize is the most bytes in a frame, either way.
+	// FrameSize returns the size limit of a frame, in both directions.
 	FrameSize() int
-	// Buffer returns an empty slice, of capacity FrameSize, to build a slot's request in.
+	// Buffer returns an empty slice of capacity FrameSize, in which the caller builds the slot's request.
 	Buffer(slot int) []byte
 	// Send sends the first n bytes of the slot's buffer. It does not wait for the node.
 	Send(slot, n int) error
-	// Receive waits for the slot's reply, which is valid until the slot's next Send.
-	// After ctx ends it may be called again.
+	// Receive waits for the slot's reply, which stays valid until the slot's next Send. If ctx ends first, the slot is
+	// still in flight, and Receive may be called again.
 	Receive(ctx context.Context, slot int) ([]byte, error)
-	// Memory returns nil if the path is two-sided.
+	// Memory returns one-sided access to the node's memory, or nil if the path is two-sided.
 	Memory() Memory
-	// ShutDown makes all calls fail, those under way too. It may be repeated.
+	// ShutDown makes pending and future calls fail. It may be called more than once, and from any goroutine.
 	ShutDown()
-	// Close frees the path, after ShutDown, once nothing uses it.
+	// Close frees the path's resources. Call it after ShutDown, once nothing uses the path or its memory.
 	Close()
 }
 
-// Piece pairs a buffer with as many bytes of the node's memory.
+// Piece pairs a local buffer with len(Buf) bytes of the node's memory. Addr is an offset from the start of that memory.
 type Piece struct {
 	Addr uint64
 	Buf  []byte
 }
 
-// Memory is a node's memory, reached without its CPU. Once a call returns, with
-// any result, nothing touches its buffers.
+// Memory is one-sided access to a node's memory, which does not involve the node's CPU. It is safe for concurrent use.
+// Once a call returns, with any result, nothing touches its buffers.
 type Memory interface {
-	// Read fills the pieces, in any order, but after all earlier Reads that returned.
+	// Read fills the pieces' buffers. The bytes of one call may be read in any order, but all are read after the bytes
+	// of any Read that has already returned. Readers rely on that when they validate a value by a second read.
 	Read(ctx context.Context, pieces []Piece) error
 	// Write returns once the pieces are in the node's memory.
 	Write(ctx context.Context, pieces []Piece) error
 }
 
-// Mapped is a [Memory] that lies in this process's own addresses.
+// Mapped is a [Memory] that is mapped into this process, so that values can be used in place.
 type Mapped interface {
 	Memory
-	// Slice returns the memory itself, valid until [Conn.Close].
+	// Slice returns a range of the node's memory without copying it. The slice is valid until [Conn.Close].
 	Slice(addr, length uint64, writable bool) ([]byte, error)
-	// GiveBack tells the node of an ended session that these loans are no longer
-	// touched, though others may be. It is best effort: Close gives back all.
+	// GiveBack tells the node that the client no longer touches the memory behind these handles. It is for a session
+	// that has ended but cannot be closed yet, because other slices are still in use. It is best effort, since
+	// [Conn.Close] releases every handle.
 	GiveBack(handles []uint64)
 }
 
-// DeviceMemory is a [Memory] whose NIC may be able to use a device's buffers in place.
+// DeviceMemory is implemented by a [Memory] whose NIC may be able to reach an accelerator's memory directly.
 type DeviceMemory interface {
-	// MoveDevice is Read or Write for pieces on a device. After [ErrUnregistered] some may have moved, and the path still works.
+	// MoveDevice is like Read or Write, for buffers that lie on the device d. After [ErrUnregistered] some of the
+	// pieces may have been transferred. The path still works then, so the caller can retry through host memory.
 	MoveDevice(ctx context.Context, d *device.Device, pieces []Piece, write bool) error
-	// Registered reports whether the user has registered b.
+	// Registered reports whether b lies in a buffer that the user has registered with the NIC.
 	Registered(b []byte) bool
 }
 
-// Handler appends the answer to a request frame to reply, within its capacity.
-// If that needs a wait, it returns a [DeferredReply] instead. An error ends the session.
-// dock is nil on a path that takes no cargo.
-type Handler func(request, reply []byte, dock BulkTransfer) ([]byte, DeferredReply, error)
+// Handler handles one request frame at the node. It appends the answer to reply, within that slice's capacity, and
+// returns the result. If answering would block, it returns a [DeferredReply] instead, so that the link can go on to the
+// next frame. The link reuses request and reply, so the handler must not keep them. An error ends the session.
+//
+// bulk is nil on a path that does not support bulk payloads.
+type Handler func(request, reply []byte, bulk BulkTransfer) ([]byte, DeferredReply, error)
 
-// Link is the node's end of a path.
+// Link is the node's end of a path. The node calls Serve at most once, and then Fence.
 type Link interface {
-	// Serve handles frames until ctx ends or something fails.
+	// Serve passes each frame to handle and sends its reply, until ctx ends or something fails.
 	Serve(ctx context.Context, handle Handler) error
-	// Fence frees the link, whether or not it served. It returns once the client
-	// provably cannot touch the node's memory through it, or when ctx ends.
-	// Until then it passes on the handles of [Mapped.GiveBack].
-	Fence(ctx context.Context, givenBack func(handle uint64))
+	// Fence frees the link, whether or not Serve was called. It returns once the client provably cannot touch the
+	// node's memory through the link, or when ctx ends. While it waits, it calls release for each handle that the
+	// client passes to [Mapped.GiveBack].
+	Fence(ctx context.Context, release func(handle uint64))
 }

@@ -1,7 +1,11 @@
-// Package device tells an accelerator's memory from the host's, and stages it through host buffers.
+// Package device tells an accelerator's memory, such as a GPU's, from the host's, and copies between the two. [Locator]
+// finds the device that a buffer lies on. [Staging] moves a device's buffers through host memory, for paths that cannot
+// reach them directly. The drivers come from package ucx, and package nodeconn chooses the route.
 //
-// The host must never touch a device's bytes, so whatever holds such a slice also holds its
-// [Device]. A nil *Device is the host.
+// A device's memory is passed around as a []byte, but the CPU must never read or write its elements. So whatever keeps
+// such a slice also keeps its [Device]. A nil *Device stands for the host.
+//
+// The only lock is Locator.mu. It is a leaf, and is not held while a driver is called.
 package device
 
 import (
@@ -10,28 +14,30 @@ import (
 	"fmt"
 )
 
-// ErrUnusable marks a failure of the caller's device memory, as opposed to one of a path.
+// ErrUnusable marks a failure of the caller's device memory. Unlike a failure of a path, it does not end the session.
 var ErrUnusable = errors.New("cannot use device memory")
 
-// Driver is one vendor's accelerators. It is safe for concurrent use.
+// Driver gives access to one vendor's accelerators. It is safe for concurrent use.
 type Driver interface {
-	// Family is "cuda", "rocm", "gaudi" or "ze".
+	// Family returns "cuda", "rocm", "gaudi" or "ze".
 	Family() string
-	// Transport is UCX's name for it.
+	// Transport returns the name of the driver's UCX transport, such as "cuda_copy".
 	Transport() string
-	// Identify reports false for memory that is not this driver's.
+	// Identify returns the allocation that b lies in. It reports false for memory that is not this driver's.
 	Identify(b []byte) (Allocation, bool)
-	// CanCopy is false for a driver whose memory only a NIC can reach.
+	// CanCopy reports whether Copy works. If it does not, only a NIC can reach the device's memory.
 	CanCopy() bool
-	// KeepsPins is true for one that pins whatever host memory it copies, for good. It is given only the [Staging].
+	// KeepsPins reports whether the driver page-locks any host memory that it copies, and never unlocks it. Such a
+	// driver must be given only the memory of [Staging], which is never unmapped.
 	KeepsPins() bool
-	// Copy moves len(host) bytes, and returns once they have arrived.
+	// Copy copies len(host) bytes in either direction, and returns once they have arrived.
 	Copy(onDevice, host []byte, toDevice bool) error
-	// Pin tries to make copies faster for memory that is never unmapped. It may work only on some threads, and may be repeated.
+	// Pin tries to page-lock host memory, which makes copies faster. The memory must never be unmapped. Pin may have an
+	// effect only on some threads, so callers repeat it.
 	Pin(host []byte)
 }
 
-// Allocation is a range of addresses on one device.
+// Allocation is the range of addresses [Start, End) on one device.
 type Allocation struct {
 	Start, End uintptr
 	Device     *Device
@@ -40,21 +46,21 @@ type Allocation struct {
 // Device is one type of memory on one accelerator.
 type Device struct {
 	Driver Driver
-	// Type and Name are UCX's, such as "cuda-managed" and "GPU1". Name may be empty.
+	// Type and Name are UCX's names, such as "cuda-managed" and "GPU1". Name may be empty.
 	Type, Name string
-	// Exports is whether the driver can lend the memory to a NIC as a dma-buf.
+	// Exports says that the driver can export the memory to a NIC as a dma-buf.
 	Exports bool
-	// Stated is set if only the caller says that the memory is of this type.
+	// Stated says that the caller stated the memory's type, and the driver did not recognize the address.
 	Stated bool
 }
 
-// Buffer is memory with its place.
+// Buffer is a slice of memory together with the device that it lies on.
 type Buffer struct {
 	Bytes  []byte
 	Device *Device
 }
 
-// Fill copies from the host to dst, which is on d and no longer than src.
+// Fill fills dst, which lies on d, from src in host memory. src must be at least as long as dst. d may be nil.
 func (d *Device) Fill(dst, src []byte) error {
 	if d == nil {
 		copy(dst, src)
@@ -63,10 +69,11 @@ func (d *Device) Fill(dst, src []byte) error {
 	return d.Copy(dst, src[:len(dst)], true)
 }
 
-// Copy is that of the driver, for any memory of the host's.
+// Copy copies between the device and any host memory. If the driver would keep that memory page-locked, the bytes go
+// through the staging buffers instead.
 func (d *Device) Copy(onDevice, host []byte, toDevice bool) error {
 	if !d.Driver.KeepsPins() {
-		return d.copy(onDevice, host, toDevice)
+		return d.copyDirectly(onDevice, host, toDevice)
 	}
 	staging, err := SharedStaging()
 	if err != nil {
@@ -82,7 +89,8 @@ func (d *Device) Copy(onDevice, host []byte, toDevice bool) error {
 	})
 }
 
-func (d *Device) copy(onDevice, host []byte, toDevice bool) error {
+// copyDirectly hands host to the driver as it is, and marks any failure as [ErrUnusable].
+func (d *Device) copyDirectly(onDevice, host []byte, toDevice bool) error {
 	if !d.Driver.CanCopy() {
 		return fmt.Errorf("%w: UCX cannot copy %s memory; only RDMA reaches it", ErrUnusable, d.Type)
 	} else if err := d.Driver.Copy(onDevice, host, toDevice); err != nil {

@@ -12,7 +12,7 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// hostDriver takes whatever it is asked about for an allocation on a new device.
+// hostDriver is a fake driver over host memory. It reports every buffer as an allocation on a new device.
 type hostDriver struct {
 	Driver
 	copying func()
@@ -30,7 +30,8 @@ func (d *hostDriver) Copy(onDevice, host []byte, toDevice bool) error {
 	if staging, _ := SharedStaging(); memory.Address(host)-memory.Address(staging.Bytes) >= uintptr(len(staging.Bytes)) {
 		return errors.New("this memory would stay pinned after it is unmapped")
 	}
-	if d.copying(); toDevice {
+	d.copying()
+	if toDevice {
 		copy(onDevice, host)
 	} else {
 		copy(host, onDevice)
@@ -39,7 +40,7 @@ func (d *hostDriver) Copy(onDevice, host []byte, toDevice bool) error {
 }
 
 func TestALaterAllocationReplacesThoseThatItOverlaps(t *testing.T) {
-	l, space := Locator{Drivers: []Driver{new(hostDriver)}}, make([]byte, 3*maxKnown)
+	l, space := Locator{Drivers: []Driver{new(hostDriver)}}, make([]byte, 3*maxCached)
 	at := func(start, end int) *Device {
 		d, _ := l.Locate(space[start:end], kvstore.MemoryAuto)
 		return d
@@ -54,8 +55,8 @@ func TestALaterAllocationReplacesThoseThatItOverlaps(t *testing.T) {
 	for i := range space {
 		at(i, i+1)
 	}
-	if len(l.known) > maxKnown {
-		t.Errorf("%d allocations are remembered", len(l.known))
+	if len(l.cache) > maxCached {
+		t.Errorf("%d allocations are remembered", len(l.cache))
 	}
 }
 
@@ -70,19 +71,19 @@ func move(t *testing.T, buffers []Buffer, toDevice bool, transfer func([]Segment
 
 func TestStagingMovesEveryByte(t *testing.T) {
 	random, d := rand.New(rand.NewPCG(seed.Of(t), 0)), &Device{Driver: &hostDriver{copying: func() {}}}
-	for round := range 10 {
+	for batch := range 10 {
 		var buffers []Buffer
 		var remote [][]byte
-		for i := range random.IntN(3 * roundSegments) {
+		for i := range random.IntN(3 * batchSegments) {
 			size := random.IntN(4)
 			if i%700 == 0 {
-				size = random.IntN(2 * roundBytes)
+				size = random.IntN(2 * batchBytes)
 			}
 			b := make([]byte, 2*size)
 			_, _ = rand.NewChaCha8([32]byte{byte(i), byte(i >> 8)}).Read(b)
 			buffers, remote = append(buffers, Buffer{b[:size], d}), append(remote, b[size:])
 		}
-		toDevice := round%2 == 0
+		toDevice := batch%2 == 0
 		err := move(t, buffers, toDevice, func(segments []Segment) error {
 			for _, s := range segments {
 				if toDevice {
@@ -101,14 +102,16 @@ func TestStagingMovesEveryByte(t *testing.T) {
 	}
 }
 
-// Of three rounds, the second stage of each meets the first of the next. Without overlap they would wait in vain.
+// The transfer has three batches. Each batch's second stage waits to meet the next batch's first stage, which happens
+// only if the two overlap.
 func TestCopiesOverlapTransfers(t *testing.T) {
 	for _, toDevice := range []bool{false, true} {
 		meeting := make(chan struct{})
 		stage := func(isSecond bool) func() {
-			var round int
+			var batch int
 			return func() {
-				if round++; isSecond && round == 3 || !isSecond && round == 1 {
+				batch++
+				if isSecond && batch == 3 || !isSecond && batch == 1 {
 					return
 				}
 				select {
@@ -120,15 +123,15 @@ func TestCopiesOverlapTransfers(t *testing.T) {
 			}
 		}
 		transferring, d := stage(!toDevice), &Device{Driver: &hostDriver{copying: stage(toDevice)}}
-		if err := move(t, []Buffer{{make([]byte, 3*roundBytes), d}}, toDevice, func([]Segment) error { transferring(); return nil }); err != nil {
+		if err := move(t, []Buffer{{make([]byte, 3*batchBytes), d}}, toDevice, func([]Segment) error { transferring(); return nil }); err != nil {
 			t.Fatal(err)
 		}
 	}
 }
 
-func TestAFailureGivesItsLaneBack(t *testing.T) {
+func TestAFailureFreesItsStagingBuffers(t *testing.T) {
 	failure, d := errors.New("lost"), &Device{Driver: &hostDriver{copying: func() {}}}
-	for range lanes + 1 {
+	for range maxTransfers + 1 {
 		if err := move(t, []Buffer{{make([]byte, 1), d}}, true, func([]Segment) error { return failure }); !errors.Is(err, failure) {
 			t.Fatal(err)
 		}
@@ -136,7 +139,7 @@ func TestAFailureGivesItsLaneBack(t *testing.T) {
 }
 
 func TestADriverThatKeepsPinsSeesOnlyTheStaging(t *testing.T) {
-	d, from := &Device{Driver: &hostDriver{copying: func() {}}}, bytes.Repeat([]byte("0123456"), roundBytes/2)
+	d, from := &Device{Driver: &hostDriver{copying: func() {}}}, bytes.Repeat([]byte("0123456"), batchBytes/2)
 	onDevice, back := make([]byte, len(from)), make([]byte, len(from))
 	if err := errors.Join(d.Fill(onDevice, from), d.Copy(onDevice, back, false)); err != nil || !bytes.Equal(back, from) {
 		t.Fatal("the bytes differ, or", err)

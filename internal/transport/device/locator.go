@@ -12,21 +12,25 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// maxKnown bounds the remembered allocations.
-const maxKnown = 4096
+// maxCached bounds a locator's cache. A full cache is emptied.
+const maxCached = 4096
 
-// Locator says where buffers lie, and remembers the allocations that it has found on devices. Such an
-// answer is safe when it is out of date, since a driver also copies the host's memory. The answer
-// "host" is not, so it is never kept.
+// Locator finds the device that a buffer lies on. It is safe for concurrent use.
+//
+// Asking a driver is slow, so the locator caches the allocations that it has found on devices. A stale entry is safe,
+// because a driver can also copy host memory. The answer "host" is never cached: a device may later get that address,
+// and the CPU would then fault on it.
 type Locator struct {
 	Drivers []Driver
 
 	mu sync.RWMutex
-	// known is in order, and has no overlaps.
-	known []Allocation
+	// cache is sorted by address, and its allocations do not overlap.
+	cache []Allocation
 }
 
-// Locate returns b's device, or nil for the host. stated is not [kvstore.MemoryHost].
+// Locate returns b's device, or nil for the host. stated is the type that the caller has given, and must not be
+// [kvstore.MemoryHost]. Locate fails only if a stated type has no driver. If no driver recognizes b, Locate trusts the
+// stated type.
 func (l *Locator) Locate(b []byte, stated kvstore.MemoryType) (*Device, error) {
 	if stated == kvstore.MemoryAuto {
 		return l.find(b), nil
@@ -40,6 +44,7 @@ func (l *Locator) Locate(b []byte, stated kvstore.MemoryType) (*Device, error) {
 	return &Device{Driver: l.Drivers[i], Type: stated.String(), Stated: true}, nil
 }
 
+// families lists the drivers for an error message.
 func (l *Locator) families() string {
 	var names []string
 	for _, d := range l.Drivers {
@@ -48,44 +53,47 @@ func (l *Locator) families() string {
 	return cmp.Or(strings.Join(names, ", "), "none")
 }
 
+// find looks in the cache and then asks each driver. It returns nil if none recognizes b.
 func (l *Locator) find(b []byte) *Device {
 	if len(l.Drivers) == 0 {
 		return nil
-	} else if found := l.recall(memory.Address(b)); found != nil {
+	} else if found := l.cached(memory.Address(b)); found != nil {
 		return found
 	}
 	for _, driver := range l.Drivers {
 		if allocation, ok := driver.Identify(b); ok {
-			l.remember(allocation)
+			l.addToCache(allocation)
 			return allocation.Device
 		}
 	}
 	return nil
 }
 
-func (l *Locator) firstEndingAfter(address uintptr) int {
-	return sort.Search(len(l.known), func(i int) bool { return l.known[i].End > address })
+// firstEndingAfterLocked returns the index of the first cached allocation that ends after address.
+func (l *Locator) firstEndingAfterLocked(address uintptr) int {
+	return sort.Search(len(l.cache), func(i int) bool { return l.cache[i].End > address })
 }
 
-func (l *Locator) recall(address uintptr) *Device {
+func (l *Locator) cached(address uintptr) *Device {
 	l.mu.RLock()
 	defer l.mu.RUnlock()
-	if i := l.firstEndingAfter(address); i < len(l.known) && l.known[i].Start <= address {
-		return l.known[i].Device
+	if i := l.firstEndingAfterLocked(address); i < len(l.cache) && l.cache[i].Start <= address {
+		return l.cache[i].Device
 	}
 	return nil
 }
 
-func (l *Locator) remember(a Allocation) {
+// addToCache inserts a, and drops the allocations that it overlaps, which must have been freed.
+func (l *Locator) addToCache(a Allocation) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if len(l.known) == maxKnown {
-		l.known = nil
+	if len(l.cache) == maxCached {
+		l.cache = nil
 	}
-	first := l.firstEndingAfter(a.Start)
+	first := l.firstEndingAfterLocked(a.Start)
 	last := first
-	for last < len(l.known) && l.known[last].Start < a.End {
+	for last < len(l.cache) && l.cache[last].Start < a.End {
 		last++
 	}
-	l.known = slices.Replace(l.known, first, last, a)
+	l.cache = slices.Replace(l.cache, first, last, a)
 }

@@ -10,14 +10,15 @@ import (
 	"github.com/remotedram/remotedram/internal/base/memory"
 )
 
+// isReadable reports whether the CPU can read the first byte of a buffer, which must not be empty.
 var isReadable = survivesLoad
 
-// ProbeWithoutFaults has [CheckHost] ask the kernel, which costs a system call. It is for a
-// library, whose program may have taken Go's handler of faults away. Call it before any client exists.
+// ProbeWithoutFaults makes [CheckHost] ask the kernel instead of catching a fault, at the cost of a system call. It is
+// for the C library, whose program may have replaced Go's signal handlers. Call it before any client exists.
 func ProbeWithoutFaults() { isReadable = kernelCanRead }
 
-// CheckHost refuses memory that no driver has claimed, unless the host can read it. Such a buffer
-// belongs to a device whose driver UCX lacks, and a copy from or to it would end the process.
+// CheckHost returns an error unless the CPU can read b, which no driver has recognized. An unreadable buffer probably
+// lies on a device for which UCX has no driver, and copying it would crash the process.
 func CheckHost(b []byte) error {
 	if isReadable(b) {
 		return nil
@@ -26,7 +27,8 @@ func CheckHost(b []byte) error {
 		ErrUnusable, memory.Address(b))
 }
 
-// survivesLoad has the Go runtime catch the fault. It costs a few nanoseconds, where a system call would slow a small get by a quarter.
+// survivesLoad reads b's first byte, and has the Go runtime turn a fault into a panic. That costs a few nanoseconds,
+// whereas a system call would slow a small get by a quarter.
 func survivesLoad(b []byte) (readable bool) {
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
 	defer func() { readable = recover() == nil }()
@@ -40,8 +42,9 @@ func survivesLoad(b []byte) (readable bool) {
 //go:norace
 func loadFirst(b []byte) byte { return b[0] }
 
-// kernelCanRead passes the memory as a set of signals, with no valid action. The kernel reads the
-// set before it looks at the action, so the call changes nothing, and fails in one of two ways.
+// kernelCanRead passes the memory to rt_sigprocmask as a signal set, with an invalid action. The kernel reads the set
+// before it checks the action. So the call changes nothing, and fails with EFAULT if the memory is unreadable and with
+// EINVAL otherwise.
 func kernelCanRead(b []byte) bool {
 	const noAction, setSize = ^uintptr(0), 8
 	address := memory.Address(b) &^ (setSize - 1)

@@ -1,4 +1,9 @@
-// Package grpc is the path that works everywhere: frames in one gRPC stream.
+// Package grpc is the path that works everywhere: frames travel in one bidirectional gRPC stream. It is two-sided, and
+// it is the only path that TLS encrypts. The stream shares the session's gRPC connection, and names its session by a
+// secret in its metadata.
+//
+// The client's end has no locks: one goroutine sends and one receives. The node's end has one leaf lock, which
+// serializes the sends on the stream.
 package grpc
 
 import (
@@ -15,37 +20,40 @@ import (
 
 const (
 	frameSize = 520 << 10
-	// MaxMessage bounds every gRPC message that a node receives.
+	// MaxMessage is the size limit of a gRPC message for the node's own services. It is well above a full frame.
 	MaxMessage = 1 << 20
-	// Window is the flow-control window, which lets all slots be in flight.
+	// Window is the flow-control window of a stream. It is large enough for all slots to be in flight.
 	Window = 2 * transport.Slots * frameSize
-	// BufferSize is that of a connection's reads and writes.
+	// BufferSize is the size of a gRPC connection's read buffer and of its write buffer.
 	BufferSize = 256 << 10
-	// SecretHeader is the metadata that names a stream's session.
+	// SecretHeader is the metadata key under which a stream carries its session's secret.
 	SecretHeader = "rdram-secret-bin"
 )
 
-var errSlot = errors.New("a frame is too long or names a wrong slot")
+var errBadFrame = errors.New("a frame is too long or names a wrong slot")
 
-func check(frame *proto.Frame) error {
+// checkFrame validates a frame from the peer, before its slot is used as an index.
+func checkFrame(frame *proto.Frame) error {
 	if frame.GetSlot() >= transport.Slots || len(frame.GetBody()) > frameSize {
-		return errSlot
+		return errBadFrame
 	}
 	return nil
 }
 
-// Conn is the client's end.
+// Conn is the client's end of the path. It implements [transport.Conn].
 type Conn struct {
+	// alive ends when the path fails or is shut down, and its cause says why.
 	alive      context.Context
 	fail       context.CancelCauseFunc
 	background sync.WaitGroup
-	// outbox keeps Send from waiting on the stream's flow control.
-	outbox  chan *proto.Frame
+	// outbox has room for every slot, so that Send never waits for the stream's flow control.
+	outbox chan *proto.Frame
+	// buffers are allocated on first use, since most sessions use few slots.
 	buffers [transport.Slots][]byte
 	replies [transport.Slots]chan []byte
 }
 
-// Dial opens a session's stream.
+// Dial opens the stream for the session that has this secret. ctx limits only the dialing.
 func Dial(ctx context.Context, node proto.NodeClient, secret transport.Secret) (*Conn, error) {
 	c := &Conn{outbox: make(chan *proto.Frame, transport.Slots)}
 	c.alive, c.fail = context.WithCancelCause(context.Background())
@@ -63,6 +71,7 @@ func Dial(ctx context.Context, node proto.NodeClient, secret transport.Secret) (
 	return c, nil
 }
 
+// send writes the outbox to the stream until the path ends.
 func (c *Conn) send(stream proto.Node_ExchangeClient) error {
 	for {
 		select {
@@ -76,19 +85,21 @@ func (c *Conn) send(stream proto.Node_ExchangeClient) error {
 	}
 }
 
+// receive passes each reply to its slot until the stream fails. A slot that already has an unread reply is a protocol
+// error.
 func (c *Conn) receive(stream proto.Node_ExchangeClient) error {
 	for {
 		frame, err := stream.Recv()
 		if err != nil {
 			return fmt.Errorf("%w: %w", transport.ErrPeerGone, err)
 		}
-		if err := check(frame); err != nil {
+		if err := checkFrame(frame); err != nil {
 			return err
 		}
 		select {
 		case c.replies[frame.GetSlot()] <- frame.GetBody():
 		default:
-			return errSlot
+			return errBadFrame
 		}
 	}
 }
@@ -98,7 +109,7 @@ func (c *Conn) FrameSize() int { return frameSize }
 
 // Buffer implements [transport.Conn].
 func (c *Conn) Buffer(slot int) []byte {
-	// After a failure, the sender may still be reading the old buffer.
+	// After a failure the send goroutine may still be reading the old buffer, so it cannot be reused.
 	if c.buffers[slot] == nil || c.alive.Err() != nil {
 		c.buffers[slot] = make([]byte, 0, frameSize)
 	}
@@ -138,13 +149,13 @@ func (c *Conn) ShutDown() { c.fail(transport.ErrShutDown) }
 // Close implements [transport.Conn].
 func (c *Conn) Close() { c.background.Wait() }
 
-// Link is the node's end.
+// Link is the node's end of the path. It implements [transport.Link].
 type Link struct {
 	stream proto.Node_ExchangeServer
 }
 
-// Greet reads a new stream's secret. The stream's handler must return when the
-// session ends, since that is what interrupts [Link.Serve].
+// Greet returns the link for a new stream, and the secret in the stream's metadata, which is zero if there is none. The
+// stream's gRPC handler must return when the session ends, since only that interrupts [Link.Serve].
 func Greet(stream proto.Node_ExchangeServer) (*Link, transport.Secret) {
 	var secret transport.Secret
 	if values := metadata.ValueFromIncomingContext(stream.Context(), SecretHeader); len(values) == 1 {
@@ -156,12 +167,14 @@ func Greet(stream proto.Node_ExchangeServer) (*Link, transport.Secret) {
 // Serve implements [transport.Link].
 func (l *Link) Serve(ctx context.Context, handle transport.Handler) error {
 	buffer := make([]byte, 0, frameSize)
-	// It is never closed, since only the end of the stream interrupts a send, and nothing here is freed.
-	var late transport.DeferredSender
-	var sending sync.Mutex
+	// The sender is never closed. Closing could block on a send, which only the end of the stream interrupts, and this
+	// link has no buffers that a late send could outlive.
+	var deferredSender transport.DeferredSender
+	// A gRPC stream allows one sender at a time, and deferred replies are sent from other goroutines.
+	var sendMu sync.Mutex
 	send := func(frame *proto.Frame, body []byte) error {
-		sending.Lock()
-		defer sending.Unlock()
+		sendMu.Lock()
+		defer sendMu.Unlock()
 		frame.Body = body
 		return l.stream.Send(frame)
 	}
@@ -170,12 +183,12 @@ func (l *Link) Serve(ctx context.Context, handle transport.Handler) error {
 		if err != nil {
 			return transport.ErrPeerGone
 		}
-		if err := check(frame); err != nil {
+		if err := checkFrame(frame); err != nil {
 			return err
 		}
-		reply, later, err := handle(frame.GetBody(), buffer, nil)
-		if later != nil {
-			err = late.Go(later, func(answer []byte) { _ = send(frame, answer) })
+		reply, deferred, err := handle(frame.GetBody(), buffer, nil)
+		if deferred != nil {
+			err = deferredSender.Go(deferred, func(answer []byte) { _ = send(frame, answer) })
 		} else if err == nil && send(frame, reply) != nil {
 			err = transport.ErrPeerGone
 		}
@@ -186,5 +199,5 @@ func (l *Link) Serve(ctx context.Context, handle transport.Handler) error {
 	return ctx.Err()
 }
 
-// Fence implements [transport.Link]. This client never had the node's memory.
+// Fence implements [transport.Link]. It has nothing to do, because the client never had access to the node's memory.
 func (l *Link) Fence(context.Context, func(uint64)) {}

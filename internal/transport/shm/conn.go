@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
 	"strings"
 	"sync"
 	"time"
@@ -15,33 +16,39 @@ import (
 	"github.com/remotedram/remotedram/internal/base/memory"
 	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/transport"
+	"github.com/remotedram/remotedram/kvstore"
 )
 
-// SocketPrefix starts the name of every node's socket, which is abstract.
+// SocketPrefix starts the name of every node's socket. The "@" makes the name abstract, so it has no file and is
+// visible only within one network namespace.
 const SocketPrefix = "@remotedram/"
 
-// Conn is the client's end.
+// Conn is the client's end of the path. It implements [transport.Conn] and [transport.Mapped].
 type Conn struct {
 	space
 	socket            *net.UnixConn
 	mappings          []*memory.Mapping
 	ring              ring
-	requests, replies bell
+	requests, replies doorbell
 
-	// alive ends when the path fails.
+	// alive ends when the path fails or is shut down, and its cause says why.
 	alive      context.Context
 	fail       context.CancelCauseFunc
 	background sync.WaitGroup
-	wake       [transport.Slots]chan struct{}
+	// wake has a channel for each slot, on which the slot's caller sleeps.
+	wake [transport.Slots]chan struct{}
 
-	mu   sync.Mutex
-	sent uint64
+	// sendMu guards sent, the number of requests so far, and makes callers fill the queue's entries in order.
+	sendMu sync.Mutex
+	sent   uint64
 
-	givingBack     sync.Mutex
-	giveBackFailed bool
+	// releaseMu serializes the writes of handles to the socket, and guards releaseFailed.
+	releaseMu     sync.Mutex
+	releaseFailed bool
 }
 
-// Dial connects to the socket of a node that runs as user, and maps its memory, of size bytes.
+// Dial connects to a node's socket and maps its memory, which has size bytes. It fails unless the process that listens
+// on the socket runs as user. ctx limits only the dialing.
 func Dial(ctx context.Context, socket string, user uint32, secret transport.Secret, size uint64) (*Conn, error) {
 	// The name comes from the network, and must not lead to some other service.
 	if !strings.HasPrefix(socket, SocketPrefix) {
@@ -53,8 +60,9 @@ func Dial(ctx context.Context, socket string, user uint32, secret transport.Secr
 	}
 	c := &Conn{socket: conn.(*net.UnixConn)}
 	stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) })
-	if err = checkNode(c.socket, user); err == nil {
-		err = c.attach(secret, size)
+	err = checkNodeUser(c.socket, user)
+	if err == nil {
+		err = c.mapMemory(secret, size)
 	}
 	if !stop() {
 		err = ctx.Err()
@@ -67,18 +75,20 @@ func Dial(ctx context.Context, socket string, user uint32, secret transport.Secr
 	for slot := range c.wake {
 		c.wake[slot] = make(chan struct{}, 1)
 	}
-	c.background.Go(func() { c.fail(watch(c.socket)) })
+	c.background.Go(func() { c.fail(watchSocket(c.socket)) })
 	c.background.Go(c.wakeCallers)
 	return c, nil
 }
 
-func (c *Conn) attach(secret transport.Secret, size uint64) error {
+// mapMemory sends the secret, receives the node's descriptors, and maps the node's memory and the ring. After an error
+// the caller must call Close, which frees whatever was set up.
+func (c *Conn) mapMemory(secret transport.Secret, size uint64) error {
 	if _, err := c.socket.Write(secret[:]); err != nil {
 		return err
 	}
-	// Until the descriptors are closed and the mappings marked, a forked child would keep the node's memory.
-	// The answer is awaited first, so that no fork waits for the node.
-	_ = watch(c.socket) // receiveFiles says what has come
+	// Forks are delayed until the memfds are closed and the mappings are marked as not inherited, or a child would
+	// keep the node's memory. Wait for the node's answer before that, so that no fork has to wait for the node.
+	_ = watchSocket(c.socket) // receiveFiles reports any failure.
 	defer fork.Delay()()
 	fds, err := receiveFiles(c.socket)
 	if err != nil {
@@ -86,7 +96,7 @@ func (c *Conn) attach(secret transport.Secret, size uint64) error {
 	}
 	defer unix.Close(fds[0])
 	defer unix.Close(fds[1])
-	c.requests, c.replies = bellOf(fds[2]), bellOf(fds[3])
+	c.requests, c.replies = doorbellOf(fds[2]), doorbellOf(fds[3])
 	for _, m := range []struct {
 		into     *[]byte
 		fd       int
@@ -97,11 +107,14 @@ func (c *Conn) attach(secret transport.Secret, size uint64) error {
 		if err != nil {
 			return err
 		}
-		c.mappings, *m.into = append(c.mappings, mapping), mapping.Bytes
+		c.mappings = append(c.mappings, mapping)
+		*m.into = mapping.Bytes
 	}
 	return nil
 }
 
+// receiveFiles reads the message of [Link.sendFiles]. It returns the descriptors of the node's memory, the ring, the
+// request doorbell and the reply doorbell, in that order. The caller owns them.
 func receiveFiles(socket *net.UnixConn) ([]int, error) {
 	const count = 4
 	version, control := make([]byte, 1), make([]byte, unix.CmsgSpace(4*count))
@@ -109,10 +122,11 @@ func receiveFiles(socket *net.UnixConn) ([]int, error) {
 	if err != nil {
 		return nil, fmt.Errorf("receive shared memory: %w", err)
 	}
-	var fds []int
 	if version[0] == refusedUser && n == 0 {
-		return nil, errRefusedUser()
-	} else if messages, _ := unix.ParseSocketControlMessage(control[:n]); len(messages) == 1 {
+		return nil, fmt.Errorf("%w: the node shares no memory with user %d; see its --shm-users", kvstore.ErrDenied, os.Geteuid())
+	}
+	var fds []int
+	if messages, _ := unix.ParseSocketControlMessage(control[:n]); len(messages) == 1 {
 		fds, _ = unix.ParseUnixRights(&messages[0])
 	}
 	if len(fds) != count || version[0] != ringVersion {
@@ -124,6 +138,8 @@ func receiveFiles(socket *net.UnixConn) ([]int, error) {
 	return fds, nil
 }
 
+// wakeCallers runs until Close. The doorbell does not say which slot has a reply, so every sleeping caller is woken to
+// check its own.
 func (c *Conn) wakeCallers() {
 	for c.replies.wait() == nil {
 		for _, wake := range c.wake {
@@ -143,11 +159,13 @@ func (c *Conn) Send(slot, n int) error {
 	if c.alive.Err() != nil {
 		return context.Cause(c.alive)
 	}
-	c.ring.replied(slot).Store(0)
-	c.mu.Lock()
+	c.ring.replyWord(slot).Store(0)
+	c.sendMu.Lock()
 	c.ring.entry(c.sent).Store(packEntry(c.sent, slot, n))
 	c.sent++
-	c.mu.Unlock()
+	c.sendMu.Unlock()
+	// Only the caller that clears the flag rings. The load keeps the usual case, an awake node, free of writes to the
+	// flag.
 	if asleep := c.ring.nodeAsleep(); asleep.Load() != 0 && asleep.Swap(0) != 0 {
 		c.requests.ring()
 	}
@@ -158,10 +176,11 @@ func (c *Conn) Send(slot, n int) error {
 func (c *Conn) Receive(ctx context.Context, slot int) ([]byte, error) {
 	var word uint32
 	arrived := func() bool {
-		word = c.ring.replied(slot).Load()
+		word = c.ring.replyWord(slot).Load()
 		return word != 0
 	}
 	if !transport.ClientSpinner.Spin(arrived) {
+		// Announce the sleep before checking again, so that the node cannot miss it.
 		c.ring.callersAsleep().Add(1)
 		defer c.ring.callersAsleep().Add(^uint32(0))
 		for !arrived() {
@@ -170,6 +189,7 @@ func (c *Conn) Receive(ctx context.Context, slot int) ([]byte, error) {
 			case <-ctx.Done():
 				return nil, ctx.Err()
 			case <-c.alive.Done():
+				// A reply that came before the failure still counts.
 				if !arrived() {
 					return nil, context.Cause(c.alive)
 				}
@@ -189,7 +209,8 @@ func (c *Conn) Memory() transport.Memory { return c }
 // ShutDown implements [transport.Conn].
 func (c *Conn) ShutDown() { c.fail(transport.ErrShutDown) }
 
-// Close implements [transport.Conn]. The socket goes last: it is the fence.
+// Close implements [transport.Conn]. It closes the socket after it has unmapped the memory, because the node takes the
+// closed socket as proof that this client can no longer write.
 func (c *Conn) Close() {
 	for _, m := range c.mappings {
 		_ = m.Close()

@@ -6,9 +6,9 @@ import (
 	"github.com/remotedram/remotedram/internal/base/memory"
 )
 
-// Between these sizes, copyOut reads four parts of a value side by side. A value is seldom in this core's
-// cache, and the processor prefetches each part apart, so more loads from DRAM are under way at once.
-// Shorter values gain little. For longer ones, Go's own copy bypasses the cache.
+// Between these sizes, copyOut reads four parts of a value side by side. A value is seldom in this core's cache, and
+// the processor prefetches each part separately, so more loads from DRAM are in flight at once. Shorter values gain
+// little. For longer ones, Go's own copy bypasses the cache.
 const streamsFrom, streamsBelow = 32 << 10, 1 << 20
 
 const cacheLine = 64
@@ -25,6 +25,7 @@ func copyOut(dst, src []byte) {
 		return
 	}
 	dst = dst[:len(src)]
+	// The head is copied separately, so that the streams start on a cache line of dst.
 	head := int(-memory.Address(dst) % cacheLine)
 	// An odd number of KiB keeps the streams in different sets of the cache.
 	stream := ((len(src)-head)/4-1024)/2048*2048 + 1024

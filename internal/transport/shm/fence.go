@@ -14,15 +14,27 @@ import (
 	"github.com/remotedram/remotedram/internal/transport"
 )
 
+// Fencing. When a session ends, the client may still have the node's memory mapped, and its user may still have
+// views into it. So the node keeps the session's pins and reservations in quarantine:
+//
+//  1. The node shuts down its writing side of the socket, which tells the client that the session has ended.
+//  2. As the user finishes with each view, the client writes its handle to the socket, as 8 little-endian bytes.
+//     The node releases that handle at once.
+//  3. When nothing is in use, the client unmaps the memory and closes the socket. The node releases the rest.
+//
+// If the client dies, the kernel closes the socket. If it is only stopped, the memory stays in quarantine.
+
 const (
-	giveBackTime = time.Second
-	// maxGivenBack is well above what a session can hold. It bounds the cost of a flood.
-	maxGivenBack = 1 << 20
+	// releaseTimeout bounds a write of handles, which could otherwise block on a frozen node.
+	releaseTimeout = time.Second
+	// maxReleasedHandles is well above the number of handles that a session can have. It bounds the work that a faulty
+	// client can cause.
+	maxReleasedHandles = 1 << 20
 )
 
-// watch returns why a socket, which is silent while its session lasts, was not.
-// It leaves the bytes for [Link.Fence].
-func watch(socket *net.UnixConn) error {
+// watchSocket blocks until the socket is readable, and returns the error that this means for a running session, whose
+// socket should be silent. It only peeks, so any bytes stay for the next reader, such as [Link.Fence].
+func watchSocket(socket *net.UnixConn) error {
 	var n int
 	if raw, err := socket.SyscallConn(); err == nil {
 		_ = raw.Read(func(fd uintptr) bool {
@@ -38,25 +50,27 @@ func watch(socket *net.UnixConn) error {
 
 // GiveBack implements [transport.Mapped].
 func (c *Conn) GiveBack(handles []uint64) {
-	c.givingBack.Lock()
-	defer c.givingBack.Unlock()
-	// After half a handle, the node would misread the next.
-	if !c.giveBackFailed {
-		_ = c.socket.SetWriteDeadline(time.Now().Add(giveBackTime))
-		c.giveBackFailed = binary.Write(c.socket, binary.LittleEndian, handles) != nil
+	c.releaseMu.Lock()
+	defer c.releaseMu.Unlock()
+	// A failed write may have sent part of a handle, and the node would then misread every later one.
+	if !c.releaseFailed {
+		_ = c.socket.SetWriteDeadline(time.Now().Add(releaseTimeout))
+		c.releaseFailed = binary.Write(c.socket, binary.LittleEndian, handles) != nil
 	}
 }
 
-// Fence implements [transport.Link]. It waits for the client to close the socket.
-func (l *Link) Fence(ctx context.Context, givenBack func(handle uint64)) {
+// Fence implements [transport.Link]. It releases the handles that the client sends, and waits for the client to close
+// the socket.
+func (l *Link) Fence(ctx context.Context, release func(handle uint64)) {
 	defer l.socket.Close()
 	_ = l.socket.CloseWrite()
 	_ = l.socket.SetReadDeadline(time.Time{})
 	defer context.AfterFunc(ctx, func() { _ = l.socket.Close() })()
-	handles := bufio.NewReader(io.LimitReader(l.socket, 8*maxGivenBack))
+	handles := bufio.NewReader(io.LimitReader(l.socket, 8*maxReleasedHandles))
 	for handle := uint64(0); binary.Read(handles, binary.LittleEndian, &handle) == nil; {
-		givenBack(handle)
+		release(handle)
 	}
+	// The loop also ends at the limit on handles, which proves nothing. Only the client's hang-up does.
 	if raw, err := l.socket.SyscallConn(); err == nil {
 		_ = raw.Read(func(fd uintptr) bool { return transport.Poll(fd, unix.POLLRDHUP) })
 	}

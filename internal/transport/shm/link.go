@@ -14,14 +14,14 @@ import (
 	"github.com/remotedram/remotedram/internal/transport"
 )
 
-// Link is the node's end.
+// Link is the node's end of the path. It implements [transport.Link].
 type Link struct {
 	socket  *net.UnixConn
 	spaceFD int
 }
 
-// Greet reads a new client's secret. It returns the link that will pass that
-// client spaceFD, if the node then has it serve.
+// Greet reads the session's secret from a new connection, within timeout. spaceFD is the memfd of the node's memory.
+// The client receives it only in [Link.Serve], so the node can check the secret and the client's user first.
 func Greet(socket *net.UnixConn, spaceFD int, timeout time.Duration) (*Link, transport.Secret, error) {
 	var secret transport.Secret
 	_ = socket.SetReadDeadline(time.Now().Add(timeout))
@@ -31,38 +31,42 @@ func Greet(socket *net.UnixConn, spaceFD int, timeout time.Duration) (*Link, tra
 	return &Link{socket: socket, spaceFD: spaceFD}, secret, socket.SetReadDeadline(time.Time{})
 }
 
-// Serve implements [transport.Link].
+// Serve implements [transport.Link]. It sends the client the node's memory and a new ring, and then serves that ring.
 func (l *Link) Serve(ctx context.Context, handle transport.Handler) error {
-	requests, err := newBell()
+	requests, err := newDoorbell()
 	if err != nil {
 		return err
 	}
 	defer requests.Close()
-	replies, err := newBell()
+	replies, err := newDoorbell()
 	if err != nil {
 		return err
 	}
 	defer replies.Close()
-	shared, err := l.share(requests, replies)
+	shared, err := l.sendFiles(requests, replies)
 	if err != nil {
 		return err
 	}
 	defer shared.Close()
 
+	// The session ends when anything happens on the socket. Closing the doorbell then wakes serveRing, if it sleeps.
 	ctx, cancel := context.WithCancelCause(ctx)
 	watched := make(chan struct{})
 	go func() {
 		defer close(watched)
-		cancel(watch(l.socket))
+		cancel(watchSocket(l.socket))
 	}()
 	context.AfterFunc(ctx, func() { _ = requests.Close() })
-	cancel(serve(ctx, shared.Bytes, requests, replies, handle))
+	cancel(serveRing(ctx, shared.Bytes, requests, replies, handle))
+	// Stop the watcher, and wait for it, since Fence reads the socket next.
 	_ = l.socket.SetReadDeadline(time.Now())
 	<-watched
 	return context.Cause(ctx)
 }
 
-func (l *Link) share(requests, replies bell) (*memory.Mapping, error) {
+// sendFiles creates the session's ring and sends the client its four descriptors. It returns the node's mapping of the
+// ring, which the caller closes.
+func (l *Link) sendFiles(requests, replies doorbell) (*memory.Mapping, error) {
 	fd, err := memory.NewFile("remotedram-ring", ringSize)
 	if err != nil {
 		return nil, err
@@ -78,11 +82,12 @@ func (l *Link) share(requests, replies bell) (*memory.Mapping, error) {
 	return shared, nil
 }
 
-func serve(ctx context.Context, r ring, requests, replies bell, handle transport.Handler) error {
-	var late transport.DeferredSender
-	defer late.Close()
+// serveRing handles the requests in the ring's queue, in order. Once it returns, no deferred reply touches the ring.
+func serveRing(ctx context.Context, r ring, requests, replies doorbell, handle transport.Handler) error {
+	var deferredSender transport.DeferredSender
+	defer deferredSender.Close()
 	publish := func(slot int, reply []byte) {
-		r.replied(slot).Store(uint32(len(reply)) + 1)
+		r.replyWord(slot).Store(uint32(len(reply)) + 1)
 		if r.callersAsleep().Load() != 0 {
 			replies.ring()
 		}
@@ -90,11 +95,14 @@ func serve(ctx context.Context, r ring, requests, replies bell, handle transport
 	for n := uint64(0); ctx.Err() == nil; n++ {
 		var word uint32
 		arrived := func() bool {
+			// Until the client stores the entry, it still has the previous lap.
 			word = r.entry(n).Load()
 			return uint8(word>>lapShift) != lapOf(n)-1
 		}
 		for !transport.NodeSpinner.Spin(arrived) {
-			if r.nodeAsleep().Store(1); !arrived() {
+			// Announce the sleep before checking again, so that the client cannot miss it.
+			r.nodeAsleep().Store(1)
+			if !arrived() {
 				if err := requests.wait(); err != nil {
 					return err
 				}
@@ -105,9 +113,9 @@ func serve(ctx context.Context, r ring, requests, replies bell, handle transport
 		if lap != lapOf(n) || length > frameSize {
 			return errGarbage
 		}
-		reply, later, err := handle(r.request(slot)[:length], r.reply(slot), nil)
-		if later != nil {
-			err = late.Go(later, func(answer []byte) { publish(slot, append(r.reply(slot), answer...)) })
+		reply, deferred, err := handle(r.request(slot)[:length], r.reply(slot), nil)
+		if deferred != nil {
+			err = deferredSender.Go(deferred, func(answer []byte) { publish(slot, append(r.reply(slot), answer...)) })
 		} else if err == nil {
 			publish(slot, reply)
 		}

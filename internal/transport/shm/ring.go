@@ -1,9 +1,21 @@
-// Package shm is the path between processes on one host. A node passes its
-// sealed memfd over a Unix socket, and the client copies to and from it
-// directly. Each session has rings of its own, so a dead client blocks no other.
+// Package shm is the one-sided path between processes on one host. The client maps the node's memory and copies to and
+// from it directly. Frames travel through a ring in shared memory. Each session has its own ring, so a dead client
+// blocks no other.
 //
-// The socket stays open for as long as the client has the memory mapped. Its
-// closing, by the client or by its exit, is the node's proof of the fence.
+// A session is set up over an abstract Unix socket:
+//
+//  1. The client connects, checks which user is listening, and sends the session's secret.
+//  2. The node checks the client's user. It replies with one byte, the ring's version, and four descriptors: the sealed
+//     memfd of its memory, the memfd of a new ring, and the eventfds that signal requests and replies.
+//  3. The client maps both memfds. The socket then stays silent while the session lasts.
+//
+// The socket is also the fence. The node cannot take a mapping back, so the client keeps the socket open for as long as
+// it has the memory mapped. When the socket closes, because the client closed it or exited, the node knows that the
+// client can no longer write. See fence.go.
+//
+// The peer can change the ring at any time, so each side reads a length or a slot number once and then checks it.
+//
+// The package has two leaf locks, Conn.sendMu and Conn.releaseMu, which are never held together.
 package shm
 
 import (
@@ -19,16 +31,23 @@ import (
 	"github.com/remotedram/remotedram/internal/transport"
 )
 
-// ring is the memory that a session's two ends share.
+// ring is the memory that a session's two ends share. By byte offset, it holds:
 //
-//	   0 1 while the node sleeps
-//	  64 how many of the client's callers sleep
-//	 128 the request ring: a word per entry, of lap (8 bits), slot (4) and length (20)
-//	4096 for each slot a request cell, then a reply cell
+//	   0 a word that is 1 while the node sleeps
+//	  64 a word that counts the client's sleeping callers
+//	 128 the request queue: one word per entry, with a lap (8 bits), a slot (4) and a length (20)
+//	4096 for each slot, a request cell and then a reply cell
 //
-// A reply cell starts with a word that is 0 until the reply is there, and then
-// its length plus 1. So each caller watches its own cell, and a short reply
-// arrives in the same cache line.
+// To send, the client writes the frame into the slot's request cell and then stores the next entry of the queue. The
+// queue has one entry per slot, so it cannot overflow. The lap counts the passes over the queue, which lets the node
+// tell a new entry from the previous pass's without a shared head or tail.
+//
+// A reply cell starts with a word that is 0 until the reply is there, and then holds the reply's length plus 1. So each
+// caller polls its own cell, and a short reply arrives in the same cache line as the word.
+//
+// A waiter spins first, and then sleeps on a doorbell. It announces the sleep in its word and then checks for work once
+// more. The other side publishes its work and then reads that word. So either the waiter sees the work or the other
+// side rings, and neither makes a system call while both are awake.
 type ring []byte
 
 const (
@@ -47,15 +66,17 @@ func (r ring) word(at int) *atomic.Uint32 { return (*atomic.Uint32)(unsafe.Point
 func (r ring) nodeAsleep() *atomic.Uint32    { return r.word(0) }
 func (r ring) callersAsleep() *atomic.Uint32 { return r.word(64) }
 
-// entry returns the word of the nth request.
+// entry returns the queue entry for a session's nth request, counting from 0.
 func (r ring) entry(n uint64) *atomic.Uint32 { return r.word(128 + 4*int(n%transport.Slots)) }
 
+// lapOf returns the lap of the nth request. Laps start at 1, so that a zeroed queue is empty.
 func lapOf(n uint64) uint8 { return uint8(n/transport.Slots + 1) }
 
 func packEntry(n uint64, slot, length int) uint32 {
 	return uint32(lapOf(n))<<lapShift | uint32(slot)<<lengthBits | uint32(length)
 }
 
+// unpackEntry always returns a valid slot. The caller must check the lap and the length.
 func unpackEntry(word uint32) (lap uint8, slot, length int) {
 	return uint8(word >> lapShift), int(word>>lengthBits) % transport.Slots, int(word % (1 << lengthBits))
 }
@@ -63,40 +84,45 @@ func unpackEntry(word uint32) (lap uint8, slot, length int) {
 func requestCell(slot int) int { return cellsStart + 2*slot*cellSize }
 func replyCell(slot int) int   { return requestCell(slot) + cellSize }
 
+// request and reply return a slot's cells as empty slices of capacity frameSize.
 func (r ring) request(slot int) []byte { return r[requestCell(slot):][:0:frameSize] }
 func (r ring) reply(slot int) []byte   { return r[replyCell(slot)+replyStart:][:0:frameSize] }
 
-func (r ring) replied(slot int) *atomic.Uint32 { return r.word(replyCell(slot)) }
+// replyWord returns the word at the start of a slot's reply cell.
+func (r ring) replyWord(slot int) *atomic.Uint32 { return r.word(replyCell(slot)) }
 
 var errGarbage = errors.New("garbage in the shared-memory ring")
 
-// bell is an eventfd, waited on through Go's poller.
-type bell struct {
+// doorbell is an eventfd by which one side wakes the other. Waiting goes through Go's poller, so it ties up no thread,
+// and closing the doorbell interrupts it.
+type doorbell struct {
 	*os.File
-	// fd spares calling File.Fd, which would make the descriptor blocking.
+	// fd is kept here because calling File.Fd could make the descriptor blocking.
 	fd int
 }
 
-func newBell() (bell, error) {
+func newDoorbell() (doorbell, error) {
 	fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
 	if err != nil {
-		return bell{}, fmt.Errorf("create an eventfd: %w", err)
+		return doorbell{}, fmt.Errorf("create an eventfd: %w", err)
 	}
-	return bellOf(fd), nil
+	return doorbellOf(fd), nil
 }
 
-func bellOf(fd int) bell { return bell{os.NewFile(uintptr(fd), "bell"), fd} }
+// doorbellOf takes ownership of an eventfd.
+func doorbellOf(fd int) doorbell { return doorbell{os.NewFile(uintptr(fd), "doorbell"), fd} }
 
 var one = binary.NativeEndian.AppendUint64(nil, 1)
 
-// ring never waits: a bell that is full is ringing already.
-func (b bell) ring() {
+// ring wakes the waiter. It never blocks: if the eventfd's counter is full, a wake-up is pending already.
+func (b doorbell) ring() {
 	if raw, err := b.SyscallConn(); err == nil {
 		_ = raw.Control(func(fd uintptr) { _, _ = unix.Write(int(fd), one) })
 	}
 }
 
-func (b bell) wait() error {
+// wait blocks until the doorbell has been rung at least once since the last wait, or is closed.
+func (b doorbell) wait() error {
 	var count [8]byte
 	_, err := b.Read(count[:])
 	return err

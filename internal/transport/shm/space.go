@@ -7,13 +7,14 @@ import (
 	"github.com/remotedram/remotedram/internal/transport"
 )
 
-// space is the node's memory, mapped twice so that a write through a view faults.
+// space is the node's memory as the client sees it. It is mapped twice, so that a stray write through a read-only view
+// faults instead of corrupting a value.
 type space struct {
 	readOnly, writable []byte
 }
 
-// cancelBytes is how much is copied between looks at the context.
-const cancelBytes = 32 << 20
+// cancelCheckBytes is the number of bytes that are copied between checks for cancellation.
+const cancelCheckBytes = 32 << 20
 
 // Slice implements [transport.Mapped].
 func (s *space) Slice(addr, length uint64, writable bool) ([]byte, error) {
@@ -29,9 +30,11 @@ func (s *space) Slice(addr, length uint64, writable bool) ([]byte, error) {
 
 // Read implements [transport.Memory].
 func (s *space) Read(ctx context.Context, pieces []transport.Piece) error {
-	if len(pieces) != 1 || len(pieces[0].Buf) > cancelBytes {
+	if len(pieces) != 1 || len(pieces[0].Buf) > cancelCheckBytes {
 		return s.transfer(ctx, pieces, false)
 	}
+	// This is the fast path for a single piece, as in every small get. After an error from is nil, so nothing is
+	// copied.
 	from, err := s.Slice(pieces[0].Addr, uint64(len(pieces[0].Buf)), false)
 	copyOut(pieces[0].Buf, from)
 	layout.Fence()
@@ -43,6 +46,8 @@ func (s *space) Write(ctx context.Context, pieces []transport.Piece) error {
 	return s.transfer(ctx, pieces, true)
 }
 
+// transfer copies the pieces in one direction. It ends with a memory barrier, which orders these copies before the
+// caller's next read or its commit request.
 func (s *space) transfer(ctx context.Context, pieces []transport.Piece, write bool) error {
 	defer layout.Fence()
 	unchecked := 0
@@ -56,19 +61,20 @@ func (s *space) transfer(ctx context.Context, pieces []transport.Piece, write bo
 			from, to = to, from
 		}
 		for len(from) > 0 {
-			if unchecked >= cancelBytes {
+			if unchecked >= cancelCheckBytes {
 				if err := ctx.Err(); err != nil {
 					return err
 				}
 				unchecked = 0
 			}
-			n := min(len(from), cancelBytes)
+			n := min(len(from), cancelCheckBytes)
 			if write {
 				copy(to, from[:n])
 			} else {
 				copyOut(to, from[:n])
 			}
-			from, to, unchecked = from[n:], to[n:], unchecked+n
+			from, to = from[n:], to[n:]
+			unchecked += n
 		}
 	}
 	return nil

@@ -13,6 +13,8 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
+// This file stands in for all the files that have the build tag "ucx". Keep its exported names in step with theirs.
+
 // Built reports whether this program has UCX.
 const Built = false
 
@@ -26,7 +28,7 @@ func setting(name string) string { return os.Getenv("UCX_" + name) }
 
 var noDrivers device.Locator
 
-// Locator knows only the host.
+// Locator returns a locator that has no drivers, and so finds only host memory.
 func Locator() *device.Locator { return &noDrivers }
 
 // Reaches is false without UCX.
@@ -40,7 +42,7 @@ func transportsOn([]string) []string { return nil }
 // Host offers nothing without UCX.
 type Host struct{}
 
-// Digest is that of no regions.
+// Digest returns 0, since there are no regions.
 func (*Host) Digest() uint64 { return 0 }
 
 // NewHost fails if config asks for anything that needs UCX.
@@ -71,13 +73,13 @@ func (*Host) Close() {}
 // Fabric connects to nothing without UCX.
 type Fabric struct{}
 
-// NewFabric returns such a fabric.
+// NewFabric returns a fabric that connects to nothing.
 func NewFabric([]string, bool) *Fabric { return &Fabric{} }
 
-// Register has no device to tell.
+// Register does nothing, since there is no NIC to register memory with.
 func (*Fabric) Register([]byte, bool) (unregister func(), err error) { return func() {}, nil }
 
-// Recall knows no memory.
+// Recall reports that no memory is registered.
 func (*Fabric) Recall([]byte) (_ *device.Device, registered bool) { return nil, false }
 
 // Counts returns zeros.

@@ -6,8 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -19,46 +17,52 @@ import (
 )
 
 var (
-	usual = sync.OnceValue(func() *device.Locator {
+	// defaultLocator has every driver but Gaudi's, which must not be opened early. See [FindGaudi].
+	defaultLocator = sync.OnceValue(func() *device.Locator {
 		return &device.Locator{Drivers: binding.OpenAccelerators("cuda", "rocm", "ze")}
 	})
-	// withGaudi takes its place once there is such a driver. findingGaudi is held to set it.
-	withGaudi    atomic.Pointer[device.Locator]
-	findingGaudi sync.Mutex
+	// gaudiLocator replaces defaultLocator once Gaudi's driver is open. gaudiMu is held to set it.
+	gaudiLocator atomic.Pointer[device.Locator]
+	gaudiMu      sync.Mutex
 )
 
-// Locator returns that of this process. Its first call starts the accelerators' drivers.
+// Locator returns the process's locator. The first call starts the accelerators' drivers.
 func Locator() *device.Locator {
-	if l := withGaudi.Load(); l != nil {
+	if l := gaudiLocator.Load(); l != nil {
 		return l
 	}
-	return usual()
+	return defaultLocator()
 }
 
-// FindGaudi adds Gaudi's driver, once this process has a card. Before that, UCX would take one from whoever needs it.
+// FindGaudi adds Gaudi's driver to the process's locator, if the process has opened a Gaudi card. If the driver were
+// opened before that, UCX would claim a card itself, and take it from the process that needs it.
 func FindGaudi() {
-	findingGaudi.Lock()
-	defer findingGaudi.Unlock()
-	if withGaudi.Load() != nil || !HasGaudi() || !holdsCard() {
+	gaudiMu.Lock()
+	defer gaudiMu.Unlock()
+	if gaudiLocator.Load() != nil || !HasGaudi() || !hasOpenGaudiCard() {
 		return
 	} else if found := binding.OpenAccelerators("gaudi"); len(found) > 0 {
-		withGaudi.Store(&device.Locator{Drivers: append(found, usual().Drivers...)})
+		gaudiLocator.Store(&device.Locator{Drivers: append(found, defaultLocator().Drivers...)})
 	}
 }
 
-func holdsCard() bool {
-	descriptors, _ := filepath.Glob("/proc/self/fd/*") // the pattern is valid
-	return slices.ContainsFunc(descriptors, func(descriptor string) bool {
-		file, _ := os.Readlink(descriptor)
-		return strings.HasPrefix(file, "/dev/accel/accel") && !strings.Contains(file, "control")
-	})
+// hasOpenGaudiCard reports whether this process has a card's device file open. Control files do not count.
+func hasOpenGaudiCard() bool {
+	for _, path := range binding.OpenFiles("/dev/accel/accel") {
+		if !strings.Contains(path, "control") {
+			return true
+		}
+	}
+	return false
 }
 
+// nicOf returns the NIC of a "device:port", and the device's name.
 func nicOf(port string) (binding.NIC, string) {
 	name, _, _ := strings.Cut(port, ":")
 	return binding.NICs()[name], name
 }
 
+// transportsOn returns the UCX transports that any of these RDMA ports has, sorted.
 func transportsOn(ports []string) (names []string) {
 	for _, port := range ports {
 		nic, _ := nicOf(port)
@@ -68,7 +72,8 @@ func transportsOn(ports []string) (names []string) {
 	return slices.Compact(names)
 }
 
-// Reaches reports whether a one-sided session's transports, each "transport/device", can use a device's memory in place.
+// Reaches reports whether a one-sided session can transfer to and from a device's memory directly, and gives the reason
+// for logs and for `rdram doctor`. transports are the session's, each as "transport/device".
 func Reaches(transports []string, d *device.Device) (_ bool, reason string) {
 	var name string
 	for _, t := range transports {
@@ -79,7 +84,8 @@ func Reaches(transports []string, d *device.Device) (_ bool, reason string) {
 			continue
 		}
 		var nic binding.NIC
-		switch nic, name = nicOf(port); {
+		nic, name = nicOf(port)
+		switch {
 		case slices.Contains(nic.Registers, d.Type):
 			return true, fmt.Sprintf("%s registers %s memory", name, d.Type)
 		case nic.TakesDMABuf && d.Exports:
@@ -89,10 +95,11 @@ func Reaches(transports []string, d *device.Device) (_ bool, reason string) {
 	return false, fmt.Sprintf("%s cannot register %s memory", name, d.Type)
 }
 
-// A NIC can map only so much of a device at once.
+// A NIC can map only a limited amount of a device's memory at once. So unregistered buffers are registered and
+// transferred in groups of at most this many bytes and registrations.
 const (
-	windowBytes  = 128 << 20
-	windowPieces = 256
+	groupBytes  = 128 << 20
+	groupPieces = 256
 )
 
 // MoveDevice implements [transport.DeviceMemory].
@@ -102,37 +109,41 @@ func (m *remoteMemory) MoveDevice(ctx context.Context, d *device.Device, pieces 
 		direction = binding.Put
 	}
 	for rest := (cursor{pieces: pieces}); !rest.done(); {
-		if err := m.moveWindow(ctx, d, &rest, direction); err != nil {
+		if err := m.moveGroup(ctx, d, &rest, direction); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// moveWindow registers for the call what the user has not. A registration that was kept could outlive
-// its memory, and the NIC would then use pages that are no longer the buffer's.
-func (m *remoteMemory) moveWindow(ctx context.Context, d *device.Device, rest *cursor, direction binding.Direction) (err error) {
-	var window cursor
-	var own []*binding.Registration
+// moveGroup transfers the next group of pieces. It registers the buffers that the user has not, and ends those
+// registrations before it returns. A cached registration could outlive its buffer, and the NIC would then use pages
+// that belong to something else.
+func (m *remoteMemory) moveGroup(ctx context.Context, d *device.Device, rest *cursor, direction binding.Direction) (err error) {
+	var group cursor
+	var temporary []*binding.Registration
 	defer func() {
-		for _, r := range own {
+		for _, r := range temporary {
 			r.Close()
 		}
 	}()
-	for budget := windowBytes; budget > 0 && len(own) < windowPieces && !rest.done(); {
+	for budget := groupBytes; budget > 0 && len(temporary) < groupPieces && !rest.done(); {
 		addr, buf := rest.peek()
 		registration := m.fabric.registrationOf(m.context, buf)
 		if registration == nil {
 			buf = buf[:min(len(buf), budget)]
-			if registration, err = m.context.RegisterAs(buf, d.Type); err != nil {
+			registration, err = m.context.RegisterAs(buf, d.Type)
+			if err != nil {
 				return errors.Join(transport.ErrUnregistered, err)
 			}
-			own, budget = append(own, registration), budget-len(buf)
+			temporary = append(temporary, registration)
+			budget -= len(buf)
 		}
-		window.pieces, window.onDevice = append(window.pieces, transport.Piece{Addr: addr, Buf: buf}), append(window.onDevice, registration)
+		group.pieces = append(group.pieces, transport.Piece{Addr: addr, Buf: buf})
+		group.registrations = append(group.registrations, registration)
 		rest.skip(len(buf))
 	}
-	return m.transfer(ctx, &window, direction)
+	return m.transfer(ctx, &group, direction)
 }
 
 // Registered implements [transport.DeviceMemory].

@@ -13,31 +13,39 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// userBuffer is memory that the caller keeps mapped, so what is known of it stays true.
+// userBuffer is memory that the user has registered with a [Fabric]. The user keeps it mapped until it is unregistered,
+// so its device and its registrations can be cached safely.
 type userBuffer struct {
-	bytes         []byte
-	device        func() *device.Device
+	bytes []byte
+	// device returns nil for host memory. It is computed on first use, since asking starts the accelerators' drivers.
+	device func() *device.Device
+	// registrations has an entry for each context that has registered the buffer. Fabric.mu guards it.
 	registrations map[*binding.Context]*binding.Registration
 }
 
+// compare orders buffers by their start, for binary search.
 func (b *userBuffer) compare(address uintptr) int {
 	return cmp.Compare(memory.Address(b.bytes), address)
 }
 
-func (b *userBuffer) registerIn(context *binding.Context) (err error) {
-	var registration *binding.Registration
+// registerIn registers the buffer with one context. The caller holds Fabric.mu.
+func (b *userBuffer) registerIn(context *binding.Context) error {
 	if d := b.device(); d != nil {
-		// Where a NIC refuses a device's memory, staging takes over.
-		registration, _ = context.RegisterAs(b.bytes, d.Type)
-	} else if registration, err = context.Register(b.bytes); err != nil {
+		// It is no error if the NIC refuses a device's memory, because transfers can still stage it through the host.
+		if registration, err := context.RegisterAs(b.bytes, d.Type); err == nil {
+			b.registrations[context] = registration
+		}
+		return nil
+	}
+	registration, err := context.Register(b.bytes)
+	if err != nil {
 		return memory.ExplainPin(uint64(len(b.bytes)), err)
 	}
-	if registration != nil {
-		b.registrations[context] = registration
-	}
+	b.registrations[context] = registration
 	return nil
 }
 
+// unregister ends all of the buffer's registrations. The caller holds Fabric.mu.
 func (b *userBuffer) unregister() {
 	for _, registration := range b.registrations {
 		registration.Close()
@@ -45,7 +53,9 @@ func (b *userBuffer) unregister() {
 	clear(b.registrations)
 }
 
-// Register lets transfers use b, or any part of it, in place, until unregister. Unless onHost is set, it may be a device's.
+// Register lets one-sided transfers use b, or any part of it, without a copy. It also covers contexts that start later.
+// The caller must keep b mapped until it calls unregister, and must not call that during a transfer of b. If onHost is
+// set, b is known to be host memory. Otherwise it may lie on a device.
 func (f *Fabric) Register(b []byte, onHost bool) (unregister func(), err error) {
 	buffer := &userBuffer{bytes: b, registrations: map[*binding.Context]*binding.Registration{}}
 	buffer.device = sync.OnceValue(func() (d *device.Device) {
@@ -72,8 +82,9 @@ func (f *Fabric) Register(b []byte, onHost bool) (unregister func(), err error) 
 	}, nil
 }
 
-// holder returns the buffer that holds b, or nil. Where buffers overlap it may miss one, which costs a copy.
-func (f *Fabric) holder(b []byte) *userBuffer {
+// findBufferLocked returns the registered buffer that contains b, or nil. It checks only the last buffer that starts at
+// or before b, so it may miss a match where buffers overlap. That only costs a copy.
+func (f *Fabric) findBufferLocked(b []byte) *userBuffer {
 	start := memory.Address(b)
 	i, _ := slices.BinarySearchFunc(f.buffers, start+1, (*userBuffer).compare)
 	if i == 0 || start+uintptr(len(b)) > memory.Address(f.buffers[i-1].bytes)+uintptr(len(f.buffers[i-1].bytes)) {
@@ -82,19 +93,20 @@ func (f *Fabric) holder(b []byte) *userBuffer {
 	return f.buffers[i-1]
 }
 
+// registrationOf returns the user's registration that covers b in this context, or nil.
 func (f *Fabric) registrationOf(context *binding.Context, b []byte) *binding.Registration {
 	f.mu.RLock()
 	defer f.mu.RUnlock()
-	if buffer := f.holder(b); buffer != nil {
+	if buffer := f.findBufferLocked(b); buffer != nil {
 		return buffer.registrations[context]
 	}
 	return nil
 }
 
-// Recall returns the device of registered memory.
+// Recall reports whether b lies in a registered buffer, and if so returns its device, which is nil for the host.
 func (f *Fabric) Recall(b []byte) (_ *device.Device, registered bool) {
 	f.mu.RLock()
-	buffer := f.holder(b)
+	buffer := f.findBufferLocked(b)
 	f.mu.RUnlock()
 	if buffer == nil {
 		return nil, false

@@ -12,15 +12,18 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// conn is the client's end.
+// conn is the client's end of the path. It implements [transport.Conn].
 type conn struct {
 	link      *binding.Link
 	frameSize int
-	memory    *remoteMemory
+	// memory is nil unless the session is one-sided.
+	memory *remoteMemory
 }
 
-// Dial connects a session in one mode and returns the transports that UCX chose.
-// local is this end's address on the way to the node.
+// Dial connects a session in the way that choice says. It also returns the transports that UCX picked, each as
+// "transport/device". local is this end's address on the session's gRPC connection, and selects the interface for TCP.
+//
+// An RDMA session is one-sided only if UCX picked a transport with RMA in hardware. Otherwise it carries only frames.
 func (f *Fabric) Dial(ctx context.Context, choice Choice, local netip.Addr, secret transport.Secret,
 	attach Attach,
 ) (_ transport.Conn, transports []string, err error) {
@@ -29,10 +32,11 @@ func (f *Fabric) Dial(ctx context.Context, choice Choice, local netip.Addr, secr
 	if err != nil {
 		return nil, nil, err
 	}
-	c := &conn{frameSize: frameSize(mode)}
-	if c.link, err = context.NewLink(secret, c.frameSize, &transport.ClientSpinner); err != nil {
+	link, err := context.NewLink(secret, frameSize(mode), &transport.ClientSpinner)
+	if err != nil {
 		return nil, nil, err
 	}
+	c := &conn{link: link, frameSize: frameSize(mode)}
 	defer func() {
 		if err != nil {
 			c.Close()
@@ -42,19 +46,22 @@ func (f *Fabric) Dial(ctx context.Context, choice Choice, local netip.Addr, secr
 	if err != nil {
 		return nil, nil, err
 	}
-	if transports, err = c.link.Transports(); err != nil {
+	transports, err = c.link.Transports()
+	if err != nil {
 		return nil, nil, err
 	}
 	if mode == proto.UCXMode_UCX_MODE_TCP {
-		return &carrier{conn: c}, transports, nil
+		return &bulkConn{conn: c}, transports, nil
 	} else if mode == proto.UCXMode_UCX_MODE_EMULATED || slices.ContainsFunc(transports, hasHardwareRMA) {
-		if c.memory, err = newRemoteMemory(f, context, c.link, regions); err != nil {
+		c.memory, err = newRemoteMemory(f, context, c.link, regions)
+		if err != nil {
 			return nil, nil, err
 		}
 	}
 	return c, transports, nil
 }
 
+// connect exchanges worker addresses with the node, connects the endpoint, and returns the node's regions.
 func (c *conn) connect(ctx context.Context, mode proto.UCXMode, attach Attach) ([]*proto.Region, error) {
 	address, err := c.link.Address()
 	if err != nil {
@@ -67,7 +74,8 @@ func (c *conn) connect(ctx context.Context, mode proto.UCXMode, attach Attach) (
 	if err := c.link.Connect(node.GetWorkerAddress()); err != nil {
 		return nil, err
 	}
-	// Wiring up needs the node's CPU, so an empty frame gets it done now.
+	// UCX wires up an endpoint on first use, which needs the node's CPU. An empty frame gets that done now, so that
+	// later RMA works even if the node is stopped.
 	if err := c.Send(0, 0); err != nil {
 		return nil, err
 	}
@@ -79,6 +87,7 @@ func (c *conn) FrameSize() int         { return c.frameSize }
 func (c *conn) Buffer(slot int) []byte { return c.link.Outbox(slot) }
 func (c *conn) ShutDown()              { c.link.ShutDown() }
 
+// Send discards the slot's previous reply first, which frees the inbox for the next one.
 func (c *conn) Send(slot, n int) error {
 	c.link.Discard(slot)
 	return c.link.Send(slot, n)
@@ -95,6 +104,7 @@ func (c *conn) Memory() transport.Memory {
 	return c.memory
 }
 
+// Close destroys the worker before it frees the bounce buffers, so that no operation can still be using them.
 func (c *conn) Close() {
 	c.link.Close()
 	if c.memory != nil {

@@ -15,19 +15,20 @@ import (
 // Built reports whether this program has UCX.
 const Built = true
 
-// Version returns that of the UCX library in use.
+// Version returns the version of the UCX library in use.
 func Version() string { return binding.Version() }
 
+// setting returns the environment variable UCX_name, or "" if it is not set.
 func setting(name string) string {
 	value, _ := binding.Setting(name)
 	return value
 }
 
 const (
-	// One-sided frames hold small values only. Two-sided ones hold 256 KiB pieces.
+	// On a one-sided path, frames carry only small values. On a two-sided path they carry pieces of 256 KiB.
 	oneSidedFrame = 48 << 10
 	twoSidedFrame = 264 << 10
-	// tcpSegment lets a whole frame go as one message.
+	// tcpSegment is large enough for UCX to send a whole frame as one message.
 	tcpSegment = twoSidedFrame + 4<<10
 )
 
@@ -38,11 +39,12 @@ func frameSize(mode proto.UCXMode) int {
 	return oneSidedFrame
 }
 
-// settings returns fixed, and each tuned setting whose variable the user has not set.
+// settings merges two sets of UCX settings into fixed, and returns it. The fixed ones are needed for correctness, and
+// override the user's environment. A tuned one applies only if the user has not set its variable.
 func settings(fixed, tuned map[string]string) map[string]string {
-	// A registration cache would outlive Go memory, whose release UCX cannot see.
+	// UCX cannot see Go release memory, so a cached registration could outlive its pages.
 	fixed["RCACHE_ENABLE"] = "n"
-	// The node keeps frames in order, and a second rail would not.
+	// Frames must arrive in order, and with a second rail they might not.
 	fixed["MAX_EAGER_RAILS"] = "1"
 	tuned["WARN_INVALID_CONFIG"] = "n"
 	for name, value := range tuned {
@@ -53,11 +55,12 @@ func settings(fixed, tuned map[string]string) map[string]string {
 	return fixed
 }
 
+// newRDMAContext starts a context with RMA on these ports. transports is a list as in UCX_TLS.
 func newRDMAContext(transports string, devices []string) (*binding.Context, error) {
 	tuned := map[string]string{
 		"ZCOPY_THRESH":  "1k", // UCX's own estimate copies even large gets on a slow link
 		"MAX_RMA_RAILS": "2",
-		// A dead peer then fails an operation in about two seconds, not a minute.
+		// With this timeout, an operation on a dead peer fails in about two seconds instead of a minute.
 		"RC_TIMEOUT": "60ms",
 		// A worker serves one peer with few messages in flight, so it needs few buffers.
 		"IB_RX_QUEUE_LEN": "256",
@@ -66,27 +69,31 @@ func newRDMAContext(transports string, devices []string) (*binding.Context, erro
 	return binding.NewContext(settings(map[string]string{"TLS": transports, "NET_DEVICES": strings.Join(devices, ",")}, tuned), true)
 }
 
+// newTCPContext starts a context on one network interface. Only tests and probes set emulateRMA.
 func newTCPContext(transports, device string, emulateRMA bool) (*binding.Context, error) {
-	// With TCP_PUT_ENABLE, any peer could write anywhere in the process.
+	// UCX's TCP puts write to an address that the sender chooses, so this side never sends any. The setting does not
+	// stop UCX from applying puts that arrive, which is why UCX's ports belong on a private network.
 	fixed := map[string]string{"TLS": transports, "NET_DEVICES": device, "TCP_PUT_ENABLE": "n"}
 	tuned := map[string]string{
 		"TCP_TX_SEG_SIZE":  strconv.Itoa(tcpSegment),
 		"TCP_RX_SEG_SIZE":  strconv.Itoa(tcpSegment),
 		"TCP_TX_BUFS_GROW": "2",
 		"TCP_RX_BUFS_GROW": "2",
-		"TCP_CONN_NB":      "y", // or connecting would ignore deadlines
+		"TCP_CONN_NB":      "y", // A blocking connect would ignore deadlines.
 		"ZCOPY_THRESH":     "4k",
 	}
 	return binding.NewContext(settings(fixed, tuned), emulateRMA)
 }
 
-// tcpContexts has a context for each interface that a session has come by.
+// tcpContexts has one two-sided context for each network interface that a session has used. A context listens only on
+// its own interface. The zero value is ready to use.
 type tcpContexts struct {
 	mu       sync.Mutex
 	contexts map[string]*binding.Context
 }
 
-func (t *tcpContexts) on(ip netip.Addr) (*binding.Context, error) {
+// forAddress returns the context for the interface that has this local address, and starts it if necessary.
+func (t *tcpContexts) forAddress(ip netip.Addr) (*binding.Context, error) {
 	device, err := interfaceOf(ip)
 	if err != nil {
 		return nil, err
@@ -106,13 +113,15 @@ func (t *tcpContexts) on(ip netip.Addr) (*binding.Context, error) {
 	return t.contexts[device], nil
 }
 
+// close ends the contexts. It takes no lock, because nothing may use them any more.
 func (t *tcpContexts) close() {
 	for _, context := range t.contexts {
 		context.Close()
 	}
 }
 
-// newOneSidedContext returns the context of a mode that is not two-sided.
+// newOneSidedContext starts a context for RDMA on devices, or for emulated RMA on the interface that has the address
+// ip. accelerators names further transports, which let the context use device memory.
 func newOneSidedContext(choice Choice, accelerators, devices []string, ip netip.Addr) (*binding.Context, error) {
 	transports := strings.Join(append([]string{choice.Transports}, accelerators...), ",")
 	if choice.Mode == proto.UCXMode_UCX_MODE_RDMA {
@@ -125,7 +134,8 @@ func newOneSidedContext(choice Choice, accelerators, devices []string, ip netip.
 	return newTCPContext(transports, device, true)
 }
 
-// Transports returns what UCX has for sessions on these RDMA ports, or with none for TCP on loopback.
+// Transports returns the transports that UCX has on these RDMA ports, each as "transport/device". With no ports, it
+// returns the transports for TCP on loopback. It starts a context just to ask.
 func Transports(devices []string) ([]string, error) {
 	choice := anyRDMA()
 	if len(devices) == 0 {

@@ -1,6 +1,7 @@
 package ucx
 
 import (
+	"cmp"
 	"fmt"
 	"io/fs"
 	"net"
@@ -11,21 +12,22 @@ import (
 	"strings"
 )
 
-// NoDevices turns RDMA off, if it is the only device named.
+// NoDevices turns RDMA off, if it is the only name in a list of devices.
 const NoDevices = "none"
 
-// NamesDevices reports whether a user's list of devices demands RDMA.
+// NamesDevices reports whether a user's list names RDMA devices, which makes RDMA mandatory.
 func NamesDevices(names []string) bool {
 	return len(names) > 0 && !slices.Equal(names, []string{NoDevices})
 }
 
-// SelectDevices returns the RDMA ports to use, as "device:port". They are the
-// named ones, all of which must be active, or with no names every active one
-// that UCX_NET_DEVICES and UCX_TLS allow.
+// SelectDevices returns the active RDMA ports to use, each as "device:port". A name is a device or one of its ports,
+// and it is an error if a name matches no active port. With no names, the result is every active port that
+// UCX_NET_DEVICES and UCX_TLS allow.
 func SelectDevices(names []string) ([]string, error) {
 	return selectDevices(os.DirFS("/sys/class/infiniband"), names)
 }
 
+// selectDevices implements [SelectDevices] on a view of /sys/class/infiniband, which tests replace.
 func selectDevices(sys fs.FS, names []string) ([]string, error) {
 	if len(names) > 0 && !NamesDevices(names) {
 		return nil, nil
@@ -47,28 +49,30 @@ func selectDevices(sys fs.FS, names []string) ([]string, error) {
 		return slices.DeleteFunc(active, func(port string) bool { return !environmentAllows(port) }), nil
 	}
 	for _, name := range names {
-		if !slices.ContainsFunc(active, func(port string) bool { return named(port, name) }) {
-			if len(found) == 0 {
-				found = []string{"none"}
-			}
-			return nil, fmt.Errorf("RDMA device %q is missing or down; found: %s", name, strings.Join(found, ", "))
+		if !slices.ContainsFunc(active, func(port string) bool { return matchesAny(port, name) }) {
+			return nil, fmt.Errorf("RDMA device %q is missing or down; found: %s", name, listOrNone(found))
 		}
 	}
-	return slices.DeleteFunc(active, func(port string) bool { return !named(port, names...) }), nil
+	return slices.DeleteFunc(active, func(port string) bool { return !matchesAny(port, names...) }), nil
 }
 
-func named(port string, names ...string) bool {
+// listOrNone formats names for an error message.
+func listOrNone(names []string) string { return cmp.Or(strings.Join(names, ", "), "none") }
+
+// matchesAny reports whether one of the names is this port or its device.
+func matchesAny(port string, names ...string) bool {
 	device, _, _ := strings.Cut(port, ":")
 	return slices.Contains(names, port) || slices.Contains(names, device)
 }
 
+// environmentAllows reports whether UCX_NET_DEVICES allows a port. A leading "^" makes it a list of exclusions.
 func environmentAllows(port string) bool {
 	list, excluded := strings.CutPrefix(setting("NET_DEVICES"), "^")
-	return list == "" || list == "all" || named(port, strings.Split(list, ",")...) != excluded
+	return list == "" || list == "all" || matchesAny(port, strings.Split(list, ",")...) != excluded
 }
 
-// rdmaTransports returns the user's UCX_TLS less every transport but RDMA's.
-// The others would bind other interfaces, or outlive the fence.
+// rdmaTransports returns the user's UCX_TLS, narrowed to RDMA transports, or "" if none is left. Other transports would
+// listen on other interfaces, or would keep access to memory after the fence.
 func rdmaTransports() string {
 	switch list := setting("TLS"); {
 	case list == "" || list == "all":
@@ -82,6 +86,7 @@ func rdmaTransports() string {
 	}
 }
 
+// hasHardwareRMA reports whether a UCX transport's name belongs to a family whose NICs offer RMA.
 func hasHardwareRMA(transport string) bool {
 	return slices.ContainsFunc([]string{"rc", "dc", "srd"}, func(prefix string) bool { return strings.HasPrefix(transport, prefix) })
 }
@@ -97,7 +102,7 @@ func interfaceOf(ip netip.Addr) (string, error) {
 		if ip.IsLoopback() && candidate.Flags&net.FlagLoopback != 0 {
 			return candidate.Name, nil
 		}
-		addresses, _ := candidate.Addrs() // one that cannot be read is not the one
+		addresses, _ := candidate.Addrs() // An interface that cannot be read is skipped.
 		for _, address := range addresses {
 			if prefix, err := netip.ParsePrefix(address.String()); err == nil && prefix.Addr() == ip {
 				return candidate.Name, nil
@@ -107,7 +112,7 @@ func interfaceOf(ip netip.Addr) (string, error) {
 	return "", fmt.Errorf("no network interface has the address %s", ip)
 }
 
-// HasGaudi reports whether the host has such a device, by its maker's number.
+// HasGaudi reports whether the host has a Gaudi accelerator, going by its PCI vendor ID.
 func HasGaudi() bool {
 	sys := os.DirFS("/sys/class/accel")
 	vendors, _ := fs.Glob(sys, "*/device/vendor") // the pattern is valid

@@ -16,24 +16,30 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// Host is a node's end of the path: its contexts and its registered memory.
+// Host is a node's UCX state, which all its sessions share: the contexts, and the registrations of the node's memory.
+// It is safe for concurrent use, since only tcp changes after [NewHost].
 type Host struct {
 	modes   []proto.UCXMode
 	devices []string
 	tcp     tcpContexts
 
+	// oneSided is nil if the node offers no one-sided mode. Otherwise the regions cover the node's memory in order, and
+	// each has one registration.
 	oneSided      *binding.Context
 	registrations []*binding.Registration
 	regions       []*proto.Region
 }
 
-// NewHost registers the node's memory with its RDMA devices, if it has any.
+// NewHost decides which modes the node offers, and registers the node's memory with its RDMA devices, if it has any. If
+// those devices cannot be opened and the user has not demanded RDMA, the node serves without them.
 func NewHost(config HostConfig, log *slog.Logger) (*Host, error) {
-	h, choice := &Host{modes: []proto.UCXMode{proto.UCXMode_UCX_MODE_TCP}}, Emulated
+	h := &Host{modes: []proto.UCXMode{proto.UCXMode_UCX_MODE_TCP}}
+	choice := Emulated
 	var devices []string
 	var err error
 	if !config.EmulateOn.IsValid() {
-		if devices, err = SelectDevices(config.Devices); err != nil {
+		devices, err = SelectDevices(config.Devices)
+		if err != nil {
 			return nil, err
 		}
 		rdma, takesTCP, err := config.offer(devices)
@@ -47,7 +53,8 @@ func NewHost(config HostConfig, log *slog.Logger) (*Host, error) {
 		}
 		choice = rdma[0]
 	}
-	if h.oneSided, err = newOneSidedContext(choice, nil, devices, config.EmulateOn); err != nil {
+	h.oneSided, err = newOneSidedContext(choice, nil, devices, config.EmulateOn)
+	if err != nil {
 		if config.DemandsRDMA() || choice == Emulated {
 			return nil, err
 		}
@@ -64,6 +71,7 @@ func NewHost(config HostConfig, log *slog.Logger) (*Host, error) {
 	return h, nil
 }
 
+// register registers the next region of the node's memory, and keeps its rkey for clients.
 func (h *Host) register(region []byte) error {
 	registration, err := h.oneSided.Register(region)
 	if err != nil {
@@ -79,16 +87,16 @@ func (h *Host) register(region []byte) error {
 	return nil
 }
 
-// Modes returns what the node offers, best first.
+// Modes returns the modes that the node offers, best first. The caller must not change the slice.
 func (h *Host) Modes() []proto.UCXMode { return h.modes }
 
 // Devices returns the RDMA ports in use.
 func (h *Host) Devices() []string { return h.devices }
 
-// Regions returns how many pieces of memory are registered.
+// Regions returns the number of registrations that cover the node's memory.
 func (h *Host) Regions() int { return len(h.regions) }
 
-// Digest changes whenever the regions or their rkeys do.
+// Digest returns a hash of the regions and their rkeys. Gossip carries it, so that other nodes notice stale rkeys.
 func (h *Host) Digest() uint64 {
 	digest := fnv.New64a()
 	for _, region := range h.regions {
@@ -97,7 +105,11 @@ func (h *Host) Digest() uint64 {
 	return digest.Sum64()
 }
 
-// Accept creates a session's worker. local is the address that its client reached.
+// Accept creates the node's worker for a session and connects it to the client's. local is the address at which the
+// client reached the node. The caller sends the response to the client, and must eventually fence the link.
+//
+// The response of a one-sided mode grants access to all of the node's memory, so the caller must check first that the
+// session may use the mode.
 func (h *Host) Accept(request *proto.AttachUCX, local netip.Addr, secret transport.Secret) (transport.Link, *proto.AttachedUCX, error) {
 	mode := request.GetMode()
 	if !slices.Contains(h.modes, mode) {
@@ -108,7 +120,8 @@ func (h *Host) Accept(request *proto.AttachUCX, local netip.Addr, secret transpo
 	var err error
 	if mode == proto.UCXMode_UCX_MODE_TCP {
 		response.Regions = nil
-		if context, err = h.tcp.on(local); err != nil {
+		context, err = h.tcp.forAddress(local)
+		if err != nil {
 			return nil, nil, err
 		}
 	}
@@ -116,7 +129,8 @@ func (h *Host) Accept(request *proto.AttachUCX, local netip.Addr, secret transpo
 	if err != nil {
 		return nil, nil, err
 	}
-	if err = link.Connect(request.GetWorkerAddress()); err == nil {
+	err = link.Connect(request.GetWorkerAddress())
+	if err == nil {
 		response.WorkerAddress, err = link.Address()
 	}
 	if err != nil {
@@ -126,7 +140,7 @@ func (h *Host) Accept(request *proto.AttachUCX, local netip.Addr, secret transpo
 	return nodeLink{link, mode == proto.UCXMode_UCX_MODE_TCP}, response, nil
 }
 
-// Close ends UCX, after every link has been fenced.
+// Close ends all registrations and contexts. Every link must have been fenced first.
 func (h *Host) Close() {
 	for _, registration := range h.registrations {
 		registration.Close()
@@ -137,17 +151,18 @@ func (h *Host) Close() {
 	h.tcp.close()
 }
 
+// nodeLink is the node's end of the path. It implements [transport.Link].
 type nodeLink struct {
-	link       *binding.Link
-	takesCargo bool
+	link         *binding.Link
+	supportsBulk bool
 }
 
 func (l nodeLink) Serve(ctx context.Context, handle transport.Handler) error {
-	var late transport.DeferredSender
-	defer late.Close()
-	var docks [transport.Slots]transport.BulkTransfer
-	for slot := 0; slot < len(docks) && l.takesCargo; slot++ {
-		docks[slot] = &dock{ctx, l.link, slot}
+	var deferredSender transport.DeferredSender
+	defer deferredSender.Close()
+	var transfers [transport.Slots]transport.BulkTransfer
+	for slot := 0; slot < len(transfers) && l.supportsBulk; slot++ {
+		transfers[slot] = &bulkTransfer{ctx, l.link, slot}
 	}
 	for ctx.Err() == nil {
 		slot, err := l.link.Next(ctx)
@@ -158,10 +173,12 @@ func (l nodeLink) Serve(ctx context.Context, handle transport.Handler) error {
 		if err != nil {
 			return err
 		}
-		reply, later, err := handle(request, l.link.Outbox(slot), docks[slot])
-		if l.link.Discard(slot); later != nil {
-			// If that send fails, so does this loop's next call.
-			err = late.Go(later, func(answer []byte) { _ = l.link.Send(slot, len(append(l.link.Outbox(slot), answer...))) })
+		reply, deferred, err := handle(request, l.link.Outbox(slot), transfers[slot])
+		// Free the inbox before replying, since the client may reuse the slot as soon as it has the reply.
+		l.link.Discard(slot)
+		if deferred != nil {
+			// A send fails only if the link has failed, which this loop then notices too.
+			err = deferredSender.Go(deferred, func(answer []byte) { _ = l.link.Send(slot, len(append(l.link.Outbox(slot), answer...))) })
 		} else if err == nil {
 			err = l.link.Send(slot, len(reply))
 		}
@@ -172,4 +189,5 @@ func (l nodeLink) Serve(ctx context.Context, handle transport.Handler) error {
 	return ctx.Err()
 }
 
+// Fence destroys the session's worker, which needs no help from the client and so does not wait for it.
 func (l nodeLink) Fence(context.Context, func(uint64)) { l.link.Close() }

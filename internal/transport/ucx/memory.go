@@ -13,52 +13,72 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// A transfer goes in bounded rounds, two at a time, so that copying one overlaps
-// moving the next and a cancelled transfer has little to drain.
+// One-sided transfers. A Read or Write is cut into batches of RMA operations, and runs on a pipeline that keeps two
+// batches in flight:
+//
+//  1. fill takes the next bytes from the caller's pieces. It splits them at the borders of the node's regions, since
+//     each region has its own rkey. A registered buffer is used in place, and any other goes through the batch's
+//     bounce buffer.
+//  2. The batch is posted, with one call into C.
+//  3. finish waits for the previous batch and, for a read, copies its bytes out of the bounce buffer. So the copy of
+//     one batch overlaps the transfer of the next.
+//
+// The last batch of a write also flushes the endpoint, because a completed put means only that its source may be
+// reused. UCX cannot cancel RMA, so after an error or a cancellation the transfer drains what it has posted before it
+// returns. Batches are bounded to keep that wait short.
+
 const (
-	roundOps    = 1024
-	roundBytes  = 4 << 20
+	// These limit a batch: its operations, its bytes, and its bytes that go through the bounce buffer.
+	batchOps    = 1024
+	batchBytes  = 4 << 20
 	bounceBytes = 256 << 10
-	// Below inPlaceFrom, a copy costs less than finding the registration.
-	inPlaceFrom = 1 << 10
-	maxLanes    = binding.Batches / 2
+	// Below inPlaceFrom bytes, a copy costs less than looking up the buffer's registration.
+	inPlaceFrom  = 1 << 10
+	maxPipelines = binding.Batches / 2
 )
 
-// remoteMemory is a node's memory over RMA.
+// remoteMemory is a session's RMA access to a node's memory. It implements [transport.Memory] and
+// [transport.DeviceMemory].
 type remoteMemory struct {
 	fabric  *Fabric
 	context *binding.Context
 	link    *binding.Link
 	regions []region
 
-	// tokens counts the transfers under way. Lanes are made as they are needed.
-	tokens    chan struct{}
-	mu        sync.Mutex
-	all, idle []*lane
+	// inUse is a semaphore with one element for each transfer under way.
+	inUse chan struct{}
+
+	mu sync.Mutex
+	// Pipelines are created as they are needed, up to maxPipelines, and are reused until close.
+	all, idle []*pipeline
 }
 
+// region is one registered range of the node's memory.
 type region struct {
-	// start and end are addresses in the node's space, and remote is start in its process.
+	// start and end are offsets in the node's memory. remote is the virtual address of start in the node's process.
 	start, end, remote uint64
 	key                binding.RemoteKey
 }
 
-// lane is what one transfer needs.
-type lane struct {
-	bounce *binding.Buffer
-	rounds [2]round
+// pipeline is the state of one transfer: two batches, each with its own half of a bounce buffer.
+type pipeline struct {
+	bounce  *binding.Buffer
+	batches [2]batch
 }
 
-type round struct {
-	batch  int
+// batch is a group of RMA operations that are posted together and awaited together.
+type batch struct {
+	// index identifies the batch to the link.
+	index  int
 	bounce []byte
 	ops    []binding.Op
-	// bounced is the caller's buffers that have a place in bounce, in order.
+	// bounced lists the caller's buffers that a read must fill from bounce, in the order in which they lie there.
 	bounced [][]byte
 }
 
+// newRemoteMemory unpacks the node's rkeys, which the link owns. The regions cover the node's memory in order.
 func newRemoteMemory(f *Fabric, context *binding.Context, link *binding.Link, regions []*proto.Region) (*remoteMemory, error) {
-	m := &remoteMemory{fabric: f, context: context, link: link, tokens: make(chan struct{}, maxLanes)}
+	m := &remoteMemory{fabric: f, context: context, link: link, inUse: make(chan struct{}, maxPipelines)}
 	var start uint64
 	for _, r := range regions {
 		key, err := link.Unpack(r.GetRkey())
@@ -71,43 +91,46 @@ func newRemoteMemory(f *Fabric, context *binding.Context, link *binding.Link, re
 	return m, nil
 }
 
+// close frees the bounce buffers. The link must have been shut down, and no transfer may be under way.
 func (m *remoteMemory) close() {
-	for _, l := range m.all {
-		l.bounce.Close()
+	for _, p := range m.all {
+		p.bounce.Close()
 	}
 }
 
-func (m *remoteMemory) takeLane() (*lane, error) {
+// acquirePipeline returns an idle pipeline or a new one. The caller has passed inUse, which bounds their number.
+func (m *remoteMemory) acquirePipeline() (*pipeline, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if n := len(m.idle); n > 0 {
-		l := m.idle[n-1]
+		p := m.idle[n-1]
 		m.idle = m.idle[:n-1]
-		return l, nil
+		return p, nil
 	}
 	bounce, err := m.context.Alloc(2 * bounceBytes)
 	if err != nil {
 		return nil, err
 	}
-	l := &lane{bounce: bounce}
-	for i := range l.rounds {
-		l.rounds[i] = round{batch: 2*len(m.all) + i, bounce: bounce.Bytes[i*bounceBytes:][:bounceBytes]}
+	p := &pipeline{bounce: bounce}
+	for i := range p.batches {
+		p.batches[i] = batch{index: 2*len(m.all) + i, bounce: bounce.Bytes[i*bounceBytes:][:bounceBytes]}
 	}
-	m.all = append(m.all, l)
-	return l, nil
+	m.all = append(m.all, p)
+	return p, nil
 }
 
-func (m *remoteMemory) giveLane(l *lane) {
-	l.rounds[0].reset()
-	l.rounds[1].reset()
+func (m *remoteMemory) releasePipeline(p *pipeline) {
+	p.batches[0].reset()
+	p.batches[1].reset()
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.idle = append(m.idle, l)
+	m.idle = append(m.idle, p)
 }
 
-func (r *round) reset() {
-	clear(r.bounced)
-	r.ops, r.bounced = r.ops[:0], r.bounced[:0]
+// reset empties the batch, and drops its references to the caller's buffers.
+func (b *batch) reset() {
+	clear(b.bounced)
+	b.ops, b.bounced = b.ops[:0], b.bounced[:0]
 }
 
 func (m *remoteMemory) Read(ctx context.Context, pieces []transport.Piece) error {
@@ -118,38 +141,41 @@ func (m *remoteMemory) Write(ctx context.Context, pieces []transport.Piece) erro
 	return m.transfer(ctx, &cursor{pieces: pieces}, binding.Put)
 }
 
+// transfer moves the rest of the cursor's pieces. Once it returns, with any result, nothing touches their buffers.
 func (m *remoteMemory) transfer(ctx context.Context, rest *cursor, direction binding.Direction) error {
 	select {
-	case m.tokens <- struct{}{}:
-		defer func() { <-m.tokens }()
+	case m.inUse <- struct{}{}:
+		defer func() { <-m.inUse }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	l, err := m.takeLane()
+	p, err := m.acquirePipeline()
 	if err != nil {
 		return err
 	}
-	defer m.giveLane(l)
-	if err = m.run(ctx, l, rest, direction); err != nil {
-		m.drain(ctx, l)
+	defer m.releasePipeline(p)
+	err = m.run(ctx, p, rest, direction)
+	if err != nil {
+		m.drain(ctx, p)
 	}
 	return err
 }
 
-func (m *remoteMemory) run(ctx context.Context, l *lane, rest *cursor, direction binding.Direction) error {
-	this, previous := &l.rounds[0], &l.rounds[1]
-	for ; !rest.done(); this, previous = previous, this {
+// run alternates between the pipeline's two batches. After an error, operations may still be in flight.
+func (m *remoteMemory) run(ctx context.Context, p *pipeline, rest *cursor, direction binding.Direction) error {
+	current, previous := &p.batches[0], &p.batches[1]
+	for ; !rest.done(); current, previous = previous, current {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		if err := m.fill(l, this, rest, direction); err != nil {
+		if err := m.fill(p, current, rest, direction); err != nil {
 			return err
 		}
 		if direction == binding.Put && rest.done() {
 			direction = binding.PutAndFlush
 		}
-		m.fabric.count(this, direction)
-		if err := m.link.Post(this.batch, this.ops, direction); err != nil {
+		m.fabric.count(current, direction)
+		if err := m.link.Post(current.index, current.ops, direction); err != nil {
 			return err
 		}
 		if err := m.finish(ctx, previous); err != nil {
@@ -159,10 +185,10 @@ func (m *remoteMemory) run(ctx context.Context, l *lane, rest *cursor, direction
 	return m.finish(ctx, previous)
 }
 
-// fill takes one round's operations from the cursor.
-func (m *remoteMemory) fill(l *lane, r *round, rest *cursor, direction binding.Direction) error {
-	bounce := r.bounce
-	for budget := roundBytes; budget > 0 && len(r.ops) < roundOps && len(bounce) > 0 && !rest.done(); {
+// fill builds one batch's operations from the cursor. For a write, it also copies into the bounce buffer.
+func (m *remoteMemory) fill(p *pipeline, b *batch, rest *cursor, direction binding.Direction) error {
+	bounce := b.bounce
+	for budget := batchBytes; budget > 0 && len(b.ops) < batchOps && len(bounce) > 0 && !rest.done(); {
 		addr, buf := rest.peek()
 		i := sort.Search(len(m.regions), func(i int) bool { return m.regions[i].end > addr })
 		if i == len(m.regions) {
@@ -171,65 +197,71 @@ func (m *remoteMemory) fill(l *lane, r *round, rest *cursor, direction binding.D
 		region := &m.regions[i]
 		buf = buf[:min(uint64(min(len(buf), budget)), region.end-addr)]
 		var registration *binding.Registration
-		if rest.onDevice != nil {
-			registration = rest.onDevice[len(rest.onDevice)-len(rest.pieces)]
+		if rest.registrations != nil {
+			registration = rest.registrations[len(rest.registrations)-len(rest.pieces)]
 		} else if len(buf) >= inPlaceFrom {
 			registration = m.fabric.registrationOf(m.context, buf)
 		}
 		local := buf
 		if registration == nil {
 			buf = buf[:min(len(buf), len(bounce))]
-			local, bounce, registration = bounce[:len(buf)], bounce[len(buf):], l.bounce.Registration
-			if m.fabric.counts.copiedBytes.Add(uint64(len(buf))); direction == binding.Get {
-				r.bounced = append(r.bounced, buf)
+			local, registration = bounce[:len(buf)], p.bounce.Registration
+			bounce = bounce[len(buf):]
+			m.fabric.counts.copiedBytes.Add(uint64(len(buf)))
+			if direction == binding.Get {
+				b.bounced = append(b.bounced, buf)
 			} else {
 				copy(local, buf)
 			}
 		}
-		r.ops = append(r.ops, binding.NewOp(local, registration, region.remote+addr-region.start, region.key))
+		b.ops = append(b.ops, binding.NewOp(local, registration, region.remote+addr-region.start, region.key))
 		rest.skip(len(buf))
 		budget -= len(buf)
 	}
 	return nil
 }
 
-func (m *remoteMemory) finish(ctx context.Context, r *round) error {
-	if len(r.ops) == 0 {
+// finish waits for a posted batch, copies a read's bytes out of the bounce buffer, and empties the batch.
+func (m *remoteMemory) finish(ctx context.Context, b *batch) error {
+	if len(b.ops) == 0 {
 		return nil
 	}
-	if err := m.link.Wait(ctx, r.batch); err != nil {
+	if err := m.link.Wait(ctx, b.index); err != nil {
 		return err
 	}
-	bounce := r.bounce
-	for _, buf := range r.bounced {
+	bounce := b.bounce
+	for _, buf := range b.bounced {
 		bounce = bounce[copy(buf, bounce):]
 	}
-	r.reset()
+	b.reset()
 	return nil
 }
 
-// drain returns once nothing that the lane posted can still run.
-func (m *remoteMemory) drain(ctx context.Context, l *lane) {
+// drain returns once nothing that the pipeline has posted can still run. If that takes longer than [binding.DrainTime],
+// it shuts the link down, which ends the session.
+func (m *remoteMemory) drain(ctx context.Context, p *pipeline) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), binding.DrainTime)
 	defer cancel()
-	err := errors.Join(m.link.Wait(ctx, l.rounds[0].batch), m.link.Wait(ctx, l.rounds[1].batch))
+	err := errors.Join(m.link.Wait(ctx, p.batches[0].index), m.link.Wait(ctx, p.batches[1].index))
 	if err == nil {
-		// A put that completed may still be on its way to memory that is about to be released.
-		err = errors.Join(m.link.Post(l.rounds[0].batch, nil, binding.PutAndFlush), m.link.Wait(ctx, l.rounds[0].batch))
+		// A completed put may still be on its way to a reservation that the caller is about to release, so flush.
+		err = errors.Join(m.link.Post(p.batches[0].index, nil, binding.PutAndFlush), m.link.Wait(ctx, p.batches[0].index))
 	}
 	if err != nil {
 		m.link.ShutDown()
 	}
 }
 
-// cursor is what remains of a list of pieces.
+// cursor is the part of a list of pieces that is still to be transferred. offset is a position in pieces[0].
 type cursor struct {
 	pieces []transport.Piece
 	offset int
-	// onDevice, for a device's pieces, has the registration of each that the list began with.
-	onDevice []*binding.Registration
+	// registrations is set only for device memory. It has an entry for each piece of the original list, and does not
+	// shrink as pieces does.
+	registrations []*binding.Registration
 }
 
+// done drops the finished pieces, and reports whether none is left. It must be called before each peek.
 func (c *cursor) done() bool {
 	for len(c.pieces) > 0 && c.offset == len(c.pieces[0].Buf) {
 		c.pieces, c.offset = c.pieces[1:], 0
@@ -237,6 +269,7 @@ func (c *cursor) done() bool {
 	return len(c.pieces) == 0
 }
 
+// peek returns what remains of the current piece.
 func (c *cursor) peek() (addr uint64, buf []byte) {
 	return c.pieces[0].Addr + uint64(c.offset), c.pieces[0].Buf[c.offset:]
 }

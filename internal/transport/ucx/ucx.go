@@ -1,8 +1,23 @@
-// Package ucx is the path over UCX: one-sided on RDMA devices, two-sided over TCP.
+// Package ucx is the path over the UCX library. It is one-sided on RDMA devices, and two-sided over TCP. Frames are UCX
+// active messages in both modes. Package binding makes the calls into UCX, and this package holds the policy: which
+// devices and transports to use, how to configure UCX, and how to split a transfer. Without the build tag "ucx", the
+// stubs in absent.go offer no path.
 //
-// The two use separate UCX contexts, because over TCP UCX emulates RMA with no
-// check of rkey or bounds. Each session has a worker of its own at the node, so
-// ending it fences exactly that client, and needs no help from it.
+// [Fabric] is the client's side and [Host] is the node's. To connect, each side creates a UCX worker for the session,
+// and the two exchange their workers' addresses over the session's gRPC stream. In a one-sided mode the node also sends
+// an rkey for each region of its memory.
+//
+// The package keeps these invariants:
+//
+//   - RDMA and TCP use separate UCX contexts. The TCP context has no RMA feature and its sessions get no rkeys, because
+//     over TCP UCX emulates RMA without checking rkeys or bounds. Only tests use that emulation.
+//   - Each session has its own worker at the node. Destroying the worker fences that one client, without its help.
+//     Closing the endpoint would not be enough, since the client could connect a new one.
+//   - RMA uses only registered memory. Other buffers are copied through registered bounce buffers.
+//
+// The locks are Fabric.mu, tcpContexts.mu, remoteMemory.mu and gaudiMu. None is taken while another is held, or
+// together with the lock of a binding.Link. Fabric.mu is held while buffers are located and registered, so it comes
+// before the locks of the device locator and the accelerators' drivers.
 package ucx
 
 import (
@@ -13,27 +28,28 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// ErrNotBuilt is the answer of a program that was built without UCX.
+// ErrNotBuilt is returned for anything that needs UCX, in a program that was built without it.
 var ErrNotBuilt = errors.New("this program was built without UCX; build it with `make build`, or install UCX and use `go build -tags ucx`")
 
-// HostConfig sets up a node's end.
+// HostConfig configures the node's side of the path.
 type HostConfig struct {
+	// Space is the node's memory, which one-sided clients read and write.
 	Space []byte
-	// MaxRegion is the most memory to register at once.
+	// MaxRegion is the size limit of one registration. A larger space is registered as several regions.
 	MaxRegion uint64
 	Preference
-	// EmulateOn, if valid, offers one-sided access over TCP on its interface.
-	// Any client can then crash the node, so this is for tests.
+	// EmulateOn, if valid, makes the node offer emulated one-sided access over TCP, on the interface that has this
+	// address. Any client can then crash the node, so this is only for tests.
 	EmulateOn netip.Addr
 }
 
-// Counts is what a client has done one-sided.
+// Counts describes a client's one-sided operations.
 type Counts struct {
-	// A round is reads or writes that are under way together.
+	// Reads and Writes count RMA operations. Rounds counts the batches in which they were posted.
 	Reads, Writes, Rounds uint64
-	// CopiedBytes went through a bounce buffer.
+	// CopiedBytes counts the bytes that went through a bounce buffer.
 	CopiedBytes uint64
 }
 
-// Attach carries a client's request to the node's [Host.Accept], and the answer back.
+// Attach carries a client's request to the node's [Host.Accept], and returns the node's answer.
 type Attach func(context.Context, *proto.AttachUCX) (*proto.AttachedUCX, error)

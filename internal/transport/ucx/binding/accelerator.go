@@ -17,26 +17,28 @@ import (
 	"sync"
 	"unsafe"
 
-	"github.com/remotedram/remotedram/internal/base/memory"
 	"github.com/remotedram/remotedram/internal/transport/device"
 )
 
-// acceleratorTransports is keyed by component.
+// acceleratorTransports maps the name of each accelerator's UCT component to the name of its transport.
 var acceleratorTransports = map[string]string{"cuda_cpy": "cuda_copy", "rocm_cpy": "rocm_copy", "gaudi_gdr": "gaudi_gdr", "ze_cpy": "ze_copy"}
 
 const (
+	// maxCopiers bounds a driver's concurrent copies.
 	maxCopiers = 8
-	maxCopy    = 1 << 30
+	// maxCopy bounds one call of rd_copy, whose length is an unsigned int.
+	maxCopy = 1 << 30
 )
 
-// OpenAccelerators starts the drivers that UCX finds of these families. They are never closed.
+// OpenAccelerators starts the drivers that UCX has for these families, such as "cuda". They are never closed.
 func OpenAccelerators(families ...string) (drivers []device.Driver) {
 	for d := range domains(func(component string) bool {
 		return acceleratorTransports[component] != "" && slices.Contains(families, familyOf(component))
 	}) {
-		a := &accelerator{domain: d, devices: map[place]*device.Device{}, copiers: make(chan *C.rd_copier, maxCopiers)}
-		first, _ := a.openCopier()
-		if a.canCopy = first != nil; a.canCopy {
+		a := &accelerator{domain: d, devices: map[deviceKey]*device.Device{}, copiers: make(chan *C.rd_copier, maxCopiers)}
+		// Opening one copier shows whether the driver can copy at all. The others are opened on first use.
+		if first, err := a.openCopier(); err == nil {
+			a.canCopy = true
 			for range maxCopiers - 1 {
 				a.copiers <- nil
 			}
@@ -47,18 +49,20 @@ func OpenAccelerators(families ...string) (drivers []device.Driver) {
 	return drivers
 }
 
-// accelerator is a [device.Driver].
+// accelerator implements [device.Driver] on a UCT memory domain.
 type accelerator struct {
 	*domain
 	canCopy bool
-	// copiers has nil for one that is yet to be opened.
+	// copiers is the pool of idle copiers. A nil element stands for a copier that has not been opened yet.
 	copiers chan *C.rd_copier
 
-	mu      sync.Mutex
-	devices map[place]*device.Device
+	mu sync.Mutex
+	// devices has one Device for each key, so that callers can compare devices by pointer.
+	devices map[deviceKey]*device.Device
 }
 
-type place struct {
+// deviceKey identifies one type of memory on one accelerator.
+type deviceKey struct {
 	memory C.ucs_memory_type_t
 	device C.ucs_sys_device_t
 }
@@ -74,32 +78,35 @@ func familyOf(component string) string {
 	return family
 }
 
-func (a *accelerator) query(b []byte, fields C.uint64_t) (about C.uct_md_mem_attr_t, ok bool) {
-	return about, C.rd_identify(a.handle, C.uintptr_t(memory.Address(b)), C.size_t(len(b)), fields, &about) == C.UCS_OK
+// query asks the driver for these attributes of b. It reports false if the driver cannot answer.
+func (a *accelerator) query(b []byte, fields C.uint64_t) (attributes C.uct_md_mem_attr_t, ok bool) {
+	status := C.rd_identify(a.handle, addressOf(b), C.size_t(len(b)), fields, &attributes)
+	return attributes, status == C.UCS_OK
 }
 
 func (a *accelerator) Identify(b []byte) (device.Allocation, bool) {
-	about, ok := a.query(b, C.UCT_MD_MEM_ATTR_FIELD_MEM_TYPE|C.UCT_MD_MEM_ATTR_FIELD_SYS_DEV|
+	attributes, ok := a.query(b, C.UCT_MD_MEM_ATTR_FIELD_MEM_TYPE|C.UCT_MD_MEM_ATTR_FIELD_SYS_DEV|
 		C.UCT_MD_MEM_ATTR_FIELD_BASE_ADDRESS|C.UCT_MD_MEM_ATTR_FIELD_ALLOC_LENGTH)
-	if !ok || about.mem_type == C.UCS_MEMORY_TYPE_HOST || about.mem_type >= C.UCS_MEMORY_TYPE_LAST {
+	if !ok || attributes.mem_type == C.UCS_MEMORY_TYPE_HOST || attributes.mem_type >= C.UCS_MEMORY_TYPE_LAST {
 		return device.Allocation{}, false
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	where := place{about.mem_type, about.sys_dev}
-	if a.devices[where] == nil {
-		d := &device.Device{Driver: a, Type: typeName(where.memory)}
-		if where.device != C.UCS_SYS_DEVICE_ID_UNKNOWN {
-			d.Name = C.GoString(C.ucs_topo_sys_device_get_name(where.device))
+	key := deviceKey{attributes.mem_type, attributes.sys_dev}
+	if a.devices[key] == nil {
+		d := &device.Device{Driver: a, Type: typeName(key.memory)}
+		if key.device != C.UCS_SYS_DEVICE_ID_UNKNOWN {
+			d.Name = C.GoString(C.ucs_topo_sys_device_get_name(key.device))
 		}
+		// The only way to learn whether the memory can be exported as a dma-buf is to export it once.
 		if exported, ok := a.query(b, C.UCT_MD_MEM_ATTR_FIELD_DMABUF_FD); ok && exported.dmabuf_fd >= 0 {
 			d.Exports = true
 			C.close(exported.dmabuf_fd)
 		}
-		a.devices[where] = d
+		a.devices[key] = d
 	}
-	start := uintptr(about.base_address)
-	return device.Allocation{Start: start, End: start + uintptr(about.alloc_length), Device: a.devices[where]}, true
+	start := uintptr(attributes.base_address)
+	return device.Allocation{Start: start, End: start + uintptr(attributes.alloc_length), Device: a.devices[key]}, true
 }
 
 func (a *accelerator) openCopier() (*C.rd_copier, error) {
@@ -113,28 +120,26 @@ func (a *accelerator) openCopier() (*C.rd_copier, error) {
 	return copier, nil
 }
 
+// Copy waits for an idle copier, since each may be used by only one thread at a time.
 func (a *accelerator) Copy(onDevice, host []byte, toDevice bool) (err error) {
 	copier := <-a.copiers
 	defer func() { a.copiers <- copier }()
 	if copier == nil {
 		copier, err = a.openCopier()
 	}
-	var direction C.int
-	if toDevice {
-		direction = 1
-	}
 	for at := 0; at < len(host) && err == nil; at += maxCopy {
 		length := C.uint(min(len(host)-at, maxCopy))
-		err = statusError("copy", C.rd_copy(copier, C.uintptr_t(memory.Address(onDevice[at:])), C.uintptr_t(memory.Address(host[at:])), length, direction))
+		err = statusError("copy", C.rd_copy(copier, addressOf(onDevice[at:]), addressOf(host[at:]), length, C.bool(toDevice)))
 	}
-	runtime.KeepAlive(onDevice) // which is the host's, if an answer was out of date
+	runtime.KeepAlive(onDevice) // This may be Go memory, if the locator's cache was stale.
 	runtime.KeepAlive(host)
 	return err
 }
 
 func (a *accelerator) Pin(host []byte) {
-	// CUDA's does nothing if the memory is pinned already, or if the thread has no context.
+	// Only CUDA needs this. There it does nothing if the memory is pinned already, or if the thread has no CUDA
+	// context.
 	if a.Family() == "cuda" {
-		C.rd_pin(a.handle, C.uintptr_t(memory.Address(host)), C.size_t(len(host)))
+		C.rd_pin(a.handle, addressOf(host), C.size_t(len(host)))
 	}
 }

@@ -47,11 +47,11 @@ import (
 	"github.com/remotedram/remotedram/internal/base/memory"
 )
 
-// Version returns that of the UCX library in use.
+// Version returns the version of the UCX library in use.
 func Version() string { return C.GoString(C.ucp_get_version_string()) }
 
-// Setting returns the variable UCX_name as UCX sees it. In a C library, Go's own copy of
-// the environment lacks what the program has set since it started.
+// Setting returns the environment variable UCX_name as UCX sees it. It asks libc, because in a C library Go's copy of
+// the environment lacks whatever the program has set since Go started.
 func Setting(name string) (value string, set bool) {
 	variable := C.CString("UCX_" + name)
 	defer C.free(unsafe.Pointer(variable))
@@ -59,6 +59,10 @@ func Setting(name string) (value string, set bool) {
 	return C.GoString(found), found != nil
 }
 
+// addressOf returns b's address as an integer for C. The caller must keep b alive and in place while C uses it.
+func addressOf(b []byte) C.uintptr_t { return C.uintptr_t(memory.Address(b)) }
+
+// statusError returns nil for UCS_OK, and otherwise an error that says what failed.
 func statusError(what string, status C.ucs_status_t) error {
 	if status == C.UCS_OK {
 		return nil
@@ -66,15 +70,15 @@ func statusError(what string, status C.ucs_status_t) error {
 	return fmt.Errorf("%s: %s", what, C.GoString(C.ucs_status_string(status)))
 }
 
-// Context is UCX with one choice of devices and features. It is safe for concurrent use.
+// Context is a UCP context: UCX with one choice of devices, transports and features. It is safe for concurrent use.
 type Context struct {
 	handle C.ucp_context_h
 }
 
-// NewContext starts UCX. Settings are named as UCX's variables are, without
-// "UCX_", and override them. Without rma, no peer can touch this process's memory.
+// NewContext starts a context. settings are named like UCX's environment variables without the "UCX_", and override
+// them. The context supports active messages, and also gets and puts if rma is set.
 func NewContext(settings map[string]string, rma bool) (*Context, error) {
-	// UCX loads its modules here, and a child could not finish that.
+	// UCX loads its modules here, and a child that was forked halfway could not finish that.
 	defer fork.Delay()()
 	var config *C.ucp_config_t
 	if err := statusError("read the UCX_* variables", C.ucp_config_read(nil, nil, &config)); err != nil {
@@ -102,26 +106,32 @@ func NewContext(settings map[string]string, rma bool) (*Context, error) {
 	if err := statusError("start UCX on "+settings["NET_DEVICES"], C.ucp_init(&params, config, &handle)); err != nil {
 		return nil, err
 	}
-	closeDevicesInChild()
+	// A forked child must not keep this process's queue pairs and pinned memory alive. UCX does not say which
+	// descriptors are its own, but a child cannot use any RDMA device that its parent opened, so it closes them all.
+	for fd := range OpenFiles("/dev/infiniband/") {
+		fork.CloseInChild(fd)
+	}
 	return &Context{handle}, nil
 }
 
-// closeDevicesInChild keeps a forked child from holding this process's queue pairs and pinned memory.
-// UCX does not say which descriptors are its own, but a child can use no RDMA device that its parent opened.
-func closeDevicesInChild() {
-	descriptors, _ := filepath.Glob("/proc/self/fd/*") // the pattern is valid
-	for _, descriptor := range descriptors {
-		file, _ := os.Readlink(descriptor) // it may have been closed
-		fd, err := strconv.Atoi(filepath.Base(descriptor))
-		if err == nil && strings.HasPrefix(file, "/dev/infiniband/") {
-			fork.CloseInChild(fd)
+// OpenFiles returns the paths of this process's open files that start with prefix, by descriptor.
+func OpenFiles(prefix string) map[int]string {
+	paths := map[int]string{}
+	links, _ := filepath.Glob("/proc/self/fd/*") // The pattern is valid.
+	for _, link := range links {
+		path, _ := os.Readlink(link) // The descriptor may have been closed meanwhile.
+		fd, err := strconv.Atoi(filepath.Base(link))
+		if err == nil && strings.HasPrefix(path, prefix) {
+			paths[fd] = path
 		}
 	}
+	return paths
 }
 
 var resourceLine = regexp.MustCompile(`(?m)resource \d.* (\S+/\S+)\s*$`)
 
-// Transports returns those that the context has, each as "transport/device".
+// Transports returns the context's transports, each as "transport/device". It parses them from UCX's printed
+// description of the context.
 func (c *Context) Transports() (names []string) {
 	text := C.rd_describe(c.handle)
 	defer C.free(unsafe.Pointer(text))
@@ -131,10 +141,10 @@ func (c *Context) Transports() (names []string) {
 	return names
 }
 
-// Close ends the context, after its links and registrations.
+// Close ends the context. Its links and registrations must have been closed first.
 func (c *Context) Close() { C.ucp_cleanup(c.handle) }
 
-// Registration is memory that the context's devices can reach.
+// Registration is a range of memory that the context's devices can reach.
 type Registration struct {
 	context *Context
 	handle  C.ucp_mem_h
@@ -142,16 +152,17 @@ type Registration struct {
 	pinner  runtime.Pinner
 }
 
-// Register registers host memory, which is not empty. Go memory stays pinned meanwhile.
+// Register registers host memory, which must not be empty. Go memory stays pinned until [Registration.Close].
 func (c *Context) Register(b []byte) (r *Registration, err error) {
-	// On a caller's thread that has a CUDA context, UCX would also pin b for CUDA, which no other thread could undo.
-	var elsewhere sync.WaitGroup
-	elsewhere.Go(func() { r, err = c.register(b, C.UCS_MEMORY_TYPE_HOST) })
-	elsewhere.Wait()
+	// The caller may be locked to a thread that has a CUDA context. There UCX would also pin b for CUDA, which no other
+	// thread could undo. A new goroutine never runs on a locked thread.
+	var otherThread sync.WaitGroup
+	otherThread.Go(func() { r, err = c.register(b, C.UCS_MEMORY_TYPE_HOST) })
+	otherThread.Wait()
 	return r, err
 }
 
-// RegisterAs is Register for a device's memory, of a type that UCX has named.
+// RegisterAs registers device memory. memoryType is UCX's name for its type, such as "cuda".
 func (c *Context) RegisterAs(b []byte, memoryType string) (*Registration, error) {
 	return c.register(b, typeNamed(memoryType))
 }
@@ -160,7 +171,7 @@ func (c *Context) register(b []byte, memoryType C.ucs_memory_type_t) (*Registrat
 	r := &Registration{context: c, memory: memoryType}
 	r.pinner.Pin(unsafe.SliceData(b))
 	var handle C.ucp_mem_h
-	if err := statusError("register memory", C.rd_map(c.handle, C.uintptr_t(memory.Address(b)), C.size_t(len(b)), memoryType, &handle)); err != nil {
+	if err := statusError("register memory", C.rd_map(c.handle, addressOf(b), C.size_t(len(b)), memoryType, &handle)); err != nil {
 		r.pinner.Unpin()
 		return nil, err
 	}
@@ -168,7 +179,7 @@ func (c *Context) register(b []byte, memoryType C.ucs_memory_type_t) (*Registrat
 	return r, nil
 }
 
-// Pack returns the rkey, which lets its holder read and write the memory.
+// Pack returns the rkey, for the peer's [Link.Unpack]. Whoever has it can read and write the whole range.
 func (r *Registration) Pack() ([]byte, error) {
 	var packed unsafe.Pointer
 	var size C.size_t
@@ -179,7 +190,7 @@ func (r *Registration) Pack() ([]byte, error) {
 	return withChecksum(C.GoBytes(packed, C.int(size))), nil
 }
 
-// Close ends the registration, once no transfer uses it.
+// Close ends the registration. No transfer may be using it.
 func (r *Registration) Close() {
 	C.ucp_mem_unmap(r.context.handle, r.handle)
 	r.pinner.Unpin()
@@ -192,7 +203,7 @@ type Buffer struct {
 	mapping      *memory.Mapping
 }
 
-// Alloc returns a buffer of size bytes.
+// Alloc maps and registers a buffer of size bytes.
 func (c *Context) Alloc(size int) (*Buffer, error) {
 	mapping, err := memory.Anonymous(size)
 	if err != nil {
@@ -206,7 +217,7 @@ func (c *Context) Alloc(size int) (*Buffer, error) {
 	return &Buffer{mapping.Bytes, registration, mapping}, nil
 }
 
-// Close frees the buffer, once no transfer uses it.
+// Close frees the buffer. No transfer may be using it.
 func (b *Buffer) Close() {
 	b.Registration.Close()
 	_ = b.mapping.Close()

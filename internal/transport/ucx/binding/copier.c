@@ -12,7 +12,7 @@ static ucs_status_t open_interface(rd_copier *copier, uct_md_h md, const char *t
   ucs_status_t status = uct_md_iface_config_read(md, transport, NULL, NULL, &config);
   if (status != UCS_OK) return status;
   if (strcmp(transport, "rocm_copy") == 0) {
-    // Below these sizes it would have the host touch the device's memory.
+    // Below these thresholds, rocm_copy would have the CPU touch the device's memory.
     (void)uct_config_modify(config, "H2D_THRESH", "0");
     (void)uct_config_modify(config, "D2H_THRESH", "0");
   }
@@ -28,10 +28,10 @@ static ucs_status_t open_interface(rd_copier *copier, uct_md_h md, const char *t
 
 static ucs_status_t connect_to_itself(rd_copier *copier) {
   const uint64_t needed = UCT_IFACE_FLAG_PUT_SHORT | UCT_IFACE_FLAG_GET_SHORT | UCT_IFACE_FLAG_CONNECT_TO_IFACE;
-  uct_iface_attr_t about;
-  ucs_status_t status = uct_iface_query(copier->iface, &about);
+  uct_iface_attr_t attributes;
+  ucs_status_t status = uct_iface_query(copier->iface, &attributes);
   if (status != UCS_OK) return status;
-  if ((about.cap.flags & needed) != needed || about.device_addr_len > MAX_ADDRESS || about.iface_addr_len > MAX_ADDRESS) {
+  if ((attributes.cap.flags & needed) != needed || attributes.device_addr_len > MAX_ADDRESS || attributes.iface_addr_len > MAX_ADDRESS) {
     return UCS_ERR_UNSUPPORTED;
   }
   _Alignas(16) char device[MAX_ADDRESS], iface[MAX_ADDRESS];
@@ -59,8 +59,8 @@ ucs_status_t rd_copier_open(rd_copier *copier, uct_md_h md, const char *transpor
   return status;
 }
 
-// For these transports "short" has no limit, and means that the copy is over when the call is.
-ucs_status_t rd_copy(rd_copier *copier, uintptr_t on_device, uintptr_t host, unsigned length, int to_device) {
+// On these transports a "short" operation has no size limit, and has completed when the call returns.
+ucs_status_t rd_copy(rd_copier *copier, uintptr_t on_device, uintptr_t host, unsigned length, bool to_device) {
   return to_device ? uct_ep_put_short(copier->ep, (void *)host, length, on_device, UCT_INVALID_RKEY)
                    : uct_ep_get_short(copier->ep, (void *)host, length, on_device, UCT_INVALID_RKEY);
 }

@@ -1,11 +1,14 @@
-// Copies between an accelerator and the host, by the transport that UCX itself stages with.
+// Copies between an accelerator and the host. It uses the UCT transports that UCX itself stages with, such as
+// cuda_copy, so remotedram needs no vendor's library. Addresses are integers, since they may point into a device.
 #ifndef REMOTEDRAM_UCX_COPIER_H
 #define REMOTEDRAM_UCX_COPIER_H
 
+#include <stdbool.h>
 #include <stdint.h>
 #include <uct/api/uct.h>
 
-// An endpoint that leads to its own interface. It is for one thread at a time.
+// A UCT endpoint that is connected to its own interface, so that a put or a get is a local copy. Only one thread may
+// use it at a time.
 typedef struct {
   ucs_async_context_t *async;
   uct_worker_h worker;
@@ -15,8 +18,11 @@ typedef struct {
 
 // Returns UCS_ERR_UNSUPPORTED for a transport that cannot copy. A copier is never closed.
 ucs_status_t rd_copier_open(rd_copier *copier, uct_md_h md, const char *transport, const char *device);
-ucs_status_t rd_copy(rd_copier *copier, uintptr_t on_device, uintptr_t host, unsigned length, int to_device);
+// Returns once the bytes have arrived.
+ucs_status_t rd_copy(rd_copier *copier, uintptr_t on_device, uintptr_t host, unsigned length, bool to_device);
+// Asks the memory domain for these fields of a range's attributes.
 ucs_status_t rd_identify(uct_md_h md, uintptr_t address, size_t length, uint64_t fields, uct_md_mem_attr_t *attributes);
+// Tries to page-lock host memory for the domain's device. The memory is never unlocked.
 void rd_pin(uct_md_h md, uintptr_t address, size_t length);
 
 #endif

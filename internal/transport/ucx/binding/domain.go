@@ -14,16 +14,18 @@ import "C"
 
 import (
 	"iter"
+	"maps"
 	"slices"
-	"strings"
 	"sync"
 	"unsafe"
 
 	"github.com/remotedram/remotedram/internal/base/fork"
 )
 
+// typeName returns UCX's name for a type of memory, such as "cuda-managed".
 func typeName(t C.ucs_memory_type_t) string { return C.GoString(C.rd_type_name(t)) }
 
+// typeNamed is the inverse of typeName. It returns UCS_MEMORY_TYPE_LAST for an unknown name.
 func typeNamed(name string) C.ucs_memory_type_t {
 	t := C.ucs_memory_type_t(0)
 	for t < C.UCS_MEMORY_TYPE_LAST && typeName(t) != name {
@@ -32,19 +34,21 @@ func typeNamed(name string) C.ucs_memory_type_t {
 	return t
 }
 
-// domain is one of UCT's memory domains. That layer lies below UCP, and alone tells what a device can do.
+// domain is an open UCT memory domain, which stands for one NIC or one accelerator driver. UCT is the layer below UCP,
+// and only it reports what a device can do.
 type domain struct {
 	component, name string
 	handle          C.uct_md_h
 	attributes      C.uct_md_attr_t
-	// transports is keyed by the transport's name, and has that of its first device.
+	// transports maps the name of each of the domain's transports to the name of its first device.
 	transports map[string]string
 }
 
-// domains opens those of the wanted components that work. The caller closes them.
+// domains opens and yields the memory domains of the wanted components, and skips any that fail to open. The caller
+// owns each domain's handle.
 func domains(wanted func(component string) bool) iter.Seq[*domain] {
 	return func(yield func(*domain) bool) {
-		// UCX loads its modules here, and a child could not finish that.
+		// UCX loads its modules here, and a child that was forked halfway could not finish that.
 		defer fork.Delay()()
 		var components *C.uct_component_h
 		var count C.uint
@@ -53,12 +57,12 @@ func domains(wanted func(component string) bool) iter.Seq[*domain] {
 		}
 		defer C.uct_release_component_list(components)
 		for _, component := range unsafe.Slice(components, count) {
-			about := C.uct_component_attr_t{field_mask: C.UCT_COMPONENT_ATTR_FIELD_NAME}
-			if C.uct_component_query(component, &about) != C.UCS_OK || !wanted(C.GoString(&about.name[0])) {
+			attributes := C.uct_component_attr_t{field_mask: C.UCT_COMPONENT_ATTR_FIELD_NAME}
+			if C.uct_component_query(component, &attributes) != C.UCS_OK || !wanted(C.GoString(&attributes.name[0])) {
 				continue
 			}
 			for _, name := range domainNames(component) {
-				if d := openDomain(component, C.GoString(&about.name[0]), name); d != nil && !yield(d) {
+				if d := openDomain(component, C.GoString(&attributes.name[0]), name); d != nil && !yield(d) {
 					return
 				}
 			}
@@ -66,23 +70,25 @@ func domains(wanted func(component string) bool) iter.Seq[*domain] {
 	}
 }
 
+// domainNames lists a component's memory domains. It asks twice: first for their number, and then for their names.
 func domainNames(component C.uct_component_h) (names []string) {
-	about := C.uct_component_attr_t{field_mask: C.UCT_COMPONENT_ATTR_FIELD_MD_RESOURCE_COUNT}
-	if C.uct_component_query(component, &about) != C.UCS_OK || about.md_resource_count == 0 {
+	attributes := C.uct_component_attr_t{field_mask: C.UCT_COMPONENT_ATTR_FIELD_MD_RESOURCE_COUNT}
+	if C.uct_component_query(component, &attributes) != C.UCS_OK || attributes.md_resource_count == 0 {
 		return nil
 	}
-	about.field_mask = C.UCT_COMPONENT_ATTR_FIELD_MD_RESOURCES
-	about.md_resources = (*C.uct_md_resource_desc_t)(C.calloc(C.size_t(about.md_resource_count), C.sizeof_uct_md_resource_desc_t))
-	defer C.free(unsafe.Pointer(about.md_resources))
-	if C.uct_component_query(component, &about) != C.UCS_OK {
+	attributes.field_mask = C.UCT_COMPONENT_ATTR_FIELD_MD_RESOURCES
+	attributes.md_resources = (*C.uct_md_resource_desc_t)(C.calloc(C.size_t(attributes.md_resource_count), C.sizeof_uct_md_resource_desc_t))
+	defer C.free(unsafe.Pointer(attributes.md_resources))
+	if C.uct_component_query(component, &attributes) != C.UCS_OK {
 		return nil
 	}
-	for _, resource := range unsafe.Slice(about.md_resources, about.md_resource_count) {
+	for _, resource := range unsafe.Slice(attributes.md_resources, attributes.md_resource_count) {
 		names = append(names, C.GoString(&resource.md_name[0]))
 	}
 	return names
 }
 
+// openDomain returns nil if the domain cannot be opened or queried.
 func openDomain(component C.uct_component_h, componentName, name string) *domain {
 	var config *C.uct_md_config_t
 	if C.uct_md_config_read(component, nil, nil, &config) != C.UCS_OK {
@@ -104,21 +110,23 @@ func openDomain(component C.uct_component_h, componentName, name string) *domain
 	}
 	defer C.uct_release_tl_resource_list(resources)
 	d := &domain{componentName, name, handle, attributes, map[string]string{}}
+	// Going backward leaves each transport's first device in the map.
 	for _, resource := range slices.Backward(unsafe.Slice(resources, count)) {
 		d.transports[C.GoString(&resource.tl_name[0])] = C.GoString(&resource.dev_name[0])
 	}
 	return d
 }
 
-// NIC is what UCX can do with one RDMA device.
+// NIC describes what UCX can do with one RDMA device.
 type NIC struct {
 	Transports []string
-	// Registers has the types of memory that it takes as they are, and TakesDMABuf is for the others.
+	// Registers lists the types of memory that the NIC can register directly. If TakesDMABuf is set, it can also
+	// register memory that its driver exports as a dma-buf.
 	Registers   []string
 	TakesDMABuf bool
 }
 
-// NICs returns the RDMA devices that UCX can open, by their names without a port.
+// NICs returns the RDMA devices that UCX can open, by device name without a port. Only the first call opens them.
 var NICs = sync.OnceValue(func() map[string]NIC {
 	nics := map[string]NIC{}
 	for d := range domains(func(component string) bool { return component == "ib" }) {
@@ -128,10 +136,7 @@ var NICs = sync.OnceValue(func() map[string]NIC {
 				nic.Registers = append(nic.Registers, typeName(t))
 			}
 		}
-		for name := range d.transports {
-			nic.Transports = append(nic.Transports, name)
-		}
-		slices.SortFunc(nic.Transports, strings.Compare)
+		nic.Transports = slices.Sorted(maps.Keys(d.transports))
 		nics[d.name] = nic
 		C.uct_md_close(d.handle)
 	}

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #define AM_ID 0
-// Bounds on the calls of ucp_worker_progress in one crossing from Go.
+// These bound the calls of ucp_worker_progress in rd_progress and in rd_close_endpoint.
 #define PROGRESS_CALLS 16
 #define CLOSE_CALLS 1000000
 
@@ -22,13 +22,15 @@ static void on_complete(void *request, ucs_status_t status, void *user_data) {
   ucp_request_free(request);
 }
 
+// Compares in constant time, so that the time taken reveals nothing about the secret.
 static int same_secret(const uint8_t *a, const uint8_t *b) {
   uint8_t difference = 0;
   for (int i = 0; i < 16; i++) difference |= a[i] ^ b[i];
   return difference == 0;
 }
 
-static int take_frame(rd_link *link, unsigned slot, const void *data, size_t length) {
+// Copies a frame to its slot's inbox. Returns 0 if the frame is too long or the inbox is occupied.
+static int receive_frame(rd_link *link, unsigned slot, const void *data, size_t length) {
   if (length > link->frame_size || link->received[slot] != 0) return 0;
   memcpy(link->inbox + slot * link->frame_size, data, length);
   link->received[slot] = length + 1;
@@ -36,25 +38,26 @@ static int take_frame(rd_link *link, unsigned slot, const void *data, size_t len
   return 1;
 }
 
-static int take_piece(rd_landing *landing, size_t offset, const void *data, size_t length) {
-  if (landing->start == 0) return 1;
-  if (offset != landing->landed || length > landing->length - offset) return 0;
-  if (length > 0) memcpy((char *)landing->start + offset, data, length);
-  landing->landed += length;
-  landing->ended = length == 0 || landing->landed == landing->length;
+// Copies a piece to its target. Returns 0 if the piece is out of order or does not fit.
+static int receive_piece(rd_bulk_target *target, size_t offset, const void *data, size_t length) {
+  if (target->start == 0) return 1;
+  if (offset != target->received || length > target->length - offset) return 0;
+  if (length > 0) memcpy((char *)target->start + offset, data, length);
+  target->received += length;
+  target->ended = length == 0 || target->received == target->length;
   return 1;
 }
 
 // Returns 0 for a message that no correct peer sends.
-static int take(rd_link *link, const rd_header *header, const void *data, size_t length) {
+static int dispatch(rd_link *link, const rd_header *header, const void *data, size_t length) {
   if (header->slot >= RD_SLOTS) return 0;
   switch (header->kind) {
     case RD_FRAME:
-      return take_frame(link, header->slot, data, length);
+      return receive_frame(link, header->slot, data, length);
     case RD_PIECE:
-      return take_piece(&link->landings[header->slot], header->offset, data, length);
-    case RD_INVITATION:
-      link->invited[header->slot] = 1;
+      return receive_piece(&link->bulk_targets[header->slot], header->offset, data, length);
+    case RD_BULK_REQUEST:
+      link->bulk_requested[header->slot] = 1;
       return 1;
     default:
       return 0;
@@ -65,12 +68,13 @@ static ucs_status_t on_message(void *arg, const void *header_bytes, size_t heade
                                size_t length, const ucp_am_recv_param_t *param) {
   rd_link *link = arg;
   rd_header header;
-  // A stranger's message is dropped, so that it cannot end the session.
+  // A message without the session's secret is dropped silently, so that a stranger cannot end the session.
   if (header_length != sizeof header) return UCS_OK;
   memcpy(&header, header_bytes, sizeof header);
   if (!same_secret(header.secret, link->secret)) return UCS_OK;
 
-  if ((param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) || !take(link, &header, data, length)) {
+  // A correct peer sends only eager messages, never by rendezvous.
+  if ((param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) || !dispatch(link, &header, data, length)) {
     fail(link, UCS_ERR_INVALID_PARAM);
   }
   return UCS_OK;
@@ -108,6 +112,7 @@ ucs_status_t rd_connect(rd_link *link, const void *address) {
   return ucp_ep_create(link->worker, &params, &link->ep);
 }
 
+// Returns the parameters for an operation whose completion is counted in batch. memh may be NULL.
 static ucp_request_param_t in_batch(rd_batch *batch, ucp_mem_h memh) {
   ucp_request_param_t param = {
       .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA,
@@ -119,6 +124,7 @@ static ucp_request_param_t in_batch(rd_batch *batch, ucp_mem_h memh) {
   return param;
 }
 
+// Counts a started operation in its batch. A NULL request has completed already, and gets no callback.
 static void track(rd_batch *batch, ucs_status_ptr_t request) {
   if (UCS_PTR_IS_ERR(request)) {
     fail(batch->link, UCS_PTR_STATUS(request));
@@ -127,7 +133,7 @@ static void track(rd_batch *batch, ucs_status_ptr_t request) {
   }
 }
 
-static rd_header *label(rd_link *link, rd_header *header, unsigned slot, unsigned kind, size_t offset) {
+static rd_header *fill_header(rd_link *link, rd_header *header, unsigned slot, unsigned kind, size_t offset) {
   *header = (rd_header){.slot = slot, .kind = kind, .offset = offset};
   memcpy(header->secret, link->secret, sizeof link->secret);
   return header;
@@ -142,29 +148,31 @@ static void send_message(rd_link *link, const rd_header *header, const void *dat
 }
 
 void rd_send(rd_link *link, unsigned slot, size_t length) {
-  send_message(link, label(link, &link->headers[slot], slot, RD_FRAME, 0), link->outbox + slot * link->frame_size, length,
-               link->outbox_memh);
+  const rd_header *header = fill_header(link, &link->headers[slot], slot, RD_FRAME, 0);
+  send_message(link, header, link->outbox + slot * link->frame_size, length, link->outbox_memh);
 }
 
-void rd_invite(rd_link *link, unsigned slot) {
-  send_message(link, label(link, link->cargo_headers[slot], slot, RD_INVITATION, 0), NULL, 0, NULL);
+void rd_request_bulk(rd_link *link, unsigned slot) {
+  send_message(link, fill_header(link, link->bulk_headers[slot], slot, RD_BULK_REQUEST, 0), NULL, 0, NULL);
 }
 
-void rd_send_cargo(rd_link *link, unsigned slot, uintptr_t start, size_t offset, size_t end, size_t piece) {
-  rd_header *header = link->cargo_headers[slot];
+void rd_send_bulk(rd_link *link, unsigned slot, uintptr_t start, size_t offset, size_t end, size_t piece) {
+  rd_header *header = link->bulk_headers[slot];
   do {
     size_t n = end - offset < piece ? end - offset : piece;
-    send_message(link, label(link, header++, slot, RD_PIECE, offset), (char *)start + offset, n, NULL);
+    send_message(link, fill_header(link, header++, slot, RD_PIECE, offset), (char *)start + offset, n, NULL);
     offset += n;
   } while (offset < end && link->failure == UCS_OK);
 }
 
-void rd_post(rd_link *link, unsigned index, const rd_op *ops, size_t count, int write, int flush) {
+void rd_post(rd_link *link, unsigned index, const rd_op *ops, size_t count, int direction) {
   rd_batch *batch = &link->batches[index];
+  const int write = direction != RD_GET;
   for (const rd_op *op = ops; op < ops + count && link->failure == UCS_OK; op++) {
     ucp_request_param_t param = in_batch(batch, op->memh);
     if (op->memory != UCS_MEMORY_TYPE_HOST) {
-      // A datatype turns off the shortcut by which UCX would memcpy a small put.
+      // Naming a datatype turns off the shortcut by which UCX would memcpy a small put, which would fault on device
+      // memory.
       param.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_DATATYPE;
       param.memory_type = op->memory;
       param.datatype = ucp_dt_make_contig(1);
@@ -173,13 +181,13 @@ void rd_post(rd_link *link, unsigned index, const rd_op *ops, size_t count, int 
     track(batch, write ? ucp_put_nbx(link->ep, local, op->length, op->remote, op->rkey, &param)
                        : ucp_get_nbx(link->ep, local, op->length, op->remote, op->rkey, &param));
   }
-  if (flush && link->failure == UCS_OK) {
+  if (direction == RD_PUT_AND_FLUSH && link->failure == UCS_OK) {
     ucp_request_param_t param = in_batch(batch, NULL);
     track(batch, ucp_ep_flush_nbx(link->ep, &param));
   }
 }
 
-// It stops at a frame, since over TCP the call that finds nothing more is a system call.
+// This stops as soon as a frame arrives, because over TCP one more call that finds nothing would cost a system call.
 unsigned rd_progress(rd_link *link) {
   unsigned calls = 0;
   uint64_t before = link->arrived;

@@ -20,31 +20,38 @@ import (
 	"github.com/remotedram/remotedram/internal/transport"
 )
 
-// The C side has a mailbox for each slot.
+// This compiles only if Go and C agree on the number of slots.
 var _ [transport.Slots]struct{} = [C.RD_SLOTS]struct{}{}
 
-// Link is a worker with one endpoint. It is safe for concurrent use: whoever
-// waits for something drives the worker.
+// Link is a UCX worker with one endpoint, and serves one session at either end. It is safe for concurrent use. It has
+// no goroutine of its own: whoever waits for something drives the worker.
 type Link struct {
 	spinner   *transport.Spinner
 	frameSize int
-	// mailboxes holds the outbox and then the inbox.
+	// mailboxes holds an outbox for each slot, and then an inbox for each slot.
 	mailboxes *Buffer
-	// events is readable when the armed worker has something to do.
+	// events is a copy of the worker's event descriptor. It becomes readable when the armed worker has work to do.
 	events *os.File
 
-	mu    sync.Mutex
-	c     *C.rd_link
+	// taken counts the frames that [Link.Next] has returned. Only the goroutine that calls Next uses it.
+	taken uint64
+
+	// mu serializes all use of the worker, and guards the fields below. UCX's callbacks run within calls on the
+	// worker, so they too run under mu.
+	mu sync.Mutex
+	// c is allocated in C, since UCX keeps pointers into it.
+	c *C.rd_link
+	// rkeys are the peer's unpacked keys, which must be destroyed before the worker.
 	rkeys []C.ucp_rkey_h
-	// err is set once the worker is destroyed.
-	err      error
-	taken    uint64
-	landings [transport.Slots]runtime.Pinner
-	// woken is set while a waiter sleeps on events, and is closed when it wakes.
+	// err is set when the worker is destroyed, and every later call returns it.
+	err error
+	// bulkPins pins the target of each slot's incoming bulk payload.
+	bulkPins [transport.Slots]runtime.Pinner
+	// woken is not nil while a waiter sleeps on events, and is closed when that waiter wakes.
 	woken chan struct{}
 }
 
-// NewLink creates a worker that accepts only messages that carry secret.
+// NewLink creates a worker that drops every message that does not carry secret. Call [Link.Connect] before sending.
 func (c *Context) NewLink(secret transport.Secret, frameSize int, spinner *transport.Spinner) (*Link, error) {
 	boxSize := transport.Slots * frameSize
 	mailboxes, err := c.Alloc(2 * boxSize)
@@ -57,7 +64,8 @@ func (c *Context) NewLink(secret transport.Secret, frameSize int, spinner *trans
 	l.c.inbox = (*C.char)(unsafe.Pointer(&mailboxes.Bytes[boxSize]))
 	l.c.outbox_memh = mailboxes.Registration.handle
 	l.c.secret = *(*[16]C.uint8_t)(unsafe.Pointer(&secret))
-	if err = statusError("create a UCX worker", C.rd_open(l.c, c.handle)); err == nil {
+	err = statusError("create a UCX worker", C.rd_open(l.c, c.handle))
+	if err == nil {
 		l.events, err = pollable(int(l.c.fd))
 	}
 	if err != nil {
@@ -67,18 +75,19 @@ func (c *Context) NewLink(secret transport.Secret, frameSize int, spinner *trans
 	return l, nil
 }
 
+// pollable returns a copy of fd that Go's poller can wait on. UCX keeps the original.
 func pollable(fd int) (*os.File, error) {
 	dup, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
 		return nil, fmt.Errorf("copy the UCX worker's descriptor: %w", err)
 	}
-	_ = unix.SetNonblock(dup, true) // which is what makes Go's poller take it
+	_ = unix.SetNonblock(dup, true) // os.NewFile adds only a non-blocking descriptor to the poller.
 	return os.NewFile(uintptr(dup), "ucx-events"), nil
 }
 
-// Address returns what the peer passes to [Link.Connect].
+// Address returns the worker's address, for the peer's [Link.Connect].
 func (l *Link) Address() (address []byte, err error) {
-	err = l.use(func() error {
+	err = l.withWorker(func() error {
 		attributes := C.ucp_worker_attr_t{field_mask: C.UCP_WORKER_ATTR_FIELD_ADDRESS}
 		if err := statusError("get the UCX worker's address", C.ucp_worker_query(l.c.worker, &attributes)); err != nil {
 			return err
@@ -90,22 +99,23 @@ func (l *Link) Address() (address []byte, err error) {
 	return address, err
 }
 
-// Connect creates the endpoint. Both ends do so before either sends, which pairs them.
+// Connect creates the endpoint to the peer's worker. Both ends must connect before either sends, so that UCX pairs
+// their endpoints.
 func (l *Link) Connect(address []byte) error {
-	if !intact(address) {
+	if !hasValidChecksum(address) {
 		return errors.New("connect over UCX: the worker address is damaged")
 	}
 	packed := C.CBytes(address)
 	defer C.free(packed)
-	return l.use(func() error { return statusError("connect over UCX", C.rd_connect(l.c, packed)) })
+	return l.withWorker(func() error { return statusError("connect over UCX", C.rd_connect(l.c, packed)) })
 }
 
-// Transports returns what the endpoint really uses, each as "transport/device".
+// Transports returns the transports that UCX has chosen for the endpoint, each as "transport/device".
 func (l *Link) Transports() (names []string, err error) {
 	const most = 64
 	entries := (*C.ucp_transport_entry_t)(C.calloc(most, C.sizeof_ucp_transport_entry_t))
 	defer C.free(unsafe.Pointer(entries))
-	err = l.use(func() error {
+	err = l.withWorker(func() error {
 		attributes := C.ucp_ep_attr_t{
 			field_mask: C.UCP_EP_ATTR_FIELD_TRANSPORTS,
 			transports: C.ucp_transports_t{entries: entries, num_entries: most, entry_size: C.sizeof_ucp_transport_entry_t},
@@ -123,20 +133,21 @@ func (l *Link) Transports() (names []string, err error) {
 	return names, err
 }
 
-// ShutDown destroys the worker. Afterwards no transfer touches memory at either
-// end through this link, and every call fails.
+// ShutDown destroys the worker. Afterwards no transfer touches memory at either end through this link, and every call
+// fails. It may be called more than once.
 func (l *Link) ShutDown() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.destroy(transport.ErrShutDown)
+	l.destroyLocked(transport.ErrShutDown)
 }
 
-func (l *Link) destroy(cause error) {
+// destroyLocked wakes all waiters, and then destroys the endpoint, the rkeys and the worker. The first cause is kept.
+func (l *Link) destroyLocked(cause error) {
 	if l.err != nil {
 		return
 	}
 	l.err = cause
-	l.interrupt()
+	l.interruptLocked()
 	if l.c.worker == nil {
 		return
 	}
@@ -147,7 +158,7 @@ func (l *Link) destroy(cause error) {
 	C.ucp_worker_destroy(l.c.worker)
 }
 
-// Close frees the link, once nothing uses it or its messages.
+// Close shuts the link down and frees it. Nothing may still use the link, or a slice that it has returned.
 func (l *Link) Close() {
 	l.ShutDown()
 	_ = l.events.Close()

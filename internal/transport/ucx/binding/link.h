@@ -1,5 +1,7 @@
-// The parts of the UCX layer that run as callbacks or once per operation, so
-// that Go crosses into C once per batch and is never called back.
+// The C half of a Link. It has the code that runs as a UCX callback or once per operation, so that Go enters C once
+// per batch and is never called back. The callbacks record what has happened in rd_link, and Go reads that.
+//
+// Nothing here locks. Once a link is open, Go holds Link.mu around every call and every access to rd_link.
 #ifndef REMOTEDRAM_UCX_LINK_H
 #define REMOTEDRAM_UCX_LINK_H
 
@@ -12,31 +14,37 @@
 
 #define RD_SLOTS 16
 #define RD_BATCHES 32
-// How many messages of a cargo are posted at once.
+// The number of pieces of a bulk payload that are posted at once.
 #define RD_PIECES 4
 
-// Operations that complete together.
+// A group of operations that are awaited together. pending counts the ones that have not completed.
 typedef struct {
   uint32_t pending;
   struct rd_link *link;
 } rd_batch;
 
-// A slot's cargo comes before its reply, in pieces. An empty piece ends it early.
-enum { RD_FRAME, RD_PIECE, RD_INVITATION };
+// The kinds of message: a frame, a piece of a bulk payload, and a request that the peer send its payload. bulk.go
+// describes how they follow each other.
+enum { RD_FRAME, RD_PIECE, RD_BULK_REQUEST };
 
+// What rd_post does with a batch.
+enum { RD_GET, RD_PUT, RD_PUT_AND_FLUSH };
+
+// The header of every active message. Its layout is part of the wire protocol.
 typedef struct {
   uint8_t secret[16];
   uint16_t slot, kind;
-  // Where in its cargo a piece starts.
+  // For a piece, its offset within the payload.
   uint32_t offset;
 } rd_header;
 
-// Where a slot's cargo goes. The memory is pinned or off the Go heap. With none, cargo is dropped.
+// The buffer that receives a slot's bulk payload. It is pinned or off the Go heap. If start is 0, pieces are dropped.
 typedef struct {
   uintptr_t start;
-  size_t length, landed;
+  size_t length, received;
+  // Set once the buffer is full, or an empty piece has ended the payload early.
   uint8_t ended;
-} rd_landing;
+} rd_bulk_target;
 
 // One get or put. The memory at local is pinned or off the Go heap.
 typedef struct {
@@ -48,41 +56,57 @@ typedef struct {
   ucs_memory_type_t memory;
 } rd_op;
 
-// A worker with one endpoint, and a mailbox each way for each slot.
+// A worker with one endpoint. Each slot has an outbox and an inbox of frame_size bytes.
 typedef struct rd_link {
   ucp_worker_h worker;
   ucp_ep_h ep;
+  // The worker's event descriptor, which UCX owns.
   int fd;
-  // The first thing that went wrong. Nothing is posted afterwards.
+  // The first error. UCS_ERR_INVALID_PARAM also stands for a malformed message. Go destroys the worker when it sees
+  // one.
   ucs_status_t failure;
 
   size_t frame_size;
   char *outbox, *inbox;
   ucp_mem_h outbox_memh;
   uint8_t secret[16];
-  // UCX may read a header until its send completes.
-  rd_header headers[RD_SLOTS], cargo_headers[RD_SLOTS][RD_PIECES];
+  // The headers live here because UCX may read one until its send completes.
+  rd_header headers[RD_SLOTS], bulk_headers[RD_SLOTS][RD_PIECES];
   rd_batch sends[RD_SLOTS];
-  rd_landing landings[RD_SLOTS];
-  // Whether the peer waits for the slot's cargo.
-  uint8_t invited[RD_SLOTS];
+  rd_bulk_target bulk_targets[RD_SLOTS];
+  // Whether the peer has asked for the slot's bulk payload, and is waiting for it.
+  uint8_t bulk_requested[RD_SLOTS];
 
-  // The length of each slot's message plus one, or 0 if there is none.
+  // For each slot, the length of the frame in its inbox plus one, or 0 if the inbox is free.
   uint32_t received[RD_SLOTS];
-  // The slots of the latest messages, by their number.
+  // A ring of the slots in which the latest frames arrived. arrived counts all frames so far.
   uint8_t arrivals[RD_SLOTS];
   uint64_t arrived;
 
   rd_batch batches[RD_BATCHES];
 } rd_link;
 
+// Creates the worker. The caller has zeroed the link, and set frame_size, the mailboxes and the secret.
 ucs_status_t rd_open(rd_link *link, ucp_context_h context);
+// Creates the endpoint to the worker that has this address.
 ucs_status_t rd_connect(rd_link *link, const void *address);
+
+// The next four functions only start their operations. The first three count them in sends[slot], and rd_post in
+// batches[batch]. An error is recorded in failure.
+
+// Sends the first length bytes of the slot's outbox as a frame.
 void rd_send(rd_link *link, unsigned slot, size_t length);
-void rd_invite(rd_link *link, unsigned slot);
-void rd_send_cargo(rd_link *link, unsigned slot, uintptr_t start, size_t offset, size_t end, size_t piece);
-void rd_post(rd_link *link, unsigned batch, const rd_op *ops, size_t count, int write, int flush);
+// Asks the peer for the slot's bulk payload.
+void rd_request_bulk(rd_link *link, unsigned slot);
+// Sends the bytes [offset, end) of the payload at start, which must fit in RD_PIECES pieces of the given size. An
+// empty range sends one empty piece.
+void rd_send_bulk(rd_link *link, unsigned slot, uintptr_t start, size_t offset, size_t end, size_t piece);
+// Posts gets or puts. direction is RD_GET, RD_PUT or RD_PUT_AND_FLUSH.
+void rd_post(rd_link *link, unsigned batch, const rd_op *ops, size_t count, int direction);
+
+// Drives the worker, which runs the callbacks. Returns 0 if there was nothing to do.
 unsigned rd_progress(rd_link *link);
+// Closes the endpoint by force, without waiting for the peer.
 void rd_close_endpoint(rd_link *link);
 
 #endif

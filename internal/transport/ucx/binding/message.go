@@ -11,37 +11,39 @@ import (
 	"github.com/remotedram/remotedram/internal/transport"
 )
 
+// mailbox returns the first length bytes of a mailbox. The outboxes come first, and then the inboxes.
 func (l *Link) mailbox(index, length int) []byte {
 	return l.mailboxes.Bytes[index*l.frameSize:][:length:l.frameSize]
 }
 
-// Outbox returns the empty buffer that [Link.Send] sends from. It may be filled
-// again once the slot's next message has been received.
+// Outbox returns the empty buffer that [Link.Send] sends from. After a Send, it may be filled again once [Link.Receive]
+// has returned the slot's next frame.
 func (l *Link) Outbox(slot int) []byte { return l.mailbox(slot, 0) }
 
-// Send starts sending n bytes of the slot's outbox. The worker must be driven for
-// them to arrive. An error means that nothing was sent.
+// Send starts sending the first n bytes of the slot's outbox as a frame. The send may complete only while some
+// goroutine waits on the link. An error means that nothing was sent.
 func (l *Link) Send(slot, n int) error {
-	return l.use(func() error {
+	return l.withWorker(func() error {
 		C.rd_send(l.c, C.uint(slot), C.size_t(n))
 		return nil
 	})
 }
 
-// Receive waits for the slot's message, which stays until [Link.Discard]. If the peer first asks
-// for cargo, it gets that, which may be none.
-func (l *Link) Receive(ctx context.Context, slot int, cargo []byte) ([]byte, error) {
+// Receive waits for the slot's next frame, which stays valid until [Link.Discard]. It also waits for the slot's sends
+// to complete, so that the outbox can be reused. If the peer first asks for a bulk payload, Receive sends it payload,
+// which may be empty.
+func (l *Link) Receive(ctx context.Context, slot int, payload []byte) ([]byte, error) {
 	for {
 		var length int
-		var invited bool
+		var requested bool
 		err := l.await(ctx, func() bool {
-			length, invited = int(l.c.received[slot])-1, l.c.invited[slot] != 0
-			return (length >= 0 || invited) && l.c.sends[slot].pending == 0
+			length, requested = int(l.c.received[slot])-1, l.c.bulk_requested[slot] != 0
+			return (length >= 0 || requested) && l.c.sends[slot].pending == 0
 		})
-		if err == nil && !invited {
+		if err == nil && !requested {
 			return l.mailbox(transport.Slots+slot, length), nil
 		} else if err == nil {
-			err = l.SendCargo(ctx, slot, cargo)
+			err = l.SendBulk(ctx, slot, payload)
 		}
 		if err != nil {
 			return nil, err
@@ -49,15 +51,14 @@ func (l *Link) Receive(ctx context.Context, slot int, cargo []byte) ([]byte, err
 	}
 }
 
-// Discard lets the peer send in the slot again.
+// Discard frees the slot's inbox. A frame that arrives while the inbox is occupied is a protocol error.
 func (l *Link) Discard(slot int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.c.received[slot] = 0
 }
 
-// Next waits for a message and returns its slot, in the order of arrival. It is
-// for one goroutine.
+// Next waits for a frame and returns its slot, in the order of arrival. Only one goroutine may call it.
 func (l *Link) Next(ctx context.Context) (slot int, err error) {
 	err = l.await(ctx, func() bool {
 		slot = int(l.c.arrivals[l.taken%transport.Slots])

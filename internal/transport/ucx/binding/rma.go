@@ -10,29 +10,28 @@ import (
 	"context"
 	"errors"
 	"unsafe"
-
-	"github.com/remotedram/remotedram/internal/base/memory"
 )
 
-// Batches is how many groups of gets or puts a link can have under way.
+// Batches is the number of batches of gets or puts that a link can have in flight.
 const Batches = C.RD_BATCHES
 
-// RemoteKey grants access to one region of the peer. It lasts as long as its link.
+// RemoteKey grants access to one region of the peer's memory. It is valid until its link is shut down.
 type RemoteKey struct{ handle C.ucp_rkey_h }
 
-// Unpack reads an rkey that the peer packed.
+// Unpack reads an rkey from the peer's [Registration.Pack]. The link must be connected.
 func (l *Link) Unpack(packed []byte) (key RemoteKey, err error) {
-	if !intact(packed) {
+	if !hasValidChecksum(packed) {
 		return key, errors.New("unpack an rkey: it is damaged")
 	}
 	buffer := C.CBytes(packed)
 	defer C.free(buffer)
-	err = l.use(func() error {
+	err = l.withWorker(func() error {
 		var handle C.ucp_rkey_h
 		if err := statusError("unpack an rkey", C.ucp_ep_rkey_unpack(l.c.ep, buffer, &handle)); err != nil {
 			return err
 		}
-		l.rkeys, key = append(l.rkeys, handle), RemoteKey{handle}
+		l.rkeys = append(l.rkeys, handle)
+		key = RemoteKey{handle}
 		return nil
 	})
 	return key, err
@@ -41,10 +40,10 @@ func (l *Link) Unpack(packed []byte) (key RemoteKey, err error) {
 // Op is one get or put.
 type Op C.rd_op
 
-// NewOp pairs local, which lies within registration, with the peer's memory at remote.
+// NewOp pairs local, which must lie within registration, with the virtual address remote in the peer's process.
 func NewOp(local []byte, registration *Registration, remote uint64, key RemoteKey) Op {
 	return Op{
-		local: C.uintptr_t(memory.Address(local)), length: C.size_t(len(local)), memh: registration.handle,
+		local: addressOf(local), length: C.size_t(len(local)), memh: registration.handle,
 		remote: C.uint64_t(remote), rkey: key.handle, memory: registration.memory,
 	}
 }
@@ -52,31 +51,24 @@ func NewOp(local []byte, registration *Registration, remote uint64, key RemoteKe
 // Direction says what a batch does.
 type Direction uint8
 
-// A put's completion means only that its source may be reused, so the last
-// batch of a write is a PutAndFlush.
+// The directions. A completed put means only that its source may be reused. So the last batch of a write is a
+// PutAndFlush, which also flushes the endpoint.
 const (
-	Get Direction = iota
-	Put
-	PutAndFlush
+	Get         Direction = C.RD_GET
+	Put         Direction = C.RD_PUT
+	PutAndFlush Direction = C.RD_PUT_AND_FLUSH
 )
 
-// Post starts ops as one batch. They cannot be cancelled: their memory is in use
-// until [Link.Wait] returns nil or the link is shut down.
+// Post starts ops as the batch with this index, which is below [Batches]. The operations cannot be cancelled: their
+// memory is in use until [Link.Wait] returns nil or the link is shut down.
 func (l *Link) Post(batch int, ops []Op, direction Direction) error {
-	var write, flush C.int
-	if direction != Get {
-		write = 1
-	}
-	if direction == PutAndFlush {
-		flush = 1
-	}
-	return l.use(func() error {
-		C.rd_post(l.c, C.uint(batch), (*C.rd_op)(unsafe.SliceData(ops)), C.size_t(len(ops)), write, flush)
+	return l.withWorker(func() error {
+		C.rd_post(l.c, C.uint(batch), (*C.rd_op)(unsafe.SliceData(ops)), C.size_t(len(ops)), C.int(direction))
 		return nil
 	})
 }
 
-// Wait waits until a batch has completed. Any error but ctx's has shut the link down.
+// Wait waits until a batch has completed. Any error other than ctx's means that the link has been shut down.
 func (l *Link) Wait(ctx context.Context, batch int) error {
 	return l.await(ctx, func() bool { return l.c.batches[batch].pending == 0 })
 }

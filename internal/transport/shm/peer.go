@@ -4,14 +4,11 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"os"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/remotedram/remotedram/kvstore"
 )
 
-// Peer returns the process at the other end of a socket, as the kernel knows it.
+// Peer returns the kernel's record of the process at the other end of a socket.
 func Peer(socket *net.UnixConn) (peer *unix.Ucred, err error) {
 	raw, err := socket.SyscallConn()
 	if err != nil {
@@ -21,18 +18,15 @@ func Peer(socket *net.UnixConn) (peer *unix.Ucred, err error) {
 	return peer, errors.Join(failure, err)
 }
 
-// refusedUser stands in place of a ring's version.
+// refusedUser is sent in place of the ring's version to a client whose user may not map the node's memory.
 const refusedUser = 0xff
 
-// Refuse tells the client that its user gets no shared memory.
+// Refuse tells the client that its user may not map the node's memory. Call it instead of [Link.Serve].
 func (l *Link) Refuse() { _, _ = l.socket.Write([]byte{refusedUser}) }
 
-func errRefusedUser() error {
-	return fmt.Errorf("%w: the node shares no memory with user %d; see its --shm-users", kvstore.ErrDenied, os.Geteuid())
-}
-
-// checkNode keeps a session's secret from whoever else has taken the socket's name, on a host that is not the node's.
-func checkNode(socket *net.UnixConn, user uint32) error {
+// checkNodeUser fails unless the socket's listener runs as the node's user. On any host but the node's, anyone could
+// take the abstract name, and would then be sent the session's secret.
+func checkNodeUser(socket *net.UnixConn, user uint32) error {
 	peer, err := Peer(socket)
 	if err == nil && peer.Uid != user {
 		return fmt.Errorf("the node's socket belongs to user %d here, not to the node's user %d", peer.Uid, user)
