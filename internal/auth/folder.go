@@ -22,7 +22,7 @@ import (
 	"github.com/remotedram/remotedram/internal/base/parse"
 )
 
-// The files in a folder of secrets.
+// The names of the files in a folder of secrets.
 const (
 	CAFile         = "ca.pem"
 	CAKeyFile      = "ca.key"
@@ -37,13 +37,15 @@ const (
 
 const year = 365 * 24 * time.Hour
 
-// files has contents by name.
-type files map[string][]byte
+// secretFiles maps file names to their contents. Files are built in memory first, so that an error while making them
+// changes nothing on the disk.
+type secretFiles map[string][]byte
 
-// Create makes a cluster's secrets in a folder that has none. The node's certificate is for hosts besides [NodeName].
+// Create writes a new cluster's secrets to dir: a CA, certificates for nodes and for clients, the cluster's key, and an
+// admin token. It changes nothing if any of those files exists. The nodes' certificate names [NodeName] and hosts.
 func Create(dir string, hosts []string) error {
 	secret, line := newToken("admin", Admin, "")
-	all := files{
+	all := secretFiles{
 		ClusterKeyFile: []byte(rand.Text() + rand.Text() + "\n"), AdminTokenFile: []byte(secret + "\n"),
 		TokensFile: []byte("# NAME ROLE SECRET [PREFIX]\n" + line),
 	}
@@ -58,7 +60,7 @@ func Create(dir string, hosts []string) error {
 	if err := errors.Join(all.issueLeaves(ca, key, hosts), os.MkdirAll(dir, 0o700)); err != nil {
 		return err
 	}
-	unlock, err := lock(dir)
+	unlock, err := lockFolder(dir)
 	if err != nil {
 		return err
 	}
@@ -71,31 +73,34 @@ func Create(dir string, hosts []string) error {
 	return all.write(dir)
 }
 
-// Renew replaces the node's and the client's certificates. With no hosts, the node's keeps those that it has.
+// Renew replaces the nodes' and the clients' certificates and keys, using the CA in dir. If hosts is empty, the nodes'
+// new certificate names the same hosts as the old one.
 func Renew(dir string, hosts []string) error {
-	unlock, err := lock(dir)
+	unlock, err := lockFolder(dir)
 	if err != nil {
 		return err
 	}
 	defer unlock()
-	ca, err := loadTrust("", filepath.Join(dir, CAFile), filepath.Join(dir, CAKeyFile))
+	ca, err := loadTLSMaterial("", filepath.Join(dir, CAFile), filepath.Join(dir, CAKeyFile))
 	if err != nil {
 		return err
 	}
-	if old, err := loadTrust("", filepath.Join(dir, NodeCertFile), filepath.Join(dir, NodeKeyFile)); err == nil && len(hosts) == 0 {
-		hosts = slices.DeleteFunc(old.own.Leaf.DNSNames, func(name string) bool { return name == NodeName })
-		for _, ip := range old.own.Leaf.IPAddresses {
+	if old, err := loadTLSMaterial("", filepath.Join(dir, NodeCertFile), filepath.Join(dir, NodeKeyFile)); err == nil && len(hosts) == 0 {
+		hosts = slices.DeleteFunc(old.cert.Leaf.DNSNames, func(name string) bool { return name == NodeName })
+		for _, ip := range old.cert.Leaf.IPAddresses {
 			hosts = append(hosts, ip.String())
 		}
 	}
-	all := files{}
-	if err := all.issueLeaves(ca.own.Leaf, ca.own.PrivateKey, hosts); err != nil {
+	all := secretFiles{}
+	if err := all.issueLeaves(ca.cert.Leaf, ca.cert.PrivateKey, hosts); err != nil {
 		return err
 	}
 	return all.write(dir)
 }
 
-func (f files) issueLeaves(ca *x509.Certificate, caKey any, hosts []string) error {
+// issueLeaves adds the nodes' and the clients' certificates. The nodes' is also valid for clients, since nodes call
+// each other.
+func (f secretFiles) issueLeaves(ca *x509.Certificate, caKey any, hosts []string) error {
 	leaf := func(name string, uses ...x509.ExtKeyUsage) *x509.Certificate {
 		return &x509.Certificate{Subject: pkix.Name{CommonName: name}, NotAfter: time.Now().Add(2 * year), KeyUsage: x509.KeyUsageDigitalSignature, ExtKeyUsage: uses}
 	}
@@ -112,15 +117,16 @@ func (f files) issueLeaves(ca *x509.Certificate, caKey any, hosts []string) erro
 	return errors.Join(nodeErr, clientErr)
 }
 
-// issue adds a certificate and its key. With no ca it signs itself.
-func (f files) issue(certName, keyName string, cert, ca *x509.Certificate, caKey any) (*x509.Certificate, any, error) {
+// issue generates a key, signs cert for it, and adds both files. If ca is nil, the certificate is self-signed. It
+// returns the signed certificate and its key.
+func (f secretFiles) issue(certName, keyName string, cert, ca *x509.Certificate, caKey any) (*x509.Certificate, any, error) {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	if err != nil {
 		return nil, nil, err
 	} else if ca == nil {
 		ca, caKey = cert, key
 	}
-	cert.NotBefore = time.Now().Add(-24 * time.Hour) // for clocks that lag
+	cert.NotBefore = time.Now().Add(-24 * time.Hour) // This allows for clocks that lag.
 	certBytes, certErr := x509.CreateCertificate(rand.Reader, cert, ca, key.Public(), caKey)
 	keyBytes, keyErr := x509.MarshalPKCS8PrivateKey(key)
 	if err := errors.Join(certErr, keyErr); err != nil {
@@ -132,8 +138,9 @@ func (f files) issue(certName, keyName string, cert, ca *x509.Certificate, caKey
 	return cert, key, err
 }
 
-// write replaces each file whole. One that is there keeps its owner and mode, so that its node can still read it.
-func (f files) write(dir string) error {
+// write replaces each file atomically, but not the set of files as a whole. A file that exists keeps its owner and
+// mode, so that a node that runs as another user can still read it.
+func (f secretFiles) write(dir string) error {
 	for name, content := range f {
 		path, mode := filepath.Join(dir, name), fs.FileMode(0o600)
 		if filepath.Ext(name) == ".pem" {
@@ -144,10 +151,12 @@ func (f files) write(dir string) error {
 			return err
 		}
 		if old := new(unix.Stat_t); unix.Stat(path, old) == nil {
-			mode, _ = fs.FileMode(old.Mode).Perm(), file.Chown(int(old.Uid), int(old.Gid)) // only root may, or needs to
+			mode = fs.FileMode(old.Mode).Perm()
+			_ = file.Chown(int(old.Uid), int(old.Gid)) // Only root may change the owner, and only root needs to.
 		}
 		_, err = file.Write(content)
-		if err = errors.Join(err, file.Chmod(mode), file.Sync(), file.Close()); err == nil {
+		err = errors.Join(err, file.Chmod(mode), file.Sync(), file.Close())
+		if err == nil {
 			err = os.Rename(file.Name(), path)
 		}
 		if err != nil {
@@ -157,8 +166,8 @@ func (f files) write(dir string) error {
 	return nil
 }
 
-// lock keeps two commands from undoing each other's change, where the file system has locks.
-func lock(dir string) (unlock func(), err error) {
+// lockFolder keeps two commands from undoing each other's changes. On a file system without locks it does nothing.
+func lockFolder(dir string) (unlock func(), err error) {
 	folder, err := os.Open(dir)
 	if err != nil {
 		return nil, err
@@ -167,21 +176,23 @@ func lock(dir string) (unlock func(), err error) {
 	return func() { _ = folder.Close() }, nil
 }
 
+// newToken returns a random secret, and its line for the tokens file. The line has only the secret's digest.
 func newToken(name string, role Role, prefix string) (secret, line string) {
 	secret = "rdram_" + rand.Text()
-	line = fmt.Sprintf("%s %v %s%x", name, role, digestMark, digestOf(secret))
+	line = fmt.Sprintf("%s %v %s%x", name, role, digestPrefix, digestOf(secret))
 	if prefix != "" {
 		line += fmt.Sprintf(" %q", prefix)
 	}
 	return secret, line + "\n"
 }
 
-// AddToken adds a token's digest to a folder's tokens, and returns its secret. An empty prefix is all keys.
+// AddToken adds a new token to the tokens file in dir, and returns its secret, which is stored nowhere. An empty prefix
+// stands for all keys. Nodes accept the token after their next reload.
 func AddToken(dir, name string, role Role, prefix string) (string, error) {
 	if !namePattern.MatchString(name) {
-		return "", errName
+		return "", errBadName
 	}
-	unlock, err := lock(dir)
+	unlock, err := lockFolder(dir)
 	if err != nil {
 		return "", err
 	}
@@ -200,5 +211,5 @@ func AddToken(dir, name string, role Role, prefix string) (string, error) {
 			return "", fmt.Errorf("there is a token named %q already; to replace it, delete its line first", name)
 		}
 	}
-	return secret, files{TokensFile: []byte(text + line)}.write(dir)
+	return secret, secretFiles{TokensFile: []byte(text + line)}.write(dir)
 }

@@ -1,7 +1,19 @@
-// Package auth decides who may do what. A client has an [Identity], and a node has a [Keyring]
-// that turns what the client presents into a [Grant].
+// Package auth decides who may do what. A caller has an [Identity]: the token and the TLS settings with which it dials
+// nodes. A node has a [Keyring], which accepts TLS and turns the token that a caller presents into a [Grant]. The node
+// then checks each request against that grant. A node without secrets relies on [Users] instead, and serves only some
+// users of its own host. folder.go creates and updates a cluster's folder of secrets.
 //
-// No error of this package has a secret in it, nor any part of a line that may hold one.
+// Nodes prove themselves to each other with values that they derive from the cluster's key. See [Keyring.Derive].
+//
+// The package keeps these invariants:
+//
+//   - No error contains a secret, or any part of a line that may hold one.
+//   - A client's token leaves its host only over TLS, unless the user has allowed otherwise.
+//   - A grant never changes. When a token's line changes, the old grant is revoked and a new one is made.
+//   - A reload that fails changes nothing.
+//
+// The only mutex is Keyring.reloadMu, a leaf that serializes reloads. Authentication takes no lock. Commands that
+// change a folder of secrets lock it with flock(2).
 package auth
 
 import (
@@ -14,10 +26,10 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// Role is what a caller may do. Each includes those before it.
+// Role is a level of access. Each role includes the ones before it.
 type Role uint8
 
-// The roles. No token has the last, which is proved by the cluster's key.
+// The roles. No token can have the role Node, which a caller proves with the cluster's key.
 const (
 	ReadOnly Role = iota + 1
 	ReadWrite
@@ -25,10 +37,10 @@ const (
 	Node
 )
 
-// Roles has the names of those that a token can have, in order.
+// Roles lists the names of the roles that a token can have, starting with [ReadOnly].
 var Roles = []string{"read-only", "read-write", "admin"}
 
-// ParseRole reads one of [Roles].
+// ParseRole parses one of [Roles]. It ignores case, and accepts "_" for "-".
 func ParseRole(text string) (Role, error) {
 	i := slices.Index(Roles, strings.ReplaceAll(strings.ToLower(strings.TrimSpace(text)), "_", "-"))
 	if i < 0 {
@@ -44,26 +56,29 @@ func (r Role) String() string {
 	return Roles[r-1]
 }
 
-// Grant is what one caller may do. It never changes: a token whose line does gets a new one.
+// Grant says what one caller may do. It is immutable and safe for concurrent use. Its checks return nil or an error
+// that wraps [kvstore.ErrDenied]. They do not look at revocation, so whoever keeps a grant must watch [Grant.OnRevoke].
 type Grant struct {
-	// Name is the token's, which is no secret.
+	// Name is the token's name, which is not secret.
 	Name string
 	Role Role
-	// Prefixes has the beginnings of the keys that it is for. With none, it is for all.
+	// Prefixes limits the grant to keys that start with one of them. If it is empty, the grant covers all keys.
 	Prefixes []string
 
-	// valid is nil unless the grant can be revoked.
+	// valid ends when the grant is revoked. It is nil for a grant that cannot be revoked.
 	valid  context.Context
 	revoke context.CancelFunc
 }
 
-// Anyone is the grant of every caller where there are no tokens.
+// Anyone is the grant of every client of a node that has no tokens.
 var Anyone = &Grant{Role: Admin}
 
-// Limited reports whether an rkey or a writable mapping would allow more than the grant does.
+// Limited reports whether the grant is read-only or for a prefix. Such a caller must get neither an rkey nor a mapping,
+// since either gives access to all of the node's memory.
 func (g *Grant) Limited() bool { return g.Role == ReadOnly || len(g.Prefixes) > 0 }
 
-// OnRevoke calls end in a goroutine once the grant is revoked, unless stop is called first.
+// OnRevoke calls end in a new goroutine once the grant is revoked, unless stop is called first. stop behaves as in
+// [context.AfterFunc].
 func (g *Grant) OnRevoke(end func(error)) (stop func() bool) {
 	if g.valid == nil {
 		return func() bool { return true }
@@ -79,6 +94,7 @@ func (g *Grant) Revoked() error {
 	return g.deny("was revoked or changed")
 }
 
+// deny returns a [kvstore.ErrDenied] whose message names the caller.
 func (g *Grant) deny(format string, args ...any) error {
 	who := "a caller with no token"
 	if g.Name != "" {
@@ -87,11 +103,11 @@ func (g *Grant) deny(format string, args ...any) error {
 	return fmt.Errorf("%w: %s %s", kvstore.ErrDenied, who, fmt.Sprintf(format, args...))
 }
 
-func (g *Grant) outside() error {
+func (g *Grant) denyOutsidePrefixes() error {
 	return g.deny("may use only keys that start with %.100q", g.Prefixes)
 }
 
-// Has checks the role alone.
+// Has checks that the grant has at least this role, whatever its prefixes.
 func (g *Grant) Has(role Role) error {
 	if g.Role < role {
 		return g.deny("is %v, and this needs %v", g.Role, role)
@@ -99,25 +115,26 @@ func (g *Grant) Has(role Role) error {
 	return nil
 }
 
-// HasEverywhere checks for a role over all keys.
+// HasEverywhere checks that the grant has this role for all keys.
 func (g *Grant) HasEverywhere(role Role) error { return g.May(role, "") }
 
-// May checks for a role over a key, or over all keys with that prefix.
+// May checks that the grant has this role for a key. It then also has it for all keys that start with that key.
 func (g *Grant) May(role Role, key string) error {
 	if len(g.Prefixes) > 0 && !slices.ContainsFunc(g.Prefixes, func(prefix string) bool { return strings.HasPrefix(key, prefix) }) {
-		return g.outside()
+		return g.denyOutsidePrefixes()
 	}
 	return g.Has(role)
 }
 
-// MayAll checks for a role over every key that a query could select.
+// MayAll checks that the grant has this role for every key that a query could select. The query's prefix, or its range,
+// must lie within a single one of the grant's prefixes.
 func (g *Grant) MayAll(role Role, q kvstore.Query) error {
 	within := func(prefix string) bool {
 		end := kvstore.PrefixEnd(prefix)
 		return strings.HasPrefix(q.Prefix, prefix) || q.Start >= prefix && (end == "" || q.End != "" && q.End <= end)
 	}
 	if len(g.Prefixes) > 0 && !slices.ContainsFunc(g.Prefixes, within) {
-		return g.outside()
+		return g.denyOutsidePrefixes()
 	}
 	return g.Has(role)
 }

@@ -12,23 +12,26 @@ import (
 	"google.golang.org/grpc/tap"
 )
 
-// A connection of another user is kept for refusedTime, so that its calls can be told why they fail.
-// Past maxRefused of those the listener hangs up, so that other users cannot take the process's descriptors.
+// A connection from a user who is not served stays open for refusedTime, so that its calls can be told why they fail.
+// Beyond maxRefused such connections the listener hangs up at once, so that other users cannot use up the process's
+// descriptors.
 const (
 	refusedTime = 5 * time.Second
 	maxRefused  = 16
 )
 
-// Restrict limits a gRPC server on a loopback listener to the users. The server must be made with the option, and
-// must serve the listener that is returned. server is as for [Users.CheckCaller].
+// Restrict limits a gRPC server on a loopback listener to these users. The server must be created with the returned
+// option, and must serve the returned listener. server is as for [Users.CheckCaller].
 func (u Users) Restrict(listener net.Listener, server string) (net.Listener, grpc.ServerOption) {
 	return &usersListener{listener, u, server, make(chan struct{}, maxRefused)}, grpc.InTapHandle(admitUser)
 }
 
+// usersListener checks the user of each connection that it accepts.
 type usersListener struct {
 	net.Listener
-	users   Users
-	server  string
+	users  Users
+	server string
+	// refused is a semaphore with one element for each refused connection that is still open.
 	refused chan struct{}
 }
 
@@ -55,7 +58,8 @@ func (l *usersListener) Accept() (net.Conn, error) {
 	}
 }
 
-// refusedConn takes its denial to gRPC in its address, which is all that a call sees of its connection.
+// refusedConn passes its denial to admitUser inside its remote address, which is all that a gRPC call can see of its
+// connection.
 type refusedConn struct {
 	net.Conn
 	denial error
@@ -68,6 +72,7 @@ type refusedAddr struct {
 
 func (c refusedConn) RemoteAddr() net.Addr { return refusedAddr{c.Conn.RemoteAddr(), c.denial} }
 
+// admitUser fails each call on a refused connection, before gRPC reads the call's first message.
 func admitUser(ctx context.Context, _ *tap.Info) (context.Context, error) {
 	caller, _ := peer.FromContext(ctx)
 	from, refused := caller.Addr.(refusedAddr)

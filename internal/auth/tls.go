@@ -11,22 +11,25 @@ import (
 	"github.com/remotedram/remotedram/internal/base/parse"
 )
 
-// NodeName in a certificate makes it good for a node at any address. No public authority can sign it.
+// NodeName is a host name that makes a certificate valid for a node at any address. It is in the reserved domain
+// .invalid, so no public CA will sign it.
 const NodeName = "node.remotedram.invalid"
 
-// trust is what one side needs for TLS.
-type trust struct {
-	// roots is nil for the system's.
+// tlsMaterial is the certificates that one side needs for TLS. It is immutable.
+type tlsMaterial struct {
+	// roots has the CAs that this side trusts. If it is nil, the system's are used.
 	roots *x509.CertPool
-	// own has no chain if this side has no certificate.
-	own tls.Certificate
+	// cert is this side's own certificate and key. It is zero if this side has none.
+	cert tls.Certificate
 }
 
-func loadTrust(caFile, certFile, keyFile string) (*trust, error) {
-	t := new(trust)
+// loadTLSMaterial reads PEM files, each of which is optional. If keyFile is empty, the key is read from certFile.
+func loadTLSMaterial(caFile, certFile, keyFile string) (*tlsMaterial, error) {
+	t := new(tlsMaterial)
 	if caFile != "" {
+		t.roots = x509.NewCertPool()
 		text, err := parse.File(caFile)
-		if t.roots = x509.NewCertPool(); err != nil {
+		if err != nil {
 			return nil, fmt.Errorf("read the CA's certificate: %w", err)
 		} else if !t.roots.AppendCertsFromPEM([]byte(text)) {
 			return nil, fmt.Errorf("%s has no certificate in PEM", parse.Quote(caFile))
@@ -43,15 +46,18 @@ func loadTrust(caFile, certFile, keyFile string) (*trust, error) {
 	}
 	key, err := parse.File(cmp.Or(keyFile, certFile))
 	if err != nil {
-		return nil, unreadable("TLS key", err)
+		return nil, secretFileError("TLS key", err)
 	}
-	if t.own, err = tls.X509KeyPair([]byte(cert), []byte(key)); err != nil {
+	t.cert, err = tls.X509KeyPair([]byte(cert), []byte(key))
+	if err != nil {
 		return nil, fmt.Errorf("use the certificate %s: %w", parse.Quote(certFile), err)
 	}
 	return t, nil
 }
 
-func (t *trust) verify(chain []*x509.Certificate, use x509.ExtKeyUsage) error {
+// verify checks that a peer's chain, which is not empty, leads to a trusted CA and allows this use. It does not check
+// the host name.
+func (t *tlsMaterial) verify(chain []*x509.Certificate, use x509.ExtKeyUsage) error {
 	options := x509.VerifyOptions{Roots: t.roots, Intermediates: x509.NewCertPool(), KeyUsages: []x509.ExtKeyUsage{use}}
 	for _, cert := range chain[1:] {
 		options.Intermediates.AddCert(cert)
@@ -60,14 +66,15 @@ func (t *trust) verify(chain []*x509.Certificate, use x509.ExtKeyUsage) error {
 	return err
 }
 
-// untrusted is a node's certificate that does not hold.
-type untrusted struct{ error }
+// untrustedCertError marks a handshake that failed because the node's certificate is not trusted.
+type untrustedCertError struct{ error }
 
-func (t *trust) client(socket net.Conn, host string) *tls.Conn {
+// newClient wraps socket in TLS. It accepts a node whose certificate names either host or [NodeName].
+func (t *tlsMaterial) newClient(socket net.Conn, host string) *tls.Conn {
 	return tls.Client(socket, &tls.Config{
 		MinVersion: tls.VersionTLS13, ServerName: host, NextProtos: []string{"h2"},
-		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return &t.own, nil },
-		// The built-in check takes only one name. This one takes its place.
+		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return &t.cert, nil },
+		// The built-in verification accepts only one name, so VerifyConnection replaces it.
 		InsecureSkipVerify: true,
 		VerifyConnection: func(state tls.ConnectionState) error {
 			err := t.verify(state.PeerCertificates, x509.ExtKeyUsageServerAuth)
@@ -75,14 +82,15 @@ func (t *trust) client(socket net.Conn, host string) *tls.Conn {
 				err = leaf.VerifyHostname(host)
 			}
 			if err != nil {
-				return untrusted{err}
+				return untrustedCertError{err}
 			}
 			return nil
 		},
 	})
 }
 
-// abrupt is a TLS connection that closes at once. A farewell would wait for a frozen peer.
-type abrupt struct{ *tls.Conn }
+// abruptCloseConn is a TLS connection whose Close sends no close_notify alert, since sending could block on a frozen
+// peer.
+type abruptCloseConn struct{ *tls.Conn }
 
-func (a abrupt) Close() error { return a.NetConn().Close() }
+func (a abruptCloseConn) Close() error { return a.NetConn().Close() }

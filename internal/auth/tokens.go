@@ -13,20 +13,23 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// A token is looked up by its digest, so the time that takes tells nothing of the token.
+// digest is the SHA-256 of a token's secret. Tokens are looked up by digest, so the time that a lookup takes reveals
+// nothing about a secret.
 type digest [sha256.Size]byte
 
 func digestOf(secret string) digest { return sha256.Sum256([]byte(secret)) }
 
-const digestMark = "sha256:"
+// digestPrefix marks a SECRET in the tokens file as a digest in hexadecimal.
+const digestPrefix = "sha256:"
 
 var (
 	namePattern   = regexp.MustCompile(`^[\w.@-]{1,63}$`)
 	secretPattern = regexp.MustCompile(`^[!-~]{16,512}$`)
-	linePattern   = regexp.MustCompile(`^(\S+)\s+(\S+)\s+(\S+)(?:\s+("(?:[^"\\]|\\.)*"|[^"#\s]\S*))?(?:\s+#.*)?$`)
+	// linePattern matches NAME ROLE SECRET, an optional PREFIX that may be quoted, and an optional comment.
+	linePattern = regexp.MustCompile(`^(\S+)\s+(\S+)\s+(\S+)(?:\s+("(?:[^"\\]|\\.)*"|[^"#\s]\S*))?(?:\s+#.*)?$`)
 )
 
-// parseTokens reads lines of NAME ROLE SECRET [PREFIX] into tokens.
+// parseTokens adds the tokens in text, one per line, to tokens. An error gives the line's number but none of its text.
 func parseTokens(text string, tokens map[digest]*Grant) error {
 	for number, line := range parse.Lines(text) {
 		d, grant, err := parseToken(line)
@@ -41,28 +44,33 @@ func parseTokens(text string, tokens map[digest]*Grant) error {
 	return nil
 }
 
+// parseToken parses one line of NAME ROLE SECRET [PREFIX].
 func parseToken(line string) (d digest, _ *Grant, err error) {
 	fields := linePattern.FindStringSubmatch(line)
 	if fields == nil {
 		return d, nil, errors.New("it is not NAME ROLE SECRET, perhaps followed by a PREFIX")
 	}
-	grant, secret, prefix := &Grant{Name: fields[1]}, fields[3], fields[4]
-	if grant.Role, err = ParseRole(fields[2]); err != nil {
+	name, secret, prefix := fields[1], fields[3], fields[4]
+	role, err := ParseRole(fields[2])
+	switch {
+	case err != nil:
 		return d, nil, err
-	} else if !namePattern.MatchString(grant.Name) {
-		return d, nil, errName
-	} else if !secretPattern.MatchString(secret) {
+	case !namePattern.MatchString(name):
+		return d, nil, errBadName
+	case !secretPattern.MatchString(secret):
 		return d, nil, errors.New("the secret is not 16 to 512 characters of plain ASCII")
 	}
+	grant := &Grant{Name: name, Role: role}
 	if prefix != "" {
 		if prefix[0] == '"' {
 			prefix, _ = strconv.Unquote(prefix)
 		}
-		if grant.Prefixes = []string{prefix}; prefix == "" || len(prefix) > kvstore.MaxKeySize {
+		if prefix == "" || len(prefix) > kvstore.MaxKeySize {
 			return d, nil, errors.New("the prefix is empty, wrongly quoted or longer than a key")
 		}
+		grant.Prefixes = []string{prefix}
 	}
-	digits, isDigest := strings.CutPrefix(secret, digestMark)
+	digits, isDigest := strings.CutPrefix(secret, digestPrefix)
 	if !isDigest {
 		return digestOf(secret), grant, nil
 	} else if decoded, err := hex.DecodeString(digits); err == nil && len(decoded) == len(d) {
@@ -71,13 +79,15 @@ func parseToken(line string) (d digest, _ *Grant, err error) {
 	return d, nil, errors.New("the digest is not 64 hexadecimal digits")
 }
 
-var errName = errors.New("the name is not 1 to 63 letters, digits and _.@-")
+var errBadName = errors.New("the name is not 1 to 63 letters, digits and _.@-")
 
-// secretOf returns the one secret in a file, or else in text, or "" if both are empty.
-func secretOf(what, text, path string) (_ string, err error) {
+// readSecret returns the single secret in the file at path, or in text if path is empty. It returns "" if both are
+// empty. what names the secret in errors.
+func readSecret(what, text, path string) (_ string, err error) {
 	if path != "" {
-		if text, err = parse.File(path); err != nil {
-			return "", unreadable(what, err)
+		text, err = parse.File(path)
+		if err != nil {
+			return "", secretFileError(what, err)
 		}
 	} else if text == "" {
 		return "", nil
@@ -92,8 +102,8 @@ func secretOf(what, text, path string) (_ string, err error) {
 	return lines[0], nil
 }
 
-// unreadable leaves out the path, in case that is the secret itself.
-func unreadable(what string, err error) error {
+// secretFileError reports an unreadable file without its path, in case the user passed the secret itself as the path.
+func secretFileError(what string, err error) error {
 	if cause := errors.Unwrap(err); cause != nil {
 		err = cause
 	}

@@ -15,10 +15,11 @@ import (
 // AnyUser stands for all users in a list of names.
 const AnyUser = "any"
 
-// Users is a set of this host's users, by their ids. The nil set has everyone.
+// Users is a set of this host's users, by user ID. The nil set contains everyone.
 type Users []uint32
 
-// FindUsers returns the process's own user, root, and those named. Each is a name, a number or [AnyUser].
+// FindUsers returns the set of the process's own user, root, and the named users. Each name is a login name, a user ID
+// or [AnyUser].
 func FindUsers(names []string) (Users, error) {
 	users := Users{0, uint32(os.Geteuid())}
 	for _, name := range names {
@@ -41,8 +42,8 @@ func FindUsers(names []string) (Users, error) {
 // Has reports whether a user is in the set.
 func (u Users) Has(id uint32) bool { return u == nil || slices.Contains(u, id) }
 
-// CheckCaller returns a denial unless one of the users made this connection, which was accepted on loopback.
-// A caller whose user cannot be found is denied too. server says what refuses it, such as "node".
+// CheckCaller returns a denial unless one of the users made this connection, which was accepted on loopback. It also
+// denies a caller whose user cannot be found. server names the refusing program in the message, such as "node".
 func (u Users) CheckCaller(conn net.Conn, server string) error {
 	if u == nil {
 		return nil
@@ -65,7 +66,7 @@ func (u Users) checkListener(conn net.Conn) error {
 	}
 	id, err := sockowner.Listener(conn)
 	if err != nil {
-		// A node that has just stopped gives this error, so it is no denial.
+		// This also happens when a node has just stopped, so it is not reported as a denial.
 		return fmt.Errorf("find who listens on %v: %w", conn.RemoteAddr(), err)
 	}
 	if !u.Has(id) {

@@ -35,12 +35,14 @@ type diagReply struct {
 const (
 	allStates = ^uint32(0)
 	noCookie  = ^uint32(0)
-	// loopbackIndex is that of lo in every network namespace. With it, a socket that is bound to lo is found too.
+	// loopbackIndex is the interface index of lo in every network namespace. A query with it also finds a socket that
+	// is bound to lo.
 	loopbackIndex = 1
 )
 
-// fromDiag looks one socket up in the kernel's hash table. It returns [ErrUnknown] only if the kernel has
-// described a socket, since "no such socket" and "no sock_diag for TCP" are the same error.
+// fromDiag looks up one socket in the kernel's hash table. It returns [ErrUnknown] only if the kernel has described
+// some socket. Any other error is inconclusive, because the kernel reports "no such socket" and "no sock_diag for TCP"
+// in the same way.
 func fromDiag(q query) (uint32, error) {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, unix.NETLINK_SOCK_DIAG)
 	if err != nil {
@@ -70,6 +72,7 @@ func fromDiag(q query) (uint32, error) {
 	return reply.User, nil
 }
 
+// encodeRequest returns the netlink message that asks for q's socket.
 func encodeRequest(q query) []byte {
 	request := diagRequest{Family: unix.AF_INET6, Protocol: unix.IPPROTO_TCP, States: allStates}
 	if q.local.Addr().Is4() {

@@ -39,7 +39,7 @@ func connect(t *testing.T, host string, family int) (dialed *os.File, accepted n
 	dialed = os.NewFile(uintptr(fd), "socket")
 	t.Cleanup(func() { _ = dialed.Close() })
 	must(t, dialed.Chown(testUser(), -1))
-	to := plain(listener.Addr())
+	to := tcpAddr(listener.Addr())
 	var address unix.Sockaddr = &unix.SockaddrInet6{Addr: to.Addr().As16(), Port: int(to.Port())}
 	if family == unix.AF_INET {
 		address = &unix.SockaddrInet4{Addr: to.Addr().As4(), Port: int(to.Port())}
@@ -59,7 +59,7 @@ func TestEachWayOfAskingKnowsOnlyOpenSockets(t *testing.T) {
 		for way, ask := range map[string]func(query) (uint32, error){"sock_diag": fromDiag, "tables": fromTables} {
 			t.Run(name+"/"+way, func(t *testing.T) {
 				dialed, accepted := connect(t, c.host, c.family)
-				ours, theirs := plain(accepted.LocalAddr()), plain(accepted.RemoteAddr())
+				ours, theirs := tcpAddr(accepted.LocalAddr()), tcpAddr(accepted.RemoteAddr())
 				user, err := ask(query{theirs, ours})
 				if err != nil || int(user) != testUser() {
 					t.Errorf("the dialer is user %d, or %v", user, err)

@@ -10,10 +10,10 @@ import (
 	"strings"
 )
 
-// tableReads is above 1 because a table that changes while it is read may skip a row.
+// tableReads is the number of attempts. A table that changes while it is being read may skip a row.
 const tableReads = 3
 
-// fromTables searches the kernel's lists of all TCP sockets.
+// fromTables searches the kernel's lists of all TCP sockets. It answers only if all matches have the same user.
 func fromTables(q query) (uint32, error) {
 	for range tableReads {
 		var users []uint32
@@ -35,7 +35,7 @@ func fromTables(q query) (uint32, error) {
 	return 0, ErrUnknown
 }
 
-// parseRow returns a socket that is not open for a line that describes none.
+// parseRow parses one line of a table. For a heading or a malformed line it returns a socket that is not open.
 func parseRow(line string) socket {
 	const local, remote, user, inode = 1, 2, 7, 9
 	row := strings.Fields(line)
@@ -49,7 +49,7 @@ func parseRow(line string) socket {
 	return socket{parseAddress(row[local]), parseAddress(row[remote]), uint32(id), row[inode] != "0"}
 }
 
-// parseAddress reads the kernel's form, which is 32-bit words in the host's byte order, and a port, all in hex.
+// parseAddress parses the kernel's ADDRESS:PORT in hexadecimal. The address is 32-bit words in the host's byte order.
 func parseAddress(text string) netip.AddrPort {
 	ipText, portText, _ := strings.Cut(text, ":")
 	raw, err := hex.DecodeString(ipText)

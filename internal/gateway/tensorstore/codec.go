@@ -12,22 +12,25 @@ import (
 	"github.com/remotedram/remotedram/proto/tsgrpc"
 )
 
-// Codec returns what a server of the service must use. It is protobuf's, but spares the parts of values its copy.
-func Codec() encoding.CodecV2 { return codec{encoding.GetCodecV2(grpcproto.Name)} }
+// newCodec returns the codec for the service's server. It is protobuf's codec, except that it saves a copy of each part
+// of a value when it is given a pooledResponse or a pooledRequest. It passes all other messages through, so other
+// services can share the server.
+func newCodec() encoding.CodecV2 { return codec{encoding.GetCodecV2(grpcproto.Name)} }
 
 type codec struct{ encoding.CodecV2 }
 
-// partPool has buffers for a part and its message's other fields. Unlike gRPC's own pool, it clears none.
+// partPool is a [mem.BufferPool] of buffers that fit a part and the other fields of its message. Unlike gRPC's own
+// pool, it does not clear them.
 type partPool struct{ pool sync.Pool }
 
-const partRoom = partSize + 8<<10
+const partBufferSize = partSize + 8<<10
 
 var parts partPool
 
 func (p *partPool) Get(length int) *[]byte {
 	buffer, _ := p.pool.Get().(*[]byte)
 	if buffer == nil || cap(*buffer) < length {
-		buffer = new(make([]byte, max(length, partRoom)))
+		buffer = new(make([]byte, max(length, partBufferSize)))
 	}
 	*buffer = (*buffer)[:length]
 	return buffer
@@ -35,35 +38,40 @@ func (p *partPool) Get(length int) *[]byte {
 
 func (p *partPool) Put(buffer *[]byte) { p.pool.Put(buffer) }
 
-// outgoing is a response whose value part is in a buffer of the pool. Sending it gives that back.
-type outgoing struct {
+// pooledResponse is a response whose part of the value is in a buffer from the pool. Sending it passes the buffer to
+// gRPC, which returns it to the pool.
+type pooledResponse struct {
 	response *tsgrpc.ReadResponse
 	part     *[]byte
 }
 
-// incoming is a request whose value part is valid until the next is received into it, or it is freed.
-type incoming struct {
+// pooledRequest is a request whose ValuePart points into a buffer from the pool. That part is valid until the next
+// message is received into the request, or the request is freed.
+type pooledRequest struct {
 	tsgrpc.WriteRequest
 	buffer *[]byte
 }
 
-func (in *incoming) free() {
+func (in *pooledRequest) free() {
 	if in.buffer != nil {
 		parts.Put(in.buffer)
 		in.buffer = nil
 	}
 }
 
-func valuePartOf(m proto.Message) protowire.Number {
+// valuePartField returns the number of a message's value_part field.
+func valuePartField(m proto.Message) protowire.Number {
 	return m.ProtoReflect().Descriptor().Fields().ByName("value_part").Number()
 }
 
+// Marshal encodes a pooledResponse as two slices: the other fields with the part's tag and length, and then the part's
+// own buffer.
 func (c codec) Marshal(v any) (mem.BufferSlice, error) {
-	out, ours := v.(outgoing)
-	if !ours {
+	out, pooled := v.(pooledResponse)
+	if !pooled {
 		return c.CodecV2.Marshal(v)
 	}
-	// A short part is copied, or it would keep a whole buffer for as long as its reader is stalled.
+	// A short part is copied, or it would occupy a whole buffer for as long as its reader is stalled.
 	if len(*out.part) < partSize/8 {
 		defer parts.Put(out.part)
 		out.response.ValuePart = *out.part
@@ -73,20 +81,22 @@ func (c codec) Marshal(v any) (mem.BufferSlice, error) {
 	if err != nil {
 		return nil, err
 	}
-	head = protowire.AppendVarint(protowire.AppendTag(head, valuePartOf(out.response), protowire.BytesType), uint64(len(*out.part)))
+	head = protowire.AppendVarint(protowire.AppendTag(head, valuePartField(out.response), protowire.BytesType), uint64(len(*out.part)))
 	return mem.BufferSlice{mem.SliceBuffer(head), mem.NewBuffer(out.part, &parts)}, nil
 }
 
+// Unmarshal copies a pooledRequest's message once, into a buffer from the pool. It leaves the part there, and has
+// protobuf decode only the other fields. If the part occurs more than once, the last one wins, as in protobuf.
 func (c codec) Unmarshal(data mem.BufferSlice, v any) error {
-	in, ours := v.(*incoming)
-	if !ours {
+	in, pooled := v.(*pooledRequest)
+	if !pooled {
 		return c.CodecV2.Unmarshal(data, v)
 	}
 	in.free()
 	in.buffer = parts.Get(data.Len())
 	data.CopyTo(*in.buffer)
 	var others, part []byte
-	for rest, wanted := *in.buffer, valuePartOf(in); len(rest) > 0; {
+	for rest, wanted := *in.buffer, valuePartField(in); len(rest) > 0; {
 		number, kind, n := protowire.ConsumeField(rest)
 		if n < 0 {
 			return protowire.ParseError(n)

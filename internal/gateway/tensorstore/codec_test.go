@@ -10,7 +10,7 @@ import (
 	"github.com/remotedram/remotedram/proto/tsgrpc"
 )
 
-// Messages may be run together, which merges them, or be cut short, or be noise.
+// The input is several messages in a row, which protobuf merges. It may be cut short, and may end in noise.
 func TestTheCodecDecodesAsProtobufDoes(t *testing.T) {
 	some := rapid.SliceOfN(rapid.Byte(), 0, 300)
 	rapid.Check(t, func(t *rapid.T) {
@@ -23,9 +23,9 @@ func TestTheCodecDecodesAsProtobufDoes(t *testing.T) {
 			data = append(data[:rapid.IntRange(0, len(data)).Draw(t, "end")], some.Draw(t, "noise")...)
 		}
 		cut := rapid.IntRange(0, len(data)).Draw(t, "cut")
-		got, want := new(incoming), new(tsgrpc.WriteRequest)
+		got, want := new(pooledRequest), new(tsgrpc.WriteRequest)
 		defer got.free()
-		err, wantErr := Codec().Unmarshal(mem.BufferSlice{mem.SliceBuffer(data[:cut]), mem.SliceBuffer(data[cut:])}, got), proto.Unmarshal(data, want)
+		err, wantErr := newCodec().Unmarshal(mem.BufferSlice{mem.SliceBuffer(data[:cut]), mem.SliceBuffer(data[cut:])}, got), proto.Unmarshal(data, want)
 		if (err == nil) != (wantErr == nil) || err == nil && !proto.Equal(&got.WriteRequest, want) {
 			t.Fatalf("got %v, %v; want %v, %v", got, err, want, wantErr)
 		}

@@ -1,8 +1,17 @@
-// Package tensorstore serves a cluster's keys to stock TensorStore, by the protocol
-// of its tsgrpc_kvstore driver. It is a client itself, so any node can do so.
+// Package tensorstore serves a cluster's keys to an unmodified TensorStore, over the protocol of its tsgrpc_kvstore
+// driver. It runs on a node's port and in `rdram proxy`. It turns each call into calls of a [client.Client], so any
+// node can serve every key.
 //
-// A failed condition is an answer, not an error. A write is stored only after
-// its stream has ended cleanly.
+// The package keeps these invariants:
+//
+//   - A failed condition is a normal response, not a gRPC error.
+//   - A write is committed only after its stream has ended cleanly, so a broken stream never stores part of a value.
+//   - A success's timestamp is taken before the read or the commit that it reports. TensorStore takes it as a time at
+//     which the result was current.
+//   - Reads and writes refuse keys that may be evicted or expire, unless their policy allows that for arrays.
+//     TensorStore would read a missing chunk as the fill value, without an error.
+//
+// The only lock is clock.mu, a leaf.
 package tensorstore
 
 import (
@@ -23,77 +32,84 @@ import (
 )
 
 const (
-	// MaxMessage is the most that TensorStore sends or accepts at once.
+	// MaxMessage is the size of the largest gRPC message that TensorStore sends or accepts.
 	MaxMessage = 4 << 20
-	// partSize is the most bytes of a value, and about the most of a listing, in one message.
+	// partSize limits the bytes of a value in one response. A listing's responses have about the same limit.
 	partSize = 1 << 20
 )
 
-// maxStreams bounds those of one connection. gRPC has a caller's further ones wait.
+// maxStreams bounds the concurrent calls on one connection. gRPC makes further calls wait.
 const maxStreams = 256
 
-// ServerOptions returns what a server of the service needs.
+// ServerOptions returns the options with which the service's gRPC server must be created.
 func ServerOptions() []grpc.ServerOption {
 	return []grpc.ServerOption{
-		grpc.ForceServerCodecV2(Codec()), grpc.MaxRecvMsgSize(MaxMessage), grpc.MaxConcurrentStreams(maxStreams), grpc.WaitForHandlers(true),
+		grpc.ForceServerCodecV2(newCodec()), grpc.MaxRecvMsgSize(MaxMessage), grpc.MaxConcurrentStreams(maxStreams), grpc.WaitForHandlers(true),
 		grpc.StaticStreamWindowSize(grpcpath.Window), grpc.StaticConnWindowSize(2 * grpcpath.Window),
 		grpc.ReadBufferSize(grpcpath.BufferSize), grpc.WriteBufferSize(grpcpath.BufferSize),
 	}
 }
 
-// Callers knows who makes each call.
+// Callers is what the service needs from the server that it runs in. Its methods take the context of a call.
 type Callers interface {
+	// Grant returns what the caller may do.
 	Grant(context.Context) *auth.Grant
-	// Holds is told how much of a value the call's stream keeps in a node's memory.
+	// Holds reports how many bytes the call now has pinned or reserved in a node's memory, for the node's status.
 	Holds(ctx context.Context, bytes int64)
 }
 
+// service implements TensorStore's KvStoreService.
 type service struct {
 	tsgrpc.UnimplementedKvStoreServiceServer
-	client  func(context.Context) (*client.Client, error)
+	connect func(context.Context) (*client.Client, error)
 	callers Callers
 	clock   clock
 }
 
-// NewService returns the service for callers whose clocks are at most skew behind. It needs [ServerOptions].
+// NewService returns the service, whose server needs [ServerOptions]. connect returns the client to use. It is called
+// for each request, and the service never closes the client. skew is the most that a caller's clock may lag this
+// host's.
 func NewService(connect func(context.Context) (*client.Client, error), callers Callers, skew time.Duration) tsgrpc.KvStoreServiceServer {
-	return &service{client: connect, callers: callers, clock: clock{skew: skew, now: time.Now}}
+	return &service{connect: connect, callers: callers, clock: clock{skew: skew, now: time.Now}}
 }
 
 func (s *service) Read(req *tsgrpc.ReadRequest, stream tsgrpc.KvStoreService_ReadServer) error {
 	return statusOf(s.read(stream.Context(), req, stream))
 }
 
+// read sends a value in parts. It first tries to get the whole value into one part. For a longer value it opens a
+// reader, which pins one generation until all parts have been sent.
 func (s *service) read(ctx context.Context, req *tsgrpc.ReadRequest, stream tsgrpc.KvStoreService_ReadServer) error {
 	opts, err := readOptions(req)
 	if err != nil {
 		return err
 	}
-	c, err := s.connect(ctx, auth.ReadOnly, req.GetKey())
+	c, err := s.clientForKey(ctx, auth.ReadOnly, req.GetKey())
 	if err != nil {
 		return err
 	}
 	part := parts.Get(partSize)
-	version := &tsgrpc.GenerationAndTimestamp{Timestamp: s.clock.stamp()}
+	version := &tsgrpc.GenerationAndTimestamp{Timestamp: s.clock.timestamp()}
 	n, info, err := c.GetInto(ctx, string(req.GetKey()), *part, opts...)
 	var rest int64
-	var long *client.Reader
+	var reader *client.Reader
 	if errors.Is(err, io.ErrShortBuffer) {
-		if long, info, err = c.NewReader(ctx, string(req.GetKey()), opts...); err == nil {
-			defer long.Close()
-			s.callers.Holds(ctx, long.Size())
-			n, err = io.ReadFull(long, (*part)[:min(long.Size(), partSize)])
-			rest = long.Size() - int64(n)
+		reader, info, err = c.NewReader(ctx, string(req.GetKey()), opts...)
+		if err == nil {
+			defer reader.Close()
+			s.callers.Holds(ctx, reader.Size())
+			n, err = io.ReadFull(reader, (*part)[:min(reader.Size(), partSize)])
+			rest = reader.Size() - int64(n)
 		}
 	}
 	version.Generation = encodeGeneration(info.Generation)
-	// The first message has data too: TensorStore forgets the state of one that has none.
+	// The first message must carry data as well as the state, because TensorStore forgets the state of an empty one.
 	response := &tsgrpc.ReadResponse{GenerationAndTimestamp: version, State: tsgrpc.ReadResponse_VALUE}
 	switch {
 	case errors.Is(err, kvstore.ErrNotFound):
 		version.Generation, response.State = noValue, tsgrpc.ReadResponse_MISSING
 	case errors.Is(err, kvstore.ErrConflict):
-		if err := refuseOld(ctx, c, req.GetKey(), req.GetGenerationIfEqual()); err != nil {
+		if err := refuseOldClient(ctx, c, req.GetKey(), req.GetGenerationIfEqual()); err != nil {
 			return err
 		}
 		response.State = tsgrpc.ReadResponse_UNSPECIFIED
@@ -101,37 +117,41 @@ func (s *service) read(ctx context.Context, req *tsgrpc.ReadRequest, stream tsgr
 		return err
 	}
 	*part = (*part)[:n]
-	for err = stream.SendMsg(outgoing{response, part}); err == nil && rest > 0; rest -= int64(n) {
+	err = stream.SendMsg(pooledResponse{response, part})
+	for ; err == nil && rest > 0; rest -= int64(n) {
 		part = parts.Get(int(min(rest, partSize)))
-		if n, err = io.ReadFull(long, *part); err == nil {
-			err = stream.SendMsg(outgoing{new(tsgrpc.ReadResponse), part})
+		n, err = io.ReadFull(reader, *part)
+		if err == nil {
+			err = stream.SendMsg(pooledResponse{new(tsgrpc.ReadResponse), part})
 		}
 	}
 	return err
 }
 
-// connect returns the client to use for a key, which it checks.
-func (s *service) connect(ctx context.Context, role auth.Role, key []byte) (*client.Client, error) {
+// clientForKey checks the key's length and the caller's access to it, and returns the client to use.
+func (s *service) clientForKey(ctx context.Context, role auth.Role, key []byte) (*client.Client, error) {
 	if len(key) > kvstore.MaxKeySize {
 		return nil, status.Errorf(codes.InvalidArgument, "a key of %d bytes; the limit is %d", len(key), kvstore.MaxKeySize)
 	} else if err := s.callers.Grant(ctx).May(role, string(key)); err != nil {
 		return nil, err
 	}
-	return s.client(ctx)
+	return s.connect(ctx)
 }
 
-// connectAll is connect for a range of keys.
-func (s *service) connectAll(ctx context.Context, role auth.Role, keys *tsgrpc.KeyRange) (c *client.Client, q kvstore.Query, err error) {
-	q = kvstore.Query{Start: bound(keys.GetInclusiveMin()), End: bound(keys.GetExclusiveMax())}
-	if err = s.callers.Grant(ctx).MayAll(role, q); err == nil {
-		c, err = s.client(ctx)
+// clientForRange checks the caller's access to a range of keys, and returns the client to use and the range's query.
+func (s *service) clientForRange(ctx context.Context, role auth.Role, keys *tsgrpc.KeyRange) (c *client.Client, q kvstore.Query, err error) {
+	q = kvstore.Query{Start: truncateBound(keys.GetInclusiveMin()), End: truncateBound(keys.GetExclusiveMax())}
+	err = s.callers.Grant(ctx).MayAll(role, q)
+	if err == nil {
+		c, err = s.connect(ctx)
 	}
 	return c, q, err
 }
 
+// Delete deletes a range of keys, or one key. A response with an empty generation means that the condition failed.
 func (s *service) Delete(ctx context.Context, req *tsgrpc.DeleteRequest) (*tsgrpc.DeleteResponse, error) {
 	if keys := req.GetRange(); keys != nil {
-		c, q, err := s.connectAll(ctx, auth.ReadWrite, keys)
+		c, q, err := s.clientForRange(ctx, auth.ReadWrite, keys)
 		if err == nil {
 			err = c.DeleteRange(ctx, q.Start, q.End)
 		}
@@ -140,23 +160,24 @@ func (s *service) Delete(ctx context.Context, req *tsgrpc.DeleteRequest) (*tsgrp
 	if len(req.GetKey()) == 0 {
 		return nil, status.Error(codes.InvalidArgument, "a delete needs a key or a range")
 	}
-	c, err := s.connect(ctx, auth.ReadWrite, req.GetKey())
+	c, err := s.clientForKey(ctx, auth.ReadWrite, req.GetKey())
 	if err != nil {
 		return nil, statusOf(err)
 	}
-	version := &tsgrpc.GenerationAndTimestamp{Timestamp: s.clock.stamp()}
+	version := &tsgrpc.GenerationAndTimestamp{Timestamp: s.clock.timestamp()}
 	if err := c.Delete(ctx, string(req.GetKey()), writeCondition(req.GetGenerationIfEqual())); err == nil {
 		version.Generation = noValue
 	} else if !errors.Is(err, kvstore.ErrConflict) {
 		return nil, statusOf(err)
-	} else if err := refuseOld(ctx, c, req.GetKey(), req.GetGenerationIfEqual()); err != nil {
+	} else if err := refuseOldClient(ctx, c, req.GetKey(), req.GetGenerationIfEqual()); err != nil {
 		return nil, err
 	}
 	return &tsgrpc.DeleteResponse{GenerationAndTimestamp: version}, nil
 }
 
+// List streams the keys of a range, in order. It splits each page into responses of about partSize bytes.
 func (s *service) List(req *tsgrpc.ListRequest, stream tsgrpc.KvStoreService_ListServer) error {
-	c, q, err := s.connectAll(stream.Context(), auth.ReadOnly, req.GetRange())
+	c, q, err := s.clientForRange(stream.Context(), auth.ReadOnly, req.GetRange())
 	for more := true; more && err == nil; {
 		var page kvstore.Page
 		page, err = c.List(stream.Context(), q)
@@ -164,7 +185,8 @@ func (s *service) List(req *tsgrpc.ListRequest, stream tsgrpc.KvStoreService_Lis
 			response := new(tsgrpc.ListResponse)
 			for size := 0; len(entries) > 0 && size < partSize; entries = entries[1:] {
 				key := entries[0].Key[min(req.GetStripPrefixLength(), uint64(len(entries[0].Key))):]
-				response.Entry, size = append(response.Entry, &tsgrpc.ListResponse_Entry{Key: []byte(key), Size: entries[0].Info.Size}), size+len(key)+32
+				response.Entry = append(response.Entry, &tsgrpc.ListResponse_Entry{Key: []byte(key), Size: entries[0].Info.Size})
+				size += len(key) + 32 // The 32 bytes allow for the rest of the entry's encoding.
 			}
 			err = stream.Send(response)
 		}

@@ -15,8 +15,10 @@ import (
 	"github.com/remotedram/remotedram/proto/tsgrpc"
 )
 
+// Write stores a value that arrives in parts. The first message also has the key and the condition. A response with an
+// empty generation means that the condition failed.
 func (s *service) Write(stream tsgrpc.KvStoreService_WriteServer) error {
-	req := new(incoming)
+	req := new(pooledRequest)
 	defer req.free()
 	err := stream.RecvMsg(req)
 	if errors.Is(err, io.EOF) {
@@ -24,17 +26,18 @@ func (s *service) Write(stream tsgrpc.KvStoreService_WriteServer) error {
 	} else if err != nil {
 		return err
 	}
-	// Later messages are received into the same request.
+	// Keep these, because later messages are received into the same request.
 	key, condition := req.GetKey(), req.GetGenerationIfEqual()
-	c, err := s.connect(stream.Context(), auth.ReadWrite, key)
+	c, err := s.clientForKey(stream.Context(), auth.ReadWrite, key)
 	if err != nil {
 		return statusOf(err)
 	}
 	version := new(tsgrpc.GenerationAndTimestamp)
-	if err = s.store(c, req, stream, version); errors.Is(err, kvstore.ErrConflict) {
-		version.Timestamp = s.clock.stamp()
-		// A client that is still sending would take an early answer for a broken stream.
-		err = cmp.Or(copyRest(io.Discard, stream, req), refuseOld(stream.Context(), c, key, condition))
+	err = s.store(c, req, stream, version)
+	if errors.Is(err, kvstore.ErrConflict) {
+		version.Timestamp = s.clock.timestamp()
+		// Read the stream to its end, because a client that is still sending would take an early answer for a failure.
+		err = cmp.Or(receiveRest(stream, req, io.Discard.Write), refuseOldClient(stream.Context(), c, key, condition))
 	}
 	if err != nil {
 		return statusOf(err)
@@ -42,20 +45,26 @@ func (s *service) Write(stream tsgrpc.KvStoreService_WriteServer) error {
 	return stream.SendAndClose(&tsgrpc.WriteResponse{GenerationAndTimestamp: version})
 }
 
-// store sets version if it stores the value.
-func (s *service) store(c *client.Client, first *incoming, stream tsgrpc.KvStoreService_WriteServer, version *tsgrpc.GenerationAndTimestamp) error {
+// store writes the parts of first and of the rest of the stream, and commits the value. On success it fills in version.
+func (s *service) store(c *client.Client, first *pooledRequest, stream tsgrpc.KvStoreService_WriteServer, version *tsgrpc.GenerationAndTimestamp) error {
 	w, err := c.NewWriter(stream.Context(), string(first.GetKey()), writeCondition(first.GetGenerationIfEqual()), request.NonEvictableWrite)
 	if err != nil {
 		return err
 	}
 	defer w.Abort()
-	to := &tally{Writer: w, tell: func(bytes int64) { s.callers.Holds(stream.Context(), bytes) }}
-	if _, err := to.Write(first.GetValuePart()); err != nil {
-		return err
-	} else if err := copyRest(to, stream, first); err != nil {
+	var total int64
+	write := func(part []byte) (int, error) {
+		total += int64(len(part))
+		s.callers.Holds(stream.Context(), total)
+		return w.Write(part)
+	}
+	if _, err := write(first.GetValuePart()); err != nil {
 		return err
 	}
-	version.Timestamp = s.clock.stamp()
+	if err := receiveRest(stream, first, write); err != nil {
+		return err
+	}
+	version.Timestamp = s.clock.timestamp()
 	generation, err := w.Commit()
 	if err == nil {
 		version.Generation = encodeGeneration(generation)
@@ -63,21 +72,9 @@ func (s *service) store(c *client.Client, first *incoming, stream tsgrpc.KvStore
 	return err
 }
 
-// tally tells how much has been written so far.
-type tally struct {
-	io.Writer
-	tell  func(int64)
-	bytes int64
-}
-
-func (t *tally) Write(p []byte) (int, error) {
-	t.bytes += int64(len(p))
-	t.tell(t.bytes)
-	return t.Writer.Write(p)
-}
-
-// copyRest returns nil only at the stream's clean end.
-func copyRest(to io.Writer, stream tsgrpc.KvStoreService_WriteServer, req *incoming) error {
+// receiveRest receives the stream's remaining messages into req, and passes each one's part to write. It returns nil
+// only if the stream has ended cleanly and has not been cancelled.
+func receiveRest(stream tsgrpc.KvStoreService_WriteServer, req *pooledRequest, write func([]byte) (int, error)) error {
 	for {
 		err := stream.RecvMsg(req)
 		if errors.Is(err, io.EOF) {
@@ -85,7 +82,7 @@ func copyRest(to io.Writer, stream tsgrpc.KvStoreService_WriteServer, req *incom
 		} else if err != nil {
 			return err
 		}
-		if _, err := to.Write(req.GetValuePart()); err != nil {
+		if _, err := write(req.GetValuePart()); err != nil {
 			return err
 		}
 	}

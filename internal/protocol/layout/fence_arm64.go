@@ -1,5 +1,5 @@
 package layout
 
-// Fence keeps earlier loads before later loads, and earlier stores before later
-// stores, as other processes and devices see them.
+// Fence is a memory barrier, and has nothing to do with fencing a client. It keeps earlier loads before later loads,
+// and earlier stores before later stores, as other processes and devices see them.
 func Fence()

@@ -13,14 +13,18 @@ import (
 	"github.com/remotedram/remotedram/proto/tsgrpc"
 )
 
-// TensorStore reads a generation's first byte as flags, and loses updates if they are not these.
+// This file converts generations, conditions, ranges and errors between TensorStore's protocol and package kvstore.
+
+// TensorStore reads the first byte of a generation as flags, and loses updates unless they have exactly these values.
+// The generation of a stored value is storedPrefix and then our own generation. noValue stands for a missing key.
 var storedPrefix, noValue = []byte{0x00}, []byte{0x02}
 
 func encodeGeneration(g kvstore.Generation) []byte {
 	return append(bytes.Clone(storedPrefix), g[:]...)
 }
 
-// decodeGeneration returns zero, which matches nothing, for any but a stored value's.
+// decodeGeneration is the inverse of encodeGeneration. For any other input it returns the zero generation, which no
+// value has.
 func decodeGeneration(encoded []byte) (g kvstore.Generation) {
 	if id, stored := bytes.CutPrefix(encoded, storedPrefix); stored && len(id) == len(g) {
 		copy(g[:], id)
@@ -28,6 +32,7 @@ func decodeGeneration(encoded []byte) (g kvstore.Generation) {
 	return g
 }
 
+// writeCondition converts the condition of a write or a delete. An empty one means no condition.
 func writeCondition(ifEqual []byte) kvstore.WriteOption {
 	switch {
 	case len(ifEqual) == 0:
@@ -39,6 +44,8 @@ func writeCondition(ifEqual []byte) kvstore.WriteOption {
 	}
 }
 
+// readOptions converts a read's range and conditions. In TensorStore's ranges, an end of -1 means the end of the value,
+// and a negative start counts from that end.
 func readOptions(r *tsgrpc.ReadRequest) ([]kvstore.ReadOption, error) {
 	var extent, match kvstore.ReadOption
 	switch start, end := r.GetByteRange().GetInclusiveMin(), r.GetByteRange().GetExclusiveMax(); {
@@ -58,10 +65,10 @@ func readOptions(r *tsgrpc.ReadRequest) ([]kvstore.ReadOption, error) {
 	return []kvstore.ReadOption{extent, match, kvstore.IfNoneMatch(decodeGeneration(r.GetGenerationIfNotEqual())), request.NonEvictableRead}, nil
 }
 
-// bound cuts one that is longer than any key, which leaves the same keys on each side of it.
-func bound(b []byte) string { return string(b[:min(len(b), kvstore.MaxKeySize+1)]) }
+// truncateBound shortens a range's bound that is longer than any key. The same keys still lie on each side of it.
+func truncateBound(b []byte) string { return string(b[:min(len(b), kvstore.MaxKeySize+1)]) }
 
-// statusOf gives an error its gRPC code.
+// statusOf gives an error its gRPC code. It returns nil and unknown errors as they are.
 func statusOf(err error) error {
 	switch {
 	case errors.Is(err, kvstore.ErrOutcomeUnknown):

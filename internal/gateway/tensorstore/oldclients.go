@@ -10,21 +10,22 @@ import (
 	"github.com/remotedram/remotedram/client"
 )
 
-// Before 0.1.74, TensorStore kept its flags in a generation's last byte, and changed them before it sent
-// the generation back as a condition. Such a condition never holds, so it would try again for ever.
-// Its requests name no version, but that change gives it away.
+// Before version 0.1.74, TensorStore kept these flags in a generation's last byte, and changed them before it sent the
+// generation back as a condition. Such a condition never holds here, so the client would retry for ever. Its requests
+// do not say which version it is, but the changed generation gives it away.
 const oldBaseFlag, oldNoValueFlag, oldDirtyFlags = 0x01, 0x04, 0x12
 
 var errTooOld = status.Error(codes.FailedPrecondition, "this TensorStore is too old for remotedram; upgrade it to 0.1.74 or later")
 
-// refuseOld is for a condition that has failed. It returns an error if that is an old client's form of the key's generation.
-func refuseOld(ctx context.Context, c *client.Client, key, condition []byte) error {
+// refuseOldClient is called after a condition has failed. It returns errTooOld if the condition is what an old client
+// would make of the key's generation or of a missing key, and nil otherwise.
+func refuseOldClient(ctx context.Context, c *client.Client, key, condition []byte) error {
 	if bytes.Equal(condition, []byte{oldBaseFlag | oldNoValueFlag}) {
 		return errTooOld
 	} else if len(condition) == 0 || !bytes.Equal(asOldCondition(condition), condition) {
 		return nil
 	}
-	info, _ := c.Stat(ctx, string(key)) // without a generation, nothing matches below
+	info, _ := c.Stat(ctx, string(key)) // After an error the generation is zero, and nothing matches below.
 	current := encodeGeneration(info.Generation)
 	// No earlier generation of the key can match, since two never differ only in these flags.
 	if !bytes.Equal(current, condition) && bytes.Equal(asOldCondition(current), condition) {
@@ -33,7 +34,8 @@ func refuseOld(ctx context.Context, c *client.Client, key, condition []byte) err
 	return nil
 }
 
-// asOldCondition cuts a generation after its last byte with the base flag, and clears that byte's dirty flags.
+// asOldCondition does to a generation what an old client does. It cuts the generation after the last byte that has the
+// base flag, and clears that byte's dirty flags.
 func asOldCondition(generation []byte) []byte {
 	for end := len(generation); end > 0; end-- {
 		if last := generation[end-1]; last&oldBaseFlag != 0 {

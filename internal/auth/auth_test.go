@@ -49,7 +49,8 @@ func TestTokenLines(t *testing.T) {
 		k, err := NewKeyring(Secrets{Tokens: line})
 		must(t, err)
 		g, err := k.Authenticate("Bearer " + secret)
-		if must(t, err); fmt.Sprintf("%v %q", g.Role, g.Prefixes) != want {
+		must(t, err)
+		if fmt.Sprintf("%v %q", g.Role, g.Prefixes) != want {
 			t.Errorf("%q gave %+v", line, g)
 		}
 		if _, err := k.Authenticate(fmt.Sprintf("Bearer sha256:%x", digestOf(secret))); err == nil {
@@ -79,9 +80,9 @@ func TestAFolderIsNeverOverwrittenAndRenews(t *testing.T) {
 		t.Error("a secret was made twice")
 	}
 	must(t, Renew(dir, nil))
-	renewed, err := loadTrust("", filepath.Join(dir, NodeCertFile), filepath.Join(dir, NodeKeyFile))
+	renewed, err := loadTLSMaterial("", filepath.Join(dir, NodeCertFile), filepath.Join(dir, NodeKeyFile))
 	must(t, err)
-	if leaf := renewed.own.Leaf; read(ClusterKeyFile) != key || read(NodeCertFile) == cert || leaf.VerifyHostname("node1") != nil || leaf.VerifyHostname("10.0.0.1") != nil {
+	if leaf := renewed.cert.Leaf; read(ClusterKeyFile) != key || read(NodeCertFile) == cert || leaf.VerifyHostname("node1") != nil || leaf.VerifyHostname("10.0.0.1") != nil {
 		t.Error("the wrong things were renewed")
 	}
 	entries, err := os.ReadDir(dir)
@@ -99,7 +100,8 @@ func TestAReplacedTokenFileIsUsedAndABrokenOneIsNot(t *testing.T) {
 	id, err := Credentials{}.Identity(func(name string) string { return map[string]string{"RDRAM_TOKEN_FILE": path}[name] })
 	must(t, err)
 	for _, text := range []string{secret + "2", ""} {
-		if must(t, os.WriteFile(path, []byte(text), 0o600)); id.current().token != secret+"2" {
+		must(t, os.WriteFile(path, []byte(text), 0o600))
+		if id.current().token != secret+"2" {
 			t.Errorf("after %q the token is %q", text, id.current().token)
 		}
 	}
