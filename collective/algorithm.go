@@ -1,56 +1,60 @@
 package collective
 
-// An algorithm runs calls over the primitives of an [exchange]. All ranks must come to the same
-// one and the same plan, so suits and plan may depend on nothing but their arguments.
+// An algorithm runs calls through the primitives of an [exchange]. Each rank selects and plans on its own, and all must
+// reach the same result, so suits and plan may depend on nothing but their arguments.
 type algorithm struct {
 	name string
-	// suits says whether it should run a call. It is asked only of the operations that it has.
+	// suits reports whether the algorithm should run a call. It is asked only about the operations in runs.
 	suits func(shape, layout) bool
 	plan  func(shape, layout) plan
-	// runs has a function for each operation. A call takes at least one step.
+	// runs has a function for each operation that the algorithm implements. It must take at least one step, and the
+	// same number of steps at every rank.
 	runs map[operation]func(*exchange) error
 }
 
-// algorithms is in order of preference. The last has every operation, and suits every call.
+// algorithms is in order of preference. The last one implements every operation, and suits every call.
 var algorithms = []*algorithm{
 	&scattered,
 	&pipelined,
 	&direct,
 }
 
-// layout is what an algorithm knows of a group.
+// layout is what an algorithm knows about a group. It is the same at every rank.
 type layout struct {
 	ranks int
-	// together is whether all ranks share one node's memory.
-	together bool
+	// sharedMemory is whether the ranks communicate through a window, and not through keys.
+	sharedMemory bool
 	// slotBytes is the most that a rank can write in one step.
 	slotBytes int
 }
 
-// plan says how a call uses the group's slots and signals.
+// plan says how a call is cut into pieces that fit the group's slots.
 type plan struct {
 	*algorithm
-	// cell is the unit of what a step writes, in bytes. A slot has room for one or for a cell for each rank, as the algorithm needs.
+	// cell is the size of a piece, in bytes. A slot has room for either one cell or one cell per rank, depending on the
+	// algorithm.
 	cell int
-	// rounds is how many cells' worth there is to move, and at least 1.
+	// rounds is the number of pieces, and is at least 1.
 	rounds int
 }
 
-// cellAlign keeps elements whole, and cells on cache lines of their own.
+// cellAlign divides the size of every cell, so that no element spans two cells and no two cells share a cache line.
 const cellAlign = 64
 
-// inCells plans to move so many bytes, through slots that are divided into so many cells.
+// inCells plans to move bytes through slots that are divided into cellsPerSlot cells. The cell is as large as the slot
+// allows, but no larger than the data needs.
 func inCells(bytes, cellsPerSlot int, l layout) plan {
 	cell := min(l.slotBytes/cellsPerSlot/cellAlign, max((bytes+cellAlign-1)/cellAlign, 1)) * cellAlign
 	return plan{cell: cell, rounds: max((bytes+cell-1)/cell, 1)}
 }
 
-// inShares plans to move each rank's share in a cell of its own.
+// inShares plans for slots with one cell per rank, through which that rank's share of the input moves.
 func inShares(s shape, l layout) plan {
 	_, longest := share(int(s.count), 0, l.ranks)
 	return inCells(longest*s.kind.size(), l.ranks, l)
 }
 
+// selectAlgorithm returns the first algorithm that implements and suits a call.
 func selectAlgorithm(s shape, l layout) *algorithm {
 	for _, a := range algorithms {
 		if a.runs[s.op] != nil && a.suits(s, l) {

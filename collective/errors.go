@@ -11,11 +11,13 @@ import (
 // ErrMismatch means that ranks disagree on the group's size, or on a call's operation, length, type or root.
 var ErrMismatch = errors.New("the ranks disagree")
 
-// RankError says that ranks are missing or dead, or have left or given up. If it came at the caller's deadline, it also matches that context's error.
+// RankError reports ranks that are missing or dead, or that have left or given up. If it was returned because the
+// caller's deadline passed, it also matches [context.DeadlineExceeded].
 type RankError struct {
-	// Ranks is in order, and not empty.
+	// Ranks is sorted, and never empty.
 	Ranks []int
 
+	// what completes a sentence that starts with the ranks, such as "left the group".
 	what  string
 	cause error
 }
@@ -38,24 +40,28 @@ func (e *RankError) Error() string {
 
 func (e *RankError) Unwrap() error { return e.cause }
 
-// notice is an error on its way to the other ranks. With no ranks it is a mismatch.
-type notice struct {
+// failureNotice is an error in the form in which it is stored for the other ranks. A notice with ranks stands for a
+// [RankError], and a notice without for [ErrMismatch].
+type failureNotice struct {
 	Ranks []int
 	Text  string
 }
 
-func noticeOf(rank int, err error) notice {
-	if culprits, ok := errors.AsType[*RankError](err); ok && culprits.Ranks[0] == rank {
-		return notice{culprits.Ranks, culprits.what}
-	} else if ok {
-		return notice{culprits.Ranks, fmt.Sprintf("%s, as rank %d found", culprits.what, rank)}
-	} else if errors.Is(err, ErrMismatch) {
-		return notice{Text: strings.TrimPrefix(err.Error(), ErrMismatch.Error()+": ")}
+// newFailureNotice describes err, which occurred at rank. An error that names no other rank is attributed to rank itself.
+func newFailureNotice(rank int, err error) failureNotice {
+	switch rankErr, ok := errors.AsType[*RankError](err); {
+	case ok && rankErr.Ranks[0] == rank:
+		return failureNotice{rankErr.Ranks, rankErr.what}
+	case ok:
+		return failureNotice{rankErr.Ranks, fmt.Sprintf("%s, as rank %d found", rankErr.what, rank)}
+	case errors.Is(err, ErrMismatch):
+		return failureNotice{Text: strings.TrimPrefix(err.Error(), ErrMismatch.Error()+": ")}
 	}
-	return notice{[]int{rank}, "gave up: " + err.Error()}
+	return failureNotice{[]int{rank}, "gave up: " + err.Error()}
 }
 
-func (n notice) err() error {
+// err turns a notice back into an error. The text comes from another process, so it is shortened and made printable.
+func (n failureNotice) err() error {
 	text := strings.Map(func(r rune) rune {
 		if unicode.IsPrint(r) {
 			return r
@@ -68,8 +74,8 @@ func (n notice) err() error {
 	return &RankError{Ranks: n.Ranks, what: text}
 }
 
-// encode is for plain structs, which cannot fail.
-func encode(v any) []byte {
+// encodeJSON marshals one of this package's plain structs, which cannot fail.
+func encodeJSON(v any) []byte {
 	text, _ := json.Marshal(v)
 	return text
 }

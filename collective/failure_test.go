@@ -13,30 +13,30 @@ import (
 )
 
 func TestMissingRanksAreNamed(t *testing.T) {
-	inBothMedia(t, func(b bed) {
+	forEachMedium(t, func(f fixture) {
 		for _, c := range []struct{ present, missing []int }{{[]int{0, 2}, []int{1, 3}}, {[]int{1, 2, 3}, []int{0}}} {
 			for _, err := range onEach(len(c.present), func(i int) error {
-				_, err := Join(b.within(shortLiveness()), b.store, fmt.Sprint(c.missing), 4, c.present[i], b.options(nil)...)
+				_, err := Join(f.timeout(shortLiveness()), f.client, fmt.Sprint(c.missing), 4, c.present[i], f.options(nil)...)
 				return err
 			}) {
-				wantRanks(b, err, "did not join", c.missing...)
-				wantError(b, err, context.DeadlineExceeded)
+				wantRanks(f, err, "did not join", c.missing...)
+				wantError(f, err, context.DeadlineExceeded)
 			}
 		}
-		alone, err := Join(b.Context(), b.store, "small", 1, 0, b.options(nil)...)
-		must(b, err)
-		_, err = Join(b.within(time.Second), b.store, "small", 2, 1, b.options(nil)...)
-		wantRanks(b, errors.Join(err, alone.Close()), "last led a group of 1", 0)
-		// Only one of those that wait has a deadline.
-		groups := b.join(4)
+		alone, err := Join(f.Context(), f.client, "small", 1, 0, f.options(nil)...)
+		must(f, err)
+		_, err = Join(f.timeout(time.Second), f.client, "small", 2, 1, f.options(nil)...)
+		wantRanks(f, errors.Join(err, alone.Close()), "last led a group of 1", 0)
+		// Only one of the waiting ranks has a deadline.
+		groups := f.join(4)
 		for _, err := range onEach(3, func(rank int) error {
-			ctx := b.Context()
+			ctx := f.Context()
 			if rank == 1 {
-				ctx = b.within(shortLiveness())
+				ctx = f.timeout(shortLiveness())
 			}
 			return AllReduce(ctx, groups[rank], make([]int8, 1<<20), Sum)
 		}) {
-			wantRanks(b, err, "rank 3 did not take part in an all-reduce", 3)
+			wantRanks(f, err, "rank 3 did not take part in an all-reduce", 3)
 		}
 	})
 }
@@ -44,53 +44,53 @@ func TestMissingRanksAreNamed(t *testing.T) {
 func TestRanksThatGaveUpWaitingAreNotBlamed(t *testing.T) {
 	t.Parallel()
 	node := testutil.Shm.Serve(t)
-	b := bed{t, testutil.Shm.Dial(t, node.Addr), node.Addr, false}
+	f := fixture{t, testutil.Shm.Dial(t, node.Addr), node.Addr, false}
 	for _, err := range onEach(3, func(rank int) error {
-		_, err := Join(b.within(shortLiveness()+time.Duration(rank)*time.Second), b.store, "job", 4, rank, apart)
+		_, err := Join(f.timeout(shortLiveness()+time.Duration(rank)*time.Second), f.client, "job", 4, rank, withoutWindow)
 		return err
 	}) {
-		wantRanks(b, err, "did not join", 3)
+		wantRanks(f, err, "did not join", 3)
 	}
 }
 
 func TestARankThatLeavesOrIsInterruptedIsNamed(t *testing.T) {
-	inBothMedia(t, func(b bed) {
-		groups := b.join(2)
-		must(b, groups[1].Close())
-		wantRanks(b, groups[0].Barrier(b.Context()), "left the group", 1)
-		wantError(b, groups[1].Barrier(b.Context()), kvstore.ErrClosed)
+	forEachMedium(t, func(f fixture) {
+		groups := f.join(2)
+		must(f, groups[1].Close())
+		wantRanks(f, groups[0].Barrier(f.Context()), "left the group", 1)
+		wantError(f, groups[1].Barrier(f.Context()), kvstore.ErrClosed)
 		closeAll(groups)
 
-		groups = b.join(3)
+		groups = f.join(3)
 		time.AfterFunc(100*time.Millisecond, func() { _ = groups[1].Close() })
-		errs := onEach(2, func(rank int) error { return groups[rank].Barrier(b.Context()) })
-		wantRanks(b, errs[0], "", 1)
+		errs := onEach(2, func(rank int) error { return groups[rank].Barrier(f.Context()) })
+		wantRanks(f, errs[0], "", 1)
 		if errs[1] == nil {
-			b.Error("a barrier was passed without rank 2")
+			f.Error("a barrier was passed without rank 2")
 		}
 	})
 }
 
-// crash has a rank do nothing more, and leaves its keys.
+// crash stops a rank as if its process had died: it tells nobody, and leaves its keys to expire.
 func crash(g *Group) {
 	g.end(errors.New("crashed"))
 	g.stopRenewing()
-	g.failure = errClosed
+	g.failure = errGroupClosed
 }
 
 func TestANameCanBeUsedAgainAtOnceAfterACrash(t *testing.T) {
-	inBothMedia(t, func(b bed) {
+	forEachMedium(t, func(f fixture) {
 		for round := range 6 {
 			size := 3 + round%2
 			// An attempt that never completed has left an open roster.
 			if round%3 == 2 {
-				_, err := Join(b.within(50*time.Millisecond), b.store, "job", size, 0, b.options(nil)...)
-				wantError(b, err, context.DeadlineExceeded)
+				_, err := Join(f.timeout(50*time.Millisecond), f.client, "job", size, 0, f.options(nil)...)
+				wantError(f, err, context.DeadlineExceeded)
 			}
-			groups := b.join(size, WithScratch(1<<16))
-			must(b, errors.Join(onEach(size, func(rank int) error {
+			groups := f.join(size, WithScratch(1<<16))
+			must(f, errors.Join(onEach(size, func(rank int) error {
 				data := []int{round}
-				if err := AllReduce(b.Context(), groups[rank], data, Sum); err != nil || data[0] != size*round {
+				if err := AllReduce(f.Context(), groups[rank], data, Sum); err != nil || data[0] != size*round {
 					return errors.Join(err, fmt.Errorf("the sum is %d", data[0]))
 				}
 				crash(groups[rank])
@@ -101,52 +101,52 @@ func TestANameCanBeUsedAgainAtOnceAfterACrash(t *testing.T) {
 }
 
 func TestScratchOutlastsItsTTLAndEvictionAndThenGoes(t *testing.T) {
-	inBothMedia(t, func(b bed) {
+	forEachMedium(t, func(f fixture) {
 		alive := shortLiveness()
-		groups := b.join(2, WithLiveness(alive))
-		must(b, errors.Join(onEach(2, func(rank int) error {
+		groups := f.join(2, WithLiveness(alive))
+		must(f, errors.Join(onEach(2, func(rank int) error {
 			// Rank 0 has written its part by now.
 			for i, start := 0, time.Now(); rank == 1 && (i < 200 || time.Since(start) < 3*alive+2*time.Second); i++ {
-				if _, err := b.store.Put(b.Context(), fmt.Sprint(i), make([]byte, 1<<20)); err != nil {
+				if _, err := f.client.Put(f.Context(), fmt.Sprint(i), make([]byte, 1<<20)); err != nil {
 					return err
 				}
 				time.Sleep(20 * time.Millisecond)
 			}
 			data := slices.Repeat([]int32{int32(rank + 1)}, 1000)
-			if err := AllReduce(b.Context(), groups[rank], data, Sum); err != nil || data[999] != 3 {
+			if err := AllReduce(f.Context(), groups[rank], data, Sum); err != nil || data[999] != 3 {
 				return errors.Join(err, fmt.Errorf("the sum is %d", data[999]))
 			}
 			return nil
 		})...))
 		crash(groups[1])
-		wantRanks(b, groups[0].Barrier(b.Context()), "died", 1)
+		wantRanks(f, groups[0].Barrier(f.Context()), "died", 1)
 		closeAll(groups)
-		testutil.Await(b, "the keys to expire", func() bool { return len(b.keys()) == 0 })
-		testutil.AwaitStatus(b, b.address, testutil.NothingHeld)
+		testutil.Await(f, "the keys to expire", func() bool { return len(f.keys()) == 0 })
+		testutil.AwaitStatus(f, f.address, testutil.NothingHeld)
 	}, "--mode=cache")
 }
 
 // Rank 2 dies after the only rank that watched it has left.
-func TestALeaverEndsCallsThatComeMuchLater(t *testing.T) {
-	inBothMedia(t, func(b bed) {
-		groups := b.join(3, WithLiveness(shortLiveness()))
-		must(b, groups[1].Close())
+func TestARankThatLeftFailsCallsThatComeMuchLater(t *testing.T) {
+	forEachMedium(t, func(f fixture) {
+		groups := f.join(3, WithLiveness(shortLiveness()))
+		must(f, groups[1].Close())
 		crash(groups[2])
-		testutil.Await(b, "the leaver's keys to expire", func() bool { return !slices.Contains(b.keys(), groups[1].memberKey(1)) })
-		wantRanks(b, groups[0].Barrier(b.Context()), "left the group", 1)
+		testutil.Await(f, "the keys of the rank that left to expire", func() bool { return !slices.Contains(f.keys(), groups[1].memberKey(1)) })
+		wantRanks(f, groups[0].Barrier(f.Context()), "left the group", 1)
 	})
 }
 
 func TestALostNoticeOrKeyHangsNobody(t *testing.T) {
-	inBothMedia(t, func(b bed) {
-		groups := b.join(2, WithLiveness(shortLiveness()))
+	forEachMedium(t, func(f fixture) {
+		groups := f.join(2, WithLiveness(shortLiveness()))
 		groups[1].end(errors.New("and the notice of that is lost"))
-		wantRanks(b, groups[0].Barrier(b.Context()), "died", 1)
+		wantRanks(f, groups[0].Barrier(f.Context()), "died", 1)
 		closeAll(groups)
-		if !b.together {
-			groups = b.join(2, WithLiveness(shortLiveness()))
-			must(b, b.store.Delete(b.Context(), groups[1].folder()+"slot-1-1"))
-			wantRanks(b, groups[0].Barrier(b.Context()), "was lost", 1)
+		if !f.sharedMemory {
+			groups = f.join(2, WithLiveness(shortLiveness()))
+			must(f, f.client.Delete(f.Context(), groups[1].keyPrefix()+"slot-1-1"))
+			wantRanks(f, groups[0].Barrier(f.Context()), "was lost", 1)
 		}
 	})
 }
@@ -155,10 +155,10 @@ func TestACallEndsOnceItsClientIsClosedOrTheStoreIsGone(t *testing.T) {
 	t.Parallel()
 	for _, want := range []error{kvstore.ErrClosed, kvstore.ErrUnavailable} {
 		node := testutil.Shm.Serve(t)
-		b := bed{t, testutil.Shm.Dial(t, node.Addr), node.Addr, true}
-		groups := b.join(2, WithLiveness(shortLiveness()))
+		f := fixture{t, testutil.Shm.Dial(t, node.Addr), node.Addr, true}
+		groups := f.join(2, WithLiveness(shortLiveness()))
 		if errors.Is(want, kvstore.ErrClosed) {
-			must(t, b.store.Close())
+			must(t, f.client.Close())
 		} else {
 			node.Kill()
 		}
@@ -167,15 +167,15 @@ func TestACallEndsOnceItsClientIsClosedOrTheStoreIsGone(t *testing.T) {
 }
 
 func TestAJoinOutlastsTheLossOfItsKeys(t *testing.T) {
-	inBothMedia(t, func(b bed) {
-		must(b, errors.Join(onEach(3, func(rank int) error {
+	forEachMedium(t, func(f fixture) {
+		must(f, errors.Join(onEach(3, func(rank int) error {
 			if rank == 2 {
-				testutil.Await(b, "the roster and two members", func() bool { return len(b.keys()) == 3 })
-				if err := b.store.DeleteRange(b.Context(), "job/", "job0"); err != nil {
+				testutil.Await(f, "the roster and two members", func() bool { return len(f.keys()) == 3 })
+				if err := f.client.DeleteRange(f.Context(), "job/", "job0"); err != nil {
 					return err
 				}
 			}
-			g, err := Join(b.within(testutil.Patience), b.store, "job", 3, rank, b.options([]Option{WithLiveness(shortLiveness())})...)
+			g, err := Join(f.timeout(testutil.Patience), f.client, "job", 3, rank, f.options([]Option{WithLiveness(shortLiveness())})...)
 			if err == nil {
 				err = g.Close()
 			}
@@ -185,11 +185,11 @@ func TestAJoinOutlastsTheLossOfItsKeys(t *testing.T) {
 }
 
 func TestMoreRanksThanAreWatchedAtOnce(t *testing.T) {
-	inBothMedia(t, func(b bed) {
-		const ranks = 3 * fewWatches
-		groups := b.join(ranks, WithScratch(1<<16), WithLiveness(time.Minute))
-		for _, err := range onEach(ranks-1, func(rank int) error { return groups[rank].Barrier(b.within(shortLiveness())) }) {
-			wantRanks(b, err, "did not take part", ranks-1)
+	forEachMedium(t, func(f fixture) {
+		const ranks = 3 * stepWatches
+		groups := f.join(ranks, WithScratch(1<<16), WithLiveness(time.Minute))
+		for _, err := range onEach(ranks-1, func(rank int) error { return groups[rank].Barrier(f.timeout(shortLiveness())) }) {
+			wantRanks(f, err, "did not take part", ranks-1)
 		}
 	})
 }

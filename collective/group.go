@@ -12,37 +12,46 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// Group is one rank's part in a group. It takes one call at a time, but Close may interrupt that.
+// Group is one rank's membership of a group. It runs one call at a time, and a second, concurrent call fails. Close
+// may be called from any goroutine, and interrupts a running call.
 type Group struct {
 	name       string
 	size, rank int
 	options    options
+	client     *client.Client
 	scratch    *scratch
-	roster     roster
-	window     *window
+	// roster is the roster that this rank has registered in. It does not change after the join.
+	roster roster
+	// window is the shared memory that this rank has attached while it joins, or nil. Once the roster is closed, the
+	// window either becomes the exchange's medium or is released.
+	window *window
 
-	// ended ends with the first failure at any rank, or with Close. Its cause says which.
+	// ended is cancelled by the first failure at any rank, or by Close. Its cause is the error that later calls return.
 	ended context.Context
 	end   context.CancelCauseFunc
-	// stopRenewing is set once the rank has a key.
-	stopRenewing        func()
-	watchers, farewells sync.WaitGroup
-	failOnce, closeOnce sync.Once
+	// stopRenewing stops the renewal of the rank's keys, and waits for it. It is nil until the rank has registered.
+	stopRenewing func()
+	// watchers counts the goroutines that detect failures, and announcing the goroutine that writes a failure notice.
+	watchers, announcing sync.WaitGroup
+	failOnce, closeOnce  sync.Once
 
-	// busy is held during a call.
-	busy     sync.Mutex
-	failure  error
+	// callMu is held throughout a call, and guards the fields below.
+	callMu sync.Mutex
+	// failure is the error of the first call that failed. Every later call returns it.
+	failure error
+	// exchange has a nil medium until the join has chosen one.
 	exchange exchange
 	plans    map[shape]plan
 }
 
-// maxPlans bounds those that a group remembers.
+// maxPlans bounds the cache of plans. A full cache is emptied.
 const maxPlans = 256
 
-// Join returns once all size ranks have joined the group of this name. Its keys start with name + "/.group/". A name can be
-// used again once its group has ended or crashed. Without a deadline in ctx, Join waits ten minutes. c must outlive the group.
+// Join returns once all size ranks have joined the group of this name. The group's keys start with name + "/.group/".
+// A name can be used again once its group has ended or crashed. If ctx has no deadline, Join waits for at most ten
+// minutes. c must outlive the group.
 func Join(ctx context.Context, c *client.Client, name string, size, rank int, opts ...Option) (*Group, error) {
-	g := &Group{name: name, size: size, rank: rank, options: options{scratch: 5 << 20, liveness: 10 * time.Second}, plans: map[shape]plan{}}
+	g := &Group{name: name, size: size, rank: rank, client: c, options: defaultOptions, plans: map[shape]plan{}}
 	for _, apply := range opts {
 		apply(&g.options)
 	}
@@ -51,51 +60,56 @@ func Join(ctx context.Context, c *client.Client, name string, size, rank int, op
 	}
 	if _, bounded := ctx.Deadline(); !bounded {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, joinTime)
+		ctx, cancel = context.WithTimeout(ctx, defaultJoinTimeout)
 		defer cancel()
 	}
 	g.scratch = newScratch(c, g.options.liveness)
 	g.ended, g.end = context.WithCancelCause(context.Background())
 	if err := g.join(ctx); err != nil {
-		go g.Close() // which could outlast the deadline
+		// Close writes to the store, which could take until after the caller's deadline.
+		go g.Close()
 		return nil, fmt.Errorf("join the group %.200q: %w", name, err)
 	}
 	return g, nil
 }
 
+// join agrees on a roster with the other ranks, sets up the medium that the roster chose, and starts to watch for
+// failures.
 func (g *Group) join(ctx context.Context) (err error) {
 	if g.rank == 0 {
-		err = g.lead(ctx)
+		err = g.leadJoin(ctx)
 	} else {
-		err = g.follow(ctx)
+		err = g.joinRoster(ctx)
 	}
 	if err != nil {
 		return err
 	}
-	l := layout{ranks: g.size, together: g.roster.Together, slotBytes: g.roster.SlotBytes}
+	l := layout{ranks: g.size, sharedMemory: g.roster.SharedMemory, slotBytes: g.roster.SlotBytes}
 	var m medium = g.window
-	if l.together {
+	if l.sharedMemory {
 		l.slotBytes = g.window.slotBytes
 	} else {
 		g.window.close()
-		m, err = newKeyed(g.scratch, g.folder(), g.rank, l)
+		m, err = newKeyMedium(g.scratch, g.keyPrefix(), g.rank, l)
 	}
-	if g.window = nil; err != nil {
+	g.window = nil
+	if err != nil {
 		g.fail(err)
 		return err
 	}
 	g.exchange = exchange{layout: l, rank: g.rank, ended: g.ended, medium: m, shapes: make([]shape, g.size)}
-	g.scratch.onLoss(g.fail)
-	g.watchers.Go(g.watchForFailure)
+	g.scratch.setOnLoss(g.fail)
+	g.watchers.Go(g.watchFailureKey)
 	if g.size > 1 {
-		g.watchers.Go(g.watchNeighbour)
+		g.watchers.Go(g.watchNextRank)
 	}
-	// After this, all have seen the roster, and rank 0 may replace it.
+	// Without this barrier, rank 0 could close the group and open a new roster before a slow rank has read this one.
 	return g.Barrier(ctx)
 }
 
-// renewEvery starts to renew the rank's keys until the group ends, or changes the pace.
-func (g *Group) renewEvery(liveness time.Duration) {
+// startRenewing renews the rank's keys in the background until the group ends. It replaces any earlier renewal, because
+// each roster that the rank registers in may have a different liveness.
+func (g *Group) startRenewing(liveness time.Duration) {
 	if g.stopRenewing != nil {
 		g.stopRenewing()
 	}
@@ -109,78 +123,87 @@ func (g *Group) renewEvery(liveness time.Duration) {
 	}
 }
 
-// Rank returns that of this process.
+// Rank returns the rank of this process.
 func (g *Group) Rank() int { return g.rank }
 
 // Size returns the number of ranks.
 func (g *Group) Size() int { return g.size }
 
-// run ends the group if the caller has found the call to be wrong, since the others could not tell its next from this one.
-func (g *Group) run(ctx context.Context, c *call, wrong error) error {
-	if !g.busy.TryLock() {
+// run runs one call, and ends the group if the call fails. argErr is what the caller found wrong with the arguments,
+// or nil. Wrong arguments end the group too: otherwise the other ranks would match this rank's next call with their
+// current one.
+func (g *Group) run(ctx context.Context, c *call, argErr error) error {
+	if !g.callMu.TryLock() {
 		return fmt.Errorf("%w: the group is in another call, or is being closed", parse.ErrInvalid)
 	}
-	defer g.busy.Unlock()
+	defer g.callMu.Unlock()
 	if g.failure != nil {
 		return g.failure
-	} else if c.reduces() && (c.reduction < Sum || c.reduction > Max) {
-		wrong = fmt.Errorf("%v is not Sum, Product, Min or Max", c.reduction)
 	}
-	err := cmp.Or(context.Cause(g.ended), ctx.Err())
-	if wrong != nil {
-		err = fmt.Errorf("%w: %w", parse.ErrInvalid, wrong)
-	} else if err == nil {
-		x := &g.exchange
-		x.ctx, x.call, x.plan = ctx, c, g.planFor(c.shape)
-		err = x.runs[c.op](x)
-		x.ctx, x.call = nil, nil
-		clear(x.parts[:cap(x.parts)])
+	if c.reduces() && (c.reduction < Sum || c.reduction > Max) {
+		argErr = fmt.Errorf("%v is not Sum, Product, Min or Max", c.reduction)
 	}
-	if g.failure = err; err != nil {
-		g.fail(err)
+	g.failure = cmp.Or(context.Cause(g.ended), ctx.Err())
+	if argErr != nil {
+		g.failure = fmt.Errorf("%w: %w", parse.ErrInvalid, argErr)
+	} else if g.failure == nil {
+		g.failure = g.exchange.run(ctx, c, g.planLocked(c.shape))
 	}
-	return err
+	if g.failure != nil {
+		g.fail(g.failure)
+	}
+	return g.failure
 }
 
-func (g *Group) planFor(s shape) plan {
-	p, known := g.plans[s]
-	if !known {
-		a := g.options.algorithm
-		if a == nil || a.runs[s.op] == nil {
-			a = selectAlgorithm(s, g.exchange.layout)
-		}
-		p = a.plan(s, g.exchange.layout)
-		if p.algorithm = a; len(g.plans) == maxPlans {
-			clear(g.plans)
-		}
-		g.plans[s] = p
+// planLocked returns the algorithm and plan for calls of shape s, from the cache if possible. It needs callMu.
+func (g *Group) planLocked(s shape) plan {
+	if p, cached := g.plans[s]; cached {
+		return p
 	}
+	a := g.options.algorithm
+	if a == nil || a.runs[s.op] == nil {
+		a = selectAlgorithm(s, g.exchange.layout)
+	}
+	p := a.plan(s, g.exchange.layout)
+	p.algorithm = a
+	if len(g.plans) == maxPlans {
+		clear(g.plans)
+	}
+	g.plans[s] = p
 	return p
 }
 
-var errClosed = fmt.Errorf("the group is %w", kvstore.ErrClosed)
+var errGroupClosed = fmt.Errorf("the group is %w", kvstore.ErrClosed)
 
-// Close leaves the group, and waits for no other rank. Their calls so far still complete, and later ones fail. It may be repeated.
+// Close leaves the group, without waiting for any other rank. The calls that this rank has completed still complete at
+// the other ranks, and their later calls fail. Close may be called more than once.
 func (g *Group) Close() error {
 	g.closeOnce.Do(func() {
-		if !g.busy.TryLock() {
-			g.fail(errClosed)
-			g.busy.Lock()
+		if !g.callMu.TryLock() {
+			// A call is running. Ending the group makes it return.
+			g.fail(errGroupClosed)
+			g.callMu.Lock()
 		}
-		defer g.busy.Unlock()
-		if g.exchange.medium != nil {
-			g.fail(hasLeft(g.rank))
+		defer g.callMu.Unlock()
+		if g.joined() {
+			g.fail(rankLeftError(g.rank))
 		}
-		g.end(errClosed)
-		if g.watchers.Wait(); g.stopRenewing != nil {
+		g.end(errGroupClosed)
+		g.watchers.Wait()
+		if g.stopRenewing != nil {
+			// The last rank to leave deletes the group's keys, so this rank's other writes must be over first.
 			g.stopRenewing()
-			g.farewells.Wait()
-			g.depart()
+			g.announcing.Wait()
+			g.leaveLocked()
 		}
-		if g.window.close(); g.exchange.medium != nil {
+		g.window.close()
+		if g.joined() {
 			g.exchange.medium.close()
 		}
-		g.failure = errClosed
+		g.failure = errGroupClosed
 	})
 	return nil
 }
+
+// joined reports whether the join got as far as setting up a medium.
+func (g *Group) joined() bool { return g.exchange.medium != nil }

@@ -19,29 +19,30 @@ import (
 
 var must, wantError = testutil.Must, testutil.WantError
 
-// bed is ranks in this process, in a window or through keys.
-type bed struct {
+// fixture runs all ranks of a group in this process, on one client. They use a window if sharedMemory is set, and keys
+// otherwise.
+type fixture struct {
 	*testing.T
-	store    *client.Client
-	address  string
-	together bool
+	client       *client.Client
+	address      string
+	sharedMemory bool
 }
 
-func inBothMedia(t *testing.T, test func(bed), flags ...string) {
-	for _, together := range []bool{true, false} {
-		t.Run(fmt.Sprint("together=", together), func(t *testing.T) {
+func forEachMedium(t *testing.T, test func(fixture), flags ...string) {
+	for _, sharedMemory := range []bool{true, false} {
+		t.Run(fmt.Sprint("sharedMemory=", sharedMemory), func(t *testing.T) {
 			t.Parallel()
 			node := testutil.Shm.Serve(t, append(slices.Clip(flags), "--memory=64MiB")...)
-			test(bed{t, testutil.Shm.Dial(t, node.Addr), node.Addr, together})
+			test(fixture{t, testutil.Shm.Dial(t, node.Addr), node.Addr, sharedMemory})
 		})
 	}
 }
 
-func (b bed) options(opts []Option) []Option {
-	if b.together {
+func (f fixture) options(opts []Option) []Option {
+	if f.sharedMemory {
 		return opts
 	}
-	return append(slices.Clip(opts), apart)
+	return append(slices.Clip(opts), withoutWindow)
 }
 
 func onEach(ranks int, call func(rank int) error) []error {
@@ -50,16 +51,16 @@ func onEach(ranks int, call func(rank int) error) []error {
 	return errs
 }
 
-func (b bed) join(ranks int, opts ...Option) []*Group {
-	b.Helper()
+func (f fixture) join(ranks int, opts ...Option) []*Group {
+	f.Helper()
 	groups := make([]*Group, ranks)
-	must(b, errors.Join(onEach(ranks, func(rank int) (err error) {
-		groups[rank], err = Join(b.Context(), b.store, "job", ranks, rank, b.options(opts)...)
+	must(f, errors.Join(onEach(ranks, func(rank int) (err error) {
+		groups[rank], err = Join(f.Context(), f.client, "job", ranks, rank, f.options(opts)...)
 		return err
 	})...))
-	b.Cleanup(func() { closeAll(groups) })
-	if groups[0].exchange.together != b.together {
-		b.Fatal("the group has the wrong medium")
+	f.Cleanup(func() { closeAll(groups) })
+	if groups[0].exchange.sharedMemory != f.sharedMemory {
+		f.Fatal("the group has the wrong medium")
 	}
 	return groups
 }
@@ -68,38 +69,38 @@ func closeAll(groups []*Group) {
 	onEach(len(groups), func(rank int) error { return groups[rank].Close() })
 }
 
-func (b bed) keys() (keys []string) {
-	page, err := b.store.List(b.Context(), kvstore.Query{Prefix: "job/"})
-	must(b, err)
+func (f fixture) keys() (keys []string) {
+	page, err := f.client.List(f.Context(), kvstore.Query{Prefix: "job/"})
+	must(f, err)
 	for _, entry := range page.Entries {
 		keys = append(keys, entry.Key)
 	}
 	return keys
 }
 
-func (b bed) within(d time.Duration) context.Context {
-	ctx, cancel := context.WithTimeout(b.Context(), d)
-	b.Cleanup(cancel)
+func (f fixture) timeout(d time.Duration) context.Context {
+	ctx, cancel := context.WithTimeout(f.Context(), d)
+	f.Cleanup(cancel)
 	return ctx
 }
 
 func wantRanks(t testing.TB, err error, text string, ranks ...int) {
 	t.Helper()
-	if culprits, ok := errors.AsType[*RankError](err); !ok || !slices.Equal(culprits.Ranks, ranks) || !strings.Contains(err.Error(), text) {
+	if rankErr, ok := errors.AsType[*RankError](err); !ok || !slices.Equal(rankErr.Ranks, ranks) || !strings.Contains(err.Error(), text) {
 		t.Errorf("got %v, want ranks %v and %q", err, ranks, text)
 	}
 }
 
 func TestEveryAlgorithmAgainstAPlainLoop(t *testing.T) {
-	inBothMedia(t, func(b bed) {
-		seed, trials := testutil.Seed(b.T), 10
-		if b.together {
+	forEachMedium(t, func(f fixture) {
+		seed, trials := testutil.Seed(f.T), 10
+		if f.sharedMemory {
 			trials = 100
 		}
 		for ranks := 1; ranks <= 9; ranks++ {
 			for _, a := range algorithms {
-				// So little scratch takes most calls around the slots several times.
-				groups := b.join(ranks, withAlgorithm(a.name), WithScratch(slots*cellAlign*ranks*(1+int(seed%3))))
+				// With this little scratch space, most calls reuse each slot several times.
+				groups := f.join(ranks, withAlgorithm(a.name), WithScratch(slots*cellAlign*ranks*(1+int(seed%3))))
 				var chosen []trial
 				for ; len(chosen) < trials; seed++ {
 					if trial := newTrial(seed, ranks, 120*ranks); a.runs[trial.op] != nil {
@@ -107,30 +108,31 @@ func TestEveryAlgorithmAgainstAPlainLoop(t *testing.T) {
 					}
 				}
 				got := make([][]byte, ranks)
-				must(b, errors.Join(onEach(ranks, func(rank int) error {
+				must(f, errors.Join(onEach(ranks, func(rank int) error {
 					defer groups[rank].Close()
 					for _, trial := range chosen {
-						result, err := trial.run(b.Context(), groups[rank])
-						if got[rank] = append(got[rank], result...); err != nil {
+						result, err := trial.run(f.Context(), groups[rank])
+						got[rank] = append(got[rank], result...)
+						if err != nil {
 							return fmt.Errorf("%s: %w", a.name, err)
 						}
 					}
 					return nil
 				})...))
 				if slices.ContainsFunc(got, func(one []byte) bool { return !bytes.Equal(one, got[0]) }) {
-					b.Fatalf("%s gave %d ranks different bits", a.name, ranks)
+					f.Fatalf("%s gave %d ranks different bits", a.name, ranks)
 				}
 			}
 		}
-		if keys := b.keys(); len(keys) > 1 {
-			b.Errorf("closed groups have left more than their roster: %q", keys)
+		if keys := f.keys(); len(keys) > 1 {
+			f.Errorf("closed groups have left more than their roster: %q", keys)
 		}
-		testutil.AwaitStatus(b, b.address, testutil.NothingHeld)
+		testutil.AwaitStatus(f, f.address, testutil.NothingHeld)
 	})
 }
 
 func TestSelection(t *testing.T) {
-	near, far := layout{2, true, windowSlot}, layout{2, false, 1 << 20}
+	near, far := layout{2, true, maxWindowSlot}, layout{2, false, 1 << 20}
 	for _, c := range []struct {
 		op    operation
 		bytes int64
@@ -140,7 +142,7 @@ func TestSelection(t *testing.T) {
 		{barrier, 0, near, &direct}, {broadcast, 8, near, &direct}, {broadcast, 1 << 20, near, &pipelined}, {broadcast, 1 << 20, far, &direct},
 		{allGather, 8 << 20, far, &pipelined}, {allReduce, 8, far, &direct}, {allReduce, 8 << 20, far, &scattered},
 		{broadcast, 128 << 10, near, &direct}, {allReduce, 1 << 20, far, &direct}, {allReduce, 8 << 10, near, &scattered},
-		{allReduce, 1 << 10, near, &direct}, {allReduce, 1 << 10, layout{64, true, windowSlot}, &scattered},
+		{allReduce, 1 << 10, near, &direct}, {allReduce, 1 << 10, layout{64, true, maxWindowSlot}, &scattered},
 	} {
 		if got := selectAlgorithm(shape{op: c.op, count: c.bytes}, c.layout); got != c.want {
 			t.Errorf("%+v is given %s", c, got.name)
@@ -149,13 +151,13 @@ func TestSelection(t *testing.T) {
 }
 
 func TestNobodyPassesABarrierBeforeAllHaveCome(t *testing.T) {
-	inBothMedia(t, func(b bed) {
+	forEachMedium(t, func(f fixture) {
 		var arrived atomic.Int64
-		groups := b.join(4)
-		must(b, errors.Join(onEach(4, func(rank int) error {
+		groups := f.join(4)
+		must(f, errors.Join(onEach(4, func(rank int) error {
 			for round := range int64(50) {
 				arrived.Add(1)
-				if err := groups[rank].Barrier(b.Context()); err != nil || arrived.Load() < 4*(round+1) {
+				if err := groups[rank].Barrier(f.Context()); err != nil || arrived.Load() < 4*(round+1) {
 					return errors.Join(err, errors.New("a barrier did not hold"))
 				}
 			}
@@ -165,8 +167,8 @@ func TestNobodyPassesABarrierBeforeAllHaveCome(t *testing.T) {
 }
 
 func TestRanksThatDisagreeAllGetAnError(t *testing.T) {
-	inBothMedia(t, func(b bed) {
-		ctx := b.Context()
+	forEachMedium(t, func(f fixture) {
+		ctx := f.Context()
 		sum := func(g *Group) error { return AllReduce(ctx, g, make([]float32, 4), Sum) }
 		from := func(root int) func(*Group) error {
 			return func(g *Group) error { return Broadcast(ctx, g, make([]float32, 4), root) }
@@ -179,28 +181,28 @@ func TestRanksThatDisagreeAllGetAnError(t *testing.T) {
 			"of 900000 float3": {sum, func(g *Group) error { return AllReduce(ctx, g, make([]float32, 900_000), Sum) }},
 			"from rank 1":      {from(0), from(1)},
 		} {
-			groups := b.join(3)
+			groups := f.join(3)
 			for rank, err := range onEach(3, func(rank int) error { return calls[rank%2](groups[rank]) }) {
 				if !errors.Is(err, ErrMismatch) || !strings.Contains(err.Error(), want) || !errors.Is(sum(groups[rank]), ErrMismatch) {
-					b.Errorf("rank %d got %v, want %q", rank, err, want)
+					f.Errorf("rank %d got %v, want %q", rank, err, want)
 				}
 			}
 			closeAll(groups)
 		}
 		for _, sizes := range [][]int{{2, 3}, {3, 2}} {
 			for _, err := range onEach(2, func(rank int) error {
-				_, err := Join(ctx, b.store, "sizes", sizes[rank], rank, b.options(nil)...)
+				_, err := Join(ctx, f.client, "sizes", sizes[rank], rank, f.options(nil)...)
 				return err
 			}) {
-				wantError(b, err, ErrMismatch)
+				wantError(f, err, ErrMismatch)
 			}
 		}
 	})
 }
 
 func TestWrongArgumentsEndTheGroupForAll(t *testing.T) {
-	inBothMedia(t, func(b bed) {
-		ctx, data := b.Context(), make([]int, 8)
+	forEachMedium(t, func(f fixture) {
+		ctx, data := f.Context(), make([]int, 8)
 		for want, call := range map[string]func(*Group) error{
 			"root 2 is no rank": func(g *Group) error { return Broadcast(ctx, g, data, 2) },
 			"is not Sum":        func(g *Group) error { return AllReduce(ctx, g, data, 0) },
@@ -208,20 +210,20 @@ func TestWrongArgumentsEndTheGroupForAll(t *testing.T) {
 			"share of rank 1":   func(g *Group) error { return ReduceScatter(ctx, g, []int{0}, data, Sum) },
 			"overlap":           func(g *Group) error { return AllGather(ctx, g, data, data[1:5]) },
 		} {
-			groups := b.join(2)
+			groups := f.join(2)
 			if err := call(groups[1]); err == nil || !strings.Contains(err.Error(), want) {
-				b.Errorf("got %v, want %q", err, want)
+				f.Errorf("got %v, want %q", err, want)
 			}
-			wantRanks(b, groups[0].Barrier(ctx), want, 1)
+			wantRanks(f, groups[0].Barrier(ctx), want, 1)
 			closeAll(groups)
 		}
 		for _, c := range []struct {
 			name       string
 			size, rank int
 			option     Option
-		}{{"", 1, 0, apart}, {"a", 0, 0, apart}, {"a", 1025, 0, apart}, {"a", 2, 2, apart}, {"a", 2, -1, apart}, {"a", 1, 0, WithScratch(1)}, {"a", 1, 0, WithLiveness(0)}} {
-			if _, err := Join(ctx, b.store, c.name, c.size, c.rank, c.option); !strings.Contains(fmt.Sprint(err), "invalid argument") {
-				b.Errorf("%+v gave %v", c, err)
+		}{{"", 1, 0, withoutWindow}, {"a", 0, 0, withoutWindow}, {"a", 1025, 0, withoutWindow}, {"a", 2, 2, withoutWindow}, {"a", 2, -1, withoutWindow}, {"a", 1, 0, WithScratch(1)}, {"a", 1, 0, WithLiveness(0)}} {
+			if _, err := Join(ctx, f.client, c.name, c.size, c.rank, c.option); !strings.Contains(fmt.Sprint(err), "invalid argument") {
+				f.Errorf("%+v gave %v", c, err)
 			}
 		}
 	})

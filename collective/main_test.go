@@ -17,11 +17,11 @@ import (
 	"github.com/remotedram/remotedram/internal/testutil"
 )
 
-// With the argument "rank" this program is one, for tests and benchmarks.
+// TestMain runs the tests or, with the argument "rank", acts as one rank. Tests and benchmarks start it that way.
 func TestMain(m *testing.M) {
 	if len(os.Args) < 2 || os.Args[1] != "rank" {
 		goleak.VerifyTestMain(m)
-	} else if err := beRank(os.Args[2:]); err != nil {
+	} else if err := runRank(os.Args[2:]); err != nil {
 		log.Fatal(err)
 	}
 }
@@ -36,10 +36,11 @@ func withAlgorithm(name string) Option {
 	}
 }
 
-func apart(o *options) { o.apart = true }
+func withoutWindow(o *options) { o.noWindow = true }
 
-// beRank takes ADDRESS TRANSPORT DEVICES NAME SIZE RANK ALGORITHM [SCRATCH], and then orders of three words.
-func beRank(args []string) error {
+// runRank takes ADDRESS TRANSPORT DEVICES NAME SIZE RANK ALGORITHM [SCRATCH]. It joins the group, and then runs
+// commands from standard input: "trials SEED COUNT", or an operation to time followed by BYTES CALLS.
+func runRank(args []string) error {
 	number := func(text string) int {
 		n, _ := strconv.Atoi(text)
 		return n
@@ -59,17 +60,17 @@ func beRank(args []string) error {
 	fmt.Println("joined")
 	var data []float32
 	for input := bufio.NewScanner(os.Stdin); input.Scan(); {
-		var order string
+		var command string
 		var amount, calls int
-		if _, err := fmt.Sscan(input.Text(), &order, &amount, &calls); err != nil {
+		if _, err := fmt.Sscan(input.Text(), &command, &amount, &calls); err != nil {
 			return err
-		} else if order == "trials" {
+		} else if command == "trials" {
 			fmt.Println(runTrials(ctx, g, uint64(amount), calls))
 			continue
 		} else if data == nil {
 			data = make([]float32, 16<<20)
 		}
-		took, err := timeCalls(ctx, g, order == "broadcast", data[:amount/4], calls)
+		took, err := timeCalls(ctx, g, command == "broadcast", data[:amount/4], calls)
 		if err != nil {
 			return err
 		}
@@ -85,13 +86,13 @@ func liveness() time.Duration {
 	return 10 * time.Second
 }
 
-// runTrials says "begun" after the first, and returns "ok" or the ranks that an error names.
+// runTrials prints "begun" after the first trial. It returns "ok", the ranks that a RankError names, or another error.
 func runTrials(ctx context.Context, g *Group, seed uint64, count int) any {
 	for i := range uint64(count) {
 		_, err := newTrial(seed+i, g.Size(), 3000).run(ctx, g)
-		if culprits, ok := errors.AsType[*RankError](err); ok {
+		if rankErr, ok := errors.AsType[*RankError](err); ok {
 			log.Print(err)
-			return culprits.Ranks
+			return rankErr.Ranks
 		} else if err != nil {
 			return err
 		} else if i == 0 {

@@ -12,7 +12,8 @@ import (
 	"github.com/remotedram/remotedram/internal/base/memory"
 )
 
-// A trial is one call, with all ranks' inputs and the plain loop that says what each must get. A seed fixes it.
+// A trial is one random call. Every rank derives all ranks' inputs from the seed, and checks its result against a plain
+// loop.
 type trial struct {
 	op        operation
 	reduction Reduction
@@ -32,7 +33,8 @@ func newTrial(seed uint64, ranks, most int) trial {
 	}
 }
 
-// run returns the bytes that the rank got, if all ranks must get the same.
+// run makes the call and checks the result. If all ranks must get the same result, it returns the bytes that this rank
+// got.
 func (t trial) run(ctx context.Context, g *Group) ([]byte, error) {
 	return elements[t.element](ctx, g, t)
 }
@@ -47,7 +49,8 @@ var elements = []func(context.Context, *Group, trial) ([]byte, error){
 	floats(func(x BFloat16) float64 { return float64(math.Float32frombits(uint32(x) << 16)) }, nearestBFloat16),
 }
 
-// nearestBFloat16 rounds in another way than the product does. Its numbers are multiples of 2^-133.
+// nearestBFloat16 rounds by a different method than roundBFloat16, so that it can check it. Every bfloat16 is a
+// multiple of 2^-133.
 func nearestBFloat16(x float64) BFloat16 {
 	_, exponent := math.Frexp(x)
 	unit := max(exponent-8, -133)
@@ -95,13 +98,15 @@ func check[T Number](ctx context.Context, g *Group, t trial, draw func(*rand.Ran
 	case broadcast:
 		want, err = inputs[t.root], Broadcast(ctx, g, got, t.root)
 	case allGather:
-		if want, got = slices.Concat(inputs...), make([]T, g.Size()*t.count); t.inPlace {
+		want, got = slices.Concat(inputs...), make([]T, g.Size()*t.count)
+		if t.inPlace {
 			src = append(got[g.Rank()*t.count:][:0], src...)
 		}
 		err = AllGather(ctx, g, got, src)
 	case reduceScatter:
 		start, end := g.Share(t.count)
-		if want, got = want[start:end], src[start:end]; !t.inPlace {
+		want, got = want[start:end], src[start:end]
+		if !t.inPlace {
 			got = make([]T, end-start)
 		}
 		err = ReduceScatter(ctx, g, got, src, t.reduction)

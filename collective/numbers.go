@@ -11,13 +11,14 @@ import (
 	"github.com/remotedram/remotedram/internal/base/memory"
 )
 
-// Float16 holds the bits of an IEEE half-precision number.
+// Float16 is the bits of an IEEE 754 half-precision number.
 type Float16 uint16
 
-// BFloat16 holds the upper half of a float32's bits.
+// BFloat16 is the upper 16 bits of a float32.
 type BFloat16 uint16
 
-// Number is an element. Ranks must agree on its type, in which int and uint count as of 64 bits.
+// Number is the type of a call's elements. All ranks must use the same type, except that int matches int64 and uint
+// matches uint64.
 type Number interface {
 	integer | Float16 | BFloat16 | float32 | float64
 }
@@ -26,10 +27,10 @@ type integer interface {
 	int | int8 | int16 | int32 | int64 | uint | uint8 | uint16 | uint32 | uint64
 }
 
-// Reduction combines two elements.
+// Reduction is the operation with which a reducing call combines elements.
 type Reduction uint8
 
-// Integers wrap around. With a NaN, Min and Max give NaN.
+// The reductions. Integers wrap around. Min and Max give NaN if either operand is NaN.
 const (
 	Sum Reduction = iota + 1
 	Product
@@ -45,23 +46,25 @@ func (r Reduction) String() string {
 	return [...]string{"sum", "product", "min", "max"}[r-Sum]
 }
 
-// kind is an index into kinds.
+// kind identifies an element type, as an index into kinds. It is sent to other ranks, so the order of kinds is part of
+// the protocol.
 type kind uint8
 
+// kindInfo has the arithmetic of one element type, on buffers of bytes.
 type kindInfo struct {
 	name    string
 	element reflect.Type
-	// combine sets dst, which may be a or b, from them.
+	// combine sets each element of dst to the reduction of the elements of a and b. dst may be a or b.
 	combine func(r Reduction, dst, a, b []byte)
-	// settle gives all NaNs the same bits.
-	settle func([]byte)
+	// canonicalizeNaNs gives all NaNs in a buffer the same bits. It does nothing for integers.
+	canonicalizeNaNs func([]byte)
 }
 
 var kinds = []kindInfo{
-	plain[uint8](), plain[uint16](), plain[uint32](), plain[uint64](), plain[int8](), plain[int16](), plain[int32](), plain[int64](),
-	withNaN(plain[float32](), uint32(0x7f80_0000)), withNaN(plain[float64](), uint64(0x7ff<<52)),
-	withNaN(half[Float16]("float16", widenFloat16, roundFloat16), uint16(0x7c00)),
-	withNaN(half[BFloat16]("bfloat16", widenBFloat16, roundBFloat16), uint16(0x7f80)),
+	nativeKind[uint8](), nativeKind[uint16](), nativeKind[uint32](), nativeKind[uint64](), nativeKind[int8](), nativeKind[int16](), nativeKind[int32](), nativeKind[int64](),
+	withNaN(nativeKind[float32](), uint32(0x7f80_0000)), withNaN(nativeKind[float64](), uint64(0x7ff<<52)),
+	withNaN(halfKind[Float16]("float16", widenFloat16, roundFloat16), uint16(0x7c00)),
+	withNaN(halfKind[BFloat16]("bfloat16", widenBFloat16, roundBFloat16), uint16(0x7f80)),
 }
 
 func kindOf[T Number]() kind {
@@ -84,7 +87,8 @@ func (k kind) String() string {
 	return kinds[k].name
 }
 
-func plain[T integer | float32 | float64]() kindInfo {
+// nativeKind describes a type that Go has arithmetic for.
+func nativeKind[T integer | float32 | float64]() kindInfo {
 	return kindInfo{reflect.TypeFor[T]().Name(), reflect.TypeFor[T](), func(r Reduction, dst, a, b []byte) {
 		combine(r, memory.ElementsOf[T](dst), memory.ElementsOf[T](a), memory.ElementsOf[T](b))
 	}, func([]byte) {}}
@@ -118,15 +122,16 @@ func combine[T integer | float32 | float64](r Reduction, dst, a, b []T) {
 	}
 }
 
-// half works in float32, which has bits enough that rounding twice gives what rounding once would.
-func half[T Float16 | BFloat16](name string, widen func(dst []float32, src []uint16), round func(dst []uint16, src []float32)) kindInfo {
+// halfKind describes a 16-bit float, whose arithmetic is done in float32, a block of elements at a time. A float32 has
+// enough bits that rounding twice gives the same result as rounding once.
+func halfKind[T Float16 | BFloat16](name string, widen func(dst []float32, src []uint16), round func(dst []uint16, src []float32)) kindInfo {
 	return kindInfo{name: name, element: reflect.TypeFor[T](), combine: func(r Reduction, dst, a, b []byte) {
-		const run = 256
+		const block = 256
 		d, x, y := memory.ElementsOf[uint16](dst), memory.ElementsOf[uint16](a), memory.ElementsOf[uint16](b)
-		wide := make([]float32, 2*run)
-		for i := 0; i < len(d); i += run {
-			n := min(run, len(d)-i)
-			left, right := wide[:n], wide[run:][:n]
+		wide := make([]float32, 2*block)
+		for i := 0; i < len(d); i += block {
+			n := min(block, len(d)-i)
+			left, right := wide[:n], wide[block:][:n]
 			widen(left, x[i:])
 			widen(right, y[i:])
 			combine(r, left, left, right)
@@ -153,7 +158,8 @@ func widenBFloat16(dst []float32, src []uint16) {
 	}
 }
 
-// roundBFloat16 rounds to even. A NaN that comes of such numbers has no low bits that could carry.
+// roundBFloat16 rounds to nearest, with ties to even. It needs no special case for NaN: a NaN computed from bfloat16
+// operands has zeros in its low 16 bits, so the addition cannot carry into the result.
 func roundBFloat16(dst []uint16, src []float32) {
 	for i, x := range src {
 		bits := math.Float32bits(x)
@@ -161,8 +167,10 @@ func roundBFloat16(dst []uint16, src []float32) {
 	}
 }
 
+// withNaN adds canonicalizeNaNs to a floating-point kind, given the bits of its positive infinity. Ignoring the sign,
+// any larger bit pattern is a NaN.
 func withNaN[Bits uint16 | uint32 | uint64](k kindInfo, infinity Bits) kindInfo {
-	k.settle = func(b []byte) {
+	k.canonicalizeNaNs = func(b []byte) {
 		elements := memory.ElementsOf[Bits](b)
 		for i, x := range elements {
 			if x<<1 > infinity<<1 {

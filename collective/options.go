@@ -5,35 +5,41 @@ import (
 	"time"
 )
 
-// Option changes a group. Those of rank 0 hold for all.
+// Option configures a group. The options of rank 0 apply to all ranks.
 type Option func(*options)
 
 type options struct {
 	scratch  int
 	liveness time.Duration
-	// Tests and benchmarks set these: to do without a window, and to override the selection.
-	apart     bool
+	// Only tests and benchmarks set these. noWindow forces the key medium. algorithm, if not nil, runs every operation
+	// that it implements, in place of the selected algorithm.
+	noWindow  bool
 	algorithm *algorithm
 }
+
+var defaultOptions = options{scratch: 5 << 20, liveness: 10 * time.Second}
 
 const (
 	maxSize                  = 1024
 	maxName                  = 1024
 	maxScratch               = 1 << 30
 	minLiveness, maxLiveness = time.Second, time.Hour
-	// joinTime is for a context with no deadline.
-	joinTime = 10 * time.Minute
+	// defaultJoinTimeout applies to a Join whose context has no deadline.
+	defaultJoinTimeout = 10 * time.Minute
 )
 
-// WithScratch bounds the bytes that each rank keeps in the store, before replication. Larger calls go in pieces. The default is 5 MiB.
+// WithScratch bounds the bytes that each rank keeps in the store, before replication. Larger calls go in pieces. The
+// default is 5 MiB.
 func WithScratch(bytes int) Option { return func(o *options) { o.scratch = bytes } }
 
 // WithLiveness sets how long a rank's process may be stopped, or cut off from the store, before it counts as dead.
 // It must outlast a failover, and is between a second and an hour. The default is 10 s.
 func WithLiveness(d time.Duration) Option { return func(o *options) { o.liveness = d } }
 
+// slotBytes divides the scratch space among a rank's slots, in multiples of cellAlign.
 func (o *options) slotBytes() int { return o.scratch / slots / cellAlign * cellAlign }
 
+// check validates the arguments of Join. The scratch space must give each slot a cell for every rank.
 func (o *options) check(name string, size, rank int) error {
 	switch least := slots * cellAlign * size; {
 	case name == "" || len(name) > maxName:

@@ -1,9 +1,10 @@
 package collective
 
-// pipelined has a rank write later pieces while the others read earlier ones. In a reduce-scatter it writes only the others' shares.
+// pipelined has a rank write later pieces while the other ranks read earlier ones. In a reduce-scatter, a rank writes
+// only the other ranks' shares.
 var pipelined = algorithm{
 	name: "pipelined",
-	// To cut up what fits one slot gains nothing. See docs/performance.md.
+	// A call that fits one slot gains nothing from being cut up. See docs/performance.md.
 	suits: func(s shape, l layout) bool { return s.bytes() > l.slotBytes },
 	plan: func(s shape, l layout) plan {
 		if s.op == reduceScatter {
@@ -12,20 +13,23 @@ var pipelined = algorithm{
 		return inCells(s.bytes(), 1, l)
 	},
 	runs: map[operation]func(*exchange) error{
-		broadcast:     func(x *exchange) error { return spread(x, maxAhead) },
-		allGather:     func(x *exchange) error { return gather(x, maxAhead) },
+		broadcast:     func(x *exchange) error { return runBroadcast(x, maxAhead) },
+		allGather:     func(x *exchange) error { return runAllGather(x, maxAhead) },
 		reduceScatter: pipelinedReduceScatter,
 	},
 }
 
-func spread(x *exchange, ahead int) error {
+// runBroadcast has the root write each piece and the other ranks read it. They signal too, with empty slots, which
+// keeps the root from running too far ahead.
+func runBroadcast(x *exchange, ahead int) error {
 	if x.rank == int(x.root) {
 		return x.pipeline(x.rounds, ahead, x.writeInput, func(int) error { return nil })
 	}
 	return x.pipeline(x.rounds, ahead, func(int) {}, func(round int) error { return x.read(part{int(x.root), 0, x.piece(x.out, round)}) })
 }
 
-func gather(x *exchange, ahead int) error {
+// runAllGather has every rank write each piece of its input, and read that piece from all other ranks.
+func runAllGather(x *exchange, ahead int) error {
 	from := func(rank int) []byte { return x.out[rank*len(x.in):][:len(x.in)] }
 	return x.pipeline(x.rounds, ahead, x.writeInput, func(round int) error {
 		copy(x.piece(from(x.rank), round), x.piece(x.in, round))
@@ -33,7 +37,7 @@ func gather(x *exchange, ahead int) error {
 	})
 }
 
-// writeShares puts a piece of each other rank's share into that rank's cell.
+// writeShares writes one round's piece of each other rank's share into that rank's cell of this rank's slot.
 func (x *exchange) writeShares(round int) {
 	for rank := range x.ranks {
 		if rank != x.rank {

@@ -12,7 +12,7 @@ import (
 
 const processRanks = 3
 
-// startRanks gives each its own transport, in turn.
+// startRanks starts a process for each rank. The ranks take the given transports, and then the path's own, in turn.
 func startRanks(t *testing.T, path testutil.Path, address, algorithm string, transports ...string) (ranks []*testutil.Process) {
 	program, err := os.Executable()
 	must(t, err)
@@ -38,7 +38,7 @@ func beginTrials(ranks []*testutil.Process, seed uint64, count int) {
 	expectAll(ranks, "begun")
 }
 
-func someTrials() int {
+func trialCount() int {
 	if testutil.InVM() {
 		return 6
 	}
@@ -55,16 +55,16 @@ func killAll(ranks []*testutil.Process) {
 	}
 }
 
-// Each job is killed, and the next takes its name.
+// Each job is killed at its end, and the next job reuses its name.
 func TestEveryAlgorithmOnEveryPath(t *testing.T) {
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node, seed := path.Serve(t), testutil.Seed(t)
 		for _, a := range algorithms {
 			ranks := startRanks(t, path, node.Addr, a.name)
-			beginTrials(ranks, seed, someTrials())
+			beginTrials(ranks, seed, trialCount())
 			expectAll(ranks, "ok")
 			if path == testutil.Emulated {
-				continue // whose node would abort if a client vanished during a transfer
+				continue // the emulated node would abort if a client vanished during a transfer
 			}
 			killAll(ranks)
 		}
@@ -74,7 +74,7 @@ func TestEveryAlgorithmOnEveryPath(t *testing.T) {
 func TestRanksOfWhichOnlySomeShareMemory(t *testing.T) {
 	node, seed := testutil.Shm.Serve(t), testutil.Seed(t)
 	ranks := startRanks(t, testutil.Shm, node.Addr, "selected", "shm", "grpc")
-	beginTrials(ranks, seed, someTrials())
+	beginTrials(ranks, seed, trialCount())
 	expectAll(ranks, "ok")
 	testutil.AwaitStatus(t, node.Addr, testutil.NothingHeld)
 }
@@ -107,7 +107,7 @@ func TestCallsGoOnAfterANodeIsKilledMidway(t *testing.T) {
 		expectAll(ranks, "ok")
 		cluster.AwaitSettled(3)
 		// In a window, the victim is the node that has it.
-		victim, trials := cluster.Nodes[seed%3], someTrials()
+		victim, trials := cluster.Nodes[seed%3], trialCount()
 		for _, node := range cluster.Nodes {
 			if path == testutil.Shm && !testutil.NothingHeld(testutil.Status(t, node.Addr)) {
 				victim, trials = node, 20*trials

@@ -15,18 +15,21 @@ const (
 	allReduce
 )
 
-// shape is all that ranks must agree on in a call. Each step carries it.
+// shape is everything about a call that the ranks must agree on. Every signal carries it, so a mismatch is found before
+// any data is read.
 type shape struct {
 	op        operation
 	kind      kind
 	reduction Reduction
 	root      int32
-	// count is of the elements that each rank puts in.
+	// count is the number of elements in each rank's input.
 	count int64
 }
 
+// shapeBytes is the size of an encoded shape.
 const shapeBytes = 16
 
+// bytes returns the size of each rank's input.
 func (s shape) bytes() int { return int(s.count) * s.kind.size() }
 
 func (s shape) reduces() bool { return s.op == reduceScatter || s.op == allReduce }
@@ -41,7 +44,7 @@ func decodeShape(b []byte) shape {
 	return shape{operation(b[0]), kind(b[1]), Reduction(b[2]), int32(binary.LittleEndian.Uint32(b[4:])), int64(binary.LittleEndian.Uint64(b[8:]))}
 }
 
-// String takes any values, since they may be a peer's.
+// String describes the call for an error. The shape may come from another process, so no field is assumed to be valid.
 func (s shape) String() string {
 	switch s.op {
 	case barrier:
@@ -59,7 +62,7 @@ func (s shape) String() string {
 	}
 }
 
-// call is one rank's part in one. in and out may be the same.
+// call is one rank's arguments to a collective call. in and out are the caller's buffers, and may overlap.
 type call struct {
 	shape
 	in, out []byte
