@@ -63,7 +63,7 @@ func Join(ctx context.Context, c *client.Client, name string, size, rank int, op
 		ctx, cancel = context.WithTimeout(ctx, defaultJoinTimeout)
 		defer cancel()
 	}
-	g.scratch = newScratch(c, g.options.liveness)
+	g.scratch = newScratch(c, g.options.liveness, g.fail)
 	g.ended, g.end = context.WithCancelCause(context.Background())
 	if err := g.join(ctx); err != nil {
 		// Close writes to the store, which could take until after the caller's deadline.
@@ -98,7 +98,7 @@ func (g *Group) join(ctx context.Context) (err error) {
 		return err
 	}
 	g.exchange = exchange{layout: l, rank: g.rank, ended: g.ended, medium: m, shapes: make([]shape, g.size)}
-	g.scratch.setOnLoss(g.fail)
+	g.scratch.joined.Store(true)
 	g.watchers.Go(g.watchFailureKey)
 	if g.size > 1 {
 		g.watchers.Go(g.watchNextRank)

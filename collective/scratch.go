@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"maps"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/remotedram/remotedram/client"
@@ -26,12 +27,13 @@ type scratch struct {
 	owner string
 	// liveness changes only during the join, while nothing else uses the scratch.
 	liveness time.Duration
+	// Until joined is set, a key that has vanished is written again. From then on, its loss is reported to onLoss.
+	joined atomic.Bool
+	onLoss func(error)
 
 	mu sync.Mutex
 	// keys has the keys that are being renewed.
 	keys map[string]*scratchKey
-	// onLoss is called when a key has vanished. It is nil during the join, when such a key is written again instead.
-	onLoss func(error)
 }
 
 // scratchKey is what the rank knows of one of its keys.
@@ -50,8 +52,8 @@ type scratchKey struct {
 
 const ownerBytes = 16
 
-func newScratch(c *client.Client, liveness time.Duration) *scratch {
-	return &scratch{client: c, owner: rand.Text()[:ownerBytes], liveness: liveness, keys: map[string]*scratchKey{}}
+func newScratch(c *client.Client, liveness time.Duration, onLoss func(error)) *scratch {
+	return &scratch{client: c, owner: rand.Text()[:ownerBytes], liveness: liveness, onLoss: onLoss, keys: map[string]*scratchKey{}}
 }
 
 // ownerOf and labelOf return the two parts of a key's meta.
@@ -74,7 +76,7 @@ func (s *scratch) put(ctx context.Context, key string, value, label []byte, ttl 
 	if s.keys[key] == nil {
 		s.keys[key] = &scratchKey{writeLock: make(chan struct{}, 1)}
 	}
-	k, joining := s.keys[key], s.onLoss == nil
+	k := s.keys[key]
 	s.mu.Unlock()
 	select {
 	case k.writeLock <- struct{}{}:
@@ -84,7 +86,7 @@ func (s *scratch) put(ctx context.Context, key string, value, label []byte, ttl 
 	}
 	meta := append([]byte(s.owner), label...)
 	k.ttl = ttl
-	if joining {
+	if !s.joined.Load() {
 		k.value, k.meta = value, meta
 	}
 	for range maxPutAttempts {
@@ -121,13 +123,6 @@ func (s *scratch) writeLocked(ctx context.Context, key string, k *scratchKey, va
 		k.generation, k.written = generation, began
 	}
 	return err
-}
-
-// setOnLoss marks the end of the join. From now on a key that vanishes is reported to onLoss, and not written again.
-func (s *scratch) setOnLoss(onLoss func(error)) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.onLoss = onLoss
 }
 
 // forget stops renewing a key, so that it expires.
@@ -173,17 +168,14 @@ func (s *scratch) renewLocked(ctx context.Context, key string, k *scratchKey) {
 		return
 	}
 	value, info, err := s.client.Get(ctx, key)
-	s.mu.Lock()
-	onLoss := s.onLoss
-	s.mu.Unlock()
 	switch gone := errors.Is(err, kvstore.ErrNotFound); {
 	case err == nil && ownerOf(info) == s.owner:
 		k.generation = info.Generation
 		_ = s.writeLocked(ctx, key, k, value, info.Meta)
-	case gone && onLoss == nil:
+	case gone && !s.joined.Load():
 		k.generation = kvstore.Generation{}
 		_ = s.writeLocked(ctx, key, k, k.value, k.meta)
 	case gone:
-		onLoss(fmt.Errorf("this rank's key %.200q has expired, or was lost or deleted", key))
+		s.onLoss(fmt.Errorf("this rank's key %.200q has expired, or was lost or deleted", key))
 	}
 }

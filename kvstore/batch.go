@@ -12,7 +12,7 @@ type Part struct {
 type Read struct {
 	Key     string
 	Options []ReadOption
-	// Dst receives the bytes. If it is nil, a new slice does.
+	// Dst receives the bytes. If it is nil, a new slice is allocated.
 	Dst []byte
 
 	// Value is set to the bytes read.
@@ -27,7 +27,7 @@ type Write struct {
 	Options []WriteOption
 	Value   []byte
 
-	// Generation is set to that of the value put.
+	// Generation is set to the generation of the value that was put.
 	Generation Generation
 	Err        error
 }

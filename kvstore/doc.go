@@ -4,6 +4,9 @@
 // A key is a string of any bytes. Operations on one key are linearizable.
 // Every write gives the key a [Generation] that is never used again, and reads,
 // writes and deletes can be made conditional on it.
+//
+// The package has only values and pure functions, and so no locks. Package client implements the contract, and
+// package kvstoretest checks an implementation.
 package kvstore
 
 import (
@@ -28,10 +31,10 @@ type Info struct {
 	Size int64
 	// Generation names the write that stored the value.
 	Generation Generation
-	// Meta is what that write passed to [Meta], or nil. The caller owns it.
+	// Meta is what the write passed to [Meta], or nil. The caller owns it.
 	Meta []byte
 	// Expires is when the value's [TTL] ends, by its node's clock. It is zero if it never does.
 	Expires time.Time
-	// Pinned is whether that write had the option [Pinned].
+	// Pinned is whether the write had the option [Pinned].
 	Pinned bool
 }

@@ -23,7 +23,7 @@ var (
 	// ErrUnavailable means that no node could be reached. The operation was
 	// not applied, so it is safe to repeat.
 	ErrUnavailable = errors.New("unavailable")
-	// ErrOutcomeUnknown means that a write was sent, and that its deadline or the
-	// cluster ended before the answer came. It may have been applied, or may yet be.
+	// ErrOutcomeUnknown means that a write was sent, but its deadline passed or the
+	// cluster went away before the answer came. It may have been applied, or may yet be.
 	ErrOutcomeUnknown = errors.New("outcome unknown")
 )

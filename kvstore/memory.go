@@ -6,10 +6,11 @@ import (
 	"github.com/remotedram/remotedram/internal/base/option"
 )
 
-// MemoryType says where a buffer lies. A slice of an accelerator's memory is made with unsafe.Slice.
+// MemoryType says whether a buffer is in host memory or on an accelerator. Make a slice of an accelerator's memory with
+// unsafe.Slice.
 type MemoryType uint8
 
-// With MemoryAuto the client asks UCX about each buffer.
+// The memory types. With MemoryAuto the client asks UCX for the type of each buffer.
 const (
 	MemoryAuto MemoryType = iota
 	MemoryHost
@@ -26,8 +27,9 @@ func (t MemoryType) String() string {
 	return fmt.Sprintf("type %d", uint8(t))
 }
 
-// DstMemory states the type of the buffers that a read fills. [MemoryHost] spares the question to UCX.
-// An accelerator's type makes the read fail if UCX lacks it, where [MemoryAuto] would take the buffers for the host's.
+// DstMemory states the type of the buffers that a read fills. [MemoryHost] saves the cost of asking UCX. An
+// accelerator's type makes the read fail if UCX does not support that type, whereas [MemoryAuto] would then treat the
+// buffers as host memory.
 func DstMemory(t MemoryType) ReadOption {
 	return readOption(option.ReadFields{Kind: option.DstMemory, Length: int64(t)})
 }

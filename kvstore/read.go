@@ -32,7 +32,7 @@ func Suffix(length int64) ReadOption {
 // A negative offset or length is still [ErrOutOfRange].
 func Clamp() ReadOption { return readOption(option.ReadFields{Kind: option.Clamp}) }
 
-// IfMatch reads only a value of generation g. Any other gives [ErrConflict]
+// IfMatch reads only a value of generation g. Any other generation gives [ErrConflict]
 // and the value's [Info].
 func IfMatch(g Generation) ReadOption {
 	return readOption(option.ReadFields{Kind: option.IfMatch, Generation: g})
@@ -45,7 +45,7 @@ func IfNoneMatch(g Generation) ReadOption {
 }
 
 // Hold keeps a key that the read finds from being evicted, and from expiring, for d. So a get that
-// follows a stat finds what the stat did. It does not stop writes or deletes, and ends early if the
+// follows a stat finds the same value. A hold does not stop writes or deletes, and ends early if the
 // key's partition fails over or moves. d is between 0 and [MaxHold].
 func Hold(d time.Duration) ReadOption {
 	return readOption(option.ReadFields{Kind: option.Hold, Length: int64(d)})

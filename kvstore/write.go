@@ -12,7 +12,7 @@ type WriteOption option.Opaque[option.WriteFields]
 
 func writeOption(fields option.WriteFields) WriteOption { return WriteOption(option.Hide(fields)) }
 
-// IfGeneration applies a write or delete only if the key holds a value of
+// IfGeneration applies a write or delete only if the key has a value of
 // generation g. Otherwise the result is [ErrConflict].
 func IfGeneration(g Generation) WriteOption {
 	return writeOption(option.WriteFields{Kind: option.IfGeneration, Generation: g})
@@ -28,8 +28,8 @@ func Meta(meta []byte) WriteOption {
 	return writeOption(option.WriteFields{Kind: option.Meta, Meta: meta})
 }
 
-// TTL has the value expire d after it is stored, in place of the default of its prefix's
-// policy. d is above 0, or the write fails with [ErrOutOfRange]. Deletes ignore it.
+// TTL makes the value expire d after it is stored, in place of the default of its prefix's
+// policy. d must be above 0, or the write fails with [ErrOutOfRange]. Deletes ignore it.
 func TTL(d time.Duration) WriteOption {
 	return writeOption(option.WriteFields{Kind: option.TTL, TTL: d})
 }

@@ -1,13 +1,25 @@
-// Command librdram is the C library. Build it with -buildmode=c-shared; rdram.h
-// is its contract.
+// Command librdram is the C library. Build it with -buildmode=c-shared; rdram.h is its contract.
 //
-// C sees Go's objects only as handles, so a stale one is an error and no crash.
-// Every pointer and size is checked as far as it can be before it is used, and
-// every panic is caught before it reaches C.
+// A call from C first reaches entry.c, which refuses it in a forked child. It then enters Go in exports.go, or in
+// group.go for the private functions of the Python package. rdram_run and rdram_submit go on to run.go, which checks
+// each op (op.go) and hands it to the client. The fork*.c files decide what a forked child inherits.
+//
+// # Invariants
+//
+//   - C sees Go objects only as handles, which are never reused. So a stale handle is an error, and not a crash.
+//   - Every pointer and size from C is checked as far as possible before it is used.
+//   - Every panic in a call is caught before it reaches C, and becomes RDRAM_FAILED.
+//   - Go memory whose address C keeps, as for a view, is pinned until its handle is released.
+//
+// # Locks
+//
+// A queue, a writer and a reservation each have a mutex, and no two of them are ever held together. The writer's and the
+// reservation's are held across calls of the client, which may take the fork lock of fork.c. That lock comes last.
 package main
 
 import "github.com/remotedram/remotedram/internal/transport/device"
 
+// The host program may replace Go's handler of memory faults, so pointers cannot be probed by touching them.
 func init() { device.ProbeWithoutFaults() }
 
 func main() {}

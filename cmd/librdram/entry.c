@@ -1,4 +1,5 @@
-// The functions of rdram.h. They stand before Go's, since a forked child must not enter its runtime.
+// The functions of rdram.h and private.h. Each is a C wrapper around a Go function of exports.go or group.go. A forked
+// child has none of Go's threads and must not enter Go's runtime, so the check for a fork has to be made in C.
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -9,8 +10,9 @@
 #include "private.h"
 #include "rdram.h"
 
-// Each thread's message is on the heap. Go needs the library's thread-local variables in the loader's
-// small static reserve, from which a process that loads several copies would take each time.
+// Each thread's error message is on the heap, and not in a thread-local variable. Go makes the loader put all of the
+// library's thread-local variables in its small static reserve, which a process that loads several copies of the
+// library would use up.
 static pthread_key_t message_key;
 
 __attribute__((constructor)) static void make_message_key(void) { pthread_key_create(&message_key, free); }
@@ -29,6 +31,7 @@ static rdram_status refuse_forked(void) {
   return RDRAM_FORKED;
 }
 
+// Calls a Go function with this thread's message buffer, unless the process is a forked child.
 #define ENTER(function, ...) (rd_forked ? refuse_forked() : function(message(), __VA_ARGS__))
 
 const char *rdram_status_text(rdram_status status) {
@@ -82,7 +85,7 @@ rdram_status rdram_run(rdram_handle client, rdram_op *ops, size_t count, int64_t
 }
 
 static rdram_op keyed(uint32_t verb, const char *key, const void *data, size_t size) {
-  // A NULL key is given a size, and so is refused.
+  // A NULL key gets a size of 1, so that it is refused and not taken for the empty key.
   return (rdram_op){.verb = verb, .key = {key, key == NULL ? 1 : strlen(key)}, .data = (void *)data, .size = size};
 }
 

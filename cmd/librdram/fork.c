@@ -16,21 +16,23 @@ bool rd_forked;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static uint64_t forks;
 
-// delays counts the work that forks wait for, and pauses the forks that keep more from beginning.
+// delays counts the operations between rd_delay_begin and rd_delay_end, which a fork waits for. pauses counts the forks
+// that are being prepared; while there is one, no new such operation begins.
 static int delays, pauses;
 static pthread_cond_t counts_changed = PTHREAD_COND_INITIALIZER;
 
-// Older versions of glibc hold a lock during the handlers that such work may need too, so they wait only briefly.
-// The Python package pauses before it calls fork, where it can wait until the work is done.
+// Older versions of glibc run the fork handlers under a lock that the delaying work may need too, so a handler waits only
+// briefly. The Python package pauses before it calls fork, where it is safe to wait until the work is done.
 enum { HANDLER_WAIT_SECONDS = 1, PAUSE_WAIT_SECONDS = 60 };
 
-// An entry is never removed. Once its descriptor is closed or reused, the file no longer matches.
+// Identifies the file behind a descriptor. Entries are never removed: once a descriptor is closed or reused, its file no
+// longer matches the entry, and a child leaves it alone.
 typedef struct {
   dev_t device;
   ino_t inode;
 } file_id;
 
-// files is indexed by descriptor. An inode of 0 marks one that is not the library's.
+// files is indexed by descriptor. An inode of 0 marks a descriptor that is not the library's.
 static file_id *files;
 static size_t file_count;
 
@@ -59,7 +61,7 @@ void rd_delay_end(void) {
   rd_fork_unlock();
 }
 
-// These two need the lock.
+// pause_work and resume_work need the lock. pause_work releases it while it waits.
 
 static void pause_work(time_t seconds) {
   pauses++;
@@ -106,6 +108,7 @@ static void close_files(void) {
   }
 }
 
+// Takes the lock, which the two handlers below release after the fork.
 static void before_fork(void) {
   rd_fork_lock();
   if (rd_forked) return;
@@ -119,7 +122,8 @@ static void after_fork_in_parent(void) {
   rd_fork_unlock();
 }
 
-// A child's own children inherit nothing that is still the library's.
+// Only the first generation of children has work to do. In a child's own children, the views are copies already and
+// the descriptors are closed.
 static void after_fork_in_child(void) {
   if (!rd_forked) {
     rd_views_map_in_child();

@@ -30,7 +30,7 @@ import (
 
 func init() { fork.SetGuard(forkGuard{}) }
 
-// forkGuard is the [fork.Guard] of fork.h.
+// forkGuard implements [fork.Guard] with the C code of fork.h.
 type forkGuard struct{}
 
 func (forkGuard) Forks() uint64 { return uint64(C.rd_forks()) }

@@ -18,13 +18,15 @@ extern bool rd_forked;
 void rd_fork_lock(void);
 void rd_fork_unlock(void);
 
+/* Returns how many forks have happened. */
 uint64_t rd_forks(void);
 
-/* Forks wait while work is between these two, which may be called on different threads. */
+/* A fork waits for any work that has called rd_delay_begin and not yet rd_delay_end. The two calls may be made on
+ * different threads. */
 void rd_delay_begin(void);
 void rd_delay_end(void);
 
-/* Needs the lock. */
+/* Has each later child close fd, as long as fd is still the same file. Needs the lock. */
 void rd_close_in_child(int fd);
 
 /* Has UCX report each socket that it makes to rd_close_in_child. */

@@ -1,7 +1,7 @@
 // Learns of the sockets that UCX makes, so that neither a forked child nor a program that it starts keeps them.
 //
-// UCX has no call that lists them. It makes them all in libucs, whose calls of socket and accept are
-// therefore pointed here, in its table of imports. No other library's calls change.
+// UCX has no call that lists its sockets, but it makes them all in libucs. So this file patches the import table of
+// libucs, to redirect its calls of socket and accept to the wrappers below. No other library's calls change.
 
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -14,13 +14,14 @@
 
 #include "fork.h"
 
-// Any function of libucs would do. It is NULL in a build without UCX.
+// This symbol serves only to find libucs, so any of its functions would do. It is NULL in a build without UCX.
 extern void ucs_log_init(void) __attribute__((weak));
 
-// If UCX is linked statically, this library's own import is replaced too.
+// If UCX is linked statically, this library's own import of socket is patched too, so keep the original here.
 static int (*volatile libc_socket)(int, int, int) = socket;
 
-// Takes the result of a call that has held the lock, and releases that.
+// Records a new socket, or a failure as -1, and releases the fork lock. The caller took the lock before it made the
+// socket, so that no fork can come between the two. errno is preserved.
 static int report(int fd) {
   int error = errno;
   if (fd >= 0) rd_close_in_child(fd);
@@ -34,7 +35,7 @@ static int watched_socket(int domain, int type, int protocol) {
   return report(libc_socket(domain, type | SOCK_CLOEXEC, protocol));
 }
 
-// UCX's listeners never block.
+// It is safe to hold the lock across accept, because UCX's listeners never block.
 static int watched_accept(int listener, struct sockaddr *address, socklen_t *length) {
   rd_fork_lock();
   return report(accept4(listener, address, length, SOCK_CLOEXEC));

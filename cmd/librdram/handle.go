@@ -1,5 +1,8 @@
 package main
 
+// #include "rdram.h"
+import "C"
+
 import (
 	"fmt"
 	"sync"
@@ -8,46 +11,53 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// lent is an object that C holds by a handle.
-type lent struct {
+// handleEntry is an object that C refers to by a handle.
+type handleEntry struct {
 	object any
-	end    func()
+	// release frees the object. It runs once, and may run while other threads are still in calls on the object.
+	release func()
 }
 
 var (
-	handles    sync.Map
+	// handles maps each live C.rdram_handle to its handleEntry.
+	handles sync.Map
+	// lastHandle only grows, so no handle is used twice.
 	lastHandle atomic.Uint64
 )
 
-func newHandle(object any, end func()) uint64 {
-	handle := lastHandle.Add(1)
-	handles.Store(handle, lent{object, end})
+// newHandle registers an object, which stays reachable until C releases the handle.
+func newHandle(object any, release func()) C.rdram_handle {
+	handle := C.rdram_handle(lastHandle.Add(1))
+	handles.Store(handle, handleEntry{object, release})
 	return handle
 }
 
-func lookUp[T any](handle uint64, kind string) (object T, err error) {
+// lookUp returns the object of a live handle, if it is a T. kind is the name of T in errors.
+func lookUp[T any](handle C.rdram_handle, kind string) (object T, err error) {
 	found, live := handles.Load(handle)
 	if !live {
-		return object, notLive(handle)
+		return object, deadHandleError(handle)
 	}
-	object, right := found.(lent).object.(T)
-	if !right {
+	object, ok := found.(handleEntry).object.(T)
+	if !ok {
 		return object, invalid("handle %d is not a %s", handle, kind)
 	}
 	return object, nil
 }
 
-func release(handle uint64) error {
+// releaseHandle removes a handle and frees its object. Releasing 0 does nothing.
+func releaseHandle(handle C.rdram_handle) error {
 	if found, live := handles.LoadAndDelete(handle); live {
-		found.(lent).end()
+		found.(handleEntry).release()
 	} else if handle != 0 {
-		return notLive(handle)
+		return deadHandleError(handle)
 	}
 	return nil
 }
 
-func notLive(handle uint64) error {
-	if handle == 0 || handle > lastHandle.Load() {
+// deadHandleError tells a handle that was released from a number that never was a handle.
+func deadHandleError(handle C.rdram_handle) error {
+	if handle == 0 || uint64(handle) > lastHandle.Load() {
 		return invalid("%d is no handle", handle)
 	}
 	return fmt.Errorf("%w: handle %d was released", kvstore.ErrClosed, handle)

@@ -14,6 +14,7 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
+// query checks and copies the op's rdram_query.
 func (o *op) query() (q kvstore.Query, err error) {
 	raw := o.raw.query
 	if raw == nil {
@@ -33,7 +34,7 @@ func deleteRange(ctx context.Context, c *client.Client, o *op) error {
 	if err != nil {
 		return err
 	}
-	// To ignore a prefix would delete everything.
+	// Ignoring a prefix would delete far more than the caller meant.
 	if q != (kvstore.Query{Start: q.Start, End: q.End}) {
 		return invalid("a range delete takes only a start and an end")
 	}
@@ -54,31 +55,33 @@ func list(ctx context.Context, c *client.Client, o *op) error {
 	return err
 }
 
-// copyPage returns one block of C's memory: an rdram_page, its entries, and their bytes.
+// copyPage copies a page into one block from malloc, which the caller must free. The block has an rdram_page, then its
+// entries, and then the bytes that they point to.
 func copyPage(page kvstore.Page) unsafe.Pointer {
 	used := C.sizeof_rdram_page + len(page.Entries)*C.sizeof_rdram_entry
 	size := used + len(page.Next)
 	for _, e := range page.Entries {
 		size += len(e.Key) + len(e.Info.Meta)
 	}
-	// The spare byte keeps the pointers of empty strings within the block.
+	// One spare byte keeps the pointer of an empty string at the end within the block.
 	block := C.malloc(C.size_t(size + 1))
 	bytes := unsafe.Slice((*byte)(block), size+1)
-	clear(bytes) // Go's collector looks at what a store of a pointer overwrites
-	keep := func(text string) C.rdram_bytes {
+	// Go's write barrier inspects the pointer that a store overwrites, so the block must not contain garbage.
+	clear(bytes)
+	appendText := func(text string) C.rdram_bytes {
 		start := used
 		used += copy(bytes[start:], text)
 		return C.rdram_bytes{data: unsafe.Pointer(&bytes[start]), size: C.size_t(len(text))}
 	}
 	head := (*C.rdram_page)(block)
-	head.count, head.next = C.size_t(len(page.Entries)), keep(page.Next)
+	head.count, head.next = C.size_t(len(page.Entries)), appendText(page.Next)
 	if head.count > 0 {
 		head.entries = (*C.rdram_entry)(unsafe.Add(block, C.sizeof_rdram_page))
 	}
 	entries := unsafe.Slice(head.entries, head.count)
 	for i, e := range page.Entries {
-		entries[i] = C.rdram_entry{key: keep(e.Key), meta: keep(string(e.Info.Meta)), value_size: C.uint64_t(e.Info.Size), generation: cGeneration(e.Info.Generation)}
-		entries[i].expires_ms, entries[i].pinned = lifeOf(e.Info)
+		entries[i] = C.rdram_entry{key: appendText(e.Key), meta: appendText(string(e.Info.Meta)), value_size: C.uint64_t(e.Info.Size), generation: cGeneration(e.Info.Generation)}
+		entries[i].expires_ms, entries[i].pinned = expiryAndPin(e.Info)
 		if e.IsPrefix {
 			entries[i].is_prefix = 1
 		}

@@ -17,17 +17,20 @@ import (
 // maxBytes is more than any process can address.
 const maxBytes = 1 << 47
 
+// sliceOf returns a C array as a slice, with no copy. It refuses NULL with a count above 0, and a count that no array
+// could have.
 func sliceOf[T any](first *T, count C.size_t) ([]T, error) {
 	if first == nil && count > 0 || uintptr(count) > maxBytes/unsafe.Sizeof(*first) {
 		return nil, invalid("a length of %d at address %p", count, first)
 	}
 	if count == 0 {
-		return []T{}, nil // the client takes a nil destination as a wish for a new one
+		return []T{}, nil // not nil, for which the client would allocate a destination
 	}
 	return unsafe.Slice(first, count), nil
 }
 
-// textOf copies a key, or a bound, which may be one byte longer.
+// textOf copies a key or a bound of a range. A bound may be one byte longer than the longest key, to name the key that
+// follows it.
 func textOf(b C.rdram_bytes) (string, error) {
 	if b.size > kvstore.MaxKeySize+1 {
 		return "", fmt.Errorf("%w: a key or bound of %d bytes; the limit is %d", kvstore.ErrTooLarge, b.size, kvstore.MaxKeySize)
@@ -36,7 +39,8 @@ func textOf(b C.rdram_bytes) (string, error) {
 	return string(text), err
 }
 
-// op is an rdram_op that has been checked.
+// op is a decoded rdram_op. key is a copy; data, meta and the parts' buffers are the caller's memory. Results are
+// written to raw.
 type op struct {
 	raw        *C.rdram_op
 	key        string
@@ -46,15 +50,18 @@ type op struct {
 	err error
 }
 
+// The sets of flags that a verb may accept.
 const (
-	extentFlags    = C.RDRAM_RANGE | C.RDRAM_FROM | C.RDRAM_SUFFIX
-	readFlags      = extentFlags | C.RDRAM_CLAMP | C.RDRAM_IF_MATCH | C.RDRAM_IF_NONE_MATCH | C.RDRAM_LASTING
+	rangeFlags     = C.RDRAM_RANGE | C.RDRAM_FROM | C.RDRAM_SUFFIX
+	readFlags      = rangeFlags | C.RDRAM_CLAMP | C.RDRAM_IF_MATCH | C.RDRAM_IF_NONE_MATCH | C.RDRAM_LASTING
 	conditionFlags = C.RDRAM_IF_MATCH | C.RDRAM_IF_ABSENT
 	writeFlags     = conditionFlags | C.RDRAM_PIN | C.RDRAM_LASTING
 )
 
+// has reports whether any of flags is set.
 func (o *op) has(flags C.uint32_t) bool { return o.raw.flags&flags != 0 }
 
+// decode checks o.raw, and sets the other fields from it.
 func (o *op) decode() error {
 	raw := o.raw
 	if err := o.checkFlags(); err != nil {
@@ -73,7 +80,8 @@ func (o *op) decode() error {
 	return cmp.Or(keyErr, dataErr, metaErr, err)
 }
 
-// checkFlags refuses whatever would otherwise be ignored in silence, above all a condition.
+// checkFlags refuses any flag or field that the op's verb would ignore. Silently ignoring a condition, above all, could
+// overwrite data.
 func (o *op) checkFlags() error {
 	raw, none := o.raw, C.rdram_generation{}
 	v, known := verbs[raw.verb]
@@ -82,7 +90,7 @@ func (o *op) checkFlags() error {
 		return invalid("verb %d is unknown", raw.verb)
 	case raw.reserved != [3]C.uint64_t{}:
 		return invalid("the reserved fields are not zero")
-	case raw.flags&^v.flags != 0 || bits.OnesCount(uint(raw.flags&extentFlags)) > 1 || raw.flags&conditionFlags == conditionFlags:
+	case raw.flags&^v.flags != 0 || bits.OnesCount(uint(raw.flags&rangeFlags)) > 1 || raw.flags&conditionFlags == conditionFlags:
 		return invalid("verb %d does not take flags %#x", raw.verb, raw.flags)
 	case raw.if_match != none && !o.has(C.RDRAM_IF_MATCH), raw.if_none_match != none && !o.has(C.RDRAM_IF_NONE_MATCH):
 		return invalid("a generation is set without its flag")
@@ -90,10 +98,10 @@ func (o *op) checkFlags() error {
 		return invalid("only a write of a value takes ttl_ms, and only a read of one hold_ms")
 	case raw.memory > C.RDRAM_MEMORY_GAUDI, raw.memory != 0 && v.flags != writeFlags && v.flags != readFlags:
 		return invalid("verb %d does not take memory type %d", raw.verb, raw.memory)
-	case raw.parts != nil && (raw.size != 0 || o.has(extentFlags)):
+	case raw.parts != nil && (raw.size != 0 || o.has(rangeFlags)):
 		return invalid("parts take the place of data and of a range")
 	}
-	// In the order of the constants.
+	// The fields are in the order of the uses constants below.
 	for i, f := range [...]struct {
 		name string
 		set  bool
@@ -121,6 +129,7 @@ const (
 	usesOffset
 	usesLength
 
+	// usesValue is for the verbs that read or write a value, which all have a key and a meta.
 	usesValue = usesKey | usesMeta
 )
 
@@ -183,7 +192,8 @@ func (o *op) writeOptions() []kvstore.WriteOption {
 	return opts
 }
 
-// durationOf makes one of centuries [kvstore.Forever].
+// durationOf converts milliseconds without overflow. Too large a number becomes [kvstore.Forever], and a negative
+// number stays negative.
 func durationOf(milliseconds C.int64_t) time.Duration {
 	if int64(milliseconds) > kvstore.Forever.Milliseconds() {
 		return kvstore.Forever
@@ -191,26 +201,31 @@ func durationOf(milliseconds C.int64_t) time.Duration {
 	return time.Duration(max(milliseconds, -1)) * time.Millisecond
 }
 
-func lifeOf(info kvstore.Info) (expires C.int64_t, pinned C.uint64_t) {
+// expiryAndPin returns the fields expires_ms and pinned of a result or an entry.
+func expiryAndPin(info kvstore.Info) (expires C.int64_t, pinned C.uint64_t) {
 	if info.Pinned {
 		pinned = 1
 	}
 	return C.int64_t(request.Millis(info.Expires)), pinned
 }
 
+// setRead stores the result of a read of count bytes, and copies as much of the value's meta as fits the caller's
+// buffer.
 func (o *op) setRead(count int64, info kvstore.Info) {
 	r := &o.raw.result
 	r.count, r.value_size, r.generation = C.uint64_t(count), C.uint64_t(info.Size), cGeneration(info.Generation)
 	r.meta_size = C.uint32_t(len(info.Meta))
-	r.expires_ms, r.pinned = lifeOf(info)
+	r.expires_ms, r.pinned = expiryAndPin(info)
 	copy(o.meta, info.Meta)
 }
 
+// setWritten stores the result of a write. It passes err through, so that it can wrap the client's call.
 func (o *op) setWritten(g kvstore.Generation, err error) error {
 	o.raw.result.generation = cGeneration(g)
 	return err
 }
 
-func (o *op) setHandle(object any, end func()) {
-	o.raw.result.handle = C.rdram_handle(newHandle(object, end))
+// setHandle gives the caller a new handle for object.
+func (o *op) setHandle(object any, release func()) {
+	o.raw.result.handle = newHandle(object, release)
 }

@@ -15,22 +15,28 @@ import (
 	"github.com/remotedram/remotedram/internal/base/parse"
 )
 
-// getenv sees what the program has set since it started, which Go's own copy of the environment lacks.
+// getenv reads C's environment. Go's own copy lacks whatever the program has set since it loaded the library.
 func getenv(name string) string {
 	variable := C.CString(name)
 	defer C.free(unsafe.Pointer(variable))
 	return C.GoString(C.getenv(variable))
 }
 
-func parseOptions(next **C.char) (opts []client.Option, c auth.Credentials, err error) {
+// stringAt returns element i of a C array of strings.
+func stringAt(array **C.char, i int) *C.char { return unsafe.Slice(array, i+1)[i] }
+
+// parseOptions parses the options of rdram_connect. array is nil, or ends with a NULL.
+func parseOptions(array **C.char) (opts []client.Option, c auth.Credentials, err error) {
 	texts := map[string]*string{"token": &c.Token, "token_file": &c.TokenFile, "tls_ca": &c.CAFile, "client_cert": &c.CertFile, "client_key": &c.KeyFile}
 	gaudiOrder, hostMemory := true, false
 	switches := map[string]*bool{"require_encryption": &c.RequireEncryption, "plain_token": &c.PlainToken, "gaudi_order": &gaudiOrder, "host_memory": &hostMemory}
-	for number := 1; next != nil && *next != nil; next, number = (**C.char)(unsafe.Add(unsafe.Pointer(next), unsafe.Sizeof(*next))), number+1 {
-		name, value, hasValue := strings.Cut(C.GoString(*next), "=")
-		switch name = strings.TrimSpace(name); {
-		case !hasValue: // it may be a token
-			return nil, c, invalid("option %d is not NAME=VALUE", number)
+	for i := 0; array != nil && stringAt(array, i) != nil; i++ {
+		name, value, hasValue := strings.Cut(C.GoString(stringAt(array, i)), "=")
+		name = strings.TrimSpace(name)
+		switch {
+		case !hasValue:
+			// The error must not quote the option, which may be a bare token.
+			return nil, c, invalid("option %d is not NAME=VALUE", i+1)
 		case name == "transport":
 			opts = append(opts, client.WithTransport(value))
 		case name == "devices":
@@ -46,7 +52,8 @@ func parseOptions(next **C.char) (opts []client.Option, c auth.Credentials, err 
 		case texts[name] != nil:
 			*texts[name] = value
 		case switches[name] != nil:
-			if *switches[name], err = parse.Switch(value); err != nil {
+			*switches[name], err = parse.Switch(value)
+			if err != nil {
 				return nil, c, invalid("option %s: %v", name, err)
 			}
 		default:
@@ -62,10 +69,9 @@ func parseOptions(next **C.char) (opts []client.Option, c auth.Credentials, err 
 	return opts, c, nil
 }
 
-var logOnce sync.Once
-
-func setUpLog() {
+// setUpLog applies RDRAM_LOG_LEVEL, at the first rdram_connect.
+var setUpLog = sync.OnceFunc(func() {
 	if strings.EqualFold(strings.TrimSpace(getenv("RDRAM_LOG_LEVEL")), "debug") {
 		slog.SetLogLoggerLevel(slog.LevelDebug)
 	}
-}
+})

@@ -5,7 +5,7 @@
 #include "rdram.h"
 
 /* A join or call runs as a task, so that Python can handle signals meanwhile. While it is running, repeat
- * rdram_private_task_await. Releasing it cancels it, and waits. */
+ * rdram_private_task_await. Releasing the task's handle cancels the task, and waits for it. */
 typedef struct {
   rdram_handle handle;
   int32_t running, mismatch, count, ranks[1024];
@@ -20,7 +20,7 @@ typedef struct {
 enum { RDRAM_PRIVATE_BARRIER, RDRAM_PRIVATE_BROADCAST, RDRAM_PRIVATE_ALL_GATHER, RDRAM_PRIVATE_REDUCE_SCATTER, RDRAM_PRIVATE_ALL_REDUCE };
 
 typedef struct {
-  /* element counts through uint8 to uint64, int8 to int64, float16, bfloat16, float32 and float64. */
+  /* element is an index into: uint8 to uint64, int8 to int64, float16, bfloat16, float32 and float64. */
   int64_t operation, element, reduction, root, timeout_ms;
   rdram_bytes dst, src;
 } rdram_private_call;
@@ -29,8 +29,8 @@ rdram_status rdram_private_group_join(rdram_handle client, rdram_private_join *j
 rdram_status rdram_private_group_call(rdram_handle group, rdram_private_call *call, rdram_private_task *task);
 rdram_status rdram_private_task_await(rdram_private_task *task);
 
-/* The first waits until the library is doing nothing that a child could not take over from, such as loading UCX's
- * modules. No such work begins until the parent calls the second. */
+/* The pause waits until the library has finished any work that a fork must not interrupt, such as loading UCX's
+ * modules. No such work begins until the parent resumes. */
 void rdram_private_pause_for_fork(void);
 void rdram_private_resume_after_fork(void);
 

@@ -12,22 +12,25 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-var errBusy = errors.New("queue is full")
+var errQueueFull = errors.New("queue is full")
 
 type completion struct {
 	tag uint64
 	err error
 }
 
-// queue runs calls in the background. Its eventfd is readable exactly while done is not empty.
+// queue runs calls in the background, each in a goroutine, and keeps their results until C collects them. Its eventfd
+// is readable exactly while done is not empty, so that C can wait for results in its own event loop.
 type queue struct {
 	fd, limit int
 	running   sync.WaitGroup
 
 	mu sync.Mutex
-	// pending has each call from submit to collect. It is nil once the queue is closed.
+	// pending has the cancel function of each call, by tag, from submit until collect. It is nil once the queue is
+	// closed.
 	pending map[uint64]context.CancelFunc
-	done    []completion
+	// done has the calls that have completed and have not been collected, oldest first.
+	done []completion
 }
 
 func newQueue(limit int) (*queue, error) {
@@ -38,6 +41,7 @@ func newQueue(limit int) (*queue, error) {
 	return &queue{fd: fd, limit: limit, pending: map[uint64]context.CancelFunc{}}, nil
 }
 
+// submit starts a call. The tag stays in use until the call's completion has been collected.
 func (q *queue) submit(tag uint64, call func(context.Context) error) error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -47,13 +51,13 @@ func (q *queue) submit(tag uint64, call func(context.Context) error) error {
 	case q.pending[tag] != nil:
 		return invalid("tag %d is in the queue already", tag)
 	case len(q.pending) >= q.limit:
-		return fmt.Errorf("%w: it holds %d calls; collect some", errBusy, q.limit)
+		return fmt.Errorf("%w: it holds %d calls; collect some", errQueueFull, q.limit)
 	}
 	ctx, cancel := context.WithCancel(context.Background())
 	q.pending[tag] = cancel
 	q.running.Go(func() {
 		defer cancel()
-		q.complete(completion{tag, guard(func() error { return call(ctx) })})
+		q.complete(completion{tag, catchPanic(func() error { return call(ctx) })})
 	})
 	return nil
 }
@@ -64,8 +68,9 @@ func (q *queue) complete(c completion) {
 	if q.pending == nil {
 		return
 	}
-	if q.done = append(q.done, c); len(q.done) == 1 {
-		_, _ = unix.Write(q.fd, binary.NativeEndian.AppendUint64(nil, 1)) // the counter was 0, so it has room
+	q.done = append(q.done, c)
+	if len(q.done) == 1 {
+		_, _ = unix.Write(q.fd, binary.NativeEndian.AppendUint64(nil, 1)) // the counter was 0, so it cannot overflow
 	}
 }
 
@@ -77,11 +82,13 @@ func (q *queue) cancel(tag uint64) {
 	}
 }
 
+// collect removes and returns up to limit completions, without waiting.
 func (q *queue) collect(limit int) []completion {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	taken := q.done[:min(limit, len(q.done))]
-	if q.done = q.done[len(taken):]; len(taken) > 0 && len(q.done) == 0 {
+	q.done = q.done[len(taken):]
+	if len(taken) > 0 && len(q.done) == 0 {
 		_, _ = unix.Read(q.fd, make([]byte, 8)) // the counter is 1, so this succeeds
 	}
 	for _, c := range taken {
@@ -90,6 +97,8 @@ func (q *queue) collect(limit int) []completion {
 	return taken
 }
 
+// close cancels all calls and drops their completions. It waits for the calls to return, so that none touches the
+// caller's buffers afterwards.
 func (q *queue) close() {
 	q.mu.Lock()
 	for _, cancel := range q.pending {

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/remotedram/remotedram/internal/base/parse"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -43,7 +44,8 @@ func TestEveryCallCompletesOnceAndPanicsAreErrors(t *testing.T) {
 			seen[done.tag] = true
 		}
 	}
-	if submitters.Wait(); len(seen) != calls || readable(q, 0) {
+	submitters.Wait()
+	if len(seen) != calls || readable(q, 0) {
 		t.Fatalf("%d calls completed, or the empty queue is readable", len(seen))
 	}
 }
@@ -56,18 +58,20 @@ func TestAQueueIsBoundedAndWaitsAtItsClose(t *testing.T) {
 		ended.Add(1)
 		return ctx.Err()
 	}
-	for i, want := range []error{nil, errInvalid, nil, errInvalid, errBusy} {
+	for i, want := range []error{nil, parse.ErrInvalid, nil, parse.ErrInvalid, errQueueFull} {
 		if err := q.submit(uint64(i/2), block); !errors.Is(err, want) {
 			t.Fatalf("submit %d gave %v, want %v", i, err, want)
 		}
 	}
-	if q.cancel(1); !readable(q, 60_000) {
+	q.cancel(1)
+	if !readable(q, 60_000) {
 		t.Fatal("the cancelled call did not complete")
 	}
 	if done := q.collect(2); len(done) != 1 || done[0].tag != 1 || !errors.Is(done[0].err, context.Canceled) {
 		t.Fatalf("got %+v", done)
 	}
-	if q.close(); ended.Load() != 2 || !errors.Is(q.submit(9, block), kvstore.ErrClosed) {
+	q.close()
+	if ended.Load() != 2 || !errors.Is(q.submit(9, block), kvstore.ErrClosed) {
 		t.Fatalf("%d calls have ended, or the closed queue took another", ended.Load())
 	}
 }

@@ -180,7 +180,7 @@ enum {
    * RDRAM_DATA_LOST, once, if a crash may have undone some of this client's since its last flush. */
   RDRAM_FLUSH = 16,
   /* key, RDRAM_IF_NONE_MATCH. A stat that first waits, with no polling, until the key exists; or with
-   * the flag, until its generation is another. If that is because it is gone, RDRAM_NOT_FOUND. */
+   * the flag, until its generation differs. If the key was deleted or expired, RDRAM_NOT_FOUND. */
   RDRAM_WAIT = 17
 };
 
@@ -203,8 +203,8 @@ enum {
   RDRAM_LASTING = 1 << 8        /* RDRAM_DENIED if the key's policy evicts or expires, and does not allow arrays. */
 };
 
-/* Where an op's data or parts lie. With AUTO the library asks UCX, and takes what that does not
- * know for the host's, if the host can read it. Otherwise it is RDRAM_INVALID, as is a stated
+/* Where an op's data or parts lie. With AUTO the library asks UCX. Memory that UCX does not know
+ * counts as host memory if the host can read it, and is RDRAM_INVALID otherwise. So is a stated
  * type that UCX lacks. An accelerator's work on a buffer must have finished before the call. */
 enum {
   RDRAM_MEMORY_AUTO = 0,
@@ -245,15 +245,16 @@ typedef struct rdram_op {
   const rdram_query *query;
   rdram_handle handle;
   int64_t ttl_ms;  /* Of a value that is written. With 0 it is as the key's policy says. */
-  int64_t hold_ms; /* A key that a read finds is not evicted, and does not expire, for so long. */
+  int64_t hold_ms; /* A key that a read finds is not evicted, and does not expire, for this long. */
   uint64_t memory; /* Of a get or put; or of all the data of a stream or reservation that it opens. */
   uint64_t reserved[3];
   rdram_result result; /* Set by the call. */
 } rdram_op;
 
 /* Runs any number of operations in order, sets each one's result, and returns the first status
- * that is not RDRAM_OK. Neighbouring gets, stats, puts or deletes share round trips; those that
- * do keep their order only if they write the same key. A failure stops no other operation, and a batch is not atomic. */
+ * that is not RDRAM_OK. Neighbouring gets, stats, puts or deletes share round trips; operations
+ * that share one keep their order only if they write the same key. A failure stops no other operation, and a batch
+ * is not atomic. */
 rdram_status rdram_run(rdram_handle client, rdram_op *ops, size_t count, int64_t timeout_ms);
 
 /* Short forms for a key that is a C string, with no timeout. value_size may be NULL; it is also

@@ -6,52 +6,54 @@ import "C"
 import (
 	"cmp"
 	"context"
-	"math"
-	"time"
 	"unsafe"
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// verb says what an op may have, and how it runs. Neighbours with batch run
-// together, unless they are vectored; all other ops run by one.
+// verb describes one verb of rdram.h: what its ops may set, and how they run.
 type verb struct {
+	// flags has the flags that the verb accepts, and fields the uses constants of the fields that it accepts.
 	flags  C.uint32_t
 	fields uint
-	batch  func(context.Context, *client.Client, []op)
-	one    func(context.Context, *client.Client, *op) error
+	// batch, if not nil, runs consecutive ops of the verb in one call of the client, and sets the error of each.
+	batch func(context.Context, *client.Client, []op)
+	// single runs an op that has parts, or whose verb has no batch function.
+	single func(context.Context, *client.Client, *op) error
 }
 
 var verbs = map[C.uint32_t]verb{
-	C.RDRAM_GET:          {fields: usesValue | usesData | usesParts, flags: readFlags, batch: reads((*client.Client).GetBatch), one: getParts},
-	C.RDRAM_STAT:         {fields: usesValue, flags: readFlags, batch: reads((*client.Client).StatBatch)},
-	C.RDRAM_PUT:          {fields: usesValue | usesData | usesParts, flags: writeFlags, batch: writes((*client.Client).PutBatch), one: putParts},
-	C.RDRAM_DELETE:       {fields: usesKey, flags: conditionFlags, batch: writes((*client.Client).DeleteBatch)},
-	C.RDRAM_DELETE_RANGE: {fields: usesQuery, one: deleteRange},
-	C.RDRAM_LIST:         {fields: usesQuery, one: list},
-	C.RDRAM_VIEW:         {fields: usesValue, flags: readFlags, one: view},
-	C.RDRAM_OPEN_READER:  {fields: usesValue, flags: readFlags, one: openReader},
-	C.RDRAM_READ:         {fields: usesHandle | usesData | usesOffset, one: onHandle("reader or writer", readStream.read)},
-	C.RDRAM_OPEN_WRITER:  {fields: usesValue, flags: writeFlags, one: openWriter},
-	C.RDRAM_APPEND:       {fields: usesHandle | usesData, one: onHandle("writer", (*writer).append)},
-	C.RDRAM_RESERVE:      {fields: usesValue | usesLength, flags: writeFlags, one: reserve},
-	C.RDRAM_FILL:         {fields: usesHandle | usesData | usesOffset, one: onHandle("reservation", (*reservation).fill)},
-	C.RDRAM_MAP:          {fields: usesHandle, one: onHandle("reservation", (*reservation).lend)},
-	C.RDRAM_COMMIT:       {fields: usesHandle, one: onHandle("writer or reservation", committer.commit)},
-	C.RDRAM_FLUSH:        {one: func(ctx context.Context, c *client.Client, _ *op) error { return c.Flush(ctx) }},
-	C.RDRAM_WAIT:         {fields: usesValue, flags: C.RDRAM_IF_NONE_MATCH, one: wait},
+	C.RDRAM_GET:          {fields: usesValue | usesData | usesParts, flags: readFlags, batch: readBatch((*client.Client).GetBatch), single: getParts},
+	C.RDRAM_STAT:         {fields: usesValue, flags: readFlags, batch: readBatch((*client.Client).StatBatch)},
+	C.RDRAM_PUT:          {fields: usesValue | usesData | usesParts, flags: writeFlags, batch: writeBatch((*client.Client).PutBatch), single: putParts},
+	C.RDRAM_DELETE:       {fields: usesKey, flags: conditionFlags, batch: writeBatch((*client.Client).DeleteBatch)},
+	C.RDRAM_DELETE_RANGE: {fields: usesQuery, single: deleteRange},
+	C.RDRAM_LIST:         {fields: usesQuery, single: list},
+	C.RDRAM_VIEW:         {fields: usesValue, flags: readFlags, single: view},
+	C.RDRAM_OPEN_READER:  {fields: usesValue, flags: readFlags, single: openReader},
+	C.RDRAM_READ:         {fields: usesHandle | usesData | usesOffset, single: onHandle("reader or writer", readStream.read)},
+	C.RDRAM_OPEN_WRITER:  {fields: usesValue, flags: writeFlags, single: openWriter},
+	C.RDRAM_APPEND:       {fields: usesHandle | usesData, single: onHandle("writer", (*writer).append)},
+	C.RDRAM_RESERVE:      {fields: usesValue | usesLength, flags: writeFlags, single: reserve},
+	C.RDRAM_FILL:         {fields: usesHandle | usesData | usesOffset, single: onHandle("reservation", (*reservation).fill)},
+	C.RDRAM_MAP:          {fields: usesHandle, single: onHandle("reservation", (*reservation).mapBytes)},
+	C.RDRAM_COMMIT:       {fields: usesHandle, single: onHandle("writer or reservation", committer.commit)},
+	C.RDRAM_FLUSH:        {single: func(ctx context.Context, c *client.Client, _ *op) error { return c.Flush(ctx) }},
+	C.RDRAM_WAIT:         {fields: usesValue, flags: C.RDRAM_IF_NONE_MATCH, single: wait},
 }
 
-func withTimeout(ctx context.Context, milliseconds int64) (context.Context, context.CancelFunc) {
-	if milliseconds < 0 || milliseconds > math.MaxInt64/int64(time.Millisecond) {
-		return ctx, func() {}
+// withTimeout applies a timeout from C. A negative timeout, or one too large for a Duration, never ends.
+func withTimeout(ctx context.Context, milliseconds C.int64_t) (context.Context, context.CancelFunc) {
+	if d := durationOf(milliseconds); d >= 0 && d != kvstore.Forever {
+		return context.WithTimeout(ctx, d)
 	}
-	return context.WithTimeout(ctx, time.Duration(milliseconds)*time.Millisecond)
+	return ctx, func() {}
 }
 
-// run sets every op's result, and returns the first error.
-func run(ctx context.Context, handle uint64, raw []C.rdram_op, timeout int64) (first error) {
+// run implements rdram_run on the client that handle names. It sets every op's result, and returns the first error. An
+// op that fails does not stop the ops after it.
+func run(ctx context.Context, handle C.rdram_handle, raw []C.rdram_op, timeout C.int64_t) (first error) {
 	ctx, cancel := withTimeout(ctx, timeout)
 	defer cancel()
 	c, clientErr := lookUp[*client.Client](handle, "client")
@@ -60,7 +62,7 @@ func run(ctx context.Context, handle uint64, raw []C.rdram_op, timeout int64) (f
 	}
 	ops := make([]op, len(raw))
 	for i := range ops {
-		// This stands if a panic cuts the call short.
+		// This status remains if a panic cuts the call short, so set it on every op before decoding any.
 		raw[i].result = C.rdram_result{status: C.RDRAM_FAILED}
 	}
 	for i := range ops {
@@ -68,17 +70,19 @@ func run(ctx context.Context, handle uint64, raw []C.rdram_op, timeout int64) (f
 		ops[i].err = cmp.Or(clientErr, ops[i].decode())
 	}
 	for len(ops) > 0 {
-		n := runSome(ctx, c, ops)
+		n := runNext(ctx, c, ops)
 		for _, o := range ops[:n] {
-			o.raw.result.status, first = statusOf(o.err), cmp.Or(first, o.err)
+			o.raw.result.status = statusOf(o.err)
+			first = cmp.Or(first, o.err)
 		}
 		ops = ops[n:]
 	}
 	return cmp.Or(first, clientErr)
 }
 
-// runSome runs the first ops, and returns how many.
-func runSome(ctx context.Context, c *client.Client, ops []op) (n int) {
+// runNext runs the first op, along with the following ops that can share its batch, and returns how many it ran. An op
+// that failed to decode counts as run.
+func runNext(ctx context.Context, c *client.Client, ops []op) (n int) {
 	kind := ops[0].raw.verb
 	v := verbs[kind]
 	for v.batch != nil && n < len(ops) && ops[n].raw.verb == kind && ops[n].raw.parts == nil && ops[n].err == nil {
@@ -87,23 +91,24 @@ func runSome(ctx context.Context, c *client.Client, ops []op) (n int) {
 	if n > 0 {
 		v.batch(ctx, c, ops[:n])
 	} else if ops[0].err == nil {
-		ops[0].err = v.one(ctx, c, &ops[0])
+		ops[0].err = v.single(ctx, c, &ops[0])
 	}
-	if handle := uint64(ops[0].raw.handle); handle != 0 && ops[0].err != nil {
+	if handle := ops[0].raw.handle; handle != 0 && ops[0].err != nil {
 		if value, err := lookUp[committer](handle, "value"); err == nil {
-			value.spoil()
+			value.markFailed()
 		}
 	}
 	return max(n, 1)
 }
 
-func reads(call func(*client.Client, context.Context, []kvstore.Read) error) func(context.Context, *client.Client, []op) {
+// readBatch and writeBatch make a verb's batch function from a batch method of the client.
+func readBatch(call func(*client.Client, context.Context, []kvstore.Read) error) func(context.Context, *client.Client, []op) {
 	return func(ctx context.Context, c *client.Client, ops []op) {
 		batch := make([]kvstore.Read, len(ops))
 		for i := range ops {
 			batch[i] = kvstore.Read{Key: ops[i].key, Options: ops[i].readOptions(), Dst: ops[i].data}
 		}
-		_ = call(c, ctx, batch) // each has its own error
+		_ = call(c, ctx, batch) // each op has its own error
 		for i := range ops {
 			ops[i].setRead(int64(len(batch[i].Value)), batch[i].Info)
 			ops[i].err = batch[i].Err
@@ -111,13 +116,13 @@ func reads(call func(*client.Client, context.Context, []kvstore.Read) error) fun
 	}
 }
 
-func writes(call func(*client.Client, context.Context, []kvstore.Write) error) func(context.Context, *client.Client, []op) {
+func writeBatch(call func(*client.Client, context.Context, []kvstore.Write) error) func(context.Context, *client.Client, []op) {
 	return func(ctx context.Context, c *client.Client, ops []op) {
 		batch := make([]kvstore.Write, len(ops))
 		for i := range ops {
 			batch[i] = kvstore.Write{Key: ops[i].key, Options: ops[i].writeOptions(), Value: ops[i].data}
 		}
-		_ = call(c, ctx, batch) // each has its own error
+		_ = call(c, ctx, batch) // each op has its own error
 		for i := range ops {
 			ops[i].err = ops[i].setWritten(batch[i].Generation, batch[i].Err)
 		}
@@ -135,7 +140,8 @@ func getParts(ctx context.Context, c *client.Client, o *op) error {
 	var total int64
 	raw := unsafe.Slice(o.raw.parts, len(o.parts))
 	for i, part := range o.parts {
-		raw[i].count, total = C.size_t(part.N), total+int64(part.N)
+		raw[i].count = C.size_t(part.N)
+		total += int64(part.N)
 	}
 	o.setRead(total, info)
 	return err

@@ -6,15 +6,33 @@ import "C"
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"strings"
 	"unsafe"
 
+	"github.com/remotedram/remotedram/internal/base/parse"
 	"github.com/remotedram/remotedram/internal/transport/device"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// An error may match several. Those that say whether a write was applied come first.
+// invalid returns an error that becomes RDRAM_INVALID.
+func invalid(format string, args ...any) error {
+	return fmt.Errorf("%w: %s", parse.ErrInvalid, fmt.Sprintf(format, args...))
+}
+
+// catchPanic runs work, and turns a panic into an error. Otherwise the panic would end the caller's process.
+func catchPanic(work func() error) (err error) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			err = fmt.Errorf("a bug in remotedram: %v", cause)
+		}
+	}()
+	return work()
+}
+
+// statuses maps errors to statuses. An error may match several entries, and the first one wins. So the errors that tell
+// whether a write was applied come before the errors that only tell why the call ended.
 var statuses = []struct {
 	kind   error
 	status C.rdram_status
@@ -32,9 +50,9 @@ var statuses = []struct {
 	{context.Canceled, C.RDRAM_CANCELLED},
 	{kvstore.ErrUnavailable, C.RDRAM_UNAVAILABLE},
 	{context.DeadlineExceeded, C.RDRAM_TIMED_OUT},
-	{errInvalid, C.RDRAM_INVALID},
+	{parse.ErrInvalid, C.RDRAM_INVALID},
 	{device.ErrUnusable, C.RDRAM_INVALID},
-	{errBusy, C.RDRAM_BUSY},
+	{errQueueFull, C.RDRAM_BUSY},
 }
 
 func statusOf(err error) C.rdram_status {
@@ -49,8 +67,8 @@ func statusOf(err error) C.rdram_status {
 	return C.RDRAM_FAILED
 }
 
-// report writes err to a message of RDRAM_MESSAGE_SIZE bytes, and returns its status.
-func report(err error, message *C.char) C.rdram_status {
+// reportError writes the text of err to message, which has RDRAM_MESSAGE_SIZE bytes, and returns the status of err.
+func reportError(err error, message *C.char) C.rdram_status {
 	if err == nil {
 		*message = 0
 		return C.RDRAM_OK
@@ -59,9 +77,10 @@ func report(err error, message *C.char) C.rdram_status {
 	return statusOf(err)
 }
 
-// setText writes a C string, cut between characters to fit.
-func setText(room []byte, text string) {
-	if len(room) > 0 {
-		room[copy(room, strings.ToValidUTF8(text[:min(len(text), len(room)-1)], ""))] = 0
+// setText writes text to dst as a C string. If the text is too long, it is cut between two characters.
+func setText(dst []byte, text string) {
+	if len(dst) > 0 {
+		n := copy(dst, strings.ToValidUTF8(text[:min(len(text), len(dst)-1)], ""))
+		dst[n] = 0
 	}
 }

@@ -1,24 +1,34 @@
-// Package chunk keeps Zarr v3 arrays in a store, as TensorStore and zarr-python do.
+// Package chunk reads and writes Zarr v3 arrays in a store, in the same format as TensorStore and zarr-python.
 //
-// Each chunk is read and written atomically; a box of several chunks is not. A
-// write of part of a chunk is conditional, so racing writers lose nothing. A
-// chunk that was never written reads as the fill value, so keys that are evicted
-// or expire are refused without [AllowLoss]. Metadata and chunks are
-// not trusted: every size is checked before it is used.
+// An array is a key named zarr.json, which has its metadata, and one key for each chunk of a regular grid. In a sharded
+// array each key is a shard, which has several chunks and an index. [Read] and [Write] split a [Box] of elements along
+// the grid, and work on the keys in parallel.
+//
+// # Guarantees
+//
+//   - Each chunk is read and written atomically. A box of several chunks is not.
+//   - A write of part of a chunk is a conditional read-modify-write, so racing writers lose nothing.
+//   - A chunk that was never written reads as the fill value, and so would a chunk that was evicted or has expired. An
+//     array whose keys may vanish is therefore refused, unless the caller passes [AllowLoss].
+//   - Metadata and chunks are not trusted: every size is checked before it is used.
+//
+// The package has no locks. An [Array] never changes once it is open.
 package chunk
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// ErrInvalid marks metadata, a chunk or an argument that is malformed or past a
-// limit. What is valid Zarr but beyond this package is [errors.ErrUnsupported].
+// ErrInvalid means that metadata, a chunk or an argument is malformed or past a limit. Valid Zarr that this package
+// does not implement gives [errors.ErrUnsupported].
 var ErrInvalid = errors.New("invalid")
 
 func invalid(format string, args ...any) error {
@@ -61,6 +71,7 @@ type Array struct {
 
 const metadataKey = "zarr.json"
 
+// prefixOf returns the common prefix of the keys of the array at path.
 func prefixOf(path string) string {
 	if path == "" || strings.HasSuffix(path, "/") {
 		return path
@@ -68,16 +79,16 @@ func prefixOf(path string) string {
 	return path + "/"
 }
 
-// Create makes an array at path. If one is there, the error is [kvstore.ErrConflict].
+// Create makes an array at path. If an array is already there, the error is [kvstore.ErrConflict].
 func Create(ctx context.Context, store Store, path string, spec Spec, opts ...Option) (*Array, error) {
-	store = guarded(store, opts)
-	a := &Array{store: store, prefix: prefixOf(path)}
+	a := &Array{store: applyOptions(store, opts), prefix: prefixOf(path)}
 	text, err := spec.encode()
 	if err == nil {
+		// Parsing the encoded spec checks it by the same rules as stored metadata.
 		a.metadata, err = parseMetadata(text)
 	}
 	if err == nil {
-		_, err = store.PutParts(ctx, a.prefix+metadataKey, [][]byte{text}, kvstore.IfAbsent())
+		_, err = a.store.PutParts(ctx, a.prefix+metadataKey, [][]byte{text}, kvstore.IfAbsent())
 	}
 	if errors.Is(err, kvstore.ErrConflict) {
 		err = fmt.Errorf("it exists: %w", err)
@@ -88,15 +99,16 @@ func Create(ctx context.Context, store Store, path string, spec Spec, opts ...Op
 	return a, nil
 }
 
-// Open opens the array at path. If none is there, the error is [kvstore.ErrNotFound].
+// Open opens the array at path. If there is no array, the error is [kvstore.ErrNotFound].
 func Open(ctx context.Context, store Store, path string, opts ...Option) (*Array, error) {
-	store = guarded(store, opts)
-	a := &Array{store: store, prefix: prefixOf(path)}
-	text, _, err := store.Get(ctx, a.prefix+metadataKey, kvstore.Range(0, maxMetadata+1), kvstore.Clamp())
+	a := &Array{store: applyOptions(store, opts), prefix: prefixOf(path)}
+	// Reading one byte past the limit reveals metadata that is too long, without fetching all of it.
+	text, _, err := a.store.Get(ctx, a.prefix+metadataKey, kvstore.Range(0, maxMetadata+1), kvstore.Clamp())
 	if err == nil {
 		a.metadata, err = parseMetadata(text)
 	} else if errors.Is(err, kvstore.ErrNotFound) {
-		if _, probe := store.GetParts(ctx, a.prefix+".zarray", nil); probe == nil {
+		// Give a clearer error if there is an array of Zarr v2 at the path.
+		if _, probe := a.store.GetParts(ctx, a.prefix+".zarray", nil); probe == nil {
 			err = unsupported("Zarr format", "2")
 		}
 	}
@@ -106,9 +118,15 @@ func Open(ctx context.Context, store Store, path string, opts ...Option) (*Array
 	return a, nil
 }
 
-// Spec returns a description that the caller owns. That of a sharded array has
-// the shape and codecs of the chunks within its shards.
-func (a *Array) Spec() Spec { return a.spec() }
+// Spec returns a description of the array, which the caller owns. For a sharded array it has the shape and codecs of
+// the chunks within the shards.
+func (a *Array) Spec() Spec {
+	return Spec{
+		Shape: slices.Clone(a.shape), ChunkShape: slices.Clone(a.chunks.shape), DataType: a.dataType,
+		FillValue: fillValue(a.dataType, a.fill), Codecs: slices.Clone(a.chunks.codecs),
+		DimensionNames: slices.Clone(a.dimensionNames), Attributes: bytes.Clone(a.attributes),
+	}
+}
 
 // Bounds returns the box of the whole array.
 func (a *Array) Bounds() Box {

@@ -203,7 +203,7 @@ func TestWrongArgumentsChangeNothing(t *testing.T) {
 	}
 }
 
-// spy sees what an array asks of its store.
+// spy records what an array asks of its store.
 type spy struct {
 	*client.Client
 	fetched     atomic.Int64

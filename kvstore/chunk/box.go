@@ -11,7 +11,8 @@ type Box struct {
 	Start, Shape []int64
 }
 
-// product multiplies factor by all lengths, unless one is out of range or they come to more than limit.
+// product returns factor times all lengths. fits is false if a length is negative or above maxExtent, or if the product
+// of the nonzero lengths and factor exceeds limit.
 func product(lengths []int64, factor, limit int64) (total int64, fits bool) {
 	for _, n := range lengths {
 		if n < 0 || n > maxExtent || n > 0 && factor > limit/n {
@@ -34,7 +35,7 @@ func (b Box) intersect(other Box) Box {
 	return both
 }
 
-// offsetOf returns how many of the box's elements come before one.
+// offsetOf returns the index of an element within the box, in C order.
 func (b Box) offsetOf(element []int64) (offset int64) {
 	for i := range element {
 		offset = offset*b.Shape[i] + element[i] - b.Start[i]
@@ -42,10 +43,13 @@ func (b Box) offsetOf(element []int64) (offset int64) {
 	return offset
 }
 
-// advance moves position to the next in C order, by steps, and reports whether the box has one.
+// advance moves position to the next position in C order, like an odometer: dimension i moves by steps[i], and wraps
+// around to first[i] at the end of the box. Only the first len(steps) dimensions move. It returns false after the last
+// position.
 func (b Box) advance(position, first, steps []int64) bool {
 	for i := len(steps) - 1; i >= 0; i-- {
-		if position[i] += steps[i]; position[i] < b.Start[i]+b.Shape[i] {
+		position[i] += steps[i]
+		if position[i] < b.Start[i]+b.Shape[i] {
 			return true
 		}
 		position[i] = first[i]
@@ -53,7 +57,8 @@ func (b Box) advance(position, first, steps []int64) bool {
 	return false
 }
 
-// cells yields those of a regular grid that the box, which is not empty, overlaps.
+// cells yields the cells of a regular grid that overlap the box, in C order. Each cell has the given shape, and the
+// grid starts at the origin. The box must not be empty.
 func (b Box) cells(shape []int64) iter.Seq[Box] {
 	return func(yield func(Box) bool) {
 		first := make([]int64, len(shape))
@@ -61,75 +66,84 @@ func (b Box) cells(shape []int64) iter.Seq[Box] {
 			first[i] = start - start%shape[i]
 		}
 		position := slices.Clone(first)
-		for more := true; more && yield(Box{slices.Clone(position), shape}); {
-			more = b.advance(position, first, shape)
-		}
-	}
-}
-
-// window is a caller's buffer, and the box that it holds.
-type window struct {
-	Box
-	bytes       []byte
-	elementSize int64
-}
-
-// overlap is what a window and a chunk share, as runs of equal length that are contiguous in both.
-type overlap struct {
-	Box
-	window *window
-	chunk  Box
-	// outer is how many dimensions lie outside a run.
-	outer   int
-	runSize int64
-}
-
-func (w *window) overlap(chunk Box) overlap {
-	o := overlap{Box: w.intersect(chunk), window: w, chunk: chunk, outer: len(w.Shape), runSize: w.elementSize}
-	for joins := true; joins && o.outer > 0; {
-		o.outer--
-		length := o.Shape[o.outer]
-		o.runSize, joins = o.runSize*length, length == w.Shape[o.outer] && length == chunk.Shape[o.outer]
-	}
-	return o
-}
-
-var unitSteps = slices.Repeat([]int64{1}, maxRank)
-
-// runs yields, in order, each run's offset in the decoded chunk and its bytes in the window.
-func (o overlap) runs() iter.Seq2[int64, []byte] {
-	return func(yield func(int64, []byte) bool) {
-		w, position := o.window, slices.Clone(o.Start)
-		for more := true; more; more = o.advance(position, o.Start, unitSteps[:o.outer]) {
-			if !yield(o.chunk.offsetOf(position)*w.elementSize, w.bytes[w.offsetOf(position)*w.elementSize:][:o.runSize]) {
+		for more := true; more; more = b.advance(position, first, shape) {
+			if !yield(Box{slices.Clone(position), shape}) {
 				return
 			}
 		}
 	}
 }
 
-// span returns the bytes of the decoded chunk from the first run to the end of the last.
+// boxBuffer is the buffer that a caller passed to Read or Write, and the box whose elements it has.
+type boxBuffer struct {
+	Box
+	bytes       []byte
+	elementSize int64
+}
+
+// overlap is the box that a caller's buffer and one chunk have in common. Its elements form runs of equal length, each
+// of which is contiguous both in the buffer and in the decoded chunk, and so can be moved by one copy.
+type overlap struct {
+	Box
+	buffer *boxBuffer
+	chunk  Box
+	// outer is the number of leading dimensions that are iterated over. A run spans the other dimensions, and has
+	// runSize bytes.
+	outer   int
+	runSize int64
+}
+
+// overlap intersects the buffer with a chunk, and makes the runs as long as possible. A run starts as the last
+// dimension, and takes in the next dimension out for as long as it spans the whole of both the buffer and the chunk.
+func (buf *boxBuffer) overlap(chunk Box) overlap {
+	o := overlap{Box: buf.intersect(chunk), buffer: buf, chunk: chunk, outer: len(buf.Shape), runSize: buf.elementSize}
+	for contiguous := true; contiguous && o.outer > 0; {
+		o.outer--
+		length := o.Shape[o.outer]
+		o.runSize *= length
+		contiguous = length == buf.Shape[o.outer] && length == chunk.Shape[o.outer]
+	}
+	return o
+}
+
+var unitSteps = slices.Repeat([]int64{1}, maxRank)
+
+// runs yields, in order, each run's byte offset in the decoded chunk and its bytes in the caller's buffer.
+func (o overlap) runs() iter.Seq2[int64, []byte] {
+	return func(yield func(int64, []byte) bool) {
+		buf, position := o.buffer, slices.Clone(o.Start)
+		for more := true; more; more = o.advance(position, o.Start, unitSteps[:o.outer]) {
+			if !yield(o.chunk.offsetOf(position)*buf.elementSize, buf.bytes[buf.offsetOf(position)*buf.elementSize:][:o.runSize]) {
+				return
+			}
+		}
+	}
+}
+
+// span returns the byte range of the decoded chunk from the start of the first run to the end of the last.
 func (o overlap) span() (start, end int64) {
 	last := make([]int64, len(o.Start))
 	for i := range last {
 		last[i] = o.Start[i] + o.Shape[i] - 1
 	}
-	return o.chunk.offsetOf(o.Start) * o.window.elementSize, (o.chunk.offsetOf(last) + 1) * o.window.elementSize
+	return o.chunk.offsetOf(o.Start) * o.buffer.elementSize, (o.chunk.offsetOf(last) + 1) * o.buffer.elementSize
 }
 
-// minDirectRun is the shortest run that is worth a piece of a transfer.
+// minDirectRun is the shortest run, in bytes, that is worth its own part in a vectored read or write.
 const minDirectRun = 64
 
-// direct reports whether the runs of a raw chunk should move straight from or to the window.
+// direct reports whether the runs of a raw chunk should move straight between the store and the caller's buffer. A
+// single run always does.
 func (o overlap) direct() bool { return o.runSize >= minDirectRun || o.outer == 0 }
 
-// copyFrom fills the runs from decoded, which is the chunk from start on.
+// copyFrom fills the runs from decoded, which has the chunk's bytes from offset start on.
 func (o overlap) copyFrom(decoded []byte, start int64) {
 	for offset, run := range o.runs() {
 		copy(run, decoded[offset-start:])
 	}
 }
 
+// fill sets every element of the runs to element.
 func (o overlap) fill(element []byte) {
 	for _, run := range o.runs() {
 		repeat(run, element)

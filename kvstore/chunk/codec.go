@@ -13,7 +13,7 @@ import (
 	"github.com/klauspost/compress/zstd"
 )
 
-// Codec turns a chunk's bytes into other bytes.
+// Codec compresses a chunk's bytes or adds a checksum to them. Zarr calls this a bytes-to-bytes codec.
 type Codec struct {
 	name  string
 	level int
@@ -33,6 +33,7 @@ func CRC32C() Codec { return Codec{name: "crc32c"} }
 // String returns the codec's name in Zarr.
 func (c Codec) String() string { return c.name }
 
+// extension returns the codec as it is written in zarr.json.
 func (c Codec) extension() extension {
 	switch c.name {
 	case "zstd":
@@ -44,6 +45,7 @@ func (c Codec) extension() extension {
 	}
 }
 
+// parseCodec parses any codec of a list but the first, which is always "bytes".
 func parseCodec(e extension) (Codec, error) {
 	var configuration struct {
 		Level    int  `json:"level"`
@@ -61,7 +63,7 @@ func parseCodec(e extension) (Codec, error) {
 	default:
 		return Codec{}, unsupported("codec", e.Name)
 	}
-	if err := e.configure(&configuration); err != nil {
+	if err := e.parseConfiguration(&configuration); err != nil {
 		return Codec{}, err
 	}
 	if level := configuration.Level; level < lowest || level > highest {
@@ -72,7 +74,7 @@ func parseCodec(e extension) (Codec, error) {
 
 func (c Codec) compresses() bool { return c != CRC32C() }
 
-// bound returns the most bytes that any sane encoder makes of size.
+// bound returns the most bytes that a reasonable encoder produces from size bytes. It is exact for a checksum.
 func (c Codec) bound(size int64) int64 {
 	if c.compresses() {
 		return size + size/4 + 4096
@@ -82,7 +84,7 @@ func (c Codec) bound(size int64) int64 {
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
-// encode may append to data.
+// encode returns data encoded. It may append to data.
 func (c Codec) encode(data []byte) ([]byte, error) {
 	switch c.name {
 	case "zstd":
@@ -105,7 +107,7 @@ func (c Codec) encode(data []byte) ([]byte, error) {
 	}
 }
 
-// decode refuses to make more than limit bytes. Its result may be part of data.
+// decode returns data decoded, and fails if it decompresses to more than limit bytes. The result may be a part of data.
 func (c Codec) decode(data []byte, limit int64) (out []byte, err error) {
 	switch c.name {
 	case "zstd":
@@ -121,22 +123,24 @@ func (c Codec) decode(data []byte, limit int64) (out []byte, err error) {
 	}
 	if errors.Is(err, zstd.ErrDecoderSizeExceeded) || int64(len(out)) > limit {
 		return nil, invalid("%s decompresses to more than the %d bytes expected", c.name, limit)
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, invalid("%s: %v", c.name, err)
 	}
 	return out, nil
 }
 
-// firstRoom keeps a few stored bytes from costing a whole chunk of memory before they have yielded any.
-func firstRoom(data []byte, limit int64) int64 { return min(limit, 16*int64(len(data))+4<<20) }
+// initialCapacity returns the size of the first buffer to decompress data into. limit comes from untrusted metadata, so
+// allocating all of it at once would let a few stored bytes cost a whole chunk of memory.
+func initialCapacity(data []byte, limit int64) int64 { return min(limit, 16*int64(len(data))+4<<20) }
 
-// gunzip stops one byte past limit.
+// gunzip stops one byte past limit, so that the caller can tell that there was more.
 func gunzip(data []byte, limit int64) ([]byte, error) {
 	r, err := gzip.NewReader(bytes.NewReader(data))
 	if err != nil {
 		return nil, err
 	}
-	out := bytes.NewBuffer(make([]byte, 0, firstRoom(data, limit)+bytes.MinRead))
+	out := bytes.NewBuffer(make([]byte, 0, initialCapacity(data, limit)+bytes.MinRead))
 	_, err = out.ReadFrom(io.LimitReader(r, limit+1))
 	return out.Bytes(), err
 }
@@ -145,20 +149,23 @@ var zstdDecoder = sync.OnceValues(func() (*zstd.Decoder, error) {
 	return zstd.NewReader(nil, zstd.WithDecoderConcurrency(0), zstd.WithDecodeAllCapLimit(true))
 })
 
+// unzstd decompresses at most limit bytes. The decoder never grows its buffer, so unzstd starts again with a larger one
+// whenever it is too small.
 func unzstd(data []byte, limit int64) ([]byte, error) {
 	decoder, err := zstdDecoder()
 	if err != nil {
 		return nil, err
 	}
-	for room := firstRoom(data, limit); ; room = min(limit, 8*room) {
-		out, err := decoder.DecodeAll(data, make([]byte, 0, room))
-		if room == limit || !errors.Is(err, zstd.ErrDecoderSizeExceeded) {
+	for capacity := initialCapacity(data, limit); ; capacity = min(limit, 8*capacity) {
+		out, err := decoder.DecodeAll(data, make([]byte, 0, capacity))
+		if capacity == limit || !errors.Is(err, zstd.ErrDecoderSizeExceeded) {
 			return out, err
 		}
 	}
 }
 
-// zstdEncoders has an encoder for each of the library's four levels, with and without a checksum.
+// zstdEncoders caches a *zstd.Encoder for each of the library's four levels, with and without a checksum. The keys are
+// of type Codec.
 var zstdEncoders sync.Map
 
 func (c Codec) zstdEncoder() (*zstd.Encoder, error) {
@@ -166,8 +173,8 @@ func (c Codec) zstdEncoder() (*zstd.Encoder, error) {
 	if c.level != 0 {
 		level = zstd.EncoderLevelFromZstd(c.level)
 	}
-	kind := Codec{level: int(level), checksum: c.checksum}
-	if encoder, made := zstdEncoders.Load(kind); made {
+	key := Codec{level: int(level), checksum: c.checksum}
+	if encoder, cached := zstdEncoders.Load(key); cached {
 		return encoder.(*zstd.Encoder), nil
 	}
 
@@ -175,6 +182,6 @@ func (c Codec) zstdEncoder() (*zstd.Encoder, error) {
 	if err != nil {
 		return nil, fmt.Errorf("zstd: %w", err)
 	}
-	zstdEncoders.Store(kind, encoder)
+	zstdEncoders.Store(key, encoder)
 	return encoder, nil
 }

@@ -1,8 +1,6 @@
 package chunk
 
-import (
-	"reflect"
-)
+import "reflect"
 
 // DataType is the type of an array's elements, by its name in Zarr.
 type DataType string
@@ -27,13 +25,14 @@ const (
 	Complex128 DataType = "complex128"
 )
 
-// Element is the Go type of a buffer's elements. It must be that of the array's
-// [DataType], or byte, which stands for the memory of any.
+// Element is the Go type of a buffer's elements. It must match the array's [DataType], or be byte, which gives the raw
+// memory of any data type.
 type Element interface {
 	~bool | ~int8 | ~int16 | ~int32 | ~int64 | ~uint8 | ~uint16 | ~uint32 | ~uint64 |
 		~float32 | ~float64 | ~complex64 | ~complex128
 }
 
+// goTypes has the Go type of each data type's elements.
 var goTypes = map[DataType]reflect.Type{
 	Bool: reflect.TypeFor[bool](),
 	Int8: reflect.TypeFor[int8](), Int16: reflect.TypeFor[int16](), Int32: reflect.TypeFor[int32](), Int64: reflect.TypeFor[int64](),

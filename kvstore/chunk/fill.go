@@ -11,7 +11,8 @@ import (
 	"github.com/x448/float16"
 )
 
-// fillJSON returns a Go value as Zarr spells it. parseFill then judges whether the type can hold it.
+// fillJSON returns a fill value in the form that marshals to Zarr's JSON. It does not check that the value fits t;
+// parseFill does that later.
 func fillJSON(t DataType, value any) any {
 	v := reflect.ValueOf(value)
 	switch {
@@ -45,7 +46,7 @@ func floatJSON(f float64) any {
 	}
 }
 
-// parseFill returns one element, little-endian.
+// parseFill returns the little-endian bytes of the element that a JSON fill value stands for.
 func parseFill(t DataType, text json.RawMessage) ([]byte, error) {
 	components := []json.RawMessage{text}
 	ok := true
@@ -65,6 +66,7 @@ func parseFill(t DataType, text json.RawMessage) ([]byte, error) {
 	return element, nil
 }
 
+// parseBits returns the bits of a JSON value of type t, which is not a complex type.
 func parseBits(t DataType, text string) (bits uint64, ok bool) {
 	width := 8 * t.Size()
 	switch {
@@ -84,9 +86,10 @@ func parseBits(t DataType, text string) (bits uint64, ok bool) {
 	return n, err == nil
 }
 
-// quietNaN is the bits that Zarr means by "NaN". Go's own NaN has others.
+// quietNaN has the bits that Zarr means by "NaN", which differ from the bits of Go's own NaN.
 var quietNaN = map[DataType]uint64{Float16: 0x7e00, BFloat16: 0x7fc0, Float32: 0x7fc00000, Float64: 0x7ff8 << 48}
 
+// parseFloatBits accepts a number, the names of NaN and the infinities, and raw bits as a string in hexadecimal.
 func parseFloatBits(t DataType, text string) (bits uint64, ok bool) {
 	switch text {
 	case `"NaN"`:
@@ -101,10 +104,11 @@ func parseFloatBits(t DataType, text string) (bits uint64, ok bool) {
 		return bits, err == nil
 	}
 	f, err := strconv.ParseFloat(text, 64)
-	// Too large a number would turn into infinity.
+	// A finite number is refused if it would round to infinity.
 	return floatBits(t, f), err == nil && floatBits(t, math.Abs(f)) != floatBits(t, math.Inf(1))
 }
 
+// floatBits rounds f to the floating-point type t, and returns its bits.
 func floatBits(t DataType, f float64) uint64 {
 	switch single := roundToOdd(f); t {
 	case Float16:
@@ -118,7 +122,8 @@ func floatBits(t DataType, f float64) uint64 {
 	}
 }
 
-// roundToOdd returns the bits of a float32 that a second rounding takes to the same place as one would take f.
+// roundToOdd converts f to a float32 by truncating, and sets the lowest bit if that lost anything. Rounding the result
+// to 16 bits then gives the same answer as rounding f directly, which would not be so after rounding to nearest.
 func roundToOdd(f float64) uint32 {
 	nearest := float32(f)
 	bits := math.Float32bits(nearest)
@@ -144,7 +149,7 @@ func fillValue(t DataType, element []byte) any {
 	return value.Elem().Interface()
 }
 
-// repeat fills dst, a whole number of elements.
+// repeat fills dst, whose length is a whole number of elements, with copies of element.
 func repeat(dst, element []byte) {
 	for n := copy(dst, element); n < len(dst); {
 		n += copy(dst[n:], dst[:n])

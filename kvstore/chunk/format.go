@@ -1,20 +1,21 @@
 package chunk
 
 import (
-	"encoding/binary"
 	"slices"
 )
 
-// format is how a chunk's elements become stored bytes.
+// format says how a chunk's elements become stored bytes. A decoded chunk is its elements in C order and little-endian,
+// which is the byte order of every processor that remotedram runs on.
 type format struct {
 	shape []int64
-	// size is the bytes of a decoded chunk.
+	// size is the number of bytes in a decoded chunk.
 	size int64
-	// swap is the width of the words whose bytes are stored reversed, or 0.
-	swap   int
-	codecs []Codec
+	// swapWidth is the size of the words whose bytes are stored in reverse, for a big-endian array. Otherwise it is 0.
+	swapWidth int
+	codecs    []Codec
 }
 
+// parseFormat parses a list of codecs for chunks of the given type and shape.
 func parseFormat(codecs []extension, t DataType, shape []int64) (*format, error) {
 	if len(codecs) == 0 || len(codecs) > maxCodecs {
 		return nil, invalid("a list of %d codecs; it must have from 1 to %d", len(codecs), maxCodecs)
@@ -34,41 +35,41 @@ func parseFormat(codecs []extension, t DataType, shape []int64) (*format, error)
 		return nil, invalid("%d codecs compress; the limit is %d", n, maxCompressors)
 	}
 	var fits bool
-	if f.size, fits = product(shape, int64(t.Size()), maxChunk); !fits {
+	f.size, fits = product(shape, int64(t.Size()), maxChunk)
+	if !fits {
 		return nil, invalid("a chunk of shape %v is past the limit of %d bytes", shape, maxChunk)
 	}
 	return f, nil
 }
 
+// parseBytes parses the first codec of a list, which must be "bytes" and gives the byte order.
 func (f *format) parseBytes(e extension, t DataType) error {
 	if e.Name == shardingCodec {
 		return unsupported("nested or wrapped codec", e.Name)
-	} else if e.Name != "bytes" {
+	}
+	if e.Name != "bytes" {
 		return unsupported("codec", e.Name)
 	}
 	var configuration struct {
 		Endian string `json:"endian"`
 	}
-	if err := e.configure(&configuration); err != nil {
+	if err := e.parseConfiguration(&configuration); err != nil {
 		return err
 	}
 	switch {
 	case t.Size() == 1, configuration.Endian == "little":
 	case configuration.Endian == "big":
-		f.swap = t.component().Size()
+		f.swapWidth = t.component().Size()
 	default:
 		return invalid("endian %.100q is not little or big", configuration.Endian)
 	}
 	return nil
 }
 
-// Every processor that remotedram runs on is little-endian, and so is a decoded chunk.
-var decodedOrder = binary.LittleEndian
+// raw reports whether chunks are stored exactly as they lie in memory, so that parts of them can be read in place.
+func (f *format) raw() bool { return f.swapWidth == 0 && len(f.codecs) == 0 }
 
-// raw reports whether chunks are stored as they lie in memory.
-func (f *format) raw() bool { return f.swap == 0 && len(f.codecs) == 0 }
-
-// bound returns the most bytes that a chunk has after its first codecs.
+// bound returns the most bytes that a chunk may have after the given number of codecs has been applied.
 func (f *format) bound(codecs int) int64 {
 	size := f.size
 	for _, codec := range f.codecs[:codecs] {
@@ -77,17 +78,22 @@ func (f *format) bound(codecs int) int64 {
 	return size
 }
 
-// checkStored refuses a stored size before anything is fetched or allocated for it.
+// maxStored returns the most bytes that a stored chunk may have. With no compression, that is its exact size.
+func (f *format) maxStored() int64 { return f.bound(len(f.codecs)) }
+
+// checkStored returns an error if no chunk of this format could be stored in size bytes.
 func (f *format) checkStored(size int64) error {
-	if limit := f.bound(len(f.codecs)); size > limit {
+	limit := f.maxStored()
+	if size > limit {
 		return invalid("%d bytes are stored where at most %d are expected", size, limit)
-	} else if size < limit && !slices.ContainsFunc(f.codecs, Codec.compresses) {
+	}
+	if size < limit && !slices.ContainsFunc(f.codecs, Codec.compresses) {
 		return invalid("%d bytes are stored where %d are expected", size, limit)
 	}
 	return nil
 }
 
-// encode and decode may overwrite data.
+// encode returns the bytes to store for a decoded chunk. It may overwrite data.
 func (f *format) encode(data []byte) (_ []byte, err error) {
 	f.swapBytes(data)
 	for i := 0; i < len(f.codecs) && err == nil; i++ {
@@ -96,9 +102,11 @@ func (f *format) encode(data []byte) (_ []byte, err error) {
 	return data, err
 }
 
+// decode returns the decoded chunk for stored bytes, and checks its size. It may overwrite data.
 func (f *format) decode(data []byte) (_ []byte, err error) {
 	for i, codec := range slices.Backward(f.codecs) {
-		if data, err = codec.decode(data, f.bound(i)); err != nil {
+		data, err = codec.decode(data, f.bound(i))
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -110,8 +118,8 @@ func (f *format) decode(data []byte) (_ []byte, err error) {
 }
 
 func (f *format) swapBytes(data []byte) {
-	if f.swap > 0 {
-		for word := range slices.Chunk(data, f.swap) {
+	if f.swapWidth > 0 {
+		for word := range slices.Chunk(data, f.swapWidth) {
 			slices.Reverse(word)
 		}
 	}

@@ -28,7 +28,8 @@ func sharded(shape, codecs string) string {
 		`,"index_codecs":[{"name":"bytes","configuration":{"endian":"little"}}]}}]`
 }
 
-// document returns that of eight bytes in one chunk, but for some fields and their values.
+// document returns the zarr.json of an array of eight bytes in one chunk. changes are pairs of a field's name and the
+// JSON to put there instead.
 func document(changes ...string) []byte {
 	fields := map[string]string{
 		"zarr_format": "3", "node_type": `"array"`, "shape": "[8]", "data_type": `"uint8"`, "fill_value": "0",
@@ -145,7 +146,8 @@ func TestHostileChunksAreRefusedInLittleMemory(t *testing.T) {
 		var before, after runtime.MemStats
 		runtime.ReadMemStats(&before)
 		wantRefusal(t, chunk.Read(t.Context(), a, a.Bounds(), make([]byte, 8)), chunk.ErrInvalid, test.words)
-		if runtime.ReadMemStats(&after); after.TotalAlloc-before.TotalAlloc > 4<<20 {
+		runtime.ReadMemStats(&after)
+		if after.TotalAlloc-before.TotalAlloc > 4<<20 {
 			t.Errorf("%s took %d bytes", test.words, after.TotalAlloc-before.TotalAlloc)
 		}
 	}
@@ -161,7 +163,8 @@ func TestAFewBytesDoNotCostTheChunkThatMetadataPromises(t *testing.T) {
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)
 	wantRefusal(t, chunk.Read(t.Context(), a, a.Bounds(), make([]byte, 8)), chunk.ErrInvalid, "decodes to 5 bytes")
-	if runtime.ReadMemStats(&after); after.TotalAlloc-before.TotalAlloc > 16<<20 {
+	runtime.ReadMemStats(&after)
+	if after.TotalAlloc-before.TotalAlloc > 16<<20 {
 		t.Errorf("it took %d bytes", after.TotalAlloc-before.TotalAlloc)
 	}
 }

@@ -12,7 +12,8 @@ import (
 // Limits on what metadata may ask for.
 const (
 	maxMetadata = 16 << 20
-	// maxStructure bounds what is not attributes, which takes far more memory once parsed.
+	// maxStructure bounds the metadata outside the attributes. The attributes stay raw, but the rest takes many times
+	// its size once it is parsed.
 	maxStructure   = 64 << 10
 	maxRank        = 32
 	maxCompressors = 2
@@ -20,11 +21,11 @@ const (
 	maxChunk       = 1 << 30
 	// maxShardChunks keeps a shard's index to 64 MiB.
 	maxShardChunks = 1 << 22
-	// maxExtent leaves room to add a chunk's length to an index.
+	// maxExtent bounds every length, so that adding a chunk's length to an index cannot overflow.
 	maxExtent = 1<<62 - 1
 )
 
-// document is zarr.json.
+// document is the content of zarr.json.
 type document struct {
 	Format         int             `json:"zarr_format"`
 	NodeType       string          `json:"node_type"`
@@ -39,12 +40,13 @@ type document struct {
 	Transformers   []extension     `json:"storage_transformers,omitempty"`
 }
 
+// knownFields lists the JSON names of the fields of document.
 var knownFields = []string{
 	"zarr_format", "node_type", "shape", "data_type", "chunk_grid", "chunk_key_encoding",
 	"fill_value", "codecs", "attributes", "dimension_names", "storage_transformers",
 }
 
-// extension is how Zarr names a codec, a grid and the like.
+// extension is Zarr's general form for a codec, a chunk grid or a key encoding: a name and an optional configuration.
 type extension struct {
 	Name          string          `json:"name"`
 	Configuration json.RawMessage `json:"configuration,omitempty"`
@@ -55,7 +57,7 @@ func newExtension(name string, configuration map[string]any) extension {
 	return extension{name, text}
 }
 
-// UnmarshalJSON also takes a bare name.
+// UnmarshalJSON accepts a bare name as well as an object.
 func (e *extension) UnmarshalJSON(text []byte) error {
 	if bytes.HasPrefix(text, []byte(`"`)) {
 		return json.Unmarshal(text, &e.Name)
@@ -64,7 +66,8 @@ func (e *extension) UnmarshalJSON(text []byte) error {
 	return json.Unmarshal(text, (*fields)(e))
 }
 
-func (e extension) configure(into any) error {
+// parseConfiguration unmarshals the configuration, if there is one, over the defaults that the caller has put in into.
+func (e extension) parseConfiguration(into any) error {
 	if e.Configuration == nil {
 		return nil
 	}
@@ -74,6 +77,7 @@ func (e extension) configure(into any) error {
 	return nil
 }
 
+// encode returns the zarr.json of a new array. It does not validate the spec.
 func (s Spec) encode() ([]byte, error) {
 	fill, err := json.Marshal(fillJSON(s.DataType, s.FillValue))
 	if err != nil {
@@ -97,15 +101,17 @@ func (s Spec) encode() ([]byte, error) {
 	return text, nil
 }
 
-// metadata is a document that has been checked.
+// metadata is a document that has been parsed and checked.
 type metadata struct {
 	shape    []int64
 	dataType DataType
-	fill     []byte
-	// keyShape is the shape of what one key holds: a chunk or a shard.
-	keyShape            []int64
-	keyStart, separator string
-	chunks              *format
+	// fill is the bytes of one element that has the fill value.
+	fill []byte
+	// keyShape is the shape of what one key stores: a chunk, or a shard if the array is sharded.
+	keyShape []int64
+	// keyPrefix and separator say how a key is spelled, such as "c" and "/" for c/0/1.
+	keyPrefix, separator string
+	chunks               *format
 	// shards is nil unless the array is sharded.
 	shards *sharding
 
@@ -123,10 +129,12 @@ func parseMetadata(text []byte) (*metadata, error) {
 	if json.Unmarshal(d.DataType, &named) != nil || named.Name == "" {
 		return nil, invalid("the array has no data type")
 	}
-	if m.dataType = DataType(named.Name); m.dataType.Size() == 0 {
+	m.dataType = DataType(named.Name)
+	if m.dataType.Size() == 0 {
 		return nil, unsupported("data type", named.Name)
 	}
-	if m.fill, err = parseFill(m.dataType, d.FillValue); err != nil {
+	m.fill, err = parseFill(m.dataType, d.FillValue)
+	if err != nil {
 		return nil, err
 	}
 	if err := m.parseGrid(d.Grid); err != nil {
@@ -143,6 +151,8 @@ func parseMetadata(text []byte) (*metadata, error) {
 	return m, err
 }
 
+// parseDocument unmarshals zarr.json and checks its top level. It checks the sizes before it parses the bulk of the
+// text.
 func parseDocument(text []byte) (*document, error) {
 	if len(text) > maxMetadata {
 		return nil, invalid("%s is longer than the limit of %d bytes", metadataKey, maxMetadata)
@@ -152,7 +162,8 @@ func parseDocument(text []byte) (*document, error) {
 	}
 	if err := json.Unmarshal(text, &bulk); err != nil {
 		return nil, invalid("%s: %.200s", metadataKey, err)
-	} else if len(text)-len(bulk.Attributes) > maxStructure {
+	}
+	if len(text)-len(bulk.Attributes) > maxStructure {
 		return nil, invalid("%s has more than %d bytes outside its attributes", metadataKey, maxStructure)
 	}
 	var d document
@@ -180,11 +191,12 @@ func parseDocument(text []byte) (*document, error) {
 	return &d, nil
 }
 
+// mayIgnore reports whether an unknown field says "must_understand": false, with which Zarr lets a reader skip it.
 func mayIgnore(field json.RawMessage) bool {
-	marks := struct {
+	flags := struct {
 		MustUnderstand bool `json:"must_understand"`
 	}{true}
-	return json.Unmarshal(field, &marks) == nil && !marks.MustUnderstand
+	return json.Unmarshal(field, &flags) == nil && !flags.MustUnderstand
 }
 
 func (m *metadata) parseGrid(grid extension) error {
@@ -194,7 +206,7 @@ func (m *metadata) parseGrid(grid extension) error {
 	var configuration struct {
 		ChunkShape []int64 `json:"chunk_shape"`
 	}
-	if err := grid.configure(&configuration); err != nil {
+	if err := grid.parseConfiguration(&configuration); err != nil {
 		return err
 	}
 	if _, fits := product(m.shape, int64(m.dataType.Size()), math.MaxInt64); !fits {
@@ -220,24 +232,25 @@ func (m *metadata) parseKeyEncoding(encoding extension) error {
 	}
 	switch encoding.Name {
 	case "default":
-		m.keyStart, configuration.Separator = "c", "/"
+		m.keyPrefix, configuration.Separator = "c", "/"
 	case "v2":
 		configuration.Separator = "."
 	default:
 		return unsupported("chunk key encoding", encoding.Name)
 	}
-	if err := encoding.configure(&configuration); err != nil {
+	if err := encoding.parseConfiguration(&configuration); err != nil {
 		return err
 	}
-	if m.separator = configuration.Separator; m.separator != "/" && m.separator != "." {
+	m.separator = configuration.Separator
+	if m.separator != "/" && m.separator != "." {
 		return invalid("separator %.100q is not / or .", m.separator)
 	}
 	return nil
 }
 
-// keyOf returns the key of a chunk or shard, within the array.
+// keyOf returns the key of a chunk or shard, relative to the array's prefix.
 func (m *metadata) keyOf(cell Box) string {
-	key := []byte(m.keyStart)
+	key := []byte(m.keyPrefix)
 	for i, start := range cell.Start {
 		if len(key) > 0 {
 			key = append(key, m.separator...)
@@ -245,12 +258,4 @@ func (m *metadata) keyOf(cell Box) string {
 		key = strconv.AppendInt(key, start/m.keyShape[i], 10)
 	}
 	return cmp.Or(string(key), "0")
-}
-
-func (m *metadata) spec() Spec {
-	return Spec{
-		Shape: slices.Clone(m.shape), ChunkShape: slices.Clone(m.chunks.shape), DataType: m.dataType,
-		FillValue: fillValue(m.dataType, m.fill), Codecs: slices.Clone(m.chunks.codecs),
-		DimensionNames: slices.Clone(m.dimensionNames), Attributes: bytes.Clone(m.attributes),
-	}
 }

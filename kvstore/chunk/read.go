@@ -7,11 +7,10 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// Read fills dst, which must be exactly as large, with a box of the array. Raw
-// chunks land in it with no copy between, unless their rows are under 64 bytes.
-// After an error its contents are unspecified.
+// Read fills dst with a box of the array. dst must have exactly the box's size. Chunks without codecs are read straight
+// into dst, unless their rows are under 64 bytes. After an error, the contents of dst are unspecified.
 func Read[T Element](ctx context.Context, a *Array, box Box, dst []T) error {
-	w, err := windowOf(a, box, dst)
+	buf, err := newBoxBuffer(a, box, dst)
 	if err != nil {
 		return err
 	}
@@ -19,7 +18,7 @@ func Read[T Element](ctx context.Context, a *Array, box Box, dst []T) error {
 	if a.shards != nil {
 		read = a.readShard
 	}
-	err = a.eachKey(ctx, w, func(ctx context.Context, key string, o overlap) error {
+	err = a.eachKey(ctx, buf, func(ctx context.Context, key string, o overlap) error {
 		err := read(ctx, key, o)
 		if errors.Is(err, kvstore.ErrNotFound) {
 			o.fill(a.fill)
@@ -28,17 +27,19 @@ func Read[T Element](ctx context.Context, a *Array, box Box, dst []T) error {
 		return err
 	})
 	if a.dataType == Bool {
-		// Go's bool can hold nothing else.
-		for i, b := range w.bytes {
-			w.bytes[i] = min(b, 1)
+		// A Go bool must be 0 or 1, but a stored byte may be anything.
+		for i, b := range buf.bytes {
+			buf.bytes[i] = min(b, 1)
 		}
 	}
 	return err
 }
 
+// readChunk reads the overlap from a key that is one chunk. It fetches only the needed bytes of a raw chunk, and any
+// other chunk whole.
 func (a *Array) readChunk(ctx context.Context, key string, o overlap) error {
 	if !a.chunks.raw() {
-		decoded, _, err := a.load(ctx, key)
+		decoded, _, err := a.loadChunk(ctx, key)
 		if err == nil {
 			o.copyFrom(decoded, 0)
 		}
@@ -56,9 +57,9 @@ func (a *Array) readChunk(ctx context.Context, key string, o overlap) error {
 	return f.finish(ctx)
 }
 
-// load returns a whole chunk, decoded.
-func (a *Array) load(ctx context.Context, key string) ([]byte, kvstore.Generation, error) {
-	stored, info, err := a.store.Get(ctx, key, kvstore.Range(0, a.chunks.bound(len(a.chunks.codecs))), kvstore.Clamp())
+// loadChunk returns a whole chunk, decoded, and its generation. It never fetches more bytes than a valid chunk has.
+func (a *Array) loadChunk(ctx context.Context, key string) ([]byte, kvstore.Generation, error) {
+	stored, info, err := a.store.Get(ctx, key, kvstore.Range(0, a.chunks.maxStored()), kvstore.Clamp())
 	if err == nil {
 		err = a.chunks.checkStored(info.Size)
 	}
@@ -69,14 +70,17 @@ func (a *Array) load(ctx context.Context, key string) ([]byte, kvstore.Generatio
 	return decoded, info.Generation, err
 }
 
-// fetch is one vectored read, and what is left to do once its bytes have come.
+// fetch collects the parts of one vectored read. The caller sends the read, and then calls finish.
 type fetch struct {
-	parts   []kvstore.Part
-	after   []func() error
-	scratch int64
+	parts []kvstore.Part
+	// pending has, for each part that lands in a scratch buffer, the function that moves it to the caller's buffer.
+	// scratchBytes is the total size of those buffers.
+	pending      []func() error
+	scratchBytes int64
 }
 
-// addRaw adds a raw chunk that is stored at offset.
+// addRaw adds the overlap with a raw chunk that is stored at offset. Long runs are read in place. Short runs are read
+// as one span into a scratch buffer.
 func (f *fetch) addRaw(o overlap, offset int64) {
 	if o.direct() {
 		for start, run := range o.runs() {
@@ -85,21 +89,23 @@ func (f *fetch) addRaw(o overlap, offset int64) {
 		return
 	}
 	start, end := o.span()
-	f.addCopied(offset+start, end-start, func(stored []byte) error {
+	f.addBuffered(offset+start, end-start, func(stored []byte) error {
 		o.copyFrom(stored, start)
 		return nil
 	})
 }
 
-func (f *fetch) addCopied(offset, size int64, use func(stored []byte) error) {
+// addBuffered adds a part that is read into a scratch buffer, which finish passes to use.
+func (f *fetch) addBuffered(offset, size int64, use func(stored []byte) error) {
 	stored := make([]byte, size)
 	f.parts = append(f.parts, kvstore.Part{Offset: offset, Buf: stored})
-	f.after = append(f.after, func() error { return use(stored) })
-	f.scratch += size
+	f.pending = append(f.pending, func() error { return use(stored) })
+	f.scratchBytes += size
 }
 
+// finish processes the scratch buffers once the read has returned, and empties f for reuse.
 func (f *fetch) finish(ctx context.Context) error {
-	for _, step := range f.after {
+	for _, step := range f.pending {
 		if err := ctx.Err(); err != nil {
 			return err
 		}

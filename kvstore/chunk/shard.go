@@ -2,6 +2,7 @@ package chunk
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"math"
 	"slices"
@@ -11,7 +12,8 @@ import (
 
 const shardingCodec = "sharding_indexed"
 
-// sharding describes a shard's index: an offset and a size for each of its chunks.
+// sharding describes a shard's index, which has two uint64 for each chunk, in C order: the offset and the size of the
+// chunk's bytes within the shard.
 type sharding struct {
 	// counts is how many chunks a shard has along each dimension.
 	counts       []int64
@@ -19,6 +21,7 @@ type sharding struct {
 	indexAtStart bool
 }
 
+// parseSharding parses the sharding codec, and returns the description of the index and the format of the chunks.
 func parseSharding(e extension, t DataType, shardShape []int64) (*sharding, *format, error) {
 	configuration := struct {
 		ChunkShape    []int64     `json:"chunk_shape"`
@@ -26,7 +29,7 @@ func parseSharding(e extension, t DataType, shardShape []int64) (*sharding, *for
 		IndexCodecs   []extension `json:"index_codecs"`
 		IndexLocation string      `json:"index_location"`
 	}{IndexLocation: "end"}
-	if err := e.configure(&configuration); err != nil {
+	if err := e.parseConfiguration(&configuration); err != nil {
 		return nil, nil, err
 	}
 	if err := checkChunkShape(configuration.ChunkShape, len(shardShape)); err != nil {
@@ -46,10 +49,11 @@ func parseSharding(e extension, t DataType, shardShape []int64) (*sharding, *for
 	if !fits {
 		return nil, nil, invalid("a shard of %v chunks is past the limit of %d", s.counts, maxShardChunks)
 	}
-	var err error
-	if s.index, err = parseFormat(configuration.IndexCodecs, Uint64, []int64{count, 2}); err != nil {
+	index, err := parseFormat(configuration.IndexCodecs, Uint64, []int64{count, 2})
+	if err != nil {
 		return nil, nil, err
 	}
+	s.index = index
 	if slices.ContainsFunc(s.index.codecs, Codec.compresses) {
 		return nil, nil, invalid("a shard's index is compressed")
 	}
@@ -59,7 +63,7 @@ func parseSharding(e extension, t DataType, shardShape []int64) (*sharding, *for
 
 // readIndex returns a shard's index, decoded.
 func (s *sharding) readIndex(ctx context.Context, from source, key string) ([]byte, kvstore.Info, error) {
-	size := s.index.bound(len(s.index.codecs))
+	size := s.index.maxStored()
 	where := kvstore.Suffix(size)
 	if s.indexAtStart {
 		where = kvstore.Range(0, size)
@@ -67,30 +71,35 @@ func (s *sharding) readIndex(ctx context.Context, from source, key string) ([]by
 	index, info, err := from.Get(ctx, key, where)
 	if errors.Is(err, kvstore.ErrOutOfRange) {
 		return nil, info, invalid("a shard of %d bytes is shorter than its index", info.Size)
-	} else if err == nil {
+	}
+	if err == nil {
 		index, err = s.index.decode(index)
 	}
 	return index, info, err
 }
 
-// locate returns where in a shard a chunk is, or two math.MaxUint64 if it was never written.
+// locate returns where in a shard a chunk is stored. Both results are math.MaxUint64 if the chunk was never written.
 func (s *sharding) locate(index []byte, shard, chunk Box) (offset, size uint64) {
 	var number int64
 	for i, count := range s.counts {
 		number = number*count + (chunk.Start[i]-shard.Start[i])/chunk.Shape[i]
 	}
-	return decodedOrder.Uint64(index[16*number:]), decodedOrder.Uint64(index[16*number+8:])
+	return binary.LittleEndian.Uint64(index[16*number:]), binary.LittleEndian.Uint64(index[16*number+8:])
 }
 
 const (
-	// rangedTries is how often a shard may change between its index and its chunks before it is read whole.
-	rangedTries = 3
-	// A fetch within a shard is sent once it has this much scratch space, or this many parts.
-	fetchBytes, fetchParts = 16 << 20, 1 << 16
+	// rangedReadAttempts is how often a shard may change between the read of its index and the read of its chunks,
+	// before it is read whole.
+	rangedReadAttempts = 3
+	// A fetch within a shard is sent once it has this many bytes of scratch space, or this many parts.
+	maxFetchScratch, maxFetchParts = 16 << 20, 1 << 16
 )
 
+// readShard reads the overlap from a key that is a shard. It reads the index, and then only the chunks that it needs,
+// on condition that the shard still has the same generation. A busy writer could defeat that for ever, so after a few
+// attempts it reads the whole shard in one get.
 func (a *Array) readShard(ctx context.Context, key string, o overlap) error {
-	for range rangedTries {
+	for range rangedReadAttempts {
 		if err := a.readShardFrom(ctx, a.store, key, o); !errors.Is(err, kvstore.ErrConflict) {
 			return err
 		}
@@ -102,6 +111,8 @@ func (a *Array) readShard(ctx context.Context, key string, o overlap) error {
 	return a.readShardFrom(ctx, snapshot{whole, info}, key, o)
 }
 
+// readShardFrom makes one attempt, and returns [kvstore.ErrConflict] if the shard changes meanwhile. The index is not
+// trusted.
 func (a *Array) readShardFrom(ctx context.Context, from source, key string, shard overlap) error {
 	index, info, err := a.shards.readIndex(ctx, from, key)
 	if err != nil {
@@ -115,7 +126,7 @@ func (a *Array) readShardFrom(ctx context.Context, from source, key string, shar
 		return f.finish(ctx)
 	}
 	for chunk := range shard.cells(a.chunks.shape) {
-		o := shard.window.overlap(chunk)
+		o := shard.buffer.overlap(chunk)
 		offset, size := a.shards.locate(index, shard.chunk, chunk)
 		if offset == math.MaxUint64 && size == math.MaxUint64 {
 			o.fill(a.fill)
@@ -127,7 +138,7 @@ func (a *Array) readShardFrom(ctx context.Context, from source, key string, shar
 		if err := f.add(a.chunks, o, int64(offset), int64(size)); err != nil {
 			return err
 		}
-		if f.scratch >= fetchBytes || len(f.parts) >= fetchParts {
+		if f.scratchBytes >= maxFetchScratch || len(f.parts) >= maxFetchParts {
 			if err := send(); err != nil {
 				return err
 			}
@@ -136,7 +147,7 @@ func (a *Array) readShardFrom(ctx context.Context, from source, key string, shar
 	return send()
 }
 
-// add adds a chunk that is stored in size bytes at offset.
+// add adds the overlap with a chunk that is stored in size bytes at offset of a shard.
 func (f *fetch) add(chunks *format, o overlap, offset, size int64) error {
 	if err := chunks.checkStored(size); err != nil {
 		return err
@@ -145,7 +156,7 @@ func (f *fetch) add(chunks *format, o overlap, offset, size int64) error {
 		f.addRaw(o, offset)
 		return nil
 	}
-	f.addCopied(offset, size, func(stored []byte) error {
+	f.addBuffered(offset, size, func(stored []byte) error {
 		decoded, err := chunks.decode(stored)
 		if err == nil {
 			o.copyFrom(decoded, 0)

@@ -14,8 +14,8 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// windowOf checks a call's arguments.
-func windowOf[T Element](a *Array, box Box, buffer []T) (*window, error) {
+// newBoxBuffer checks the arguments of Read or Write against the array.
+func newBoxBuffer[T Element](a *Array, box Box, buffer []T) (*boxBuffer, error) {
 	if given := reflect.TypeFor[T](); given.Kind() != reflect.Uint8 && given.Kind() != goTypes[a.dataType].Kind() {
 		return nil, invalid("a buffer of %v for an array of %s", given, a.dataType)
 	}
@@ -27,31 +27,34 @@ func windowOf[T Element](a *Array, box Box, buffer []T) (*window, error) {
 			return nil, fmt.Errorf("%w: box %v of an array of shape %v", kvstore.ErrOutOfRange, box, a.shape)
 		}
 	}
-	w := &window{box, memory.BytesOf(buffer), int64(a.dataType.Size())}
-	if size, _ := product(box.Shape, w.elementSize, math.MaxInt64); size != int64(len(w.bytes)) {
-		return nil, invalid("a buffer of %d bytes for a box of %d", len(w.bytes), size)
+	buf := &boxBuffer{box, memory.BytesOf(buffer), int64(a.dataType.Size())}
+	if size, _ := product(box.Shape, buf.elementSize, math.MaxInt64); size != int64(len(buf.bytes)) {
+		return nil, invalid("a buffer of %d bytes for a box of %d", len(buf.bytes), size)
 	}
-	return w, nil
+	return buf, nil
 }
 
-// scratchBudget bounds the chunks that one call has decoded at once, unless one alone is larger.
+// scratchBudget bounds the bytes of decoded chunks that one call works on at once. A call always works on at least one
+// chunk, however large.
 const scratchBudget = 256 << 20
 
-// eachKey runs work, in parallel, on every chunk or shard that the window overlaps.
-func (a *Array) eachKey(ctx context.Context, w *window, work func(ctx context.Context, key string, o overlap) error) error {
-	if len(w.bytes) == 0 {
+// eachKey runs work, in parallel, on every chunk or shard that the buffer's box overlaps. It returns the first error,
+// once all running work has ended.
+func (a *Array) eachKey(ctx context.Context, buf *boxBuffer, work func(ctx context.Context, key string, o overlap) error) error {
+	if len(buf.bytes) == 0 {
 		return nil
 	}
-	// A failure stops the loop but cancels nothing: a cancelled write has an unknown outcome.
+	// A failure starts no more work, but work gets ctx and not running, so nothing is cancelled. A cancelled write
+	// would have an unknown outcome.
 	workers, running := errgroup.WithContext(ctx)
 	workers.SetLimit(max(1, min(2*runtime.GOMAXPROCS(0), int(scratchBudget/a.chunks.size))))
-	for cell := range w.cells(a.keyShape) {
+	for cell := range buf.cells(a.keyShape) {
 		if running.Err() != nil {
 			return cmp.Or(workers.Wait(), ctx.Err())
 		}
 		workers.Go(func() error {
 			key := a.prefix + a.keyOf(cell)
-			if err := work(ctx, key, w.overlap(cell)); err != nil {
+			if err := work(ctx, key, buf.overlap(cell)); err != nil {
 				return fmt.Errorf("chunk %q: %w", key, err)
 			}
 			return nil

@@ -8,6 +8,7 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
+// checkSizes stores values on both sides of several sizes at which a client changes how it moves a value.
 func checkSizes(k *checker) {
 	sizes := []int{0, 1, 9<<20 + 3}
 	for _, edge := range []int{256, 4<<10 - 32, 32 << 10, 256 << 10, 512 << 10} {
@@ -16,19 +17,19 @@ func checkSizes(k *checker) {
 	for _, size := range sizes {
 		value := random(0, size)
 		generation := k.put("k", value)
-		k.holds("k", value, generation)
+		k.wantValue("k", value, generation)
 		dst := make([]byte, size+5)
 		n, info, err := k.GetInto(k.ctx, "k", dst)
-		k.is(err, nil)
-		k.same(dst[:n], value)
-		k.describes(info, size, generation)
+		k.wantErr(err, nil)
+		k.wantBytes(dst[:n], value)
+		k.wantInfo(info, size, generation)
 		info, err = k.Stat(k.ctx, "k")
-		k.is(err, nil)
-		k.describes(info, size, generation)
+		k.wantErr(err, nil)
+		k.wantInfo(info, size, generation)
 	}
-	k.is(k.Delete(k.ctx, "k"), nil)
-	k.lacks("k")
-	k.is(k.Delete(k.ctx, "k"), nil)
+	k.wantErr(k.Delete(k.ctx, "k"), nil)
+	k.wantMissing("k")
+	k.wantErr(k.Delete(k.ctx, "k"), nil)
 }
 
 func checkKeys(k *checker) {
@@ -36,11 +37,11 @@ func checkKeys(k *checker) {
 	keys := []string{"", "\x00", "a", "a\x00", "a/../b", "\xff\xfe", "é\n", longest[1:], longest}
 	var generations []kvstore.Generation
 	for i, key := range keys {
-		k.lacks(key)
+		k.wantMissing(key)
 		generations = append(generations, k.put(key, random(i, 10)))
 	}
 	for i, key := range keys {
-		k.holds(key, random(i, 10), generations[i])
+		k.wantValue(key, random(i, 10), generations[i])
 	}
 }
 
@@ -48,32 +49,34 @@ func checkMeta(k *checker) {
 	for _, size := range typicalSizes {
 		for _, meta := range [][]byte{random(1, kvstore.MaxMetaSize), {0}, nil} {
 			generation := k.put("k", random(0, size), kvstore.Meta(meta))
-			k.holds("k", random(0, size), generation)
+			k.wantValue("k", random(0, size), generation)
 			_, got, err := k.Get(k.ctx, "k")
-			k.is(err, nil)
+			k.wantErr(err, nil)
 			stat, err := k.Stat(k.ctx, "k")
-			k.is(err, nil)
+			k.wantErr(err, nil)
 			page, err := k.List(k.ctx, kvstore.Query{})
-			k.is(err, nil)
+			k.wantErr(err, nil)
 			// The slices are the caller's: later calls must not change them.
 			k.put("k", nil, kvstore.Meta(random(2, kvstore.MaxMetaSize)))
 			_, _ = k.Stat(k.ctx, "k")
 			for _, info := range []kvstore.Info{got, stat, page.Entries[0].Info} {
-				k.same(info.Meta, meta)
-				k.describes(info, size, generation)
+				k.wantBytes(info.Meta, meta)
+				k.wantInfo(info, size, generation)
 			}
 		}
 	}
 }
 
 func checkRanges(k *checker) {
+	// never marks a range that fails even with Clamp.
 	const never = -1
 	for _, size := range typicalSizes {
 		value, n := random(0, size), int64(size)
 		generation := k.put("k", value)
 		for _, c := range []struct {
 			option kvstore.ReadOption
-			// The bytes that it selects when clamped, and whether it is right without.
+			// start and end are the bytes that the option selects with Clamp. fits is whether it succeeds without Clamp
+			// too.
 			start, end int64
 			fits       bool
 		}{
@@ -100,18 +103,18 @@ func checkRanges(k *checker) {
 		} {
 			for clamp, mode := range map[bool]kvstore.ReadOption{false: {}, true: kvstore.Clamp()} {
 				got, info, err := k.Get(k.ctx, "k", mode, c.option)
-				k.describes(info, size, generation)
+				k.wantInfo(info, size, generation)
 				if c.fits || clamp && c.start != never {
-					k.is(err, nil)
-					k.same(got, value[c.start:c.end])
+					k.wantErr(err, nil)
+					k.wantBytes(got, value[c.start:c.end])
 				} else {
-					k.is(err, kvstore.ErrOutOfRange)
+					k.wantErr(err, kvstore.ErrOutOfRange)
 				}
 			}
 		}
 	}
 	_, _, err := k.Get(k.ctx, "missing", kvstore.Range(-1, 1))
-	k.is(err, kvstore.ErrNotFound)
+	k.wantErr(err, kvstore.ErrNotFound)
 }
 
 func checkShortBuffer(k *checker) {
@@ -121,13 +124,13 @@ func checkShortBuffer(k *checker) {
 		backing := make([]byte, size)
 		for _, dst := range [][]byte{nil, backing[:size-1]} {
 			n, info, err := k.GetInto(k.ctx, "k", dst)
-			k.is(err, io.ErrShortBuffer)
-			k.describes(info, size, generation)
-			k.same(dst[:n], nil)
+			k.wantErr(err, io.ErrShortBuffer)
+			k.wantInfo(info, size, generation)
+			k.wantBytes(dst[:n], nil)
 		}
 		n, _, err := k.GetInto(k.ctx, "k", backing[:size-1], kvstore.From(1))
-		k.is(err, nil)
-		k.same(backing[:n+1], append(random(0, size)[1:], 0))
+		k.wantErr(err, nil)
+		k.wantBytes(backing[:n+1], append(random(0, size)[1:], 0))
 	}
 }
 
@@ -135,34 +138,34 @@ func checkParts(k *checker) {
 	for _, size := range typicalSizes {
 		value := random(0, size)
 		generation, err := k.PutParts(k.ctx, "k", [][]byte{value[:1], nil, value[1 : size/3], value[size/3:]})
-		k.is(err, nil)
-		k.holds("k", value, generation)
+		k.wantErr(err, nil)
+		k.wantValue("k", value, generation)
 
-		// Out of order, overlapping, empty, and more than fit one round trip.
+		// The parts are out of order, overlapping or empty, and there are more of them than fit one round trip.
 		parts := []kvstore.Part{{Offset: int64(size / 2), Buf: make([]byte, size/2)}, {Offset: 2, Buf: make([]byte, size-2)}, {Offset: int64(size)}}
 		for i := range 700 {
 			parts = append(parts, kvstore.Part{Offset: int64(i * 7919 % (size - 8)), Buf: make([]byte, 8)})
 		}
 		for _, parts := range [][]kvstore.Part{parts, parts[4:5], nil} {
 			info, err := k.GetParts(k.ctx, "k", parts)
-			k.is(err, nil)
-			k.describes(info, size, generation)
+			k.wantErr(err, nil)
+			k.wantInfo(info, size, generation)
 			for _, part := range parts {
-				k.same(part.Buf[:part.N], value[part.Offset:][:len(part.Buf)])
+				k.wantBytes(part.Buf[:part.N], value[part.Offset:][:len(part.Buf)])
 			}
 		}
 
 		past := []kvstore.Part{{Offset: int64(size - 3), Buf: make([]byte, 10)}, {Offset: math.MaxInt64, Buf: make([]byte, 1)}}
 		_, err = k.GetParts(k.ctx, "k", past)
-		k.is(err, kvstore.ErrOutOfRange)
+		k.wantErr(err, kvstore.ErrOutOfRange)
 		_, err = k.GetParts(k.ctx, "k", past, kvstore.Clamp())
-		k.is(err, nil)
-		k.same(past[0].Buf[:past[0].N], value[size-3:])
-		k.same(past[1].Buf[:past[1].N], nil)
+		k.wantErr(err, nil)
+		k.wantBytes(past[0].Buf[:past[0].N], value[size-3:])
+		k.wantBytes(past[1].Buf[:past[1].N], nil)
 		_, err = k.GetParts(k.ctx, "k", []kvstore.Part{{Offset: -1}}, kvstore.Clamp())
-		k.is(err, kvstore.ErrOutOfRange)
+		k.wantErr(err, kvstore.ErrOutOfRange)
 		_, err = k.GetParts(k.ctx, "k", parts, kvstore.IfNoneMatch(generation))
-		k.is(err, kvstore.ErrConflict)
+		k.wantErr(err, kvstore.ErrConflict)
 	}
 }
 
@@ -176,14 +179,15 @@ func checkReadConditions(k *checker) {
 			kvstore.IfNoneMatch(current): kvstore.ErrConflict, kvstore.IfNoneMatch(old): nil, kvstore.IfNoneMatch(zero): nil,
 		} {
 			got, info, err := k.Get(k.ctx, "k", option)
-			k.is(err, want)
-			if k.describes(info, size, current); want == nil {
-				k.same(got, random(0, size))
+			k.wantErr(err, want)
+			k.wantInfo(info, size, current)
+			if want == nil {
+				k.wantBytes(got, random(0, size))
 			}
 			_, err = k.Stat(k.ctx, "missing", option)
-			k.is(err, kvstore.ErrNotFound)
+			k.wantErr(err, kvstore.ErrNotFound)
 		}
 		_, _, err := k.Get(k.ctx, "k", kvstore.IfMatch(old), kvstore.From(math.MaxInt64))
-		k.is(err, kvstore.ErrConflict)
+		k.wantErr(err, kvstore.ErrConflict)
 	}
 }

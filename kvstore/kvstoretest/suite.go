@@ -1,4 +1,7 @@
-// Package kvstoretest checks that a store keeps the contract of package kvstore.
+// Package kvstoretest is the conformance suite for the contract of package kvstore. The tests of the client run it on
+// every path, so that all paths behave alike.
+//
+// The checks run one after another on the same store, and each starts with the store empty. The package has no locks.
 package kvstoretest
 
 import (
@@ -45,31 +48,32 @@ func Run(t *testing.T, s store) {
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			k := &checker{T: t, store: s, ctx: t.Context()}
-			k.is(s.DeleteRange(k.ctx, "", ""), nil)
+			k.wantErr(s.DeleteRange(k.ctx, "", ""), nil)
 			c.check(k)
 		})
 	}
 }
 
-// Values of these sizes travel in different ways: whole in one read, in a
-// frame, and in several pieces.
+// typicalSizes has a size for each way in which a value can travel: whole in one read, in a frame, and in several
+// pieces.
 var typicalSizes = []int{100, 20_000, 1_200_000}
 
+// checker is the store under test, with assertions. Each want method ends the test if its assertion fails.
 type checker struct {
 	*testing.T
 	store
 	ctx context.Context
 }
 
-// is fails unless err matches want, which may be nil.
-func (k *checker) is(err, want error) {
+// wantErr asserts that err matches want, which may be nil.
+func (k *checker) wantErr(err, want error) {
 	k.Helper()
 	if !errors.Is(err, want) {
 		k.Fatalf("got error %v, want %v", err, want)
 	}
 }
 
-func (k *checker) same(got, want []byte) {
+func (k *checker) wantBytes(got, want []byte) {
 	k.Helper()
 	if !bytes.Equal(got, want) {
 		k.Fatalf("got %d bytes %.8x, want %d bytes %.8x", len(got), got, len(want), want)
@@ -79,29 +83,31 @@ func (k *checker) same(got, want []byte) {
 func (k *checker) put(key string, value []byte, opts ...kvstore.WriteOption) kvstore.Generation {
 	k.Helper()
 	generation, err := k.Put(k.ctx, key, value, opts...)
-	k.is(err, nil)
+	k.wantErr(err, nil)
 	return generation
 }
 
-func (k *checker) holds(key string, want []byte, generation kvstore.Generation) {
+// wantValue asserts that a get of key returns the given bytes and generation.
+func (k *checker) wantValue(key string, want []byte, generation kvstore.Generation) {
 	k.Helper()
 	got, info, err := k.Get(k.ctx, key)
-	k.is(err, nil)
-	k.same(got, want)
-	k.describes(info, len(want), generation)
+	k.wantErr(err, nil)
+	k.wantBytes(got, want)
+	k.wantInfo(info, len(want), generation)
 }
 
-func (k *checker) describes(info kvstore.Info, size int, generation kvstore.Generation) {
+// wantInfo asserts that info has the given size and generation, which must not be zero.
+func (k *checker) wantInfo(info kvstore.Info, size int, generation kvstore.Generation) {
 	k.Helper()
 	if info.Size != int64(size) || info.Generation != generation || generation == (kvstore.Generation{}) {
 		k.Fatalf("got size %d and generation %v, want %d and %v", info.Size, info.Generation, size, generation)
 	}
 }
 
-func (k *checker) lacks(key string) {
+func (k *checker) wantMissing(key string) {
 	k.Helper()
 	_, _, err := k.Get(k.ctx, key)
-	k.is(err, kvstore.ErrNotFound)
+	k.wantErr(err, kvstore.ErrNotFound)
 }
 
 // random returns bytes that depend on the seed and the size.

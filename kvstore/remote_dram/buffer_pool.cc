@@ -39,7 +39,7 @@ std::shared_ptr<char> BufferPool::Take(size_t size) {
       idle_bytes_ -= capacity;
     }
   }
-  // Past the limit on locked memory, reads still work, with a copy.
+  // Registering fails past the limit on locked memory. Reads into unregistered memory still work, but cost a copy.
   if (block.handle == 0 && rdram_alloc(client_, capacity, &block.data, &block.handle) != RDRAM_OK) {
     return Unregistered(size);
   }

@@ -29,11 +29,13 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
     rdram_handle handle;
   };
 
+  // Returns a block to the pool, and frees the least recently used blocks if the pool is over its limit.
   void GiveBack(Block block);
 
   const rdram_handle client_;
+  // Guards idle_ and idle_bytes_.
   std::mutex mutex_;
-  // The most recently used comes first.
+  // The blocks that are not in use, the most recently used first.
   std::list<Block> idle_;
   size_t idle_bytes_ = 0;
 };

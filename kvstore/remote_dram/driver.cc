@@ -1,4 +1,5 @@
-// The TensorStore driver "remote_dram". It only translates; store.h has the behaviour.
+// The TensorStore driver "remote_dram". It only translates between TensorStore's types and the class Store of
+// store.h, which has the behaviour.
 
 #include <algorithm>
 #include <atomic>

@@ -6,11 +6,11 @@
 namespace remotedram {
 namespace {
 
-// A read of unknown length first tries this much room, which also tells it the length.
+// A read of unknown length first tries a buffer of this size. If that is too short, the result has the value's size.
 constexpr size_t kFirstGuess = 4096;
-// A longer range gets its buffer only once the value is known to have it.
+// A range that is longer than this gets a buffer only after a first read has shown that the value is that long.
 constexpr int64_t kMaxTrustedLength = 64 << 20;
-// The room grows by half each time, so only a value that keeps growing as fast needs more tries.
+// The buffer grows by at least half at each try, so only a value that keeps growing as fast could need more tries.
 constexpr int kMaxTries = 64;
 
 Status StatusOf(rdram_status code) { return {code, code == RDRAM_OK ? "" : rdram_last_error()}; }
@@ -30,7 +30,7 @@ std::string Encode(const rdram_generation& generation) {
   return '\0' + std::string(std::begin(generation.bytes), std::end(generation.bytes));
 }
 
-// Returns zeros, which match nothing, for any but a stored value's generation.
+// Returns zeros, which match no value, unless encoded is the generation of a stored value.
 rdram_generation Decode(std::string_view encoded) {
   rdram_generation generation{};
   if (encoded.size() == 1 + sizeof generation && encoded[0] == '\0') {
@@ -39,6 +39,7 @@ rdram_generation Decode(std::string_view encoded) {
   return generation;
 }
 
+// Sets the op's byte range from the form that ReadRequest has. Returns false if that is not a valid range.
 bool SetRange(int64_t start, int64_t end, rdram_op* op) {
   if (end != -1) {
     if (start < 0 || start > end) return false;

@@ -1,4 +1,5 @@
-// A remotedram client with the rules of TensorStore's kvstore, and none of its code.
+// A remotedram client that follows the rules of TensorStore's kvstore, but does not depend on TensorStore. So it can be
+// built and tested without it.
 //
 // Generations are spelled as in TensorStore: empty for none or unknown, "\x02" for no value, and
 // "\x00" and an id for a stored one. A condition in any other form matches nothing. A failed
@@ -31,15 +32,16 @@ struct Status {
 
 struct Options {
   std::string address, transport, devices;
-  // Of each call.
+  // The timeout of each call.
   int64_t timeout_ms = RDRAM_NO_TIMEOUT;
-  // Accepts keys that are evicted or expire. An array reads a chunk that is gone as its fill value.
+  // Accepts keys whose policy evicts or expires them. An array then reads a chunk that is gone as its fill value.
   bool allow_loss = false;
 };
 
 struct ReadRequest {
   std::string_view key, if_equal, if_not_equal;
-  // An end of -1 is the value's. With it, a start of -n is the last n bytes. Nothing is clamped.
+  // The byte range. An end of -1 means the end of the value, and then a start of -n means the last n bytes. A range
+  // that does not fit the value is an error.
   int64_t start = 0, end = -1;
 };
 
@@ -48,7 +50,7 @@ struct ReadResult {
 
   State state = State::kConditionFailed;
   std::string generation;
-  // Where the bytes landed. It may outlive the store.
+  // The buffer that the bytes were read into. It may outlive the store.
   std::shared_ptr<const char> data;
   size_t size = 0;
 };
@@ -62,19 +64,20 @@ class Store {
   ~Store();
 
   Status Read(const ReadRequest& request, ReadResult* result);
-  // These two set generation to the key's new one, or to empty if the condition fails.
+  // Write and Delete set generation to the key's new generation, or to empty if the condition fails.
   Status Write(std::string_view key, const std::vector<std::string_view>& parts, std::string_view if_equal,
                std::string* generation);
   Status Delete(std::string_view key, std::string_view if_equal, std::string* generation);
   // An empty end is no limit.
   Status DeleteRange(std::string_view start, std::string_view end);
-  // Offers keys in order, until visit returns false.
+  // Calls visit for each key in order, until it returns false.
   Status List(std::string_view start, std::string_view end,
               const std::function<bool(std::string_view key, uint64_t size)>& visit);
 
  private:
   Store(rdram_handle client, const Options& options);
   Status Run(rdram_op* op);
+  // Runs a put or a delete under the condition if_equal.
   Status Change(rdram_op op, std::string_view if_equal, std::string* generation);
 
   const rdram_handle client_;

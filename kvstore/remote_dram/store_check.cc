@@ -1,4 +1,4 @@
-// Holds Store to TensorStore's rules, on an empty node.
+// Checks that Store follows TensorStore's rules, on an empty node.
 //
 //   store_check ADDRESS TRANSPORT DEVICES
 
@@ -65,7 +65,7 @@ void Conditions(Store& store) {
   CHECK(missing.state == State::kMissing && missing.generation == kNoValue);
 }
 
-// Each writer appends to one value, which so outgrows readers' buffers.
+// All writers append to one value, so it keeps outgrowing the readers' buffers.
 void RacingWriters(Store& store) {
   constexpr int kWriters = 8, kAppends = 20, kPiece = 500;
   std::vector<std::thread> writers;
@@ -104,7 +104,7 @@ void BuffersAreReusedAndOutliveTheStore(std::unique_ptr<Store> store) {
   CHECK(whole.data.get() == first && BytesOf(whole) == value && BytesOf(rest) == value.substr(1));
 }
 
-// The node's prefix "cache/" has that mode.
+// The node must have a policy that makes the prefix "cache/" a cache.
 void KeysThatMayVanish(Store& store, Options options) {
   ReadResult result;
   std::string generation;

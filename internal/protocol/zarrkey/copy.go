@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"path"
 	"slices"
 	"strings"
@@ -13,15 +12,17 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// Copy is the keys that a copy will write. It finds the old chunks that would show through the copied arrays.
+// Copy is the set of keys that a copy or a restore is about to write. It finds keys in the target that would corrupt
+// the copied arrays: old chunks that the copy does not replace, and stale consolidated metadata. The zero Copy is
+// empty. It is not safe for concurrent use.
 type Copy struct {
-	// IsGroup, if set, reports whether the copy's value of a metadata key is a group's, which has no chunks.
+	// IsGroup, if set, reports whether a metadata key of the copy describes a group, which has no chunks.
 	IsGroup func(key string) bool
-	// keys has only those that may be parts of arrays.
+	// keys has only the keys that may be parts of arrays.
 	keys map[string]bool
 }
 
-// Add notes a key of the copy.
+// Add records a key that the copy will write.
 func (c *Copy) Add(key string) {
 	if len(Owners(key)) == 0 && !OpensArrays(key) {
 		return
@@ -39,14 +40,16 @@ func (c *Copy) InArray(key string) bool {
 
 // Folders returns the outermost folders in which the copy has metadata. Each is empty, or ends in a slash.
 func (c *Copy) Folders() (outermost []string) {
-	all := map[string]bool{}
+	var all []string
 	for key := range c.keys {
 		if IsMetadata(key) {
 			folder, _ := path.Split(key)
-			all[folder] = true
+			all = append(all, folder)
 		}
 	}
-	for _, folder := range slices.Sorted(maps.Keys(all)) {
+	// In sorted order, a folder comes directly before the folders inside it.
+	slices.Sort(all)
+	for _, folder := range all {
 		if len(outermost) == 0 || !strings.HasPrefix(folder, outermost[len(outermost)-1]) {
 			outermost = append(outermost, folder)
 		}
@@ -54,7 +57,8 @@ func (c *Copy) Folders() (outermost []string) {
 	return outermost
 }
 
-// Check refuses a key of the target that the copy would not replace, and that a copied array would take for its own.
+// Check returns an error if existing, a key of the target, would survive the copy and then be read as a part of a
+// copied array.
 func (c *Copy) Check(existing string) error {
 	wouldRead := func(owner string) bool {
 		return c.keys[owner] && (IsMetadata(existing) || c.IsGroup == nil || !c.IsGroup(owner))
@@ -65,8 +69,9 @@ func (c *Copy) Check(existing string) error {
 	return fmt.Errorf("the target has %.200q, which the source lacks, and which would be read as a part of the new array; remove the old array first", existing)
 }
 
-// CheckConsolidated refuses a group of the target that has a copy of metadata which the copy replaces, unless that
-// is replaced too. Readers would decode the new chunks by the old metadata. read returns nil for a key with no value.
+// CheckConsolidated returns an error if a group in the target has a consolidated copy of metadata that the copy
+// replaces, unless the copy replaces the group's metadata too. Readers would decode the new chunks by the old metadata.
+// read returns the value of a key in the target, or nil if it has none.
 func (c *Copy) CheckConsolidated(read func(key string) ([]byte, error)) error {
 	groups := map[string]Metadata{}
 	for key := range c.keys {
@@ -91,6 +96,7 @@ func (c *Copy) CheckConsolidated(read func(key string) ([]byte, error)) error {
 	return nil
 }
 
+// foldersAbove returns every folder that contains key, starting with the root, "".
 func foldersAbove(key string) []string {
 	folders := []string{""}
 	for i := range len(key) {
@@ -107,7 +113,8 @@ type Store interface {
 	Get(context.Context, string, ...kvstore.ReadOption) ([]byte, kvstore.Info, error)
 }
 
-// Reader returns a function for [Copy.CheckConsolidated]. A key that the caller may not read counts as missing.
+// Reader returns a read function for [Copy.CheckConsolidated]. A key that is lost, or that the caller may not read,
+// counts as missing.
 func Reader(ctx context.Context, store Store) func(key string) ([]byte, error) {
 	return func(key string) ([]byte, error) {
 		value, _, err := store.Get(ctx, key)
@@ -118,7 +125,7 @@ func Reader(ctx context.Context, store Store) func(key string) ([]byte, error) {
 	}
 }
 
-// CheckStore makes both checks on a store.
+// CheckStore runs [Copy.Check] on every key of store in the copy's folders, and then [Copy.CheckConsolidated].
 func (c *Copy) CheckStore(ctx context.Context, store Store) error {
 	for _, folder := range c.Folders() {
 		for entry, err := range request.Entries(ctx, store, kvstore.Query{Prefix: folder}) {

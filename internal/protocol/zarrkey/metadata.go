@@ -5,14 +5,15 @@ import (
 	"path"
 )
 
-// Metadata is what the guards need of a value for which [OpensArrays] holds.
+// Metadata is what the checks need to know about the value of a key for which [OpensArrays] is true.
 type Metadata struct {
 	IsArray bool
-	// Consolidated has the paths, from its own folder, of the metadata that it has copies of.
+	// Consolidated has the metadata keys that a group's metadata contains copies of, relative to the group's folder.
 	Consolidated map[string]bool
 }
 
-// Parse takes a value that is no JSON for neither an array nor a copy of one, unless its name says so.
+// Parse examines the value of a metadata key. A value that is not valid JSON has no consolidated copies, and counts as
+// an array only if the key is named .zarray.
 func Parse(key string, value []byte) Metadata {
 	var document struct {
 		Type         string              `json:"node_type"`

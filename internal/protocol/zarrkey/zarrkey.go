@@ -1,7 +1,12 @@
-// Package zarrkey tells from its name whether a key may be a part of a Zarr array, of version 2 or 3.
+// Package zarrkey tells from a key's name whether the key may be a part of a Zarr array, of version 2 or 3.
 //
-// An array reads a missing chunk as its fill value, and any chunk that it finds as its own. So code that
-// may make a chunk vanish, or leave an old one behind, must know which keys are chunks.
+// An array reads a missing chunk as its fill value, and takes any chunk that it finds for its own. So it returns wrong
+// data, with no error, if a chunk vanishes or an old chunk is left behind. Code that could cause either, such as a TTL
+// or a copy, uses this package to find the keys that are at risk.
+//
+// A name alone cannot prove that a key is a chunk. [Owners] errs on the side of yes, and callers then look at the
+// metadata keys that it returns. The package has no locks, and does no I/O except through the [Store] that a caller
+// passes.
 package zarrkey
 
 import (
@@ -9,28 +14,31 @@ import (
 	"strings"
 )
 
-// The names of metadata. In version 3 a group has the same as an array.
+// The names of metadata keys. In version 3, a group's metadata has the same name as an array's.
 const (
 	MetadataV3     = "zarr.json"
 	MetadataV2     = ".zarray"
 	consolidatedV2 = ".zmetadata"
 )
 
-// An array has at most maxDimensions, and no chunk has an index of more than maxDigits.
+// An array has at most maxDimensions dimensions, and a chunk's index along one has at most maxDigits digits.
 const maxDimensions, maxDigits = 32, 10
 
-// IsMetadata reports whether key is named as an array's metadata.
+// IsMetadata reports whether key has the name of an array's metadata.
 func IsMetadata(key string) bool { return hasName(key, MetadataV3) || hasName(key, MetadataV2) }
 
-// OpensArrays reports whether an array can be opened by key: its metadata, or a group's consolidated copy of that.
+// OpensArrays reports whether a reader could open an array from key: the key has the name of an array's metadata, or of
+// a group's consolidated copy of such metadata.
 func OpensArrays(key string) bool { return IsMetadata(key) || hasName(key, consolidatedV2) }
 
+// hasName reports whether the last path element of key is name.
 func hasName(key, name string) bool {
 	folder, found := strings.CutSuffix(key, name)
 	return found && (folder == "" || strings.HasSuffix(folder, "/"))
 }
 
-// Owners returns the metadata keys of all arrays that key could be a part of. For most keys there are none.
+// Owners returns the metadata keys of all arrays that key could be a part of, as a chunk, as attributes or as metadata.
+// For most keys there are none.
 func Owners(key string) (owners []string) {
 	folder, name := path.Split(key)
 	switch {
@@ -48,12 +56,14 @@ func Owners(key string) (owners []string) {
 		owners = append(owners, folder+MetadataV3, folder+MetadataV2)
 		folder, name = path.Split(strings.TrimSuffix(folder, "/"))
 	}
+	// The default key encoding of version 3 puts "c" before the indices.
 	if name == "c" {
 		owners = append(owners, folder+MetadataV3)
 	}
 	return owners
 }
 
+// isDottedIndex reports whether name is a list of chunk indices such as "0.12".
 func isDottedIndex(name string) bool {
 	for index := range strings.SplitSeq(name, ".") {
 		if !isIndex(index) {
@@ -63,6 +73,7 @@ func isDottedIndex(name string) bool {
 	return true
 }
 
+// isIndex reports whether name is a decimal number without leading zeros, as Zarr writes a chunk's index.
 func isIndex(name string) bool {
 	if name == "" || len(name) > maxDigits || name[0] == '0' && name != "0" {
 		return false
