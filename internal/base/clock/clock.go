@@ -9,6 +9,8 @@
 // while the kernel freezes all processes and suspends the devices, and it runs again while
 // the kernel undoes that, which together takes milliseconds. The first call after a resume
 // therefore always finds the offset too old, and measures it again. The time of day plays no part.
+//
+// The package has no locks. Its state is two atomic values, and any number of callers may measure at once.
 package clock
 
 import (
@@ -34,7 +36,8 @@ var (
 // behind it. It is safe for concurrent use.
 func Now() time.Duration { return system.now() }
 
-// bootClock follows a clock that is slow to read, boot, by means of a fast one, monotonic.
+// bootClock estimates the boot clock, which is slow to read, from the monotonic clock, which is fast. Both are
+// functions so that tests can simulate a suspend.
 type bootClock struct {
 	monotonic, boot func() time.Duration
 
@@ -54,7 +57,7 @@ func newBootClock(monotonic, boot func() time.Duration) *bootClock {
 
 func (c *bootClock) now() time.Duration {
 	// The expiry is loaded first. In the other order, the expiry of a later measurement
-	// would seem to cover this reading, even if that measurement was held up and is poor.
+	// would seem to cover this reading, even if that measurement was delayed and is inaccurate.
 	expiry := c.expiry.Load()
 	monotonic := c.monotonic()
 	if int64(monotonic) >= expiry {
@@ -68,7 +71,7 @@ func (c *bootClock) now() time.Duration {
 //
 // The caller may be stopped, or the machine suspended, between any two steps. So the offset
 // counts from the later time, which can only make it too small, and its expiry from the
-// earlier one, so that a measurement that was held up has expired already.
+// earlier one, so that a delayed measurement has expired already.
 func (c *bootClock) measure(before time.Duration) time.Duration {
 	boot := c.boot()
 	after := c.monotonic()
@@ -77,6 +80,7 @@ func (c *bootClock) measure(before time.Duration) time.Duration {
 	return after
 }
 
+// raiseOffset is an atomic max. The offset must never fall, or the time could go back.
 func (c *bootClock) raiseOffset(offset int64) {
 	for known := c.offset.Load(); known < offset; known = c.offset.Load() {
 		c.offset.CompareAndSwap(known, offset)

@@ -3,9 +3,12 @@
 // Go itself never forks without exec, so this matters only in the C library, which sets a
 // [Guard]. Without one, the package does nothing.
 //
-// A child that kept a client's socket would keep its session alive, and the node could not
-// reuse what the parent held. A child that kept a view would see it change once the parent
-// released it.
+// There are two things that a child must not share with its parent. One is a client's sockets: a child that kept
+// one open would keep the session alive, and the node could never reuse the memory that the parent had pinned.
+// The other is a view, which is a value read in place in the node's memory: its bytes may change as soon as the parent
+// releases it, so the child needs its own copy.
+//
+// The package has no locks. The guard is set once, before any other use, and does its own locking.
 package fork
 
 import (
@@ -15,18 +18,20 @@ import (
 	"syscall"
 )
 
-// Guard acts at each fork. It is safe for concurrent use.
+// Guard is what the program's fork handlers offer to the Go code. It must be safe for concurrent use.
 type Guard interface {
-	// Forks returns how many forks have happened. It waits for one that is under way.
+	// Forks returns how many forks have happened. If a fork is in progress, it waits for it.
 	Forks() uint64
-	// Delay holds forks back until done, for work that waits for no peer. Calls must not nest.
+	// Delay blocks forks until done is called. The work in between must not wait for a peer, since it would stall
+	// the forking thread too. Calls must not nest.
 	Delay() (done func())
-	// CloseInChild has each later child close fd, for as long as that is the same file.
+	// CloseInChild makes every later child close fd, as long as fd still refers to the same file.
 	CloseInChild(fd int)
-	// CopyForChild gives each later child a copy of view, which is a part of mapping, until release.
+	// CopyForChild gives each later child a copy of view, which lies inside mapping, until release is called.
 	CopyForChild(mapping, view []byte) (release func())
 }
 
+// noGuard is the guard of a program that never forks.
 type noGuard struct{}
 
 func (noGuard) Forks() uint64                   { return 0 }
@@ -36,27 +41,28 @@ func (noGuard) CopyForChild(_, _ []byte) func() { return func() {} }
 
 var guard Guard = noGuard{}
 
-// SetGuard must be called before any client exists.
+// SetGuard installs g. It is not synchronized, so it must be called before any client exists.
 func SetGuard(g Guard) { guard = g }
 
-// Delay is that of the [Guard].
+// Delay calls [Guard.Delay] on the installed guard.
 func Delay() (done func()) { return guard.Delay() }
 
-// CloseInChild is that of the [Guard].
+// CloseInChild calls [Guard.CloseInChild] on the installed guard.
 func CloseInChild(fd int) { guard.CloseInChild(fd) }
 
-// CopyForChild is that of the [Guard].
+// CopyForChild calls [Guard.CopyForChild] on the installed guard.
 func CopyForChild(mapping, view []byte) (release func()) { return guard.CopyForChild(mapping, view) }
 
-// maxDials keeps a program that forks without a pause from never connecting.
+// maxDials bounds the attempts of [Dial], so that a program which forks all the time can still connect. The last
+// attempt uses its socket even if a child may have it.
 const maxDials = 16
 
 var errInherited = errors.New("a child may have inherited the socket")
 
 // Dial connects with a socket that no child keeps.
 //
-// A fork can fall between the making of a socket and [Guard.CloseInChild]. Such a socket
-// is dropped before it connects, and another is made.
+// A fork can happen after a socket is created and before [Guard.CloseInChild] registers it. Dial detects that by the
+// count of forks, drops the socket before it connects, and tries again at once with a new one.
 func Dial(ctx context.Context, network, address string) (net.Conn, error) {
 	for dial := 1; ; dial++ {
 		forks := guard.Forks()

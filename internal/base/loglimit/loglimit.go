@@ -3,6 +3,9 @@
 // Records are of one kind if they have the same level, message and subject. The subject is the values of a few
 // chosen attributes, such as the node that a record is about. Within a period, the first records of each kind are
 // logged and the rest are counted. When the period ends, the last record of each such kind is logged with the count.
+//
+// Lock order: limiter.ending, then limiter.mu. The next handler is never called with mu held, so a slow log does not
+// block counting.
 package loglimit
 
 import (
@@ -18,20 +21,22 @@ const (
 	period = 10 * time.Second
 	// burst is how many records of one kind are logged in a period.
 	burst = 5
-	// maxKinds leaves room for two events about each node of the largest cluster. Further kinds of a period lose
-	// their subject, and after maxMessages more they lose their message too. That bounds the memory and the log.
+	// maxKinds is enough for two events about each node of the largest cluster. Once a period has seen that many
+	// kinds, new ones are counted without their subject, and after maxMessages more, all new ones are counted as a
+	// single kind. That bounds both the memory and the size of the log.
 	maxKinds    = 8192
 	maxMessages = 256
 )
 
-// OmittedKey names the attribute that says how many records of a kind were left out before the one that has it.
-const OmittedKey = "omitted"
+// omittedKey names the attribute that says how many records of a kind were left out. It is added to the last one.
+const omittedKey = "omitted"
 
-// Handler is a [slog.Handler] that limits what reaches another. Handlers derived from it share its limits.
+// Handler is a [slog.Handler] that limits which records reach the next handler. Handlers that are derived from it
+// with WithAttrs or WithGroup share its counts.
 type Handler struct {
 	next    slog.Handler
 	limiter *limiter
-	// subject is the part of the subject that [Handler.WithAttrs] has given.
+	// subject is the sum of the hashes of the subject attributes given to [Handler.WithAttrs].
 	subject uint64
 }
 
@@ -71,9 +76,12 @@ func (h *Handler) Handle(ctx context.Context, record slog.Record) error {
 	return h.next.Handle(ctx, record)
 }
 
-// Flush ends the period now, and returns once its counts are logged. Afterwards the handler logs nothing until it is used again.
+// Flush ends the period now, and returns once its counts are logged. It stops the timer, so the handler
+// writes nothing more until it is given another record.
 func (h *Handler) Flush() { h.limiter.endPeriod() }
 
+// kind identifies the records that count as repeats of each other. subject is a sum of hashes, so the order of the
+// attributes does not matter.
 type kind struct {
 	level   slog.Level
 	message string
@@ -88,6 +96,7 @@ type tally struct {
 	to   slog.Handler
 }
 
+// limiter has the counts that a handler shares with the handlers derived from it. The first record starts a period.
 type limiter struct {
 	subjectKeys []string
 	seed        maphash.Seed
@@ -100,7 +109,8 @@ type limiter struct {
 	timer   *time.Timer
 }
 
-// hash returns an attribute's part in a subject. An error has none, because its text often has a port or a file's name.
+// hash returns what attr adds to a subject, which is 0 unless its key is a subject key. An error adds nothing either:
+// its text often contains a port or a file name, which would make every repeat look new.
 func (l *limiter) hash(attr slog.Attr) uint64 {
 	if !slices.Contains(l.subjectKeys, attr.Key) {
 		return 0
@@ -140,18 +150,19 @@ func (l *limiter) allow(k kind, record slog.Record, to slog.Handler) bool {
 	return false
 }
 
+// endPeriod logs the last record of each kind that went past the burst, with the number of records left out.
 func (l *limiter) endPeriod() {
 	l.ending.Lock()
 	defer l.ending.Unlock()
 	for _, t := range l.takeOverflows() {
 		if t.count > burst+1 {
-			t.last.AddAttrs(slog.Int(OmittedKey, t.count-burst-1))
+			t.last.AddAttrs(slog.Int(omittedKey, t.count-burst-1))
 		}
 		_ = t.to.Handle(context.Background(), t.last) // A failure to log has nowhere to be reported.
 	}
 }
 
-// takeOverflows forgets the period, and returns the tallies that went past the burst, oldest first.
+// takeOverflows resets the limiter for the next period, and returns the tallies that went past the burst, oldest first.
 func (l *limiter) takeOverflows() (overflows []*tally) {
 	l.mu.Lock()
 	defer l.mu.Unlock()

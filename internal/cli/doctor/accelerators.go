@@ -7,7 +7,7 @@ import (
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 )
 
-// gaudi stands for that driver, which only a process with a card can start.
+// gaudi describes Intel's Gaudi driver without starting it, which only a process that has a card can do.
 type gaudi struct{ device.Driver }
 
 func (gaudi) Family() string    { return "gaudi" }
@@ -15,6 +15,7 @@ func (gaudi) Transport() string { return "gaudi_gdr, if this UCX has it" }
 func (gaudi) CanCopy() bool     { return false }
 func (gaudi) KeepsPins() bool   { return false }
 
+// drivers returns the accelerator drivers that UCX finds on this host.
 func drivers() []device.Driver {
 	if ucx.HasGaudi() {
 		return append([]device.Driver{gaudi{}}, ucx.Locator().Drivers...)
@@ -29,12 +30,12 @@ func CheckAccelerators() []Finding {
 		f.ok("%s memory, by UCX's %s", driver.Family(), driver.Transport())
 	}
 	if len(f.all) == 0 {
-		f.ok("UCX finds none, so buffers must be the host's")
+		f.ok("UCX finds none, so buffers must be in host memory")
 	}
 	return f.all
 }
 
-// routes says how each driver's memory would reach a node.
+// routes reports how each driver's memory would reach a node over p, and warns unless that is the best route there is.
 func (f *findings) routes(p client.Path) {
 	f.check = "route"
 	for _, driver := range drivers() {

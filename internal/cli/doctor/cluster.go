@@ -17,14 +17,15 @@ import (
 )
 
 const (
-	nodeTime = 5 * time.Second
+	// nodeTimeout bounds all checks of one node.
+	nodeTimeout = 5 * time.Second
 	// maxSkew is the default of a node's --clock-skew.
 	maxSkew = 250 * time.Millisecond
-	// width is how many nodes are tried at once.
-	width = 16
+	// nodesAtOnce is how many nodes are checked concurrently.
+	nodesAtOnce = 16
 )
 
-// Unreachable is the finding for a failure to connect.
+// Unreachable returns the finding for a failure to connect, with the fix that suits err.
 func Unreachable(level Level, err error) Finding {
 	fix := "start a node, or name one with --addr; check that no firewall blocks its port"
 	if errors.Is(err, kvstore.ErrDenied) {
@@ -36,7 +37,8 @@ func Unreachable(level Level, err error) Finding {
 	return Finding{"cluster", level, err.Error(), fix}
 }
 
-// CheckCluster asks the node at address for the others, and connects to each as a client with these options would.
+// CheckCluster asks the node at address for the cluster's health and members. It then connects to each running node
+// with these client options, and checks the path, the clock and the node's own status.
 func CheckCluster(ctx context.Context, address string, devices []string, options []client.Option) []Finding {
 	status, err := control.Status(ctx, address)
 	if err != nil {
@@ -51,15 +53,15 @@ func CheckCluster(ctx context.Context, address string, devices []string, options
 	default:
 		f.add(Failure, "start the nodes that `rdram status` shows as missing", "%s: %s", c.GetHealth(), strings.Join(c.GetProblems(), "; "))
 	}
-	rdma, _ := ucx.SelectDevices(devices) // the check of UCX has its error
+	rdma, _ := ucx.SelectDevices(devices) // Host.CheckUCX reports this error
 	nodes := slices.DeleteFunc(status.GetNodes(), func(node *proto.NodeStatus) bool { return node.GetState() == "down" || node.GetState() == "stopped" })
 	slices.SortFunc(nodes, func(a, b *proto.NodeStatus) int { return strings.Compare(a.GetAddress(), b.GetAddress()) })
-	for some := range slices.Chunk(nodes, width) {
+	for some := range slices.Chunk(nodes, nodesAtOnce) {
 		each := make([]findings, len(some))
 		parallel.Each(len(some), func(i int) {
-			ctx, cancel := context.WithTimeout(ctx, nodeTime)
+			ctx, cancel := context.WithTimeout(ctx, nodeTimeout)
 			defer cancel()
-			each[i].visit(ctx, some[i].GetAddress(), len(rdma) > 0, options...)
+			each[i].checkNode(ctx, some[i].GetAddress(), len(rdma) > 0, options...)
 		})
 		for i := range each {
 			f.all = append(f.all, each[i].all...)
@@ -68,7 +70,8 @@ func CheckCluster(ctx context.Context, address string, devices []string, options
 	return f.all
 }
 
-func (f *findings) visit(ctx context.Context, address string, hasRDMA bool, options ...client.Option) {
+// checkNode connects to one node, and runs every check that concerns it. hasRDMA says whether this host has a device.
+func (f *findings) checkNode(ctx context.Context, address string, hasRDMA bool, options ...client.Option) {
 	f.check = "path"
 	c, err := client.Dial(ctx, address, options...)
 	if err != nil {
@@ -90,6 +93,7 @@ func (f *findings) visit(ctx context.Context, address string, hasRDMA bool, opti
 	f.node(node)
 }
 
+// path reports the path to a node. If it is not one-sided, the fix names the most likely reason.
 func (f *findings) path(p client.Path, node *proto.NodeStatus, hasRDMA bool) {
 	text := fmt.Sprintf("%s by %v", node.GetAddress(), p)
 	if len(p.Skipped) > 0 && !p.OneSided {
@@ -105,7 +109,7 @@ func (f *findings) path(p client.Path, node *proto.NodeStatus, hasRDMA bool) {
 	case !slices.Contains(node.GetPaths(), "shm"):
 		f.add(Warning, "the node requires encryption, which rules out shared memory and RDMA; see its --require-encryption", "%s", text)
 	case len(p.Skipped) == 0:
-		f.add(Warning, "unless it is meant, drop --transport or --require-encryption, and their RDRAM_ variables", "%s", text)
+		f.add(Warning, "unless that is intended, drop --transport or --require-encryption, and their RDRAM_ variables", "%s", text)
 	case !hasRDMA:
 		f.add(Warning, "give this host an active RDMA device, or run beside the node", "%s", text)
 	case len(node.GetRdmaDevices()) == 0:
@@ -115,7 +119,8 @@ func (f *findings) path(p client.Path, node *proto.NodeStatus, hasRDMA bool) {
 	}
 }
 
-// clock counts only what the time of the round trip cannot explain.
+// clock compares the node's clock with this host's. The node read its clock between before and after, so only a
+// reading outside that interval counts as skew.
 func (f *findings) clock(node *proto.NodeStatus, before, after time.Time) {
 	const fix = "run chrony or another NTP client on both hosts; until then TTLs end early or late, and stock TensorStore may read stale data"
 	f.check = "clock"
@@ -130,7 +135,7 @@ func (f *findings) clock(node *proto.NodeStatus, before, after time.Time) {
 	}
 }
 
-// node reports only what is amiss.
+// node warns of problems in a node's own status. It adds nothing for a node that has none.
 func (f *findings) node(node *proto.NodeStatus) {
 	const there = "run `rdram doctor --memory SIZE` on its host, as its user"
 	f.check = "node"
@@ -157,7 +162,7 @@ func (f *findings) node(node *proto.NodeStatus) {
 	}
 }
 
-// Owner says who a holder is.
+// Owner describes a client that holds memory on a node: by its process if that is known, and by its token if it has one.
 func Owner(h *proto.Holder) string {
 	text := h.GetClient()
 	if h.GetPid() != 0 {
@@ -169,7 +174,7 @@ func Owner(h *proto.Holder) string {
 	return text
 }
 
-// Access says what a node asks of its callers.
+// Access describes whether a node requires tokens, and when its TLS certificate expires.
 func Access(node *proto.NodeStatus) string {
 	tokens, tls := "no tokens", "no TLS"
 	if node.GetNeedsToken() {

@@ -1,4 +1,8 @@
-// Package doctor finds what would make a node fail or run slowly, on this host and between it and a cluster. It changes nothing.
+// Package doctor has the checks of `rdram doctor`. They find what would make a node fail or run slowly, on this host
+// ([Host], [CheckAccelerators]) and between this host and a cluster ([CheckCluster]).
+//
+// A check changes nothing, and reports a problem as a [Finding] with a fix, never as an error. The package has no
+// locks: checks that run concurrently each collect their own findings.
 package doctor
 
 import "fmt"
@@ -13,7 +17,7 @@ const (
 	Failure Level = "fail"
 )
 
-// Finding is the result of one check. All but those that are [OK] have a fix.
+// Finding is the result of one check. It has a Fix unless its level is [OK].
 type Finding struct {
 	Check string `json:"check"`
 	Level Level  `json:"level"`
@@ -21,7 +25,7 @@ type Finding struct {
 	Fix   string `json:"fix"`
 }
 
-// findings gathers those of one check.
+// findings collects findings in order. Each is labelled with the current value of check.
 type findings struct {
 	check string
 	all   []Finding

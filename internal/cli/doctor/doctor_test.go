@@ -12,8 +12,8 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// amiss returns the findings that are not OK, each of which must have a fix.
-func amiss(t *testing.T, all []Finding) (text string) {
+// problems returns the findings that are not OK, each of which must have a fix.
+func problems(t *testing.T, all []Finding) (text string) {
 	for _, f := range all {
 		if f.Level != OK {
 			text += fmt.Sprintln(f.Level, f.Check, f.Text, f.Fix)
@@ -28,7 +28,7 @@ func amiss(t *testing.T, all []Finding) (text string) {
 func TestEachFaultOfAHostIsFoundAlone(t *testing.T) {
 	const port = "sys/class/infiniband/mlx5_0/ports/1/state"
 	type files = map[string]string
-	well := files{
+	healthy := files{
 		"proc/meminfo": "MemAvailable: 99999999 kB\nHugePages_Free: 0\nHugepagesize: 2048 kB", "proc/self/status": "CapEff:\t0000000000004000",
 		"proc/self/cgroup": "0::/job", "proc/sys/kernel/osrelease": "6.8.0-1", "sys/kernel/mm/transparent_hugepage/shmem_enabled": "advise [never] deny",
 		"sys/devices/system/node/has_memory": "0", port: "4: ACTIVE", "dev/infiniband/uverbs0": "-", "sys/class/infiniband/mlx5_0/device/numa_node": "1",
@@ -49,14 +49,14 @@ func TestEachFaultOfAHostIsFoundAlone(t *testing.T) {
 		{files{port: ""}, "warn rdma no device"},
 		{files{"dev/infiniband/uverbs0": ""}, "modprobe ib_uverbs"},
 	} {
-		all, root := maps.Clone(well), fstest.MapFS{}
+		all, root := maps.Clone(healthy), fstest.MapFS{}
 		maps.Copy(all, c.changes)
 		for name, text := range all {
 			if text != "" {
 				root[name] = &fstest.MapFile{Data: []byte(text + "\n")}
 			}
 		}
-		got := amiss(t, Host{Root: root, Memory: 4 << 30, Locked: 8 << 20, Files: 1 << 20}.Check())
+		got := problems(t, Host{Root: root, Memory: 4 << 30, Locked: 8 << 20, Files: 1 << 20}.Check())
 		if !strings.Contains(got, c.want) || strings.Count(got, "\n") != min(len(c.want), 1) {
 			t.Errorf("%v gave %q, want %q", c.changes, got, c.want)
 		}
@@ -68,13 +68,13 @@ func TestASlowAnswerIsNoSkew(t *testing.T) {
 	for offset, want := range map[time.Duration]string{0: "", 3 * time.Second: "", 5 * time.Second: "2s ahead", -time.Second: "1s behind"} {
 		f := new(findings)
 		f.clock(&proto.NodeStatus{ClockMillis: before.Add(offset).UnixMilli()}, before, before.Add(3*time.Second))
-		if got := amiss(t, f.all); !strings.Contains(got, want) || want == "" && got != "" {
+		if got := problems(t, f.all); !strings.Contains(got, want) || want == "" && got != "" {
 			t.Errorf("%v gave %q", offset, got)
 		}
 	}
 }
 
-func TestAFallToTCPNamesTheSideThatLacksRDMA(t *testing.T) {
+func TestAFallbackToTCPNamesTheSideThatLacksRDMA(t *testing.T) {
 	tcp := client.Path{Name: "ucx", Skipped: []string{"shm: far away"}}
 	for _, c := range []struct {
 		here  bool
@@ -82,7 +82,8 @@ func TestAFallToTCPNamesTheSideThatLacksRDMA(t *testing.T) {
 		want  string
 	}{{false, []string{"mlx5_0:1"}, "give this host"}, {true, nil, "the node uses no RDMA"}, {true, []string{"mlx5_0:1"}, "share a fabric"}} {
 		f := new(findings)
-		if f.path(tcp, &proto.NodeStatus{Paths: []string{"shm"}, RdmaDevices: c.there}, c.here); !strings.Contains(amiss(t, f.all), c.want) {
+		f.path(tcp, &proto.NodeStatus{Paths: []string{"shm"}, RdmaDevices: c.there}, c.here)
+		if !strings.Contains(problems(t, f.all), c.want) {
 			t.Errorf("%+v gave %+v", c, f.all)
 		}
 	}

@@ -15,21 +15,21 @@ import (
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 )
 
-// Host is what the checks look at.
+// Host is the input of the checks of a host. Tests make one up, and [ThisHost] returns the real one.
 type Host struct {
 	// Root has /proc, /sys and /dev.
 	Root fs.FS
-	// Memory is that of the node to check for, and Devices its RDMA devices.
+	// Memory and Devices are the --memory and --devices of the node that would run on this host.
 	Memory  uint64
 	Devices []string
-	// Locked and Files are the limits of this process.
+	// Locked is this process's soft limit on locked memory, and Files its hard limit on open files.
 	Locked, Files uint64
 }
 
-// ThisHost returns the one that the process runs on.
+// ThisHost returns the host that this process runs on, for a node with this much memory and these RDMA devices.
 func ThisHost(size uint64, devices []string) Host {
 	var locked, files unix.Rlimit
-	_, _ = unix.Getrlimit(unix.RLIMIT_MEMLOCK, &locked), unix.Getrlimit(unix.RLIMIT_NOFILE, &files) // the arguments are right
+	_, _ = unix.Getrlimit(unix.RLIMIT_MEMLOCK, &locked), unix.Getrlimit(unix.RLIMIT_NOFILE, &files) // valid arguments cannot fail
 	return Host{os.DirFS("/"), size, devices, locked.Cur, files.Max}
 }
 
@@ -48,16 +48,19 @@ func (h Host) Check() []Finding {
 	return f.all
 }
 
+// read returns the trimmed text of a file under Root, or "" if it cannot be read.
 func (h Host) read(name string) string {
-	text, _ := fs.ReadFile(h.Root, name) // what is missing is empty
+	text, _ := fs.ReadFile(h.Root, name)
 	return strings.TrimSpace(string(text))
 }
 
+// ports returns the sysfs folder of every RDMA port, active or not.
 func (h Host) ports() []string {
 	ports, _ := fs.Glob(h.Root, "sys/class/infiniband/*/ports/*") // the pattern is valid
 	return ports
 }
 
+// mayLockAll reports whether this process may lock any amount of memory: it has no limit, or has CAP_IPC_LOCK.
 func (h Host) mayLockAll() bool {
 	_, rest, _ := strings.Cut(h.read("proc/self/status"), "CapEff:")
 	var capabilities uint64
@@ -65,6 +68,7 @@ func (h Host) mayLockAll() bool {
 	return h.Locked == unix.RLIM_INFINITY || capabilities&(1<<unix.CAP_IPC_LOCK) != 0
 }
 
+// memlock checks that the node's memory can be pinned. RDMA cannot work without that; other paths only risk swapping.
 func (h Host) memlock(f *findings) {
 	const fix = "set `ulimit -l unlimited`: by `* - memlock unlimited` in /etc/security/limits.conf, LimitMEMLOCK=infinity in systemd, or IPC_LOCK in a container"
 	rdma := len(h.ports()) > 0 && (len(h.Devices) == 0 || ucx.NamesDevices(h.Devices))
@@ -82,7 +86,7 @@ func (h Host) memlock(f *findings) {
 	}
 }
 
-// enoughFiles is for the default limit of sessions, which take several each.
+// enoughFiles is enough descriptors for the default --max-sessions, at several for each session.
 const enoughFiles = 1 << 16
 
 func (h Host) descriptors(f *findings) {
@@ -93,17 +97,19 @@ func (h Host) descriptors(f *findings) {
 	}
 }
 
+// cgroup checks that the memory limit of this process's cgroup leaves room for the node.
 func (h Host) cgroup(f *findings) {
 	switch limit, file := memory.CgroupLimit(h.Root); {
 	case file == "" || limit > memory.MaxSize:
-		f.ok("no limit of memory")
+		f.ok("no memory limit")
 	case limit < h.Memory+memory.Headroom:
 		f.add(Failure, "lower --memory, or raise the job's, container's or unit's limit", "the limit is %s (/%s), too little for %s", size(limit), file, size(h.Memory))
 	default:
-		f.ok("the limit of memory is %s", size(limit))
+		f.ok("the memory limit is %s", size(limit))
 	}
 }
 
+// reserved returns the bytes in free, reserved huge pages. Only pages of the size that a node uses count.
 func (h Host) reserved() uint64 {
 	pages, _ := memory.Meminfo(h.Root, "HugePages_Free")
 	if pageSize, _ := memory.Meminfo(h.Root, "Hugepagesize"); pageSize == memory.PageSize {
@@ -112,6 +118,7 @@ func (h Host) reserved() uint64 {
 	return 0
 }
 
+// available checks that the node fits in free memory, or else in reserved huge pages.
 func (h Host) available(f *findings) {
 	if free, _ := memory.Meminfo(h.Root, "MemAvailable"); free < h.Memory+memory.Headroom && h.reserved() < h.Memory {
 		f.add(Warning, "lower --memory, unless that node is running already", "%s is available, too little for a new node of %s", size(free), size(h.Memory))
@@ -120,13 +127,14 @@ func (h Host) available(f *findings) {
 	}
 }
 
-// atLeast compares a version that starts with two numbers.
+// atLeast reports whether a version such as "6.8.0-1" is major.minor or later.
 func atLeast(version string, major, minor int) bool {
 	var a, b int
 	_, _ = fmt.Sscanf(version, "%d.%d", &a, &b)
 	return a > major || a == major && b >= minor
 }
 
+// hugePages checks that the node can get huge pages: reserved ones, or transparent ones for shared memory.
 func (h Host) hugePages(f *findings) {
 	fix := fmt.Sprintf("reserve some with `sysctl vm.nr_hugepages=%d`", (h.Memory+memory.PageSize-1)/memory.PageSize)
 	switch mode := h.read("sys/kernel/mm/transparent_hugepage/shmem_enabled"); {
@@ -137,10 +145,11 @@ func (h Host) hugePages(f *findings) {
 	case strings.Contains(mode, "[never]") && !atLeast(h.read("proc/sys/kernel/osrelease"), 6, 1):
 		f.add(Warning, fix+", or write advise to /sys/kernel/mm/transparent_hugepage/shmem_enabled", "too few are reserved, and before Linux 6.1 a node cannot ask for transparent ones")
 	default:
-		f.ok("transparent ones can be had")
+		f.ok("transparent huge pages are available")
 	}
 }
 
+// numa warns on a host with several NUMA nodes, and suggests the NUMA node of an active RDMA device if there is one.
 func (h Host) numa(f *findings) {
 	nodes := h.read("sys/devices/system/node/has_memory")
 	if _, err := strconv.Atoi(nodes); err == nil || nodes == "" {
@@ -157,6 +166,7 @@ func (h Host) numa(f *findings) {
 	f.add(Warning, "give the node --numa interleave, or bind it to its clients' NUMA node", "NUMA nodes %s, so a node's memory may be far from its clients", nodes)
 }
 
+// rdma reports the state of each RDMA port, and checks that the device files exist.
 func (h Host) rdma(f *findings) {
 	if len(h.ports()) == 0 {
 		f.add(Warning, "if the host has such a card, load its driver and ib_uverbs; see `lspci` and `rdma link`", "no device, so other hosts are reached by TCP")
@@ -184,7 +194,8 @@ func (h Host) CheckUCX() []Finding {
 	if !ucx.Built {
 		f.add(Warning, "build with `make build`, or use the archive of `make dist`", "this program has no UCX, so other hosts are reached by gRPC")
 		return f.all
-	} else if !atLeast(ucx.Version(), 1, 17) {
+	}
+	if !atLeast(ucx.Version(), 1, 17) {
 		f.add(Failure, "install UCX 1.17 or later, or use the archive of `make dist`", "version %s is too old", ucx.Version())
 	}
 	devices, err := ucx.SelectDevices(h.Devices)
@@ -197,7 +208,7 @@ func (h Host) CheckUCX() []Finding {
 	}
 	for _, name := range []string{"UCX_TLS", "UCX_NET_DEVICES"} {
 		if value := os.Getenv(name); value != "" && len(devices) == 0 && len(h.ports()) > 0 && len(h.Devices) == 0 {
-			f.add(Warning, "unset it, unless that is meant", "%s=%s is set, and no RDMA device is in use", name, value)
+			f.add(Warning, "unset it, unless that is intended", "%s=%s is set, and no RDMA device is in use", name, value)
 		}
 	}
 	return f.all
