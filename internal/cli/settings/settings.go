@@ -1,4 +1,13 @@
-// Package settings reads a config file: YAML whose keys are flags' names, at its top or under a command's name.
+// Package settings reads the config file of the rdram command.
+//
+// The file is YAML. Its keys are the names of flags, either at the top level or in a section named after a command:
+//
+//	memory: 64GiB
+//	bench:
+//	  workers: 8
+//
+// Values stay text, so that each flag parses them exactly as it parses the command line. An unknown or repeated key is
+// an error. The package has no locks.
 package settings
 
 import (
@@ -8,19 +17,20 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/agnivade/levenshtein"
 	"go.yaml.in/yaml/v3"
 
 	"github.com/remotedram/remotedram/internal/base/parse"
 )
 
-// Value is a setting's text as it was typed, or a list of such.
+// Value is one setting as it was typed. Items has one element for a scalar, and any number for a list.
 type Value struct {
 	Items []string
-	// Source says where it is, for errors.
+	// Source says where the setting came from, for use in error messages.
 	Source string
 }
 
-// Read returns a file's settings by name, such as memory or policy.set.ttl. All must be known.
+// Read returns a file's settings by name, such as memory or policy.set.ttl. Every name must be in known.
 func Read(path string, known []string) (map[string]Value, error) {
 	text, err := parse.File(path)
 	if err != nil {
@@ -29,22 +39,28 @@ func Read(path string, known []string) (map[string]Value, error) {
 	r := reader{parse.Quote(path), known, map[string]Value{}}
 	for documents := yaml.NewDecoder(strings.NewReader(text)); ; {
 		var document yaml.Node
-		if err := documents.Decode(&document); errors.Is(err, io.EOF) {
+		err := documents.Decode(&document)
+		if errors.Is(err, io.EOF) {
 			return r.values, nil
-		} else if err != nil {
+		}
+		if err != nil {
 			return nil, fmt.Errorf("%s: %w", r.path, err)
-		} else if err := r.section("", document.Content[0]); err != nil {
+		}
+		if err := r.section("", document.Content[0]); err != nil {
 			return nil, err
 		}
 	}
 }
 
+// reader collects the settings of one file. path is already quoted for messages.
 type reader struct {
 	path   string
 	known  []string
 	values map[string]Value
 }
 
+// section reads a YAML mapping. prefix is the dotted path that leads to it, such as "policy.set.". A key may be typed
+// as a flag or as a variable is: --data-dir and DATA_DIR both mean data-dir.
 func (r *reader) section(prefix string, node *yaml.Node) error {
 	if node.Kind != yaml.MappingNode && node.Tag != "!!null" {
 		return fmt.Errorf("%s, line %d: settings must be lines such as `memory: 64GiB`", r.path, node.Line)
@@ -57,7 +73,7 @@ func (r *reader) section(prefix string, node *yaml.Node) error {
 		case repeated:
 			err = fmt.Errorf("%s: %s is set twice", source, name)
 		case slices.Contains([]string{"token", "tokens", "cluster-key"}, name) && pair[1].Kind != yaml.MappingNode:
-			err = fmt.Errorf("%s: no secret belongs here; did you mean %s-file?", source, name)
+			err = fmt.Errorf("%s: keep secrets out of the config file; did you mean %s-file?", source, name)
 		case slices.Contains(r.known, name) && pair[1].Kind != yaml.MappingNode:
 			err = r.value(name, source+": "+name, pair[1])
 		case slices.ContainsFunc(r.known, func(known string) bool { return strings.HasPrefix(known, name+".") }):
@@ -74,6 +90,7 @@ func (r *reader) section(prefix string, node *yaml.Node) error {
 	return nil
 }
 
+// value records a scalar, or a list of scalars, as the setting name.
 func (r *reader) value(name, source string, node *yaml.Node) error {
 	value, items := Value{Source: source}, []*yaml.Node{node}
 	if node.Kind == yaml.SequenceNode {
@@ -89,6 +106,8 @@ func (r *reader) value(name, source string, node *yaml.Node) error {
 	return nil
 }
 
+// hint returns advice to append to the error about an unknown name. It looks for a misspelt setting or section, and
+// then for a setting that name abbreviates or that name lacks the section of.
 func (r *reader) hint(name string) string {
 	candidates := slices.Clone(r.known)
 	for _, known := range r.known {
@@ -96,42 +115,27 @@ func (r *reader) hint(name string) string {
 			candidates = append(candidates, known[:i])
 		}
 	}
-	if meant := Suggest(name, candidates); meant != "" {
-		return fmt.Sprintf("; did you mean %s?", meant)
-	} else if i := slices.IndexFunc(r.known, func(known string) bool { return strings.HasPrefix(known, name) || strings.HasSuffix(known, "."+name) }); i >= 0 {
-		return fmt.Sprintf("; did you mean %s?", r.known[i])
+	if closest := Suggest(name, candidates); closest != "" {
+		return fmt.Sprintf("; did you mean %s?", closest)
+	}
+	for _, known := range r.known {
+		if strings.HasPrefix(known, name) || strings.HasSuffix(known, "."+name) {
+			return fmt.Sprintf("; did you mean %s?", known)
+		}
 	}
 	return "; the keys are the flags that `rdram serve --help` lists"
 }
 
-// Suggest returns the known name that is a slip or two away, or "".
-func Suggest(name string, known []string) (meant string) {
+// Suggest returns the known name that is closest to name, or "" if none is within two edits. A tie goes to the first.
+func Suggest(name string, known []string) (closest string) {
 	least := 3
 	for _, candidate := range known {
+		// The check of the lengths saves computing the distance from a huge name.
 		if len(name) < len(candidate)+least {
-			if d := distance(name, candidate); d < least {
-				least, meant = d, candidate
+			if d := levenshtein.ComputeDistance(name, candidate); d < least {
+				least, closest = d, candidate
 			}
 		}
 	}
-	return meant
-}
-
-// distance is Levenshtein's.
-func distance(a, b string) int {
-	row := make([]int, len(b)+1)
-	for j := range row {
-		row[j] = j
-	}
-	for i := range len(a) {
-		diagonal := row[0]
-		row[0]++
-		for j := range len(b) {
-			if a[i] != b[j] {
-				diagonal++
-			}
-			diagonal, row[j+1] = row[j+1], min(diagonal, row[j]+1, row[j+1]+1)
-		}
-	}
-	return row[len(b)]
+	return closest
 }
