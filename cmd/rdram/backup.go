@@ -14,7 +14,7 @@ import (
 	"github.com/remotedram/remotedram/internal/cli/backup"
 )
 
-func describe(t backup.Totals) string {
+func describeTotals(t backup.Totals) string {
 	text := fmt.Sprintf("%s keys, %s", humanize.Comma(t.Keys), humanize.IBytes(uint64(t.Bytes)))
 	if t.Existing > 0 {
 		text += fmt.Sprintf("; %s existed, and were kept", humanize.Comma(t.Existing))
@@ -26,43 +26,38 @@ func describe(t backup.Totals) string {
 }
 
 func newBackup() *cobra.Command {
-	var allowLoss bool
 	command := &cobra.Command{
 		Use:   "backup PREFIX [FILE]",
 		Short: "Write the keys with a prefix to a file, or to standard output",
 		Long: "Write the keys with a prefix, with their meta, expiries and pins, to a file or to standard output.\n" +
-			"A file is replaced only once the backup is whole. It is no snapshot: each value is that of one\n" +
-			"write, but keys that change meanwhile may be of different moments. Every key starts with ''.\n" +
+			"A file is replaced only once the backup is complete. A backup is not a snapshot: each value is intact, but\n" +
+			"keys that change meanwhile may be from different moments. The prefix '' selects every key.\n" +
 			"PREFIX may be rdram://HOST:PORT/PATH, which names a folder. If no key matches, nothing is written.",
 		Example: "  rdram backup run7/ run7.rdram\n  rdram backup '' | zstd >all.rdram.zst",
 		Args:    cobra.RangeArgs(1, 2),
 	}
 	conn := connectionFlags(command)
-	command.Flags().BoolVar(&allowLoss, "allow-loss", false, "back up a Zarr array although its keys are evicted")
+	allowLoss := command.Flags().Bool("allow-loss", false, "back up a Zarr array even if its policy evicts keys")
 	command.ValidArgsFunction = conn.completeKey
 	command.RunE = action(func(ctx context.Context, args []string) error {
-		toOutput := len(args) == 1 || args[1] == "-"
-		if toOutput && isTerminal(os.Stdout) {
-			return usageError{errors.New("a backup is not for a terminal; name a file after the prefix, or use a pipe")}
+		if isStandardStream(args[1:]) && isTerminal(os.Stdout) {
+			return usageError{errors.New("a backup is binary, and cannot go to a terminal; name a file after the prefix, or use a pipe")}
 		}
 		prefix := conn.prefixOf(args[0])
-		return conn.with(ctx, func(ctx context.Context, store *client.Client) (err error) {
+		return conn.with(ctx, func(ctx context.Context, store *client.Client) error {
 			var totals backup.Totals
-			write := func(f *os.File) (err error) {
+			// A backup has every value under the prefix, so a new file is private to the user.
+			err := writeOutput(args[1:], 0o600, func(f *os.File) (err error) {
 				progress, finish := newProgress(-1, true)
 				defer finish()
-				if totals, err = backup.Save(ctx, store, prefix, io.MultiWriter(f, progress), allowLoss); err == nil && remainingSize(f) >= 0 {
+				totals, err = backup.Save(ctx, store, prefix, io.MultiWriter(f, progress), *allowLoss)
+				if err == nil && remainingSize(f) >= 0 { // only a regular file can be synced
 					err = f.Sync()
 				}
 				return err
-			}
-			if toOutput {
-				err = write(os.Stdout)
-			} else {
-				err = replaceFile(args[1], 0o600, write)
-			}
+			})
 			if err == nil {
-				fmt.Fprintln(os.Stderr, "backed up", describe(totals))
+				fmt.Fprintln(os.Stderr, "backed up", describeTotals(totals))
 			}
 			return about("back up", prefix, err)
 		})
@@ -72,37 +67,37 @@ func newBackup() *cobra.Command {
 
 func newRestore() *cobra.Command {
 	var options backup.Options
-	var check bool
 	command := &cobra.Command{
 		Use:   "restore [FILE]",
 		Short: "Store the keys of a backup, from a file or standard input",
-		Long: "Store the keys of a backup, in place of the values that they have, and flush them. Other keys stay.\n" +
-			"A file is checked whole before anything is stored. From a pipe, the keys before any damage are stored.\n" +
-			"A Zarr array is refused if chunks of another would show through it; from a pipe, only at the end.",
+		Long: "Store the keys of a backup, replacing their current values, and flush them. Other keys are untouched.\n" +
+			"A file is checked in full before anything is stored. From a pipe, the keys before any damage are stored.\n" +
+			"It fails if chunks of an older Zarr array would be read as part of a restored one. From a pipe, that is\n" +
+			"found only after the keys are stored.",
 		Example: "  rdram restore run7.rdram\n  rdram backup run7/ | rdram restore --addr other --prefix old/run7/",
 		Args:    cobra.MaximumNArgs(1),
 	}
 	conn := connectionFlags(command)
-	flagOf(command, &options.Prefix, func(text string) (*string, error) { return &text, nil }, "prefix", "text", "", "put this, or the folder of this URL, in place of the prefix that was backed up")
-	command.Flags().BoolVar(&options.IfAbsent, "if-absent", false, "only the keys that have no value")
-	command.Flags().BoolVar(&check, "check", false, "only check the backup; this needs no node")
-	command.RunE = action(func(ctx context.Context, args []string) (err error) {
-		input := os.Stdin
-		if len(args) == 1 && args[0] != "-" {
-			if input, err = os.Open(args[0]); err != nil {
-				return err
-			}
-			defer input.Close()
-		} else if isTerminal(input) {
-			return usageError{errors.New("name a backup's file, or pipe one in")}
+	flagOf(command, &options.Prefix, func(text string) (*string, error) { return &text, nil }, "prefix", "text", "",
+		"restore under this prefix, or the folder of this URL, instead of the prefix that was backed up")
+	command.Flags().BoolVar(&options.IfAbsent, "if-absent", false, "restore only the keys that have no value")
+	check := command.Flags().Bool("check", false, "only check the backup; this needs no node")
+	command.RunE = action(func(ctx context.Context, args []string) error {
+		input, err := openInput(args)
+		if err != nil {
+			return err
+		}
+		defer input.Close()
+		if isStandardStream(args) && isTerminal(input) {
+			return usageError{errors.New("name a backup file, or pipe one in")}
 		}
 		if options.Prefix != nil {
 			options.Prefix = new(conn.prefixOf(*options.Prefix))
 		}
-		if check {
-			totals, err := verify(ctx, input, backup.Verify)
+		if *check {
+			totals, err := readBackup(ctx, input, backup.Verify)
 			if err == nil {
-				fmt.Fprintln(os.Stderr, "the backup is whole:", describe(totals))
+				fmt.Fprintln(os.Stderr, "the backup is whole:", describeTotals(totals))
 			}
 			return err
 		}
@@ -111,27 +106,30 @@ func newRestore() *cobra.Command {
 	return command
 }
 
-func verify(ctx context.Context, input *os.File, read func(io.Reader) (backup.Totals, error)) (backup.Totals, error) {
+// readBackup has read consume input, with a progress bar, and lets ctx interrupt it.
+func readBackup(ctx context.Context, input *os.File, read func(io.Reader) (backup.Totals, error)) (backup.Totals, error) {
 	progress, finish := newProgress(remainingSize(input), true)
 	defer finish()
 	return read(io.TeeReader(interruptibleReader{ctx, input}, progress))
 }
 
+// restore stores the backup in input. It reads a regular file twice, first as a dry run, so that a damaged backup
+// changes nothing. A pipe can be read only once.
 func restore(ctx context.Context, store *client.Client, input *os.File, options backup.Options) error {
-	if size := remainingSize(input); size >= 0 {
-		start, _ := input.Seek(0, io.SeekCurrent) // remainingSize has done so too
-		rehearse := func(r io.Reader) (backup.Totals, error) { return backup.Rehearse(ctx, store, r, options) }
-		if _, err := verify(ctx, input, rehearse); err != nil {
+	if remainingSize(input) >= 0 {
+		start, _ := input.Seek(0, io.SeekCurrent) // the same call has just succeeded in remainingSize
+		dryRun := func(r io.Reader) (backup.Totals, error) { return backup.DryRun(ctx, store, r, options) }
+		if _, err := readBackup(ctx, input, dryRun); err != nil {
 			return fmt.Errorf("nothing was restored: %w", err)
-		} else if _, err := input.Seek(start, io.SeekStart); err != nil {
+		}
+		if _, err := input.Seek(start, io.SeekStart); err != nil {
 			return err
 		}
 	}
-	progress, finish := newProgress(remainingSize(input), true)
-	totals, err := backup.Restore(ctx, store, io.TeeReader(interruptibleReader{ctx, input}, progress), options)
-	if finish(); err != nil {
-		return fmt.Errorf("after restoring %s: %w", describe(totals), err)
+	totals, err := readBackup(ctx, input, func(r io.Reader) (backup.Totals, error) { return backup.Restore(ctx, store, r, options) })
+	if err != nil {
+		return fmt.Errorf("after restoring %s: %w", describeTotals(totals), err)
 	}
-	fmt.Fprintln(os.Stderr, "restored", describe(totals))
+	fmt.Fprintln(os.Stderr, "restored", describeTotals(totals))
 	return nil
 }

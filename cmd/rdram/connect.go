@@ -20,7 +20,8 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// connection is the flags that client commands share.
+// connection has the values of the flags that say how to reach a cluster. It has no open client: see
+// [connection.with].
 type connection struct {
 	addresses, transport string
 	ucx                  ucx.Preference
@@ -28,24 +29,26 @@ type connection struct {
 	credentials          auth.Credentials
 }
 
+// connectionFlags adds the connection flags to command. The result has their values once cobra has parsed them.
 func connectionFlags(command *cobra.Command) *connection {
-	c, holder := new(connection), new(cobra.Command)
-	flags := holder.Flags()
+	// The flags are built on a scratch command, so that markShared does not reach the other flags of command.
+	c, scratch := new(connection), new(cobra.Command)
+	flags := scratch.Flags()
 	flags.StringVar(&c.addresses, "addr", defaultAddress, "addresses of any of the cluster's nodes (RDRAM_ADDR)")
-	flagOf(holder, &c.addresses, func(path string) (string, error) {
+	flagOf(scratch, &c.addresses, func(path string) (string, error) {
 		addresses, err := parse.HostFile(path)
 		return strings.Join(addresses, ","), err
-	}, "addr-file", "file", "", "a file of such addresses, one to a line")
+	}, "addr-file", "file", "", "a file of node addresses, one per line")
 	flags.StringVar(&c.transport, "transport", "auto", "auto, shm, ucx or grpc (RDRAM_TRANSPORT)")
 	flags.DurationVar(&c.timeout, "timeout", 0, "give up after this long, such as 30s")
-	ucxFlags(holder, &c.ucx.Devices, &c.ucx.Transports, &c.ucx.Workers)
-	pathFlag(holder, &c.credentials.TokenFile, "token-file", "file", "a file with your token (default: the token in RDRAM_TOKEN)")
-	pathFlag(holder, &c.credentials.CAFile, "tls-ca", "file", "the certificate that signs the nodes', which turns TLS on")
-	pathFlag(holder, &c.credentials.CertFile, "client-cert", "file", "your certificate, for mutual TLS")
-	pathFlag(holder, &c.credentials.KeyFile, "client-key", "file", "its key")
-	flags.BoolVar(&c.credentials.RequireEncryption, "require-encryption", false, "take no path but gRPC over TLS")
+	ucxFlags(scratch, &c.ucx.Devices, &c.ucx.Transports, &c.ucx.Workers)
+	pathFlag(scratch, &c.credentials.TokenFile, "token-file", "file", "a file with your token (default: the token in RDRAM_TOKEN)")
+	pathFlag(scratch, &c.credentials.CAFile, "tls-ca", "file", "the CA certificate that signed the nodes' certificates; turns TLS on")
+	pathFlag(scratch, &c.credentials.CertFile, "client-cert", "file", "your certificate, for mutual TLS")
+	pathFlag(scratch, &c.credentials.KeyFile, "client-key", "file", "the private key of --client-cert")
+	flags.BoolVar(&c.credentials.RequireEncryption, "require-encryption", false, "use only gRPC over TLS")
 	flags.BoolVar(&c.credentials.PlainToken, "plain-token", false, "send the token to other hosts even without TLS")
-	share(flags)
+	markShared(flags)
 	command.Flags().AddFlagSet(flags)
 	completeWith(command, "transport", parse.Transports...)
 	return c
@@ -53,12 +56,12 @@ func connectionFlags(command *cobra.Command) *connection {
 
 const defaultAddress = "127.0.0.1:" + parse.DefaultPort
 
-// identify returns a context that has the credentials.
+// identify returns a context that carries the user's credentials, unless ctx has an identity already.
 func (c *connection) identify(ctx context.Context) (context.Context, error) {
 	if _, given := auth.From(ctx); given {
 		return ctx, nil
 	}
-	// The flags have the other variables already.
+	// Only the token is read from the environment here. applySettings has put the other variables into the flags.
 	id, err := c.credentials.Identity(func(name string) string { return map[string]string{"RDRAM_TOKEN": os.Getenv(name)}[name] })
 	if err != nil {
 		return nil, usageError{err}
@@ -66,6 +69,7 @@ func (c *connection) identify(ctx context.Context) (context.Context, error) {
 	return auth.With(ctx, id), nil
 }
 
+// check validates the flags without connecting, so that a mistake in them can be reported as wrong usage.
 func (c *connection) check() error {
 	if !slices.Contains(parse.Transports, strings.ToLower(strings.TrimSpace(c.transport))) {
 		return fmt.Errorf("transport %q is not one of %s", c.transport, strings.Join(parse.Transports, ", "))
@@ -84,7 +88,18 @@ func (c *connection) options() []client.Option {
 	}
 }
 
-// with runs work on a connected client.
+// action adapts a command's work to cobra's RunE, and runs it inside [connection.with].
+func (c *connection) action(work func(context.Context, *client.Client, []string) error) func(*cobra.Command, []string) error {
+	return action(func(ctx context.Context, args []string) error {
+		return c.with(ctx, func(ctx context.Context, store *client.Client) error { return work(ctx, store, args) })
+	})
+}
+
+// with connects to the cluster, runs work with the client, and closes the client. --timeout covers all of that.
+//
+// work runs in another goroutine, because it may block on a pipe where no context can interrupt it. If it has not
+// returned gracePeriod after ctx ends, with returns without it. So a caller may read what work has written only if
+// with returned nil.
 func (c *connection) with(ctx context.Context, work func(context.Context, *client.Client) error) error {
 	if err := c.check(); err != nil {
 		return usageError{err}
@@ -101,7 +116,8 @@ func (c *connection) with(ctx context.Context, work func(context.Context, *clien
 	store, err := client.Dial(ctx, c.addresses, append(c.options(), client.WithHostMemory())...)
 	if errors.Is(err, syscall.ECONNREFUSED) {
 		return fmt.Errorf("%w; start a node with `rdram serve`, or name one with --addr", err)
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	defer store.Close()
@@ -115,16 +131,17 @@ func (c *connection) with(ctx context.Context, work func(context.Context, *clien
 	select {
 	case err := <-done:
 		return err
-	case <-time.After(windDown):
+	case <-time.After(gracePeriod):
 		return ctx.Err()
 	}
 }
 
-// windDown is how long interrupted work gets to say what became of it. Work that
-// takes longer is stuck on a pipe, and ends with the process.
-const windDown = 2 * time.Second
+// gracePeriod is how long interrupted work gets to return its own error, which may say that a write's outcome is
+// unknown. Work that takes longer is stuck on a pipe, and ends with the process.
+const gracePeriod = 2 * time.Second
 
-// completeKey completes a command's first argument from the node's keys, a folder at a time.
+// completeKey is the shell completion of a command's first argument. It offers the cluster's keys, one folder at a
+// time. It applies the settings itself, because cobra runs no hook for the command that is being completed.
 func (c *connection) completeKey(command *cobra.Command, args []string, prefix string) ([]string, cobra.ShellCompDirective) {
 	if len(args) > 0 {
 		return nil, cobra.ShellCompDirectiveDefault
@@ -136,7 +153,7 @@ func (c *connection) completeKey(command *cobra.Command, args []string, prefix s
 	_ = c.with(command.Context(), func(ctx context.Context, store *client.Client) error {
 		page, err := store.List(ctx, kvstore.Query{Prefix: prefix, Delimiter: "/"})
 		for _, entry := range page.Entries {
-			if quote(entry.Key) == entry.Key {
+			if quote(entry.Key) == entry.Key { // only keys that are plain text
 				keys = append(keys, entry.Key)
 			}
 			if entry.IsPrefix {
@@ -146,16 +163,4 @@ func (c *connection) completeKey(command *cobra.Command, args []string, prefix s
 		return err
 	})
 	return keys, directive
-}
-
-// about names the key in an error.
-func about(verb, key string, err error) error {
-	if err == nil {
-		return nil
-	}
-	const shown = 200
-	if len(key) > shown {
-		key = key[:shown] + "..."
-	}
-	return fmt.Errorf("%s %s: %w", verb, quote(key), err)
 }

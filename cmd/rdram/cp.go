@@ -18,9 +18,12 @@ import (
 
 const maxJobs = 256
 
+// otherURL matches a URL such as s3://bucket, which must not be taken for a local path.
 var otherURL = regexp.MustCompile(`^\w+://`)
 
-// copier is one run of cp.
+// copier is one run of `rdram cp`. In either direction it first lists and checks all items, and only then copies them,
+// so most mistakes stop it before anything has changed. cp_in.go and cp_out.go have the two directions, and
+// cp_arrays.go has the checks and the order that protect Zarr arrays.
 type copier struct {
 	store     *client.Client
 	recursive bool
@@ -28,12 +31,12 @@ type copier struct {
 	jobs      int
 }
 
-// copyItem is a file and its key.
+// copyItem is one file and its key. When a folder is copied out, path is relative to the target folder.
 type copyItem struct {
 	path, key string
 	size      int64
-	// mustLast is set for a part of an array.
-	mustLast bool
+	// requireNonEvictable is set for a part of a Zarr array, unless --allow-loss was given.
+	requireNonEvictable bool
 }
 
 func newCp() *cobra.Command {
@@ -43,14 +46,14 @@ func newCp() *cobra.Command {
 		Short: "Copy a file or a folder into the store, or out of it",
 		Long: "Copy a file or a folder into the store, or out of it. One side is rdram://HOST:PORT/PATH, or\n" +
 			"rdram:///PATH for the node of --addr. With -r, what is inside SOURCE goes inside TARGET.\n" +
-			"Each file or key is replaced whole, and no other is deleted. A Zarr array is refused if chunks\n" +
-			"of an older one would show through it.",
+			"Each file or key is replaced in one step, and nothing else is deleted. A Zarr array is refused if\n" +
+			"chunks of an older array in the target would be read as part of it.",
 		Example: "  rdram cp -r scan.zarr rdram://node1:7400/scan.zarr\n  rdram cp -r rdram:///scan.zarr copy.zarr",
 		Args:    cobra.ExactArgs(2),
 	}
 	conn := connectionFlags(command)
 	command.Flags().BoolVarP(&c.recursive, "recursive", "r", false, "copy a folder")
-	command.Flags().BoolVar(&c.allowLoss, "allow-loss", false, "copy a Zarr array although its keys are evicted or expire")
+	command.Flags().BoolVar(&c.allowLoss, "allow-loss", false, "copy a Zarr array even if its policy evicts or expires keys")
 	command.Flags().IntVarP(&c.jobs, "jobs", "j", 8, "files to copy at once")
 	command.RunE = action(func(ctx context.Context, args []string) error {
 		source, out := conn.followURL(args[0])
@@ -79,8 +82,9 @@ func newCp() *cobra.Command {
 	return command
 }
 
-// each copies the items of a stage in parallel, and one stage after another. After a failure it starts no more, but cancels none.
-func (c *copier) each(ctx context.Context, copyOne func(item copyItem, progress io.Writer) error, stages ...[]copyItem) error {
+// copyStages copies one stage after another, and up to c.jobs items of a stage at once. After a failure it starts no
+// more items, but lets the running ones finish.
+func (c *copier) copyStages(ctx context.Context, copyOne func(item copyItem, progress io.Writer) error, stages ...[]copyItem) error {
 	var total int64
 	for _, item := range slices.Concat(stages...) {
 		total += item.size

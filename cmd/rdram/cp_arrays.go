@@ -16,10 +16,14 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// A Zarr array reads a missing chunk as its fill value, and any chunk that it finds as its own. So
-// cp checks three things: no old chunk of the target would be left, no chunk in the store may vanish,
-// and the target cannot be opened until all chunks have arrived.
+// A Zarr array reads a missing chunk as its fill value, and takes any chunk that it finds for its own. A careless copy
+// would therefore give wrong data without any error. cp prevents that in three ways:
+//
+//  1. guardArrays refuses an array under a policy that evicts or expires keys, where chunks could go missing.
+//  2. checkKeys and checkFolder refuse a target with old chunks that the copy would not replace.
+//  3. copyMetadataLast keeps an array from being opened until all its chunks have arrived.
 
+// arraysOf collects the names that the items will have in the target.
 func arraysOf(items []copyItem, name func(copyItem) string) *zarrkey.Copy {
 	arrays := new(zarrkey.Copy)
 	for _, item := range items {
@@ -30,7 +34,8 @@ func arraysOf(items []copyItem, name func(copyItem) string) *zarrkey.Copy {
 
 func keyOf(item copyItem) string { return item.key }
 
-// guardArrays marks the parts of arrays, and refuses them if their policies evict or expire.
+// guardArrays marks the items that are parts of arrays, and fails if the policy of any of them evicts or expires keys.
+// It asks the nodes, so that nothing is copied before the refusal.
 func (c *copier) guardArrays(ctx context.Context, items []copyItem) error {
 	if c.allowLoss {
 		return nil
@@ -38,12 +43,12 @@ func (c *copier) guardArrays(ctx context.Context, items []copyItem) error {
 	arrays := arraysOf(items, keyOf)
 	var checks []kvstore.Read
 	for i := range items {
-		items[i].mustLast = arrays.InArray(items[i].key)
-		if items[i].mustLast {
+		items[i].requireNonEvictable = arrays.InArray(items[i].key)
+		if items[i].requireNonEvictable {
 			checks = append(checks, kvstore.Read{Key: items[i].key, Options: []kvstore.ReadOption{request.NonEvictableRead}})
 		}
 	}
-	_ = c.store.StatBatch(ctx, checks) // any other error shows in the copy, if it matters there
+	_ = c.store.StatBatch(ctx, checks) // only ErrDenied matters here; the copy meets any other error itself
 	for _, check := range checks {
 		if errors.Is(check.Err, kvstore.ErrDenied) {
 			return fmt.Errorf("%w; nothing was copied, see --allow-loss", about("copy", check.Key, check.Err))
@@ -52,17 +57,15 @@ func (c *copier) guardArrays(ctx context.Context, items []copyItem) error {
 	return nil
 }
 
-// checkKeys refuses keys of the target that would mix with the copied arrays.
+// checkKeys fails if the store has keys that the copy would not replace, and that a copied array would read.
 func (c *copier) checkKeys(ctx context.Context, items []copyItem) error {
 	arrays := arraysOf(items, keyOf)
 	arrays.IsGroup = groupsAmong(items, keyOf, func(item copyItem) ([]byte, error) { return os.ReadFile(item.path) })
-	if err := arrays.CheckStore(ctx, c.store); err != nil {
-		return fmt.Errorf("nothing was copied: %w", err)
-	}
-	return nil
+	return arrays.CheckStore(ctx, c.store)
 }
 
-// checkFolder is checkKeys for a local target.
+// checkFolder is checkKeys for a local target. It uses absolute paths as names, so that it also finds the consolidated
+// metadata of a group above the target.
 func (c *copier) checkFolder(ctx context.Context, target string, items []copyItem) error {
 	target, err := filepath.Abs(target)
 	if err != nil {
@@ -75,27 +78,25 @@ func (c *copier) checkFolder(ctx context.Context, target string, items []copyIte
 		err := filepath.WalkDir(folder, func(name string, entry fs.DirEntry, err error) error {
 			if errors.Is(err, fs.ErrNotExist) {
 				return nil
-			} else if err != nil || entry.IsDir() {
+			}
+			if err != nil || entry.IsDir() {
 				return err
 			}
 			return arrays.Check(name)
 		})
 		if err != nil {
-			return fmt.Errorf("nothing was copied: %w", err)
+			return err
 		}
 	}
-	err = arrays.CheckConsolidated(func(name string) ([]byte, error) {
+	return arrays.CheckConsolidated(func(name string) ([]byte, error) {
 		// A file that cannot be read is of no use to an array's readers either.
 		value, _ := os.ReadFile(filepath.Join("/", name))
 		return value, nil
 	})
-	if err != nil {
-		return fmt.Errorf("nothing was copied: %w", err)
-	}
-	return nil
 }
 
-// groupsAmong returns a function that reads an item of the source to see whether it is a group's metadata.
+// groupsAmong returns a function for [zarrkey.Copy.IsGroup]. In Zarr 3 the metadata of a group has the same name as an
+// array's, so the function reads the source's item to tell them apart, and remembers the answer.
 func groupsAmong(items []copyItem, nameOf func(copyItem) string, read func(copyItem) ([]byte, error)) func(name string) bool {
 	known := map[string]bool{}
 	return func(name string) bool {
@@ -107,15 +108,18 @@ func groupsAmong(items []copyItem, nameOf func(copyItem) string, read func(copyI
 	}
 }
 
-// opensArrays reports whether the target's value of a metadata key is more than a plain group's.
+// opensArrays reports whether an array could be opened through this value of a metadata key: it is an array's
+// metadata, or a group's with a consolidated copy of some. A nil value is a key that does not exist.
 func opensArrays(key string, value []byte) bool {
 	metadata := zarrkey.Parse(key, value)
 	return value != nil && (metadata.IsArray || len(metadata.Consolidated) > 0)
 }
 
-// eachWithMetadataLast removes the metadata of the target's arrays, copies all else, and then the metadata from the
-// innermost out. So a copy that fails leaves an array that does not open, and never a mix of two.
-func (c *copier) eachWithMetadataLast(ctx context.Context, items []copyItem, remove func(copyItem) error, copyOne func(copyItem, io.Writer) error) error {
+// copyMetadataLast copies items in an order that is safe to interrupt. It calls remove for each metadata item, so that
+// the target's old arrays no longer open. Then it copies the data, and then the metadata, deepest first. So a copy
+// that fails leaves an array that does not open, and never a mix of two arrays. A copy of only metadata removes
+// nothing.
+func (c *copier) copyMetadataLast(ctx context.Context, items []copyItem, remove func(copyItem) error, copyOne func(copyItem, io.Writer) error) error {
 	var data []copyItem
 	var metadataByDepth [][]copyItem
 	for _, item := range items {
@@ -137,5 +141,5 @@ func (c *copier) eachWithMetadataLast(ctx context.Context, items []copyItem, rem
 		}
 	}
 	slices.Reverse(metadataByDepth)
-	return c.each(ctx, copyOne, append([][]copyItem{data}, metadataByDepth...)...)
+	return c.copyStages(ctx, copyOne, append([][]copyItem{data}, metadataByDepth...)...)
 }

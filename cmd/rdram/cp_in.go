@@ -13,6 +13,7 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
+// copyIn copies a local file or folder to key, which is a prefix with -r.
 func (c *copier) copyIn(ctx context.Context, source, key string) error {
 	items, err := c.findFiles(ctx, source, key)
 	if err != nil {
@@ -23,7 +24,7 @@ func (c *copier) copyIn(ctx context.Context, source, key string) error {
 	}
 	if c.recursive {
 		if err := c.checkKeys(ctx, items); err != nil {
-			return err
+			return fmt.Errorf("nothing was copied: %w", err)
 		}
 	}
 	var u uploads
@@ -34,26 +35,28 @@ func (c *copier) copyIn(ctx context.Context, source, key string) error {
 		}
 		return c.store.Delete(ctx, item.key)
 	}
-	return c.eachWithMetadataLast(ctx, items, remove, func(item copyItem, progress io.Writer) error {
+	return c.copyMetadataLast(ctx, items, remove, func(item copyItem, progress io.Writer) error {
 		return u.run(progress, func(progress io.Writer) error { return c.upload(ctx, item, progress) })
 	})
 }
 
+// upload stores one file. For a part of an array the node checks the policy again, in case it changed during the copy.
 func (c *copier) upload(ctx context.Context, item copyItem, progress io.Writer) error {
 	f, err := os.Open(item.path)
 	if err != nil {
 		return err
 	}
 	defer f.Close()
-	var guard kvstore.WriteOption
-	if item.mustLast {
-		guard = request.NonEvictableWrite
+	var option kvstore.WriteOption
+	if item.requireNonEvictable {
+		option = request.NonEvictableWrite
 	}
-	_, err = put(ctx, c.store, item.key, f, progress, guard)
+	_, err = put(ctx, c.store, item.key, f, progress, option)
 	return err
 }
 
-// findFiles refuses whatever would be left out, before anything is copied.
+// findFiles lists the files to copy, with their keys. It fails for anything that cannot be copied, rather than skip
+// it.
 func (c *copier) findFiles(ctx context.Context, source, key string) (items []copyItem, err error) {
 	add := func(path, key string) error {
 		stat, err := os.Stat(path)
@@ -77,8 +80,9 @@ func (c *copier) findFiles(ctx context.Context, source, key string) (items []cop
 		err = add(source, key)
 		return items, err
 	}
-	// The walk follows no link, even at its root. The slash refuses a file there.
-	if source, err = filepath.EvalSymlinks(source + "/"); err != nil {
+	// WalkDir follows no symbolic link, not even at its root, so resolve that here. The slash makes it fail for a file.
+	source, err = filepath.EvalSymlinks(source + "/")
+	if err != nil {
 		return nil, fmt.Errorf("-r needs a folder: %w", err)
 	}
 	err = filepath.WalkDir(source, func(path string, entry fs.DirEntry, err error) error {

@@ -15,6 +15,7 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
+// copyOut copies a key to a local file, or with -r all keys with the prefix key into a local folder.
 func (c *copier) copyOut(ctx context.Context, target, key string) error {
 	if !c.recursive {
 		return c.copyKeyOut(ctx, target, key)
@@ -26,6 +27,7 @@ func (c *copier) copyOut(ctx context.Context, target, key string) error {
 	return c.copyIntoFolder(ctx, target, items)
 }
 
+// copyIntoFolder downloads items into the folder target, which it creates if needed.
 func (c *copier) copyIntoFolder(ctx context.Context, target string, items []copyItem) error {
 	if err := c.guardArrays(ctx, items); err != nil {
 		return err
@@ -33,7 +35,7 @@ func (c *copier) copyIntoFolder(ctx context.Context, target string, items []copy
 	if err := os.MkdirAll(target, 0o777); err != nil {
 		return err
 	}
-	// A root follows no link out of the folder.
+	// An os.Root follows no symbolic link out of the folder, so no key can write outside it.
 	root, err := os.OpenRoot(target)
 	if err != nil {
 		return err
@@ -41,15 +43,16 @@ func (c *copier) copyIntoFolder(ctx context.Context, target string, items []copy
 	defer root.Close()
 	if c.recursive {
 		if err := c.checkFolder(ctx, target, items); err != nil {
-			return err
+			return fmt.Errorf("nothing was copied: %w", err)
 		}
 	}
 	remove := func(item copyItem) error { return emptyMetadata(root, item.path) }
-	return c.eachWithMetadataLast(ctx, items, remove, func(item copyItem, progress io.Writer) error {
+	return c.copyMetadataLast(ctx, items, remove, func(item copyItem, progress io.Writer) error {
 		return replaceInRoot(root, item.path, func(f *os.File) error { return c.download(ctx, item.key, f, progress) })
 	})
 }
 
+// copyKeyOut copies one key to the file target. If target is a folder, the file is named after the key's last part.
 func (c *copier) copyKeyOut(ctx context.Context, target, key string) error {
 	info, err := c.store.Stat(ctx, key)
 	if err != nil {
@@ -61,14 +64,14 @@ func (c *copier) copyKeyOut(ctx context.Context, target, key string) error {
 	if stat, err := os.Stat(target); err == nil && stat.IsDir() {
 		name := key[strings.LastIndex(key, "/")+1:]
 		if !isPathInside(name) {
-			return fmt.Errorf("key %s has no name for a file; give one", quote(key))
+			return fmt.Errorf("key %s does not end in a valid file name; name the target file", quote(key))
 		}
 		return c.copyIntoFolder(ctx, target, []copyItem{{path: name, key: key, size: info.Size}})
 	}
 	download := func(_ copyItem, progress io.Writer) error {
 		return replaceFile(target, 0o666, func(f *os.File) error { return c.download(ctx, key, f, progress) })
 	}
-	return c.each(ctx, download, []copyItem{{path: target, key: key, size: info.Size}})
+	return c.copyStages(ctx, download, []copyItem{{path: target, key: key, size: info.Size}})
 }
 
 func (c *copier) download(ctx context.Context, key string, f *os.File, progress io.Writer) error {
@@ -81,7 +84,8 @@ func (c *copier) download(ctx context.Context, key string, f *os.File, progress 
 	return err
 }
 
-// isPathInside reports whether name is the one spelling of a path below a folder.
+// isPathInside reports whether name is a valid relative path in its canonical form. Such a path cannot leave a folder,
+// and no two of them name the same file.
 func isPathInside(name string) bool {
 	return !strings.Contains(name, "\x00") &&
 		!slices.ContainsFunc(strings.Split(name, "/"), func(part string) bool {
@@ -89,7 +93,8 @@ func isPathInside(name string) bool {
 		})
 }
 
-// findKeys refuses keys that cannot be files, before anything is copied.
+// findKeys lists the keys with a prefix, with their relative paths. It fails if there is none, or if a key cannot
+// become a file.
 func (c *copier) findKeys(ctx context.Context, prefix string) (items []copyItem, err error) {
 	files := map[string]bool{}
 	err = list(ctx, c.store, kvstore.Query{Prefix: prefix}, 0, func(e kvstore.Entry) error {
@@ -97,12 +102,14 @@ func (c *copier) findKeys(ctx context.Context, prefix string) (items []copyItem,
 		if !isPathInside(name) {
 			return fmt.Errorf("key %s is no path inside the target folder; nothing was copied", quote(e.Key))
 		}
+		// Keys are listed in order, so a key that is also a folder has been seen before the keys inside it.
 		for folder := path.Dir(name); folder != "."; folder = path.Dir(folder) {
 			if files[folder] {
 				return fmt.Errorf("key %s is also the folder of %s; nothing was copied", quote(prefix+folder), quote(e.Key))
 			}
 		}
-		files[name], items = true, append(items, copyItem{path: name, key: e.Key, size: e.Info.Size})
+		files[name] = true
+		items = append(items, copyItem{path: name, key: e.Key, size: e.Info.Size})
 		return nil
 	})
 	if err == nil && len(items) == 0 {
@@ -111,18 +118,20 @@ func (c *copier) findKeys(ctx context.Context, prefix string) (items []copyItem,
 	return items, err
 }
 
-// emptyMetadata takes the bytes of an array's metadata away, and keeps its mode for the file that replaces it.
+// emptyMetadata keeps an old array from being opened, by replacing its metadata with an empty file. Deleting the file
+// would lose its mode, which the new metadata should inherit.
 func emptyMetadata(root *os.Root, name string) error {
-	old, _ := root.ReadFile(name) // one that cannot be read opens no array
+	old, _ := root.ReadFile(name) // a file that cannot be read opens no array
 	if !opensArrays(name, old) {
 		return nil
 	}
 	return replaceInRoot(root, name, func(*os.File) error { return nil })
 }
 
-// replaceInRoot leaves the old file as it was unless write succeeds.
+// replaceInRoot is replaceFile for a path inside root. It creates the folders on the way, and replaces a symbolic link
+// at name instead of following it.
 func replaceInRoot(root *os.Root, name string, write func(*os.File) error) error {
-	// Through a link, two keys could land on one file.
+	// Refuse a symbolic link among the folders: through it, two keys could land on the same file.
 	for folder := path.Dir(name); folder != "."; folder = path.Dir(folder) {
 		if stat, err := root.Lstat(folder); err == nil && !stat.IsDir() {
 			return fmt.Errorf("%s in the target is not a folder", quote(folder))
@@ -136,10 +145,11 @@ func replaceInRoot(root *os.Root, name string, write func(*os.File) error) error
 	if err != nil {
 		return err
 	}
-	if old, missing := root.Lstat(name); missing == nil && old.Mode().IsRegular() {
+	if old, statErr := root.Lstat(name); statErr == nil && old.Mode().IsRegular() {
 		err = f.Chmod(old.Mode())
 	}
-	if err = errors.Join(err, write(f), f.Close()); err == nil {
+	err = errors.Join(err, write(f), f.Close())
+	if err == nil {
 		err = root.Rename(temporary, name)
 	}
 	if err != nil {

@@ -9,17 +9,19 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// uploads keeps parallel copies from failing only because they take each other's room. The client
-// resolves that by itself, except for values that are too large for it to take back from a node.
-// Those keep their room until they give up, and only the file can supply their bytes again.
+// uploads keeps parallel uploads from failing only because they compete for a node's free memory.
+//
+// The client resolves such a conflict by itself: it reads a value back from the node, releases the memory and tries
+// again. It cannot do that for a value that is too large to read back, and returns ErrFull. Only the file can supply
+// those bytes again, so the retry must happen here.
 type uploads struct {
-	// running is held for reading by a copy that runs beside others, and for writing by one that runs alone.
+	// running is held for reading by an upload that runs beside others, and for writing by an upload that runs alone.
 	running sync.RWMutex
-	// crowded is set once a copy has found no room beside the others. Later ones then run alone.
+	// crowded is set once an upload has got ErrFull beside the others. All later uploads then run alone.
 	crowded atomic.Bool
 }
 
-// run calls upload, and calls it again, alone, if it finds the store full beside other copies.
+// run calls upload. If that gets ErrFull while other uploads may be running, run calls it once more, alone.
 func (u *uploads) run(progress io.Writer, upload func(progress io.Writer) error) error {
 	counter := &rewindableProgress{total: progress}
 	if !u.crowded.Load() {
@@ -37,7 +39,8 @@ func (u *uploads) run(progress io.Writer, upload func(progress io.Writer) error)
 	return upload(counter)
 }
 
-// rewindableProgress counts each byte of one file once, however often the file is read.
+// rewindableProgress counts each byte of one file once, however often the file is read. position is the offset in the
+// current attempt, and counted is the furthest offset of any attempt.
 type rewindableProgress struct {
 	total             io.Writer
 	position, counted int64

@@ -11,7 +11,7 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-func TestUploadsThatTakeEachOthersRoomAreRepeatedAlone(t *testing.T) {
+func TestUploadsThatCompeteForMemoryAreRetriedAlone(t *testing.T) {
 	const jobs = 4
 	var u uploads
 	var running atomic.Int32
@@ -45,7 +45,7 @@ func TestUploadsThatTakeEachOthersRoomAreRepeatedAlone(t *testing.T) {
 	done.Wait()
 }
 
-func TestOnlyAFullStoreHasAnUploadRepeatedAndOnlyOnce(t *testing.T) {
+func TestAnUploadIsRetriedOnlyAfterErrFullAndOnlyOnce(t *testing.T) {
 	for failure, want := range map[error]int{kvstore.ErrFull: 2, kvstore.ErrOutcomeUnknown: 1} {
 		var tries int
 		err := new(uploads).run(io.Discard, func(io.Writer) error {

@@ -18,19 +18,19 @@ import (
 
 func newDoctor() *cobra.Command {
 	var memory int64
-	var asJSON bool
 	command := &cobra.Command{
 		Use:   "doctor",
 		Short: "Find what would make a node fail or run slowly, and say how to fix it",
-		Long: "Check this host's limits, memory, RDMA devices, UCX and accelerators; then the cluster, and the clock of and the\n" +
-			"path to each node. Run it as the user, and in the job or container, of the node or client. It exits with 1 if a check fails.",
+		Long: "Check this host's limits, memory, RDMA devices, UCX and accelerators; then the cluster, and each\n" +
+			"node's clock and the path to it. Run it as the same user, and in the same job or container, as the node\n" +
+			"or client that you want to check. It exits with 1 if a check fails.",
 		Example: "  rdram doctor --memory 64GiB\n  rdram doctor --addr node1",
 		Args:    cobra.NoArgs,
 	}
-	flagOf(command, &memory, positiveSize, "memory", "size", "1GiB", "the memory of a node on this host")
-	share(command.Flags())
+	flagOf(command, &memory, positiveSize, "memory", "size", "1GiB", "check for a node with this much memory on this host")
+	markShared(command.Flags())
 	conn := connectionFlags(command)
-	command.Flags().BoolVar(&asJSON, "json", false, "print a JSON object to a line")
+	asJSON := command.Flags().Bool("json", false, "print one JSON object per line")
 	command.RunE = action(func(ctx context.Context, _ []string) error {
 		host := doctor.ThisHost(uint64(memory), conn.ucx.Devices)
 		cluster, err := examineCluster(ctx, conn)
@@ -39,11 +39,15 @@ func newDoctor() *cobra.Command {
 		}
 		findings := slices.Concat(host.Check(), host.CheckUCX(), doctor.CheckAccelerators(), cluster)
 		for _, f := range findings {
-			if asJSON {
+			if *asJSON {
 				err = printJSON(os.Stdout, f)
-			} else if _, err = fmt.Printf("%-4s  %-11s  %s\n", f.Level, f.Check, escapeControls(strings.ReplaceAll(f.Text, "\n", "; "))); f.Fix != "" {
-				fmt.Printf("%19sfix: %s\n", "", f.Fix)
+				continue
 			}
+			text := fmt.Sprintf("%-4s  %-11s  %s\n", f.Level, f.Check, strings.ReplaceAll(f.Text, "\n", "; "))
+			if f.Fix != "" {
+				text += fmt.Sprintf("%19sfix: %s\n", "", f.Fix)
+			}
+			err = printText(text)
 		}
 		if slices.ContainsFunc(findings, func(f doctor.Finding) bool { return f.Level == doctor.Failure }) {
 			return errShown
@@ -53,14 +57,16 @@ func newDoctor() *cobra.Command {
 	return command
 }
 
+// examineCluster runs the checks of the cluster. A cluster that cannot be reached is a finding, not an error, and only
+// a warning if nothing listens at the default address, since the user may want to check just this host.
 func examineCluster(ctx context.Context, conn *connection) ([]doctor.Finding, error) {
 	if err := conn.check(); err != nil {
 		return nil, usageError{err}
 	}
-	// The path that always works finds the nodes, even if the chosen one is what is wrong.
-	entry, found := *conn, make(chan []doctor.Finding, 1)
-	entry.transport, entry.ucx = "grpc", ucx.Preference{Devices: []string{ucx.NoDevices}}
-	err := entry.with(ctx, func(ctx context.Context, store *client.Client) error {
+	// Find the nodes over gRPC, which always works, since the user's choice of transport may be what is wrong.
+	viaGRPC, found := *conn, make(chan []doctor.Finding, 1)
+	viaGRPC.transport, viaGRPC.ucx = "grpc", ucx.Preference{Devices: []string{ucx.NoDevices}}
+	err := viaGRPC.with(ctx, func(ctx context.Context, store *client.Client) error {
 		found <- doctor.CheckCluster(ctx, store.Path().Address, conn.ucx.Devices, conn.options())
 		return nil
 	})

@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"os"
 	"slices"
 	"strings"
 	"time"
@@ -17,41 +15,40 @@ import (
 )
 
 func newAcceptLoss() *cobra.Command {
-	var withoutQuorum bool
 	command := &cobra.Command{
 		Use:   "accept-loss",
 		Short: "Give up what is lost, so that every key is served again",
 		Long: "Give up what is lost, and print what that is. A partition whose replicas are all down goes back\n" +
 			"to the newest older copy that a running node has, which may lack later writes. If there is none, it\n" +
-			"starts empty. The nodes that held it are removed, so their keys do not return even if they do.\n" +
+			"starts empty. Its old replicas are removed from the cluster, so their keys stay lost even if they restart.\n" +
 			"Single keys whose latest values are lost are given up too. First start every node that can be started.",
 		Args: cobra.NoArgs,
 	}
 	conn := connectionFlags(command)
-	command.Flags().BoolVar(&withoutQuorum, "without-quorum", false,
+	withoutQuorum := command.Flags().Bool("without-quorum", false,
 		"if the quorum is gone too, start a new one; first make sure that the missing nodes are dead")
 	command.RunE = action(func(ctx context.Context, _ []string) error {
-		return acceptLoss(ctx, conn, withoutQuorum)
+		return acceptLoss(ctx, conn, *withoutQuorum)
 	})
 	return command
 }
 
-// acceptLoss gives two orders. The lost keys of a partition show only once the first has had
-// it served again, and after the second no node remembers which they were.
+// acceptLoss sends two admin commands: the first gives up lost partitions, and the second gives up single lost keys.
+// It reads the status between them to print which keys those are. A partition's lost keys show only once the first
+// command has put it back in service, and after the second no node remembers them.
 func acceptLoss(ctx context.Context, conn *connection, withoutQuorum bool) error {
-	output := escapingWriter{os.Stdout}
 	before, err := askStatus(ctx, conn)
 	if err != nil {
 		return err
 	}
 	hadQuorum := slices.ContainsFunc(before.GetNodes(), (*proto.NodeStatus).GetLeased)
 	partitions := &proto.AdminCommand{Action: proto.AdminCommand_ACTION_ACCEPT_LOSS, WithoutQuorum: withoutQuorum}
-	err = order(ctx, conn, partitions, func(ctx context.Context, address string, response *proto.AdminResponse) error {
+	err = sendAdmin(ctx, conn, partitions, func(ctx context.Context, address string, response *proto.AdminResponse) error {
 		text := describeLostPartitions(response)
 		if withoutQuorum && !hadQuorum {
 			text += "there is a quorum again; if the missing nodes had one of their own meanwhile, any key may lack the writes that they took\n"
 		}
-		if _, err := io.WriteString(output, text); err != nil {
+		if err := printText(text); err != nil {
 			return err
 		}
 		return awaitMap(ctx, address, response)
@@ -65,8 +62,8 @@ func acceptLoss(ctx context.Context, conn *connection, withoutQuorum bool) error
 		return err
 	}
 	keys := &proto.AdminCommand{Action: proto.AdminCommand_ACTION_GIVE_UP_KEYS}
-	return order(ctx, conn, keys, func(ctx context.Context, address string, _ *proto.AdminResponse) error {
-		if _, err := io.WriteString(output, describeLostKeys(served.StatusResponse)); err != nil {
+	return sendAdmin(ctx, conn, keys, func(ctx context.Context, address string, _ *proto.AdminResponse) error {
+		if err := printText(describeLostKeys(served.StatusResponse)); err != nil {
 			return err
 		}
 		return awaitGivenUp(ctx, address)
@@ -98,7 +95,7 @@ func describeLostKeys(status *proto.StatusResponse) string {
 	return text.String()
 }
 
-// numberRanges spells 1, 2, 3 and 7 as "1-3,7".
+// numberRanges formats 1, 2, 3 and 7 as "1-3,7".
 func numberRanges(numbers []uint32) string {
 	var ranges []string
 	for rest := slices.Sorted(slices.Values(numbers)); len(rest) > 0; {
@@ -116,12 +113,12 @@ func numberRanges(numbers []uint32) string {
 	return strings.Join(ranges, ",")
 }
 
-// giveUpTime is how long the primaries have to act on the order.
-const giveUpTime = 30 * time.Second
+// giveUpTimeout is how long awaitGivenUp waits for the primaries to give up their lost keys.
+const giveUpTimeout = 30 * time.Second
 
-// awaitGivenUp returns once no key is lost, so that the next command of a script finds none.
+// awaitGivenUp polls the status until no key is lost, so that the next command of a script finds none.
 func awaitGivenUp(ctx context.Context, address string) error {
-	for began := time.Now(); time.Since(began) < giveUpTime; time.Sleep(100 * time.Millisecond) {
+	for began := time.Now(); time.Since(began) < giveUpTimeout; time.Sleep(100 * time.Millisecond) {
 		status, err := control.Status(ctx, address)
 		if err != nil {
 			return fmt.Errorf("the loss is accepted, but: %w", err)
@@ -133,7 +130,8 @@ func awaitGivenUp(ctx context.Context, address string) error {
 	return errors.New("the loss is accepted, but some keys are still lost; see `rdram status`")
 }
 
-// lostKeyNames returns, in order, those of the lost keys that a status names. Only an admin of all keys is told any.
+// lostKeyNames returns the lost keys that a status names, sorted. They may be fewer than the status counts, and nodes
+// name them only to an admin of all keys.
 func lostKeyNames(status *proto.StatusResponse) (names []string) {
 	for _, node := range status.GetNodes() {
 		for _, name := range node.GetLostKeyNames() {
@@ -144,7 +142,7 @@ func lostKeyNames(status *proto.StatusResponse) (names []string) {
 	return names
 }
 
-// someKeys returns one line with the first few names of so many keys.
+// someKeys lists the first few names on one line, and says how many of count keys it leaves out.
 func someKeys(names []string, count uint64) string {
 	const few = 5
 	var quoted []string

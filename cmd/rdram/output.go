@@ -20,7 +20,8 @@ var quote = parse.Quote
 
 func isTerminal(f *os.File) bool { return term.IsTerminal(int(f.Fd())) }
 
-// escapeControls keeps lines and tabs, and spells out whatever else a terminal would act on.
+// escapeControls keeps newlines and tabs, and spells out every other character that a terminal could act on, as Go
+// would in a string. It does the same for bytes that are not UTF-8.
 func escapeControls(text string) string {
 	var b strings.Builder
 	for len(text) > 0 {
@@ -50,33 +51,50 @@ func (w escapingWriter) Write(p []byte) (int, error) {
 	return len(p), err
 }
 
-// printJSON writes one line.
-func printJSON(w io.Writer, value any) error {
-	line, err := json.Marshal(value)
-	if err != nil {
-		return err
-	}
-	return printJSONLine(w, string(line))
+// printText writes text to standard output, with its control characters spelled out.
+func printText(text string) error {
+	_, err := fmt.Print(escapeControls(text))
+	return err
 }
 
-// printJSONLine escapes the control characters that encoders leave as they are.
-func printJSONLine(w io.Writer, line string) error {
+func printError(err error) { fmt.Fprintln(os.Stderr, "rdram:", escapeControls(err.Error())) }
+
+// about adds the operation and the key to err, and shortens a long key. It returns nil if err is nil.
+func about(verb, key string, err error) error {
+	if err == nil {
+		return nil
+	}
+	const shown = 200
+	if len(key) > shown {
+		key = key[:shown] + "..."
+	}
+	return fmt.Errorf("%s %s: %w", verb, quote(key), err)
+}
+
+// printJSON writes value as one line of JSON.
+func printJSON(w io.Writer, value any) error { return json.NewEncoder(jsonWriter{w}).Encode(value) }
+
+// jsonWriter escapes the control characters that JSON encoders leave as they are, such as U+009B. Each Write must be
+// given whole lines of JSON.
+type jsonWriter struct{ io.Writer }
+
+func (w jsonWriter) Write(p []byte) (int, error) {
 	var b strings.Builder
-	for _, r := range line {
-		if strconv.IsPrint(r) || r > 0xffff {
+	for _, r := range string(p) {
+		if r == '\n' || strconv.IsPrint(r) || r > 0xffff {
 			b.WriteRune(r)
 		} else {
 			fmt.Fprintf(&b, `\u%04x`, r)
 		}
 	}
-	_, err := fmt.Fprintln(w, b.String())
-	return err
+	_, err := io.WriteString(w.Writer, b.String())
+	return len(p), err
 }
 
-// entryJSON is a key in the output of --json.
+// entryJSON is one key in the output of --json. Scripts depend on its field names.
 type entryJSON struct {
 	Key string `json:"key"`
-	// KeyBytes is there when the key is not UTF-8, which JSON cannot hold.
+	// KeyBytes is set only for a key that is not UTF-8, which a JSON string cannot represent.
 	KeyBytes   []byte             `json:"key_base64,omitempty"`
 	IsPrefix   bool               `json:"is_prefix,omitempty"`
 	Size       int64              `json:"size"`

@@ -2,11 +2,8 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"io"
 	"os"
-	"slices"
 	"strings"
 	"text/tabwriter"
 	"time"
@@ -14,44 +11,53 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 
-	"github.com/remotedram/remotedram/internal/base/parallel"
+	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/base/parse"
-	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/protocol/zarrkey"
+	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
 
 func newPolicy() *cobra.Command {
 	command := newPolicyList("policy")
-	command.Short = "Show or change what is done with the keys of each prefix"
-	command.Long = "Show or change the policies. A key has that of the longest prefix that it starts with; every\n" +
-		"key starts with ''. A quota also counts the keys of longer prefixes."
+	command.Short = "Show or change the mode, TTL and quota of each prefix"
+	command.Long = "Show or change the policies. A key follows the policy of its longest matching prefix, and the\n" +
+		"prefix '' matches every key. A quota also counts the keys of longer prefixes."
 	command.AddCommand(newPolicyList("ls"), newPolicySet(), newPolicyRemove())
 	return command
 }
 
+// newPolicyList returns the command that lists policies. It is both `rdram policy` and `rdram policy ls`.
 func newPolicyList(name string) *cobra.Command {
-	var asJSON bool
-	command := &cobra.Command{Use: name, Short: "Show the policies, and what each prefix holds", Args: cobra.NoArgs}
+	command := &cobra.Command{Use: name, Short: "Show the policies, and how much each prefix uses", Args: cobra.NoArgs}
 	conn := connectionFlags(command)
-	command.Flags().BoolVar(&asJSON, "json", false, "print a JSON object to a line")
+	asJSON := command.Flags().Bool("json", false, "print one JSON object per line")
 	command.RunE = action(func(ctx context.Context, _ []string) error {
 		r, err := askStatus(ctx, conn)
+		if err != nil {
+			return err
+		}
 		policies := r.GetCluster().GetPolicies()
-		if err == nil && len(policies) == 0 {
-			return errors.New("this node has not joined a cluster; see `rdram status`")
-		} else if err == nil && !asJSON {
-			return writePolicies(escapingWriter{os.Stdout}, policies)
+		if len(policies) == 0 { // a cluster always has the policy of the empty prefix
+			return errNotJoined
 		}
-		for i := 0; i < len(policies) && err == nil; i++ {
-			err = printJSON(os.Stdout, fieldsOf(policies[i].ProtoReflect()))
+		if !*asJSON {
+			return printText(policyTable(policies))
 		}
-		return err
+		for _, policy := range policies {
+			if err := printJSON(os.Stdout, fieldsOf(policy.ProtoReflect())); err != nil {
+				return err
+			}
+		}
+		return nil
 	})
 	return command
 }
 
-func writePolicies(w io.Writer, policies []*proto.PolicyStatus) error {
+// policyTable formats policies and their usage, for `rdram policy` and `rdram status`.
+func policyTable(policies []*proto.PolicyStatus) string {
 	var text strings.Builder
 	table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(table, "PREFIX\tMODE\tTTL\tQUOTA\tARRAYS\tKEYS\tUSED")
@@ -71,48 +77,32 @@ func writePolicies(w io.Writer, policies []*proto.PolicyStatus) error {
 		}
 		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\n", p.GetPrefix(), p.GetMode(), ttl, quota, arrays, humanize.Comma(int64(p.GetUse().GetKeys())), used)
 	}
-	_ = table.Flush() // to memory
-	_, err := io.WriteString(w, text.String())
-	return err
-}
-
-func isNone(text string) bool {
-	return slices.Contains([]string{"none", "never", "off", "0"}, strings.ToLower(strings.TrimSpace(text)))
-}
-
-// orNone reads a limit, of which 0 is none.
-func orNone[T ~int64](read func(string) (T, error)) func(string) (*int64, error) {
-	return func(text string) (*int64, error) {
-		if isNone(text) {
-			return new(int64), nil
-		}
-		value, err := read(text)
-		return new(int64(value)), err
-	}
+	_ = table.Flush() // a strings.Builder cannot fail
+	return text.String()
 }
 
 func newPolicySet() *cobra.Command {
-	var arrays bool
 	change := new(proto.PolicyChange)
 	command := &cobra.Command{
 		Use:   "set PREFIX",
 		Short: "Make or change a prefix's policy",
-		Long: "Make or change a prefix's policy, and wait until every node that is up follows it. What is not named stays as\n" +
-			"it is; a new policy is a store with no TTL and no quota. A mode or quota also applies to the keys that are there.",
+		Long: "Make or change a prefix's policy, and wait until every node that is up follows it. Settings that you leave out\n" +
+			"stay as they are. A new policy starts as a store with no TTL and no quota. A mode or quota also applies to existing keys.",
 		Example: "  rdram policy set kv/ --mode cache --ttl 1h --quota 200GiB\n  rdram policy set checkpoints/ --mode store\n  rdram policy set '' --quota none",
 		Args:    cobra.ExactArgs(1),
 	}
 	conn := connectionFlags(command)
 	flagOf(command, &change.Mode, func(text string) (*string, error) { return &text, new(clustermap.Policy).SetMode(text) },
 		"mode", "mode", "", "store refuses writes when there is no room, and cache evicts", clustermap.ModeStore, clustermap.ModeCache)
-	flagOf(command, &change.TtlNanos, orNone(parse.Duration), "ttl", "duration", "", "of later writes that name none, such as 90s or 7d; or none")
-	flagOf(command, &change.QuotaBytes, orNone(parse.Size), "quota", "size", "", "the most bytes of keys, meta and values, each counted once; or none")
-	command.Flags().BoolVar(&arrays, "allow-arrays", false, "let arrays use the prefix although a lost chunk reads as the fill value")
+	flagOf(command, &change.TtlNanos, orNone(parse.Duration), "ttl", "duration", "", "the default TTL of later writes, such as 90s or 7d, or none")
+	flagOf(command, &change.QuotaBytes, orNone(parse.Size), "quota", "size", "", "the most bytes of keys, meta and values, counting one replica of each, or none")
+	arrays := command.Flags().Bool("allow-arrays", false, "allow Zarr arrays here, although an evicted or expired chunk reads as the fill value")
 	command.MarkFlagsOneRequired("mode", "ttl", "quota", "allow-arrays")
 	command.ValidArgsFunction = conn.completeKey
 	command.RunE = action(func(ctx context.Context, args []string) error {
-		if change.Prefix = []byte(args[0]); command.Flags().Changed("allow-arrays") {
-			change.AllowArrays = &arrays
+		change.Prefix = []byte(args[0])
+		if command.Flags().Changed("allow-arrays") {
+			change.AllowArrays = arrays
 		}
 		return changePolicy(ctx, conn, &proto.AdminCommand{Action: proto.AdminCommand_ACTION_SET_POLICY, Policy: change})
 	})
@@ -123,7 +113,7 @@ func newPolicyRemove() *cobra.Command {
 	command := &cobra.Command{
 		Use:     "rm PREFIX",
 		Aliases: []string{"remove"},
-		Short:   "Remove a prefix's policy, so that its keys have that of a shorter one",
+		Short:   "Remove a prefix's policy, so that its keys follow the policy of a shorter prefix",
 		Args:    cobra.ExactArgs(1),
 	}
 	conn := connectionFlags(command)
@@ -134,33 +124,66 @@ func newPolicyRemove() *cobra.Command {
 	return command
 }
 
-func fetchMap(ctx context.Context, address string) (*clustermap.Map, error) {
-	answer, err := control.Call(ctx, address, proto.NodeClient.Map, &proto.MapRequest{})
+// changePolicy sets or removes a policy, and waits until the nodes follow it.
+//
+// A policy that evicts or expires keys refuses Zarr arrays, so an array that has lost chunks under it cannot be read.
+// If the change ended that refusal, the lost chunks would read as the fill value although nobody had accepted that. So
+// changePolicy first fails if there is such an array. The check is not atomic with the change.
+func changePolicy(ctx context.Context, conn *connection, command *proto.AdminCommand) error {
+	err := conn.with(ctx, func(ctx context.Context, store *client.Client) error { return checkArrays(ctx, store, command) })
 	if err != nil {
-		return nil, err
-	} else if len(answer.GetMap()) == 0 {
-		return nil, errors.New("this node has not joined a cluster; see `rdram status`")
+		return err
 	}
-	var none *clustermap.Map
-	return none.Update(answer.GetMap())
+	return sendAdmin(ctx, conn, command, awaitMap)
 }
 
-// awaitMap returns once each member has the map of an order, or has had the time to lose its lease.
-func awaitMap(ctx context.Context, address string, response *proto.AdminResponse) error {
-	m, err := fetchMap(ctx, address)
+// checkArrays computes the policies that command would produce, and fails if they would stop refusing an existing
+// array without allowing arrays explicitly.
+func checkArrays(ctx context.Context, store *client.Client, command *proto.AdminCommand) error {
+	m, err := fetchMap(ctx, store.Path().Address)
 	if err != nil {
-		return fmt.Errorf("the change is made, but some nodes may not follow it yet: %w", err)
+		return err
 	}
-	bounded, cancel := context.WithTimeout(ctx, clustermap.WithClockMargin(m.Lease))
-	defer cancel()
-	parallel.Each(len(m.Members), func(i int) {
-		for member := m.Members[i]; !member.Down && bounded.Err() == nil; time.Sleep(2 * time.Millisecond) {
-			// A node sends a map only if it has a newer one.
-			answer, _ := control.Call(bounded, member.Address, proto.NodeClient.Map, &proto.MapRequest{Cluster: m.Cluster, Version: response.GetMapVersion() - 1})
-			if len(answer.GetMap()) > 0 {
-				return
-			}
+	prefix := string(command.GetPolicy().GetPrefix())
+	var changed clustermap.Policies
+	switch {
+	case command.GetAction() == proto.AdminCommand_ACTION_SET_POLICY:
+		changed, err = m.Policies.Changed(command.GetPolicy())
+	case prefix == "":
+		return nil // the leader refuses to remove that policy, and says why
+	default:
+		changed = m.Policies.Without(prefix)
+	}
+	stopsRefusing := func(key string) bool {
+		before, after := m.Policies.Of(key), changed.Of(key)
+		return before.RefusesArrays() && !after.RefusesArrays() && !after.AllowArrays
+	}
+	if err != nil || !stopsRefusing(prefix) {
+		return err
+	}
+	return refuseArrays(ctx, store, prefix, stopsRefusing)
+}
+
+// refuseArrays fails if the store has an array with an affected key under prefix. The array's metadata may lie under
+// the prefix, or above it if the prefix covers only chunks.
+func refuseArrays(ctx context.Context, store *client.Client, prefix string, affected func(key string) bool) error {
+	refuse := func(metadata string) error {
+		return fmt.Errorf("the array of %s may have lost chunks under the present policy, which would now read as the fill value; "+
+			"remove it, or accept that with `rdram policy set PREFIX --allow-arrays`", quote(metadata))
+	}
+	// No chunk may be left under a prefix such as "scan/c/", so ask about a made-up chunk.
+	for _, owner := range zarrkey.Owners(asFolder(prefix) + "0") {
+		if _, err := store.Stat(ctx, owner); err == nil {
+			return refuse(owner)
 		}
-	})
-	return ctx.Err()
+	}
+	for entry, err := range request.Entries(ctx, store, kvstore.Query{Prefix: prefix}) {
+		if err != nil {
+			return err
+		}
+		if zarrkey.IsMetadata(entry.Key) && affected(entry.Key) {
+			return refuse(entry.Key)
+		}
+	}
+	return nil
 }

@@ -43,9 +43,9 @@ func newProxy() *cobra.Command {
 		}
 		defer listener.Close()
 		if !listener.Addr().(*net.TCPAddr).IP.IsLoopback() {
-			return usageError{errors.New("a proxy lends your credentials to its callers, so it listens only on loopback")}
+			return usageError{errors.New("a proxy lets its callers use your credentials, so it listens only on loopback")}
 		}
-		conn.timeout = 0 // it is meant for commands that end
+		conn.timeout = 0 // an RDRAM_TIMEOUT that is meant for short commands must not stop the proxy
 		return conn.with(ctx, func(ctx context.Context, store *client.Client) error {
 			restricted, checkUser := users.Restrict(listener, "proxy")
 			server := grpc.NewServer(append(tensorstore.ServerOptions(), checkUser)...)
@@ -60,7 +60,8 @@ func newProxy() *cobra.Command {
 	return command
 }
 
-// ownUser is whom a proxy's callers act as. The nodes check its keys, and count what it holds.
+// ownUser is the identity of every caller of a proxy. The proxy checks and counts nothing itself, because the nodes
+// apply the limits of the user's token to each request that it passes on.
 type ownUser struct{}
 
 func (ownUser) Grant(context.Context) *auth.Grant { return auth.Anyone }

@@ -16,7 +16,6 @@ import (
 
 func newSecrets() *cobra.Command {
 	var hosts []string
-	var renew bool
 	command := &cobra.Command{
 		Use:   "secrets FOLDER",
 		Short: "Make a cluster's certificates, key and first token",
@@ -32,23 +31,22 @@ func newSecrets() *cobra.Command {
 			hosts = append(hosts, host)
 		}
 		return hosts, err
-	}, "hosts", "list", "", "names for the nodes' certificate, which only other tools need, such as curl")
-	command.Flags().BoolVar(&renew, "renew", false, "replace only the certificates of nodes and clients, which last two years")
+	}, "hosts", "list", "", "host names for the nodes' certificate; only other tools, such as curl, need them")
+	renew := command.Flags().Bool("renew", false, "replace only the certificates of nodes and clients, which last two years")
 	command.RunE = action(func(_ context.Context, args []string) error {
 		dir, err := filepath.Abs(parse.ExpandHome(args[0]))
-		switch {
-		case args[0] == "" || err != nil:
+		if args[0] == "" || err != nil {
 			return usageError{errors.New("name a folder for the secrets")}
-		case renew:
-			if err = auth.Renew(dir, hosts); err == nil {
-				_, err = fmt.Println("Renewed. Copy node.pem and node.key to each node, and send it SIGHUP.")
-			}
-		default:
-			if err = auth.Create(dir, hosts); err == nil {
-				_, err = fmt.Printf("On each node:  rdram serve --secrets %s ...\nAs the admin:  export RDRAM_TLS_CA=%s RDRAM_TOKEN_FILE=%s\n",
-					quote(dir), quote(filepath.Join(dir, auth.CAFile)), quote(filepath.Join(dir, auth.AdminTokenFile)))
-			}
 		}
+		write, nextStep := auth.Create, fmt.Sprintf("On each node:  rdram serve --secrets %s ...\nAs the admin:  export RDRAM_TLS_CA=%s RDRAM_TOKEN_FILE=%s",
+			quote(dir), quote(filepath.Join(dir, auth.CAFile)), quote(filepath.Join(dir, auth.AdminTokenFile)))
+		if *renew {
+			write, nextStep = auth.Renew, "Renewed. Copy node.pem and node.key to each node, and send it SIGHUP."
+		}
+		if err := write(dir, hosts); err != nil {
+			return err
+		}
+		_, err = fmt.Println(nextStep)
 		return err
 	})
 	return command
@@ -72,7 +70,7 @@ func newToken() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		// The shell has made that file for all to read.
+		// If the output was redirected to a new file, the shell has probably made it readable by everyone.
 		if stat, err := os.Stdout.Stat(); err == nil && stat.Mode().IsRegular() && stat.Size() == 0 {
 			_ = os.Stdout.Chmod(0o600)
 		}

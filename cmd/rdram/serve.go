@@ -9,8 +9,6 @@ import (
 	"log/slog"
 	"os"
 	"os/signal"
-	"strconv"
-	"strings"
 	"syscall"
 	"time"
 
@@ -43,7 +41,8 @@ func newServe() *cobra.Command {
 		Args: cobra.NoArgs,
 		RunE: action(func(ctx context.Context, _ []string) error {
 			config.ClockSkew = cmp.Or(config.ClockSkew, time.Nanosecond) // zero would mean the default
-			config.Logger, config.Security.Tokens, config.Security.ClusterKey = newLogger(), os.Getenv("RDRAM_TOKENS"), os.Getenv("RDRAM_CLUSTER_KEY")
+			config.Logger = newLogger()
+			config.Security.Tokens, config.Security.ClusterKey = os.Getenv("RDRAM_TOKENS"), os.Getenv("RDRAM_CLUSTER_KEY")
 			if untilInputEnds {
 				ctx = untilEnd(ctx, os.Stdin)
 			}
@@ -68,30 +67,31 @@ func newServe() *cobra.Command {
 	flags.BoolVar(&config.EmulateRDMA, "emulate-rdma", false, "for development, on loopback only: offer one-sided UCX through its emulation over TCP")
 	flags.BoolVar(&config.Pprof, "pprof", false, "serve profiles to admins, at /debug/pprof/NAME on the node's port")
 	newLogger = logFlags(command)
-	share(flags)
+	markShared(flags)
 	return command
 }
 
 func storageFlags(command *cobra.Command, config *server.Config) {
-	flagOf(command, &config.Mode, nonEmpty, "mode", "mode", "", "of a new cluster: store refuses writes when full, and cache evicts (default store)", clustermap.ModeStore, clustermap.ModeCache)
-	pathFlag(command, &config.DataDir, "data-dir", "folder", "keep keys here: cold ones leave memory, and all outlast a restart")
-	flagOf(command, &config.Disk, positiveSize, "disk", "size", "", "the most that all keys may take there (default: 3/4 of its file system)")
+	flagOf(command, &config.Mode, nonEmpty, "mode", "mode", "",
+		"mode of a new cluster: store refuses writes when full, and cache evicts (default store)", clustermap.ModeStore, clustermap.ModeCache)
+	pathFlag(command, &config.DataDir, "data-dir", "folder", "keep keys on disk here, so that they survive a restart and cold ones can leave memory")
+	flagOf(command, &config.Disk, positiveSize, "disk", "size", "", "the most space that keys may take in --data-dir (default: 3/4 of its file system)")
 	flagOf(command, &config.Durability, nonEmpty, "durability", "name", "",
 		"acknowledge a write once it is: replicated (on two nodes, or synced if it has one replica), sync (synced on all), "+
 			"async (in memory; saved soon) or none (in memory; a crash empties the folder) (default replicated)", store.Durabilities...)
-	flagOf(command, &config.ScrubRate, positiveRate, "scrub-rate", "size", "8MiB", "the most to read there each second to look for damage")
+	flagOf(command, &config.ScrubRate, positiveRate, "scrub-rate", "size", "8MiB", "the most to read from --data-dir each second to look for damage")
 }
 
 func securityFlags(command *cobra.Command, s *server.Security) {
 	flags := command.Flags()
 	pathFlag(command, &s.Secrets, "secrets", "folder", "a folder made by 'rdram secrets', which has the tokens, the cluster's key and the files for TLS")
 	pathFlag(command, &s.TokensFile, "tokens-file", "file", "lines of NAME ROLE SECRET [PREFIX]; RDRAM_TOKENS may have more")
-	pathFlag(command, &s.ClusterKeyFile, "cluster-key-file", "file", "the key that all nodes have, unless RDRAM_CLUSTER_KEY is set")
+	pathFlag(command, &s.ClusterKeyFile, "cluster-key-file", "file", "a file with the key that all nodes share, unless RDRAM_CLUSTER_KEY is set")
 	pathFlag(command, &s.CertFile, "tls-cert", "file", "this node's certificate, which turns TLS on")
-	pathFlag(command, &s.KeyFile, "tls-key", "file", "its key")
-	pathFlag(command, &s.CAFile, "tls-ca", "file", "the certificates that sign those of nodes and clients")
-	flags.BoolVar(&s.MutualTLS, "mutual-tls", false, "have every caller show a certificate")
-	flags.BoolVar(&s.RequireEncryption, "require-encryption", false, "offer no path but gRPC over TLS, to clients or to nodes")
+	pathFlag(command, &s.KeyFile, "tls-key", "file", "the private key of --tls-cert")
+	pathFlag(command, &s.CAFile, "tls-ca", "file", "the CA certificates that sign the certificates of nodes and clients")
+	flags.BoolVar(&s.MutualTLS, "mutual-tls", false, "require a certificate from every caller")
+	flags.BoolVar(&s.RequireEncryption, "require-encryption", false, "offer only gRPC over TLS, to clients and to other nodes")
 	flags.BoolVar(&s.Insecure, "insecure", false, "listen beyond loopback even without TLS and tokens; with no tokens, serve whoever can reach the node")
 	listFlag(command, &s.AllowUsers, "allow-users", "users of this host who may use a node without secrets, besides its own and root, or any")
 	flagOf(command, &s.TensorStorePrefixes, func(text string) ([]string, error) {
@@ -103,9 +103,9 @@ func securityFlags(command *cobra.Command, s *server.Security) {
 
 func limitFlags(command *cobra.Command, config *server.Config) {
 	flagOf(command, &config.MaxSessions, positiveCount, "max-sessions", "count", "4096", "the most clients at once")
-	flagOf(command, &config.MaxStreams, positiveCount, "max-streams", "count", "4096", "the most calls of stock TensorStore at once")
+	flagOf(command, &config.MaxStreams, positiveCount, "max-streams", "count", "4096", "the most concurrent calls from stock TensorStore")
 	flagOf(command, &config.MaxHeld, positiveSize, "max-held", "size", "",
-		"the most in one client's views, streams and reservations (default: half of --memory for a limited token)")
+		"the most memory in one client's views, streams and reservations (default: half of --memory for a limited token)")
 }
 
 func clusterFlags(command *cobra.Command, config *server.Config) {
@@ -113,28 +113,20 @@ func clusterFlags(command *cobra.Command, config *server.Config) {
 	flagOf(command, &config.Join, func(text string) ([]string, error) {
 		addresses, err := parse.Addresses(text)
 		return append(config.Join, addresses...), err
-	}, "join", "list", "", "addresses of nodes of the cluster; this one's may be among them")
+	}, "join", "list", "", "addresses of nodes of the cluster; this node's own may be among them")
 	flagOf(command, &config.Join, func(path string) ([]string, error) {
 		addresses, err := parse.HostFile(path)
 		return append(config.Join, addresses...), err
-	}, "join-file", "file", "", "a file of such addresses, one to a line")
-	flagOf(command, &config.BootstrapExpect, positiveCount, "bootstrap-expect", "count", "", "start a new cluster once so many nodes have met (default: 1, or never with --join)")
+	}, "join-file", "file", "", "a file of addresses for --join, one per line")
+	flagOf(command, &config.BootstrapExpect, positiveCount, "bootstrap-expect", "count", "", "start a new cluster once this many nodes have found each other (default: 1, or never with --join)")
 	flagOf(command, &config.Replicas, positiveCount, "replicas", "count", "", "copies of each key in a new cluster (default: 2, or 1 while the cluster has one node)")
 	flagOf(command, &config.Partitions, positiveCount, "partitions", "count", "", "partitions of a new cluster; have 32 for each node it may grow to (default 4096)")
 	flags.StringVar(&config.Advertise, "advertise", "", "the address that others reach this node at (default: that of --listen)")
-	flags.StringVar(&config.Cluster, "cluster", "default", "the cluster's name; a node with another is refused")
-	flags.StringVar(&config.Zone, "zone", "", "this node's rack or room; replicas go to different ones")
+	flags.StringVar(&config.Cluster, "cluster", "default", "the cluster's name; a node with a different name cannot join")
+	flags.StringVar(&config.Zone, "zone", "", "this node's rack or room; a key's replicas go to different zones")
 	flags.StringVar(&config.Transport, "transport", "auto", "the path to other nodes: auto, shm, ucx or grpc")
 	flagOf(command, &config.CopyRate, positiveRate, "copy-rate", "size", "256MiB", "the most to send each second when rebalancing")
 	completeWith(command, "transport", parse.Transports...)
-}
-
-func positiveCount(text string) (int, error) {
-	count, err := strconv.Atoi(strings.TrimSpace(text))
-	if err != nil || count < 1 {
-		return 0, errors.New("it must be a whole number above 0")
-	}
-	return count, nil
 }
 
 // untilEnd returns a context that ends when input does.
@@ -147,18 +139,10 @@ func untilEnd(ctx context.Context, input io.Reader) context.Context {
 	return ctx
 }
 
-func positiveSize(text string) (int64, error) {
-	size, err := parse.Size(text)
-	if err == nil && size == 0 {
-		return 0, errors.New("the size must be more than 0")
-	}
-	return size, err
-}
-
-// positiveRate reads a size, which may end in "/s".
-func positiveRate(text string) (int64, error) { return positiveSize(strings.TrimSuffix(text, "/s")) }
-
+// serve runs a node until it is removed from its cluster, fails, or ctx ends. In the last case the node first hands
+// its partitions to the other nodes, for up to handover. Programs that start a node wait for the "ready" line.
 func serve(ctx context.Context, config server.Config, handover time.Duration) error {
+	// SIGHUP is caught before the node starts, since by default it would end the process.
 	hangups := make(chan os.Signal, 1)
 	signal.Notify(hangups, syscall.SIGHUP)
 	node, err := server.Start(ctx, config)
@@ -177,9 +161,10 @@ func serve(ctx context.Context, config server.Config, handover time.Duration) er
 	select {
 	case <-node.Removed():
 		config.Logger.Info("stopping: this node was removed from its cluster")
-	case <-node.Failed():
+	case <-node.Failed(): // Close returns the reason
 	case <-ctx.Done():
 		if handover > 0 {
+			// ctx has ended, so the handover needs a context of its own. A second signal kills the process.
 			leaving, cancel := context.WithTimeout(context.WithoutCancel(ctx), handover)
 			defer cancel()
 			err = node.Leave(leaving)
@@ -188,10 +173,11 @@ func serve(ctx context.Context, config server.Config, handover time.Duration) er
 	return errors.Join(err, node.Close())
 }
 
+// reloadOn makes the node read its tokens and certificates again on each signal. It runs until the process ends.
 func reloadOn(signals <-chan os.Signal, node *server.Node, log *slog.Logger) {
 	for range signals {
 		if err := node.Reload(); err != nil {
-			log.Error("could not reload; the old tokens and certificates stand", "error", err)
+			log.Error("could not reload; the old tokens and certificates stay in use", "error", err)
 		} else {
 			log.Info("reloaded tokens and certificates")
 		}

@@ -15,15 +15,19 @@ import (
 	"github.com/remotedram/remotedram/internal/cli/settings"
 )
 
-// A flag's setting is named by its command and itself, as bench.workers. Those of serve and of connections also
-// go by their own names alone. Others do not, so that no RDRAM_MODE meant for a node can change a policy.
+// sharedFlag is the annotation of a flag whose setting also has a short name.
+//
+// A setting is a flag's value in the environment or the config file. Its full name is the command and the flag, such
+// as bench.workers, or RDRAM_BENCH_WORKERS as a variable. The flags of serve and the connection flags also answer to
+// the flag's name alone. Other flags do not, so that an RDRAM_MODE that was meant for a node cannot change a policy.
 const sharedFlag = "shared"
 
-func share(flags *pflag.FlagSet) {
+// markShared gives a short name to every flag that is in the set so far.
+func markShared(flags *pflag.FlagSet) {
 	flags.VisitAll(func(flag *pflag.Flag) { _ = flags.SetAnnotation(flag.Name, sharedFlag, nil) })
 }
 
-// namesOf returns a flag's settings, the one that prevails first.
+// namesOf returns the names of a flag's setting in order of precedence: the full name, and then any short one.
 func namesOf(command *cobra.Command, flag *pflag.Flag) []string {
 	if flag.Name == "help" || flag.Name == "config" || !command.HasParent() {
 		return nil
@@ -35,6 +39,7 @@ func namesOf(command *cobra.Command, flag *pflag.Flag) []string {
 	return names
 }
 
+// allNames adds the names of all settings of command and its subcommands to names, and returns names.
 func allNames(command *cobra.Command, names map[string]bool) map[string]bool {
 	command.Flags().VisitAll(func(flag *pflag.Flag) {
 		for _, name := range namesOf(command, flag) {
@@ -47,34 +52,34 @@ func allNames(command *cobra.Command, names map[string]bool) map[string]bool {
 	return names
 }
 
+// variableOf returns the environment variable of a setting.
 func variableOf(name string) string {
 	return "RDRAM_" + strings.ToUpper(strings.NewReplacer("-", "_", ".", "_").Replace(name))
 }
 
-// applySettings gives the flags that the command line lacks their values from the environment, or else from the config file.
+// applySettings sets the flags that the command line left out: from the environment, or else from the config file.
 func applySettings(command *cobra.Command) (err error) {
 	known := slices.Sorted(maps.Keys(allNames(command.Root(), map[string]bool{})))
 	warnOfMisspeltVariables(known)
 	var file map[string]settings.Value
 	if path, _ := command.Flags().GetString("config"); path != "" {
-		if file, err = settings.Read(path, known); err != nil {
+		file, err = settings.Read(path, known)
+		if err != nil {
 			return err
 		}
 	}
-	for _, find := range []func(name string) (settings.Value, bool){
-		func(name string) (settings.Value, bool) {
-			text := strings.TrimSpace(os.Getenv(variableOf(name)))
-			return settings.Value{Items: []string{text}, Source: variableOf(name)}, text != "" && !isForClients(command, name, file)
-		},
-		func(name string) (value settings.Value, found bool) {
-			value, found = file[name]
-			return value, found
-		},
-	} {
+	environment := map[string]settings.Value{}
+	for _, name := range known {
+		if text := strings.TrimSpace(os.Getenv(variableOf(name))); text != "" && !isForClients(command, name, file) {
+			environment[name] = settings.Value{Items: []string{text}, Source: variableOf(name)}
+		}
+	}
+	// Setting a flag marks it as changed, so the first source that has it wins.
+	for _, source := range []map[string]settings.Value{environment, file} {
 		command.Flags().VisitAll(func(flag *pflag.Flag) {
 			for _, name := range namesOf(command, flag) {
-				if value, found := find(name); found && !flag.Changed && !overruled(command.Flags(), flag.Name) {
-					err = errors.Join(err, set(flag, value))
+				if value, found := source[name]; found && !flag.Changed && !isOverridden(command.Flags(), flag.Name) {
+					err = errors.Join(err, setFlag(flag, value))
 				}
 			}
 		})
@@ -82,19 +87,23 @@ func applySettings(command *cobra.Command) (err error) {
 	return err
 }
 
-// isForClients reports whether a node must pass over a variable that its user may have set for clients. A transport of shm would cut it off
-// from other hosts, and the CA may be another cluster's.
+// isForClients reports whether `rdram serve` must ignore a short-named variable, because the user may have exported it
+// for clients. RDRAM_TRANSPORT=shm would cut the node off from other hosts. RDRAM_TLS_CA may be the CA of another
+// cluster, so a node that has a folder of secrets uses the CA in there.
 func isForClients(command *cobra.Command, name string, file map[string]settings.Value) bool {
 	hasSecrets := command.Flags().Changed("secrets") || file["secrets"].Items != nil || file["serve.secrets"].Items != nil
 	return command.Name() == "serve" && (name == "transport" || name == "tls-ca" && hasSecrets)
 }
 
-// overruled reports whether a flag must keep its default, because a source that prevails has said the same thing another way.
-func overruled(flags *pflag.FlagSet, name string) bool {
-	return name == "token-file" && os.Getenv("RDRAM_TOKEN") != "" || name == "addr" && flags.Changed("addr-file") || name == "addr-file" && flags.Changed("addr")
+// isOverridden reports whether a flag must keep its default, because the same thing was already given in another form:
+// the token itself instead of its file, or one of --addr and --addr-file instead of the other.
+func isOverridden(flags *pflag.FlagSet, name string) bool {
+	return name == "token-file" && os.Getenv("RDRAM_TOKEN") != "" ||
+		name == "addr" && flags.Changed("addr-file") || name == "addr-file" && flags.Changed("addr")
 }
 
-func set(flag *pflag.Flag, value settings.Value) error {
+// setFlag sets a flag from a setting. A boolean may also be spelled yes, no, on or off, which pflag would refuse.
+func setFlag(flag *pflag.Flag, value settings.Value) error {
 	items := value.Items
 	if flag.Value.Type() != repeatedKind && len(items) > 0 {
 		items = []string{strings.Join(items, ",")}
@@ -111,7 +120,8 @@ func set(flag *pflag.Flag, value settings.Value) error {
 	return nil
 }
 
-// warnOfMisspeltVariables does no more, since other programs set such names too, as Kubernetes does for a service.
+// warnOfMisspeltVariables warns of each RDRAM_ variable that is close to a known one. An unknown variable is never an
+// error, because other programs set such names too, as Kubernetes does for a service named rdram.
 func warnOfMisspeltVariables(names []string) {
 	known := []string{"RDRAM_CONFIG", "RDRAM_TOKEN", "RDRAM_TOKENS", "RDRAM_CLUSTER_KEY"}
 	for _, name := range names {
@@ -119,14 +129,9 @@ func warnOfMisspeltVariables(names []string) {
 	}
 	for _, entry := range os.Environ() {
 		if name, _, _ := strings.Cut(entry, "="); strings.HasPrefix(name, "RDRAM_") && !slices.Contains(known, name) {
-			if meant := settings.Suggest(name, known); meant != "" {
-				fmt.Fprintf(os.Stderr, "rdram: %s has no effect; did you mean %s?\n", quote(name), meant)
+			if closest := settings.Suggest(name, known); closest != "" {
+				fmt.Fprintf(os.Stderr, "rdram: %s has no effect; did you mean %s?\n", quote(name), closest)
 			}
 		}
 	}
-}
-
-// withoutSettings returns the environment for a child that must not join, or write into, the user's own cluster.
-func withoutSettings() []string {
-	return slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "RDRAM_") })
 }

@@ -12,12 +12,14 @@ import (
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/base/parse"
+	"github.com/remotedram/remotedram/internal/base/retry"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
 
-// statusJSON is the output of status --json. The fields of the cluster and the nodes are those of proto/node.proto.
+// statusJSON is the output of `rdram status --json`. The cluster and the nodes have the fields of their messages in
+// proto/node.proto. Scripts depend on all these names.
 type statusJSON struct {
 	Cluster messageJSON   `json:"cluster"`
 	Client  pathJSON      `json:"client"`
@@ -33,7 +35,7 @@ type pathJSON struct {
 	Encrypted     bool     `json:"encrypted"`
 }
 
-// messageJSON differs from protobuf's own JSON in that numbers stay numbers.
+// messageJSON is a protobuf message for encoding/json. Protobuf's own JSON would print 64-bit numbers as strings.
 type messageJSON map[string]any
 
 // report is a cluster's status, and this client's path to the node that gave it.
@@ -43,7 +45,6 @@ type report struct {
 }
 
 func newStatus() *cobra.Command {
-	var asJSON, watch, verbose bool
 	command := &cobra.Command{
 		Use:   "status",
 		Short: "Show the cluster's health and its nodes",
@@ -52,16 +53,16 @@ func newStatus() *cobra.Command {
 		Args: cobra.NoArgs,
 	}
 	conn := connectionFlags(command)
-	command.Flags().BoolVar(&asJSON, "json", false, "print JSON")
-	command.Flags().BoolVarP(&watch, "watch", "w", false, "print again every second, until interrupted")
-	command.Flags().BoolVarP(&verbose, "verbose", "v", false, "add each node's memory in detail, as is done for a single node")
+	asJSON := command.Flags().Bool("json", false, "print JSON")
+	watch := command.Flags().BoolP("watch", "w", false, "print again every second, until interrupted")
+	verbose := command.Flags().BoolP("verbose", "v", false, "add each node's memory in detail, which is always shown for a single node")
 	command.RunE = action(func(ctx context.Context, _ []string) error {
-		show := func(r report) error { return printStatus(r, verbose) }
-		if asJSON {
+		show := func(r report) error { return printStatus(r, *verbose) }
+		if *asJSON {
 			show = printStatusJSON
 		}
-		if watch {
-			return watchStatus(ctx, conn, show, isTerminal(os.Stdout) && !asJSON)
+		if *watch {
+			return watchStatus(ctx, conn, show, isTerminal(os.Stdout) && !*asJSON)
 		}
 		r, err := askStatus(ctx, conn)
 		if err == nil {
@@ -75,28 +76,34 @@ func newStatus() *cobra.Command {
 	return command
 }
 
+// askStatus connects, and returns the cluster's status. It works even if the node has reached its limit of sessions.
 func askStatus(ctx context.Context, conn *connection) (r report, err error) {
 	answers := make(chan report, 1)
-	if err := conn.with(ctx, func(ctx context.Context, store *client.Client) error {
+	err = conn.with(ctx, func(ctx context.Context, store *client.Client) error {
 		status, err := control.Status(ctx, store.Path().Address)
 		answers <- report{status, store.Path()}
 		return err
-	}); errors.Is(err, kvstore.ErrFull) {
+	})
+	if errors.Is(err, kvstore.ErrFull) {
 		return askWithoutSession(ctx, conn, err)
-	} else if err != nil {
+	}
+	if err != nil {
 		return r, err
 	}
 	return <-answers, nil
 }
 
-// askWithoutSession is for a node that has no room for one.
+// askWithoutSession asks each address for the status by plain gRPC, until one answers. refusal is the error with which
+// a node refused a session.
 func askWithoutSession(ctx context.Context, conn *connection, refusal error) (r report, err error) {
-	if ctx, err = conn.identify(ctx); err != nil {
+	ctx, err = conn.identify(ctx)
+	if err != nil {
 		return r, err
 	}
 	addresses, err := parse.Addresses(conn.addresses)
 	for _, address := range addresses {
-		if r.StatusResponse, err = control.Status(ctx, address); err == nil {
+		r.StatusResponse, err = control.Status(ctx, address)
+		if err == nil {
 			r.path = client.Path{Address: address, Name: "grpc", Skipped: []string{"a session: " + refusal.Error()}}
 			break
 		}
@@ -104,40 +111,42 @@ func askWithoutSession(ctx context.Context, conn *connection, refusal error) (r 
 	return r, err
 }
 
-// watchStatus outlasts the node that it asks, by also asking those that it has heard of.
+// watchStatus shows the status every second until ctx ends. It adds the nodes of each answer to the addresses that it
+// tries, so it goes on working when the node that it first asked dies.
 func watchStatus(ctx context.Context, conn *connection, show func(report) error, redraw bool) error {
-	for given := conn.addresses; ; {
+	given := conn.addresses
+	for ctx.Err() == nil {
 		r, err := askStatus(ctx, conn)
-		if ctx.Err() != nil {
+		switch {
+		case ctx.Err() != nil:
 			return nil
-		} else if errors.As(err, new(usageError)) {
+		case errors.As(err, new(usageError)):
 			return err
-		} else if redraw {
-			fmt.Print("\x1b[H\x1b[2J")
+		case redraw:
+			fmt.Print("\x1b[H\x1b[2J") // clears the screen
 		}
 		if err != nil {
-			fmt.Fprintln(os.Stderr, "rdram:", escapeControls(err.Error()))
-		} else if err := show(r); err != nil {
-			return err
+			printError(err)
 		} else {
+			if err := show(r); err != nil {
+				return err
+			}
 			conn.addresses = given
 			for _, node := range r.GetNodes() {
 				conn.addresses += "," + node.GetAddress()
 			}
 		}
-		select {
-		case <-time.After(time.Second):
-		case <-ctx.Done():
-			return nil
-		}
+		_ = retry.Sleep(ctx, time.Second)
 	}
+	return nil
 }
 
 func printStatusJSON(status report) error {
 	path := status.path
 	out := statusJSON{
 		Cluster: fieldsOf(status.GetCluster().ProtoReflect()),
-		Client:  pathJSON{path.Name, path.OneSided, append([]string{}, path.UCXTransports...), append([]string{}, path.Skipped...), path.Checked, path.Encrypted},
+		// The lists are copied so that an empty one prints as [] and not as null.
+		Client: pathJSON{path.Name, path.OneSided, append([]string{}, path.UCXTransports...), append([]string{}, path.Skipped...), path.Checked, path.Encrypted},
 	}
 	for _, node := range status.GetNodes() {
 		out.Nodes = append(out.Nodes, fieldsOf(node.ProtoReflect()))
@@ -145,16 +154,18 @@ func printStatusJSON(status report) error {
 	return printJSON(os.Stdout, out)
 }
 
-// fieldsOf returns every field of a message, zero ones too.
+// fieldsOf converts a message, including its fields with zero values, so that a script finds every field.
 func fieldsOf(message protoreflect.Message) messageJSON {
 	out := messageJSON{}
-	for i, fields := 0, message.Descriptor().Fields(); i < fields.Len(); i++ {
+	fields := message.Descriptor().Fields()
+	for i := range fields.Len() {
 		field := fields.Get(i)
 		switch name, value := string(field.Name()), message.Get(field); {
 		case field.IsList():
 			items := make([]any, value.List().Len())
 			for i := range items {
-				if items[i] = value.List().Get(i).Interface(); field.Message() != nil {
+				items[i] = value.List().Get(i).Interface()
+				if field.Message() != nil {
 					items[i] = fieldsOf(value.List().Get(i).Message())
 				}
 			}

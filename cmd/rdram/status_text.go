@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"io"
-	"os"
 	"slices"
 	"strings"
 	"text/tabwriter"
@@ -16,15 +15,16 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
+// printStatus prints a report for people: a headline, the nodes, the policies, any problems and moves, and this
+// client's path. It adds each node's details if verbose is set or there is only one node.
 func printStatus(r report, verbose bool) error {
 	var text strings.Builder
 	c := r.GetCluster()
 	nodes := slices.SortedFunc(slices.Values(r.GetNodes()), func(a, b *proto.NodeStatus) int { return cmp.Compare(a.GetAddress(), b.GetAddress()) })
 	fmt.Fprintf(&text, "%s\n\n", headline(c, nodes))
-	writeTable(&text, nodes)
+	writeNodeTable(&text, nodes)
 	if len(c.GetPolicies()) > 0 {
-		text.WriteString("\n")
-		_ = writePolicies(&text, c.GetPolicies()) // to memory
+		text.WriteString("\n" + policyTable(c.GetPolicies()))
 	}
 	if len(c.GetProblems())+len(c.GetMoves()) > 0 {
 		text.WriteString("\n")
@@ -63,10 +63,11 @@ func printStatus(r report, verbose bool) error {
 	for _, reason := range r.path.Skipped {
 		row("", "skipped %s", reason)
 	}
-	_, err := io.WriteString(escapingWriter{os.Stdout}, text.String())
-	return err
+	return printText(text.String())
 }
 
+// headline sums up the cluster in one line. A node that did not answer has no memory status. If such a node is a
+// primary, its keys are not counted, so the total is a lower bound.
 func headline(c *proto.ClusterStatus, nodes []*proto.NodeStatus) string {
 	line := fmt.Sprintf("%s: cluster %q", c.GetHealth(), c.GetName())
 	if c.GetPartitions() == 0 {
@@ -84,7 +85,8 @@ func headline(c *proto.ClusterStatus, nodes []*proto.NodeStatus) string {
 	return line
 }
 
-func writeTable(w io.Writer, nodes []*proto.NodeStatus) {
+// writeNodeTable writes one row for each node, with dashes for what a node that did not answer would have reported.
+func writeNodeTable(w io.Writer, nodes []*proto.NodeStatus) {
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(table, "NODE\tSTATE\tRAFT\tZONE\tMEMORY\tDISK\tKEYS\tPARTITIONS\tPRIMARY\tTRANSPORTS\tREADS/S\tWRITES/S\tWRITTEN/S")
 	for _, node := range nodes {
@@ -94,8 +96,7 @@ func writeTable(w io.Writer, nodes []*proto.NodeStatus) {
 		} else if node.GetVoter() {
 			role = "voter"
 		}
-		memory, keys, transports, rates := "-", "-", "-", "-\t-\t-"
-		disk := "-"
+		memory, disk, keys, transports, rates := "-", "-", "-", "-", "-\t-\t-"
 		if d := node.GetDisk(); d != nil {
 			disk = humanize.IBytes(d.GetUsedBytes()) + " of " + humanize.IBytes(d.GetLimitBytes())
 		}
@@ -108,9 +109,10 @@ func writeTable(w io.Writer, nodes []*proto.NodeStatus) {
 		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%d\t%d\t%s\t%s\n", node.GetAddress(), node.GetState(), role, cmp.Or(node.GetZone(), "-"),
 			memory, disk, keys, node.GetPartitions(), node.GetPrimaryPartitions(), transports, rates)
 	}
-	_ = table.Flush() // to memory
+	_ = table.Flush() // w is in memory
 }
 
+// writeDetail describes the memory, disk and connections of a node that answered, by calling row for each line.
 func writeDetail(row func(name, format string, args ...any), node *proto.NodeStatus) {
 	size := humanize.IBytes
 	memory, pool := node.GetMemory(), node.GetPool()

@@ -11,8 +11,8 @@ import (
 
 const urlScheme = "rdram://"
 
-// followURL points the connection at the address of an rdram://HOST:PORT/PATH, if it has one, and
-// returns the path. Any other text is returned as it is.
+// followURL returns the path of an rdram://HOST:PORT/PATH, and points the connection at the URL's address if it has
+// one. Any other text is returned as it is.
 func (c *connection) followURL(text string) (path string, isURL bool) {
 	rest, isURL := strings.CutPrefix(text, urlScheme)
 	if !isURL {
@@ -23,7 +23,7 @@ func (c *connection) followURL(text string) (path string, isURL bool) {
 	return path, true
 }
 
-// prefixOf returns a prefix as it is, or follows a URL and returns its path as a folder.
+// prefixOf reads an argument that is a prefix or a URL. It follows a URL, and returns its path with a closing slash.
 func (c *connection) prefixOf(text string) string {
 	prefix, isURL := c.followURL(text)
 	if isURL {
@@ -32,7 +32,8 @@ func (c *connection) prefixOf(text string) string {
 	return prefix
 }
 
-// refuseURLs keeps a command that takes keys from using a URL as one, in another cluster than the URL names.
+// refuseURLs makes command and its subcommands refuse a URL as an argument. They would take it for a key, and use that
+// key in the cluster of --addr instead of the cluster that the URL names.
 func refuseURLs(command *cobra.Command) {
 	for _, child := range command.Commands() {
 		refuseURLs(child)
@@ -46,6 +47,7 @@ func refuseURLs(command *cobra.Command) {
 	}
 }
 
+// isFolderKey reports whether key names a folder of keys: it is empty, or ends in a slash.
 func isFolderKey(key string) bool { return key == "" || strings.HasSuffix(key, "/") }
 
 func asFolder(key string) string {

@@ -1,20 +1,25 @@
 package parse
 
 import (
-	"bytes"
-	"encoding/binary"
 	"fmt"
 	"io"
 	"iter"
 	"os"
 	"strings"
-	"unicode/utf16"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
-// maxFile is far more than any file of settings needs.
+// maxFile is far more than any settings file needs. It stops a wrong path, such as /dev/zero, from filling memory.
 const maxFile = 4 << 20
 
-// File returns a small text file's text, whatever editor saved it: with no byte-order mark, carriage returns or trailing spaces.
+// lineCleaner unifies line endings. It also drops the U+FEFF that is left inside a file which was concatenated from
+// several, such as a bundle of certificates.
+var lineCleaner = strings.NewReplacer("\r\n", "\n", "\r", "\n", "\ufeff", "")
+
+// File returns the text of a small file in the same form whichever editor saved it. A byte-order mark selects UTF-16
+// or UTF-8, and a file without one is taken as it is. In the result every line ends in "\n" and has no trailing spaces.
 func File(path string) (string, error) {
 	file, err := os.Open(ExpandHome(path))
 	if err != nil {
@@ -24,39 +29,35 @@ func File(path string) (string, error) {
 	data, err := io.ReadAll(io.LimitReader(file, maxFile+1))
 	if err != nil {
 		return "", err
-	} else if len(data) > maxFile {
+	}
+	if len(data) > maxFile {
 		return "", fmt.Errorf("%s is past the limit of 4 MiB for a file of settings", Quote(path))
 	}
+	data, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), data)
+	if err != nil {
+		return "", err
+	}
 	var text strings.Builder
-	for line := range strings.Lines(strings.NewReplacer("\r\n", "\n", "\r", "\n", "\ufeff", "").Replace(decode(data))) {
+	for line := range strings.Lines(lineCleaner.Replace(string(data))) {
 		text.WriteString(strings.TrimRight(line, " \t\n") + "\n")
 	}
 	return text.String(), nil
 }
 
-func decode(data []byte) string {
-	for mark, order := range map[string]binary.ByteOrder{"\xff\xfe": binary.LittleEndian, "\xfe\xff": binary.BigEndian} {
-		if bytes.HasPrefix(data, []byte(mark)) {
-			units := make([]uint16, len(data)/2)
-			_, _ = binary.Decode(data, order, units) // they fit
-			return string(utf16.Decode(units))
-		}
-	}
-	return string(data)
-}
-
-// Lines yields the trimmed lines that are neither blank nor a # comment, with their numbers.
+// Lines yields the trimmed lines that are neither blank nor a # comment, with their line numbers, counted from 1.
 func Lines(text string) iter.Seq2[int, string] {
 	return func(yield func(int, string) bool) {
 		for i, line := range strings.Split(text, "\n") {
-			if line = strings.TrimSpace(line); line != "" && line[0] != '#' && !yield(i+1, line) {
+			line = strings.TrimSpace(line)
+			if line != "" && line[0] != '#' && !yield(i+1, line) {
 				return
 			}
 		}
 	}
 }
 
-// HostFile reads the addresses in a file. It passes over words such as MPI's slots=4.
+// HostFile reads the addresses in a file, which must have at least one. It skips comments and words such as
+// slots=4, so an MPI hostfile works as it is.
 func HostFile(path string) (addresses []string, err error) {
 	text, err := File(path)
 	if err != nil {
@@ -81,7 +82,8 @@ func HostFile(path string) (addresses []string, err error) {
 	return addresses, nil
 }
 
-// ExpandHome does what a shell does not after --flag=, or in a file.
+// ExpandHome replaces a leading ~ with the user's home folder. A shell does not do that after --flag=, and nothing
+// does it in a config file.
 func ExpandHome(path string) string {
 	if home, err := os.UserHomeDir(); err == nil && (path == "~" || strings.HasPrefix(path, "~/")) {
 		return home + path[1:]

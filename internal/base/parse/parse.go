@@ -1,4 +1,8 @@
-// Package parse reads sizes, addresses, lists and ranges as people type them.
+// Package parse reads sizes, durations, addresses, lists and small text files as people type them.
+//
+// Flags, environment variables, config files and the C library's options all go through it, so they accept the same
+// spellings. The parsers are lenient about case and spaces, but refuse a text that could mean two things. The package
+// has no mutable state and no locks.
 package parse
 
 import (
@@ -12,14 +16,13 @@ import (
 	"unicode"
 
 	"github.com/dustin/go-humanize"
-
-	"github.com/remotedram/remotedram/kvstore"
 )
 
-// DefaultPort is that of an address without one.
+// DefaultPort is the port of an address that names none.
 const DefaultPort = "7400"
 
-// A comma only groups thousands: "1,5G" is refused, not read as 15G.
+// sizePattern captures a number and the first letter of its unit. A comma only groups thousands, so "1,5G" is
+// refused rather than read as 15G.
 var sizePattern = regexp.MustCompile(`^(\d{1,3}(?:,\d{3})+|\d+(?:\.\d+)?|\.\d+)\s*(?:([kmgtp])i?)?b?$`)
 
 // Size reads a number of bytes, such as "4GiB", "4G", "4 gb" or "1.5m". Every
@@ -27,7 +30,7 @@ var sizePattern = regexp.MustCompile(`^(\d{1,3}(?:,\d{3})+|\d+(?:\.\d+)?|\.\d+)\
 func Size(text string) (int64, error) {
 	if m := sizePattern.FindStringSubmatch(strings.ToLower(strings.TrimSpace(strings.ReplaceAll(text, "_", "")))); m != nil {
 		if m[2] != "" {
-			m[1] += m[2] + "ib"
+			m[1] += m[2] + "ib" // without the i, humanize would count in powers of 1000
 		}
 		if n, err := humanize.ParseBytes(m[1]); err == nil && n <= math.MaxInt64 {
 			return int64(n), nil
@@ -38,25 +41,27 @@ func Size(text string) (int64, error) {
 
 var unitAfterSpace = regexp.MustCompile(`\s+([a-zA-Z])`)
 
-// Sizes reads a [List] of at least one [Size].
+// Sizes reads a [List] of at least one [Size]. A space before a unit, as in "4 kb", does not split the list.
 func Sizes(text string) ([]int64, error) {
-	var sizes []int64
-	for _, item := range nonEmptyList(unitAfterSpace.ReplaceAllString(text, "$1")) {
-		size, err := Size(item)
+	return listOf(unitAfterSpace.ReplaceAllString(text, "$1"), Size)
+}
+
+// listOf reads each item of a [List] with parseItem. A text with no items goes to parseItem as it is, so that the
+// error says what an item should look like.
+func listOf[T any](text string, parseItem func(string) (T, error)) ([]T, error) {
+	items := List(text)
+	if len(items) == 0 {
+		items = []string{text}
+	}
+	var values []T
+	for _, item := range items {
+		value, err := parseItem(item)
 		if err != nil {
 			return nil, err
 		}
-		sizes = append(sizes, size)
+		values = append(values, value)
 	}
-	return sizes, nil
-}
-
-// nonEmptyList keeps a text with no items as one, for its parser to refuse.
-func nonEmptyList(text string) []string {
-	if items := List(text); len(items) > 0 {
-		return items
-	}
-	return []string{text}
+	return values, nil
 }
 
 // List splits at commas and spaces, and drops empty items.
@@ -66,8 +71,8 @@ func List(text string) []string {
 
 var hostPattern = regexp.MustCompile(`^[\w.-]*$`)
 
-// Address reads HOST:PORT, HOST, :PORT or PORT, perhaps after "rdram://", and
-// returns HOST:PORT. A port alone is on loopback.
+// Address reads HOST:PORT, HOST, :PORT or PORT, with or without "rdram://" before it, and returns HOST:PORT. A port
+// alone means loopback, and a host alone gets [DefaultPort]. It resolves no names.
 func Address(text string) (string, error) {
 	address := strings.TrimSuffix(strings.TrimPrefix(strings.TrimSpace(text), "rdram://"), "/")
 	host, port, err := net.SplitHostPort(address)
@@ -86,41 +91,4 @@ func Address(text string) (string, error) {
 }
 
 // Addresses reads a [List] of at least one [Address].
-func Addresses(text string) ([]string, error) {
-	items := nonEmptyList(text)
-	for i, item := range items {
-		var err error
-		if items[i], err = Address(item); err != nil {
-			return nil, err
-		}
-	}
-	return items, nil
-}
-
-// Range reads START:END, START:, :END or -COUNT: (the last bytes). END is
-// exclusive, and each number is a [Size].
-func Range(text string) (kvstore.ReadOption, error) {
-	bad := fmt.Errorf("%q is not a byte range such as 1MiB:, -16:, :4K or 0:1024", text)
-	from, to, ok := strings.Cut(strings.ReplaceAll(text, " ", ""), ":")
-	from, suffix := strings.CutPrefix(from, "-")
-	if from == "" && !suffix {
-		from = "0"
-	}
-	start, err := Size(from)
-	switch {
-	case err != nil, suffix && to != "", !suffix && !ok:
-		return kvstore.ReadOption{}, bad
-	case suffix:
-		return kvstore.Suffix(start), nil
-	case to == "":
-		return kvstore.From(start), nil
-	}
-	end, err := Size(to)
-	if err != nil {
-		return kvstore.ReadOption{}, bad
-	}
-	if end < start {
-		return kvstore.ReadOption{}, fmt.Errorf("byte range %q ends before it starts", text)
-	}
-	return kvstore.Range(start, end-start), nil
-}
+func Addresses(text string) ([]string, error) { return listOf(text, Address) }

@@ -1,12 +1,12 @@
 package parse
 
 import (
+	"os"
+	"path/filepath"
 	"reflect"
 	"strings"
 	"testing"
 	"time"
-
-	"github.com/remotedram/remotedram/kvstore"
 )
 
 func TestSize(t *testing.T) {
@@ -42,19 +42,6 @@ func TestAddresses(t *testing.T) {
 	}
 }
 
-func TestRange(t *testing.T) {
-	var bad kvstore.ReadOption
-	for text, want := range map[string]kvstore.ReadOption{
-		"2:5": kvstore.Range(2, 3), "1K : 2K": kvstore.Range(1024, 1024), ":4": kvstore.Range(0, 4), "7:": kvstore.From(7),
-		":": kvstore.From(0), "-16:": kvstore.Suffix(16), "-16": kvstore.Suffix(16),
-		"": bad, "5": bad, "5:2": bad, "-4:8": bad, "1:-1": bad, "a:b": bad, "-:": bad,
-	} {
-		if got, err := Range(text); !reflect.DeepEqual(got, want) || (err != nil) != (want == bad) {
-			t.Errorf("Range(%q) = %+v, %v; want %+v", text, got, err, want)
-		}
-	}
-}
-
 func TestDuration(t *testing.T) {
 	for text, want := range map[string]time.Duration{
 		"90": 90 * time.Second, "1h30m": 90 * time.Minute, " 1.5 H ": 90 * time.Minute, "7 days": 168 * time.Hour, "1w 2d": 216 * time.Hour, "250ms": time.Second / 4,
@@ -62,6 +49,24 @@ func TestDuration(t *testing.T) {
 	} {
 		if got, err := Duration(text); (err != nil) != (want < 0) || err == nil && got != want {
 			t.Errorf("%q gave %v, %v", text, got, err)
+		}
+	}
+}
+
+func TestFileIsTheSameInEveryEncoding(t *testing.T) {
+	for name, data := range map[string]string{
+		"UTF-8":             "a é\nb",
+		"UTF-8 with a mark": "\ufeffa é \r\nb\r\n",
+		"two files joined":  "\ufeffa é\n\ufeffb\n",
+		"UTF-16LE":          "\xff\xfea\x00 \x00\xe9\x00\r\x00\n\x00b\x00",
+		"UTF-16BE":          "\xfe\xff\x00a\x00 \x00\xe9\x00\r\x00b",
+	} {
+		path := filepath.Join(t.TempDir(), "file")
+		if err := os.WriteFile(path, []byte(data), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		if got, err := File(path); err != nil || got != "a é\nb\n" {
+			t.Errorf("%s gave %q, %v", name, got, err)
 		}
 	}
 }

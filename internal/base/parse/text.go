@@ -1,14 +1,17 @@
 package parse
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 	"unicode/utf8"
 )
 
-// Quote returns text as it is if it prints as one plain line, and otherwise as a Go string.
+// Quote returns text as it is if it prints as one plain line, and otherwise as a quoted Go string. Use it for keys
+// and paths in messages, where a control character could act on a terminal or forge a log line.
 func Quote(text string) string {
 	if text == "" || text[0] == '"' || !utf8.ValidString(text) || strings.ContainsFunc(text, func(r rune) bool { return !strconv.IsPrint(r) }) {
 		return strconv.Quote(text)
@@ -16,7 +19,7 @@ func Quote(text string) string {
 	return text
 }
 
-// Switch reads true or false, as these or as 1, 0, yes, no, on or off.
+// Switch reads a boolean: true, 1, yes, y or on; false, 0, no, n or off.
 func Switch(text string) (bool, error) {
 	switch strings.ToLower(strings.TrimSpace(text)) {
 	case "true", "1", "yes", "y", "on":
@@ -28,5 +31,17 @@ func Switch(text string) (bool, error) {
 	}
 }
 
-// ErrInvalid marks a mistake in a call's arguments, which the C library reports as such.
+// Transports are the names that [Transport] returns.
+var Transports = []string{"auto", "shm", "ucx", "grpc"}
+
+// Transport reads the name of a transport. An empty name means "auto".
+func Transport(text string) (string, error) {
+	name := cmp.Or(strings.ToLower(strings.TrimSpace(text)), "auto")
+	if !slices.Contains(Transports, name) {
+		return "", fmt.Errorf("transport %q is not auto, shm, ucx or grpc", text)
+	}
+	return name, nil
+}
+
+// ErrInvalid marks a mistake in a call's arguments, so that the C library can return the matching status.
 var ErrInvalid = errors.New("invalid argument")

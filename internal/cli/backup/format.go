@@ -1,6 +1,11 @@
-// Package backup writes a prefix's keys to a stream, and stores them again. docs/format.md describes its bytes.
+// Package backup writes the keys with a prefix to a stream, and restores them from it. This is `rdram backup`, and has
+// nothing to do with a backup replica. docs/format.md describes the bytes.
 //
-// Each checksum covers all of the stream before it, and no key is stored before its own has been seen.
+// The stream is read and written in one pass, so it works through a pipe. Each checksum covers the whole stream before
+// it, so a record that is missing or out of place is noticed too. A restore stores no value before the checksum after
+// that value has matched.
+//
+// The package has no locks: each call does its work in the caller's goroutine.
 package backup
 
 import (
@@ -10,6 +15,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"strings"
 
 	"github.com/zeebo/xxh3"
 
@@ -30,8 +36,9 @@ const (
 	kindEnd   = 'E'
 )
 
-// head is followed by the key, the meta and a checksum; in a value's record, then by the value and another.
-type head struct {
+// header is the fixed part of a record. The key, the meta and a checksum follow it. In a value's record, the value
+// and a second checksum come after those. Expires is in milliseconds, as [request.Millis] encodes it.
+type header struct {
 	Kind            byte
 	Pinned          bool
 	KeyLen, MetaLen uint16
@@ -40,70 +47,113 @@ type head struct {
 
 var le = binary.LittleEndian
 
-// ErrDamaged is a stream that is not what a backup wrote.
+// ErrDamaged means that a stream differs from what [Save] wrote: it is cut short, changed or extended.
 var ErrDamaged = errors.New("the backup is damaged")
 
-// encoder keeps its first error for flush.
+// encoder writes a stream. Its Writer feeds both the checksum and the buffer. A bufio.Writer repeats its first error
+// on every later call, so it is enough to check the last write or the flush.
 type encoder struct {
+	io.Writer
 	out *bufio.Writer
 	sum *xxh3.Hasher
 }
 
+// newEncoder buffers the magic text, the version and the start record. Nothing reaches w yet.
 func newEncoder(w io.Writer, prefix string) *encoder {
-	e := &encoder{bufio.NewWriterSize(w, 256<<10), xxh3.New()}
+	out, sum := bufio.NewWriterSize(w, 256<<10), xxh3.New()
+	e := &encoder{io.MultiWriter(sum, out), out, sum}
 	_, _ = e.Write(le.AppendUint32([]byte(magic), format))
 	e.record(kindStart, kvstore.Entry{Key: prefix})
 	return e
 }
 
-func (e *encoder) Write(p []byte) (int, error) {
-	_, _ = e.sum.Write(p)
-	return e.out.Write(p)
-}
-
+// checksum writes the checksum of the stream so far.
 func (e *encoder) checksum() error {
 	_, err := e.Write(le.AppendUint64(nil, e.sum.Sum64()))
 	return err
 }
 
+// record writes a header, a key, a meta and a checksum. The caller writes the value, if there is one.
 func (e *encoder) record(kind byte, entry kvstore.Entry) {
 	info := &entry.Info
-	b, _ := binary.Append(nil, le, head{kind, info.Pinned, uint16(len(entry.Key)), uint16(len(info.Meta)), request.Millis(info.Expires), info.Size})
+	b, _ := binary.Append(nil, le, header{kind, info.Pinned, uint16(len(entry.Key)), uint16(len(info.Meta)), request.Millis(info.Expires), info.Size})
 	_, _ = e.Write(append(append(b, entry.Key...), info.Meta...))
 	_ = e.checksum()
 }
 
+// decoder reads a stream, and keeps the checksum of all that it has read.
 type decoder struct {
 	in  *bufio.Reader
 	sum *xxh3.Hasher
 }
 
-// newDecoder reads the start, and returns the prefix in it.
-func newDecoder(r io.Reader) (d *decoder, prefix string, err error) {
-	d = &decoder{bufio.NewReaderSize(r, 256<<10), xxh3.New()}
+func newDecoder(r io.Reader) *decoder { return &decoder{bufio.NewReaderSize(r, 256<<10), xxh3.New()} }
+
+// forEach reads the whole stream, and calls visit for each value's record, with the key renamed as options say. visit
+// must consume the value with [decoder.value]. forEach returns nil only if the stream is complete.
+func (d *decoder) forEach(options Options, visit func(kvstore.Entry) error) error {
+	prefix, err := d.start()
+	if err != nil {
+		return err
+	}
+	for {
+		kind, entry, err := d.record()
+		switch {
+		case err != nil:
+			return err
+		case kind == kindEnd:
+			return d.expectEOF()
+		case kind != kindValue:
+			return fmt.Errorf("%w: a record's kind is unknown", ErrDamaged)
+		}
+		if options.Prefix != nil {
+			entry.Key = *options.Prefix + strings.TrimPrefix(entry.Key, prefix)
+		}
+		if err := visit(entry); err != nil {
+			return err
+		}
+	}
+}
+
+// start reads the magic text, the version and the start record, and returns the prefix that was backed up.
+func (d *decoder) start() (prefix string, err error) {
 	opening := make([]byte, len(magic)+4)
-	if err := d.fill(opening); err != nil && !errors.Is(err, ErrDamaged) {
-		return nil, "", err
-	} else if err != nil || string(opening[:len(magic)]) != magic {
-		return nil, "", errors.New("this is not a backup that `rdram backup` wrote")
-	} else if version := le.Uint32(opening[len(magic):]); version > format {
-		return nil, "", fmt.Errorf("the backup has format %d, and this version of remotedram reads up to %d; upgrade it", version, format)
+	err = d.fill(opening)
+	switch version := le.Uint32(opening[len(magic):]); {
+	case err != nil && !errors.Is(err, ErrDamaged):
+		return "", err
+	case err != nil || string(opening[:len(magic)]) != magic:
+		return "", errors.New("this is not a backup that `rdram backup` wrote")
+	case version > format:
+		return "", fmt.Errorf("the backup has format %d, and this version of remotedram reads up to %d; upgrade it", version, format)
 	}
 	kind, start, err := d.record()
 	if err == nil && kind != kindStart {
 		err = fmt.Errorf("%w: it has no start", ErrDamaged)
 	}
-	return d, start.Key, err
+	return start.Key, err
 }
 
+// expectEOF checks that nothing follows the end record.
+func (d *decoder) expectEOF() error {
+	_, err := d.in.Peek(1)
+	if errors.Is(err, io.EOF) {
+		return nil
+	}
+	return cmp.Or(err, fmt.Errorf("%w: bytes follow its end", ErrDamaged))
+}
+
+// fill reads exactly len(p) bytes, and adds them to the checksum. A stream that ends sooner is damaged.
 func (d *decoder) fill(p []byte) error {
 	_, err := io.ReadFull(d.in, p)
-	if _, _ = d.sum.Write(p); errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+	_, _ = d.sum.Write(p)
+	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
 		return fmt.Errorf("%w: it is cut short", ErrDamaged)
 	}
 	return err
 }
 
+// checksum reads a checksum, and compares it with the checksum of the stream before it.
 func (d *decoder) checksum() error {
 	var got [8]byte
 	want := d.sum.Sum64()
@@ -113,45 +163,34 @@ func (d *decoder) checksum() error {
 	return fmt.Errorf("%w: a checksum does not match", ErrDamaged)
 }
 
+// record reads and verifies a header, a key and a meta. It leaves the value, if there is one, unread.
 func (d *decoder) record() (kind byte, entry kvstore.Entry, err error) {
-	var h head
+	var h header
 	fixed := make([]byte, binary.Size(h))
 	if err := d.fill(fixed); err != nil {
 		return 0, entry, err
 	}
-	_, _ = binary.Decode(fixed, le, &h) // it has the size
+	_, _ = binary.Decode(fixed, le, &h) // cannot fail: fixed has the right size
 	rest := make([]byte, int(h.KeyLen)+int(h.MetaLen))
 	if err := cmp.Or(d.fill(rest), d.checksum()); err != nil {
 		return 0, entry, err
-	} else if h.Size < 0 {
+	}
+	if h.Size < 0 {
 		return 0, entry, fmt.Errorf("%w: a size is negative", ErrDamaged)
 	}
 	info := kvstore.Info{Size: h.Size, Meta: rest[h.KeyLen:], Expires: request.TimeOf(h.Expires), Pinned: h.Pinned}
 	return h.Kind, kvstore.Entry{Key: string(rest[:h.KeyLen]), Info: info}, nil
 }
 
-// next returns the next value's record, or io.EOF after the end.
-func (d *decoder) next() (kvstore.Entry, error) {
-	kind, entry, err := d.record()
-	switch {
-	case err != nil || kind == kindValue:
-		return entry, err
-	case kind != kindEnd:
-		return entry, fmt.Errorf("%w: a record's kind is unknown", ErrDamaged)
-	}
-	if _, err = d.in.Peek(1); err == nil {
-		err = fmt.Errorf("%w: bytes follow its end", ErrDamaged)
-	}
-	return entry, err
-}
-
-// value passes on the pieces of the one that follows a record, and then checks it.
+// value reads the size bytes that follow a record through buffer, passes each piece to use, and then verifies the
+// checksum. So use sees bytes that are not verified yet, and must not publish them.
 func (d *decoder) value(size int64, buffer []byte, use func(piece []byte, offset int64) error) error {
 	for offset := int64(0); offset < size; offset += int64(len(buffer)) {
 		piece := buffer[:min(size-offset, int64(len(buffer)))]
 		if err := d.fill(piece); err != nil {
 			return err
-		} else if err := use(piece, offset); err != nil {
+		}
+		if err := use(piece, offset); err != nil {
 			return err
 		}
 	}

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"strings"
 	"time"
 
 	"github.com/remotedram/remotedram/client"
@@ -13,13 +12,15 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-func ignore([]byte, int64) error { return nil }
+// discard is the callback of [decoder.value] for a caller that does not need the pieces.
+func discard([]byte, int64) error { return nil }
 
-// Verify reads a whole backup, and stores nothing.
+// Verify reads and checks a whole backup. It stores nothing, and needs no cluster.
 func Verify(r io.Reader) (Totals, error) { return scan(r, Options{}, func(string) {}) }
 
-// Rehearse is [Verify], and also returns the error about arrays that [Restore] could give only at its end.
-func Rehearse(ctx context.Context, c *client.Client, from io.Reader, options Options) (Totals, error) {
+// DryRun is [Verify] plus the check for leftover chunks of Zarr arrays, which [Restore] can make only after it has
+// stored everything. It reads from the cluster, and writes nothing.
+func DryRun(ctx context.Context, c *client.Client, from io.Reader, options Options) (Totals, error) {
 	var arrays zarrkey.Copy
 	totals, err := scan(from, options, arrays.Add)
 	if err != nil {
@@ -28,38 +29,27 @@ func Rehearse(ctx context.Context, c *client.Client, from io.Reader, options Opt
 	return totals, options.checkArrays(ctx, c, &arrays)
 }
 
-// scan reads a whole backup, and calls found with each key that it would be restored to.
+// scan reads a whole backup, and calls found with each key that a restore with these options would write.
 func scan(r io.Reader, options Options, found func(key string)) (totals Totals, err error) {
-	d, prefix, err := newDecoder(r)
-	for buffer := make([]byte, maxBatched); err == nil; {
-		var entry kvstore.Entry
-		if entry, err = d.next(); errors.Is(err, io.EOF) {
-			return totals, nil
-		} else if err == nil {
-			found(options.rename(entry.Key, prefix))
-			totals.add(entry.Info.Size)
-			err = d.value(entry.Info.Size, buffer, ignore)
-		}
-	}
+	d, buffer := newDecoder(r), make([]byte, maxBatched)
+	err = d.forEach(options, func(entry kvstore.Entry) error {
+		found(entry.Key)
+		totals.add(entry.Info.Size)
+		return d.value(entry.Info.Size, buffer, discard)
+	})
 	return totals, err
 }
 
-// Options changes a restore.
+// Options are the options of a restore.
 type Options struct {
-	// Prefix, if set, takes the place of the one that was backed up.
+	// Prefix, if set, replaces the prefix that was backed up in every key.
 	Prefix *string
-	// IfAbsent keeps the values that keys have.
+	// IfAbsent skips the keys that already have a value.
 	IfAbsent bool
 }
 
-func (o Options) rename(key, backedUp string) string {
-	if o.Prefix == nil {
-		return key
-	}
-	return *o.Prefix + strings.TrimPrefix(key, backedUp)
-}
-
-// checkArrays refuses chunks in the store that would show through the backup's arrays. IfAbsent asks for such a merge.
+// checkArrays fails if the store has chunks that the backup lacks, and that would be read as part of a restored
+// array. It skips the check with IfAbsent, since that option asks for a merge.
 func (o Options) checkArrays(ctx context.Context, c *client.Client, arrays *zarrkey.Copy) error {
 	if o.IfAbsent {
 		return nil
@@ -67,42 +57,40 @@ func (o Options) checkArrays(ctx context.Context, c *client.Client, arrays *zarr
 	return arrays.CheckStore(ctx, c)
 }
 
+// restorer is the state of one call of [Restore].
 type restorer struct {
 	*decoder
 	Totals
 	client *client.Client
 	buffer []byte
 
+	// batch has the small values that are verified but not sent yet, and batchBytes is their total size.
 	batch      []kvstore.Write
 	batchBytes int64
 }
 
-// Restore stores a backup's keys, with new generations, and flushes them. After an error, those that Totals counts are stored.
+// Restore stores a backup's keys, with new generations, and flushes them. It is not atomic: after an error, the keys
+// that Totals counts are stored, though not flushed.
 func Restore(ctx context.Context, c *client.Client, from io.Reader, options Options) (Totals, error) {
-	d, prefix, err := newDecoder(from)
-	r := &restorer{decoder: d, client: c, buffer: make([]byte, batchBytes)}
+	r := &restorer{decoder: newDecoder(from), client: c, buffer: make([]byte, batchBytes)}
 	var arrays zarrkey.Copy
-	for err == nil {
-		var entry kvstore.Entry
-		if entry, err = d.next(); errors.Is(err, io.EOF) {
-			if err = r.send(ctx); err == nil {
-				err = c.Flush(ctx)
-			}
-			if err == nil {
-				err = options.checkArrays(ctx, c, &arrays)
-			}
-			return r.Totals, err
-		} else if err == nil {
-			entry.Key = options.rename(entry.Key, prefix)
-			arrays.Add(entry.Key)
-			err = r.restore(ctx, entry, options.IfAbsent)
-		}
-	}
-	// What came before the damage is good.
+	err := r.forEach(options, func(entry kvstore.Entry) error {
+		arrays.Add(entry.Key)
+		return r.restore(ctx, entry, options.IfAbsent)
+	})
+	// The last batch is sent even after an error, since its values have passed their checksums.
 	err = cmp.Or(err, r.send(ctx))
+	if err == nil {
+		err = c.Flush(ctx)
+	}
+	if err == nil {
+		err = options.checkArrays(ctx, c, &arrays)
+	}
 	return r.Totals, err
 }
 
+// restore consumes the value of entry. It skips an expired value, stores a large one at once, and adds a small one to
+// the batch. A value keeps the expiry that it had, whatever TTL the policy of its key has now.
 func (r *restorer) restore(ctx context.Context, entry kvstore.Entry, ifAbsent bool) error {
 	info, ttl := &entry.Info, kvstore.Forever
 	if !info.Expires.IsZero() {
@@ -110,7 +98,7 @@ func (r *restorer) restore(ctx context.Context, entry kvstore.Entry, ifAbsent bo
 	}
 	if ttl <= 0 {
 		r.Expired++
-		return r.value(info.Size, r.buffer, ignore)
+		return r.value(info.Size, r.buffer, discard)
 	}
 	opts := []kvstore.WriteOption{kvstore.Meta(info.Meta), kvstore.TTL(ttl)}
 	if info.Pinned {
@@ -123,18 +111,20 @@ func (r *restorer) restore(ctx context.Context, entry kvstore.Entry, ifAbsent bo
 		return r.restoreLarge(ctx, entry.Key, info.Size, opts)
 	}
 	value := make([]byte, info.Size)
-	if err := r.value(info.Size, value, ignore); err != nil {
+	if err := r.value(info.Size, value, discard); err != nil {
 		return err
 	}
-	r.batch, r.batchBytes = append(r.batch, kvstore.Write{Key: entry.Key, Value: value, Options: opts}), r.batchBytes+info.Size
+	r.batch = append(r.batch, kvstore.Write{Key: entry.Key, Value: value, Options: opts})
+	r.batchBytes += info.Size
 	if len(r.batch) < batchKeys && r.batchBytes < batchBytes {
 		return nil
 	}
 	return r.send(ctx)
 }
 
+// send stores and empties the batch. It counts every write, and returns the first error.
 func (r *restorer) send(ctx context.Context) (first error) {
-	_ = r.client.PutBatch(ctx, r.batch) // each has its own error
+	_ = r.client.PutBatch(ctx, r.batch) // each write gets its own error
 	for _, w := range r.batch {
 		first = cmp.Or(first, r.count(w.Key, int64(len(w.Value)), w.Err))
 	}
@@ -142,29 +132,33 @@ func (r *restorer) send(ctx context.Context) (first error) {
 	return first
 }
 
+// count adds the outcome of one write to the totals. A conflict is no error: it comes from IfAbsent.
 func (r *restorer) count(key string, size int64, err error) error {
 	switch {
 	case errors.Is(err, kvstore.ErrConflict):
 		r.Existing++
 	case err != nil:
-		return about(key, err)
+		return keyError(key, err)
 	default:
 		r.add(size)
 	}
 	return nil
 }
 
+// restoreLarge streams a value into a reservation, and commits it only if its checksum matches. If the key exists and
+// is to be kept, it reads past the value.
 func (r *restorer) restoreLarge(ctx context.Context, key string, size int64, opts []kvstore.WriteOption) error {
-	room, err := r.client.Reserve(ctx, key, size, opts...)
+	reservation, err := r.client.Reserve(ctx, key, size, opts...)
 	if err != nil {
 		if err := r.count(key, size, err); err != nil {
 			return err
 		}
-		return r.value(size, r.buffer, ignore)
+		return r.value(size, r.buffer, discard)
 	}
-	defer room.Abort()
-	if err = r.value(size, r.buffer, func(piece []byte, offset int64) error { return room.Fill(ctx, piece, offset) }); err == nil {
-		_, err = room.Commit(ctx)
+	defer reservation.Abort()
+	err = r.value(size, r.buffer, func(piece []byte, offset int64) error { return reservation.Fill(ctx, piece, offset) })
+	if err == nil {
+		_, err = reservation.Commit(ctx)
 	}
 	return r.count(key, size, err)
 }

@@ -13,20 +13,23 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// Values of up to maxBatched bytes go in batches of about batchBytes, and longer ones in pieces of that size.
+// Values of up to maxBatched bytes travel in batches of about batchBytes, and longer values in pieces of batchBytes.
+// A restore also ends a batch at batchKeys keys.
 const maxBatched, batchBytes, batchKeys = 256 << 10, 4 << 20, 1000
 
 // Totals counts what was backed up or restored.
 type Totals struct {
 	Keys, Bytes int64
-	// A restore passes over the keys that have expired, and if asked to, those that exist.
+	// Expired and Existing count the keys that a restore skipped: because they had expired, or because they had a
+	// value and [Options.IfAbsent] was set.
 	Expired, Existing int64
 }
 
 func (t *Totals) add(size int64) { t.Keys, t.Bytes = t.Keys+1, t.Bytes+size }
 
-func about(key string, err error) error { return fmt.Errorf("key %.200q: %w", key, err) }
+func keyError(key string, err error) error { return fmt.Errorf("key %.200q: %w", key, err) }
 
+// saver is the state of one call of [Save].
 type saver struct {
 	*encoder
 	Totals
@@ -34,9 +37,12 @@ type saver struct {
 	buffer []byte
 }
 
-// Save writes the keys with a prefix. Each value is of one write, but together they are no snapshot.
-// If there is none, it writes nothing, and returns [kvstore.ErrNotFound].
-// Unless allowLoss is set, it refuses an array whose chunks may have been evicted, which a restore would hide.
+// Save writes the keys with a prefix to w. It is not a snapshot: each value is consistent in itself, but keys that
+// change during the backup may be from different moments. If no key has the prefix, Save writes nothing and returns
+// [kvstore.ErrNotFound].
+//
+// Unless allowLoss is set, it refuses a Zarr array whose chunks may have been evicted. After a restore, the missing
+// chunks would silently read as the fill value.
 func Save(ctx context.Context, c *client.Client, prefix string, w io.Writer, allowLoss bool) (Totals, error) {
 	s := &saver{encoder: newEncoder(w, prefix), client: c, buffer: make([]byte, batchBytes)}
 	for q, more := (kvstore.Query{Prefix: prefix}), true; more; more = q.Start != "" {
@@ -49,9 +55,10 @@ func Save(ctx context.Context, c *client.Client, prefix string, w io.Writer, all
 			n, err = s.saveSome(ctx, entries)
 			entries = entries[n:]
 		}
-		if q.Start = page.Next; err != nil {
+		if err != nil {
 			return s.Totals, err
 		}
+		q.Start = page.Next
 	}
 	// An empty backup is nearly always a mistyped prefix, and must not replace a good one.
 	if s.Keys == 0 {
@@ -61,20 +68,23 @@ func Save(ctx context.Context, c *client.Client, prefix string, w io.Writer, all
 	return s.Totals, s.out.Flush()
 }
 
-// refuseLossyArrays passes metadata that expires. It keeps its expiry in the backup, and so its guard.
+// refuseLossyArrays fails if entries include an array's metadata under a policy that evicts or expires keys. It allows
+// metadata that has an expiry itself: the backup keeps that expiry, so the restored array still opens only for a
+// reader that accepts lost chunks.
 func refuseLossyArrays(ctx context.Context, c *client.Client, entries []kvstore.Entry) error {
 	for _, entry := range entries {
 		if !zarrkey.IsMetadata(entry.Key) || !entry.Info.Expires.IsZero() {
 			continue
 		}
 		if _, err := c.Stat(ctx, entry.Key, request.NonEvictableRead); errors.Is(err, kvstore.ErrDenied) {
-			return fmt.Errorf("%w; see --allow-loss", about(entry.Key, err))
+			return fmt.Errorf("%w; see --allow-loss", keyError(entry.Key, err))
 		}
 	}
 	return nil
 }
 
-// saveSome saves the first entries, and returns how many. It passes over one that has gone since it was listed.
+// saveSome saves either one large value or a batch of small ones from the start of entries, and returns how many
+// entries it consumed.
 func (s *saver) saveSome(ctx context.Context, entries []kvstore.Entry) (int, error) {
 	if key := entries[0].Key; entries[0].Info.Size > maxBatched {
 		value, info, err := s.client.NewReader(ctx, key)
@@ -84,10 +94,15 @@ func (s *saver) saveSome(ctx context.Context, entries []kvstore.Entry) (int, err
 		return 1, s.save(key, info, value, err)
 	}
 	var batch []kvstore.Read
-	for size := int64(0); len(batch) < len(entries) && entries[len(batch)].Info.Size <= maxBatched && size < batchBytes; {
-		batch, size = append(batch, kvstore.Read{Key: entries[len(batch)].Key}), size+entries[len(batch)].Info.Size
+	var size int64
+	for _, entry := range entries {
+		if entry.Info.Size > maxBatched || size >= batchBytes {
+			break
+		}
+		batch = append(batch, kvstore.Read{Key: entry.Key})
+		size += entry.Info.Size
 	}
-	_ = s.client.GetBatch(ctx, batch) // each has its own error
+	_ = s.client.GetBatch(ctx, batch) // each read gets its own error
 	for _, r := range batch {
 		if err := s.save(r.Key, r.Info, bytes.NewReader(r.Value), r.Err); err != nil {
 			return 0, err
@@ -96,15 +111,17 @@ func (s *saver) saveSome(ctx context.Context, entries []kvstore.Entry) (int, err
 	return len(batch), nil
 }
 
+// save writes the outcome of one read, whose error is err. It skips a key that has gone since it was listed.
 func (s *saver) save(key string, info kvstore.Info, value io.Reader, err error) error {
 	if errors.Is(err, kvstore.ErrNotFound) {
 		return nil
-	} else if err != nil {
-		return about(key, err)
+	}
+	if err != nil {
+		return keyError(key, err)
 	}
 	s.record(kindValue, kvstore.Entry{Key: key, Info: info})
 	if _, err := io.CopyBuffer(s.encoder, value, s.buffer); err != nil {
-		return about(key, err)
+		return keyError(key, err)
 	}
 	s.add(info.Size)
 	return s.checksum()

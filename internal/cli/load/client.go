@@ -10,13 +10,14 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
+// clientStore adapts a remotedram client to [Store]. It reuses its slices from one batch to the next.
 type clientStore struct {
 	client *client.Client
 	reads  []kvstore.Read
 	writes []kvstore.Write
 }
 
-// Of returns a client as a store.
+// Of returns a [Store] that calls c. Several such stores may share one client.
 func Of(c *client.Client) Store { return &clientStore{client: c} }
 
 func (s *clientStore) Put(ctx context.Context, call *Call) error {
@@ -48,39 +49,41 @@ func (s *clientStore) Get(ctx context.Context, call *Call) error {
 	return err
 }
 
-// Plan is a whole run against a cluster.
-type Plan struct {
-	// Each of Ops takes the place of the workload's.
+// Options describe one [Run].
+type Options struct {
 	Workload
-	Ops  []string
+	// Ops are the operations to measure, one after another. Workload.Op is ignored.
+	Ops []string
+	// Size is the length of each value.
 	Size int
 	// Workers is how many goroutines call at once.
 	Workers int
-	// WorkingSet is about how many bytes of values to cycle through, in at most MaxKeys.
+	// WorkingSet is about how many bytes of values to cycle through. MaxKeys caps the number of keys.
 	WorkingSet int64
 	MaxKeys    int
 }
 
 const (
-	// fillBytes is room for the batches that fill and verify a set.
+	// fillBytes is the least size of a caller's buffer, so that filling and verifying can use large batches.
 	fillBytes = 128 << 10
-	// Removing the keys may take cleanupTime, and cleanupPerKey for each.
+	// Removing the keys may take cleanupTime, plus cleanupPerKey for each key.
 	cleanupTime, cleanupPerKey = 10 * time.Second, 100 * time.Microsecond
 )
 
-// Run returns a result for each of the plan's ops. It uses keys of its own, which it removes.
-func Run(ctx context.Context, c *client.Client, p Plan) (results []Result, err error) {
+// Run fills a set of keys, measures each of o.Ops on it, and verifies it. It returns one result for each operation.
+// The keys have a random prefix under rdram-bench/, and are removed even if ctx is cancelled.
+func Run(ctx context.Context, c *client.Client, o Options) (results []Result, err error) {
 	prefix := "rdram-bench/" + rand.Text()[:8] + "/"
-	callers := make([]Caller, p.Workers)
+	callers := make([]Caller, o.Workers)
 	for i := range callers {
-		buffer, err := c.Alloc(max(p.Size*p.Batch, fillBytes))
+		buffer, err := c.Alloc(max(o.Size*o.Batch, fillBytes))
 		if err != nil {
 			return nil, err
 		}
 		defer buffer.Free()
 		callers[i] = Caller{Of(c), buffer.Bytes()}
 	}
-	set := NewSet(prefix, min(max(int(p.WorkingSet)/max(p.Size, 1), 1), p.MaxKeys), p.Size)
+	set := NewSet(prefix, min(max(int(o.WorkingSet)/max(o.Size, 1), 1), o.MaxKeys), o.Size)
 	defer func() {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanupTime+time.Duration(set.count)*cleanupPerKey)
 		defer cancel()
@@ -89,8 +92,9 @@ func Run(ctx context.Context, c *client.Client, p Plan) (results []Result, err e
 	if err := set.Fill(ctx, callers[0]); err != nil {
 		return nil, err
 	}
-	for _, p.Op = range p.Ops {
-		result, err := set.Measure(ctx, callers, p.Workload)
+	for _, op := range o.Ops {
+		o.Op = op
+		result, err := set.Measure(ctx, callers, o.Workload)
 		if err != nil {
 			return nil, err
 		}

@@ -9,10 +9,10 @@ import (
 	"time"
 )
 
-// flawed is a map that may spoil what it returns.
+// flawed is a store in a map that passes what it returns through corrupt.
 type flawed struct {
-	values map[string][]byte
-	spoil  func([]byte) []byte
+	values  map[string][]byte
+	corrupt func([]byte) []byte
 }
 
 func (f *flawed) Put(_ context.Context, call *Call) error {
@@ -24,7 +24,7 @@ func (f *flawed) Put(_ context.Context, call *Call) error {
 
 func (f *flawed) Get(_ context.Context, call *Call) error {
 	for i, key := range call.Keys {
-		call.Values[i] = f.spoil(bytes.Clone(f.values[key]))
+		call.Values[i] = f.corrupt(bytes.Clone(f.values[key]))
 	}
 	return nil
 }
@@ -40,12 +40,12 @@ func TestWrongBytesAreNoticed(t *testing.T) {
 			t.Fatalf("right values of %d bytes: %+v, %v", size, result, err)
 		}
 		for _, at := range []int{0, size / 2, size - 1} {
-			store.spoil = func(b []byte) []byte {
+			store.corrupt = func(b []byte) []byte {
 				b[at] ^= 1
 				return b
 			}
 			_, err := set.Measure(t.Context(), []Caller{caller}, gets)
-			if timed := size <= wholeUpTo || at != size/2; timed && err == nil || set.Verify(t.Context(), caller) == nil {
+			if timed := size <= maxFullCheck || at != size/2; timed && err == nil || set.Verify(t.Context(), caller) == nil {
 				t.Errorf("byte %d of %d was wrong, and passed", at, size)
 			}
 		}

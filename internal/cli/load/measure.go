@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sync/errgroup"
 )
 
-// The operations. One call in ten of Mixed is a put.
+// The values of [Workload.Op]. In Mixed, one call in ten is a put and the others are gets.
 const (
 	Get   = "get"
 	Put   = "put"
@@ -19,15 +19,15 @@ const (
 // Workload says what to do with a set.
 type Workload struct {
 	Op string
-	// Batch is the keys of one call, at least 1.
+	// Batch is the number of keys in one call, at least 1.
 	Batch    int
 	Zipf     bool
 	Duration time.Duration
 }
 
-// Result is a measurement.
+// Result is what [Set.Measure] found.
 type Result struct {
-	// Operations counts keys, and Rate is those of a second. Latencies are of calls.
+	// Operations counts keys, and Rate is keys per second. P50 and P99 are latencies of whole calls, so of batches.
 	Operations int64
 	Rate       float64
 	P50, P99   time.Duration
@@ -36,34 +36,40 @@ type Result struct {
 const (
 	// maxSamples bounds the latencies that one worker keeps.
 	maxSamples = 1 << 16
-	// wholeUpTo is the longest value of which a timed get compares every byte. For longer ones that would be most of the time.
-	wholeUpTo = 4 << 10
+	// maxFullCheck is the longest value whose every byte a timed get compares. For a longer value, the comparison
+	// would take most of the measured time.
+	maxFullCheck = 4 << 10
+	// drawnKeys is about how many keys a worker draws at once.
 	drawnKeys = 256
 )
 
+// worker is the state of one goroutine of [Set.Measure].
 type worker struct {
 	Caller
 	calls int64
-	// drawing is the time spent on choosing keys, which is not the store's.
+	// drawing is the time spent on choosing keys, which should not count against the store.
 	drawing time.Duration
-	// samples has the latency of one call in every stride.
+	// samples has the latency of one call in every stride, which is a power of two.
 	samples []time.Duration
 	stride  int64
 }
 
+// loop makes calls until load.Duration has passed since start, and at least one. It reads the clock once per call:
+// the end of one call is the start of the next.
 func (w *worker) loop(ctx context.Context, s *Set, load Workload, start time.Time) (err error) {
 	var drawn, call Call
 	for next, before := 0, time.Since(start); err == nil && (before < load.Duration || w.calls == 0); next += load.Batch {
 		if next == len(drawn.Keys) {
 			s.drawMany(&drawn, max(drawnKeys/load.Batch, 1)*load.Batch, load.Zipf)
 			now := time.Since(start)
-			next, w.drawing, before = 0, w.drawing+now-before, now
+			w.drawing += now - before
+			next, before = 0, now
 		}
 		call.Numbers, call.Keys = drawn.Numbers[next:][:load.Batch], drawn.Keys[next:][:load.Batch]
 		if load.Op == Put || load.Op == Mixed && rand.IntN(10) == 0 {
 			err = s.put(ctx, w.Caller, &call)
 		} else {
-			err = s.get(ctx, w.Caller, &call, len(s.pattern) <= wholeUpTo)
+			err = s.get(ctx, w.Caller, &call, len(s.pattern) <= maxFullCheck)
 		}
 		after := time.Since(start)
 		w.record(after - before)
@@ -72,15 +78,19 @@ func (w *worker) loop(ctx context.Context, s *Set, load Workload, start time.Tim
 	return err
 }
 
+// record counts a call, and keeps its latency if it falls on the stride. When the samples are full, it drops every
+// other one and doubles the stride, so that they stay spread evenly over the whole run.
 func (w *worker) record(latency time.Duration) {
-	if w.calls++; (w.calls-1)&(w.stride-1) != 0 {
+	w.calls++
+	if (w.calls-1)&(w.stride-1) != 0 {
 		return
 	}
 	if len(w.samples) == maxSamples {
 		for i := range maxSamples / 2 {
 			w.samples[i] = w.samples[2*i]
 		}
-		w.samples, w.stride = w.samples[:maxSamples/2], 2*w.stride
+		w.samples = w.samples[:maxSamples/2]
+		w.stride *= 2
 	}
 	w.samples = append(w.samples, latency)
 }
@@ -102,11 +112,13 @@ func (s *Set) Measure(ctx context.Context, callers []Caller, load Workload) (res
 	}
 	elapsed, stride := time.Since(start), int64(1)
 	if len(workers) == 1 {
-		elapsed -= workers[0].drawing // with more, others call meanwhile
+		elapsed -= workers[0].drawing // with several workers, the others keep the store busy meanwhile
 	}
 	for _, w := range workers {
-		result.Operations, stride = result.Operations+w.calls*int64(load.Batch), max(stride, w.stride)
+		result.Operations += w.calls * int64(load.Batch)
+		stride = max(stride, w.stride)
 	}
+	// Thin all samples to the largest stride, so that every call has the same weight.
 	var samples []time.Duration
 	for _, w := range workers {
 		for i := 0; i < len(w.samples); i += int(stride / w.stride) {
@@ -114,6 +126,7 @@ func (s *Set) Measure(ctx context.Context, callers []Caller, load Workload) (res
 		}
 	}
 	slices.Sort(samples)
-	result.Rate, result.P50, result.P99 = float64(result.Operations)/elapsed.Seconds(), samples[len(samples)/2], samples[len(samples)*99/100]
+	result.Rate = float64(result.Operations) / elapsed.Seconds()
+	result.P50, result.P99 = samples[len(samples)/2], samples[len(samples)*99/100]
 	return result, nil
 }

@@ -1,0 +1,139 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+// This file has the commands that write keys: put, rm and flush.
+
+func newPut() *cobra.Command {
+	var condition, ttl, pinned kvstore.WriteOption
+	var meta string
+	command := &cobra.Command{
+		Use:     "put KEY [FILE]",
+		Short:   "Store a file, or standard input, under a key",
+		Example: "  rdram put run7/weights weights.bin\n  echo mine | rdram put lock --if-absent",
+		Args:    cobra.RangeArgs(1, 2),
+	}
+	conn := connectionFlags(command)
+	generationFlag(command, &condition, kvstore.IfGeneration)
+	ifAbsent := command.Flags().Bool("if-absent", false, "only if the key has no value")
+	command.Flags().StringVar(&meta, "meta", "", "up to 1 KiB of metadata to store with the value")
+	flagOf(command, &ttl, parseTTL, "ttl", "duration", "", "expire after this long, such as 90s or 7d, or never (default: the TTL of the key's policy)")
+	pin := command.Flags().Bool("pin", false, "never evict the value")
+	asJSON := command.Flags().Bool("json", false, "print the size and generation")
+	command.MarkFlagsMutuallyExclusive("if-absent", "if-generation")
+	command.ValidArgsFunction = conn.completeKey
+	command.RunE = conn.action(func(ctx context.Context, store *client.Client, args []string) error {
+		if *ifAbsent {
+			condition = kvstore.IfAbsent()
+		}
+		if *pin {
+			pinned = kvstore.Pinned()
+		}
+		input, err := openInput(args[1:])
+		if err != nil {
+			return err
+		}
+		defer input.Close()
+		progress, finish := newProgress(remainingSize(input), !isTerminal(input))
+		info, err := put(ctx, store, args[0], input, progress, condition, ttl, pinned, kvstore.Meta([]byte(meta)))
+		finish()
+		if err != nil || !*asJSON {
+			return about("put", args[0], err)
+		}
+		info.Meta, info.Pinned = []byte(meta), *pin
+		return printEntryJSON(os.Stdout, kvstore.Entry{Key: args[0], Info: info})
+	})
+	return command
+}
+
+func newRm() *cobra.Command {
+	var condition kvstore.WriteOption
+	var prefix, all bool
+	command := &cobra.Command{
+		Use:     "rm KEY...",
+		Short:   "Delete keys; a missing key is not an error",
+		Example: "  rdram rm run7/weights\n  rdram rm --prefix run7/",
+		Args: func(command *cobra.Command, args []string) error {
+			switch {
+			case all:
+				return cobra.NoArgs(command, args)
+			case prefix && slices.Contains(args, ""):
+				return errors.New("an empty prefix would delete every key; use --all for that")
+			default:
+				return cobra.MinimumNArgs(1)(command, args)
+			}
+		},
+	}
+	conn := connectionFlags(command)
+	generationFlag(command, &condition, kvstore.IfGeneration)
+	command.Flags().BoolVar(&prefix, "prefix", false, "delete every key that starts with KEY")
+	command.Flags().BoolVar(&all, "all", false, "delete every key")
+	command.MarkFlagsMutuallyExclusive("prefix", "all", "if-generation")
+	command.ValidArgsFunction = func(command *cobra.Command, _ []string, typed string) ([]string, cobra.ShellCompDirective) {
+		return conn.completeKey(command, nil, typed) // every argument is a key, not only the first
+	}
+	command.RunE = conn.action(func(ctx context.Context, store *client.Client, keys []string) (err error) {
+		if all {
+			return store.DeleteRange(ctx, "", "")
+		}
+		for _, key := range keys {
+			if prefix {
+				err = store.DeleteRange(ctx, key, kvstore.PrefixEnd(key))
+			} else {
+				err = store.Delete(ctx, key, condition)
+			}
+			if err != nil {
+				return about("rm", key, err)
+			}
+		}
+		return nil
+	})
+	return command
+}
+
+func newFlush() *cobra.Command {
+	command := &cobra.Command{
+		Use:   "flush",
+		Short: "Wait until every write so far is synced to disk",
+		Long: "Wait until the data folders have synced every write so far, so that it survives a power cut.\n" +
+			"This does nothing on a node that has no data folder, or whose durability is none. It fails while any\n" +
+			"key is lost, until that key is written again or `rdram accept-loss` gives it up.",
+		Args: cobra.NoArgs,
+	}
+	conn := connectionFlags(command)
+	command.RunE = conn.action(flush)
+	return command
+}
+
+// flush syncs the writes of all clients, and fails if any key is lost. It needs the cluster's status for that:
+// Client.Flush reports only the loss of this client's own writes, and this process has made none.
+func flush(ctx context.Context, store *client.Client, _ []string) error {
+	if err := store.Flush(ctx); err != nil {
+		return err
+	}
+	status, err := control.Status(ctx, store.Path().Address)
+	if err != nil {
+		return fmt.Errorf("flushed, but cannot tell whether keys are lost: %w", err)
+	}
+	count := status.GetCluster().GetLostKeys()
+	if count == 0 {
+		return nil
+	}
+	what := fmt.Sprintf("%d keys have lost their latest values", count)
+	if names := lostKeyNames(status); len(names) > 0 {
+		what += ": " + someKeys(names, count)
+	}
+	return fmt.Errorf("%w: %s; write them again, or run `rdram accept-loss`", kvstore.ErrDataLost, what)
+}
