@@ -51,7 +51,7 @@ func attachWindow(ctx context.Context, c *client.Client, name string, rank, rank
 	if ranks > maxWindowRanks {
 		return nil
 	}
-	w := &window{rank: rank, ranks: ranks, slotBytes: min(slotBytes, maxWindowSlot), spinner: transport.Spinner{Alone: true}}
+	w := &window{rank: rank, ranks: ranks, slotBytes: min(slotBytes, maxWindowSlot), spinner: transport.Spinner{SingleWaiter: true}}
 	w.stride = pageSize + slots*w.slotBytes
 	var err error
 	// One page is for the ID, and the other leaves room to align the start.

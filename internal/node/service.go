@@ -56,7 +56,7 @@ func (v service) Admin(ctx context.Context, req *proto.AdminCommand) (*proto.Adm
 }
 
 func (v service) Exchange(stream proto.Node_ExchangeServer) error {
-	link, secret := grpcpath.Greet(stream)
+	link, secret := grpcpath.Accept(stream)
 	s := v.node.claim(secret)
 	if s == nil {
 		return status.Error(codes.Unauthenticated, "no session is waiting for this stream")

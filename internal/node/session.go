@@ -136,7 +136,7 @@ func (n *Node) acceptShm() {
 		}
 		n.background.Go(func() {
 			stop := context.AfterFunc(n.alive, func() { _ = socket.Close() })
-			link, secret, err := shm.Greet(socket, n.space.FD, n.config.SessionTimeout)
+			link, secret, err := shm.Accept(socket, n.space.FD, n.config.SessionTimeout)
 			stop()
 			seat.release()
 			if err == nil {

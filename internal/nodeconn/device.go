@@ -39,7 +39,7 @@ func (d *Dialer) Locate(b []byte, stated kvstore.MemoryType) (*device.Device, er
 func (d *Dialer) detect(b []byte) (*device.Device, error) {
 	if len(ucx.Locator().Drivers) == 0 {
 		return nil, nil
-	} else if found, registered := d.fabric.Recall(b); registered {
+	} else if found, registered := d.fabric.FindRegistered(b); registered {
 		return found, nil
 	}
 	return ucx.Locator().Locate(b, kvstore.MemoryAuto)

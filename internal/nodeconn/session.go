@@ -276,7 +276,7 @@ func (s *Session) ReleaseHandles(ctx context.Context, handles ...uint64) {
 		defer s.Release()
 		_, _, err := s.Call(context.WithoutCancel(ctx), requests[answered:], ignore)
 		if mapped := s.Mapped(); err != nil && mapped != nil {
-			mapped.GiveBack(handles[answered:])
+			mapped.ReleaseHandles(handles[answered:])
 		}
 	}()
 }

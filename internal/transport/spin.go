@@ -21,8 +21,8 @@ const freeMisses, maxBackoff = 2, 6
 // while polling does not pay, as when the peer is waiting for the same processor. It never yields instead, because on a
 // busy machine that would cost a whole time slice.
 type Spinner struct {
-	// Alone says that the spinner has a single waiter, which may then spin even if the process has only one processor.
-	Alone bool
+	// SingleWaiter says that the spinner has a single waiter, which may then spin even if the process has only one processor.
+	SingleWaiter bool
 
 	// spinning counts the waiters that are spinning now.
 	spinning atomic.Int32
@@ -50,7 +50,7 @@ func (s *Spinner) Spin(ready func() bool) bool {
 	}
 	spinning := s.spinning.Add(1)
 	defer s.spinning.Add(-1)
-	if spinning > maxSpinning && !s.Alone {
+	if spinning > maxSpinning && !s.SingleWaiter {
 		return false
 	}
 	for start := time.Now(); time.Since(start) < spinTime; {

@@ -104,10 +104,10 @@ type Mapped interface {
 	Memory
 	// Slice returns a range of the node's memory without copying it. The slice is valid until [Conn.Close].
 	Slice(addr, length uint64, writable bool) ([]byte, error)
-	// GiveBack tells the node that the client no longer touches the memory behind these handles. It is for a session
+	// ReleaseHandles tells the node that the client no longer touches the memory behind these handles. It is for a session
 	// that has ended but cannot be closed yet, because other slices are still in use. It is best effort, since
 	// [Conn.Close] releases every handle.
-	GiveBack(handles []uint64)
+	ReleaseHandles(handles []uint64)
 }
 
 // DeviceMemory is implemented by a [Memory] whose NIC may be able to reach an accelerator's memory directly.
@@ -132,6 +132,6 @@ type Link interface {
 	Serve(ctx context.Context, handle Handler) error
 	// Fence frees the link, whether or not Serve was called. It returns once the client provably cannot touch the
 	// node's memory through the link, or when ctx ends. While it waits, it calls release for each handle that the
-	// client passes to [Mapped.GiveBack].
+	// client passes to [Mapped.ReleaseHandles].
 	Fence(ctx context.Context, release func(handle uint64))
 }

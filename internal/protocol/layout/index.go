@@ -166,8 +166,8 @@ func (b *Bucket) Match(tag uint16, from int) int {
 	return -1
 }
 
-// Vacant returns the index of an empty slot, or -1.
-func (b *Bucket) Vacant() int {
+// EmptySlot returns the index of an empty slot, or -1.
+func (b *Bucket) EmptySlot() int {
 	for i := range SlotsPerBucket {
 		if SlotVersion(b[SlotAddr(0, i):]) == 0 {
 			return i

@@ -107,7 +107,7 @@ func (x *index) records(number uint64) iter.Seq[uint64] {
 func (x *index) insert(h layout.Hash, record uint64) bool {
 	for probe := range layout.BucketsPerSegment {
 		addr := x.probe(h, probe)
-		if i := x.bucket(addr).Vacant(); i >= 0 {
+		if i := x.bucket(addr).EmptySlot(); i >= 0 {
 			x.countPassed(h, probe, 1)
 			x.change(addr, func(b *layout.Bucket) { b.SetSlot(i, x.newSlot(h.Tag(), record)) })
 			return true
@@ -227,7 +227,7 @@ func (x *index) hashOf(slot layout.Slot) layout.Hash {
 func (s *segment) add(h layout.Hash, slot layout.Slot) {
 	for probe := 0; ; probe++ {
 		b := &s[h.Bucket(probe)]
-		if i := b.Vacant(); i >= 0 {
+		if i := b.EmptySlot(); i >= 0 {
 			b.SetSlot(i, slot)
 			return
 		}

@@ -154,9 +154,9 @@ type Link struct {
 	stream proto.Node_ExchangeServer
 }
 
-// Greet returns the link for a new stream, and the secret in the stream's metadata, which is zero if there is none. The
+// Accept returns the link for a new stream, and the secret in the stream's metadata, which is zero if there is none. The
 // stream's gRPC handler must return when the session ends, since only that interrupts [Link.Serve].
-func Greet(stream proto.Node_ExchangeServer) (*Link, transport.Secret) {
+func Accept(stream proto.Node_ExchangeServer) (*Link, transport.Secret) {
 	var secret transport.Secret
 	if values := metadata.ValueFromIncomingContext(stream.Context(), SecretHeader); len(values) == 1 {
 		copy(secret[:], values[0])

@@ -48,8 +48,8 @@ func watchSocket(socket *net.UnixConn) error {
 	return errors.New("garbage on the shared-memory socket")
 }
 
-// GiveBack implements [transport.Mapped].
-func (c *Conn) GiveBack(handles []uint64) {
+// ReleaseHandles implements [transport.Mapped].
+func (c *Conn) ReleaseHandles(handles []uint64) {
 	c.releaseMu.Lock()
 	defer c.releaseMu.Unlock()
 	// A failed write may have sent part of a handle, and the node would then misread every later one.

@@ -20,9 +20,9 @@ type Link struct {
 	spaceFD int
 }
 
-// Greet reads the session's secret from a new connection, within timeout. spaceFD is the memfd of the node's memory.
+// Accept reads the session's secret from a new connection, within timeout. spaceFD is the memfd of the node's memory.
 // The client receives it only in [Link.Serve], so the node can check the secret and the client's user first.
-func Greet(socket *net.UnixConn, spaceFD int, timeout time.Duration) (*Link, transport.Secret, error) {
+func Accept(socket *net.UnixConn, spaceFD int, timeout time.Duration) (*Link, transport.Secret, error) {
 	var secret transport.Secret
 	_ = socket.SetReadDeadline(time.Now().Add(timeout))
 	if _, err := io.ReadFull(socket, secret[:]); err != nil {

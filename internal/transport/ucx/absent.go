@@ -79,8 +79,8 @@ func NewFabric([]string, bool) *Fabric { return &Fabric{} }
 // Register does nothing, since there is no NIC to register memory with.
 func (*Fabric) Register([]byte, bool) (unregister func(), err error) { return func() {}, nil }
 
-// Recall reports that no memory is registered.
-func (*Fabric) Recall([]byte) (_ *device.Device, registered bool) { return nil, false }
+// FindRegistered reports that no memory is registered.
+func (*Fabric) FindRegistered([]byte) (_ *device.Device, registered bool) { return nil, false }
 
 // Counts returns zeros.
 func (*Fabric) Counts() Counts { return Counts{} }

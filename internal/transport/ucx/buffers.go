@@ -103,8 +103,8 @@ func (f *Fabric) registrationOf(context *binding.Context, b []byte) *binding.Reg
 	return nil
 }
 
-// Recall reports whether b lies in a registered buffer, and if so returns its device, which is nil for the host.
-func (f *Fabric) Recall(b []byte) (_ *device.Device, registered bool) {
+// FindRegistered reports whether b lies in a registered buffer, and if so returns its device, which is nil for the host.
+func (f *Fabric) FindRegistered(b []byte) (_ *device.Device, registered bool) {
 	f.mu.RLock()
 	buffer := f.findBufferLocked(b)
 	f.mu.RUnlock()
