@@ -35,7 +35,7 @@ func newConfirmer(m *Member, g *consensus.Group, term uint64, calls *sync.WaitGr
 }
 
 // confirm reports whether a majority has confirmed the term, and has been told of the progress.
-func (c *confirmer) confirm(ctx context.Context, progress []*peer.Progress) bool {
+func (c *confirmer) confirm(ctx context.Context, progress []*peer.FolderProgress) bool {
 	return c.poll(ctx, progress, false) != nil
 }
 
@@ -53,7 +53,7 @@ func (c *confirmer) recall(ctx context.Context) (saved map[clustermap.NodeID]uin
 }
 
 // poll asks all voters, and returns the answers of the first majority that confirms the term, or nil.
-func (c *confirmer) poll(ctx context.Context, progress []*peer.Progress, recall bool) (confirming []*peer.ConfirmResponse) {
+func (c *confirmer) poll(ctx context.Context, progress []*peer.FolderProgress, recall bool) (confirming []*peer.ConfirmResponse) {
 	voters, from := c.group.Addresses(), c.member.Identity()
 	maps.DeleteFunc(c.slots, func(id clustermap.NodeID, _ chan struct{}) bool { return voters[id] == "" })
 	answers := make(chan *peer.ConfirmResponse, len(voters))
@@ -112,7 +112,7 @@ func (m *Member) isReplaceable(ctx context.Context, g *consensus.Group) bool {
 		}
 		calls.Go(func() {
 			answer, err := call(ctx, &m.calls, address, peer.PeerClient.Confirm, &peer.ConfirmRequest{From: from, Voter: uint64(id)})
-			if err == nil && !answer.GetStuck() {
+			if err == nil && !answer.GetDiskStalled() {
 				able.Add(1)
 			}
 		})
@@ -132,7 +132,7 @@ func (s service) Confirm(_ context.Context, request *peer.ConfirmRequest) (*peer
 		return nil, status.Error(codes.FailedPrecondition, "this node is not that voter")
 	}
 	m.witness.learn(request.GetProgress(), m.replicator.Map())
-	response := &peer.ConfirmResponse{Term: g.LatestTerm(), Stuck: m.diskStuck.Load()}
+	response := &peer.ConfirmResponse{Term: g.LatestTerm(), DiskStalled: m.diskStuck.Load()}
 	if request.GetWantProgress() {
 		response.Progress = m.witness.all()
 	}

@@ -20,7 +20,7 @@ const divergedLeases = 2
 func (l *leader) refuseDiverged(ctx context.Context, renewals []*renewal) (others []*renewal) {
 	var diverged []*renewal
 	for _, r := range renewals {
-		if l.current.Lacks(r.report.GetKnownVersion(), clustermap.NodeID(r.report.GetKnownAuthor())) {
+		if l.current.DivergesFrom(r.report.GetKnownVersion(), clustermap.NodeID(r.report.GetKnownLeader())) {
 			diverged = append(diverged, r)
 		} else {
 			others = append(others, r)

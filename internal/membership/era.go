@@ -24,7 +24,7 @@ import (
 type eras struct {
 	disk *consensus.Disk
 	// resumed is the group that the data folder had at the start, or nil.
-	resumed *consensus.Charter
+	resumed *consensus.GroupSpec
 	// risen is signalled after latest has risen.
 	risen chan struct{}
 
@@ -148,9 +148,9 @@ func (m *Member) enter(era uint64, lease time.Duration, first *clustermap.Map) e
 		old.Halt()
 	}
 	g, err := consensus.Start(consensus.Config{
-		Charter: consensus.Charter{Cluster: m.cluster.Load(), Era: era, Lease: lease, First: first, Former: m.noteFormer(era, first)},
-		ID:      m.voter, Address: m.config.Address, Disk: e.disk, Locate: m.locate, Dial: m.dialer(raftStream),
-		Outgrown: len(m.hint.outgrownBy) > 0,
+		GroupSpec: consensus.GroupSpec{Cluster: m.cluster.Load(), Era: era, Lease: lease, First: first, Former: m.noteFormer(era, first)},
+		ID:        m.voter, Address: m.config.Address, Disk: e.disk, Locate: m.locate, Dial: m.dialer(raftStream),
+		StaleVoters: len(m.hint.outgrownBy) > 0,
 	})
 	if err != nil {
 		return err

@@ -175,21 +175,21 @@ func (m *Member) tryToFound() {
 		return
 	}
 	slices.Sort(addresses)
-	members := []clustermap.Member{coordinator.Described(clustermap.Member{}, m.Identity())}
+	members := []clustermap.Member{coordinator.WithIdentity(clustermap.Member{}, m.Identity())}
 	for _, g := range m.greet(m.alive, slices.Compact(addresses), 0) {
 		if g.HelloResponse == nil || g.refusal != nil || g.GetFrom().GetIncarnation() == uint64(m.id) {
 			continue
 		} else if g.GetBootstrapper() != uint64(m.id) {
 			return
 		}
-		members = append(members, coordinator.Described(clustermap.Member{}, g.GetFrom()))
+		members = append(members, coordinator.WithIdentity(clustermap.Member{}, g.GetFrom()))
 	}
 	cluster := rand.Uint64() | 1
 	if len(members) < m.config.Expect || !m.claimFounding(cluster) {
 		return
 	}
 	c := &m.config
-	first := coordinator.Found(clustermap.Map{
+	first := coordinator.Bootstrap(clustermap.Map{
 		Name: c.Name, Cluster: cluster, Lease: c.Lease, Policies: clustermap.Policies{{Cache: c.Mode == clustermap.ModeCache}},
 		Replicas: cmp.Or(c.Replicas, min(len(members), 2)), AutoReplicas: c.Replicas == 0,
 	}, members, c.Partitions)

@@ -96,7 +96,7 @@ func (m *Member) readHint() {
 // isOutgrown reports whether the data folder would have this node start the cluster alone, which has other voters by now.
 func (m *Member) isOutgrown() bool {
 	if g := m.group.Load(); g != nil {
-		return g.HeldBack()
+		return g.ElectionDeferred()
 	}
 	return m.eras.resumed == nil && len(m.hint.outgrownBy) > 0
 }

@@ -164,7 +164,7 @@ func (l *leader) gather(ctx context.Context) (renewals []*renewal, orders []*ord
 
 // commit makes a draft the current map. It returns those of the round's renewals that it has not answered meanwhile.
 func (l *leader) commit(ctx context.Context, d *clustermap.Draft, renewals []*renewal) ([]*renewal, error) {
-	d.Sign(l.member.id)
+	d.RecordLeader(l.member.id)
 	change := d.EncodeStored(l.current.Version)
 	var next *clustermap.Map
 	renewals, err := l.renewDuring(ctx, d.Map, renewals, func() (err error) {
@@ -233,10 +233,10 @@ func (l *leader) renewUnder(ctx context.Context, next *clustermap.Map, renewals 
 
 // confirm reports whether this node still led at some moment after the renewals had arrived.
 func (l *leader) confirm(ctx context.Context, renewals []*renewal) bool {
-	var progress []*peer.Progress
+	var progress []*peer.FolderProgress
 	for _, r := range renewals {
 		if saved := r.report.GetSavedChanges(); saved > 0 && l.coordinator.Grants(l.current, r.report) {
-			progress = append(progress, &peer.Progress{Incarnation: uint64(r.node()), SavedChanges: saved})
+			progress = append(progress, &peer.FolderProgress{Incarnation: uint64(r.node()), SavedChanges: saved})
 		}
 	}
 	return l.confirmer.confirm(ctx, progress) && l.leads(ctx)
@@ -251,7 +251,7 @@ func (l *leader) answer(renewals []*renewal, confirmed bool) {
 			r.committed = l.current
 			r.replicasFit = l.coordinator.ReplicasFit()
 			r.granted = l.coordinator.Grants(l.current, r.report)
-			r.elsewhere = l.coordinator.Elsewhere(l.current, r.node())
+			r.elsewhere = l.coordinator.RemoteQuotaUsage(l.current, r.node())
 		}
 		close(r.done)
 	}
@@ -269,12 +269,12 @@ func (l *leader) changeVoters(ctx context.Context, reports []*peer.Report) error
 	}
 	_, err := l.renewDuring(ctx, current, nil, func() error {
 		if add != 0 {
-			return g.Add(current.Voter(add))
+			return g.AddVoter(current.Voter(add))
 		}
 		if remove == g.ID && handOver(g, current) {
 			return nil // the next leader removes this one
 		}
-		return g.Remove(remove)
+		return g.RemoveVoter(remove)
 	})
 	if errors.Is(err, errDeposed) {
 		return err
@@ -287,7 +287,7 @@ func handOver(g *consensus.Group, current *clustermap.Map) bool {
 	for _, id := range g.Voters() {
 		heir := current.Voter(id)
 		if id != g.ID && heir != nil && heir.Eligible() && !heir.Leaving {
-			return g.HandOver(heir) == nil
+			return g.TransferLeadership(heir) == nil
 		}
 	}
 	return false

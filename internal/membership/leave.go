@@ -40,7 +40,7 @@ func (m *Member) Leave(ctx context.Context) error {
 		self := current.Member(m.id)
 		cramped := self != nil && self.DrainBlocked
 		switch {
-		case current.Staying() == 0:
+		case current.CountStaying() == 0:
 			log.Warn("stopping without a handover: no other node is staying")
 			return nil
 		case m.replicator.LeaseLeft() < -current.Lease:

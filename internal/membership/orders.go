@@ -73,7 +73,7 @@ func (m *Member) Admin(ctx context.Context, request *proto.AdminCommand) (*proto
 
 // carryOut returns neither a response nor an error if this node does not lead.
 func (m *Member) carryOut(ctx context.Context, request *proto.AdminCommand, id clustermap.NodeID) (*proto.AdminResponse, error) {
-	var accepted coordinator.Accepted
+	var accepted coordinator.AcceptedLoss
 	committed, err := m.askForChange(ctx, func(c *coordinator.Coordinator, d *clustermap.Draft) (err error) {
 		switch action := request.GetAction(); action {
 		case proto.AdminCommand_ACTION_DRAIN, proto.AdminCommand_ACTION_CANCEL_DRAIN:
@@ -105,7 +105,7 @@ func (m *Member) carryOut(ctx context.Context, request *proto.AdminCommand, id c
 }
 
 // fallbacks names the nodes by their addresses, in the order of the map.
-func fallbacks(committed *clustermap.Map, accepted coordinator.Accepted) (all []*proto.Fallback) {
+func fallbacks(committed *clustermap.Map, accepted coordinator.AcceptedLoss) (all []*proto.Fallback) {
 	for _, member := range committed.Members {
 		if partitions := accepted.Fallbacks[member.ID]; len(partitions) > 0 {
 			all = append(all, &proto.Fallback{Address: member.Address, Partitions: partitions})
@@ -182,7 +182,7 @@ func (m *Member) refound(ctx context.Context) (founder string, err error) {
 	} else if newest.Member(m.id) == nil {
 		return "", errors.New("the lowest surviving node was removed from the cluster; stop it and try again")
 	}
-	if slices.ContainsFunc(recollections, func(r *peer.HelloResponse) bool { return r.GetRestoring() || r.GetLeased() }) {
+	if slices.ContainsFunc(recollections, func(r *peer.HelloResponse) bool { return r.GetForcingQuorum() || r.GetLeased() }) {
 		return "", errors.New("another node is starting a quorum; see `rdram status`")
 	}
 	if m.mayElect(recollections) && m.awaitLease(ctx, electionLeases*own.Lease) {
@@ -192,7 +192,7 @@ func (m *Member) refound(ctx context.Context) (founder string, err error) {
 		return "", err
 	}
 	m.config.Logger.Warn("starting a new quorum, as ordered")
-	if err := m.startEra(coordinator.Refound(newest, m.id)); err != nil {
+	if err := m.startEra(coordinator.ForceQuorum(newest, m.id)); err != nil {
 		return "", err
 	}
 	// By then the nodes that are gone count as down.

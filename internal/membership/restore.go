@@ -119,7 +119,7 @@ func (m *Member) tryToRestore() {
 	}
 	var rival, lowerRival bool
 	for _, answer := range answers {
-		if answer.GetRestoring() {
+		if answer.GetForcingQuorum() {
 			rival = true
 			lowerRival = lowerRival || answer.GetFrom().GetIncarnation() < uint64(m.id)
 		}
@@ -136,7 +136,7 @@ func (m *Member) tryToRestore() {
 	if rival || m.replicator.Map() != nil || m.mayElect(answers) && time.Since(r.since) < electionLeases*newest.Lease {
 		return
 	}
-	err := m.startEra(coordinator.Restore(newest, m.Identity()))
+	err := m.startEra(coordinator.ForceQuorumAfterRestart(newest, m.Identity()))
 	r.forced.Store(false)
 	if err != nil && m.alive.Err() == nil {
 		m.config.Logger.Error("could not restart the cluster", "error", err)
@@ -146,7 +146,7 @@ func (m *Member) tryToRestore() {
 // startEra makes this node the only voter of a new era, which is later than any that it has heard of.
 func (m *Member) startEra(first *clustermap.Map) error {
 	for first.Era() <= m.eras.latest.Load() {
-		first = coordinator.Refound(first, m.id)
+		first = coordinator.ForceQuorum(first, m.id)
 	}
 	if err := m.enter(first.Era(), first.Lease, first); err != nil {
 		return err

@@ -39,7 +39,7 @@ func (s service) Hello(_ context.Context, request *peer.HelloRequest) (*peer.Hel
 	}
 	if request.GetStoredMapVersion() != 0 {
 		// In this order, a node that has restored shows one or the other.
-		response.Restoring = m.restoration.intends.Load() && m.replicator.Map() == nil || m.restoration.refounding.Load() > 0
+		response.ForcingQuorum = m.restoration.intends.Load() && m.replicator.Map() == nil || m.restoration.refounding.Load() > 0
 		response.Voters = m.voters()
 		response.PreviousIncarnations, response.Leased = m.replicator.PreviousIncarnations(), m.replicator.LeaseLeft() > 0
 		if known := m.newestMap(); known != nil && known.Version > request.GetStoredMapVersion() && !response.GetLeased() {

@@ -43,7 +43,7 @@ func newWitness(past []byte, note func(name string, note []byte)) *witness {
 }
 
 // learn keeps the highest count of each incarnation. It forgets those that the node's map, which may be nil, has removed.
-func (w *witness) learn(progress []*peer.Progress, current *clustermap.Map) {
+func (w *witness) learn(progress []*peer.FolderProgress, current *clustermap.Map) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if len(w.saved) >= maxWitnessed && current != nil {
@@ -70,11 +70,11 @@ func (w *witness) learn(progress []*peer.Progress, current *clustermap.Map) {
 }
 
 // all returns the counts in the order of their incarnations.
-func (w *witness) all() (progress []*peer.Progress) {
+func (w *witness) all() (progress []*peer.FolderProgress) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for _, id := range slices.Sorted(maps.Keys(w.saved)) {
-		progress = append(progress, &peer.Progress{Incarnation: uint64(id), SavedChanges: w.saved[id]})
+		progress = append(progress, &peer.FolderProgress{Incarnation: uint64(id), SavedChanges: w.saved[id]})
 	}
 	return progress
 }

@@ -26,7 +26,7 @@ func (n *Replicator) Report(report *peer.Report) {
 	used, free := n.store.Room()
 	report.UsedBytes, report.FreeBytes = uint64(used), uint64(free)
 	if known := cmp.Or(m, n.past.Map); known != nil {
-		report.KnownVersion, report.KnownAuthor = known.Version, uint64(known.Author())
+		report.KnownVersion, report.KnownLeader = known.Version, uint64(known.Leader())
 	}
 	if m == nil {
 		if n.past.Map != nil {

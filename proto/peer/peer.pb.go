@@ -21,13 +21,16 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// Kept says which of its acknowledged writes the folder can account for.
+// Kept says which of that incarnation's acknowledged writes the folder can account for.
 type PreviousIncarnation_Kept int32
 
 const (
-	PreviousIncarnation_KEPT_NONE   PreviousIncarnation_Kept = 0
+	// The folder has none of its keys.
+	PreviousIncarnation_KEPT_NONE PreviousIncarnation_Kept = 0
+	// The folder has the writes up to some moment, and does not know which keys were written after it.
 	PreviousIncarnation_KEPT_PREFIX PreviousIncarnation_Kept = 1
-	PreviousIncarnation_KEPT_ALL    PreviousIncarnation_Kept = 2
+	// The folder has every write, or knows the keys of the writes that it lacks.
+	PreviousIncarnation_KEPT_ALL PreviousIncarnation_Kept = 2
 )
 
 // Enum value maps for PreviousIncarnation_Kept.
@@ -71,7 +74,7 @@ func (PreviousIncarnation_Kept) EnumDescriptor() ([]byte, []int) {
 	return file_proto_peer_peer_proto_rawDescGZIP(), []int{1, 0}
 }
 
-// Identity is a node's word on itself. Gossip carries it too.
+// Identity is how a node describes itself, in requests and in gossip.
 type Identity struct {
 	state       protoimpl.MessageState `protogen:"open.v1"`
 	Protocol    uint32                 `protobuf:"varint,1,opt,name=protocol,proto3" json:"protocol,omitempty"`
@@ -81,11 +84,11 @@ type Identity struct {
 	Incarnation uint64 `protobuf:"fixed64,4,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
 	Address     string `protobuf:"bytes,5,opt,name=address,proto3" json:"address,omitempty"`
 	Capacity    uint64 `protobuf:"varint,6,opt,name=capacity,proto3" json:"capacity,omitempty"`
-	// Of the addresses and rkeys of its regions.
+	// A digest of the addresses and rkeys of the node's memory regions.
 	RegionDigest uint64 `protobuf:"fixed64,7,opt,name=region_digest,json=regionDigest,proto3" json:"region_digest,omitempty"`
 	Zone         string `protobuf:"bytes,8,opt,name=zone,proto3" json:"zone,omitempty"`
 	Host         string `protobuf:"bytes,9,opt,name=host,proto3" json:"host,omitempty"`
-	// Whether it would start a cluster, given enough nodes.
+	// Whether the node would bootstrap a new cluster, given enough nodes.
 	CanBootstrap bool `protobuf:"varint,10,opt,name=can_bootstrap,json=canBootstrap,proto3" json:"can_bootstrap,omitempty"`
 	// Whether it has a data folder.
 	Durable bool `protobuf:"varint,11,opt,name=durable,proto3" json:"durable,omitempty"`
@@ -276,7 +279,7 @@ type HelloRequest struct {
 	From  *Identity              `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
 	// If the sender leads, the version of its map.
 	LeaderMapVersion uint64 `protobuf:"varint,2,opt,name=leader_map_version,json=leaderMapVersion,proto3" json:"leader_map_version,omitempty"`
-	// If the sender has restarted and has no map yet, the version that it recalls.
+	// If the sender has restarted and has no map from a leader yet, the version of the newest map that it knows.
 	StoredMapVersion uint64 `protobuf:"varint,3,opt,name=stored_map_version,json=storedMapVersion,proto3" json:"stored_map_version,omitempty"`
 	unknownFields    protoimpl.UnknownFields
 	sizeCache        protoimpl.SizeCache
@@ -336,15 +339,17 @@ func (x *HelloRequest) GetStoredMapVersion() uint64 {
 type HelloResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	From  *Identity              `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
-	// The lowest node that this one knows to be waiting for a cluster.
+	// Among the nodes known to be waiting to bootstrap a cluster, the lowest incarnation. It is zero if some known node
+	// is in a cluster already.
 	Bootstrapper uint64 `protobuf:"fixed64,2,opt,name=bootstrapper,proto3" json:"bootstrapper,omitempty"`
-	// The rest answers a request that recalls a map. map is whole, and only set if it is newer.
+	// The remaining fields are set only if the request has a stored_map_version. map is a whole encoded map. It is set
+	// only if it is newer than that version, and the node has no lease.
 	Map                  []byte                 `protobuf:"bytes,3,opt,name=map,proto3" json:"map,omitempty"`
 	PreviousIncarnations []*PreviousIncarnation `protobuf:"bytes,4,rep,name=previous_incarnations,json=previousIncarnations,proto3" json:"previous_incarnations,omitempty"`
 	Leased               bool                   `protobuf:"varint,5,opt,name=leased,proto3" json:"leased,omitempty"`
-	// Whether it is about to start a quorum from the map that it recalls.
-	Restoring bool `protobuf:"varint,6,opt,name=restoring,proto3" json:"restoring,omitempty"`
-	// As its Raft server has them.
+	// Whether the node is about to force a new quorum.
+	ForcingQuorum bool `protobuf:"varint,6,opt,name=forcing_quorum,json=forcingQuorum,proto3" json:"forcing_quorum,omitempty"`
+	// The voters, according to the node's Raft server.
 	Voters        []uint64 `protobuf:"fixed64,7,rep,packed,name=voters,proto3" json:"voters,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -415,9 +420,9 @@ func (x *HelloResponse) GetLeased() bool {
 	return false
 }
 
-func (x *HelloResponse) GetRestoring() bool {
+func (x *HelloResponse) GetForcingQuorum() bool {
 	if x != nil {
-		return x.Restoring
+		return x.ForcingQuorum
 	}
 	return false
 }
@@ -429,41 +434,49 @@ func (x *HelloResponse) GetVoters() []uint64 {
 	return nil
 }
 
-// Report says all that a node wants of the leader. It is repeated until it has taken effect.
+// Report is a node's request for a lease, together with all that it has to tell the leader. The node repeats each item
+// until the map shows that it has taken effect, so a lost report does no harm. Lists of partitions are in ascending
+// order.
 type Report struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	From  *Identity              `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
-	// Of the node's map.
+	// The version of the node's map, or zero if it has none yet.
 	Version uint64 `protobuf:"varint,2,opt,name=version,proto3" json:"version,omitempty"`
-	Leaving bool   `protobuf:"varint,3,opt,name=leaving,proto3" json:"leaving,omitempty"`
-	// Partitions whose learners have caught up.
+	// Whether the node has been told to stop.
+	Leaving bool `protobuf:"varint,3,opt,name=leaving,proto3" json:"leaving,omitempty"`
+	// Partitions that the node is the primary of, and whose learners it has finished backfilling.
 	Backfilled []*PartitionEpoch `protobuf:"bytes,4,rep,name=backfilled,proto3" json:"backfilled,omitempty"`
-	// Partitions that the node has let go of.
+	// Partitions that the node has stopped serving as the primary, so that their successors can take over.
 	Released []*PartitionEpoch `protobuf:"bytes,5,rep,name=released,proto3" json:"released,omitempty"`
-	// Nodes that hold up its writes.
+	// Backups that have long failed to take the node's writes.
 	FailingBackups []uint64 `protobuf:"fixed64,6,rep,packed,name=failing_backups,json=failingBackups,proto3" json:"failing_backups,omitempty"`
-	// Learners that it has long failed to teach.
-	StalledLearners      []uint64               `protobuf:"fixed64,7,rep,packed,name=stalled_learners,json=stalledLearners,proto3" json:"stalled_learners,omitempty"`
+	// Learners that the node has long failed to backfill.
+	StalledLearners []uint64 `protobuf:"fixed64,7,rep,packed,name=stalled_learners,json=stalledLearners,proto3" json:"stalled_learners,omitempty"`
+	// The earlier incarnations on the node's data folder, oldest first.
 	PreviousIncarnations []*PreviousIncarnation `protobuf:"bytes,8,rep,name=previous_incarnations,json=previousIncarnations,proto3" json:"previous_incarnations,omitempty"`
-	// What it has, as a primary, of each quota.
+	// How much of each quota the node uses as a primary.
 	QuotaUsage []*QuotaUsage `protobuf:"bytes,9,rep,name=quota_usage,json=quotaUsage,proto3" json:"quota_usage,omitempty"`
-	// Partitions whose keys its disk cannot even list.
+	// Partitions that are so damaged on the node's disk that it cannot list their keys.
 	Damaged []uint32 `protobuf:"varint,10,rep,packed,name=damaged,proto3" json:"damaged,omitempty"`
-	// Its copies of partitions that it may not be a replica of.
+	// The node's copies of partitions that it is not a replica of. Without a lease it cannot be sure which those are, and
+	// lists all its copies.
 	Copies []*Copy `protobuf:"bytes,11,rep,name=copies,proto3" json:"copies,omitempty"`
-	// Partitions that it is the primary of, and that have lost keys.
+	// Partitions that the node is the primary of, and that have lost keys.
 	Lossy []uint32 `protobuf:"varint,12,rep,packed,name=lossy,proto3" json:"lossy,omitempty"`
-	// How many changes of keys its data folder had at the node's start, and has now.
+	// How many changes of keys the data folder had when the node started, and how many it has now. The leader uses them
+	// to detect a folder that was rolled back.
 	ResumedChanges uint64 `protobuf:"varint,13,opt,name=resumed_changes,json=resumedChanges,proto3" json:"resumed_changes,omitempty"`
 	SavedChanges   uint64 `protobuf:"varint,14,opt,name=saved_changes,json=savedChanges,proto3" json:"saved_changes,omitempty"`
-	// The room that its keys take and that is left, with what may be evicted counted as left.
+	// The bytes that the node's keys take, and the bytes that are free. Keys that may be evicted count as free.
 	UsedBytes uint64 `protobuf:"varint,15,opt,name=used_bytes,json=usedBytes,proto3" json:"used_bytes,omitempty"`
 	FreeBytes uint64 `protobuf:"varint,16,opt,name=free_bytes,json=freeBytes,proto3" json:"free_bytes,omitempty"`
-	DiskHung  bool   `protobuf:"varint,17,opt,name=disk_hung,json=diskHung,proto3" json:"disk_hung,omitempty"`
-	// The version and the author of the node's map or, until it has one, of the last that its data folder had.
+	// Whether the node's disk has had work for a long time and has finished none of it.
+	DiskHung bool `protobuf:"varint,17,opt,name=disk_hung,json=diskHung,proto3" json:"disk_hung,omitempty"`
+	// The version of the node's map, and the leader that made that version. Until the node has a map, they describe the
+	// last one in its data folder. The leader uses them to detect a map from a diverged history.
 	KnownVersion uint64 `protobuf:"varint,18,opt,name=known_version,json=knownVersion,proto3" json:"known_version,omitempty"`
-	KnownAuthor  uint64 `protobuf:"fixed64,19,opt,name=known_author,json=knownAuthor,proto3" json:"known_author,omitempty"`
-	// How many partitions it is the primary of, and their part of used_bytes.
+	KnownLeader  uint64 `protobuf:"fixed64,19,opt,name=known_leader,json=knownLeader,proto3" json:"known_leader,omitempty"`
+	// How many partitions the node is the primary of, and their part of used_bytes.
 	PrimaryPartitions uint32 `protobuf:"varint,20,opt,name=primary_partitions,json=primaryPartitions,proto3" json:"primary_partitions,omitempty"`
 	PrimaryBytes      uint64 `protobuf:"varint,21,opt,name=primary_bytes,json=primaryBytes,proto3" json:"primary_bytes,omitempty"`
 	unknownFields     protoimpl.UnknownFields
@@ -626,9 +639,9 @@ func (x *Report) GetKnownVersion() uint64 {
 	return 0
 }
 
-func (x *Report) GetKnownAuthor() uint64 {
+func (x *Report) GetKnownLeader() uint64 {
 	if x != nil {
-		return x.KnownAuthor
+		return x.KnownLeader
 	}
 	return 0
 }
@@ -706,13 +719,13 @@ type Copy struct {
 	Partition uint32                 `protobuf:"varint,1,opt,name=partition,proto3" json:"partition,omitempty"`
 	// The version of the map in which the partition last started empty.
 	CreatedVersion uint64 `protobuf:"varint,2,opt,name=created_version,json=createdVersion,proto3" json:"created_version,omitempty"`
-	// The latest round that it has applied, if only as a learner.
+	// The latest round that the copy has applied, even if only as a learner.
 	Applied *Position `protobuf:"bytes,3,opt,name=applied,proto3" json:"applied,omitempty"`
-	// The round up to which it has every write. It is unset if the copy has never been whole.
+	// The round up to which the copy has every write. It is unset if the copy has never been complete.
 	CompleteThrough *Position `protobuf:"bytes,4,opt,name=complete_through,json=completeThrough,proto3" json:"complete_through,omitempty"`
-	// How many keys it cannot vouch for.
+	// How many of the copy's keys have lost their latest values.
 	LostKeys uint32 `protobuf:"varint,5,opt,name=lost_keys,json=lostKeys,proto3" json:"lost_keys,omitempty"`
-	// Whether it has synced every write that it acknowledged, since its partition has one replica.
+	// Whether the node has synced every write before acknowledging it, because the partition has only one replica.
 	Synced        bool `protobuf:"varint,6,opt,name=synced,proto3" json:"synced,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -790,6 +803,7 @@ func (x *Copy) GetSynced() bool {
 	return false
 }
 
+// QuotaUsage is the bytes of keys, meta and values under a prefix that has a quota.
 type QuotaUsage struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Prefix        []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
@@ -842,12 +856,12 @@ func (x *QuotaUsage) GetBytes() int64 {
 	return 0
 }
 
-// PartitionEpoch names a partition in one state.
+// PartitionEpoch names a partition in one epoch, so that the receiver can tell if a message about it is out of date.
 type PartitionEpoch struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Partition uint32                 `protobuf:"varint,1,opt,name=partition,proto3" json:"partition,omitempty"`
 	Epoch     uint64                 `protobuf:"varint,2,opt,name=epoch,proto3" json:"epoch,omitempty"`
-	// The version at which its learner began.
+	// The version of the map that named the partition's learner, or zero if the message is not about a learner.
 	LearnerSince  uint64 `protobuf:"varint,3,opt,name=learner_since,json=learnerSince,proto3" json:"learner_since,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -904,16 +918,18 @@ func (x *PartitionEpoch) GetLearnerSince() uint64 {
 	return 0
 }
 
+// Grant is the answer to a Report.
 type Grant struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Without a grant, leader may say where to ask.
+	// Whether the node has got a lease. If the node that was asked does not lead, leader may be the address to ask.
 	Granted bool   `protobuf:"varint,1,opt,name=granted,proto3" json:"granted,omitempty"`
 	Leader  string `protobuf:"bytes,2,opt,name=leader,proto3" json:"leader,omitempty"`
-	// What the node's map lacks, if anything.
+	// The changes since the version of the map in the report, if there are any.
 	Map []byte `protobuf:"bytes,3,opt,name=map,proto3" json:"map,omitempty"`
-	// What the other nodes have of each quota.
+	// How much of each quota the other nodes use.
 	RemoteUsage []*QuotaUsage `protobuf:"bytes,4,rep,name=remote_usage,json=remoteUsage,proto3" json:"remote_usage,omitempty"`
-	// Whether the nodes could hold all replicas that the partitions should have.
+	// Whether replicas are missing and the nodes could store them all. A learner then gives up the room that it reserves
+	// for its clients' writes.
 	ReplicasFit   bool `protobuf:"varint,5,opt,name=replicas_fit,json=replicasFit,proto3" json:"replicas_fit,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -988,7 +1004,8 @@ type ClaimRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	From  *Identity              `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
 	To    uint64                 `protobuf:"fixed64,2,opt,name=to,proto3" json:"to,omitempty"`
-	// The claims outrank every earlier message of their epochs.
+	// With each claim's epoch, this forms a position. Once it has accepted a claim, the receiver refuses messages with
+	// earlier positions.
 	Sequence      uint64   `protobuf:"varint,3,opt,name=sequence,proto3" json:"sequence,omitempty"`
 	Claims        []*Claim `protobuf:"bytes,4,rep,name=claims,proto3" json:"claims,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -1053,11 +1070,12 @@ func (x *ClaimRequest) GetClaims() []*Claim {
 	return nil
 }
 
-// Claim asks a backup for its unsettled keys or, if its mark has a since, a learner to take every write from now on.
+// Claim is for one partition. If target has no learner_since, it asks a backup for its unsettled keys. Otherwise it
+// starts a backfill, and asks the learner to take every write from now on.
 type Claim struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Target *PartitionEpoch        `protobuf:"bytes,1,opt,name=target,proto3" json:"target,omitempty"`
-	// The rest is for a learner: where the primary stands, and about how much room the partition takes.
+	// The remaining fields are for a learner: the primary's latest round, and about how many bytes the partition takes.
 	Applied       *Position `protobuf:"bytes,2,opt,name=applied,proto3" json:"applied,omitempty"`
 	Bytes         uint64    `protobuf:"varint,3,opt,name=bytes,proto3" json:"bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -1117,7 +1135,7 @@ func (x *Claim) GetBytes() uint64 {
 
 type ClaimResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// One for each claim.
+	// One result for each claim, in the same order.
 	Results       []*ClaimResult `protobuf:"bytes,1,rep,name=results,proto3" json:"results,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1163,9 +1181,10 @@ func (x *ClaimResponse) GetResults() []*ClaimResult {
 type ClaimResult struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Accepted bool                   `protobuf:"varint,1,opt,name=accepted,proto3" json:"accepted,omitempty"`
-	// The keys that may differ from the primary's whatever their generations say.
+	// The keys that may differ from the primary's, even if their generations are equal.
 	Unsettled []*Unsettled `protobuf:"bytes,2,rep,name=unsettled,proto3" json:"unsettled,omitempty"`
-	// Of a learner's keys of the partition, if it has counted them.
+	// From a learner, a digest of its keys in the partition, if it has counted them. If the primary's is equal, no keys
+	// need to be compared.
 	Digest        *uint64 `protobuf:"fixed64,3,opt,name=digest,proto3,oneof" json:"digest,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1222,10 +1241,11 @@ func (x *ClaimResult) GetDigest() uint64 {
 	return 0
 }
 
+// Unsettled is a key on which the copies of a partition may disagree.
 type Unsettled struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Key   []byte                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
-	// The write that the backup last applied to it, if a client made that.
+	// The write that the backup last applied to the key, if that write came from a client.
 	Write         *WriteID `protobuf:"bytes,2,opt,name=write,proto3" json:"write,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1340,9 +1360,9 @@ type ConfirmRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	From  *Identity              `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
 	Voter uint64                 `protobuf:"fixed64,2,opt,name=voter,proto3" json:"voter,omitempty"`
-	// What the nodes that are about to get leases have saved.
-	Progress []*Progress `protobuf:"bytes,3,rep,name=progress,proto3" json:"progress,omitempty"`
-	// Asks for all the progress that the voter has been told of.
+	// The progress of the nodes that are about to get leases. The voter remembers it for later leaders.
+	Progress []*FolderProgress `protobuf:"bytes,3,rep,name=progress,proto3" json:"progress,omitempty"`
+	// Asks for all the progress that the voter has been told of. A new leader sets this.
 	WantProgress  bool `protobuf:"varint,4,opt,name=want_progress,json=wantProgress,proto3" json:"want_progress,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1392,7 +1412,7 @@ func (x *ConfirmRequest) GetVoter() uint64 {
 	return 0
 }
 
-func (x *ConfirmRequest) GetProgress() []*Progress {
+func (x *ConfirmRequest) GetProgress() []*FolderProgress {
 	if x != nil {
 		return x.Progress
 	}
@@ -1406,8 +1426,8 @@ func (x *ConfirmRequest) GetWantProgress() bool {
 	return false
 }
 
-// Progress is how many changes of keys the data folder of an incarnation has had at least.
-type Progress struct {
+// FolderProgress is the number of changes of keys that an incarnation's data folder is known to have reached.
+type FolderProgress struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Incarnation   uint64                 `protobuf:"fixed64,1,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
 	SavedChanges  uint64                 `protobuf:"varint,2,opt,name=saved_changes,json=savedChanges,proto3" json:"saved_changes,omitempty"`
@@ -1415,20 +1435,20 @@ type Progress struct {
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *Progress) Reset() {
-	*x = Progress{}
+func (x *FolderProgress) Reset() {
+	*x = FolderProgress{}
 	mi := &file_proto_peer_peer_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *Progress) String() string {
+func (x *FolderProgress) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*Progress) ProtoMessage() {}
+func (*FolderProgress) ProtoMessage() {}
 
-func (x *Progress) ProtoReflect() protoreflect.Message {
+func (x *FolderProgress) ProtoReflect() protoreflect.Message {
 	mi := &file_proto_peer_peer_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -1440,19 +1460,19 @@ func (x *Progress) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use Progress.ProtoReflect.Descriptor instead.
-func (*Progress) Descriptor() ([]byte, []int) {
+// Deprecated: Use FolderProgress.ProtoReflect.Descriptor instead.
+func (*FolderProgress) Descriptor() ([]byte, []int) {
 	return file_proto_peer_peer_proto_rawDescGZIP(), []int{17}
 }
 
-func (x *Progress) GetIncarnation() uint64 {
+func (x *FolderProgress) GetIncarnation() uint64 {
 	if x != nil {
 		return x.Incarnation
 	}
 	return 0
 }
 
-func (x *Progress) GetSavedChanges() uint64 {
+func (x *FolderProgress) GetSavedChanges() uint64 {
 	if x != nil {
 		return x.SavedChanges
 	}
@@ -1462,9 +1482,9 @@ func (x *Progress) GetSavedChanges() uint64 {
 type ConfirmResponse struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Term     uint64                 `protobuf:"varint,1,opt,name=term,proto3" json:"term,omitempty"`
-	Progress []*Progress            `protobuf:"bytes,2,rep,name=progress,proto3" json:"progress,omitempty"`
+	Progress []*FolderProgress      `protobuf:"bytes,2,rep,name=progress,proto3" json:"progress,omitempty"`
 	// Whether the voter's disk would hold up an election.
-	Stuck         bool `protobuf:"varint,3,opt,name=stuck,proto3" json:"stuck,omitempty"`
+	DiskStalled   bool `protobuf:"varint,3,opt,name=disk_stalled,json=diskStalled,proto3" json:"disk_stalled,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1506,16 +1526,16 @@ func (x *ConfirmResponse) GetTerm() uint64 {
 	return 0
 }
 
-func (x *ConfirmResponse) GetProgress() []*Progress {
+func (x *ConfirmResponse) GetProgress() []*FolderProgress {
 	if x != nil {
 		return x.Progress
 	}
 	return nil
 }
 
-func (x *ConfirmResponse) GetStuck() bool {
+func (x *ConfirmResponse) GetDiskStalled() bool {
 	if x != nil {
-		return x.Stuck
+		return x.DiskStalled
 	}
 	return false
 }
@@ -1524,9 +1544,10 @@ type CompareRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	From  *Identity              `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
 	To    uint64                 `protobuf:"fixed64,2,opt,name=to,proto3" json:"to,omitempty"`
-	// A bit for each partition whose keys count.
+	// A bitmap of the partitions to compare. Keys of other partitions are skipped.
 	Partitions []byte `protobuf:"bytes,3,opt,name=partitions,proto3" json:"partitions,omitempty"`
-	// Without spans, the learner gives digests of its keys from start on. With spans, it lists their keys.
+	// Without spans, the learner returns a digest for each run of keys from start on. With spans, it returns a digest for
+	// each single key in them.
 	Start         []byte  `protobuf:"bytes,4,opt,name=start,proto3" json:"start,omitempty"`
 	Spans         []*Span `protobuf:"bytes,5,rep,name=spans,proto3" json:"spans,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -1598,7 +1619,7 @@ func (x *CompareRequest) GetSpans() []*Span {
 	return nil
 }
 
-// Span is the keys in [start, end). An empty end is no limit.
+// Span is the range of keys [start, end). An empty end means no upper limit.
 type Span struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Start         []byte                 `protobuf:"bytes,1,opt,name=start,proto3" json:"start,omitempty"`
@@ -1653,11 +1674,11 @@ func (x *Span) GetEnd() []byte {
 
 type CompareResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Keys in order, and a digest for each. For a start, digest i is of the keys from keys[i] up
-	// to the next of them, or up to next. For spans, it is of that key alone.
+	// Keys in order, each with a digest. If the request had no spans, digests[i] covers the keys from keys[i] up to
+	// keys[i+1], or for the last one up to next. If it had spans, digests[i] covers keys[i] alone.
 	Keys    [][]byte `protobuf:"bytes,1,rep,name=keys,proto3" json:"keys,omitempty"`
 	Digests []uint64 `protobuf:"fixed64,2,rep,packed,name=digests,proto3" json:"digests,omitempty"`
-	// Where the learner has stopped looking. It is empty at the end of its keys.
+	// The key at which the learner stopped, and the next request should start. It is empty if the learner finished.
 	Next          []byte `protobuf:"bytes,3,opt,name=next,proto3" json:"next,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1718,10 +1739,10 @@ type FinishBackfillRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	From  *Identity              `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
 	To    uint64                 `protobuf:"fixed64,2,opt,name=to,proto3" json:"to,omitempty"`
-	// That of the claims that the learner has accepted for the results' partitions.
+	// The sequence of the ClaimRequest that started the backfill.
 	Sequence uint64         `protobuf:"varint,3,opt,name=sequence,proto3" json:"sequence,omitempty"`
 	Results  []*WriteResult `protobuf:"bytes,4,rep,name=results,proto3" json:"results,omitempty"`
-	// In the last request: the partitions of which the learner now has everything.
+	// Set in the last request: the partitions whose copies on the learner are now complete.
 	Complete      []*PartitionEpoch `protobuf:"bytes,5,rep,name=complete,proto3" json:"complete,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1792,13 +1813,14 @@ func (x *FinishBackfillRequest) GetComplete() []*PartitionEpoch {
 	return nil
 }
 
-// WriteResult says that a write was applied.
+// WriteResult records that a client's write was applied, so that the client can learn its outcome after a failover.
 type WriteResult struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
 	Write      *WriteID               `protobuf:"bytes,1,opt,name=write,proto3" json:"write,omitempty"`
 	Partition  uint32                 `protobuf:"varint,2,opt,name=partition,proto3" json:"partition,omitempty"`
 	Generation []byte                 `protobuf:"bytes,3,opt,name=generation,proto3" json:"generation,omitempty"`
-	// Instead says that some results of the write's call have been dropped for lack of room.
+	// If set, the other fields are empty. It says that the sender has dropped some results for lack of room, so a missing
+	// result does not prove that a write was never applied.
 	Forgotten     bool `protobuf:"varint,4,opt,name=forgotten,proto3" json:"forgotten,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1903,7 +1925,7 @@ type FetchRequest struct {
 	From   *Identity              `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
 	To     uint64                 `protobuf:"fixed64,2,opt,name=to,proto3" json:"to,omitempty"`
 	Wanted []*KeyGeneration       `protobuf:"bytes,3,rep,name=wanted,proto3" json:"wanted,omitempty"`
-	// If set, one version is wanted, and the response has a part of it from this offset on.
+	// If set, wanted has one entry, and the response has a part of its value from this offset on.
 	Offset        *uint64 `protobuf:"varint,4,opt,name=offset,proto3,oneof" json:"offset,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2022,7 +2044,7 @@ func (x *KeyGeneration) GetGeneration() []byte {
 
 type FetchResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Whether the node has each.
+	// Whether the node has each wanted write. The other fields are set only if the request has an offset.
 	Found         []bool `protobuf:"varint,1,rep,packed,name=found,proto3" json:"found,omitempty"`
 	Size          uint64 `protobuf:"varint,2,opt,name=size,proto3" json:"size,omitempty"`
 	Meta          []byte `protobuf:"bytes,3,opt,name=meta,proto3" json:"meta,omitempty"`
@@ -2135,14 +2157,14 @@ const file_proto_peer_peer_proto_rawDesc = "" +
 	"\fHelloRequest\x12-\n" +
 	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12,\n" +
 	"\x12leader_map_version\x18\x02 \x01(\x04R\x10leaderMapVersion\x12,\n" +
-	"\x12stored_map_version\x18\x03 \x01(\x04R\x10storedMapVersion\"\x9d\x02\n" +
+	"\x12stored_map_version\x18\x03 \x01(\x04R\x10storedMapVersion\"\xa6\x02\n" +
 	"\rHelloResponse\x12-\n" +
 	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\"\n" +
 	"\fbootstrapper\x18\x02 \x01(\x06R\fbootstrapper\x12\x10\n" +
 	"\x03map\x18\x03 \x01(\fR\x03map\x12Y\n" +
 	"\x15previous_incarnations\x18\x04 \x03(\v2$.remotedram.peer.PreviousIncarnationR\x14previousIncarnations\x12\x16\n" +
-	"\x06leased\x18\x05 \x01(\bR\x06leased\x12\x1c\n" +
-	"\trestoring\x18\x06 \x01(\bR\trestoring\x12\x16\n" +
+	"\x06leased\x18\x05 \x01(\bR\x06leased\x12%\n" +
+	"\x0eforcing_quorum\x18\x06 \x01(\bR\rforcingQuorum\x12\x16\n" +
 	"\x06voters\x18\a \x03(\x06R\x06voters\"\xfa\x06\n" +
 	"\x06Report\x12-\n" +
 	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x18\n" +
@@ -2169,7 +2191,7 @@ const file_proto_peer_peer_proto_rawDesc = "" +
 	"free_bytes\x18\x10 \x01(\x04R\tfreeBytes\x12\x1b\n" +
 	"\tdisk_hung\x18\x11 \x01(\bR\bdiskHung\x12#\n" +
 	"\rknown_version\x18\x12 \x01(\x04R\fknownVersion\x12!\n" +
-	"\fknown_author\x18\x13 \x01(\x06R\vknownAuthor\x12-\n" +
+	"\fknown_leader\x18\x13 \x01(\x06R\vknownLeader\x12-\n" +
 	"\x12primary_partitions\x18\x14 \x01(\rR\x11primaryPartitions\x12#\n" +
 	"\rprimary_bytes\x18\x15 \x01(\x04R\fprimaryBytes\"<\n" +
 	"\bPosition\x12\x14\n" +
@@ -2218,19 +2240,19 @@ const file_proto_peer_peer_proto_rawDesc = "" +
 	"\aWriteID\x12\x12\n" +
 	"\x04lane\x18\x01 \x01(\x06R\x04lane\x12\x12\n" +
 	"\x04call\x18\x02 \x01(\x04R\x04call\x12\x14\n" +
-	"\x05index\x18\x03 \x01(\rR\x05index\"\xb1\x01\n" +
+	"\x05index\x18\x03 \x01(\rR\x05index\"\xb7\x01\n" +
 	"\x0eConfirmRequest\x12-\n" +
 	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x14\n" +
-	"\x05voter\x18\x02 \x01(\x06R\x05voter\x125\n" +
-	"\bprogress\x18\x03 \x03(\v2\x19.remotedram.peer.ProgressR\bprogress\x12#\n" +
-	"\rwant_progress\x18\x04 \x01(\bR\fwantProgress\"Q\n" +
-	"\bProgress\x12 \n" +
+	"\x05voter\x18\x02 \x01(\x06R\x05voter\x12;\n" +
+	"\bprogress\x18\x03 \x03(\v2\x1f.remotedram.peer.FolderProgressR\bprogress\x12#\n" +
+	"\rwant_progress\x18\x04 \x01(\bR\fwantProgress\"W\n" +
+	"\x0eFolderProgress\x12 \n" +
 	"\vincarnation\x18\x01 \x01(\x06R\vincarnation\x12#\n" +
-	"\rsaved_changes\x18\x02 \x01(\x04R\fsavedChanges\"r\n" +
+	"\rsaved_changes\x18\x02 \x01(\x04R\fsavedChanges\"\x85\x01\n" +
 	"\x0fConfirmResponse\x12\x12\n" +
-	"\x04term\x18\x01 \x01(\x04R\x04term\x125\n" +
-	"\bprogress\x18\x02 \x03(\v2\x19.remotedram.peer.ProgressR\bprogress\x12\x14\n" +
-	"\x05stuck\x18\x03 \x01(\bR\x05stuck\"\xb2\x01\n" +
+	"\x04term\x18\x01 \x01(\x04R\x04term\x12;\n" +
+	"\bprogress\x18\x02 \x03(\v2\x1f.remotedram.peer.FolderProgressR\bprogress\x12!\n" +
+	"\fdisk_stalled\x18\x03 \x01(\bR\vdiskStalled\"\xb2\x01\n" +
 	"\x0eCompareRequest\x12-\n" +
 	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x0e\n" +
 	"\x02to\x18\x02 \x01(\x06R\x02to\x12\x1e\n" +
@@ -2321,7 +2343,7 @@ var file_proto_peer_peer_proto_goTypes = []any{
 	(*Unsettled)(nil),              // 15: remotedram.peer.Unsettled
 	(*WriteID)(nil),                // 16: remotedram.peer.WriteID
 	(*ConfirmRequest)(nil),         // 17: remotedram.peer.ConfirmRequest
-	(*Progress)(nil),               // 18: remotedram.peer.Progress
+	(*FolderProgress)(nil),         // 18: remotedram.peer.FolderProgress
 	(*ConfirmResponse)(nil),        // 19: remotedram.peer.ConfirmResponse
 	(*CompareRequest)(nil),         // 20: remotedram.peer.CompareRequest
 	(*Span)(nil),                   // 21: remotedram.peer.Span
@@ -2355,8 +2377,8 @@ var file_proto_peer_peer_proto_depIdxs = []int32{
 	15, // 18: remotedram.peer.ClaimResult.unsettled:type_name -> remotedram.peer.Unsettled
 	16, // 19: remotedram.peer.Unsettled.write:type_name -> remotedram.peer.WriteID
 	1,  // 20: remotedram.peer.ConfirmRequest.from:type_name -> remotedram.peer.Identity
-	18, // 21: remotedram.peer.ConfirmRequest.progress:type_name -> remotedram.peer.Progress
-	18, // 22: remotedram.peer.ConfirmResponse.progress:type_name -> remotedram.peer.Progress
+	18, // 21: remotedram.peer.ConfirmRequest.progress:type_name -> remotedram.peer.FolderProgress
+	18, // 22: remotedram.peer.ConfirmResponse.progress:type_name -> remotedram.peer.FolderProgress
 	1,  // 23: remotedram.peer.CompareRequest.from:type_name -> remotedram.peer.Identity
 	21, // 24: remotedram.peer.CompareRequest.spans:type_name -> remotedram.peer.Span
 	1,  // 25: remotedram.peer.FinishBackfillRequest.from:type_name -> remotedram.peer.Identity

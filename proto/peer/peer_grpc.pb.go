@@ -32,9 +32,10 @@ const (
 type PeerClient interface {
 	// Hello finds out who is at an address. It also announces a leader or a new map.
 	Hello(ctx context.Context, in *HelloRequest, opts ...grpc.CallOption) (*HelloResponse, error)
-	// Renew asks the leader for a lease.
+	// Renew sends the leader a node's report, and asks it for a lease.
 	Renew(ctx context.Context, in *Report, opts ...grpc.CallOption) (*Grant, error)
-	// Confirm asks a voter for its term, which proves to the leader that it still leads, with no disk.
+	// Confirm asks a voter for its Raft term. If a majority has seen no later term, the caller still leads. This touches
+	// no disk.
 	Confirm(ctx context.Context, in *ConfirmRequest, opts ...grpc.CallOption) (*ConfirmResponse, error)
 }
 
@@ -84,9 +85,10 @@ func (c *peerClient) Confirm(ctx context.Context, in *ConfirmRequest, opts ...gr
 type PeerServer interface {
 	// Hello finds out who is at an address. It also announces a leader or a new map.
 	Hello(context.Context, *HelloRequest) (*HelloResponse, error)
-	// Renew asks the leader for a lease.
+	// Renew sends the leader a node's report, and asks it for a lease.
 	Renew(context.Context, *Report) (*Grant, error)
-	// Confirm asks a voter for its term, which proves to the leader that it still leads, with no disk.
+	// Confirm asks a voter for its Raft term. If a majority has seen no later term, the caller still leads. This touches
+	// no disk.
 	Confirm(context.Context, *ConfirmRequest) (*ConfirmResponse, error)
 	mustEmbedUnimplementedPeerServer()
 }
@@ -217,12 +219,13 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// Replication is what nodes ask each other about their copies of partitions. Every call is safe to repeat.
-// Values travel on the data paths instead, except for those of Fetch.
+// Replication has the calls that nodes make to each other about their copies of partitions. Every call is safe to
+// repeat. Values travel on the data paths instead, except in Fetch. In each request, the field "to" is the incarnation
+// that it is meant for, so that a restarted node at the same address refuses it.
 type ReplicationClient interface {
 	// Claim tells a backup or a learner that the caller is the primary of some partitions.
 	Claim(ctx context.Context, in *ClaimRequest, opts ...grpc.CallOption) (*ClaimResponse, error)
-	// Compare has a learner describe its keys, so that it is sent only those that differ.
+	// Compare asks a learner to describe its keys, so that the backfill sends only the keys that differ.
 	Compare(ctx context.Context, in *CompareRequest, opts ...grpc.CallOption) (*CompareResponse, error)
 	// FinishBackfill gives a learner the results of recent writes, which completes its copy.
 	FinishBackfill(ctx context.Context, in *FinishBackfillRequest, opts ...grpc.CallOption) (*FinishBackfillResponse, error)
@@ -282,12 +285,13 @@ func (c *replicationClient) Fetch(ctx context.Context, in *FetchRequest, opts ..
 // All implementations must embed UnimplementedReplicationServer
 // for forward compatibility.
 //
-// Replication is what nodes ask each other about their copies of partitions. Every call is safe to repeat.
-// Values travel on the data paths instead, except for those of Fetch.
+// Replication has the calls that nodes make to each other about their copies of partitions. Every call is safe to
+// repeat. Values travel on the data paths instead, except in Fetch. In each request, the field "to" is the incarnation
+// that it is meant for, so that a restarted node at the same address refuses it.
 type ReplicationServer interface {
 	// Claim tells a backup or a learner that the caller is the primary of some partitions.
 	Claim(context.Context, *ClaimRequest) (*ClaimResponse, error)
-	// Compare has a learner describe its keys, so that it is sent only those that differ.
+	// Compare asks a learner to describe its keys, so that the backfill sends only the keys that differ.
 	Compare(context.Context, *CompareRequest) (*CompareResponse, error)
 	// FinishBackfill gives a learner the results of recent writes, which completes its copy.
 	FinishBackfill(context.Context, *FinishBackfillRequest) (*FinishBackfillResponse, error)

@@ -30,9 +30,9 @@ func (c *cluster) found(nodes, replicas int) {
 	var members []clustermap.Member
 	for i := range nodes {
 		n := c.addNode(fmt.Sprint(i), c.someFolder())
-		members = append(members, coordinator.Described(clustermap.Member{}, n.identity()))
+		members = append(members, coordinator.WithIdentity(clustermap.Member{}, n.identity()))
 	}
-	c.committed = coordinator.Found(clustermap.Map{Cluster: 1, Replicas: replicas, Lease: lease}, members, 8)
+	c.committed = coordinator.Bootstrap(clustermap.Map{Cluster: 1, Replicas: replicas, Lease: lease}, members, 8)
 	c.elect(c.nodes[0])
 }
 

@@ -42,7 +42,7 @@ import (
 
 // Config describes a Raft group, and this node's server in it.
 type Config struct {
-	Charter
+	GroupSpec
 	// ID is the node's [clustermap.Member.VoterID].
 	ID      clustermap.NodeID
 	Address string
@@ -52,10 +52,10 @@ type Config struct {
 	Locate func(voter clustermap.NodeID) string
 	// Dial opens a stream that the other node will pass to [Group.Accept].
 	Dial func(ctx context.Context, address string) (net.Conn, error)
-	// Outgrown means that the group is known to have gained voters since the state on the disk, as when a data folder
+	// StaleVoters means that the group is known to have gained voters since the state on the disk, as when a data folder
 	// was rolled back. If that state has this server as the only voter, the server could elect itself and fork the
 	// history. So it stands for no election until a leader has told it of other voters.
-	Outgrown bool
+	StaleVoters bool
 }
 
 // timeout is the least time that a Raft follower waits for its leader before it stands for election. An election must
@@ -69,7 +69,7 @@ type Group struct {
 	// started is closed once raft is set. Raft may use the transport before its constructor has returned.
 	started chan struct{}
 	raft    *raft.Raft
-	// electionDeferred is set while the server waits as [Config.Outgrown] describes.
+	// electionDeferred is set while the server waits as [Config.StaleVoters] describes.
 	electionDeferred atomic.Bool
 }
 
@@ -77,13 +77,13 @@ type Group struct {
 const never = 100 * 365 * 24 * time.Hour
 
 // Start starts a server from the state that the disk has of its group. State of an earlier era is deleted. If the disk
-// has this era already, the stored [Charter] replaces the one in config. The caller must close the server.
+// has this era already, the stored [GroupSpec] replaces the one in config. The caller must close the server.
 func Start(config Config) (*Group, error) {
-	stored, err := config.Disk.open(config.Charter)
+	stored, err := config.Disk.open(config.GroupSpec)
 	if err != nil {
 		return nil, fmt.Errorf("start Raft: %w", err)
 	}
-	config.Charter = stored.spec
+	config.GroupSpec = stored.spec
 	g := &Group{Config: config, streams: newStreams(config), started: make(chan struct{})}
 	stored.onWriteError = g.Halt
 	isNew := stored.isEmpty()
@@ -102,7 +102,7 @@ func Start(config Config) (*Group, error) {
 	settings.LeaderLeaseTimeout, settings.CommitTimeout = timeout, timeout
 	settings.SnapshotInterval, settings.SnapshotThreshold, settings.TrailingLogs = 10*time.Second, 256, 256
 	settings.ShutdownOnRemove = false
-	staleVoters := config.Outgrown && !isNew
+	staleVoters := config.StaleVoters && !isNew
 	if staleVoters {
 		settings.HeartbeatTimeout, settings.ElectionTimeout = never, never
 	}
@@ -142,8 +142,8 @@ func (g *Group) awaitOtherVoters() {
 	g.shortenTimeouts()
 }
 
-// HeldBack reports whether the server still stands for no election, for the reason given at [Config.Outgrown].
-func (g *Group) HeldBack() bool { return g.electionDeferred.Load() }
+// ElectionDeferred reports whether the server still stands for no election, for the reason given at [Config.StaleVoters].
+func (g *Group) ElectionDeferred() bool { return g.electionDeferred.Load() }
 
 // bootstrap makes this server the only voter. Unlike [raft.BootstrapCluster], it can be repeated after a crash halfway.
 func (g *Group) bootstrap(stored *storage) error {
@@ -265,18 +265,18 @@ func (g *Group) Addresses() map[clustermap.NodeID]string {
 	return addresses
 }
 
-// Add makes a member a voter, and waits until that is committed. Only the leader may call it.
-func (g *Group) Add(m *clustermap.Member) error {
+// AddVoter makes a member a voter, and waits until that is committed. Only the leader may call it.
+func (g *Group) AddVoter(m *clustermap.Member) error {
 	return g.raft.AddVoter(serverID(m.VoterID()), serverAddress(m.VoterID(), m.Address), 0, g.Lease).Error()
 }
 
-// Remove takes away the vote of a voter ID, and waits until that is committed. Only the leader may call it.
-func (g *Group) Remove(id clustermap.NodeID) error {
+// RemoveVoter takes away the vote of a voter ID, and waits until that is committed. Only the leader may call it.
+func (g *Group) RemoveVoter(id clustermap.NodeID) error {
 	return g.raft.RemoveServer(serverID(id), 0, g.Lease).Error()
 }
 
-// HandOver makes another voter the leader, without waiting for an election timeout.
-func (g *Group) HandOver(to *clustermap.Member) error {
+// TransferLeadership makes another voter the leader, without waiting for an election timeout.
+func (g *Group) TransferLeadership(to *clustermap.Member) error {
 	return g.raft.LeadershipTransferToServer(serverID(to.VoterID()), serverAddress(to.VoterID(), to.Address)).Error()
 }
 

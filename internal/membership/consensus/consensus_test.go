@@ -102,7 +102,7 @@ func runGroup(t *testing.T, count clustermap.NodeID, dial func(net.Conn) net.Con
 		must(t, err)
 		for id := clustermap.NodeID(2); id <= count; id++ {
 			g.folders[id] = newFolder()
-			must(t, leader.Add(&clustermap.Member{ID: 100 + id, Folder: uint64(id), Address: g.start(id).Address}))
+			must(t, leader.AddVoter(&clustermap.Member{ID: 100 + id, Folder: uint64(id), Address: g.start(id).Address}))
 		}
 		// Only a majority is sure to have the last configuration yet.
 		time.Sleep(time.Second)
@@ -126,7 +126,7 @@ func (g *testGroup) start(id clustermap.NodeID) *Group {
 	g.t.Helper()
 	g.starts++
 	config := Config{
-		Charter: Charter{Cluster: 7, Lease: time.Second}, ID: id, Address: fmt.Sprint("address", g.starts), Disk: g.folders[id].open(g.t),
+		GroupSpec: GroupSpec{Cluster: 7, Lease: time.Second}, ID: id, Address: fmt.Sprint("address", g.starts), Disk: g.folders[id].open(g.t),
 		Locate: g.locate, Dial: g.connect,
 	}
 	if id == 1 {
@@ -194,7 +194,7 @@ func (g *testGroup) advance(versions int) uint64 {
 	must(g.t, err)
 	for range versions {
 		d := current.Draft()
-		d.Rewind()
+		d.RecordLoss()
 		current, err = leader.Commit(leader.Term(), d.EncodeStored(current.Version))
 		must(g.t, err)
 	}

@@ -29,8 +29,8 @@ const (
 	entryNotes = raftNotes + "log/"
 )
 
-// Charter identifies a Raft group, and has what a node must remember about it besides Raft's own state.
-type Charter struct {
+// GroupSpec identifies a Raft group, and has what a node must remember about it besides Raft's own state.
+type GroupSpec struct {
 	Cluster, Era uint64
 	Lease        time.Duration
 	// First is the map that the era starts with. It is set only on the node that bootstraps the era, as its first
@@ -81,7 +81,7 @@ func OpenDisk(notes map[string][]byte, sync func(notes map[string][]byte) error)
 
 // Stored returns the group whose state is on the disk, or nil. It also returns the newest map in that state, or nil.
 // That map may not have been committed.
-func (d *Disk) Stored() (*Charter, *clustermap.Map) {
+func (d *Disk) Stored() (*GroupSpec, *clustermap.Map) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.current == nil {
@@ -93,7 +93,7 @@ func (d *Disk) Stored() (*Charter, *clustermap.Map) {
 
 // open returns the storage of a group. For a later era than the stored one, it replaces all notes in one atomic write.
 // It refuses an earlier era, and another cluster.
-func (d *Disk) open(spec Charter) (*storage, error) {
+func (d *Disk) open(spec GroupSpec) (*storage, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.current != nil {
@@ -139,7 +139,7 @@ func (d *Disk) write(from *storage, notes map[string][]byte) error {
 	return nil
 }
 
-func encodeSpec(c Charter) []byte {
+func encodeSpec(c GroupSpec) []byte {
 	var first []byte
 	if c.First != nil {
 		first = c.First.EncodeStored(0)
@@ -152,7 +152,7 @@ func encodeSpec(c Charter) []byte {
 	return note
 }
 
-func decodeSpec(note []byte) (c Charter, err error) {
+func decodeSpec(note []byte) (c GroupSpec, err error) {
 	r := reader{rest: note}
 	c.Cluster, c.Era, c.Lease = r.number(), r.number(), time.Duration(r.number())
 	first := r.field()

@@ -19,7 +19,7 @@ import (
 // memory after that; SetUint64 explains the two exceptions.
 type storage struct {
 	disk *Disk
-	spec Charter
+	spec GroupSpec
 	// onWriteError is called when a write has failed, before Raft learns the result. It must halt the server.
 	onWriteError func()
 
@@ -40,7 +40,7 @@ type vote struct {
 	candidate         []byte
 }
 
-func newStorage(disk *Disk, spec Charter) *storage {
+func newStorage(disk *Disk, spec GroupSpec) *storage {
 	return &storage{disk: disk, spec: spec, entries: map[uint64]raft.Log{}, onWriteError: func() {}}
 }
 

@@ -14,7 +14,7 @@ import (
 
 func openStorage(t *testing.T, disk *Disk, era uint64) *storage {
 	t.Helper()
-	s, err := disk.open(Charter{Cluster: 7, Era: era, Lease: time.Second, Former: []string{"a:1"}})
+	s, err := disk.open(GroupSpec{Cluster: 7, Era: era, Lease: time.Second, Former: []string{"a:1"}})
 	must(t, err)
 	return s
 }
@@ -87,7 +87,7 @@ func TestALaterEraReplacesAllNotes(t *testing.T) {
 	if names := slices.Collect(maps.Keys(f.notes)); !slices.Equal(names, []string{groupNote}) {
 		t.Errorf("the notes are %v", names)
 	}
-	if _, err := f.open(t).open(Charter{Cluster: 7, Era: 2}); err == nil {
+	if _, err := f.open(t).open(GroupSpec{Cluster: 7, Era: 2}); err == nil {
 		t.Error("the earlier era could start again")
 	}
 }

@@ -31,7 +31,7 @@ func TestStreamsToAFormerVoterAreClosed(t *testing.T) {
 		if open.Load() == 0 {
 			t.Error("there is no stream to a voter")
 		}
-		must(t, g.leader().Remove(2))
+		must(t, g.leader().RemoveVoter(2))
 		time.Sleep(time.Minute)
 		if open.Load() != 0 {
 			t.Errorf("%d streams are still open", open.Load())

@@ -68,8 +68,8 @@ func Remove(d *clustermap.Draft, id clustermap.NodeID) error {
 	return nil
 }
 
-// Accepted is the result of [Coordinator.AcceptLoss].
-type Accepted struct {
+// AcceptedLoss is the result of [Coordinator.AcceptLoss].
+type AcceptedLoss struct {
 	// Emptied counts the partitions that were started empty, because no node had a copy.
 	Emptied int
 	// Fallbacks lists, for each node, the partitions that are now served from its possibly outdated copy.
@@ -79,9 +79,9 @@ type Accepted struct {
 // AcceptLoss brings every partition that has no live replica back into service, at the risk of losing acknowledged
 // writes. The partition goes to the node with the best copy of it, or starts empty if there is no copy. Its former
 // replicas are removed from the cluster. Single lost keys stay lost until [Coordinator.GiveUpKeys].
-func (c *Coordinator) AcceptLoss(d *clustermap.Draft) (Accepted, error) {
+func (c *Coordinator) AcceptLoss(d *clustermap.Draft) (AcceptedLoss, error) {
 	if d.Eligible() == 0 {
-		return Accepted{}, errors.New("no node can take partitions")
+		return AcceptedLoss{}, errors.New("no node can take partitions")
 	}
 	unserved := partitionsWhere(d.Map, func(p *clustermap.Partition) bool { return d.Live(p) == 0 })
 	// A node that does not know yet that a partition is unserved may still drop or change the copy that it reported.
@@ -89,10 +89,10 @@ func (c *Coordinator) AcceptLoss(d *clustermap.Draft) (Accepted, error) {
 		return c.ended[id] || len(unserved) > 0 && c.latest[id].GetVersion() < c.lastDownVersion
 	}
 	if !c.latest.includeAll(d.Map) || anyUp(d.Map, isBehind) {
-		return Accepted{}, ErrTooSoon
+		return AcceptedLoss{}, ErrTooSoon
 	}
 	c.recoverPartitions(d) // a proven copy is preferred, since it loses nothing silently
-	accepted := Accepted{Fallbacks: map[clustermap.NodeID][]uint32{}}
+	accepted := AcceptedLoss{Fallbacks: map[clustermap.NodeID][]uint32{}}
 	var empty []int
 	var gone []clustermap.NodeID
 	for _, number := range unserved {
@@ -107,7 +107,7 @@ func (c *Coordinator) AcceptLoss(d *clustermap.Draft) (Accepted, error) {
 		}
 		p := d.Edit(number)
 		*p = clustermap.Partition{Epoch: d.Version, CreatedVersion: p.CreatedVersion, ChangedVersion: d.Version, Replicas: []clustermap.NodeID{owner}, Loss: clustermap.LossFound}
-		d.Rewind()
+		d.RecordLoss()
 		accepted.Fallbacks[owner] = append(accepted.Fallbacks[owner], uint32(number))
 	}
 	slices.Sort(gone)

@@ -10,9 +10,9 @@ import (
 
 // This file makes the maps that a Raft group starts from. There is no leader yet, so it needs no Coordinator.
 
-// Found returns the first map of a new cluster, with empty partitions spread over the members. settings is a map that
+// Bootstrap returns the first map of a new cluster, with empty partitions spread over the members. settings is a map that
 // has only the cluster's settings: its name, lease, policies and so on.
-func Found(settings clustermap.Map, members []clustermap.Member, partitions int) *clustermap.Map {
+func Bootstrap(settings clustermap.Map, members []clustermap.Member, partitions int) *clustermap.Map {
 	settings.Partitions = make([]clustermap.Partition, partitions)
 	d := settings.Draft()
 	for _, member := range members {
@@ -23,23 +23,24 @@ func Found(settings clustermap.Map, members []clustermap.Member, partitions int)
 	return d.Map
 }
 
-// Described returns member with the fields that a node reports about itself taken from its identity.
-func Described(member clustermap.Member, node *peer.Identity) clustermap.Member {
+// WithIdentity returns member with the fields that a node reports about itself taken from its identity.
+func WithIdentity(member clustermap.Member, node *peer.Identity) clustermap.Member {
 	member.ID, member.Capacity = clustermap.NodeID(node.GetIncarnation()), max(node.GetCapacity(), 1)
 	member.Address, member.Zone, member.Host = node.GetAddress(), node.GetZone(), node.GetHost()
 	member.Durable, member.Folder = node.GetDurable(), node.GetFolder()
 	return member
 }
 
-// Refound returns the first map of a new era, for a member that forces a new quorum because the old one is gone.
+// ForceQuorum returns the first map of a new era, for a member that forces a new quorum because the old one is gone.
 // newest is the newest map that any surviving node has.
-func Refound(newest *clustermap.Map, bootstrapper clustermap.NodeID) *clustermap.Map {
+func ForceQuorum(newest *clustermap.Map, bootstrapper clustermap.NodeID) *clustermap.Map {
 	return newEra(newest, bootstrapper).Map
 }
 
-// Restore is [Refound] for a restarted node, which is not a member of newest yet. It adds the node as the only voter.
-func Restore(newest *clustermap.Map, bootstrapper *peer.Identity) *clustermap.Map {
-	member := Described(clustermap.Member{}, bootstrapper)
+// ForceQuorumAfterRestart is [ForceQuorum] for a restarted node, which is not a member of newest yet. It adds the node
+// as the only voter.
+func ForceQuorumAfterRestart(newest *clustermap.Map, bootstrapper *peer.Identity) *clustermap.Map {
+	member := WithIdentity(clustermap.Member{}, bootstrapper)
 	// The era is derived from the position of the folder's previous incarnation among the members. No other node
 	// has that position, so no other can start the same era from this map.
 	d := newEra(newest, cmp.Or(newest.Voter(member.VoterID()), &member).ID)
@@ -52,7 +53,7 @@ func Restore(newest *clustermap.Map, bootstrapper *peer.Identity) *clustermap.Ma
 // and learners. So every partition gets a new epoch, and every move is cancelled.
 func newEra(newest *clustermap.Map, bootstrapper clustermap.NodeID) *clustermap.Draft {
 	d := newest.NewEra(bootstrapper)
-	d.Rewind() // the nodes that are gone may have acknowledged writes among themselves
+	d.RecordLoss() // the nodes that are gone may have acknowledged writes among themselves
 	for number := range d.Partitions {
 		p := d.Edit(number)
 		p.Epoch = d.Version

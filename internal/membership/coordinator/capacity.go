@@ -129,9 +129,9 @@ func (c *Coordinator) helpRepair(d *clustermap.Draft) {
 	mean := c.latest.meanPartitionBytes(d.Map)
 	oneCopy := mean * float64(len(d.Partitions))
 	var capacity float64
-	rooms := map[clustermap.NodeID]placement.Room{}
+	rooms := map[clustermap.NodeID]placement.Space{}
 	for id, report := range c.latest {
-		rooms[id] = placement.Room{Capacity: float64(report.GetUsedBytes() + report.GetFreeBytes()), Free: float64(report.GetFreeBytes())}
+		rooms[id] = placement.Space{Capacity: float64(report.GetUsedBytes() + report.GetFreeBytes()), Free: float64(report.GetFreeBytes())}
 	}
 	targets := c.receivers(d.Map, noNode)
 	for _, r := range targets {
@@ -159,7 +159,7 @@ type receivers []*receiver
 // receivers returns the nodes that can take partitions, leaving out the node except.
 func (c *Coordinator) receivers(m *clustermap.Map, except clustermap.NodeID) (targets receivers) {
 	for _, member := range m.Members {
-		if !member.Remains() || c.ended[member.ID] || member.ID == except {
+		if !member.Staying() || c.ended[member.ID] || member.ID == except {
 			continue
 		}
 		report := c.latest[member.ID]

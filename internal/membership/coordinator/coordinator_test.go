@@ -24,7 +24,7 @@ func newTerm(nodes, replicas int) *term {
 	for id := 1; id <= nodes; id++ {
 		members = append(members, clustermap.Member{ID: clustermap.NodeID(id), Address: fmt.Sprint(id), Capacity: 1})
 	}
-	return &term{Coordinator: New(0, nil), m: Found(clustermap.Map{Replicas: replicas, Lease: time.Second}, members, 12)}
+	return &term{Coordinator: New(0, nil), m: Bootstrap(clustermap.Map{Replicas: replicas, Lease: time.Second}, members, 12)}
 }
 
 // run takes steps 100 ms apart, each with a report from every node in ids.

@@ -66,9 +66,9 @@ func (q *quotas) applyMap(m *clustermap.Map) {
 	}
 }
 
-// Elsewhere returns how much of each quota the members other than id use. It leaves out a quota until every member
+// RemoteQuotaUsage returns how much of each quota the members other than id use. It leaves out a quota until every member
 // that is up has reported it, since a partial sum would be too low. m is the map that the last step led to.
-func (c *Coordinator) Elsewhere(m *clustermap.Map, id clustermap.NodeID) (uses []*peer.QuotaUsage) {
+func (c *Coordinator) RemoteQuotaUsage(m *clustermap.Map, id clustermap.NodeID) (uses []*peer.QuotaUsage) {
 	q := &c.quotas
 	if len(q.reports) > 0 && q.version != m.Version {
 		q.applyMap(m)

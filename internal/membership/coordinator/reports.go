@@ -67,7 +67,7 @@ func markUp(d *clustermap.Draft, report *peer.Report) {
 	if known := d.Member(sender(report)); known != nil {
 		member = *known
 	}
-	member = Described(member, report.GetFrom())
+	member = WithIdentity(member, report.GetFrom())
 	member.Down = false
 	member.Leaving = member.Leaving || report.GetLeaving()
 	d.SetMember(member)

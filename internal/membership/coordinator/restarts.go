@@ -165,7 +165,7 @@ func (c *Coordinator) recoverPartitions(d *clustermap.Draft) {
 		// second case still later writes may be lost, so the map records a possible loss.
 		if best.GetLostKeys() == 0 && all[0].GetLostKeys() == 0 && comparePositions(all[0].GetCompleteThrough(), best.GetCompleteThrough()) > 0 {
 			best = all[0]
-			d.Rewind()
+			d.RecordLoss()
 		}
 		replicas := slices.Clone(d.Partitions[number].Replicas)
 		for _, other := range all {
@@ -180,7 +180,7 @@ func (c *Coordinator) recoverPartitions(d *clustermap.Draft) {
 		}
 		if best.GetLostKeys() > 0 {
 			// The recorded results of the lost writes are gone too.
-			d.Rewind()
+			d.RecordLoss()
 			p := d.Edit(number)
 			p.Loss = max(p.Loss, clustermap.LossFound)
 		}

@@ -124,7 +124,7 @@ func TestANodeThatReturnsGetsThePartitionsThatItHasCopiesOf(t *testing.T) {
 // A client's flush then says that its writes may be gone, even if the survivors have a copy of every partition.
 func TestAForcedQuorumCountsAsALossOfWrites(t *testing.T) {
 	before := newTerm(3, 3).m
-	for _, forced := range []*clustermap.Map{Refound(before, 1), Restore(before, &peer.Identity{Incarnation: 9})} {
+	for _, forced := range []*clustermap.Map{ForceQuorum(before, 1), ForceQuorumAfterRestart(before, &peer.Identity{Incarnation: 9})} {
 		if forced.LastLossVersion != forced.Version {
 			t.Errorf("version %d says that writes were last lost in %d", forced.Version, forced.LastLossVersion)
 		}

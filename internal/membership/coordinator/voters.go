@@ -55,7 +55,7 @@ func KeepsVote(m *clustermap.Map, id clustermap.NodeID) bool {
 	for _, member := range m.Members {
 		if member.Voter {
 			v.voters = append(v.voters, member.VoterID())
-		} else if member.Remains() {
+		} else if member.Staying() {
 			return false // this member can take over the vote
 		}
 	}
@@ -78,7 +78,7 @@ type voterSet struct {
 // healthy returns the voters that are up, and neither draining nor leaving.
 func (v voterSet) healthy() (healthy []*clustermap.Member) {
 	for _, id := range v.voters {
-		if member := v.m.Voter(id); member != nil && member.Remains() {
+		if member := v.m.Voter(id); member != nil && member.Staying() {
 			healthy = append(healthy, member)
 		}
 	}
@@ -121,7 +121,7 @@ func (v voterSet) next(candidate clustermap.NodeID) (add, remove clustermap.Node
 			down = id
 		case hasLeft(v.m, member):
 			left = id
-		case !member.Remains():
+		case !member.Staying():
 			draining = id
 		}
 	}
@@ -169,7 +169,7 @@ func (v voterSet) bestCandidate(inEra map[clustermap.NodeID]bool) (best clusterm
 	healthy := v.healthy()
 	for _, member := range v.m.Members {
 		// A new voter that cannot answer may cost the quorum.
-		if v.silent(member.ID) || !inEra[member.ID] || !member.Remains() {
+		if v.silent(member.ID) || !inEra[member.ID] || !member.Staying() {
 			continue
 		}
 		if slices.Contains(v.voters, member.VoterID()) || slices.Contains(addresses, member.Address) {

@@ -117,8 +117,8 @@ func TestANewFolderAtADeadVotersAddressTakesItsVote(t *testing.T) {
 
 func TestFoldersThatAreForcedFromOneMapStartDifferentEras(t *testing.T) {
 	_, m, _ := election("durable voter", "durable voter", "durable voter")
-	first := Restore(m, &peer.Identity{Incarnation: 8, Folder: 101})
-	second := Restore(m, &peer.Identity{Incarnation: 9, Folder: 102})
+	first := ForceQuorumAfterRestart(m, &peer.Identity{Incarnation: 8, Folder: 101})
+	second := ForceQuorumAfterRestart(m, &peer.Identity{Incarnation: 9, Folder: 102})
 	if first.Era() == second.Era() {
 		t.Errorf("both start era %d, so neither fences the other", first.Era())
 	}

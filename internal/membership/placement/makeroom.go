@@ -7,10 +7,10 @@ import (
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 )
 
-// Room is how many bytes a node has for keys, and how many of them are free.
-type Room struct{ Capacity, Free float64 }
+// Space is how many bytes a node has for keys, and how many of them are free.
+type Space struct{ Capacity, Free float64 }
 
-func (r Room) isNearlyFull() bool { return r.Free < r.Capacity/32 }
+func (r Space) isNearlyFull() bool { return r.Free < r.Capacity/32 }
 
 // MakeRoom unblocks a repair that is stuck although the cluster has room. That happens when the only nodes with room
 // already store the partition that lacks a replica. A full node then moves some other partitions to one of them, and so
@@ -18,7 +18,7 @@ func (r Room) isNearlyFull() bool { return r.Free < r.Capacity/32 }
 //
 // MakeRoom starts one batch of moves, and does nothing while any replica is being moved off a node. meanBytes is the
 // mean size of a partition.
-func MakeRoom(d *clustermap.Draft, rooms map[clustermap.NodeID]Room, meanBytes float64) {
+func MakeRoom(d *clustermap.Draft, rooms map[clustermap.NodeID]Space, meanBytes float64) {
 	pl := newPlanner(d)
 	withRoom := slices.DeleteFunc(slices.Clone(pl.eligible), func(n *node) bool { return rooms[n.ID].isNearlyFull() })
 	// A node that has not reported yet may have room.

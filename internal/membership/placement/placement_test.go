@@ -22,7 +22,7 @@ func member(id int, capacity uint64) clustermap.Member {
 }
 
 func bootstrap(members []clustermap.Member, replicas, partitions int) *clustermap.Map {
-	return coordinator.Found(clustermap.Map{Replicas: replicas, Lease: time.Second}, members, partitions)
+	return coordinator.Bootstrap(clustermap.Map{Replicas: replicas, Lease: time.Second}, members, partitions)
 }
 
 // settle changes members, carries out every move, and returns how many replicas were copied.
@@ -163,9 +163,9 @@ func TestAFullNodeMakesRoomForAMissingReplica(t *testing.T) {
 			d.Edit(number).Replicas = []clustermap.NodeID{1, 2}
 		}
 		d.Edit(0).Replicas = []clustermap.NodeID{3}
-		rooms := map[clustermap.NodeID]placement.Room{}
+		rooms := map[clustermap.NodeID]placement.Space{}
 		for i, free := range c.free {
-			rooms[clustermap.NodeID(i+1)] = placement.Room{Capacity: 1000, Free: free}
+			rooms[clustermap.NodeID(i+1)] = placement.Space{Capacity: 1000, Free: free}
 		}
 		// The second call finds the first one's moves under way.
 		placement.MakeRoom(d, rooms, 10)

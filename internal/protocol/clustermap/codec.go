@@ -41,9 +41,9 @@ func (m *Map) appendFormat2(buf []byte, since uint64) []byte {
 	for _, id := range m.Removed {
 		e.numbers(uint64(id))
 	}
-	e.numbers(m.LastLossVersion, packFlags(m.AutoReplicas)|uint64(len(m.Authors))<<1)
-	for _, author := range m.Authors {
-		e.numbers(uint64(author.ID), m.Version-author.Since)
+	e.numbers(m.LastLossVersion, packFlags(m.AutoReplicas)|uint64(len(m.Leaders))<<1)
+	for _, record := range m.Leaders {
+		e.numbers(uint64(record.ID), m.Version-record.Since)
 	}
 	e.numbers(uint64(len(m.Policies)))
 	for _, p := range m.Policies {
@@ -101,10 +101,10 @@ func (m *Map) decode(encoded []byte, format int) (*Map, error) {
 	d.members(next)
 	next.LastLossVersion = d.number()
 	if format >= 2 {
-		packed := d.upTo(maxAuthors<<1 | 1)
+		packed := d.upTo(maxLeaders<<1 | 1)
 		next.AutoReplicas = packed&1 != 0
 		for range packed >> 1 {
-			next.Authors = append(next.Authors, Author{ID: NodeID(d.number()), Since: next.Version - d.number()})
+			next.Leaders = append(next.Leaders, LeaderRecord{ID: NodeID(d.number()), Since: next.Version - d.number()})
 		}
 	}
 	d.policies(next)

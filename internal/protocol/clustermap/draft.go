@@ -30,7 +30,7 @@ func (m *Map) NewEra(bootstrapper NodeID) *Draft {
 func (d *Draft) Changed() bool { return d.Map != d.base }
 
 // copyOnWrite gives the draft its own map, unless it has one. Each partition's Replicas stay shared until Edit, and
-// Policies and [Map.Authors] are only ever replaced whole.
+// Policies and [Map.Leaders] are only ever replaced whole.
 func (d *Draft) copyOnWrite() {
 	if !d.Changed() {
 		next := *d.base
@@ -121,8 +121,8 @@ func (d *Draft) SetReplicas(count int, auto bool) {
 	}
 }
 
-// Rewind records that this version may have lost acknowledged writes, by setting [Map.LastLossVersion].
-func (d *Draft) Rewind() {
+// RecordLoss records that this version may have lost acknowledged writes, by setting [Map.LastLossVersion].
+func (d *Draft) RecordLoss() {
 	d.copyOnWrite()
 	d.LastLossVersion = d.Version
 }

@@ -5,8 +5,8 @@ import "testing"
 // madeBy returns the next version, as a leader makes it.
 func madeBy(m *Map, leader NodeID) *Map {
 	d := m.Draft()
-	d.Rewind()
-	d.Sign(leader)
+	d.RecordLoss()
+	d.RecordLeader(leader)
 	return d.Map
 }
 
@@ -18,12 +18,12 @@ func TestAMapKnowsItsOwnHistoryFromALostOne(t *testing.T) {
 	latest := madeBy(madeBy(second, 2), 1)
 	later := latest.NewEra(1).Map
 	forgetful := latest
-	for i := range maxAuthors {
+	for i := range maxLeaders {
 		forgetful = madeBy(forgetful, NodeID(10+i))
 	}
 	for name, c := range map[string]struct {
 		current, other *Map
-		lacks          bool
+		diverges       bool
 	}{
 		"no map":                            {latest, new(Map), false},
 		"the first, with no leader":         {latest, first, false},
@@ -36,11 +36,11 @@ func TestAMapKnowsItsOwnHistoryFromALostOne(t *testing.T) {
 		"a lost one of an earlier era":      {later, lostOfAnother, false},
 		"one whose leader it has forgotten": {forgetful, second, false},
 	} {
-		if got := c.current.Lacks(c.other.Version, c.other.Author()); got != c.lacks {
-			t.Errorf("for %s, Lacks is %v", name, got)
+		if got := c.current.DivergesFrom(c.other.Version, c.other.Leader()); got != c.diverges {
+			t.Errorf("for %s, DivergesFrom is %v", name, got)
 		}
 	}
-	if len(forgetful.Authors) != maxAuthors || len(latest.Authors) != 3 {
-		t.Errorf("the maps have %d and %d authors", len(forgetful.Authors), len(latest.Authors))
+	if len(forgetful.Leaders) != maxLeaders || len(latest.Leaders) != 3 {
+		t.Errorf("the maps have %d and %d leaders", len(forgetful.Leaders), len(latest.Leaders))
 	}
 }

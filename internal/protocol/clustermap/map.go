@@ -73,8 +73,8 @@ func (m *Member) VoterID() NodeID { return cmp.Or(NodeID(m.Folder), m.ID) }
 // Eligible reports whether the member may be given partitions.
 func (m *Member) Eligible() bool { return !m.Down && !m.Draining }
 
-// Remains reports whether the member is eligible and is not leaving, so that the cluster can count on it.
-func (m *Member) Remains() bool { return m.Eligible() && !m.Leaving }
+// Staying reports whether the member is eligible and is not leaving, so that the cluster can count on it.
+func (m *Member) Staying() bool { return m.Eligible() && !m.Leaving }
 
 // Loss says whether a partition that is being served has single keys whose latest values are lost.
 type Loss uint8
@@ -146,8 +146,8 @@ type Map struct {
 	Policies   Policies
 	// LastLossVersion is the latest version in which a partition may have lost acknowledged writes.
 	LastLossVersion uint64
-	// Authors has the latest leaders that have changed the map, oldest first. See history.go.
-	Authors []Author
+	// Leaders has the latest leaders that have changed the map, oldest first. See history.go.
+	Leaders []LeaderRecord
 }
 
 // eraShift is the number of low bits of a version that count changes. The bits above them are the era.
@@ -234,5 +234,5 @@ func (m *Map) CountMembers(test func(*Member) bool) (count int) {
 // Eligible returns how many members may be given partitions.
 func (m *Map) Eligible() int { return m.CountMembers((*Member).Eligible) }
 
-// Staying returns how many members are eligible and are not leaving.
-func (m *Map) Staying() int { return m.CountMembers((*Member).Remains) }
+// CountStaying returns how many members are eligible and are not leaving.
+func (m *Map) CountStaying() int { return m.CountMembers((*Member).Staying) }

@@ -30,7 +30,7 @@ func storedSample(format int) *Map {
 		Policies: Policies{{Prefix: "kv/", Cache: true, AllowArrays: true, TTL: time.Hour, Quota: 1 << 20}},
 	}
 	if format >= 2 {
-		m.AutoReplicas, m.Authors = true, []Author{{ID: 4, Since: m.Version - 5}, {ID: 2, Since: m.Version - 1}}
+		m.AutoReplicas, m.Leaders = true, []LeaderRecord{{ID: 4, Since: m.Version - 5}, {ID: 2, Since: m.Version - 1}}
 		m.Members[0].Folder, m.Members[0].RolledBack, m.Members[1].DrainBlocked = 77, true, true
 		m.Partitions[0].Loss, m.Partitions[1].Loss = LossFound, LossAccepted
 	}
