@@ -25,10 +25,13 @@ export RDRAM_TEST_BUGGY_PROGRAMS = $(CURDIR)/bin/planted
 # CI runs every test again, whatever is cached.
 BAZEL_TEST = "$(CURDIR)/bin/bazel" test --define=use_system_ucx=true $(if $(CI),--nocache_test_results --noshow_progress)
 VERBOSE = --test_output=streamed --test_arg=-test.v --nocache_test_results
-pytest = PYTHONPATH="$(CURDIR)/bin/python" PYTHONDONTWRITEBYTECODE=1 $(1)/bin/python -m pytest
-PYTEST = $(call pytest,$(PYTHON_ENV)) --ignore=python/tests/test_fsspec_users.py
+pytest = PYTHONPATH="$(CURDIR)/bin/python" PYTHONDONTWRITEBYTECODE=1 $(1)/bin/python -m pytest $(PYTEST_FLAGS)
+python_tests = $(patsubst %,python/tests/test_%.py,$(1))
 # conda-forge has TensorStore only for Python 3.11, and these files import it.
-PYTEST_NEWEST = $(call pytest,$(NEWEST_PYTHON_ENV)) $(patsubst %,--ignore=python/tests/test_%.py,install interop security storage tensorstore)
+ONLY_OLDEST = $(call python_tests,install interop security storage tensorstore)
+# Only the newest environment has the programs that this file drives.
+ONLY_NEWEST = $(call python_tests,fsspec_users)
+ON_BOTH = $(filter-out $(ONLY_OLDEST) $(ONLY_NEWEST),$(sort $(wildcard $(call python_tests,*))))
 
 VALKEY = $(CACHE)/valkey-9.1
 MPI = $(CACHE)/openmpi-5
@@ -37,8 +40,8 @@ GO_BENCH = PATH="$(BENCH_PATH)" RDRAM_TEST_RDRAM="$(CURDIR)/bin/rdram" \
   go test $(GO_FLAGS) -v -timeout 2h -run '^$$' -bench '$(or $(value BENCH),.)' -benchtime 1x
 
 .NOTPARALLEL:
-.PHONY: build demo install wheel test test-bazel test-properties test-simulation test-python test-oldest-ucx test-outside test-rdma test-long test-ucx-source
-.PHONY: check planted test-cuda dist test-dist soak installed-wheel fuzz bench bench-costs lint lint-go generate bazel env python-env ucx
+.PHONY: build demo install wheel test test-bazel test-properties test-simulation test-python test-oldest test-outside test-rdma test-long test-ucx-source
+.PHONY: check test-source planted test-cuda dist test-dist soak installed-wheel fuzz bench bench-costs lint lint-go generate bazel env python-env ucx
 
 # Go alone builds this, so trying the product takes no Bazel.
 build: ucx
@@ -59,7 +62,15 @@ dist:
 	$(MAKE) install PREFIX=bin/dist/remotedram DESTDIR=
 	tools/dist bin/dist
 
-test: test-bazel test-properties test-simulation test-python test-dist test-oldest-ucx test-outside lint
+# The quick loop: the linters, and the tests that start no other process. Go skips those whose inputs have not changed.
+check: lint test-source
+	go test $(GO_FLAGS) ./internal/... ./kvstore/... ./cmd/... ./client
+
+test: test-source test-bazel test-properties test-simulation test-python test-dist test-outside lint
+
+# These read the checkout, which Bazel's tests cannot see.
+test-source: ucx
+	go test $(GO_FLAGS) -count=1 ./tests/architecture ./tests/planted
 
 # Without a version stamp, these are linked again only when their code changes.
 planted: ucx
@@ -86,8 +97,9 @@ installed-wheel: wheel
 test-python: installed-wheel
 	@tools/conda-env $(NEWEST_PYTHON_ENV) python/environment-newest.yml
 	go build $(GO_FLAGS) -o bin/arraytool ./tests/arraytool
-	$(PYTEST_NEWEST) $(PYTEST_FLAGS) >bin/pytest-newest.log 2>&1 & newest=$$!; \
-	  $(PYTEST) $(PYTEST_FLAGS); oldest=$$?; wait $$newest; newest=$$?; cat bin/pytest-newest.log; exit $$((oldest | newest))
+	$(call pytest,$(PYTHON_ENV)) $(ONLY_OLDEST) >bin/pytest-oldest.log 2>&1 & job=$$!; \
+	  $(call pytest,$(NEWEST_PYTHON_ENV)) $(ON_BOTH) $(ONLY_NEWEST); newest=$$?; \
+	  wait $$job; oldest=$$?; cat bin/pytest-oldest.log; exit $$((oldest | newest))
 
 # These tests see only the archive.
 test-dist: dist
@@ -102,7 +114,9 @@ soak: build
 	CI=true RDRAM_TEST_SOAK=$(SOAK_TIME) RDRAM_TEST_RDRAM="$(CURDIR)/bin/rdram" RDRAM_TEST_ACTOR="$(CURDIR)/bin/actor" \
 	  go test $(GO_FLAGS) -count=1 -v -timeout 0 -run Soak ./tests/chaos
 
-test-oldest-ucx: bazel
+# Tests of `make test` again, on the oldest UCX, Python, Zarr and PyTorch that are supported.
+test-oldest: bazel installed-wheel
+	$(call pytest,$(PYTHON_ENV)) $(ON_BOTH)
 	@tools/conda-env $(CACHE)/ucx-1.17 ucx=1.17
 	UCX_HOME=$(CACHE)/ucx-1.17 $(BAZEL_TEST) //client:all //server:all //internal/transport/ucx/binding:all //third_party/ucx:all
 
@@ -123,10 +137,14 @@ test-rdma: bazel planted installed-wheel
 # On a host with an NVIDIA GPU. `make test` runs the same on a pretend one.
 test-cuda: build installed-wheel
 	CI=true RDRAM_TEST_CUDA=real RDRAM_TEST_RDRAM="$(CURDIR)/bin/rdram" go test $(GO_FLAGS) -count=1 -v ./tests/device
-	RDRAM_TEST_CUDA=real $(PYTEST) python/tests/test_tensors.py -k cuda
+	RDRAM_TEST_CUDA=real $(call pytest,$(PYTHON_ENV)) python/tests/test_tensors.py -k cuda
 
-test-long: bazel
-	$(BAZEL_TEST) $(VERBOSE) --test_env=RDRAM_TEST_LONG=1 --test_filter=FiveGiB //tests:all
+# The tests that `make test` repeats only a few times, with their full counts, and a value of 5 GiB.
+test-long: bazel planted
+	@tools/debian iproute2
+	RDRAM_TEST_LONG=1 $(BAZEL_TEST) --config=race --test_timeout=3600 --test_arg=-test.skip=FiveGiB //tests:all //tests/chaos:all
+	RDRAM_TEST_LONG=1 $(BAZEL_TEST) $(VERBOSE) --test_filter=FiveGiB //tests:all
+	RDRAM_TEST_RUNS=300 go test $(GO_FLAGS) -count=1 -v -timeout 0 ./tests/simulation
 
 test-ucx-source: bazel
 	third_party/ucx/test_source.sh $(CACHE)
