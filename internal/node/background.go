@@ -50,7 +50,7 @@ func (p *peers) updateRoles() {
 func (p *peers) dropStaleCopies() {
 	p.repeat(func() time.Duration {
 		// Keys that are not counted yet would be overlooked.
-		if err := p.store.Count(p.alive); err != nil {
+		if err := p.store.CountKeys(p.alive); err != nil {
 			return time.Second
 		}
 		if p.replicator.DropStaleCopies(p.alive) {

@@ -10,8 +10,6 @@ import (
 	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/internal/store"
-	"github.com/remotedram/remotedram/internal/store/disk"
-	"github.com/remotedram/remotedram/internal/store/memtable"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -24,7 +22,7 @@ func (n *Node) aboutFolder(err error) error {
 
 // survey is a folder's label before the node opened it, and what the nodes at its address and at those to join said.
 type survey struct {
-	label     disk.Label
+	label     store.Label
 	addresses []string
 	// answers has one for each address, which is nil if none came.
 	answers []*proto.MapResponse
@@ -36,7 +34,7 @@ func (n *Node) checkFolder(ctx context.Context) (survey, error) {
 	if c.Dir == "" {
 		return survey{}, nil
 	}
-	label, err := disk.Inspect(c.Files, c.Dir, c.Cluster)
+	label, err := c.Inspect()
 	if err != nil || label.Address == "" {
 		return survey{}, n.aboutFolder(err)
 	}
@@ -68,7 +66,7 @@ func (n *Node) checkIdentity(s survey) error {
 	for i, answer := range s.answers {
 		if folder != 0 && answer.GetFolder() == folder {
 			// The label names this node by now, so the next start would not know where to ask.
-			err := disk.PutLabelBack(n.config.Store.Files, n.config.Store.Dir, s.label)
+			err := n.config.Store.RestoreLabel(s.label)
 			return n.aboutFolder(errors.Join(inUseAt(s.addresses[i]), err))
 		}
 	}
@@ -80,12 +78,10 @@ func inUseAt(address string) error {
 }
 
 func (n *Node) openStore() (err error) {
-	c, table := n.config.Store, memtable.New(n.space.Bytes)
-	if c.Dir == "" {
-		n.store = store.New(table)
-		return nil
+	c := n.config.Store
+	if c.Dir != "" {
+		c.Address, c.Boot, c.Logger = n.address, n.pageCacheID(), n.config.Logger
 	}
-	c.Address, c.Boot, c.Logger = n.address, n.pageCacheID(), n.config.Logger
-	n.store, err = store.Open(table, c)
+	n.store, err = store.Open(n.space.Bytes, c)
 	return n.aboutFolder(err)
 }

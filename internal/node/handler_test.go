@@ -100,7 +100,7 @@ func FuzzHandler(f *testing.F) {
 			}
 			return true
 		})
-		if stats := n.store.MemoryStats(); stats.Keys+stats.PayloadBytes+stats.Pool.Used+stats.Pool.Held != 0 {
+		if stats := n.store.MemoryStats(); stats.Keys+stats.PayloadBytes+stats.Pool.Used+stats.Pool.Pinned != 0 {
 			t.Fatalf("an emptied node has %+v", stats)
 		}
 	})

@@ -229,7 +229,7 @@ func (n *Node) tidy() {
 		case <-ticker.C:
 			n.counts.sample(n.peers.copied.Load())
 			n.reportHealth()
-			n.store.Tidy()
+			n.store.Maintain()
 		case <-n.store.Failed():
 			// Its lease ends, and its backups take over.
 			n.config.Logger.Error("no longer serving: the disk has failed")

@@ -133,7 +133,7 @@ func (n *Node) status() *proto.NodeStatus {
 			CapacityBytes:    stats.Pool.Capacity,
 			UsedBytes:        stats.Pool.Used,
 			PayloadBytes:     stats.PayloadBytes,
-			HeldBytes:        stats.Pool.Held,
+			HeldBytes:        stats.Pool.Pinned,
 			QuarantinedBytes: uint64(n.quarantined.Load()),
 			Compactions:      stats.Pool.Compactions,
 			MovedBytes:       stats.Pool.Moved,
@@ -147,7 +147,7 @@ func (n *Node) status() *proto.NodeStatus {
 	if n.config.Keyring.HasTLS() {
 		status.CertificateExpires = n.config.Keyring.Expires().Unix()
 	}
-	for _, use := range n.store.PrefixUsage() {
+	for _, use := range n.store.Counts().PrefixUsage() {
 		status.Uses = append(status.Uses, &proto.PrefixUse{Prefix: []byte(use.Prefix), Keys: uint64(use.Keys), Bytes: uint64(use.Bytes), Counting: !use.Counted})
 		status.PrimaryKeys = status.GetUses()[0].GetKeys()
 	}

@@ -105,7 +105,7 @@ func (w *watches) begin(watch *proto.Watch) error {
 	w.bytes += costOf(key)
 	*w.live[id] = store.Waiter{Key: key, Changed: func() { w.answer(id, nil) }}
 	// In this order, no change falls between the look and the watch.
-	n.store.Notify(w.live[id])
+	n.store.AddWaiter(w.live[id])
 	pinned, err := n.replicator.Pin(store.NewWait(w.alive), key, store.ReadSpec{})
 	if pinned.Unpin(); err != nil && !errors.Is(err, kvstore.ErrNotFound) || pinned.Info.Generation != seen {
 		w.answer(id, nil)
@@ -117,7 +117,7 @@ func costOf(key string) int64 { return watchBytes + int64(len(key)) }
 
 func (w *watches) cancel(id uint64) {
 	if waiter := w.live[id]; waiter != nil && waiter.Changed != nil {
-		w.node.store.Unnotify(waiter)
+		w.node.store.RemoveWaiter(waiter)
 		w.bytes -= costOf(waiter.Key)
 		w.node.watchedBytes.Add(-costOf(waiter.Key))
 	}

@@ -31,7 +31,7 @@ func (n *Replicator) HandleClaim(ctx context.Context, req *peer.ClaimRequest) (*
 	if m == nil {
 		return nil, request.ErrMoved
 	}
-	used, free := n.store.Room()
+	used, free := n.store.SpaceUsage()
 	a := &answering{sequence: req.GetSequence(), free: free, reserve: (used + free) / 32}
 	response := new(peer.ClaimResponse)
 	for _, claim := range req.GetClaims() {
@@ -89,7 +89,7 @@ func (n *Replicator) answerAsLearner(a *answering, claim *peer.Claim) *peer.Clai
 	if s.damaged.Load() {
 		return new(peer.ClaimResult) // keys that cannot be listed cannot be compared
 	}
-	count, counted := n.store.Partition(number)
+	count, counted := n.store.Counts().Partition(number)
 	if repeated := s.claimed == s.fence && s.copy.Holding; !repeated {
 		if a.bytes > maxAnswerBytes || !n.setRoomAside(a, m, number, int64(claim.GetBytes())-roomOf(count)) {
 			return new(peer.ClaimResult)

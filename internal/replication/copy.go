@@ -131,7 +131,7 @@ func (n *Replicator) align(number int) *clustermap.Partition {
 }
 
 func (n *Replicator) isEmpty(number int) bool {
-	count, counted := n.store.Partition(number)
+	count, counted := n.store.Counts().Partition(number)
 	return counted && count.Keys == 0
 }
 

@@ -62,7 +62,7 @@ func (n *Replicator) relieve(w store.Wait, excess *store.LimitError) bool {
 func (n *Replicator) reclaim(w store.Wait, d demand) (freed uint64, err error) {
 	m := n.Map()
 	// What could not make enough room is left alone.
-	if m.Policies.Evict() && (d.quota && len(m.Members) > 1 || n.store.Evictable(d.prefix) >= int64(d.bytes)) {
+	if m.Policies.Evict() && (d.quota && len(m.Members) > 1 || n.store.Counts().Evictable(d.prefix) >= int64(d.bytes)) {
 		if len(m.Members) == 1 {
 			freed, err = n.evict(w, d)
 		} else {
@@ -120,7 +120,7 @@ func (n *Replicator) evictAnywhere(w store.Wait, m *clustermap.Map, d demand) (u
 
 // owners returns the primaries of the node's keys. The more bytes one has, the likelier it is to come first.
 func (n *Replicator) owners() []clustermap.NodeID {
-	bytes := n.store.BytesByPrimary()
+	bytes := n.store.Counts().BytesByPrimary()
 	owners := slices.Sorted(maps.Keys(bytes))
 	var total int64
 	for i, id := range owners {

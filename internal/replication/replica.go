@@ -203,7 +203,7 @@ func (n *Replicator) ApplyGrant(grant *peer.Grant, sent time.Duration) error {
 		}
 	}
 	for _, use := range grant.GetRemoteUsage() {
-		n.store.SetRemoteUsage(string(use.GetPrefix()), use.GetBytes())
+		n.store.Counts().SetRemoteUsage(string(use.GetPrefix()), use.GetBytes())
 	}
 	// After the map: whoever sees the longer lease sees the map that it was granted under.
 	if grant.GetGranted() {

@@ -23,7 +23,7 @@ func (n *Replicator) Report(report *peer.Report) {
 	m := n.Map()
 	report.PreviousIncarnations = n.PreviousIncarnations()
 	report.ResumedChanges, report.SavedChanges = n.past.Changes, n.store.SavedChanges()
-	used, free := n.store.Room()
+	used, free := n.store.SpaceUsage()
 	report.UsedBytes, report.FreeBytes = uint64(used), uint64(free)
 	if known := cmp.Or(m, n.past.Map); known != nil {
 		report.KnownVersion, report.KnownLeader = known.Version, uint64(known.Leader())
@@ -35,10 +35,10 @@ func (n *Replicator) Report(report *peer.Report) {
 		return
 	}
 	report.Version = m.Version
-	primaries, share := n.store.PrimaryShare()
+	primaries, share := n.store.Counts().PrimaryFraction()
 	report.PrimaryPartitions, report.PrimaryBytes = uint32(primaries), uint64(share*float64(used))
 	report.DiskHung = n.store.Stuck() > max(hungLeases*m.Lease, minHungTime)
-	for _, use := range n.store.PrefixUsage() {
+	for _, use := range n.store.Counts().PrefixUsage() {
 		if use.Quota > 0 && use.Usable {
 			report.QuotaUsage = append(report.QuotaUsage, &peer.QuotaUsage{Prefix: []byte(use.Prefix), Bytes: use.Bytes})
 		}

@@ -37,14 +37,9 @@ type Store interface {
 	Stuck() time.Duration
 
 	// These concern room.
-	Partition(number int) (c store.Count, counted bool)
+	Counts() *store.Counts
 	Capacity() uint64
-	Room() (used, free int64)
-	PrimaryShare() (partitions int, share float64)
-	PrefixUsage() []store.Usage
-	SetRemoteUsage(prefix string, bytes int64)
-	BytesByPrimary() map[clustermap.NodeID]int64
-	Evictable(prefix string) int64
+	SpaceUsage() (used, free int64)
 	Victims(w store.Wait, prefix string, accept func(key string) bool) ([]store.Victim, error)
 	SetReclaimer(r store.Reclaimer)
 }

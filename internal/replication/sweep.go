@@ -21,14 +21,14 @@ func (n *Replicator) DropStaleCopies(ctx context.Context) (unfinished bool) {
 	if m == nil {
 		return false
 	}
-	used, free := n.store.Room()
+	used, free := n.store.SpaceUsage()
 	crowded := free < used/7
 	var found bool
 	unwanted := make([]bool, len(m.Partitions))
 	for number := range m.Partitions {
 		unfinished = n.review(m, number, crowded) || unfinished
 		if !n.shares[number].state().Holding {
-			count, _ := n.store.Partition(number)
+			count, _ := n.store.Counts().Partition(number)
 			unwanted[number] = count.Keys > 0
 			found = found || unwanted[number]
 		}

@@ -113,7 +113,7 @@ func (c *course) begin(ctx context.Context, numbers []int) {
 		c.lessons[number] = &lesson{learner: c.learner, epoch: mark.GetEpoch(), since: mark.GetLearnerSince()}
 		s.lock.Lock()
 		s.lesson.Store(c.lessons[number])
-		count, counted := c.store.Partition(number)
+		count, counted := c.store.Counts().Partition(number)
 		lost := s.lostInOrder()
 		s.lock.Unlock()
 
@@ -150,7 +150,7 @@ func (c *course) claimsFor(numbers []int) (claims []*peer.Claim) {
 		c.countLoneWrites(c.m, number)
 		applied := s.copy.Applied
 		s.lock.Unlock()
-		count, _ := c.store.Partition(number)
+		count, _ := c.store.Counts().Partition(number)
 		claims = append(claims, &peer.Claim{Target: markOf(number, p.Epoch, p.LearnerSince), Applied: applied.message(), Bytes: uint64(roomOf(count))})
 		bytes += uint64(count.Bytes)
 	}

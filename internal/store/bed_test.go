@@ -15,7 +15,6 @@ import (
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/store/memtable"
 	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -57,7 +56,7 @@ func open(files vfs.FS, durability Durability) (*bed, error) {
 }
 
 func openWith(config Config) (*bed, error) {
-	s, err := Open(memtable.New(make([]byte, memorySize)), config)
+	s, err := Open(make([]byte, memorySize), config)
 	if err != nil {
 		return nil, err
 	}

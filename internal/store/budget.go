@@ -106,8 +106,8 @@ func (s *Store) Capacity() uint64 {
 	return s.table.Geometry().Size
 }
 
-// Room returns about how many bytes the keys take, and how many more would fit. What may be evicted counts as free.
-func (s *Store) Room() (used, free int64) {
+// SpaceUsage returns about how many bytes the keys take, and how many more would fit. What may be evicted counts as free.
+func (s *Store) SpaceUsage() (used, free int64) {
 	pool := s.table.Stats().Pool
 	s.mu.Lock()
 	defer s.mu.Unlock()

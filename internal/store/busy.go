@@ -4,8 +4,8 @@ import (
 	"errors"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/base/memory"
 	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/store/alloc"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -22,7 +22,7 @@ type need struct {
 	// try makes one attempt, as [memtable.Table.Reserve] does.
 	try func(insist bool) error
 	// outlook says what to expect of later attempts. It is nil for a read, which is never refused as busy.
-	outlook func() memory.Outlook
+	outlook func() alloc.Outlook
 }
 
 // withRoom runs a request until it has room, or until it is clear that the store is full or busy.
@@ -58,11 +58,11 @@ func (s *Store) busy(r need) bool {
 }
 
 // mayFit reports whether the store could make enough room if no transfer were under way.
-func (s *Store) mayFit(outlook memory.Outlook) bool {
+func (s *Store) mayFit(outlook alloc.Outlook) bool {
 	if !outlook.Spans {
 		return false
 	}
-	return s.disk != nil || outlook.Shortfall == 0 || outlook.Shortfall <= uint64(s.Evictable(""))
+	return s.disk != nil || outlook.Shortfall == 0 || outlook.Shortfall <= uint64(s.Counts().Evictable(""))
 }
 
 // pace tracks when the disk was last seen to have saved anything. It is guarded by the store's mu.

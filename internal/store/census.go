@@ -13,9 +13,9 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// Count counts the keys that were there before their tally was: after a restart, or for a new policy. One that
+// CountKeys counts the keys that were there before their tally was: after a restart, or for a new policy. One that
 // meets damage stays short. It is for one goroutine.
-func (s *Store) Count(ctx context.Context) error {
+func (s *Store) CountKeys(ctx context.Context) error {
 	for ctx.Err() == nil {
 		s.mu.Lock()
 		l := &s.ledger
@@ -114,7 +114,7 @@ func (s *Store) reload() {
 
 // census leaves marks only in the homes of keys that are cold.
 func (s *Store) census() error {
-	s.table.BeginCensus()
+	s.table.BeginMarkRebuild()
 	s.mu.Lock()
 	none := s.coldKeys() == 0 && len(s.journal.staged) == 0
 	if none {
@@ -125,13 +125,13 @@ func (s *Store) census() error {
 		// Each page has a view of its own, so that a long census keeps no old files alive.
 		if err := s.Walk(s.alive, func(string) bool { return true }, func(page []kvstore.Entry) bool {
 			for _, e := range page {
-				s.table.Count(e.Key)
+				s.table.KeepColdMark(e.Key)
 			}
 			return true
 		}); err != nil {
 			return err
 		}
 	}
-	s.table.EndCensus()
+	s.table.EndMarkRebuild()
 	return nil
 }

@@ -177,14 +177,14 @@ func (s *Store) keepMap(m *clustermap.Map) {
 }
 
 // Partition returns what the node has of one. After a restart that is too little, until it is counted.
-func (s *Store) Partition(number int) (c Count, counted bool) {
+func (s *Counts) Partition(number int) (c Count, counted bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.ledger.tallies[0].partitions[number], s.ledger.tallies[0].counted
 }
 
-// PrimaryShare returns how many partitions the node is the primary of, and about what share of its keys' room they take.
-func (s *Store) PrimaryShare() (partitions int, share float64) {
+// PrimaryFraction returns how many partitions the node is the primary of, and about what share of its keys' room they take.
+func (s *Counts) PrimaryFraction() (partitions int, share float64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	var led, all int64
@@ -200,7 +200,7 @@ func (s *Store) PrimaryShare() (partitions int, share float64) {
 }
 
 // BytesByPrimary returns the bytes of the node's keys, by their primaries.
-func (s *Store) BytesByPrimary() map[clustermap.NodeID]int64 {
+func (s *Counts) BytesByPrimary() map[clustermap.NodeID]int64 {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	bytes := map[clustermap.NodeID]int64{}
@@ -221,7 +221,7 @@ type Usage struct {
 }
 
 // PrefixUsage returns that of each policy, the empty prefix's first. It returns none before the first map.
-func (s *Store) PrefixUsage() (uses []Usage) {
+func (s *Counts) PrefixUsage() (uses []Usage) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, t := range s.ledger.tallies {
@@ -229,3 +229,9 @@ func (s *Store) PrefixUsage() (uses []Usage) {
 	}
 	return uses
 }
+
+// Counts is what a store has counted of its keys, by partition and by the prefix of each policy.
+type Counts Store
+
+// Counts returns the counts of the store's keys.
+func (s *Store) Counts() *Counts { return (*Counts)(s) }

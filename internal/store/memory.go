@@ -36,5 +36,5 @@ func (s *Store) Touch(hashes []layout.Hash) { s.table.Touch(hashes) }
 // Prefetch has the CPU load the memory that reads or writes of these keys will touch.
 func (s *Store) Prefetch(keys []string, writes bool) { s.table.Prefetch(keys, writes) }
 
-// Tidy resizes the index if that is due. Call it about once a second.
-func (s *Store) Tidy() { s.table.Tidy() }
+// Maintain resizes the index if that is due. Call it about once a second.
+func (s *Store) Maintain() { s.table.Maintain() }

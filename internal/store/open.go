@@ -58,8 +58,21 @@ type Config struct {
 	Boot string
 }
 
-// Open returns a store over an empty engine and a data folder. It loads no value.
-func Open(e *memtable.Table, config Config) (*Store, error) {
+// Label says whose a data folder is.
+type Label = disk.Label
+
+// Inspect returns the label of the data folder, or an error if the node may not use it. It changes nothing.
+func (c *Config) Inspect() (Label, error) { return disk.Inspect(c.Files, c.Dir, c.Cluster) }
+
+// RestoreLabel puts back what [Config.Inspect] returned. The folder must still be open.
+func (c *Config) RestoreLabel(label Label) error { return disk.PutLabelBack(c.Files, c.Dir, label) }
+
+// Open returns a store over space and, unless config.Dir is empty, a data folder. It loads no value.
+func Open(space []byte, config Config) (*Store, error) {
+	e := memtable.New(space)
+	if config.Dir == "" {
+		return New(e), nil
+	}
 	d, err := disk.Open(config.Files, config.Dir, disk.Label{Name: config.Cluster, Node: e.Geometry().Incarnation, Address: config.Address}, config.Logger)
 	if err != nil {
 		return nil, err

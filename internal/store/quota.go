@@ -9,7 +9,7 @@ import (
 )
 
 // SetRemoteUsage says what other nodes have of a prefix's quota.
-func (s *Store) SetRemoteUsage(prefix string, bytes int64) {
+func (s *Counts) SetRemoteUsage(prefix string, bytes int64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, t := range s.ledger.tallies {

@@ -5,8 +5,8 @@ import (
 	"math"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/base/memory"
 	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/store/alloc"
 	"github.com/remotedram/remotedram/internal/store/disk"
 	"github.com/remotedram/remotedram/internal/store/memtable"
 )
@@ -40,7 +40,7 @@ func (s *Store) reserve(w Wait, key string, size uint64, meta []byte, writing bo
 		return err
 	}}
 	if writing {
-		r.outlook = func() memory.Outlook { return s.table.ReserveOutlook(key, size, meta) }
+		r.outlook = func() alloc.Outlook { return s.table.ReserveOutlook(key, size, meta) }
 	}
 	err = s.withRoom(w, r)
 	if err == nil && s.disk != nil && s.config.Durability == None {
@@ -53,7 +53,7 @@ func (s *Store) reserve(w Wait, key string, size uint64, meta []byte, writing bo
 func (s *Store) Grow(w Wait, room *memtable.Reservation, size uint64) error {
 	return s.withRoom(w, need{
 		try:     func(insist bool) error { return s.table.Grow(room, size, insist) },
-		outlook: func() memory.Outlook { return s.table.GrowOutlook(room, size) },
+		outlook: func() alloc.Outlook { return s.table.GrowOutlook(room, size) },
 	})
 }
 

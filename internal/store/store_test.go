@@ -43,8 +43,8 @@ func await(t *testing.T, what string, done func() bool) {
 
 func (b *bed) checkCounts(t *testing.T, model contents) {
 	t.Helper()
-	must(t, b.Count(t.Context()))
-	for _, use := range b.PrefixUsage() {
+	must(t, b.CountKeys(t.Context()))
+	for _, use := range b.Counts().PrefixUsage() {
 		var want Count
 		for key, v := range model {
 			if strings.HasPrefix(key, use.Prefix) {
@@ -155,7 +155,7 @@ func TestReadersAndCountsKeepUpWithWriters(t *testing.T) {
 		}
 		for i := range 50 {
 			b.setPolicies(clustermap.Policy{Prefix: fmt.Sprint(i % writers)})
-			must(t, b.Count(t.Context()))
+			must(t, b.CountKeys(t.Context()))
 		}
 		group.Wait()
 		for _, part := range models {

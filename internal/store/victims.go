@@ -92,7 +92,7 @@ func (l *ledger) caches(prefix string) (found []*tally) {
 }
 
 // Evictable returns about how much room eviction could make under the prefix of a policy.
-func (s *Store) Evictable(prefix string) int64 {
+func (s *Counts) Evictable(prefix string) int64 {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.ledger.evictable(prefix)

@@ -7,8 +7,8 @@ type Waiter struct {
 	Changed func()
 }
 
-// Notify has w told of the first change that becomes readable from now on.
-func (s *Store) Notify(w *Waiter) {
+// AddWaiter has w told of the first change that becomes readable from now on.
+func (s *Store) AddWaiter(w *Waiter) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.waiters == nil {
@@ -20,8 +20,8 @@ func (s *Store) Notify(w *Waiter) {
 	s.waiters[w.Key][w] = true
 }
 
-// Unnotify undoes Notify, if w has not been told yet.
-func (s *Store) Unnotify(w *Waiter) {
+// RemoveWaiter undoes Notify, if w has not been told yet.
+func (s *Store) RemoveWaiter(w *Waiter) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if delete(s.waiters[w.Key], w); len(s.waiters[w.Key]) == 0 {

@@ -99,7 +99,7 @@ func (c *cluster) addNode(address string, f *folder) *node {
 	n.start(n.heal)
 	n.repeat(lease/5, func() { n.UpdateRoles(ctx) })
 	n.repeat(lease/2, func() {
-		_ = n.store.Count(ctx)
+		_ = n.store.CountKeys(ctx)
 		if n.DropStaleCopies(ctx) {
 			c.recovering(dropping, n)
 		}

@@ -171,7 +171,7 @@ func (c *cluster) checkSettled() error {
 		}
 	}
 	for _, n := range c.nodes {
-		if held := n.engine.Stats().Pool.Held; !n.dead && (n.leaving || held > 0) {
+		if held := n.engine.Stats().Pool.Pinned; !n.dead && (n.leaving || held > 0) {
 			return fmt.Errorf("node %d has not left, or holds %d bytes", n.id, held)
 		}
 	}

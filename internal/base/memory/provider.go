@@ -11,6 +11,9 @@ type Provider interface {
 // PageSize is the unit of a space's size: one huge page.
 const PageSize = 2 << 20
 
+// MaxSize is the size of the largest space.
+const MaxSize = 8 << 40
+
 // Space is contiguous memory from a [Provider].
 type Space struct {
 	Bytes []byte

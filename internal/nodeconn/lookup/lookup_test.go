@@ -200,8 +200,8 @@ func TestAKeyThatSpillsDuringItsLookupIsNeverMissing(t *testing.T) {
 				}
 			case 3:
 				_ = put(e, key, nil, nil)
-				e.BeginCensus()
-				e.EndCensus()
+				e.BeginMarkRebuild()
+				e.EndMarkRebuild()
 			}
 			copy(buf, space[addr:])
 		})

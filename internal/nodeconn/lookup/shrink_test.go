@@ -46,7 +46,7 @@ func (n *node) resize(count int) {
 	for ; n.numbers > count; n.numbers-- {
 		n.Delete(fmt.Sprint(n.numbers-1), false)
 	}
-	n.Tidy()
+	n.Maintain()
 }
 
 // flood stores a value that takes nearly all free memory, and deletes it, which leaves its
@@ -188,7 +188,7 @@ func TestALookupInTheMiddleOfAMergeIsRight(t *testing.T) {
 		n.resize(keys + 1)
 		n.Delete(fmt.Sprint(keys), false)
 		before := slices.Clone(n.space)
-		n.Tidy()
+		n.Maintain()
 		if n.Segments() != 1 {
 			t.Fatalf("%d segments are left, want 1", n.Segments())
 		}

@@ -57,13 +57,13 @@ func (e *Table) AssumeCold() {
 	e.remark(func(m layout.Marks) layout.Marks { return m | layout.Cold })
 }
 
-// BeginCensus starts one. Pass [Table.Count] every key that is on the disk after that.
-func (e *Table) BeginCensus() {
+// BeginMarkRebuild starts one. Pass [Table.Count] every key that is on the disk after that.
+func (e *Table) BeginMarkRebuild() {
 	e.remark(func(m layout.Marks) layout.Marks { return m &^ layout.Counted })
 }
 
-// Count keeps the mark of a key's home, unless the key is resident.
-func (e *Table) Count(key string) {
+// KeepColdMark keeps the mark of a key's home, unless the key is resident.
+func (e *Table) KeepColdMark(key string) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if found := e.find(key); found.record == 0 {
@@ -71,8 +71,8 @@ func (e *Table) Count(key string) {
 	}
 }
 
-// EndCensus removes the marks that were not kept, or made, since its beginning.
-func (e *Table) EndCensus() {
+// EndMarkRebuild removes the marks that were not kept, or made, since its beginning.
+func (e *Table) EndMarkRebuild() {
 	e.remark(func(m layout.Marks) layout.Marks {
 		if m&layout.Counted == 0 {
 			return m &^ layout.Cold

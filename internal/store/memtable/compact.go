@@ -8,7 +8,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/remotedram/remotedram/internal/base/memory"
+	"github.com/remotedram/remotedram/internal/store/alloc"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -41,7 +41,7 @@ func (e *Table) compact(n, growing uint64, insist bool, run func() (uint64, erro
 			return block, nil
 		case !insist:
 			return 0, e.shortage(n, growing, err)
-		case !errors.Is(err, memory.ErrObstructed) || try == len(obstructionWaits):
+		case !errors.Is(err, alloc.ErrObstructed) || try == len(obstructionWaits):
 			stats := e.pool.Stats()
 			return 0, fmt.Errorf("%w: no room for %s: %w (%s of %s is free)", kvstore.ErrFull, humanize.IBytes(n), err,
 				humanize.IBytes(stats.Capacity-stats.Used), humanize.IBytes(stats.Capacity))
@@ -56,7 +56,7 @@ func (e *Table) shortage(n, growing uint64, cause error) *Shortage {
 	} else if growing != 0 {
 		n -= min(n, e.pool.Size(growing))
 	}
-	if errors.Is(cause, memory.ErrObstructed) {
+	if errors.Is(cause, alloc.ErrObstructed) {
 		return &Shortage{Bytes: n/16 + 1, Obstructed: true}
 	}
 	// One record's room often serves as it is, long before the pool would compact.

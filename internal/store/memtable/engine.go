@@ -14,8 +14,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/base/memory"
 	"github.com/remotedram/remotedram/internal/protocol/layout"
+	"github.com/remotedram/remotedram/internal/store/alloc"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -32,7 +32,7 @@ type Table struct {
 	compactor sync.Mutex
 
 	mu      sync.Mutex
-	pool    *memory.Pool
+	pool    *alloc.Pool
 	index   index
 	tree    tree
 	commits uint64
@@ -57,7 +57,7 @@ func New(space []byte) *Table {
 		Seed:        binary.LittleEndian.Uint64(random[:]),
 		Incarnation: binary.LittleEndian.Uint64(random[8:]),
 	}}
-	e.pool = memory.NewPool(space[:len(space)-layout.SegmentSize], mover{e})
+	e.pool = alloc.NewPool(space[:len(space)-layout.SegmentSize], mover{e})
 	e.index = newIndex(e.geometry, space, binary.LittleEndian.Uint64(random[16:]))
 	e.segments.Store(1)
 	e.growth.ceded = 1
@@ -80,7 +80,7 @@ type Stats struct {
 	// Unindexed counts the keys that clients must ask for, having no slot.
 	Unindexed                uint64
 	PayloadBytes, IndexBytes uint64
-	Pool                     memory.PoolStats
+	Pool                     alloc.Stats
 }
 
 // Stats returns the engine's statistics.

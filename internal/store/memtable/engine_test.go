@@ -16,6 +16,7 @@ import (
 	"github.com/remotedram/remotedram/internal/base/memory"
 	"github.com/remotedram/remotedram/internal/protocol/layout"
 	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/store/alloc"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -93,7 +94,7 @@ func TestEngineAgreesWithAMap(t *testing.T) {
 					e.Delete(key, false)
 					delete(model, key)
 				}
-				e.Tidy()
+				e.Maintain()
 			case op < 80:
 				e.Delete(key, false)
 				delete(model, key)
@@ -107,7 +108,7 @@ func TestEngineAgreesWithAMap(t *testing.T) {
 					model[key], seen[generation] = stored{value, generation}, true
 				}
 			}
-			if errors.Is(err, memory.ErrObstructed) {
+			if errors.Is(err, alloc.ErrObstructed) {
 				t.Fatalf("write to %q: %v", key, err)
 			}
 		}
@@ -123,7 +124,7 @@ func TestEngineAgreesWithAMap(t *testing.T) {
 		for key := range model {
 			e.Delete(key, false)
 		}
-		if s := e.Stats(); s.Keys+s.PayloadBytes+s.Pool.Used+s.Pool.Held != 0 {
+		if s := e.Stats(); s.Keys+s.PayloadBytes+s.Pool.Used+s.Pool.Pinned != 0 {
 			t.Fatalf("after deleting everything: %+v", s)
 		}
 	})
@@ -150,7 +151,7 @@ func TestConcurrentWritersAndReadersWhileCompacting(t *testing.T) {
 	}
 	wg.Wait()
 	e.check(t, e.tree.root, 0)
-	if s := e.Stats(); s.Pool.Moved == 0 || e.Segments() < 2 || s.Pool.Held != 0 {
+	if s := e.Stats(); s.Pool.Moved == 0 || e.Segments() < 2 || s.Pool.Pinned != 0 {
 		t.Errorf("want moves, growth and no holds; got %+v", s)
 	}
 }
@@ -183,7 +184,7 @@ func TestKeysOutgrowABlockedIndexAndAreIndexedLater(t *testing.T) {
 	}
 	verify()
 	blocker.Abort()
-	e.Tidy()
+	e.Maintain()
 	verify()
 	if s := e.Stats(); s.Unindexed != 0 || s.Keys != keys-1 || e.index.marks(e.geometry.Hash(fmt.Sprint(keys-1))) != 0 {
 		t.Errorf("after tidying: %+v", s)

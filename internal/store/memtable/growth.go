@@ -62,7 +62,7 @@ func (e *Table) claimSegments() bool {
 	}
 	defer e.compactor.Unlock()
 	n := e.claimSize()
-	if e.pool.Cede(n*layout.SegmentSize) != nil {
+	if e.pool.Shrink(n*layout.SegmentSize) != nil {
 		e.growth.retryAt = e.commits + e.index.base()*splitEvery
 		return false
 	}
@@ -76,9 +76,9 @@ func (e *Table) leaveUnindexed(h layout.Hash) {
 	e.index.addMarks(h, layout.Unindexed)
 }
 
-// Tidy shrinks an index that has become too large for its keys, catches up on growth that
+// Maintain shrinks an index that has become too large for its keys, catches up on growth that
 // was held back, and lets the pool's holds age. Call it about once a second.
-func (e *Table) Tidy() {
+func (e *Table) Maintain() {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.pool.SetTime(time.Since(e.started))

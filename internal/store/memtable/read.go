@@ -27,7 +27,7 @@ func (e *Table) Pin(key string, hit bool) (Pinned, Presence) {
 	if found.record == 0 {
 		return Pinned{}, e.presence(found)
 	}
-	e.pool.Hold(blockOf(found.record))
+	e.pool.Pin(blockOf(found.record))
 	r := e.record(found.record)
 	if hit {
 		e.usage.addHits(r, 1)
@@ -40,7 +40,7 @@ func (p *Pinned) Unpin() {
 	if e := p.table; e != nil {
 		e.mu.Lock()
 		defer e.mu.Unlock()
-		e.pool.Unhold(blockOf(p.record))
+		e.pool.Unpin(blockOf(p.record))
 	}
 }
 

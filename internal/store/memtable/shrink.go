@@ -43,6 +43,6 @@ func (e *Table) shrinkIndex() {
 func (e *Table) releaseSegments() {
 	e.unlocked(e.compactor.Lock)
 	defer e.compactor.Unlock()
-	e.pool.Reclaim((e.growth.ceded - e.index.segments) * layout.SegmentSize)
+	e.pool.Extend((e.growth.ceded - e.index.segments) * layout.SegmentSize)
 	e.growth.ceded = e.index.segments
 }

@@ -80,7 +80,7 @@ func TestAnEmptiedEngineHasAllItsMemoryAgain(t *testing.T) {
 		putNumbers(t, e, 0, 30_000)
 		deleteNumbers(e, 0, 30_000)
 		grown := e.Stats()
-		e.Tidy()
+		e.Maintain()
 		shrunk := e.Stats()
 		if grown.IndexBytes < 32*layout.SegmentSize || shrunk.IndexBytes != fresh.IndexBytes {
 			t.Fatalf("the index went from %d to %d and then %d bytes", fresh.IndexBytes, grown.IndexBytes, shrunk.IndexBytes)
@@ -96,7 +96,7 @@ func TestAMergeLeavesNothingBehind(t *testing.T) {
 	putNumbers(t, e, 0, 5000)
 	grown := e.Segments()
 	deleteNumbers(e, 100, 5000)
-	e.Tidy()
+	e.Maintain()
 	// The pool keeps one word of its own at the end of this.
 	freed := e.space[e.geometry.BucketAddr(grown-1, 0) : e.geometry.BucketAddr(0, 0)-8]
 	if !bytes.Equal(freed, make([]byte, len(freed))) {
@@ -113,7 +113,7 @@ func TestTheIndexShrinksOnlyOnceItsKeysHaveHalved(t *testing.T) {
 		segments uint64
 	}{{full + 1, 5}, {full, 5}, {full/2 + 1, 5}, {full / 2, 4}, {full/4 + 1, 4}, {full / 4, 2}, {0, 1}} {
 		deleteNumbers(e, step.keys, full+1)
-		e.Tidy()
+		e.Maintain()
 		if e.Segments() != step.segments {
 			t.Errorf("%d keys have %d segments, want %d", step.keys, e.Segments(), step.segments)
 		}
@@ -142,14 +142,14 @@ func TestKeysMarksAndDeparturesSurviveResizing(t *testing.T) {
 				departures[key] = e.home(key).Departures()
 			}
 			// A census may be half done when segments merge.
-			e.BeginCensus()
+			e.BeginMarkRebuild()
 			depths := map[string]uint8{}
 			for key := range departures {
-				e.Count(key)
+				e.KeepColdMark(key)
 				depths[key] = e.home(key).Depth()
 			}
-			e.Tidy()
-			e.EndCensus()
+			e.Maintain()
+			e.EndMarkRebuild()
 			e.checkIndex(t)
 			for key, before := range departures {
 				home := e.home(key)
@@ -188,7 +188,7 @@ func TestSegmentsWhoseKeysDoNotFitInOneStayApart(t *testing.T) {
 		mustPut(t, e, key, nil)
 	}
 	for _, want := range []uint64{8, 4} {
-		e.Tidy()
+		e.Maintain()
 		e.checkIndex(t)
 		if e.Segments() != want {
 			t.Errorf("%d keys have %d segments, want %d", e.Stats().Keys, e.Segments(), want)
@@ -205,7 +205,7 @@ func TestUnindexedKeysSurviveAMerge(t *testing.T) {
 	for _, key := range keys {
 		mustPut(t, e, key, nil)
 	}
-	e.Tidy()
+	e.Maintain()
 	stats := e.Stats()
 	if e.Segments() != 4 || stats.Unindexed == 0 {
 		t.Fatalf("want 4 segments and unindexed keys; got %d and %+v", e.Segments(), stats)
@@ -224,11 +224,11 @@ func TestTheIndexDoesNotShrinkWhileItsMarksAreEdited(t *testing.T) {
 	deleteNumbers(e, 0, 5000)
 	grown := e.Segments()
 	e.remark(func(m layout.Marks) layout.Marks {
-		e.unlocked(e.Tidy)
+		e.unlocked(e.Maintain)
 		return m
 	})
 	during := e.Segments()
-	e.Tidy()
+	e.Maintain()
 	if during != grown || e.Segments() != 1 {
 		t.Errorf("the index had %d segments before, %d during and %d after", grown, during, e.Segments())
 	}
@@ -249,8 +249,8 @@ func TestTheIndexResizesDuringCompactionsAndCensuses(t *testing.T) {
 				t.Errorf("key %s is damaged", key)
 			}
 			e.AssumeCold()
-			e.BeginCensus()
-			e.EndCensus()
+			e.BeginMarkRebuild()
+			e.EndMarkRebuild()
 		}
 	})
 	for range 20 {
@@ -258,11 +258,11 @@ func TestTheIndexResizesDuringCompactionsAndCensuses(t *testing.T) {
 			_, _ = put(e, fmt.Sprint(i), nil)
 		}
 		deleteNumbers(e, 0, 3000)
-		e.Tidy()
+		e.Maintain()
 	}
 	done.Store(true)
 	wg.Wait()
-	e.Tidy()
+	e.Maintain()
 	e.check(t, e.tree.root, 0)
 	e.checkIndex(t)
 	stats := e.Stats()

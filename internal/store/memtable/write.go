@@ -5,8 +5,8 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/remotedram/remotedram/internal/base/memory"
 	"github.com/remotedram/remotedram/internal/protocol/layout"
+	"github.com/remotedram/remotedram/internal/store/alloc"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -52,7 +52,7 @@ func (e *Table) Reserve(key string, size uint64, meta []byte, insist bool) (Rese
 }
 
 func (e *Table) checkSize(offset, size uint64) error {
-	if size >= memory.MaxSize || !e.pool.Fits(linksSize+offset+size) {
+	if size >= alloc.MaxSize || !e.pool.Fits(linksSize+offset+size) {
 		return fmt.Errorf("%w: a value of %d bytes; the limit is the node's memory, %s less its index",
 			kvstore.ErrTooLarge, size, humanize.IBytes(e.geometry.Size))
 	}
@@ -93,7 +93,7 @@ func (r *Reservation) Abort() {
 	defer e.mu.Unlock()
 	e.reserved.Add(-int64(len(r.Value)))
 	e.pool.Free(blockOf(r.record))
-	e.pool.Unhold(blockOf(r.record))
+	e.pool.Unpin(blockOf(r.record))
 }
 
 // PinReservation pins the first bytes of a reservation, as the value that info describes. The
@@ -101,7 +101,7 @@ func (r *Reservation) Abort() {
 func (e *Table) PinReservation(r *Reservation, info kvstore.Info) Pinned {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.pool.Hold(blockOf(r.record))
+	e.pool.Pin(blockOf(r.record))
 	info.Meta = r.Meta
 	return Pinned{Info: info, Value: r.Value[:min(int64(len(r.Value)), info.Size)], ValueAddr: r.ValueAddr, table: e, record: r.record}
 }
@@ -113,7 +113,7 @@ func (e *Table) Commit(r *Reservation, info *kvstore.Info, saved bool) {
 	defer e.mu.Unlock()
 	old := e.find(r.key)
 	e.pool.Trim(blockOf(r.record), linksSize+r.ValueAddr-r.record+uint64(info.Size))
-	e.pool.Unhold(blockOf(r.record))
+	e.pool.Unpin(blockOf(r.record))
 	e.reserved.Add(-int64(len(r.Value)))
 	e.commits++
 	record := e.record(r.record)

@@ -1,4 +1,4 @@
-package memory
+package alloc
 
 import (
 	"cmp"
@@ -38,7 +38,7 @@ func (p *Pool) Compact(n uint64) (uint64, error) {
 	}
 	size := blockSize(n)
 	if !p.worthCompacting(size) {
-		return 0, ErrNoRoom
+		return 0, ErrNoMemory
 	}
 	p.compactions++
 	if addr, ok := p.allocAround(p.largest(), size); ok {
@@ -111,7 +111,7 @@ func (p *Pool) Grow(addr, n uint64) (uint64, error) {
 			return p.relocate(addr, to), nil
 		}
 		if !p.worthCompacting(need) {
-			return 0, ErrNoRoom
+			return 0, ErrNoMemory
 		}
 		p.compactions++
 	}
@@ -142,14 +142,14 @@ func (p *Pool) relocate(from, to uint64) uint64 {
 		p.pause()
 	}
 	p.Free(from)
-	p.Unhold(from)
+	p.Unpin(from)
 	return to
 }
 
-// Cede gives up the last n bytes of the pool, until [Pool.Reclaim]. n is a multiple of 16.
-func (p *Pool) Cede(n uint64) error {
+// Shrink gives up the last n bytes of the pool, until [Pool.Reclaim]. n is a multiple of 16.
+func (p *Pool) Shrink(n uint64) error {
 	if !p.worthCompacting(n) {
-		return ErrNoRoom
+		return ErrNoMemory
 	}
 	g := gap{p.top, p.top}
 	if !p.widen(&g, n) {
@@ -162,10 +162,10 @@ func (p *Pool) Cede(n uint64) error {
 	return nil
 }
 
-// Reclaim takes back the lowest n of the bytes that were ceded, as free memory. n is a
+// Extend takes back the lowest n of the bytes that were ceded, as free memory. n is a
 // multiple of 16. It moves no block, but it must not run during another method's pause
 // either, because a compaction relies on the end of the pool staying where it is.
-func (p *Pool) Reclaim(n uint64) {
+func (p *Pool) Extend(n uint64) {
 	if n == 0 {
 		return
 	}

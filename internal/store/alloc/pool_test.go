@@ -1,4 +1,4 @@
-package memory
+package alloc
 
 import (
 	"bytes"
@@ -69,12 +69,12 @@ func (k *tracker) add(n uint64) (uint64, error) {
 }
 
 func (k *tracker) hold(addr uint64) {
-	k.pool.Hold(addr)
+	k.pool.Pin(addr)
 	k.blocks[addr].held = true
 }
 
 func (k *tracker) unhold(addr uint64) {
-	k.pool.Unhold(addr)
+	k.pool.Unpin(addr)
 	if k.blocks[addr].held = false; k.blocks[addr].freed {
 		delete(k.blocks, addr)
 	}
@@ -125,7 +125,7 @@ func (k *tracker) check() {
 			listable--
 		}
 	}
-	if s := p.Stats(); listable != 0 || s.Used != used || s.Held != held || s.Blocks != uint64(len(k.blocks)) {
+	if s := p.Stats(); listable != 0 || s.Used != used || s.Pinned != held || s.Blocks != uint64(len(k.blocks)) {
 		k.t.Fatalf("%d blocks unlisted; stats %+v, want used %d, held %d, %d blocks", listable, s, used, held, len(k.blocks))
 	}
 }
@@ -182,7 +182,7 @@ func TestPoolKeepsEveryBlockThroughRandomUse(t *testing.T) {
 				}
 				growing = 0
 			case rng.IntN(2) == 0:
-				err = k.pool.Cede(n / 16 &^ (grain - 1))
+				err = k.pool.Shrink(n / 16 &^ (grain - 1))
 			default:
 				k.reclaim(rng.Uint64N(k.ceded()+1) &^ (grain - 1))
 			}
@@ -199,7 +199,7 @@ func (k *tracker) ceded() uint64 { return uint64(len(k.pool.bytes)) - tagSize - 
 // reclaim first overwrites all ceded bytes, since the pool may assume nothing about them.
 func (k *tracker) reclaim(n uint64) {
 	copy(k.pool.bytes[k.pool.top+tagSize:], bytes.Repeat([]byte{0xff}, int(k.ceded())))
-	k.pool.Reclaim(n)
+	k.pool.Extend(n)
 }
 
 func (k *tracker) grow(addr, n uint64) error {
@@ -245,7 +245,7 @@ func TestReclaimedMemoryJoinsTheFreeBlockBelowIt(t *testing.T) {
 	for _, size := range []int{1 << 20, 2 * largeBlock} {
 		k := newTracker(t, size)
 		capacity := k.pool.Stats().Capacity
-		err := k.pool.Cede(uint64(size / 4))
+		err := k.pool.Shrink(uint64(size / 4))
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -269,7 +269,7 @@ func TestPoolSaysWhyThereIsNoRoom(t *testing.T) {
 	}
 	k.unhold(middle)
 	k.mustAdd(700 << 10)
-	if _, err := k.add(700 << 10); !errors.Is(err, ErrNoRoom) {
+	if _, err := k.add(700 << 10); !errors.Is(err, ErrNoMemory) {
 		t.Fatalf("past the capacity: %v, want ErrNoRoom", err)
 	}
 	k.check()

@@ -1,4 +1,4 @@
-package memory
+package alloc
 
 import (
 	"testing"
@@ -25,9 +25,9 @@ func TestOnlyBriefHoldsPromiseRoom(t *testing.T) {
 	k.pool.SetTime(2 * time.Hour)
 	want("an old reservation", 0, false, false, true)
 
-	k.pool.Unhold(block)
+	k.pool.Unpin(block)
 	want("a value", 0, false, true, true)
-	k.pool.Hold(block)
+	k.pool.Pin(block)
 	want("a value that is being read", 0, true, true, true)
 	k.pool.Free(block)
 	want("a deleted value that is being read", 0, true, true, false)

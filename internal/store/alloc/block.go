@@ -1,4 +1,4 @@
-package memory
+package alloc
 
 import "encoding/binary"
 

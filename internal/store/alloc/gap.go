@@ -1,4 +1,4 @@
-package memory
+package alloc
 
 // A gap is free space that a compaction has gathered. It is marked as a fixed
 // block, so nobody takes it during a pause. An empty gap lies against a block

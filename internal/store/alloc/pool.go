@@ -1,4 +1,4 @@
-package memory
+package alloc
 
 import (
 	"errors"
@@ -7,8 +7,8 @@ import (
 
 // Why a pool could not find room.
 var (
-	// ErrNoRoom means that too little is free.
-	ErrNoRoom = errors.New("too little memory is free")
+	// ErrNoMemory means that too little is free.
+	ErrNoMemory = errors.New("too little memory is free")
 	// ErrObstructed means that enough is free, but held blocks keep it apart.
 	ErrObstructed = errors.New("free memory lies between blocks that are in use by clients")
 )
@@ -52,10 +52,10 @@ type hold struct {
 	since time.Duration
 }
 
-// PoolStats is a pool's use of its space, in bytes unless named otherwise.
-type PoolStats struct {
-	Capacity, Used, Held uint64
-	Blocks               uint64
+// Stats is a pool's use of its space, in bytes unless named otherwise.
+type Stats struct {
+	Capacity, Used, Pinned uint64
+	Blocks                 uint64
 	// Moved and Compactions count from the pool's start.
 	Moved, Compactions uint64
 }
@@ -72,9 +72,9 @@ func NewPool(b []byte, owner Owner) *Pool {
 }
 
 // Stats returns the pool's statistics.
-func (p *Pool) Stats() PoolStats {
-	return PoolStats{
-		Capacity: p.top - bottom, Used: p.used, Held: p.held, Blocks: p.blocks,
+func (p *Pool) Stats() Stats {
+	return Stats{
+		Capacity: p.top - bottom, Used: p.used, Pinned: p.held, Blocks: p.blocks,
 		Moved: p.moved, Compactions: p.compactions,
 	}
 }
@@ -112,8 +112,8 @@ func (p *Pool) admit(block, size uint64) uint64 {
 	return block + tagSize
 }
 
-// Hold keeps a block where it is, even past [Pool.Free], until [Pool.Unhold].
-func (p *Pool) Hold(addr uint64) {
+// Pin keeps a block where it is, even past [Pool.Free], until [Pool.Unhold].
+func (p *Pool) Pin(addr uint64) {
 	block := addr - tagSize
 	h := p.holds[block]
 	if h.count++; h.count == 1 {
@@ -124,8 +124,8 @@ func (p *Pool) Hold(addr uint64) {
 	p.holds[block] = h
 }
 
-// Unhold undoes one hold.
-func (p *Pool) Unhold(addr uint64) {
+// Unpin undoes one hold.
+func (p *Pool) Unpin(addr uint64) {
 	block := addr - tagSize
 	h := p.holds[block]
 	if h.count--; h.count > 0 {
