@@ -107,7 +107,7 @@ func TestStreamsViewsAndListingsOutlastAMove(t *testing.T) {
 		_, err = w.Write(pattern.New(3, 1<<20))
 		must(t, err)
 
-		testutil.Order(t, nodes[1].Addr(), proto.AdminCommand_ACTION_DRAIN, nodes[0].Addr())
+		testutil.SendAdmin(t, nodes[1].Addr(), proto.AdminCommand_ACTION_DRAIN, nodes[0].Addr())
 		testutil.AwaitStatus(t, nodes[0].Addr(), func(s *proto.NodeStatus) bool {
 			if page, err := c.List(t.Context(), kvstore.Query{}); err != nil || len(page.Entries) != 301 {
 				t.Fatalf("listed %d keys, %v", len(page.Entries), err)

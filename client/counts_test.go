@@ -34,7 +34,7 @@ func costOf(c *client.Client, work func()) (cost ucx.Counts, frames uint64) {
 	before, framesBefore := c.Counts()
 	work()
 	cost, frames = c.Counts()
-	cost.Reads, cost.Writes, cost.Rounds = cost.Reads-before.Reads, cost.Writes-before.Writes, cost.Rounds-before.Rounds
+	cost.Reads, cost.Writes, cost.Batches = cost.Reads-before.Reads, cost.Writes-before.Writes, cost.Batches-before.Batches
 	cost.CopiedBytes -= before.CopiedBytes
 	return cost, frames - framesBefore
 }
@@ -86,8 +86,8 @@ func TestABatchOfGetsTakesAFewRounds(t *testing.T) {
 		// Three steps, of which the second may fill a few bounce buffers, and two more for a shared tag.
 		for _, most := range []uint64{12, 6} {
 			cost, frames := costOf(c, func() { must(t, c.GetBatch(t.Context(), batch)) })
-			if t.Logf("%+v", cost); cost.Rounds > most || frames != 0 {
-				t.Errorf("%d rounds and %d requests, want at most %d and none", cost.Rounds, frames, most)
+			if t.Logf("%+v", cost); cost.Batches > most || frames != 0 {
+				t.Errorf("%d rounds and %d requests, want at most %d and none", cost.Batches, frames, most)
 			}
 			for i := range batch {
 				wantPattern(t, batch[i].Value, uint64(i+1))

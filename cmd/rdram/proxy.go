@@ -64,5 +64,5 @@ func newProxy() *cobra.Command {
 // apply the limits of the user's token to each request that it passes on.
 type ownUser struct{}
 
-func (ownUser) Grant(context.Context) *auth.Grant { return auth.Anyone }
-func (ownUser) Holds(context.Context, int64)      {}
+func (ownUser) Grant(context.Context) *auth.Grant  { return auth.Anyone }
+func (ownUser) ReportUsage(context.Context, int64) {}

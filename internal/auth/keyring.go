@@ -199,8 +199,8 @@ func (k *Keyring) Authenticate(header string) (*Grant, error) {
 	return nil, errWrongToken
 }
 
-// Plain returns the denial for a connection that does not use TLS, or nil if the node accepts such connections.
-func (k *Keyring) Plain() error {
+// CheckPlaintext returns the denial for a connection that does not use TLS, or nil if the node accepts such connections.
+func (k *Keyring) CheckPlaintext() error {
 	if k.HasTLS() {
 		return errNoTLS
 	}

@@ -41,7 +41,7 @@ func (n *Node) demux(grpc, http *inlet) {
 
 func (n *Node) sort(socket *seat, grpc, http *inlet) error {
 	_ = socket.SetDeadline(time.Now().Add(n.config.SessionTimeout))
-	from := &origin{Addr: socket.RemoteAddr(), seat: socket, stranger: n.config.Keyring.CheckUser(socket), refusal: n.config.Keyring.Plain()}
+	from := &origin{Addr: socket.RemoteAddr(), seat: socket, stranger: n.config.Keyring.CheckUser(socket), refusal: n.config.Keyring.CheckPlaintext()}
 	conn, err := peek(socket, from)
 	if err == nil && conn.first == tlsHandshake && !n.config.Keyring.HasTLS() {
 		// The caller sees that this is no TLS, unless a reset overtakes it.

@@ -118,8 +118,8 @@ func (g *Guard) limit(p pool) int {
 // Grant implements [tensorstore.Callers].
 func (g *Guard) Grant(ctx context.Context) *auth.Grant { return grantOf(ctx) }
 
-// Holds implements [tensorstore.Callers].
-func (g *Guard) Holds(ctx context.Context, bytes int64) { g.holding.Store(callOf(ctx), bytes) }
+// ReportUsage implements [tensorstore.Callers].
+func (g *Guard) ReportUsage(ctx context.Context, bytes int64) { g.holding.Store(callOf(ctx), bytes) }
 
 var errTensorStoreOff = fmt.Errorf("%w: stock TensorStore has no credentials, so this node is closed to it; "+
 	"use `rdram proxy`, or open a prefix with the node's --tensorstore-prefix", kvstore.ErrDenied)

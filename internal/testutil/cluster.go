@@ -171,8 +171,8 @@ func (p Path) StartCluster(t testing.TB, count int, config server.Config) (nodes
 	return nodes
 }
 
-// Order sends an admin command about one node, such as a drain, to the node at address.
-func Order(t testing.TB, address string, action proto.AdminCommand_Action, node string) {
+// SendAdmin sends an admin command about one node, such as a drain, to the node at address.
+func SendAdmin(t testing.TB, address string, action proto.AdminCommand_Action, node string) {
 	t.Helper()
 	_, err := control.Call(t.Context(), address, proto.NodeClient.Admin, &proto.AdminCommand{Action: action, Node: node})
 	Must(t, err)

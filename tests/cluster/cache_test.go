@@ -99,7 +99,7 @@ func TestAQuotaCoversTheWholeCluster(t *testing.T) {
 		}
 	}
 	// A partition that changes hands must not count twice meanwhile.
-	testutil.Order(t, cluster.Nodes[0].Addr, proto.AdminCommand_ACTION_DRAIN, cluster.Nodes[2].Addr)
+	testutil.SendAdmin(t, cluster.Nodes[0].Addr, proto.AdminCommand_ACTION_DRAIN, cluster.Nodes[2].Addr)
 	var puts int
 	cluster.Await(func(s *proto.StatusResponse) bool {
 		for range 10 {

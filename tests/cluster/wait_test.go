@@ -41,7 +41,7 @@ func TestAWaitFollowsAKeyThatMoves(t *testing.T) {
 	drained, other := cluster.Nodes[1].Addr, cluster.Nodes[0].Addr
 	key := testutil.KeyOn(t, testutil.MapOf(t, other), drained)
 	waiter := testutil.Spawn(t, exec.Command(testutil.Program(t, "rdram"), "wait", key, "--addr", other))
-	testutil.Order(t, other, proto.AdminCommand_ACTION_DRAIN, drained)
+	testutil.SendAdmin(t, other, proto.AdminCommand_ACTION_DRAIN, drained)
 	testutil.Await(t, "the move", func() bool {
 		m := testutil.MapOf(t, other)
 		return m.Member(m.Partitions[m.PartitionOf(key)].Primary()).Address != drained

@@ -54,8 +54,8 @@ func ServerOptions() []grpc.ServerOption {
 type Callers interface {
 	// Grant returns what the caller may do.
 	Grant(context.Context) *auth.Grant
-	// Holds reports how many bytes the call now has pinned or reserved in a node's memory, for the node's status.
-	Holds(ctx context.Context, bytes int64)
+	// ReportUsage reports how many bytes the call now has pinned or reserved in a node's memory, for the node's status.
+	ReportUsage(ctx context.Context, bytes int64)
 }
 
 // service implements TensorStore's KvStoreService.
@@ -97,7 +97,7 @@ func (s *service) read(ctx context.Context, req *tsgrpc.ReadRequest, stream tsgr
 		reader, info, err = c.NewReader(ctx, string(req.GetKey()), opts...)
 		if err == nil {
 			defer reader.Close()
-			s.callers.Holds(ctx, reader.Size())
+			s.callers.ReportUsage(ctx, reader.Size())
 			n, err = io.ReadFull(reader, (*part)[:min(reader.Size(), partSize)])
 			rest = reader.Size() - int64(n)
 		}

@@ -113,8 +113,8 @@ const (
 	Unindexed Marks = 1 << iota
 	// Cold says that a key may be only on the disk.
 	Cold
-	// Counted is the new value of Cold while the node rebuilds its cold marks. Clients ignore it.
-	Counted
+	// NextCold is the new value of Cold while the node rebuilds its cold marks. Clients ignore it.
+	NextCold
 )
 
 // Marks returns the bucket's marks.

@@ -31,7 +31,7 @@ func (e *Table) Spill(key string) bool {
 		return false
 	}
 	e.index.change(e.index.probe(found.hash, 0), func(b *layout.Bucket) {
-		b.SetMarks(b.Marks() | layout.Cold | layout.Counted)
+		b.SetMarks(b.Marks() | layout.Cold | layout.NextCold)
 		b.AddDeparture()
 	})
 	e.remove(found, true)
@@ -59,7 +59,7 @@ func (e *Table) AssumeCold() {
 
 // BeginMarkRebuild starts one. Pass [Table.Count] every key that is on the disk after that.
 func (e *Table) BeginMarkRebuild() {
-	e.remark(func(m layout.Marks) layout.Marks { return m &^ layout.Counted })
+	e.remark(func(m layout.Marks) layout.Marks { return m &^ layout.NextCold })
 }
 
 // KeepColdMark keeps the mark of a key's home, unless the key is resident.
@@ -67,14 +67,14 @@ func (e *Table) KeepColdMark(key string) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if found := e.find(key); found.record == 0 {
-		e.index.addMarks(found.hash, layout.Counted)
+		e.index.addMarks(found.hash, layout.NextCold)
 	}
 }
 
 // EndMarkRebuild removes the marks that were not kept, or made, since its beginning.
 func (e *Table) EndMarkRebuild() {
 	e.remark(func(m layout.Marks) layout.Marks {
-		if m&layout.Counted == 0 {
+		if m&layout.NextCold == 0 {
 			return m &^ layout.Cold
 		}
 		return m

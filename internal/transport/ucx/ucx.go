@@ -45,8 +45,8 @@ type HostConfig struct {
 
 // Counts describes a client's one-sided operations.
 type Counts struct {
-	// Reads and Writes count RMA operations. Rounds counts the batches in which they were posted.
-	Reads, Writes, Rounds uint64
+	// Reads and Writes count RMA operations. Batches counts the batches in which they were posted.
+	Reads, Writes, Batches uint64
 	// CopiedBytes counts the bytes that went through a bounce buffer.
 	CopiedBytes uint64
 }

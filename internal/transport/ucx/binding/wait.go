@@ -74,16 +74,16 @@ func (l *Link) await(ctx context.Context, ready func() bool) (err error) {
 		l.mu.Lock()
 		done, err = l.pollLocked(ready)
 		if !done {
-			l.sleepReleasingMu(ctx)
+			l.sleepUnlocking(ctx)
 		}
 		l.mu.Unlock()
 	}
 	return err
 }
 
-// sleepReleasingMu sleeps until something may have changed. It is called with the lock held, releases it while it
+// sleepUnlocking sleeps until something may have changed. It is called with the lock held, releases it while it
 // sleeps, and takes it again before it returns.
-func (l *Link) sleepReleasingMu(ctx context.Context) {
+func (l *Link) sleepUnlocking(ctx context.Context) {
 	if woken := l.woken; woken != nil {
 		l.mu.Unlock()
 		select {
