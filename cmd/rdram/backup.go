@@ -14,6 +14,7 @@ import (
 	"github.com/remotedram/remotedram/internal/cli/backup"
 )
 
+// describeTotals formats the totals of a backup or a restore. It mentions skipped keys only if there were any.
 func describeTotals(t backup.Totals) string {
 	text := fmt.Sprintf("%s keys, %s", humanize.Comma(t.Keys), humanize.IBytes(uint64(t.Bytes)))
 	if t.Existing > 0 {
@@ -25,6 +26,8 @@ func describeTotals(t backup.Totals) string {
 	return text
 }
 
+// newBackup returns `rdram backup`. Its summary goes to standard error, because standard output may carry the backup.
+// A file is synced before it replaces the old one, so that a crash cannot leave a partial backup in place of a good one.
 func newBackup() *cobra.Command {
 	command := &cobra.Command{
 		Use:   "backup PREFIX [FILE]",
@@ -65,6 +68,8 @@ func newBackup() *cobra.Command {
 	return command
 }
 
+// newRestore returns `rdram restore`. Its --prefix is a pointer, because an empty prefix differs from none: it strips the
+// prefix that was backed up.
 func newRestore() *cobra.Command {
 	var options backup.Options
 	command := &cobra.Command{

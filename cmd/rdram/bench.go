@@ -37,6 +37,8 @@ type resultJSON struct {
 	P99Nanos       int64   `json:"p99_nanos"`
 }
 
+// newBench returns `rdram bench`. It checks the limits before it connects, because each worker allocates a buffer for a
+// whole batch of values. Package load does the measuring.
 func newBench() *cobra.Command {
 	var options load.Options
 	var sizes []int64
@@ -110,6 +112,7 @@ func bench(ctx context.Context, store *client.Client, options load.Options, size
 	return nil
 }
 
+// resultRow is a line of the table that bench and the demo print: operation, size, rate, throughput and two latencies.
 const resultRow = "  %-5s %8s %11s %12s %9s %9s\n"
 
 func printResultHeader() { fmt.Printf(resultRow, "op", "size", "ops/s", "throughput", "p50", "p99") }

@@ -81,6 +81,7 @@ func (c *connection) check() error {
 	return cmp.Or(err, c.ucx.Check())
 }
 
+// options returns the client options that choose a path. The credentials travel in the context: see identify.
 func (c *connection) options() []client.Option {
 	return []client.Option{
 		client.WithTransport(c.transport), client.WithDevices(c.ucx.Devices...),
@@ -121,19 +122,12 @@ func (c *connection) with(ctx context.Context, work func(context.Context, *clien
 		return err
 	}
 	defer store.Close()
-	done := make(chan error, 1)
-	go func() { done <- work(ctx, store) }()
-	select {
-	case err := <-done:
-		return err
-	case <-ctx.Done():
-	}
-	select {
-	case err := <-done:
-		return err
-	case <-time.After(gracePeriod):
-		return ctx.Err()
-	}
+	// The first result counts. The buffer has room for both, so that neither sender is left waiting.
+	results := make(chan error, 2)
+	go func() { results <- work(ctx, store) }()
+	giveUp := func() { results <- ctx.Err() }
+	defer context.AfterFunc(ctx, func() { time.AfterFunc(gracePeriod, giveUp) })()
+	return <-results
 }
 
 // gracePeriod is how long interrupted work gets to return its own error, which may say that a write's outcome is

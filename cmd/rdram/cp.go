@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/protocol/zarrkey"
 )
 
 const maxJobs = 256
@@ -39,6 +40,7 @@ type copyItem struct {
 	requireNonEvictable bool
 }
 
+// newCp returns `rdram cp`. The direction follows from which of the two arguments is a URL.
 func newCp() *cobra.Command {
 	var c copier
 	command := &cobra.Command{
@@ -72,7 +74,7 @@ func newCp() *cobra.Command {
 			return usageError{fmt.Errorf("%s has a part that is empty, . or .., so it could not be copied back", quote(key))}
 		}
 		if c.recursive {
-			key = asFolder(key)
+			key = zarrkey.Folder(key)
 		}
 		return conn.with(ctx, func(ctx context.Context, store *client.Client) error {
 			c.store = store

@@ -23,11 +23,21 @@ import (
 //  2. checkKeys and checkFolder refuse a target with old chunks that the copy would not replace.
 //  3. copyMetadataLast keeps an array from being opened until all its chunks have arrived.
 
-// arraysOf collects the names that the items will have in the target.
-func arraysOf(items []copyItem, name func(copyItem) string) *zarrkey.Copy {
-	arrays := new(zarrkey.Copy)
+// arraysOf describes the arrays among items, by the names that nameOf says they will have in the target.
+//
+// In Zarr 3 the metadata of a group has the same name as an array's. When the result has to tell them apart, it calls
+// read for the source's item, and remembers the answer.
+func arraysOf(items []copyItem, nameOf func(copyItem) string, read func(copyItem) ([]byte, error)) *zarrkey.Copy {
+	isGroup := map[string]bool{}
+	arrays := &zarrkey.Copy{IsGroup: func(name string) bool {
+		if _, known := isGroup[name]; !known {
+			value, err := read(items[slices.IndexFunc(items, func(item copyItem) bool { return nameOf(item) == name })])
+			isGroup[name] = err == nil && !zarrkey.Parse(name, value).IsArray
+		}
+		return isGroup[name]
+	}}
 	for _, item := range items {
-		arrays.Add(name(item))
+		arrays.Add(nameOf(item))
 	}
 	return arrays
 }
@@ -40,7 +50,7 @@ func (c *copier) guardArrays(ctx context.Context, items []copyItem) error {
 	if c.allowLoss {
 		return nil
 	}
-	arrays := arraysOf(items, keyOf)
+	arrays := arraysOf(items, keyOf, nil) // InArray goes by names alone, and reads nothing
 	var checks []kvstore.Read
 	for i := range items {
 		items[i].requireNonEvictable = arrays.InArray(items[i].key)
@@ -59,9 +69,8 @@ func (c *copier) guardArrays(ctx context.Context, items []copyItem) error {
 
 // checkKeys fails if the store has keys that the copy would not replace, and that a copied array would read.
 func (c *copier) checkKeys(ctx context.Context, items []copyItem) error {
-	arrays := arraysOf(items, keyOf)
-	arrays.IsGroup = groupsAmong(items, keyOf, func(item copyItem) ([]byte, error) { return os.ReadFile(item.path) })
-	return arrays.CheckStore(ctx, c.store)
+	read := func(item copyItem) ([]byte, error) { return os.ReadFile(item.path) }
+	return arraysOf(items, keyOf, read).CheckStore(ctx, c.store)
 }
 
 // checkFolder is checkKeys for a local target. It uses absolute paths as names, so that it also finds the consolidated
@@ -72,8 +81,7 @@ func (c *copier) checkFolder(ctx context.Context, target string, items []copyIte
 		return err
 	}
 	nameOf := func(item copyItem) string { return filepath.Join(target, item.path) }
-	arrays := arraysOf(items, nameOf)
-	arrays.IsGroup = groupsAmong(items, nameOf, func(item copyItem) ([]byte, error) { return zarrkey.Reader(ctx, c.store)(item.key) })
+	arrays := arraysOf(items, nameOf, func(item copyItem) ([]byte, error) { return zarrkey.Reader(ctx, c.store)(item.key) })
 	for _, folder := range arrays.Folders() {
 		err := filepath.WalkDir(folder, func(name string, entry fs.DirEntry, err error) error {
 			if errors.Is(err, fs.ErrNotExist) {
@@ -93,19 +101,6 @@ func (c *copier) checkFolder(ctx context.Context, target string, items []copyIte
 		value, _ := os.ReadFile(filepath.Join("/", name))
 		return value, nil
 	})
-}
-
-// groupsAmong returns a function for [zarrkey.Copy.IsGroup]. In Zarr 3 the metadata of a group has the same name as an
-// array's, so the function reads the source's item to tell them apart, and remembers the answer.
-func groupsAmong(items []copyItem, nameOf func(copyItem) string, read func(copyItem) ([]byte, error)) func(name string) bool {
-	known := map[string]bool{}
-	return func(name string) bool {
-		if _, isKnown := known[name]; !isKnown {
-			value, err := read(items[slices.IndexFunc(items, func(item copyItem) bool { return nameOf(item) == name })])
-			known[name] = err == nil && !zarrkey.Parse(name, value).IsArray
-		}
-		return known[name]
-	}
 }
 
 // opensArrays reports whether an array could be opened through this value of a metadata key: it is an array's

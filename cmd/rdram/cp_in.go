@@ -74,7 +74,7 @@ func (c *copier) findFiles(ctx context.Context, source, key string) (items []cop
 		return ctx.Err()
 	}
 	if !c.recursive {
-		if isFolderKey(key) {
+		if key == zarrkey.Folder(key) { // the key names a folder, so the file goes inside it
 			key += filepath.Base(source)
 		}
 		err = add(source, key)

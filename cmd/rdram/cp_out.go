@@ -12,6 +12,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -74,6 +75,7 @@ func (c *copier) copyKeyOut(ctx context.Context, target, key string) error {
 	return c.copyStages(ctx, download, []copyItem{{path: target, key: key, size: info.Size}})
 }
 
+// download writes one value to f. The reader pins one generation, so a concurrent put cannot give a mix of two values.
 func (c *copier) download(ctx context.Context, key string, f *os.File, progress io.Writer) error {
 	value, _, err := c.store.NewReader(ctx, key)
 	if err != nil {
@@ -97,25 +99,27 @@ func isPathInside(name string) bool {
 // become a file.
 func (c *copier) findKeys(ctx context.Context, prefix string) (items []copyItem, err error) {
 	files := map[string]bool{}
-	err = list(ctx, c.store, kvstore.Query{Prefix: prefix}, 0, func(e kvstore.Entry) error {
+	for e, err := range request.Entries(ctx, c.store, kvstore.Query{Prefix: prefix}) {
+		if err != nil {
+			return nil, err
+		}
 		name := e.Key[len(prefix):]
 		if !isPathInside(name) {
-			return fmt.Errorf("key %s is no path inside the target folder; nothing was copied", quote(e.Key))
+			return nil, fmt.Errorf("key %s is no path inside the target folder; nothing was copied", quote(e.Key))
 		}
 		// Keys are listed in order, so a key that is also a folder has been seen before the keys inside it.
 		for folder := path.Dir(name); folder != "."; folder = path.Dir(folder) {
 			if files[folder] {
-				return fmt.Errorf("key %s is also the folder of %s; nothing was copied", quote(prefix+folder), quote(e.Key))
+				return nil, fmt.Errorf("key %s is also the folder of %s; nothing was copied", quote(prefix+folder), quote(e.Key))
 			}
 		}
 		files[name] = true
 		items = append(items, copyItem{path: name, key: e.Key, size: e.Info.Size})
-		return nil
-	})
-	if err == nil && len(items) == 0 {
-		err = about("copy", prefix, kvstore.ErrNotFound)
 	}
-	return items, err
+	if len(items) == 0 {
+		return nil, about("copy", prefix, kvstore.ErrNotFound)
+	}
+	return items, nil
 }
 
 // emptyMetadata keeps an old array from being opened, by replacing its metadata with an empty file. Deleting the file

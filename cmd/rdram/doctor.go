@@ -16,6 +16,8 @@ import (
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 )
 
+// newDoctor returns `rdram doctor`. Package doctor has the checks. --memory has the same short name as the flag of serve,
+// so with the same settings the host is checked for the node that would really run on it.
 func newDoctor() *cobra.Command {
 	var memory int64
 	command := &cobra.Command{

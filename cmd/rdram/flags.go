@@ -60,9 +60,17 @@ func pathFlag(command *cobra.Command, path *string, name, kind, usage string) {
 	flagOf(command, path, func(text string) (string, error) { return nonEmpty(parse.ExpandHome(text)) }, name, kind, "", usage)
 }
 
+// appendFlag is flagOf for a list. Each use of the flag adds the items that parse returns.
+func appendFlag(command *cobra.Command, list *[]string, parse func(string) ([]string, error), name, kind, usage string) {
+	flagOf(command, list, func(text string) ([]string, error) {
+		items, err := parse(text)
+		return append(*list, items...), err
+	}, name, kind, "", usage)
+}
+
 // listFlag adds a flag that takes a list of words. If it is repeated, the lists add up.
 func listFlag(command *cobra.Command, list *[]string, name, usage string) {
-	flagOf(command, list, func(text string) ([]string, error) { return append(*list, parse.List(text)...), nil }, name, "list", "", usage)
+	appendFlag(command, list, func(text string) ([]string, error) { return parse.List(text), nil }, name, "list", usage)
 }
 
 // generationFlag adds --if-generation, which sets option to condition of the given generation. Without the flag,

@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/remotedram/remotedram/internal/base/retry"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/proto"
 )
@@ -70,6 +71,7 @@ func acceptLoss(ctx context.Context, conn *connection, withoutQuorum bool) error
 	})
 }
 
+// describeLostPartitions says how many partitions were emptied, and which fell back to the older copy of which node.
 func describeLostPartitions(response *proto.AdminResponse) string {
 	var text strings.Builder
 	fmt.Fprintf(&text, "%d partitions were lost, and are now empty\n", response.GetEmptiedPartitions())
@@ -80,6 +82,7 @@ func describeLostPartitions(response *proto.AdminResponse) string {
 	return text.String()
 }
 
+// describeLostKeys lists the keys that are about to be given up. It returns "" if there are none.
 func describeLostKeys(status *proto.StatusResponse) string {
 	var text strings.Builder
 	count, names := status.GetCluster().GetLostKeys(), lostKeyNames(status)
@@ -118,7 +121,7 @@ const giveUpTimeout = 30 * time.Second
 
 // awaitGivenUp polls the status until no key is lost, so that the next command of a script finds none.
 func awaitGivenUp(ctx context.Context, address string) error {
-	for began := time.Now(); time.Since(began) < giveUpTimeout; time.Sleep(100 * time.Millisecond) {
+	for began := time.Now(); time.Since(began) < giveUpTimeout; {
 		status, err := control.Status(ctx, address)
 		if err != nil {
 			return fmt.Errorf("the loss is accepted, but: %w", err)
@@ -126,6 +129,7 @@ func awaitGivenUp(ctx context.Context, address string) error {
 		if status.GetCluster().GetLostKeys() == 0 {
 			return nil
 		}
+		_ = retry.Sleep(ctx, pollInterval)
 	}
 	return errors.New("the loss is accepted, but some keys are still lost; see `rdram status`")
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
+// quote makes a key, a path or an address safe to print on one line.
 var quote = parse.Quote
 
 func isTerminal(f *os.File) bool { return term.IsTerminal(int(f.Fd())) }
@@ -39,15 +40,19 @@ func escapeControls(text string) string {
 // forDisplay returns a writer to f that spells out control characters if f is a terminal.
 func forDisplay(f *os.File) io.Writer {
 	if isTerminal(f) {
-		return escapingWriter{f}
+		return escapingWriter{f, escapeControls}
 	}
 	return f
 }
 
-type escapingWriter struct{ io.Writer }
+// escapingWriter passes the bytes of each Write through escape.
+type escapingWriter struct {
+	to     io.Writer
+	escape func(string) string
+}
 
 func (w escapingWriter) Write(p []byte) (int, error) {
-	_, err := io.WriteString(w.Writer, escapeControls(string(p)))
+	_, err := io.WriteString(w.to, w.escape(string(p)))
 	return len(p), err
 }
 
@@ -72,23 +77,22 @@ func about(verb, key string, err error) error {
 }
 
 // printJSON writes value as one line of JSON.
-func printJSON(w io.Writer, value any) error { return json.NewEncoder(jsonWriter{w}).Encode(value) }
+func printJSON(w io.Writer, value any) error {
+	return json.NewEncoder(escapingWriter{w, escapeJSON}).Encode(value)
+}
 
-// jsonWriter escapes the control characters that JSON encoders leave as they are, such as U+009B. Each Write must be
-// given whole lines of JSON.
-type jsonWriter struct{ io.Writer }
-
-func (w jsonWriter) Write(p []byte) (int, error) {
+// escapeJSON escapes the control characters that JSON encoders leave as they are, such as U+009B. It must be given
+// whole lines of JSON.
+func escapeJSON(lines string) string {
 	var b strings.Builder
-	for _, r := range string(p) {
+	for _, r := range lines {
 		if r == '\n' || strconv.IsPrint(r) || r > 0xffff {
 			b.WriteRune(r)
 		} else {
 			fmt.Fprintf(&b, `\u%04x`, r)
 		}
 	}
-	_, err := io.WriteString(w.Writer, b.String())
-	return len(p), err
+	return b.String()
 }
 
 // entryJSON is one key in the output of --json. Scripts depend on its field names.
@@ -104,6 +108,7 @@ type entryJSON struct {
 	Pinned     bool               `json:"pinned,omitempty"`
 }
 
+// printEntryJSON writes one key as a line of JSON. put, stat, wait and ls all print this form.
 func printEntryJSON(w io.Writer, e kvstore.Entry) error {
 	out := entryJSON{
 		Key: e.Key, IsPrefix: e.IsPrefix, Size: e.Info.Size, Generation: e.Info.Generation, Meta: e.Info.Meta,

@@ -81,6 +81,8 @@ func policyTable(policies []*proto.PolicyStatus) string {
 	return text.String()
 }
 
+// newPolicySet returns `rdram policy set`. The fields of the change are pointers, and a flag that was not given leaves
+// its field nil. The leader then keeps that setting, so two admins who change different settings do not undo each other.
 func newPolicySet() *cobra.Command {
 	change := new(proto.PolicyChange)
 	command := &cobra.Command{
@@ -172,7 +174,7 @@ func refuseArrays(ctx context.Context, store *client.Client, prefix string, affe
 			"remove it, or accept that with `rdram policy set PREFIX --allow-arrays`", quote(metadata))
 	}
 	// No chunk may be left under a prefix such as "scan/c/", so ask about a made-up chunk.
-	for _, owner := range zarrkey.Owners(asFolder(prefix) + "0") {
+	for _, owner := range zarrkey.Owners(zarrkey.Folder(prefix) + "0") {
 		if _, err := store.Stat(ctx, owner); err == nil {
 			return refuse(owner)
 		}

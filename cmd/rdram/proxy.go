@@ -17,6 +17,8 @@ import (
 	"github.com/remotedram/remotedram/proto/tsgrpc"
 )
 
+// newProxy returns `rdram proxy`, which runs the TensorStore gateway on a client with the user's credentials. Whoever
+// reaches the proxy acts as that user, so it listens only on loopback and checks the user of each connection.
 func newProxy() *cobra.Command {
 	var address string
 	var allowed []string

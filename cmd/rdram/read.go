@@ -20,6 +20,8 @@ import (
 
 // This file has the commands that read keys: get, stat, wait and ls.
 
+// newGet returns `rdram get`. It opens the value before the file, so a missing key or a failed condition leaves the file
+// untouched. It streams the value, which therefore need not fit in this process.
 func newGet() *cobra.Command {
 	var byteRange, condition kvstore.ReadOption
 	command := &cobra.Command{
@@ -124,6 +126,7 @@ func newWait() *cobra.Command {
 	return command
 }
 
+// newLs returns `rdram ls`. It prints each page as it arrives, so a listing of any length needs little memory.
 func newLs() *cobra.Command {
 	var q kvstore.Query
 	command := &cobra.Command{
@@ -150,8 +153,13 @@ func newLs() *cobra.Command {
 		}
 		out := bufio.NewWriter(os.Stdout)
 		raw := *null && !isTerminal(os.Stdout) // a terminal never gets a key unescaped
-		err := list(ctx, store, q, *limit, func(e kvstore.Entry) (err error) {
+		var seen uint
+		for e, err := range request.Entries(ctx, store, q) {
+			seen++
 			switch {
+			case err != nil: // handled below
+			case *limit > 0 && seen > *limit:
+				return out.Flush()
 			case *asJSON:
 				err = printEntryJSON(out, e)
 			case *long && e.IsPrefix:
@@ -163,30 +171,14 @@ func newLs() *cobra.Command {
 			default:
 				_, err = fmt.Fprintln(out, quote(e.Key))
 			}
-			return err
-		})
-		return cmp.Or(err, out.Flush())
+			if err != nil {
+				return cmp.Or(err, out.Flush()) // the keys before the error are still printed
+			}
+		}
+		return out.Flush()
 	})
 	return command
 }
 
 // longRow is a line of `rdram ls --long`: size, generation and key.
 const longRow = "%13v  %-32v  %s\n"
-
-// list calls show for each entry that q selects, in order. It stops after limit entries, unless limit is 0.
-func list(ctx context.Context, store *client.Client, q kvstore.Query, limit uint, show func(kvstore.Entry) error) error {
-	var seen uint
-	for entry, err := range request.Entries(ctx, store, q) {
-		if err != nil {
-			return err
-		}
-		seen++
-		if limit > 0 && seen > limit {
-			break
-		}
-		if err := show(entry); err != nil {
-			return err
-		}
-	}
-	return nil
-}

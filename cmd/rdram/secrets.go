@@ -14,6 +14,8 @@ import (
 	"github.com/remotedram/remotedram/internal/base/parse"
 )
 
+// newSecrets returns `rdram secrets`. Like `rdram token`, it works only on a local folder and needs no node. The folder
+// is made absolute, so that the commands that it suggests work from anywhere.
 func newSecrets() *cobra.Command {
 	var hosts []string
 	command := &cobra.Command{

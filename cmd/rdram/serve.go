@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"os"
 	"os/signal"
+	"strings"
 	"syscall"
 	"time"
 
@@ -22,6 +23,8 @@ import (
 	"github.com/remotedram/remotedram/server"
 )
 
+// newServe returns `rdram serve`. Its flags fill a [server.Config], which package server checks. Tokens and the cluster's
+// key have no flag, because other users of the host can read a command line.
 func newServe() *cobra.Command {
 	var config server.Config
 	var newLogger func() *slog.Logger
@@ -71,6 +74,7 @@ func newServe() *cobra.Command {
 	return command
 }
 
+// storageFlags adds the flags that say what a node does when it is full, and what it keeps on disk.
 func storageFlags(command *cobra.Command, config *server.Config) {
 	flagOf(command, &config.Mode, nonEmpty, "mode", "mode", "",
 		"mode of a new cluster: store refuses writes when full, and cache evicts (default store)", clustermap.ModeStore, clustermap.ModeCache)
@@ -82,6 +86,7 @@ func storageFlags(command *cobra.Command, config *server.Config) {
 	flagOf(command, &config.ScrubRate, positiveRate, "scrub-rate", "size", "8MiB", "the most to read from --data-dir each second to look for damage")
 }
 
+// securityFlags adds the flags that say who may use a node.
 func securityFlags(command *cobra.Command, s *server.Security) {
 	flags := command.Flags()
 	pathFlag(command, &s.Secrets, "secrets", "folder", "a folder made by 'rdram secrets', which has the tokens, the cluster's key and the files for TLS")
@@ -94,13 +99,14 @@ func securityFlags(command *cobra.Command, s *server.Security) {
 	flags.BoolVar(&s.RequireEncryption, "require-encryption", false, "offer only gRPC over TLS, to clients and to other nodes")
 	flags.BoolVar(&s.Insecure, "insecure", false, "listen beyond loopback even without TLS and tokens; with no tokens, serve whoever can reach the node")
 	listFlag(command, &s.AllowUsers, "allow-users", "users of this host who may use a node without secrets, besides its own and root, or any")
-	flagOf(command, &s.TensorStorePrefixes, func(text string) ([]string, error) {
-		text, err := nonEmpty(text)
-		return append(s.TensorStorePrefixes, text), err
-	}, "tensorstore-prefix", repeatedKind, "", "open these keys to stock TensorStore, and so to anyone; may be repeated")
+	appendFlag(command, &s.TensorStorePrefixes, func(text string) ([]string, error) {
+		prefix, err := nonEmpty(text)
+		return []string{prefix}, err
+	}, "tensorstore-prefix", repeatedKind, "open these keys to stock TensorStore, and so to anyone; may be repeated")
 	listFlag(command, &s.ShmUsers, "shm-users", "users who may map the node's memory, besides its own and root, or any")
 }
 
+// limitFlags adds the flags that bound what clients may use of a node.
 func limitFlags(command *cobra.Command, config *server.Config) {
 	flagOf(command, &config.MaxSessions, positiveCount, "max-sessions", "count", "4096", "the most clients at once")
 	flagOf(command, &config.MaxStreams, positiveCount, "max-streams", "count", "4096", "the most concurrent calls from stock TensorStore")
@@ -108,16 +114,12 @@ func limitFlags(command *cobra.Command, config *server.Config) {
 		"the most memory in one client's views, streams and reservations (default: half of --memory for a limited token)")
 }
 
+// clusterFlags adds the flags that say how a node finds its cluster or starts one. --replicas and --partitions count only
+// for a new cluster, since afterwards the cluster map has both.
 func clusterFlags(command *cobra.Command, config *server.Config) {
 	flags := command.Flags()
-	flagOf(command, &config.Join, func(text string) ([]string, error) {
-		addresses, err := parse.Addresses(text)
-		return append(config.Join, addresses...), err
-	}, "join", "list", "", "addresses of nodes of the cluster; this node's own may be among them")
-	flagOf(command, &config.Join, func(path string) ([]string, error) {
-		addresses, err := parse.HostFile(path)
-		return append(config.Join, addresses...), err
-	}, "join-file", "file", "", "a file of addresses for --join, one per line")
+	appendFlag(command, &config.Join, parse.Addresses, "join", "list", "addresses of nodes of the cluster; this node's own may be among them")
+	appendFlag(command, &config.Join, parse.HostFile, "join-file", "file", "a file of addresses for --join, one per line")
 	flagOf(command, &config.BootstrapExpect, positiveCount, "bootstrap-expect", "count", "", "start a new cluster once this many nodes have found each other (default: 1, or never with --join)")
 	flagOf(command, &config.Replicas, positiveCount, "replicas", "count", "", "copies of each key in a new cluster (default: 2, or 1 while the cluster has one node)")
 	flagOf(command, &config.Partitions, positiveCount, "partitions", "count", "", "partitions of a new cluster; have 32 for each node it may grow to (default 4096)")
@@ -181,5 +183,33 @@ func reloadOn(signals <-chan os.Signal, node *server.Node, log *slog.Logger) {
 		} else {
 			log.Info("reloaded tokens and certificates")
 		}
+	}
+}
+
+// logFlags adds --log-level and --log-format. It returns a function that makes the logger, to call once the flags are
+// parsed.
+func logFlags(command *cobra.Command) func() *slog.Logger {
+	var level slog.Level
+	var asJSON bool
+	flagOf(command, &level, func(text string) (l slog.Level, _ error) {
+		text = strings.Replace(strings.ToLower(strings.TrimSpace(text)), "warning", "warn", 1)
+		if err := l.UnmarshalText([]byte(text)); err != nil {
+			return l, errors.New("it is not debug, info, warn or error")
+		}
+		return l, nil
+	}, "log-level", "level", "info", "the lowest level to log: debug, info, warn or error", "debug", "info", "warn", "error")
+	flagOf(command, &asJSON, func(text string) (bool, error) {
+		text = strings.ToLower(strings.TrimSpace(text))
+		if text != "text" && text != "json" {
+			return false, errors.New("it is neither text nor json")
+		}
+		return text == "json", nil
+	}, "log-format", "format", "text", "text or json", "text", "json")
+	return func() *slog.Logger {
+		options := &slog.HandlerOptions{Level: level}
+		if asJSON {
+			return slog.New(slog.NewJSONHandler(escapingWriter{os.Stderr, escapeJSON}, options))
+		}
+		return slog.New(slog.NewTextHandler(os.Stderr, options))
 	}
 }

@@ -18,6 +18,10 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
+// pollInterval is the pause of a command that polls the status while it waits for a change. Such a loop can ignore the
+// pause's error, because the next poll then fails too.
+const pollInterval = 100 * time.Millisecond
+
 // statusJSON is the output of `rdram status --json`. The cluster and the nodes have the fields of their messages in
 // proto/node.proto. Scripts depend on all these names.
 type statusJSON struct {
@@ -26,6 +30,7 @@ type statusJSON struct {
 	Nodes   []messageJSON `json:"nodes"`
 }
 
+// pathJSON is this client's [client.Path] to the node that answered.
 type pathJSON struct {
 	Path          string   `json:"path"`
 	OneSided      bool     `json:"one_sided"`
@@ -141,6 +146,7 @@ func watchStatus(ctx context.Context, conn *connection, show func(report) error,
 	return nil
 }
 
+// printStatusJSON prints a report as one line, so that --watch gives a stream that a script can read line by line.
 func printStatusJSON(status report) error {
 	path := status.path
 	out := statusJSON{

@@ -7,6 +7,8 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+
+	"github.com/remotedram/remotedram/internal/protocol/zarrkey"
 )
 
 const urlScheme = "rdram://"
@@ -27,7 +29,7 @@ func (c *connection) followURL(text string) (path string, isURL bool) {
 func (c *connection) prefixOf(text string) string {
 	prefix, isURL := c.followURL(text)
 	if isURL {
-		return asFolder(prefix)
+		return zarrkey.Folder(prefix)
 	}
 	return prefix
 }
@@ -45,14 +47,4 @@ func refuseURLs(command *cobra.Command) {
 		}
 		return run(command, args)
 	}
-}
-
-// isFolderKey reports whether key names a folder of keys: it is empty, or ends in a slash.
-func isFolderKey(key string) bool { return key == "" || strings.HasSuffix(key, "/") }
-
-func asFolder(key string) string {
-	if isFolderKey(key) {
-		return key
-	}
-	return key + "/"
 }

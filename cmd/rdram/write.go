@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"slices"
 
@@ -58,6 +59,53 @@ func newPut() *cobra.Command {
 	return command
 }
 
+// put stores the rest of input under key, and returns the value's size and generation. For a large regular file it
+// reserves the whole size first, so that a file that cannot fit fails before any byte is sent. Anything else is
+// streamed.
+func put(ctx context.Context, store *client.Client, key string, input *os.File, progress io.Writer, opts ...kvstore.WriteOption) (info kvstore.Info, err error) {
+	size := remainingSize(input)
+	if size < copyBuffer {
+		w, err := store.NewWriter(ctx, key, opts...)
+		if err != nil {
+			return info, err
+		}
+		defer w.Abort()
+		info.Size, err = transfer(w, interruptibleReader{ctx, input}, size, progress)
+		if err == nil {
+			info.Generation, err = w.Commit()
+		}
+		return info, err
+	}
+	reservation, err := store.Reserve(ctx, key, size, opts...)
+	if err != nil {
+		return info, err
+	}
+	defer reservation.Abort()
+	info.Size, err = transfer(io.NewOffsetWriter(reservationWriter{ctx, reservation}, 0), input, size, progress)
+	if err == nil && info.Size != size || errors.Is(err, kvstore.ErrOutOfRange) {
+		return info, fmt.Errorf("%s changed size while it was read", input.Name())
+	}
+	if err == nil {
+		info.Generation, err = reservation.Commit(ctx)
+	}
+	return info, err
+}
+
+// reservationWriter adapts a reservation to io.WriterAt.
+type reservationWriter struct {
+	ctx         context.Context
+	reservation *client.Reservation
+}
+
+func (w reservationWriter) WriteAt(p []byte, offset int64) (int, error) {
+	if err := w.reservation.Fill(w.ctx, p, offset); err != nil {
+		return 0, err
+	}
+	return len(p), nil
+}
+
+// newRm returns `rdram rm`. It deletes its arguments in order, and stops at the first error. Deleting every key needs
+// --all, so that an unset shell variable after --prefix cannot do that.
 func newRm() *cobra.Command {
 	var condition kvstore.WriteOption
 	var prefix, all bool

@@ -22,8 +22,8 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 
+	"github.com/remotedram/remotedram/internal/protocol/zarrkey"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -71,17 +71,9 @@ type Array struct {
 
 const metadataKey = "zarr.json"
 
-// prefixOf returns the common prefix of the keys of the array at path.
-func prefixOf(path string) string {
-	if path == "" || strings.HasSuffix(path, "/") {
-		return path
-	}
-	return path + "/"
-}
-
 // Create makes an array at path. If an array is already there, the error is [kvstore.ErrConflict].
 func Create(ctx context.Context, store Store, path string, spec Spec, opts ...Option) (*Array, error) {
-	a := &Array{store: applyOptions(store, opts), prefix: prefixOf(path)}
+	a := &Array{store: applyOptions(store, opts), prefix: zarrkey.Folder(path)}
 	text, err := spec.encode()
 	if err == nil {
 		// Parsing the encoded spec checks it by the same rules as stored metadata.
@@ -101,7 +93,7 @@ func Create(ctx context.Context, store Store, path string, spec Spec, opts ...Op
 
 // Open opens the array at path. If there is no array, the error is [kvstore.ErrNotFound].
 func Open(ctx context.Context, store Store, path string, opts ...Option) (*Array, error) {
-	a := &Array{store: applyOptions(store, opts), prefix: prefixOf(path)}
+	a := &Array{store: applyOptions(store, opts), prefix: zarrkey.Folder(path)}
 	// Reading one byte past the limit reveals metadata that is too long, without fetching all of it.
 	text, _, err := a.store.Get(ctx, a.prefix+metadataKey, kvstore.Range(0, maxMetadata+1), kvstore.Clamp())
 	if err == nil {

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"fmt"
 	"os"
 	"runtime"
@@ -14,10 +15,11 @@ func (a *actor) keepLedger(seed uint64) {
 	if a.ledger == nil {
 		a.ledger = history.NewLedger(a.Client, seed)
 	}
-	stop, done := make(chan struct{}), make(chan error)
-	go func() { done <- a.ledger.Run(stop) }()
+	running, stop := context.WithCancel(context.Background())
+	done := make(chan error)
+	go func() { done <- a.ledger.Run(running) }()
 	a.report = func() (string, error) {
-		close(stop)
+		stop()
 		if err := <-done; err != nil {
 			return err.Error(), nil
 		}

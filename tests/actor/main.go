@@ -203,10 +203,10 @@ func (a *actor) race(ctx context.Context, seedText string, steps int, id uint64,
 
 // endure starts racers that go on through a cluster's faults.
 func (a *actor) endure(seedText string, id uint64) {
-	stop := make(chan struct{})
-	wait := startRacers(seedText, id, func(seed, id uint64) ([]history.Op, error) { return history.Endure(a.Client, seed, id, stop) })
+	running, stop := context.WithCancel(context.Background())
+	wait := startRacers(seedText, id, func(seed, id uint64) ([]history.Op, error) { return history.Endure(running, a.Client, seed, id) })
 	a.report = func() (string, error) {
-		close(stop)
+		stop()
 		ops, err := wait()
 		if err != nil {
 			return err.Error(), nil // as an answer, or main would shorten the error to its kind

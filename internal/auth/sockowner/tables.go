@@ -2,11 +2,10 @@ package sockowner
 
 import (
 	"encoding/binary"
-	"encoding/hex"
+	"fmt"
 	"net/netip"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
 )
 
@@ -37,32 +36,24 @@ func fromTables(q query) (uint32, error) {
 
 // parseRow parses one line of a table. For a heading or a malformed line it returns a socket that is not open.
 func parseRow(line string) socket {
-	const local, remote, user, inode = 1, 2, 7, 9
-	row := strings.Fields(line)
-	if len(row) <= inode {
+	var localIP, remoteIP []byte
+	var localPort, remotePort uint16
+	var user uint32
+	var inode, other string
+	// The columns are: number, local and remote address, state, queues, timer, retransmits, user, timeout and inode.
+	_, err := fmt.Sscanf(line, "%s %x:%x %x:%x %s %s %s %s %d %s %s",
+		&other, &localIP, &localPort, &remoteIP, &remotePort, &other, &other, &other, &other, &user, &other, &inode)
+	if err != nil || len(localIP)%4 != 0 || len(remoteIP)%4 != 0 {
 		return socket{}
 	}
-	id, err := strconv.ParseUint(row[user], 10, 32)
-	if err != nil {
-		return socket{}
-	}
-	return socket{parseAddress(row[local]), parseAddress(row[remote]), uint32(id), row[inode] != "0"}
+	return socket{tableAddress(localIP, localPort), tableAddress(remoteIP, remotePort), user, inode != "0"}
 }
 
-// parseAddress parses the kernel's ADDRESS:PORT in hexadecimal. The address is 32-bit words in the host's byte order.
-func parseAddress(text string) netip.AddrPort {
-	ipText, portText, _ := strings.Cut(text, ":")
-	raw, err := hex.DecodeString(ipText)
-	if err != nil || len(raw)%4 != 0 {
-		return netip.AddrPort{}
-	}
-	port, err := strconv.ParseUint(portText, 16, 16)
-	if err != nil {
-		return netip.AddrPort{}
-	}
+// tableAddress converts an address from a table, which prints it as 32-bit words in the host's byte order.
+func tableAddress(raw []byte, port uint16) netip.AddrPort {
 	for word := range slices.Chunk(raw, 4) {
 		binary.NativeEndian.PutUint32(word, binary.BigEndian.Uint32(word))
 	}
 	ip, _ := netip.AddrFromSlice(raw)
-	return addrPort(ip, uint16(port))
+	return addrPort(ip, port)
 }

@@ -34,7 +34,8 @@ const omittedKey = "omitted"
 // Handler is a [slog.Handler] that limits which records reach the next handler. Handlers that are derived from it
 // with WithAttrs or WithGroup share its counts.
 type Handler struct {
-	next    slog.Handler
+	// Handler is the next handler. It alone decides which levels are enabled.
+	slog.Handler
 	limiter *limiter
 	// subject is the sum of the hashes of the subject attributes given to [Handler.WithAttrs].
 	subject uint64
@@ -42,12 +43,7 @@ type Handler struct {
 
 // New returns a handler in front of next. subjectKeys names the attributes that make records distinct events.
 func New(next slog.Handler, subjectKeys ...string) *Handler {
-	return &Handler{next: next, limiter: &limiter{subjectKeys: subjectKeys, seed: maphash.MakeSeed()}}
-}
-
-// Enabled implements [slog.Handler].
-func (h *Handler) Enabled(ctx context.Context, level slog.Level) bool {
-	return h.next.Enabled(ctx, level)
+	return &Handler{Handler: next, limiter: &limiter{subjectKeys: subjectKeys, seed: maphash.MakeSeed()}}
 }
 
 // WithAttrs implements [slog.Handler].
@@ -56,12 +52,12 @@ func (h *Handler) WithAttrs(attrs []slog.Attr) slog.Handler {
 	for _, attr := range attrs {
 		subject += h.limiter.hash(attr)
 	}
-	return &Handler{h.next.WithAttrs(attrs), h.limiter, subject}
+	return &Handler{h.Handler.WithAttrs(attrs), h.limiter, subject}
 }
 
 // WithGroup implements [slog.Handler].
 func (h *Handler) WithGroup(name string) slog.Handler {
-	return &Handler{h.next.WithGroup(name), h.limiter, h.subject}
+	return &Handler{h.Handler.WithGroup(name), h.limiter, h.subject}
 }
 
 // Handle implements [slog.Handler].
@@ -70,10 +66,10 @@ func (h *Handler) Handle(ctx context.Context, record slog.Record) error {
 	for attr := range record.Attrs {
 		k.subject += h.limiter.hash(attr)
 	}
-	if !h.limiter.allow(k, record, h.next) {
+	if !h.limiter.allow(k, record, h.Handler) {
 		return nil
 	}
-	return h.next.Handle(ctx, record)
+	return h.Handler.Handle(ctx, record)
 }
 
 // Flush ends the period now, and returns once its counts are logged. It stops the timer, so the handler

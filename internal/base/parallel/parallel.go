@@ -1,5 +1,5 @@
-// Package parallel has two small helpers for goroutines: [Each] fans out and waits, and [Wake] signals without
-// blocking. It has no state and no locks.
+// Package parallel has small helpers for goroutines: [Each] fans out and waits, [Wake] signals one goroutine without
+// blocking, and [Broadcast] wakes many. It has no locks.
 package parallel
 
 import "sync"

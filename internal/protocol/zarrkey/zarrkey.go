@@ -31,6 +31,14 @@ func IsMetadata(key string) bool { return hasName(key, MetadataV3) || hasName(ke
 // a group's consolidated copy of such metadata.
 func OpensArrays(key string) bool { return IsMetadata(key) || hasName(key, consolidatedV2) }
 
+// Folder returns the prefix of the keys inside a folder. It adds a slash, unless name is empty or already ends in one.
+func Folder(name string) string {
+	if name == "" || strings.HasSuffix(name, "/") {
+		return name
+	}
+	return name + "/"
+}
+
 // hasName reports whether the last path element of key is name.
 func hasName(key, name string) bool {
 	folder, found := strings.CutSuffix(key, name)

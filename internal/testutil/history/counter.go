@@ -1,10 +1,13 @@
 package history
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"strings"
 	"time"
+
+	"github.com/remotedram/remotedram/internal/base/retry"
 )
 
 // A counter's value is [Absent] plus the times that it has been raised. There are enough of them to reach every node.
@@ -13,15 +16,10 @@ const (
 	counters    = 12
 )
 
-// count raises counters by conditional writes until stop is closed, and then reads them all.
+// count raises counters by conditional writes until running ends, and then reads them all.
 // No call has a deadline, so each write must be known to be applied, or known not to be.
-func (r *racer) count(prefix string, stop <-chan struct{}) ([]Op, error) {
-	for {
-		select {
-		case <-stop:
-			return r.readCounters(prefix)
-		case <-time.After(10 * time.Millisecond):
-		}
+func (r *racer) count(running context.Context, prefix string) ([]Op, error) {
+	for retry.Sleep(running, 10*time.Millisecond) == nil {
 		key := fmt.Sprint(prefix, counterName, r.random.IntN(counters))
 		err := r.read(key)
 		if err == nil {
@@ -33,9 +31,6 @@ func (r *racer) count(prefix string, stop <-chan struct{}) ([]Op, error) {
 			return nil, err
 		}
 	}
-}
-
-func (r *racer) readCounters(prefix string) ([]Op, error) {
 	for i := range counters {
 		if err := r.read(fmt.Sprint(prefix, counterName, i)); err != nil {
 			return nil, err

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/base/retry"
 	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -23,17 +24,17 @@ const Prefix = "history/"
 
 // Endure is like [Race], but for a cluster under faults. It gives each call a short deadline, and goes on after errors
 // that a fault explains. At the same time it raises shared counters, with no deadline, for [CheckCounters].
-// It ends once stop is closed. The cluster must be healthy by then, because the final reads must succeed.
-func Endure(c *client.Client, seed, id uint64, stop <-chan struct{}) ([]Op, error) {
+// It ends once running does, which cancels no call. The cluster must be healthy by then, because the final reads must succeed.
+func Endure(running context.Context, c *client.Client, seed, id uint64) ([]Op, error) {
 	prefix := fmt.Sprint(Prefix, seed, "/")
 	var raced, counted []Op
 	var group errgroup.Group
 	group.Go(func() (err error) {
-		raced, err = newRacer(context.Background(), c, seed, id).endure(prefix, stop)
+		raced, err = newRacer(context.Background(), c, seed, id).endure(running, prefix)
 		return err
 	})
 	group.Go(func() (err error) {
-		counted, err = newRacer(context.Background(), c, seed, id).count(prefix, stop)
+		counted, err = newRacer(context.Background(), c, seed, id).count(running, prefix)
 		return err
 	})
 	err := group.Wait()
@@ -46,19 +47,15 @@ func notApplied(err error) bool {
 	return errors.Is(err, kvstore.ErrUnavailable) || errors.Is(err, kvstore.ErrDataLost)
 }
 
-func (r *racer) endure(prefix string, stop <-chan struct{}) ([]Op, error) {
+// endure reads and writes shared keys until running ends. Each call has a deadline of its own.
+func (r *racer) endure(running context.Context, prefix string) ([]Op, error) {
 	// These keys are never written again, so they expose a backfill that skips keys.
 	for i := range coldKeys {
 		if err := r.write(Write, fmt.Sprint(prefix, "cold", r.id, "/", i), 100); err != nil && !notApplied(err) {
 			return nil, err
 		}
 	}
-	for {
-		select {
-		case <-stop:
-			return r.readAll(prefix)
-		case <-time.After(2 * time.Millisecond):
-		}
+	for retry.Sleep(running, 2*time.Millisecond) == nil {
 		key, size := fmt.Sprint(prefix, "shared", r.random.IntN(sharedKeys)), []int{pattern.MinSize, 100, 5000, 70_000}[r.random.IntN(4)]
 		var cancel context.CancelFunc
 		r.ctx, cancel = context.WithTimeout(context.Background(), 150*time.Millisecond)
@@ -77,10 +74,7 @@ func (r *racer) endure(prefix string, stop <-chan struct{}) ([]Op, error) {
 			return nil, err
 		}
 	}
-}
-
-// readAll ends the history with a read of every key, which must succeed.
-func (r *racer) readAll(prefix string) ([]Op, error) {
+	// The history ends with a read of every key, which must succeed.
 	r.ctx = context.Background()
 	for i := range sharedKeys {
 		if err := errors.Join(r.read(fmt.Sprint(prefix, "shared", i)), r.read(fmt.Sprint(prefix, "cold", r.id, "/", i%coldKeys))); err != nil {

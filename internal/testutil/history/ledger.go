@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/base/retry"
 	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -35,14 +36,9 @@ func NewLedger(c *client.Client, seed uint64) *Ledger {
 
 func ledgerKey(i int) string { return fmt.Sprint("ledger/", i) }
 
-// Run reads and writes in small batches until stop is closed. Then it checks every key, so the cluster must be healthy.
-func (l *Ledger) Run(stop <-chan struct{}) error {
-	for {
-		select {
-		case <-stop:
-			return l.read(context.Background(), l.random.Perm(ledgerKeys))
-		case <-time.After(10 * time.Millisecond):
-		}
+// Run reads and writes in small batches until running ends. Then it checks every key, so the cluster must be healthy.
+func (l *Ledger) Run(running context.Context) error {
+	for retry.Sleep(running, 10*time.Millisecond) == nil {
 		ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
 		keys := l.random.Perm(ledgerKeys)[:1+l.random.IntN(4)]
 		err := l.read(ctx, keys)
@@ -54,6 +50,7 @@ func (l *Ledger) Run(stop <-chan struct{}) error {
 			return err
 		}
 	}
+	return l.read(context.Background(), l.random.Perm(ledgerKeys))
 }
 
 // isTolerated reports whether err is nil or explained by a fault. The keys of a node that is only cut off or frozen

@@ -86,9 +86,7 @@ func (*Fabric) FindRegistered([]byte) (_ *device.Device, registered bool) { retu
 func (*Fabric) Counts() Counts { return Counts{} }
 
 // Dial returns [ErrNotBuilt].
-func (*Fabric) Dial(context.Context, Choice, netip.Addr, transport.Secret,
-	Attach,
-) (transport.Conn, []string, error) {
+func (*Fabric) Dial(context.Context, Choice, netip.Addr, transport.Secret, Attach) (transport.Conn, []string, error) {
 	return nil, nil, ErrNotBuilt
 }
 
