@@ -2,33 +2,33 @@ package membership
 
 import (
 	"context"
+	"log/slog"
 	"sync"
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
-// announce tells the members of each new map, so that none waits for its next renewal.
-func (m *Member) announce(ctx context.Context, news <-chan *clustermap.Map) {
+// announce tells all members of each map that the leader commits, so that none has to wait for its next renewal. The
+// hello has only the version, and the member then asks for the map. A lost hello therefore only causes a delay.
+func announce(ctx context.Context, self *localNode, tracker *leaderTracker, committed <-chan *clustermap.Map) {
 	var calls sync.WaitGroup
 	defer calls.Wait()
-	// A member gets one call at a time. told has those that were sent the current map's version, and busy those with a call under way.
+	// A member gets one call at a time. busy has the members with a call under way, and told those that have been sent
+	// the version of current.
 	told, busy := map[clustermap.NodeID]bool{}, map[clustermap.NodeID]bool{}
-	answered := make(chan clustermap.NodeID)
+	finished := make(chan clustermap.NodeID)
 	var current *clustermap.Map
 	tell := func(member *clustermap.Member) {
-		if member == nil || member.Down || member.ID == m.id || busy[member.ID] || told[member.ID] {
+		if member == nil || member.Down || member.ID == self.ID || busy[member.ID] || told[member.ID] {
 			return
 		}
 		told[member.ID], busy[member.ID] = true, true
-		hello := &peer.HelloRequest{From: m.Identity(), LeaderMapVersion: current.Version}
-		patience := current.Lease / 2
+		hello, timeout := &peer.HelloRequest{From: self.identity(), LeaderMapVersion: current.Version}, current.Lease/2
 		calls.Go(func() {
-			bounded, cancel := context.WithTimeout(ctx, patience)
-			defer cancel()
-			_, _ = call(bounded, &m.calls, member.Address, peer.PeerClient.Hello, hello)
+			_, _ = call(ctx, self, member.Address, timeout, peer.PeerClient.Hello, hello)
 			select {
-			case answered <- member.ID:
+			case finished <- member.ID:
 			case <-ctx.Done():
 			}
 		})
@@ -37,11 +37,11 @@ func (m *Member) announce(ctx context.Context, news <-chan *clustermap.Map) {
 		select {
 		case <-ctx.Done():
 			return
-		case id := <-answered:
+		case id := <-finished:
 			delete(busy, id)
 			tell(current.Member(id))
-		case current = <-news:
-			m.hear(m.config.Address, current.Version)
+		case current = <-committed:
+			tracker.observe(self.Address, current.Version)
 			clear(told)
 			for i := range current.Members {
 				tell(&current.Members[i])
@@ -50,8 +50,8 @@ func (m *Member) announce(ctx context.Context, news <-chan *clustermap.Map) {
 	}
 }
 
-func (m *Member) logChanges(before, after *clustermap.Map) {
-	log := m.config.Logger
+// logMemberChanges tells the operator which nodes have joined, failed, come back or gone between two maps.
+func logMemberChanges(log *slog.Logger, before, after *clustermap.Map) {
 	for _, member := range after.Members {
 		switch was := before.Member(member.ID); {
 		case was == nil:

@@ -3,66 +3,48 @@ package membership
 import (
 	"context"
 	"maps"
-	"sync"
-	"sync/atomic"
 
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
-
-	"github.com/remotedram/remotedram/internal/membership/consensus"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
-// confirmer proves that a leader still leads, with no disk. If a majority of the voters have seen no later term
-// when they answer, then no later leader had been elected when they were asked. Raft's VerifyLeader proves less,
-// since it may count the answer to a heartbeat that was sent before the call. A confirmer is for one goroutine.
-type confirmer struct {
-	member *Member
-	group  *consensus.Group
-	term   uint64
-	// calls has those that go on after a majority has answered, so that the other voters learn the progress too.
-	calls *sync.WaitGroup
-	// slots has a token for each call that a voter has not answered yet.
-	slots map[clustermap.NodeID]chan struct{}
-}
+// A leader that has been replaced does not know it at once, and must not grant leases meanwhile. So before it answers
+// any report, it asks the voters for their terms. If a majority has seen no later term, then no later leader had been
+// elected when the question was sent. This needs no disk.
+//
+// Raft's own VerifyLeader proves less, since it may count the answer to a heartbeat that was sent before the call.
+//
+// The same calls tell the voters how far the nodes' data folders have got (progress.go).
 
-// maxUnanswered bounds the calls to a voter that is frozen.
+// maxUnanswered bounds the calls that wait for a frozen voter.
 const maxUnanswered = 16
 
-func newConfirmer(m *Member, g *consensus.Group, term uint64, calls *sync.WaitGroup) *confirmer {
-	return &confirmer{member: m, group: g, term: term, calls: calls, slots: map[clustermap.NodeID]chan struct{}{}}
-}
-
-// confirm reports whether a majority has confirmed the term, and has been told of the progress.
-func (c *confirmer) confirm(ctx context.Context, progress []*peer.FolderProgress) bool {
-	return c.poll(ctx, progress, false) != nil
-}
-
-// recall is confirm for a new leader. It returns the most changes that each incarnation is known to have saved.
-func (c *confirmer) recall(ctx context.Context) (saved map[clustermap.NodeID]uint64, confirmed bool) {
-	answers := c.poll(ctx, nil, true)
-	for _, answer := range answers {
-		c.member.witness.learn(answer.GetProgress(), c.member.replicator.Map())
+// confirm reports whether this node still led at some moment after the requests had arrived. If so, a majority also
+// knows the progress of each node that is about to get a lease.
+func (l *leaderState) confirm(ctx context.Context, requests []*leaseRequest) bool {
+	var progress []*peer.FolderProgress
+	for _, r := range requests {
+		if saved := r.report.GetSavedChanges(); saved > 0 && l.coordinator.Grants(l.current, r.report) {
+			progress = append(progress, &peer.FolderProgress{Incarnation: uint64(r.node()), SavedChanges: saved})
+		}
 	}
-	saved = map[clustermap.NodeID]uint64{}
-	for _, progress := range c.member.witness.all() {
-		saved[clustermap.NodeID(progress.GetIncarnation())] = progress.GetSavedChanges()
-	}
-	return saved, answers != nil
+	return l.askVoters(ctx, progress, false) != nil && l.leads(ctx)
 }
 
-// poll asks all voters, and returns the answers of the first majority that confirms the term, or nil.
-func (c *confirmer) poll(ctx context.Context, progress []*peer.FolderProgress, recall bool) (confirming []*peer.ConfirmResponse) {
-	voters, from := c.group.Addresses(), c.member.Identity()
-	maps.DeleteFunc(c.slots, func(id clustermap.NodeID, _ chan struct{}) bool { return voters[id] == "" })
+// askVoters asks all voters at once. It returns the answers of the first majority that confirms the term, or nil. The
+// other calls go on, so that those voters learn the progress too.
+func (l *leaderState) askVoters(ctx context.Context, progress []*peer.FolderProgress, wantProgress bool) []*peer.ConfirmResponse {
+	voters, from := l.group.Addresses(), l.self.identity()
+	maps.DeleteFunc(l.unanswered, func(id clustermap.NodeID, _ chan struct{}) bool { return voters[id] == "" })
 	answers := make(chan *peer.ConfirmResponse, len(voters))
 	for id, address := range voters {
-		c.ask(ctx, address, &peer.ConfirmRequest{From: from, Voter: uint64(id), Progress: progress, WantProgress: recall}, answers)
+		request := &peer.ConfirmRequest{From: from, Voter: uint64(id), Progress: progress, WantProgress: wantProgress}
+		l.askVoter(ctx, address, request, answers)
 	}
+	var confirming []*peer.ConfirmResponse
 	for range voters {
 		answer := <-answers
-		if answer != nil && answer.GetTerm() <= c.term {
+		if answer != nil && answer.GetTerm() <= l.term {
 			confirming = append(confirming, answer)
 		}
 		if len(confirming) > len(voters)/2 {
@@ -72,69 +54,26 @@ func (c *confirmer) poll(ctx context.Context, progress []*peer.FolderProgress, r
 	return nil
 }
 
-// ask sends exactly one answer within half a lease. It is nil if the voter has given none.
-func (c *confirmer) ask(ctx context.Context, address string, request *peer.ConfirmRequest, answers chan<- *peer.ConfirmResponse) {
-	m, id := c.member, clustermap.NodeID(request.GetVoter())
-	if id == m.voter {
-		answer, _ := service{member: m}.Confirm(ctx, request)
+// askVoter sends exactly one value to answers, within half a lease. The value is nil if the voter has not answered.
+func (l *leaderState) askVoter(ctx context.Context, address string, request *peer.ConfirmRequest, answers chan<- *peer.ConfirmResponse) {
+	id := clustermap.NodeID(request.GetVoter())
+	if id == l.self.voterID {
+		answer, _ := l.voter.answerConfirm(request)
 		answers <- answer
 		return
 	}
-	if c.slots[id] == nil {
-		c.slots[id] = make(chan struct{}, maxUnanswered)
+	if l.unanswered[id] == nil {
+		l.unanswered[id] = make(chan struct{}, maxUnanswered)
 	}
-	slots := c.slots[id]
+	tokens := l.unanswered[id]
 	select {
-	case slots <- struct{}{}:
+	case tokens <- struct{}{}:
+		l.goroutines.Go(func() {
+			answer, _ := call(ctx, l.self, address, l.group.Lease/2, peer.PeerClient.Confirm, request)
+			<-tokens
+			answers <- answer
+		})
 	default:
 		answers <- nil
-		return
 	}
-	c.calls.Go(func() {
-		ctx, cancel := context.WithTimeout(ctx, c.group.Lease/2)
-		defer cancel()
-		answer, _ := call(ctx, &m.calls, address, peer.PeerClient.Confirm, request)
-		<-slots
-		answers <- answer
-	})
-}
-
-// isReplaceable reports whether the other voters that answer, and whose disks work, are a majority. It takes up to half a lease.
-func (m *Member) isReplaceable(ctx context.Context, g *consensus.Group) bool {
-	ctx, cancel := context.WithTimeout(ctx, g.Lease/2)
-	defer cancel()
-	voters, from := g.Addresses(), m.Identity()
-	var able atomic.Int32
-	var calls sync.WaitGroup
-	for id, address := range voters {
-		if id == m.voter {
-			continue
-		}
-		calls.Go(func() {
-			answer, err := call(ctx, &m.calls, address, peer.PeerClient.Confirm, &peer.ConfirmRequest{From: from, Voter: uint64(id)})
-			if err == nil && !answer.GetDiskStalled() {
-				able.Add(1)
-			}
-		})
-	}
-	calls.Wait()
-	return int(able.Load()) > len(voters)/2
-}
-
-// Confirm answers only as the voter that the leader means, since any other knows nothing of that one's votes.
-func (s service) Confirm(_ context.Context, request *peer.ConfirmRequest) (*peer.ConfirmResponse, error) {
-	m, from := s.member, request.GetFrom()
-	if err := m.CheckCaller(from); err != nil {
-		return nil, status.Error(codes.FailedPrecondition, err.Error())
-	}
-	g := m.group.Load()
-	if g == nil || g.Cluster != from.GetCluster() || g.Era != from.GetEra() || uint64(g.ID) != request.GetVoter() {
-		return nil, status.Error(codes.FailedPrecondition, "this node is not that voter")
-	}
-	m.witness.learn(request.GetProgress(), m.replicator.Map())
-	response := &peer.ConfirmResponse{Term: g.LatestTerm(), DiskStalled: m.diskStuck.Load()}
-	if request.GetWantProgress() {
-		response.Progress = m.witness.all()
-	}
-	return response, nil
 }

@@ -3,6 +3,7 @@ package membership
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"sync"
@@ -15,129 +16,140 @@ import (
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
-// The leader works in rounds:
+// The leader is one goroutine that works in steps. Each step serves all the requests that are waiting:
 //
-//  1. It takes the reports and orders that have arrived, and has the coordinator draft the next map.
+//  1. It takes the lease requests and the proposals, and has the coordinator draft the next map.
 //  2. If the map has changed, it commits that through Raft, which syncs the disks of a majority.
-//  3. It has a majority of the voters confirm its term, which touches no disk.
+//  3. It has a majority of the voters confirm its term, which touches no disk (confirm.go).
 //  4. It grants the leases. Each runs from when its report was sent, so it began before any later leader's election.
+//  5. It makes at most one change to Raft's voters.
 //
-// A slow disk must not end leases. So while step 2 is pending, the leader repeats steps 3 and 4 for the nodes that
-// both the old and the new map allow a lease. The coordinator is told of each such lease at once, so that it
-// waits that out before the node counts as down, and it hears the report in the next round.
+// A slow disk must not end leases. So while a write to Raft is pending, the leader repeats 3 and 4 for the nodes that
+// both the old and the new map allow a lease. Such a lease is right whether or not the write commits. The coordinator
+// is told of the lease at once, so that it does not mark the node down too early. It gets the report in the next step.
+//
+// The leader also guards against a diverged history. A majority of the voters can lack a part of the cluster's history,
+// if one was away and another's data folder was rolled back. Nobody can know until a node turns up with a map from that
+// part. Its keys may be newer than those being served, and taking it in would overwrite them. So the leader ignores
+// that node's reports, and grants no lease to anybody while they keep coming. An operator chooses between the two
+// histories by stopping the nodes of one.
 
-// leader is this node during one term. It is for one goroutine.
-type leader struct {
-	member      *Member
-	group       *consensus.Group
-	term        uint64
-	office      *office
-	coordinator *coordinator.Coordinator
-	confirmer   *confirmer
-	// current is the latest committed map, and news takes each to be announced.
-	current *clustermap.Map
-	news    chan *clustermap.Map
-	// unheard has each node's latest report among those that came while a write was pending.
-	unheard map[clustermap.NodeID]*peer.Report
-	// divergence is why no lease is granted until divergedUntil: see diverged.go.
-	divergence    error
-	divergedUntil time.Duration
-}
+// divergedLeases is for how many leases the leader grants none after a report from a diverged history.
+const divergedLeases = 2
 
 var errDeposed = errors.New("this node no longer leads")
 
-// stand leads whenever Raft elects this node.
-func (m *Member) stand(ctx context.Context, g *consensus.Group) {
-	for ctx.Err() == nil {
-		select {
-		case <-g.Elected():
-		case <-time.After(m.RetryWait(2)):
-		case <-ctx.Done():
-		}
-		if term := g.Term(); term != 0 {
-			m.lead(ctx, g, term)
-		}
-	}
+// leaderState is this node as the leader, during one Raft term.
+type leaderState struct {
+	self  *localNode
+	voter *voter
+	group *consensus.Group
+	term  uint64
+
+	// Other goroutines reach the leader only through these (requests.go). The first two have no buffer, and the leader
+	// answers all that it takes from them. ended is closed when it stops.
+	leaseRequests chan *leaseRequest
+	proposals     chan *proposal
+	ended         <-chan struct{}
+
+	// The remaining fields are for the leader's goroutine alone.
+	coordinator *coordinator.Coordinator
+	// current is the latest committed map. toAnnounce has it until announce takes it.
+	current    *clustermap.Map
+	toAnnounce chan *clustermap.Map
+	// deferred has each member's latest report among those that came while a write was pending.
+	deferred map[clustermap.NodeID]*peer.Report
+	// unanswered has a token for each Confirm call that a voter has not answered yet.
+	unanswered map[clustermap.NodeID]chan struct{}
+	// divergence says why no lease is granted until divergedUntil.
+	divergence    error
+	divergedUntil time.Duration
+	// goroutines has announce and the Confirm calls, which all end with the term.
+	goroutines sync.WaitGroup
 }
 
-// lead runs rounds until the term ends or a commit fails.
-func (m *Member) lead(ctx context.Context, g *consensus.Group, term uint64) {
-	ctx, resign := context.WithCancel(ctx)
-	var helpers sync.WaitGroup
-	defer helpers.Wait()
-	defer resign()
-	l := &leader{
-		member: m, group: g, term: term, confirmer: newConfirmer(m, g, term, &helpers),
-		office: &office{renewals: make(chan *renewal), orders: make(chan *order), over: ctx.Done()},
-		news:   make(chan *clustermap.Map, 1), unheard: map[clustermap.NodeID]*peer.Report{},
+// lead runs the leader's steps until the term ends or a commit fails.
+func (v *voter) lead(ctx context.Context, g *consensus.Group, term uint64) {
+	ctx, cancel := context.WithCancel(ctx)
+	l := &leaderState{
+		self: v.self, voter: v, group: g, term: term, toAnnounce: make(chan *clustermap.Map, 1),
+		leaseRequests: make(chan *leaseRequest), proposals: make(chan *proposal), ended: ctx.Done(),
+		deferred: map[clustermap.NodeID]*peer.Report{}, unanswered: map[clustermap.NodeID]chan struct{}{},
 	}
-	if !l.begin(ctx) {
+	defer l.goroutines.Wait()
+	defer cancel()
+	if ready := l.begin(ctx); !ready {
 		return
 	}
-	// The office opens first, since a node that hears the news asks for its lease at once.
-	m.office.Store(l.office)
-	defer m.office.CompareAndSwap(l.office, nil)
-	helpers.Go(func() { m.announce(ctx, l.news) })
-	l.news <- l.current
+	// Requests are let in before the announcement, since a node that hears it asks for its lease at once.
+	v.leading.Store(l)
+	defer v.leading.CompareAndSwap(l, nil)
+	l.goroutines.Go(func() { announce(ctx, v.self, v.leader, l.toAnnounce) })
+	l.toAnnounce <- l.current
 	for l.leads(ctx) {
-		if err := l.round(ctx); err != nil {
+		if err := l.step(ctx); err != nil {
 			return
 		}
 	}
 }
 
-// begin finds the map that the term starts from, and what the voters know of the nodes' data folders.
-func (l *leader) begin(ctx context.Context) (ready bool) {
-	g := l.group
-	found := make(chan *clustermap.Map, 1)
+// begin finds the map that the term starts from, and what a majority knows of the nodes' data folders.
+func (l *leaderState) begin(ctx context.Context) (ready bool) {
+	// A hung disk blocks a commit without limit, so it runs in a goroutine that can be left behind.
+	committed := make(chan *clustermap.Map, 1)
 	go func() {
-		current, err := g.Commit(l.term, nil)
-		if err == nil && current == nil && g.First != nil {
-			current, _ = g.Commit(l.term, g.First.EncodeStored(0))
+		current, err := l.group.Commit(l.term, nil)
+		if err == nil && current == nil && l.group.First != nil {
+			current, _ = l.group.Commit(l.term, l.group.First.EncodeStored(0))
 		}
-		found <- current
+		committed <- current
 	}()
 	select {
-	case l.current = <-found:
+	case l.current = <-committed:
 	case <-ctx.Done():
 	}
 	if l.current == nil {
 		return false
 	}
-	saved, confirmed := l.confirmer.recall(ctx)
-	l.coordinator = coordinator.New(clock.Now(), saved)
-	return confirmed
+	answers := l.askVoters(ctx, nil, true)
+	for _, answer := range answers {
+		l.voter.progress.merge(answer.GetProgress(), l.self.Replicator.Map())
+	}
+	l.coordinator = coordinator.New(clock.Now(), l.voter.progress.counts())
+	return answers != nil
 }
 
-func (l *leader) leads(ctx context.Context) bool {
-	return ctx.Err() == nil && l.group.Term() == l.term && l.group.Era == l.member.eras.latest.Load()
+// leads reports whether the term goes on, as far as this node knows. Only confirm proves it.
+func (l *leaderState) leads(ctx context.Context) bool {
+	return ctx.Err() == nil && l.group.Term() == l.term && l.group.Era == l.self.era.Load()
 }
 
-func (l *leader) round(ctx context.Context) error {
-	renewals, orders := l.gather(ctx)
-	reports := slices.Collect(maps.Values(l.unheard))
-	clear(l.unheard)
-	for _, r := range renewals {
+// step is one step, as described above. After an error the coordinator is of no further use.
+func (l *leaderState) step(ctx context.Context) (err error) {
+	requests, proposals := l.gather(ctx)
+	reports := slices.Collect(maps.Values(l.deferred))
+	clear(l.deferred)
+	for _, r := range requests {
 		reports = append(reports, r.report)
 	}
 	d := l.current.Draft()
-	for _, o := range orders {
-		o.err = o.change(l.coordinator, d)
+	for _, p := range proposals {
+		p.err = p.apply(l.coordinator, d)
 	}
 	coordinator.MarkVoters(d, l.group.Voters())
 	l.coordinator.Step(d, clock.Now(), reports)
 
-	var err error
 	if d.Changed() {
-		renewals, err = l.commit(ctx, d, renewals)
+		requests, err = l.commit(ctx, d, requests)
 	}
-	confirmed := err == nil && len(renewals)+len(orders) > 0 && l.confirm(ctx, renewals)
-	l.answer(renewals, confirmed)
-	for _, o := range orders {
+	confirmed := err == nil && len(requests)+len(proposals) > 0 && l.confirm(ctx, requests)
+	l.answer(requests, confirmed)
+	for _, p := range proposals {
+		// A proposal that changed nothing was checked against this leader's map, which counts only if it still leads.
 		if confirmed || d.Changed() && err == nil {
-			o.committed = l.current
+			p.committed = l.current
 		}
-		close(o.done)
+		close(p.done)
 	}
 	if err != nil {
 		return err
@@ -145,79 +157,107 @@ func (l *leader) round(ctx context.Context) error {
 	return l.changeVoters(ctx, reports)
 }
 
-// gather waits a moment for requests, and returns all that are there.
-func (l *leader) gather(ctx context.Context) (renewals []*renewal, orders []*order) {
-	tick := l.member.RetryWait(20)
+// gather returns all requests that are waiting. It waits only a moment for the first, since the coordinator needs
+// regular steps to notice silent nodes.
+func (l *leaderState) gather(ctx context.Context) (requests []*leaseRequest, proposals []*proposal) {
+	wait := l.self.retryWait(20)
 	if len(l.current.Members) == 1 {
-		tick = l.current.Lease // there is nobody to fail over to
+		wait = l.current.Lease // there is nobody to fail over to
 	}
 	select {
-	case r := <-l.office.renewals:
-		renewals = append(renewals, r)
-	case o := <-l.office.orders:
-		orders = append(orders, o)
-	case <-time.After(tick):
+	case r := <-l.leaseRequests:
+		requests = append(requests, r)
+	case p := <-l.proposals:
+		proposals = append(proposals, p)
+	case <-time.After(wait):
 	case <-ctx.Done():
 	}
-	return l.refuseDiverged(ctx, takeWaiting(l.office.renewals, renewals)), takeWaiting(l.office.orders, orders)
+	requests = l.refuseDiverged(ctx, takeWaiting(l.leaseRequests, requests))
+	return requests, takeWaiting(l.proposals, proposals)
 }
 
-// commit makes a draft the current map. It returns those of the round's renewals that it has not answered meanwhile.
-func (l *leader) commit(ctx context.Context, d *clustermap.Draft, renewals []*renewal) ([]*renewal, error) {
-	d.RecordLeader(l.member.id)
+// refuseDiverged answers the nodes whose maps are from a diverged history, and returns the other requests.
+func (l *leaderState) refuseDiverged(ctx context.Context, requests []*leaseRequest) (others []*leaseRequest) {
+	var diverged []*leaseRequest
+	for _, r := range requests {
+		if l.current.DivergesFrom(r.report.GetKnownVersion(), clustermap.NodeID(r.report.GetKnownLeader())) {
+			diverged = append(diverged, r)
+		} else {
+			others = append(others, r)
+		}
+	}
+	// Unless this node still leads, those maps may just be from a later leader.
+	confirmed := len(diverged) > 0 && l.confirm(ctx, nil)
+	if confirmed {
+		l.divergedUntil = clock.Now() + divergedLeases*l.current.Lease
+		// The message takes no side, since the node with the later history can also be the one that won the election.
+		l.divergence = fmt.Errorf("no key is served, since the nodes at %.300q and %q have different histories of the cluster, "+
+			"as after data folders were rolled back; see \"Restarts\" in docs/storage.md before you choose one",
+			diverged[0].report.GetFrom().GetAddress(), l.self.Address)
+	}
+	l.answer(diverged, false)
+	return others
+}
+
+// commit makes a draft the current map. It returns those of the requests that it has not answered meanwhile.
+func (l *leaderState) commit(ctx context.Context, d *clustermap.Draft, requests []*leaseRequest) ([]*leaseRequest, error) {
+	d.RecordLeader(l.self.ID)
 	change := d.EncodeStored(l.current.Version)
 	var next *clustermap.Map
-	renewals, err := l.renewDuring(ctx, d.Map, renewals, func() (err error) {
+	requests, err := l.writeWhileGranting(ctx, d.Map, requests, func() (err error) {
 		next, err = l.group.Commit(l.term, change)
 		return err
 	})
 	if err != nil {
-		return renewals, err
+		return requests, err
 	}
-	l.member.logChanges(l.current, next)
+	logMemberChanges(l.self.Logger, l.current, next)
 	l.current = next
+	// Only the latest map is worth announcing. Dropping the one before it also keeps the send from blocking.
 	select {
-	case <-l.news:
+	case <-l.toAnnounce:
 	default:
 	}
-	l.news <- next
-	return renewals, nil
+	l.toAnnounce <- next
+	return requests, nil
 }
 
-// renewDuring runs a write to Raft, which leads to the map next. If that takes long, it renews leases meanwhile, first
-// those that are waiting. It returns the waiting ones that need next. If the term ends, it leaves the write running.
-func (l *leader) renewDuring(ctx context.Context, next *clustermap.Map, waiting []*renewal, write func() error) ([]*renewal, error) {
+// writeWhileGranting runs a write to Raft that leads to the map next. If the write takes long, it grants leases
+// meanwhile, both to the waiting requests and to new ones. It returns the waiting ones that it has not answered. If the
+// term ends, it returns errDeposed and leaves the write running.
+func (l *leaderState) writeWhileGranting(ctx context.Context, next *clustermap.Map, waiting []*leaseRequest, write func() error,
+) ([]*leaseRequest, error) {
 	written := make(chan error, 1)
 	go func() { written <- write() }()
-	ticks := time.NewTicker(l.current.Lease / 20)
-	defer ticks.Stop()
-	// Until the first tick no report is taken, since it is better answered with the new map.
-	var arrivals chan *renewal
+	ticks := time.Tick(l.current.Lease / 20)
+	// Until the first tick no new request is taken, since it is better answered with the new map.
+	var arrivals chan *leaseRequest
 	for l.leads(ctx) {
 		select {
 		case err := <-written:
 			return waiting, err
-		case <-ticks.C:
-			arrivals = l.office.renewals
-			waiting = l.renewUnder(ctx, next, waiting)
+		case <-ticks:
+			arrivals = l.leaseRequests
+			waiting = l.grantUnderBoth(ctx, next, waiting)
 		case r := <-arrivals:
-			arrived := l.refuseDiverged(ctx, takeWaiting(arrivals, []*renewal{r}))
+			arrived := l.refuseDiverged(ctx, takeWaiting(arrivals, []*leaseRequest{r}))
 			for _, r := range arrived {
 				if l.current.Member(r.node()) != nil {
-					l.unheard[r.node()] = r.report
+					l.deferred[r.node()] = r.report
 				}
 			}
-			l.answer(l.renewUnder(ctx, next, arrived), false)
+			ungranted := l.grantUnderBoth(ctx, next, arrived)
+			l.answer(ungranted, false)
 		case <-ctx.Done():
 		}
 	}
 	return waiting, errDeposed
 }
 
-// renewUnder answers the renewals that both the current map and the next would grant, and returns the others.
-func (l *leader) renewUnder(ctx context.Context, next *clustermap.Map, renewals []*renewal) (others []*renewal) {
-	var safe []*renewal
-	for _, r := range renewals {
+// grantUnderBoth answers the requests that both the current map and the next would grant, and returns the others.
+func (l *leaderState) grantUnderBoth(ctx context.Context, next *clustermap.Map, requests []*leaseRequest) (others []*leaseRequest) {
+	var safe []*leaseRequest
+	for _, r := range requests {
 		if l.coordinator.Grants(l.current, r.report) && l.coordinator.Grants(next, r.report) {
 			l.coordinator.NoteRenewal(r.node(), clock.Now())
 			safe = append(safe, r)
@@ -226,39 +266,31 @@ func (l *leader) renewUnder(ctx context.Context, next *clustermap.Map, renewals 
 		}
 	}
 	if len(safe) > 0 {
-		l.answer(safe, l.confirm(ctx, safe))
+		confirmed := l.confirm(ctx, safe)
+		l.answer(safe, confirmed)
 	}
 	return others
 }
 
-// confirm reports whether this node still led at some moment after the renewals had arrived.
-func (l *leader) confirm(ctx context.Context, renewals []*renewal) bool {
-	var progress []*peer.FolderProgress
-	for _, r := range renewals {
-		if saved := r.report.GetSavedChanges(); saved > 0 && l.coordinator.Grants(l.current, r.report) {
-			progress = append(progress, &peer.FolderProgress{Incarnation: uint64(r.node()), SavedChanges: saved})
-		}
-	}
-	return l.confirmer.confirm(ctx, progress) && l.leads(ctx)
-}
-
-// answer ends renewals, with the current map if the term has been confirmed for them, and otherwise with nothing.
-func (l *leader) answer(renewals []*renewal, confirmed bool) {
-	for _, r := range renewals {
+// answer ends requests. They get the current map and their leases only if the term has been confirmed for them.
+func (l *leaderState) answer(requests []*leaseRequest, confirmed bool) {
+	for _, r := range requests {
 		if clock.Now() < l.divergedUntil {
 			r.refusal = l.divergence
 		} else if confirmed {
 			r.committed = l.current
-			r.replicasFit = l.coordinator.ReplicasFit()
-			r.granted = l.coordinator.Grants(l.current, r.report)
-			r.elsewhere = l.coordinator.RemoteQuotaUsage(l.current, r.node())
+			r.grant = &peer.Grant{
+				Granted: l.coordinator.Grants(l.current, r.report), ReplicasFit: l.coordinator.ReplicasFit(),
+				RemoteUsage: l.coordinator.RemoteQuotaUsage(l.current, r.node()),
+			}
 		}
 		close(r.done)
 	}
 }
 
-// changeVoters makes at most one change. One that fails comes up again, so only the end of the term is an error.
-func (l *leader) changeVoters(ctx context.Context, reports []*peer.Report) error {
+// changeVoters adds or removes at most one voter. A change that fails comes up again in a later step, so only the end
+// of the term is an error.
+func (l *leaderState) changeVoters(ctx context.Context, reports []*peer.Report) error {
 	g, current, voters := l.group, l.current, l.group.Voters()
 	add, remove := l.coordinator.NextVoters(current, voters)
 	if add == 0 && remove == 0 {
@@ -267,12 +299,13 @@ func (l *leader) changeVoters(ctx context.Context, reports []*peer.Report) error
 	if add == 0 && remove == 0 {
 		return nil
 	}
-	_, err := l.renewDuring(ctx, current, nil, func() error {
+	_, err := l.writeWhileGranting(ctx, current, nil, func() error {
 		if add != 0 {
 			return g.AddVoter(current.Voter(add))
 		}
-		if remove == g.ID && handOver(g, current) {
-			return nil // the next leader removes this one
+		transferred := remove == g.ID && transferLeadership(g, current)
+		if transferred {
+			return nil // the next leader removes this voter
 		}
 		return g.RemoveVoter(remove)
 	})
@@ -282,12 +315,11 @@ func (l *leader) changeVoters(ctx context.Context, reports []*peer.Report) error
 	return nil
 }
 
-// handOver reports whether it has passed the lead to a voter that stays.
-func handOver(g *consensus.Group, current *clustermap.Map) bool {
+// transferLeadership tries to make a voter that is staying the leader, and reports whether that has worked.
+func transferLeadership(g *consensus.Group, current *clustermap.Map) bool {
 	for _, id := range g.Voters() {
-		heir := current.Voter(id)
-		if id != g.ID && heir != nil && heir.Eligible() && !heir.Leaving {
-			return g.TransferLeadership(heir) == nil
+		if member := current.Voter(id); id != g.ID && member != nil && member.Staying() {
+			return g.TransferLeadership(member) == nil
 		}
 	}
 	return false

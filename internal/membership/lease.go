@@ -4,8 +4,8 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"math/rand/v2"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -18,120 +18,91 @@ import (
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
-// renewalGap is the least time between two reports, however many refusals ask for one.
+// renewalGap is the least time between two reports, however often a renewal is asked for.
 const renewalGap = 5 * time.Millisecond
 
-// renew keeps the node's lease, and with it its map.
-func (m *Member) renew() {
-	for leased := false; m.alive.Err() == nil; {
-		select {
-		case <-m.removed:
-			return
-		default:
-		}
-		wait, began := m.RetryWait(20), time.Now()
-		if granted := m.renewOnce(); granted && m.alone() {
-			wait = m.Lease() / 3 // no election can hold the next one up
+// renewer keeps this node's own lease, and with it the node's map. Only its goroutine sends reports and takes grants.
+type renewer struct {
+	self     *localNode
+	leader   *leaderTracker
+	eras     *eraManager
+	refusals *refusalLog
+	// local answers the reports when this node is the leader, with no network in between.
+	local peer.PeerServer
+	// leaving makes the reports ask the leader to take the node's partitions away.
+	leaving atomic.Bool
+}
+
+// run renews the lease until the node is removed or the member is stopped.
+func (r *renewer) run() {
+	self := r.self
+	hadLease := false
+	for !self.stopped() && !r.isRemoved() {
+		wait, began := self.retryWait(20), time.Now()
+		granted := r.renew()
+		if granted && self.isAlone() {
+			wait = self.leaseLength() / 3 // no election can delay the next renewal
 		} else if granted {
-			wait = m.Lease() / 5
+			wait = self.leaseLength() / 5
 		}
-		if now := m.replicator.LeaseLeft() > 0; now != leased {
-			if leased = now; !leased {
-				m.config.Logger.Warn("not serving: the lease has ended, and no quorum renews it")
-			}
+		hasLease := self.hasLease()
+		if hadLease && !hasLease {
+			self.Logger.Warn("not serving: the lease has ended, and no quorum renews it")
 		}
+		hadLease = hasLease
 		select {
 		case <-time.After(wait):
-		case <-m.renewal:
-			m.pause(renewalGap - time.Since(began))
-		case <-m.alive.Done():
+		case <-r.leader.renewNow:
+			self.sleep(renewalGap - time.Since(began))
+		case <-self.ctx.Done():
 		}
 	}
 }
 
-func (m *Member) renewOnce() (granted bool) {
-	// The grant is still of use late, but a leader that is frozen must not be waited for.
-	ctx, cancel := context.WithTimeout(m.alive, max(m.Lease()/2, 250*time.Millisecond))
+// isRemoved reports whether the node's map has taken it out of the cluster.
+func (r *renewer) isRemoved() bool {
+	current := r.self.Replicator.Map()
+	return current != nil && slices.Contains(current.Removed, r.self.ID)
+}
+
+// renew sends one report to the node that is believed to lead, and applies the answer.
+func (r *renewer) renew() (granted bool) {
+	self := r.self
+	// A late grant is still of use, but a frozen leader must not use up the lease.
+	timeout := max(self.leaseLength()/2, 250*time.Millisecond)
+	ctx, cancel := context.WithTimeout(self.ctx, timeout)
 	defer cancel()
-	address := m.chooseLeader(cancel)
+	address := r.leader.beginRenewal(r.eras.group.Load(), cancel)
 	if address == "" {
 		return false
 	}
-	report := &peer.Report{From: m.Identity(), Leaving: m.leaving.Load()}
-	m.replicator.Report(report)
+	report := &peer.Report{From: self.identity(), Leaving: r.leaving.Load()}
+	self.Replicator.Report(report)
+	// The lease runs from here, which is surely before the leader starts to count it.
 	sent := clock.Now()
 	var grant *peer.Grant
 	var err error
-	if address == m.config.Address {
-		grant, err = service{member: m}.Renew(ctx, report)
+	if address == self.Address {
+		grant, err = r.local.Renew(ctx, report)
 	} else {
-		grant, err = call(ctx, &m.calls, address, peer.PeerClient.Renew, report)
+		grant, err = call(ctx, self, address, timeout, peer.PeerClient.Renew, report)
 	}
 	if status.Code(err) == codes.FailedPrecondition {
-		m.complain(m.Identity(), control.PlainError(err))
+		r.refusals.add(self, self.identity(), control.PlainError(err))
 	}
+	// An answer without a lease can still have a map, such as the one that removes this node.
 	if err == nil && (grant.GetGranted() || len(grant.GetMap()) > 0) {
-		if err = m.accept(grant, sent); err != nil && m.alive.Err() == nil {
-			m.config.Logger.Error("the leader's map is of no use", "leader", address, "error", err)
-		}
+		err = r.apply(grant, sent)
+		self.logFailure(err, "the leader's map is of no use", "leader", address)
 	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if m.interrupt = nil; m.leader == address && (err != nil || !grant.GetGranted()) {
-		if m.leader = grant.GetLeader(); m.leader != "" && m.leader != address {
-			m.RenewLeaseSoon()
-		}
-	}
-	return err == nil && grant.GetGranted()
+	granted = err == nil && grant.GetGranted()
+	r.leader.endRenewal(address, granted, grant.GetLeader())
+	return granted
 }
 
-// chooseLeader returns the node to ask: the last known leader, or any that may know it.
-func (m *Member) chooseLeader(interrupt context.CancelFunc) string {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.interrupt = interrupt
-	if g := m.group.Load(); m.leader == "" && g != nil {
-		m.leader = g.Leader()
-	}
-	if m.leader != "" {
-		return m.leader
-	}
-	var candidates []string
-	if current := m.newestMap(); current != nil {
-		for _, member := range current.Members {
-			if member.Voter && member.VoterID() != m.voter {
-				candidates = append(candidates, member.Address)
-			}
-		}
-	}
-	// The voters that the map names may all be gone.
-	others := slices.DeleteFunc(m.gossip.Peers(), func(other *peer.Identity) bool { return other.GetCluster() == 0 })
-	if len(others) > 0 {
-		candidates = append(candidates, others[rand.IntN(len(others))].GetAddress())
-	}
-	if len(candidates) > 0 {
-		m.leader = candidates[rand.IntN(len(candidates))]
-	}
-	return m.leader
-}
-
-// hear notes that a node leads, and has a map of some version.
-func (m *Member) hear(leader string, version uint64) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if current := m.replicator.Map(); m.leader == leader && current != nil && current.Version >= version {
-		return
-	}
-	if m.leader != leader && m.interrupt != nil {
-		m.interrupt()
-	}
-	m.leader = leader
-	m.RenewLeaseSoon()
-}
-
-// accept takes a grant's map and lease, unless they are of an earlier era than the node knows of.
-func (m *Member) accept(grant *peer.Grant, sent time.Duration) (err error) {
-	before := m.replicator.Map()
+// apply takes a grant's map and lease, unless the node knows of a later era than theirs.
+func (r *renewer) apply(grant *peer.Grant, sent time.Duration) (err error) {
+	self, before := r.self, r.self.Replicator.Map()
 	next := before
 	if before == nil || len(grant.GetMap()) > 0 {
 		next, err = before.Update(grant.GetMap())
@@ -139,44 +110,44 @@ func (m *Member) accept(grant *peer.Grant, sent time.Duration) (err error) {
 			return err
 		}
 	}
-	// Only with its first map does the node belong to a cluster, and it must not found one meanwhile.
-	m.cluster.CompareAndSwap(0, next.Cluster)
-	if m.cluster.Load() != next.Cluster {
+	// A node joins a cluster with its first map. This races with greeter.claimBootstrap, and only one of them wins.
+	self.cluster.CompareAndSwap(0, next.Cluster)
+	if self.cluster.Load() != next.Cluster {
 		return errors.New("this node belongs to another cluster")
 	}
-	if err := m.enter(next.Era(), next.Lease, nil); err != nil {
+	// The Raft server starts first, since the leader may make a node a voter as soon as it reports a map of the era.
+	if err := r.eras.enter(next.Era(), next.Lease, nil); err != nil {
 		return err
 	}
-	if err := m.acceptInEra(next.Era(), grant, sent); err != nil {
+	if err := r.eras.applyGrant(next.Era(), grant, sent); err != nil {
 		return err
 	}
-	current := m.replicator.Map()
+	current := self.Replicator.Map()
 	if current == before {
 		return nil
 	}
 	if before == nil {
-		m.compare(current)
+		warnOfIgnoredSettings(&self.Config, current)
 	}
-	m.config.OnMapChange(current)
-	parallel.Wake(m.mapChanged)
-	if slices.Contains(current.Removed, m.id) {
-		close(m.removed)
+	self.OnMapChange(current)
+	parallel.Wake(self.mapChanged)
+	if r.isRemoved() {
+		close(self.removed) // only once, since run ends now
 	}
 	if before == nil || before.Era() != current.Era() {
-		m.config.Store.SaveMap(current) // so that the next run knows whom to greet
-		m.RenewLeaseSoon()              // to say that it can vote now
+		self.Store.SaveMap(current) // so that the node knows whom to greet after a restart
+		r.leader.renewSoon()        // to tell the leader that the node can vote now
 	}
 	return nil
 }
 
-// compare warns of settings that the cluster has decided otherwise.
-func (m *Member) compare(first *clustermap.Map) {
-	c := &m.config
-	if cmp.Or(c.Replicas, first.Replicas) != first.Replicas || cmp.Or(c.Partitions, len(first.Partitions)) != len(first.Partitions) || first.Lease != c.Lease {
-		m.config.Logger.Warn("using the cluster's settings, not this node's",
-			"replicas", first.Replicas, "partitions", len(first.Partitions), "lease", first.Lease)
+// warnOfIgnoredSettings logs if the node was started with other settings than the cluster that it has joined has.
+func warnOfIgnoredSettings(c *Config, first *clustermap.Map) {
+	replicas, partitions := first.Replicas, len(first.Partitions)
+	if cmp.Or(c.Replicas, replicas) != replicas || cmp.Or(c.Partitions, partitions) != partitions || c.Lease != first.Lease {
+		c.Logger.Warn("using the cluster's settings, not this node's", "replicas", replicas, "partitions", partitions, "lease", first.Lease)
 	}
 	if root := first.Policies.Of(""); cmp.Or(c.Mode, root.Mode()) != root.Mode() {
-		m.config.Logger.Warn("using the cluster's mode, not this node's; change it with `rdram policy set`", "mode", root.Mode())
+		c.Logger.Warn("using the cluster's mode, not this node's; change it with `rdram policy set`", "mode", root.Mode())
 	}
 }

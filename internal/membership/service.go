@@ -11,86 +11,75 @@ import (
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
+// service implements the Peer service, which proto/peer/peer.proto documents. A refusal has the code FailedPrecondition.
 type service struct {
 	peer.UnimplementedPeerServer
 	member *Member
 }
 
-// Service returns what other nodes call.
+// Service returns the gRPC service that other nodes call.
 func (m *Member) Service() peer.PeerServer { return service{member: m} }
 
-// Hello answers a stranger too, so that it can say why it is one.
+// Hello also answers a node that it refuses, so that the node can tell its own operator what is wrong.
 func (s service) Hello(_ context.Context, request *peer.HelloRequest) (*peer.HelloResponse, error) {
 	m, from := s.member, request.GetFrom()
-	refusal := m.meet(from)
-	if refusal != nil {
-		m.complain(from, refusal)
-	} else if from.GetIncarnation() != uint64(m.id) {
-		m.remember(from)
-		if request.GetLeaderMapVersion() != 0 && from.GetEra() >= m.eras.latest.Load() {
-			m.hear(from.GetAddress(), request.GetLeaderMapVersion())
+	if err := m.greeter.admit(from); err != nil {
+		m.greeter.refusals.add(m.self, from, err)
+	} else if from.GetIncarnation() != uint64(m.self.ID) {
+		m.greeter.recordHello(from)
+		if request.GetLeaderMapVersion() != 0 && from.GetEra() >= m.self.era.Load() {
+			m.leader.observe(from.GetAddress(), request.GetLeaderMapVersion())
 		}
 	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	response := &peer.HelloResponse{From: m.Identity()}
-	if m.cluster.Load() == 0 {
-		response.Bootstrapper = m.founder()
-	}
+	response := m.greeter.helloResponse()
 	if request.GetStoredMapVersion() != 0 {
-		// In this order, a node that has restored shows one or the other.
-		response.ForcingQuorum = m.restoration.intends.Load() && m.replicator.Map() == nil || m.restoration.refounding.Load() > 0
-		response.Voters = m.voters()
-		response.PreviousIncarnations, response.Leased = m.replicator.PreviousIncarnations(), m.replicator.LeaseLeft() > 0
-		if known := m.newestMap(); known != nil && known.Version > request.GetStoredMapVersion() && !response.GetLeased() {
-			response.Map = known.Encode(0)
-		}
+		m.forcer.describe(response, request.GetStoredMapVersion())
 	}
 	return response, nil
 }
 
+// Renew passes a report to the leader's goroutine. If this node does not lead, it names the leader instead, if it can.
 func (s service) Renew(ctx context.Context, report *peer.Report) (*peer.Grant, error) {
 	m := s.member
-	if err := m.meet(report.GetFrom()); err != nil {
-		return nil, status.Error(codes.FailedPrecondition, err.Error())
+	err := m.greeter.admit(report.GetFrom())
+	if err == nil {
+		err = s.checkReachable(ctx, report.GetFrom())
 	}
-	if err := m.callBack(ctx, report.GetFrom()); err != nil {
-		return nil, status.Error(codes.FailedPrecondition, err.Error())
-	}
-	grant, err := m.askForLease(ctx, report)
 	if err != nil {
-		return nil, err
+		return nil, status.Error(codes.FailedPrecondition, err.Error())
 	}
-	if grant == nil {
-		return &peer.Grant{Leader: m.knownLeader()}, nil
+	r := &leaseRequest{report: report, done: make(chan struct{})}
+	if l := m.voter.leading.Load(); l != nil {
+		if err := submit(ctx, l, l.leaseRequests, r, r.done); err != nil {
+			return nil, status.FromContextError(err).Err()
+		}
 	}
-	return grant, nil
+	switch {
+	case r.refusal != nil:
+		return nil, status.Error(codes.FailedPrecondition, r.refusal.Error())
+	case r.grant == nil:
+		return &peer.Grant{Leader: m.leader.known(m.eras.group.Load())}, nil
+	case report.GetVersion() < r.committed.Version:
+		r.grant.Map = r.committed.Encode(report.GetVersion())
+	}
+	return r.grant, nil
 }
 
-// callBack has the leader check that a newcomer can be reached, before it is given partitions or a vote.
-func (m *Member) callBack(ctx context.Context, from *peer.Identity) error {
-	id, current := clustermap.NodeID(from.GetIncarnation()), m.replicator.Map()
-	if !m.IsLeader() || current == nil || current.Member(id) != nil || id == m.id {
+// checkReachable has the leader call a new node back at the address that it advertises. A node that nobody can reach
+// must not be given partitions or a vote.
+func (s service) checkReachable(ctx context.Context, from *peer.Identity) error {
+	self := s.member.self
+	id, current := clustermap.NodeID(from.GetIncarnation()), self.Replicator.Map()
+	if !s.member.IsLeader() || current == nil || current.Member(id) != nil || id == self.ID {
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, current.Lease/3)
-	defer cancel()
-	response, err := call(ctx, &m.calls, from.GetAddress(), peer.PeerClient.Hello, &peer.HelloRequest{From: m.Identity()})
+	response, err := call(ctx, self, from.GetAddress(), current.Lease/3, peer.PeerClient.Hello, &peer.HelloRequest{From: self.identity()})
 	if err != nil || response.GetFrom().GetIncarnation() != uint64(id) {
 		return fmt.Errorf("the leader cannot reach this node at %.300q; see --advertise", from.GetAddress())
 	}
 	return nil
 }
 
-// knownLeader returns "" rather than a guess.
-func (m *Member) knownLeader() string {
-	if g := m.group.Load(); g != nil && g.Leader() != "" {
-		return g.Leader()
-	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if m.replicator.LeaseLeft() > m.Lease()/2 {
-		return m.leader
-	}
-	return ""
+func (s service) Confirm(_ context.Context, request *peer.ConfirmRequest) (*peer.ConfirmResponse, error) {
+	return s.member.voter.answerConfirm(request)
 }

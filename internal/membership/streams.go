@@ -9,29 +9,34 @@ import (
 	"net"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// A stream on the node's port that starts with one of these is not gRPC. Its proof of the cluster's key follows.
+// Gossip and Raft share the node's one port with gRPC. Their streams start with one of these bytes, followed by a proof
+// that the dialer has the cluster's key.
 const gossipStream, raftStream = 1, 2
 
-// IsMemberStream reports whether a stream's first byte makes it the member's.
+// IsMemberStream reports whether a stream's first byte makes it one for [Member.AcceptStream].
 func IsMemberStream(first byte) bool { return first == gossipStream || first == raftStream }
 
-func (m *Member) proof(kind byte) []byte { return m.config.Keyring.Derive(fmt.Sprint("stream ", kind)) }
+func proof(keyring *auth.Keyring, kind byte) []byte {
+	return keyring.Derive(fmt.Sprint("stream ", kind))
+}
 
-func (m *Member) dialer(kind byte) func(context.Context, string) (net.Conn, error) {
-	id := m.config.Keyring.Identity()
+// dialer returns the function that opens streams of one kind.
+func dialer(keyring *auth.Keyring, kind byte) func(context.Context, string) (net.Conn, error) {
+	id := keyring.Identity()
 	// Gossip encrypts itself, and knows nodes by IP addresses, which their certificates may lack.
 	if kind == gossipStream {
-		id = m.config.Keyring.PlainIdentity()
+		id = keyring.PlainIdentity()
 	}
 	return func(ctx context.Context, address string) (net.Conn, error) {
 		conn, err := id.Dial(ctx, address)
 		if err != nil {
 			return nil, err
 		}
-		if _, err := conn.Write(append([]byte{kind}, m.proof(kind)...)); err != nil {
+		if _, err := conn.Write(append([]byte{kind}, proof(keyring, kind)...)); err != nil {
 			return nil, errors.Join(err, conn.Close())
 		}
 		return conn, nil
@@ -40,21 +45,22 @@ func (m *Member) dialer(kind byte) func(context.Context, string) (net.Conn, erro
 
 var errProof = fmt.Errorf("%w: a stream of gossip or Raft has the wrong cluster key", kvstore.ErrDenied)
 
-// AcceptStream is for a stream that the member [IsMemberStream], with a deadline set. refusal is why its TLS does
-// not hold, if so. After an error the stream is still the caller's.
-func (m *Member) AcceptStream(conn net.Conn, refusal error) error {
-	opening := make([]byte, 1+len(m.proof(0)))
+// AcceptStream checks a stream for which [IsMemberStream] is true, and hands it to gossip or Raft. The stream's first
+// byte must still be unread, and it must have a deadline. tlsErr says why its TLS is missing or not trusted, if so,
+// which only matters for Raft. After an error the caller still owns the stream.
+func (m *Member) AcceptStream(conn net.Conn, tlsErr error) error {
+	opening := make([]byte, 1+len(proof(m.self.Keyring, 0)))
 	if _, err := io.ReadFull(conn, opening); err != nil {
 		return err
 	}
 	_ = conn.SetDeadline(time.Time{})
-	switch kind, g := opening[0], m.group.Load(); {
-	case !hmac.Equal(opening[1:], m.proof(kind)):
+	switch kind, g := opening[0], m.eras.group.Load(); {
+	case !hmac.Equal(opening[1:], proof(m.self.Keyring, kind)):
 		return errProof
 	case kind == gossipStream:
-		m.gossip.Accept(conn)
-	case refusal != nil:
-		return refusal
+		m.self.gossip.Accept(conn)
+	case tlsErr != nil:
+		return tlsErr
 	case g == nil:
 		return net.ErrClosed
 	default:
