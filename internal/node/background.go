@@ -32,7 +32,7 @@ func (p *peers) repeat(step func() (wait time.Duration)) {
 func (p *peers) updateRoles() {
 	var wasBusy bool
 	p.repeat(func() time.Duration {
-		if p.replicator.UpdateRoles(p.alive) {
+		if p.replicator.Roles.Update(p.alive) {
 			wasBusy = true
 			// Another task may just have had a partition's lock, so the next try comes soon however long the lease is.
 			return min(p.member.Lease()/100, 15*time.Millisecond)
@@ -53,7 +53,7 @@ func (p *peers) dropStaleCopies() {
 		if err := p.store.CountKeys(p.alive); err != nil {
 			return time.Second
 		}
-		if p.replicator.DropStaleCopies(p.alive) {
+		if p.replicator.StaleCopies.Drop(p.alive) {
 			return p.member.Lease() / 10
 		}
 		return 2 * p.member.IdleWait()
@@ -63,7 +63,7 @@ func (p *peers) dropStaleCopies() {
 // expire deletes the keys whose TTLs have ended.
 func (p *peers) expire() {
 	p.repeat(func() time.Duration {
-		if p.replicator.Expire(p.alive) {
+		if p.replicator.Evictor.Expire(p.alive) {
 			return 100 * time.Millisecond
 		}
 		return time.Second
@@ -94,7 +94,7 @@ func (p *peers) backfill() {
 	}
 	backoff := retry.NewBackoff(p.member.RetryWait(100), p.member.Lease()/2)
 	p.repeat(func() time.Duration {
-		found, finished := p.replicator.Backfill(p.alive, pace)
+		found, finished := p.replicator.Backfiller.Run(p.alive, pace)
 		if found && finished == 0 {
 			return backoff.NextBackOff()
 		}
@@ -113,7 +113,7 @@ func (p *peers) recoverLostKeys() {
 	for p.alive.Err() == nil {
 		news := p.news.Next()
 		var again <-chan time.Time
-		lost, unanswered := p.replicator.RecoverLostKeys(p.alive)
+		lost, unanswered := p.replicator.LostKeys.Recover(p.alive)
 		if unanswered {
 			again = time.After(backoff.NextBackOff())
 		} else {
@@ -145,14 +145,16 @@ func (p *peers) scrub() {
 	}
 	limit := p.newPacer(p.config.ScrubRate)
 	pace := func(bytes int64) { limit(bytes + keyCost) }
-	damaged := func(key string, generation kvstore.Generation) { p.replicator.FoundDamage(p.alive, key, generation) }
+	damaged := func(key string, generation kvstore.Generation) {
+		p.replicator.LostKeys.FoundDamage(p.alive, key, generation)
+	}
 	for rest := firstScrubAfter; retry.Sleep(p.alive, rest) == nil; {
 		if p.replicator.Map() == nil {
 			continue
 		}
 		began := time.Now()
 		if err := p.store.Scrub(p.alive, pace, damaged); err != nil {
-			p.replicator.FoundUnlistable(err)
+			p.replicator.LostKeys.FoundUnlistable(err)
 		}
 		rest = min(max(10*time.Since(began), minScrubRest), maxScrubRest)
 	}

@@ -96,7 +96,7 @@ func FuzzHandler(f *testing.F) {
 		h.releaseAll()
 		_ = n.store.Walk(t.Context(), func(string) bool { return true }, func(page []kvstore.Entry) bool {
 			for _, entry := range page {
-				n.replicator.Write(t.Context(), []*replication.Write{{Change: store.Change{Mutation: request.Mutation{Key: entry.Key}}}})
+				n.replicator.Primary.Write(t.Context(), []*replication.Write{{Change: store.Change{Mutation: request.Mutation{Key: entry.Key}}}})
 			}
 			return true
 		})

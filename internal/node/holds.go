@@ -99,7 +99,7 @@ func (f *frame) reserve(r *request.Reserve) error {
 func (f *frame) reserveAsPrimary(key string, size uint64, options *request.WriteOptions) (room store.Reservation, err error) {
 	err = f.attempt(func(w store.Wait) (err error) {
 		w.HasMemory = f.reserved || len(f.waiting) > 0
-		room, err = f.node.replicator.Reserve(w, key, size, *options)
+		room, err = f.node.replicator.Primary.Reserve(w, key, size, *options)
 		return err
 	})
 	return room, err

@@ -57,7 +57,7 @@ func (a *lookahead) refill(frame []byte, n *Node) {
 		}
 	}
 	if len(keys) > 1 {
-		n.replicator.Prefetch(keys)
+		n.replicator.Primary.Prefetch(keys)
 		n.store.Prefetch(keys, writes)
 	}
 }

@@ -87,7 +87,7 @@ func (s replicationService) Claim(ctx context.Context, request *peer.ClaimReques
 	if s.checkAddressee(request) != nil || len(request.GetClaims()) > clustermap.MaxPartitions {
 		return nil, status.Error(codes.FailedPrecondition, "the claim is not for this node")
 	}
-	return s.peers.replicator.HandleClaim(ctx, request)
+	return s.peers.replicator.Follower.HandleClaim(ctx, request)
 }
 
 // checkAddressee refuses a request from a stranger, or for an earlier node at this address.
@@ -102,19 +102,19 @@ func (s replicationService) Compare(ctx context.Context, request *peer.CompareRe
 	if err := s.checkAddressee(request); err != nil {
 		return nil, err
 	}
-	return s.peers.replicator.HandleCompare(ctx, request)
+	return s.peers.replicator.Follower.HandleCompare(ctx, request)
 }
 
 func (s replicationService) FinishBackfill(_ context.Context, request *peer.FinishBackfillRequest) (*peer.FinishBackfillResponse, error) {
 	if err := s.checkAddressee(request); err != nil {
 		return nil, err
 	}
-	return s.peers.replicator.HandleFinishBackfill(request)
+	return s.peers.replicator.Follower.HandleFinishBackfill(request)
 }
 
 func (s replicationService) Fetch(ctx context.Context, request *peer.FetchRequest) (*peer.FetchResponse, error) {
 	if err := s.checkAddressee(request); err != nil {
 		return nil, err
 	}
-	return s.peers.replicator.HandleFetch(ctx, request)
+	return s.peers.replicator.LostKeys.HandleFetch(ctx, request)
 }

@@ -24,7 +24,7 @@ func (f *frame) follow(r *request.Replicate) error {
 		f.take(r.Handle)
 		room = &l.reservation
 	}
-	err := f.forPeer(func(w store.Wait) error { return f.node.replicator.HandleReplicate(w, r, room) })
+	err := f.forPeer(func(w store.Wait) error { return f.node.replicator.Follower.HandleReplicate(w, r, room) })
 	if l != nil && errors.Is(err, store.ErrWouldWait) {
 		f.keep(r.Handle, l)
 	} else if l != nil && err != nil {
@@ -39,5 +39,5 @@ func (f *frame) evict(r *request.Evict) error {
 	if !f.wait.Allowed() {
 		return store.ErrWouldWait
 	}
-	return f.conclude(request.Reply{Err: f.forPeer(func(w store.Wait) error { return f.node.replicator.HandleEvict(w, r) })})
+	return f.conclude(request.Reply{Err: f.forPeer(func(w store.Wait) error { return f.node.replicator.Evictor.HandleEvict(w, r) })})
 }

@@ -30,7 +30,7 @@ func (f *frame) pin(r *request.Get) (pinned store.Pinned, err error) {
 		if w.HasMemory = holding; crowded || r.Options.MemoryOnly {
 			w = store.Wait{}
 		}
-		pinned, err = f.node.replicator.Pin(w, r.Key, want)
+		pinned, err = f.node.replicator.Primary.Pin(w, r.Key, want)
 		return err
 	})
 	if r.Options.MemoryOnly && errors.Is(err, store.ErrWouldWait) {
@@ -95,7 +95,7 @@ func (f *frame) list(q kvstore.Query) error {
 	var reply request.Reply
 	f.entries = f.entries[:0]
 	reply.Err = f.attempt(func(w store.Wait) (err error) {
-		reply.Next, reply.Served, err = f.node.replicator.List(w, q, func(entry kvstore.Entry) bool {
+		reply.Next, reply.Served, err = f.node.replicator.Primary.List(w, q, func(entry kvstore.Entry) bool {
 			fits := uint64(len(f.entries)+spare) <= f.room()
 			if fits {
 				f.entries = request.AppendEntry(f.entries, &entry)

@@ -112,8 +112,8 @@ func (n *Node) status() *proto.NodeStatus {
 		Leader:        n.member.IsLeader(),
 		Leased:        n.replicator.LeaseLeft() > 0,
 		Disk:          n.store.Status(),
-		EvictedKeys:   n.replicator.Evicted(),
-		ExpiredKeys:   n.replicator.Expired(),
+		EvictedKeys:   n.replicator.Evictor.Evicted(),
+		ExpiredKeys:   n.replicator.Evictor.Expired(),
 		CopiedBytes:   n.peers.copied.Load(),
 		PeerPaths:     n.peers.paths(),
 		Holders:       n.holders(),
@@ -139,7 +139,7 @@ func (n *Node) status() *proto.NodeStatus {
 			MovedBytes:       stats.Pool.Moved,
 		},
 	}
-	lost, names := n.replicator.LostKeys(maxLostKeyNames)
+	lost, names := n.replicator.LostKeys.List(maxLostKeyNames)
 	status.LostKeys = uint64(lost)
 	for _, name := range names {
 		status.LostKeyNames = append(status.LostKeyNames, []byte(name))

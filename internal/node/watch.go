@@ -106,7 +106,7 @@ func (w *watches) begin(watch *proto.Watch) error {
 	*w.live[id] = store.Waiter{Key: key, Changed: func() { w.answer(id, nil) }}
 	// In this order, no change falls between the look and the watch.
 	n.store.AddWaiter(w.live[id])
-	pinned, err := n.replicator.Pin(store.NewWait(w.alive), key, store.ReadSpec{})
+	pinned, err := n.replicator.Primary.Pin(store.NewWait(w.alive), key, store.ReadSpec{})
 	if pinned.Unpin(); err != nil && !errors.Is(err, kvstore.ErrNotFound) || pinned.Info.Generation != seen {
 		w.answer(id, nil)
 	}

@@ -91,7 +91,7 @@ func (f *frame) submit(w *write) {
 	n := f.node
 	n.counts.writes.Add(1)
 	n.counts.writtenBytes.Add(uint64(w.Info.Size))
-	if len(f.waiting) == 0 && (w.over || n.replicator.TryWriteLocally(&w.Write) && !w.mustPassOn()) {
+	if len(f.waiting) == 0 && (w.over || n.replicator.Primary.TryWriteLocally(&w.Write) && !w.mustPassOn()) {
 		if w.Err != nil {
 			w.abandon()
 		}
@@ -153,7 +153,7 @@ func (f *frame) flush() error {
 func (f *frame) resolve(r *request.Resolve) error {
 	var reply request.Reply
 	reply.Err = f.attempt(func(w store.Wait) (err error) {
-		reply.Info.Generation, err = f.node.replicator.Resolve(w, r.Key, r.Attempt)
+		reply.Info.Generation, err = f.node.replicator.Primary.Resolve(w, r.Key, r.Attempt)
 		return err
 	})
 	return f.conclude(reply)
@@ -167,14 +167,14 @@ func (n *Node) finish(writes []*write) {
 		if w.over || w.mustPassOn() {
 			continue
 		}
-		company := n.replicator.ReplicaSetID(w.Key)
+		company := n.replicator.Primary.ReplicaSetID(w.Key)
 		i := slices.Index(companies, company)
 		if i < 0 {
 			i, companies, rounds = len(rounds), append(companies, company), append(rounds, nil)
 		}
 		rounds[i] = append(rounds[i], &w.Write)
 	}
-	parallel.Each(len(rounds), func(i int) { n.replicator.Write(n.alive, rounds[i]) })
+	parallel.Each(len(rounds), func(i int) { n.replicator.Primary.Write(n.alive, rounds[i]) })
 	for _, w := range writes {
 		if w.mustPassOn() {
 			w.Info.Generation, w.Err = n.passOn(w)

@@ -1,9 +1,13 @@
 package replication
 
 import (
+	"context"
+	"errors"
+	"fmt"
 	"maps"
 	"math/rand/v2"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
@@ -12,61 +16,122 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// Only a key's primary evicts it, by a delete that is replicated as any other. A node that is
-// short of room asks the primaries of what it holds. Eviction for another node never waits
-// for a partition's lock, since the write that needs the room may have it.
+// Evictor removes keys that no client has deleted: a cache's keys when room is short, and any key whose TTL has ended.
+// It is the store's [store.Reclaimer].
+//
+// Only a key's primary removes it, by a delete that is replicated like any other. A node that is short of room therefore
+// asks the primaries of the keys that it stores, itself among them. Eviction for another node never waits for a
+// partition's lock, since the write that needs the room may be holding it.
+type Evictor struct {
+	*nodeState
+	primary          *Primary
+	evicted, expired atomic.Uint64
+}
 
 // demand is room to be made.
 type demand struct {
 	bytes uint64
-	// For a quota, only the payload of the keys with its prefix counts.
+	// With quota, the room is under the quota of prefix, where only keys' payloads count. Otherwise it is a node's.
 	quota  bool
 	prefix string
-	// sharer, if set, must hold the victims too.
-	sharer clustermap.NodeID
+	// storedOn, if not 0, is the node that needs the room. Only keys that it stores too are of use.
+	storedOn clustermap.NodeID
+}
+
+// gain returns how much the eviction of a key with that payload counts toward the demand.
+func (d demand) gain(payload int64) uint64 {
+	if d.quota {
+		return uint64(payload)
+	}
+	return uint64(payload) + recordOverhead
 }
 
 const (
-	// maxEvictions bounds the tries at one demand that free nothing, and those of one update.
-	maxEvictions = 8
-	// roundVictims bounds those of one round.
-	roundVictims = 512
+	// maxEvictionTries bounds the rounds for one demand that free nothing, and the demands for one replicated mutation.
+	maxEvictionTries = 8
+	// maxRoundVictims is about the most keys that one round evicts.
+	maxRoundVictims = 512
+	// maxIdlePages bounds the pages of keys that one call of Expire looks at in vain.
+	maxIdlePages = 64
 	// recordOverhead is about what a key takes, in memory or on the disk, beside its payload.
 	recordOverhead = 64
+	// reportRoundTrip is about how long a report takes to reach the leader, and its grant to come back.
+	reportRoundTrip = 2 * time.Millisecond
 )
 
-// Evicted returns how many keys the node has evicted.
-func (n *Replicator) Evicted() uint64 { return n.evicted.Load() }
+// Evicted returns how many keys the node has evicted as a primary.
+func (e *Evictor) Evicted() uint64 { return e.evicted.Load() }
 
-// reclaimer is the node as a [store.Reclaimer].
-type reclaimer struct{ *Replicator }
+// Expired returns how many expired values the node has deleted or replaced as a primary.
+func (e *Evictor) Expired() uint64 { return e.expired.Load() }
 
-func (r reclaimer) MayReclaim() bool {
-	m := r.Map()
-	return m != nil && (m.Policies.Evict() || r.expiring.Load())
+// MayReclaim reports whether any key may be evicted or have a TTL.
+func (e *Evictor) MayReclaim() bool {
+	m := e.Map()
+	return m != nil && (m.Policies.Evict() || e.mayExpire.Load())
 }
 
-func (r reclaimer) Reclaim(w store.Wait, bytes uint64) (uint64, error) {
-	return r.reclaim(w, demand{bytes: bytes})
+// Reclaim tries to free so many bytes of the node's room, and returns about how many it has freed.
+func (e *Evictor) Reclaim(w store.Wait, bytes uint64) (uint64, error) {
+	return e.reclaim(w, demand{bytes: bytes})
 }
 
-// relieve reports whether it has made some room under a limit.
-func (n *Replicator) relieve(w store.Wait, excess *store.LimitError) bool {
-	if excess.ValueTooLarge {
-		return false
+// reclaimUnder is Reclaim for the limit that a change has run into. The caller must hold no partition's lock.
+func (e *Evictor) reclaimUnder(w store.Wait, limit *store.LimitError) (freed uint64) {
+	if !limit.ValueTooLarge {
+		freed, _ = e.reclaim(w, demand{bytes: uint64(limit.Bytes), quota: limit.Quota, prefix: limit.Prefix})
 	}
-	freed, _ := n.reclaim(w, demand{bytes: uint64(excess.Bytes), quota: excess.Quota, prefix: excess.Prefix})
-	return freed > 0
+	return freed
 }
 
-func (n *Replicator) reclaim(w store.Wait, d demand) (freed uint64, err error) {
-	m := n.Map()
-	// What could not make enough room is left alone.
-	if m.Policies.Evict() && (d.quota && len(m.Members) > 1 || n.store.Counts().Evictable(d.prefix) >= int64(d.bytes)) {
+// makeRoomFor follows a round. It makes room for the writes that found none, and returns those that may find it now.
+// failedRounds counts the rounds in a row in which no write succeeded. The caller must hold no partition's lock.
+func (e *Evictor) makeRoomFor(wait store.Wait, writes []*Write, failedRounds int) (again []*Write) {
+	var needsReport bool
+	seen := map[string]bool{}
+	for _, w := range writes {
+		var retry bool
+		limit, overLimit := errors.AsType[*store.LimitError](w.Err)
+		switch {
+		case w.Err == nil:
+		case errors.Is(w.Err, store.ErrQuotaUnknown):
+			retry, needsReport = !wait.Expired(), true
+			w.Err = fmt.Errorf("%w: %w", kvstore.ErrFull, w.Err)
+		case wait.Expired():
+		case overLimit:
+			// A write's excess over a limit includes that of the writes before it, so a later one adds only its own size.
+			name := fmt.Sprint(limit.Quota, limit.Prefix)
+			if seen[name] {
+				limit.Bytes = min(limit.Bytes, int64(len(w.Key)+len(w.Info.Meta))+w.Info.Size)
+			}
+			seen[name] = true
+			retry = e.reclaimUnder(wait, limit) > 0
+		case errors.Is(w.Err, request.ErrDiskBehind), errors.Is(w.Err, request.ErrBusy):
+		case w.refusedBy != 0 && errors.Is(w.Err, kvstore.ErrFull) && failedRounds < 4:
+			// The backup could not have this node evict, since the round held the locks.
+			freed, _ := e.evictOwn(wait, demand{bytes: e.roundUp(uint64(w.Info.Size)), storedOn: w.refusedBy})
+			retry = freed > 0
+		}
+		if retry {
+			again = append(again, w)
+		}
+	}
+	if needsReport {
+		e.env.RenewLeaseSoon()
+		e.env.Sleep(wait.Context, reportRoundTrip)
+	}
+	return again
+}
+
+// reclaim evicts keys, and if that frees nothing, deletes expired ones.
+func (e *Evictor) reclaim(w store.Wait, d demand) (freed uint64, err error) {
+	m := e.Map()
+	// Nothing is evicted if all that could be would not make enough room. Under a quota, other nodes' keys count too.
+	if m.Policies.Evict() && (d.quota && len(m.Members) > 1 || e.counts.Evictable(d.prefix) >= int64(d.bytes)) {
 		if len(m.Members) == 1 {
-			freed, err = n.evict(w, d)
+			freed, err = e.evictOwn(w, d)
 		} else {
-			freed, err = n.evictAnywhere(w, m, d)
+			freed, err = e.evictAnywhere(w, m, d)
 		}
 	}
 	if freed > 0 || err != nil {
@@ -75,42 +140,47 @@ func (n *Replicator) reclaim(w store.Wait, d demand) (freed uint64, err error) {
 		return 0, store.ErrWouldWait
 	}
 	for more := true; more && freed == 0 && !w.Expired(); {
-		freed, more = n.expireSome(w)
+		freed, more = e.expirePage(w)
 	}
 	return freed, nil
 }
 
-// worthARound raises a demand to what is worth a round trip.
-func (n *Replicator) worthARound(bytes uint64) uint64 {
-	return max(bytes, min(n.store.Capacity()/1024, 64<<10))
+// roundUp raises a demand for so many bytes to what is worth a round trip.
+func (e *Evictor) roundUp(bytes uint64) uint64 {
+	return max(bytes, min(e.space.Capacity()/1024, 64<<10))
 }
 
-func (n *Replicator) evictAnywhere(w store.Wait, m *clustermap.Map, d demand) (uint64, error) {
+// evictAnywhere asks one primary after another to evict, until one does.
+func (e *Evictor) evictAnywhere(w store.Wait, m *clustermap.Map, d demand) (uint64, error) {
 	if !w.Allowed() {
 		return 0, store.ErrWouldWait
 	}
-	owners := []clustermap.NodeID{n.id}
+	primaries := []clustermap.NodeID{e.id}
 	if d.quota {
 		for _, i := range rand.Perm(len(m.Members)) {
-			if id := m.Members[i].ID; id != n.id {
-				owners = append(owners, id)
+			if id := m.Members[i].ID; id != e.id {
+				primaries = append(primaries, id)
 			}
 		}
 	} else {
-		owners, d.bytes, d.sharer = n.owners(), n.worthARound(d.bytes), n.id
+		primaries, d.bytes, d.storedOn = e.primariesOfStoredKeys(), e.roundUp(d.bytes), e.id
 	}
-	for _, id := range owners {
+	for _, id := range primaries {
 		if w.Expired() {
 			break
-		} else if id == n.id {
-			if freed, err := n.evict(w, d); freed > 0 || err != nil {
+		}
+		if id == e.id {
+			if freed, err := e.evictOwn(w, d); freed > 0 || err != nil {
 				return freed, err
 			}
-		} else if n.ask(w.Context, id, &request.Evict{Prefix: d.prefix, SharedWith: uint64(d.sharer), Bytes: d.bytes}, m.Lease/2) == nil {
-			// The room under a quota shows only once both have reported.
+			continue
+		}
+		req := &request.Evict{Prefix: d.prefix, SharedWith: uint64(d.storedOn), Bytes: d.bytes}
+		if err := e.call(w.Context, id, req, m.Lease/2); err == nil {
+			// The room under a quota shows here only once both nodes have reported.
 			for i := 0; d.quota && i < 2; i++ {
-				n.env.Sleep(w.Context, 5*reportPause)
-				n.env.RenewLeaseSoon()
+				e.env.Sleep(w.Context, 5*reportRoundTrip)
+				e.env.RenewLeaseSoon()
 			}
 			return d.bytes, nil
 		}
@@ -118,69 +188,67 @@ func (n *Replicator) evictAnywhere(w store.Wait, m *clustermap.Map, d demand) (u
 	return 0, nil
 }
 
-// owners returns the primaries of the node's keys. The more bytes one has, the likelier it is to come first.
-func (n *Replicator) owners() []clustermap.NodeID {
-	bytes := n.store.Counts().BytesByPrimary()
-	owners := slices.Sorted(maps.Keys(bytes))
+// primariesOfStoredKeys returns the primaries of the node's keys. The more bytes one has here, the likelier it is to come first.
+func (e *Evictor) primariesOfStoredKeys() []clustermap.NodeID {
+	bytes := e.counts.BytesByPrimary()
+	primaries := slices.Sorted(maps.Keys(bytes))
 	var total int64
-	for i, id := range owners {
-		if total += bytes[id] + 1; rand.Int64N(total) <= bytes[id] {
-			owners[0], owners[i] = owners[i], owners[0]
+	for i, id := range primaries {
+		total += bytes[id] + 1
+		if rand.Int64N(total) <= bytes[id] {
+			primaries[0], primaries[i] = primaries[i], primaries[0]
 		}
 	}
-	return owners
+	return primaries
 }
 
-// HandleEvict runs another node's [request.Evict].
-func (n *Replicator) HandleEvict(w store.Wait, r *request.Evict) error {
-	if n.Map() == nil {
+// HandleEvict evicts for another node. It returns [kvstore.ErrFull] if it could free nothing.
+func (e *Evictor) HandleEvict(w store.Wait, r *request.Evict) error {
+	if e.Map() == nil {
 		return request.ErrMoved
 	}
-	freed, err := n.evict(w, demand{bytes: r.Bytes, quota: r.SharedWith == 0, prefix: r.Prefix, sharer: clustermap.NodeID(r.SharedWith)})
+	d := demand{bytes: r.Bytes, quota: r.SharedWith == 0, prefix: r.Prefix, storedOn: clustermap.NodeID(r.SharedWith)}
+	freed, err := e.evictOwn(w, d)
 	if freed == 0 && err == nil {
 		return kvstore.ErrFull
-	} else if r.SharedWith == 0 {
-		n.env.RenewLeaseSoon()
+	} else if d.quota {
+		e.env.RenewLeaseSoon()
 	}
 	return err
 }
 
-// evict deletes the keys that are worth least, of those that the node is the primary of.
-func (n *Replicator) evict(w store.Wait, d demand) (freed uint64, err error) {
-	m := n.Map()
+// evictOwn deletes the keys that are worth least, of those that the node is the primary of.
+func (e *Evictor) evictOwn(w store.Wait, d demand) (freed uint64, err error) {
+	m := e.Map()
 	accept := func(key string) bool {
 		number := m.PartitionOf(key)
-		return n.servedEpoch(m, number) != 0 && (d.sharer == 0 || m.Partitions[number].Involves(d.sharer)) && !n.isHeld(key)
+		helps := d.storedOn == 0 || m.Partitions[number].Involves(d.storedOn)
+		return helps && e.servedEpoch(m, number) != 0 && !e.primary.holds.has(key)
 	}
-	gain := func(payload int64) uint64 {
-		if d.quota {
-			return uint64(payload)
-		}
-		return uint64(payload) + recordOverhead
-	}
-	backoff := n.env.NewBackoff(time.Millisecond, 4*time.Millisecond)
-	for failures := 0; freed < d.bytes && failures < maxEvictions; {
-		var writes []*Write
-		// A victim that comes up twice shows that there are few others.
-		for chosen, fresh := freed, true; fresh && chosen < d.bytes && len(writes) < roundVictims; {
-			victims, err := n.store.Victims(w, d.prefix, accept)
+	backoff := e.env.NewBackoff(time.Millisecond, 4*time.Millisecond)
+	for failures := 0; freed < d.bytes && failures < maxEvictionTries; {
+		var deletes []*Write
+		// Victims come from random samples. One that comes up twice shows that there are few others, and ends the round.
+		for chosen, fresh := freed, true; fresh && chosen < d.bytes && len(deletes) < maxRoundVictims; {
+			victims, err := e.space.Victims(w, d.prefix, accept)
 			if err != nil && freed == 0 {
 				return 0, err
 			}
 			fresh = len(victims) > 0
 			for _, v := range victims {
-				if fresh = fresh && !slices.ContainsFunc(writes, func(w *Write) bool { return w.Key == v.Key }); fresh && chosen < d.bytes {
-					writes = append(writes, newDelete(v.Key, byEviction, kvstore.IfGeneration(v.Generation)))
-					chosen += gain(v.Payload)
+				fresh = fresh && !slices.ContainsFunc(deletes, func(w *Write) bool { return w.Key == v.Key })
+				if fresh && chosen < d.bytes {
+					deletes = append(deletes, newDelete(v.Key, byEviction, kvstore.IfGeneration(v.Generation)))
+					chosen += d.gain(v.Payload)
 				}
 			}
 		}
-		if len(writes) == 0 {
+		if len(deletes) == 0 {
 			break
 		}
 		before := freed
-		for _, done := range n.remove(w, writes, failures > 0 && !w.Strict) {
-			freed += gain(done.Old.Payload)
+		for _, done := range e.runDeletes(w, deletes, failures > 0 && !w.Strict) {
+			freed += d.gain(done.Old.Payload)
 		}
 		switch {
 		case !w.Allowed() && freed == 0:
@@ -189,43 +257,70 @@ func (n *Replicator) evict(w store.Wait, d demand) (freed uint64, err error) {
 			return freed, nil
 		case freed == before:
 			failures++
-			n.env.Sleep(w.Context, backoff.NextBackOff())
+			e.env.Sleep(w.Context, backoff.NextBackOff())
 		}
 	}
 	return freed, nil
 }
 
-// remove runs those of the node's own deletes whose partitions are free, or if it may insist all, and returns the ones that succeeded.
-func (n *Replicator) remove(w store.Wait, writes []*Write, insist bool) (done []*Write) {
+// Expire deletes expired keys, and drops the results of writes that no client can still ask about. It reports whether
+// it has left any keys to look at. It should be called about once a second.
+func (e *Evictor) Expire(ctx context.Context) (more bool) {
+	e.writeNotes(e.results.tick(e.env.Now()))
+	more = e.Map() != nil
+	for idle := 0; more && idle < maxIdlePages && ctx.Err() == nil; {
+		var freed uint64
+		freed, more = e.expirePage(store.NewWait(ctx))
+		if freed == 0 {
+			idle++
+		}
+	}
+	return more
+}
+
+// expirePage deletes those of the store's next page of expired keys that the node is the primary of.
+func (e *Evictor) expirePage(w store.Wait) (freed uint64, more bool) {
+	keys, more := e.space.Expired(w, e.env.Clock())
+	slices.Sort(keys)
+	var deletes []*Write
+	for _, key := range slices.Compact(keys) {
+		if e.locate(key).epoch != 0 {
+			deletes = append(deletes, newDelete(key, byExpiry))
+		}
+	}
+	for _, done := range e.runDeletes(w, deletes, false) {
+		freed += uint64(done.Old.Payload) + recordOverhead
+	}
+	return freed, more
+}
+
+// runDeletes returns the deletes that succeeded. It skips those whose partitions are locked, unless waitForLocks is set.
+func (e *Evictor) runDeletes(w store.Wait, deletes []*Write, waitForLocks bool) (done []*Write) {
 	if !w.Allowed() {
-		return slices.DeleteFunc(writes, func(w *Write) bool { return !n.TryWriteLocally(w) || w.Err != nil })
+		return slices.DeleteFunc(deletes, func(w *Write) bool { return !e.primary.TryWriteLocally(w) || w.Err != nil })
 	}
-	// Apart by the nodes that they wait for, so that one that is slow holds up no other's partitions.
-	companies := map[uint64][]*Write{}
-	for _, write := range writes {
-		company := n.ReplicaSetID(write.Key)
-		companies[company] = append(companies[company], write)
+	// Each replica set has a round of its own, so that a slow node keeps only its own partitions locked.
+	rounds := map[uint64][]*Write{}
+	for _, write := range deletes {
+		id := e.primary.ReplicaSetID(write.Key)
+		rounds[id] = append(rounds[id], write)
 	}
-	for _, company := range companies {
-		done = append(done, n.removeTogether(w, company, insist)...)
+	for _, round := range rounds {
+		done = append(done, e.runDeleteRound(w, round, waitForLocks)...)
 	}
 	return done
 }
 
-func (n *Replicator) removeTogether(w store.Wait, writes []*Write, insist bool) (done []*Write) {
-	m, locked := n.Map(), map[int]bool{}
-	for _, write := range writes {
-		locked[m.PartitionOf(write.Key)] = true
-	}
-	for _, number := range slices.Sorted(maps.Keys(locked)) {
-		if lock := n.shares[number].lock; insist {
-			lock.Lock()
-		} else if locked[number] = lock.TryLock(); !locked[number] {
-			continue
+// runDeleteRound is runDeletes for one replica set.
+func (e *Evictor) runDeleteRound(w store.Wait, deletes []*Write, waitForLocks bool) (done []*Write) {
+	partitionOf := func(w *Write) int { return e.Map().PartitionOf(w.Key) }
+	for _, number := range sortedPartitions(deletes, partitionOf) {
+		if s := &e.partitions[number]; s.acquire(waitForLocks) {
+			defer s.lock.Unlock()
+		} else {
+			deletes = slices.DeleteFunc(deletes, func(w *Write) bool { return partitionOf(w) == number })
 		}
-		defer n.shares[number].lock.Unlock()
 	}
-	writes = slices.DeleteFunc(writes, func(w *Write) bool { return !locked[m.PartitionOf(w.Key)] })
-	n.round(w, writes)
-	return slices.DeleteFunc(writes, func(w *Write) bool { return w.Err != nil })
+	e.primary.runRound(w, deletes)
+	return slices.DeleteFunc(deletes, func(w *Write) bool { return w.Err != nil })
 }

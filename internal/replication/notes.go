@@ -3,7 +3,9 @@ package replication
 import (
 	"context"
 	"encoding/binary"
+	"maps"
 	"math"
+	"slices"
 	"strconv"
 	"sync/atomic"
 
@@ -12,24 +14,53 @@ import (
 	"github.com/remotedram/remotedram/internal/store"
 )
 
-// A restarted node must know what its keys are worth. So the data folder has a note for each share,
-// in order with the keys: its [copyState], and then its unsettled keys. A note goes to the disk with
-// the write that it describes, so after any crash the two agree.
+// Restart from disk
 //
-// A crash loses a note that changes without a write, and leaves no trace of that. If the older note would
-// then claim too much, the new one is urgent: it is synced before anybody can come to rely on it. That
-// waits for the whole queue of the disk, so a note is urgent only where it must be.
+// A restarted node is a new incarnation, and so a new member, with the keys that its previous incarnations have left in
+// the data folder. It must know what those keys are worth. The folder therefore has a note for each partition: its
+// persistedState, and then its unsettled keys. The note goes to the disk in the same commit as the write that it
+// describes, and a crash leaves a prefix of the commits, so note and keys always agree. Writes that were acknowledged but
+// not yet saved are named by the store's intents, and become lost keys.
+//
+// The node does not decide by itself whether its copy is current. It reports each copy's position to the leader (see
+// report.go). While the partition has a live replica, the node can only become a learner with a head start. Once it has
+// none, the leader compares the restarted nodes' copies, and puts the best in the place of its previous incarnation.
+// Until the leader has decided, the node leaves the copy as it is (see mayResume).
+//
+// Some notes change without a write, and a crash can lose those without a trace. If the older note would then claim too
+// much, the new one must be synced before anybody comes to rely on it, which a syncBarrier sees to. A sync waits for the
+// disk's whole queue, so a barrier is raised only where it must be.
+//
+// With the durability [store.None], writes go to the disk without notes, and [Replicator.SaveState] writes them all at
+// a clean stop.
 
 func copyNoteName(number int) string    { return "copy/" + strconv.Itoa(number) }
 func format1NoteName(number int) string { return "partition/" + strconv.Itoa(number) }
 
-// copyNotes appends those of a share. It needs the share's lock.
-func (n *Replicator) copyNotes(number int, notes []store.Note) []store.Note {
-	if n.past.Folder == 0 {
+// initPartitions makes the state of each partition, from the data folder's notes if there are any.
+func (n *nodeState) initPartitions(m *clustermap.Map) {
+	n.partitions = make([]partitionState, len(m.Partitions))
+	for number := range n.partitions {
+		s := &n.partitions[number]
+		s.lock, s.partitionDetails = n.env.NewLock(), &partitionDetails{node: n, number: number}
+		s.loadNote(m)
+	}
+	for _, key := range slices.Sorted(maps.Keys(n.recovered.Unsaved)) {
+		if s := &n.partitions[m.PartitionOf(key)]; s.persisted.HasCopy {
+			s.setLost(key, lostKey{generation: n.recovered.Unsaved[key]})
+		} else {
+			n.disk.Note(store.UnsavedNote(key), nil)
+		}
+	}
+	n.reportDirty.Store(true)
+}
+
+// appendNotes appends the partition's note, if the node has a data folder. The caller must hold the partition's lock.
+func (s *partitionState) appendNotes(notes []store.Note) []store.Note {
+	if s.node.recovered.Folder == 0 {
 		return notes
 	}
-	s := &n.shares[number]
-	note, _ := binary.Append(nil, binary.LittleEndian, &s.copy) // it has a fixed size
+	note, _ := binary.Append(nil, binary.LittleEndian, &s.persisted) // it cannot fail on a type of fixed size
 	for _, u := range s.unsettled {
 		note = binary.LittleEndian.AppendUint64(note, u.write.Lane)
 		note = binary.LittleEndian.AppendUint64(note, u.write.Call)
@@ -39,24 +70,22 @@ func (n *Replicator) copyNotes(number int, notes []store.Note) []store.Note {
 	}
 	if s.hasFormat1Note {
 		s.hasFormat1Note = false
-		notes = append(notes, store.Note{Name: format1NoteName(number)})
+		notes = append(notes, store.Note{Name: format1NoteName(s.number)}) // a note without a value is deleted
 	}
-	return append(notes, store.Note{Name: copyNoteName(number), Value: note})
+	return append(notes, store.Note{Name: copyNoteName(s.number), Value: note})
 }
 
-// recallCopy reads a share's note, if the past has one.
-func (n *Replicator) recallCopy(m *clustermap.Map, number int) {
-	s := &n.shares[number]
-	format1 := n.past.Notes[format1NoteName(number)]
+// loadNote reads the partition's note, if the data folder has one.
+func (s *partitionState) loadNote(m *clustermap.Map) {
+	note, format1 := s.node.recovered.Notes[copyNoteName(s.number)], s.node.recovered.Notes[format1NoteName(s.number)]
 	s.hasFormat1Note = format1 != nil
-	note := n.past.Notes[copyNoteName(number)]
-	length, err := binary.Decode(note, binary.LittleEndian, &s.copy)
+	length, err := binary.Decode(note, binary.LittleEndian, &s.persisted)
 	if err != nil {
-		n.recallFormat1(m, number, format1)
+		s.loadFormat1Note(m, format1)
 		return
 	}
 	for rest := note[length:]; len(rest) > 0; {
-		var u unsettled
+		var u unsettledKey
 		length, err := binary.Decode(rest, binary.LittleEndian, &u.write)
 		if err != nil {
 			return
@@ -66,35 +95,34 @@ func (n *Replicator) recallCopy(m *clustermap.Map, number int) {
 	}
 }
 
-// recallFormat1 reads the note of a folder of format 1, which has no positions.
-func (n *Replicator) recallFormat1(m *clustermap.Map, number int, note []byte) {
-	var was struct {
-		Born             uint64
-		Holding, Newborn bool
+// loadFormat1Note reads the note of a data folder of format 1, which has no positions.
+func (s *partitionState) loadFormat1Note(m *clustermap.Map, note []byte) {
+	var old struct {
+		CreatedVersion       uint64
+		HasCopy, AwaitsEmpty bool
 	}
-	length, err := binary.Decode(note, binary.LittleEndian, &was)
+	length, err := binary.Decode(note, binary.LittleEndian, &old)
 	if err != nil {
 		return
 	}
-	s := &n.shares[number]
-	s.copy = copyState{Born: was.Born, Holding: was.Holding, Newborn: was.Newborn, WasWhole: was.Holding}
-	// All these positions come before any round. Replicas that stopped cleanly are equal. One that crashed
-	// is behind those, and unlike any other. A learner is behind them all.
+	s.persisted = persistedState{CreatedVersion: old.CreatedVersion, HasCopy: old.HasCopy, AwaitsEmpty: old.AwaitsEmpty, WasComplete: old.HasCopy}
+	// The copy gets a made-up position in epoch 0, before any real round. Replicas that stopped cleanly are equal. One
+	// that crashed is behind those, and unlike any other. A learner is behind them all.
 	switch {
-	case !n.wasReplica(m, &m.Partitions[number]):
-	case n.past.CrashedInFormat1:
-		s.copy.advance(position{Sequence: uint64(n.id)>>1 + 1})
+	case !s.node.wasReplica(m, &m.Partitions[s.number]):
+	case s.node.recovered.CrashedInFormat1:
+		s.advance(position{Sequence: uint64(s.node.id)>>1 + 1})
 	default:
-		s.copy.advance(position{Sequence: math.MaxUint64})
+		s.advance(position{Sequence: math.MaxUint64})
 	}
 	for rest := note[length:]; len(rest) > 0; {
 		var key string
 		key, rest = cutKey(rest)
-		s.remember(key, request.WriteID{})
+		s.addUnsettled(key, request.WriteID{})
 	}
 }
 
-// cutKey reads a length and so many bytes.
+// cutKey reads a 16-bit length and a key of so many bytes.
 func cutKey(note []byte) (key string, rest []byte) {
 	if len(note) < 2 {
 		return "", nil
@@ -104,69 +132,74 @@ func cutKey(note []byte) (key string, rest []byte) {
 }
 
 // notesWrites reports whether each write goes to the disk with its notes.
-func (n *Replicator) notesWrites() bool { return n.durability != store.None }
+func (n *nodeState) notesWrites() bool { return n.durability != store.None }
 
-func (n *Replicator) note(notes []store.Note) {
+// writeNotes queues notes that belong to no change of a key. It does not wait for the disk.
+func (n *nodeState) writeNotes(notes []store.Note) {
 	for _, note := range notes {
-		n.store.Note(note.Name, note.Value)
+		n.disk.Note(note.Name, note.Value)
 	}
 }
 
-// urgency counts the times that notes have become urgent, and how many of those the disk has.
-type urgency struct{ wanted, synced atomic.Uint64 }
+// syncBarrier defers a sync from where a note is queued, which often cannot wait, to where somebody is about to rely
+// on the note. It counts how often it has been raised, and how many of those times the disk has caught up with.
+type syncBarrier struct{ raised, synced atomic.Uint64 }
 
-// require makes all that has been noted or applied so far urgent.
-func (u *urgency) require() { u.wanted.Add(1) }
+// raise has the next awaitBarrier sync all that has been noted or applied so far.
+func (b *syncBarrier) raise() { b.raised.Add(1) }
 
-// sync returns once the disk has every urgent note.
-func (n *Replicator) sync(ctx context.Context, u *urgency) error {
-	wanted := u.wanted.Load()
-	if u.synced.Load() >= wanted || !n.notesWrites() {
+// awaitBarrier returns once the disk has all that was queued when the barrier was last raised.
+func (n *nodeState) awaitBarrier(ctx context.Context, b *syncBarrier) error {
+	raised := b.raised.Load()
+	if b.synced.Load() >= raised || !n.notesWrites() {
 		return nil
 	}
-	if err := n.store.Flush(ctx); err != nil {
+	if err := n.disk.Flush(ctx); err != nil {
 		return err
 	}
-	// Of two callers the slower may set a lower count, which only costs another flush.
-	u.synced.Store(wanted)
+	// Of two callers the slower may store a lower count, which only costs another flush.
+	b.synced.Store(raised)
 	return nil
 }
 
-// PrepareAck returns once the updates that the node has followed may be acknowledged.
-func (n *Replicator) PrepareAck(ctx context.Context) error {
-	if err := n.sync(ctx, &n.beforeFollows); err != nil {
+// PrepareAck returns once the mutations that [Follower.HandleReplicate] has applied so far may be acknowledged.
+func (n *nodeState) PrepareAck(ctx context.Context) error {
+	if err := n.awaitBarrier(ctx, &n.followerBarrier); err != nil {
 		return err
 	}
-	return n.store.PrepareAck(ctx, false)
+	return n.disk.PrepareAck(ctx, false)
 }
 
-// secureForEpoch comes before the node takes its part in a new epoch, which may be another than it had.
-func (n *Replicator) secureForEpoch(ctx context.Context) error {
-	if err := n.sync(ctx, &n.beforeWrites); err != nil {
+// prepareNewEpoch waits for the disk as both roles require, since the node's role in a new epoch may be another than
+// it had.
+func (n *nodeState) prepareNewEpoch(ctx context.Context) error {
+	if err := n.awaitBarrier(ctx, &n.primaryBarrier); err != nil {
 		return err
 	}
 	return n.PrepareAck(ctx)
 }
 
-// SaveState notes what a node that does not note its writes has left out. It is for a clean
-// stop, when nothing else uses the node any more.
-func (n *Replicator) SaveState() {
-	m := n.Map()
-	if n.notesWrites() || n.past.Folder == 0 || m == nil {
+// SaveState queues the notes that a node with the durability [store.None] has left out. It is for a clean stop, when
+// nothing else uses the Replicator any more.
+func (r *Replicator) SaveState() {
+	m := r.Map()
+	if r.notesWrites() || r.recovered.Folder == 0 || m == nil {
 		return
 	}
-	for number := range n.shares {
-		n.countLoneWrites(m, number)
-		if n.shares[number].copy.Holding {
-			n.note(n.copyNotes(number, nil))
+	for number := range r.partitions {
+		s := &r.partitions[number]
+		s.advancePastLocalWrites(m)
+		if s.persisted.HasCopy {
+			r.writeNotes(s.appendNotes(nil))
 		}
 	}
-	n.note(n.results.allNotes())
+	r.writeNotes(r.results.allNotes())
 }
 
-// countLoneWrites advances a copy past the writes of [Replicator.TryWriteLocally], which are in no round. It needs the share's lock.
-func (n *Replicator) countLoneWrites(m *clustermap.Map, number int) {
-	if p := &m.Partitions[number]; !n.notesWrites() && len(p.Replicas) == 1 && n.servedEpoch(m, number) != 0 {
-		n.shares[number].advance(position{p.Epoch, n.sequence.Add(1)})
+// advancePastLocalWrites gives the copy a position that accounts for the writes of [Primary.TryWriteLocally], which
+// are in no round. The caller must hold the partition's lock.
+func (s *partitionState) advancePastLocalWrites(m *clustermap.Map) {
+	if n, p := s.node, &m.Partitions[s.number]; !n.notesWrites() && len(p.Replicas) == 1 && n.servedEpoch(m, s.number) != 0 {
+		s.advance(position{p.Epoch, n.sequence.Add(1)})
 	}
 }

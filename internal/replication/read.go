@@ -4,8 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"slices"
-	"time"
+	"strings"
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/request"
@@ -14,91 +13,55 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// ticket says in which epoch a partition was served when a read of it began.
-type ticket struct {
-	number int
-	epoch  uint64
-}
+// A read takes no lock and asks no other node. The primary stores a write only when every replica has it, so whatever
+// its store has is committed. The read only has to prove that the node was the primary throughout: it notes the epoch
+// with locate, reads the store, and then has checkServing check the epoch and the lease. Errors that describe the key,
+// such as "not found", need that proof as much as values do, which is why checkServing's error takes precedence.
 
-// servedEpoch returns 0 unless the node serves a partition of this map.
-func (n *Replicator) servedEpoch(m *clustermap.Map, number int) uint64 {
-	if epoch := m.Partitions[number].Epoch; n.shares[number].serving.Load() == epoch {
-		return epoch
-	}
-	return 0
-}
+// maxReadTries bounds how often one read starts over because its key has just expired, gone or been found damaged.
+const maxReadTries = 100
 
-// ServesAll reports whether the node has a lease, and serves every partition but those that are lost.
-func (n *Replicator) ServesAll() bool {
-	m := n.Map()
-	if m == nil || n.LeaseLeft() <= 0 {
-		return false
-	}
-	for number := range m.Partitions {
-		if n.servedEpoch(m, number) == 0 && m.Live(&m.Partitions[number]) > 0 {
-			return false
+// Pin reads a key as [Keys.Pin] does, if the node is its primary. The caller must unpin the result. A key that has
+// expired is first deleted on all replicas, so that no replica with a slower clock can bring it back.
+func (p *Primary) Pin(w store.Wait, key string, want store.ReadSpec) (store.Pinned, error) {
+	for range maxReadTries {
+		at := p.locate(key)
+		if at.epoch == 0 {
+			return store.Pinned{}, p.checkServing(at)
 		}
-	}
-	return true
-}
-
-func (n *Replicator) enter(key string) ticket {
-	m := n.Map()
-	if m == nil {
-		return ticket{}
-	}
-	number := m.PartitionOf(key)
-	return ticket{number, n.servedEpoch(m, number)}
-}
-
-// confirm returns [request.ErrMoved] unless what was read since the ticket was current.
-func (n *Replicator) confirm(t ticket) error {
-	if t.epoch != 0 && n.LeaseLeft() > 0 && n.servedEpoch(n.Map(), t.number) == t.epoch {
-		return nil
-	}
-	n.env.RenewLeaseSoon() // the client may know of a newer map
-	return request.ErrMoved
-}
-
-// maxLapses bounds how often one read finds that its key has just expired, or gone.
-const maxLapses = 100
-
-// Pin is [store.Store.Pin], for the primary. A key that has expired is deleted first, on all replicas, so that no later clock brings it back.
-func (n *Replicator) Pin(w store.Wait, key string, want store.ReadSpec) (store.Pinned, error) {
-	for range maxLapses {
-		t := n.enter(key)
-		if t.epoch == 0 {
-			return store.Pinned{}, n.confirm(t)
-		} else if err := n.checkLasting(key, want.Read.RequireNonEvictable); err != nil {
+		if err := p.checkNonEvictable(key, want.Read.RequireNonEvictable); err != nil {
 			return store.Pinned{}, err
 		}
-		mark, lost := n.shares[t.number].lostKey(key)
-		if lost && !mark.damaged {
-			return store.Pinned{}, cmp.Or(n.confirm(t), n.lostError(key, mark))
-		}
+		s := &p.partitions[at.number]
+		mark, lost := s.lostKey(key)
 		// The description of a damaged value, and its sound parts, can still be read.
-		pinned, err := n.store.Pin(w, key, want)
-		if lost && errors.Is(err, kvstore.ErrDataLost) {
-			return store.Pinned{}, cmp.Or(n.confirm(t), n.lostError(key, mark))
+		if lost && !mark.damaged {
+			return store.Pinned{}, cmp.Or(p.checkServing(at), p.lostError(key, mark))
 		}
+		pinned, err := p.keys.Pin(w, key, want)
 		if errors.Is(err, kvstore.ErrDataLost) {
-			if err := n.examineDamage(w, t.number, key, want); err != nil {
-				return store.Pinned{}, cmp.Or(n.confirm(t), err)
+			if lost {
+				return store.Pinned{}, cmp.Or(p.checkServing(at), p.lostError(key, mark))
+			}
+			if err := s.examineDamage(w, key, want); err != nil {
+				return store.Pinned{}, cmp.Or(p.checkServing(at), err)
 			}
 			continue
 		}
-		lapsed, held := err == nil && n.lapsed(key, &pinned.Info), true
-		if err == nil && !lapsed && want.Read.RequireNonEvictable {
-			err = n.checkLastingMetadata(key, &pinned.Info)
+		expired, present := err == nil && p.hasExpired(key, &pinned.Info), true
+		if err == nil && !expired && want.Read.RequireNonEvictable {
+			err = p.checkArrayMetadata(key, &pinned.Info)
 		}
-		if err == nil && !lapsed && want.Read.Hold > 0 {
-			held, err = n.hold(w, t.number, key, want.Read.Hold)
+		if err == nil && !expired && want.Read.Hold > 0 {
+			present, err = p.hold(w, s, key, want.Read.Hold)
 		}
-		if err = cmp.Or(n.confirm(t), err); err == nil && !lapsed && held {
+		err = cmp.Or(p.checkServing(at), err)
+		if err == nil && !expired && present {
 			return pinned, nil
 		}
-		if pinned.Unpin(); err == nil && lapsed {
-			err = n.expireNow(w, key)
+		pinned.Unpin()
+		if err == nil && expired {
+			err = p.deleteExpired(w, key)
 		}
 		if err != nil {
 			return store.Pinned{}, err
@@ -107,152 +70,90 @@ func (n *Replicator) Pin(w store.Wait, key string, want store.ReadSpec) (store.P
 	return store.Pinned{}, request.ErrMoved
 }
 
-func (n *Replicator) checkLasting(key string, lasting bool) error {
-	if !lasting {
+// hasExpired reports whether a value is due to be deleted.
+func (p *Primary) hasExpired(key string, info *kvstore.Info) bool {
+	return !info.Expires.IsZero() && !p.env.Clock().Before(info.Expires) && !p.holds.has(key)
+}
+
+// deleteExpired deletes a key that a read has found expired. If it returns nil, the read starts over.
+func (p *Primary) deleteExpired(w store.Wait, key string) error {
+	write := newDelete(key, byExpiry)
+	done := p.TryWriteLocally(write)
+	if !done && !w.Allowed() {
+		return store.ErrWouldWait
+	}
+	if !done {
+		p.Write(w.Context, []*Write{write})
+	}
+	switch {
+	case errors.Is(write.Err, kvstore.ErrConflict):
+		return nil // the key has been written or held meanwhile
+	case errors.Is(write.Err, kvstore.ErrOutcomeUnknown):
+		return request.ErrMoved // a read may be repeated whatever became of the delete
+	default:
+		return write.Err
+	}
+}
+
+// checkNonEvictable refuses a request that requires its key to last, if the key's policy may evict or expire it.
+func (p *Primary) checkNonEvictable(key string, required bool) error {
+	if !required {
 		return nil
 	}
-	p := n.Map().Policies.Of(key)
-	if !p.RefusesArrays() {
+	policy := p.Map().Policies.Of(key)
+	if !policy.RefusesArrays() {
 		return nil
 	}
 	return fmt.Errorf("%w: keys with prefix %.100q are evicted or expire, and an array reads a missing chunk as its fill value; "+
-		"use another prefix, or accept that with allow_loss or `rdram policy set PREFIX --allow-arrays`", kvstore.ErrDenied, p.Prefix)
+		"use another prefix, or accept that with allow_loss or `rdram policy set PREFIX --allow-arrays`", kvstore.ErrDenied, policy.Prefix)
 }
 
-// checkLastingMetadata keeps an array from being opened if its metadata expires. Clients let its chunks have TTLs then.
-func (n *Replicator) checkLastingMetadata(key string, info *kvstore.Info) error {
-	if info.Expires.IsZero() || !zarrkey.OpensArrays(key) || n.Map().Policies.Of(key).AllowArrays {
+// checkArrayMetadata keeps an array from being opened if its metadata has a TTL, since clients then let its chunks have one too.
+func (p *Primary) checkArrayMetadata(key string, info *kvstore.Info) error {
+	if info.Expires.IsZero() || !zarrkey.OpensArrays(key) || p.Map().Policies.Of(key).AllowArrays {
 		return nil
 	}
 	return fmt.Errorf("%w: %.200q has a TTL, so its chunks may too, and an array reads a missing chunk as its fill value; "+
 		"accept that with allow_loss or `rdram policy set PREFIX --allow-arrays`", kvstore.ErrDenied, key)
 }
 
-// Reserve makes room for a write, if the node is the primary and the condition holds so far.
-func (n *Replicator) Reserve(w store.Wait, key string, size uint64, terms request.WriteOptions) (store.Reservation, error) {
-	if err := n.precheck(key, &terms); err != nil {
-		return store.Reservation{}, err
-	}
-	return n.store.Reserve(w, key, size, terms.Meta)
-}
-
-// precheck only saves work: the write is checked again when it is made.
-func (n *Replicator) precheck(key string, terms *request.WriteOptions) error {
-	t := n.enter(key)
-	if t.epoch == 0 {
-		return n.confirm(t)
-	} else if err := n.checkLasting(key, terms.RequireNonEvictable); err != nil || terms.Condition == request.ConditionNone {
-		return err
-	}
-	old, err := n.store.Stat(store.Wait{}, key)
-	if err != nil || n.shares[t.number].hasLost.Load() || n.lapsed(key, &old.Info) || terms.Allows(old.Generation) {
-		return nil
-	}
-	return cmp.Or(n.confirm(t), kvstore.ErrConflict)
-}
-
-// List is [store.Store.List] of the partitions that the node serves, and says which those are.
-func (n *Replicator) List(w store.Wait, q kvstore.Query, take func(kvstore.Entry) bool) (next string, served clustermap.Set, err error) {
-	m := n.Map()
+// List lists keys as [Keys.List] does, but only of the partitions that the node serves, and says which those are.
+func (p *Primary) List(w store.Wait, q kvstore.Query, take func(kvstore.Entry) bool) (next string, served clustermap.Set, err error) {
+	m := p.Map()
 	if m == nil {
 		return "", nil, request.ErrMoved
 	}
 	served = clustermap.NewSet(len(m.Partitions))
 	for number := range m.Partitions {
-		if n.servedEpoch(m, number) != 0 {
+		if p.servedEpoch(m, number) != 0 {
 			served.Add(number)
 		}
 	}
-	// This comes first, since a key that is healed during the listing may be missing from it.
-	if err := n.checkListing(served, q); err != nil {
+	// A lost key would be missing from the listing, or be listed with an older value. This check comes first, since a
+	// key that is recovered during the listing may still be missing from it.
+	for key, mark := range p.lostKeysIn(func(s *partitionState) bool { return served.Has(s.number) }) {
+		if !mark.damaged && strings.HasPrefix(key, q.Prefix) && key >= q.Start && (q.End == "" || key < q.End) {
+			return "", nil, p.lostError(key, mark)
+		}
+	}
+	keep := func(e kvstore.Entry) bool { return served.Has(m.PartitionOf(e.Key)) && !p.hasExpired(e.Key, &e.Info) }
+	next, err = p.keys.List(w, q, keep, take)
+	if err != nil {
 		return "", nil, err
 	}
-	if next, err = n.store.List(w, q, func(e kvstore.Entry) bool { return served.Has(m.PartitionOf(e.Key)) && !n.lapsed(e.Key, &e.Info) }, take); err != nil {
-		return "", nil, err
-	}
-	leased, now := n.LeaseLeft() > 0, n.Map()
+	leased, latest := p.LeaseLeft() > 0, p.Map()
 	for number := range m.Partitions {
-		if served.Has(number) && (!leased || n.servedEpoch(now, number) != m.Partitions[number].Epoch) {
+		if served.Has(number) && (!leased || p.servedEpoch(latest, number) != m.Partitions[number].Epoch) {
 			return "", nil, request.ErrMoved
 		}
 	}
 	return next, served, nil
 }
 
-// ReadLease lets a client read the node's memory by itself.
-type ReadLease struct {
-	Duration   time.Duration
-	Partitions clustermap.Set
-	// LeaseEpoch is the same in two loans only if the node served the same epochs throughout.
-	LeaseEpoch uint64
-}
-
-// lending is what clients have been lent.
-type lending struct {
-	// epochs has, for each partition, that which is lent now, or 0.
-	epochs []uint64
-	loan   ReadLease
-	// end is when all loans so far have ended, and ends when the last that had each partition did.
-	end  time.Duration
-	ends []time.Duration
-	// of is the map that epochs was made from. It is nil if a takeover has happened since.
-	of *clustermap.Map
-}
-
-// GrantReadLease returns a loan that runs from before the call, within the node's own lease.
-func (n *Replicator) GrantReadLease() ReadLease {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	if n.Map() == nil {
-		return ReadLease{}
-	}
-	n.reviseLending()
-	loan := n.lending.loan
-	loan.Duration = max(n.LeaseLeft(), 0)
-	if loan.Duration > 0 {
-		n.lending.end = max(n.lending.end, n.env.Now()+clustermap.WithClockMargin(loan.Duration))
-	}
-	return loan
-}
-
-// invalidateLending has the next loan made afresh.
-func (n *Replicator) invalidateLending() {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	n.lending.of = nil
-}
-
-// reviseLending needs mu. A partition that is to be handed over is no longer lent, so that its loans run
-// out while it is still served by request. Nor is one with lost keys, of which memory may have older values.
-func (n *Replicator) reviseLending() {
-	l, m := &n.lending, n.Map()
-	if l.of == m {
-		return
-	}
-	if l.of = m; l.epochs == nil {
-		l.epochs, l.ends = make([]uint64, len(m.Partitions)), make([]time.Duration, len(m.Partitions))
-	}
-	before, set := slices.Clone(l.epochs), clustermap.NewSet(len(m.Partitions))
-	for number := range m.Partitions {
-		if before[number] != 0 {
-			l.ends[number] = l.end
-		}
-		if l.epochs[number] = n.servedEpoch(m, number); m.Partitions[number].Successor != 0 || n.shares[number].hasLost.Load() {
-			l.epochs[number] = 0
-		}
-		if l.epochs[number] != 0 {
-			set.Add(number)
-		}
-	}
-	if !slices.Equal(before, l.epochs) {
-		l.loan = ReadLease{Partitions: set, LeaseEpoch: l.loan.LeaseEpoch + 1}
-	}
-}
-
-// Prefetch has the CPU load the node's state of these keys' partitions. The loads do not depend on each
-// other, so they overlap. It returns a value of no meaning, which keeps the compiler from dropping them.
-func (n *Replicator) Prefetch(keys []string) (sum uint64) {
-	m := n.Map()
+// Prefetch has the CPU load the node's state of these keys' partitions. The loads do not depend on each other, so they
+// overlap. It returns a value of no meaning, which keeps the compiler from dropping them.
+func (p *Primary) Prefetch(keys []string) (sum uint64) {
+	m := p.Map()
 	if m == nil {
 		return 0
 	}
@@ -261,8 +162,8 @@ func (n *Replicator) Prefetch(keys []string) (sum uint64) {
 		numbers = append(numbers, m.PartitionOf(key))
 	}
 	for _, number := range numbers {
-		p := &m.Partitions[number]
-		sum += n.shares[number].serving.Load() + p.Epoch + uint64(len(p.Replicas))
+		entry := &m.Partitions[number]
+		sum += p.partitions[number].serving.Load() + entry.Epoch + uint64(len(entry.Replicas))
 	}
 	return sum
 }

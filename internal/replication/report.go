@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"maps"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
@@ -11,66 +12,68 @@ import (
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
-// A disk counts as hung once it has finished nothing for so many leases, and for so long.
+// A report is the node's request for a lease, and its only way to have the map changed. Reports can be lost, so each one
+// repeats all that the map does not show yet.
+
+// A disk counts as hung once it has finished nothing for so many leases, and for at least so long.
 const hungLeases, minHungTime = 4, 3 * time.Second
 
-// Report sets what the leader must hear of this node's partitions, and notes whether
-// the report says that the node is leaving. It is for one goroutine.
-func (n *Replicator) Report(report *peer.Report) {
-	n.leaving.Store(report.GetLeaving())
-	// In this order, the map is at least as new as every mark.
-	marked := n.marked.Swap(false)
-	m := n.Map()
-	report.PreviousIncarnations = n.PreviousIncarnations()
-	report.ResumedChanges, report.SavedChanges = n.past.Changes, n.store.SavedChanges()
-	used, free := n.store.SpaceUsage()
+// Report fills in what the leader must hear of this node's store and partitions. The caller has already said in the
+// report whether the node is leaving. Only one goroutine may call it.
+func (r *Replicator) Report(report *peer.Report) {
+	r.StaleCopies.leaving.Store(report.GetLeaving())
+	// In this order, the map is at least as new as whatever has set the flag.
+	dirty := r.reportDirty.Swap(false)
+	m := r.Map()
+	report.PreviousIncarnations = r.PreviousIncarnations()
+	report.ResumedChanges, report.SavedChanges = r.recovered.Changes, r.disk.SavedChanges()
+	used, free := r.space.SpaceUsage()
 	report.UsedBytes, report.FreeBytes = uint64(used), uint64(free)
-	if known := cmp.Or(m, n.past.Map); known != nil {
+	if known := cmp.Or(m, r.recovered.Map); known != nil {
 		report.KnownVersion, report.KnownLeader = known.Version, uint64(known.Leader())
 	}
 	if m == nil {
-		if n.past.Map != nil {
-			report.Copies = n.copies(n.past.Map, false)
+		if r.recovered.Map != nil {
+			report.Copies = r.describeCopies(r.recovered.Map, false)
 		}
 		return
 	}
 	report.Version = m.Version
-	primaries, share := n.store.Counts().PrimaryFraction()
-	report.PrimaryPartitions, report.PrimaryBytes = uint32(primaries), uint64(share*float64(used))
-	report.DiskHung = n.store.Stuck() > max(hungLeases*m.Lease, minHungTime)
-	for _, use := range n.store.Counts().PrefixUsage() {
+	primaries, fraction := r.counts.PrimaryFraction()
+	report.PrimaryPartitions, report.PrimaryBytes = uint32(primaries), uint64(fraction*float64(used))
+	report.DiskHung = r.disk.Stuck() > max(hungLeases*m.Lease, minHungTime)
+	for _, use := range r.counts.PrefixUsage() {
 		if use.Quota > 0 && use.Usable {
 			report.QuotaUsage = append(report.QuotaUsage, &peer.QuotaUsage{Prefix: []byte(use.Prefix), Bytes: use.Bytes})
 		}
 	}
 	// Without a lease the node may have been dropped from any partition, whatever its map says.
-	if leased := n.LeaseLeft() > 0; marked || !leased {
-		report.Copies = n.copies(m, leased)
-		n.addMarks(m, report)
+	if leased := r.LeaseLeft() > 0; dirty || !leased {
+		report.Copies = r.describeCopies(m, leased)
+		r.reportPartitions(m, report)
 	}
 	if len(report.GetBackfilled())+len(report.GetReleased())+len(report.GetDamaged())+len(report.GetLossy())+len(report.GetCopies()) > 0 {
-		n.marked.Store(true)
+		r.reportDirty.Store(true)
 	}
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	recent := n.env.Now() - m.Lease/2
-	report.FailingBackups, report.StalledLearners = n.accused.since(recent), n.stalled.since(recent)
+	recent := r.env.Now() - m.Lease/2
+	report.FailingBackups, report.StalledLearners = r.sender.failingBackups.since(recent), r.Backfiller.stalledLearners.since(recent)
 }
 
-func (n *Replicator) addMarks(m *clustermap.Map, report *peer.Report) {
+// reportPartitions adds the replicas that are damaged, and what the node has to say as a primary.
+func (r *Replicator) reportPartitions(m *clustermap.Map, report *peer.Report) {
 	for number := range m.Partitions {
-		p, s := &m.Partitions[number], &n.shares[number]
-		if s.damaged.Load() && p.Has(n.id) {
+		p, s := &m.Partitions[number], &r.partitions[number]
+		if s.damaged.Load() && p.Has(r.id) {
 			report.Damaged = append(report.Damaged, uint32(number))
 		}
-		if p.Primary() != n.id {
+		if p.Primary() != r.id {
 			continue
 		}
-		if l := s.lessonFor(p); l != nil && l.taught {
-			report.Backfilled = append(report.Backfilled, markOf(number, p.Epoch, p.LearnerSince))
+		if progress := s.progressOf(p); progress != nil && progress.complete {
+			report.Backfilled = append(report.Backfilled, newTarget(number, p.Epoch, p.LearnerSince))
 		}
 		if s.released.Load() == p.Epoch {
-			report.Released = append(report.Released, markOf(number, p.Epoch, 0))
+			report.Released = append(report.Released, newTarget(number, p.Epoch, 0))
 		}
 		if s.hasLost.Load() {
 			report.Lossy = append(report.Lossy, uint32(number))
@@ -78,76 +81,87 @@ func (n *Replicator) addMarks(m *clustermap.Map, report *peer.Report) {
 	}
 }
 
-// copies describes those that the node has. If its map is current, it leaves out the ones that are replicas.
-func (n *Replicator) copies(m *clustermap.Map, current bool) (copies []*peer.Copy) {
+// describeCopies describes the node's copies, for the leader to pick learners and to compare after a restart. If the map
+// is current, it leaves out the copies that are replicas.
+func (r *Replicator) describeCopies(m *clustermap.Map, mapIsCurrent bool) (copies []*peer.Copy) {
 	for number := range m.Partitions {
-		p, s := &m.Partitions[number], &n.shares[number]
-		if current && p.Has(n.id) {
+		p, s := &m.Partitions[number], &r.partitions[number]
+		if mapIsCurrent && p.Has(r.id) {
 			continue
 		}
 		s.mu.Lock()
-		state, lost := s.copy, len(s.lost)
+		state, lost := s.persisted, uint32(len(s.lost))
 		s.mu.Unlock()
-		if (state.Born != p.CreatedVersion || state.Newborn) && n.wasReplica(m, p) {
-			// A replica syncs the start of a partition before it takes any write, so there has been none.
-			state, lost = copyState{Born: p.CreatedVersion, Holding: true, WasWhole: true, Synced: true}, 0
+		if (state.CreatedVersion != p.CreatedVersion || state.AwaitsEmpty) && r.wasReplica(m, p) {
+			// A replica syncs the start of a partition before it takes any write. So there has been none, and an empty copy is complete.
+			state, lost = persistedState{CreatedVersion: p.CreatedVersion, HasCopy: true, WasComplete: true, Synced: true}, 0
 		}
-		if !state.Holding {
+		if !state.HasCopy {
 			continue
 		}
-		c := &peer.Copy{Partition: uint32(number), CreatedVersion: state.Born, Applied: state.Applied.message(), LostKeys: uint32(lost), Synced: state.Synced}
-		if state.WasWhole {
-			c.CompleteThrough = state.Whole.message()
+		c := &peer.Copy{Partition: uint32(number), CreatedVersion: state.CreatedVersion, Applied: state.Applied.proto(), LostKeys: lost, Synced: state.Synced}
+		if state.WasComplete {
+			c.CompleteThrough = state.CompleteThrough.proto()
 		}
 		copies = append(copies, c)
 	}
 	return copies
 }
 
-// PreviousIncarnations returns the earlier runs on the node's data folder.
-func (n *Replicator) PreviousIncarnations() (runs []*peer.PreviousIncarnation) {
+// PreviousIncarnations returns those that have used the node's data folder, oldest first, and what it has kept of their writes.
+func (r *Replicator) PreviousIncarnations() (previous []*peer.PreviousIncarnation) {
 	kept := map[store.Kept]peer.PreviousIncarnation_Kept{store.KeptPrefix: peer.PreviousIncarnation_KEPT_PREFIX, store.KeptAll: peer.PreviousIncarnation_KEPT_ALL}
-	for _, run := range n.past.Incarnations {
-		runs = append(runs, &peer.PreviousIncarnation{Incarnation: uint64(run.ID), Kept: kept[run.Kept]})
+	for _, i := range r.recovered.Incarnations {
+		previous = append(previous, &peer.PreviousIncarnation{Incarnation: uint64(i.ID), Kept: kept[i.Kept]})
 	}
-	return runs
+	return previous
 }
 
-type complaints map[clustermap.NodeID]time.Duration
+// ReportSoon asks for a report, if the node has other nodes to tell how far its data folder has come.
+func (r *Replicator) ReportSoon() {
+	if m := r.Map(); m != nil && len(m.Members) > 1 && r.recovered.Folder != 0 {
+		r.env.RenewLeaseSoon()
+	}
+}
 
-// since returns the nodes of later complaints, and forgets the others.
-func (c complaints) since(moment time.Duration) (ids []uint64) {
-	maps.DeleteFunc(c, func(_ clustermap.NodeID, at time.Duration) bool { return at < moment })
-	for _, id := range slices.Sorted(maps.Keys(c)) {
+// newTarget names what a claim or a report is about: an epoch of a partition, and with learnerSince one of its learners.
+func newTarget(number int, epoch, learnerSince uint64) *peer.PartitionEpoch {
+	return &peer.PartitionEpoch{Partition: uint32(number), Epoch: epoch, LearnerSince: learnerSince}
+}
+
+// complaints has the nodes that go on failing this one's requests, although the map says that they are up.
+type complaints struct {
+	// mu guards latest, which has the time of the latest complaint about each node.
+	mu     sync.Mutex
+	latest map[clustermap.NodeID]time.Duration
+}
+
+func newComplaints() complaints { return complaints{latest: map[clustermap.NodeID]time.Duration{}} }
+
+// since returns the nodes with complaints from that moment on, and forgets the others.
+func (c *complaints) since(moment time.Duration) (ids []uint64) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	maps.DeleteFunc(c.latest, func(_ clustermap.NodeID, at time.Duration) bool { return at < moment })
+	for _, id := range slices.Sorted(maps.Keys(c.latest)) {
 		ids = append(ids, uint64(id))
 	}
 	return ids
 }
 
-func markOf(number int, epoch, since uint64) *peer.PartitionEpoch {
-	return &peer.PartitionEpoch{Partition: uint32(number), Epoch: epoch, LearnerSince: since}
-}
-
-// noteFailure complains of a node that has failed for long, though both should be well.
-// It returns the since to pass next time.
-func (n *Replicator) noteFailure(of complaints, id clustermap.NodeID, since time.Duration) time.Duration {
+// complainIfFailing is called each time that another node fails a request. Once that has gone on for two leases, it adds
+// a complaint. since is 0 for the first failure, and after that what the previous call returned.
+func (n *nodeState) complainIfFailing(c *complaints, id clustermap.NodeID, since time.Duration) time.Duration {
 	now := n.env.Now()
-	// Without a lease, this node may be the one that is cut off.
+	// Without a lease, this node may be the one that is cut off, so the count starts again.
 	if since == 0 || n.LeaseLeft() <= 0 {
 		return now
 	}
 	if now-since > 2*n.Map().Lease {
-		n.mu.Lock()
-		of[id] = now
-		n.mu.Unlock()
+		c.mu.Lock()
+		c.latest[id] = now
+		c.mu.Unlock()
 		n.env.RenewLeaseSoon()
 	}
 	return since
-}
-
-// ReportSoon asks for a report, if the node has other nodes to tell how far its data folder has come.
-func (n *Replicator) ReportSoon() {
-	if m := n.Map(); m != nil && len(m.Members) > 1 && n.past.Folder != 0 {
-		n.env.RenewLeaseSoon()
-	}
 }

@@ -1,6 +1,7 @@
 package replication
 
 import (
+	"errors"
 	"maps"
 	"testing"
 	"time"
@@ -18,12 +19,12 @@ type notedResults struct {
 }
 
 func newNotedResults() *notedResults {
-	return &notedResults{results: results{lanes: map[uint64]*lane{}}, disk: map[string][]byte{}}
+	n := &notedResults{disk: map[string][]byte{}}
+	n.load(nil, true)
+	return n
 }
 
-func (n *notedResults) change(do func(notes *[]store.Note)) {
-	var notes []store.Note
-	do(&notes)
+func (n *notedResults) save(notes []store.Note) {
 	for _, note := range notes {
 		n.disk[note.Name] = note.Value
 	}
@@ -31,32 +32,33 @@ func (n *notedResults) change(do func(notes *[]store.Note)) {
 }
 
 func (n *notedResults) apply(id request.WriteID) {
-	n.change(func(notes *[]store.Note) { n.record(id, 0, kvstore.Generation{1, byte(id.Index)}, notes) })
+	n.save(n.record(id, 0, kvstore.Generation{1, byte(id.Index)}, nil))
 }
 
 func (n *notedResults) age(ticks int) {
 	for range ticks {
-		n.change(func(notes *[]store.Note) { n.tick(n.tickedAt+time.Second, notes) })
+		n.save(n.tick(n.tickedAt + time.Second))
 	}
 }
 
-func wantVerdict(t *testing.T, table *results, stamp request.Attempt, want verdict) {
+// wantOutcome checks what examine says of an attempt. A nil error means that the write was applied.
+func wantOutcome(t *testing.T, table *results, attempt request.Attempt, want error) {
 	t.Helper()
-	if got, _ := table.examine(&stamp); got != want {
-		t.Errorf("the verdict on %+v is %d, want %d", stamp, got, want)
+	if _, got := table.examine(&attempt); !errors.Is(got, want) {
+		t.Errorf("the outcome of %+v is %v, want %v", attempt, got, want)
 	}
 }
 
 func TestAnAttemptThatWasAskedAboutIsNeverApplied(t *testing.T) {
 	table, id := newNotedResults(), request.WriteID{Lane: 1, Call: 1}
-	wantVerdict(t, &table.results, request.Attempt{WriteID: id, Number: 1}, notApplied)
-	if table.recordLatest(&request.Attempt{WriteID: id}, 0, kvstore.Generation{1}) {
+	wantOutcome(t, &table.results, request.Attempt{WriteID: id, Number: 1}, kvstore.ErrNotFound)
+	if err := table.recordIfLatest(&request.Attempt{WriteID: id}, 0, kvstore.Generation{1}); err == nil {
 		t.Error("a late attempt was applied")
 	}
-	if !table.recordLatest(&request.Attempt{WriteID: id, Number: 1}, 0, kvstore.Generation{1}) {
+	if err := table.recordIfLatest(&request.Attempt{WriteID: id, Number: 1}, 0, kvstore.Generation{1}); err != nil {
 		t.Error("the latest attempt was refused")
 	}
-	wantVerdict(t, &table.results, request.Attempt{WriteID: id, Number: 2}, applied)
+	wantOutcome(t, &table.results, request.Attempt{WriteID: id, Number: 2}, nil)
 }
 
 func TestResultsLastUntilTheNextCallOrTheirTime(t *testing.T) {
@@ -71,10 +73,12 @@ func TestResultsLastUntilTheNextCallOrTheirTime(t *testing.T) {
 		t.Fatalf("after the next call there are %d results and %d notes", table.count, len(table.disk))
 	}
 
-	restarted := &Replicator{past: store.Recovered{Notes: table.disk}, durability: store.Replicated}
-	restarted.recallResults()
-	if verdict, generation := restarted.results.examine(&request.Attempt{WriteID: latest}); verdict != applied || generation != (kvstore.Generation{1, 7}) {
-		t.Errorf("after a restart the verdict is %d, with generation %v", verdict, generation)
+	var restarted results
+	if stale := restarted.load(table.disk, true); len(stale) > 0 {
+		t.Errorf("a restart deletes the notes %v", stale)
+	}
+	if generation, err := restarted.examine(&request.Attempt{WriteID: latest}); err != nil || generation != (kvstore.Generation{1, 7}) {
+		t.Errorf("after a restart the outcome is %v, with generation %v", err, generation)
 	}
 
 	table.age(resultTicks / 10)
@@ -95,14 +99,14 @@ func TestAFullTableNeverSaysThatAWriteWasNotApplied(t *testing.T) {
 	if len(table.lanes) != 0 {
 		t.Fatalf("%d lanes are left", len(table.lanes))
 	}
-	wantVerdict(t, &table.results, request.Attempt{WriteID: dropped}, forgotten)
+	wantOutcome(t, &table.results, request.Attempt{WriteID: dropped}, errForgotten)
 
 	learner := newNotedResults()
-	learner.merge(table.export(clustermap.NewSet(1)), nil)
-	wantVerdict(t, &learner.results, request.Attempt{WriteID: dropped}, forgotten)
+	learner.merge(table.export(clustermap.NewSet(1)))
+	wantOutcome(t, &learner.results, request.Attempt{WriteID: dropped}, errForgotten)
 
 	table.age(resultTicks / 2)
-	wantVerdict(t, &table.results, request.Attempt{WriteID: dropped}, notApplied)
+	wantOutcome(t, &table.results, request.Attempt{WriteID: dropped}, kvstore.ErrNotFound)
 	if len(table.disk) != 0 {
 		t.Errorf("%d notes are left", len(table.disk))
 	}

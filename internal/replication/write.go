@@ -14,6 +14,42 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
+// A write round
+//
+// The primary orders the writes of a partition by holding the partition's lock for a whole round, network and disk
+// included. Throughput comes from the many partitions, and from batches: a round carries any number of writes of
+// distinct keys, from any number of partitions. [Primary.runRound] takes them through these steps:
+//
+//  1. Look up. A write that an earlier attempt has already applied gets that attempt's result (see results.go).
+//  2. Prepare. The primary checks the condition, picks the generation and the expiry, and has its store admit the
+//     change. After that the store cannot refuse it for lack of room.
+//  3. Replicate. The mutations go to all followers in parallel, under one sequence number (see sender.go). Each follower
+//     applies them at once, and remembers their keys as unsettled. A follower that fails is tried again until it answers
+//     or the map drops it. There is no quorum: every replica in the map has every acknowledged write.
+//  4. Commit. The primary stores the mutations last, with its new position and the writes' results. Only now can a
+//     client read them, since clients read only the primary.
+//
+// Because the primary goes last, nobody has seen a write that fails in step 3, although some followers may have it.
+// There are two such failures:
+//
+//   - A backup has no room. The primary sends its own, old value to the followers as a repair, and only then tells the
+//     client that the write was refused.
+//   - The epoch ends, or the node has long been without a lease. The outcome is then unknown. The primary stops serving the
+//     partition, and the next takeover settles the key one way or the other (see roles.go).
+//
+// A partition with one replica and no learner needs none of this, unless the write must be noted on the disk.
+// [Primary.TryWriteLocally] does such a write on the caller's goroutine, without waiting for anything.
+
+// Primary serves clients' reads and writes of the partitions that the node is the primary of. For any other key its
+// methods fail with [request.ErrMoved].
+type Primary struct {
+	*nodeState
+	sender      *sender
+	evictor     *Evictor
+	generations request.Generations
+	holds       holds
+}
+
 // Write is a put or a delete on the key's primary, and its result.
 //
 // The caller sets the Key and, for a put, the value, with [store.Change.SetValue]. The primary completes the mutation:
@@ -26,12 +62,12 @@ type Write struct {
 	Attempt request.Attempt
 	Err     error
 
-	cause  cause
-	number int
-	// lapsed means that it replaces a value that has expired. If its condition fails for that, it only deletes the value.
-	lapsed, failsAfter bool
-	// refuser is the backup that had no room for it.
-	refuser clustermap.NodeID
+	cause cause
+	// oldExpired means that the key's old value has expired, so that the write's condition sees no value. If the
+	// condition fails then, the write only deletes the old value and reports a conflict, which onlyExpires says.
+	oldExpired, onlyExpires bool
+	// refusedBy is the backup that had no room for the write, or 0.
+	refusedBy clustermap.NodeID
 }
 
 // cause is why a write is made.
@@ -50,32 +86,67 @@ func newDelete(key string, why cause, conditions ...kvstore.WriteOption) *Write 
 	return w
 }
 
+// id returns the identity under which a prepared write's result is recorded. It is zero if there is none to record.
+func (w *Write) id() request.WriteID {
+	if w.Attempt.Lane == 0 || w.onlyExpires {
+		return request.WriteID{}
+	}
+	return w.Attempt.WriteID
+}
+
 var errInterrupted = fmt.Errorf("%w: the node lost the key's partition during the write", kvstore.ErrOutcomeUnknown)
 
-// TryWriteLocally runs a write that needs no waiting, and reports whether this was one.
-func (n *Replicator) TryWriteLocally(w *Write) bool {
-	t := n.enter(w.Key)
-	if t.epoch == 0 {
-		w.Err = n.confirm(t)
+// Reserve allocates memory for the value of a put. It first checks what it can of the write, to save the client a
+// transfer that would be in vain. The write is checked again when it is made.
+func (p *Primary) Reserve(w store.Wait, key string, size uint64, options request.WriteOptions) (store.Reservation, error) {
+	at := p.locate(key)
+	if at.epoch == 0 {
+		return store.Reservation{}, p.checkServing(at)
+	}
+	if err := p.checkNonEvictable(key, options.RequireNonEvictable); err != nil {
+		return store.Reservation{}, err
+	}
+	if options.Condition != request.ConditionNone {
+		old, err := p.keys.Stat(store.Wait{}, key)
+		known := err == nil && !p.partitions[at.number].hasLost.Load() && !p.hasExpired(key, &old.Info)
+		if known && !options.Allows(old.Generation) {
+			return store.Reservation{}, cmp.Or(p.checkServing(at), kvstore.ErrConflict)
+		}
+	}
+	return p.keys.Reserve(w, key, size, options.Meta)
+}
+
+// TryWriteLocally runs a write if that takes no waiting, and reports whether the write has its result. If it has not,
+// nothing has changed, and the caller passes it to [Primary.Write].
+func (p *Primary) TryWriteLocally(w *Write) bool {
+	at := p.locate(w.Key)
+	if at.epoch == 0 {
+		w.Err = p.checkServing(at)
 		return true
 	}
-	s := &n.shares[t.number]
-	// Only a round looks for the result of an earlier attempt.
-	if len(n.Map().Partitions[t.number].Replicas) > 1 || n.notesWrites() || w.Attempt.Number > 0 || !s.lock.TryLock() {
+	// A repeated attempt needs a round, since only a round looks for the result of an earlier one.
+	if len(p.Map().Partitions[at.number].Replicas) > 1 || p.notesWrites() || w.Attempt.Number > 0 {
+		return false
+	}
+	s := &p.partitions[at.number]
+	if !s.lock.TryLock() {
 		return false
 	}
 	defer s.lock.Unlock()
-	if p := &n.Map().Partitions[t.number]; len(p.Replicas) > 1 || s.lessonFor(p) != nil || s.hasLost.Load() {
+	if entry := &p.Map().Partitions[at.number]; len(entry.Replicas) > 1 || s.progressOf(entry) != nil || s.hasLost.Load() {
 		return false
 	}
-	w.Err = n.prepare(store.Wait{}, t, w)
+	w.Err = p.prepare(store.Wait{}, at, w)
+	if w.Err == nil && w.id().Lane != 0 {
+		w.Err = p.results.recordIfLatest(&w.Attempt, at.number, w.Info.Generation)
+		if w.Err != nil {
+			p.keys.Cancel(&w.Change)
+		}
+	}
 	switch {
-	case w.Err == nil && w.hasResult() && !n.results.recordLatest(&w.Attempt, t.number, w.Info.Generation):
-		n.store.Cancel(&w.Change)
-		w.Err = errSuperseded
 	case w.Err == nil:
-		n.store.Apply(&w.Change)
-		n.conclude(w)
+		p.keys.Apply(&w.Change)
+		p.finish(w)
 	case errors.Is(w.Err, store.ErrWouldWait), errors.Is(w.Err, store.ErrQuotaUnknown), errors.Is(w.Err, kvstore.ErrFull):
 		w.Err = nil
 		return false
@@ -83,199 +154,197 @@ func (n *Replicator) TryWriteLocally(w *Write) bool {
 	return true
 }
 
-// hasResult reports whether a write that is prepared is one to record. One that fails has had no effect that a client could see.
-func (w *Write) hasResult() bool { return w.Attempt.Lane != 0 && !w.failsAfter }
-
-// id returns the identity under which a write that is prepared is recorded, or zero.
-func (w *Write) id() request.WriteID {
-	if !w.hasResult() {
-		return request.WriteID{}
-	}
-	return w.Attempt.WriteID
-}
-
-// prepare checks a write, and has its change admitted. It needs the share's lock.
-func (n *Replicator) prepare(wait store.Wait, t ticket, w *Write) error {
-	if t.epoch == 0 {
-		return n.confirm(t)
+// prepare checks a write, completes its mutation, and has the store admit it. If it returns nil, the change must be
+// applied or cancelled. The caller must hold the partition's lock.
+func (p *Primary) prepare(wait store.Wait, at partitionEpoch, w *Write) error {
+	if at.epoch == 0 {
+		return p.checkServing(at)
 	}
 	// An earlier primary may have told the client that this attempt will never be applied.
-	if w.Attempt.Lane != 0 && t.epoch > w.Attempt.MapVersion {
+	if w.Attempt.Lane != 0 && at.epoch > w.Attempt.MapVersion {
 		return request.ErrMoved
 	}
-	old, err := n.store.Stat(wait, w.Key)
-	n.noteDamage(t.number, err)
-	if err := cmp.Or(n.confirm(t), err, n.checkLasting(w.Key, w.HasValue() && w.Options.RequireNonEvictable)); err != nil {
+	s := &p.partitions[at.number]
+	old, err := p.keys.Stat(wait, w.Key)
+	s.checkDamage(err)
+	if err := cmp.Or(p.checkServing(at), err, p.checkNonEvictable(w.Key, w.HasValue() && w.Options.RequireNonEvictable)); err != nil {
 		return err
 	}
 	// Only a write that does not depend on the key's value may replace one that is unknown.
-	if mark, lost := n.shares[t.number].lostKey(w.Key); lost && !mark.damaged && (w.cause != byClient || w.Options.Condition != request.ConditionNone) {
-		return n.lostError(w.Key, mark)
+	if mark, lost := s.lostKey(w.Key); lost && !mark.damaged && (w.cause != byClient || w.Options.Condition != request.ConditionNone) {
+		return p.lostError(w.Key, mark)
 	}
-	// An earlier try may have left any of these. Until it has a generation, the mutation is a delete.
-	w.Info.Generation, w.Notes, w.Urgent, w.failsAfter = kvstore.Generation{}, nil, false, false
+	// An earlier try may have set any of these. Until it has a generation, the mutation is a delete.
+	w.Info.Generation, w.Notes, w.Urgent, w.onlyExpires = kvstore.Generation{}, nil, false, false
 	w.Old, w.Evicted = old, w.cause == byEviction
-	w.lapsed = n.lapsed(w.Key, &old.Info)
-	if w.lapsed && w.cause == byClient {
+	w.oldExpired = p.hasExpired(w.Key, &old.Info)
+	if w.oldExpired && w.cause == byClient {
 		old.Generation = kvstore.Generation{}
 	}
 	switch allowed := w.Options.Allows(old.Generation); {
-	case w.cause == byExpiry && !w.lapsed, w.cause == byEviction && (n.isHeld(w.Key) || !n.Map().Policies.Of(w.Key).Cache):
-		return kvstore.ErrConflict
-	case !allowed && (!w.lapsed || w.cause != byClient):
+	case w.cause == byExpiry && !w.oldExpired, w.cause == byEviction && (p.holds.has(w.Key) || !p.Map().Policies.Of(w.Key).Cache):
+		return kvstore.ErrConflict // the reason for the delete has gone since the key was picked
+	case !allowed && (!w.oldExpired || w.cause != byClient):
 		return kvstore.ErrConflict
 	case !allowed:
-		w.failsAfter = true
+		w.onlyExpires = true
 	case w.HasValue():
-		w.Info.Generation = n.generations.Next(n.env.Clock())
-		w.Info.Expires, w.Info.Pinned = n.expiry(w.Key, w.Options.TTL), w.Options.Pinned
-		n.noteExpiry(&w.Info)
+		w.Info.Generation = p.generations.Next(p.env.Clock())
+		w.Info.Expires, w.Info.Pinned = p.expiryOf(w.Key, w.Options.TTL), w.Options.Pinned
+		p.trackExpiry(&w.Info)
 	}
-	return n.store.Admit(wait, &w.Change, true)
+	return p.keys.Admit(wait, &w.Change, true)
 }
 
-// conclude sets the result of a write whose change has been applied.
-func (n *Replicator) conclude(w *Write) {
-	if w.failsAfter {
+// expiryOf returns when a value that is stored now expires, or the zero time. A TTL of 0 means that of the key's policy.
+func (p *Primary) expiryOf(key string, ttl time.Duration) time.Time {
+	if ttl == 0 {
+		ttl = p.Map().Policies.Of(key).TTL
+	}
+	if ttl == 0 || ttl == kvstore.Forever {
+		return time.Time{}
+	}
+	return request.TimeOf(request.Millis(p.env.Clock().Add(ttl)) + 1)
+}
+
+// finish sets the result of a write whose change has been applied, and counts it.
+func (p *Primary) finish(w *Write) {
+	if w.onlyExpires {
 		w.Err = kvstore.ErrConflict
 	}
-	if w.lapsed {
-		n.expired.Add(1)
+	if w.oldExpired {
+		p.evictor.expired.Add(1)
 	} else if w.cause == byEviction {
-		n.evicted.Add(1)
+		p.evictor.evicted.Add(1)
 	}
 }
 
-// ReplicaSetID returns a value that is the same for keys whose writes wait for the same nodes.
-func (n *Replicator) ReplicaSetID(key string) (company uint64) {
-	if m := n.Map(); m != nil {
-		p := &m.Partitions[m.PartitionOf(key)]
-		for _, id := range p.Replicas {
-			company ^= uint64(id)
-		}
-		company ^= uint64(p.Learner)
+// ReplicaSetID returns a value that is the same for keys whose writes wait for the same nodes. Callers group writes
+// into rounds by it, so that a slow node delays only the writes that need it.
+func (p *Primary) ReplicaSetID(key string) uint64 {
+	m := p.Map()
+	if m == nil {
+		return 0
 	}
-	return company
+	entry := &m.Partitions[m.PartitionOf(key)]
+	return setID(entry.Replicas) ^ uint64(entry.Learner)
 }
 
-// Write runs writes of distinct keys as one round, and again those for which room can be made.
-func (n *Replicator) Write(ctx context.Context, writes []*Write) {
-	m := n.Map()
+// setID hashes a set of nodes. Their IDs are random, so an XOR will do.
+func setID(nodes []clustermap.NodeID) (id uint64) {
+	for _, node := range nodes {
+		id ^= uint64(node)
+	}
+	return id
+}
+
+// Write runs writes of distinct keys as one round, and sets their results. Those that find no room go into further
+// rounds for as long as room can be made.
+func (p *Primary) Write(ctx context.Context, writes []*Write) {
+	m := p.Map()
 	if m == nil {
 		for _, w := range writes {
 			w.Err = request.ErrMoved
 		}
 		return
 	}
-	for wait, stuck := store.NewWait(ctx), 0; len(writes) > 0; stuck++ {
-		numbers := make([]int, len(writes))
-		for i, w := range writes {
-			numbers[i] = m.PartitionOf(w.Key)
-		}
-		unlock := n.lockAll(numbers)
-		n.round(wait, writes)
+	for wait, failedRounds := store.NewWait(ctx), 0; len(writes) > 0; failedRounds++ {
+		unlock := lockPartitions(p.nodeState, writes, func(w *Write) int { return m.PartitionOf(w.Key) })
+		p.runRound(wait, writes)
 		unlock()
 		if slices.ContainsFunc(writes, func(w *Write) bool { return w.Err == nil }) {
-			wait, stuck = store.NewWait(ctx), 0
+			wait, failedRounds = store.NewWait(ctx), 0
 		}
-		writes = n.worthRepeating(wait, writes, stuck)
+		writes = p.evictor.makeRoomFor(wait, writes, failedRounds)
 	}
 }
 
-// reportPause is about how long a report takes to reach the leader, and its grant to come back.
-const reportPause = 2 * time.Millisecond
-
-// worthRepeating makes room for the writes that found none, and returns those that may find it now.
-func (n *Replicator) worthRepeating(wait store.Wait, writes []*Write, stuck int) (again []*Write) {
-	var unheard bool
-	// Each write's excess includes that of the one before it, so a later one adds only its own size.
-	relieved := map[string]bool{}
-	for _, w := range writes {
-		var worth bool
-		excess, isExcess := errors.AsType[*store.LimitError](w.Err)
-		switch {
-		case w.Err == nil:
-		case errors.Is(w.Err, store.ErrQuotaUnknown):
-			worth, unheard, w.Err = !wait.Expired(), true, fmt.Errorf("%w: %w", kvstore.ErrFull, w.Err)
-		case wait.Expired():
-		case isExcess:
-			if limit := fmt.Sprint(excess.Quota, excess.Prefix); relieved[limit] {
-				excess.Bytes = min(excess.Bytes, int64(len(w.Key)+len(w.Info.Meta))+w.Info.Size)
-			} else {
-				relieved[limit] = true
-			}
-			worth = n.relieve(wait, excess)
-		case w.refuser != 0 && errors.Is(w.Err, kvstore.ErrFull) && !errors.Is(w.Err, request.ErrDiskBehind) && !errors.Is(w.Err, request.ErrBusy) && stuck < 4:
-			// The backup could not have this node evict, since the round had the locks.
-			freed, _ := n.evict(wait, demand{bytes: n.worthARound(uint64(w.Info.Size)), sharer: w.refuser})
-			worth = freed > 0
-		}
-		if worth {
-			again = append(again, w)
-		}
-	}
-	if unheard {
-		n.env.RenewLeaseSoon()
-		n.env.Sleep(wait.Context, reportPause)
-	}
-	return again
-}
-
-// round needs the locks of the writes' partitions.
-func (n *Replicator) round(wait store.Wait, writes []*Write) {
+// runRound runs one round, as the comment at the top describes. The caller must hold the locks of the writes' partitions.
+func (p *Primary) runRound(wait store.Wait, writes []*Write) {
 	var updates []*update
-	var accepted []*Write
 	for _, w := range writes {
-		t := n.enter(w.Key)
-		w.refuser, w.number = 0, t.number
-		if n.isAnswered(t, w) {
-			continue
+		at := p.locate(w.Key)
+		w.refusedBy = 0
+		answered := p.answerFromResults(at, w)
+		if !answered {
+			w.Err = p.prepare(wait, at, w)
 		}
-		if w.Err = n.prepare(wait, t, w); w.Err != nil {
-			continue
+		if !answered && w.Err == nil {
+			updates = append(updates, newWriteUpdate(at, w))
 		}
-		u := newUpdate(t, request.RoundWrite, w.Mutation)
-		u.request.WriteID = w.id()
-		updates, accepted = append(updates, u), append(accepted, w)
 	}
-	n.replicate(wait.Context, updates)
+	p.sender.replicate(wait.Context, updates)
 
-	var replicated []*Write
+	var replicated, repairs []*update
 	var alone bool
-	var refused []ticketed
-	for i, u := range updates {
-		w := accepted[i]
-		w.Err, w.refuser = u.err, u.refuser
-		if u.err == nil {
-			replicated = append(replicated, w)
-			alone = n.noteWrite(u, w) || alone
-			continue
-		}
-		n.store.Cancel(&w.Change)
-		if errors.Is(u.err, errInterrupted) {
-			n.unsettle(u.number, unsettled{w.Key, w.id()})
-		} else {
-			refused = append(refused, ticketed{ticket: u.ticket, unsettled: unsettled{w.Key, w.id()}})
+	for _, u := range updates {
+		w, s := u.write, &p.partitions[u.number]
+		w.Err = u.err
+		switch {
+		case u.err == nil:
+			onlyCopy := len(u.acked) == 0 || standsAlone(p.Map(), u.number)
+			s.setSynced(onlyCopy, &p.primaryBarrier)
+			w.Notes = s.recordMutation(&u.request, s.clearLostNotes(w.Key))
+			replicated, alone = append(replicated, u), alone || onlyCopy
+		case errors.Is(u.err, errInterrupted):
+			p.keys.Cancel(&w.Change)
+			s.suspend(w.Key, w.id())
+		default:
+			p.keys.Cancel(&w.Change)
+			repair := newUpdate(u.partitionEpoch, request.RoundRepair, w.Key, w.id())
+			repair.write = w
+			repairs = append(repairs, repair)
 		}
 	}
-	n.commit(wait.Context, replicated, alone)
-	// One replica had no room, and others may have taken the write. It counts as refused once they have the old value back.
-	for _, failed := range n.repair(wait.Context, refused) {
-		n.unsettle(failed.number, failed.unsettled)
-		accepted[slices.IndexFunc(accepted, func(w *Write) bool { return w.Key == failed.key })].Err = errInterrupted
+	p.commit(wait.Context, replicated, alone)
+	// One backup had no room, and others may have taken the write. It counts as refused once they have the old value back.
+	for _, u := range p.sender.repair(wait.Context, repairs) {
+		p.partitions[u.number].suspend(u.write.Key, u.write.id())
+		u.write.Err = errInterrupted
 	}
 }
 
-// isAnswered reports whether the table of results has given a write its result, so that it must not be applied. It needs the share's lock.
-func (n *Replicator) isAnswered(t ticket, w *Write) bool {
-	if w.Attempt.Lane == 0 || t.epoch == 0 {
+// commit stores writes that all followers have, and sets their results. alone says that some of them have no other
+// replica to rely on. The caller must hold their partitions' locks.
+func (p *Primary) commit(ctx context.Context, updates []*update, alone bool) {
+	if len(updates) == 0 {
+		return
+	}
+	changes := make([]*store.Change, len(updates))
+	for i, u := range updates {
+		changes[i] = &u.write.Change
+		// The delete of a lost key may change nothing but its mark. No intent stands for that, so it is synced.
+		_, u.write.Urgent = p.partitions[u.number].lostKey(u.write.Key)
+	}
+	err := p.awaitBarrier(ctx, &p.primaryBarrier)
+	if err == nil {
+		err = p.keys.ApplyDurably(ctx, changes, alone)
+	}
+	for _, u := range updates {
+		w, s := u.write, &p.partitions[u.number]
+		if err != nil {
+			// The disk has failed or the node is stopping. The barrier keeps a takeover of its own from succeeding.
+			p.primaryBarrier.raise()
+			s.suspend(w.Key, w.id())
+			w.Err = fmt.Errorf("%w: %s", kvstore.ErrOutcomeUnknown, err.Error())
+			continue
+		}
+		s.clearLost(w.Key)
+		p.finish(w)
+	}
+}
+
+// answerFromResults gives a write its result if it must not be applied, because an earlier attempt has been or a later
+// one has arrived. It reports whether it did. The caller must hold the partition's lock.
+func (p *Primary) answerFromResults(at partitionEpoch, w *Write) bool {
+	if w.Attempt.Lane == 0 || at.epoch == 0 {
 		return false
 	}
-	switch verdict, generation := n.results.examine(&w.Attempt); {
-	case verdict == superseded:
-		w.Err = errSuperseded
-	case verdict == applied:
-		w.Info.Generation, w.Err = generation, n.confirm(t)
+	switch generation, err := p.results.examine(&w.Attempt); {
+	case errors.Is(err, errSuperseded):
+		w.Err = err
+	case err == nil:
+		w.Info.Generation, w.Err = generation, p.checkServing(at)
 		if w.Err == nil {
 			w.Reservation.Abort()
 		}
@@ -285,58 +354,26 @@ func (n *Replicator) isAnswered(t ticket, w *Write) bool {
 	return true
 }
 
-// noteWrite records a write that all followers have, and reports whether the node's copy stands alone. It needs the share's lock.
-func (n *Replicator) noteWrite(u *update, w *Write) (alone bool) {
-	s := &n.shares[u.number]
-	alone = len(u.reached) == 0 || standsAlone(n.Map(), u.number)
-	n.setSynced(u.number, alone, &n.beforeWrites)
-	s.advance(position{u.epoch, u.request.Sequence})
-	w.Notes = s.unmarkingNotes(w.Key)
-	n.results.record(w.id(), u.number, w.Info.Generation, n.resultNotes(&w.Notes))
-	if n.notesWrites() {
-		w.Notes = n.copyNotes(u.number, w.Notes)
+// Resolve returns the generation that an earlier attempt at a write has given its key, or [kvstore.ErrNotFound] if none
+// was applied. From then on none will be, here or on a later primary.
+func (p *Primary) Resolve(w store.Wait, key string, attempt request.Attempt) (kvstore.Generation, error) {
+	at := p.locate(key)
+	if at.epoch == 0 {
+		return kvstore.Generation{}, p.checkServing(at)
 	}
-	return alone
-}
-
-// commit stores writes that all followers have, and sets their results. It needs their partitions' locks.
-func (n *Replicator) commit(ctx context.Context, writes []*Write, alone bool) {
-	if len(writes) == 0 {
-		return
+	// Taking the lock waits for an attempt that is under way.
+	s := &p.partitions[at.number]
+	if !s.acquire(w.Allowed()) {
+		return kvstore.Generation{}, store.ErrWouldWait
 	}
-	changes := make([]*store.Change, len(writes))
-	for i, w := range writes {
-		changes[i] = &w.Change
-		// The delete of a lost key may change nothing but its mark, and then no intent stands for it.
-		_, w.Urgent = n.shares[w.number].lostKey(w.Key)
+	defer s.lock.Unlock()
+	generation, outcome := p.results.examine(&attempt)
+	if err := p.checkServing(at); err != nil {
+		return kvstore.Generation{}, err
 	}
-	failure := n.sync(ctx, &n.beforeWrites)
-	if failure == nil {
-		failure = n.store.ApplyDurably(ctx, changes, alone)
+	// The client must first get the newer map, which tells it if this epoch has lost writes.
+	if at.epoch > attempt.MapVersion {
+		return kvstore.Generation{}, request.ErrMoved
 	}
-	for _, w := range writes {
-		if failure != nil {
-			// The disk has failed or the node is stopping, so no takeover of its own will succeed.
-			n.beforeWrites.require()
-			n.unsettle(w.number, unsettled{w.Key, w.id()})
-			w.Err = fmt.Errorf("%w: %s", kvstore.ErrOutcomeUnknown, failure.Error())
-			continue
-		}
-		n.clearLost(w.number, w.Key)
-		n.conclude(w)
-	}
-}
-
-// lockAll takes the locks of partitions, in order.
-func (n *Replicator) lockAll(numbers []int) (unlock func()) {
-	slices.Sort(numbers)
-	numbers = slices.Compact(numbers)
-	for _, number := range numbers {
-		n.shares[number].lock.Lock()
-	}
-	return func() {
-		for _, number := range numbers {
-			n.shares[number].lock.Unlock()
-		}
-	}
+	return generation, outcome
 }

@@ -37,10 +37,10 @@ var bugs = []bug{
 		// A primary waits only briefly for its backups, and then acknowledges a write that they may lack.
 		name: "early-ack", dir: "internal/replication", programs: []string{"actor", "rdram", "simulation"},
 		edits: []edit{
-			{old: `n.env.Send(ctx, batches, patience)`, new: `n.env.Send(ctx, batches, patience/20)`},
+			{old: `s.env.Send(ctx, batches, m.Lease)`, new: `s.env.Send(ctx, batches, m.Lease/20)`},
 			{
-				old: `case result == nil: u.reached`,
-				new: `case result == nil, u.request.Round == wire.RoundWrite: u.reached`,
+				old: `case result == nil: u.acked`,
+				new: `case result == nil, u.request.Round == request.RoundWrite: u.acked`,
 			},
 		},
 	},
@@ -49,8 +49,8 @@ var bugs = []bug{
 		name: "old-epoch", dir: "internal/replication", programs: []string{"actor", "rdram", "simulation"},
 		edits: []edit{
 			{
-				old: `n.obey(number, round) && s.copy.Holding`,
-				new: `n.obey(number, round) && s.copy.Holding || r.Epoch < n.Map().Partitions[number].Epoch`,
+				old: `s.acceptEpoch(round) && s.persisted.HasCopy`,
+				new: `s.acceptEpoch(round) && s.persisted.HasCopy || r.Epoch < f.Map().Partitions[s.number].Epoch`,
 			},
 		},
 	},
@@ -58,10 +58,10 @@ var bugs = []bug{
 		// A node drops its copy of a partition as soon as it is no longer a replica, without waiting for anything.
 		name: "early-drop", dir: "internal/replication", programs: []string{"simulation"},
 		edits: []edit{
-			{old: `n.env.Now()-s.spareSince < spareLeases*m.Lease`, new: `false`},
+			{old: `c.env.Now()-c.staleSince[s.number] < staleLeases*m.Lease`, new: `false`},
 			{
-				old: `n.mayInherit(m, p): return false`,
-				new: `n.mayInherit(m, p): return false; case true: return true`,
+				old: `c.mayResume(m, p): return false`,
+				new: `c.mayResume(m, p): return false; case true: return true`,
 			},
 		},
 	},
@@ -84,8 +84,8 @@ var bugs = []bug{
 		// A primary forgets that it has applied a write, both when the write is sent again and when a client asks.
 		name: "no-results", dir: "internal/replication", programs: []string{"simulation"},
 		edits: []edit{
-			{old: `case verdict == applied: w.Generation`, new: `case false: w.Generation`},
-			{old: `case verdict == notApplied:`, new: `case true:`},
+			{old: `case err == nil: w.Info.Generation`, new: `case false: w.Info.Generation`},
+			{old: `return generation, outcome`, new: `return generation, cmp.Or(outcome, kvstore.ErrNotFound)`},
 		},
 	},
 }

@@ -82,7 +82,7 @@ func (k *client) step() {
 }
 
 func (n *node) read(key string) version {
-	return n.versionOf(n.Pin(store.Wait{Context: ctx}, key, store.ReadSpec{}))
+	return n.versionOf(n.Primary.Pin(store.Wait{Context: ctx}, key, store.ReadSpec{}))
 }
 
 // readAll reads each key of the partitions that are served, as soon as its primary has an answer.
@@ -258,7 +258,7 @@ func (k *client) resolve(n *node, m *clustermap.Map, w *pending, stamp request.A
 	}
 	stamp.Index = w.index
 	err, answered := ask(k.host, n.host, lease/2, false, func() error {
-		_, err := n.Resolve(store.Wait{Context: ctx}, w.Key, stamp)
+		_, err := n.Primary.Resolve(store.Wait{Context: ctx}, w.Key, stamp)
 		return err
 	})
 	switch {
@@ -308,19 +308,19 @@ func (n *node) write(writes []*replication.Write, values []uint64) bool {
 	var round []*replication.Write
 	for i, w := range writes {
 		if values[i] != history.Absent {
-			w.Reservation, w.Err = n.Reserve(store.Wait{}, w.Key, 8, w.Options)
+			w.Reservation, w.Err = n.Primary.Reserve(store.Wait{}, w.Key, 8, w.Options)
 			if w.Err != nil {
 				continue
 			}
 			w.SetValue(w.Reservation, 8)
 			binary.LittleEndian.PutUint64(w.Value, values[i])
 		}
-		if len(round) > 0 || !n.TryWriteLocally(w) {
+		if len(round) > 0 || !n.Primary.TryWriteLocally(w) {
 			round = append(round, w)
 		}
 	}
 	if len(round) > 0 {
-		n.Write(ctx, round)
+		n.Primary.Write(ctx, round)
 	}
 	for _, w := range writes {
 		if w.Err != nil {

@@ -97,15 +97,15 @@ func (c *cluster) addNode(address string, f *folder) *node {
 	c.trace("node %d starts after %+v, with %d changes and %d unsaved keys", n.id, past.Incarnations, past.Changes, len(past.Unsaved))
 	n.start(n.renew)
 	n.start(n.heal)
-	n.repeat(lease/5, func() { n.UpdateRoles(ctx) })
+	n.repeat(lease/5, func() { n.Roles.Update(ctx) })
 	n.repeat(lease/2, func() {
 		_ = n.store.CountKeys(ctx)
-		if n.DropStaleCopies(ctx) {
+		if n.StaleCopies.Drop(ctx) {
 			c.recovering(dropping, n)
 		}
 	})
 	n.repeat(lease/4, func() {
-		n.Backfill(ctx, func(_ int, bytes int64) {
+		n.Backfiller.Run(ctx, func(_ int, bytes int64) {
 			c.copied += bytes
 			n.wait(n.between(0, 30*time.Millisecond))
 		})
@@ -126,7 +126,7 @@ func (n *node) repeat(rest time.Duration, chore func()) {
 func (n *node) heal() {
 	for {
 		rest := lease
-		if _, unanswered := n.RecoverLostKeys(ctx); unanswered {
+		if _, unanswered := n.LostKeys.Recover(ctx); unanswered {
 			rest = lease / 10
 		}
 		n.losses.await(n.host, rest)
@@ -135,7 +135,7 @@ func (n *node) heal() {
 
 func (n *node) scrub() {
 	for _, key := range slices.Sorted(maps.Keys(n.store.damaged)) {
-		n.FoundDamage(ctx, key, n.store.damaged[key])
+		n.LostKeys.FoundDamage(ctx, key, n.store.damaged[key])
 	}
 }
 
@@ -287,21 +287,21 @@ func (n *node) Claim(_ context.Context, request *peer.ClaimRequest) (*peer.Claim
 	if len(request.GetClaims()) > 0 && request.GetClaims()[0].GetTarget().GetLearnerSince() != 0 {
 		kind = catchingUp
 	}
-	return call(n, request.GetTo(), kind, func(to *node) (*peer.ClaimResponse, error) { return to.HandleClaim(ctx, request) })
+	return call(n, request.GetTo(), kind, func(to *node) (*peer.ClaimResponse, error) { return to.Follower.HandleClaim(ctx, request) })
 }
 
 func (n *node) Compare(_ context.Context, request *peer.CompareRequest) (*peer.CompareResponse, error) {
-	return call(n, request.GetTo(), catchingUp, func(to *node) (*peer.CompareResponse, error) { return to.Replicator.HandleCompare(ctx, request) })
+	return call(n, request.GetTo(), catchingUp, func(to *node) (*peer.CompareResponse, error) { return to.Follower.HandleCompare(ctx, request) })
 }
 
 func (n *node) FinishBackfill(_ context.Context, request *peer.FinishBackfillRequest) (*peer.FinishBackfillResponse, error) {
 	return call(n, request.GetTo(), catchingUp, func(to *node) (*peer.FinishBackfillResponse, error) {
-		return to.Replicator.HandleFinishBackfill(request)
+		return to.Follower.HandleFinishBackfill(request)
 	})
 }
 
 func (n *node) Fetch(_ context.Context, request *peer.FetchRequest) (*peer.FetchResponse, error) {
-	return call(n, request.GetTo(), healing, func(to *node) (*peer.FetchResponse, error) { return to.Replicator.HandleFetch(ctx, request) })
+	return call(n, request.GetTo(), healing, func(to *node) (*peer.FetchResponse, error) { return to.LostKeys.HandleFetch(ctx, request) })
 }
 
 // Send sends each update apart, so that any part of a round can go missing.
@@ -339,7 +339,7 @@ func (n *node) handle(frame []byte) error {
 	if n.rough && len(update.Value) > 0 && n.random.IntN(50) == 0 {
 		return kvstore.ErrFull
 	}
-	if err := n.HandleReplicate(store.Wait{}, update, nil); err != nil {
+	if err := n.Follower.HandleReplicate(store.Wait{}, update, nil); err != nil {
 		return err
 	}
 	return n.PrepareAck(ctx)

@@ -1,0 +1,107 @@
+package replication
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/base/retry"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/store"
+	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/proto/peer"
+)
+
+// Env is the node's clocks and its way to the other nodes. Package node has the real one, and tests/simulation
+// another. Only a [Lock] is ever held during a call that can block.
+type Env interface {
+	// Now reads a monotonic clock, by which leases run.
+	Now() time.Duration
+	// Clock reads the time of day, by which keys expire.
+	Clock() time.Time
+	// Sleep may end early, for example when there is a new map.
+	Sleep(ctx context.Context, d time.Duration)
+	// NewBackoff returns the pauses of a retry loop. Their jitter is random, so a simulation supplies its own.
+	NewBackoff(first, limit time.Duration) retry.Backoff
+	// NewLock returns the lock of one partition.
+	NewLock() Lock
+	// RenewLeaseSoon asks for a report to be sent soon. The grant that answers it also brings the latest map.
+	RenewLeaseSoon()
+	// RecoverKeysSoon asks for [LostKeys.Recover] to be run soon.
+	RecoverKeysSoon()
+	// Send sends the batches in parallel, sets their results, and returns when all are answered or have timed out.
+	// A batch with large values gets more time than timeout.
+	Send(ctx context.Context, batches []*Batch, timeout time.Duration)
+
+	// Each of these calls runs a method on the node that the request names: Claim runs [Follower.HandleClaim], and
+	// so on. All are safe to repeat.
+	Claim(ctx context.Context, req *peer.ClaimRequest) (*peer.ClaimResponse, error)
+	Compare(ctx context.Context, req *peer.CompareRequest) (*peer.CompareResponse, error)
+	FinishBackfill(ctx context.Context, req *peer.FinishBackfillRequest) (*peer.FinishBackfillResponse, error)
+	Fetch(ctx context.Context, req *peer.FetchRequest) (*peer.FetchResponse, error)
+}
+
+// Lock is a mutex that may be held while waiting in an [Env]. A simulation needs its own, to switch between tasks.
+type Lock interface {
+	sync.Locker
+	TryLock() bool
+}
+
+// Batch is requests for one node. Most are [request.Replicate], for its [Follower.HandleReplicate].
+type Batch struct {
+	To       clustermap.NodeID
+	Requests []request.Request
+	// Results has an error for each request. Each starts as [ErrNoAnswer], and [Env.Send] sets those that are answered.
+	Results []error
+
+	// updates has the update that each request was made from, if the batch is part of a round.
+	updates []*update
+}
+
+// ErrNoAnswer is the result of a request that may or may not have arrived.
+var ErrNoAnswer = errors.New("no answer")
+
+// Store is the three roles in which this package uses a node's store. Package store documents the methods. They are
+// interfaces so that a simulation can put a disk of its own behind them.
+type Store interface {
+	Keys
+	Disk
+	Space
+}
+
+// Keys reads and changes the node's keys.
+type Keys interface {
+	Stat(w store.Wait, key string) (store.Summary, error)
+	Pin(w store.Wait, key string, want store.ReadSpec) (store.Pinned, error)
+	List(w store.Wait, q kvstore.Query, keep, take func(kvstore.Entry) bool) (next string, err error)
+	Walk(ctx context.Context, keep func(key string) bool, visit func([]kvstore.Entry) bool) error
+
+	Reserve(w store.Wait, key string, size uint64, meta []byte) (store.Reservation, error)
+	Admit(w store.Wait, c *store.Change, primary bool) error
+	Cancel(c *store.Change)
+	Apply(c *store.Change)
+	ApplyDurably(ctx context.Context, changes []*store.Change, alone bool) error
+}
+
+// Disk queues notes for the data folder, and waits for what has been queued.
+type Disk interface {
+	Durability() store.Durability
+	Note(name string, note []byte)
+	PrepareAck(ctx context.Context, alone bool) error
+	Flush(ctx context.Context) error
+	SavedChanges() uint64
+	Stuck() time.Duration
+}
+
+// Space counts what the keys take, and picks those that may go.
+type Space interface {
+	SetMap(self clustermap.NodeID, m *clustermap.Map)
+	Counts() *store.Counts
+	Capacity() uint64
+	SpaceUsage() (used, free int64)
+	Victims(w store.Wait, prefix string, accept func(key string) bool) ([]store.Victim, error)
+	Expired(w store.Wait, now time.Time) (keys []string, more bool)
+	SetReclaimer(r store.Reclaimer)
+}
