@@ -97,7 +97,7 @@ func TestEveryRPCWithEveryCaller(t *testing.T) {
 	}
 	key, empty := []byte("ours/k"), new(emptypb.Empty)
 	keys, tooMany := &tsgrpc.KeyRange{InclusiveMin: []byte("ours/"), ExclusiveMax: []byte("ours0")}, &tsgrpc.KeyRange{InclusiveMin: []byte("ours/")}
-	order := func(action proto.AdminCommand_Action, prefix string, quota *int64) *proto.AdminCommand {
+	command := func(action proto.AdminCommand_Action, prefix string, quota *int64) *proto.AdminCommand {
 		return &proto.AdminCommand{Action: action, Policy: &proto.PolicyChange{Prefix: []byte(prefix), QuotaBytes: quota}}
 	}
 	trials := map[string][]trial{
@@ -105,12 +105,12 @@ func TestEveryRPCWithEveryCaller(t *testing.T) {
 		"/remotedram.Node/Session": {{empty, holders}}, "/remotedram.Node/Exchange": {{empty, holders}}, "/remotedram.Node/Watch": {{empty, holders}},
 		"/remotedram.Node/Admin": {
 			{&proto.AdminCommand{Action: proto.AdminCommand_ACTION_CANCEL_DRAIN, Node: "127.0.0.1:1"}, "admin"},
-			{order(proto.AdminCommand_ACTION_ACCEPT_LOSS, "ours/a", nil), "admin"},
-			{order(proto.AdminCommand_ACTION_GIVE_UP_KEYS, "ours/a", nil), "admin"},
-			{order(proto.AdminCommand_ACTION_SET_POLICY, "ours/", nil), "admin own-admin"},
-			{order(proto.AdminCommand_ACTION_SET_POLICY, "ours/", new(int64)), "admin"},
-			{order(proto.AdminCommand_ACTION_SET_POLICY, "ours/a", new(int64)), "admin own-admin"},
-			{order(proto.AdminCommand_ACTION_REMOVE_POLICY, "ours/", nil), "admin"},
+			{command(proto.AdminCommand_ACTION_ACCEPT_LOSS, "ours/a", nil), "admin"},
+			{command(proto.AdminCommand_ACTION_GIVE_UP_KEYS, "ours/a", nil), "admin"},
+			{command(proto.AdminCommand_ACTION_SET_POLICY, "ours/", nil), "admin own-admin"},
+			{command(proto.AdminCommand_ACTION_SET_POLICY, "ours/", new(int64)), "admin"},
+			{command(proto.AdminCommand_ACTION_SET_POLICY, "ours/a", new(int64)), "admin own-admin"},
+			{command(proto.AdminCommand_ACTION_REMOVE_POLICY, "ours/", nil), "admin"},
 		},
 		"/remotedram.peer.Peer/Hello": {{empty, ""}}, "/remotedram.peer.Peer/Renew": {{empty, ""}}, "/remotedram.peer.Replication/Claim": {{empty, ""}},
 		"/remotedram.peer.Replication/Compare": {{empty, ""}}, "/remotedram.peer.Replication/FinishBackfill": {{empty, ""}}, "/remotedram.peer.Replication/Fetch": {{empty, ""}},

@@ -111,12 +111,23 @@ type Config struct {
 	// Logger defaults to [slog.Default]. The node limits the rate of repeated lines before they reach it.
 	Logger *slog.Logger
 
+	// files is the file system of the data folder, and durability is Durability parsed.
 	files      vfs.FS
 	durability store.Durability
 }
 
-// minLease leaves time for a renewal.
-const minLease = 100 * time.Millisecond
+const (
+	// minLease leaves time for a renewal.
+	minLease = 100 * time.Millisecond
+	// minDisk is enough for a few files.
+	minDisk = 1 << 20
+	// maxName keeps what gossip carries within its limit.
+	maxName = 63
+	// maxRegions bounds the regions that the node's memory is registered in.
+	maxRegions = 4096
+	// mostSessions is the highest MaxSessions.
+	mostSessions = 1 << 16
+)
 
 // complete fills in the defaults and checks the result.
 func (c *Config) complete() (numa memory.NUMAPolicy, err error) {
@@ -128,8 +139,8 @@ func (c *Config) complete() (numa memory.NUMAPolicy, err error) {
 	c.Logger = cmp.Or(c.Logger, slog.Default())
 	c.MaxSessions, c.MaxStreams = cmp.Or(c.MaxSessions, 4096), cmp.Or(c.MaxStreams, 4096)
 	switch {
-	case c.MaxSessions < 0 || c.MaxSessions > node.MostSessions || c.MaxStreams < 0 || c.MaxHeld < 0:
-		return numa, fmt.Errorf("a limit is negative, or that of sessions is above %d", node.MostSessions)
+	case c.MaxSessions < 0 || c.MaxSessions > mostSessions || c.MaxStreams < 0 || c.MaxHeld < 0:
+		return numa, fmt.Errorf("a limit is negative, or that of sessions is above %d", mostSessions)
 	case c.Memory < memory.PageSize || c.Memory > memory.MaxSize:
 		return numa, fmt.Errorf("memory of %d bytes is not between %s and %s", c.Memory,
 			humanize.IBytes(memory.PageSize), humanize.IBytes(memory.MaxSize))
@@ -143,22 +154,17 @@ func (c *Config) complete() (numa memory.NUMAPolicy, err error) {
 	}
 	c.Memory -= c.Memory % memory.PageSize
 	c.MaxRegion -= c.MaxRegion % memory.PageSize
-	if c.Listen, err = parse.Address(cmp.Or(c.Listen, parse.DefaultPort)); err != nil {
-		return numa, err
-	}
-	if err := cmp.Or(c.completeStorage(), c.completeCluster(), new(c.ucx()).Check()); err != nil {
-		return numa, err
-	}
-	return memory.ParseNUMA(c.NUMA)
+	var listenErr, numaErr error
+	c.Listen, listenErr = parse.Address(cmp.Or(c.Listen, parse.DefaultPort))
+	numa, numaErr = memory.ParseNUMA(c.NUMA)
+	return numa, cmp.Or(listenErr, c.completeStorage(), c.completeCluster(), new(c.ucx()).Check(), numaErr)
 }
 
 func (c *Config) ucx() ucx.Preference {
 	return ucx.Preference{Devices: c.Devices, Transports: c.UCXTransports, Workers: c.UCXWorkers, HostMemory: true}
 }
 
-// minDisk has room for a few files.
-const minDisk = 1 << 20
-
+// completeStorage is the part of complete for the mode and the data folder.
 func (c *Config) completeStorage() (err error) {
 	if c.Mode != "" {
 		var root clustermap.Policy
@@ -167,10 +173,9 @@ func (c *Config) completeStorage() (err error) {
 		}
 		c.Mode = root.Mode()
 	}
-	if c.files == nil {
-		c.files = vfs.Default
-	}
-	if c.durability, err = store.ParseDurability(cmp.Or(c.Durability, "replicated")); err != nil {
+	c.files = cmp.Or(c.files, vfs.Default)
+	c.durability, err = store.ParseDurability(cmp.Or(c.Durability, "replicated"))
+	if err != nil {
 		return err
 	}
 	c.ScrubRate = cmp.Or(c.ScrubRate, 8<<20)
@@ -185,6 +190,7 @@ func (c *Config) completeStorage() (err error) {
 	return nil
 }
 
+// completeCluster is the part of complete for finding or starting a cluster.
 func (c *Config) completeCluster() (err error) {
 	if len(c.Join) == 0 {
 		c.BootstrapExpect = cmp.Or(c.BootstrapExpect, 1)
@@ -205,18 +211,21 @@ func (c *Config) completeCluster() (err error) {
 	case c.CopyRate < 0:
 		return fmt.Errorf("copy rate %d is negative", c.CopyRate)
 	}
-	if c.Transport, err = parse.Transport(c.Transport); err != nil {
+	c.Transport, err = parse.Transport(c.Transport)
+	if err != nil {
 		return err
 	}
 	if len(c.Join) > 0 {
-		if c.Join, err = parse.Addresses(strings.Join(c.Join, ",")); err != nil {
+		c.Join, err = parse.Addresses(strings.Join(c.Join, ","))
+		if err != nil {
 			return err
 		}
 	}
 	if c.Advertise == "" {
 		return nil
 	}
-	if c.Advertise, err = parse.Address(c.Advertise); err != nil {
+	c.Advertise, err = parse.Address(c.Advertise)
+	if err != nil {
 		return err
 	}
 	if host, _, _ := net.SplitHostPort(c.Advertise); len(host) > 253 || net.ParseIP(host).IsUnspecified() {
@@ -225,15 +234,10 @@ func (c *Config) completeCluster() (err error) {
 	return nil
 }
 
-// maxName keeps what gossip carries within its limit.
-const maxName = 63
-
+// isName reports whether text may name a cluster or a zone.
 func isName(text string) bool {
 	return len(text) <= maxName && utf8.ValidString(text) && !strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsPrint(r) })
 }
-
-// maxRegions bounds the regions that the node's memory is registered in.
-const maxRegions = 4096
 
 // nodeConfig completes the config, and returns it in the form that the layers take.
 func (c *Config) nodeConfig() (node.Config, error) {
@@ -252,7 +256,8 @@ func (c *Config) nodeConfig() (node.Config, error) {
 		SessionTimeout: c.SessionTimeout, MaxSessions: c.MaxSessions, MaxStreams: c.MaxStreams,
 		CopyRate: c.CopyRate, ScrubRate: c.ScrubRate, Transport: c.Transport, UCX: c.ucx(),
 		Keyring: keyring, ShmUsers: shmUsers, TensorStorePrefixes: c.Security.TensorStorePrefixes,
-		RequireEncryption: c.Security.RequireEncryption, EmulateRDMA: c.EmulateRDMA, Pprof: c.Pprof, Logger: c.Logger,
+		RequireEncryption: c.Security.RequireEncryption, EmulateRDMA: c.EmulateRDMA, Pprof: c.Pprof,
+		NewGateway: c.newGateway, Logger: c.Logger,
 		Store: store.Config{Files: c.files, Dir: c.DataDir, Cluster: c.Cluster, Durability: c.durability, Limit: c.Disk},
 		Membership: membership.Config{
 			Name: c.Cluster, Zone: c.Zone, Join: c.Join, Expect: c.BootstrapExpect, Replicas: c.Replicas, Partitions: c.Partitions,

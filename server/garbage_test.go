@@ -163,7 +163,8 @@ func TestCargoOfTheWrongLength(t *testing.T) {
 			write := func(size int) (reply request.Reply, err error) {
 				frame := request.Append(conn.Buffer(0), &request.WriteAt{Handle: 1, Size: 1000, Bulk: true})
 				must(t, conn.(transport.BulkConn).SendWith(0, len(frame), &transport.BulkPayload{Bytes: make([]byte, size), Outgoing: true}))
-				if frame, err = conn.Receive(s.Alive, 0); err == nil {
+				frame, err = conn.Receive(s.Alive, 0)
+				if err == nil {
 					_, err = reply.Decode(frame)
 				}
 				return reply, err
@@ -213,7 +214,8 @@ func TestGarbageInARingEndsOnlyItsSession(t *testing.T) {
 			}
 			garbage := noise(seed, 1<<20)
 			// Every other ring starts with an entry that looks right, so that its cell is decoded.
-			if garbage[131] |= 2; seed%2 == 0 {
+			garbage[131] |= 2
+			if seed%2 == 0 {
 				garbage[130], garbage[131] = 0, 1
 			}
 			_, err := unix.Pwrite(ring, garbage, 0)

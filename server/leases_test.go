@@ -52,7 +52,7 @@ func leaderOf(s *proto.StatusResponse) string {
 	return ""
 }
 
-// changeMap gives an order, whose result comes on the channel.
+// changeMap sends an admin command, whose result comes on the channel.
 func changeMap(t *testing.T, address string) <-chan error {
 	result := make(chan error, 1)
 	go func() {

@@ -1,34 +1,19 @@
 // Package server runs a remotedram node inside any Go program.
 //
 // The package has a node's options, their defaults and their checks. It wires the internal layers together, and
-// has no other logic.
+// has no other logic: internal/node serves the callers. config.go and security.go have the options, and gateway.go gives the
+// node a client of its own cluster.
 package server
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"sync"
 
-	"google.golang.org/grpc"
-
-	"github.com/remotedram/remotedram/client"
-	"github.com/remotedram/remotedram/internal/gateway/tensorstore"
 	"github.com/remotedram/remotedram/internal/node"
-	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
-	"github.com/remotedram/remotedram/kvstore"
-	"github.com/remotedram/remotedram/proto/tsgrpc"
 )
 
 // Node is a running node.
-type Node struct {
-	config Config
-	node   *node.Node
-
-	// mu guards the node's client of its own cluster, which is dialled at its first use.
-	mu     sync.Mutex
-	client *client.Client
-}
+type Node struct{ node *node.Node }
 
 // Start gets a node's memory and returns once it takes clients. A node that is alone serves by then. One of several
 // goes on looking for the others, and clients wait for that. ctx bounds only the start.
@@ -37,45 +22,11 @@ func Start(ctx context.Context, config Config) (*Node, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrConfig, err)
 	}
-	n := &Node{config: config}
-	n.node, err = node.Open(ctx, inner)
+	n, err := node.Start(ctx, inner)
 	if err != nil {
 		return nil, err
 	}
-	err = n.node.Run(ctx, node.Gateway{
-		ServerOptions: append(tensorstore.ServerOptions(), grpc.MaxRecvMsgSize(max(grpcpath.MaxMessage, tensorstore.MaxMessage))),
-		Register: func(services grpc.ServiceRegistrar, guard *node.Guard) {
-			tsgrpc.RegisterKvStoreServiceServer(services, tensorstore.NewService(n.ownClient, guard, config.ClockSkew))
-		},
-		Put: n.put,
-	})
-	if err != nil {
-		return nil, errors.Join(err, n.Close())
-	}
-	return n, nil
-}
-
-// ownClient returns the node's client of its own cluster, for work on keys that other nodes may have.
-func (n *Node) ownClient(ctx context.Context) (_ *client.Client, err error) {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	addresses, running := n.node.OwnAddresses()
-	if !running {
-		return nil, kvstore.ErrUnavailable
-	}
-	if c := &n.config; n.client == nil {
-		n.client, err = client.Dial(ctx, addresses, client.WithTransport(c.Transport), client.WithHostMemory(),
-			client.WithDevices(c.Devices...), client.WithUCXTransports(c.UCXTransports...), client.WithUCXWorkers(c.UCXWorkers))
-	}
-	return n.client, err
-}
-
-func (n *Node) put(ctx context.Context, key string, value []byte, options ...kvstore.WriteOption) (kvstore.Generation, error) {
-	c, err := n.ownClient(ctx)
-	if err != nil {
-		return kvstore.Generation{}, err
-	}
-	return c.Put(ctx, key, value, options...)
+	return &Node{n}, nil
 }
 
 // Addr returns the address to give to clients, as HOST:PORT.
@@ -97,12 +48,4 @@ func (n *Node) Reload() error { return n.node.Reload() }
 
 // Close ends all sessions, saves every key to the data folder if there is one, and frees the memory. Unless the node
 // has left, its cluster takes that for a crash. Close may be repeated.
-func (n *Node) Close() error {
-	err := n.node.Close()
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	if n.client != nil {
-		_ = n.client.Close() // it never fails
-	}
-	return err
-}
+func (n *Node) Close() error { return n.node.Close() }

@@ -76,7 +76,8 @@ func (s stock) read(req *tsgrpc.ReadRequest) (*tsgrpc.ReadResponse, error) {
 	first, err := stream.Recv()
 	for err == nil {
 		var next *tsgrpc.ReadResponse
-		if next, err = stream.Recv(); errors.Is(err, io.EOF) {
+		next, err = stream.Recv()
+		if errors.Is(err, io.EOF) {
 			return first, nil
 		} else if err == nil && len(first.GetValuePart()) == 0 {
 			s.t.Fatal("a first message without data was not the last")

@@ -18,7 +18,8 @@ func TestAWindowLastsUntilItsLastHolderHasGone(t *testing.T) {
 		r, err := testutil.Shm.Dial(t, node.Addr()).Reserve(t.Context(), "w", size, request.Window)
 		must(t, err)
 		shared, err := r.Bytes()
-		if must(t, err); shared[size-1] != want {
+		must(t, err)
+		if shared[size-1] != want {
 			t.Errorf("the window has %d, want %d", shared[size-1], want)
 		}
 		return r, shared

@@ -9,9 +9,12 @@ import (
 	"github.com/dustin/go-humanize"
 	"golang.org/x/sys/unix"
 
+	"github.com/remotedram/remotedram/internal/base/memory"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/transport"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
 	"github.com/remotedram/remotedram/internal/transport/shm"
+	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -19,14 +22,14 @@ import (
 // took the last of either, the disk and replication would stop for everyone. So the node divides both in this order:
 //
 //  1. What the process already uses when the node starts, and what the disk may come to need.
-//  2. The [lobby], for connections whose purpose is not known yet, and for short calls such as status.
+//  2. The [port.Lobby], for connections whose purpose is not known yet, and for short calls such as status.
 //  3. Other nodes, by how many there are now.
 //  4. Clients, who get the rest.
 //
 // Only clients are ever refused. A session is admitted if the most expensive path would fit, because its client
 // chooses a path afterwards. Once it has one, it is charged only for that.
 
-// cost is an amount of both resources.
+// cost is an amount of descriptors and of memory.
 type cost struct{ descriptors, bytes int64 }
 
 func (c cost) plus(other cost) cost {
@@ -61,62 +64,77 @@ const (
 	minLobby    = 16
 )
 
-// budget divides the process's limits. It does not change once the node has started.
+// budget divides the process's limits, and tracks what clients use of their part.
 type budget struct {
+	config     *Config
+	clusterMap func() *clustermap.Map
+
 	// shared is what other nodes and clients have between them.
-	shared cost
-	lobby  int
-	// ucx is the cost of a session on UCX, and dearest that on the most expensive path that the node offers.
+	shared    cost
+	lobbySize int
+	// ucx is the cost of a session on UCX, and dearest that of one on the most expensive path that the node offers.
 	ucx, dearest cost
 	// perNode is set aside for each node of the cluster.
-	perNode cost
-
+	perNode        cost
 	maxDescriptors int64
 	// memoryLimit names the limit that leaves the least memory, if there is any.
 	memoryLimit string
+
+	// mu guards used, which is what clients use. The fields above never change.
+	mu   sync.Mutex
+	used cost
 }
 
-// divideLimits sets the budget up. It needs the node's space and its UCX host, and must precede its sessions.
-func (n *Node) divideLimits() {
-	n.budget = n.newBudget()
-	n.lobby = newLobby(n.budget.lobby)
-	n.warnOfLowLimits()
-}
-
-func (n *Node) newBudget() *budget {
-	b := &budget{ucx: ucxCost.plus(rdmaPortCost.times(int64(len(n.ucx.Devices()))))}
+// newBudget divides what the process has left. Call it once the node has its memory and its UCX host, and before any session.
+func newBudget(config *Config, space *memory.Space, host *ucx.Host, clusterMap func() *clustermap.Map) *budget {
+	b := &budget{config: config, clusterMap: clusterMap, ucx: ucxCost.plus(rdmaPortCost.times(int64(len(host.Devices()))))}
 	switch {
-	case n.config.RequireEncryption:
+	case config.RequireEncryption:
 		b.dearest = grpcCost
-	case len(n.ucx.Modes()) == 0:
+	case len(host.Modes()) == 0:
 		b.dearest = cost{shmCost.descriptors, grpcCost.bytes}
 	default:
 		b.dearest = b.ucx
 	}
 	// Two nodes each have sessions with the other for replication, and for the calls of stock TensorStore.
-	b.perNode = peerStreams.plus(b.dearest.times(4 * int64(max(n.config.UCX.Workers, 1))))
+	b.perNode = peerStreams.plus(b.dearest.times(4 * int64(max(config.UCX.Workers, 1))))
 
 	var files unix.Rlimit
-	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &files) // The arguments are right.
+	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &files) // It fails only for wrong arguments.
 	b.maxDescriptors = int64(min(files.Cur, unlimited))
 	open, _ := os.ReadDir("/proc/self/fd") // Without /proc, ownCost has to cover them.
 	free := cost{b.maxDescriptors - int64(len(open)), unlimited}
-	spare, limit := n.space.Spare()
-	if limit != "" {
+	if spare, limit := space.Spare(); limit != "" {
 		free.bytes, b.memoryLimit = spare, limit
 	}
 	free = free.minus(ownCost)
-	if n.config.Store.Dir != "" {
+	if config.Store.Dir != "" {
 		free = free.minus(diskCost)
 	}
-	b.lobby = int(max(free.descriptors/4, minLobby))
-	b.shared = free.minus(cost{descriptors: int64(b.lobby)})
+	b.lobbySize = int(max(free.descriptors/4, minLobby))
+	b.shared = free.minus(cost{descriptors: int64(b.lobbySize)})
+
+	// Warn if even the few sessions that are always allowed would take from what is set aside.
+	short := b.dearest.times(minSessions).minus(b.shared)
+	if short.descriptors > 0 {
+		config.Logger.Warn("the limit of descriptors is too low to set enough aside, so few clients are served; raise `ulimit -n`",
+			"limit", b.maxDescriptors, "short_by", short.descriptors)
+	}
+	if short.bytes > 0 {
+		config.Logger.Warn("little memory is left beside --memory, so few clients are served",
+			"limit", b.memoryLimit, "short_by", humanize.IBytes(uint64(short.bytes)))
+	}
 	return b
 }
 
-// forClients returns the clients' share in a cluster of so many nodes. There is always room for one more node to join.
-// Nodes seldom use all of their share at once, so in a large cluster it stops at three quarters.
-func (b *budget) forClients(nodes int) cost {
+// forClients returns the clients' part. The nodes' part allows for those that there are or are expected, and for one more to
+// join. Nodes seldom use all of theirs at once, so in a large cluster it stops at three quarters of what is shared.
+func (b *budget) forClients() cost {
+	nodes := max(len(b.config.Membership.Join), 1)
+	if m := b.clusterMap(); m != nil {
+		nodes = len(m.Members)
+	}
+	nodes = max(nodes, b.config.Membership.Expect)
 	peers, least := b.perNode.times(int64(nodes)+1), b.dearest.times(minSessions)
 	return cost{
 		max(b.shared.descriptors-peers.descriptors, b.shared.descriptors/4, least.descriptors),
@@ -124,85 +142,44 @@ func (b *budget) forClients(nodes int) cost {
 	}
 }
 
-// check returns an error that names the limit, unless clients may use so much in a cluster of so many nodes.
-func (b *budget) check(use cost, nodes int) error {
-	switch share := b.forClients(nodes); {
-	case use.descriptors > share.descriptors:
-		return fmt.Errorf("%w: its clients have used their %d of its limit of %d descriptors, and the rest are for its disk and other nodes; raise the node's `ulimit -n`",
-			kvstore.ErrFull, share.descriptors, b.maxDescriptors)
-	case use.bytes > share.bytes:
-		return fmt.Errorf("%w: its clients' sessions have used the %s of memory that %s leaves them; raise that limit, or lower the node's --memory",
-			kvstore.ErrFull, humanize.IBytes(uint64(share.bytes)), b.memoryLimit)
+// charge adds c to what clients use, or returns an error that names the limit that c would pass. The refund may be repeated.
+func (b *budget) charge(c cost) (refund func(), err error) {
+	limit := b.forClients()
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	switch use := b.used.plus(c); {
+	case use.descriptors > limit.descriptors:
+		return nil, fmt.Errorf("%w: its clients have used their %d of its limit of %d descriptors, and the rest are for its disk and "+
+			"other nodes; raise the node's `ulimit -n`", kvstore.ErrFull, limit.descriptors, b.maxDescriptors)
+	case use.bytes > limit.bytes:
+		return nil, fmt.Errorf("%w: its clients' sessions have used the %s of memory that %s leaves them; raise that limit, or lower "+
+			"the node's --memory", kvstore.ErrFull, humanize.IBytes(uint64(limit.bytes)), b.memoryLimit)
 	default:
-		return nil
+		return b.add(c), nil
 	}
 }
 
-func (b *budget) costOf(link transport.Link) cost {
+// chargeLink adds the cost of a session on the link's path. It checks no limit, because the session was admitted at the cost of
+// the most expensive path.
+func (b *budget) chargeLink(link transport.Link) (refund func()) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
 	switch link.(type) {
 	case *grpcpath.Link:
-		return grpcCost
+		return b.add(grpcCost)
 	case *shm.Link:
-		return shmCost
+		return b.add(shmCost)
 	default:
-		return b.ucx
+		return b.add(b.ucx)
 	}
 }
 
-// warnOfLowLimits says so if even the few sessions that are always allowed take from what is set aside.
-func (n *Node) warnOfLowLimits() {
-	b := n.budget
-	short := b.dearest.times(minSessions).minus(b.shared)
-	if short.descriptors > 0 {
-		n.config.Logger.Warn("the limit of descriptors is too low to set enough aside, so few clients are served; raise `ulimit -n`",
-			"limit", b.maxDescriptors, "short_by", short.descriptors)
-	}
-	if short.bytes > 0 {
-		n.config.Logger.Warn("little memory is left beside --memory, so few clients are served",
-			"limit", b.memoryLimit, "short_by", humanize.IBytes(uint64(short.bytes)))
-	}
-}
-
-// clusterSize returns how many nodes there are, or are expected.
-func (n *Node) clusterSize() int {
-	m := n.replicator.Map()
-	if m == nil {
-		return max(n.config.Membership.Expect, len(n.config.Membership.Join), 1)
-	}
-	return max(n.config.Membership.Expect, len(m.Members))
-}
-
-// account is what clients use of their share. It is safe for concurrent use.
-type account struct {
-	mu   sync.Mutex
-	used cost
-}
-
-// charge adds c to what clients use, unless that would pass their share. The refund may be repeated.
-func (n *Node) charge(c cost) (refund func(), err error) {
-	nodes := n.clusterSize()
-	a := &n.clients
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	err = n.budget.check(a.used.plus(c), nodes)
-	if err != nil {
-		return nil, err
-	}
-	return a.addLocked(c), nil
-}
-
-// add is for a cost that an earlier charge has made room for.
-func (a *account) add(c cost) (refund func()) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	return a.addLocked(c)
-}
-
-func (a *account) addLocked(c cost) (refund func()) {
-	a.used = a.used.plus(c)
+// add adds c to what clients use. It needs mu, and the refund takes mu.
+func (b *budget) add(c cost) (refund func()) {
+	b.used = b.used.plus(c)
 	return sync.OnceFunc(func() {
-		a.mu.Lock()
-		defer a.mu.Unlock()
-		a.used = a.used.minus(c)
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		b.used = b.used.minus(c)
 	})
 }

@@ -11,17 +11,16 @@ import (
 	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/base/memory"
 	"github.com/remotedram/remotedram/internal/membership"
-	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// Config describes a node. It has no defaults and is not checked: package server does both, and documents the
-// fields that users set.
+// Config describes a node. It has no defaults and is not checked: package server does both, and documents the fields that
+// users set.
 type Config struct {
 	Listen, Advertise string
-	// CheckAddress may refuse the address that Listen has turned out to mean.
+	// CheckAddress may refuse the address that Listen has resolved to.
 	CheckAddress func(*net.TCPAddr) error
 
 	Memory, MaxRegion, MaxHeld int64
@@ -38,36 +37,25 @@ type Config struct {
 	TensorStorePrefixes                   []string
 	RequireEncryption, EmulateRDMA, Pprof bool
 
-	// Store and Membership have the user's settings of those layers. The node fills in the rest. Without a
-	// Store.Dir there is no data folder.
+	// Store and Membership have the user's settings for those layers, and the node fills in the rest. Without a Store.Dir
+	// there is no data folder.
 	Store      store.Config
 	Membership membership.Config
 
-	Logger *slog.Logger
+	// NewGateway returns the node's gateway. alive ends when the node stops serving, and addresses is what a client dials to
+	// reach the node.
+	NewGateway func(alive context.Context, addresses string) Gateway
+	Logger     *slog.Logger
 }
 
-// Gateway is the work that a node does as a client of its own cluster. That is built on package client, which lies
-// above this one, so package server supplies it.
-type Gateway struct {
-	// ServerOptions are what the services of Register need of the node's gRPC server.
-	ServerOptions []grpc.ServerOption
-	// Register adds the service for stock TensorStore. The guard knows who makes each call.
-	Register func(grpc.ServiceRegistrar, *Guard)
+// Gateway does the work for which a node is a client of its own cluster. That work is built on packages client and
+// gateway/tensorstore, which this one does not import, so package server supplies it.
+type Gateway interface {
+	// NewServer returns a gRPC server with these options that has the service for stock TensorStore. That service learns from
+	// the guard who makes each call.
+	NewServer(guard *Guard, options ...grpc.ServerOption) *grpc.Server
 	// Put stores a value on whichever node is its key's primary.
-	Put func(ctx context.Context, key string, value []byte, options ...kvstore.WriteOption) (kvstore.Generation, error)
+	Put(ctx context.Context, key string, value []byte, options ...kvstore.WriteOption) (kvstore.Generation, error)
+	// Close is called once no other call is under way.
+	Close()
 }
-
-// Limits of a node.
-const (
-	// MostSessions is the highest limit of sessions that a user may set.
-	MostSessions = 1 << 16
-	// spareConnections is room beside the clients' sessions for other nodes, for status and for handshakes.
-	spareConnections = 4096
-	// maxNodeSessions is for each worker of each node of the largest cluster, and of its own client.
-	maxNodeSessions = 2 * ucx.MaxWorkers * clustermap.MaxMembers
-	maxHeaders      = 16 << 10
-	// maxHolds bounds one session's reservations, views, streams and pinned reads.
-	maxHolds = 1 << 16
-	// A node refuses to lend more of its memory in place while 1/quarantineShare of it is quarantined.
-	quarantineShare = 2
-)

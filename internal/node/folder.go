@@ -5,69 +5,81 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"os"
+	"path/filepath"
 	"time"
 
+	"github.com/zeebo/xxh3"
+
+	"github.com/remotedram/remotedram/internal/base/host"
 	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/proto"
 )
 
-func (n *Node) aboutFolder(err error) error {
-	if err == nil {
-		return nil
-	}
-	return fmt.Errorf("data folder %q: %w", n.config.Store.Dir, err)
-}
+// dataFolder finds out what a data folder cannot know about itself: whether a running node uses a copy of it, whether it is
+// about to join the wrong cluster, and whether its unsynced writes have survived. A node without a folder passes every check.
+type dataFolder struct {
+	config *Config
 
-// survey is a folder's label before the node opened it, and what the nodes at its address and at those to join said.
-type survey struct {
+	// check sets these. label is the folder's label before this node opened it. addresses has that of the folder's previous
+	// node, and then those to join. answers has what each of them said, or nil if it did not answer.
 	label     store.Label
 	addresses []string
-	// answers has one for each address, which is nil if none came.
-	answers []*proto.MapResponse
+	answers   []*proto.MapResponse
 }
 
-// checkFolder refuses one that is not for this node, before anything in it has changed.
-func (n *Node) checkFolder(ctx context.Context) (survey, error) {
-	c, join := &n.config.Store, n.config.Membership.Join
-	if c.Dir == "" {
-		return survey{}, nil
+// check refuses a folder that is in use or belongs to another cluster, before anything in it has changed.
+func (d *dataFolder) check(ctx context.Context) (err error) {
+	if d.config.Store.Dir == "" {
+		return nil
 	}
-	label, err := c.Inspect()
-	if err != nil || label.Address == "" {
-		return survey{}, n.aboutFolder(err)
+	d.label, err = d.config.Store.Inspect()
+	if err != nil || d.label.Address == "" {
+		return d.wrap(err)
 	}
 	ctx, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
-	addresses := append([]string{label.Address}, join...)
-	answers := make([]*proto.MapResponse, len(addresses))
-	parallel.Each(len(answers), func(i int) {
-		// A node that is not up yet refuses this one later.
-		answers[i], _ = control.Call(ctx, addresses[i], proto.NodeClient.Map, &proto.MapRequest{Cluster: label.Cluster, Version: math.MaxUint64})
+	d.addresses = append([]string{d.label.Address}, d.config.Membership.Join...)
+	d.answers = make([]*proto.MapResponse, len(d.addresses))
+	question := &proto.MapRequest{Cluster: d.label.Cluster, Version: math.MaxUint64}
+	parallel.Each(len(d.answers), func(i int) {
+		// A node that is not up yet will refuse this one later.
+		d.answers[i], _ = control.Call(ctx, d.addresses[i], proto.NodeClient.Map, question)
 	})
-	// A copy has a lock of its own.
-	if answers[0].GetIncarnation() == label.Node {
-		return survey{}, n.aboutFolder(inUseAt(label.Address))
+	// The folder's lock does not catch this case, because a copy has a lock of its own.
+	if d.answers[0].GetIncarnation() == d.label.Node {
+		return d.wrap(inUseAt(d.label.Address))
 	}
-	for i, answer := range answers[1:] {
-		if other := answer.GetCluster(); other != 0 && label.Cluster != 0 && other != label.Cluster {
-			return survey{}, n.aboutFolder(fmt.Errorf("it belongs to a node of another cluster than that at %s (%016x, not %016x); to join that one, name an empty folder",
-				join[i], label.Cluster, other))
+	for i := 1; i < len(d.answers); i++ {
+		if ours, theirs := d.label.Cluster, d.answers[i].GetCluster(); ours != 0 && theirs != 0 && ours != theirs {
+			return d.wrap(fmt.Errorf("it belongs to a node of another cluster than that at %s (%016x, not %016x); "+
+				"to join that one, name an empty folder", d.addresses[i], ours, theirs))
 		}
 	}
-	return survey{label: label, addresses: addresses, answers: answers}, nil
+	return nil
 }
 
-// checkIdentity refuses an older copy of a running node's folder, which would vote under that node's name.
-// Its label names an earlier run, so only the identity in the open store gives it away.
-func (n *Node) checkIdentity(s survey) error {
-	folder := n.store.Recovered().Folder
-	for i, answer := range s.answers {
-		if folder != 0 && answer.GetFolder() == folder {
-			// The label names this node by now, so the next start would not know where to ask.
-			err := n.config.Store.RestoreLabel(s.label)
-			return n.aboutFolder(errors.Join(inUseAt(s.addresses[i]), err))
+// openStore returns the store of the node at address, with space as its memory.
+func (d *dataFolder) openStore(space []byte, address string) (*store.Store, error) {
+	c := d.config.Store
+	if c.Dir != "" {
+		c.Address, c.Boot, c.Logger = address, d.pageCacheID(), d.config.Logger
+	}
+	s, err := store.Open(space, c)
+	return s, d.wrap(err)
+}
+
+// checkIdentity refuses an older copy of a running node's folder, which would vote under that node's name. The label of such a
+// copy names an earlier incarnation, so it passes check. Only its identity, which is known once the store is open, shows it.
+func (d *dataFolder) checkIdentity(identity uint64) error {
+	for i, answer := range d.answers {
+		if identity != 0 && answer.GetFolder() == identity {
+			// The label names this node by now, so without the old one the next start would not know whom to ask.
+			err := d.config.Store.RestoreLabel(d.label)
+			return d.wrap(errors.Join(inUseAt(d.addresses[i]), err))
 		}
 	}
 	return nil
@@ -77,11 +89,50 @@ func inUseAt(address string) error {
 	return fmt.Errorf("another node is using it, or a copy of it, at %.300q; give each node its own", address)
 }
 
-func (n *Node) openStore() (err error) {
-	c := n.config.Store
-	if c.Dir != "" {
-		c.Address, c.Boot, c.Logger = n.address, n.pageCacheID(), n.config.Logger
+// wrap adds the folder's path to an error that is not nil.
+func (d *dataFolder) wrap(err error) error {
+	if err == nil {
+		return nil
 	}
-	n.store, err = store.Open(n.space.Bytes, c)
-	return n.aboutFolder(err)
+	return fmt.Errorf("data folder %q: %w", d.config.Store.Dir, err)
+}
+
+// pageCacheID returns a text that changes whenever unsynced writes to the folder may have been lost, or "" if that cannot be
+// known.
+//
+// After a crash of the process, the store relies on files that it wrote and did not sync, because the kernel's page cache
+// still has them. A reboot empties that cache. So can a failed disk: the kernel drops the pages that it could not write, and
+// the file system may be mounted afresh. A folder cannot record its own disk's failure, so the node does so in the user's
+// state folder.
+func (d *dataFolder) pageCacheID() string {
+	boot, err := host.BootID()
+	if err != nil {
+		return ""
+	}
+	lastFailed, _ := os.ReadFile(d.failurePath()) // The file exists only if the disk has ever failed.
+	return fmt.Sprintf("%016x", xxh3.Hash(append(boot, lastFailed...)))
+}
+
+// recordDiskFailure gives the folder's later incarnations another pageCacheID.
+func (d *dataFolder) recordDiskFailure(incarnation clustermap.NodeID) {
+	path := d.failurePath()
+	err := os.MkdirAll(filepath.Dir(path), 0o700)
+	if err == nil {
+		err = os.WriteFile(path, []byte(incarnation.String()), 0o600)
+	}
+	if err != nil {
+		d.config.Logger.Error("could not note that the disk has failed; reboot this machine before the node next uses the data folder",
+			"error", err)
+	}
+}
+
+// failurePath returns the file that names the last incarnation whose disk failed, or "" if the user has no state folder. The
+// name depends on the machine too, because machines may share a home.
+func (d *dataFolder) failurePath() string {
+	state := d.config.Membership.StateDir
+	if state == "" {
+		return ""
+	}
+	folder, _ := filepath.Abs(d.config.Store.Dir) // If this fails, the folder cannot be opened either.
+	return filepath.Join(state, fmt.Sprintf("disk-failure-%016x", xxh3.HashString(host.ID()+folder)))
 }

@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -20,20 +21,22 @@ import (
 	"google.golang.org/grpc/tap"
 
 	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/node/monitor"
+	"github.com/remotedram/remotedram/internal/node/port"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 	"github.com/remotedram/remotedram/proto/peer"
 	"github.com/remotedram/remotedram/proto/tsgrpc"
 )
 
-// rule says who may begin a call. Its handler checks the keys.
+// rule says who may begin a call. The call's method checks which keys the caller may use.
 type rule struct {
 	// role is 0 for a call that is open to anyone.
 	role auth.Role
-	// pool is that whose limit the call counts toward, so that a flood of one kind leaves room for the others.
 	pool pool
 }
 
+// pool is a kind of call with its own limit on how many may be under way, so that a flood of one kind does not stop the others.
 type pool uint8
 
 const (
@@ -77,12 +80,13 @@ var rules = map[string]rule{
 	grpc_reflection_v1alpha.ServerReflection_ServerReflectionInfo_FullMethodName: {auth.ReadOnly, operatorPool},
 }
 
-// call is what the guard knows of one that it has let in.
+// call is what the guard knows of a call. It travels in the call's context.
 type call struct {
+	// grant is nil for a call that is open to anyone.
 	grant *auth.Grant
-	from  *origin
+	from  *port.Origin
 	pool  pool
-	// stalled ends the call if its first message does not come, or for TensorStore's if the next does not move.
+	// stalled ends the call if its first message does not come. For TensorStore it also does if any later message is stuck.
 	stalled *time.Timer
 }
 
@@ -90,111 +94,119 @@ type callKey struct{}
 
 func callOf(ctx context.Context) *call { return ctx.Value(callKey{}).(*call) }
 
-func grantOf(ctx context.Context) *auth.Grant { return callOf(ctx).grant }
-
-// Guard lets calls in before gRPC has read any of their messages.
+// Guard admits or refuses each gRPC call by its rule. It does so before gRPC has read any of the call's messages, so that a
+// caller who is refused cannot make the node buffer one. It is safe for concurrent use.
 type Guard struct {
-	node *Node
+	config   *Config
+	budget   *budget
+	counters *monitor.Counters
+	// open counts the calls under way in each pool.
 	open [pools]atomic.Int64
-	// holding has the bytes that each *call of TensorStore's holds, through the node's own client.
-	holding sync.Map
+	// heldBytes has, for each *call of TensorStore's, the int64 size of what it has pinned or reserved through the gateway.
+	heldBytes sync.Map
 }
 
+// maxProbes is the limit of probePool.
 const maxProbes = 64
 
 func (g *Guard) limit(p pool) int {
-	switch c := &g.node.config; p {
+	switch p {
 	case uncounted:
 		return math.MaxInt
 	case probePool:
 		return maxProbes
 	case mapPool:
-		return max(c.MaxStreams, c.MaxSessions)
+		return max(g.config.MaxStreams, g.config.MaxSessions)
 	default:
-		return c.MaxStreams
+		return g.config.MaxStreams
 	}
 }
 
-// Grant implements [tensorstore.Callers].
-func (g *Guard) Grant(ctx context.Context) *auth.Grant { return grantOf(ctx) }
+// Grant returns what the caller may do. ctx must be that of a call.
+func (g *Guard) Grant(ctx context.Context) *auth.Grant { return callOf(ctx).grant }
 
-// ReportUsage implements [tensorstore.Callers].
-func (g *Guard) ReportUsage(ctx context.Context, bytes int64) { g.holding.Store(callOf(ctx), bytes) }
+// ReportUsage records how many bytes a call of TensorStore's has pinned or reserved, for the node's status.
+func (g *Guard) ReportUsage(ctx context.Context, bytes int64) { g.heldBytes.Store(callOf(ctx), bytes) }
+
+// holders describes the calls that have been reported to ReportUsage and are still under way.
+func (g *Guard) holders() (all []*proto.Holder) {
+	for key, bytes := range g.heldBytes.Range {
+		c := key.(*call)
+		all = append(all, &proto.Holder{Client: c.from.String(), Token: c.grant.Name, HeldBytes: uint64(bytes.(int64))})
+	}
+	return all
+}
+
+// refuse counts and logs that a call has been refused, and returns the status for its caller.
+func (g *Guard) refuse(c *call, code codes.Code, reason monitor.Reason, err error) error {
+	return status.Error(code, g.counters.Refuse(reason, c.from.String(), err).Error())
+}
 
 var errTensorStoreOff = fmt.Errorf("%w: stock TensorStore has no credentials, so this node is closed to it; "+
 	"use `rdram proxy`, or open a prefix with the node's --tensorstore-prefix", kvstore.ErrDenied)
 
-// authenticate returns the grant of a caller's Authorization header.
-func (n *Node) authenticate(from *origin, header string) (*auth.Grant, error) {
-	if from.stranger != nil {
-		return nil, from.stranger
-	}
-	if from.refusal != nil {
-		return nil, from.refusal
-	}
-	return n.config.Keyring.Authenticate(header)
-}
-
-func (g *Guard) identify(from *origin, r rule, header string) (*auth.Grant, error) {
-	grant, err := g.node.authenticate(from, header)
-	switch open := g.node.config.TensorStorePrefixes; {
-	case err == nil || r.pool != tensorStorePool || header != "":
+// authenticate returns the grant of a call with the given Authorization header. Stock TensorStore can send no credentials, so
+// its calls get the prefixes that are open to it, if there are any.
+func (g *Guard) authenticate(c *call, header string) (*auth.Grant, error) {
+	grant, err := c.from.Authenticate(g.config.Keyring, header)
+	switch {
+	case err == nil || c.pool != tensorStorePool || header != "":
 		return grant, err
-	case len(open) > 0:
-		return &auth.Grant{Role: auth.ReadWrite, Prefixes: open}, nil
-	case from.stranger != nil:
-		return nil, from.stranger
+	case len(g.config.TensorStorePrefixes) > 0:
+		return &auth.Grant{Role: auth.ReadWrite, Prefixes: g.config.TensorStorePrefixes}, nil
 	default:
-		return nil, errTensorStoreOff
+		return nil, cmp.Or(c.from.UserErr, errTensorStoreOff)
 	}
 }
 
-// admit is a [tap.ServerInHandle].
-func (g *Guard) admit(ctx context.Context, info *tap.Info) (context.Context, error) {
-	n := g.node
-	caller, _ := grpcpeer.FromContext(ctx)
-	from := caller.Addr.(*origin)
+// admit is a [tap.ServerInHandle]. It checks a call's credentials and limits, and returns the call's context. That context ends
+// if the caller's token is revoked, or if the call stalls.
+func (g *Guard) admit(ctx context.Context, info *tap.Info) (_ context.Context, err error) {
 	r, known := rules[info.FullMethodName]
 	if !known {
 		return nil, status.Error(codes.Unimplemented, "this node has no such call")
 	}
-	c := &call{from: from, pool: r.pool}
+	caller, _ := grpcpeer.FromContext(ctx)
+	c := &call{from: caller.Addr.(*port.Origin), pool: r.pool}
 	if r.role != 0 {
-		var err error
-		if c.grant, err = g.identify(from, r, strings.Join(info.Header["authorization"], ",")); err != nil {
-			return nil, status.Error(codes.Unauthenticated, n.refuse(refusedAccess, from.String(), err).Error())
-		} else if err := c.grant.Has(r.role); err != nil {
-			return nil, status.Error(codes.PermissionDenied, n.refuse(refusedAccess, from.String(), err).Error())
+		c.grant, err = g.authenticate(c, strings.Join(info.Header["authorization"], ","))
+		if err != nil {
+			return nil, g.refuse(c, codes.Unauthenticated, monitor.RefusedAccess, err)
+		}
+		if err := c.grant.Has(r.role); err != nil {
+			return nil, g.refuse(c, codes.PermissionDenied, monitor.RefusedAccess, err)
 		}
 	}
+	// The connections of nodes and of TensorStore last without a session, so they move from the lobby to their part of the budget.
 	if c.grant != nil && c.grant.Role == auth.Node {
 		c.pool = uncounted
+		c.from.Conn.Exempt()
+	} else if c.pool == tensorStorePool {
+		if err := c.from.Conn.Promote(func() (func(), error) { return g.budget.charge(grpcCost) }); err != nil {
+			return nil, g.refuse(c, codes.ResourceExhausted, monitor.RefusedConnections, err)
+		}
 	}
-	err := g.chargeConnection(c)
-	if err != nil {
-		return nil, status.Error(codes.ResourceExhausted, n.refuse(refusedConnections, from.String(), err).Error())
-	}
-	open := &g.open[c.pool]
-	if limit := g.limit(c.pool); open.Add(1) > int64(limit) {
+	open, limit := &g.open[c.pool], g.limit(c.pool)
+	if count := open.Add(1); count > int64(limit) {
 		open.Add(-1)
 		err := fmt.Errorf("%w: it has reached its limit of %d such streams; see --max-streams", kvstore.ErrFull, limit)
-		return nil, status.Error(codes.ResourceExhausted, n.refuse(refusedStreams, from.String(), err).Error())
+		return nil, g.refuse(c, codes.ResourceExhausted, monitor.RefusedStreams, err)
 	}
-	// What the node does for a caller that it has checked, it does in its own name.
-	ctx, end := context.WithCancelCause(auth.With(context.WithValue(ctx, callKey{}, c), n.config.Keyring.Identity()))
-	stopWatching := func() bool { return true }
+	// Whatever the node asks of others for a caller that it has checked, it asks with its own credentials.
+	ctx, end := context.WithCancelCause(auth.With(context.WithValue(ctx, callKey{}, c), g.config.Keyring.Identity()))
+	stopOnRevoke := func() bool { return true }
 	if c.grant != nil {
-		stopWatching = c.grant.OnRevoke(end)
+		stopOnRevoke = c.grant.OnRevoke(end)
 	}
-	c.stalled = time.AfterFunc(g.stallTime(), func() { end(errStalled) })
-	occupy := from.seat.use
+	c.stalled = time.AfterFunc(g.stallTimeout(), func() { end(errStalled) })
+	begin := c.from.Conn.BeginCall
 	if info.FullMethodName == proto.Node_Session_FullMethodName {
-		occupy = from.seat.cover
+		begin = c.from.Conn.BeginSession
 	}
-	vacate := occupy()
+	done := begin()
 	context.AfterFunc(ctx, func() {
-		vacate()
-		stopWatching()
+		done()
+		stopOnRevoke()
 		c.stalled.Stop()
 		open.Add(-1)
 		end(nil)
@@ -202,57 +214,45 @@ func (g *Guard) admit(ctx context.Context, info *tap.Info) (context.Context, err
 	return ctx, nil
 }
 
-// chargeConnection moves a connection that lasts without a session from the lobby to its share of the [budget].
-func (g *Guard) chargeConnection(c *call) error {
-	switch {
-	case c.grant != nil && c.grant.Role == auth.Node:
-		c.from.seat.release()
-		return nil
-	case c.pool == tensorStorePool:
-		return c.from.seat.promote(func() (func(), error) { return g.node.charge(grpcCost) })
-	default:
-		return nil
-	}
-}
-
 var errStalled = errors.New("the stream has stalled")
 
-// stallTime is how long a call may hold memory while no message moves. The default is TensorStore's own deadline.
-func (g *Guard) stallTime() time.Duration { return 6 * g.node.config.SessionTimeout }
+// stallTimeout is how long a call may keep memory while no message moves. By default it equals TensorStore's own deadline.
+func (g *Guard) stallTimeout() time.Duration { return 6 * g.config.SessionTimeout }
 
-// watchUnary is a [grpc.UnaryServerInterceptor], which runs once the message has come.
-func watchUnary(ctx context.Context, req any, _ *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
+// interceptUnary is a [grpc.UnaryServerInterceptor]. It runs once the call's one message has come, so the call cannot stall.
+func interceptUnary(ctx context.Context, req any, _ *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
 	callOf(ctx).stalled.Stop()
 	return handle(ctx, req)
 }
 
-// watch is a [grpc.StreamServerInterceptor].
-func (g *Guard) watch(service any, stream grpc.ServerStream, _ *grpc.StreamServerInfo, handle grpc.StreamHandler) error {
+// interceptStream is a [grpc.StreamServerInterceptor]. It resets or stops the call's stall timer as messages move.
+func (g *Guard) interceptStream(service any, stream grpc.ServerStream, _ *grpc.StreamServerInfo, handle grpc.StreamHandler) error {
 	c := callOf(stream.Context())
 	defer c.stalled.Stop()
 	switch c.pool {
 	case tensorStorePool:
-		defer g.holding.Delete(c)
-		stream = watchedStream{stream, func() { c.stalled.Reset(g.stallTime()) }}
+		defer g.heldBytes.Delete(c)
+		stream = observedStream{stream, func() { c.stalled.Reset(g.stallTimeout()) }}
 	case uncounted:
-		c.stalled.Stop() // a session has its own timeout
+		c.stalled.Stop() // A session has its own timeout.
 	default:
-		stream = watchedStream{stream, func() { c.stalled.Stop() }}
+		stream = observedStream{stream, func() { c.stalled.Stop() }}
 	}
 	return handle(service, stream)
 }
 
-type watchedStream struct {
+// observedStream calls moved after each message that it sends or receives.
+type observedStream struct {
 	grpc.ServerStream
 	moved func()
 }
 
-func (s watchedStream) SendMsg(m any) error {
+func (s observedStream) SendMsg(m any) error {
 	defer s.moved()
 	return s.ServerStream.SendMsg(m)
 }
 
-func (s watchedStream) RecvMsg(m any) error {
+func (s observedStream) RecvMsg(m any) error {
 	defer s.moved()
 	return s.ServerStream.RecvMsg(m)
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/remotedram/remotedram/internal/node/monitor"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/store"
@@ -16,88 +17,127 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// handler runs one session's requests, whatever their path. One goroutine gives it frames, and never
-// waits for the disk or for another node: a frame that has to goes on in a goroutine of its own.
+// handler runs one session's frames, whatever their path.
+//
+// The link's goroutine calls handle for one frame at a time. It must never wait for the disk, for free memory or for another
+// node, because all the session's other frames would wait too. So a frame runs in up to three stages:
+//
+//  1. In the link's goroutine, its requests run in order with a zero [store.Wait]. A call that would have to wait then has no
+//     effect and returns [store.ErrWouldWait]. Most frames are answered here, with no goroutine or buffer of their own.
+//  2. If a request would have to wait, the frame becomes slow. It is copied to a goroutine of its own, which runs that request
+//     again, and those after it, and may wait. It drops mu while it waits, so other frames overtake it.
+//  3. A write that needs a backup or a sync does not stop its frame in either stage. It is left pending, and the writes that
+//     follow it join it. At the end the frame's goroutine gives them all to the replicator, without mu, so that they share a
+//     round. Their replies come last in the frame, so any other request after them is left for the client's next frame.
+//
+// If stages 2 and 3 take long, the client gets a reply ID in place of the replies: see [deferredReplies].
 type handler struct {
-	node *Node
-	*session
-	parking parking
-	// slow counts the frames that may still use the holds.
+	node     *Node
+	session  *session
+	deferred deferredReplies
+	// slow counts the frames in stage 2, which may still use the handles.
 	slow sync.WaitGroup
 
-	// mu is held while a frame runs, except while it waits.
-	mu sync.Mutex
-	holdings
-	quick frame
+	// mu guards the fields below. A frame holds it while it runs requests, except while it waits.
+	mu      sync.Mutex
+	handles handles
+	// slowBytes is about how much memory the slow frames take.
+	slowBytes int
+	// fast and ahead are reused by every frame in stage 1.
+	fast  frame
 	ahead lookahead
 }
 
 func newHandler(n *Node, s *session) *handler {
-	return &handler{node: n, session: s, quick: frame{current: new(write)}, holdings: holdings{holds: map[uint64]*hold{}, forsaken: map[uint64]bool{}, committing: map[uint64]*hold{}}}
+	return &handler{
+		node: n, session: s, fast: frame{current: new(write)}, deferred: deferredReplies{answers: map[uint64][]byte{}},
+		handles: handles{
+			node: n, session: s, brief: usage{refs: map[uint64]int{}}, lasting: usage{refs: map[uint64]int{}},
+			entries: map[uint64]*entry{}, committing: map[uint64]*entry{}, cancelled: map[uint64]bool{},
+		},
+	}
 }
 
-func (h *handler) refuse(r reason, err error) error { return h.node.refuse(r, h.peer, err) }
-
-// frame is one that is being answered.
+// frame is the state of one frame while it is answered. Its methods run the operations, and need handler.mu unless they say
+// otherwise. Any that calls [frame.callUnlocking] may find the handles changed afterwards.
 type frame struct {
 	*handler
-	// wait is zero until the frame has a goroutine of its own.
+	// wait is zero until the frame is slow.
 	wait store.Wait
-	// peerUntil ends the waits of another node's requests.
-	peerUntil time.Time
-	// replies may grow to limit. Those of the writes that are waiting come last.
+	// peerDeadline ends the waits of another node's requests.
+	peerDeadline time.Time
+	// replies may grow to limit bytes. The replies of the pending writes will come after them.
 	replies []byte
 	limit   int
-	waiting []*write
-	// reserved is whether it has made a reservation, and mustSecure whether it has followed updates that the disk must learn of first.
-	reserved, mustSecure bool
-	// dock is nil unless the frame can have cargo now.
-	dock transport.BulkTransfer
-	// ahead is nil for a frame that may wait.
+	pending []*write
+	// reserved is whether the frame has made a reservation. It must then not wait for others to free theirs.
+	reserved bool
+	// mustPrepareAck is whether it has applied a primary's mutations that the disk must learn of before they are acknowledged.
+	mustPrepareAck bool
+	// bulk and ahead are nil after stage 1. bulk is also nil if the path has no bulk payloads.
+	bulk  transport.BulkTransfer
 	ahead *lookahead
-	// entries is space to build a listing in.
+	// entries is a buffer in which to build a listing.
 	entries []byte
-	// current is space for the write that is being tried at once, so that a put allocates nothing.
+	// current is where each write is built, so that one that is not left pending allocates nothing.
 	current *write
 }
 
-// errNextFrame leaves a request, which has had no effect, for the client's next frame. Either its reply would not fit
-// in this frame, or it must come after the writes that are waiting.
-var errNextFrame = errors.New("the request is left for the next frame")
+var (
+	// errNextFrame leaves a request, which has had no effect, for the client's next frame. Either its reply would not fit in
+	// this frame, or it must come after the pending writes.
+	errNextFrame = errors.New("the request is left for the next frame")
+	// errReplyTooLong ends a session that asks for more than any frame can answer.
+	errReplyTooLong   = fmt.Errorf("%w: a reply would not fit in a frame", wire.ErrMalformed)
+	errTooManyWaiting = request.RetryError("too many of this client's requests are waiting for the node's disk")
+	// cancelledReply answers a request that its sender has given up on.
+	cancelledReply = request.Reply{Err: kvstore.ErrUnavailable}
+)
 
-// errReplyTooLong ends a session that asks for more than any frame can answer.
-var errReplyTooLong = fmt.Errorf("%w: a reply would not fit in a frame", wire.ErrMalformed)
+// maxSlowBytes bounds one session's slow frames, so that all of them can get reply IDs and leave the session its slots.
+const maxSlowBytes = 16 << 20
 
-// handle is a [transport.Handler].
-func (h *handler) handle(requests, replies []byte, dock transport.BulkTransfer) ([]byte, transport.DeferredReply, error) {
+// handle is a [transport.Handler]. It runs stage 1 of a frame.
+func (h *handler) handle(requests, replies []byte, bulk transport.BulkTransfer) ([]byte, transport.DeferredReply, error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	f := &h.quick
-	*f = frame{handler: h, replies: replies, limit: cap(replies), entries: f.entries, current: f.current, dock: dock, ahead: &h.ahead}
+	f := &h.fast
+	*f = frame{handler: h, replies: replies, limit: cap(replies), entries: f.entries, current: f.current, bulk: bulk, ahead: &h.ahead}
 	h.ahead.reset()
 	rest, err := f.runAll(requests)
 	if err != nil {
 		return nil, nil, err
-	} else if len(rest)+len(f.waiting) == 0 && !f.mustSecure {
+	}
+	if len(rest)+len(f.pending) == 0 && !f.mustPrepareAck {
 		return f.replies, nil, nil
 	}
+	// The next frame reuses f and the link's buffers, so the copy shares nothing with them.
 	own := *f
 	own.current = new(write)
-	own.replies, own.entries, own.dock, own.ahead = bytes.Clone(f.replies), nil, nil, nil
-	return nil, own.later(bytes.Clone(rest)), nil
+	own.replies, own.entries, own.bulk, own.ahead = bytes.Clone(f.replies), nil, nil, nil
+	return nil, own.deferReply(bytes.Clone(rest)), nil
 }
 
-// runAll runs as many requests as there is room to answer. It returns those from the first that would have to wait.
+// detachHandles gives the handles to the caller, who may use them without mu. It waits for the slow frames, but not for
+// pending writes, which outlast the session. Call it once the link has stopped calling handle.
+func (h *handler) detachHandles() *handles {
+	h.slow.Wait()
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.handles.committing = nil // No pending write will give its reservation back to the session.
+	return &h.handles
+}
+
+// runAll runs as many requests as the frame can answer. If one would have to wait, it returns that one and those after it. An
+// error ends the session.
 func (f *frame) runAll(requests []byte) (unrun []byte, err error) {
-	for len(requests) > 0 && f.limit-len(f.replies)-len(f.waiting)*bareReply >= request.Overhead {
+	for len(requests) > 0 && f.limit-len(f.replies)-len(f.pending)*maxBareReply >= request.Overhead {
 		req, rest, err := f.ahead.next(requests, f.node)
-		if collect, ok := req.(*request.Collect); ok && err == nil && len(f.replies)+len(f.waiting) == 0 {
-			if answer := f.parking.collect(collect.ReplyID); answer != nil {
-				f.replies = append(f.replies, answer...)
-				return nil, nil
-			}
-			err = errHandle
-		} else if err == nil {
+		first := len(f.replies)+len(f.pending) == 0
+		if collect, ok := req.(*request.Collect); ok && err == nil && first {
+			return nil, f.collect(collect) // Its answer is a whole frame of replies, so nothing may follow.
+		}
+		if err == nil {
 			err = f.run(req)
 		}
 		switch {
@@ -105,17 +145,15 @@ func (f *frame) runAll(requests []byte) (unrun []byte, err error) {
 			requests = rest
 		case errors.Is(err, store.ErrWouldWait) && (f.slowBytes < maxSlowBytes || !mayRefuse(req)):
 			return requests, nil
-		case errors.Is(err, store.ErrWouldWait) && len(f.waiting) > 0:
-			return nil, nil
-		case errors.Is(err, store.ErrWouldWait):
-			f.reply(request.Reply{Err: f.refuse(refusedWaiting, errTooManyWaiting)})
+		case errors.Is(err, store.ErrWouldWait) && len(f.pending) == 0:
+			f.reply(request.Reply{Err: f.session.refuse(monitor.RefusedWaiting, errTooManyWaiting)})
 			requests = rest
-		case errors.Is(err, errNextFrame) && len(f.replies)+len(f.waiting) > 0:
-			return nil, nil
-		case errors.Is(err, errNextFrame):
+		case errors.Is(err, errNextFrame) && first:
 			return nil, errReplyTooLong
+		case errors.Is(err, errNextFrame) || errors.Is(err, store.ErrWouldWait):
+			return nil, nil
 		default:
-			for _, w := range f.waiting {
+			for _, w := range f.pending {
 				w.abandon()
 			}
 			return nil, err
@@ -124,12 +162,8 @@ func (f *frame) runAll(requests []byte) (unrun []byte, err error) {
 	return nil, nil
 }
 
-// maxSlowBytes bounds one session's slow frames, so that they can all be parked, and leave it its slots.
-const maxSlowBytes = 16 << 20
-
-var errTooManyWaiting = request.RetryError("too many of this client's requests are waiting for the node's disk")
-
-// mayRefuse reports whether a request's sender repeats it by itself, and has nothing to give back.
+// mayRefuse reports whether a request may be refused because too many frames are slow. That is so if its sender repeats it
+// unasked, and refusing it leaves no memory tied up.
 func mayRefuse(r request.Request) bool {
 	switch r := r.(type) {
 	case *request.Get, *request.Put, *request.List:
@@ -141,53 +175,129 @@ func mayRefuse(r request.Request) bool {
 	}
 }
 
-func (f *frame) weight(rest []byte) int { return len(rest) + f.limit/16 }
-
-// later hands the frame over. Its writes go on even if the session ends.
-func (f *frame) later(rest []byte) transport.DeferredReply {
-	n := f.node
-	if n.background.Add(1); len(rest) > 0 {
-		f.slow.Add(1)
-		f.slowFrames, f.slowBytes = f.slowFrames+1, f.slowBytes+f.weight(rest)
+// run runs one request. An operation's own failure goes in its reply. run returns [store.ErrWouldWait] or errNextFrame if the
+// request has not run. Any other error means that the caller has broken the protocol or is gone.
+func (f *frame) run(r request.Request) error {
+	if denial := authorize(f.session.grant, r); denial != nil {
+		if len(f.pending) > 0 {
+			return errNextFrame
+		}
+		return f.conclude(request.Reply{Err: f.session.refuse(monitor.RefusedAccess, denial)})
 	}
-	work := func() []byte {
-		defer prometheus.NewTimer(n.waits).ObserveDuration()
-		var err error
-		if len(rest) > 0 {
-			err = f.runSlowly(rest)
+	// Writes may join the pending ones. Any other request must come after them.
+	switch r := r.(type) {
+	case *request.Put:
+		return f.put(r)
+	case *request.Delete:
+		return f.delete(r)
+	case *request.Commit:
+		if !f.handles.cancelled[r.Handle] {
+			return f.commit(r)
 		}
-		if err == nil {
-			f.finishWrites()
-		}
-		if err == nil && f.mustSecure {
-			err = n.replicator.PrepareAck(f.alive)
-		}
-		if err != nil {
-			f.end(err)
-			return nil
-		}
-		return f.replies
 	}
-	return func(send func([]byte)) {
-		defer n.background.Done()
-		f.parking.run(work, send, n.config.SessionTimeout)
+	if len(f.pending) > 0 {
+		return errNextFrame
+	}
+	switch r := r.(type) {
+	case *request.Get:
+		return f.get(r)
+	case *request.List:
+		return f.list(r)
+	case *request.Touch:
+		return f.touch(r)
+	case *request.Reserve:
+		return f.reserve(r)
+	case *request.Grow:
+		return f.grow(r)
+	case *request.ReadAt:
+		return f.readAt(r)
+	case *request.WriteAt:
+		return f.writeAt(r)
+	case *request.Commit:
+		return f.conclude(cancelledReply)
+	case *request.Attach:
+		return f.attach(r)
+	case *request.Release:
+		f.handles.release(r.Handle)
+		return f.conclude(request.Reply{})
+	case *request.Flush:
+		return f.flush()
+	case *request.Resolve:
+		return f.resolve(r)
+	case *request.Replicate:
+		return f.replicate(r)
+	case *request.Evict:
+		return f.evict(r)
+	default:
+		return errHandle // It is a Collect that is not the first in its frame.
 	}
 }
 
-func (f *frame) runSlowly(requests []byte) error {
+// collect answers with the replies of an earlier frame, or with its reply ID again if they are not ready.
+func (f *frame) collect(r *request.Collect) error {
+	answer := f.deferred.collect(r.ReplyID)
+	if answer == nil {
+		return errHandle
+	}
+	f.replies = append(f.replies, answer...)
+	return nil
+}
+
+// deferReply returns the function that runs stages 2 and 3 of the frame. rest is the requests that have not run.
+func (f *frame) deferReply(rest []byte) transport.DeferredReply {
+	f.node.background.Add(1)
+	if len(rest) > 0 {
+		f.slow.Add(1)
+		f.handles.slowFrames++
+		f.slowBytes += f.slowCost(rest)
+	}
+	return func(send func([]byte)) {
+		defer f.node.background.Done()
+		f.deferred.run(func() []byte { return f.finish(rest) }, send, f.node.config.SessionTimeout)
+	}
+}
+
+// slowCost is what a slow frame counts toward maxSlowBytes: its requests, and a guess at its replies.
+func (f *frame) slowCost(rest []byte) int { return len(rest) + f.limit/16 }
+
+// finish runs stages 2 and 3 and returns the frame's replies, or ends the session and returns nil. It is called without mu.
+func (f *frame) finish(rest []byte) []byte {
+	defer prometheus.NewTimer(f.node.counters.Waits).ObserveDuration()
+	var err error
+	if len(rest) > 0 {
+		err = f.runSlow(rest)
+	}
+	if err == nil {
+		f.finishWrites()
+	}
+	if err == nil && f.mustPrepareAck {
+		err = f.node.replicator.PrepareAck(f.session.alive)
+	}
+	if err != nil {
+		f.session.end(err)
+		return nil
+	}
+	return f.replies
+}
+
+// runSlow runs stage 2. It takes mu.
+func (f *frame) runSlow(requests []byte) error {
 	defer f.slow.Done()
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.wait = store.NewWait(f.node.alive)
 	_, err := f.runAll(requests)
-	if f.slowFrames, f.slowBytes = f.slowFrames-1, f.slowBytes-f.weight(requests); f.slowFrames == 0 {
-		clear(f.forsaken)
+	f.slowBytes -= f.slowCost(requests)
+	f.handles.slowFrames--
+	if f.handles.slowFrames == 0 {
+		clear(f.handles.cancelled)
 	}
 	return err
 }
 
-// attempt makes a call that may have to wait. Once one has waited in vain, the frame's others do not wait as long again.
-func (f *frame) attempt(call func(store.Wait) error) error {
+// callUnlocking makes a call that may have to wait. A slow frame drops mu meanwhile. Only a call that succeeds renews the
+// frame's deadline, so once one has waited in vain the others do not wait as long again.
+func (f *frame) callUnlocking(call func(store.Wait) error) error {
 	if !f.wait.Allowed() {
 		return call(f.wait)
 	}
@@ -200,23 +310,25 @@ func (f *frame) attempt(call func(store.Wait) error) error {
 	return err
 }
 
-// forPeer is attempt for another node, which must have its answer before it gives up.
-func (f *frame) forPeer(call func(store.Wait) error) error {
+// callForPeerUnlocking is like callUnlocking, for a request of another node. All such calls of a frame share one short
+// deadline, because that node must have its answer before it reports this one as failed.
+func (f *frame) callForPeerUnlocking(call func(store.Wait) error) error {
 	if f.wait.Allowed() && !f.wait.Strict {
-		f.wait.Strict, f.peerUntil = true, time.Now().Add(f.node.member.Lease()/2)
+		f.wait.Strict, f.peerDeadline = true, time.Now().Add(f.node.member.Lease()/2)
 	}
-	return f.attempt(func(w store.Wait) error {
-		w.Until = f.peerUntil
+	return f.callUnlocking(func(w store.Wait) error {
+		w.Until = f.peerDeadline
 		return call(w)
 	})
 }
 
-// room returns the most Data that the next reply can have.
-func (f *frame) room() uint64 { return uint64(f.limit - len(f.replies) - request.Overhead) }
+// maxData returns the most Data that the next reply can have.
+func (f *frame) maxData() uint64 { return uint64(f.limit - len(f.replies) - request.Overhead) }
 
 func (f *frame) reply(r request.Reply) { f.replies = r.Append(f.replies) }
 
-// conclude replies, unless the request is to be run again by a frame that may wait.
+// conclude adds a request's reply and returns nil. But if the reply says that the request would have to wait, conclude returns
+// that error instead, so that the request is run again in stage 2.
 func (f *frame) conclude(r request.Reply) error {
 	if r.Err != nil && errors.Is(r.Err, store.ErrWouldWait) {
 		return store.ErrWouldWait
@@ -224,63 +336,3 @@ func (f *frame) conclude(r request.Reply) error {
 	f.reply(r)
 	return nil
 }
-
-// run answers one request. Its error is the client's fault, or says that the request has not run.
-func (f *frame) run(r request.Request) error {
-	if denial := authorize(f.grant, r); denial != nil {
-		if len(f.waiting) > 0 {
-			return errNextFrame
-		}
-		return f.conclude(request.Reply{Err: f.refuse(refusedAccess, denial)})
-	}
-	// Writes may join those that are waiting. Any other request must come after them.
-	switch r := r.(type) {
-	case *request.Put:
-		return f.put(r)
-	case *request.Delete:
-		return f.delete(r)
-	case *request.Commit:
-		if !f.forsaken[r.Handle] {
-			return f.commit(r)
-		}
-	}
-	if len(f.waiting) > 0 {
-		return errNextFrame
-	}
-	switch r := r.(type) {
-	case *request.Get:
-		return f.get(r)
-	case *request.List:
-		return f.list(kvstore.Query(*r))
-	case *request.Touch:
-		return f.touch(r.Hashes)
-	case *request.Reserve:
-		return f.reserve(r)
-	case *request.Grow:
-		return f.grow(r)
-	case *request.ReadAt:
-		return f.readAt(r)
-	case *request.WriteAt:
-		return f.writeAt(r)
-	case *request.Commit:
-		return f.conclude(cancelled)
-	case *request.Attach:
-		return f.attach(r)
-	case *request.Release:
-		f.release(r.Handle)
-		return f.conclude(request.Reply{})
-	case *request.Flush:
-		return f.flush()
-	case *request.Resolve:
-		return f.resolve(r)
-	case *request.Replicate:
-		return f.follow(r)
-	case *request.Evict:
-		return f.evict(r)
-	default:
-		return errHandle // a Collect that is not alone in its frame
-	}
-}
-
-// cancelled answers a request whose handle was released while the request waited. Its sender has given up on it.
-var cancelled = request.Reply{Err: kvstore.ErrUnavailable}

@@ -2,6 +2,7 @@ package node
 
 import (
 	"bytes"
+	"context"
 	"log/slog"
 	"net"
 	"testing"
@@ -19,28 +20,39 @@ import (
 	"github.com/remotedram/remotedram/proto/tsgrpc"
 )
 
-// startNode runs a cluster of one, with no gateway, until the test ends.
+// stubGateway has TensorStore's service with no implementation. It has no Put, which a cluster of one never needs.
+type stubGateway struct{ Gateway }
+
+func (stubGateway) NewServer(_ *Guard, options ...grpc.ServerOption) *grpc.Server {
+	server := grpc.NewServer(options...)
+	tsgrpc.RegisterKvStoreServiceServer(server, tsgrpc.UnimplementedKvStoreServiceServer{})
+	return server
+}
+
+func (stubGateway) Close() {}
+
+// newTestHandler returns the handler of a session that may send any request.
+func newTestHandler(t testing.TB, n *Node) *handler {
+	return newHandler(n, &session{alive: t.Context(), end: func(error) {}, grant: &auth.Grant{Role: auth.Node}, counters: &n.counters})
+}
+
+// startNode runs a cluster of one until the test ends.
 func startNode(t testing.TB) *Node {
 	t.Helper()
 	keyring, err := auth.NewKeyring(auth.Secrets{})
 	if err != nil {
 		t.Fatal(err)
 	}
-	n, err := Open(t.Context(), Config{
+	n, err := Start(t.Context(), Config{
 		Listen: "127.0.0.1:0", CheckAddress: func(*net.TCPAddr) error { return nil }, Memory: 2 << 20, MaxRegion: 2 << 20,
 		SessionTimeout: time.Hour, MaxSessions: 16, MaxStreams: 16, CopyRate: 1 << 20, UCX: ucx.Preference{Devices: []string{ucx.NoDevices}},
 		Keyring: keyring, Logger: slog.Default(), Membership: membership.Config{Name: "test", Expect: 1, Partitions: 8, Lease: time.Hour},
+		NewGateway: func(context.Context, string) Gateway { return stubGateway{} },
 	})
 	if err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { _ = n.Close() })
-	err = n.Run(t.Context(), Gateway{Register: func(services grpc.ServiceRegistrar, _ *Guard) {
-		tsgrpc.RegisterKvStoreServiceServer(services, tsgrpc.UnimplementedKvStoreServiceServer{})
-	}})
-	if err != nil {
-		t.Fatal(err)
-	}
 	return n
 }
 
@@ -50,6 +62,31 @@ func TestEveryMethodHasARule(t *testing.T) {
 			if _, found := rules["/"+service+"/"+method.Name]; !found {
 				t.Errorf("%s of %s has no rule", method.Name, service)
 			}
+		}
+	}
+}
+
+// The one allocation of a small request is its key, as a string.
+func TestASmallPutOrGetAllocatesOnlyItsKey(t *testing.T) {
+	h := newTestHandler(t, startNode(t))
+	buffer := make([]byte, 0, 6*request.Overhead)
+	for _, r := range []request.Request{
+		&request.Put{Write: request.Write{Key: "a/b"}, Value: []byte("value")},
+		&request.Get{Key: "a/b", Want: request.WantBytes, MaxBytes: 100, Inline: 100},
+	} {
+		frame := request.Append(nil, r)
+		var reply request.Reply
+		allocations := testing.AllocsPerRun(1000, func() {
+			replies, deferred, err := h.handle(frame, buffer, nil)
+			if err == nil && deferred == nil {
+				_, err = reply.Decode(replies)
+			}
+			if err != nil || deferred != nil || reply.Err != nil {
+				t.Fatalf("%T was deferred or failed: %v, %v", r, err, reply.Err)
+			}
+		})
+		if allocations > 1 {
+			t.Errorf("%T makes %v allocations", r, allocations)
 		}
 	}
 }
@@ -81,19 +118,20 @@ func FuzzHandler(f *testing.F) {
 	}
 	n := startNode(f)
 	f.Fuzz(func(t *testing.T, frame []byte) {
-		h := newHandler(n, &session{alive: t.Context(), end: func(error) {}, grant: &auth.Grant{Role: auth.Node}})
-		replies, later, err := h.handle(frame, make([]byte, 0, 6*request.Overhead), nil)
-		if later != nil {
+		h := newTestHandler(t, n)
+		replies, deferred, err := h.handle(frame, make([]byte, 0, 6*request.Overhead), nil)
+		if deferred != nil {
 			answers := make(chan []byte, 1)
-			later(func(answer []byte) { answers <- answer })
+			deferred(func(answer []byte) { answers <- answer })
 			replies = <-answers
 		}
 		for err == nil && len(replies) > 0 {
-			if replies, err = new(request.Reply).Decode(replies); err != nil {
+			replies, err = new(request.Reply).Decode(replies)
+			if err != nil {
 				t.Fatal(err)
 			}
 		}
-		h.releaseAll()
+		h.handles.releaseAll()
 		_ = n.store.Walk(t.Context(), func(string) bool { return true }, func(page []kvstore.Entry) bool {
 			for _, entry := range page {
 				n.replicator.Primary.Write(t.Context(), []*replication.Write{{Change: store.Change{Mutation: request.Mutation{Key: entry.Key}}}})

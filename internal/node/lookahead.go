@@ -5,14 +5,15 @@ import (
 	"github.com/remotedram/remotedram/internal/store"
 )
 
-// lookahead decodes a frame several requests at a time, so that the engine can fetch the memory of
-// their keys all at once. One by one, a small request spends most of its time waiting for that.
+// lookahead decodes a frame several requests at a time, so that the CPU can fetch the memory of all their keys at once. Run one
+// by one, small requests would spend most of their time on cache misses.
 type lookahead struct {
 	// The first filled places of queue are in use, and the first taken of those have been run.
 	queue         []decoded
 	filled, taken int
 }
 
+// decoded is the result of decoding one request. Each has its own decoder, because a decoder reuses its requests.
 type decoded struct {
 	decoder request.Decoder
 	request request.Request
@@ -22,7 +23,8 @@ type decoded struct {
 
 func (a *lookahead) reset() { a.filled, a.taken = 0, 0 }
 
-// next returns the first request of a frame, and the rest, which the next call must be given. A nil lookahead only decodes.
+// next returns the first request of a frame, and the rest of the frame, which the next call must be given. A nil lookahead
+// only decodes.
 func (a *lookahead) next(frame []byte, n *Node) (request.Request, []byte, error) {
 	if a == nil {
 		return new(request.Decoder).Decode(frame)
@@ -35,6 +37,7 @@ func (a *lookahead) next(frame []byte, n *Node) (request.Request, []byte, error)
 	return d.request, d.rest, d.err
 }
 
+// refill decodes the next requests, and prefetches their keys.
 func (a *lookahead) refill(frame []byte, n *Node) {
 	keys, writes := make([]string, 0, store.PrefetchKeys), false
 	a.reset()

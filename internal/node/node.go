@@ -1,19 +1,16 @@
-// Package node serves callers.
 package node
 
 import (
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
 	"net"
-	"net/http"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/health"
 
@@ -22,110 +19,194 @@ import (
 	"github.com/remotedram/remotedram/internal/base/loglimit"
 	"github.com/remotedram/remotedram/internal/base/memory"
 	"github.com/remotedram/remotedram/internal/membership"
+	"github.com/remotedram/remotedram/internal/node/monitor"
+	"github.com/remotedram/remotedram/internal/node/port"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/replication"
 	"github.com/remotedram/remotedram/internal/store"
-	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/transport/shm"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 )
 
-// logSubjects are the attributes that make log lines with one message distinct events, each with its own rate limit.
-var logSubjects = []string{"node", "incarnation", "reason"}
-
-// Node is a running node.
+// Node is a running node. Its fields are set while it starts, and its parts have their own locks.
 type Node struct {
-	config  Config
-	gateway Gateway
-	started time.Time
-	// logLimit is the handler of the logger in config.
-	logLimit *loglimit.Handler
-
-	listener    *listener
-	shmListener *net.UnixListener
-	space       *memory.Space
-	store       *store.Store
-	ucx         *ucx.Host
-	grpc        *grpc.Server
-	http        *http.Server
-	health      *health.Server
-	member      *membership.Member
-	replicator  *replication.Replicator
-	peers       *peers
+	config Config
 	// address is the advertised one.
 	address string
+	started time.Time
 
-	guard        Guard
-	reloadFailed atomic.Bool
+	// These are the node's resources and the layers below it.
+	listener, shmListener net.Listener
+	space                 *memory.Space
+	folder                dataFolder
+	store                 *store.Store
+	ucx                   *ucx.Host
+	peers                 *peers
+	replicator            *replication.Replicator
+	member                *membership.Member
 
-	budget  *budget
-	lobby   *lobby
-	clients account
-
-	counts   counts
-	refusals map[reason]*atomic.Uint64
-	waits    prometheus.Histogram
-
-	// alive ends when Close begins.
-	alive      context.Context
-	stop       context.CancelFunc
-	background sync.WaitGroup
-	closeOnce  sync.Once
-	closeErr   error
-
-	mu       sync.Mutex
-	sessions map[transport.Secret]*session
-	// nodeSessions counts those of them that nodes have opened.
-	nodeSessions int
-	// unfenced has the ended sessions whose clients may still touch memory.
-	unfenced    map[*session]bool
-	quarantined atomic.Int64
-
-	windows      windows
+	// These serve callers.
+	grpc     *grpc.Server
+	health   *health.Server
+	gateway  Gateway
+	guard    *Guard
+	budget   *budget
+	sessions *sessionTable
+	windows  windowTable
+	counters monitor.Counters
+	// watchedBytes is the cost of all sessions' watches.
 	watchedBytes atomic.Int64
+
+	// alive ends when Close begins, or when the disk fails.
+	alive context.Context
+	stop  context.CancelFunc
+	// background has the goroutines that use the layers. Close waits for them before it closes a layer.
+	background sync.WaitGroup
+	// closers undo the steps of Start. Close runs them from last to first, and they may set closeErr.
+	closers   []func()
+	closeOnce sync.Once
+	closeErr  error
 }
 
-// Open gets a node's port, memory and data folder, and builds its layers. The node serves nobody before [Node.Run].
-// ctx bounds only the call.
-func Open(ctx context.Context, config Config) (*Node, error) {
-	n := &Node{config: config, sessions: map[transport.Secret]*session{}, unfenced: map[*session]bool{}, refusals: newRefusalCounts(), waits: newWaitHistogram()}
-	n.logLimit = loglimit.New(config.Logger.Handler(), logSubjects...)
-	n.config.Logger = slog.New(n.logLimit)
-	n.windows.byName = map[string]*window{}
-	n.guard.node = n
+// Start opens a node and begins to serve. A node that is alone has started its cluster when Start returns, and any other goes
+// on looking for its cluster. ctx bounds only the call.
+func Start(ctx context.Context, config Config) (*Node, error) {
+	// Lines with one message are distinct events, each with its own rate limit, if they differ in these attributes.
+	logLimit := loglimit.New(config.Logger.Handler(), "node", "incarnation", "reason")
+	config.Logger = slog.New(logLimit)
+	n := &Node{config: config, windows: windowTable{byName: map[string]*window{}}}
+	n.onClose(logLimit.Flush)
+	n.folder = dataFolder{config: &n.config}
+	n.counters.Init(config.Logger)
 	ctx = auth.With(ctx, config.Keyring.Identity())
 	n.alive, n.stop = context.WithCancel(context.WithoutCancel(ctx))
-	if err := n.open(ctx); err != nil {
+	err := n.open(ctx)
+	if err == nil {
+		err = n.run(ctx)
+	}
+	if err != nil {
 		return nil, errors.Join(err, n.Close())
 	}
 	return n, nil
 }
 
-// Run starts serving, and looking for the cluster. A node that is alone has started its cluster when Run returns.
-// ctx bounds only the call. After an error the caller closes the node.
-func (n *Node) Run(ctx context.Context, gateway Gateway) error {
-	n.gateway, n.started = gateway, time.Now()
-	n.divideLimits()
-	n.servePort()
-	n.background.Go(n.acceptShm)
-	n.background.Go(n.tidy)
-	if err := n.member.Run(auth.With(ctx, n.config.Keyring.Identity())); err != nil {
+// onClose has Close call undo, before all that was registered earlier.
+func (n *Node) onClose(undo func()) { n.closers = append(n.closers, undo) }
+
+// open gets the node's port, memory and data folder, and builds its layers from the bottom up.
+func (n *Node) open(ctx context.Context) error {
+	if err := n.folder.check(ctx); err != nil {
 		return err
 	}
-	n.peers.startTasks(&n.background)
-	defer n.reportHealth()
-	if n.config.Membership.Expect == 1 {
-		return n.awaitServing(ctx)
+	listener, packets, err := port.Listen(ctx, n.config.Listen)
+	if err != nil {
+		return err
 	}
+	n.onClose(func() { _, _ = listener.Close(), packets.Close() }) // Their users may have closed them already.
+	local := listener.Addr().(*net.TCPAddr)
+	n.listener, n.address = listener, port.Advertised(n.config.Advertise, local)
+	if err := n.config.CheckAddress(local); err != nil {
+		return err
+	}
+	cluster := n.config.Membership
+	if strings.HasSuffix(n.config.Listen, ":0") {
+		cluster.StateDir = "" // No restart would give the node this address.
+	} else {
+		// The previous node on this port is gone, but its clients may read its memory until their leases end.
+		cluster.NotBefore = time.Now().Add(clustermap.WithClockMargin(cluster.Lease))
+	}
+	if err := n.openStore(); err != nil {
+		return err
+	}
+	if err := n.openPaths(); err != nil {
+		return err
+	}
+	n.peers, err = newPeers(n.alive, &n.config, n.space.Bytes, n.store)
+	if err != nil {
+		return err
+	}
+	n.onClose(n.peers.close)
+	n.replicator = replication.New(n.id(), n.store, n.store.Recovered(), n.peers)
+	n.peers.replicator = n.replicator
+
+	cluster.ID, cluster.Address, cluster.Host, cluster.RegionDigest = n.id(), n.address, host.ID(), n.ucx.Digest()
+	cluster.Store, cluster.Replicator, cluster.Packets = n.store, n.replicator, packets
+	cluster.Keyring, cluster.Logger = n.config.Keyring, n.config.Logger
+	cluster.OnMapChange, cluster.OnPeerChange = n.peers.mapChanged, n.peers.forget
+	n.member, err = membership.Start(ctx, cluster)
+	if err != nil {
+		return err
+	}
+	n.peers.member = n.member
+	n.onClose(n.replicator.SaveState)
+	n.onClose(n.member.Close)
 	return nil
 }
 
-// awaitServing waits for a cluster of one to start, unless the node has found another to join.
-func (n *Node) awaitServing(ctx context.Context) error {
-	for !n.member.KnowsOtherNodes() {
-		if n.replicator.ServesAll() {
-			break
+// openStore gets the node's memory, and builds the store on that and on the data folder.
+func (n *Node) openStore() (err error) {
+	n.space, err = memory.Shared{NUMA: n.config.NUMA}.Provide(uint64(n.config.Memory))
+	if err != nil {
+		return err
+	}
+	n.onClose(func() { n.closeErr = errors.Join(n.closeErr, n.space.Close()) })
+	n.store, err = n.folder.openStore(n.space.Bytes, n.address)
+	if err != nil {
+		return err
+	}
+	n.onClose(func() {
+		n.closeErr = n.store.Close()
+		// Any error counts, even a full disk: a sync can fail for that reason, and the kernel then drops the pages.
+		if n.closeErr != nil {
+			n.folder.recordDiskFailure(n.id())
 		}
+	})
+	return n.folder.checkIdentity(n.store.Recovered().Folder)
+}
+
+// openPaths prepares the node's end of the paths ucx and shm.
+func (n *Node) openPaths() (err error) {
+	offer := ucx.HostConfig{Space: n.space.Bytes, MaxRegion: uint64(n.config.MaxRegion), Preference: n.config.UCX}
+	if n.config.RequireEncryption {
+		offer.Devices, offer.Transports = []string{ucx.NoDevices}, nil // No rkey is ever given out.
+	} else if n.config.EmulateRDMA {
+		offer.EmulateOn = ipOf(n.listener.Addr())
+	}
+	n.ucx, err = ucx.NewHost(offer, n.config.Logger)
+	if err != nil {
+		return err
+	}
+	n.onClose(n.ucx.Close)
+	if err := n.space.Stats.PinError; err != nil {
+		n.config.Logger.Warn("memory is not pinned and may be swapped out", "reason", err)
+	}
+	n.shmListener, err = net.Listen("unix", shm.SocketPrefix+n.id().String())
+	if err != nil {
+		return err
+	}
+	n.onClose(func() { _ = n.shmListener.Close() })
+	return nil
+}
+
+// run starts the node's goroutines. It serves before it joins, because the other nodes call back.
+func (n *Node) run(ctx context.Context) error {
+	n.started = time.Now()
+	n.budget = newBudget(&n.config, n.space, n.ucx, n.replicator.Map)
+	n.sessions = newSessionTable(n.config.MaxSessions, n.budget)
+	n.guard = &Guard{config: &n.config, budget: n.budget, counters: &n.counters}
+	// The gateway gets both addresses, because a certificate may name only the advertised one.
+	n.gateway = n.config.NewGateway(n.alive, n.listener.Addr().String()+","+n.address)
+	n.onClose(n.gateway.Close)
+	n.onClose(n.background.Wait)
+	n.startServers()
+	n.onClose(n.member.Stop)
+	n.background.Go(n.housekeep)
+	if err := n.member.Run(ctx); err != nil {
+		return err
+	}
+	n.peers.startTasks(&n.background)
+	// Wait for a cluster of one to start, unless the node finds another to join.
+	for n.config.Membership.Expect == 1 && !n.member.KnowsOtherNodes() && !n.replicator.ServesAll() {
 		select {
 		case <-time.After(time.Millisecond):
 		case <-ctx.Done():
@@ -134,108 +215,29 @@ func (n *Node) awaitServing(ctx context.Context) error {
 			return errors.New("the disk has failed")
 		}
 	}
+	n.reportHealth()
 	return nil
 }
 
-// OwnAddresses returns the addresses at which the node's own client finds it, and whether the node is still running.
-// There are two, because a certificate may name only the advertised one.
-func (n *Node) OwnAddresses() (addresses string, running bool) {
-	return n.listener.Addr().String() + "," + n.address, n.alive.Err() == nil
-}
-
-// Reload reads the files of tokens and certificates again.
-func (n *Node) Reload() error {
-	err := n.config.Keyring.Reload()
-	n.reloadFailed.Store(err != nil)
-	return err
-}
-
-func (n *Node) open(ctx context.Context) error {
-	surveyed, err := n.checkFolder(ctx)
-	if err != nil {
-		return err
-	}
-	socket, packets, err := listen(ctx, n.config.Listen)
-	if err != nil {
-		return err
-	}
-	defer func() {
-		if n.member == nil {
-			_ = packets.Close()
-		}
-	}()
-	n.address = advertised(n.config.Advertise, socket.Addr().(*net.TCPAddr))
-	limit := n.config.MaxSessions + spareConnections
-	n.listener = newListener(n.alive, socket, int64(limit), func(from net.Addr) {
-		_ = n.refuse(refusedConnections, from.String(), fmt.Errorf("the node has reached its limit of %d connections; see --max-sessions", limit))
-	})
-	if err := n.config.CheckAddress(socket.Addr().(*net.TCPAddr)); err != nil {
-		return err
-	}
-	c := n.config.Membership
-	if strings.HasSuffix(n.config.Listen, ":0") {
-		c.StateDir = "" // no restart would give the node this address
-	} else {
-		// The last node on this port is gone, but its memory is readable until its leases end.
-		c.NotBefore = time.Now().Add(clustermap.WithClockMargin(c.Lease))
-	}
-	n.space, err = memory.Shared{NUMA: n.config.NUMA}.Provide(uint64(n.config.Memory))
-	if err != nil {
-		return err
-	}
-	offer := ucx.HostConfig{Space: n.space.Bytes, MaxRegion: uint64(n.config.MaxRegion), Preference: n.config.UCX}
-	if n.config.RequireEncryption {
-		offer.Devices, offer.Transports = []string{ucx.NoDevices}, nil // no rkey is ever given out
-	} else if n.config.EmulateRDMA {
-		offer.EmulateOn = addressOf(socket.Addr())
-	}
-	if err := n.openStore(); err != nil {
-		return err
-	}
-	if err := n.checkIdentity(surveyed); err != nil {
-		return err
-	}
-	if n.ucx, err = ucx.NewHost(offer, n.config.Logger); err != nil {
-		return err
-	}
-	if err := n.space.Stats.PinError; err != nil {
-		n.config.Logger.Warn("memory is not pinned and may be swapped out", "reason", err)
-	}
-	name := &net.UnixAddr{Net: "unix", Name: shm.SocketPrefix + n.id().String()}
-	if n.shmListener, err = net.ListenUnix("unix", name); err != nil {
-		return err
-	}
-	n.peers, err = newPeers(n.alive, &n.config, n.space.Bytes, n.store)
-	if err != nil {
-		return err
-	}
-	n.replicator = replication.New(n.id(), n.store, n.store.Recovered(), n.peers)
-	n.peers.replicator = n.replicator
-	c.ID, c.Address, c.Host, c.RegionDigest = n.id(), n.address, host.ID(), n.ucx.Digest()
-	c.Store, c.Replicator, c.Packets, c.Keyring, c.Logger = n.store, n.replicator, packets, n.config.Keyring, n.config.Logger
-	c.OnMapChange, c.OnPeerChange = n.peers.mapChanged, n.peers.forget
-	n.member, err = membership.Start(ctx, c)
-	n.peers.member = n.member
-	return err
-}
-
+// id returns the node's incarnation, which is its name in the cluster map.
 func (n *Node) id() clustermap.NodeID { return clustermap.NodeID(n.store.Geometry().Incarnation) }
 
-func (n *Node) tidy() {
-	ticker := time.NewTicker(time.Second)
-	defer ticker.Stop()
-	for n.counts.sampled = time.Now(); ; {
+// housekeep does the work that is due once a second. If the disk fails, it stops the node from serving.
+func (n *Node) housekeep() {
+	ticks, sampled := time.Tick(time.Second), time.Now()
+	for {
 		select {
-		case <-ticker.C:
-			n.counts.sample(n.peers.copied.Load())
+		case <-ticks:
+			n.counters.Sample(n.peers.copied.Load(), time.Since(sampled))
+			sampled = time.Now()
 			n.reportHealth()
 			n.store.Maintain()
 		case <-n.store.Failed():
-			// Its lease ends, and its backups take over.
+			// The node's lease will end, and its backups then take over.
 			n.config.Logger.Error("no longer serving: the disk has failed")
 			n.stop()
 			n.member.Stop()
-			n.noteDiskFailure()
+			n.folder.recordDiskFailure(n.id())
 			return
 		case <-n.alive.Done():
 			return
@@ -243,59 +245,32 @@ func (n *Node) tidy() {
 	}
 }
 
-// Addr returns the address to give to clients, as HOST:PORT.
+// Addr returns the advertised address.
 func (n *Node) Addr() string { return n.address }
 
-// Leave hands the node's partitions to the other nodes, while it goes on serving, and takes
-// it out of the cluster. With no other node staying, or no quorum, it does nothing. Close the node afterwards.
+// Leave hands the node's partitions to the other nodes, and takes it out of the cluster.
 func (n *Node) Leave(ctx context.Context) error { return n.member.Leave(ctx) }
 
-// Removed is closed once the node is no longer part of its cluster, and so of no more use.
+// Removed is closed once the node is no longer part of its cluster.
 func (n *Node) Removed() <-chan struct{} { return n.member.Removed() }
 
-// Failed is closed if the node's disk fails for good. It has then stopped serving, and Close says why.
+// Failed is closed if the node's disk fails for good.
 func (n *Node) Failed() <-chan struct{} { return n.store.Failed() }
 
-// Close ends all sessions, saves every key to the data folder if there is one, and frees the memory.
-// To its cluster that is a crash, unless it has left.
+// Reload reads the files of tokens and certificates again.
+func (n *Node) Reload() error {
+	err := n.config.Keyring.Reload()
+	n.counters.ReloadFailed.Store(err != nil)
+	return err
+}
+
+// Close stops the servers, waits for the node's goroutines, and closes its layers from the top down. It may be repeated.
 func (n *Node) Close() error {
 	n.closeOnce.Do(func() {
 		n.stop()
-		if n.member != nil {
-			n.member.Stop()
+		for _, undo := range slices.Backward(n.closers) {
+			undo()
 		}
-		if n.grpc != nil {
-			n.grpc.Stop()
-			_ = n.http.Close()
-		}
-		if n.listener != nil {
-			_ = n.listener.Close()
-		}
-		if n.shmListener != nil {
-			_ = n.shmListener.Close()
-		}
-		n.background.Wait()
-		if n.member != nil {
-			n.member.Close()
-			n.replicator.SaveState()
-		}
-		if n.peers != nil {
-			n.peers.close()
-		}
-		if n.ucx != nil {
-			n.ucx.Close()
-		}
-		if n.store != nil {
-			n.closeErr = n.store.Close()
-		}
-		// A full disk counts too, since a sync can fail for that, and the kernel then drops the pages.
-		if n.closeErr != nil {
-			n.noteDiskFailure()
-		}
-		if n.space != nil {
-			n.closeErr = errors.Join(n.closeErr, n.space.Close())
-		}
-		n.logLimit.Flush()
 	})
 	return n.closeErr
 }

@@ -7,37 +7,41 @@ import (
 	"github.com/remotedram/remotedram/internal/store"
 )
 
-// follow runs a primary's update.
-func (f *frame) follow(r *request.Replicate) error {
-	if r.Handle != 0 && f.forsaken[r.Handle] {
-		return f.conclude(cancelled)
-	}
-	var l *hold
-	var room *store.Reservation
+// replicate applies a primary's mutation to this node's copy. A small value is in the request. For a large one, the request has
+// the handle of a reservation that the primary has filled.
+func (f *frame) replicate(r *request.Replicate) (err error) {
+	var e *entry
+	var reservation *store.Reservation
 	if r.Handle != 0 {
-		var err error
-		if l, err = f.filled(r.Handle, uint64(r.Info.Size)); err != nil {
+		if f.handles.cancelled[r.Handle] {
+			return f.conclude(cancelledReply)
+		}
+		e, err = f.handles.reservation(r.Handle, uint64(r.Info.Size))
+		if err != nil {
 			return err
-		} else if l.key != r.Key || r.Round == request.RoundProbe || r.IsDelete() {
+		}
+		if e.key != r.Key || r.Round == request.RoundProbe || r.IsDelete() {
 			return errHandle
 		}
-		f.take(r.Handle)
-		room = &l.reservation
+		f.handles.take(r.Handle)
+		reservation = &e.reservation
 	}
-	err := f.forPeer(func(w store.Wait) error { return f.node.replicator.Follower.HandleReplicate(w, r, room) })
-	if l != nil && errors.Is(err, store.ErrWouldWait) {
-		f.keep(r.Handle, l)
-	} else if l != nil && err != nil {
-		room.Abort()
+	err = f.callForPeerUnlocking(func(w store.Wait) error { return f.node.replicator.Follower.HandleReplicate(w, r, reservation) })
+	if e != nil && errors.Is(err, store.ErrWouldWait) {
+		f.handles.put(r.Handle, e) // The request will run again.
+	} else if e != nil && err != nil {
+		reservation.Abort()
 	}
-	f.mustSecure = f.mustSecure || err == nil && f.node.store.Durability() != store.None
+	f.mustPrepareAck = f.mustPrepareAck || err == nil && f.node.store.Durability() != store.None
 	return f.conclude(request.Reply{Err: err})
 }
 
-// evict makes room for another node.
+// evict deletes keys that this node is the primary of, to free memory on the backup that asks. It always has to wait, because
+// the deletes are replicated.
 func (f *frame) evict(r *request.Evict) error {
 	if !f.wait.Allowed() {
 		return store.ErrWouldWait
 	}
-	return f.conclude(request.Reply{Err: f.forPeer(func(w store.Wait) error { return f.node.replicator.Evictor.HandleEvict(w, r) })})
+	err := f.callForPeerUnlocking(func(w store.Wait) error { return f.node.replicator.Evictor.HandleEvict(w, r) })
+	return f.conclude(request.Reply{Err: err})
 }

@@ -8,95 +8,101 @@ import (
 	"github.com/remotedram/remotedram/internal/protocol/layout"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store"
-	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// A session's gets may have 1/loadShare of memory pinned before more is loaded for them.
-const loadShare = 4
+const (
+	// Once a session's gets have 1/loadDivisor of the memory pinned in values from the disk, no more are loaded for it.
+	loadDivisor = 4
+	// A get's value goes as a bulk payload from minBulkGet bytes on, where two copies cost more than one more message.
+	minBulkGet = 96 << 10
+)
 
-// errCrowded has the client finish the reads that it has pinned, and then ask again.
-var errCrowded = request.RetryError("the node's memory is taken by values that were loaded for this client")
+// errTooMuchLoaded has the client finish the reads that it has pinned, and then ask again.
+var errTooMuchLoaded = request.RetryError("the node's memory is taken by values that were loaded for this client")
 
-// pin finds the value of a get, if need be on the disk.
-func (f *frame) pin(r *request.Get) (pinned store.Pinned, err error) {
-	want := store.ReadSpec{Read: r.Options, Limit: r.MaxBytes}
-	if r.Want == request.WantInfo {
-		want.Limit = 0
-	}
-	holding := f.loaded > 0 && r.Want == request.WantBytes
-	crowded := holding && f.loaded >= f.node.config.Memory/loadShare
-	err = f.attempt(func(w store.Wait) (err error) {
-		if w.HasMemory = holding; crowded || r.Options.MemoryOnly {
-			w = store.Wait{}
-		}
-		pinned, err = f.node.replicator.Primary.Pin(w, r.Key, want)
-		return err
-	})
-	if r.Options.MemoryOnly && errors.Is(err, store.ErrWouldWait) {
-		err = request.ErrNotInMemory
-	} else if crowded && errors.Is(err, store.ErrWouldWait) || holding && errors.Is(err, kvstore.ErrFull) && r.Options.Hold == 0 {
-		err = errCrowded
-	}
-	return pinned, err
-}
-
-// From getCargoFrom bytes on, two copies cost more than one more message.
-const getCargoFrom = 96 << 10
-
+// get replies with a key's description and, as the request asks and the size allows, gives the client the value in one of three
+// ways: in the reply, as a bulk payload, or as a pin that the client reads and then releases.
 func (f *frame) get(r *request.Get) error {
 	pinned, err := f.pin(r)
 	if err == nil || !errors.Is(err, store.ErrWouldWait) {
-		f.node.counts.reads.Add(1)
+		f.node.counters.Reads.Add(1)
 	}
 	if err != nil {
 		return f.conclude(request.Reply{Err: err})
 	}
 	reply := request.Reply{Info: pinned.Info}
-	// From the description alone, the client comes to the same error that Select does.
+	// An error of Select is not sent, because the client finds the same one from the description.
 	offset, length, err := r.Options.Select(pinned.Info.Size, pinned.Info.Generation)
-	within := uint64(offset) - pinned.Offset
+	within, plain := uint64(offset)-pinned.Offset, r.Want == request.WantBytes
 	switch {
 	case err != nil || r.Want == request.WantInfo || uint64(length) > r.MaxBytes || r.MaxBytes == 0:
-	case r.Want == request.WantBytes && r.Bulk && f.dock != nil && length >= getCargoFrom && length <= transport.MaxBulkSize:
-		if err := f.dock.Send(pinned.Value[within:][:length]); err != nil {
-			pinned.Unpin()
-			return err
-		}
-	case r.Want == request.WantBytes && uint64(length) <= r.Inline:
-		if uint64(length) > f.room() {
-			pinned.Unpin()
-			return errNextFrame
-		}
+		err = nil
+	case plain && r.Bulk && length >= minBulkGet && f.canSendBulk(pinned.Value[within:][:length]):
+		err = f.bulk.Send(pinned.Value[within:][:length])
+	case plain && uint64(length) <= r.Inline && uint64(length) > f.maxData():
+		err = errNextFrame
+	case plain && uint64(length) <= r.Inline:
 		reply.Data = pinned.Value[within:][:length]
-	case f.holds[r.Handle] != nil:
-		pinned.Unpin()
-		return errHandle
+	case f.handles.entries[r.Handle] != nil:
+		err = errHandle
 	default:
-		l := &hold{pinned: pinned, brief: r.Want == request.WantBytes, loaded: f.wait.Allowed() && r.Want == request.WantBytes}
-		if reply.Err = f.mayPin(l, r.Want); reply.Err == nil {
+		e := &entry{pinned: pinned, brief: plain, loaded: plain && f.wait.Allowed()}
+		reply.Err = f.handles.checkPin(e, r.Want)
+		if reply.Err == nil {
 			reply.Addr = pinned.ValueAddr + within
 			f.reply(reply)
-			f.lend(r.Handle, l)
+			f.handles.add(r.Handle, e) // This may unpin, so it comes after the reply.
 			return nil
 		}
 	}
-	f.reply(reply)
+	// The reply points into the record, so it is encoded before the pin ends.
+	if err == nil {
+		f.reply(reply)
+	}
 	pinned.Unpin()
-	return nil
+	return err
 }
 
-func (f *frame) list(q kvstore.Query) error {
+// pin pins the value of a get, and loads it from the disk if need be. It may drop mu.
+//
+// A client releases the pins of a batch only after the whole batch is answered. So if those pins fill the memory, waiting for
+// more would never end, and the client is told to finish what it has first.
+func (f *frame) pin(r *request.Get) (pinned store.Pinned, err error) {
+	spec := store.ReadSpec{Read: r.Options, Limit: r.MaxBytes}
+	if r.Want == request.WantInfo {
+		spec.Limit = 0
+	}
+	hasLoaded := f.handles.loadedBytes > 0 && r.Want == request.WantBytes
+	atLimit := hasLoaded && f.handles.loadedBytes >= f.node.config.Memory/loadDivisor
+	err = f.callUnlocking(func(w store.Wait) (err error) {
+		w.HasMemory = hasLoaded
+		if atLimit || r.Options.MemoryOnly {
+			w = store.Wait{}
+		}
+		pinned, err = f.node.replicator.Primary.Pin(w, r.Key, spec)
+		return err
+	})
+	if r.Options.MemoryOnly && errors.Is(err, store.ErrWouldWait) {
+		err = request.ErrNotInMemory
+	} else if atLimit && errors.Is(err, store.ErrWouldWait) || hasLoaded && errors.Is(err, kvstore.ErrFull) && r.Options.Hold == 0 {
+		err = errTooMuchLoaded
+	}
+	return pinned, err
+}
+
+// list replies with as many entries as fit in the frame, where to go on, and which partitions the page covers.
+func (f *frame) list(r *request.List) error {
 	// One more entry must fit, and the set of partitions.
 	const spare = request.Overhead + clustermap.MaxPartitions/8
-	if f.room() < spare {
+	if f.maxData() < spare {
 		return errNextFrame
 	}
 	var reply request.Reply
 	f.entries = f.entries[:0]
-	reply.Err = f.attempt(func(w store.Wait) (err error) {
-		reply.Next, reply.Served, err = f.node.replicator.Primary.List(w, q, func(entry kvstore.Entry) bool {
-			fits := uint64(len(f.entries)+spare) <= f.room()
+	reply.Err = f.callUnlocking(func(w store.Wait) (err error) {
+		reply.Next, reply.Served, err = f.node.replicator.Primary.List(w, kvstore.Query(*r), func(entry kvstore.Entry) bool {
+			fits := uint64(len(f.entries)+spare) <= f.maxData()
 			if fits {
 				f.entries = request.AppendEntry(f.entries, &entry)
 			}
@@ -108,10 +114,11 @@ func (f *frame) list(q kvstore.Query) error {
 	return f.conclude(reply)
 }
 
-func (f *frame) touch(data []byte) error {
-	hashes := make([]layout.Hash, len(data)/8)
+// touch counts reads that the client has made one-sided, so that eviction and spilling know which keys are in use.
+func (f *frame) touch(r *request.Touch) error {
+	hashes := make([]layout.Hash, len(r.Hashes)/8)
 	for i := range hashes {
-		hashes[i] = layout.Hash(binary.LittleEndian.Uint64(data[8*i:]))
+		hashes[i] = layout.Hash(binary.LittleEndian.Uint64(r.Hashes[8*i:]))
 	}
 	f.node.store.Touch(hashes)
 	return f.conclude(request.Reply{})

@@ -1,9 +1,12 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"net"
+	"net/netip"
 	"os"
 	"slices"
 	"time"
@@ -13,6 +16,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/node/monitor"
 	"github.com/remotedram/remotedram/internal/protocol/layout"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/transport"
@@ -21,32 +25,36 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// service is the node's gRPC face.
+// service answers the RPCs of proto/node.proto. The [Guard] has checked the caller's role before a method runs.
+//
+// Only the return of a streaming method interrupts the stream's Recv and Send. So such a method leaves those calls to other
+// goroutines, and itself just waits for its session to end.
 type service struct {
 	proto.UnimplementedNodeServer
 	node *Node
 }
 
+// Map returns the node's cluster map, or only what has changed since the caller's version of it.
 func (v service) Map(_ context.Context, req *proto.MapRequest) (*proto.MapResponse, error) {
 	n := v.node
-	response := &proto.MapResponse{Incarnation: n.store.Geometry().Incarnation, Leased: n.replicator.LeaseLeft() > 0}
+	response := &proto.MapResponse{Incarnation: uint64(n.id()), Leased: n.replicator.LeaseLeft() > 0}
 	response.Folder, response.ResumedChanges = n.store.Recovered().Folder, n.store.Recovered().Changes
-	switch m := n.replicator.Map(); {
-	case m == nil:
-	case m.Cluster != req.GetCluster():
-		response.Cluster, response.Map = m.Cluster, m.Encode(0)
-	case m.Version > req.GetVersion():
-		response.Cluster, response.Map = m.Cluster, m.Encode(req.GetVersion())
-	default:
+	if m := n.replicator.Map(); m != nil {
 		response.Cluster = m.Cluster
+		if m.Cluster != req.GetCluster() {
+			response.Map = m.Encode(0)
+		} else if m.Version > req.GetVersion() {
+			response.Map = m.Encode(req.GetVersion())
+		}
 	}
 	return response, nil
 }
 
+// Admin runs an operator's command.
 func (v service) Admin(ctx context.Context, req *proto.AdminCommand) (*proto.AdminResponse, error) {
-	if err := permitAdmin(grantOf(ctx), req); err != nil {
-		caller, _ := peer.FromContext(ctx)
-		return nil, status.Error(codes.PermissionDenied, v.node.refuse(refusedAccess, caller.Addr.String(), err).Error())
+	c := callOf(ctx)
+	if err := authorizeAdmin(c.grant, req); err != nil {
+		return nil, v.node.guard.refuse(c, codes.PermissionDenied, monitor.RefusedAccess, err)
 	}
 	response, err := v.node.member.Admin(ctx, req)
 	if err != nil {
@@ -55,36 +63,53 @@ func (v service) Admin(ctx context.Context, req *proto.AdminCommand) (*proto.Adm
 	return response, nil
 }
 
+// errNoSession refuses a stream whose secret is unknown, or whose session already has such a stream.
+var errNoSession = status.Error(codes.Unauthenticated, "no session is waiting for this stream")
+
+// awaitEnd waits for a session to end, and returns the status for one of its streams.
+func awaitEnd(s *session) error {
+	<-s.alive.Done()
+	return status.Error(codes.Aborted, context.Cause(s.alive).Error())
+}
+
+// Exchange is the link of a session on the grpc path.
 func (v service) Exchange(stream proto.Node_ExchangeServer) error {
 	link, secret := grpcpath.Accept(stream)
-	s := v.node.claim(secret)
+	s := v.node.sessions.attach(secret)
 	if s == nil {
-		return status.Error(codes.Unauthenticated, "no session is waiting for this stream")
+		return errNoSession
 	}
-	v.node.background.Go(func() { v.node.serve(s, link) })
-	<-s.alive.Done()
-	return status.Error(codes.Aborted, context.Cause(s.alive).Error())
+	v.node.background.Go(func() { v.node.serveLink(s, link) })
+	return awaitEnd(s)
 }
 
+// Session opens a session, which lasts as long as the stream.
 func (v service) Session(stream proto.Node_SessionServer) error {
-	client, _ := peer.FromContext(stream.Context())
-	n := v.node
-	s, err := n.openSession(client.Addr.String(), grantOf(stream.Context()))
-	if err != nil {
-		return status.Error(codes.ResourceExhausted, n.refuse(refusedSessions, client.Addr.String(), err).Error())
+	n, c := v.node, callOf(stream.Context())
+	s := &session{peer: c.from.String(), grant: c.grant, counters: &n.counters}
+	s.alive, s.end = context.WithCancelCause(n.alive)
+	if err := n.sessions.add(s); err != nil {
+		s.end(err)
+		return n.guard.refuse(c, codes.ResourceExhausted, monitor.RefusedSessions, err)
 	}
-	expiry := time.AfterFunc(n.config.SessionTimeout, func() {
-		s.end(fmt.Errorf("the client was silent for %v", n.config.SessionTimeout))
-	})
+	timeout := n.config.SessionTimeout
+	expiry := time.AfterFunc(timeout, func() { s.end(fmt.Errorf("the client was silent for %v", timeout)) })
 	defer expiry.Stop()
-	// Only returning interrupts a stream's Recv and Send, so those run apart.
-	n.background.Go(func() { s.end(n.converse(s, stream, client, expiry)) })
-	<-s.alive.Done()
-	n.closeSession(s)
-	return status.Error(codes.Aborted, context.Cause(s.alive).Error())
+	n.background.Go(func() { s.end(v.serveSession(s, stream, expiry)) })
+	err := awaitEnd(s)
+	n.sessions.remove(s)
+	// A revoked token also ends the stream of the grpc path, and the link then reports that the client has left.
+	cause := cmp.Or(s.grant.Revoked(), context.Cause(s.alive))
+	if !errors.Is(cause, transport.ErrPeerGone) && n.alive.Err() == nil {
+		n.config.Logger.Warn("session ended", "client", s.peer, "token", s.grant.Name, "reason", cause)
+	}
+	return err
 }
 
-func (n *Node) converse(s *session, stream proto.Node_SessionServer, client *peer.Peer, expiry *time.Timer) error {
+// serveSession answers the messages on a session's stream, and returns why the session must end. The first message opens the
+// session. Later ones renew its read lease or attach a UCX link, and each puts off the session's expiry.
+func (v service) serveSession(s *session, stream proto.Node_SessionServer, expiry *time.Timer) error {
+	n := v.node
 	for first := true; s.alive.Err() == nil; first = false {
 		req, err := stream.Recv()
 		if cause := context.Cause(stream.Context()); errors.Is(cause, kvstore.ErrDenied) {
@@ -99,36 +124,58 @@ func (n *Node) converse(s *session, stream proto.Node_SessionServer, client *pee
 			if version := req.GetOpen().GetWireVersion(); version != request.Version {
 				return fmt.Errorf("the client speaks protocol %d and the node %d; upgrade the older one", version, request.Version)
 			}
-			response.Response = &proto.SessionResponse_Opened{Opened: n.opened(s)}
+			response.Response = &proto.SessionResponse_Opened{Opened: v.opened(s)}
 		case !first && req.GetRenew() != nil:
-			response.Response = &proto.SessionResponse_Lease{Lease: n.lease(req.GetRenew().GetLeaseEpoch())}
-		case !first && req.GetAttachUcx() != nil && n.claim(s.secret) != nil:
-			if mode := req.GetAttachUcx().GetMode(); !slices.Contains(n.ucxModes(s.grant), mode) {
-				return n.refuse(refusedAccess, s.peer, fmt.Errorf("%w: this session is not offered %v", kvstore.ErrDenied, mode))
+			response.Response = &proto.SessionResponse_Lease{Lease: v.grantLease(req.GetRenew().GetLeaseEpoch())}
+		case !first && req.GetAttachUcx() != nil && n.sessions.attach(s.secret) != nil:
+			if mode := req.GetAttachUcx().GetMode(); !slices.Contains(v.ucxModes(s.grant), mode) {
+				return s.refuse(monitor.RefusedAccess, fmt.Errorf("%w: this session is not offered %v", kvstore.ErrDenied, mode))
 			}
-			link, attached, err := n.ucx.Accept(req.GetAttachUcx(), addressOf(client.LocalAddr), s.secret)
+			client, _ := peer.FromContext(stream.Context())
+			link, attached, err := n.ucx.Accept(req.GetAttachUcx(), ipOf(client.LocalAddr), s.secret)
 			if err != nil {
 				return err
 			}
-			n.background.Go(func() { n.serve(s, link) })
+			n.background.Go(func() { n.serveLink(s, link) })
 			response.Response = &proto.SessionResponse_AttachedUcx{AttachedUcx: attached}
 		default:
 			return errors.New("a session request is out of order")
 		}
-		if stream.Send(response) != nil {
+		if err := stream.Send(response); err != nil {
 			return transport.ErrPeerGone
 		}
 	}
 	return nil
 }
 
-// lease leaves out the partitions for a client that has their tenure.
-func (n *Node) lease(tenure uint64) *proto.Lease {
-	loan := n.replicator.GrantReadLease()
-	lease := &proto.Lease{Nanos: int64(loan.Duration), IndexSegments: n.store.IndexSegments(), LeaseEpoch: loan.LeaseEpoch, ClockMillis: time.Now().UnixMilli()}
-	lease.SavedChanges, lease.Folder = n.store.SavedChanges(), n.store.Recovered().Folder
-	if tenure != loan.LeaseEpoch {
-		lease.Partitions = loan.Partitions
+// opened returns what a new session needs to choose a path and to read the node's memory.
+func (v service) opened(s *session) *proto.Opened {
+	n, g := v.node, v.node.store.Geometry()
+	opened := &proto.Opened{
+		Secret:       s.secret[:],
+		Layout:       &proto.Layout{Version: layout.Version, Size: g.Size, Incarnation: g.Incarnation},
+		Lease:        v.grantLease(0),
+		RenewNanos:   int64(n.member.Lease() / 2),
+		TimeoutNanos: int64(n.config.SessionTimeout),
+		UcxModes:     v.ucxModes(s.grant),
+		Withheld:     n.whyNoDirectAccess(s.grant),
+		Checked:      s.grant.Limited(),
+	}
+	if opened.GetWithheld() == "" {
+		opened.Layout.Seed, opened.ShmSocket, opened.ShmUser = g.Seed, n.shmListener.Addr().String(), uint32(os.Geteuid())
+	}
+	return opened
+}
+
+// grantLease returns a read lease. It leaves out the set of partitions if the client knows that from the same lease epoch.
+func (v service) grantLease(knownEpoch uint64) *proto.Lease {
+	n, granted := v.node, v.node.replicator.GrantReadLease()
+	lease := &proto.Lease{
+		Nanos: int64(granted.Duration), LeaseEpoch: granted.LeaseEpoch, ClockMillis: time.Now().UnixMilli(),
+		IndexSegments: n.store.IndexSegments(), SavedChanges: n.store.SavedChanges(), Folder: n.store.Recovered().Folder,
+	}
+	if knownEpoch != granted.LeaseEpoch {
+		lease.Partitions = granted.Partitions
 	}
 	if m := n.replicator.Map(); m != nil {
 		lease.MapVersion, lease.Touches = m.Version, n.store.Durable() || m.Policies.Evict()
@@ -136,8 +183,8 @@ func (n *Node) lease(tenure uint64) *proto.Lease {
 	return lease
 }
 
-// withheld says why a session gets neither an rkey nor a mapping, if so.
-func (n *Node) withheld(grant *auth.Grant) string {
+// whyNoDirectAccess says why a session gets neither an rkey nor a mapping of the node's memory. It returns "" if it gets them.
+func (n *Node) whyNoDirectAccess(grant *auth.Grant) string {
 	switch {
 	case n.config.RequireEncryption:
 		return "shm and ucx: the node requires encryption"
@@ -148,26 +195,15 @@ func (n *Node) withheld(grant *auth.Grant) string {
 	}
 }
 
-func (n *Node) ucxModes(grant *auth.Grant) []proto.UCXMode {
-	return slices.DeleteFunc(slices.Clone(n.ucx.Modes()), func(mode proto.UCXMode) bool {
-		return n.config.RequireEncryption || grant.Limited() && mode != proto.UCXMode_UCX_MODE_TCP
+// ucxModes returns the modes of UCX that a session may use. A limited token gets only the two-sided one.
+func (v service) ucxModes(grant *auth.Grant) []proto.UCXMode {
+	return slices.DeleteFunc(slices.Clone(v.node.ucx.Modes()), func(mode proto.UCXMode) bool {
+		return v.node.config.RequireEncryption || grant.Limited() && mode != proto.UCXMode_UCX_MODE_TCP
 	})
 }
 
-func (n *Node) opened(s *session) *proto.Opened {
-	g := n.store.Geometry()
-	opened := &proto.Opened{
-		Secret:       s.secret[:],
-		Layout:       &proto.Layout{Version: layout.Version, Size: g.Size, Incarnation: g.Incarnation},
-		Lease:        n.lease(0),
-		RenewNanos:   int64(n.member.Lease() / 2),
-		TimeoutNanos: int64(n.config.SessionTimeout),
-		UcxModes:     n.ucxModes(s.grant),
-		Withheld:     n.withheld(s.grant),
-		Checked:      s.grant.Limited(),
-	}
-	if opened.GetWithheld() == "" {
-		opened.Layout.Seed, opened.ShmSocket, opened.ShmUser = g.Seed, n.shmListener.Addr().String(), uint32(os.Geteuid())
-	}
-	return opened
+// ipOf returns the IP address of a TCP address.
+func ipOf(addr net.Addr) netip.Addr {
+	tcp, _ := addr.(*net.TCPAddr)
+	return tcp.AddrPort().Addr().Unmap()
 }

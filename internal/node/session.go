@@ -4,192 +4,184 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
-	"errors"
 	"fmt"
-	"maps"
-	"net"
-	"net/netip"
-	"slices"
+	"sync"
 	"sync/atomic"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/node/monitor"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/transport"
-	"github.com/remotedram/remotedram/internal/transport/shm"
+	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
 
-// session is one client's connection. It has at most one link.
+// session is what the node knows of one caller, which is a client or another node. It lasts as long as the caller's Session
+// stream. The caller presents its secret to add one link, which carries its frames, and one stream of watches.
 type session struct {
 	secret transport.Secret
-	peer   string
-	grant  *auth.Grant
-	// alive ends with the session, and its cause says why.
+	// peer is the caller's address.
+	peer     string
+	grant    *auth.Grant
+	counters *monitor.Counters
+	// alive ends with the session, and its cause says why. Any goroutine may call end.
 	alive context.Context
 	end   context.CancelCauseFunc
-	// It can have one link, and one stream of watches.
-	attached, watched atomic.Bool
-	// process is set if the link is shared memory, which only the client can fence.
+
+	hasLink, hasWatches atomic.Bool
+	// process is set if the link is shared memory, which only the client itself can fence.
 	process atomic.Pointer[unix.Ucred]
-	// held is the bytes that it has on loan.
-	held atomic.Int64
-	// unreserve gives back the share of the budget that a client's session has until it gets a link.
-	unreserve func()
+	// heldBytes is the size of its pins and reservations.
+	heldBytes atomic.Int64
+	// refund gives back what the budget has charged for the session before its path was known. It may be repeated.
+	refund func()
 }
 
-func (n *Node) openSession(peer string, grant *auth.Grant) (*session, error) {
-	s := &session{peer: peer, grant: grant, unreserve: func() {}}
-	_, _ = rand.Read(s.secret[:]) // never fails
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	// Nodes count apart, so that no crowd of clients can stop replication.
-	limit, taken := n.config.MaxSessions, len(n.sessions)-n.nodeSessions+len(n.unfenced)
-	if grant.Role == auth.Node {
-		limit, taken = maxNodeSessions, n.nodeSessions
+// refuse counts and logs that the session has been refused something. It returns err.
+func (s *session) refuse(r monitor.Reason, err error) error { return s.counters.Refuse(r, s.peer, err) }
+
+// maxNodeSessions allows a session for each worker of each node of the largest cluster, and as many for the nodes' gateways.
+const maxNodeSessions = 2 * ucx.MaxWorkers * clustermap.MaxMembers
+
+// sessionTable has a node's sessions, and bounds their number.
+type sessionTable struct {
+	maxClients int
+	budget     *budget
+	// quarantinedBytes is the size of the unfenced sessions' pins and reservations.
+	quarantinedBytes atomic.Int64
+
+	// mu guards the fields below.
+	mu       sync.Mutex
+	bySecret map[transport.Secret]*session
+	// nodes counts the sessions in bySecret that nodes have opened.
+	nodes int
+	// unfenced has the sessions that have ended, but whose clients may still touch the node's memory.
+	unfenced map[*session]bool
+}
+
+func newSessionTable(maxClients int, b *budget) *sessionTable {
+	return &sessionTable{maxClients: maxClients, budget: b, bySecret: map[transport.Secret]*session{}, unfenced: map[*session]bool{}}
+}
+
+// add gives a new session its secret and enters it, unless that would pass a limit. Nodes are counted apart from clients, so
+// that no crowd of clients can stop replication.
+func (t *sessionTable) add(s *session) (err error) {
+	_, _ = rand.Read(s.secret[:]) // It never fails.
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	limit, taken := t.maxClients, len(t.bySecret)-t.nodes+len(t.unfenced)
+	if s.grant.Role == auth.Node {
+		limit, taken = maxNodeSessions, t.nodes
 	}
 	if taken >= limit {
-		return nil, fmt.Errorf("%w: it has reached its limit of %d sessions; see --max-sessions", kvstore.ErrFull, limit)
+		return fmt.Errorf("%w: it has reached its limit of %d sessions; see --max-sessions", kvstore.ErrFull, limit)
 	}
-	if grant.Role == auth.Node {
-		n.nodeSessions++
+	if s.grant.Role == auth.Node {
+		s.refund = func() {}
+		t.nodes++
 	} else {
-		refund, err := n.charge(n.budget.dearest)
-		if err != nil {
-			return nil, err
-		}
-		s.unreserve = refund
+		s.refund, err = t.budget.charge(t.budget.dearest)
 	}
-	s.alive, s.end = context.WithCancelCause(n.alive)
-	n.sessions[s.secret] = s
-	return s, nil
+	if err == nil {
+		t.bySecret[s.secret] = s
+	}
+	return err
 }
 
-func (n *Node) closeSession(s *session) {
-	s.unreserve()
-	n.mu.Lock()
-	if delete(n.sessions, s.secret); s.grant.Role == auth.Node {
-		n.nodeSessions--
-	}
-	n.mu.Unlock()
-	// A revocation also ends the stream of the grpc path, which its link takes for a client that has left.
-	cause := cmp.Or(s.grant.Revoked(), context.Cause(s.alive))
-	if !errors.Is(cause, transport.ErrPeerGone) && n.alive.Err() == nil {
-		n.config.Logger.Warn("session ended", "client", s.peer, "token", s.grant.Name, "reason", cause)
+// remove forgets a session that has ended. Its link may still be waiting for its fence.
+func (t *sessionTable) remove(s *session) {
+	s.refund()
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	delete(t.bySecret, s.secret)
+	if s.grant.Role == auth.Node {
+		t.nodes--
 	}
 }
 
-// claim returns the session of this secret, unless it has a link already.
-func (n *Node) claim(secret transport.Secret) *session {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	if s := n.sessions[secret]; s != nil && !s.attached.Swap(true) {
+// find returns the session with this secret, or nil.
+func (t *sessionTable) find(secret transport.Secret) *session {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.bySecret[secret]
+}
+
+// attach returns the session with this secret, for the caller to give it a link. It does so only once for each session, and
+// otherwise returns nil.
+func (t *sessionTable) attach(secret transport.Secret) *session {
+	if s := t.find(secret); s != nil && s.hasLink.CompareAndSwap(false, true) {
 		return s
 	}
 	return nil
 }
 
-// serve answers a session's requests, and then frees what it held.
-func (n *Node) serve(s *session, link transport.Link) {
+// quarantine counts a session that has ended as unfenced, and its memory as quarantined, until done is called.
+func (t *sessionTable) quarantine(s *session) (done func(bytesLeft int64)) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.unfenced[s] = true
+	t.quarantinedBytes.Add(s.heldBytes.Load())
+	return func(bytesLeft int64) {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		t.quarantinedBytes.Add(-bytesLeft)
+		delete(t.unfenced, s)
+	}
+}
+
+// status returns the number of open sessions. It also describes those sessions that have pins or reservations: the ones that
+// are live, and the ones that wait for their fence.
+func (t *sessionTable) status() (open int, live, quarantined []*proto.Holder) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for s := range t.unfenced {
+		quarantined = s.appendHolder(quarantined, true)
+	}
+	for _, s := range t.bySecret {
+		if !t.unfenced[s] {
+			live = s.appendHolder(live, false)
+		}
+	}
+	return len(t.bySecret), live, quarantined
+}
+
+// appendHolder adds a description of the session to a list, if the session has pins or reservations.
+func (s *session) appendHolder(list []*proto.Holder, quarantined bool) []*proto.Holder {
+	held, process := s.heldBytes.Load(), cmp.Or(s.process.Load(), new(unix.Ucred))
+	if held == 0 {
+		return list
+	}
+	return append(list, &proto.Holder{
+		Client: s.peer, Token: s.grant.Name, Pid: uint32(process.Pid), Uid: process.Uid, HeldBytes: uint64(held), Quarantined: quarantined,
+	})
+}
+
+// serveLink answers the frames on a session's link until the session ends. It then frees the session's pins and reservations,
+// but only once the link is fenced, since until then the client may still read or write them. That can take any time: a
+// stopped process with shared memory is fenced only when it resumes or dies.
+func (n *Node) serveLink(s *session, link transport.Link) {
 	if s.grant.Role != auth.Node {
-		refund := n.clients.add(n.budget.costOf(link))
+		refund := n.budget.chargeLink(link)
 		defer refund()
 	}
-	s.unreserve()
+	s.refund()
 	h := newHandler(n, s)
 	s.end(link.Serve(s.alive, h.handle))
+	handles := h.detachHandles()
 
-	h.slow.Wait()
-	h.forgetCommits()
-	n.mu.Lock()
-	n.unfenced[s] = true
-	n.mu.Unlock()
-	n.quarantined.Add(s.held.Load())
+	endQuarantine := n.sessions.quarantine(s)
 	link.Fence(n.alive, func(handle uint64) {
-		before := s.held.Load()
-		h.release(handle)
-		n.quarantined.Add(s.held.Load() - before)
+		before := s.heldBytes.Load()
+		handles.release(handle)
+		n.sessions.quarantinedBytes.Add(s.heldBytes.Load() - before)
 	})
-	left := s.held.Load()
+	left := s.heldBytes.Load()
 	// A closing node has not waited for the fence, and its clients keep their views.
 	if n.alive.Err() == nil {
-		h.releaseAll()
+		handles.releaseAll()
 	}
-	n.quarantined.Add(-left)
-	n.mu.Lock()
-	delete(n.unfenced, s)
-	n.mu.Unlock()
-}
-
-func (n *Node) acceptShm() {
-	for n.alive.Err() == nil {
-		socket, err := n.shmListener.AcceptUnix()
-		if err != nil {
-			time.Sleep(10 * time.Millisecond) // out of descriptors, or closing
-			continue
-		}
-		seat := n.lobby.enter(n.alive, socket)
-		if seat == nil {
-			return
-		}
-		n.background.Go(func() {
-			stop := context.AfterFunc(n.alive, func() { _ = socket.Close() })
-			link, secret, err := shm.Accept(socket, n.space.FD, n.config.SessionTimeout)
-			stop()
-			seat.release()
-			if err == nil {
-				n.serveShm(socket, link, secret)
-			}
-			_ = socket.Close()
-		})
-	}
-}
-
-func (n *Node) serveShm(socket *net.UnixConn, link *shm.Link, secret transport.Secret) {
-	process, err := shm.Peer(socket)
-	s := n.claim(secret)
-	switch {
-	case s == nil || err != nil || n.withheld(s.grant) != "":
-	case !n.config.ShmUsers.Has(process.Uid):
-		_ = n.refuse(refusedAccess, s.peer, fmt.Errorf("user %d gets no shared memory; see --shm-users", process.Uid))
-		link.Refuse()
-	default:
-		s.process.Store(process)
-		n.serve(s, link)
-	}
-}
-
-// maxHolders bounds those in a status.
-const maxHolders = 16
-
-// holders returns the sessions and TensorStore's calls that hold the most, quarantined ones first.
-func (n *Node) holders() (all []*proto.Holder) {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	for _, quarantined := range []bool{true, false} {
-		sessions, first := maps.Values(n.sessions), len(all)
-		if quarantined {
-			sessions = maps.Keys(n.unfenced)
-		}
-		for s := range sessions {
-			if held := s.held.Load(); held > 0 && n.unfenced[s] == quarantined {
-				process := cmp.Or(s.process.Load(), new(unix.Ucred))
-				all = append(all, &proto.Holder{Client: s.peer, Token: s.grant.Name, Pid: uint32(process.Pid), Uid: process.Uid, HeldBytes: uint64(held), Quarantined: quarantined})
-			}
-		}
-		for c, held := range n.guard.holding.Range {
-			if c := c.(*call); !quarantined {
-				all = append(all, &proto.Holder{Client: c.from.String(), Token: c.grant.Name, HeldBytes: uint64(held.(int64))})
-			}
-		}
-		slices.SortFunc(all[first:], func(a, b *proto.Holder) int { return cmp.Compare(b.GetHeldBytes(), a.GetHeldBytes()) })
-	}
-	return all[:min(len(all), maxHolders)]
-}
-
-func addressOf(addr net.Addr) netip.Addr {
-	tcp, _ := addr.(*net.TCPAddr)
-	return tcp.AddrPort().Addr().Unmap()
+	endQuarantine(left)
 }

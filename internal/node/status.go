@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"runtime/metrics"
@@ -10,6 +11,7 @@ import (
 	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/base/version"
+	"github.com/remotedram/remotedram/internal/node/monitor"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
@@ -17,43 +19,40 @@ import (
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
-// statusTime is how long a node has to answer another's question for its status.
-const statusTime = time.Second
+const (
+	// statusTimeout is how long a node waits for another's status.
+	statusTimeout = time.Second
+	// These bound the lists in a status, so that it fits in a message.
+	maxLostKeyNames, maxHolders = 1000, 16
+)
 
-// maxLostKeyNames bounds the names in one response, so that it fits a message however much is lost.
-const maxLostKeyNames = 1000
-
+// Status describes this node and, unless the caller asks for that alone, the other nodes and the cluster's health.
 func (v service) Status(ctx context.Context, req *proto.StatusRequest) (*proto.StatusResponse, error) {
 	n := v.node
 	m, response := n.replicator.Map(), &proto.StatusResponse{Nodes: []*proto.NodeStatus{n.status()}}
 	switch {
 	case req.GetAlone():
 	case m == nil:
-		response.Cluster = n.forming()
+		response.Cluster = v.formingStatus()
 	default:
-		response.Nodes = append(response.Nodes, n.askOthers(ctx, m)...)
-		response.Cluster = assess(m, response.GetNodes(), n.member.Refusals())
+		response.Nodes = append(response.Nodes, v.askOthers(ctx, m)...)
+		response.Cluster = monitor.Assess(m, response.GetNodes(), n.member.Refusals())
 	}
-	limitLostKeyNames(response.GetNodes())
-	if grantOf(ctx).HasEverywhere(auth.Admin) != nil {
-		for _, node := range response.GetNodes() {
+	isAdmin, namesLeft := callOf(ctx).grant.HasEverywhere(auth.Admin) == nil, maxLostKeyNames
+	for _, node := range response.GetNodes() {
+		if !isAdmin {
+			// Only an admin of every key may see the names of keys and of other clients.
 			node.Holders, node.LostKeyNames = nil, nil
 		}
+		node.LostKeyNames = node.GetLostKeyNames()[:min(len(node.GetLostKeyNames()), namesLeft)]
+		namesLeft -= len(node.GetLostKeyNames())
 	}
 	return response, nil
 }
 
-func limitLostKeyNames(nodes []*proto.NodeStatus) {
-	room := maxLostKeyNames
-	for _, node := range nodes {
-		names := node.GetLostKeyNames()
-		node.LostKeyNames = names[:min(len(names), room)]
-		room -= len(node.GetLostKeyNames())
-	}
-}
-
-func (n *Node) forming() *proto.ClusterStatus {
-	peers := n.member.Peers()
+// formingStatus says why the node is not in a cluster yet.
+func (v service) formingStatus() *proto.ClusterStatus {
+	n, peers := v.node, v.node.member.Peers()
 	problem := fmt.Sprintf("this node knows %d others, and waits for a cluster to join", len(peers))
 	if obstacle := n.member.WaitReason(); obstacle != "" {
 		problem = obstacle
@@ -66,14 +65,15 @@ func (n *Node) forming() *proto.ClusterStatus {
 }
 
 // askOthers returns a status for each other member, with only its name if it does not answer.
-func (n *Node) askOthers(ctx context.Context, m *clustermap.Map) (nodes []*proto.NodeStatus) {
-	ctx, cancel := context.WithTimeout(ctx, statusTime)
+func (v service) askOthers(ctx context.Context, m *clustermap.Map) []*proto.NodeStatus {
+	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
 	defer cancel()
-	others := slices.DeleteFunc(slices.Clone(m.Members), func(member clustermap.Member) bool { return member.ID == n.id() })
-	nodes = make([]*proto.NodeStatus, len(others))
+	others := slices.DeleteFunc(slices.Clone(m.Members), func(member clustermap.Member) bool { return member.ID == v.node.id() })
+	nodes := make([]*proto.NodeStatus, len(others))
 	parallel.Each(len(others), func(i int) {
 		member := others[i]
-		if nodes[i] = (&proto.NodeStatus{Address: member.Address, Incarnation: member.ID.String()}); member.Down {
+		nodes[i] = &proto.NodeStatus{Address: member.Address, Incarnation: member.ID.String()}
+		if member.Down {
 			return
 		}
 		answer, _ := control.Call(ctx, member.Address, proto.NodeClient.Status, &proto.StatusRequest{Alone: true})
@@ -84,6 +84,7 @@ func (n *Node) askOthers(ctx context.Context, m *clustermap.Map) (nodes []*proto
 	return nodes
 }
 
+// status describes this node. It asks no other.
 func (n *Node) status() *proto.NodeStatus {
 	paths := []string{"shm", "grpc"}
 	if n.config.RequireEncryption {
@@ -91,9 +92,13 @@ func (n *Node) status() *proto.NodeStatus {
 	} else if ucx.Built {
 		paths = slices.Insert(paths, 1, "ucx")
 	}
-	n.mu.Lock()
-	sessions := len(n.sessions)
-	n.mu.Unlock()
+	// Only the first holders are shown, so quarantined sessions come first, and then those with the most memory.
+	sessions, live, quarantined := n.sessions.status()
+	live = append(live, n.guard.holders()...)
+	largestFirst := func(a, b *proto.Holder) int { return cmp.Compare(b.GetHeldBytes(), a.GetHeldBytes()) }
+	slices.SortFunc(live, largestFirst)
+	slices.SortFunc(quarantined, largestFirst)
+	holders := slices.Concat(quarantined, live)
 	heap := []metrics.Sample{{Name: "/memory/classes/heap/objects:bytes"}}
 	metrics.Read(heap)
 	stats, space := n.store.MemoryStats(), n.space.Stats
@@ -116,10 +121,10 @@ func (n *Node) status() *proto.NodeStatus {
 		ExpiredKeys:   n.replicator.Evictor.Expired(),
 		CopiedBytes:   n.peers.copied.Load(),
 		PeerPaths:     n.peers.paths(),
-		Holders:       n.holders(),
+		Holders:       holders[:min(len(holders), maxHolders)],
 		ClockMillis:   time.Now().UnixMilli(),
 		NeedsToken:    n.config.Keyring.HasTokens(),
-		Rates:         n.counts.rates.Load(),
+		Rates:         n.counters.Rates.Load(),
 		Memory: &proto.MemoryStatus{
 			TotalBytes:    uint64(n.config.Memory),
 			IndexBytes:    stats.IndexBytes,
@@ -134,7 +139,7 @@ func (n *Node) status() *proto.NodeStatus {
 			UsedBytes:        stats.Pool.Used,
 			PayloadBytes:     stats.PayloadBytes,
 			HeldBytes:        stats.Pool.Pinned,
-			QuarantinedBytes: uint64(n.quarantined.Load()),
+			QuarantinedBytes: uint64(n.sessions.quarantinedBytes.Load()),
 			Compactions:      stats.Pool.Compactions,
 			MovedBytes:       stats.Pool.Moved,
 		},
@@ -148,8 +153,9 @@ func (n *Node) status() *proto.NodeStatus {
 		status.CertificateExpires = n.config.Keyring.Expires().Unix()
 	}
 	for _, use := range n.store.Counts().PrefixUsage() {
-		status.Uses = append(status.Uses, &proto.PrefixUse{Prefix: []byte(use.Prefix), Keys: uint64(use.Keys), Bytes: uint64(use.Bytes), Counting: !use.Counted})
-		status.PrimaryKeys = status.GetUses()[0].GetKeys()
+		status.Uses = append(status.Uses,
+			&proto.PrefixUse{Prefix: []byte(use.Prefix), Keys: uint64(use.Keys), Bytes: uint64(use.Bytes), Counting: !use.Counted})
+		status.PrimaryKeys = status.GetUses()[0].GetKeys() // The first prefix is the empty one.
 	}
 	return status
 }

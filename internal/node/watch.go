@@ -1,17 +1,15 @@
 package node
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"sync"
 
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
-	"google.golang.org/grpc/status"
 
 	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/base/parallel"
+	"github.com/remotedram/remotedram/internal/node/monitor"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/store"
@@ -22,46 +20,49 @@ import (
 )
 
 const (
-	// maxWatchBytes is for the whole node. A watch takes watchBytes beside its key.
+	// These bound the cost of the watches of the whole node, and of one session.
 	maxWatchBytes        = 64 << 20
 	maxSessionWatchBytes = maxWatchBytes / 4
-	watchBytes           = 512
 )
 
+// watchCost is about how much memory the watch of a key takes.
+func watchCost(key string) int64 { return 512 + int64(len(key)) }
+
+// Watch serves a session's stream of watches. They have a stream of their own so that they take no slot of the link.
 func (v service) Watch(stream proto.Node_WatchServer) error {
 	var secret transport.Secret
 	for _, text := range metadata.ValueFromIncomingContext(stream.Context(), grpcpath.SecretHeader) {
 		copy(secret[:], text)
 	}
-	n := v.node
-	n.mu.Lock()
-	s := n.sessions[secret]
-	n.mu.Unlock()
-	if s == nil || s.watched.Swap(true) {
-		return status.Error(codes.Unauthenticated, "no session is waiting for this stream")
+	s := v.node.sessions.find(secret)
+	if s == nil || !s.hasWatches.CompareAndSwap(false, true) {
+		return errNoSession
 	}
-	w := &watches{node: n, session: s, live: map[uint64]*store.Waiter{}, wake: make(chan struct{}, 1)}
-	// Only returning interrupts a stream's Recv and Send, so those run apart.
-	n.background.Go(func() { s.end(w.receive(stream)) })
-	n.background.Go(func() { s.end(w.send(stream)) })
-	<-s.alive.Done()
-	return status.Error(codes.Aborted, context.Cause(s.alive).Error())
+	w := &watches{node: v.node, session: s, live: map[uint64]*store.Waiter{}, unsent: map[uint64]error{}, wake: make(chan struct{}, 1)}
+	v.node.background.Go(func() { s.end(w.receive(stream)) })
+	v.node.background.Go(func() { s.end(w.send(stream)) })
+	return awaitEnd(s)
 }
 
-// watches is one session's. Each lasts, and counts, until its client cancels it, even after its answer.
+// watches has one session's watches. A watch asks to be told when a key no longer has a given generation. Its answer only tells
+// the client to look again, so a needless answer does no harm. A watch lasts, and counts toward the limits, until the client
+// cancels it, even after its answer.
 type watches struct {
-	node *Node
-	*session
-	// These two are the receiving goroutine's.
+	node    *Node
+	session *session
+	// Only the receiving goroutine uses these two. live is by ID, and has a zero Waiter for a watch that was refused.
 	live  map[uint64]*store.Waiter
 	bytes int64
+	// wake tells the sending goroutine that there are answers.
+	wake chan struct{}
 
-	mu sync.Mutex
-	// unsent has answers by their ids. A cancel removes its own, so there are no more than watches.
+	// mu guards unsent, which has for each ID nil or the reason for its refusal. A cancel removes the watch's answer, so there are
+	// never more answers than watches.
+	mu     sync.Mutex
 	unsent map[uint64]error
-	wake   chan struct{}
 }
 
+// receive begins and cancels watches until the stream ends, and then cancels all.
 func (w *watches) receive(stream proto.Node_WatchServer) error {
 	defer func() {
 		for id := range w.live {
@@ -84,42 +85,52 @@ func (w *watches) receive(stream proto.Node_WatchServer) error {
 	}
 }
 
+// begin starts a watch, or answers it with a refusal. Its error ends the session.
 func (w *watches) begin(watch *proto.Watch) error {
-	n, id, key := w.node, watch.GetId(), string(watch.GetKey())
-	var seen kvstore.Generation
-	if w.live[id] != nil || len(w.live) >= request.MaxWatches || len(key) > kvstore.MaxKeySize || copy(seen[:], watch.GetGeneration()) != len(seen) {
+	id, key, seen := watch.GetId(), string(watch.GetKey()), watch.GetGeneration()
+	if w.live[id] != nil || len(w.live) >= request.MaxWatches || len(key) > kvstore.MaxKeySize || len(seen) < len(kvstore.Generation{}) {
 		return fmt.Errorf("%w: a watch is wrong, or one too many", wire.ErrMalformed)
 	}
 	w.live[id] = new(store.Waiter)
-	if err := w.grant.May(auth.ReadOnly, key); err != nil {
-		w.answer(id, n.refuse(refusedAccess, w.peer, err))
-		return nil
-	} else if w.bytes+costOf(key) > maxSessionWatchBytes {
-		w.answer(id, n.refuse(refusedWaiting, w.peer, fmt.Errorf("%w: this session's waits have reached their limit of %d MiB", kvstore.ErrFull, maxSessionWatchBytes>>20)))
-		return nil
-	} else if n.watchedBytes.Add(costOf(key)) > maxWatchBytes {
-		n.watchedBytes.Add(-costOf(key))
-		w.answer(id, n.refuse(refusedWaiting, w.peer, fmt.Errorf("%w: its clients' waits have reached their limit of %d MiB", kvstore.ErrFull, maxWatchBytes>>20)))
+	if refusal := w.admit(key); refusal != nil {
+		w.answer(id, refusal)
 		return nil
 	}
-	w.bytes += costOf(key)
 	*w.live[id] = store.Waiter{Key: key, Changed: func() { w.answer(id, nil) }}
-	// In this order, no change falls between the look and the watch.
-	n.store.AddWaiter(w.live[id])
-	pinned, err := n.replicator.Primary.Pin(store.NewWait(w.alive), key, store.ReadSpec{})
-	if pinned.Unpin(); err != nil && !errors.Is(err, kvstore.ErrNotFound) || pinned.Info.Generation != seen {
+	// The waiter is registered before the key is read, so that no change falls between the two.
+	w.node.store.AddWaiter(w.live[id])
+	pinned, err := w.node.replicator.Primary.Pin(store.NewWait(w.session.alive), key, store.ReadSpec{})
+	pinned.Unpin()
+	if err != nil && !errors.Is(err, kvstore.ErrNotFound) || pinned.Info.Generation != kvstore.Generation(seen) {
 		w.answer(id, nil)
 	}
 	return nil
 }
 
-func costOf(key string) int64 { return watchBytes + int64(len(key)) }
+// admit checks that the session may watch a key, and counts the watch toward the limits.
+func (w *watches) admit(key string) error {
+	if err := w.session.grant.May(auth.ReadOnly, key); err != nil {
+		return w.session.refuse(monitor.RefusedAccess, err)
+	}
+	const format = "%w: %s waits have reached their limit of %d MiB"
+	cost := watchCost(key)
+	if w.bytes+cost > maxSessionWatchBytes {
+		return w.session.refuse(monitor.RefusedWaiting, fmt.Errorf(format, kvstore.ErrFull, "this session's", maxSessionWatchBytes>>20))
+	}
+	if total := w.node.watchedBytes.Add(cost); total > maxWatchBytes {
+		w.node.watchedBytes.Add(-cost)
+		return w.session.refuse(monitor.RefusedWaiting, fmt.Errorf(format, kvstore.ErrFull, "its clients'", maxWatchBytes>>20))
+	}
+	w.bytes += cost
+	return nil
+}
 
+// cancel ends a watch, if there is one with that ID.
 func (w *watches) cancel(id uint64) {
 	if waiter := w.live[id]; waiter != nil && waiter.Changed != nil {
 		w.node.store.RemoveWaiter(waiter)
-		w.bytes -= costOf(waiter.Key)
-		w.node.watchedBytes.Add(-costOf(waiter.Key))
+		w.bytes -= watchCost(waiter.Key)
+		w.node.watchedBytes.Add(-watchCost(waiter.Key))
 	}
 	delete(w.live, id)
 	w.mu.Lock()
@@ -127,29 +138,28 @@ func (w *watches) cancel(id uint64) {
 	delete(w.unsent, id)
 }
 
+// answer queues a watch's answer. It never blocks, because the store calls it during a write.
 func (w *watches) answer(id uint64, refusal error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.unsent == nil {
-		w.unsent = map[uint64]error{}
-	}
 	w.unsent[id] = refusal
 	parallel.Wake(w.wake)
 }
 
+// send sends the queued answers until the session ends.
 func (w *watches) send(stream proto.Node_WatchServer) error {
 	for {
 		select {
 		case <-w.wake:
-		case <-w.alive.Done():
+		case <-w.session.alive.Done():
 			return nil
 		}
 		w.mu.Lock()
 		answers := w.unsent
-		w.unsent = nil
+		w.unsent = map[uint64]error{}
 		w.mu.Unlock()
 		for id, refusal := range answers {
-			if stream.Send(&proto.WatchResponse{Id: id, Reply: (&request.Reply{Err: refusal}).Append(nil)}) != nil {
+			if err := stream.Send(&proto.WatchResponse{Id: id, Reply: (&request.Reply{Err: refusal}).Append(nil)}); err != nil {
 				return transport.ErrPeerGone
 			}
 		}

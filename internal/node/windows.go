@@ -10,67 +10,77 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// window is memory that several sessions on this host share, by a name. It is a reservation that is never
-// committed, so nothing reads, moves or evicts it. It ends with the last hold on it.
+// window is memory that several sessions on this host share by a name. Collectives use it to exchange data in place. It is a
+// reservation that is never committed, so nothing reads, moves or evicts it. It is freed with the last handle to it.
 type window struct {
-	name  string
-	room  store.Reservation
-	holds int
+	name        string
+	reservation store.Reservation
+	// refs counts the entries that refer to it. windowTable.mu guards it.
+	refs int
 }
 
-type windows struct {
+// windowTable has a node's windows.
+type windowTable struct {
+	// mu guards byName, and the refs of every window.
 	mu     sync.Mutex
 	byName map[string]*window
 }
 
-// attach lends a window, which starts as zeros.
-func (f *frame) attach(r *request.Attach) error {
-	if f.holds[r.Handle] != nil {
-		return errHandle
-	} else if f.process.Load() == nil {
-		return f.conclude(request.Reply{Err: fmt.Errorf("%w: only a session with shared memory can have a window", kvstore.ErrDenied)})
-	} else if err := cmp.Or(f.mayHold(f.lasting.bytes, r.Size, false), f.checkQuarantine(), f.checkQuota(r.Name, r.Size)); err != nil {
-		return f.conclude(request.Reply{Err: err})
-	}
-	w := f.node.holdWindow(r.Name, nil)
-	if w == nil {
-		fresh := &window{name: r.Name}
-		if err := f.attempt(func(wait store.Wait) (err error) {
-			fresh.room, err = f.node.store.Reserve(wait, r.Name, r.Size, nil)
-			return err
-		}); err != nil {
-			return f.conclude(request.Reply{Err: err})
-		}
-		clear(fresh.room.Value)
-		if w = f.node.holdWindow(r.Name, fresh); w != fresh {
-			fresh.room.Abort()
-		}
-	}
-	if uint64(len(w.room.Value)) != r.Size {
-		f.node.releaseWindow(w)
-		return f.conclude(request.Reply{Err: kvstore.ErrConflict})
-	}
-	f.lend(r.Handle, &hold{window: w, pinned: store.Pinned{Value: w.room.Value, ValueAddr: w.room.ValueAddr}})
-	return f.conclude(request.Reply{Addr: w.room.ValueAddr})
-}
-
-// holdWindow returns that of a name, or else fresh, which may be nil.
-func (n *Node) holdWindow(name string, fresh *window) *window {
-	n.windows.mu.Lock()
-	defer n.windows.mu.Unlock()
-	w := cmp.Or(n.windows.byName[name], fresh)
+// acquire returns a reference to the window with a name. If there is none, fresh becomes that window, unless it is nil.
+func (t *windowTable) acquire(name string, fresh *window) *window {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	w := cmp.Or(t.byName[name], fresh)
 	if w != nil {
-		n.windows.byName[name] = w
-		w.holds++
+		t.byName[name] = w
+		w.refs++
 	}
 	return w
 }
 
-func (n *Node) releaseWindow(w *window) {
-	n.windows.mu.Lock()
-	defer n.windows.mu.Unlock()
-	if w.holds--; w.holds == 0 {
-		delete(n.windows.byName, w.name)
-		w.room.Abort()
+// release ends a reference, and frees the window if that was the last.
+func (t *windowTable) release(w *window) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	w.refs--
+	if w.refs == 0 {
+		delete(t.byName, w.name)
+		w.reservation.Abort()
 	}
+}
+
+// attach gives the session a handle to a window. The first session to ask for a name creates the window, filled with zeros.
+func (f *frame) attach(r *request.Attach) error {
+	if f.handles.entries[r.Handle] != nil {
+		return errHandle
+	}
+	if f.session.process.Load() == nil {
+		return f.conclude(request.Reply{Err: fmt.Errorf("%w: only a session with shared memory can have a window", kvstore.ErrDenied)})
+	}
+	if err := cmp.Or(f.handles.checkReservation(r.Size), f.handles.checkQuota(r.Name, r.Size)); err != nil {
+		return f.conclude(request.Reply{Err: err})
+	}
+	w := f.node.windows.acquire(r.Name, nil)
+	if w == nil {
+		fresh := &window{name: r.Name}
+		err := f.callUnlocking(func(wait store.Wait) (err error) {
+			fresh.reservation, err = f.node.store.Reserve(wait, r.Name, r.Size, nil)
+			return err
+		})
+		if err != nil {
+			return f.conclude(request.Reply{Err: err})
+		}
+		clear(fresh.reservation.Value)
+		w = f.node.windows.acquire(r.Name, fresh)
+		if w != fresh {
+			fresh.reservation.Abort() // Another session has created the window meanwhile.
+		}
+	}
+	memory := store.Pinned{Value: w.reservation.Value, ValueAddr: w.reservation.ValueAddr}
+	if uint64(len(memory.Value)) != r.Size {
+		f.node.windows.release(w)
+		return f.conclude(request.Reply{Err: kvstore.ErrConflict})
+	}
+	f.handles.add(r.Handle, &entry{window: w, pinned: memory})
+	return f.conclude(request.Reply{Addr: memory.ValueAddr})
 }

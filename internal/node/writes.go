@@ -11,29 +11,30 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// write is a put, delete or commit that no longer needs its frame.
+// write is a put, delete or commit. It refers to nothing in its frame, so it can be left pending. It owns its reservation until
+// the replicator has stored the value.
 type write struct {
-	replication.Write
-	// over is set for one that was refused before it began.
-	over bool
-	// hold is the reservation, and handle its name, if the client has no copy of the value.
-	// Such a value is passed on to the key's primary, should that be another node by now.
-	hold   *hold
-	handle uint64
+	op replication.Write
+	// refused is set if the write failed before it could be given to the replicator.
+	refused bool
+	// onlyCopy is the entry that the reservation came from, and handle was its handle, if the client has no copy of the value.
+	// That is so for a stream, and for a value built in place. Such a value must not be dropped just because this attempt fails.
+	onlyCopy *entry
+	handle   uint64
 }
 
-// bareReply is at least the length of a write's reply, without an error's words.
-const bareReply = 40
+// maxBareReply bounds the size of a write's reply, apart from the text of an error.
+const maxBareReply = 40
 
-// newWrite starts a write in the frame's own space for one. It returns nil if an earlier write of the key is waiting.
+// newWrite starts a write in f.current. It returns nil if a write of the key is pending, since a round has a key only once.
 func (f *frame) newWrite(key string, options *request.WriteOptions, attempt *request.Attempt) *write {
-	if slices.ContainsFunc(f.waiting, func(earlier *write) bool { return earlier.Key == key }) {
+	if slices.ContainsFunc(f.pending, func(earlier *write) bool { return earlier.op.Key == key }) {
 		return nil
 	}
 	w := f.current
 	*w = write{}
-	w.Key, w.Options, w.Attempt = key, *options, *attempt
-	w.Options.Meta = nil // it lies in the frame, and the reservation has a copy
+	w.op.Key, w.op.Options, w.op.Attempt = key, *options, *attempt
+	w.op.Options.Meta = nil // It lies in the frame, and the reservation has a copy.
 	return w
 }
 
@@ -46,16 +47,27 @@ func (f *frame) put(r *request.Put) error {
 	reservation, err := f.reserveAsPrimary(r.Key, uint64(len(r.Value)), &r.Options)
 	switch {
 	case err == nil:
-		w.SetValue(reservation, int64(copy(reservation.Value, r.Value)))
+		copy(reservation.Value, r.Value)
+		w.op.SetValue(reservation, int64(len(r.Value)))
 	case errors.Is(err, store.ErrWouldWait):
 		return err
-	case errors.Is(err, kvstore.ErrFull) && len(f.waiting) > 0:
-		return errNextFrame // the values that those replace may make room
+	case errors.Is(err, kvstore.ErrFull) && len(f.pending) > 0:
+		return errNextFrame // The pending writes may free the values that they replace.
 	default:
-		w.Err, w.over = err, true
+		w.op.Err, w.refused = err, true
 	}
 	f.submit(w)
 	return nil
+}
+
+// reserveAsPrimary reserves memory for a value, if this node serves the key. It may drop mu.
+func (f *frame) reserveAsPrimary(key string, size uint64, options *request.WriteOptions) (r store.Reservation, err error) {
+	err = f.callUnlocking(func(w store.Wait) (err error) {
+		w.HasMemory = f.reserved || len(f.pending) > 0
+		r, err = f.node.replicator.Primary.Reserve(w, key, size, *options)
+		return err
+	})
+	return r, err
 }
 
 func (f *frame) delete(r *request.Delete) error {
@@ -67,65 +79,148 @@ func (f *frame) delete(r *request.Delete) error {
 	return nil
 }
 
-// commit writes the value of a reservation, which it takes from the session.
+// commit writes the value in a reservation, which it takes from the session.
 func (f *frame) commit(r *request.Commit) error {
-	l, err := f.filled(r.Handle, r.Size)
+	e, err := f.handles.reservation(r.Handle, r.Size)
 	if err != nil {
 		return err
 	}
-	w := f.newWrite(l.key, &l.terms, &r.Attempt)
+	w := f.newWrite(e.key, &e.options, &r.Attempt)
 	if w == nil {
 		return errNextFrame
 	}
-	w.SetValue(l.reservation, int64(r.Size))
+	w.op.SetValue(e.reservation, int64(r.Size))
 	if r.AllowNonPrimary {
-		w.hold, w.handle = l, r.Handle
+		w.onlyCopy, w.handle = e, r.Handle
 	}
-	f.take(r.Handle)
+	f.handles.take(r.Handle)
 	f.submit(w)
 	return nil
 }
 
-// submit answers a write at once if nothing need be waited for. Otherwise the write waits with its frame's others.
+// submit answers a write at once if it needs no backup and no sync, and no earlier write is pending. Otherwise it leaves the
+// write pending.
 func (f *frame) submit(w *write) {
-	n := f.node
-	n.counts.writes.Add(1)
-	n.counts.writtenBytes.Add(uint64(w.Info.Size))
-	if len(f.waiting) == 0 && (w.over || n.replicator.Primary.TryWriteLocally(&w.Write) && !w.mustPassOn()) {
-		if w.Err != nil {
-			w.abandon()
+	f.node.counters.Writes.Add(1)
+	f.node.counters.WrittenBytes.Add(uint64(w.op.Info.Size))
+	if len(f.pending) == 0 {
+		done := w.refused || f.node.replicator.Primary.TryWriteLocally(&w.op)
+		if done && !w.mustForward() {
+			if w.op.Err != nil {
+				w.abandon()
+			}
+			f.reply(w.reply())
+			return
 		}
-		f.reply(w.reply())
-		return
 	}
-	f.beginCommit(w)
-	f.waiting = append(f.waiting, new(*w))
+	if w.onlyCopy != nil {
+		f.handles.committing[w.handle] = w.onlyCopy
+	}
+	f.pending = append(f.pending, new(*w))
 }
 
 func (w *write) reply() request.Reply {
-	return request.Reply{Err: w.Err, Info: kvstore.Info{Generation: w.Info.Generation}}
+	return request.Reply{Err: w.op.Err, Info: kvstore.Info{Generation: w.op.Info.Generation}}
 }
 
-func (w *write) mustPassOn() bool { return w.hold != nil && errors.Is(w.Err, request.ErrMoved) }
+// mustForward reports whether the write has the only copy of a value whose partition has moved to another node.
+func (w *write) mustForward() bool { return w.onlyCopy != nil && errors.Is(w.op.Err, request.ErrMoved) }
 
-// abandon frees the room of a write that was not stored, unless that goes back to its session.
+// returnsReservation reports whether a write that has failed gives its reservation back to the session. It does if that is the
+// only copy of the value, and the client may repeat the write. After a move or a failover the client commits it again. If the
+// node is busy, the client reads the value back, releases the memory that others are waiting for, and writes the value anew.
+func (w *write) returnsReservation() bool {
+	err := w.op.Err
+	return w.onlyCopy != nil &&
+		(errors.Is(err, request.ErrBusy) || errors.Is(err, request.ErrRetry) || errors.Is(err, kvstore.ErrOutcomeUnknown))
+}
+
+// abandon frees the reservation of a write that was not stored on this node, unless it goes back to the session.
 func (w *write) abandon() {
-	if !w.returnsRoom() {
-		w.Reservation.Abort()
+	if !w.returnsReservation() {
+		w.op.Reservation.Abort()
 	}
 }
 
-// finishWrites runs those that are waiting, and adds their replies.
+// finishWrites runs the pending writes and adds their replies. It is called without mu, and goes on even if the session ends.
 func (f *frame) finishWrites() {
-	f.node.finish(f.waiting)
-	explained := false
-	for _, w := range f.waiting {
-		f.endCommit(w)
-		reply := w.reply()
-		if explained {
-			reply.Err = request.KindOf(w.Err)
+	f.runPending()
+	for _, w := range f.pending {
+		forward := w.mustForward()
+		if forward {
+			f.forward(w)
 		}
-		f.replies, explained = reply.Append(f.replies), explained || reply.Err != request.KindOf(reply.Err) //nolint:errorlint // a wrapped error has words
+		if forward || w.op.Err != nil {
+			w.abandon()
+		}
+	}
+	// The frame has space for the text of only one error. Later errors keep just their kind.
+	explained := false
+	for _, w := range f.pending {
+		if w.onlyCopy != nil {
+			f.endCommit(w)
+		}
+		reply, kind := w.reply(), request.KindOf(w.op.Err)
+		if explained {
+			reply.Err = kind
+		}
+		explained = explained || reply.Err != kind //nolint:errorlint // An error that wraps its kind has a text.
+		f.reply(reply)
+	}
+}
+
+// runPending gives the pending writes to the replicator. Those of different replica sets run side by side, so that a slow node
+// holds up only its own partitions. It is called without mu.
+func (f *frame) runPending() {
+	var sets []uint64
+	var groups [][]*replication.Write
+	for _, w := range f.pending {
+		if w.refused || w.mustForward() {
+			continue
+		}
+		set := f.node.replicator.Primary.ReplicaSetID(w.op.Key)
+		i := slices.Index(sets, set)
+		if i < 0 {
+			i = len(sets)
+			sets, groups = append(sets, set), append(groups, nil)
+		}
+		groups[i] = append(groups[i], &w.op)
+	}
+	parallel.Each(len(groups), func(i int) { f.node.replicator.Primary.Write(f.node.alive, groups[i]) })
+}
+
+// forward makes one attempt to store a value at its key's new primary, and sets the write's result. It does so under the
+// client's own attempt, so that the client can ask the new primary what became of it. It is called without mu.
+func (f *frame) forward(w *write) {
+	n, op := f.node, &w.op
+	m := n.replicator.Map()
+	p := &m.Partitions[m.PartitionOf(op.Key)]
+	if p.Epoch > op.Attempt.MapVersion || p.Primary() == n.id() {
+		// The new primary would refuse an attempt from an older map, or this node does not know it yet. The client tries again.
+		op.Info.Generation = kvstore.Generation{}
+		return
+	}
+	options := op.Options
+	options.Meta = op.Info.Meta
+	list := append([]kvstore.WriteOption{request.WithAttempt(op.Attempt)}, options.List()...)
+	op.Info.Generation, op.Err = n.gateway.Put(n.alive, op.Key, op.Value, list...)
+}
+
+// endCommit gives a reservation back to the session if its commit may be repeated. It frees the reservation instead if the
+// client has released the handle or left meanwhile. It takes mu.
+func (f *frame) endCommit(w *write) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	wanted := f.handles.committing[w.handle] == w.onlyCopy
+	if wanted {
+		delete(f.handles.committing, w.handle)
+	}
+	switch {
+	case !w.returnsReservation():
+	case wanted:
+		f.handles.add(w.handle, w.onlyCopy)
+	default:
+		f.handles.free(w.onlyCopy)
 	}
 }
 
@@ -139,12 +234,11 @@ func (f *frame) flush() error {
 	if m := n.replicator.Map(); m != nil {
 		reply.MapVersion = m.Version
 	}
-	err := f.attempt(func(store.Wait) error { return n.store.Checkpoint(f.alive) })
-	if err != nil {
+	if err := f.callUnlocking(func(store.Wait) error { return n.store.Checkpoint(f.session.alive) }); err != nil {
 		return err
 	}
 	reply.SavedChanges = n.store.SavedChanges()
-	// The voters should hear soon how far the folder has come, in case it is rolled back.
+	// The voters should hear soon how far the folder has come, so that they notice if it is rolled back.
 	n.replicator.ReportSoon()
 	return f.conclude(reply)
 }
@@ -152,49 +246,9 @@ func (f *frame) flush() error {
 // resolve tells a client what has become of a write that it got no answer to.
 func (f *frame) resolve(r *request.Resolve) error {
 	var reply request.Reply
-	reply.Err = f.attempt(func(w store.Wait) (err error) {
+	reply.Err = f.callUnlocking(func(w store.Wait) (err error) {
 		reply.Info.Generation, err = f.node.replicator.Primary.Resolve(w, r.Key, r.Attempt)
 		return err
 	})
 	return f.conclude(reply)
-}
-
-// finish runs writes side by side, apart by the nodes that they wait for: one that is slow then holds up no other's partitions.
-func (n *Node) finish(writes []*write) {
-	var companies []uint64
-	var rounds [][]*replication.Write
-	for _, w := range writes {
-		if w.over || w.mustPassOn() {
-			continue
-		}
-		company := n.replicator.Primary.ReplicaSetID(w.Key)
-		i := slices.Index(companies, company)
-		if i < 0 {
-			i, companies, rounds = len(rounds), append(companies, company), append(rounds, nil)
-		}
-		rounds[i] = append(rounds[i], &w.Write)
-	}
-	parallel.Each(len(rounds), func(i int) { n.replicator.Primary.Write(n.alive, rounds[i]) })
-	for _, w := range writes {
-		if w.mustPassOn() {
-			w.Info.Generation, w.Err = n.passOn(w)
-			w.abandon()
-		} else if w.Err != nil {
-			w.abandon()
-		}
-	}
-}
-
-// passOn makes one attempt to store a value that was filled here while its partition moved away. It does
-// so under the client's stamp, so that the client can ask the new primary about it. The client repeats it.
-func (n *Node) passOn(w *write) (kvstore.Generation, error) {
-	m := n.replicator.Map()
-	p := &m.Partitions[m.PartitionOf(w.Key)]
-	if p.Epoch > w.Attempt.MapVersion || p.Primary() == n.id() {
-		return kvstore.Generation{}, w.Err
-	}
-	terms := w.Options
-	terms.Meta = w.Info.Meta
-	options := append([]kvstore.WriteOption{request.WithAttempt(w.Attempt)}, terms.List()...)
-	return n.gateway.Put(n.alive, w.Key, w.Value, options...)
 }

@@ -1,4 +1,4 @@
-package node
+package monitor
 
 import (
 	"cmp"
@@ -10,15 +10,17 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// assess adds what the map says to the nodes' own statuses, and judges the whole.
-func assess(m *clustermap.Map, nodes []*proto.NodeStatus, refusals []string) *proto.ClusterStatus {
-	c := &proto.ClusterStatus{Problems: refusals, Name: m.Name, MapVersion: m.Version, Replicas: uint32(m.Replicas), Partitions: uint32(len(m.Partitions))}
-	byName, byID := map[string]*proto.NodeStatus{}, map[clustermap.NodeID]*proto.NodeStatus{}
-	for _, node := range nodes {
-		byName[node.GetIncarnation()] = node
+// Assess judges a cluster's health. It reports as problems only what needs an operator, beginning with refusals, which say
+// why nodes could not join. nodes must have a status for each member of m, which is bare if the member has not answered.
+// Assess adds to each what the map says about it.
+func Assess(m *clustermap.Map, nodes []*proto.NodeStatus, refusals []string) *proto.ClusterStatus {
+	c := &proto.ClusterStatus{
+		Problems: refusals, Name: m.Name, MapVersion: m.Version, Replicas: uint32(m.Replicas), Partitions: uint32(len(m.Partitions)),
 	}
+	byID := map[clustermap.NodeID]*proto.NodeStatus{}
 	for _, member := range m.Members {
-		byID[member.ID] = byName[member.ID.String()]
+		name := member.ID.String()
+		byID[member.ID] = nodes[slices.IndexFunc(nodes, func(node *proto.NodeStatus) bool { return node.GetIncarnation() == name })]
 	}
 	countPartitions(m, c, byID)
 	c.Policies = sumUses(m, nodes)
@@ -38,7 +40,9 @@ func assess(m *clustermap.Map, nodes []*proto.NodeStatus, refusals []string) *pr
 	silent := silentPartitions(m, byID)
 	switch {
 	case !quorum:
-		c.Health, c.Problems = "no quorum", append([]string{"most voters are out of reach, so no key is served; if they are gone for good, see `rdram accept-loss --help`"}, c.GetProblems()...)
+		c.Health = "no quorum"
+		c.Problems = slices.Insert(c.GetProblems(), 0,
+			"most voters are out of reach, so no key is served; if they are gone for good, see `rdram accept-loss --help`")
 	case c.GetLostPartitions() > 0 || c.GetLostKeys() > 0:
 		c.Health = "data lost"
 		if n := c.GetLostPartitions(); n > 0 {
@@ -58,7 +62,8 @@ func assess(m *clustermap.Map, nodes []*proto.NodeStatus, refusals []string) *pr
 	return c
 }
 
-// silentPartitions counts those of which no replica has answered, though the map has yet to say so. The nodes must have their states.
+// silentPartitions counts the partitions of which no replica has answered, even if the map does not show them as down yet.
+// The nodes must have their states.
 func silentPartitions(m *clustermap.Map, nodes map[clustermap.NodeID]*proto.NodeStatus) (count int) {
 	answers := func(id clustermap.NodeID) bool { return m.Up(id) && nodes[id].GetState() != "silent" }
 	for number := range m.Partitions {
@@ -69,11 +74,12 @@ func silentPartitions(m *clustermap.Map, nodes map[clustermap.NodeID]*proto.Node
 	return count
 }
 
-// memberProblems returns what is wrong with single nodes. c must have its counts, and the nodes their states.
+// memberProblems returns what is wrong with single nodes. c must have its counts of partitions and keys, and the nodes
+// their states.
 func memberProblems(m *clustermap.Map, c *proto.ClusterStatus, nodes map[clustermap.NodeID]*proto.NodeStatus) (problems []string) {
 	problem := func(format string, args ...any) { problems = append(problems, fmt.Sprintf(format, args...)) }
 	// A node that takes no partitions does no harm unless some need a place.
-	needsRoom := c.GetUnderReplicatedPartitions() > 0 || slices.ContainsFunc(m.Members, func(member clustermap.Member) bool {
+	needsPlace := c.GetUnderReplicatedPartitions() > 0 || slices.ContainsFunc(m.Members, func(member clustermap.Member) bool {
 		return member.Draining && !member.Down && nodes[member.ID].GetPartitions() > 0
 	})
 	var voters, staying int
@@ -90,7 +96,7 @@ func memberProblems(m *clustermap.Map, c *proto.ClusterStatus, nodes map[cluster
 			problem("%s has no lease", member.Address)
 		case !member.Down && member.DrainBlocked:
 			problem("%s cannot hand over: the other nodes have no room for its keys; add a node, or delete keys", member.Address)
-		case member.Excluded && needsRoom:
+		case member.Excluded && needsPlace:
 			problem("%s cannot take partitions: it is full, or another node cannot reach it", member.Address)
 		case member.Eligible() && !member.Leaving:
 			staying++
@@ -102,7 +108,8 @@ func memberProblems(m *clustermap.Map, c *proto.ClusterStatus, nodes map[cluster
 		if disk := node.GetDisk(); disk.GetProblem() != "" {
 			problem("%s cannot write to its disk: %s", member.Address, disk.GetProblem())
 		} else if disk.GetUnlistable() {
-			problem("%s has damage in its data folder that hides some keys; start it on an empty folder once their partitions have other replicas", member.Address)
+			problem("%s has damage in its data folder that hides some keys; "+
+				"start it on an empty folder once their partitions have other replicas", member.Address)
 		} else if disk.GetDamagedReads() > 0 && c.GetLostKeys() > 0 {
 			problem("%s has found damage in its data folder; see its log", member.Address)
 		}
@@ -113,6 +120,7 @@ func memberProblems(m *clustermap.Map, c *proto.ClusterStatus, nodes map[cluster
 	return problems
 }
 
+// stateOf returns a member's state as `rdram status` shows it. node must have its count of partitions.
 func stateOf(member clustermap.Member, node *proto.NodeStatus) string {
 	switch {
 	case member.Down && member.Leaving && node.GetPartitions() == 0:
@@ -132,6 +140,7 @@ func stateOf(member clustermap.Member, node *proto.NodeStatus) string {
 	}
 }
 
+// countPartitions fills in the counts of partitions of the cluster and of each node, and the moves that are under way.
 func countPartitions(m *clustermap.Map, c *proto.ClusterStatus, nodes map[clustermap.NodeID]*proto.NodeStatus) {
 	type route struct {
 		from, to clustermap.NodeID
@@ -141,7 +150,8 @@ func countPartitions(m *clustermap.Map, c *proto.ClusterStatus, nodes map[cluste
 	for number := range m.Partitions {
 		p := &m.Partitions[number]
 		for i, id := range p.Replicas {
-			if nodes[id].Partitions++; i == 0 {
+			nodes[id].Partitions++
+			if i == 0 {
 				nodes[id].PrimaryPartitions++
 			}
 		}
@@ -165,16 +175,20 @@ func countPartitions(m *clustermap.Map, c *proto.ClusterStatus, nodes map[cluste
 	})
 }
 
+// sumUses returns the status of each policy, with what the given nodes have under its prefix as primaries.
 func sumUses(m *clustermap.Map, nodes []*proto.NodeStatus) (policies []*proto.PolicyStatus) {
 	for _, p := range m.Policies {
 		sum := &proto.PrefixUse{Prefix: []byte(p.Prefix)}
 		for _, node := range nodes {
-			// A node that has answered with no word of the prefix has an older map.
 			i := slices.IndexFunc(node.GetUses(), func(use *proto.PrefixUse) bool { return string(use.GetPrefix()) == p.Prefix })
-			if sum.Counting = sum.GetCounting() || i < 0 && node.GetLeased(); i >= 0 {
-				use := node.GetUses()[i]
-				sum.Keys, sum.Bytes, sum.Counting = sum.GetKeys()+use.GetKeys(), sum.GetBytes()+use.GetBytes(), sum.GetCounting() || use.GetCounting()
+			// A serving node that does not mention the prefix has an older map, so it has yet to count.
+			use := &proto.PrefixUse{Counting: node.GetLeased()}
+			if i >= 0 {
+				use = node.GetUses()[i]
 			}
+			sum.Keys += use.GetKeys()
+			sum.Bytes += use.GetBytes()
+			sum.Counting = sum.GetCounting() || use.GetCounting()
 		}
 		policies = append(policies, &proto.PolicyStatus{
 			Prefix: parse.Quote(p.Prefix), Mode: p.Mode(), TtlNanos: int64(p.TTL), QuotaBytes: p.Quota, AllowArrays: p.AllowArrays, Use: sum,

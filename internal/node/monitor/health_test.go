@@ -1,4 +1,4 @@
-package node
+package monitor
 
 import (
 	"strings"
@@ -53,7 +53,7 @@ func TestOnlyWhatNeedsAnOperatorIsAProblem(t *testing.T) {
 			statuses = append(statuses, &proto.NodeStatus{Incarnation: id.String(), Version: "1", Leased: true})
 		}
 		test.change(m, statuses)
-		got := assess(m, statuses, nil)
+		got := Assess(m, statuses, nil)
 		if got.GetHealth() != test.health || statuses[3].GetState() != test.state || !strings.Contains(strings.Join(got.GetProblems(), "\n"), test.problem) {
 			t.Errorf("with %s, the last node is %s and the cluster is %v", name, statuses[3].GetState(), got)
 		}

@@ -9,7 +9,7 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// authorize checks a session's request against its grant. A request that it does not name is for nodes alone.
+// authorize checks a session's request against its grant. A request that it does not name is only for nodes.
 func authorize(g *auth.Grant, r request.Request) error {
 	switch r := r.(type) {
 	case *request.Get:
@@ -29,7 +29,7 @@ func authorize(g *auth.Grant, r request.Request) error {
 			return g.May(auth.ReadWrite, r.Key)
 		}
 	case *request.Grow, *request.Commit, *request.Release, *request.ReadAt, *request.WriteAt, *request.Collect:
-		return nil // they name what an authorized request has got
+		return nil // They name a handle or a reply ID that an authorized request has created.
 	case *request.Flush:
 		return g.Has(auth.ReadWrite)
 	case *request.Touch:
@@ -38,11 +38,12 @@ func authorize(g *auth.Grant, r request.Request) error {
 	return g.Has(auth.Node)
 }
 
-// permitAdmin leaves the admin of a prefix the policies within it, but not the quota of the whole.
-func permitAdmin(g *auth.Grant, order *proto.AdminCommand) error {
-	change := order.GetPolicy()
+// authorizeAdmin checks an admin command against a grant. The admin of a prefix may set and remove the policies within it, but
+// may not lift the quota of the whole prefix. All else needs an admin of every key.
+func authorizeAdmin(g *auth.Grant, command *proto.AdminCommand) error {
+	change := command.GetPolicy()
 	prefix := string(change.GetPrefix())
-	switch whole := slices.Contains(g.Prefixes, prefix); order.GetAction() {
+	switch whole := slices.Contains(g.Prefixes, prefix); command.GetAction() {
 	case proto.AdminCommand_ACTION_SET_POLICY:
 		if change != nil && (!whole || change.QuotaBytes == nil) {
 			return g.May(auth.Admin, prefix)

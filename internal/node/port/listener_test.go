@@ -1,4 +1,4 @@
-package node
+package port
 
 import (
 	"errors"
@@ -12,7 +12,7 @@ func TestAConnectionPastTheLimitIsRefusedUntilOneCloses(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	l := newListener(t.Context(), socket, 1, func(net.Addr) {})
+	l := Limit(t.Context(), socket, 1, func(net.Addr) {})
 	defer l.Close()
 	accepted := make(chan net.Conn)
 	go func() {

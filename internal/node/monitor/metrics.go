@@ -1,48 +1,45 @@
-package node
+package monitor
 
 import (
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/collectors"
 
 	"github.com/remotedram/remotedram/internal/base/parse"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/proto"
 )
 
-func newWaitHistogram() prometheus.Histogram {
-	return prometheus.NewHistogram(prometheus.HistogramOpts{
-		Name: "remotedram_wait_seconds", Help: "Time taken by requests that waited for a backup, the disk or room.",
-		Buckets: prometheus.ExponentialBuckets(25e-6, 4, 10),
-	})
+// Metrics is a node's [prometheus.Collector]. It reads the node's state at each scrape, and asks no other node.
+type Metrics struct {
+	ClusterName string
+	MaxSessions int
+	Counters    *Counters
+	Status      func() *proto.NodeStatus
+	// Map returns nil until the node has joined a cluster.
+	Map func() *clustermap.Map
+	// TensorStoreCalls returns the number of calls of stock TensorStore that are under way.
+	TensorStoreCalls func() int64
 }
-
-func (n *Node) newRegistry() *prometheus.Registry {
-	registry := prometheus.NewRegistry()
-	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), n.waits, collector{n})
-	return registry
-}
-
-// collector reads the node's state at each scrape, and asks no other node.
-type collector struct{ *Node }
 
 // Describe names nothing, since some metrics come and go with the map.
-func (collector) Describe(chan<- *prometheus.Desc) {}
+func (*Metrics) Describe(chan<- *prometheus.Desc) {}
 
-func (c collector) Collect(out chan<- prometheus.Metric) {
-	s, to := c.status(), sink(out)
+// Collect sends every metric.
+func (c *Metrics) Collect(out chan<- prometheus.Metric) {
+	s, to := c.Status(), sink(out)
 	c.collectWork(to, s)
 	collectMemory(to, s)
 	if s.GetDisk() != nil {
 		collectDisk(to, s.GetDisk())
 	}
-	if m := c.replicator.Map(); m != nil {
+	if m := c.Map(); m != nil {
 		collectCluster(to, m, s)
 	}
 }
 
+// sink takes the metrics of one scrape.
 type sink chan<- prometheus.Metric
 
-// send takes labels as names and values in turn.
+// send sends one metric. labels has names and values in turn.
 func (s sink) send(kind prometheus.ValueType, name, help string, value float64, labels ...string) {
 	set := prometheus.Labels{}
 	for i := 0; i < len(labels); i += 2 {
@@ -67,25 +64,25 @@ func (s sink) flag(name, help string, set bool) {
 	s.gauge(name, help, value)
 }
 
-func (n *Node) collectWork(to sink, s *proto.NodeStatus) {
-	to.gauge("info", "Always 1.", 1, "version", parse.Quote(s.GetVersion()), "cluster_name", n.config.Membership.Name, "zone", s.GetZone())
+func (c *Metrics) collectWork(to sink, s *proto.NodeStatus) {
+	to.gauge("info", "Always 1.", 1, "version", parse.Quote(s.GetVersion()), "cluster_name", c.ClusterName, "zone", s.GetZone())
 	to.flag("leased", "Whether the node has a lease from a quorum, and so serves.", s.GetLeased())
 	to.flag("leader", "Whether the node leads Raft.", s.GetLeader())
 	to.gauge("keys", "Keys on the node, backups included.", s.GetKeys())
 	to.gauge("unindexed_keys", "Keys that the index had no room for, so that their gets need the node.", s.GetUnindexedKeys())
 	to.gauge("sessions", "Open sessions, other nodes' included.", uint64(s.GetSessions()))
-	to.gauge("max_sessions", "The limit of clients' sessions.", uint64(n.config.MaxSessions))
-	to.gauge("tensorstore_streams", "Calls of stock TensorStore under way.", uint64(n.guard.open[tensorStorePool].Load()))
-	to.counter("reads", "Gets by request. A node never sees one-sided ones.", n.counts.reads.Load())
-	to.counter("writes", "Puts and deletes that came to the node as a primary.", n.counts.writes.Load())
-	to.counter("written_bytes", "Bytes of those puts.", n.counts.writtenBytes.Load())
+	to.gauge("max_sessions", "The limit of clients' sessions.", uint64(c.MaxSessions))
+	to.gauge("tensorstore_streams", "Calls of stock TensorStore under way.", uint64(c.TensorStoreCalls()))
+	to.counter("reads", "Gets by request. A node never sees one-sided ones.", c.Counters.Reads.Load())
+	to.counter("writes", "Puts and deletes that came to the node as a primary.", c.Counters.Writes.Load())
+	to.counter("written_bytes", "Bytes of those puts.", c.Counters.WrittenBytes.Load())
 	to.counter("copied_bytes", "Bytes sent to nodes that were catching up.", s.GetCopiedBytes())
 	to.counter("evicted_keys", "Keys evicted, as a primary.", s.GetEvictedKeys())
 	to.counter("expired_keys", "Keys expired, as a primary.", s.GetExpiredKeys())
-	for r, count := range n.refusals {
-		to.counter("refusals", "Calls refused, for their credentials or past a limit.", count.Load(), "reason", string(r))
+	for r, label := range reasonLabels {
+		to.counter("refusals", "Calls refused, for their credentials or past a limit.", c.Counters.refusals[r].Load(), "reason", label)
 	}
-	to.flag("reload_failed", "Whether the last reload of tokens and certificates failed.", n.reloadFailed.Load())
+	to.flag("reload_failed", "Whether the last reload of tokens and certificates failed.", c.Counters.ReloadFailed.Load())
 	if end := s.GetCertificateExpires(); end != 0 {
 		to.gauge("certificate_expiry_timestamp_seconds", "When the node's certificate expires.", uint64(end))
 	}
@@ -113,6 +110,7 @@ func collectDisk(to sink, disk *proto.DiskStatus) {
 	to.counter("disk_damaged_reads", "Reads that found damage.", disk.GetDamagedReads())
 }
 
+// collectCluster sends what the node's own map says about the cluster, and the node's use of each policy's prefix.
 func collectCluster(to sink, m *clustermap.Map, s *proto.NodeStatus) {
 	var down uint64
 	nodes := map[clustermap.NodeID]*proto.NodeStatus{}

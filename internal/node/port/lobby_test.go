@@ -1,4 +1,4 @@
-package node
+package port
 
 import (
 	"context"
@@ -21,14 +21,14 @@ func (c *closable) Close() error {
 
 func TestAFullLobbyClosesOnlyTheLongestIdle(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		l := newLobby(4)
+		l := NewLobby(4)
 		var node, session, busy, newcomer, older, newer closable
-		l.enter(t.Context(), &node).release()
-		l.enter(t.Context(), &session).cover()
-		l.enter(t.Context(), &busy).use()
+		l.enter(t.Context(), &node).Exempt()
+		l.enter(t.Context(), &session).BeginSession()
+		l.enter(t.Context(), &busy).BeginCall()
 		l.enter(t.Context(), &newcomer)
 		for _, conn := range []*closable{&older, &newer} {
-			done := l.enter(t.Context(), conn).use()
+			done := l.enter(t.Context(), conn).BeginCall()
 			done()
 		}
 		began := time.Now()
@@ -46,9 +46,9 @@ func TestAFullLobbyClosesOnlyTheLongestIdle(t *testing.T) {
 
 func TestALobbyFullOfCallsHasNewcomersWait(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		l := newLobby(1)
+		l := NewLobby(1)
 		first := l.enter(t.Context(), new(closable))
-		first.use()
+		first.BeginCall()
 		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 		defer cancel()
 		var second closable
@@ -63,16 +63,16 @@ func TestALobbyFullOfCallsHasNewcomersWait(t *testing.T) {
 }
 
 func TestAConnectionIsChargedAndRefundedOnce(t *testing.T) {
-	l := newLobby(1)
+	l := NewLobby(1)
 	s := l.enter(t.Context(), new(closable))
 	full := errors.New("full")
-	err := s.promote(func() (func(), error) { return nil, full })
+	err := s.Promote(func() (func(), error) { return nil, full })
 	if !errors.Is(err, full) || l.taken != 1 {
 		t.Errorf("a failed charge gave %v, and left %d in the lobby", err, l.taken)
 	}
 	var charges, refunds int
 	for range 2 {
-		_ = s.promote(func() (func(), error) {
+		_ = s.Promote(func() (func(), error) {
 			charges++
 			return func() { refunds++ }, nil
 		})

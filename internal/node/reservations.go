@@ -1,0 +1,138 @@
+package node
+
+import (
+	"cmp"
+	"fmt"
+
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/store"
+	"github.com/remotedram/remotedram/internal/transport"
+)
+
+// A value that does not fit in a request is written in three steps. The caller reserves memory for it, fills the reservation,
+// and commits it. On a one-sided path the caller fills it in place, and on any other it sends WriteAt requests. The commit is
+// in writes.go, and a primary's counterpart on its backups is in peer_requests.go.
+
+var errBulk = fmt.Errorf("%w: a request cannot have such a bulk payload", wire.ErrMalformed)
+
+// reserve makes a reservation, and replies with its address.
+func (f *frame) reserve(r *request.Reserve) error {
+	if f.handles.entries[r.Handle] != nil {
+		return errHandle
+	}
+	var reservation store.Reservation
+	err := f.handles.checkReservation(r.Size)
+	if !r.AllowNonPrimary {
+		err = cmp.Or(err, f.handles.checkQuota(r.Key, r.Size))
+	}
+	switch {
+	case err != nil:
+	case r.AllowNonPrimary:
+		// The key's primary is reserving on its backup, and has checked the write already.
+		err = f.callForPeerUnlocking(func(w store.Wait) (err error) {
+			w.HasMemory = f.reserved
+			reservation, err = f.node.store.Reserve(w, r.Key, r.Size, r.Options.Meta)
+			return err
+		})
+	default:
+		reservation, err = f.reserveAsPrimary(r.Key, r.Size, &r.Options)
+	}
+	if err == nil {
+		f.reserved = true
+		f.wipe(reservation.Value)
+		e := &entry{reserved: true, reservation: reservation, key: r.Key, options: r.Options}
+		e.options.Meta = nil // It lies in the frame, and the reservation has a copy.
+		f.handles.add(r.Handle, e)
+	}
+	return f.conclude(request.Reply{Err: err, Addr: reservation.ValueAddr})
+}
+
+// grow enlarges a reservation, and replies with its address, which may have changed.
+func (f *frame) grow(r *request.Grow) error {
+	if f.handles.cancelled[r.Handle] {
+		return f.conclude(cancelledReply)
+	}
+	e, err := f.handles.reservation(r.Handle, 0)
+	if err != nil {
+		return err
+	}
+	oldSize := len(e.reservation.Value)
+	if r.Size <= uint64(oldSize) {
+		return errBounds
+	}
+	f.handles.take(r.Handle) // No other frame may use or free it while this one waits.
+	err = cmp.Or(f.handles.checkReservation(r.Size), f.handles.checkQuota(e.key, r.Size))
+	if err == nil {
+		err = f.callUnlocking(func(w store.Wait) error { return f.node.store.Grow(w, &e.reservation, r.Size) })
+		f.wipe(e.reservation.Value[oldSize:])
+	}
+	f.handles.add(r.Handle, e)
+	return f.conclude(request.Reply{Err: err, Addr: e.reservation.ValueAddr})
+}
+
+// wipe clears newly reserved memory for a session with a limited token. The memory has the old values of other keys, which the
+// session could otherwise read back, or commit without overwriting them.
+func (f *frame) wipe(reserved []byte) {
+	if f.session.grant.Limited() {
+		clear(reserved)
+	}
+}
+
+// writeAt fills a part of a reservation, from the request or from its bulk payload.
+func (f *frame) writeAt(r *request.WriteAt) error {
+	e, err := f.handles.reservation(r.Handle, 0)
+	if err != nil {
+		return err
+	}
+	size := uint64(len(r.Data))
+	if r.Bulk {
+		size = r.Size
+	}
+	part, err := e.slice(r.Offset, size)
+	switch {
+	case err != nil:
+		return err
+	case !r.Bulk:
+		copy(part, r.Data)
+		return f.conclude(request.Reply{})
+	case !f.canSendBulk(part):
+		return errBulk
+	}
+	filled, err := f.bulk.Receive(part)
+	if err != nil {
+		return err
+	}
+	if !filled {
+		return f.conclude(cancelledReply)
+	}
+	return f.conclude(request.Reply{})
+}
+
+// readAt reads a part of any kind of entry. It is mostly for pins, but a client may also read its reservation back.
+func (f *frame) readAt(r *request.ReadAt) error {
+	e := f.handles.entries[r.Handle]
+	if e == nil {
+		return errHandle
+	}
+	part, err := e.slice(r.Offset, r.Size)
+	switch {
+	case err != nil:
+		return err
+	case r.Bulk && !f.canSendBulk(part):
+		return errBulk
+	case r.Bulk:
+		f.reply(request.Reply{})
+		return f.bulk.Send(part) // The frame's replies are sent after this, and not at all if it fails.
+	case r.Size > f.maxData():
+		return errNextFrame
+	default:
+		return f.conclude(request.Reply{Data: part})
+	}
+}
+
+// canSendBulk reports whether part can travel as this frame's bulk payload, in either direction. The frame keeps mu during the
+// transfer, so nothing frees the memory meanwhile.
+func (f *frame) canSendBulk(part []byte) bool {
+	return f.bulk != nil && len(part) > 0 && len(part) <= transport.MaxBulkSize
+}
