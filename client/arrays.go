@@ -21,16 +21,16 @@ import (
 
 const allowArraysAdvice = "an array reads a missing chunk as its fill value; to accept that, run `rdram policy set PREFIX --allow-arrays`"
 
-func hasOwnTTL(terms *request.WriteOptions) bool {
-	return terms.TTL > 0 && terms.TTL != kvstore.Forever
+func hasOwnTTL(options *request.WriteOptions) bool {
+	return options.TTL > 0 && options.TTL != kvstore.Forever
 }
 
-// mayHarmArray is the cheap test, which nearly all puts fail.
-func mayHarmArray(key string, terms *request.WriteOptions) bool {
-	return hasOwnTTL(terms) || zarrkey.IsMetadata(key)
+// mayHarmArray is a cheap first test. It is false for nearly all puts, which then need no further check.
+func mayHarmArray(key string, options *request.WriteOptions) bool {
+	return hasOwnTTL(options) || zarrkey.IsMetadata(key)
 }
 
-// guardArrays fails the puts that would break the rule.
+// guardArrays gives an error to each put that would break the rule. It may read metadata and list keys to find out.
 func (c *Client) guardArrays(ctx context.Context, writes []write) {
 	var guard *arrayGuard
 	for i := range writes {
@@ -39,11 +39,11 @@ func (c *Client) guardArrays(ctx context.Context, writes []write) {
 			continue
 		}
 		if guard == nil {
-			guard = &arrayGuard{client: c, arriving: map[string][]byte{}}
+			guard = &arrayGuard{client: c, incoming: map[string][]byte{}}
 			guard.lookUpOwners(ctx, writes[i:])
 		}
 		if err := guard.check(ctx, w.Key, &w.Options); err != nil {
-			w.fail(err)
+			w.finish(err)
 		}
 	}
 }
@@ -51,31 +51,33 @@ func (c *Client) guardArrays(ctx context.Context, writes []write) {
 // arrayGuard checks the puts of one call.
 type arrayGuard struct {
 	client *Client
-	// metadata has the result of a get of each metadata key that a put may belong to.
+	// metadata has the result of a get of each owner of the call's keys.
 	metadata map[string]*kvstore.Read
-	// arriving has the metadata that the call itself puts with no TTL.
-	arriving map[string][]byte
+	// incoming has the metadata that the call itself puts with no TTL.
+	incoming map[string][]byte
 }
 
-// ownersOf returns none for a key whose policy already refuses arrays, or accepts their loss.
-func (g *arrayGuard) ownersOf(key string, terms *request.WriteOptions) []string {
-	if !mayHarmArray(key, terms) {
+// ownersOf returns a key's owners: the metadata keys of the arrays that it could be a part of. It returns none if the
+// put needs no check, as when the key's policy already refuses arrays, or accepts their loss.
+func (g *arrayGuard) ownersOf(key string, options *request.WriteOptions) []string {
+	if !mayHarmArray(key, options) {
 		return nil
 	}
-	policy := g.client.routes.Load().policyOf(key)
+	policy := g.client.router.current.Load().policyOf(key)
 	if policy.AllowArrays || policy.RefusesArrays() {
 		return nil
 	}
 	return zarrkey.Owners(key)
 }
 
+// lookUpOwners fills g.metadata and g.incoming for all the writes, with one batch of gets.
 func (g *arrayGuard) lookUpOwners(ctx context.Context, writes []write) {
 	var keys []string
 	for i := range writes {
 		w := &writes[i]
 		keys = append(keys, g.ownersOf(w.Key, &w.Options)...)
 		if zarrkey.IsMetadata(w.Key) && !hasOwnTTL(&w.Options) {
-			g.arriving[w.Key] = w.Value
+			g.incoming[w.Key] = w.Value
 		}
 	}
 	slices.Sort(keys)
@@ -89,43 +91,46 @@ func (g *arrayGuard) lookUpOwners(ctx context.Context, writes []write) {
 	_ = g.client.GetBatch(ctx, reads) // each has its own error
 }
 
-func (g *arrayGuard) check(ctx context.Context, key string, terms *request.WriteOptions) error {
-	owners := g.ownersOf(key, terms)
+// check refuses a put that would give a TTL to a part of a permanent array, or make such an array of parts that have
+// one.
+func (g *arrayGuard) check(ctx context.Context, key string, options *request.WriteOptions) error {
+	owners := g.ownersOf(key, options)
 	if len(owners) == 0 {
 		return nil
-	} else if !hasOwnTTL(terms) {
+	} else if !hasOwnTTL(options) {
 		return g.checkNewMetadata(ctx, key)
 	}
 	for _, owner := range owners {
-		lasts, err := g.lasts(owner)
+		permanent, err := g.isPermanent(owner)
 		if err != nil {
 			return err
 		}
-		metadata, arrives := g.arriving[owner]
-		if lasts && !arrives {
+		metadata, isIncoming := g.incoming[owner]
+		if permanent && !isIncoming {
 			metadata = g.metadata[owner].Value
 		}
-		if (lasts || arrives) && zarrkey.Parse(owner, metadata).IsArray {
+		if (permanent || isIncoming) && zarrkey.Parse(owner, metadata).IsArray {
 			return fmt.Errorf("%w: the key is a part of the array of %.200q, so it takes no TTL: %s", kvstore.ErrDenied, owner, allowArraysAdvice)
 		}
 	}
 	return nil
 }
 
-// lasts reports whether a metadata key has a value that never expires.
-func (g *arrayGuard) lasts(key string) (bool, error) {
+// isPermanent reports whether a metadata key has a value that never expires.
+func (g *arrayGuard) isPermanent(key string) (bool, error) {
 	read := g.metadata[key]
 	switch {
 	case read == nil: // the policy has changed since the lookup
 		return false, nil
 	case read.Err != nil:
-		return false, unlessHidden(read.Err)
+		return false, ignoreInvisible(read.Err)
 	}
 	return read.Info.Expires.IsZero(), nil
 }
 
-// unlessHidden drops the errors which say that this client has no such key to protect.
-func unlessHidden(err error) error {
+// ignoreInvisible drops the errors which say that the key does not exist for this client, so that it has nothing to
+// protect.
+func ignoreInvisible(err error) error {
 	for _, kind := range []error{kvstore.ErrNotFound, kvstore.ErrDenied, kvstore.ErrDataLost, kvstore.ErrTooLarge} {
 		if errors.Is(err, kind) {
 			return nil
@@ -136,12 +141,12 @@ func unlessHidden(err error) error {
 
 // checkNewMetadata refuses to make an array of chunks that were put with a TTL before it.
 func (g *arrayGuard) checkNewMetadata(ctx context.Context, key string) error {
-	// The bytes of a stream, or of parts, are not known here. They are taken for an array's.
-	if value := g.arriving[key]; len(value) > 0 && !zarrkey.Parse(key, value).IsArray {
+	// The bytes of a stream, or of parts, are not known here, so they are assumed to describe an array.
+	if value := g.incoming[key]; len(value) > 0 && !zarrkey.Parse(key, value).IsArray {
 		return nil
 	}
-	lasts, err := g.lasts(key)
-	if err != nil || lasts && zarrkey.Parse(key, g.metadata[key].Value).IsArray {
+	permanent, err := g.isPermanent(key)
+	if err != nil || permanent && zarrkey.Parse(key, g.metadata[key].Value).IsArray {
 		return err
 	}
 	// The name of a chunk starts with a digit, or is "c" and perhaps a separator and more.
@@ -158,7 +163,7 @@ func (g *arrayGuard) checkNewMetadata(ctx context.Context, key string) error {
 func (g *arrayGuard) refuseExpiringChunks(ctx context.Context, metadataKey string, q kvstore.Query) error {
 	for entry, err := range request.Entries(ctx, g.client, q) {
 		if err != nil {
-			return unlessHidden(err)
+			return ignoreInvisible(err)
 		}
 		if !entry.Info.Expires.IsZero() && slices.Contains(zarrkey.Owners(entry.Key), metadataKey) {
 			return fmt.Errorf("%w: %.200q has a TTL, and would become a chunk of this array: %s", kvstore.ErrDenied, entry.Key, allowArraysAdvice)

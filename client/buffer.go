@@ -28,25 +28,21 @@ func (c *Client) Alloc(size int) (*Buffer, error) {
 	if err != nil {
 		return nil, err
 	}
-	b, err := c.register(mapping.Bytes, true)
+	unregister, err := c.dialer.Register(mapping.Bytes, true)
 	if err != nil {
 		_ = mapping.Close()
 		return nil, err
 	}
-	unregister := b.free
-	b.free = func() {
+	return &Buffer{bytes: mapping.Bytes, free: func() {
 		unregister()
 		_ = mapping.Close()
-	}
-	return b, nil
+	}}, nil
 }
 
 // Register registers the caller's own writable memory, on the Go heap, off it or on an accelerator.
 // That memory must stay mapped until [Buffer.Free].
-func (c *Client) Register(memory []byte) (*Buffer, error) { return c.register(memory, false) }
-
-func (c *Client) register(memory []byte, onHost bool) (*Buffer, error) {
-	unregister, err := c.dialer.Register(memory, onHost)
+func (c *Client) Register(memory []byte) (*Buffer, error) {
+	unregister, err := c.dialer.Register(memory, false)
 	if err != nil {
 		return nil, err
 	}

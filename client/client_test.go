@@ -106,7 +106,8 @@ func TestCloseEndsCallsUnderWay(t *testing.T) {
 				value := pattern.New(1, 1<<(worker%15+4))
 				var err error
 				for i := 0; err == nil && i < 1_000_000; i++ {
-					if _, err = c.Put(t.Context(), "k", value); err == nil {
+					_, err = c.Put(t.Context(), "k", value)
+					if err == nil {
 						_, _, err = c.Get(t.Context(), "k")
 					}
 					if i == 0 {
@@ -184,7 +185,8 @@ func TestRegisteredMemoryWorksInPartsAndAfterClose(t *testing.T) {
 			_, _, err = c.GetInto(t.Context(), "k", to)
 			must(t, err)
 			wantPattern(t, to, id+1)
-			if from, to = to, from; id == 1 {
+			from, to = to, from
+			if id == 1 {
 				whole.Free()
 			}
 		}

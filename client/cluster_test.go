@@ -63,7 +63,8 @@ func TestListingsOfSeveralNodesAgreeWithASortedSlice(t *testing.T) {
 			}
 			q.Start, more = page.Next, page.Next != ""
 		}
-		if slices.Sort(want); !slices.Equal(got, slices.Compact(want)) {
+		slices.Sort(want)
+		if !slices.Equal(got, slices.Compact(want)) {
 			r.Fatalf("got %q, want %q", got, want)
 		}
 	})

@@ -46,12 +46,14 @@ func TestASmallGetIsAtMostThreeReadsAndThenOne(t *testing.T) {
 			get := func() { wantValue(t, c, fmt.Sprint(i), uint64(i+1)) }
 			first, frames := costOf(c, get)
 			second, moreFrames := costOf(c, get)
-			if byReads[min(first.Reads, 4)]++; second.Reads != 1 || frames+moreFrames != 0 {
+			byReads[min(first.Reads, 4)]++
+			if second.Reads != 1 || frames+moreFrames != 0 {
 				t.Fatalf("key %d: %d reads at a known location, and %d requests", i, second.Reads, frames+moreFrames)
 			}
 		}
 		// One key in 20,000 meets another with the same tag, which costs two more.
-		if t.Log("first gets, by their reads:", byReads); byReads[3] == 0 || byReads[4] > 3 {
+		t.Log("first gets, by their reads:", byReads)
+		if byReads[3] == 0 || byReads[4] > 3 {
 			t.Error("want some of three reads, and next to none of more")
 		}
 	})
@@ -86,7 +88,8 @@ func TestABatchOfGetsTakesAFewRounds(t *testing.T) {
 		// Three steps, of which the second may fill a few bounce buffers, and two more for a shared tag.
 		for _, most := range []uint64{12, 6} {
 			cost, frames := costOf(c, func() { must(t, c.GetBatch(t.Context(), batch)) })
-			if t.Logf("%+v", cost); cost.Batches > most || frames != 0 {
+			t.Logf("%+v", cost)
+			if cost.Batches > most || frames != 0 {
 				t.Errorf("%d rounds and %d requests, want at most %d and none", cost.Batches, frames, most)
 			}
 			for i := range batch {

@@ -3,7 +3,10 @@ package client
 import (
 	"context"
 	"fmt"
+	"maps"
 	"slices"
+	"sync"
+	"sync/atomic"
 
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/protocol/request"
@@ -17,68 +20,84 @@ import (
 // It returns [kvstore.ErrDataLost], once, if a crash may have undone writes that this
 // client has made since its last flush. Make them again, and flush again.
 func (c *Client) Flush(ctx context.Context) error {
-	since, end := c.beginFlush()
+	since, end := c.writes.unflushed.beginFlush()
 	defer end()
-	if err := c.flush(ctx); err != nil {
-		c.wrote(since)
+	if err := flushAllNodes(ctx, &c.router); err != nil {
+		// The next flush has to answer for these writes.
+		c.writes.unflushed.noteWrite(since)
 		return err
-	} else if m := c.routes.Load().m; since != 0 && m.LastLossVersion > since {
+	} else if m := c.router.current.Load().m; since != 0 && m.LastLossVersion > since {
 		return fmt.Errorf("%w: a node has crashed, and may have lost writes that were not flushed", kvstore.ErrDataLost)
 	}
 	return nil
 }
 
-// beginFlush returns the version of the first write that the flush answers for, or 0. Flushes that overlap share their writes.
-func (c *Client) beginFlush() (since uint64, end func()) {
-	c.flushMu.Lock()
-	defer c.flushMu.Unlock()
-	own := c.unflushed.Swap(0)
-	if own != 0 {
-		c.flushing = append(c.flushing, own)
-	}
-	if len(c.flushing) > 0 {
-		since = slices.Min(c.flushing)
-	}
-	return since, func() {
-		c.flushMu.Lock()
-		defer c.flushMu.Unlock()
-		if i := slices.Index(c.flushing, own); i >= 0 {
-			c.flushing = slices.Delete(c.flushing, i, i+1)
+// flushTracker knows the version of the map under which a client made its oldest write that is not flushed. The map
+// records the version at which a crash last lost writes, so comparing the two shows whether that write may be among them.
+type flushTracker struct {
+	// oldest is the least version of any write since the last flush began, or 0 if there was none.
+	oldest atomic.Uint64
+
+	mu sync.Mutex // guards flushing
+	// flushing has the version that each flush under way has taken from oldest.
+	flushing []uint64
+}
+
+// noteWrite records a write under a version of the map. It ignores version 0.
+func (t *flushTracker) noteWrite(version uint64) {
+	for version != 0 {
+		old := t.oldest.Load()
+		if old != 0 && old <= version || t.oldest.CompareAndSwap(old, version) {
+			return
 		}
 	}
 }
 
-// wrote notes a write under a version of the map.
-func (c *Client) wrote(version uint64) {
-	for old := c.unflushed.Load(); version != 0 && (old == 0 || version < old) && !c.unflushed.CompareAndSwap(old, version); {
-		old = c.unflushed.Load()
+// beginFlush returns the version of the oldest write that a new flush answers for, or 0. That includes the writes of
+// flushes that are still under way, since those may fail. The caller must call end when its flush is over.
+func (t *flushTracker) beginFlush() (since uint64, end func()) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	own := t.oldest.Swap(0)
+	if own != 0 {
+		t.flushing = append(t.flushing, own)
+	}
+	if len(t.flushing) > 0 {
+		since = slices.Min(t.flushing)
+	}
+	return since, func() {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		if i := slices.Index(t.flushing, own); i >= 0 {
+			t.flushing = slices.Delete(t.flushing, i, i+1)
+		}
 	}
 }
 
-func (c *Client) flush(ctx context.Context) error {
-	// needed is a version of the map that names every node which had such a write.
+// flushAllNodes has every node sync its earlier writes. The client's map may lack a node that has such writes. So if
+// any node reports a newer map, it waits for that map and flushes once more.
+func flushAllNodes(ctx context.Context, rt *router) error {
+	// needed is the newest version that the nodes reported in their first flush. That map names every node that matters.
 	var needed uint64
-	return c.retry(ctx, func(r *routes) error {
-		// A primary that is down has writes that nobody else may have.
+	return rt.withRoutes(ctx, func(r *routes) error {
+		// A primary that is down may have writes that no other node has.
 		if _, err := r.allPrimaries(); err != nil {
 			return err
 		} else if r.m.Version < needed {
 			return request.ErrMoved
 		}
-		var keepers []*nodeconn.Conn
-		for _, keeper := range r.nodes {
-			keepers = append(keepers, keeper)
-		}
-		versions := make([]uint64, len(keepers))
-		if err := onEach(ctx, keepers, func(i int, s *nodeconn.Session) error {
+		versions := make([]uint64, len(r.nodes))
+		err := onEach(ctx, slices.Collect(maps.Values(r.nodes)), func(i int, s *nodeconn.Session) error {
 			reply, err := s.Do(ctx, new(request.Flush), 0)
 			versions[i] = reply.MapVersion
-			r.witness.saw(reply.SavedChanges)
+			r.rollback.noteSaved(reply.SavedChanges)
 			return err
-		}); err != nil || needed != 0 {
+		})
+		if err != nil || needed != 0 {
 			return err
 		}
-		if needed = slices.Max(versions); needed > r.m.Version {
+		needed = slices.Max(versions)
+		if needed > r.m.Version {
 			return request.ErrMoved
 		}
 		return nil

@@ -1,81 +1,70 @@
 package client
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"math/rand/v2"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
 	"github.com/remotedram/remotedram/internal/base/clock"
-	"github.com/remotedram/remotedram/internal/base/parallel"
+	"github.com/remotedram/remotedram/internal/base/retry"
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
 
 const (
-	// nextSeedAfter is how long a silent seed has before the next is tried beside it.
-	nextSeedAfter = 250 * time.Millisecond
-	// betterSeedTime is how long other seeds have, once one without a lease has answered.
-	betterSeedTime = time.Second
-	// idleRefresh keeps a client with no session from losing track of a cluster whose nodes are replaced.
+	// seedStagger is how long Dial waits for a silent seed before it tries the next one too.
+	seedStagger = 250 * time.Millisecond
+	// betterSeedTimeout is how long Dial waits for a seed that has a lease, once one without has answered.
+	betterSeedTimeout = time.Second
+	// idleRefresh keeps a client with no session from losing track of a cluster whose nodes are replaced one by one.
 	idleRefresh = 30 * time.Second
-	// A refresh asks so many of the nodes that it has just asked, of the members and of the seeds, for at most so long, and then rests.
+	// refreshWidth is how many nodes a refresh picks from each of three sets: the nodes that it is still connected to,
+	// the members and the seeds.
 	refreshWidth = 3
-	refreshTime  = time.Second
-	refreshRest  = 10 * time.Millisecond
+	// refreshTimeout bounds one refresh, and refreshGap is the least time between two.
+	refreshTimeout, refreshGap = time.Second, 10 * time.Millisecond
 	// refreshStagger spares the other nodes if the first answers at once.
 	refreshStagger = 20 * time.Millisecond
-	// askingTime is how long the connections of a refresh are kept for the next.
-	askingTime = 2 * time.Second
+	// channelIdleTime is how long the connections of a refresh are kept for the next.
+	channelIdleTime = 2 * time.Second
 )
 
-// answer is one node's word on the map.
-type answer struct {
+var (
+	errNewCluster = fmt.Errorf("%w: every node has been restarted, as a new and empty cluster; connect again to use it", kvstore.ErrDataLost)
+	errRolledBack = fmt.Errorf("%w: the node has been restarted on an older copy of its data folder; connect again to use that", kvstore.ErrDataLost)
+)
+
+// mapFollower keeps a router's routes up to date. It fetches the cluster map from any node, never from the Raft leader
+// as such, so the number of clients does not load the leader. Dial calls bootstrap, and from then on only the goroutine
+// of run uses the follower, so it has no lock.
+type mapFollower struct {
+	router *router
+	nodes  *nodeConns
+	// seeds are the addresses that were given to Dial.
+	seeds []string
+	// channels has the connections over which the map has lately been fetched. In an outage that happens all the time,
+	// and a handshake for each fetch would keep the nodes from recovering.
+	channels control.Channels
+}
+
+// mapAnswer is one node's response to a request for the map, or the failure to get one.
+type mapAnswer struct {
 	address string
 	*proto.MapResponse
 	err error
 }
 
-// askAll yields nodes' answers as they come. With a stagger, it asks each only once the one before is slow or has failed.
-func (c *Client) askAll(ctx context.Context, addresses []string, known *clustermap.Map, stagger time.Duration, take func(answer) (enough bool)) {
-	ctx, cancel := context.WithCancel(ctx)
-	var asking sync.WaitGroup
-	defer asking.Wait()
-	defer cancel()
-	req := new(proto.MapRequest)
-	if known != nil {
-		req.Cluster, req.Version = known.Cluster, known.Version
-	}
-	answers := make(chan answer, len(addresses))
-	for asked, answered := 0, 0; answered < len(addresses); {
-		var next <-chan time.Time
-		if asked < len(addresses) {
-			address := addresses[asked]
-			asking.Go(func() {
-				response, err := control.CallOver(ctx, &c.asking, address, proto.NodeClient.Map, req)
-				answers <- answer{address, response, err}
-			})
-			asked, next = asked+1, time.After(stagger)
-		}
-		select {
-		case a := <-answers:
-			if answered++; take(a) {
-				return
-			}
-		case <-next:
-		}
-	}
-}
-
-// rank is higher for a node that knows more.
-func (a *answer) rank() int {
+// rank is higher for a node whose map is more likely to be current. It accepts a nil answer.
+func (a *mapAnswer) rank() int {
 	switch {
 	case a == nil || a.err != nil:
 		return 0
@@ -88,17 +77,55 @@ func (a *answer) rank() int {
 	}
 }
 
-// enter gets the map from a seed, and a session with it.
-func (c *Client) enter(ctx context.Context) error {
-	var best *answer
+// askAll asks nodes for what has changed since the known map, which may be nil. It passes the answers to take as they
+// come, on the caller's goroutine, until take has enough. It asks the next node once the one before has answered, or has
+// been silent for stagger.
+func (f *mapFollower) askAll(ctx context.Context, addresses []string, known *clustermap.Map, stagger time.Duration,
+	take func(mapAnswer) (enough bool),
+) {
+	ctx, cancel := context.WithCancel(ctx)
+	var asking sync.WaitGroup
+	defer asking.Wait()
+	defer cancel()
+	req := new(proto.MapRequest)
+	if known != nil {
+		req.Cluster, req.Version = known.Cluster, known.Version
+	}
+	answers := make(chan mapAnswer, len(addresses))
+	for asked, answered := 0, 0; answered < len(addresses); {
+		var next <-chan time.Time
+		if asked < len(addresses) {
+			address := addresses[asked]
+			asking.Go(func() {
+				response, err := control.CallOver(ctx, &f.channels, address, proto.NodeClient.Map, req)
+				answers <- mapAnswer{address, response, err}
+			})
+			asked, next = asked+1, time.After(stagger)
+		}
+		select {
+		case a := <-answers:
+			answered++
+			if enough := take(a); enough {
+				return
+			}
+		case <-next:
+		}
+	}
+}
+
+// bootstrap gets the first map from the best seed that answers. It also opens a session with that seed, so that Dial
+// fails if no path to it works.
+func (f *mapFollower) bootstrap(ctx context.Context) error {
+	var best *mapAnswer
 	var failures []error
-	asking, enough := context.WithCancel(ctx)
-	defer enough()
-	defer c.asking.DropAll()
-	c.askAll(asking, c.seeds, nil, nextSeedAfter, func(a answer) bool {
-		if failures = append(failures, a.err); a.rank() > best.rank() {
+	asking, stopAsking := context.WithCancel(ctx)
+	defer stopAsking()
+	defer f.channels.DropAll()
+	f.askAll(asking, f.seeds, nil, seedStagger, func(a mapAnswer) bool {
+		failures = append(failures, a.err)
+		if a.rank() > best.rank() {
 			if best == nil {
-				time.AfterFunc(betterSeedTime, enough)
+				time.AfterFunc(betterSeedTimeout, stopAsking)
 			}
 			best = &a
 		}
@@ -107,199 +134,199 @@ func (c *Client) enter(ctx context.Context) error {
 	if best == nil {
 		return errors.Join(failures...)
 	}
-	c.home = clustermap.NodeID(best.GetIncarnation())
-	c.aliases[c.home] = best.address
+	home := clustermap.NodeID(best.GetIncarnation())
+	f.nodes.home, f.nodes.aliases[home] = home, best.address
 	if best.GetCluster() != 0 {
-		if err := c.adopt(nil, best.GetMap()); err != nil {
+		if err := f.adopt(nil, best.GetMap()); err != nil {
 			return err
 		}
 	}
-	r := c.routes.Load()
-	if r.nodes[c.home] == nil {
-		r.nodes[c.home] = c.dialer.NewConn(c.home, best.address, "")
+	// The seed may not be a member yet. No call can see the routes before Dial returns, so they may still change.
+	conns := f.router.current.Load().nodes
+	if conns[home] == nil {
+		conns[home] = f.nodes.dialer.NewConn(home, best.address, "")
 	}
-	s, err := r.nodes[c.home].Session(ctx)
-	if err != nil {
-		if ctx.Err() != nil {
-			return fmt.Errorf("connect to %s: %w", best.address, ctx.Err())
-		}
-		return nodeconn.Cause(err)
+	err := onNode(ctx, conns[home], func(*nodeconn.Session) error { return nil })
+	if err != nil && ctx.Err() != nil {
+		return fmt.Errorf("connect to %s: %w", best.address, ctx.Err())
 	}
-	s.Release()
-	return nil
+	return nodeconn.Cause(err)
 }
 
-// heard is told of every lease. A newer map, or a node that is silent or has lost its own lease, is reason to look.
-func (c *Client) heard(lease *proto.Lease) {
-	r := c.routes.Load()
-	// A node that has just left the cluster still renews its leases.
-	if r.witness != nil && r.witness.folder == lease.GetFolder() {
-		r.witness.saw(lease.GetSavedChanges())
-	}
-	if lease.GetNanos() == 0 || r.m == nil || lease.GetMapVersion() > r.m.Version {
-		c.refresh()
-	}
-}
-
-// refresh has the map fetched, and returns a channel that is closed after that.
-func (c *Client) refresh() <-chan struct{} {
-	done := *c.refreshed.Load()
-	parallel.Wake(c.wake)
-	return done
-}
-
-// follow alone changes the routes and the aliases, once Dial has returned.
-func (c *Client) follow() {
-	var unused <-chan time.Time
+// run refreshes the map whenever the router asks for that, until the client is closed.
+func (f *mapFollower) run() {
+	var channelsIdle <-chan time.Time
 	for {
 		select {
-		case <-c.wake:
-		case <-unused:
-			c.asking.DropAll()
+		case <-f.router.wake:
+		case <-channelsIdle:
+			f.channels.DropAll()
 			continue
 		case <-time.After(idleRefresh):
-		case <-c.alive.Done():
+		case <-f.router.alive.Done():
 			return
 		}
-		done := c.refreshed.Swap(new(make(chan struct{})))
-		c.fetchMap()
+		// The swap comes first, so that a call which asks during this fetch waits for the next one.
+		done := f.router.refreshed.Swap(new(make(chan struct{})))
+		f.fetchMap()
 		close(*done)
-		unused = time.After(askingTime)
-		select {
-		case <-time.After(refreshRest):
-		case <-c.alive.Done():
-		}
+		channelsIdle = time.After(channelIdleTime)
+		_ = retry.Sleep(f.router.alive, refreshGap) // the select above sees a close
 	}
 }
 
-func (c *Client) fetchMap() {
-	ctx, cancel := context.WithTimeout(c.alive, refreshTime)
+// fetchMap asks a few nodes for a newer map, and stops at the first member that has a lease. If only nodes of another
+// cluster answer, it decides whether to move to that cluster or to fail all calls.
+func (f *mapFollower) fetchMap() {
+	ctx, cancel := context.WithTimeout(f.router.alive, refreshTimeout)
 	defer cancel()
-	known := c.routes.Load().m
-	// A folder that was rolled back goes on to count changes, so it would soon pass for the right one.
-	if errors.Is(c.routes.Load().gone, errRolledBack) {
+	current := &f.router.current
+	known := current.Load().m
+	// A rollback is final. The folder goes on counting changes, so it would soon pass for the right one.
+	if errors.Is(current.Load().gone, errRolledBack) {
 		return
 	}
-	var members []string
-	if known != nil {
-		for _, member := range known.Members {
-			if !member.Down {
-				members = append(members, c.addressOf(member))
-			}
-		}
-	}
-	var addresses []string
-	connected := slices.DeleteFunc(slices.Concat(members, c.seeds), func(address string) bool { return !c.asking.Has(address) })
-	for _, address := range slices.Concat(someOf(connected), someOf(members), someOf(c.seeds)) {
-		if !slices.Contains(addresses, address) {
-			addresses = append(addresses, address)
-		}
-	}
-
+	// answered is whether the known cluster has answered, and foreign is the answer of a seed in another cluster.
 	var answered bool
-	var stranger *answer
-	c.askAll(ctx, addresses, known, refreshStagger, func(a answer) bool {
-		isSeed := slices.Contains(c.seeds, a.address)
+	var foreign *mapAnswer
+	f.askAll(ctx, f.pickAddresses(known), known, refreshStagger, func(a mapAnswer) bool {
+		isSeed := slices.Contains(f.seeds, a.address)
 		if a.err == nil && isSeed {
-			c.aliases[clustermap.NodeID(a.GetIncarnation())] = a.address
+			f.nodes.aliases[clustermap.NodeID(a.GetIncarnation())] = a.address
 		}
 		switch {
 		case a.GetCluster() == 0:
-		case c.routes.Load().rolledBack(a):
-			c.giveUp(errRolledBack)
+		case current.Load().showsRollback(a):
+			f.failAllCalls(errRolledBack)
 			answered = true
 			return true
 		case known != nil && a.GetCluster() == known.Cluster:
-			// A map that does not decode leaves the old one, whose nodes refuse what they no longer serve.
-			answered = len(a.GetMap()) == 0 || c.adopt(c.routes.Load().m, a.GetMap()) == nil || answered
+			// If a map does not decode, the old one stays. Its nodes refuse the keys that they no longer serve.
+			var err error
+			if len(a.GetMap()) > 0 {
+				err = f.adopt(current.Load().m, a.GetMap())
+			}
+			answered = answered || err == nil
 			if a.GetLeased() {
-				c.leasedAt.Store(int64(clock.Now()))
+				f.router.leasedAt.Store(int64(clock.Now()))
 			}
 			return answered && a.GetLeased()
 		case isSeed && a.GetLeased():
-			stranger = &a
+			foreign = &a
 			return known == nil
 		}
 		return false
 	})
 	switch {
-	case stranger == nil || answered:
+	case foreign == nil || answered:
 	case known == nil || len(known.Members) == 1 && !known.Members[0].Durable:
 		// A single node that restarts without a data folder is expected to be empty.
-		_ = c.adopt(nil, stranger.GetMap())
-	case c.routes.Load().gone == nil && c.allGone(known):
-		// To follow would turn every lost key into one that is not found.
-		c.giveUp(errGone)
+		_ = f.adopt(nil, foreign.GetMap())
+	case current.Load().gone == nil && f.allMembersEnded(known):
+		// Moving to the new cluster would turn every lost key into one that is not found.
+		f.failAllCalls(errNewCluster)
 	}
 }
 
-// giveUp fails all calls with an error, until the store that the client knew answers again.
-func (c *Client) giveUp(gone error) {
-	old := c.routes.Load()
-	c.routes.Store(&routes{m: old.m, gone: gone, witness: old.witness, replaced: make(chan struct{})})
-	close(old.replaced)
-	for _, keeper := range old.nodes {
-		keeper.Close()
+// pickAddresses returns the nodes that one refresh asks, in order. Those that need no new connection come first.
+func (f *mapFollower) pickAddresses(known *clustermap.Map) (picked []string) {
+	var members []string
+	if known != nil {
+		for _, member := range known.Members {
+			if !member.Down {
+				members = append(members, f.nodes.addressOf(member))
+			}
+		}
 	}
+	connected := slices.DeleteFunc(slices.Concat(members, f.seeds), func(address string) bool { return !f.channels.Has(address) })
+	for _, set := range [][]string{connected, members, f.seeds} {
+		for _, i := range rand.Perm(len(set))[:min(len(set), refreshWidth)] {
+			if !slices.Contains(picked, set[i]) {
+				picked = append(picked, set[i])
+			}
+		}
+	}
+	return picked
 }
 
-// allGone reports whether every member has provably ended: its address refuses, or has another node.
-func (c *Client) allGone(m *clustermap.Map) bool {
-	ctx, cancel := context.WithTimeout(c.alive, refreshTime)
+// allMembersEnded reports whether every member has provably ended: its address refuses connections, or has a node of
+// another cluster. Silence is no proof.
+func (f *mapFollower) allMembersEnded(m *clustermap.Map) bool {
+	ctx, cancel := context.WithTimeout(f.router.alive, refreshTimeout)
 	defer cancel()
 	var addresses []string
 	for _, member := range m.Members {
 		addresses = append(addresses, member.Address)
 	}
-	gone := true
-	c.askAll(ctx, addresses, m, 0, func(a answer) bool {
-		gone = errors.Is(a.err, syscall.ECONNREFUSED) || a.err == nil && a.GetCluster() != m.Cluster
-		return !gone
+	ended := true
+	f.askAll(ctx, addresses, m, 0, func(a mapAnswer) bool {
+		ended = errors.Is(a.err, syscall.ECONNREFUSED) || a.err == nil && a.GetCluster() != m.Cluster
+		return !ended
 	})
-	return gone
+	return ended
 }
 
-func someOf(addresses []string) []string {
-	addresses = slices.Clone(addresses)
-	rand.Shuffle(len(addresses), func(i, j int) { addresses[i], addresses[j] = addresses[j], addresses[i] })
-	return addresses[:min(len(addresses), refreshWidth)]
-}
-
-func (c *Client) addressOf(member clustermap.Member) string {
-	return cmp.Or(c.aliases[member.ID], member.Address)
-}
-
-// adopt routes by what encoded makes of base, and ends the sessions with nodes that are out.
-func (c *Client) adopt(base *clustermap.Map, encoded []byte) error {
+// adopt applies an encoded change to base, or decodes a whole map if base is nil, and routes by the result.
+func (f *mapFollower) adopt(base *clustermap.Map, encoded []byte) error {
 	m, err := base.Update(encoded)
 	if err != nil || m == base {
 		return err
 	}
-	old := c.routes.Load()
-	next := &routes{m: m, nodes: map[clustermap.NodeID]*nodeconn.Conn{}, primaries: make([]*nodeconn.Conn, len(m.Partitions)), replaced: make(chan struct{})}
-	for _, member := range m.Members {
-		if member.Down {
-			continue
-		}
-		if next.nodes[member.ID] = old.nodes[member.ID]; next.nodes[member.ID] == nil {
-			next.nodes[member.ID] = c.dialer.NewConn(member.ID, member.Address, c.aliases[member.ID])
-		}
+	old := f.router.current.Load()
+	next := &routes{m: m, nodes: f.nodes.open(m, old.nodes), rollback: rollbackDetectorFor(m, old.rollback)}
+	next.primaries = make([]*nodeconn.Conn, len(m.Partitions))
+	for i := range m.Partitions {
+		next.primaries[i] = next.nodes[m.Partitions[i].Primary()]
 	}
-	for number := range m.Partitions {
-		next.primaries[number] = next.nodes[m.Partitions[number].Primary()]
-	}
-	next.onOneNode = !slices.ContainsFunc(next.primaries, func(k *nodeconn.Conn) bool { return k == nil || k != next.primaries[0] })
-	next.witness = witnessFor(m, old.witness)
-	c.routes.Store(next)
-	close(old.replaced)
-	for id, keeper := range old.nodes {
-		if m.Member(id) == nil {
-			// A node that has left in good order still answers for a moment, so no write need be in doubt.
-			time.AfterFunc(m.Lease/4, keeper.Close)
-			delete(c.aliases, id)
-		} else if !m.Up(id) {
-			keeper.Close()
-		}
-	}
+	next.onOneNode = !slices.ContainsFunc(next.primaries, func(c *nodeconn.Conn) bool { return c == nil || c != next.primaries[0] })
+	f.router.publish(next)
+	f.nodes.closeUnused(m, old.nodes)
 	return nil
+}
+
+// failAllCalls closes all connections and has calls fail with an error, until a later map replaces the routes.
+func (f *mapFollower) failAllCalls(gone error) {
+	old := f.router.current.Load()
+	f.router.publish(&routes{m: old.m, gone: gone, rollback: old.rollback})
+	for _, conn := range old.nodes {
+		conn.Close()
+	}
+}
+
+// rollbackDetector remembers how many changes the data folder of a single node has saved. If that node restarts on an
+// older copy of its folder, there is no other node to notice, so its clients have to.
+type rollbackDetector struct {
+	folder uint64
+	saved  atomic.Uint64
+}
+
+// rollbackDetectorFor returns nil unless one data folder is the whole cluster. It returns last if that has the same folder.
+func rollbackDetectorFor(m *clustermap.Map, last *rollbackDetector) *rollbackDetector {
+	if len(m.Members) == 0 {
+		return nil
+	}
+	folder := m.Members[0].Folder
+	if folder == 0 || slices.ContainsFunc(m.Members, func(other clustermap.Member) bool { return other.Folder != folder }) {
+		return nil
+	} else if last != nil && last.folder == folder {
+		return last
+	}
+	return &rollbackDetector{folder: folder}
+}
+
+// noteSaved records that the folder has saved at least so many changes. It accepts a nil detector.
+func (d *rollbackDetector) noteSaved(changes uint64) {
+	for d != nil {
+		old := d.saved.Load()
+		if changes <= old || d.saved.CompareAndSwap(old, changes) {
+			return
+		}
+	}
+}
+
+// showsRollback reports whether an answer is from a new incarnation on the same folder, which began with fewer changes
+// than an earlier incarnation had saved.
+func (r *routes) showsRollback(a mapAnswer) bool {
+	return r.rollback != nil && a.GetFolder() == r.rollback.folder &&
+		r.m.Member(clustermap.NodeID(a.GetIncarnation())) == nil && a.GetResumedChanges() < r.rollback.saved.Load()
 }

@@ -29,10 +29,12 @@ func (l laterNode) Session(stream proto.Node_SessionServer) error {
 	for err == nil {
 		var req *proto.SessionRequest
 		var response *proto.SessionResponse
-		if req, err = stream.Recv(); err != nil || onward.Send(req) != nil {
+		req, err = stream.Recv()
+		if err != nil || onward.Send(req) != nil {
 			break
 		}
-		if response, err = onward.Recv(); err == nil {
+		response, err = onward.Recv()
+		if err == nil {
 			if layout := response.GetOpened().GetLayout(); layout != nil {
 				layout.Version++
 			}

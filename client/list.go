@@ -20,73 +20,55 @@ func (c *Client) List(ctx context.Context, q kvstore.Query) (page kvstore.Page, 
 		return page, err
 	}
 	began := c.observer.begin()
-	err = c.retry(ctx, func(r *routes) error {
-		keepers, err := r.allPrimaries()
+	err = c.router.withRoutes(ctx, func(r *routes) error {
+		conns, err := r.allPrimaries()
 		if err != nil {
 			return err
 		}
-		pages := make([]nodePage, len(keepers))
-		if err := onEach(ctx, keepers, func(i int, s *nodeconn.Session) error { return pages[i].fetch(ctx, s, req) }); err != nil {
+		pages, served := make([]kvstore.Page, len(conns)), make([]clustermap.Set, len(conns))
+		err = onEach(ctx, conns, func(i int, s *nodeconn.Session) (err error) {
+			pages[i], served[i], err = listNode(ctx, s, req)
 			return err
-		}
-		if !covers(pages, len(r.primaries)) {
+		})
+		if err != nil {
+			return err
+		} else if !coverAllPartitions(served, len(r.primaries)) {
+			// A partition was moving between two nodes, and neither listed it.
 			return request.ErrMoved
 		}
-		plain := make([]kvstore.Page, len(pages))
-		for i := range pages {
-			plain[i] = pages[i].Page
-		}
-		page = request.MergePages(plain, q.Limit)
+		page = request.MergePages(pages, q.Limit)
 		return nil
 	})
-	c.observer.tell(began, Event{Op: "list", Key: q.Prefix, Err: err})
+	c.observer.report(began, Event{Op: "list", Key: q.Prefix, Err: err})
 	return page, err
 }
 
-func (r *routes) allPrimaries() (keepers []*nodeconn.Conn, err error) {
-	seen := map[*nodeconn.Conn]bool{}
-	for number := range max(len(r.primaries), 1) {
-		keeper, err := r.primary(number)
-		if err != nil {
-			return nil, err
-		} else if !seen[keeper] {
-			seen[keeper], keepers = true, append(keepers, keeper)
-		}
-	}
-	return keepers, nil
-}
-
-// nodePage is one node's keys, of the partitions that it serves.
-type nodePage struct {
-	kvstore.Page
-	served clustermap.Set
-}
-
-func (p *nodePage) fetch(ctx context.Context, s *nodeconn.Session, req *request.List) error {
+// listNode returns one node's page of keys, and the partitions that the node served when it made the page.
+func listNode(ctx context.Context, s *nodeconn.Session, req *request.List) (page kvstore.Page, served clustermap.Set, _ error) {
 	var refusal error
 	_, _, err := s.Call(ctx, []request.Request{req}, func(_ int, reply request.Reply) (err error) {
-		p.Next, p.served, refusal = reply.Next, slices.Clone(reply.Served), reply.Err
+		page.Next, served, refusal = reply.Next, slices.Clone(reply.Served), reply.Err
 		for data := reply.Data; len(data) > 0 && err == nil; {
 			var entry kvstore.Entry
 			data, err = request.DecodeEntry(data, &entry)
 			entry.Info = nodeconn.CloneInfo(entry.Info)
-			p.Entries = append(p.Entries, entry)
+			page.Entries = append(page.Entries, entry)
 		}
 		return err
 	})
-	return cmp.Or(err, refusal)
+	return page, served, cmp.Or(err, refusal)
 }
 
-// covers reports whether no partition was between nodes when they were asked.
-func covers(pages []nodePage, partitions int) bool {
-	all := clustermap.NewSet(partitions)
-	for _, page := range pages {
-		for i := range min(len(all), len(page.served)) {
-			all[i] |= page.served[i]
+// coverAllPartitions reports whether each partition is in at least one of the sets.
+func coverAllPartitions(sets []clustermap.Set, partitions int) bool {
+	union := clustermap.NewSet(partitions)
+	for _, set := range sets {
+		for i := range min(len(union), len(set)) {
+			union[i] |= set[i]
 		}
 	}
-	for number := range partitions {
-		if !all.Has(number) {
+	for partition := range partitions {
+		if !union.Has(partition) {
 			return false
 		}
 	}
@@ -109,8 +91,9 @@ func (c *Client) DeleteRange(ctx context.Context, start, end string) error {
 		if err != nil && begun && !errors.Is(err, kvstore.ErrOutcomeUnknown) {
 			return nodeconn.OutcomeUnknown(err)
 		}
-		if q.Start = page.Next; err != nil || q.Start == "" {
+		if err != nil || page.Next == "" {
 			return err
 		}
+		q.Start = page.Next
 	}
 }

@@ -29,9 +29,10 @@ func WithObserver(observe func(Event)) Option {
 	return func(o *options) { o.observer = observe }
 }
 
-// An observer may be nil, and then costs no reading of the clock.
+// observer is the function of [WithObserver]. It may be nil, and then costs no reading of the clock.
 type observer func(Event)
 
+// begin returns the time at which a call begins, for its report.
 func (o observer) begin() (now time.Time) {
 	if o != nil {
 		now = time.Now()
@@ -39,7 +40,8 @@ func (o observer) begin() (now time.Time) {
 	return now
 }
 
-func (o observer) tell(began time.Time, e Event) {
+// report completes an event and passes it to the observer.
+func (o observer) report(began time.Time, e Event) {
 	if o == nil {
 		return
 	} else if e.Err != nil {
@@ -49,6 +51,7 @@ func (o observer) tell(began time.Time, e Event) {
 	o(e)
 }
 
+// reads reports each of a group of finished reads.
 func (o observer) reads(began time.Time, reads []read) {
 	for i := 0; o != nil && i < len(reads); i++ {
 		r := &reads[i]
@@ -59,12 +62,13 @@ func (o observer) reads(began time.Time, reads []read) {
 		if r.into == intoNothing {
 			e.Op = "stat"
 		}
-		if !errors.Is(r.err, request.ErrNotInMemory) { // that one is tried again
-			o.tell(began, e)
+		if !errors.Is(r.err, request.ErrNotInMemory) { // GetParts tries such a read again, and reports that
+			o.report(began, e)
 		}
 	}
 }
 
+// writes reports each of a group of finished writes.
 func (o observer) writes(began time.Time, writes []write) {
 	for i := 0; o != nil && i < len(writes); i++ {
 		w := &writes[i]
@@ -72,6 +76,6 @@ func (o observer) writes(began time.Time, writes []write) {
 		if w.op == opDelete {
 			e.Op = "delete"
 		}
-		o.tell(began, e)
+		o.report(began, e)
 	}
 }

@@ -2,6 +2,7 @@ package client
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -16,20 +17,25 @@ import (
 // another needs room beside it until the call returns. If the room is taken
 // only for a while, by other transfers or by values on their way to the disk, Put waits for it.
 func (c *Client) Put(ctx context.Context, key string, value []byte, opts ...kvstore.WriteOption) (kvstore.Generation, error) {
-	if stamp := request.AttemptOf(opts); stamp != nil {
-		return c.forward(ctx, c.newWrite(opPut, key, value, opts), *stamp)
+	if id := request.AttemptOf(opts); id != nil {
+		return c.writes.forward(ctx, newWrite(c.dialer, opPut, key, value, opts), *id)
 	}
-	return c.writeOne(ctx, c.newWrite(opPut, key, value, opts))
+	return c.writeOne(ctx, newWrite(c.dialer, opPut, key, value, opts))
 }
 
 // PutParts is [Client.Put] of the value that these buffers make up, in order.
 func (c *Client) PutParts(ctx context.Context, key string, parts [][]byte, opts ...kvstore.WriteOption) (kvstore.Generation, error) {
-	w := c.newWrite(opPut, key, nil, opts)
+	w := newWrite(c.dialer, opPut, key, nil, opts)
 	for _, part := range parts {
 		w.size += len(part)
 	}
 	w.parts = parts
-	if w.locate(c.dialer, opts); !w.done && w.devices == nil && w.size <= nodeconn.OneSidedInline {
+	var err error
+	w.devices, err = c.dialer.LocateAll(request.SrcMemory(opts), len(parts), func(i int) []byte { return parts[i] })
+	if err != nil {
+		w.finish(err)
+	} else if !w.done && w.devices == nil && w.size <= nodeconn.OneSidedInline {
+		// Copying a small value costs less than the round trips of an upload.
 		w.parts, w.Value = nil, bytes.Join(parts, nil)
 	}
 	return c.writeOne(ctx, w)
@@ -37,7 +43,7 @@ func (c *Client) PutParts(ctx context.Context, key string, parts [][]byte, opts 
 
 // Delete removes key's value. A missing key is no error, unless a condition says so.
 func (c *Client) Delete(ctx context.Context, key string, opts ...kvstore.WriteOption) error {
-	_, err := c.writeOne(ctx, c.newWrite(opDelete, key, nil, opts))
+	_, err := c.writeOne(ctx, newWrite(c.dialer, opDelete, key, nil, opts))
 	return err
 }
 
@@ -53,12 +59,13 @@ func (c *Client) DeleteBatch(ctx context.Context, batch []kvstore.Write) error {
 	return c.writeBatch(ctx, opDelete, batch)
 }
 
+// writeOne runs a single put or delete, and tells the observer of it.
 func (c *Client) writeOne(ctx context.Context, w write) (kvstore.Generation, error) {
 	writes := singleWrites.Get().(*[1]write)
 	writes[0] = w
 	c.guardArrays(ctx, writes[:])
 	began := c.observer.begin()
-	_ = c.writeAlone(ctx, writes[:]) // the error is in the result
+	_ = c.writes.writeWhileBusy(ctx, writes[:]) // the error is in the result
 	c.observer.writes(began, writes[:])
 	generation, err := writes[0].generation, writes[0].err
 	writes[0] = write{}
@@ -66,56 +73,67 @@ func (c *Client) writeOne(ctx context.Context, w write) (kvstore.Generation, err
 	return generation, err
 }
 
-// singleWrites spares a put its allocation. The garbage collector would take a core from the client or its node.
+// singleWrites spares a put its allocation, which matters because the garbage collector would take a core from the
+// client or its node.
 var singleWrites = sync.Pool{New: func() any { return new([1]write) }}
 
-// writeGroup is recycled, and is empty between batches.
-type writeGroup struct {
+// batchScratch is the scratch space of a batch: the writes that are under way together, and their keys. It is empty while
+// it is in its pool.
+type batchScratch struct {
 	writes []write
 	keys   map[string]bool
 }
 
-var writeGroups = sync.Pool{New: func() any { return &writeGroup{keys: map[string]bool{}} }}
+var batchScratches = sync.Pool{New: func() any { return &batchScratch{keys: map[string]bool{}} }}
 
+// writeBatch runs a batch in groups, one after another. Each group is one call on a lane.
 func (c *Client) writeBatch(ctx context.Context, op writeOp, batch []kvstore.Write) (first error) {
+	// Once a node is out of reach, the remaining groups fail without waiting for it again.
 	var failure error
-	g := writeGroups.Get().(*writeGroup)
+	g := batchScratches.Get().(*batchScratch)
 	g.writes = slices.Grow(g.writes, min(len(batch), groupSize))
-	writes, keys := g.writes, g.keys
-	for items := batch; len(items) > 0; items = items[len(writes):] {
-		// A group ends before a key that it has, or a repeated try could undo a later write.
-		for writes = writes[:0]; len(writes) < min(len(items), groupSize) && !keys[items[len(writes)].Key]; {
-			item := &items[len(writes)]
-			keys[item.Key], writes = true, append(writes, c.newWrite(op, item.Key, item.Value, item.Options))
+	for len(batch) > 0 {
+		writes := g.writes
+		// A group ends before a key that it already has. Otherwise a second attempt at one write could undo a later one.
+		for len(writes) < min(len(batch), groupSize) && !g.keys[batch[len(writes)].Key] {
+			item := &batch[len(writes)]
+			g.keys[item.Key] = true
+			writes = append(writes, newWrite(c.dialer, op, item.Key, item.Value, item.Options))
+			if w := &writes[len(writes)-1]; failure != nil && !w.done {
+				w.finish(failure)
+			}
 		}
-		if failure == nil {
-			c.guardArrays(ctx, writes)
-		}
+		c.guardArrays(ctx, writes)
 		began := c.observer.begin()
-		failure = endsBatch(c.write(ctx, writes, failure))
-		if failure == nil && (len(writes) > 1 || isBusy(writes[0].err)) {
-			failure = c.retryFull(ctx, writes)
+		if failure == nil {
+			failure = c.writes.writeGroup(ctx, writes)
 		}
 		c.observer.writes(began, writes)
 		for i, w := range writes {
-			if items[i].Generation, items[i].Err = w.generation, w.err; first == nil {
-				first = w.err
-			}
+			batch[i].Generation, batch[i].Err = w.generation, w.err
+			first = cmp.Or(first, w.err)
 		}
-		clear(keys)
+		batch = batch[len(writes):]
+		clear(g.keys)
 		clear(writes)
 	}
-	writeGroups.Put(g)
+	batchScratches.Put(g)
 	return first
 }
 
-// retryFull repeats, one at a time, the writes that found no room. On their replicas they may
-// only have been in each other's way. It stops at one that still finds none.
-func (c *Client) retryFull(ctx context.Context, writes []write) error {
+// writeGroup gives one group of a batch its results, and returns an error that should end the batch.
+//
+// Writes that find no memory may only have been in each other's way on their replicas. So it repeats those one at a
+// time, and stops at one that still finds none.
+func (p *writeProtocol) writeGroup(ctx context.Context, writes []write) error {
+	err := endsBatch(p.write(ctx, writes))
+	if err != nil || len(writes) == 1 && !isBusy(writes[0].err) {
+		return err
+	}
 	for i := range writes {
 		if w := &writes[i]; errors.Is(w.err, kvstore.ErrFull) {
 			w.done = false
-			err := c.writeAlone(ctx, writes[i:i+1])
+			err := p.writeWhileBusy(ctx, writes[i:i+1])
 			if err != nil || errors.Is(w.err, kvstore.ErrFull) {
 				return endsBatch(err)
 			}

@@ -24,11 +24,12 @@ type Reader struct {
 // place until the reader is closed, as for a [View]. ctx bounds all of the reader's calls.
 func (c *Client) NewReader(ctx context.Context, key string, opts ...kvstore.ReadOption) (*Reader, kvstore.Info, error) {
 	v, began := &pinnedValue{ctx: ctx, client: c, key: key, memory: request.DstMemory(opts)}, c.observer.begin()
-	err := c.withSession(ctx, key, func(s *nodeconn.Session) (err error) {
-		v.pin, err = pinOn(ctx, s, key, request.NewReadOptions(opts...), request.WantPin)
+	err := c.router.withSession(ctx, key, func(s *nodeconn.Session) (err error) {
+		v.pin, err = pinValue(ctx, s, key, request.WantPin, opts...)
 		return err
 	})
-	if c.observer.tell(began, Event{Op: "get", Key: key, Bytes: v.pin.length, Err: err}); err != nil {
+	c.observer.report(began, Event{Op: "get", Key: key, Bytes: v.pin.length, Err: err})
+	if err != nil {
 		return nil, v.pin.info, err
 	}
 	return &Reader{io.NewSectionReader(v, v.pin.offset, v.pin.length), v}, v.pin.info, nil
@@ -55,17 +56,19 @@ func (r *Reader) Size() int64 { return r.section.Size() }
 func (r *Reader) Close() error {
 	r.source.mu.Lock()
 	defer r.source.mu.Unlock()
-	r.source.pin.release()
+	r.source.pin.Release(context.Background())
 	return nil
 }
 
-// pinnedValue reads its range of a value, at offsets that count from the value's start.
+// pinnedValue is the [io.ReaderAt] behind a Reader. Its offsets count from the start of the value, and not of the range.
+// If its session is lost, it pins the same generation again on a new one.
 type pinnedValue struct {
 	ctx    context.Context
 	client *Client
 	key    string
 	memory kvstore.MemoryType
 
+	// mu guards pin. It is held for reading during a transfer, so that the pin is not released under one.
 	mu  sync.RWMutex
 	pin pin
 }
@@ -88,11 +91,12 @@ func (v *pinnedValue) ReadAt(p []byte, offset int64) (int, error) {
 	}
 }
 
+// read makes one try at filling p, and returns the session that it used.
 func (v *pinnedValue) read(p []byte, offset int64) (*nodeconn.Session, error) {
 	v.mu.RLock()
 	defer v.mu.RUnlock()
-	s := v.pin.session
-	if s == nil || v.client.alive.Err() != nil {
+	s := v.pin.Session
+	if s == nil || v.client.router.alive.Err() != nil {
 		return nil, kvstore.ErrClosed
 	}
 	if err := v.ctx.Err(); err != nil {
@@ -102,20 +106,22 @@ func (v *pinnedValue) read(p []byte, offset int64) (*nodeconn.Session, error) {
 	if err != nil {
 		return nil, err
 	}
-	return s, s.Transfer(v.ctx, nodeconn.FromNode, []nodeconn.Extent{{RemoteBuffer: v.pin.RemoteBuffer, Offset: uint64(offset), Buf: p, Device: d}})
+	return s, v.pin.Transfer(v.ctx, nodeconn.FromNode, offset, p, d)
 }
 
-// pinAgain carries the stream over to a new session, if its value is still current.
+// pinAgain moves the pin from a lost session to a new one, unless another goroutine has done that already. It fails if
+// the key no longer has the same generation.
 func (v *pinnedValue) pinAgain(lost *nodeconn.Session) error {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	if v.pin.session != lost {
+	if v.pin.Session != lost {
 		return nil
 	}
-	err := v.client.withSession(v.ctx, v.key, func(s *nodeconn.Session) error {
-		again, err := pinOn(v.ctx, s, v.key, request.NewReadOptions(kvstore.IfMatch(v.pin.info.Generation), kvstore.Range(v.pin.offset, v.pin.length)), request.WantPin)
+	err := v.client.router.withSession(v.ctx, v.key, func(s *nodeconn.Session) error {
+		again, err := pinValue(v.ctx, s, v.key, request.WantPin,
+			kvstore.IfMatch(v.pin.info.Generation), kvstore.Range(v.pin.offset, v.pin.length))
 		if err == nil {
-			v.pin.release()
+			v.pin.Release(context.Background())
 			v.pin = again
 		}
 		return err

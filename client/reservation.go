@@ -8,109 +8,116 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"time"
 
+	"github.com/remotedram/remotedram/internal/base/host"
 	"github.com/remotedram/remotedram/internal/nodeconn"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/transport/device"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// room is space that the node has reserved for one session.
-type room struct {
-	session *nodeconn.Session
-	nodeconn.RemoteBuffer
-	size int64
-	// client, key and terms are for a value that has to be written again.
+// nodeReservation is memory that a node has set aside for a value which is not committed yet. A [Reservation] and a
+// [Writer] each have one. It has the only copy of the value's bytes, so it ends with its session.
+type nodeReservation struct {
+	// Its Session is nil before the reservation is made, and after it has ended.
+	nodeconn.SessionBuffer
+	size   int64
 	client *Client
-	key    string
-	terms  request.WriteOptions
-	// ended tells the client of a commit's result.
-	ended func(size int64, err error)
+	// key and options are kept in case the value has to be withdrawn, and put again.
+	key     string
+	options request.WriteOptions
+	// began is for the observer, and mapVersion is for the flushTracker.
+	began      time.Time
+	mapVersion uint64
 }
 
-// reserve waits while the node is busy.
-func (c *Client) reserve(ctx context.Context, key string, size int64, terms request.WriteOptions) (r room, err error) {
-	req := &request.Reserve{Key: key, Options: terms, Size: uint64(size)}
-	if err := request.CheckWrite(key, &terms); err != nil {
-		return r, err
+// reserve makes a reservation on key's primary. It waits while that node is busy.
+func (c *Client) reserve(ctx context.Context, key string, size int64, options request.WriteOptions) (nodeReservation, error) {
+	if err := request.CheckWrite(key, &options); err != nil {
+		return nodeReservation{}, err
 	}
-	guarded := []write{newPut(key, terms, nil)}
+	guarded := []write{newPut(key, options, nil)}
 	c.guardArrays(ctx, guarded)
 	if guarded[0].err != nil {
-		return r, guarded[0].err
+		return nodeReservation{}, guarded[0].err
 	}
-	terms.Meta = bytes.Clone(terms.Meta)
-	began := c.observer.begin()
+	options.Meta = bytes.Clone(options.Meta)
+	r := nodeReservation{client: c, key: key, options: options, began: c.observer.begin()}
 	ask := func(s *nodeconn.Session) error {
-		req.Handle = s.NewHandle()
+		req := &request.Reserve{Key: key, Options: options, Handle: s.NewHandle(), Size: uint64(size)}
 		reply, err := s.Do(ctx, req, req.Handle)
-		if err != nil {
-			return err
+		if err == nil {
+			r.SessionBuffer, r.size = s.RetainBuffer(req.Handle, reply.Addr), size
+			r.mapVersion = c.router.current.Load().m.Version
 		}
-		s.Retain()
-		r = room{session: s, RemoteBuffer: nodeconn.RemoteBuffer{Handle: req.Handle, Addr: reply.Addr}, size: size, client: c, key: key, terms: terms}
-		version := c.routes.Load().m.Version
-		r.ended = func(size int64, err error) {
-			c.observer.tell(began, Event{Op: "put", Key: key, Bytes: size, Err: err})
-			if err == nil {
-				c.wrote(version)
-			}
-		}
-		return nil
+		return err
 	}
-	try := func() error { return c.withSession(ctx, key, ask) }
-	err = try()
-	if isBusy(err) {
-		err = c.retryBusy(ctx, err, try)
-	}
+	try := func() error { return c.router.withSession(ctx, key, ask) }
+	err := c.writes.busy.repeat(ctx, try(), try)
 	if err != nil {
-		c.observer.tell(began, Event{Op: "put", Key: key, Err: err})
+		c.observer.report(r.began, Event{Op: "put", Key: key, Err: err})
 	}
 	return r, err
 }
 
-func (r *room) write(ctx context.Context, p []byte, d *device.Device, offset int64) error {
+// write transfers p, which is on the device d or else on the host, to an offset in the reservation.
+func (r *nodeReservation) write(ctx context.Context, p []byte, d *device.Device, offset int64) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	// Mapped memory would take the bytes, which no commit can follow.
-	if r.session.Control.Alive.Err() != nil {
-		return r.session.Fail(ctx, transport.ErrShutDown)
+	// Mapped memory would still take the bytes after its session has ended, but no commit could follow.
+	if r.Session.Control.Alive.Err() != nil {
+		return r.Session.Fail(ctx, transport.ErrShutDown)
 	}
-	return r.session.Transfer(ctx, nodeconn.ToNode, []nodeconn.Extent{{RemoteBuffer: r.RemoteBuffer, Offset: uint64(offset), Buf: p, Device: d}})
+	return r.Transfer(ctx, nodeconn.ToNode, offset, p, d)
 }
 
-// commit makes the first size bytes the key's value, and ends the room.
-func (r *room) commit(ctx context.Context, size int64) (kvstore.Generation, error) {
+// withdraw reads the first size bytes back from the node, so that a write that was refused as busy takes none of the
+// node's memory while it waits. It ends the reservation, whatever the result.
+func (r *nodeReservation) withdraw(ctx context.Context, size int64) ([]byte, error) {
+	defer r.Release(ctx)
+	value := make([]byte, size)
+	return value, r.Transfer(ctx, nodeconn.FromNode, 0, value, nil)
+}
+
+// commit makes the first size bytes the key's value, and ends the reservation.
+func (r *nodeReservation) commit(ctx context.Context, size int64) (kvstore.Generation, error) {
+	defer r.Release(ctx)
 	generation, err := r.tryCommit(ctx, size)
 	if isBusy(err) {
-		generation, err = r.commitLater(ctx, size, err)
+		generation, err = r.commitAfterBusy(ctx, size, err)
 	}
-	r.ended(size, err)
-	r.abort(ctx)
+	r.client.observer.report(r.began, Event{Op: "put", Key: r.key, Bytes: size, Err: err})
+	if err == nil {
+		r.client.writes.unflushed.noteWrite(r.mapVersion)
+	}
 	return generation, err
 }
 
-// tryCommit commits the room, through any move or failover that its node survives. The room is still the client's if that is refused as busy.
-func (r *room) tryCommit(ctx context.Context, size int64) (kvstore.Generation, error) {
-	c := r.client
+// tryCommit commits the reservation as one call on a lane, through any move or failover that its node survives. The
+// commit always goes to the node that has the bytes, which forwards them if it is no longer the primary. If the commit
+// is refused as busy, the reservation is still there.
+func (r *nodeReservation) tryCommit(ctx context.Context, size int64) (kvstore.Generation, error) {
+	p := &r.client.writes
 	writes := []write{{op: opCommit, reserved: r.RemoteBuffer, size: int(size)}}
 	w := &writes[0]
 	w.Key = r.key
 	only := []*write{w}
-	_ = c.call(ctx, writes, func(routes *routes, a attempt) error { // the error is in the result
+	_ = p.callOnLane(ctx, writes, func(routes *routes, a attempt) error { // the error is in the result
 		w.refusal = nil
 		if w.doubt != nil {
-			err := routes.onPrimary(ctx, routes.partitionOf(w.Key), func(s *nodeconn.Session) error { return c.resolve(ctx, s, a, only) })
-			if err != nil {
+			resolve := func(s *nodeconn.Session) error { return p.resolveDoubts(ctx, s, a, only) }
+			if err := routes.onPrimary(ctx, routes.partitionOf(w.Key), resolve); err != nil {
 				return err
 			}
 		}
-		err := apply(ctx, r.session, a, only)
+		err := sendWrites(ctx, r.Session, a, only)
 		if err != nil && w.doubt == nil {
-			// No other session has the value.
-			w.fail(err)
+			// No other session has the value, so another attempt is of no use.
+			w.finish(err)
 			return nil
 		}
 		return cmp.Or(err, w.refusal)
@@ -119,48 +126,100 @@ func (r *room) tryCommit(ctx context.Context, size int64) (kvstore.Generation, e
 	return w.generation, w.err
 }
 
-func (r *room) abort(ctx context.Context) {
-	if r.session == nil {
-		return
+// commitAfterBusy finishes a commit that was refused as busy. It withdraws the value and repeats it as a plain put,
+// unless the value is too large for that.
+func (r *nodeReservation) commitAfterBusy(ctx context.Context, size int64, refusal error) (generation kvstore.Generation, err error) {
+	p := &r.client.writes
+	try := func() (err error) {
+		generation, err = r.tryCommit(ctx, size)
+		return err
 	}
-	if r.Handle != 0 {
-		r.session.ReleaseHandles(ctx, r.Handle)
+	if size <= maxWithdrawn {
+		value, err := r.withdraw(ctx, size)
+		if err != nil {
+			return generation, err
+		}
+		try = func() error {
+			put := []write{newPut(r.key, r.options, value)}
+			_ = p.write(ctx, put) // the error is in the result
+			generation = put[0].generation
+			return put[0].err
+		}
 	}
-	r.session.Release()
-	r.session = nil
+	err = p.busy.repeat(ctx, refusal, try)
+	return generation, err
 }
 
-// Reservation is room on the node for a value that is filled in any order and
+// Reservation is memory on the node for a value that is filled in any order and
 // then appears whole. Bytes that are never filled read as zero. It is safe for
-// concurrent use, and holds the node's memory until Commit or Abort.
+// concurrent use, and takes up the node's memory until Commit or Abort.
 type Reservation struct {
-	// mu is held for reading during a transfer.
-	mu     sync.RWMutex
-	room   room
-	dialer *nodeconn.Dialer
 	memory kvstore.MemoryType
+
+	// mu guards the fields below. Fill holds it for reading, so that many transfers can run but none outlasts the end.
+	mu     sync.RWMutex
+	remote nodeReservation
 	// bytes is what Bytes returned, and staged is whether that is a local copy.
 	bytes  []byte
 	staged bool
-
+	// filled has the ranges that Fill has transferred. Those who hold mu only for reading also need filledMu.
 	filledMu sync.Mutex
 	filled   intervals
 }
 
-// Reserve makes room for a value of size bytes. A condition is checked now, and
+// Reserve sets memory aside for a value of size bytes. A condition is checked now, and
 // again at commit. A reservation does not outlive its session: after a
 // reconnect, its Commit fails with [kvstore.ErrUnavailable].
 func (c *Client) Reserve(ctx context.Context, key string, size int64, opts ...kvstore.WriteOption) (*Reservation, error) {
 	if size < 0 {
 		return nil, fmt.Errorf("reserve %d bytes: %w", size, kvstore.ErrOutOfRange)
 	} else if request.IsWindow(opts) {
-		return c.attach(ctx, key, size)
+		return c.attachWindow(ctx, key, size)
 	}
 	r, err := c.reserve(ctx, key, size, request.NewWriteOptions(opts...))
 	if err != nil {
 		return nil, err
 	}
-	return &Reservation{room: r, dialer: c.dialer, memory: request.SrcMemory(opts)}, nil
+	return &Reservation{remote: r, memory: request.SrcMemory(opts)}, nil
+}
+
+// attachWindow is Reserve with [request.Window]. It maps the window of that name on the first node of this host whose
+// memory it can map. All clients of a host try its nodes in the same order, so that they meet on the same one.
+func (c *Client) attachWindow(ctx context.Context, name string, size int64) (*Reservation, error) {
+	routes := c.router.current.Load()
+	if routes.m == nil {
+		return nil, errForming
+	}
+	var local []clustermap.NodeID
+	for _, member := range routes.m.Members {
+		if member.Host == host.ID() && routes.nodes[member.ID] != nil {
+			local = append(local, member.ID)
+		}
+	}
+	slices.Sort(local)
+	r, err := new(Reservation), errNotMapped
+	for i := 0; i < len(local) && errors.Is(err, errNotMapped); i++ {
+		err = onNode(ctx, routes.nodes[local[i]], func(s *nodeconn.Session) error {
+			if s.Mapped() == nil {
+				return errNotMapped
+			}
+			req := &request.Attach{Name: name, Size: uint64(size), Handle: s.NewHandle()}
+			reply, err := s.Do(ctx, req, req.Handle)
+			if err != nil {
+				return err
+			}
+			r.bytes, err = s.Mapped().Slice(reply.Addr, req.Size, true)
+			if err != nil {
+				return s.Fail(ctx, err)
+			}
+			r.remote = nodeReservation{SessionBuffer: s.RetainBuffer(req.Handle, reply.Addr), size: size}
+			return nil
+		})
+	}
+	if err != nil {
+		return nil, err
+	}
+	return r, nil
 }
 
 // Fill sets the value's bytes from offset on to p. After an error, fill
@@ -168,21 +227,21 @@ func (c *Client) Reserve(ctx context.Context, key string, size int64, opts ...kv
 func (r *Reservation) Fill(ctx context.Context, p []byte, offset int64) error {
 	r.mu.RLock()
 	defer r.mu.RUnlock()
-	d, err := r.dialer.Locate(p, r.memory)
+	d, err := r.remote.client.dialer.Locate(p, r.memory)
 	switch {
-	case r.room.session == nil:
+	case r.remote.Session == nil:
 		return kvstore.ErrClosed
 	case err != nil:
 		return err
-	case offset < 0 || offset > r.room.size-int64(len(p)):
-		return fmt.Errorf("%w: %d bytes at offset %d of a reservation of %d", kvstore.ErrOutOfRange, len(p), offset, r.room.size)
+	case offset < 0 || offset > r.remote.size-int64(len(p)):
+		return fmt.Errorf("%w: %d bytes at offset %d of a reservation of %d", kvstore.ErrOutOfRange, len(p), offset, r.remote.size)
 	case r.bytes != nil && d != nil:
 		return d.Copy(p, r.bytes[offset:][:len(p)], false)
 	case r.bytes != nil:
 		copy(r.bytes[offset:], p)
 		return nil
 	}
-	if err := r.room.write(ctx, p, d, offset); err != nil {
+	if err := r.remote.write(ctx, p, d, offset); err != nil {
 		return err
 	}
 	r.filledMu.Lock()
@@ -198,19 +257,20 @@ func (r *Reservation) Bytes() ([]byte, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	switch {
-	case r.room.session == nil:
+	case r.remote.Session == nil:
 		return nil, kvstore.ErrClosed
 	case r.bytes != nil:
 	case len(r.filled) > 0:
 		return nil, errors.New("the bytes of a reservation were asked for after Fill")
-	case r.room.session.Mapped() == nil:
-		r.bytes, r.staged = make([]byte, r.room.size), true
+	case r.remote.Session.Mapped() == nil:
+		r.bytes, r.staged = make([]byte, r.remote.size), true
 	default:
-		var err error
-		if r.bytes, err = r.room.session.Mapped().Slice(r.room.Addr, uint64(r.room.size), true); err != nil {
+		mapped, err := r.remote.Session.Mapped().Slice(r.remote.Addr, uint64(r.remote.size), true)
+		if err != nil {
 			return nil, err
 		}
-		clear(r.bytes)
+		clear(mapped)
+		r.bytes = mapped
 	}
 	return r.bytes, nil
 }
@@ -221,52 +281,54 @@ func (r *Reservation) Bytes() ([]byte, error) {
 func (r *Reservation) Commit(ctx context.Context) (kvstore.Generation, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.room.session == nil {
+	if r.remote.Session == nil {
 		return kvstore.Generation{}, kvstore.ErrClosed
 	}
-	if err := r.room.session.Transfer(ctx, nodeconn.ToNode, r.unsent()); err != nil {
-		r.room.abort(ctx)
+	if err := r.remote.Session.Transfer(ctx, nodeconn.ToNode, r.unsent()); err != nil {
+		r.remote.Release(ctx)
 		return kvstore.Generation{}, err
 	}
-	return r.room.commit(ctx, r.room.size)
+	return r.remote.commit(ctx, r.remote.size)
 }
 
-// unsent returns what the node's memory still lacks. That memory may hold
-// someone's old value, so gaps are filled with zeros.
+// unsent returns what must still be transferred before a commit. The node's memory may have someone's old value, so the
+// gaps between the filled ranges get zeros. r.mu must be held.
 func (r *Reservation) unsent() (extents []nodeconn.Extent) {
 	if r.staged {
-		return []nodeconn.Extent{{RemoteBuffer: r.room.RemoteBuffer, Offset: 0, Buf: r.bytes}}
-	}
-	if r.bytes != nil {
+		return []nodeconn.Extent{{RemoteBuffer: r.remote.RemoteBuffer, Buf: r.bytes}}
+	} else if r.bytes != nil {
 		return nil
 	}
 	var zeros []byte
 	var at int64
-	for _, next := range append(r.filled, interval{r.room.size, r.room.size}) {
+	for _, next := range append(r.filled, interval{r.remote.size, r.remote.size}) {
 		for at < next.start {
 			if zeros == nil {
-				zeros = make([]byte, min(r.room.size, 1<<20))
+				zeros = make([]byte, min(r.remote.size, 1<<20))
 			}
 			n := min(next.start-at, int64(len(zeros)))
-			extents, at = append(extents, nodeconn.Extent{RemoteBuffer: r.room.RemoteBuffer, Offset: uint64(at), Buf: zeros[:n]}), at+n
+			extents = append(extents, nodeconn.Extent{RemoteBuffer: r.remote.RemoteBuffer, Offset: uint64(at), Buf: zeros[:n]})
+			at += n
 		}
 		at = next.end
 	}
 	return extents
 }
 
-// Abort gives the room back. After Commit or Abort it does nothing.
+// Abort gives the memory back. After Commit or Abort it does nothing.
 func (r *Reservation) Abort() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.room.abort(context.Background())
+	r.remote.Release(context.Background())
 }
 
+// interval is the range of bytes [start, end).
 type interval struct{ start, end int64 }
 
 // intervals are in order, and neither overlap nor touch.
 type intervals []interval
 
+// add returns s with a range added, which it merges with those that it overlaps or touches.
 func (s intervals) add(start, end int64) intervals {
 	first, _ := slices.BinarySearchFunc(s, start, func(i interval, start int64) int { return cmp.Compare(i.end, start) })
 	last := first

@@ -5,40 +5,148 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"github.com/remotedram/remotedram/internal/base/parallel"
+	"github.com/remotedram/remotedram/internal/base/retry"
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/proto"
 )
 
-// routes is one version of the map, with the way to each node. It never changes.
+// router finds the node of each key. It holds the current [routes], which calls load without a lock and which only the
+// [mapFollower] replaces.
+//
+// The routes may be out of date at any time. That is safe, because a node refuses the keys that it does not serve. A
+// call that is refused, or that cannot reach its node, asks for a refresh of the map and tries again.
+type router struct {
+	current atomic.Pointer[routes]
+	// alive ends when the client is closed.
+	alive context.Context
+	// wake asks the follower for a refresh. refreshed is closed at the end of the next refresh that begins.
+	wake      chan struct{}
+	refreshed atomic.Pointer[chan struct{}]
+	// leasedAt is when a node last answered that it has a lease, by [clock.Now]. The cluster had a quorum then.
+	leasedAt atomic.Int64
+}
+
+// init starts the router with no map.
+func (rt *router) init(alive context.Context) {
+	rt.alive, rt.wake = alive, make(chan struct{}, 1)
+	rt.current.Store(&routes{nodes: connsByNode{}, replaced: make(chan struct{})})
+	rt.refreshed.Store(new(make(chan struct{})))
+}
+
+// publish replaces the routes, and wakes the calls that wait for new ones.
+func (rt *router) publish(next *routes) {
+	next.replaced = make(chan struct{})
+	old := rt.current.Swap(next)
+	close(old.replaced)
+}
+
+// refresh asks the follower to fetch the map, and returns a channel that is closed once it has tried.
+func (rt *router) refresh() <-chan struct{} {
+	done := *rt.refreshed.Load()
+	parallel.Wake(rt.wake)
+	return done
+}
+
+// onLease is called with each read lease of any session, and with nil while a node is slow. It asks for a refresh if
+// the node has a newer map, is silent, or has lost its own lease.
+func (rt *router) onLease(lease *proto.Lease) {
+	r := rt.current.Load()
+	// The folder is compared because a node that has just left the cluster still renews its leases.
+	if r.rollback != nil && r.rollback.folder == lease.GetFolder() {
+		r.rollback.noteSaved(lease.GetSavedChanges())
+	}
+	if lease.GetNanos() == 0 || r.m == nil || lease.GetMapVersion() > r.m.Version {
+		rt.refresh()
+	}
+}
+
+const (
+	// routeTimeout is how long a call waits for a node or a failover, unless its context ends first.
+	routeTimeout = 10 * time.Second
+	// minPause and maxPause are the first and the longest pause between the tries of a call.
+	minPause, maxPause = time.Millisecond, 50 * time.Millisecond
+)
+
+// withRoutes calls try with the current routes, again and again, until it has a result that no other session or map
+// would change, or has failed for routeTimeout. try must skip any write that may have been applied already.
+func (rt *router) withRoutes(ctx context.Context, try func(*routes) error) error {
+	var failingSince time.Time
+	var lossChecked bool
+	pauses := retry.NewBackoff(minPause, maxPause)
+	for {
+		if err := ctx.Err(); err != nil {
+			return err
+		} else if rt.alive.Err() != nil {
+			return kvstore.ErrClosed
+		}
+		r := rt.current.Load()
+		err := try(r)
+		if err == nil {
+			return nil
+		}
+		// Only a fresh map shows that keys are still lost, so the first such error waits for one.
+		checkLoss := errors.Is(err, errAllReplicasDown) && !lossChecked
+		if !checkLoss && !nodeconn.IsRetryable(err) {
+			return err
+		}
+		if failingSince.IsZero() {
+			failingSince = time.Now()
+		} else if time.Since(failingSince) > routeTimeout {
+			return err
+		}
+		// Every failure asks for a new map. New routes end the pause early.
+		refreshed := rt.refresh()
+		paused := time.After(pauses.NextBackOff())
+		if checkLoss {
+			lossChecked, paused = true, nil
+		} else {
+			refreshed = nil
+		}
+		select {
+		case <-r.replaced:
+		case <-refreshed:
+		case <-paused:
+		case <-rt.alive.Done():
+		case <-ctx.Done():
+			return fmt.Errorf("%w: %w", err, ctx.Err())
+		}
+	}
+}
+
+// withSession is withRoutes for one key. It calls try with a session of the key's primary.
+func (rt *router) withSession(ctx context.Context, key string, try func(*nodeconn.Session) error) error {
+	return rt.withRoutes(ctx, func(r *routes) error { return r.onPrimary(ctx, r.partitionOf(key), try) })
+}
+
+// routes is one version of the cluster map, with a connection to each node. It does not change once calls can see it.
 type routes struct {
 	// m is nil until the cluster has formed.
 	m     *clustermap.Map
-	nodes map[clustermap.NodeID]*nodeconn.Conn
-	// primaries is nil for a partition whose primary is down.
+	nodes connsByNode
+	// primaries has the connection for each partition, or nil if the partition's primary is down.
 	primaries []*nodeconn.Conn
 	// onOneNode is whether all partitions have the same primary, which is up.
 	onOneNode bool
-	// gone is set if the store of the map has ended, and another has its address.
+	// gone is the error of all calls if the cluster of m has ended, and another store has its addresses.
 	gone error
-	// witness is nil unless the whole cluster is one data folder.
-	witness *witness
+	// rollback is nil unless the whole cluster is one data folder.
+	rollback *rollbackDetector
 	// replaced is closed once there are newer routes.
 	replaced chan struct{}
 }
 
 const errForming = request.RetryError("the node has not joined a cluster yet; see `rdram status`")
 
-var (
-	errLost       = fmt.Errorf("%w: every node that had these keys is down; see `rdram status`", kvstore.ErrDataLost)
-	errGone       = fmt.Errorf("%w: every node has been restarted, as a new and empty cluster; connect again to use it", kvstore.ErrDataLost)
-	errRolledBack = fmt.Errorf("%w: the node has been restarted on an older copy of its data folder; connect again to use that", kvstore.ErrDataLost)
-)
+var errAllReplicasDown = fmt.Errorf("%w: every node that had these keys is down; see `rdram status`", kvstore.ErrDataLost)
 
+// partitionOf returns 0 if there is no map yet, and leaves it to primary to report that.
 func (r *routes) partitionOf(key string) int {
 	if r.m == nil {
 		return 0
@@ -46,6 +154,7 @@ func (r *routes) partitionOf(key string) int {
 	return r.m.PartitionOf(key)
 }
 
+// policyOf returns a key's policy, or the zero policy if there is no map yet.
 func (r *routes) policyOf(key string) clustermap.Policy {
 	if r.m == nil {
 		return clustermap.Policy{}
@@ -58,32 +167,49 @@ func (r *routes) refusesArrays(key string) bool {
 	return p.RefusesArrays()
 }
 
-func (r *routes) primary(number int) (*nodeconn.Conn, error) {
+// primary returns the connection to a partition's primary, or the reason why there is none.
+func (r *routes) primary(partition int) (*nodeconn.Conn, error) {
 	switch {
 	case r.m == nil:
 		return nil, errForming
 	case r.gone != nil:
 		return nil, r.gone
-	case r.primaries[number] != nil:
-		return r.primaries[number], nil
-	case r.m.Live(&r.m.Partitions[number]) == 0:
-		return nil, errLost
+	case r.primaries[partition] != nil:
+		return r.primaries[partition], nil
+	case r.m.Live(&r.m.Partitions[partition]) == 0:
+		return nil, errAllReplicasDown
 	default:
 		return nil, request.RetryError("the key's node is down, and its backup has not taken over")
 	}
 }
 
+// allPrimaries returns each node that is a primary, once. It fails if any partition has none.
+func (r *routes) allPrimaries() (conns []*nodeconn.Conn, err error) {
+	seen := map[*nodeconn.Conn]bool{}
+	// Routes with no partitions ask for partition 0, to get the error that says why.
+	for partition := range max(len(r.primaries), 1) {
+		conn, err := r.primary(partition)
+		if err != nil {
+			return nil, err
+		} else if !seen[conn] {
+			seen[conn], conns = true, append(conns, conn)
+		}
+	}
+	return conns, nil
+}
+
 // onPrimary runs work with a session of a partition's primary.
-func (r *routes) onPrimary(ctx context.Context, number int, work func(*nodeconn.Session) error) error {
-	keeper, err := r.primary(number)
+func (r *routes) onPrimary(ctx context.Context, partition int, work func(*nodeconn.Session) error) error {
+	conn, err := r.primary(partition)
 	if err != nil {
 		return err
 	}
-	return onNode(ctx, keeper, work)
+	return onNode(ctx, conn, work)
 }
 
-func onNode(ctx context.Context, keeper *nodeconn.Conn, work func(*nodeconn.Session) error) error {
-	s, err := keeper.Session(ctx)
+// onNode runs work with a session of one node. To keep the session afterwards, work must retain it.
+func onNode(ctx context.Context, conn *nodeconn.Conn, work func(*nodeconn.Session) error) error {
+	s, err := conn.Session(ctx)
 	if err != nil {
 		return err
 	}
@@ -91,86 +217,11 @@ func onNode(ctx context.Context, keeper *nodeconn.Conn, work func(*nodeconn.Sess
 	return work(s)
 }
 
-const (
-	// patience is how long a call waits for a node or a failover, unless its context ends first.
-	patience = 10 * time.Second
-	// A failed try pauses, twice as long as the one before, within these bounds.
-	minPause, maxPause = time.Millisecond, 50 * time.Millisecond
-)
-
-// retry runs try until it has a result that no other session or map would change. So
-// try must skip whatever may have been applied already.
-func (c *Client) retry(ctx context.Context, try func(*routes) error) error {
-	var failingSince time.Time
-	for pause, believeLoss := minPause, false; ; pause = min(2*pause, maxPause) {
-		if err := ctx.Err(); err != nil {
-			return err
-		} else if c.alive.Err() != nil {
-			return kvstore.ErrClosed
-		}
-		r := c.routes.Load()
-		err := try(r)
-		if err == nil {
-			return nil
-		}
-		lost := errors.Is(err, errLost) && !believeLoss
-		if !lost && !nodeconn.IsRetryable(err) {
-			return err
-		}
-		if failingSince.IsZero() {
-			failingSince = time.Now()
-		} else if time.Since(failingSince) > patience {
-			return err
-		}
-		refreshed, paused := c.refresh(), time.After(pause)
-		if lost {
-			// Only a fresh map shows that the keys are still lost.
-			believeLoss, paused = true, nil
-		} else {
-			refreshed = nil
-		}
-		select {
-		case <-r.replaced:
-		case <-refreshed:
-		case <-paused:
-		case <-c.alive.Done():
-		case <-ctx.Done():
-			return fmt.Errorf("%w: %w", err, ctx.Err())
-		}
-	}
-}
-
-// withSession is retry for one key.
-func (c *Client) withSession(ctx context.Context, key string, try func(*nodeconn.Session) error) error {
-	return c.retry(ctx, func(r *routes) error { return r.onPrimary(ctx, r.partitionOf(key), try) })
-}
-
-// fanOut runs items on their primaries, all at once.
-func fanOut[T any](ctx context.Context, r *routes, items []T, partitionOf func(T) int, run func(*nodeconn.Session, []T) error) error {
-	if len(items) == 1 || len(items) > 1 && r.onOneNode {
-		return r.onPrimary(ctx, partitionOf(items[0]), func(s *nodeconn.Session) error { return run(s, items) })
-	}
-	var unrouted error
-	var keepers []*nodeconn.Conn
-	shares := map[*nodeconn.Conn][]T{}
-	for _, item := range items {
-		keeper, err := r.primary(partitionOf(item))
-		if err != nil {
-			unrouted = worse(unrouted, err)
-			continue
-		} else if shares[keeper] == nil {
-			keepers = append(keepers, keeper)
-		}
-		shares[keeper] = append(shares[keeper], item)
-	}
-	return worse(unrouted, onEach(ctx, keepers, func(i int, s *nodeconn.Session) error { return run(s, shares[keepers[i]]) }))
-}
-
-// onEach runs work with a session of each node, all at once.
-func onEach(ctx context.Context, keepers []*nodeconn.Conn, work func(i int, s *nodeconn.Session) error) (failure error) {
-	errs := make([]error, len(keepers))
-	parallel.Each(len(keepers), func(i int) {
-		errs[i] = onNode(ctx, keepers[i], func(s *nodeconn.Session) error { return work(i, s) })
+// onEach runs work with a session of each node, all at once. It returns the worst of the errors.
+func onEach(ctx context.Context, conns []*nodeconn.Conn, work func(i int, s *nodeconn.Session) error) (failure error) {
+	errs := make([]error, len(conns))
+	parallel.Each(len(conns), func(i int) {
+		errs[i] = onNode(ctx, conns[i], func(s *nodeconn.Session) error { return work(i, s) })
 	})
 	for _, err := range errs {
 		failure = worse(failure, err)
@@ -178,18 +229,47 @@ func onEach(ctx context.Context, keepers []*nodeconn.Conn, work func(i int, s *n
 	return failure
 }
 
-// worse returns the error that decides what a call does next. Lost keys count last, so that the others are finished first.
+// fanOut groups items by their primaries, and runs all the groups at once. An item whose partition has no primary does
+// not keep the others from running. It returns the worst of the errors.
+func fanOut[T any](ctx context.Context, r *routes, items []T, partitionOf func(T) int, run func(*nodeconn.Session, []T) error) error {
+	if len(items) == 1 || len(items) > 1 && r.onOneNode {
+		return r.onPrimary(ctx, partitionOf(items[0]), func(s *nodeconn.Session) error { return run(s, items) })
+	}
+	var unrouted error
+	var conns []*nodeconn.Conn
+	groups := map[*nodeconn.Conn][]T{}
+	for _, item := range items {
+		conn, err := r.primary(partitionOf(item))
+		if err != nil {
+			unrouted = worse(unrouted, err)
+			continue
+		} else if groups[conn] == nil {
+			conns = append(conns, conn)
+		}
+		groups[conn] = append(groups[conn], item)
+	}
+	return worse(unrouted, onEach(ctx, conns, func(i int, s *nodeconn.Session) error { return run(s, groups[conns[i]]) }))
+}
+
+// worse returns the error that decides what a call does next. A final error wins over one that is worth a retry.
+// errAllReplicasDown loses to both, so that the call first finishes the keys that can still be reached.
 func worse(a, b error) error {
-	if a == nil || b != nil && (errors.Is(a, errLost) || nodeconn.IsRetryable(a) && !errors.Is(b, errLost)) {
+	if a == nil || errors.Is(a, errAllReplicasDown) || nodeconn.IsRetryable(a) && !errors.Is(b, errAllReplicasDown) {
 		return cmp.Or(b, a)
 	}
 	return a
 }
 
-// endsBatch returns the error of one group, if later groups would only wait for it again.
+// endsBatch returns the error of one group of a batch, if the later groups would only wait for the same error again.
+// Lost keys take no waiting, and the later groups may have other keys.
 func endsBatch(err error) error {
-	if errors.Is(err, errLost) {
+	if errors.Is(err, errAllReplicasDown) {
 		return nil
 	}
 	return err
+}
+
+// mayPassWithNewMap reports whether an error comes from the routes or the session, and so may end with newer ones.
+func mayPassWithNewMap(err error) bool {
+	return nodeconn.IsRetryable(err) || errors.Is(err, errAllReplicasDown)
 }

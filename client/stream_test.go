@@ -113,7 +113,8 @@ func TestAWriterStoresAValueOfUnknownLength(t *testing.T) {
 			generation, err := w.Commit()
 			must(t, err)
 			got, info, err := c.Get(t.Context(), "k")
-			if must(t, err); !bytes.Equal(got, value) || info.Generation != generation || string(info.Meta) != "m" {
+			must(t, err)
+			if !bytes.Equal(got, value) || info.Generation != generation || string(info.Meta) != "m" {
 				t.Fatalf("a value of %d bytes came back as %+v", size, info)
 			}
 			_, err = w.Write(nil)

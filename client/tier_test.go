@@ -97,7 +97,7 @@ func TestEveryKindOfReadReachesColdValues(t *testing.T) {
 }
 
 // A call that is given up on while its value is loaded must not leave that pinned.
-func TestAbandonedColdReadsHoldNothing(t *testing.T) {
+func TestAbandonedColdReadsLeaveNothingPinned(t *testing.T) {
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Start(t, server.Config{Memory: 4 << 20, DataDir: t.TempDir()})
 		c := path.Dial(t, node.Addr())

@@ -13,54 +13,46 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// pin is a value that the node keeps in place for one session.
+// pin is a value that the node neither moves nor frees until the pin is released. The address in its buffer is that of
+// the value's first byte, although only the selected range may be there.
 type pin struct {
-	session *nodeconn.Session
-	nodeconn.RemoteBuffer
+	nodeconn.SessionBuffer
 	info kvstore.Info
-	// The bytes that the read's options selected.
+	// offset and length are the range that the read's options selected.
 	offset, length int64
 }
 
-// pinOn pins key's value, unless the plan refuses it. Then only info is set.
-func pinOn(ctx context.Context, s *nodeconn.Session, key string, terms request.ReadOptions, want request.Want) (pin, error) {
-	req := &request.Get{Key: key, Options: terms, Want: want, Handle: s.NewHandle(), MaxBytes: math.MaxInt64}
-	if err := request.CheckRead(key, &terms); err != nil {
+// pinValue pins key's value. If the options refuse the value, it returns their error and a pin that has only the info.
+func pinValue(ctx context.Context, s *nodeconn.Session, key string, want request.Want, opts ...kvstore.ReadOption) (pin, error) {
+	req := &request.Get{Key: key, Options: request.NewReadOptions(opts...), Want: want, Handle: s.NewHandle(), MaxBytes: math.MaxInt64}
+	if err := request.CheckRead(key, &req.Options); err != nil {
 		return pin{}, err
 	}
 	reply, err := s.Do(ctx, req, req.Handle)
 	if err != nil {
 		return pin{}, err
 	}
-	offset, length, err := terms.Select(reply.Info.Size, reply.Info.Generation)
+	offset, length, err := req.Options.Select(reply.Info.Size, reply.Info.Generation)
 	if err != nil {
 		return pin{info: reply.Info}, err
 	}
 	if reply.Addr == 0 {
 		return pin{}, s.Fail(ctx, wire.ErrMalformed)
 	}
-	s.Retain()
-	return pin{s, nodeconn.RemoteBuffer{Handle: req.Handle, Addr: reply.Addr - uint64(offset)}, reply.Info, offset, length}, nil
-}
-
-func (p *pin) release() {
-	if p.session != nil {
-		p.session.ReleaseHandles(context.Background(), p.Handle)
-		p.session.Release()
-		p.session = nil
-	}
+	return pin{s.RetainBuffer(req.Handle, reply.Addr-uint64(offset)), reply.Info, offset, length}, nil
 }
 
 // View is a value to read in place. It does not change, whatever happens to its
-// key, the client or the node, and it holds the node's memory until it is released.
+// key, the client or the node, and it takes up the node's memory until it is released.
 type View struct {
 	bytes []byte
 	pin   pin
-	// stopCopying is set if bytes are the node's memory, of which a forked child gets a copy.
+	// If bytes are the node's memory, a forked child gets a copy of them, until stopCopying is called.
 	stopCopying func()
 	once        sync.Once
 }
 
+// errNotMapped says that a session's path is not shm. View then makes a copy, and attachWindow tries the next node.
 var errNotMapped = errors.New("the node's memory is not mapped")
 
 // View returns key's value, or a range of it, with no copy on the shm path. On
@@ -69,16 +61,17 @@ var errNotMapped = errors.New("the node's memory is not mapped")
 // can keep its free memory too scattered for a large put.
 func (c *Client) View(ctx context.Context, key string, opts ...kvstore.ReadOption) (*View, kvstore.Info, error) {
 	v, began := new(View), c.observer.begin()
-	err := c.withSession(ctx, key, func(s *nodeconn.Session) (err error) {
+	err := c.router.withSession(ctx, key, func(s *nodeconn.Session) (err error) {
 		if s.Mapped() == nil {
 			return errNotMapped
 		}
-		if v.pin, err = pinOn(ctx, s, key, request.NewReadOptions(opts...), request.WantView); err != nil {
+		v.pin, err = pinValue(ctx, s, key, request.WantView, opts...)
+		if err != nil {
 			return err
 		}
 		if err := v.mapPinned(); err != nil {
 			err = s.Fail(ctx, err)
-			v.pin.release()
+			v.pin.Release(context.Background())
 			return err
 		}
 		return nil
@@ -86,7 +79,7 @@ func (c *Client) View(ctx context.Context, key string, opts ...kvstore.ReadOptio
 	if errors.Is(err, errNotMapped) {
 		v.bytes, v.pin.info, err = c.Get(ctx, key, opts...)
 	} else {
-		c.observer.tell(began, Event{Op: "get", Key: key, Bytes: v.pin.length, Err: err})
+		c.observer.report(began, Event{Op: "get", Key: key, Bytes: v.pin.length, Err: err})
 	}
 	if err != nil {
 		return nil, v.pin.info, err
@@ -96,7 +89,7 @@ func (c *Client) View(ctx context.Context, key string, opts ...kvstore.ReadOptio
 
 // mapPinned finds the pinned bytes in the session's mapping of the node's memory.
 func (v *View) mapPinned() error {
-	s := v.pin.session
+	s := v.pin.Session
 	whole, err := s.Mapped().Slice(0, s.Control.Info.GetLayout().GetSize(), false)
 	if err != nil {
 		return err
@@ -119,6 +112,6 @@ func (v *View) Release() {
 			v.stopCopying()
 		}
 		v.bytes = nil
-		v.pin.release()
+		v.pin.Release(context.Background())
 	})
 }

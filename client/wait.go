@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/base/retry"
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -16,23 +17,25 @@ import (
 // The node tells the client, which does not poll. A wait lasts through failovers, moves and restarts, and like any
 // call fails with [kvstore.ErrUnavailable] once the key's node has been out of reach for 10 s.
 func (c *Client) Wait(ctx context.Context, key string, seen kvstore.Generation) (kvstore.Info, error) {
-	for pause := time.Duration(0); ; {
+	// The result always comes from a stat, so a wait is as linearizable as that. A watch only says when to look again.
+	var pause time.Duration
+	pauses := retry.NewBackoff(minPause, maxPause)
+	for {
 		info, err := c.Stat(ctx, key)
 		if err != nil && !errors.Is(err, kvstore.ErrNotFound) || info.Generation != seen {
 			return info, err
 		}
-		// A node that no longer serves the key answers at once, each time.
-		select {
-		case <-time.After(pause):
-		case <-ctx.Done():
-		}
-		r, began := c.routes.Load(), time.Now()
+		_ = retry.Sleep(ctx, pause) // the watch or the next stat reports the end of ctx
+		r, began := c.router.current.Load(), time.Now()
 		err = r.onPrimary(ctx, r.partitionOf(key), func(s *nodeconn.Session) error { return s.Watch(ctx, key, seen, r.replaced) })
-		if err != nil && !nodeconn.IsRetryable(err) && !errors.Is(err, errLost) {
+		if err != nil && !mayPassWithNewMap(err) {
 			return kvstore.Info{}, err
 		}
-		if pause = min(2*pause+minPause, maxPause); time.Since(began) > maxPause {
+		// A node that no longer serves the key ends each watch at once. Only such short watches are followed by a pause.
+		pause = pauses.NextBackOff()
+		if time.Since(began) > maxPause {
 			pause = 0
+			pauses.Reset()
 		}
 	}
 }

@@ -37,7 +37,8 @@ func TestWaitSeesEachKindOfChange(t *testing.T) {
 		}
 		for range 2 {
 			info, err := waitDuring(t, c, latest, write())
-			if must(t, err); info.Generation != latest || info.Size != 5 {
+			must(t, err)
+			if info.Generation != latest || info.Size != 5 {
 				t.Fatalf("got %+v, want %v", info, latest)
 			}
 		}
@@ -125,7 +126,8 @@ func TestWaitsPastTheLimitsAreRefused(t *testing.T) {
 			})
 		}
 		err := <-ended
-		if wantError(t, err, kvstore.ErrFull); strings.Contains(err.Error(), "64 MiB") != (session == 4) {
+		wantError(t, err, kvstore.ErrFull)
+		if strings.Contains(err.Error(), "64 MiB") != (session == 4) {
 			t.Fatalf("session %d got %v", session, err)
 		}
 	}
@@ -166,7 +168,8 @@ func TestWaitLastsThroughSpillingAndARestart(t *testing.T) {
 	must(t, node.Close())
 	testutil.Shm.Start(t, config)
 	latest, err := testutil.Shm.Dial(t, config.Listen).Put(t.Context(), "k", nil)
-	if must(t, err); (<-woken).Generation != latest {
+	must(t, err)
+	if (<-woken).Generation != latest {
 		t.Error("the wait did not end with the write")
 	}
 }

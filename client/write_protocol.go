@@ -5,11 +5,42 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync"
 
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/kvstore"
 )
+
+// The put protocol
+//
+// Only a node changes its index, so every write ends with a request to the key's primary, which replicates the write
+// before it answers. A delete, or a put of at most [nodeconn.Session.Inline] bytes, is that one request.
+//
+// A large put keeps its bytes out of the frames, and on a one-sided path away from the node's CPU:
+//
+//  1. Reserve. The node checks the write's condition, to save a useless transfer, and sets memory aside.
+//  2. Transfer. The client writes the bytes to that memory. No reader can find them yet.
+//  3. Commit. The node checks the condition again, replicates the value, and points its index at it.
+//
+// [nodeconn.Session.Upload] takes the first two steps. Only the commit changes the key, so a failure before it needs no
+// care: the client releases the reservation, and the next attempt starts over. A [Writer] or a [Reservation] takes the
+// same steps at its user's pace.
+//
+// The writes of a batch share their round trips: all reserves, then all transfers, and then all commits, small puts
+// and deletes in one series of frames. From the outside in, a put runs through these functions:
+//
+//	writeWhileBusy   repeats it while a node's memory is taken (busy.go)
+//	write            splits the writes by primary, for each attempt of callOnLane (lanes.go)
+//	writeTo          runs one attempt on one node: resolveDoubts, uploadLarge and sendWrites
+
+// writeProtocol runs a client's puts and deletes. It is safe for concurrent use.
+type writeProtocol struct {
+	router    *router
+	lanes     lanePool
+	busy      busyQueue
+	unflushed flushTracker
+}
 
 // writeOp is the kind of a write.
 type writeOp uint8
@@ -21,24 +52,27 @@ const (
 	opCommit
 )
 
-// write is one put or delete, with the state of its tries.
+// write is one put or delete, with the state of its attempts. One goroutine uses it at a time.
 type write struct {
-	// Put is the request itself. Its Attempt is set before each try.
+	// Put is the request itself. Its Attempt is set before each attempt.
 	request.Put
 	op writeOp
-	// A put's size bytes are in parts if there are any, and otherwise in value.
+	// A put's size bytes are in parts if that is not nil, and otherwise in Value. A value in parts is always uploaded.
 	parts [][]byte
 	size  int
-	// devices has that of each part. A value on a device counts as one part, so that it never travels in a request.
-	devices places
+	// devices has the device of each part. A value on a device counts as one part, so that it never travels in a request.
+	devices nodeconn.Devices
 
-	// reserved is the room that the node has given the value, if any.
+	// reserved is the value's reservation on the node, between its upload and its commit.
 	reserved nodeconn.RemoteBuffer
-	// index tells it from the other writes of its call. doubt is the attempt that may have been applied, if any.
+	// index tells the write from the others of its call.
 	index uint32
+	// doubt is the attempt that may or may not have been applied, if there is one.
 	doubt *attempt
-	// refusal says why the latest try must be repeated, perhaps on another node.
-	refusal    error
+	// refusal says why the current attempt must be followed by another, perhaps on another node.
+	refusal error
+
+	// done is whether generation and err are the final result.
 	done       bool
 	generation kvstore.Generation
 	err        error
@@ -49,118 +83,125 @@ func newPut(key string, options request.WriteOptions, value []byte) write {
 	return write{Put: request.Put{Write: request.Write{Key: key, Options: options}, Value: value}, size: len(value)}
 }
 
-func (c *Client) newWrite(op writeOp, key string, value []byte, opts []kvstore.WriteOption) write {
+// newWrite returns the write for a user's arguments. If those are not valid, the write is already done.
+func newWrite(dialer *nodeconn.Dialer, op writeOp, key string, value []byte, opts []kvstore.WriteOption) write {
 	w := newPut(key, request.NewWriteOptions(opts...), value)
 	w.op = op
 	if op == opDelete {
-		w.Options, w.Value, w.size = request.WriteOptions{Condition: w.Options.Condition, Generation: w.Options.Generation}, nil, 0
+		w.Options = request.WriteOptions{Condition: w.Options.Condition, Generation: w.Options.Generation}
+		w.Value, w.size = nil, 0
 	}
 	if err := request.CheckWrite(key, &w.Options); err != nil {
-		w.fail(err)
-	} else if d, err := c.dialer.Locate(w.Value, request.SrcMemory(opts)); err != nil {
-		w.fail(err)
+		w.finish(err)
+	} else if d, err := dialer.Locate(w.Value, request.SrcMemory(opts)); err != nil {
+		w.finish(err)
 	} else if d != nil {
-		w.Value, w.parts, w.devices = nil, [][]byte{value}, places{d}
+		w.Value, w.parts, w.devices = nil, [][]byte{value}, nodeconn.Devices{d}
 	}
 	return w
 }
 
-func (w *write) locate(dialer *nodeconn.Dialer, opts []kvstore.WriteOption) {
-	var err error
-	if w.devices, err = locate(dialer, request.SrcMemory(opts), len(w.parts), func(i int) []byte { return w.parts[i] }); err != nil {
-		w.fail(err)
-	}
-}
+// finish gives the write its final result, which is success if err is nil.
+func (w *write) finish(err error) { w.done, w.err = true, err }
 
-func (w *write) fail(err error) { w.done, w.err = true, err }
-
+// answer records a node's answer. It is final unless it is a refusal that is worth another attempt.
 func (w *write) answer(err error) {
 	if nodeconn.IsRetryable(err) {
 		w.refusal = err
 	} else {
-		w.fail(err)
+		w.finish(err)
 	}
 }
 
-// write gives writes of distinct keys their results. It returns an error that cut them short,
-// and given one from earlier writes, tries none.
-func (c *Client) write(ctx context.Context, writes []write, failure error) error {
-	if failure != nil {
-		for i := range writes {
-			if !writes[i].done {
-				writes[i].fail(failure)
-			}
-		}
-		return failure
+// These pools recycle scratch slices, which would otherwise be most of the garbage of a batch.
+var (
+	requestLists = sync.Pool{New: func() any { return new([]request.Request) }}
+	writeLists   = sync.Pool{New: func() any { return new([]*write) }}
+)
+
+// recycle empties a list, so that it keeps nothing alive, and returns it to its pool.
+func recycle[T any](pool *sync.Pool, list *[]T) {
+	clear(*list)
+	*list = (*list)[:0]
+	pool.Put(list)
+}
+
+// writeWhileBusy is write for a slice of one write, which it repeats while the nodes refuse it as busy.
+func (p *writeProtocol) writeWhileBusy(ctx context.Context, only []write) error {
+	w := &only[0]
+	failure := p.write(ctx, only)
+	if isBusy(w.err) {
+		w.err = p.busy.repeat(ctx, w.err, func() error {
+			w.done = false
+			failure = p.write(ctx, only)
+			return w.err
+		})
 	}
-	return c.call(ctx, writes, func(routes *routes, a attempt) error {
-		pending := newWriteList()
-		defer pending.recycle()
+	return failure
+}
+
+// write gives each of the writes its result. Their keys must be distinct. It returns the error that cut them short, if any.
+func (p *writeProtocol) write(ctx context.Context, writes []write) error {
+	return p.callOnLane(ctx, writes, func(r *routes, a attempt) error {
+		pending := writeLists.Get().(*[]*write)
+		defer recycle(&writeLists, pending)
 		for i := range writes {
 			if w := &writes[i]; !w.done {
-				w.refusal, pending.writes = nil, append(pending.writes, w)
+				w.refusal = nil
+				*pending = append(*pending, w)
 			}
 		}
-		return fanOut(ctx, routes, pending.writes, func(w *write) int { return routes.partitionOf(w.Key) }, func(s *nodeconn.Session, writes []*write) error {
-			err := c.writeTo(ctx, s, a, writes)
+		partitionOf := func(w *write) int { return r.partitionOf(w.Key) }
+		return fanOut(ctx, r, *pending, partitionOf, func(s *nodeconn.Session, writes []*write) error {
+			err := p.writeTo(ctx, s, a, writes)
 			if slices.ContainsFunc(writes, func(w *write) bool { return w.done && w.err == nil }) {
-				c.wrote(routes.m.Version)
+				p.unflushed.noteWrite(r.m.Version)
 			}
 			return err
 		})
 	})
 }
 
-// writeTo finishes the writes that the node serves.
-func (c *Client) writeTo(ctx context.Context, s *nodeconn.Session, a attempt, writes []*write) (moved error) {
-	if a.stamp.Number > 0 {
-		if err := c.resolve(ctx, s, a, writes); err != nil {
+// writeTo makes one attempt at writes on one node. It returns the session's error, or else the first refusal of a write
+// that needs another attempt.
+func (p *writeProtocol) writeTo(ctx context.Context, s *nodeconn.Session, a attempt, writes []*write) (refusal error) {
+	if a.id.Number > 0 {
+		if err := p.resolveDoubts(ctx, s, a, writes); err != nil {
 			return err
 		}
 	}
 	for rest := writes; len(rest) > 0; {
-		n, err := writeSome(ctx, s, a, rest)
+		n, err := uploadLarge(ctx, s, rest)
+		if err == nil {
+			err = sendWrites(ctx, s, a, rest[:n])
+		}
+		releaseUncommitted(ctx, s, rest)
 		if err != nil {
 			return err
 		}
 		rest = rest[n:]
 	}
 	for _, w := range writes {
-		moved = cmp.Or(moved, w.refusal)
+		refusal = cmp.Or(refusal, w.refusal)
 	}
-	return moved
+	return refusal
 }
 
-// writeSome runs the first writes and returns how many. Large values are reserved
-// and filled first. Then small values, deletes and commits all go in order.
-func writeSome(ctx context.Context, s *nodeconn.Session, a attempt, writes []*write) (int, error) {
-	n, err := upload(ctx, s, writes)
-	if err == nil {
-		err = apply(ctx, s, a, writes[:n])
-	}
-	var unused []uint64
-	for _, w := range writes {
-		if w.reserved.Handle != 0 {
-			unused, w.reserved = append(unused, w.reserved.Handle), nodeconn.RemoteBuffer{}
-		}
-	}
-	s.ReleaseHandles(ctx, unused...)
-	return n, err
-}
+// maxReservedAhead bounds the memory that a batch reserves on a node ahead of its commits.
+const maxReservedAhead = 64 << 20
 
-// reserveBytes bounds the room that a batch takes ahead of its commits.
-const reserveBytes = 64 << 20
-
-// upload sends the large values among the first writes to the node, and returns how many writes those are.
-func upload(ctx context.Context, s *nodeconn.Session, writes []*write) (n int, err error) {
+// uploadLarge picks the large values among the first n writes, and has the session upload them. It chooses n, which is
+// at least 1. Writes past the first n may be left with reservations too.
+func uploadLarge(ctx context.Context, s *nodeconn.Session, writes []*write) (n int, err error) {
 	var uploads []nodeconn.Upload
-	var indexes []int
-	for total := 0; n < len(writes) && total < reserveBytes; n++ {
+	var indexes []int // of each upload's write
+	for total := 0; n < len(writes) && total < maxReservedAhead; n++ {
 		w := writes[n]
 		if w.done || w.refusal != nil || w.size <= s.Inline && w.parts == nil {
 			continue
 		}
-		u := nodeconn.Upload{Reserve: request.Reserve{Key: w.Key, Options: w.Options, Size: uint64(w.size)}, Parts: w.parts, Devices: w.devices}
+		u := nodeconn.Upload{Parts: w.parts, Devices: w.devices}
+		u.Reserve = request.Reserve{Key: w.Key, Options: w.Options, Size: uint64(w.size)}
 		if w.parts == nil {
 			u.Parts = [][]byte{w.Value}
 		}
@@ -173,7 +214,7 @@ func upload(ctx context.Context, s *nodeconn.Session, writes []*write) (n int, e
 	err = s.Upload(ctx, uploads, func(i int, refusal error) (stop bool) {
 		at := indexes[i]
 		if at > 0 && errors.Is(refusal, kvstore.ErrFull) {
-			// The values that earlier writes replace may make room, so this one waits for them.
+			// The earlier writes may free memory, by replacing values. So this one is tried again after them.
 			n = at
 			return true
 		}
@@ -186,9 +227,21 @@ func upload(ctx context.Context, s *nodeconn.Session, writes []*write) (n int, e
 	return n, err
 }
 
-// request returns what applies the write in one attempt.
+// releaseUncommitted gives back the reservations that no commit has used.
+func releaseUncommitted(ctx context.Context, s *nodeconn.Session, writes []*write) {
+	var handles []uint64
+	for _, w := range writes {
+		if w.reserved.Handle != 0 {
+			handles = append(handles, w.reserved.Handle)
+			w.reserved = nodeconn.RemoteBuffer{}
+		}
+	}
+	s.ReleaseHandles(ctx, handles...)
+}
+
+// request returns the request that applies the write in one attempt. It may point into w.
 func (w *write) request(a attempt) request.Request {
-	w.Attempt = a.stampOf(w)
+	w.Attempt = a.idOf(w)
 	switch {
 	case w.reserved.Handle != 0:
 		return &request.Commit{Handle: w.reserved.Handle, Size: uint64(w.size), Attempt: w.Attempt, AllowNonPrimary: w.op == opCommit}
@@ -199,34 +252,32 @@ func (w *write) request(a attempt) request.Request {
 	}
 }
 
-// apply sends the requests that change keys. Any that is sent and gets no sure answer is in doubt.
-func apply(ctx context.Context, s *nodeconn.Session, a attempt, writes []*write) error {
-	list := newRequestList()
-	sending := newWriteList()
-	defer sending.recycle()
-	defer list.recycle()
+// sendWrites sends the requests that change keys, in order. A write that is sent and gets no sure answer is left in doubt.
+func sendWrites(ctx context.Context, s *nodeconn.Session, a attempt, writes []*write) error {
+	requests, sending := requestLists.Get().(*[]request.Request), writeLists.Get().(*[]*write)
+	defer recycle(&writeLists, sending)
+	defer recycle(&requestLists, requests)
 	for _, w := range writes {
 		if !w.done && w.refusal == nil {
-			list.requests = append(list.requests, w.request(a))
-			sending.writes = append(sending.writes, w)
+			*requests = append(*requests, w.request(a))
+			*sending = append(*sending, w)
 		}
 	}
-	pending := sending.writes
-	answered, sent, err := s.Call(ctx, list.requests, func(i int, reply request.Reply) error {
-		w := pending[i]
+	answered, sent, err := s.Call(ctx, *requests, func(i int, reply request.Reply) error {
+		w := (*sending)[i]
 		if reply.Err != nil && errors.Is(reply.Err, kvstore.ErrOutcomeUnknown) {
 			w.doubt, w.refusal = new(a), errInDoubt
 		} else {
 			w.generation = reply.Info.Generation
 			w.answer(reply.Err)
 		}
-		// The node keeps the only copy of a value for as long as its commit is worth repeating.
+		// A commit uses its reservation up. But the node keeps a value's only copy while its commit is worth repeating.
 		if w.op != opCommit || w.done && !isBusy(w.err) {
 			w.reserved = nodeconn.RemoteBuffer{}
 		}
 		return nil
 	})
-	for _, w := range pending[answered:sent] {
+	for _, w := range (*sending)[answered:sent] {
 		w.doubt = new(a)
 	}
 	return err

@@ -17,20 +17,22 @@ import (
 // Commit. It has no Close, so that a deferred call cannot store half a value:
 // defer Abort instead. It is not safe for concurrent use.
 //
-// While the room that it needs is taken by other transfers, it waits, and keeps
+// While the memory that it needs is taken by other transfers, it waits, and keeps
 // up to 256 MiB of the value in the client's own memory.
 type Writer struct {
-	ctx    context.Context
-	client *Client
-	key    string
-	plan   request.WriteOptions
-	memory kvstore.MemoryType
+	ctx     context.Context
+	client  *Client
+	key     string
+	options request.WriteOptions
+	memory  kvstore.MemoryType
 
-	// The first sent bytes are in room, and buffer follows them.
-	room   room
+	// The value's first sent bytes are in remote, and buffer has those that follow. A value that never outgrows the
+	// buffer needs no reservation, and is stored by a plain put.
+	remote nodeReservation
 	sent   int64
 	buffer []byte
-	err    error
+	// err is the first failure. Every later call returns it.
+	err error
 }
 
 // writerBuffer gathers small writes into fewer transfers.
@@ -38,11 +40,11 @@ const writerBuffer = 256 << 10
 
 // NewWriter starts a value for key. ctx bounds all of the writer's calls.
 func (c *Client) NewWriter(ctx context.Context, key string, opts ...kvstore.WriteOption) (*Writer, error) {
-	w := &Writer{ctx: ctx, client: c, key: key, plan: request.NewWriteOptions(opts...), memory: request.SrcMemory(opts)}
-	if err := request.CheckWrite(key, &w.plan); err != nil {
+	w := &Writer{ctx: ctx, client: c, key: key, options: request.NewWriteOptions(opts...), memory: request.SrcMemory(opts)}
+	if err := request.CheckWrite(key, &w.options); err != nil {
 		return nil, err
 	}
-	w.plan.Meta = bytes.Clone(w.plan.Meta)
+	w.options.Meta = bytes.Clone(w.options.Meta)
 	return w, nil
 }
 
@@ -51,8 +53,9 @@ func (w *Writer) Write(p []byte) (int, error) {
 	d, err := w.client.dialer.Locate(p, w.memory)
 	if err != nil && w.err == nil {
 		w.err = err
-		w.room.abort(w.ctx)
+		w.remote.Release(w.ctx)
 	}
+	// A device's bytes, and a write that would fill the buffer by itself, go straight to the node.
 	if len(w.buffer)+len(p) > writerBuffer || d != nil {
 		w.flush()
 	}
@@ -67,32 +70,35 @@ func (w *Writer) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
+// flush sends the buffered bytes to the node.
 func (w *Writer) flush() {
 	w.send(w.buffer, nil)
 	w.buffer = w.buffer[:0]
 }
 
+// send appends p to the bytes on the node. A failure is left in w.err, and ends the reservation.
 func (w *Writer) send(p []byte, d *device.Device) {
 	if w.err != nil || len(p) == 0 {
 		return
 	}
 	end := w.sent + int64(len(p))
 	w.err = w.enlarge(end)
-	if isBusy(w.err) && w.room.session != nil {
-		w.err = w.enlargeLater(end, w.err)
+	if isBusy(w.err) && w.remote.Session != nil {
+		w.err = w.enlargeAfterBusy(end, w.err)
 	}
 	if w.err == nil {
-		w.err = w.room.write(w.ctx, p, d, w.sent)
+		w.err = w.remote.write(w.ctx, p, d, w.sent)
 	}
-	if w.sent = end; w.err != nil {
-		w.room.abort(w.ctx)
+	w.sent = end
+	if w.err != nil {
+		w.remote.Release(w.ctx)
 	}
 }
 
-// enlarge makes room for the first end bytes. Growing by half keeps the node's copying in
-// proportion. Near the end of its memory, it asks for less and less, down to what is needed.
+// enlarge makes sure that the reservation has at least end bytes. It asks for half as much again, which keeps the node's
+// copying in proportion to the value. If the node is nearly full, it asks for less and less, down to what is needed.
 func (w *Writer) enlarge(end int64) error {
-	for spare := end / 2; end > w.room.size; spare /= 4 {
+	for spare := end / 2; end > w.remote.size; spare /= 4 {
 		if spare < writerBuffer {
 			spare = 0
 		}
@@ -104,19 +110,38 @@ func (w *Writer) enlarge(end int64) error {
 	return nil
 }
 
-func (w *Writer) grow(size int64) (err error) {
-	if w.room.session == nil {
-		w.room, err = w.client.reserve(w.ctx, w.key, size, w.plan)
+// enlargeAfterBusy finishes an enlarge that was refused as busy. It withdraws what was sent, waits for a new
+// reservation and sends that again, unless too much was sent for that.
+func (w *Writer) enlargeAfterBusy(end int64, refusal error) error {
+	if w.sent > maxWithdrawn {
+		return w.client.writes.busy.repeat(w.ctx, refusal, func() error { return w.enlarge(end) })
+	}
+	sent, err := w.remote.withdraw(w.ctx, w.sent)
+	if err != nil {
 		return err
 	}
-	reply, err := w.room.session.Do(w.ctx, &request.Grow{Handle: w.room.Handle, Size: uint64(size)}, w.room.Handle)
+	w.remote = nodeReservation{}
+	if err := w.enlarge(end); err != nil {
+		return err
+	}
+	return w.remote.write(w.ctx, sent, nil, 0)
+}
+
+// grow makes the reservation, or has the node grow it to size bytes.
+func (w *Writer) grow(size int64) (err error) {
+	if w.remote.Session == nil {
+		w.remote, err = w.client.reserve(w.ctx, w.key, size, w.options)
+		return err
+	}
+	reply, err := w.remote.Session.Do(w.ctx, &request.Grow{Handle: w.remote.Handle, Size: uint64(size)}, w.remote.Handle)
 	if err == nil {
-		w.room.Addr, w.room.size = reply.Addr, size
+		w.remote.Addr, w.remote.size = reply.Addr, size
 	}
 	return err
 }
 
-// ReadAt implements [io.ReaderAt] on what has been written so far. p must be the host's memory. An error from the node aborts the value.
+// ReadAt implements [io.ReaderAt] on what has been written so far. p must be the host's memory. An error from the node
+// aborts the value.
 func (w *Writer) ReadAt(p []byte, offset int64) (int, error) {
 	if offset < 0 {
 		return 0, fmt.Errorf("read at offset %d: %w", offset, kvstore.ErrOutOfRange)
@@ -128,10 +153,10 @@ func (w *Writer) ReadAt(p []byte, offset int64) (int, error) {
 	w.flush()
 	n := int(min(int64(len(p)), max(w.sent-offset, 0)))
 	if w.err == nil && n > 0 {
-		w.err = w.room.session.Transfer(w.ctx, nodeconn.FromNode, []nodeconn.Extent{{RemoteBuffer: w.room.RemoteBuffer, Offset: uint64(offset), Buf: p[:n]}})
+		w.err = w.remote.Transfer(w.ctx, nodeconn.FromNode, offset, p[:n], nil)
 	}
 	if w.err != nil {
-		w.room.abort(w.ctx)
+		w.remote.Release(w.ctx)
 		return 0, w.err
 	} else if n < len(p) {
 		return n, io.EOF
@@ -143,17 +168,18 @@ func (w *Writer) ReadAt(p []byte, offset int64) (int, error) {
 // whatever the result.
 func (w *Writer) Commit() (kvstore.Generation, error) {
 	defer w.Abort()
-	if w.err == nil && w.room.session == nil {
-		return w.client.writeOne(w.ctx, newPut(w.key, w.plan, w.buffer))
+	if w.err == nil && w.remote.Session == nil {
+		return w.client.writeOne(w.ctx, newPut(w.key, w.options, w.buffer))
 	}
-	if w.flush(); w.err != nil {
+	w.flush()
+	if w.err != nil {
 		return kvstore.Generation{}, w.err
 	}
-	return w.room.commit(w.ctx, w.sent)
+	return w.remote.commit(w.ctx, w.sent)
 }
 
 // Abort drops what was written. After Commit or Abort it does nothing.
 func (w *Writer) Abort() {
-	w.room.abort(context.WithoutCancel(w.ctx))
+	w.remote.Release(context.WithoutCancel(w.ctx))
 	w.buffer, w.err = nil, kvstore.ErrClosed
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
+// The names of the paths, as users give them.
 const (
 	pathAuto = "auto"
 	pathShm  = "shm"
@@ -25,7 +26,7 @@ const (
 	pathGRPC = "grpc"
 )
 
-// Path says how a session reaches its node. Its fields are those of the client's.
+// Path says how a session reaches its node. It converts to the public client.Path, which documents the fields.
 type Path struct {
 	Address, Name          string
 	OneSided               bool
@@ -49,12 +50,11 @@ func (d *Dialer) candidates(offer *proto.Opened) (all []candidate) {
 			all = append(all, candidate{pathUCX, choice})
 		}
 	}
-	return slices.DeleteFunc(append(all, candidate{name: pathGRPC}), func(c candidate) bool {
-		if d.transport != pathAuto && d.transport != c.name {
-			return true
-		}
-		rdmaOnly := d.ucx.DemandsRDMA() && (c.name == pathUCX || d.transport == pathAuto && c.name == pathGRPC)
-		return rdmaOnly && c.choice.Mode != proto.UCXMode_UCX_MODE_RDMA
+	return slices.DeleteFunc(append(all, candidate{name: pathGRPC}), func(to candidate) bool {
+		otherWasNamed := d.transport != pathAuto && d.transport != to.name
+		// A user who demands RDMA gets no silent fallback to TCP, but may still get shared memory.
+		rdmaOnly := d.ucx.DemandsRDMA() && (to.name == pathUCX || d.transport == pathAuto && to.name == pathGRPC)
+		return otherWasNamed || rdmaOnly && to.choice.Mode != proto.UCXMode_UCX_MODE_RDMA
 	})
 }
 
@@ -65,8 +65,8 @@ func (c candidate) isPlainTCP() bool {
 
 const skippedPlainTCP = "ucx over TCP: it has no TLS, so it is taken only if the transport is ucx"
 
-// paths returns the candidates to try for a session, and why any better ones are ruled out. Whoever has turned
-// TLS on expects TCP to be encrypted, so only a user who names UCX gets it over TCP.
+// paths returns the candidates to try for a session, and the reasons why any others are ruled out. A user who has turned
+// TLS on expects TCP to be encrypted. So with TLS, UCX over TCP is tried only if the user has named UCX.
 func (d *Dialer) paths(s *control.Session) (usable []candidate, ruledOut []string) {
 	withheld := s.Info.GetWithheld()
 	if withheld != "" {
@@ -80,53 +80,59 @@ func (d *Dialer) paths(s *control.Session) (usable []candidate, ruledOut []strin
 	return usable, ruledOut
 }
 
-// connect starts a session on the best path that works.
-func (k *Conn) connect(ctx context.Context, address string) (*Session, error) {
+// connect starts a session on the best path that works. It fails if the node at address is another incarnation.
+func (c *Conn) connect(ctx context.Context, address string) (*Session, error) {
+	// skipped says why each path so far has failed, so its length is the index of the next candidate.
 	var skipped []string
-	for try := 0; ; try++ {
-		// A failed try may have used up its session, so each has its own.
+	for {
+		// A path that fails may have used up its control session, so each path gets one of its own.
 		opened, err := control.Open(ctx, address)
 		if err != nil {
 			return nil, err
 		}
-		if found := clustermap.NodeID(opened.Info.GetLayout().GetIncarnation()); found != k.id {
-			opened.Close()
-			return nil, fmt.Errorf("the node at %s has been restarted or replaced", address)
-		}
-		candidates, ruledOut := k.dialer.paths(opened)
+		candidates, ruledOut := c.dialer.paths(opened)
 		withheld := opened.Info.GetWithheld()
-		if len(candidates) == 0 && withheld != "" {
-			opened.Close()
-			return nil, fmt.Errorf("%w: no path to %s; it withholds %.300s", kvstore.ErrDenied, address, parse.Quote(withheld))
-		} else if try >= len(candidates) {
-			opened.Close()
-			return nil, k.noPath(address, opened.Info, skipped)
+		switch {
+		case clustermap.NodeID(opened.Info.GetLayout().GetIncarnation()) != c.id:
+			err = fmt.Errorf("the node at %s has been restarted or replaced", address)
+		case len(candidates) == 0 && withheld != "":
+			err = fmt.Errorf("%w: no path to %s; it withholds %.300s", kvstore.ErrDenied, address, parse.Quote(withheld))
+		case len(skipped) >= len(candidates):
+			err = c.noPath(address, opened.Info, skipped)
 		}
-		conn, path, err := k.attach(ctx, opened, candidates[try])
+		if err != nil {
+			opened.Close()
+			return nil, err
+		}
+		next := candidates[len(skipped)]
+		conn, path, err := c.dialPath(ctx, opened, next)
 		if err == nil {
 			path.Address, path.Skipped = address, skipped
-			// Only gRPC ranks below what was ruled out, unless the node withholds the better paths too.
+			// Skipped lists only better paths. Those that were ruled out are better than gRPC, or were withheld.
 			if path.Name == pathGRPC || withheld != "" {
 				path.Skipped = slices.Concat(ruledOut, skipped)
 			}
-			return k.start(opened, conn, path), nil
+			return c.startSession(opened, conn, path), nil
 		}
-		if opened.Close(); ctx.Err() != nil {
+		opened.Close()
+		skipped = append(skipped, fmt.Sprintf("%s: %v", next.name, err))
+		switch {
+		case ctx.Err() != nil:
 			return nil, ctx.Err()
-		} else if errors.Is(err, kvstore.ErrDenied) && len(candidates) == 1 {
+		case errors.Is(err, kvstore.ErrDenied) && len(candidates) == 1:
 			return nil, err
-		}
-		if skipped = append(skipped, fmt.Sprintf("%s: %v", candidates[try].name, err)); try == len(candidates)-1 {
-			return nil, k.noPath(address, opened.Info, skipped)
+		case len(skipped) == len(candidates):
+			return nil, c.noPath(address, opened.Info, skipped)
 		}
 	}
 }
 
-func (k *Conn) noPath(address string, offer *proto.Opened, skipped []string) error {
+// noPath returns the error for a node that no path reaches.
+func (c *Conn) noPath(address string, offer *proto.Opened, skipped []string) error {
 	switch {
 	case len(skipped) > 0:
 		return fmt.Errorf("no path to %s: %s", address, strings.Join(skipped, "; "))
-	case k.dialer.ucx.DemandsRDMA():
+	case c.dialer.ucx.DemandsRDMA():
 		return fmt.Errorf("the node at %s has no RDMA device in use", address)
 	case len(offer.GetUcxModes()) > 0:
 		return fmt.Errorf("the node at %s offers none of this client's UCX transports", address)
@@ -135,7 +141,8 @@ func (k *Conn) noPath(address string, offer *proto.Opened, skipped []string) err
 	}
 }
 
-func (k *Conn) attach(ctx context.Context, s *control.Session, to candidate) (conn transport.Conn, path Path, err error) {
+// dialPath attaches one data path to a control session. A new transport gets a case here, and a rank in candidates.
+func (c *Conn) dialPath(ctx context.Context, s *control.Session, to candidate) (conn transport.Conn, path Path, err error) {
 	ctx, cancel := context.WithTimeout(ctx, s.Timeout)
 	defer cancel()
 	defer context.AfterFunc(s.Alive, cancel)()
@@ -143,7 +150,7 @@ func (k *Conn) attach(ctx context.Context, s *control.Session, to candidate) (co
 	case pathShm:
 		conn, err = shm.Dial(ctx, s.Info.GetShmSocket(), s.Info.GetShmUser(), s.Secret, s.Info.GetLayout().GetSize())
 	case pathUCX:
-		conn, path.UCXTransports, err = k.dialer.fabric.Dial(ctx, to.choice, s.LocalAddr, s.Secret, s.AttachUCX)
+		conn, path.UCXTransports, err = c.dialer.fabric.Dial(ctx, to.choice, s.LocalAddr, s.Secret, s.AttachUCX)
 	default:
 		conn, err = grpcpath.Dial(ctx, s.Node, s.Secret)
 	}

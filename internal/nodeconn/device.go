@@ -15,8 +15,9 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// Locate returns the device that b is on, or nil for the host. It refuses memory that is neither.
-func (d *Dialer) Locate(b []byte, stated kvstore.MemoryType) (*device.Device, error) {
+// Locate returns the device that b is on, or nil for the host. stated is the type of memory that the user has given, if
+// any. Locate refuses memory that is on no known device and that the host cannot read.
+func (d *Dialer) Locate(b []byte, stated kvstore.MemoryType) (found *device.Device, err error) {
 	switch {
 	case len(b) == 0 || stated == kvstore.MemoryHost:
 		return nil, nil
@@ -25,30 +26,57 @@ func (d *Dialer) Locate(b []byte, stated kvstore.MemoryType) (*device.Device, er
 		return ucx.Locator().Locate(b, stated)
 	case stated != kvstore.MemoryAuto:
 		return ucx.Locator().Locate(b, stated)
-	case d.ucx.HostMemory:
+	case d.ucx.HostMemory || len(ucx.Locator().Drivers) == 0:
 		return nil, device.CheckHost(b)
 	}
-	found, err := d.detect(b)
+	// The device of a registered buffer is already known, which spares a call to the drivers.
+	found, registered := d.fabric.FindRegistered(b)
+	if !registered {
+		found, err = ucx.Locator().Locate(b, stated)
+	}
 	if found == nil && err == nil {
 		return nil, device.CheckHost(b)
 	}
 	return found, err
 }
 
-// detect returns nil for memory that no driver knows.
-func (d *Dialer) detect(b []byte) (*device.Device, error) {
-	if len(ucx.Locator().Drivers) == 0 {
-		return nil, nil
-	} else if found, registered := d.fabric.FindRegistered(b); registered {
-		return found, nil
+// Devices has the device of each of several buffers, with nil for one on the host. The slice itself is nil if all are
+// on the host, so that the common case allocates nothing.
+type Devices []*device.Device
+
+// LocateAll is [Dialer.Locate] for count buffers.
+func (d *Dialer) LocateAll(stated kvstore.MemoryType, count int, buffer func(int) []byte) (all Devices, _ error) {
+	for i := range count {
+		found, err := d.Locate(buffer(i), stated)
+		if err != nil {
+			return nil, err
+		} else if found == nil {
+			continue
+		} else if all == nil {
+			all = make(Devices, count)
+		}
+		all[i] = found
 	}
-	return ucx.Locator().Locate(b, kvstore.MemoryAuto)
+	return all, nil
+}
+
+// Of returns the device of one buffer, or nil for the host.
+func (all Devices) Of(buffer int) *device.Device {
+	if all == nil {
+		return nil
+	}
+	return all[buffer]
+}
+
+// CanCopy reports whether bytes that have come to the host can be copied on to all the buffers.
+func (all Devices) CanCopy() bool {
+	return !slices.ContainsFunc(all, func(d *device.Device) bool { return d != nil && !d.Driver.CanCopy() })
 }
 
 // Route is how a device's bytes reach a node.
 type Route string
 
-// The routes.
+// Direct bytes move between the device and the node's memory in one step. Staged bytes pass through a buffer on the host.
 const (
 	Direct  Route = "direct"
 	Staged  Route = "staged"
@@ -78,10 +106,10 @@ func RouteOf(path Path, d *device.Device) (Route, string) {
 	return NoRoute, fmt.Sprintf("%s, and UCX cannot copy %s memory; it needs the ucx transport on an RDMA device", reason, d.Type)
 }
 
-// registerFrom is about where registering a buffer for one call comes to cost less than staging it.
-const registerFrom = 1 << 20
+// minRegisterSize is the size from which registering a buffer for one call costs less than staging it.
+const minRegisterSize = 1 << 20
 
-// routeOf is RouteOf for one buffer.
+// routeOf is [RouteOf] for one buffer, which may be better staged although its device has a direct route.
 func (s *Session) routeOf(e Extent) (Route, string) {
 	route, reason := RouteOf(s.Path, e.Device)
 	nic, overRDMA := s.Memory.(transport.DeviceMemory)
@@ -89,30 +117,31 @@ func (s *Session) routeOf(e Extent) (Route, string) {
 	case route != Direct || !overRDMA:
 	case s.dialer.ucx.HostMemory:
 		return Staged, "the client was set up for the host's memory"
-	case len(e.Buf) < registerFrom && e.Device.Driver.CanCopy() && !nic.Registered(e.Buf):
+	case len(e.Buf) < minRegisterSize && e.Device.Driver.CanCopy() && !nic.Registered(e.Buf):
 		return Staged, "the buffer is small and not registered"
 	}
 	return route, reason
 }
 
+// logRoute logs the route of a device, once for each reason in a session.
 func (s *Session) logRoute(ctx context.Context, e Extent, route Route, reason string) {
 	if !slog.Default().Enabled(ctx, slog.LevelDebug) {
 		return
 	}
-	// What was remembered may be of an earlier allocation at that address, on another device.
+	// The extent's device came from a cache, and may be that of an earlier allocation at the same address.
 	d := e.Device
 	if now, ok := d.Driver.Identify(e.Buf); ok {
 		d = now.Device
 	}
 	if _, logged := s.routesLogged.LoadOrStore([...]string{d.Type, d.Name, reason}, true); !logged {
-		slog.DebugContext(ctx, "device memory", "type", d.Type, "device", d.Name, "node", s.Path.Address, "route", string(route), "reason", reason)
+		slog.DebugContext(ctx, "device memory", "type", d.Type, "device", d.Name,
+			"node", s.Path.Address, "route", string(route), "reason", reason)
 	}
 }
 
-func onDevice(e Extent) bool { return e.Device != nil }
-
-// transferMixed is Transfer for extents of which some are on devices.
+// transferMixed is Transfer for extents of which group are on devices.
 func (s *Session) transferMixed(ctx context.Context, dir Direction, extents []Extent) error {
+	// The direct transfers go first, because those that the NIC refuses join the staged ones.
 	var host, staged []Extent
 	direct := map[*device.Device][]Extent{}
 	for _, e := range extents {
@@ -121,7 +150,8 @@ func (s *Session) transferMixed(ctx context.Context, dir Direction, extents []Ex
 			continue
 		}
 		route, reason := s.routeOf(e)
-		switch s.logRoute(ctx, e, route, reason); route {
+		s.logRoute(ctx, e, route, reason)
+		switch route {
 		case Direct:
 			direct[e.Device] = append(direct[e.Device], e)
 		case Staged:
@@ -130,11 +160,11 @@ func (s *Session) transferMixed(ctx context.Context, dir Direction, extents []Ex
 			return fmt.Errorf("%w: %s", device.ErrUnusable, reason)
 		}
 	}
-	for d, some := range direct {
-		err := s.transferDirectly(ctx, dir, d, some)
+	for d, group := range direct {
+		err := s.transferDirectly(ctx, dir, d, group)
 		if errors.Is(err, transport.ErrUnregistered) {
-			s.logRoute(ctx, some[0], Staged, "the NIC has refused the buffer")
-			staged = append(staged, some...)
+			s.logRoute(ctx, group[0], Staged, "the NIC has refused the buffer")
+			staged = append(staged, group...)
 		} else if err != nil {
 			return err
 		}
@@ -145,9 +175,11 @@ func (s *Session) transferMixed(ctx context.Context, dir Direction, extents []Ex
 	return s.Transfer(ctx, dir, host)
 }
 
-// copyBytes is how much a device copies between looks at the context.
-const copyBytes = 64 << 20
+// maxDeviceCopy is how many bytes a device copies between two checks of the context.
+const maxDeviceCopy = 64 << 20
 
+// transferDirectly moves extents that are all on the device d, by RDMA or by a copy to or from the node's mapped memory.
+// After [transport.ErrUnregistered] the session still works, and the caller can stage them.
 func (s *Session) transferDirectly(ctx context.Context, dir Direction, d *device.Device, extents []Extent) error {
 	if nic, ok := s.Memory.(transport.DeviceMemory); ok {
 		err := nic.MoveDevice(ctx, d, piecesOf(extents), dir == ToNode)
@@ -162,7 +194,7 @@ func (s *Session) transferDirectly(ctx context.Context, dir Direction, d *device
 		if err != nil {
 			return s.Fail(ctx, err)
 		}
-		for part := range slices.Chunk(e.Buf, copyBytes) {
+		for part := range slices.Chunk(e.Buf, maxDeviceCopy) {
 			if err := ctx.Err(); err != nil {
 				return err
 			} else if err := d.Copy(part, mapped[:len(part)], dir == FromNode); err != nil {
@@ -174,6 +206,7 @@ func (s *Session) transferDirectly(ctx context.Context, dir Direction, d *device
 	return nil
 }
 
+// transferStaged moves extents that are on devices through buffers on the host, a part at a time.
 func (s *Session) transferStaged(ctx context.Context, dir Direction, extents []Extent) error {
 	if len(extents) == 0 {
 		return nil
@@ -188,7 +221,7 @@ func (s *Session) transferStaged(ctx context.Context, dir Direction, extents []E
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	// If that fails, RDMA copies once more. The fabric ends the registration.
+	// If registering fails, RDMA makes one more copy. The registration ends with the fabric.
 	s.dialer.stagingOnce.Do(func() { _, _ = s.dialer.fabric.Register(staging.Bytes, true) })
 	buffers := make([]device.Buffer, len(extents))
 	for i, e := range extents {

@@ -15,37 +15,46 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// Hooks must not block. Either may be nil.
+// Hooks tell a Dialer's owner what its sessions learn. They run on the sessions' goroutines, and must not block. Either
+// may be nil.
 type Hooks struct {
+	// OnConnect is given the node and the path of each new session.
 	OnConnect func(clustermap.NodeID, Path)
 	// OnLease is given each lease of any session, and nil while a node is slow to renew one or to connect.
 	OnLease func(*proto.Lease)
 }
 
-// Dialer is what the sessions of one client share: its options and its registered memory.
+// Dialer is what the sessions of one caller share: its options and its registered memory. It is safe for concurrent use.
 type Dialer struct {
-	transport   string
-	ucx         ucx.Preference
-	choices     []ucx.Choice
-	hooks       Hooks
-	fabric      *ucx.Fabric
-	frames      atomic.Uint64
+	// transport is the name of the only path to try, or "auto". choices are the UCX transports to try, best first.
+	transport string
+	ucx       ucx.Preference
+	choices   []ucx.Choice
+	hooks     Hooks
+	fabric    *ucx.Fabric
+	// frames counts the frames that all sessions have sent.
+	frames atomic.Uint64
+	// stagingOnce registers the host buffers through which devices' bytes are staged.
 	stagingOnce sync.Once
 	// users counts the dialer itself and its sessions, and closes the fabric after the last.
 	users refCount
 
-	alive context.Context
-	stop  context.CancelCauseFunc
-	// mu keeps background from starting anew once Close waits for it.
-	mu         sync.Mutex
+	// alive ends at Close. It carries the caller's identity, and is the parent of every Conn's context.
+	alive     context.Context
+	stop      context.CancelCauseFunc
+	closeOnce sync.Once
+
+	// mu guards the connecting field of every Conn. It is also held to end alive and to start a connect, so that no
+	// connect joins background once Close waits for it.
+	mu sync.Mutex
+	// background has the goroutines that connect, and those that keep sessions alive.
 	background sync.WaitGroup
-	closeOnce  sync.Once
 }
 
-// NewDialer checks the options. An empty transport is "auto".
+// NewDialer checks the options, and returns a dialer whose sessions have the identity id. An empty transport is "auto".
 func NewDialer(id *auth.Identity, transport string, preference ucx.Preference, hooks Hooks) (*Dialer, error) {
 	transport, err := parse.Transport(transport)
-	if err = cmp.Or(err, preference.Check()); err != nil {
+	if err := cmp.Or(err, preference.Check()); err != nil {
 		return nil, err
 	}
 	if id.RequireEncryption {
@@ -74,7 +83,7 @@ func NewDialer(id *auth.Identity, transport string, preference ucx.Preference, h
 	return d, nil
 }
 
-func (d *Dialer) heard(lease *proto.Lease) {
+func (d *Dialer) onLease(lease *proto.Lease) {
 	if d.hooks.OnLease != nil {
 		d.hooks.OnLease(lease)
 	}
@@ -83,7 +92,8 @@ func (d *Dialer) heard(lease *proto.Lease) {
 // Counts returns what the sessions have done over RDMA, and how many frames they have sent.
 func (d *Dialer) Counts() (_ ucx.Counts, frames uint64) { return d.fabric.Counts(), d.frames.Load() }
 
-// Register lets every session's transfers use memory in place, until unregister. Unless onHost is set, it may be a device's.
+// Register lets every session's transfers use memory in place, until unregister is called. Unless onHost is set, the
+// memory may be a device's.
 func (d *Dialer) Register(memory []byte, onHost bool) (unregister func(), err error) {
 	if !d.users.acquire() {
 		return nil, kvstore.ErrClosed

@@ -1,5 +1,3 @@
-// Package nodeconn connects to one node by the best path, and moves frames and bytes
-// over it. Clients use it, and so do nodes to reach each other. It knows no map.
 package nodeconn
 
 import (
@@ -10,6 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/base/retry"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/internal/nodeconn/lookup"
 	"github.com/remotedram/remotedram/internal/protocol/layout"
@@ -21,14 +20,17 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// Session is one connection to one incarnation of a node. Its mappings, rkeys
-// and handles go with it: nothing of an ended session is used by the next.
+// Session is one connection to one incarnation of a node. It is safe for concurrent use. Its mappings, rkeys and handles
+// go with it: nothing of an ended session is used by the next.
+//
+// A session ends when Control.Alive does, and its calls fail from then on. Its resources are freed later, when its last
+// user has released it.
 type Session struct {
 	Control *control.Session
 	Path    Path
 	// Inline is the most bytes of a value that travel in a frame.
 	Inline int
-	// Memory is nil on a two-sided path. So is Table, which also needs a known layout.
+	// Memory is nil on a two-sided path. Table is nil then too, and also if the node's layout is of an unknown version.
 	Memory transport.Memory
 	Table  *lookup.Table
 	// SupportsBulk is whether the path is a [transport.BulkConn].
@@ -38,27 +40,33 @@ type Session struct {
 	dialer    *Dialer
 	caller    *transport.Caller
 	frameSize int
-	handles   atomic.Uint64
-	watches   watches
-	touches   touches
-	// fastestTrip is in nanoseconds, and only known where there is cargo.
-	fastestTrip  atomic.Int64
+	// lastHandle is the latest number that NewHandle has returned.
+	lastHandle atomic.Uint64
+	watches    watches
+	touches    touches
+	// fastestTrip is the shortest round trip so far, in nanoseconds. It is measured only if SupportsBulk is set.
+	fastestTrip atomic.Int64
+	// routesLogged has the devices and reasons that logRoute has already logged.
 	routesLogged sync.Map
-	// staging counts the transfers that go through the host.
+	// staging is a semaphore for the transfers that are staged through the host.
 	staging chan struct{}
 }
 
-// OneSidedInline is about where two more round trips come to cost less than one more copy.
+// OneSidedInline is [Session.Inline] on a one-sided path. At about this size, the two further round trips of an upload
+// come to cost less than copying the value through a frame.
 const OneSidedInline = 32 << 10
 
-// start runs a session until it fails or its keeper retires. It is called within the dialer's background.
-func (k *Conn) start(opened *control.Session, conn transport.Conn, path Path) *Session {
-	d := k.dialer
+// startSession returns the session of a finished handshake, and starts the goroutine that keeps it alive until it fails
+// or the Conn is closed. The caller must itself be a goroutine of the dialer's background, so that Close cannot miss the
+// new one.
+func (c *Conn) startSession(opened *control.Session, conn transport.Conn, path Path) *Session {
+	d := c.dialer
 	s := &Session{
 		Control: opened, Path: path, Inline: conn.FrameSize() - request.Overhead, Memory: conn.Memory(),
 		dialer: d, caller: transport.NewCaller(conn), frameSize: conn.FrameSize(), staging: make(chan struct{}, device.LanesPerNode),
 	}
-	if _, s.SupportsBulk = conn.(transport.BulkConn); s.Memory != nil {
+	_, s.SupportsBulk = conn.(transport.BulkConn)
+	if s.Memory != nil {
 		s.Inline = OneSidedInline
 		if l := opened.Info.GetLayout(); l.GetVersion() == layout.Version {
 			geometry := layout.Geometry{Size: l.GetSize(), Seed: l.GetSeed()}
@@ -71,13 +79,14 @@ func (k *Conn) start(opened *control.Session, conn transport.Conn, path Path) *S
 		d.users.release()
 	})
 	d.background.Go(func() {
-		defer context.AfterFunc(k.alive, func() { opened.End(context.Cause(k.alive)) })()
+		defer context.AfterFunc(c.alive, func() { opened.End(context.Cause(c.alive)) })()
 		opened.KeepAlive(s.users.inUse, func(lease *proto.Lease) {
 			if s.Table != nil {
 				s.Table.Resize(lease.GetIndexSegments())
 			}
-			d.heard(lease)
+			d.onLease(lease)
 		})
+		// KeepAlive returns only when the session has ended.
 		conn.ShutDown()
 		opened.Close()
 		s.watches.close()
@@ -86,7 +95,8 @@ func (k *Conn) start(opened *control.Session, conn transport.Conn, path Path) *S
 	return s
 }
 
-// acquire keeps the session's memory mapped until Release, unless it has ended.
+// acquire adds a user, for whom the node's memory stays mapped until Release. It returns false if the session has ended,
+// or is nil.
 func (s *Session) acquire() bool {
 	if s == nil || s.Control.Alive.Err() != nil || !s.users.acquire() {
 		return false
@@ -95,78 +105,86 @@ func (s *Session) acquire() bool {
 	return true
 }
 
-// Retain adds a user on behalf of one that exists.
-func (s *Session) Retain() { s.users.retain() }
-
-// Release ends one user's use.
+// Release ends the use that [Conn.Session] began.
 func (s *Session) Release() { s.users.release() }
 
-// NewHandle returns a name for a pin or reservation.
-func (s *Session) NewHandle() uint64 { return s.handles.Add(1) }
+// NewHandle returns a new number for a pin, a reservation, a window or a watch. It is never 0.
+func (s *Session) NewHandle() uint64 { return s.lastHandle.Add(1) }
 
-// Mapped returns the node's memory if it is in this process's addresses.
+// Mapped returns the node's memory if it is mapped into this process, and otherwise nil.
 func (s *Session) Mapped() transport.Mapped {
 	m, _ := s.Memory.(transport.Mapped)
 	return m
 }
 
-// lostError says that a session ended under a call, or could not be had.
-type lostError struct{ cause error }
+// sessionLostError says that a session ended during a call, or could not be opened.
+type sessionLostError struct{ cause error }
 
-func (e *lostError) Error() string { return fmt.Sprintf("%v: %v", kvstore.ErrUnavailable, e.cause) }
-func (e *lostError) Unwrap() error { return kvstore.ErrUnavailable }
+func (e *sessionLostError) Error() string {
+	return fmt.Sprintf("%v: %v", kvstore.ErrUnavailable, e.cause)
+}
+func (e *sessionLostError) Unwrap() error { return kvstore.ErrUnavailable }
 
-// IsRetryable reports whether an error had no effect and may pass, with a new session or a new map.
+// IsRetryable reports whether an error may pass with a new session or a new map: it is a lost session, or a refusal of
+// the kind [request.ErrRetry].
 func IsRetryable(err error) bool {
-	_, lost := errors.AsType[*lostError](err)
+	_, lost := errors.AsType[*sessionLostError](err)
 	return lost || errors.Is(err, request.ErrRetry)
 }
 
 // Cause returns why a session was lost, or else err.
 func Cause(err error) error {
-	if lost, ok := errors.AsType[*lostError](err); ok {
+	if lost, ok := errors.AsType[*sessionLostError](err); ok {
 		return lost.cause
 	}
 	return err
 }
 
-// Fail turns a path's error into the caller's. Unless ctx is to blame, it ends the session.
+// Fail turns an error of the path into the error for the caller. Unless the end of ctx caused it, Fail also ends the
+// session, since the state of the path is then unknown.
 func (s *Session) Fail(ctx context.Context, err error) error {
 	if ctx.Err() != nil && errors.Is(err, ctx.Err()) {
 		return ctx.Err()
 	}
-	if s.Control.End(err); s.dialer.alive.Err() != nil {
+	s.Control.End(err)
+	if s.dialer.alive.Err() != nil {
 		return kvstore.ErrClosed
 	}
-	return &lostError{context.Cause(s.Control.Alive)}
+	return &sessionLostError{context.Cause(s.Control.Alive)}
 }
 
-// OutcomeUnknown is the error of a write that was sent when err cut its call short.
+// OutcomeUnknown returns the error for a write that had been sent when err cut its call short.
 func OutcomeUnknown(err error) error {
-	if errors.Is(err, kvstore.ErrUnavailable) || errors.Is(err, kvstore.ErrFull) || errors.Is(err, kvstore.ErrDataLost) || errors.Is(err, kvstore.ErrDenied) {
-		// Not wrapped, since these would say that it was not applied.
+	if errors.Is(err, kvstore.ErrUnavailable) || errors.Is(err, kvstore.ErrFull) ||
+		errors.Is(err, kvstore.ErrDataLost) || errors.Is(err, kvstore.ErrDenied) {
+		// Each of these tells a user that the write was not applied, so only its text is kept.
 		return fmt.Errorf("%w: %s", kvstore.ErrOutcomeUnknown, Cause(err).Error())
 	}
 	return fmt.Errorf("%w: %w", kvstore.ErrOutcomeUnknown, err)
 }
 
-// Call runs requests in order and gives each reply, whose bytes it must not keep,
-// to receive. An error from receive ends the session. The node may have run
-// requests[answered:sent] without an answer coming back, and has seen no later ones.
-func (s *Session) Call(ctx context.Context, requests []request.Request, receive func(i int, reply request.Reply) error) (answered, sent int, err error) {
+// Call runs requests in order, in as few frames as it can, and gives each reply to receive. receive must not keep the
+// bytes of a reply, and an error from it ends the session.
+//
+// After an error, the node may have run requests[answered:sent] without an answer coming back. It has not seen any later
+// ones.
+func (s *Session) Call(ctx context.Context, requests []request.Request, receive func(i int, reply request.Reply) error,
+) (answered, sent int, err error) {
 	return s.CallBulk(ctx, nil, requests, receive)
 }
 
-// CallBulk is Call with cargo, if that is not nil, for a single request.
-func (s *Session) CallBulk(ctx context.Context, cargo *transport.BulkPayload, requests []request.Request,
+// CallBulk is Call with a bulk payload, unless bulk is nil. A call with a payload must have a single request.
+func (s *Session) CallBulk(ctx context.Context, bulk *transport.BulkPayload, requests []request.Request,
 	receive func(i int, reply request.Reply) error,
 ) (answered, sent int, err error) {
+	// The latest frame had requests[answered:framed]. The node may answer only the first of them, and the next frame
+	// then starts with the others.
 	var framed int
-	// ticket is set while the latest frame's answer is parked at the node.
-	var ticket uint64
+	// replyID is set while the node has deferred the replies to that frame. The next frames only ask for them.
+	var replyID uint64
 	encode := func(frame []byte) []byte {
-		if ticket != 0 {
-			return request.Append(frame, &request.Collect{ReplyID: ticket})
+		if replyID != 0 {
+			return request.Append(frame, &request.Collect{ReplyID: replyID})
 		}
 		for framed = answered; framed < len(requests); framed++ {
 			longer, fits := request.AppendWithin(frame, requests[framed], s.frameSize)
@@ -180,10 +198,12 @@ func (s *Session) CallBulk(ctx context.Context, cargo *transport.BulkPayload, re
 	decode := func(frame []byte) (err error) {
 		for first := true; first || len(frame) > 0; first = false {
 			var reply request.Reply
-			if frame, err = reply.Decode(frame); err != nil || answered == framed {
+			frame, err = reply.Decode(frame)
+			if err != nil || answered == framed {
 				return wire.ErrMalformed
 			}
-			if ticket = reply.ReplyID; ticket != 0 {
+			replyID = reply.ReplyID
+			if replyID != 0 {
 				return nil
 			}
 			if err := receive(answered, reply); err != nil {
@@ -193,44 +213,48 @@ func (s *Session) CallBulk(ctx context.Context, cargo *transport.BulkPayload, re
 		}
 		return nil
 	}
-	for pause := time.Duration(0); answered < len(requests); {
-		wasSent := ticket != 0
-		if wasSent {
-			pause = min(pause+time.Millisecond, maxCollectPause)
-			select {
-			case <-time.After(pause):
-			case <-ctx.Done():
-			}
+	pauses := retry.NewBackoff(minCollectPause, maxCollectPause)
+	for answered < len(requests) {
+		collecting := replyID != 0
+		if collecting {
+			_ = retry.Sleep(ctx, pauses.NextBackOff()) // the exchange reports the end of ctx
 		}
-		if err = transport.ErrShutDown; s.Control.Alive.Err() == nil {
-			var sentNow bool
-			sentNow, err = s.exchange(ctx, cargo, encode, decode)
-			wasSent, cargo = wasSent || sentNow, nil
-		}
-		if err != nil && wasSent {
+		frameSent, err := s.exchange(ctx, bulk, encode, decode)
+		if err != nil && (frameSent || collecting) {
 			return answered, framed, s.Fail(ctx, err)
 		} else if err != nil {
 			return answered, answered, s.Fail(ctx, err)
 		}
+		bulk = nil
 	}
 	return answered, answered, nil
 }
 
-func (s *Session) exchange(ctx context.Context, cargo *transport.BulkPayload, encode func([]byte) []byte, decode func([]byte) error) (sent bool, err error) {
-	if s.dialer.frames.Add(1); !s.SupportsBulk {
+// minCollectPause and maxCollectPause are the first and the longest pause before asking for deferred replies.
+const minCollectPause, maxCollectPause = time.Millisecond, 20 * time.Millisecond
+
+// exchange sends one frame and decodes its reply. sent is whether the node may have received the frame.
+func (s *Session) exchange(ctx context.Context, bulk *transport.BulkPayload, encode func([]byte) []byte, decode func([]byte) error,
+) (sent bool, err error) {
+	if s.Control.Alive.Err() != nil {
+		return false, transport.ErrShutDown
+	}
+	s.dialer.frames.Add(1)
+	if !s.SupportsBulk {
 		return s.caller.Call(ctx, nil, encode, decode)
 	}
 	began := time.Now()
-	if sent, err = s.caller.Call(ctx, cargo, encode, decode); err == nil {
-		s.noteTrip(began)
+	sent, err = s.caller.Call(ctx, bulk, encode, decode)
+	if trip, fastest := int64(time.Since(began)), s.fastestTrip.Load(); err == nil && (fastest == 0 || trip < fastest) {
+		s.fastestTrip.Store(trip)
 	}
 	return sent, err
 }
 
-const maxCollectPause = 20 * time.Millisecond
-
-// Do runs one request that is safe to give up on, and returns the reply's
-// error too. The reply has no Data. handle is the one that the request names, or 0. It is released if no reply comes.
+// Do runs one request, and returns the error of the call or of the reply. It does not say whether a failed request was
+// sent, so it is not for writes. The reply has no Data.
+//
+// handle is the handle that the request names, or 0. If no reply comes, Do releases it.
 func (s *Session) Do(ctx context.Context, req request.Request, handle uint64) (reply request.Reply, err error) {
 	_, sent, err := s.Call(ctx, []request.Request{req}, func(_ int, r request.Reply) error {
 		reply, reply.Info, reply.Data = r, CloneInfo(r.Info), nil
@@ -245,17 +269,19 @@ func (s *Session) Do(ctx context.Context, req request.Request, handle uint64) (r
 	return request.Reply{}, err
 }
 
-// CloneInfo returns info with a Meta of its own.
+// CloneInfo returns info with a copy of its Meta, which would otherwise point into a frame or a record.
 func CloneInfo(info kvstore.Info) kvstore.Info {
 	info.Meta = append([]byte(nil), info.Meta...)
 	return info
 }
 
-// dropWait is how long a caller waits for the node to take its memory back.
-const dropWait = 250 * time.Millisecond
+// releaseTimeout is how long a caller waits for the node to take its memory back.
+const releaseTimeout = 250 * time.Millisecond
 
-// ReleaseHandles gives back pins and reservations, in the background if the node is slow.
-// If the session is lost, the node takes back by itself all but mapped memory.
+// ReleaseHandles gives back pins and reservations. It goes on in the background if the node is slow or ctx ends.
+//
+// If the session is lost, the node takes them back by itself, except where its memory is mapped. There it cannot know
+// that the client has stopped using them, so it is told through the mapping's own socket.
 func (s *Session) ReleaseHandles(ctx context.Context, handles ...uint64) {
 	if len(handles) == 0 {
 		return
@@ -265,13 +291,13 @@ func (s *Session) ReleaseHandles(ctx context.Context, handles ...uint64) {
 		requests[i] = &request.Release{Handle: handle}
 	}
 	ignore := func(int, request.Reply) error { return nil }
-	ctx, cancel := context.WithTimeout(ctx, dropWait)
+	ctx, cancel := context.WithTimeout(ctx, releaseTimeout)
 	defer cancel()
 	answered, _, err := s.Call(ctx, requests, ignore)
 	if err == nil {
 		return
 	}
-	s.Retain()
+	s.users.retain()
 	go func() {
 		defer s.Release()
 		_, _, err := s.Call(context.WithoutCancel(ctx), requests[answered:], ignore)

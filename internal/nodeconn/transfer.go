@@ -7,7 +7,6 @@ import (
 	"math"
 	"slices"
 	"sync"
-	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -17,12 +16,40 @@ import (
 	"github.com/remotedram/remotedram/internal/transport/device"
 )
 
-// RemoteBuffer is a pinned or reserved value.
-type RemoteBuffer struct {
-	Handle, Addr uint64
+// RemoteBuffer is a pinned or reserved value in a node's memory. A one-sided path finds it by Addr, and a two-sided one
+// by Handle.
+type RemoteBuffer struct{ Handle, Addr uint64 }
+
+// SessionBuffer is a RemoteBuffer that outlasts the call which made it. It is a user of its session until Release.
+type SessionBuffer struct {
+	// Session is nil after Release.
+	Session *Session
+	RemoteBuffer
 }
 
-// Extent pairs a buffer with as many bytes of a held value.
+// RetainBuffer returns the SessionBuffer of a pin or a reservation. The caller must be a user of the session.
+func (s *Session) RetainBuffer(handle, addr uint64) SessionBuffer {
+	s.users.retain()
+	return SessionBuffer{s, RemoteBuffer{handle, addr}}
+}
+
+// Transfer moves bytes between p and the buffer, from offset on. p is on the device d, or on the host if d is nil.
+func (b *SessionBuffer) Transfer(ctx context.Context, dir Direction, offset int64, p []byte, d *device.Device) error {
+	return b.Session.Transfer(ctx, dir, []Extent{{RemoteBuffer: b.RemoteBuffer, Offset: uint64(offset), Buf: p, Device: d}})
+}
+
+// Release gives the handle back, unless a commit has used it up and left it 0, and releases the session. It may be repeated.
+func (b *SessionBuffer) Release(ctx context.Context) {
+	if b.Session == nil {
+		return
+	} else if b.Handle != 0 {
+		b.Session.ReleaseHandles(ctx, b.Handle)
+	}
+	b.Session.Release()
+	b.Session = nil
+}
+
+// Extent pairs a local buffer with len(Buf) bytes of a RemoteBuffer, from Offset on.
 type Extent struct {
 	RemoteBuffer
 	Offset uint64
@@ -31,8 +58,8 @@ type Extent struct {
 	Device *device.Device
 }
 
-// framePieces bounds the requests of one frame.
-const framePieces = 512
+// maxRequestsPerFrame bounds the requests in one frame of a transfer.
+const maxRequestsPerFrame = 512
 
 // framesInFlight keeps both ends of a two-sided transfer busy.
 const framesInFlight = 4
@@ -46,12 +73,12 @@ const (
 	ToNode   Direction = true
 )
 
-// Transfer moves the bytes of extents.
+// Transfer moves the bytes of extents, in any order, and in the best way that the path has: one-sided, as bulk payloads
+// or in frames. After an error, any of the bytes may have been moved.
 func (s *Session) Transfer(ctx context.Context, dir Direction, extents []Extent) error {
 	if len(extents) == 0 {
 		return nil
-	}
-	if slices.ContainsFunc(extents, onDevice) {
+	} else if slices.ContainsFunc(extents, func(e Extent) bool { return e.Device != nil }) {
 		return s.transferMixed(ctx, dir, extents)
 	} else if s.Memory == nil {
 		return s.transferTwoSided(ctx, dir, extents)
@@ -74,9 +101,10 @@ func piecesOf(extents []Extent) []transport.Piece {
 	return pieces
 }
 
-// cargoFrom returns the length from which the copies that cargo saves are worth more than its waits: unlike
-// frames, cargoes go one at a time, and a write of one takes two round trips. To a distant node none is long enough.
-func (s *Session) cargoFrom() int {
+// minBulkSize returns the length from which a bulk payload is faster than frames. A payload saves copies, but it waits
+// more: payloads go one at a time, and a write of one takes two round trips. So the length grows with the round trip,
+// and for a distant node none is long enough.
+func (s *Session) minBulkSize() int {
 	const least, bytesPerNanosecond = 512 << 10, 8
 	from := max(least, bytesPerNanosecond*int(s.fastestTrip.Load()))
 	if !s.SupportsBulk || from > transport.MaxBulkSize {
@@ -85,18 +113,13 @@ func (s *Session) cargoFrom() int {
 	return from
 }
 
-func (s *Session) noteTrip(began time.Time) {
-	if trip, fastest := int64(time.Since(began)), s.fastestTrip.Load(); fastest == 0 || trip < fastest {
-		s.fastestTrip.Store(trip)
-	}
-}
-
+// transferTwoSided moves long extents as bulk payloads, and all that remains in frames.
 func (s *Session) transferTwoSided(ctx context.Context, dir Direction, extents []Extent) error {
 	var framed []Extent
 	for _, e := range extents {
-		for len(e.Buf) >= s.cargoFrom() {
+		for len(e.Buf) >= s.minBulkSize() {
 			part := e.Buf[:min(len(e.Buf), transport.MaxBulkSize)]
-			if err := s.carry(ctx, dir, Extent{RemoteBuffer: e.RemoteBuffer, Offset: e.Offset, Buf: part}); err != nil {
+			if err := s.transferBulk(ctx, dir, Extent{RemoteBuffer: e.RemoteBuffer, Offset: e.Offset, Buf: part}); err != nil {
 				return err
 			}
 			e.Buf, e.Offset = e.Buf[len(part):], e.Offset+uint64(len(part))
@@ -108,14 +131,15 @@ func (s *Session) transferTwoSided(ctx context.Context, dir Direction, extents [
 	return s.transferInFrames(ctx, dir, framed)
 }
 
-func (s *Session) carry(ctx context.Context, dir Direction, e Extent) error {
-	cargo := &transport.BulkPayload{Bytes: e.Buf, Outgoing: dir == ToNode}
+// transferBulk moves one extent as one bulk payload.
+func (s *Session) transferBulk(ctx context.Context, dir Direction, e Extent) error {
+	bulk := &transport.BulkPayload{Bytes: e.Buf, Outgoing: dir == ToNode}
 	var req request.Request = &request.ReadAt{Handle: e.Handle, Offset: e.Offset, Size: uint64(len(e.Buf)), Bulk: true}
 	if dir == ToNode {
 		req = &request.WriteAt{Handle: e.Handle, Offset: e.Offset, Size: uint64(len(e.Buf)), Bulk: true}
 	}
-	_, _, err := s.CallBulk(ctx, cargo, []request.Request{req}, func(_ int, reply request.Reply) error {
-		if dir == FromNode && cargo.Received != len(e.Buf) {
+	_, _, err := s.CallBulk(ctx, bulk, []request.Request{req}, func(_ int, reply request.Reply) error {
+		if dir == FromNode && bulk.Received != len(e.Buf) {
 			return wire.ErrMalformed
 		}
 		return reply.Err
@@ -123,6 +147,8 @@ func (s *Session) carry(ctx context.Context, dir Direction, e Extent) error {
 	return err
 }
 
+// transferInFrames moves extents inside requests or replies, with up to framesInFlight frames under way. It changes the
+// elements of extents.
 func (s *Session) transferInFrames(ctx context.Context, dir Direction, extents []Extent) error {
 	var total int
 	for _, e := range extents {
@@ -130,7 +156,7 @@ func (s *Session) transferInFrames(ctx context.Context, dir Direction, extents [
 	}
 	cutter := &frameCutter{dir: dir, rest: extents, frameBytes: s.Inline}
 	work := func() (err error) {
-		// No caller can catch the panic of another goroutine.
+		// A caller cannot recover from a panic on another goroutine, so it becomes an error.
 		defer func() {
 			if cause := recover(); cause != nil {
 				err = s.Fail(ctx, fmt.Errorf("a bug in remotedram: %v", cause))
@@ -159,29 +185,31 @@ func (s *Session) transferInFrames(ctx context.Context, dir Direction, extents [
 	return cmp.Or(work(), workers.Wait())
 }
 
-// frameCutter hands out extents, a frame's worth at a time.
+// frameCutter hands out extents to the goroutines of a transfer, a frame's worth at a time.
 type frameCutter struct {
 	dir        Direction
 	frameBytes int
 
-	mu   sync.Mutex
+	mu   sync.Mutex // guards rest
 	rest []Extent
 }
 
+// next returns the requests of one frame, and the local bytes of each. It returns none once all are handed out.
 func (c *frameCutter) next() (requests []request.Request, bufs [][]byte) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for room := c.frameBytes; room > 0 && len(c.rest) > 0 && len(requests) < framePieces; {
+	for free := c.frameBytes; free > 0 && len(c.rest) > 0 && len(requests) < maxRequestsPerFrame; {
 		e := &c.rest[0]
-		buf := e.Buf[:min(len(e.Buf), room)]
+		buf := e.Buf[:min(len(e.Buf), free)]
 		if c.dir == ToNode {
 			requests = append(requests, &request.WriteAt{Handle: e.Handle, Offset: e.Offset, Data: buf})
 		} else {
 			requests = append(requests, &request.ReadAt{Handle: e.Handle, Offset: e.Offset, Size: uint64(len(buf))})
 		}
 		bufs = append(bufs, buf)
-		room -= len(buf)
-		if e.Buf, e.Offset = e.Buf[len(buf):], e.Offset+uint64(len(buf)); len(e.Buf) == 0 {
+		free -= len(buf)
+		e.Buf, e.Offset = e.Buf[len(buf):], e.Offset+uint64(len(buf))
+		if len(e.Buf) == 0 {
 			c.rest = c.rest[1:]
 		}
 	}

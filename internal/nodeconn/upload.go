@@ -4,7 +4,6 @@ import (
 	"context"
 
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/transport/device"
 )
 
 // A value that is longer than [Session.Inline] does not travel in its request. It takes three steps instead:
@@ -20,9 +19,9 @@ import (
 type Upload struct {
 	// Reserve is the request of the first step, whose Handle the session sets.
 	request.Reserve
-	// Parts are the value's bytes, in order. Devices has the device of each part, and is nil if all are the host's.
+	// Parts are the value's bytes, in order. Devices has the device of each part.
 	Parts   [][]byte
-	Devices []*device.Device
+	Devices Devices
 	// Buffer is set if the node has made the reservation, or may have.
 	Buffer RemoteBuffer
 }
@@ -46,8 +45,14 @@ func (s *Session) Upload(ctx context.Context, uploads []Upload, refused func(i i
 		}
 		u := &uploads[i]
 		u.Buffer = RemoteBuffer{Handle: u.Handle, Addr: reply.Addr}
-		if !stopped {
-			extents = u.appendExtents(extents)
+		if stopped {
+			return nil
+		}
+		// The parts lie back to back in the buffer.
+		var offset uint64
+		for n, part := range u.Parts {
+			extents = append(extents, Extent{RemoteBuffer: u.Buffer, Offset: offset, Buf: part, Device: u.Devices.Of(n)})
+			offset += uint64(len(part))
 		}
 		return nil
 	})
@@ -58,18 +63,4 @@ func (s *Session) Upload(ctx context.Context, uploads []Upload, refused func(i i
 		return err
 	}
 	return s.Transfer(ctx, ToNode, extents)
-}
-
-// appendExtents lays the parts out in the upload's buffer, back to back.
-func (u *Upload) appendExtents(extents []Extent) []Extent {
-	var offset uint64
-	for i, part := range u.Parts {
-		e := Extent{RemoteBuffer: u.Buffer, Offset: offset, Buf: part}
-		if u.Devices != nil {
-			e.Device = u.Devices[i]
-		}
-		extents = append(extents, e)
-		offset += uint64(len(part))
-	}
-	return extents
 }

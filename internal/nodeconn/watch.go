@@ -17,22 +17,26 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// watches has a stream of its own, so that a wait takes none of the path's slots, and slows no other call.
+// watches has a session's waits for keys to change. They travel on a gRPC stream of their own, so that a wait takes none
+// of the path's slots, and slows no other call. The stream and its two goroutines start at the first watch.
 type watches struct {
-	mu sync.Mutex
-	// wake is nil until the stream is needed.
-	wake    chan struct{}
-	answers map[uint64]chan error
-	// These two are yet to be sent.
-	begin   map[uint64]*proto.Watch
-	cancel  []uint64
 	running sync.WaitGroup
+
+	mu sync.Mutex // guards the fields below
+	// wake tells the sending goroutine that there is something to send. It is nil until the stream is needed.
+	wake chan struct{}
+	// answers has a channel for each watch under way, by its ID.
+	answers map[uint64]chan error
+	// begin and cancel have the new and the ended watches that the node has yet to be told of.
+	begin  map[uint64]*proto.Watch
+	cancel []uint64
 }
 
-// watchesPerMessage keeps one within gRPC's limit.
+// watchesPerMessage keeps a message within gRPC's limit on its size.
 const watchesPerMessage = 512
 
-// Watch returns nil once key may no longer have the generation seen, or when stop is closed.
+// Watch returns nil once key may no longer have the generation seen, or when stop is closed. The caller must then look
+// at the key again.
 func (s *Session) Watch(ctx context.Context, key string, seen kvstore.Generation, stop <-chan struct{}) error {
 	id := s.NewHandle()
 	answer, err := s.beginWatch(&proto.Watch{Id: id, Key: []byte(key), Generation: seen[:]})
@@ -52,6 +56,8 @@ func (s *Session) Watch(ctx context.Context, key string, seen kvstore.Generation
 	}
 }
 
+// beginWatch queues a watch for the node, and returns the channel of its answer. The channel is nil if the session has
+// ended before its first watch.
 func (s *Session) beginWatch(watch *proto.Watch) (<-chan error, error) {
 	w := &s.watches
 	w.mu.Lock()
@@ -66,26 +72,23 @@ func (s *Session) beginWatch(watch *proto.Watch) (<-chan error, error) {
 	}
 	answer := make(chan error, 1)
 	w.answers[watch.GetId()], w.begin[watch.GetId()] = answer, watch
-	w.nudge()
+	parallel.Wake(w.wake)
 	return answer, nil
 }
 
+// end forgets a watch, and cancels it at the node if it has been sent.
 func (w *watches) end(id uint64) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.begin[id] == nil {
 		w.cancel = append(w.cancel, id)
-		w.nudge()
+		parallel.Wake(w.wake)
 	}
 	delete(w.answers, id)
 	delete(w.begin, id)
 }
 
-func (w *watches) nudge() {
-	parallel.Wake(w.wake)
-}
-
-// close follows the session's end.
+// close waits for the stream's goroutines. The session must have ended, so that none can start any more.
 func (w *watches) close() {
 	w.mu.Lock()
 	started := w.wake != nil
@@ -95,6 +98,7 @@ func (w *watches) close() {
 	}
 }
 
+// sendWatches opens the stream, and sends what is queued until the session ends.
 func (s *Session) sendWatches() error {
 	w, alive := &s.watches, s.Control.Alive
 	stream, err := s.Control.Node.Watch(metadata.AppendToOutgoingContext(alive, grpcpath.SecretHeader, string(s.Control.Secret[:])))
@@ -121,6 +125,7 @@ func (s *Session) sendWatches() error {
 	}
 }
 
+// receive passes the node's answers to their watches, until the stream fails.
 func (w *watches) receive(stream proto.Node_WatchClient) error {
 	for {
 		response, err := stream.Recv()
@@ -134,7 +139,7 @@ func (w *watches) receive(stream proto.Node_WatchClient) error {
 		w.mu.Lock()
 		select {
 		case w.answers[response.GetId()] <- reply.Err:
-		default:
+		default: // the watch has ended, or has an answer already
 		}
 		w.mu.Unlock()
 	}

@@ -1,5 +1,6 @@
-// Package option is the inside of kvstore's options. It lies apart so that they
-// can be opaque to users and still be read by package plan.
+// Package option is the inside of kvstore's options. It is a package of its own so that the options can be opaque to
+// users, while package request can still read them. An option is a plain struct and not a closure, so passing one
+// allocates nothing. The package has no state and no locks.
 package option
 
 import "time"
@@ -20,7 +21,7 @@ const (
 	DstMemory
 )
 
-// ReadFields is the content of a read option.
+// ReadFields is the content of a read option. Length also carries the duration of a Hold, and the type of a DstMemory.
 type ReadFields struct {
 	Kind           ReadKind
 	Offset, Length int64
@@ -43,7 +44,7 @@ const (
 	WithAttempt
 )
 
-// WriteFields is the content of a write option.
+// WriteFields is the content of a write option. Its Kind says which other field is set.
 type WriteFields struct {
 	Kind       WriteKind
 	Memory     uint8
@@ -67,16 +68,16 @@ type Attempt struct {
 	WriteID
 	// Number counts the tries of the call. A primary that has seen one refuses all earlier ones.
 	Number uint32
-	// MapVersion is that by which the client chose the node. A primary of a later epoch refuses
-	// the attempt, since it would not know of the later ones that its predecessor has seen.
+	// MapVersion is the version of the map by which the client chose the node. A primary of a later epoch refuses the
+	// attempt, since it does not know which attempts its predecessor has promised to refuse.
 	MapVersion uint64
 }
 
-// Opaque hides fields. A type defined from it has no methods, so it shows nothing.
+// Opaque hides fields. A public type that is defined from it inherits no methods, so users cannot reach them.
 type Opaque[F any] struct{ fields F }
 
 // Hide wraps fields.
 func Hide[F any](fields F) Opaque[F] { return Opaque[F]{fields} }
 
-// Fields undoes [Hide]. It makes no copy, since one shows in the time of a small get.
+// Fields returns what [Hide] has wrapped. It returns a pointer, because a copy would show in the time of a small get.
 func (o *Opaque[F]) Fields() *F { return &o.fields }

@@ -9,14 +9,16 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-// Channels keeps a connection to each node that has been called.
+// Channels keeps a connection to each node that has been called. It is safe for concurrent use, and its zero value is
+// ready.
 type Channels struct {
-	mu     sync.Mutex
+	mu     sync.Mutex // guards the fields below
 	open   map[string]*Channel
 	closed bool
 }
 
-// Call makes a call, which must be safe to repeat if the address has been called before.
+// Call runs call on the connection to address. If a connection that was kept turns out to be dead, it runs call again on
+// a new one, so call must be safe to repeat.
 func (c *Channels) Call(ctx context.Context, address string, call func(*Channel) error) error {
 	for {
 		channel, isNew, err := c.get(ctx, address)
@@ -25,17 +27,18 @@ func (c *Channels) Call(ctx context.Context, address string, call func(*Channel)
 		}
 		err = call(channel)
 		code := status.Code(err)
-		// After a cut, a new connection is quicker than TCP's next try on the old one.
+		// After a network fault, a new connection is quicker than TCP's next retransmission on the old one.
 		if code == codes.Unavailable || code == codes.DeadlineExceeded {
 			c.drop(address, channel)
 		}
-		// The node may have closed an old one for being idle.
+		// The node may have closed an old connection for being idle, so only a new one's failure counts.
 		if code != codes.Unavailable || isNew {
 			return err
 		}
 	}
 }
 
+// get returns the connection to address, and dials if there is none. Of two that are dialed at once, the first is kept.
 func (c *Channels) get(ctx context.Context, address string) (channel *Channel, isNew bool, err error) {
 	c.mu.Lock()
 	channel = c.open[address]
@@ -43,7 +46,8 @@ func (c *Channels) get(ctx context.Context, address string) (channel *Channel, i
 	if channel != nil {
 		return channel, false, nil
 	}
-	if channel, err = Dial(ctx, address); err != nil {
+	channel, err = Dial(ctx, address)
+	if err != nil {
 		return nil, false, err
 	}
 	c.mu.Lock()
@@ -62,6 +66,7 @@ func (c *Channels) get(ctx context.Context, address string) (channel *Channel, i
 	return channel, true, nil
 }
 
+// drop closes a connection, unless it has been dropped already.
 func (c *Channels) drop(address string, channel *Channel) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -78,7 +83,7 @@ func (c *Channels) Has(address string) bool {
 	return c.open[address] != nil
 }
 
-// Keep closes the connections to all other addresses.
+// Keep closes the connections whose addresses are not wanted. It calls wanted with the lock held.
 func (c *Channels) Keep(wanted func(address string) bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -93,7 +98,7 @@ func (c *Channels) Keep(wanted func(address string) bool) {
 // DropAll closes every connection. Later calls make new ones.
 func (c *Channels) DropAll() { c.Keep(func(string) bool { return false }) }
 
-// Close also refuses later calls.
+// Close closes every connection, and refuses later calls.
 func (c *Channels) Close() {
 	c.mu.Lock()
 	c.closed = true

@@ -1,5 +1,13 @@
-// Package control is the client's side of a node's gRPC port: it opens a
-// session, keeps its lease, and asks for status.
+// Package control is the caller's side of a node's gRPC port. It opens sessions, keeps their read leases, and makes
+// single calls such as Status. It carries no keys or values.
+//
+//	dial.go       a Channel, which is gRPC over one socket, and single calls
+//	channels.go   a cache of Channels by address
+//	session.go    the handshake of a Session, and its stream
+//	lease.go      the read lease, and the loop that renews it
+//
+// Its invariant is that a lease never runs longer here than at the node that granted it. Its only lock, Channels.mu, is
+// not held while dialing or calling.
 package control
 
 import (
@@ -8,9 +16,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"strings"
 	"time"
-	"unicode"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -18,15 +24,16 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
 
-// openTime bounds connecting to a node and getting its first answer.
-const openTime = 10 * time.Second
+// openTimeout bounds connecting to a node and getting its first answer.
+const openTimeout = 10 * time.Second
 
-// maxResponse has room for the largest map, status or list of unsettled keys.
+// maxResponse is enough for the largest map, status or list of unsettled keys.
 const maxResponse = 64 << 20
 
 // Channel is gRPC over exactly one socket. So all its streams reach the same
@@ -56,6 +63,7 @@ func Dial(ctx context.Context, address string) (*Channel, error) {
 	if err != nil {
 		return nil, err
 	}
+	// gRPC gets the socket once. When that is lost the channel is too, where gRPC would otherwise reconnect.
 	unused := make(chan net.Conn, 1)
 	unused <- socket
 	conn, err := grpc.NewClient("passthrough:///node",
@@ -88,24 +96,24 @@ type Refusal struct{ error }
 
 // Call makes one call on a connection of its own. Without a deadline it still gives up on a silent node.
 func Call[Request, Response any](ctx context.Context, address string,
-	call func(proto.NodeClient, context.Context, Request, ...grpc.CallOption) (Response, error), request Request,
+	call func(proto.NodeClient, context.Context, Request, ...grpc.CallOption) (Response, error), req Request,
 ) (Response, error) {
 	var own Channels
 	defer own.Close()
-	return CallOver(ctx, &own, address, call, request)
+	return CallOver(ctx, &own, address, call, req)
 }
 
-// CallOver is [Call] on a connection that is kept.
+// CallOver is [Call] on a connection that channels keeps. The call must be safe to repeat.
 func CallOver[Request, Response any](ctx context.Context, channels *Channels, address string,
-	call func(proto.NodeClient, context.Context, Request, ...grpc.CallOption) (Response, error), request Request,
+	call func(proto.NodeClient, context.Context, Request, ...grpc.CallOption) (Response, error), req Request,
 ) (response Response, err error) {
 	if _, bounded := ctx.Deadline(); !bounded {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, openTime)
+		ctx, cancel = context.WithTimeout(ctx, openTimeout)
 		defer cancel()
 	}
 	err = channels.Call(ctx, address, func(c *Channel) (err error) {
-		response, err = call(proto.NewNodeClient(c), ctx, request)
+		response, err = call(proto.NewNodeClient(c), ctx, req)
 		return err
 	})
 	if answer, called := status.FromError(err); answer.Code() == codes.FailedPrecondition {
@@ -121,27 +129,15 @@ func Status(ctx context.Context, address string) (*proto.StatusResponse, error) 
 	return Call(ctx, address, proto.NodeClient.Status, &proto.StatusRequest{})
 }
 
-// PlainError keeps only the words of a gRPC error, as printable text, and whether it is a denial or a limit.
+// PlainError turns a gRPC error into one for users. It keeps the message, as printable text, and wraps
+// [kvstore.ErrDenied] or [kvstore.ErrFull] if the code means one of them.
 func PlainError(err error) error {
-	plain := &plainError{text: strings.Map(func(r rune) rune {
-		if unicode.IsPrint(r) {
-			return r
-		}
-		return '?'
-	}, status.Convert(err).Message())}
+	var kind error
 	switch status.Code(err) {
 	case codes.Unauthenticated, codes.PermissionDenied:
-		plain.kind = kvstore.ErrDenied
+		kind = kvstore.ErrDenied
 	case codes.ResourceExhausted:
-		plain.kind = kvstore.ErrFull
+		kind = kvstore.ErrFull
 	}
-	return plain
+	return request.RemoteError(kind, status.Convert(err).Message())
 }
-
-type plainError struct {
-	text string
-	kind error
-}
-
-func (e *plainError) Error() string { return e.text }
-func (e *plainError) Unwrap() error { return e.kind }

@@ -10,28 +10,45 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// Lease says which of a node's partitions may be read one-sided.
+// A read lease is a node's promise that no other node takes writes for some partitions before a certain time. While it
+// runs, the node's memory is current for those partitions, so a client may read it one-sided. A failover never needs to
+// reach the old primary or its clients: it waits until their leases have ended.
+//
+// The two sides share no clock. The node grants a duration, and the client counts it from before it sent its request.
+// So the lease ends here no later than at the node, whatever the delays.
+//
+// Two leases have the same lease epoch only if the node has served the same partitions throughout, with no gap. A reader
+// takes the lease before it reads, and checks afterwards that the latest lease has the same epoch and has not ended.
+// Checking afterwards is what protects a reader that was stopped in the middle of its read.
+
+// Lease is one read lease. It never changes once a session has published it. Its times count from the session's start.
 type Lease struct {
+	// Partitions are those that may be read one-sided.
 	Partitions clustermap.Set
-	epoch      uint64
-	end        time.Duration
-	// Touches is whether the node wants reports of reads.
-	Touches bool
-	// clock is what the node's showed, in milliseconds, at some moment after sent.
-	clock int64
-	sent  time.Duration
+	// WantsTouches is whether the node wants reports of those reads.
+	WantsTouches bool
+	epoch        uint64
+	// sent is when the request for the lease was sent, and end is when the lease ends.
+	sent, end time.Duration
+	// nodeClock is the node's time of day, in Unix milliseconds, at some moment after sent.
+	nodeClock int64
 }
 
-// Next returns the lease after one that a request, sent at that time, was granted.
+// Next returns the lease that follows l, given the node's answer to a request that was sent at the time sent.
 func (l *Lease) Next(granted *proto.Lease, sent time.Duration) *Lease {
-	next := &Lease{granted.GetPartitions(), granted.GetLeaseEpoch(), sent + time.Duration(granted.GetNanos()), granted.GetTouches(), granted.GetClockMillis(), sent}
+	next := &Lease{
+		Partitions: granted.GetPartitions(), WantsTouches: granted.GetTouches(), epoch: granted.GetLeaseEpoch(),
+		sent: sent, end: sent + time.Duration(granted.GetNanos()), nodeClock: granted.GetClockMillis(),
+	}
+	// The node leaves the partitions out if the epoch has not changed.
 	if l.epoch == next.epoch {
 		next.Partitions = l.Partitions
 	}
 	return next
 }
 
-// Covers reports whether a read counts that began under another lease, and has completed by now.
+// Covers reports whether a one-sided read counts, if it began under the lease began and has completed by now. l must be
+// the latest lease.
 func (l *Lease) Covers(began *Lease, now time.Duration) bool {
 	return l.epoch == began.epoch && now < l.end
 }
@@ -43,10 +60,10 @@ func (s *Session) age() time.Duration { return clock.Now() - s.opened }
 // NodeClockBefore reports whether the node's clock is surely still before a time. The client's own time of day plays no part.
 func (s *Session) NodeClockBefore(t time.Time) bool {
 	l := s.Lease()
-	return l.clock+clustermap.WithClockMargin(s.age()-l.sent).Milliseconds()+1 < t.UnixMilli()
+	return l.nodeClock+clustermap.WithClockMargin(s.age()-l.sent).Milliseconds()+1 < t.UnixMilli()
 }
 
-// Lease returns the latest. Take it before a one-sided read.
+// Lease returns the latest lease. Take it before a one-sided read, and pass it to LeaseCovers afterwards.
 func (s *Session) Lease() *Lease { return s.lease.Load() }
 
 // LeaseCovers reports whether a read that began under a lease, and has just completed, counts.
@@ -55,21 +72,26 @@ func (s *Session) LeaseCovers(began *Lease) bool {
 	return s.Lease().Covers(began, now)
 }
 
-// Use notes that a call has begun, and wakes a session that dozes.
+// Use notes that a call has begun, and wakes the session if it is idle. In the common case it is one atomic load.
 func (s *Session) Use() {
 	if !s.used.Load() && !s.used.Swap(true) {
 		parallel.Wake(s.wake)
 	}
 }
 
-// KeepAlive renews the lease until the session ends. It passes on each, and nil now and then while the node is slow to answer.
-// A session that has been neither used nor busy for half its timeout dozes: it has no lease, and only shows that it is alive.
-func (s *Session) KeepAlive(busy func() bool, heard func(*proto.Lease)) {
+// KeepAlive renews the lease until the session ends, and ends the session if the node is silent for its timeout. It
+// passes each lease to onLease, and passes nil now and then while the node is slow to answer.
+//
+// A session that has been neither used nor busy for half its timeout becomes idle. It gives up its lease, and renews
+// only often enough to show that it is alive. So idle clients cost a node little, and their next get is a request.
+func (s *Session) KeepAlive(busy func() bool, onLease func(*proto.Lease)) {
 	interval := max(time.Duration(s.Info.GetRenewNanos()), time.Millisecond)
 	silence := time.AfterFunc(s.Timeout, func() { s.End(fmt.Errorf("the node was silent for %v", s.Timeout)) })
 	defer silence.Stop()
 	var sent, lastUse time.Duration
+	// wake is nil unless the session is idle.
 	var wake chan struct{}
+	// waiting is whether a renewal is under way, and wait is the time until the next renewal or report of slowness.
 	for waiting, wait := false, interval; ; {
 		select {
 		case <-s.Alive.Done():
@@ -81,19 +103,21 @@ func (s *Session) KeepAlive(busy func() bool, heard func(*proto.Lease)) {
 			}
 			silence.Reset(s.Timeout)
 			lease, now := s.Lease().Next(response.GetLease(), sent), s.age()
-			if waiting, wait = false, sent+interval-now; s.used.Swap(false) || busy() {
+			waiting, wait = false, sent+interval-now
+			if used := s.used.Swap(false); used || busy() {
 				lastUse = now
-			} else if doze := s.Timeout / 2; now-lastUse > doze {
-				lease.Partitions, lease.epoch, wake, wait = nil, 0, s.wake, sent+doze-now
+			} else if idleAfter := s.Timeout / 2; now-lastUse > idleAfter {
+				lease.Partitions, lease.epoch = nil, 0
+				wake, wait = s.wake, sent+idleAfter-now
 			}
 			s.lease.Store(lease)
-			heard(response.GetLease())
+			onLease(response.GetLease())
 			continue
 		case <-wake:
 		case <-time.After(wait):
 		}
 		if waiting {
-			heard(nil)
+			onLease(nil)
 			wait = interval / 4
 			continue
 		}

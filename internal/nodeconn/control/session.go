@@ -18,10 +18,14 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// Session is an open session, before and after it has a data path.
+// Session is the gRPC side of a session with a node. Its owner opens it, attaches a data path, and then runs KeepAlive
+// until it ends. The exported fields do not change after Open.
 type Session struct {
-	Info      *proto.Opened
-	Secret    transport.Secret
+	// Info is the node's answer to the handshake: its layout, the paths that it offers and the first lease.
+	Info *proto.Opened
+	// Secret lets a data path prove that it belongs to this session.
+	Secret transport.Secret
+	// Timeout is how long either side may be silent before the other ends the session.
 	Timeout   time.Duration
 	LocalAddr netip.Addr
 	Node      proto.NodeClient
@@ -31,6 +35,7 @@ type Session struct {
 	Alive context.Context
 	End   context.CancelCauseFunc
 
+	// The stream has one request under way at a time. The goroutine of receive passes its response to responses.
 	channel   *Channel
 	stream    proto.Node_SessionClient
 	responses chan *proto.SessionResponse
@@ -39,14 +44,14 @@ type Session struct {
 	// opened is the reading of [clock.Now] from which the session's times count.
 	opened time.Duration
 	lease  atomic.Pointer[Lease]
-	// used is set by a call, and cleared by a renewal.
+	// used is set by a call, and cleared by a renewal. The call that sets it also signals wake, in case the session is idle.
 	used atomic.Bool
 	wake chan struct{}
 }
 
 // Open starts a session with the node at address, a HOST:PORT. ctx bounds only the start.
 func Open(caller context.Context, address string) (*Session, error) {
-	ctx, cancel := context.WithTimeout(caller, openTime)
+	ctx, cancel := context.WithTimeout(caller, openTimeout)
 	defer cancel()
 	c, err := Dial(ctx, address)
 	if err != nil {
@@ -60,17 +65,19 @@ func Open(caller context.Context, address string) (*Session, error) {
 	if err := s.open(ctx); err != nil {
 		s.Close()
 		if ctx.Err() != nil {
-			err = cmp.Or(caller.Err(), fmt.Errorf("no answer in %v", openTime))
+			err = cmp.Or(caller.Err(), fmt.Errorf("no answer in %v", openTimeout))
 		}
 		return nil, fmt.Errorf("open a session with %s: %w", address, err)
 	}
 	return s, nil
 }
 
+// open makes the handshake, and checks the answer.
 func (s *Session) open(ctx context.Context) (err error) {
 	stop := context.AfterFunc(ctx, func() { s.End(ctx.Err()) })
 	defer stop()
-	if s.stream, err = s.Node.Session(s.Alive); err != nil {
+	s.stream, err = s.Node.Session(s.Alive)
+	if err != nil {
 		return PlainError(err)
 	}
 	s.receiving.Go(s.receive)
@@ -82,7 +89,8 @@ func (s *Session) open(ctx context.Context) (err error) {
 	s.Info = response.GetOpened()
 	s.Timeout = time.Duration(s.Info.GetTimeoutNanos())
 	size := s.Info.GetLayout().GetSize()
-	if copy(s.Secret[:], s.Info.GetSecret()) != len(s.Secret) || s.Timeout <= 0 || size < memory.PageSize || size > memory.MaxSize {
+	copied := copy(s.Secret[:], s.Info.GetSecret())
+	if copied != len(s.Secret) || s.Timeout <= 0 || size < memory.PageSize || size > memory.MaxSize {
 		return errors.New("the answer is not that of a remotedram node")
 	}
 	s.lease.Store(new(Lease).Next(s.Info.GetLease(), 0))
@@ -91,7 +99,7 @@ func (s *Session) open(ctx context.Context) (err error) {
 
 var errUnasked = errors.New("the node answered a request that was not made")
 
-// receive reads all the time, so that the node's end shows at once.
+// receive reads the stream all the time, so that the session ends at once if the node does.
 func (s *Session) receive() {
 	for {
 		response, err := s.stream.Recv()
@@ -108,7 +116,8 @@ func (s *Session) receive() {
 	}
 }
 
-// ask is for one goroutine at a time. After an error the session is of no more use.
+// ask sends a request and waits for its response. It is for one goroutine at a time, before KeepAlive starts. After an
+// error the session is of no more use.
 func (s *Session) ask(ctx context.Context, request *proto.SessionRequest) (*proto.SessionResponse, error) {
 	_ = s.stream.Send(request) // Recv reports the reason for a failure
 	select {

@@ -28,20 +28,23 @@ const (
 // maxTries bounds the restarts, so that a busy writer cannot starve a reader.
 const maxTries = 3
 
+// reading is the state of a lookup: what its latest read was for.
 type reading uint8
 
 const (
-	readingBucket reading = iota
-	readingRun
-	readingRemembered
-	readingRecord
-	readingOtherSlot
-	readingOwnSlot
-	readingHomeAgain
+	readingBucket       reading = iota
+	readingAhead                // several buckets at once
+	readingCachedRecord         // a record at the location that the cache gave
+	readingRecord               // a record that a slot points to
+	readingOtherSlot            // the version of a slot whose record had another key
+	readingOwnSlot              // the version of the key's slot, after its value was read
+	readingHomeAgain            // the home bucket, to prove a miss
 )
 
-// Lookup is the search for one key. It can be used again, and keeps its buffers.
+// Lookup is the search for one key. It is for one goroutine at a time. It can be started again and keeps its buffers,
+// so a search need not allocate.
 type Lookup struct {
+	// Addr and Buf are the read that a step of [Read] asks for.
 	Addr uint64
 	Buf  []byte
 
@@ -51,17 +54,21 @@ type Lookup struct {
 	tries   int
 	reading reading
 
-	segment    uint64
-	probe      int
+	// segment is the part of the index that is searched, and probe counts the buckets from the key's home.
+	segment uint64
+	probe   int
+	// depth, complete and departures are what the home bucket said.
 	depth      uint8
 	complete   bool
 	departures uint32
-	bucket     layout.Bucket
-	slot       int
-	// run has the buckets that were read ahead, from runAddr on.
-	run     []byte
-	runAddr uint64
+	// bucket is the latest bucket, and slot is the index of its latest slot with the key's tag.
+	bucket layout.Bucket
+	slot   int
+	// ahead has the buckets that were read ahead, from aheadAddr on.
+	ahead     []byte
+	aheadAddr uint64
 
+	// record has the sealed bytes of the record that the slot at points to. version is for reading that slot again.
 	at      location
 	record  layout.Record
 	version [layout.VersionSize]byte
@@ -71,19 +78,19 @@ type Lookup struct {
 func (l *Lookup) Start(t *Table, key string) Step {
 	l.table, l.key, l.hash, l.tries = t, key, t.geometry.Hash(key), 0
 	if at, ok := t.cache.get(l.hash); ok {
-		return l.readRecord(at, readingRemembered)
+		return l.readRecord(at, readingCachedRecord)
 	}
 	return l.readHome()
 }
 
-// Forget drops what the lookup points to, so that keeping it keeps nothing else.
+// Forget drops the lookup's table and key, so that a recycled lookup does not keep them alive.
 func (l *Lookup) Forget() { l.table, l.key = nil, "" }
 
 // Info describes the record that was found. Its Meta is valid until the next step.
 func (l *Lookup) Info() kvstore.Info { return l.record.Info() }
 
-// Use returns the found record's hash and hits, for a report of the read.
-func (l *Lookup) Use() (layout.Hash, uint8) { return l.hash, l.record.Use().Hits }
+// HashAndHits returns the found record's hash and hits, for a report of the read.
+func (l *Lookup) HashAndHits() (layout.Hash, uint8) { return l.hash, l.record.Use().Hits }
 
 // Value returns a small record's value, which is valid until the next step and
 // needs no confirming.
@@ -97,29 +104,28 @@ func (l *Lookup) Value() (value []byte, small bool) {
 // ValueAddr returns where the value lies.
 func (l *Lookup) ValueAddr() uint64 { return l.at.slot.Record + l.record.ValueOffset() }
 
-// Confirm checks that the record was not freed or moved while its value was read.
-func (l *Lookup) Confirm() Step {
-	return l.readSlot(readingOwnSlot)
-}
+// Confirm begins the check that the record was not freed or moved while its value was read.
+func (l *Lookup) Confirm() Step { return l.readSlot(readingOwnSlot) }
 
-// Advance judges the bytes that were read.
+// Advance checks the bytes that were read into Buf, and returns the next step.
 func (l *Lookup) Advance() Step {
 	switch l.reading {
 	case readingBucket:
-		return l.judgeBucket()
-	case readingRun:
+		return l.checkBucket()
+	case readingAhead:
 		return l.nextBucket(l.probe)
-	case readingRemembered, readingRecord:
-		return l.judgeRecord()
+	case readingCachedRecord, readingRecord:
+		return l.checkRecord()
 	case readingHomeAgain:
 		if !l.table.geometry.Valid(&l.bucket, l.Addr) || l.bucket.Depth() != l.depth || l.bucket.Departures() != l.departures {
-			return l.retry()
+			return l.restart()
 		}
 		return Missing
 	}
+	// The read was of a slot's version.
 	switch {
 	case layout.SlotVersion(l.version[:]) != l.at.slot.Version:
-		return l.retry()
+		return l.restart()
 	case l.reading == readingOwnSlot:
 		return Confirmed
 	default:
@@ -127,15 +133,17 @@ func (l *Lookup) Advance() Step {
 	}
 }
 
-func (l *Lookup) retry() Step {
-	if l.tries++; l.tries > maxTries {
+// restart begins the search again after it has met a change, unless it is out of tries.
+func (l *Lookup) restart() Step {
+	l.tries++
+	if l.tries > maxTries {
 		return Ask
 	}
 	return l.readHome()
 }
 
 func (l *Lookup) readHome() Step {
-	l.segment, l.run = l.hash.Segment(l.table.segments.Load()), l.run[:0]
+	l.segment, l.ahead = l.hash.Segment(l.table.segments.Load()), l.ahead[:0]
 	return l.readBucket(0)
 }
 
@@ -149,44 +157,49 @@ func (l *Lookup) readBucket(probe int) Step {
 	return Read
 }
 
-// runBuckets is more than a search is likely ever to pass. In a full index one miss in 50 passes 8.
-const runBuckets = 24
+// readAheadBuckets is more buckets than a search is likely ever to pass. In a full index, one miss in 50 passes 8.
+const readAheadBuckets = 24
 
-// nextBucket goes on past the key's home. Where round trips are dear, one read has all buckets that this will take.
+// nextBucket goes on to a bucket past the key's home. If the table saves round trips, it reads many buckets at once, and
+// takes the later ones from that read.
 func (l *Lookup) nextBucket(probe int) Step {
-	if l.readBucket(probe); l.table.cache == nil {
+	l.readBucket(probe)
+	if l.table.cache == nil {
 		return Read
-	} else if at := l.Addr - l.runAddr; at < uint64(len(l.run)) {
-		copy(l.bucket[:], l.run[at:])
-		return l.judgeBucket()
+	} else if at := l.Addr - l.aheadAddr; at < uint64(len(l.ahead)) {
+		copy(l.bucket[:], l.ahead[at:])
+		return l.checkBucket()
 	}
-	first, count := l.hash.Bucket(probe), runBuckets
-	if first+count > layout.BucketsPerSegment { // the run wraps around
+	first, count := l.hash.Bucket(probe), readAheadBuckets
+	if first+count > layout.BucketsPerSegment { // the search wraps around, so the whole segment is read
 		first, count = 0, layout.BucketsPerSegment
 	}
-	l.run, l.runAddr = slices.Grow(l.run[:0], count*layout.BucketSize)[:count*layout.BucketSize], l.table.geometry.BucketAddr(l.segment, first)
-	l.Addr, l.Buf, l.reading = l.runAddr, l.run, readingRun
+	l.ahead = slices.Grow(l.ahead[:0], count*layout.BucketSize)[:count*layout.BucketSize]
+	l.aheadAddr = l.table.geometry.BucketAddr(l.segment, first)
+	l.Addr, l.Buf, l.reading = l.aheadAddr, l.ahead, readingAhead
 	return Read
 }
 
-func (l *Lookup) judgeBucket() Step {
+// checkBucket validates the bucket that was read, and then scans it.
+func (l *Lookup) checkBucket() Step {
 	depth := l.bucket.Depth()
 	if !l.table.geometry.Valid(&l.bucket, l.Addr) {
 		// A first failure is most often a read that met a write. After another one, it
 		// is more likely that the index has shrunk and this memory is no bucket any more.
 		if l.probe == 0 && l.tries > 0 {
-			l.table.doubt(l.segment)
+			l.table.noteShrunk(l.segment)
 		}
-		return l.retry()
+		return l.restart()
 	}
 	if l.probe > 0 && depth != l.depth {
-		return l.retry()
+		return l.restart()
 	}
 	if l.hash.SegmentAt(depth) != l.segment {
-		// The segment has split. Each such step leads to a later one, so they end.
+		// The segment has split. This is not counted as a try: each such step leads to a later segment, so they end.
 		split := l.segment
-		l.table.learn(layout.SegmentsAtLeast(split, depth))
-		if l.readHome(); l.segment <= split {
+		l.table.noteGrown(layout.SegmentsAtLeast(split, depth))
+		l.readHome()
+		if l.segment <= split {
 			return Ask
 		}
 		return Read
@@ -197,12 +210,14 @@ func (l *Lookup) judgeBucket() Step {
 	return l.scan(0)
 }
 
-// scan looks at the bucket's slots from one on, and then at the next bucket.
+// scan looks for the key's tag in the bucket's slots, starting at from. If none has it, the search goes on to the next
+// bucket or ends.
 func (l *Lookup) scan(from int) Step {
-	if l.slot = l.bucket.Match(l.hash.Tag(), from); l.slot >= 0 {
+	l.slot = l.bucket.Match(l.hash.Tag(), from)
+	if l.slot >= 0 {
 		at := location{layout.SlotAddr(l.bucketAddr(), l.slot), l.bucket.Slot(l.slot)}
 		if at.slot.Record == 0 || at.slot.Record+uint64(at.slot.Sealed) > l.table.geometry.Size {
-			return l.retry()
+			return l.restart()
 		}
 		return l.readRecord(at, readingRecord)
 	}
@@ -222,6 +237,7 @@ func (l *Lookup) scan(from int) Step {
 	}
 }
 
+// readRecord asks for the bytes that a record's seal covers. For a small record those include the value.
 func (l *Lookup) readRecord(at location, kind reading) Step {
 	l.at, l.reading = at, kind
 	l.record = slices.Grow(l.record[:0], at.slot.Sealed)[:at.slot.Sealed]
@@ -229,7 +245,8 @@ func (l *Lookup) readRecord(at location, kind reading) Step {
 	return Read
 }
 
-func (l *Lookup) judgeRecord() Step {
+// checkRecord validates the record that was read, and compares its key.
+func (l *Lookup) checkRecord() Step {
 	g := &l.table.geometry
 	live := g.Fits(l.record, l.Addr) && g.Live(l.record, l.Addr)
 	switch {
@@ -238,7 +255,7 @@ func (l *Lookup) judgeRecord() Step {
 			l.table.cache.put(l.hash, l.at)
 		}
 		return Found
-	case l.reading == readingRemembered:
+	case l.reading == readingCachedRecord:
 		l.table.cache.put(l.hash, location{})
 		return l.readHome()
 	case live:
@@ -246,7 +263,7 @@ func (l *Lookup) judgeRecord() Step {
 		// memory. Only an unchanged slot shows which.
 		return l.readSlot(readingOtherSlot)
 	default:
-		return l.retry()
+		return l.restart()
 	}
 }
 

@@ -191,11 +191,13 @@ func TestAKeyThatSpillsDuringItsLookupIsNeverMissing(t *testing.T) {
 	for i := range keys {
 		key, reads := fmt.Sprint(i), 0
 		end, _, _ := run(NewTable(e.Geometry(), 1, false), key, func(addr uint64, buf []byte) {
-			switch reads++; reads {
+			reads++
+			switch reads {
 			case 2:
 				found, _ := e.Stat(key)
 				e.MarkSaved(key, found.Generation)
-				if e.Spill(key); len(buf) == layout.BucketSize {
+				e.Spill(key)
+				if len(buf) == layout.BucketSize {
 					passed++
 				}
 			case 3:

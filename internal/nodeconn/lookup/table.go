@@ -1,6 +1,26 @@
-// Package lookup finds a key in a node's memory with reads alone. It is a state
-// machine with no I/O: it says what to read next and judges what came back, so
-// one driver can run many lookups per round trip. It trusts no byte that it is given.
+// Package lookup finds a key in a node's memory with reads alone. It is a state machine with no I/O: a [Lookup] says
+// what to read next and checks what came back, so its caller can run many lookups in each round trip.
+//
+// The node changes its memory during a lookup, and the bytes of one read may arrive in any order. So a lookup trusts no
+// byte that it has not validated, and checks every address before it asks for a read. Package layout describes the bytes.
+//
+// A lookup takes these steps:
+//
+//  1. It reads the key's home bucket. The bucket's checksum shows that the read was whole, and its depth shows that the
+//     key belongs in this segment of the index. If the segment has split, the lookup corrects its [Table] and starts over.
+//  2. For each slot with the key's tag, it reads the record. A valid seal shows that the record was current, and the key
+//     in it shows whether it is the right one.
+//  3. If keys have overflowed from the bucket, it goes on to the next one.
+//  4. The seal of a large record does not cover its value. The caller reads the value, and the lookup then reads the
+//     slot's version again. Versions never repeat, so the same version shows that the record stayed in place.
+//
+// A miss needs proof too. The home bucket must be complete, which means that none of its keys is on the disk or outside
+// the index. A search that went past the home bucket also reads that again, to see that no key has left it meanwhile.
+//
+// A lookup that meets a change starts over, and after a few tries leaves the question to the node. Its result is true of
+// the memory that it read. Whether that memory was still current is for the caller to check, by its read lease.
+//
+// The only lock is locationCache.mu, which is a leaf.
 package lookup
 
 import (
@@ -16,16 +36,17 @@ type Table struct {
 	// segments is a guess at the size of the index. A wrong one costs reads but never
 	// gives a wrong result, because each bucket proves which keys it stands for.
 	segments atomic.Uint64
-	cache    *locationCache
+	// cache is nil unless the table saves round trips.
+	cache *locationCache
 }
 
-// NewTable returns the table of an index of so many segments. If remember is set, it
-// saves round trips, for where those are dear: it keeps records' locations, and reads ahead.
-func NewTable(geometry layout.Geometry, segments uint64, remember bool) *Table {
+// NewTable returns the table of an index of so many segments. saveRoundTrips is for paths on which a read is slow:
+// lookups then cache the locations of records, and read several buckets at once.
+func NewTable(geometry layout.Geometry, segments uint64, saveRoundTrips bool) *Table {
 	t := &Table{geometry: geometry}
 	t.segments.Store(1)
 	t.Resize(segments)
-	if remember {
+	if saveRoundTrips {
 		t.cache = new(locationCache)
 	}
 	return t
@@ -39,22 +60,22 @@ func (t *Table) Resize(segments uint64) {
 	}
 }
 
-// doubt notes that a segment seems to have left the index. If the table still counts that
+// noteShrunk notes that a segment seems to have left the index. If the table still counts that
 // segment, it starts over from segment 0, which always exists. The depths that lookups
 // meet from there lead them to any key's segment in at most two more reads.
-func (t *Table) doubt(segment uint64) {
+func (t *Table) noteShrunk(segment uint64) {
 	if segment > 0 && segment < t.segments.Load() {
 		t.segments.Store(1)
 	}
 }
 
-// learn notes that the index has at least so many segments.
-func (t *Table) learn(segments uint64) {
-	if segments > t.geometry.MaxSegments() {
-		return
-	}
-	for known := t.segments.Load(); known < segments && !t.segments.CompareAndSwap(known, segments); {
-		known = t.segments.Load()
+// noteGrown notes that the index has at least so many segments.
+func (t *Table) noteGrown(segments uint64) {
+	for segments <= t.geometry.MaxSegments() {
+		known := t.segments.Load()
+		if known >= segments || t.segments.CompareAndSwap(known, segments) {
+			return
+		}
 	}
 }
 
@@ -65,9 +86,9 @@ type location struct {
 }
 
 // locationCache keeps one location for each value of the hash's low bits. What
-// it returns is only a guess: the record's seal and key decide.
+// it returns is only a guess: the record's seal and key decide. A nil cache keeps nothing.
 type locationCache struct {
-	mu      sync.Mutex
+	mu      sync.Mutex // guards entries
 	entries [1 << 16]location
 }
 

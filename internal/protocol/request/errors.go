@@ -61,6 +61,11 @@ type remoteError struct {
 func (e *remoteError) Error() string { return e.message }
 func (e *remoteError) Unwrap() error { return e.kind }
 
+// RemoteError returns an error that has a node's message, made printable, and wraps kind, which may be nil.
+func RemoteError(kind error, message string) error {
+	return &remoteError{kind, strings.Map(printable, message)}
+}
+
 // codeOf returns the code of the most specific kind that err has. An unknown error counts as unavailable.
 func codeOf(err error) uint8 {
 	code := uint8(len(kinds) - 1)
@@ -98,7 +103,7 @@ func codeError(c *wire.Coder, err *error) {
 	}
 	*err = kinds[code]
 	if message != "" {
-		*err = &remoteError{kinds[code], strings.Map(printable, message)}
+		*err = RemoteError(kinds[code], message)
 	}
 }
 

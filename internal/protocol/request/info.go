@@ -14,7 +14,7 @@ func Millis(t time.Time) int64 {
 	return t.UnixMilli()
 }
 
-// TimeOf undoes [Millis].
+// TimeOf is the inverse of [Millis].
 func TimeOf(millis int64) time.Time {
 	if millis == 0 {
 		return time.Time{}
@@ -22,7 +22,7 @@ func TimeOf(millis int64) time.Time {
 	return time.UnixMilli(millis)
 }
 
-// Payload returns the bytes of a key with its meta and value, which is what quotas count.
+// Payload returns the total length of a key, its meta and its value, which is what quotas count.
 func Payload(key string, info *kvstore.Info) int64 {
 	return int64(len(key)+len(info.Meta)) + info.Size
 }

@@ -1,13 +1,15 @@
 package request
 
 import (
+	"context"
+	"iter"
 	"slices"
 	"strings"
 
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// Cursor moves through keys in order. Its moves report whether it is at one.
+// Cursor moves through keys in order. Seek and Next report whether it is then at a key.
 type Cursor interface {
 	// Seek goes to the first key that is at least key.
 	Seek(key string) bool
@@ -15,7 +17,8 @@ type Cursor interface {
 	Entry() kvstore.Entry
 }
 
-// MaxPageSize and scanLimit bound the keys that one page lists, and looks at.
+// MaxPageSize is the most entries in a page. scanLimit is the most keys that are looked at to fill one, so that a page
+// takes bounded time even if most keys are skipped.
 const MaxPageSize, scanLimit = 1000, 4000
 
 // PageSize returns the most entries in a page of q.
@@ -26,8 +29,9 @@ func PageSize(q kvstore.Query) int {
 	return MaxPageSize
 }
 
-// ListPage offers take the entries of one page, until it declines one. Keys that
-// keep refuses count as absent. List returns [kvstore.Page.Next].
+// ListPage passes the entries of one page of q to take, until the page is full or take returns false. Keys for which
+// keep returns false count as absent. With a delimiter, all keys that share a prefix become one entry. It returns
+// [kvstore.Page.Next].
 func ListPage(c Cursor, q kvstore.Query, keep, take func(kvstore.Entry) bool) (next string) {
 	limit := PageSize(q)
 	for valid, scanned := c.Seek(max(q.Start, q.Prefix)), 0; valid; scanned++ {
@@ -48,7 +52,8 @@ func ListPage(c Cursor, q kvstore.Query, keep, take func(kvstore.Entry) bool) (n
 		if limit == 0 || !take(entry) {
 			return key
 		}
-		if limit--; !entry.IsPrefix {
+		limit--
+		if !entry.IsPrefix {
 			valid = c.Next()
 		} else if end := kvstore.PrefixEnd(entry.Key); end != "" {
 			valid = c.Seek(end)
@@ -59,8 +64,9 @@ func ListPage(c Cursor, q kvstore.Query, keep, take func(kvstore.Entry) bool) (n
 	return ""
 }
 
-// MergePages returns the entries up to the first key that some page has not come to. Of two
-// entries with one key, that of the earlier page counts.
+// MergePages merges the pages that several sources have returned for one query. The result ends before the first key
+// that some source has not reached, and has at most limit entries unless limit is 0. Of two entries with the same key,
+// the one from the earlier page is kept.
 func MergePages(pages []kvstore.Page, limit int) (merged kvstore.Page) {
 	for _, page := range pages {
 		merged.Entries = append(merged.Entries, page.Entries...)
@@ -77,9 +83,36 @@ func MergePages(pages []kvstore.Page, limit int) (merged kvstore.Page) {
 		return merged
 	}
 	merged.Entries = slices.DeleteFunc(merged.Entries, func(e kvstore.Entry) bool { return e.Key >= merged.Next })
-	// A page that stopped within a folder must not have the next list it again.
+	// If the page ends inside a prefix that it has listed, the next page starts after that prefix, and does not repeat it.
 	if n := len(merged.Entries); n > 0 && merged.Entries[n-1].IsPrefix && strings.HasPrefix(merged.Next, merged.Entries[n-1].Key) {
 		merged.Next = kvstore.PrefixEnd(merged.Entries[n-1].Key)
 	}
 	return merged
+}
+
+// Lister is a store that lists its keys a page at a time.
+type Lister interface {
+	List(context.Context, kvstore.Query) (kvstore.Page, error)
+}
+
+// Entries yields every entry that q selects, and fetches each page when it is needed. After an error it yields no more.
+func Entries(ctx context.Context, store Lister, q kvstore.Query) iter.Seq2[kvstore.Entry, error] {
+	return func(yield func(kvstore.Entry, error) bool) {
+		for rest := q; ; {
+			page, err := store.List(ctx, rest)
+			if err != nil {
+				yield(kvstore.Entry{}, err)
+				return
+			}
+			for _, entry := range page.Entries {
+				if !yield(entry, nil) {
+					return
+				}
+			}
+			if page.Next == "" {
+				return
+			}
+			rest.Start = page.Next
+		}
+	}
 }

@@ -8,7 +8,8 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// Extent says how a [ReadOptions] chooses its bytes.
+// Extent says how a [ReadOptions] chooses its bytes: from Offset to the end, Length bytes from Offset, or the last
+// Length bytes.
 type Extent uint8
 
 // The extents, named after the options that choose them.
@@ -18,24 +19,26 @@ const (
 	ExtentSuffix
 )
 
-// ReadOptions is what a read's options come to. The zero Read is of the whole value.
+// ReadOptions is the combined effect of a read's options. The zero value reads the whole value, with no condition.
 type ReadOptions struct {
 	Extent         Extent
 	Offset, Length int64
-	Clamp          bool
-	// MustMatch turns on the condition in Match.
+	// Clamp cuts a range down to the value, where it would otherwise be out of range.
+	Clamp bool
+	// If MustMatch is set, the value must have the generation Match. It must never have NoneMatch.
 	MustMatch bool
 	Match     kvstore.Generation
 	NoneMatch kvstore.Generation
-	Hold      time.Duration
+	// Hold is the duration of [kvstore.Hold], or 0.
+	Hold time.Duration
 	// RequireNonEvictable is set by [NonEvictableRead].
 	RequireNonEvictable bool
 	// MemoryOnly has the node refuse a read that needs its disk.
 	MemoryOnly bool
 }
 
-// NonEvictableRead and NonEvictableWrite are for arrays, to which a missing chunk is the fill value. They
-// make a call fail with [kvstore.ErrDenied] if its key's policy evicts or expires, and does not allow arrays.
+// NonEvictableRead and NonEvictableWrite are options for arrays, which would read an evicted chunk as their fill value.
+// They make a call fail with [kvstore.ErrDenied] if its key's policy evicts or expires keys, and does not allow arrays.
 var (
 	NonEvictableRead  = kvstore.ReadOption(option.Hide(option.ReadFields{Kind: option.NonEvictableRead}))
 	NonEvictableWrite = kvstore.WriteOption(option.Hide(option.WriteFields{Kind: option.NonEvictableWrite}))
@@ -45,72 +48,74 @@ func readFields(o *kvstore.ReadOption) *option.ReadFields {
 	return (*option.Opaque[option.ReadFields])(o).Fields()
 }
 
-// NewReadOptions combines options.
+// NewReadOptions combines options. Of two that set the same thing, the later wins.
 func NewReadOptions(options ...kvstore.ReadOption) ReadOptions {
-	var p ReadOptions
+	var r ReadOptions
 	for i := range options {
 		switch o := readFields(&options[i]); o.Kind {
 		case option.From:
-			p.Extent, p.Offset, p.Length = ExtentFrom, o.Offset, 0
+			r.Extent, r.Offset, r.Length = ExtentFrom, o.Offset, 0
 		case option.Range:
-			p.Extent, p.Offset, p.Length = ExtentRange, o.Offset, o.Length
+			r.Extent, r.Offset, r.Length = ExtentRange, o.Offset, o.Length
 		case option.Suffix:
-			p.Extent, p.Offset, p.Length = ExtentSuffix, 0, o.Length
+			r.Extent, r.Offset, r.Length = ExtentSuffix, 0, o.Length
 		case option.Clamp:
-			p.Clamp = true
+			r.Clamp = true
 		case option.IfMatch:
-			p.MustMatch, p.Match = true, o.Generation
+			r.MustMatch, r.Match = true, o.Generation
 		case option.IfNoneMatch:
-			p.NoneMatch = o.Generation
+			r.NoneMatch = o.Generation
 		case option.Hold:
-			p.Hold = time.Duration(o.Length)
+			r.Hold = time.Duration(o.Length)
 		case option.NonEvictableRead:
-			p.RequireNonEvictable = true
+			r.RequireNonEvictable = true
 		}
 	}
-	return p
+	return r
 }
 
-// Select returns the bytes that the plan reads of a value that exists. It
-// checks the conditions first ([kvstore.ErrConflict]), then the range ([kvstore.ErrOutOfRange]).
-func (p *ReadOptions) Select(size int64, g kvstore.Generation) (offset, length int64, err error) {
-	if p.MustMatch && p.Match != g || p.NoneMatch == g {
+// Select returns the range that the options read of a value that exists. It checks the conditions first
+// ([kvstore.ErrConflict]), and then the range ([kvstore.ErrOutOfRange]). Clients and nodes both call it, so a one-sided
+// read and a request give the same result.
+func (r *ReadOptions) Select(size int64, g kvstore.Generation) (offset, length int64, err error) {
+	if r.MustMatch && r.Match != g || r.NoneMatch == g {
 		return 0, 0, kvstore.ErrConflict
 	}
-	if p.Offset < 0 || p.Length < 0 {
-		return 0, 0, p.outOfRange(size)
+	if r.Offset < 0 || r.Length < 0 {
+		return 0, 0, r.outOfRange(size)
 	}
 	var fits bool
-	switch p.Extent {
+	switch r.Extent {
 	case ExtentFrom:
-		offset = min(p.Offset, size)
-		length, fits = size-offset, offset == p.Offset
+		offset = min(r.Offset, size)
+		length, fits = size-offset, offset == r.Offset
 	case ExtentRange:
-		offset = min(p.Offset, size)
-		length = min(p.Length, size-offset)
-		fits = offset == p.Offset && length == p.Length
+		offset = min(r.Offset, size)
+		length = min(r.Length, size-offset)
+		fits = offset == r.Offset && length == r.Length
 	case ExtentSuffix:
-		length = min(p.Length, size)
-		offset, fits = size-length, length == p.Length
+		length = min(r.Length, size)
+		offset, fits = size-length, length == r.Length
 	}
-	if !fits && !p.Clamp {
-		return 0, 0, p.outOfRange(size)
+	if !fits && !r.Clamp {
+		return 0, 0, r.outOfRange(size)
 	}
 	return offset, length, nil
 }
 
-func (p *ReadOptions) outOfRange(size int64) error {
-	asked := fmt.Sprintf("%d bytes at offset %d", p.Length, p.Offset)
-	switch p.Extent {
+func (r *ReadOptions) outOfRange(size int64) error {
+	asked := fmt.Sprintf("%d bytes at offset %d", r.Length, r.Offset)
+	switch r.Extent {
 	case ExtentFrom:
-		asked = fmt.Sprintf("offset %d", p.Offset)
+		asked = fmt.Sprintf("offset %d", r.Offset)
 	case ExtentSuffix:
-		asked = fmt.Sprintf("the last %d bytes", p.Length)
+		asked = fmt.Sprintf("the last %d bytes", r.Length)
 	}
 	return fmt.Errorf("%w: %s of a value of %d bytes", kvstore.ErrOutOfRange, asked, size)
 }
 
-// DstMemory returns the type that options state. It is no part of a [ReadOptions], since the node has no use for it.
+// DstMemory returns the type of memory that options state for the read's buffer. It is no part of [ReadOptions], since
+// the node has no use for it.
 func DstMemory(options []kvstore.ReadOption) (t kvstore.MemoryType) {
 	for i := range options {
 		if o := readFields(&options[i]); o.Kind == option.DstMemory {

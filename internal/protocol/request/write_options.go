@@ -1,6 +1,7 @@
 package request
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/remotedram/remotedram/internal/base/option"
@@ -23,14 +24,14 @@ type WriteID = option.WriteID
 // Attempt names one attempt at a write.
 type Attempt = option.Attempt
 
-// WriteOptions is what the options of a write or delete come to. The zero Write is unconditional.
+// WriteOptions is the combined effect of the options of a put or a delete. The zero value is unconditional.
 type WriteOptions struct {
 	Condition  Condition
 	Generation kvstore.Generation
 	Meta       []byte
-	// TTL is 0 for the policy's, and negative for one that is not allowed.
+	// TTL is 0 if the key's policy decides. [CheckWrite] refuses a negative one.
 	TTL time.Duration
-	// RequireNonEvictable is set by [NonEvictableWrite].
+	// Pinned is set by [kvstore.Pinned], and RequireNonEvictable by [NonEvictableWrite].
 	Pinned, RequireNonEvictable bool
 }
 
@@ -38,62 +39,62 @@ func writeFields(o *kvstore.WriteOption) *option.WriteFields {
 	return (*option.Opaque[option.WriteFields])(o).Fields()
 }
 
-// NewWriteOptions combines options.
+// NewWriteOptions combines options. Of two that set the same thing, the later wins. Meta is not copied.
 func NewWriteOptions(options ...kvstore.WriteOption) WriteOptions {
-	var p WriteOptions
+	var w WriteOptions
 	for i := range options {
 		switch o := writeFields(&options[i]); o.Kind {
 		case option.IfAbsent:
-			p.Condition, p.Generation = ConditionAbsent, kvstore.Generation{}
+			w.Condition, w.Generation = ConditionAbsent, kvstore.Generation{}
 		case option.IfGeneration:
-			p.Condition, p.Generation = ConditionGeneration, o.Generation
+			w.Condition, w.Generation = ConditionGeneration, o.Generation
 		case option.Meta:
-			p.Meta = o.Meta
+			w.Meta = o.Meta
 		case option.TTL:
-			if p.TTL = o.TTL; o.TTL == 0 {
-				p.TTL = -1
-			}
+			// A TTL of 0 is not allowed, and must not pass for no TTL at all.
+			w.TTL = cmp.Or(o.TTL, -1)
 		case option.Pinned:
-			p.Pinned = true
+			w.Pinned = true
 		case option.NonEvictableWrite:
-			p.RequireNonEvictable = true
+			w.RequireNonEvictable = true
 		}
 	}
-	return p
+	return w
 }
 
 // IsZero reports whether no field is set.
-func (p *WriteOptions) IsZero() bool {
-	return p.Condition == ConditionNone && p.Generation == kvstore.Generation{} && len(p.Meta) == 0 && p.TTL == 0 && !p.Pinned && !p.RequireNonEvictable
+func (w *WriteOptions) IsZero() bool {
+	return w.Condition == ConditionNone && w.Generation == kvstore.Generation{} && len(w.Meta) == 0 &&
+		w.TTL == 0 && !w.Pinned && !w.RequireNonEvictable
 }
 
 // Allows reports whether the condition holds for a key whose generation is
 // current, which is zero for a key with no value.
-func (p *WriteOptions) Allows(current kvstore.Generation) bool {
+func (w *WriteOptions) Allows(current kvstore.Generation) bool {
 	absent := current == kvstore.Generation{}
-	switch p.Condition {
+	switch w.Condition {
 	case ConditionNone:
 		return true
 	case ConditionAbsent:
 		return absent
 	default:
-		return !absent && current == p.Generation
+		return !absent && current == w.Generation
 	}
 }
 
-// List undoes [NewWriteOptions].
-func (p *WriteOptions) List() []kvstore.WriteOption {
-	options := []kvstore.WriteOption{kvstore.Meta(p.Meta)}
+// List returns options from which [NewWriteOptions] would make w again.
+func (w *WriteOptions) List() []kvstore.WriteOption {
+	options := []kvstore.WriteOption{kvstore.Meta(w.Meta)}
 	add := func(wanted bool, o kvstore.WriteOption) {
 		if wanted {
 			options = append(options, o)
 		}
 	}
-	add(p.Condition == ConditionAbsent, kvstore.IfAbsent())
-	add(p.Condition == ConditionGeneration, kvstore.IfGeneration(p.Generation))
-	add(p.TTL != 0, kvstore.TTL(p.TTL))
-	add(p.Pinned, kvstore.Pinned())
-	add(p.RequireNonEvictable, NonEvictableWrite)
+	add(w.Condition == ConditionAbsent, kvstore.IfAbsent())
+	add(w.Condition == ConditionGeneration, kvstore.IfGeneration(w.Generation))
+	add(w.TTL != 0, kvstore.TTL(w.TTL))
+	add(w.Pinned, kvstore.Pinned())
+	add(w.RequireNonEvictable, NonEvictableWrite)
 	return options
 }
 
@@ -107,12 +108,13 @@ func SrcMemory(options []kvstore.WriteOption) (t kvstore.MemoryType) {
 	return t
 }
 
-// WithAttempt is the option of a put that a node makes for a client, under that client's stamp.
-func WithAttempt(stamp Attempt) kvstore.WriteOption {
-	return kvstore.WriteOption(option.Hide(option.WriteFields{Kind: option.WithAttempt, Attempt: &stamp}))
+// WithAttempt is the option of a put that a node forwards for a client. The put keeps that client's identity for the
+// write, so it is still applied only once.
+func WithAttempt(attempt Attempt) kvstore.WriteOption {
+	return kvstore.WriteOption(option.Hide(option.WriteFields{Kind: option.WithAttempt, Attempt: &attempt}))
 }
 
-// AttemptOf returns that of [WithAttempt], if it is the first of the options, or else nil.
+// AttemptOf returns the attempt of [WithAttempt], if that is the first of the options, and otherwise nil.
 func AttemptOf(options []kvstore.WriteOption) *Attempt {
 	if len(options) == 0 {
 		return nil
@@ -120,8 +122,8 @@ func AttemptOf(options []kvstore.WriteOption) *Attempt {
 	return writeFields(&options[0]).Attempt
 }
 
-// Window is an option of a client's Reserve. Alone, it gives memory that all clients on this host share if they
-// use the same key and size. It starts as zeros, and is for Bytes and Abort alone.
+// Window makes a client's Reserve return a window: memory that all clients on this host share if they use the same key
+// and size. It must be the only option. A window starts as zeros, and supports only Bytes and Abort.
 var Window = kvstore.WriteOption(option.Hide(option.WriteFields{Kind: option.Window}))
 
 // IsWindow reports whether options are [Window].

@@ -17,8 +17,8 @@ import (
 	"github.com/remotedram/remotedram/server"
 )
 
-// Callers share a session, with sizes around those at which bytes leave the frame, or take another cargo.
-func TestCargoLandsInItsOwnBufferAndNowhereElse(t *testing.T) {
+// Callers share a session, with sizes around those at which bytes leave the frame, or take another bulk payload.
+func TestABulkPayloadLandsInItsOwnBufferAndNowhereElse(t *testing.T) {
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Start(t, server.Config{Memory: 128 << 20})
 		c, seed := path.Dial(t, node.Addr()), testutil.Seed(t)
@@ -51,7 +51,7 @@ func TestCargoLandsInItsOwnBufferAndNowhereElse(t *testing.T) {
 }
 
 // A reservation does not outlast its session, so it shows that the session went on.
-func TestCancelledCargoLeavesTheSessionToItsOtherCallers(t *testing.T) {
+func TestACancelledBulkPayloadLeavesTheSessionToItsOtherCallers(t *testing.T) {
 	onEveryPath(t, func(t *testing.T, c *client.Client) {
 		other, err := c.Reserve(t.Context(), "other", 1000)
 		must(t, err)

@@ -1,0 +1,36 @@
+// Package client reads and writes a remotedram store.
+//
+// A [Client] is safe for concurrent use. It goes straight to each key's node, and follows failovers and moves by
+// itself. Its calls keep these rules:
+//
+//   - Operations on one key are linearizable, and a read returns the bytes of one write or an error.
+//   - When a call returns, cancelled or not, nothing touches the caller's buffers any more, and the client keeps none
+//     of them.
+//   - A write is applied once, through any failover. If the call ends before the cluster can say whether it was, it
+//     returns [kvstore.ErrOutcomeUnknown]; after any other error it was not applied.
+//   - The buffers of values may be an accelerator's. Work on them must have finished before the call.
+//
+// Package kvstore has the options and errors.
+//
+// # Implementation
+//
+// The rest of this comment is for those who change the package. A Client's methods check their arguments and hand the
+// work to these parts, which reach each node through package nodeconn:
+//
+//	routes.go           router: the current cluster map, and the loop that repeats a call until it finds its node
+//	follow.go           mapFollower: the goroutine that fetches new maps
+//	nodes.go            nodeConns: opens and closes the connections to the nodes of each map
+//	read.go             read and readGroup: the state of the gets of one call
+//	read_protocol.go    the get protocol, one-sided and by request
+//	write_protocol.go   writeProtocol: the put protocol, for small and large values
+//	lanes.go            how a write is applied exactly once through a failover
+//	busy.go             busyQueue: the backoff of writes that a node has refused as busy
+//	flush.go            flushTracker: the writes that the next Flush answers for
+//	arrays.go           arrayGuard: keeps TTLs off the chunks of Zarr arrays
+//
+// Each other file has one part of the public API.
+//
+// A get takes no lock in this package. Reservation.mu and pinnedValue.mu are held across calls to a node, so they come
+// before all other locks. Next is the turn of the busyQueue, which is held for one try of a write. lanePool.mu,
+// flushTracker.mu and Reservation.filledMu are leaves.
+package client
