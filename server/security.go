@@ -50,10 +50,10 @@ func (s Security) Format(f fmt.State, verb rune) {
 	fmt.Fprintf(f, fmt.FormatString(f, verb), plain(s))
 }
 
-// keyring reads the secrets. alone is whether the node needs no others to start.
+// keyring reads the secrets, and refuses settings that contradict each other. alone is whether the node needs no others to start.
 func (s Security) keyring(alone bool) (*auth.Keyring, error) {
 	if s.CAFile == auth.NoTLS {
-		s.CAFile = "" // it is meant for clients
+		s.CAFile = "" // That value is meant for clients.
 	}
 	if s.ClusterKey != "" {
 		s.ClusterKeyFile = ""
@@ -62,9 +62,10 @@ func (s Security) keyring(alone bool) (*auth.Keyring, error) {
 		if _, err := os.Stat(parse.ExpandHome(dir)); err != nil {
 			return nil, fmt.Errorf("%w; make the secrets with `rdram secrets`", err)
 		}
-		for name, path := range map[string]*string{auth.TokensFile: &s.TokensFile, auth.CAFile: &s.CAFile, auth.NodeCertFile: &s.CertFile, auth.NodeKeyFile: &s.KeyFile} {
-			*path = cmp.Or(*path, filepath.Join(dir, name))
-		}
+		s.TokensFile = cmp.Or(s.TokensFile, filepath.Join(dir, auth.TokensFile))
+		s.CAFile = cmp.Or(s.CAFile, filepath.Join(dir, auth.CAFile))
+		s.CertFile = cmp.Or(s.CertFile, filepath.Join(dir, auth.NodeCertFile))
+		s.KeyFile = cmp.Or(s.KeyFile, filepath.Join(dir, auth.NodeKeyFile))
 		if s.ClusterKey == "" {
 			s.ClusterKeyFile = cmp.Or(s.ClusterKeyFile, filepath.Join(dir, auth.ClusterKeyFile))
 		}
@@ -86,7 +87,8 @@ func (s Security) keyring(alone bool) (*auth.Keyring, error) {
 	case s.RequireEncryption && len(s.TensorStorePrefixes) > 0:
 		return nil, errors.New("stock TensorStore has no TLS, so a node that requires encryption cannot open a prefix to it; see `rdram proxy`")
 	case !keyring.Secured() && len(s.TensorStorePrefixes) > 0:
-		return nil, errors.New("a node with no secrets gives all keys to those whom it serves, not only the prefixes for TensorStore; see --secrets or --allow-users")
+		return nil, errors.New("a node with no secrets gives all keys to those whom it serves, not only the prefixes for TensorStore; " +
+			"see --secrets or --allow-users")
 	}
 	return keyring, nil
 }

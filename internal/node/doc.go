@@ -5,6 +5,11 @@
 // and sends frames of requests over that. Each session has a handler that runs its frames, whatever the path. The comment
 // on [handler] explains how a frame runs, and what happens when it has to wait.
 //
+// A small put passes [handler.handle], [frame.run], [frame.put] and [frame.submit]. If its partition has backups, it is left
+// pending, and [frame.finishWrites] gives it to the replicator. That sends it through the node's peers to each backup, where it
+// arrives on a session like a client's and runs as [frame.replicate]. A small get passes [handler.handle], [frame.run] and
+// [frame.get], unless the client reads the node's memory itself, in which case the node never sees it.
+//
 // # Invariants
 //
 //   - Memory that a client may still touch is never reused. What a session has pinned or reserved is freed when its client

@@ -92,6 +92,7 @@ type call struct {
 
 type callKey struct{}
 
+// callOf returns the call that ctx belongs to. Every method of the gRPC server gets such a context.
 func callOf(ctx context.Context) *call { return ctx.Value(callKey{}).(*call) }
 
 // Guard admits or refuses each gRPC call by its rule. It does so before gRPC has read any of the call's messages, so that a
@@ -109,6 +110,7 @@ type Guard struct {
 // maxProbes is the limit of probePool.
 const maxProbes = 64
 
+// limit returns how many calls a pool may have. Every client asks for the map, so that pool is no smaller than the sessions.
 func (g *Guard) limit(p pool) int {
 	switch p {
 	case uncounted:

@@ -325,6 +325,7 @@ func (f *frame) callForPeerUnlocking(call func(store.Wait) error) error {
 // maxData returns the most Data that the next reply can have.
 func (f *frame) maxData() uint64 { return uint64(f.limit - len(f.replies) - request.Overhead) }
 
+// reply adds a reply. The frame always has space for one without Data, since runAll checks that before each request.
 func (f *frame) reply(r request.Reply) { f.replies = r.Append(f.replies) }
 
 // conclude adds a request's reply and returns nil. But if the reply says that the request would have to wait, conclude returns

@@ -157,6 +157,7 @@ func (h *handles) release(handle uint64) {
 	}
 }
 
+// releaseAll frees all of the session's memory. The client must be fenced by then.
 func (h *handles) releaseAll() {
 	for handle := range h.entries {
 		h.release(handle)

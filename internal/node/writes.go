@@ -70,6 +70,7 @@ func (f *frame) reserveAsPrimary(key string, size uint64, options *request.Write
 	return r, err
 }
 
+// delete is a write with no value.
 func (f *frame) delete(r *request.Delete) error {
 	w := f.newWrite(r.Key, &r.Options, &r.Attempt)
 	if w == nil {

@@ -24,6 +24,7 @@ func Assess(m *clustermap.Map, nodes []*proto.NodeStatus, refusals []string) *pr
 	}
 	countPartitions(m, c, byID)
 	c.Policies = sumUses(m, nodes)
+	// A node has a lease only if a quorum has granted it.
 	var quorum bool
 	for _, member := range m.Members {
 		node := byID[member.ID]
@@ -38,6 +39,7 @@ func Assess(m *clustermap.Map, nodes []*proto.NodeStatus, refusals []string) *pr
 		problem("%d partitions have fewer than %d replicas", n, m.Replicas)
 	}
 	silent := silentPartitions(m, byID)
+	// The worst finding names the health.
 	switch {
 	case !quorum:
 		c.Health = "no quorum"
@@ -142,6 +144,7 @@ func stateOf(member clustermap.Member, node *proto.NodeStatus) string {
 
 // countPartitions fills in the counts of partitions of the cluster and of each node, and the moves that are under way.
 func countPartitions(m *clustermap.Map, c *proto.ClusterStatus, nodes map[clustermap.NodeID]*proto.NodeStatus) {
+	// A move either fills a learner or, if handover is set, makes an existing replica the primary.
 	type route struct {
 		from, to clustermap.NodeID
 		handover bool
@@ -168,10 +171,12 @@ func countPartitions(m *clustermap.Map, c *proto.ClusterStatus, nodes map[cluste
 		}
 	}
 	for r, count := range moves {
-		c.Moves = append(c.Moves, &proto.Move{From: nodes[r.from].GetAddress(), To: nodes[r.to].GetAddress(), Partitions: count, Handover: r.handover})
+		c.Moves = append(c.Moves,
+			&proto.Move{From: nodes[r.from].GetAddress(), To: nodes[r.to].GetAddress(), Partitions: count, Handover: r.handover})
 	}
 	slices.SortFunc(c.GetMoves(), func(a, b *proto.Move) int {
-		return cmp.Or(cmp.Compare(a.GetFrom(), b.GetFrom()), cmp.Compare(a.GetTo(), b.GetTo()), cmp.Compare(a.GetPartitions(), b.GetPartitions()))
+		return cmp.Or(cmp.Compare(a.GetFrom(), b.GetFrom()), cmp.Compare(a.GetTo(), b.GetTo()),
+			cmp.Compare(a.GetPartitions(), b.GetPartitions()))
 	})
 }
 

@@ -56,6 +56,7 @@ func (s sink) counter(name, help string, value uint64, labels ...string) {
 	s.send(prometheus.CounterValue, name+"_total", help, float64(value), labels...)
 }
 
+// flag sends a gauge that is 1 or 0.
 func (s sink) flag(name, help string, set bool) {
 	var value uint64
 	if set {
@@ -64,6 +65,7 @@ func (s sink) flag(name, help string, set bool) {
 	s.gauge(name, help, value)
 }
 
+// collectWork sends the node's role, its callers, and the counts of what it has done.
 func (c *Metrics) collectWork(to sink, s *proto.NodeStatus) {
 	to.gauge("info", "Always 1.", 1, "version", parse.Quote(s.GetVersion()), "cluster_name", c.ClusterName, "zone", s.GetZone())
 	to.flag("leased", "Whether the node has a lease from a quorum, and so serves.", s.GetLeased())

@@ -96,6 +96,7 @@ type peeked struct {
 	from  *Origin
 }
 
+// peek waits for the first byte of conn.
 func peek(conn net.Conn, from *Origin) (*peeked, error) {
 	first := make([]byte, 1)
 	_, err := io.ReadFull(conn, first)
