@@ -40,8 +40,8 @@ func writeAll(t *testing.T, files vfs.FS, path string, b []byte) {
 	must(t, errors.Join(err, f.Sync(), f.Close()))
 }
 
-// doomed is a file system that loses power at one of its operations, and may fail others before that.
-type doomed struct {
+// crashingFS is a file system that loses power at one of its operations, and may fail others before that.
+type crashingFS struct {
 	memory *vfs.MemFS
 	// promised is the first of the states that a crash may still leave.
 	promised atomic.Int64
@@ -55,10 +55,11 @@ type doomed struct {
 	earliest int64
 }
 
-func (d *doomed) MaybeError(op errorfs.Op) error {
+func (d *crashingFS) MaybeError(op errorfs.Op) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.left--; d.left == 0 {
+	d.left--
+	if d.left == 0 {
 		d.crash()
 	}
 	if d.left < 0 || d.failureOdds == 0 || d.random.IntN(d.failureOdds) != 0 || op.Kind == errorfs.OpFileClose {
@@ -67,23 +68,23 @@ func (d *doomed) MaybeError(op errorfs.Op) error {
 	return []error{syscall.ENOSPC, syscall.EIO}[d.random.IntN(2)]
 }
 
-func (d *doomed) String() string { return "doomed" }
+func (d *crashingFS) String() string { return "crashingFS" }
 
-func (d *doomed) crash() {
+func (d *crashingFS) crash() {
 	if d.remains == nil {
 		d.earliest = d.promised.Load()
 		d.remains = d.memory.CrashClone(vfs.CrashCloneCfg{UnsyncedDataPercent: []int{0, 50, 100}[d.random.IntN(3)], RNG: d.random})
 	}
 }
 
-func (d *doomed) crashed() bool {
+func (d *crashingFS) crashed() bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	return d.remains != nil
 }
 
 // run writes until the crash or the disk's failure, and returns each state that the keys have had.
-func (d *doomed) run(t *testing.T, b *bed, random *rand.Rand, start contents) []contents {
+func (d *crashingFS) run(t *testing.T, b *testStore, random *rand.Rand, start contents) []contents {
 	states := []contents{start}
 	for step := 0; step < 300 && !d.crashed() && b.disk.Err() == nil; step++ {
 		key, v, now := fmt.Sprint(random.IntN(40)), b.newValue(random), states[len(states)-1]
@@ -110,7 +111,7 @@ func TestCrashesAndErrorsKeepThePromises(t *testing.T) {
 		files, state := vfs.NewCrashableMem(), contents{}
 		for range 20 * seed.Runs() {
 			// Some crashes come while the last is being recovered from.
-			d := &doomed{memory: files, random: rand.New(rand.NewPCG(random.Uint64(), 0)), left: 1 + random.IntN(1<<(6+random.IntN(6))), failureOdds: random.IntN(2) * 200}
+			d := &crashingFS{memory: files, random: rand.New(rand.NewPCG(random.Uint64(), 0)), left: 1 + random.IntN(1<<(6+random.IntN(6))), failureOdds: random.IntN(2) * 200}
 			states := []contents{state}
 			if b, err := open(errorfs.Wrap(files, d), durability); err == nil {
 				states = d.run(t, b, random, state)
@@ -123,7 +124,7 @@ func TestCrashesAndErrorsKeepThePromises(t *testing.T) {
 			must(t, err)
 			allowed := states[d.earliest:]
 			if durability == None {
-				// It keeps what a clean stop left only if the next run had not begun.
+				// It keeps what a clean stop left only if the next incarnation had not begun.
 				allowed = append(states[:min(len(states), 1):1], contents{})
 				if len(states) > 2 {
 					allowed = allowed[1:]
@@ -190,7 +191,8 @@ func TestAFlippedBitIsAnErrorOrNothing(t *testing.T) {
 		if err == nil {
 			for i := range 20 {
 				got, readErr := b.read(fmt.Sprint(i))
-				if err = errors.Join(err, readErr); readErr == nil && got != model[fmt.Sprint(i)] || readErr != nil && !errors.Is(readErr, kvstore.ErrDataLost) {
+				err = errors.Join(err, readErr)
+				if readErr == nil && got != model[fmt.Sprint(i)] || readErr != nil && !errors.Is(readErr, kvstore.ErrDataLost) {
 					t.Fatalf("with byte %d of %s changed, key %d is %+v, %v; want %+v", at, path, i, got, readErr, model[fmt.Sprint(i)])
 				}
 			}
@@ -234,7 +236,7 @@ func fillDisk(t *testing.T, durability Durability, random *rand.Rand, folder str
 	if syncs {
 		defer time.AfterFunc(200*time.Millisecond, func() { full.Store(false) }).Stop()
 	} else {
-		b.patience = 200 * time.Millisecond
+		b.timeout = 200 * time.Millisecond
 	}
 	var refusal error
 	for i := 0; i < 100 && refusal == nil; i++ {

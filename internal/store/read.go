@@ -10,125 +10,54 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// watch tells the readers of a cold key whether it has changed under them.
-type watch struct {
-	readers int
-	changes uint64
-	// loading is closed when a load of the whole value ends.
-	loading chan struct{}
-}
+// A read asks the memtable first, which takes only the memtable's lock. If the answer is that the key may be cold, the
+// read goes on to the disk, and holds no lock while it is there. A write may change the key meanwhile. So the read
+// registers itself in [coldReader.reads], where every write of the key counts itself, and starts over if it has missed one.
 
-// coldKey is an entry that was current at some moment of its lookup.
-type coldKey struct {
-	disk.Entry
-	watch   *watch
-	changes uint64
-}
-
-// errChanged has a read start over.
+// errChanged makes a read start over.
 var errChanged = fmt.Errorf("%w: the key kept moving between memory and disk", kvstore.ErrUnavailable)
 
-// maxTries is never reached in practice: a key that changes is resident, or gone.
-const maxTries = 100
-
-// withCold runs use on the entry of a key that is not resident.
-func (s *Store) withCold(w Wait, key string, use func(*coldKey) error) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, staged := s.journal.staged[key]; staged; _, staged = s.journal.staged[key] {
-		if err := s.awaitDisk(w); err != nil {
-			return err
-		}
-	}
-	if _, presence := s.table.Stat(key); presence == memtable.Resident {
-		return errChanged
-	} else if s.journal.unsaved[key] != nil {
-		return kvstore.ErrNotFound
-	} else if !w.Allowed() {
-		return ErrWouldWait
-	}
-	if s.watches[key] == nil {
-		s.watches[key] = new(watch)
-	}
-	c := &coldKey{watch: s.watches[key], changes: s.watches[key].changes}
-	c.watch.readers++
-	s.mu.Unlock()
-	defer func() {
-		s.mu.Lock()
-		if c.watch.readers--; c.watch.readers == 0 {
-			delete(s.watches, key)
-		}
-	}()
-	var found bool
-	var err error
-	s.reading(func() { c.Entry, found, err = s.disk.Get(key) })
-	switch {
-	case s.changed(c):
-		return errChanged
-	case err != nil:
-		return s.explainListing(err)
-	case !found:
-		return kvstore.ErrNotFound
-	default:
-		return use(c)
-	}
-}
-
-// maxReaders bounds the threads that a slow disk can take.
-const maxReaders = 64
-
-func (s *Store) reading(read func()) {
-	s.readers <- struct{}{}
-	defer func() { <-s.readers }()
-	read()
-}
-
-func (s *Store) changed(c *coldKey) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return c.watch.changes != c.changes
-}
+const (
+	// maxTries bounds how often a read starts over. It is not reached in practice: a key that changes is resident, or gone.
+	maxTries = 100
+	// maxDiskReads bounds the threads that a slow disk can block.
+	maxDiskReads = 64
+	// hotReads is how many ranged reads bring a cold value back into memory, however short they are.
+	hotReads = 16
+)
 
 // Stat describes key's value, and returns the zero Summary if it has none.
-func (s *Store) Stat(w Wait, key string) (memtable.Summary, error) {
+func (s *Store) Stat(w Wait, key string) (Summary, error) {
 	for range maxTries {
-		if summary, presence := s.table.Stat(key); presence != memtable.MaybeCold {
+		summary, presence := s.table.Stat(key)
+		if presence != memtable.MaybeCold {
 			return summary, nil
-		} else if summary, err := s.statCold(w, key); !errors.Is(err, errChanged) {
-			return summary, err
+		}
+		// With the zero ReadSpec nothing is loaded, so there is nothing to unpin.
+		switch found, err := s.cold.pin(w, key, ReadSpec{}); {
+		case err == nil:
+			return memtable.Summarize(key, &found.Info), nil
+		case errors.Is(err, kvstore.ErrNotFound):
+			return Summary{}, nil
+		case !errors.Is(err, errChanged):
+			return Summary{}, err
 		}
 	}
-	return memtable.Summary{}, errChanged
+	return Summary{}, errChanged
 }
 
-func (s *Store) statCold(w Wait, key string) (summary memtable.Summary, err error) {
-	err = s.withCold(w, key, func(c *coldKey) error {
-		summary = summaryOf(kvstore.Entry{Key: key, Info: c.Info})
-		return nil
-	})
-	if errors.Is(err, kvstore.ErrNotFound) {
-		err = nil
-	}
-	return summary, err
-}
-
-func summaryOf(e kvstore.Entry) memtable.Summary {
-	summary := memtable.Summary{Info: e.Info, Payload: request.Payload(e.Key, &e.Info)}
-	summary.Meta = nil
-	return summary
-}
-
-// ReadSpec says which bytes of a value are needed. The zero Want is none.
+// ReadSpec says which bytes of a value a read needs. The zero ReadSpec needs none.
 type ReadSpec struct {
-	// Read's range is wanted, if its conditions hold and it is no longer than Limit.
+	// Read's range is needed, if its conditions hold and it is no longer than Limit.
 	Read  request.ReadOptions
 	Limit uint64
-	// Internal marks a read that is no client's, and so no reason to keep the value in memory.
+	// Internal marks a read that no client asked for, which is no reason to keep the value in memory.
 	Internal bool
 }
 
-// Pin returns key's value, or [kvstore.ErrNotFound]. Of a cold value it has at least what is wanted. Unpin it with the engine.
-func (s *Store) Pin(w Wait, key string, want ReadSpec) (memtable.Pinned, error) {
+// Pin returns key's value, or [kvstore.ErrNotFound]. Of a cold value it may return only the part that is needed.
+// The caller must unpin the result.
+func (s *Store) Pin(w Wait, key string, want ReadSpec) (Pinned, error) {
 	for range maxTries {
 		switch pinned, presence := s.table.Pin(key, want.Limit > 0 && !want.Internal); presence {
 		case memtable.Resident:
@@ -136,83 +65,184 @@ func (s *Store) Pin(w Wait, key string, want ReadSpec) (memtable.Pinned, error) 
 		case memtable.Absent:
 			return pinned, kvstore.ErrNotFound
 		}
-		if pinned, err := s.pinCold(w, key, want); !errors.Is(err, errChanged) {
+		if pinned, err := s.cold.pin(w, key, want); !errors.Is(err, errChanged) {
 			return pinned, err
 		}
 	}
-	return memtable.Pinned{}, errChanged
+	return Pinned{}, errChanged
 }
 
-// hotReads is how many reads of its parts bring a value back, however short they are.
-const hotReads = 16
+// coldReader reads keys from the disk.
+type coldReader struct {
+	*shared
+	queue    *writeQueue
+	reserver *reserver
+	// slots is a semaphore of maxDiskReads.
+	slots chan struct{}
+	// hot passes the warmer the keys that should come back into memory.
+	hot chan string
+	// reads has the keys that are being read. mu guards it, and what it points to.
+	reads map[string]*keyReads
+}
 
-func (s *Store) pinCold(w Wait, key string, want ReadSpec) (pinned memtable.Pinned, err error) {
-	err = s.withCold(w, key, func(c *coldKey) (err error) {
-		offset, length, err := want.Read.Select(c.Info.Size, c.Info.Generation)
-		if err != nil || want.Limit == 0 || uint64(length) > want.Limit {
-			pinned.Info = c.Info
-			return nil
+func newColdReader(r *reserver) coldReader {
+	return coldReader{r.shared, r.queue, r, make(chan struct{}, maxDiskReads), make(chan string, 16), map[string]*keyReads{}}
+}
+
+// keyReads is what the reads of one cold key share.
+type keyReads struct {
+	readers int
+	// changes counts the writes of the key since the first of these reads began.
+	changes uint64
+	// loading is closed when a load of the whole value ends. It is nil if none is under way.
+	loading chan struct{}
+}
+
+// coldRead is one read of a cold key. Its entry was current at some moment during the read.
+type coldRead struct {
+	disk.Entry
+	all *keyReads
+	// changes is what all.changes was when this read began.
+	changes uint64
+}
+
+// invalidate tells the reads of a key that it has changed. It needs mu.
+func (r *coldReader) invalidate(key string) {
+	if all := r.reads[key]; all != nil {
+		all.changes++
+	}
+}
+
+// changed reports whether the key has been written since the read began.
+func (r *coldReader) changed(c *coldRead) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return c.all.changes != c.changes
+}
+
+// inSlot runs a read of the disk, once fewer than maxDiskReads are under way.
+func (r *coldReader) inSlot(read func()) {
+	r.slots <- struct{}{}
+	defer func() { <-r.slots }()
+	read()
+}
+
+// begin registers a read of a key, unless it can be answered without the disk. If it succeeds, the caller must call end.
+func (r *coldReader) begin(w Wait, key string) (*coldRead, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	// The disk may already have a staged change, which nobody may read yet.
+	for r.queue.isStaged(key) {
+		if err := r.queue.waitUnlocking(w); err != nil {
+			return nil, err
 		}
-		from, to := c.Span(offset, length)
-		if to-from == c.Info.Size && !want.Internal {
-			pinned, err = s.loadOnce(w, c)
-			return err
+	}
+	switch _, presence := r.table.Stat(key); {
+	case presence == memtable.Resident:
+		return nil, errChanged
+	case r.queue.unsaved[key] != nil:
+		// A queued put would be resident, so this is a delete.
+		return nil, kvstore.ErrNotFound
+	case !w.Allowed():
+		return nil, ErrWouldWait
+	case r.reads[key] == nil:
+		r.reads[key] = new(keyReads)
+	}
+	all := r.reads[key]
+	all.readers++
+	return &coldRead{all: all, changes: all.changes}, nil
+}
+
+func (r *coldReader) end(key string, c *coldRead) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	c.all.readers--
+	if c.all.readers == 0 {
+		delete(r.reads, key)
+	}
+}
+
+// pin is [Store.Pin] for a key that may be cold. It returns errChanged if the caller must look in memory again.
+func (r *coldReader) pin(w Wait, key string, want ReadSpec) (Pinned, error) {
+	c, err := r.begin(w, key)
+	if err != nil {
+		return Pinned{}, err
+	}
+	defer r.end(key, c)
+	var found bool
+	r.inSlot(func() { c.Entry, found, err = r.disk.Get(key) })
+	switch {
+	case r.changed(c):
+		return Pinned{}, errChanged
+	case err != nil:
+		return Pinned{}, r.entryReadFailed(err)
+	case !found:
+		return Pinned{}, kvstore.ErrNotFound
+	}
+	offset, length, err := want.Read.Select(c.Info.Size, c.Info.Generation)
+	if err != nil || want.Limit == 0 || uint64(length) > want.Limit {
+		// No bytes are needed. The caller finds out why from the Info.
+		return Pinned{Info: c.Info}, nil
+	}
+	from, to := c.Span(offset, length)
+	if to-from == c.Info.Size && !want.Internal {
+		return r.makeResident(w, c)
+	}
+	// Once its parts have cost as much as the whole would, the value is worth having in memory.
+	hits := int64(r.table.TouchCold(key))
+	if !want.Internal && (hits >= hotReads || hits*(to-from) > c.Info.Size) {
+		select {
+		case r.hot <- key:
+		default:
 		}
-		// Once its parts have cost as much as the whole would, it is worth having.
-		if hits := int64(s.table.TouchCold(key)); !want.Internal && (hits >= hotReads || hits*(to-from) > c.Info.Size) {
-			select {
-			case s.warming <- key:
-			default:
-			}
-		}
-		pinned, err = s.load(w, c, from, to, false)
-		return err
-	})
+	}
+	return r.load(w, c, from, to, false)
+}
+
+// makeResident loads a whole value into the memtable. Of several readers only one does that. The others wait for it and
+// start over, so that the value takes memory only once.
+func (r *coldReader) makeResident(w Wait, c *coldRead) (Pinned, error) {
+	r.mu.Lock()
+	if other := c.all.loading; other != nil {
+		r.mu.Unlock()
+		<-other
+		return Pinned{}, errChanged
+	}
+	c.all.loading = make(chan struct{})
+	r.mu.Unlock()
+	pinned, err := r.load(w, c, 0, c.Info.Size, true)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	close(c.all.loading)
+	c.all.loading = nil
 	return pinned, err
 }
 
-// loadOnce makes a value resident. Of many readers, only one spends memory on that.
-func (s *Store) loadOnce(w Wait, c *coldKey) (memtable.Pinned, error) {
-	s.mu.Lock()
-	other := c.watch.loading
-	if other == nil {
-		c.watch.loading = make(chan struct{})
-	}
-	s.mu.Unlock()
-	if other != nil {
-		<-other
-		return memtable.Pinned{}, errChanged
-	}
-	defer func() {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		close(c.watch.loading)
-		c.watch.loading = nil
-	}()
-	return s.load(w, c, 0, c.Info.Size, true)
-}
-
-// load reads a span into memory of its own, which becomes the key's record if it is to stay.
-func (s *Store) load(w Wait, c *coldKey, from, to int64, stay bool) (memtable.Pinned, error) {
-	room, err := s.reserve(w, c.Key, uint64(to-from), c.Info.Meta, false)
+// load reads a span of a value into a reservation, and pins that. With keep, the reservation becomes the key's record,
+// unless the key has changed. Otherwise its memory is freed when the pin ends.
+func (r *coldReader) load(w Wait, c *coldRead, from, to int64, keep bool) (Pinned, error) {
+	reservation, err := r.reserver.reserve(w, c.Key, uint64(to-from), c.Info.Meta, false)
 	if err != nil {
-		return memtable.Pinned{}, fmt.Errorf("load a value from the disk: %w", err)
+		return Pinned{}, fmt.Errorf("load a value from the disk: %w", err)
 	}
-	if s.reading(func() { err = s.disk.Read(&c.Entry, from, room.Value) }); err != nil {
-		if room.Abort(); s.changed(c) {
-			return memtable.Pinned{}, errChanged
+	r.inSlot(func() { err = r.disk.Read(&c.Entry, from, reservation.Value) })
+	if err != nil {
+		reservation.Abort()
+		// A value that has been replaced looks damaged.
+		if r.changed(c) {
+			return Pinned{}, errChanged
 		}
-		return memtable.Pinned{}, s.explain(err)
+		return Pinned{}, r.readFailed(err)
 	}
-	s.loaded.Add(uint64(to - from))
-	pinned := s.table.PinReservation(&room, c.Info)
+	r.loadedBytes.Add(uint64(to - from))
+	pinned := r.table.PinReservation(&reservation, c.Info)
 	pinned.Offset = uint64(from)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if stay && c.watch.changes == c.changes {
-		s.table.Commit(&room, &c.Info, true)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if keep && c.all.changes == c.changes {
+		r.table.Commit(&reservation, &c.Info, true)
 	} else {
-		room.Abort()
+		reservation.Abort()
 	}
 	return pinned, nil
 }

@@ -6,36 +6,51 @@ import (
 
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store/disk"
-	"github.com/remotedram/remotedram/internal/store/memtable"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// scrubNoteBytes is how much is checked between two notes of where the scrub stands.
-const scrubNoteBytes = 1 << 30
+const (
+	// scrubNoteBytes is how much is checked between two notes of the scrub's position.
+	scrubNoteBytes = 1 << 30
+	// scrubPage is how many keys one cursor reads. A cursor keeps old files alive, so none is open while the scrub pauses.
+	scrubPage = 256
+)
 
-// Scrub checks the values on the disk against their checksums, to the end of the keys. The first
-// call goes on where the last run stopped. It calls pace after each read, and damaged for each value
-// that is bad and that memory does not have. One that memory has is saved again. It is for one goroutine.
+// scrubber is the state of the scrub. It belongs to the one goroutine that calls [Store.Scrub].
+type scrubber struct {
+	*shared
+	queue *writeQueue
+	// cursor is the key at which the scrub goes on.
+	cursor string
+	// noted is whether the disk has a note of a position, which must be reset when the pass ends.
+	noted bool
+}
+
+// Scrub checks the values on the disk against their checksums, up to the last key. The first call goes on where the
+// previous incarnation stopped. It calls pace after each read. A damaged value that is resident is saved again, and any
+// other is passed to damaged. Only one goroutine may call it.
 func (s *Store) Scrub(ctx context.Context, pace func(bytes int64), damaged func(key string, generation kvstore.Generation)) error {
 	if s.disk == nil {
 		return nil
 	}
-	noted := s.scrubbed.Load()
+	scrub, notedAt := &s.scrubber, s.scrubbedBytes.Load()
 	for ctx.Err() == nil {
-		keys, next, err := s.savedKeys(s.scrubHand)
-		if err != nil {
-			s.scrubHand = ""
-			return s.explainListing(err)
+		var page kvstore.Page
+		cursor := s.disk.NewCursor()
+		next := request.ListPage(cursor, kvstore.Query{Start: scrub.cursor, Limit: scrubPage}, keepAll, collect(&page))
+		if err := cursor.Close(); err != nil {
+			scrub.cursor = ""
+			return s.entryReadFailed(err)
 		}
-		for _, key := range keys {
+		for _, e := range page.Entries {
 			if ctx.Err() != nil {
 				return ctx.Err()
 			}
-			s.scrubKey(ctx, key, pace, damaged)
+			scrub.check(ctx, e.Key, pace, damaged)
 		}
-		s.scrubHand = next
-		if s.scrubbed.Load()-noted >= scrubNoteBytes || next == "" && s.scrubNoted {
-			noted, s.scrubNoted = s.scrubbed.Load(), next != ""
+		scrub.cursor = next
+		if s.scrubbedBytes.Load()-notedAt >= scrubNoteBytes || next == "" && scrub.noted {
+			notedAt, scrub.noted = s.scrubbedBytes.Load(), next != ""
 			s.Note(scrubNote, []byte(next))
 		}
 		if next == "" {
@@ -45,28 +60,14 @@ func (s *Store) Scrub(ctx context.Context, pace func(bytes int64), damaged func(
 	return ctx.Err()
 }
 
-// scrubPage is how many keys one cursor reads. A cursor keeps old files alive, so none is open while the scrub rests.
-const scrubPage = 256
-
-func (s *Store) savedKeys(from string) (keys []string, next string, err error) {
-	cursor := s.disk.NewCursor()
-	for valid := cursor.Seek(from); valid; valid = cursor.Next() {
-		if len(keys) == scrubPage {
-			next = cursor.Entry().Key
-			break
-		}
-		keys = append(keys, cursor.Entry().Key)
-	}
-	return keys, next, cursor.Close()
-}
-
-func (s *Store) scrubKey(ctx context.Context, key string, pace func(int64), damaged func(string, kvstore.Generation)) {
-	entry, found, _ := s.disk.Get(key) // the next cursor meets any damage
+// check verifies the value of one key.
+func (s *scrubber) check(ctx context.Context, key string, pace func(int64), damaged func(string, kvstore.Generation)) {
+	stored, found, _ := s.disk.Get(key) // the next cursor meets any damage
 	if !found {
 		return
 	}
-	err := s.disk.Verify(&entry, func(bytes int64) bool {
-		s.scrubbed.Add(uint64(bytes))
+	err := s.disk.Verify(&stored, func(bytes int64) bool {
+		s.scrubbedBytes.Add(uint64(bytes))
 		pace(bytes)
 		return ctx.Err() == nil
 	})
@@ -74,27 +75,22 @@ func (s *Store) scrubKey(ctx context.Context, key string, pace func(int64), dama
 		return
 	}
 	// A value that has been replaced meanwhile only looks damaged.
-	if now, _, _ := s.disk.Get(key); !now.SameValue(&entry) {
+	if now, _, _ := s.disk.Get(key); !now.SameValue(&stored) {
 		return
 	}
-	_ = s.explain(err)
-	if !s.saveAgain(key) {
-		damaged(key, entry.Info.Generation)
+	_ = s.readFailed(err)
+	if repairing := s.saveAgain(key); !repairing {
+		damaged(key, stored.Info.Generation)
 	}
 }
 
-// saveAgain reports whether the disk is about to get a good value for a key, from memory.
-func (s *Store) saveAgain(key string) bool {
+// saveAgain queues key's resident value, unless a change of the key is under way. It reports whether the damaged value
+// is about to be replaced in either way.
+func (s *scrubber) saveAgain(key string) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	_, staged := s.journal.staged[key]
-	if staged || s.journal.unsaved[key] != nil {
+	if s.queue.isStaged(key) || s.queue.unsaved[key] != nil {
 		return true
 	}
-	pinned, presence := s.table.Pin(key, false)
-	if presence != memtable.Resident {
-		return false
-	}
-	s.enqueueValue(&entry{Update: disk.Update{Mutation: request.Mutation{Key: key}}}, pinned)
-	return true
+	return s.queue.enqueueResident(new(entry), key)
 }

@@ -20,7 +20,7 @@ func damageFirstFile(t *testing.T, files vfs.FS) {
 }
 
 // scrub returns the keys that one pass reports, and the bytes that it read.
-func (b *bed) scrub(t *testing.T) (damaged map[string]kvstore.Generation, read int64) {
+func (b *testStore) scrub(t *testing.T) (damaged map[string]kvstore.Generation, read int64) {
 	damaged = map[string]kvstore.Generation{}
 	must(t, b.Scrub(t.Context(), func(bytes int64) { read += bytes }, func(key string, generation kvstore.Generation) { damaged[key] = generation }))
 	return damaged, read

@@ -5,10 +5,11 @@ import (
 	"strings"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/store/memtable"
 	"github.com/remotedram/remotedram/proto"
 )
 
-// Keys returns how many the node has, resident or not.
+// Keys returns how many keys the node has, resident or not.
 func (s *Store) Keys() uint64 {
 	if s.disk == nil {
 		return s.table.Stats().Keys
@@ -18,7 +19,47 @@ func (s *Store) Keys() uint64 {
 	return uint64(s.budget.keys)
 }
 
-// Status returns nil without a disk.
+// MemoryStats describes the use of memory.
+func (s *Store) MemoryStats() memtable.Stats { return s.table.Stats() }
+
+// Capacity returns how many bytes the node is meant to hold: its disk's limit, or else its memory.
+func (s *Store) Capacity() uint64 {
+	if s.disk != nil {
+		return uint64(s.budget.limit)
+	}
+	return s.Geometry().Size
+}
+
+// SpaceUsage returns about how many bytes the keys take, and how many more would fit. What may be evicted counts as free.
+func (s *Store) SpaceUsage() (used, free int64) {
+	pool := s.table.Stats().Pool
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	used, capacity := int64(pool.Used), int64(pool.Capacity)
+	if s.disk != nil {
+		used, capacity = s.budget.used, min(s.budget.limit, s.budget.physical)
+	}
+	used = max(used-s.ledger.Evictable(""), 0)
+	return used, max(capacity-used, 0)
+}
+
+// SavedChanges returns how many changes of keys the folder has committed, in all its incarnations.
+func (s *Store) SavedChanges() uint64 { return s.queue.savedChanges.Load() }
+
+// Stuck returns for how long the disk has had work and has finished none of it.
+func (s *Store) Stuck() time.Duration {
+	if s.disk == nil {
+		return 0
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.queue.problem != nil {
+		return time.Since(s.queue.problemSince)
+	}
+	return s.disk.Stuck()
+}
+
+// Status describes the disk. It returns nil without one.
 func (s *Store) Status() *proto.DiskStatus {
 	if s.disk == nil {
 		return nil
@@ -26,13 +67,13 @@ func (s *Store) Status() *proto.DiskStatus {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	status := &proto.DiskStatus{
-		Durability: Durabilities[s.config.Durability], LimitBytes: uint64(min(s.budget.limit, s.budget.physical)), UsedBytes: uint64(s.budget.used),
-		ColdKeys: uint64(s.coldKeys()), PendingWrites: uint64(len(s.journal.queue)),
-		SpilledBytes: s.spilled.Load(), LoadedBytes: s.loaded.Load(), DamagedReads: s.damaged.Load(), ScrubbedBytes: s.scrubbed.Load(),
-		Unlistable: s.unlistable.Load(),
+		Durability: Durabilities[s.config.Durability], Unlistable: s.unlistable.Load(), DamagedReads: s.damagedReads.Load(),
+		LimitBytes: uint64(min(s.budget.limit, s.budget.physical)), UsedBytes: uint64(s.budget.used),
+		ColdKeys: uint64(s.budget.coldKeys()), PendingWrites: uint64(len(s.queue.entries)),
+		SpilledBytes: s.spilledBytes.Load(), LoadedBytes: s.loadedBytes.Load(), ScrubbedBytes: s.scrubbedBytes.Load(),
 	}
-	if s.journal.problem != nil {
-		status.Problem = strings.ToValidUTF8(s.journal.problem.Error(), "?")
+	if s.queue.problem != nil {
+		status.Problem = strings.ToValidUTF8(s.queue.problem.Error(), "?")
 	} else if s.disk.Stalled() {
 		status.Problem = "no space is left on its device"
 	} else if stuck := s.disk.Stuck(); stuck > MaxWait {

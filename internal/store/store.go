@@ -1,11 +1,3 @@
-// Package store is all the keys of one node: those in its engine, and those on its disk, if it has one.
-//
-//   - Memory counts before the disk. A record leaves memory only once the disk has it.
-//   - Changes reach the disk through one queue, in order, so a crash leaves a prefix of them.
-//   - No change is acknowledged before [Store.PrepareAck], so the next run knows what that prefix lacks.
-//   - A call that is not allowed to [Wait] never touches the disk, so no read of memory waits for it.
-//
-// The caller keeps changes of one key apart, from [Store.Stat] until they are applied.
 package store
 
 import (
@@ -17,67 +9,118 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/protocol/layout"
 	"github.com/remotedram/remotedram/internal/store/disk"
 	"github.com/remotedram/remotedram/internal/store/memtable"
+	"github.com/remotedram/remotedram/internal/store/quota"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// Store is safe for concurrent use.
+// Store is all the keys of one node. It is safe for concurrent use.
 type Store struct {
-	table     *memtable.Table
-	reclaimer Reclaimer
+	shared
+	reserver reserver
+	counts   Counts
 
-	// disk is nil for a node without one, which uses nothing else of this group.
-	disk       *disk.Disk
-	config     Config
-	past       Recovered
-	alive      context.Context
-	stop       context.CancelFunc
-	background sync.WaitGroup
-	warming    chan string
-	readers    chan struct{}
-	// hasCold is false only while every key is resident.
-	hasCold                  atomic.Bool
-	spilled, loaded, damaged atomic.Uint64
-	savedChanges, scrubbed   atomic.Uint64
-	// unlistable is set once damage has been found in the entries that name the keys.
-	unlistable atomic.Bool
-	intents    intentLog
-	// scrubHand is the key at which the scrub goes on, and scrubNoted whether the disk has an earlier one.
-	scrubHand  string
-	scrubNoted bool
-
-	// mu is taken before the engine's lock, and is never held while the disk is used.
-	mu      sync.Mutex
-	ledger  ledger
-	journal journal
-	budget  budget
-	pace    pace
-	watches map[string]*watch
+	// mu guards these.
+	ledger  quota.Ledger
 	waiters map[string]map[*Waiter]bool
+	// expiryCursor is where the search of the disk for expired keys goes on.
+	expiryCursor string
+
+	// These parts are idle in a store without a disk.
+	queue     writeQueue
+	intents   intentLog
+	budget    diskBudget
+	committer committer
+	cold      coldReader
+	scrubber  scrubber
+	recovered Recovered
+	// stopWarmer ends the warmer's goroutine, and background waits for it.
+	stopWarmer context.CancelFunc
+	background sync.WaitGroup
 }
 
-// New returns a store without a disk, over an empty engine. It starts no goroutine.
-func New(e *memtable.Table) *Store {
-	return &Store{table: e, config: Config{Logger: slog.Default()}}
+// shared is what all parts of a store use. Each part embeds a pointer to it.
+type shared struct {
+	table *memtable.Table
+	// disk is nil for a node without a data folder.
+	disk   *disk.Disk
+	config Config
+
+	// hasCold is false only while every key is resident. It changes under mu.
+	hasCold atomic.Bool
+	// unlistable is set once damage has been found in the disk's entries, which name the keys.
+	unlistable atomic.Bool
+	// These are the totals that [Store.Status] reports.
+	spilledBytes, loadedBytes, scrubbedBytes, damagedReads atomic.Uint64
+
+	// mu is the store's lock. Each part says which of its fields it guards.
+	mu sync.Mutex
 }
 
-// Durable reports whether there is a disk.
-func (s *Store) Durable() bool { return s.disk != nil }
+// New returns a store without a disk, over an empty table. It starts no goroutine, so it suits a simulation.
+func New(table *memtable.Table) *Store {
+	s := &Store{shared: shared{table: table, config: Config{Logger: slog.Default()}}, waiters: map[string]map[*Waiter]bool{}}
+	s.counts = s.ledger.Counts(&s.mu)
+	s.reserver = reserver{shared: &s.shared, queue: &s.queue, counts: &s.counts}
+	return s
+}
 
-// Wait says for how long a call may wait for room. With the zero Wait, one that would wait, or
-// use the disk, returns [ErrWouldWait] instead.
+// These types of the packages below are part of the store's interface. The layers above use them under these names,
+// because a key must change only through the store.
+type (
+	// Reservation is memory for a value that nobody can read yet.
+	Reservation = memtable.Reservation
+	// Pinned is a value that stays in place until it is unpinned.
+	Pinned = memtable.Pinned
+	// Summary describes a value.
+	Summary = memtable.Summary
+	// Victim is a candidate for eviction.
+	Victim = memtable.Victim
+	// Label says which cluster and node a data folder belongs to.
+	Label = disk.Label
+	// Counts is what a store has counted of its keys, by partition and by the prefix of each policy.
+	Counts = quota.Counts
+	// Count is the number, bytes and digest of some keys.
+	Count = quota.Count
+	// Usage is what a node has under a policy's prefix, as a primary.
+	Usage = quota.Usage
+	// LimitError refuses a write that would pass a quota or the disk's limit.
+	LimitError = quota.LimitError
+)
+
+// PrefetchKeys is the most keys that [Store.Prefetch] takes.
+const PrefetchKeys = memtable.PrefetchKeys
+
+// Geometry returns what a client needs to read the node's memory by itself.
+func (s *Store) Geometry() layout.Geometry { return s.table.Geometry() }
+
+// IndexSegments returns the size of the index, which such a client needs too.
+func (s *Store) IndexSegments() uint64 { return s.table.Segments() }
+
+// Touch counts reads that clients have made by themselves, so that those keys stay in memory.
+func (s *Store) Touch(hashes []layout.Hash) { s.table.Touch(hashes) }
+
+// Prefetch has the CPU load the memory that reads or writes of these keys will touch.
+func (s *Store) Prefetch(keys []string, writes bool) { s.table.Prefetch(keys, writes) }
+
+// Maintain resizes the index if that is due. Call it about once a second.
+func (s *Store) Maintain() { s.table.Maintain() }
+
+// Wait says for how long a call may wait for memory or for the disk. With the zero Wait, a call that would wait, or
+// use the disk, returns [ErrWouldWait] instead. Callers try that first, and repeat the call in a goroutine that may block.
 type Wait struct {
 	Context context.Context
 	Until   time.Time
-	// Strict allows no more time for a disk that has much to write.
+	// Strict makes Until a hard limit. Otherwise a disk that has much to write gets more time.
 	Strict bool
-	// HasMemory says that the caller holds memory itself, so that it must not wait for others who do.
+	// HasMemory says that the caller has pins or reservations itself. It must then not wait for those of others, who may
+	// be waiting for it.
 	HasMemory bool
 }
 
-// MaxWait is how long a client's request waits for room.
+// MaxWait is how long a client's request waits for memory or for the disk.
 const MaxWait = 5 * time.Second
 
 // NewWait returns the Wait of a client's request.
@@ -86,54 +129,26 @@ func NewWait(ctx context.Context) Wait { return Wait{Context: ctx, Until: time.N
 // Allowed reports whether w is not the zero Wait.
 func (w Wait) Allowed() bool { return w.Context != nil }
 
-// Expired reports whether the time of a Wait that is allowed is up.
+// Expired reports whether the time is up. w must be allowed.
 func (w Wait) Expired() bool { return w.Context.Err() != nil || time.Now().After(w.Until) }
 
-// ErrWouldWait ends a call that has had no effect.
+// ErrWouldWait is returned by a call with the zero [Wait] that cannot finish at once. The call has had no effect.
 var ErrWouldWait = errors.New("the call would have to wait")
 
-// slowestByte is the most that a working disk takes for a byte: 20 MB/s.
-const slowestByte = 50 * time.Nanosecond
-
-// awaitDisk returns once the journal has moved on. It needs mu, and lets go of it meanwhile.
-func (s *Store) awaitDisk(w Wait) error {
-	j := &s.journal
-	if j.hurry(); !w.Allowed() {
-		return ErrWouldWait
-	}
-	left, progress := time.Until(w.Until), j.progress
-	if !w.Strict && j.problem == nil && !s.disk.Stalled() {
-		left += time.Duration(j.bytes) * slowestByte
-	}
-	s.mu.Unlock()
-	defer s.mu.Lock()
-	if left <= 0 {
-		return request.ErrDiskBehind
-	}
-	select {
-	case <-progress:
-		return nil
-	case <-time.After(left):
-	case <-w.Context.Done():
-	case <-s.disk.Failed():
-	}
-	return request.ErrDiskBehind
-}
-
-// explainListing is explain for an error in reading the keys' entries, and not their values.
-func (s *Store) explainListing(err error) error {
-	if errors.Is(err, disk.ErrDamaged) {
-		s.unlistable.Store(true)
-	}
-	return s.explain(err)
-}
-
-// explain turns an error of the disk into a client's.
-func (s *Store) explain(err error) error {
+// readFailed turns an error in reading the disk into one for a client. It counts and logs damage.
+func (s *shared) readFailed(err error) error {
 	if !errors.Is(err, disk.ErrDamaged) {
 		return fmt.Errorf("%w: the node could not read its disk: %w", kvstore.ErrUnavailable, err)
 	}
-	s.damaged.Add(1)
+	s.damagedReads.Add(1)
 	s.config.Logger.Error("a read found damage on the disk", "error", err)
 	return fmt.Errorf("%w: %w", kvstore.ErrDataLost, err)
+}
+
+// entryReadFailed is readFailed for the keys' entries. Damage there also means that listings may miss keys.
+func (s *shared) entryReadFailed(err error) error {
+	if errors.Is(err, disk.ErrDamaged) {
+		s.unlistable.Store(true)
+	}
+	return s.readFailed(err)
 }

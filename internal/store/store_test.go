@@ -41,14 +41,14 @@ func await(t *testing.T, what string, done func() bool) {
 	}
 }
 
-func (b *bed) checkCounts(t *testing.T, model contents) {
+func (b *testStore) checkCounts(t *testing.T, model contents) {
 	t.Helper()
 	must(t, b.CountKeys(t.Context()))
 	for _, use := range b.Counts().PrefixUsage() {
 		var want Count
 		for key, v := range model {
 			if strings.HasPrefix(key, use.Prefix) {
-				want.add(Count{1, int64(2*len(key) + v.size), Fingerprint(v.generation)})
+				want.Add(Count{Keys: 1, Bytes: int64(2*len(key) + v.size), Digest: Fingerprint(v.generation)})
 			}
 		}
 		if use.Count != want || b.Keys() != uint64(len(model)) {
@@ -57,7 +57,7 @@ func (b *bed) checkCounts(t *testing.T, model contents) {
 	}
 }
 
-func (b *bed) checkListing(t *testing.T, model contents, q kvstore.Query) {
+func (b *testStore) checkListing(t *testing.T, model contents, q kvstore.Query) {
 	t.Helper()
 	var got, want []string
 	for _, key := range slices.Sorted(maps.Keys(model)) {
@@ -67,7 +67,7 @@ func (b *bed) checkListing(t *testing.T, model contents, q kvstore.Query) {
 		want = append(want, key)
 	}
 	for more := true; more; more = q.Start != "" {
-		page, err := b.page(b.wait(), q, all)
+		page, err := b.page(b.wait(), q, keepAll)
 		must(t, err)
 		for _, e := range page.Entries {
 			got = append(got, e.Key)
@@ -173,7 +173,7 @@ func TestAColdValueIsReadInPartsUntilItTurnsHot(t *testing.T) {
 	must(t, b.write("k", v))
 	must(t, b.Flush(t.Context()))
 	b.mu.Lock()
-	b.drop("k", 0)
+	b.dropRecord("k", 0)
 	b.mu.Unlock()
 	if _, err := b.Pin(Wait{}, "k", ReadSpec{}); !errors.Is(err, ErrWouldWait) {
 		t.Fatalf("a read that may not wait gave %v", err)

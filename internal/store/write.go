@@ -5,15 +5,25 @@ import (
 	"slices"
 
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/store/disk"
 	"github.com/remotedram/remotedram/internal/store/memtable"
-	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/internal/store/quota"
 )
 
-// Change is a mutation with what the store needs to apply it. After [Store.Admit], it is applied or cancelled.
+// A write takes these steps. The caller serializes steps 2 to 4 for each key.
+//
+//  1. [Store.Reserve] finds memory for the value, and the caller fills it. A delete skips this.
+//  2. [Store.Stat] describes the old value, against which the caller checks the write's condition.
+//  3. [Store.Admit] sets disk space and quota aside. This is the last step that can refuse the write, so a primary
+//     takes it before it sends the write to its backups.
+//  4. [Store.Apply] or [Store.ApplyDurably] carries the write out, or [Store.Cancel] gives back what was set aside.
+//
+// Applying has two halves. To stage a change is to count it and queue it for the disk. To publish it is to make it
+// readable. Apply does both in one step, and ApplyDurably waits for the disk in between.
+
+// Change is a mutation with what the store needs to apply it.
 type Change struct {
 	request.Mutation
-	// Reservation is the memory that has the mutation's value. It is the store's once a put has been applied.
+	// Reservation is the memory that has the mutation's value. The store owns it once a put has been applied.
 	Reservation Reservation
 	// Old is what [Store.Stat] returned.
 	Old Summary
@@ -21,11 +31,11 @@ type Change struct {
 	Evicted bool
 	// Notes reach the disk in the same commit as the change.
 	Notes []Note
-	// Urgent has [Store.ApplyDurably] sync it under any durability but none.
+	// Urgent has [Store.ApplyDurably] sync the change under any durability but [None].
 	Urgent bool
 
-	// What Admit has set aside.
-	quotas    []*tally
+	// These are what Admit has set aside.
+	quota     quota.Promise
 	diskBytes int64
 }
 
@@ -43,60 +53,52 @@ func (c *Change) next() Summary {
 	if c.IsDelete() {
 		return Summary{}
 	}
-	return summaryOf(kvstore.Entry{Key: c.Key, Info: c.Info})
+	return memtable.Summarize(c.Key, &c.Info)
 }
 
-func (c *Change) growth() int64 { return c.next().Payload - c.Old.Payload }
-
-func diskCost(s memtable.Summary) int64 {
-	if !s.Exists() {
-		return 0
-	}
-	return disk.Cost(s.Payload, s.Size)
+// release gives back what Admit has set aside. It needs the store's lock.
+func (c *Change) release(budget *diskBudget) {
+	c.quota.Release()
+	budget.promised -= c.diskBytes
+	c.diskBytes = 0
 }
 
-// Admit sets room aside for a change: on the disk, and as a primary in its quotas. It may return an [LimitError] or [ErrQuotaUnknown].
+// Admit sets disk space aside for a change and, on its primary, quota. It waits while the write queue is full.
+// It may return a [LimitError] or [ErrQuotaUnknown]. If it succeeds, the caller must apply or cancel the change.
 func (s *Store) Admit(w Wait, c *Change, primary bool) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.config.Durability != None && w.Allowed() {
-		s.remeasure()
-	}
-	for s.disk != nil && s.journal.full() {
-		if err := s.awaitDisk(w); err != nil {
-			return err
-		}
+		s.budget.remeasureUnlocking()
 	}
 	if s.disk != nil {
+		for s.queue.full() {
+			if err := s.queue.waitUnlocking(w); err != nil {
+				return err
+			}
+		}
 		if err := s.budget.promise(c); err != nil {
 			return err
 		}
 	}
-	if primary {
-		if err := s.ledger.promise(c); err != nil {
-			s.withdraw(c)
-			return err
-		}
+	if !primary {
+		return nil
 	}
-	return nil
+	err := s.ledger.Promise(&c.quota, c.Key, c.Old.Payload, c.next().Payload)
+	if err != nil {
+		c.release(&s.budget)
+	}
+	return err
 }
 
-// Cancel undoes Admit.
+// Cancel undoes [Store.Admit]. The caller still owns the change's reservation.
 func (s *Store) Cancel(c *Change) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.withdraw(c)
+	c.release(&s.budget)
 }
 
-func (s *Store) withdraw(c *Change) {
-	for _, t := range c.quotas {
-		t.promised -= c.growth()
-	}
-	s.budget.promised -= c.diskBytes
-	c.quotas, c.diskBytes = nil, 0
-}
-
-// Apply makes a change readable at once. Its Room is the store's from then on.
+// Apply makes a change readable at once. The caller must call [Store.PrepareAck] before it acknowledges the change.
 func (s *Store) Apply(c *Change) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -104,8 +106,11 @@ func (s *Store) Apply(c *Change) {
 	s.publish(c, false)
 }
 
-// ApplyDurably is Apply, except that [Store.PrepareAck] comes first, so that nobody reads what a crash would silently
-// undo. ctx is the node's: after its end the changes may yet reach the disk, and their rooms are still the caller's.
+// ApplyDurably is like [Store.Apply], but does the work of [Store.PrepareAck] first, so that nobody reads what a crash
+// would silently undo. alone says that no other node has the changes.
+//
+// ctx must last as long as the node. After an error the changes may yet reach the disk, and the caller still owns their
+// reservations.
 func (s *Store) ApplyDurably(ctx context.Context, changes []*Change, alone bool) error {
 	if s.config.Durability == None || len(changes) == 0 {
 		for _, c := range changes {
@@ -117,69 +122,51 @@ func (s *Store) ApplyDurably(ctx context.Context, changes []*Change, alone bool)
 	s.mu.Lock()
 	for _, c := range changes {
 		s.stage(c, syncs)
-		s.journal.staged[c.Key] = c.next()
+		s.queue.staged[c.Key] = c.next()
 	}
 	s.mu.Unlock()
-	if err := s.secure(ctx, syncs); err != nil {
+	if err := s.intents.prepareAck(ctx, syncs); err != nil {
 		return err
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, c := range changes {
-		delete(s.journal.staged, c.Key)
-		s.publish(c, s.journal.unsaved[c.Key] == nil)
+		delete(s.queue.staged, c.Key)
+		s.publish(c, s.queue.unsaved[c.Key] == nil)
 	}
-	s.journal.announce()
+	s.queue.wakeWaiters()
 	return nil
 }
 
-// stage counts a change, and sends it on its way to the disk. awaited is as in [entry].
-func (s *Store) stage(c *Change, awaited bool) {
-	s.withdraw(c)
+// stage counts a change, and queues it for the disk. syncs says that nobody will read or acknowledge the change before
+// it is synced. It needs mu.
+func (s *Store) stage(c *Change, syncs bool) {
+	c.release(&s.budget)
 	next := c.next()
-	if !next.Exists() && !c.Old.Exists() {
-		s.enqueueNotes(c.Notes)
-		return
+	changesKey := next.Exists() || c.Old.Exists()
+	if changesKey {
+		s.ledger.Account(c.Key, &c.Old, &next)
 	}
-	if s.ledger.account(c.Key, c.Old, next); s.disk == nil {
-		return
-	}
-	s.budget.account(c.Old, next)
-	if watched := s.watches[c.Key]; watched != nil {
-		watched.changes++
-	}
-	queued := s.journal.unsaved[c.Key]
-	e := &entry{Update: disk.Update{Mutation: request.Mutation{Key: c.Key}, Fresh: queued == nil && !c.Old.Exists()}, notes: c.Notes, awaited: awaited}
-	if s.config.Durability != None && next.Exists() {
-		s.enqueueValue(e, s.table.PinReservation(&c.Reservation, c.Info))
-	} else if s.config.Durability != None || s.willBeOnDisk(c, queued) {
-		s.journal.enqueue(e)
-	} else {
-		s.enqueueNotes(c.Notes)
+	switch {
+	case s.disk == nil:
+	case changesKey:
+		s.budget.account(&c.Old, &next)
+		s.cold.invalidate(c.Key)
+		s.queue.enqueueChange(c, syncs)
+	default:
+		s.queue.enqueueNotes(c.Notes)
 	}
 }
 
-func (s *Store) enqueueNotes(notes []Note) {
-	if s.disk != nil && len(notes) > 0 {
-		first := disk.Update{Mutation: request.Mutation{Key: notes[0].Name, Value: notes[0].Value}}
-		s.journal.enqueue(&entry{Update: first, note: true, notes: notes[1:]})
-	}
-}
-
-// willBeOnDisk reports whether the old value has been spilled, or is about to be.
-func (s *Store) willBeOnDisk(c *Change, queued *entry) bool {
-	if queued != nil {
-		return !queued.deletes()
-	}
-	old, presence := s.table.Stat(c.Key)
-	return old.Saved || presence != memtable.Resident && c.Old.Exists()
-}
-
+// publish makes a staged change readable, and tells the key's waiters. saved says that the disk has it. It needs mu.
 func (s *Store) publish(c *Change, saved bool) {
 	if c.IsDelete() {
 		s.table.Delete(c.Key, c.Evicted)
 	} else {
 		s.table.Commit(&c.Reservation, &c.Info, saved)
 	}
-	s.tellWaiters(c.Key)
+	for w := range s.waiters[c.Key] {
+		w.Changed()
+	}
+	delete(s.waiters, c.Key)
 }

@@ -1,7 +1,18 @@
-// Package memory keeps a node's bytes off the Go heap. A [Provider] gets pages
-// and a [Pool] carves them; neither knows the other's policy.
+// Package memory gets memory from the kernel, outside the Go heap, for nodes, transports and clients. It only provides
+// pages. Package alloc carves a node's pages into records.
 //
-// A node has one contiguous [Space], and an address is an offset in it. For
-// registration with a device the space is cut into regions, which a block may
-// span, so no value is limited to one region.
+// A node has one contiguous [Space], and an address is an offset in it. The space is a sealed file, so that clients on the
+// same host can map it, and no process can shrink it under another. All its pages are taken at the start, so that a shortage
+// shows then and not under load.
+//
+// The package has no locks. Whoever closes a mapping must first make sure that nothing uses its bytes.
+//
+// # Files
+//
+//	provider.go   a node's space, and how it gets huge, resident and pinned pages
+//	mapping.go    anonymous mappings, and sealed files that processes share
+//	numa.go       placing pages on NUMA nodes
+//	limit.go      the limits of the cgroup, the process and the host
+//	counter.go    a counter in shared memory that processes can sleep on
+//	cast.go       viewing bytes as numbers, and their address
 package memory

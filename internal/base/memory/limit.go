@@ -21,15 +21,15 @@ func checkAvailable(root fs.FS, size uint64) error {
 		return fmt.Errorf("get %s of memory: the cgroup's limit is %s (/%s), of which the node itself needs %s; ask for less or raise the limit",
 			humanize.IBytes(size), humanize.IBytes(limit), file, humanize.IBytes(Headroom))
 	}
-	if available, ok := hostAvailable(root); ok && size+Headroom > available {
+	if available, ok := Meminfo(root, "MemAvailable"); ok && size+Headroom > available {
 		return fmt.Errorf("get %s of memory: this host has %s available; ask for less",
 			humanize.IBytes(size), humanize.IBytes(available))
 	}
 	return nil
 }
 
-// CgroupLimit returns the lowest limit of this process's cgroup and its
-// ancestors, in either version of cgroups, and the file that sets it.
+// CgroupLimit returns the lowest memory limit of this process's cgroup and its ancestors, in either version of cgroups,
+// and the file that sets it. The file is empty if there is no limit. root is the root of the file system.
 func CgroupLimit(root fs.FS) (limit uint64, file string) {
 	groups, _ := fs.ReadFile(root, "proc/self/cgroup") // no file, no limit
 	for line := range strings.Lines(string(groups)) {
@@ -72,6 +72,8 @@ var processLimits = []struct {
 	{"Max address space", "VmSize", "ulimit -v", 1 << 30},
 }
 
+// spareUnder is [Space.Spare], with /proc and /sys read from root. charged is what the space counts toward the cgroup's
+// limit.
 func spareUnder(root fs.FS, charged uint64) (spare int64, limit string) {
 	size, file := CgroupLimit(root)
 	if file != "" && size <= MaxSize {
@@ -89,8 +91,6 @@ func spareUnder(root fs.FS, charged uint64) (spare int64, limit string) {
 	}
 	return spare, limit
 }
-
-func hostAvailable(root fs.FS) (uint64, bool) { return Meminfo(root, "MemAvailable") }
 
 // Meminfo returns a figure of /proc/meminfo: a count, or a size in bytes.
 func Meminfo(root fs.FS, name string) (uint64, bool) { return figure(root, "proc/meminfo", name+":") }

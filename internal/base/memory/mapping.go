@@ -15,9 +15,9 @@ type Mapping struct {
 	closed atomic.Bool
 }
 
-// Close unmaps the memory.
+// Close unmaps the memory. A second call returns an error and unmaps nothing, since the addresses may have been reused.
 func (m *Mapping) Close() error {
-	if m.closed.Swap(true) { // the addresses may be someone else's by now
+	if wasClosed := m.closed.Swap(true); wasClosed {
 		return unix.EINVAL
 	}
 	return unix.MunmapPtr(unsafe.Pointer(unsafe.SliceData(m.Bytes)), uintptr(max(len(m.Bytes), 1)))
@@ -54,14 +54,17 @@ func mapAligned(fd, size, protection, flags int) (*Mapping, error) {
 	}
 }
 
-// freeAlignedAddress returns where size bytes were free a moment ago, or nil.
+// freeAlignedAddress returns an address, aligned to [PageSize], at which size bytes were free a moment ago. It returns nil
+// if size is too small to need one, or if it finds none.
 func freeAlignedAddress(size int) unsafe.Pointer {
 	if size < PageSize {
 		return nil
 	}
 	length := uintptr(size) + PageSize
 	start, err := unix.MmapPtr(-1, 0, nil, length, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
-	if err != nil || unix.MunmapPtr(start, length) != nil {
+	if err != nil {
+		return nil
+	} else if err := unix.MunmapPtr(start, length); err != nil {
 		return nil
 	}
 	return unsafe.Add(start, -uintptr(start)%PageSize)
@@ -72,7 +75,7 @@ func freeAlignedAddress(size int) unsafe.Pointer {
 func MapFile(fd int, size uint64, writable bool) (*Mapping, error) {
 	var stat unix.Stat_t
 	seals, err := unix.FcntlInt(uintptr(fd), unix.F_GET_SEALS, 0)
-	if err = errors.Join(err, unix.Fstat(fd, &stat)); err != nil {
+	if err := errors.Join(err, unix.Fstat(fd, &stat)); err != nil {
 		return nil, fmt.Errorf("inspect shared memory: %w", err)
 	}
 	if seals&unix.F_SEAL_SHRINK == 0 || uint64(stat.Size) < size {
@@ -93,7 +96,7 @@ func MapFile(fd int, size uint64, writable bool) (*Mapping, error) {
 	return m, nil
 }
 
-// NewFile returns a memfd whose size nobody can change.
+// NewFile returns the descriptor of a memfd whose size nobody can change. The caller closes it.
 func NewFile(name string, size uint64) (int, error) { return newFile(name, size, 0) }
 
 func newFile(name string, size uint64, flags int) (int, error) {
@@ -101,7 +104,8 @@ func newFile(name string, size uint64, flags int) (int, error) {
 	if err != nil {
 		return -1, fmt.Errorf("create shared memory: %w", err)
 	}
-	if err = unix.Ftruncate(fd, int64(size)); err == nil {
+	err = unix.Ftruncate(fd, int64(size))
+	if err == nil {
 		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_SEAL)
 	}
 	if err != nil {

@@ -42,6 +42,8 @@ func ParseNUMA(text string) (NUMAPolicy, error) {
 	return NUMAPolicy{Interleave: interleave, Nodes: nodes}, nil
 }
 
+// parseNodeList returns the nodes of a list such as "0,2-3", sorted and without repeats. It reports false for an empty
+// list.
 func parseNodeList(list string) ([]int, bool) {
 	var nodes []int
 	for _, item := range strings.FieldsFunc(list, func(r rune) bool { return r == ',' || r == ' ' }) {
@@ -62,6 +64,7 @@ func parseNodeList(list string) ([]int, bool) {
 	return slices.Compact(nodes), len(nodes) > 0
 }
 
+// onlineNUMANodes returns the list of this host's nodes that have memory.
 func onlineNUMANodes() string {
 	online, err := os.ReadFile("/sys/devices/system/node/has_memory")
 	if err != nil {
@@ -82,7 +85,7 @@ func (p NUMAPolicy) String() string {
 	return "bind:" + nodes
 }
 
-// apply must run before b's pages are first touched.
+// apply sets the policy of b's pages. It must run before they are first touched.
 func (p NUMAPolicy) apply(b []byte) error {
 	if len(p.Nodes) == 0 {
 		return nil

@@ -24,7 +24,8 @@ func TestSharedSpaceIsSealedAndSeenThroughOtherMappings(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer other.Close()
-	if space.Bytes[PageSize+1] = 7; other.Bytes[PageSize+1] != 7 {
+	space.Bytes[PageSize+1] = 7
+	if other.Bytes[PageSize+1] != 7 {
 		t.Error("a write does not show in a second mapping")
 	}
 	if _, err := MapFile(space.FD, 3*PageSize, false); err == nil {

@@ -2,8 +2,14 @@ package alloc
 
 import "encoding/binary"
 
-// Blocks tile a pool. Each starts 8 bytes before a multiple of 16, so that its
-// contents are aligned, with one word:
+// arena is a pool's bytes, seen as blocks, with the lists of the free ones. Its methods name a block by the offset of its
+// header. The [Pool] adds the pins and the counts.
+type arena struct {
+	bytes []byte
+	lists freeLists
+}
+
+// Each block starts with a header of one word, 8 bytes before a multiple of 16, so that its contents are aligned:
 //
 //	bits  0..39  its size, in grains
 //	bits 40..61  the size of the block below, or 0 if that block is large
@@ -13,7 +19,7 @@ import "encoding/binary"
 // both ways at a cost of 8 bytes for a small block.
 const (
 	grain      = 16
-	tagSize    = 8
+	headerSize = 8
 	sizeBits   = 40
 	belowBits  = 22
 	sizeMask   = 1<<sizeBits - 1
@@ -30,54 +36,54 @@ type state uint8
 const (
 	free    state = iota
 	movable       // in use, and compaction may move it
-	fixed         // held, part of a compaction, or one of the pool's two ends
+	fixed         // pinned, part of a compaction, or one of the pool's two ends
 )
 
-// blockSize returns the size of a block that holds n bytes.
+// blockSize returns the size of a block for n bytes of contents.
 func blockSize(n uint64) uint64 {
-	size := (n + tagSize + grain - 1) &^ (grain - 1)
+	size := (n + headerSize + grain - 1) &^ (grain - 1)
 	if size >= largeBlock {
 		size += grain
 	}
 	return size
 }
 
-// capacity returns how many bytes a block holds.
+// capacity returns how many bytes of contents a block of a size has.
 func capacity(size uint64) uint64 {
 	if size >= largeBlock {
-		return size - 2*tagSize
+		return size - 2*headerSize
 	}
-	return size - tagSize
+	return size - headerSize
 }
 
-func (p *Pool) word(at uint64) uint64 { return binary.LittleEndian.Uint64(p.bytes[at:]) }
+func (a *arena) word(at uint64) uint64 { return binary.LittleEndian.Uint64(a.bytes[at:]) }
 
-func (p *Pool) setWord(at, v uint64) { binary.LittleEndian.PutUint64(p.bytes[at:], v) }
+func (a *arena) setWord(at, v uint64) { binary.LittleEndian.PutUint64(a.bytes[at:], v) }
 
-func (p *Pool) size(block uint64) uint64 { return p.word(block) & sizeMask * grain }
+func (a *arena) size(block uint64) uint64 { return a.word(block) & sizeMask * grain }
 
-func (p *Pool) state(block uint64) state { return state(p.word(block) >> stateShift) }
+func (a *arena) state(block uint64) state { return state(a.word(block) >> stateShift) }
 
-func (p *Pool) setState(block uint64, s state) {
-	p.setWord(block, p.word(block)&(sizeMask|belowMask)|uint64(s)<<stateShift)
+func (a *arena) setState(block uint64, s state) {
+	a.setWord(block, a.word(block)&(sizeMask|belowMask)|uint64(s)<<stateShift)
 }
 
 // below returns the block that ends where block starts.
-func (p *Pool) below(block uint64) uint64 {
-	if size := p.word(block) & belowMask >> sizeBits; size != 0 {
+func (a *arena) below(block uint64) uint64 {
+	if size := a.word(block) & belowMask >> sizeBits; size != 0 {
 		return block - size*grain
 	}
-	return block - p.word(block-tagSize)
+	return block - a.word(block-headerSize)
 }
 
-// mark makes a block. The block below it must be marked too, earlier or later,
-// unless it already ended here.
-func (p *Pool) mark(block, size uint64, s state) {
-	p.setWord(block, p.word(block)&belowMask|size/grain|uint64(s)<<stateShift)
+// mark writes the header of a block, and tells the block above how large it is. The caller must mark the block below too,
+// earlier or later, unless that already ended here.
+func (a *arena) mark(block, size uint64, s state) {
+	a.setWord(block, a.word(block)&belowMask|size/grain|uint64(s)<<stateShift)
 	next, hint := block+size, size/grain
 	if size >= largeBlock {
-		p.setWord(next-tagSize, size)
+		a.setWord(next-headerSize, size)
 		hint = 0
 	}
-	p.setWord(next, p.word(next)&^belowMask|hint<<sizeBits)
+	a.setWord(next, a.word(next)&^belowMask|hint<<sizeBits)
 }

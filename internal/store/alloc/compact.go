@@ -6,47 +6,47 @@ import (
 	"slices"
 )
 
-// The methods exported here move blocks. Only one may run at a time, pauses included.
+// Compact, Grow, Shrink and Extend move blocks or the end of the pool. Only one of them may be under way at a time, pauses
+// included.
 
-// minFreeShare: with less than this part of the pool free, gathering it would
-// move hundreds of bytes for each one gained, so the pool counts as full.
-const minFreeShare = 256
+// With less than 1/minFreeDivisor of the pool free, the pool counts as full. Gathering so little would move hundreds of
+// bytes for each one gained.
+const minFreeDivisor = 256
 
-// Shortfall returns how much more must be free before blocks are moved to make room for size bytes.
+// Shortfall returns how much more must be free before the pool will move blocks to gather size bytes.
 func (p *Pool) Shortfall(size uint64) uint64 {
-	needed := max(size, (p.top-bottom)/minFreeShare)
+	needed := max(size, (p.top-bottom)/minFreeDivisor)
 	return needed - min(needed, p.available())
 }
 
-func (p *Pool) worthCompacting(size uint64) bool { return p.Shortfall(size) == 0 }
-
-// Spans reports whether a block of n bytes would fit between the held ones, if all others were freed. The
-// block at growing, unless that is 0, is in nobody's way.
-func (p *Pool) Spans(n, growing uint64) bool {
-	if h, held := p.holds[growing-tagSize]; held {
-		delete(p.holds, growing-tagSize)
-		defer func() { p.holds[growing-tagSize] = h }()
-	}
+// FitsBetweenPins reports whether a block of n bytes would fit between the pinned blocks, if all others were freed. The
+// block at the address growing, unless that is 0, is not in the way.
+func (p *Pool) FitsBetweenPins(n, growing uint64) bool {
+	// With few pins the answer follows from the totals: some stretch between them is at least as long as their mean.
 	size := blockSize(n)
-	return (p.top-bottom-p.held)/uint64(len(p.holds)+1) >= size || len(p.stretches(size)) > 0
+	if (p.top-bottom-p.pinned)/uint64(len(p.pins)+1) >= size {
+		return true
+	}
+	return len(p.stretches(size, func(block uint64) bool { return block+headerSize != growing })) > 0
 }
 
-// Compact is [Pool.Alloc] that moves blocks to make room.
+// Compact is like [Pool.Alloc], but moves blocks if no free one is large enough. It returns [ErrNoMemory] or
+// [ErrObstructed] if that does not help.
 func (p *Pool) Compact(n uint64) (uint64, error) {
 	if addr, ok := p.Alloc(n); ok {
 		return addr, nil
 	}
 	size := blockSize(n)
-	if !p.worthCompacting(size) {
+	if p.Shortfall(size) > 0 {
 		return 0, ErrNoMemory
 	}
 	p.compactions++
 	if addr, ok := p.allocAround(p.largest(), size); ok {
 		return addr, nil
 	}
-	// That block lay between held ones. Try the other stretches, longest first.
+	// That block lay between pinned ones. Try the other stretches, longest first.
 	for tried := range maxStretches {
-		stretches := p.stretches(size)
+		stretches := p.stretches(size, func(uint64) bool { return true })
 		if tried >= len(stretches) {
 			break
 		}
@@ -57,27 +57,31 @@ func (p *Pool) Compact(n uint64) (uint64, error) {
 	return 0, ErrObstructed
 }
 
+// maxStretches bounds the stretches that one compaction tries.
 const maxStretches = 16
 
+// allocAround makes a block of size bytes by widening the free block anchor. It fails if anchor is 0.
 func (p *Pool) allocAround(anchor, size uint64) (uint64, bool) {
 	if anchor == 0 {
 		return 0, false
 	}
 	g := gap{anchor, anchor}
 	p.absorb(&g, up)
-	if !p.widen(&g, size) {
+	if enough := p.widen(&g, size); !enough {
 		p.release(g.start, g.end)
 		return 0, false
 	}
 	p.carve(g.start, size, g.end, fixed)
-	return p.admit(g.start, size), true
+	return p.addBlock(g.start, size), true
 }
 
-// stretches returns the runs of at least size bytes with no held block, longest first.
-func (p *Pool) stretches(size uint64) []gap {
-	var found []gap
+// stretches returns the ranges of at least size bytes between the pinned blocks that are in the way, longest first.
+func (p *Pool) stretches(size uint64, inTheWay func(block uint64) bool) (found []gap) {
 	start := uint64(bottom)
-	for _, block := range append(slices.Sorted(maps.Keys(p.holds)), p.top) {
+	for _, block := range append(slices.Sorted(maps.Keys(p.pins)), p.top) {
+		if block != p.top && !inTheWay(block) {
+			continue
+		}
 		if block-start >= size {
 			found = append(found, gap{start, block})
 		}
@@ -87,6 +91,7 @@ func (p *Pool) stretches(size uint64) []gap {
 	return found
 }
 
+// firstFree returns the first free block in a stretch, or 0.
 func (p *Pool) firstFree(stretch gap) uint64 {
 	for block := stretch.start; block < stretch.end; block += p.size(block) {
 		if p.state(block) == free {
@@ -96,10 +101,10 @@ func (p *Pool) firstFree(stretch gap) uint64 {
 	return 0
 }
 
-// Grow enlarges a block that is held once to n bytes, keeping its contents,
-// and returns where it now is. It needs only the difference to be free.
+// Grow enlarges a block that is pinned once to n bytes, keeps its contents, and returns its new address. It needs only the
+// difference to be free, because it can gather space on both sides of the block. After an error the block is unchanged.
 func (p *Pool) Grow(addr, n uint64) (uint64, error) {
-	block := addr - tagSize
+	block := addr - headerSize
 	old, size := p.size(block), blockSize(n)
 	if size <= old {
 		return addr, nil
@@ -110,12 +115,17 @@ func (p *Pool) Grow(addr, n uint64) (uint64, error) {
 		if to, ok := p.Alloc(n); ok {
 			return p.relocate(addr, to), nil
 		}
-		if !p.worthCompacting(need) {
+		if p.Shortfall(need) > 0 {
 			return 0, ErrNoMemory
 		}
 		p.compactions++
 	}
-	if !p.widen(&above, need) && !p.widen(&below, need-above.size()) {
+	enough := p.widen(&above, need)
+	if !enough {
+		enough = p.widen(&below, need-above.size())
+	}
+	if !enough {
+		// The pins around the block are too close together, so it must go somewhere else.
 		p.release(above.start, above.end)
 		p.release(below.start, below.end)
 		to, err := p.Compact(n)
@@ -128,12 +138,13 @@ func (p *Pool) Grow(addr, n uint64) (uint64, error) {
 		p.copyContents(below.start, block, old)
 	}
 	p.carve(below.start, size, above.end, fixed)
-	delete(p.holds, block)
-	p.used, p.held, p.blocks = p.used-old, p.held-old, p.blocks-1
-	return p.admit(below.start, size), nil
+	delete(p.pins, block)
+	p.used, p.pinned, p.blocks = p.used-old, p.pinned-old, p.blocks-1
+	return p.addBlock(below.start, size), nil
 }
 
-// relocate may pause in the middle, since both blocks are held.
+// relocate copies a block's contents to a new block, and frees the old one. Both are pinned, so it may pause in the
+// middle.
 func (p *Pool) relocate(from, to uint64) uint64 {
 	at := to
 	for piece := range slices.Chunk(p.bytes[from:][:capacity(p.Size(from))], pauseBytes) {
@@ -146,13 +157,13 @@ func (p *Pool) relocate(from, to uint64) uint64 {
 	return to
 }
 
-// Shrink gives up the last n bytes of the pool, until [Pool.Reclaim]. n is a multiple of 16.
+// Shrink gives up the last n bytes of the pool, after moving any blocks out of them. n is a multiple of 16.
 func (p *Pool) Shrink(n uint64) error {
-	if !p.worthCompacting(n) {
+	if p.Shortfall(n) > 0 {
 		return ErrNoMemory
 	}
 	g := gap{p.top, p.top}
-	if !p.widen(&g, n) {
+	if enough := p.widen(&g, n); !enough {
 		p.release(g.start, g.end)
 		return ErrObstructed
 	}
@@ -162,9 +173,9 @@ func (p *Pool) Shrink(n uint64) error {
 	return nil
 }
 
-// Extend takes back the lowest n of the bytes that were ceded, as free memory. n is a
-// multiple of 16. It moves no block, but it must not run during another method's pause
-// either, because a compaction relies on the end of the pool staying where it is.
+// Extend takes back the lowest n of the bytes that [Pool.Shrink] has given up, as free memory. n is a multiple of 16. It
+// moves no block, but it must not run during a pause either, because a compaction relies on the end of the pool staying
+// where it is.
 func (p *Pool) Extend(n uint64) {
 	if n == 0 {
 		return

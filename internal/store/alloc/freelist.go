@@ -2,17 +2,18 @@ package alloc
 
 import "math/bits"
 
-// Free blocks are linked, through their own first bytes, into one list for
-// each size class: 32 classes to a power of two. A block of one grain has no
-// room for links and waits for a neighbour to absorb it.
+// Free blocks are linked, through their own first bytes, into one list for each size class. Each power of two has 32
+// classes, as in the TLSF allocator. A block of one grain is too small for the links, and stays unlisted until a neighbour
+// absorbs it.
 const (
 	classBits  = 5
 	classCount = (sizeBits + 1) << classBits
-	nextLink   = tagSize
-	prevLink   = tagSize + 8
+	nextLink   = headerSize
+	prevLink   = headerSize + 8
 	minListed  = 2 * grain
 )
 
+// freeLists has the first block of each class, and a bitmap of the classes that have one.
 type freeLists struct {
 	heads    [classCount]uint64
 	nonEmpty [classCount/64 + 1]uint64
@@ -24,62 +25,66 @@ func classOf(size uint64) int {
 	return shift<<classBits + int(grains>>shift)
 }
 
-func (p *Pool) list(block uint64) {
-	size := p.size(block)
+// list adds a free block to the list of its class.
+func (a *arena) list(block uint64) {
+	size := a.size(block)
 	if size < minListed {
 		return
 	}
 	class := classOf(size)
-	head := p.lists.heads[class]
-	p.setWord(block+nextLink, head)
-	p.setWord(block+prevLink, 0)
+	head := a.lists.heads[class]
+	a.setWord(block+nextLink, head)
+	a.setWord(block+prevLink, 0)
 	if head != 0 {
-		p.setWord(head+prevLink, block)
+		a.setWord(head+prevLink, block)
 	}
-	p.lists.heads[class] = block
-	p.lists.nonEmpty[class/64] |= 1 << (class % 64)
+	a.lists.heads[class] = block
+	a.lists.nonEmpty[class/64] |= 1 << (class % 64)
 }
 
-func (p *Pool) unlist(block uint64) {
-	size := p.size(block)
+// unlist takes a free block out of its list. The block's header must still have the size that it was listed with.
+func (a *arena) unlist(block uint64) {
+	size := a.size(block)
 	if size < minListed {
 		return
 	}
-	next, prev := p.word(block+nextLink), p.word(block+prevLink)
+	next, prev := a.word(block+nextLink), a.word(block+prevLink)
 	if next != 0 {
-		p.setWord(next+prevLink, prev)
+		a.setWord(next+prevLink, prev)
 	}
 	if prev != 0 {
-		p.setWord(prev+nextLink, next)
+		a.setWord(prev+nextLink, next)
 		return
 	}
 	class := classOf(size)
-	if p.lists.heads[class] = next; next == 0 {
-		p.lists.nonEmpty[class/64] &^= 1 << (class % 64)
+	a.lists.heads[class] = next
+	if next == 0 {
+		a.lists.nonEmpty[class/64] &^= 1 << (class % 64)
 	}
 }
 
-// fit returns a free block of at least size bytes, and close to it, or 0.
-func (p *Pool) fit(size uint64) uint64 {
+// fit returns a free block of at least size bytes, and close to it, or 0. It takes constant time, because it tries only
+// the first block of the size's own class, and then the next class that has any.
+func (a *arena) fit(size uint64) uint64 {
 	class := classOf(size)
-	if head := p.lists.heads[class]; head != 0 && p.size(head) >= size {
+	if head := a.lists.heads[class]; head != 0 && a.size(head) >= size {
 		return head
 	}
 	class++
 	mask := ^uint64(0) << (class % 64)
-	for i := class / 64; i < len(p.lists.nonEmpty); i, mask = i+1, ^uint64(0) {
-		if set := p.lists.nonEmpty[i] & mask; set != 0 {
-			return p.lists.heads[i*64+bits.TrailingZeros64(set)]
+	for i := class / 64; i < len(a.lists.nonEmpty); i, mask = i+1, ^uint64(0) {
+		if set := a.lists.nonEmpty[i] & mask; set != 0 {
+			return a.lists.heads[i*64+bits.TrailingZeros64(set)]
 		}
 	}
 	return 0
 }
 
 // largest returns a free block of the largest class, or 0.
-func (p *Pool) largest() uint64 {
-	for i := len(p.lists.nonEmpty) - 1; i >= 0; i-- {
-		if set := p.lists.nonEmpty[i]; set != 0 {
-			return p.lists.heads[i*64+bits.Len64(set)-1]
+func (a *arena) largest() uint64 {
+	for i := len(a.lists.nonEmpty) - 1; i >= 0; i-- {
+		if set := a.lists.nonEmpty[i]; set != 0 {
+			return a.lists.heads[i*64+bits.Len64(set)-1]
 		}
 	}
 	return 0
@@ -87,24 +92,34 @@ func (p *Pool) largest() uint64 {
 
 // release makes [start, end) free, joined with free neighbours. The block
 // below must be marked already.
-func (p *Pool) release(start, end uint64) {
+func (a *arena) release(start, end uint64) {
 	if start == end {
 		return
 	}
-	if p.state(end) == free {
-		p.unlist(end)
-		end += p.size(end)
+	if a.state(end) == free {
+		a.unlist(end)
+		end += a.size(end)
 	}
-	if below := p.below(start); p.state(below) == free {
-		p.unlist(below)
+	if below := a.below(start); a.state(below) == free {
+		a.unlist(below)
 		start = below
 	}
-	p.mark(start, end-start, free)
-	p.list(start)
+	a.mark(start, end-start, free)
+	a.list(start)
 }
 
 // carve makes a block of size bytes at start and frees the rest, up to end.
-func (p *Pool) carve(start, size, end uint64, s state) {
-	p.mark(start, size, s)
-	p.release(start+size, end)
+func (a *arena) carve(start, size, end uint64, s state) {
+	a.mark(start, size, s)
+	a.release(start+size, end)
+}
+
+// take makes a block of size bytes out of a free one, and returns 0 if none is large enough.
+func (a *arena) take(size uint64, s state) uint64 {
+	block := a.fit(size)
+	if block != 0 {
+		a.unlist(block)
+		a.carve(block, size, block+a.size(block), s)
+	}
+	return block
 }

@@ -1,22 +1,31 @@
 package alloc
 
-// A gap is free space that a compaction has gathered. It is marked as a fixed
-// block, so nobody takes it during a pause. An empty gap lies against a block
-// that stays fixed.
+// A gap is free space that a compaction is gathering. The compaction starts from one hole, which is a free block, and
+// widens it in two ways until it is large enough:
+//
+//   - If a neighbour of the gap fits in a hole elsewhere, it is moved there. That copies no more bytes than it gains.
+//   - Otherwise the nearest holes are brought to the gap, by sliding the blocks in between the other way.
+//
+// The compaction pauses often, and others allocate, pin and free meanwhile. A gap is marked as a fixed block, so that
+// nobody takes it during a pause. An empty gap cannot be marked, so it must lie against a block that stays fixed.
 type gap struct{ start, end uint64 }
 
 func (g gap) size() uint64 { return g.end - g.start }
 
-type side bool
+// side is a direction from a gap: toward higher addresses, or toward lower ones.
+type side int
 
 const (
-	up   side = true
-	down side = false
+	up side = iota
+	down
 )
 
-// pauseBytes is how much is moved, about, between pauses.
+func (s side) opposite() side { return up + down - s }
+
+// pauseBytes is about how much is moved between two pauses.
 const pauseBytes = 256 << 10
 
+// neighbour returns the block on one side of g.
 func (p *Pool) neighbour(g gap, s side) uint64 {
 	if s == up {
 		return g.end
@@ -24,7 +33,7 @@ func (p *Pool) neighbour(g gap, s side) uint64 {
 	return p.below(g.start)
 }
 
-// extend adds the block beside g to it.
+// extend changes g's bounds to include a block beside it. It writes nothing to the pool.
 func (p *Pool) extend(g *gap, block uint64) {
 	g.start, g.end = min(g.start, block), max(g.end, block+p.size(block))
 }
@@ -39,18 +48,20 @@ func (p *Pool) absorb(g *gap, s side) {
 	p.mark(g.start, g.size(), fixed)
 }
 
-// widen makes g at least size bytes long, or as long as it can.
+// widen makes g at least size bytes long, and reports whether it could. Otherwise g is as long as it could get.
 func (p *Pool) widen(g *gap, size uint64) bool {
 	for g.size() < size {
-		if !p.clearNeighbour(g, size) && !p.gather(g, size) {
+		if cleared := p.clearNeighbour(g, size); cleared {
+			continue
+		}
+		if grew := p.gather(g, size); !grew {
 			return false
 		}
 	}
 	return true
 }
 
-// clearNeighbour absorbs a neighbour that is free or fits in a hole elsewhere.
-// That moves no more bytes than it gains.
+// clearNeighbour absorbs one neighbour that is free or fits in a hole elsewhere, and reports whether there was one.
 func (p *Pool) clearNeighbour(g *gap, want uint64) bool {
 	for _, s := range []side{up, down} {
 		if p.state(p.neighbour(*g, s)) == free {
@@ -85,24 +96,17 @@ func (p *Pool) gather(g *gap, size uint64) bool {
 		if g.size() >= size {
 			break
 		}
-		farthest, enough := p.survey(*g, size-g.size())
-		if hole := farthest[s.index()]; hole != 0 && (enough || atFixed) {
+		farthest, enough := p.findHoles(*g, size-g.size())
+		if hole := farthest[s]; hole != 0 && (enough || atFixed) {
 			p.carry(g, hole, s)
 		}
 	}
 	return g.size() > before
 }
 
-func (s side) index() int {
-	if s == up {
-		return 0
-	}
-	return 1
-}
-
-// survey walks outwards from g, always on the side that costs less to move,
-// until it has passed need free bytes. It returns the last hole on each side.
-func (p *Pool) survey(g gap, need uint64) (farthest [2]uint64, enough bool) {
+// findHoles walks outwards from g, always on the side that costs less to move, until it has passed need free bytes or is
+// between two fixed blocks. It returns the last hole on each side, or 0. It changes nothing.
+func (p *Pool) findHoles(g gap, need uint64) (farthest [2]uint64, enough bool) {
 	var cost [2]uint64
 	for found := uint64(0); found < need; {
 		above, below := p.neighbour(g, up), p.neighbour(g, down)
@@ -110,14 +114,14 @@ func (p *Pool) survey(g gap, need uint64) (farthest [2]uint64, enough bool) {
 		if !openAbove && !openBelow {
 			return farthest, false
 		}
-		block, i := above, up.index()
-		if !openAbove || openBelow && cost[down.index()]+p.moveCost(below) < cost[i]+p.moveCost(above) {
-			block, i = below, down.index()
+		block, s := above, up
+		if !openAbove || openBelow && cost[down]+p.moveCost(below) < cost[s]+p.moveCost(above) {
+			block, s = below, down
 		}
-		cost[i] += p.moveCost(block)
+		cost[s] += p.moveCost(block)
 		if p.state(block) == free {
 			found += p.size(block)
-			farthest[i] = block
+			farthest[s] = block
 		}
 		p.extend(&g, block)
 	}
@@ -132,16 +136,16 @@ func (p *Pool) moveCost(block uint64) uint64 {
 }
 
 // carry brings the hole on side s of g, and those on the way, to g. It gives
-// up at a block that became held during a pause.
+// up at a block that became pinned during a pause.
 func (p *Pool) carry(g *gap, hole uint64, s side) {
 	carried := gap{hole, hole}
 	p.absorb(&carried, up)
 	for carried.start != g.end && carried.end != g.start {
-		switch p.state(p.neighbour(carried, !s)) {
+		switch p.state(p.neighbour(carried, s.opposite())) {
 		case free:
-			p.absorb(&carried, !s)
+			p.absorb(&carried, s.opposite())
 		case movable:
-			p.slide(&carried, !s)
+			p.slide(&carried, s.opposite())
 			p.pause()
 		case fixed:
 			p.release(carried.start, carried.end)
@@ -151,7 +155,7 @@ func (p *Pool) carry(g *gap, hole uint64, s side) {
 	p.absorb(g, s)
 }
 
-// slide swaps g with its neighbour.
+// slide swaps g with its neighbour on one side.
 func (p *Pool) slide(g *gap, s side) {
 	block := p.neighbour(*g, s)
 	size := p.size(block)
@@ -168,16 +172,17 @@ func (p *Pool) slide(g *gap, s side) {
 }
 
 func (p *Pool) move(to, from, size uint64) {
-	p.owner.Moving(from + tagSize)
+	p.owner.Moving(from + headerSize)
 	p.copyContents(to, from, size)
-	p.owner.Moved(from+tagSize, to+tagSize)
+	p.owner.Moved(from+headerSize, to+headerSize)
 }
 
 func (p *Pool) copyContents(to, from, size uint64) {
-	copy(p.bytes[to+tagSize:], p.bytes[from+tagSize:][:capacity(size)])
+	copy(p.bytes[to+headerSize:], p.bytes[from+headerSize:][:capacity(size)])
 	p.moved += size
 }
 
+// pause lets the owner release its lock, if enough has been moved since it last did.
 func (p *Pool) pause() {
 	if p.moved-p.paused >= pauseBytes {
 		p.paused = p.moved

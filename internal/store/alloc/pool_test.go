@@ -23,10 +23,10 @@ type tracker struct {
 }
 
 type tracked struct {
-	n     uint64
-	fill  byte
-	held  bool
-	freed bool
+	n      uint64
+	fill   byte
+	pinned bool
+	freed  bool
 }
 
 func newTracker(t failer, size int) *tracker {
@@ -36,8 +36,8 @@ func newTracker(t failer, size int) *tracker {
 }
 
 func (k *tracker) Moving(addr uint64) {
-	if k.blocks[addr].held {
-		k.t.Fatalf("held block %d is being moved", addr)
+	if k.blocks[addr].pinned {
+		k.t.Fatalf("pinned block %d is being moved", addr)
 	}
 }
 
@@ -55,7 +55,7 @@ func (k *tracker) Pause() {
 
 func (k *tracker) fill(addr, n uint64) {
 	k.serial++
-	k.blocks[addr] = &tracked{n: n, fill: k.serial, held: true}
+	k.blocks[addr] = &tracked{n: n, fill: k.serial, pinned: true}
 	copy(k.pool.bytes[addr:], bytes.Repeat([]byte{k.serial}, int(n)))
 }
 
@@ -63,26 +63,28 @@ func (k *tracker) add(n uint64) (uint64, error) {
 	addr, err := k.pool.Compact(n)
 	if err == nil {
 		k.fill(addr, n)
-		k.unhold(addr)
+		k.unpin(addr)
 	}
 	return addr, err
 }
 
-func (k *tracker) hold(addr uint64) {
+func (k *tracker) pin(addr uint64) {
 	k.pool.Pin(addr)
-	k.blocks[addr].held = true
+	k.blocks[addr].pinned = true
 }
 
-func (k *tracker) unhold(addr uint64) {
+func (k *tracker) unpin(addr uint64) {
 	k.pool.Unpin(addr)
-	if k.blocks[addr].held = false; k.blocks[addr].freed {
+	k.blocks[addr].pinned = false
+	if k.blocks[addr].freed {
 		delete(k.blocks, addr)
 	}
 }
 
 func (k *tracker) free(addr uint64) {
 	k.pool.Free(addr)
-	if k.blocks[addr].freed = true; !k.blocks[addr].held {
+	k.blocks[addr].freed = true
+	if !k.blocks[addr].pinned {
 		delete(k.blocks, addr)
 	}
 }
@@ -95,7 +97,7 @@ func (k *tracker) checkContents(addr uint64, b *tracked) {
 
 func (k *tracker) check() {
 	p := k.pool
-	var used, held, listable uint64
+	var used, pinned, listable uint64
 	previous := uint64(bottom - grain)
 	for block := uint64(bottom); ; previous, block = block, block+p.size(block) {
 		if p.below(block) != previous {
@@ -104,19 +106,20 @@ func (k *tracker) check() {
 		if block == p.top {
 			break
 		}
-		size, b := p.size(block), k.blocks[block+tagSize]
+		size, b := p.size(block), k.blocks[block+headerSize]
 		switch {
 		case p.state(block) == free && (b != nil || p.state(previous) == free):
 			k.t.Fatalf("free block %d is in use, or follows another", block)
 		case p.state(block) == free && size >= minListed:
 			listable++
 		case p.state(block) != free:
-			if b == nil || b.held != (p.state(block) == fixed) || size != blockSize(b.n) {
+			if b == nil || b.pinned != (p.state(block) == fixed) || size != blockSize(b.n) {
 				k.t.Fatalf("block %d of %d bytes, state %d, is tracked as %+v", block, size, p.state(block), b)
 			}
-			k.checkContents(block+tagSize, b)
-			if used += size; b.held {
-				held += size
+			k.checkContents(block+headerSize, b)
+			used += size
+			if b.pinned {
+				pinned += size
 			}
 		}
 	}
@@ -125,8 +128,8 @@ func (k *tracker) check() {
 			listable--
 		}
 	}
-	if s := p.Stats(); listable != 0 || s.Used != used || s.Pinned != held || s.Blocks != uint64(len(k.blocks)) {
-		k.t.Fatalf("%d blocks unlisted; stats %+v, want used %d, held %d, %d blocks", listable, s, used, held, len(k.blocks))
+	if s := p.Stats(); listable != 0 || s.Used != used || s.Pinned != pinned || s.Blocks != uint64(len(k.blocks)) {
+		k.t.Fatalf("%d blocks unlisted; stats %+v, want used %d, pinned %d, %d blocks", listable, s, used, pinned, len(k.blocks))
 	}
 }
 
@@ -138,11 +141,11 @@ func (k *tracker) disturb(rng *rand.Rand, spare uint64) {
 	}
 	switch addr := addrs[rng.IntN(len(addrs))]; {
 	case addr == spare:
-	case k.blocks[addr].held:
-		k.unhold(addr)
+	case k.blocks[addr].pinned:
+		k.unpin(addr)
 		return
 	case rng.IntN(12) == 0:
-		k.hold(addr)
+		k.pin(addr)
 		if rng.IntN(2) == 0 {
 			k.free(addr)
 		}
@@ -150,7 +153,7 @@ func (k *tracker) disturb(rng *rand.Rand, spare uint64) {
 		n := rng.Uint64N(300)
 		if addr, ok := k.pool.Alloc(n); ok {
 			k.fill(addr, n)
-			k.unhold(addr)
+			k.unpin(addr)
 		}
 	default:
 		k.free(addr)
@@ -169,7 +172,7 @@ func TestPoolKeepsEveryBlockThroughRandomUse(t *testing.T) {
 				k.pool.paused = k.pool.moved - pauseBytes + rng.Uint64N(2000)
 			}
 			n := rng.Uint64N(1 << rng.IntN(17))
-			undisturbed := k.onPause == nil && len(k.pool.holds) == 0
+			undisturbed := k.onPause == nil && len(k.pool.pins) == 0
 			var err error
 			switch op := rng.IntN(20); {
 			case op < 8:
@@ -177,37 +180,38 @@ func TestPoolKeepsEveryBlockThroughRandomUse(t *testing.T) {
 			case op < 17:
 				_, err = k.add(n)
 			case op < 19:
-				if growing, err = k.add(n / 4); err == nil {
+				growing, err = k.add(n / 4)
+				if err == nil {
 					err = k.grow(growing, n)
 				}
 				growing = 0
 			case rng.IntN(2) == 0:
 				err = k.pool.Shrink(n / 16 &^ (grain - 1))
 			default:
-				k.reclaim(rng.Uint64N(k.ceded()+1) &^ (grain - 1))
+				k.extendPool(rng.Uint64N(k.givenUp()+1) &^ (grain - 1))
 			}
 			if undisturbed && errors.Is(err, ErrObstructed) {
-				t.Fatalf("obstructed with nothing held: %+v", k.pool.Stats())
+				t.Fatalf("obstructed with nothing pinned: %+v", k.pool.Stats())
 			}
 			k.check()
 		}
 	})
 }
 
-func (k *tracker) ceded() uint64 { return uint64(len(k.pool.bytes)) - tagSize - k.pool.top }
+func (k *tracker) givenUp() uint64 { return uint64(len(k.pool.bytes)) - headerSize - k.pool.top }
 
-// reclaim first overwrites all ceded bytes, since the pool may assume nothing about them.
-func (k *tracker) reclaim(n uint64) {
-	copy(k.pool.bytes[k.pool.top+tagSize:], bytes.Repeat([]byte{0xff}, int(k.ceded())))
+// extendPool first overwrites all bytes that the pool has given up, since the pool may assume nothing about them.
+func (k *tracker) extendPool(n uint64) {
+	copy(k.pool.bytes[k.pool.top+headerSize:], bytes.Repeat([]byte{0xff}, int(k.givenUp())))
 	k.pool.Extend(n)
 }
 
 func (k *tracker) grow(addr, n uint64) error {
-	k.hold(addr)
+	k.pin(addr)
 	b := k.blocks[addr]
 	to, err := k.pool.Grow(addr, n)
 	if err != nil {
-		k.unhold(addr)
+		k.unpin(addr)
 		return err
 	}
 	k.checkContents(to, b)
@@ -216,7 +220,7 @@ func (k *tracker) grow(addr, n uint64) error {
 	}
 	k.pool.Trim(to, n-n/8)
 	k.fill(to, n-n/8)
-	k.unhold(to)
+	k.unpin(to)
 	return nil
 }
 
@@ -241,7 +245,7 @@ func TestPoolMovesAndGrowsLargeBlocks(t *testing.T) {
 	k.check()
 }
 
-func TestReclaimedMemoryJoinsTheFreeBlockBelowIt(t *testing.T) {
+func TestAnExtensionJoinsTheFreeBlockBelowIt(t *testing.T) {
 	for _, size := range []int{1 << 20, 2 * largeBlock} {
 		k := newTracker(t, size)
 		capacity := k.pool.Stats().Capacity
@@ -249,7 +253,7 @@ func TestReclaimedMemoryJoinsTheFreeBlockBelowIt(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		k.reclaim(k.ceded())
+		k.extendPool(k.givenUp())
 		k.check()
 		_, ok := k.pool.Alloc(capacity - 2*grain)
 		if !ok {
@@ -258,16 +262,16 @@ func TestReclaimedMemoryJoinsTheFreeBlockBelowIt(t *testing.T) {
 	}
 }
 
-func TestPoolSaysWhyThereIsNoRoom(t *testing.T) {
+func TestPoolSaysWhyABlockDoesNotFit(t *testing.T) {
 	k := newTracker(t, 1<<20)
 	first := k.mustAdd(500 << 10)
 	middle := k.mustAdd(100)
 	k.free(first)
-	k.hold(middle)
+	k.pin(middle)
 	if _, err := k.add(700 << 10); !errors.Is(err, ErrObstructed) {
-		t.Fatalf("with a held block in the middle: %v, want ErrObstructed", err)
+		t.Fatalf("with a pinned block in the middle: %v, want ErrObstructed", err)
 	}
-	k.unhold(middle)
+	k.unpin(middle)
 	k.mustAdd(700 << 10)
 	if _, err := k.add(700 << 10); !errors.Is(err, ErrNoMemory) {
 		t.Fatalf("past the capacity: %v, want ErrNoRoom", err)

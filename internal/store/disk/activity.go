@@ -5,15 +5,17 @@ import (
 	"time"
 )
 
-// activity tells work that is slow from work that hangs: slow work finishes a step now and then.
+// activity watches one kind of work, to tell a disk that is slow from one that hangs: slow work finishes a step now and
+// then.
 type activity struct {
+	// mu guards the rest.
 	mu      sync.Mutex
 	running int
 	// moved is when a step last finished, or when the work began.
 	moved time.Time
 }
 
-// begin notes that a piece of work has begun, and returns what notes its end.
+// begin records that a piece of work has begun, and returns the function that records its end.
 func (a *activity) begin() (end func()) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -31,6 +33,7 @@ func (a *activity) end() {
 	a.moved = time.Now()
 }
 
+// advance records that a step of a long piece of work has finished.
 func (a *activity) advance() {
 	a.mu.Lock()
 	defer a.mu.Unlock()

@@ -10,45 +10,47 @@ import (
 	"github.com/remotedram/remotedram/internal/protocol/request"
 )
 
-// Update is a mutation on its way to the disk.
-type Update struct {
-	request.Mutation
-	// Fresh promises that the key has no entry, which saves looking for it.
-	Fresh bool
+// Batch is what one commit stores.
+type Batch struct {
+	// Mutations are of distinct keys.
+	Mutations []*request.Mutation
+	// IsNew promises, for each mutation, that the disk has no entry for its key. That saves looking for one.
+	IsNew []bool
+	// Notes are by name. A nil note is removed.
+	Notes map[string][]byte
 }
 
-// Commit stores updates of distinct keys, and notes by their names, all at once. A nil note
-// is removed. After an error nothing has changed, unless the disk has [Disk.Failed].
-func (d *Disk) Commit(updates []Update, notes map[string][]byte) error {
+// Commit stores a batch atomically: first the files of its large values, and then one synced batch of Pebble's. After an
+// error nothing has changed and the commit may be repeated, unless the disk has [Disk.Failed].
+func (d *Disk) Commit(b Batch) error {
 	defer d.committing.begin()()
-	c := &commit{Batch: d.db.NewBatch(), state: d.state}
+	c := &commit{Batch: d.db.NewBatch(), totals: d.totals}
 	defer c.Close()
-	entries := make([]Entry, len(updates))
-	for i := range updates {
-		u := &updates[i]
-		if !u.Fresh {
-			// What a damaged entry names stays behind, which is better than a key that can never change.
-			if old, found, err := d.Get(u.Key); found {
+	entries := make([]Entry, len(b.Mutations))
+	for i, m := range b.Mutations {
+		if !b.IsNew[i] {
+			// The value of a damaged entry cannot be found, and is leaked. That is better than a key that can never change.
+			if old, found, err := d.Get(m.Key); found {
 				c.remove(&old)
 			} else if errors.Is(err, ErrDamaged) {
-				c.unset(keyIn(entrySpace, u.Key))
+				c.unset(keyIn(entrySpace, m.Key))
 			} else if err != nil {
 				return err
 			}
 		}
-		if !u.IsDelete() {
-			entries[i] = c.add(u)
+		if !m.IsDelete() {
+			entries[i] = c.add(m)
 		}
 	}
-	c.setNotes(notes)
-	if err := d.writeFiles(entries, updates); err != nil {
+	c.setNotes(b.Notes)
+	if err := d.writeFiles(entries, b.Mutations); err != nil {
 		return err
 	}
 	return d.finish(c)
 }
 
-// SyncNotes stores notes at once. It may run beside a commit, and does not wait for that one's files.
-// An error means that the disk has [Disk.Failed].
+// SyncNotes stores notes, and syncs them. It may run beside a commit, and does not wait for that one's files. An error
+// means that the disk has [Disk.Failed].
 func (d *Disk) SyncNotes(notes map[string][]byte) error {
 	defer d.noting.begin()()
 	c := &commit{Batch: d.db.NewBatch()}
@@ -60,24 +62,25 @@ func (d *Disk) SyncNotes(notes map[string][]byte) error {
 
 // Discard removes every key, but no note.
 func (d *Disk) Discard() error {
-	// The files go first: whoever discards does so again after a crash.
+	// The files go first. A crash in between is harmless, because the next incarnation discards again.
 	values := d.files.PathJoin(d.dir, valuesName)
 	if err := cmp.Or(d.files.RemoveAll(values), makeDir(d.files, values)); err != nil {
 		return err
 	}
-	c := &commit{Batch: d.db.NewBatch(), state: d.state}
+	c := &commit{Batch: d.db.NewBatch(), totals: d.totals}
 	defer c.Close()
 	for _, space := range []byte{entrySpace, valueSpace, expirySpace} {
 		_ = c.DeleteRange([]byte{space}, []byte{space + 1}, nil)
 	}
-	c.state.Keys, c.state.Bytes = 0, 0
+	c.totals.Keys, c.totals.Bytes = 0, 0
 	return d.finish(c)
 }
 
-// commit is a batch without an index, whose changes cannot fail, and what follows from it.
+// commit is a Pebble batch that is being built. The batch has no index, so adding to it cannot fail.
 type commit struct {
 	*pebble.Batch
-	state   state
+	// totals is what the folder's will be, and garbage has the files that the batch leaves without an entry.
+	totals  totals
 	garbage []uint64
 }
 
@@ -94,6 +97,8 @@ func (c *commit) setNotes(notes map[string][]byte) {
 	}
 }
 
+// remove deletes an entry and all that belongs to it. A file cannot be deleted atomically with the batch, so it is listed
+// as garbage, which a crash does not forget.
 func (c *commit) remove(old *Entry) {
 	c.unset(keyIn(entrySpace, old.Key))
 	if old.file != 0 {
@@ -105,50 +110,53 @@ func (c *commit) remove(old *Entry) {
 	if !old.Info.Expires.IsZero() {
 		c.unset(expiryKey(old.Key, &old.Info))
 	}
-	c.state.Keys, c.state.Bytes = c.state.Keys-1, c.state.Bytes-old.cost()
+	c.totals.Keys, c.totals.Bytes = c.totals.Keys-1, c.totals.Bytes-old.cost()
 }
 
-func (c *commit) add(u *Update) Entry {
-	e := Entry{Key: u.Key, Info: u.Info}
+// add stores a value according to its size: in its entry, under a key of its own, or in a file. It returns the entry. The
+// caller writes the file.
+func (c *commit) add(m *request.Mutation) Entry {
+	e := Entry{Key: m.Key, Info: m.Info}
 	switch {
-	case u.Info.Size <= maxInline:
-		e.inline = u.Value
-	case u.Info.Size < MinFile:
-		op := c.SetDeferred(1+len(u.Key), 8+len(u.Value))
-		copy(op.Key, keyIn(valueSpace, u.Key))
-		le.PutUint64(op.Value, e.sum(u.Value, 0))
-		copy(op.Value[8:], u.Value)
+	case m.Info.Size <= maxInline:
+		e.inline = m.Value
+	case m.Info.Size < MinFile:
+		op := c.SetDeferred(1+len(m.Key), 8+len(m.Value))
+		copy(op.Key, keyIn(valueSpace, m.Key))
+		le.PutUint64(op.Value, e.sum(m.Value, 0))
+		copy(op.Value[8:], m.Value)
 		_ = op.Finish()
 	default:
-		e.file = c.state.NextFile
-		c.state.NextFile++
+		e.file = c.totals.NextFile
+		c.totals.NextFile++
 	}
-	c.set(keyIn(entrySpace, u.Key), e.encode())
-	if !u.Info.Expires.IsZero() {
-		c.set(expiryKey(u.Key, &u.Info), nil)
+	c.set(keyIn(entrySpace, m.Key), e.encode())
+	if !m.Info.Expires.IsZero() {
+		c.set(expiryKey(m.Key, &m.Info), nil)
 	}
-	c.state.Keys, c.state.Bytes = c.state.Keys+1, c.state.Bytes+e.cost()
+	c.totals.Keys, c.totals.Bytes = c.totals.Keys+1, c.totals.Bytes+e.cost()
 	return e
 }
 
+// finish commits the Pebble batch with the new totals, and then removes the files that have become garbage.
 func (d *Disk) finish(c *commit) error {
 	for _, file := range d.removed {
 		c.unset(numberIn(garbageSpace, file))
 	}
-	// A commit that goes missing leaves the link before it behind. The first stays for good.
-	if c.state.Commits > 1 {
-		c.unset(numberIn(chainSpace, c.state.Commits))
+	// These are the links that checkCommits looks at.
+	if c.totals.Commits > 1 {
+		c.unset(numberIn(chainSpace, c.totals.Commits))
 	}
-	c.state.Commits++
-	c.set(numberIn(chainSpace, c.state.Commits), nil)
-	encoded, _ := binary.Append(nil, le, c.state) // it has a fixed size
-	c.set([]byte{stateSpace}, encoded)
+	c.totals.Commits++
+	c.set(numberIn(chainSpace, c.totals.Commits), nil)
+	encoded, _ := binary.Append(nil, le, c.totals) // it has a fixed size
+	c.set([]byte{totalsSpace}, encoded)
 	d.guard.once(func() error { return c.Commit(pebble.Sync) })
 	if err := d.Err(); err != nil {
 		return err
 	}
 	d.mu.Lock()
-	d.state = c.state
+	d.totals = c.totals
 	d.mu.Unlock()
 	d.writeMark()
 	d.removed, d.garbage = nil, append(d.garbage, c.garbage...)

@@ -1,9 +1,3 @@
-// Package disk is a node's data folder: Pebble for keys, meta and small values, and a
-// checksummed file for each large one. docs/format.md describes its bytes.
-//
-//   - A commit is whole or absent after a crash, and lasts once it has returned.
-//   - A file is synced before the entry that names it, and removed after the last that did.
-//   - Bytes that do not match their checksum are [ErrDamaged], and are never returned.
 package disk
 
 import (
@@ -24,42 +18,47 @@ import (
 	"github.com/zeebo/xxh3"
 )
 
-// ErrDamaged is bytes that are not those that were written.
+// ErrDamaged means that the bytes read are not those that were written.
 var ErrDamaged = errors.New("the data folder is damaged")
 
-// Disk is safe for concurrent use, but for one commit at a time.
+// Disk is an open data folder. It is safe for concurrent use, except that only one commit may run at a time.
 type Disk struct {
+	// files is the file system as it is, and guard is the same with its errors held back. Pebble gets only the guard.
 	files vfs.FS
 	guard *guard
 	dir   string
 	label Label
 	lock  io.Closer
 	db    *pebble.DB
-	mark  vfs.File
+	// mark is the file that has a lower bound on the number of commits.
+	mark vfs.File
 
-	// run is the incarnation of the node.
-	run     uint64
-	intents intentFiles
+	incarnation uint64
+	intents     intentFiles
 	// Each kind of work is watched apart, since reads from the page cache go on while a sync hangs.
 	committing, noting, reading, measuring activity
 
-	// garbage is files that no entry names. removed is those of them that are gone, but still marked.
+	// garbage has the files that no entry names any more. removed has those that are gone, but that Pebble still lists as
+	// garbage. Only commits use them.
 	garbage, removed []uint64
 
-	// mu guards changes of state, which only commits make.
-	mu    sync.Mutex
-	state state
+	// mu guards totals. Only commits change them, so a commit reads them without the lock.
+	mu     sync.Mutex
+	totals totals
 }
 
-type state struct {
+// totals is the folder's counters. Every commit stores them, with the fields in this order.
+type totals struct {
 	Commits, NextFile uint64
 	Keys, Bytes       int64
 }
 
-// Open locks the folder for a node, and makes it if need be.
+// Open locks a folder for a node, and makes it if need be. It removes the files that a crash has left behind. A full disk
+// is an error here, whereas later writes wait for space.
 func Open(files vfs.FS, dir string, owner Label, logger *slog.Logger) (d *Disk, err error) {
-	d = &Disk{files: files, guard: newGuard(files), dir: dir, run: owner.Node, state: state{NextFile: 1}}
-	if d.lock, d.label, err = claim(files, dir, owner); err != nil {
+	d = &Disk{files: files, guard: newGuard(files), dir: dir, incarnation: owner.Node, totals: totals{NextFile: 1}}
+	d.lock, d.label, err = lockFolder(files, dir, owner)
+	if err != nil {
 		return nil, err
 	}
 	if err := d.open(logger); err != nil || d.Err() != nil {
@@ -67,7 +66,7 @@ func Open(files vfs.FS, dir string, owner Label, logger *slog.Logger) (d *Disk, 
 		_ = d.Close()
 		return nil, err
 	}
-	d.guard.patient.Store(true)
+	d.guard.waitsForSpace.Store(true)
 	return d, nil
 }
 
@@ -82,32 +81,39 @@ func (d *Disk) open(logger *slog.Logger) (err error) {
 		EventListener: &pebble.EventListener{DataCorruption: func(pebble.DataCorruptionInfo) {}}, // the read has the error
 	}
 	options.Levels[0].FilterPolicy = bloom.FilterPolicy(10)
-	if d.db, err = pebble.Open(d.files.PathJoin(d.dir, pebbleName), options); err != nil {
+	d.db, err = pebble.Open(d.files.PathJoin(d.dir, pebbleName), options)
+	if err != nil {
 		return err
 	}
-	if err := d.get([]byte{stateSpace}, func(b []byte) error {
-		_, err := binary.Decode(b, le, &d.state)
+	err = d.get([]byte{totalsSpace}, func(b []byte) error {
+		_, err := binary.Decode(b, le, &d.totals)
 		return err
-	}); err != nil && !errors.Is(err, pebble.ErrNotFound) {
+	})
+	if err != nil && !errors.Is(err, pebble.ErrNotFound) {
 		return err
-	} else if err := d.checkCommits(marked); err != nil {
+	}
+	if err := d.checkCommits(marked); err != nil {
 		return err
 	}
 	if err := d.each(garbageSpace, func(key, _ []byte) { d.garbage = append(d.garbage, binary.BigEndian.Uint64(key)) }); err != nil {
 		return err
-	} else if d.mark, err = d.files.OpenReadWrite(d.files.PathJoin(d.dir, markName), vfs.WriteCategoryUnspecified); err != nil {
+	}
+	d.mark, err = d.files.OpenReadWrite(d.files.PathJoin(d.dir, markName), vfs.WriteCategoryUnspecified)
+	if err != nil {
 		return err
 	}
 	return cmp.Or(d.removeOrphans(), syncDir(d.files, d.dir))
 }
 
-// checkCommits notices damage to Pebble's log or manifest, which it takes for a write that a crash cut short.
+// checkCommits notices damage to Pebble's log or manifest, which Pebble takes for a write that a crash cut short. Commits
+// that are missing at the end show against marked, the count in the mark file. One that is missing in the middle shows in
+// the chain: each commit deletes its predecessor's link, so only the first link and the last should be left.
 func (d *Disk) checkCommits(marked uint64) error {
 	var links []uint64
 	if err := d.each(chainSpace, func(key, _ []byte) { links = append(links, binary.BigEndian.Uint64(key)) }); err != nil {
 		return err
 	}
-	if last := d.state.Commits; last < marked || last > 0 && !slices.Equal(links, slices.Compact([]uint64{1, last})) {
+	if last := d.totals.Commits; last < marked || last > 0 && !slices.Equal(links, slices.Compact([]uint64{1, last})) {
 		return fmt.Errorf("%w: some of its %d commits are missing", ErrDamaged, max(last, marked))
 	}
 	return nil
@@ -115,7 +121,7 @@ func (d *Disk) checkCommits(marked uint64) error {
 
 // readMark returns a number of commits that the folder has had at least.
 func (d *Disk) readMark() (uint64, error) {
-	b, err := readFile(d.files, d.files.PathJoin(d.dir, markName))
+	b, err := readFile(d.files, d.files.PathJoin(d.dir, markName), shortFile)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return 0, err
 	} else if len(b) != 16 || le.Uint64(b[8:]) != xxh3.Hash(b[:8]) {
@@ -124,20 +130,20 @@ func (d *Disk) readMark() (uint64, error) {
 	return le.Uint64(b), nil
 }
 
-// writeMark need not sync, or even succeed: an older mark is true too.
+// writeMark need not sync, or even succeed, because an older mark is a valid lower bound too.
 func (d *Disk) writeMark() {
-	b := le.AppendUint64(nil, d.state.Commits)
+	b := le.AppendUint64(nil, d.totals.Commits)
 	_, _ = d.mark.WriteAt(le.AppendUint64(b, xxh3.Hash(b)), 0)
 }
 
-// Bind labels the folder as one cluster's. It counts as a commit.
-func (d *Disk) Bind(cluster uint64) error {
+// SetCluster labels the folder as one cluster's. It must not run beside a commit.
+func (d *Disk) SetCluster(cluster uint64) error {
 	if d.label.Cluster == cluster {
 		return nil
 	}
 	label := d.label
 	label.Cluster = cluster
-	if err := writeLabel(d.files, d.dir, label); err != nil {
+	if err := WriteLabel(d.files, d.dir, label); err != nil {
 		return err
 	}
 	d.label = label
@@ -148,31 +154,31 @@ func (d *Disk) Bind(cluster uint64) error {
 func (d *Disk) Usage() (keys, bytes int64) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return d.state.Keys, d.state.Bytes
+	return d.totals.Keys, d.totals.Bytes
 }
 
-// Space returns the bytes of the file system, if it tells them.
+// Space returns the free and the total bytes of the file system, if it reports them.
 func (d *Disk) Space() (free, total int64, known bool) {
 	defer d.measuring.begin()()
 	usage, err := d.files.GetDiskUsage(d.dir)
 	return int64(usage.AvailBytes), int64(usage.TotalBytes), err == nil && usage.TotalBytes > 0
 }
 
-// Stalled reports whether Pebble is waiting for room.
+// Stalled reports whether Pebble is waiting for free space.
 func (d *Disk) Stalled() bool { return d.guard.waiting.Load() > 0 }
 
 // Failed is closed once no commit can succeed any more.
-func (d *Disk) Failed() <-chan struct{} { return d.guard.sound.Done() }
+func (d *Disk) Failed() <-chan struct{} { return d.guard.healthy.Done() }
 
 // Err says why the disk has failed, or is nil.
-func (d *Disk) Err() error { return context.Cause(d.guard.sound) }
+func (d *Disk) Err() error { return context.Cause(d.guard.healthy) }
 
-// Abandon makes the disk fail, which ends any wait for room.
+// Abandon makes the disk fail, which ends any wait for free space.
 func (d *Disk) Abandon(cause error) { d.guard.fail(cause) }
 
 // Close needs all other calls to have returned, and all cursors to be closed.
 func (d *Disk) Close() (err error) {
-	d.guard.patient.Store(false)
+	d.guard.waitsForSpace.Store(false)
 	if d.db != nil {
 		err = d.db.Close()
 	}
@@ -182,6 +188,7 @@ func (d *Disk) Close() (err error) {
 	return cmp.Or(d.Err(), err, d.intents.close(), d.lock.Close())
 }
 
+// classify turns Pebble's reports of corruption into [ErrDamaged].
 func classify(err error) error {
 	if pebble.IsCorruptionError(err) || errors.Is(err, pebble.ErrDBDoesNotExist) {
 		return fmt.Errorf("%w: %w", ErrDamaged, err)
@@ -199,5 +206,6 @@ func (l pebbleLog) Errorf(format string, args ...any) {
 	l.Warn("Pebble", "error", fmt.Sprintf(format, args...))
 }
 
-// Fatalf must not return. The guard leaves it only Pebble's broken invariants.
+// Fatalf must not return. The guard keeps I/O errors from Pebble, so this is reached only if an invariant of Pebble's
+// breaks.
 func (l pebbleLog) Fatalf(format string, args ...any) { panic(fmt.Sprintf(format, args...)) }

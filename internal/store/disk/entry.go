@@ -11,19 +11,20 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// The first byte of each of Pebble's keys.
+// The first byte of each of Pebble's keys names its space.
 const (
-	entrySpace   = 'k'
-	valueSpace   = 'v'
-	expirySpace  = 'x'
-	garbageSpace = 'g'
-	noteSpace    = 'n'
-	stateSpace   = 's'
-	chainSpace   = 'c'
+	entrySpace   = 'k' // the entry of a key
+	valueSpace   = 'v' // a value that is too long for its entry and too short for a file
+	expirySpace  = 'x' // the keys that expire, in the order of their times
+	garbageSpace = 'g' // the files that are to be removed
+	noteSpace    = 'n' // the notes
+	totalsSpace  = 's' // the folder's totals
+	chainSpace   = 'c' // the links that reveal missing commits
 )
 
 func keyIn(space byte, key string) []byte { return append([]byte{space}, key...) }
 
+// numberIn returns a key that sorts by its number.
 func numberIn(space byte, number uint64) []byte {
 	return binary.BigEndian.AppendUint64([]byte{space}, number)
 }
@@ -44,11 +45,13 @@ type Entry struct {
 	Key  string
 	Info kvstore.Info
 
+	// file is the number of the value's file, or 0. inline is the value, if it lies in the entry.
 	file   uint64
 	inline []byte
 }
 
-// Cost returns about how much of the disk a key takes, if with meta and value it has so many bytes.
+// Cost returns about how much of the disk a key takes. payload is the bytes of key, meta and value, and size is those of
+// the value alone.
 func Cost(payload, size int64) int64 {
 	if size < MinFile {
 		return payload + 64
@@ -65,9 +68,10 @@ func (e *Entry) cost() int64 { return Cost(request.Payload(e.Key, &e.Info), e.In
 
 var le = binary.LittleEndian
 
-// The fixed part of an entry, and the flag in it.
+// entryHead is the length of an entry's fixed part, and pinnedFlag is a bit of its byte of flags.
 const entryHead, pinnedFlag = 8 + 16 + 8 + 8 + 8 + 1 + 2, 1
 
+// encode returns the stored form of an entry. Its checksum is seeded with the key, so it is valid under no other.
 func (e *Entry) encode() []byte {
 	b := append(make([]byte, 8, entryHead+len(e.Info.Meta)+len(e.inline)), e.Info.Generation[:]...)
 	b = le.AppendUint64(b, uint64(e.Info.Size))
@@ -81,6 +85,7 @@ func (e *Entry) encode() []byte {
 	return b
 }
 
+// decodeEntry checks and decodes a stored entry. The result does not point into b.
 func decodeEntry(key string, b []byte) (Entry, error) {
 	if len(b) < entryHead || le.Uint64(b) != xxh3.HashSeed(b[8:], xxh3.HashString(key)) || int(le.Uint16(b[49:])) > len(b)-entryHead {
 		return Entry{}, fmt.Errorf("%w: a key's entry does not match its checksum", ErrDamaged)
@@ -92,7 +97,7 @@ func decodeEntry(key string, b []byte) (Entry, error) {
 	}}, nil
 }
 
-// sum ties a block of a value to its place and to its write.
+// sum returns the checksum of a value's block. The seed ties the block to its number and to the value's generation.
 func (e *Entry) sum(block []byte, number int64) uint64 {
 	return xxh3.HashSeed(block, xxh3.Hash(e.Info.Generation[:])+uint64(number))
 }

@@ -11,19 +11,23 @@ import (
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
+
+	"github.com/remotedram/remotedram/internal/protocol/request"
 )
 
-// A large value is a file of its bytes, and then a checksum for each block of them.
+// The file of a large value has the value's bytes, and then a checksum for each block of them. So a ranged read needs only
+// the blocks that it overlaps.
 const (
 	blockSize = 16 << 10
-	// A piece is checked while the processor's cache still has it.
+	// A piece is the unit of I/O. It is checked while the CPU's cache still has it.
 	pieceSize = 64 * blockSize
 	// Files are numbered in the order of their making, and a folder has 1<<folderShift of them.
 	folderShift = 14
-	// writers lets the syncs of many files overlap.
+	// writers is how many files a commit writes at a time, so that their syncs overlap.
 	writers = 8
 )
 
+// sumsSize returns the bytes of the checksums for a value of size bytes.
 func sumsSize(size int64) int64 { return (size + blockSize - 1) / blockSize * 8 }
 
 func (d *Disk) folderOf(file uint64) string {
@@ -34,15 +38,16 @@ func (d *Disk) pathOf(file uint64) string {
 	return d.files.PathJoin(d.folderOf(file), strconv.FormatUint(file, 16))
 }
 
-// uncache spares the host a second copy of what the node keeps in its own memory, or has chosen not to.
-func uncache(f vfs.File) {
+// dropFromPageCache spares the host a second copy of what the node keeps in its own memory, or has chosen not to keep.
+func dropFromPageCache(f vfs.File) {
 	if f.Fd() != vfs.InvalidFd {
 		_ = unix.Fadvise(int(f.Fd()), 0, 0, unix.FADV_DONTNEED)
 	}
 }
 
-// writeFiles makes the files of the entries that have one, to last through a crash. After an error it leaves none.
-func (d *Disk) writeFiles(entries []Entry, updates []Update) error {
+// writeFiles writes and syncs the files of the entries that have one, and then syncs their folders. If a file cannot be
+// written it removes them all, so that the commit can be repeated with the same numbers.
+func (d *Disk) writeFiles(entries []Entry, mutations []*request.Mutation) error {
 	var folders []string
 	var group errgroup.Group
 	group.SetLimit(writers)
@@ -59,7 +64,7 @@ func (d *Disk) writeFiles(entries []Entry, updates []Update) error {
 			}
 		}
 		group.Go(func() error {
-			return writeFile(d.files, d.pathOf(e.file), func(f vfs.File) error { return d.writeBlocks(e, f, updates[i].Value) })
+			return writeFile(d.files, d.pathOf(e.file), func(f vfs.File) error { return d.writeBlocks(e, f, mutations[i].Value) })
 		})
 	}
 	if err := group.Wait(); err != nil {
@@ -76,6 +81,7 @@ func (d *Disk) writeFiles(entries []Entry, updates []Update) error {
 	return d.Err()
 }
 
+// writeBlocks writes a value and its checksums to f. It does not sync.
 func (d *Disk) writeBlocks(e *Entry, f vfs.File, value []byte) error {
 	var offset int64
 	sums := make([]byte, 0, sumsSize(e.Info.Size))
@@ -96,7 +102,8 @@ func (d *Disk) writeBlocks(e *Entry, f vfs.File, value []byte) error {
 	return err
 }
 
-// Span returns the least part of the value that [Disk.Read] can read, and that has a range.
+// Span returns the smallest part of the value that includes a range and that [Disk.Read] can check: whole blocks of a
+// file, or all of a shorter value.
 func (e *Entry) Span(offset, length int64) (from, to int64) {
 	if e.file == 0 {
 		return 0, e.Info.Size
@@ -104,6 +111,7 @@ func (e *Entry) Span(offset, length int64) (from, to int64) {
 	return offset - offset%blockSize, min((offset+length+blockSize-1)/blockSize*blockSize, e.Info.Size)
 }
 
+// readBlocks fills dst from a value's file, starting at a block boundary, and checks each block.
 func (d *Disk) readBlocks(e *Entry, offset int64, dst []byte) error {
 	f, err := d.files.Open(d.pathOf(e.file))
 	if err != nil {
@@ -127,11 +135,13 @@ func (d *Disk) readBlocks(e *Entry, offset int64, dst []byte) error {
 		d.reading.advance()
 	}
 	if int64(len(dst)) == e.Info.Size {
-		uncache(f)
+		dropFromPageCache(f)
 	}
 	return nil
 }
 
+// missingIsDamage turns the errors that mean a value's bytes are gone into [ErrDamaged]. Others, such as a lack of
+// descriptors, may pass.
 func missingIsDamage(err error) error {
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, io.EOF) || errors.Is(err, unix.EIO) {
 		return fmt.Errorf("%w: a value's file is missing, cut short or unreadable: %w", ErrDamaged, err)
@@ -139,9 +149,9 @@ func missingIsDamage(err error) error {
 	return err
 }
 
-// removeOrphans removes the files that a crash left without an entry.
+// removeOrphans removes the files of a commit that a crash cut short. Their numbers are those from NextFile on.
 func (d *Disk) removeOrphans() error {
-	next := d.state.NextFile
+	next := d.totals.NextFile
 	for first := next; ; first += 1 << folderShift {
 		names, err := d.files.List(d.folderOf(first))
 		if errors.Is(err, fs.ErrNotExist) {
@@ -159,7 +169,8 @@ func (d *Disk) removeOrphans() error {
 	}
 }
 
-// removeGarbage removes the files of replaced values. Their marks go with the next commit.
+// removeGarbage removes the files of replaced values. The next commit takes them off Pebble's list of garbage. A file that
+// cannot be removed is tried again after that commit.
 func (d *Disk) removeGarbage() {
 	var folders []string
 	d.garbage = slices.DeleteFunc(d.garbage, func(file uint64) bool {
@@ -171,9 +182,12 @@ func (d *Disk) removeGarbage() {
 	})
 	slices.Sort(folders)
 	for _, folder := range slices.Compact(folders) {
-		// An old folder goes once it is empty. A file that a crash brings back is only waste.
-		if folder == d.folderOf(d.state.NextFile) || d.files.Remove(folder) != nil {
-			_ = syncDir(d.files, folder)
+		// An old folder is removed once it is empty, and otherwise synced. A file that a crash brings back is only waste.
+		if folder != d.folderOf(d.totals.NextFile) {
+			if err := d.files.Remove(folder); err == nil {
+				continue
+			}
 		}
+		_ = syncDir(d.files, folder)
 	}
 }

@@ -27,8 +27,9 @@ const (
 	intentsName = "intents"
 )
 
-// Label says whose a folder is.
+// Label says which cluster and node a folder belongs to.
 type Label struct {
+	// Name is the cluster's name.
 	Name string
 	// Cluster is 0 until the node has joined one.
 	Cluster uint64
@@ -39,6 +40,7 @@ type Label struct {
 
 const labelHead, labelBody = "remotedram data folder, format %d\n", "cluster %q %016x\nnode %q %016x\n"
 
+// text returns the contents of the label's file, in one version of the format.
 func (l Label) text(format int) string {
 	text := fmt.Sprintf(labelHead+labelBody, format, l.Name, l.Cluster, l.Address, l.Node)
 	return fmt.Sprintf("%schecksum %016x\n", text, xxh3.HashString(text))
@@ -46,7 +48,7 @@ func (l Label) text(format int) string {
 
 // Inspect returns the label of a folder that a node of the named cluster may use. It changes nothing.
 func Inspect(files vfs.FS, dir, name string) (Label, error) {
-	text, err := readFile(files, files.PathJoin(dir, labelName))
+	text, err := readFile(files, files.PathJoin(dir, labelName), shortFile)
 	if errors.Is(err, fs.ErrNotExist) {
 		return Label{Name: name}, checkUnused(files, dir)
 	} else if err != nil {
@@ -54,7 +56,8 @@ func Inspect(files vfs.FS, dir, name string) (Label, error) {
 	}
 	var format int
 	var label Label
-	_, _ = fmt.Sscanf(string(text), labelHead+labelBody, &format, &label.Name, &label.Cluster, &label.Address, &label.Node) // the comparison below judges it
+	// A label that does not parse fails the comparison below.
+	_, _ = fmt.Sscanf(string(text), labelHead+labelBody, &format, &label.Name, &label.Cluster, &label.Address, &label.Node)
 	switch {
 	case format > Format:
 		return label, fmt.Errorf("it has format %d, and this version of remotedram reads up to %d; upgrade it", format, Format)
@@ -81,22 +84,24 @@ func checkUnused(files vfs.FS, dir string) error {
 	return err
 }
 
-// claim locks a folder, and gives it a node's label. Its cluster stays.
-func claim(files vfs.FS, dir string, owner Label) (lock io.Closer, label Label, err error) {
+// lockFolder locks a folder, and labels it with the owner's incarnation and address. The cluster in the label stays.
+func lockFolder(files vfs.FS, dir string, owner Label) (lock io.Closer, label Label, err error) {
 	if _, err := Inspect(files, dir, owner.Name); err != nil {
 		return nil, label, err
 	} else if err := makeDir(files, dir); err != nil {
 		return nil, label, err
 	}
-	if lock, err = files.Lock(files.PathJoin(dir, lockName)); errors.Is(err, fs.ErrPermission) {
+	lock, err = files.Lock(files.PathJoin(dir, lockName))
+	if errors.Is(err, fs.ErrPermission) {
 		return nil, label, err
 	} else if err != nil {
 		return nil, label, fmt.Errorf("another node is using it (%w); give each node its own", err)
 	}
 	// Another node may have come and gone since the first look.
-	if label, err = Inspect(files, dir, owner.Name); err == nil {
+	label, err = Inspect(files, dir, owner.Name)
+	if err == nil {
 		label.Node, label.Address = owner.Node, owner.Address
-		err = takeOver(files, dir, label)
+		err = labelAndProtect(files, dir, label)
 	}
 	if err != nil {
 		return nil, label, errors.Join(err, lock.Close())
@@ -104,11 +109,11 @@ func claim(files vfs.FS, dir string, owner Label) (lock io.Closer, label Label, 
 	return lock, label, nil
 }
 
-// takeOver labels a folder and makes it private, in the order that leaves it usable if either step fails.
-func takeOver(files vfs.FS, dir string, label Label) error {
+// labelAndProtect labels a folder and makes it private, in the order that leaves it usable if either step fails.
+func labelAndProtect(files vfs.FS, dir string, label Label) error {
 	if _, err := files.Stat(files.PathJoin(dir, labelName)); errors.Is(err, fs.ErrNotExist) {
 		// Without a label, the parts that makePrivate creates would pass for somebody else's files.
-		if err := writeLabel(files, dir, label); err != nil {
+		if err := WriteLabel(files, dir, label); err != nil {
 			return err
 		}
 		return makePrivate(files, dir)
@@ -117,7 +122,7 @@ func takeOver(files vfs.FS, dir string, label Label) error {
 	if err := makePrivate(files, dir); err != nil {
 		return err
 	}
-	return writeLabel(files, dir, label)
+	return WriteLabel(files, dir, label)
 }
 
 // makePrivate closes a folder to other users, whose access to the files in it would depend on the
@@ -150,16 +155,14 @@ func chmod(files vfs.FS, path string, mode uint32) error {
 	return unix.Fchmod(int(f.Fd()), mode)
 }
 
-// PutLabelBack restores what [Inspect] returned, for a node that has opened a folder and will not use it.
-// The folder must still be open, and keeps its present format.
-func PutLabelBack(files vfs.FS, dir string, label Label) error { return writeLabel(files, dir, label) }
-
-func writeLabel(files vfs.FS, dir string, label Label) error {
+// WriteLabel replaces the label of a folder, atomically and durably. The caller must have the folder open.
+func WriteLabel(files vfs.FS, dir string, label Label) error {
 	path := files.PathJoin(dir, labelName)
-	if err := writeFile(files, path+".new", func(f vfs.File) error {
+	err := writeFile(files, path+".new", func(f vfs.File) error {
 		_, err := f.WriteAt([]byte(label.text(Format)), 0)
 		return err
-	}); err != nil {
+	})
+	if err != nil {
 		return err
 	} else if err := files.Rename(path+".new", path); err != nil {
 		return err
@@ -180,6 +183,7 @@ func makeDir(files vfs.FS, dir string) error {
 	return syncDir(files, above)
 }
 
+// syncDir makes the names in a folder durable.
 func syncDir(files vfs.FS, dir string) error {
 	f, err := files.OpenDir(dir)
 	if err != nil {
@@ -188,14 +192,17 @@ func syncDir(files vfs.FS, dir string) error {
 	return cmp.Or(f.Sync(), f.Close())
 }
 
-// readFile is for the folder's short files.
-func readFile(files vfs.FS, path string) ([]byte, error) {
+// shortFile is more than the length of any valid label or mark.
+const shortFile = 4 << 10
+
+// readFile returns up to limit bytes of a file.
+func readFile(files vfs.FS, path string, limit int64) ([]byte, error) {
 	f, err := files.Open(path)
 	if err != nil {
 		return nil, err
 	}
 	defer f.Close()
-	return io.ReadAll(io.LimitReader(f, 4<<10))
+	return io.ReadAll(io.LimitReader(f, limit))
 }
 
 // writeFile makes and syncs a file. fill must use WriteAt, since Write is allowed to change its argument.
@@ -204,9 +211,10 @@ func writeFile(files vfs.FS, path string, fill func(vfs.File) error) error {
 	if err != nil {
 		return err
 	}
-	if err = fill(f); err == nil {
+	err = fill(f)
+	if err == nil {
 		err = f.SyncData()
 	}
-	uncache(f)
+	dropFromPageCache(f)
 	return cmp.Or(err, f.Close())
 }

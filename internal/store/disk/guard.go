@@ -9,64 +9,71 @@ import (
 	"time"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
+
+	"github.com/remotedram/remotedram/internal/base/retry"
 )
 
-// guard keeps errors in writing from Pebble, which would end the process for them. A write
-// to a full disk waits for room. Any other failure is final, since nobody knows what a failed
-// sync has kept: from then on nothing is written, as after a crash.
+// guard is the file system that Pebble writes to. Pebble ends the process if a write fails, so the guard reports every
+// write as a success. A write to a full disk waits for space. Any other failure is final, since nobody knows what a failed
+// sync has kept. From then on nothing is written, as after a crash, and [Disk.Err] has the cause.
 type guard struct {
 	vfs.FS
-	// sound ends at the first failure, which is its cause.
-	sound context.Context
-	fail  context.CancelCauseFunc
-	// patient is whether to wait for room, and waiting how many do.
-	patient atomic.Bool
-	waiting atomic.Int32
+	// healthy ends at the first failure, which is its cause.
+	healthy context.Context
+	fail    context.CancelCauseFunc
+	// waitsForSpace is false while the folder opens and closes. waiting counts the writes that are waiting.
+	waitsForSpace atomic.Bool
+	waiting       atomic.Int32
 }
 
 func newGuard(files vfs.FS) *guard {
 	g := &guard{FS: files}
-	g.sound, g.fail = context.WithCancelCause(context.Background())
+	g.healthy, g.fail = context.WithCancelCause(context.Background())
 	return g
 }
 
 // retryPause is the wait between two tries at a full disk.
 const retryPause = 50 * time.Millisecond
 
-// do reports whether a change, which may be repeated, was made.
+// do makes a change that may be repeated. It tries again while the disk is full or the process is out of descriptors. It
+// reports whether the change was made. If it was not, the disk has failed.
 func (g *guard) do(change func() error) bool {
-	for g.sound.Err() == nil {
+	for g.healthy.Err() == nil {
 		err := change()
 		if err == nil {
 			return true
 		}
-		passing := errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) || errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE)
-		if !passing || !g.patient.Load() {
+		noSpace := errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT)
+		noDescriptors := errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE)
+		if !noSpace && !noDescriptors || !g.waitsForSpace.Load() {
 			g.fail(err)
 			break
 		}
 		g.waiting.Add(1)
-		time.Sleep(retryPause)
+		_ = retry.Sleep(g.healthy, retryPause) // the loop notices a failure
 		g.waiting.Add(-1)
 	}
 	return false
 }
 
-// once is do for what must not be repeated.
+// once is like do, for a change that must not be repeated, such as a sync.
 func (g *guard) once(change func() error) {
-	if g.sound.Err() == nil {
+	if g.healthy.Err() == nil {
 		if err := change(); err != nil {
 			g.fail(err)
 		}
 	}
 }
 
+// file opens a file for writing. If the disk has failed it returns one in memory, so that Pebble can carry on until it is
+// closed.
 func (g *guard) file(open func() (vfs.File, error)) (vfs.File, error) {
 	var f vfs.File
-	if !g.do(func() (err error) {
+	opened := g.do(func() (err error) {
 		f, err = open()
 		return err
-	}) {
+	})
+	if !opened {
 		f = vfs.NewMemFile(nil)
 	}
 	return &guardedFile{f, g}, nil
@@ -78,7 +85,7 @@ func (g *guard) Create(name string, category vfs.DiskWriteCategory) (vfs.File, e
 	return f, syncDir(g, g.PathDir(name))
 }
 
-// ReuseForWrite starts afresh, which unlike a reuse can be repeated.
+// ReuseForWrite creates a new file instead, because that can be repeated and a reuse cannot.
 func (g *guard) ReuseForWrite(old, name string, category vfs.DiskWriteCategory) (vfs.File, error) {
 	_ = g.Remove(old) // Pebble removes what is left at its next start
 	return g.Create(name, category)
@@ -107,13 +114,15 @@ func (g *guard) List(dir string) (names []string, err error) {
 	return names, nil
 }
 
+// Remove does nothing once the disk has failed, because Pebble may believe that it has written the file's replacement.
 func (g *guard) Remove(name string) error {
-	if g.sound.Err() != nil {
+	if g.healthy.Err() != nil {
 		return nil
 	}
 	return g.FS.Remove(name)
 }
 
+// guardedFile passes the errors of a file to its guard, and not to the caller.
 type guardedFile struct {
 	vfs.File
 	guard *guard

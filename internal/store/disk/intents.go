@@ -3,8 +3,8 @@ package disk
 import (
 	"cmp"
 	"errors"
-	"io"
 	"io/fs"
+	"math"
 	"strconv"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
@@ -13,8 +13,8 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// Intent says that a key has changed, before any commit has the change. Intents are written and
-// never synced, so they outlast the process, in the kernel's cache, but not the machine.
+// Intent says that a key has changed, before any commit has the change. Intents are written and never synced. So they
+// survive a crash of the process, in the kernel's page cache, but not one of the machine.
 type Intent struct {
 	// Number counts the changes of the folder's keys.
 	Number uint64
@@ -27,8 +27,9 @@ type Intent struct {
 // every change in it has been committed, so they stay about as small as the queue of changes.
 type intentFiles struct {
 	files [2]vfs.File
-	// last has the highest number in each.
-	last    [2]uint64
+	// last has the highest number in each file.
+	last [2]uint64
+	// current is the file that is being filled, and offset is where its next intent goes.
 	current int
 	offset  int64
 	buffer  []byte
@@ -36,8 +37,8 @@ type intentFiles struct {
 }
 
 const (
-	// intentsTurn is the length from which the other file takes over, if it is free.
-	intentsTurn = 1 << 20
+	// intentsSwitch is the length from which the other file takes over, if all its changes have been committed.
+	intentsSwitch = 1 << 20
 	// An intent is a checksum of the rest, its number, its generation, its key's length and its key.
 	intentHead = 8 + 8 + 16 + 2
 )
@@ -46,12 +47,13 @@ func (d *Disk) intentsPath(i int) string {
 	return d.files.PathJoin(d.dir, intentsName, strconv.Itoa(i))
 }
 
-// WriteIntents adds intents, in the order of their numbers. Those up to the number saved are no longer
-// needed. It is for one goroutine at a time. After an error, the intents are as if they were never written.
+// WriteIntents adds one or more intents, in the order of their numbers. saved is the number of the last change that has
+// been committed, so intents up to it may be overwritten. Only one call may run at a time. After an error, the caller must
+// not rely on these intents.
 func (d *Disk) WriteIntents(intents []Intent, saved uint64) error {
 	w := &d.intents
 	defer w.writing.begin()()
-	if other := 1 - w.current; w.offset >= intentsTurn && w.last[other] <= saved {
+	if other := 1 - w.current; w.offset >= intentsSwitch && w.last[other] <= saved {
 		w.current, w.offset = other, 0
 	}
 	if w.files[w.current] == nil {
@@ -69,7 +71,7 @@ func (d *Disk) WriteIntents(intents []Intent, saved uint64) error {
 		b = append(b, intent.Generation[:]...)
 		b = le.AppendUint16(b, uint16(len(intent.Key)))
 		b = append(b, intent.Key...)
-		le.PutUint64(b[start:], xxh3.HashSeed(b[start+8:], d.run))
+		le.PutUint64(b[start:], xxh3.HashSeed(b[start+8:], d.incarnation))
 	}
 	w.buffer = b
 	if _, err := w.files[w.current].WriteAt(b, w.offset); err != nil {
@@ -80,31 +82,28 @@ func (d *Disk) WriteIntents(intents []Intent, saved uint64) error {
 	return nil
 }
 
-// ReadIntents returns those that a run has left, in no order. It must come before the first WriteIntents.
-// found is false if the run's first file is gone, and with it the proof that there were no others.
-func (d *Disk) ReadIntents(run uint64) (intents []Intent, found bool, err error) {
+// ReadIntents returns the intents that an incarnation has left, in no order. It must come before the first
+// [Disk.WriteIntents]. found is false if the first file is gone, and with it the proof that there were no other intents.
+func (d *Disk) ReadIntents(incarnation uint64) (intents []Intent, found bool, err error) {
 	for i := range d.intents.files {
-		f, err := d.files.Open(d.intentsPath(i))
+		b, err := readFile(d.files, d.intentsPath(i), math.MaxInt64)
 		if errors.Is(err, fs.ErrNotExist) {
 			continue
 		} else if err != nil {
 			return nil, false, err
 		}
-		b, err := io.ReadAll(f)
-		if err := cmp.Or(err, f.Close()); err != nil {
-			return nil, false, err
-		}
 		found = found || i == 0
-		intents = appendIntents(intents, b, run)
+		intents = appendIntents(intents, b, incarnation)
 	}
 	return intents, found, nil
 }
 
-// appendIntents stops at the first bytes that are no intent of the run: those of an earlier turn or run, or of a write that a kill cut short.
-func appendIntents(intents []Intent, b []byte, run uint64) []Intent {
+// appendIntents decodes a file of intents. It stops at the first bytes that are not an intent of the incarnation: what is
+// left of the file's earlier contents, or of a write that a kill cut short.
+func appendIntents(intents []Intent, b []byte, incarnation uint64) []Intent {
 	for len(b) >= intentHead {
 		end := intentHead + int(le.Uint16(b[intentHead-2:]))
-		if end > len(b) || le.Uint64(b) != xxh3.HashSeed(b[8:end], run) {
+		if end > len(b) || le.Uint64(b) != xxh3.HashSeed(b[8:end], incarnation) {
 			break
 		}
 		intents = append(intents, Intent{Number: le.Uint64(b[8:]), Generation: kvstore.Generation(b[16:]), Key: string(b[intentHead:end])})

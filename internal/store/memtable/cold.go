@@ -5,75 +5,84 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// A key that is only on the disk costs no memory. Its home is marked instead, so that no
-// miss there is believed. Marks are never too few, and a census removes the needless ones.
+// A key that is only on the disk takes no memory. Instead its home bucket has the Cold mark, so that nobody takes a miss
+// in that bucket for proof that a key is absent.
+//
+// A mark does not say which keys it stands for, so it stays when they are deleted or loaded. A needless mark is safe, but
+// turns a client's one-sided miss into a request. So the store rebuilds the marks now and then, by mark and sweep with
+// a second mark, NextCold:
+//
+//  1. [Table.BeginMarkRebuild] clears NextCold in all buckets.
+//  2. [Table.KeepColdMark] sets it for each key on the disk that is not resident. A spill meanwhile sets it too.
+//  3. [Table.EndMarkRebuild] clears Cold wherever NextCold is not set.
 
-// savedNote is the bit of a record's notes that says that the disk has it.
-const savedNote = 1 << 23
+// savedBit is the bit of a record's [layout.Use] which says that the disk has the value.
+const savedBit = 1 << 23
 
-// MarkSaved notes that the disk has a key's value, if that has this generation.
-func (e *Table) MarkSaved(key string, generation kvstore.Generation) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if at := e.find(key).record; at != 0 && e.record(at).Generation() == generation {
-		use := e.record(at).Use()
-		use.Notes |= savedNote
-		e.record(at).SetUse(use)
+// MarkSaved notes that the disk has key's resident value, if that has this generation.
+func (t *Table) MarkSaved(key string, generation kvstore.Generation) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if at := t.find(key).record; at != 0 && t.record(at).Generation() == generation {
+		use := t.record(at).Use()
+		use.Notes |= savedBit
+		t.record(at).SetUse(use)
 	}
 }
 
-// Spill frees key's record, and reports that, if the disk has it.
-func (e *Table) Spill(key string) bool {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	found := e.find(key)
-	if found.record == 0 || e.record(found.record).Use().Notes&savedNote == 0 {
+// Spill frees key's record if the disk has it, and reports whether it did.
+func (t *Table) Spill(key string) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	found := t.find(key)
+	if found.record == 0 || t.record(found.record).Use().Notes&savedBit == 0 {
 		return false
 	}
-	e.index.change(e.index.probe(found.hash, 0), func(b *layout.Bucket) {
+	// The mark comes first, so that a client sees either the key or the mark.
+	t.index.change(t.index.probe(found.hash, 0), func(b *layout.Bucket) {
 		b.SetMarks(b.Marks() | layout.Cold | layout.NextCold)
 		b.AddDeparture()
 	})
-	e.remove(found, true)
+	t.remove(found, true)
 	return true
 }
 
-// remark edits the marks of all buckets, and lets go of mu after each segment. A split in
-// between copies a segment's marks to a later one, which is then edited again. A merge would
-// carry unedited marks to an earlier one, so the index does not shrink meanwhile.
-func (e *Table) remark(edit func(layout.Marks) layout.Marks) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	e.growth.remarking++
-	for segment := uint64(0); segment < e.index.segments; segment++ { //nolint:intrange // the index may grow meanwhile
-		e.index.remark(segment, edit)
-		e.unlocked(func() {})
+// editMarks edits the marks of all buckets. It takes mu, and releases it after each segment. A split in between copies a
+// segment's marks to a later segment, which is then edited again. A merge would carry unedited marks to an earlier one, so
+// the index does not shrink meanwhile.
+func (t *Table) editMarks(edit func(layout.Marks) layout.Marks) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.resizer.markEdits++
+	for segment := uint64(0); segment < t.index.segments; segment++ { //nolint:intrange // the index may grow meanwhile
+		t.index.editMarks(segment, edit)
+		t.runUnlocking(func() {})
 	}
-	e.growth.remarking--
+	t.resizer.markEdits--
 }
 
-// AssumeCold is for an engine whose disk may have any key.
-func (e *Table) AssumeCold() {
-	e.remark(func(m layout.Marks) layout.Marks { return m | layout.Cold })
+// AssumeCold marks every bucket, for a table whose disk may have any key.
+func (t *Table) AssumeCold() {
+	t.editMarks(func(m layout.Marks) layout.Marks { return m | layout.Cold })
 }
 
-// BeginMarkRebuild starts one. Pass [Table.Count] every key that is on the disk after that.
-func (e *Table) BeginMarkRebuild() {
-	e.remark(func(m layout.Marks) layout.Marks { return m &^ layout.NextCold })
+// BeginMarkRebuild starts a rebuild. The caller then passes [Table.KeepColdMark] every key that is on the disk.
+func (t *Table) BeginMarkRebuild() {
+	t.editMarks(func(m layout.Marks) layout.Marks { return m &^ layout.NextCold })
 }
 
-// KeepColdMark keeps the mark of a key's home, unless the key is resident.
-func (e *Table) KeepColdMark(key string) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if found := e.find(key); found.record == 0 {
-		e.index.addMarks(found.hash, layout.NextCold)
+// KeepColdMark keeps the mark of a key's home bucket, unless the key is resident.
+func (t *Table) KeepColdMark(key string) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if found := t.find(key); found.record == 0 {
+		t.index.addMarks(found.hash, layout.NextCold)
 	}
 }
 
-// EndMarkRebuild removes the marks that were not kept, or made, since its beginning.
-func (e *Table) EndMarkRebuild() {
-	e.remark(func(m layout.Marks) layout.Marks {
+// EndMarkRebuild removes the marks that were neither kept nor made since the rebuild began.
+func (t *Table) EndMarkRebuild() {
+	t.editMarks(func(m layout.Marks) layout.Marks {
 		if m&layout.NextCold == 0 {
 			return m &^ layout.Cold
 		}

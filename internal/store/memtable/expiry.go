@@ -6,44 +6,47 @@ import (
 	"github.com/remotedram/remotedram/internal/protocol/request"
 )
 
-// expiry is the state of the walks that look for expired records. Times are those of [request.Millis].
+// expiry is the state of the search for expired records. No index orders them by time. Instead the table keeps a lower
+// bound on their expiries, and walks all keys once that time has come. Times are those of [request.Millis], and 0 is never.
 type expiry struct {
-	// No record expires before soonest, nor any that the walk has passed or that has come since before soonestBehind.
-	soonest, soonestBehind int64
-	// next is the key at which a walk goes on, and is empty between two.
-	next string
+	// soonest is the bound: no record expires before it.
+	soonest int64
+	// nextSoonest is the same for the records that the walk has passed, or that were written since it began.
+	nextSoonest int64
+	// cursor is the key at which the walk goes on. It is empty between two walks.
+	cursor string
 }
 
-func sooner(a, b int64) int64 { return min(cmp.Or(a, b), cmp.Or(b, a)) }
-
-func (x *expiry) note(expires int64) {
+// include lowers both bounds to cover an expiry.
+func (x *expiry) include(expires int64) {
 	if expires != 0 {
-		x.soonest, x.soonestBehind = sooner(x.soonest, expires), sooner(x.soonestBehind, expires)
+		x.soonest, x.nextSoonest = min(cmp.Or(x.soonest, expires), expires), min(cmp.Or(x.nextSoonest, expires), expires)
 	}
 }
 
-// Expired looks at the next page of the resident keys, and returns those that have expired
-// by now. It reports whether its walk goes on. It starts none unless some key may have.
-func (e *Table) Expired(now int64) (keys []string, more bool) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	x := &e.expiry
-	if x.next == "" {
+// Expired looks at the next page of the resident keys, and returns those that have expired by now. It reports whether
+// the walk goes on. It starts a walk only if some key may have expired.
+func (t *Table) Expired(now int64) (keys []string, more bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	x := &t.expiry
+	if x.cursor == "" {
 		if x.soonest == 0 || now < x.soonest {
 			return nil, false
 		}
-		x.soonestBehind = 0
+		x.nextSoonest = 0
 	}
-	for at, left := e.tree.seek(x.next), request.MaxPageSize; at != 0; at, left = e.tree.next(at), left-1 {
-		r := e.record(at)
+	for at, left := t.tree.seek(x.cursor), request.MaxPageSize; at != 0; at, left = t.tree.next(at), left-1 {
+		r := t.record(at)
 		if left == 0 {
-			x.next = string(r.Key())
+			x.cursor = string(r.Key())
 			return keys, true
 		}
-		if x.note(r.Expires()); r.Expires() != 0 && r.Expires() <= now {
+		x.include(r.Expires())
+		if r.Expires() != 0 && r.Expires() <= now {
 			keys = append(keys, string(r.Key()))
 		}
 	}
-	x.soonest, x.next = x.soonestBehind, ""
+	x.soonest, x.cursor = x.nextSoonest, ""
 	return keys, false
 }

@@ -7,12 +7,14 @@ import (
 	"github.com/remotedram/remotedram/internal/protocol/layout"
 )
 
-// index writes the hash index that package layout draws.
+// index writes the hash index that package layout describes. It is a linear hash table: it grows and shrinks one segment
+// at a time, and a key's probes stay within its segment. Clients read it without a lock, so every edit of a bucket goes
+// through change. The table's mu guards it.
 type index struct {
 	geometry layout.Geometry
 	space    []byte
 	segments uint64
-	// version is the latest that a slot was given.
+	// version is the latest that any slot has been given.
 	version uint64
 	// halves is where a split builds its two segments, and a merge its one.
 	halves *[2]segment
@@ -20,13 +22,14 @@ type index struct {
 
 type segment [layout.BucketsPerSegment]layout.Bucket
 
-// position names a slot.
-type position struct {
+// slotRef names a slot: the address of its bucket, its number there, and how many buckets after the key's home that bucket
+// is. The zero slotRef names none.
+type slotRef struct {
 	bucket      uint64
 	slot, probe int
 }
 
-func (p position) exists() bool { return p.bucket != 0 }
+func (p slotRef) exists() bool { return p.bucket != 0 }
 
 // newIndex returns an empty index whose versions start from a random secret. A reader
 // confirms a large value by the version alone, at an address that may hold a user's
@@ -40,11 +43,12 @@ func newIndex(geometry layout.Geometry, space []byte, secret uint64) index {
 
 func (x *index) bucket(addr uint64) *layout.Bucket { return (*layout.Bucket)(x.space[addr:]) }
 
+// probe returns the address of the bucket that comes so many after a key's home.
 func (x *index) probe(h layout.Hash, probe int) uint64 {
 	return x.geometry.BucketAddr(h.Segment(x.segments), h.Bucket(probe))
 }
 
-// change edits a bucket, after all earlier stores and before all later ones.
+// change edits a bucket and updates its checksum. Readers see that after all earlier stores, and before all later ones.
 func (x *index) change(addr uint64, edit func(*layout.Bucket)) {
 	layout.Fence()
 	edit(x.bucket(addr))
@@ -52,22 +56,28 @@ func (x *index) change(addr uint64, edit func(*layout.Bucket)) {
 	layout.Fence()
 }
 
-func (x *index) find(h layout.Hash, wanted func(record uint64) bool) (position, uint64) {
+// anyRecord has find accept the first record with the key's tag, which is nearly always the key's own.
+func anyRecord(record uint64) bool { return record != 0 }
+
+// find returns the first slot with a key's tag whose record is wanted, and that record. It stops at the first bucket that
+// no key has overflowed past.
+func (x *index) find(h layout.Hash, wanted func(record uint64) bool) (slotRef, uint64) {
 	for probe := range layout.BucketsPerSegment {
 		addr := x.probe(h, probe)
 		b := x.bucket(addr)
 		for i := b.Match(h.Tag(), 0); i >= 0; i = b.Match(h.Tag(), i+1) {
 			if record := b.Slot(i).Record; wanted(record) {
-				return position{addr, i, probe}, record
+				return slotRef{addr, i, probe}, record
 			}
 		}
 		if !b.Passed() {
 			break
 		}
 	}
-	return position{}, 0
+	return slotRef{}, 0
 }
 
+// marks returns those of a key's home bucket.
 func (x *index) marks(h layout.Hash) layout.Marks { return x.bucket(x.probe(h, 0)).Marks() }
 
 func (x *index) setMarks(addr uint64, marks layout.Marks) {
@@ -80,8 +90,8 @@ func (x *index) addMarks(h layout.Hash, marks layout.Marks) {
 	x.setMarks(x.probe(h, 0), x.marks(h)|marks)
 }
 
-// remark gives each bucket of a segment the marks that edit makes of its own.
-func (x *index) remark(segment uint64, edit func(layout.Marks) layout.Marks) {
+// editMarks replaces the marks of each bucket in a segment with what edit returns for them.
+func (x *index) editMarks(segment uint64, edit func(layout.Marks) layout.Marks) {
 	for i := range layout.BucketsPerSegment {
 		addr := x.geometry.BucketAddr(segment, i)
 		x.setMarks(addr, edit(x.bucket(addr).Marks()))
@@ -90,7 +100,7 @@ func (x *index) remark(segment uint64, edit func(layout.Marks) layout.Marks) {
 
 func (x *index) buckets() uint64 { return x.segments * layout.BucketsPerSegment }
 
-// records yields those of a bucket. Its number may be any: the buckets form a ring.
+// records yields the records of one bucket. Any number is valid, because the buckets are numbered as a ring.
 func (x *index) records(number uint64) iter.Seq[uint64] {
 	return func(yield func(uint64) bool) {
 		number %= x.buckets()
@@ -103,7 +113,8 @@ func (x *index) records(number uint64) iter.Seq[uint64] {
 	}
 }
 
-// insert gives a record a slot, unless its segment is full.
+// insert gives a record a slot, and reports false if its segment is full. The buckets on the way are marked as passed
+// first, so that a reader can reach the slot as soon as it is filled.
 func (x *index) insert(h layout.Hash, record uint64) bool {
 	for probe := range layout.BucketsPerSegment {
 		addr := x.probe(h, probe)
@@ -116,6 +127,7 @@ func (x *index) insert(h layout.Hash, record uint64) bool {
 	return false
 }
 
+// newSlot returns a slot with a version that no other has had. record is 0 while a record moves.
 func (x *index) newSlot(tag uint16, record uint64) layout.Slot {
 	x.version++
 	slot := layout.Slot{Version: x.version, Record: record, Tag: tag}
@@ -126,17 +138,19 @@ func (x *index) newSlot(tag uint16, record uint64) layout.Slot {
 }
 
 // point gives a slot, if there is one, another record and a new version.
-func (x *index) point(p position, record uint64) {
+func (x *index) point(p slotRef, record uint64) {
 	if p.exists() {
 		x.change(p.bucket, func(b *layout.Bucket) { b.SetSlot(p.slot, x.newSlot(b.Slot(p.slot).Tag, record)) })
 	}
 }
 
-func (x *index) remove(h layout.Hash, p position) {
+// remove empties a slot, and undoes what insert did to the buckets on the way.
+func (x *index) remove(h layout.Hash, p slotRef) {
 	x.change(p.bucket, func(b *layout.Bucket) { b.SetSlot(p.slot, layout.Slot{}) })
 	x.countPassed(h, p.probe, -1)
 }
 
+// countPassed adds n to the count of overflowed keys in a key's first buckets.
 func (x *index) countPassed(h layout.Hash, probes, n int) {
 	for probe := range probes {
 		x.change(x.probe(h, probe), func(b *layout.Bucket) { b.AddPassed(n) })
@@ -148,9 +162,10 @@ func (x *index) base() uint64 { return baseOf(x.segments) }
 
 func baseOf(segments uint64) uint64 { return 1 << (bits.Len64(segments) - 1) }
 
-// split adds a segment, whose memory the pool has ceded. No key changes
-// meanwhile, so a reader may use either state of the old segment; the depth
-// keeps it from mixing them.
+// split adds a segment, whose memory the pool has given up, and moves about half of the keys of one older segment there.
+//
+// No key changes meanwhile, so a reader may use either state of the old segment, and the depth keeps it from mixing them.
+// The new segment is stored first, so that a reader who is sent there finds it complete.
 func (x *index) split() {
 	old, depth := x.segments-x.base(), uint8(bits.Len64(x.segments))
 	*x.halves = [2]segment{}
@@ -183,23 +198,23 @@ func (x *index) merge() bool {
 	sibling, depth := last-baseOf(last), uint8(bits.Len64(last)-1)
 	merged := &x.halves[0]
 	*merged = segment{}
-	room := layout.BucketsPerSegment * layout.SlotsPerBucket
+	vacant := layout.BucketsPerSegment * layout.SlotsPerBucket
 	for i := range merged {
 		low := x.bucket(x.geometry.BucketAddr(sibling, i))
 		high := x.bucket(x.geometry.BucketAddr(last, i))
 		merged[i].SetDepth(depth)
 		merged[i].SetMarks(low.Marks() | high.Marks())
-		merged[i].SetDepartures(later(low.Departures(), high.Departures()) + 1)
+		merged[i].SetDepartures(laterCount(low.Departures(), high.Departures()) + 1)
 		for _, b := range [...]*layout.Bucket{low, high} {
 			for s := range layout.SlotsPerBucket {
 				slot := b.Slot(s)
 				if slot.Version == 0 {
 					continue
 				}
-				if room == 0 {
+				if vacant == 0 {
 					return false
 				}
-				room--
+				vacant--
 				merged.add(x.hashOf(slot), slot)
 			}
 		}
@@ -211,8 +226,8 @@ func (x *index) merge() bool {
 	return true
 }
 
-// later returns the one of two counts that is ahead, where counts wrap around.
-func later(a, b uint32) uint32 {
+// laterCount returns whichever of two counts is ahead. Counts wrap around.
+func laterCount(a, b uint32) uint32 {
 	if int32(a-b) > 0 {
 		return a
 	}
@@ -223,7 +238,7 @@ func (x *index) hashOf(slot layout.Slot) layout.Hash {
 	return x.geometry.HashBytes(layout.Record(x.space[slot.Record:]).Key())
 }
 
-// add puts a slot in a segment that has room for it.
+// add puts a slot in a segment that is being built. The segment must have a vacant one.
 func (s *segment) add(h layout.Hash, slot layout.Slot) {
 	for probe := 0; ; probe++ {
 		b := &s[h.Bucket(probe)]
@@ -235,6 +250,7 @@ func (s *segment) add(h layout.Hash, slot layout.Slot) {
 	}
 }
 
+// store copies a segment that has been built into the index, one bucket at a time.
 func (x *index) store(number uint64, s *segment) {
 	for i := range s {
 		x.change(x.geometry.BucketAddr(number, i), func(b *layout.Bucket) { *b = s[i] })

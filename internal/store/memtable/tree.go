@@ -7,11 +7,13 @@ import (
 	"github.com/remotedram/remotedram/internal/protocol/layout"
 )
 
-// tree orders the records by key. It is an AVL tree whose links lie just before
-// each record, so it needs no memory of its own, a delete cannot fail, and a
-// record is replaced or moved without a search. Nodes are record addresses.
+// tree orders the records by key. It is an AVL tree whose links lie just before each record. So it needs no memory of its
+// own, a delete cannot fail, and a record is replaced or moved without a search. A node is a record's address, and 0 is
+// none. Clients never read the tree. The table's mu guards it.
 //
-//	-16 left / 16   -11 right / 16   -6 parent / 16   -1 height
+// Each link is an address divided by 16, in 5 bytes. Relative to the record, the offsets are:
+//
+//	-16 left   -11 right   -6 parent   -1 height
 type tree struct {
 	space []byte
 	root  uint64
@@ -19,6 +21,7 @@ type tree struct {
 
 const linksSize = 16
 
+// link is the offset of one of a node's three links, from the start of its block.
 type link uint64
 
 const (
@@ -27,6 +30,7 @@ const (
 	parent link = 10
 )
 
+// opposite returns right for left, and left for right.
 func (l link) opposite() link { return right - l }
 
 func (t *tree) get(node uint64, l link) uint64 {
@@ -47,7 +51,7 @@ func (t *tree) height(node uint64) int {
 	return int(t.space[node-1])
 }
 
-func (t *tree) measure(node uint64) {
+func (t *tree) updateHeight(node uint64) {
 	t.space[node-1] = byte(1 + max(t.height(t.get(node, left)), t.height(t.get(node, right))))
 }
 
@@ -90,11 +94,12 @@ func (t *tree) attach(node uint64, side link, child uint64) {
 	}
 }
 
-// supplant puts node, which may be 0, where old hangs from above.
-func (t *tree) supplant(above, old, node uint64) {
+// replaceChild puts node, which may be 0, where old hangs from above. If above is 0, node becomes the root.
+func (t *tree) replaceChild(above, old, node uint64) {
 	switch {
 	case above == 0:
-		if t.root = node; node != 0 {
+		t.root = node
+		if node != 0 {
 			t.set(node, parent, 0)
 		}
 	case t.get(above, left) == old:
@@ -107,7 +112,7 @@ func (t *tree) supplant(above, old, node uint64) {
 // insert adds a node whose key is not in the tree.
 func (t *tree) insert(node uint64) {
 	clear(t.links(node))
-	t.measure(node)
+	t.updateHeight(node)
 	if t.root == 0 {
 		t.root = node
 		return
@@ -136,11 +141,12 @@ func (t *tree) replace(old, node uint64) {
 
 // moved repairs the links to a node that was copied, links and all, from old.
 func (t *tree) moved(old, node uint64) {
-	t.supplant(t.get(node, parent), old, node)
+	t.replaceChild(t.get(node, parent), old, node)
 	t.attach(node, left, t.get(node, left))
 	t.attach(node, right, t.get(node, right))
 }
 
+// remove takes a node out of the tree.
 func (t *tree) remove(node uint64) {
 	if t.get(node, left) != 0 && t.get(node, right) != 0 {
 		// Taking the successor out may rotate node, so its links are copied afterwards.
@@ -150,7 +156,7 @@ func (t *tree) remove(node uint64) {
 		return
 	}
 	above := t.get(node, parent)
-	t.supplant(above, node, max(t.get(node, left), t.get(node, right)))
+	t.replaceChild(above, node, max(t.get(node, left), t.get(node, right)))
 	t.rebalance(above)
 }
 
@@ -160,11 +166,11 @@ func (t *tree) rebalance(node uint64) {
 		before := t.height(node)
 		switch lean := t.height(t.get(node, left)) - t.height(t.get(node, right)); {
 		case lean > 1:
-			node = t.level(node, left)
+			node = t.rotateTall(node, left)
 		case lean < -1:
-			node = t.level(node, right)
+			node = t.rotateTall(node, right)
 		default:
-			t.measure(node)
+			t.updateHeight(node)
 		}
 		if t.height(node) == before {
 			return
@@ -172,22 +178,22 @@ func (t *tree) rebalance(node uint64) {
 	}
 }
 
-// level rotates a subtree that is too tall on one side and returns its new top.
-func (t *tree) level(node uint64, tall link) uint64 {
+// rotateTall rotates a subtree that is too tall on one side and returns its new top.
+func (t *tree) rotateTall(node uint64, tall link) uint64 {
 	child := t.get(node, tall)
 	if t.height(t.get(child, tall.opposite())) > t.height(t.get(child, tall)) {
-		t.lift(child, tall.opposite())
+		t.rotate(child, tall.opposite())
 	}
-	return t.lift(node, tall)
+	return t.rotate(node, tall)
 }
 
-// lift rotates node's child on one side into its place and returns it.
-func (t *tree) lift(node uint64, side link) uint64 {
+// rotate rotates node's child on one side into its place and returns it.
+func (t *tree) rotate(node uint64, side link) uint64 {
 	child := t.get(node, side)
-	t.supplant(t.get(node, parent), node, child)
+	t.replaceChild(t.get(node, parent), node, child)
 	t.attach(node, side, t.get(child, side.opposite()))
 	t.attach(child, side.opposite(), node)
-	t.measure(node)
-	t.measure(child)
+	t.updateHeight(node)
+	t.updateHeight(child)
 	return child
 }

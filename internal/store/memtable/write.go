@@ -10,13 +10,14 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// Reservation is room for a value that nobody can read yet. It stays in place
-// until [Table.Grow], [Table.Commit] or [Reservation.Abort].
+// Reservation is memory for a value that nobody can read yet. It is a record that is in neither the index nor the tree.
+// Its owner fills it without any lock, and ends it with either [Table.Commit] or [Reservation.Abort]. Only [Table.Grow]
+// moves it.
 type Reservation struct {
-	// Value is the room to fill. It starts with whatever was there before.
+	// Value is the memory to fill, and ValueAddr is its offset in the node's space. It has whatever was there before.
 	Value     []byte
 	ValueAddr uint64
-	// Meta is in place.
+	// Meta points into the record, and is already filled in.
 	Meta []byte
 
 	table  *Table
@@ -24,144 +25,166 @@ type Reservation struct {
 	record uint64
 }
 
-// Reserve makes room for a value of size bytes. If it need not insist, it returns a
-// [Shortage] rather than wait for held records, or keep the index from growing.
-func (e *Table) Reserve(key string, size uint64, meta []byte, insist bool) (Reservation, error) {
+// Reserve returns memory for a value of size bytes.
+//
+// A caller that can free memory first passes lastTry as false. It then gets a [Shortage] at once if the value does not
+// fit, or if the index is due to grow and cannot. With lastTry, Reserve waits briefly for pins that are in its way, and
+// goes ahead even if the index stays too small.
+func (t *Table) Reserve(key string, size uint64, meta []byte, lastTry bool) (Reservation, error) {
 	offset := layout.ValueOffset(len(key), len(meta), size)
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if err := e.checkSize(offset, size); err != nil {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if err := t.checkSize(offset, size); err != nil {
 		return Reservation{}, err
 	}
-	if short := e.indexShortfall(); short > 0 && !insist {
+	if short := t.resizer.shortfall(); short > 0 && !lastTry {
 		return Reservation{}, &Shortage{Bytes: short}
 	}
-	e.growIndex()
+	t.resizer.growUnlocking()
 	n := linksSize + offset + size
-	block, ok := e.pool.Alloc(n)
+	block, ok := t.pool.Alloc(n)
 	if !ok {
 		var err error
-		if block, err = e.compact(n, 0, insist, func() (uint64, error) { return e.pool.Compact(n) }); err != nil {
+		block, err = t.compactUnlocking(n, 0, lastTry)
+		if err != nil {
 			return Reservation{}, err
 		}
 	}
-	e.record(recordIn(block)).Init(key, meta, offset)
-	r := Reservation{table: e, key: key}
-	e.place(&r, block, offset, size)
+	t.record(recordIn(block)).Init(key, meta, offset)
+	r := Reservation{table: t, key: key}
+	r.pointAt(block, offset, size)
 	return r, nil
 }
 
-func (e *Table) checkSize(offset, size uint64) error {
-	if size >= alloc.MaxSize || !e.pool.Fits(linksSize+offset+size) {
+// checkSize refuses a value that would not fit even if the table were empty. offset is the value's within its record.
+func (t *Table) checkSize(offset, size uint64) error {
+	if size >= alloc.MaxSize || !t.pool.Fits(linksSize+offset+size) {
 		return fmt.Errorf("%w: a value of %d bytes; the limit is the node's memory, %s less its index",
-			kvstore.ErrTooLarge, size, humanize.IBytes(e.geometry.Size))
+			kvstore.ErrTooLarge, size, humanize.IBytes(t.geometry.Size))
 	}
 	return nil
 }
 
-func (e *Table) place(r *Reservation, block, offset, size uint64) {
-	e.reserved.Add(int64(size) - int64(len(r.Value)))
+// pointAt gives a reservation its block, or the block that it has grown to.
+func (r *Reservation) pointAt(block, offset, size uint64) {
+	t := r.table
+	t.reserved.Add(int64(size) - int64(len(r.Value)))
 	r.record = recordIn(block)
 	r.ValueAddr = r.record + offset
-	r.Value, r.Meta = e.space[r.ValueAddr:][:size:size], e.record(r.record).Meta()
+	r.Value, r.Meta = t.space[r.ValueAddr:][:size:size], t.record(r.record).Meta()
 }
 
-// Grow enlarges a reservation to size bytes and keeps what it holds. It may
-// move, so nobody may be writing to it. After an error it is as it was.
-func (e *Table) Grow(r *Reservation, size uint64, insist bool) error {
+// Grow enlarges a reservation to size bytes, and keeps its contents. It may move, so nobody may be writing to it. After
+// an error it is unchanged. lastTry is as for [Table.Reserve].
+func (t *Table) Grow(r *Reservation, size uint64, lastTry bool) error {
 	offset := r.ValueAddr - r.record
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if err := e.checkSize(offset, size); err != nil {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if err := t.checkSize(offset, size); err != nil {
 		return err
 	}
-	n := linksSize + offset + size
-	block, err := e.compact(n, blockOf(r.record), insist, func() (uint64, error) { return e.pool.Grow(blockOf(r.record), n) })
+	block, err := t.compactUnlocking(linksSize+offset+size, blockOf(r.record), lastTry)
 	if err == nil {
-		e.place(r, block, offset, size)
+		r.pointAt(block, offset, size)
 	}
 	return err
 }
 
+// ForecastReserve says whether a call of [Table.Reserve] that found no memory may find some soon.
+func (t *Table) ForecastReserve(key string, size uint64, meta []byte) alloc.Forecast {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.pool.Forecast(linksSize+layout.ValueOffset(len(key), len(meta), size)+size, 0)
+}
+
+// ForecastGrow is [Table.ForecastReserve] for [Table.Grow].
+func (t *Table) ForecastGrow(r *Reservation, size uint64) alloc.Forecast {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.pool.Forecast(linksSize+r.ValueAddr-r.record+size, blockOf(r.record))
+}
+
 // Abort gives the memory back. It does nothing for the zero Reservation.
 func (r *Reservation) Abort() {
-	e := r.table
-	if e == nil {
-		return
+	if t := r.table; t != nil {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		t.reserved.Add(-int64(len(r.Value)))
+		t.pool.Free(blockOf(r.record))
+		t.pool.Unpin(blockOf(r.record))
 	}
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	e.reserved.Add(-int64(len(r.Value)))
-	e.pool.Free(blockOf(r.record))
-	e.pool.Unpin(blockOf(r.record))
 }
 
-// PinReservation pins the first bytes of a reservation, as the value that info describes. The
-// pin outlasts a commit or an abort.
-func (e *Table) PinReservation(r *Reservation, info kvstore.Info) Pinned {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	e.pool.Pin(blockOf(r.record))
+// PinReservation pins the first bytes of a reservation, as the value that info describes. The pin outlasts a commit or
+// an abort.
+func (t *Table) PinReservation(r *Reservation, info kvstore.Info) Pinned {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.pool.Pin(blockOf(r.record))
 	info.Meta = r.Meta
-	return Pinned{Info: info, Value: r.Value[:min(int64(len(r.Value)), info.Size)], ValueAddr: r.ValueAddr, table: e, record: r.record}
+	value := r.Value[:min(int64(len(r.Value)), info.Size)]
+	return Pinned{Info: info, Value: value, ValueAddr: r.ValueAddr, table: t, record: r.record}
 }
 
-// Commit makes the first bytes of a reservation its key's value, which info describes but
-// for its Meta. saved says that the disk has it.
-func (e *Table) Commit(r *Reservation, info *kvstore.Info, saved bool) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	old := e.find(r.key)
-	e.pool.Trim(blockOf(r.record), linksSize+r.ValueAddr-r.record+uint64(info.Size))
-	e.pool.Unpin(blockOf(r.record))
-	e.reserved.Add(-int64(len(r.Value)))
-	e.commits++
-	record := e.record(r.record)
+// Commit makes the first info.Size bytes of a reservation its key's value, and frees the rest. The meta is the
+// reservation's, and not info's. saved says that the disk has the value. Commit cannot fail: a key that finds no slot is
+// kept in the tree alone.
+func (t *Table) Commit(r *Reservation, info *kvstore.Info, saved bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	old := t.find(r.key)
+	t.pool.Trim(blockOf(r.record), linksSize+r.ValueAddr-r.record+uint64(info.Size))
+	t.pool.Unpin(blockOf(r.record))
+	t.reserved.Add(-int64(len(r.Value)))
+	t.commits++
+	record := t.record(r.record)
 	record.Finish(info)
-	e.payload += payloadOf(record)
-	e.admit(record, old, saved)
-	e.expiry.note(record.Expires())
+	t.payload += payloadOf(record)
+	t.initUse(record, old, saved)
+	t.expiry.include(record.Expires())
 	if old.record == 0 {
-		e.keys++
-		e.tree.insert(r.record)
-		if !e.index.insert(old.hash, r.record) {
-			e.leaveUnindexed(old.hash)
+		t.keys++
+		t.tree.insert(r.record)
+		if indexed := t.index.insert(old.hash, r.record); !indexed {
+			t.resizer.leaveUnindexed(old.hash)
 		}
-		e.geometry.Seal(record, r.record)
+		t.geometry.Seal(record, r.record)
 		return
 	}
-	e.tree.replace(old.record, r.record)
-	e.record(old.record).Unseal()
-	e.index.point(old.slot, r.record)
-	e.geometry.Seal(record, r.record)
-	e.discard(old.record)
+	// Clients read meanwhile. In this order, the two records are never sealed at the same time.
+	t.tree.replace(old.record, r.record)
+	t.record(old.record).Unseal()
+	t.index.point(old.slot, r.record)
+	t.geometry.Seal(record, r.record)
+	t.free(old.record)
 }
 
-func (e *Table) discard(record uint64) {
-	e.payload -= payloadOf(e.record(record))
-	e.pool.Free(blockOf(record))
+// free gives an unsealed record back to the pool, which keeps it for as long as it is pinned.
+func (t *Table) free(record uint64) {
+	t.payload -= payloadOf(t.record(record))
+	t.pool.Free(blockOf(record))
 }
 
-// Delete removes key's value, if it has one. If it is evicted, its hits count should it come back.
-func (e *Table) Delete(key string, evicted bool) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if found := e.find(key); found.record != 0 {
-		e.remove(found, evicted)
+// Delete removes key's value, if it is resident. The hits of an evicted key are remembered, in case it comes back.
+func (t *Table) Delete(key string, evicted bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if found := t.find(key); found.record != 0 {
+		t.remove(found, evicted)
 	}
 }
 
-func (e *Table) remove(found entry, remember bool) {
-	if remember {
-		e.remember(found.hash, e.record(found.record).Use().Hits)
+func (t *Table) remove(found location, rememberHits bool) {
+	if rememberHits {
+		t.usage.remember(found.hash, t.record(found.record).Use().Hits, t.keys)
 	}
-	e.record(found.record).Unseal()
+	t.record(found.record).Unseal()
 	if found.slot.exists() {
-		e.index.remove(found.hash, found.slot)
+		t.index.remove(found.hash, found.slot)
 	} else {
-		e.growth.unindexed--
+		t.resizer.unindexed--
 	}
-	e.tree.remove(found.record)
-	e.keys--
-	e.discard(found.record)
+	t.tree.remove(found.record)
+	t.keys--
+	t.free(found.record)
 }

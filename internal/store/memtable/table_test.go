@@ -20,28 +20,22 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-func put(e *Table, key string, value []byte) (kvstore.Generation, error) {
-	r, err := e.Reserve(key, uint64(len(value)), nil, true)
+func put(table *Table, key string, value []byte) (kvstore.Generation, error) {
+	r, err := table.Reserve(key, uint64(len(value)), nil, true)
 	if err != nil {
 		return kvstore.Generation{}, err
 	}
 	generation := generations.Next(time.Now())
-	e.Commit(&r, &kvstore.Info{Size: int64(copy(r.Value, value)), Generation: generation}, false)
+	table.Commit(&r, &kvstore.Info{Size: int64(copy(r.Value, value)), Generation: generation}, false)
 	return generation, nil
 }
 
 type failer interface{ Fatalf(string, ...any) }
 
-func newEngine(t failer, size uint64) *Table {
-	space, err := memory.Heap{}.Provide(size)
-	if err != nil {
-		t.Fatalf("%v", err)
-	}
-	return New(space.Bytes)
-}
+func newTable(size uint64) *Table { return New(make([]byte, size)) }
 
-func (e *Table) get(key string) ([]byte, kvstore.Generation, bool) {
-	p, presence := e.Pin(key, false)
+func (table *Table) get(key string) ([]byte, kvstore.Generation, bool) {
+	p, presence := table.Pin(key, false)
 	if presence != Resident {
 		return nil, kvstore.Generation{}, false
 	}
@@ -49,29 +43,29 @@ func (e *Table) get(key string) ([]byte, kvstore.Generation, bool) {
 	return bytes.Clone(p.Value), p.Info.Generation, true
 }
 
-func (e *Table) allKeys() (keys []string) {
-	for at := e.tree.seek(""); at != 0; at = e.tree.next(at) {
-		keys = append(keys, string(e.tree.key(at)))
+func (table *Table) allKeys() (keys []string) {
+	for at := table.tree.seek(""); at != 0; at = table.tree.next(at) {
+		keys = append(keys, string(table.tree.key(at)))
 	}
 	return keys
 }
 
 // check verifies the tree's shape and that every record is sealed.
-func (e *Table) check(t failer, node, above uint64) (height int) {
+func (table *Table) check(t failer, node, above uint64) (height int) {
 	if node == 0 {
 		return 0
 	}
-	l, r := e.check(t, e.tree.get(node, left), node), e.check(t, e.tree.get(node, right), node)
-	if e.tree.get(node, parent) != above || max(l-r, r-l) > 1 || e.tree.height(node) != 1+max(l, r) {
-		t.Fatalf("node %q is misplaced or unbalanced", e.tree.key(node))
+	l, r := table.check(t, table.tree.get(node, left), node), table.check(t, table.tree.get(node, right), node)
+	if table.tree.get(node, parent) != above || max(l-r, r-l) > 1 || table.tree.height(node) != 1+max(l, r) {
+		t.Fatalf("node %q is misplaced or unbalanced", table.tree.key(node))
 	}
-	if !e.geometry.Live(e.record(node), node) {
-		t.Fatalf("record %q is not sealed", e.tree.key(node))
+	if !table.geometry.Live(table.record(node), node) {
+		t.Fatalf("record %q is not sealed", table.tree.key(node))
 	}
 	return 1 + max(l, r)
 }
 
-func TestEngineAgreesWithAMap(t *testing.T) {
+func TestATableAgreesWithAMap(t *testing.T) {
 	type stored struct {
 		value      []byte
 		generation kvstore.Generation
@@ -79,29 +73,30 @@ func TestEngineAgreesWithAMap(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		rng := rand.New(rand.NewPCG(rapid.Uint64().Draw(t, "seed"), 0))
 		keySpace := rapid.SampledFrom([]int{5, 100, 5000}).Draw(t, "keys")
-		e := newEngine(t, 32*layout.SegmentSize)
+		table := newTable(32 * layout.SegmentSize)
 		model := map[string]stored{}
 		seen := map[kvstore.Generation]bool{}
 		for i := range 2000 {
 			key := fmt.Sprintf("%x", rng.IntN(keySpace))
-			if s, _ := e.Stat(key); s.Generation != model[key].generation {
+			if s, _ := table.Stat(key); s.Generation != model[key].generation {
 				t.Fatalf("key %q has the wrong generation", key)
 			}
 			var err error
 			switch op := rng.IntN(500); {
 			case op == 0 && i > 1000:
 				for _, key := range slices.Sorted(maps.Keys(model))[len(model)/8:] {
-					e.Delete(key, false)
+					table.Delete(key, false)
 					delete(model, key)
 				}
-				e.Maintain()
+				table.Maintain()
 			case op < 80:
-				e.Delete(key, false)
+				table.Delete(key, false)
 				delete(model, key)
 			default:
 				value := bytes.Repeat([]byte{byte(i)}, rng.IntN(1+min(1<<rng.IntN(18), 3_000_000/keySpace)))
 				var generation kvstore.Generation
-				if generation, err = put(e, key, value); err == nil {
+				generation, err = put(table, key, value)
+				if err == nil {
 					if seen[generation] {
 						t.Fatalf("generation %v was used before", generation)
 					}
@@ -112,92 +107,92 @@ func TestEngineAgreesWithAMap(t *testing.T) {
 				t.Fatalf("write to %q: %v", key, err)
 			}
 		}
-		e.check(t, e.tree.root, 0)
-		if got, want := e.allKeys(), slices.Sorted(maps.Keys(model)); !slices.Equal(got, want) {
+		table.check(t, table.tree.root, 0)
+		if got, want := table.allKeys(), slices.Sorted(maps.Keys(model)); !slices.Equal(got, want) {
 			t.Fatalf("listed %q, want %q", got, want)
 		}
 		for key, want := range model {
-			if value, generation, _ := e.get(key); !bytes.Equal(value, want.value) || generation != want.generation {
+			if value, generation, _ := table.get(key); !bytes.Equal(value, want.value) || generation != want.generation {
 				t.Fatalf("key %q has the wrong value or generation", key)
 			}
 		}
 		for key := range model {
-			e.Delete(key, false)
+			table.Delete(key, false)
 		}
-		if s := e.Stats(); s.Keys+s.PayloadBytes+s.Pool.Used+s.Pool.Pinned != 0 {
+		if s := table.Stats(); s.Keys+s.PayloadBytes+s.Pool.Used+s.Pool.Pinned != 0 {
 			t.Fatalf("after deleting everything: %+v", s)
 		}
 	})
 }
 
 func TestConcurrentWritersAndReadersWhileCompacting(t *testing.T) {
-	e := newEngine(t, memory.PageSize)
+	table := newTable(memory.PageSize)
 	var wg sync.WaitGroup
 	for worker := range 4 {
 		wg.Go(func() {
 			rng := rand.New(rand.NewPCG(uint64(worker), 0))
 			for i := range 1500 {
 				key := fmt.Sprint(rng.IntN(14))
-				_, _ = put(e, fmt.Sprint(worker, "/", i), nil)
-				_, err := put(e, key, bytes.Repeat([]byte{byte(i)}, 1+rng.IntN(150<<10)))
+				_, _ = put(table, fmt.Sprint(worker, "/", i), nil)
+				_, err := put(table, key, bytes.Repeat([]byte{byte(i)}, 1+rng.IntN(150<<10)))
 				if err != nil && !errors.Is(err, kvstore.ErrFull) {
 					t.Error(err)
 				}
-				if value, _, ok := e.get(key); ok && bytes.Count(value, value[:1]) != len(value) {
+				if value, _, ok := table.get(key); ok && bytes.Count(value, value[:1]) != len(value) {
 					t.Errorf("key %s holds a mix of writes", key)
 				}
 			}
 		})
 	}
 	wg.Wait()
-	e.check(t, e.tree.root, 0)
-	if s := e.Stats(); s.Pool.Moved == 0 || e.Segments() < 2 || s.Pool.Pinned != 0 {
-		t.Errorf("want moves, growth and no holds; got %+v", s)
+	table.check(t, table.tree.root, 0)
+	if s := table.Stats(); s.Pool.Moved == 0 || table.Segments() < 2 || s.Pool.Pinned != 0 {
+		t.Errorf("want moves, resizer and no pins; got %+v", s)
 	}
 }
 
 func TestKeysOutgrowABlockedIndexAndAreIndexedLater(t *testing.T) {
-	e := newEngine(t, memory.PageSize)
-	filler, _ := e.Reserve("filler", e.Stats().Pool.Capacity-1000, nil, true)
-	blocker, err := e.Reserve("blocker", 10, nil, true)
+	table := newTable(memory.PageSize)
+	filler, _ := table.Reserve("filler", table.Stats().Pool.Capacity-1000, nil, true)
+	blocker, err := table.Reserve("blocker", 10, nil, true)
 	if err != nil {
 		t.Fatal(err)
 	}
 	filler.Abort()
 	const keys = 5000
 	for i := range keys {
-		if _, err := put(e, fmt.Sprint(i), []byte("old")); err != nil {
+		if _, err := put(table, fmt.Sprint(i), []byte("old")); err != nil {
 			t.Fatal(err)
 		}
 	}
-	if e.Stats().Unindexed == 0 || e.index.marks(e.geometry.Hash(fmt.Sprint(keys-1))) == 0 {
-		t.Fatalf("the index was not blocked: %+v", e.Stats())
+	if table.Stats().Unindexed == 0 || table.index.marks(table.geometry.Hash(fmt.Sprint(keys-1))) == 0 {
+		t.Fatalf("the index was not blocked: %+v", table.Stats())
 	}
-	_, _ = put(e, fmt.Sprint(keys-1), []byte("new"))
-	e.Delete(fmt.Sprint(keys-2), false)
+	_, _ = put(table, fmt.Sprint(keys-1), []byte("new"))
+	table.Delete(fmt.Sprint(keys-2), false)
 	verify := func() {
 		for i, want := range map[int]string{0: "old", keys - 3: "old", keys - 2: "", keys - 1: "new"} {
-			if value, _, _ := e.get(fmt.Sprint(i)); string(value) != want {
+			if value, _, _ := table.get(fmt.Sprint(i)); string(value) != want {
 				t.Errorf("key %d = %q, want %q", i, value, want)
 			}
 		}
 	}
 	verify()
 	blocker.Abort()
-	e.Maintain()
+	table.Maintain()
 	verify()
-	if s := e.Stats(); s.Unindexed != 0 || s.Keys != keys-1 || e.index.marks(e.geometry.Hash(fmt.Sprint(keys-1))) != 0 {
-		t.Errorf("after tidying: %+v", s)
+	if s := table.Stats(); s.Unindexed != 0 || s.Keys != keys-1 || table.index.marks(table.geometry.Hash(fmt.Sprint(keys-1))) != 0 {
+		t.Errorf("after maintenance: %+v", s)
 	}
 }
 
 func TestAPinOutlivesItsKey(t *testing.T) {
-	e := newEngine(t, memory.PageSize)
+	table := newTable(memory.PageSize)
 	want := bytes.Repeat([]byte("old"), 100_000)
-	_, _ = put(e, "k", want)
-	pinned, _ := e.Pin("k", false)
+	_, _ = put(table, "k", want)
+	pinned, _ := table.Pin("k", false)
 	for i := range 50 {
-		if _, err := put(e, "k", bytes.Repeat([]byte{byte(i)}, 300_000+i*5000)); err != nil {
+		if _, err := put(table, "k", bytes.Repeat([]byte{byte(i)}, 300_000+i*5000)); err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -205,7 +200,7 @@ func TestAPinOutlivesItsKey(t *testing.T) {
 		t.Error("the pinned bytes changed")
 	}
 	pinned.Unpin()
-	if blocks := e.Stats().Pool.Blocks; blocks != 1 {
+	if blocks := table.Stats().Pool.Blocks; blocks != 1 {
 		t.Errorf("%d blocks remain, want 1", blocks)
 	}
 }

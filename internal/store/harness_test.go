@@ -33,17 +33,17 @@ func must(t failer, err error) {
 
 const memorySize = 2 << 20
 
-// bed is a store that is the primary of its only partition.
-type bed struct {
+// testStore is a store that is the primary of its only partition.
+type testStore struct {
 	*Store
-	patience time.Duration
-	// backed says that another node has each write too.
-	backed bool
+	timeout time.Duration
+	// hasBackup says that another node has each write too.
+	hasBackup bool
 }
 
 // syncs reports whether a write is synced before it is acknowledged.
-func (b *bed) syncs() bool {
-	return b.Durability() == Sync || b.Durability() == Replicated && !b.backed
+func (b *testStore) syncs() bool {
+	return b.Durability() == Sync || b.Durability() == Replicated && !b.hasBackup
 }
 
 // testConfig is that of a machine that is never restarted.
@@ -51,36 +51,36 @@ func testConfig(files vfs.FS, durability Durability) Config {
 	return Config{Files: files, Dir: "/data", Cluster: "test", Durability: durability, Boot: "first", Logger: slog.New(slog.DiscardHandler)}
 }
 
-func open(files vfs.FS, durability Durability) (*bed, error) {
+func open(files vfs.FS, durability Durability) (*testStore, error) {
 	return openWith(testConfig(files, durability))
 }
 
-func openWith(config Config) (*bed, error) {
+func openWith(config Config) (*testStore, error) {
 	s, err := Open(make([]byte, memorySize), config)
 	if err != nil {
 		return nil, err
 	}
-	b := &bed{Store: s, patience: time.Minute}
+	b := &testStore{Store: s, timeout: time.Minute}
 	b.setPolicies()
 	return b, nil
 }
 
-func mustOpen(t failer, files vfs.FS, durability Durability) *bed {
+func mustOpen(t failer, files vfs.FS, durability Durability) *testStore {
 	t.Helper()
 	b, err := open(files, durability)
 	must(t, err)
 	return b
 }
 
-func (b *bed) setPolicies(policies ...clustermap.Policy) {
+func (b *testStore) setPolicies(policies ...clustermap.Policy) {
 	b.SetMap(1, &clustermap.Map{
 		Cluster: 1, Version: uint64(time.Now().UnixNano()), Replicas: 1, Lease: time.Second, Policies: policies,
 		Members: []clustermap.Member{{ID: 1}}, Partitions: []clustermap.Partition{{Replicas: []clustermap.NodeID{1}}},
 	})
 }
 
-func (b *bed) wait() Wait {
-	return Wait{Context: context.Background(), Until: time.Now().Add(b.patience), Strict: true}
+func (b *testStore) wait() Wait {
+	return Wait{Context: context.Background(), Until: time.Now().Add(b.timeout), Strict: true}
 }
 
 // value is a write, as package pattern makes it. The zero value is a delete.
@@ -93,7 +93,7 @@ type value struct {
 // These lie in an entry, beside it, and in a file; and wait as a copy, or pinned.
 var sizes = []int{pattern.MinSize, 200, 3000, 20_000, 140_000, 300_000}
 
-func (b *bed) newValue(random *rand.Rand) value {
+func (b *testStore) newValue(random *rand.Rand) value {
 	if random.IntN(5) == 0 {
 		return value{}
 	}
@@ -103,7 +103,7 @@ func (b *bed) newValue(random *rand.Rand) value {
 // errUnsure is a write that may have been applied.
 var errUnsure = errors.New("unsure")
 
-func (b *bed) write(key string, v value, notes ...Note) (err error) {
+func (b *testStore) write(key string, v value, notes ...Note) (err error) {
 	c := &Change{Mutation: request.Mutation{Key: key, Info: kvstore.Info{Generation: v.generation}}, Notes: notes}
 	if v.id != 0 {
 		reservation, err := b.Reserve(b.wait(), key, uint64(v.size), []byte(key))
@@ -113,12 +113,13 @@ func (b *bed) write(key string, v value, notes ...Note) (err error) {
 		c.SetValue(reservation, int64(v.size))
 		pattern.Fill(c.Reservation.Value, v.id)
 	}
-	if c.Old, err = b.Stat(b.wait(), key); err == nil {
+	c.Old, err = b.Stat(b.wait(), key)
+	if err == nil {
 		err = b.Admit(b.wait(), c, true)
 	}
 	if err != nil && v.id != 0 {
 		c.Reservation.Abort()
-	} else if err == nil && b.ApplyDurably(context.Background(), []*Change{c}, !b.backed) != nil {
+	} else if err == nil && b.ApplyDurably(context.Background(), []*Change{c}, !b.hasBackup) != nil {
 		return errUnsure
 	}
 	return err
@@ -127,7 +128,7 @@ func (b *bed) write(key string, v value, notes ...Note) (err error) {
 // errWrongBytes is the one thing that no fault may cause.
 var errWrongBytes = errors.New("wrong bytes")
 
-func (b *bed) read(key string) (value, error) {
+func (b *testStore) read(key string) (value, error) {
 	pinned, err := b.Pin(b.wait(), key, ReadSpec{Limit: math.MaxInt64})
 	if errors.Is(err, kvstore.ErrNotFound) {
 		return value{}, nil
@@ -147,19 +148,21 @@ type contents map[string]value
 func (c contents) with(key string, v value) contents {
 	next := contents{}
 	maps.Copy(next, c)
-	if next[key] = v; v.id == 0 {
+	next[key] = v
+	if v.id == 0 {
 		delete(next, key)
 	}
 	return next
 }
 
 // contents reads every key that a listing has.
-func (b *bed) contents() (contents, error) {
+func (b *testStore) contents() (contents, error) {
 	found := contents{}
 	var failure error
 	err := b.Walk(context.Background(), func(string) bool { return true }, func(page []kvstore.Entry) bool {
 		for _, e := range page {
-			if found[e.Key], failure = b.read(e.Key); failure != nil {
+			found[e.Key], failure = b.read(e.Key)
+			if failure != nil {
 				return false
 			}
 		}

@@ -19,30 +19,30 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// heldBed is a store whose writes have a backup, and whose commits a test can hold up.
-type heldBed struct {
-	*bed
+// gatedStore is a store whose writes have a backup, and whose commits a test can hold up.
+type gatedStore struct {
+	*testStore
 	files *vfs.MemFS
 	// gate is passed by whatever makes the file of a large value.
 	gate sync.RWMutex
 }
 
-func openHeld(t *testing.T) *heldBed {
-	h := &heldBed{files: vfs.NewCrashableMem()}
-	h.bed = mustOpen(t, errorfs.Wrap(h.files, errorfs.InjectorFunc(func(op errorfs.Op) error {
+func openGated(t *testing.T) *gatedStore {
+	h := &gatedStore{files: vfs.NewCrashableMem()}
+	h.testStore = mustOpen(t, errorfs.Wrap(h.files, errorfs.InjectorFunc(func(op errorfs.Op) error {
 		if op.Kind == errorfs.OpCreate && strings.Contains(op.Path, "/values/") {
 			h.gate.RLock()
 			defer h.gate.RUnlock()
 		}
 		return nil
 	})), Replicated)
-	h.backed = true
+	h.hasBackup = true
 	t.Cleanup(func() { must(t, h.Close()) })
 	return h
 }
 
-// hold writes the key "large", whose commit waits until release is called. All later changes queue behind it.
-func (h *heldBed) hold(t *testing.T) (large value, release func()) {
+// blockCommits writes the key "large", whose commit waits until release is called. All later changes queue behind it.
+func (h *gatedStore) blockCommits(t *testing.T) (large value, release func()) {
 	must(t, h.Flush(t.Context()))
 	h.gate.Lock()
 	release = sync.OnceFunc(h.gate.Unlock)
@@ -52,7 +52,7 @@ func (h *heldBed) hold(t *testing.T) (large value, release func()) {
 	return large, release
 }
 
-func (b *bed) sized(size int) value {
+func (b *testStore) sized(size int) value {
 	return value{rand.Uint64() | 1, size, generations.Next(time.Now())}
 }
 
@@ -63,7 +63,7 @@ func afterKill(files *vfs.MemFS) *vfs.MemFS {
 
 func afterPowerCut(files *vfs.MemFS) *vfs.MemFS { return files.CrashClone(vfs.CrashCloneCfg{}) }
 
-// reopen returns what the next run finds, in this boot of the machine.
+// reopen returns what the next incarnation finds, in this boot of the machine.
 func reopen(t *testing.T, files vfs.FS, boot string) (Recovered, contents) {
 	t.Helper()
 	config := testConfig(files, Replicated)
@@ -79,12 +79,12 @@ func reopen(t *testing.T, files vfs.FS, boot string) (Recovered, contents) {
 func lastKept(p Recovered) Kept { return p.Incarnations[len(p.Incarnations)-1].Kept }
 
 func TestAfterAKillTheUnsavedKeysAreKnownExactly(t *testing.T) {
-	h := openHeld(t)
+	h := openGated(t)
 	saved := contents{"kept": h.sized(100), "replaced": h.sized(100), "deleted": h.sized(100)}
 	for key, v := range saved {
 		must(t, h.write(key, v))
 	}
-	large, _ := h.hold(t)
+	large, _ := h.blockCommits(t)
 	want := map[string]kvstore.Generation{"large": large.generation}
 	for _, key := range []string{"replaced", "new", "replaced"} {
 		v := h.sized(100)
@@ -94,12 +94,12 @@ func TestAfterAKillTheUnsavedKeysAreKnownExactly(t *testing.T) {
 	must(t, h.write("deleted", value{}))
 	want["deleted"] = kvstore.Generation{}
 
-	// The second run follows a clean stop and a reboot, which must not make it forget them.
+	// The second incarnation follows a clean stop and a reboot, which must not make it forget them.
 	files := afterKill(h.files)
 	for _, boot := range []string{"first", "second"} {
-		past, found := reopen(t, files, boot)
-		if !maps.Equal(past.Unsaved, want) || lastKept(past) != KeptAll || !maps.Equal(found, saved) {
-			t.Fatalf("in the %s boot, the runs are %v, the unsaved keys %v and the values %v", boot, past.Incarnations, past.Unsaved, found)
+		recovered, found := reopen(t, files, boot)
+		if !maps.Equal(recovered.Unsaved, want) || lastKept(recovered) != KeptAll || !maps.Equal(found, saved) {
+			t.Fatalf("in the %s boot, the incarnations are %v, the unsaved keys %v and the values %v", boot, recovered.Incarnations, recovered.Unsaved, found)
 		}
 	}
 
@@ -107,15 +107,15 @@ func TestAfterAKillTheUnsavedKeysAreKnownExactly(t *testing.T) {
 	must(t, b.write("new", b.sized(100), Note{Name: UnsavedNote("new")}))
 	must(t, b.Close())
 	delete(want, "new")
-	if past, _ := reopen(t, files, "second"); !maps.Equal(past.Unsaved, want) {
-		t.Errorf("after one was written again, the unsaved keys are %v", past.Unsaved)
+	if recovered, _ := reopen(t, files, "second"); !maps.Equal(recovered.Unsaved, want) {
+		t.Errorf("after one was written again, the unsaved keys are %v", recovered.Unsaved)
 	}
 }
 
 // The keys are so long that the files of intents take turns several times.
 func TestAKillAtAnyMomentHidesNoAcknowledgedWrite(t *testing.T) {
 	random := rand.New(rand.NewPCG(seed.Of(t), 0))
-	h, model := openHeld(t), contents{}
+	h, model := openGated(t), contents{}
 	for range 12 * seed.Runs() {
 		for range 1 + random.IntN(600) {
 			key, v := fmt.Sprint(random.IntN(100), strings.Repeat("k", 1000)), h.sized(100)
@@ -135,7 +135,7 @@ func TestAKillAtAnyMomentHidesNoAcknowledgedWrite(t *testing.T) {
 				latest = stored.Generation
 			}
 			if latest != model[key].generation || lastKept(b.Recovered()) != KeptAll {
-				t.Fatalf("key %d has generation %v, want %v; unsaved: %v; runs: %v", i, latest, model[key].generation, unsaved, b.Recovered().Incarnations)
+				t.Fatalf("key %d has generation %v, want %v; unsaved: %v; incarnations: %v", i, latest, model[key].generation, unsaved, b.Recovered().Incarnations)
 			}
 		}
 		must(t, b.Close())
@@ -143,8 +143,8 @@ func TestAKillAtAnyMomentHidesNoAcknowledgedWrite(t *testing.T) {
 }
 
 func TestAfterAPowerCutAnyKeyMayBeBehind(t *testing.T) {
-	h := openHeld(t)
-	h.hold(t)
+	h := openGated(t)
+	h.blockCommits(t)
 	noIntents := afterKill(h.files)
 	must(t, noIntents.Remove("/data/intents/0"))
 	for name, crash := range map[string]struct {
@@ -156,23 +156,23 @@ func TestAfterAPowerCutAnyKeyMayBeBehind(t *testing.T) {
 		"an unknown boot":              {afterKill(h.files), ""},
 		"the loss of the intents":      {noIntents, "first"},
 	} {
-		if past, _ := reopen(t, crash.files, crash.boot); lastKept(past) != KeptPrefix || len(past.Unsaved) > 0 {
-			t.Errorf("after %s, the runs are %v and the unsaved keys %v", name, past.Incarnations, past.Unsaved)
+		if recovered, _ := reopen(t, crash.files, crash.boot); lastKept(recovered) != KeptPrefix || len(recovered.Unsaved) > 0 {
+			t.Errorf("after %s, the incarnations are %v and the unsaved keys %v", name, recovered.Incarnations, recovered.Unsaved)
 		}
 	}
 }
 
 func TestAPowerCutLeavesNoDoubtOnceAllIsSynced(t *testing.T) {
-	for name, write := range map[string]func(*heldBed, value){
-		"a checkpoint": func(h *heldBed, v value) {
+	for name, write := range map[string]func(*gatedStore, value){
+		"a checkpoint": func(h *gatedStore, v value) {
 			must(t, h.write("k", v))
 			must(t, h.Checkpoint(t.Context()))
 		},
-		"a write that has no backup": func(h *heldBed, v value) {
-			h.backed = false
+		"a write that has no backup": func(h *gatedStore, v value) {
+			h.hasBackup = false
 			must(t, h.write("k", v))
 		},
-		"a rest": func(h *heldBed, v value) {
+		"a rest": func(h *gatedStore, v value) {
 			must(t, h.write("k", v))
 			await(t, "the folder to be clean", func() bool {
 				h.intents.mu.Lock()
@@ -181,23 +181,23 @@ func TestAPowerCutLeavesNoDoubtOnceAllIsSynced(t *testing.T) {
 			})
 		},
 	} {
-		h := openHeld(t)
+		h := openGated(t)
 		v := h.sized(100)
 		write(h, v)
-		past, found := reopen(t, afterPowerCut(h.files), "second")
-		if lastKept(past) != KeptAll || len(past.Unsaved) > 0 || found["k"] != v || past.Changes != 1 {
-			t.Errorf("after %s, the past is %+v and the values are %v", name, past, found)
+		recovered, found := reopen(t, afterPowerCut(h.files), "second")
+		if lastKept(recovered) != KeptAll || len(recovered.Unsaved) > 0 || found["k"] != v || recovered.Changes != 1 {
+			t.Errorf("after %s, the recovered state is %+v and the values are %v", name, recovered, found)
 		}
 	}
 }
 
 func TestAWriteAfterACheckpointBringsTheDoubtBack(t *testing.T) {
-	h := openHeld(t)
+	h := openGated(t)
 	must(t, h.write("k", h.sized(100)))
 	must(t, h.Checkpoint(t.Context()))
-	h.hold(t)
-	if past, _ := reopen(t, afterPowerCut(h.files), "second"); lastKept(past) != KeptPrefix {
-		t.Errorf("the runs are %v", past.Incarnations)
+	h.blockCommits(t)
+	if recovered, _ := reopen(t, afterPowerCut(h.files), "second"); lastKept(recovered) != KeptPrefix {
+		t.Errorf("the incarnations are %v", recovered.Incarnations)
 	}
 }
 
@@ -224,9 +224,9 @@ func TestANoteIsCommittedWithItsChange(t *testing.T) {
 
 	seen := map[value]bool{}
 	for _, image := range images {
-		past, found := reopen(t, image, "second")
+		recovered, found := reopen(t, image, "second")
 		var noted kvstore.Generation
-		copy(noted[:], past.Notes["generation"])
+		copy(noted[:], recovered.Notes["generation"])
 		if noted != found["k"].generation {
 			t.Fatalf("the key has generation %v, and its note %v", found["k"].generation, noted)
 		}
@@ -235,8 +235,8 @@ func TestANoteIsCommittedWithItsChange(t *testing.T) {
 	if len(seen) < 8 {
 		t.Errorf("the crashes left only %d states", len(seen))
 	}
-	if past, _ := reopen(t, files, "second"); !bytes.Equal(past.Notes["first"], []byte{1}) || !bytes.Equal(past.Notes["second"], []byte{2}) {
-		t.Errorf("a delete that changed nothing lost its notes: %q", past.Notes)
+	if recovered, _ := reopen(t, files, "second"); !bytes.Equal(recovered.Notes["first"], []byte{1}) || !bytes.Equal(recovered.Notes["second"], []byte{2}) {
+		t.Errorf("a delete that changed nothing lost its notes: %q", recovered.Notes)
 	}
 }
 
@@ -261,9 +261,9 @@ func TestAFolderKeepsItsIdentityAndCountsItsChanges(t *testing.T) {
 
 // Reads go on meanwhile, as they do from the kernel's cache, and must not hide the commit.
 func TestADiskIsStuckOnlyWhileItsWorkHangs(t *testing.T) {
-	h := openHeld(t)
+	h := openGated(t)
 	must(t, h.write("k", h.sized(100)))
-	_, release := h.hold(t)
+	_, release := h.blockCommits(t)
 	await(t, "the disk to be stuck", func() bool {
 		_, _, err := h.disk.Get("k")
 		must(t, err)
@@ -274,8 +274,8 @@ func TestADiskIsStuckOnlyWhileItsWorkHangs(t *testing.T) {
 }
 
 func TestAWriteThatWaitsForItsSyncIsNeverNamedAsUnsaved(t *testing.T) {
-	h := openHeld(t)
-	lone, old := &bed{Store: h.Store, patience: time.Minute}, h.sized(100)
+	h := openGated(t)
+	lone, old := &testStore{Store: h.Store, timeout: time.Minute}, h.sized(100)
 	must(t, lone.write("lone", old))
 	h.gate.Lock()
 	done := make(chan error)
@@ -288,20 +288,20 @@ func TestAWriteThatWaitsForItsSyncIsNeverNamedAsUnsaved(t *testing.T) {
 	h.gate.Unlock()
 	must(t, <-done)
 
-	past, found := reopen(t, files, testConfig(files, Replicated).Boot)
-	if _, named := past.Unsaved["other"]; !named || len(past.Unsaved) != 1 || found["lone"] != old {
-		t.Fatalf("the unsaved keys are %v, and the lone one has %v", past.Unsaved, found["lone"])
+	recovered, found := reopen(t, files, testConfig(files, Replicated).Boot)
+	if _, named := recovered.Unsaved["other"]; !named || len(recovered.Unsaved) != 1 || found["lone"] != old {
+		t.Fatalf("the unsaved keys are %v, and the lone one has %v", recovered.Unsaved, found["lone"])
 	}
 }
 
 func TestAnUrgentChangeIsSyncedEvenIfItIsOnlyANote(t *testing.T) {
-	h := openHeld(t)
+	h := openGated(t)
 	generation := generations.Next(time.Now())
 	h.Note(UnsavedNote("lost"), generation[:])
 	must(t, h.Flush(t.Context()))
 	change := &Change{Mutation: request.Mutation{Key: "lost"}, Notes: []Note{{Name: UnsavedNote("lost")}}, Urgent: true}
 	must(t, h.ApplyDurably(t.Context(), []*Change{change}, false))
-	if past, _ := reopen(t, afterPowerCut(h.files), "another"); len(past.Unsaved) != 0 {
-		t.Fatalf("the deleted key is still lost: %v", past.Unsaved)
+	if recovered, _ := reopen(t, afterPowerCut(h.files), "another"); len(recovered.Unsaved) != 0 {
+		t.Fatalf("the deleted key is still lost: %v", recovered.Unsaved)
 	}
 }

@@ -5,14 +5,14 @@ import (
 	"time"
 )
 
-func TestOnlyBriefHoldsPromiseRoom(t *testing.T) {
+func TestOnlyBriefPinsPromiseMemory(t *testing.T) {
 	const size = 400 << 10
 	k := newTracker(t, 1<<20)
 	want := func(situation string, growing uint64, contended, spans, short bool) {
 		t.Helper()
-		got := k.pool.Outlook(2*size, growing)
-		if got.Contended != contended || got.Spans != spans || (got.Shortfall > 0) != short {
-			t.Errorf("with %s, the outlook is %+v", situation, got)
+		got := k.pool.Forecast(2*size, growing)
+		if got.Contended != contended || got.FitsBetweenPins != spans || (got.Shortfall > 0) != short {
+			t.Errorf("with %s, the forecast is %+v", situation, got)
 		}
 	}
 	k.pool.SetTime(time.Hour)
@@ -20,7 +20,7 @@ func TestOnlyBriefHoldsPromiseRoom(t *testing.T) {
 	want("a new reservation", 0, true, true, false)
 	want("only the reservation that is to grow", block, false, true, false)
 
-	k.pool.SetTime(time.Hour + briefHold)
+	k.pool.SetTime(time.Hour + briefPin)
 	want("a reservation that may still be being filled", 0, true, true, false)
 	k.pool.SetTime(2 * time.Hour)
 	want("an old reservation", 0, false, false, true)

@@ -1,0 +1,91 @@
+package quota
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+// A quota bounds the bytes under a prefix in the whole cluster, and each key counts at its primary. No write asks another
+// node. Instead each node reports its own bytes when it renews its lease, and the leader answers with those of the others.
+// Between two such reports a node adds only a small part of the quota, so together they overshoot it by little.
+
+const (
+	// Between two reports, all nodes together add no more than 1/slack of a quota, or one write each.
+	slack = 32
+	// countWait is how long writes under a quota wait for its count. After that, the count so far is taken for the whole.
+	countWait = 2 * time.Second
+)
+
+// ErrUnknown refuses a write until the node has counted a quota's keys, or has heard from the leader again.
+var ErrUnknown = errors.New("the use of a quota is not known yet")
+
+// LimitError is the [kvstore.ErrFull] of a write that would pass a quota or the disk's limit.
+type LimitError struct {
+	// Quota says that the limit is the quota of Prefix.
+	Quota  bool
+	Prefix string
+	// Limit names the limit, for the message.
+	Limit string
+	// Bytes is by how much the write would pass it.
+	Bytes int64
+	// ValueTooLarge means that the value alone would pass it, so no eviction can help.
+	ValueTooLarge bool
+}
+
+func (e *LimitError) Error() string {
+	return fmt.Sprintf("%v: the write would pass %s by %s", kvstore.ErrFull, e.Limit, humanize.IBytes(uint64(e.Bytes)))
+}
+
+func (e *LimitError) Unwrap() error { return kvstore.ErrFull }
+
+// Promise is the bytes that one write has set aside in the quotas of its key. The zero Promise has none.
+type Promise struct {
+	tallies []*Tally
+	bytes   int64
+}
+
+// Release gives the bytes back. It needs the store's lock.
+func (p *Promise) Release() {
+	for _, t := range p.tallies {
+		t.promised -= p.bytes
+	}
+	p.tallies = nil
+}
+
+// usable reports whether writes may go by the tally's count.
+func (t *Tally) usable() bool { return t.counted || time.Since(t.created) > countWait }
+
+// Promise sets aside, in p, the bytes by which a write makes a key's payload grow. It may return [ErrUnknown] or a
+// [LimitError]. The caller must release p in any case.
+func (l *Ledger) Promise(p *Promise, key string, oldPayload, newPayload int64) error {
+	growth, nodes := newPayload-oldPayload, int64(len(l.Map.Members))
+	for _, t := range l.tallies {
+		if t.Quota == 0 || growth <= 0 || !strings.HasPrefix(key, t.Prefix) {
+			continue
+		}
+		if nodes == 1 {
+			t.setRemote(0)
+		}
+		added := max(t.unreported, 0) + t.promised
+		if !t.usable() || !t.remoteKnown || nodes > 1 && added > 0 && added+growth > t.Quota/slack/nodes {
+			return ErrUnknown
+		} else if over := t.asPrimary.Bytes + t.remote + t.promised + growth - t.Quota; over > 0 {
+			limit := fmt.Sprintf("the quota of %s for prefix %.200q", humanize.IBytes(uint64(t.Quota)), t.Prefix)
+			return &LimitError{Quota: true, Prefix: t.Prefix, Limit: limit, Bytes: over, ValueTooLarge: newPayload > t.Quota}
+		}
+		t.promised += growth
+		p.tallies, p.bytes = append(p.tallies, t), growth
+	}
+	return nil
+}
+
+// setRemote takes a report of what the other nodes have.
+func (t *Tally) setRemote(bytes int64) {
+	t.remote, t.unreported, t.remoteKnown = max(bytes, 0), 0, true
+}
