@@ -23,8 +23,8 @@ func (p *peers) startTasks(group *sync.WaitGroup) {
 // repeat runs step after each new map and each takeover, and again after the wait that it returns.
 func (p *peers) repeat(step func() (wait time.Duration)) {
 	for p.alive.Err() == nil {
-		news := p.news.Next()
-		p.sleepUnless(p.alive, news, step())
+		changed := p.wake.Next()
+		p.sleepUnless(p.alive, changed, step())
 	}
 }
 
@@ -40,7 +40,7 @@ func (p *peers) updateRoles() {
 		if wasBusy {
 			// The other tasks have passed over the partitions that were not served yet.
 			wasBusy = false
-			p.news.Notify()
+			p.wake.Notify()
 		}
 		return p.member.IdleWait()
 	})
@@ -111,7 +111,7 @@ func (p *peers) backfill() {
 func (p *peers) recoverLostKeys() {
 	backoff := retry.NewBackoff(p.member.RetryWait(20), 4*p.member.Lease())
 	for p.alive.Err() == nil {
-		news := p.news.Next()
+		changed := p.wake.Next()
 		var again <-chan time.Time
 		lost, unanswered := p.replicator.LostKeys.Recover(p.alive)
 		if unanswered {
@@ -123,8 +123,8 @@ func (p *peers) recoverLostKeys() {
 			}
 		}
 		select {
-		case <-news:
-		case <-p.losses:
+		case <-changed:
+		case <-p.keyLost:
 		case <-again:
 		case <-p.alive.Done():
 		}
@@ -145,9 +145,7 @@ func (p *peers) scrub() {
 	}
 	limit := p.newPacer(p.config.ScrubRate)
 	pace := func(bytes int64) { limit(bytes + keyCost) }
-	damaged := func(key string, generation kvstore.Generation) {
-		p.replicator.LostKeys.FoundDamage(p.alive, key, generation)
-	}
+	damaged := func(key string, g kvstore.Generation) { p.replicator.LostKeys.FoundDamage(p.alive, key, g) }
 	for rest := firstScrubAfter; retry.Sleep(p.alive, rest) == nil; {
 		if p.replicator.Map() == nil {
 			continue

@@ -22,17 +22,18 @@ type addressed interface {
 	GetTo() uint64
 }
 
-// diskPatience is how long a call may take that has to read the other node's disk.
-const diskPatience = 10 * time.Second
+// diskCallTimeout is how long a call may take that has to read the other node's disk.
+const diskCallTimeout = 10 * time.Second
 
-func callMember[Request addressed, Response any](ctx context.Context, p *peers, patience time.Duration,
+// callMember makes a gRPC call to the incarnation that the request names. It fails as soon as the map has that node as down.
+func callMember[Request addressed, Response any](ctx context.Context, p *peers, timeout time.Duration,
 	method func(peer.ReplicationClient, context.Context, Request, ...grpc.CallOption) (Response, error), request Request,
 ) (response Response, err error) {
 	m, to := p.replicator.Map(), clustermap.NodeID(request.GetTo())
 	if !m.Up(to) {
 		return response, fmt.Errorf("node %v is down", to)
 	}
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	go p.cancelOnceDown(ctx, cancel, to)
 	err = p.member.Call(ctx, m.Member(to).Address, func(channel *control.Channel) (err error) {
@@ -46,12 +47,12 @@ func callMember[Request addressed, Response any](ctx context.Context, p *peers, 
 func (p *peers) cancelOnceDown(ctx context.Context, cancel context.CancelFunc, id clustermap.NodeID) {
 	defer cancel()
 	for ctx.Err() == nil {
-		news := p.news.Next()
+		changed := p.wake.Next()
 		if !p.replicator.Map().Up(id) {
 			return
 		}
 		select {
-		case <-news:
+		case <-changed:
 		case <-ctx.Done():
 		}
 	}
@@ -64,17 +65,17 @@ func (p *peers) Claim(ctx context.Context, request *peer.ClaimRequest) (*peer.Cl
 
 func (p *peers) Compare(ctx context.Context, request *peer.CompareRequest) (*peer.CompareResponse, error) {
 	request.From = p.member.Identity()
-	return callMember(ctx, p, diskPatience, peer.ReplicationClient.Compare, request)
+	return callMember(ctx, p, diskCallTimeout, peer.ReplicationClient.Compare, request)
 }
 
 func (p *peers) FinishBackfill(ctx context.Context, request *peer.FinishBackfillRequest) (*peer.FinishBackfillResponse, error) {
 	request.From = p.member.Identity()
-	return callMember(ctx, p, diskPatience, peer.ReplicationClient.FinishBackfill, request)
+	return callMember(ctx, p, diskCallTimeout, peer.ReplicationClient.FinishBackfill, request)
 }
 
 func (p *peers) Fetch(ctx context.Context, request *peer.FetchRequest) (*peer.FetchResponse, error) {
 	request.From = p.member.Identity()
-	return callMember(ctx, p, diskPatience, peer.ReplicationClient.Fetch, request)
+	return callMember(ctx, p, diskCallTimeout, peer.ReplicationClient.Fetch, request)
 }
 
 // replicationService answers those calls.
@@ -90,7 +91,7 @@ func (s replicationService) Claim(ctx context.Context, request *peer.ClaimReques
 	return s.peers.replicator.Follower.HandleClaim(ctx, request)
 }
 
-// checkAddressee refuses a request from a stranger, or for an earlier node at this address.
+// checkAddressee refuses a request from outside the cluster, or for a previous incarnation at this address.
 func (s replicationService) checkAddressee(request addressed) error {
 	if err := s.peers.member.CheckCaller(request.GetFrom()); err != nil || request.GetTo() != s.peers.store.Geometry().Incarnation {
 		return status.Error(codes.FailedPrecondition, "the request is not for this node")

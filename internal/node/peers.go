@@ -33,15 +33,16 @@ type peers struct {
 	dialer *nodeconn.Dialer
 	// register lets RDMA send values from the node's own memory. It waits for a first peer, since it pins that memory a second time.
 	register func()
-	// losses wakes the task that recovers lost keys.
-	losses chan struct{}
-	// news is notified when there is a new map, or the node has taken partitions over.
-	news parallel.Broadcast
+	// keyLost wakes the task that recovers lost keys.
+	keyLost chan struct{}
+	// wake ends the sleeps of all tasks and rounds when there is a new map, or the node has taken partitions over.
+	wake parallel.Broadcast
 	// copied counts the bytes that have been sent to learners.
 	copied atomic.Uint64
 
-	mu      sync.Mutex
-	keepers map[clustermap.NodeID]*nodeconn.Conn
+	// mu guards conns, which has a connection to each node that is up and has been sent a batch.
+	mu    sync.Mutex
+	conns map[clustermap.NodeID]*nodeconn.Conn
 }
 
 func newPeers(alive context.Context, config *Config, space []byte, keys *store.Store) (*peers, error) {
@@ -49,7 +50,7 @@ func newPeers(alive context.Context, config *Config, space []byte, keys *store.S
 	if err != nil {
 		return nil, err
 	}
-	p := &peers{alive: alive, config: config, store: keys, dialer: dialer, losses: make(chan struct{}, 1), keepers: map[clustermap.NodeID]*nodeconn.Conn{}}
+	p := &peers{alive: alive, config: config, store: keys, dialer: dialer, keyLost: make(chan struct{}, 1), conns: map[clustermap.NodeID]*nodeconn.Conn{}}
 	// If that fails, values go through a bounce buffer. The registration ends with the dialer.
 	p.register = sync.OnceFunc(func() { _, _ = dialer.Register(space, true) })
 	return p, nil
@@ -62,18 +63,19 @@ func (p *peers) Clock() time.Time          { return time.Now() }
 func (p *peers) NewLock() replication.Lock { return new(sync.Mutex) }
 
 func (p *peers) RenewLeaseSoon()  { p.member.RenewLeaseSoon() }
-func (p *peers) RecoverKeysSoon() { parallel.Wake(p.losses) }
+func (p *peers) RecoverKeysSoon() { parallel.Wake(p.keyLost) }
 
 func (p *peers) NewBackoff(first, limit time.Duration) retry.Backoff {
 	return retry.NewBackoff(first, limit)
 }
 
-func (p *peers) Sleep(ctx context.Context, d time.Duration) { p.sleepUnless(ctx, p.news.Next(), d) }
+func (p *peers) Sleep(ctx context.Context, d time.Duration) { p.sleepUnless(ctx, p.wake.Next(), d) }
 
-func (p *peers) sleepUnless(ctx context.Context, news <-chan struct{}, d time.Duration) {
+// sleepUnless sleeps for d, or until changed is closed or ctx ends.
+func (p *peers) sleepUnless(ctx context.Context, changed <-chan struct{}, d time.Duration) {
 	select {
 	case <-time.After(d):
-	case <-news:
+	case <-changed:
 	case <-ctx.Done():
 	}
 }
@@ -81,41 +83,43 @@ func (p *peers) sleepUnless(ctx context.Context, news <-chan struct{}, d time.Du
 // mapChanged ends the waits for nodes that a new map has no use for, and wakes all sleepers.
 func (p *peers) mapChanged(m *clustermap.Map) {
 	p.mu.Lock()
-	for id, keeper := range p.keepers {
+	for id, conn := range p.conns {
 		if !m.Up(id) {
-			keeper.Close()
-			delete(p.keepers, id)
+			conn.Close()
+			delete(p.conns, id)
 		}
 	}
 	p.mu.Unlock()
-	p.news.Notify()
+	p.wake.Notify()
 }
 
 // forget drops a node's session, with its rkeys.
 func (p *peers) forget(node *peer.Identity) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if keeper := p.keepers[clustermap.NodeID(node.GetIncarnation())]; keeper != nil {
-		keeper.Close()
-		delete(p.keepers, clustermap.NodeID(node.GetIncarnation()))
+	if conn := p.conns[clustermap.NodeID(node.GetIncarnation())]; conn != nil {
+		conn.Close()
+		delete(p.conns, clustermap.NodeID(node.GetIncarnation()))
 	}
 }
 
-func (p *peers) keeper(id clustermap.NodeID) *nodeconn.Conn {
+// connTo returns the connection to a node, or nil if the map does not have the node as up.
+func (p *peers) connTo(id clustermap.NodeID) *nodeconn.Conn {
 	p.register()
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if m := p.replicator.Map(); p.keepers[id] == nil && m.Up(id) {
-		p.keepers[id] = p.dialer.NewConn(id, m.Member(id).Address, "")
+	if m := p.replicator.Map(); p.conns[id] == nil && m.Up(id) {
+		p.conns[id] = p.dialer.NewConn(id, m.Member(id).Address, "")
 	}
-	return p.keepers[id]
+	return p.conns[id]
 }
 
+// paths returns the names of the paths that sessions with other nodes use, each once.
 func (p *peers) paths() (names []string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for _, keeper := range p.keepers {
-		if path, live := keeper.Path(); live {
+	for _, conn := range p.conns {
+		if path, live := conn.Path(); live {
 			names = append(names, path.Name)
 		}
 	}
@@ -123,24 +127,25 @@ func (p *peers) paths() (names []string) {
 	return slices.Compact(names)
 }
 
-func (p *peers) Send(ctx context.Context, batches []*replication.Batch, patience time.Duration) {
-	parallel.Each(len(batches), func(i int) { p.deliver(ctx, batches[i], patience) })
+func (p *peers) Send(ctx context.Context, batches []*replication.Batch, timeout time.Duration) {
+	parallel.Each(len(batches), func(i int) { p.sendBatch(ctx, batches[i], timeout) })
 }
 
 // slowestByte is the most that one more byte may take: 10 MB/s.
 const slowestByte = 100 * time.Nanosecond
 
-func (p *peers) deliver(ctx context.Context, batch *replication.Batch, patience time.Duration) {
-	keeper := p.keeper(batch.To)
-	if keeper == nil {
+// sendBatch leaves the result of a request as [replication.ErrNoAnswer] unless the node answers it.
+func (p *peers) sendBatch(ctx context.Context, batch *replication.Batch, timeout time.Duration) {
+	conn := p.connTo(batch.To)
+	if conn == nil {
 		return
 	}
 	for _, r := range batch.Requests {
-		patience += time.Duration(len(valueOf(r))) * slowestByte
+		timeout += time.Duration(len(valueOf(r))) * slowestByte
 	}
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	s, err := keeper.Session(ctx)
+	s, err := conn.Session(ctx)
 	if err != nil {
 		return
 	}

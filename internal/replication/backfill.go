@@ -68,7 +68,7 @@ type Backfiller struct {
 
 	// Only Run uses these two. failingSince has the learners whose latest backfill failed, and is for complainIfFailing.
 	lastLearner  clustermap.NodeID
-	failingSince map[clustermap.NodeID]time.Duration
+	failingSince nodeTimes
 }
 
 // backfill is one try at bringing a batch of partitions up to date on one learner.

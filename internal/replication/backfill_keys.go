@@ -1,6 +1,7 @@
 package replication
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -76,15 +77,13 @@ func (b *backfill) copyFrom(ctx context.Context, start string, onlyDeletes bool)
 		for i, key := range listing.GetKeys() {
 			theirs[string(key)] = listing.GetDigests()[i]
 		}
-		if len(listing.GetNext()) > 0 {
-			next = string(listing.GetNext())
-			spans = spansBefore(spans, next)
-		}
+		// The listing may have stopped before the digests did.
+		next = cmp.Or(string(listing.GetNext()), next)
 	}
 	if next != "" && next <= start {
 		return "", wire.ErrMalformed
 	}
-	return next, b.queueDifferences(ctx, spans, theirs, onlyDeletes)
+	return next, b.queueDifferences(ctx, spans, next, theirs, onlyDeletes)
 }
 
 // compare has the learner run [Follower.HandleCompare] on the partitions that differ.
@@ -105,6 +104,7 @@ func (b *backfill) compare(ctx context.Context, req *peer.CompareRequest) (*peer
 // span reaches back to start, to take in any keys before the learner's first.
 func (b *backfill) differingSpans(ctx context.Context, start string, theirs *peer.CompareResponse) (spans []*peer.Span, err error) {
 	bounds := slices.Concat([][]byte{[]byte(start)}, theirs.GetKeys()[1:], [][]byte{theirs.GetNext()})
+	// Span i reaches from bounds[i] to bounds[i+1], and own[i] is this node's digest of it.
 	own := make([]uint64, len(theirs.GetDigests()))
 	var at int
 	err = b.walk(ctx, start, string(theirs.GetNext()), func(e kvstore.Entry) {
@@ -123,20 +123,6 @@ func (b *backfill) differingSpans(ctx context.Context, start string, theirs *pee
 		}
 	}
 	return spans, err
-}
-
-// spansBefore cuts spans off at a key.
-func spansBefore(spans []*peer.Span, end string) (cut []*peer.Span) {
-	for _, span := range spans {
-		switch {
-		case string(span.GetStart()) >= end:
-		case len(span.GetEnd()) == 0 || string(span.GetEnd()) > end:
-			cut = append(cut, &peer.Span{Start: span.GetStart(), End: []byte(end)})
-		default:
-			cut = append(cut, span)
-		}
-	}
-	return cut
 }
 
 // walk visits the node's keys from start on and before end, of the partitions that differ. visit may use the store.
@@ -158,9 +144,16 @@ func (b *backfill) walk(ctx context.Context, start, end string, visit func(kvsto
 }
 
 // queueDifferences queues the keys within spans that differ from theirs, which has the learner's digest of each key.
-func (b *backfill) queueDifferences(ctx context.Context, spans []*peer.Span, theirs map[string]uint64, onlyDeletes bool) error {
+// Unless limit is "", theirs covers only the keys before it, and so the spans are cut off there.
+func (b *backfill) queueDifferences(ctx context.Context, spans []*peer.Span, limit string, theirs map[string]uint64, onlyDeletes bool) error {
 	for _, span := range spans {
-		err := b.walk(ctx, string(span.GetStart()), string(span.GetEnd()), func(e kvstore.Entry) {
+		start, end := string(span.GetStart()), string(span.GetEnd())
+		if limit != "" && start >= limit {
+			continue
+		} else if limit != "" && (end == "" || end > limit) {
+			end = limit
+		}
+		err := b.walk(ctx, start, end, func(e kvstore.Entry) {
 			if !onlyDeletes && theirs[e.Key] != store.Fingerprint(e.Info.Generation) {
 				b.enqueue(ctx, e.Key, e.Info.Size)
 			}
@@ -200,6 +193,7 @@ func (b *backfill) sendQueue(ctx context.Context) {
 				continue
 			}
 			rest = rest[1:]
+			// Once the retries are used up they stay so, and each further key that finds no memory fails at once.
 			if b.retries < maxMemoryRetries {
 				b.retries = 0
 			}

@@ -45,6 +45,26 @@
 // The store may be called under the first two. A get takes none of them, unless its key is lost, has expired or is to
 // be held.
 //
+// # A get and a put
+//
+// A get that reaches the node as a request runs [Primary.Pin], which checks the epoch and the lease around the store's
+// Pin. Most gets never reach this package: the client reads the node's memory itself, under a [ReadLease].
+//
+// A put with one backup goes like this. Package node is at both ends, and carries the request between them.
+//
+//	primary                                     backup
+//	Primary.Reserve      memory for the value
+//	Primary.Write        the partition's lock
+//	  runRound
+//	    prepare          condition, generation
+//	    sender.replicate ------ Env.Send -----> Follower.HandleReplicate
+//	                                              apply       fence, store, result
+//	      handleAck      <--------------------- PrepareAck    as durable as required
+//	    commit           store, result
+//
+// The mutation is a [request.Mutation] all the way. A [store.Change] wraps it for a store, and a [request.Replicate] for
+// the network.
+//
 // # Files
 //
 // Each protocol is told at the top of its file.

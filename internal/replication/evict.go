@@ -155,6 +155,8 @@ func (e *Evictor) evictAnywhere(w store.Wait, m *clustermap.Map, d demand) (uint
 	if !w.Allowed() {
 		return 0, store.ErrWouldWait
 	}
+	// Under a quota, any key with the prefix helps, so this node goes first and the others follow in random order. For
+	// this node's own room, only the primaries of its keys can help.
 	primaries := []clustermap.NodeID{e.id}
 	if d.quota {
 		for _, i := range rand.Perm(len(m.Members)) {
@@ -246,6 +248,8 @@ func (e *Evictor) evictOwn(w store.Wait, d demand) (freed uint64, err error) {
 		if len(deletes) == 0 {
 			break
 		}
+		// The first round skips locked partitions. If it frees nothing, later ones wait for the locks, unless the wait is
+		// strict, as that of another node's request is.
 		before := freed
 		for _, done := range e.runDeletes(w, deletes, failures > 0 && !w.Strict) {
 			freed += d.gain(done.Old.Payload)

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"sync/atomic"
 
-	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/kvstore"
@@ -48,6 +47,7 @@ func (f *Follower) HandleReplicate(w store.Wait, r *request.Replicate, uploaded 
 			}
 		}()
 	}
+	// If the store is over a limit, make room with the partition's lock released, and try again.
 	for tries := 0; ; tries++ {
 		err = f.apply(w, &f.partitions[m.PartitionOf(r.Key)], r, &c)
 		limit, overLimit := errors.AsType[*store.LimitError](err)
@@ -66,6 +66,7 @@ func (f *Follower) HandleReplicate(w store.Wait, r *request.Replicate, uploaded 
 // apply makes one try at a mutation, whose value is in c. It takes the partition's lock. A probe changes no key, and fails
 // with [kvstore.ErrConflict] if the follower needs the value.
 func (f *Follower) apply(w store.Wait, s *partitionState, r *request.Replicate, c *store.Change) (err error) {
+	// The primary tries again. See the package comment for why a follower never waits here.
 	if !s.lock.TryLock() {
 		return request.ErrMoved
 	}
@@ -85,6 +86,8 @@ func (f *Follower) apply(w store.Wait, s *partitionState, r *request.Replicate, 
 		s.checkDamage(err)
 		return err
 	}
+
+	// Decide whether the key changes. readable is whether this node has a value that is not damaged.
 	mark, wasLost := s.lostKey(r.Key)
 	readable := c.Old.Exists() && (!wasLost || mark.generation != c.Old.Generation)
 	// A follower may well have the write that the primary has lost. It keeps it, and the primary will fetch it.
@@ -108,6 +111,7 @@ func (f *Follower) apply(w store.Wait, s *partitionState, r *request.Replicate, 
 		s.setLost(r.Key, lostKey{generation: r.Repair.Lost})
 		f.env.RecoverKeysSoon()
 	}
+	// A backfill's round copies an old write. It does not advance the position, and leaves no key unsettled.
 	if r.Round != request.RoundBackfill {
 		s.setSynced(f.Map().Replicas == 1 && !s.persisted.Backfilling, &f.followerBarrier)
 		s.addUnsettled(r.Key, r.WriteID)
@@ -137,8 +141,8 @@ type claimState struct {
 	free, headroom int64
 	// keyBytes counts the bytes of the lost keys that the response names.
 	keyBytes int
-	// begun has the partitions whose backfills the request begins. It is nil if there are none.
-	begun clustermap.Set
+	// begun has the partitions whose backfills the request begins.
+	begun map[uint32]bool
 	// asBackup is set if some claim was part of a takeover.
 	asBackup bool
 }
@@ -150,12 +154,12 @@ func (f *Follower) HandleClaim(ctx context.Context, req *peer.ClaimRequest) (*pe
 		return nil, request.ErrMoved
 	}
 	used, free := f.space.SpaceUsage()
-	state := &claimState{sequence: req.GetSequence(), free: free, headroom: (used + free) / 32}
+	state := &claimState{sequence: req.GetSequence(), free: free, headroom: (used + free) / 32, begun: map[uint32]bool{}}
 	response := new(peer.ClaimResponse)
 	for _, claim := range req.GetClaims() {
 		response.Results = append(response.Results, f.answerClaim(state, claim))
 	}
-	if state.begun != nil {
+	if len(state.begun) > 0 {
 		// Some results may be of writes that no replica has. The backfill ends by sending the right ones.
 		f.writeNotes(f.results.clear(state.begun))
 	}

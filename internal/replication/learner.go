@@ -37,6 +37,7 @@ func (f *Follower) beginBackfill(state *claimState, s *partitionState, claim *pe
 		return result // keys that cannot be listed cannot be compared
 	}
 	count, counted := f.counts.Partition(s.number)
+	// A claim that arrives twice must not begin the backfill again, since writes may have followed the first.
 	if repeated := s.backfillClaim == s.fence && s.persisted.HasCopy; !repeated {
 		// A learner that ran out of room would only have crowded out its own clients' writes, so it keeps some headroom.
 		// It gives that up for a repair that can then finish, as onto the node that replaces a dead one in a full
@@ -49,15 +50,14 @@ func (f *Follower) beginBackfill(state *claimState, s *partitionState, claim *pe
 			return result
 		}
 		state.free -= needed
+		// The copy takes the primary's position, which it will have earned once the backfill ends. Until then
+		// CompleteThrough keeps the old one, which is all that the copy can prove after a restart.
 		next := s.persisted
 		next.Applied = position{claim.GetApplied().GetEpoch(), claim.GetApplied().GetSequence()}
 		next.HasCopy, next.AwaitsEmpty, next.Backfilling, next.Synced = true, false, true, false
 		s.backfillClaim, s.unsettled = s.fence, nil
 		s.setPersisted(next)
-		if state.begun == nil {
-			state.begun = clustermap.NewSet(len(m.Partitions))
-		}
-		state.begun.Add(s.number)
+		state.begun[uint32(s.number)] = true
 	}
 	result.Accepted = true
 	if counted {
@@ -118,12 +118,13 @@ func (f *Follower) HandleCompare(ctx context.Context, req *peer.CompareRequest) 
 	return response, nil
 }
 
-// listPage returns some keys of a set of partitions, from start on and before end, without their Meta. next is where to
-// go on, or "" at the end.
-func (n *nodeState) listPage(ctx context.Context, partitions clustermap.Set, start, end string) (entries []kvstore.Entry, next string, err error) {
+// listPage returns some keys of a set of partitions, from start on and before end, without their Meta. It also returns
+// where to go on, or "" at the end.
+func (n *nodeState) listPage(ctx context.Context, partitions clustermap.Set, start, end string) ([]kvstore.Entry, string, error) {
 	m := n.Map()
+	var entries []kvstore.Entry
 	keep := func(e kvstore.Entry) bool { return partitions.Has(m.PartitionOf(e.Key)) }
-	next, err = n.keys.List(store.Wait{Context: ctx}, kvstore.Query{Start: start, End: end}, keep, func(e kvstore.Entry) bool {
+	next, err := n.keys.List(store.Wait{Context: ctx}, kvstore.Query{Start: start, End: end}, keep, func(e kvstore.Entry) bool {
 		e.Info.Meta = nil
 		entries = append(entries, e)
 		return true

@@ -60,10 +60,11 @@ func (s *partitionState) sortedLostKeys() []string {
 	return slices.Sorted(maps.Keys(s.lost))
 }
 
-// lostKeysIn yields the lost keys of the chosen partitions, by partition and then by key. The node must have a map.
+// lostKeysIn yields the lost keys of the chosen partitions, by partition and then by key.
+// It looks at no partition while the node has no lost keys, so it is safe to call before the partitions exist.
 func (n *nodeState) lostKeysIn(chosen func(*partitionState) bool) iter.Seq2[string, lostKey] {
 	return func(yield func(string, lostKey) bool) {
-		for number := 0; number < len(n.partitions) && n.lostCount.Load() > 0; number++ {
+		for number := 0; n.lostCount.Load() > 0 && number < len(n.partitions); number++ {
 			s := &n.partitions[number]
 			if !chosen(s) {
 				continue

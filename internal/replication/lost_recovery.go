@@ -30,8 +30,9 @@ type search struct {
 	partition *partitionState
 	key       string
 	lostKey
-	// resolved is set once the key no longer has the mark.
-	resolved bool
+	// resolved is set once the key no longer has the mark. restored adds that it was this search that removed it, so
+	// that the store has taken over the reservation of any value that was fetched.
+	resolved, restored bool
 	// unanswered is set if some node may have the write, and could not be asked or copied from.
 	unanswered bool
 }
@@ -69,10 +70,8 @@ func (l *LostKeys) FoundUnlistable(err error) {
 // A damaged value counts only once no other node could supply it.
 func (l *LostKeys) List(limit int) (count int, keys []string) {
 	m := l.Map()
-	if m == nil {
-		return 0, nil
-	}
-	for key, mark := range l.lostKeysIn(func(s *partitionState) bool { return m.Partitions[s.number].Primary() == l.id }) {
+	isPrimary := func(s *partitionState) bool { return m != nil && m.Partitions[s.number].Primary() == l.id }
+	for key, mark := range l.lostKeysIn(isPrimary) {
 		if mark.searched || !mark.damaged {
 			keys = append(keys, key)
 		}
@@ -85,11 +84,8 @@ func (l *LostKeys) List(limit int) (count int, keys []string) {
 // lost, and whether some node has yet to answer for them. Only one goroutine may call it.
 func (l *LostKeys) Recover(ctx context.Context) (lost, unanswered bool) {
 	m := l.Map()
-	if m == nil {
-		return false, false
-	}
 	isReplica := func(s *partitionState) bool {
-		return m.Partitions[s.number].Has(l.id) && s.loadPersisted().CreatedVersion == m.Partitions[s.number].CreatedVersion
+		return m != nil && m.Partitions[s.number].Has(l.id) && s.loadPersisted().CreatedVersion == m.Partitions[s.number].CreatedVersion
 	}
 	var searches []*search
 	for key, mark := range l.lostKeysIn(isReplica) {
@@ -142,19 +138,18 @@ func (l *LostKeys) restoreBatch(ctx context.Context, m *clustermap.Map, batch []
 // restoreLocally restores a write that needs no other node: a delete, or a value that can be read after all.
 func (l *LostKeys) restoreLocally(ctx context.Context, s *search) error {
 	if s.generation == (kvstore.Generation{}) {
-		_, err := l.restore(ctx, s, newLocalDelete(s.key))
-		return err
+		return l.restore(ctx, s, newLocalDelete(s.key))
 	}
 	stored, err := l.readStored(ctx, s)
 	if stored != s.generation {
 		return nil
 	}
+	// The store has the lost generation. If its value can be read, the mark was needless.
 	s.damaged = err != nil
 	if s.damaged {
 		return nil
 	}
-	_, err = l.restore(ctx, s, nil)
-	return err
+	return l.restore(ctx, s, nil)
 }
 
 // newLocalDelete returns a change that deletes a key, for applyLocally.
@@ -200,32 +195,29 @@ func (l *LostKeys) restoreFrom(ctx context.Context, from clustermap.NodeID, s *s
 		part, err = fetch(uint64(filled))
 		filled += copy(c.Reservation.Value[filled:], part.GetData())
 	}
-	var stored bool
 	if err == nil {
-		stored, err = l.restore(ctx, s, c)
+		err = l.restore(ctx, s, c)
 	}
 	if limit, overLimit := errors.AsType[*store.LimitError](err); overLimit {
 		if freed := l.evictor.reclaimUnder(store.NewWait(ctx), limit); freed > 0 {
-			stored, err = l.restore(ctx, s, c)
+			err = l.restore(ctx, s, c)
 		}
 	}
-	if !stored {
+	if !s.restored {
 		c.Reservation.Abort()
 	}
 	return err
 }
 
-// restore takes the partition's lock and calls resolve, unless a later write has removed the mark. It reports whether
-// the change was applied.
-func (l *LostKeys) restore(ctx context.Context, s *search, c *store.Change) (stored bool, err error) {
+// restore takes the partition's lock and calls resolve, unless a later write has removed the mark.
+func (l *LostKeys) restore(ctx context.Context, s *search, c *store.Change) error {
 	s.partition.lock.Lock()
 	defer s.partition.lock.Unlock()
-	if !s.isStillLost() {
-		s.resolved = true
-		return false, nil
+	s.resolved = !s.isStillLost()
+	if s.resolved {
+		return nil
 	}
-	err = l.resolve(ctx, s, c)
-	return err == nil, err
+	return l.resolve(ctx, s, c)
 }
 
 // resolve removes the key's mark, in the same commit as a change if that is not nil. The caller must hold the partition's lock.
@@ -240,7 +232,7 @@ func (l *LostKeys) resolve(ctx context.Context, s *search, c *store.Change) erro
 		}
 	}
 	s.partition.clearLost(s.key)
-	s.resolved = true
+	s.resolved, s.restored = true, true
 	return nil
 }
 
@@ -249,8 +241,8 @@ func (l *LostKeys) resolve(ctx context.Context, s *search, c *store.Change) erro
 func (l *LostKeys) giveUp(ctx context.Context, m *clustermap.Map, s *search) error {
 	s.partition.lock.Lock()
 	defer s.partition.lock.Unlock()
-	if !s.isStillLost() {
-		s.resolved = true
+	s.resolved = !s.isStillLost()
+	if s.resolved {
 		return nil
 	}
 	s.searched = true

@@ -177,6 +177,8 @@ func (s *partitionState) setSynced(alone bool, barrier *syncBarrier) {
 func (s *partitionState) followMap() *clustermap.Partition {
 	n, m := s.node, s.node.Map()
 	p, state := &m.Partitions[s.number], s.persisted
+	// If the partition has started afresh, any copy is void. A replica begins a new, empty one as soon as StaleCopies has
+	// deleted the old keys. Any other node can get a copy only by a backfill.
 	if state.CreatedVersion != p.CreatedVersion {
 		state = persistedState{CreatedVersion: p.CreatedVersion, AwaitsEmpty: true}
 	}

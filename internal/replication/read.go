@@ -48,6 +48,7 @@ func (p *Primary) Pin(w store.Wait, key string, want store.ReadSpec) (store.Pinn
 			}
 			continue
 		}
+		// present turns false if the key is deleted just before it can be held. The read then starts over.
 		expired, present := err == nil && p.hasExpired(key, &pinned.Info), true
 		if err == nil && !expired && want.Read.RequireNonEvictable {
 			err = p.checkArrayMetadata(key, &pinned.Info)
@@ -78,11 +79,9 @@ func (p *Primary) hasExpired(key string, info *kvstore.Info) bool {
 // deleteExpired deletes a key that a read has found expired. If it returns nil, the read starts over.
 func (p *Primary) deleteExpired(w store.Wait, key string) error {
 	write := newDelete(key, byExpiry)
-	done := p.TryWriteLocally(write)
-	if !done && !w.Allowed() {
+	if done := p.TryWriteLocally(write); !done && !w.Allowed() {
 		return store.ErrWouldWait
-	}
-	if !done {
+	} else if !done {
 		p.Write(w.Context, []*Write{write})
 	}
 	switch {
@@ -141,6 +140,7 @@ func (p *Primary) List(w store.Wait, q kvstore.Query, take func(kvstore.Entry) b
 	if err != nil {
 		return "", nil, err
 	}
+	// This is checkServing for all the partitions at once.
 	leased, latest := p.LeaseLeft() > 0, p.Map()
 	for number := range m.Partitions {
 		if served.Has(number) && (!leased || p.servedEpoch(latest, number) != m.Partitions[number].Epoch) {

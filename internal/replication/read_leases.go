@@ -71,10 +71,10 @@ func (l *readLeases) refresh() {
 		if before[number] != 0 {
 			l.ends[number] = l.end
 		}
-		l.epochs[number] = l.node.servedEpoch(m, number)
-		if l.epochs[number] == 0 || m.Partitions[number].Successor != 0 || l.node.partitions[number].hasLost.Load() {
-			l.epochs[number] = 0
-		} else {
+		l.epochs[number] = 0
+		epoch := l.node.servedEpoch(m, number)
+		if epoch != 0 && m.Partitions[number].Successor == 0 && !l.node.partitions[number].hasLost.Load() {
+			l.epochs[number] = epoch
 			covered.Add(number)
 		}
 	}

@@ -41,13 +41,13 @@ func New(id clustermap.NodeID, s Store, recovered store.Recovered, env Env) *Rep
 	n := &r.nodeState
 	*n = nodeState{id: id, env: env, keys: s, disk: s, space: s, counts: s.Counts(), recovered: recovered, durability: s.Durability()}
 	n.readLeases.node = n
-	r.sender = sender{nodeState: n, failingBackups: newComplaints()}
+	r.sender = sender{nodeState: n, failingBackups: complaints{latest: nodeTimes{}}}
 	r.Primary = Primary{nodeState: n, sender: &r.sender, evictor: &r.Evictor, holds: holds{env: env}}
 	r.Primary.generations.Incarnation = uint64(id)
 	r.Follower = Follower{nodeState: n, evictor: &r.Evictor}
 	r.Evictor = Evictor{nodeState: n, primary: &r.Primary}
 	r.Roles = Roles{nodeState: n, sender: &r.sender}
-	r.Backfiller = Backfiller{nodeState: n, sender: &r.sender, stalledLearners: newComplaints(), failingSince: map[clustermap.NodeID]time.Duration{}}
+	r.Backfiller = Backfiller{nodeState: n, sender: &r.sender, stalledLearners: complaints{latest: nodeTimes{}}, failingSince: nodeTimes{}}
 	r.LostKeys = LostKeys{nodeState: n, sender: &r.sender, evictor: &r.Evictor}
 	r.StaleCopies = StaleCopies{nodeState: n, staleSince: map[int]time.Duration{}}
 

@@ -99,7 +99,8 @@ func (r *Replicator) describeCopies(m *clustermap.Map, mapIsCurrent bool) (copie
 		if !state.HasCopy {
 			continue
 		}
-		c := &peer.Copy{Partition: uint32(number), CreatedVersion: state.CreatedVersion, Applied: state.Applied.proto(), LostKeys: lost, Synced: state.Synced}
+		c := &peer.Copy{Partition: uint32(number), CreatedVersion: state.CreatedVersion, LostKeys: lost, Synced: state.Synced}
+		c.Applied = state.Applied.proto()
 		if state.WasComplete {
 			c.CompleteThrough = state.CompleteThrough.proto()
 		}
@@ -110,7 +111,9 @@ func (r *Replicator) describeCopies(m *clustermap.Map, mapIsCurrent bool) (copie
 
 // PreviousIncarnations returns those that have used the node's data folder, oldest first, and what it has kept of their writes.
 func (r *Replicator) PreviousIncarnations() (previous []*peer.PreviousIncarnation) {
-	kept := map[store.Kept]peer.PreviousIncarnation_Kept{store.KeptPrefix: peer.PreviousIncarnation_KEPT_PREFIX, store.KeptAll: peer.PreviousIncarnation_KEPT_ALL}
+	kept := map[store.Kept]peer.PreviousIncarnation_Kept{
+		store.KeptPrefix: peer.PreviousIncarnation_KEPT_PREFIX, store.KeptAll: peer.PreviousIncarnation_KEPT_ALL,
+	}
 	for _, i := range r.recovered.Incarnations {
 		previous = append(previous, &peer.PreviousIncarnation{Incarnation: uint64(i.ID), Kept: kept[i.Kept]})
 	}
@@ -133,10 +136,11 @@ func newTarget(number int, epoch, learnerSince uint64) *peer.PartitionEpoch {
 type complaints struct {
 	// mu guards latest, which has the time of the latest complaint about each node.
 	mu     sync.Mutex
-	latest map[clustermap.NodeID]time.Duration
+	latest nodeTimes
 }
 
-func newComplaints() complaints { return complaints{latest: map[clustermap.NodeID]time.Duration{}} }
+// nodeTimes has a reading of [Env.Now] for each of some nodes.
+type nodeTimes map[clustermap.NodeID]time.Duration
 
 // since returns the nodes with complaints from that moment on, and forgets the others.
 func (c *complaints) since(moment time.Duration) (ids []uint64) {

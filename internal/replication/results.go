@@ -249,11 +249,11 @@ func (t *results) sortedLanes() []*lane {
 }
 
 // clear drops the results of some partitions.
-func (t *results) clear(partitions clustermap.Set) (notes []store.Note) {
+func (t *results) clear(partitions map[uint32]bool) (notes []store.Note) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for _, l := range t.sortedLanes() {
-		notes = t.remove(l, func(r result) bool { return partitions.Has(int(r.Partition)) }, notes)
+		notes = t.remove(l, func(r result) bool { return partitions[r.Partition] }, notes)
 	}
 	return notes
 }

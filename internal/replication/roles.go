@@ -54,7 +54,10 @@ func (r *Roles) Update(ctx context.Context) (again bool) {
 	for number := range m.Partitions {
 		switch p, s := &m.Partitions[number], &r.partitions[number]; {
 		case p.Primary() != r.id || s.released.Load() == p.Epoch:
+			// The partition is another node's, or is about to be.
 		case s.closed.Load() == p.Epoch, p.Successor != 0 && (s.serving.Load() == p.Epoch || s.damaged.Load()):
+			// Once its epoch is closed, a handover goes on even if the map no longer asks for it. A damaged copy may
+			// never finish its takeover, so it is handed over without one.
 			again = !r.tryRelease(s, p.Epoch) || again
 		case s.serving.Load() != p.Epoch:
 			id := setID(p.Replicas[1:])
@@ -69,6 +72,7 @@ func (r *Roles) Update(ctx context.Context) (again bool) {
 	}
 	for _, id := range slices.Sorted(maps.Keys(byBackups)) {
 		for numbers := range slices.Chunk(byBackups[id], maxClaims) {
+			// If a backup does not answer, each further chunk would only wait for it in vain.
 			if answered := r.takeOver(ctx, numbers); !answered {
 				break
 			}

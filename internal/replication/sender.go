@@ -52,11 +52,12 @@ func newUpdate(at partitionEpoch, round request.Round, key string, id request.Wr
 	return &update{partitionEpoch: at, request: request.Replicate{Mutation: request.Mutation{Key: key}, Round: round, Epoch: at.epoch, WriteID: id}}
 }
 
-// newWriteUpdate returns the update of a prepared write. A delete goes without any value that it may have been given.
-func newWriteUpdate(at partitionEpoch, w *Write) *update {
-	u := newUpdate(at, request.RoundWrite, w.Key, w.id())
+// newWriteUpdate returns the update that carries a prepared write, or with [request.RoundRepair] the one that takes it back.
+// A delete goes without any value that it may have been given.
+func newWriteUpdate(at partitionEpoch, round request.Round, w *Write) *update {
+	u := newUpdate(at, round, w.Key, w.id())
 	u.write = w
-	if !w.IsDelete() {
+	if round == request.RoundWrite && !w.IsDelete() {
 		u.request.Mutation = w.Mutation
 	}
 	return u
@@ -94,6 +95,7 @@ func (s *sender) replicate(ctx context.Context, updates []*update) {
 				pause = s.handleAck(batch.updates[i], batch.To, result, sent) || pause
 			}
 		}
+		// A new map may have dropped the follower that failed, so it is worth a try at once.
 		if pause && s.Map() == m {
 			s.env.Sleep(ctx, backoff.NextBackOff())
 		}
@@ -107,6 +109,7 @@ func (s *sender) makeBatches(ctx context.Context, m *clustermap.Map, updates []*
 		if u.done {
 			continue
 		}
+		// The update stays done unless some follower gets a request below. A follower that the map has dropped gets none.
 		u.done = true
 		p := &m.Partitions[u.number]
 		if p.Epoch != u.epoch {
@@ -200,10 +203,13 @@ func (s *sender) handleAck(u *update, from clustermap.NodeID, result error, sent
 	case result == nil:
 		u.acked = append(u.acked, from)
 	case errors.Is(result, kvstore.ErrConflict) && !slices.Contains(u.needValue, from):
+		// A probe has shown that the follower differs, so the next try has the value.
 		u.needValue = append(u.needValue, from)
 	case errors.Is(result, request.ErrDiskBehind) && sent-u.diskBehindSince < store.MaxWait:
+		// The follower's disk has much to write. The update waits for that as long as a client's own write would.
 		return true
 	case noRoom && u.request.Round == request.RoundBackfill:
+		// The backfill tries again later, once it has let go of its locks.
 		u.done, u.err = true, result
 	case progress != nil && progress.learner == from && progress.epoch == u.epoch && !progress.complete:
 		// Nobody counts on this learner yet, so no write waits for it. Its backfill starts over later.
@@ -211,13 +217,15 @@ func (s *sender) handleAck(u *update, from clustermap.NodeID, result error, sent
 	case noRoom && u.request.Round == request.RoundWrite:
 		u.done, u.err, u.write.refusedBy = true, fmt.Errorf("a backup refused it: %w", result), from
 	default:
+		// The follower has not answered, has another map, or cannot take a repair. The round cannot end without it.
 		u.failingSince = s.complainIfFailing(&s.failingBackups, from, cmp.Or(u.failingSince, sent))
 		return true
 	}
 	return false
 }
 
-// repair gives every follower this node's own state of the updates' keys, and returns the updates that failed.
+// repair gives every follower this node's own state of the updates' keys, and returns the updates that failed. The
+// followers advance their positions to the repair's round, so this node does too, although none of its keys changes.
 func (s *sender) repair(ctx context.Context, updates []*update) (failed []*update) {
 	if len(updates) == 0 {
 		return nil
@@ -273,8 +281,9 @@ func (s *sender) sendCurrent(ctx context.Context, updates []*update) {
 	}
 }
 
-// claim sends claims to a follower, and returns a result for each. If the follower did not answer, all are nil.
-func (s *sender) claim(ctx context.Context, to clustermap.NodeID, sequence uint64, claims []*peer.Claim) (results []*peer.ClaimResult, answered bool) {
+// claim sends claims to a follower, and returns a result for each. If the follower did not answer, it returns nil
+// for each, and false.
+func (s *sender) claim(ctx context.Context, to clustermap.NodeID, sequence uint64, claims []*peer.Claim) ([]*peer.ClaimResult, bool) {
 	response, err := s.env.Claim(ctx, &peer.ClaimRequest{To: uint64(to), Sequence: sequence, Claims: claims})
 	if err != nil || len(response.GetResults()) != len(claims) {
 		return make([]*peer.ClaimResult, len(claims)), false

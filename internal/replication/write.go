@@ -133,6 +133,7 @@ func (p *Primary) TryWriteLocally(w *Write) bool {
 		return false
 	}
 	defer s.lock.Unlock()
+	// A backfill begins under the lock, so only now is it certain that no other node needs the write.
 	if entry := &p.Map().Partitions[at.number]; len(entry.Replicas) > 1 || s.progressOf(entry) != nil || s.hasLost.Load() {
 		return false
 	}
@@ -148,6 +149,7 @@ func (p *Primary) TryWriteLocally(w *Write) bool {
 		p.keys.Apply(&w.Change)
 		p.finish(w)
 	case errors.Is(w.Err, store.ErrWouldWait), errors.Is(w.Err, store.ErrQuotaUnknown), errors.Is(w.Err, kvstore.ErrFull):
+		// Write may wait for the disk, ask the leader or evict.
 		w.Err = nil
 		return false
 	}
@@ -252,6 +254,7 @@ func (p *Primary) Write(ctx context.Context, writes []*Write) {
 		unlock := lockPartitions(p.nodeState, writes, func(w *Write) int { return m.PartitionOf(w.Key) })
 		p.runRound(wait, writes)
 		unlock()
+		// As long as some write of the batch succeeds, the others get more time.
 		if slices.ContainsFunc(writes, func(w *Write) bool { return w.Err == nil }) {
 			wait, failedRounds = store.NewWait(ctx), 0
 		}
@@ -261,20 +264,22 @@ func (p *Primary) Write(ctx context.Context, writes []*Write) {
 
 // runRound runs one round, as the comment at the top describes. The caller must hold the locks of the writes' partitions.
 func (p *Primary) runRound(wait store.Wait, writes []*Write) {
+	// Steps 1 to 3.
 	var updates []*update
 	for _, w := range writes {
 		at := p.locate(w.Key)
 		w.refusedBy = 0
-		answered := p.answerFromResults(at, w)
-		if !answered {
-			w.Err = p.prepare(wait, at, w)
+		if answered := p.answerFromResults(at, w); answered {
+			continue
 		}
-		if !answered && w.Err == nil {
-			updates = append(updates, newWriteUpdate(at, w))
+		w.Err = p.prepare(wait, at, w)
+		if w.Err == nil {
+			updates = append(updates, newWriteUpdate(at, request.RoundWrite, w))
 		}
 	}
 	p.sender.replicate(wait.Context, updates)
 
+	// Step 4, for the writes that all followers have. The others give back what the store has set aside for them.
 	var replicated, repairs []*update
 	var alone bool
 	for _, u := range updates {
@@ -291,9 +296,7 @@ func (p *Primary) runRound(wait store.Wait, writes []*Write) {
 			s.suspend(w.Key, w.id())
 		default:
 			p.keys.Cancel(&w.Change)
-			repair := newUpdate(u.partitionEpoch, request.RoundRepair, w.Key, w.id())
-			repair.write = w
-			repairs = append(repairs, repair)
+			repairs = append(repairs, newWriteUpdate(u.partitionEpoch, request.RoundRepair, w))
 		}
 	}
 	p.commit(wait.Context, replicated, alone)
@@ -345,6 +348,7 @@ func (p *Primary) answerFromResults(at partitionEpoch, w *Write) bool {
 		w.Err = err
 	case err == nil:
 		w.Info.Generation, w.Err = generation, p.checkServing(at)
+		// The caller gives up its reservation on success, and this attempt's value is not needed.
 		if w.Err == nil {
 			w.Reservation.Abort()
 		}

@@ -20,7 +20,8 @@ import (
 
 const keys = 40
 
-// client learns of new maps only now and then, and so often asks the wrong node.
+// client reads and writes random keys, and records what it sees in the history. It learns of new maps only now
+// and then, and so often asks the wrong node.
 type client struct {
 	*host
 	cluster *cluster
@@ -33,6 +34,7 @@ type client struct {
 	stopped, busy bool
 }
 
+// version is the outcome of a read.
 type version struct {
 	value      uint64
 	generation kvstore.Generation
@@ -65,6 +67,7 @@ func (k *client) primary(key string) *node {
 	return nil
 }
 
+// step does one random operation.
 func (k *client) step() {
 	key := fmt.Sprint(k.random.IntN(keys))
 	switch n, action := k.primary(key), k.random.IntN(10); {
@@ -125,6 +128,7 @@ func (n *node) versionOf(pinned memtable.Pinned, err error) version {
 	return version{value: binary.LittleEndian.Uint64(pinned.Value), generation: pinned.Info.Generation}
 }
 
+// saw adds a read that began at call to the history, unless it failed.
 func (k *client) saw(key string, v version, call time.Duration) {
 	if v.err == nil {
 		k.seen[key] = v
@@ -132,15 +136,15 @@ func (k *client) saw(key string, v version, call time.Duration) {
 	}
 }
 
-// lease returns the latest from a node, and starts to renew it at the first call.
+// lease returns the client's latest read lease from a node. The first call starts a task that renews it.
 func (k *client) lease(n *node) *control.Lease {
 	if k.leases[n] == nil {
 		k.leases[n] = new(control.Lease)
 		k.start(func() {
 			for !n.dead && !k.stopped {
 				sent := k.Now()
-				if loan, answered := ask(k.host, n.host, 4*lease, false, n.GrantReadLease); answered {
-					k.leases[n] = k.leases[n].Next(&proto.Lease{Nanos: int64(loan.Duration), LeaseEpoch: loan.LeaseEpoch, Partitions: loan.Partitions}, sent)
+				if granted, answered := ask(k.host, n.host, 4*lease, false, n.GrantReadLease); answered {
+					k.leases[n] = k.leases[n].Next(&proto.Lease{Nanos: int64(granted.Duration), LeaseEpoch: granted.LeaseEpoch, Partitions: granted.Partitions}, sent)
 				}
 				k.wait(lease / 4)
 			}
@@ -152,7 +156,8 @@ func (k *client) lease(n *node) *control.Lease {
 // readOneSided reads a node's memory whatever has become of the node, and may stall before and after.
 func (k *client) readOneSided(n *node, key string) {
 	stall := func() {
-		if k.wait(0); k.random.IntN(100) == 0 {
+		k.wait(0)
+		if k.random.IntN(100) == 0 {
 			k.wait(k.between(0, 2*lease))
 		}
 	}
@@ -162,10 +167,11 @@ func (k *client) readOneSided(n *node, key string) {
 	}
 	stall()
 	v := version{value: history.Absent}
-	if pinned, presence := n.engine.Pin(key, false); presence == memtable.Resident {
+	if pinned, presence := n.table.Pin(key, false); presence == memtable.Resident {
 		v = n.versionOf(pinned, nil)
 	}
-	if stall(); k.lease(n).Covers(began, k.Now()) {
+	stall()
+	if k.lease(n).Covers(began, k.Now()) {
 		k.saw(key, v, call)
 	}
 }
@@ -173,15 +179,15 @@ func (k *client) readOneSided(n *node, key string) {
 // pending is a write that has no result yet.
 type pending struct {
 	history.Op
-	index uint32
-	terms request.WriteOptions
+	index   uint32
+	options request.WriteOptions
 	// doubt is the map under which it was sent and got no sure answer, or nil.
 	doubt *clustermap.Map
 	done  bool
 }
 
-// writePatience is how long a write is repeated for.
-const writePatience = 20 * lease
+// writeTimeout is how long a write is repeated for.
+const writeTimeout = 20 * lease
 
 // write makes one call, as package client does: of key, and sometimes others of the same node.
 func (k *client) write(n *node, key string) {
@@ -198,24 +204,24 @@ func (k *client) write(n *node, key string) {
 			w.Value = history.Absent
 		}
 		if seen := k.seen[key]; k.random.IntN(2) == 0 && seen.value > history.Absent {
-			w.Kind, w.If, w.terms = history.WriteIf, seen.value, request.NewWriteOptions(kvstore.IfGeneration(seen.generation))
+			w.Kind, w.If, w.options = history.WriteIf, seen.value, request.NewWriteOptions(kvstore.IfGeneration(seen.generation))
 		}
 		writes = append(writes, w)
 	}
 	k.calls++
-	stamp := request.Attempt{WriteID: request.WriteID{Lane: k.lane, Call: k.calls}}
+	attempt := request.Attempt{WriteID: request.WriteID{Lane: k.lane, Call: k.calls}}
 	// Most calls give up soon, so that the load goes on. Only a write in doubt is followed to its end.
-	patience := writePatience
+	timeout := writeTimeout
 	if !k.cluster.mustLoseNothing {
-		patience = k.between(0, 4*lease)
+		timeout = k.between(0, 4*lease)
 	}
-	for began := k.now; len(writes) > 0 && (stamp.Number == 0 || k.now-began < patience); stamp.Number++ {
-		if stamp.Number > 0 {
+	for began := k.now; len(writes) > 0 && (attempt.Number == 0 || k.now-began < timeout); attempt.Number++ {
+		if attempt.Number > 0 {
 			k.wait(k.between(0, lease/10))
 			k.m = k.cluster.committed
 		}
-		k.attempt(writes, stamp)
-		writes = slices.DeleteFunc(writes, func(w *pending) bool { return w.done || w.doubt == nil && stamp.Number > 2 })
+		k.try(writes, attempt)
+		writes = slices.DeleteFunc(writes, func(w *pending) bool { return w.done || w.doubt == nil && attempt.Number > 2 })
 	}
 	for _, w := range writes {
 		if w.doubt != nil {
@@ -224,9 +230,10 @@ func (k *client) write(n *node, key string) {
 	}
 }
 
-func (k *client) attempt(writes []*pending, stamp request.Attempt) {
+// try makes one attempt at the writes. It first asks about those in doubt, and then sends those that were not applied.
+func (k *client) try(writes []*pending, attempt request.Attempt) {
 	m := k.m
-	stamp.MapVersion = m.Version
+	attempt.MapVersion = m.Version
 	var nodes []*node
 	byNode := map[*node][]*pending{}
 	for _, w := range writes {
@@ -241,24 +248,25 @@ func (k *client) attempt(writes []*pending, stamp request.Attempt) {
 	for _, n := range nodes {
 		var sendable []*pending
 		for _, w := range byNode[n] {
-			k.resolve(n, m, w, stamp)
+			k.resolve(n, m, w, attempt)
 			if !w.done && w.doubt == nil {
 				sendable = append(sendable, w)
 			}
 		}
 		if len(sendable) > 0 {
-			k.deliver(n, m, sendable, stamp)
+			k.deliver(n, m, sendable, attempt)
 		}
 	}
 }
 
-func (k *client) resolve(n *node, m *clustermap.Map, w *pending, stamp request.Attempt) {
+// resolve asks the primary whether a write in doubt was applied.
+func (k *client) resolve(n *node, m *clustermap.Map, w *pending, attempt request.Attempt) {
 	if w.doubt == nil {
 		return
 	}
-	stamp.Index = w.index
+	attempt.Index = w.index
 	err, answered := ask(k.host, n.host, lease/2, false, func() error {
-		_, err := n.Primary.Resolve(store.Wait{Context: ctx}, w.Key, stamp)
+		_, err := n.Primary.Resolve(store.Wait{Context: ctx}, w.Key, attempt)
 		return err
 	})
 	switch {
@@ -272,12 +280,13 @@ func (k *client) resolve(n *node, m *clustermap.Map, w *pending, stamp request.A
 	}
 }
 
-func (k *client) deliver(n *node, m *clustermap.Map, writes []*pending, stamp request.Attempt) {
+// deliver sends writes to their primary. Those that get no sure answer are then in doubt.
+func (k *client) deliver(n *node, m *clustermap.Map, writes []*pending, attempt request.Attempt) {
 	var requests []*replication.Write
 	var values []uint64
 	for _, w := range writes {
-		stamp.Index = w.index
-		requests = append(requests, &replication.Write{Change: store.Change{Mutation: request.Mutation{Key: w.Key}}, Options: w.terms, Attempt: stamp})
+		attempt.Index = w.index
+		requests = append(requests, &replication.Write{Change: store.Change{Mutation: request.Mutation{Key: w.Key}}, Options: w.options, Attempt: attempt})
 		values = append(values, w.Value)
 	}
 	_, answered := ask(k.host, n.host, lease/2, false, func() bool { return n.write(requests, values) })

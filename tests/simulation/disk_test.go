@@ -15,13 +15,13 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// folder is what a disk has. It keeps the contract of package tier, whose own tests hold the real one to it.
+// folder is what a disk has. It keeps the promises of package store, whose own tests hold the real disk to them.
 type folder struct {
-	id, changes uint64
-	values      map[string]saved
-	notes       map[string][]byte
-	runs        []store.Incarnation
-	m           *clustermap.Map
+	id, changes  uint64
+	values       map[string]saved
+	notes        map[string][]byte
+	incarnations []store.Incarnation
+	m            *clustermap.Map
 	// dirty says that a write may have been acknowledged before it was saved. intents name those, until the power is cut.
 	dirty   bool
 	intents []entry
@@ -53,7 +53,7 @@ func newFolder(id uint64) *folder {
 
 func (f *folder) clone() *folder {
 	clone := *f
-	clone.values, clone.notes, clone.runs, clone.intents = maps.Clone(f.values), maps.Clone(f.notes), slices.Clone(f.runs), slices.Clone(f.intents)
+	clone.values, clone.notes, clone.incarnations, clone.intents = maps.Clone(f.values), maps.Clone(f.notes), slices.Clone(f.incarnations), slices.Clone(f.intents)
 	return &clone
 }
 
@@ -78,29 +78,29 @@ func (f *folder) save(e entry) {
 // cutPower loses what only the kernel had.
 func (f *folder) cutPower() {
 	if f.dirty {
-		f.runs[len(f.runs)-1].Kept = store.KeptPrefix
+		f.incarnations[len(f.incarnations)-1].Kept = store.KeptPrefix
 	}
 	f.intents = nil
 }
 
-// open begins a run, and returns what the earlier ones have left.
+// open begins an incarnation, and returns what the earlier ones have left.
 func (f *folder) open(id clustermap.NodeID) store.Recovered {
 	for _, intent := range f.intents {
 		if intent.change > f.changes {
 			f.notes[store.UnsavedNote(intent.key)] = bytes.Clone(intent.info.Generation[:])
 		}
 	}
-	past := store.Recovered{Folder: f.id, Changes: f.changes, Incarnations: slices.Clone(f.runs), Map: f.m, Notes: maps.Clone(f.notes), Unsaved: map[string]kvstore.Generation{}}
+	recovered := store.Recovered{Folder: f.id, Changes: f.changes, Incarnations: slices.Clone(f.incarnations), Map: f.m, Notes: maps.Clone(f.notes), Unsaved: map[string]kvstore.Generation{}}
 	for name, note := range f.notes {
 		if key, found := strings.CutPrefix(name, store.UnsavedNote("")); found {
-			past.Unsaved[key] = kvstore.Generation(note)
+			recovered.Unsaved[key] = kvstore.Generation(note)
 		}
 	}
-	f.dirty, f.intents, f.runs = false, nil, append(f.runs, store.Incarnation{ID: id, Kept: store.KeptAll})
-	return past
+	f.dirty, f.intents, f.incarnations = false, nil, append(f.incarnations, store.Incarnation{ID: id, Kept: store.KeptAll})
+	return recovered
 }
 
-// store is a real one in memory, with a simulated disk behind it unless folder is nil.
+// fakeStore is a real store in memory, with a simulated disk behind it unless folder is nil.
 type fakeStore struct {
 	*store.Store
 	table      *memtable.Table
@@ -129,12 +129,12 @@ func newStore(h *host, memory int, f *folder, durability store.Durability) *fake
 	s.durability, s.changes = durability, f.changes
 	for _, key := range slices.Sorted(maps.Keys(f.values)) {
 		v := f.values[key]
-		room, err := e.Reserve(key, uint64(len(v.value)), nil, true)
+		reservation, err := e.Reserve(key, uint64(len(v.value)), nil, true)
 		if err != nil {
 			panic(err)
 		}
-		copy(room.Value, v.value)
-		e.Commit(&room, &v.info, false)
+		copy(reservation.Value, v.value)
+		e.Commit(&reservation, &v.info, false)
 		if v.damaged {
 			s.damaged[key] = v.info.Generation
 		}

@@ -12,36 +12,36 @@ import (
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 )
 
-// recovery is a kind of it, during which a second fault may strike.
+// recovery is a kind of recovery, during which a second fault may be injected.
 type recovery int
 
 const (
 	takingOver recovery = iota
-	catchingUp
+	backfilling
 	restarting
-	healing
+	recoveringKeys
 	dropping
 	recoveries
 )
 
-// ambush is a fault that waits for a kind of recovery, and strikes one of the nodes that take part.
-type ambush struct {
-	waiting [recoveries]fault
-	sprung  [recoveries]int
+// secondFaults has, for each kind of recovery, a fault that waits to hit a node that takes part, and counts those that have.
+type secondFaults struct {
+	waiting  [recoveries]fault
+	injected [recoveries]int
 }
 
-// recovering is told of each step of a recovery.
+// recovering is told of each step of a recovery, and may inject the second fault that waits for it.
 func (c *cluster) recovering(kind recovery, nodes ...*node) {
-	harm := c.ambush.waiting[kind]
-	if harm == nil || c.random.IntN(2) == 0 {
+	second := c.secondFaults.waiting[kind]
+	if second == nil || c.random.IntN(2) == 0 {
 		return
 	}
-	c.ambush.waiting[kind] = nil
+	c.secondFaults.waiting[kind] = nil
 	victim := nodes[c.random.IntN(len(nodes))]
 	c.after(c.between(0, 10*time.Millisecond), func() {
-		if c.rough && !victim.dead && !victim.leaving {
-			c.ambush.sprung[kind]++
-			c.strike(victim, harm)
+		if c.unreliable && !victim.dead && !victim.leaving {
+			c.secondFaults.injected[kind]++
+			c.inject(victim, second)
 		}
 	})
 }
@@ -65,11 +65,12 @@ var (
 	losses  = []fault{(*cluster).loseFolder, (*cluster).rollBack, (*cluster).damage}
 	changes = []fault{(*cluster).join, (*cluster).leave}
 
-	harms     = slices.Concat(stalls[:2], crashes, losses)
-	anyFaults = slices.Concat(stalls, crashes, losses, changes, []fault{(*cluster).crashSeveral, (*cluster).setReplicas})
+	secondFaultKinds = slices.Concat(stalls[:2], crashes, losses)
+	anyFaults        = slices.Concat(stalls, crashes, losses, changes, []fault{(*cluster).crashSeveral, (*cluster).setReplicas})
 )
 
-func (c *cluster) strike(victim *node, f fault) {
+// inject runs a fault. It then elects another leader if the fault has hit this one, and sometimes anyway.
+func (c *cluster) inject(victim *node, f fault) {
 	c.trace("node %d: %s", victim.id, path.Ext(runtime.FuncForPC(reflect.ValueOf(f).Pointer()).Name()))
 	f(c, victim)
 	if victim == c.leader || c.leader.dead || c.random.IntN(5) == 0 {
@@ -77,9 +78,9 @@ func (c *cluster) strike(victim *node, f fault) {
 	}
 }
 
-func (c *cluster) lasting() time.Duration { return c.between(lease/10, 4*lease) }
+func (c *cluster) faultDuration() time.Duration { return c.between(lease/10, 4*lease) }
 
-func (c *cluster) freeze(victim *node) { victim.thawedAt = c.now + c.lasting() }
+func (c *cluster) freeze(victim *node) { victim.thawedAt = c.now + c.faultDuration() }
 
 func (c *cluster) cutLink(from, to *node, lasts time.Duration) {
 	link := [2]*host{from.host, to.host}
@@ -88,37 +89,37 @@ func (c *cluster) cutLink(from, to *node, lasts time.Duration) {
 }
 
 func (c *cluster) isolate(victim *node) {
-	lasts := c.lasting()
+	lasts := c.faultDuration()
 	for _, other := range c.nodes {
 		c.cutLink(victim, other, lasts)
 		c.cutLink(other, victim, lasts)
 	}
 }
 
-func (c *cluster) cutOneWay(victim *node) { c.cutLink(victim, c.anyNode(), c.lasting()) }
+func (c *cluster) cutOneWay(victim *node) { c.cutLink(victim, c.anyNode(), c.faultDuration()) }
 
 func (c *cluster) hangDisk(victim *node) {
 	victim.store.hungAt, victim.store.hungUntil = c.now, c.now+c.between(lease, 8*lease)
 }
 
-// restart ends a node at once, and starts its heir on a folder.
+// restart ends a node at once, and starts its next incarnation on a data folder.
 func (c *cluster) restart(victim *node, f *folder) {
 	victim.dead = true
-	victim.heir = c.addNode(victim.address, f)
+	victim.restartedAs = c.addNode(victim.address, f)
 	if c.random.IntN(3) == 0 {
-		c.freeze(victim.heir)
+		c.freeze(victim.restartedAs)
 	}
 }
 
 func (c *cluster) crash(victim *node) {
-	victim.spoiled = victim.store.folder == nil
+	victim.lostData = victim.store.folder == nil
 	c.restart(victim, victim.store.folder)
-	victim.heir.snapshots = victim.snapshots
+	victim.restartedAs.snapshots = victim.snapshots
 }
 
 func (c *cluster) cutPower(victim *node) {
 	if f := victim.store.folder; f != nil {
-		defer func(dirty bool) { victim.spoiled = dirty }(f.dirty)
+		defer func(dirty bool) { victim.lostData = dirty }(f.dirty)
 		f.cutPower()
 	}
 	c.crash(victim)
@@ -134,7 +135,7 @@ func (c *cluster) crashSeveral(*node) {
 }
 
 func (c *cluster) loseFolder(victim *node) {
-	victim.spoiled = true
+	victim.lostData = true
 	c.noteFolderLost(victim.store.folder)
 	c.restart(victim, c.someFolder())
 }
@@ -150,11 +151,11 @@ func (c *cluster) someFolder() *folder {
 // rollBack restarts a node on an earlier state of its folder. That must be older than the node last
 // said it was: if a folder loses only what nobody else has heard of, nothing can show that.
 func (c *cluster) rollBack(victim *node) {
-	older := slices.DeleteFunc(slices.Clone(victim.snapshots), func(f *folder) bool { return f.changes >= c.witnessed[victim.id] })
+	older := slices.DeleteFunc(slices.Clone(victim.snapshots), func(f *folder) bool { return f.changes >= c.reportedChanges[victim.id] })
 	if len(older) == 0 {
 		return
 	}
-	victim.spoiled = true
+	victim.lostData = true
 	c.noteFolderLost(victim.store.folder)
 	c.restart(victim, older[c.random.IntN(len(older))].clone())
 }
@@ -182,14 +183,14 @@ func (c *cluster) leave(victim *node) { victim.leaving = len(c.living()) > 3 }
 
 func (c *cluster) setReplicas(*node) {
 	count := 1 + c.random.IntN(3)
-	c.order = func(lead *coordinator.Coordinator, d *clustermap.Draft) error { return lead.SetReplicas(d, count) }
+	c.adminCommand = func(lead *coordinator.Coordinator, d *clustermap.Draft) error { return lead.SetReplicas(d, count) }
 }
 
 // bringBack starts a node on each folder that one has left.
 func (c *cluster) bringBack() {
 	for _, n := range c.nodes {
-		if n.dead && n.heir == nil && n.store.folder != nil {
-			n.heir = c.addNode(n.address, n.store.folder)
+		if n.dead && n.restartedAs == nil && n.store.folder != nil {
+			n.restartedAs = c.addNode(n.address, n.store.folder)
 		}
 	}
 }

@@ -26,77 +26,78 @@ var ctx = context.Background()
 // cluster is the nodes, and what the voters keep: Raft's log and term, and how far each data folder has come.
 type cluster struct {
 	*scheduler
-	nodes     []*node
-	committed *clustermap.Map
-	leader    *node
-	term      int
-	witnessed map[clustermap.NodeID]uint64
-	// order is an operator's, until a leader has carried it out.
-	order func(*coordinator.Coordinator, *clustermap.Draft) error
-	// accusations are all that have been sent.
-	accusations []accusation
+	nodes           []*node
+	committed       *clustermap.Map
+	leader          *node
+	term            int
+	reportedChanges map[clustermap.NodeID]uint64
+	// adminCommand waits for a leader to carry it out.
+	adminCommand func(*coordinator.Coordinator, *clustermap.Draft) error
+	// complaints are all that have been sent.
+	complaints []complaint
 
 	memory     int
 	durability store.Durability
 	// copied counts the bytes that learners have cost.
 	copied int64
 	oracle
-	ambush ambush
+	secondFaults secondFaults
 }
 
-// node is a [replication.Env].
+// node is one incarnation of a node. It is the [replication.Env] of its Replicator.
 type node struct {
 	*host
 	*replication.Replicator
 	cluster *cluster
 	id      clustermap.NodeID
-	engine  *memtable.Table
+	table   *memtable.Table
 	store   *fakeStore
 	// snapshots are earlier states of its folder.
-	snapshots []*folder
-	heir      *node
-	address   string
-	leaving   bool
-	// spoiled means that its keys were not left as it had them: they are gone, rolled back, or cut off with the power.
-	spoiled         bool
+	snapshots   []*folder
+	restartedAs *node
+	address     string
+	leaving     bool
+	// lostData means that its keys were not left as it had them: they are gone, rolled back, or taken by a power cut.
+	lostData        bool
 	renewal, losses signal
-	inbox           []*petition
+	inbox           []*leaseRequest
 }
 
-// accusation is a report in which a primary asks to have backups dropped.
-type accusation struct {
+// complaint is a report in which a primary asks to have backups dropped.
+type complaint struct {
 	report *peer.Report
 	sent   time.Duration
 }
 
-// isPending reports whether an accusation may yet reach a leader, and be acted on.
-func (c *cluster) isPending(a accusation) bool {
+// isPending reports whether a complaint may yet reach a leader, and be acted on.
+func (c *cluster) isPending(a complaint) bool {
 	concerned := func(p clustermap.Partition) bool {
-		isAccused := func(id uint64) bool { return p.Has(clustermap.NodeID(id)) }
-		return uint64(p.Primary()) == a.report.GetFrom().GetIncarnation() && p.ChangedVersion <= a.report.GetVersion() && slices.ContainsFunc(a.report.GetFailingBackups(), isAccused)
+		isNamed := func(id uint64) bool { return p.Has(clustermap.NodeID(id)) }
+		return uint64(p.Primary()) == a.report.GetFrom().GetIncarnation() && p.ChangedVersion <= a.report.GetVersion() && slices.ContainsFunc(a.report.GetFailingBackups(), isNamed)
 	}
 	return c.now < a.sent+longestDelay+lease && slices.ContainsFunc(c.committed.Partitions, concerned)
 }
 
-type petition struct {
+// leaseRequest is a report that waits for the leader's next step.
+type leaseRequest struct {
 	report *peer.Report
 	grant  *peer.Grant
 	done   signal
 }
 
-// addNode starts one on a folder, which may be nil.
+// addNode starts a node and its background tasks on a data folder, which may be nil.
 func (c *cluster) addNode(address string, f *folder) *node {
 	n := &node{host: c.newHost(), cluster: c, id: clustermap.NodeID(len(c.nodes) + 1), address: address}
 	n.store = newStore(n.host, c.memory, f, c.durability)
-	n.engine = n.store.table
-	var past store.Recovered
+	n.table = n.store.table
+	var recovered store.Recovered
 	if f != nil {
-		past = f.open(n.id)
+		recovered = f.open(n.id)
 	}
-	n.Replicator, c.nodes = replication.New(n.id, n.store, past, n), append(c.nodes, n)
-	c.trace("node %d starts after %+v, with %d changes and %d unsaved keys", n.id, past.Incarnations, past.Changes, len(past.Unsaved))
+	n.Replicator, c.nodes = replication.New(n.id, n.store, recovered, n), append(c.nodes, n)
+	c.trace("node %d starts after %+v, with %d changes and %d unsaved keys", n.id, recovered.Incarnations, recovered.Changes, len(recovered.Unsaved))
 	n.start(n.renew)
-	n.start(n.heal)
+	n.start(n.recoverLostKeys)
 	n.repeat(lease/5, func() { n.Roles.Update(ctx) })
 	n.repeat(lease/2, func() {
 		_ = n.store.CountKeys(ctx)
@@ -114,16 +115,16 @@ func (c *cluster) addNode(address string, f *folder) *node {
 	return n
 }
 
-func (n *node) repeat(rest time.Duration, chore func()) {
+func (n *node) repeat(rest time.Duration, task func()) {
 	n.start(func() {
 		for {
-			chore()
+			task()
 			n.wait(n.between(0, rest))
 		}
 	})
 }
 
-func (n *node) heal() {
+func (n *node) recoverLostKeys() {
 	for {
 		rest := lease
 		if _, unanswered := n.LostKeys.Recover(ctx); unanswered {
@@ -147,13 +148,14 @@ func (n *node) identity() *peer.Identity {
 	return identity
 }
 
+// renew sends reports to the leader for as long as the node lives.
 func (n *node) renew() {
 	for {
 		report, sent, leader := &peer.Report{From: n.identity(), Leaving: n.leaving}, n.Now(), n.cluster.leader
 		n.Report(report)
 		if len(report.GetFailingBackups()) > 0 {
-			n.cluster.trace("node %d accuses %d", n.id, report.GetFailingBackups())
-			n.cluster.accusations = append(n.cluster.accusations, accusation{report, n.now})
+			n.cluster.trace("node %d complains of %d", n.id, report.GetFailingBackups())
+			n.cluster.complaints = append(n.cluster.complaints, complaint{report, n.now})
 		}
 		// Every grant is taken, however late.
 		n.send(leader.host, true, func() {
@@ -166,6 +168,7 @@ func (n *node) renew() {
 	}
 }
 
+// accept applies a grant. A node that the map has removed stops cleanly.
 func (n *node) accept(grant *peer.Grant, sent time.Duration) {
 	if err := n.ApplyGrant(grant, sent); err != nil {
 		panic(err)
@@ -183,8 +186,9 @@ func (n *node) accept(grant *peer.Grant, sent time.Duration) {
 	}
 }
 
+// grant runs on the leader. It returns nil if no step has answered the report in time.
 func (n *node) grant(report *peer.Report) *peer.Grant {
-	p := &petition{report: report}
+	p := &leaseRequest{report: report}
 	n.inbox = append(n.inbox, p)
 	p.done.await(n.host, lease)
 	return p.grant
@@ -196,7 +200,7 @@ func (c *cluster) elect(n *node) {
 	c.leader = n
 	term := c.term
 	n.start(func() {
-		lead := coordinator.New(n.Now(), c.witnessed)
+		lead := coordinator.New(n.Now(), c.reportedChanges)
 		for leads := true; leads; {
 			leads = n.lead(lead, term)
 		}
@@ -207,21 +211,21 @@ func (c *cluster) elect(n *node) {
 func (n *node) lead(lead *coordinator.Coordinator, term int) bool {
 	c := n.cluster
 	n.wait(lease / 20)
-	petitions, base := n.inbox, c.committed
+	requests, base := n.inbox, c.committed
 	n.inbox = nil
 	var reports []*peer.Report
-	for _, p := range petitions {
+	for _, p := range requests {
 		reports = append(reports, p.report)
 	}
 	d := base.Draft()
-	ordered := c.order != nil && !errors.Is(c.order(lead, d), coordinator.ErrTooSoon)
+	applied := c.adminCommand != nil && !errors.Is(c.adminCommand(lead, d), coordinator.ErrTooSoon)
 	lead.Step(d, n.Now(), reports)
 	n.wait(n.between(0, 5*time.Millisecond))
 	if c.term != term {
 		return false
 	}
-	if ordered {
-		c.order = nil
+	if applied {
+		c.adminCommand = nil
 	}
 	if d.Changed() {
 		next, err := base.Update(d.Encode(base.Version))
@@ -235,17 +239,18 @@ func (n *node) lead(lead *coordinator.Coordinator, term int) bool {
 	next := c.committed
 	for _, report := range reports {
 		if id := clustermap.NodeID(report.GetFrom().GetIncarnation()); lead.Grants(next, report) {
-			c.witnessed[id] = max(c.witnessed[id], report.GetSavedChanges())
+			c.reportedChanges[id] = max(c.reportedChanges[id], report.GetSavedChanges())
 		}
 	}
 	n.wait(n.between(0, 5*time.Millisecond))
-	for _, p := range petitions {
+	for _, p := range requests {
 		p.grant = &peer.Grant{Granted: lead.Grants(next, p.report), ReplicasFit: lead.ReplicasFit()}
 		if p.report.GetVersion() < next.Version {
 			p.grant.Map = next.Encode(p.report.GetVersion())
 		}
 		p.done.raise(n.host)
-		if len(p.report.GetPreviousIncarnations()) > 0 && next.Member(clustermap.NodeID(p.report.GetPreviousIncarnations()[len(p.report.GetPreviousIncarnations())-1].GetIncarnation())) != nil {
+		previous := p.report.GetPreviousIncarnations()
+		if len(previous) > 0 && next.Member(clustermap.NodeID(previous[len(previous)-1].GetIncarnation())) != nil {
 			c.recovering(restarting, c.nodes[p.report.GetFrom().GetIncarnation()-1], n)
 		}
 	}
@@ -285,39 +290,40 @@ func call[T any](n *node, id uint64, kind recovery, method func(to *node) (T, er
 func (n *node) Claim(_ context.Context, request *peer.ClaimRequest) (*peer.ClaimResponse, error) {
 	kind := takingOver
 	if len(request.GetClaims()) > 0 && request.GetClaims()[0].GetTarget().GetLearnerSince() != 0 {
-		kind = catchingUp
+		kind = backfilling
 	}
 	return call(n, request.GetTo(), kind, func(to *node) (*peer.ClaimResponse, error) { return to.Follower.HandleClaim(ctx, request) })
 }
 
 func (n *node) Compare(_ context.Context, request *peer.CompareRequest) (*peer.CompareResponse, error) {
-	return call(n, request.GetTo(), catchingUp, func(to *node) (*peer.CompareResponse, error) { return to.Follower.HandleCompare(ctx, request) })
+	return call(n, request.GetTo(), backfilling, func(to *node) (*peer.CompareResponse, error) { return to.Follower.HandleCompare(ctx, request) })
 }
 
 func (n *node) FinishBackfill(_ context.Context, request *peer.FinishBackfillRequest) (*peer.FinishBackfillResponse, error) {
-	return call(n, request.GetTo(), catchingUp, func(to *node) (*peer.FinishBackfillResponse, error) {
+	return call(n, request.GetTo(), backfilling, func(to *node) (*peer.FinishBackfillResponse, error) {
 		return to.Follower.HandleFinishBackfill(request)
 	})
 }
 
 func (n *node) Fetch(_ context.Context, request *peer.FetchRequest) (*peer.FetchResponse, error) {
-	return call(n, request.GetTo(), healing, func(to *node) (*peer.FetchResponse, error) { return to.LostKeys.HandleFetch(ctx, request) })
+	return call(n, request.GetTo(), recoveringKeys, func(to *node) (*peer.FetchResponse, error) { return to.LostKeys.HandleFetch(ctx, request) })
 }
 
 // Send sends each update apart, so that any part of a round can go missing.
-func (n *node) Send(_ context.Context, parcels []*replication.Batch, patience time.Duration) {
+func (n *node) Send(_ context.Context, batches []*replication.Batch, timeout time.Duration) {
 	var done signal
 	waiting := 0
-	for _, parcel := range parcels {
-		to := n.cluster.nodes[parcel.To-1]
-		for i, update := range parcel.Requests {
+	for _, batch := range batches {
+		to := n.cluster.nodes[batch.To-1]
+		for i, update := range batch.Requests {
 			frame := request.Append(nil, update)
 			waiting++
 			n.start(func() {
-				if result, answered := ask(n.host, to.host, patience, true, func() error { return to.handle(frame) }); answered {
-					parcel.Results[i] = result
+				if result, answered := ask(n.host, to.host, timeout, true, func() error { return to.handle(frame) }); answered {
+					batch.Results[i] = result
 				}
-				if waiting--; waiting == 0 {
+				waiting--
+				if waiting == 0 {
 					done.raise(n.host)
 				}
 			})
@@ -336,7 +342,7 @@ func (n *node) handle(frame []byte) error {
 	if !isUpdate {
 		return n.store.Flush(ctx)
 	}
-	if n.rough && len(update.Value) > 0 && n.random.IntN(50) == 0 {
+	if n.unreliable && len(update.Value) > 0 && n.random.IntN(50) == 0 {
 		return kvstore.ErrFull
 	}
 	if err := n.Follower.HandleReplicate(store.Wait{}, update, nil); err != nil {

@@ -16,18 +16,18 @@ type oracle struct {
 	ops []history.Op
 	// mustLoseNothing is set if the cluster has the default durability, and meets one failure at a time.
 	mustLoseNothing bool
-	// keepers has the last replicas that each partition had.
-	keepers map[int][]clustermap.NodeID
+	// lastReplicas has the last replicas that each partition had.
+	lastReplicas map[int][]clustermap.NodeID
 	// flushed has each key's latest write that was acknowledged before a flush.
 	flushed map[string]history.Op
 	// had has the flushed values that each disk has had as a replica. A disk is excused once the partition is whole without it.
 	had map[*folder]map[string]uint64
-	// damaged has the values of each key that some disk has spoiled.
+	// damaged has the values of each key that some disk has damaged.
 	damaged map[string][]uint64
 }
 
 func newOracle() oracle {
-	return oracle{keepers: map[int][]clustermap.NodeID{}, flushed: map[string]history.Op{}, had: map[*folder]map[string]uint64{}, damaged: map[string][]uint64{}}
+	return oracle{lastReplicas: map[int][]clustermap.NodeID{}, flushed: map[string]history.Op{}, had: map[*folder]map[string]uint64{}, damaged: map[string][]uint64{}}
 }
 
 func (o *oracle) noteFolderLost(f *folder) { delete(o.had, f) }
@@ -62,7 +62,7 @@ func (c *cluster) noteMap() {
 	m := c.committed
 	for number, p := range m.Partitions {
 		if len(p.Replicas) > 0 {
-			c.keepers[number] = p.Replicas
+			c.lastReplicas[number] = p.Replicas
 		}
 	}
 	for key, op := range c.flushed {
@@ -94,9 +94,9 @@ func (c *cluster) noteMap() {
 func (c *cluster) checkServed(k *client) error {
 	m := c.committed
 	for number, p := range m.Partitions {
-		intact := func(id clustermap.NodeID) bool { return !c.nodes[id-1].lost() }
-		if m.Live(&p) == 0 && (c.mustLoseNothing || slices.ContainsFunc(c.keepers[number], intact)) {
-			return fmt.Errorf("partition %d is not served, though %v need not have lost it", number, c.keepers[number])
+		intact := func(id clustermap.NodeID) bool { return !c.nodes[id-1].hasLostData() }
+		if m.Live(&p) == 0 && (c.mustLoseNothing || slices.ContainsFunc(c.lastReplicas[number], intact)) {
+			return fmt.Errorf("partition %d is not served, though %v need not have lost it", number, c.lastReplicas[number])
 		}
 	}
 	for key, v := range k.readAll() {
@@ -110,8 +110,10 @@ func (c *cluster) checkServed(k *client) error {
 	return nil
 }
 
-// lost reports whether the node's keys are not as it left them, in its own time or an heir's.
-func (n *node) lost() bool { return n.spoiled || n.heir != nil && n.heir.lost() }
+// hasLostData reports whether the node, or a later incarnation of it, has lost keys that it had.
+func (n *node) hasLostData() bool {
+	return n.lostData || n.restartedAs != nil && n.restartedAs.hasLostData()
+}
 
 // checkFlushed comes after an operator has accepted the loss. A flushed write that a surviving disk ever had must be there, or a later one.
 func (c *cluster) checkFlushed(k *client, ops []history.Op) error {
@@ -140,17 +142,17 @@ func (c *cluster) checkFlushed(k *client, ops []history.Op) error {
 
 // isSettled reports whether every partition is whole and at rest, on nodes that are all well.
 func (c *cluster) isSettled() bool {
-	// A rough link can fail for so long that a backup is dropped. That is a failure like any other, though nothing has struck.
-	if slices.ContainsFunc(c.accusations, c.isPending) {
+	// An unreliable link can fail for so long that a backup is dropped. That is a failure like any other, though none was injected.
+	if slices.ContainsFunc(c.complaints, c.isPending) {
 		return false
 	}
 	m, living := c.committed, c.living()
-	unwell := func(n *node) bool {
+	unhealthy := func(n *node) bool {
 		member := m.Member(n.id)
 		return member == nil || member.Down || n.thawedAt > c.now || n.store.hungUntil > c.now || len(n.store.damaged) > 0
 	}
-	restless := func(p clustermap.Partition) bool { return p.Moving() || !m.FullyReplicated(&p) }
-	return len(c.cut) == 0 && len(m.Members) == len(living) && !slices.ContainsFunc(living, unwell) && !slices.ContainsFunc(m.Partitions, restless)
+	unfinished := func(p clustermap.Partition) bool { return p.Moving() || !m.FullyReplicated(&p) }
+	return len(c.cut) == 0 && len(m.Members) == len(living) && !slices.ContainsFunc(living, unhealthy) && !slices.ContainsFunc(m.Partitions, unfinished)
 }
 
 // checkSettled wants every partition whole and the same on its replicas, and nowhere else.
@@ -171,8 +173,8 @@ func (c *cluster) checkSettled() error {
 		}
 	}
 	for _, n := range c.nodes {
-		if held := n.engine.Stats().Pool.Pinned; !n.dead && (n.leaving || held > 0) {
-			return fmt.Errorf("node %d has not left, or holds %d bytes", n.id, held)
+		if pinned := n.table.Stats().Pool.Pinned; !n.dead && (n.leaving || pinned > 0) {
+			return fmt.Errorf("node %d has not left, or holds %d bytes", n.id, pinned)
 		}
 	}
 	return nil

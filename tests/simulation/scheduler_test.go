@@ -15,9 +15,9 @@ type scheduler struct {
 	count   uint64
 	running *task
 	stops   map[*task]func()
-	// rough is whether the network misbehaves.
-	rough bool
-	cut   map[[2]*host]bool
+	// unreliable is whether the network loses, delays and repeats messages.
+	unreliable bool
+	cut        map[[2]*host]bool
 }
 
 type event struct {
@@ -44,6 +44,7 @@ func (s *scheduler) after(d time.Duration, run func()) {
 	heap.Push(&s.events, event{s.now + d, s.count, run})
 }
 
+// runFor runs the events that are due within d, in order.
 func (s *scheduler) runFor(d time.Duration) {
 	end := s.now + d
 	for len(s.events) > 0 && s.events[0].at <= end {
@@ -92,6 +93,7 @@ type task struct {
 
 type simulationOver struct{}
 
+// start runs work as a new task. It makes no progress while its host is frozen, and none once that is dead.
 func (h *host) start(work func()) {
 	t := &task{host: h}
 	t.resume, h.stops[t] = iter.Pull(func(yield func(struct{}) bool) {
@@ -139,7 +141,8 @@ type signal struct {
 }
 
 func (g *signal) raise(h *host) {
-	if g.raised = true; g.wake != nil {
+	g.raised = true
+	if g.wake != nil {
 		h.after(0, g.wake)
 	}
 }
@@ -153,13 +156,13 @@ func (g *signal) await(h *host, d time.Duration) (raised bool) {
 	return raised
 }
 
-// longestDelay is that of a message on a rough network.
+// longestDelay is that of a message on an unreliable network.
 const longestDelay = 3 * lease
 
 // send runs work on another host, perhaps never, late, or twice.
 func (h *host) send(to *host, repeatable bool, work func()) {
 	copies, latest := 1, time.Millisecond
-	if h.rough && h != to {
+	if h.unreliable && h != to {
 		switch n := h.random.IntN(200); {
 		case n == 0:
 			copies = 0
@@ -181,7 +184,7 @@ func (h *host) send(to *host, repeatable bool, work func()) {
 }
 
 // ask returns the first answer that comes back in time.
-func ask[T any](from, to *host, patience time.Duration, repeatable bool, work func() T) (answer T, answered bool) {
+func ask[T any](from, to *host, timeout time.Duration, repeatable bool, work func() T) (answer T, answered bool) {
 	var done signal
 	from.send(to, repeatable, func() {
 		result := work()
@@ -192,7 +195,7 @@ func ask[T any](from, to *host, patience time.Duration, repeatable bool, work fu
 			}
 		})
 	})
-	done.await(from, patience)
+	done.await(from, timeout)
 	return answer, answered
 }
 

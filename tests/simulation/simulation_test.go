@@ -21,12 +21,12 @@ import (
 
 func newCluster(seed uint64) *cluster {
 	return &cluster{
-		scheduler: &scheduler{random: rand.New(rand.NewPCG(seed, 0)), stops: map[*task]func(){}, cut: map[[2]*host]bool{}},
-		witnessed: map[clustermap.NodeID]uint64{}, oracle: newOracle(), memory: 8 * layout.SegmentSize, durability: store.Replicated,
+		scheduler:       &scheduler{random: rand.New(rand.NewPCG(seed, 0)), stops: map[*task]func(){}, cut: map[[2]*host]bool{}},
+		reportedChanges: map[clustermap.NodeID]uint64{}, oracle: newOracle(), memory: 8 * layout.SegmentSize, durability: store.Replicated,
 	}
 }
 
-func (c *cluster) found(nodes, replicas int) {
+func (c *cluster) bootstrap(nodes, replicas int) {
 	var members []clustermap.Member
 	for i := range nodes {
 		n := c.addNode(fmt.Sprint(i), c.someFolder())
@@ -48,10 +48,11 @@ func (c *cluster) runUntil(limit time.Duration, done func() bool) bool {
 func simulate(seed uint64) (c *cluster, err error) {
 	c = newCluster(seed)
 	defer c.stopAll()
-	if c.mustLoseNothing = c.random.IntN(4) == 0; !c.mustLoseNothing {
+	c.mustLoseNothing = c.random.IntN(4) == 0
+	if !c.mustLoseNothing {
 		c.durability = []store.Durability{store.Replicated, store.Replicated, store.Async, store.Sync}[c.random.IntN(4)]
 	}
-	c.found(3+c.random.IntN(3), []int{1, 2, 2, 3}[c.random.IntN(4)])
+	c.bootstrap(3+c.random.IntN(3), []int{1, 2, 2, 3}[c.random.IntN(4)])
 	var clients []*client
 	for id := range uint64(4) {
 		clients = append(clients, c.addClient(id+1))
@@ -64,13 +65,13 @@ func simulate(seed uint64) (c *cluster, err error) {
 			c.takeSnapshots()
 		}
 	})
-	c.rough = true
+	c.unreliable = true
 	if c.mustLoseNothing {
-		c.strikeOneAtATime()
+		c.injectOneAtATime()
 	} else {
-		c.strikeAtAnyTime()
+		c.injectAtAnyTime()
 	}
-	c.rough = false
+	c.unreliable = false
 	c.runFor(3 * lease)
 	// A client stops between two steps, so that the history has every write.
 	for _, k := range clients {
@@ -79,7 +80,7 @@ func simulate(seed uint64) (c *cluster, err error) {
 	c.runFor(9 * lease)
 	c.bringBack()
 	c.runFor(6 * lease)
-	c.runUntil(writePatience, func() bool { return !slices.ContainsFunc(clients, func(k *client) bool { return k.busy }) })
+	c.runUntil(writeTimeout, func() bool { return !slices.ContainsFunc(clients, func(k *client) bool { return k.busy }) })
 	if err := c.checkServed(k); err != nil {
 		return c, err
 	}
@@ -90,20 +91,20 @@ func simulate(seed uint64) (c *cluster, err error) {
 	return c, c.acceptLoss(k, ops)
 }
 
-// strikeAtAnyTime lets faults overlap as they fall, and has others wait for the recovery from them.
-func (c *cluster) strikeAtAnyTime() {
+// injectAtAnyTime lets faults overlap as they fall, and has others wait for the recovery from them.
+func (c *cluster) injectAtAnyTime() {
 	for range 2 + c.random.IntN(8) {
 		c.runFor(c.between(0, 3*lease))
-		c.strike(c.anyNode(), anyFaults[c.random.IntN(len(anyFaults))])
+		c.inject(c.anyNode(), anyFaults[c.random.IntN(len(anyFaults))])
 		if c.random.IntN(2) == 0 {
-			c.ambush.waiting[c.random.IntN(int(recoveries))] = harms[c.random.IntN(len(harms))]
+			c.secondFaults.waiting[c.random.IntN(int(recoveries))] = secondFaultKinds[c.random.IntN(len(secondFaultKinds))]
 		}
 	}
 	c.runFor(3 * lease)
 }
 
-// strikeOneAtATime lets the cluster recover from each fault before the next. With one replica, no disk is lost.
-func (c *cluster) strikeOneAtATime() {
+// injectOneAtATime lets the cluster recover from each fault before the next. With one replica, no disk is lost.
+func (c *cluster) injectOneAtATime() {
 	faults := slices.Concat(stalls, crashes, changes)
 	if c.committed.Replicas > 1 {
 		faults = slices.Concat(faults, losses)
@@ -111,7 +112,7 @@ func (c *cluster) strikeOneAtATime() {
 	for range 4 {
 		c.runFor(c.between(lease, 2*lease))
 		if c.runUntil(6*lease, c.isSettled) {
-			c.strike(c.anyNode(), faults[c.random.IntN(len(faults))])
+			c.inject(c.anyNode(), faults[c.random.IntN(len(faults))])
 		}
 	}
 	c.runFor(2 * lease)
@@ -119,13 +120,13 @@ func (c *cluster) strikeOneAtATime() {
 
 // acceptLoss does what an operator must, and checks what is left.
 func (c *cluster) acceptLoss(k *client, ops []history.Op) error {
-	c.order = func(lead *coordinator.Coordinator, d *clustermap.Draft) error {
+	c.adminCommand = func(lead *coordinator.Coordinator, d *clustermap.Draft) error {
 		if _, err := lead.AcceptLoss(d); err != nil {
 			return err
 		}
 		return lead.GiveUpKeys(d)
 	}
-	if !c.runUntil(5*lease, func() bool { return c.order == nil }) {
+	if !c.runUntil(5*lease, func() bool { return c.adminCommand == nil }) {
 		return coordinator.ErrTooSoon
 	}
 	c.runUntil(40*lease, func() bool { return c.checkSettled() == nil })
@@ -153,7 +154,7 @@ func seeds(count int) (all []uint64) {
 func TestNoReadIsStaleAndNoFlushedWriteIsLost(t *testing.T) {
 	all := seeds(10)
 	var mu sync.Mutex
-	var sprung [recoveries]int
+	var injected [recoveries]int
 	run := func(seed uint64) {
 		defer func() {
 			if cause := recover(); cause != nil {
@@ -167,8 +168,8 @@ func TestNoReadIsStaleAndNoFlushedWriteIsLost(t *testing.T) {
 		}
 		mu.Lock()
 		defer mu.Unlock()
-		for kind, count := range c.ambush.sprung {
-			sprung[kind] += count
+		for kind, count := range c.secondFaults.injected {
+			injected[kind] += count
 		}
 	}
 	var runners sync.WaitGroup
@@ -180,8 +181,8 @@ func TestNoReadIsStaleAndNoFlushedWriteIsLost(t *testing.T) {
 		})
 	}
 	runners.Wait()
-	t.Logf("%d seeds; second faults during a takeover, a catch-up, a restart, a search for lost keys and a sweep: %v", len(all), sprung)
-	if len(all) >= 300 && slices.Contains(sprung[:], 0) {
+	t.Logf("%d seeds; second faults during a takeover, a backfill, a restart, a search for lost keys and a drop of stale copies: %v", len(all), injected)
+	if len(all) >= 300 && slices.Contains(injected[:], 0) {
 		t.Error("some kind of recovery met no second fault")
 	}
 }

@@ -23,12 +23,12 @@ func (c *cluster) traceMap(before, after *clustermap.Map) {
 	}
 	for _, m := range after.Members {
 		if !slices.Contains(before.Members, m) {
-			c.trace("map %d: node %d down=%v leaving=%v shunned=%v rolled back=%v", after.Version, m.ID, m.Down, m.Leaving, m.Excluded, m.RolledBack)
+			c.trace("map %d: node %d down=%v leaving=%v excluded=%v rolled back=%v", after.Version, m.ID, m.Down, m.Leaving, m.Excluded, m.RolledBack)
 		}
 	}
 	for number, p := range after.Partitions {
 		if p.ChangedVersion == after.Version {
-			c.trace("map %d: partition %d on %d learner=%d leaver=%d successor=%d loss=%d", after.Version, number, p.Replicas, p.Learner, p.Outgoing, p.Successor, p.Loss)
+			c.trace("map %d: partition %d on %d learner=%d outgoing=%d successor=%d loss=%d", after.Version, number, p.Replicas, p.Learner, p.Outgoing, p.Successor, p.Loss)
 		}
 	}
 }

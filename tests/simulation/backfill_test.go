@@ -43,7 +43,7 @@ func TestANodeThatReturnsIsSentOnlyTheDifference(t *testing.T) {
 	for changedOneIn, mostCopied := range map[int]float64{400: 0.2, 3: 2} {
 		c := newCluster(seeds(1)[0])
 		c.memory, c.mustLoseNothing = 16<<20, true
-		c.found(2, 2)
+		c.bootstrap(2, 2)
 		c.runFor(2 * lease)
 		first, changed := map[int]uint64{}, map[int]uint64{}
 		for i := range keys {
@@ -69,8 +69,8 @@ func TestANodeThatReturnsIsSentOnlyTheDifference(t *testing.T) {
 		if err := c.checkSettled(); err != nil {
 			t.Errorf("%.200v", err)
 		}
-		if share := float64(c.copied) / (keys * 908); share > mostCopied {
-			t.Errorf("with one key in %d changed, %.2f of all bytes were moved", changedOneIn, share)
+		if fraction := float64(c.copied) / (keys * 908); fraction > mostCopied {
+			t.Errorf("with one key in %d changed, %.2f of all bytes were moved", changedOneIn, fraction)
 		}
 		c.stopAll()
 	}
