@@ -27,6 +27,7 @@ type diskBudget struct {
 	remeasured time.Time
 }
 
+// init sets the limit, and starts the counts from what the disk has.
 func (b *diskBudget) init(s *shared, queue *writeQueue) {
 	b.shared, b.queue, b.limit = s, queue, s.config.Limit
 	if b.limit == 0 {

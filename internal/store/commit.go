@@ -33,6 +33,8 @@ type committer struct {
 	closing, done chan struct{}
 }
 
+// run commits until the disk fails or the store closes. When the queue is empty it waits for an entry, and then lingers so
+// that others can join the commit. After a second with no entry it marks the folder as clean.
 func (c *committer) run() {
 	defer close(c.done)
 	for more := true; c.disk.Err() == nil; more = c.commit() {
@@ -68,6 +70,7 @@ func (c *committer) commit() (more bool) {
 	for _, e := range taken {
 		changes = max(changes, e.number)
 	}
+	// The count is stored with the changes, so recovery can tell which intents the folder already has.
 	batch.Notes[changesNote] = binary.LittleEndian.AppendUint64(nil, changes)
 	// The map's entry in the queue is only a placeholder, which would remove the note.
 	delete(batch.Notes, mapNote)
@@ -95,7 +98,7 @@ func (c *committer) commit() (more bool) {
 	}
 	q.entries = slices.Clone(q.entries[len(taken):])
 	q.saved += uint64(len(taken))
-	q.wakeWaiters()
+	q.progress.Notify()
 	return len(taken) < len(entries)
 }
 
@@ -130,7 +133,7 @@ func (c *committer) nextBatch(entries []*entry) (taken []*entry, batch disk.Batc
 	return entries, batch
 }
 
-// retire releases what a committed entry has held. If it was its key's last, the record now counts as saved. It needs mu.
+// retire ends the pin of a committed entry. If it was its key's last, the record now counts as saved. It needs mu.
 func (c *committer) retire(e *entry) {
 	q := c.queue
 	q.valueBytes -= int64(len(e.Value))

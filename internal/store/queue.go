@@ -62,12 +62,18 @@ func (e *entry) noteBytes() (bytes int) {
 	return bytes
 }
 
+// heapBytes returns about what the entry takes on the Go heap. A pinned value lies in the node's space, and does not
+// count.
 func (e *entry) heapBytes() int64 {
 	return int64(len(e.Key) + len(e.Info.Meta) + len(e.Value) - len(e.pin.Value) + e.noteBytes())
 }
 
-// writeQueue has the entries that the disk has yet to commit, in order. Writers add to its end, and the [committer]
-// takes from its front. Its methods need mu, unless they say that they take it.
+// writeQueue has the entries that the disk has yet to commit, in order. Writers add to its end, and the [committer] takes
+// from its front. Its methods need mu, unless they say that they take it.
+//
+// A change is in up to three places on its way. It is in entries until it is committed. It is in unsaved for as long as it
+// is also its key's latest, which tells readers and the spill not to trust the disk for that key. And if it came through
+// [Store.ApplyDurably], it is in staged until it is readable, which may be before or after its commit.
 type writeQueue struct {
 	*shared
 	// work wakes the committer, and urgent ends its wait for more entries.
@@ -98,31 +104,27 @@ type writeQueue struct {
 	// seenSaved is the latest value of saved that checkProgress has seen, and seenAt is when it first saw it.
 	seenSaved uint64
 	seenAt    time.Time
-	// progress is closed and replaced after a commit, and when staged changes become readable.
-	progress chan struct{}
+	// progress is notified after a commit, and when staged changes become readable.
+	progress parallel.Broadcast
 }
 
+// init prepares an empty queue, whose changes are numbered on from those of the previous incarnations.
 func (q *writeQueue) init(s *shared, r *Recovered) {
-	*q = writeQueue{
-		shared: s, work: make(chan struct{}, 1), urgent: make(chan struct{}, 1), progress: make(chan struct{}),
-		changes: r.Changes, unsaved: map[string]*entry{}, staged: map[string]Summary{},
-	}
+	q.shared, q.changes = s, r.Changes
+	q.work, q.urgent = make(chan struct{}, 1), make(chan struct{}, 1)
+	q.unsaved, q.staged = map[string]*entry{}, map[string]Summary{}
 	q.savedChanges.Store(r.Changes)
 	if r.Map != nil {
 		q.mapVersion = r.Map.Version
 	}
 }
 
+// full reports whether writes must wait before they are admitted.
 func (q *writeQueue) full() bool { return len(q.entries) >= maxQueued || q.heapBytes >= maxQueuedHeap }
 
 func (q *writeQueue) isStaged(key string) bool {
 	_, staged := q.staged[key]
 	return staged
-}
-
-func (q *writeQueue) wakeWaiters() {
-	close(q.progress)
-	q.progress = make(chan struct{})
 }
 
 // enqueue adds an entry, even if the queue is full.
@@ -243,7 +245,7 @@ func (q *writeQueue) waitUnlocking(w Wait) error {
 	if !w.Allowed() {
 		return ErrWouldWait
 	}
-	left, progress := time.Until(w.Until), q.progress
+	left, progress := time.Until(w.Until), q.progress.Next()
 	if !w.Strict && q.problem == nil && !q.disk.Stalled() {
 		left += time.Duration(q.valueBytes) * slowestByte
 	}
@@ -280,7 +282,7 @@ func (q *writeQueue) flush(ctx context.Context) error {
 	defer q.mu.Unlock()
 	for last := q.queued; q.saved < last; {
 		parallel.Wake(q.urgent)
-		progress := q.progress
+		progress := q.progress.Next()
 		q.mu.Unlock()
 		select {
 		case <-progress:

@@ -153,6 +153,7 @@ func (r *coldReader) begin(w Wait, key string) (*coldRead, error) {
 	return &coldRead{all: all, changes: all.changes}, nil
 }
 
+// end undoes begin.
 func (r *coldReader) end(key string, c *coldRead) {
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -75,11 +75,20 @@ func UnsavedNote(key string) string { return unsavedPrefix + key }
 // recentIncarnations is how many incarnations the folder remembers, beside those that the map names.
 const recentIncarnations = 8
 
-// recovery fills in a [Recovered] while the store opens, before anything else uses the disk.
+// recovery fills in a [Recovered] while the store opens, before anything else uses the disk. Two notes say how the last
+// incarnation ended: its item in the list of incarnations, and the dirty note.
+//
+//   - If it kept nothing, it crashed under durability [None]. The disk's values may be stale, so they are discarded.
+//   - Otherwise, if the folder is not dirty, it has every acknowledged write.
+//   - If the folder is dirty and the intents have survived, it has every such write except those that the intents name.
+//   - If the folder is dirty and the intents are gone, it has an unknown prefix of the writes.
+//
+// The store only reports which case it is. Replication decides whether the node's copies may serve.
 type recovery struct {
 	*shared
 	*Recovered
-	// changed has the notes to store or remove. They go in one commit, so a crash during recovery changes nothing.
+	// changed has the notes to store or remove. They go in one commit at the end, so a recovery that is cut short by a
+	// crash is simply repeated.
 	changed map[string][]byte
 }
 
@@ -113,6 +122,7 @@ func (r *recovery) run() (err error) {
 	return r.disk.Commit(disk.Batch{Notes: r.changed})
 }
 
+// readNotes loads all notes, and decodes the store's own.
 func (r *recovery) readNotes() (err error) {
 	r.Notes, err = r.disk.Notes()
 	if err != nil {

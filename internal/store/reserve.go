@@ -148,7 +148,11 @@ func (r *reserver) mayFit(f alloc.Forecast) bool {
 	return f.FitsBetweenPins && (r.disk != nil || f.Shortfall == 0 || f.Shortfall <= uint64(r.counts.Evictable("")))
 }
 
-// search repeats an allocation until it succeeds or time is up. Between attempts it spills, reclaims or waits.
+// search repeats an allocation until it succeeds or time is up. Each round makes one attempt, which says what is short. It
+// then spills or reclaims, and goes on at once if that has freed anything. If not, it waits briefly for pins to end.
+//
+// When waiting is pointless or time is up, it makes a last try. That one settles for less, such as an index that stays too
+// small, and its error is the one that a client can be shown.
 func (r *reserver) search(w Wait, a allocation) error {
 	if r.cannotFree() {
 		return a.try(true)
@@ -183,8 +187,10 @@ func (r *reserver) search(w Wait, a allocation) error {
 			// Something has changed, so the next attempt follows at once.
 		case !w.Allowed() && r.disk != nil:
 			return ErrWouldWait
+		// The caller's own pins may be what is in the way.
 		case w.HasMemory && short.Obstructed:
 			return short
+		// Nothing more can be evicted, or the caller may not wait any longer.
 		case short.Bytes > 0 && r.disk == nil || w.HasMemory || w.Expired():
 			return a.try(true)
 		case state.writing && !w.Strict && state.pauses == busyPauses && r.busy(a):

@@ -22,7 +22,7 @@ func (s *Store) Keys() uint64 {
 // MemoryStats describes the use of memory.
 func (s *Store) MemoryStats() memtable.Stats { return s.table.Stats() }
 
-// Capacity returns how many bytes the node is meant to hold: its disk's limit, or else its memory.
+// Capacity returns how many bytes the node is meant to store: its disk's limit, or else its memory.
 func (s *Store) Capacity() uint64 {
 	if s.disk != nil {
 		return uint64(s.budget.limit)
@@ -32,14 +32,14 @@ func (s *Store) Capacity() uint64 {
 
 // SpaceUsage returns about how many bytes the keys take, and how many more would fit. What may be evicted counts as free.
 func (s *Store) SpaceUsage() (used, free int64) {
-	pool := s.table.Stats().Pool
+	pool, evictable := s.table.Stats().Pool, s.counts.Evictable("")
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	used, capacity := int64(pool.Used), int64(pool.Capacity)
 	if s.disk != nil {
 		used, capacity = s.budget.used, min(s.budget.limit, s.budget.physical)
 	}
-	used = max(used-s.ledger.Evictable(""), 0)
+	used = max(used-evictable, 0)
 	return used, max(capacity-used, 0)
 }
 

@@ -18,13 +18,14 @@ type warmer struct {
 	ctx context.Context
 }
 
+// run reloads memory after a restart. From then on it loads the values that turn hot, and rebuilds the cold marks whenever
+// the number of cold keys has halved.
 func (w warmer) run() {
 	s := w.store
 	if s.hasCold.Load() {
 		w.reload()
 	}
-	ticker := time.NewTicker(time.Second)
-	defer ticker.Stop()
+	ticks := time.Tick(time.Second)
 	// mostCold is the largest number of cold keys since the marks were last rebuilt, and so about how many have left a mark.
 	for mostCold := int64(math.MaxInt64); w.ctx.Err() == nil; {
 		s.mu.Lock()
@@ -40,7 +41,7 @@ func (w warmer) run() {
 		select {
 		case key := <-s.cold.hot:
 			w.warm(key)
-		case <-ticker.C:
+		case <-ticks:
 		case <-w.ctx.Done():
 		}
 	}

@@ -134,7 +134,7 @@ func (s *Store) ApplyDurably(ctx context.Context, changes []*Change, alone bool)
 		delete(s.queue.staged, c.Key)
 		s.publish(c, s.queue.unsaved[c.Key] == nil)
 	}
-	s.queue.wakeWaiters()
+	s.queue.progress.Notify()
 	return nil
 }
 

@@ -43,6 +43,7 @@ func CgroupLimit(root fs.FS) (limit uint64, file string) {
 		} else if fields[1] != "" {
 			continue
 		}
+		// An ancestor's limit applies too. A file that is missing or says "max" sets none.
 		for group := path.Clean("/" + fields[2]); ; group = path.Dir(group) {
 			candidate := path.Join(mount, group, name)
 			text, _ := fs.ReadFile(root, candidate)

@@ -99,6 +99,7 @@ func MapFile(fd int, size uint64, writable bool) (*Mapping, error) {
 // NewFile returns the descriptor of a memfd whose size nobody can change. The caller closes it.
 func NewFile(name string, size uint64) (int, error) { return newFile(name, size, 0) }
 
+// newFile is [NewFile] with more flags for memfd_create.
 func newFile(name string, size uint64, flags int) (int, error) {
 	fd, err := unix.MemfdCreate(name, unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING|flags)
 	if err != nil {

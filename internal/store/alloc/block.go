@@ -31,6 +31,7 @@ const (
 	MaxSize = grain << sizeBits / 2
 )
 
+// state says whether a block is in use, and whether it may move.
 type state uint8
 
 const (

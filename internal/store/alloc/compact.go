@@ -16,7 +16,7 @@ const minFreeDivisor = 256
 // Shortfall returns how much more must be free before the pool will move blocks to gather size bytes.
 func (p *Pool) Shortfall(size uint64) uint64 {
 	needed := max(size, (p.top-bottom)/minFreeDivisor)
-	return needed - min(needed, p.available())
+	return needed - min(needed, p.top-bottom-p.used)
 }
 
 // FitsBetweenPins reports whether a block of n bytes would fit between the pinned blocks, if all others were freed. The
@@ -110,6 +110,7 @@ func (p *Pool) Grow(addr, n uint64) (uint64, error) {
 		return addr, nil
 	}
 	need := size - old
+	// Both gaps start empty, against the block, which stays fixed. If enough is free just above it, nothing has to move.
 	above, below := gap{block + old, block + old}, gap{block, block}
 	if p.state(above.end) != free || p.size(above.end) < need {
 		if to, ok := p.Alloc(n); ok {
@@ -134,6 +135,7 @@ func (p *Pool) Grow(addr, n uint64) (uint64, error) {
 		}
 		return p.relocate(addr, to), nil
 	}
+	// The block slides down into the space that was gathered below it.
 	if below.start != block {
 		p.copyContents(below.start, block, old)
 	}

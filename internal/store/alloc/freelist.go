@@ -19,6 +19,7 @@ type freeLists struct {
 	nonEmpty [classCount/64 + 1]uint64
 }
 
+// classOf returns the size class of a block. Larger blocks never have a lower class.
 func classOf(size uint64) int {
 	grains := size / grain
 	shift := max(bits.Len64(grains)-classBits-1, 0)

@@ -128,6 +128,7 @@ func (p *Pool) findHoles(g gap, need uint64) (farthest [2]uint64, enough bool) {
 	return farthest, true
 }
 
+// moveCost returns the bytes that must be copied to slide a gap past a block.
 func (p *Pool) moveCost(block uint64) uint64 {
 	if p.state(block) == free {
 		return 0
@@ -171,6 +172,7 @@ func (p *Pool) slide(g *gap, s side) {
 	p.mark(g.start, g.size(), fixed)
 }
 
+// move copies a block's contents, and tells the owner before and after. The caller sees to both headers.
 func (p *Pool) move(to, from, size uint64) {
 	p.owner.Moving(from + headerSize)
 	p.copyContents(to, from, size)

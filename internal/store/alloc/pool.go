@@ -82,8 +82,6 @@ func (p *Pool) Stats() Stats {
 	}
 }
 
-func (p *Pool) available() uint64 { return p.top - bottom - p.used }
-
 // Fits reports whether a block of n bytes would fit if the pool were empty.
 func (p *Pool) Fits(n uint64) bool { return n < MaxSize && blockSize(n) <= p.top-bottom }
 

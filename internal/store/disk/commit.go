@@ -20,8 +20,13 @@ type Batch struct {
 	Notes map[string][]byte
 }
 
-// Commit stores a batch atomically: first the files of its large values, and then one synced batch of Pebble's. After an
-// error nothing has changed and the commit may be repeated, unless the disk has [Disk.Failed].
+// Commit stores a batch atomically. After an error nothing has changed and the commit may be repeated, unless the disk has
+// [Disk.Failed]. Its steps are ordered so that a crash between any two leaves a folder that [Open] can clean up:
+//
+//  1. It builds a Pebble batch in memory, and gives each large value the next file number.
+//  2. It writes and syncs those files. A crash now leaves files from the stored NextFile on, which no entry names.
+//  3. It commits and syncs the Pebble batch. This is the moment at which the commit takes effect.
+//  4. It removes the files of the values that were replaced. A crash now leaves files that Pebble lists as garbage.
 func (d *Disk) Commit(b Batch) error {
 	defer d.committing.begin()()
 	c := &commit{Batch: d.db.NewBatch(), totals: d.totals}

@@ -70,11 +70,14 @@ func Open(files vfs.FS, dir string, owner Label, logger *slog.Logger) (d *Disk, 
 	return d, nil
 }
 
+// open opens Pebble in a folder that is locked, checks that no commit is missing, and removes the files of a commit that
+// did not finish.
 func (d *Disk) open(logger *slog.Logger) (err error) {
 	marked, err := d.readMark()
 	if err != nil {
 		return err
 	}
+	// Once the mark shows a commit, a missing database is damage, and must not be replaced by an empty one.
 	options := &pebble.Options{
 		FS: d.guard, Logger: pebbleLog{logger}, FormatMajorVersion: pebble.FormatTableFormatV6, ErrorIfNotExists: marked > 0,
 		CacheSize: 32 << 20, MemTableSize: 8 << 20, MaxOpenFiles: 512, L0StopWritesThreshold: 24,

@@ -32,7 +32,7 @@ type slotRef struct {
 func (p slotRef) exists() bool { return p.bucket != 0 }
 
 // newIndex returns an empty index whose versions start from a random secret. A reader
-// confirms a large value by the version alone, at an address that may hold a user's
+// confirms a large value by the version alone, at an address that may have a user's
 // bytes by then, so users must not be able to guess one.
 func newIndex(geometry layout.Geometry, space []byte, secret uint64) index {
 	// Starting in the lower half of their range keeps versions from wrapping around to 0.
@@ -188,7 +188,7 @@ func (x *index) split() {
 	x.segments++
 }
 
-// merge undoes the latest split and zeroes the last segment, whose memory may then hold
+// merge undoes the latest split and zeroes the last segment, whose memory may then contain
 // anything. It changes nothing and reports false if the keys would not fit in one segment.
 //
 // As in a split, no key changes meanwhile, so a reader may use either state. The merged

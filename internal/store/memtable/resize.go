@@ -66,6 +66,7 @@ func (t *Table) Maintain() {
 	}
 }
 
+// splitDue reports whether the keys have outgrown the index.
 func (r *resizer) splitDue() bool {
 	t, base := r.table, r.table.index.base()
 	return t.keys > base*segmentKeys+(t.index.segments-base)*splitEvery
@@ -139,6 +140,7 @@ func (r *resizer) reindex(from string) string {
 	return ""
 }
 
+// mergeDue reports whether the index is too large for its keys, and may shrink now.
 func (r *resizer) mergeDue() bool {
 	return r.table.index.segments > 1 && r.markEdits == 0 && r.table.keys <= baseOf(r.table.index.segments-1)*mergeKeys
 }

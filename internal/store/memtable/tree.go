@@ -33,6 +33,7 @@ const (
 // opposite returns right for left, and left for right.
 func (l link) opposite() link { return right - l }
 
+// get returns the node that one of a node's links points to, or 0.
 func (t *tree) get(node uint64, l link) uint64 {
 	b := t.space[node-linksSize+uint64(l):]
 	return (uint64(binary.LittleEndian.Uint32(b)) | uint64(b[4])<<32) * 16
@@ -160,7 +161,8 @@ func (t *tree) remove(node uint64) {
 	t.rebalance(above)
 }
 
-// rebalance climbs from node for as long as heights change.
+// rebalance restores the heights and the balance after a change below node. It climbs toward the root for as long as
+// heights change.
 func (t *tree) rebalance(node uint64) {
 	for ; node != 0; node = t.get(node, parent) {
 		before := t.height(node)

@@ -52,8 +52,10 @@ type usage struct {
 func (u *usage) now() uint32      { return uint32(u.committed / u.unit & birthMask) }
 func (u *usage) halfLives() uint8 { return uint8(u.touched / u.unit / ticksPerTurnover / halfLife) }
 
+// bytesOf returns about how much memory a record takes.
 func bytesOf(r layout.Record) uint64 { return linksSize + r.ValueOffset() + r.ValueLen() }
 
+// addHits counts reads of a record, unless it has the most hits already.
 func (u *usage) addHits(r layout.Record, n uint8) {
 	if use := r.Use(); use.Hits < layout.MaxHits {
 		use.Hits += n

@@ -174,6 +174,8 @@ func (t *Table) Delete(key string, evicted bool) {
 	}
 }
 
+// remove takes a resident key out of the index and the tree, and frees its record. It unseals the record first, because a
+// client that remembers the record's address does not look at the index.
 func (t *Table) remove(found location, rememberHits bool) {
 	if rememberHits {
 		t.usage.remember(found.hash, t.record(found.record).Use().Hits, t.keys)

@@ -11,11 +11,10 @@ import (
 
 // Run trims until ctx ends. That affects the whole process, so it is for programs, and not for libraries.
 func Run(ctx context.Context) {
-	ticks := time.NewTicker(5 * time.Second)
-	defer ticks.Stop()
+	ticks := time.Tick(5 * time.Second)
 	for {
 		select {
-		case <-ticks.C:
+		case <-ticks:
 			trim()
 		case <-ctx.Done():
 			return
