@@ -83,13 +83,15 @@ const (
 	AdminCommand_ACTION_DRAIN        AdminCommand_Action = 1
 	AdminCommand_ACTION_CANCEL_DRAIN AdminCommand_Action = 2
 	AdminCommand_ACTION_REMOVE       AdminCommand_Action = 3
-	// Has every partition served again. Its single lost keys stay so, and the status then names them.
+	// Brings every partition back into service, even from an outdated copy or empty. Single lost keys stay lost, and
+	// the status then names them.
 	AdminCommand_ACTION_ACCEPT_LOSS AdminCommand_Action = 4
-	// Changes the fields that policy has. A new policy starts as a store with no TTL or quota.
+	// Changes the fields that are set in policy. A new policy starts as a store with no TTL and no quota.
 	AdminCommand_ACTION_SET_POLICY    AdminCommand_Action = 5
 	AdminCommand_ACTION_REMOVE_POLICY AdminCommand_Action = 6
 	AdminCommand_ACTION_SET_REPLICAS  AdminCommand_Action = 7
-	AdminCommand_ACTION_GIVE_UP_KEYS  AdminCommand_Action = 8
+	// Makes the primaries give up the single keys whose latest values are lost.
+	AdminCommand_ACTION_GIVE_UP_KEYS AdminCommand_Action = 8
 )
 
 // Enum value maps for AdminCommand_Action.
@@ -147,7 +149,8 @@ func (AdminCommand_Action) EnumDescriptor() ([]byte, []int) {
 
 type WatchRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Every watch is cancelled in the end, answered or not. These come first.
+	// The IDs of watches to end. The client must cancel every watch, even one that was answered. The node handles these
+	// before it handles begin.
 	Cancel        []uint64 `protobuf:"varint,1,rep,packed,name=cancel,proto3" json:"cancel,omitempty"`
 	Begin         []*Watch `protobuf:"bytes,2,rep,name=begin,proto3" json:"begin,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -198,11 +201,12 @@ func (x *WatchRequest) GetBegin() []*Watch {
 	return nil
 }
 
+// Watch asks for one response when a key may no longer have the given generation. The client chooses its ID.
 type Watch struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
 	Key   []byte                 `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
-	// What the client has seen; zeros for no value.
+	// The generation that the client last saw, or all zeros if the key had no value.
 	Generation    []byte `protobuf:"bytes,3,opt,name=generation,proto3" json:"generation,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -262,7 +266,7 @@ func (x *Watch) GetGeneration() []byte {
 type WatchResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
-	// A reply as in a frame. Without an error, it has the client look again.
+	// A reply, encoded as in a frame. Unless it is an error, it tells the client to look at the key again.
 	Reply         []byte `protobuf:"bytes,2,opt,name=reply,proto3" json:"reply,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -555,19 +559,19 @@ func (x *Open) GetWireVersion() uint32 {
 
 type Opened struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Binds a data path to this session.
+	// The client presents this on its data path, to bind that path to this session.
 	Secret []byte  `protobuf:"bytes,1,opt,name=secret,proto3" json:"secret,omitempty"`
 	Layout *Layout `protobuf:"bytes,2,opt,name=layout,proto3" json:"layout,omitempty"`
 	Lease  *Lease  `protobuf:"bytes,3,opt,name=lease,proto3" json:"lease,omitempty"`
-	// Each side ends the session after so long without a word from the other.
+	// Each side ends the session if it has heard nothing from the other for this long.
 	TimeoutNanos int64 `protobuf:"varint,4,opt,name=timeout_nanos,json=timeoutNanos,proto3" json:"timeout_nanos,omitempty"`
 	// The abstract Unix socket that hands out shared memory, if this session may have it.
 	ShmSocket string `protobuf:"bytes,5,opt,name=shm_socket,json=shmSocket,proto3" json:"shm_socket,omitempty"`
-	// What the node offers, best first.
+	// The UCX modes that the node offers this session, best first.
 	UcxModes []UCXMode `protobuf:"varint,6,rep,packed,name=ucx_modes,json=ucxModes,proto3,enum=remotedram.UCXMode" json:"ucx_modes,omitempty"`
 	// How often to renew the lease.
 	RenewNanos int64 `protobuf:"varint,7,opt,name=renew_nanos,json=renewNanos,proto3" json:"renew_nanos,omitempty"`
-	// Why some paths are not offered, if so.
+	// Why some paths are not offered to this session, or empty if none is withheld.
 	Withheld string `protobuf:"bytes,8,opt,name=withheld,proto3" json:"withheld,omitempty"`
 	// Whether the token is limited, so that the node checks every request.
 	Checked bool `protobuf:"varint,9,opt,name=checked,proto3" json:"checked,omitempty"`
@@ -748,7 +752,7 @@ func (x *Layout) GetIncarnation() uint64 {
 
 type Renew struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// That of the lease that the client has.
+	// The epoch of the read lease that the client has now.
 	LeaseEpoch    uint64 `protobuf:"varint,1,opt,name=lease_epoch,json=leaseEpoch,proto3" json:"lease_epoch,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -791,21 +795,23 @@ func (x *Renew) GetLeaseEpoch() uint64 {
 	return 0
 }
 
+// Lease is a read lease: the node's permission for a client to read its memory directly.
 type Lease struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// One-sided reads count for so long after the request was sent.
+	// The length of the lease, counted from when the client sent its request.
 	Nanos         int64  `protobuf:"varint,1,opt,name=nanos,proto3" json:"nanos,omitempty"`
 	IndexSegments uint64 `protobuf:"varint,2,opt,name=index_segments,json=indexSegments,proto3" json:"index_segments,omitempty"`
-	// A read counts only if it began and ended under one lease epoch.
+	// A one-sided read is valid only if it began and ended in the same lease epoch.
 	LeaseEpoch uint64 `protobuf:"varint,3,opt,name=lease_epoch,json=leaseEpoch,proto3" json:"lease_epoch,omitempty"`
-	// A bit for each partition that may be read. Left out if the client has this lease epoch.
+	// A bitmap of the partitions that the client may read. It is left out if the client has this lease epoch already.
 	Partitions []byte `protobuf:"bytes,4,opt,name=partitions,proto3" json:"partitions,omitempty"`
 	MapVersion uint64 `protobuf:"varint,5,opt,name=map_version,json=mapVersion,proto3" json:"map_version,omitempty"`
 	// The node's clock, in milliseconds since 1970.
 	ClockMillis int64 `protobuf:"varint,6,opt,name=clock_millis,json=clockMillis,proto3" json:"clock_millis,omitempty"`
-	// Whether the node wants to hear which keys the client reads.
+	// Whether the node wants reports of which keys the client reads, to choose what to evict or spill.
 	Touches bool `protobuf:"varint,7,opt,name=touches,proto3" json:"touches,omitempty"`
-	// How many changes of keys its data folder has had, and the identity of that folder.
+	// How many changes of keys the node's data folder has had, and the identity of that folder. A client whose
+	// cluster has a single folder remembers both, to notice if that folder comes back rolled back.
 	SavedChanges  uint64 `protobuf:"varint,8,opt,name=saved_changes,json=savedChanges,proto3" json:"saved_changes,omitempty"`
 	Folder        uint64 `protobuf:"fixed64,9,opt,name=folder,proto3" json:"folder,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -907,7 +913,7 @@ func (x *Lease) GetFolder() uint64 {
 
 type MapRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Of the map that the caller has.
+	// The cluster and the version of the map that the caller has, or zeros.
 	Cluster       uint64 `protobuf:"fixed64,1,opt,name=cluster,proto3" json:"cluster,omitempty"`
 	Version       uint64 `protobuf:"varint,2,opt,name=version,proto3" json:"version,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -963,11 +969,11 @@ type MapResponse struct {
 	Incarnation uint64                 `protobuf:"fixed64,1,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
 	// Zero if the node has no map yet.
 	Cluster uint64 `protobuf:"fixed64,2,opt,name=cluster,proto3" json:"cluster,omitempty"`
-	// What the caller lacks, if anything.
+	// The encoded map, or only its changes since the caller's version. It is empty if the node has nothing newer.
 	Map []byte `protobuf:"bytes,3,opt,name=map,proto3" json:"map,omitempty"`
 	// Whether the node has a lease, so that its map is recent.
 	Leased bool `protobuf:"varint,4,opt,name=leased,proto3" json:"leased,omitempty"`
-	// The identity of its data folder, or zero, and how many changes of keys that had at the node's start.
+	// The identity of the node's data folder, or zero, and how many changes of keys it had when the node started.
 	Folder         uint64 `protobuf:"fixed64,5,opt,name=folder,proto3" json:"folder,omitempty"`
 	ResumedChanges uint64 `protobuf:"varint,6,opt,name=resumed_changes,json=resumedChanges,proto3" json:"resumed_changes,omitempty"`
 	unknownFields  protoimpl.UnknownFields
@@ -1046,10 +1052,11 @@ func (x *MapResponse) GetResumedChanges() uint64 {
 	return 0
 }
 
+// AdminCommand is an operator's change to the cluster.
 type AdminCommand struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Action AdminCommand_Action    `protobuf:"varint,1,opt,name=action,proto3,enum=remotedram.AdminCommand_Action" json:"action,omitempty"`
-	// An address or an incarnation.
+	// The node to drain or remove, named by its address or its incarnation.
 	Node string `protobuf:"bytes,2,opt,name=node,proto3" json:"node,omitempty"`
 	// Lets ACTION_ACCEPT_LOSS replace a quorum that is gone.
 	WithoutQuorum bool `protobuf:"varint,3,opt,name=without_quorum,json=withoutQuorum,proto3" json:"without_quorum,omitempty"`
@@ -1134,12 +1141,13 @@ func (x *AdminCommand) GetReplicas() uint32 {
 	return 0
 }
 
+// PolicyChange creates or changes the policy of a prefix. A field that is not set keeps its value.
 type PolicyChange struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Prefix []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
 	// "store" or "cache".
 	Mode *string `protobuf:"bytes,2,opt,name=mode,proto3,oneof" json:"mode,omitempty"`
-	// Zero is none.
+	// For each of these two, zero means no limit.
 	TtlNanos      *int64 `protobuf:"varint,3,opt,name=ttl_nanos,json=ttlNanos,proto3,oneof" json:"ttl_nanos,omitempty"`
 	QuotaBytes    *int64 `protobuf:"varint,4,opt,name=quota_bytes,json=quotaBytes,proto3,oneof" json:"quota_bytes,omitempty"`
 	AllowArrays   *bool  `protobuf:"varint,5,opt,name=allow_arrays,json=allowArrays,proto3,oneof" json:"allow_arrays,omitempty"`
@@ -1214,10 +1222,10 @@ func (x *PolicyChange) GetAllowArrays() bool {
 
 type AdminResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Of the node that was named.
+	// The incarnation of the node that the command named.
 	Incarnation       string `protobuf:"bytes,1,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
 	EmptiedPartitions uint32 `protobuf:"varint,2,opt,name=emptied_partitions,json=emptiedPartitions,proto3" json:"emptied_partitions,omitempty"`
-	// The first that has the change.
+	// The first version of the map that has the change.
 	MapVersion uint64 `protobuf:"varint,3,opt,name=map_version,json=mapVersion,proto3" json:"map_version,omitempty"`
 	// The partitions that ACTION_ACCEPT_LOSS has taken from copies that may lack acknowledged writes.
 	Fallbacks     []*Fallback `protobuf:"bytes,4,rep,name=fallbacks,proto3" json:"fallbacks,omitempty"`
@@ -1283,7 +1291,7 @@ func (x *AdminResponse) GetFallbacks() []*Fallback {
 	return nil
 }
 
-// Fallback is partitions that now are as one node had them.
+// Fallback lists the partitions that are now served from one node's possibly outdated copy.
 type Fallback struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Address       string                 `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
@@ -1336,6 +1344,7 @@ func (x *Fallback) GetPartitions() []uint32 {
 	return nil
 }
 
+// AttachUCX asks for a UCX data path for the session.
 type AttachUCX struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Mode          UCXMode                `protobuf:"varint,1,opt,name=mode,proto3,enum=remotedram.UCXMode" json:"mode,omitempty"`
@@ -1441,6 +1450,7 @@ func (x *AttachedUCX) GetRegions() []*Region {
 	return nil
 }
 
+// Region is a piece of the node's memory that is registered for RDMA.
 type Region struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Address       uint64                 `protobuf:"varint,1,opt,name=address,proto3" json:"address,omitempty"`
@@ -1501,6 +1511,7 @@ func (x *Region) GetRkey() []byte {
 	return nil
 }
 
+// Frame is a batch of requests, or of replies, on the grpc path.
 type Frame struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A reply has the slot of its request.
@@ -1556,7 +1567,7 @@ func (x *Frame) GetBody() []byte {
 
 type StatusRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Ask no other node.
+	// Report on this node only, without asking the others.
 	Alone         bool `protobuf:"varint,1,opt,name=alone,proto3" json:"alone,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1657,7 +1668,7 @@ type ClusterStatus struct {
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// One of "healthy", "degraded", "unavailable", "data lost", "no quorum" and "forming".
 	Health string `protobuf:"bytes,2,opt,name=health,proto3" json:"health,omitempty"`
-	// Why, a line each.
+	// The reasons for that health, one line each.
 	Problems                  []string `protobuf:"bytes,3,rep,name=problems,proto3" json:"problems,omitempty"`
 	MapVersion                uint64   `protobuf:"varint,4,opt,name=map_version,json=mapVersion,proto3" json:"map_version,omitempty"`
 	Replicas                  uint32   `protobuf:"varint,5,opt,name=replicas,proto3" json:"replicas,omitempty"`
@@ -1665,11 +1676,11 @@ type ClusterStatus struct {
 	MovingPartitions          uint32   `protobuf:"varint,7,opt,name=moving_partitions,json=movingPartitions,proto3" json:"moving_partitions,omitempty"`
 	UnderReplicatedPartitions uint32   `protobuf:"varint,8,opt,name=under_replicated_partitions,json=underReplicatedPartitions,proto3" json:"under_replicated_partitions,omitempty"`
 	LostPartitions            uint32   `protobuf:"varint,9,opt,name=lost_partitions,json=lostPartitions,proto3" json:"lost_partitions,omitempty"`
-	// Each counted once, on the nodes that answered.
+	// The keys on the nodes that answered. A key is counted once, however many replicas it has.
 	Keys     uint64          `protobuf:"varint,10,opt,name=keys,proto3" json:"keys,omitempty"`
 	Moves    []*Move         `protobuf:"bytes,11,rep,name=moves,proto3" json:"moves,omitempty"`
 	Policies []*PolicyStatus `protobuf:"bytes,12,rep,name=policies,proto3" json:"policies,omitempty"`
-	// Keys of served partitions whose latest values are lost.
+	// The number of keys whose latest values are lost, in partitions that are being served.
 	LostKeys      uint64 `protobuf:"varint,13,opt,name=lost_keys,json=lostKeys,proto3" json:"lost_keys,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1796,18 +1807,18 @@ func (x *ClusterStatus) GetLostKeys() uint64 {
 	return 0
 }
 
-// PolicyStatus is the policy of the keys that start with a prefix, and with no longer one that has a policy.
+// PolicyStatus is the policy of one prefix. A key has the policy of the longest prefix that it starts with.
 type PolicyStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Quoted as in Go unless it is plain text. use has its bytes.
+	// The prefix, quoted as in Go unless it is plain text. use.prefix has its exact bytes.
 	Prefix string `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
 	// "store" or "cache".
 	Mode string `protobuf:"bytes,2,opt,name=mode,proto3" json:"mode,omitempty"`
-	// Zero is none.
+	// For each of these two, zero means no limit.
 	TtlNanos    int64 `protobuf:"varint,3,opt,name=ttl_nanos,json=ttlNanos,proto3" json:"ttl_nanos,omitempty"`
 	QuotaBytes  int64 `protobuf:"varint,4,opt,name=quota_bytes,json=quotaBytes,proto3" json:"quota_bytes,omitempty"`
 	AllowArrays bool  `protobuf:"varint,5,opt,name=allow_arrays,json=allowArrays,proto3" json:"allow_arrays,omitempty"`
-	// On the nodes that answered.
+	// The use of the prefix, summed over the nodes that answered.
 	Use           *PrefixUse `protobuf:"bytes,6,opt,name=use,proto3" json:"use,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1885,14 +1896,14 @@ func (x *PolicyStatus) GetUse() *PrefixUse {
 	return nil
 }
 
-// PrefixUse is all that starts with a prefix, each key counted once.
+// PrefixUse counts the keys that start with a prefix. A key is counted once, however many replicas it has.
 type PrefixUse struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Prefix []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
 	Keys   uint64                 `protobuf:"varint,2,opt,name=keys,proto3" json:"keys,omitempty"`
-	// Keys, meta and values.
+	// The bytes of keys, meta and values.
 	Bytes uint64 `protobuf:"varint,3,opt,name=bytes,proto3" json:"bytes,omitempty"`
-	// Whether the figures are still too low, after a restart or for a new policy.
+	// Whether the node is still counting, after a restart or for a new policy. The figures are too low until then.
 	Counting      bool `protobuf:"varint,4,opt,name=counting,proto3" json:"counting,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1956,7 +1967,7 @@ func (x *PrefixUse) GetCounting() bool {
 	return false
 }
 
-// Move is partitions on their way between two nodes.
+// Move counts the partitions that are moving from one node to another.
 type Move struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
 	From       string                 `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
@@ -2035,37 +2046,37 @@ type NodeStatus struct {
 	Keys          uint64                 `protobuf:"varint,5,opt,name=keys,proto3" json:"keys,omitempty"`
 	// Keys that clients must ask for, because the index had no room.
 	UnindexedKeys uint64 `protobuf:"varint,6,opt,name=unindexed_keys,json=unindexedKeys,proto3" json:"unindexed_keys,omitempty"`
-	// Of "shm", "ucx" and "grpc".
+	// The paths that the node offers, among "shm", "ucx" and "grpc".
 	Paths       []string      `protobuf:"bytes,7,rep,name=paths,proto3" json:"paths,omitempty"`
 	RdmaDevices []string      `protobuf:"bytes,8,rep,name=rdma_devices,json=rdmaDevices,proto3" json:"rdma_devices,omitempty"`
 	Sessions    uint32        `protobuf:"varint,9,opt,name=sessions,proto3" json:"sessions,omitempty"`
 	Memory      *MemoryStatus `protobuf:"bytes,10,opt,name=memory,proto3" json:"memory,omitempty"`
 	Pool        *PoolStatus   `protobuf:"bytes,11,opt,name=pool,proto3" json:"pool,omitempty"`
-	// One of "up", "joining", "draining", "drained", "leaving", "stopped", "silent" and "down". Of a
-	// node that is stopped, silent or down, only what the map says is set.
+	// One of "up", "joining", "draining", "drained", "leaving", "stopped", "silent" and "down". For a node that is
+	// stopped, silent or down, only the fields that come from the cluster map are set.
 	State  string `protobuf:"bytes,12,opt,name=state,proto3" json:"state,omitempty"`
 	Zone   string `protobuf:"bytes,13,opt,name=zone,proto3" json:"zone,omitempty"`
 	Voter  bool   `protobuf:"varint,14,opt,name=voter,proto3" json:"voter,omitempty"`
 	Leader bool   `protobuf:"varint,15,opt,name=leader,proto3" json:"leader,omitempty"`
-	// Partitions that it has a replica of, and is the primary of.
+	// How many partitions the node is a replica of, and how many it is the primary of.
 	Partitions        uint32 `protobuf:"varint,16,opt,name=partitions,proto3" json:"partitions,omitempty"`
 	PrimaryPartitions uint32 `protobuf:"varint,17,opt,name=primary_partitions,json=primaryPartitions,proto3" json:"primary_partitions,omitempty"`
 	PrimaryKeys       uint64 `protobuf:"varint,18,opt,name=primary_keys,json=primaryKeys,proto3" json:"primary_keys,omitempty"`
-	// The paths that it has taken to other nodes.
+	// The paths that the node uses to reach other nodes.
 	PeerPaths []string `protobuf:"bytes,19,rep,name=peer_paths,json=peerPaths,proto3" json:"peer_paths,omitempty"`
 	Rates     *Rates   `protobuf:"bytes,20,opt,name=rates,proto3" json:"rates,omitempty"`
 	// Whether it has a lease from a quorum.
 	Leased bool `protobuf:"varint,21,opt,name=leased,proto3" json:"leased,omitempty"`
-	// What it has exchanged with nodes that were catching up, since it started: keys, values and digests.
+	// The bytes of keys, values and digests that the node has exchanged in backfills since it started.
 	CopiedBytes uint64 `protobuf:"varint,22,opt,name=copied_bytes,json=copiedBytes,proto3" json:"copied_bytes,omitempty"`
-	// Only with a data folder.
+	// Set only if the node has a data folder.
 	Disk *DiskStatus `protobuf:"bytes,23,opt,name=disk,proto3" json:"disk,omitempty"`
-	// Of the keys that it is the primary of, for each policy.
+	// The use of each policy's prefix, counting the keys that the node is the primary of.
 	Uses []*PrefixUse `protobuf:"bytes,24,rep,name=uses,proto3" json:"uses,omitempty"`
-	// As a primary, since it started.
+	// The keys that the node has evicted and expired as a primary, since it started.
 	EvictedKeys uint64 `protobuf:"varint,25,opt,name=evicted_keys,json=evictedKeys,proto3" json:"evicted_keys,omitempty"`
 	ExpiredKeys uint64 `protobuf:"varint,26,opt,name=expired_keys,json=expiredKeys,proto3" json:"expired_keys,omitempty"`
-	// The sessions that hold the most memory, at most 16. Only an admin of all keys is told.
+	// The sessions that have pinned or reserved the most memory, at most 16. Only an admin of all keys gets these.
 	Holders []*Holder `protobuf:"bytes,27,rep,name=holders,proto3" json:"holders,omitempty"`
 	// The node's clock, in milliseconds since 1970.
 	ClockMillis int64 `protobuf:"varint,28,opt,name=clock_millis,json=clockMillis,proto3" json:"clock_millis,omitempty"`
@@ -2073,8 +2084,8 @@ type NodeStatus struct {
 	NeedsToken bool `protobuf:"varint,29,opt,name=needs_token,json=needsToken,proto3" json:"needs_token,omitempty"`
 	// When its certificate expires, in seconds since 1970. Zero without TLS.
 	CertificateExpires int64 `protobuf:"varint,30,opt,name=certificate_expires,json=certificateExpires,proto3" json:"certificate_expires,omitempty"`
-	// Of the keys that it is the primary of, how many have lost their latest values, and the
-	// first of them, up to 1,000 in a whole response. Only an admin of all keys is told which.
+	// How many of the keys that the node is the primary of have lost their latest values, and the names of the first of
+	// them. A whole response has at most 1,000 names, and only an admin of all keys gets any.
 	LostKeys      uint64   `protobuf:"varint,31,opt,name=lost_keys,json=lostKeys,proto3" json:"lost_keys,omitempty"`
 	LostKeyNames  [][]byte `protobuf:"bytes,32,rep,name=lost_key_names,json=lostKeyNames,proto3" json:"lost_key_names,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -2427,22 +2438,22 @@ func (x *Holder) GetQuarantined() bool {
 type DiskStatus struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
 	Durability string                 `protobuf:"bytes,1,opt,name=durability,proto3" json:"durability,omitempty"`
-	// What it may hold now, and what all the node's keys take of that.
+	// How many bytes the data folder may use now, and how many of them the node's keys take.
 	LimitBytes uint64 `protobuf:"varint,2,opt,name=limit_bytes,json=limitBytes,proto3" json:"limit_bytes,omitempty"`
 	UsedBytes  uint64 `protobuf:"varint,3,opt,name=used_bytes,json=usedBytes,proto3" json:"used_bytes,omitempty"`
 	// Keys that are not in memory.
 	ColdKeys uint64 `protobuf:"varint,4,opt,name=cold_keys,json=coldKeys,proto3" json:"cold_keys,omitempty"`
 	// Writes and deletes on their way to the disk.
 	PendingWrites uint64 `protobuf:"varint,5,opt,name=pending_writes,json=pendingWrites,proto3" json:"pending_writes,omitempty"`
-	// Since it started.
+	// These three count from the node's start.
 	SpilledBytes uint64 `protobuf:"varint,6,opt,name=spilled_bytes,json=spilledBytes,proto3" json:"spilled_bytes,omitempty"`
 	LoadedBytes  uint64 `protobuf:"varint,7,opt,name=loaded_bytes,json=loadedBytes,proto3" json:"loaded_bytes,omitempty"`
 	DamagedReads uint64 `protobuf:"varint,8,opt,name=damaged_reads,json=damagedReads,proto3" json:"damaged_reads,omitempty"`
 	// Why writes are held up, if they are.
 	Problem string `protobuf:"bytes,9,opt,name=problem,proto3" json:"problem,omitempty"`
-	// What the scrub has checked since the node started.
+	// The bytes that the scrub has checked since the node started.
 	ScrubbedBytes uint64 `protobuf:"varint,10,opt,name=scrubbed_bytes,json=scrubbedBytes,proto3" json:"scrubbed_bytes,omitempty"`
-	// Whether damage has made some of its keys unknown, which no other node can heal.
+	// Whether damage keeps the node from listing some of its keys, so that it cannot ask other nodes for them.
 	Unlistable    bool `protobuf:"varint,11,opt,name=unlistable,proto3" json:"unlistable,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2561,7 +2572,7 @@ type Rates struct {
 	Reads        uint64                 `protobuf:"varint,1,opt,name=reads,proto3" json:"reads,omitempty"`
 	Writes       uint64                 `protobuf:"varint,2,opt,name=writes,proto3" json:"writes,omitempty"`
 	WrittenBytes uint64                 `protobuf:"varint,3,opt,name=written_bytes,json=writtenBytes,proto3" json:"written_bytes,omitempty"`
-	// Sent to nodes that are catching up.
+	// The bytes that were exchanged in backfills.
 	CopiedBytes   uint64 `protobuf:"varint,4,opt,name=copied_bytes,json=copiedBytes,proto3" json:"copied_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2724,11 +2735,11 @@ type PoolStatus struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	CapacityBytes uint64                 `protobuf:"varint,1,opt,name=capacity_bytes,json=capacityBytes,proto3" json:"capacity_bytes,omitempty"`
 	UsedBytes     uint64                 `protobuf:"varint,2,opt,name=used_bytes,json=usedBytes,proto3" json:"used_bytes,omitempty"`
-	// Keys, meta and values.
+	// The bytes of keys, meta and values.
 	PayloadBytes uint64 `protobuf:"varint,3,opt,name=payload_bytes,json=payloadBytes,proto3" json:"payload_bytes,omitempty"`
-	// Reservations, views and streams.
+	// The bytes in reservations, and in records that views and streams have pinned.
 	HeldBytes uint64 `protobuf:"varint,4,opt,name=held_bytes,json=heldBytes,proto3" json:"held_bytes,omitempty"`
-	// What ended sessions hold, until their clients are fenced.
+	// The bytes that ended sessions had pinned or reserved. They stay unusable until their clients are fenced.
 	QuarantinedBytes uint64 `protobuf:"varint,5,opt,name=quarantined_bytes,json=quarantinedBytes,proto3" json:"quarantined_bytes,omitempty"`
 	Compactions      uint64 `protobuf:"varint,6,opt,name=compactions,proto3" json:"compactions,omitempty"`
 	MovedBytes       uint64 `protobuf:"varint,7,opt,name=moved_bytes,json=movedBytes,proto3" json:"moved_bytes,omitempty"`

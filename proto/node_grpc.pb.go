@@ -31,22 +31,23 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// Node is served on a node's one port.
+// Node is the service that clients and the rdram command call, on a node's one port. Status and Admin are for any
+// caller. The other calls are private to remotedram's own client.
 type NodeClient interface {
 	// Status reports on the node's cluster. It needs no session, and no quorum.
 	Status(ctx context.Context, in *StatusRequest, opts ...grpc.CallOption) (*StatusResponse, error)
-	// Admin changes the cluster's members or policies. Any node passes it on to the leader.
+	// Admin changes the cluster's members or policies. Any node accepts the command, and forwards it to the leader.
 	Admin(ctx context.Context, in *AdminCommand, opts ...grpc.CallOption) (*AdminResponse, error)
-	// Map says which nodes hold which keys. It is private, as Session is.
+	// Map returns the cluster map, which says which nodes store which keys. It is private.
 	Map(ctx context.Context, in *MapRequest, opts ...grpc.CallOption) (*MapResponse, error)
-	// Session lasts as long as its stream. The first request is Open, and each
-	// request has one response. It is private to remotedram's own client.
+	// Session opens a client's session, which lasts as long as the stream. The first request must be Open, and each
+	// request has one response. It is private.
 	Session(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[SessionRequest, SessionResponse], error)
-	// Exchange carries a session's frames on the grpc path. Its metadata holds
-	// the session's secret. It is private, as Session is.
+	// Exchange carries a session's frames on the grpc path. The call's metadata must have the session's secret. It is
+	// private.
 	Exchange(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[Frame, Frame], error)
-	// Watch tells a session when keys may have changed. Its metadata holds the
-	// session's secret. It is private, as Session is.
+	// Watch tells a session when keys may have changed. The call's metadata must have the session's secret. It is
+	// private.
 	Watch(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[WatchRequest, WatchResponse], error)
 }
 
@@ -131,22 +132,23 @@ type Node_WatchClient = grpc.BidiStreamingClient[WatchRequest, WatchResponse]
 // All implementations must embed UnimplementedNodeServer
 // for forward compatibility.
 //
-// Node is served on a node's one port.
+// Node is the service that clients and the rdram command call, on a node's one port. Status and Admin are for any
+// caller. The other calls are private to remotedram's own client.
 type NodeServer interface {
 	// Status reports on the node's cluster. It needs no session, and no quorum.
 	Status(context.Context, *StatusRequest) (*StatusResponse, error)
-	// Admin changes the cluster's members or policies. Any node passes it on to the leader.
+	// Admin changes the cluster's members or policies. Any node accepts the command, and forwards it to the leader.
 	Admin(context.Context, *AdminCommand) (*AdminResponse, error)
-	// Map says which nodes hold which keys. It is private, as Session is.
+	// Map returns the cluster map, which says which nodes store which keys. It is private.
 	Map(context.Context, *MapRequest) (*MapResponse, error)
-	// Session lasts as long as its stream. The first request is Open, and each
-	// request has one response. It is private to remotedram's own client.
+	// Session opens a client's session, which lasts as long as the stream. The first request must be Open, and each
+	// request has one response. It is private.
 	Session(grpc.BidiStreamingServer[SessionRequest, SessionResponse]) error
-	// Exchange carries a session's frames on the grpc path. Its metadata holds
-	// the session's secret. It is private, as Session is.
+	// Exchange carries a session's frames on the grpc path. The call's metadata must have the session's secret. It is
+	// private.
 	Exchange(grpc.BidiStreamingServer[Frame, Frame]) error
-	// Watch tells a session when keys may have changed. Its metadata holds the
-	// session's secret. It is private, as Session is.
+	// Watch tells a session when keys may have changed. The call's metadata must have the session's secret. It is
+	// private.
 	Watch(grpc.BidiStreamingServer[WatchRequest, WatchResponse]) error
 	mustEmbedUnimplementedNodeServer()
 }
