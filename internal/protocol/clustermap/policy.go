@@ -26,7 +26,7 @@ const (
 //     stay readable.
 //  3. In proto/node.proto: as an optional field of PolicyChange, and as a field of PolicyStatus.
 //  4. In the node's status, where PolicyStatus is filled in, and in its metrics if the field is worth a gauge.
-//  5. In permitAdmin, the node's check of admin commands, if a token for a prefix must not change the field.
+//  5. In authorizeAdmin, the node's check of admin commands, if a token for a prefix must not change the field.
 //  6. In cmd/rdram/policy.go: as a flag of `rdram policy set`, in that command's list of flags of which one is
 //     required, and as a column of writePolicies.
 //  7. In docs/policies.md.
