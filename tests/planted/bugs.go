@@ -69,7 +69,7 @@ var bugs = []bug{
 		// The coordinator takes any restarted node's copy to be current, and does not compare it with the others.
 		name: "trust-any-copy", dir: "internal/membership/coordinator", programs: []string{"simulation"},
 		edits: []edit{
-			{old: `held, proven}`, new: `held, proven || true}`},
+			{old: `reported, proven}`, new: `reported, proven || true}`},
 			{old: `return compareCopies(b.Copy, a.Copy) }) return all`, new: `return 0 }); return all`},
 		},
 	},
