@@ -32,14 +32,14 @@ func (s *Store) Capacity() uint64 {
 
 // SpaceUsage returns about how many bytes the keys take, and how many more would fit. What may be evicted counts as free.
 func (s *Store) SpaceUsage() (used, free int64) {
-	pool, evictable := s.table.Stats().Pool, s.counts.Evictable("")
+	pool := s.table.Stats().Pool
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	used, capacity := int64(pool.Used), int64(pool.Capacity)
 	if s.disk != nil {
 		used, capacity = s.budget.used, min(s.budget.limit, s.budget.physical)
 	}
-	used = max(used-evictable, 0)
+	used = max(used-s.ledger.Evictable(""), 0)
 	return used, max(capacity-used, 0)
 }
 

@@ -82,21 +82,26 @@ func (c *Counts) SetRemoteUsage(prefix string, bytes int64) {
 	}
 }
 
-// Evictable returns about how many bytes eviction could free under the prefix of a policy. While a cache there is still
-// being counted, the answer is larger than any node.
-func (c *Counts) Evictable(prefix string) (bytes int64) {
+// Evictable is [Ledger.Evictable] for a caller that does not hold the store's lock.
+func (c *Counts) Evictable(prefix string) int64 {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	return c.ledger.Evictable(prefix)
+}
+
+// Evictable returns about how many bytes eviction could free under the prefix of a policy. While a cache there is still
+// being counted, the answer is larger than any node.
+func (l *Ledger) Evictable(prefix string) (bytes int64) {
 	// Prefixes nest, and a tally includes those within it. So a cache adds its keys unless it lies directly within another
 	// cache, and a store that lies directly within a cache takes its keys back.
-	for i, t := range c.ledger.tallies {
+	for i, t := range l.tallies {
 		if !strings.HasPrefix(t.Prefix, prefix) {
 			continue
 		} else if t.Cache && !t.counted {
 			return math.MaxInt64 / 2
 		}
 		var inCache bool
-		for _, outer := range c.ledger.tallies[:i] {
+		for _, outer := range l.tallies[:i] {
 			if len(outer.Prefix) >= len(prefix) && strings.HasPrefix(t.Prefix, outer.Prefix) {
 				inCache = outer.Cache
 			}
