@@ -25,7 +25,7 @@ func (m *Member) Leave(ctx context.Context) error {
 	for {
 		if time.Since(logged) > 10*time.Second && !warned {
 			logged = time.Now()
-			log.Info("handing partitions over; if this does not end, see `rdram status`", "keys", m.self.Store.Keys())
+			log.Info("handing partitions over; if this does not end, see `rdram status`", "keys", m.self.Store.Stats().Keys)
 		}
 		select {
 		case <-m.self.removed:
@@ -58,7 +58,7 @@ func (m *Member) Leave(ctx context.Context) error {
 		case noRoom && !warned:
 			warned = true
 			log.Warn("this node goes on serving, since its keys cannot fit on the others; "+
-				"add a node or delete keys, or kill it to give up its copies", "keys", m.self.Store.Keys())
+				"add a node or delete keys, or kill it to give up its copies", "keys", m.self.Store.Stats().Keys)
 		}
 	}
 }

@@ -138,7 +138,7 @@ func FuzzHandler(f *testing.F) {
 			}
 			return true
 		})
-		if stats := n.store.MemoryStats(); stats.Keys+stats.PayloadBytes+stats.Pool.Used+stats.Pool.Pinned != 0 {
+		if stats := n.store.Stats().Memory; stats.Keys+stats.PayloadBytes+stats.Pool.Used+stats.Pool.Pinned != 0 {
 			t.Fatalf("an emptied node has %+v", stats)
 		}
 	})

@@ -145,7 +145,7 @@ func (n *Node) open(ctx context.Context) error {
 
 // openStore gets the node's memory, and builds the store on that and on the data folder.
 func (n *Node) openStore() (err error) {
-	n.space, err = memory.Shared{NUMA: n.config.NUMA}.Provide(uint64(n.config.Memory))
+	n.space, err = memory.NewSpace(uint64(n.config.Memory), n.config.NUMA)
 	if err != nil {
 		return err
 	}
@@ -177,7 +177,7 @@ func (n *Node) openPaths() (err error) {
 		return err
 	}
 	n.onClose(n.ucx.Close)
-	if err := n.space.Stats.PinError; err != nil {
+	if err := n.space.PinError; err != nil {
 		n.config.Logger.Warn("memory is not pinned and may be swapped out", "reason", err)
 	}
 	n.shmListener, err = net.Listen("unix", shm.SocketPrefix+n.id().String())

@@ -101,14 +101,14 @@ func (n *Node) status() *proto.NodeStatus {
 	holders := slices.Concat(quarantined, live)
 	heap := []metrics.Sample{{Name: "/memory/classes/heap/objects:bytes"}}
 	metrics.Read(heap)
-	stats, space := n.store.MemoryStats(), n.space.Stats
+	stats, space := n.store.Stats(), n.space
 	status := &proto.NodeStatus{
 		Address:       n.Addr(),
 		Version:       version.String(),
 		Incarnation:   n.id().String(),
 		UptimeSeconds: uint64(time.Since(n.started).Seconds()),
-		Keys:          n.store.Keys(),
-		UnindexedKeys: stats.Unindexed,
+		Keys:          stats.Keys,
+		UnindexedKeys: stats.Memory.Unindexed,
 		Paths:         paths,
 		RdmaDevices:   n.ucx.Devices(),
 		Sessions:      uint32(sessions),
@@ -116,7 +116,7 @@ func (n *Node) status() *proto.NodeStatus {
 		Zone:          n.config.Membership.Zone,
 		Leader:        n.member.IsLeader(),
 		Leased:        n.replicator.LeaseLeft() > 0,
-		Disk:          n.store.Status(),
+		Disk:          stats.Disk,
 		EvictedKeys:   n.replicator.Evictor.Evicted(),
 		ExpiredKeys:   n.replicator.Evictor.Expired(),
 		CopiedBytes:   n.peers.copied.Load(),
@@ -127,7 +127,7 @@ func (n *Node) status() *proto.NodeStatus {
 		Rates:         n.counters.Rates.Load(),
 		Memory: &proto.MemoryStatus{
 			TotalBytes:    uint64(n.config.Memory),
-			IndexBytes:    stats.IndexBytes,
+			IndexBytes:    stats.Memory.IndexBytes,
 			HugePageBytes: space.HugeBytes,
 			Regions:       uint32(max(n.ucx.Regions(), 1)),
 			Pinned:        space.PinError == nil,
@@ -135,13 +135,13 @@ func (n *Node) status() *proto.NodeStatus {
 			HeapBytes:     heap[0].Value.Uint64(),
 		},
 		Pool: &proto.PoolStatus{
-			CapacityBytes:    stats.Pool.Capacity,
-			UsedBytes:        stats.Pool.Used,
-			PayloadBytes:     stats.PayloadBytes,
-			HeldBytes:        stats.Pool.Pinned,
+			CapacityBytes:    stats.Memory.Pool.Capacity,
+			UsedBytes:        stats.Memory.Pool.Used,
+			PayloadBytes:     stats.Memory.PayloadBytes,
+			HeldBytes:        stats.Memory.Pool.Pinned,
 			QuarantinedBytes: uint64(n.sessions.quarantinedBytes.Load()),
-			Compactions:      stats.Pool.Compactions,
-			MovedBytes:       stats.Pool.Moved,
+			Compactions:      stats.Memory.Pool.Compactions,
+			MovedBytes:       stats.Memory.Pool.Moved,
 		},
 	}
 	lost, names := n.replicator.LostKeys.List(maxLostKeyNames)

@@ -38,7 +38,7 @@ func (v service) Watch(stream proto.Node_WatchServer) error {
 	if s == nil || !s.hasWatches.CompareAndSwap(false, true) {
 		return errNoSession
 	}
-	w := &watches{node: v.node, session: s, live: map[uint64]*store.Waiter{}, unsent: map[uint64]error{}, wake: make(chan struct{}, 1)}
+	w := &watches{node: v.node, session: s, live: map[uint64]func(){}, unsent: map[uint64]error{}, wake: make(chan struct{}, 1)}
 	v.node.background.Go(func() { s.end(w.receive(stream)) })
 	v.node.background.Go(func() { s.end(w.send(stream)) })
 	return awaitEnd(s)
@@ -50,8 +50,8 @@ func (v service) Watch(stream proto.Node_WatchServer) error {
 type watches struct {
 	node    *Node
 	session *session
-	// Only the receiving goroutine uses these two. live is by ID, and has a zero Waiter for a watch that was refused.
-	live  map[uint64]*store.Waiter
+	// Only the receiving goroutine uses these two. live has, by ID, the function that ends each watch.
+	live  map[uint64]func()
 	bytes int64
 	// wake tells the sending goroutine that there are answers.
 	wake chan struct{}
@@ -91,14 +91,18 @@ func (w *watches) begin(watch *proto.Watch) error {
 	if w.live[id] != nil || len(w.live) >= request.MaxWatches || len(key) > kvstore.MaxKeySize || len(seen) < len(kvstore.Generation{}) {
 		return fmt.Errorf("%w: a watch is wrong, or one too many", wire.ErrMalformed)
 	}
-	w.live[id] = new(store.Waiter)
 	if refusal := w.admit(key); refusal != nil {
+		w.live[id] = func() {} // A watch that was refused keeps its ID, but has nothing to undo.
 		w.answer(id, refusal)
 		return nil
 	}
-	*w.live[id] = store.Waiter{Key: key, Changed: func() { w.answer(id, nil) }}
 	// The waiter is registered before the key is read, so that no change falls between the two.
-	w.node.store.AddWaiter(w.live[id])
+	stop := w.node.store.OnChange(key, func() { w.answer(id, nil) })
+	w.live[id] = func() {
+		stop()
+		w.bytes -= watchCost(key)
+		w.node.watchedBytes.Add(-watchCost(key))
+	}
 	pinned, err := w.node.replicator.Primary.Pin(store.NewWait(w.session.alive), key, store.ReadSpec{})
 	pinned.Unpin()
 	if err != nil && !errors.Is(err, kvstore.ErrNotFound) || pinned.Info.Generation != kvstore.Generation(seen) {
@@ -127,10 +131,8 @@ func (w *watches) admit(key string) error {
 
 // cancel ends a watch, if there is one with that ID.
 func (w *watches) cancel(id uint64) {
-	if waiter := w.live[id]; waiter != nil && waiter.Changed != nil {
-		w.node.store.RemoveWaiter(waiter)
-		w.bytes -= watchCost(waiter.Key)
-		w.node.watchedBytes.Add(-watchCost(waiter.Key))
+	if end := w.live[id]; end != nil {
+		end()
 	}
 	delete(w.live, id)
 	w.mu.Lock()

@@ -248,8 +248,8 @@ func fillDisk(t *testing.T, durability Durability, random *rand.Rand, folder str
 	}
 	if syncs {
 		must(t, refusal)
-	} else if !errors.Is(refusal, kvstore.ErrFull) || b.Status().GetProblem() == "" {
-		t.Fatalf("the last write gave %v, and the status is %v", refusal, b.Status())
+	} else if !errors.Is(refusal, kvstore.ErrFull) || b.Stats().Disk.GetProblem() == "" {
+		t.Fatalf("the last write gave %v, and the status is %v", refusal, b.Stats().Disk)
 	}
 	full.Store(false)
 	must(t, b.Close())

@@ -280,7 +280,7 @@ func TestAWriteThatWaitsForItsSyncIsNeverNamedAsUnsaved(t *testing.T) {
 	h.gate.Lock()
 	done := make(chan error)
 	go func() { done <- lone.write("lone", h.sized(disk.MinFile)) }()
-	for h.Status().GetPendingWrites() == 0 {
+	for h.Stats().Disk.GetPendingWrites() == 0 {
 		time.Sleep(time.Millisecond)
 	}
 	must(t, h.write("other", h.sized(100)))

@@ -38,7 +38,7 @@ func TestTheScrubChecksEveryValueAndNamesTheDamagedOne(t *testing.T) {
 		total += int64(v.size)
 	}
 	must(t, b.Flush(t.Context()))
-	if damaged, read := b.scrub(t); len(damaged) > 0 || read != total || b.Status().GetScrubbedBytes() != uint64(total) {
+	if damaged, read := b.scrub(t); len(damaged) > 0 || read != total || b.Stats().Disk.GetScrubbedBytes() != uint64(total) {
 		t.Fatalf("a sound folder of %d bytes had %d read, and %v damaged", total, read, damaged)
 	}
 	must(t, b.Close())
@@ -60,8 +60,8 @@ func TestTheScrubRepairsAValueFromMemory(t *testing.T) {
 	v := b.sized(300_000)
 	must(t, b.write("k", v))
 	damageFirstFile(t, files)
-	if damaged, _ := b.scrub(t); len(damaged) > 0 || b.Status().GetDamagedReads() != 1 {
-		t.Errorf("the scrub gave up %v, and the status is %v", damaged, b.Status())
+	if damaged, _ := b.scrub(t); len(damaged) > 0 || b.Stats().Disk.GetDamagedReads() != 1 {
+		t.Errorf("the scrub gave up %v, and the status is %v", damaged, b.Stats().Disk)
 	}
 	must(t, b.Close())
 	if _, found := reopen(t, files, "first"); !maps.Equal(found, contents{"k": v}) {
@@ -82,7 +82,7 @@ func TestTheScrubDoesNotTakeAReplacedValueForDamage(t *testing.T) {
 		must(t, b.write("b", value{}))
 	}
 	must(t, b.Scrub(t.Context(), replace, func(key string, _ kvstore.Generation) { t.Errorf("%s is reported as damaged", key) }))
-	if n := b.Status().GetDamagedReads(); n > 0 {
+	if n := b.Stats().Disk.GetDamagedReads(); n > 0 {
 		t.Errorf("%d reads found damage", n)
 	}
 }

@@ -9,19 +9,6 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// Keys returns how many keys the node has, resident or not.
-func (s *Store) Keys() uint64 {
-	if s.disk == nil {
-		return s.table.Stats().Keys
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return uint64(s.budget.keys)
-}
-
-// MemoryStats describes the use of memory.
-func (s *Store) MemoryStats() memtable.Stats { return s.table.Stats() }
-
 // Capacity returns how many bytes the node is meant to store: its disk's limit, or else its memory.
 func (s *Store) Capacity() uint64 {
 	if s.disk != nil {
@@ -59,10 +46,20 @@ func (s *Store) Stuck() time.Duration {
 	return s.disk.Stuck()
 }
 
-// Status describes the disk. It returns nil without one.
-func (s *Store) Status() *proto.DiskStatus {
+// Stats is what a store tells an operator about itself.
+type Stats struct {
+	// Keys counts all keys, resident or not.
+	Keys   uint64
+	Memory memtable.Stats
+	// Disk is nil without a disk.
+	Disk *proto.DiskStatus
+}
+
+// Stats returns the store's statistics.
+func (s *Store) Stats() Stats {
+	memory := s.table.Stats()
 	if s.disk == nil {
-		return nil
+		return Stats{Keys: memory.Keys, Memory: memory}
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -79,5 +76,5 @@ func (s *Store) Status() *proto.DiskStatus {
 	} else if stuck := s.disk.Stuck(); stuck > MaxWait {
 		status.Problem = fmt.Sprintf("it has not answered for %v", stuck.Round(time.Second))
 	}
-	return status
+	return Stats{Keys: uint64(s.budget.keys), Memory: memory, Disk: status}
 }

@@ -24,7 +24,7 @@ type Store struct {
 
 	// mu guards these.
 	ledger  quota.Ledger
-	waiters map[string]map[*Waiter]bool
+	waiters map[string]map[*func()]bool
 	// expiryCursor is where the search of the disk for expired keys goes on.
 	expiryCursor string
 
@@ -52,7 +52,7 @@ type shared struct {
 	hasCold atomic.Bool
 	// unlistable is set once damage has been found in the disk's entries, which name the keys.
 	unlistable atomic.Bool
-	// These are the totals that [Store.Status] reports.
+	// These are the totals that [Store.Stats] reports.
 	spilledBytes, loadedBytes, scrubbedBytes, damagedReads atomic.Uint64
 
 	// mu is the store's lock. Each part says which of its fields it guards.
@@ -61,7 +61,7 @@ type shared struct {
 
 // New returns a store without a disk, over an empty table. It starts no goroutine, so it suits a simulation.
 func New(table *memtable.Table) *Store {
-	s := &Store{shared: shared{table: table, config: Config{Logger: slog.Default()}}, waiters: map[string]map[*Waiter]bool{}}
+	s := &Store{shared: shared{table: table, config: Config{Logger: slog.Default()}}, waiters: map[string]map[*func()]bool{}}
 	s.counts = s.ledger.Counts(&s.mu)
 	s.reserver = reserver{shared: &s.shared, queue: &s.queue, counts: &s.counts}
 	return s
@@ -84,8 +84,6 @@ type (
 	Counts = quota.Counts
 	// Count is the number, bytes and digest of some keys.
 	Count = quota.Count
-	// Usage is what a node has under a policy's prefix, as a primary.
-	Usage = quota.Usage
 	// LimitError refuses a write that would pass a quota or the disk's limit.
 	LimitError = quota.LimitError
 )

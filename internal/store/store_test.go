@@ -51,8 +51,8 @@ func (b *testStore) checkCounts(t *testing.T, model contents) {
 				want.Add(Count{Keys: 1, Bytes: int64(2*len(key) + v.size), Digest: Fingerprint(v.generation)})
 			}
 		}
-		if use.Count != want || b.Keys() != uint64(len(model)) {
-			t.Fatalf("prefix %q has %+v of %d keys, want %+v of %d", use.Prefix, use.Count, b.Keys(), want, len(model))
+		if use.Count != want || b.Stats().Keys != uint64(len(model)) {
+			t.Fatalf("prefix %q has %+v of %d keys, want %+v of %d", use.Prefix, use.Count, b.Stats().Keys, want, len(model))
 		}
 	}
 }
@@ -110,7 +110,7 @@ func TestAStoreAgreesWithAMapAcrossCleanStops(t *testing.T) {
 		}
 		must(t, b.Flush(t.Context()))
 		keys, bytes := b.disk.Usage()
-		if left, _ := files.List("/data/values/0"); keys != 0 || bytes != 0 || b.Status().GetUsedBytes() != 0 || len(left) > 0 {
+		if left, _ := files.List("/data/values/0"); keys != 0 || bytes != 0 || b.Stats().Disk.GetUsedBytes() != 0 || len(left) > 0 {
 			t.Errorf("an emptied store has %d keys, %d bytes and files %q", keys, bytes, left)
 		}
 		await(t, "all memory", func() bool { return b.table.Stats().Pool.Used == 0 })

@@ -1,28 +1,21 @@
 package store
 
-// Waiter is told of one key's next change.
-type Waiter struct {
-	Key string
-	// Changed is called at most once, under the store's lock. It must not block or use the store.
-	Changed func()
-}
-
-// AddWaiter has w told of the first change of its key that becomes readable from now on.
-func (s *Store) AddWaiter(w *Waiter) {
+// OnChange calls changed once, at the first change of key that becomes readable from now on, unless stop is called first.
+// changed runs under the store's lock, so it must not block or use the store. stop may also be called after it has run.
+func (s *Store) OnChange(key string, changed func()) (stop func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.waiters[w.Key] == nil {
-		s.waiters[w.Key] = map[*Waiter]bool{}
+	if s.waiters[key] == nil {
+		s.waiters[key] = map[*func()]bool{}
 	}
-	s.waiters[w.Key][w] = true
-}
-
-// RemoveWaiter undoes [Store.AddWaiter]. It does nothing if w has been told already.
-func (s *Store) RemoveWaiter(w *Waiter) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	delete(s.waiters[w.Key], w)
-	if len(s.waiters[w.Key]) == 0 {
-		delete(s.waiters, w.Key)
+	// Functions cannot be compared, so the address of this one stands for it.
+	s.waiters[key][&changed] = true
+	return func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		delete(s.waiters[key], &changed)
+		if len(s.waiters[key]) == 0 {
+			delete(s.waiters, key)
+		}
 	}
 }

@@ -165,8 +165,8 @@ func (s *Store) publish(c *Change, saved bool) {
 	} else {
 		s.table.Commit(&c.Reservation, &c.Info, saved)
 	}
-	for w := range s.waiters[c.Key] {
-		w.Changed()
+	for changed := range s.waiters[c.Key] {
+		(*changed)()
 	}
 	delete(s.waiters, c.Key)
 }

@@ -9,7 +9,7 @@
 //
 // # Files
 //
-//	provider.go   a node's space, and how it gets huge, resident and pinned pages
+//	space.go      a node's space, and how it gets huge, resident and pinned pages
 //	mapping.go    anonymous mappings, and sealed files that processes share
 //	numa.go       placing pages on NUMA nodes
 //	limit.go      the limits of the cgroup, the process and the host

@@ -20,37 +20,26 @@ const MaxSize = 8 << 40
 type Space struct {
 	Bytes []byte
 	// FD is the sealed file behind Bytes, which other processes can map.
-	FD    int
-	Stats SpaceStats
-
-	// charged is how much of the space counts toward the limit of a cgroup. Reserved huge pages do not.
-	charged uint64
-	mapping *Mapping
-}
-
-// SpaceStats says what kind of pages a provider got.
-type SpaceStats struct {
+	FD int
 	// HugeBytes is how much of the space lies on huge pages.
 	HugeBytes uint64
 	// PinError says why the pages may be swapped out. It is nil if they are pinned.
 	PinError error
 	// NUMA is the placement that was applied.
 	NUMA NUMAPolicy
+
+	// charged is how much of the space counts toward the limit of a cgroup. Reserved huge pages do not.
+	charged uint64
+	mapping *Mapping
 }
 
 // Close gives the pages back. Nothing may use them afterwards.
 func (s *Space) Close() error { return errors.Join(s.mapping.Close(), unix.Close(s.FD)) }
 
-// Shared provides a sealed memfd that is resident and, where the system allows
-// it, pinned and on huge pages.
-type Shared struct {
-	NUMA NUMAPolicy
-}
-
-// Provide returns a space of exactly size bytes, a multiple of [PageSize]. It uses the host's reserved huge pages if there
-// are enough, and otherwise ordinary pages, which it asks the kernel to merge into huge ones. A failure to pin them is not
-// an error, and is reported in the statistics.
-func (p Shared) Provide(size uint64) (*Space, error) {
+// NewSpace returns a resident space of exactly size bytes, a multiple of [PageSize]. It uses the host's reserved huge pages if
+// there are enough, and otherwise ordinary pages, which it asks the kernel to merge into huge ones. A failure to pin them is
+// not an error, and is reported in [Space.PinError].
+func NewSpace(size uint64, numa NUMAPolicy) (*Space, error) {
 	// Reserved huge pages are set aside already, so the memory limits don't count them.
 	space, err := mapShared(size, unix.MFD_HUGETLB|unix.MFD_HUGE_2MB)
 	reserved := err == nil
@@ -63,19 +52,19 @@ func (p Shared) Provide(size uint64) (*Space, error) {
 			return nil, err
 		}
 	}
-	if err := p.NUMA.apply(space.Bytes); err != nil {
+	if err := numa.apply(space.Bytes); err != nil {
 		return nil, errors.Join(err, space.Close())
 	}
-	space.Stats = SpaceStats{HugeBytes: size, NUMA: p.NUMA}
+	space.HugeBytes, space.NUMA = size, numa
 	if !reserved {
-		space.Stats.HugeBytes = collapse(space.Bytes)
+		space.HugeBytes = collapse(space.Bytes)
 		space.charged = size
 	}
 	if err := populate(space.Bytes); err != nil {
 		return nil, errors.Join(err, space.Close())
 	}
 	if err := unix.Mlock(space.Bytes); err != nil {
-		space.Stats.PinError = ExplainPin(size, err)
+		space.PinError = ExplainPin(size, err)
 	}
 	return space, nil
 }
