@@ -1,11 +1,13 @@
 package request
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"math"
 	"reflect"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/remotedram/remotedram/internal/protocol/wire"
@@ -96,6 +98,26 @@ func TestAWriteIDIsBoundedAndDoesNotOutlastItsRequest(t *testing.T) {
 	beyond := &Put{Write: Write{Key: "k", Attempt: Attempt{WriteID: WriteID{Lane: 1, Index: MaxWritesPerCall}}}}
 	if _, _, err := d.Decode(Append(nil, beyond)); !errors.Is(err, wire.ErrMalformed) {
 		t.Errorf("an index past the limit gave %v", err)
+	}
+}
+
+// A listing sends one request to all nodes at once. The race detector fails this test if encoding writes to a field.
+func TestGoroutinesMayEncodeOneMessageAtOnce(t *testing.T) {
+	var frames [2][]byte
+	var encoders sync.WaitGroup
+	for i := range frames {
+		encoders.Go(func() {
+			for _, r := range requests {
+				frames[i] = Append(frames[i], r)
+			}
+			for j := range replies {
+				frames[i] = replies[j].Append(frames[i])
+			}
+		})
+	}
+	encoders.Wait()
+	if !bytes.Equal(frames[0], frames[1]) {
+		t.Error("the two encodings differ")
 	}
 }
 

@@ -20,16 +20,18 @@ func codeGeneration(c *wire.Coder, g *kvstore.Generation) {
 
 func codeWriteID(c *wire.Coder, id *WriteID) {
 	c.Fixed(&id.Lane)
-	id.Call = c.Uint(id.Call)
+	wire.Int(c, &id.Call)
 	index := c.Uint(uint64(id.Index))
 	c.Require(index < MaxWritesPerCall)
-	id.Index = uint32(index)
+	if c.Decoding() {
+		id.Index = uint32(index)
+	}
 }
 
 func codeAttempt(c *wire.Coder, a *Attempt) {
 	codeWriteID(c, &a.WriteID)
 	wire.Int(c, &a.Number)
-	a.MapVersion = c.Uint(a.MapVersion)
+	wire.Int(c, &a.MapVersion)
 }
 
 func codeReadOptions(c *wire.Coder, o *ReadOptions) {

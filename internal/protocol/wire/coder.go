@@ -16,7 +16,7 @@ var ErrMalformed = errors.New("malformed frame")
 
 // Coder either appends fields to a buffer or consumes them from one. Each of its methods does both, so that a single
 // function can describe a message in both directions. After a failure a decoder yields only zeros, so a caller needs
-// to check only once, at the end.
+// to check only once, at the end. An encoder only reads the fields, so several goroutines may encode one message at once.
 type Coder struct {
 	buf []byte
 	// limit is the length past which an encoder appends no byte string.
@@ -82,7 +82,7 @@ func (c *Coder) Uint(v uint64) uint64 {
 // Uints codes several integers in place.
 func (c *Coder) Uints(fields ...*uint64) {
 	for _, v := range fields {
-		*v = c.Uint(*v)
+		Int(c, v)
 	}
 }
 
@@ -95,14 +95,21 @@ func (c *Coder) Fixed(v *uint64) {
 	}
 }
 
-// Int codes an integer of another type. A negative one takes ten bytes.
-func Int[T ~int | ~int64 | ~uint32](c *Coder, v *T) { *v = T(c.Uint(uint64(*v))) }
+// Int codes an integer in place. A negative one takes ten bytes.
+func Int[T ~int | ~int64 | ~uint32 | ~uint64](c *Coder, v *T) { set(c, v, T(c.Uint(uint64(*v)))) }
+
+// set stores a decoded value in its field. An encoder leaves the field alone.
+func set[T any](c *Coder, field *T, value T) {
+	if c.decoding {
+		*field = value
+	}
+}
 
 // Enum codes a value that must not be above last.
 func Enum[T ~uint8](c *Coder, v *T, last T) {
 	n := c.Uint(uint64(*v))
 	c.Require(n <= uint64(last))
-	*v = T(n)
+	set(c, v, T(n))
 }
 
 // Bool codes one byte.
@@ -113,7 +120,7 @@ func (c *Coder) Bool(v *bool) {
 	}
 	n = c.Uint(n)
 	c.Require(n <= 1)
-	*v = n == 1
+	set(c, v, n == 1)
 }
 
 // Has codes whether an optional group of fields follows, and reports that. An encoder is told by anySet.
