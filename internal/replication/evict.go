@@ -227,7 +227,8 @@ func (e *Evictor) evictOwn(w store.Wait, d demand) (freed uint64, err error) {
 		helps := d.storedOn == 0 || m.Partitions[number].Involves(d.storedOn)
 		return helps && e.servedEpoch(m, number) != 0 && !e.primary.holds.has(key)
 	}
-	backoff := e.env.NewBackoff(time.Millisecond, 4*time.Millisecond)
+	// The pauses of all tries come to about 45 ms, in which the rounds that hold the victims' locks can end.
+	backoff := e.env.NewBackoff(time.Millisecond, 8*time.Millisecond)
 	for failures := 0; freed < d.bytes && failures < maxEvictionTries; {
 		var deletes []*Write
 		// Victims come from random samples. One that comes up twice shows that there are few others, and ends the round.
