@@ -32,7 +32,7 @@ type Env interface {
 	// RecoverKeysSoon asks for [LostKeys.Recover] to be run soon.
 	RecoverKeysSoon()
 	// Send sends the batches in parallel, sets their results, and returns when all are answered or have timed out.
-	// A batch with large values gets more time than timeout.
+	// A batch with large values gets more time than timeout. Batches may share requests, so Send must not change them.
 	Send(ctx context.Context, batches []*Batch, timeout time.Duration)
 
 	// Each of these calls runs a method on the node that the request names: Claim runs [Follower.HandleClaim], and

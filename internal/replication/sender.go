@@ -154,8 +154,12 @@ func (s *sender) followers(p *clustermap.Partition, u *update) (ids []clustermap
 // requestFor returns what one follower is sent. A repair first goes as a probe, without the value, since most followers
 // have the value already and may have no room for it twice.
 func (s *sender) requestFor(ctx context.Context, u *update, to clustermap.NodeID) (*request.Replicate, error) {
+	// A write is the same for all followers and all tries, so it needs no copy.
+	if u.request.Round == request.RoundWrite {
+		return &u.request, nil
+	}
 	probes := u.request.Round == request.RoundRepair && !slices.Contains(u.needValue, to)
-	if !probes && u.request.Round != request.RoundWrite && !u.request.IsDelete() && u.pinned == nil {
+	if !probes && !u.request.IsDelete() && u.pinned == nil {
 		if err := s.pinValue(ctx, u); err != nil {
 			return nil, err
 		}
