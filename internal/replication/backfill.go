@@ -62,7 +62,6 @@ func (s *partitionState) progressOf(p *clustermap.Partition) *learnerProgress {
 // Backfiller backfills the learners of the partitions that the node serves.
 type Backfiller struct {
 	*nodeState
-	sender *sender
 	// stalledLearners are those that the next report asks the leader to replace.
 	stalledLearners complaints
 

@@ -205,7 +205,7 @@ func (b *backfill) sendQueue(ctx context.Context) {
 // sendRound sends keys as one round. If a key fails, its partition drops out of the backfill. But while retries are left,
 // the keys that found no memory, at either end, are returned instead: writes that the round blocked may have had it.
 func (b *backfill) sendRound(ctx context.Context, keys []string) (again []string) {
-	unlock := lockPartitions(b.nodeState, keys, b.m.PartitionOf)
+	locked := lockPartitions(b.nodeState, keys, b.m.PartitionOf, true)
 	updates := make([]*update, len(keys))
 	for i, key := range keys {
 		number := b.m.PartitionOf(key)
@@ -229,7 +229,7 @@ func (b *backfill) sendRound(ctx context.Context, keys []string) (again []string
 			bytes += int64(len(u.request.Key))
 		}
 	}
-	unlock()
+	b.unlockPartitions(locked)
 	b.pace(len(keys)-len(again), bytes)
 	return again
 }

@@ -63,40 +63,31 @@ type Batch struct {
 // ErrNoAnswer is the result of a request that may or may not have arrived.
 var ErrNoAnswer = errors.New("no answer")
 
-// Store is the three roles in which this package uses a node's store. Package store documents the methods. They are
-// interfaces so that a simulation can put a disk of its own behind them.
+// Store is what this package uses of a node's store. Package store documents the methods. It is an interface so that a
+// simulation can put a disk of its own behind it.
 type Store interface {
-	Keys
-	Disk
-	Space
-}
-
-// Keys reads and changes the node's keys.
-type Keys interface {
+	// These read keys.
 	Stat(w store.Wait, key string) (store.Summary, error)
 	Pin(w store.Wait, key string, want store.ReadSpec) (store.Pinned, error)
 	List(w store.Wait, q kvstore.Query, keep, take func(kvstore.Entry) bool) (next string, err error)
 	Walk(ctx context.Context, keep func(key string) bool, visit func([]kvstore.Entry) bool) error
 
+	// These change them, in the steps that package store describes.
 	Reserve(w store.Wait, key string, size uint64, meta []byte) (store.Reservation, error)
 	Admit(w store.Wait, c *store.Change, primary bool) error
 	Cancel(c *store.Change)
 	Apply(c *store.Change)
 	ApplyDurably(ctx context.Context, changes []*store.Change, alone bool) error
-}
 
-// Disk queues notes for the data folder, and waits for what has been queued.
-type Disk interface {
+	// These queue notes for the data folder, and wait for what has been queued.
 	Durability() store.Durability
 	Note(name string, note []byte)
 	PrepareAck(ctx context.Context, alone bool) error
 	Flush(ctx context.Context) error
 	SavedChanges() uint64
 	Stuck() time.Duration
-}
 
-// Space counts what the keys take, and picks those that may go.
-type Space interface {
+	// These count what the keys take, and pick those that may go.
 	SetMap(self clustermap.NodeID, m *clustermap.Map)
 	Counts() *store.Counts
 	Capacity() uint64

@@ -147,7 +147,7 @@ func (e *Evictor) reclaim(w store.Wait, d demand) (freed uint64, err error) {
 
 // roundUp raises a demand for so many bytes to what is worth a round trip.
 func (e *Evictor) roundUp(bytes uint64) uint64 {
-	return max(bytes, min(e.space.Capacity()/1024, 64<<10))
+	return max(bytes, min(e.store.Capacity()/1024, 64<<10))
 }
 
 // evictAnywhere asks one primary after another to evict, until one does.
@@ -233,7 +233,7 @@ func (e *Evictor) evictOwn(w store.Wait, d demand) (freed uint64, err error) {
 		var deletes []*Write
 		// Victims come from random samples. One that comes up twice shows that there are few others, and ends the round.
 		for chosen, fresh := freed, true; fresh && chosen < d.bytes && len(deletes) < maxRoundVictims; {
-			victims, err := e.space.Victims(w, d.prefix, accept)
+			victims, err := e.store.Victims(w, d.prefix, accept)
 			if err != nil && freed == 0 {
 				return 0, err
 			}
@@ -285,7 +285,7 @@ func (e *Evictor) Expire(ctx context.Context) (more bool) {
 
 // expirePage deletes those of the store's next page of expired keys that the node is the primary of.
 func (e *Evictor) expirePage(w store.Wait) (freed uint64, more bool) {
-	keys, more := e.space.Expired(w, e.env.Clock())
+	keys, more := e.store.Expired(w, e.env.Clock())
 	slices.Sort(keys)
 	var deletes []*Write
 	for _, key := range slices.Compact(keys) {
@@ -310,22 +310,13 @@ func (e *Evictor) runDeletes(w store.Wait, deletes []*Write, waitForLocks bool) 
 		id := e.primary.ReplicaSetID(write.Key)
 		rounds[id] = append(rounds[id], write)
 	}
-	for _, round := range rounds {
-		done = append(done, e.runDeleteRound(w, round, waitForLocks)...)
-	}
-	return done
-}
-
-// runDeleteRound is runDeletes for one replica set.
-func (e *Evictor) runDeleteRound(w store.Wait, deletes []*Write, waitForLocks bool) (done []*Write) {
 	partitionOf := func(w *Write) int { return e.Map().PartitionOf(w.Key) }
-	for _, number := range sortedPartitions(deletes, partitionOf) {
-		if s := &e.partitions[number]; s.acquire(waitForLocks) {
-			defer s.lock.Unlock()
-		} else {
-			deletes = slices.DeleteFunc(deletes, func(w *Write) bool { return partitionOf(w) == number })
-		}
+	for _, round := range rounds {
+		locked := lockPartitions(e.nodeState, round, partitionOf, waitForLocks)
+		round = slices.DeleteFunc(round, func(w *Write) bool { return !slices.Contains(locked, partitionOf(w)) })
+		e.primary.runRound(w, round)
+		e.unlockPartitions(locked)
+		done = append(done, round...)
 	}
-	e.primary.runRound(w, deletes)
-	return slices.DeleteFunc(deletes, func(w *Write) bool { return w.Err != nil })
+	return slices.DeleteFunc(done, func(w *Write) bool { return w.Err != nil })
 }

@@ -36,7 +36,7 @@ func (f *Follower) HandleReplicate(w store.Wait, r *request.Replicate, uploaded 
 		c.SetValue(*uploaded, r.Info.Size)
 	} else if !r.IsDelete() && r.Round != request.RoundProbe {
 		// This may evict, so it comes before the partition's lock.
-		c.Reservation, err = f.keys.Reserve(w, r.Key, uint64(len(r.Value)), r.Info.Meta)
+		c.Reservation, err = f.store.Reserve(w, r.Key, uint64(len(r.Value)), r.Info.Meta)
 		if err != nil {
 			return err
 		}
@@ -81,7 +81,7 @@ func (f *Follower) apply(w store.Wait, s *partitionState, r *request.Replicate, 
 	if isNewRound && (r.Round == request.RoundWrite || r.Round == request.RoundBackfill) {
 		s.unsettled = s.unsettled[:0]
 	}
-	c.Old, err = f.keys.Stat(w, r.Key)
+	c.Old, err = f.store.Stat(w, r.Key)
 	if err != nil {
 		s.checkDamage(err)
 		return err
@@ -98,7 +98,7 @@ func (f *Follower) apply(w store.Wait, s *partitionState, r *request.Replicate, 
 	}
 	changesKey := !probes && !hasLostWrite
 	if changesKey {
-		if err := f.keys.Admit(w, c, false); err != nil {
+		if err := f.store.Admit(w, c, false); err != nil {
 			return err
 		}
 	}
@@ -119,7 +119,7 @@ func (f *Follower) apply(w store.Wait, s *partitionState, r *request.Replicate, 
 	}
 	if changesKey {
 		f.trackExpiry(&c.Info)
-		f.keys.Apply(c)
+		f.store.Apply(c)
 	} else {
 		f.writeNotes(c.Notes)
 		c.Reservation.Abort()
@@ -153,7 +153,7 @@ func (f *Follower) HandleClaim(ctx context.Context, req *peer.ClaimRequest) (*pe
 	if f.Map() == nil {
 		return nil, request.ErrMoved
 	}
-	used, free := f.space.SpaceUsage()
+	used, free := f.store.SpaceUsage()
 	state := &claimState{sequence: req.GetSequence(), free: free, headroom: (used + free) / 32, begun: map[uint32]bool{}}
 	response := new(peer.ClaimResponse)
 	for _, claim := range req.GetClaims() {

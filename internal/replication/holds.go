@@ -39,7 +39,7 @@ func (p *Primary) hold(w store.Wait, s *partitionState, key string, d time.Durat
 		return false, store.ErrWouldWait
 	}
 	defer s.lock.Unlock()
-	if current, err := p.keys.Stat(w, key); err != nil || !current.Exists() || p.hasExpired(key, &current.Info) {
+	if current, err := p.store.Stat(w, key); err != nil || !current.Exists() || p.hasExpired(key, &current.Info) {
 		return false, err
 	}
 	return true, p.holds.add(key, d)
@@ -55,7 +55,7 @@ func (h *holds) has(key string) bool {
 	defer h.mu.Unlock()
 	if now >= time.Duration(h.lastEnd.Load()) {
 		h.lastEnd.Store(0)
-		h.ends = nil
+		h.ends = map[uint64]time.Duration{} // which frees the old table
 	}
 	return now < h.ends[xxh3.HashString(key)]
 }
@@ -71,8 +71,6 @@ func (h *holds) add(key string, d time.Duration) error {
 	}
 	if _, known := h.ends[hash]; !known && len(h.ends) >= maxHeld {
 		return fmt.Errorf("%w: a node holds at most %d keys at once", kvstore.ErrFull, maxHeld)
-	} else if h.ends == nil {
-		h.ends = map[uint64]time.Duration{}
 	}
 	h.ends[hash] = max(h.ends[hash], now+d)
 	h.lastEnd.Store(max(h.lastEnd.Load(), int64(now+d)))

@@ -124,7 +124,7 @@ func (n *nodeState) listPage(ctx context.Context, partitions clustermap.Set, sta
 	m := n.Map()
 	var entries []kvstore.Entry
 	keep := func(e kvstore.Entry) bool { return partitions.Has(m.PartitionOf(e.Key)) }
-	next, err := n.keys.List(store.Wait{Context: ctx}, kvstore.Query{Start: start, End: end}, keep, func(e kvstore.Entry) bool {
+	next, err := n.store.List(store.Wait{Context: ctx}, kvstore.Query{Start: start, End: end}, keep, func(e kvstore.Entry) bool {
 		e.Info.Meta = nil
 		entries = append(entries, e)
 		return true

@@ -52,9 +52,6 @@ func (s *partitionState) lostKey(key string) (mark lostKey, lost bool) {
 
 // sortedLostKeys returns the keys that have marks.
 func (s *partitionState) sortedLostKeys() []string {
-	if !s.hasLost.Load() {
-		return nil
-	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return slices.Sorted(maps.Keys(s.lost))
@@ -82,9 +79,6 @@ func (n *nodeState) lostKeysIn(chosen func(*partitionState) bool) iter.Seq2[stri
 func (s *partitionState) setLost(key string, mark lostKey) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.lost == nil {
-		s.lost = map[string]lostKey{}
-	}
 	if _, known := s.lost[key]; !known {
 		s.node.lostCount.Add(1)
 	}
@@ -139,14 +133,14 @@ func (s *partitionState) markDamaged(key string, generation kvstore.Generation) 
 func (s *partitionState) markDamagedIfCurrent(ctx context.Context, key string, generation kvstore.Generation) {
 	s.lock.Lock()
 	defer s.lock.Unlock()
-	current, err := s.node.keys.Stat(store.NewWait(ctx), key)
+	current, err := s.node.store.Stat(store.NewWait(ctx), key)
 	s.checkDamage(err)
 	if err == nil && current.Generation == generation {
 		s.markDamaged(key, generation)
 	}
 }
 
-// checkDamage must see every error of [Keys.Stat], and may be given nil. If the disk cannot even say what a key has,
+// checkDamage must see every error of [Store.Stat], and may be given nil. If the disk cannot even say what a key has,
 // it marks the whole copy as damaged.
 func (s *partitionState) checkDamage(err error) {
 	if !errors.Is(err, kvstore.ErrDataLost) {
@@ -161,12 +155,12 @@ func (s *partitionState) checkDamage(err error) {
 // examineDamage marks the key of a read that has met damage. It returns nil if the read is worth repeating.
 func (s *partitionState) examineDamage(w store.Wait, key string, want store.ReadSpec) error {
 	// A read that fails does not say which write it met. So it is repeated here, with a Stat before and after it.
-	before, err := s.node.keys.Stat(w, key)
+	before, err := s.node.store.Stat(w, key)
 	if err != nil {
 		s.checkDamage(err)
 		return err
 	}
-	pinned, err := s.node.keys.Pin(w, key, want)
+	pinned, err := s.node.store.Pin(w, key, want)
 	pinned.Unpin()
 	if !errors.Is(err, kvstore.ErrDataLost) {
 		return nil

@@ -21,7 +21,6 @@ const fetchKeys, fetchBytes = 256, 1 << 20
 // only the primary gives one up.
 type LostKeys struct {
 	*nodeState
-	sender  *sender
 	evictor *Evictor
 }
 
@@ -41,10 +40,17 @@ func (s *search) proto() *peer.KeyGeneration {
 	return &peer.KeyGeneration{Key: []byte(s.key), Generation: s.generation[:]}
 }
 
-// isStillLost reports whether the key's mark is still for the same write. The caller must hold the partition's lock.
-func (s *search) isStillLost() bool {
+// ifStillLost calls change under the partition's lock, provided that the key's mark is still for the same write. A search
+// holds no lock while it asks other nodes, so a later write may have removed or replaced the mark.
+func (s *search) ifStillLost(change func() error) error {
+	s.partition.lock.Lock()
+	defer s.partition.lock.Unlock()
 	mark, lost := s.partition.lostKey(s.key)
-	return lost && mark.generation == s.generation
+	s.resolved = !lost || mark.generation != s.generation
+	if s.resolved {
+		return nil
+	}
+	return change()
 }
 
 // FoundDamage marks a key whose value of that generation cannot be read, unless it has been replaced since.
@@ -95,7 +101,7 @@ func (l *LostKeys) Recover(ctx context.Context) (lost, unanswered bool) {
 		l.restoreBatch(ctx, m, batch)
 		for _, s := range batch {
 			if !s.resolved && !s.unanswered {
-				s.unanswered = l.giveUp(ctx, m, s) != nil
+				s.unanswered = s.ifStillLost(func() error { return l.giveUp(ctx, m, s) }) != nil
 			}
 			lost = lost || !s.resolved
 			unanswered = unanswered || !s.resolved && s.unanswered
@@ -159,12 +165,12 @@ func newLocalDelete(key string) *store.Change {
 
 // readStored returns the generation that the store has for the key, or zero, and the error of reading its whole value.
 func (l *LostKeys) readStored(ctx context.Context, s *search) (kvstore.Generation, error) {
-	current, err := l.keys.Stat(store.NewWait(ctx), s.key)
+	current, err := l.store.Stat(store.NewWait(ctx), s.key)
 	s.partition.checkDamage(err)
 	if err != nil || !current.Exists() {
 		return kvstore.Generation{}, nil
 	}
-	pinned, err := l.keys.Pin(store.NewWait(ctx), s.key, store.ReadSpec{Limit: math.MaxInt64, Internal: true})
+	pinned, err := l.store.Pin(store.NewWait(ctx), s.key, store.ReadSpec{Limit: math.MaxInt64, Internal: true})
 	pinned.Unpin()
 	return current.Generation, err
 }
@@ -184,7 +190,7 @@ func (l *LostKeys) restoreFrom(ctx context.Context, from clustermap.NodeID, s *s
 	if err != nil {
 		return err
 	}
-	reservation, err := l.keys.Reserve(store.NewWait(ctx), s.key, part.GetSize(), part.GetMeta())
+	reservation, err := l.store.Reserve(store.NewWait(ctx), s.key, part.GetSize(), part.GetMeta())
 	if err != nil {
 		return err
 	}
@@ -209,15 +215,9 @@ func (l *LostKeys) restoreFrom(ctx context.Context, from clustermap.NodeID, s *s
 	return err
 }
 
-// restore takes the partition's lock and calls resolve, unless a later write has removed the mark.
+// restore calls resolve if the write is still lost. It takes the partition's lock.
 func (l *LostKeys) restore(ctx context.Context, s *search, c *store.Change) error {
-	s.partition.lock.Lock()
-	defer s.partition.lock.Unlock()
-	s.resolved = !s.isStillLost()
-	if s.resolved {
-		return nil
-	}
-	return l.resolve(ctx, s, c)
+	return s.ifStillLost(func() error { return l.resolve(ctx, s, c) })
 }
 
 // resolve removes the key's mark, in the same commit as a change if that is not nil. The caller must hold the partition's lock.
@@ -238,13 +238,8 @@ func (l *LostKeys) resolve(ctx context.Context, s *search, c *store.Change) erro
 
 // giveUp records that no node has a write. The primary then removes the mark, if the key is a cache's or an operator has
 // accepted the loss. The key keeps the older value that the copy has, unless that is the damaged one or is a cache's.
+// The caller must hold the partition's lock.
 func (l *LostKeys) giveUp(ctx context.Context, m *clustermap.Map, s *search) error {
-	s.partition.lock.Lock()
-	defer s.partition.lock.Unlock()
-	s.resolved = !s.isStillLost()
-	if s.resolved {
-		return nil
-	}
 	s.searched = true
 	s.partition.setLost(s.key, s.lostKey)
 	p, cache := &m.Partitions[s.partition.number], m.Policies.Of(s.key).Cache
@@ -285,7 +280,7 @@ func (l *LostKeys) HandleFetch(ctx context.Context, req *peer.FetchRequest) (*pe
 	for _, wanted := range req.GetWanted() {
 		key, generation := string(wanted.GetKey()), generationOf(wanted.GetGeneration())
 		s := &l.partitions[m.PartitionOf(key)]
-		current, err := l.keys.Stat(store.NewWait(ctx), key)
+		current, err := l.store.Stat(store.NewWait(ctx), key)
 		if err != nil && !errors.Is(err, kvstore.ErrDataLost) {
 			return nil, err
 		}
@@ -303,7 +298,7 @@ func (l *LostKeys) HandleFetch(ctx context.Context, req *peer.FetchRequest) (*pe
 func (l *LostKeys) readPart(ctx context.Context, wanted *peer.KeyGeneration, offset int64) (*peer.FetchResponse, error) {
 	key, generation := string(wanted.GetKey()), generationOf(wanted.GetGeneration())
 	read := request.NewReadOptions(kvstore.Range(offset, fetchBytes), kvstore.Clamp(), kvstore.IfMatch(generation))
-	pinned, err := l.keys.Pin(store.NewWait(ctx), key, store.ReadSpec{Read: read, Limit: fetchBytes, Internal: true})
+	pinned, err := l.store.Pin(store.NewWait(ctx), key, store.ReadSpec{Read: read, Limit: fetchBytes, Internal: true})
 	if errors.Is(err, kvstore.ErrDataLost) {
 		l.FoundDamage(ctx, key, generation)
 	}

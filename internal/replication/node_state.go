@@ -17,9 +17,7 @@ import (
 type nodeState struct {
 	id     clustermap.NodeID
 	env    Env
-	keys   Keys
-	disk   Disk
-	space  Space
+	store  Store
 	counts *store.Counts
 	// recovered is what the node's previous incarnations have left in its data folder.
 	recovered  store.Recovered
@@ -44,6 +42,8 @@ type nodeState struct {
 	// These have the notes that must be synced before the node next acknowledges a write, as a primary and as a follower.
 	primaryBarrier, followerBarrier syncBarrier
 
+	// These belong to no one part. Several parts use each.
+	sender     sender
 	results    results
 	readLeases readLeases
 }
@@ -92,41 +92,41 @@ func (n *nodeState) checkServing(at partitionEpoch) error {
 	return request.ErrMoved
 }
 
-// lockPartitions takes the locks of the items' partitions, in the order that avoids deadlock.
-func lockPartitions[T any](n *nodeState, items []T, partitionOf func(T) int) (unlock func()) {
-	numbers := sortedPartitions(items, partitionOf)
-	for _, number := range numbers {
-		n.partitions[number].lock.Lock()
-	}
-	return func() {
-		for _, number := range numbers {
-			n.partitions[number].lock.Unlock()
-		}
-	}
-}
-
-// sortedPartitions returns the numbers of the items' partitions, in order and each once.
-func sortedPartitions[T any](items []T, partitionOf func(T) int) []int {
+// lockPartitions takes the locks of the items' partitions, in the order that avoids deadlock. Unless wait is set, it skips
+// those that are taken. It returns the numbers of the partitions that it has locked, for unlockPartitions.
+func lockPartitions[T any](n *nodeState, items []T, partitionOf func(T) int, wait bool) (locked []int) {
 	numbers := make([]int, len(items))
 	for i, item := range items {
 		numbers[i] = partitionOf(item)
 	}
 	slices.Sort(numbers)
-	return slices.Compact(numbers)
+	locked = numbers[:0]
+	for _, number := range slices.Compact(numbers) {
+		if acquired := n.partitions[number].acquire(wait); acquired {
+			locked = append(locked, number)
+		}
+	}
+	return locked
+}
+
+func (n *nodeState) unlockPartitions(numbers []int) {
+	for _, number := range numbers {
+		n.partitions[number].lock.Unlock()
+	}
 }
 
 // applyLocally makes a change that no other node takes part in. The caller must hold the partition's lock.
 func (n *nodeState) applyLocally(ctx context.Context, c *store.Change) (err error) {
 	wait := store.NewWait(ctx)
-	c.Old, err = n.keys.Stat(wait, c.Key)
+	c.Old, err = n.store.Stat(wait, c.Key)
 	if err != nil {
 		return err
 	}
-	if err := n.keys.Admit(wait, c, false); err != nil {
+	if err := n.store.Admit(wait, c, false); err != nil {
 		return err
 	}
 	n.trackExpiry(&c.Info)
-	n.keys.Apply(c)
+	n.store.Apply(c)
 	return nil
 }
 

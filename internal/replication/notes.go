@@ -42,14 +42,14 @@ func (n *nodeState) initPartitions(m *clustermap.Map) {
 	n.partitions = make([]partitionState, len(m.Partitions))
 	for number := range n.partitions {
 		s := &n.partitions[number]
-		s.lock, s.partitionDetails = n.env.NewLock(), &partitionDetails{node: n, number: number}
+		s.lock, s.partitionDetails = n.env.NewLock(), &partitionDetails{node: n, number: number, lost: map[string]lostKey{}}
 		s.loadNote(m)
 	}
 	for _, key := range slices.Sorted(maps.Keys(n.recovered.Unsaved)) {
 		if s := &n.partitions[m.PartitionOf(key)]; s.persisted.HasCopy {
 			s.setLost(key, lostKey{generation: n.recovered.Unsaved[key]})
 		} else {
-			n.disk.Note(store.UnsavedNote(key), nil)
+			n.store.Note(store.UnsavedNote(key), nil)
 		}
 	}
 	n.reportDirty.Store(true)
@@ -137,7 +137,7 @@ func (n *nodeState) notesWrites() bool { return n.durability != store.None }
 // writeNotes queues notes that belong to no change of a key. It does not wait for the disk.
 func (n *nodeState) writeNotes(notes []store.Note) {
 	for _, note := range notes {
-		n.disk.Note(note.Name, note.Value)
+		n.store.Note(note.Name, note.Value)
 	}
 }
 
@@ -154,7 +154,7 @@ func (n *nodeState) awaitBarrier(ctx context.Context, b *syncBarrier) error {
 	if b.synced.Load() >= raised || !n.notesWrites() {
 		return nil
 	}
-	if err := n.disk.Flush(ctx); err != nil {
+	if err := n.store.Flush(ctx); err != nil {
 		return err
 	}
 	// Of two callers the slower may store a lower count, which only costs another flush.
@@ -167,7 +167,7 @@ func (n *nodeState) PrepareAck(ctx context.Context) error {
 	if err := n.awaitBarrier(ctx, &n.followerBarrier); err != nil {
 		return err
 	}
-	return n.disk.PrepareAck(ctx, false)
+	return n.store.PrepareAck(ctx, false)
 }
 
 // prepareNewEpoch waits for the disk as both roles require, since the node's role in a new epoch may be another than

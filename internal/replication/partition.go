@@ -117,7 +117,7 @@ func (s *partitionState) setPersisted(state persistedState) {
 		s.damaged.Store(false)
 		for _, key := range s.sortedLostKeys() {
 			s.clearLost(key)
-			s.node.disk.Note(store.UnsavedNote(key), nil)
+			s.node.store.Note(store.UnsavedNote(key), nil)
 		}
 	}
 	s.node.reportDirty.Store(true)

@@ -21,7 +21,7 @@ import (
 // maxReadTries bounds how often one read starts over because its key has just expired, gone or been found damaged.
 const maxReadTries = 100
 
-// Pin reads a key as [Keys.Pin] does, if the node is its primary. The caller must unpin the result. A key that has
+// Pin reads a key as [Store.Pin] does, if the node is its primary. The caller must unpin the result. A key that has
 // expired is first deleted on all replicas, so that no replica with a slower clock can bring it back.
 func (p *Primary) Pin(w store.Wait, key string, want store.ReadSpec) (store.Pinned, error) {
 	for range maxReadTries {
@@ -38,7 +38,7 @@ func (p *Primary) Pin(w store.Wait, key string, want store.ReadSpec) (store.Pinn
 		if lost && !mark.damaged {
 			return store.Pinned{}, cmp.Or(p.checkServing(at), p.lostError(key, mark))
 		}
-		pinned, err := p.keys.Pin(w, key, want)
+		pinned, err := p.store.Pin(w, key, want)
 		if errors.Is(err, kvstore.ErrDataLost) {
 			if lost {
 				return store.Pinned{}, cmp.Or(p.checkServing(at), p.lostError(key, mark))
@@ -116,7 +116,7 @@ func (p *Primary) checkArrayMetadata(key string, info *kvstore.Info) error {
 		"accept that with allow_loss or `rdram policy set PREFIX --allow-arrays`", kvstore.ErrDenied, key)
 }
 
-// List lists keys as [Keys.List] does, but only of the partitions that the node serves, and says which those are.
+// List lists keys as [Store.List] does, but only of the partitions that the node serves, and says which those are.
 func (p *Primary) List(w store.Wait, q kvstore.Query, take func(kvstore.Entry) bool) (next string, served clustermap.Set, err error) {
 	m := p.Map()
 	if m == nil {
@@ -136,7 +136,7 @@ func (p *Primary) List(w store.Wait, q kvstore.Query, take func(kvstore.Entry) b
 		}
 	}
 	keep := func(e kvstore.Entry) bool { return served.Has(m.PartitionOf(e.Key)) && !p.hasExpired(e.Key, &e.Info) }
-	next, err = p.keys.List(w, q, keep, take)
+	next, err = p.store.List(w, q, keep, take)
 	if err != nil {
 		return "", nil, err
 	}

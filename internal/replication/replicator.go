@@ -30,8 +30,6 @@ type Replicator struct {
 	LostKeys LostKeys
 	// StaleCopies drops the copies of partitions that have moved away.
 	StaleCopies StaleCopies
-
-	sender sender
 }
 
 // New returns the Replicator of a node that has no map yet. The store must contain only what it has recovered from
@@ -39,23 +37,23 @@ type Replicator struct {
 func New(id clustermap.NodeID, s Store, recovered store.Recovered, env Env) *Replicator {
 	r := new(Replicator)
 	n := &r.nodeState
-	*n = nodeState{id: id, env: env, keys: s, disk: s, space: s, counts: s.Counts(), recovered: recovered, durability: s.Durability()}
+	*n = nodeState{id: id, env: env, store: s, counts: s.Counts(), recovered: recovered, durability: s.Durability()}
 	n.readLeases.node = n
-	r.sender = sender{nodeState: n, failingBackups: complaints{latest: nodeTimes{}}}
-	r.Primary = Primary{nodeState: n, sender: &r.sender, evictor: &r.Evictor, holds: holds{env: env}}
+	n.sender = sender{nodeState: n, failingBackups: complaints{latest: nodeTimes{}}}
+	r.Primary = Primary{nodeState: n, evictor: &r.Evictor, holds: holds{env: env, ends: map[uint64]time.Duration{}}}
 	r.Primary.generations.Incarnation = uint64(id)
 	r.Follower = Follower{nodeState: n, evictor: &r.Evictor}
 	r.Evictor = Evictor{nodeState: n, primary: &r.Primary}
-	r.Roles = Roles{nodeState: n, sender: &r.sender}
-	r.Backfiller = Backfiller{nodeState: n, sender: &r.sender, stalledLearners: complaints{latest: nodeTimes{}}, failingSince: nodeTimes{}}
-	r.LostKeys = LostKeys{nodeState: n, sender: &r.sender, evictor: &r.Evictor}
+	r.Roles = Roles{nodeState: n}
+	r.Backfiller = Backfiller{nodeState: n, stalledLearners: complaints{latest: nodeTimes{}}, failingSince: nodeTimes{}}
+	r.LostKeys = LostKeys{nodeState: n, evictor: &r.Evictor}
 	r.StaleCopies = StaleCopies{nodeState: n, staleSince: map[int]time.Duration{}}
 
 	n.writeNotes(n.results.load(recovered.Notes, n.notesWrites()))
 	if recovered.Map != nil {
 		n.initPartitions(recovered.Map)
 	}
-	n.space.SetReclaimer(&r.Evictor)
+	n.store.SetReclaimer(&r.Evictor)
 	return r
 }
 
@@ -75,7 +73,7 @@ func (r *Replicator) ApplyGrant(grant *peer.Grant, sent time.Duration) error {
 			r.initPartitions(next)
 		}
 		if next != m {
-			r.space.SetMap(r.id, next)
+			r.store.SetMap(r.id, next)
 			r.current.Store(next)
 			r.reportDirty.Store(true)
 		}

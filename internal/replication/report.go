@@ -26,8 +26,8 @@ func (r *Replicator) Report(report *peer.Report) {
 	dirty := r.reportDirty.Swap(false)
 	m := r.Map()
 	report.PreviousIncarnations = r.PreviousIncarnations()
-	report.ResumedChanges, report.SavedChanges = r.recovered.Changes, r.disk.SavedChanges()
-	used, free := r.space.SpaceUsage()
+	report.ResumedChanges, report.SavedChanges = r.recovered.Changes, r.store.SavedChanges()
+	used, free := r.store.SpaceUsage()
 	report.UsedBytes, report.FreeBytes = uint64(used), uint64(free)
 	if known := cmp.Or(m, r.recovered.Map); known != nil {
 		report.KnownVersion, report.KnownLeader = known.Version, uint64(known.Leader())
@@ -41,7 +41,7 @@ func (r *Replicator) Report(report *peer.Report) {
 	report.Version = m.Version
 	primaries, fraction := r.counts.PrimaryFraction()
 	report.PrimaryPartitions, report.PrimaryBytes = uint32(primaries), uint64(fraction*float64(used))
-	report.DiskHung = r.disk.Stuck() > max(hungLeases*m.Lease, minHungTime)
+	report.DiskHung = r.store.Stuck() > max(hungLeases*m.Lease, minHungTime)
 	for _, use := range r.counts.PrefixUsage() {
 		if use.Quota > 0 && use.Usable {
 			report.QuotaUsage = append(report.QuotaUsage, &peer.QuotaUsage{Prefix: []byte(use.Prefix), Bytes: use.Bytes})

@@ -37,10 +37,7 @@ import (
 const maxClaims = 512
 
 // Roles takes over the partitions that the map gives the node, and hands over those that it takes away.
-type Roles struct {
-	*nodeState
-	sender *sender
-}
+type Roles struct{ *nodeState }
 
 // Update makes one try at each takeover and handover that is due. It reports whether there was any to do, in which case it
 // should be called again soon. Only one goroutine may call it.

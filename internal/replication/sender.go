@@ -181,7 +181,7 @@ func (s *sender) pinValue(ctx context.Context, u *update) error {
 	// A backfill must not wait for memory that writes have, since those may be waiting for its locks.
 	wait := store.NewWait(ctx)
 	wait.HasMemory = u.request.Round == request.RoundBackfill
-	pinned, err := s.keys.Pin(wait, u.request.Key, store.ReadSpec{Limit: math.MaxInt64, Internal: true})
+	pinned, err := s.store.Pin(wait, u.request.Key, store.ReadSpec{Limit: math.MaxInt64, Internal: true})
 	if err == nil {
 		u.pinned = &pinned
 	}
@@ -251,7 +251,7 @@ func (s *sender) repair(ctx context.Context, updates []*update) (failed []*updat
 	}
 	// After a crash the node must not seem to be behind a follower that still has what the repair has undone.
 	if changed && s.notesWrites() {
-		if err := s.disk.Flush(ctx); err != nil {
+		if err := s.store.Flush(ctx); err != nil {
 			return updates
 		}
 	}
@@ -263,7 +263,7 @@ func (s *sender) repair(ctx context.Context, updates []*update) (failed []*updat
 func (s *sender) sendCurrent(ctx context.Context, updates []*update) {
 	for _, u := range updates {
 		state, r := &s.partitions[u.number], &u.request
-		current, err := s.keys.Stat(store.NewWait(ctx), r.Key)
+		current, err := s.store.Stat(store.NewWait(ctx), r.Key)
 		state.checkDamage(err)
 		u.done, u.err = err != nil, err
 		if current.Exists() {

@@ -33,7 +33,7 @@ func (c *StaleCopies) Drop(ctx context.Context) (again bool) {
 	if m == nil {
 		return false
 	}
-	used, free := c.space.SpaceUsage()
+	used, free := c.store.SpaceUsage()
 	shortOfRoom := free < used/7
 	unwanted := make([]bool, len(m.Partitions))
 	for number := range m.Partitions {
@@ -47,9 +47,9 @@ func (c *StaleCopies) Drop(ctx context.Context) (again bool) {
 	if !slices.Contains(unwanted, true) {
 		return again
 	}
-	if err := c.disk.Flush(ctx); err == nil {
+	if err := c.store.Flush(ctx); err == nil {
 		// After an error, the next call finds the keys that are left.
-		_ = c.keys.Walk(ctx, func(key string) bool { return unwanted[m.PartitionOf(key)] }, func(page []kvstore.Entry) bool {
+		_ = c.store.Walk(ctx, func(key string) bool { return unwanted[m.PartitionOf(key)] }, func(page []kvstore.Entry) bool {
 			return !slices.ContainsFunc(page, func(e kvstore.Entry) bool { return c.deleteKey(ctx, m, e.Key) != nil })
 		})
 	}

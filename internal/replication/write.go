@@ -44,7 +44,6 @@ import (
 // methods fail with [request.ErrMoved].
 type Primary struct {
 	*nodeState
-	sender      *sender
 	evictor     *Evictor
 	generations request.Generations
 	holds       holds
@@ -107,13 +106,13 @@ func (p *Primary) Reserve(w store.Wait, key string, size uint64, options request
 		return store.Reservation{}, err
 	}
 	if options.Condition != request.ConditionNone {
-		old, err := p.keys.Stat(store.Wait{}, key)
+		old, err := p.store.Stat(store.Wait{}, key)
 		known := err == nil && !p.partitions[at.number].hasLost.Load() && !p.hasExpired(key, &old.Info)
 		if known && !options.Allows(old.Generation) {
 			return store.Reservation{}, cmp.Or(p.checkServing(at), kvstore.ErrConflict)
 		}
 	}
-	return p.keys.Reserve(w, key, size, options.Meta)
+	return p.store.Reserve(w, key, size, options.Meta)
 }
 
 // TryWriteLocally runs a write if that takes no waiting, and reports whether the write has its result. If it has not,
@@ -141,12 +140,12 @@ func (p *Primary) TryWriteLocally(w *Write) bool {
 	if w.Err == nil && w.id().Lane != 0 {
 		w.Err = p.results.recordIfLatest(&w.Attempt, at.number, w.Info.Generation)
 		if w.Err != nil {
-			p.keys.Cancel(&w.Change)
+			p.store.Cancel(&w.Change)
 		}
 	}
 	switch {
 	case w.Err == nil:
-		p.keys.Apply(&w.Change)
+		p.store.Apply(&w.Change)
 		p.finish(w)
 	case errors.Is(w.Err, store.ErrWouldWait), errors.Is(w.Err, store.ErrQuotaUnknown), errors.Is(w.Err, kvstore.ErrFull):
 		// Write may wait for the disk, ask the leader or evict.
@@ -167,7 +166,7 @@ func (p *Primary) prepare(wait store.Wait, at partitionEpoch, w *Write) error {
 		return request.ErrMoved
 	}
 	s := &p.partitions[at.number]
-	old, err := p.keys.Stat(wait, w.Key)
+	old, err := p.store.Stat(wait, w.Key)
 	s.checkDamage(err)
 	if err := cmp.Or(p.checkServing(at), err, p.checkNonEvictable(w.Key, w.HasValue() && w.Options.RequireNonEvictable)); err != nil {
 		return err
@@ -195,7 +194,7 @@ func (p *Primary) prepare(wait store.Wait, at partitionEpoch, w *Write) error {
 		w.Info.Expires, w.Info.Pinned = p.expiryOf(w.Key, w.Options.TTL), w.Options.Pinned
 		p.trackExpiry(&w.Info)
 	}
-	return p.keys.Admit(wait, &w.Change, true)
+	return p.store.Admit(wait, &w.Change, true)
 }
 
 // expiryOf returns when a value that is stored now expires, or the zero time. A TTL of 0 means that of the key's policy.
@@ -251,9 +250,9 @@ func (p *Primary) Write(ctx context.Context, writes []*Write) {
 		return
 	}
 	for wait, failedRounds := store.NewWait(ctx), 0; len(writes) > 0; failedRounds++ {
-		unlock := lockPartitions(p.nodeState, writes, func(w *Write) int { return m.PartitionOf(w.Key) })
+		locked := lockPartitions(p.nodeState, writes, func(w *Write) int { return m.PartitionOf(w.Key) }, true)
 		p.runRound(wait, writes)
-		unlock()
+		p.unlockPartitions(locked)
 		// As long as some write of the batch succeeds, the others get more time.
 		if slices.ContainsFunc(writes, func(w *Write) bool { return w.Err == nil }) {
 			wait, failedRounds = store.NewWait(ctx), 0
@@ -292,10 +291,10 @@ func (p *Primary) runRound(wait store.Wait, writes []*Write) {
 			w.Notes = s.recordMutation(&u.request, s.clearLostNotes(w.Key))
 			replicated, alone = append(replicated, u), alone || onlyCopy
 		case errors.Is(u.err, errInterrupted):
-			p.keys.Cancel(&w.Change)
+			p.store.Cancel(&w.Change)
 			s.suspend(w.Key, w.id())
 		default:
-			p.keys.Cancel(&w.Change)
+			p.store.Cancel(&w.Change)
 			repairs = append(repairs, newWriteUpdate(u.partitionEpoch, request.RoundRepair, w))
 		}
 	}
@@ -321,7 +320,7 @@ func (p *Primary) commit(ctx context.Context, updates []*update, alone bool) {
 	}
 	err := p.awaitBarrier(ctx, &p.primaryBarrier)
 	if err == nil {
-		err = p.keys.ApplyDurably(ctx, changes, alone)
+		err = p.store.ApplyDurably(ctx, changes, alone)
 	}
 	for _, u := range updates {
 		w, s := u.write, &p.partitions[u.number]
