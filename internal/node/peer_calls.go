@@ -46,14 +46,12 @@ func callMember[Request addressed, Response any](ctx context.Context, p *peers, 
 // cancelOnceDown ends a call as soon as a map says that its node is down.
 func (p *peers) cancelOnceDown(ctx context.Context, cancel context.CancelFunc, id clustermap.NodeID) {
 	defer cancel()
-	for ctx.Err() == nil {
-		changed := p.wake.Next()
-		if !p.replicator.Map().Up(id) {
-			return
-		}
+	// The channel comes before the look at the map, so that no change between the two is missed.
+	for changed := p.wake.Next(); p.replicator.Map().Up(id); changed = p.wake.Next() {
 		select {
 		case <-changed:
 		case <-ctx.Done():
+			return
 		}
 	}
 }

@@ -82,24 +82,24 @@ func (p *peers) sleepUnless(ctx context.Context, changed <-chan struct{}, d time
 
 // mapChanged ends the waits for nodes that a new map has no use for, and wakes all sleepers.
 func (p *peers) mapChanged(m *clustermap.Map) {
-	p.mu.Lock()
-	for id, conn := range p.conns {
-		if !m.Up(id) {
-			conn.Close()
-			delete(p.conns, id)
-		}
-	}
-	p.mu.Unlock()
+	p.disconnect(func(id clustermap.NodeID) bool { return !m.Up(id) })
 	p.wake.Notify()
 }
 
 // forget drops a node's session, with its rkeys.
 func (p *peers) forget(node *peer.Identity) {
+	p.disconnect(func(id clustermap.NodeID) bool { return uint64(id) == node.GetIncarnation() })
+}
+
+// disconnect closes the connections to the chosen nodes. The next batch for one that is up connects afresh.
+func (p *peers) disconnect(chosen func(clustermap.NodeID) bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if conn := p.conns[clustermap.NodeID(node.GetIncarnation())]; conn != nil {
-		conn.Close()
-		delete(p.conns, clustermap.NodeID(node.GetIncarnation()))
+	for id, conn := range p.conns {
+		if chosen(id) {
+			conn.Close()
+			delete(p.conns, id)
+		}
 	}
 }
 
