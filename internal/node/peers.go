@@ -181,6 +181,7 @@ func send(ctx context.Context, s *nodeconn.Session, batch *replication.Batch) er
 		return err
 	}
 	for n, i := range large {
+		// An upload that the node has refused has no buffer, and has its result already.
 		if handle := uploads[n].Buffer.Handle; handle != 0 {
 			m := *batch.Requests[i].(*request.Replicate)
 			m.Handle, m.Value = handle, nil

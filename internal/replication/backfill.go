@@ -210,6 +210,7 @@ func (b *backfill) finish(ctx context.Context) bool {
 	if len(targets) == 0 {
 		return false
 	}
+	// There is at least one request, even with no results.
 	for results, last := b.results.export(set), false; !last; {
 		count := min(len(results), maxFinishResults)
 		req := &peer.FinishBackfillRequest{To: uint64(b.learner), Sequence: b.claimSequence, Results: results[:count]}

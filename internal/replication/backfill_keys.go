@@ -40,6 +40,7 @@ func (b *backfill) copyKeys(ctx context.Context, deletesFirst bool) bool {
 		if b.differing == nil || onlyDeletes && !deletesFirst {
 			continue
 		}
+		// "" is both the first key of a pass and the sign of its end.
 		for start, more := "", true; more; more = start != "" {
 			var err error
 			start, err = b.copyFrom(ctx, start, onlyDeletes)
@@ -80,6 +81,7 @@ func (b *backfill) copyFrom(ctx context.Context, start string, onlyDeletes bool)
 		// The listing may have stopped before the digests did.
 		next = cmp.Or(string(listing.GetNext()), next)
 	}
+	// A learner that does not move on would keep the pass going for ever.
 	if next != "" && next <= start {
 		return "", wire.ErrMalformed
 	}
@@ -117,7 +119,7 @@ func (b *backfill) differingSpans(ctx context.Context, start string, theirs *pee
 		switch {
 		case digest == own[i]:
 		case i > 0 && own[i-1] != theirs.GetDigests()[i-1]:
-			spans[len(spans)-1].End = bounds[i+1]
+			spans[len(spans)-1].End = bounds[i+1] // the span before differs too
 		default:
 			spans = append(spans, &peer.Span{Start: bounds[i], End: bounds[i+1]})
 		}

@@ -11,6 +11,8 @@
 //
 //   - A follower is a node that receives a partition's writes: a backup, or the learner.
 //   - A copy is the keys that one node has of one partition, whether or not the node is a replica at present.
+//   - An epoch is the time for which one node is a partition's primary. Its number is the version of the map that began
+//     it, so an epoch can be compared with a map's version.
 //   - A round is a set of mutations that the primary sends together. Its position is the partition's epoch and a
 //     sequence number, much like Raft's term and index. There is no log: only the latest round is remembered.
 //   - A claim is a primary's first message to a follower. It shuts out all messages with earlier positions.

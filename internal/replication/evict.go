@@ -95,6 +95,7 @@ func (e *Evictor) makeRoomFor(wait store.Wait, writes []*Write, failedRounds int
 		switch {
 		case w.Err == nil:
 		case errors.Is(w.Err, store.ErrQuotaUnknown):
+			// The next grant says how much of the quota the other nodes use. If it comes too late, the write is refused.
 			retry, needsReport = !wait.Expired(), true
 			w.Err = fmt.Errorf("%w: %w", kvstore.ErrFull, w.Err)
 		case wait.Expired():
@@ -107,6 +108,7 @@ func (e *Evictor) makeRoomFor(wait store.Wait, writes []*Write, failedRounds int
 			seen[name] = true
 			retry = e.reclaimUnder(wait, limit) > 0
 		case errors.Is(w.Err, request.ErrDiskBehind), errors.Is(w.Err, request.ErrBusy):
+			// These count as ErrFull too, but say that a disk or other transfers are in the way. Nothing is evicted for them.
 		case w.refusedBy != 0 && errors.Is(w.Err, kvstore.ErrFull) && failedRounds < 4:
 			// The backup could not have this node evict, since the round held the locks.
 			freed, _ := e.evictOwn(wait, demand{bytes: e.roundUp(uint64(w.Info.Size)), storedOn: w.refusedBy})
@@ -184,6 +186,7 @@ func (e *Evictor) evictAnywhere(w store.Wait, m *clustermap.Map, d demand) (uint
 				e.env.Sleep(w.Context, 5*reportRoundTrip)
 				e.env.RenewLeaseSoon()
 			}
+			// The reply does not say how much was freed. If it was too little, the caller finds no room and asks again.
 			return d.bytes, nil
 		}
 	}
@@ -194,6 +197,7 @@ func (e *Evictor) evictAnywhere(w store.Wait, m *clustermap.Map, d demand) (uint
 func (e *Evictor) primariesOfStoredKeys() []clustermap.NodeID {
 	bytes := e.counts.BytesByPrimary()
 	primaries := slices.Sorted(maps.Keys(bytes))
+	// This is weighted reservoir sampling, with the first place as the reservoir.
 	var total int64
 	for i, id := range primaries {
 		total += bytes[id] + 1
@@ -214,12 +218,14 @@ func (e *Evictor) HandleEvict(w store.Wait, r *request.Evict) error {
 	if freed == 0 && err == nil {
 		return kvstore.ErrFull
 	} else if d.quota {
-		e.env.RenewLeaseSoon()
+		e.env.RenewLeaseSoon() // the other node learns of the room only through the leader
 	}
 	return err
 }
 
-// evictOwn deletes the keys that are worth least, of those that the node is the primary of.
+// evictOwn deletes the keys that are worth least, of those that the node is the primary of. It picks enough victims to meet
+// the demand, deletes them, and repeats that for whatever is still missing. A delete names the victim's generation, so a
+// key that has been written since it was picked stays.
 func (e *Evictor) evictOwn(w store.Wait, d demand) (freed uint64, err error) {
 	m := e.Map()
 	accept := func(key string) bool {
@@ -302,6 +308,7 @@ func (e *Evictor) expirePage(w store.Wait) (freed uint64, more bool) {
 // runDeletes returns the deletes that succeeded. It skips those whose partitions are locked, unless waitForLocks is set.
 func (e *Evictor) runDeletes(w store.Wait, deletes []*Write, waitForLocks bool) (done []*Write) {
 	if !w.Allowed() {
+		// A caller that may not wait can do only the deletes that need no round.
 		return slices.DeleteFunc(deletes, func(w *Write) bool { return !e.primary.TryWriteLocally(w) || w.Err != nil })
 	}
 	// Each replica set has a round of its own, so that a slow node keeps only its own partitions locked.

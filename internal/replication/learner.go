@@ -93,6 +93,7 @@ func (f *Follower) HandleCompare(ctx context.Context, req *peer.CompareRequest) 
 				return nil, err
 			}
 			for _, e := range entries {
+				// This key begins a new digest. A response that is full stops only here, so each digest is whole.
 				if keys%keysPerDigest == 0 {
 					if bytes > compareBytes {
 						response.Next = []byte(e.Key)
@@ -108,6 +109,7 @@ func (f *Follower) HandleCompare(ctx context.Context, req *peer.CompareRequest) 
 				break
 			}
 			start = next
+			// Only the pages after a span's first count, so that many short spans do not use up the limit.
 			extraPages++
 			if extraPages == comparePages {
 				response.Next = []byte(next)

@@ -140,8 +140,8 @@ func (s *partitionState) markDamagedIfCurrent(ctx context.Context, key string, g
 	}
 }
 
-// checkDamage must see every error of [Store.Stat], and may be given nil. If the disk cannot even say what a key has,
-// it marks the whole copy as damaged.
+// checkDamage takes the error of a [Store.Stat] or of a pass over the keys, which may be nil. If the disk cannot even say
+// what a key has, it marks the whole copy as damaged. It needs no lock.
 func (s *partitionState) checkDamage(err error) {
 	if !errors.Is(err, kvstore.ErrDataLost) {
 		return

@@ -100,6 +100,7 @@ func (l *LostKeys) Recover(ctx context.Context) (lost, unanswered bool) {
 	for batch := range slices.Chunk(searches, fetchKeys) {
 		l.restoreBatch(ctx, m, batch)
 		for _, s := range batch {
+			// A write is given up only if every node that is up has said that it lacks it.
 			if !s.resolved && !s.unanswered {
 				s.unanswered = s.ifStillLost(func() error { return l.giveUp(ctx, m, s) }) != nil
 			}
@@ -118,6 +119,7 @@ func (l *LostKeys) restoreBatch(ctx context.Context, m *clustermap.Map, batch []
 		}
 	}
 	for _, member := range m.Members {
+		// The clone leaves the caller its whole batch.
 		batch = slices.DeleteFunc(slices.Clone(batch), func(s *search) bool { return s.resolved })
 		if member.ID == l.id || member.Down || len(batch) == 0 {
 			continue
@@ -204,6 +206,7 @@ func (l *LostKeys) restoreFrom(ctx context.Context, from clustermap.NodeID, s *s
 	if err == nil {
 		err = l.restore(ctx, s, c)
 	}
+	// Room is made with the partition's lock released, and for one more try only.
 	if limit, overLimit := errors.AsType[*store.LimitError](err); overLimit {
 		if freed := l.evictor.reclaimUnder(store.NewWait(ctx), limit); freed > 0 {
 			err = l.restore(ctx, s, c)
@@ -315,6 +318,7 @@ func (l *LostKeys) readPart(ctx context.Context, wanted *peer.KeyGeneration, off
 		ExpiresMillis: request.Millis(pinned.Info.Expires), Pinned: pinned.Info.Pinned,
 	}
 	if length > 0 {
+		// The store may have pinned more than the range, from pinned.Offset on.
 		response.Data = slices.Clone(pinned.Value[uint64(start)-pinned.Offset:][:length])
 	}
 	return response, nil

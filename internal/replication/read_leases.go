@@ -48,6 +48,7 @@ func (r *Replicator) GrantReadLease() ReadLease {
 	lease := l.next
 	lease.Duration = max(r.LeaseLeft(), 0)
 	if lease.Duration > 0 {
+		// The client's clock may be slower than this one.
 		l.end = max(l.end, r.env.Now()+clustermap.WithClockMargin(lease.Duration))
 	}
 	return lease
@@ -68,6 +69,7 @@ func (l *readLeases) refresh() {
 	}
 	before, covered := slices.Clone(l.epochs), clustermap.NewSet(len(m.Partitions))
 	for number := range m.Partitions {
+		// Any lease so far may cover the partition. Once it is left out, its end no longer moves.
 		if before[number] != 0 {
 			l.ends[number] = l.end
 		}

@@ -52,9 +52,11 @@ func (r *Replicator) Report(report *peer.Report) {
 		report.Copies = r.describeCopies(m, leased)
 		r.reportPartitions(m, report)
 	}
+	// This report may be lost, so the next one must look again.
 	if len(report.GetBackfilled())+len(report.GetReleased())+len(report.GetDamaged())+len(report.GetLossy())+len(report.GetCopies()) > 0 {
 		r.reportDirty.Store(true)
 	}
+	// A complaint is repeated for half a lease. It goes on only while the other node goes on failing.
 	recent := r.env.Now() - m.Lease/2
 	report.FailingBackups, report.StalledLearners = r.sender.failingBackups.since(recent), r.Backfiller.stalledLearners.since(recent)
 }

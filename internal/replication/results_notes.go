@@ -29,6 +29,7 @@ func (l *lane) note(r result) store.Note {
 // noted could not keep any note up to date, so for it all are stale.
 func (t *results) load(saved map[string][]byte, noted bool) (stale []store.Note) {
 	t.lanes = map[uint64]*lane{}
+	// Every note of the table is first taken to be stale. t.noted is still false, so adding results makes no notes.
 	for _, name := range slices.Sorted(maps.Keys(saved)) {
 		if name == forgottenNote {
 			t.forget(nil)

@@ -143,6 +143,7 @@ func (s *sender) makeBatches(ctx context.Context, m *clustermap.Map, updates []*
 // followers returns the nodes that an update must reach. The learner is among them once its backfill has begun.
 func (s *sender) followers(p *clustermap.Partition, u *update) (ids []clustermap.NodeID) {
 	if u.request.Round != request.RoundBackfill {
+		// The clip keeps the append below from writing into the map, which is shared.
 		ids = slices.Clip(p.Replicas[1:])
 	}
 	if s.partitions[u.number].progressOf(p) != nil {
@@ -235,6 +236,7 @@ func (s *sender) repair(ctx context.Context, updates []*update) (failed []*updat
 		return nil
 	}
 	s.sendCurrent(ctx, updates)
+	// changed is whether any follower really differed, and was sent a value or a delete.
 	advanced := map[int]bool{}
 	var changed bool
 	for _, u := range updates {
@@ -272,6 +274,7 @@ func (s *sender) sendCurrent(ctx context.Context, updates []*update) {
 		if mark, lost := state.lostKey(r.Key); lost {
 			u.setLost(mark.generation)
 		}
+		// A write with no result here counts as not applied, so the followers must drop their results of it.
 		if !s.results.has(r.WriteID) {
 			r.Repair.Undo, r.WriteID = r.WriteID, request.WriteID{}
 		}

@@ -47,6 +47,7 @@ func (c *StaleCopies) Drop(ctx context.Context) (again bool) {
 	if !slices.Contains(unwanted, true) {
 		return again
 	}
+	// The disk must know that the copies are dropped before it loses any of their keys.
 	if err := c.store.Flush(ctx); err == nil {
 		// After an error, the next call finds the keys that are left.
 		_ = c.store.Walk(ctx, func(key string) bool { return unwanted[m.PartitionOf(key)] }, func(page []kvstore.Entry) bool {
@@ -58,6 +59,7 @@ func (c *StaleCopies) Drop(ctx context.Context) (again bool) {
 
 // dropIfDue drops a copy that is void, or has been stale for long enough. It reports whether it should look again soon.
 func (c *StaleCopies) dropIfDue(m *clustermap.Map, s *partitionState, shortOfRoom bool) (soon bool) {
+	// Most copies are in use, so the first look is without the partition's lock. It is repeated under the lock.
 	state := s.loadPersisted()
 	if state.CreatedVersion == m.Partitions[s.number].CreatedVersion && !c.isStale(m, s.number, state, shortOfRoom) {
 		delete(c.staleSince, s.number)
@@ -67,7 +69,7 @@ func (c *StaleCopies) dropIfDue(m *clustermap.Map, s *partitionState, shortOfRoo
 		return true
 	}
 	defer s.lock.Unlock()
-	s.followMap()
+	s.followMap() // this drops a void copy
 	if !c.isStale(c.Map(), s.number, s.persisted, shortOfRoom) {
 		return false
 	}

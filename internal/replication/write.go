@@ -180,6 +180,7 @@ func (p *Primary) prepare(wait store.Wait, at partitionEpoch, w *Write) error {
 	w.Old, w.Evicted = old, w.cause == byEviction
 	w.oldExpired = p.hasExpired(w.Key, &old.Info)
 	if w.oldExpired && w.cause == byClient {
+		// The client's condition sees no value. The store must still see the old one, which w.Old has kept.
 		old.Generation = kvstore.Generation{}
 	}
 	switch allowed := w.Options.Allows(old.Generation); {
@@ -188,6 +189,7 @@ func (p *Primary) prepare(wait store.Wait, at partitionEpoch, w *Write) error {
 	case !allowed && (!w.oldExpired || w.cause != byClient):
 		return kvstore.ErrConflict
 	case !allowed:
+		// The client is told that there is no value. So no replica may keep it, and the write becomes a delete.
 		w.onlyExpires = true
 	case w.HasValue():
 		w.Info.Generation = p.generations.Next(p.env.Clock())
@@ -205,6 +207,7 @@ func (p *Primary) expiryOf(key string, ttl time.Duration) time.Time {
 	if ttl == 0 || ttl == kvstore.Forever {
 		return time.Time{}
 	}
+	// An expiry is stored in whole milliseconds. It is rounded up, so that no value expires early.
 	return request.TimeOf(request.Millis(p.env.Clock().Add(ttl)) + 1)
 }
 
@@ -249,6 +252,7 @@ func (p *Primary) Write(ctx context.Context, writes []*Write) {
 		}
 		return
 	}
+	// The map is used only to find the partitions, which are the same in every map. Each round looks at the latest.
 	for wait, failedRounds := store.NewWait(ctx), 0; len(writes) > 0; failedRounds++ {
 		locked := lockPartitions(p.nodeState, writes, func(w *Write) int { return m.PartitionOf(w.Key) }, true)
 		p.runRound(wait, writes)
@@ -262,6 +266,7 @@ func (p *Primary) Write(ctx context.Context, writes []*Write) {
 }
 
 // runRound runs one round, as the comment at the top describes. The caller must hold the locks of the writes' partitions.
+// It sets each write's Err, and never evicts, since that would need more locks.
 func (p *Primary) runRound(wait store.Wait, writes []*Write) {
 	// Steps 1 to 3.
 	var updates []*update
@@ -286,11 +291,13 @@ func (p *Primary) runRound(wait store.Wait, writes []*Write) {
 		w.Err = u.err
 		switch {
 		case u.err == nil:
+			// If no follower has the write, or none will keep it, the durability store.Replicated must sync it here.
 			onlyCopy := len(u.acked) == 0 || standsAlone(p.Map(), u.number)
 			s.setSynced(onlyCopy, &p.primaryBarrier)
 			w.Notes = s.recordMutation(&u.request, s.clearLostNotes(w.Key))
 			replicated, alone = append(replicated, u), alone || onlyCopy
 		case errors.Is(u.err, errInterrupted):
+			// Any of the followers may have the write, and this node can no longer tell them to take it back.
 			p.store.Cancel(&w.Change)
 			s.suspend(w.Key, w.id())
 		default:
