@@ -89,11 +89,5 @@ func (k *sink) Close() error {
 		return nil
 	}
 	saved := newSavedSnapshot(k.meta, k.Bytes())
-	if err := s.write(map[string][]byte{snapshotNote: saved.encode()}); err != nil {
-		return err
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.snapshot = saved
-	return nil
+	return s.commit(map[string][]byte{snapshotNote: saved.encode()}, func() { s.snapshot = saved })
 }

@@ -62,13 +62,17 @@ func (s *storage) load(name string, note []byte) error {
 	return r.err
 }
 
-// write syncs notes, and halts the server if that fails. The caller must not hold mu.
-func (s *storage) write(notes map[string][]byte) error {
-	err := s.disk.write(s, notes)
-	if err != nil {
+// commit syncs notes, and then calls apply with mu held, to make the same change in memory. If the sync fails, it halts
+// the server instead. The caller must not hold mu.
+func (s *storage) commit(notes map[string][]byte, apply func()) error {
+	if err := s.disk.write(s, notes); err != nil {
 		s.onWriteError()
+		return err
 	}
-	return err
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	apply()
+	return nil
 }
 
 // lastMap returns the map that results from applying the whole log, committed or not, to the snapshot.
@@ -137,15 +141,11 @@ func (s *storage) StoreLogs(entries []*raft.Log) error {
 	for _, entry := range entries {
 		notes[entryNote(entry.Index)] = appendField(appendNumbers(nil, entry.Term, uint64(entry.Type)), entry.Data)
 	}
-	if err := s.write(notes); err != nil {
-		return err
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, entry := range entries {
-		s.entries[entry.Index] = *entry
-	}
-	return nil
+	return s.commit(notes, func() {
+		for _, entry := range entries {
+			s.entries[entry.Index] = *entry
+		}
+	})
 }
 
 func (s *storage) DeleteRange(first, last uint64) error {
@@ -158,13 +158,7 @@ func (s *storage) DeleteRange(first, last uint64) error {
 		}
 	}
 	s.mu.Unlock()
-	if err := s.write(notes); err != nil {
-		return err
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	maps.DeleteFunc(s.entries, inRange)
-	return nil
+	return s.commit(notes, func() { maps.DeleteFunc(s.entries, inRange) })
 }
 
 // These are all the keys that Raft uses in its stable store.
@@ -184,8 +178,10 @@ func (s *storage) setVote(v vote) {
 	s.vote = v
 }
 
-func (s *storage) writeVote(v vote) error {
-	return s.write(map[string][]byte{voteNote: appendField(appendNumbers(nil, v.currentTerm, v.term), v.candidate)})
+// commitVote syncs v, and then makes it the vote. It needs writeMu.
+func (s *storage) commitVote(v vote) error {
+	note := appendField(appendNumbers(nil, v.currentTerm, v.term), v.candidate)
+	return s.commit(map[string][]byte{voteNote: note}, func() { s.vote = v })
 }
 
 func (s *storage) GetUint64(key []byte) (uint64, error) {
@@ -210,8 +206,9 @@ func (s *storage) SetUint64(key []byte, term uint64) error {
 			return nil
 		}
 		v.currentTerm = term
-		// Raft would panic at an error here. A failed write has halted the server, so no other will rely on this term.
-		_ = s.writeVote(v)
+		// Raft would panic at an error here, so the term is set even if the write fails. That has halted the server, so
+		// no other will rely on this term.
+		_ = s.commitVote(v)
 	case voteTermKey:
 		// This is not synced yet. Raft sets the candidate next, and votes only after that. Syncing both in one write
 		// makes an election quicker.
@@ -223,6 +220,7 @@ func (s *storage) SetUint64(key []byte, term uint64) error {
 	return nil
 }
 
+// Get returns nil rather than an empty candidate, since Raft takes any other value for a vote.
 func (s *storage) Get(key []byte) ([]byte, error) {
 	if string(key) != candidateKey {
 		return nil, unknownKey(key)
@@ -241,9 +239,5 @@ func (s *storage) Set(key, candidate []byte) error {
 	defer s.writeMu.Unlock()
 	v := s.lastVote()
 	v.candidate = candidate
-	if err := s.writeVote(v); err != nil {
-		return err
-	}
-	s.setVote(v)
-	return nil
+	return s.commitVote(v)
 }

@@ -39,12 +39,8 @@ func (t transport) AppendEntries(id raft.ServerID, to raft.ServerAddress, reques
 // longer vote. Raft never does, so its pools would grow with every restart of another node.
 func (t transport) dropFormerVoters() {
 	g := t.group
-	ticks := time.NewTicker(5 * time.Second)
-	defer ticks.Stop()
 	for {
-		select {
-		case <-ticks.C:
-		case <-g.Done():
+		if err := retry.Sleep(g.streams.alive, 5*time.Second); err != nil {
 			return
 		}
 		for _, to := range g.streams.keepOnly(g.Voters()) {

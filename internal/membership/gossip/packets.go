@@ -35,22 +35,18 @@ func (p *port) sendInStream(packet []byte, address string) {
 	message = append(message, packet...)
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.alive.Err() != nil {
-		return
+	if p.alive.Err() == nil {
+		p.sending.TryGo(func() error { return p.send(message, address) })
 	}
-	p.sending.TryGo(func() error {
-		p.send(message, address)
-		return nil
-	})
 }
 
 // send dials a stream and writes one message to it, within packetTimeout.
-func (p *port) send(message []byte, address string) {
+func (p *port) send(message []byte, address string) error {
 	ctx, cancel := context.WithTimeout(p.alive, packetTimeout)
 	defer cancel()
 	conn, err := p.config.Dial(ctx, address)
 	if err != nil {
-		return
+		return err
 	}
 	defer conn.Close()
 	context.AfterFunc(ctx, func() { _ = conn.Close() })
@@ -59,6 +55,7 @@ func (p *port) send(message []byte, address string) {
 		// The other node checks this socket's user, and a closed socket has none. So wait until that node hangs up.
 		_, _ = conn.Read(make([]byte, 1))
 	}
+	return err
 }
 
 // accept takes ownership of an incoming stream. By its first byte, it passes memberlist either the stream or the one
