@@ -103,6 +103,13 @@ func (b *addressBook) forgetFormer(address string) {
 	b.former = slices.DeleteFunc(b.former, func(former string) bool { return former == address })
 }
 
+func addressesOf(members []clustermap.Member) (addresses []string) {
+	for _, member := range members {
+		addresses = append(addresses, member.Address)
+	}
+	return addresses
+}
+
 // sortedSet returns the addresses of all the lists, in order and without repeats.
 func sortedSet(lists ...[]string) []string {
 	return slices.Compact(slices.Sorted(slices.Values(slices.Concat(lists...))))

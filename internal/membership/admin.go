@@ -42,7 +42,7 @@ func (m *Member) Admin(ctx context.Context, command *proto.AdminCommand) (_ *pro
 	var node clustermap.NodeID
 	switch command.GetAction() {
 	case proto.AdminCommand_ACTION_DRAIN, proto.AdminCommand_ACTION_CANCEL_DRAIN, proto.AdminCommand_ACTION_REMOVE:
-		node, err = findMember(ctx, m.self.Replicator.Map().Members, command.GetNode())
+		node, err = findMember(ctx, m.self.Replicator.Map(), command.GetNode())
 		if err != nil {
 			return nil, err
 		}
@@ -104,19 +104,19 @@ func (m *Member) propose(ctx context.Context, command *proto.AdminCommand, node 
 
 // findMember returns the member that an operator has named, by its incarnation or its address. If no member has exactly
 // that address, host names are resolved and the IP addresses compared.
-func findMember(ctx context.Context, members []clustermap.Member, name string) (clustermap.NodeID, error) {
-	if i := slices.IndexFunc(members, func(member clustermap.Member) bool { return member.ID.String() == name }); i >= 0 {
-		return members[i].ID, nil
+func findMember(ctx context.Context, current *clustermap.Map, name string) (clustermap.NodeID, error) {
+	if named := current.MembersWhere(func(member *clustermap.Member) bool { return member.ID.String() == name }); len(named) > 0 {
+		return named[0].ID, nil
 	}
 	address, err := parse.Address(name)
 	if err != nil {
 		return 0, err
 	}
-	matches := slices.DeleteFunc(slices.Clone(members), func(member clustermap.Member) bool { return member.Address != address })
+	matches := current.MembersWhere(func(member *clustermap.Member) bool { return member.Address == address })
 	if len(matches) == 0 {
 		wanted := resolve(ctx, address)
-		matches = slices.DeleteFunc(slices.Clone(members), func(member clustermap.Member) bool {
-			return !slices.ContainsFunc(resolve(ctx, member.Address), func(s string) bool { return slices.Contains(wanted, s) })
+		matches = current.MembersWhere(func(member *clustermap.Member) bool {
+			return slices.ContainsFunc(resolve(ctx, member.Address), func(s string) bool { return slices.Contains(wanted, s) })
 		})
 	}
 	switch len(matches) {

@@ -55,10 +55,8 @@ func (d *discovery) step() time.Duration {
 	addresses, former := sortedSet(self.Join, wanted), d.addresses.formerAddresses()
 	if current != nil {
 		// Close the connections that are no longer needed.
-		self.channels.Keep(func(address string) bool {
-			isMember := slices.ContainsFunc(current.Members, func(other clustermap.Member) bool { return other.Address == address })
-			return isMember || slices.Contains(addresses, address) || slices.Contains(former, address)
-		})
+		needed := slices.Concat(addressesOf(current.Members), addresses, former)
+		self.channels.Keep(func(address string) bool { return slices.Contains(needed, address) })
 	}
 	for _, reply := range d.greeter.greet(self.ctx, addresses, 0) {
 		if reply.refusal != nil {
@@ -83,12 +81,10 @@ func (d *discovery) step() time.Duration {
 }
 
 // outOfTouch returns the addresses of the members that are down, or that gossip does not know.
-func (d *discovery) outOfTouch(current *clustermap.Map) (addresses []string) {
-	for _, member := range current.Members {
-		if member.ID != d.self.ID && (member.Down || !d.self.gossip.Knows(uint64(member.ID))) {
-			addresses = append(addresses, member.Address)
-		}
-	}
+func (d *discovery) outOfTouch(current *clustermap.Map) []string {
+	addresses := addressesOf(current.MembersWhere(func(member *clustermap.Member) bool {
+		return member.ID != d.self.ID && (member.Down || !d.self.gossip.Knows(uint64(member.ID)))
+	}))
 	if d.self.hasLease() {
 		return addresses
 	}

@@ -165,9 +165,7 @@ func (e *eraManager) enterLatest() {
 func (e *eraManager) knownAddresses() []string {
 	addresses := slices.Concat(e.self.Join, e.peersFile.newerPeers, e.addresses.formerAddresses())
 	if known := e.self.newestMap(); known != nil {
-		for _, member := range known.Members {
-			addresses = append(addresses, member.Address)
-		}
+		addresses = append(addresses, addressesOf(known.Members)...)
 	}
 	if g := e.group.Load(); g != nil {
 		addresses = slices.AppendSeq(addresses, maps.Values(g.Addresses()))

@@ -8,6 +8,7 @@ import (
 
 	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/membership/consensus"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
@@ -40,14 +41,8 @@ func (t *leaderTracker) beginRenewal(g *consensus.Group, interrupt context.Cance
 	if t.address != "" {
 		return t.address
 	}
-	var candidates []string
-	if known := t.self.newestMap(); known != nil {
-		for _, member := range known.Members {
-			if member.Voter && member.VoterID() != t.self.voterID {
-				candidates = append(candidates, member.Address)
-			}
-		}
-	}
+	isOtherVoter := func(member *clustermap.Member) bool { return member.Voter && member.VoterID() != t.self.voterID }
+	candidates := addressesOf(t.self.newestMap().MembersWhere(isOtherVoter))
 	// The voters that the map names may all be gone.
 	others := slices.DeleteFunc(t.self.gossip.Peers(), func(other *peer.Identity) bool { return other.GetCluster() == 0 })
 	if len(others) > 0 {

@@ -132,20 +132,14 @@ func (q *quorumForcer) waitReason(newest *clustermap.Map, answers []*peer.HelloR
 			present[clustermap.NodeID(previous.GetIncarnation())] = true
 		}
 	}
-	var missing, missingVoters []string
-	for _, member := range newest.Members {
-		if present[member.VoterID()] {
-			continue
-		}
-		if member.Voter {
-			missingVoters = append(missingVoters, member.Address)
-		}
+	missingVoters := addressesOf(newest.MembersWhere(func(m *clustermap.Member) bool { return m.Voter && !present[m.VoterID()] }))
+	missing := addressesOf(newest.MembersWhere(func(m *clustermap.Member) bool {
 		// A member that is down, and still a replica, may have come back at the last moment.
-		if !member.Down || member.Durable && newest.HasPartitionsOn(member.ID) {
-			missing = append(missing, member.Address)
-		}
-	}
+		return !present[m.VoterID()] && (!m.Down || m.Durable && newest.HasPartitionsOn(m.ID))
+	}))
 	const advice = "; if they are gone for good, run `rdram accept-loss --without-quorum`"
+	// If the cluster has had Raft state on its disks, its voters can elect a leader, and only an operator may force one.
+	// A later era that this node has only heard of shows that too.
 	hasRaft := q.eras.stored != nil || q.eras.group.Load() != nil || self.era.Load() > newest.Era()
 	switch {
 	case q.commanded.Load():
@@ -160,7 +154,7 @@ func (q *quorumForcer) waitReason(newest *clustermap.Map, answers []*peer.HelloR
 	case len(missing) > 0:
 		return "the cluster restarts once these nodes are back with their data folders: " +
 			strings.Join(missing[:min(len(missing), 16)], ", ") + advice
-	case newest.CountMembers(func(m *clustermap.Member) bool { return !m.Down && self.wasIncarnation(m.ID) }) == 0:
+	case !slices.ContainsFunc(newest.UpMembers(), func(m clustermap.Member) bool { return self.wasIncarnation(m.ID) }):
 		return "this node had left the cluster, and waits for the others to restart it"
 	default:
 		return ""

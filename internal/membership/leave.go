@@ -41,7 +41,7 @@ func (m *Member) Leave(ctx context.Context) error {
 		own := current.Member(m.self.ID)
 		noRoom := own != nil && own.DrainBlocked
 		switch {
-		case current.CountStaying() == 0:
+		case len(current.MembersWhere((*clustermap.Member).Staying)) == 0:
 			log.Warn("stopping without a handover: no other node is staying")
 			return nil
 		case m.self.Replicator.LeaseLeft() < -current.Lease:

@@ -177,9 +177,8 @@ func (m *Member) WaitReason() string {
 
 // KnowsOtherNodes reports whether the node knows of any other node. Its own previous incarnations do not count.
 func (m *Member) KnowsOtherNodes() bool {
-	known := m.self.newestMap()
-	isOther := func(member *clustermap.Member) bool {
+	others := m.self.newestMap().MembersWhere(func(member *clustermap.Member) bool {
 		return member.ID != m.self.ID && !m.self.wasIncarnation(member.ID)
-	}
-	return m.discovery.peersFile.waitsForPeers() || len(m.Peers()) > 0 || known != nil && known.CountMembers(isOther) > 0
+	})
+	return m.discovery.peersFile.waitsForPeers() || len(m.Peers()) > 0 || len(others) > 0
 }

@@ -135,16 +135,10 @@ func (f *peersFile) update(current *clustermap.Map) {
 // peersOf returns what the node at address saves of a map. If there are too many peers, the voters are preferred.
 func peersOf(current *clustermap.Map, address string) savedPeers {
 	saved := savedPeers{Cluster: current.Cluster}
-	var voters, others []clustermap.Member
-	for _, member := range current.Members {
-		switch {
-		case member.Address == address:
-		case member.Voter:
-			voters = append(voters, member)
-			saved.VotedVersion = current.Version
-		default:
-			others = append(others, member)
-		}
+	voters := current.MembersWhere(func(member *clustermap.Member) bool { return member.Address != address && member.Voter })
+	others := current.MembersWhere(func(member *clustermap.Member) bool { return member.Address != address && !member.Voter })
+	if len(voters) > 0 {
+		saved.VotedVersion = current.Version
 	}
 	peers := slices.Concat(voters, others)
 	for _, member := range peers[:min(len(peers), maxSavedPeers)] {

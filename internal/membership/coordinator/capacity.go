@@ -44,11 +44,10 @@ func (c *Coordinator) pollFreshReports(m *clustermap.Map, id clustermap.NodeID) 
 // the nodes that are draining already.
 func (c *Coordinator) drainShortfall(m *clustermap.Map, id clustermap.NodeID) uint64 {
 	targets, bytes := c.receivers(m, id), c.latest.bytesPerCopy(m)
-	for _, member := range m.Members {
-		draining := member.ID == id || member.Draining
-		if !draining || member.Down || c.ended[member.ID] {
-			continue
-		}
+	isDraining := func(member *clustermap.Member) bool {
+		return (member.ID == id || member.Draining) && !member.Down && !c.ended[member.ID]
+	}
+	for _, member := range m.MembersWhere(isDraining) {
 		for number := range m.Partitions {
 			if p := &m.Partitions[number]; p.Has(member.ID) {
 				targets.charge(p, min(targets.missing(p, m.Replicas), 1), bytes[member.ID])
@@ -95,11 +94,9 @@ func (latest latestReports) bytesPerCopy(m *clustermap.Map) map[clustermap.NodeI
 // copies would mislead, since a full node still accepts partitions that are empty.
 func (latest latestReports) meanPartitionBytes(m *clustermap.Map) float64 {
 	var bytes, partitions uint64
-	for _, member := range m.Members {
-		if !member.Down {
-			bytes += latest[member.ID].GetPrimaryBytes()
-			partitions += uint64(latest[member.ID].GetPrimaryPartitions())
-		}
+	for _, member := range m.UpMembers() {
+		bytes += latest[member.ID].GetPrimaryBytes()
+		partitions += uint64(latest[member.ID].GetPrimaryPartitions())
 	}
 	return float64(bytes) / float64(max(partitions, 1))
 }
@@ -158,10 +155,10 @@ type receivers []*receiver
 
 // receivers returns the nodes that can take partitions, leaving out the node except.
 func (c *Coordinator) receivers(m *clustermap.Map, except clustermap.NodeID) (targets receivers) {
-	for _, member := range m.Members {
-		if !member.Staying() || c.ended[member.ID] || member.ID == except {
-			continue
-		}
+	canReceive := func(member *clustermap.Member) bool {
+		return member.Staying() && !c.ended[member.ID] && member.ID != except
+	}
+	for _, member := range m.MembersWhere(canReceive) {
 		report := c.latest[member.ID]
 		// Each node keeps part of its capacity free for its clients' writes.
 		reserve := (report.GetUsedBytes() + report.GetFreeBytes()) / 16

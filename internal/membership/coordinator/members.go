@@ -12,10 +12,7 @@ import (
 // beginDrains starts to drain each member that is leaving, if the other nodes have room for its partitions. If they
 // have not, the member is marked DrainBlocked and goes on serving, since the attempt would only fill them up.
 func (c *Coordinator) beginDrains(d *clustermap.Draft) {
-	for _, member := range slices.Clone(d.Members) {
-		if !member.Leaving || member.Draining || member.Down {
-			continue
-		}
+	for _, member := range d.MembersWhere(func(member *clustermap.Member) bool { return member.Leaving && member.Eligible() }) {
 		if fresh := c.pollFreshReports(d.Map, member.ID); fresh {
 			member.DrainBlocked = c.drainShortfall(d.Map, member.ID) > 0
 			member.Draining = !member.DrainBlocked
@@ -51,8 +48,8 @@ func (c *Coordinator) adjustReplicas(d *clustermap.Draft) {
 	if !d.AutoReplicas {
 		return
 	}
-	nodes := d.CountMembers(func(member *clustermap.Member) bool { return !c.ended[member.ID] && !hasLeft(d.Map, member) })
-	d.SetReplicas(max(min(nodes, autoReplicas), 1), true)
+	nodes := d.MembersWhere(func(member *clustermap.Member) bool { return !c.ended[member.ID] && !hasLeft(d.Map, member) })
+	d.SetReplicas(max(min(len(nodes), autoReplicas), 1), true)
 }
 
 // hasLeft reports whether a member is leaving and has no partitions any more.

@@ -55,7 +55,7 @@ func (q *quotas) set(id clustermap.NodeID, report *peer.Report) {
 // applyMap removes the contributions that a new map makes invalid.
 func (q *quotas) applyMap(m *clustermap.Map) {
 	q.version = m.Version
-	q.up = m.CountMembers(func(member *clustermap.Member) bool { return !member.Down })
+	q.up = len(m.UpMembers())
 	for number := range m.Partitions {
 		q.epoch = max(q.epoch, m.Partitions[number].Epoch)
 	}

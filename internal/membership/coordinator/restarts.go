@@ -240,10 +240,7 @@ func (latest latestReports) bestCopy(m *clustermap.Map, number int) (owner clust
 // was once complete. The best copy comes first.
 func (latest latestReports) fallbacks(m *clustermap.Map) placement.Fallbacks {
 	fallbacks := placement.Fallbacks{}
-	for _, member := range m.Members {
-		if member.Down {
-			continue
-		}
+	for _, member := range m.UpMembers() {
 		for _, reported := range latest[member.ID].GetCopies() {
 			number := int(reported.GetPartition())
 			if number < len(m.Partitions) && wasComplete(reported) && latest.copyOf(m, member.ID, number) != nil && !m.Partitions[number].Has(member.ID) {

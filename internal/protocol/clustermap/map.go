@@ -221,18 +221,21 @@ func (m *Map) HasPartitionsOn(id NodeID) bool {
 	return slices.ContainsFunc(m.Partitions, func(p Partition) bool { return p.Involves(id) })
 }
 
-// CountMembers returns for how many members test is true.
-func (m *Map) CountMembers(test func(*Member) bool) (count int) {
+// MembersWhere returns copies of the members for which test is true, in the order of their IDs. A nil map has none.
+func (m *Map) MembersWhere(test func(*Member) bool) (members []Member) {
+	if m == nil {
+		return nil
+	}
 	for i := range m.Members {
 		if test(&m.Members[i]) {
-			count++
+			members = append(members, m.Members[i])
 		}
 	}
-	return count
+	return members
 }
 
-// Eligible returns how many members may be given partitions.
-func (m *Map) Eligible() int { return m.CountMembers((*Member).Eligible) }
+// UpMembers returns copies of the members that are not marked down.
+func (m *Map) UpMembers() []Member { return m.MembersWhere(func(m *Member) bool { return !m.Down }) }
 
-// CountStaying returns how many members are eligible and are not leaving.
-func (m *Map) CountStaying() int { return m.CountMembers((*Member).Staying) }
+// Eligible returns how many members may be given partitions.
+func (m *Map) Eligible() int { return len(m.MembersWhere((*Member).Eligible)) }
