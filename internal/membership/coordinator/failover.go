@@ -27,20 +27,17 @@ func (c *Coordinator) expire(d *clustermap.Draft) {
 // enough: nodes that die together are marked down at different steps, and the last of them would be left as the only
 // replica. If no replica is healthy, all stay, since any of them may come back and each has every acknowledged write.
 func (c *Coordinator) failOver(d *clustermap.Draft) {
-	down := map[clustermap.NodeID]bool{}
-	for _, member := range d.Members {
-		if member.Down {
-			down[member.ID] = true
-		}
+	if !slices.ContainsFunc(d.Members, func(member clustermap.Member) bool { return member.Down }) {
+		return
 	}
 	isHealthy := func(id clustermap.NodeID) bool {
 		heardAt, heard := c.heardAt[id]
-		return !down[id] && heard && c.now-heardAt < d.Lease/2
+		return d.Up(id) && heard && c.now-heardAt < d.Lease/2
 	}
-	for number := 0; number < len(d.Partitions) && len(down) > 0; number++ {
+	for number := range d.Partitions {
 		p := d.Partitions[number]
 		// With no replica up, nobody can backfill a learner.
-		if down[p.Learner] || p.Learner != 0 && d.Live(&p) == 0 {
+		if p.Learner != 0 && (!d.Up(p.Learner) || d.Live(&p) == 0) {
 			d.Drop(number, p.Learner)
 		}
 		survivor := slices.IndexFunc(p.Replicas, isHealthy)
@@ -48,11 +45,11 @@ func (c *Coordinator) failOver(d *clustermap.Draft) {
 			continue
 		}
 		replicas := slices.Clone(p.Replicas) // Promote and Drop may change the slice in place
-		if down[replicas[0]] {
+		if !d.Up(replicas[0]) {
 			d.Promote(number, replicas[survivor])
 		}
 		for _, id := range replicas {
-			if down[id] {
+			if !d.Up(id) {
 				d.Drop(number, id)
 			}
 		}

@@ -1,6 +1,7 @@
 package coordinator
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
@@ -63,11 +64,8 @@ func mayJoin(m *clustermap.Map, id clustermap.NodeID) bool {
 
 // markUp makes the sender of a report a member that is up, and adds it to the map if it is new.
 func markUp(d *clustermap.Draft, report *peer.Report) {
-	var member clustermap.Member
-	if known := d.Member(sender(report)); known != nil {
-		member = *known
-	}
-	member = WithIdentity(member, report.GetFrom())
+	before := cmp.Or(d.Member(sender(report)), new(clustermap.Member))
+	member := WithIdentity(*before, report.GetFrom())
 	member.Down = false
 	member.Leaving = member.Leaving || report.GetLeaving()
 	d.SetMember(member)

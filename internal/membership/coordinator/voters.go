@@ -15,14 +15,9 @@ const maxVoters = 5
 
 // MarkVoters copies Raft's list of voters into the map, so that the other nodes know whom to ask for the leader.
 func MarkVoters(d *clustermap.Draft, voters []clustermap.NodeID) {
-	var voting []clustermap.NodeID
-	for _, id := range voters {
-		if member := d.Voter(id); member != nil {
-			voting = append(voting, member.ID)
-		}
-	}
 	for _, member := range d.Members {
-		member.Voter = slices.Contains(voting, member.ID)
+		// After a restart two members share a voter ID for a while. Only the one that Voter prefers is marked.
+		member.Voter = slices.Contains(voters, member.VoterID()) && d.Voter(member.VoterID()).ID == member.ID
 		d.SetMember(member)
 	}
 }

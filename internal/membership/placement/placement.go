@@ -24,6 +24,7 @@ package placement
 import (
 	"cmp"
 	"slices"
+	"unique"
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 )
@@ -31,8 +32,8 @@ import (
 // node is a member, with what it will store once the moves that are under way have finished.
 type node struct {
 	clustermap.Member
-	// zone and host number the member's zone and host, for quick comparison. Zone 0 means that it has no zone.
-	zone, host int
+	// zone and host are the member's zone and host, interned for quick comparison.
+	zone, host unique.Handle[string]
 	// load counts its replicas, including the partitions that it is a learner of and excluding those where it is
 	// outgoing. primaries counts the partitions that it is the primary of.
 	load, primaries int
@@ -67,15 +68,8 @@ type planner struct {
 
 func newPlanner(d *clustermap.Draft) *planner {
 	pl := &planner{Draft: d, nodes: map[clustermap.NodeID]*node{}, budget: 1 << 22}
-	numbers := map[string]int{"": 0}
-	numberOf := func(name string) int {
-		if _, known := numbers[name]; !known {
-			numbers[name] = len(numbers)
-		}
-		return numbers[name]
-	}
 	for _, member := range d.Members {
-		n := &node{Member: member, zone: numberOf(member.Zone), host: numberOf(member.Host)}
+		n := &node{Member: member, zone: unique.Make(member.Zone), host: unique.Make(member.Host)}
 		pl.nodes[n.ID] = n
 		if n.Eligible() {
 			pl.eligible = append(pl.eligible, n)
@@ -257,7 +251,7 @@ func (pl *planner) move(number int, from, to *node) {
 // overlap scores the zones and hosts that a node shares with others. One shared zone outweighs any number of hosts.
 func overlap(n *node, others []*node) (weight int) {
 	for _, other := range others {
-		if n.zone != 0 && n.zone == other.zone {
+		if n.Zone != "" && n.zone == other.zone {
 			weight += clustermap.MaxReplicas + 1
 		}
 		if n.host == other.host {
