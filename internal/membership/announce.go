@@ -3,7 +3,6 @@ package membership
 import (
 	"context"
 	"log/slog"
-	"sync"
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/proto/peer"
@@ -11,9 +10,10 @@ import (
 
 // announce tells all members of each map that the leader commits, so that none has to wait for its next renewal. The
 // hello has only the version, and the member then asks for the map. A lost hello therefore only causes a delay.
-func announce(ctx context.Context, self *localNode, tracker *leaderTracker, committed <-chan *clustermap.Map) {
-	var calls sync.WaitGroup
-	defer calls.Wait()
+//
+// It runs beside the leader's goroutine until the term ends, and gets the maps from toAnnounce.
+func (l *leaderState) announce(ctx context.Context) {
+	self := l.self
 	// A member gets one call at a time. busy has the members with a call under way, and told those that have been sent
 	// the version of current.
 	told, busy := map[clustermap.NodeID]bool{}, map[clustermap.NodeID]bool{}
@@ -25,7 +25,7 @@ func announce(ctx context.Context, self *localNode, tracker *leaderTracker, comm
 		}
 		told[member.ID], busy[member.ID] = true, true
 		hello, timeout := &peer.HelloRequest{From: self.identity(), LeaderMapVersion: current.Version}, current.Lease/2
-		calls.Go(func() {
+		l.goroutines.Go(func() {
 			_, _ = call(ctx, self, member.Address, timeout, peer.PeerClient.Hello, hello)
 			select {
 			case finished <- member.ID:
@@ -40,8 +40,8 @@ func announce(ctx context.Context, self *localNode, tracker *leaderTracker, comm
 		case id := <-finished:
 			delete(busy, id)
 			tell(current.Member(id))
-		case current = <-committed:
-			tracker.observe(self.Address, current.Version)
+		case current = <-l.toAnnounce:
+			l.voter.leader.observe(self.Address, current.Version)
 			clear(told)
 			for i := range current.Members {
 				tell(&current.Members[i])

@@ -25,7 +25,7 @@ func (l *leaderState) confirm(ctx context.Context, requests []*leaseRequest) boo
 	var progress []*peer.FolderProgress
 	for _, r := range requests {
 		if saved := r.report.GetSavedChanges(); saved > 0 && l.coordinator.Grants(l.current, r.report) {
-			progress = append(progress, &peer.FolderProgress{Incarnation: uint64(r.node()), SavedChanges: saved})
+			progress = append(progress, &peer.FolderProgress{Incarnation: uint64(r.node), SavedChanges: saved})
 		}
 	}
 	return l.askVoters(ctx, progress, false) != nil && l.leads(ctx)

@@ -25,11 +25,7 @@ type discovery struct {
 func (d *discovery) run() {
 	for !d.self.stopped() {
 		wait := d.step()
-		select {
-		case <-time.After(wait):
-		case <-d.self.mapChanged:
-		case <-d.self.ctx.Done():
-		}
+		sleepUnless(d.self.ctx, wait, d.self.mapChanged)
 	}
 }
 

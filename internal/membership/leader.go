@@ -52,11 +52,15 @@ type leaderState struct {
 	proposals     chan *proposal
 	ended         <-chan struct{}
 
+	// toAnnounce has the latest committed map until announce takes it.
+	toAnnounce chan *clustermap.Map
+	// goroutines has announce, its hellos and the Confirm calls, which all end with the term.
+	goroutines sync.WaitGroup
+
 	// The remaining fields are for the leader's goroutine alone.
 	coordinator *coordinator.Coordinator
-	// current is the latest committed map. toAnnounce has it until announce takes it.
-	current    *clustermap.Map
-	toAnnounce chan *clustermap.Map
+	// current is the latest committed map.
+	current *clustermap.Map
 	// deferred has each member's latest report among those that came while a write was pending.
 	deferred map[clustermap.NodeID]*peer.Report
 	// unanswered has a token for each Confirm call that a voter has not answered yet.
@@ -64,8 +68,6 @@ type leaderState struct {
 	// divergence says why no lease is granted until divergedUntil.
 	divergence    error
 	divergedUntil time.Duration
-	// goroutines has announce and the Confirm calls, which all end with the term.
-	goroutines sync.WaitGroup
 }
 
 // lead runs the leader's steps until the term ends or a commit fails.
@@ -84,7 +86,7 @@ func (v *voter) lead(ctx context.Context, g *consensus.Group, term uint64) {
 	// Requests are let in before the announcement, since a node that hears it asks for its lease at once.
 	v.leading.Store(l)
 	defer v.leading.CompareAndSwap(l, nil)
-	l.goroutines.Go(func() { announce(ctx, v.self, v.leader, l.toAnnounce) })
+	l.goroutines.Go(func() { l.announce(ctx) })
 	l.toAnnounce <- l.current
 	for l.leads(ctx) {
 		if err := l.step(ctx); err != nil {
@@ -242,8 +244,8 @@ func (l *leaderState) writeWhileGranting(ctx context.Context, next *clustermap.M
 		case r := <-arrivals:
 			arrived := l.refuseDiverged(ctx, takeWaiting(arrivals, []*leaseRequest{r}))
 			for _, r := range arrived {
-				if l.current.Member(r.node()) != nil {
-					l.deferred[r.node()] = r.report
+				if l.current.Member(r.node) != nil {
+					l.deferred[r.node] = r.report
 				}
 			}
 			ungranted := l.grantUnderBoth(ctx, next, arrived)
@@ -259,7 +261,7 @@ func (l *leaderState) grantUnderBoth(ctx context.Context, next *clustermap.Map, 
 	var safe []*leaseRequest
 	for _, r := range requests {
 		if l.coordinator.Grants(l.current, r.report) && l.coordinator.Grants(next, r.report) {
-			l.coordinator.NoteRenewal(r.node(), clock.Now())
+			l.coordinator.NoteRenewal(r.node, clock.Now())
 			safe = append(safe, r)
 		} else {
 			others = append(others, r)
@@ -281,7 +283,7 @@ func (l *leaderState) answer(requests []*leaseRequest, confirmed bool) {
 			r.committed = l.current
 			r.grant = &peer.Grant{
 				Granted: l.coordinator.Grants(l.current, r.report), ReplicasFit: l.coordinator.ReplicasFit(),
-				RemoteUsage: l.coordinator.RemoteQuotaUsage(l.current, r.node()),
+				RemoteUsage: l.coordinator.RemoteQuotaUsage(l.current, r.node),
 			}
 		}
 		close(r.done)

@@ -50,11 +50,8 @@ func (r *renewer) run() {
 			self.Logger.Warn("not serving: the lease has ended, and no quorum renews it")
 		}
 		hadLease = hasLease
-		select {
-		case <-time.After(wait):
-		case <-r.leader.renewNow:
+		if woken := sleepUnless(self.ctx, wait, r.leader.renewNow); woken {
 			self.sleep(renewalGap - time.Since(began))
-		case <-self.ctx.Done():
 		}
 	}
 }

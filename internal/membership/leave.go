@@ -70,11 +70,7 @@ func (m *Member) stepDown(ctx context.Context, current *clustermap.Map) {
 	if g := m.eras.group.Load(); g.Term() != 0 {
 		go transferLeadership(g, current) // it ends with the group, and must not be waited for if the disk hangs
 	}
-	select {
-	case <-time.After(current.Lease / 2):
-	case <-ctx.Done():
-	case <-m.self.ctx.Done():
-	}
+	sleepUnless(ctx, current.Lease/2, m.self.ctx.Done())
 }
 
 // othersServeAll reports whether each partition of a node has another replica that is up and stays.

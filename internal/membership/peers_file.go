@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"syscall"
 
@@ -32,14 +33,14 @@ import (
 // maxSavedPeers is enough for all voters, without which the other members could not serve.
 const maxSavedPeers = 16
 
-// peersFile is the state of that file. It needs no lock: after load, only discovery's goroutine uses saved and warned.
+// peersFile is the state of that file. It needs no lock: after load, only discovery's goroutine uses saved.
 type peersFile struct {
 	self *localNode
 	// path is "" for a node that keeps no file.
 	path  string
 	saved savedPeers
-	// warned is set once the log says that the node waits because of the file.
-	warned bool
+	// warning logs that the node waits because of the file.
+	warning sync.Once
 	// newerPeers has the peers that the file had at the start, if one of them had a vote in a later map than the data
 	// folder has. It does not change after load.
 	newerPeers []string
@@ -110,12 +111,7 @@ func (f *peersFile) staleFolderReason() string {
 }
 
 // warnOnce logs why the node waits, unless it has logged a reason before.
-func (f *peersFile) warnOnce(reason string) {
-	if !f.warned {
-		f.warned = true
-		f.self.Logger.Warn(reason)
-	}
-}
+func (f *peersFile) warnOnce(reason string) { f.warning.Do(func() { f.self.Logger.Warn(reason) }) }
 
 // update makes the file agree with a map. A failure is logged, and the next change of the members tries again.
 func (f *peersFile) update(current *clustermap.Map) {

@@ -16,6 +16,8 @@ const maxBatch = 1024
 // leaseRequest is a node's report on its way to the leader's goroutine, and the answer on its way back.
 type leaseRequest struct {
 	report *peer.Report
+	// node is the sender of the report.
+	node clustermap.NodeID
 
 	// The leader sets the remaining fields, and then closes done. If it has no answer, they stay nil.
 	done    chan struct{}
@@ -23,10 +25,6 @@ type leaseRequest struct {
 	// grant is the answer under the map committed. The requester adds the encoded map, to spare the leader that work.
 	grant     *peer.Grant
 	committed *clustermap.Map
-}
-
-func (r *leaseRequest) node() clustermap.NodeID {
-	return clustermap.NodeID(r.report.GetFrom().GetIncarnation())
 }
 
 // proposal is an admin command on its way to the leader's goroutine, and the result on its way back.

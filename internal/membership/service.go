@@ -40,15 +40,15 @@ func (s service) Hello(_ context.Context, request *peer.HelloRequest) (*peer.Hel
 
 // Renew passes a report to the leader's goroutine. If this node does not lead, it names the leader instead, if it can.
 func (s service) Renew(ctx context.Context, report *peer.Report) (*peer.Grant, error) {
-	m := s.member
-	err := m.greeter.admit(report.GetFrom())
+	m, from := s.member, report.GetFrom()
+	err := m.greeter.admit(from)
 	if err == nil {
-		err = s.checkReachable(ctx, report.GetFrom())
+		err = s.checkReachable(ctx, from)
 	}
 	if err != nil {
 		return nil, status.Error(codes.FailedPrecondition, err.Error())
 	}
-	r := &leaseRequest{report: report, done: make(chan struct{})}
+	r := &leaseRequest{report: report, node: clustermap.NodeID(from.GetIncarnation()), done: make(chan struct{})}
 	if l := m.voter.leading.Load(); l != nil {
 		if err := submit(ctx, l, l.leaseRequests, r, r.done); err != nil {
 			return nil, status.FromContextError(err).Err()

@@ -62,11 +62,7 @@ func (v *voter) run(g *consensus.Group) {
 // the term goes on, and Raft then reports no new election.
 func (v *voter) leadWhenElected(ctx context.Context, g *consensus.Group) {
 	for ctx.Err() == nil {
-		select {
-		case <-g.Elected():
-		case <-time.After(v.self.retryWait(2)):
-		case <-ctx.Done():
-		}
+		sleepUnless(ctx, v.self.retryWait(2), g.Elected())
 		if term := g.Term(); term != 0 {
 			v.lead(ctx, g, term)
 		}
