@@ -54,6 +54,9 @@
 //   - folderProgress.mu comes before the store's lock.
 //   - addressBook.mu, refusalLog.mu and localNode.spawnMu are leaves.
 //
+// greeter.mu makes sure that only one node bootstraps. No guarantee rests on leaderTracker.mu, addressBook.mu or
+// refusalLog.mu: what they guard may be out of date, so nothing needs to read two of them at the same moment.
+//
 // Gossip calls greeter.admitGossiped with memberlist's lock held, and that takes fenceMu and leaderTracker.mu. So
 // nothing may call into memberlist while it holds one of those.
 package membership

@@ -140,6 +140,8 @@ func (e *eraManager) enter(era uint64, lease time.Duration, first *clustermap.Ma
 		return err
 	}
 	e.group.Store(g)
+	// This raises the era of a node that bootstraps it. If the node has heard of a still later era meanwhile, that fence
+	// has missed g. But g cannot lead or confirm a leader then, and followEras is about to replace it.
 	e.fence(era)
 	started := self.spawn(func() { e.run(g) })
 	if !started {

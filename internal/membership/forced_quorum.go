@@ -53,6 +53,8 @@ type quorumForcer struct {
 
 // describe adds to the answer to a hello what another node must know before it forces a quorum. That node has the map
 // of version theirs.
+//
+// It needs no lock. Each node sets its intent before it asks the others for theirs, and the atomics keep that order.
 func (q *quorumForcer) describe(response *peer.HelloResponse, theirs uint64) {
 	// The intent is read before the lease, so that a node that has just forced a quorum shows one or the other.
 	response.ForcingQuorum = q.intends.Load() && q.self.Replicator.Map() == nil || q.memberCalls.Load() > 0
@@ -216,6 +218,7 @@ func (q *quorumForcer) forceAsMember(ctx context.Context) (redirect string, err 
 	// Restarted nodes are not members, but may have a newer map in their data folders.
 	newest, answers := q.survey(ctx)
 	for i, response := range members {
+		// This also skips a member that has not answered, whose response is nil.
 		if response.GetCluster() != own.Cluster {
 			continue
 		}
@@ -253,6 +256,7 @@ func (q *quorumForcer) forceAsMember(ctx context.Context) (redirect string, err 
 
 // startEra makes this node the only voter of a new era, which is later than any that it has heard of.
 func (q *quorumForcer) startEra(first *clustermap.Map) error {
+	// The node may have heard of an era of which it has no map. Each pass adds at least one to the era of first.
 	for first.Era() <= q.self.era.Load() {
 		first = coordinator.ForceQuorum(first, q.self.ID)
 	}

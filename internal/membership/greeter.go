@@ -37,7 +37,8 @@ type greeter struct {
 	refusals  refusalLog
 
 	// mu guards recent. It is also held to answer a hello and to claim the bootstrap, so that each answer is made wholly
-	// before that claim or wholly after it.
+	// before that claim or wholly after it. The caller is put in recent before it is answered. So either the claim sees
+	// the caller, or the caller's answer shows the new cluster.
 	mu sync.Mutex
 	// recent has the nodes that this one has lately exchanged a hello with, by incarnation. Gossip may not know them yet.
 	recent map[uint64]sighting

@@ -113,6 +113,7 @@ func (l *leaderState) begin(ctx context.Context) (ready bool) {
 	if l.current == nil {
 		return false
 	}
+	// Earlier leaders told their counts to a majority, so this asks a majority and keeps the highest of each.
 	answers := l.askVoters(ctx, nil, true)
 	for _, answer := range answers {
 		l.voter.progress.merge(answer.GetProgress(), l.self.Replicator.Map())
@@ -243,6 +244,7 @@ func (l *leaderState) writeWhileGranting(ctx context.Context, next *clustermap.M
 			waiting = l.grantUnderBoth(ctx, next, waiting)
 		case r := <-arrivals:
 			arrived := l.refuseDiverged(ctx, takeWaiting(arrivals, []*leaseRequest{r}))
+			// Only members' reports are kept, which bounds the table. A new node gets no lease now, and asks again.
 			for _, r := range arrived {
 				if l.current.Member(r.node) != nil {
 					l.deferred[r.node] = r.report
@@ -291,7 +293,8 @@ func (l *leaderState) answer(requests []*leaseRequest, confirmed bool) {
 }
 
 // changeVoters adds or removes at most one voter. A change that fails comes up again in a later step, so only the end
-// of the term is an error.
+// of the term is an error. That error must stop the leader, although leads can become true again after a server was cut
+// off for a while, because the write may still be running.
 func (l *leaderState) changeVoters(ctx context.Context, reports []*peer.Report) error {
 	g, current, voters := l.group, l.current, l.group.Voters()
 	add, remove := l.coordinator.NextVoters(current, voters)

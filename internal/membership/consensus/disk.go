@@ -50,7 +50,8 @@ type Disk struct {
 	mu sync.Mutex
 	// current is the storage of the latest era, or nil if the node has never been in a group.
 	current *storage
-	// names has the name of every note that the folder has for current.
+	// names has the name of every note that the folder has for current. It cannot be derived from current, whose memory
+	// is changed only after a write has released mu.
 	names map[string]bool
 }
 

@@ -154,9 +154,9 @@ func TestAFullNodeMakesRoomForAMissingReplica(t *testing.T) {
 		free  [3]float64
 		moves int
 	}{
-		"only its holder has room":      {[3]float64{0, 10, 90}, 4},
-		"another node can take it":      {[3]float64{0, 50, 90}, 0},
-		"its holder is as full as they": {[3]float64{0, 10, 20}, 0},
+		"only its replica has room":      {[3]float64{0, 10, 90}, 4},
+		"another node can take it":       {[3]float64{0, 50, 90}, 0},
+		"its replica is as full as they": {[3]float64{0, 10, 20}, 0},
 	} {
 		d := bootstrap([]clustermap.Member{member(0, 1), member(1, 1), member(2, 1)}, 2, 10).Draft()
 		for number := range d.Partitions {
