@@ -13,7 +13,6 @@ import (
 // since a clean stop saves them all.
 type diskBudget struct {
 	*shared
-	queue *writeQueue
 	// limit is the configured one. It never changes.
 	limit int64
 
@@ -28,8 +27,8 @@ type diskBudget struct {
 }
 
 // init sets the limit, and starts the counts from what the disk has.
-func (b *diskBudget) init(s *shared, queue *writeQueue) {
-	b.shared, b.queue, b.limit = s, queue, s.config.Limit
+func (b *diskBudget) init(s *shared) {
+	b.shared, b.limit = s, s.config.Limit
 	if b.limit == 0 {
 		b.limit = math.MaxInt64 / 4
 		if _, total, known := s.disk.Space(); known {
@@ -101,12 +100,12 @@ func (b *diskBudget) remeasureUnlocking() {
 		return
 	}
 	b.remeasured = time.Now()
-	queued := b.queue.queued
+	queued := b.queue.queued()
 	b.mu.Unlock()
 	free, total, known := b.disk.Space()
 	b.mu.Lock()
 	// With nothing queued meanwhile, the disk has exactly the keys that the budget counts.
-	if known && b.queue.queued == queued {
+	if known && b.queue.queued() == queued {
 		b.physical = max(b.used+free-margin(total), 0)
 	}
 }

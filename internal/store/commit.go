@@ -26,10 +26,9 @@ const (
 // good, and meanwhile the queue fills up and holds writes back.
 type committer struct {
 	*shared
-	queue   *writeQueue
 	intents *intentLog
 	budget  *diskBudget
-	// Closing closing ends the goroutine, once the queue is empty. The goroutine then closes done.
+	// [Store.Close] closes closing. The goroutine ends when it is next idle, and then closes done.
 	closing, done chan struct{}
 }
 
@@ -58,7 +57,7 @@ func (c *committer) run() {
 
 // commit saves the first entries of the queue, and reports whether it should be called again at once.
 func (c *committer) commit() (more bool) {
-	q := c.queue
+	q := &c.queue
 	c.mu.Lock()
 	entries, m := q.entries, q.newMap
 	c.mu.Unlock()
@@ -66,10 +65,7 @@ func (c *committer) commit() (more bool) {
 		return false
 	}
 	taken, batch := c.nextBatch(entries)
-	changes := q.savedChanges.Load()
-	for _, e := range taken {
-		changes = max(changes, e.number)
-	}
+	changes := taken[len(taken)-1].number
 	// The count is stored with the changes, so recovery can tell which intents the folder already has.
 	batch.Notes[changesNote] = binary.LittleEndian.AppendUint64(nil, changes)
 	// The map's entry in the queue is only a placeholder, which would remove the note.
@@ -102,7 +98,8 @@ func (c *committer) commit() (more bool) {
 	return len(taken) < len(entries)
 }
 
-// nextBatch returns the entries that fit in one commit, and a batch with the last state of each of their keys and notes.
+// nextBatch returns the entries that fit in one commit, at least one, and a batch with the last state of each of their keys
+// and notes. For a key that is repeated, IsNew stays that of its first entry, since it describes the disk before the commit.
 func (c *committer) nextBatch(entries []*entry) (taken []*entry, batch disk.Batch) {
 	batch.Notes = map[string][]byte{}
 	positions := map[string]int{}
@@ -135,7 +132,7 @@ func (c *committer) nextBatch(entries []*entry) (taken []*entry, batch disk.Batc
 
 // retire ends the pin of a committed entry. If it was its key's last, the record now counts as saved. It needs mu.
 func (c *committer) retire(e *entry) {
-	q := c.queue
+	q := &c.queue
 	q.valueBytes -= int64(len(e.Value))
 	q.heapBytes -= e.heapBytes()
 	e.pin.Unpin()

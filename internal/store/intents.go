@@ -19,8 +19,8 @@ import (
 // crash of the machine only the note is left, and any key may be behind. The note has [Config.Boot], which is how
 // [recovery.findUnsaved] tells the two cases apart.
 type intentLog struct {
+	// shared is not embedded here, so that its lock cannot be mistaken for the one below.
 	shared *shared
-	queue  *writeQueue
 
 	// mu guards the rest. It is taken before the store's lock, and is held while the disk is used.
 	mu sync.Mutex
@@ -61,16 +61,16 @@ func (l *intentLog) prepareAck(ctx context.Context, syncs bool) error {
 			return nil
 		}
 	}
-	return l.queue.flush(ctx)
+	return l.shared.queue.flush(ctx)
 }
 
 // write covers every change in the queue. One write serves all who have waited for the lock meanwhile.
 func (l *intentLog) write() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	s, q := l.shared, l.queue
+	s, q := l.shared, &l.shared.queue
 	s.mu.Lock()
-	uncovered, queued := q.entries[max(l.covered, q.saved)-q.saved:], q.queued
+	uncovered, queued := q.entries[max(l.covered, q.saved)-q.saved:], q.queued()
 	s.mu.Unlock()
 
 	l.batch = l.batch[:0]
@@ -97,7 +97,7 @@ func (l *intentLog) markClean() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.shared.mu.Lock()
-	complete := l.queue.changes == l.queue.savedChanges.Load()
+	complete := l.shared.queue.changes == l.shared.queue.savedChanges.Load()
 	l.shared.mu.Unlock()
 	if l.dirty && complete {
 		l.dirty = false

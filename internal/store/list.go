@@ -68,8 +68,8 @@ func (s *Store) page(w Wait, q kvstore.Query, keep func(kvstore.Entry) bool) (pa
 	return page, err
 }
 
-// Walk passes visit the keys that keep accepts, a page at a time, until it returns false. A key that is written or
-// deleted during the walk may be left out. visit may use the store, but keep must not.
+// Walk passes visit the keys that keep accepts, a page at a time, until it returns false. Every key that exists
+// throughout the walk is visited, and any other may be. visit may use the store, but keep must not.
 func (s *Store) Walk(ctx context.Context, keep func(key string) bool, visit func([]kvstore.Entry) bool) error {
 	for q := (kvstore.Query{}); ctx.Err() == nil; {
 		page, err := s.page(Wait{Context: ctx}, q, func(e kvstore.Entry) bool { return keep(e.Key) })

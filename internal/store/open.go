@@ -83,13 +83,13 @@ func Open(space []byte, config Config) (*Store, error) {
 		_ = d.Close()
 		return nil, err
 	}
-	s.queue.init(&s.shared, &s.recovered)
-	s.budget.init(&s.shared, &s.queue)
-	s.intents = intentLog{shared: &s.shared, queue: &s.queue}
-	s.committer = committer{&s.shared, &s.queue, &s.intents, &s.budget, make(chan struct{}), make(chan struct{})}
-	s.cold = newColdReader(&s.reserver)
+	s.queue.init(&s.recovered)
+	s.budget.init(&s.shared)
+	s.intents.shared = &s.shared
+	s.committer = committer{&s.shared, &s.intents, &s.budget, make(chan struct{}), make(chan struct{})}
+	s.cold.init(&s.reserver)
 	cursor := string(s.recovered.Notes[scrubNote])
-	s.scrubber = scrubber{shared: &s.shared, queue: &s.queue, cursor: cursor, noted: cursor != ""}
+	s.scrubber = scrubber{shared: &s.shared, cursor: cursor, noted: cursor != ""}
 	if s.budget.keys > 0 {
 		s.hasCold.Store(true)
 		s.table.AssumeCold()
@@ -97,7 +97,7 @@ func Open(space []byte, config Config) (*Store, error) {
 	ctx, stop := context.WithCancel(context.Background())
 	s.stopWarmer = stop
 	go s.committer.run()
-	s.background.Go(warmer{s, ctx}.run)
+	s.background.Go(warmer{s, ctx, s.budget.used}.run)
 	return s, nil
 }
 

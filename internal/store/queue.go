@@ -51,7 +51,7 @@ type entry struct {
 	pin Pinned
 	// notes go in the same commit as the entry.
 	notes []Note
-	// number counts the changes of the folder's keys, up to this one. It is 0 for a note.
+	// number counts the changes of the folder's keys, up to and including this entry.
 	number uint64
 }
 
@@ -87,8 +87,8 @@ type writeQueue struct {
 	entries []*entry
 	// valueBytes is the length of the entries' values, and heapBytes is what the entries take on the Go heap.
 	valueBytes, heapBytes int64
-	// queued and saved count the entries that this incarnation has queued and committed.
-	queued, saved uint64
+	// saved counts the entries that this incarnation has committed.
+	saved uint64
 	// changes is the number of the last change that has been queued.
 	changes uint64
 	// unsaved has the last entry of each key in the queue. What the disk says of those keys is stale.
@@ -109,8 +109,8 @@ type writeQueue struct {
 }
 
 // init prepares an empty queue, whose changes are numbered on from those of the previous incarnations.
-func (q *writeQueue) init(s *shared, r *Recovered) {
-	q.shared, q.changes = s, r.Changes
+func (q *writeQueue) init(r *Recovered) {
+	q.changes = r.Changes
 	q.work, q.urgent = make(chan struct{}, 1), make(chan struct{}, 1)
 	q.unsaved, q.staged = map[string]*entry{}, map[string]Summary{}
 	q.savedChanges.Store(r.Changes)
@@ -118,6 +118,9 @@ func (q *writeQueue) init(s *shared, r *Recovered) {
 		q.mapVersion = r.Map.Version
 	}
 }
+
+// queued returns how many entries this incarnation has ever queued. They have all been committed once saved reaches that.
+func (q *writeQueue) queued() uint64 { return q.saved + uint64(len(q.entries)) }
 
 // full reports whether writes must wait before they are admitted.
 func (q *writeQueue) full() bool { return len(q.entries) >= maxQueued || q.heapBytes >= maxQueuedHeap }
@@ -131,11 +134,10 @@ func (q *writeQueue) isStaged(key string) bool {
 func (q *writeQueue) enqueue(e *entry) {
 	if !e.isNote {
 		q.changes++
-		e.number = q.changes
 		q.unsaved[e.Key] = e
 	}
+	e.number = q.changes
 	q.entries = append(q.entries, e)
-	q.queued++
 	q.valueBytes += int64(len(e.Value))
 	q.heapBytes += e.heapBytes()
 	parallel.Wake(q.work)
@@ -280,7 +282,7 @@ func (q *writeQueue) drain(done func() bool) error {
 func (q *writeQueue) flush(ctx context.Context) error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	for last := q.queued; q.saved < last; {
+	for last := q.queued(); q.saved < last; {
 		parallel.Wake(q.urgent)
 		progress := q.progress.Next()
 		q.mu.Unlock()
@@ -298,13 +300,8 @@ func (q *writeQueue) flush(ctx context.Context) error {
 	return nil
 }
 
-// Flush returns once all changes and notes so far have been synced.
-func (s *Store) Flush(ctx context.Context) error {
-	if s.disk == nil {
-		return nil
-	}
-	return s.queue.flush(ctx)
-}
+// Flush returns once all changes and notes so far have been synced. Without a disk it returns at once.
+func (s *Store) Flush(ctx context.Context) error { return s.queue.flush(ctx) }
 
 // Note queues a [Note], in order with the changes. It does nothing without a disk.
 func (s *Store) Note(name string, note []byte) {

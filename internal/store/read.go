@@ -3,6 +3,7 @@ package store
 import (
 	"errors"
 	"fmt"
+	"sync/atomic"
 
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store/disk"
@@ -75,7 +76,6 @@ func (s *Store) Pin(w Wait, key string, want ReadSpec) (Pinned, error) {
 // coldReader reads keys from the disk.
 type coldReader struct {
 	*shared
-	queue    *writeQueue
 	reserver *reserver
 	// slots is a semaphore of maxDiskReads.
 	slots chan struct{}
@@ -85,15 +85,17 @@ type coldReader struct {
 	reads map[string]*keyReads
 }
 
-func newColdReader(r *reserver) coldReader {
-	return coldReader{r.shared, r.queue, r, make(chan struct{}, maxDiskReads), make(chan string, 16), map[string]*keyReads{}}
+func (r *coldReader) init(reserver *reserver) {
+	r.shared, r.reserver, r.reads = reserver.shared, reserver, map[string]*keyReads{}
+	r.slots, r.hot = make(chan struct{}, maxDiskReads), make(chan string, 16)
 }
 
 // keyReads is what the reads of one cold key share.
 type keyReads struct {
 	readers int
-	// changes counts the writes of the key since the first of these reads began.
-	changes uint64
+	// changes counts the writes of the key since the first of these reads began. It rises under mu, before the write is
+	// queued, and may be read without mu. So a read that has met a write's effects on the disk also finds it counted here.
+	changes atomic.Uint64
 	// loading is closed when a load of the whole value ends. It is nil if none is under way.
 	loading chan struct{}
 }
@@ -109,16 +111,12 @@ type coldRead struct {
 // invalidate tells the reads of a key that it has changed. It needs mu.
 func (r *coldReader) invalidate(key string) {
 	if all := r.reads[key]; all != nil {
-		all.changes++
+		all.changes.Add(1)
 	}
 }
 
 // changed reports whether the key has been written since the read began.
-func (r *coldReader) changed(c *coldRead) bool {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return c.all.changes != c.changes
-}
+func (c *coldRead) changed() bool { return c.all.changes.Load() != c.changes }
 
 // inSlot runs a read of the disk, once fewer than maxDiskReads are under way.
 func (r *coldReader) inSlot(read func()) {
@@ -150,7 +148,7 @@ func (r *coldReader) begin(w Wait, key string) (*coldRead, error) {
 	}
 	all := r.reads[key]
 	all.readers++
-	return &coldRead{all: all, changes: all.changes}, nil
+	return &coldRead{all: all, changes: all.changes.Load()}, nil
 }
 
 // end undoes begin.
@@ -173,7 +171,7 @@ func (r *coldReader) pin(w Wait, key string, want ReadSpec) (Pinned, error) {
 	var found bool
 	r.inSlot(func() { c.Entry, found, err = r.disk.Get(key) })
 	switch {
-	case r.changed(c):
+	case c.changed():
 		return Pinned{}, errChanged
 	case err != nil:
 		return Pinned{}, r.entryReadFailed(err)
@@ -230,7 +228,7 @@ func (r *coldReader) load(w Wait, c *coldRead, from, to int64, keep bool) (Pinne
 	if err != nil {
 		reservation.Abort()
 		// A value that has been replaced looks damaged.
-		if r.changed(c) {
+		if c.changed() {
 			return Pinned{}, errChanged
 		}
 		return Pinned{}, r.readFailed(err)
@@ -238,9 +236,10 @@ func (r *coldReader) load(w Wait, c *coldRead, from, to int64, keep bool) (Pinne
 	r.loadedBytes.Add(uint64(to - from))
 	pinned := r.table.PinReservation(&reservation, c.Info)
 	pinned.Offset = uint64(from)
+	// Writes are applied under mu, so none can come between this check and the commit, and be undone by it.
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if keep && c.all.changes == c.changes {
+	if keep && !c.changed() {
 		r.table.Commit(&reservation, &c.Info, true)
 	} else {
 		reservation.Abort()

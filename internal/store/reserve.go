@@ -68,7 +68,6 @@ func (s *Store) Grow(w Wait, r *Reservation, size uint64) error {
 // reserver finds memory for reservations. spill.go has its methods for a store with a disk.
 type reserver struct {
 	*shared
-	queue     *writeQueue
 	counts    *Counts
 	reclaimer Reclaimer
 }
@@ -79,17 +78,16 @@ type allocation struct {
 	try func(lastTry bool) error
 	// forecast says what to expect of later attempts. It is nil for a read, which is never refused as busy.
 	forecast func() alloc.Forecast
-}
 
-// search is the state of one search for memory.
-type search struct {
-	Wait
-	writing bool
-	// pauses counts its waits of unpinPause.
+	// These are the state of one search, which works on a copy of the allocation.
+
+	// pauses counts the waits of unpinPause.
 	pauses int
-	// horizon is how many entries had ever been queued when it first found pinned records in its way.
+	// horizon is how many entries had ever been queued when the search first found pinned records in its way.
 	horizon uint64
 }
+
+func (a *allocation) isWrite() bool { return a.forecast != nil }
 
 // cannotFree reports whether the store has no way to free memory.
 func (r *reserver) cannotFree() bool {
@@ -115,7 +113,7 @@ func (r *reserver) reserve(w Wait, key string, size uint64, meta []byte, writing
 // allocate searches for memory and, if it finds none for a write, decides whether the store is full or busy.
 func (r *reserver) allocate(w Wait, a allocation) error {
 	err := r.search(w, a)
-	if a.forecast == nil || !lacksMemory(err) {
+	if !a.isWrite() || !lacksMemory(err) {
 		return err
 	}
 	switch forecast := a.forecast(); {
@@ -157,7 +155,7 @@ func (r *reserver) search(w Wait, a allocation) error {
 	if r.cannotFree() {
 		return a.try(true)
 	}
-	state := search{Wait: w, writing: a.forecast != nil, horizon: math.MaxUint64}
+	a.horizon = math.MaxUint64
 	// Others may take what is freed, so the search is known to be in vain only once it has freed more than all of memory.
 	for tries, totalFreed := 0, uint64(0); totalFreed < 2*r.table.Geometry().Size; tries++ {
 		err := a.try(false)
@@ -173,7 +171,7 @@ func (r *reserver) search(w Wait, a allocation) error {
 			// Once the caller has committed its own reservations, nothing more may have to be evicted.
 			return short
 		case r.disk != nil:
-			freed, waited, err = r.spillOrWait(&state, short.Bytes)
+			freed, waited, err = r.spillOrWait(w, &a, short.Bytes)
 		case short.Bytes > 0:
 			freed, err = r.reclaimer.Reclaim(w, short.Bytes)
 		default:
@@ -193,10 +191,10 @@ func (r *reserver) search(w Wait, a allocation) error {
 		// Nothing more can be evicted, or the caller may not wait any longer.
 		case short.Bytes > 0 && r.disk == nil || w.HasMemory || w.Expired():
 			return a.try(true)
-		case state.writing && !w.Strict && state.pauses == busyPauses && r.busy(a):
+		case a.isWrite() && !w.Strict && a.pauses == busyPauses && r.busy(a):
 			return request.ErrBusy
 		default:
-			state.pauses++
+			a.pauses++
 			_ = retry.Sleep(w.Context, unpinPause) // the next round notices if the context has ended
 		}
 	}

@@ -19,7 +19,6 @@ const (
 // scrubber is the state of the scrub. It belongs to the one goroutine that calls [Store.Scrub].
 type scrubber struct {
 	*shared
-	queue *writeQueue
 	// cursor is the key at which the scrub goes on.
 	cursor string
 	// noted is whether the disk has a note of a position, which must be reset when the pass ends.

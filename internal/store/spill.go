@@ -16,20 +16,20 @@ const spillBatch = 1 << 10
 // spillOrWait frees about so many bytes, or else waits for a commit, after which more can be freed. bytes is 0 if only
 // pinned records are in the way. Queued values are pinned too, so a commit may help then as well. But a caller that has
 // memory itself waits only for the entries that were queued when it first met pins.
-func (r *reserver) spillOrWait(s *search, bytes uint64) (freed uint64, waited bool, err error) {
+func (r *reserver) spillOrWait(w Wait, a *allocation, bytes uint64) (freed uint64, waited bool, err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	q := r.queue
+	q := &r.queue
 	if bytes > 0 {
-		freed = r.spill(bytes, s.writing && r.writesOutrunDisk(s))
-	} else if s.HasMemory {
-		s.horizon = min(s.horizon, q.queued)
+		freed = r.spill(bytes, a.isWrite() && r.writesOutrunDisk(w, a))
+	} else if w.HasMemory {
+		a.horizon = min(a.horizon, q.queued())
 	}
-	if freed > 0 || len(q.entries) == 0 || bytes == 0 && q.saved >= s.horizon {
+	if freed > 0 || len(q.entries) == 0 || bytes == 0 && q.saved >= a.horizon {
 		return freed, false, nil
 	}
 	wasWorking := q.checkProgress()
-	err = q.waitUnlocking(s.Wait)
+	err = q.waitUnlocking(w)
 	if wasWorking && errors.Is(err, request.ErrDiskBehind) {
 		// A disk that is only slow makes the store busy, not full.
 		if working := q.checkProgress(); working {
@@ -41,9 +41,11 @@ func (r *reserver) spillOrWait(s *search, bytes uint64) (freed uint64, waited bo
 
 // writesOutrunDisk reports whether unsaved writes take so much memory that further ones should wait, instead of pushing
 // out values that are being read. It needs mu.
-func (r *reserver) writesOutrunDisk(s *search) bool {
+func (r *reserver) writesOutrunDisk(w Wait, a *allocation) bool {
 	bytes := r.queue.valueBytes
-	if bytes > 0 || s.pauses < fillPauses && !s.HasMemory {
+	// Reservations count too, since most join the queue soon. If the queue stays empty they stop counting after a while,
+	// and at once if they may be the caller's own, because no commit would then end the wait.
+	if bytes > 0 || a.pauses < fillPauses && !w.HasMemory {
 		bytes += r.table.Reserved()
 	}
 	return bytes > int64(r.table.Geometry().Size/4)
@@ -52,7 +54,7 @@ func (r *reserver) writesOutrunDisk(s *search) bool {
 // spill frees about so many bytes, from the records that are worth least, and returns how many it freed. Victims that it
 // only queues do not count. With spareRead, it frees no record that has hits. It needs mu.
 func (r *reserver) spill(bytes uint64, spareRead bool) (freed uint64) {
-	q, savesOnSpill := r.queue, r.config.Durability == None
+	q, savesOnSpill := &r.queue, r.config.Durability == None
 	// A record that is queued stays until it is committed, even if it is only being saved again after damage.
 	accept := func(key []byte, v Summary) bool {
 		_, staged := q.staged[string(key)]

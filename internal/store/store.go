@@ -24,12 +24,11 @@ type Store struct {
 
 	// mu guards these.
 	ledger  quota.Ledger
-	waiters map[string]map[*func()]bool
+	waiters map[string]map[*func()]bool // the callbacks of [Store.OnChange], by key
 	// expiryCursor is where the search of the disk for expired keys goes on.
 	expiryCursor string
 
 	// These parts are idle in a store without a disk.
-	queue     writeQueue
 	intents   intentLog
 	budget    diskBudget
 	committer committer
@@ -47,6 +46,8 @@ type shared struct {
 	// disk is nil for a node without a data folder.
 	disk   *disk.Disk
 	config Config
+	// queue stays empty without a disk.
+	queue writeQueue
 
 	// hasCold is false only while every key is resident. It changes under mu.
 	hasCold atomic.Bool
@@ -63,7 +64,7 @@ type shared struct {
 func New(table *memtable.Table) *Store {
 	s := &Store{shared: shared{table: table, config: Config{Logger: slog.Default()}}, waiters: map[string]map[*func()]bool{}}
 	s.counts = s.ledger.Counts(&s.mu)
-	s.reserver = reserver{shared: &s.shared, queue: &s.queue, counts: &s.counts}
+	s.queue.shared, s.reserver = &s.shared, reserver{shared: &s.shared, counts: &s.counts}
 	return s
 }
 

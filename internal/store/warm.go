@@ -16,6 +16,8 @@ type warmer struct {
 	store *Store
 	// ctx ends when the store closes.
 	ctx context.Context
+	// diskBytes is what the keys took on the disk when the store opened.
+	diskBytes int64
 }
 
 // run reloads memory after a restart. From then on it loads the values that turn hot, and rebuilds the cold marks whenever
@@ -62,7 +64,7 @@ func (w warmer) reload() {
 	table := w.store.table
 	capacity := table.Stats().Pool.Capacity
 	target := capacity / 2
-	if _, bytes := w.store.disk.Usage(); uint64(bytes) < capacity*3/4 {
+	if uint64(w.diskBytes) < capacity*3/4 {
 		target = capacity * 7 / 8
 	}
 	// Any damage is reported by the read that meets it.

@@ -31,7 +31,6 @@ func (d *Disk) Commit(b Batch) error {
 	defer d.committing.begin()()
 	c := &commit{Batch: d.db.NewBatch(), totals: d.totals}
 	defer c.Close()
-	entries := make([]Entry, len(b.Mutations))
 	for i, m := range b.Mutations {
 		if !b.IsNew[i] {
 			// The value of a damaged entry cannot be found, and is leaked. That is better than a key that can never change.
@@ -44,11 +43,11 @@ func (d *Disk) Commit(b Batch) error {
 			}
 		}
 		if !m.IsDelete() {
-			entries[i] = c.add(m)
+			c.add(m)
 		}
 	}
 	c.setNotes(b.Notes)
-	if err := d.writeFiles(entries, b.Mutations); err != nil {
+	if err := d.writeFiles(c.files); err != nil {
 		return err
 	}
 	return d.finish(c)
@@ -87,6 +86,8 @@ type commit struct {
 	// totals is what the folder's will be, and garbage has the files that the batch leaves without an entry.
 	totals  totals
 	garbage []uint64
+	// files has the large values that the batch names, which must be written before it is committed.
+	files []valueFile
 }
 
 func (c *commit) set(key, value []byte) { _ = c.Set(key, value, nil) }
@@ -118,9 +119,8 @@ func (c *commit) remove(old *Entry) {
 	c.totals.Keys, c.totals.Bytes = c.totals.Keys-1, c.totals.Bytes-old.cost()
 }
 
-// add stores a value according to its size: in its entry, under a key of its own, or in a file. It returns the entry. The
-// caller writes the file.
-func (c *commit) add(m *request.Mutation) Entry {
+// add stores a value according to its size: in its entry, under a key of its own, or in a file.
+func (c *commit) add(m *request.Mutation) {
 	e := Entry{Key: m.Key, Info: m.Info}
 	switch {
 	case m.Info.Size <= maxInline:
@@ -134,13 +134,13 @@ func (c *commit) add(m *request.Mutation) Entry {
 	default:
 		e.file = c.totals.NextFile
 		c.totals.NextFile++
+		c.files = append(c.files, valueFile{e, m.Value})
 	}
 	c.set(keyIn(entrySpace, m.Key), e.encode())
 	if !m.Info.Expires.IsZero() {
 		c.set(expiryKey(m.Key, &m.Info), nil)
 	}
 	c.totals.Keys, c.totals.Bytes = c.totals.Keys+1, c.totals.Bytes+e.cost()
-	return e
 }
 
 // finish commits the Pebble batch with the new totals, and then removes the files that have become garbage.
@@ -160,9 +160,7 @@ func (d *Disk) finish(c *commit) error {
 	if err := d.Err(); err != nil {
 		return err
 	}
-	d.mu.Lock()
 	d.totals = c.totals
-	d.mu.Unlock()
 	d.writeMark()
 	d.removed, d.garbage = nil, append(d.garbage, c.garbage...)
 	d.removeGarbage()

@@ -10,7 +10,6 @@ import (
 	"io/fs"
 	"log/slog"
 	"slices"
-	"sync"
 
 	"github.com/cockroachdb/pebble/v2"
 	"github.com/cockroachdb/pebble/v2/bloom"
@@ -21,7 +20,8 @@ import (
 // ErrDamaged means that the bytes read are not those that were written.
 var ErrDamaged = errors.New("the data folder is damaged")
 
-// Disk is an open data folder. It is safe for concurrent use, except that only one commit may run at a time.
+// Disk is an open data folder. It is safe for concurrent use, except for the calls that say they must not run beside a
+// commit, and for commits themselves.
 type Disk struct {
 	// files is the file system as it is, and guard is the same with its errors held back. Pebble gets only the guard.
 	files vfs.FS
@@ -38,13 +38,12 @@ type Disk struct {
 	// Each kind of work is watched apart, since reads from the page cache go on while a sync hangs.
 	committing, noting, reading, measuring activity
 
-	// garbage has the files that no entry names any more. removed has those that are gone, but that Pebble still lists as
-	// garbage. Only commits use them.
-	garbage, removed []uint64
+	// Only the goroutine that commits uses the rest.
 
-	// mu guards totals. Only commits change them, so a commit reads them without the lock.
-	mu     sync.Mutex
 	totals totals
+	// garbage has the files that no entry names any more. removed has those that are gone, but that Pebble still lists as
+	// garbage.
+	garbage, removed []uint64
 }
 
 // totals is the folder's counters. Every commit stores them, with the fields in this order.
@@ -153,12 +152,8 @@ func (d *Disk) SetCluster(cluster uint64) error {
 	return nil
 }
 
-// Usage returns how many keys there are, and the sum of their [Cost].
-func (d *Disk) Usage() (keys, bytes int64) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	return d.totals.Keys, d.totals.Bytes
-}
+// Usage returns how many keys there are, and the sum of their [Cost]. It must not run beside a commit.
+func (d *Disk) Usage() (keys, bytes int64) { return d.totals.Keys, d.totals.Bytes }
 
 // Space returns the free and the total bytes of the file system, if it reports them.
 func (d *Disk) Space() (free, total int64, known bool) {

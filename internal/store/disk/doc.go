@@ -11,8 +11,7 @@
 // # Locks
 //
 // The caller runs one commit at a time, and one write of intents at a time. Reads and [Disk.SyncNotes] may run beside
-// them. Disk.mu guards the folder's totals, and each activity has a lock for its own fields. Neither is held during I/O,
-// or while another lock is taken.
+// them. Each activity has a lock for its own fields. It is not held during I/O, or while another lock is taken.
 //
 // # Files
 //

@@ -11,8 +11,6 @@ import (
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
-
-	"github.com/remotedram/remotedram/internal/protocol/request"
 )
 
 // The file of a large value has the value's bytes, and then a checksum for each block of them. So a ranged read needs only
@@ -45,18 +43,20 @@ func dropFromPageCache(f vfs.File) {
 	}
 }
 
-// writeFiles writes and syncs the files of the entries that have one, and then syncs their folders. If a file cannot be
-// written it removes them all, so that the commit can be repeated with the same numbers.
-func (d *Disk) writeFiles(entries []Entry, mutations []*request.Mutation) error {
+// valueFile is a large value that is to be written, with the entry that names its file.
+type valueFile struct {
+	Entry
+	value []byte
+}
+
+// writeFiles writes and syncs files, and then syncs their folders. If a file cannot be written it removes them all, so that
+// the commit can be repeated with the same numbers.
+func (d *Disk) writeFiles(files []valueFile) error {
 	var folders []string
 	var group errgroup.Group
 	group.SetLimit(writers)
-	for i := range entries {
-		e := &entries[i]
-		if e.file == 0 {
-			continue
-		}
-		if folder := d.folderOf(e.file); !slices.Contains(folders, folder) {
+	for _, v := range files {
+		if folder := d.folderOf(v.file); !slices.Contains(folders, folder) {
 			folders = append(folders, folder)
 			if _, err := d.files.Stat(folder); err != nil {
 				_ = d.guard.MkdirAll(folder, 0o700)
@@ -64,14 +64,12 @@ func (d *Disk) writeFiles(entries []Entry, mutations []*request.Mutation) error 
 			}
 		}
 		group.Go(func() error {
-			return writeFile(d.files, d.pathOf(e.file), func(f vfs.File) error { return d.writeBlocks(e, f, mutations[i].Value) })
+			return writeFile(d.files, d.pathOf(v.file), func(f vfs.File) error { return d.writeBlocks(&v.Entry, f, v.value) })
 		})
 	}
 	if err := group.Wait(); err != nil {
-		for _, e := range entries {
-			if e.file != 0 {
-				_ = d.files.Remove(d.pathOf(e.file)) // the next try, or the next start, sees to it
-			}
+		for _, v := range files {
+			_ = d.files.Remove(d.pathOf(v.file)) // the next try, or the next start, sees to it
 		}
 		return err
 	}
