@@ -6,7 +6,9 @@ import "encoding/binary"
 // header. The [Pool] adds the pins and the counts.
 type arena struct {
 	bytes []byte
-	lists freeLists
+	// heads has the first free block of each size class, and nonEmpty is a bitmap of the classes that have one.
+	heads    [classCount]uint64
+	nonEmpty [classCount/64 + 1]uint64
 }
 
 // Each block starts with a header of one word, 8 bytes before a multiple of 16, so that its contents are aligned:

@@ -13,12 +13,6 @@ const (
 	minListed  = 2 * grain
 )
 
-// freeLists has the first block of each class, and a bitmap of the classes that have one.
-type freeLists struct {
-	heads    [classCount]uint64
-	nonEmpty [classCount/64 + 1]uint64
-}
-
 // classOf returns the size class of a block. Larger blocks never have a lower class.
 func classOf(size uint64) int {
 	grains := size / grain
@@ -33,14 +27,14 @@ func (a *arena) list(block uint64) {
 		return
 	}
 	class := classOf(size)
-	head := a.lists.heads[class]
+	head := a.heads[class]
 	a.setWord(block+nextLink, head)
 	a.setWord(block+prevLink, 0)
 	if head != 0 {
 		a.setWord(head+prevLink, block)
 	}
-	a.lists.heads[class] = block
-	a.lists.nonEmpty[class/64] |= 1 << (class % 64)
+	a.heads[class] = block
+	a.nonEmpty[class/64] |= 1 << (class % 64)
 }
 
 // unlist takes a free block out of its list. The block's header must still have the size that it was listed with.
@@ -58,9 +52,9 @@ func (a *arena) unlist(block uint64) {
 		return
 	}
 	class := classOf(size)
-	a.lists.heads[class] = next
+	a.heads[class] = next
 	if next == 0 {
-		a.lists.nonEmpty[class/64] &^= 1 << (class % 64)
+		a.nonEmpty[class/64] &^= 1 << (class % 64)
 	}
 }
 
@@ -68,14 +62,14 @@ func (a *arena) unlist(block uint64) {
 // the first block of the size's own class, and then the next class that has any.
 func (a *arena) fit(size uint64) uint64 {
 	class := classOf(size)
-	if head := a.lists.heads[class]; head != 0 && a.size(head) >= size {
+	if head := a.heads[class]; head != 0 && a.size(head) >= size {
 		return head
 	}
 	class++
 	mask := ^uint64(0) << (class % 64)
-	for i := class / 64; i < len(a.lists.nonEmpty); i, mask = i+1, ^uint64(0) {
-		if set := a.lists.nonEmpty[i] & mask; set != 0 {
-			return a.lists.heads[i*64+bits.TrailingZeros64(set)]
+	for i := class / 64; i < len(a.nonEmpty); i, mask = i+1, ^uint64(0) {
+		if set := a.nonEmpty[i] & mask; set != 0 {
+			return a.heads[i*64+bits.TrailingZeros64(set)]
 		}
 	}
 	return 0
@@ -83,9 +77,9 @@ func (a *arena) fit(size uint64) uint64 {
 
 // largest returns a free block of the largest class, or 0.
 func (a *arena) largest() uint64 {
-	for i := len(a.lists.nonEmpty) - 1; i >= 0; i-- {
-		if set := a.lists.nonEmpty[i]; set != 0 {
-			return a.lists.heads[i*64+bits.Len64(set)-1]
+	for i := len(a.nonEmpty) - 1; i >= 0; i-- {
+		if set := a.nonEmpty[i]; set != 0 {
+			return a.heads[i*64+bits.Len64(set)-1]
 		}
 	}
 	return 0

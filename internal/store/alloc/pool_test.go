@@ -123,7 +123,7 @@ func (k *tracker) check() {
 			}
 		}
 	}
-	for _, head := range p.lists.heads {
+	for _, head := range p.heads {
 		for block := head; block != 0; block = p.word(block + nextLink) {
 			listable--
 		}

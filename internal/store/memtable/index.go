@@ -198,24 +198,20 @@ func (x *index) merge() bool {
 	sibling, depth := last-baseOf(last), uint8(bits.Len64(last)-1)
 	merged := &x.halves[0]
 	*merged = segment{}
-	vacant := layout.BucketsPerSegment * layout.SlotsPerBucket
 	for i := range merged {
 		low := x.bucket(x.geometry.BucketAddr(sibling, i))
 		high := x.bucket(x.geometry.BucketAddr(last, i))
 		merged[i].SetDepth(depth)
 		merged[i].SetMarks(low.Marks() | high.Marks())
+		// The new count differs from both old ones, so a search that overlaps the merge starts again and reports no miss.
 		merged[i].SetDepartures(laterCount(low.Departures(), high.Departures()) + 1)
 		for _, b := range [...]*layout.Bucket{low, high} {
 			for s := range layout.SlotsPerBucket {
-				slot := b.Slot(s)
-				if slot.Version == 0 {
-					continue
+				if slot := b.Slot(s); slot.Version != 0 {
+					if added := merged.add(x.hashOf(slot), slot); !added {
+						return false
+					}
 				}
-				if vacant == 0 {
-					return false
-				}
-				vacant--
-				merged.add(x.hashOf(slot), slot)
 			}
 		}
 	}
@@ -238,16 +234,17 @@ func (x *index) hashOf(slot layout.Slot) layout.Hash {
 	return x.geometry.HashBytes(layout.Record(x.space[slot.Record:]).Key())
 }
 
-// add puts a slot in a segment that is being built. The segment must have a vacant one.
-func (s *segment) add(h layout.Hash, slot layout.Slot) {
-	for probe := 0; ; probe++ {
+// add puts a slot in a segment that is being built, and reports false if that is full. In a split it cannot be.
+func (s *segment) add(h layout.Hash, slot layout.Slot) bool {
+	for probe := range layout.BucketsPerSegment {
 		b := &s[h.Bucket(probe)]
 		if i := b.EmptySlot(); i >= 0 {
 			b.SetSlot(i, slot)
-			return
+			return true
 		}
 		b.AddPassed(1)
 	}
+	return false
 }
 
 // store copies a segment that has been built into the index, one bucket at a time.

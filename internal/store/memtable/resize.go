@@ -28,7 +28,7 @@ const (
 // then find no slot are in the tree alone, and their home buckets are marked as Unindexed, until [Table.Maintain] can give
 // them slots.
 type resizer struct {
-	table *Table
+	*Table
 	// owned counts the segments that lie above the pool, whether or not the index uses them yet.
 	owned uint64
 	// retryAt is the count of commits before which a growth that failed is not tried again.
@@ -68,49 +68,46 @@ func (t *Table) Maintain() {
 
 // splitDue reports whether the keys have outgrown the index.
 func (r *resizer) splitDue() bool {
-	t, base := r.table, r.table.index.base()
-	return t.keys > base*segmentKeys+(t.index.segments-base)*splitEvery
+	base := r.index.base()
+	return r.keys > base*segmentKeys+(r.index.segments-base)*splitEvery
 }
 
 // step returns how many segments the index takes from the pool at a time.
-func (r *resizer) step() uint64 { return max(r.table.index.base()/16, 1) }
+func (r *resizer) step() uint64 { return max(r.index.base()/16, 1) }
 
 // shortfall returns how much more must be free for the index to grow, if it is due to.
 func (r *resizer) shortfall() uint64 {
-	t := r.table
-	if !r.splitDue() || r.owned > t.index.segments || t.commits < r.retryAt {
+	if !r.splitDue() || r.owned > r.index.segments || r.commits < r.retryAt {
 		return 0
 	}
-	return t.pool.Shortfall(r.step() * layout.SegmentSize)
+	return r.pool.Shortfall(r.step() * layout.SegmentSize)
 }
 
 // growUnlocking splits one segment if that is due and there is memory for it. It reports whether it did.
 func (r *resizer) growUnlocking() bool {
-	t := r.table
 	if !r.splitDue() {
 		return false
 	}
-	if r.owned == t.index.segments {
+	if r.owned == r.index.segments {
 		if took := r.takeSegmentsUnlocking(); !took {
 			return false
 		}
 	}
-	t.index.split()
-	t.segments.Store(t.index.segments)
+	r.index.split()
+	r.segments.Store(r.index.segments)
 	return true
 }
 
 // takeSegmentsUnlocking has the pool give up memory for more segments, and reports whether it did. It does not wait for
 // a compaction that is under way, since a later write can try again.
 func (r *resizer) takeSegmentsUnlocking() bool {
-	t := r.table
-	if t.commits < r.retryAt || !t.compactor.TryLock() {
+	if r.commits < r.retryAt || !r.compactor.TryLock() {
 		return false
 	}
-	defer t.compactor.Unlock()
+	defer r.compactor.Unlock()
 	n := r.step()
-	if err := t.pool.Shrink(n * layout.SegmentSize); err != nil {
-		r.retryAt = t.commits + t.index.base()*splitEvery
+	if err := r.pool.Shrink(n * layout.SegmentSize); err != nil {
+		r.retryAt = r.commits + r.index.base()*splitEvery
 		return false
 	}
 	r.owned += n
@@ -121,18 +118,17 @@ func (r *resizer) takeSegmentsUnlocking() bool {
 func (r *resizer) leaveUnindexed(h layout.Hash) {
 	r.unindexed++
 	r.marked = true
-	r.table.index.addMarks(h, layout.Unindexed)
+	r.index.addMarks(h, layout.Unindexed)
 }
 
 // reindex finds slots for the unindexed keys in one page of the tree. It returns the first key of the next page, or "".
 func (r *resizer) reindex(from string) string {
-	t := r.table
-	for at, left := t.tree.seek(from), request.MaxPageSize; at != 0 && r.unindexed > 0; at, left = t.tree.next(at), left-1 {
+	for at, left := r.tree.seek(from), request.MaxPageSize; at != 0 && r.unindexed > 0; at, left = r.tree.next(at), left-1 {
 		if left == 0 {
-			return string(t.record(at).Key())
+			return string(r.record(at).Key())
 		}
-		if found := t.locate(at); !found.slot.exists() {
-			if indexed := t.index.insert(found.hash, at); indexed {
+		if found := r.locate(at); !found.slot.exists() {
+			if indexed := r.index.insert(found.hash, at); indexed {
 				r.unindexed--
 			}
 		}
@@ -142,27 +138,27 @@ func (r *resizer) reindex(from string) string {
 
 // mergeDue reports whether the index is too large for its keys, and may shrink now.
 func (r *resizer) mergeDue() bool {
-	return r.table.index.segments > 1 && r.markEdits == 0 && r.table.keys <= baseOf(r.table.index.segments-1)*mergeKeys
+	return r.index.segments > 1 && r.markEdits == 0 && r.keys <= baseOf(r.index.segments-1)*mergeKeys
 }
 
 // shrinkUnlocking merges segments while the index is too large for its keys, and gives their memory back to the pool.
 func (r *resizer) shrinkUnlocking() {
-	t, merges := r.table, uint64(0)
+	merges := uint64(0)
 	// The limit ends the loop even if writers split segments as fast as it merges them.
-	for limit := t.index.segments; merges < limit && r.mergeDue(); {
-		if merged := t.index.merge(); !merged {
+	for limit := r.index.segments; merges < limit && r.mergeDue(); {
+		if merged := r.index.merge(); !merged {
 			break
 		}
-		t.segments.Store(t.index.segments)
+		r.segments.Store(r.index.segments)
 		merges++
 		if merges%mergesPerPause == 0 {
-			t.runUnlocking(runtime.Gosched)
+			r.runUnlocking(runtime.Gosched)
 		}
 	}
 	if merges > 0 {
-		t.runUnlocking(t.compactor.Lock)
-		defer t.compactor.Unlock()
-		t.pool.Extend((r.owned - t.index.segments) * layout.SegmentSize)
-		r.owned = t.index.segments
+		r.runUnlocking(r.compactor.Lock)
+		defer r.compactor.Unlock()
+		r.pool.Extend((r.owned - r.index.segments) * layout.SegmentSize)
+		r.owned = r.index.segments
 	}
 }

@@ -58,7 +58,7 @@ func New(space []byte) *Table {
 	t.pool = alloc.NewPool(space[:len(space)-layout.SegmentSize], mover{t})
 	t.index = newIndex(t.geometry, space, binary.LittleEndian.Uint64(random[16:]))
 	t.segments.Store(1)
-	t.resizer = resizer{table: t, owned: 1}
+	t.resizer = resizer{Table: t, owned: 1}
 	t.usage.size, t.usage.unit = t.geometry.Size, t.geometry.Size/ticksPerTurnover
 	return t
 }

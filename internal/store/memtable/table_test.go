@@ -147,7 +147,7 @@ func TestConcurrentWritersAndReadersWhileCompacting(t *testing.T) {
 	wg.Wait()
 	table.check(t, table.tree.root, 0)
 	if s := table.Stats(); s.Pool.Moved == 0 || table.Segments() < 2 || s.Pool.Pinned != 0 {
-		t.Errorf("want moves, resizer and no pins; got %+v", s)
+		t.Errorf("want moves, growth and no pins; got %+v", s)
 	}
 }
 
