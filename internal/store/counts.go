@@ -28,9 +28,7 @@ func (s *Store) SetMap(self clustermap.NodeID, m *clustermap.Map) {
 		s.queue.mapVersion = 0 // a newer map on the disk is of an era that never began
 	}
 	s.ledger.SetMap(self, m, empty)
-	if s.disk != nil {
-		s.queue.enqueueMap(m)
-	}
+	s.queue.enqueueMap(m)
 }
 
 // CountKeys counts the keys that are older than their prefix's count: after a restart, or for a new policy. A count that

@@ -192,9 +192,9 @@ func (q *writeQueue) diskGetsOldValue(c *Change) bool {
 	return old.Saved || presence != memtable.Resident && c.Old.Exists()
 }
 
-// enqueueNotes queues notes as one entry, so that they go in one commit.
+// enqueueNotes queues notes as one entry, so that they go in one commit. It does nothing without a disk.
 func (q *writeQueue) enqueueNotes(notes []Note) {
-	if len(notes) > 0 {
+	if q.disk != nil && len(notes) > 0 {
 		q.enqueue(noteEntry(notes[0], notes[1:]))
 	}
 }
@@ -203,9 +203,9 @@ func noteEntry(first Note, others []Note) *entry {
 	return &entry{Mutation: request.Mutation{Key: first.Name, Value: first.Value}, isNote: true, notes: others}
 }
 
-// enqueueMap has the next commit store a cluster map, unless a newer one has been queued.
+// enqueueMap has the next commit store a cluster map, unless a newer one has been queued or there is no disk.
 func (q *writeQueue) enqueueMap(m *clustermap.Map) {
-	if m.Version > q.mapVersion {
+	if q.disk != nil && m.Version > q.mapVersion {
 		q.newMap, q.mapVersion = m, m.Version
 		// The entry only makes sure of a commit, and lets a flush wait for it.
 		q.enqueue(noteEntry(Note{Name: mapNote}, nil))
@@ -322,9 +322,7 @@ func (s *Store) SyncNotes(notes map[string][]byte) error {
 
 // SaveMap has the disk keep a cluster map that the node does not act on yet.
 func (s *Store) SaveMap(m *clustermap.Map) {
-	if s.disk != nil {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		s.queue.enqueueMap(m)
-	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.queue.enqueueMap(m)
 }

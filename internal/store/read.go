@@ -29,22 +29,18 @@ const (
 
 // Stat describes key's value, and returns the zero Summary if it has none.
 func (s *Store) Stat(w Wait, key string) (Summary, error) {
-	for range maxTries {
-		summary, presence := s.table.Stat(key)
-		if presence != memtable.MaybeCold {
-			return summary, nil
-		}
-		// With the zero ReadSpec nothing is loaded, so there is nothing to unpin.
-		switch found, err := s.cold.pin(w, key, ReadSpec{}); {
-		case err == nil:
-			return memtable.Summarize(key, &found.Info), nil
-		case errors.Is(err, kvstore.ErrNotFound):
-			return Summary{}, nil
-		case !errors.Is(err, errChanged):
-			return Summary{}, err
-		}
+	if summary, presence := s.table.Stat(key); presence != memtable.MaybeCold {
+		return summary, nil
 	}
-	return Summary{}, errChanged
+	// With the zero ReadSpec, no bytes of a cold value are loaded.
+	found, err := s.Pin(w, key, ReadSpec{})
+	if errors.Is(err, kvstore.ErrNotFound) {
+		return Summary{}, nil
+	} else if err != nil {
+		return Summary{}, err
+	}
+	defer found.Unpin()
+	return memtable.Summarize(key, &found.Info), nil
 }
 
 // ReadSpec says which bytes of a value a read needs. The zero ReadSpec needs none.

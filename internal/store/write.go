@@ -143,18 +143,16 @@ func (s *Store) ApplyDurably(ctx context.Context, changes []*Change, alone bool)
 func (s *Store) stage(c *Change, syncs bool) {
 	c.release(&s.budget)
 	next := c.next()
-	changesKey := next.Exists() || c.Old.Exists()
-	if changesKey {
-		s.ledger.Account(c.Key, &c.Old, &next)
+	if !next.Exists() && !c.Old.Exists() {
+		// A delete of a key that has no value leaves only its notes.
+		s.queue.enqueueNotes(c.Notes)
+		return
 	}
-	switch {
-	case s.disk == nil:
-	case changesKey:
+	s.ledger.Account(c.Key, &c.Old, &next)
+	if s.disk != nil {
 		s.budget.account(&c.Old, &next)
 		s.cold.invalidate(c.Key)
 		s.queue.enqueueChange(c, syncs)
-	default:
-		s.queue.enqueueNotes(c.Notes)
 	}
 }
 
