@@ -27,7 +27,8 @@ func (s *Store) List(w Wait, q kvstore.Query, keep, take func(kvstore.Entry) boo
 	resident.Next = s.table.List(q, keep, collect(&resident))
 	s.mu.Unlock()
 
-	// The disk's entry for a key is stale if a change that is readable is still queued.
+	// The disk's entry for a key is stale if a change that is readable is still queued. A staged change does not count,
+	// since until it is published a cold key must still be listed.
 	stale := map[string]bool{}
 	for _, e := range queued {
 		next, isStaged := staged[e.Key]

@@ -56,6 +56,7 @@ func (r *reserver) writesOutrunDisk(w Wait, a *allocation) bool {
 func (r *reserver) spill(bytes uint64, spareRead bool) (freed uint64) {
 	q, savesOnSpill := &r.queue, r.config.Durability == None
 	// A record that is queued stays until it is committed, even if it is only being saved again after damage.
+	// The exception is a key with a staged change: what is queued is then the new value, and the record is the old one.
 	accept := func(key []byte, v Summary) bool {
 		_, staged := q.staged[string(key)]
 		return (v.Saved || savesOnSpill) && (q.unsaved[string(key)] == nil || staged && v.Saved)

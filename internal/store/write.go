@@ -48,7 +48,7 @@ func (c *Change) SetValue(r Reservation, size int64) {
 // HasValue reports whether the change has been given a value.
 func (c *Change) HasValue() bool { return c.Reservation.ValueAddr != 0 }
 
-// next describes the key's state after the change.
+// next describes the key's state after the change. Its payload counts Info.Meta, which SetValue has made the reservation's.
 func (c *Change) next() Summary {
 	if c.IsDelete() {
 		return Summary{}
@@ -132,9 +132,10 @@ func (s *Store) ApplyDurably(ctx context.Context, changes []*Change, alone bool)
 	defer s.mu.Unlock()
 	for _, c := range changes {
 		delete(s.queue.staged, c.Key)
+		// If the commit came first, it found no record to mark as saved. Otherwise it will mark the one published here.
 		s.publish(c, s.queue.unsaved[c.Key] == nil)
 	}
-	s.queue.progress.Notify()
+	s.queue.progress.Notify() // cold reads wait for staged keys
 	return nil
 }
 

@@ -60,7 +60,7 @@ func (t *Table) shortage(n, growing uint64, cause error) *Shortage {
 	if !t.pool.FitsBetweenPins(n, growing) {
 		return &Shortage{Obstructed: true}
 	} else if growing != 0 {
-		n -= min(n, t.pool.Size(growing))
+		n -= min(n, t.pool.Size(growing)) // a block that grows needs only the difference
 	}
 	if errors.Is(cause, alloc.ErrObstructed) {
 		// Nobody knows which records are in the way, so they are freed a few at a time.

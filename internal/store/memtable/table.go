@@ -152,7 +152,7 @@ type Summary struct {
 	kvstore.Info
 	// Payload is the bytes of key, meta and value.
 	Payload int64
-	// Saved is whether the disk has the value. It is set only for a resident one.
+	// Saved is whether the disk has the value. Only [Table.Stat] and [Table.Victims] set it.
 	Saved bool
 }
 

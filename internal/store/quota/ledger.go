@@ -143,6 +143,7 @@ func (l *Ledger) SetMap(self clustermap.NodeID, m *clustermap.Map, empty bool) {
 			t = &Tally{created: time.Now(), counted: empty, partitions: make([]Count, len(m.Partitions))}
 		}
 		before := t.asPrimary.Bytes
+		// t still has its old policy here. A quota that is new must wait for the leader's next report.
 		t.remoteKnown = t.remoteKnown && t.Quota > 0
 		t.Policy, t.asPrimary = p, Count{}
 		for number := range m.Partitions {

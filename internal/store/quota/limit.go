@@ -72,6 +72,7 @@ func (l *Ledger) Promise(p *Promise, key string, oldPayload, newPayload int64) e
 		if nodes == 1 {
 			t.setRemote(0)
 		}
+		// A node's first write after a report always passes this check, however large it is. Later ones must fit in its slack.
 		added := max(t.unreported, 0) + t.promised
 		if !t.usable() || !t.remoteKnown || nodes > 1 && added > 0 && added+growth > t.Quota/slack/nodes {
 			return ErrUnknown
