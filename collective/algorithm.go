@@ -1,5 +1,7 @@
 package collective
 
+import "slices"
+
 // An algorithm runs calls through the primitives of an [exchange]. Each rank selects and plans on its own, and all must
 // reach the same result, so suits and plan may depend on nothing but their arguments.
 type algorithm struct {
@@ -54,12 +56,10 @@ func inShares(s shape, l layout) plan {
 	return inCells(longest*s.kind.size(), l.ranks, l)
 }
 
-// selectAlgorithm returns the first algorithm that implements and suits a call.
-func selectAlgorithm(s shape, l layout) *algorithm {
-	for _, a := range algorithms {
-		if a.runs[s.op] != nil && a.suits(s, l) {
-			return a
-		}
-	}
-	return nil
+// planFor plans a call with the first algorithm that implements and suits it. There always is one: see [algorithms].
+func planFor(s shape, l layout) plan {
+	a := algorithms[slices.IndexFunc(algorithms, func(a *algorithm) bool { return a.runs[s.op] != nil && a.suits(s, l) })]
+	p := a.plan(s, l)
+	p.algorithm = a
+	return p
 }

@@ -16,16 +16,16 @@ func TestMissingRanksAreNamed(t *testing.T) {
 	forEachMedium(t, func(f fixture) {
 		for _, c := range []struct{ present, missing []int }{{[]int{0, 2}, []int{1, 3}}, {[]int{1, 2, 3}, []int{0}}} {
 			for _, err := range onEach(len(c.present), func(i int) error {
-				_, err := Join(f.timeout(shortLiveness()), f.client, fmt.Sprint(c.missing), 4, c.present[i], f.options(nil)...)
+				_, err := Join(f.timeout(shortLiveness()), f.clientOf(c.present[i]), fmt.Sprint(c.missing), 4, c.present[i])
 				return err
 			}) {
 				wantRanks(f, err, "did not join", c.missing...)
 				wantError(f, err, context.DeadlineExceeded)
 			}
 		}
-		alone, err := Join(f.Context(), f.client, "small", 1, 0, f.options(nil)...)
+		alone, err := Join(f.Context(), f.clientOf(0), "small", 1, 0)
 		must(f, err)
-		_, err = Join(f.timeout(time.Second), f.client, "small", 2, 1, f.options(nil)...)
+		_, err = Join(f.timeout(time.Second), f.clientOf(1), "small", 2, 1)
 		wantRanks(f, errors.Join(err, alone.Close()), "last led a group of 1", 0)
 		// Only one of the waiting ranks has a deadline.
 		groups := f.join(4)
@@ -44,9 +44,9 @@ func TestMissingRanksAreNamed(t *testing.T) {
 func TestRanksThatGaveUpWaitingAreNotBlamed(t *testing.T) {
 	t.Parallel()
 	node := testutil.Shm.Serve(t)
-	f := fixture{t, testutil.Shm.Dial(t, node.Addr), node.Addr, false}
+	f := newFixture(t, node.Addr, false)
 	for _, err := range onEach(3, func(rank int) error {
-		_, err := Join(f.timeout(shortLiveness()+time.Duration(rank)*time.Second), f.client, "job", 4, rank, withoutWindow)
+		_, err := Join(f.timeout(shortLiveness()+time.Duration(rank)*time.Second), f.clientOf(rank), "job", 4, rank)
 		return err
 	}) {
 		wantRanks(f, err, "did not join", 3)
@@ -84,7 +84,7 @@ func TestANameCanBeUsedAgainAtOnceAfterACrash(t *testing.T) {
 			size := 3 + round%2
 			// An attempt that never completed has left an open roster.
 			if round%3 == 2 {
-				_, err := Join(f.timeout(50*time.Millisecond), f.client, "job", size, 0, f.options(nil)...)
+				_, err := Join(f.timeout(50*time.Millisecond), f.clientOf(0), "job", size, 0)
 				wantError(f, err, context.DeadlineExceeded)
 			}
 			groups := f.join(size, WithScratch(1<<16))
@@ -155,7 +155,7 @@ func TestACallEndsOnceItsClientIsClosedOrTheStoreIsGone(t *testing.T) {
 	t.Parallel()
 	for _, want := range []error{kvstore.ErrClosed, kvstore.ErrUnavailable} {
 		node := testutil.Shm.Serve(t)
-		f := fixture{t, testutil.Shm.Dial(t, node.Addr), node.Addr, true}
+		f := newFixture(t, node.Addr, true)
 		groups := f.join(2, WithLiveness(shortLiveness()))
 		if errors.Is(want, kvstore.ErrClosed) {
 			must(t, f.client.Close())
@@ -175,7 +175,7 @@ func TestAJoinOutlastsTheLossOfItsKeys(t *testing.T) {
 					return err
 				}
 			}
-			g, err := Join(f.timeout(testutil.Patience), f.client, "job", 3, rank, f.options([]Option{WithLiveness(shortLiveness())})...)
+			g, err := Join(f.timeout(testutil.Patience), f.clientOf(rank), "job", 3, rank, WithLiveness(shortLiveness()))
 			if err == nil {
 				err = g.Close()
 			}

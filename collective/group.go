@@ -160,12 +160,7 @@ func (g *Group) planLocked(s shape) plan {
 	if p, cached := g.plans[s]; cached {
 		return p
 	}
-	a := g.options.algorithm
-	if a == nil || a.runs[s.op] == nil {
-		a = selectAlgorithm(s, g.exchange.layout)
-	}
-	p := a.plan(s, g.exchange.layout)
-	p.algorithm = a
+	p := planFor(s, g.exchange.layout)
 	if len(g.plans) == maxPlans {
 		clear(g.plans)
 	}

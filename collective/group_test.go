@@ -19,13 +19,23 @@ import (
 
 var must, wantError = testutil.Must, testutil.WantError
 
-// fixture runs all ranks of a group in this process, on one client. They use a window if sharedMemory is set, and keys
-// otherwise.
+// fixture runs all ranks of a group in this process. They use a window if sharedMemory is set, and keys otherwise.
 type fixture struct {
 	*testing.T
-	client       *client.Client
-	address      string
-	sharedMemory bool
+	// client uses shared memory. leader is the client of rank 0, which is the same one if sharedMemory is set. Otherwise
+	// it uses gRPC, so rank 0 cannot attach a window, and the whole group falls back to keys.
+	client, leader *client.Client
+	address        string
+	sharedMemory   bool
+}
+
+func newFixture(t *testing.T, address string, sharedMemory bool) fixture {
+	c := testutil.Shm.Dial(t, address)
+	f := fixture{t, c, c, address, sharedMemory}
+	if !sharedMemory {
+		f.leader = testutil.GRPC.Dial(t, address)
+	}
+	return f
 }
 
 func forEachMedium(t *testing.T, test func(fixture), flags ...string) {
@@ -33,16 +43,16 @@ func forEachMedium(t *testing.T, test func(fixture), flags ...string) {
 		t.Run(fmt.Sprint("sharedMemory=", sharedMemory), func(t *testing.T) {
 			t.Parallel()
 			node := testutil.Shm.Serve(t, append(slices.Clip(flags), "--memory=64MiB")...)
-			test(fixture{t, testutil.Shm.Dial(t, node.Addr), node.Addr, sharedMemory})
+			test(newFixture(t, node.Addr, sharedMemory))
 		})
 	}
 }
 
-func (f fixture) options(opts []Option) []Option {
-	if f.sharedMemory {
-		return opts
+func (f fixture) clientOf(rank int) *client.Client {
+	if rank == 0 {
+		return f.leader
 	}
-	return append(slices.Clip(opts), withoutWindow)
+	return f.client
 }
 
 func onEach(ranks int, call func(rank int) error) []error {
@@ -55,7 +65,7 @@ func (f fixture) join(ranks int, opts ...Option) []*Group {
 	f.Helper()
 	groups := make([]*Group, ranks)
 	must(f, errors.Join(onEach(ranks, func(rank int) (err error) {
-		groups[rank], err = Join(f.Context(), f.client, "job", ranks, rank, f.options(opts)...)
+		groups[rank], err = Join(f.Context(), f.clientOf(rank), "job", ranks, rank, opts...)
 		return err
 	})...))
 	f.Cleanup(func() { closeAll(groups) })
@@ -91,44 +101,53 @@ func wantRanks(t testing.TB, err error, text string, ranks ...int) {
 	}
 }
 
+// This test must not be parallel, because it changes the algorithms of the whole process.
 func TestEveryAlgorithmAgainstAPlainLoop(t *testing.T) {
-	forEachMedium(t, func(f fixture) {
-		seed, trials := testutil.Seed(f.T), 10
-		if f.sharedMemory {
-			trials = 100
-		}
-		for ranks := 1; ranks <= 9; ranks++ {
-			for _, a := range algorithms {
-				// With this little scratch space, most calls reuse each slot several times.
-				groups := f.join(ranks, withAlgorithm(a.name), WithScratch(slots*cellAlign*ranks*(1+int(seed%3))))
-				var chosen []trial
-				for ; len(chosen) < trials; seed++ {
-					if trial := newTrial(seed, ranks, 120*ranks); a.runs[trial.op] != nil {
-						chosen = append(chosen, trial)
-					}
-				}
-				got := make([][]byte, ranks)
-				must(f, errors.Join(onEach(ranks, func(rank int) error {
-					defer groups[rank].Close()
-					for _, trial := range chosen {
-						result, err := trial.run(f.Context(), groups[rank])
-						got[rank] = append(got[rank], result...)
-						if err != nil {
-							return fmt.Errorf("%s: %w", a.name, err)
-						}
-					}
-					return nil
-				})...))
-				if slices.ContainsFunc(got, func(one []byte) bool { return !bytes.Equal(one, got[0]) }) {
-					f.Fatalf("%s gave %d ranks different bits", a.name, ranks)
-				}
+	for _, a := range algorithms {
+		t.Run(a.name, func(t *testing.T) {
+			t.Cleanup(forceAlgorithm(a.name))
+			forEachMedium(t, func(f fixture) { f.compareWithAPlainLoop(a) })
+		})
+	}
+}
+
+func (f fixture) compareWithAPlainLoop(a *algorithm) {
+	seed, trials := testutil.Seed(f.T), 10
+	if f.sharedMemory {
+		trials = 100
+	}
+	for ranks := 1; ranks <= 9; ranks++ {
+		// With this little scratch space, most calls reuse each slot several times.
+		groups := f.join(ranks, WithScratch(slots*cellAlign*ranks*(1+int(seed%3))))
+		var chosen []trial
+		for ; len(chosen) < trials; seed++ {
+			if trial := newTrial(seed, ranks, 120*ranks); a.runs[trial.op] != nil {
+				chosen = append(chosen, trial)
 			}
 		}
-		if keys := f.keys(); len(keys) > 1 {
-			f.Errorf("closed groups have left more than their roster: %q", keys)
+		got := make([][]byte, ranks)
+		must(f, errors.Join(onEach(ranks, func(rank int) error {
+			defer groups[rank].Close()
+			for _, trial := range chosen {
+				result, err := trial.run(f.Context(), groups[rank])
+				got[rank] = append(got[rank], result...)
+				if err != nil {
+					return fmt.Errorf("%s: %w", a.name, err)
+				}
+			}
+			return nil
+		})...))
+		if slices.ContainsFunc(got, func(one []byte) bool { return !bytes.Equal(one, got[0]) }) {
+			f.Fatalf("%s gave %d ranks different bits", a.name, ranks)
 		}
-		testutil.AwaitStatus(f, f.address, testutil.NothingHeld)
-	})
+		if ran := groups[0].exchange.name; ran != a.name {
+			f.Fatalf("the last call ran %s, not %s", ran, a.name)
+		}
+	}
+	if keys := f.keys(); len(keys) > 1 {
+		f.Errorf("closed groups have left more than their roster: %q", keys)
+	}
+	testutil.AwaitStatus(f, f.address, testutil.NothingHeld)
 }
 
 func TestSelection(t *testing.T) {
@@ -144,7 +163,7 @@ func TestSelection(t *testing.T) {
 		{broadcast, 128 << 10, near, &direct}, {allReduce, 1 << 20, far, &direct}, {allReduce, 8 << 10, near, &scattered},
 		{allReduce, 1 << 10, near, &direct}, {allReduce, 1 << 10, layout{64, true, maxWindowSlot}, &scattered},
 	} {
-		if got := selectAlgorithm(shape{op: c.op, count: c.bytes}, c.layout); got != c.want {
+		if got := planFor(shape{op: c.op, count: c.bytes}, c.layout).algorithm; got != c.want {
 			t.Errorf("%+v is given %s", c, got.name)
 		}
 	}
@@ -191,7 +210,7 @@ func TestRanksThatDisagreeAllGetAnError(t *testing.T) {
 		}
 		for _, sizes := range [][]int{{2, 3}, {3, 2}} {
 			for _, err := range onEach(2, func(rank int) error {
-				_, err := Join(ctx, f.client, "sizes", sizes[rank], rank, f.options(nil)...)
+				_, err := Join(ctx, f.clientOf(rank), "sizes", sizes[rank], rank)
 				return err
 			}) {
 				wantError(f, err, ErrMismatch)
@@ -220,9 +239,12 @@ func TestWrongArgumentsEndTheGroupForAll(t *testing.T) {
 		for _, c := range []struct {
 			name       string
 			size, rank int
-			option     Option
-		}{{"", 1, 0, withoutWindow}, {"a", 0, 0, withoutWindow}, {"a", 1025, 0, withoutWindow}, {"a", 2, 2, withoutWindow}, {"a", 2, -1, withoutWindow}, {"a", 1, 0, WithScratch(1)}, {"a", 1, 0, WithLiveness(0)}} {
-			if _, err := Join(ctx, f.client, c.name, c.size, c.rank, c.option); !strings.Contains(fmt.Sprint(err), "invalid argument") {
+			options    []Option
+		}{
+			{"", 1, 0, nil}, {"a", 0, 0, nil}, {"a", 1025, 0, nil}, {"a", 2, 2, nil}, {"a", 2, -1, nil},
+			{"a", 1, 0, []Option{WithScratch(1)}}, {"a", 1, 0, []Option{WithLiveness(0)}},
+		} {
+			if _, err := Join(ctx, f.client, c.name, c.size, c.rank, c.options...); !strings.Contains(fmt.Sprint(err), "invalid argument") {
 				f.Errorf("%+v gave %v", c, err)
 			}
 		}

@@ -26,17 +26,19 @@ func TestMain(m *testing.M) {
 	}
 }
 
-func withAlgorithm(name string) Option {
-	return func(o *options) {
-		for _, a := range algorithms {
-			if a.name == name {
-				o.algorithm = a
-			}
+// forceAlgorithm makes the algorithm of this name run every operation that it implements, in all groups of this process,
+// until undo is called. Any other name changes nothing. No other test may make calls meanwhile.
+func forceAlgorithm(name string) (undo func()) {
+	usual := algorithms
+	for _, a := range usual {
+		if a.name == name {
+			forced := *a
+			forced.suits = func(shape, layout) bool { return true }
+			algorithms = append([]*algorithm{&forced}, usual...)
 		}
 	}
+	return func() { algorithms = usual }
 }
-
-func withoutWindow(o *options) { o.noWindow = true }
 
 // runRank takes ADDRESS TRANSPORT DEVICES NAME SIZE RANK ALGORITHM [SCRATCH]. It joins the group, and then runs
 // commands from standard input: "trials SEED COUNT", or an operation to time followed by BYTES CALLS.
@@ -45,7 +47,9 @@ func runRank(args []string) error {
 		n, _ := strconv.Atoi(text)
 		return n
 	}
-	ctx, opts := context.Background(), []Option{withAlgorithm(args[6])}
+	defer forceAlgorithm(args[6])()
+	ctx := context.Background()
+	var opts []Option
 	if len(args) > 7 {
 		opts = append(opts, WithScratch(number(args[7])), WithLiveness(liveness()))
 	}

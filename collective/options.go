@@ -11,10 +11,6 @@ type Option func(*options)
 type options struct {
 	scratch  int
 	liveness time.Duration
-	// Only tests and benchmarks set these. noWindow forces the key medium. algorithm, if not nil, runs every operation
-	// that it implements, in place of the selected algorithm.
-	noWindow  bool
-	algorithm *algorithm
 }
 
 var defaultOptions = options{scratch: 5 << 20, liveness: 10 * time.Second}

@@ -108,7 +108,7 @@ func (g *Group) register(ctx context.Context, r roster) error {
 	g.window.close()
 	g.roster, g.window = r, nil
 	m := member{Version: version, Size: g.size}
-	if r.checkMember(g.rank, m) == nil && !g.options.noWindow {
+	if r.checkMember(g.rank, m) == nil {
 		g.window = attachWindow(ctx, g.client, g.keyPrefix()+"window", g.rank, g.size, r.SlotBytes)
 	}
 	if g.window != nil {
