@@ -124,7 +124,7 @@ func (g *Group) leaveLocked() {
 	if err := g.scratch.put(ctx, g.memberKey(g.rank), nil, encodeJSON(member{Version: version, Size: g.size, Left: true}), 3*g.roster.Liveness); err != nil {
 		return
 	}
-	members, err := statAll(ctx, g.client, g.keysByRank(g.memberKey))
+	members, err := statAll(ctx, g.client, g.size, g.memberKey)
 	if err == nil && !slices.ContainsFunc(members, func(m kvstore.Read) bool { return !memberOf(m.Info).Left }) {
 		_ = g.client.DeleteRange(ctx, g.keyPrefix(), kvstore.PrefixEnd(g.keyPrefix()))
 	}

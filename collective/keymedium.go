@@ -54,7 +54,9 @@ func (k *keyMedium) wait(ctx, ended context.Context, step uint64, shapes []shape
 		}
 		return arrived
 	}
-	return keyWaiter{client: k.scratch.client, keys: k.keys[step%slots], self: k.rank, watches: stepWatches, ready: recordShape}.await(ctx, ended)
+	key := func(rank int) string { return k.keys[step%slots][rank] }
+	waiter := keyWaiter{client: k.scratch.client, key: key, ranks: len(shapes), self: k.rank, watches: stepWatches, ready: recordShape}
+	return waiter.await(ctx, ended)
 }
 
 // read checks each key's step again, because the key may have expired or been deleted since the wait.

@@ -25,9 +25,9 @@ const (
 // are still pending, and watches on a few of them.
 type keyWaiter struct {
 	client *client.Client
-	// keys is indexed by rank. The key of rank self is not waited for.
-	keys []string
-	self int
+	// key returns the key of each of the ranks. The key of rank self is not waited for.
+	key         func(rank int) string
+	ranks, self int
 	// watches is how many keys are watched at once.
 	watches int
 	// ready reports whether a key that exists is in the awaited state. It is called concurrently for different ranks.
@@ -44,8 +44,8 @@ type pendingKey struct {
 // await waits until ready has accepted every key. If ended is cancelled first, or ctx reaches its deadline, await checks
 // once more and returns the ranks that are still missing, in order. If ctx is cancelled, it returns them at once.
 func (w keyWaiter) await(ctx, ended context.Context) (missing []int, err error) {
-	pending := make([]pendingKey, 0, len(w.keys))
-	for rank := range w.keys {
+	pending := make([]pendingKey, 0, w.ranks)
+	for rank := range w.ranks {
 		if rank != w.self {
 			pending = append(pending, pendingKey{rank: rank})
 		}
@@ -78,11 +78,7 @@ func (w keyWaiter) await(ctx, ended context.Context) (missing []int, err error) 
 
 // check stats the pending keys, and returns the keys that are still pending. After an error that is all of them.
 func (w keyWaiter) check(ctx context.Context, pending []pendingKey) ([]pendingKey, error) {
-	keys := make([]string, len(pending))
-	for i, p := range pending {
-		keys[i] = w.keys[p.rank]
-	}
-	reads, err := statAll(ctx, w.client, keys)
+	reads, err := statAll(ctx, w.client, len(pending), func(i int) string { return w.key(pending[i].rank) })
 	if err != nil {
 		return pending, err
 	}
@@ -105,7 +101,7 @@ func (w keyWaiter) watchSome(ctx, ended context.Context, pending []pendingKey) (
 	rand.Shuffle(len(pending), func(i, j int) { pending[i], pending[j] = pending[j], pending[i] })
 	parallel.Each(min(len(pending), w.watches), func(i int) {
 		for p := &pending[i]; p.rank != done; {
-			info, err := w.client.Wait(waiting, w.keys[p.rank], p.seen)
+			info, err := w.client.Wait(waiting, w.key(p.rank), p.seen)
 			p.seen = info.Generation
 			if err == nil && w.ready(p.rank, info) {
 				p.rank = done
@@ -122,12 +118,12 @@ func (w keyWaiter) watchSome(ctx, ended context.Context, pending []pendingKey) (
 	return slices.DeleteFunc(pending, func(p pendingKey) bool { return p.rank == done }), err
 }
 
-// statAll stats keys in one batch. A missing key has [kvstore.ErrNotFound] in its own result. Any other error fails the
-// whole call.
-func statAll(ctx context.Context, c *client.Client, keys []string) ([]kvstore.Read, error) {
-	batch := make([]kvstore.Read, len(keys))
-	for i, key := range keys {
-		batch[i].Key = key
+// statAll stats key(0) to key(count-1) in one batch. A missing key has [kvstore.ErrNotFound] in its own result. Any other
+// error fails the whole call.
+func statAll(ctx context.Context, c *client.Client, count int, key func(i int) string) ([]kvstore.Read, error) {
+	batch := make([]kvstore.Read, count)
+	for i := range batch {
+		batch[i].Key = key(i)
 	}
 	_ = c.StatBatch(ctx, batch) // each read has its own error
 	for _, read := range batch {

@@ -93,14 +93,6 @@ func (g *Group) memberKey(rank int) string { return fmt.Sprint(g.keyPrefix(), "m
 // waiting from a rank that never came.
 func (g *Group) gaveUpKey(rank int) string { return fmt.Sprint(g.keyPrefix(), "quitter-", rank) }
 
-// keysByRank returns key(rank) for every rank.
-func (g *Group) keysByRank(key func(rank int) string) (keys []string) {
-	for rank := range g.size {
-		keys = append(keys, key(rank))
-	}
-	return keys
-}
-
 // register writes this rank's member key in the incarnation of r, and abandons any earlier incarnation. It first tries
 // to attach the incarnation's window, so that the member key can tell rank 0 whether that worked.
 func (g *Group) register(ctx context.Context, r roster) error {
@@ -159,11 +151,11 @@ func (g *Group) collectMembers(ctx context.Context, r *roster) error {
 		}
 		return true
 	}
-	keys := g.keysByRank(g.memberKey)
+	// Watch all keys at once. If one rank has another size, some other rank may never come, and watching only that
+	// rank would hide the mismatch.
+	waiter := keyWaiter{client: g.client, key: g.memberKey, ranks: g.size, self: 0, watches: g.size, ready: noteMismatch}
 	for {
-		// Watch all keys at once. If one rank has another size, some other rank may never come, and watching only that
-		// rank would hide the mismatch.
-		missing, err := keyWaiter{client: g.client, keys: keys, self: 0, watches: g.size, ready: noteMismatch}.await(ctx, graceOver)
+		missing, err := waiter.await(ctx, graceOver)
 		if mismatch != nil || err != nil {
 			return errors.Join(mismatch, err)
 		}
@@ -171,7 +163,7 @@ func (g *Group) collectMembers(ctx context.Context, r *roster) error {
 			return g.absentRanksError(ctx, missing)
 		}
 		// Read all keys again, because a rank that came early may since have died or been restarted.
-		members, err := statAll(ctx, g.client, keys)
+		members, err := statAll(ctx, g.client, g.size, g.memberKey)
 		if err != nil {
 			return err
 		}
@@ -187,7 +179,7 @@ func (g *Group) collectMembers(ctx context.Context, r *roster) error {
 		}
 		if members[0].Err != nil {
 			// Rank 0's own key is lost, and the waiter above skips it. Wait until the renewal has written it again.
-			if _, err := g.client.Wait(ctx, keys[0], kvstore.Generation{}); err != nil {
+			if _, err := g.client.Wait(ctx, g.memberKey(0), kvstore.Generation{}); err != nil {
 				return err
 			}
 		}
@@ -269,6 +261,6 @@ func (g *Group) absentRanksError(ctx context.Context, absent []int) error {
 // once ctx has ended, so await makes at most its final check.
 func (g *Group) ranksWithout(ctx context.Context, key func(rank int) string) []int {
 	exists := func(int, kvstore.Info) bool { return true }
-	ranks, _ := keyWaiter{client: g.client, keys: g.keysByRank(key), self: g.rank, ready: exists}.await(ctx, ctx)
+	ranks, _ := keyWaiter{client: g.client, key: key, ranks: g.size, self: g.rank, ready: exists}.await(ctx, ctx)
 	return ranks
 }
