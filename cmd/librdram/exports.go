@@ -25,13 +25,7 @@ func handleCall(message *C.char, work func() error) C.rdram_status {
 
 // withHandle is handleCall for a call on the object that a handle names. kind is the object's name in errors.
 func withHandle[T any](message *C.char, handle C.rdram_handle, kind string, work func(T) error) C.rdram_status {
-	return handleCall(message, func() error {
-		object, err := lookUp[T](handle, kind)
-		if err != nil {
-			return err
-		}
-		return work(object)
-	})
+	return handleCall(message, func() error { return useHandle(handle, kind, work) })
 }
 
 var errNull = invalid("a pointer that the call needs is NULL")

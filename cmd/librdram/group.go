@@ -68,11 +68,7 @@ func (t *task) await(state *C.rdram_private_task) error {
 //export goAwaitTask
 func goAwaitTask(message *C.char, state *C.rdram_private_task) C.rdram_status {
 	return handleCall(message, func() error {
-		t, err := lookUp[*task](state.handle, "task")
-		if err != nil {
-			return err
-		}
-		return t.await(state)
+		return useHandle(state.handle, "task", func(t *task) error { return t.await(state) })
 	})
 }
 

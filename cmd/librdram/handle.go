@@ -45,6 +45,15 @@ func lookUp[T any](handle C.rdram_handle, kind string) (object T, err error) {
 	return object, nil
 }
 
+// useHandle calls work with the object that [lookUp] finds.
+func useHandle[T any](handle C.rdram_handle, kind string, work func(T) error) error {
+	object, err := lookUp[T](handle, kind)
+	if err != nil {
+		return err
+	}
+	return work(object)
+}
+
 // releaseHandle removes a handle and frees its object. Releasing 0 does nothing.
 func releaseHandle(handle C.rdram_handle) error {
 	if found, live := handles.LoadAndDelete(handle); live {

@@ -22,11 +22,7 @@ import (
 // errors.
 func onHandle[T any](kind string, method func(T, context.Context, *op) error) func(context.Context, *client.Client, *op) error {
 	return func(ctx context.Context, _ *client.Client, o *op) error {
-		object, err := lookUp[T](o.raw.handle, kind)
-		if err != nil {
-			return err
-		}
-		return method(object, ctx, o)
+		return useHandle(o.raw.handle, kind, func(object T) error { return method(object, ctx, o) })
 	}
 }
 

@@ -141,37 +141,30 @@ func cGeneration(g kvstore.Generation) C.rdram_generation {
 	return *(*C.rdram_generation)(unsafe.Pointer(&g))
 }
 
-func (o *op) readOptions() (opts []kvstore.ReadOption) {
-	offset, length := int64(o.raw.offset), int64(o.raw.length)
-	switch {
-	case o.has(C.RDRAM_RANGE):
-		opts = append(opts, kvstore.Range(offset, length))
-	case o.has(C.RDRAM_FROM):
-		opts = append(opts, kvstore.From(offset))
-	case o.has(C.RDRAM_SUFFIX):
-		opts = append(opts, kvstore.Suffix(length))
-	}
-	if o.has(C.RDRAM_CLAMP) {
-		opts = append(opts, kvstore.Clamp())
-	}
-	if o.has(C.RDRAM_IF_MATCH) {
-		opts = append(opts, kvstore.IfMatch(generationOf(o.raw.if_match)))
-	}
-	if o.has(C.RDRAM_IF_NONE_MATCH) {
-		opts = append(opts, kvstore.IfNoneMatch(generationOf(o.raw.if_none_match)))
-	}
-	if o.has(C.RDRAM_LASTING) {
-		opts = append(opts, request.NonEvictableRead)
-	}
-	if o.raw.memory != 0 {
-		opts = append(opts, kvstore.DstMemory(kvstore.MemoryType(o.raw.memory)))
-	}
-	if o.raw.hold_ms != 0 {
-		opts = append(opts, kvstore.Hold(durationOf(o.raw.hold_ms)))
+// appendIf appends option to opts if it is wanted.
+func appendIf[T any](opts []T, wanted bool, option T) []T {
+	if wanted {
+		return append(opts, option)
 	}
 	return opts
 }
 
+// readOptions translates the op's flags and fields into the client's options. checkFlags has made sure that at most one
+// of them selects a range.
+func (o *op) readOptions() (opts []kvstore.ReadOption) {
+	raw := o.raw
+	opts = appendIf(opts, o.has(C.RDRAM_RANGE), kvstore.Range(int64(raw.offset), int64(raw.length)))
+	opts = appendIf(opts, o.has(C.RDRAM_FROM), kvstore.From(int64(raw.offset)))
+	opts = appendIf(opts, o.has(C.RDRAM_SUFFIX), kvstore.Suffix(int64(raw.length)))
+	opts = appendIf(opts, o.has(C.RDRAM_CLAMP), kvstore.Clamp())
+	opts = appendIf(opts, o.has(C.RDRAM_IF_MATCH), kvstore.IfMatch(generationOf(raw.if_match)))
+	opts = appendIf(opts, o.has(C.RDRAM_IF_NONE_MATCH), kvstore.IfNoneMatch(generationOf(raw.if_none_match)))
+	opts = appendIf(opts, o.has(C.RDRAM_LASTING), request.NonEvictableRead)
+	opts = appendIf(opts, raw.memory != 0, kvstore.DstMemory(kvstore.MemoryType(raw.memory)))
+	return appendIf(opts, raw.hold_ms != 0, kvstore.Hold(durationOf(raw.hold_ms)))
+}
+
+// writeOptions is readOptions for a write or a delete. The options refer to the caller's meta, and do not copy it.
 func (o *op) writeOptions() []kvstore.WriteOption {
 	var condition kvstore.WriteOption
 	if o.has(C.RDRAM_IF_MATCH) {
@@ -180,16 +173,9 @@ func (o *op) writeOptions() []kvstore.WriteOption {
 		condition = kvstore.IfAbsent()
 	}
 	opts := []kvstore.WriteOption{condition, kvstore.Meta(o.meta), kvstore.SrcMemory(kvstore.MemoryType(o.raw.memory))}
-	if o.raw.ttl_ms != 0 {
-		opts = append(opts, kvstore.TTL(durationOf(o.raw.ttl_ms)))
-	}
-	if o.has(C.RDRAM_PIN) {
-		opts = append(opts, kvstore.Pinned())
-	}
-	if o.has(C.RDRAM_LASTING) {
-		opts = append(opts, request.NonEvictableWrite)
-	}
-	return opts
+	opts = appendIf(opts, o.raw.ttl_ms != 0, kvstore.TTL(durationOf(o.raw.ttl_ms)))
+	opts = appendIf(opts, o.has(C.RDRAM_PIN), kvstore.Pinned())
+	return appendIf(opts, o.has(C.RDRAM_LASTING), request.NonEvictableWrite)
 }
 
 // durationOf converts milliseconds without overflow. Too large a number becomes [kvstore.Forever], and a negative
