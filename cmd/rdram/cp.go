@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,9 +10,9 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/protocol/zarrkey"
 )
 
@@ -93,16 +92,9 @@ func (c *copier) copyStages(ctx context.Context, copyOne func(item copyItem, pro
 	}
 	progress, finish := newProgress(total, true)
 	defer finish()
+	work := func(item copyItem) error { return about("copy", item.key, copyOne(item, progress)) }
 	for _, items := range stages {
-		workers, running := errgroup.WithContext(ctx)
-		workers.SetLimit(c.jobs)
-		for _, item := range items {
-			if running.Err() != nil {
-				return cmp.Or(workers.Wait(), ctx.Err())
-			}
-			workers.Go(func() error { return about("copy", item.key, copyOne(item, progress)) })
-		}
-		if err := workers.Wait(); err != nil {
+		if err := parallel.Limited(ctx, c.jobs, slices.Values(items), work); err != nil {
 			return err
 		}
 	}

@@ -1,8 +1,6 @@
 package chunk
 
-import (
-	"slices"
-)
+import "slices"
 
 // format says how a chunk's elements become stored bytes. A decoded chunk is its elements in C order and little-endian,
 // which is the byte order of every processor that remotedram runs on.

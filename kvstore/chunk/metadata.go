@@ -134,13 +134,9 @@ func parseMetadata(text []byte) (*metadata, error) {
 		return nil, unsupported("data type", named.Name)
 	}
 	m.fill, err = parseFill(m.dataType, d.FillValue)
+	// These three parts are independent of each other. The codecs depend on the grid.
+	err = cmp.Or(err, m.parseGrid(d.Grid), m.parseKeyEncoding(d.KeyEncoding))
 	if err != nil {
-		return nil, err
-	}
-	if err := m.parseGrid(d.Grid); err != nil {
-		return nil, err
-	}
-	if err := m.parseKeyEncoding(d.KeyEncoding); err != nil {
 		return nil, err
 	}
 	if len(d.Codecs) == 1 && d.Codecs[0].Name == shardingCodec {

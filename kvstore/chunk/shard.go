@@ -64,7 +64,7 @@ func parseSharding(e extension, t DataType, shardShape []int64) (*sharding, *for
 }
 
 // readIndex returns a shard's index, decoded.
-func (s *sharding) readIndex(ctx context.Context, from source, key string) ([]byte, kvstore.Info, error) {
+func (s *sharding) readIndex(ctx context.Context, from Store, key string) ([]byte, kvstore.Info, error) {
 	size := s.index.maxStored()
 	where := kvstore.Suffix(size)
 	if s.indexAtStart {
@@ -110,12 +110,12 @@ func (a *Array) readShard(ctx context.Context, key string, o overlap) error {
 	if err != nil {
 		return err
 	}
-	return a.readShardFrom(ctx, snapshot{whole, info}, key, o)
+	return a.readShardFrom(ctx, snapshot{a.store, whole, info}, key, o)
 }
 
 // readShardFrom makes one attempt, and returns [kvstore.ErrConflict] if the shard changes meanwhile. The index is not
 // trusted.
-func (a *Array) readShardFrom(ctx context.Context, from source, key string, shard overlap) error {
+func (a *Array) readShardFrom(ctx context.Context, from Store, key string, shard overlap) error {
 	index, info, err := a.shards.readIndex(ctx, from, key)
 	if err != nil {
 		return err
@@ -168,15 +168,10 @@ func (f *fetch) add(chunks *format, o overlap, offset, size int64) error {
 	return nil
 }
 
-// source is the reading half of a [Store].
-type source interface {
-	Get(ctx context.Context, key string, opts ...kvstore.ReadOption) ([]byte, kvstore.Info, error)
-	GetParts(ctx context.Context, key string, parts []kvstore.Part, opts ...kvstore.ReadOption) (kvstore.Info, error)
-}
-
-// snapshot is a [source] that serves one value from memory, whatever the key. It stands in for the store once a shard
-// has been read whole.
+// snapshot is a [Store] whose reads come from one value in memory, whatever the key. It stands in for the real store once
+// a shard has been read whole.
 type snapshot struct {
+	Store
 	value []byte
 	info  kvstore.Info
 }

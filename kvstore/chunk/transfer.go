@@ -1,16 +1,14 @@
 package chunk
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"math"
 	"reflect"
 	"runtime"
 
-	"golang.org/x/sync/errgroup"
-
 	"github.com/remotedram/remotedram/internal/base/memory"
+	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -44,21 +42,12 @@ func (a *Array) eachKey(ctx context.Context, buf *boxBuffer, work func(ctx conte
 	if len(buf.bytes) == 0 {
 		return nil
 	}
-	// A failure starts no more work, but work gets ctx and not running, so nothing is cancelled. A cancelled write
-	// would have an unknown outcome.
-	workers, running := errgroup.WithContext(ctx)
-	workers.SetLimit(max(1, min(2*runtime.GOMAXPROCS(0), int(scratchBudget/a.chunks.size))))
-	for cell := range buf.cells(a.keyShape) {
-		if running.Err() != nil {
-			return cmp.Or(workers.Wait(), ctx.Err())
+	limit := max(1, min(2*runtime.GOMAXPROCS(0), int(scratchBudget/a.chunks.size)))
+	return parallel.Limited(ctx, limit, buf.cells(a.keyShape), func(cell Box) error {
+		key := a.prefix + a.keyOf(cell)
+		if err := work(ctx, key, buf.overlap(cell)); err != nil {
+			return fmt.Errorf("chunk %q: %w", key, err)
 		}
-		workers.Go(func() error {
-			key := a.prefix + a.keyOf(cell)
-			if err := work(ctx, key, buf.overlap(cell)); err != nil {
-				return fmt.Errorf("chunk %q: %w", key, err)
-			}
-			return nil
-		})
-	}
-	return workers.Wait()
+		return nil
+	})
 }
