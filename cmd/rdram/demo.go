@@ -41,20 +41,16 @@ func newDemo() *cobra.Command {
 
 // demoPaths is the first half of the demo. It starts one node, and runs demoPath over each transport.
 func demoPaths(ctx context.Context) error {
-	program, err := os.Executable()
-	if err != nil {
-		return err
-	}
-	data, err := os.ReadFile(program)
-	if err != nil {
-		return err
-	}
 	node, err := startChild("--memory=256MiB")
 	if err != nil {
 		return err
 	}
 	defer node.kill()
-	fmt.Printf("Started a node with 256 MiB on %s, as process %d.\n", node.address, node.pid)
+	data, err := os.ReadFile(node.Path) // this program is the demo's sample value
+	if err != nil {
+		return err
+	}
+	fmt.Printf("Started a node with 256 MiB on %s, as process %d.\n", node.address, node.Process.Pid)
 	for _, path := range []string{"shm", "ucx", "grpc"} {
 		if path == "ucx" && !ucx.Built {
 			fmt.Printf("\nucx: skipped, since %v\n", ucx.ErrNotBuilt)
@@ -99,8 +95,8 @@ func demoPath(ctx context.Context, store *client.Client, data []byte) error {
 
 // child is a node that the demo runs as a child process. kill ends it and waits for it, and may be called repeatedly.
 type child struct {
+	*exec.Cmd
 	address string
-	pid     int
 	kill    func()
 }
 
@@ -133,5 +129,5 @@ func startChild(flags ...string) (*child, error) {
 		kill()
 		return nil, errors.New("the node did not start")
 	}
-	return &child{address, node.Process.Pid, kill}, nil
+	return &child{node, address, kill}, nil
 }

@@ -122,7 +122,6 @@ func checkWriters(ctx context.Context, store *client.Client, writers []demoWrite
 			return fmt.Errorf("%s came back with wrong bytes", r.Key)
 		}
 	}
-	_, err := fmt.Printf("\nNothing was lost: all %d acknowledged writes read back intact.\nNo write failed, and the longest wait was %.1f s.\n",
+	return printf("\nNothing was lost: all %d acknowledged writes read back intact.\nNo write failed, and the longest wait was %.1f s.\n",
 		len(all.acknowledged), all.slowest.Seconds())
-	return err
 }

@@ -49,7 +49,7 @@ func newDoctor() *cobra.Command {
 			if f.Fix != "" {
 				text += fmt.Sprintf("%19sfix: %s\n", "", f.Fix)
 			}
-			err = printText(text)
+			err = printf("%s", text)
 		}
 		if slices.ContainsFunc(findings, func(f doctor.Finding) bool { return f.Level == doctor.Failure }) {
 			return errShown

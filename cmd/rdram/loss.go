@@ -49,7 +49,7 @@ func acceptLoss(ctx context.Context, conn *connection, withoutQuorum bool) error
 		if withoutQuorum && !hadQuorum {
 			text += "there is a quorum again; if the missing nodes had one of their own meanwhile, any key may lack the writes that they took\n"
 		}
-		if err := printText(text); err != nil {
+		if err := printf("%s", text); err != nil {
 			return err
 		}
 		return awaitMap(ctx, address, response)
@@ -64,7 +64,7 @@ func acceptLoss(ctx context.Context, conn *connection, withoutQuorum bool) error
 	}
 	keys := &proto.AdminCommand{Action: proto.AdminCommand_ACTION_GIVE_UP_KEYS}
 	return sendAdmin(ctx, conn, keys, func(ctx context.Context, address string, _ *proto.AdminResponse) error {
-		if err := printText(describeLostKeys(served.StatusResponse)); err != nil {
+		if err := printf("%s", describeLostKeys(served.StatusResponse)); err != nil {
 			return err
 		}
 		return awaitGivenUp(ctx, address)

@@ -141,8 +141,7 @@ func newVersion() *cobra.Command {
 			if ucx.Built {
 				library = "UCX " + ucx.Version()
 			}
-			_, err := fmt.Printf("rdram %s (%s, %s)\n", version.String(), library, runtime.Version())
-			return err
+			return printf("rdram %s (%s, %s)\n", version.String(), library, runtime.Version())
 		}),
 	}
 }

@@ -77,8 +77,7 @@ func awaitDrained(ctx context.Context, address, incarnation string) error {
 		node := status.GetNodes()[i]
 		switch state := node.GetState(); {
 		case state == "drained":
-			_, err := fmt.Printf("%s is drained\n", quote(node.GetAddress()))
-			return err
+			return printf("%s is drained\n", quote(node.GetAddress()))
 		case state == "down", state == "stopped", state == "up" && begun:
 			return fmt.Errorf("the drain has ended, since %s is %s", node.GetAddress(), state)
 		case state == "draining":
@@ -147,6 +146,5 @@ func showReplicas(ctx context.Context, conn *connection) error {
 	if count == 0 {
 		return errNotJoined
 	}
-	_, err = fmt.Println(count)
-	return err
+	return printf("%v\n", count)
 }

@@ -56,9 +56,10 @@ func (w escapingWriter) Write(p []byte) (int, error) {
 	return len(p), err
 }
 
-// printText writes text to standard output, with its control characters spelled out.
-func printText(text string) error {
-	_, err := fmt.Print(escapeControls(text))
+// printf is fmt.Printf with the control characters of the result spelled out. It returns the error of the write, so
+// that a command fails if its output is lost.
+func printf(format string, args ...any) error {
+	_, err := fmt.Print(escapeControls(fmt.Sprintf(format, args...)))
 	return err
 }
 

@@ -44,7 +44,7 @@ func newPolicyList(name string) *cobra.Command {
 			return errNotJoined
 		}
 		if !*asJSON {
-			return printText(policyTable(policies))
+			return printf("%s", policyTable(policies))
 		}
 		for _, policy := range policies {
 			if err := printJSON(os.Stdout, fieldsOf(policy.ProtoReflect())); err != nil {

@@ -87,8 +87,7 @@ func newStat() *cobra.Command {
 		if info.Pinned {
 			text += "pinned      yes\n"
 		}
-		_, err = fmt.Print(text)
-		return err
+		return printf("%s", text)
 	})
 	return command
 }
@@ -120,8 +119,7 @@ func newWait() *cobra.Command {
 		if *asJSON {
 			return printEntryJSON(os.Stdout, kvstore.Entry{Key: args[0], Info: info})
 		}
-		_, err = fmt.Println(info.Generation)
-		return err
+		return printf("%v\n", info.Generation)
 	})
 	return command
 }

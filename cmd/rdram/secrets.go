@@ -48,8 +48,7 @@ func newSecrets() *cobra.Command {
 		if err := write(dir, hosts); err != nil {
 			return err
 		}
-		_, err = fmt.Println(nextStep)
-		return err
+		return printf("%v\n", nextStep)
 	})
 	return command
 }
@@ -76,8 +75,7 @@ func newToken() *cobra.Command {
 		if stat, err := os.Stdout.Stat(); err == nil && stat.Mode().IsRegular() && stat.Size() == 0 {
 			_ = os.Stdout.Chmod(0o600)
 		}
-		_, err = fmt.Println(secret)
-		return err
+		return printf("%v\n", secret)
 	})
 	return command
 }

@@ -27,9 +27,6 @@ import (
 // key have no flag, because other users of the host can read a command line.
 func newServe() *cobra.Command {
 	var config server.Config
-	var newLogger func() *slog.Logger
-	var untilInputEnds bool
-	var handover time.Duration
 	command := &cobra.Command{
 		Use:   "serve",
 		Short: "Run a node",
@@ -42,15 +39,6 @@ func newServe() *cobra.Command {
 			"  rdram serve --memory 64GiB --data-dir /nvme/rdram --disk 2TiB\n" +
 			"  rdram serve --listen node2:7400 --secrets secrets --bootstrap-expect 3 --join node1,node2,node3",
 		Args: cobra.NoArgs,
-		RunE: action(func(ctx context.Context, _ []string) error {
-			config.ClockSkew = cmp.Or(config.ClockSkew, time.Nanosecond) // zero would mean the default
-			config.Logger = newLogger()
-			config.Security.Tokens, config.Security.ClusterKey = os.Getenv("RDRAM_TOKENS"), os.Getenv("RDRAM_CLUSTER_KEY")
-			if untilInputEnds {
-				ctx = untilEnd(ctx, os.Stdin)
-			}
-			return serve(ctx, config, handover)
-		}),
 	}
 	flags := command.Flags()
 	flags.StringVar(&config.Listen, "listen", "127.0.0.1:"+parse.DefaultPort, "address to serve on; port 0 picks a free one")
@@ -62,15 +50,24 @@ func newServe() *cobra.Command {
 	flags.DurationVar(&config.Lease, "lease", 1500*time.Millisecond, "how long a node serves without hearing from a quorum")
 	flags.DurationVar(&config.SessionTimeout, "session-timeout", 0, "how long to wait for a silent client (default 10s, or twice the lease)")
 	flags.DurationVar(&config.ClockSkew, "clock-skew", 250*time.Millisecond, "how far stock TensorStore clients' clocks may lag the node's")
-	flags.BoolVar(&untilInputEnds, "until-input-ends", false, "stop when standard input ends, so as not to outlive a parent process")
+	untilInputEnds := flags.Bool("until-input-ends", false, "stop when standard input ends, so as not to outlive a parent process")
 	clusterFlags(command, &config)
-	flags.DurationVar(&handover, "handover-timeout", 10*time.Minute, "how long to hand keys over before stopping anyway; 0 stops at once")
+	handover := flags.Duration("handover-timeout", 10*time.Minute, "how long to hand keys over before stopping anyway; 0 stops at once")
 	securityFlags(command, &config.Security)
 	limitFlags(command, &config)
 	flags.BoolVar(&config.EmulateRDMA, "emulate-rdma", false, "for development, on loopback only: offer one-sided UCX through its emulation over TCP")
 	flags.BoolVar(&config.Pprof, "pprof", false, "serve profiles to admins, at /debug/pprof/NAME on the node's port")
-	newLogger = logFlags(command)
+	newLogger := logFlags(command)
 	markShared(flags)
+	command.RunE = action(func(ctx context.Context, _ []string) error {
+		config.ClockSkew = cmp.Or(config.ClockSkew, time.Nanosecond) // zero would mean the default
+		config.Logger = newLogger()
+		config.Security.Tokens, config.Security.ClusterKey = os.Getenv("RDRAM_TOKENS"), os.Getenv("RDRAM_CLUSTER_KEY")
+		if *untilInputEnds {
+			ctx = untilEnd(ctx, os.Stdin)
+		}
+		return serve(ctx, config, *handover)
+	})
 	return command
 }
 

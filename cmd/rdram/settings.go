@@ -3,7 +3,6 @@ package main
 import (
 	"errors"
 	"fmt"
-	"maps"
 	"os"
 	"slices"
 	"strings"
@@ -39,15 +38,12 @@ func namesOf(command *cobra.Command, flag *pflag.Flag) []string {
 	return names
 }
 
-// allNames adds the names of all settings of command and its subcommands to names, and returns names.
-func allNames(command *cobra.Command, names map[string]bool) map[string]bool {
-	command.Flags().VisitAll(func(flag *pflag.Flag) {
-		for _, name := range namesOf(command, flag) {
-			names[name] = true
-		}
-	})
+// allNames returns the names of all settings of command and its subcommands. A short name occurs once for each command
+// that has it.
+func allNames(command *cobra.Command) (names []string) {
+	command.Flags().VisitAll(func(flag *pflag.Flag) { names = append(names, namesOf(command, flag)...) })
 	for _, child := range command.Commands() {
-		allNames(child, names)
+		names = append(names, allNames(child)...)
 	}
 	return names
 }
@@ -59,7 +55,8 @@ func variableOf(name string) string {
 
 // applySettings sets the flags that the command line left out: from the environment, or else from the config file.
 func applySettings(command *cobra.Command) (err error) {
-	known := slices.Sorted(maps.Keys(allNames(command.Root(), map[string]bool{})))
+	// The settings of all commands are known, so that one config file can serve them all and a misspelt key is still found.
+	known := slices.Compact(slices.Sorted(slices.Values(allNames(command.Root()))))
 	warnOfMisspeltVariables(known)
 	var file map[string]settings.Value
 	if path, _ := command.Flags().GetString("config"); path != "" {

@@ -82,20 +82,20 @@ func newStatus() *cobra.Command {
 }
 
 // askStatus connects, and returns the cluster's status. It works even if the node has reached its limit of sessions.
-func askStatus(ctx context.Context, conn *connection) (r report, err error) {
-	answers := make(chan report, 1)
-	err = conn.with(ctx, func(ctx context.Context, store *client.Client) error {
+func askStatus(ctx context.Context, conn *connection) (report, error) {
+	var answer report // valid only if with succeeds, since its work may otherwise still be running
+	err := conn.with(ctx, func(ctx context.Context, store *client.Client) error {
 		status, err := control.Status(ctx, store.Path().Address)
-		answers <- report{status, store.Path()}
+		answer = report{status, store.Path()}
 		return err
 	})
 	if errors.Is(err, kvstore.ErrFull) {
 		return askWithoutSession(ctx, conn, err)
 	}
 	if err != nil {
-		return r, err
+		return report{}, err
 	}
-	return <-answers, nil
+	return answer, nil
 }
 
 // askWithoutSession asks each address for the status by plain gRPC, until one answers. refusal is the error with which

@@ -63,7 +63,7 @@ func printStatus(r report, verbose bool) error {
 	for _, reason := range r.path.Skipped {
 		row("", "skipped %s", reason)
 	}
-	return printText(text.String())
+	return printf("%s", text.String())
 }
 
 // headline sums up the cluster in one line. A node that did not answer has no memory status. If such a node is a
@@ -116,12 +116,9 @@ func writeNodeTable(w io.Writer, nodes []*proto.NodeStatus) {
 func writeDetail(row func(name, format string, args ...any), node *proto.NodeStatus) {
 	size := humanize.IBytes
 	memory, pool := node.GetMemory(), node.GetPool()
-	pinned, devices := "pinned", "none"
+	pinned := "pinned"
 	if !memory.GetPinned() {
 		pinned = "not pinned"
-	}
-	if len(node.GetRdmaDevices()) > 0 {
-		devices = strings.Join(node.GetRdmaDevices(), ", ")
 	}
 	row("node", "%s, version %s, up %v", node.GetAddress(), node.GetVersion(), time.Duration(node.GetUptimeSeconds())*time.Second)
 	row("keys", "%s; those in memory take %s with their values", humanize.Comma(int64(node.GetKeys())), size(pool.GetPayloadBytes()))
@@ -147,7 +144,7 @@ func writeDetail(row func(name, format string, args ...any), node *proto.NodeSta
 	row("access", "%s", doctor.Access(node))
 	row("compaction", "%d runs, %s moved", pool.GetCompactions(), size(pool.GetMovedBytes()))
 	row("sessions", "%d", node.GetSessions())
-	row("paths", "%s; RDMA devices: %s", strings.Join(node.GetPaths(), ", "), devices)
+	row("paths", "%s; RDMA devices: %s", strings.Join(node.GetPaths(), ", "), cmp.Or(strings.Join(node.GetRdmaDevices(), ", "), "none"))
 	if len(node.GetPeerPaths()) > 0 {
 		row("to nodes", "%s", strings.Join(node.GetPeerPaths(), ", "))
 	}

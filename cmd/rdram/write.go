@@ -19,7 +19,6 @@ import (
 
 func newPut() *cobra.Command {
 	var condition, ttl, pinned kvstore.WriteOption
-	var meta string
 	command := &cobra.Command{
 		Use:     "put KEY [FILE]",
 		Short:   "Store a file, or standard input, under a key",
@@ -29,7 +28,7 @@ func newPut() *cobra.Command {
 	conn := connectionFlags(command)
 	generationFlag(command, &condition, kvstore.IfGeneration)
 	ifAbsent := command.Flags().Bool("if-absent", false, "only if the key has no value")
-	command.Flags().StringVar(&meta, "meta", "", "up to 1 KiB of metadata to store with the value")
+	meta := command.Flags().String("meta", "", "up to 1 KiB of metadata to store with the value")
 	flagOf(command, &ttl, parseTTL, "ttl", "duration", "", "expire after this long, such as 90s or 7d, or never (default: the TTL of the key's policy)")
 	pin := command.Flags().Bool("pin", false, "never evict the value")
 	asJSON := command.Flags().Bool("json", false, "print the size and generation")
@@ -48,12 +47,12 @@ func newPut() *cobra.Command {
 		}
 		defer input.Close()
 		progress, finish := newProgress(remainingSize(input), !isTerminal(input))
-		info, err := put(ctx, store, args[0], input, progress, condition, ttl, pinned, kvstore.Meta([]byte(meta)))
+		info, err := put(ctx, store, args[0], input, progress, condition, ttl, pinned, kvstore.Meta([]byte(*meta)))
 		finish()
 		if err != nil || !*asJSON {
 			return about("put", args[0], err)
 		}
-		info.Meta, info.Pinned = []byte(meta), *pin
+		info.Meta, info.Pinned = []byte(*meta), *pin
 		return printEntryJSON(os.Stdout, kvstore.Entry{Key: args[0], Info: info})
 	})
 	return command

@@ -108,8 +108,7 @@ func (id *Identity) Dial(ctx context.Context, address string) (*Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	err = id.trustedListeners.checkListener(socket)
-	if err != nil {
+	if err := id.trustedListeners.checkListener(socket); err != nil {
 		_ = socket.Close()
 		return nil, err
 	}

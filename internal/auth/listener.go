@@ -75,8 +75,7 @@ func (c refusedConn) RemoteAddr() net.Addr { return refusedAddr{c.Conn.RemoteAdd
 // admitUser fails each call on a refused connection, before gRPC reads the call's first message.
 func admitUser(ctx context.Context, _ *tap.Info) (context.Context, error) {
 	caller, _ := peer.FromContext(ctx)
-	from, refused := caller.Addr.(refusedAddr)
-	if refused {
+	if from, refused := caller.Addr.(refusedAddr); refused {
 		return nil, status.Error(codes.PermissionDenied, from.denial.Error())
 	}
 	return ctx, nil

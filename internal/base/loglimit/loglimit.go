@@ -112,8 +112,7 @@ func (l *limiter) hash(attr slog.Attr) uint64 {
 		return 0
 	}
 	value := attr.Value.Resolve()
-	_, isError := value.Any().(error)
-	if isError {
+	if _, isError := value.Any().(error); isError {
 		return 0
 	}
 	return maphash.Comparable(l.seed, [2]string{attr.Key, value.String()})
