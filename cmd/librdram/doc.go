@@ -4,6 +4,9 @@
 // group.go for the private functions of the Python package. rdram_run and rdram_submit go on to run.go, which checks
 // each op (op.go) and hands it to the client. The fork*.c files decide what a forked child inherits.
 //
+// To add a verb, give it a number and a description in rdram.h, and a row in the table verbs of run.go. The row says which
+// flags and fields the verb accepts, and op.go refuses all others.
+//
 // # Invariants
 //
 //   - C sees Go objects only as handles, which are never reused. So a stale handle is an error, and not a crash.

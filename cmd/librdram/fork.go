@@ -46,6 +46,7 @@ func (forkGuard) CopyForChild(mapping, view []byte) (release func()) {
 	if len(view) == 0 {
 		return func() {}
 	}
+	// The addresses go to C as numbers, because C keeps them after the call returns.
 	added := C.add_view(C.uintptr_t(memory.Address(mapping)), C.size_t(len(mapping)), C.uintptr_t(memory.Address(view)), C.size_t(len(view)))
 	return func() { C.remove_view(added) }
 }

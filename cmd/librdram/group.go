@@ -29,6 +29,7 @@ const signalCheckInterval = 50 * time.Millisecond
 // startTask starts work, stores the task's handle in state, and waits for it once. Releasing the handle cancels work
 // and waits for it to return, so the caller's arguments must stay valid until then.
 func startTask(state *C.rdram_private_task, timeoutMillis C.int64_t, work func(context.Context) error) error {
+	// Without a timeout, stop does nothing, so the task needs a cancel function of its own.
 	limited, stop := withTimeout(context.Background(), timeoutMillis)
 	ctx, cancel := context.WithCancel(limited)
 	t := &task{done: make(chan struct{})}

@@ -35,6 +35,8 @@ func (o *op) exposeBytes(pinner *runtime.Pinner, bytes []byte) {
 	}
 }
 
+// view implements RDRAM_VIEW. It sets the value's info even after an error, because a failed condition or range reports
+// the current size and generation.
 func view(ctx context.Context, c *client.Client, o *op) error {
 	v, info, err := c.View(ctx, o.key, o.readOptions()...)
 	o.setRead(0, info)
@@ -78,11 +80,14 @@ func (s streamContext) runCall(call context.Context, work func() error) error {
 	return err
 }
 
+// reader is the object of a handle from RDRAM_OPEN_READER. It needs no mutex, because it only calls ReadAt, which keeps no
+// position.
 type reader struct {
 	streamContext
 	stream *client.Reader
 }
 
+// openReader implements RDRAM_OPEN_READER. The result's count is the length of the selected range.
 func openReader(ctx context.Context, c *client.Client, o *op) error {
 	r := &reader{streamContext: newStreamContext()}
 	return r.runCall(ctx, func() error {
@@ -128,6 +133,8 @@ type committer interface {
 	commit(context.Context, *op) error
 }
 
+// writer is the object of a handle from RDRAM_OPEN_WRITER. Once its context is cancelled the stream cannot commit, so that
+// is all that markFailed has to do.
 type writer struct {
 	streamContext
 	// mu guards stream. C may use a handle from several threads, and a client.Writer is not safe for that.
@@ -135,6 +142,7 @@ type writer struct {
 	stream *client.Writer
 }
 
+// openWriter implements RDRAM_OPEN_WRITER. Releasing the handle aborts the write, unless it has been committed.
 func openWriter(_ context.Context, c *client.Client, o *op) (err error) {
 	w := &writer{streamContext: newStreamContext()}
 	w.stream, err = c.NewWriter(w.ctx, o.key, o.writeOptions()...)
@@ -177,6 +185,8 @@ func (w *writer) commit(ctx context.Context, o *op) error {
 	return w.runExclusive(ctx, func() error { return o.setWritten(w.stream.Commit()) })
 }
 
+// reservation is the object of a handle from RDRAM_RESERVE. C writes the value with RDRAM_FILL, or through the address
+// that RDRAM_MAP gives.
 type reservation struct {
 	target *client.Reservation
 	// filled is set by the first RDRAM_FILL, and failed by markFailed.
@@ -186,6 +196,8 @@ type reservation struct {
 	pinner runtime.Pinner
 }
 
+// reserve implements RDRAM_RESERVE. Releasing the handle aborts the write, unless it has been committed, and makes any
+// mapped address invalid.
 func reserve(ctx context.Context, c *client.Client, o *op) (err error) {
 	r := new(reservation)
 	r.target, err = c.Reserve(ctx, o.key, int64(o.raw.length), o.writeOptions()...)

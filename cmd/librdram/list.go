@@ -29,6 +29,7 @@ func (o *op) query() (q kvstore.Query, err error) {
 	return q, err
 }
 
+// deleteRange implements RDRAM_DELETE_RANGE, which takes its bounds from the same kind of query as a listing.
 func deleteRange(ctx context.Context, c *client.Client, o *op) error {
 	q, err := o.query()
 	if err != nil {
@@ -41,6 +42,7 @@ func deleteRange(ctx context.Context, c *client.Client, o *op) error {
 	return c.DeleteRange(ctx, q.Start, q.End)
 }
 
+// list implements RDRAM_LIST. It returns one page in C's memory, with a handle whose only use is to free that page.
 func list(ctx context.Context, c *client.Client, o *op) error {
 	q, err := o.query()
 	if err != nil {

@@ -94,6 +94,7 @@ func (o *op) checkFlags() error {
 		return invalid("verb %d does not take flags %#x", raw.verb, raw.flags)
 	case raw.if_match != none && !o.has(C.RDRAM_IF_MATCH), raw.if_none_match != none && !o.has(C.RDRAM_IF_NONE_MATCH):
 		return invalid("a generation is set without its flag")
+	// A verb's set of flags also tells its kind: writeFlags means that it writes a value, and readFlags that it reads one.
 	case raw.ttl_ms != 0 && v.flags != writeFlags, raw.hold_ms != 0 && v.flags != readFlags:
 		return invalid("only a write of a value takes ttl_ms, and only a read of one hold_ms")
 	case raw.memory > C.RDRAM_MEMORY_GAUDI, raw.memory != 0 && v.flags != writeFlags && v.flags != readFlags:
@@ -133,6 +134,7 @@ const (
 	usesValue = usesKey | usesMeta
 )
 
+// generationOf and cGeneration convert between the two forms of a generation, which are the same 16 bytes.
 func generationOf(g C.rdram_generation) kvstore.Generation {
 	return *(*kvstore.Generation)(unsafe.Pointer(&g))
 }

@@ -27,6 +27,7 @@ func stringAt(array **C.char, i int) *C.char { return unsafe.Slice(array, i+1)[i
 
 // parseOptions parses the options of rdram_connect. array is nil, or ends with a NULL.
 func parseOptions(array **C.char) (opts []client.Option, c auth.Credentials, err error) {
+	// These two tables have the options that only set a text or a boolean. The others each have a case below.
 	texts := map[string]*string{"token": &c.Token, "token_file": &c.TokenFile, "tls_ca": &c.CAFile, "client_cert": &c.CertFile, "client_key": &c.KeyFile}
 	gaudiOrder, hostMemory := true, false
 	switches := map[string]*bool{"require_encryption": &c.RequireEncryption, "plain_token": &c.PlainToken, "gaudi_order": &gaudiOrder, "host_memory": &hostMemory}

@@ -14,6 +14,7 @@ import (
 
 var errQueueFull = errors.New("queue is full")
 
+// completion is the result of one submitted call, with the tag that C gave it.
 type completion struct {
 	tag uint64
 	err error
@@ -33,6 +34,7 @@ type queue struct {
 	done []completion
 }
 
+// newQueue returns an empty queue that takes up to limit calls. A call counts until it has been collected.
 func newQueue(limit int) (*queue, error) {
 	fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
 	if err != nil {
@@ -62,6 +64,8 @@ func (q *queue) submit(tag uint64, call func(context.Context) error) error {
 	return nil
 }
 
+// complete keeps the result of a call for collect, or drops it if the queue is closed. Only the first result in done
+// writes to the eventfd, and only the collect that empties done reads it. Both hold mu, so the counter is always 0 or 1.
 func (q *queue) complete(c completion) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -74,6 +78,8 @@ func (q *queue) complete(c completion) {
 	}
 }
 
+// cancel asks a call to stop, and does not wait for it. The call still completes and must be collected. An unknown tag is
+// ignored.
 func (q *queue) cancel(tag uint64) {
 	q.mu.Lock()
 	defer q.mu.Unlock()

@@ -23,6 +23,7 @@ type verb struct {
 	single func(context.Context, *client.Client, *op) error
 }
 
+// verbs describes every verb of rdram.h, by its number.
 var verbs = map[C.uint32_t]verb{
 	C.RDRAM_GET:          {fields: usesValue | usesData | usesParts, flags: readFlags, batch: readBatch((*client.Client).GetBatch), single: getParts},
 	C.RDRAM_STAT:         {fields: usesValue, flags: readFlags, batch: readBatch((*client.Client).StatBatch)},
@@ -77,6 +78,7 @@ func run(ctx context.Context, handle C.rdram_handle, raw []C.rdram_op, timeout C
 		}
 		ops = ops[n:]
 	}
+	// With no ops at all, a bad client handle has not been reported yet.
 	return cmp.Or(first, clientErr)
 }
 
@@ -93,6 +95,8 @@ func runNext(ctx context.Context, c *client.Client, ops []op) (n int) {
 	} else if ops[0].err == nil {
 		ops[0].err = v.single(ctx, c, &ops[0])
 	}
+	// A failed op on a writer or a reservation must keep a later commit from succeeding: see [committer]. Only the first
+	// op matters, because ops that take a handle are never batched.
 	if handle := ops[0].raw.handle; handle != 0 && ops[0].err != nil {
 		if value, err := lookUp[committer](handle, "value"); err == nil {
 			value.markFailed()
@@ -101,7 +105,8 @@ func runNext(ctx context.Context, c *client.Client, ops []op) (n int) {
 	return max(n, 1)
 }
 
-// readBatch and writeBatch make a verb's batch function from a batch method of the client.
+// readBatch makes a verb's batch function from a batch method of the client that reads. The client reads straight into the
+// caller's buffers.
 func readBatch(call func(*client.Client, context.Context, []kvstore.Read) error) func(context.Context, *client.Client, []op) {
 	return func(ctx context.Context, c *client.Client, ops []op) {
 		batch := make([]kvstore.Read, len(ops))
@@ -116,6 +121,7 @@ func readBatch(call func(*client.Client, context.Context, []kvstore.Read) error)
 	}
 }
 
+// writeBatch is readBatch for puts and deletes.
 func writeBatch(call func(*client.Client, context.Context, []kvstore.Write) error) func(context.Context, *client.Client, []op) {
 	return func(ctx context.Context, c *client.Client, ops []op) {
 		batch := make([]kvstore.Write, len(ops))
@@ -129,12 +135,14 @@ func writeBatch(call func(*client.Client, context.Context, []kvstore.Write) erro
 	}
 }
 
+// wait implements RDRAM_WAIT. Without RDRAM_IF_NONE_MATCH the generation is zero, so it waits until the key exists.
 func wait(ctx context.Context, c *client.Client, o *op) error {
 	info, err := c.Wait(ctx, o.key, generationOf(o.raw.if_none_match))
 	o.setRead(0, info)
 	return err
 }
 
+// getParts implements RDRAM_GET with parts. Each part gets its own count, and the op's result gets their sum.
 func getParts(ctx context.Context, c *client.Client, o *op) error {
 	info, err := c.GetParts(ctx, o.key, o.parts, o.readOptions()...)
 	var total int64
@@ -147,6 +155,7 @@ func getParts(ctx context.Context, c *client.Client, o *op) error {
 	return err
 }
 
+// putParts implements RDRAM_PUT with parts. The value is their buffers in order, and their offsets are ignored.
 func putParts(ctx context.Context, c *client.Client, o *op) error {
 	buffers := make([][]byte, len(o.parts))
 	for i, part := range o.parts {

@@ -55,6 +55,7 @@ var statuses = []struct {
 	{errQueueFull, C.RDRAM_BUSY},
 }
 
+// statusOf returns the status of err. An error that [statuses] does not list is RDRAM_FAILED.
 func statusOf(err error) C.rdram_status {
 	if err == nil {
 		return C.RDRAM_OK

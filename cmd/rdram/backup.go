@@ -46,6 +46,7 @@ func newBackup() *cobra.Command {
 		if isStandardStream(args[1:]) && isTerminal(os.Stdout) {
 			return usageError{errors.New("a backup is binary, and cannot go to a terminal; name a file after the prefix, or use a pipe")}
 		}
+		// A URL changes the address, so it must be read before connecting.
 		prefix := conn.prefixOf(args[0])
 		return conn.with(ctx, func(ctx context.Context, store *client.Client) error {
 			var totals backup.Totals

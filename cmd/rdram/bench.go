@@ -81,6 +81,7 @@ func newBench() *cobra.Command {
 	return command
 }
 
+// parseOps reads the value of --ops. The operations are measured in the order given.
 func parseOps(text string) ([]string, error) {
 	ops := parse.List(strings.ToLower(text))
 	if len(ops) == 0 || slices.ContainsFunc(ops, func(op string) bool { return op != load.Put && op != load.Get && op != load.Mixed }) {

@@ -114,6 +114,7 @@ func (c *connection) with(ctx context.Context, work func(context.Context, *clien
 		ctx, cancel = context.WithTimeout(ctx, c.timeout)
 		defer cancel()
 	}
+	// Every buffer of this program is in host memory, so the client need not ask UCX about any.
 	store, err := client.Dial(ctx, c.addresses, append(c.options(), client.WithHostMemory())...)
 	if errors.Is(err, syscall.ECONNREFUSED) {
 		return fmt.Errorf("%w; start a node with `rdram serve`, or name one with --addr", err)
@@ -143,6 +144,7 @@ func (c *connection) completeKey(command *cobra.Command, args []string, prefix s
 	var keys []string
 	directive := cobra.ShellCompDirectiveNoFileComp
 	_ = applySettings(command) // there is nowhere to show an error
+	// A user is waiting at the prompt, so give up soon, and skip the setup of the faster paths.
 	c.timeout, c.transport = time.Second, "grpc"
 	_ = c.with(command.Context(), func(ctx context.Context, store *client.Client) error {
 		page, err := store.List(ctx, kvstore.Query{Prefix: prefix, Delimiter: "/"})
@@ -150,6 +152,7 @@ func (c *connection) completeKey(command *cobra.Command, args []string, prefix s
 			if quote(entry.Key) == entry.Key { // only keys that are plain text
 				keys = append(keys, entry.Key)
 			}
+			// The user will go on typing inside a folder, so the shell must not end the word.
 			if entry.IsPrefix {
 				directive |= cobra.ShellCompDirectiveNoSpace
 			}

@@ -57,6 +57,7 @@ func newCp() *cobra.Command {
 	command.Flags().BoolVar(&c.allowLoss, "allow-loss", false, "copy a Zarr array even if its policy evicts or expires keys")
 	command.Flags().IntVarP(&c.jobs, "jobs", "j", 8, "files to copy at once")
 	command.RunE = action(func(ctx context.Context, args []string) error {
+		// A URL as the source means a copy out of the store, and a URL as the target a copy into it.
 		source, out := conn.followURL(args[0])
 		target, in := conn.followURL(args[1])
 		key, local, run := target, source, c.copyIn

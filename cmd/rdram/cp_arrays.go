@@ -42,6 +42,7 @@ func arraysOf(items []copyItem, nameOf func(copyItem) string, read func(copyItem
 	return arrays
 }
 
+// keyOf is the name of an item in the store, for [arraysOf].
 func keyOf(item copyItem) string { return item.key }
 
 // guardArrays marks the items that are parts of arrays, and fails if the policy of any of them evicts or expires keys.

@@ -28,6 +28,7 @@ func (c *copier) copyIn(ctx context.Context, source, key string) error {
 		}
 	}
 	var u uploads
+	// remove deletes old metadata through which an array could be opened. A plain group's metadata may stay.
 	remove := func(item copyItem) error {
 		old, err := zarrkey.Reader(ctx, c.store)(item.key)
 		if err != nil || !opensArrays(item.key, old) {

@@ -57,6 +57,7 @@ func (c *copier) copyIntoFolder(ctx context.Context, target string, items []copy
 func (c *copier) copyKeyOut(ctx context.Context, target, key string) error {
 	info, err := c.store.Stat(ctx, key)
 	if err != nil {
+		// The store has no folders, so look for any key below this one to tell that the user forgot -r.
 		if page, _ := c.store.List(ctx, kvstore.Query{Prefix: strings.TrimSuffix(key, "/") + "/", Limit: 1}); len(page.Entries) > 0 {
 			return usageError{fmt.Errorf("%s is a folder; use -r", quote(key))}
 		}

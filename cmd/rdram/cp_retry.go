@@ -47,6 +47,7 @@ type rewindableProgress struct {
 }
 
 func (r *rewindableProgress) Write(p []byte) (int, error) {
+	// The first bytes of p may have been counted by an earlier attempt.
 	repeated := min(r.counted-r.position, int64(len(p)))
 	r.position += int64(len(p))
 	r.counted = max(r.counted, r.position)

@@ -62,6 +62,7 @@ func newDoctor() *cobra.Command {
 // examineCluster runs the checks of the cluster. A cluster that cannot be reached is a finding, not an error, and only
 // a warning if nothing listens at the default address, since the user may want to check just this host.
 func examineCluster(ctx context.Context, conn *connection) ([]doctor.Finding, error) {
+	// Check the flags here, because the connection below replaces some of them.
 	if err := conn.check(); err != nil {
 		return nil, usageError{err}
 	}

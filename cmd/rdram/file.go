@@ -49,8 +49,10 @@ func replaceFile(path string, newMode os.FileMode, write func(*os.File) error) e
 	}
 	f, err := os.OpenFile(filepath.Join(filepath.Dir(path), ".rdram-"+rand.Text()), os.O_WRONLY|os.O_CREATE|os.O_EXCL, newMode)
 	if err != nil {
+		// Name the user's file, and not the temporary one.
 		return fmt.Errorf("write %s: %w", path, errors.Unwrap(err))
 	}
+	// After the rename there is nothing left to remove.
 	defer os.Remove(f.Name())
 	if old != nil {
 		err = f.Chmod(old.Mode())

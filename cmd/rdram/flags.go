@@ -100,6 +100,7 @@ func nonEmpty(text string) (string, error) {
 	return text, nil
 }
 
+// positiveCount refuses 0, which a configuration would take for the default.
 func positiveCount(text string) (int, error) {
 	count, err := strconv.Atoi(strings.TrimSpace(text))
 	if err != nil || count < 1 {
@@ -136,6 +137,7 @@ func orNone[T ~int64](read func(string) (T, error)) func(string) (*int64, error)
 	}
 }
 
+// parseGeneration reads the 32 hexadecimal digits that stat and wait print.
 func parseGeneration(text string) (g kvstore.Generation, err error) {
 	err = g.UnmarshalText([]byte(strings.TrimSpace(text)))
 	return g, err

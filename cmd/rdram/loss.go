@@ -15,6 +15,7 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
+// newAcceptLoss returns `rdram accept-loss`. [acceptLoss] describes its steps.
 func newAcceptLoss() *cobra.Command {
 	command := &cobra.Command{
 		Use:   "accept-loss",
@@ -42,6 +43,7 @@ func acceptLoss(ctx context.Context, conn *connection, withoutQuorum bool) error
 	if err != nil {
 		return err
 	}
+	// Only a quorum renews leases. If one still existed, --without-quorum forced nothing, and needs no warning.
 	hadQuorum := slices.ContainsFunc(before.GetNodes(), (*proto.NodeStatus).GetLeased)
 	partitions := &proto.AdminCommand{Action: proto.AdminCommand_ACTION_ACCEPT_LOSS, WithoutQuorum: withoutQuorum}
 	err = sendAdmin(ctx, conn, partitions, func(ctx context.Context, address string, response *proto.AdminResponse) error {

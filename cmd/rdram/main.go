@@ -72,6 +72,7 @@ func run(ctx context.Context) int {
 	}
 	printError(err)
 	switch {
+	// An error that is not a failure came from cobra or applySettings, before the command's work began.
 	case !errors.As(err, new(failure)) || errors.As(err, new(usageError)):
 		fmt.Fprintf(os.Stderr, "Run '%s --help' for usage.\n", command.CommandPath())
 		return exitUsage

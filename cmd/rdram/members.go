@@ -111,6 +111,8 @@ func newRemove() *cobra.Command {
 	return command
 }
 
+// newReplicas returns `rdram replicas`. With a count, it waits until every node has the new map, but not for the copying
+// that follows.
 func newReplicas() *cobra.Command {
 	command := &cobra.Command{
 		Use:   "replicas [COUNT]",

@@ -27,6 +27,7 @@ func escapeControls(text string) string {
 	var b strings.Builder
 	for len(text) > 0 {
 		r, n := utf8.DecodeRuneInString(text)
+		// A byte that is not UTF-8 decodes as RuneError with a length of 1, and a real U+FFFD with a length of 3.
 		if r == '\n' || r == '\t' || strconv.IsPrint(r) && (r != utf8.RuneError || n > 1) {
 			b.WriteString(text[:n])
 		} else {
@@ -63,6 +64,7 @@ func printf(format string, args ...any) error {
 	return err
 }
 
+// printError writes err to standard error. Its text may quote a key or a node, so it is escaped.
 func printError(err error) { fmt.Fprintln(os.Stderr, "rdram:", escapeControls(err.Error())) }
 
 // about adds the operation and the key to err, and shortens a long key. It returns nil if err is nil.
@@ -87,6 +89,7 @@ func printJSON(w io.Writer, value any) error {
 func escapeJSON(lines string) string {
 	var b strings.Builder
 	for _, r := range lines {
+		// \u takes only four digits, and no character above that range controls a terminal.
 		if r == '\n' || strconv.IsPrint(r) || r > 0xffff {
 			b.WriteRune(r)
 		} else {

@@ -20,6 +20,7 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
+// newPolicy returns `rdram policy` with its subcommands. Without one, it lists the policies.
 func newPolicy() *cobra.Command {
 	command := newPolicyList("policy")
 	command.Short = "Show or change the mode, TTL and quota of each prefix"
@@ -94,6 +95,7 @@ func newPolicySet() *cobra.Command {
 		Args:    cobra.ExactArgs(1),
 	}
 	conn := connectionFlags(command)
+	// SetMode on a throwaway policy only checks the name, so that a wrong one is found before connecting.
 	flagOf(command, &change.Mode, func(text string) (*string, error) { return &text, new(clustermap.Policy).SetMode(text) },
 		"mode", "mode", "", "store refuses writes when there is no room, and cache evicts", clustermap.ModeStore, clustermap.ModeCache)
 	flagOf(command, &change.TtlNanos, orNone(parse.Duration), "ttl", "duration", "", "the default TTL of later writes, such as 90s or 7d, or none")
@@ -111,6 +113,8 @@ func newPolicySet() *cobra.Command {
 	return command
 }
 
+// newPolicyRemove returns `rdram policy rm`. The keys under the prefix get another policy, so it needs the same check of
+// arrays as a change does.
 func newPolicyRemove() *cobra.Command {
 	command := &cobra.Command{
 		Use:     "rm PREFIX",
@@ -160,6 +164,7 @@ func checkArrays(ctx context.Context, store *client.Client, command *proto.Admin
 		before, after := m.Policies.Of(key), changed.Of(key)
 		return before.RefusesArrays() && !after.RefusesArrays() && !after.AllowArrays
 	}
+	// Only the keys that follow the prefix's own policy change, so the prefix stands for all of them.
 	if err != nil || !stopsRefusing(prefix) {
 		return err
 	}

@@ -57,6 +57,7 @@ func newGet() *cobra.Command {
 	return command
 }
 
+// newStat returns `rdram stat`. A --hold of zero holds nothing, so the option can always be passed.
 func newStat() *cobra.Command {
 	var hold time.Duration
 	command := &cobra.Command{
@@ -92,6 +93,8 @@ func newStat() *cobra.Command {
 	return command
 }
 
+// newWait returns `rdram wait`. The zero generation stands for a key with no value, so the default waits until the key
+// exists. --changed-from accepts empty text for the same reason: a script's loop can start with an unset variable.
 func newWait() *cobra.Command {
 	var seen kvstore.Generation
 	command := &cobra.Command{

@@ -53,6 +53,8 @@ func newSecrets() *cobra.Command {
 	return command
 }
 
+// newToken returns `rdram token`. It prints only the secret, so that its output can be redirected into a token file. The
+// secret is stored nowhere else.
 func newToken() *cobra.Command {
 	var role auth.Role
 	var prefix string

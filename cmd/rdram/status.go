@@ -49,6 +49,8 @@ type report struct {
 	path client.Path
 }
 
+// newStatus returns `rdram status`. An unhealthy cluster exits with 1 and prints no error, because the status says what is
+// wrong. With --watch, neither bad health nor a failure to connect ends the command.
 func newStatus() *cobra.Command {
 	command := &cobra.Command{
 		Use:   "status",

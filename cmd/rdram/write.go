@@ -17,6 +17,7 @@ import (
 
 // This file has the commands that write keys: put, rm and flush.
 
+// newPut returns `rdram put`. A zero option has no effect, so the options of flags that were not given are passed too.
 func newPut() *cobra.Command {
 	var condition, ttl, pinned kvstore.WriteOption
 	command := &cobra.Command{
@@ -52,6 +53,7 @@ func newPut() *cobra.Command {
 		if err != nil || !*asJSON {
 			return about("put", args[0], err)
 		}
+		// put returns only the size and the generation.
 		info.Meta, info.Pinned = []byte(*meta), *pin
 		return printEntryJSON(os.Stdout, kvstore.Entry{Key: args[0], Info: info})
 	})
@@ -81,6 +83,7 @@ func put(ctx context.Context, store *client.Client, key string, input *os.File, 
 	}
 	defer reservation.Abort()
 	info.Size, err = transfer(io.NewOffsetWriter(reservationWriter{ctx, reservation}, 0), input, size, progress)
+	// A file that has shrunk ends early, and one that has grown runs past the reservation.
 	if err == nil && info.Size != size || errors.Is(err, kvstore.ErrOutOfRange) {
 		return info, fmt.Errorf("%s changed size while it was read", input.Name())
 	}
