@@ -8,23 +8,16 @@ import (
 // Caller lets any number of goroutines share a [Conn]. Each call takes one slot for its round trip, and waits if all
 // slots are in use.
 type Caller struct {
-	conn Conn
-	// inUse is a semaphore with one element for each slot in use.
-	inUse chan struct{}
+	conn  Conn
+	slots SlotPool
 	// abandoned tracks the goroutines that wait for the replies of failed or cancelled calls.
 	abandoned sync.WaitGroup
-
-	mu sync.Mutex
-	// free is a stack, so that a lone goroutine keeps reusing one slot, whose buffers stay in the CPU's cache.
-	free []int
 }
 
 // NewCaller returns a caller that owns conn.
 func NewCaller(conn Conn) *Caller {
-	c := &Caller{conn: conn, inUse: make(chan struct{}, Slots)}
-	for slot := range Slots {
-		c.free = append(c.free, slot)
-	}
+	c := &Caller{conn: conn}
+	c.slots.Init(Slots)
 	return c
 }
 
@@ -34,7 +27,7 @@ func NewCaller(conn Conn) *Caller {
 // If sent is false, the node has not seen the frame. If sent is true and there is an error, the node may or may not
 // have handled it.
 func (c *Caller) Call(ctx context.Context, bulk *BulkPayload, encode func([]byte) []byte, decode func([]byte) error) (sent bool, err error) {
-	slot, err := c.acquireSlot(ctx)
+	slot, err := c.slots.Acquire(ctx)
 	if err != nil {
 		return false, err
 	}
@@ -45,7 +38,7 @@ func (c *Caller) Call(ctx context.Context, bulk *BulkPayload, encode func([]byte
 		err = c.conn.Send(slot, n)
 	}
 	if err != nil {
-		c.releaseSlot(slot)
+		c.slots.Release(slot)
 		return false, err
 	}
 	reply, err := c.conn.Receive(ctx, slot)
@@ -54,37 +47,12 @@ func (c *Caller) Call(ctx context.Context, bulk *BulkPayload, encode func([]byte
 		c.abandoned.Go(func() {
 			// If this fails too, the path has failed, and the next Send reports that.
 			_, _ = c.conn.Receive(context.WithoutCancel(ctx), slot)
-			c.releaseSlot(slot)
+			c.slots.Release(slot)
 		})
 		return true, err
 	}
-	defer c.releaseSlot(slot)
+	defer c.slots.Release(slot)
 	return true, decode(reply)
-}
-
-// acquireSlot waits for a free slot. It checks ctx first, so that a cancelled call never sends.
-func (c *Caller) acquireSlot(ctx context.Context) (int, error) {
-	if err := ctx.Err(); err != nil {
-		return 0, err
-	}
-	select {
-	case c.inUse <- struct{}{}:
-	case <-ctx.Done():
-		return 0, ctx.Err()
-	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	slot := c.free[len(c.free)-1]
-	c.free = c.free[:len(c.free)-1]
-	return slot, nil
-}
-
-// releaseSlot frees the slot before it signals the semaphore, so whoever passes the semaphore finds a free slot.
-func (c *Caller) releaseSlot(slot int) {
-	c.mu.Lock()
-	c.free = append(c.free, slot)
-	c.mu.Unlock()
-	<-c.inUse
 }
 
 // Close shuts the connection down and frees it. No Call may be under way.
@@ -92,4 +60,48 @@ func (c *Caller) Close() {
 	c.conn.ShutDown()
 	c.abandoned.Wait()
 	c.conn.Close()
+}
+
+// SlotPool hands out the numbers from 0 up to a limit, each to one goroutine at a time. Whoever has a number owns the
+// buffers that go with it, so those need no lock of their own.
+type SlotPool struct {
+	// inUse is a semaphore with one element for each slot in use.
+	inUse chan struct{}
+
+	mu sync.Mutex // guards free
+	// free is a stack, so that a lone goroutine keeps reusing one slot, whose buffers stay in the CPU's cache.
+	free []int
+}
+
+// Init makes count slots free. Call it before any other method.
+func (p *SlotPool) Init(count int) {
+	p.inUse = make(chan struct{}, count)
+	for slot := range count {
+		p.free = append(p.free, slot)
+	}
+}
+
+// Acquire waits for a free slot. It checks ctx first, so that a cancelled call never gets one.
+func (p *SlotPool) Acquire(ctx context.Context) (int, error) {
+	if err := ctx.Err(); err != nil {
+		return 0, err
+	}
+	select {
+	case p.inUse <- struct{}{}:
+	case <-ctx.Done():
+		return 0, ctx.Err()
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	slot := p.free[len(p.free)-1]
+	p.free = p.free[:len(p.free)-1]
+	return slot, nil
+}
+
+// Release frees the slot before it signals the semaphore, so whoever passes the semaphore finds a free slot.
+func (p *SlotPool) Release(slot int) {
+	p.mu.Lock()
+	p.free = append(p.free, slot)
+	p.mu.Unlock()
+	<-p.inUse
 }

@@ -35,7 +35,7 @@
 //     [Link.Serve] and then [Link.Fence]. It also budgets descriptors and memory for each kind of link.
 //  7. Add the path to the conformance tests of package client, which run the same suite on every path.
 //
-// The package has two locks, which are never held together. Caller.mu is a leaf. DeferredSender.mu is held while a
+// The package has two locks, which are never held together. SlotPool.mu is a leaf. DeferredSender.mu is held while a
 // deferred reply is sent, so it comes before any lock that a link takes to send.
 package transport
 

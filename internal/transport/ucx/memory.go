@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"sort"
-	"sync"
 
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/transport/ucx/binding"
@@ -45,12 +44,9 @@ type remoteMemory struct {
 	link    *binding.Link
 	regions []region
 
-	// inUse is a semaphore with one element for each transfer under way.
-	inUse chan struct{}
-
-	mu sync.Mutex
-	// Pipelines are created as they are needed, up to maxPipelines, and are reused until close.
-	all, idle []*pipeline
+	// Each transfer under way has a slot, and owns the pipeline of that index.
+	slots     transport.SlotPool
+	pipelines []pipeline
 }
 
 // region is one registered range of the node's memory.
@@ -62,6 +58,7 @@ type region struct {
 
 // pipeline is the state of one transfer: two batches, each with its own half of a bounce buffer.
 type pipeline struct {
+	// bounce is allocated at the pipeline's first use, since most sessions use few pipelines.
 	bounce  *binding.Buffer
 	batches [2]batch
 }
@@ -78,7 +75,8 @@ type batch struct {
 
 // newRemoteMemory unpacks the node's rkeys, which the link owns. The regions cover the node's memory in order.
 func newRemoteMemory(f *Fabric, context *binding.Context, link *binding.Link, regions []*proto.Region) (*remoteMemory, error) {
-	m := &remoteMemory{fabric: f, context: context, link: link, inUse: make(chan struct{}, maxPipelines)}
+	m := &remoteMemory{fabric: f, context: context, link: link, pipelines: make([]pipeline, maxPipelines)}
+	m.slots.Init(maxPipelines)
 	var start uint64
 	for _, r := range regions {
 		key, err := link.Unpack(r.GetRkey())
@@ -93,38 +91,11 @@ func newRemoteMemory(f *Fabric, context *binding.Context, link *binding.Link, re
 
 // close frees the bounce buffers. The link must have been shut down, and no transfer may be under way.
 func (m *remoteMemory) close() {
-	for _, p := range m.all {
-		p.bounce.Close()
+	for _, p := range m.pipelines {
+		if p.bounce != nil {
+			p.bounce.Close()
+		}
 	}
-}
-
-// acquirePipeline returns an idle pipeline or a new one. The caller has passed inUse, which bounds their number.
-func (m *remoteMemory) acquirePipeline() (*pipeline, error) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if n := len(m.idle); n > 0 {
-		p := m.idle[n-1]
-		m.idle = m.idle[:n-1]
-		return p, nil
-	}
-	bounce, err := m.context.Alloc(2 * bounceBytes)
-	if err != nil {
-		return nil, err
-	}
-	p := &pipeline{bounce: bounce}
-	for i := range p.batches {
-		p.batches[i] = batch{index: 2*len(m.all) + i, bounce: bounce.Bytes[i*bounceBytes:][:bounceBytes]}
-	}
-	m.all = append(m.all, p)
-	return p, nil
-}
-
-func (m *remoteMemory) releasePipeline(p *pipeline) {
-	p.batches[0].reset()
-	p.batches[1].reset()
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.idle = append(m.idle, p)
 }
 
 // reset empties the batch, and drops its references to the caller's buffers.
@@ -143,17 +114,23 @@ func (m *remoteMemory) Write(ctx context.Context, pieces []transport.Piece) erro
 
 // transfer moves the rest of the cursor's pieces. Once it returns, with any result, nothing touches their buffers.
 func (m *remoteMemory) transfer(ctx context.Context, rest *cursor, direction binding.Direction) error {
-	select {
-	case m.inUse <- struct{}{}:
-		defer func() { <-m.inUse }()
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-	p, err := m.acquirePipeline()
+	slot, err := m.slots.Acquire(ctx)
 	if err != nil {
 		return err
 	}
-	defer m.releasePipeline(p)
+	defer m.slots.Release(slot)
+	p := &m.pipelines[slot]
+	if p.bounce == nil {
+		p.bounce, err = m.context.Alloc(2 * bounceBytes)
+		if err != nil {
+			return err
+		}
+		for i := range p.batches {
+			p.batches[i] = batch{index: 2*slot + i, bounce: p.bounce.Bytes[i*bounceBytes:][:bounceBytes]}
+		}
+	}
+	defer p.batches[0].reset()
+	defer p.batches[1].reset()
 	err = m.run(ctx, p, rest, direction)
 	if err != nil {
 		m.drain(ctx, p)

@@ -15,7 +15,7 @@
 //     Closing the endpoint would not be enough, since the client could connect a new one.
 //   - RMA uses only registered memory. Other buffers are copied through registered bounce buffers.
 //
-// The locks are Fabric.mu, tcpContexts.mu, remoteMemory.mu and gaudiMu. None is taken while another is held, or
+// The locks are Fabric.mu, tcpContexts.mu and gaudiMu. None is taken while another is held, or
 // together with the lock of a binding.Link. Fabric.mu is held while buffers are located and registered, so it comes
 // before the locks of the device locator and the accelerators' drivers.
 package ucx
