@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -51,16 +52,13 @@ func (l *Link) Serve(ctx context.Context, handle transport.Handler) error {
 
 	// The session ends when anything happens on the socket. Closing the doorbell then wakes serveRing, if it sleeps.
 	ctx, cancel := context.WithCancelCause(ctx)
-	watched := make(chan struct{})
-	go func() {
-		defer close(watched)
-		cancel(watchSocket(l.socket))
-	}()
+	var watcher sync.WaitGroup
+	watcher.Go(func() { cancel(watchSocket(l.socket)) })
 	context.AfterFunc(ctx, func() { _ = requests.Close() })
 	cancel(serveRing(ctx, shared.Bytes, requests, replies, handle))
 	// Stop the watcher, and wait for it, since Fence reads the socket next.
 	_ = l.socket.SetReadDeadline(time.Now())
-	<-watched
+	watcher.Wait()
 	return context.Cause(ctx)
 }
 

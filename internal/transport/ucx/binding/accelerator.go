@@ -3,7 +3,6 @@
 package binding
 
 /*
-#include <stdlib.h>
 #include <unistd.h>
 #include <ucs/sys/topo/base/topo.h>
 #include "copier.h"
@@ -15,7 +14,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"unsafe"
 
 	"github.com/remotedram/remotedram/internal/transport/device"
 )
@@ -110,9 +108,7 @@ func (a *accelerator) Identify(b []byte) (device.Allocation, bool) {
 }
 
 func (a *accelerator) openCopier() (*C.rd_copier, error) {
-	transport, name := C.CString(a.Transport()), C.CString(a.transports[a.Transport()])
-	defer C.free(unsafe.Pointer(transport))
-	defer C.free(unsafe.Pointer(name))
+	transport, name := cString(a.Transport()), cString(a.transports[a.Transport()])
 	copier := new(C.rd_copier)
 	if err := statusError("open UCX's "+a.Transport(), C.rd_copier_open(copier, a.handle, transport, name)); err != nil {
 		return nil, err

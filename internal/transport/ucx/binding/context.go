@@ -53,11 +53,12 @@ func Version() string { return C.GoString(C.ucp_get_version_string()) }
 // Setting returns the environment variable UCX_name as UCX sees it. It asks libc, because in a C library Go's copy of
 // the environment lacks whatever the program has set since Go started.
 func Setting(name string) (value string, set bool) {
-	variable := C.CString("UCX_" + name)
-	defer C.free(unsafe.Pointer(variable))
-	found := C.getenv(variable)
+	found := C.getenv(cString("UCX_" + name))
 	return C.GoString(found), found != nil
 }
+
+// cString returns s as a C string in Go's memory, which needs no freeing. It is for calls that do not keep the pointer.
+func cString(s string) *C.char { return (*C.char)(unsafe.Pointer(unsafe.StringData(s + "\x00"))) }
 
 // addressOf returns b's address as an integer for C. The caller must keep b alive and in place while C uses it.
 func addressOf(b []byte) C.uintptr_t { return C.uintptr_t(memory.Address(b)) }
@@ -86,10 +87,7 @@ func NewContext(settings map[string]string, rma bool) (*Context, error) {
 	}
 	defer C.ucp_config_release(config)
 	for name, value := range settings {
-		cName, cValue := C.CString(name), C.CString(value)
-		status := C.ucp_config_modify(config, cName, cValue)
-		C.free(unsafe.Pointer(cName))
-		C.free(unsafe.Pointer(cValue))
+		status := C.ucp_config_modify(config, cString(name), cString(value))
 		if err := statusError(fmt.Sprintf("set UCX_%s=%s", name, value), status); err != nil {
 			return nil, err
 		}

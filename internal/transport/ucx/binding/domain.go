@@ -95,10 +95,8 @@ func openDomain(component C.uct_component_h, componentName, name string) *domain
 		return nil
 	}
 	defer C.uct_config_release(unsafe.Pointer(config))
-	cName := C.CString(name)
-	defer C.free(unsafe.Pointer(cName))
 	var handle C.uct_md_h
-	if C.uct_md_open(component, cName, config, &handle) != C.UCS_OK {
+	if C.uct_md_open(component, cString(name), config, &handle) != C.UCS_OK {
 		return nil
 	}
 	var attributes C.uct_md_attr_t

@@ -105,9 +105,7 @@ func (l *Link) Connect(address []byte) error {
 	if !hasValidChecksum(address) {
 		return errors.New("connect over UCX: the worker address is damaged")
 	}
-	packed := C.CBytes(address)
-	defer C.free(packed)
-	return l.withWorker(func() error { return statusError("connect over UCX", C.rd_connect(l.c, packed)) })
+	return l.withWorker(func() error { return statusError("connect over UCX", C.rd_connect(l.c, unsafe.Pointer(&address[0]))) })
 }
 
 // Transports returns the transports that UCX has chosen for the endpoint, each as "transport/device".

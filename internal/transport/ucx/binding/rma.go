@@ -2,7 +2,6 @@
 
 package binding
 
-// #include <stdlib.h>
 // #include "link.h"
 import "C"
 
@@ -23,11 +22,9 @@ func (l *Link) Unpack(packed []byte) (key RemoteKey, err error) {
 	if !hasValidChecksum(packed) {
 		return key, errors.New("unpack an rkey: it is damaged")
 	}
-	buffer := C.CBytes(packed)
-	defer C.free(buffer)
 	err = l.withWorker(func() error {
 		var handle C.ucp_rkey_h
-		if err := statusError("unpack an rkey", C.ucp_ep_rkey_unpack(l.c.ep, buffer, &handle)); err != nil {
+		if err := statusError("unpack an rkey", C.ucp_ep_rkey_unpack(l.c.ep, unsafe.Pointer(&packed[0]), &handle)); err != nil {
 			return err
 		}
 		l.rkeys = append(l.rkeys, handle)
