@@ -20,11 +20,12 @@ import (
 // watches has a session's waits for keys to change. They travel on a gRPC stream of their own, so that a wait takes none
 // of the path's slots, and slows no other call. The stream and its two goroutines start at the first watch.
 type watches struct {
+	start   sync.Once
 	running sync.WaitGroup
+	// wake tells the sending goroutine that there is something to send.
+	wake chan struct{}
 
 	mu sync.Mutex // guards the fields below
-	// wake tells the sending goroutine that there is something to send. It is nil until the stream is needed.
-	wake chan struct{}
 	// answers has a channel for each watch under way, by its ID.
 	answers map[uint64]chan error
 	// begin and cancel have the new and the ended watches that the node has yet to be told of.
@@ -38,12 +39,13 @@ const watchesPerMessage = 512
 // Watch returns nil once key may no longer have the generation seen, or when stop is closed. The caller must then look
 // at the key again.
 func (s *Session) Watch(ctx context.Context, key string, seen kvstore.Generation, stop <-chan struct{}) error {
-	id := s.NewHandle()
-	answer, err := s.beginWatch(&proto.Watch{Id: id, Key: []byte(key), Generation: seen[:]})
+	w, id := &s.watches, s.NewHandle()
+	answer, err := w.add(&proto.Watch{Id: id, Key: []byte(key), Generation: seen[:]})
 	if err != nil {
 		return err
 	}
-	defer s.watches.end(id)
+	defer w.end(id)
+	w.start.Do(func() { w.running.Go(func() { s.Control.End(s.sendWatches()) }) })
 	select {
 	case err := <-answer:
 		return err
@@ -56,19 +58,12 @@ func (s *Session) Watch(ctx context.Context, key string, seen kvstore.Generation
 	}
 }
 
-// beginWatch queues a watch for the node, and returns the channel of its answer. The channel is nil if the session has
-// ended before its first watch.
-func (s *Session) beginWatch(watch *proto.Watch) (<-chan error, error) {
-	w := &s.watches
+// add queues a watch for the node, and returns the channel of its answer.
+func (w *watches) add(watch *proto.Watch) (<-chan error, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if len(w.answers) >= request.MaxWatches {
 		return nil, fmt.Errorf("%w: a client may wait for %d of a node's keys at once", kvstore.ErrFull, request.MaxWatches)
-	} else if w.wake == nil && s.Control.Alive.Err() == nil {
-		w.wake, w.answers, w.begin = make(chan struct{}, 1), map[uint64]chan error{}, map[uint64]*proto.Watch{}
-		w.running.Go(func() { s.Control.End(s.sendWatches()) })
-	} else if w.wake == nil {
-		return nil, nil
 	}
 	answer := make(chan error, 1)
 	w.answers[watch.GetId()], w.begin[watch.GetId()] = answer, watch
@@ -88,14 +83,10 @@ func (w *watches) end(id uint64) {
 	delete(w.begin, id)
 }
 
-// close waits for the stream's goroutines. The session must have ended, so that none can start any more.
+// close waits for the stream's goroutines. The session must have ended, which is what stops them.
 func (w *watches) close() {
-	w.mu.Lock()
-	started := w.wake != nil
-	w.mu.Unlock()
-	if started {
-		w.running.Wait()
-	}
+	w.start.Do(func() {}) // so that no later watch starts them
+	w.running.Wait()
 }
 
 // sendWatches opens the stream, and sends what is queued until the session ends.
