@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
+	"strings"
 	"sync"
 
 	"github.com/remotedram/remotedram/internal/auth"
@@ -18,7 +20,6 @@ type Client struct {
 	observer observer
 	dialer   *nodeconn.Dialer
 	router   router
-	nodes    nodeConns
 	follower mapFollower
 	writes   writeProtocol
 
@@ -44,15 +45,14 @@ func Dial(ctx context.Context, addresses string, opts ...Option) (*Client, error
 	}
 	ctx = auth.With(ctx, id)
 	c := &Client{observer: o.observer}
-	c.dialer, err = nodeconn.NewDialer(id, o.transport, o.ucx, nodeconn.Hooks{OnConnect: c.nodes.onConnect, OnLease: c.router.onLease})
+	c.dialer, err = nodeconn.NewDialer(id, o.transport, o.ucx, nodeconn.Hooks{OnConnect: c.follower.onConnect, OnLease: c.router.onLease})
 	if err != nil {
 		return nil, err
 	}
 	alive, stop := context.WithCancel(context.WithoutCancel(ctx))
 	c.stop = stop
 	c.router.init(alive)
-	c.nodes = nodeConns{dialer: c.dialer, aliases: map[clustermap.NodeID]string{}}
-	c.follower = mapFollower{router: &c.router, nodes: &c.nodes, seeds: seeds}
+	c.follower = mapFollower{router: &c.router, dialer: c.dialer, seeds: seeds, aliases: map[clustermap.NodeID]string{}}
 	c.writes = writeProtocol{router: &c.router, busy: busyQueue{alive: alive, turn: make(chan struct{}, 1)}}
 
 	if err := c.follower.bootstrap(ctx); err != nil {
@@ -74,4 +74,45 @@ func (c *Client) Close() error {
 	c.following.Wait()
 	c.follower.channels.Close()
 	return nil
+}
+
+// Path says how a client really reaches a node.
+type Path struct {
+	// Address is the node's, as HOST:PORT.
+	Address string
+	// Name is "shm", "ucx" or "grpc".
+	Name string
+	// OneSided is whether the client reads and writes the node's memory itself.
+	OneSided bool
+	// UCXTransports is what UCX chose, each as "transport/device".
+	UCXTransports []string
+	// Skipped says, for each better path that was tried, why it did not work.
+	Skipped []string
+	// Checked is whether the token is limited, so that the node checks each request and grants no read lease.
+	Checked bool
+	// Encrypted is whether keys and values travel by TLS.
+	Encrypted bool
+}
+
+// String returns a line such as "ucx (one-sided, rc_verbs/mlx5_0:1)".
+func (p Path) String() string {
+	traits := append([]string{"two-sided"}, p.UCXTransports...)
+	if p.OneSided {
+		traits[0] = "one-sided"
+	}
+	if p.Checked {
+		traits = append(traits, "checked")
+	}
+	if p.Encrypted {
+		traits = append(traits, "encrypted")
+	}
+	return fmt.Sprintf("%s (%s)", p.Name, strings.Join(traits, ", "))
+}
+
+// Path returns the path of the latest session with the node that answered at [Dial].
+// Each other node is reached by the best path to it.
+func (c *Client) Path() Path {
+	p := Path(*c.follower.homePath.Load())
+	p.UCXTransports, p.Skipped = slices.Clone(p.UCXTransports), slices.Clone(p.Skipped)
+	return p
 }

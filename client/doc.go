@@ -18,8 +18,7 @@
 // work to these parts, which reach each node through package nodeconn:
 //
 //	routes.go           router: the current cluster map, and the loop that repeats a call until it finds its node
-//	follow.go           mapFollower: the goroutine that fetches new maps
-//	nodes.go            nodeConns: opens and closes the connections to the nodes of each map
+//	follow.go           mapFollower: the goroutine that fetches new maps, and opens and closes connections
 //	read.go             read and readGroup: the state of the gets of one call
 //	read_protocol.go    the get protocol, one-sided and by request
 //	write_protocol.go   writeProtocol: the put protocol, for small and large values

@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -43,17 +44,32 @@ var (
 	errRolledBack = fmt.Errorf("%w: the node has been restarted on an older copy of its data folder; connect again to use that", kvstore.ErrDataLost)
 )
 
-// mapFollower keeps a router's routes up to date. It fetches the cluster map from any node, never from the Raft leader
-// as such, so the number of clients does not load the leader. Dial calls bootstrap, and from then on only the goroutine
-// of run uses the follower, so it has no lock.
+// mapFollower keeps a router's routes up to date, and opens and closes their connections as nodes come and go. It
+// fetches the cluster map from any node, never from the Raft leader as such, so the number of clients does not load the
+// leader. Dial calls bootstrap, and from then on only the goroutine of run changes the follower, so it has no lock. The
+// exception is homePath.
 type mapFollower struct {
 	router *router
-	nodes  *nodeConns
+	dialer *nodeconn.Dialer
 	// seeds are the addresses that were given to Dial.
 	seeds []string
+	// aliases has the addresses at which seeds were reached. Behind a tunnel or a load balancer, those differ from the
+	// addresses that the nodes advertise.
+	aliases map[clustermap.NodeID]string
+	// home is the node that answered at Dial. It is set before the first session, and never changes.
+	home clustermap.NodeID
+	// homePath is the path of the latest session with home, or with a restarted node at the same address.
+	homePath atomic.Pointer[nodeconn.Path]
 	// channels has the connections over which the map has lately been fetched. In an outage that happens all the time,
 	// and a handshake for each fetch would keep the nodes from recovering.
 	channels control.Channels
+}
+
+// onConnect is called for each new session, on the goroutine that made it.
+func (f *mapFollower) onConnect(id clustermap.NodeID, path nodeconn.Path) {
+	if last := f.homePath.Load(); id == f.home || last != nil && last.Address == path.Address {
+		f.homePath.Store(&path)
+	}
 }
 
 // mapAnswer is one node's response to a request for the map, or the failure to get one.
@@ -134,8 +150,8 @@ func (f *mapFollower) bootstrap(ctx context.Context) error {
 	if best == nil {
 		return errors.Join(failures...)
 	}
-	home := clustermap.NodeID(best.GetIncarnation())
-	f.nodes.home, f.nodes.aliases[home] = home, best.address
+	f.home = clustermap.NodeID(best.GetIncarnation())
+	f.aliases[f.home] = best.address
 	if best.GetCluster() != 0 {
 		if err := f.adopt(nil, best.GetMap()); err != nil {
 			return err
@@ -143,10 +159,10 @@ func (f *mapFollower) bootstrap(ctx context.Context) error {
 	}
 	// The seed may not be a member yet. No call can see the routes before Dial returns, so they may still change.
 	conns := f.router.current.Load().nodes
-	if conns[home] == nil {
-		conns[home] = f.nodes.dialer.NewConn(home, best.address, "")
+	if conns[f.home] == nil {
+		conns[f.home] = f.dialer.NewConn(f.home, best.address, "")
 	}
-	err := onNode(ctx, conns[home], func(*nodeconn.Session) error { return nil })
+	err := onNode(ctx, conns[f.home], func(*nodeconn.Session) error { return nil })
 	if err != nil && ctx.Err() != nil {
 		return fmt.Errorf("connect to %s: %w", best.address, ctx.Err())
 	}
@@ -192,7 +208,7 @@ func (f *mapFollower) fetchMap() {
 	f.askAll(ctx, f.pickAddresses(known), known, refreshStagger, func(a mapAnswer) bool {
 		isSeed := slices.Contains(f.seeds, a.address)
 		if a.err == nil && isSeed {
-			f.nodes.aliases[clustermap.NodeID(a.GetIncarnation())] = a.address
+			f.aliases[clustermap.NodeID(a.GetIncarnation())] = a.address
 		}
 		switch {
 		case a.GetCluster() == 0:
@@ -234,7 +250,7 @@ func (f *mapFollower) pickAddresses(known *clustermap.Map) (picked []string) {
 	if known != nil {
 		for _, member := range known.Members {
 			if !member.Down {
-				members = append(members, f.nodes.addressOf(member))
+				members = append(members, cmp.Or(f.aliases[member.ID], member.Address))
 			}
 		}
 	}
@@ -273,14 +289,31 @@ func (f *mapFollower) adopt(base *clustermap.Map, encoded []byte) error {
 		return err
 	}
 	old := f.router.current.Load()
-	next := &routes{m: m, nodes: f.nodes.open(m, old.nodes), rollback: rollbackDetectorFor(m, old.rollback)}
+	next := &routes{m: m, nodes: map[clustermap.NodeID]*nodeconn.Conn{}, rollback: rollbackDetectorFor(m, old.rollback)}
+	for _, member := range m.Members {
+		if !member.Down {
+			next.nodes[member.ID] = old.nodes[member.ID]
+			if next.nodes[member.ID] == nil { // a new Conn connects at its first use
+				next.nodes[member.ID] = f.dialer.NewConn(member.ID, member.Address, f.aliases[member.ID])
+			}
+		}
+	}
 	next.primaries = make([]*nodeconn.Conn, len(m.Partitions))
 	for i := range m.Partitions {
 		next.primaries[i] = next.nodes[m.Partitions[i].Primary()]
 	}
 	next.onOneNode = !slices.ContainsFunc(next.primaries, func(c *nodeconn.Conn) bool { return c == nil || c != next.primaries[0] })
 	f.router.publish(next)
-	f.nodes.closeUnused(m, old.nodes)
+	// Connections are closed only now, so that the calls which fail on them find the new routes.
+	for id, conn := range old.nodes {
+		if m.Member(id) == nil {
+			// A node that has left in good order still answers for a moment. Waiting for that keeps writes out of doubt.
+			time.AfterFunc(m.Lease/4, conn.Close)
+			delete(f.aliases, id)
+		} else if !m.Up(id) {
+			conn.Close()
+		}
+	}
 	return nil
 }
 

@@ -36,7 +36,7 @@ type router struct {
 // init starts the router with no map.
 func (rt *router) init(alive context.Context) {
 	rt.alive, rt.wake = alive, make(chan struct{}, 1)
-	rt.current.Store(&routes{nodes: connsByNode{}, replaced: make(chan struct{})})
+	rt.current.Store(&routes{nodes: map[clustermap.NodeID]*nodeconn.Conn{}, replaced: make(chan struct{})})
 	rt.refreshed.Store(new(make(chan struct{})))
 }
 
@@ -128,8 +128,9 @@ func (rt *router) withSession(ctx context.Context, key string, try func(*nodecon
 // routes is one version of the cluster map, with a connection to each node. It does not change once calls can see it.
 type routes struct {
 	// m is nil until the cluster has formed.
-	m     *clustermap.Map
-	nodes connsByNode
+	m *clustermap.Map
+	// nodes has a connection for each node that is up.
+	nodes map[clustermap.NodeID]*nodeconn.Conn
 	// primaries has the connection for each partition, or nil if the partition's primary is down.
 	primaries []*nodeconn.Conn
 	// onOneNode is whether all partitions have the same primary, which is up.
