@@ -19,35 +19,41 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// nodeReservation is memory that a node has set aside for a value which is not committed yet. A [Reservation] and a
+// nodeReservation is memory that a node sets aside for a value which is not committed yet. A [Reservation] and a
 // [Writer] each have one. It has the only copy of the value's bytes, so it ends with its session.
 type nodeReservation struct {
-	// Its Session is nil before the reservation is made, and after it has ended.
-	nodeconn.SessionBuffer
-	size   int64
-	client *Client
-	// key and options are kept in case the value has to be withdrawn, and put again.
+	client  *Client
 	key     string
 	options request.WriteOptions
+	// memory is the type of memory that the user has stated for the value's bytes.
+	memory kvstore.MemoryType
+
+	// The buffer's Session is nil before the node has set the memory aside, and after the reservation has ended.
+	nodeconn.SessionBuffer
+	size int64
 	// began is for the observer, and mapVersion is for the flushTracker.
 	began      time.Time
 	mapVersion uint64
 }
 
-// reserve makes a reservation on key's primary. It waits while that node is busy.
-func (c *Client) reserve(ctx context.Context, key string, size int64, options request.WriteOptions) (nodeReservation, error) {
-	if err := request.CheckWrite(key, &options); err != nil {
-		return nodeReservation{}, err
-	}
-	guarded := []write{newPut(key, options, nil)}
+// newReservation checks a user's arguments, and returns a reservation that has no memory yet.
+func (c *Client) newReservation(key string, opts []kvstore.WriteOption) (nodeReservation, error) {
+	r := nodeReservation{client: c, key: key, options: request.NewWriteOptions(opts...), memory: request.SrcMemory(opts)}
+	r.options.Meta = bytes.Clone(r.options.Meta) // the reservation outlives the call that was given it
+	return r, request.CheckWrite(key, &r.options)
+}
+
+// reserve has the key's primary set size bytes aside. It waits while that node is busy.
+func (r *nodeReservation) reserve(ctx context.Context, size int64) error {
+	c := r.client
+	guarded := []write{newPut(r.key, r.options, nil)}
 	c.guardArrays(ctx, guarded)
 	if guarded[0].err != nil {
-		return nodeReservation{}, guarded[0].err
+		return guarded[0].err
 	}
-	options.Meta = bytes.Clone(options.Meta)
-	r := nodeReservation{client: c, key: key, options: options, began: c.observer.begin()}
+	r.began = c.observer.begin()
 	ask := func(s *nodeconn.Session) error {
-		req := &request.Reserve{Key: key, Options: options, Handle: s.NewHandle(), Size: uint64(size)}
+		req := &request.Reserve{Key: r.key, Options: r.options, Handle: s.NewHandle(), Size: uint64(size)}
 		reply, err := s.Do(ctx, req, req.Handle)
 		if err == nil {
 			r.SessionBuffer, r.size = s.RetainBuffer(req.Handle, reply.Addr), size
@@ -55,12 +61,24 @@ func (c *Client) reserve(ctx context.Context, key string, size int64, options re
 		}
 		return err
 	}
-	try := func() error { return c.router.withSession(ctx, key, ask) }
+	try := func() error { return c.router.withSession(ctx, r.key, ask) }
 	err := c.writes.busy.repeat(ctx, try(), try)
 	if err != nil {
-		c.observer.report(r.began, Event{Op: "put", Key: key, Err: err})
+		c.observer.report(r.began, Event{Op: "put", Key: r.key, Err: err})
 	}
-	return r, err
+	return err
+}
+
+// grow is reserve if the reservation has no memory yet. Otherwise the node enlarges it to size bytes, and may move it.
+func (r *nodeReservation) grow(ctx context.Context, size int64) error {
+	if r.Session == nil {
+		return r.reserve(ctx, size)
+	}
+	reply, err := r.Session.Do(ctx, &request.Grow{Handle: r.Handle, Size: uint64(size)}, r.Handle)
+	if err == nil {
+		r.Addr, r.size = reply.Addr, size
+	}
+	return err
 }
 
 // write transfers p, which is on the device d or else on the host, to an offset in the reservation.
@@ -154,14 +172,11 @@ func (r *nodeReservation) commitAfterBusy(ctx context.Context, size int64, refus
 // then appears whole. Bytes that are never filled read as zero. It is safe for
 // concurrent use, and takes up the node's memory until Commit or Abort.
 type Reservation struct {
-	memory kvstore.MemoryType
-
 	// mu guards the fields below. Fill holds it for reading, so that many transfers can run but none outlasts the end.
 	mu     sync.RWMutex
 	remote nodeReservation
-	// bytes is what Bytes returned, and staged is whether that is a local copy.
-	bytes  []byte
-	staged bool
+	// bytes is what Bytes returned. It is the node's own memory if the session has that mapped, and otherwise a local copy.
+	bytes []byte
 	// filled has the ranges that Fill has transferred. Those who hold mu only for reading also need filledMu.
 	filledMu sync.Mutex
 	filled   intervals
@@ -176,15 +191,19 @@ func (c *Client) Reserve(ctx context.Context, key string, size int64, opts ...kv
 	} else if request.IsWindow(opts) {
 		return c.attachWindow(ctx, key, size)
 	}
-	r, err := c.reserve(ctx, key, size, request.NewWriteOptions(opts...))
+	r, err := c.newReservation(key, opts)
+	if err == nil {
+		err = r.reserve(ctx, size)
+	}
 	if err != nil {
 		return nil, err
 	}
-	return &Reservation{remote: r, memory: request.SrcMemory(opts)}, nil
+	return &Reservation{remote: r}, nil
 }
 
 // attachWindow is Reserve with [request.Window]. It maps the window of that name on the first node of this host whose
 // memory it can map. All clients of a host try its nodes in the same order, so that they meet on the same one.
+// A window is never committed, and only the Bytes and Abort of its Reservation may be called.
 func (c *Client) attachWindow(ctx context.Context, name string, size int64) (*Reservation, error) {
 	routes := c.router.current.Load()
 	if routes.m == nil {
@@ -227,7 +246,7 @@ func (c *Client) attachWindow(ctx context.Context, name string, size int64) (*Re
 func (r *Reservation) Fill(ctx context.Context, p []byte, offset int64) error {
 	r.mu.RLock()
 	defer r.mu.RUnlock()
-	d, err := r.remote.client.dialer.Locate(p, r.memory)
+	d, err := r.remote.client.dialer.Locate(p, r.remote.memory)
 	switch {
 	case r.remote.Session == nil:
 		return kvstore.ErrClosed
@@ -263,7 +282,7 @@ func (r *Reservation) Bytes() ([]byte, error) {
 	case len(r.filled) > 0:
 		return nil, errors.New("the bytes of a reservation were asked for after Fill")
 	case r.remote.Session.Mapped() == nil:
-		r.bytes, r.staged = make([]byte, r.remote.size), true
+		r.bytes = make([]byte, r.remote.size)
 	default:
 		mapped, err := r.remote.Session.Mapped().Slice(r.remote.Addr, uint64(r.remote.size), true)
 		if err != nil {
@@ -294,7 +313,7 @@ func (r *Reservation) Commit(ctx context.Context) (kvstore.Generation, error) {
 // unsent returns what must still be transferred before a commit. The node's memory may have someone's old value, so the
 // gaps between the filled ranges get zeros. r.mu must be held.
 func (r *Reservation) unsent() (extents []nodeconn.Extent) {
-	if r.staged {
+	if r.bytes != nil && r.remote.Session.Mapped() == nil {
 		return []nodeconn.Extent{{RemoteBuffer: r.remote.RemoteBuffer, Buf: r.bytes}}
 	} else if r.bytes != nil {
 		return nil

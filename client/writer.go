@@ -1,14 +1,13 @@
 package client
 
 import (
-	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 
 	"github.com/remotedram/remotedram/internal/nodeconn"
-	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/transport/device"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -20,12 +19,7 @@ import (
 // While the memory that it needs is taken by other transfers, it waits, and keeps
 // up to 256 MiB of the value in the client's own memory.
 type Writer struct {
-	ctx     context.Context
-	client  *Client
-	key     string
-	options request.WriteOptions
-	memory  kvstore.MemoryType
-
+	ctx context.Context
 	// The value's first sent bytes are in remote, and buffer has those that follow. A value that never outgrows the
 	// buffer needs no reservation, and is stored by a plain put.
 	remote nodeReservation
@@ -40,21 +34,17 @@ const writerBuffer = 256 << 10
 
 // NewWriter starts a value for key. ctx bounds all of the writer's calls.
 func (c *Client) NewWriter(ctx context.Context, key string, opts ...kvstore.WriteOption) (*Writer, error) {
-	w := &Writer{ctx: ctx, client: c, key: key, options: request.NewWriteOptions(opts...), memory: request.SrcMemory(opts)}
-	if err := request.CheckWrite(key, &w.options); err != nil {
+	r, err := c.newReservation(key, opts)
+	if err != nil {
 		return nil, err
 	}
-	w.options.Meta = bytes.Clone(w.options.Meta)
-	return w, nil
+	return &Writer{ctx: ctx, remote: r}, nil
 }
 
 // Write implements [io.Writer]. An error aborts the value.
 func (w *Writer) Write(p []byte) (int, error) {
-	d, err := w.client.dialer.Locate(p, w.memory)
-	if err != nil && w.err == nil {
-		w.err = err
-		w.remote.Release(w.ctx)
-	}
+	d, err := w.remote.client.dialer.Locate(p, w.remote.memory)
+	w.err = cmp.Or(w.err, err)
 	// A device's bytes, and a write that would fill the buffer by itself, go straight to the node.
 	if len(w.buffer)+len(p) > writerBuffer || d != nil {
 		w.flush()
@@ -65,6 +55,7 @@ func (w *Writer) Write(p []byte) (int, error) {
 		w.buffer = append(w.buffer, p...)
 	}
 	if w.err != nil {
+		w.remote.Release(w.ctx)
 		return 0, w.err
 	}
 	return len(p), nil
@@ -102,7 +93,7 @@ func (w *Writer) enlarge(end int64) error {
 		if spare < writerBuffer {
 			spare = 0
 		}
-		err := w.grow(end + spare)
+		err := w.remote.grow(w.ctx, end+spare)
 		if spare == 0 || !errors.Is(err, kvstore.ErrFull) && !errors.Is(err, kvstore.ErrTooLarge) {
 			return err
 		}
@@ -114,30 +105,17 @@ func (w *Writer) enlarge(end int64) error {
 // reservation and sends that again, unless too much was sent for that.
 func (w *Writer) enlargeAfterBusy(end int64, refusal error) error {
 	if w.sent > maxWithdrawn {
-		return w.client.writes.busy.repeat(w.ctx, refusal, func() error { return w.enlarge(end) })
+		return w.remote.client.writes.busy.repeat(w.ctx, refusal, func() error { return w.enlarge(end) })
 	}
 	sent, err := w.remote.withdraw(w.ctx, w.sent)
 	if err != nil {
 		return err
 	}
-	w.remote = nodeReservation{}
+	w.remote.size = 0 // so that enlarge makes a new reservation
 	if err := w.enlarge(end); err != nil {
 		return err
 	}
 	return w.remote.write(w.ctx, sent, nil, 0)
-}
-
-// grow makes the reservation, or has the node grow it to size bytes.
-func (w *Writer) grow(size int64) (err error) {
-	if w.remote.Session == nil {
-		w.remote, err = w.client.reserve(w.ctx, w.key, size, w.options)
-		return err
-	}
-	reply, err := w.remote.Session.Do(w.ctx, &request.Grow{Handle: w.remote.Handle, Size: uint64(size)}, w.remote.Handle)
-	if err == nil {
-		w.remote.Addr, w.remote.size = reply.Addr, size
-	}
-	return err
 }
 
 // ReadAt implements [io.ReaderAt] on what has been written so far. p must be the host's memory. An error from the node
@@ -169,7 +147,7 @@ func (w *Writer) ReadAt(p []byte, offset int64) (int, error) {
 func (w *Writer) Commit() (kvstore.Generation, error) {
 	defer w.Abort()
 	if w.err == nil && w.remote.Session == nil {
-		return w.client.writeOne(w.ctx, newPut(w.key, w.options, w.buffer))
+		return w.remote.client.writeOne(w.ctx, newPut(w.remote.key, w.remote.options, w.buffer))
 	}
 	w.flush()
 	if w.err != nil {
