@@ -124,7 +124,7 @@ test-outside: bazel
 	cd tests/outside && $(BAZEL_TEST) //...
 
 # These show what only verbs can. CI runs no more, since the processor there is emulated.
-VERBS_ONLY = Conformance$$|RegisteredMemory|AtMostThreeReads|FewRounds|IdleClient|Rkey|AsksAnyway|NoServerCPU|HistoriesAreLinearizable$$|Outslept
+VERBS_ONLY = Conformance$$|RegisteredMemory|AtMostThreeReads|FewRoundTrips|IdleClient|Rkey|AsksAnyway|NoServerCPU|HistoriesAreLinearizable$$|Outslept
 VERBS_ONLY := $(VERBS_ONLY)|KilledAtAnyPoint|LockLimit|ReplacedByTCP|TriedInOrder|ReplacedPrimary|RouteIsChosen|AlgorithmOnEveryPath|RankKilled
 
 test-rdma: bazel planted installed-wheel

@@ -101,23 +101,23 @@ func (g *arrayGuard) check(ctx context.Context, key string, options *request.Wri
 		return g.checkNewMetadata(ctx, key)
 	}
 	for _, owner := range owners {
-		permanent, err := g.isPermanent(owner)
+		isArray, err := g.isPermanentArray(owner)
 		if err != nil {
 			return err
 		}
-		metadata, isIncoming := g.incoming[owner]
-		if permanent && !isIncoming {
-			metadata = g.metadata[owner].Value
+		// Metadata that the same call puts will replace what is stored.
+		if metadata, ok := g.incoming[owner]; ok {
+			isArray = zarrkey.Parse(owner, metadata).IsArray
 		}
-		if (permanent || isIncoming) && zarrkey.Parse(owner, metadata).IsArray {
+		if isArray {
 			return fmt.Errorf("%w: the key is a part of the array of %.200q, so it takes no TTL: %s", kvstore.ErrDenied, owner, allowArraysAdvice)
 		}
 	}
 	return nil
 }
 
-// isPermanent reports whether a metadata key has a value that never expires.
-func (g *arrayGuard) isPermanent(key string) (bool, error) {
+// isPermanentArray reports whether a metadata key has a value that describes an array and never expires.
+func (g *arrayGuard) isPermanentArray(key string) (bool, error) {
 	read := g.metadata[key]
 	switch {
 	case read == nil: // the policy has changed since the lookup
@@ -125,7 +125,7 @@ func (g *arrayGuard) isPermanent(key string) (bool, error) {
 	case read.Err != nil:
 		return false, ignoreInvisible(read.Err)
 	}
-	return read.Info.Expires.IsZero(), nil
+	return read.Info.Expires.IsZero() && zarrkey.Parse(key, read.Value).IsArray, nil
 }
 
 // ignoreInvisible drops the errors which say that the key does not exist for this client, so that it has nothing to
@@ -145,8 +145,8 @@ func (g *arrayGuard) checkNewMetadata(ctx context.Context, key string) error {
 	if value := g.incoming[key]; len(value) > 0 && !zarrkey.Parse(key, value).IsArray {
 		return nil
 	}
-	permanent, err := g.isPermanent(key)
-	if err != nil || permanent && zarrkey.Parse(key, g.metadata[key].Value).IsArray {
+	// An array that is permanent already has kept TTLs off its chunks.
+	if exists, err := g.isPermanentArray(key); err != nil || exists {
 		return err
 	}
 	// The name of a chunk starts with a digit, or is "c" and perhaps a separator and more.

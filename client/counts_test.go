@@ -79,7 +79,7 @@ func TestAMissIsAtMostThreeReads(t *testing.T) {
 	})
 }
 
-func TestABatchOfGetsTakesAFewRounds(t *testing.T) {
+func TestABatchOfGetsTakesAFewRoundTrips(t *testing.T) {
 	counting(t, func(t *testing.T, c *client.Client) {
 		batch := make([]kvstore.Read, 1000)
 		for i := range batch {
@@ -90,7 +90,7 @@ func TestABatchOfGetsTakesAFewRounds(t *testing.T) {
 			cost, frames := costOf(c, func() { must(t, c.GetBatch(t.Context(), batch)) })
 			t.Logf("%+v", cost)
 			if cost.Batches > most || frames != 0 {
-				t.Errorf("%d rounds and %d requests, want at most %d and none", cost.Batches, frames, most)
+				t.Errorf("%d batches and %d requests, want at most %d and none", cost.Batches, frames, most)
 			}
 			for i := range batch {
 				wantPattern(t, batch[i].Value, uint64(i+1))

@@ -14,9 +14,10 @@ import (
 )
 
 // Put stores value under key and returns its generation. A value that replaces
-// another needs room beside it until the call returns. If the room is taken
+// another needs memory beside it until the call returns. If that memory is taken
 // only for a while, by other transfers or by values on their way to the disk, Put waits for it.
 func (c *Client) Put(ctx context.Context, key string, value []byte, opts ...kvstore.WriteOption) (kvstore.Generation, error) {
+	// Only a node names an attempt, when it forwards a client's value to the key's new primary.
 	if id := request.AttemptOf(opts); id != nil {
 		return c.writes.forward(ctx, newWrite(c.dialer, opPut, key, value, opts), *id)
 	}

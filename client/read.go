@@ -64,6 +64,7 @@ type read struct {
 // start prepares a recycled read for a request. If the request is not valid, the read is done at once.
 func (r *read) start(dialer *nodeconn.Dialer, req *readRequest) {
 	r.readRequest, r.done, r.oneSided = *req, false, false
+	// Only such reads can fail the check, so the others skip the call.
 	if len(r.key) > kvstore.MaxKeySize || r.options.Hold != 0 {
 		if err := request.CheckRead(r.key, &r.options); err != nil {
 			r.fail(err)

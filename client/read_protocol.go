@@ -129,7 +129,8 @@ func (r *read) nextPieces(pieces []transport.Piece, onDevices *[]nodeconn.Extent
 		return append(pieces, transport.Piece{Addr: r.lookup.Addr, Buf: r.lookup.Buf})
 	case lookup.Found:
 		r.resolve(r.lookup.Info())
-		// A small value came with its record, and needs no further read. Nor does a read that wants no bytes.
+		// A small value came with its record, and needs no further read. Nor does a read that wants no bytes. For a large
+		// value, value is nil, so fill finds that it lacks the spans.
 		value, _ := r.lookup.Value()
 		filled := r.devices.CanCopy() && r.fill(value, 0)
 		if filled || len(r.spans) == 0 {
@@ -197,6 +198,7 @@ func readByRequest(ctx context.Context, s *nodeconn.Session, all []*read) (trans
 			}
 			return nil
 		}
+		// The bytes are in dst already if they came as the bulk payload, and otherwise in the reply.
 		r.done = bulk != nil && bulk.Received == len(r.value) || r.fill(reply.Data, uint64(offset))
 		if !r.done {
 			return wire.ErrMalformed

@@ -133,7 +133,7 @@ func TestWaitsPastTheLimitsAreRefused(t *testing.T) {
 	}
 	cancel()
 	waiters.Wait()
-	testutil.Await(t, "room", func() bool {
+	testutil.Await(t, "a free session", func() bool {
 		briefly, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()
 		_, err := c.Wait(briefly, key, absent)

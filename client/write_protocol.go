@@ -170,6 +170,7 @@ func (p *writeProtocol) writeTo(ctx context.Context, s *nodeconn.Session, a atte
 			return err
 		}
 	}
+	// The writes go in parts, so that the batch has only so much memory reserved at a time.
 	for rest := writes; len(rest) > 0; {
 		n, err := uploadLarge(ctx, s, rest)
 		if err == nil {

@@ -139,7 +139,7 @@ func (s *Session) logRoute(ctx context.Context, e Extent, route Route, reason st
 	}
 }
 
-// transferMixed is Transfer for extents of which group are on devices.
+// transferMixed is Transfer for extents of which some are on devices.
 func (s *Session) transferMixed(ctx context.Context, dir Direction, extents []Extent) error {
 	// The direct transfers go first, because those that the NIC refuses join the staged ones.
 	var host, staged []Extent

@@ -63,7 +63,7 @@ func (c *Conn) startSession(opened *control.Session, conn transport.Conn, path P
 	d := c.dialer
 	s := &Session{
 		Control: opened, Path: path, Inline: conn.FrameSize() - request.Overhead, Memory: conn.Memory(),
-		dialer: d, caller: transport.NewCaller(conn), frameSize: conn.FrameSize(), staging: make(chan struct{}, device.LanesPerNode),
+		dialer: d, caller: transport.NewCaller(conn), frameSize: conn.FrameSize(), staging: make(chan struct{}, device.MaxTransfersPerNode),
 		watches: watches{wake: make(chan struct{}, 1), answers: map[uint64]chan error{}, begin: map[uint64]*proto.Watch{}},
 	}
 	_, s.SupportsBulk = conn.(transport.BulkConn)

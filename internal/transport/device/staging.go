@@ -16,9 +16,9 @@ const (
 	batchSegments = 1024
 )
 
-// LanesPerNode is the most staged transfers that may be under way to one node. With this limit, transfers that wait for
+// MaxTransfersPerNode is the most staged transfers that may be under way to one node. With this limit, transfers that wait for
 // a frozen node cannot take all the buffers.
-const LanesPerNode = maxTransfers / 2
+const MaxTransfersPerNode = maxTransfers / 2
 
 // Staging is the process's pool of host buffers for moving device memory. The buffers are never unmapped, because a
 // driver can unpin them only on the thread that pinned them, and a pin that outlived its pages would make later copies
