@@ -121,13 +121,7 @@ func (m *remoteMemory) MoveDevice(ctx context.Context, d *device.Device, pieces 
 // that belong to something else.
 func (m *remoteMemory) moveGroup(ctx context.Context, d *device.Device, rest *cursor, direction binding.Direction) (err error) {
 	var group cursor
-	var temporary []*binding.Registration
-	defer func() {
-		for _, r := range temporary {
-			r.Close()
-		}
-	}()
-	for budget := groupBytes; budget > 0 && len(temporary) < groupPieces && !rest.done(); {
+	for budget, registered := groupBytes, 0; budget > 0 && registered < groupPieces && !rest.done(); {
 		addr, buf := rest.peek()
 		registration := m.fabric.registrationOf(m.context, buf)
 		if registration == nil {
@@ -136,7 +130,8 @@ func (m *remoteMemory) moveGroup(ctx context.Context, d *device.Device, rest *cu
 			if err != nil {
 				return errors.Join(transport.ErrUnregistered, err)
 			}
-			temporary = append(temporary, registration)
+			defer registration.Close() // after the transfer of the whole group
+			registered++
 			budget -= len(buf)
 		}
 		group.pieces = append(group.pieces, transport.Piece{Addr: addr, Buf: buf})

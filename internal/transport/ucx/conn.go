@@ -37,26 +37,19 @@ func (f *Fabric) Dial(ctx context.Context, choice Choice, local netip.Addr, secr
 		return nil, nil, err
 	}
 	c := &conn{link: link, frameSize: frameSize(mode)}
-	defer func() {
-		if err != nil {
-			c.Close()
-		}
-	}()
 	regions, err := c.connect(ctx, mode, attach)
-	if err != nil {
-		return nil, nil, err
+	if err == nil {
+		transports, err = link.Transports()
 	}
-	transports, err = c.link.Transports()
-	if err != nil {
-		return nil, nil, err
+	// A TCP context has no transport with RMA, so its sessions are never one-sided.
+	if err == nil && (mode == proto.UCXMode_UCX_MODE_EMULATED || slices.ContainsFunc(transports, hasHardwareRMA)) {
+		c.memory, err = newRemoteMemory(f, context, link, regions)
 	}
-	if mode == proto.UCXMode_UCX_MODE_TCP {
+	if err != nil {
+		c.Close()
+		return nil, nil, err
+	} else if mode == proto.UCXMode_UCX_MODE_TCP {
 		return &bulkConn{conn: c}, transports, nil
-	} else if mode == proto.UCXMode_UCX_MODE_EMULATED || slices.ContainsFunc(transports, hasHardwareRMA) {
-		c.memory, err = newRemoteMemory(f, context, c.link, regions)
-		if err != nil {
-			return nil, nil, err
-		}
 	}
 	return c, transports, nil
 }
