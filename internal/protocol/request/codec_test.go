@@ -147,6 +147,17 @@ func TestBackpressureIsRetriedButIsNoMove(t *testing.T) {
 	}
 }
 
+func TestASizeIsCheckedBeforeADuration(t *testing.T) {
+	for _, err := range []error{
+		CheckRead(longKey+"k", &ReadOptions{Hold: -1}),
+		CheckWrite("k", &WriteOptions{Meta: make([]byte, kvstore.MaxMetaSize+1), TTL: -1}),
+	} {
+		if !errors.Is(err, kvstore.ErrTooLarge) {
+			t.Errorf("got %v", err)
+		}
+	}
+}
+
 func FuzzRequest(f *testing.F) {
 	for _, r := range requests {
 		f.Add(Append(nil, r))

@@ -1,6 +1,7 @@
 package request
 
 import (
+	"cmp"
 	"fmt"
 
 	"github.com/remotedram/remotedram/kvstore"
@@ -20,21 +21,20 @@ const maxBound = kvstore.MaxKeySize + 1
 
 // CheckRead refuses a read whose key or options are past their limits.
 func CheckRead(key string, o *ReadOptions) error {
-	if o.Hold < 0 || o.Hold > kvstore.MaxHold {
+	err := checkSize("a key", len(key), kvstore.MaxKeySize)
+	if err == nil && (o.Hold < 0 || o.Hold > kvstore.MaxHold) {
 		return fmt.Errorf("%w: a hold of %v is not between 0 and %v", kvstore.ErrOutOfRange, o.Hold, kvstore.MaxHold)
 	}
-	return checkSize("a key", len(key), kvstore.MaxKeySize)
+	return err
 }
 
 // CheckWrite refuses a write whose key or options are past their limits.
 func CheckWrite(key string, o *WriteOptions) error {
-	if err := checkSize("a key", len(key), kvstore.MaxKeySize); err != nil {
-		return err
-	}
-	if o.TTL < 0 {
+	err := cmp.Or(checkSize("a key", len(key), kvstore.MaxKeySize), checkSize("meta", len(o.Meta), kvstore.MaxMetaSize))
+	if err == nil && o.TTL < 0 {
 		return fmt.Errorf("%w: a TTL must be above 0", kvstore.ErrOutOfRange)
 	}
-	return checkSize("meta", len(o.Meta), kvstore.MaxMetaSize)
+	return err
 }
 
 // Check refuses a listing with a part that is past its limit.
