@@ -153,8 +153,9 @@ func (f *frame) runAll(requests []byte) (unrun []byte, err error) {
 		case errors.Is(err, errNextFrame) || errors.Is(err, store.ErrWouldWait):
 			return nil, nil
 		default:
+			// The session ends, so no reservation goes back to it.
 			for _, w := range f.pending {
-				w.abandon()
+				w.op.Reservation.Abort()
 			}
 			return nil, err
 		}

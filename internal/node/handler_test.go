@@ -91,6 +91,24 @@ func TestASmallPutOrGetAllocatesOnlyItsKey(t *testing.T) {
 	}
 }
 
+// A commit that must be forwarded is left pending with its reservation, which the session no longer has a handle to.
+func TestABadRequestFreesTheReservationOfAPendingCommit(t *testing.T) {
+	n := startNode(t)
+	h := newTestHandler(t, n)
+	// An attempt from a map older than the partition's epoch fails with ErrMoved.
+	stale := request.Attempt{WriteID: request.WriteID{Lane: 1}}
+	frame := request.Append(nil, &request.Reserve{Key: "k", Handle: 1, Size: 5000})
+	frame = request.Append(frame, &request.Commit{Handle: 1, Size: 5000, Attempt: stale, AllowNonPrimary: true})
+	const noSuchOperation = 0
+	if _, _, err := h.handle(append(frame, noSuchOperation), make([]byte, 0, 6*request.Overhead), nil); err == nil {
+		t.Fatal("the frame was accepted")
+	}
+	h.detachHandles().releaseAll()
+	if pool := n.store.Stats().Memory.Pool; pool.Used+pool.Pinned != 0 {
+		t.Errorf("after the session the pool has %+v", pool)
+	}
+}
+
 // FuzzHandler runs any frame against a node. Its replies must decode, and the
 // node must be whole afterwards.
 func FuzzHandler(f *testing.F) {
