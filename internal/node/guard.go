@@ -82,7 +82,7 @@ var rules = map[string]rule{
 
 // call is what the guard knows of a call. It travels in the call's context.
 type call struct {
-	// grant is nil for a call that is open to anyone.
+	// grant allows nothing if the call is open to anyone.
 	grant *auth.Grant
 	from  *port.Origin
 	pool  pool
@@ -107,20 +107,12 @@ type Guard struct {
 	heldBytes sync.Map
 }
 
-// maxProbes is the limit of probePool.
-const maxProbes = 64
-
-// limit returns how many calls a pool may have. Every client asks for the map, so that pool is no smaller than the sessions.
-func (g *Guard) limit(p pool) int {
-	switch p {
-	case uncounted:
-		return math.MaxInt
-	case probePool:
-		return maxProbes
-	case mapPool:
-		return max(g.config.MaxStreams, g.config.MaxSessions)
-	default:
-		return g.config.MaxStreams
+// poolLimits returns how many calls each pool may have. Every client asks for the map, so that pool is no smaller than the
+// sessions.
+func poolLimits(c *Config) [pools]int {
+	return [pools]int{
+		uncounted: math.MaxInt, probePool: 64, mapPool: max(c.MaxStreams, c.MaxSessions),
+		operatorPool: c.MaxStreams, tensorStorePool: c.MaxStreams,
 	}
 }
 
@@ -169,7 +161,7 @@ func (g *Guard) admit(ctx context.Context, info *tap.Info) (_ context.Context, e
 		return nil, status.Error(codes.Unimplemented, "this node has no such call")
 	}
 	caller, _ := grpcpeer.FromContext(ctx)
-	c := &call{from: caller.Addr.(*port.Origin), pool: r.pool}
+	c := &call{grant: new(auth.Grant), from: caller.Addr.(*port.Origin), pool: r.pool}
 	if r.role != 0 {
 		c.grant, err = g.authenticate(c, strings.Join(info.Header["authorization"], ","))
 		if err != nil {
@@ -180,7 +172,7 @@ func (g *Guard) admit(ctx context.Context, info *tap.Info) (_ context.Context, e
 		}
 	}
 	// The connections of nodes and of TensorStore last without a session, so they move from the lobby to their part of the budget.
-	if c.grant != nil && c.grant.Role == auth.Node {
+	if c.grant.Role == auth.Node {
 		c.pool = uncounted
 		c.from.Conn.Exempt()
 	} else if c.pool == tensorStorePool {
@@ -188,7 +180,7 @@ func (g *Guard) admit(ctx context.Context, info *tap.Info) (_ context.Context, e
 			return nil, g.refuse(c, codes.ResourceExhausted, monitor.RefusedConnections, err)
 		}
 	}
-	open, limit := &g.open[c.pool], g.limit(c.pool)
+	open, limit := &g.open[c.pool], poolLimits(g.config)[c.pool]
 	if count := open.Add(1); count > int64(limit) {
 		open.Add(-1)
 		err := fmt.Errorf("%w: it has reached its limit of %d such streams; see --max-streams", kvstore.ErrFull, limit)
@@ -196,10 +188,7 @@ func (g *Guard) admit(ctx context.Context, info *tap.Info) (_ context.Context, e
 	}
 	// Whatever the node asks of others for a caller that it has checked, it asks with its own credentials.
 	ctx, end := context.WithCancelCause(auth.With(context.WithValue(ctx, callKey{}, c), g.config.Keyring.Identity()))
-	stopOnRevoke := func() bool { return true }
-	if c.grant != nil {
-		stopOnRevoke = c.grant.OnRevoke(end)
-	}
+	stopOnRevoke := c.grant.OnRevoke(end)
 	c.stalled = time.AfterFunc(g.stallTimeout(), func() { end(errStalled) })
 	begin := c.from.Conn.BeginCall
 	if info.FullMethodName == proto.Node_Session_FullMethodName {

@@ -71,7 +71,7 @@ type usage struct {
 type handles struct {
 	node    *Node
 	session *session
-	// Only put and take change entries, so that the usages stay right.
+	// Only put and take change entries, so that the usages and loadedBytes stay right.
 	entries map[uint64]*entry
 	// The pins of plain gets are limited apart from the others, so that a session with many views can still read.
 	brief, lasting usage
@@ -103,7 +103,7 @@ func (h *handles) take(handle uint64) {
 	delete(h.entries, handle)
 }
 
-// count adds an entry to its usage if delta is 1, or subtracts it if delta is -1.
+// count adds an entry to the session's totals if delta is 1, or subtracts it if delta is -1.
 func (h *handles) count(e *entry, delta int) {
 	u := h.usageOf(e)
 	data, addr := e.memory()
@@ -114,15 +114,15 @@ func (h *handles) count(e *entry, delta int) {
 	} else if u.refs[addr] == 1 && delta > 0 {
 		u.bytes += int64(len(data))
 	}
+	if e.loaded {
+		h.loadedBytes += int64(delta * len(data))
+	}
 	h.session.heldBytes.Store(h.brief.bytes + h.lasting.bytes)
 }
 
 // add is like put, for a request that may have waited. It frees the entry if the handle has been cancelled meanwhile. If the
 // client has used the handle for something else, it also ends the session.
 func (h *handles) add(handle uint64, e *entry) {
-	if e.loaded {
-		h.loadedBytes += int64(len(e.pinned.Value))
-	}
 	if h.entries[handle] != nil {
 		h.session.end(errHandle)
 	} else if !h.cancelled[handle] {
@@ -166,9 +166,6 @@ func (h *handles) releaseAll() {
 
 // free frees an entry that has no handle.
 func (h *handles) free(e *entry) {
-	if e.loaded {
-		h.loadedBytes -= int64(len(e.pinned.Value))
-	}
 	switch {
 	case e.reserved:
 		e.reservation.Abort()

@@ -14,9 +14,8 @@ import (
 // write is a put, delete or commit. It refers to nothing in its frame, so it can be left pending. It owns its reservation until
 // the replicator has stored the value.
 type write struct {
+	// If op.Err is set while the write is pending, it has failed already and is not given to the replicator.
 	op replication.Write
-	// refused is set if the write failed before it could be given to the replicator.
-	refused bool
 	// onlyCopy is the entry that the reservation came from, and handle was its handle, if the client has no copy of the value.
 	// That is so for a stream, and for a value built in place. Such a value must not be dropped just because this attempt fails.
 	onlyCopy *entry
@@ -54,7 +53,7 @@ func (f *frame) put(r *request.Put) error {
 	case errors.Is(err, kvstore.ErrFull) && len(f.pending) > 0:
 		return errNextFrame // The pending writes may free the values that they replace.
 	default:
-		w.op.Err, w.refused = err, true
+		w.op.Err = err
 	}
 	f.submit(w)
 	return nil
@@ -105,7 +104,7 @@ func (f *frame) submit(w *write) {
 	f.node.counters.Writes.Add(1)
 	f.node.counters.WrittenBytes.Add(uint64(w.op.Info.Size))
 	if len(f.pending) == 0 {
-		done := w.refused || f.node.replicator.Primary.TryWriteLocally(&w.op)
+		done := w.op.Err != nil || f.node.replicator.Primary.TryWriteLocally(&w.op)
 		if done && !w.mustForward() {
 			if w.op.Err != nil {
 				w.abandon()
@@ -146,18 +145,17 @@ func (w *write) abandon() {
 // finishWrites runs the pending writes and adds their replies. It is called without mu, and goes on even if the session ends.
 func (f *frame) finishWrites() {
 	f.runPending()
+	// The frame has space for the text of only one error. Later errors keep just their kind.
+	explained := false
 	for _, w := range f.pending {
 		forward := w.mustForward()
 		if forward {
 			f.forward(w)
 		}
+		// A forwarded value is stored on another node, so this node's reservation is not needed even after a success.
 		if forward || w.op.Err != nil {
 			w.abandon()
 		}
-	}
-	// The frame has space for the text of only one error. Later errors keep just their kind.
-	explained := false
-	for _, w := range f.pending {
 		if w.onlyCopy != nil {
 			f.endCommit(w)
 		}
@@ -176,7 +174,7 @@ func (f *frame) runPending() {
 	var sets []uint64
 	var groups [][]*replication.Write
 	for _, w := range f.pending {
-		if w.refused || w.mustForward() {
+		if w.op.Err != nil {
 			continue
 		}
 		set := f.node.replicator.Primary.ReplicaSetID(w.op.Key)

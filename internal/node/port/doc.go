@@ -7,5 +7,5 @@
 //  2. The [Lobby] counts it until something else, such as a session, accounts for its descriptor (lobby.go).
 //  3. [Demux] ends its TLS, if it has any, and gives it to gRPC, HTTP or membership by its first byte (demux.go).
 //
-// The lock order is Conn.mu, then Lobby.mu. The callbacks of [Conn.Promote] run under Conn.mu.
+// The lock order is Conn.mu, then Lobby.mu. The charge of [Conn.Promote] runs under Conn.mu.
 package port

@@ -52,10 +52,9 @@ type Conn struct {
 	graceEnds         time.Time
 	idleEntry         *list.Element
 
-	// mu guards the fields below, which record that the connection has left the lobby for good.
-	mu       sync.Mutex
-	promoted bool
-	refund   func()
+	// mu guards refund, which is nil until the connection has left the lobby for good, and never changes after that.
+	mu     sync.Mutex
+	refund func()
 }
 
 // Serve accepts connections into the lobby until ctx ends, and then closes the listener. It calls serve for each, in a new
@@ -166,37 +165,32 @@ func (c *Conn) BeginSession() (done func()) {
 }
 
 // Promote takes the connection out of the lobby for good, unless charge fails. charge accounts for the connection
-// elsewhere, and is not called if the connection has been promoted already. Its refund, if not nil, is called when the
+// elsewhere, and is not called if the connection has been promoted already. Its refund is called once, when the
 // connection closes.
 func (c *Conn) Promote(charge func() (refund func(), err error)) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.promoted {
+	if c.refund != nil {
 		return nil
 	}
 	refund, err := charge()
 	if err != nil {
 		return err
 	}
-	c.promoted, c.refund = true, refund
+	c.refund = sync.OnceFunc(refund)
 	c.add(&c.exemptions, 1)
 	return nil
 }
 
 // Exempt takes the connection out of the lobby for good, at no charge.
 func (c *Conn) Exempt() {
-	_ = c.Promote(func() (func(), error) { return nil, nil }) // Only a charge can fail.
+	_ = c.Promote(func() (func(), error) { return func() {}, nil }) // Only a charge can fail.
 }
 
 // Close closes the connection, and frees its place or refunds its charge. It may be repeated.
 func (c *Conn) Close() error {
 	err := c.Conn.Close()
-	c.Exempt()
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.refund != nil {
-		c.refund()
-		c.refund = nil
-	}
+	c.Exempt() // This sets refund, unless Promote has.
+	c.refund()
 	return err
 }

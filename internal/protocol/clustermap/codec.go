@@ -190,7 +190,7 @@ func packFlags(flags ...bool) (packed uint64) {
 // encoder writes the fields of a map.
 type encoder struct{ wire.Coder }
 
-func (e *encoder) text(text string) { e.String(&text) }
+func (e *encoder) text(text string) { wire.Bytes(&e.Coder, &text) }
 
 func (e *encoder) numbers(numbers ...uint64) {
 	for _, n := range numbers {
@@ -217,6 +217,6 @@ func (d *decoder) upTo(limit int) int {
 }
 
 func (d *decoder) text() (text string) {
-	d.String(&text)
+	wire.Bytes(&d.Coder, &text)
 	return text
 }

@@ -23,7 +23,10 @@ var (
 	// the node, and repeats the write.
 	ErrBusy = fmt.Errorf("%w for now: other transfers hold the memory that this write needs; write fewer large values at once", kvstore.ErrFull)
 	// ErrSpilling is both [ErrDiskBehind] and [ErrBusy]: the disk has much to save, but is working.
-	ErrSpilling error = spillingError{}
+	ErrSpilling error = &textError{
+		errors.Join(ErrDiskBehind, ErrBusy),
+		fmt.Sprintf("%v for now: its memory is taken by values that its disk has yet to save", kvstore.ErrFull),
+	}
 	// ErrNotInMemory refuses a read with [ReadOptions.MemoryOnly] whose value is on the disk.
 	ErrNotInMemory = fmt.Errorf("%w: the value is not in memory", kvstore.ErrUnavailable)
 )
@@ -33,14 +36,6 @@ type RetryError string
 
 func (e RetryError) Error() string { return fmt.Sprintf("%v: %s", kvstore.ErrUnavailable, string(e)) }
 func (e RetryError) Unwrap() error { return ErrRetry }
-
-type spillingError struct{}
-
-func (spillingError) Error() string {
-	return fmt.Sprintf("%v for now: its memory is taken by values that its disk has yet to save", kvstore.ErrFull)
-}
-
-func (spillingError) Unwrap() []error { return []error{ErrDiskBehind, ErrBusy} }
 
 // kinds are the errors that a reply can carry. An index is a code on the wire. A kind comes after any that it wraps.
 var kinds = []error{
@@ -52,18 +47,18 @@ var kinds = []error{
 // maxMessage is the most bytes of an error's text that a reply carries.
 const maxMessage = 512
 
-// remoteError is an error of a known kind, with the text that the node gave it.
-type remoteError struct {
+// textError is an error of a known kind, with a text of its own.
+type textError struct {
 	kind    error
 	message string
 }
 
-func (e *remoteError) Error() string { return e.message }
-func (e *remoteError) Unwrap() error { return e.kind }
+func (e *textError) Error() string { return e.message }
+func (e *textError) Unwrap() error { return e.kind }
 
 // RemoteError returns an error that has a node's message, made printable, and wraps kind, which may be nil.
 func RemoteError(kind error, message string) error {
-	return &remoteError{kind, strings.Map(printable, message)}
+	return &textError{kind, strings.Map(printable, message)}
 }
 
 // codeOf returns the code of the most specific kind that err has. An unknown error counts as unavailable.
@@ -97,7 +92,7 @@ func codeError(c *wire.Coder, err *error) {
 	if code == 0 || c.Failed() {
 		return
 	}
-	c.String(&message)
+	wire.Bytes(c, &message)
 	if !c.Decoding() {
 		return
 	}

@@ -8,7 +8,7 @@ import (
 // These functions code the fields that several requests and replies share. Each works in both directions.
 
 func codeKey(c *wire.Coder, key *string) {
-	c.String(key)
+	wire.Bytes(c, key)
 	c.Require(len(*key) <= kvstore.MaxKeySize)
 }
 
@@ -57,7 +57,7 @@ func codeWriteOptions(c *wire.Coder, o *WriteOptions) {
 	}
 	wire.Enum(c, &o.Condition, ConditionGeneration)
 	codeGeneration(c, &o.Generation)
-	c.Bytes(&o.Meta)
+	wire.Bytes(c, &o.Meta)
 	wire.Int(c, &o.TTL)
 	c.Bool(&o.Pinned)
 	c.Bool(&o.RequireNonEvictable)
@@ -71,7 +71,7 @@ func codeInfo(c *wire.Coder, info *kvstore.Info) {
 	if !c.Has(len(info.Meta) > 0 || !info.Expires.IsZero() || info.Pinned) {
 		return
 	}
-	c.Bytes(&info.Meta)
+	wire.Bytes(c, &info.Meta)
 	expires := Millis(info.Expires)
 	wire.Int(c, &expires)
 	c.Require(expires >= 0 && expires < maxExpiry)

@@ -70,7 +70,7 @@ func (*Put) op() op { return opPut }
 
 func (r *Put) code(c wire.Coder) wire.Coder {
 	codeWrite(&c, &r.Write)
-	c.Bytes(&r.Value)
+	wire.Bytes(&c, &r.Value)
 	return c
 }
 
@@ -190,7 +190,7 @@ func (*WriteAt) op() op { return opWriteAt }
 func (r *WriteAt) code(c wire.Coder) wire.Coder {
 	c.Uints(&r.Handle, &r.Offset, &r.Size)
 	c.Bool(&r.Bulk)
-	c.Bytes(&r.Data)
+	wire.Bytes(&c, &r.Data)
 	return c
 }
 
@@ -211,7 +211,7 @@ func (*List) op() op { return opList }
 
 func (r *List) code(c wire.Coder) wire.Coder {
 	for _, s := range []*string{&r.Prefix, &r.Start, &r.End, &r.Delimiter} {
-		c.String(s)
+		wire.Bytes(&c, s)
 	}
 	wire.Int(&c, &r.Limit)
 	c.Require(r.Check() == nil)
@@ -235,7 +235,7 @@ type Touch struct{ Hashes []byte }
 func (*Touch) op() op { return opTouch }
 
 func (r *Touch) code(c wire.Coder) wire.Coder {
-	c.Bytes(&r.Hashes)
+	wire.Bytes(&c, &r.Hashes)
 	return c
 }
 

@@ -67,7 +67,7 @@ func (r *Replicate) code(c wire.Coder) wire.Coder {
 	codeKey(&c, &r.Key)
 	codeInfo(&c, &r.Info)
 	c.Require(len(r.Info.Meta) <= kvstore.MaxMetaSize)
-	c.Bytes(&r.Value)
+	wire.Bytes(&c, &r.Value)
 	return c
 }
 

@@ -49,10 +49,10 @@ func (r *Reply) code(c *wire.Coder) {
 	codeInfo(c, &r.Info)
 	if c.Has(r.Addr|r.ReplyID|r.MapVersion|r.SavedChanges != 0 || r.Next != "" || len(r.Served) > 0) {
 		c.Uints(&r.Addr, &r.ReplyID, &r.MapVersion, &r.SavedChanges)
-		c.String(&r.Next)
-		c.Bytes(&r.Served)
+		wire.Bytes(c, &r.Next)
+		wire.Bytes(c, &r.Served)
 	}
-	c.Bytes(&r.Data)
+	wire.Bytes(c, &r.Data)
 }
 
 // AppendEntry adds an entry to a listing's Data. The entry takes at most [Overhead] bytes.
@@ -70,7 +70,7 @@ func DecodeEntry(data []byte, e *kvstore.Entry) ([]byte, error) {
 }
 
 func codeEntry(c *wire.Coder, e *kvstore.Entry) {
-	c.String(&e.Key)
+	wire.Bytes(c, &e.Key)
 	c.Bool(&e.IsPrefix)
 	codeInfo(c, &e.Info)
 }

@@ -14,7 +14,7 @@ import (
 // ErrMalformed reports bytes that no correct peer sends. A node ends the session that sent them.
 var ErrMalformed = errors.New("malformed frame")
 
-// Coder either appends fields to a buffer or consumes them from one. Each of its methods does both, so that a single
+// Coder either appends fields to a buffer or consumes them from one. Each method and function does both, so that a single
 // function can describe a message in both directions. After a failure a decoder yields only zeros, so a caller needs
 // to check only once, at the end. An encoder only reads the fields, so several goroutines may encode one message at once.
 type Coder struct {
@@ -139,30 +139,17 @@ func (c *Coder) Array(v []byte) {
 	}
 }
 
-// Bytes codes a byte string. A decoded one points into the decoder's buffer, and is nil if it is empty.
-func (c *Coder) Bytes(v *[]byte) {
+// Bytes codes a byte string. A decoded string is a copy. A decoded slice points into the decoder's buffer, and is nil if it
+// is empty.
+func Bytes[T string | []byte](c *Coder, v *T) {
 	n := c.Uint(uint64(len(*v)))
 	if c.decoding {
-		*v = c.take(n)
-	} else if c.fits(len(*v)) {
+		*v = T(c.take(n))
+	} else if c.failed || len(*v) > c.limit-len(c.buf) {
+		c.failed = true
+	} else {
 		c.buf = append(c.buf, *v...)
 	}
-}
-
-// String codes a byte string. A decoded one is a copy.
-func (c *Coder) String(v *string) {
-	n := c.Uint(uint64(len(*v)))
-	if c.decoding {
-		*v = string(c.take(n))
-	} else if c.fits(len(*v)) {
-		c.buf = append(c.buf, *v...)
-	}
-}
-
-// fits fails an encoder unless n more bytes stay within its limit.
-func (c *Coder) fits(n int) bool {
-	c.failed = c.failed || n > c.limit-len(c.buf)
-	return !c.failed
 }
 
 // take consumes n bytes. It returns nil if n is 0 or the decoder fails.
