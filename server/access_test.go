@@ -36,10 +36,10 @@ type secured struct {
 
 // Sets of callers.
 const (
-	writers = "admin writer own own-admin"
-	readers = writers + " reader"
-	holders = readers + " other"
-	anyone  = holders + " none wrong plain"
+	writers   = "admin writer own own-admin"
+	readers   = writers + " reader"
+	withToken = readers + " other"
+	anyone    = withToken + " none wrong plain"
 )
 
 func among(set, caller string) bool { return slices.Contains(strings.Fields(set), caller) }
@@ -101,8 +101,8 @@ func TestEveryRPCWithEveryCaller(t *testing.T) {
 		return &proto.AdminCommand{Action: action, Policy: &proto.PolicyChange{Prefix: []byte(prefix), QuotaBytes: quota}}
 	}
 	trials := map[string][]trial{
-		"/remotedram.Node/Status": {{empty, holders}}, "/remotedram.Node/Map": {{empty, holders}},
-		"/remotedram.Node/Session": {{empty, holders}}, "/remotedram.Node/Exchange": {{empty, holders}}, "/remotedram.Node/Watch": {{empty, holders}},
+		"/remotedram.Node/Status": {{empty, withToken}}, "/remotedram.Node/Map": {{empty, withToken}},
+		"/remotedram.Node/Session": {{empty, withToken}}, "/remotedram.Node/Exchange": {{empty, withToken}}, "/remotedram.Node/Watch": {{empty, withToken}},
 		"/remotedram.Node/Admin": {
 			{&proto.AdminCommand{Action: proto.AdminCommand_ACTION_CANCEL_DRAIN, Node: "127.0.0.1:1"}, "admin"},
 			{command(proto.AdminCommand_ACTION_ACCEPT_LOSS, "ours/a", nil), "admin"},
@@ -121,9 +121,9 @@ func TestEveryRPCWithEveryCaller(t *testing.T) {
 		tsgrpc.KvStoreService_Delete_FullMethodName: {
 			{&tsgrpc.DeleteRequest{Key: key}, writers}, {&tsgrpc.DeleteRequest{Range: keys}, writers}, {&tsgrpc.DeleteRequest{Key: key, Range: tooMany}, "admin writer"},
 		},
-		"/grpc.health.v1.Health/Check": {{empty, anyone}}, "/grpc.health.v1.Health/List": {{empty, anyone}}, "/grpc.health.v1.Health/Watch": {{empty, holders}},
-		"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo":      {{empty, holders}},
-		"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": {{empty, holders}},
+		"/grpc.health.v1.Health/Check": {{empty, anyone}}, "/grpc.health.v1.Health/List": {{empty, anyone}}, "/grpc.health.v1.Health/Watch": {{empty, withToken}},
+		"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo":      {{empty, withToken}},
+		"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": {{empty, withToken}},
 	}
 	s := startSecured(t, testutil.GRPC, server.Config{Pprof: true})
 	for _, method := range server.Methods() {
@@ -138,7 +138,7 @@ func TestEveryRPCWithEveryCaller(t *testing.T) {
 			}
 		}
 	}
-	for page, allowed := range map[string]string{"/metrics": holders, "/debug/pprof/heap": "admin"} {
+	for page, allowed := range map[string]string{"/metrics": withToken, "/debug/pprof/heap": "admin"} {
 		for caller, credentials := range s.callers {
 			if code, _ := testutil.Page(t, nil, credentials, s.Addr(), page); (code == http.StatusOK) != among(allowed, caller) {
 				t.Errorf("%s as %s: %d", page, caller, code)
@@ -190,7 +190,7 @@ func TestEveryPathWithEveryCaller(t *testing.T) {
 		for caller := range s.callers {
 			limited := !among("admin writer", caller)
 			c, err := s.dial(t, caller, options...)
-			if !among(holders, caller) || limited && (path == testutil.Shm || path == testutil.Verbs) {
+			if !among(withToken, caller) || limited && (path == testutil.Shm || path == testutil.Verbs) {
 				if !errors.Is(err, kvstore.ErrDenied) || errors.Is(err, kvstore.ErrUnavailable) {
 					t.Errorf("%s got %v", caller, err)
 				}
@@ -309,7 +309,7 @@ func TestCallsThatNeverSendAreFewAndEnd(t *testing.T) {
 	}
 }
 
-func TestAValuePastItsWholeQuotaGetsNoRoom(t *testing.T) {
+func TestAValuePastItsWholeQuotaGetsNoReservation(t *testing.T) {
 	s := startSecured(t, testutil.GRPC, server.Config{})
 	_, err := control.Call(testutil.As(t, s.callers["admin"]), s.Addr(), proto.NodeClient.Admin,
 		&proto.AdminCommand{Action: proto.AdminCommand_ACTION_SET_POLICY, Policy: &proto.PolicyChange{Prefix: []byte("ours/"), QuotaBytes: new(int64(1 << 20))}})

@@ -125,8 +125,8 @@ const (
 	maxName = 63
 	// maxRegions bounds the regions that the node's memory is registered in.
 	maxRegions = 4096
-	// mostSessions is the highest MaxSessions.
-	mostSessions = 1 << 16
+	// highestMaxSessions bounds what MaxSessions may be set to.
+	highestMaxSessions = 1 << 16
 )
 
 // complete fills in the defaults and checks the result.
@@ -139,8 +139,8 @@ func (c *Config) complete() (numa memory.NUMAPolicy, err error) {
 	c.Logger = cmp.Or(c.Logger, slog.Default())
 	c.MaxSessions, c.MaxStreams = cmp.Or(c.MaxSessions, 4096), cmp.Or(c.MaxStreams, 4096)
 	switch {
-	case c.MaxSessions < 0 || c.MaxSessions > mostSessions || c.MaxStreams < 0 || c.MaxHeld < 0:
-		return numa, fmt.Errorf("a limit is negative, or that of sessions is above %d", mostSessions)
+	case c.MaxSessions < 0 || c.MaxSessions > highestMaxSessions || c.MaxStreams < 0 || c.MaxHeld < 0:
+		return numa, fmt.Errorf("a limit is negative, or that of sessions is above %d", highestMaxSessions)
 	case c.Memory < memory.PageSize || c.Memory > memory.MaxSize:
 		return numa, fmt.Errorf("memory of %d bytes is not between %s and %s", c.Memory,
 			humanize.IBytes(memory.PageSize), humanize.IBytes(memory.MaxSize))

@@ -71,7 +71,7 @@ func TestASlowDiskHoldsUpNoReadOfMemory(t *testing.T) {
 		var stuck sync.WaitGroup
 		stuck.Go(func() { get(0) })
 		testutil.Await(t, "a load to reach the disk", reading.Load)
-		// With no write on its way, the node would take writers that are slow to fill their room for stuck.
+		// With no write on its way, the node would treat writers that are slow to fill their reservations as stuck.
 		testutil.Must(t, put(-2))
 		for i := range results {
 			stuck.Go(func() { results[i] = put(hot + 1 + i) })

@@ -11,7 +11,7 @@ import (
 	"github.com/remotedram/remotedram/server"
 )
 
-// The client would notice its session's end and hold back. This one does not.
+// The client would notice its session's end and stop writing. This one does not.
 func TestAnEndedSessionsRkeyWritesNothing(t *testing.T) {
 	const size = 1 << 20
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {

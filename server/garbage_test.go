@@ -153,7 +153,7 @@ func TestABadFrameEndsOnlyItsSession(t *testing.T) {
 	})
 }
 
-func TestCargoOfTheWrongLength(t *testing.T) {
+func TestABulkPayloadOfTheWrongLength(t *testing.T) {
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		withBystander(t, path, func(address string) {
 			s := open(t, address)

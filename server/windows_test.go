@@ -10,7 +10,7 @@ import (
 	"github.com/remotedram/remotedram/server"
 )
 
-func TestAWindowLastsUntilItsLastHolderHasGone(t *testing.T) {
+func TestAWindowLastsUntilItsLastHandleIsReleased(t *testing.T) {
 	const size = 1 << 20
 	node := testutil.Shm.Start(t, server.Config{Memory: 4 << 20})
 	join := func(want byte) (*client.Reservation, []byte) {

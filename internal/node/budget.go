@@ -72,8 +72,8 @@ type budget struct {
 	// shared is what other nodes and clients have between them.
 	shared    cost
 	lobbySize int
-	// ucx is the cost of a session on UCX, and dearest that of one on the most expensive path that the node offers.
-	ucx, dearest cost
+	// ucx is the cost of a session on UCX, and costliest that of one on the most expensive path that the node offers.
+	ucx, costliest cost
 	// perNode is set aside for each node of the cluster.
 	perNode        cost
 	maxDescriptors int64
@@ -90,14 +90,14 @@ func newBudget(config *Config, space *memory.Space, host *ucx.Host, clusterMap f
 	b := &budget{config: config, clusterMap: clusterMap, ucx: ucxCost.plus(rdmaPortCost.times(int64(len(host.Devices()))))}
 	switch {
 	case config.RequireEncryption:
-		b.dearest = grpcCost
+		b.costliest = grpcCost
 	case len(host.Modes()) == 0:
-		b.dearest = cost{shmCost.descriptors, grpcCost.bytes}
+		b.costliest = cost{shmCost.descriptors, grpcCost.bytes}
 	default:
-		b.dearest = b.ucx
+		b.costliest = b.ucx
 	}
 	// Two nodes each have sessions with the other for replication, and for the calls of stock TensorStore.
-	b.perNode = peerStreams.plus(b.dearest.times(4 * int64(max(config.UCX.Workers, 1))))
+	b.perNode = peerStreams.plus(b.costliest.times(4 * int64(max(config.UCX.Workers, 1))))
 
 	var files unix.Rlimit
 	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &files) // It fails only for wrong arguments.
@@ -115,7 +115,7 @@ func newBudget(config *Config, space *memory.Space, host *ucx.Host, clusterMap f
 	b.shared = free.minus(cost{descriptors: int64(b.lobbySize)})
 
 	// Warn if even the few sessions that are always allowed would take from what is set aside.
-	short := b.dearest.times(minSessions).minus(b.shared)
+	short := b.costliest.times(minSessions).minus(b.shared)
 	if short.descriptors > 0 {
 		config.Logger.Warn("the limit of descriptors is too low to set enough aside, so few clients are served; raise `ulimit -n`",
 			"limit", b.maxDescriptors, "short_by", short.descriptors)
@@ -135,7 +135,7 @@ func (b *budget) forClients() cost {
 		nodes = len(m.Members)
 	}
 	nodes = max(nodes, b.config.Membership.Expect)
-	peers, least := b.perNode.times(int64(nodes)+1), b.dearest.times(minSessions)
+	peers, least := b.perNode.times(int64(nodes)+1), b.costliest.times(minSessions)
 	return cost{
 		max(b.shared.descriptors-peers.descriptors, b.shared.descriptors/4, least.descriptors),
 		max(b.shared.bytes-peers.bytes, b.shared.bytes/4, least.bytes),

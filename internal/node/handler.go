@@ -52,7 +52,7 @@ func newHandler(n *Node, s *session) *handler {
 	return &handler{
 		node: n, session: s, fast: frame{current: new(write)}, deferred: deferredReplies{answers: map[uint64][]byte{}},
 		handles: handles{
-			node: n, session: s, brief: usage{refs: map[uint64]int{}}, lasting: usage{refs: map[uint64]int{}},
+			node: n, session: s, shortLived: usage{refs: map[uint64]int{}}, longLived: usage{refs: map[uint64]int{}},
 			entries: map[uint64]*entry{}, committing: map[uint64]*entry{}, cancelled: map[uint64]bool{},
 		},
 	}
@@ -144,14 +144,15 @@ func (f *frame) runAll(requests []byte) (unrun []byte, err error) {
 		case err == nil:
 			requests = rest
 		case errors.Is(err, store.ErrWouldWait) && (f.slowBytes < maxSlowBytes || !mayRefuse(req)):
-			return requests, nil
+			return requests, nil // Stage 2 starts with this request.
 		case errors.Is(err, store.ErrWouldWait) && len(f.pending) == 0:
+			// Too many frames are slow. Behind pending writes the request could not even be refused, as their replies come first.
 			f.reply(request.Reply{Err: f.session.refuse(monitor.RefusedWaiting, errTooManyWaiting)})
 			requests = rest
 		case errors.Is(err, errNextFrame) && first:
-			return nil, errReplyTooLong
+			return nil, errReplyTooLong // The next frame would start with this request too, and fare no better.
 		case errors.Is(err, errNextFrame) || errors.Is(err, store.ErrWouldWait):
-			return nil, nil
+			return nil, nil // The client sends the unanswered requests again.
 		default:
 			// The session ends, so no reservation goes back to it.
 			for _, w := range f.pending {

@@ -27,9 +27,9 @@ type entry struct {
 	// pinned is the record. For a window it only describes the memory.
 	pinned store.Pinned
 	window *window
-	// brief marks the pin of a plain get, which the client releases as soon as it has copied the value. loaded marks such a pin
-	// of a slow frame, which has probably read the value from the disk.
-	brief, loaded bool
+	// shortLived marks the pin of a plain get, which the client releases as soon as it has copied the value. loaded marks such
+	// a pin of a slow frame, which has probably read the value from the disk.
+	shortLived, loaded bool
 
 	// If reserved is set, the entry is a reservation, and its commit will write key with these options.
 	reserved    bool
@@ -74,7 +74,7 @@ type handles struct {
 	// Only put and take change entries, so that the usages and loadedBytes stay right.
 	entries map[uint64]*entry
 	// The pins of plain gets are limited apart from the others, so that a session with many views can still read.
-	brief, lasting usage
+	shortLived, longLived usage
 	// loadedBytes is the size of the entries that are marked as loaded.
 	loadedBytes int64
 	// cancelled is emptied whenever slowFrames falls to 0.
@@ -85,10 +85,10 @@ type handles struct {
 }
 
 func (h *handles) usageOf(e *entry) *usage {
-	if e.brief {
-		return &h.brief
+	if e.shortLived {
+		return &h.shortLived
 	}
-	return &h.lasting
+	return &h.longLived
 }
 
 // put gives an entry a handle that is not in use.
@@ -117,7 +117,7 @@ func (h *handles) count(e *entry, delta int) {
 	if e.loaded {
 		h.loadedBytes += int64(delta * len(data))
 	}
-	h.session.heldBytes.Store(h.brief.bytes + h.lasting.bytes)
+	h.session.heldBytes.Store(h.shortLived.bytes + h.longLived.bytes)
 }
 
 // add is like put, for a request that may have waited. It frees the entry if the handle has been cancelled meanwhile. If the
@@ -201,7 +201,7 @@ func (h *handles) checkPin(e *entry, want request.Want) error {
 
 // checkReservation applies the limits on memory to a new reservation or window. It does not check quotas.
 func (h *handles) checkReservation(size uint64) error {
-	return cmp.Or(h.checkSessionLimits(&h.lasting, size), h.checkQuarantine())
+	return cmp.Or(h.checkSessionLimits(&h.longLived, size), h.checkQuarantine())
 }
 
 // checkSessionLimits checks that the session may have one more handle, and size more bytes in a usage. An empty usage may
@@ -217,7 +217,7 @@ func (h *handles) checkSessionLimits(u *usage, size uint64) error {
 			fmt.Errorf("%w: a session may have %d views, streams and reservations at once", kvstore.ErrFull, maxHandles))
 	case h.session.grant.Role == auth.Node || limit == 0 || u.bytes == 0 || u.bytes <= limit && size <= uint64(limit-u.bytes):
 		return nil
-	case u == &h.brief:
+	case u == &h.shortLived:
 		return errTooManyReads
 	default:
 		return h.session.refuse(monitor.RefusedHeldBytes, fmt.Errorf(

@@ -37,7 +37,8 @@ func (a *lookahead) next(frame []byte, n *Node) (request.Request, []byte, error)
 	return d.request, d.rest, d.err
 }
 
-// refill decodes the next requests, and prefetches their keys.
+// refill decodes the next requests, and prefetches the keys of those that come in large batches. The others, such as a
+// reservation, take far longer than a cache miss.
 func (a *lookahead) refill(frame []byte, n *Node) {
 	keys, writes := make([]string, 0, store.PrefetchKeys), false
 	a.reset()

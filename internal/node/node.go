@@ -138,6 +138,7 @@ func (n *Node) open(ctx context.Context) error {
 		return err
 	}
 	n.peers.member = n.member
+	// Close runs these in reverse, so the state is saved once no new map can change it.
 	n.onClose(n.replicator.SaveState)
 	n.onClose(n.member.Close)
 	return nil
@@ -196,6 +197,8 @@ func (n *Node) run(ctx context.Context) error {
 	n.guard = &Guard{config: &n.config, budget: n.budget, counters: &n.counters}
 	// The gateway gets both addresses, because a certificate may name only the advertised one.
 	n.gateway = n.config.NewGateway(n.alive, n.listener.Addr().String()+","+n.address)
+	// Close runs these in reverse: it stops the member and the servers, waits for their goroutines, and then closes the
+	// gateway, which those goroutines use.
 	n.onClose(n.gateway.Close)
 	n.onClose(n.background.Wait)
 	n.startServers()

@@ -47,7 +47,7 @@ func (f *frame) get(r *request.Get) error {
 	case f.handles.entries[r.Handle] != nil:
 		err = errHandle
 	default:
-		e := &entry{pinned: pinned, brief: plain, loaded: plain && f.wait.Allowed()}
+		e := &entry{pinned: pinned, shortLived: plain, loaded: plain && f.wait.Allowed()}
 		reply.Err = f.handles.checkPin(e, r.Want)
 		if reply.Err == nil {
 			reply.Addr = pinned.ValueAddr + within

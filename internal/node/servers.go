@@ -87,6 +87,7 @@ func (n *Node) serveShm(conn *port.Conn) {
 	s := n.sessions.attach(secret)
 	switch {
 	case s == nil || err != nil || n.whyNoDirectAccess(s.grant) != "":
+		// The caller is told nothing. It has not seen the node's memory, which only Serve passes on.
 	case !n.config.ShmUsers.Has(process.Uid):
 		_ = s.refuse(monitor.RefusedAccess, fmt.Errorf("user %d gets no shared memory; see --shm-users", process.Uid))
 		link.Refuse()

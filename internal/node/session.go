@@ -72,6 +72,7 @@ func (t *sessionTable) add(s *session) (err error) {
 	_, _ = rand.Read(s.secret[:]) // It never fails.
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	// An unfenced session still has its descriptors and its memory, so it takes a client's place.
 	limit, taken := t.maxClients, len(t.bySecret)-t.nodes+len(t.unfenced)
 	if s.grant.Role == auth.Node {
 		limit, taken = maxNodeSessions, t.nodes
@@ -83,7 +84,7 @@ func (t *sessionTable) add(s *session) (err error) {
 		s.refund = func() {}
 		t.nodes++
 	} else {
-		s.refund, err = t.budget.charge(t.budget.dearest)
+		s.refund, err = t.budget.charge(t.budget.costliest)
 	}
 	if err == nil {
 		t.bySecret[s.secret] = s
@@ -163,6 +164,7 @@ func (s *session) appendHolder(list []*proto.Holder, quarantined bool) []*proto.
 // but only once the link is fenced, since until then the client may still read or write them. That can take any time: a
 // stopped process with shared memory is fenced only when it resumes or dies.
 func (n *Node) serveLink(s *session, link transport.Link) {
+	// The path is known now, so its own cost replaces that of the most expensive one.
 	if s.grant.Role != auth.Node {
 		refund := n.budget.chargeLink(link)
 		defer refund()
@@ -173,6 +175,7 @@ func (n *Node) serveLink(s *session, link transport.Link) {
 	handles := h.detachHandles()
 
 	endQuarantine := n.sessions.quarantine(s)
+	// While the node waits for the fence, the client may still give back single handles.
 	link.Fence(n.alive, func(handle uint64) {
 		before := s.heldBytes.Load()
 		handles.release(handle)

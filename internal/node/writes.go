@@ -99,7 +99,8 @@ func (f *frame) commit(r *request.Commit) error {
 }
 
 // submit answers a write at once if it needs no backup and no sync, and no earlier write is pending. Otherwise it leaves the
-// write pending.
+// write pending. A write that must be forwarded is left pending too, since that waits for another node. No other failure here
+// has the client commit again, so a write that is answered at once never gives its reservation back to the session.
 func (f *frame) submit(w *write) {
 	f.node.counters.Writes.Add(1)
 	f.node.counters.WrittenBytes.Add(uint64(w.op.Info.Size))

@@ -8,7 +8,7 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// Each case changes a healthy cluster of four voters, of which the first two hold the only partition.
+// Each case changes a healthy cluster of four voters, of which the first two are the replicas of the only partition.
 func TestOnlyWhatNeedsAnOperatorIsAProblem(t *testing.T) {
 	type nodes = []*proto.NodeStatus
 	for name, test := range map[string]struct {
