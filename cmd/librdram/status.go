@@ -6,7 +6,6 @@ import "C"
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"strings"
 	"unsafe"
@@ -15,21 +14,6 @@ import (
 	"github.com/remotedram/remotedram/internal/transport/device"
 	"github.com/remotedram/remotedram/kvstore"
 )
-
-// invalid returns an error that becomes RDRAM_INVALID.
-func invalid(format string, args ...any) error {
-	return fmt.Errorf("%w: %s", parse.ErrInvalid, fmt.Sprintf(format, args...))
-}
-
-// catchPanic runs work, and turns a panic into an error. Otherwise the panic would end the caller's process.
-func catchPanic(work func() error) (err error) {
-	defer func() {
-		if cause := recover(); cause != nil {
-			err = fmt.Errorf("a bug in remotedram: %v", cause)
-		}
-	}()
-	return work()
-}
 
 // statuses maps errors to statuses. An error may match several entries, and the first one wins. So the errors that tell
 // whether a write was applied come before the errors that only tell why the call ended.
