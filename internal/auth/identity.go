@@ -21,7 +21,7 @@ type Credentials struct {
 	RequireEncryption, PlainToken bool
 }
 
-// NoTLS, as the value of [Credentials.CAFile], turns TLS off whatever the environment says.
+// NoTLS is the value of [Credentials.CAFile] that turns TLS off, whatever the environment says.
 const NoTLS = "none"
 
 // Identity is how one caller connects to nodes, and what it presents to them. It is safe for concurrent use.
