@@ -28,7 +28,7 @@ const (
 //  4. In the node's status, where PolicyStatus is filled in, and in its metrics if the field is worth a gauge.
 //  5. In authorizeAdmin, the node's check of admin commands, if a token for a prefix must not change the field.
 //  6. In cmd/rdram/policy.go: as a flag of `rdram policy set`, in that command's list of flags of which one is
-//     required, and as a column of writePolicies.
+//     required, and as a column of policyTable.
 //  7. In docs/policies.md.
 //
 // The code that enforces the field gets a key's policy from [Policies.Of]. The coordinator needs no change.

@@ -69,7 +69,7 @@ func newRDMAContext(transports string, devices []string) (*binding.Context, erro
 	return binding.NewContext(settings(map[string]string{"TLS": transports, "NET_DEVICES": strings.Join(devices, ",")}, tuned), true)
 }
 
-// newTCPContext starts a context on one network interface. Only tests and probes set emulateRMA.
+// newTCPContext starts a context on one network interface. Only probes and the [Emulated] choice set emulateRMA.
 func newTCPContext(transports, device string, emulateRMA bool) (*binding.Context, error) {
 	// UCX's TCP puts write to an address that the sender chooses, so this side never sends any. The setting does not
 	// stop UCX from applying puts that arrive, which is why UCX's ports belong on a private network.

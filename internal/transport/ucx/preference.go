@@ -88,7 +88,7 @@ type Choice struct {
 	Transports string
 }
 
-// Emulated is one-sided access that UCX emulates over TCP. A node offers it only in tests.
+// Emulated is one-sided access that UCX emulates over TCP. A node offers it only with --emulate-rdma.
 var Emulated = Choice{proto.UCXMode_UCX_MODE_EMULATED, tcp}
 
 var overTCP = Choice{proto.UCXMode_UCX_MODE_TCP, tcp}

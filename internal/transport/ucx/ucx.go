@@ -10,7 +10,7 @@
 // The package keeps these invariants:
 //
 //   - RDMA and TCP use separate UCX contexts. The TCP context has no RMA feature and its sessions get no rkeys, because
-//     over TCP UCX emulates RMA without checking rkeys or bounds. Only tests use that emulation.
+//     over TCP UCX emulates RMA without checking rkeys or bounds. Only --emulate-rdma uses that emulation.
 //   - Each session has its own worker at the node. Destroying the worker fences that one client, without its help.
 //     Closing the endpoint would not be enough, since the client could connect a new one.
 //   - RMA uses only registered memory. Other buffers are copied through registered bounce buffers.
@@ -39,7 +39,7 @@ type HostConfig struct {
 	MaxRegion uint64
 	Preference
 	// EmulateOn, if valid, makes the node offer emulated one-sided access over TCP, on the interface that has this
-	// address. Any client can then crash the node, so this is only for tests.
+	// address. Any client can then crash the node, so this is only for development and tests.
 	EmulateOn netip.Addr
 }
 
