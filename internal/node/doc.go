@@ -53,5 +53,5 @@
 //	peers.go, peer_calls.go, background.go
 //	                      the I/O, clocks and goroutines that package replication does without
 //
-// Package port accepts connections and routes them by protocol. Package monitor has the metrics and judges a cluster's health.
+// Package port accepts connections and routes them by protocol. Package monitor has the metrics and assesses a cluster's health.
 package node

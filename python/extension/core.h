@@ -89,7 +89,7 @@ typedef struct {
   int64_t timeout_ms;
   size_t last_size;
   bool size_repeats;
-  /* The library's memory that this lends through the buffer protocol, if any. */
+  /* The library's memory that this exports through the buffer protocol, if any. */
   void *data;
   size_t size;
   bool read_only;

@@ -45,7 +45,7 @@ static void release(handle *self) {
 }
 
 static PyObject *handle_close(handle *self, PyObject *nothing) {
-  // Memory that has been lent lasts until nothing refers to it.
+  // Memory that has been exported lasts until nothing refers to it.
   if (self->data == NULL) release(self);
   Py_RETURN_NONE;
 }

@@ -101,7 +101,7 @@ def call_group(
 
 def set_locator(locate: Callable[[Any, bool], Any], /) -> None: ...
 def check_buffer(buffer: Any, writable: bool, /) -> None:
-    """Raises unless the object lends C-contiguous memory, of whatever format."""
+    """Raises unless the object exports C-contiguous memory, of whatever format."""
 
 def address_of(data: bytes, /) -> int: ...
 def read_dlpack(capsule: object, /) -> tuple[int, int, int, int, int, bool] | None:

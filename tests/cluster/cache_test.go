@@ -44,7 +44,7 @@ func replicasAgree(s *proto.StatusResponse) bool {
 	return copies == 2*s.GetCluster().GetKeys()
 }
 
-func TestAReplicatedCacheEvictsOnAllReplicasAndHealsWhileFull(t *testing.T) {
+func TestAReplicatedCacheEvictsOnAllReplicasAndRepairsWhileFull(t *testing.T) {
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		cluster := path.ServeCluster(t, 3, few, "--mode=cache", "--memory=8MiB")
 		cluster.Add("--memory=4MiB")

@@ -35,7 +35,7 @@ func wantBlocks(t *testing.T, c *client.Client, count int) {
 	}
 }
 
-func TestAFullClusterHealsOntoAnEqualReplacement(t *testing.T) {
+func TestAFullClusterRepairsOntoAnEqualReplacement(t *testing.T) {
 	outsideVM(t)
 	cluster := testutil.Shm.ServeCluster(t, 3)
 	c := testutil.Shm.Dial(t, cluster.Addr())

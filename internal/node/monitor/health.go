@@ -10,7 +10,7 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// Assess judges a cluster's health. It reports as problems only what needs an operator, beginning with refusals, which say
+// Assess returns a cluster's health. It reports as problems only what needs an operator, beginning with refusals, which say
 // why nodes could not join. nodes must have a status for each member of m, which is bare if the member has not answered.
 // Assess adds to each what the map says about it.
 func Assess(m *clustermap.Map, nodes []*proto.NodeStatus, refusals []string) *proto.ClusterStatus {

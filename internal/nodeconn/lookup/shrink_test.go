@@ -18,7 +18,7 @@ import (
 
 type failer interface{ Fatalf(string, ...any) }
 
-// node is an engine whose index a test resizes, by adding and deleting keys that are numbers.
+// node is a memtable whose index a test resizes, by adding and deleting keys that are numbers.
 type node struct {
 	*memtable.Table
 	t       failer

@@ -11,7 +11,7 @@ import (
 )
 
 // ErrMalformed reports bytes that are no map that a node could have encoded.
-var ErrMalformed = errors.New("malformed partition map")
+var ErrMalformed = errors.New("malformed cluster map")
 
 // wireFormat is the layout of the maps that nodes and clients send each other. It may change
 // with the protocol. A new layout takes the next number, and leaves the stored ones as they are.

@@ -27,7 +27,7 @@ type Forecast struct {
 // Forecast returns the forecast for a block of n bytes. If that is to be an existing block after it has grown, growing is
 // its address, and otherwise 0. The time that it takes rises with the number of pins.
 func (p *Pool) Forecast(n, growing uint64) (f Forecast) {
-	lasting := func(block uint64) bool {
+	isLongLived := func(block uint64) bool {
 		return block+headerSize != growing && p.now-p.pins[block].since > briefPin+time.Duration(p.size(block))*briefPinPerByte
 	}
 	// returning is the memory that is free again once the brief pins have ended, if their writes are given up.
@@ -35,7 +35,7 @@ func (p *Pool) Forecast(n, growing uint64) (f Forecast) {
 	for block, entry := range p.pins {
 		if block+headerSize == growing {
 			returning += p.size(block)
-		} else if !lasting(block) {
+		} else if !isLongLived(block) {
 			f.Contended = true
 			if entry.allocated || entry.freed {
 				returning += p.size(block)
@@ -43,7 +43,7 @@ func (p *Pool) Forecast(n, growing uint64) (f Forecast) {
 		}
 	}
 	size := blockSize(n)
-	f.FitsBetweenPins = len(p.stretches(size, lasting)) > 0
+	f.FitsBetweenPins = len(p.stretches(size, isLongLived)) > 0
 	f.Shortfall = p.Shortfall(size) - min(p.Shortfall(size), returning)
 	return f
 }

@@ -96,7 +96,7 @@ class Load:
         self.check(plan.items)
         if type(planner).load_bytes is DefaultLoadPlanner.load_bytes:
             self._try_objects(plan.items)
-        # Another planner may lend the same memory for each item, or expect a commit before the next resolve.
+        # Another planner may return the same memory for each item, or expect a commit before the next resolve.
         in_batches = type(planner) is DefaultLoadPlanner
         batch: list[Piece] = []
         endings, size = [], 0
