@@ -29,7 +29,8 @@ func (c *Channels) Call(ctx context.Context, address string, call func(*Channel)
 		code := status.Code(err)
 		// After a network fault, a new connection is quicker than TCP's next retransmission on the old one.
 		if code == codes.Unavailable || code == codes.DeadlineExceeded {
-			c.drop(address, channel)
+			// Compare the connections, because another call may have replaced this one already.
+			c.Keep(func(other string) bool { return c.open[other] != channel })
 		}
 		// The node may have closed an old connection for being idle, so only a new one's failure counts.
 		if code != codes.Unavailable || isNew {
@@ -64,16 +65,6 @@ func (c *Channels) get(ctx context.Context, address string) (channel *Channel, i
 	}
 	c.open[address] = channel
 	return channel, true, nil
-}
-
-// drop closes a connection, unless it has been dropped already.
-func (c *Channels) drop(address string, channel *Channel) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.open[address] == channel {
-		delete(c.open, address)
-		channel.Close()
-	}
 }
 
 // Has reports whether there is a connection to address.
