@@ -11,6 +11,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/base/retry"
 	"github.com/remotedram/remotedram/kvstore"
@@ -38,9 +40,9 @@ type scratch struct {
 
 // scratchKey is what the rank knows of one of its keys.
 type scratchKey struct {
-	// writeLock is held during a put or a renewal, and guards the fields below. It is a channel with a buffer of one, so
+	// writeLock is held during a put or a renewal, and guards the fields below. It is a semaphore of size one, so
 	// that a waiter can give up when its context ends.
-	writeLock chan struct{}
+	writeLock *semaphore.Weighted
 	// generation is the key's last known generation, which the next write must match. Zero means that the key is absent.
 	generation kvstore.Generation
 	// written is when the last successful write began, or zero if there was none.
@@ -74,16 +76,14 @@ const maxPutAttempts = 16
 func (s *scratch) put(ctx context.Context, key string, value, label []byte, ttl time.Duration) error {
 	s.mu.Lock()
 	if s.keys[key] == nil {
-		s.keys[key] = &scratchKey{writeLock: make(chan struct{}, 1)}
+		s.keys[key] = &scratchKey{writeLock: semaphore.NewWeighted(1)}
 	}
 	k := s.keys[key]
 	s.mu.Unlock()
-	select {
-	case k.writeLock <- struct{}{}:
-		defer func() { <-k.writeLock }()
-	case <-ctx.Done():
-		return ctx.Err()
+	if err := k.writeLock.Acquire(ctx, 1); err != nil {
+		return err
 	}
+	defer k.writeLock.Release(1)
 	meta := append([]byte(s.owner), label...)
 	k.ttl = ttl
 	if !s.joined.Load() {
@@ -149,13 +149,11 @@ func (s *scratch) keepAlive(ctx context.Context, tick time.Duration) {
 		keys := maps.Clone(s.keys)
 		s.mu.Unlock()
 		for key, k := range keys {
-			select {
-			case k.writeLock <- struct{}{}:
+			if locked := k.writeLock.TryAcquire(1); locked {
 				renewing.Go(func() {
-					defer func() { <-k.writeLock }()
+					defer k.writeLock.Release(1)
 					s.renewLocked(ctx, key, k)
 				})
-			default:
 			}
 		}
 	}
