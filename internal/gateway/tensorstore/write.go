@@ -37,7 +37,7 @@ func (s *service) Write(stream tsgrpc.KvStoreService_WriteServer) error {
 	if errors.Is(err, kvstore.ErrConflict) {
 		version.Timestamp = s.clock.timestamp()
 		// Read the stream to its end, because a client that is still sending would take an early answer for a failure.
-		err = cmp.Or(receiveRest(stream, req, io.Discard.Write), refuseOldClient(stream.Context(), c, key, condition))
+		err = cmp.Or(writeParts(stream, req, io.Discard.Write), refuseOldClient(stream.Context(), c, key, condition))
 	}
 	if err != nil {
 		return statusOf(err)
@@ -58,10 +58,7 @@ func (s *service) store(c *client.Client, first *pooledRequest, stream tsgrpc.Kv
 		s.callers.ReportUsage(stream.Context(), total)
 		return w.Write(part)
 	}
-	if _, err := write(first.GetValuePart()); err != nil {
-		return err
-	}
-	if err := receiveRest(stream, first, write); err != nil {
+	if err := writeParts(stream, first, write); err != nil {
 		return err
 	}
 	version.Timestamp = s.clock.timestamp()
@@ -72,17 +69,17 @@ func (s *service) store(c *client.Client, first *pooledRequest, stream tsgrpc.Kv
 	return err
 }
 
-// receiveRest receives the stream's remaining messages into req, and passes each one's part to write. It returns nil
-// only if the stream has ended cleanly and has not been cancelled.
-func receiveRest(stream tsgrpc.KvStoreService_WriteServer, req *pooledRequest, write func([]byte) (int, error)) error {
+// writeParts passes the part in req to write, and then the part of each remaining message, which it receives into req.
+// It returns nil only if the stream has ended cleanly and has not been cancelled.
+func writeParts(stream tsgrpc.KvStoreService_WriteServer, req *pooledRequest, write func([]byte) (int, error)) error {
 	for {
+		if _, err := write(req.GetValuePart()); err != nil {
+			return err
+		}
 		err := stream.RecvMsg(req)
 		if errors.Is(err, io.EOF) {
 			return stream.Context().Err()
 		} else if err != nil {
-			return err
-		}
-		if _, err := write(req.GetValuePart()); err != nil {
 			return err
 		}
 	}
