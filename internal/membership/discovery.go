@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/base/retry"
 	"github.com/remotedram/remotedram/internal/membership/coordinator"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 )
@@ -25,7 +26,7 @@ type discovery struct {
 func (d *discovery) run() {
 	for !d.self.stopped() {
 		wait := d.step()
-		sleepUnless(d.self.ctx, wait, d.self.mapChanged)
+		retry.SleepUnless(d.self.ctx, wait, d.self.mapChanged)
 	}
 }
 

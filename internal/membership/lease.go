@@ -13,6 +13,7 @@ import (
 
 	"github.com/remotedram/remotedram/internal/base/clock"
 	"github.com/remotedram/remotedram/internal/base/parallel"
+	"github.com/remotedram/remotedram/internal/base/retry"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/proto/peer"
@@ -50,7 +51,7 @@ func (r *renewer) run() {
 			self.Logger.Warn("not serving: the lease has ended, and no quorum renews it")
 		}
 		hadLease = hasLease
-		if woken := sleepUnless(self.ctx, wait, r.leader.renewNow); woken {
+		if woken := retry.SleepUnless(self.ctx, wait, r.leader.renewNow); woken {
 			self.sleep(renewalGap - time.Since(began))
 		}
 	}

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/base/retry"
 	"github.com/remotedram/remotedram/internal/membership/coordinator"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 )
@@ -70,7 +71,7 @@ func (m *Member) stepDown(ctx context.Context, current *clustermap.Map) {
 	if g := m.eras.group.Load(); g.Term() != 0 {
 		go transferLeadership(g, current) // it ends with the group, and must not be waited for if the disk hangs
 	}
-	sleepUnless(ctx, current.Lease/2, m.self.ctx.Done())
+	retry.SleepUnless(ctx, current.Lease/2, m.self.ctx.Done())
 }
 
 // othersServeAll reports whether each partition of a node has another replica that is up and stays.

@@ -127,17 +127,6 @@ func (n *localNode) stopped() bool { return n.ctx.Err() != nil }
 // sleep returns early if the member is stopped.
 func (n *localNode) sleep(d time.Duration) { _ = retry.Sleep(n.ctx, d) }
 
-// sleepUnless sleeps for d, or until ctx ends or wake yields. It reports whether wake was the reason.
-func sleepUnless[T any](ctx context.Context, d time.Duration, wake <-chan T) (woken bool) {
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
-	case <-wake:
-		return true
-	}
-	return false
-}
-
 // logFailure logs err, unless it is nil or may just come from stopping the member.
 func (n *localNode) logFailure(err error, message string, attributes ...any) {
 	if err != nil && !n.stopped() {

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/remotedram/remotedram/internal/base/retry"
 	"github.com/remotedram/remotedram/internal/membership/consensus"
 	"github.com/remotedram/remotedram/proto/peer"
 )
@@ -62,7 +63,7 @@ func (v *voter) run(g *consensus.Group) {
 // the term goes on, and Raft then reports no new election.
 func (v *voter) leadWhenElected(ctx context.Context, g *consensus.Group) {
 	for ctx.Err() == nil {
-		sleepUnless(ctx, v.self.retryWait(2), g.Elected())
+		retry.SleepUnless(ctx, v.self.retryWait(2), g.Elected())
 		if term := g.Term(); term != 0 {
 			v.lead(ctx, g, term)
 		}

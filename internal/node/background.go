@@ -24,7 +24,7 @@ func (p *peers) startTasks(group *sync.WaitGroup) {
 func (p *peers) repeat(step func() (wait time.Duration)) {
 	for p.alive.Err() == nil {
 		changed := p.wake.Next()
-		p.sleepUnless(p.alive, changed, step())
+		retry.SleepUnless(p.alive, step(), changed)
 	}
 }
 

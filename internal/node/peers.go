@@ -69,16 +69,7 @@ func (p *peers) NewBackoff(first, limit time.Duration) retry.Backoff {
 	return retry.NewBackoff(first, limit)
 }
 
-func (p *peers) Sleep(ctx context.Context, d time.Duration) { p.sleepUnless(ctx, p.wake.Next(), d) }
-
-// sleepUnless sleeps for d, or until changed is closed or ctx ends.
-func (p *peers) sleepUnless(ctx context.Context, changed <-chan struct{}, d time.Duration) {
-	select {
-	case <-time.After(d):
-	case <-changed:
-	case <-ctx.Done():
-	}
-}
+func (p *peers) Sleep(ctx context.Context, d time.Duration) { retry.SleepUnless(ctx, d, p.wake.Next()) }
 
 // mapChanged ends the waits for nodes that a new map has no use for, and wakes all sleepers.
 func (p *peers) mapChanged(m *clustermap.Map) {

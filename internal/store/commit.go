@@ -43,10 +43,7 @@ func (c *committer) run() {
 		}
 		select {
 		case <-c.queue.work:
-			select {
-			case <-time.After(linger):
-			case <-c.queue.urgent:
-			}
+			retry.SleepUnless(context.Background(), linger, c.queue.urgent)
 		case <-time.After(time.Second):
 			c.intents.markClean()
 		case <-c.closing:

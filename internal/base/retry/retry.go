@@ -26,3 +26,14 @@ func Sleep(ctx context.Context, d time.Duration) error {
 	}
 	return ctx.Err()
 }
+
+// SleepUnless waits for d, or until ctx ends or wake yields. It reports whether wake was the reason.
+func SleepUnless[T any](ctx context.Context, d time.Duration, wake <-chan T) (woken bool) {
+	select {
+	case <-time.After(d):
+	case <-ctx.Done():
+	case <-wake:
+		return true
+	}
+	return false
+}

@@ -39,10 +39,7 @@ func (t transport) AppendEntries(id raft.ServerID, to raft.ServerAddress, reques
 // longer vote. Raft never does, so its pools would grow with every restart of another node.
 func (t transport) dropFormerVoters() {
 	g := t.group
-	for {
-		if err := retry.Sleep(g.streams.alive, 5*time.Second); err != nil {
-			return
-		}
+	for retry.Sleep(g.streams.alive, 5*time.Second) == nil {
 		for _, to := range g.streams.keepOnly(g.Voters()) {
 			// Only a failed call takes a stream and its buffers out of the pool. This call fails on the closed stream,
 			// and is harmless if it gets a new one, since any server refuses an empty request.

@@ -83,10 +83,8 @@ func (l *Lobby) enter(ctx context.Context, socket net.Conn) *Conn {
 			_ = oldest.Close()
 			continue
 		}
-		select {
-		case <-l.changed:
-		case <-time.After(wait):
-		case <-ctx.Done():
+		retry.SleepUnless(ctx, wait, l.changed)
+		if ctx.Err() != nil {
 			_ = socket.Close()
 			return nil
 		}

@@ -7,17 +7,13 @@ package trim
 import (
 	"context"
 	"time"
+
+	"github.com/remotedram/remotedram/internal/base/retry"
 )
 
 // Run trims until ctx ends. That affects the whole process, so it is for programs, and not for libraries.
 func Run(ctx context.Context) {
-	ticks := time.Tick(5 * time.Second)
-	for {
-		select {
-		case <-ticks:
-			trim()
-		case <-ctx.Done():
-			return
-		}
+	for retry.Sleep(ctx, 5*time.Second) == nil {
+		trim()
 	}
 }
