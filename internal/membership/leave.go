@@ -79,10 +79,6 @@ func othersServeAll(current *clustermap.Map, id clustermap.NodeID) bool {
 	stays := func(other clustermap.NodeID) bool {
 		return other != id && current.Up(other) && !current.Member(other).Leaving
 	}
-	for _, p := range current.Partitions {
-		if p.Has(id) && !slices.ContainsFunc(p.Replicas, stays) {
-			return false
-		}
-	}
-	return true
+	unserved := func(p clustermap.Partition) bool { return p.Has(id) && !slices.ContainsFunc(p.Replicas, stays) }
+	return !slices.ContainsFunc(current.Partitions, unserved)
 }

@@ -168,9 +168,7 @@ func decodeSpec(note []byte) (c GroupSpec, err error) {
 }
 
 func appendNumbers(note []byte, numbers ...uint64) []byte {
-	for _, number := range numbers {
-		note = binary.LittleEndian.AppendUint64(note, number)
-	}
+	note, _ = binary.Append(note, binary.LittleEndian, numbers) // they have a fixed size
 	return note
 }
 
@@ -196,12 +194,9 @@ func (r *reader) take(count uint64) []byte {
 	return taken
 }
 
-func (r *reader) number() uint64 {
-	encoded := r.take(8)
-	if encoded == nil {
-		return 0
-	}
-	return binary.LittleEndian.Uint64(encoded)
+func (r *reader) number() (number uint64) {
+	_, _ = binary.Decode(r.take(8), binary.LittleEndian, &number) // take has set err if the note is too short
+	return number
 }
 
 func (r *reader) field() []byte { return r.take(r.number()) }
