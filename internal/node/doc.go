@@ -19,15 +19,7 @@
 //   - Every RPC has a rule in [rules], and every request passes [authorize]. The default of both is to refuse a client.
 //   - Only clients are refused for lack of descriptors or memory, so that no crowd of them can stop the disk or replication.
 //
-// # Adding an operation
-//
-//  1. Declare its request type in internal/protocol/request, whose package comment has the steps.
-//  2. Say who may send it in [authorize]. Until then only nodes may.
-//  3. Write a method of [frame] that runs it, and add a case to [frame.run]. Put any call that may wait inside
-//     [frame.callUnlocking], and end with [frame.conclude]. If the call would have to wait, the method is run again from its
-//     start in another goroutine, so it must have had no effect by then. [frame.resolve] is a short example.
-//
-// A new RPC needs a method of [service] and a row in [rules].
+// "Add an operation" in docs/design.md has the steps for a new request. A new RPC needs a method of [service] and a row in [rules].
 //
 // # Locks
 //

@@ -21,19 +21,8 @@
 //     wake up and write.
 //   - Slot numbers, lengths and addresses that come from the peer are checked before they are used.
 //
-// To add a transport:
-//
-//  1. Create a subpackage. Package grpc is the smallest example, and shm is the simplest one-sided one.
-//  2. Implement [Conn] for the client's end. A one-sided path also implements [Memory]. [Mapped], [DeviceMemory] and
-//     [BulkConn] are optional, and callers discover them by type assertion.
-//  3. Implement [Link] for the node's end. Every session starts over gRPC, where the node hands out a [Secret]. Have
-//     the client present that secret on the new path, so that the node knows which session the link belongs to.
-//  4. Let the node offer the path in the Opened message of proto/node.proto. Offer a one-sided path only to sessions
-//     that may access all of the node's memory.
-//  5. Plug in the client's end in internal/nodeconn/connect.go, which ranks the offered paths and dials them in turn.
-//  6. Plug in the node's end in internal/node. It accepts the connection, finds the session by its secret, and calls
-//     [Link.Serve] and then [Link.Fence]. It also budgets descriptors and memory for each kind of link.
-//  7. Add the path to the conformance tests of package client, which run the same suite on every path.
+// Every path implements [Conn] and [Link], and a one-sided path also [Memory]. [Mapped], [DeviceMemory] and [BulkConn] are
+// optional, and callers discover them by type assertion. "Add a transport" in docs/design.md has the steps to plug one in.
 //
 // The package has two locks, which are never held together. SlotPool.mu is a leaf. DeferredSender.mu is held while a
 // deferred reply is sent, so it comes before any lock that a link takes to send.

@@ -18,20 +18,7 @@ const (
 // Policy says how the keys that start with a prefix are treated, unless a longer prefix has a policy of its own. The
 // zero Policy keeps every key for good, with no quota.
 //
-// A new field must be added in all these places, and its zero value must mean the behaviour from before it existed:
-//
-//  1. Here: in this struct, which must stay comparable, in [Policy.Check] and in [Policies.Changed].
-//  2. In the map's encoding, in codec.go. Data folders keep encoded maps, so a new layout takes new numbers for
-//     wireFormat and storedFormat, a new sample in stored_test.go and a line in docs/format.md. The old formats must
-//     stay readable.
-//  3. In proto/node.proto: as an optional field of PolicyChange, and as a field of PolicyStatus.
-//  4. In the node's status, where PolicyStatus is filled in, and in its metrics if the field is worth a gauge.
-//  5. In authorizeAdmin, the node's check of admin commands, if a token for a prefix must not change the field.
-//  6. In cmd/rdram/policy.go: as a flag of `rdram policy set`, in that command's list of flags of which one is
-//     required, and as a column of policyTable.
-//  7. In docs/policies.md.
-//
-// The code that enforces the field gets a key's policy from [Policies.Of]. The coordinator needs no change.
+// The struct must stay comparable. To add a field, follow "Add a policy" in docs/design.md.
 type Policy struct {
 	Prefix string
 	// Cache allows the keys to be evicted.

@@ -4,11 +4,8 @@
 // Requests travel in frames. A frame is one or more requests, back to back. Its reply frame answers the first of
 // them, in order: at least one, and as many as fit. The node has not run the others, so the caller sends them again.
 //
-// Each operation is a type that implements [Request]. To add one:
-//
-//  1. Declare its type, with its op and code methods, in operations.go, or in peer.go if only nodes may send it.
-//  2. Give it a number and a row of blanks in this file, and raise [Version].
-//  3. In package node, say who may send it in authorize, and run it in the dispatch of frame.run.
+// Each operation is a type that implements [Request]. Those that only nodes may send are in peer.go, and the others in
+// operations.go. "Add an operation" in docs/design.md has the steps for a new one.
 package request
 
 import (
