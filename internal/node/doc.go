@@ -7,7 +7,7 @@
 //
 // A small put passes [handler.handle], [frame.run], [frame.put] and [frame.submit]. If its partition has backups, it is left
 // pending, and [frame.finishWrites] gives it to the replicator. That sends it through the node's peers to each backup, where it
-// arrives on a session like a client's and runs as [frame.replicate]. A small get passes [handler.handle], [frame.run] and
+// arrives on a session like a client's and runs as [frame.replicateUnlocking]. A small get passes [handler.handle], [frame.run] and
 // [frame.get], unless the client reads the node's memory itself, in which case the node never sees it.
 //
 // # Invariants

@@ -204,13 +204,13 @@ func (f *frame) run(r request.Request) error {
 	case *request.Get:
 		return f.get(r)
 	case *request.List:
-		return f.list(r)
+		return f.listUnlocking(r)
 	case *request.Touch:
 		return f.touch(r)
 	case *request.Reserve:
-		return f.reserve(r)
+		return f.reserveUnlocking(r)
 	case *request.Grow:
-		return f.grow(r)
+		return f.growUnlocking(r)
 	case *request.ReadAt:
 		return f.readAt(r)
 	case *request.WriteAt:
@@ -218,18 +218,18 @@ func (f *frame) run(r request.Request) error {
 	case *request.Commit:
 		return f.conclude(cancelledReply)
 	case *request.Attach:
-		return f.attach(r)
+		return f.attachUnlocking(r)
 	case *request.Release:
 		f.handles.release(r.Handle)
 		return f.conclude(request.Reply{})
 	case *request.Flush:
-		return f.flush()
+		return f.flushUnlocking()
 	case *request.Resolve:
-		return f.resolve(r)
+		return f.resolveUnlocking(r)
 	case *request.Replicate:
-		return f.replicate(r)
+		return f.replicateUnlocking(r)
 	case *request.Evict:
-		return f.evict(r)
+		return f.evictUnlocking(r)
 	default:
 		return errHandle // It is a Collect that is not the first in its frame.
 	}

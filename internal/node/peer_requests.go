@@ -7,9 +7,9 @@ import (
 	"github.com/remotedram/remotedram/internal/store"
 )
 
-// replicate applies a primary's mutation to this node's copy. A small value is in the request. For a large one, the request has
+// replicateUnlocking applies a primary's mutation to this node's copy. A small value is in the request. For a large one, the request has
 // the handle of a reservation that the primary has filled.
-func (f *frame) replicate(r *request.Replicate) (err error) {
+func (f *frame) replicateUnlocking(r *request.Replicate) (err error) {
 	var e *entry
 	var reservation *store.Reservation
 	if r.Handle != 0 {
@@ -36,9 +36,9 @@ func (f *frame) replicate(r *request.Replicate) (err error) {
 	return f.conclude(request.Reply{Err: err})
 }
 
-// evict deletes keys that this node is the primary of, to free memory on the backup that asks. It always has to wait, because
+// evictUnlocking deletes keys that this node is the primary of, to free memory on the backup that asks. It always has to wait, because
 // the deletes are replicated.
-func (f *frame) evict(r *request.Evict) error {
+func (f *frame) evictUnlocking(r *request.Evict) error {
 	if !f.wait.Allowed() {
 		return store.ErrWouldWait
 	}

@@ -24,7 +24,7 @@ var errTooMuchLoaded = request.RetryError("the node's memory is taken by values 
 // get replies with a key's description and, as the request asks and the size allows, gives the client the value in one of three
 // ways: in the reply, as a bulk payload, or as a pin that the client reads and then releases.
 func (f *frame) get(r *request.Get) error {
-	pinned, err := f.pin(r)
+	pinned, err := f.pinUnlocking(r)
 	if err == nil || !errors.Is(err, store.ErrWouldWait) {
 		f.node.counters.Reads.Add(1)
 	}
@@ -64,11 +64,11 @@ func (f *frame) get(r *request.Get) error {
 	return err
 }
 
-// pin pins the value of a get, and loads it from the disk if need be. It may drop mu.
+// pinUnlocking pins the value of a get, and loads it from the disk if need be. It may drop mu.
 //
 // A client releases the pins of a batch only after the whole batch is answered. So if those pins fill the memory, waiting for
 // more would never end, and the client is told to finish what it has first.
-func (f *frame) pin(r *request.Get) (pinned store.Pinned, err error) {
+func (f *frame) pinUnlocking(r *request.Get) (pinned store.Pinned, err error) {
 	spec := store.ReadSpec{Read: r.Options, Limit: r.MaxBytes}
 	if r.Want == request.WantInfo {
 		spec.Limit = 0
@@ -91,8 +91,8 @@ func (f *frame) pin(r *request.Get) (pinned store.Pinned, err error) {
 	return pinned, err
 }
 
-// list replies with as many entries as fit in the frame, where to go on, and which partitions the page covers.
-func (f *frame) list(r *request.List) error {
+// listUnlocking replies with as many entries as fit in the frame, where to go on, and which partitions the page covers.
+func (f *frame) listUnlocking(r *request.List) error {
 	// One more entry must fit, and the set of partitions.
 	const spare = request.Overhead + clustermap.MaxPartitions/8
 	if f.maxData() < spare {

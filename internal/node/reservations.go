@@ -16,8 +16,8 @@ import (
 
 var errBulk = fmt.Errorf("%w: a request cannot have such a bulk payload", wire.ErrMalformed)
 
-// reserve makes a reservation, and replies with its address.
-func (f *frame) reserve(r *request.Reserve) error {
+// reserveUnlocking makes a reservation, and replies with its address.
+func (f *frame) reserveUnlocking(r *request.Reserve) error {
 	if f.handles.entries[r.Handle] != nil {
 		return errHandle
 	}
@@ -36,7 +36,7 @@ func (f *frame) reserve(r *request.Reserve) error {
 			return err
 		})
 	default:
-		reservation, err = f.reserveAsPrimary(r.Key, r.Size, &r.Options)
+		reservation, err = f.reserveAsPrimaryUnlocking(r.Key, r.Size, &r.Options)
 	}
 	if err == nil {
 		f.reserved = true
@@ -48,8 +48,8 @@ func (f *frame) reserve(r *request.Reserve) error {
 	return f.conclude(request.Reply{Err: err, Addr: reservation.ValueAddr})
 }
 
-// grow enlarges a reservation, and replies with its address, which may have changed.
-func (f *frame) grow(r *request.Grow) error {
+// growUnlocking enlarges a reservation, and replies with its address, which may have changed.
+func (f *frame) growUnlocking(r *request.Grow) error {
 	if f.handles.cancelled[r.Handle] {
 		return f.conclude(cancelledReply)
 	}

@@ -49,8 +49,8 @@ func (t *windowTable) release(w *window) {
 	}
 }
 
-// attach gives the session a handle to a window. The first session to ask for a name creates the window, filled with zeros.
-func (f *frame) attach(r *request.Attach) error {
+// attachUnlocking gives the session a handle to a window. The first session to ask for a name creates the window, filled with zeros.
+func (f *frame) attachUnlocking(r *request.Attach) error {
 	if f.handles.entries[r.Handle] != nil {
 		return errHandle
 	}

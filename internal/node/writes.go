@@ -43,7 +43,7 @@ func (f *frame) put(r *request.Put) error {
 	if w == nil {
 		return errNextFrame
 	}
-	reservation, err := f.reserveAsPrimary(r.Key, uint64(len(r.Value)), &r.Options)
+	reservation, err := f.reserveAsPrimaryUnlocking(r.Key, uint64(len(r.Value)), &r.Options)
 	switch {
 	case err == nil:
 		copy(reservation.Value, r.Value)
@@ -59,8 +59,8 @@ func (f *frame) put(r *request.Put) error {
 	return nil
 }
 
-// reserveAsPrimary reserves memory for a value, if this node serves the key. It may drop mu.
-func (f *frame) reserveAsPrimary(key string, size uint64, options *request.WriteOptions) (r store.Reservation, err error) {
+// reserveAsPrimaryUnlocking reserves memory for a value, if this node serves the key. It may drop mu.
+func (f *frame) reserveAsPrimaryUnlocking(key string, size uint64, options *request.WriteOptions) (r store.Reservation, err error) {
 	err = f.callUnlocking(func(w store.Wait) (err error) {
 		w.HasMemory = f.reserved || len(f.pending) > 0
 		r, err = f.node.replicator.Primary.Reserve(w, key, size, *options)
@@ -224,8 +224,8 @@ func (f *frame) endCommit(w *write) {
 	}
 }
 
-// flush answers once the node's disk, if it has one, has synced all that it had been given.
-func (f *frame) flush() error {
+// flushUnlocking answers once the node's disk, if it has one, has synced all that it had been given.
+func (f *frame) flushUnlocking() error {
 	n := f.node
 	if n.store.Durable() && !f.wait.Allowed() {
 		return store.ErrWouldWait
@@ -243,8 +243,8 @@ func (f *frame) flush() error {
 	return f.conclude(reply)
 }
 
-// resolve tells a client what has become of a write that it got no answer to.
-func (f *frame) resolve(r *request.Resolve) error {
+// resolveUnlocking tells a client what has become of a write that it got no answer to.
+func (f *frame) resolveUnlocking(r *request.Resolve) error {
 	var reply request.Reply
 	reply.Err = f.callUnlocking(func(w store.Wait) (err error) {
 		reply.Info.Generation, err = f.node.replicator.Primary.Resolve(w, r.Key, r.Attempt)

@@ -10,7 +10,6 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto/peer"
@@ -81,9 +80,9 @@ func (b *backfill) copyFrom(ctx context.Context, start string, onlyDeletes bool)
 		// The listing may have stopped before the digests did.
 		next = cmp.Or(string(listing.GetNext()), next)
 	}
-	// A learner that does not move on would keep the pass going for ever.
+	// Otherwise the pass would go on for ever.
 	if next != "" && next <= start {
-		return "", wire.ErrMalformed
+		return "", errors.New("the learner's comparison did not move past its start")
 	}
 	return next, b.queueDifferences(ctx, spans, next, theirs, onlyDeletes)
 }
@@ -96,7 +95,7 @@ func (b *backfill) compare(ctx context.Context, req *peer.CompareRequest) (*peer
 		return nil, err
 	}
 	if len(response.GetKeys()) != len(response.GetDigests()) {
-		return nil, wire.ErrMalformed
+		return nil, errors.New("the learner's comparison has different numbers of keys and digests")
 	}
 	b.pace(0, int64(proto.Size(req)+proto.Size(response)))
 	return response, nil

@@ -96,7 +96,7 @@ static void set_generation(rdram_generation *generation, const char *bytes, Py_s
   if (bytes != NULL && size == sizeof generation->bytes) memcpy(generation->bytes, bytes, sizeof generation->bytes);
 }
 
-static PyObject *batch_set_terms(batch *self, PyObject *arguments) {
+static PyObject *batch_set_options(batch *self, PyObject *arguments) {
   Py_ssize_t i, match_size, none_match_size;
   unsigned flags;
   long long offset, length, ttl_ms, hold_ms;
@@ -317,7 +317,7 @@ static PyObject *batch_in_flight(batch *self, void *closure) { return PyBool_Fro
 #define METHOD(name, flags) {#name, (PyCFunction)batch_##name, flags}
 
 static PyMethodDef methods[] = {
-    METHOD(set_terms, METH_VARARGS), METHOD(set_meta, METH_VARARGS),  METHOD(set_data, METH_VARARGS), METHOD(set_room, METH_VARARGS),
+    METHOD(set_options, METH_VARARGS), METHOD(set_meta, METH_VARARGS),  METHOD(set_data, METH_VARARGS), METHOD(set_room, METH_VARARGS),
     METHOD(set_parts, METH_VARARGS), METHOD(set_query, METH_VARARGS), METHOD(set_stream, METH_O),     METHOD(run, METH_VARARGS),
     METHOD(status, METH_O),          METHOD(reason, METH_O),          METHOD(count, METH_O),          METHOD(info, METH_O),
     METHOD(generation, METH_O),      METHOD(value, METH_O),           METHOD(page, METH_NOARGS),      METHOD(take_handle, METH_NOARGS),

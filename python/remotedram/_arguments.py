@@ -1,4 +1,4 @@
-"""Checks of arguments, and the terms of reads and writes."""
+"""Checks of arguments, and the options of reads and writes."""
 
 import math
 import numbers
@@ -41,7 +41,7 @@ def _flag_of(generation: bytes | None, flag: int) -> int:
     return flag
 
 
-class Terms(NamedTuple):
+class Options(NamedTuple):
     """The fields of an rdram_op that are no memory."""
 
     flags: int = 0
@@ -61,11 +61,11 @@ class Read(NamedTuple):
     unless_generation: bytes | None = None
     lasting: bool = False
 
-    def terms(self) -> Terms:
+    def options(self) -> Options:
         flags, offset, length = self._extent()
         flags |= _flag_of(self.if_generation, c.IF_MATCH) | _flag_of(self.unless_generation, c.IF_NONE_MATCH)
         flags |= (c.CLAMP if self.clamp else 0) | (c.LASTING if self.lasting else 0)
-        return Terms(flags, offset, length, self.if_generation, self.unless_generation)
+        return Options(flags, offset, length, self.if_generation, self.unless_generation)
 
     def _extent(self) -> tuple[int, int, int]:
         offset = int64(self.offset, "offset")
@@ -86,7 +86,7 @@ class Write(NamedTuple):
     pinned: bool = False
     lasting: bool = False
 
-    def terms(self) -> Terms:
+    def options(self) -> Options:
         if self.if_generation is not None and self.if_absent:
             raise InvalidError("if_generation and if_absent exclude each other")
         flags = _flag_of(self.if_generation, c.IF_MATCH) | (c.IF_ABSENT if self.if_absent else 0)
@@ -94,4 +94,4 @@ class Write(NamedTuple):
         ttl_ms = 0 if self.ttl is None else milliseconds(self.ttl, "ttl")
         if self.ttl is not None and not ttl_ms:
             raise InvalidError("ttl must be above 0; math.inf never expires")
-        return Terms(flags, if_match=self.if_generation, ttl_ms=ttl_ms)
+        return Options(flags, if_match=self.if_generation, ttl_ms=ttl_ms)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Self
 
 from . import _core, _memory
-from ._arguments import Terms, Write
+from ._arguments import Options, Write
 from ._constants import OK, OUTCOME_UNKNOWN, Verb
 from ._errors import error_of_op
 from ._info import Info
@@ -32,13 +32,13 @@ class Batch(_core.Ops):
     def indexes(self) -> range:
         return range(len(self.keys))
 
-    def set_all_terms(self, terms: Terms) -> None:
-        if any(terms):
+    def set_all_options(self, options: Options) -> None:
+        if any(options):
             for i in self.indexes:
-                self.set_terms(i, terms)
+                self.set_options(i, options)
 
     def set_write(self, write: Write) -> None:
-        self.set_all_terms(write.terms())
+        self.set_all_options(write.options())
         if write.meta:
             for i in self.indexes:
                 self.set_meta(i, write.meta)

@@ -7,7 +7,7 @@ So the blocking client and the asynchronous one share everything else.
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
-from ._arguments import Read, Terms, Write, encode_key, int64, milliseconds
+from ._arguments import Options, Read, Write, encode_key, int64, milliseconds
 from ._batch import Batch
 from ._constants import CONFLICT, LASTING, NOT_FOUND, OK, RANGE, SHORT_BUFFER, Verb
 from ._info import Entry, Info
@@ -44,7 +44,7 @@ def get(key: Key, read: Read) -> Call[tuple[bytes, Info]]:
 
 def get_many(reads: Sequence[tuple[Key, Read]], allowed: int = NOT_FOUND) -> Call[list[tuple[bytes, Info] | None]]:
     found: list[tuple[bytes, Info] | None] = [None] * len(reads)
-    terms = [read.terms() for _, read in reads]
+    options = [read.options() for _, read in reads]
     rooms = {i: _first_room(read) for i, (_, read) in enumerate(reads)}
     for _ in range(_SIZED_TRIES):
         if not rooms:
@@ -52,7 +52,7 @@ def get_many(reads: Sequence[tuple[Key, Read]], allowed: int = NOT_FOUND) -> Cal
         tried, rooms = rooms, {}
         with Batch(Verb.GET, [reads[i][0] for i in tried]) as batch:
             for op, (i, room) in enumerate(tried.items()):
-                batch.set_terms(op, terms[i])
+                batch.set_options(op, options[i])
                 batch.set_room(op, room)
             yield batch
             for op, i in enumerate(tried):
@@ -85,7 +85,7 @@ def get_values(keys: Iterable[Key]) -> Call[list[bytes | None]]:
 
 def get_into(key: Key, buffer: Buffer, read: Read) -> Call[tuple[int, Info]]:
     with Batch(Verb.GET, [key]) as batch:
-        batch.set_terms(0, read.terms())
+        batch.set_options(0, read.options())
         batch.set_data(0, buffer)
         yield batch
         batch.check(0)
@@ -106,14 +106,14 @@ def get_ranges(reads: Sequence[tuple[Key, int, Buffer]]) -> Call[None]:
     with Batch(Verb.GET, [key for key, _, _ in reads]) as batch:
         for i, (_, offset, buffer) in enumerate(reads):
             size = batch.set_data(i, buffer)
-            batch.set_terms(i, Terms(RANGE, offset, size))
+            batch.set_options(i, Options(RANGE, offset, size))
         yield batch
         batch.check_all()
 
 
 def get_parts(key: Key, parts: Iterable[tuple[int, Buffer]], read: Read) -> Call[Info]:
     with Batch(Verb.GET, [key]) as batch:
-        batch.set_terms(0, read.terms())
+        batch.set_options(0, read.options())
         batch.set_parts(tuple((int64(offset, "offset"), buffer) for offset, buffer in parts))
         yield batch
         batch.check(0)
@@ -122,7 +122,7 @@ def get_parts(key: Key, parts: Iterable[tuple[int, Buffer]], read: Read) -> Call
 
 def _view(key: Key, read: Read, allowed: int) -> Call[tuple[memoryview, Info] | None]:
     with Batch(Verb.VIEW, [key]) as batch:
-        batch.set_terms(0, read.terms())
+        batch.set_options(0, read.options())
         yield batch
         if not batch.check(0, allowed):
             return None
@@ -136,9 +136,9 @@ def view(key: Key, read: Read) -> Call[tuple[memoryview, Info]]:
 
 
 def stat_many(keys: Iterable[Key], allowed: int = NOT_FOUND, hold: Seconds = 0, *, lasting: bool = False) -> Call[list[Info | None]]:
-    terms = Terms(LASTING if lasting else 0, hold_ms=milliseconds(hold, "hold"))
+    options = Options(LASTING if lasting else 0, hold_ms=milliseconds(hold, "hold"))
     with Batch(Verb.STAT, key_list(keys)) as batch:
-        batch.set_all_terms(terms)
+        batch.set_all_options(options)
         yield batch
         return [batch.info(i) if batch.check(i, allowed) else None for i in batch.indexes]
 
@@ -151,7 +151,7 @@ def stat(key: Key) -> Call[Info]:
 
 def wait(key: Key, unless_generation: bytes | None) -> Call[Info | None]:
     with Batch(Verb.WAIT, [key]) as batch:
-        batch.set_terms(0, Read(unless_generation=unless_generation).terms())
+        batch.set_options(0, Read(unless_generation=unless_generation).options())
         yield batch
         return batch.info(0) if batch.check(0, NOT_FOUND) else None
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, final
 from ._info import Info
 
 _Key: TypeAlias = str | bytes
-_Terms: TypeAlias = tuple[int, int, int, bytes | None, bytes | None, int, int]
+_Options: TypeAlias = tuple[int, int, int, bytes | None, bytes | None, int, int]
 _GroupFailure: TypeAlias = tuple[int, str, bool, tuple[int, ...]]
 
 def load(path: str | os.PathLike[str], flags: int, /) -> None:
@@ -50,7 +50,7 @@ class Ops:
     """An op of one verb for each key. The methods without an index are about the first."""
 
     def __init__(self, verb: int, keys: tuple[_Key, ...], /) -> None: ...
-    def set_terms(self, index: int, terms: _Terms, /) -> None:
+    def set_options(self, index: int, terms: _Options, /) -> None:
         """Sets flags, offset, length, if_match, if_none_match, ttl_ms and hold_ms."""
 
     def set_meta(self, index: int, buffer: Any, /) -> None: ...

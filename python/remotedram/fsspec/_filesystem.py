@@ -231,7 +231,7 @@ class RdramFileSystem(LiteralNames):
         return file
 
     def _begin_write(self, path: str, key: str, kind: str) -> tuple[bytes, Write]:
-        """Returns the bytes that a file starts with, and the terms on which it will be stored."""
+        """Returns the bytes that a file starts with, and the options with which it will be stored."""
         # This also has a policy refuse now, and not when the file is closed.
         found = self._stat(key)
         if found and kind == "x":
