@@ -50,7 +50,7 @@ class Ops:
     """An op of one verb for each key. The methods without an index are about the first."""
 
     def __init__(self, verb: int, keys: tuple[_Key, ...], /) -> None: ...
-    def set_options(self, index: int, terms: _Options, /) -> None:
+    def set_options(self, index: int, options: _Options, /) -> None:
         """Sets flags, offset, length, if_match, if_none_match, ttl_ms and hold_ms."""
 
     def set_meta(self, index: int, buffer: Any, /) -> None: ...

@@ -23,11 +23,11 @@ class ReadFile(AbstractBufferedFile):  # type: ignore[misc]
         # fsspec opens a pickled copy with the same options.
         generation = options.setdefault("generation", details["generation"])
         self._details, self._client, self._key = details, client, key
-        self._read = Read(clamp=True, if_generation=bytes.fromhex(generation), lasting=lasting)
+        self._options = Read(clamp=True, if_generation=bytes.fromhex(generation), lasting=lasting)
         super().__init__(fs, path, "rb", **options)
 
     def _fetch_range(self, start: int, end: int) -> bytes:
-        read = self._read._replace(offset=start, length=max(end - start, 0))
+        read = self._options._replace(offset=start, length=max(end - start, 0))
         with as_file(self.path, conflict=errno.ESTALE):
             return self._client._block_on(_calls.get(self._key, read))[0]
 
@@ -35,7 +35,7 @@ class ReadFile(AbstractBufferedFile):  # type: ignore[misc]
         room = memoryview(buffer).cast("B")
         if len(room) < self.blocksize or self.closed:
             return int(super().readinto(room))
-        read = self._read._replace(offset=self.loc, length=len(room))
+        read = self._options._replace(offset=self.loc, length=len(room))
         with as_file(self.path, conflict=errno.ESTALE):
             count, _ = self._client._block_on(_calls.get_into(self._key, room, read))
         self.loc += count
