@@ -41,7 +41,7 @@ GO_BENCH = PATH="$(BENCH_PATH)" RDRAM_TEST_RDRAM="$(CURDIR)/bin/rdram" \
 
 .NOTPARALLEL:
 .PHONY: build demo install wheel test test-bazel test-properties test-simulation test-python test-oldest test-outside test-rdma test-long test-ucx-source
-.PHONY: check test-source planted test-cuda dist test-dist soak installed-wheel fuzz bench bench-costs lint lint-go generate bazel env python-env ucx
+.PHONY: check test-source test-chaos planted test-cuda dist test-dist soak installed-wheel fuzz bench bench-costs lint lint-go generate bazel env python-env ucx
 
 # Go alone builds this, so trying the product takes no Bazel.
 build: ucx
@@ -78,7 +78,12 @@ planted: ucx
 
 test-bazel: bazel planted
 	@tools/debian iproute2
-	$(BAZEL_TEST) --config=race //...
+	$(BAZEL_TEST) --config=race -- //... -//tests/chaos/...
+
+# These repeat faults on clusters under load, and need the machine to themselves.
+test-chaos: bazel planted
+	@tools/debian iproute2
+	$(BAZEL_TEST) --config=race //tests/chaos:all
 
 # The race detector makes these ten times as slow, so under it they try fewer cases.
 test-properties: ucx
@@ -140,11 +145,11 @@ test-cuda: build installed-wheel
 	RDRAM_TEST_CUDA=real $(call pytest,$(PYTHON_ENV)) python/tests/test_tensors.py -k cuda
 
 # The tests that `make test` repeats only a few times, with their full counts, and a value of 5 GiB.
+REPEATING = //client:all //internal/store:all //tests:all //tests/cluster:all //tests/chaos:all
 test-long: bazel planted
 	@tools/debian iproute2
-	RDRAM_TEST_LONG=1 $(BAZEL_TEST) --config=race --test_timeout=3600 --test_arg=-test.skip=FiveGiB //tests:all //tests/chaos:all
+	RDRAM_TEST_LONG=1 $(BAZEL_TEST) --config=race --test_timeout=3600 --test_arg=-test.skip=FiveGiB -- $(REPEATING)
 	RDRAM_TEST_LONG=1 $(BAZEL_TEST) $(VERBOSE) --test_filter=FiveGiB //tests:all
-	RDRAM_TEST_RUNS=300 go test $(GO_FLAGS) -count=1 -v -timeout 0 ./tests/simulation
 
 test-ucx-source: bazel
 	third_party/ucx/test_source.sh $(CACHE)

@@ -33,7 +33,7 @@ func TestConformanceOfACluster(t *testing.T) {
 		for _, node := range nodes {
 			testutil.AwaitStatus(t, node.Addr(), testutil.NothingHeld)
 		}
-	}, testutil.Abrupt...)
+	}, testutil.SomeOf(testutil.Abrupt, testutil.Shm, testutil.TCP)...)
 }
 
 func TestListingsOfSeveralNodesAgreeWithASortedSlice(t *testing.T) {

@@ -22,7 +22,7 @@ func TestConformanceWithADataFolder(t *testing.T) {
 		node := path.Start(t, server.Config{Memory: 32 << 20, DataDir: t.TempDir(), Disk: 48 << 20})
 		kvstoretest.Run(t, path.Dial(t, node.Addr()))
 		testutil.AwaitStatus(t, node.Addr(), testutil.NothingHeld)
-	}, testutil.Shm, testutil.GRPC)
+	}, testutil.SomeOf([]testutil.Path{testutil.Shm, testutil.GRPC}, testutil.Shm)...)
 }
 
 func TestEveryKindOfReadReachesColdValues(t *testing.T) {

@@ -109,7 +109,7 @@ func (d *crashingFS) run(t *testing.T, b *testStore, random *rand.Rand, start co
 func TestCrashesAndErrorsKeepThePromises(t *testing.T) {
 	eachDurability(t, func(t *testing.T, durability Durability, random *rand.Rand) {
 		files, state := vfs.NewCrashableMem(), contents{}
-		for range 20 * seed.Runs() {
+		for range seed.Repeats(8, 20) * seed.Runs() {
 			// Some crashes come while the last is being recovered from.
 			d := &crashingFS{memory: files, random: rand.New(rand.NewPCG(random.Uint64(), 0)), left: 1 + random.IntN(1<<(6+random.IntN(6))), failureOdds: random.IntN(2) * 200}
 			states := []contents{state}

@@ -83,7 +83,7 @@ func TestAStoreAgreesWithAMapAcrossCleanStops(t *testing.T) {
 	eachDurability(t, func(t *testing.T, durability Durability, random *rand.Rand) {
 		files, model := vfs.NewMem(), contents{}
 		b := mustOpen(t, files, durability)
-		for range 1200 {
+		for range seed.Repeats(500, 1200) {
 			key := fmt.Sprint(random.IntN(8), "/", random.IntN(12))
 			switch n := random.IntN(200); {
 			case n == 0:

@@ -46,6 +46,9 @@ var (
 	Verbs    = Path{"verbs", "ucx", os.Getenv("RDRAM_TEST_RDMA"), true, "rc_verbs/"}
 )
 
+// All lists every path.
+var All = []Path{Shm, TCP, Emulated, GRPC, Verbs}
+
 // Abrupt lists the paths on which a client may vanish in the middle of a transfer. On
 // Emulated, UCX aborts the node if its answer to a get or put meets a closed socket.
 var Abrupt = []Path{Shm, TCP, GRPC, Verbs}
@@ -58,7 +61,7 @@ func InVM() bool { return Verbs.Devices != "" }
 func Run(t *testing.T, test func(*testing.T, Path), paths ...Path) {
 	t.Helper()
 	if len(paths) == 0 {
-		paths = []Path{Shm, TCP, Emulated, GRPC, Verbs}
+		paths = All
 	}
 	for _, path := range paths {
 		if InVM() != (path == Verbs) {
@@ -71,6 +74,15 @@ func Run(t *testing.T, test func(*testing.T, Path), paths ...Path) {
 			test(t, path)
 		})
 	}
+}
+
+// SomeOf returns the paths for a slow scenario in which the path plays only a small part. `make test` repeats it on the
+// chosen ones, while `make test-long` and the virtual machine keep all.
+func SomeOf(all []Path, chosen ...Path) []Path {
+	if seed.Long() || InVM() {
+		return all
+	}
+	return chosen
 }
 
 func (p Path) skipElsewhere(t testing.TB) {

@@ -93,9 +93,9 @@ func TestAFrozenNodeHoldsUpOnlyItsOwnKeys(t *testing.T) {
 }
 
 func TestRestartsInTurnUnderLoadLoseNoKey(t *testing.T) {
-	for _, signal := range []syscall.Signal{syscall.SIGTERM, syscall.SIGKILL} {
+	for signal, chosen := range map[syscall.Signal]testutil.Path{syscall.SIGTERM: testutil.Shm, syscall.SIGKILL: testutil.TCP} {
 		t.Run(signal.String(), func(t *testing.T) {
-			testutil.Run(t, func(t *testing.T, path testutil.Path) { restartInTurn(t, path, signal) }, realPaths...)
+			testutil.Run(t, func(t *testing.T, path testutil.Path) { restartInTurn(t, path, signal) }, testutil.SomeOf(realPaths, chosen)...)
 		})
 	}
 }

@@ -105,7 +105,7 @@ func TestAClusterGrowsFromOneNodeAndShrinksBack(t *testing.T) {
 		small.Signal(syscall.SIGTERM)
 		must(t, small.Wait())
 		wantFilled(t, c, written)
-	}, realPaths...)
+	}, testutil.SomeOf(realPaths, testutil.GRPC)...)
 }
 
 func TestADeadNodeIsRemovedAndWatchOutlastsIt(t *testing.T) {

@@ -29,8 +29,11 @@ func Runs() int {
 // Repeats returns how often a test repeats its scenario: short times in `make test`, and long times in
 // `make test-long`, which sets RDRAM_TEST_LONG.
 func Repeats(short, long int) int {
-	if os.Getenv("RDRAM_TEST_LONG") != "" {
+	if Long() {
 		return long
 	}
 	return short
 }
+
+// Long reports whether the tests run under `make test-long`.
+func Long() bool { return os.Getenv("RDRAM_TEST_LONG") != "" }
