@@ -1,7 +1,6 @@
 package client
 
 import (
-	"cmp"
 	"context"
 	"slices"
 
@@ -20,8 +19,8 @@ func (c *Client) Get(ctx context.Context, key string, opts ...kvstore.ReadOption
 // too short, it returns io.ErrShortBuffer and the Info. Past n, and after an
 // error, dst's contents are unspecified.
 func (c *Client) GetInto(ctx context.Context, key string, dst []byte, opts ...kvstore.ReadOption) (n int, info kvstore.Info, err error) {
-	req := readRequest{key: key, options: request.NewReadOptions(opts...), into: intoDst, dst: dst, memory: request.DstMemory(opts)}
-	value, info, err := c.readOne(ctx, &req)
+	req := &readRequest{key: key, options: request.NewReadOptions(opts...), into: intoDst, dst: dst, memory: request.DstMemory(opts)}
+	value, info, err := c.readOne(ctx, req)
 	return len(value), info, err
 }
 
@@ -65,12 +64,14 @@ func (c *Client) readBatch(ctx context.Context, batch []kvstore.Read, into desti
 		g, began := newReadGroup(len(items)), c.observer.begin()
 		for i := range items {
 			item := &items[i]
-			req := readRequest{key: item.Key, into: into, dst: item.Dst}
-			req.options, req.memory = request.NewReadOptions(item.Options...), request.DstMemory(item.Options)
+			req := &readRequest{
+				key: item.Key, options: request.NewReadOptions(item.Options...),
+				into: into, dst: item.Dst, memory: request.DstMemory(item.Options),
+			}
 			if into == intoDst && item.Dst == nil {
 				req.into = intoNew
 			}
-			g.reads[i].start(c.dialer, &req)
+			g.reads[i].start(c.dialer, req)
 		}
 		if failure == nil {
 			failure = endsBatch(g.run(ctx, &c.router))
@@ -81,7 +82,9 @@ func (c *Client) readBatch(ctx context.Context, batch []kvstore.Read, into desti
 		for i := range items {
 			r := &g.reads[i]
 			items[i].Value, items[i].Info, items[i].Err = r.value, r.info, r.err
-			first = cmp.Or(first, r.err)
+			if first == nil {
+				first = r.err
+			}
 		}
 		g.recycle()
 	}

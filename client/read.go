@@ -97,7 +97,9 @@ func (r *read) clearParts() {
 // resolve applies the read's options to the value that info describes. It sets the result that the read will have, and
 // the spans that must be filled first. It is called again if the value turns out to have changed.
 func (r *read) resolve(info kvstore.Info) {
-	r.info = nodeconn.CloneInfo(info)
+	// This runs for every get, where the two extra copies of an Info that [nodeconn.CloneInfo] makes are measurable.
+	r.info = info
+	r.info.Meta = append([]byte(nil), info.Meta...)
 	r.value, r.err, r.spans = nil, nil, r.spans[:0]
 	if r.into == intoParts {
 		r.err = r.resolveParts()
