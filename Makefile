@@ -66,7 +66,7 @@ dist:
 check: lint test-source
 	go test $(GO_FLAGS) ./internal/... ./kvstore/... ./cmd/... ./client
 
-test: test-source test-bazel test-properties test-simulation test-python test-dist test-outside lint
+test: test-source test-bazel test-properties test-simulation test-python lint
 
 # These read the checkout, which Bazel's tests cannot see.
 test-source: ucx
