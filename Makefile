@@ -76,9 +76,10 @@ test-source: ucx
 planted: ucx
 	go run -trimpath ./tests/planted "$(RDRAM_TEST_BUGGY_PROGRAMS)" -trimpath -buildvcs=false -tags ucx -ldflags '-w -r $(UCX_LIB)'
 
+# CI keeps to one test for each core, because its machine may be busy and a starved node misses its deadlines.
 test-bazel: bazel planted
 	@tools/debian iproute2
-	$(BAZEL_TEST) --config=race -- //... -//tests/chaos/...
+	$(BAZEL_TEST) --config=race $(if $(CI),,--config=parallel) -- //... -//tests/chaos/...
 
 # These repeat faults on clusters under load, and need the machine to themselves.
 test-chaos: bazel planted
