@@ -150,6 +150,7 @@ REPEATING = //client:all //internal/store:all //tests:all //tests/cluster:all //
 test-long: bazel planted
 	@tools/debian iproute2
 	RDRAM_TEST_LONG=1 $(BAZEL_TEST) --config=race --test_timeout=3600 --test_arg=-test.skip=FiveGiB -- $(REPEATING)
+	$(BAZEL_TEST) --config=race --test_arg=-rapid.checks=20 //internal/store/memtable:all //internal/nodeconn/lookup:all
 	RDRAM_TEST_LONG=1 $(BAZEL_TEST) $(VERBOSE) --test_filter=FiveGiB //tests:all
 
 test-ucx-source: bazel
