@@ -2,17 +2,17 @@ package tests
 
 import (
 	"io"
-	"os"
 	"slices"
 	"testing"
 
 	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/internal/testutil/pattern"
+	"github.com/remotedram/remotedram/internal/testutil/seed"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
 func TestAValueOfFiveGiB(t *testing.T) {
-	if os.Getenv("RDRAM_TEST_LONG") == "" {
+	if !seed.Long() {
 		t.Skip("this test needs 11 GiB; run it with make test-long")
 	}
 	const size = 5 << 30

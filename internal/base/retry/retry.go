@@ -1,5 +1,5 @@
-// Package retry has the pauses between the tries of an operation. Every retry loop in the project uses it, so
-// that all of them back off in the same way.
+// Package retry has the pauses between the tries of an operation. Retry loops use it, so that they
+// all back off in the same way. Only a compaction has fixed waits of its own, because their sum is a limit.
 package retry
 
 import (
@@ -20,10 +20,7 @@ func NewBackoff(first, limit time.Duration) Backoff {
 
 // Sleep waits for d, or until ctx ends. It returns ctx's error, which is nil if ctx is still live.
 func Sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
-	}
+	SleepUnless[struct{}](ctx, d, nil)
 	return ctx.Err()
 }
 
