@@ -116,7 +116,7 @@ func BenchmarkFalseFailovers(b *testing.B) {
 		testutil.Spawn(b, exec.Command("sha256sum", "/dev/zero"))
 	}
 	for worker := range 16 {
-		c := []testutil.Path{testutil.Shm, testutil.TCP, testutil.GRPC}[worker%3].Dial(b, cluster.Addr())
+		c := []testutil.Path{testutil.Shm, testutil.UCXOverTCP, testutil.GRPC}[worker%3].Dial(b, cluster.Addr())
 		value := make([]byte, []int{100, 64 << 10, 1 << 20, 8 << 20}[worker%4])
 		load.Go(func() {
 			for i := 0; ctx.Err() == nil; i++ {

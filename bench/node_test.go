@@ -75,7 +75,7 @@ func BenchmarkSystemCallsOfGets(b *testing.B) {
 
 func BenchmarkIdleNode(b *testing.B) {
 	node := testutil.Shm.Serve(b)
-	for _, path := range []testutil.Path{testutil.Shm, testutil.TCP, testutil.GRPC} {
+	for _, path := range []testutil.Path{testutil.Shm, testutil.UCXOverTCP, testutil.GRPC} {
 		for range 4 {
 			fill(b, path.Dial(b, node.Addr), 0, 1, 100)
 		}

@@ -47,7 +47,7 @@ func TestABulkPayloadLandsInItsOwnBufferAndNowhereElse(t *testing.T) {
 		}
 		must(t, callers.Wait())
 		testutil.AwaitStatus(t, node.Addr(), testutil.NothingHeld)
-	}, testutil.TCP)
+	}, testutil.UCXOverTCP)
 }
 
 // A reservation does not outlast its session, so it shows that the session went on.
@@ -65,5 +65,5 @@ func TestACancelledBulkPayloadLeavesTheSessionToItsOtherCallers(t *testing.T) {
 		}
 		_, err = other.Commit(t.Context())
 		must(t, err)
-	}, testutil.TCP)
+	}, testutil.UCXOverTCP)
 }

@@ -33,7 +33,7 @@ func TestConformanceOfACluster(t *testing.T) {
 		for _, node := range nodes {
 			testutil.AwaitStatus(t, node.Addr(), testutil.NothingHeld)
 		}
-	}, testutil.SomeOf(testutil.Abrupt, testutil.Shm, testutil.TCP)...)
+	}, testutil.SomeOf(testutil.Abrupt, testutil.Shm, testutil.UCXOverTCP)...)
 }
 
 func TestListingsOfSeveralNodesAgreeWithASortedSlice(t *testing.T) {
@@ -122,7 +122,7 @@ func TestStreamsViewsAndListingsOutlastAMove(t *testing.T) {
 		if info, err := c.Stat(t.Context(), key); err != nil || info.Generation != generation || string(info.Meta) != "m" {
 			t.Fatalf("got %+v, %v", info, err)
 		}
-	}, testutil.Shm, testutil.TCP, testutil.GRPC)
+	}, testutil.Shm, testutil.UCXOverTCP, testutil.GRPC)
 }
 
 // balance passes connections to the nodes in turn, and counts them.

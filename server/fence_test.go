@@ -47,5 +47,5 @@ func TestATwoSidedSessionGetsNoRkeys(t *testing.T) {
 		if modes := s.Info.GetUcxModes(); len(modes) != 1 || conn.Memory() != nil {
 			t.Errorf("a node with no RDMA device offers %v", modes)
 		}
-	}, testutil.TCP)
+	}, testutil.UCXOverTCP)
 }

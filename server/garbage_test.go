@@ -178,7 +178,7 @@ func TestABulkPayloadOfTheWrongLength(t *testing.T) {
 			}
 			wantEnd(t, s, "garbage")
 		})
-	}, testutil.TCP)
+	}, testutil.UCXOverTCP)
 }
 
 // shmSocket connects to the node's Unix socket and says hello.
@@ -297,7 +297,7 @@ func TestADamagedWorkerAddressEndsOnlyItsSession(t *testing.T) {
 				wantEnd(t, s, "address is damaged")
 			}
 		})
-	}, testutil.TCP, testutil.Verbs)
+	}, testutil.UCXOverTCP, testutil.Verbs)
 }
 
 func TestAClientDialsOnlyTheSocketOfANode(t *testing.T) {

@@ -35,7 +35,7 @@ func TestABatchThatOutlastsTheLeaseCompletes(t *testing.T) {
 				t.Fatalf("%s holds write %d", r.Key, got)
 			}
 		}
-	}, testutil.SomeOf(testutil.All, testutil.Shm, testutil.TCP)...)
+	}, testutil.SomeOf(testutil.All, testutil.Shm, testutil.UCXOverTCP)...)
 }
 
 func TestAnotherClientSeesAllOfAPutAtOnce(t *testing.T) {

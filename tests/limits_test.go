@@ -102,7 +102,7 @@ func TestSessionsAreRefusedBeforeTheDiskOrPeersRunShort(t *testing.T) {
 			c, err := client.Dial(t.Context(), node.Addr)
 			return err == nil && c.Close() == nil
 		})
-	}, testutil.Shm, testutil.TCP, testutil.GRPC)
+	}, testutil.Shm, testutil.UCXOverTCP, testutil.GRPC)
 }
 
 func TestAValueSpansRegions(t *testing.T) {

@@ -28,7 +28,7 @@ func TestWhatTheUserNamedIsNeverReplacedByTCP(t *testing.T) {
 				}
 			}
 		}
-	}, testutil.TCP, testutil.Verbs)
+	}, testutil.UCXOverTCP, testutil.Verbs)
 }
 
 func TestTransportsAreTriedInOrder(t *testing.T) {
@@ -80,5 +80,5 @@ func TestWorkersShareTheCalls(t *testing.T) {
 		})
 		must(t, c.Close())
 		testutil.AwaitStatus(t, address, testutil.NothingHeld)
-	}, testutil.TCP, testutil.Verbs)
+	}, testutil.UCXOverTCP, testutil.Verbs)
 }

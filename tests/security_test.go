@@ -98,8 +98,8 @@ func TestWithTLSAutoSendsNothingOverPlainTCP(t *testing.T) {
 	s := testutil.NewSecrets(t)
 	// The first node shares no memory with the second one's user, which leaves that node only TCP, as on another host.
 	flags := []string{"--secrets", s.Dir, "--bootstrap-expect=2", "--partitions=8"}
-	first := testutil.TCP.Serve(t, flags...)
-	command := asNobody(t, testutil.TCP.ServeCommand(t, append(flags, "--join", first.Addr)...))
+	first := testutil.UCXOverTCP.Serve(t, flags...)
+	command := asNobody(t, testutil.UCXOverTCP.ServeCommand(t, append(flags, "--join", first.Addr)...))
 	second := testutil.Ready(testutil.Spawn(t, command))
 
 	// A limited token gets no shared memory either.

@@ -70,7 +70,7 @@ func BenchmarkCollectives(b *testing.B) {
 	for op, large := range map[string]string{"broadcast": "pipelined", "all-reduce": "scattered"} {
 		b.Run(op, func(b *testing.B) {
 			jobs := []job{mpi, startRanks(b, testutil.Shm, node, "selected")}
-			for _, path := range []testutil.Path{testutil.Shm, testutil.TCP} {
+			for _, path := range []testutil.Path{testutil.Shm, testutil.UCXOverTCP} {
 				jobs = append(jobs, startRanks(b, path, node, "direct"), startRanks(b, path, node, large))
 			}
 			for _, size := range []int{8, 1 << 10, 8 << 10, 32 << 10, 128 << 10, 1 << 20, 2 << 20, 8 << 20, 64 << 20} {

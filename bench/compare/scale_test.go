@@ -125,7 +125,7 @@ func holdIdleClients(args []string) error {
 
 // The idle clients share a process on the same machine, so their own work counts too.
 func BenchmarkIdleClients(b *testing.B) {
-	for _, path := range []testutil.Path{testutil.Shm, testutil.TCP} {
+	for _, path := range []testutil.Path{testutil.Shm, testutil.UCXOverTCP} {
 		b.Run(path.Transport, func(b *testing.B) {
 			node, set := serve(b), load.NewSet(keyPrefix, maxKeys, 100)
 			e := ours(b, "alone", path, node)

@@ -99,7 +99,7 @@ func BenchmarkStores(b *testing.B) {
 		b.Run(fmt.Sprint(size), func(b *testing.B) {
 			node, set := serve(b), load.NewSet(keyPrefix, keysOf(size), size)
 			entrants := slices.Concat(
-				[]*entrant{ours(b, "shm", testutil.Shm, node), ours(b, "ucx", testutil.TCP, node), ours(b, "grpc", testutil.GRPC, node), memcpy(b, size)},
+				[]*entrant{ours(b, "shm", testutil.Shm, node), ours(b, "ucx", testutil.UCXOverTCP, node), ours(b, "grpc", testutil.GRPC, node), memcpy(b, size)},
 				valkeyEntrants(b), memcachedEntrants(b))
 			filled := map[string]bool{}
 			for _, e := range entrants {
@@ -139,7 +139,7 @@ func isSingle(r row) bool { return r.Clients == 1 && r.Batch == 1 }
 
 // The client and the nodes all take the same path to each other.
 func BenchmarkReplicas(b *testing.B) {
-	for _, path := range []testutil.Path{testutil.Shm, testutil.TCP} {
+	for _, path := range []testutil.Path{testutil.Shm, testutil.UCXOverTCP} {
 		b.Run(path.Transport, func(b *testing.B) {
 			r := row{Table: "replicas " + path.Transport, Op: load.Put, Size: 8 << 20, Clients: 1, Batch: 1}
 			set := load.NewSet(keyPrefix, keysOf(r.Size), r.Size)

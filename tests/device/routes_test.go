@@ -57,7 +57,7 @@ func TestTheRouteIsChosenAndLogged(t *testing.T) {
 		wantPattern(t, to, 7)
 		want := map[testutil.Path]string{
 			testutil.Shm: `direct reason="the node's memory is mapped`, testutil.Emulated: `direct reason="UCX emulates`,
-			testutil.TCP: `staged reason="the ucx path is two-sided`, testutil.GRPC: `staged reason="the grpc path is two-sided`,
+			testutil.UCXOverTCP: `staged reason="the ucx path is two-sided`, testutil.GRPC: `staged reason="the grpc path is two-sided`,
 			testutil.Verbs: `staged reason="` + path.Devices + ` cannot register cuda memory`,
 		}[path]
 		if isReal && path == testutil.Verbs {
@@ -181,7 +181,7 @@ func TestAFailedCopyStoresNothingAndSparesTheSession(t *testing.T) {
 			must(t, err)
 			must(t, reader.Close())
 		}
-	}, testutil.Shm, testutil.TCP, testutil.GRPC, testutil.Verbs)
+	}, testutil.Shm, testutil.UCXOverTCP, testutil.GRPC, testutil.Verbs)
 }
 
 func TestDeadlinesLeaveTheDeviceAlone(t *testing.T) {

@@ -72,7 +72,7 @@ func TestPastTheLimitsOfARequest(t *testing.T) {
 func TestPastTheLimitOfSessions(t *testing.T) {
 	node, _ := capped(t, "--max-sessions=3", "--partitions=8")
 	testutil.Shm.Dial(t, node.Addr)
-	third := testutil.TCP.Dial(t, node.Addr)
+	third := testutil.UCXOverTCP.Dial(t, node.Addr)
 	refused(t, "limit of 3 sessions", func(ctx context.Context) error { return last(client.Dial(ctx, node.Addr)) })
 	// A full node still says so, and takes other nodes.
 	wantWords(t, run(t, exec.Command(testutil.Program(t, "rdram"), "status", "--addr", node.Addr)), "healthy")
@@ -159,7 +159,7 @@ func TestPastTheLimitsOfHeldMemory(t *testing.T) {
 			t.Errorf("the holders are %v", holders)
 		}
 		must(t, reader.Close())
-	}, testutil.Shm, testutil.TCP, testutil.GRPC)
+	}, testutil.Shm, testutil.UCXOverTCP, testutil.GRPC)
 
 	c := testutil.Shm.Dial(t, node.Addr)
 	for range 1 << 16 {
