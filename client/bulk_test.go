@@ -26,7 +26,7 @@ func TestABulkPayloadLandsInItsOwnBufferAndNowhereElse(t *testing.T) {
 		for caller := range uint64(4) {
 			callers.Go(func() error {
 				random, key := rand.New(rand.NewPCG(seed, caller)), fmt.Sprint(caller)
-				for _, edge := range []int{96 << 10, 256 << 10, 512 << 10, 8 << 20, 8<<20 + 512<<10} {
+				for _, edge := range []int{16 << 10, 48 << 10, 256 << 10, 4 << 20, 8<<20 + 48<<10} {
 					size := edge - 1 + random.IntN(3)
 					value := pattern.New(random.Uint64()|1, size)
 					if _, err := c.Put(t.Context(), key, value); err != nil {
@@ -47,7 +47,7 @@ func TestABulkPayloadLandsInItsOwnBufferAndNowhereElse(t *testing.T) {
 		}
 		must(t, callers.Wait())
 		testutil.AwaitStatus(t, node.Addr(), testutil.NothingHeld)
-	}, testutil.UCXOverTCP)
+	}, testutil.TCP)
 }
 
 // A reservation does not outlast its session, so it shows that the session went on.
@@ -65,5 +65,5 @@ func TestACancelledBulkPayloadLeavesTheSessionToItsOtherCallers(t *testing.T) {
 		}
 		_, err = other.Commit(t.Context())
 		must(t, err)
-	}, testutil.UCXOverTCP)
+	}, testutil.TCP)
 }

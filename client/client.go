@@ -80,7 +80,7 @@ func (c *Client) Close() error {
 type Path struct {
 	// Address is the node's, as HOST:PORT.
 	Address string
-	// Name is "shm", "ucx" or "grpc".
+	// Name is "shm", "ucx", "tcp" or "grpc".
 	Name string
 	// OneSided is whether the client reads and writes the node's memory itself.
 	OneSided bool

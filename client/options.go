@@ -20,7 +20,7 @@ type options struct {
 	observer    observer
 }
 
-// WithTransport chooses the path to every node: "shm", "ucx" or "grpc". The default, "auto",
+// WithTransport chooses the path to every node: "shm", "ucx", "tcp" or "grpc". The default, "auto",
 // takes the first of those that works.
 func WithTransport(name string) Option {
 	return func(o *options) { o.transport = name }

@@ -45,6 +45,11 @@ func readFrom(ctx context.Context, s *nodeconn.Session, reads []*read, scratch *
 			return err
 		}
 	}
+	if len(reads) == 1 && s.SupportsBulk() && reads[0].devices == nil && len(reads[0].dst) >= nodeconn.MinBulkSize {
+		if err := readBulk(ctx, s, reads[0]); err != nil {
+			return err
+		}
+	}
 	// The node loads only so much from its disk until the client has released it, and refuses the other reads. So a
 	// refusal needs no pause if some pinned values have been transferred meanwhile.
 	for {
@@ -149,8 +154,33 @@ func (r *read) nextPieces(pieces []transport.Piece, onDevices *[]nodeconn.Extent
 	return pieces
 }
 
-// readByRequest asks the node for the reads that are not done. Short values come in the replies, and a single long one
-// may come as a bulk payload. The node pins the others, so that no writer can disturb their transfer.
+// readBulk tries a read into a long buffer as a bulk call, which needs no pin of the client's. It leaves the read as it was if
+// no bulk connection is free, or if the node wants the request in a frame, as it does for a very long or a cold value.
+func readBulk(ctx context.Context, s *nodeconn.Session, r *read) error {
+	payload := &transport.BulkPayload{Bytes: r.dst}
+	_, _, err := s.CallBulk(ctx, payload, r.request(s), func(_ int, reply request.Reply) error {
+		if nodeconn.IsRetryable(reply.Err) {
+			return nil
+		} else if reply.Err != nil {
+			r.fail(reply.Err)
+			return nil
+		}
+		r.resolve(reply.Info)
+		offset, _, _ := r.options.Select(reply.Info.Size, reply.Info.Generation)
+		r.done = payload.Received == len(r.value) || r.fill(reply.Data, uint64(offset))
+		if !r.done {
+			return wire.ErrMalformed
+		}
+		return nil
+	})
+	if errors.Is(err, transport.ErrNoBulkConn) {
+		return nil
+	}
+	return err
+}
+
+// readByRequest asks the node for the reads that are not done. Short values come in the replies. The node pins the others,
+// so that no writer can disturb their transfer.
 //
 // It returns how many pinned values it has transferred, and an error as readFrom does.
 func readByRequest(ctx context.Context, s *nodeconn.Session, all []*read) (transferred int, refusal error) {
@@ -164,16 +194,11 @@ func readByRequest(ctx context.Context, s *nodeconn.Session, all []*read) (trans
 			reads, *requests = append(reads, r), append(*requests, r.request(s))
 		}
 	}
-	// A bulk payload needs a frame to itself, and a buffer that is known beforehand.
-	var bulk *transport.BulkPayload
-	if len(reads) == 1 && s.SupportsBulk && reads[0].devices == nil && len(reads[0].dst) > nodeconn.OneSidedInline {
-		bulk, reads[0].get.Bulk = &transport.BulkPayload{Bytes: reads[0].dst}, true
-	}
 	// fetching has the reads whose values the node has pinned, pins has their handles, and extents their bytes.
 	var fetching []*read
 	var pins []uint64
 	var extents []nodeconn.Extent
-	answered, sent, err := s.CallBulk(ctx, bulk, *requests, func(i int, reply request.Reply) error {
+	answered, sent, err := s.Call(ctx, *requests, func(i int, reply request.Reply) error {
 		r, req := reads[i], &reads[i].get
 		if nodeconn.IsRetryable(reply.Err) {
 			refusal = reply.Err
@@ -198,8 +223,7 @@ func readByRequest(ctx context.Context, s *nodeconn.Session, all []*read) (trans
 			}
 			return nil
 		}
-		// The bytes are in dst already if they came as the bulk payload, and otherwise in the reply.
-		r.done = bulk != nil && bulk.Received == len(r.value) || r.fill(reply.Data, uint64(offset))
+		r.done = r.fill(reply.Data, uint64(offset))
 		if !r.done {
 			return wire.ErrMalformed
 		}

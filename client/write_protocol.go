@@ -9,6 +9,7 @@ import (
 
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -25,14 +26,14 @@ import (
 //
 // [nodeconn.Session.Upload] takes the first two steps. Only the commit changes the key, so a failure before it needs no
 // care: the client releases the reservation, and the next attempt starts over. A [Writer] or a [Reservation] takes the
-// same steps at its user's pace.
+// same steps at its user's pace. On the tcp path a lone put of a few megabytes takes all three in one bulk call.
 //
 // The writes of a batch share their round trips: all reserves, then all transfers, and then all commits, small puts
 // and deletes in one series of frames. From the outside in, a put runs through these functions:
 //
 //	writeWhileBusy   repeats it while a node's memory is taken (busy.go)
 //	write            splits the writes by primary, for each attempt of callOnLane (lanes.go)
-//	writeTo          runs one attempt on one node: resolveDoubts, uploadLarge and sendWrites
+//	writeTo          runs one attempt on one node: resolveDoubts, then putBulk, or uploadLarge and sendWrites
 
 // writeProtocol runs a client's puts and deletes. It is safe for concurrent use.
 type writeProtocol struct {
@@ -170,6 +171,11 @@ func (p *writeProtocol) writeTo(ctx context.Context, s *nodeconn.Session, a atte
 			return err
 		}
 	}
+	if w := writes[0]; len(writes) == 1 && w.isPlainPut() && s.PutsInOneCall(w.size) {
+		if err := putBulk(ctx, s, a, w); err != nil {
+			return err
+		}
+	}
 	// The writes go in parts, so that the batch has only so much memory reserved at a time.
 	for rest := writes; len(rest) > 0; {
 		n, err := uploadLarge(ctx, s, rest)
@@ -188,6 +194,43 @@ func (p *writeProtocol) writeTo(ctx context.Context, s *nodeconn.Session, a atte
 	return refusal
 }
 
+// isPlainPut reports whether the write is a put of one buffer of the host's, and is still to be sent in this attempt.
+func (w *write) isPlainPut() bool {
+	return w.op == opPut && w.parts == nil && !w.done && w.refusal == nil
+}
+
+// putBulk sends a put with its value as the payload of a bulk call. It leaves the write as it was if no bulk connection is free,
+// or if the node refuses it for now. The put then takes the three steps, in which the node can wait for memory.
+func putBulk(ctx context.Context, s *nodeconn.Session, a attempt, w *write) error {
+	w.Attempt = a.idOf(w)
+	payload := &transport.BulkPayload{Bytes: w.Value, Outgoing: true}
+	answered, sent, err := s.CallBulk(ctx, payload, &request.Put{Write: w.Write}, func(_ int, reply request.Reply) error {
+		if nodeconn.IsRetryable(reply.Err) && !errors.Is(reply.Err, request.ErrMoved) {
+			s.ReserveFirst()
+		} else {
+			w.takeReply(a, &reply)
+		}
+		return nil
+	})
+	if sent > answered {
+		w.doubt = new(a)
+	}
+	if errors.Is(err, transport.ErrNoBulkConn) {
+		return nil
+	}
+	return err
+}
+
+// takeReply records the node's reply to the request that applies the write.
+func (w *write) takeReply(a attempt, reply *request.Reply) {
+	if reply.Err != nil && errors.Is(reply.Err, kvstore.ErrOutcomeUnknown) {
+		w.doubt, w.refusal = new(a), errInDoubt
+		return
+	}
+	w.generation = reply.Info.Generation
+	w.answer(reply.Err)
+}
+
 // maxReservedAhead bounds the memory that a batch reserves on a node ahead of its commits.
 const maxReservedAhead = 64 << 20
 
@@ -202,7 +245,7 @@ func uploadLarge(ctx context.Context, s *nodeconn.Session, writes []*write) (n i
 			continue
 		}
 		u := nodeconn.Upload{Parts: w.parts, Devices: w.devices}
-		u.Reserve = request.Reserve{Key: w.Key, Options: w.Options, Size: uint64(w.size)}
+		u.Reserve = request.Reserve{Key: w.Key, Options: w.Options, Size: uint64(w.size), Relay: true}
 		if w.parts == nil {
 			u.Parts = [][]byte{w.Value}
 		}
@@ -266,12 +309,7 @@ func sendWrites(ctx context.Context, s *nodeconn.Session, a attempt, writes []*w
 	}
 	answered, sent, err := s.Call(ctx, *requests, func(i int, reply request.Reply) error {
 		w := (*sending)[i]
-		if reply.Err != nil && errors.Is(reply.Err, kvstore.ErrOutcomeUnknown) {
-			w.doubt, w.refusal = new(a), errInDoubt
-		} else {
-			w.generation = reply.Info.Generation
-			w.answer(reply.Err)
-		}
+		w.takeReply(a, &reply)
 		// A commit uses its reservation up. But the node keeps a value's only copy while its commit is worth repeating.
 		if w.op != opCommit || w.done && !isBusy(w.err) {
 			w.reserved = nodeconn.RemoteBuffer{}

@@ -11,6 +11,8 @@ import (
 	"go.uber.org/goleak"
 	"golang.org/x/sys/unix"
 
+	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/testutil"
@@ -18,6 +20,7 @@ import (
 	"github.com/remotedram/remotedram/internal/transport"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
 	"github.com/remotedram/remotedram/internal/transport/shm"
+	"github.com/remotedram/remotedram/internal/transport/tcp"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
@@ -84,6 +87,8 @@ func attach(t *testing.T, path testutil.Path, s *control.Session) (transport.Con
 		conn, err = shm.Dial(t.Context(), s.Info.GetShmSocket(), s.Info.GetShmUser(), s.Secret, s.Info.GetLayout().GetSize())
 	case "ucx":
 		conn, _, err = fabric.Dial(t.Context(), bestChoice(s), s.LocalAddr, s.Secret, s.AttachUCX)
+	case "tcp":
+		conn, err = tcp.Dial(t.Context(), nodeconn.TCPDialer(auth.Anonymous, s.Address, false), s.Secret, s.Timeout)
 	default:
 		conn, err = grpcpath.Dial(t.Context(), s.Node, s.Secret)
 	}
@@ -97,7 +102,7 @@ func attach(t *testing.T, path testutil.Path, s *control.Session) (transport.Con
 
 func send(t *testing.T, conn transport.Conn, frame []byte) {
 	t.Helper()
-	must(t, conn.Send(0, len(append(conn.Buffer(0), frame...))))
+	must(t, conn.Send(0, append(conn.Buffer(0), frame...)))
 }
 
 func reserve(t *testing.T, conn transport.Conn, size uint64) (reply request.Reply) {
@@ -108,6 +113,7 @@ func reserve(t *testing.T, conn transport.Conn, size uint64) (reply request.Repl
 	_, err = reply.Decode(frame)
 	must(t, err)
 	must(t, reply.Err)
+	conn.Discard(0)
 	return reply
 }
 
@@ -125,9 +131,8 @@ func TestABadFrameEndsOnlyItsSession(t *testing.T) {
 		&request.WriteAt{Handle: 1, Offset: 999, Data: []byte("xx")},
 		&request.WriteAt{Handle: 1, Offset: 1<<64 - 1, Data: []byte("xx")},
 		&request.ReadAt{Handle: 1, Offset: 991, Size: 10},
-		&request.ReadAt{Handle: 1, Offset: 991, Size: 10, Bulk: true},
-		&request.WriteAt{Handle: 1, Offset: 1, Size: 1000, Bulk: true},
-		&request.WriteAt{Handle: 1, Bulk: true},
+		&request.Filled{Handle: 1, Offset: 1, Size: 1000},
+		&request.Filled{Handle: 2},
 		&request.Grow{Handle: 1, Size: 10},
 		&request.Commit{Handle: 1, Size: 1001},
 		&request.Commit{Handle: 2},
@@ -153,32 +158,33 @@ func TestABadFrameEndsOnlyItsSession(t *testing.T) {
 	})
 }
 
-func TestABulkPayloadOfTheWrongLength(t *testing.T) {
-	testutil.Run(t, func(t *testing.T, path testutil.Path) {
-		withBystander(t, path, func(address string) {
+func TestABadBulkCallEndsOnlyItsSession(t *testing.T) {
+	withBystander(t, testutil.TCP, func(address string) {
+		for _, call := range []struct {
+			request request.Request
+			payload int
+		}{
+			{&request.ReadAt{Handle: 1, Offset: 991, Size: 10}, 0},
+			{&request.WriteAt{Handle: 1, Offset: 1}, 1000},
+			{&request.WriteAt{Handle: 1, Offset: 1<<64 - 1}, 2},
+			{&request.WriteAt{Handle: 1}, 0},
+			{&request.WriteAt{Handle: 1, Data: []byte("twice")}, 10},
+			{&request.Put{Write: request.Write{Key: "k"}, Value: []byte("twice")}, 10},
+			{&request.Get{Key: "k", Want: request.WantPin, Handle: 2}, 0},
+			{&request.Reserve{Key: "k", Handle: 2, Size: 10}, 0},
+		} {
 			s := open(t, address)
-			conn, closeConn := attach(t, path, s)
-			defer closeConn()
+			conn, closeConn := attach(t, testutil.TCP, s)
 			reserve(t, conn, 1000)
-			write := func(size int) (reply request.Reply, err error) {
-				frame := request.Append(conn.Buffer(0), &request.WriteAt{Handle: 1, Size: 1000, Bulk: true})
-				must(t, conn.(transport.BulkConn).SendWith(0, len(frame), &transport.BulkPayload{Bytes: make([]byte, size), Outgoing: true}))
-				frame, err = conn.Receive(s.Alive, 0)
-				if err == nil {
-					_, err = reply.Decode(frame)
-				}
-				return reply, err
+			payload := &transport.BulkPayload{Bytes: make([]byte, call.payload), Outgoing: true}
+			encode := func(frame []byte) []byte { return request.Append(frame, call.request) }
+			if _, err := conn.(transport.BulkConn).CallBulk(t.Context(), payload, encode, func([]byte) error { return nil }); err == nil {
+				t.Errorf("the node answered %+v", call)
 			}
-			// This is how a caller gives up.
-			reply, err := write(0)
-			must(t, err)
-			testutil.WantError(t, reply.Err, kvstore.ErrUnavailable)
-			if _, err := write(1001); err == nil {
-				t.Error("the node took more than it had asked for")
-			}
-			wantEnd(t, s, "garbage")
-		})
-	}, testutil.UCXOverTCP)
+			wantEnd(t, s, "malformed frame")
+			closeConn()
+		}
+	})
 }
 
 // shmSocket connects to the node's Unix socket and says hello.

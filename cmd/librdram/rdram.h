@@ -72,7 +72,7 @@ rdram_status rdram_release(rdram_handle handle);
 
 /* Connects to the first node that answers of "HOST:PORT,...". The client reconnects by itself.
  * options is NULL, or strings that end with a NULL:
- *   "transport=auto|shm|ucx|grpc"
+ *   "transport=auto|shm|ucx|tcp|grpc"
  *   "devices=mlx5_0,mlx5_1:1" or "devices=none"
  *   "ucx_transports=rc_mlx5,rc_verbs,tcp", in the order to try; "ucx_workers=4", for each node
  *   "gaudi_order=0", to leave the transports to UCX on a host with Gaudi devices too

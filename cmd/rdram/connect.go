@@ -39,7 +39,7 @@ func connectionFlags(command *cobra.Command) *connection {
 		addresses, err := parse.HostFile(path)
 		return strings.Join(addresses, ","), err
 	}, "addr-file", "file", "", "a file of node addresses, one per line")
-	flags.StringVar(&c.transport, "transport", "auto", "auto, shm, ucx or grpc (RDRAM_TRANSPORT)")
+	flags.StringVar(&c.transport, "transport", "auto", "auto, shm, ucx, tcp or grpc (RDRAM_TRANSPORT)")
 	flags.DurationVar(&c.timeout, "timeout", 0, "give up after this long, such as 30s")
 	ucxFlags(scratch, &c.ucx.Devices, &c.ucx.Transports, &c.ucx.Workers)
 	pathFlag(scratch, &c.credentials.TokenFile, "token-file", "file", "a file with your token (default: the token in RDRAM_TOKEN)")

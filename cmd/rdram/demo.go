@@ -51,7 +51,7 @@ func demoPaths(ctx context.Context) error {
 		return err
 	}
 	fmt.Printf("Started a node with 256 MiB on %s, as process %d.\n", node.address, node.Process.Pid)
-	for _, path := range []string{"shm", "ucx", "grpc"} {
+	for _, path := range []string{"shm", "tcp", "ucx", "grpc"} {
 		if path == "ucx" && !ucx.Built {
 			fmt.Printf("\nucx: skipped, since %v\n", ucx.ErrNotBuilt)
 			continue

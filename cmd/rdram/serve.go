@@ -123,7 +123,7 @@ func clusterFlags(command *cobra.Command, config *server.Config) {
 	flags.StringVar(&config.Advertise, "advertise", "", "the address that others reach this node at (default: that of --listen)")
 	flags.StringVar(&config.Cluster, "cluster", "default", "the cluster's name; a node with a different name cannot join")
 	flags.StringVar(&config.Zone, "zone", "", "this node's rack or room; a key's replicas go to different zones")
-	flags.StringVar(&config.Transport, "transport", "auto", "the path to other nodes: auto, shm, ucx or grpc")
+	flags.StringVar(&config.Transport, "transport", "auto", "the path to other nodes: auto, shm, ucx, tcp or grpc")
 	flagOf(command, &config.CopyRate, positiveRate, "copy-rate", "size", "256MiB", "the most to send each second when rebalancing")
 	completeWith(command, "transport", parse.Transports...)
 }

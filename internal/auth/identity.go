@@ -26,7 +26,7 @@ const NoTLS = "none"
 
 // Identity is how one caller connects to nodes, and what it presents to them. It is safe for concurrent use.
 type Identity struct {
-	// RequireEncryption allows no path but gRPC over TLS.
+	// RequireEncryption allows only the paths that have TLS.
 	RequireEncryption bool
 	// plainToken lets the token leave the host without TLS.
 	plainToken bool
@@ -104,6 +104,11 @@ type Conn struct {
 // Dial connects to a node at HOST:PORT, and completes the TLS handshake if the identity uses TLS. It never falls back
 // to a connection without TLS. A node that has no TLS, or an untrusted certificate, gives [kvstore.ErrDenied].
 func (id *Identity) Dial(ctx context.Context, address string) (*Conn, error) {
+	return id.DialOver(ctx, address, func(socket *net.TCPConn) net.Conn { return socket })
+}
+
+// DialOver is Dial, with a layer of the caller's own between the socket and any TLS.
+func (id *Identity) DialOver(ctx context.Context, address string, layer func(*net.TCPConn) net.Conn) (*Conn, error) {
 	socket, err := fork.Dial(ctx, "tcp", address)
 	if err != nil {
 		return nil, err
@@ -112,6 +117,7 @@ func (id *Identity) Dial(ctx context.Context, address string) (*Conn, error) {
 		_ = socket.Close()
 		return nil, err
 	}
+	socket = layer(socket.(*net.TCPConn))
 	creds := id.current()
 	if creds.tls == nil && (id.plainToken || isLoopback(socket)) {
 		return &Conn{Conn: socket, Token: creds.token}, nil

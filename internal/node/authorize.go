@@ -28,7 +28,7 @@ func authorize(g *auth.Grant, r request.Request) error {
 		if !r.AllowNonPrimary {
 			return g.May(auth.ReadWrite, r.Key)
 		}
-	case *request.Grow, *request.Commit, *request.Release, *request.ReadAt, *request.WriteAt, *request.Collect:
+	case *request.Grow, *request.Commit, *request.Release, *request.ReadAt, *request.WriteAt, *request.Filled, *request.Collect:
 		return nil // They name a handle or a reply ID that an authorized request has created.
 	case *request.Flush:
 		return g.Has(auth.ReadWrite)

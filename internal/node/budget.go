@@ -14,6 +14,7 @@ import (
 	"github.com/remotedram/remotedram/internal/transport"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
 	"github.com/remotedram/remotedram/internal/transport/shm"
+	"github.com/remotedram/remotedram/internal/transport/tcp"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -42,8 +43,11 @@ func (c cost) times(n int64) cost    { return cost{c.descriptors * n, c.bytes * 
 // A session's cost includes its gRPC connection, and buffers that are in full use.
 var (
 	grpcCost = cost{1, 6 << 20}
+	tcpCost  = cost{2, 4 << 20}
 	shmCost  = cost{4, 3 << 20}
 	ucxCost  = cost{9, 16 << 20}
+	// bulkConnCost is that of each bulk connection that a session on tcp adds.
+	bulkConnCost = cost{1, 1 << 20}
 	// rdmaPortCost is an estimate of what a UCX worker adds for each RDMA port.
 	rdmaPortCost = cost{4, 4 << 20}
 
@@ -90,14 +94,16 @@ func newBudget(config *Config, space *memory.Space, host *ucx.Host, clusterMap f
 	b := &budget{config: config, clusterMap: clusterMap, ucx: ucxCost.plus(rdmaPortCost.times(int64(len(host.Devices()))))}
 	switch {
 	case config.RequireEncryption:
-		b.costliest = grpcCost
+		b.costliest = cost{tcpCost.descriptors, grpcCost.bytes}
 	case len(host.Modes()) == 0:
 		b.costliest = cost{shmCost.descriptors, grpcCost.bytes}
 	default:
 		b.costliest = b.ucx
 	}
 	// Two nodes each have sessions with the other for replication, and for the calls of stock TensorStore.
-	b.perNode = peerStreams.plus(b.costliest.times(4 * int64(max(config.UCX.Workers, 1))))
+	onTCP := tcpCost.plus(bulkConnCost.times(tcp.MaxBulkConns))
+	session := b.costliest.times(int64(max(config.UCX.Workers, 1)))
+	b.perNode = peerStreams.plus(cost{max(session.descriptors, onTCP.descriptors), max(session.bytes, onTCP.bytes)}.times(4))
 
 	var files unix.Rlimit
 	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &files) // It fails only for wrong arguments.
@@ -167,11 +173,25 @@ func (b *budget) chargeLink(link transport.Link) (refund func()) {
 	switch link.(type) {
 	case *grpcpath.Link:
 		return b.add(grpcCost)
+	case *tcp.Link:
+		return b.add(tcpCost)
 	case *shm.Link:
 		return b.add(shmCost)
 	default:
 		return b.add(b.ucx)
 	}
+}
+
+// chargeBulkConn adds the cost of a bulk connection, but only while clients use at most half of their part. A session works
+// without one, so the rest is kept for new sessions.
+func (b *budget) chargeBulkConn() (refund func(), err error) {
+	limit := b.forClients()
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if use := b.used.plus(bulkConnCost); use.descriptors > limit.descriptors/2 || use.bytes > limit.bytes/2 {
+		return nil, kvstore.ErrFull
+	}
+	return b.add(bulkConnCost), nil
 }
 
 // add adds c to what clients use. It needs mu, and the refund takes mu.

@@ -5,70 +5,116 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/transport"
 )
 
 const (
-	// replyIDAfter is how long a frame may keep its slot while it waits.
-	replyIDAfter = 10 * time.Millisecond
+	// A frame keeps its slot for more than ticksBeforeReplyID whole ticks: from 10 to 15 ms.
+	waitingTick, ticksBeforeReplyID = 5 * time.Millisecond, 2
 	// These bound one session's reply IDs, and the answers that it has not collected. Past them, frames keep their slots.
 	maxReplyIDs, maxDeferredBytes = 4096, 16 << 20
 )
 
-// deferredReplies has the answers of one session's frames that have waited for long.
+// deferredReplies has one session's frames that wait, and the answers of those that have waited for long.
 //
-// A session has only a few slots, and a frame keeps one until it is answered. Writes that wait for a frozen backup could take
+// A session has only so many slots, and a frame keeps one until it is answered. Writes that wait for a frozen backup could take
 // them all, and hold up requests for other partitions. So such a frame is soon answered with just a reply ID, which frees its
-// slot. The client polls with [request.Collect] until it gets the real answer.
+// slot. The client polls with [request.Collect] until it gets the real answer. One timer serves all frames of the session.
 type deferredReplies struct {
-	// mu guards the fields below.
-	mu     sync.Mutex
-	lastID uint64
+	// keep is how long an answer waits to be collected.
+	keep time.Duration
+
+	// mu guards the fields below, and those of each waitingFrame.
+	mu sync.Mutex
+	// waiting has the frames that still have their slots, in no order.
+	waiting []*waitingFrame
+	// ticks counts the calls of tick. ticking is whether another is due.
+	ticks   uint64
+	ticking bool
+	lastID  uint64
 	// answers is by reply ID. It has nil for a frame that is still waiting.
 	answers map[uint64][]byte
 	// bytes is the size of the answers.
 	bytes int
 }
 
+// waitingFrame is a frame whose reply is deferred.
+type waitingFrame struct {
+	to transport.Responder
+	// began is the count of ticks when it began to wait.
+	began uint64
+	// place is its index in waiting, until it has a reply ID.
+	place int
+	id    uint64
+}
+
 // notReady returns the answer that tells a client to ask again with a reply ID.
 func notReady(id uint64) []byte { return (&request.Reply{ReplyID: id}).Append(nil) }
 
-// run calls work, and calls send once: with work's answer if that comes soon, and otherwise with a reply ID. An answer that the
-// client has not collected is dropped after keep.
-func (d *deferredReplies) run(work func() []byte, send func([]byte), keep time.Duration) {
-	var id uint64
-	fired := make(chan struct{})
-	timer := time.AfterFunc(replyIDAfter, func() {
-		defer close(fired)
-		id = d.newID()
-		if id != 0 {
-			send(notReady(id))
-		}
-	})
-	answer := work()
-	if stopped := timer.Stop(); !stopped {
-		<-fired
-	}
-	if id == 0 {
-		send(answer)
-		return
-	}
+// begin adds a frame. The responder is sent its answer if that comes soon, and otherwise a reply ID.
+func (d *deferredReplies) begin(w *waitingFrame, to transport.Responder) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.answers[id] = answer
-	d.bytes += len(answer)
-	time.AfterFunc(keep, func() { d.collect(id) })
+	*w = waitingFrame{to: to, began: d.ticks, place: len(d.waiting)}
+	d.waiting = append(d.waiting, w)
+	if !d.ticking {
+		d.ticking = true
+		time.AfterFunc(waitingTick, d.tick)
+	}
 }
 
-// newID returns a new reply ID, or 0 if the session has reached a limit.
-func (d *deferredReplies) newID() uint64 {
+// end gives a frame its answer. The caller must flush the frame's responder afterwards.
+func (d *deferredReplies) end(w *waitingFrame, answer []byte) {
+	d.mu.Lock()
+	id := w.id
+	if id == 0 {
+		d.remove(w)
+	} else {
+		d.answers[id] = answer
+		d.bytes += len(answer)
+	}
+	d.mu.Unlock()
+	if id == 0 {
+		w.to.Send(answer)
+	} else {
+		time.AfterFunc(d.keep, func() { d.collect(id) })
+	}
+}
+
+// remove takes a frame out of waiting. It needs mu.
+func (d *deferredReplies) remove(w *waitingFrame) {
+	last := len(d.waiting) - 1
+	d.waiting[last].place = w.place
+	d.waiting[w.place], d.waiting[last] = d.waiting[last], nil
+	d.waiting = d.waiting[:last]
+}
+
+// tick answers the frames that have waited for long with reply IDs.
+func (d *deferredReplies) tick() {
+	for _, w := range d.assignIDs() {
+		w.to.Send(notReady(w.id))
+		w.to.Flush()
+	}
+}
+
+// assignIDs counts a tick, and returns copies of the frames that it has given reply IDs.
+func (d *deferredReplies) assignIDs() (late []waitingFrame) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if len(d.answers) >= maxReplyIDs || d.bytes > maxDeferredBytes {
-		return 0
+	d.ticks++
+	for i := len(d.waiting) - 1; i >= 0 && len(d.answers) < maxReplyIDs && d.bytes <= maxDeferredBytes; i-- {
+		if w := d.waiting[i]; d.ticks-w.began > ticksBeforeReplyID {
+			d.lastID++
+			w.id, d.answers[d.lastID] = d.lastID, nil
+			d.remove(w)
+			late = append(late, *w)
+		}
 	}
-	d.lastID++
-	d.answers[d.lastID] = nil
-	return d.lastID
+	d.ticking = len(d.waiting) > 0
+	if d.ticking {
+		time.AfterFunc(waitingTick, d.tick)
+	}
+	return late
 }
 
 // collect removes and returns the answer with a reply ID. It returns [notReady] if the frame is still waiting, and nil if the

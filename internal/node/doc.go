@@ -5,9 +5,9 @@
 // and sends frames of requests over that. Each session has a handler that runs its frames, whatever the path. The comment
 // on [handler] explains how a frame runs, and what happens when it has to wait.
 //
-// A small put passes [handler.handle], [frame.run], [frame.put] and [frame.submit]. If its partition has backups, it is left
-// pending, and [frame.finishWrites] gives it to the replicator. That sends it through the node's peers to each backup, where it
-// arrives on a session like a client's and runs as [frame.replicateUnlocking]. A small get passes [handler.handle], [frame.run] and
+// A small put passes [handler.Handle], [frame.run], [frame.put] and [frame.submit]. If its partition has backups, it is left
+// pending, and [frame.startWrites] gives it to a [pipeline]. That sends it in a round on each backup's [stream]. There it
+// arrives on a session like a client's and runs as [frame.replicateUnlocking]. A small get passes [handler.Handle], [frame.run] and
 // [frame.get], unless the client reads the node's memory itself, in which case the node never sees it.
 //
 // # Invariants
@@ -25,7 +25,8 @@
 //
 // handler.mu comes first. It is held during calls that do not wait, so it precedes deferredReplies.mu, windowTable.mu and the
 // locks of packages replication and store. windowTable.mu precedes the store's locks, and those precede watches.mu.
-// sessionTable.mu and the lock of a [port.Conn] each precede budget.mu. The lock of the peers is described in peers.go.
+// sessionTable.mu and the lock of a [port.Conn] each precede budget.mu. handler.mu also precedes relay.mu and peers.mu, and
+// that precedes stream.mu. pipeline.mu and handler.pumpMu are leaves.
 //
 // # Files
 //
@@ -38,10 +39,14 @@
 //	                      the RPCs of clients and operators
 //	session.go            the table of sessions, and a link's life from its first frame to its fence
 //	handler.go            running a frame; lookahead.go decodes it, and authorize.go checks its requests
+//	bulk.go               running a bulk call
 //	deferred.go           the replies of frames that wait for long
 //	handles.go            a session's pins and reservations, and their limits
 //	reads.go, writes.go, reservations.go, windows.go, peer_requests.go
 //	                      the operations
+//	pending.go, pipeline.go, stream.go
+//	                      the writes that wait: from their frames into rounds, and on to the backups
+//	relay.go              passing a large value on to the backups while it arrives
 //	peers.go, peer_calls.go, background.go
 //	                      the I/O, clocks and goroutines that package replication does without
 //

@@ -4,10 +4,10 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
-
-	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/remotedram/remotedram/internal/node/monitor"
 	"github.com/remotedram/remotedram/internal/protocol/request"
@@ -19,7 +19,7 @@ import (
 
 // handler runs one session's frames, whatever their path.
 //
-// The link's goroutine calls handle for one frame at a time. It must never wait for the disk, for free memory or for another
+// The link's goroutine calls Handle for one frame at a time. It must never wait for the disk, for free memory or for another
 // node, because all the session's other frames would wait too. So a frame runs in up to three stages:
 //
 //  1. In the link's goroutine, its requests run in order with a zero [store.Wait]. A call that would have to wait then has no
@@ -27,16 +27,22 @@ import (
 //  2. If a request would have to wait, the frame becomes slow. It is copied to a goroutine of its own, which runs that request
 //     again, and those after it, and may wait. It drops mu while it waits, so other frames overtake it.
 //  3. A write that needs a backup or a sync does not stop its frame in either stage. It is left pending, and the writes that
-//     follow it join it. At the end the frame's goroutine gives them all to the replicator, without mu, so that they share a
-//     round. Their replies come last in the frame, so any other request after them is left for the client's next frame.
+//     follow it join it. At the end they all go to their [pipeline], without mu, and the frame is answered by whichever
+//     goroutine finishes the last. Their replies come last in the frame, so any other request after them is left for the
+//     client's next frame.
 //
-// If stages 2 and 3 take long, the client gets a reply ID in place of the replies: see [deferredReplies].
+// If stages 2 and 3 take long, the client gets a reply ID in place of the replies: see [deferredReplies]. Bulk calls have
+// rules of their own, which are in bulk.go.
 type handler struct {
 	node     *Node
 	session  *session
 	deferred deferredReplies
 	// slow counts the frames in stage 2, which may still use the handles.
 	slow sync.WaitGroup
+
+	// pumpMu guards toPump, which has the pipelines to which frames have added writes since the last Flush.
+	pumpMu sync.Mutex
+	toPump []*pipeline
 
 	// mu guards the fields below. A frame holds it while it runs requests, except while it waits.
 	mu      sync.Mutex
@@ -50,7 +56,7 @@ type handler struct {
 
 func newHandler(n *Node, s *session) *handler {
 	return &handler{
-		node: n, session: s, fast: frame{current: new(write)}, deferred: deferredReplies{answers: map[uint64][]byte{}},
+		node: n, session: s, fast: frame{current: new(write)}, deferred: deferredReplies{keep: n.config.SessionTimeout, answers: map[uint64][]byte{}},
 		handles: handles{
 			node: n, session: s, shortLived: usage{refs: map[uint64]int{}}, longLived: usage{refs: map[uint64]int{}},
 			entries: map[uint64]*entry{}, committing: map[uint64]*entry{}, cancelled: map[uint64]bool{},
@@ -74,13 +80,17 @@ type frame struct {
 	reserved bool
 	// mustPrepareAck is whether it has applied a primary's mutations that the disk must learn of before they are acknowledged.
 	mustPrepareAck bool
-	// bulk and ahead are nil after stage 1. bulk is also nil if the path has no bulk payloads.
-	bulk  transport.BulkTransfer
+	// ahead is nil after stage 1.
 	ahead *lookahead
 	// entries is a buffer in which to build a listing.
 	entries []byte
 	// current is where each write is built, so that one that is not left pending allocates nothing.
 	current *write
+
+	// These are for a frame whose reply is deferred. unfinished counts its pending writes that have no result yet.
+	deferredAt time.Time
+	waiting    waitingFrame
+	unfinished atomic.Int32
 }
 
 var (
@@ -97,29 +107,54 @@ var (
 // maxSlowBytes bounds one session's slow frames, so that all of them can get reply IDs and leave the session its slots.
 const maxSlowBytes = 16 << 20
 
-// handle is a [transport.Handler]. It runs stage 1 of a frame.
-func (h *handler) handle(requests, replies []byte, bulk transport.BulkTransfer) ([]byte, transport.DeferredReply, error) {
+// Handle implements [transport.Handler]. It runs stage 1 of a frame.
+func (h *handler) Handle(requests, replies []byte, bulk transport.BulkTransfer) ([]byte, transport.DeferredReply, error) {
+	if bulk != nil {
+		return h.handleBulk(requests, replies, bulk)
+	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	f := &h.fast
-	*f = frame{handler: h, replies: replies, limit: cap(replies), entries: f.entries, current: f.current, bulk: bulk, ahead: &h.ahead}
+	*f = frame{handler: h, replies: replies, limit: cap(replies), entries: f.entries, current: f.current, ahead: &h.ahead}
 	h.ahead.reset()
 	rest, err := f.runAll(requests)
 	if err != nil {
 		return nil, nil, err
 	}
+	return f.outcome(rest)
+}
+
+// Flush implements [transport.Handler].
+func (h *handler) Flush() {
+	for l := h.nextToPump(); l != nil; l = h.nextToPump() {
+		l.pumpAfterOthers()
+	}
+}
+
+func (h *handler) nextToPump() (l *pipeline) {
+	h.pumpMu.Lock()
+	defer h.pumpMu.Unlock()
+	if last := len(h.toPump) - 1; last >= 0 {
+		l, h.toPump = h.toPump[last], h.toPump[:last]
+	}
+	return l
+}
+
+// outcome returns the results of Handle at the end of stage 1. rest is the requests that have not run.
+func (f *frame) outcome(rest []byte) ([]byte, transport.DeferredReply, error) {
 	if len(rest)+len(f.pending) == 0 && !f.mustPrepareAck {
 		return f.replies, nil, nil
 	}
 	// The next frame reuses f and the link's buffers, so the copy shares nothing with them.
-	own := *f
-	own.current = new(write)
-	own.replies, own.entries, own.bulk, own.ahead = bytes.Clone(f.replies), nil, nil, nil
+	own := &frame{
+		handler: f.handler, replies: bytes.Clone(f.replies), limit: f.limit, pending: f.pending,
+		reserved: f.reserved, mustPrepareAck: f.mustPrepareAck, deferredAt: time.Now(),
+	}
 	return nil, own.deferReply(bytes.Clone(rest)), nil
 }
 
 // detachHandles gives the handles to the caller, who may use them without mu. It waits for the slow frames, but not for
-// pending writes, which outlast the session. Call it once the link has stopped calling handle.
+// pending writes, which outlast the session. Call it once the link has stopped calling Handle.
 func (h *handler) detachHandles() *handles {
 	h.slow.Wait()
 	h.mu.Lock()
@@ -156,6 +191,7 @@ func (f *frame) runAll(requests []byte) (unrun []byte, err error) {
 		default:
 			// The session ends, so no reservation goes back to it.
 			for _, w := range f.pending {
+				w.relay.stop()
 				w.op.Reservation.Abort()
 			}
 			return nil, err
@@ -215,6 +251,8 @@ func (f *frame) run(r request.Request) error {
 		return f.readAt(r)
 	case *request.WriteAt:
 		return f.writeAt(r)
+	case *request.Filled:
+		return f.filled(r)
 	case *request.Commit:
 		return f.conclude(cancelledReply)
 	case *request.Attach:
@@ -245,42 +283,57 @@ func (f *frame) collect(r *request.Collect) error {
 	return nil
 }
 
-// deferReply returns the function that runs stages 2 and 3 of the frame. rest is the requests that have not run.
+// deferReply returns the function that starts stages 2 and 3 of the frame. rest is the requests that have not run.
 func (f *frame) deferReply(rest []byte) transport.DeferredReply {
 	f.node.background.Add(1)
-	if len(rest) > 0 {
-		f.slow.Add(1)
-		f.handles.slowFrames++
-		f.slowBytes += f.slowCost(rest)
+	if len(rest) == 0 {
+		return f.startStage3
 	}
-	return func(send func([]byte)) {
-		defer f.node.background.Done()
-		f.deferred.run(func() []byte { return f.finish(rest) }, send, f.node.config.SessionTimeout)
+	f.current = new(write)
+	f.slow.Add(1)
+	f.handles.slowFrames++
+	f.slowBytes += f.slowCost(rest)
+	return func(to transport.Responder) {
+		f.deferred.begin(&f.waiting, to)
+		go f.runStages2And3(rest)
 	}
+}
+
+// startStage3 is the deferred reply of a frame that has no stage 2. Its writes wait for the link's call of Flush, so that they
+// share a round with those of the frames that have arrived with it.
+func (f *frame) startStage3(to transport.Responder) {
+	f.deferred.begin(&f.waiting, to)
+	added := f.startWrites(make([]*pipeline, 0, 8))
+	f.pumpMu.Lock()
+	defer f.pumpMu.Unlock()
+	for _, l := range added {
+		if !slices.Contains(f.toPump, l) {
+			f.toPump = append(f.toPump, l)
+		}
+	}
+}
+
+// runStages2And3 is the goroutine of a slow frame. It is called without mu.
+func (f *frame) runStages2And3(rest []byte) {
+	if err := f.runSlow(rest); err != nil {
+		f.session.end(err)
+		f.send(nil)
+		return
+	}
+	for _, l := range f.startWrites(nil) {
+		l.pump()
+	}
+}
+
+// send ends a deferred frame with its answer. The caller must flush the frame's responder. It is called without mu.
+func (f *frame) send(answer []byte) {
+	f.node.counters.Waits.Observe(time.Since(f.deferredAt).Seconds())
+	f.deferred.end(&f.waiting, answer)
+	f.node.background.Done()
 }
 
 // slowCost is what a slow frame counts toward maxSlowBytes: its requests, and a guess at its replies.
 func (f *frame) slowCost(rest []byte) int { return len(rest) + f.limit/16 }
-
-// finish runs stages 2 and 3 and returns the frame's replies, or ends the session and returns nil. It is called without mu.
-func (f *frame) finish(rest []byte) []byte {
-	defer prometheus.NewTimer(f.node.counters.Waits).ObserveDuration()
-	var err error
-	if len(rest) > 0 {
-		err = f.runSlow(rest)
-	}
-	if err == nil {
-		f.finishWrites()
-	}
-	if err == nil && f.mustPrepareAck {
-		err = f.node.replicator.PrepareAck(f.session.alive)
-	}
-	if err != nil {
-		f.session.end(err)
-		return nil
-	}
-	return f.replies
-}
 
 // runSlow runs stage 2. It takes mu.
 func (f *frame) runSlow(requests []byte) error {

@@ -31,6 +31,12 @@ func (stubGateway) NewServer(_ *Guard, options ...grpc.ServerOption) *grpc.Serve
 
 func (stubGateway) Close() {}
 
+// answerChannel is a responder that passes its answer on.
+type answerChannel chan []byte
+
+func (c answerChannel) Send(answer []byte) { c <- answer }
+func (c answerChannel) Flush()             {}
+
 // newTestHandler returns the handler of a session that may send any request.
 func newTestHandler(t testing.TB, n *Node) *handler {
 	return newHandler(n, &session{alive: t.Context(), end: func(error) {}, grant: &auth.Grant{Role: auth.Node}, counters: &n.counters})
@@ -77,7 +83,7 @@ func TestASmallPutOrGetAllocatesOnlyItsKey(t *testing.T) {
 		frame := request.Append(nil, r)
 		var reply request.Reply
 		allocations := testing.AllocsPerRun(1000, func() {
-			replies, deferred, err := h.handle(frame, buffer, nil)
+			replies, deferred, err := h.Handle(frame, buffer, nil)
 			if err == nil && deferred == nil {
 				_, err = reply.Decode(replies)
 			}
@@ -100,7 +106,7 @@ func TestABadRequestFreesTheReservationOfAPendingCommit(t *testing.T) {
 	frame := request.Append(nil, &request.Reserve{Key: "k", Handle: 1, Size: 5000})
 	frame = request.Append(frame, &request.Commit{Handle: 1, Size: 5000, Attempt: stale, AllowNonPrimary: true})
 	const noSuchOperation = 0
-	if _, _, err := h.handle(append(frame, noSuchOperation), make([]byte, 0, 6*request.Overhead), nil); err == nil {
+	if _, _, err := h.Handle(append(frame, noSuchOperation), make([]byte, 0, 6*request.Overhead), nil); err == nil {
 		t.Fatal("the frame was accepted")
 	}
 	h.detachHandles().releaseAll()
@@ -137,10 +143,11 @@ func FuzzHandler(f *testing.F) {
 	n := startNode(f)
 	f.Fuzz(func(t *testing.T, frame []byte) {
 		h := newTestHandler(t, n)
-		replies, deferred, err := h.handle(frame, make([]byte, 0, 6*request.Overhead), nil)
+		replies, deferred, err := h.Handle(frame, make([]byte, 0, 6*request.Overhead), nil)
 		if deferred != nil {
-			answers := make(chan []byte, 1)
-			deferred(func(answer []byte) { answers <- answer })
+			answers := make(answerChannel, 1)
+			deferred(answers)
+			h.Flush()
 			replies = <-answers
 		}
 		for err == nil && len(replies) > 0 {

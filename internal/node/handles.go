@@ -36,6 +36,13 @@ type entry struct {
 	reservation store.Reservation
 	key         string
 	options     request.WriteOptions
+	// relay is nil unless the reservation is being passed on to the key's backups.
+	relay *relay
+
+	// transfers counts the bulk calls that are using the memory. If the entry is freed meanwhile, it is only marked as released,
+	// and the last of those calls frees it.
+	transfers int
+	released  bool
 }
 
 // memory returns the entry's bytes, and their offset in the node's memory.
@@ -132,16 +139,26 @@ func (h *handles) add(handle uint64, e *entry) {
 	h.free(e)
 }
 
-// reservation returns the entry of a handle, if it is a reservation of at least size bytes.
+// reservation returns the entry of a handle, if it is a reservation of at least size bytes that no bulk call is using.
 func (h *handles) reservation(handle, size uint64) (*entry, error) {
 	e := h.entries[handle]
-	if e == nil || !e.reserved {
+	if e == nil || !e.reserved || e.transfers > 0 {
 		return nil, errHandle
 	}
 	if size > uint64(len(e.reservation.Value)) {
 		return nil, errBounds
 	}
 	return e, nil
+}
+
+// reservedPart returns the entry of a handle and a part of its memory, if it is a reservation that has that part.
+func (h *handles) reservedPart(handle, offset, size uint64) (*entry, []byte, error) {
+	e := h.entries[handle]
+	if e == nil || !e.reserved {
+		return nil, nil, errHandle
+	}
+	part, err := e.slice(offset, size)
+	return e, part, err
 }
 
 // release frees the memory behind a handle. It accepts an unknown one, because a client that has given up on a request cannot
@@ -166,7 +183,10 @@ func (h *handles) releaseAll() {
 
 // free frees an entry that has no handle.
 func (h *handles) free(e *entry) {
+	e.relay.stop()
 	switch {
+	case e.transfers > 0:
+		e.released = true
 	case e.reserved:
 		e.reservation.Abort()
 	case e.window != nil:

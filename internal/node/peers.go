@@ -40,9 +40,13 @@ type peers struct {
 	// copied counts the bytes that have been sent to learners.
 	copied atomic.Uint64
 
-	// mu guards conns, which has a connection to each node that is up and has been sent a batch.
-	mu    sync.Mutex
-	conns map[clustermap.NodeID]*nodeconn.Conn
+	pipelines pipelines
+	// tasks has the goroutines of the streams and the relays.
+	tasks sync.WaitGroup
+
+	// mu guards streams, which has one for each node that is up and has been sent a batch.
+	mu      sync.Mutex
+	streams map[clustermap.NodeID]*stream
 }
 
 func newPeers(alive context.Context, config *Config, space []byte, keys *store.Store) (*peers, error) {
@@ -50,13 +54,19 @@ func newPeers(alive context.Context, config *Config, space []byte, keys *store.S
 	if err != nil {
 		return nil, err
 	}
-	p := &peers{alive: alive, config: config, store: keys, dialer: dialer, keyLost: make(chan struct{}, 1), conns: map[clustermap.NodeID]*nodeconn.Conn{}}
+	p := &peers{alive: alive, config: config, store: keys, dialer: dialer, keyLost: make(chan struct{}, 1), streams: map[clustermap.NodeID]*stream{}}
+	// No round of a closing node waits for a follower.
+	context.AfterFunc(alive, func() { p.disconnect(func(clustermap.NodeID) bool { return true }) })
 	// If that fails, values go through a bounce buffer. The registration ends with the dialer.
 	p.register = sync.OnceFunc(func() { _, _ = dialer.Register(space, true) })
 	return p, nil
 }
 
-func (p *peers) close() { p.dialer.Close() }
+// close needs alive to have ended.
+func (p *peers) close() {
+	p.dialer.Close()
+	p.tasks.Wait()
+}
 
 func (p *peers) Now() time.Duration        { return clock.Now() }
 func (p *peers) Clock() time.Time          { return time.Now() }
@@ -74,6 +84,7 @@ func (p *peers) Sleep(ctx context.Context, d time.Duration) { retry.SleepUnless(
 // mapChanged ends the waits for nodes that a new map has no use for, and wakes all sleepers.
 func (p *peers) mapChanged(m *clustermap.Map) {
 	p.disconnect(func(id clustermap.NodeID) bool { return !m.Up(id) })
+	p.pipelines.bySet.Clear()
 	p.wake.Notify()
 }
 
@@ -86,31 +97,38 @@ func (p *peers) forget(node *peer.Identity) {
 func (p *peers) disconnect(chosen func(clustermap.NodeID) bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for id, conn := range p.conns {
+	for id, s := range p.streams {
 		if chosen(id) {
-			conn.Close()
-			delete(p.conns, id)
+			s.close()
+			delete(p.streams, id)
 		}
 	}
 }
 
-// connTo returns the connection to a node, or nil if the map does not have the node as up.
-func (p *peers) connTo(id clustermap.NodeID) *nodeconn.Conn {
-	p.register()
+// streamTo returns the stream to a node. It returns nil if the map does not have that node as up, or this one is closing.
+func (p *peers) streamTo(id clustermap.NodeID) *stream {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if m := p.replicator.Map(); p.conns[id] == nil && m.Up(id) {
-		p.conns[id] = p.dialer.NewConn(id, m.Member(id).Address, "")
+	if m := p.replicator.Map(); p.streams[id] == nil && m.Up(id) && p.alive.Err() == nil {
+		p.streams[id] = newStream(p.alive, p.dialer.NewConn(id, m.Member(id).Address, ""), &p.tasks)
 	}
-	return p.conns[id]
+	return p.streams[id]
+}
+
+// liveSession returns a session with a node, which the caller must release, or nil if there is none at the moment.
+func (p *peers) liveSession(id clustermap.NodeID) *nodeconn.Session {
+	if s := p.streamTo(id); s != nil {
+		return s.conn.LiveSession()
+	}
+	return nil
 }
 
 // paths returns the names of the paths that sessions with other nodes use, each once.
 func (p *peers) paths() (names []string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for _, conn := range p.conns {
-		if path, live := conn.Path(); live {
+	for _, s := range p.streams {
+		if path, live := s.conn.Path(); live {
 			names = append(names, path.Name)
 		}
 	}
@@ -127,8 +145,9 @@ const slowestByte = 100 * time.Nanosecond
 
 // sendBatch leaves the result of a request as [replication.ErrNoAnswer] unless the node answers it.
 func (p *peers) sendBatch(ctx context.Context, batch *replication.Batch, timeout time.Duration) {
-	conn := p.connTo(batch.To)
-	if conn == nil {
+	p.register()
+	to := p.streamTo(batch.To)
+	if to == nil {
 		return
 	}
 	for _, r := range batch.Requests {
@@ -136,7 +155,7 @@ func (p *peers) sendBatch(ctx context.Context, batch *replication.Batch, timeout
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	s, err := conn.Session(ctx)
+	s, err := to.conn.Session(ctx)
 	if err != nil {
 		return
 	}
@@ -148,21 +167,34 @@ func (p *peers) sendBatch(ctx context.Context, batch *replication.Batch, timeout
 }
 
 // send runs a batch on a session, and sets the results of the requests that the node answers. A large value is
-// uploaded first, and its request then names the handle in its place.
+// uploaded first, unless a relay has done that, and its request then names the handle in its place.
 func send(ctx context.Context, s *nodeconn.Session, batch *replication.Batch) error {
 	var requests []request.Request
 	var uploads []nodeconn.Upload
 	// These have the index in the batch of each request, and of each upload.
 	var sent, large []int
+	addUploaded := func(i int, handle uint64) {
+		m := *batch.Requests[i].(*request.Replicate)
+		m.Handle, m.Value = handle, nil
+		requests, sent = append(requests, &m), append(sent, i)
+	}
 	for i, r := range batch.Requests {
 		value := valueOf(r)
 		if len(value) <= s.Inline {
 			requests, sent = append(requests, r), append(sent, i)
 			continue
 		}
-		m := r.(*request.Replicate)
-		reserve := request.Reserve{Key: m.Key, Options: request.WriteOptions{Meta: m.Info.Meta}, Size: uint64(len(value)), AllowNonPrimary: true}
-		uploads, large = append(uploads, nodeconn.Upload{Reserve: reserve, Parts: [][]byte{value}}), append(large, i)
+		relayed, _ := batch.UploadOf(i).(*relay)
+		switch handle, refusal := relayed.take(ctx, s); {
+		case handle != 0:
+			addUploaded(i, handle)
+		case refusal != nil:
+			batch.Results[i] = refusal
+		default:
+			m := r.(*request.Replicate)
+			reserve := request.Reserve{Key: m.Key, Options: request.WriteOptions{Meta: m.Info.Meta}, Size: uint64(len(value)), AllowNonPrimary: true}
+			uploads, large = append(uploads, nodeconn.Upload{Reserve: reserve, Parts: [][]byte{value}}), append(large, i)
+		}
 	}
 	err := s.Upload(ctx, uploads, func(n int, refusal error) (stop bool) {
 		batch.Results[large[n]] = refusal
@@ -174,9 +206,7 @@ func send(ctx context.Context, s *nodeconn.Session, batch *replication.Batch) er
 	for n, i := range large {
 		// An upload that the node has refused has no buffer, and has its result already.
 		if handle := uploads[n].Buffer.Handle; handle != 0 {
-			m := *batch.Requests[i].(*request.Replicate)
-			m.Handle, m.Value = handle, nil
-			requests, sent = append(requests, &m), append(sent, i)
+			addUploaded(i, handle)
 		}
 	}
 	_, _, err = s.Call(ctx, requests, func(n int, reply request.Reply) error {

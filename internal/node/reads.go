@@ -11,18 +11,14 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-const (
-	// Once a session's gets have 1/loadDivisor of the memory pinned in values from the disk, no more are loaded for it.
-	loadDivisor = 4
-	// A get's value goes as a bulk payload from minBulkGet bytes on, where two copies cost more than one more message.
-	minBulkGet = 96 << 10
-)
+// Once a session's gets have 1/loadDivisor of the memory pinned in values from the disk, no more are loaded for it.
+const loadDivisor = 4
 
 // errTooMuchLoaded has the client finish the reads that it has pinned, and then ask again.
 var errTooMuchLoaded = request.RetryError("the node's memory is taken by values that were loaded for this client")
 
-// get replies with a key's description and, as the request asks and the size allows, gives the client the value in one of three
-// ways: in the reply, as a bulk payload, or as a pin that the client reads and then releases.
+// get replies with a key's description and, as the request asks and the size allows, gives the client the value in one of two
+// ways: in the reply, or as a pin that the client reads and then releases.
 func (f *frame) get(r *request.Get) error {
 	pinned, err := f.pinUnlocking(r)
 	if err == nil || !errors.Is(err, store.ErrWouldWait) {
@@ -38,8 +34,6 @@ func (f *frame) get(r *request.Get) error {
 	switch {
 	case err != nil || r.Want == request.WantInfo || uint64(length) > r.MaxBytes || r.MaxBytes == 0:
 		err = nil
-	case plain && r.Bulk && length >= minBulkGet && f.canSendBulk(pinned.Value[within:][:length]):
-		err = f.bulk.Send(pinned.Value[within:][:length])
 	case plain && uint64(length) <= r.Inline && uint64(length) > f.maxData():
 		err = errNextFrame
 	case plain && uint64(length) <= r.Inline:

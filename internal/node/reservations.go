@@ -2,19 +2,14 @@ package node
 
 import (
 	"cmp"
-	"fmt"
 
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/store"
-	"github.com/remotedram/remotedram/internal/transport"
 )
 
 // A value that does not fit in a request is written in three steps. The caller reserves memory for it, fills the reservation,
 // and commits it. On a one-sided path the caller fills it in place, and on any other it sends WriteAt requests. The commit is
 // in writes.go, and a primary's counterpart on its backups is in peer_requests.go.
-
-var errBulk = fmt.Errorf("%w: a request cannot have such a bulk payload", wire.ErrMalformed)
 
 // reserveUnlocking makes a reservation, and replies with its address.
 func (f *frame) reserveUnlocking(r *request.Reserve) error {
@@ -38,14 +33,19 @@ func (f *frame) reserveUnlocking(r *request.Reserve) error {
 	default:
 		reservation, err = f.reserveAsPrimaryUnlocking(r.Key, r.Size, &r.Options)
 	}
+	reply := request.Reply{Err: err, Addr: reservation.ValueAddr}
 	if err == nil {
 		f.reserved = true
 		f.wipe(reservation.Value)
 		e := &entry{reserved: true, reservation: reservation, key: r.Key, options: r.Options}
 		e.options.Meta = nil // It lies in the frame, and the reservation has a copy.
+		if r.Relay && !r.AllowNonPrimary {
+			e.relay = f.node.peers.startRelay(r.Key, &e.reservation)
+		}
+		reply.Relayed = e.relay != nil
 		f.handles.add(r.Handle, e)
 	}
-	return f.conclude(request.Reply{Err: err, Addr: reservation.ValueAddr})
+	return f.conclude(reply)
 }
 
 // growUnlocking enlarges a reservation, and replies with its address, which may have changed.
@@ -61,6 +61,8 @@ func (f *frame) growUnlocking(r *request.Grow) error {
 	if r.Size <= uint64(oldSize) {
 		return errBounds
 	}
+	e.relay.stop()
+	e.relay = nil
 	f.handles.take(r.Handle) // No other frame may use or free it while this one waits.
 	err = cmp.Or(f.handles.checkReservation(r.Size), f.handles.checkQuota(e.key, r.Size))
 	if err == nil {
@@ -79,33 +81,24 @@ func (f *frame) wipe(reserved []byte) {
 	}
 }
 
-// writeAt fills a part of a reservation, from the request or from its bulk payload.
+// writeAt fills a part of a reservation from the request. Bulk calls may be filling other parts.
 func (f *frame) writeAt(r *request.WriteAt) error {
-	e, err := f.handles.reservation(r.Handle, 0)
+	e, part, err := f.handles.reservedPart(r.Handle, r.Offset, uint64(len(r.Data)))
 	if err != nil {
 		return err
 	}
-	size := uint64(len(r.Data))
-	if r.Bulk {
-		size = r.Size
-	}
-	part, err := e.slice(r.Offset, size)
-	switch {
-	case err != nil:
-		return err
-	case !r.Bulk:
-		copy(part, r.Data)
-		return f.conclude(request.Reply{})
-	case !f.canSendBulk(part):
-		return errBulk
-	}
-	filled, err := f.bulk.Receive(part)
+	copy(part, r.Data)
+	e.relay.arrived(r.Offset, uint64(len(part)))
+	return f.conclude(request.Reply{})
+}
+
+// filled tells a reservation's relay of a part that the client has written one-sided.
+func (f *frame) filled(r *request.Filled) error {
+	e, _, err := f.handles.reservedPart(r.Handle, r.Offset, r.Size)
 	if err != nil {
 		return err
 	}
-	if !filled {
-		return f.conclude(cancelledReply)
-	}
+	e.relay.arrived(r.Offset, r.Size)
 	return f.conclude(request.Reply{})
 }
 
@@ -119,20 +112,9 @@ func (f *frame) readAt(r *request.ReadAt) error {
 	switch {
 	case err != nil:
 		return err
-	case r.Bulk && !f.canSendBulk(part):
-		return errBulk
-	case r.Bulk:
-		f.reply(request.Reply{})
-		return f.bulk.Send(part) // The frame's replies are sent after this, and not at all if it fails.
 	case r.Size > f.maxData():
 		return errNextFrame
 	default:
 		return f.conclude(request.Reply{Data: part})
 	}
-}
-
-// canSendBulk reports whether part can travel as this frame's bulk payload, in either direction. The frame keeps mu during the
-// transfer, so nothing frees the memory meanwhile.
-func (f *frame) canSendBulk(part []byte) bool {
-	return f.bulk != nil && len(part) > 0 && len(part) <= transport.MaxBulkSize
 }

@@ -12,9 +12,11 @@ import (
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/reflection"
 
+	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/node/monitor"
 	"github.com/remotedram/remotedram/internal/node/port"
 	"github.com/remotedram/remotedram/internal/transport/shm"
+	"github.com/remotedram/remotedram/internal/transport/tcp"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 	"github.com/remotedram/remotedram/proto/peer"
@@ -23,7 +25,8 @@ import (
 // spareConnections is how many connections a node takes beyond its clients' sessions: for other nodes, status and handshakes.
 const spareConnections = 4096
 
-// startServers begins to serve gRPC, HTTP and membership's streams on the node's port, and shared memory on its Unix socket.
+// startServers begins to serve gRPC, HTTP, the tcp path and membership's streams on the node's port, and shared memory on
+// its Unix socket.
 func (n *Node) startServers() {
 	timeout := n.config.SessionTimeout
 	n.grpc = n.gateway.NewServer(n.guard, grpc.MaxHeaderListSize(monitor.MaxHeaderBytes),
@@ -52,7 +55,9 @@ func (n *Node) startServers() {
 		})
 		return queue
 	}
-	demux := port.Demux{Keyring: n.config.Keyring, Timeout: timeout, Member: n.member, GRPC: serve(n.grpc.Serve), HTTP: serve(pages.Serve)}
+	demux := port.Demux{
+		Keyring: n.config.Keyring, Timeout: timeout, Member: n.member, GRPC: serve(n.grpc.Serve), HTTP: serve(pages.Serve), TCP: n.serveTCP,
+	}
 	route := func(conn *port.Conn) {
 		err := demux.Route(conn)
 		if err != nil {
@@ -70,6 +75,43 @@ func (n *Node) startServers() {
 	lobby := port.NewLobby(n.budget.lobbySize)
 	n.background.Go(func() { lobby.Serve(n.alive, listener, &n.background, route) })
 	n.background.Go(func() { lobby.Serve(n.alive, n.shmListener, &n.background, n.serveShm) })
+}
+
+// serveTCP serves one connection of the tcp path, for the session that its hello names.
+func (n *Node) serveTCP(conn *port.Conn, hello *tcp.Hello) {
+	defer conn.Close()
+	if hello.ForBulk {
+		n.serveBulk(conn, hello)
+		return
+	}
+	s := n.sessions.attach(hello.Secret)
+	if s == nil {
+		hello.Refuse()
+		return
+	}
+	conn.Exempt() // The session's cost includes this connection.
+	conn.LeaveLimit()
+	zeroCopy := !s.grant.Limited() && tcp.CanSendFrom(n.space.FD)
+	link := tcp.NewLink(hello, tcp.LinkConfig{Timeout: n.config.SessionTimeout, ZeroCopy: zeroCopy, SpaceFD: n.space.FD})
+	s.tcpLink.Store(link)
+	n.serveLink(s, link)
+}
+
+// serveBulk adds a bulk connection to a session's link. The session can do without it, so a refusal is not worth a log line.
+func (n *Node) serveBulk(conn *port.Conn, hello *tcp.Hello) {
+	s := n.sessions.find(hello.Secret)
+	if s == nil || s.tcpLink.Load() == nil {
+		hello.Refuse()
+		return
+	}
+	if s.grant.Role == auth.Node {
+		conn.Exempt()
+	} else if err := conn.Promote(n.budget.chargeBulkConn); err != nil {
+		hello.Refuse()
+		return
+	}
+	conn.LeaveLimit()
+	s.tcpLink.Load().ServeBulk(hello)
 }
 
 // serveShm runs the handshake of the shm path on a new connection, and then serves the session that the client names.

@@ -14,6 +14,7 @@ import (
 	"github.com/remotedram/remotedram/internal/node/monitor"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/transport"
+	"github.com/remotedram/remotedram/internal/transport/tcp"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
@@ -34,6 +35,8 @@ type session struct {
 	hasLink, hasWatches atomic.Bool
 	// process is set if the link is shared memory, which only the client itself can fence.
 	process atomic.Pointer[unix.Ucred]
+	// tcpLink is set if the link is on the tcp path, to which the client may add bulk connections.
+	tcpLink atomic.Pointer[tcp.Link]
 	// heldBytes is the size of its pins and reservations.
 	heldBytes atomic.Int64
 	// refund gives back what the budget has charged for the session before its path was known. It may be repeated.
@@ -171,7 +174,7 @@ func (n *Node) serveLink(s *session, link transport.Link) {
 	}
 	s.refund()
 	h := newHandler(n, s)
-	s.end(link.Serve(s.alive, h.handle))
+	s.end(link.Serve(s.alive, h))
 	handles := h.detachHandles()
 
 	endQuarantine := n.sessions.quarantine(s)

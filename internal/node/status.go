@@ -86,7 +86,7 @@ func (v service) askOthers(ctx context.Context, m *clustermap.Map) []*proto.Node
 
 // status describes this node. It asks no other.
 func (n *Node) status() *proto.NodeStatus {
-	paths := []string{"shm", "grpc"}
+	paths := []string{"shm", "tcp", "grpc"}
 	if n.config.RequireEncryption {
 		paths = paths[1:]
 	} else if ucx.Built {

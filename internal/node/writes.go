@@ -4,7 +4,6 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/replication"
 	"github.com/remotedram/remotedram/internal/store"
@@ -20,6 +19,24 @@ type write struct {
 	// That is so for a stream, and for a value built in place. Such a value must not be dropped just because this attempt fails.
 	onlyCopy *entry
 	handle   uint64
+	// relay is nil unless the value has been going to the backups since before it was complete.
+	relay *relay
+
+	// These are set when a pending write is started. earlier belongs to its pipeline.
+	frame     *frame
+	partition int
+	earlier   *write
+}
+
+// setValue gives a write the first size bytes of a reservation, which has no handle any more, and that reservation's relay.
+func (w *write) setValue(e *entry, size uint64) {
+	w.op.SetValue(e.reservation, int64(size))
+	if size != uint64(len(e.reservation.Value)) {
+		e.relay.stop()
+	}
+	if e.relay != nil {
+		w.relay, w.op.Upload = e.relay, e.relay
+	}
 }
 
 // maxBareReply bounds the size of a write's reply, apart from the text of an error.
@@ -89,7 +106,7 @@ func (f *frame) commit(r *request.Commit) error {
 	if w == nil {
 		return errNextFrame
 	}
-	w.op.SetValue(e.reservation, int64(r.Size))
+	w.setValue(e, r.Size)
 	if r.AllowNonPrimary {
 		w.onlyCopy, w.handle = e, r.Handle
 	}
@@ -107,6 +124,7 @@ func (f *frame) submit(w *write) {
 	if len(f.pending) == 0 {
 		done := w.op.Err != nil || f.node.replicator.Primary.TryWriteLocally(&w.op)
 		if done && !w.mustForward() {
+			w.relay.stop()
 			if w.op.Err != nil {
 				w.abandon()
 			}
@@ -140,87 +158,6 @@ func (w *write) returnsReservation() bool {
 func (w *write) abandon() {
 	if !w.returnsReservation() {
 		w.op.Reservation.Abort()
-	}
-}
-
-// finishWrites runs the pending writes and adds their replies. It is called without mu, and goes on even if the session ends.
-func (f *frame) finishWrites() {
-	f.runPending()
-	// The frame has space for the text of only one error. Later errors keep just their kind.
-	explained := false
-	for _, w := range f.pending {
-		forward := w.mustForward()
-		if forward {
-			f.forward(w)
-		}
-		// A forwarded value is stored on another node, so this node's reservation is not needed even after a success.
-		if forward || w.op.Err != nil {
-			w.abandon()
-		}
-		if w.onlyCopy != nil {
-			f.endCommit(w)
-		}
-		reply, kind := w.reply(), request.KindOf(w.op.Err)
-		if explained {
-			reply.Err = kind
-		}
-		explained = explained || reply.Err != kind //nolint:errorlint // An error that wraps its kind has a text.
-		f.reply(reply)
-	}
-}
-
-// runPending gives the pending writes to the replicator. Those of different replica sets run side by side, so that a slow node
-// holds up only its own partitions. It is called without mu.
-func (f *frame) runPending() {
-	var sets []uint64
-	var groups [][]*replication.Write
-	for _, w := range f.pending {
-		if w.op.Err != nil {
-			continue
-		}
-		set := f.node.replicator.Primary.ReplicaSetID(w.op.Key)
-		i := slices.Index(sets, set)
-		if i < 0 {
-			i = len(sets)
-			sets, groups = append(sets, set), append(groups, nil)
-		}
-		groups[i] = append(groups[i], &w.op)
-	}
-	parallel.Each(len(groups), func(i int) { f.node.replicator.Primary.Write(f.node.alive, groups[i]) })
-}
-
-// forward makes one attempt to store a value at its key's new primary, and sets the write's result. It does so under the
-// client's own attempt, so that the client can ask the new primary what became of it. It is called without mu.
-func (f *frame) forward(w *write) {
-	n, op := f.node, &w.op
-	m := n.replicator.Map()
-	p := &m.Partitions[m.PartitionOf(op.Key)]
-	if p.Epoch > op.Attempt.MapVersion || p.Primary() == n.id() {
-		// The new primary would refuse an attempt from an older map, or this node does not know it yet. The client tries again.
-		op.Info.Generation = kvstore.Generation{}
-		return
-	}
-	options := op.Options
-	options.Meta = op.Info.Meta
-	list := append([]kvstore.WriteOption{request.WithAttempt(op.Attempt)}, options.List()...)
-	op.Info.Generation, op.Err = n.gateway.Put(n.alive, op.Key, op.Value, list...)
-}
-
-// endCommit gives a reservation back to the session if its commit may be repeated. It frees the reservation instead if the
-// client has released the handle or left meanwhile. It takes mu.
-func (f *frame) endCommit(w *write) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	wanted := f.handles.committing[w.handle] == w.onlyCopy
-	if wanted {
-		delete(f.handles.committing, w.handle)
-	}
-	switch {
-	case !w.returnsReservation():
-	case wanted:
-		f.handles.add(w.handle, w.onlyCopy)
-	default:
-		f.handles.free(w.onlyCopy)
 	}
 }
 

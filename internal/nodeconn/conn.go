@@ -71,7 +71,7 @@ const slowConnect = 200 * time.Millisecond
 // Session returns a live session, which the caller must release. If there is none, it waits for one attempt to connect.
 // With a live session it takes no lock and allocates nothing.
 func (c *Conn) Session(ctx context.Context) (*Session, error) {
-	if s := c.acquireLive(); s != nil {
+	if s := c.LiveSession(); s != nil {
 		return s, nil
 	}
 	a := c.reconnect()
@@ -101,9 +101,9 @@ func (c *Conn) acquireAfter(a *connectAttempt) (*Session, error) {
 	}
 }
 
-// acquireLive acquires a session without waiting, and returns nil if the first worker has none. The UCX workers take
+// LiveSession is Session without any waiting: it returns nil if the first worker has no session. The UCX workers take
 // turns. One that has no session starts to connect, and leaves its turn to the first.
-func (c *Conn) acquireLive() *Session {
+func (c *Conn) LiveSession() *Session {
 	first := c.current.Load()
 	if !first.acquire() {
 		return nil

@@ -4,15 +4,18 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"slices"
 	"strings"
 
+	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/base/parse"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/transport"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
 	"github.com/remotedram/remotedram/internal/transport/shm"
+	"github.com/remotedram/remotedram/internal/transport/tcp"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
@@ -23,6 +26,7 @@ const (
 	pathAuto = "auto"
 	pathShm  = "shm"
 	pathUCX  = "ucx"
+	pathTCP  = "tcp"
 	pathGRPC = "grpc"
 )
 
@@ -41,7 +45,7 @@ type candidate struct {
 }
 
 // candidates returns the paths that the options allow and the node offers, best first.
-func (d *Dialer) candidates(offer *proto.Opened) (all []candidate) {
+func (d *Dialer) candidates(offer *proto.Opened, encrypted bool) (all []candidate) {
 	if offer.GetShmSocket() != "" {
 		all = append(all, candidate{name: pathShm})
 	}
@@ -50,35 +54,27 @@ func (d *Dialer) candidates(offer *proto.Opened) (all []candidate) {
 			all = append(all, candidate{pathUCX, choice})
 		}
 	}
-	return slices.DeleteFunc(append(all, candidate{name: pathGRPC}), func(to candidate) bool {
-		otherWasNamed := d.transport != pathAuto && d.transport != to.name
-		// A user who demands RDMA gets no silent fallback to TCP, but may still get shared memory.
-		rdmaOnly := d.ucx.DemandsRDMA() && (to.name == pathUCX || d.transport == pathAuto && to.name == pathGRPC)
-		return otherWasNamed || rdmaOnly && to.choice.Mode != proto.UCXMode_UCX_MODE_RDMA
+	return slices.DeleteFunc(append(all, candidate{name: pathTCP}, candidate{name: pathGRPC}), func(to candidate) bool {
+		isAuto, isRDMA := d.transport == pathAuto, to.choice.Mode == proto.UCXMode_UCX_MODE_RDMA
+		switch {
+		case !isAuto && d.transport != to.name:
+			return true
+		case d.identity.RequireEncryption:
+			return !to.hasTLS()
+		case d.ucx.DemandsRDMA() && (isAuto || to.name == pathUCX):
+			// A user who demands RDMA gets no silent fallback to TCP, but may still get shared memory.
+			return !isRDMA && to.name != pathShm
+		case isAuto && to.name == pathUCX:
+			// UCX over TCP opens ports of its own, and has no TLS, which a user who has turned TLS on expects of TCP.
+			return to.choice.Mode == proto.UCXMode_UCX_MODE_TCP || !isRDMA && encrypted
+		default:
+			return false
+		}
 	})
 }
 
-// isPlainTCP reports whether the path would carry keys and values over TCP without TLS.
-func (c candidate) isPlainTCP() bool {
-	return c.name == pathUCX && c.choice.Mode != proto.UCXMode_UCX_MODE_RDMA
-}
-
-const skippedPlainTCP = "ucx over TCP: it has no TLS, so it is taken only if the transport is ucx"
-
-// paths returns the candidates to try for a session, and the reasons why any others are ruled out. A user who has turned
-// TLS on expects TCP to be encrypted. So with TLS, UCX over TCP is tried only if the user has named UCX.
-func (d *Dialer) paths(s *control.Session) (usable []candidate, ruledOut []string) {
-	withheld := s.Info.GetWithheld()
-	if withheld != "" {
-		ruledOut = append(ruledOut, fmt.Sprintf("%.300s", parse.Quote(withheld)))
-	}
-	usable = d.candidates(s.Info)
-	if s.Encrypted && d.transport == pathAuto && slices.ContainsFunc(usable, candidate.isPlainTCP) {
-		usable = slices.DeleteFunc(usable, candidate.isPlainTCP)
-		ruledOut = append(ruledOut, skippedPlainTCP)
-	}
-	return usable, ruledOut
-}
+// hasTLS reports whether the path is encrypted whenever its session is.
+func (c candidate) hasTLS() bool { return c.name == pathTCP || c.name == pathGRPC }
 
 // connect starts a session on the best path that works. It fails if the node at address is another incarnation.
 func (c *Conn) connect(ctx context.Context, address string) (*Session, error) {
@@ -90,7 +86,7 @@ func (c *Conn) connect(ctx context.Context, address string) (*Session, error) {
 		if err != nil {
 			return nil, err
 		}
-		candidates, ruledOut := c.dialer.paths(opened)
+		candidates := c.dialer.candidates(opened.Info, opened.Encrypted)
 		withheld := opened.Info.GetWithheld()
 		switch {
 		case clustermap.NodeID(opened.Info.GetLayout().GetIncarnation()) != c.id:
@@ -108,9 +104,8 @@ func (c *Conn) connect(ctx context.Context, address string) (*Session, error) {
 		conn, path, err := c.dialPath(ctx, opened, next)
 		if err == nil {
 			path.Address, path.Skipped = address, skipped
-			// Skipped lists only better paths. Those that were ruled out are better than gRPC, or were withheld.
-			if path.Name == pathGRPC || withheld != "" {
-				path.Skipped = slices.Concat(ruledOut, skipped)
+			if withheld != "" {
+				path.Skipped = slices.Insert(skipped, 0, fmt.Sprintf("%.300s", parse.Quote(withheld)))
 			}
 			return c.startSession(opened, conn, path), nil
 		}
@@ -151,6 +146,13 @@ func (c *Conn) dialPath(ctx context.Context, s *control.Session, to candidate) (
 		conn, err = shm.Dial(ctx, s.Info.GetShmSocket(), s.Info.GetShmUser(), s.Secret, s.Info.GetLayout().GetSize())
 	case pathUCX:
 		conn, path.UCXTransports, err = c.dialer.fabric.Dial(ctx, to.choice, s.LocalAddr, s.Secret, s.AttachUCX)
+		if err == nil && conn.Memory() == nil && c.dialer.transport == pathAuto && !c.dialer.ucx.DemandsRDMA() {
+			conn.ShutDown()
+			conn.Close()
+			err = fmt.Errorf("it has chosen %s, which is not one-sided", strings.Join(path.UCXTransports, ", "))
+		}
+	case pathTCP:
+		conn, err = tcp.Dial(ctx, TCPDialer(c.dialer.identity, s.Address, s.Encrypted), s.Secret, s.Timeout)
 	default:
 		conn, err = grpcpath.Dial(ctx, s.Node, s.Secret)
 	}
@@ -161,6 +163,24 @@ func (c *Conn) dialPath(ctx context.Context, s *control.Session, to candidate) (
 		return nil, Path{}, err
 	}
 	path.Name, path.OneSided = to.name, conn.Memory() != nil
-	path.Checked, path.Encrypted = s.Info.GetChecked(), s.Encrypted && to.name == pathGRPC
+	path.Checked, path.Encrypted = s.Info.GetChecked(), s.Encrypted && to.hasTLS()
 	return conn, path, nil
+}
+
+// TCPDialer returns the function that opens the connections of the tcp path, for a session that is encrypted or not.
+func TCPDialer(id *auth.Identity, address string, encrypted bool) tcp.Dialer {
+	return func(ctx context.Context) (s tcp.Stream, err error) {
+		conn, err := id.DialOver(ctx, address, func(socket *net.TCPConn) net.Conn {
+			s.Socket = tcp.NewSocket(socket, socket)
+			return s.Socket
+		})
+		if err != nil {
+			return tcp.Stream{}, err
+		} else if conn.Encrypted != encrypted {
+			// The connection would carry the session's secret.
+			return tcp.Stream{}, errors.Join(errors.New("TLS has been turned on or off since the session began"), conn.Close())
+		}
+		s.Inner, s.Encrypted = conn.Conn, conn.Encrypted
+		return s, nil
+	}
 }

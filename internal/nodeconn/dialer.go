@@ -26,6 +26,7 @@ type Hooks struct {
 
 // Dialer is what the sessions of one caller share: its options and its registered memory. It is safe for concurrent use.
 type Dialer struct {
+	identity *auth.Identity
 	// transport is the name of the only path to try, or "auto". choices are the UCX transports to try, best first.
 	transport string
 	ucx       ucx.Preference
@@ -57,13 +58,10 @@ func NewDialer(id *auth.Identity, transport string, preference ucx.Preference, h
 	if err := cmp.Or(err, preference.Check()); err != nil {
 		return nil, err
 	}
-	if id.RequireEncryption {
-		if transport != pathAuto && transport != pathGRPC || preference.DemandsRDMA() {
-			return nil, errors.New("encryption is required, which only the grpc transport has; name no other, and no RDMA device")
-		}
-		transport = pathGRPC
+	if id.RequireEncryption && (transport == pathShm || transport == pathUCX || preference.DemandsRDMA()) {
+		return nil, errors.New("encryption is required, which only the tcp and grpc transports have; name no other, and no RDMA device")
 	}
-	d := &Dialer{transport: transport, ucx: preference, hooks: hooks}
+	d := &Dialer{identity: id, transport: transport, ucx: preference, hooks: hooks}
 	if !ucx.Built && (d.transport == pathUCX || preference.DemandsRDMA()) {
 		return nil, ucx.ErrNotBuilt
 	}

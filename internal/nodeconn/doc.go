@@ -20,12 +20,13 @@
 //	dialer.go     the Dialer
 //	conn.go       the Conn: reconnecting, and spreading calls over UCX workers
 //	connect.go    the handshake, which ranks the paths that a node offers and tries them in turn
-//	session.go    the life of a Session, its errors, and how requests travel in frames
-//	transfer.go   moving the bytes of pinned and reserved values
+//	session.go    the life of a Session, and its errors
+//	call.go       how requests travel in frames
+//	transfer.go   moving the bytes of pinned and reserved values; transfer_two_sided.go does it with requests
 //	upload.go     the first two steps of a large put
 //	device.go     transfers to and from an accelerator's memory
 //	watch.go      waiting for a key to change
 //	touch.go      reporting one-sided reads, for the node's eviction policy
 //
-// Dialer.mu, watches.mu, touches.mu and frameCutter.mu are leaves. None is held during I/O.
+// Dialer.mu, watches.mu, touches.mu and extentCutter.mu are leaves. None is held during I/O.
 package nodeconn

@@ -8,12 +8,10 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/remotedram/remotedram/internal/base/retry"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/internal/nodeconn/lookup"
 	"github.com/remotedram/remotedram/internal/protocol/layout"
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/transport/device"
 	"github.com/remotedram/remotedram/kvstore"
@@ -33,19 +31,19 @@ type Session struct {
 	// Memory is nil on a two-sided path. Table is nil then too, and also if the node's layout is of an unknown version.
 	Memory transport.Memory
 	Table  *lookup.Table
-	// SupportsBulk is whether the path is a [transport.BulkConn].
-	SupportsBulk bool
 
 	users     refCount
 	dialer    *Dialer
 	caller    *transport.Caller
 	frameSize int
+	// bulk is nil unless the path supports bulk payloads.
+	bulk transport.BulkConn
 	// lastHandle is the latest number that NewHandle has returned.
 	lastHandle atomic.Uint64
 	watches    watches
 	touches    touches
-	// fastestTrip is the shortest round trip so far, in nanoseconds. It is measured only if SupportsBulk is set.
-	fastestTrip atomic.Int64
+	// reserveFirstUntil is for [Session.ReserveFirst], by [clock.Now].
+	reserveFirstUntil atomic.Int64
 	// routesLogged has the devices and reasons that logRoute has already logged.
 	routesLogged sync.Map
 	// staging is a semaphore for the transfers that are staged through the host.
@@ -66,7 +64,7 @@ func (c *Conn) startSession(opened *control.Session, conn transport.Conn, path P
 		dialer: d, caller: transport.NewCaller(conn), frameSize: conn.FrameSize(), staging: make(chan struct{}, device.MaxTransfersPerNode),
 		watches: watches{wake: make(chan struct{}, 1), answers: map[uint64]chan error{}, begin: map[uint64]*proto.Watch{}},
 	}
-	_, s.SupportsBulk = conn.(transport.BulkConn)
+	s.bulk, _ = conn.(transport.BulkConn)
 	if s.Memory != nil {
 		s.Inline = OneSidedInline
 		if l := opened.Info.GetLayout(); l.GetVersion() == layout.Version {
@@ -118,6 +116,9 @@ func (s *Session) Mapped() transport.Mapped {
 	return m
 }
 
+// SupportsBulk reports whether [Session.CallBulk] may be used.
+func (s *Session) SupportsBulk() bool { return s.bulk != nil }
+
 // sessionLostError says that a session ended during a call, or could not be opened.
 type sessionLostError struct{ cause error }
 
@@ -162,94 +163,6 @@ func OutcomeUnknown(err error) error {
 		return fmt.Errorf("%w: %s", kvstore.ErrOutcomeUnknown, Cause(err).Error())
 	}
 	return fmt.Errorf("%w: %w", kvstore.ErrOutcomeUnknown, err)
-}
-
-// Call runs requests in order, in as few frames as it can, and gives each reply to receive. receive must not keep the
-// bytes of a reply, and an error from it ends the session.
-//
-// After an error, the node may have run requests[answered:sent] without an answer coming back. It has not seen any later
-// ones.
-func (s *Session) Call(ctx context.Context, requests []request.Request, receive func(i int, reply request.Reply) error,
-) (answered, sent int, err error) {
-	return s.CallBulk(ctx, nil, requests, receive)
-}
-
-// CallBulk is Call with a bulk payload, unless bulk is nil. A call with a payload must have a single request.
-func (s *Session) CallBulk(ctx context.Context, bulk *transport.BulkPayload, requests []request.Request,
-	receive func(i int, reply request.Reply) error,
-) (answered, sent int, err error) {
-	// The latest frame had requests[answered:framed]. The node may answer only the first of them, and the next frame
-	// then starts with the others.
-	var framed int
-	// replyID is set while the node has deferred the replies to that frame. The next frames only ask for them.
-	var replyID uint64
-	encode := func(frame []byte) []byte {
-		if replyID != 0 {
-			return request.Append(frame, &request.Collect{ReplyID: replyID})
-		}
-		for framed = answered; framed < len(requests); framed++ {
-			longer, fits := request.AppendWithin(frame, requests[framed], s.frameSize)
-			if !fits {
-				break
-			}
-			frame = longer
-		}
-		return frame
-	}
-	decode := func(frame []byte) (err error) {
-		for first := true; first || len(frame) > 0; first = false {
-			var reply request.Reply
-			frame, err = reply.Decode(frame)
-			if err != nil || answered == framed {
-				return wire.ErrMalformed
-			}
-			replyID = reply.ReplyID
-			if replyID != 0 {
-				return nil
-			}
-			if err := receive(answered, reply); err != nil {
-				return err
-			}
-			answered++
-		}
-		return nil
-	}
-	pauses := retry.NewBackoff(minCollectPause, maxCollectPause)
-	for answered < len(requests) {
-		collecting := replyID != 0
-		if collecting {
-			_ = retry.Sleep(ctx, pauses.NextBackOff()) // the exchange reports the end of ctx
-		}
-		frameSent, err := s.exchange(ctx, bulk, encode, decode)
-		if err != nil && (frameSent || collecting) {
-			return answered, framed, s.Fail(ctx, err)
-		} else if err != nil {
-			return answered, answered, s.Fail(ctx, err)
-		}
-		bulk = nil
-	}
-	return answered, answered, nil
-}
-
-// minCollectPause and maxCollectPause are the first and the longest pause before asking for deferred replies.
-const minCollectPause, maxCollectPause = time.Millisecond, 20 * time.Millisecond
-
-// exchange sends one frame and decodes its reply. sent is whether the node may have received the frame.
-func (s *Session) exchange(ctx context.Context, bulk *transport.BulkPayload, encode func([]byte) []byte, decode func([]byte) error,
-) (sent bool, err error) {
-	if s.Control.Alive.Err() != nil {
-		return false, transport.ErrShutDown
-	}
-	s.dialer.frames.Add(1)
-	if !s.SupportsBulk {
-		return s.caller.Call(ctx, nil, encode, decode)
-	}
-	began := time.Now()
-	sent, err = s.caller.Call(ctx, bulk, encode, decode)
-	if trip, fastest := int64(time.Since(began)), s.fastestTrip.Load(); err == nil && (fastest == 0 || trip < fastest) {
-		s.fastestTrip.Store(trip)
-	}
-	return sent, err
 }
 
 // Do runs one request, and returns the error of the call or of the reply. It does not say whether a failed request was

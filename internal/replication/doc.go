@@ -79,6 +79,7 @@
 //	read.go           Primary: gets and listings
 //	read_leases.go    the leases under which clients read memory themselves
 //	write.go          Primary: a write round
+//	round.go          Round: the same in steps that do not wait
 //	sender.go         sending a round of writes, repairs or backfill to the followers
 //	follower.go       Follower: receiving rounds and claims
 //	results.go        exactly-once writes; results_notes.go has their form on the disk

@@ -60,6 +60,19 @@ type Batch struct {
 	updates []*update
 }
 
+// newBatch returns a batch with room for so many requests.
+func newBatch(to clustermap.NodeID, size int) *Batch {
+	return &Batch{To: to, Requests: make([]request.Request, 0, size), Results: make([]error, 0, size), updates: make([]*update, 0, size)}
+}
+
+// UploadOf returns [Write.Upload] of the write whose value a request carries, or nil.
+func (b *Batch) UploadOf(i int) any {
+	if i >= len(b.updates) || b.updates[i].request.Round != request.RoundWrite {
+		return nil
+	}
+	return b.updates[i].write.Upload
+}
+
 // ErrNoAnswer is the result of a request that may or may not have arrived.
 var ErrNoAnswer = errors.New("no answer")
 

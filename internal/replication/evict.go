@@ -314,7 +314,7 @@ func (e *Evictor) runDeletes(w store.Wait, deletes []*Write, waitForLocks bool) 
 	// Each replica set has a round of its own, so that a slow node keeps only its own partitions locked.
 	rounds := map[uint64][]*Write{}
 	for _, write := range deletes {
-		id := e.primary.ReplicaSetID(write.Key)
+		id, _ := e.primary.ReplicaSetID(write.Key)
 		rounds[id] = append(rounds[id], write)
 	}
 	partitionOf := func(w *Write) int { return e.Map().PartitionOf(w.Key) }

@@ -76,10 +76,20 @@ func (u *update) setLost(generation kvstore.Generation) {
 // has an error. It needs no limit on its tries: a follower that goes on failing is reported and dropped from the map, or
 // else this node is the one that is cut off, and its lease ends.
 func (s *sender) replicate(ctx context.Context, updates []*update) {
+	s.number(updates)
+	s.deliver(ctx, updates, false)
+}
+
+// number makes updates one round.
+func (s *sender) number(updates []*update) {
 	sequence := s.sequence.Add(1)
 	for _, u := range updates {
 		u.request.Sequence = sequence
 	}
+}
+
+// deliver is the loop of replicate. pause says that an earlier try has failed.
+func (s *sender) deliver(ctx context.Context, updates []*update, pause bool) {
 	for backoff := s.env.NewBackoff(time.Millisecond, s.Map().Lease/16); ; {
 		m := s.Map()
 		// With no lease for so long there is no quorum, and no new map to wait for.
@@ -87,19 +97,27 @@ func (s *sender) replicate(ctx context.Context, updates []*update) {
 		if len(batches) == 0 {
 			return
 		}
+		if pause {
+			s.env.Sleep(ctx, backoff.NextBackOff())
+			pause = false
+			continue
+		}
 		sent := s.env.Now()
 		s.env.Send(ctx, batches, m.Lease)
-		var pause bool
-		for _, batch := range batches {
-			for i, result := range batch.Results {
-				pause = s.handleAck(batch.updates[i], batch.To, result, sent) || pause
-			}
-		}
 		// A new map may have dropped the follower that failed, so it is worth a try at once.
-		if pause && s.Map() == m {
-			s.env.Sleep(ctx, backoff.NextBackOff())
+		pause = s.handleAcks(batches, sent) && s.Map() == m
+	}
+}
+
+// handleAcks acts on the results of batches that were sent at the given time. It reports whether the next try should come
+// only after a pause.
+func (s *sender) handleAcks(batches []*Batch, sent time.Duration) (pause bool) {
+	for _, batch := range batches {
+		for i, result := range batch.Results {
+			pause = s.handleAck(batch.updates[i], batch.To, result, sent) || pause
 		}
 	}
+	return pause
 }
 
 // makeBatches returns what is left to send under m, with one batch for each follower. It marks the updates that have
@@ -130,7 +148,7 @@ func (s *sender) makeBatches(ctx context.Context, m *clustermap.Map, updates []*
 			}
 			i := slices.IndexFunc(batches, func(b *Batch) bool { return b.To == id })
 			if i < 0 {
-				i, batches = len(batches), append(batches, &Batch{To: id})
+				i, batches = len(batches), append(batches, newBatch(id, len(updates)))
 			}
 			b := batches[i]
 			b.Requests, b.Results, b.updates = append(b.Requests, req), append(b.Results, ErrNoAnswer), append(b.updates, u)

@@ -18,7 +18,8 @@ import (
 //
 // The primary orders the writes of a partition by holding the partition's lock for a whole round, network and disk
 // included. Throughput comes from the many partitions, and from batches: a round carries any number of writes of
-// distinct keys, from any number of partitions. [Primary.runRound] takes them through these steps:
+// distinct keys, from any number of partitions, and rounds of different partitions are in flight together. [Primary.runRound]
+// takes a round through these steps, and so does a [Round] for a caller that must not wait:
 //
 //  1. Look up. A write that an earlier attempt has already applied gets that attempt's result (see results.go).
 //  2. Prepare. The primary checks the condition, picks the generation and the expiry, and has its store admit the
@@ -60,6 +61,10 @@ type Write struct {
 	// Attempt is zero for a write that no client will ask about.
 	Attempt request.Attempt
 	Err     error
+	// Stage is set by [Primary.BeginRound].
+	Stage Stage
+	// Upload is the caller's own note of where followers have the value already. [Batch.UploadOf] gives it back.
+	Upload any
 
 	cause cause
 	// oldExpired means that the key's old value has expired, so that the write's condition sees no value. If the
@@ -147,8 +152,7 @@ func (p *Primary) TryWriteLocally(w *Write) bool {
 	case w.Err == nil:
 		p.store.Apply(&w.Change)
 		p.finish(w)
-	case errors.Is(w.Err, store.ErrWouldWait), errors.Is(w.Err, store.ErrQuotaUnknown), errors.Is(w.Err, kvstore.ErrFull):
-		// Write may wait for the disk, ask the leader or evict.
+	case needsWaiting(w.Err):
 		w.Err = nil
 		return false
 	}
@@ -223,15 +227,16 @@ func (p *Primary) finish(w *Write) {
 	}
 }
 
-// ReplicaSetID returns a value that is the same for keys whose writes wait for the same nodes. Callers group writes
-// into rounds by it, so that a slow node delays only the writes that need it.
-func (p *Primary) ReplicaSetID(key string) uint64 {
+// ReplicaSetID returns a value that is the same for keys whose writes wait for the same nodes, and the key's partition.
+// Callers group writes into rounds by it, so that a slow node delays only the writes that need it.
+func (p *Primary) ReplicaSetID(key string) (set uint64, partition int) {
 	m := p.Map()
 	if m == nil {
-		return 0
+		return 0, 0
 	}
-	entry := &m.Partitions[m.PartitionOf(key)]
-	return setID(entry.Replicas) ^ uint64(entry.Learner)
+	partition = m.PartitionOf(key)
+	entry := &m.Partitions[partition]
+	return setID(entry.Replicas) ^ uint64(entry.Learner), partition
 }
 
 // setID hashes a set of nodes. Their IDs are random, so an XOR will do.
@@ -245,6 +250,11 @@ func setID(nodes []clustermap.NodeID) (id uint64) {
 // Write runs writes of distinct keys as one round, and sets their results. Those that find no room go into further
 // rounds for as long as room can be made.
 func (p *Primary) Write(ctx context.Context, writes []*Write) {
+	p.writeUntil(store.NewWait(ctx), writes, 0)
+}
+
+// writeUntil is Write for writes that have failed so many rounds already.
+func (p *Primary) writeUntil(wait store.Wait, writes []*Write, failedRounds int) {
 	m := p.Map()
 	if m == nil {
 		for _, w := range writes {
@@ -253,13 +263,13 @@ func (p *Primary) Write(ctx context.Context, writes []*Write) {
 		return
 	}
 	// The map is used only to find the partitions, which are the same in every map. Each round looks at the latest.
-	for wait, failedRounds := store.NewWait(ctx), 0; len(writes) > 0; failedRounds++ {
+	for ; len(writes) > 0; failedRounds++ {
 		locked := lockPartitions(p.nodeState, writes, func(w *Write) int { return m.PartitionOf(w.Key) }, true)
 		p.runRound(wait, writes)
 		p.unlockPartitions(locked)
 		// As long as some write of the batch succeeds, the others get more time.
 		if slices.ContainsFunc(writes, func(w *Write) bool { return w.Err == nil }) {
-			wait, failedRounds = store.NewWait(ctx), 0
+			wait, failedRounds = store.NewWait(wait.Context), 0
 		}
 		writes = p.evictor.makeRoomFor(wait, writes, failedRounds)
 	}
@@ -268,23 +278,36 @@ func (p *Primary) Write(ctx context.Context, writes []*Write) {
 // runRound runs one round, as the comment at the top describes. The caller must hold the locks of the writes' partitions.
 // It sets each write's Err, and never evicts, since that would need more locks.
 func (p *Primary) runRound(wait store.Wait, writes []*Write) {
-	// Steps 1 to 3.
 	var updates []*update
 	for _, w := range writes {
-		at := p.locate(w.Key)
-		w.refusedBy = 0
-		if answered := p.answerFromResults(at, w); answered {
-			continue
-		}
-		w.Err = p.prepare(wait, at, w)
-		if w.Err == nil {
-			updates = append(updates, newWriteUpdate(at, request.RoundWrite, w))
+		if u := p.prepareUpdate(wait, w); u != nil {
+			updates = append(updates, u)
 		}
 	}
 	p.sender.replicate(wait.Context, updates)
+	p.settle(wait.Context, updates)
+}
 
-	// Step 4, for the writes that all followers have. The others give back what the store has set aside for them.
-	var replicated, repairs []*update
+// prepareUpdate takes steps 1 and 2 for one write. It returns the write's update, or nil if the write has its result already.
+// The caller must hold the partition's lock.
+func (p *Primary) prepareUpdate(wait store.Wait, w *Write) *update {
+	at := p.locate(w.Key)
+	w.refusedBy = 0
+	if answered := p.answerFromResults(at, w); answered {
+		return nil
+	}
+	w.Err = p.prepare(wait, at, w)
+	if w.Err != nil {
+		return nil
+	}
+	return newWriteUpdate(at, request.RoundWrite, w)
+}
+
+// settle takes step 4 for the writes that all followers have. The others give back what the store has set aside for them. It
+// waits only for the disk, and to repair a write that has failed. The caller must hold the partitions' locks.
+func (p *Primary) settle(ctx context.Context, updates []*update) {
+	replicated := make([]*update, 0, len(updates))
+	var repairs []*update
 	var alone bool
 	for _, u := range updates {
 		w, s := u.write, &p.partitions[u.number]
@@ -305,9 +328,9 @@ func (p *Primary) runRound(wait store.Wait, writes []*Write) {
 			repairs = append(repairs, newWriteUpdate(u.partitionEpoch, request.RoundRepair, w))
 		}
 	}
-	p.commit(wait.Context, replicated, alone)
+	p.commit(ctx, replicated, alone)
 	// One backup had no room, and others may have taken the write. It counts as refused once they have the old value back.
-	for _, u := range p.sender.repair(wait.Context, repairs) {
+	for _, u := range p.sender.repair(ctx, repairs) {
 		p.partitions[u.number].suspend(u.write.Key, u.write.id())
 		u.write.Err = errInterrupted
 	}

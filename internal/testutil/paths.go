@@ -37,21 +37,22 @@ type Path struct {
 }
 
 // These are the paths. Where RDRAM_TEST_RDMA names an RDMA device, tests run only on Verbs. Elsewhere they run on
-// the other four. Emulated is the one-sided protocol over UCX's emulation of RDMA on TCP.
+// the other five. Emulated is the one-sided protocol over UCX's emulation of RDMA on TCP.
 var (
 	Shm        = Path{"shm", "shm", ucx.NoDevices, true, ""}
 	UCXOverTCP = Path{"ucx-two-sided", "ucx", ucx.NoDevices, false, "tcp/lo"}
 	Emulated   = Path{"ucx-one-sided", "ucx", ucx.NoDevices, true, "tcp/lo"}
+	TCP        = Path{"tcp", "tcp", ucx.NoDevices, false, ""}
 	GRPC       = Path{"grpc", "grpc", ucx.NoDevices, false, ""}
 	Verbs      = Path{"verbs", "ucx", os.Getenv("RDRAM_TEST_RDMA"), true, "rc_verbs/"}
 )
 
 // All lists every path.
-var All = []Path{Shm, UCXOverTCP, Emulated, GRPC, Verbs}
+var All = []Path{Shm, TCP, UCXOverTCP, Emulated, GRPC, Verbs}
 
 // Abrupt lists the paths on which a client may vanish in the middle of a transfer. On
 // Emulated, UCX aborts the node if its answer to a get or put meets a closed socket.
-var Abrupt = []Path{Shm, UCXOverTCP, GRPC, Verbs}
+var Abrupt = []Path{Shm, TCP, UCXOverTCP, GRPC, Verbs}
 
 // InVM reports whether the test runs in the slow virtual machine of `make test-rdma`.
 func InVM() bool { return Verbs.Devices != "" }

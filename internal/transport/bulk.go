@@ -1,32 +1,48 @@
 package transport
 
-// MaxBulkSize is the size limit of a bulk payload. It bounds how long the session's other frames wait behind one.
-const MaxBulkSize = 8 << 20
+import (
+	"context"
+	"errors"
+)
+
+// MaxBulkSize is the size limit of a bulk payload. A longer value is cut into several, which can travel side by side.
+const MaxBulkSize = 4 << 20
+
+// ErrNoBulkConn says that a bulk call has not been sent, because it has found no connection. The path still works, so
+// the caller can use frames instead.
+var ErrNoBulkConn = errors.New("no bulk connection is free")
 
 // BulkPayload is a large value that travels beside a frame instead of inside it. It is sent from the memory where it
 // already lies and received into its final place, which spares a two-sided path the copies into and out of the frame.
 type BulkPayload struct {
-	// Bytes is the data to send if Outgoing is set. It is sent only if the node asks for it. Otherwise Bytes is the
-	// buffer for whatever payload the node sends.
+	// Bytes is the data to send if Outgoing is set. Otherwise it is the buffer for whatever payload the node sends.
 	Bytes    []byte
 	Outgoing bool
-	// Received is the number of bytes that the node has sent. [Conn.Receive] sets it.
+	// WaitForConn has the call wait for a bulk connection that is in use, if there is no other.
+	WaitForConn bool
+	// Received is the number of bytes that the node has sent.
 	Received int
 }
 
-// BulkConn is implemented by a [Conn] that supports bulk payloads.
+// BulkConn is implemented by a [Conn] that supports bulk payloads. It is safe for concurrent use.
+//
+// A bulk call has a connection to itself and takes no slot. So it holds up no other call, and it is not in order with
+// the session's other frames: one that is sent after a bulk call was cancelled may overtake it.
 type BulkConn interface {
-	// SendWith is like [Conn.Send], and attaches a payload to the slot. The path uses the payload until the slot's next
-	// Receive returns.
-	SendWith(slot, n int, bulk *BulkPayload) error
+	// CallBulk is like [Caller.Call], with a payload. The bytes that it has received count only if it succeeds.
+	CallBulk(ctx context.Context, payload *BulkPayload, encode func([]byte) []byte, decode func([]byte) error) (sent bool, err error)
+	// AwaitAbandoned waits until the node has finished with all bulk calls that have been cancelled so far.
+	AwaitAbandoned(ctx context.Context) error
 }
 
-// BulkTransfer moves a frame's bulk payload at the node. It is valid only during the [Handler] call that received it.
-// Once a method returns, with any result, nothing touches p. An error ends the session.
+// BulkTransfer moves a bulk call's payload at the node. It is valid only during the call of [Handler.Handle] that
+// received it. Its methods wait for the client, and once one returns, with any result, nothing writes to p.
 type BulkTransfer interface {
-	// Send sends p to the client, ahead of the frame's reply.
-	Send(p []byte) error
-	// Receive asks the client for its payload and receives it into p. It reports false if the client sent less, as it
-	// does when its call has been cancelled.
-	Receive(p []byte) (filled bool, err error)
+	// Remaining returns how much of the client's payload has not been received. The link drops what the handler leaves.
+	Remaining() int
+	// Receive fills p with the next bytes of the client's payload. p must be no longer than Remaining.
+	Receive(p []byte) error
+	// Send sends p to the client, ahead of the reply, at most once. p lies at addr in the node's memory, and must not change
+	// until Send returns.
+	Send(p []byte, addr uint64) error
 }

@@ -17,42 +17,65 @@ type Caller struct {
 // NewCaller returns a caller that owns conn.
 func NewCaller(conn Conn) *Caller {
 	c := &Caller{conn: conn}
-	c.slots.Init(Slots)
+	c.slots.Init(conn.Slots())
 	return c
 }
 
-// Call makes one round trip. encode appends the request frame to an empty buffer, and decode reads the reply. Neither
-// may keep the bytes. bulk must be nil unless the connection is a [BulkConn].
+// Call makes one round trip. encode appends the request frame to a buffer, and decode reads the reply. Neither may keep
+// the bytes.
 //
 // If sent is false, the node has not seen the frame. If sent is true and there is an error, the node may or may not
 // have handled it.
-func (c *Caller) Call(ctx context.Context, bulk *BulkPayload, encode func([]byte) []byte, decode func([]byte) error) (sent bool, err error) {
+func (c *Caller) Call(ctx context.Context, encode func([]byte) []byte, decode func([]byte) error) (sent bool, err error) {
 	slot, err := c.slots.Acquire(ctx)
+	if err == nil {
+		err = c.send(slot, encode)
+	}
 	if err != nil {
 		return false, err
 	}
-	n := len(encode(c.conn.Buffer(slot)))
-	if bulk != nil {
-		err = c.conn.(BulkConn).SendWith(slot, n, bulk)
-	} else {
-		err = c.conn.Send(slot, n)
+	return true, c.Finish(ctx, slot, decode)
+}
+
+// Start is the first half of Call, and waits for nothing. It sends no frame if all slots are in use or the path has failed.
+// If it has sent one, the caller must pass the slot to Finish.
+func (c *Caller) Start(encode func([]byte) []byte) (slot int, sent bool) {
+	slot, free := c.slots.TryAcquire()
+	if !free {
+		return 0, false
 	}
+	err := c.send(slot, encode)
+	return slot, err == nil
+}
+
+// send sends a frame in a slot, and frees the slot if that fails.
+func (c *Caller) send(slot int, encode func([]byte) []byte) error {
+	err := c.conn.Send(slot, encode(c.conn.Buffer(slot)))
 	if err != nil {
-		c.slots.Release(slot)
-		return false, err
+		c.free(slot)
 	}
+	return err
+}
+
+// Finish is the second half of Call: it waits for the slot's reply, and decodes it.
+func (c *Caller) Finish(ctx context.Context, slot int, decode func([]byte) error) error {
 	reply, err := c.conn.Receive(ctx, slot)
 	if err != nil {
 		// The node may still reply in this slot, so the slot cannot be reused until it has.
 		c.abandoned.Go(func() {
 			// If this fails too, the path has failed, and the next Send reports that.
 			_, _ = c.conn.Receive(context.WithoutCancel(ctx), slot)
-			c.slots.Release(slot)
+			c.free(slot)
 		})
-		return true, err
+		return err
 	}
-	defer c.slots.Release(slot)
-	return true, decode(reply)
+	defer c.free(slot)
+	return decode(reply)
+}
+
+func (c *Caller) free(slot int) {
+	c.conn.Discard(slot)
+	c.slots.Release(slot)
 }
 
 // Close shuts the connection down and frees it. No Call may be under way.
@@ -86,16 +109,34 @@ func (p *SlotPool) Acquire(ctx context.Context) (int, error) {
 	if err := ctx.Err(); err != nil {
 		return 0, err
 	}
+	if slot, free := p.TryAcquire(); free {
+		return slot, nil
+	}
 	select {
 	case p.inUse <- struct{}{}:
+		return p.pop(), nil
 	case <-ctx.Done():
 		return 0, ctx.Err()
 	}
+}
+
+// TryAcquire takes a slot if one is free.
+func (p *SlotPool) TryAcquire() (slot int, free bool) {
+	select {
+	case p.inUse <- struct{}{}:
+		return p.pop(), true
+	default:
+		return 0, false
+	}
+}
+
+// pop takes a slot, for a caller that has passed the semaphore.
+func (p *SlotPool) pop() int {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	slot := p.free[len(p.free)-1]
 	p.free = p.free[:len(p.free)-1]
-	return slot, nil
+	return slot
 }
 
 // Release frees the slot before it signals the semaphore, so whoever passes the semaphore finds a free slot.

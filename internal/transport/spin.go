@@ -29,6 +29,10 @@ type Spinner struct {
 	// misses counts the misses in a row, and skips is the number of coming waits that will not spin. Both are
 	// heuristics, so it does no harm that concurrent updates get lost.
 	misses, skips atomic.Int32
+	// waiting counts the waiters between BeginWait and EndWait, whether they spin or sleep.
+	waiting atomic.Int32
+	// latest is the waiter that has last called SpinIfLatest.
+	latest atomic.Pointer[Waiter]
 }
 
 // NodeSpinner and ClientSpinner are shared by all links and by all connections of a process. They are separate because
@@ -65,4 +69,32 @@ func (s *Spinner) Spin(ready func() bool) bool {
 		s.skips.Store(1 << (misses - freeMisses))
 	}
 	return false
+}
+
+// BeginWait counts a waiter for [Spinner.SpinIfAlone], until EndWait.
+func (s *Spinner) BeginWait() { s.waiting.Add(1) }
+
+// EndWait undoes BeginWait.
+func (s *Spinner) EndWait() { s.waiting.Add(-1) }
+
+// SpinIfAlone is Spin if no other waiter is counted, and otherwise calls ready once. With several calls under way,
+// the processor has better things to do, and one wake-up can serve them all.
+func (s *Spinner) SpinIfAlone(ready func() bool) bool {
+	if s.waiting.Load() > 1 {
+		return ready()
+	}
+	return s.Spin(ready)
+}
+
+// Waiter stands for one of a node's links. It has a size so that each has an address of its own.
+type Waiter struct{ _ byte }
+
+// SpinIfLatest is SpinIfAlone for a node, whose links wait all the time. It spins only if no other link has had work
+// since this one last waited.
+func (s *Spinner) SpinIfLatest(w *Waiter, ready func() bool) bool {
+	if s.latest.Load() != w {
+		s.latest.Store(w)
+		return ready()
+	}
+	return s.Spin(ready)
 }

@@ -1,6 +1,6 @@
 // Package transport defines how bytes move between a client and a node. It knows nothing of keys: the get and put
 // protocols are written once, on top of the interfaces in this file. "Client" here means any caller of a node, which
-// includes another node. The subpackages shm, ucx and grpc each implement one path: a way to reach a node.
+// includes another node. The subpackages shm, ucx, tcp and grpc each implement one path: a way to reach a node.
 //
 // A path carries frames. A frame is an opaque message that holds a batch of requests, or the replies to them. A session
 // has a fixed number of slots, and a slot carries one request frame and then its reply, so no queue in a transport can
@@ -14,7 +14,7 @@
 // Every path keeps these invariants:
 //
 //   - The node starts handling a session's frames one at a time, in the order in which they were sent. It may reply out
-//     of order.
+//     of order. Only the calls of a [BulkConn] are apart from that order.
 //   - When a call returns, even after an error or a cancellation, nothing touches the caller's buffers any more.
 //   - When [Link.Fence] returns before its context has ended, the client can no longer touch the node's memory, so the
 //     node may reuse what the session had pinned or reserved. A timeout is no such proof, because a stopped process may
@@ -35,7 +35,7 @@ import (
 	"github.com/remotedram/remotedram/internal/transport/device"
 )
 
-// Slots is the number of frames that a session can have in flight.
+// Slots is the number of frames that a session can have in flight, on the paths that set memory aside for each slot.
 const Slots = 16
 
 // Secret is a random value that identifies a session. The client presents it to attach a path to that session.
@@ -52,18 +52,22 @@ var (
 	ErrUnregistered = errors.New("the buffer cannot be registered")
 )
 
-// Conn is the client's end of a path. A slot goes through Buffer, Send and Receive, and only one goroutine may use it
-// at a time. Different slots may be used concurrently. [Caller] assigns the slots to goroutines.
+// Conn is the client's end of a path. A slot goes through Buffer, Send, Receive and Discard, and only one goroutine may
+// use it at a time. Different slots may be used concurrently. [Caller] assigns the slots to goroutines.
 type Conn interface {
+	// Slots returns the number of slots.
+	Slots() int
 	// FrameSize returns the size limit of a frame, in both directions.
 	FrameSize() int
-	// Buffer returns an empty slice of capacity FrameSize, in which the caller builds the slot's request.
+	// Buffer returns an empty slice, to which the caller appends the slot's request, up to FrameSize.
 	Buffer(slot int) []byte
-	// Send sends the first n bytes of the slot's buffer. It does not wait for the node.
-	Send(slot, n int) error
-	// Receive waits for the slot's reply, which stays valid until the slot's next Send. If ctx ends first, the slot is
-	// still in flight, and Receive may be called again.
+	// Send sends that request. It does not wait for the node. After an error the node has seen none of it.
+	Send(slot int, frame []byte) error
+	// Receive waits for the slot's reply, which stays valid until Discard. If ctx ends first, the slot is still in flight,
+	// and Receive may be called again.
 	Receive(ctx context.Context, slot int) ([]byte, error)
+	// Discard ends the use of a slot that is not in flight, or whose path has failed.
+	Discard(slot int)
 	// Memory returns one-sided access to the node's memory, or nil if the path is two-sided.
 	Memory() Memory
 	// ShutDown makes pending and future calls fail. It may be called more than once, and from any goroutine.
@@ -108,17 +112,24 @@ type DeviceMemory interface {
 	Registered(b []byte) bool
 }
 
-// Handler handles one request frame at the node. It appends the answer to reply, within that slice's capacity, and
-// returns the result. If answering would block, it returns a [DeferredReply] instead, so that the link can go on to the
-// next frame. The link reuses request and reply, so the handler must not keep them. An error ends the session.
-//
-// bulk is nil on a path that does not support bulk payloads.
-type Handler func(request, reply []byte, bulk BulkTransfer) ([]byte, DeferredReply, error)
+// Handler handles a session's request frames at the node.
+type Handler interface {
+	// Handle handles one frame. It appends the answer to reply, within that slice's capacity, and returns the result. If
+	// answering would block, it returns a [DeferredReply] instead, so that the link can go on to the next frame. The link
+	// reuses request and reply, so the handler must not keep them. An error ends the session.
+	//
+	// bulk is nil unless the frame is that of a bulk call. Bulk calls are handled concurrently with all other frames, and
+	// an error that comes from bulk ends only the call.
+	Handle(request, reply []byte, bulk BulkTransfer) ([]byte, DeferredReply, error)
+	// Flush starts the work that deferred replies have left queued, in case more frames would join it. The link calls it
+	// before it waits for the client or stops, and at least once for as many frames as it has slots. It does not block.
+	Flush()
+}
 
 // Link is the node's end of a path. The node calls Serve at most once, and then Fence.
 type Link interface {
-	// Serve passes each frame to handle and sends its reply, until ctx ends or something fails.
-	Serve(ctx context.Context, handle Handler) error
+	// Serve passes each frame to the handler and sends its reply, until ctx ends or something fails.
+	Serve(ctx context.Context, handler Handler) error
 	// Fence frees the link, whether or not Serve was called. It returns once the client provably cannot touch the
 	// node's memory through the link, or when ctx ends. While it waits, it calls release for each handle that the
 	// client passes to [Mapped.ReleaseHandles].

@@ -32,13 +32,13 @@ func Switch(text string) (bool, error) {
 }
 
 // Transports are the names that [Transport] returns.
-var Transports = []string{"auto", "shm", "ucx", "grpc"}
+var Transports = []string{"auto", "shm", "ucx", "tcp", "grpc"}
 
 // Transport reads the name of a transport. An empty name means "auto".
 func Transport(text string) (string, error) {
 	name := cmp.Or(strings.ToLower(strings.TrimSpace(text)), "auto")
 	if !slices.Contains(Transports, name) {
-		return "", fmt.Errorf("transport %q is not auto, shm, ucx or grpc", text)
+		return "", fmt.Errorf("transport %q is not auto, shm, ucx, tcp or grpc", text)
 	}
 	return name, nil
 }

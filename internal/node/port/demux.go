@@ -10,6 +10,7 @@ import (
 
 	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/membership"
+	"github.com/remotedram/remotedram/internal/transport/tcp"
 )
 
 // These are the first bytes of TLS and of HTTP's GET. That of gRPC is 'P'.
@@ -25,14 +26,19 @@ type Demux struct {
 	// Member takes the streams of Raft and gossip.
 	Member     *membership.Member
 	GRPC, HTTP *Queue
+	// TCP serves a connection of the tcp path, and closes it.
+	TCP func(*Conn, *tcp.Hello)
 }
 
 // Route gives a new connection to the server for its protocol. After an error the caller closes the connection.
 func (d *Demux) Route(socket *Conn) error {
 	_ = socket.SetDeadline(time.Now().Add(d.Timeout))
 	from := &Origin{Addr: socket.RemoteAddr(), Conn: socket, UserErr: d.Keyring.CheckUser(socket), tlsErr: d.Keyring.CheckPlaintext()}
-	conn, err := peek(socket, from)
-	if err == nil && conn.first == tlsHandshake {
+	// Only the first byte inside any TLS shows whether the tcp path needs its layer below that.
+	below := tcp.NewSocket(socket, socket.tcp())
+	conn, err := peek(below, from)
+	encrypted := err == nil && conn.first == tlsHandshake
+	if encrypted {
 		conn, err = d.acceptTLS(conn)
 	}
 	switch {
@@ -40,6 +46,8 @@ func (d *Demux) Route(socket *Conn) error {
 		return err
 	case conn.first == httpGet:
 		return d.HTTP.push(conn)
+	case conn.first == tcp.FirstByte:
+		return d.routeTCP(tcp.Stream{Socket: below, Inner: conn, Encrypted: encrypted}, from)
 	case !membership.IsMemberStream(conn.first):
 		return d.GRPC.push(conn)
 	case from.UserErr != nil:
@@ -50,6 +58,21 @@ func (d *Demux) Route(socket *Conn) error {
 		socket.Exempt() // It has proved to be another node's.
 	}
 	return err
+}
+
+// routeTCP reads the hello of the tcp path. The secret in it stands for a token, and the connection must meet the same
+// conditions as one that presents a token.
+func (d *Demux) routeTCP(stream tcp.Stream, from *Origin) error {
+	hello, err := tcp.ReadHello(stream)
+	if err != nil {
+		return err
+	}
+	if err := cmp.Or(from.UserErr, from.tlsErr); err != nil {
+		hello.Refuse()
+		return err
+	}
+	d.TCP(from.Conn, hello)
+	return nil
 }
 
 // acceptTLS runs the handshake, and returns the stream inside.

@@ -5,7 +5,8 @@
 //
 //  1. [Limit] closes it at once if the node has too many connections (listen.go).
 //  2. The [Lobby] counts it until something else, such as a session, accounts for its descriptor (lobby.go).
-//  3. [Demux] ends its TLS, if it has any, and gives it to gRPC, HTTP or membership by its first byte (demux.go).
+//  3. [Demux] ends its TLS, if it has any, and gives it to gRPC, HTTP, the tcp path or membership by its first byte
+//     (demux.go).
 //
 // The lock order is Conn.mu, then Lobby.mu. The charge of [Conn.Promote] runs under Conn.mu.
 package port

@@ -80,10 +80,7 @@ func (l *limitListener) Accept() (net.Conn, error) {
 		}
 		open := l.open.Add(1)
 		stop := context.AfterFunc(l.alive, func() { _ = conn.Close() })
-		counted := &countedConn{conn, sync.OnceFunc(func() {
-			stop()
-			l.open.Add(-1)
-		})}
+		counted := &countedConn{Conn: conn, unwatch: stop, uncount: sync.OnceFunc(func() { l.open.Add(-1) })}
 		if open <= l.limit {
 			return counted, nil
 		}
@@ -96,9 +93,19 @@ func (l *limitListener) Accept() (net.Conn, error) {
 type countedConn struct {
 	net.Conn
 	uncount func()
+	// unwatch keeps the end of the listener from closing the connection again.
+	unwatch func() bool
 }
 
 func (c *countedConn) Close() error {
+	c.unwatch()
 	c.uncount()
 	return c.Conn.Close()
 }
+
+// tcp returns the socket of a connection that has come from a [Limit] on a TCP listener.
+func (c *Conn) tcp() *net.TCPConn { return c.Conn.(*countedConn).Conn.(*net.TCPConn) }
+
+// LeaveLimit stops counting such a connection toward the limit. It is for one that belongs to a session, since sessions
+// have limits of their own.
+func (c *Conn) LeaveLimit() { c.Conn.(*countedConn).uncount() }

@@ -26,10 +26,12 @@ type Session struct {
 	// Secret lets a data path prove that it belongs to this session.
 	Secret transport.Secret
 	// Timeout is how long either side may be silent before the other ends the session.
-	Timeout   time.Duration
+	Timeout time.Duration
+	// Address is the one that was dialed, and LocalAddr is this end of that connection.
+	Address   string
 	LocalAddr netip.Addr
 	Node      proto.NodeClient
-	// Encrypted is whether Node, and so the grpc path, has TLS.
+	// Encrypted is whether Node has TLS, and so do the tcp and grpc paths.
 	Encrypted bool
 	// Alive ends with the session, and its cause says why.
 	Alive context.Context
@@ -59,7 +61,7 @@ func Open(caller context.Context, address string) (*Session, error) {
 	}
 	s := &Session{
 		channel: c, Node: proto.NewNodeClient(c), responses: make(chan *proto.SessionResponse, 1), wake: make(chan struct{}, 1),
-		LocalAddr: c.socket.LocalAddr().(*net.TCPAddr).AddrPort().Addr(), Encrypted: c.socket.Encrypted,
+		Address: address, LocalAddr: c.socket.LocalAddr().(*net.TCPAddr).AddrPort().Addr(), Encrypted: c.socket.Encrypted,
 	}
 	s.Alive, s.End = context.WithCancelCause(context.Background())
 	if err := s.open(ctx); err != nil {

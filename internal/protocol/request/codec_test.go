@@ -22,7 +22,7 @@ var (
 	longAttempt = Attempt{WriteID: WriteID{Lane: math.MaxUint64, Call: math.MaxUint64, Index: MaxWritesPerCall - 1}, Number: math.MaxUint32, MapVersion: math.MaxUint64}
 
 	requests = []Request{
-		&Get{Key: longKey, Want: WantView, Handle: math.MaxUint64, MaxBytes: math.MaxUint64, Inline: math.MaxUint64, Bulk: true, Options: ReadOptions{
+		&Get{Key: longKey, Want: WantView, Handle: math.MaxUint64, MaxBytes: math.MaxUint64, Inline: math.MaxUint64, Options: ReadOptions{
 			Extent: ExtentRange, Offset: -1, Length: -2, Clamp: true, MustMatch: true, Match: generation, NoneMatch: generation,
 		}},
 		&Put{Write{Key: "\x00\xff", Options: NewWriteOptions(kvstore.IfGeneration(generation), kvstore.Meta(longMeta))}, []byte("value")},
@@ -42,7 +42,8 @@ var (
 		&List{Prefix: "a", Start: "b", End: "c", Delimiter: "/", Limit: -1},
 		&Grow{Handle: 1, Size: 2},
 		&Attach{Name: "w", Handle: 1, Size: 2},
-		&ReadAt{Handle: 1, Offset: 2, Size: 3, Bulk: true},
+		&ReadAt{Handle: 1, Offset: 2, Size: 3},
+		&Filled{Handle: 1, Offset: 2, Size: 3},
 		&Release{Handle: 1},
 		&Collect{ReplyID: 1},
 		&Touch{Hashes: []byte("12345678")},

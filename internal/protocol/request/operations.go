@@ -31,8 +31,6 @@ type Get struct {
 	// MaxBytes is the size of the caller's buffer. A longer range is only described. Inline is the most bytes that
 	// the reply may carry.
 	MaxBytes, Inline uint64
-	// Bulk lets the node send the bytes as a bulk payload. The request is then alone in its frame.
-	Bulk bool
 }
 
 func (*Get) op() op { return opGet }
@@ -42,7 +40,6 @@ func (r *Get) code(c wire.Coder) wire.Coder {
 	codeReadOptions(&c, &r.Options)
 	wire.Enum(&c, &r.Want, WantView)
 	c.Uints(&r.Handle, &r.MaxBytes, &r.Inline)
-	c.Bool(&r.Bulk)
 	return c
 }
 
@@ -106,6 +103,9 @@ type Reserve struct {
 	Handle, Size uint64
 	// AllowNonPrimary is set by a primary that reserves on a follower. Only nodes may set it.
 	AllowNonPrimary bool
+	// Relay says that the caller will fill each byte once, without delay, and then commit. The node may then pass the bytes
+	// on to the key's backups as they arrive, and its reply's Relayed says whether it does.
+	Relay bool
 }
 
 func (*Reserve) op() op { return opReserve }
@@ -115,6 +115,7 @@ func (r *Reserve) code(c wire.Coder) wire.Coder {
 	codeWriteOptions(&c, &r.Options)
 	c.Uints(&r.Handle, &r.Size)
 	c.Bool(&r.AllowNonPrimary)
+	c.Bool(&r.Relay)
 	return c
 }
 
@@ -162,17 +163,12 @@ func (r *Attach) code(c wire.Coder) wire.Coder {
 }
 
 // ReadAt reads a part of what a handle names. It is for two-sided paths, on which the caller cannot do that itself.
-type ReadAt struct {
-	Handle, Offset, Size uint64
-	// Bulk has the bytes come as a bulk payload, and not in the reply. The request is then alone in its frame.
-	Bulk bool
-}
+type ReadAt struct{ Handle, Offset, Size uint64 }
 
 func (*ReadAt) op() op { return opReadAt }
 
 func (r *ReadAt) code(c wire.Coder) wire.Coder {
 	c.Uints(&r.Handle, &r.Offset, &r.Size)
-	c.Bool(&r.Bulk)
 	return c
 }
 
@@ -180,17 +176,26 @@ func (r *ReadAt) code(c wire.Coder) wire.Coder {
 type WriteAt struct {
 	Handle, Offset uint64
 	Data           []byte
-	// Bulk has Size bytes go as a bulk payload, in place of Data. The request is then alone in its frame.
-	Bulk bool
-	Size uint64
 }
 
 func (*WriteAt) op() op { return opWriteAt }
 
 func (r *WriteAt) code(c wire.Coder) wire.Coder {
-	c.Uints(&r.Handle, &r.Offset, &r.Size)
-	c.Bool(&r.Bulk)
+	c.Uints(&r.Handle, &r.Offset)
 	wire.Bytes(&c, &r.Data)
+	return c
+}
+
+// RelayBlock is the unit in which a node relays a value. A write that fills only a part of a block is relayed late.
+const RelayBlock = 256 << 10
+
+// Filled tells the node that a part of a relayed reservation has been written one-sided, which the node cannot see.
+type Filled struct{ Handle, Offset, Size uint64 }
+
+func (*Filled) op() op { return opFilled }
+
+func (r *Filled) code(c wire.Coder) wire.Coder {
+	c.Uints(&r.Handle, &r.Offset, &r.Size)
 	return c
 }
 

@@ -4,6 +4,9 @@
 // Requests travel in frames. A frame is one or more requests, back to back. Its reply frame answers the first of
 // them, in order: at least one, and as many as fit. The node has not run the others, so the caller sends them again.
 //
+// A bulk call is a frame with a single [Get], [Put], [ReadAt] or [WriteAt], whose bytes travel beside the frame as its
+// payload. The request's Value or Data is then empty.
+//
 // Each operation is a type that implements [Request]. Those that only nodes may send are in peer.go, and the others in
 // operations.go. "Add an operation" in docs/design.md has the steps for a new one.
 package request
@@ -15,7 +18,7 @@ import (
 )
 
 // Version is the version of the frames. A node refuses a session whose client has another.
-const Version = 6
+const Version = 7
 
 // Overhead is the most bytes that one request or reply takes beyond its value. A [List] and its reply take up to
 // three times as much.
@@ -53,6 +56,7 @@ const (
 	opEvict
 	opAttach
 	opResolve
+	opFilled
 	opCount
 )
 
@@ -60,7 +64,7 @@ const (
 var blanks = [opCount]func(reuse Request) Request{
 	opGet: blank[Get], opPut: blank[Put], opDelete: blank[Delete], opList: blank[List],
 	opReserve: blank[Reserve], opGrow: blank[Grow], opCommit: blank[Commit], opAttach: blank[Attach],
-	opReadAt: blank[ReadAt], opWriteAt: blank[WriteAt], opRelease: blank[Release],
+	opReadAt: blank[ReadAt], opWriteAt: blank[WriteAt], opFilled: blank[Filled], opRelease: blank[Release],
 	opCollect: blank[Collect], opTouch: blank[Touch], opFlush: blank[Flush], opResolve: blank[Resolve],
 	opReplicate: blank[Replicate], opEvict: blank[Evict],
 }

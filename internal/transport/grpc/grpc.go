@@ -1,6 +1,6 @@
-// Package grpc is the path that works everywhere: frames travel in one bidirectional gRPC stream. It is two-sided, and
-// it is the only path that TLS encrypts. The stream shares the session's gRPC connection, and names its session by a
-// secret in its metadata.
+// Package grpc is the path of last resort, which passes even a proxy that knows only gRPC: frames travel in one
+// bidirectional gRPC stream. It is two-sided. The stream shares the session's gRPC connection, with its TLS, and names its
+// session by a secret in its metadata.
 //
 // The client's end has no locks: one goroutine sends and one receives. The node's end has one leaf lock, which
 // serializes the sends on the stream.
@@ -104,6 +104,9 @@ func (c *Conn) receive(stream proto.Node_ExchangeClient) error {
 	}
 }
 
+// Slots implements [transport.Conn].
+func (c *Conn) Slots() int { return transport.Slots }
+
 // FrameSize implements [transport.Conn].
 func (c *Conn) FrameSize() int { return frameSize }
 
@@ -117,10 +120,10 @@ func (c *Conn) Buffer(slot int) []byte {
 }
 
 // Send implements [transport.Conn].
-func (c *Conn) Send(slot, n int) error {
+func (c *Conn) Send(slot int, frame []byte) error {
 	if c.alive.Err() == nil {
 		select {
-		case c.outbox <- &proto.Frame{Slot: uint32(slot), Body: c.buffers[slot][:n]}:
+		case c.outbox <- &proto.Frame{Slot: uint32(slot), Body: frame}:
 			return nil
 		case <-c.alive.Done():
 		}
@@ -139,6 +142,9 @@ func (c *Conn) Receive(ctx context.Context, slot int) ([]byte, error) {
 		return nil, context.Cause(c.alive)
 	}
 }
+
+// Discard implements [transport.Conn].
+func (c *Conn) Discard(int) {}
 
 // Memory implements [transport.Conn].
 func (c *Conn) Memory() transport.Memory { return nil }
@@ -165,19 +171,19 @@ func Accept(stream proto.Node_ExchangeServer) (*Link, transport.Secret) {
 }
 
 // Serve implements [transport.Link].
-func (l *Link) Serve(ctx context.Context, handle transport.Handler) error {
+func (l *Link) Serve(ctx context.Context, handler transport.Handler) error {
 	buffer := make([]byte, 0, frameSize)
-	// The sender is never closed. Closing could block on a send, which only the end of the stream interrupts, and this
-	// link has no buffers that a late send could outlive.
-	var deferredSender transport.DeferredSender
 	// A gRPC stream allows one sender at a time, and deferred replies are sent from other goroutines.
 	var sendMu sync.Mutex
-	send := func(frame *proto.Frame, body []byte) error {
+	send := func(slot int, body []byte) error {
 		sendMu.Lock()
 		defer sendMu.Unlock()
-		frame.Body = body
-		return l.stream.Send(frame)
+		return l.stream.Send(&proto.Frame{Slot: uint32(slot), Body: body})
 	}
+	// A send may wait for the stream's flow control, which a responder must not. The sender is never closed, because this
+	// link has no buffers that a late send could outlive.
+	var deferredSender transport.DeferredSender
+	deferredSender.Init(transport.Slots, func(slot int, answer []byte) { go func() { _ = send(slot, answer) }() }, func() {})
 	for ctx.Err() == nil {
 		frame, err := l.stream.Recv()
 		if err != nil {
@@ -186,10 +192,12 @@ func (l *Link) Serve(ctx context.Context, handle transport.Handler) error {
 		if err := checkFrame(frame); err != nil {
 			return err
 		}
-		reply, deferred, err := handle(frame.GetBody(), buffer, nil)
+		slot := int(frame.GetSlot())
+		reply, deferred, err := handler.Handle(frame.GetBody(), buffer, nil)
 		if deferred != nil {
-			err = deferredSender.Go(deferred, func(answer []byte) { _ = send(frame, answer) })
-		} else if err == nil && send(frame, reply) != nil {
+			err = deferredSender.Start(slot, deferred)
+			handler.Flush()
+		} else if err == nil && send(slot, reply) != nil {
 			err = transport.ErrPeerGone
 		}
 		if err != nil {

@@ -148,6 +148,9 @@ func (c *Conn) wakeCallers() {
 	}
 }
 
+// Slots implements [transport.Conn].
+func (c *Conn) Slots() int { return transport.Slots }
+
 // FrameSize implements [transport.Conn].
 func (c *Conn) FrameSize() int { return frameSize }
 
@@ -155,13 +158,13 @@ func (c *Conn) FrameSize() int { return frameSize }
 func (c *Conn) Buffer(slot int) []byte { return c.ring.request(slot) }
 
 // Send implements [transport.Conn].
-func (c *Conn) Send(slot, n int) error {
+func (c *Conn) Send(slot int, frame []byte) error {
 	if c.alive.Err() != nil {
 		return context.Cause(c.alive)
 	}
 	c.ring.replyWord(slot).Store(0)
 	c.sendMu.Lock()
-	c.ring.entry(c.sent).Store(packEntry(c.sent, slot, n))
+	c.ring.entry(c.sent).Store(packEntry(c.sent, slot, len(frame)))
 	c.sent++
 	c.sendMu.Unlock()
 	// Only the caller that clears the flag rings. The load keeps the usual case, an awake node, free of writes to the
@@ -202,6 +205,9 @@ func (c *Conn) Receive(ctx context.Context, slot int) ([]byte, error) {
 	}
 	return c.ring.reply(slot)[:word-1], nil
 }
+
+// Discard implements [transport.Conn].
+func (c *Conn) Discard(int) {}
 
 // Memory implements [transport.Conn].
 func (c *Conn) Memory() transport.Memory { return c }

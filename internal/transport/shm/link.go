@@ -33,7 +33,7 @@ func Accept(socket *net.UnixConn, spaceFD int, timeout time.Duration) (*Link, tr
 }
 
 // Serve implements [transport.Link]. It sends the client the node's memory and a new ring, and then serves that ring.
-func (l *Link) Serve(ctx context.Context, handle transport.Handler) error {
+func (l *Link) Serve(ctx context.Context, handler transport.Handler) error {
 	requests, err := newDoorbell()
 	if err != nil {
 		return err
@@ -55,7 +55,7 @@ func (l *Link) Serve(ctx context.Context, handle transport.Handler) error {
 	var watcher sync.WaitGroup
 	watcher.Go(func() { cancel(watchSocket(l.socket)) })
 	context.AfterFunc(ctx, func() { _ = requests.Close() })
-	cancel(serveRing(ctx, shared.Bytes, requests, replies, handle))
+	cancel(serveRing(ctx, shared.Bytes, requests, replies, handler))
 	// Stop the watcher, and wait for it, since Fence reads the socket next.
 	_ = l.socket.SetReadDeadline(time.Now())
 	watcher.Wait()
@@ -81,21 +81,26 @@ func (l *Link) sendFiles(requests, replies doorbell) (*memory.Mapping, error) {
 }
 
 // serveRing handles the requests in the ring's queue, in order. Once it returns, no deferred reply touches the ring.
-func serveRing(ctx context.Context, r ring, requests, replies doorbell, handle transport.Handler) error {
-	var deferredSender transport.DeferredSender
-	defer deferredSender.Close()
-	publish := func(slot int, reply []byte) {
-		r.replyWord(slot).Store(uint32(len(reply)) + 1)
+func serveRing(ctx context.Context, r ring, requests, replies doorbell, handler transport.Handler) error {
+	publish := func(slot int, reply []byte) { r.replyWord(slot).Store(uint32(len(reply)) + 1) }
+	wakeCallers := func() {
 		if r.callersAsleep().Load() != 0 {
 			replies.ring()
 		}
 	}
+	var deferredSender transport.DeferredSender
+	deferredSender.Init(transport.Slots, func(slot int, answer []byte) { publish(slot, append(r.reply(slot), answer...)) }, wakeCallers)
+	defer deferredSender.Close()
+	defer handler.Flush()
 	for n := uint64(0); ctx.Err() == nil; n++ {
 		var word uint32
 		arrived := func() bool {
 			// Until the client stores the entry, it still has the previous lap.
 			word = r.entry(n).Load()
 			return uint8(word>>lapShift) != lapOf(n)-1
+		}
+		if !arrived() || n%transport.Slots == 0 {
+			handler.Flush()
 		}
 		for !transport.NodeSpinner.Spin(arrived) {
 			// Announce the sleep before checking again, so that the client cannot miss it.
@@ -111,11 +116,12 @@ func serveRing(ctx context.Context, r ring, requests, replies doorbell, handle t
 		if lap != lapOf(n) || length > frameSize {
 			return errGarbage
 		}
-		reply, deferred, err := handle(r.request(slot)[:length], r.reply(slot), nil)
+		reply, deferred, err := handler.Handle(r.request(slot)[:length], r.reply(slot), nil)
 		if deferred != nil {
-			err = deferredSender.Go(deferred, func(answer []byte) { publish(slot, append(r.reply(slot), answer...)) })
+			err = deferredSender.Start(slot, deferred)
 		} else if err == nil {
 			publish(slot, reply)
+			wakeCallers()
 		}
 		if err != nil {
 			return err

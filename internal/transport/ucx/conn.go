@@ -14,8 +14,7 @@ import (
 
 // conn is the client's end of the path. It implements [transport.Conn].
 type conn struct {
-	link      *binding.Link
-	frameSize int
+	link *binding.Link
 	// memory is nil unless the session is one-sided.
 	memory *remoteMemory
 }
@@ -32,11 +31,11 @@ func (f *Fabric) Dial(ctx context.Context, choice Choice, local netip.Addr, secr
 	if err != nil {
 		return nil, nil, err
 	}
-	link, err := context.NewLink(secret, frameSize(mode), &transport.ClientSpinner)
+	link, err := context.NewLink(secret, frameSize, &transport.ClientSpinner)
 	if err != nil {
 		return nil, nil, err
 	}
-	c := &conn{link: link, frameSize: frameSize(mode)}
+	c := &conn{link: link}
 	regions, err := c.connect(ctx, mode, attach)
 	if err == nil {
 		transports, err = link.Transports()
@@ -48,8 +47,6 @@ func (f *Fabric) Dial(ctx context.Context, choice Choice, local netip.Addr, secr
 	if err != nil {
 		c.Close()
 		return nil, nil, err
-	} else if mode == proto.UCXMode_UCX_MODE_TCP {
-		return &bulkConn{conn: c}, transports, nil
 	}
 	return c, transports, nil
 }
@@ -69,25 +66,23 @@ func (c *conn) connect(ctx context.Context, mode proto.UCXMode, attach Attach) (
 	}
 	// UCX wires up an endpoint on first use, which needs the node's CPU. An empty frame gets that done now, so that
 	// later RMA works even if the node is stopped.
-	if err := c.Send(0, 0); err != nil {
+	if err := c.Send(0, nil); err != nil {
 		return nil, err
 	}
 	_, err = c.Receive(ctx, 0)
+	c.Discard(0)
 	return node.GetRegions(), err
 }
 
-func (c *conn) FrameSize() int         { return c.frameSize }
-func (c *conn) Buffer(slot int) []byte { return c.link.Outbox(slot) }
-func (c *conn) ShutDown()              { c.link.ShutDown() }
-
-// Send discards the slot's previous reply first, which frees the inbox for the next one.
-func (c *conn) Send(slot, n int) error {
-	c.link.Discard(slot)
-	return c.link.Send(slot, n)
-}
+func (c *conn) Slots() int                        { return transport.Slots }
+func (c *conn) FrameSize() int                    { return frameSize }
+func (c *conn) Buffer(slot int) []byte            { return c.link.Outbox(slot) }
+func (c *conn) Send(slot int, frame []byte) error { return c.link.Send(slot, len(frame)) }
+func (c *conn) Discard(slot int)                  { c.link.Discard(slot) }
+func (c *conn) ShutDown()                         { c.link.ShutDown() }
 
 func (c *conn) Receive(ctx context.Context, slot int) ([]byte, error) {
-	return c.link.Receive(ctx, slot, nil)
+	return c.link.Receive(ctx, slot)
 }
 
 func (c *conn) Memory() transport.Memory {

@@ -4,7 +4,6 @@ package ucx
 
 import (
 	"net/netip"
-	"strconv"
 	"strings"
 	"sync"
 
@@ -24,20 +23,8 @@ func setting(name string) string {
 	return value
 }
 
-const (
-	// On a one-sided path, frames carry only small values. On a two-sided path they carry pieces of 256 KiB.
-	oneSidedFrame = 48 << 10
-	twoSidedFrame = 264 << 10
-	// tcpSegment is large enough for UCX to send a whole frame as one message.
-	tcpSegment = twoSidedFrame + 4<<10
-)
-
-func frameSize(mode proto.UCXMode) int {
-	if mode == proto.UCXMode_UCX_MODE_TCP {
-		return twoSidedFrame
-	}
-	return oneSidedFrame
-}
+// frameSize leaves room for a small value. A larger one is read or written one-sided, or is cut into several frames.
+const frameSize = 48 << 10
 
 // settings merges two sets of UCX settings into fixed, and returns it. The fixed ones are needed for correctness, and
 // override the user's environment. A tuned one applies only if the user has not set its variable.
@@ -74,14 +61,7 @@ func newTCPContext(transports, device string, emulateRMA bool) (*binding.Context
 	// UCX's TCP puts write to an address that the sender chooses, so this side never sends any. The setting does not
 	// stop UCX from applying puts that arrive, which is why UCX's ports belong on a private network.
 	fixed := map[string]string{"TLS": transports, "NET_DEVICES": device, "TCP_PUT_ENABLE": "n"}
-	tuned := map[string]string{
-		"TCP_TX_SEG_SIZE":  strconv.Itoa(tcpSegment),
-		"TCP_RX_SEG_SIZE":  strconv.Itoa(tcpSegment),
-		"TCP_TX_BUFS_GROW": "2",
-		"TCP_RX_BUFS_GROW": "2",
-		"TCP_CONN_NB":      "y", // A blocking connect would ignore deadlines.
-		"ZCOPY_THRESH":     "4k",
-	}
+	tuned := map[string]string{"TCP_CONN_NB": "y"} // A blocking connect would ignore deadlines.
 	return binding.NewContext(settings(fixed, tuned), emulateRMA)
 }
 

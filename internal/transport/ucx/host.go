@@ -125,7 +125,7 @@ func (h *Host) Accept(request *proto.AttachUCX, local netip.Addr, secret transpo
 			return nil, nil, err
 		}
 	}
-	link, err := context.NewLink(secret, frameSize(mode), &transport.NodeSpinner)
+	link, err := context.NewLink(secret, frameSize, &transport.NodeSpinner)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -137,7 +137,7 @@ func (h *Host) Accept(request *proto.AttachUCX, local netip.Addr, secret transpo
 		link.Close()
 		return nil, nil, err
 	}
-	return nodeLink{link, mode == proto.UCXMode_UCX_MODE_TCP}, response, nil
+	return nodeLink{link}, response, nil
 }
 
 // Close ends all registrations and contexts. Every link must have been fenced first.
@@ -152,33 +152,29 @@ func (h *Host) Close() {
 }
 
 // nodeLink is the node's end of the path. It implements [transport.Link].
-type nodeLink struct {
-	link         *binding.Link
-	supportsBulk bool
-}
+type nodeLink struct{ link *binding.Link }
 
-func (l nodeLink) Serve(ctx context.Context, handle transport.Handler) error {
+func (l nodeLink) Serve(ctx context.Context, handler transport.Handler) error {
 	var deferredSender transport.DeferredSender
+	// A send fails only if the link has failed, which the loop then notices too.
+	send := func(slot int, answer []byte) { _ = l.link.Send(slot, len(append(l.link.Outbox(slot), answer...))) }
+	deferredSender.Init(transport.Slots, send, func() {})
 	defer deferredSender.Close()
-	var transfers [transport.Slots]transport.BulkTransfer
-	for slot := 0; slot < len(transfers) && l.supportsBulk; slot++ {
-		transfers[slot] = &bulkTransfer{ctx, l.link, slot}
-	}
 	for ctx.Err() == nil {
 		slot, err := l.link.Next(ctx)
 		if err != nil {
 			return err
 		}
-		request, err := l.link.Receive(ctx, slot, nil)
+		request, err := l.link.Receive(ctx, slot)
 		if err != nil {
 			return err
 		}
-		reply, deferred, err := handle(request, l.link.Outbox(slot), transfers[slot])
+		reply, deferred, err := handler.Handle(request, l.link.Outbox(slot), nil)
 		// Free the inbox before replying, since the client may reuse the slot as soon as it has the reply.
 		l.link.Discard(slot)
 		if deferred != nil {
-			// A send fails only if the link has failed, which this loop then notices too.
-			err = deferredSender.Go(deferred, func(answer []byte) { _ = l.link.Send(slot, len(append(l.link.Outbox(slot), answer...))) })
+			err = deferredSender.Start(slot, deferred)
+			handler.Flush()
 		} else if err == nil {
 			err = l.link.Send(slot, len(reply))
 		}

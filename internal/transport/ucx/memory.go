@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"sort"
+	"time"
 
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/transport/ucx/binding"
@@ -214,10 +215,13 @@ func (m *remoteMemory) finish(ctx context.Context, b *batch) error {
 	return nil
 }
 
-// drain returns once nothing that the pipeline has posted can still run. If that takes longer than [binding.DrainTime],
+// drainTime is how long a cancelled transfer may take before the link is shut down to stop it.
+const drainTime = 500 * time.Millisecond
+
+// drain returns once nothing that the pipeline has posted can still run. If that takes longer than drainTime,
 // it shuts the link down, which ends the session.
 func (m *remoteMemory) drain(ctx context.Context, p *pipeline) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), binding.DrainTime)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), drainTime)
 	defer cancel()
 	err := errors.Join(m.link.Wait(ctx, p.batches[0].index), m.link.Wait(ctx, p.batches[1].index))
 	if err == nil {

@@ -1,7 +1,8 @@
-// Package ucx is the path over the UCX library. It is one-sided on RDMA devices, and two-sided over TCP. Frames are UCX
-// active messages in both modes. Package binding makes the calls into UCX, and this package holds the policy: which
-// devices and transports to use, how to configure UCX, and how to split a transfer. Without the build tag "ucx", the
-// stubs in absent.go offer no path.
+// Package ucx is the path over the UCX library. It is one-sided on RDMA devices. It also works over TCP, two-sided,
+// for a caller that names it; package tcp is faster there. Frames are UCX active messages in both modes.
+//
+// Package binding makes the calls into UCX, and this package holds the policy: which devices and transports to use, how
+// to configure UCX, and how to split a transfer. Without the build tag "ucx", the stubs in absent.go offer no path.
 //
 // [Fabric] is the client's side and [Host] is the node's. To connect, each side creates a UCX worker for the session,
 // and the two exchange their workers' addresses over the session's gRPC stream. In a one-sided mode the node also sends

@@ -2,7 +2,7 @@
 // build tag "ucx". UCX's own Go binding has no RMA.
 //
 // A [Context] is UCX configured for one set of devices and transports. A [Link] is a UCX worker with a single endpoint,
-// and serves one session. It carries frames (message.go), bulk payloads (bulk.go) and RMA (rma.go), and wait.go
+// and serves one session. It carries frames (message.go) and RMA (rma.go), and wait.go
 // explains how it makes progress. accelerator.go and domain.go use UCT, the layer below, to identify and copy device
 // memory.
 //

@@ -29,39 +29,13 @@ static int same_secret(const uint8_t *a, const uint8_t *b) {
   return difference == 0;
 }
 
-// Copies a frame to its slot's inbox. Returns 0 if the frame is too long or the inbox is occupied.
+// Copies a frame to its slot's inbox. Returns 0 if there is no such slot, the frame is too long or the inbox is occupied.
 static int receive_frame(rd_link *link, unsigned slot, const void *data, size_t length) {
-  if (length > link->frame_size || link->received[slot] != 0) return 0;
+  if (slot >= RD_SLOTS || length > link->frame_size || link->received[slot] != 0) return 0;
   memcpy(link->inbox + slot * link->frame_size, data, length);
   link->received[slot] = length + 1;
   link->arrivals[link->arrived++ % RD_SLOTS] = slot;
   return 1;
-}
-
-// Copies a piece to its target. Returns 0 if the piece is out of order or does not fit.
-static int receive_piece(rd_bulk_target *target, size_t offset, const void *data, size_t length) {
-  if (target->start == 0) return 1;
-  if (offset != target->received || length > target->length - offset) return 0;
-  if (length > 0) memcpy((char *)target->start + offset, data, length);
-  target->received += length;
-  target->ended = length == 0 || target->received == target->length;
-  return 1;
-}
-
-// Returns 0 for a message that no correct peer sends.
-static int dispatch(rd_link *link, const rd_header *header, const void *data, size_t length) {
-  if (header->slot >= RD_SLOTS) return 0;
-  switch (header->kind) {
-    case RD_FRAME:
-      return receive_frame(link, header->slot, data, length);
-    case RD_PIECE:
-      return receive_piece(&link->bulk_targets[header->slot], header->offset, data, length);
-    case RD_BULK_REQUEST:
-      link->bulk_requested[header->slot] = 1;
-      return 1;
-    default:
-      return 0;
-  }
 }
 
 static ucs_status_t on_message(void *arg, const void *header_bytes, size_t header_length, void *data,
@@ -74,7 +48,7 @@ static ucs_status_t on_message(void *arg, const void *header_bytes, size_t heade
   if (!same_secret(header.secret, link->secret)) return UCS_OK;
 
   // A correct peer sends only eager messages, never by rendezvous.
-  if ((param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) || !dispatch(link, &header, data, length)) {
+  if ((param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) || !receive_frame(link, header.slot, data, length)) {
     fail(link, UCS_ERR_INVALID_PARAM);
   }
   return UCS_OK;
@@ -133,36 +107,15 @@ static void track(rd_batch *batch, ucs_status_ptr_t request) {
   }
 }
 
-static rd_header *fill_header(rd_link *link, rd_header *header, unsigned slot, unsigned kind, size_t offset) {
-  *header = (rd_header){.slot = slot, .kind = kind, .offset = offset};
+void rd_send(rd_link *link, unsigned slot, size_t length) {
+  rd_header *header = &link->headers[slot];
+  header->slot = slot;
   memcpy(header->secret, link->secret, sizeof link->secret);
-  return header;
-}
-
-static void send_message(rd_link *link, const rd_header *header, const void *data, size_t length, ucp_mem_h memh) {
-  rd_batch *batch = &link->sends[header->slot];
-  ucp_request_param_t param = in_batch(batch, memh);
+  rd_batch *batch = &link->sends[slot];
+  ucp_request_param_t param = in_batch(batch, link->outbox_memh);
   param.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
   param.flags = UCP_AM_SEND_FLAG_EAGER;
-  track(batch, ucp_am_send_nbx(link->ep, AM_ID, header, sizeof *header, data, length, &param));
-}
-
-void rd_send(rd_link *link, unsigned slot, size_t length) {
-  const rd_header *header = fill_header(link, &link->headers[slot], slot, RD_FRAME, 0);
-  send_message(link, header, link->outbox + slot * link->frame_size, length, link->outbox_memh);
-}
-
-void rd_request_bulk(rd_link *link, unsigned slot) {
-  send_message(link, fill_header(link, link->bulk_headers[slot], slot, RD_BULK_REQUEST, 0), NULL, 0, NULL);
-}
-
-void rd_send_bulk(rd_link *link, unsigned slot, uintptr_t start, size_t offset, size_t end, size_t piece) {
-  rd_header *header = link->bulk_headers[slot];
-  do {
-    size_t n = end - offset < piece ? end - offset : piece;
-    send_message(link, fill_header(link, header++, slot, RD_PIECE, offset), (char *)start + offset, n, NULL);
-    offset += n;
-  } while (offset < end && link->failure == UCS_OK);
+  track(batch, ucp_am_send_nbx(link->ep, AM_ID, header, sizeof *header, link->outbox + slot * link->frame_size, length, &param));
 }
 
 void rd_post(rd_link *link, unsigned index, const rd_op *ops, size_t count, int direction) {
@@ -187,7 +140,7 @@ void rd_post(rd_link *link, unsigned index, const rd_op *ops, size_t count, int 
   }
 }
 
-// This stops as soon as a frame arrives, because over TCP one more call that finds nothing would cost a system call.
+// This stops as soon as a frame arrives, so that its caller can go on.
 unsigned rd_progress(rd_link *link) {
   unsigned calls = 0;
   uint64_t before = link->arrived;

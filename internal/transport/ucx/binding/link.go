@@ -10,7 +10,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"runtime"
 	"slices"
 	"sync"
 	"unsafe"
@@ -45,8 +44,6 @@ type Link struct {
 	rkeys []C.ucp_rkey_h
 	// err is set when the worker is destroyed, and every later call returns it.
 	err error
-	// bulkPins pins the target of each slot's incoming bulk payload.
-	bulkPins [transport.Slots]runtime.Pinner
 	// woken is not nil while a waiter sleeps on events, and is closed when that waiter wakes.
 	woken chan struct{}
 }

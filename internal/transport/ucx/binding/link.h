@@ -14,8 +14,6 @@
 
 #define RD_SLOTS 16
 #define RD_BATCHES 32
-// The number of pieces of a bulk payload that are posted at once.
-#define RD_PIECES 4
 
 // A group of operations that are awaited together. pending counts the ones that have not completed.
 typedef struct {
@@ -23,28 +21,14 @@ typedef struct {
   struct rd_link *link;
 } rd_batch;
 
-// The kinds of message: a frame, a piece of a bulk payload, and a request that the peer send its payload. bulk.go
-// describes how they follow each other.
-enum { RD_FRAME, RD_PIECE, RD_BULK_REQUEST };
-
 // What rd_post does with a batch.
 enum { RD_GET, RD_PUT, RD_PUT_AND_FLUSH };
 
 // The header of every active message. Its layout is part of the wire protocol.
 typedef struct {
   uint8_t secret[16];
-  uint16_t slot, kind;
-  // For a piece, its offset within the payload.
-  uint32_t offset;
+  uint32_t slot;
 } rd_header;
-
-// The buffer that receives a slot's bulk payload. It is pinned or off the Go heap. If start is 0, pieces are dropped.
-typedef struct {
-  uintptr_t start;
-  size_t length, received;
-  // Set once the buffer is full, or an empty piece has ended the payload early.
-  uint8_t ended;
-} rd_bulk_target;
 
 // One get or put. The memory at local is pinned or off the Go heap.
 typedef struct {
@@ -71,11 +55,8 @@ typedef struct rd_link {
   ucp_mem_h outbox_memh;
   uint8_t secret[16];
   // The headers live here because UCX may read one until its send completes.
-  rd_header headers[RD_SLOTS], bulk_headers[RD_SLOTS][RD_PIECES];
+  rd_header headers[RD_SLOTS];
   rd_batch sends[RD_SLOTS];
-  rd_bulk_target bulk_targets[RD_SLOTS];
-  // Whether the peer has asked for the slot's bulk payload, and is waiting for it.
-  uint8_t bulk_requested[RD_SLOTS];
 
   // For each slot, the length of the frame in its inbox plus one, or 0 if the inbox is free.
   uint32_t received[RD_SLOTS];
@@ -91,16 +72,11 @@ ucs_status_t rd_open(rd_link *link, ucp_context_h context);
 // Creates the endpoint to the worker that has this address.
 ucs_status_t rd_connect(rd_link *link, const void *address);
 
-// The next four functions only start their operations. The first three count them in sends[slot], and rd_post in
+// The next two functions only start their operations. rd_send counts them in sends[slot], and rd_post in
 // batches[batch]. An error is recorded in failure.
 
 // Sends the first length bytes of the slot's outbox as a frame.
 void rd_send(rd_link *link, unsigned slot, size_t length);
-// Asks the peer for the slot's bulk payload.
-void rd_request_bulk(rd_link *link, unsigned slot);
-// Sends the bytes [offset, end) of the payload at start, which must fit in RD_PIECES pieces of the given size. An
-// empty range sends one empty piece.
-void rd_send_bulk(rd_link *link, unsigned slot, uintptr_t start, size_t offset, size_t end, size_t piece);
 // Posts gets or puts. direction is RD_GET, RD_PUT or RD_PUT_AND_FLUSH.
 void rd_post(rd_link *link, unsigned batch, const rd_op *ops, size_t count, int direction);
 

@@ -30,25 +30,17 @@ func (l *Link) Send(slot, n int) error {
 }
 
 // Receive waits for the slot's next frame, which stays valid until [Link.Discard]. It also waits for the slot's sends
-// to complete, so that the outbox can be reused. If the peer first asks for a bulk payload, Receive sends it payload,
-// which may be empty.
-func (l *Link) Receive(ctx context.Context, slot int, payload []byte) ([]byte, error) {
-	for {
-		var length int
-		var requested bool
-		err := l.await(ctx, func() bool {
-			length, requested = int(l.c.received[slot])-1, l.c.bulk_requested[slot] != 0
-			return (length >= 0 || requested) && l.c.sends[slot].pending == 0
-		})
-		if err == nil && !requested {
-			return l.mailbox(transport.Slots+slot, length), nil
-		} else if err == nil {
-			err = l.SendBulk(ctx, slot, payload)
-		}
-		if err != nil {
-			return nil, err
-		}
+// to complete, so that the outbox can be reused.
+func (l *Link) Receive(ctx context.Context, slot int) ([]byte, error) {
+	var length int
+	err := l.await(ctx, func() bool {
+		length = int(l.c.received[slot]) - 1
+		return length >= 0 && l.c.sends[slot].pending == 0
+	})
+	if err != nil {
+		return nil, err
 	}
+	return l.mailbox(transport.Slots+slot, length), nil
 }
 
 // Discard frees the slot's inbox. A frame that arrives while the inbox is occupied is a protocol error.

@@ -1,0 +1,139 @@
+package nodeconn
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/protocol/wire"
+	"github.com/remotedram/remotedram/internal/transport"
+)
+
+const (
+	// MinBulkSize is the length from which a bulk payload costs less than the copies through a frame.
+	MinBulkSize = 48 << 10
+	// callsInFlight keeps both ends of a transfer busy. It leaves bulk connections for the session's other callers.
+	callsInFlight = 4
+	// maxRequestsPerFrame bounds the requests in one frame of a transfer.
+	maxRequestsPerFrame = 512
+)
+
+// transferTwoSided moves long extents as bulk payloads, if the path has them, and all others in frames.
+func (s *Session) transferTwoSided(ctx context.Context, dir Direction, extents []Extent) error {
+	var long, short []Extent
+	for _, e := range extents {
+		if s.bulk != nil && len(e.Buf) >= MinBulkSize {
+			long = append(long, e)
+		} else if len(e.Buf) > 0 {
+			short = append(short, e)
+		}
+	}
+	err := s.inParallel(ctx, long, transport.MaxBulkSize, 1, func(pieces []Extent) error { return s.transferBulk(ctx, dir, pieces[0]) })
+	if err != nil {
+		return err
+	}
+	return s.transferInFrames(ctx, dir, short)
+}
+
+// transferBulk moves one extent as one bulk payload. If the session can get no bulk connection, it uses frames.
+func (s *Session) transferBulk(ctx context.Context, dir Direction, e Extent) error {
+	payload := &transport.BulkPayload{Bytes: e.Buf, Outgoing: dir == ToNode, WaitForConn: true}
+	var req request.Request = &request.ReadAt{Handle: e.Handle, Offset: e.Offset, Size: uint64(len(e.Buf))}
+	if dir == ToNode {
+		req = &request.WriteAt{Handle: e.Handle, Offset: e.Offset}
+	}
+	_, _, err := s.CallBulk(ctx, payload, req, func(_ int, reply request.Reply) error {
+		if reply.Err == nil && dir == FromNode && payload.Received != len(e.Buf) {
+			return wire.ErrMalformed
+		}
+		return reply.Err
+	})
+	if errors.Is(err, transport.ErrNoBulkConn) {
+		return s.transferInFrames(ctx, dir, []Extent{e})
+	}
+	return err
+}
+
+// transferInFrames moves extents inside requests or replies. It changes the elements of extents.
+func (s *Session) transferInFrames(ctx context.Context, dir Direction, extents []Extent) error {
+	return s.inParallel(ctx, extents, s.Inline, maxRequestsPerFrame, func(pieces []Extent) error {
+		requests := make([]request.Request, len(pieces))
+		for i, e := range pieces {
+			if dir == ToNode {
+				requests[i] = &request.WriteAt{Handle: e.Handle, Offset: e.Offset, Data: e.Buf}
+			} else {
+				requests[i] = &request.ReadAt{Handle: e.Handle, Offset: e.Offset, Size: uint64(len(e.Buf))}
+			}
+		}
+		_, _, err := s.Call(ctx, requests, func(i int, reply request.Reply) error {
+			if dir == FromNode && copy(pieces[i].Buf, reply.Data) != len(pieces[i].Buf) {
+				return wire.ErrMalformed
+			}
+			return reply.Err
+		})
+		return err
+	})
+}
+
+// inParallel cuts extents into groups of at most maxBytes bytes and maxPieces pieces, and moves up to callsInFlight groups
+// at a time. It changes the elements of extents.
+func (s *Session) inParallel(ctx context.Context, extents []Extent, maxBytes, maxPieces int, move func([]Extent) error) error {
+	if len(extents) == 0 {
+		return nil
+	}
+	var total int
+	for _, e := range extents {
+		total += len(e.Buf)
+	}
+	cutter := &extentCutter{maxBytes: maxBytes, maxPieces: maxPieces, rest: extents}
+	work := func() (err error) {
+		// A caller cannot recover from a panic on another goroutine, so it becomes an error.
+		defer func() {
+			if cause := recover(); cause != nil {
+				err = s.Fail(ctx, fmt.Errorf("a bug in remotedram: %v", cause))
+			}
+		}()
+		for group := cutter.next(); len(group) > 0; group = cutter.next() {
+			if err := move(group); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+	var workers errgroup.Group
+	moreGroups := max((total-1)/maxBytes, (len(extents)-1)/maxPieces)
+	for range min(moreGroups, callsInFlight-1) {
+		workers.Go(work)
+	}
+	return cmp.Or(work(), workers.Wait())
+}
+
+// extentCutter hands out extents to the goroutines of a transfer, a group at a time.
+type extentCutter struct {
+	maxBytes, maxPieces int
+
+	mu   sync.Mutex // guards rest
+	rest []Extent
+}
+
+// next returns the pieces of one group. It returns none once all are handed out.
+func (c *extentCutter) next() (pieces []Extent) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for free := c.maxBytes; free > 0 && len(c.rest) > 0 && len(pieces) < c.maxPieces; {
+		e := &c.rest[0]
+		n := min(len(e.Buf), free)
+		pieces = append(pieces, Extent{RemoteBuffer: e.RemoteBuffer, Offset: e.Offset, Buf: e.Buf[:n], Device: e.Device})
+		free -= n
+		e.Buf, e.Offset = e.Buf[n:], e.Offset+uint64(n)
+		if len(e.Buf) == 0 {
+			c.rest = c.rest[1:]
+		}
+	}
+	return pieces
+}
