@@ -5,6 +5,7 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"runtime"
 	"runtime/pprof"
 	"strconv"
 	"time"
@@ -23,6 +24,8 @@ const (
 	MaxHeaderBytes    = 16 << 10
 	maxScrapes        = 8
 	maxProfileSeconds = 5 * 60
+	// The mutex profile records one in mutexSampling of the waits for a lock. A lock that is free costs nothing more.
+	mutexSampling = 10
 )
 
 // originKey is the context key of a request's [port.Origin].
@@ -66,6 +69,10 @@ func NewServer(metrics *Metrics, keyring *auth.Keyring, timeout time.Duration, p
 // profiler returns the handler of profiles. It does without net/http/pprof, because importing that would add pages to the
 // default server of any program that embeds a node.
 func profiler(on bool, timeout time.Duration) http.HandlerFunc {
+	// The rate belongs to the process, so a program that embeds a node keeps the rate that it has chosen.
+	if on && runtime.SetMutexProfileFraction(-1) == 0 {
+		runtime.SetMutexProfileFraction(mutexSampling)
+	}
 	return func(w http.ResponseWriter, r *http.Request) {
 		switch name := r.PathValue("name"); {
 		case !on:
@@ -86,7 +93,7 @@ func profiler(on bool, timeout time.Duration) http.HandlerFunc {
 			debug, _ := strconv.Atoi(r.FormValue("debug"))
 			_ = pprof.Lookup(name).WriteTo(w, debug) // It fails only if the caller has left.
 		default:
-			http.Error(w, "there is no such profile; try profile, heap, allocs or goroutine", http.StatusNotFound)
+			http.Error(w, "there is no such profile; try profile, heap, allocs, goroutine or mutex", http.StatusNotFound)
 		}
 	}
 }
