@@ -1,5 +1,7 @@
 // Package network gives a test several hosts on one machine. Each host is a network namespace, and one more namespace
 // routes between them and can drop the packets from any host to any other. No packet leaves these namespaces.
+//
+// A [DelayLine] instead joins the test's own process to one far host, with a delay between them.
 package network
 
 import (
@@ -27,13 +29,7 @@ type Network struct {
 // test, or fails it in CI.
 func New(t testing.TB, hosts int) *Network {
 	t.Helper()
-	n := &Network{t, "rdram-" + strings.ToLower(rand.Text()[:8])}
-	if output, err := ip("netns", "add", n.name).CombinedOutput(); err != nil && os.Getenv("CI") == "" {
-		t.Skipf("cannot make a network namespace: %v: %s", err, output)
-	} else if err != nil {
-		t.Fatalf("cannot make a network namespace: %v: %s", err, output)
-	}
-	t.Cleanup(func() { n.run("netns", "delete", n.name) })
+	n := newNamespace(t)
 	n.run("netns", "exec", n.name, "sh", "-c", "echo 1 >/proc/sys/net/ipv4/ip_forward")
 	for host := range hosts {
 		space, port, gateway := n.Space(host), fmt.Sprint("port", host), fmt.Sprintf("10.77.%d.1", host)
@@ -47,6 +43,26 @@ func New(t testing.TB, hosts int) *Network {
 		n.run("-n", space, "route", "add", "default", "via", gateway)
 	}
 	return n
+}
+
+// newNamespace creates a network that has no hosts yet, and the namespace of its name.
+func newNamespace(t testing.TB) *Network {
+	t.Helper()
+	n := &Network{t, "rdram-" + strings.ToLower(rand.Text()[:8])}
+	if output, err := ip("netns", "add", n.name).CombinedOutput(); err != nil {
+		unavailable(t, fmt.Sprintf("cannot make a network namespace: %v: %s", err, output))
+	}
+	t.Cleanup(func() { n.run("netns", "delete", n.name) })
+	return n
+}
+
+// unavailable skips the test, or fails it in CI.
+func unavailable(t testing.TB, reason string) {
+	t.Helper()
+	if os.Getenv("CI") == "" {
+		t.Skip(reason)
+	}
+	t.Fatal(reason)
 }
 
 func ip(args ...string) *exec.Cmd {
