@@ -39,14 +39,17 @@ const (
 	// maxFullCheck is the longest value whose every byte a timed get compares. For a longer value, the comparison
 	// would take most of the measured time.
 	maxFullCheck = 4 << 10
-	// drawnKeys is about how many keys a worker draws at once.
-	drawnKeys = 256
+	// The workers together draw about drawnKeys keys at once, and each at least minDrawnKeys. If each of many workers drew
+	// more, a short run would spend much of its time on keys that it never uses.
+	drawnKeys, minDrawnKeys = 256, 16
 )
 
 // worker is the state of one goroutine of [Set.Measure].
 type worker struct {
 	Caller
 	calls int64
+	// drawSize is how many keys the worker draws at once, a multiple of the batch.
+	drawSize int
 	// drawing is the time spent on choosing keys, which should not count against the store.
 	drawing time.Duration
 	// samples has the latency of one call in every stride, which is a power of two.
@@ -60,7 +63,7 @@ func (w *worker) loop(ctx context.Context, s *Set, load Workload, start time.Tim
 	var drawn, call Call
 	for next, before := 0, time.Since(start); err == nil && (before < load.Duration || w.calls == 0); next += load.Batch {
 		if next == len(drawn.Keys) {
-			s.drawMany(&drawn, max(drawnKeys/load.Batch, 1)*load.Batch, load.Zipf)
+			s.drawMany(&drawn, w.drawSize, load.Zipf)
 			now := time.Since(start)
 			w.drawing += now - before
 			next, before = 0, now
@@ -99,8 +102,9 @@ func (w *worker) record(latency time.Duration) {
 func (s *Set) Measure(ctx context.Context, callers []Caller, load Workload) (result Result, err error) {
 	workers := make([]*worker, len(callers))
 	for i, c := range callers {
+		drawnCalls := max(max(drawnKeys/len(callers), minDrawnKeys)/load.Batch, 1)
 		s.prepare(c, load.Batch)
-		workers[i] = &worker{Caller: c, stride: 1}
+		workers[i] = &worker{Caller: c, drawSize: drawnCalls * load.Batch, stride: 1}
 	}
 	group, ctx := errgroup.WithContext(ctx)
 	start := time.Now()
