@@ -35,7 +35,7 @@ ON_BOTH = $(filter-out $(ONLY_OLDEST) $(ONLY_NEWEST),$(sort $(wildcard $(call py
 
 VALKEY = $(CACHE)/valkey-9.1
 MPI = $(CACHE)/openmpi-5
-BENCH_PATH = $(PYTHON_ENV)/bin:$(VALKEY)/bin:$(CACHE)/memcached/usr/bin:$(CACHE)/strace/bin:$(PATH):$(UCX_HOME)/bin
+BENCH_PATH = $(PYTHON_ENV)/bin:$(VALKEY)/bin:$(CACHE)/memcached/usr/bin:$(CACHE)/strace/bin:$(PATH)
 GO_BENCH = PATH="$(BENCH_PATH)" RDRAM_TEST_RDRAM="$(CURDIR)/bin/rdram" \
   go test $(GO_FLAGS) -v -timeout 2h -run '^$$' -bench '$(or $(value BENCH),.)' -benchtime 1x
 
@@ -161,7 +161,8 @@ fuzz: ucx
 	git grep -o '^func Fuzz\w*' -- '*_test.go' | while IFS=' ' read -r file name; do \
 	  go test $(GO_FLAGS) -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZ_TIME) ./$${file%/*} || exit; done
 
-# With BENCH, only the benchmarks that match run, and of the docs only the TABLES named are rewritten.
+# With BENCH, only the rows that match run, and replace their earlier results in bin/bench.jsonl. The docs then change only
+# for the benchmarks that TABLES names, or for all that have results there with TABLES=all.
 bench: build installed-wheel
 	@tools/conda-env $(MPI) openmpi=5
 	OMPI_CC=cc $(MPI)/bin/mpicc -O2 -o bin/mpi-rank bench/compare/mpi/rank.c
@@ -169,16 +170,15 @@ bench: build installed-wheel
 	@tools/conda-env $(VALKEY) valkey-server=9.1
 	@tools/debian-unpack $(CACHE)/memcached memcached
 	@tools/debian iproute2
-	rm -f bin/bench.jsonl
+	$(if $(value BENCH),,rm -f bin/bench.jsonl)
 	PYTHONPATH="$(CURDIR)/bin/python" PYTHONDONTWRITEBYTECODE=1 RDRAM_BENCH_ROWS="$(CURDIR)/bin/bench.jsonl" \
-	  RDRAM_TEST_MPIRUN=$(MPI)/bin/mpirun RDRAM_TEST_MPI_RANK="$(CURDIR)/bin/mpi-rank" RDRAM_TEST_RANK="$(CURDIR)/bin/rank" $(GO_BENCH) ./bench/compare
-ifneq ($(if $(BENCH),$(TABLES),all),)
+	  RDRAM_TEST_MPIRUN=$(MPI)/bin/mpirun RDRAM_TEST_MPI_RANK="$(CURDIR)/bin/mpi-rank" RDRAM_TEST_RANK="$(CURDIR)/bin/rank" $(GO_BENCH) ./bench/compare $(BENCH_FLAGS)
+ifneq ($(if $(value BENCH),$(TABLES),all),)
 	@tools/conda-env $(CACHE)/plots matplotlib-base
-	PYTHONDONTWRITEBYTECODE=1 $(CACHE)/plots/bin/python -m bench.report bin/bench.jsonl docs $(TABLES)
+	PYTHONDONTWRITEBYTECODE=1 $(CACHE)/plots/bin/python -m bench.report bin/bench.jsonl docs $(or $(TABLES),all)
 endif
 
 bench-costs: build
-	@tools/conda-env $(VALKEY) valkey-server=9.1
 	@tools/conda-env $(CACHE)/strace strace
 	go build $(GO_FLAGS) -o bin/actor ./tests/actor
 	RDRAM_TEST_ACTOR="$(CURDIR)/bin/actor" $(GO_BENCH) -benchtime 3s ./bench

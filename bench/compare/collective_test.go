@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os/exec"
 	"strconv"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -53,11 +54,11 @@ func startMPI(b *testing.B) job {
 	return job{"Open MPI", []*testutil.Process{mpirun}}
 }
 
-func startRanks(b *testing.B, path testutil.Path, node testutil.Node, algorithm string) job {
+func startRanks(b *testing.B, path testutil.Path, node server, algorithm string) job {
 	j := job{name: path.Transport + " " + algorithm}
 	for rank := range 2 {
 		j.ranks = append(j.ranks, testutil.Spawn(b, exec.Command(testutil.Program(b, "rank"), "rank",
-			node.Addr, path.Transport, path.Devices, j.name, "2", fmt.Sprint(rank), algorithm)))
+			node.address, path.Transport, path.Devices, j.name, "2", fmt.Sprint(rank), algorithm)))
 	}
 	for _, rank := range j.ranks {
 		rank.Expect("joined")
@@ -67,18 +68,23 @@ func startRanks(b *testing.B, path testutil.Path, node testutil.Node, algorithm 
 
 func BenchmarkCollectives(b *testing.B) {
 	node, mpi := serve(b), startMPI(b)
-	for op, large := range map[string]string{"broadcast": "pipelined", "all-reduce": "scattered"} {
-		b.Run(op, func(b *testing.B) {
+	for _, call := range []struct{ op, large string }{{"broadcast", "pipelined"}, {"all-reduce", "scattered"}} {
+		b.Run(call.op, func(b *testing.B) {
 			jobs := []job{mpi, startRanks(b, testutil.Shm, node, "selected")}
-			for _, path := range []testutil.Path{testutil.Shm, testutil.UCXOverTCP} {
-				jobs = append(jobs, startRanks(b, path, node, "direct"), startRanks(b, path, node, large))
+			for _, path := range []testutil.Path{testutil.Shm, testutil.TCP} {
+				jobs = append(jobs, startRanks(b, path, node, "direct"), startRanks(b, path, node, call.large))
 			}
 			for _, size := range []int{8, 1 << 10, 8 << 10, 32 << 10, 128 << 10, 1 << 20, 2 << 20, 8 << 20, 64 << 20} {
-				var contestants []contestant
-				for _, j := range jobs {
-					contestants = append(contestants, j.contest(b, op, size))
-				}
-				race(b, row{Table: "collectives", Op: op, Size: size, Clients: 1, Batch: 1}, time.Second/10, contestants...)
+				b.Run(sizeLabel(size), func(b *testing.B) {
+					var contestants []contestant
+					for _, j := range jobs {
+						// Over keys, the largest calls take long and show nothing new.
+						if size <= 8<<20 || !strings.HasPrefix(j.name, testutil.TCP.Transport) {
+							contestants = append(contestants, j.contest(b, call.op, size))
+						}
+					}
+					race(b, single(call.op, size), time.Second/20, contestants...)
+				})
 			}
 		})
 	}

@@ -7,9 +7,6 @@ import (
 	"io"
 	"math/rand/v2"
 	"net"
-	"os"
-	"os/exec"
-	"strings"
 	"testing"
 	"time"
 
@@ -35,27 +32,43 @@ func (a array) Get(_ context.Context, call *load.Call) error {
 	return nil
 }
 
-func memcpy(b *testing.B, size int) *entrant {
-	values := array(hugePages(b, workingSet))
-	return &entrant{name: "memcpy", connect: func() load.Store { return values }, enters: func(r row) bool { return isSingle(r) && size >= streamFrom }}
+func memcpyStore() store {
+	var values array
+	start := func(b *testing.B) server {
+		values = hugePages(b, workingSet)
+		return server{}
+	}
+	connect := func(*testing.B, server) func() load.Store { return func() load.Store { return values } }
+	return store{start, []entrant{{name: "memcpy", connect: connect, enters: func(r row) bool { return r.isSingle() && isLarge(r) }}}}
 }
 
-// Values of streamFrom bytes or more go as a stream, and shorter ones as a ping-pong.
-const streamFrom = 64 << 10
+func bareTCPStore(at site) store {
+	start := func(b *testing.B) server {
+		helper := testutil.Ready(at.spawn(b, helperCommand(b, "bare-tcp", at.ip())))
+		return server{address: helper.Addr, pids: []int{helper.PID()}}
+	}
+	// Across a delay line it only shows what the line does, for which one direction is enough.
+	enters := func(r row) bool { return r.isSingle() && (r.Op == load.Get || r.Op == load.Put && at.line == nil) }
+	return store{start, []entrant{{name: bareTCPName, enters: enters, baseline: bareTCP}}}
+}
 
-// exchangeHeader starts a series of exchanges over bare TCP. The server ends the series with one byte.
+const bareTCPName = "bare TCP"
+
+// exchangeHeader starts a series of exchanges over bare TCP. The server ends the series with one byte. Large values
+// go as a stream, and others as a ping-pong.
 type exchangeHeader struct {
 	Size, Count int64
 	Get         bool
 }
 
-func serveBareTCP([]string) error {
+// serveBareTCP takes the IP address to listen on.
+func serveBareTCP(args []string) error {
 	values, err := memory.Anonymous(workingSet)
 	if err != nil {
 		return err
 	}
 	clear(values.Bytes)
-	l, err := net.Listen("tcp", "127.0.0.1:0")
+	l, err := net.Listen("tcp", args[0]+":0")
 	if err != nil {
 		return err
 	}
@@ -83,23 +96,27 @@ func (o *exchangeHeader) exchange(conn net.Conn, value []byte, server bool) (err
 			_, err = io.ReadFull(conn, p)
 		}
 	}
-	if o.Size < streamFrom && o.Get {
+	if o.Size < largeFrom && o.Get {
 		move(!server, value[:1])
 	}
 	move(server == o.Get, value)
-	if o.Size < streamFrom && !o.Get {
+	if o.Size < largeFrom && !o.Get {
 		move(server, value[:1])
 	}
 	return err
 }
 
-func bareTCP(b *testing.B, server testutil.Node, r row) contestant {
-	conn, err := net.Dial("tcp", server.Addr)
+func bareTCP(b *testing.B, s server, r row) contestant {
+	conn, err := net.Dial("tcp", s.address)
 	must(b, err)
 	b.Cleanup(func() { must(b, conn.Close()) })
-	value, o := hugePages(b, r.Size), exchangeHeader{int64(r.Size), int64(min(128<<20/r.Size, 2000)), r.Op == load.Get}
+	// A series must be short enough for a round, and a stream long enough that its start and end count for little.
+	value, o := hugePages(b, r.Size), exchangeHeader{int64(r.Size), 100, r.Op == load.Get}
+	if isLarge(r) {
+		o.Count = int64(64 << 20 / r.Size)
+	}
 	clear(value)
-	return contestant{name: "bare TCP", servers: []int{server.PID()}, round: func(d time.Duration) (result load.Result) {
+	return contestant{name: bareTCPName, servers: s.pids, round: func(d time.Duration) (result load.Result) {
 		start := time.Now()
 		for ; time.Since(start) < d; result.Operations += o.Count {
 			must(b, binary.Write(conn, binary.LittleEndian, o))
@@ -114,24 +131,4 @@ func bareTCP(b *testing.B, server testutil.Node, r row) contestant {
 		result.Rate = float64(result.Operations) / time.Since(start).Seconds()
 		return result
 	}}
-}
-
-// ucxPerftest has a network namespace to itself, since it listens on every interface.
-func ucxPerftest(b *testing.B, size int) {
-	test, messages := "ucp_am_bw", 1.0
-	if size < streamFrom {
-		test, messages = "ucp_am_lat", 2 // which counts both ways
-	}
-	const script = `ip link set lo up; timeout 60 ucx_perftest >/dev/null & sleep 1; timeout 60 ucx_perftest 127.0.0.1 -f -v -w 10 "$@" && wait`
-	command := exec.Command("unshare", "--net", "--map-root-user", "sh", "-c", script, "sh", "-t", test, "-s", fmt.Sprint(size), "-n", fmt.Sprint(min(4<<30/size, 50_000)))
-	command.Env = append(os.Environ(), "UCX_TLS=tcp", "UCX_NET_DEVICES=lo", "UCX_TCP_PUT_ENABLE=n", "UCX_TCP_TX_SEG_SIZE=256k", "UCX_TCP_RX_SEG_SIZE=256k")
-	output, err := command.CombinedOutput()
-	var rate float64
-	if err == nil {
-		_, err = fmt.Sscan(string(output[strings.LastIndexByte(string(output), ',')+1:]), &rate)
-	}
-	if err != nil {
-		b.Fatalf("ucx_perftest: %v: %s", err, output)
-	}
-	save(b, row{Table: "perftest", Op: test, Size: size, Clients: 1, Batch: 1, Figures: map[string]figure{"ucx_perftest": {Rate: rate / messages}}})
 }

@@ -7,14 +7,24 @@ from matplotlib.figure import Figure
 
 from .rows import MIB, Row, of, size_text
 
+SIZES = 6
+"""How many sizes of value BenchmarkStores has."""
+
+
+def draw_all(rows: list[Row], folder: Path) -> None:
+    """Draws each plot for which every size was measured."""
+    for op in ("get", "put"):
+        points = sorted((row for row in of(rows, "Stores/") if row.single and row.op == op), key=lambda row: row.size)
+        if len(points) >= SIZES:
+            draw(points, op, folder / f"{op}.svg")
+
 
 def draw(rows: list[Row], op: str, path: Path) -> None:
-    rows = [row for row in of(rows, "stores") if row.plain and row.op == op]
     lines = {
         "remotedram, shared memory": (["shm"] * len(rows), "o-"),
-        "remotedram, UCX over TCP": (["ucx"] * len(rows), "s-"),
-        "Valkey, its better socket": ([row.best_peer(store="Valkey") for row in rows], "^--"),
-        "memcached, its better socket": ([row.best_peer(store="memcached") for row in rows], "v--"),
+        "remotedram, TCP": (["tcp"] * len(rows), "s-"),
+        "Valkey, TCP": ([row.fastest("Valkey") for row in rows], "^--"),
+        "memcached, TCP": ([row.fastest("memcached") for row in rows], "v--"),
         "memcpy": (["memcpy"] * len(rows), "k:"),
     }
     figure = Figure(figsize=(7, 3.8), layout="constrained")

@@ -1,11 +1,11 @@
 """Reads the rows that bench/compare saved, and formats their numbers."""
 
 import json
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 KIB, MIB = 1 << 10, 1 << 20
+PEERS = ("Valkey", "memcached")
 
 
 class Figure(NamedTuple):
@@ -14,60 +14,83 @@ class Figure(NamedTuple):
     rate: float
     p50: float
     p99: float
-    worst: float
     client_cpu: float
     server_cpu: float
+    other_cpu: float
+
+    @property
+    def cpu(self) -> float:
+        return self.client_cpu + self.server_cpu
 
 
 class Row(NamedTuple):
-    """One workload, with each contestant's figure by name. `table` may end in a transport, as in "idle shm"."""
+    """One workload, with each contestant's figure by name. bench/compare/race_test.go explains the fields."""
 
-    table: str
+    name: str
     op: str
     size: int
     clients: int
     batch: int
-    zipf: bool
+    shared: bool
+    delay: int
     figures: dict[str, Figure]
+    values: dict[str, float]
     stolen: float
 
     @property
-    def plain(self) -> bool:
-        return self.clients == self.batch == 1 and not self.zipf
+    def benchmark(self) -> str:
+        return self.name.split("/")[0].lower()
+
+    @property
+    def leaf(self) -> str:
+        return self.name.split("/")[-1]
+
+    @property
+    def single(self) -> bool:
+        return self.clients == self.batch == 1
 
     @property
     def work(self) -> str:
-        shape = {f"{self.clients} clients": self.clients > 1, f"batches of {self.batch}": self.batch > 1, "Zipf": self.zipf}
-        details = [text for text, applies in shape.items() if applies] + self.table.split()[1:]
-        return ", ".join([f"{size_text(self.size)} {self.op}", *details])
+        callers = f"{self.clients} {'callers' if self.shared else 'clients'}"
+        details = {callers: self.clients > 1, f"batches of {self.batch}": self.batch > 1}
+        return ", ".join([f"{size_text(self.size)} {self.op}", *(text for text, applies in details.items() if applies)])
 
-    def best_peer(self, socket: str = "", store: str | tuple[str, ...] = ("Valkey", "memcached")) -> str:
-        """Returns the name of the competitor's configuration with the highest rate, among those of this store and socket."""
-        return max((name for name in self.figures if name.startswith(store) and name.endswith(socket)), key=self.rate)
+    def fastest(self, store: str | tuple[str, ...] = PEERS, *, unix: bool = False, having: str = "") -> str:
+        """Returns the name of the competitors' fastest configuration over TCP, or with `unix` over any socket. It is "" if none ran."""
+        names = (name for name in self.figures if name.startswith(store) and having in name and (unix or "Unix" not in name))
+        return max(names, key=self.rate, default="")
 
     def rate(self, name: str) -> float:
         return self.figures[name].rate
 
+    def ratio(self, ours: str, other: str) -> float:
+        return self.rate(ours) / self.rate(other)
+
 
 def read(path: Path) -> list[Row]:
-    rows = []
+    """Returns the latest row of each name, in the order in which the names first appear."""
+    rows = {}
     for raw in map(json.loads, path.read_text().splitlines()):
         figures = {
-            name: Figure(f["Rate"], f["P50"], f["P99"], f["Worst"], f["ClientCPU"], f["ServerCPU"]) for name, f in raw["Figures"].items()
+            name: Figure(f["Rate"], f["P50"], f["P99"], f["ClientCPU"], f["ServerCPU"], f["OtherCPU"])
+            for name, f in (raw["Figures"] or {}).items()
         }
-        rows.append(Row(raw["Table"], raw["Op"], raw["Size"], raw["Clients"], raw["Batch"], raw["Zipf"], figures, raw["Stolen"]))
-    return rows
+        shape = raw["Op"], raw["Size"], raw["Clients"], raw["Batch"], raw["Shared"], raw["Delay"]
+        rows[raw["Name"]] = Row(raw["Name"], *shape, figures, raw["Values"] or {}, raw["Stolen"])
+    return list(rows.values())
 
 
-def of(rows: list[Row], table: str) -> list[Row]:
-    """Returns a table's rows. There must be some, or a part of the page would vanish."""
-    if found := [row for row in rows if row.table.startswith(table)]:
-        return found
-    raise SystemExit(f"no rows of {table!r} were measured")
+def of(rows: list[Row], prefix: str) -> list[Row]:
+    """Returns the rows whose names start with a prefix, such as "Stores/100B/"."""
+    return [row for row in rows if row.name.startswith(prefix)]
 
 
 def number(value: float) -> str:
     return f"{float(f'{value:.3g}'):,g}" if value < 1000 else f"{float(f'{value:.3g}'):,.0f}"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.2f}×"
 
 
 def size_text(size: int) -> str:
@@ -80,7 +103,3 @@ def time_text(nanoseconds: float) -> str:
 
 def verdict(met: bool) -> str:
     return "met" if met else "**missed**"
-
-
-def markdown(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *lines))

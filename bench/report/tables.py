@@ -1,146 +1,213 @@
-"""The tables of measurements. Each cell has one number, and its unit is in the cell or in the column's header."""
+"""The tables of measurements. A cell has one number, or is empty if that was not measured."""
 
-import platform
-import re
 from collections.abc import Callable
-from functools import partial
-from pathlib import Path
-from typing import NamedTuple
 
-from .rows import MIB, Figure, Row, markdown, number, of, size_text, time_text, verdict
+from .page import Table
+from .rows import MIB, Figure, Row, number, of, size_text, time_text, times, verdict
 
-
-class Metric(NamedTuple):
-    title: str
-    unit: str
-    text: Callable[[Figure], str]
+DETAILS = ["Keys/s", "p50", "p99", "CPU time per key"]
 
 
-METRICS = [
-    Metric("Throughput", "keys/s", lambda f: number(f.rate)),
-    Metric("Median latency", "p50 per call", lambda f: time_text(f.p50)),
-    Metric("Tail latency", "p99 per call", lambda f: time_text(f.p99)),
-    Metric("Client CPU time", "µs/key", lambda f: number(f.client_cpu / 1e3)),
-    Metric("Server CPU time", "µs/key", lambda f: number(f.server_cpu / 1e3)),
-]
+def rates(row: Row, *names: str) -> list[str]:
+    return [number(row.rate(name)) if name in row.figures else "" for name in names]
 
 
-def machine(rows: list[Row]) -> str:
-    """Describes the machine that this program runs on, which must be the one that ran the benchmarks."""
-    models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
-    stolen = [row.stolen for row in rows if len(row.figures) > 1]
-    return (
-        f"Measured on {len(models)} cores of {models[0]}, with Linux {platform.release().split('-')[0]}. "
-        f"CPU steal time was {sum(stolen) / len(stolen):.0%} on average, and {max(stolen):.0%} during the worst workload."
+def details(figure: Figure) -> list[str]:
+    return [number(figure.rate), time_text(figure.p50), time_text(figure.p99), time_text(figure.cpu)]
+
+
+def cores(figure: Figure, cpu: float) -> str:
+    """Returns how many cores a CPU time per key kept busy."""
+    return f"{cpu * figure.rate / 1e9:.2f}"
+
+
+def competitors(row: Row) -> list[str]:
+    return [*rates(row, row.fastest("Valkey"), row.fastest("memcached")), times(row.ratio("tcp", row.fastest()))]
+
+
+COMPETITORS = ["Valkey", "memcached", "`tcp` ÷ faster competitor"]
+
+
+def stores(rows: list[Row]) -> Table:
+    def line(row: Row) -> list[str]:
+        others = row.fastest(having="gomemcache"), "memcpy", "bare TCP"
+        return [row.work, *rates(row, "shm", "tcp", "grpc"), *competitors(row), *rates(row, *others)]
+
+    header = ["Workload", "`shm`", "`tcp`", "`grpc`", *COMPETITORS, "memcached with gomemcache", "`memcpy`", "Bare TCP"]
+    return Table(header, [line(row) for row in of(rows, "Stores/")])
+
+
+def latency(rows: list[Row]) -> Table:
+    def line(row: Row) -> list[str]:
+        ours, theirs = details(row.figures["tcp"])[1:], details(row.figures[row.fastest()])[1:]
+        shm = time_text(row.figures["shm"].p50) if "shm" in row.figures else ""
+        return [row.work, shm, *(cell for pair in zip(ours, theirs, strict=True) for cell in pair), row.fastest()]
+
+    pairs = [f"{metric}, {who}" for metric in ("p50", "p99", "CPU time") for who in ("`tcp`", "competitor")]
+    return Table(["Workload", "p50, `shm`", *pairs, "Faster competitor"], [line(row) for row in of(rows, "Stores/") if row.op != "mixed"])
+
+
+def delay_line(rows: list[Row]) -> Table:
+    def line(small: Row, large: Row) -> list[str]:
+        pings, stream = small.figures["bare TCP"], large.figures["bare TCP"]
+        ping_pong = time_text(1e9 / pings.rate), cores(pings, pings.other_cpu)
+        return [time_text(small.delay), *ping_pong, number(stream.rate * large.size / MIB), cores(stream, stream.other_cpu)]
+
+    small, large = ([row for row in of(rows, f"Delay/{size}/get") if row.single] for size in ("100B", "8MiB"))
+    return Table(
+        ["Delay", "Measured round trip", "The line's cores in a ping-pong", "Stream (MiB/s)", "The line's cores in a stream"],
+        [line(one, other) for one in small for other in large if one.delay == other.delay],
     )
 
 
-def stores(rows: list[Row]) -> str:
-    """Returns one table for each metric, and a last one that names the configuration behind each competitor's column."""
-
-    def competitors(row: Row) -> list[str]:
-        return [row.best_peer(store="Valkey"), row.best_peer(store="memcached"), row.best_peer("tcp")]
-
-    rows, sections = of(rows, "stores"), {}
-    theirs = ["Valkey", "memcached", "Faster competitor over TCP"]
-    for metric in METRICS:
-        header = ["Workload", *(f"{name} ({metric.unit})" for name in ("`shm`", "`ucx` over TCP", "`grpc`", *theirs))]
-        lines = ([row.work, *(metric.text(row.figures[name]) for name in ("shm", "ucx", "grpc", *competitors(row)))] for row in rows)
-        sections[metric.title] = markdown(header, lines)
-    sections["Fastest configurations"] = markdown(["Workload", *theirs], ([row.work, *competitors(row)] for row in rows))
-    return "\n\n".join(f"### {title}\n\n{table}" for title, table in sections.items())
+def delay(rows: list[Row]) -> Table:
+    ordered = sorted(of(rows, "Delay/"), key=lambda row: (row.delay, row.size))
+    lines = [[time_text(row.delay), row.work, *rates(row, "tcp"), *competitors(row), *rates(row, "bare TCP")] for row in ordered]
+    return Table(["Delay", "Workload", "`tcp`", *COMPETITORS, "Bare TCP"], lines, labels=2)
 
 
-def limits(rows: list[Row]) -> str:
-    perftest = {row.size: number(row.rate("ucx_perftest")) for row in of(rows, "perftest")}
-    return markdown(
-        ["Workload", "`memcpy` (values/s)", "Bare TCP (values/s)", "`ucx_perftest` (values/s)"],
-        (
-            [row.work, *(number(row.rate(name)) if name in row.figures else "" for name in ("memcpy", "bare TCP")), perftest[row.size]]
-            for row in of(rows, "stores")
-            if row.plain and row.op != "mixed"
-        ),
-    )
+def tls(rows: list[Row]) -> Table:
+    def line(row: Row) -> list[str]:
+        names = "tcp", row.fastest()
+        return [row.work, *rates(row, *names), times(row.ratio(*names)), *(time_text(row.figures[name].p99) for name in names)]
+
+    return Table(["Workload", "`tcp`", "Valkey", "`tcp` ÷ Valkey", "p99, `tcp`", "p99, Valkey"], [line(row) for row in of(rows, "TLS/")])
 
 
-def comparison(table: str, setups: dict[str, str], rows: list[Row]) -> str:
-    """Returns a line for each workload and setup. `setups` maps a setup's name in the rows to its label on the page."""
-    return markdown(
-        ["Workload", "Setup", *(f"{metric.title} ({metric.unit})" for metric in METRICS)],
-        (
-            [row.work, label, *(metric.text(row.figures[name]) for metric in METRICS)]
-            for row in of(rows, table)
-            for name, label in setups.items()
-        ),
-    )
+def replicas(rows: list[Row]) -> Table:
+    lines = []
+    for row in of(rows, "Replicas/"):
+        counts = {1: "one replica", 2: "two replicas"}
+        setups = {f"{path} replicas={count}": f"`{path}`, {text}" for path in ("tcp", "shm") for count, text in counts.items()}
+        setups |= {name: name for name in row.figures if name.startswith("Valkey")}
+        lines += [[row.work, label, *details(row.figures[name])] for name, label in setups.items()]
+    return Table(["Workload", "Setup", *DETAILS], lines, labels=2)
 
 
-def python(rows: list[Row]) -> str:
-    def line(row: Row, ours: str, baseline: str, target: float | None) -> list[str]:
-        ratio = row.rate(ours) / row.rate(baseline)
+def keys(rows: list[Row]) -> Table:
+    lines = [
+        [count, *(time_text(1e9 / reads.rate(f"{kind} {node}")) for kind in ("get", "read")), time_text(fill.values[node])]
+        for reads in of(rows, "ManyKeys/get")
+        for fill in of(rows, "ManyKeys/fill")
+        for node, count in (("few", "100,000"), ("many", "10,000,000"))
+    ]
+    return Table(["Keys in the node", "Mean time of a 100 B get", "Mean time of a bare memory read", "Slowest put while filling"], lines)
+
+
+def listing(rows: list[Row]) -> Table:
+    setups = {"idle": "Nothing", "listing": "A listing of the same node", "control": "A listing of another node"}
+    lines = []
+    for row in of(rows, "ManyKeys/listing-"):
+        for name, label in setups.items():
+            figure = row.figures[name]
+            lines.append(
+                [f"`{row.leaf.removeprefix('listing-')}`", label, *details(figure)[:3], cores(figure, figure.cpu + figure.other_cpu)]
+            )
+    return Table(["Path", "Beside the puts", "Puts/s", "p50", "p99", "Busy cores, all processes"], lines, labels=2)
+
+
+def locks(rows: list[Row]) -> Table:
+    lines = [[row.work, number(row.values["rate"]), f"{row.values['waiting']:.2%}"] for row in of(rows, "Locks/")]
+    return Table(["Workload", "Keys/s", "Share of the time spent waiting for locks"], lines)
+
+
+def idle(rows: list[Row]) -> Table:
+    def line(row: Row, op: str) -> list[str]:
+        names = f"{op} alone", f"{op} crowded"
+        return [f"`{row.leaf}`", row._replace(op=op).work, *rates(row, *names), *(time_text(row.figures[name].p99) for name in names)]
+
+    header = ["Path", "Workload", "Keys/s alone", "Keys/s with idle clients", "p99 alone", "p99 with idle clients"]
+    return Table(header, [line(row, op) for row in of(rows, "Idle/") for op in ("get", "put")], labels=2)
+
+
+def views(rows: list[Row]) -> Table:
+    lines = [[size_text(int(size)), time_text(row.figures[size].p50)] for row in of(rows, "Views") for size in sorted(row.figures, key=int)]
+    return Table(["Value size", "Median time to take and release a view"], lines)
+
+
+def arrays(rows: list[Row]) -> Table:
+    def line(library: str, row: Row, baseline: str) -> list[str]:
+        figures = row.figures["remotedram"], row.figures[baseline]
+        return [library, row.work, *(number(f.rate) for f in figures), *(time_text(f.cpu) for f in figures)]
+
+    lines = [line("TensorStore", row, "plain server") for row in of(rows, "TensorStore/")]
+    lines += [line("zarr-python", row, "LocalStore") for row in of(rows, "Zarr/")]
+    pairs = [f"{metric}, {who}" for metric in ("Chunks/s", "CPU time per chunk") for who in ("remotedram", "baseline")]
+    return Table(["Library", "Workload", *pairs], lines, labels=2)
+
+
+def python(rows: list[Row]) -> Table:
+    def line(row: Row, baseline: str, label: str, target: float | None) -> list[str]:
+        ratio = row.ratio("Python", baseline)
         result = ["", ""] if target is None else [f"at least {target}×", verdict(ratio >= target)]
-        return [row.work, baseline, number(row.rate(ours)), number(row.rate(baseline)), f"{ratio:.2f}×", *result]
+        return [row.work, label, *rates(row, "Python", baseline), times(ratio), *result]
 
-    calls, workers = of(rows, "python"), of(rows, "workers")
-    lines = [line(row, "Python", "Go", 0.95 if row.size >= MIB else 0.4 if row.op == "get" else None) for row in calls]
-    lines += [line(row, "remotedram", baseline, target) for row in workers for baseline, target in (("files", 2), ("memcpy", None))]
+    lines = []
+    for row in of(rows, "Python/"):
+        if row.leaf == "workers":
+            lines += [line(row, "files", "files", 2), line(row, "memcpy", "memcpy", None)]
+        else:
+            lines.append(line(row, "shm", "Go", 0.95 if row.size >= MIB else 0.4 if row.op == "get" else None))
     header = ["Workload", "Baseline", "Python client (keys/s)", "Baseline (keys/s)", "Python ÷ baseline", "Target", "Result"]
-    return machine(calls + workers) + "\n\n" + markdown(header, lines)
+    return Table(header, lines, labels=2)
 
 
-def keys(rows: list[Row]) -> str:
-    (reads,) = of(rows, "keys")
-    return markdown(
-        ["Keys in the node", "Mean time of a 100 B get", "Mean time of a bare memory read", "Slowest put while filling"],
-        (
-            [f"{int(count):,}", *(time_text(1e9 / reads.rate(f"{kind} {count}")) for kind in ("get", "read")), time_text(filling.worst)]
-            for row in of(rows, "stalls")
-            for count, filling in row.figures.items()
-        ),
-    )
-
-
-def views(rows: list[Row]) -> str:
-    (row,) = of(rows, "views")
-    lines = ([size_text(int(size)), time_text(row.figures[size].p50)] for size in sorted(row.figures, key=int))
-    return markdown(["Value size", "Median time to take and release a view"], lines)
-
-
-def checkpoints(rows: list[Row]) -> str:
+def checkpoints(rows: list[Row]) -> Table:
     def line(row: Row) -> list[str]:
         ours, theirs = row.rate("remotedram"), max(row.rate(name) for name in row.figures if name != "remotedram")
-        return [f"{row.op.capitalize()} {row.size >> 30} GiB", time_text(1e9 / ours), time_text(1e9 / theirs), f"{ours / theirs:.2f}×"]
+        return [f"{row.op.capitalize()} {row.size >> 30} GiB", time_text(1e9 / ours), time_text(1e9 / theirs), times(ours / theirs)]
 
-    rows = of(rows, "checkpoints")
     header = ["Workload", "Time with remotedram", "Time with files in `/dev/shm`", "remotedram's rate ÷ the files' rate"]
-    return machine(rows) + "\n\n" + markdown(header, map(line, rows))
+    return Table(header, [line(row) for row in of(rows, "Checkpoints/")])
 
 
-def collectives(rows: list[Row]) -> str:
+def collectives(rows: list[Row]) -> Table:
     def line(row: Row) -> list[str]:
         large = "pipelined" if row.op == "broadcast" else "scattered"
-        names = ["shm selected", "Open MPI", "shm direct", f"shm {large}", "ucx direct", f"ucx {large}"]
-        ours, theirs, *forced = (time_text(1e9 / row.rate(name)) for name in names)
-        return [row.work, ours, theirs, f"{row.rate('shm selected') / row.rate('Open MPI'):.2f}×", *forced]
+        names = ["shm selected", "Open MPI", "shm direct", f"shm {large}", "tcp direct", f"tcp {large}"]
+        ours, theirs, *forced = (time_text(1e9 / row.rate(name)) if name in row.figures else "" for name in names)
+        return [row.work, ours, theirs, times(row.ratio("shm selected", "Open MPI")), *forced]
 
-    rows = sorted(of(rows, "collectives"), key=lambda row: (row.op != "broadcast", row.size))
     header = ["Call", "Time with remotedram", "Time with Open MPI", "remotedram's rate ÷ MPI's rate"]
     header += [f"Time over {medium}, {algorithm}" for medium in ("a window", "keys") for algorithm in ("`direct`", "large-call algorithm")]
-    return machine(rows) + "\n\n" + markdown(header, map(line, rows))
+    return Table(header, [line(row) for row in of(rows, "Collectives/")])
 
 
-# Each function's text goes between the page's markers <!-- NAME --> and <!-- end of NAME -->.
-ALL: dict[str, Callable[[list[Row]], str]] = {
-    "machine": machine,
-    "stores": stores,
-    "limits": limits,
-    "tensorstore": partial(comparison, "tensorstore", {"remotedram": "remotedram", "plain server": "Plain Go server"}),
-    "zarr": partial(comparison, "zarr", {"remotedram": "remotedram", "LocalStore": "`LocalStore` in `/dev/shm`"}),
-    "replicas": partial(comparison, "replicas", {"2": "Two replicas", "1": "One replica"}),
-    "idle": partial(comparison, "idle", {"crowded": "With idle clients", "alone": "Alone"}),
-    "python": python,
-    "keys": keys,
-    "views": views,
-    "checkpoints": checkpoints,
-    "collectives": collectives,
-}
+def hits(rows: list[Row]) -> Table:
+    patterns = {
+        "zipf-0.99": ["Steady", "0.99"],
+        "zipf-0.7": ["Steady", "0.7"],
+        "scans": ["With scans", "0.99"],
+        "shifting": ["Shifting", "0.99"],
+    }
+
+    def line(row: Row) -> list[str]:
+        pattern, size = row.leaf.rsplit("-", 1)
+        ours, theirs = row.values["remotedram"], row.values["Valkey"]
+        sizes = "Varied" if size == "mixed" else f"{int(size.removesuffix('B')):,} B"
+        return [*patterns[pattern], sizes, f"{ours:.1%}", f"**{theirs:.1%}**" if theirs > ours else f"{theirs:.1%}"]
+
+    header = ["Request pattern", "Zipf exponent", "Value size", "remotedram's hit rate", "Valkey's hit rate"]
+    return Table(header, [line(row) for row in of(rows, "Hits/")], labels=3)
+
+
+# Each function's table goes between the page's markers of the same name.
+WRITERS = (
+    stores,
+    latency,
+    delay_line,
+    delay,
+    tls,
+    replicas,
+    keys,
+    listing,
+    locks,
+    idle,
+    views,
+    arrays,
+    python,
+    checkpoints,
+    collectives,
+    hits,
+)
+ALL: dict[str, Callable[[list[Row]], Table]] = {write.__name__.replace("_", " "): write for write in WRITERS}

@@ -1,56 +1,100 @@
-"""The performance targets, and whether the measurements meet them."""
+"""The performance targets, and whether the measurements meet them. A target whose row was not measured has no line."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
-from .rows import MIB, Row, markdown, number, of, time_text, verdict
+from .page import Table
+from .rows import MIB, Row, number, of, time_text, times, verdict
 
-
-class Result(NamedTuple):
-    quantity: str
-    workload: str
-    measured: str
-    target: str
-    met: bool
+Line = list[str]
 
 
-def ratios(quantity: str, rows: list[Row], ours: str, other: str | Callable[[Row], str], least: float) -> Iterator[Result]:
-    for row in rows:
-        ratio = row.rate(ours) / row.rate(other if isinstance(other, str) else other(row))
-        yield Result(quantity, row.work, f"{ratio:.2f}×", f"at least {least}×", ratio >= least)
+def at_least(workload: str, quantity: str, ratio: float, least: float) -> Line:
+    return [workload, quantity, times(ratio), f"at least {number(least)}×", verdict(ratio >= least)]
 
 
-def results(rows: list[Row]) -> Iterator[Result]:
-    single = [row for row in of(rows, "stores") if row.clients == 1 and not row.zipf and row.op != "mixed"]
-    small = [row for row in single if row.size == 100]
-    large = [row for row in single if row.plain and row.size in (MIB, 8 * MIB)]
-    get, put = (row for row in small if row.plain)
-
-    p99 = get.figures["shm"].p99 / get.figures[get.best_peer()].p99
-    yield from ratios("`shm` ÷ faster competitor", [get], "shm", Row.best_peer, 20)
-    yield Result("p99 latency: `shm` ÷ faster competitor", get.work, f"{p99:.2f}×", "below 1×", p99 < 1)
-    yield from ratios("`shm` ÷ faster competitor", [put], "shm", Row.best_peer, 3)
-    yield from ratios("`shm` ÷ `memcpy`", large, "shm", "memcpy", 0.85)
-
-    times = [figure.p50 for figure in of(rows, "views")[0].figures.values()]
-    spread = max(times) / min(times)
-    yield Result("Median latency: slowest size ÷ fastest size", "View and release", f"{spread:.2f}×", "at most 1.25×", spread <= 1.25)
-
-    yield from ratios("`ucx` ÷ faster competitor, both over TCP", small, "ucx", lambda row: row.best_peer("tcp"), 1)
-    yield from ratios("`ucx` ÷ faster competitor, both over TCP †", large, "ucx", lambda row: row.best_peer("tcp"), 1.3)
-    yield from ratios("`ucx` over TCP ÷ bare TCP †", large, "ucx", "bare TCP", 0.85)
-    yield from ratios("Two replicas ÷ one replica", of(rows, "replicas"), "2", "1", 0.45)
-    yield from ratios("Stock TensorStore: remotedram ÷ plain Go server", of(rows, "tensorstore"), "remotedram", "plain server", 1.5)
-    yield from ratios("zarr-python: remotedram ÷ `LocalStore` in `/dev/shm`", of(rows, "zarr"), "remotedram", "LocalStore", 1)
-
-    (keys,) = of(rows, "keys")
-    ours, bare = (keys.rate(f"{name} 100000") / keys.rate(f"{name} 10000000") for name in ("get", "read"))
-    stall = max(figure.worst for row in of(rows, "stalls") for figure in row.figures.values())
-    yield Result("Slowdown from 100,000 keys to 10 million ‡", keys.work, f"{number(ours)}×", f"at most {number(bare)}×", ours <= bare)
-    yield Result("Slowest put while filling to 10 million keys", put.work, time_text(stall), "at most 10 ms", stall <= 10e6)
-    yield from ratios("With 500 idle clients ÷ alone", of(rows, "idle"), "crowded", "alone", 0.9)
+def at_most(workload: str, quantity: str, ratio: float, most: float) -> Line:
+    return [workload, quantity, times(ratio), f"at most {number(most)}×", verdict(ratio <= most)]
 
 
-def table(rows: list[Row]) -> str:
-    lines = ([r.quantity, r.workload, r.measured, r.target, verdict(r.met)] for r in results(rows))
-    return markdown(["Quantity", "Workload", "Measured", "Target", "Result"], lines)
+def gets_and_puts(rows: list[Row]) -> list[Row]:
+    return [row for row in of(rows, "Stores/") if row.op != "mixed" and not row.shared]
+
+
+def over_tcp(rows: list[Row]) -> Iterator[Line]:
+    quantity = "`tcp` ÷ faster competitor"
+    for row in gets_and_puts(rows):
+        ours, theirs = row.figures["tcp"], row.figures[row.fastest()]
+        ratio = ours.rate / theirs.rate
+        if row.size == 100 and row.single:
+            yield at_least(row.work, quantity, ratio, 1.5)
+            yield at_most(row.work, f"CPU time: {quantity}", ours.cpu / theirs.cpu, 1)
+        elif row.size == 100 and row.clients > 1:
+            yield at_least(row.work, quantity, ratio, 1.2)
+            yield at_most(row.work, f"p99: {quantity}", ours.p99 / theirs.p99, 1)
+        elif row.size == 100:
+            yield at_least(row.work, quantity, ratio, 2 if row.op == "get" else 1.3)
+        elif row.size >= MIB and row.single:
+            yield at_least(row.work, quantity, ratio, 1.3 if row.op == "get" else 1.05)
+
+
+def on_one_host(rows: list[Row]) -> Iterator[Line]:
+    quantity = "`shm` ÷ faster competitor on any socket"
+    for row in gets_and_puts(rows):
+        if row.single and row.size == 100:
+            peer = row.fastest(unix=True)
+            yield at_least(row.work, quantity, row.ratio("shm", peer), 20 if row.op == "get" else 3)
+            if row.op == "get":
+                yield at_most(row.work, f"p99: {quantity}", row.figures["shm"].p99 / row.figures[peer].p99, 1)
+        elif row.single and row.size in (MIB, 8 * MIB):
+            yield at_least(row.work, "`shm` ÷ `memcpy`", row.ratio("shm", "memcpy"), 0.85)
+    for row in of(rows, "Views"):
+        medians = [figure.p50 for figure in row.figures.values()]
+        yield at_most("View and release", "p50: slowest size ÷ fastest size", max(medians) / min(medians), 1.25)
+
+
+def replicas(rows: list[Row]) -> Iterator[Line]:
+    for row in of(rows, "Replicas/"):
+        for path in ("tcp", "shm"):
+            yield at_least(row.work, f"Two replicas ÷ one, on `{path}`", row.ratio(f"{path} replicas=2", f"{path} replicas=1"), 0.45)
+        if valkey := row.fastest("Valkey"):
+            yield at_least(row.work, "Two replicas on `tcp` ÷ Valkey with `WAIT 1`", row.ratio("tcp replicas=2", valkey), 1.2)
+
+
+def memory(rows: list[Row]) -> Iterator[Line]:
+    for row in of(rows, "ManyKeys/memory"):
+        overhead = row.values["overhead"]
+        yield ["10 million keys", "Memory per key, beyond key and value", f"{overhead:.1f} B", "at most 56 B", verdict(overhead <= 56)]
+    for row in of(rows, "Hits/zipf-0.99-100B"):
+        ours, theirs = row.values["remotedram"], row.values["Valkey"]
+        yield ["Cache of 100 B values", "Hit rate", f"{ours:.1%}", f"at least Valkey's {theirs:.1%}", verdict(ours >= theirs)]
+
+
+def scale(rows: list[Row]) -> Iterator[Line]:
+    for row in of(rows, "ManyKeys/listing-"):
+        quantity = f"p99: during a listing of 10 million keys ÷ idle, on `{row.leaf.removeprefix('listing-')}`"
+        yield at_most(row.work, quantity, row.figures["listing"].p99 / row.figures["idle"].p99, 2)
+    if locks := of(rows, "Locks/"):
+        worst = max(row.values["waiting"] for row in locks)
+        yield ["100 B put, 64 clients", "Share of the time spent waiting for locks", f"{worst:.2%}", "under 2%", verdict(worst < 0.02)]
+    for row in of(rows, "ManyKeys/get"):
+        ours, bare = (row.ratio(f"{kind} few", f"{kind} many") for kind in ("get", "read"))
+        yield at_most(row.work, "Slowdown from 100,000 keys to 10 million †", ours, bare)
+    for row in of(rows, "ManyKeys/fill"):
+        stall = max(row.values.values())
+        yield [row.work, "Slowest put while filling to 10 million keys", time_text(stall), "at most 10 ms", verdict(stall <= 10e6)]
+    for row in of(rows, "Idle/"):
+        for op in ("get", "put"):
+            quantity = f"With 500 idle clients ÷ alone, on `{row.leaf}`"
+            yield at_least(row._replace(op=op).work, quantity, row.ratio(f"{op} crowded", f"{op} alone"), 0.9)
+
+
+def arrays(rows: list[Row]) -> Iterator[Line]:
+    for row in of(rows, "TensorStore/"):
+        yield at_least(row.work, "Stock TensorStore: remotedram ÷ plain Go server", row.ratio("remotedram", "plain server"), 1.5)
+    for row in of(rows, "Zarr/"):
+        yield at_least(row.work, "zarr-python: remotedram ÷ `LocalStore` in `/dev/shm`", row.ratio("remotedram", "LocalStore"), 1)
+
+
+def table(rows: list[Row]) -> Table:
+    lines = [line for group in (over_tcp, on_one_host, replicas, memory, scale, arrays) for line in group(rows)]
+    return Table(["Workload", "Quantity", "Measured", "Target", "Result"], lines, labels=2)

@@ -1,12 +1,10 @@
-package bench
+package compare
 
 import (
 	"errors"
 	"fmt"
 	"math"
 	"math/rand/v2"
-	"os/exec"
-	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -55,7 +53,7 @@ func shifting(t trace, period int) trace {
 type cache func(keys []string, values [][]byte) (hits int)
 
 func ourCache(b *testing.B) cache {
-	c := testutil.Shm.Dial(b, testutil.Shm.Serve(b, fmt.Sprint("--memory=", cacheMemory), "--mode=cache").Addr)
+	c := testutil.Shm.Dial(b, serve(b, fmt.Sprint("--memory=", cacheMemory), "--mode=cache").address)
 	return func(keys []string, values [][]byte) int {
 		var missed []kvstore.Write
 		for i, key := range keys {
@@ -72,14 +70,7 @@ func ourCache(b *testing.B) cache {
 
 // valkeyCache may use as much memory as the node, on top of what it uses when it is empty.
 func valkeyCache(b *testing.B) cache {
-	socket := filepath.Join(testutil.ShortTempDir(b), "socket")
-	server := testutil.Spawn(b, exec.Command("valkey-server", "--port", "0", "--unixsocket", socket, "--save", "", "--loglevel", "notice", "--maxmemory-policy", "allkeys-lfu"))
-	testutil.Await(b, "Valkey", func() bool { return strings.Contains(server.Line(), "Ready to accept") })
-	option := valkey.MustParseURL("unix://" + socket)
-	option.DisableCache, option.ForceSingleClient = true, true
-	c, err := valkey.NewClient(option)
-	must(b, err)
-	b.Cleanup(c.Close)
+	c := valkeyClient{unix: true, pipelined: true}.dial(b, site{}, startValkey(b, site{}, "--maxmemory-policy", "allkeys-lfu"))
 	info, err := c.Do(b.Context(), c.B().Info().Section("memory").Build()).ToString()
 	must(b, err)
 	_, after, _ := strings.Cut(info, "used_memory:")
@@ -104,8 +95,9 @@ func valkeyCache(b *testing.B) cache {
 }
 
 // Both caches get the same requests, 128 at a time, and a put after each miss. The first quarter does not count.
-func BenchmarkHitRateBesideValkey(b *testing.B) {
-	const requests, batch = 2_560_000, 128
+func BenchmarkHits(b *testing.B) {
+	const batch = 128
+	requests := scaled(2_560_000)
 	fixed := func(size int) func(int) int { return func(int) int { return size } }
 	// From 128 B to 32 KiB, whatever the key's popularity.
 	mixed := func(key int) int { return int(128 * math.Pow(256, rand.New(rand.NewPCG(uint64(key), 0)).Float64())) }
@@ -116,7 +108,6 @@ func BenchmarkHitRateBesideValkey(b *testing.B) {
 	}{
 		{"zipf-0.99-1000B", zipf(0.99), fixed(1000)},
 		{"zipf-0.7-1000B", zipf(0.7), fixed(1000)},
-		{"zipf-0.99-400B", zipf(0.99), fixed(400)},
 		{"zipf-0.99-100B", zipf(0.99), fixed(100)},
 		{"zipf-0.99-mixed", zipf(0.99), mixed},
 		{"scans-1000B", withScans(zipf(0.99), 128_000), fixed(1000)},
@@ -130,7 +121,7 @@ func BenchmarkHitRateBesideValkey(b *testing.B) {
 			for step := 0; step < requests; step += batch {
 				for i := range keys {
 					number := c.trace(random, step+i)
-					keys[i], values[i] = key(number), zeros[:c.size(number)]
+					keys[i], values[i] = fmt.Sprintf("key%013d", number), zeros[:c.size(number)]
 				}
 				for i, serve := range caches {
 					if n := serve(keys, values); step >= requests/4 {
@@ -138,9 +129,8 @@ func BenchmarkHitRateBesideValkey(b *testing.B) {
 					}
 				}
 			}
-			b.ReportMetric(100*float64(hits[0])/(requests*3/4), "%-hits")
-			b.ReportMetric(100*float64(hits[1])/(requests*3/4), "%-hits-valkey")
-			b.ReportMetric(0, "ns/op")
+			counted := float64(requests * 3 / 4)
+			save(b, row{Values: map[string]float64{"remotedram": float64(hits[0]) / counted, "Valkey": float64(hits[1]) / counted}})
 		})
 	}
 }
