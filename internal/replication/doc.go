@@ -42,7 +42,7 @@
 //     of their numbers. A follower only tries it for a round or a claim, and refuses if it is taken, so two primaries
 //     that are each other's backups cannot deadlock.
 //  2. readLeases.mu, which guards the clients' read leases and serializes changes of the map and of the node's lease.
-//  3. partitionDetails.mu, results.mu, holds.mu and complaints.mu. No other lock is taken under any of these.
+//  3. partitionDetails.mu, laneShard.mu, holds.mu and complaints.mu. No other lock is taken under any of these.
 //
 // The store may be called under the first two. A get takes none of them, unless its key is lost, has expired or is to
 // be held.

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
@@ -52,19 +53,52 @@ type results struct {
 	// noted is whether the disk keeps up with the table. If not, the methods make no notes.
 	noted bool
 
-	// mu guards the fields below, and all lanes.
+	// shards has the lanes, by their IDs. Writers on different lanes then seldom share a lock.
+	shards [laneShards]laneShard
+	// laneCount and count are the numbers of lanes and of results in all shards. Writers in different shards may each take the
+	// last free place, so the limits can be passed by a few.
+	laneCount, count atomic.Int64
+	// ticks counts the ticks. Before the tick forgottenUntil, a result may be missing because the table was full.
+	ticks, forgottenUntil atomic.Uint64
+
+	// tickMu guards tickedAt, which is the time of the last tick. It is taken before a shard's lock.
+	tickMu   sync.Mutex
+	tickedAt time.Duration
+}
+
+const laneShards = 256
+
+// laneShard has some of the lanes. It fills a line of the CPU's cache.
+type laneShard struct {
+	// mu guards the fields below, and the shard's lanes. Nobody holds the locks of two shards.
 	mu    sync.Mutex
 	lanes map[uint64]*lane
 	// recent is the lane that was last used, which saves a lookup for each write of a batch.
 	recent *lane
-	// count is the number of results in all lanes.
-	count int
-	// ticks counts the ticks, of which the last was at tickedAt.
-	ticks    uint64
-	tickedAt time.Duration
-	// Before the tick forgottenUntil, a result may be missing because the table was full.
-	forgottenUntil uint64
+	_      [40]byte
 }
+
+// lock locks the shard of a lane, and returns it. A lane's ID is random, but always odd.
+func (t *results) lock(id uint64) *laneShard {
+	s := &t.shards[id/2%laneShards]
+	s.mu.Lock()
+	return s
+}
+
+// eachLane visits all lanes, under their shards' locks. The order is fixed, so that a simulation repeats.
+func (t *results) eachLane(visit func(*laneShard, *lane)) {
+	for i := range t.shards {
+		s := &t.shards[i]
+		s.mu.Lock()
+		for _, id := range slices.Sorted(maps.Keys(s.lanes)) {
+			visit(s, s.lanes[id])
+		}
+		s.mu.Unlock()
+	}
+}
+
+// mayLackResults reports whether the table has lately been too full for a result.
+func (t *results) mayLackResults() bool { return t.ticks.Load() < t.forgottenUntil.Load() }
 
 // lane is what the node knows of one lane of one client.
 type lane struct {
@@ -102,20 +136,21 @@ func (l *lane) fence(attempt *request.Attempt) error {
 	return nil
 }
 
-// lane finds or adds a lane, and counts it as used. It returns nil if the table is full. The caller must hold mu.
-func (t *results) lane(id uint64) *lane {
-	l := t.recent
+// lane finds or adds a lane, and counts it as used. It returns nil if the table is full. The caller must hold s.mu.
+func (t *results) lane(s *laneShard, id uint64) *lane {
+	l := s.recent
 	if l == nil || l.id != id {
-		l = t.lanes[id]
+		l = s.lanes[id]
 	}
 	if l == nil {
-		if len(t.lanes) >= maxLanes {
+		if t.laneCount.Load() >= maxLanes {
 			return nil
 		}
 		l = &lane{id: id}
-		t.lanes[id] = l
+		s.lanes[id] = l
+		t.laneCount.Add(1)
 	}
-	t.recent, l.usedAt = l, t.ticks
+	s.recent, l.usedAt = l, t.ticks.Load()
 	return l
 }
 
@@ -125,9 +160,9 @@ func (t *results) lane(id uint64) *lane {
 //   - errSuperseded if the client has made a later attempt, and waits for no answer to this one.
 //   - errForgotten if the table may have been too full for the result.
 func (t *results) examine(attempt *request.Attempt) (kvstore.Generation, error) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	l := t.lane(attempt.Lane)
+	s := t.lock(attempt.Lane)
+	defer s.mu.Unlock()
+	l := t.lane(s, attempt.Lane)
 	if l == nil {
 		return kvstore.Generation{}, errForgotten
 	}
@@ -137,7 +172,7 @@ func (t *results) examine(attempt *request.Attempt) (kvstore.Generation, error) 
 	if i, found := l.find(attempt.Index); found && l.call == attempt.Call {
 		return l.results[i].Generation, nil
 	}
-	if t.ticks < t.forgottenUntil {
+	if t.mayLackResults() {
 		return kvstore.Generation{}, errForgotten
 	}
 	return kvstore.Generation{}, kvstore.ErrNotFound
@@ -145,9 +180,9 @@ func (t *results) examine(attempt *request.Attempt) (kvstore.Generation, error) 
 
 // has reports whether a write is known to be applied.
 func (t *results) has(id request.WriteID) bool {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	l := t.lanes[id.Lane]
+	s := t.lock(id.Lane)
+	defer s.mu.Unlock()
+	l := s.lanes[id.Lane]
 	if l == nil || l.call != id.Call {
 		return false
 	}
@@ -155,18 +190,18 @@ func (t *results) has(id request.WriteID) bool {
 	return found
 }
 
-// recordIfLatest records a write's result, or returns errSuperseded. It fences and records under one acquisition of mu,
+// recordIfLatest records a write's result, or returns errSuperseded. It fences and records under one acquisition of a lock,
 // for [Primary.TryWriteLocally], which runs only on nodes that need no notes.
 func (t *results) recordIfLatest(attempt *request.Attempt, number int, generation kvstore.Generation) (err error) {
-	t.mu.Lock()
-	l := t.lane(attempt.Lane)
+	s := t.lock(attempt.Lane)
+	l := t.lane(s, attempt.Lane)
 	if l != nil {
 		err = l.fence(attempt)
 	}
 	if err == nil {
 		t.add(l, attempt.Call, result{attempt.Index, uint32(number), generation}, nil)
 	}
-	t.mu.Unlock()
+	s.mu.Unlock()
 	return err
 }
 
@@ -175,13 +210,18 @@ func (t *results) record(id request.WriteID, number int, generation kvstore.Gene
 	if id.Lane == 0 {
 		return notes
 	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return t.add(t.lane(id.Lane), id.Call, result{id.Index, uint32(number), generation}, notes)
+	return t.addTo(id.Lane, id.Call, result{id.Index, uint32(number), generation}, notes)
+}
+
+// addTo is add for the lane with an ID. It takes the lock.
+func (t *results) addTo(id, call uint64, r result, notes []store.Note) []store.Note {
+	s := t.lock(id)
+	defer s.mu.Unlock()
+	return t.add(t.lane(s, id), call, r, notes)
 }
 
 // add adds a result to a lane, which is nil if the table has no room for it. The first result of a later call replaces
-// all that the lane has. The caller must hold mu.
+// all that the lane has. The caller must hold the lane's lock.
 func (t *results) add(l *lane, call uint64, r result, notes []store.Note) []store.Note {
 	if l != nil && call < l.call {
 		return notes
@@ -190,14 +230,14 @@ func (t *results) add(l *lane, call uint64, r result, notes []store.Note) []stor
 		notes = t.remove(l, nil, notes)
 		l.call = call
 	}
-	if l == nil || t.count >= maxResults {
+	if l == nil || t.count.Load() >= maxResults {
 		return t.forget(notes)
 	}
 	if i, found := l.find(r.Index); found {
 		l.results[i] = r
 	} else {
 		l.results = slices.Insert(l.results, i, r)
-		t.count++
+		t.count.Add(1)
 	}
 	if t.noted {
 		notes = append(notes, l.note(r))
@@ -205,16 +245,16 @@ func (t *results) add(l *lane, call uint64, r result, notes []store.Note) []stor
 	return notes
 }
 
-// forget records that some result is missing. The caller must hold mu.
+// forget records that some result is missing. Every caller gets the note, since another's might reach the disk after its write.
 func (t *results) forget(notes []store.Note) []store.Note {
-	if t.noted && t.ticks >= t.forgottenUntil {
+	t.forgottenUntil.Store(t.ticks.Load() + resultTicks)
+	if t.noted {
 		notes = append(notes, store.Note{Name: forgottenNote, Value: []byte{1}})
 	}
-	t.forgottenUntil = t.ticks + resultTicks
 	return notes
 }
 
-// remove drops the chosen results of a lane, or all if chosen is nil. The caller must hold mu.
+// remove drops the chosen results of a lane, or all if chosen is nil. The caller must hold the lane's lock.
 func (t *results) remove(l *lane, chosen func(result) bool, notes []store.Note) []store.Note {
 	kept := l.results[:0]
 	for _, r := range l.results {
@@ -224,7 +264,7 @@ func (t *results) remove(l *lane, chosen func(result) bool, notes []store.Note) 
 			notes = append(notes, store.Note{Name: resultNoteName(l.id, r.Index)})
 		}
 	}
-	t.count -= len(l.results) - len(kept)
+	t.count.Add(int64(len(kept) - len(l.results)))
 	// The memory of a large batch is kept only for as long as the lane's calls need it.
 	if len(l.results) < cap(l.results)/4 && chosen == nil {
 		kept = nil
@@ -235,57 +275,46 @@ func (t *results) remove(l *lane, chosen func(result) bool, notes []store.Note) 
 
 // undo records that a write has not been applied after all.
 func (t *results) undo(id request.WriteID, notes []store.Note) []store.Note {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if l := t.lanes[id.Lane]; l != nil && l.call == id.Call {
+	s := t.lock(id.Lane)
+	defer s.mu.Unlock()
+	if l := s.lanes[id.Lane]; l != nil && l.call == id.Call {
 		return t.remove(l, func(r result) bool { return r.Index == id.Index }, notes)
 	}
 	return notes
 }
 
-// sortedLanes returns the lanes in a fixed order, so that a simulation repeats. The caller must hold mu.
-func (t *results) sortedLanes() []*lane {
-	return slices.SortedFunc(maps.Values(t.lanes), func(a, b *lane) int { return cmp.Compare(a.id, b.id) })
-}
-
 // clear drops the results of some partitions.
 func (t *results) clear(partitions map[uint32]bool) (notes []store.Note) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	for _, l := range t.sortedLanes() {
+	t.eachLane(func(_ *laneShard, l *lane) {
 		notes = t.remove(l, func(r result) bool { return partitions[r.Partition] }, notes)
-	}
+	})
 	return notes
 }
 
-// export returns the results of some partitions, for a learner's merge.
+// export returns the results of some partitions, for a learner's merge. The learner gets those that are recorded
+// meanwhile with their writes.
 func (t *results) export(partitions clustermap.Set) (exported []*peer.WriteResult) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.ticks < t.forgottenUntil {
-		exported = append(exported, &peer.WriteResult{Forgotten: true})
-	}
-	for _, l := range t.sortedLanes() {
+	t.eachLane(func(_ *laneShard, l *lane) {
 		for _, r := range l.results {
 			if partitions.Has(int(r.Partition)) {
 				id := &peer.WriteID{Lane: l.id, Call: l.call, Index: r.Index}
 				exported = append(exported, &peer.WriteResult{Write: id, Partition: r.Partition, Generation: r.Generation[:]})
 			}
 		}
+	})
+	if t.mayLackResults() {
+		exported = append(exported, &peer.WriteResult{Forgotten: true})
 	}
 	return exported
 }
 
 // merge adds the results that a primary has exported.
 func (t *results) merge(exported []*peer.WriteResult) (notes []store.Note) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
 	for _, e := range exported {
 		if id := e.GetWrite(); e.GetForgotten() {
 			notes = t.forget(notes)
 		} else {
-			r := result{id.GetIndex(), e.GetPartition(), generationOf(e.GetGeneration())}
-			notes = t.add(t.lane(id.GetLane()), id.GetCall(), r, notes)
+			notes = t.addTo(id.GetLane(), id.GetCall(), result{id.GetIndex(), e.GetPartition(), generationOf(e.GetGeneration())}, notes)
 		}
 	}
 	return notes
@@ -293,27 +322,27 @@ func (t *results) merge(exported []*peer.WriteResult) (notes []store.Note) {
 
 // tick counts a tick if a second has passed since the last, and drops the lanes that have been idle for too long.
 func (t *results) tick(now time.Duration) (notes []store.Note) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
+	t.tickMu.Lock()
+	defer t.tickMu.Unlock()
 	if now-t.tickedAt < time.Second {
 		return nil
 	}
 	t.tickedAt = now
-	t.ticks++
-	if t.ticks == t.forgottenUntil && t.noted {
+	ticks := t.ticks.Add(1)
+	if ticks == t.forgottenUntil.Load() && t.noted {
 		notes = append(notes, store.Note{Name: forgottenNote})
 	}
-	// A pass over all lanes blocks writes, so it is rare.
-	if t.ticks%(resultTicks/10) != 0 {
+	if ticks%(resultTicks/10) != 0 {
 		return notes
 	}
-	t.recent = nil
-	for id, l := range t.lanes {
-		if t.ticks-l.usedAt >= resultTicks {
+	t.eachLane(func(s *laneShard, l *lane) {
+		if ticks-l.usedAt >= resultTicks {
 			notes = t.remove(l, nil, notes)
-			delete(t.lanes, id)
+			delete(s.lanes, l.id)
+			s.recent = nil
+			t.laneCount.Add(-1)
 		}
-	}
+	})
 	return notes
 }
 

@@ -28,7 +28,9 @@ func (l *lane) note(r result) store.Note {
 // load fills a new table from a data folder's notes, and returns notes that delete the stale ones. A table that is not
 // noted could not keep any note up to date, so for it all are stale.
 func (t *results) load(saved map[string][]byte, noted bool) (stale []store.Note) {
-	t.lanes = map[uint64]*lane{}
+	for i := range t.shards {
+		t.shards[i].lanes = map[uint64]*lane{}
+	}
 	// Every note of the table is first taken to be stale. t.noted is still false, so adding results makes no notes.
 	for _, name := range slices.Sorted(maps.Keys(saved)) {
 		if name == forgottenNote {
@@ -43,7 +45,7 @@ func (t *results) load(saved map[string][]byte, noted bool) (stale []store.Note)
 		_, err := binary.Decode(saved[name], binary.LittleEndian, &note)
 		if err == nil && len(name) == len(resultNoteName(0, 0)) {
 			id := binary.BigEndian.Uint64([]byte(name[len(resultPrefix):]))
-			t.add(t.lane(id), note.Call, note.Result, nil)
+			t.addTo(id, note.Call, note.Result, nil)
 		}
 		stale = append(stale, store.Note{Name: name})
 	}
@@ -61,15 +63,13 @@ func (t *results) load(saved map[string][]byte, noted bool) (stale []store.Note)
 
 // allNotes returns the notes of the whole table.
 func (t *results) allNotes() (notes []store.Note) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.ticks < t.forgottenUntil {
+	if t.mayLackResults() {
 		notes = append(notes, store.Note{Name: forgottenNote, Value: []byte{1}})
 	}
-	for _, l := range t.sortedLanes() {
+	t.eachLane(func(_ *laneShard, l *lane) {
 		for _, r := range l.results {
 			notes = append(notes, l.note(r))
 		}
-	}
+	})
 	return notes
 }

@@ -69,8 +69,8 @@ func TestResultsLastUntilTheNextCallOrTheirTime(t *testing.T) {
 	latest := request.WriteID{Lane: 1, Call: 2, Index: 7}
 	table.apply(latest)
 	table.age(resultTicks - 1)
-	if table.count != 1 || len(table.disk) != 1 || !table.has(latest) {
-		t.Fatalf("after the next call there are %d results and %d notes", table.count, len(table.disk))
+	if table.count.Load() != 1 || len(table.disk) != 1 || !table.has(latest) {
+		t.Fatalf("after the next call there are %d results and %d notes", table.count.Load(), len(table.disk))
 	}
 
 	var restarted results
@@ -82,8 +82,8 @@ func TestResultsLastUntilTheNextCallOrTheirTime(t *testing.T) {
 	}
 
 	table.age(resultTicks / 10)
-	if table.count+len(table.lanes)+len(table.disk) != 0 {
-		t.Errorf("after their time there are %d results, %d lanes and %d notes", table.count, len(table.lanes), len(table.disk))
+	if table.count.Load()+table.laneCount.Load()+int64(len(table.disk)) != 0 {
+		t.Errorf("after their time there are %d results, %d lanes and %d notes", table.count.Load(), table.laneCount.Load(), len(table.disk))
 	}
 }
 
@@ -96,8 +96,8 @@ func TestAFullTableNeverSaysThatAWriteWasNotApplied(t *testing.T) {
 	dropped := request.WriteID{Lane: maxLanes + 1, Call: 1}
 	table.apply(dropped)
 	table.age(resultTicks / 2)
-	if len(table.lanes) != 0 {
-		t.Fatalf("%d lanes are left", len(table.lanes))
+	if table.laneCount.Load() != 0 {
+		t.Fatalf("%d lanes are left", table.laneCount.Load())
 	}
 	wantOutcome(t, &table.results, request.Attempt{WriteID: dropped}, errForgotten)
 
