@@ -72,7 +72,7 @@ func (s *stream) tryQueue(b *sentBatch) (queued bool) {
 // startBatch sends one batch of a pipelined round, as [peers.Send] would, but waits for nothing. The round is told once the
 // batch has its results.
 func (p *peers) startBatch(batch *replication.Batch, r *round) {
-	timeout := p.replicator.Map().Lease
+	timeout := r.Timeout
 	b := &sentBatch{batch: batch, round: r, deadline: time.Now().Add(timeout)}
 	to := p.streamTo(batch.To)
 	if to != nil {

@@ -22,8 +22,9 @@ import (
 //
 // One goroutine uses a round at a time, though not always the same one.
 type Round struct {
-	// Batches are the round's first messages, one for each follower.
+	// Batches are the round's first messages, one for each follower. Timeout is how long a follower has to answer.
 	Batches []*Batch
+	Timeout time.Duration
 
 	primary *Primary
 	writes  []*Write
@@ -73,7 +74,7 @@ func (p *Primary) BeginRound(writes []*Write) *Round {
 		}
 	}
 	p.sender.number(r.updates)
-	r.sentAt = p.env.Now()
+	r.sentAt, r.Timeout = p.env.Now(), m.Lease
 	r.Batches = p.sender.makeBatches(context.Background(), p.Map(), r.updates, false)
 	return r
 }

@@ -38,6 +38,7 @@ var bugs = []bug{
 		name: "early-ack", dir: "internal/replication", programs: []string{"actor", "rdram", "simulation"},
 		edits: []edit{
 			{old: `s.env.Send(ctx, batches, m.Lease)`, new: `s.env.Send(ctx, batches, m.Lease/20)`},
+			{old: `r.Timeout = p.env.Now(), m.Lease`, new: `r.Timeout = p.env.Now(), m.Lease/20`},
 			{
 				old: `case result == nil: u.acked`,
 				new: `case result == nil, u.request.Round == request.RoundWrite: u.acked`,

@@ -328,8 +328,12 @@ func (n *node) write(writes []*replication.Write, values []uint64) bool {
 			round = append(round, w)
 		}
 	}
-	if len(round) > 0 {
-		n.Primary.Write(ctx, round)
+	switch {
+	case len(round) == 0:
+	case n.random.IntN(4) == 0:
+		n.Primary.Write(ctx, round) // as large values do
+	default:
+		n.writeInSteps(round)
 	}
 	for _, w := range writes {
 		if w.Err != nil {
@@ -337,4 +341,35 @@ func (n *node) write(writes []*replication.Write, values []uint64) bool {
 		}
 	}
 	return true
+}
+
+// roundCounts says how often writes in steps have taken each of their ways.
+type roundCounts struct{ finishedAtOnce, finishedLater, leftOut int }
+
+// writeInSteps does as a node's pipeline does. It pauses where a write would be queued, or passed to another goroutine.
+func (n *node) writeInSteps(writes []*replication.Write) {
+	counts := &n.cluster.rounds
+	n.wait(n.between(0, time.Millisecond))
+	var round *replication.Round
+	n.mustNotWait(func() { round = n.Primary.BeginRound(writes) })
+	waiting := slices.DeleteFunc(slices.Clone(writes), func(w *replication.Write) bool { return w.Stage != replication.MustWait })
+	counts.leftOut += len(waiting)
+	var written signal
+	n.start(func() {
+		n.Primary.Write(ctx, waiting)
+		written.raise(n.host)
+	})
+	if len(round.Batches) > 0 {
+		n.Send(ctx, round.Batches, round.Timeout)
+	}
+	var finished bool
+	n.mustNotWait(func() { finished = round.TryFinish() })
+	if !finished {
+		counts.finishedLater++
+		n.wait(n.between(0, time.Millisecond))
+		round.Finish(ctx)
+	} else if len(round.Batches) > 0 {
+		counts.finishedAtOnce++
+	}
+	written.await(n.host, time.Hour)
 }

@@ -40,6 +40,7 @@ type cluster struct {
 	durability store.Durability
 	// copied counts the bytes that learners have cost.
 	copied int64
+	rounds roundCounts
 	oracle
 	secondFaults secondFaults
 }

@@ -134,6 +134,16 @@ func (h *host) wait(d time.Duration) {
 	}
 }
 
+// mustNotWait runs a step in the running task, and panics if the step waits.
+func (h *host) mustNotWait(step func()) {
+	t := h.running
+	before := t.waits
+	step()
+	if t.waits != before {
+		panic("a step that must not wait has waited")
+	}
+}
+
 // signal wakes a task that waits on it.
 type signal struct {
 	raised bool

@@ -155,6 +155,7 @@ func TestNoReadIsStaleAndNoFlushedWriteIsLost(t *testing.T) {
 	all := seeds(10)
 	var mu sync.Mutex
 	var injected [recoveries]int
+	var rounds roundCounts
 	run := func(seed uint64) {
 		defer func() {
 			if cause := recover(); cause != nil {
@@ -171,6 +172,9 @@ func TestNoReadIsStaleAndNoFlushedWriteIsLost(t *testing.T) {
 		for kind, count := range c.secondFaults.injected {
 			injected[kind] += count
 		}
+		rounds.finishedAtOnce += c.rounds.finishedAtOnce
+		rounds.finishedLater += c.rounds.finishedLater
+		rounds.leftOut += c.rounds.leftOut
 	}
 	var runners sync.WaitGroup
 	for part := range slices.Chunk(all, len(all)/runtime.GOMAXPROCS(0)+1) {
@@ -184,6 +188,10 @@ func TestNoReadIsStaleAndNoFlushedWriteIsLost(t *testing.T) {
 	t.Logf("%d seeds; second faults during a takeover, a backfill, a restart, a search for lost keys and a drop of stale copies: %v", len(all), injected)
 	if len(all) >= 300 && slices.Contains(injected[:], 0) {
 		t.Error("some kind of recovery met no second fault")
+	}
+	t.Logf("writes in steps: %+v", rounds)
+	if len(all) >= 300 && min(rounds.finishedAtOnce, rounds.finishedLater, rounds.leftOut) == 0 {
+		t.Error("writes in steps never took one of their ways")
 	}
 }
 
