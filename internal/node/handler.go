@@ -160,6 +160,10 @@ func (h *handler) detachHandles() *handles {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.handles.committing = nil // No pending write will give its reservation back to the session.
+	// The reservations must wait for the fence, which may take long. Their copies on the backups need not.
+	for _, e := range h.handles.entries {
+		e.relay.stop()
+	}
 	return &h.handles
 }
 

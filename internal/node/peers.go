@@ -115,10 +115,10 @@ func (p *peers) streamTo(id clustermap.NodeID) *stream {
 	return p.streams[id]
 }
 
-// liveSession returns a session with a node, which the caller must release, or nil if there is none at the moment.
-func (p *peers) liveSession(id clustermap.NodeID) *nodeconn.Session {
+// soleSession returns the session that all rounds for a node take, which the caller must release, or nil if there is no such one.
+func (p *peers) soleSession(id clustermap.NodeID) *nodeconn.Session {
 	if s := p.streamTo(id); s != nil {
-		return s.conn.LiveSession()
+		return s.conn.SoleSession()
 	}
 	return nil
 }

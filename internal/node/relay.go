@@ -60,9 +60,14 @@ func (p *peers) startRelay(key string, reservation *store.Reservation) *relay {
 	if size < minRelayed {
 		return nil
 	}
+	// The partition may have moved, or lost all its replicas, while the reservation waited for memory.
+	partition := &m.Partitions[m.PartitionOf(key)]
+	if uint64(partition.Primary()) != p.store.Geometry().Incarnation {
+		return nil
+	}
 	r := &relay{value: reservation.Value, ready: make([]bool, (size+relayBlock-1)/relayBlock)}
-	for _, id := range m.Partitions[m.PartitionOf(key)].Replicas[1:] {
-		if s := p.liveSession(id); s != nil {
+	for _, id := range partition.Replicas[1:] {
+		if s := p.soleSession(id); s != nil {
 			r.legs = append(r.legs, &relayLeg{session: s, wake: make(chan struct{}, 1), done: make(chan struct{})})
 		}
 	}

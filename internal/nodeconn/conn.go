@@ -125,6 +125,16 @@ func (c *Conn) LiveSession() *Session {
 	return first
 }
 
+// SoleSession is LiveSession for a caller that makes a handle for a later call to use. A handle is valid only in its own
+// session, so SoleSession returns nil if several UCX workers take turns.
+func (c *Conn) SoleSession() *Session {
+	s := c.current.Load()
+	if s != nil && len(c.workers) > 0 && s.Path.Name == pathUCX || !s.acquire() {
+		return nil
+	}
+	return s
+}
+
 // reconnect returns the attempt that is under way, and starts one if there is none. If a session is live or the Conn is
 // closed, it returns an attempt that is already done.
 func (c *Conn) reconnect() *connectAttempt {
