@@ -26,7 +26,7 @@ func TestABulkPayloadLandsInItsOwnBufferAndNowhereElse(t *testing.T) {
 		for caller := range uint64(4) {
 			callers.Go(func() error {
 				random, key := rand.New(rand.NewPCG(seed, caller)), fmt.Sprint(caller)
-				for _, edge := range []int{16 << 10, 48 << 10, 256 << 10, 4 << 20, 8<<20 + 48<<10} {
+				for _, edge := range []int{16 << 10, 48 << 10, 256 << 10, 4 << 20, 8 << 20} {
 					size := edge - 1 + random.IntN(3)
 					value := pattern.New(random.Uint64()|1, size)
 					if _, err := c.Put(t.Context(), key, value); err != nil {

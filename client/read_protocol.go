@@ -158,7 +158,9 @@ func (r *read) nextPieces(pieces []transport.Piece, onDevices *[]nodeconn.Extent
 // no bulk connection is free, or if the node wants the request in a frame, as it does for a very long or a cold value.
 func readBulk(ctx context.Context, s *nodeconn.Session, r *read) error {
 	payload := &transport.BulkPayload{Bytes: r.dst}
-	_, _, err := s.CallBulk(ctx, payload, r.request(s), func(_ int, reply request.Reply) error {
+	req := r.request(s)
+	req.Inline = uint64(nodeconn.MaxUnstriped())
+	_, _, err := s.CallBulk(ctx, payload, req, func(_ int, reply request.Reply) error {
 		if nodeconn.IsRetryable(reply.Err) {
 			return nil
 		} else if reply.Err != nil {

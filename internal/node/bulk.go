@@ -57,7 +57,7 @@ func (f *frame) runBulkUnlocking(r request.Request, bulk transport.BulkTransfer)
 	case *request.ReadAt:
 		return f.usePartUnlocking(r.Handle, r.Offset, r.Size, func(e *entry, part []byte) error {
 			_, addr := e.memory()
-			return bulk.Send(part, addr+r.Offset-e.pinned.Offset)
+			return bulk.Answer(new(request.Reply).Append(nil), part, addr+r.Offset-e.pinned.Offset)
 		})
 	case *request.WriteAt:
 		if e := f.handles.entries[r.Handle]; e != nil && !e.reserved || len(r.Data) > 0 {
@@ -90,7 +90,7 @@ func (f *frame) getBulkUnlocking(r *request.Get, bulk transport.BulkTransfer) er
 	switch {
 	case err != nil || length == 0 || uint64(length) > r.MaxBytes:
 		// The client finds out from the description why it gets no bytes.
-	case length > transport.MaxBulkSize:
+	case uint64(length) > min(r.Inline, transport.MaxBulkSize):
 		return f.conclude(request.Reply{Err: errUseFrames})
 	case length <= maxDataInBulkReply:
 		reply.Data = pinned.Value[within:][:length]
@@ -99,7 +99,9 @@ func (f *frame) getBulkUnlocking(r *request.Get, bulk transport.BulkTransfer) er
 		if refusal := f.handles.checkPin(e, r.Want); refusal != nil {
 			return f.conclude(request.Reply{Err: refusal})
 		}
-		send := func() error { return bulk.Send(pinned.Value[within:][:length], pinned.ValueAddr+within) }
+		send := func() error {
+			return bulk.Answer(reply.Append(f.replies), pinned.Value[within:][:length], pinned.ValueAddr+within)
+		}
 		if err := f.countedUnlocking(e, send); err != nil {
 			return err
 		}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
 	"sync"
 
 	"golang.org/x/sync/errgroup"
@@ -23,17 +24,41 @@ const (
 	maxRequestsPerFrame = 512
 )
 
+// minStripe is the shortest part of a value that gains from a connection of its own.
+const minStripe = 2 << 20
+
+// stripes returns over how many connections to spread a long value. A flow keeps a core busy at each end, and on one host
+// both ends share the cores. More flows than that only get in each other's way.
+func stripes() int { return min(max(runtime.GOMAXPROCS(0)/2, 1), callsInFlight) }
+
+// MaxUnstriped returns the length of the longest value that travels as one bulk payload.
+func MaxUnstriped() int {
+	if stripes() == 1 {
+		return transport.MaxBulkSize
+	}
+	return 2 * minStripe
+}
+
 // transferTwoSided moves long extents as bulk payloads, if the path has them, and all others in frames.
 func (s *Session) transferTwoSided(ctx context.Context, dir Direction, extents []Extent) error {
 	var long, short []Extent
+	var longBytes int
 	for _, e := range extents {
 		if s.bulk != nil && len(e.Buf) >= MinBulkSize {
-			long = append(long, e)
+			long, longBytes = append(long, e), longBytes+len(e.Buf)
 		} else if len(e.Buf) > 0 {
 			short = append(short, e)
 		}
 	}
-	err := s.inParallel(ctx, long, transport.MaxBulkSize, 1, func(pieces []Extent) error { return s.transferBulk(ctx, dir, pieces[0]) })
+	// Long payloads are limited by the cores, and shorter ones by their round trips.
+	calls := callsInFlight
+	if longBytes > len(long)*minStripe {
+		calls = stripes()
+	}
+	// Stripes end where the blocks of a relay do.
+	stripe := (longBytes/calls/request.RelayBlock + 1) * request.RelayBlock
+	cutter := &extentCutter{maxBytes: min(max(stripe, minStripe), transport.MaxBulkSize), maxPieces: 1, rest: long}
+	err := s.inParallel(ctx, cutter, calls, func(pieces []Extent) error { return s.transferBulk(ctx, dir, pieces[0]) })
 	if err != nil {
 		return err
 	}
@@ -61,7 +86,8 @@ func (s *Session) transferBulk(ctx context.Context, dir Direction, e Extent) err
 
 // transferInFrames moves extents inside requests or replies. It changes the elements of extents.
 func (s *Session) transferInFrames(ctx context.Context, dir Direction, extents []Extent) error {
-	return s.inParallel(ctx, extents, s.Inline, maxRequestsPerFrame, func(pieces []Extent) error {
+	cutter := &extentCutter{maxBytes: s.Inline, maxPieces: maxRequestsPerFrame, rest: extents}
+	return s.inParallel(ctx, cutter, callsInFlight, func(pieces []Extent) error {
 		requests := make([]request.Request, len(pieces))
 		for i, e := range pieces {
 			if dir == ToNode {
@@ -80,17 +106,16 @@ func (s *Session) transferInFrames(ctx context.Context, dir Direction, extents [
 	})
 }
 
-// inParallel cuts extents into groups of at most maxBytes bytes and maxPieces pieces, and moves up to callsInFlight groups
-// at a time. It changes the elements of extents.
-func (s *Session) inParallel(ctx context.Context, extents []Extent, maxBytes, maxPieces int, move func([]Extent) error) error {
-	if len(extents) == 0 {
+// inParallel moves all groups of a cutter, up to so many at a time.
+func (s *Session) inParallel(ctx context.Context, cutter *extentCutter, calls int, move func([]Extent) error) error {
+	if len(cutter.rest) == 0 {
 		return nil
 	}
 	var total int
-	for _, e := range extents {
+	for _, e := range cutter.rest {
 		total += len(e.Buf)
 	}
-	cutter := &extentCutter{maxBytes: maxBytes, maxPieces: maxPieces, rest: extents}
+	moreGroups := max((total-1)/cutter.maxBytes, (len(cutter.rest)-1)/cutter.maxPieces)
 	work := func() (err error) {
 		// A caller cannot recover from a panic on another goroutine, so it becomes an error.
 		defer func() {
@@ -106,8 +131,7 @@ func (s *Session) inParallel(ctx context.Context, extents []Extent, maxBytes, ma
 		return nil
 	}
 	var workers errgroup.Group
-	moreGroups := max((total-1)/maxBytes, (len(extents)-1)/maxPieces)
-	for range min(moreGroups, callsInFlight-1) {
+	for range min(moreGroups, calls-1) {
 		workers.Go(work)
 	}
 	return cmp.Or(work(), workers.Wait())

@@ -8,7 +8,6 @@ import (
 
 	"github.com/remotedram/remotedram/internal/base/clock"
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/transport"
 )
 
 // A value that is longer than [Session.Inline] does not travel in its request. It takes three steps instead:
@@ -125,6 +124,9 @@ func (s *Session) writeRelayed(ctx context.Context, uploads []*Upload) (err erro
 	return err
 }
 
+// maxUnreserved is the longest value that is worth sending before the node has agreed to take it.
+const maxUnreserved = 8 << 20
+
 // reserveFirstFor is how long a session keeps to the three steps, once the node has refused a put in a bulk call.
 const reserveFirstFor = time.Second
 
@@ -134,5 +136,5 @@ func (s *Session) ReserveFirst() { s.reserveFirstUntil.Store(int64(clock.Now() +
 
 // PutsInOneCall reports whether a lone put of this size should skip the three steps, and go as a bulk call.
 func (s *Session) PutsInOneCall(size int) bool {
-	return s.bulk != nil && size >= MinBulkSize && size <= transport.MaxBulkSize && int64(clock.Now()) > s.reserveFirstUntil.Load()
+	return s.bulk != nil && size >= MinBulkSize && size <= min(MaxUnstriped(), maxUnreserved) && int64(clock.Now()) > s.reserveFirstUntil.Load()
 }

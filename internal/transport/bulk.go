@@ -6,7 +6,7 @@ import (
 )
 
 // MaxBulkSize is the size limit of a bulk payload. A longer value is cut into several, which can travel side by side.
-const MaxBulkSize = 4 << 20
+const MaxBulkSize = 32 << 20
 
 // ErrNoBulkConn says that a bulk call has not been sent, because it has found no connection. The path still works, so
 // the caller can use frames instead.
@@ -42,7 +42,7 @@ type BulkTransfer interface {
 	Remaining() int
 	// Receive fills p with the next bytes of the client's payload. p must be no longer than Remaining.
 	Receive(p []byte) error
-	// Send sends p to the client, ahead of the reply, at most once. p lies at addr in the node's memory, and must not change
-	// until Send returns.
-	Send(p []byte, addr uint64) error
+	// Answer ends a call that has no payload of its own. It sends p as the payload, and then the reply, in place of the one that
+	// the handler returns. p lies at addr in the node's memory, and must not change until Answer returns.
+	Answer(reply, p []byte, addr uint64) error
 }

@@ -31,7 +31,7 @@ type Spinner struct {
 	misses, skips atomic.Int32
 	// waiting counts the waiters between BeginWait and EndWait, whether they spin or sleep.
 	waiting atomic.Int32
-	// latest is the waiter that has last called SpinIfLatest.
+	// latest is the waiter that has last called IsAlone.
 	latest atomic.Pointer[Waiter]
 }
 
@@ -86,15 +86,22 @@ func (s *Spinner) SpinIfAlone(ready func() bool) bool {
 	return s.Spin(ready)
 }
 
-// Waiter stands for one of a node's links. It has a size so that each has an address of its own.
-type Waiter struct{ _ byte }
+// Waiter stands for one of a node's links. One goroutine uses it at a time.
+type Waiter struct {
+	// streak counts its latest waits, between which no other link has waited.
+	streak int
+}
 
-// SpinIfLatest is SpinIfAlone for a node, whose links wait all the time. It spins only if no other link has had work
-// since this one last waited.
-func (s *Spinner) SpinIfLatest(w *Waiter, ready func() bool) bool {
+// aloneAfter is the streak from which a link counts as the only busy one. Among many, one often waits twice in a row.
+const aloneAfter = 8
+
+// IsAlone is for a link that is about to wait, since a node's links all wait most of the time. It reports whether no other
+// link has had work lately, so that spinning would keep none from the processor.
+func (s *Spinner) IsAlone(w *Waiter) bool {
 	if s.latest.Load() != w {
 		s.latest.Store(w)
-		return ready()
+		w.streak = 0
 	}
-	return s.Spin(ready)
+	w.streak = min(w.streak+1, aloneAfter)
+	return w.streak == aloneAfter
 }

@@ -29,7 +29,7 @@ type Get struct {
 	// Handle names the pin, if the node makes one.
 	Handle uint64
 	// MaxBytes is the size of the caller's buffer. A longer range is only described. Inline is the most bytes that
-	// the reply may carry.
+	// the reply may carry, or the payload of a bulk call.
 	MaxBytes, Inline uint64
 }
 

@@ -71,7 +71,7 @@ func (p *bulkPool) open(ctx context.Context, purpose byte, bufferSize int) (*str
 	var s *stream
 	err = sayHello(ctx, dialed, purpose, p.secret)
 	if err == nil {
-		s, err = takeOver(dialed, purpose, bufferSize, p.timeout)
+		s, err = takeOver(dialed, bufferSize, p.timeout)
 	}
 	if err != nil {
 		_ = dialed.Socket.Close()
@@ -225,7 +225,7 @@ func (c *bulkConn) exchange(payload *transport.BulkPayload, encode func([]byte) 
 	c.head = encode(append(c.head[:0], make([]byte, headerSize)...))
 	header{kind: kindFrame, length: len(c.head) - headerSize}.appendTo(c.head[:0])
 	c.head = header{kind: kindPayload, length: len(outgoing)}.appendTo(c.head)
-	if err := c.write(c.head, outgoing); err != nil {
+	if err := c.write(c.head, outgoing, nil); err != nil {
 		return nil, err
 	}
 	h, err := c.in.peekHeader()
@@ -250,7 +250,7 @@ func (c *bulkConn) receivePayload(h header, buffer []byte) error {
 		_, err = io.ReadFull(&c.in, buffer[:h.length])
 	}
 	if err == nil && h.kind == kindZeroCopyPayload {
-		err = c.write(header{kind: kindReceipt}.appendTo(c.head[:0]), nil)
+		err = c.write(header{kind: kindReceipt}.appendTo(c.head[:0]), nil, nil)
 	}
 	return err
 }

@@ -21,12 +21,14 @@ func (l *Link) ServeBulk(hello *Hello) {
 	}
 	defer l.endBulk()
 	defer context.AfterFunc(l.alive, func() { _ = hello.stream.Socket.Close() })()
-	s, err := hello.accept(forBulk, bulkBuffer, l.config.Timeout)
+	s, err := hello.accept(bulkBuffer, l.config.Timeout)
 	if err != nil {
 		return
 	}
 	b := &bulkServer{stream: s, config: &l.config, answers: make(chan []byte, 1)}
-	s.Socket.reading.spin = func(ready func() bool) bool { return transport.NodeSpinner.SpinIfLatest(&b.waiter, ready) }
+	s.Socket.reading.spin = func(ready func() bool) bool {
+		return ready() || transport.NodeSpinner.IsAlone(&b.waiter) && transport.NodeSpinner.Spin(ready)
+	}
 	for err == nil {
 		err = b.serveCall(l.alive, handler)
 	}
@@ -59,8 +61,9 @@ func (l *Link) endBulk() {
 type bulkServer struct {
 	*stream
 	config *LinkConfig
-	// request is a copy of the call's frame, and head is a buffer for what is sent.
-	request, head []byte
+	// request is a copy of the call's frame. answered is whether the handler has sent the reply itself.
+	request  []byte
+	answered bool
 	// remaining is how much of the client's payload has not been read.
 	remaining int
 	// answers passes a deferred reply to the connection's goroutine.
@@ -80,8 +83,9 @@ func (b *bulkServer) serveCall(ctx context.Context, handler transport.Handler) e
 	}
 	buffer := replyBuffers.Get().(*[frameSize]byte)
 	defer replyBuffers.Put(buffer)
+	b.answered = false
 	reply, deferred, err := handler.Handle(b.request, buffer[:0], b)
-	if err != nil {
+	if err != nil || b.answered {
 		return err
 	}
 	if deferred != nil {
@@ -97,13 +101,7 @@ func (b *bulkServer) serveCall(ctx context.Context, handler transport.Handler) e
 	if _, err := io.CopyN(io.Discard, &b.in, int64(b.remaining)); err != nil {
 		return peerGone(err)
 	}
-	return b.send(header{kind: kindFrame, length: len(reply)}, reply)
-}
-
-// send writes one message.
-func (b *bulkServer) send(h header, body []byte) error {
-	b.head = h.appendTo(b.head[:0])
-	return peerGone(b.write(b.head, body))
+	return peerGone(b.write(appendFrame(nil, 0, reply), nil, nil))
 }
 
 // answerChannel is a [transport.Responder] that passes its one answer on.
@@ -122,17 +120,25 @@ func (b *bulkServer) Receive(p []byte) error {
 	return peerGone(err)
 }
 
-// Send implements [transport.BulkTransfer].
-func (b *bulkServer) Send(p []byte, addr uint64) error {
+// Answer implements [transport.BulkTransfer].
+func (b *bulkServer) Answer(reply, p []byte, addr uint64) error {
+	if b.remaining > 0 {
+		return errGarbage
+	}
+	b.answered = true
+	reply = appendFrame(nil, 0, reply)
 	if !b.zeroCopyPays(len(p)) {
-		return b.send(header{kind: kindPayload, length: len(p)}, p)
+		return peerGone(b.write(header{kind: kindPayload, length: len(p)}.appendTo(nil), p, reply))
 	}
-	if err := b.send(header{kind: kindZeroCopyPayload, length: len(p)}, nil); err != nil {
-		return err
+	err := b.write(header{kind: kindZeroCopyPayload, length: len(p)}.appendTo(nil), nil, nil)
+	if err == nil {
+		err = b.Socket.sendFile(b.config.SpaceFD, int64(addr), len(p))
 	}
-	err := b.Socket.sendFile(b.config.SpaceFD, int64(addr), len(p))
 	if err == nil {
 		_, err = b.in.begin(kindReceipt)
+	}
+	if err == nil {
+		err = b.write(reply, nil, nil)
 	}
 	return peerGone(err)
 }

@@ -166,6 +166,7 @@ func (c *Conn) ShutDown() { c.fail(transport.ErrShutDown) }
 
 // Close implements [transport.Conn].
 func (c *Conn) Close() {
+	c.frames.Socket.stopWatching()
 	c.out.awaitBacklog()
 	c.background.Wait()
 }

@@ -2,6 +2,7 @@ package tcp
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"time"
 
@@ -44,7 +45,7 @@ func (l *Link) Serve(ctx context.Context, handler transport.Handler) error {
 	l.alive, l.fail, l.handler = ctx, fail, handler
 	l.mu.Unlock()
 	context.AfterFunc(ctx, func() { _ = l.hello.stream.Socket.Close() })
-	s, err := l.hello.accept(forFrames, frameBuffer, l.config.Timeout)
+	s, err := l.hello.accept(frameBuffer, l.config.Timeout)
 	if err != nil {
 		fail(peerGone(err))
 	} else {
@@ -78,30 +79,35 @@ func newFrameServer(s *stream, handler transport.Handler, fail func(error)) *fra
 	return f
 }
 
-// spin polls for the next frame, unless the client is waiting for a deferred reply. Others then need the processor more.
+// spin polls for the next frame, if that is likely to pay. It does not while the client waits for a deferred reply, since
+// others then need the processor more.
 func (f *frameServer) spin(ready func() bool) bool {
-	if f.deferred.Pending() {
-		return ready()
+	if !f.stream.Socket.reading.drained && ready() {
+		return true
 	}
-	return transport.NodeSpinner.SpinIfLatest(&f.waiter, ready)
+	return !f.deferred.Pending() && transport.NodeSpinner.IsAlone(&f.waiter) && transport.NodeSpinner.Spin(ready)
 }
 
 // serve returns why the connection has ended.
 func (f *frameServer) serve(ctx context.Context) error {
 	defer f.deferred.Close()
-	for ctx.Err() == nil {
-		slot, frame, err := f.stream.in.frame()
-		if err != nil {
-			return peerGone(err)
+	return f.stream.Socket.readLoop(func() error {
+		for ctx.Err() == nil {
+			slot, frame, err := f.stream.in.frame()
+			if err != nil && errors.Is(err, errNothingYet) {
+				return nil
+			} else if err != nil {
+				return peerGone(err)
+			}
+			err = f.answerArrived(slot, frame)
+			f.handler.Flush()
+			if err != nil {
+				return err
+			}
+			f.flush()
 		}
-		err = f.answerArrived(slot, frame)
-		f.handler.Flush()
-		if err != nil {
-			return err
-		}
-		f.flush()
-	}
-	return nil
+		return ctx.Err()
+	})
 }
 
 // answerArrived answers a frame and all that have arrived with it, so that their replies can share a system call.

@@ -1,10 +1,12 @@
 package tcp
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
 	"net"
+	"os"
 	"sync"
 	"syscall"
 	"time"
@@ -18,15 +20,15 @@ import (
 //
 // It exists because crypto/tls and net.Conn can only block. Once it is taken over, its reads can spin and be cancelled,
 // and what TLS writes is collected, for the path to send when and how it chooses.
+//
+// Its system calls bypass Go's scheduler, which would otherwise wake a thread for each that takes over 20 µs. That is
+// sound because none waits for the peer: each only copies, as a call of copy would.
 type Socket struct {
 	// Conn is what is closed. It is tcp, or a wrapper around that.
 	net.Conn
 	tcp *net.TCPConn
 	// raw is nil until the path takes the socket over.
 	raw syscall.RawConn
-	// forPayloads says that reads may be long, or fault on a user's pages. Go's scheduler must then know of them. Other
-	// reads and writes skip the scheduler, which would otherwise wake more threads than the calls are worth.
-	forPayloads bool
 
 	// One goroutine at a time may read, and one may write.
 	reading reading
@@ -42,18 +44,23 @@ func NewSocket(conn net.Conn, tcp *net.TCPConn) *Socket { return &Socket{Conn: c
 
 // reading is the state of the read under way. It is kept here, with its functions, so that a read allocates nothing.
 type reading struct {
-	// ctx interrupts a read that has to sleep. spin polls before that, and reports whether ready has returned true.
-	ctx  context.Context
+	// spin polls before a read sleeps, and reports whether ready has returned true. It must call ready at least once,
+	// unless drained is set.
 	spin func(ready func() bool) bool
+	// ctx, unless it is nil, interrupts a read that sleeps.
+	ctx context.Context
+	// watched is the Done channel of the context whose end will interrupt reads, until unwatch is called. The watch outlasts
+	// its read, because a caller's next call mostly has the same context.
+	watched <-chan struct{}
+	unwatch func() bool
+	// inLoop is set during [Socket.readLoop]. drained is then whether the latest read has taken all that had arrived.
+	inLoop, drained bool
 
 	fd        uintptr
 	into      []byte
 	n         int
 	err       error
 	mustSleep bool
-	// stopWatching ends the watch on ctx, if there is one. It returns false if interrupted is or will be signalled.
-	stopWatching func() bool
-	interrupted  chan struct{}
 
 	step  func(fd uintptr) bool
 	ready func() bool
@@ -67,15 +74,18 @@ type writing struct {
 	step func(fd uintptr)
 }
 
+// errNothingYet is the result of a read in [Socket.readLoop] that has found no bytes. It is a timeout, after which TLS can go on.
+var errNothingYet error = os.ErrDeadlineExceeded
+
 // takeOver gives the socket to the path, and clears its deadlines. If the peer's host acknowledges nothing for timeout,
 // the connection fails. Without that, a connection that a firewall has dropped would hang for a quarter of an hour.
-func (s *Socket) takeOver(forPayloads bool, timeout time.Duration) error {
+func (s *Socket) takeOver(timeout time.Duration) error {
 	raw, err := s.tcp.SyscallConn()
 	if err != nil {
 		return err
 	}
-	s.raw, s.forPayloads = raw, forPayloads
-	s.reading = reading{ctx: context.Background(), interrupted: make(chan struct{}, 1), step: s.readStep, ready: s.receive}
+	s.raw = raw
+	s.reading = reading{step: s.readStep, ready: s.receive}
 	s.reading.spin = func(ready func() bool) bool { return ready() }
 	s.writing.step = s.writeStep
 	err = raw.Control(func(fd uintptr) {
@@ -85,21 +95,26 @@ func (s *Socket) takeOver(forPayloads bool, timeout time.Duration) error {
 	return errors.Join(err, s.SetDeadline(time.Time{}))
 }
 
-// Read implements [net.Conn]. If reading.ctx ends while it sleeps, it fails with a timeout, after which TLS can go on.
+// Read implements [net.Conn]. It may fail with a timeout, after which TLS can go on. It does so once reading.ctx has ended,
+// but also for the end of an earlier read's context.
 func (s *Socket) Read(p []byte) (int, error) {
 	if s.raw == nil {
 		return s.Conn.Read(p)
 	}
 	r := &s.reading
 	r.into, r.mustSleep = p, false
-	err := s.raw.Read(r.step)
-	r.into = nil
-	if r.stopWatching != nil && !r.stopWatching() {
-		<-r.interrupted
-		_ = s.SetReadDeadline(time.Time{})
+	var err error
+	if !r.inLoop {
+		err = s.raw.Read(r.step)
+	} else if !r.spin(r.ready) {
+		err = errNothingYet
 	}
-	r.stopWatching = nil
+	r.into = nil
 	switch {
+	case err != nil && r.ctx != nil:
+		s.stopWatching()
+		_ = s.SetReadDeadline(time.Time{})
+		return 0, err
 	case err != nil:
 		return 0, err
 	case r.err != nil:
@@ -122,29 +137,52 @@ func (s *Socket) readStep(fd uintptr) bool {
 		return true
 	}
 	r.mustSleep = true
-	if r.ctx.Done() != nil {
-		r.stopWatching = context.AfterFunc(r.ctx, func() {
-			_ = s.SetReadDeadline(time.Unix(1, 0))
-			r.interrupted <- struct{}{}
-		})
+	if r.ctx != nil && r.ctx.Done() != nil && r.ctx.Done() != r.watched {
+		s.stopWatching()
+		r.watched = r.ctx.Done()
+		r.unwatch = context.AfterFunc(r.ctx, func() { _ = s.SetReadDeadline(time.Unix(1, 0)) })
 	}
 	return false
+}
+
+// stopWatching ends the watch on a context, if there is one.
+func (s *Socket) stopWatching() {
+	if r := &s.reading; r.watched != nil {
+		r.unwatch()
+		r.watched, r.unwatch = nil, nil
+	}
+}
+
+// readLoop calls work now, and again whenever bytes have arrived, until it returns an error. Reads within work never sleep:
+// work returns nil once one has failed with errNothingYet.
+//
+// This saves a system call for each request. Go's poller forgets at the start of each read whether bytes have arrived, so a
+// read must first try, mostly in vain. Within one long read it remembers. The loop may miss an end of the stream that has
+// arrived together with the last bytes, so its owner must have another way to learn of that, as a session has.
+func (s *Socket) readLoop(work func() error) error {
+	r := &s.reading
+	var failure error
+	err := s.raw.Read(func(fd uintptr) (done bool) {
+		r.fd, r.inLoop, r.drained = fd, true, false
+		failure = work()
+		return failure != nil
+	})
+	return cmp.Or(failure, peerGone(err))
 }
 
 // receive reads what has arrived, and reports whether there was anything, or an error.
 func (s *Socket) receive() bool {
 	r := &s.reading
-	if s.forPayloads {
-		r.n, r.err = unix.Read(int(r.fd), r.into)
-	} else {
-		r.n, r.err = briefCall(unix.SYS_RECVFROM, r.fd, r.into, 0)
-	}
-	return !errors.Is(r.err, unix.EAGAIN)
+	r.n, r.err = result(unix.RawSyscall6(unix.SYS_RECVFROM, r.fd, uintptr(unsafe.Pointer(unsafe.SliceData(r.into))), uintptr(len(r.into)), 0, 0, 0))
+	r.drained = r.inLoop && r.n < len(r.into)
+	return r.err != errAgain //nolint:errorlint // It is a bare errno.
 }
 
-// briefCall makes the system call recvfrom or sendto, without telling Go's scheduler. The socket never blocks.
-func briefCall(number, fd uintptr, p []byte, flags uintptr) (int, error) {
-	n, _, errno := unix.RawSyscall6(number, fd, uintptr(unsafe.Pointer(unsafe.SliceData(p))), uintptr(len(p)), flags, 0, 0)
+// errAgain says that the socket has no bytes, or no room for more.
+var errAgain error = unix.EAGAIN
+
+// result returns what a raw system call has returned as a count and an error.
+func result(n, _ uintptr, errno unix.Errno) (int, error) {
 	if errno != 0 {
 		return 0, errno
 	}
@@ -177,7 +215,7 @@ func (s *Socket) tryWrite(p []byte) (rest []byte, err error) {
 	w.from = p
 	err = s.raw.Control(w.step)
 	w.from = nil
-	if err == nil && !errors.Is(w.err, unix.EAGAIN) {
+	if err == nil && !errors.Is(w.err, errAgain) {
 		err = w.err
 	}
 	if err != nil {
@@ -188,30 +226,60 @@ func (s *Socket) tryWrite(p []byte) (rest []byte, err error) {
 
 func (s *Socket) writeStep(fd uintptr) {
 	w := &s.writing
-	w.n, w.err = briefCall(unix.SYS_SENDTO, fd, w.from, unix.MSG_NOSIGNAL)
+	w.n, w.err = result(unix.RawSyscall6(unix.SYS_SENDTO, fd, uintptr(unsafe.Pointer(unsafe.SliceData(w.from))), uintptr(len(w.from)), unix.MSG_NOSIGNAL, 0, 0))
 }
 
-// sendFile sends length bytes of a file, from offset on, without copying them.
+// writeAll sends the parts one after another, and waits until the kernel has them all. It changes parts.
+func (s *Socket) writeAll(parts ...[]byte) error {
+	var total int
+	for _, part := range parts {
+		total += len(part)
+	}
+	vectors := make([]unix.Iovec, len(parts))
+	return s.sendAll(total, func(fd uintptr, _ int) (int, error) {
+		for i, part := range parts {
+			vectors[i].Base = unsafe.SliceData(part)
+			vectors[i].SetLen(len(part))
+		}
+		message := unix.Msghdr{Iov: &vectors[0]}
+		message.SetIovlen(len(vectors))
+		sent, err := result(unix.RawSyscall(unix.SYS_SENDMSG, fd, uintptr(unsafe.Pointer(&message)), unix.MSG_NOSIGNAL))
+		for i, left := 0, sent; left > 0; i++ {
+			n := min(left, len(parts[i]))
+			parts[i], left = parts[i][n:], left-n
+		}
+		return sent, err
+	})
+}
+
+// sendFile sends length bytes of a file that is in memory, from offset on, without copying them.
 func (s *Socket) sendFile(file int, offset int64, length int) error {
+	return s.sendAll(length, func(fd uintptr, left int) (int, error) {
+		return result(unix.RawSyscall6(unix.SYS_SENDFILE, fd, uintptr(file), uintptr(unsafe.Pointer(&offset)), uintptr(left), 0, 0))
+	})
+}
+
+// sendAll repeats a system call until it has sent length bytes in all, and sleeps whenever the socket is full.
+func (s *Socket) sendAll(length int, send func(fd uintptr, left int) (int, error)) error {
 	var failure error
 	err := s.raw.Write(func(fd uintptr) (done bool) {
 		for length > 0 && failure == nil {
-			n, err := unix.Sendfile(int(fd), file, &offset, length)
+			n, err := send(fd, length)
 			switch {
-			case errors.Is(err, unix.EAGAIN):
+			case errors.Is(err, errAgain):
 				return false
 			case errors.Is(err, unix.EINTR):
 			case err != nil:
 				failure = err
 			case n == 0:
-				failure = io.ErrUnexpectedEOF
+				failure = io.ErrShortWrite
 			default:
 				length -= n
 			}
 		}
 		return true
 	})
-	return errors.Join(err, failure)
+	return cmp.Or(failure, err)
 }
 
 // roundTrip returns the shortest round trip that the kernel has seen on the connection, or 0 if it does not say.

@@ -62,8 +62,8 @@ type stream struct {
 }
 
 // takeOver is for a connection whose hello has been read. bufferSize is how many bytes it reads at first.
-func takeOver(s Stream, purpose byte, bufferSize int, timeout time.Duration) (*stream, error) {
-	return &stream{Stream: s, in: parser{from: s.Inner, buffer: make([]byte, bufferSize)}}, s.Socket.takeOver(purpose == forBulk, timeout)
+func takeOver(s Stream, bufferSize int, timeout time.Duration) (*stream, error) {
+	return &stream{Stream: s, in: parser{from: s.Inner, buffer: make([]byte, bufferSize)}}, s.Socket.takeOver(timeout)
 }
 
 // sayHello asks the node to attach a connection to a session. ctx limits the wait for its answer.
@@ -107,11 +107,11 @@ func ReadHello(s Stream) (*Hello, error) {
 func (h *Hello) Refuse() { _, _ = h.stream.Inner.Write([]byte{refused}) }
 
 // accept tells the client that the connection is attached, and takes it over.
-func (h *Hello) accept(purpose byte, bufferSize int, timeout time.Duration) (*stream, error) {
+func (h *Hello) accept(bufferSize int, timeout time.Duration) (*stream, error) {
 	if _, err := h.stream.Inner.Write([]byte{accepted}); err != nil {
 		return nil, err
 	}
-	return takeOver(h.stream, purpose, bufferSize, timeout)
+	return takeOver(h.stream, bufferSize, timeout)
 }
 
 // seal returns the bytes to send for p: its TLS records, or p itself. They are valid until the next call.
@@ -127,23 +127,31 @@ func (s *stream) seal(p []byte) ([]byte, error) {
 // sealedAtOnce is small enough for the records to stay in the CPU's cache, and large enough to save system calls.
 const sealedAtOnce = 128 << 10
 
-// write sends a prefix and then a body, and waits until the kernel has them. Without TLS it copies neither beforehand.
-func (s *stream) write(prefix, body []byte) error {
+// write sends a body between a prefix and a suffix, and waits until the kernel has them. Without TLS it copies none beforehand.
+func (s *stream) write(prefix, body, suffix []byte) error {
 	if !s.Encrypted {
-		_, err := (&net.Buffers{prefix, body}).WriteTo(s.Socket.tcp)
-		return err
+		return s.Socket.writeAll(prefix, body, suffix)
 	}
 	_, err := s.Inner.Write(prefix)
-	for first := true; err == nil && (first || len(body) > 0); first = false {
-		var records []byte
-		n := min(len(body), sealedAtOnce)
-		records, err = s.seal(body[:n])
-		if err == nil {
-			_, err = s.Socket.tcp.Write(records)
-		}
-		body = body[n:]
+	for ; err == nil && len(body) > sealedAtOnce; body = body[sealedAtOnce:] {
+		err = s.writeSealed(body[:sealedAtOnce])
 	}
-	return err
+	if err == nil {
+		_, err = s.Inner.Write(body)
+	}
+	if err != nil {
+		return err
+	}
+	return s.writeSealed(suffix)
+}
+
+// writeSealed sends the records of p, after any that TLS has made before.
+func (s *stream) writeSealed(p []byte) error {
+	records, err := s.seal(p)
+	if err != nil {
+		return err
+	}
+	return s.Socket.writeAll(records)
 }
 
 // peerGone turns an error of the socket into one of the path.
