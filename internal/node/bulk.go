@@ -183,7 +183,8 @@ func (f *frame) usePartUnlocking(handle, offset, size uint64, transfer func(e *e
 	err = transfer(e, part)
 	f.mu.Lock()
 	e.transfers--
-	if e.released {
+	if e.released && e.transfers == 0 {
+		f.handles.count(e, -1)
 		f.handles.free(e)
 	}
 	if err != nil {

@@ -40,7 +40,7 @@ type entry struct {
 	relay *relay
 
 	// transfers counts the bulk calls that are using the memory. If the entry is freed meanwhile, it is only marked as released,
-	// and the last of those calls frees it.
+	// and the last of those calls frees it. Until then it counts as short-lived: the status shows it, but it causes no ErrFull.
 	transfers int
 	released  bool
 }
@@ -186,7 +186,8 @@ func (h *handles) free(e *entry) {
 	e.relay.stop()
 	switch {
 	case e.transfers > 0:
-		e.released = true
+		e.released, e.shortLived = true, true
+		h.count(e, 1)
 	case e.reserved:
 		e.reservation.Abort()
 	case e.window != nil:

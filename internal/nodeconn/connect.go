@@ -153,6 +153,10 @@ func (c *Conn) dialPath(ctx context.Context, s *control.Session, to candidate) (
 		}
 	case pathTCP:
 		conn, err = tcp.Dial(ctx, TCPDialer(c.dialer.identity, s.Address, s.Encrypted), s.Secret, s.Timeout)
+		if err != nil && s.Address != c.address {
+			// An alias may be a load balancer, or a name with several addresses, and lead to another node this time.
+			conn, err = tcp.Dial(ctx, TCPDialer(c.dialer.identity, c.address, s.Encrypted), s.Secret, s.Timeout)
+		}
 	default:
 		conn, err = grpcpath.Dial(ctx, s.Node, s.Secret)
 	}

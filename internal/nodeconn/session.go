@@ -38,6 +38,9 @@ type Session struct {
 	frameSize int
 	// bulk is nil unless the path supports bulk payloads.
 	bulk transport.BulkConn
+	// abandonedFrames counts the frames of transfers to the node whose replies were not awaited. The node is known to have
+	// run the first finishedFrames of them.
+	abandonedFrames, finishedFrames atomic.Uint64
 	// lastHandle is the latest number that NewHandle has returned.
 	lastHandle atomic.Uint64
 	watches    watches

@@ -66,8 +66,8 @@ const (
 // first waits for those. They then cannot overwrite its own, or land in a value that is committed after it.
 func (s *Session) Transfer(ctx context.Context, dir Direction, extents []Extent) error {
 	if dir == ToNode && s.bulk != nil {
-		if err := s.bulk.AwaitAbandoned(ctx); err != nil {
-			return s.Fail(ctx, err)
+		if err := s.awaitAbandoned(ctx); err != nil {
+			return err
 		}
 	}
 	if len(extents) == 0 {

@@ -102,8 +102,28 @@ func (s *Session) transferInFrames(ctx context.Context, dir Direction, extents [
 			}
 			return reply.Err
 		})
+		if err != nil && dir == ToNode {
+			s.abandonedFrames.Add(1)
+		}
 		return err
 	})
+}
+
+// awaitAbandoned waits until the node has finished with the bytes of all transfers to it that have been cancelled so far.
+func (s *Session) awaitAbandoned(ctx context.Context) error {
+	if err := s.bulk.AwaitAbandoned(ctx); err != nil {
+		return s.Fail(ctx, err)
+	}
+	abandoned := s.abandonedFrames.Load()
+	if abandoned == s.finishedFrames.Load() {
+		return nil
+	}
+	// The node takes frames in order, so the reply to any request shows that it has run the earlier ones. No handle is 0.
+	_, err := s.Do(ctx, &request.Release{}, 0)
+	if err == nil {
+		s.finishedFrames.Store(abandoned)
+	}
+	return err
 }
 
 // inParallel moves all groups of a cutter, up to so many at a time.
