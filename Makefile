@@ -41,7 +41,7 @@ GO_BENCH = PATH="$(BENCH_PATH)" RDRAM_TEST_RDRAM="$(CURDIR)/bin/rdram" \
 
 .NOTPARALLEL:
 .PHONY: build demo install wheel test test-bazel test-properties test-simulation test-python test-oldest test-outside test-rdma test-long test-ucx-source
-.PHONY: check test-source test-chaos planted test-cuda dist test-dist soak installed-wheel fuzz bench bench-costs lint lint-go generate bazel env python-env ucx
+.PHONY: check test-source test-pure-go test-chaos planted test-cuda dist test-dist soak installed-wheel fuzz bench bench-costs lint lint-go generate bazel env python-env ucx
 
 # Go alone builds this, so trying the product takes no Bazel.
 build: ucx
@@ -66,7 +66,7 @@ dist:
 check: lint test-source
 	go test $(GO_FLAGS) ./internal/... ./kvstore/... ./cmd/... ./client
 
-test: test-source test-bazel test-properties test-simulation test-python lint
+test: test-source test-bazel test-pure-go test-properties test-simulation test-python lint
 
 # These read the checkout, which Bazel's tests cannot see.
 test-source: ucx
@@ -85,6 +85,10 @@ test-bazel: bazel planted
 test-chaos: bazel planted
 	@tools/debian iproute2
 	$(BAZEL_TEST) --config=race //tests/chaos:all
+
+# The tcp path must work in a program that has no cgo.
+test-pure-go:
+	CGO_ENABLED=0 go test -trimpath -count=1 ./internal/transport/tcp ./tests/tcp
 
 # The race detector makes these ten times as slow, so under it they try fewer cases.
 test-properties: ucx

@@ -56,7 +56,7 @@ func wantPattern(t *testing.T, value []byte, id uint64) {
 }
 
 func TestConformance(t *testing.T) {
-	onEveryPath(t, func(t *testing.T, c *client.Client) { kvstoretest.Run(t, c) })
+	onEveryPath(t, func(t *testing.T, c *client.Client) { kvstoretest.Run(t, c) }, testutil.All...)
 }
 
 func TestDialTakesTheFirstAddressThatAnswersAndTheBestPath(t *testing.T) {
@@ -161,7 +161,7 @@ func TestDeadlinesLeaveNothingBehind(t *testing.T) {
 			}
 			wantPattern(t, buffer.Bytes(), 2)
 		}
-	}, testutil.Abrupt...)
+	}, testutil.AbruptWithUCX...)
 }
 
 func TestRegisteredMemoryWorksInPartsAndAfterClose(t *testing.T) {
@@ -218,7 +218,7 @@ func TestAPutWaitsForTheRoomThatItsBatchMakes(t *testing.T) {
 		put(t, c, "old", 1, 20<<20)
 		must(t, c.PutBatch(t.Context(), []kvstore.Write{{Key: "old"}, {Key: "new", Value: pattern.New(2, 20<<20)}}))
 		wantValue(t, c, "new", 2)
-	}, testutil.Shm, testutil.GRPC)
+	}, testutil.Shm, testutil.TCP, testutil.GRPC)
 }
 
 func TestAllocAndFillRefuseWhatCannotWork(t *testing.T) {

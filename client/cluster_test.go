@@ -33,7 +33,7 @@ func TestConformanceOfACluster(t *testing.T) {
 		for _, node := range nodes {
 			testutil.AwaitStatus(t, node.Addr(), testutil.NothingHeld)
 		}
-	}, testutil.SomeOf(testutil.Abrupt, testutil.Shm, testutil.UCXOverTCP)...)
+	}, testutil.SomeOf(testutil.AbruptWithUCX, testutil.Shm, testutil.TCP)...)
 }
 
 func TestListingsOfSeveralNodesAgreeWithASortedSlice(t *testing.T) {
@@ -122,7 +122,7 @@ func TestStreamsViewsAndListingsOutlastAMove(t *testing.T) {
 		if info, err := c.Stat(t.Context(), key); err != nil || info.Generation != generation || string(info.Meta) != "m" {
 			t.Fatalf("got %+v, %v", info, err)
 		}
-	}, testutil.Shm, testutil.UCXOverTCP, testutil.GRPC)
+	}, testutil.Shm, testutil.TCP, testutil.GRPC)
 }
 
 // balance passes connections to the nodes in turn, and counts them.
@@ -167,9 +167,11 @@ func TestRefreshesInARowShareAConnection(t *testing.T) {
 
 func TestASeedMayBeALoadBalancer(t *testing.T) {
 	address, _ := balance(t, testutil.Shm.StartCluster(t, 3, steady)...)
-	c := testutil.GRPC.Dial(t, address)
-	for i := range 20 {
-		put(t, c, fmt.Sprint(i), 2, 100)
-		wantValue(t, c, fmt.Sprint(i), 2)
-	}
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
+		c := path.Dial(t, address)
+		for i := range 20 {
+			put(t, c, fmt.Sprint(i), 2, 100)
+			wantValue(t, c, fmt.Sprint(i), 2)
+		}
+	}, testutil.TCP, testutil.GRPC)
 }

@@ -152,7 +152,11 @@ func calls(ctx context.Context, c *client.Client) map[string]func() (allowed str
 	large := pattern.New(1, 300_000)
 	last := func(_ any, err error) error { return err }
 	return map[string]func() (string, error){
-		"get":       func() (string, error) { _, _, err := c.Get(ctx, "ours/large"); return readers, err },
+		"get": func() (string, error) { _, _, err := c.Get(ctx, "ours/large"); return readers, err },
+		"get into": func() (string, error) {
+			_, _, err := c.GetInto(ctx, "ours/large", make([]byte, len(large)))
+			return readers, err
+		},
 		"stat":      func() (string, error) { return readers, last(c.Stat(ctx, "ours/large")) },
 		"wait":      func() (string, error) { return readers, last(c.Wait(ctx, "ours/large", kvstore.Generation{})) },
 		"list":      func() (string, error) { return readers, last(c.List(ctx, kvstore.Query{Prefix: "ours/"})) },
@@ -206,7 +210,7 @@ func TestEveryPathWithEveryCaller(t *testing.T) {
 				}
 			}
 		}
-	})
+	}, testutil.All...)
 }
 
 func TestALimitedSessionThatAsksAnywayGetsNoMemory(t *testing.T) {

@@ -94,7 +94,7 @@ func TestASlowDiskHoldsUpNoReadOfMemory(t *testing.T) {
 				testutil.WantError(t, err, kvstore.ErrFull)
 			}
 		}
-	}, testutil.Shm, testutil.UCXOverTCP, testutil.GRPC)
+	}, testutil.Shm, testutil.TCP, testutil.GRPC)
 }
 
 func TestANodeWhoseDiskCannotSyncStops(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"math/rand/v2"
 	"net"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -11,6 +12,7 @@ import (
 	"go.uber.org/goleak"
 	"golang.org/x/sys/unix"
 
+	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
@@ -155,7 +157,7 @@ func TestABadFrameEndsOnlyItsSession(t *testing.T) {
 				closeConn()
 			}
 		})
-	})
+	}, testutil.All...)
 }
 
 func TestABadBulkCallEndsOnlyItsSession(t *testing.T) {
@@ -185,6 +187,89 @@ func TestABadBulkCallEndsOnlyItsSession(t *testing.T) {
 			closeConn()
 		}
 	})
+}
+
+// tcpHello opens a connection of the tcp path with these first bytes, and reports whether the node has accepted it.
+func tcpHello(t *testing.T, address string, hello ...[]byte) (socket net.Conn, accepted bool) {
+	t.Helper()
+	socket, err := net.Dial("tcp", address)
+	must(t, err)
+	t.Cleanup(func() { _ = socket.Close() })
+	must(t, socket.SetDeadline(time.Now().Add(testutil.Patience)))
+	_, err = socket.Write(slices.Concat(hello...))
+	must(t, err)
+	answer := []byte{0}
+	_, _ = socket.Read(answer) // The node may just hang up.
+	return socket, answer[0] == 1
+}
+
+// These start the hellos of the tcp path's two kinds of connection.
+var forFrames, forBulk = []byte{tcp.FirstByte, 1}, []byte{tcp.FirstByte, 2}
+
+func TestOnlyASessionsSecretOpensItsTCPConnections(t *testing.T) {
+	withBystander(t, testutil.TCP, func(address string) {
+		s := open(t, address)
+		want := func(accepted bool, what string, hello ...[]byte) {
+			t.Helper()
+			if _, got := tcpHello(t, address, hello...); got != accepted {
+				t.Errorf("%s: accepted is %v", what, got)
+			}
+		}
+		want(false, "a wrong secret", forFrames, noise(1, 16))
+		want(false, "a secret of zeros", forFrames, make([]byte, 16))
+		want(false, "an unknown kind", []byte{tcp.FirstByte, 9}, s.Secret[:])
+		want(false, "a bulk connection before the frame connection", forBulk, s.Secret[:])
+		want(true, "the frame connection", forFrames, s.Secret[:])
+		want(false, "a second frame connection", forFrames, s.Secret[:])
+		want(false, "a bulk connection with a wrong secret", forBulk, noise(2, 16))
+		for range tcp.MaxBulkConns {
+			want(true, "a bulk connection", forBulk, s.Secret[:])
+		}
+		want(false, "one bulk connection too many", forBulk, s.Secret[:])
+
+		s.Close()
+		testutil.AwaitStatus(t, address, func(s *proto.NodeStatus) bool { return s.GetSessions() == 1 })
+		want(false, "the secret of an ended session", forBulk, s.Secret[:])
+	})
+}
+
+func TestGarbageOnATCPConnectionEndsOnlyItsSession(t *testing.T) {
+	withBystander(t, testutil.TCP, func(address string) {
+		for seed := range 20 {
+			s := open(t, address)
+			socket, _ := tcpHello(t, address, forFrames, s.Secret[:])
+			if seed%2 == 1 {
+				socket, _ = tcpHello(t, address, forBulk, s.Secret[:])
+			}
+			_, _ = socket.Write(noise(seed, 8<<(seed%16))) // The node may hang up before it has read it all.
+			wantEnd(t, s, "garbage on a tcp connection")
+		}
+	})
+}
+
+func TestASecretDoesNotStandInForTLS(t *testing.T) {
+	node := startSecured(t, testutil.TCP, server.Config{Security: server.Security{MutualTLS: true}})
+	withoutCert, withCert := node.callers["admin"], node.callers["admin"]
+	withCert.CertFile, withCert.KeyFile = node.secrets.Path(auth.ClientCertFile), node.secrets.Path(auth.ClientKeyFile)
+	node.callers["certified"] = withCert
+	s := node.open(t, "certified")
+	dial := func(credentials client.Credentials) (*tcp.Conn, error) {
+		id, _ := auth.From(testutil.As(t, credentials))
+		return tcp.Dial(t.Context(), nodeconn.TCPDialer(id, node.Addr(), true), s.Secret, s.Timeout)
+	}
+	if _, accepted := tcpHello(t, node.Addr(), forFrames, s.Secret[:]); accepted {
+		t.Error("a frame connection without TLS was accepted")
+	}
+	if _, err := dial(withoutCert); err == nil {
+		t.Fatal("a frame connection without a certificate was accepted")
+	}
+	conn, err := dial(withCert)
+	must(t, err)
+	defer conn.Close()
+	defer conn.ShutDown()
+	if _, accepted := tcpHello(t, node.Addr(), forBulk, s.Secret[:]); accepted {
+		t.Error("a bulk connection without TLS was accepted")
+	}
 }
 
 // shmSocket connects to the node's Unix socket and says hello.

@@ -61,7 +61,7 @@ func TestRevokingATokenEndsOnlyItsSessions(t *testing.T) {
 		_, err = lasting.Commit(t.Context())
 		must(t, err)
 		s.mustDial(t, "new", options...)
-	}, testutil.Abrupt...)
+	}, testutil.AbruptWithUCX...)
 }
 
 func TestMutualTLSAndItsReload(t *testing.T) {
@@ -97,7 +97,10 @@ func TestRequiredEncryptionTakesNoOpenPath(t *testing.T) {
 	strict := s.callers["admin"]
 	strict.RequireEncryption = true
 	s.callers["strict"] = strict
-	if p := s.mustDial(t, "strict").Path(); p.Name != "grpc" || !p.Encrypted {
+	if p := s.mustDial(t, "strict").Path(); p.Name != "tcp" || !p.Encrypted {
+		t.Errorf("the path is %v", p)
+	}
+	if p := s.mustDial(t, "strict", client.WithTransport("grpc")).Path(); p.Name != "grpc" || !p.Encrypted {
 		t.Errorf("the path is %v", p)
 	}
 	if p := s.mustDial(t, "admin").Path(); p.Name != "shm" || p.Encrypted {
@@ -108,7 +111,7 @@ func TestRequiredEncryptionTakesNoOpenPath(t *testing.T) {
 	wantDenied(t, err, "has no TLS")
 
 	demanding := startSecured(t, testutil.Shm, server.Config{Security: server.Security{RequireEncryption: true}})
-	if p := demanding.mustDial(t, "admin").Path(); !p.Encrypted {
+	if p := demanding.mustDial(t, "admin").Path(); p.Name != "tcp" || !p.Encrypted {
 		t.Errorf("the path is %v", p)
 	}
 	for _, transport := range []string{"shm", "ucx"} {

@@ -68,7 +68,7 @@ func TestAFullCacheTakesTinyAndHugeValuesAndEvictsNoMoreThanItMust(t *testing.T)
 				t.Fatalf("round %d left %d bytes free, and %d of its %d keys", round, free, stored, len(reads))
 			}
 		}
-	}, testutil.Shm, testutil.UCXOverTCP, testutil.Emulated, testutil.GRPC)
+	}, testutil.Shm, testutil.TCP, testutil.Emulated, testutil.GRPC)
 }
 
 func TestWhatIsReadPinnedHeldOrStoredOutlastsAScan(t *testing.T) {

@@ -35,7 +35,7 @@ func TestABatchThatOutlastsTheLeaseCompletes(t *testing.T) {
 				t.Fatalf("%s holds write %d", r.Key, got)
 			}
 		}
-	}, testutil.SomeOf(testutil.All, testutil.Shm, testutil.UCXOverTCP)...)
+	}, testutil.SomeOf(testutil.All, testutil.Shm, testutil.TCP)...)
 }
 
 func TestAnotherClientSeesAllOfAPutAtOnce(t *testing.T) {

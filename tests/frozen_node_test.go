@@ -63,3 +63,44 @@ func TestAWriteToAFrozenNodeIsNeverSentTwice(t *testing.T) {
 		wantValue(t, c, "other", 2)
 	})
 }
+
+// The large values are more than the sockets hold, so their calls are stuck in the middle of a write.
+func TestAFrozenNodeDoesNotHoldUpACancelledCall(t *testing.T) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
+		node := path.Serve(t, "--session-timeout=1h", "--memory=64MiB")
+		c, buffer := path.Dial(t, node.Addr), pattern.New(1, 16<<20)
+		put(t, c, "k", 1, len(buffer))
+		r, err := c.Reserve(t.Context(), "r", int64(len(buffer)))
+		must(t, err)
+		batch := make([]kvstore.Write, 64)
+		for i := range batch {
+			batch[i] = kvstore.Write{Key: key(i), Value: buffer[:200_000]}
+		}
+		calls := []func(context.Context) error{
+			func(ctx context.Context) error { return r.Fill(ctx, buffer, 0) },
+			func(ctx context.Context) error { _, err := c.Put(ctx, "other", buffer[:4<<20]); return err },
+			func(ctx context.Context) error {
+				_, _, err := c.GetInto(ctx, "k", make([]byte, len(buffer)))
+				return err
+			},
+			func(ctx context.Context) error { return c.PutBatch(ctx, batch) },
+			func(ctx context.Context) error { _, _, err := c.Get(ctx, "k"); return err },
+		}
+		node.Freeze()
+		// The later rounds find the bulk connections used up, and must dial or wait for one.
+		for range 4 {
+			for _, call := range calls {
+				ctx, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
+				wantError(t, call(ctx), context.DeadlineExceeded)
+				cancel()
+			}
+		}
+		node.Resume()
+		// The reservation shows that the session has gone on.
+		must(t, r.Fill(t.Context(), pattern.New(2, len(buffer)), 0))
+		_, err = r.Commit(t.Context())
+		must(t, err)
+		wantValue(t, c, "r", 2)
+		testutil.AwaitStatus(t, node.Addr, testutil.NothingHeld)
+	}, testutil.TCP)
+}

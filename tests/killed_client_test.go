@@ -93,5 +93,5 @@ func TestAClientKilledAtAnyPointLeaksNothingAndBlocksNobody(t *testing.T) {
 			wantValue(t, c, "k", 7)
 		}
 		wantNoLeak(t, node, c, before)
-	}, testutil.Abrupt...)
+	}, testutil.AbruptWithUCX...)
 }

@@ -102,7 +102,7 @@ func TestSessionsAreRefusedBeforeTheDiskOrPeersRunShort(t *testing.T) {
 			c, err := client.Dial(t.Context(), node.Addr)
 			return err == nil && c.Close() == nil
 		})
-	}, testutil.Shm, testutil.UCXOverTCP, testutil.GRPC)
+	}, testutil.Shm, testutil.TCP, testutil.UCXOverTCP, testutil.GRPC)
 }
 
 func TestAValueSpansRegions(t *testing.T) {
@@ -166,5 +166,5 @@ func TestEverySocketIsOnTheListenAddress(t *testing.T) {
 		if found < 2 {
 			t.Errorf("only %d sockets were found", found)
 		}
-	})
+	}, testutil.All...)
 }

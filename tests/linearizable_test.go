@@ -93,10 +93,13 @@ func TestHistoriesAreLinearizable(t *testing.T) {
 }
 
 func TestHistoriesAreLinearizableWhileSpilling(t *testing.T) {
-	durabilities := map[testutil.Path]string{testutil.Shm: "async", testutil.UCXOverTCP: "none", testutil.Emulated: "none", testutil.GRPC: "sync", testutil.Verbs: "async"}
+	durabilities := map[testutil.Path]string{
+		testutil.Shm: "async", testutil.TCP: "none", testutil.UCXOverTCP: "none", testutil.Emulated: "none", testutil.GRPC: "sync",
+		testutil.Verbs: "async",
+	}
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		must(t, race(t, testutil.Program(t, "actor"), path, testutil.Seed(t), "--durability", durabilities[path]))
-	}, testutil.SomeOf(testutil.All, testutil.Shm, testutil.UCXOverTCP, testutil.GRPC)...)
+	}, testutil.SomeOf(testutil.All, testutil.Shm, testutil.TCP, testutil.GRPC)...)
 }
 
 func TestHistoriesWithoutValidationAreNot(t *testing.T) {

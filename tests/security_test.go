@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -16,6 +17,7 @@ import (
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -49,7 +51,7 @@ func TestANodeWithoutSecretsRefusesOtherUsers(t *testing.T) {
 	node := testutil.Shm.Serve(t, "--partitions=8")
 	own := testutil.Shm.Dial(t, node.Addr)
 	put(t, own, "k", 1, 100)
-	for _, line := range []string{"get k", "get k --transport=grpc", "rm k", "ls", "status"} {
+	for _, line := range []string{"get k", "get k --transport=tcp", "get k --transport=grpc", "rm k", "ls", "status"} {
 		text, err := nobodyRuns(append(strings.Fields(line), "--addr", node.Addr)...)
 		if err == nil || !strings.Contains(text, "does not serve user 65534; see its --allow-users") {
 			t.Errorf("%s gave %v: %q", line, err, text)
@@ -93,21 +95,26 @@ func otherTCPPorts(t *testing.T, node testutil.Node) int {
 	return ports - 1
 }
 
-func TestWithTLSAutoSendsNothingOverPlainTCP(t *testing.T) {
+func TestAutoTakesTCPAndOpensNoOtherPort(t *testing.T) {
 	testutil.NeedUCX(t)
+	t.Run("plain", func(t *testing.T) { autoTakesTCP(t, false) })
+	t.Run("TLS", func(t *testing.T) { autoTakesTCP(t, true) })
+}
+
+func autoTakesTCP(t *testing.T, withTLS bool) {
 	s := testutil.NewSecrets(t)
-	// The first node shares no memory with the second one's user, which leaves that node only TCP, as on another host.
-	flags := []string{"--secrets", s.Dir, "--bootstrap-expect=2", "--partitions=8"}
-	first := testutil.UCXOverTCP.Serve(t, flags...)
-	command := asNobody(t, testutil.UCXOverTCP.ServeCommand(t, append(flags, "--join", first.Addr)...))
+	// A limited token gets no shared memory.
+	team := s.Add("team", auth.ReadWrite, "key")
+	flags := []string{"--secrets", s.Dir}
+	if !withTLS {
+		flags, team.CAFile = []string{"--tokens-file", s.Path(auth.TokensFile), "--cluster-key-file", s.Path(auth.ClusterKeyFile)}, ""
+	}
+	flags = append(flags, "--bootstrap-expect=2", "--partitions=8")
+	// Nor does the second node's user, which leaves that node only TCP, as on another host.
+	first := testutil.TCP.Serve(t, flags...)
+	command := asNobody(t, testutil.TCP.ServeCommand(t, append(flags, "--join", first.Addr)...))
 	second := testutil.Ready(testutil.Spawn(t, command))
 
-	// A limited token gets no shared memory either.
-	team := s.Add("team", auth.ReadWrite, "key")
-	for _, node := range []testutil.Node{first, second} {
-		node.Signal(syscall.SIGHUP)
-		testutil.Await(t, "the reload", func() bool { return strings.Contains(node.Log(), "reloaded") })
-	}
 	dial := func(transport string) *client.Client {
 		c, err := client.Dial(t.Context(), first.Addr, client.WithCredentials(team), client.WithTransport(transport))
 		must(t, err)
@@ -119,8 +126,13 @@ func TestWithTLSAutoSendsNothingOverPlainTCP(t *testing.T) {
 		return c
 	}
 	path := dial("auto").Path()
-	if !path.Encrypted || !strings.Contains(fmt.Sprint(path.Skipped), "ucx over TCP: it has no TLS") {
+	if path.Name != "tcp" || path.Encrypted != withTLS {
 		t.Errorf("the client took %v, and skipped %q", path, path.Skipped)
+	}
+	status, err := control.Status(testutil.As(t, team), second.Addr)
+	must(t, err)
+	if paths := status.GetNodes()[0].GetPeerPaths(); !slices.Equal(paths, []string{"tcp"}) {
+		t.Errorf("the second node reaches the first by %v", paths)
 	}
 	ports := otherTCPPorts(t, first) + otherTCPPorts(t, second)
 	if ports != 0 {

@@ -15,6 +15,7 @@ import (
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/replication"
 	"github.com/remotedram/remotedram/internal/store"
+	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto/tsgrpc"
@@ -115,9 +116,62 @@ func TestABadRequestFreesTheReservationOfAPendingCommit(t *testing.T) {
 	}
 }
 
-// FuzzHandler runs any frame against a node. Its replies must decode, and the
-// node must be whole afterwards.
+// fakeTransfer is the payload of a bulk call. It fails if the client is gone.
+type fakeTransfer struct {
+	remaining int
+	gone      bool
+}
+
+func (b *fakeTransfer) Remaining() int { return b.remaining }
+
+func (b *fakeTransfer) Receive(p []byte) error {
+	if len(p) > b.remaining {
+		panic("the handler reads past the payload")
+	}
+	b.remaining -= len(p)
+	return b.Answer(nil, p, 0)
+}
+
+func (b *fakeTransfer) Answer(_, _ []byte, _ uint64) error {
+	if b.gone {
+		return transport.ErrPeerGone
+	}
+	return nil
+}
+
+// handleWhole runs a frame until it is answered, and checks that its replies decode. It reports whether the session goes on.
+func handleWhole(t *testing.T, h *handler, frame []byte, bulk transport.BulkTransfer) bool {
+	// A frame has little space for its replies, so that it runs out. A bulk call's reply must fit, as it does on a link.
+	space := 6 * request.Overhead
+	if bulk != nil {
+		space += maxDataInBulkReply
+	}
+	replies, deferred, err := h.Handle(frame, make([]byte, 0, space), bulk)
+	if deferred != nil {
+		answers := make(answerChannel, 1)
+		deferred(answers)
+		h.Flush()
+		replies = <-answers
+	}
+	for err == nil && len(replies) > 0 {
+		replies, err = new(request.Reply).Decode(replies)
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	return err == nil
+}
+
+// FuzzHandler runs any frame against a node, and then any bulk call. The replies must decode, and the node must be whole
+// afterwards.
 func FuzzHandler(f *testing.F) {
+	bulkCalls := []request.Request{
+		&request.Get{Key: "large", Want: request.WantBytes, MaxBytes: 1 << 20, Inline: 1 << 20},
+		&request.Get{Key: "a/b", Want: request.WantBytes, MaxBytes: 100, Inline: 100},
+		&request.Put{Write: request.Write{Key: "e"}},
+		&request.WriteAt{Handle: 1, Offset: 10},
+		&request.ReadAt{Handle: 2, Offset: 1, Size: 3},
+	}
 	var frame []byte
 	for _, r := range []request.Request{
 		&request.Put{Write: request.Write{Key: "a/b"}, Value: []byte("value")},
@@ -125,7 +179,10 @@ func FuzzHandler(f *testing.F) {
 		&request.Get{Key: "a/b", Want: request.WantPin, Handle: 2, MaxBytes: 100},
 		&request.Grow{Handle: 1, Size: 9000},
 		&request.WriteAt{Handle: 1, Offset: 10, Data: []byte("data")},
+		&request.Filled{Handle: 1, Offset: 10, Size: 4},
 		&request.Commit{Handle: 1, Size: 20},
+		&request.Reserve{Key: "large", Handle: 4, Size: 50_000, Relay: true},
+		&request.Commit{Handle: 4, Size: 50_000},
 		&request.ReadAt{Handle: 2, Offset: 1, Size: 3},
 		&request.List{Delimiter: "/"},
 		&request.Replicate{Mutation: request.Mutation{Key: "a/b"}, Epoch: 1, Sequence: 1},
@@ -138,25 +195,21 @@ func FuzzHandler(f *testing.F) {
 		&request.Put{Write: request.Write{Key: "d"}},
 	} {
 		frame = request.Append(frame, r)
-		f.Add(bytes.Clone(frame))
+		for _, call := range bulkCalls {
+			f.Add(bytes.Clone(frame), request.Append(nil, call), uint32(1000), false)
+			f.Add(bytes.Clone(frame), request.Append(nil, call), uint32(1000), true)
+		}
 	}
 	n := startNode(f)
-	f.Fuzz(func(t *testing.T, frame []byte) {
+	f.Fuzz(func(t *testing.T, frame, bulkCall []byte, payload uint32, gone bool) {
 		h := newTestHandler(t, n)
-		replies, deferred, err := h.Handle(frame, make([]byte, 0, 6*request.Overhead), nil)
-		if deferred != nil {
-			answers := make(answerChannel, 1)
-			deferred(answers)
-			h.Flush()
-			replies = <-answers
-		}
-		for err == nil && len(replies) > 0 {
-			replies, err = new(request.Reply).Decode(replies)
-			if err != nil {
-				t.Fatal(err)
-			}
+		if goesOn := handleWhole(t, h, frame, nil); goesOn {
+			handleWhole(t, h, bulkCall, &fakeTransfer{remaining: int(payload % (transport.MaxBulkSize + 1)), gone: gone})
 		}
 		h.handles.releaseAll()
+		if held := h.session.heldBytes.Load(); held != 0 {
+			t.Fatalf("a session with no handles holds %d bytes", held)
+		}
 		_ = n.store.Walk(t.Context(), func(string) bool { return true }, func(page []kvstore.Entry) bool {
 			for _, entry := range page {
 				n.replicator.Primary.Write(t.Context(), []*replication.Write{{Change: store.Change{Mutation: request.Mutation{Key: entry.Key}}}})

@@ -47,22 +47,26 @@ var (
 	Verbs      = Path{"verbs", "ucx", os.Getenv("RDRAM_TEST_RDMA"), true, "rc_verbs/"}
 )
 
-// All lists every path.
+// All lists every path. UCXOverTCP is slow, and Emulated runs the same code for frames. So in `make test` only the tests
+// that ask for it, by name or through All, run on it.
 var All = []Path{Shm, TCP, UCXOverTCP, Emulated, GRPC, Verbs}
 
-// Abrupt lists the paths on which a client may vanish in the middle of a transfer. On
-// Emulated, UCX aborts the node if its answer to a get or put meets a closed socket.
-var Abrupt = []Path{Shm, TCP, UCXOverTCP, GRPC, Verbs}
+// Abrupt lists the usual paths on which a client may vanish in the middle of a transfer, and AbruptWithUCX all of them.
+// On Emulated, UCX aborts the node if its answer to a get or put meets a closed socket.
+var (
+	Abrupt        = []Path{Shm, TCP, GRPC, Verbs}
+	AbruptWithUCX = []Path{Shm, TCP, UCXOverTCP, GRPC, Verbs}
+)
 
 // InVM reports whether the test runs in the slow virtual machine of `make test-rdma`.
 func InVM() bool { return Verbs.Devices != "" }
 
-// Run runs test as a subtest on each of the given paths, or on every path if none is given. It leaves out Verbs
+// Run runs test as a subtest on each of the given paths, or on the usual ones if none is given. It leaves out Verbs
 // outside the virtual machine, and the other paths inside it.
 func Run(t *testing.T, test func(*testing.T, Path), paths ...Path) {
 	t.Helper()
 	if len(paths) == 0 {
-		paths = All
+		paths = SomeOf(All, Shm, TCP, Emulated, GRPC)
 	}
 	for _, path := range paths {
 		if InVM() != (path == Verbs) {

@@ -22,7 +22,7 @@ std::string Address() {
 }
 
 TENSORSTORE_GLOBAL_INITIALIZER {
-  for (const std::string transport : {"shm", "ucx", "grpc"}) {
+  for (const std::string transport : {"shm", "ucx", "tcp", "grpc"}) {
     for (const size_t value_size : {0, 1 << 20}) {
       internal::KeyValueStoreOpsTestParameters parameters;
       parameters.test_name = transport + std::to_string(value_size);

@@ -29,7 +29,7 @@ def address(shared_node):
     return shared_node.address
 
 
-@pytest.fixture(params=["shm", "ucx", "grpc"])
+@pytest.fixture(params=["shm", "tcp", "grpc"])
 def transport(request):
     return request.param
 

@@ -33,6 +33,12 @@ def connect():
 """
 
 
+@pytest.fixture(params=["shm", "ucx", "tcp", "grpc"])
+def transport(request):
+    """Adds UCX to the usual paths, since a child needs its own copy of that library."""
+    return request.param
+
+
 @pytest.fixture
 def forking(run, address, transport):
     return lambda script: run(IN_CHILD + textwrap.dedent(script), address, transport)

@@ -47,7 +47,9 @@ def test_pip_install(origin, checkout, source, tmp_path):
     package = next(checkout.glob("bin/wheel/*.whl")) if origin == "wheel" else f"git+file://{source}"
     run(python, "-m", "pip", "install", "--no-index", package, cwd=tmp_path)
 
-    assert "ucx (two-sided, tcp/lo)" in run(tmp_path / "env/bin/rdram", "demo", cwd=tmp_path)
+    demo = run(tmp_path / "env/bin/rdram", "demo", cwd=tmp_path)
+    assert "tcp (two-sided)" in demo
+    assert "ucx (two-sided, tcp/lo)" in demo
     maps = run(python, "-c", "".join(blocks(checkout / "README.md", "python")) + "print(open('/proc/self/maps').read())", cwd=tmp_path)
     libraries = re.findall(r"\S*/lib(?:rdram|uc[mpst])\.so", maps)
     assert libraries and all(library.startswith(str(tmp_path)) for library in libraries)

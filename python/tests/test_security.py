@@ -31,7 +31,7 @@ def test_credentials_are_given_or_found(secured, monkeypatch):
     monkeypatch.setenv("RDRAM_TLS_CA", str(secured.ca))
     monkeypatch.setenv("RDRAM_TOKEN_FILE", str(secured.admin))
     assert remotedram.Client(secured.address).path() == "shm (one-sided)"
-    assert remotedram.Client(secured.address, credentials=Credentials(require_encryption=True)).path() == "grpc (two-sided, encrypted)"
+    assert remotedram.Client(secured.address, credentials=Credentials(require_encryption=True)).path() == "tcp (two-sided, encrypted)"
 
     team = Credentials(token=secured.token)
     client = pickle.loads(pickle.dumps(remotedram.Client(secured.address, credentials=team)))

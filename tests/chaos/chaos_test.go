@@ -65,7 +65,7 @@ func (c *chaos) seeds() string {
 	return strings.Join([]string{c.address(0), c.address(1), c.address(2)}, ",")
 }
 
-// pathFlag returns the value for --transport. For shm it is auto, which picks shm within a host and UCX between hosts.
+// pathFlag returns the value for --transport. For shm it is auto, which picks shm within a host and tcp between hosts.
 func (c *chaos) pathFlag() string { return strings.Replace(c.transport, "shm", "auto", 1) }
 
 // binary returns the path of rdram or actor, built with the planted bug if there is one.
@@ -308,7 +308,7 @@ var (
 
 // endure injects each of the named faults once, or RDRAM_TEST_RUNS times.
 func endure(t *testing.T, transport, durability string, names ...string) {
-	if transport != "grpc" {
+	if transport == "ucx" {
 		testutil.NeedUCX(t)
 	}
 	must(t, run(t, "", transport, durability, testutil.Seed(t), slices.Repeat(names, seed.Runs())))
@@ -326,8 +326,15 @@ func TestChaosOnShm(t *testing.T) {
 	endure(t, "shm", "", someOf(allFaults, "isolate", "freeze", "kill twice")...)
 }
 
+func TestChaosOnTCP(t *testing.T) {
+	endure(t, "tcp", "", someOf(allFaults, "isolate", "kill", "drain")...)
+}
+
 func TestChaosOnUCX(t *testing.T) {
-	endure(t, "ucx", "", someOf(allFaults, "isolate", "kill", "drain")...)
+	if !seed.Long() {
+		t.Skip("this test runs in `make test-long`; the soak has a client on UCX")
+	}
+	endure(t, "ucx", "", allFaults...)
 }
 
 func TestChaosOnGRPC(t *testing.T) {

@@ -82,9 +82,9 @@ func newSoak(t *testing.T, seed uint64) *soak {
 
 // client starts an actor on a host, and checks that it takes the given path to its nearest node.
 func (s *soak) client(host int, path string, variables ...string) *testutil.Process {
-	// With TLS on, auto never takes UCX over TCP, which is not encrypted.
+	// auto takes shm within a host, and tcp otherwise.
 	transport := "auto"
-	if path == "ucx" {
+	if path == "ucx" || path == "grpc" {
 		transport = path
 	}
 	command := s.program(host, "actor", s.address(host%outside), transport, "none")
@@ -97,7 +97,7 @@ func (s *soak) client(host int, path string, variables ...string) *testutil.Proc
 }
 
 func (s *soak) round(seed uint64) {
-	s.actors = []*testutil.Process{s.client(0, "shm"), s.client(1, "ucx", "RDRAM_TOKEN="+s.limited), s.client(2, "grpc", "RDRAM_REQUIRE_ENCRYPTION=1"), s.client(outside, "ucx")}
+	s.actors = []*testutil.Process{s.client(0, "shm"), s.client(1, "tcp", "RDRAM_TOKEN="+s.limited), s.client(2, "grpc", "RDRAM_REQUIRE_ENCRYPTION=1"), s.client(outside, "ucx")}
 	for i, actor := range s.actors {
 		actor.Send("endure", seed, 0, i+1)
 		actor.Expect("ok")

@@ -93,7 +93,7 @@ func TestAFrozenNodeHoldsUpOnlyItsOwnKeys(t *testing.T) {
 }
 
 func TestRestartsInTurnUnderLoadLoseNoKey(t *testing.T) {
-	for signal, chosen := range map[syscall.Signal]testutil.Path{syscall.SIGTERM: testutil.Shm, syscall.SIGKILL: testutil.UCXOverTCP} {
+	for signal, chosen := range map[syscall.Signal]testutil.Path{syscall.SIGTERM: testutil.Shm, syscall.SIGKILL: testutil.TCP} {
 		t.Run(signal.String(), func(t *testing.T) {
 			testutil.Run(t, func(t *testing.T, path testutil.Path) { restartInTurn(t, path, signal) }, testutil.SomeOf(realPaths, chosen)...)
 		})

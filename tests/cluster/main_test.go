@@ -20,7 +20,7 @@ var must, wantError = testutil.Must, testutil.WantError
 const few = "--partitions=64"
 
 // realPaths leaves out the emulated one-sided path, on which UCX aborts a node that loses a peer in mid-transfer.
-var realPaths = []testutil.Path{testutil.Shm, testutil.UCXOverTCP, testutil.GRPC}
+var realPaths = []testutil.Path{testutil.Shm, testutil.TCP, testutil.GRPC}
 
 func key(i int) string { return fmt.Sprintf("key%05d", i) }
 

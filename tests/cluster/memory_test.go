@@ -126,7 +126,7 @@ func TestWritersOfEveryKindWaitForEachOthersMemory(t *testing.T) {
 			wantBulkyValues(t, path.Dial(t, cluster.Addr()), values, evicts)
 			awaitNothingHeld(t, cluster)
 		})
-	}, testutil.SomeOf(realPaths, testutil.Shm, testutil.UCXOverTCP)...)
+	}, testutil.SomeOf(realPaths, testutil.Shm, testutil.TCP)...)
 }
 
 // Each reservation takes most of the node that is the other's backup, so one of them has to let go.

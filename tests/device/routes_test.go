@@ -58,6 +58,7 @@ func TestTheRouteIsChosenAndLogged(t *testing.T) {
 		want := map[testutil.Path]string{
 			testutil.Shm: `direct reason="the node's memory is mapped`, testutil.Emulated: `direct reason="UCX emulates`,
 			testutil.UCXOverTCP: `staged reason="the ucx path is two-sided`, testutil.GRPC: `staged reason="the grpc path is two-sided`,
+			testutil.TCP:   `staged reason="the tcp path is two-sided`,
 			testutil.Verbs: `staged reason="` + path.Devices + ` cannot register cuda memory`,
 		}[path]
 		if isReal && path == testutil.Verbs {
@@ -67,7 +68,7 @@ func TestTheRouteIsChosenAndLogged(t *testing.T) {
 		for gpu := range min(gpus, 2) {
 			wantText(t, log, fmt.Sprintf("type=cuda device=GPU%d node=%s route=%s", gpu, c.Path().Address, want))
 		}
-	})
+	}, testutil.All...)
 }
 
 func TestStreamsAndReservations(t *testing.T) {
@@ -181,7 +182,7 @@ func TestAFailedCopyStoresNothingAndSparesTheSession(t *testing.T) {
 			must(t, err)
 			must(t, reader.Close())
 		}
-	}, testutil.Shm, testutil.UCXOverTCP, testutil.GRPC, testutil.Verbs)
+	}, testutil.Shm, testutil.TCP, testutil.GRPC, testutil.Verbs)
 }
 
 func TestDeadlinesLeaveTheDeviceAlone(t *testing.T) {
@@ -213,7 +214,7 @@ func TestDeadlinesLeaveTheDeviceAlone(t *testing.T) {
 func TestDoctorShowsTheRoute(t *testing.T) {
 	load(t)
 	node := testutil.Shm.Start(t, server.Config{Memory: 2 << 20})
-	for transport, want := range map[string]string{"shm": "direct, since the node's memory is mapped", "grpc": "staged, since the grpc path is two-sided"} {
+	for transport, want := range map[string]string{"shm": "direct, since the node's memory is mapped", "tcp": "staged, since the tcp path is two-sided"} {
 		command := exec.Command(testutil.Program(t, "rdram"), "doctor", "--memory=2MiB", "--addr", node.Addr(), "--transport", transport)
 		if !isReal {
 			command.Env = append(os.Environ(), "LD_LIBRARY_PATH="+filepath.Dir(testutil.Program(t, "pretend_cuda")))

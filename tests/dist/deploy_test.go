@@ -82,7 +82,7 @@ func TestOtherUsersGetSharedMemoryOnlyIfNamed(t *testing.T) {
 	for port, flag := range map[int]string{7400: "--allow-users=nobody", 7401: "--shm-users=nobody", 7402: "--shm-users=any"} {
 		testutil.Ready(testutil.Spawn(t, s.Command(0, program, "serve", "--memory=8MiB", fmt.Sprint("--listen=", port), flag)))
 	}
-	wantWords(t, run(t, s.rdram(0, "! rdram ls --transport shm; rdram doctor --memory 8MiB")), "shares no memory with user 65534", "by ucx", "add your user")
+	wantWords(t, run(t, s.rdram(0, "! rdram ls --transport shm; rdram doctor --memory 8MiB")), "shares no memory with user 65534", "by tcp", "add your user")
 	run(t, s.rdram(0, "rdram ls --transport shm --addr 7401; rdram ls --transport shm --addr 7402"))
 }
 

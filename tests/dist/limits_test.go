@@ -72,7 +72,7 @@ func TestPastTheLimitsOfARequest(t *testing.T) {
 func TestPastTheLimitOfSessions(t *testing.T) {
 	node, _ := capped(t, "--max-sessions=3", "--partitions=8")
 	testutil.Shm.Dial(t, node.Addr)
-	third := testutil.UCXOverTCP.Dial(t, node.Addr)
+	third := testutil.TCP.Dial(t, node.Addr)
 	refused(t, "limit of 3 sessions", func(ctx context.Context) error { return last(client.Dial(ctx, node.Addr)) })
 	// A full node still says so, and takes other nodes.
 	wantWords(t, run(t, exec.Command(testutil.Program(t, "rdram"), "status", "--addr", node.Addr)), "healthy")
@@ -155,11 +155,12 @@ func TestPastTheLimitsOfHeldMemory(t *testing.T) {
 		refused(t, words, func(ctx context.Context) error { return last(c.Reserve(ctx, "k", 2<<20)) })
 		refused(t, words, func(ctx context.Context) error { _, _, err := c.NewReader(ctx, "2"); return err })
 		must(t, c.GetBatch(t.Context(), reads))
-		if holders := testutil.Status(t, node.Addr).GetHolders(); len(holders) != 1 || holders[0].GetHeldBytes() != 2<<20 {
-			t.Errorf("the holders are %v", holders)
-		}
+		// A bulk call gives its pin up just after it has answered.
+		testutil.AwaitStatus(t, node.Addr, func(s *proto.NodeStatus) bool {
+			return len(s.GetHolders()) == 1 && s.GetHolders()[0].GetHeldBytes() == 2<<20
+		})
 		must(t, reader.Close())
-	}, testutil.Shm, testutil.UCXOverTCP, testutil.GRPC)
+	}, testutil.Shm, testutil.TCP, testutil.GRPC)
 
 	c := testutil.Shm.Dial(t, node.Addr)
 	for range 1 << 16 {

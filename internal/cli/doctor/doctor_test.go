@@ -75,7 +75,7 @@ func TestASlowAnswerIsNoSkew(t *testing.T) {
 }
 
 func TestAFallbackToTCPNamesTheSideThatLacksRDMA(t *testing.T) {
-	tcp := client.Path{Name: "ucx", Skipped: []string{"shm: far away"}}
+	tcp := client.Path{Name: "tcp", Skipped: []string{"shm: far away"}}
 	for _, c := range []struct {
 		here  bool
 		there []string
