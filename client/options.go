@@ -21,20 +21,20 @@ type options struct {
 }
 
 // WithTransport chooses the path to every node: "shm", "ucx", "tcp" or "grpc". The default, "auto",
-// takes the first of those that works.
+// takes the first of those that works, but "ucx" only if it is one-sided. UCX runs over TCP only if "ucx" is named.
 func WithTransport(name string) Option {
 	return func(o *options) { o.transport = name }
 }
 
-// WithDevices names the RDMA devices to use, as "mlx5_0" or "mlx5_0:1". UCX then
+// WithDevices names the RDMA devices to use, as "mlx5_0" or "mlx5_0:1". The client then
 // never falls back to TCP. "none" turns RDMA off. The default is every active device.
 func WithDevices(names ...string) Option {
 	return func(o *options) { o.ucx.Devices = slices.Clone(names) }
 }
 
 // WithUCXTransports names UCX's transports to try, in order, such as "rc_mlx5", "rc_verbs" and "tcp". Those that this
-// host lacks are left out. Without "tcp" the client never falls back to TCP. By default UCX chooses, but on a
-// host with Gaudi devices the order is gaudi, rc_verbs, ud_verbs, rc_mlx5, ud_mlx5, tcp.
+// host lacks are left out. "tcp" allows a fallback to TCP, which is the tcp path unless [WithTransport] names "ucx". By
+// default UCX chooses, but on a host with Gaudi devices the order is gaudi, rc_verbs, ud_verbs, rc_mlx5, ud_mlx5, tcp.
 func WithUCXTransports(names ...string) Option {
 	return func(o *options) { o.ucx.Transports = slices.Clone(names) }
 }
@@ -65,7 +65,7 @@ type Credentials struct {
 	CAFile string
 	// CertFile (RDRAM_CLIENT_CERT) and KeyFile (RDRAM_CLIENT_KEY) are for mutual TLS.
 	CertFile, KeyFile string
-	// RequireEncryption (RDRAM_REQUIRE_ENCRYPTION) allows no path but gRPC over TLS. Otherwise TLS
+	// RequireEncryption (RDRAM_REQUIRE_ENCRYPTION) allows only tcp and grpc, with TLS. Otherwise TLS
 	// protects the token and the start of a session, and keys and values take the fastest path.
 	RequireEncryption bool
 	// PlainToken (RDRAM_PLAIN_TOKEN) lets the token leave the host without TLS.

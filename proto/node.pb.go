@@ -2046,7 +2046,7 @@ type NodeStatus struct {
 	Keys          uint64                 `protobuf:"varint,5,opt,name=keys,proto3" json:"keys,omitempty"`
 	// Keys that clients must ask for, because the index had no room.
 	UnindexedKeys uint64 `protobuf:"varint,6,opt,name=unindexed_keys,json=unindexedKeys,proto3" json:"unindexed_keys,omitempty"`
-	// The paths that the node offers, among "shm", "ucx" and "grpc".
+	// The paths that the node offers, among "shm", "ucx", "tcp" and "grpc".
 	Paths       []string      `protobuf:"bytes,7,rep,name=paths,proto3" json:"paths,omitempty"`
 	RdmaDevices []string      `protobuf:"bytes,8,rep,name=rdma_devices,json=rdmaDevices,proto3" json:"rdma_devices,omitempty"`
 	Sessions    uint32        `protobuf:"varint,9,opt,name=sessions,proto3" json:"sessions,omitempty"`

@@ -25,7 +25,7 @@ type Security struct {
 	CertFile, KeyFile, CAFile string
 	// MutualTLS has every caller show a certificate.
 	MutualTLS bool
-	// RequireEncryption allows no path but gRPC over TLS, to clients or to other nodes.
+	// RequireEncryption allows only the paths tcp and grpc, with TLS, to clients or to other nodes.
 	RequireEncryption bool
 	// Insecure allows an address beyond loopback without both TLS and either tokens or MutualTLS.
 	// A node that has neither of those then serves whoever can reach it, on any address.

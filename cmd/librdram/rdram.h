@@ -80,7 +80,7 @@ rdram_status rdram_release(rdram_handle handle);
  * For a secured cluster, each by default from the variable of its name, such as RDRAM_TOKEN_FILE:
  *   "token=SECRET" or "token_file=PATH"
  *   "tls_ca=PATH"; for mutual TLS also "client_cert=PATH" and "client_key=PATH"
- *   "require_encryption=1", for no path but gRPC over TLS
+ *   "require_encryption=1", for only the transports tcp and grpc, with TLS
  *   "plain_token=1", to send the token to other hosts without TLS
  */
 rdram_status rdram_connect(const char *addresses, const char *const *options, int64_t timeout_ms,

@@ -46,7 +46,7 @@ func connectionFlags(command *cobra.Command) *connection {
 	pathFlag(scratch, &c.credentials.CAFile, "tls-ca", "file", "the CA certificate that signed the nodes' certificates; turns TLS on")
 	pathFlag(scratch, &c.credentials.CertFile, "client-cert", "file", "your certificate, for mutual TLS")
 	pathFlag(scratch, &c.credentials.KeyFile, "client-key", "file", "the private key of --client-cert")
-	flags.BoolVar(&c.credentials.RequireEncryption, "require-encryption", false, "use only gRPC over TLS")
+	flags.BoolVar(&c.credentials.RequireEncryption, "require-encryption", false, "use only the transports tcp and grpc, with TLS")
 	flags.BoolVar(&c.credentials.PlainToken, "plain-token", false, "send the token to other hosts even without TLS")
 	markShared(flags)
 	command.Flags().AddFlagSet(flags)

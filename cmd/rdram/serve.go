@@ -93,7 +93,7 @@ func securityFlags(command *cobra.Command, s *server.Security) {
 	pathFlag(command, &s.KeyFile, "tls-key", "file", "the private key of --tls-cert")
 	pathFlag(command, &s.CAFile, "tls-ca", "file", "the CA certificates that sign the certificates of nodes and clients")
 	flags.BoolVar(&s.MutualTLS, "mutual-tls", false, "require a certificate from every caller")
-	flags.BoolVar(&s.RequireEncryption, "require-encryption", false, "offer only gRPC over TLS, to clients and to other nodes")
+	flags.BoolVar(&s.RequireEncryption, "require-encryption", false, "offer only the transports tcp and grpc, with TLS, to clients and to other nodes")
 	flags.BoolVar(&s.Insecure, "insecure", false, "listen beyond loopback even without TLS and tokens; with no tokens, serve whoever can reach the node")
 	listFlag(command, &s.AllowUsers, "allow-users", "users of this host who may use a node without secrets, besides its own and root, or any")
 	appendFlag(command, &s.TensorStorePrefixes, func(text string) ([]string, error) {

@@ -48,7 +48,7 @@ class Client(Connection):
     ) -> None:
         """Connects to the first node that answers of "HOST:PORT,...", by default RDRAM_ADDR's.
 
-        transport is "auto", "shm", "ucx" or "grpc", by default RDRAM_TRANSPORT's. devices names
+        transport is "auto", "shm", "ucx", "tcp" or "grpc", by default RDRAM_TRANSPORT's. devices names
         RDMA devices. timeout bounds each exchange with the node, in seconds. ucx_transports are tried in
         order, and concurrent calls share ucx_workers for each node. Without gaudi_order, a host with Gaudi
         devices leaves the default transports to UCX, as others do.

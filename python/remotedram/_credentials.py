@@ -16,7 +16,7 @@ class Credentials:
     client_cert: str | os.PathLike[str] | None = None
     client_key: str | os.PathLike[str] | None = None
     require_encryption: bool = False
-    """Allows no path but gRPC over TLS."""
+    """Allows only the transports "tcp" and "grpc", with TLS."""
     plain_token: bool = False
     """Lets the token leave the host without TLS."""
 

@@ -192,7 +192,7 @@ func (h Host) rdma(f *findings) {
 func (h Host) CheckUCX() []Finding {
 	f := &findings{check: "ucx"}
 	if !ucx.Built {
-		f.add(Warning, "build with `make build`, or use the archive of `make dist`", "this program has no UCX, so other hosts are reached by gRPC")
+		f.add(Warning, "build with `make build`, or use the archive of `make dist`", "this program has no UCX, so it has no RDMA, and other hosts are reached by TCP")
 		return f.all
 	}
 	if !atLeast(ucx.Version(), 1, 17) {

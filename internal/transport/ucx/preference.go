@@ -76,7 +76,7 @@ func (p *Preference) Check() error {
 	return nil
 }
 
-// DemandsRDMA reports whether the user has ruled out TCP, and with it gRPC as a last resort.
+// DemandsRDMA reports whether the user has ruled out every path over TCP as a fallback.
 func (p *Preference) DemandsRDMA() bool {
 	return NamesDevices(p.Devices) || len(p.Transports) > 0 && !slices.Contains(expand(p.Transports), tcp)
 }
