@@ -173,6 +173,7 @@ func send(ctx context.Context, s *nodeconn.Session, batch *replication.Batch) er
 	var uploads []nodeconn.Upload
 	// These have the index in the batch of each request, and of each upload.
 	var sent, large []int
+	var anyRelayed bool
 	addUploaded := func(i int, handle uint64) {
 		m := *batch.Requests[i].(*request.Replicate)
 		m.Handle, m.Value = handle, nil
@@ -187,6 +188,7 @@ func send(ctx context.Context, s *nodeconn.Session, batch *replication.Batch) er
 		relayed, _ := batch.UploadOf(i).(*relay)
 		switch handle, refusal := relayed.take(ctx, s); {
 		case handle != 0:
+			anyRelayed = true
 			addUploaded(i, handle)
 		case refusal != nil:
 			batch.Results[i] = refusal
@@ -195,6 +197,9 @@ func send(ctx context.Context, s *nodeconn.Session, batch *replication.Batch) er
 			reserve := request.Reserve{Key: m.Key, Options: request.WriteOptions{Meta: m.Info.Meta}, Size: uint64(len(value)), AllowNonPrimary: true}
 			uploads, large = append(uploads, nodeconn.Upload{Reserve: reserve, Parts: [][]byte{value}}), append(large, i)
 		}
+	}
+	for n := range uploads {
+		uploads[n].HasMemory = anyRelayed
 	}
 	err := s.Upload(ctx, uploads, func(n int, refusal error) (stop bool) {
 		batch.Results[large[n]] = refusal

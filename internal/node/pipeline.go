@@ -63,9 +63,10 @@ type pipeline struct {
 	// queue has the writes that are in no round and are not parked, oldest first. queuedBytes is the sum of their sizes.
 	queue       []*write
 	queuedBytes int
-	// inFlight counts the rounds that wait for their first answers, and busy has their partitions.
+	// inFlight counts the rounds that wait for their first answers.
 	inFlight int
-	busy     map[int]*busyPartition
+	// busy has the partitions of all rounds that have not ended.
+	busy map[int]*busyPartition
 }
 
 // busyPartition is a partition that is in a round.
@@ -167,11 +168,17 @@ func (l *pipeline) joinOrPark(r *round, w *write) (joined bool) {
 	return true
 }
 
-// retire frees a round's place and partitions. Their parked writes go to the front of the queue.
-func (l *pipeline) retire(r *round) {
+// leaveFlight counts a round as no longer waiting for its first answers.
+func (l *pipeline) leaveFlight() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.inFlight--
+}
+
+// retire frees the partitions of a round that has ended. Their parked writes go to the front of the queue.
+func (l *pipeline) retire(r *round) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
 	var parked []*write
 	for _, p := range r.partitions {
 		delete(l.busy, p.number)
@@ -186,11 +193,7 @@ func (l *pipeline) retire(r *round) {
 // begin prepares the round's writes and sends them. The caller must pump the pipeline afterwards.
 func (r *round) begin() {
 	n := r.pipeline.node
-	ops := make([]*replication.Write, len(r.writes))
-	for i, w := range r.writes {
-		ops[i] = &w.op
-	}
-	r.Round = n.replicator.Primary.BeginRound(ops)
+	r.Round = n.replicator.Primary.BeginRound(opsOf(r.writes))
 	r.dismissOthers()
 	if len(r.Batches) == 0 {
 		r.finish()
@@ -235,25 +238,40 @@ func (r *round) batchAnswered() {
 
 // finish ends the round and answers its writes, in the background if that has to wait.
 func (r *round) finish() {
-	finished := r.TryFinish()
-	r.pipeline.retire(r)
-	if finished {
-		finishAll(r.writes)
+	r.pipeline.leaveFlight()
+	if finished := r.TryFinish(); !finished {
+		go r.finishWaiting()
 		return
 	}
-	go func() {
-		r.Finish(r.pipeline.node.alive)
-		finishAll(r.writes)
-	}()
+	r.pipeline.retire(r)
+	finishAll(r.writes)
 }
 
-// writeWaiting runs writes of distinct keys outside the pipelines, and may wait.
-func (n *Node) writeWaiting(writes []*write) {
+// finishWaiting is the rest of finish. No write that has succeeded waits for the eviction that another needs.
+func (r *round) finishWaiting() {
+	n := r.pipeline.node
+	r.Finish(n.alive)
+	r.pipeline.retire(r)
+	failed := slices.DeleteFunc(slices.Clone(r.writes), func(w *write) bool { return w.op.Err == nil })
+	finishAll(slices.DeleteFunc(r.writes, func(w *write) bool { return w.op.Err != nil }))
+	r.pipeline.pump()
+	if len(failed) > 0 {
+		n.replicator.Primary.Retry(n.alive, opsOf(failed))
+		finishAll(failed)
+	}
+}
+
+func opsOf(writes []*write) []*replication.Write {
 	ops := make([]*replication.Write, len(writes))
 	for i, w := range writes {
 		ops[i] = &w.op
 	}
-	n.replicator.Primary.Write(n.alive, ops)
+	return ops
+}
+
+// writeWaiting runs writes of distinct keys outside the pipelines, and may wait.
+func (n *Node) writeWaiting(writes []*write) {
+	n.replicator.Primary.Write(n.alive, opsOf(writes))
 	finishAll(writes)
 }
 

@@ -55,7 +55,8 @@ const (
 )
 
 // startRelay returns the relay for a new reservation, or nil if none is of use. It waits for nothing. The caller must stop it.
-func (p *peers) startRelay(key string, reservation *store.Reservation) *relay {
+// inBatch says that the client has made other reservations before this one, which it commits together.
+func (p *peers) startRelay(key string, reservation *store.Reservation, inBatch bool) *relay {
 	m, size := p.replicator.Map(), len(reservation.Value)
 	if size < minRelayed {
 		return nil
@@ -77,7 +78,9 @@ func (p *peers) startRelay(key string, reservation *store.Reservation) *relay {
 	r.alive, r.cancel = context.WithCancel(p.alive)
 	options := request.WriteOptions{Meta: slices.Clone(reservation.Meta)}
 	for _, leg := range r.legs {
-		reserve := &request.Reserve{Key: key, Options: options, Handle: leg.session.NewHandle(), Size: uint64(size), AllowNonPrimary: true}
+		reserve := &request.Reserve{
+			Key: key, Options: options, Handle: leg.session.NewHandle(), Size: uint64(size), AllowNonPrimary: true, HasMemory: inBatch,
+		}
 		p.tasks.Go(func() { r.run(p.alive, leg, reserve) })
 	}
 	return r

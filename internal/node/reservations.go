@@ -26,7 +26,7 @@ func (f *frame) reserveUnlocking(r *request.Reserve) error {
 	case r.AllowNonPrimary:
 		// The key's primary is reserving on its backup, and has checked the write already.
 		err = f.callForPeerUnlocking(func(w store.Wait) (err error) {
-			w.HasMemory = f.reserved
+			w.HasMemory = f.reserved || r.HasMemory
 			reservation, err = f.node.store.Reserve(w, r.Key, r.Size, r.Options.Meta)
 			return err
 		})
@@ -35,13 +35,13 @@ func (f *frame) reserveUnlocking(r *request.Reserve) error {
 	}
 	reply := request.Reply{Err: err, Addr: reservation.ValueAddr}
 	if err == nil {
-		f.reserved = true
 		f.wipe(reservation.Value)
 		e := &entry{reserved: true, reservation: reservation, key: r.Key, options: r.Options}
 		e.options.Meta = nil // It lies in the frame, and the reservation has a copy.
 		if r.Relay && !r.AllowNonPrimary {
-			e.relay = f.node.peers.startRelay(r.Key, &e.reservation)
+			e.relay = f.node.peers.startRelay(r.Key, &e.reservation, f.reserved)
 		}
+		f.reserved = true
 		reply.Relayed = e.relay != nil
 		f.handles.add(r.Handle, e)
 	}

@@ -18,7 +18,7 @@ import (
 //  1. [Primary.BeginRound] prepares the writes that need no waiting.
 //  2. The caller sends the round's Batches, as [Env.Send] would, and sets their results.
 //  3. [Round.TryFinish] commits the writes, if every follower has taken them and the disk need not be waited for.
-//  4. If it cannot, [Round.Finish] does all that is left, as Write would. That may take long.
+//  4. If it cannot, [Round.Finish] and [Primary.Retry] do all that is left, as Write would. That may take long.
 //
 // One goroutine uses a round at a time, though not always the same one.
 type Round struct {
@@ -27,7 +27,6 @@ type Round struct {
 	Timeout time.Duration
 
 	primary *Primary
-	writes  []*Write
 	locked  []int
 	updates []*update
 	// sentAt is when Batches were made, by [Env.Now]. mustPause says that their results call for a pause before the next try.
@@ -49,7 +48,7 @@ const (
 
 // BeginRound begins a round with writes of distinct keys, and sets the Stage of each. It never waits.
 func (p *Primary) BeginRound(writes []*Write) *Round {
-	r := &Round{primary: p, writes: make([]*Write, 0, len(writes)), updates: make([]*update, 0, len(writes))}
+	r := &Round{primary: p, updates: make([]*update, 0, len(writes))}
 	m := p.Map()
 	if m == nil {
 		for _, w := range writes {
@@ -66,7 +65,7 @@ func (p *Primary) BeginRound(writes []*Write) *Round {
 		u := p.prepareUpdate(store.Wait{}, w)
 		switch {
 		case u != nil:
-			w.Stage, r.writes, r.updates = InRound, append(r.writes, w), append(r.updates, u)
+			w.Stage, r.updates = InRound, append(r.updates, u)
 		case needsWaiting(w.Err):
 			w.Err = nil
 		default:
@@ -102,12 +101,17 @@ func (r *Round) TryFinish() bool {
 	return true
 }
 
-// Finish ends a round for which TryFinish has returned false, and sets the writes' results.
+// Finish ends a round for which TryFinish has returned false, and sets the writes' results. Those that have failed go to
+// [Primary.Retry] before their results count.
 func (r *Round) Finish(ctx context.Context) {
 	p := r.primary
 	p.sender.deliver(ctx, r.updates, r.mustPause)
 	p.settle(ctx, r.updates)
 	p.unlockPartitions(r.locked)
+}
+
+// Retry takes writes that have failed in a [Round]. Those that found no room go into further rounds, as in [Primary.Write].
+func (p *Primary) Retry(ctx context.Context, failed []*Write) {
 	wait := store.NewWait(ctx)
-	p.writeUntil(wait, p.evictor.makeRoomFor(wait, r.writes, 0), 1)
+	p.writeUntil(wait, p.evictor.makeRoomFor(wait, failed, 0), 1)
 }

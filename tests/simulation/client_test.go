@@ -368,6 +368,8 @@ func (n *node) writeInSteps(writes []*replication.Write) {
 		counts.finishedLater++
 		n.wait(n.between(0, time.Millisecond))
 		round.Finish(ctx)
+		hasNotFailed := func(w *replication.Write) bool { return w.Stage != replication.InRound || w.Err == nil }
+		n.Primary.Retry(ctx, slices.DeleteFunc(slices.Clone(writes), hasNotFailed))
 	} else if len(round.Batches) > 0 {
 		counts.finishedAtOnce++
 	}

@@ -106,6 +106,9 @@ type Reserve struct {
 	// Relay says that the caller will fill each byte once, without delay, and then commit. The node may then pass the bytes
 	// on to the key's backups as they arrive, and its reply's Relayed says whether it does.
 	Relay bool
+	// HasMemory is set by a primary that has reserved on this node in other frames too, for writes that it commits together
+	// with this one. The node must then not wait for reservations to end.
+	HasMemory bool
 }
 
 func (*Reserve) op() op { return opReserve }
@@ -116,6 +119,7 @@ func (r *Reserve) code(c wire.Coder) wire.Coder {
 	c.Uints(&r.Handle, &r.Size)
 	c.Bool(&r.AllowNonPrimary)
 	c.Bool(&r.Relay)
+	c.Bool(&r.HasMemory)
 	return c
 }
 
