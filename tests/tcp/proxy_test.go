@@ -200,6 +200,17 @@ func (p *proxy) endSessionsUnnoticed() {
 	}
 }
 
+// hangUpBulk ends what the clients of bulk connections read, although the node has not closed them.
+func (p *proxy) hangUpBulk() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, l := range p.links {
+		if l.kind == bulk {
+			_ = l.client.CloseWrite()
+		}
+	}
+}
+
 // bytesOf returns what has been read of a flow so far.
 func (p *proxy) bytesOf(f flow) []byte {
 	p.mu.Lock()

@@ -159,6 +159,19 @@ func TestTheLateBytesOfACancelledFillDoNotOverwriteALaterOne(t *testing.T) {
 	}
 }
 
+func TestAProxyThatHangsUpDoesNotProveThatACancelledFillHasEnded(t *testing.T) {
+	const size = 1 << 20
+	c, p := dialProxied(t, start(t, server.Config{Memory: 16 << 20}), client.Credentials{})
+	r, err := c.Reserve(t.Context(), "k", size)
+	must(t, err)
+	defer r.Abort()
+	s := p.stallAfter(flow{bulk, true}, size/2)
+	defer s.end()
+	cancelDuringStall(t, r, s, pattern.New(1, size))
+	p.hangUpBulk()
+	testutil.WantError(t, r.Fill(t.Context(), pattern.New(2, size), 0), kvstore.ErrUnavailable)
+}
+
 func TestAnAbortedReservationIsHeldUntilItsLastByteHasCome(t *testing.T) {
 	const size = 1 << 20
 	node := start(t, server.Config{Memory: 4 << 20})

@@ -204,7 +204,7 @@ func (p *bulkPool) CallBulk(ctx context.Context, payload *transport.BulkPayload,
 		defer p.release(conn)
 		return true, decode(reply)
 	case cancelled:
-		p.abandon(conn)
+		p.abandon(conn, payload.Outgoing)
 		return true, ctx.Err()
 	default:
 		p.fail(peerGone(err))
@@ -255,9 +255,10 @@ func (c *bulkConn) receivePayload(h header, buffer []byte) error {
 	return err
 }
 
-// abandon ends the connection of a cancelled call, which may have stopped in the middle of a message. The node goes on
-// reading what it has been sent, and closes its own end only when it has finished with the call.
-func (p *bulkPool) abandon(conn *bulkConn) {
+// abandon ends the connection of a cancelled call, which may have stopped in the middle of a message. The node goes on reading
+// what it has been sent. After an outgoing payload, only its reply proves that it has finished: a proxy may close the connection
+// before that. If no reply comes, the path fails.
+func (p *bulkPool) abandon(conn *bulkConn, outgoing bool) {
 	ended := make(chan struct{})
 	p.mu.Lock()
 	p.abandoned[ended] = true
@@ -265,12 +266,13 @@ func (p *bulkPool) abandon(conn *bulkConn) {
 	p.background.Go(func() {
 		socket := conn.Socket.tcp
 		err := socket.CloseWrite()
-		if err == nil {
-			_, err = io.Copy(io.Discard, socket)
+		if err == nil && outgoing {
+			_, _, err = conn.in.frame()
 		}
-		if err != nil {
-			p.fail(peerGone(err)) // nothing says now when the node has finished
+		if err != nil && outgoing {
+			p.fail(peerGone(err))
 		}
+		_, _ = io.Copy(io.Discard, socket) // until it closes its end, the node counts the connection
 		conn.unwatch()
 		_ = socket.Close()
 		p.mu.Lock()

@@ -11,8 +11,7 @@ import (
 	"github.com/remotedram/remotedram/internal/transport"
 )
 
-// ServeBulk serves a further connection of the link's session, until either ends. The caller then closes it, which tells
-// the client that the node has finished with it.
+// ServeBulk serves a further connection of the link's session, until either ends. The caller then closes it.
 func (l *Link) ServeBulk(hello *Hello) {
 	handler := l.beginBulk()
 	if handler == nil {
@@ -35,7 +34,10 @@ func (l *Link) ServeBulk(hello *Hello) {
 	// A client gives up on a call by ending its connection, so only a breach of the protocol ends the session.
 	if !errors.Is(err, transport.ErrPeerGone) {
 		l.fail(err)
+		return
 	}
+	// An empty reply tells such a client that no more of its payload will be stored.
+	_ = b.write(appendFrame(nil, 0, nil), nil, nil)
 }
 
 // beginBulk counts a bulk connection, and returns its handler. It returns nil if the link takes no more.
