@@ -14,7 +14,7 @@ import (
 )
 
 // countedKeys fills the index to its fullest, so that many keys lie past their home.
-const countedKeys = 1340
+const countedKeys = 2680
 
 // counting runs test with a client that has not yet read any of a node's keys, which are numbers.
 func counting(t *testing.T, test func(*testing.T, *client.Client)) {

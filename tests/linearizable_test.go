@@ -46,7 +46,7 @@ func raceOnce(t *testing.T, program string, path testutil.Path, seed uint64, fla
 		actor := startActorBuild(t, program, path, node)
 		defer actor.Kill()
 		actors = append(actors, actor)
-		actor.Send(command, seed, fewerInVM(500, 160), id+1)
+		actor.Send(command, seed, fewerInVM(500, 300), id+1)
 	}
 	// A process that is stopped for a moment is often in the middle of a read.
 	random := rand.New(rand.NewPCG(seed, 0))

@@ -71,7 +71,7 @@ func (c *Conn) startSession(opened *control.Session, conn transport.Conn, path P
 	if s.Memory != nil {
 		s.Inline = OneSidedInline
 		if l := opened.Info.GetLayout(); l.GetVersion() == layout.Version {
-			geometry := layout.Geometry{Size: l.GetSize(), Seed: l.GetSeed()}
+			geometry := layout.Geometry{Size: l.GetSize(), Seed: l.GetSeed(), Incarnation: l.GetIncarnation()}
 			s.Table = lookup.NewTable(geometry, opened.Info.GetLease().GetIndexSegments(), s.Mapped() == nil)
 		}
 	}

@@ -13,6 +13,8 @@ import (
 const (
 	// One commit takes about so many entries, so many bytes for Pebble, and so many bytes for files.
 	commitEntries, commitPebbleBytes, commitFileBytes = 4 << 10, 2 << 20, 64 << 20
+	// retireEntries is how many committed entries leave the queue in one step, so that writers need not wait for all.
+	retireEntries = 32
 	// linger is how long entries gather when nobody waits for them.
 	linger = 10 * time.Millisecond
 	// commitRetryPause is the wait after a commit that failed.
@@ -80,17 +82,17 @@ func (c *committer) commit() (more bool) {
 		_ = retry.Sleep(context.Background(), commitRetryPause)
 		return true
 	}
+	q.savedChanges.Store(changes)
+	for some := range slices.Chunk(taken, retireEntries) {
+		c.retireFirst(some)
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	q.savedChanges.Store(changes)
-	for _, e := range taken {
-		c.retire(e)
-	}
 	if q.newMap == m {
 		q.newMap = nil
 	}
-	q.entries = slices.Clone(q.entries[len(taken):])
-	q.saved += uint64(len(taken))
+	// The copy lets the garbage collector have the entries that have been cut off.
+	q.entries = slices.Clone(q.entries)
 	q.progress.Notify()
 	return len(taken) < len(entries)
 }
@@ -127,11 +129,24 @@ func (c *committer) nextBatch(entries []*entry) (taken []*entry, batch disk.Batc
 	return entries, batch
 }
 
+// retireFirst takes committed entries off the front of the queue. It takes mu.
+func (c *committer) retireFirst(entries []*entry) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, e := range entries {
+		c.retire(e)
+	}
+	q := &c.queue
+	q.entries = q.entries[len(entries):]
+	q.length.Add(-int64(len(entries)))
+	q.saved += uint64(len(entries))
+}
+
 // retire ends the pin of a committed entry. If it was its key's last, the record now counts as saved. It needs mu.
 func (c *committer) retire(e *entry) {
 	q := &c.queue
 	q.valueBytes -= int64(len(e.Value))
-	q.heapBytes -= e.heapBytes()
+	q.heapBytes.Add(-e.heapBytes())
 	e.pin.Unpin()
 	if q.unsaved[e.Key] != e {
 		return

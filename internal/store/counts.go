@@ -21,10 +21,10 @@ func (s *Store) Counts() *Counts { return &s.counts }
 // SetMap gives the store the cluster map, whose partitions and policies the keys are counted by. The disk keeps the map
 // too. SetMap must come before the first change, and before any change that follows from a newer map.
 func (s *Store) SetMap(self clustermap.NodeID, m *clustermap.Map) {
-	empty := s.table.Stats().Keys == 0 && !s.hasCold.Load()
+	empty := s.table.Keys() == 0 && !s.hasCold.Load()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.ledger.Map == nil {
+	if s.ledger.Map() == nil {
 		s.queue.mapVersion = 0 // a newer map on the disk is of an era that never began
 	}
 	s.ledger.SetMap(self, m, empty)

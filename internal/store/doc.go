@@ -18,9 +18,13 @@
 // In the order in which they are taken:
 //
 //  1. intentLog.mu guards the intents and the dirty note. It is held while they are written.
-//  2. shared.mu guards the write queue, the counts, the disk budget, the waiters and the cold reads under way. These
-//     share one lock because a write changes all of them in one step. It is never held while the disk is used.
-//  3. The memtable's lock.
+//  2. shared.mu guards the write queue, the disk budget, and the cold reads and listings under way. A change of a store
+//     with a disk is queued and made readable under it, in one short step, because the queue is one sequence. It is never
+//     held while the disk is used. Without a disk no read or write takes it.
+//  3. The lock of the key's stripe in package quota.
+//  4. The memtable's locks.
+//
+// The lock of a stripe of the waiters is held with no other of the store's.
 //
 // A function whose name ends in Unlocking needs shared.mu, releases it for a while, and holds it again when it returns.
 //

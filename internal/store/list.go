@@ -4,51 +4,134 @@ import (
 	"bytes"
 	"context"
 	"maps"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/store/disk"
+	"github.com/remotedram/remotedram/internal/store/memtable"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// List is [request.ListPage] over all keys, resident or not. An entry's Meta is valid only during the call of keep or
-// take that is given it. Those two must not use the store.
+// List is [request.ListPage] over all keys, resident or not. A key that exists throughout the call is seen, in a state that
+// it had during the call, and any other may be. An entry's Meta is valid only during the call of keep or take that is given
+// it. Those two must not use the store.
 func (s *Store) List(w Wait, q kvstore.Query, keep, take func(kvstore.Entry) bool) (next string, err error) {
-	s.mu.Lock()
-	if !s.hasCold.Load() {
-		defer s.mu.Unlock()
+	if s.disk == nil {
 		return s.table.List(q, keep, take), nil
-	} else if !w.Allowed() {
-		s.mu.Unlock()
-		return "", ErrWouldWait
 	}
-	// A key is spilled only under mu. So each key is in this page of the memtable, in this snapshot of the disk, or in both.
-	var resident, cold kvstore.Page
-	cursor, queued, staged := s.disk.NewCursor(), s.queue.entries, maps.Clone(s.queue.staged)
+	l, err := s.beginListing(w, q)
+	if err != nil {
+		return "", err
+	}
+	var resident, spilled, cold kvstore.Page
 	resident.Next = s.table.List(q, keep, collect(&resident))
-	s.mu.Unlock()
-
-	// The disk's entry for a key is stale if a change that is readable is still queued. A staged change does not count,
-	// since until it is published a cold key must still be listed.
-	stale := map[string]bool{}
-	for _, e := range queued {
-		next, isStaged := staged[e.Key]
-		if unreadable := isStaged && next.Generation == e.Info.Generation; !e.isNote && !unreadable {
-			stale[e.Key] = true
+	s.endListing(l)
+	spilled.Next = request.ListPage(&l.spilled, q, keep, collect(&spilled))
+	if l.cursor != nil {
+		cold, err = s.listDisk(l, keep)
+		if err != nil {
+			return "", err
 		}
 	}
-	s.cold.inSlot(func() {
-		cold.Next = request.ListPage(cursor, q, func(e kvstore.Entry) bool { return !stale[e.Key] && keep(e) }, collect(&cold))
-	})
-	if err := cursor.Close(); err != nil {
-		return "", s.entryReadFailed(err)
+	page := resident
+	if l.cursor != nil || len(l.spilled.entries) > 0 {
+		page = request.MergePages([]kvstore.Page{resident, spilled, cold}, request.PageSize(q))
 	}
-	page := request.MergePages([]kvstore.Page{resident, cold}, request.PageSize(q))
 	for _, e := range page.Entries {
 		if !take(e) {
 			return e.Key, nil
 		}
 	}
 	return page.Next, nil
+}
+
+// listing is one page that is being listed in a store with a disk. Keys move between memory and the disk meanwhile. So it
+// takes a snapshot of the disk first, and then looks at memory. A key that was cold at the start is in the snapshot. Any
+// other is found in memory, unless it is spilled first, and the spill then tells the listing.
+type listing struct {
+	query kvstore.Query
+	// cursor is the snapshot, or nil if no key was cold. queued and staged are what the write queue had at that moment.
+	cursor *disk.Cursor
+	queued []*entry
+	staged map[string]Summary
+	// spilled is guarded by mu until the listing has ended.
+	spilled sortedEntries
+}
+
+// beginListing takes the snapshot. If it succeeds, the caller must call endListing.
+func (s *Store) beginListing(w Wait, q kvstore.Query) (*listing, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	l := &listing{query: q}
+	if s.hasCold.Load() {
+		if !w.Allowed() {
+			return nil, ErrWouldWait
+		}
+		l.cursor, l.queued, l.staged = s.disk.NewCursor(), s.queue.entries, maps.Clone(s.queue.staged)
+	}
+	s.listings = append(s.listings, l)
+	return l, nil
+}
+
+// endListing stops the spills from telling a listing, which has finished with memory.
+func (s *Store) endListing(l *listing) {
+	s.mu.Lock()
+	s.listings = slices.DeleteFunc(s.listings, func(other *listing) bool { return other == l })
+	s.mu.Unlock()
+	slices.SortFunc(l.spilled.entries, func(a, b kvstore.Entry) int { return strings.Compare(a.Key, b.Key) })
+}
+
+// tellListings gives the entry of a resident key to the listings that may want it. It needs mu.
+func (s *shared) tellListings(key string) {
+	for _, l := range s.listings {
+		if !strings.HasPrefix(key, l.query.Prefix) || key < l.query.Start {
+			continue
+		}
+		if pinned, presence := s.table.Pin(key, false); presence == memtable.Resident {
+			pinned.Info.Meta = bytes.Clone(pinned.Info.Meta)
+			l.spilled.entries = append(l.spilled.entries, kvstore.Entry{Key: key, Info: pinned.Info})
+			pinned.Unpin()
+		}
+	}
+}
+
+// sortedEntries is a [request.Cursor] that moves forward through entries in the order of their keys.
+type sortedEntries struct {
+	entries []kvstore.Entry
+	at      int
+}
+
+func (c *sortedEntries) Seek(key string) bool {
+	for c.at < len(c.entries) && c.entries[c.at].Key < key {
+		c.at++
+	}
+	return c.at < len(c.entries)
+}
+
+// Next skips the repeats of a key that was spilled more than once.
+func (c *sortedEntries) Next() bool           { return c.Seek(c.entries[c.at].Key + "\x00") }
+func (c *sortedEntries) Entry() kvstore.Entry { return c.entries[c.at] }
+
+// listDisk returns the page of a listing's snapshot, and closes that.
+func (s *Store) listDisk(l *listing, keep func(kvstore.Entry) bool) (cold kvstore.Page, err error) {
+	// The disk's entry for a key is stale if a change that is readable is still queued. A staged change does not count,
+	// since until it is published a cold key must still be listed.
+	stale := map[string]bool{}
+	for _, e := range l.queued {
+		next, isStaged := l.staged[e.Key]
+		if unreadable := isStaged && next.Generation == e.Info.Generation; !e.isNote && !unreadable {
+			stale[e.Key] = true
+		}
+	}
+	s.cold.inSlot(func() {
+		cold.Next = request.ListPage(l.cursor, l.query, func(e kvstore.Entry) bool { return !stale[e.Key] && keep(e) }, collect(&cold))
+	})
+	if err := l.cursor.Close(); err != nil {
+		return cold, s.entryReadFailed(err)
+	}
+	return cold, nil
 }
 
 // collect returns a take function for a listing, which appends a copy of each entry to page.

@@ -80,13 +80,15 @@ type writeQueue struct {
 	work, urgent chan struct{}
 	// savedChanges is the number of the last change that has been committed.
 	savedChanges atomic.Uint64
+	// length is that of entries, and heapBytes is what they take on the Go heap. Both change under mu.
+	length, heapBytes atomic.Int64
 
 	// mu guards the rest.
 
-	// entries is only appended to or replaced, so a copy of the slice can be read without mu.
+	// entries is only appended to, cut or replaced, so a copy of the slice can be read without mu.
 	entries []*entry
-	// valueBytes is the length of the entries' values, and heapBytes is what the entries take on the Go heap.
-	valueBytes, heapBytes int64
+	// valueBytes is the length of the entries' values.
+	valueBytes int64
 	// saved counts the entries that this incarnation has committed.
 	saved uint64
 	// changes is the number of the last change that has been queued.
@@ -122,8 +124,22 @@ func (q *writeQueue) init(r *Recovered) {
 // queued returns how many entries this incarnation has ever queued. They have all been committed once saved reaches that.
 func (q *writeQueue) queued() uint64 { return q.saved + uint64(len(q.entries)) }
 
-// full reports whether writes must wait before they are admitted.
-func (q *writeQueue) full() bool { return len(q.entries) >= maxQueued || q.heapBytes >= maxQueuedHeap }
+// full reports whether writes must wait before they are admitted. It needs no lock.
+func (q *writeQueue) full() bool {
+	return q.length.Load() >= maxQueued || q.heapBytes.Load() >= maxQueuedHeap
+}
+
+// waitForRoom waits until the queue is not full. It takes mu.
+func (q *writeQueue) waitForRoom(w Wait) error {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for q.full() {
+		if err := q.waitUnlocking(w); err != nil {
+			return err
+		}
+	}
+	return nil
+}
 
 func (q *writeQueue) isStaged(key string) bool {
 	_, staged := q.staged[key]
@@ -139,15 +155,16 @@ func (q *writeQueue) enqueue(e *entry) {
 	e.number = q.changes
 	q.entries = append(q.entries, e)
 	q.valueBytes += int64(len(e.Value))
-	q.heapBytes += e.heapBytes()
+	q.length.Add(1)
+	q.heapBytes.Add(e.heapBytes())
 	parallel.Wake(q.work)
 	if len(q.entries) >= commitEntries || q.valueBytes >= commitPebbleBytes {
 		parallel.Wake(q.urgent)
 	}
 }
 
-// enqueueValue queues e as a put of a pinned value. It takes the pin over.
-func (q *writeQueue) enqueueValue(e *entry, pinned Pinned) {
+// setValue makes e a put of a pinned value. It takes the pin over.
+func (e *entry) setValue(pinned Pinned) {
 	e.Info, e.Value = pinned.Info, pinned.Value
 	if len(e.Value) > maxCopied {
 		e.pin = pinned
@@ -155,7 +172,16 @@ func (q *writeQueue) enqueueValue(e *entry, pinned Pinned) {
 		e.Info.Meta, e.Value = bytes.Clone(e.Info.Meta), bytes.Clone(e.Value)
 		pinned.Unpin()
 	}
-	q.enqueue(e)
+}
+
+// newPut returns the entry of a change whose value is to be saved at once, and otherwise nil. It needs no lock.
+func (q *writeQueue) newPut(c *Change) *entry {
+	if q.config.Durability == None || c.IsDelete() {
+		return nil
+	}
+	e := &entry{Mutation: request.Mutation{Key: c.Key}}
+	e.setValue(q.table.PinReservation(&c.Reservation, c.Info))
+	return e
 }
 
 // enqueueResident queues e as a put of key's resident value, and reports whether there is one.
@@ -163,24 +189,24 @@ func (q *writeQueue) enqueueResident(e *entry, key string) bool {
 	pinned, presence := q.table.Pin(key, false)
 	if presence == memtable.Resident {
 		e.Key = key
-		q.enqueueValue(e, pinned)
+		e.setValue(pinned)
+		q.enqueue(e)
 	}
 	return presence == memtable.Resident
 }
 
 // enqueueChange queues what the disk needs to know of a change. Under durability [None] that is only a delete of the old
-// value, if the disk has it. The new value is saved when it is spilled.
-func (q *writeQueue) enqueueChange(c *Change, syncs bool) {
-	e := &entry{Mutation: request.Mutation{Key: c.Key}, notes: c.Notes, syncs: syncs}
-	e.isNew = q.unsaved[c.Key] == nil && !c.Old.Exists()
-	switch savesAll := q.config.Durability != None; {
-	case savesAll && !c.IsDelete():
-		q.enqueueValue(e, q.table.PinReservation(&c.Reservation, c.Info))
-	case savesAll || q.diskGetsOldValue(c):
-		q.enqueue(e)
-	default:
+// value, if the disk has it. The new value is saved when it is spilled. e is what newPut has returned.
+func (q *writeQueue) enqueueChange(c *Change, e *entry, syncs bool) {
+	if q.config.Durability == None && !q.diskGetsOldValue(c) {
 		q.enqueueNotes(c.Notes)
+		return
 	}
+	if e == nil {
+		e = &entry{Mutation: request.Mutation{Key: c.Key}}
+	}
+	e.notes, e.syncs, e.isNew = c.Notes, syncs, q.unsaved[c.Key] == nil && !c.Old.Exists()
+	q.enqueue(e)
 }
 
 // diskGetsOldValue reports whether the value that c replaces is on the disk, or is queued for it.

@@ -11,7 +11,7 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// A read asks the memtable first, which takes only the memtable's lock. If the answer is that the key may be cold, the
+// A read asks the memtable first, which takes only the lock of the key's shard. If the answer is that the key may be cold, the
 // read goes on to the disk, and holds no lock while it is there. A write may change the key meanwhile. So the read
 // registers itself in [coldReader.reads], where every write of the key counts itself, and starts over if it has missed one.
 

@@ -47,20 +47,20 @@ func (s *Store) SetReclaimer(r Reclaimer) { s.reserver.reclaimer = r }
 // Reserve returns memory for a value of size bytes, and spills or reclaims if too little is free. It returns
 // [request.ErrBusy] if the memory is taken only for a while. The caller must apply or abort the reservation.
 func (s *Store) Reserve(w Wait, key string, size uint64, meta []byte) (Reservation, error) {
-	// Most puts to a plain store find memory at once, and need nothing of what follows.
-	if s.reserver.cannotFree() {
-		if reservation, err := s.table.Reserve(key, size, meta, true); err == nil {
-			return reservation, nil
-		}
+	// Most puts find memory at once, and need nothing of the search.
+	reservation, err := s.table.Reserve(key, size, meta, memtable.Attempt{Last: s.reserver.cannotFree()})
+	if err != nil {
+		return s.reserver.reserve(w, key, size, meta, true)
 	}
-	return s.reserver.reserve(w, key, size, meta, true)
+	s.reserver.spillAhead()
+	return reservation, nil
 }
 
 // Grow enlarges a reservation to size bytes, and finds the memory as [Store.Reserve] does. The reservation may move, so
 // nobody may be writing to it. After an error it is unchanged.
 func (s *Store) Grow(w Wait, r *Reservation, size uint64) error {
 	return s.reserver.allocate(w, allocation{
-		try:      func(lastTry bool) error { return s.table.Grow(r, size, lastTry) },
+		try:      func(attempt memtable.Attempt) error { return s.table.Grow(r, size, attempt) },
 		forecast: func() alloc.Forecast { return s.table.ForecastGrow(r, size) },
 	})
 }
@@ -75,7 +75,7 @@ type reserver struct {
 // allocation is one call's need for memory.
 type allocation struct {
 	// try makes one attempt, as [memtable.Table.Reserve] does.
-	try func(lastTry bool) error
+	try func(memtable.Attempt) error
 	// forecast says what to expect of later attempts. It is nil for a read, which is never refused as busy.
 	forecast func() alloc.Forecast
 
@@ -96,15 +96,15 @@ func (r *reserver) cannotFree() bool {
 
 // reserve is [Store.Reserve], for a write or for the load of a cold value.
 func (r *reserver) reserve(w Wait, key string, size uint64, meta []byte, writing bool) (reservation Reservation, err error) {
-	a := allocation{try: func(lastTry bool) (err error) {
-		reservation, err = r.table.Reserve(key, size, meta, lastTry)
+	a := allocation{try: func(attempt memtable.Attempt) (err error) {
+		reservation, err = r.table.Reserve(key, size, meta, attempt)
 		return err
 	}}
 	if writing {
 		a.forecast = func() alloc.Forecast { return r.table.ForecastReserve(key, size, meta) }
 	}
 	err = r.allocate(w, a)
-	if err == nil && r.disk != nil && r.config.Durability == None {
+	if err == nil {
 		r.spillAhead()
 	}
 	return reservation, err
@@ -152,13 +152,14 @@ func (r *reserver) mayFit(f alloc.Forecast) bool {
 // When waiting is pointless or time is up, it makes a last try. That one settles for less, such as an index that stays too
 // small, and its error is the one that a client can be shown.
 func (r *reserver) search(w Wait, a allocation) error {
+	lastTry := memtable.Attempt{Last: true, MayWait: w.Allowed()}
 	if r.cannotFree() {
-		return a.try(true)
+		return a.try(lastTry)
 	}
 	a.horizon = math.MaxUint64
 	// Others may take what is freed, so the search is known to be in vain only once it has freed more than all of memory.
 	for tries, totalFreed := 0, uint64(0); totalFreed < 2*r.table.Geometry().Size; tries++ {
-		err := a.try(false)
+		err := a.try(memtable.Attempt{MayWait: w.Allowed()})
 		short, isShort := errors.AsType[*memtable.Shortage](err)
 		var freed uint64
 		var waited bool
@@ -190,7 +191,7 @@ func (r *reserver) search(w Wait, a allocation) error {
 			return short
 		// Nothing more can be evicted, or the caller may not wait any longer.
 		case short.Bytes > 0 && r.disk == nil || w.HasMemory || w.Expired():
-			return a.try(true)
+			return a.try(lastTry)
 		case a.isWrite() && !w.Strict && a.pauses == busyPauses && r.busy(a):
 			return request.ErrBusy
 		default:
@@ -198,5 +199,5 @@ func (r *reserver) search(w Wait, a allocation) error {
 			_ = retry.Sleep(w.Context, unpinPause) // the next round notices if the context has ended
 		}
 	}
-	return a.try(true)
+	return a.try(lastTry)
 }

@@ -91,19 +91,23 @@ func (r *reserver) spill(bytes uint64, spareRead bool) (freed uint64) {
 // headroom is the memory that durability [None] keeps free, or about to be, so that writes need not wait for the disk.
 func (r *reserver) headroom() uint64 { return min(r.table.Geometry().Size/4, 2*commitFileBytes) }
 
-// spillAhead starts to spill once half of the headroom is gone. Until the first spill, all of memory is for values.
+// spillAhead starts to spill once half of the headroom is gone, under durability [None]. Until the first spill, all of
+// memory is for values.
 func (r *reserver) spillAhead() {
-	pool := r.table.Stats().Pool
+	if !r.hasCold.Load() || r.config.Durability != None || r.table.Available() >= r.headroom()/2 {
+		return
+	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	spare := pool.Capacity - pool.Used + uint64(r.queue.valueBytes)
-	if r.hasCold.Load() && spare < r.headroom()/2 && !r.queue.full() {
+	if spare := r.table.Available() + uint64(r.queue.valueBytes); spare < r.headroom()/2 && !r.queue.full() {
 		r.spill(1, true)
 	}
 }
 
-// dropRecord frees key's record, if the disk has it. It needs mu, so that a listing finds the key in memory or on the disk.
+// dropRecord frees key's record, if the disk has it. It needs mu, so that a listing finds the key in memory or on the disk,
+// or is told of it.
 func (s *shared) dropRecord(key string, size int64) {
+	s.tellListings(key)
 	if spilled := s.table.Spill(key); spilled {
 		s.hasCold.Store(true)
 		s.spilledBytes.Add(uint64(size))

@@ -24,9 +24,9 @@ func (s *Store) SpaceUsage() (used, free int64) {
 	defer s.mu.Unlock()
 	used, capacity := int64(pool.Used), int64(pool.Capacity)
 	if s.disk != nil {
-		used, capacity = s.budget.used, min(s.budget.limit, s.budget.physical)
+		used, capacity = s.budget.used, min(s.budget.limit, s.budget.physical.Load())
 	}
-	used = max(used-s.ledger.Evictable(""), 0)
+	used = max(used-s.counts.Evictable(""), 0)
 	return used, max(capacity-used, 0)
 }
 
@@ -65,7 +65,7 @@ func (s *Store) Stats() Stats {
 	defer s.mu.Unlock()
 	status := &proto.DiskStatus{
 		Durability: Durabilities[s.config.Durability], Unlistable: s.unlistable.Load(), DamagedReads: s.damagedReads.Load(),
-		LimitBytes: uint64(min(s.budget.limit, s.budget.physical)), UsedBytes: uint64(s.budget.used),
+		LimitBytes: uint64(min(s.budget.limit, s.budget.physical.Load())), UsedBytes: uint64(s.budget.used),
 		ColdKeys: uint64(s.budget.coldKeys()), PendingWrites: uint64(len(s.queue.entries)),
 		SpilledBytes: s.spilledBytes.Load(), LoadedBytes: s.loadedBytes.Load(), ScrubbedBytes: s.scrubbedBytes.Load(),
 	}

@@ -9,7 +9,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/protocol/layout"
+	"github.com/remotedram/remotedram/internal/store/alloc"
 	"github.com/remotedram/remotedram/internal/store/disk"
 	"github.com/remotedram/remotedram/internal/store/memtable"
 	"github.com/remotedram/remotedram/internal/store/quota"
@@ -20,12 +22,11 @@ import (
 type Store struct {
 	shared
 	reserver reserver
+	ledger   *quota.Ledger
 	counts   Counts
+	waiters  waiters
 
-	// mu guards these.
-	ledger  quota.Ledger
-	waiters map[string]map[*func()]bool // the callbacks of [Store.OnChange], by key
-	// expiryCursor is where the search of the disk for expired keys goes on.
+	// expiryCursor is where the search of the disk for expired keys goes on. mu guards it.
 	expiryCursor string
 
 	// These parts are idle in a store without a disk.
@@ -56,14 +57,16 @@ type shared struct {
 	// These are the totals that [Store.Stats] reports.
 	spilledBytes, loadedBytes, scrubbedBytes, damagedReads atomic.Uint64
 
-	// mu is the store's lock. Each part says which of its fields it guards.
-	mu sync.Mutex
+	// mu is the lock of what concerns the disk. Each part says which of its fields it guards.
+	mu parallel.BriefMutex
+	// listings has those that are looking at memory, in a store with a disk.
+	listings []*listing
 }
 
 // New returns a store without a disk, over an empty table. It starts no goroutine, so it suits a simulation.
 func New(table *memtable.Table) *Store {
-	s := &Store{shared: shared{table: table, config: Config{Logger: slog.Default()}}, waiters: map[string]map[*func()]bool{}}
-	s.counts = s.ledger.Counts(&s.mu)
+	s := &Store{shared: shared{table: table, config: Config{Logger: slog.Default()}}, ledger: quota.NewLedger()}
+	s.counts = s.ledger.Counts()
 	s.queue.shared, s.reserver = &s.shared, reserver{shared: &s.shared, counts: &s.counts}
 	return s
 }
@@ -132,7 +135,7 @@ func (w Wait) Allowed() bool { return w.Context != nil }
 func (w Wait) Expired() bool { return w.Context.Err() != nil || time.Now().After(w.Until) }
 
 // ErrWouldWait is returned by a call with the zero [Wait] that cannot finish at once. The call has had no effect.
-var ErrWouldWait = errors.New("the call would have to wait")
+var ErrWouldWait = alloc.ErrWouldWait
 
 // readFailed turns an error in reading the disk into one for a client. It counts and logs damage.
 func (s *shared) readFailed(err error) error {

@@ -21,9 +21,7 @@ const (
 // Victims returns a few keys with a prefix that may be evicted and that accept takes, the least worth first.
 // accept must not use the store.
 func (s *Store) Victims(w Wait, prefix string, accept func(key string) bool) ([]Victim, error) {
-	s.mu.Lock()
-	policies, caches := s.ledger.Map.Policies, s.ledger.Caches(prefix)
-	s.mu.Unlock()
+	policies, caches := s.ledger.Map().Policies, s.ledger.Caches(prefix)
 	if len(caches) == 0 {
 		return nil, nil
 	}

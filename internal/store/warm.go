@@ -70,7 +70,7 @@ func (w warmer) reload() {
 	// Any damage is reported by the read that meets it.
 	_ = w.store.Walk(w.ctx, keepAll, func(page []kvstore.Entry) bool {
 		for _, e := range page {
-			if w.ctx.Err() != nil || table.Stats().Pool.Used+uint64(e.Info.Size) > target {
+			if w.ctx.Err() != nil || table.Available() < capacity-target+uint64(e.Info.Size) {
 				return false
 			} else if _, presence := table.Stat(e.Key); presence == memtable.MaybeCold {
 				w.warm(e.Key)

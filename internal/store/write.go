@@ -56,54 +56,59 @@ func (c *Change) next() Summary {
 	return memtable.Summarize(c.Key, &c.Info)
 }
 
-// release gives back what Admit has set aside. It needs the store's lock.
-func (c *Change) release(budget *diskBudget) {
-	c.quota.Release()
-	budget.promised -= c.diskBytes
-	c.diskBytes = 0
-}
-
 // Admit sets disk space aside for a change and, on its primary, quota. It waits while the write queue is full.
 // It may return a [LimitError] or [ErrQuotaUnknown]. If it succeeds, the caller must apply or cancel the change.
 func (s *Store) Admit(w Wait, c *Change, primary bool) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.config.Durability != None && w.Allowed() {
-		s.budget.remeasureUnlocking()
-	}
 	if s.disk != nil {
-		for s.queue.full() {
-			if err := s.queue.waitUnlocking(w); err != nil {
-				return err
-			}
-		}
-		if err := s.budget.promise(c); err != nil {
+		if err := s.admitToDisk(w, c); err != nil {
 			return err
 		}
 	}
-	if !primary {
+	if !primary || c.IsDelete() {
 		return nil
 	}
-	err := s.ledger.Promise(&c.quota, c.Key, c.Old.Payload, c.next().Payload)
+	err := s.ledger.Promise(&c.quota, c.Key, c.Old.Payload, request.Payload(c.Key, &c.Info))
 	if err != nil {
-		c.release(&s.budget)
+		s.Cancel(c)
 	}
 	return err
 }
 
+// admitToDisk is the part of Admit for a store with a disk. It takes mu only if the queue is empty or full.
+func (s *Store) admitToDisk(w Wait, c *Change) error {
+	if s.config.Durability != None && w.Allowed() {
+		s.budget.remeasure()
+	}
+	if s.queue.full() {
+		if err := s.queue.waitForRoom(w); err != nil {
+			return err
+		}
+	}
+	return s.budget.promise(c)
+}
+
 // Cancel undoes [Store.Admit]. The caller still owns the change's reservation.
 func (s *Store) Cancel(c *Change) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	c.release(&s.budget)
+	c.quota.Release()
+	s.budget.release(c)
 }
 
 // Apply makes a change readable at once. The caller must call [Store.PrepareAck] before it acknowledges the change.
 func (s *Store) Apply(c *Change) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.stage(c, false)
-	s.publish(c, false)
+	if s.disk == nil {
+		// The entry lasts until the change is readable, so that a count of the keys either sees the change or is told of it.
+		next, entry := c.next(), s.ledger.Lock(c.Key)
+		entry.Account(c.Key, &c.Old, &next, &c.quota)
+		s.publish(c, false)
+		entry.Unlock()
+	} else {
+		put := s.queue.newPut(c)
+		s.mu.Lock()
+		s.stage(c, put, false)
+		s.publish(c, false)
+		s.mu.Unlock()
+	}
+	s.waiters.notify(c.Key)
 }
 
 // ApplyDurably is like [Store.Apply], but does the work of [Store.PrepareAck] first, so that nobody reads what a crash
@@ -119,9 +124,13 @@ func (s *Store) ApplyDurably(ctx context.Context, changes []*Change, alone bool)
 		return nil
 	}
 	syncs := s.config.Durability.Syncs(alone) || slices.ContainsFunc(changes, func(c *Change) bool { return c.Urgent })
+	puts := make([]*entry, len(changes))
+	for i, c := range changes {
+		puts[i] = s.queue.newPut(c)
+	}
 	s.mu.Lock()
-	for _, c := range changes {
-		s.stage(c, syncs)
+	for i, c := range changes {
+		s.stage(c, puts[i], syncs)
 		s.queue.staged[c.Key] = c.next()
 	}
 	s.mu.Unlock()
@@ -129,43 +138,41 @@ func (s *Store) ApplyDurably(ctx context.Context, changes []*Change, alone bool)
 		return err
 	}
 	s.mu.Lock()
-	defer s.mu.Unlock()
 	for _, c := range changes {
 		delete(s.queue.staged, c.Key)
 		// If the commit came first, it found no record to mark as saved. Otherwise it will mark the one published here.
 		s.publish(c, s.queue.unsaved[c.Key] == nil)
 	}
 	s.queue.progress.Notify() // cold reads wait for staged keys
+	s.mu.Unlock()
+	for _, c := range changes {
+		s.waiters.notify(c.Key)
+	}
 	return nil
 }
 
-// stage counts a change, and queues it for the disk. syncs says that nobody will read or acknowledge the change before
-// it is synced. It needs mu.
-func (s *Store) stage(c *Change, syncs bool) {
-	c.release(&s.budget)
+// stage counts a change of a store with a disk, and queues it. put is what [writeQueue.newPut] has returned. syncs says
+// that nobody will read or acknowledge the change before it is synced. It needs mu.
+func (s *Store) stage(c *Change, put *entry, syncs bool) {
 	next := c.next()
 	if !next.Exists() && !c.Old.Exists() {
 		// A delete of a key that has no value leaves only its notes.
 		s.queue.enqueueNotes(c.Notes)
 		return
 	}
-	s.ledger.Account(c.Key, &c.Old, &next)
-	if s.disk != nil {
-		s.budget.account(&c.Old, &next)
-		s.cold.invalidate(c.Key)
-		s.queue.enqueueChange(c, syncs)
-	}
+	entry := s.ledger.Lock(c.Key)
+	entry.Account(c.Key, &c.Old, &next, &c.quota)
+	entry.Unlock()
+	s.budget.account(c, &next)
+	s.cold.invalidate(c.Key)
+	s.queue.enqueueChange(c, put, syncs)
 }
 
-// publish makes a staged change readable, and tells the key's waiters. saved says that the disk has it. It needs mu.
+// publish makes a change readable. saved says that the disk has it. With a disk it needs mu.
 func (s *Store) publish(c *Change, saved bool) {
 	if c.IsDelete() {
 		s.table.Delete(c.Key, c.Evicted)
 	} else {
 		s.table.Commit(&c.Reservation, &c.Info, saved)
 	}
-	for changed := range s.waiters[c.Key] {
-		(*changed)()
-	}
-	delete(s.waiters, c.Key)
 }

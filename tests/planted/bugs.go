@@ -21,7 +21,7 @@ var bugs = []bug{
 		// A client believes every record that it reads one-sided, even if the record was freed or moved meanwhile.
 		name: "no-validation", dir: "internal/nodeconn/lookup", programs: []string{"actor"},
 		edits: []edit{
-			{old: `return l.readSlot(readingOwnSlot)`, new: `return Confirmed`},
+			{old: `return l.readProof()`, new: `return Confirmed`},
 			{old: `g.Live(l.record, l.Addr)`, new: `true`},
 			{old: `case live:`, new: `case true: return l.scan(l.slot + 1); case live:`},
 		},

@@ -1,5 +1,5 @@
 // Package parallel has small helpers for goroutines: [Each] and [Limited] fan out and wait, [Wake] signals one
-// goroutine without blocking, and [Broadcast] wakes many. It has no locks.
+// goroutine without blocking, and [Broadcast] wakes many. [BriefMutex] is a lock that spins before it sleeps.
 package parallel
 
 import (

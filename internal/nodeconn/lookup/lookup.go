@@ -36,9 +36,10 @@ const (
 	readingAhead                // several buckets at once
 	readingCachedRecord         // a record at the location that the cache gave
 	readingRecord               // a record that a slot points to
-	readingOtherSlot            // the version of a slot whose record had another key
-	readingOwnSlot              // the version of the key's slot, after its value was read
-	readingHomeAgain            // the home bucket, to prove a miss
+	readingOtherStamp           // the stamp of a bucket whose slot led to another key
+	readingOwnStamp             // the stamp of the key's bucket, after its value was read
+	readingOwnHeader            // the header of the key's record, after its value was read
+	readingHomeStamp            // the stamp of the home bucket, to prove a miss
 )
 
 // Lookup is the search for one key. It is for one goroutine at a time. It can be started again and keeps its buffers,
@@ -57,10 +58,10 @@ type Lookup struct {
 	// segment is the part of the index that is searched, and probe counts the buckets from the key's home.
 	segment uint64
 	probe   int
-	// depth, complete and departures are what the home bucket said.
-	depth      uint8
-	complete   bool
-	departures uint32
+	// depth, complete and home are what the home bucket said.
+	depth    uint8
+	complete bool
+	home     layout.Stamp
 	// bucket is the latest bucket, and slot is the index of its latest slot with the key's tag.
 	bucket layout.Bucket
 	slot   int
@@ -68,10 +69,11 @@ type Lookup struct {
 	ahead     []byte
 	aheadAddr uint64
 
-	// record has the sealed bytes of the record that the slot at points to. version is for reading that slot again.
-	at      location
-	record  layout.Record
-	version [layout.VersionSize]byte
+	// record has the sealed bytes of the record that the slot in at points to.
+	at     location
+	record layout.Record
+	// again is for reading a stamp or a record's header a second time.
+	again [layout.LongHeaderSize]byte
 }
 
 // Start begins a search.
@@ -87,7 +89,10 @@ func (l *Lookup) Start(t *Table, key string) Step {
 func (l *Lookup) Forget() { l.table, l.key = nil, "" }
 
 // Info describes the record that was found. Its Meta is valid until the next step.
-func (l *Lookup) Info() kvstore.Info { return l.record.Info() }
+func (l *Lookup) Info() (info kvstore.Info) {
+	l.table.geometry.Describe(l.record, &info)
+	return info
+}
 
 // HashAndHits returns the found record's hash and hits, for a report of the read.
 func (l *Lookup) HashAndHits() (layout.Hash, uint8) { return l.hash, l.record.Use().Hits }
@@ -102,10 +107,23 @@ func (l *Lookup) Value() (value []byte, small bool) {
 }
 
 // ValueAddr returns where the value lies.
-func (l *Lookup) ValueAddr() uint64 { return l.at.slot.Record + l.record.ValueOffset() }
+func (l *Lookup) ValueAddr() uint64 {
+	offset, _ := l.record.ValueSpan()
+	return l.at.slot.Record() + offset
+}
 
 // Confirm begins the check that the record was not freed or moved while its value was read.
-func (l *Lookup) Confirm() Step { return l.readSlot(readingOwnSlot) }
+func (l *Lookup) Confirm() Step { return l.readProof() }
+
+// readProof asks for the bytes that show whether the record has stayed in place. Only a long record has a version. A
+// shorter one could have moved away and back, so its bucket must not have changed at all.
+func (l *Lookup) readProof() Step {
+	if !l.record.Long() {
+		return l.readStamp(l.at.bucketAddr, readingOwnStamp)
+	}
+	l.Addr, l.Buf, l.reading = l.at.slot.Record(), l.again[:], readingOwnHeader
+	return Read
+}
 
 // Advance checks the bytes that were read into Buf, and returns the next step.
 func (l *Lookup) Advance() Step {
@@ -116,21 +134,24 @@ func (l *Lookup) Advance() Step {
 		return l.nextBucket(l.probe)
 	case readingCachedRecord, readingRecord:
 		return l.checkRecord()
-	case readingHomeAgain:
-		if !l.table.geometry.Valid(&l.bucket, l.Addr) || l.bucket.Depth() != l.depth || l.bucket.Departures() != l.departures {
-			return l.restart()
+	case readingOtherStamp:
+		if layout.Stamp(l.Buf) == l.at.stamp {
+			return l.scan(l.slot + 1)
 		}
-		return Missing
+	case readingOwnStamp:
+		if layout.Stamp(l.Buf) == l.at.stamp {
+			return Confirmed
+		}
+	case readingOwnHeader:
+		if l.record.Stayed(&l.again) {
+			return Confirmed
+		}
+	case readingHomeStamp:
+		if layout.Stamp(l.Buf) == l.home {
+			return Missing
+		}
 	}
-	// The read was of a slot's version.
-	switch {
-	case layout.SlotVersion(l.version[:]) != l.at.slot.Version:
-		return l.restart()
-	case l.reading == readingOwnSlot:
-		return Confirmed
-	default:
-		return l.scan(l.slot + 1)
-	}
+	return l.restart()
 }
 
 // restart begins the search again after it has met a change, unless it is out of tries.
@@ -205,7 +226,7 @@ func (l *Lookup) checkBucket() Step {
 		return Read
 	}
 	if l.probe == 0 {
-		l.depth, l.complete, l.departures = depth, l.bucket.Complete(), l.bucket.Departures()
+		l.depth, l.complete, l.home = depth, l.bucket.Complete(), l.bucket.Stamp()
 	}
 	return l.scan(0)
 }
@@ -215,8 +236,8 @@ func (l *Lookup) checkBucket() Step {
 func (l *Lookup) scan(from int) Step {
 	l.slot = l.bucket.Match(l.hash.Tag(), from)
 	if l.slot >= 0 {
-		at := location{layout.SlotAddr(l.bucketAddr(), l.slot), l.bucket.Slot(l.slot)}
-		if at.slot.Record == 0 || at.slot.Record+uint64(at.slot.Sealed) > l.table.geometry.Size {
+		at := location{l.bucketAddr(), l.bucket.Stamp(), l.bucket.Slot(l.slot)}
+		if at.slot.Record()+uint64(at.slot.Sealed()) > l.table.geometry.Size {
 			return l.restart()
 		}
 		return l.readRecord(at, readingRecord)
@@ -231,17 +252,15 @@ func (l *Lookup) scan(from int) Step {
 	default:
 		// Since its home was read, the key may have left a later bucket for the disk, or
 		// a merge and a split may have moved it to a bucket that the search had passed.
-		l.readBucket(0)
-		l.reading = readingHomeAgain
-		return Read
+		return l.readStamp(l.table.geometry.BucketAddr(l.segment, l.hash.Bucket(0)), readingHomeStamp)
 	}
 }
 
 // readRecord asks for the bytes that a record's seal covers. For a small record those include the value.
 func (l *Lookup) readRecord(at location, kind reading) Step {
 	l.at, l.reading = at, kind
-	l.record = slices.Grow(l.record[:0], at.slot.Sealed)[:at.slot.Sealed]
-	l.Addr, l.Buf = at.slot.Record, l.record
+	l.record = slices.Grow(l.record[:0], at.slot.Sealed())[:at.slot.Sealed()]
+	l.Addr, l.Buf = at.slot.Record(), l.record
 	return Read
 }
 
@@ -260,15 +279,14 @@ func (l *Lookup) checkRecord() Step {
 		return l.readHome()
 	case live:
 		// Another key has the same tag, or ours was replaced and this one took its
-		// memory. Only an unchanged slot shows which.
-		return l.readSlot(readingOtherSlot)
+		// memory. Only an unchanged bucket shows which.
+		return l.readStamp(l.at.bucketAddr, readingOtherStamp)
 	default:
 		return l.restart()
 	}
 }
 
-func (l *Lookup) readSlot(kind reading) Step {
-	l.reading = kind
-	l.Addr, l.Buf = l.at.slotAddr, l.version[:]
+func (l *Lookup) readStamp(bucketAddr uint64, kind reading) Step {
+	l.Addr, l.Buf, l.reading = bucketAddr, l.again[:len(layout.Stamp{})], kind
 	return Read
 }

@@ -2,6 +2,7 @@ package lookup
 
 import (
 	"bytes"
+	"encoding/binary"
 	"fmt"
 	"math/rand/v2"
 	"slices"
@@ -143,13 +144,13 @@ func FuzzRemoteLayout(f *testing.F) {
 	space := make([]byte, 8*layout.SegmentSize)
 	e := memtable.New(space)
 	g := e.Geometry()
-	for key, size := range map[string]int{"small": 10, "large": 5000} {
+	for key, size := range map[string]int{"small": 10, "medium": 1000, "large": 5000} {
 		if err := put(e, key, make([]byte, size), []byte("m")); err != nil {
 			f.Fatal(err)
 		}
 	}
 	f.Fuzz(func(t *testing.T, bucketDamage, recordDamage []byte, forge bool) {
-		for _, key := range []string{"small", "large", "absent"} {
+		for _, key := range []string{"small", "medium", "large", "absent"} {
 			run(NewTable(g, 1, true), key, func(addr uint64, buf []byte) {
 				if addr+uint64(len(buf)) > g.Size {
 					t.Fatalf("read of %d bytes at %d is outside the space", len(buf), addr)
@@ -163,7 +164,7 @@ func FuzzRemoteLayout(f *testing.F) {
 				if forge && isBucket {
 					g.Sign((*layout.Bucket)(buf), addr)
 				} else if forge && g.Fits(buf, addr) {
-					g.Seal(buf, addr)
+					g.Seal(buf, addr, 1)
 				}
 			})
 		}
@@ -171,7 +172,7 @@ func FuzzRemoteLayout(f *testing.F) {
 }
 
 func put(e *memtable.Table, key string, value, meta []byte) error {
-	r, err := e.Reserve(key, uint64(len(value)), meta, true)
+	r, err := e.Reserve(key, uint64(len(value)), meta, memtable.Attempt{Last: true})
 	if err != nil {
 		return err
 	}
@@ -183,7 +184,7 @@ func put(e *memtable.Table, key string, value, meta []byte) error {
 func TestAKeyThatSpillsDuringItsLookupIsNeverMissing(t *testing.T) {
 	space := make([]byte, 32*layout.SegmentSize)
 	e := memtable.New(space)
-	const keys = 650
+	const keys = 1300
 	for i := range keys {
 		_ = put(e, fmt.Sprint(i), nil, nil)
 	}
@@ -217,3 +218,82 @@ func TestAKeyThatSpillsDuringItsLookupIsNeverMissing(t *testing.T) {
 }
 
 var generations = request.Generations{Incarnation: 1}
+
+// sameTag returns another key that has key's home and tag in an index of one segment.
+func sameTag(g layout.Geometry, key string) string {
+	want := g.Hash(key)
+	for other := make([]byte, 8); ; binary.LittleEndian.PutUint64(other, binary.LittleEndian.Uint64(other)+1) {
+		if h := g.HashBytes(other); h.Tag() == want.Tag() && h.Bucket(0) == want.Bucket(0) {
+			return string(other)
+		}
+	}
+}
+
+// While the reader reads a slot's record, that is another key's with the same tag. Before and after, the slot has the same
+// bytes, and points to the reader's key.
+func TestAKeyThatLeavesItsAddressAndReturnsIsNeverMissing(t *testing.T) {
+	space := make([]byte, 64*layout.SegmentSize)
+	e := memtable.New(space)
+	const key = "8 bytes."
+	other := sameTag(e.Geometry(), key)
+	_ = put(e, key, []byte("old"), nil)
+	var addrs []uint64
+	end, _, _ := run(NewTable(e.Geometry(), 1, false), key, func(addr uint64, buf []byte) {
+		addrs = append(addrs, addr)
+		if len(addrs) != 2 {
+			copy(buf, space[addr:])
+			return
+		}
+		_ = put(e, key, []byte("mid"), nil)
+		_ = put(e, other, []byte("its"), nil)
+		copy(buf, space[addr:])
+		if got := layout.Record(buf).Key(); string(got) != other {
+			t.Fatalf("the key's address was taken by %q", got)
+		}
+		e.Delete(other, false)
+		_ = put(e, key, []byte("new"), nil)
+	})
+	if end != Found || addrs[len(addrs)-1] != addrs[1] {
+		t.Errorf("step %d after reads of %d", end, addrs)
+	}
+}
+
+// A value of any form may be read apart from its record, for example into a device. While that happens the key is spilled,
+// and comes back to the same address with the same generation.
+func TestAValueThatLeavesAndReturnsIsNotConfirmed(t *testing.T) {
+	for _, size := range []int{100, 1000, 10_000} {
+		space := make([]byte, 64*layout.SegmentSize)
+		e := memtable.New(space)
+		info := kvstore.Info{Size: int64(size), Generation: generations.Next(time.Now())}
+		load := func() {
+			r, _ := e.Reserve("k", uint64(size), nil, memtable.Attempt{Last: true})
+			clear(r.Value)
+			e.Commit(&r, &info, true)
+		}
+		confirm := func(disturb func()) (Step, uint64) {
+			var l Lookup
+			step := l.Start(NewTable(e.Geometry(), 1, false), "k")
+			for ; step == Read; step = l.Advance() {
+				copy(l.Buf, space[l.Addr:])
+			}
+			addr := l.ValueAddr()
+			disturb()
+			l.Confirm()
+			copy(l.Buf, space[l.Addr:])
+			return l.Advance(), addr
+		}
+		reload := func() {
+			e.Spill("k")
+			load()
+		}
+		// The first commit teaches the table how much room such a record needs.
+		load()
+		reload()
+		reload()
+		disturbed, before := confirm(reload)
+		calm, after := confirm(func() {})
+		if disturbed == Confirmed || calm != Confirmed || before != after {
+			t.Errorf("%d bytes: steps %d at %d, and %d at %d", size, disturbed, before, calm, after)
+		}
+	}
+}

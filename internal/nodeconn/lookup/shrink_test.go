@@ -54,7 +54,7 @@ func (n *node) resize(count int) {
 func (n *node) flood(word uint64) {
 	pool := n.Stats().Pool
 	free := pool.Capacity - pool.Used
-	r, err := n.Reserve("flood", (free-256)&^7, nil, true)
+	r, err := n.Reserve("flood", (free-256)&^7, nil, memtable.Attempt{Last: true})
 	if err != nil {
 		n.t.Fatalf("reserve all free memory: %v", err)
 	}
@@ -106,7 +106,7 @@ func TestATableTakesAnySizeThatAnIndexCanHave(t *testing.T) {
 func TestAKeyThatMovesHomeDuringItsLookupIsNeverMissing(t *testing.T) {
 	for _, remember := range []bool{false, true} {
 		n := newNode(t, 64)
-		const full = 1340
+		const full = 2680
 		n.resize(full)
 		var tried int
 		for i := 0; i < 2000 && tried < 20; i++ {
@@ -133,10 +133,10 @@ func TestAKeyThatMovesHomeDuringItsLookupIsNeverMissing(t *testing.T) {
 }
 
 // While a reader is stopped before a large value's bytes, the value is deleted, and a user
-// overwrites both it and its former slot, with the version that a plain count would have given.
+// overwrites it, its header and its former slot, with the version that a plain count would have given.
 func TestAUserCannotConfirmAValueThatIsGone(t *testing.T) {
-	const keys = 3000
-	for guess := uint64(keys); guess < keys+5; guess++ {
+	const keys = 6000
+	for _, guess := range []uint64{0, keys, keys + 1, 32 * keys, 32 * (keys + 1)} {
 		n := newNode(t, 64)
 		n.resize(keys)
 		key := "large"
@@ -163,13 +163,16 @@ func TestAUserCannotConfirmAValueThatIsGone(t *testing.T) {
 // bucket after a user has stored the sealed bytes there.
 func TestASealIsNoBucketsChecksum(t *testing.T) {
 	g := layout.Geometry{Size: layout.SegmentSize, Seed: 1}
-	const sealedFrom, signedFrom = 12, 8
+	const sealedFrom, signedFrom, headerAndKey = 10, 8, 22
 	record := make(layout.Record, sealedFrom+layout.BucketSize-signedFrom)
-	record.Init("k", nil, layout.HeaderSize+1)
-	record.Finish(&kvstore.Info{Size: int64(len(record) - layout.HeaderSize - 1)})
+	record.Init(layout.ShapeOf(1, 0, uint64(len(record)-headerAndKey)), "k", nil, 0)
+	record.Finish(&kvstore.Info{}, 0)
+	if record.Sealed() != len(record) {
+		t.Fatalf("%d of the record's %d bytes are sealed", record.Sealed(), len(record))
+	}
 	for i := range layout.BucketsPerSegment {
 		addr := g.BucketAddr(0, i)
-		g.Seal(record, addr)
+		g.Seal(record, addr, 0)
 		torn := layout.Bucket(slices.Concat(record[:signedFrom], record[sealedFrom:]))
 		if g.Valid(&torn, addr) {
 			t.Fatalf("a record's seal makes bucket %d valid", i)
@@ -183,7 +186,7 @@ func TestALookupInTheMiddleOfAMergeIsRight(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		rng := rand.New(rand.NewPCG(rapid.Uint64().Draw(t, "seed"), 0))
 		n := newNode(t, 16)
-		const keys = 336
+		const keys = 672
 		n.resize(3 * keys)
 		n.resize(keys + 1)
 		n.Delete(fmt.Sprint(keys), false)
@@ -219,9 +222,9 @@ func TestALookupInTheMiddleOfAMergeIsRight(t *testing.T) {
 func TestLookupSurvivesAnyResizing(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		rng := rand.New(rand.NewPCG(rapid.Uint64().Draw(t, "seed"), 0))
-		n := newNode(t, 32)
+		n := newNode(t, 48)
 		// Few sizes make the index return to the same shape often.
-		sizes := []int{0, 600, 1300, 1300, 2600}
+		sizes := []int{0, 1200, 2600, 2600, 5200}
 		n.resize(sizes[rng.IntN(len(sizes))])
 		var key string
 		var states [][]byte

@@ -12,7 +12,7 @@
 //     in it shows whether it is the right one.
 //  3. If keys have overflowed from the bucket, it goes on to the next one.
 //  4. The seal of a large record does not cover its value. The caller reads the value, and the lookup then reads the
-//     slot's version again. Versions never repeat, so the same version shows that the record stayed in place.
+//     record's seal and version again. Versions never repeat, so the same ones show that the record stayed in place.
 //
 // A miss needs proof too. The home bucket must be complete, which means that none of its keys is on the disk or outside
 // the index. A search that went past the home bucket also reads that again, to see that no key has left it meanwhile.
@@ -79,10 +79,11 @@ func (t *Table) noteGrown(segments uint64) {
 	}
 }
 
-// location is a slot as it was once read.
+// location is a slot as it was once read, and the bucket that it was in.
 type location struct {
-	slotAddr uint64
-	slot     layout.Slot
+	bucketAddr uint64
+	stamp      layout.Stamp
+	slot       layout.Slot
 }
 
 // locationCache keeps one location for each value of the hash's low bits. What
@@ -99,7 +100,7 @@ func (c *locationCache) get(h layout.Hash) (location, bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	at := c.entries[uint16(h)]
-	return at, at.slot.Version != 0 && at.slot.Tag == h.Tag()
+	return at, at.slot != 0 && at.slot.Tag() == h.Tag()
 }
 
 func (c *locationCache) put(h layout.Hash, at location) {

@@ -9,14 +9,13 @@ import (
 
 // Sizes of the index.
 const (
-	SlotsPerBucket    = 7
+	SlotsPerBucket    = 14
 	BucketSize        = 128
 	BucketsPerSegment = 128
 	SegmentSize       = BucketSize * BucketsPerSegment
-	// VersionSize is the length of the version at the start of a slot.
-	VersionSize = 8
 
-	slotSize = 16
+	stampSize = 16
+	slotSize  = 8
 	// maxDepth is the number of low bits of a hash that may select a segment. The bits above select the home and the
 	// tag.
 	maxDepth = 32
@@ -30,7 +29,7 @@ type Geometry struct {
 	Size uint64
 	// Seed keys every hash and checksum. The node gives it only to clients that may access all of its memory.
 	Seed uint64
-	// Incarnation identifies this start of the node.
+	// Incarnation identifies this start of the node. It is the first half of the generations that the node makes.
 	Incarnation uint64
 }
 
@@ -81,21 +80,35 @@ func (g Geometry) BucketAddr(segment uint64, bucket int) uint64 {
 }
 
 // SlotAddr returns the address of a slot in the bucket at bucketAddr.
-func SlotAddr(bucketAddr uint64, slot int) uint64 { return bucketAddr + uint64(slot+1)*slotSize }
-
-// Slot is a decoded slot, which points to a record.
-type Slot struct {
-	// Version changes whenever the slot does, and never repeats. It is 0 in an empty slot.
-	Version uint64
-	// Record is the record's address, or 0 while the node moves the record.
-	Record uint64
-	// Sealed is the length of the record's sealed part, which the encoding rounds up. A reader fetches this many bytes.
-	Sealed int
-	Tag    uint16
+func SlotAddr(bucketAddr uint64, slot int) uint64 {
+	return bucketAddr + stampSize + uint64(slot)*slotSize
 }
 
-// Bucket is the bytes of one bucket. After changing one, the node must call [Geometry.Sign].
+// Slot points to a record. The zero Slot is empty.
+type Slot uint64
+
+// NewSlot returns the slot of a record whose sealed part has this length.
+func NewSlot(tag uint16, record uint64, sealed int) Slot {
+	return Slot(record/RecordAlignment | uint64(sealed+31)/32<<40 | uint64(tag)<<48)
+}
+
+// Record returns the record's address.
+func (s Slot) Record() uint64 { return uint64(s) & (1<<40 - 1) * RecordAlignment }
+
+// Sealed returns the length of the record's sealed part, rounded up. A reader fetches this many bytes.
+func (s Slot) Sealed() int { return int(s>>40&0xff) * 32 }
+
+// Tag returns the [Hash.Tag] of the record's key.
+func (s Slot) Tag() uint16 { return uint16(s >> 48) }
+
+// Bucket is the bytes of one bucket. After changing one, the node must raise its version and call [Geometry.Sign].
 type Bucket [BucketSize]byte
+
+// Stamp is the start of a bucket, with its checksum and version. It is different after every change.
+type Stamp [stampSize]byte
+
+// Stamp returns the bucket's stamp.
+func (b *Bucket) Stamp() Stamp { return Stamp(b[:]) }
 
 // Depth returns the number of hash bits that select the bucket's segment. A split raises it and a merge lowers it. So a
 // reader can tell the buckets that a split or merge has rewritten from the buckets that it has not reached yet.
@@ -118,48 +131,43 @@ const (
 )
 
 // Marks returns the bucket's marks.
-func (b *Bucket) Marks() Marks { return Marks(b[9]) }
+func (b *Bucket) Marks() Marks { return Marks(b[10] >> 4) }
 
 // SetMarks replaces the bucket's marks.
-func (b *Bucket) SetMarks(m Marks) { b[9] = byte(m) }
+func (b *Bucket) SetMarks(m Marks) { b[10] = b[10]&0xf | byte(m)<<4 }
 
 // Complete reports whether every key of this home has a slot. Only then does a search that finds nothing prove a miss.
 func (b *Bucket) Complete() bool { return b.Marks()&(Unindexed|Cold) == 0 }
 
-// Departures returns a counter that changes before a key of this home loses its slot but keeps its value, and when the
-// segment merges. It may wrap around. A search that went past the home reads it again before it reports a miss.
-func (b *Bucket) Departures() uint32 { return le.Uint32(b[12:]) }
+// BucketVersionBits is the width of a bucket's version, which wraps around.
+const BucketVersionBits = 40
 
-// SetDepartures sets what [Bucket.Departures] returns.
-func (b *Bucket) SetDepartures(n uint32) { le.PutUint32(b[12:], n) }
+// Version returns a counter that rises with every change of the bucket.
+func (b *Bucket) Version() uint64 { return le.Uint64(b[8:]) >> (64 - BucketVersionBits) }
 
-// AddDeparture adds one to [Bucket.Departures].
-func (b *Bucket) AddDeparture() { b.SetDepartures(b.Departures() + 1) }
+// SetVersion sets what [Bucket.Version] returns.
+func (b *Bucket) SetVersion(version uint64) {
+	const shift = 64 - BucketVersionBits
+	le.PutUint64(b[8:], le.Uint64(b[8:])&(1<<shift-1)|version<<shift)
+}
 
 // Passed reports whether any key has overflowed past this bucket, so that a search must go on to the next.
-func (b *Bucket) Passed() bool { return le.Uint16(b[10:]) != 0 }
+func (b *Bucket) Passed() bool { return le.Uint16(b[9:])&0xfff != 0 }
 
-// AddPassed adds n, which may be negative, to the number of keys that have overflowed past this bucket.
-func (b *Bucket) AddPassed(n int) { le.PutUint16(b[10:], le.Uint16(b[10:])+uint16(n)) }
+// AddPassed adds n, which may be negative, to the number of keys that have overflowed past this bucket. A segment has too
+// few slots for that number to run into the marks.
+func (b *Bucket) AddPassed(n int) { le.PutUint16(b[9:], le.Uint16(b[9:])+uint16(n)) }
 
 // Slot returns slot i.
-func (b *Bucket) Slot(i int) Slot {
-	at := b[SlotAddr(0, i):]
-	w := le.Uint64(at[VersionSize:])
-	return Slot{Version: le.Uint64(at), Record: w & (1<<40 - 1) * 16, Sealed: int(w>>40&0xff) * 32, Tag: uint16(w >> 48)}
-}
+func (b *Bucket) Slot(i int) Slot { return Slot(le.Uint64(b[SlotAddr(0, i):])) }
 
 // SetSlot sets slot i.
-func (b *Bucket) SetSlot(i int, s Slot) {
-	at := b[SlotAddr(0, i):]
-	le.PutUint64(at, s.Version)
-	le.PutUint64(at[VersionSize:], s.Record/16|uint64(s.Sealed+31)/32<<40|uint64(s.Tag)<<48)
-}
+func (b *Bucket) SetSlot(i int, s Slot) { le.PutUint64(b[SlotAddr(0, i):], uint64(s)) }
 
 // Match returns the index of the first used slot at or after from that has this tag, or -1.
 func (b *Bucket) Match(tag uint16, from int) int {
 	for i := from; i < SlotsPerBucket; i++ {
-		if at := b[SlotAddr(0, i):]; le.Uint16(at[14:]) == tag && le.Uint64(at) != 0 {
+		if s := b.Slot(i); s.Tag() == tag && s != 0 {
 			return i
 		}
 	}
@@ -169,15 +177,12 @@ func (b *Bucket) Match(tag uint16, from int) int {
 // EmptySlot returns the index of an empty slot, or -1.
 func (b *Bucket) EmptySlot() int {
 	for i := range SlotsPerBucket {
-		if SlotVersion(b[SlotAddr(0, i):]) == 0 {
+		if b.Slot(i) == 0 {
 			return i
 		}
 	}
 	return -1
 }
-
-// SlotVersion decodes the version from the first [VersionSize] bytes of a slot.
-func SlotVersion(b []byte) uint64 { return le.Uint64(b) }
 
 // checksum is even, so it is never a record's seal. It is never 0 either, so zeroed memory is not valid.
 func (g Geometry) checksum(b *Bucket, addr uint64) uint64 {

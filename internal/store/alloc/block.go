@@ -3,90 +3,113 @@ package alloc
 import "encoding/binary"
 
 // arena is a pool's bytes, seen as blocks, with the lists of the free ones. Its methods name a block by the offset of its
-// header. The [Pool] adds the pins and the counts.
+// header. The [Pool] adds the shards and the counts.
 type arena struct {
 	bytes []byte
+	// prefix is how many bytes of a block's contents lie before its address.
+	prefix uint64
 	// heads has the first free block of each size class, and nonEmpty is a bitmap of the classes that have one.
 	heads    [classCount]uint64
 	nonEmpty [classCount/64 + 1]uint64
+	// walk is how far a compaction has come in its search for free blocks.
+	walk walk
 }
 
-// Each block starts with a header of one word, 8 bytes before a multiple of 16, so that its contents are aligned:
+// Each block starts with a header of three bytes:
 //
-//	bits  0..39  its size, in grains
-//	bits 40..61  the size of the block below, or 0 if that block is large
-//	bits 62..63  its state
+//	0  the size of the block below in grains, or 0 if that block is large
+//	1  its own size in grains, or 0 if it is large
+//	2  its state (2 bits), and the number of its shard (6 bits)
 //
-// A large block repeats its size in its last word, so the pool can be walked
-// both ways at a cost of 8 bytes for a small block.
+// A large block has its size in a word after that, and again in its last word. So the pool can be walked both ways. In
+// either case the last byte but one of the header is 0 only for a large block, which leads from an address to its block.
 const (
-	grain      = 16
-	headerSize = 8
-	sizeBits   = 40
-	belowBits  = 22
-	sizeMask   = 1<<sizeBits - 1
-	belowMask  = (1<<belowBits - 1) << sizeBits
-	stateShift = sizeBits + belowBits
-	largeBlock = grain << belowBits
+	grain                    = 8
+	belowAt, sizeAt, stateAt = 0, 1, 2
+	smallHeader, largeHeader = 3, 3 + wordSize
+	wordSize                 = 8
+	largeBlock               = 256 * grain
+	stateBits                = 2
+	sizeBits                 = 40
 
 	// MaxSize is the size of the largest space that a pool can carve.
-	MaxSize = grain << sizeBits / 2
+	MaxSize = grain << sizeBits
+	// MaxShards is the most shards that a pool can have.
+	MaxShards = 1 << (8 - stateBits)
 )
 
-// state says whether a block is in use, and whether it may move.
+// state says whether a block is in use. That of a used block also has the number of its shard, above the stateBits.
 type state uint8
 
 const (
-	free    state = iota
-	movable       // in use, and compaction may move it
-	fixed         // pinned, part of a compaction, or one of the pool's two ends
+	free  state = iota
+	used        // it belongs to a shard, and compaction may move it unless it is pinned
+	fixed       // part of a compaction, or one of the pool's two ends
 )
 
-// blockSize returns the size of a block for n bytes of contents.
-func blockSize(n uint64) uint64 {
-	size := (n + headerSize + grain - 1) &^ (grain - 1)
+// blockSize returns the size of a block with n bytes from its address on.
+func (a *arena) blockSize(n uint64) uint64 {
+	size := (smallHeader + a.prefix + n + grain - 1) &^ (grain - 1)
 	if size >= largeBlock {
-		size += grain
+		size += 2 * wordSize
 	}
 	return size
 }
 
-// capacity returns how many bytes of contents a block of a size has.
-func capacity(size uint64) uint64 {
+// addrOf returns the address of a block of a size.
+func (a *arena) addrOf(block, size uint64) uint64 {
 	if size >= largeBlock {
-		return size - 2*headerSize
+		return block + largeHeader + a.prefix
 	}
-	return size - headerSize
+	return block + smallHeader + a.prefix
+}
+
+// blockAt returns the block that has an address, and its size.
+func (a *arena) blockAt(addr uint64) (block, size uint64) {
+	block = addr - a.prefix - smallHeader
+	if grains := a.bytes[block+sizeAt]; grains != 0 {
+		return block, uint64(grains) * grain
+	}
+	block -= wordSize
+	return block, a.word(block + smallHeader)
 }
 
 func (a *arena) word(at uint64) uint64 { return binary.LittleEndian.Uint64(a.bytes[at:]) }
 
 func (a *arena) setWord(at, v uint64) { binary.LittleEndian.PutUint64(a.bytes[at:], v) }
 
-func (a *arena) size(block uint64) uint64 { return a.word(block) & sizeMask * grain }
-
-func (a *arena) state(block uint64) state { return state(a.word(block) >> stateShift) }
-
-func (a *arena) setState(block uint64, s state) {
-	a.setWord(block, a.word(block)&(sizeMask|belowMask)|uint64(s)<<stateShift)
+func (a *arena) size(block uint64) uint64 {
+	if grains := a.bytes[block+sizeAt]; grains != 0 {
+		return uint64(grains) * grain
+	}
+	return a.word(block + smallHeader)
 }
+
+func (a *arena) state(block uint64) state { return state(a.bytes[block+stateAt] & (1<<stateBits - 1)) }
+
+// shardNumber returns that of a used block.
+func (a *arena) shardNumber(block uint64) int { return int(a.bytes[block+stateAt] >> stateBits) }
 
 // below returns the block that ends where block starts.
 func (a *arena) below(block uint64) uint64 {
-	if size := a.word(block) & belowMask >> sizeBits; size != 0 {
-		return block - size*grain
+	if grains := a.bytes[block+belowAt]; grains != 0 {
+		return block - uint64(grains)*grain
 	}
-	return block - a.word(block-headerSize)
+	return block - a.word(block-wordSize)
 }
 
 // mark writes the header of a block, and tells the block above how large it is. The caller must mark the block below too,
 // earlier or later, unless that already ended here.
 func (a *arena) mark(block, size uint64, s state) {
-	a.setWord(block, a.word(block)&belowMask|size/grain|uint64(s)<<stateShift)
-	next, hint := block+size, size/grain
+	grains := byte(size / grain)
 	if size >= largeBlock {
-		a.setWord(next-headerSize, size)
-		hint = 0
+		grains = 0
+		a.setWord(block+smallHeader, size)
+		a.setWord(block+size-wordSize, size)
 	}
-	a.setWord(next, a.word(next)&^belowMask|hint<<sizeBits)
+	a.bytes[block+sizeAt], a.bytes[block+stateAt] = grains, byte(s)
+	a.bytes[block+size+belowAt] = grains
 }
+
+// markEnd writes the header that ends the pool. Nothing lies above it.
+func (a *arena) markEnd(top uint64) { a.bytes[top+sizeAt], a.bytes[top+stateAt] = 1, byte(fixed) }

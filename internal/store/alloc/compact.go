@@ -2,66 +2,92 @@ package alloc
 
 import (
 	"cmp"
-	"maps"
 	"slices"
 )
 
-// Compact, Grow, Shrink and Extend move blocks or the end of the pool. Only one of them may be under way at a time, pauses
-// included.
+const (
+	// With less than 1/minFreeDivisor of the pool free, the pool counts as full. Gathering so little would move hundreds of
+	// bytes for each one gained.
+	minFreeDivisor = 256
+	// maxQuickBlock is the largest block for which a call that may not wait moves others.
+	maxQuickBlock = 1 << 20
+	// maxStretches bounds the stretches that one compaction tries.
+	maxStretches = 16
+)
 
-// With less than 1/minFreeDivisor of the pool free, the pool counts as full. Gathering so little would move hundreds of
-// bytes for each one gained.
-const minFreeDivisor = 256
-
-// Shortfall returns how much more must be free before the pool will move blocks to gather size bytes.
+// Shortfall returns how much more must be free before the pool will move blocks to gather size bytes. It takes no lock.
 func (p *Pool) Shortfall(size uint64) uint64 {
-	needed := max(size, (p.top-bottom)/minFreeDivisor)
-	return needed - min(needed, p.top-bottom-p.used)
+	needed := max(size, p.capacity.Load()/minFreeDivisor)
+	return needed - min(needed, p.Available())
 }
 
-// FitsBetweenPins reports whether a block of n bytes would fit between the pinned blocks, if all others were freed. The
-// block at the address growing, unless that is 0, is not in the way.
-func (p *Pool) FitsBetweenPins(n, growing uint64) bool {
-	// With few pins the answer follows from the totals: some stretch between them is at least as long as their mean.
-	size := blockSize(n)
-	if (p.top-bottom-p.pinned)/uint64(len(p.pins)+1) >= size {
-		return true
+// beginCompaction takes compactor and mu, and has the shards' spares freed.
+func (p *Pool) beginCompaction(mayWait bool) error {
+	if mayWait {
+		p.compactor.Lock()
+	} else if locked := p.compactor.TryLock(); !locked {
+		return ErrWouldWait
 	}
-	return len(p.stretches(size, func(block uint64) bool { return block+headerSize != growing })) > 0
+	p.CollectSpares()
+	p.mu.Lock()
+	return nil
 }
 
-// Compact is like [Pool.Alloc], but moves blocks if no free one is large enough. It returns [ErrNoMemory] or
-// [ErrObstructed] if that does not help.
-func (p *Pool) Compact(n uint64) (uint64, error) {
-	if addr, ok := p.Alloc(n); ok {
-		return addr, nil
-	}
-	size := blockSize(n)
+func (p *Pool) endCompaction() {
+	p.mu.Unlock()
+	p.compactor.Unlock()
+}
+
+// Compact is for a caller whose [Pool.Alloc] has failed. It is like that, but moves blocks if no free one is large enough.
+// It returns [ErrNoMemory] or [ErrObstructed] if that does not help. Without mayWait it may return [ErrWouldWait].
+func (p *Pool) Compact(s *Shard, n uint64, mayWait bool) (uint64, error) {
+	size := p.blockSize(n)
 	if p.Shortfall(size) > 0 {
 		return 0, ErrNoMemory
 	}
-	p.compactions++
-	if addr, ok := p.allocAround(p.largest(), size); ok {
+	if err := p.beginCompaction(mayWait); err != nil {
+		return 0, err
+	}
+	defer p.endCompaction()
+	return p.compact(s, size, mayWait)
+}
+
+func (p *Pool) compact(s *Shard, size uint64, mayWait bool) (uint64, error) {
+	if block := p.take(size, s.state); block != 0 {
+		return p.addBlock(s, block, size), nil
+	}
+	if err := p.mayGather(size, size, mayWait); err != nil {
+		return 0, err
+	}
+	if addr, ok := p.allocAround(s, p.largest(), size); ok {
 		return addr, nil
 	}
 	// That block lay between pinned ones. Try the other stretches, longest first.
 	for tried := range maxStretches {
-		stretches := p.stretches(size, func(uint64) bool { return true })
+		stretches := p.stretches(size, p.allPins())
 		if tried >= len(stretches) {
 			break
 		}
-		if addr, ok := p.allocAround(p.firstFree(stretches[tried]), size); ok {
+		if addr, ok := p.allocAround(s, p.firstFree(stretches[tried]), size); ok {
 			return addr, nil
 		}
 	}
 	return 0, ErrObstructed
 }
 
-// maxStretches bounds the stretches that one compaction tries.
-const maxStretches = 16
+// mayGather says why a call must not move blocks to gather need bytes for a block of a size. If it may, that is counted.
+func (p *Pool) mayGather(need, size uint64, mayWait bool) error {
+	if p.Shortfall(need) > 0 {
+		return ErrNoMemory
+	} else if !mayWait && size > maxQuickBlock {
+		return ErrWouldWait
+	}
+	p.compactions++
+	return nil
+}
 
 // allocAround makes a block of size bytes by widening the free block anchor. It fails if anchor is 0.
-func (p *Pool) allocAround(anchor, size uint64) (uint64, bool) {
+func (p *Pool) allocAround(s *Shard, anchor, size uint64) (uint64, bool) {
 	if anchor == 0 {
 		return 0, false
 	}
@@ -71,21 +97,35 @@ func (p *Pool) allocAround(anchor, size uint64) (uint64, bool) {
 		p.release(g.start, g.end)
 		return 0, false
 	}
-	p.carve(g.start, size, g.end, fixed)
-	return p.addBlock(g.start, size), true
+	p.carve(g.start, size, g.end, s.state)
+	return p.addBlock(s, g.start, size), true
 }
 
-// stretches returns the ranges of at least size bytes between the pinned blocks that are in the way, longest first.
-func (p *Pool) stretches(size uint64, inTheWay func(block uint64) bool) (found []gap) {
-	start := uint64(bottom)
-	for _, block := range append(slices.Sorted(maps.Keys(p.pins)), p.top) {
-		if block != p.top && !inTheWay(block) {
-			continue
+// allPins returns the pins of all shards, in the order of their blocks. It takes each shard's lock in turn. Unless the
+// caller holds compactor and mu, a block may have changed by then.
+func (p *Pool) allPins() (pins []pin) {
+	for i := range p.shards {
+		s := &p.shards[i]
+		s.mu.Lock()
+		for _, entry := range s.pins.slots {
+			if entry.block != 0 {
+				pins = append(pins, entry)
+			}
 		}
-		if block-start >= size {
-			found = append(found, gap{start, block})
+		s.mu.Unlock()
+	}
+	slices.SortFunc(pins, func(a, b pin) int { return cmp.Compare(a.block, b.block) })
+	return pins
+}
+
+// stretches returns the ranges of at least size bytes between some pins, longest first. It needs no lock.
+func (p *Pool) stretches(size uint64, pins []pin) (found []gap) {
+	start := p.bottom
+	for _, entry := range append(pins, pin{block: p.bottom + p.capacity.Load()}) {
+		if entry.block >= start+size {
+			found = append(found, gap{start, entry.block})
 		}
-		start = block + p.size(block)
+		start = max(start, entry.block+entry.size)
 	}
 	slices.SortStableFunc(found, func(a, b gap) int { return cmp.Compare(b.size(), a.size()) })
 	return found
@@ -93,33 +133,55 @@ func (p *Pool) stretches(size uint64, inTheWay func(block uint64) bool) (found [
 
 // firstFree returns the first free block in a stretch, or 0.
 func (p *Pool) firstFree(stretch gap) uint64 {
-	for block := stretch.start; block < stretch.end; block += p.size(block) {
-		if p.state(block) == free {
-			return block
+	defer p.walk.end()
+	passed := &p.walk.passed
+	for passed.end = stretch.start; passed.end < stretch.end; p.pauseUnlocking() {
+		if p.state(passed.end) == free {
+			return passed.end
 		}
+		passed.end += p.size(passed.end)
+		p.work += walkWork
 	}
 	return 0
 }
 
-// Grow enlarges a block that is pinned once to n bytes, keeps its contents, and returns its new address. It needs only the
-// difference to be free, because it can gather space on both sides of the block. After an error the block is unchanged.
-func (p *Pool) Grow(addr, n uint64) (uint64, error) {
-	block := addr - headerSize
-	old, size := p.size(block), blockSize(n)
-	if size <= old {
+// Grow enlarges a shard's block that is pinned once to n bytes, and returns its new address. If that is another, it calls
+// move, with no lock but compactor, to copy the contents. The two places may overlap. A large block needs only the
+// difference to be free, because space can be gathered on both sides of it. After an error the block is unchanged.
+func (p *Pool) Grow(s *Shard, addr, n uint64, mayWait bool, move func(from, to uint64)) (uint64, error) {
+	if p.Holds(addr, n) {
 		return addr, nil
 	}
+	if err := p.beginCompaction(mayWait); err != nil {
+		return 0, err
+	}
+	to, isNew, err := p.grow(s, addr, p.blockSize(n), mayWait, move)
+	p.endCompaction()
+	if err == nil && isNew {
+		move(addr, to)
+		s.Lock()
+		s.Free(addr)
+		s.Unpin(addr)
+		s.Unlock()
+	}
+	return to, err
+}
+
+// grow either enlarges a block, or returns a new one, to which the caller must move the contents.
+func (p *Pool) grow(s *Shard, addr, size uint64, mayWait bool, move func(from, to uint64)) (to uint64, isNew bool, err error) {
+	block, old := p.blockAt(addr)
 	need := size - old
-	// Both gaps start empty, against the block, which stays fixed. If enough is free just above it, nothing has to move.
+	// Both gaps start empty, against the block, which stays pinned. If enough is free just above it, nothing has to move.
 	above, below := gap{block + old, block + old}, gap{block, block}
-	if p.state(above.end) != free || p.size(above.end) < need {
-		if to, ok := p.Alloc(n); ok {
-			return p.relocate(addr, to), nil
+	roomAbove := p.state(above.end) == free && p.size(above.end) >= need
+	if old < largeBlock || !roomAbove && p.fit(size) != 0 {
+		to, err = p.compact(s, size, mayWait)
+		return to, true, err
+	}
+	if !roomAbove {
+		if err := p.mayGather(need, size, mayWait); err != nil {
+			return 0, false, err
 		}
-		if p.Shortfall(need) > 0 {
-			return 0, ErrNoMemory
-		}
-		p.compactions++
 	}
 	enough := p.widen(&above, need)
 	if !enough {
@@ -129,38 +191,34 @@ func (p *Pool) Grow(addr, n uint64) (uint64, error) {
 		// The pins around the block are too close together, so it must go somewhere else.
 		p.release(above.start, above.end)
 		p.release(below.start, below.end)
-		to, err := p.Compact(n)
+		to, err = p.compact(s, size, mayWait)
 		if err != nil {
-			return 0, ErrObstructed
+			return 0, false, ErrObstructed
 		}
-		return p.relocate(addr, to), nil
+		return to, true, nil
 	}
 	// The block slides down into the space that was gathered below it.
 	if below.start != block {
-		p.copyContents(below.start, block, old)
+		p.mark(below.start, above.end-below.start, fixed)
+		p.runUnlocking(func() { move(addr, p.addrOf(below.start, size)) })
+		p.moved += old
 	}
-	p.carve(below.start, size, above.end, fixed)
-	delete(p.pins, block)
-	p.used, p.pinned, p.blocks = p.used-old, p.pinned-old, p.blocks-1
-	return p.addBlock(below.start, size), nil
+	s.mu.Lock()
+	s.pins.remove(block)
+	p.carve(below.start, size, above.end, s.state)
+	s.pin(below.start, size).allocated = true
+	s.mu.Unlock()
+	p.used.Add(need)
+	return p.addrOf(below.start, size), false, nil
 }
 
-// relocate copies a block's contents to a new block, and frees the old one. Both are pinned, so it may pause in the
-// middle.
-func (p *Pool) relocate(from, to uint64) uint64 {
-	at := to
-	for piece := range slices.Chunk(p.bytes[from:][:capacity(p.Size(from))], pauseBytes) {
-		at += uint64(copy(p.bytes[at:], piece))
-		p.moved += uint64(len(piece))
-		p.pause()
-	}
-	p.Free(from)
-	p.Unpin(from)
-	return to
-}
-
-// Shrink gives up the last n bytes of the pool, after moving any blocks out of them. n is a multiple of 16.
+// Shrink gives up the last n bytes of the pool, after moving any blocks out of them. n is a multiple of 8. It returns
+// [ErrWouldWait] if a compaction is under way.
 func (p *Pool) Shrink(n uint64) error {
+	if err := p.beginCompaction(false); err != nil {
+		return err
+	}
+	defer p.endCompaction()
 	if p.Shortfall(n) > 0 {
 		return ErrNoMemory
 	}
@@ -169,21 +227,17 @@ func (p *Pool) Shrink(n uint64) error {
 		p.release(g.start, g.end)
 		return ErrObstructed
 	}
-	p.top -= n
-	p.setWord(p.top, p.word(p.top)&belowMask|uint64(fixed)<<stateShift)
+	p.setTop(p.top - n)
 	p.release(g.start, p.top)
 	return nil
 }
 
-// Extend takes back the lowest n of the bytes that [Pool.Shrink] has given up, as free memory. n is a multiple of 16. It
-// moves no block, but it must not run during a pause either, because a compaction relies on the end of the pool staying
-// where it is.
+// Extend takes back the lowest n of the bytes that [Pool.Shrink] has given up, as free memory. n is a multiple of 8. It
+// moves no block, but it waits for a compaction, which relies on the end of the pool staying where it is.
 func (p *Pool) Extend(n uint64) {
-	if n == 0 {
-		return
-	}
+	_ = p.beginCompaction(true) // it fails only if it may not wait
+	defer p.endCompaction()
 	oldTop := p.top
-	p.top += n
-	p.setWord(p.top, uint64(fixed)<<stateShift)
+	p.setTop(p.top + n)
 	p.release(oldTop, p.top)
 }

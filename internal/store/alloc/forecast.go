@@ -1,6 +1,9 @@
 package alloc
 
-import "time"
+import (
+	"slices"
+	"time"
+)
 
 // Most pins last for one transfer. But a client may keep a view or a reservation for as long as it likes, or be stopped
 // while it has one. Only a pin's age tells which kind it is. It counts as brief for briefPin, plus the time that its block
@@ -12,7 +15,7 @@ const (
 
 // SetTime sets the clock by which pins age. The pool reads no clock itself, since that
 // would slow down every pin. It is enough to call this about once a second.
-func (p *Pool) SetTime(now time.Duration) { p.now = now }
+func (p *Pool) SetTime(now time.Duration) { p.now.Store(int64(now)) }
 
 // Forecast says whether a block that does not fit now may fit once the brief pins have ended.
 type Forecast struct {
@@ -27,23 +30,48 @@ type Forecast struct {
 // Forecast returns the forecast for a block of n bytes. If that is to be an existing block after it has grown, growing is
 // its address, and otherwise 0. The time that it takes rises with the number of pins.
 func (p *Pool) Forecast(n, growing uint64) (f Forecast) {
-	isLongLived := func(block uint64) bool {
-		return block+headerSize != growing && p.now-p.pins[block].since > briefPin+time.Duration(p.size(block))*briefPinPerByte
-	}
+	now := time.Duration(p.now.Load())
 	// returning is the memory that is free again once the brief pins have ended, if their writes are given up.
 	var returning uint64
-	for block, entry := range p.pins {
-		if block+headerSize == growing {
-			returning += p.size(block)
-		} else if !isLongLived(block) {
+	var longLived []pin
+	for _, entry := range p.allPins() {
+		switch {
+		case p.addrOf(entry.block, entry.size) == growing:
+			returning += entry.size
+		case now-entry.since > briefPin+time.Duration(entry.size)*briefPinPerByte:
+			longLived = append(longLived, entry)
+		default:
 			f.Contended = true
 			if entry.allocated || entry.freed {
-				returning += p.size(block)
+				returning += entry.size
 			}
 		}
 	}
-	size := blockSize(n)
-	f.FitsBetweenPins = len(p.stretches(size, isLongLived)) > 0
-	f.Shortfall = p.Shortfall(size) - min(p.Shortfall(size), returning)
+	size := p.blockSize(n)
+	f.FitsBetweenPins = len(p.stretches(size, longLived)) > 0
+	// A pin that has just ended may have left a spare block, which must count as free.
+	p.CollectSpares()
+	shortfall := p.Shortfall(size)
+	f.Shortfall = shortfall - min(shortfall, returning)
 	return f
+}
+
+// FitsBetweenPins reports whether a block of n bytes would fit between the pinned blocks, if all others were freed. The
+// block at the address growing, unless that is 0, is not in the way.
+func (p *Pool) FitsBetweenPins(n, growing uint64) bool {
+	var count, bytes uint64
+	for i := range p.shards {
+		s := &p.shards[i]
+		s.mu.Lock()
+		count += s.pins.count
+		bytes += s.pins.bytes
+		s.mu.Unlock()
+	}
+	// With few pins the answer follows from the totals: some stretch between them is at least as long as their mean.
+	size := p.blockSize(n)
+	if capacity := p.capacity.Load(); (capacity-min(capacity, bytes))/(count+1) >= size {
+		return true
+	}
+	others := slices.DeleteFunc(p.allPins(), func(entry pin) bool { return p.addrOf(entry.block, entry.size) == growing })
+	return len(p.stretches(size, others)) > 0
 }

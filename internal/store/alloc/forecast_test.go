@@ -16,7 +16,8 @@ func TestOnlyBriefPinsPromiseMemory(t *testing.T) {
 		}
 	}
 	k.pool.SetTime(time.Hour)
-	block, _ := k.pool.Alloc(size)
+	shard := k.nextShard()
+	block, _ := k.pool.Alloc(shard, size)
 	want("a new reservation", 0, true, true, false)
 	want("only the reservation that is to grow", block, false, true, false)
 
@@ -25,10 +26,10 @@ func TestOnlyBriefPinsPromiseMemory(t *testing.T) {
 	k.pool.SetTime(2 * time.Hour)
 	want("an old reservation", 0, false, false, true)
 
-	k.pool.Unpin(block)
+	locked(shard, (*Shard).Unpin, block)
 	want("a value", 0, false, true, true)
-	k.pool.Pin(block)
+	locked(shard, (*Shard).Pin, block)
 	want("a value that is being read", 0, true, true, true)
-	k.pool.Free(block)
+	locked(shard, (*Shard).Free, block)
 	want("a deleted value that is being read", 0, true, true, false)
 }

@@ -3,14 +3,13 @@ package alloc
 import "math/bits"
 
 // Free blocks are linked, through their own first bytes, into one list for each size class. Each power of two has 32
-// classes, as in the TLSF allocator. A block of one grain is too small for the links, and stays unlisted until a neighbour
-// absorbs it.
+// classes, as in the TLSF allocator. A block that is too small for the links stays unlisted until a neighbour absorbs it.
 const (
 	classBits  = 5
 	classCount = (sizeBits + 1) << classBits
-	nextLink   = headerSize
-	prevLink   = headerSize + 8
-	minListed  = 2 * grain
+	nextLink   = 2 * wordSize
+	prevLink   = 3 * wordSize
+	minListed  = 4 * wordSize
 )
 
 // classOf returns the size class of a block. Larger blocks never have a lower class.
@@ -101,6 +100,7 @@ func (a *arena) release(start, end uint64) {
 	}
 	a.mark(start, end-start, free)
 	a.list(start)
+	a.walk.joined(start, end)
 }
 
 // carve makes a block of size bytes at start and frees the rest, up to end.
@@ -113,8 +113,12 @@ func (a *arena) carve(start, size, end uint64, s state) {
 func (a *arena) take(size uint64, s state) uint64 {
 	block := a.fit(size)
 	if block != 0 {
+		end := block + a.size(block)
 		a.unlist(block)
-		a.carve(block, size, block+a.size(block), s)
+		a.carve(block, size, end, s)
+		if block+size < end {
+			a.walk.shortened(block, block+size)
+		}
 	}
 	return block
 }

@@ -7,7 +7,7 @@ package alloc
 //   - Otherwise the nearest holes are brought to the gap, by sliding the blocks in between the other way.
 //
 // The compaction pauses often, and others allocate, pin and free meanwhile. A gap is marked as a fixed block, so that
-// nobody takes it during a pause. An empty gap cannot be marked, so it must lie against a block that stays fixed.
+// nobody takes it during a pause. An empty gap cannot be marked, so it must lie against a block that stays in place.
 type gap struct{ start, end uint64 }
 
 func (g gap) size() uint64 { return g.end - g.start }
@@ -22,8 +22,40 @@ const (
 
 func (s side) opposite() side { return up + down - s }
 
-// pauseBytes is about how much is moved between two pauses.
-const pauseBytes = 256 << 10
+// walk is the progress of a search for holes. The search pauses, and others may join or split free blocks meanwhile. So
+// the arena keeps these offsets at the edges of blocks. All are 0 between searches.
+type walk struct {
+	// passed has the blocks that have been looked at.
+	passed gap
+	// holes has the farthest hole on each side, or 0. It may have been allocated since.
+	holes [2]uint64
+}
+
+func (w *walk) end() { *w = walk{} }
+
+// joined notes that [start, end) has become one free block. If a part of it had been passed, all of it is looked at again.
+func (w *walk) joined(start, end uint64) {
+	if w.passed.end == 0 {
+		return
+	}
+	if start < w.passed.start && w.passed.start < end {
+		w.passed.start = end
+	}
+	for _, at := range [...]*uint64{&w.passed.end, &w.holes[up], &w.holes[down]} {
+		if start < *at && *at < end {
+			*at = start
+		}
+	}
+}
+
+// shortened notes that only the part from rest on is left of a free block.
+func (w *walk) shortened(block, rest uint64) {
+	for s, hole := range w.holes {
+		if hole == block {
+			w.holes[s] = rest
+		}
+	}
+}
 
 // neighbour returns the block on one side of g.
 func (p *Pool) neighbour(g gap, s side) uint64 {
@@ -72,13 +104,14 @@ func (p *Pool) clearNeighbour(g *gap, want uint64) bool {
 	for _, s := range []side{up, down} {
 		block := p.neighbour(*g, s)
 		size := p.size(block)
-		if p.state(block) != movable || size > max(want, pauseBytes) {
+		if size > max(want, pauseBytes) || p.fit(size) == 0 {
 			continue
 		}
-		if to := p.take(size, movable); to != 0 {
-			p.move(to, block, size)
+		if shard := p.lockMovable(block); shard != nil {
+			p.moveUnlocking(shard, p.take(size, shard.state), block, size)
+			shard.mu.Unlock()
 			p.absorb(g, s)
-			p.pause()
+			p.pauseUnlocking()
 			return true
 		}
 	}
@@ -91,7 +124,7 @@ func (p *Pool) gather(g *gap, size uint64) bool {
 	before := g.size()
 	// Sliding is in vain if the holes are too few, unless g lies against one
 	// side of a block that grows: then the other side may have the rest.
-	atFixed := p.state(p.neighbour(*g, up)) == fixed || p.state(p.neighbour(*g, down)) == fixed
+	atFixed := p.inTheWay(p.neighbour(*g, up)) || p.inTheWay(p.neighbour(*g, down))
 	for _, s := range []side{up, down} {
 		if g.size() >= size {
 			break
@@ -105,14 +138,17 @@ func (p *Pool) gather(g *gap, size uint64) bool {
 }
 
 // findHoles walks outwards from g, always on the side that costs less to move, until it has passed need free bytes or is
-// between two fixed blocks. It returns the last hole on each side, or 0. It changes nothing.
+// between two blocks that are in the way. It returns the last hole on each side, or 0. It changes nothing.
 func (p *Pool) findHoles(g gap, need uint64) (farthest [2]uint64, enough bool) {
+	w := &p.walk
+	defer w.end()
+	w.passed = g
 	var cost [2]uint64
-	for found := uint64(0); found < need; {
-		above, below := p.neighbour(g, up), p.neighbour(g, down)
-		openAbove, openBelow := p.state(above) != fixed, p.state(below) != fixed
+	for found := uint64(0); found < need; p.pauseUnlocking() {
+		above, below := p.neighbour(w.passed, up), p.neighbour(w.passed, down)
+		openAbove, openBelow := !p.inTheWay(above), !p.inTheWay(below)
 		if !openAbove && !openBelow {
-			return farthest, false
+			return w.holes, false
 		}
 		block, s := above, up
 		if !openAbove || openBelow && cost[down]+p.moveCost(below) < cost[s]+p.moveCost(above) {
@@ -121,11 +157,12 @@ func (p *Pool) findHoles(g gap, need uint64) (farthest [2]uint64, enough bool) {
 		cost[s] += p.moveCost(block)
 		if p.state(block) == free {
 			found += p.size(block)
-			farthest[s] = block
+			w.holes[s] = block
 		}
-		p.extend(&g, block)
+		p.extend(&w.passed, block)
+		p.work += walkWork
 	}
-	return farthest, true
+	return w.holes, true
 }
 
 // moveCost returns the bytes that must be copied to slide a gap past a block.
@@ -136,58 +173,58 @@ func (p *Pool) moveCost(block uint64) uint64 {
 	return p.size(block)
 }
 
-// carry brings the hole on side s of g, and those on the way, to g. It gives
-// up at a block that became pinned during a pause.
+// carry brings the hole on side s of g, and those on the way, to g. It gives up at a block that has been pinned since the
+// hole was found.
 func (p *Pool) carry(g *gap, hole uint64, s side) {
-	carried := gap{hole, hole}
-	p.absorb(&carried, up)
+	carried, back := gap{hole, hole}, s.opposite()
+	if p.state(hole) == free {
+		p.absorb(&carried, up)
+	}
 	for carried.start != g.end && carried.end != g.start {
-		switch p.state(p.neighbour(carried, s.opposite())) {
-		case free:
-			p.absorb(&carried, s.opposite())
-		case movable:
-			p.slide(&carried, s.opposite())
-			p.pause()
-		case fixed:
-			p.release(carried.start, carried.end)
-			return
+		switch block := p.neighbour(carried, back); {
+		case p.state(block) == free:
+			p.absorb(&carried, back)
+		case carried.size() > 0:
+			if slid := p.slide(&carried, back); !slid {
+				p.release(carried.start, carried.end)
+				return
+			}
+			p.pauseUnlocking()
+		// The hole has been allocated, so there is nothing to carry before the next one.
+		case back == up:
+			carried = gap{block + p.size(block), block + p.size(block)}
+		default:
+			carried = gap{block, block}
 		}
 	}
-	p.absorb(g, s)
+	if carried.size() > 0 {
+		p.absorb(g, s)
+	}
 }
 
-// slide swaps g with its neighbour on one side.
-func (p *Pool) slide(g *gap, s side) {
+// slide swaps g with its neighbour on one side, and reports whether that was movable.
+func (p *Pool) slide(g *gap, s side) bool {
 	block := p.neighbour(*g, s)
-	size := p.size(block)
-	to := g.start
+	shard := p.lockMovable(block)
+	if shard == nil {
+		return false
+	}
+	defer shard.mu.Unlock()
+	size, both := p.size(block), *g
+	p.extend(&both, block)
+	to := both.start
 	if s == up {
-		g.start, g.end = g.start+size, g.end+size
+		*g = gap{both.start + size, both.end}
 	} else {
-		to = g.end - size
-		g.start, g.end = block, to
+		to = both.end - size
+		*g = gap{both.start, to}
 	}
-	p.move(to, block, size)
-	p.mark(to, size, movable)
+	if size > pauseBytes {
+		// Others may look at the headers during the copy, which overwrites those between the two.
+		p.mark(both.start, both.size(), fixed)
+	}
+	p.moveUnlocking(shard, to, block, size)
+	p.mark(to, size, shard.state)
 	p.mark(g.start, g.size(), fixed)
-}
-
-// move copies a block's contents, and tells the owner before and after. The caller sees to both headers.
-func (p *Pool) move(to, from, size uint64) {
-	p.owner.Moving(from + headerSize)
-	p.copyContents(to, from, size)
-	p.owner.Moved(from+headerSize, to+headerSize)
-}
-
-func (p *Pool) copyContents(to, from, size uint64) {
-	copy(p.bytes[to+headerSize:], p.bytes[from+headerSize:][:capacity(size)])
-	p.moved += size
-}
-
-// pause lets the owner release its lock, if enough has been moved since it last did.
-func (p *Pool) pause() {
-	if p.moved-p.paused >= pauseBytes {
-		p.paused = p.moved
-		p.owner.Pause()
-	}
+	return true
 }

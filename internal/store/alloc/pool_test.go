@@ -13,16 +13,22 @@ import (
 
 type failer interface{ Fatalf(string, ...any) }
 
+// The blocks of the tests have a prefix, which is also their head.
+const testPrefix, testShards = 12, 3
+
 // tracker owns a pool's blocks and knows what each must contain.
 type tracker struct {
-	t       failer
-	pool    *Pool
-	blocks  map[uint64]*tracked
+	t      failer
+	pool   *Pool
+	blocks map[uint64]*tracked
+	// moving is the block that the pool is moving, if any.
+	moving  *tracked
 	onPause func()
 	serial  byte
 }
 
 type tracked struct {
+	shard  *Shard
 	n      uint64
 	fill   byte
 	pinned bool
@@ -31,20 +37,27 @@ type tracked struct {
 
 func newTracker(t failer, size int) *tracker {
 	k := &tracker{t: t, blocks: map[uint64]*tracked{}}
-	k.pool = NewPool(make([]byte, size), k)
+	k.pool = NewPool(make([]byte, size), testPrefix, testShards, k)
 	return k
 }
 
-func (k *tracker) Moving(addr uint64) {
-	if k.blocks[addr].pinned {
-		k.t.Fatalf("pinned block %d is being moved", addr)
+func (k *tracker) Detach(m Move) Body {
+	k.moving = k.blocks[m.From]
+	if k.moving.pinned || k.moving.shard.number != m.Shard {
+		k.t.Fatalf("block %d is being moved in shard %d, and is tracked as %+v", m.From, m.Shard, k.moving)
 	}
+	return Body{m.From, m.To, k.moving.n}
 }
 
-func (k *tracker) Moved(from, to uint64) {
-	b := k.blocks[from]
-	delete(k.blocks, from)
-	k.blocks[to] = b
+func (k *tracker) MoveHead(m Move) {
+	copy(k.pool.bytes[m.To-testPrefix:], k.pool.bytes[m.From-testPrefix:m.From])
+	delete(k.blocks, m.From)
+	k.blocks[m.To] = k.moving
+}
+
+func (k *tracker) Attach(m Move) {
+	k.checkContents(m.To, k.moving)
+	k.moving = nil
 }
 
 func (k *tracker) Pause() {
@@ -53,28 +66,42 @@ func (k *tracker) Pause() {
 	}
 }
 
-func (k *tracker) fill(addr, n uint64) {
+// nextShard spreads the blocks over the shards.
+func (k *tracker) nextShard() *Shard { return k.pool.Shard(int(k.serial) % testShards) }
+
+func (k *tracker) fill(s *Shard, addr, n uint64) {
 	k.serial++
-	k.blocks[addr] = &tracked{n: n, fill: k.serial, pinned: true}
-	copy(k.pool.bytes[addr:], bytes.Repeat([]byte{k.serial}, int(n)))
+	k.blocks[addr] = &tracked{shard: s, n: n, fill: k.serial, pinned: true}
+	copy(k.pool.bytes[addr-testPrefix:], bytes.Repeat([]byte{k.serial}, int(testPrefix+n)))
 }
 
-func (k *tracker) add(n uint64) (uint64, error) {
-	addr, err := k.pool.Compact(n)
+func (k *tracker) add(n uint64) (addr uint64, err error) {
+	s := k.nextShard()
+	addr, ok := k.pool.Alloc(s, n)
+	if !ok {
+		addr, err = k.pool.Compact(s, n, true)
+	}
 	if err == nil {
-		k.fill(addr, n)
+		k.fill(s, addr, n)
 		k.unpin(addr)
 	}
 	return addr, err
 }
 
+// locked calls a method of a shard under its lock.
+func locked(s *Shard, method func(*Shard, uint64), addr uint64) {
+	s.Lock()
+	defer s.Unlock()
+	method(s, addr)
+}
+
 func (k *tracker) pin(addr uint64) {
-	k.pool.Pin(addr)
+	locked(k.blocks[addr].shard, (*Shard).Pin, addr)
 	k.blocks[addr].pinned = true
 }
 
 func (k *tracker) unpin(addr uint64) {
-	k.pool.Unpin(addr)
+	locked(k.blocks[addr].shard, (*Shard).Unpin, addr)
 	k.blocks[addr].pinned = false
 	if k.blocks[addr].freed {
 		delete(k.blocks, addr)
@@ -82,7 +109,7 @@ func (k *tracker) unpin(addr uint64) {
 }
 
 func (k *tracker) free(addr uint64) {
-	k.pool.Free(addr)
+	locked(k.blocks[addr].shard, (*Shard).Free, addr)
 	k.blocks[addr].freed = true
 	if !k.blocks[addr].pinned {
 		delete(k.blocks, addr)
@@ -90,33 +117,37 @@ func (k *tracker) free(addr uint64) {
 }
 
 func (k *tracker) checkContents(addr uint64, b *tracked) {
-	if got := bytes.Count(k.pool.bytes[addr:addr+b.n], []byte{b.fill}); got != int(b.n) {
-		k.t.Fatalf("block %d keeps %d of its %d bytes", addr, got, b.n)
+	if got := bytes.Count(k.pool.bytes[addr-testPrefix:addr+b.n], []byte{b.fill}); got != int(testPrefix+b.n) {
+		k.t.Fatalf("block %d keeps %d of its %d bytes", addr, got, testPrefix+b.n)
 	}
 }
 
 func (k *tracker) check() {
 	p := k.pool
 	var used, pinned, listable uint64
-	previous := uint64(bottom - grain)
-	for block := uint64(bottom); ; previous, block = block, block+p.size(block) {
+	previous := p.bottom - grain
+	for block := p.bottom; ; previous, block = block, block+p.size(block) {
 		if p.below(block) != previous {
 			k.t.Fatalf("below block %d is %d, want %d", block, p.below(block), previous)
 		}
 		if block == p.top {
 			break
 		}
-		size, b := p.size(block), k.blocks[block+headerSize]
+		size := p.size(block)
+		addr := p.addrOf(block, size)
+		b := k.blocks[addr]
 		switch {
 		case p.state(block) == free && (b != nil || p.state(previous) == free):
 			k.t.Fatalf("free block %d is in use, or follows another", block)
 		case p.state(block) == free && size >= minListed:
 			listable++
-		case p.state(block) != free:
-			if b == nil || b.pinned != (p.state(block) == fixed) || size != blockSize(b.n) {
+		case p.state(block) == free:
+		case b == nil && p.shards[p.shardNumber(block)].spares.find(block, size) != nil:
+		default:
+			if b == nil || b.pinned != p.inTheWay(block) || size != p.blockSize(b.n) || addr%grain != 0 || p.Size(addr) != size {
 				k.t.Fatalf("block %d of %d bytes, state %d, is tracked as %+v", block, size, p.state(block), b)
 			}
-			k.checkContents(block+headerSize, b)
+			k.checkContents(addr, b)
 			used += size
 			if b.pinned {
 				pinned += size
@@ -144,15 +175,15 @@ func (k *tracker) disturb(rng *rand.Rand, spare uint64) {
 	case k.blocks[addr].pinned:
 		k.unpin(addr)
 		return
-	case rng.IntN(12) == 0:
+	case rng.IntN(12) == 0 && k.blocks[addr] != k.moving:
 		k.pin(addr)
 		if rng.IntN(2) == 0 {
 			k.free(addr)
 		}
 	case rng.IntN(4) == 0:
 		n := rng.Uint64N(300)
-		if addr, ok := k.pool.Alloc(n); ok {
-			k.fill(addr, n)
+		if addr, ok := k.pool.Alloc(k.nextShard(), n); ok {
+			k.fill(k.nextShard(), addr, n)
 			k.unpin(addr)
 		}
 	default:
@@ -163,16 +194,21 @@ func (k *tracker) disturb(rng *rand.Rand, spare uint64) {
 func TestPoolKeepsEveryBlockThroughRandomUse(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		rng := rand.New(rand.NewPCG(rapid.Uint64().Draw(t, "seed"), 0))
-		k := newTracker(t, 256<<10)
+		// In the larger pool, some blocks are so long that they are copied without a lock.
+		sizeBits := rapid.SampledFrom([]int{18, 21}).Draw(t, "size")
+		k := newTracker(t, 1<<sizeBits)
 		var growing uint64
 		for range 400 {
 			k.onPause = nil
 			if rng.IntN(2) == 0 {
-				k.onPause = func() { k.disturb(rng, growing) }
-				k.pool.paused = k.pool.moved - pauseBytes + rng.Uint64N(2000)
+				k.onPause = func() {
+					k.disturb(rng, growing)
+					k.pool.work = pauseBytes - rng.Uint64N(4000)
+				}
+				k.pool.work = pauseBytes - rng.Uint64N(2000)
 			}
-			n := rng.Uint64N(1 << rng.IntN(17))
-			undisturbed := k.onPause == nil && len(k.pool.pins) == 0
+			n := rng.Uint64N(1 << rng.IntN(sizeBits-1))
+			undisturbed := k.onPause == nil && len(k.pool.allPins()) == 0
 			var err error
 			switch op := rng.IntN(20); {
 			case op < 8:
@@ -198,18 +234,20 @@ func TestPoolKeepsEveryBlockThroughRandomUse(t *testing.T) {
 	})
 }
 
-func (k *tracker) givenUp() uint64 { return uint64(len(k.pool.bytes)) - headerSize - k.pool.top }
+func (k *tracker) givenUp() uint64 { return uint64(len(k.pool.bytes)) - smallHeader - k.pool.top }
 
 // extendPool first overwrites all bytes that the pool has given up, since the pool may assume nothing about them.
 func (k *tracker) extendPool(n uint64) {
-	copy(k.pool.bytes[k.pool.top+headerSize:], bytes.Repeat([]byte{0xff}, int(k.givenUp())))
+	copy(k.pool.bytes[k.pool.top+smallHeader:], bytes.Repeat([]byte{0xff}, int(k.givenUp())))
 	k.pool.Extend(n)
 }
 
 func (k *tracker) grow(addr, n uint64) error {
 	k.pin(addr)
 	b := k.blocks[addr]
-	to, err := k.pool.Grow(addr, n)
+	to, err := k.pool.Grow(b.shard, addr, n, true, func(from, to uint64) {
+		copy(k.pool.bytes[to-testPrefix:], k.pool.bytes[from-testPrefix:from+b.n])
+	})
 	if err != nil {
 		k.unpin(addr)
 		return err
@@ -218,8 +256,8 @@ func (k *tracker) grow(addr, n uint64) error {
 	if k.blocks[addr] == b {
 		delete(k.blocks, addr)
 	}
-	k.pool.Trim(to, n-n/8)
-	k.fill(to, n-n/8)
+	k.pool.Trim(b.shard, to, n-n/8)
+	k.fill(b.shard, to, n-n/8)
 	k.unpin(to)
 	return nil
 }
@@ -232,30 +270,32 @@ func (k *tracker) mustAdd(n uint64) uint64 {
 	return addr
 }
 
+const hugeBlock = 8 << 20
+
 func TestPoolMovesAndGrowsLargeBlocks(t *testing.T) {
-	k := newTracker(t, 3*largeBlock)
-	first := k.mustAdd(largeBlock / 2)
-	k.mustAdd(largeBlock + 5)
+	k := newTracker(t, 3*hugeBlock)
+	first := k.mustAdd(hugeBlock / 2)
+	k.mustAdd(hugeBlock + 5)
 	k.free(first)
-	second := k.mustAdd(largeBlock * 7 / 4)
+	second := k.mustAdd(hugeBlock * 7 / 4)
 	k.check()
-	if err := k.grow(second, largeBlock*15/8); err != nil {
+	if err := k.grow(second, hugeBlock*15/8); err != nil {
 		t.Fatal(err)
 	}
 	k.check()
 }
 
 func TestAnExtensionJoinsTheFreeBlockBelowIt(t *testing.T) {
-	for _, size := range []int{1 << 20, 2 * largeBlock} {
+	for _, size := range []int{1 << 20, 2 * hugeBlock} {
 		k := newTracker(t, size)
 		capacity := k.pool.Stats().Capacity
 		err := k.pool.Shrink(uint64(size / 4))
 		if err != nil {
 			t.Fatal(err)
 		}
-		k.extendPool(k.givenUp())
+		k.extendPool(k.givenUp() &^ (grain - 1))
 		k.check()
-		_, ok := k.pool.Alloc(capacity - 2*grain)
+		_, ok := k.pool.Alloc(k.nextShard(), capacity-testPrefix-largeHeader-wordSize)
 		if !ok {
 			t.Errorf("a pool of %d bytes is not one free block again: %+v", size, k.pool.Stats())
 		}
@@ -277,4 +317,63 @@ func TestPoolSaysWhyABlockDoesNotFit(t *testing.T) {
 		t.Fatalf("past the capacity: %v, want ErrNoRoom", err)
 	}
 	k.check()
+}
+
+func TestAShardReusesItsOwnBlocksWithoutThePool(t *testing.T) {
+	k := newTracker(t, 8<<20)
+	s := k.pool.Shard(0)
+	addr, _ := k.pool.Alloc(s, 100)
+	locked(s, (*Shard).Unpin, addr)
+	locked(s, (*Shard).Free, addr)
+	// If any of these calls took the pool's lock, it would never return.
+	k.pool.mu.Lock()
+	again, _ := k.pool.Alloc(s, 100)
+	locked(s, (*Shard).Free, again)
+	locked(s, (*Shard).Unpin, again)
+	k.pool.mu.Unlock()
+	if again != addr {
+		t.Errorf("block %d was freed, and block %d was allocated", addr, again)
+	}
+	k.mustAdd(k.pool.Stats().Capacity - testPrefix - largeHeader - wordSize)
+	k.check()
+}
+
+func TestACallThatMayNotWaitLeavesLongCompactionsToOthers(t *testing.T) {
+	k := newTracker(t, 8<<20)
+	first := k.mustAdd(3 << 20)
+	k.mustAdd(2 << 20)
+	k.free(first)
+	if _, err := k.pool.Compact(k.nextShard(), 5<<20, false); !errors.Is(err, ErrWouldWait) || k.pool.Stats().Moved != 0 {
+		t.Errorf("a long compaction gave %v, with %+v", err, k.pool.Stats())
+	}
+	var during error
+	k.onPause = func() { _, during = k.pool.Compact(k.nextShard(), 100, false) }
+	k.mustAdd(5 << 20)
+	if !errors.Is(during, ErrWouldWait) {
+		t.Errorf("a compaction during another gave %v", during)
+	}
+}
+
+func TestPinsAgreeWithAMap(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		rng := rand.New(rand.NewPCG(rapid.Uint64().Draw(t, "seed"), 0))
+		blocks := rapid.SampledFrom([]uint64{10, 3000}).Draw(t, "blocks")
+		var table pinTable
+		table.resize(minPinSlots)
+		model := map[uint64]bool{}
+		for step := range 20_000 {
+			block := (1 + rng.Uint64N(blocks)) * grain
+			if found := table.find(block); (found != nil) != model[block] || table.count != uint64(len(model)) {
+				t.Fatalf("block %d has the entry %+v, among %d of %d", block, found, table.count, len(model))
+			}
+			// The table fills, and then empties.
+			if step < 5000 && rng.IntN(4) > 0 {
+				table.add(block, 1)
+				model[block] = true
+			} else if model[block] {
+				table.remove(block)
+				delete(model, block)
+			}
+		}
+	})
 }

@@ -17,48 +17,50 @@ import (
 //  3. [Table.EndMarkRebuild] clears Cold wherever NextCold is not set.
 
 // savedBit is the bit of a record's [layout.Use] which says that the disk has the value.
-const savedBit = 1 << 23
+const savedBit = 1 << (layout.NoteBits - 1)
 
 // MarkSaved notes that the disk has key's resident value, if that has this generation.
 func (t *Table) MarkSaved(key string, generation kvstore.Generation) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if at := t.find(key).record; at != 0 && t.record(at).Generation() == generation {
-		use := t.record(at).Use()
+	s, found := t.lockKey(key)
+	defer s.Unlock()
+	if found.record == 0 {
+		return
+	}
+	var info kvstore.Info
+	s.describe(found.record, &info)
+	if info.Generation == generation {
+		use := t.record(found.record).Use()
 		use.Notes |= savedBit
-		t.record(at).SetUse(use)
+		t.record(found.record).SetUse(use)
 	}
 }
 
 // Spill frees key's record if the disk has it, and reports whether it did.
 func (t *Table) Spill(key string) bool {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	found := t.find(key)
+	s, found := t.lockKey(key)
+	defer s.Unlock()
 	if found.record == 0 || t.record(found.record).Use().Notes&savedBit == 0 {
 		return false
 	}
-	// The mark comes first, so that a client sees either the key or the mark.
-	t.index.change(t.index.probe(found.hash, 0), func(b *layout.Bucket) {
-		b.SetMarks(b.Marks() | layout.Cold | layout.NextCold)
-		b.AddDeparture()
-	})
-	t.remove(found, true)
+	// The mark comes first, so that a client sees either the key or the mark. The home gets a new stamp even if it has the
+	// mark already.
+	t.index.change(t.index.probe(found.hash, 0), func(b *layout.Bucket) { b.SetMarks(b.Marks() | layout.Cold | layout.NextCold) })
+	s.remove(found, true)
 	return true
 }
 
-// editMarks edits the marks of all buckets. It takes mu, and releases it after each segment. A split in between copies a
-// segment's marks to a later segment, which is then edited again. A merge would carry unedited marks to an earlier one, so
-// the index does not shrink meanwhile.
+// editMarks edits the marks of all buckets, one segment at a time. A split in between copies a segment's marks to a later
+// segment, which is then edited again. A merge would carry unedited marks to an earlier one, so the index does not shrink
+// meanwhile.
 func (t *Table) editMarks(edit func(layout.Marks) layout.Marks) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.resizer.markEdits++
-	for segment := uint64(0); segment < t.index.segments; segment++ { //nolint:intrange // the index may grow meanwhile
+	t.resizer.addMarkEdits(1)
+	defer t.resizer.addMarkEdits(-1)
+	for segment := uint64(0); segment < t.Segments(); segment++ { //nolint:intrange // the index may grow meanwhile
+		s := t.shardOf(segment)
+		s.Lock()
 		t.index.editMarks(segment, edit)
-		t.runUnlocking(func() {})
+		s.Unlock()
 	}
-	t.resizer.markEdits--
 }
 
 // AssumeCold marks every bucket, for a table whose disk may have any key.
@@ -73,9 +75,9 @@ func (t *Table) BeginMarkRebuild() {
 
 // KeepColdMark keeps the mark of a key's home bucket, unless the key is resident.
 func (t *Table) KeepColdMark(key string) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if found := t.find(key); found.record == 0 {
+	s, found := t.lockKey(key)
+	defer s.Unlock()
+	if found.record == 0 {
 		t.index.addMarks(found.hash, layout.NextCold)
 	}
 }

@@ -16,7 +16,7 @@ import (
 // bounds how long a write that cannot fit takes to fail.
 var pinWaits = [...]time.Duration{time.Millisecond, 4 * time.Millisecond, 16 * time.Millisecond, 64 * time.Millisecond}
 
-// Shortage is the [kvstore.ErrFull] of a call that was not the caller's last try. It says what would help the next one.
+// Shortage is the [kvstore.ErrFull] of an [Attempt] that was not the caller's last. It says what would help the next one.
 type Shortage struct {
 	// Bytes is about how much must be freed. It is 0 if freeing would not help, since pinned records are in the way.
 	Bytes uint64
@@ -30,28 +30,28 @@ func (s *Shortage) Error() string {
 
 func (s *Shortage) Unwrap() error { return kvstore.ErrFull }
 
-// compactUnlocking returns a block of n bytes, and moves records to make space for it. If growing is not 0, the result
-// is that block after it has grown. lastTry is as for [Table.Reserve].
-func (t *Table) compactUnlocking(n, growing uint64, lastTry bool) (block uint64, err error) {
+// compact returns a shard's block of n bytes, and moves records to make space for it. If growing is not 0, the result is
+// that reservation's record after it has grown.
+func (t *Table) compact(s *shard, n, growing uint64, attempt Attempt) (record uint64, err error) {
 	for try := 0; ; try++ {
-		t.runUnlocking(t.compactor.Lock)
 		if growing == 0 {
-			block, err = t.pool.Compact(n)
+			record, err = t.pool.Compact(s.Shard, n, attempt.MayWait)
 		} else {
-			block, err = t.pool.Grow(growing, n)
+			record, err = t.pool.Grow(s.Shard, growing, n, attempt.MayWait, t.copyRecord)
 		}
-		t.compactor.Unlock()
 		switch {
-		case err == nil:
-			return block, nil
-		case !lastTry:
+		case err == nil || errors.Is(err, alloc.ErrWouldWait):
+			return record, err
+		case !attempt.Last:
 			return 0, t.shortage(n, growing, err)
 		case !errors.Is(err, alloc.ErrObstructed) || try == len(pinWaits):
 			stats := t.pool.Stats()
 			return 0, fmt.Errorf("%w: no room for %s: %w (%s of %s is free)", kvstore.ErrFull, humanize.IBytes(n), err,
 				humanize.IBytes(stats.Capacity-stats.Used), humanize.IBytes(stats.Capacity))
+		case !attempt.MayWait:
+			return 0, alloc.ErrWouldWait
 		}
-		t.runUnlocking(func() { time.Sleep(pinWaits[try]) })
+		time.Sleep(pinWaits[try])
 	}
 }
 
@@ -70,30 +70,49 @@ func (t *Table) shortage(n, growing uint64, cause error) *Shortage {
 	return &Shortage{Bytes: max(min(n, t.pool.Shortfall(n)), 1)}
 }
 
-// runUnlocking releases mu while f runs.
-func (t *Table) runUnlocking(f func()) {
-	t.mu.Unlock()
-	defer t.mu.Lock()
-	f()
+// tailOf says how to copy the value of a record that moves. The padding before it depends on the record's address.
+func (t *Table) tailOf(from, to uint64) alloc.Body {
+	offset, length := t.record(from).Tail()
+	return alloc.Body{From: from + offset, To: to + t.record(from).ValueOffsetAt(to), Length: length}
 }
 
-// mover is the pool's [alloc.Owner]. It keeps the index and the tree pointing at records as the pool moves them.
+// copyHead copies a record up to its padding.
+func (t *Table) copyHead(from, to uint64) {
+	copy(t.space[to-t.linksSize:], t.space[from-t.linksSize:from+uint64(len(t.record(from).Head()))])
+	t.record(to).Align(to)
+}
+
+// copyRecord copies the record of a reservation. The two places may overlap only if it moves down.
+func (t *Table) copyRecord(from, to uint64) {
+	tail := t.tailOf(from, to)
+	t.copyHead(from, to)
+	copy(t.space[tail.To:], t.space[tail.From:][:tail.Length])
+}
+
+// mover is the pool's [alloc.Owner]. It keeps the index and the trees pointing at records as the pool moves them.
 type mover struct{ *Table }
 
-// Moving turns readers away before any byte moves, since the record's new place may overlap its old one.
-func (m mover) Moving(block uint64) {
-	m.moving = m.locate(recordIn(block)).slot
-	m.record(recordIn(block)).Unseal()
-	m.index.point(m.moving, 0)
+// Detach turns readers away before any byte moves, since the record's new place may overlap its old one.
+func (t mover) Detach(m alloc.Move) alloc.Body {
+	t.record(m.From).Unseal()
+	if slot := t.shards[m.Shard].locate(m.From).slot; slot.exists() {
+		t.index.restamp(slot.bucket)
+	}
+	return t.tailOf(m.From, m.To)
 }
 
-// Moved seals the record again, because a seal depends on the record's address.
-func (m mover) Moved(from, to uint64) {
-	record := recordIn(to)
-	m.tree.moved(recordIn(from), record)
-	m.index.point(m.moving, record)
-	m.geometry.Seal(m.record(record), record)
+// MoveHead moves the links and the key, by which the record is found.
+func (t mover) MoveHead(m alloc.Move) {
+	s := &t.shards[m.Shard]
+	slot := s.locate(m.From).slot
+	t.copyHead(m.From, m.To)
+	s.tree.moved(m.From, m.To)
+	s.extras.moved(m.From, m.To)
+	t.index.point(slot, m.To)
 }
 
-// Pause releases mu for a moment, so that reads and writes go on during a long compaction.
-func (m mover) Pause() { m.runUnlocking(runtime.Gosched) }
+// Attach seals the record again, because a seal depends on the record's address.
+func (t mover) Attach(m alloc.Move) { t.shards[m.Shard].seal(m.To) }
+
+// Pause lets the goroutines run that have waited for the pool.
+func (mover) Pause() { runtime.Gosched() }

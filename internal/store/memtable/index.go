@@ -3,21 +3,19 @@ package memtable
 import (
 	"iter"
 	"math/bits"
+	"sync/atomic"
 
 	"github.com/remotedram/remotedram/internal/protocol/layout"
 )
 
 // index writes the hash index that package layout describes. It is a linear hash table: it grows and shrinks one segment
 // at a time, and a key's probes stay within its segment. Clients read it without a lock, so every edit of a bucket goes
-// through change. The table's mu guards it.
+// through change. Each method needs the lock of the shard whose key or segment it is given.
 type index struct {
 	geometry layout.Geometry
 	space    []byte
-	segments uint64
-	// version is the latest that any slot has been given.
-	version uint64
-	// halves is where a split builds its two segments, and a merge its one.
-	halves *[2]segment
+	// segments changes under the lock of the shard whose segment splits or merges. No other shard's keys notice that.
+	segments atomic.Uint64
 }
 
 type segment [layout.BucketsPerSegment]layout.Bucket
@@ -31,33 +29,41 @@ type slotRef struct {
 
 func (p slotRef) exists() bool { return p.bucket != 0 }
 
-// newIndex returns an empty index whose versions start from a random secret. A reader
-// confirms a large value by the version alone, at an address that may have a user's
-// bytes by then, so users must not be able to guess one.
-func newIndex(geometry layout.Geometry, space []byte, secret uint64) index {
-	// Starting in the lower half of their range keeps versions from wrapping around to 0.
-	x := index{geometry: geometry, space: space, segments: 1, version: secret / 2, halves: new([2]segment)}
-	x.store(0, &x.halves[0])
-	return x
+// init writes an empty index with a power of two of segments.
+func (x *index) init(geometry layout.Geometry, space []byte, segments uint64) {
+	x.geometry, x.space = geometry, space
+	x.segments.Store(segments)
+	empty := new(segment)
+	for i := range empty {
+		empty[i].SetDepth(uint8(bits.Len64(segments) - 1))
+	}
+	for number := range segments {
+		x.store(number, empty)
+	}
 }
 
 func (x *index) bucket(addr uint64) *layout.Bucket { return (*layout.Bucket)(x.space[addr:]) }
 
-// probe returns the address of the bucket that comes so many after a key's home.
+// probe returns the address of the bucket that comes so many after a key's home. Without the lock it is a guess.
 func (x *index) probe(h layout.Hash, probe int) uint64 {
-	return x.geometry.BucketAddr(h.Segment(x.segments), h.Bucket(probe))
+	return x.geometry.BucketAddr(h.Segment(x.segments.Load()), h.Bucket(probe))
 }
 
-// change edits a bucket and updates its checksum. Readers see that after all earlier stores, and before all later ones.
+// change edits a bucket and gives it a new stamp. Readers see that after all earlier stores, and before all later ones.
 func (x *index) change(addr uint64, edit func(*layout.Bucket)) {
+	b := x.bucket(addr)
 	layout.Fence()
-	edit(x.bucket(addr))
-	x.geometry.Sign(x.bucket(addr), addr)
+	edit(b)
+	b.SetVersion(b.Version() + 1)
+	x.geometry.Sign(b, addr)
 	layout.Fence()
 }
+
+// restamp tells the readers of a bucket to start over.
+func (x *index) restamp(addr uint64) { x.change(addr, func(*layout.Bucket) {}) }
 
 // anyRecord has find accept the first record with the key's tag, which is nearly always the key's own.
-func anyRecord(record uint64) bool { return record != 0 }
+func anyRecord(uint64) bool { return true }
 
 // find returns the first slot with a key's tag whose record is wanted, and that record. It stops at the first bucket that
 // no key has overflowed past.
@@ -66,7 +72,7 @@ func (x *index) find(h layout.Hash, wanted func(record uint64) bool) (slotRef, u
 		addr := x.probe(h, probe)
 		b := x.bucket(addr)
 		for i := b.Match(h.Tag(), 0); i >= 0; i = b.Match(h.Tag(), i+1) {
-			if record := b.Slot(i).Record; wanted(record) {
+			if record := b.Slot(i).Record(); wanted(record) {
 				return slotRef{addr, i, probe}, record
 			}
 		}
@@ -98,15 +104,14 @@ func (x *index) editMarks(segment uint64, edit func(layout.Marks) layout.Marks) 
 	}
 }
 
-func (x *index) buckets() uint64 { return x.segments * layout.BucketsPerSegment }
+func (x *index) buckets() uint64 { return x.segments.Load() * layout.BucketsPerSegment }
 
-// records yields the records of one bucket. Any number is valid, because the buckets are numbered as a ring.
+// records yields the records of one bucket. The buckets of all segments are numbered in a row.
 func (x *index) records(number uint64) iter.Seq[uint64] {
 	return func(yield func(uint64) bool) {
-		number %= x.buckets()
 		b := x.bucket(x.geometry.BucketAddr(number/layout.BucketsPerSegment, int(number%layout.BucketsPerSegment)))
 		for i := range layout.SlotsPerBucket {
-			if record := b.Slot(i).Record; record != 0 && !yield(record) {
+			if record := b.Slot(i).Record(); record != 0 && !yield(record) {
 				return
 			}
 		}
@@ -127,26 +132,20 @@ func (x *index) insert(h layout.Hash, record uint64) bool {
 	return false
 }
 
-// newSlot returns a slot with a version that no other has had. record is 0 while a record moves.
 func (x *index) newSlot(tag uint16, record uint64) layout.Slot {
-	x.version++
-	slot := layout.Slot{Version: x.version, Record: record, Tag: tag}
-	if record != 0 {
-		slot.Sealed = layout.Record(x.space[record:]).Sealed()
-	}
-	return slot
+	return layout.NewSlot(tag, record, layout.Record(x.space[record:]).Sealed())
 }
 
-// point gives a slot, if there is one, another record and a new version.
+// point gives a slot, if there is one, another record.
 func (x *index) point(p slotRef, record uint64) {
 	if p.exists() {
-		x.change(p.bucket, func(b *layout.Bucket) { b.SetSlot(p.slot, x.newSlot(b.Slot(p.slot).Tag, record)) })
+		x.change(p.bucket, func(b *layout.Bucket) { b.SetSlot(p.slot, x.newSlot(b.Slot(p.slot).Tag(), record)) })
 	}
 }
 
 // remove empties a slot, and undoes what insert did to the buckets on the way.
 func (x *index) remove(h layout.Hash, p slotRef) {
-	x.change(p.bucket, func(b *layout.Bucket) { b.SetSlot(p.slot, layout.Slot{}) })
+	x.change(p.bucket, func(b *layout.Bucket) { b.SetSlot(p.slot, 0) })
 	x.countPassed(h, p.probe, -1)
 }
 
@@ -157,35 +156,34 @@ func (x *index) countPassed(h layout.Hash, probes, n int) {
 	}
 }
 
-// base returns the largest power of two that is no more than the segments.
-func (x *index) base() uint64 { return baseOf(x.segments) }
-
+// baseOf returns the largest power of two that is no more than the segments.
 func baseOf(segments uint64) uint64 { return 1 << (bits.Len64(segments) - 1) }
 
 // split adds a segment, whose memory the pool has given up, and moves about half of the keys of one older segment there.
 //
 // No key changes meanwhile, so a reader may use either state of the old segment, and the depth keeps it from mixing them.
 // The new segment is stored first, so that a reader who is sent there finds it complete.
-func (x *index) split() {
-	old, depth := x.segments-x.base(), uint8(bits.Len64(x.segments))
-	*x.halves = [2]segment{}
+func (x *index) split(halves *[2]segment) {
+	added := x.segments.Load()
+	old, depth := added-baseOf(added), uint8(bits.Len64(added))
+	*halves = [2]segment{}
 	for i := range layout.BucketsPerSegment {
 		b := x.bucket(x.geometry.BucketAddr(old, i))
-		for half := range x.halves {
-			x.halves[half][i].SetDepth(depth)
-			x.halves[half][i].SetMarks(b.Marks())
-			x.halves[half][i].SetDepartures(b.Departures())
+		for half := range halves {
+			halves[half][i].SetDepth(depth)
+			halves[half][i].SetMarks(b.Marks())
+			halves[half][i].SetVersion(b.Version())
 		}
 		for s := range layout.SlotsPerBucket {
-			if slot := b.Slot(s); slot.Version != 0 {
+			if slot := b.Slot(s); slot != 0 {
 				h := x.hashOf(slot)
-				x.halves[h.SegmentAt(depth)/x.base()].add(h, slot)
+				halves[h.SegmentAt(depth)>>(depth-1)].add(h, slot)
 			}
 		}
 	}
-	x.store(x.segments, &x.halves[1])
-	x.store(old, &x.halves[0])
-	x.segments++
+	x.store(added, &halves[1])
+	x.store(old, &halves[0])
+	x.segments.Add(1)
 }
 
 // merge undoes the latest split and zeroes the last segment, whose memory may then contain
@@ -193,21 +191,20 @@ func (x *index) split() {
 //
 // As in a split, no key changes meanwhile, so a reader may use either state. The merged
 // segment is stored first, so that a reader who finds the last one gone finds its keys there.
-func (x *index) merge() bool {
-	last := x.segments - 1
+func (x *index) merge(merged *segment) bool {
+	last := x.segments.Load() - 1
 	sibling, depth := last-baseOf(last), uint8(bits.Len64(last)-1)
-	merged := &x.halves[0]
 	*merged = segment{}
 	for i := range merged {
 		low := x.bucket(x.geometry.BucketAddr(sibling, i))
 		high := x.bucket(x.geometry.BucketAddr(last, i))
 		merged[i].SetDepth(depth)
 		merged[i].SetMarks(low.Marks() | high.Marks())
-		// The new count differs from both old ones, so a search that overlaps the merge starts again and reports no miss.
-		merged[i].SetDepartures(laterCount(low.Departures(), high.Departures()) + 1)
+		// Once it is stored, the bucket's version is later than both old ones. So a search that overlaps the merge starts again.
+		merged[i].SetVersion(laterVersion(low.Version(), high.Version()))
 		for _, b := range [...]*layout.Bucket{low, high} {
 			for s := range layout.SlotsPerBucket {
-				if slot := b.Slot(s); slot.Version != 0 {
+				if slot := b.Slot(s); slot != 0 {
 					if added := merged.add(x.hashOf(slot), slot); !added {
 						return false
 					}
@@ -218,20 +215,20 @@ func (x *index) merge() bool {
 	x.store(sibling, merged)
 	clear(x.space[x.geometry.BucketAddr(last, 0):][:layout.SegmentSize])
 	layout.Fence()
-	x.segments--
+	x.segments.Store(last)
 	return true
 }
 
-// laterCount returns whichever of two counts is ahead. Counts wrap around.
-func laterCount(a, b uint32) uint32 {
-	if int32(a-b) > 0 {
+// laterVersion returns whichever of two buckets' versions is ahead. Versions wrap around.
+func laterVersion(a, b uint64) uint64 {
+	if int64((a-b)<<(64-layout.BucketVersionBits)) > 0 {
 		return a
 	}
 	return b
 }
 
 func (x *index) hashOf(slot layout.Slot) layout.Hash {
-	return x.geometry.HashBytes(layout.Record(x.space[slot.Record:]).Key())
+	return x.geometry.HashBytes(layout.Record(x.space[slot.Record():]).Key())
 }
 
 // add puts a slot in a segment that is being built, and reports false if that is full. In a split it cannot be.

@@ -1,19 +1,16 @@
 package memtable
 
-import (
-	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/kvstore"
-)
+import "github.com/remotedram/remotedram/kvstore"
 
 // Stat describes key's value, if it is resident.
-func (t *Table) Stat(key string) (Summary, Presence) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	found := t.find(key)
+func (t *Table) Stat(key string) (summary Summary, presence Presence) {
+	s, found := t.lockKey(key)
+	defer s.Unlock()
 	if found.record == 0 {
-		return Summary{}, t.missing(found.hash)
+		return summary, s.missing(found.hash)
 	}
-	return summaryOf(t.record(found.record)), Resident
+	s.summarize(found.record, &summary)
+	return summary, Resident
 }
 
 // Pinned is a record that stays in place, unchanged, until [Pinned.Unpin], even if its key is replaced or deleted.
@@ -25,60 +22,38 @@ type Pinned struct {
 	// Offset is where Value starts within the whole value. Value is only a part after a ranged read from the disk.
 	Offset uint64
 
-	table  *Table
+	shard  *shard
 	record uint64
 }
 
-// Pin returns the current record of key, if it is resident. With hit, the read counts toward the record's worth.
-func (t *Table) Pin(key string, hit bool) (Pinned, Presence) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	found := t.find(key)
-	if found.record == 0 {
-		return Pinned{}, t.missing(found.hash)
+// Pin returns the current record of key, if it is resident. With hit, the read counts toward the record's worth. If a
+// compaction is copying that very value, Pin waits until it has arrived.
+func (t *Table) Pin(key string, hit bool) (p Pinned, presence Presence) {
+	s, found := t.lockKey(key)
+	defer s.Unlock()
+	for found.record != 0 && s.Moving(found.record) {
+		s.AwaitMoveUnlocking()
+		found = s.find(found.hash, key)
 	}
-	t.pool.Pin(blockOf(found.record))
+	if found.record == 0 {
+		return p, s.missing(found.hash)
+	}
+	s.Pin(found.record)
 	r := t.record(found.record)
 	if hit {
-		t.usage.addHits(r, 1)
+		s.addHits(r, 1)
 	}
-	return Pinned{Info: r.Info(), Value: r.Value(), ValueAddr: found.record + r.ValueOffset(), table: t, record: found.record}, Resident
+	s.describe(found.record, &p.Info)
+	offset, size := r.ValueSpan()
+	p.Value, p.ValueAddr, p.shard, p.record = r[offset:][:size], found.record+offset, s, found.record
+	return p, Resident
 }
 
 // Unpin ends the pin, and must be called only once. It does nothing for a Pinned that has no record, such as the zero one.
 func (p *Pinned) Unpin() {
-	if t := p.table; t != nil {
-		t.mu.Lock()
-		defer t.mu.Unlock()
-		t.pool.Unpin(blockOf(p.record))
+	if s := p.shard; s != nil {
+		s.Lock()
+		s.Unpin(p.record)
+		s.Unlock()
 	}
-}
-
-// List is [request.ListPage] over the resident keys. An entry's Meta is valid only during the call of keep or take that
-// is given it. Those two must not use the table.
-func (t *Table) List(q kvstore.Query, keep, take func(kvstore.Entry) bool) (next string) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return request.ListPage(&cursor{table: t}, q, keep, take)
-}
-
-// cursor is a [request.Cursor] over the tree. It is valid only while mu is held.
-type cursor struct {
-	table *Table
-	at    uint64
-}
-
-func (c *cursor) Seek(key string) bool {
-	c.at = c.table.tree.seek(key)
-	return c.at != 0
-}
-
-func (c *cursor) Next() bool {
-	c.at = c.table.tree.next(c.at)
-	return c.at != 0
-}
-
-func (c *cursor) Entry() kvstore.Entry {
-	r := c.table.record(c.at)
-	return kvstore.Entry{Key: string(r.Key()), Info: r.Info()}
 }

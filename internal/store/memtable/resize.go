@@ -1,164 +1,210 @@
 package memtable
 
 import (
+	"errors"
 	"runtime"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/remotedram/remotedram/internal/protocol/layout"
-	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/store/alloc"
 )
 
 const (
+	segmentSlots = layout.BucketsPerSegment * layout.SlotsPerBucket
 	// The index starts to double when it has segmentKeys keys for each segment, which makes it three quarters full. It
-	// then splits one segment for every splitEvery new keys, so no write waits for more than one split.
-	segmentKeys = layout.BucketsPerSegment * layout.SlotsPerBucket * 3 / 4
-	splitEvery  = 32
+	// then splits one segment for every splitEvery new keys, so no write waits for more than one split, and the last
+	// segment is six sevenths full when its turn comes.
+	segmentKeys = segmentSlots * 3 / 4
+	splitEvery  = segmentSlots*6/7 - segmentKeys
 	// mergeKeys is the most keys that a merged segment has, on average. It is half of what makes a segment split, so the
 	// keys must double or halve before a resize is undone.
 	mergeKeys = segmentKeys / 2
-	// mergesPerPause keeps mu held for about as long as a compaction does between its pauses. Yielding after every merge
-	// would make a busy node slow to shrink.
-	mergesPerPause = 4
+	// retryEvery is how many more keys for each segment there must be before a growth that has failed is tried again.
+	retryEvery = 32
+	// reindexKeys is how many keys are looked at in one step of the search for those that have no slot.
+	reindexKeys = 64
 )
 
 // resizer decides when the index grows and shrinks, and moves the boundary between the index and the pool to suit.
-// The table's mu guards it.
 //
 // The index takes its memory from the top of the pool, so a pinned block there can keep it from growing. New keys that
 // then find no slot are in the tree alone, and their home buckets are marked as Unindexed, until [Table.Maintain] can give
 // them slots.
 type resizer struct {
-	*Table
-	// owned counts the segments that lie above the pool, whether or not the index uses them yet.
-	owned uint64
-	// retryAt is the count of commits before which a growth that failed is not tried again.
-	retryAt uint64
-	// unindexed counts the keys that have no slot, and marked is whether any bucket may have the Unindexed mark.
-	unindexed uint64
-	marked    bool
+	table *Table
+	// growAbove is the number of keys above which a write tries to grow the index. It changes under mu.
+	growAbove atomic.Uint64
+	// owned counts the segments that lie above the pool, whether or not the index uses them yet. It changes under mu.
+	owned atomic.Uint64
+
+	// mu guards the rest, and is held during a split or a merge.
+	mu sync.Mutex
 	// markEdits counts the calls of [Table.editMarks] that are under way.
 	markEdits int
+	// halves is where a split builds its two segments, and a merge its one.
+	halves *[2]segment
 }
 
-// Maintain shrinks an index that has become too large for its keys, catches up on growth that was held back, and advances
-// the clock by which pins age. Call it about once a second.
+func (r *resizer) init(t *Table) {
+	r.table, r.halves = t, new([2]segment)
+	r.owned.Store(t.Segments())
+	r.growAbove.Store(r.capacity())
+}
+
+// Maintain shrinks an index that has become too large for its keys, catches up on growth that was held back, frees the
+// shards' spare blocks, and advances the clock by which pins age. Call it about once a second, from one goroutine.
 func (t *Table) Maintain() {
-	t.mu.Lock()
-	defer t.mu.Unlock()
 	t.pool.SetTime(time.Since(t.started))
-	r := &t.resizer
-	r.shrinkUnlocking()
-	r.retryAt = 0
-	for grew := r.growUnlocking(); grew; grew = r.growUnlocking() {
-		t.runUnlocking(runtime.Gosched)
-	}
-	if !r.marked || r.splitDue() {
-		return
-	}
-	for from := r.reindex(""); from != ""; from = r.reindex(from) {
-		t.runUnlocking(runtime.Gosched)
-	}
-	if r.unindexed == 0 {
-		r.marked = false
-		for segment := range t.index.segments {
-			t.index.editMarks(segment, func(m layout.Marks) layout.Marks { return m &^ layout.Unindexed })
+	t.pool.CollectSpares()
+	t.resizer.shrink()
+	if caughtUp := t.resizer.catchUp(); caughtUp {
+		for number := range t.shards {
+			t.reindex(uint64(number))
 		}
 	}
 }
 
-// splitDue reports whether the keys have outgrown the index.
-func (r *resizer) splitDue() bool {
-	base := r.index.base()
-	return r.keys > base*segmentKeys+(r.index.segments-base)*splitEvery
+// capacity returns the most keys for which the index is not due to grow.
+func (r *resizer) capacity() uint64 {
+	segments := r.table.Segments()
+	return baseOf(segments)*segmentKeys + (segments-baseOf(segments))*splitEvery
 }
 
 // step returns how many segments the index takes from the pool at a time.
-func (r *resizer) step() uint64 { return max(r.index.base()/16, 1) }
+func (r *resizer) step() uint64 { return max(baseOf(r.table.Segments())/16, 1) }
 
-// shortfall returns how much more must be free for the index to grow, if it is due to.
-func (r *resizer) shortfall() uint64 {
-	if !r.splitDue() || r.owned > r.index.segments || r.commits < r.retryAt {
+// growForWrite splits one segment, unless another call is resizing the index. If the attempt is not the last and too
+// little is free for that, it returns how much more must be.
+func (r *resizer) growForWrite(keys uint64, attempt Attempt) (shortfall uint64) {
+	if locked := r.mu.TryLock(); !locked {
 		return 0
 	}
-	return r.pool.Shortfall(r.step() * layout.SegmentSize)
+	defer r.mu.Unlock()
+	if keys <= r.growAbove.Load() {
+		return 0
+	}
+	if !attempt.Last && r.owned.Load() == r.table.Segments() {
+		r.table.pool.CollectSpares()
+		shortfall = r.table.pool.Shortfall(r.step() * layout.SegmentSize)
+	}
+	if shortfall == 0 {
+		r.grow(keys)
+	}
+	return shortfall
 }
 
-// growUnlocking splits one segment if that is due and there is memory for it. It reports whether it did.
-func (r *resizer) growUnlocking() bool {
-	if !r.splitDue() {
-		return false
-	}
-	if r.owned == r.index.segments {
-		if took := r.takeSegmentsUnlocking(); !took {
+// catchUp splits segments for as long as that is due, and reports whether there was memory for all.
+func (r *resizer) catchUp() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.growAbove.Store(r.capacity())
+	for keys := r.table.Keys(); keys > r.capacity(); runtime.Gosched() {
+		if grew := r.grow(keys); !grew {
 			return false
 		}
 	}
-	r.index.split()
-	r.segments.Store(r.index.segments)
 	return true
 }
 
-// takeSegmentsUnlocking has the pool give up memory for more segments, and reports whether it did. It does not wait for
-// a compaction that is under way, since a later write can try again.
-func (r *resizer) takeSegmentsUnlocking() bool {
-	if r.commits < r.retryAt || !r.compactor.TryLock() {
-		return false
+// grow splits one segment, and reports whether there was memory for it. It does not wait for a compaction that is under
+// way, since a later write can try again. It needs mu.
+func (r *resizer) grow(keys uint64) bool {
+	t, segments := r.table, r.table.Segments()
+	if r.owned.Load() == segments {
+		err := t.pool.Shrink(r.step() * layout.SegmentSize)
+		if errors.Is(err, alloc.ErrWouldWait) {
+			return false
+		} else if err != nil {
+			r.growAbove.Store(keys + baseOf(segments)*retryEvery)
+			return false
+		}
+		r.owned.Add(r.step())
 	}
-	defer r.compactor.Unlock()
-	n := r.step()
-	if err := r.pool.Shrink(n * layout.SegmentSize); err != nil {
-		r.retryAt = r.commits + r.index.base()*splitEvery
-		return false
-	}
-	r.owned += n
+	t.prefetchRecords(segments - baseOf(segments))
+	s := t.shardOf(segments)
+	s.Lock()
+	t.index.split(r.halves)
+	s.Unlock()
+	r.growAbove.Store(r.capacity())
 	return true
+}
+
+// addMarkEdits changes markEdits, once no merge is under way.
+func (r *resizer) addMarkEdits(n int) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.markEdits += n
+}
+
+// mergeDue reports whether the index is too large for its keys, and may shrink now. It needs mu.
+func (r *resizer) mergeDue() bool {
+	t, segments := r.table, r.table.Segments()
+	return segments > uint64(len(t.shards)) && r.markEdits == 0 && t.Keys() <= baseOf(segments-1)*mergeKeys
+}
+
+// shrink merges segments while the index is too large for its keys, and gives their memory back to the pool.
+func (r *resizer) shrink() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	t, before := r.table, r.table.Segments()
+	for merged := true; merged && r.mergeDue(); {
+		s := t.shardOf(t.Segments() - 1)
+		s.Lock()
+		merged = t.index.merge(&r.halves[0])
+		s.Unlock()
+	}
+	if segments := t.Segments(); segments < before {
+		t.pool.Extend((r.owned.Load() - segments) * layout.SegmentSize)
+		r.owned.Store(segments)
+	}
 }
 
 // leaveUnindexed records that a new key has found no slot.
-func (r *resizer) leaveUnindexed(h layout.Hash) {
-	r.unindexed++
-	r.marked = true
-	r.index.addMarks(h, layout.Unindexed)
+func (s *shard) leaveUnindexed(h layout.Hash) {
+	s.unindexed++
+	s.marked = true
+	s.table.index.addMarks(h, layout.Unindexed)
 }
 
-// reindex finds slots for the unindexed keys in one page of the tree. It returns the first key of the next page, or "".
-func (r *resizer) reindex(from string) string {
-	for at, left := r.tree.seek(from), request.MaxPageSize; at != 0 && r.unindexed > 0; at, left = r.tree.next(at), left-1 {
+// reindex finds slots for the unindexed keys of a shard. If all have one, it removes the shard's Unindexed marks.
+func (t *Table) reindex(number uint64) {
+	s := t.shardOf(number)
+	s.Lock()
+	defer s.Unlock()
+	if !s.marked {
+		return
+	}
+	for from := s.reindexFrom(""); from != ""; from = s.reindexFrom(from) {
+		s.pauseUnlocking()
+	}
+	// A split during a pause copies marks only to a later segment.
+	for segment := number; segment < t.Segments() && s.unindexed == 0; segment += uint64(len(t.shards)) {
+		t.index.editMarks(segment, func(m layout.Marks) layout.Marks { return m &^ layout.Unindexed })
+		s.pauseUnlocking()
+	}
+	s.marked = s.unindexed > 0
+}
+
+// reindexFrom finds slots for the unindexed keys among the next few. It returns the key at which to go on, or "".
+func (s *shard) reindexFrom(key string) string {
+	for at, left := s.tree.seek(key), reindexKeys; at != 0 && s.unindexed > 0; at, left = s.tree.next(at), left-1 {
 		if left == 0 {
-			return string(r.record(at).Key())
+			return string(s.tree.key(at))
 		}
-		if found := r.locate(at); !found.slot.exists() {
-			if indexed := r.index.insert(found.hash, at); indexed {
-				r.unindexed--
+		if found := s.locate(at); !found.slot.exists() {
+			if indexed := s.table.index.insert(found.hash, at); indexed {
+				s.unindexed--
 			}
 		}
 	}
 	return ""
 }
 
-// mergeDue reports whether the index is too large for its keys, and may shrink now.
-func (r *resizer) mergeDue() bool {
-	return r.index.segments > 1 && r.markEdits == 0 && r.keys <= baseOf(r.index.segments-1)*mergeKeys
-}
-
-// shrinkUnlocking merges segments while the index is too large for its keys, and gives their memory back to the pool.
-func (r *resizer) shrinkUnlocking() {
-	merges := uint64(0)
-	// The limit ends the loop even if writers split segments as fast as it merges them.
-	for limit := r.index.segments; merges < limit && r.mergeDue(); {
-		if merged := r.index.merge(); !merged {
-			break
-		}
-		r.segments.Store(r.index.segments)
-		merges++
-		if merges%mergesPerPause == 0 {
-			r.runUnlocking(runtime.Gosched)
-		}
-	}
-	if merges > 0 {
-		r.runUnlocking(r.compactor.Lock)
-		defer r.compactor.Unlock()
-		r.pool.Extend((r.owned - r.index.segments) * layout.SegmentSize)
-		r.owned = r.index.segments
-	}
+// pauseUnlocking lets others use the shard.
+func (s *shard) pauseUnlocking() {
+	s.Unlock()
+	runtime.Gosched()
+	s.Lock()
 }

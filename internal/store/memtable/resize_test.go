@@ -3,7 +3,6 @@ package memtable
 import (
 	"bytes"
 	"fmt"
-	"math"
 	"math/rand/v2"
 	"sync"
 	"sync/atomic"
@@ -54,22 +53,22 @@ func (table *Table) checkIndex(t failer) {
 	for segment := range table.geometry.MaxSegments() {
 		for i := range layout.BucketsPerSegment {
 			addr := table.geometry.BucketAddr(segment, i)
-			inUse := segment < table.index.segments
+			inUse := segment < table.Segments()
 			if table.geometry.Valid(table.index.bucket(addr), addr) != inUse {
-				t.Fatalf("bucket %d of segment %d of %d is valid: %t", i, segment, table.index.segments, !inUse)
+				t.Fatalf("bucket %d of segment %d of %d is valid: %t", i, segment, table.Segments(), !inUse)
 			}
 		}
 	}
 	for bucket := range table.index.buckets() {
 		for record := range table.index.records(bucket) {
 			slots++
-			if !table.locate(record).slot.exists() {
+			if !table.shardOf(bucket / layout.BucketsPerSegment).locate(record).slot.exists() {
 				t.Fatalf("a search does not reach the slot of key %q", table.record(record).Key())
 			}
 		}
 	}
-	if slots != table.keys-table.resizer.unindexed {
-		t.Fatalf("%d slots are in use for %d keys, of which %d are unindexed", slots, table.keys, table.resizer.unindexed)
+	if stats := table.Stats(); slots != stats.Keys-stats.Unindexed {
+		t.Fatalf("%d slots are in use for %d keys, of which %d are unindexed", slots, stats.Keys, stats.Unindexed)
 	}
 }
 
@@ -82,7 +81,7 @@ func TestAnEmptiedTableHasAllItsMemoryAgain(t *testing.T) {
 		grown := table.Stats()
 		table.Maintain()
 		shrunk := table.Stats()
-		if grown.IndexBytes < 32*layout.SegmentSize || shrunk.IndexBytes != fresh.IndexBytes {
+		if grown.IndexBytes < 16*layout.SegmentSize || shrunk.IndexBytes != fresh.IndexBytes {
 			t.Fatalf("the index went from %d to %d and then %d bytes", fresh.IndexBytes, grown.IndexBytes, shrunk.IndexBytes)
 		}
 		mustPut(t, table, "all", make([]byte, fresh.Pool.Capacity-200))
@@ -97,8 +96,8 @@ func TestAMergeLeavesNothingBehind(t *testing.T) {
 	grown := table.Segments()
 	deleteNumbers(table, 100, 5000)
 	table.Maintain()
-	// The pool keeps one word of its own at the end of this.
-	freed := table.space[table.geometry.BucketAddr(grown-1, 0) : table.geometry.BucketAddr(0, 0)-8]
+	// The pool keeps a few bytes of its own at the end of this.
+	freed := table.space[table.geometry.BucketAddr(grown-1, 0) : table.geometry.BucketAddr(0, 0)-24]
 	if !bytes.Equal(freed, make([]byte, len(freed))) {
 		t.Error("the freed segments are not zeroed")
 	}
@@ -120,15 +119,15 @@ func TestTheIndexShrinksOnlyOnceItsKeysHaveHalved(t *testing.T) {
 	}
 }
 
-func TestKeysMarksAndDeparturesSurviveResizing(t *testing.T) {
+func TestKeysMarksAndVersionsSurviveResizing(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		rng := rand.New(rand.NewPCG(rapid.Uint64().Draw(t, "seed"), 0))
 		table := newTable(memory.PageSize)
-		// The counts of departures start where they will soon wrap around.
+		// The versions start where they will soon wrap around.
 		for i := range layout.BucketsPerSegment {
-			table.index.change(table.geometry.BucketAddr(0, i), func(b *layout.Bucket) { b.SetDepartures(math.MaxUint32 - 2) })
+			table.index.change(table.geometry.BucketAddr(0, i), func(b *layout.Bucket) { b.SetVersion(1<<layout.BucketVersionBits - 5) })
 		}
-		departures := map[string]uint32{}
+		versions := map[string]uint64{}
 		keys := 0
 		for round := range 6 {
 			target := rng.IntN(1 << (8 + rng.IntN(6)))
@@ -139,25 +138,26 @@ func TestKeysMarksAndDeparturesSurviveResizing(t *testing.T) {
 				key := fmt.Sprint("cold", round, "/", i)
 				mustPut(t, table, key, nil)
 				spill(t, table, key)
-				departures[key] = table.home(key).Departures()
+				versions[key] = table.home(key).Version()
 			}
 			// A rebuild of the marks may be half done when segments merge.
 			table.BeginMarkRebuild()
 			depths := map[string]uint8{}
-			for key := range departures {
+			for key := range versions {
 				table.KeepColdMark(key)
 				depths[key] = table.home(key).Depth()
 			}
 			table.Maintain()
 			table.EndMarkRebuild()
 			table.checkIndex(t)
-			for key, before := range departures {
+			for key, before := range versions {
+				const unusedBits = 64 - layout.BucketVersionBits
 				home := table.home(key)
-				rise := int32(home.Departures() - before)
+				rise := int64((home.Version()-before)<<unusedBits) >> unusedBits
 				if home.Complete() || rise < 0 || rise == 0 && home.Depth() < depths[key] {
-					t.Fatalf("the home of %q has marks %b, and its departures rose by %d", key, home.Marks(), rise)
+					t.Fatalf("the home of %q has marks %b, and its versions rose by %d", key, home.Marks(), rise)
 				}
-				departures[key] = home.Departures()
+				versions[key] = home.Version()
 			}
 			if table.Stats().Keys != uint64(keys) {
 				t.Fatalf("%d keys, want %d", table.Stats().Keys, keys)
@@ -201,7 +201,7 @@ func TestUnindexedKeysSurviveAMerge(t *testing.T) {
 	table := newTable(memory.PageSize)
 	putNumbers(t, table, 0, 8*segmentKeys)
 	deleteNumbers(table, 0, 8*segmentKeys)
-	keys := keysOfSegment(table, 7, 3, 1000)
+	keys := keysOfSegment(table, 7, 3, segmentSlots+100)
 	for _, key := range keys {
 		mustPut(t, table, key, nil)
 	}
@@ -224,7 +224,9 @@ func TestTheIndexDoesNotShrinkWhileItsMarksAreEdited(t *testing.T) {
 	deleteNumbers(table, 0, 5000)
 	grown := table.Segments()
 	table.editMarks(func(m layout.Marks) layout.Marks {
-		table.runUnlocking(table.Maintain)
+		table.shards[0].Unlock()
+		defer table.shards[0].Lock()
+		table.Maintain()
 		return m
 	})
 	during := table.Segments()
@@ -235,7 +237,8 @@ func TestTheIndexDoesNotShrinkWhileItsMarksAreEdited(t *testing.T) {
 }
 
 func TestTheIndexResizesDuringCompactionsAndMarkRebuilds(t *testing.T) {
-	table := newTable(memory.PageSize)
+	const shards = 2
+	table := newSharded(make([]byte, memory.PageSize), shards)
 	var done atomic.Bool
 	var wg sync.WaitGroup
 	wg.Go(func() {
@@ -254,19 +257,19 @@ func TestTheIndexResizesDuringCompactionsAndMarkRebuilds(t *testing.T) {
 		}
 	})
 	for range 20 {
-		for i := range 3000 {
+		for i := range 6000 {
 			_, _ = put(table, fmt.Sprint(i), nil)
 		}
-		deleteNumbers(table, 0, 3000)
+		deleteNumbers(table, 0, 6000)
 		table.Maintain()
 	}
 	done.Store(true)
 	wg.Wait()
 	table.Maintain()
-	table.check(t, table.tree.root, 0)
+	table.check(t)
 	table.checkIndex(t)
 	stats := table.Stats()
-	if stats.IndexBytes != layout.SegmentSize {
+	if stats.IndexBytes != shards*layout.SegmentSize {
 		t.Errorf("the index has not given its memory back: %+v", stats)
 	}
 }
@@ -277,9 +280,9 @@ func BenchmarkMerge(b *testing.B) {
 	putNumbers(b, table, 0, segmentKeys+1)
 	deleteNumbers(table, mergeKeys, segmentKeys+1)
 	for b.Loop() {
-		table.index.merge()
+		table.index.merge(&table.resizer.halves[0])
 		b.StopTimer()
-		table.index.split()
+		table.index.split(table.resizer.halves)
 		b.StartTimer()
 	}
 }

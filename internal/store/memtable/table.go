@@ -3,8 +3,8 @@ package memtable
 import (
 	"crypto/rand"
 	"encoding/binary"
+	"math/bits"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/remotedram/remotedram/internal/protocol/layout"
@@ -18,48 +18,53 @@ type Table struct {
 	geometry layout.Geometry
 	space    []byte
 	started  time.Time
-	// segments is the size of the index, for readers that do not hold mu.
-	segments atomic.Uint64
-	// reserved is the length of the values of all reservations.
-	reserved atomic.Int64
+	pool     *alloc.Pool
+	// linksSize is how many bytes a tree's links take before each record.
+	linksSize uint64
+	// shards has a power of two of them.
+	shards []shard
+	index  index
+	// cursors has the idle cursors of listings.
+	cursors sync.Pool
 
-	// compactor is held during every call of the pool that moves blocks or its top, also while that call releases mu.
-	// It is taken before mu.
-	compactor sync.Mutex
-
-	// mu guards the rest, and all of space but the values of reservations.
-	mu      sync.Mutex
-	pool    *alloc.Pool
-	index   index
-	tree    tree
-	commits uint64
-	keys    uint64
-	// payload is the bytes of all keys, meta and values.
-	payload uint64
 	resizer resizer
-	usage   usage
 	expiry  expiry
-	// moving is the slot of the record that the pool is moving.
-	moving slotRef
-	// prefetched keeps the compiler from dropping the reads of a prefetch.
-	prefetched byte
+	usage   usage
 }
 
+const (
+	// A table has one shard for each bytesPerShard of its space, since each needs a segment of the index even when it is
+	// empty. More than maxShards would slow listings down, which search the trees of all.
+	bytesPerShard, maxShards = 8 << 20, 32
+)
+
 // New returns an empty table over space, whose length is a multiple of [layout.SegmentSize]. It draws the node's
-// incarnation and secrets at random.
+// incarnation and seed at random.
 func New(space []byte) *Table {
-	var random [24]byte
+	shards := min(max(len(space)/bytesPerShard, 1), maxShards)
+	return newSharded(space, 1<<(bits.Len(uint(shards))-1))
+}
+
+// newSharded is [New] with a number of shards, which is a power of two.
+func newSharded(space []byte, shards int) *Table {
+	var random [16]byte
 	_, _ = rand.Read(random[:]) // never fails
-	t := &Table{space: space, started: time.Now(), tree: tree{space: space}, geometry: layout.Geometry{
+	t := &Table{space: space, started: time.Now(), shards: make([]shard, shards), geometry: layout.Geometry{
 		Size:        uint64(len(space)),
 		Seed:        binary.LittleEndian.Uint64(random[:]),
 		Incarnation: binary.LittleEndian.Uint64(random[8:]),
 	}}
-	t.pool = alloc.NewPool(space[:len(space)-layout.SegmentSize], mover{t})
-	t.index = newIndex(t.geometry, space, binary.LittleEndian.Uint64(random[16:]))
-	t.segments.Store(1)
-	t.resizer = resizer{Table: t, owned: 1}
-	t.usage.size, t.usage.unit = t.geometry.Size, t.geometry.Size/ticksPerTurnover
+	empty := newTree(space)
+	t.linksSize = empty.linksSize()
+	t.pool = alloc.NewPool(space[:len(space)-shards*layout.SegmentSize], t.linksSize, shards, mover{t})
+	for number := range t.shards {
+		s := &t.shards[number]
+		s.Shard, s.table, s.tree, s.version = t.pool.Shard(number), t, empty, uint64(number)
+	}
+	t.index.init(t.geometry, space, uint64(shards))
+	t.resizer.init(t)
+	t.expiry.soonest.Store(never)
+	t.usage.init(t.geometry.Size, uint64(shards))
 	return t
 }
 
@@ -67,10 +72,26 @@ func New(space []byte) *Table {
 func (t *Table) Geometry() layout.Geometry { return t.geometry }
 
 // Segments returns the size of the index, which follows the number of keys up and down.
-func (t *Table) Segments() uint64 { return t.segments.Load() }
+func (t *Table) Segments() uint64 { return t.index.segments.Load() }
 
-// Reserved returns the bytes of the values that are being filled.
-func (t *Table) Reserved() int64 { return t.reserved.Load() }
+// Available returns about how many bytes are free. It takes no lock.
+func (t *Table) Available() uint64 { return t.pool.Available() }
+
+// Keys returns the number of resident keys. It takes no lock.
+func (t *Table) Keys() (keys uint64) {
+	for i := range t.shards {
+		keys += uint64(t.shards[i].keys.Load())
+	}
+	return keys
+}
+
+// Reserved returns the bytes of the values that are being filled. It takes no lock.
+func (t *Table) Reserved() (bytes int64) {
+	for i := range t.shards {
+		bytes += t.shards[i].reserved.Load()
+	}
+	return bytes
+}
 
 // Stats is a table's use of its space.
 type Stats struct {
@@ -81,49 +102,30 @@ type Stats struct {
 	Pool                     alloc.Stats
 }
 
-// Stats returns the table's statistics.
+// Stats returns the table's statistics. It looks at one shard after another, so they are not those of one moment.
 func (t *Table) Stats() Stats {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return Stats{
-		Keys: t.keys, Unindexed: t.resizer.unindexed, PayloadBytes: t.payload,
-		IndexBytes: t.resizer.owned * layout.SegmentSize, Pool: t.pool.Stats(),
+	stats := Stats{Keys: t.Keys(), IndexBytes: t.resizer.owned.Load() * layout.SegmentSize, Pool: t.pool.Stats()}
+	for i := range t.shards {
+		s := &t.shards[i]
+		s.Lock()
+		stats.Unindexed += s.unindexed
+		stats.PayloadBytes += s.payload
+		s.Unlock()
 	}
+	return stats
 }
-
-// A block of the pool has the tree's links, and then a record. The table names both by the record's address.
-func blockOf(record uint64) uint64 { return record - linksSize }
-func recordIn(block uint64) uint64 { return block + linksSize }
 
 func (t *Table) record(addr uint64) layout.Record { return t.space[addr:] }
 
-// location is where a key is, or would be.
-type location struct {
-	hash layout.Hash
-	// record is 0 for a key that is not resident, and slot is zero for one that is not in the index.
-	record uint64
-	slot   slotRef
-}
+// shardOf returns the shard of a key's hash, or of a segment's number.
+func (t *Table) shardOf(bits uint64) *shard { return &t.shards[bits&uint64(len(t.shards)-1)] }
 
-// find looks for a key in the index and then, if its home bucket says that the index is incomplete, in the tree.
-func (t *Table) find(key string) location {
-	found := location{hash: t.geometry.Hash(key)}
-	found.slot, found.record = t.index.find(found.hash, func(record uint64) bool {
-		return string(t.record(record).Key()) == key
-	})
-	if found.record == 0 && t.index.marks(found.hash)&layout.Unindexed != 0 {
-		if at := t.tree.seek(key); at != 0 && string(t.record(at).Key()) == key {
-			found.record = at
-		}
-	}
-	return found
-}
-
-// locate is find for a record that is known to be its key's current one.
-func (t *Table) locate(record uint64) location {
-	found := location{hash: t.geometry.HashBytes(t.record(record).Key()), record: record}
-	found.slot, _ = t.index.find(found.hash, func(candidate uint64) bool { return candidate == record })
-	return found
+// lockKey returns a key's shard, locked, and where the key is.
+func (t *Table) lockKey(key string) (*shard, location) {
+	h := t.geometry.Hash(key)
+	s := t.shardOf(uint64(h))
+	s.Lock()
+	return s, s.find(h, key)
 }
 
 // Presence is what memory knows of a key.
@@ -137,14 +139,6 @@ const (
 	// Resident means that memory has the key's value.
 	Resident
 )
-
-// missing returns the presence of a key that is not resident.
-func (t *Table) missing(h layout.Hash) Presence {
-	if t.index.marks(h)&layout.Cold != 0 {
-		return MaybeCold
-	}
-	return Absent
-}
 
 // Summary describes a key's value. The zero Summary means that it has none.
 type Summary struct {
@@ -173,11 +167,3 @@ func (s *Summary) Keys() int64 {
 	}
 	return 0
 }
-
-func summaryOf(r layout.Record) Summary {
-	s := Summary{r.Info(), int64(payloadOf(r)), r.Use().Notes&savedBit != 0}
-	s.Meta = nil
-	return s
-}
-
-func payloadOf(r layout.Record) uint64 { return uint64(len(r.Key())+len(r.Meta())) + r.ValueLen() }

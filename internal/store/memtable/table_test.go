@@ -20,8 +20,10 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
+var lastAttempt = Attempt{Last: true, MayWait: true}
+
 func put(table *Table, key string, value []byte) (kvstore.Generation, error) {
-	r, err := table.Reserve(key, uint64(len(value)), nil, true)
+	r, err := table.Reserve(key, uint64(len(value)), nil, lastAttempt)
 	if err != nil {
 		return kvstore.Generation{}, err
 	}
@@ -43,24 +45,40 @@ func (table *Table) get(key string) ([]byte, kvstore.Generation, bool) {
 	return bytes.Clone(p.Value), p.Info.Generation, true
 }
 
+func keepAll(kvstore.Entry) bool { return true }
+
 func (table *Table) allKeys() (keys []string) {
-	for at := table.tree.seek(""); at != 0; at = table.tree.next(at) {
-		keys = append(keys, string(table.tree.key(at)))
+	for q, more := (kvstore.Query{}), true; more; more = q.Start != "" {
+		q.Start = table.List(q, keepAll, func(e kvstore.Entry) bool {
+			keys = append(keys, e.Key)
+			return true
+		})
 	}
 	return keys
 }
 
-// check verifies the tree's shape and that every record is sealed.
-func (table *Table) check(t failer, node, above uint64) (height int) {
+// check verifies the trees' shapes, and that every record is sealed and has its value aligned.
+func (table *Table) check(t failer) {
+	for i := range table.shards {
+		table.shards[i].check(t, table.shards[i].tree.root, 0)
+	}
+}
+
+func (s *shard) check(t failer, node, above uint64) (height int) {
 	if node == 0 {
 		return 0
 	}
-	l, r := table.check(t, table.tree.get(node, left), node), table.check(t, table.tree.get(node, right), node)
-	if table.tree.get(node, parent) != above || max(l-r, r-l) > 1 || table.tree.height(node) != 1+max(l, r) {
-		t.Fatalf("node %q is misplaced or unbalanced", table.tree.key(node))
+	l, r := s.check(t, s.tree.get(node, left), node), s.check(t, s.tree.get(node, right), node)
+	taller, balanced := map[int]link{1: left, 0: neither, -1: right}[l-r]
+	if s.tree.get(node, parent) != above || !balanced || s.tree.taller(node) != taller {
+		t.Fatalf("node %q is misplaced or unbalanced", s.tree.key(node))
 	}
-	if !table.geometry.Live(table.record(node), node) {
-		t.Fatalf("record %q is not sealed", table.tree.key(node))
+	if s.table.geometry.Live(s.table.record(node), node) == s.extras.overflows(node) {
+		t.Fatalf("record %q is not sealed, or is sealed without its extras", s.tree.key(node))
+	}
+	offset, size := s.table.record(node).ValueSpan()
+	if addr := node + offset; size >= 256 && addr%16 != 0 || size >= layout.SmallRecord && addr%cacheLine != 0 {
+		t.Fatalf("the %d bytes of %q lie at %d", size, s.tree.key(node), addr)
 	}
 	return 1 + max(l, r)
 }
@@ -73,7 +91,7 @@ func TestATableAgreesWithAMap(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		rng := rand.New(rand.NewPCG(rapid.Uint64().Draw(t, "seed"), 0))
 		keySpace := rapid.SampledFrom([]int{5, 100, 5000}).Draw(t, "keys")
-		table := newTable(32 * layout.SegmentSize)
+		table := newSharded(make([]byte, 32*layout.SegmentSize), rapid.SampledFrom([]int{1, 4}).Draw(t, "shards"))
 		model := map[string]stored{}
 		seen := map[kvstore.Generation]bool{}
 		for i := range 2000 {
@@ -107,7 +125,7 @@ func TestATableAgreesWithAMap(t *testing.T) {
 				t.Fatalf("write to %q: %v", key, err)
 			}
 		}
-		table.check(t, table.tree.root, 0)
+		table.check(t)
 		if got, want := table.allKeys(), slices.Sorted(maps.Keys(model)); !slices.Equal(got, want) {
 			t.Fatalf("listed %q, want %q", got, want)
 		}
@@ -126,7 +144,7 @@ func TestATableAgreesWithAMap(t *testing.T) {
 }
 
 func TestConcurrentWritersAndReadersWhileCompacting(t *testing.T) {
-	table := newTable(memory.PageSize)
+	table := newSharded(make([]byte, memory.PageSize), 2)
 	var wg sync.WaitGroup
 	for worker := range 4 {
 		wg.Go(func() {
@@ -134,7 +152,7 @@ func TestConcurrentWritersAndReadersWhileCompacting(t *testing.T) {
 			for i := range 1500 {
 				key := fmt.Sprint(rng.IntN(14))
 				_, _ = put(table, fmt.Sprint(worker, "/", i), nil)
-				_, err := put(table, key, bytes.Repeat([]byte{byte(i)}, 1+rng.IntN(150<<10)))
+				_, err := put(table, key, bytes.Repeat([]byte{byte(i)}, 1+rng.IntN(200<<10)))
 				if err != nil && !errors.Is(err, kvstore.ErrFull) {
 					t.Error(err)
 				}
@@ -145,16 +163,16 @@ func TestConcurrentWritersAndReadersWhileCompacting(t *testing.T) {
 		})
 	}
 	wg.Wait()
-	table.check(t, table.tree.root, 0)
-	if s := table.Stats(); s.Pool.Moved == 0 || table.Segments() < 2 || s.Pool.Pinned != 0 {
+	table.check(t)
+	if s := table.Stats(); s.Pool.Moved == 0 || table.Segments() <= 2 || s.Pool.Pinned != 0 {
 		t.Errorf("want moves, growth and no pins; got %+v", s)
 	}
 }
 
 func TestKeysOutgrowABlockedIndexAndAreIndexedLater(t *testing.T) {
 	table := newTable(memory.PageSize)
-	filler, _ := table.Reserve("filler", table.Stats().Pool.Capacity-1000, nil, true)
-	blocker, err := table.Reserve("blocker", 10, nil, true)
+	filler, _ := table.Reserve("filler", table.Stats().Pool.Capacity-1000, nil, lastAttempt)
+	blocker, err := table.Reserve("blocker", 10, nil, lastAttempt)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -1,9 +1,10 @@
 package memtable
 
 import (
-	"cmp"
 	"math/bits"
 	"slices"
+	"sync"
+	"sync/atomic"
 
 	"github.com/remotedram/remotedram/internal/protocol/layout"
 )
@@ -19,8 +20,9 @@ import (
 // many bytes are committed as the node has memory. No list orders the records: victims are the worst of a small sample.
 
 const (
-	// A record's birth is the time of its commit, in ticks. It lies in the bits of [layout.Use] below savedBit.
-	ticksPerTurnover = 1 << 10
+	// A record's birth is the time of its commit, in ticks. It lies in the bits of [layout.Use] below savedBit, and so
+	// wraps around after 8 turnovers. A record that has lasted so long is spared again for a while, which does no harm.
+	ticksPerTurnover = 1 << 6
 	birthMask        = savedBit - 1
 	// All hits are halved once there have been new ones for halfLife times the node's bytes.
 	halfLife = 8
@@ -28,60 +30,93 @@ const (
 	writeDivisor = 8
 	// A new record is spared for 1/graceDivisor of a turnover, and for graceSizes times its own size.
 	graceDivisor, graceSizes = 32, 8
-	// maxGhosts bounds the table of ghosts.
+	// maxGhosts bounds the tables of ghosts, of all shards together.
 	maxGhosts = 1 << 22
 	// young is more than any record is worth once it is no longer spared.
 	young = 1 << 10
 )
 
-// usage keeps the clocks and the ghosts. The hits of resident keys are in their records. The table's mu guards it.
+// usage keeps the clocks. The hits of resident keys are in their records.
 type usage struct {
 	// size is the bytes of the node's space, and unit is those of one tick.
 	size, unit uint64
+	// batch is how many bytes a shard counts by itself before it adds them to a clock, so that cores seldom share one.
+	batch uint64
 	// committed counts the bytes that have been committed. It is the clock of births.
-	committed uint64
-	// touched counts the bytes that have been hit. It is the clock of the half-life, and hits are halved up to agedTo.
-	touched, agedTo uint64
-	// These are the next buckets to look for victims in, and to halve the hits of.
-	victimBucket, agingBucket uint64
+	committed atomic.Uint64
+	// touched counts the bytes that have been hit. It is the clock of the half-life.
+	touched atomic.Uint64
+	// victimBucket is the latest bucket that has been searched for victims.
+	victimBucket atomic.Uint64
+
+	// agingMu guards the rest. Hits are halved up to the time agedTo, and agingBucket is the next to have them halved.
+	agingMu             sync.Mutex
+	agedTo, agingBucket uint64
+}
+
+func (u *usage) init(size, shards uint64) {
+	u.size, u.unit = size, size/ticksPerTurnover
+	u.batch = u.unit / shards / 4
+}
+
+// shardUsage is a shard's part of the clocks, and its ghosts.
+type shardUsage struct {
+	// These have yet to be added to the clocks of the same names.
+	committed, touched uint64
 	// ghosts is indexed by some bits of a key's hash. Each has the key's tag (16 bits), the count of half-lives when it
 	// left (8), and its hits (8). A ghost simply replaces any other at its index.
 	ghosts []uint32
 }
 
-func (u *usage) now() uint32      { return uint32(u.committed / u.unit & birthMask) }
-func (u *usage) halfLives() uint8 { return uint8(u.touched / u.unit / ticksPerTurnover / halfLife) }
+func (u *usage) now() uint16      { return uint16(u.committed.Load() / u.unit & birthMask) }
+func (u *usage) halfLives() uint8 { return uint8(u.touched.Load() / u.size / halfLife) }
+
+// advance adds bytes to a clock, by way of a shard's part of it.
+func (u *usage) advance(clock *atomic.Uint64, part *uint64, bytes uint64) {
+	*part += bytes
+	if *part >= u.batch {
+		clock.Add(*part)
+		*part = 0
+	}
+}
 
 // bytesOf returns about how much memory a record takes.
-func bytesOf(r layout.Record) uint64 { return linksSize + r.ValueOffset() + r.ValueLen() }
+func bytesOf(r layout.Record) uint64 {
+	offset, size := r.ValueSpan()
+	return maxLinksSize + offset + size
+}
 
 // addHits counts reads of a record, unless it has the most hits already.
-func (u *usage) addHits(r layout.Record, n uint8) {
-	if use := r.Use(); use.Hits < layout.MaxHits {
+func (s *shard) addHits(r layout.Record, n uint8) {
+	if use, u := r.Use(), &s.table.usage; use.Hits < layout.MaxHits {
 		use.Hits += n
-		u.touched += uint64(n) * bytesOf(r)
+		u.advance(&u.touched, &s.usage.touched, uint64(n)*bytesOf(r))
 		r.SetUse(use)
 	}
 }
 
+// ghost returns the place of a key's ghost. The lowest bits of the hash are the same for all keys of the shard.
+func (u *shardUsage) ghost(h layout.Hash) *uint32 { return &u.ghosts[int(h>>8)&(len(u.ghosts)-1)] }
+
 // remember makes a ghost. The table of them grows with the number of resident keys, and is emptied when it does.
-func (u *usage) remember(h layout.Hash, hits uint8, keys uint64) {
-	if size := min(1<<bits.Len64(max(4*keys, 1<<10)), maxGhosts); len(u.ghosts) < size {
-		u.ghosts = make([]uint32, size)
+func (s *shard) remember(h layout.Hash, hits uint8) {
+	size := min(1<<bits.Len64(max(4*uint64(s.keys.Load()), 1<<10)), maxGhosts/len(s.table.shards))
+	if len(s.usage.ghosts) < size {
+		s.usage.ghosts = make([]uint32, size)
 	}
-	u.ghosts[int(h>>8)&(len(u.ghosts)-1)] = uint32(h.Tag()|1)<<16 | uint32(u.halfLives())<<8 | uint32(hits)
+	*s.usage.ghost(h) = uint32(h.Tag()|1)<<16 | uint32(s.table.usage.halfLives())<<8 | uint32(hits)
 }
 
 // recall returns the hits of a key's ghost, halved for each half-life since it was made.
-func (u *usage) recall(h layout.Hash) (hits uint8, known bool) {
-	if u.ghosts == nil {
+func (s *shard) recall(h layout.Hash) (hits uint8, known bool) {
+	if s.usage.ghosts == nil {
 		return 0, false
 	}
-	ghost := u.ghosts[int(h>>8)&(len(u.ghosts)-1)]
+	ghost := *s.usage.ghost(h)
 	if uint16(ghost>>16) != h.Tag()|1 {
 		return 0, false
 	}
-	return uint8(ghost) >> (u.halfLives() - uint8(ghost>>8)), true
+	return uint8(ghost) >> (s.table.usage.halfLives() - uint8(ghost>>8)), true
 }
 
 // worth returns that of a record which takes so many bytes. Among records with equal hits, the older is worth less.
@@ -98,21 +133,21 @@ func (u *usage) worth(use layout.Use, bytes uint64) float64 {
 }
 
 // initUse gives a new record its birth, and the hits that its key has had.
-func (t *Table) initUse(r layout.Record, old location, saved bool) {
-	u := &t.usage
-	u.committed += bytesOf(r)
-	u.touched += bytesOf(r) / writeDivisor
-	use := layout.Use{Notes: u.now()}
+func (s *shard) initUse(r layout.Record, old location, saved bool) {
+	u, bytes := &s.table.usage, bytesOf(r)
+	u.advance(&u.committed, &s.usage.committed, bytes)
+	use, touched := layout.Use{Notes: u.now()}, bytes/writeDivisor
 	if saved {
 		use.Notes |= savedBit
 	}
 	if old.record != 0 {
-		use.Hits = t.record(old.record).Use().Hits
-	} else if hits, known := u.recall(old.hash); known {
+		use.Hits = s.table.record(old.record).Use().Hits
+	} else if hits, known := s.recall(old.hash); known {
 		// A key that is written again after it has left was most likely missed by a read, which counts as a hit.
 		use.Hits = min(hits+1, layout.MaxHits)
-		u.touched += bytesOf(r)
+		touched += bytes
 	}
+	u.advance(&u.touched, &s.usage.touched, touched)
 	r.SetUse(use)
 }
 
@@ -120,25 +155,27 @@ func (t *Table) initUse(r layout.Record, old location, saved bool) {
 // the same tag.
 func (t *Table) Touch(hashes []layout.Hash) {
 	for some := range slices.Chunk(hashes, PrefetchKeys) {
-		t.mu.Lock()
 		t.prefetch(some, false)
 		for _, h := range some {
+			s := t.shardOf(uint64(h))
+			s.Lock()
 			if _, at := t.index.find(h, anyRecord); at != 0 {
-				t.usage.addHits(t.record(at), layout.HitStride(t.record(at).Use().Hits))
+				s.addHits(t.record(at), layout.HitStride(t.record(at).Use().Hits))
 			}
+			s.Unlock()
 		}
-		t.mu.Unlock()
 	}
 }
 
 // TouchCold counts a read of a key that is not resident, and returns its hits.
 func (t *Table) TouchCold(key string) uint8 {
-	t.mu.Lock()
-	defer t.mu.Unlock()
 	h := t.geometry.Hash(key)
-	hits, _ := t.usage.recall(h)
+	s := t.shardOf(uint64(h))
+	s.Lock()
+	defer s.Unlock()
+	hits, _ := s.recall(h)
 	hits = min(hits+1, layout.MaxHits)
-	t.usage.remember(h, hits, t.keys)
+	s.remember(h, hits)
 	return hits
 }
 
@@ -154,66 +191,94 @@ type Victim struct {
 }
 
 // Appraise returns what a key is worth, resident or not.
-func (t *Table) Appraise(key string, s Summary) Victim {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	v, found := Victim{Key: key, Summary: s}, t.find(key)
+func (t *Table) Appraise(key string, summary Summary) Victim {
+	s, found := t.lockKey(key)
+	defer s.Unlock()
+	v := Victim{Key: key, Summary: summary}
 	if found.record == 0 {
 		// A cold key has been a victim already, so it is worth less than any resident one.
-		v.Hits, _ = t.usage.recall(found.hash)
-		v.Worth = -float64(s.Payload) / (float64(v.Hits) + 0.5)
+		v.Hits, _ = s.recall(found.hash)
+		v.Worth = -float64(summary.Payload) / (float64(v.Hits) + 0.5)
 		return v
 	}
-	use := t.record(found.record).Use()
-	v.Hits, v.Bytes = use.Hits, t.pool.Size(blockOf(found.record))
-	v.Worth = t.usage.worth(use, v.Bytes)
+	t.appraise(found.record, &v)
 	return v
 }
 
+// appraise sets the Hits, Bytes and Worth of a record's victim. It needs the lock of the record's shard.
+func (t *Table) appraise(record uint64, v *Victim) {
+	use := t.record(record).Use()
+	v.Hits, v.Bytes = use.Hits, t.pool.Size(record)
+	v.Worth = t.usage.worth(use, v.Bytes)
+}
+
 // A search for victims compares sampleSize records, and returns up to sampleVictims of them. It gives up after
-// sampleBuckets buckets.
-const sampleSize, sampleVictims, sampleBuckets = 32, 4, 1 << 10
+// sampleBuckets buckets, which are all that the index of a few keys has.
+const sampleSize, sampleVictims, sampleBuckets = 32, 4, maxShards * layout.BucketsPerSegment
 
 // Victims samples the resident keys that accept takes, and returns the few that are worth least, in rising order. Each
 // sample goes on in the index where the last one stopped. accept must not keep key, or use the table.
 func (t *Table) Victims(accept func(key []byte, s Summary) bool) []Victim {
-	type sampled struct {
-		record uint64
-		worth  float64
-	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
 	t.ageHits()
-	sample := make([]sampled, 0, sampleSize+layout.SlotsPerBucket)
-	for left := min(sampleBuckets, t.index.buckets()); left > 0 && len(sample) < sampleSize; left-- {
-		for at := range t.index.records(t.usage.victimBucket) {
-			if r := t.record(at); accept(r.Key(), summaryOf(r)) {
-				sample = append(sample, sampled{at, t.usage.worth(r.Use(), t.pool.Size(blockOf(at)))})
-			}
+	victims, sampled := make([]Victim, 0, sampleVictims+1), 0
+	consider := func(s *shard, record uint64) {
+		var v Victim
+		key := t.record(record).Key()
+		s.summarize(record, &v.Summary)
+		if !accept(key, v.Summary) {
+			return
 		}
-		t.usage.victimBucket++
+		sampled++
+		t.appraise(record, &v)
+		place := len(victims)
+		for place > 0 && v.Worth < victims[place-1].Worth {
+			place--
+		}
+		if place < sampleVictims {
+			v.Key = string(key)
+			victims = slices.Insert(victims, place, v)[:min(len(victims)+1, sampleVictims)]
+		}
 	}
-	slices.SortFunc(sample, func(a, b sampled) int { return cmp.Compare(a.worth, b.worth) })
-	victims := make([]Victim, min(len(sample), sampleVictims, 1+len(sample)/8))
-	for i := range victims {
-		r := t.record(sample[i].record)
-		victims[i] = Victim{string(r.Key()), summaryOf(r), r.Use().Hits, t.pool.Size(blockOf(sample[i].record)), sample[i].worth}
+	for left := min(sampleBuckets, t.index.buckets()); left > 0 && sampled < sampleSize; left-- {
+		t.visitBucket(t.usage.victimBucket.Add(1), consider)
 	}
-	return victims
+	return victims[:min(len(victims), 1+sampled/8)]
+}
+
+// visitBucket passes visit the records of one bucket, under their shard's lock. Any number is valid, because the buckets
+// are numbered as a ring.
+func (t *Table) visitBucket(number uint64, visit func(s *shard, record uint64)) {
+	number %= t.index.buckets()
+	s := t.shardOf(number / layout.BucketsPerSegment)
+	s.Lock()
+	defer s.Unlock()
+	if number >= t.index.buckets() {
+		return // the index has just shrunk
+	}
+	for record := range t.index.records(number) {
+		t.load(record-maxLinksSize, cacheLine)
+	}
+	for record := range t.index.records(number) {
+		visit(s, record)
+	}
 }
 
 // ageHits halves the hits in the buckets whose turn has come, so that each bucket has one turn in a half-life. It runs
 // only while memory is short, and catches up on at most one half-life, 256 buckets at a time.
 func (t *Table) ageHits() {
 	u := &t.usage
-	period := halfLife * u.size
-	u.agedTo = max(u.agedTo, u.touched-min(u.touched, period))
-	for step, left := period/t.index.buckets(), 256; u.agedTo+step <= u.touched && left > 0; left-- {
-		for at := range t.index.records(u.agingBucket) {
-			use := t.record(at).Use()
+	if locked := u.agingMu.TryLock(); !locked {
+		return
+	}
+	defer u.agingMu.Unlock()
+	period, touched := halfLife*u.size, u.touched.Load()
+	u.agedTo = max(u.agedTo, touched-min(touched, period))
+	for step, left := period/t.index.buckets(), 256; u.agedTo+step <= touched && left > 0; left-- {
+		t.visitBucket(u.agingBucket, func(_ *shard, record uint64) {
+			use := t.record(record).Use()
 			use.Hits /= 2
-			t.record(at).SetUse(use)
-		}
+			t.record(record).SetUse(use)
+		})
 		u.agedTo += step
 		u.agingBucket++
 	}

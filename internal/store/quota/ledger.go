@@ -4,8 +4,9 @@
 // The counts are exact, once each prefix has been counted. The quotas are approximate in a cluster, because a node learns
 // only with its leases what the others have under a prefix.
 //
-// The package has no lock of its own. The store's lock guards the [Ledger], so that a change is counted in the same step
-// in which it is queued and made readable. [Counts] takes that lock for the layers above the store.
+// The partitions are divided among stripes, and a stripe's lock guards their counts. A change takes only that of its key.
+// What concerns all keys, such as a new map, takes the locks of all stripes in order. Tally.mu comes after them. It guards
+// the bytes of one quota, and only a write that changes those takes it.
 //
 // ledger.go keeps the counts, limit.go enforces the quotas, and counts.go answers questions about both.
 package quota
@@ -13,27 +14,82 @@ package quota
 import (
 	"encoding/binary"
 	"errors"
-	"maps"
 	"math/bits"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/store/memtable"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// Ledger has a [Tally] for each policy. All its methods need the store's lock, and [Ledger.SetMap] comes first.
+// Ledger has a [Tally] for each policy. It is safe for concurrent use, but the caller serializes [Ledger.SetMap],
+// [Ledger.BeginPage] and [Ledger.EndPage]. SetMap comes before the first change.
 type Ledger struct {
-	// Map is the latest that SetMap was given, or nil. Callers only read it.
-	Map *clustermap.Map
-	// primaryOf has the partitions whose primary is this node. It stays in the CPU's cache, where the map does not.
-	primaryOf clustermap.Set
-	// tallies are in the order of their prefixes. The first has the empty prefix, and so counts all keys.
-	tallies []*Tally
+	// view changes only under the locks of all stripes.
+	view    atomic.Pointer[view]
+	stripes [stripeCount]stripe
+}
+
+// NewLedger returns a ledger that has no map yet.
+func NewLedger() *Ledger {
+	l := new(Ledger)
+	l.view.Store(new(view))
+	return l
+}
+
+const stripeCount, cacheLine = 64, 64
+
+// stripe is the partitions whose numbers are equal modulo stripeCount.
+type stripe struct {
+	// mu guards changed, and those partitions' counts in all tallies.
+	mu parallel.BriefMutex
 	// changed has the keys that have changed since [Ledger.BeginPage], with their new state. It is nil between pages.
 	changed map[string]memtable.Summary
+	_       [cacheLine - 16]byte
+}
+
+// view is what the ledger has taken from one map. It is immutable.
+type view struct {
+	// m is nil before the first map.
+	m *clustermap.Map
+	// primaryOf has the partitions whose primary is this node. It stays in the CPU's cache, where the map does not.
+	primaryOf clustermap.Set
+	// policies are in the order of their prefixes. The first has the empty prefix, and so counts all keys.
+	policies []policy
+	hasQuota bool
+}
+
+// policy is a policy with the tally of its prefix, which outlasts changes of the policy.
+type policy struct {
+	clustermap.Policy
+	tally *Tally
+}
+
+// partitionOf returns a key's partition, or 0 before the first map.
+func (v *view) partitionOf(key string) int {
+	if v.m == nil {
+		return 0
+	}
+	return v.m.PartitionOf(key)
+}
+
+// Map returns the latest that [Ledger.SetMap] was given, or nil. Callers only read it.
+func (l *Ledger) Map() *clustermap.Map { return l.view.Load().m }
+
+func (l *Ledger) lockAll() {
+	for i := range l.stripes {
+		l.stripes[i].mu.Lock()
+	}
+}
+
+func (l *Ledger) unlockAll() {
+	for i := range l.stripes {
+		l.stripes[i].mu.Unlock()
+	}
 }
 
 // Count is the number of some keys, and their bytes with meta and value.
@@ -65,30 +121,49 @@ func Fingerprint(generation kvstore.Generation) uint64 {
 
 // Tally counts all keys with the prefix of one policy, including those that also have a longer policy's prefix.
 type Tally struct {
-	clustermap.Policy
-	// VictimCursor is the key at which the store's walk for victims goes on.
-	VictimCursor string
-
+	Prefix  string
+	created time.Time
+	// Each partition and share is guarded by its stripe.
 	partitions []Count
-	// asPrimary is the sum of the partitions whose primary is this node.
-	asPrimary Count
-	// unpinnedBytes is about how much memory the keys take that were not written as pinned.
-	unpinnedBytes int64
+	shares     []share
 
 	// Until counted is set, the tally has only the keys before countedUpTo. damaged means that it can count no further.
-	counted, damaged bool
-	countedUpTo      string
-	created          time.Time
+	// These change under the locks of all stripes.
+	counted     atomic.Bool
+	damaged     bool
+	countedUpTo string
 
-	// These are bytes of the quota. promised is what admitted writes will add. remote is what the other nodes had at the
-	// leader's latest report, and unreported is what this node has added since.
-	promised, remote, unreported int64
+	// VictimCursor is the key at which the store's walk for victims goes on. The store guards it.
+	VictimCursor string
+
+	// mu guards the rest, which is kept up only while the prefix has a quota.
+	mu parallel.BriefMutex
+	// These are bytes of the quota. own is what this node has as a primary, and promised is what admitted writes will add.
+	// remote is what the other nodes had at the leader's latest report, and unreported is what this node has added since.
+	own, promised, remote, unreported int64
 	// remoteKnown is whether there has been such a report.
 	remoteKnown bool
 }
 
+// share is one stripe's part of a tally's sums.
+type share struct {
+	// asPrimary is the sum of the partitions whose primary is this node.
+	asPrimary Count
+	// unpinnedBytes is about how much memory the keys take that were not written as pinned. It may be read without a lock.
+	unpinnedBytes atomic.Int64
+	_             [cacheLine - 32]byte
+}
+
+// unpinnedBytes returns the sum of the shares'.
+func (t *Tally) unpinnedBytes() (bytes int64) {
+	for i := range t.shares {
+		bytes += t.shares[i].unpinnedBytes.Load()
+	}
+	return bytes
+}
+
 // keyOverhead is about how much memory a key takes beside its payload.
-const keyOverhead = 80
+const keyOverhead = 56
 
 func unpinnedBytes(s *memtable.Summary) int64 {
 	if s.Pinned || !s.Exists() {
@@ -97,71 +172,122 @@ func unpinnedBytes(s *memtable.Summary) int64 {
 	return s.Payload + keyOverhead
 }
 
-// Account counts the change of a key from old to next.
-func (l *Ledger) Account(key string, old, next *memtable.Summary) {
-	if l.changed != nil {
-		l.changed[key] = *next
-	}
-	for _, t := range l.tallies {
-		if strings.HasPrefix(key, t.Prefix) && (t.counted || key < t.countedUpTo) {
-			l.add(t, key, old, next)
+// Entry is the right to count a change of one key. While it lasts, no count of a page of keys begins or ends.
+type Entry struct {
+	stripe    *stripe
+	view      *view
+	partition int
+}
+
+// Lock returns the entry of a key. The caller must unlock it.
+func (l *Ledger) Lock(key string) Entry {
+	for {
+		v := l.view.Load()
+		partition := v.partitionOf(key)
+		s := &l.stripes[partition%stripeCount]
+		s.mu.Lock()
+		if l.view.Load() == v {
+			return Entry{s, v, partition}
 		}
+		s.mu.Unlock()
 	}
 }
 
-func (l *Ledger) add(t *Tally, key string, old, next *memtable.Summary) {
-	number := l.Map.PartitionOf(key)
+// Unlock ends the entry.
+func (e Entry) Unlock() { e.stripe.mu.Unlock() }
+
+// Account counts the change of the entry's key from old to next, and releases the change's promise in the same step.
+func (e Entry) Account(key string, old, next *memtable.Summary, promise *Promise) {
+	if e.stripe.changed != nil {
+		e.stripe.changed[key] = *next
+	}
+	for i := range e.view.policies {
+		if p := &e.view.policies[i]; strings.HasPrefix(key, p.Prefix) && (p.tally.counted.Load() || key < p.tally.countedUpTo) {
+			e.view.add(p, e.partition, old, next, promise)
+		}
+	}
+	promise.Release()
+}
+
+// add needs the lock of the partition's stripe.
+func (v *view) add(p *policy, partition int, old, next *memtable.Summary, promise *Promise) {
+	t := p.tally
 	change := Count{next.Keys() - old.Keys(), next.Payload - old.Payload, Fingerprint(next.Generation) - Fingerprint(old.Generation)}
-	t.partitions[number].Add(change)
-	t.unpinnedBytes += unpinnedBytes(next) - unpinnedBytes(old)
-	if l.primaryOf.Has(number) {
-		t.asPrimary.Add(change)
-		t.unreported += change.Bytes
+	t.partitions[partition].Add(change)
+	share := &t.shares[partition%stripeCount]
+	if bytes := unpinnedBytes(next) - unpinnedBytes(old); bytes != 0 {
+		share.unpinnedBytes.Add(bytes)
+	}
+	if !v.primaryOf.Has(partition) {
+		return
+	}
+	share.asPrimary.Add(change)
+	if p.Quota > 0 && change.Bytes != 0 {
+		t.charge(change.Bytes, promise)
 	}
 }
 
 // SetMap adopts the policies and the primaries of a map. empty says that the store has no keys, and matters only for the
 // first map. A prefix that had a policy before keeps its tally. A new one must be counted, unless there are no keys.
 func (l *Ledger) SetMap(self clustermap.NodeID, m *clustermap.Map, empty bool) {
-	if l.Map != nil {
-		empty = l.tallies[0].counted && !slices.ContainsFunc(l.tallies[0].partitions, func(c Count) bool { return c.Keys > 0 })
+	old, next := l.view.Load(), &view{m: m, primaryOf: clustermap.NewSet(len(m.Partitions))}
+	for number := range m.Partitions {
+		if m.Partitions[number].Primary() == self {
+			next.primaryOf.Add(number)
+		}
 	}
 	policies := m.Policies
 	if _, found := policies.Find(""); !found {
 		policies = policies.With(clustermap.Policy{})
 	}
-	l.Map, l.primaryOf = m, clustermap.NewSet(len(m.Partitions))
-	for number := range m.Partitions {
-		if m.Partitions[number].Primary() == self {
-			l.primaryOf.Add(number)
-		}
+	l.lockAll()
+	defer l.unlockAll()
+	if old.m != nil {
+		all := old.policies[0].tally
+		empty = all.counted.Load() && !slices.ContainsFunc(all.partitions, func(c Count) bool { return c.Keys > 0 })
 	}
-	var tallies []*Tally
 	for _, p := range policies {
-		t := l.find(p.Prefix)
-		if t == nil {
-			t = &Tally{created: time.Now(), counted: empty, partitions: make([]Count, len(m.Partitions))}
+		before := old.find(p.Prefix)
+		if before == nil {
+			before = &policy{tally: newTally(p.Prefix, len(m.Partitions), empty)}
 		}
-		before := t.asPrimary.Bytes
-		// t still has its old policy here. A quota that is new must wait for the leader's next report.
-		t.remoteKnown = t.remoteKnown && t.Quota > 0
-		t.Policy, t.asPrimary = p, Count{}
-		for number := range m.Partitions {
-			if l.primaryOf.Has(number) {
-				t.asPrimary.Add(t.partitions[number])
-			}
-		}
-		// What the node has gained as a primary came from the other nodes, and what it has lost went to them.
-		t.remote = max(t.remote+before-t.asPrimary.Bytes, 0)
-		tallies = append(tallies, t)
+		before.tally.setPrimaries(next.primaryOf, before.Quota > 0)
+		next.policies, next.hasQuota = append(next.policies, policy{p, before.tally}), next.hasQuota || p.Quota > 0
 	}
-	l.tallies = tallies
+	l.view.Store(next)
 }
 
-// find returns the tally of a policy's prefix, or nil.
-func (l *Ledger) find(prefix string) *Tally {
-	if i := slices.IndexFunc(l.tallies, func(t *Tally) bool { return t.Prefix == prefix }); i >= 0 {
-		return l.tallies[i]
+func newTally(prefix string, partitions int, counted bool) *Tally {
+	t := &Tally{Prefix: prefix, created: time.Now(), partitions: make([]Count, partitions), shares: make([]share, stripeCount)}
+	t.counted.Store(counted)
+	return t
+}
+
+// setPrimaries sums the tally up again for a new map. It needs the locks of all stripes.
+func (t *Tally) setPrimaries(primaryOf clustermap.Set, hadQuota bool) {
+	var before, after int64
+	for i := range t.shares {
+		before += t.shares[i].asPrimary.Bytes
+		t.shares[i].asPrimary = Count{}
+	}
+	for number, count := range t.partitions {
+		if primaryOf.Has(number) {
+			t.shares[number%stripeCount].asPrimary.Add(count)
+			after += count.Bytes
+		}
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	// A quota that is new must wait for the leader's next report.
+	t.remoteKnown = t.remoteKnown && hadQuota
+	// What the node has gained as a primary came from the other nodes, and what it has lost went to them.
+	t.own, t.remote = after, max(t.remote+before-after, 0)
+}
+
+// find returns the policy of a prefix, or nil.
+func (v *view) find(prefix string) *policy {
+	if i := slices.IndexFunc(v.policies, func(p policy) bool { return p.Prefix == prefix }); i >= 0 {
+		return &v.policies[i]
 	}
 	return nil
 }
@@ -173,33 +299,61 @@ func (l *Ledger) find(prefix string) *Tally {
 // EndPage, and counts those by their latest state. staged has the changes that are accounted for but not yet readable,
 // which a listing may miss too.
 func (l *Ledger) BeginPage(staged map[string]memtable.Summary) (*Tally, kvstore.Query) {
-	for _, t := range l.tallies {
-		if !t.counted && !t.damaged {
-			l.changed = map[string]memtable.Summary{}
-			maps.Copy(l.changed, staged)
-			return t, kvstore.Query{Prefix: t.Prefix, Start: t.countedUpTo}
-		}
+	v := l.view.Load()
+	i := slices.IndexFunc(v.policies, func(p policy) bool { return !p.tally.counted.Load() && !p.tally.damaged })
+	if i < 0 {
+		return nil, kvstore.Query{}
 	}
-	return nil, kvstore.Query{}
+	var changed [stripeCount]map[string]memtable.Summary
+	for i := range changed {
+		changed[i] = map[string]memtable.Summary{}
+	}
+	for key, next := range staged {
+		changed[v.partitionOf(key)%stripeCount][key] = next
+	}
+	for i := range l.stripes {
+		s := &l.stripes[i]
+		s.mu.Lock()
+		s.changed = changed[i]
+		s.mu.Unlock()
+	}
+	t := v.policies[i].tally
+	return t, kvstore.Query{Prefix: t.Prefix, Start: t.countedUpTo}
 }
 
 // EndPage counts the page that [Ledger.BeginPage] asked for, unless its listing failed with err.
 func (l *Ledger) EndPage(t *Tally, page kvstore.Page, err error) {
-	changed := l.changed
-	l.changed, t.damaged = nil, errors.Is(err, kvstore.ErrDataLost)
-	if err != nil {
-		return
+	v := l.view.Load()
+	l.lockAll()
+	defer l.unlockAll()
+	t.damaged = errors.Is(err, kvstore.ErrDataLost)
+	// The prefix may have lost its policy meanwhile, and even have a new one with another tally.
+	if p := v.find(t.Prefix); err == nil && p != nil && p.tally == t {
+		l.countPage(v, p, page)
 	}
+	for i := range l.stripes {
+		l.stripes[i].changed = nil
+	}
+}
+
+// countPage needs the locks of all stripes.
+func (l *Ledger) countPage(v *view, p *policy, page kvstore.Page) {
+	t := p.tally
+	var none memtable.Summary
 	for _, e := range page.Entries {
-		if _, stale := changed[e.Key]; !stale {
+		partition := v.partitionOf(e.Key)
+		if _, stale := l.stripes[partition%stripeCount].changed[e.Key]; !stale {
 			listed := memtable.Summarize(e.Key, &e.Info)
-			l.add(t, e.Key, &memtable.Summary{}, &listed)
+			v.add(p, partition, &none, &listed, new(Promise))
 		}
 	}
-	for key, now := range changed {
-		if strings.HasPrefix(key, t.Prefix) && key >= t.countedUpTo && (key < page.Next || page.Next == "") {
-			l.add(t, key, &memtable.Summary{}, &now)
+	for i := range l.stripes {
+		for key, now := range l.stripes[i].changed {
+			if strings.HasPrefix(key, t.Prefix) && key >= t.countedUpTo && (key < page.Next || page.Next == "") {
+				v.add(p, v.partitionOf(key), &none, &now, new(Promise))
+			}
 		}
 	}
-	t.countedUpTo, t.counted = page.Next, page.Next == ""
+	t.countedUpTo = page.Next
+	t.counted.Store(page.Next == "")
 }

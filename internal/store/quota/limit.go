@@ -3,6 +3,7 @@ package quota
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -50,43 +51,71 @@ type Promise struct {
 	bytes   int64
 }
 
-// Release gives the bytes back. It needs the store's lock.
+// Release gives the bytes back.
 func (p *Promise) Release() {
 	for _, t := range p.tallies {
+		t.mu.Lock()
 		t.promised -= p.bytes
+		t.mu.Unlock()
 	}
 	p.tallies = nil
 }
 
+// charge adds bytes to what the node has of a quota. It releases the promise of them in the same step, so that no other
+// write sees them twice, or not at all.
+func (t *Tally) charge(bytes int64, p *Promise) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.own += bytes
+	t.unreported += bytes
+	if i := slices.Index(p.tallies, t); i >= 0 {
+		t.promised -= p.bytes
+		p.tallies = slices.Delete(p.tallies, i, i+1)
+	}
+}
+
 // usable reports whether writes may go by the tally's count.
-func (t *Tally) usable() bool { return t.counted || time.Since(t.created) > countWait }
+func (t *Tally) usable() bool { return t.counted.Load() || time.Since(t.created) > countWait }
 
 // Promise sets aside, in p, the bytes by which a write makes a key's payload grow. It may return [ErrUnknown] or a
 // [LimitError]. The caller must release p in any case.
 func (l *Ledger) Promise(p *Promise, key string, oldPayload, newPayload int64) error {
-	growth, nodes := newPayload-oldPayload, int64(len(l.Map.Members))
-	for _, t := range l.tallies {
-		if t.Quota == 0 || growth <= 0 || !strings.HasPrefix(key, t.Prefix) {
-			continue
+	v, growth := l.view.Load(), newPayload-oldPayload
+	if !v.hasQuota || growth <= 0 {
+		return nil
+	}
+	for i := range v.policies {
+		if quota := &v.policies[i]; quota.Quota > 0 && strings.HasPrefix(key, quota.Prefix) {
+			if err := quota.promise(growth, newPayload, int64(len(v.m.Members))); err != nil {
+				return err
+			}
+			p.tallies, p.bytes = append(p.tallies, quota.tally), growth
 		}
-		if nodes == 1 {
-			t.setRemote(0)
-		}
-		// A node's first write after a report always passes this check, however large it is. Later ones must fit in its slack.
-		added := max(t.unreported, 0) + t.promised
-		if !t.usable() || !t.remoteKnown || nodes > 1 && added > 0 && added+growth > t.Quota/slack/nodes {
-			return ErrUnknown
-		} else if over := t.asPrimary.Bytes + t.remote + t.promised + growth - t.Quota; over > 0 {
-			limit := fmt.Sprintf("the quota of %s for prefix %.200q", humanize.IBytes(uint64(t.Quota)), t.Prefix)
-			return &LimitError{Quota: true, Prefix: t.Prefix, Limit: limit, Bytes: over, ValueTooLarge: newPayload > t.Quota}
-		}
-		t.promised += growth
-		p.tallies, p.bytes = append(p.tallies, t), growth
 	}
 	return nil
 }
 
-// setRemote takes a report of what the other nodes have.
+// promise sets bytes aside in one quota, for a value with this payload in a cluster of so many nodes.
+func (p *policy) promise(growth, payload, nodes int64) error {
+	t := p.tally
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if nodes == 1 {
+		t.setRemote(0)
+	}
+	// A node's first write after a report always passes this check, however large it is. Later ones must fit in its slack.
+	added := max(t.unreported, 0) + t.promised
+	if !t.usable() || !t.remoteKnown || nodes > 1 && added > 0 && added+growth > p.Quota/slack/nodes {
+		return ErrUnknown
+	} else if over := t.own + t.remote + t.promised + growth - p.Quota; over > 0 {
+		limit := fmt.Sprintf("the quota of %s for prefix %.200q", humanize.IBytes(uint64(p.Quota)), p.Prefix)
+		return &LimitError{Quota: true, Prefix: p.Prefix, Limit: limit, Bytes: over, ValueTooLarge: payload > p.Quota}
+	}
+	t.promised += growth
+	return nil
+}
+
+// setRemote takes a report of what the other nodes have. It needs mu.
 func (t *Tally) setRemote(bytes int64) {
 	t.remote, t.unreported, t.remoteKnown = max(bytes, 0), 0, true
 }
