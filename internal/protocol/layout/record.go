@@ -224,6 +224,9 @@ func (r Record) Small() bool {
 
 // Sealed returns the offset at which the sealed part ends.
 func (r Record) Sealed() int {
+	if r.form() == short {
+		return shortHeaderSize + int(r[shortKeyLenAt]) + int(r[shortValueLenAt]) + int(r.extras().size())
+	}
 	s, offset := r.decode()
 	if s.small() {
 		return int(offset + s.tail(r.extras()))

@@ -18,6 +18,11 @@ const (
 	// segment is six sevenths full when its turn comes.
 	segmentKeys = segmentSlots * 3 / 4
 	splitEvery  = segmentSlots*6/7 - segmentKeys
+	// Once under 1/crowdedDivisor of the space is free, few more keys will fit, and the index would grow at their cost. It
+	// then starts to double only when it is six sevenths full, and ends at eight ninths.
+	crowdedDivisor    = 4
+	crowdedKeys       = segmentSlots * 6 / 7
+	crowdedSplitEvery = segmentSlots*8/9 - crowdedKeys
 	// mergeKeys is the most keys that a merged segment has, on average. It is half of what makes a segment split, so the
 	// keys must double or halve before a resize is undone.
 	mergeKeys = segmentKeys / 2
@@ -68,8 +73,11 @@ func (t *Table) Maintain() {
 
 // capacity returns the most keys for which the index is not due to grow.
 func (r *resizer) capacity() uint64 {
-	segments := r.table.Segments()
-	return baseOf(segments)*segmentKeys + (segments-baseOf(segments))*splitEvery
+	base, split := baseOf(r.table.Segments()), r.table.Segments()-baseOf(r.table.Segments())
+	if r.table.Available() < r.table.geometry.Size/crowdedDivisor {
+		return base*crowdedKeys + split*crowdedSplitEvery
+	}
+	return base*segmentKeys + split*splitEvery
 }
 
 // step returns how many segments the index takes from the pool at a time.
@@ -82,7 +90,8 @@ func (r *resizer) growForWrite(keys uint64, attempt Attempt) (shortfall uint64) 
 		return 0
 	}
 	defer r.mu.Unlock()
-	if keys <= r.growAbove.Load() {
+	if capacity := max(r.growAbove.Load(), r.capacity()); keys <= capacity {
+		r.growAbove.Store(capacity)
 		return 0
 	}
 	if !attempt.Last && r.owned.Load() == r.table.Segments() {

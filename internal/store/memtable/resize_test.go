@@ -286,3 +286,16 @@ func BenchmarkMerge(b *testing.B) {
 		b.StartTimer()
 	}
 }
+
+func TestTheIndexOfANearlyFullTableGetsFullerBeforeItGrows(t *testing.T) {
+	table := newTable(memory.PageSize)
+	mustPut(t, table, "large", make([]byte, memory.PageSize*3/4))
+	putNumbers(t, table, 1, crowdedKeys)
+	table.Maintain()
+	crowded := table.Segments()
+	table.Delete("large", false)
+	table.Maintain()
+	if crowded != 1 || table.Segments() != 2 {
+		t.Errorf("the index had %d segments in a full table, and then %d", crowded, table.Segments())
+	}
+}

@@ -21,6 +21,8 @@ type tree struct {
 	// wide is whether nodes have the fourth word.
 	wide bool
 	root uint64
+	// changes counts the changes of the tree. While it stays the same, so do all nodes.
+	changes uint64
 }
 
 const (
@@ -123,15 +125,24 @@ func (t *tree) key(node uint64) []byte { return layout.Record(t.space[node:]).Ke
 func (t *tree) links(node uint64) []byte { return t.space[node-t.linksSize() : node] }
 
 // seek returns the first node whose key is at least key, or 0.
-func (t *tree) seek(key string) (found uint64) {
-	for node := t.root; node != 0; {
-		if string(t.key(node)) >= key {
-			found, node = node, t.get(node, left)
-		} else {
-			node = t.get(node, right)
-		}
+func (t *tree) seek(key string) uint64 {
+	s := search{next: t.root}
+	for s.next != 0 {
+		t.descend(&s, key)
 	}
-	return found
+	return s.found
+}
+
+// search is the progress of a seek: the next node to compare, or 0 at the end, and the result so far.
+type search struct{ next, found uint64 }
+
+// descend takes a search one level down.
+func (t *tree) descend(s *search, key string) {
+	if string(t.key(s.next)) >= key {
+		s.found, s.next = s.next, t.get(s.next, left)
+	} else {
+		s.next = t.get(s.next, right)
+	}
 }
 
 // next returns the node after node, or 0.
@@ -174,6 +185,7 @@ func (t *tree) replaceChild(above, old, node uint64) {
 
 // insert adds a node whose key is not in the tree.
 func (t *tree) insert(node uint64) {
+	t.changes++
 	clear(t.links(node))
 	if t.root == 0 {
 		t.root = node
@@ -203,6 +215,7 @@ func (t *tree) replace(old, node uint64) {
 
 // moved repairs the links to a node that was copied, links and all, from old.
 func (t *tree) moved(old, node uint64) {
+	t.changes++
 	t.replaceChild(t.get(node, parent), old, node)
 	t.attach(node, left, t.get(node, left))
 	t.attach(node, right, t.get(node, right))
@@ -210,6 +223,7 @@ func (t *tree) moved(old, node uint64) {
 
 // remove takes a node out of the tree.
 func (t *tree) remove(node uint64) {
+	t.changes++
 	if t.get(node, left) != 0 && t.get(node, right) != 0 {
 		// Taking the successor out may rotate node, so its links are copied afterwards.
 		successor := t.next(node)

@@ -276,6 +276,10 @@ func (t *Table) ageHits() {
 	for step, left := period/t.index.buckets(), 256; u.agedTo+step <= touched && left > 0; left-- {
 		t.visitBucket(u.agingBucket, func(_ *shard, record uint64) {
 			use := t.record(record).Use()
+			if use.Hits == 1 {
+				// The record is born again, or it would go before all the younger ones that have never been read.
+				use.Notes = use.Notes&savedBit | u.now()
+			}
 			use.Hits /= 2
 			t.record(record).SetUse(use)
 		})
