@@ -14,7 +14,7 @@ import (
 )
 
 // countedKeys fills the index to its fullest, so that many keys lie past their home.
-const countedKeys = 2680
+const countedKeys = 5300
 
 // counting runs test with a client that has not yet read any of a node's keys, which are numbers.
 func counting(t *testing.T, test func(*testing.T, *client.Client)) {
@@ -51,7 +51,7 @@ func TestASmallGetIsAtMostThreeReadsAndThenOne(t *testing.T) {
 				t.Fatalf("key %d: %d reads at a known location, and %d requests", i, second.Reads, frames+moreFrames)
 			}
 		}
-		// One key in 20,000 meets another with the same tag, which costs two more.
+		// One key in 13,000 meets another with the same tag, which costs two more.
 		t.Log("first gets, by their reads:", byReads)
 		if byReads[3] == 0 || byReads[4] > 3 {
 			t.Error("want some of three reads, and next to none of more")

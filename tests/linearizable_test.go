@@ -13,6 +13,7 @@ import (
 	"github.com/remotedram/remotedram/internal/protocol/layout"
 	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/internal/testutil/history"
+	"github.com/remotedram/remotedram/internal/testutil/pattern"
 )
 
 var errTooCalm = errors.New("the index did not grow, or the pool did not compact")
@@ -41,6 +42,12 @@ func raceOnce(t *testing.T, program string, path testutil.Path, seed uint64, fla
 	}
 	node := path.Serve(t, append(flags, fmt.Sprint("--memory=", history.NodeMemory))...)
 	defer node.Kill()
+	if command == "overflow" {
+		// The racers' small keys are soon spilled. With these, they outgrow the index's first segment before that.
+		c := testutil.Shm.Dial(t, node.Addr)
+		putMany(t, c, "idle/", layout.BucketsPerSegment*layout.SlotsPerBucket*3/4-40, pattern.MinSize)
+		must(t, c.Close())
+	}
 	var actors []*testutil.Process
 	for id := range 3 {
 		actor := startActorBuild(t, program, path, node)

@@ -215,7 +215,8 @@ func TestAListingOfShardsIsThatOfOneSortedList(t *testing.T) {
 		for range 20 {
 			q := kvstore.Query{Prefix: text(2), Start: text(3), End: text(1), Delimiter: text(1), Limit: rng.IntN(1 << rng.IntN(11))}
 			var got, want []string
-			if next, wantNext := table.List(q, keep, into(&got)), request.ListPage(model, q, keep, into(&want)); next != wantNext || !slices.Equal(got, want) {
+			next, wantNext := table.List(q, keep, into(&got)), request.ListPage(model, q, keep, into(&want))
+			if next != wantNext || !slices.Equal(got, want) {
 				t.Fatalf("%+v listed %q up to %q, want %q up to %q", q, got, next, want, wantNext)
 			}
 		}
@@ -258,7 +259,9 @@ func TestListingsAndReadsSeeEveryKeyThatStays(t *testing.T) {
 	}
 	repeat(2, func(*rand.Rand) {
 		listed := table.allKeys()
-		if !slices.IsSorted(listed) || !slices.Equal(slices.DeleteFunc(listed, func(key string) bool { return !strings.HasSuffix(key, "kept") }), kept) {
+		sorted := slices.IsSorted(listed)
+		listed = slices.DeleteFunc(listed, func(key string) bool { return !strings.HasSuffix(key, "kept") })
+		if !sorted || !slices.Equal(listed, kept) {
 			t.Errorf("a listing is out of order, or does not have each of the %d keys once", len(kept))
 		}
 	})
