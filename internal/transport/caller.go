@@ -50,6 +50,7 @@ func (c *Caller) Start(encode func([]byte) []byte) (slot int, sent bool) {
 
 // send sends a frame in a slot, and frees the slot if that fails.
 func (c *Caller) send(slot int, encode func([]byte) []byte) error {
+	BeginCall()
 	err := c.conn.Send(slot, encode(c.conn.Buffer(slot)))
 	if err != nil {
 		c.free(slot)
@@ -74,6 +75,7 @@ func (c *Caller) Finish(ctx context.Context, slot int, decode func([]byte) error
 }
 
 func (c *Caller) free(slot int) {
+	EndCall()
 	c.conn.Discard(slot)
 	c.slots.Release(slot)
 }

@@ -29,10 +29,6 @@ type Spinner struct {
 	// misses counts the misses in a row, and skips is the number of coming waits that will not spin. Both are
 	// heuristics, so it does no harm that concurrent updates get lost.
 	misses, skips atomic.Int32
-	// waiting counts the waiters between BeginWait and EndWait, whether they spin or sleep.
-	waiting atomic.Int32
-	// latest is the waiter that has last called IsAlone.
-	latest atomic.Pointer[Waiter]
 }
 
 // NodeSpinner and ClientSpinner are shared by all links and by all connections of a process. They are separate because
@@ -69,39 +65,4 @@ func (s *Spinner) Spin(ready func() bool) bool {
 		s.skips.Store(1 << (misses - freeMisses))
 	}
 	return false
-}
-
-// BeginWait counts a waiter for [Spinner.SpinIfAlone], until EndWait.
-func (s *Spinner) BeginWait() { s.waiting.Add(1) }
-
-// EndWait undoes BeginWait.
-func (s *Spinner) EndWait() { s.waiting.Add(-1) }
-
-// SpinIfAlone is Spin if no other waiter is counted, and otherwise calls ready once. With several calls under way,
-// the processor has better things to do, and one wake-up can serve them all.
-func (s *Spinner) SpinIfAlone(ready func() bool) bool {
-	if s.waiting.Load() > 1 {
-		return ready()
-	}
-	return s.Spin(ready)
-}
-
-// Waiter stands for one of a node's links. One goroutine uses it at a time.
-type Waiter struct {
-	// streak counts its latest waits, between which no other link has waited.
-	streak int
-}
-
-// aloneAfter is the streak from which a link counts as the only busy one. Among many, one often waits twice in a row.
-const aloneAfter = 8
-
-// IsAlone is for a link that is about to wait, since a node's links all wait most of the time. It reports whether no other
-// link has had work lately, so that spinning would keep none from the processor.
-func (s *Spinner) IsAlone(w *Waiter) bool {
-	if s.latest.Load() != w {
-		s.latest.Store(w)
-		w.streak = 0
-	}
-	w.streak = min(w.streak+1, aloneAfter)
-	return w.streak == aloneAfter
 }

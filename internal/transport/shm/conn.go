@@ -138,12 +138,13 @@ func receiveFiles(socket *net.UnixConn) ([]int, error) {
 	return fds, nil
 }
 
-// wakeCallers runs until Close. The doorbell does not say which slot has a reply, so every sleeping caller is woken to
-// check its own.
+// wakeCallers runs until Close. The doorbell does not say which slots have replies, so it looks at each.
 func (c *Conn) wakeCallers() {
 	for c.replies.wait() == nil {
-		for _, wake := range c.wake {
-			parallel.Wake(wake)
+		for slot, wake := range c.wake {
+			if c.ring.replyWord(slot).Load() != 0 {
+				parallel.Wake(wake)
+			}
 		}
 	}
 }
@@ -182,7 +183,7 @@ func (c *Conn) Receive(ctx context.Context, slot int) ([]byte, error) {
 		word = c.ring.replyWord(slot).Load()
 		return word != 0
 	}
-	if !transport.ClientSpinner.Spin(arrived) {
+	if !transport.ClientSpinner.SpinUnlessCrowded(arrived) {
 		// Announce the sleep before checking again, so that the node cannot miss it.
 		c.ring.callersAsleep().Add(1)
 		defer c.ring.callersAsleep().Add(^uint32(0))

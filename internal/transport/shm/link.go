@@ -92,6 +92,9 @@ func serveRing(ctx context.Context, r ring, requests, replies doorbell, handler 
 	deferredSender.Init(transport.Slots, func(slot int, answer []byte) { publish(slot, append(r.reply(slot), answer...)) }, wakeCallers)
 	defer deferredSender.Close()
 	defer handler.Flush()
+	var load transport.LinkLoad
+	// unannounced is whether a reply has been published since the callers were last woken. One ring serves a run of frames.
+	var unannounced bool
 	for n := uint64(0); ctx.Err() == nil; n++ {
 		var word uint32
 		arrived := func() bool {
@@ -101,8 +104,13 @@ func serveRing(ctx context.Context, r ring, requests, replies doorbell, handler 
 		}
 		if !arrived() || n%transport.Slots == 0 {
 			handler.Flush()
+			if unannounced {
+				wakeCallers()
+			}
+			unannounced = false
 		}
-		for !transport.NodeSpinner.Spin(arrived) {
+		// While the client waits for a deferred reply, others need the processor more.
+		for !arrived() && (!load.ShouldSpin() || deferredSender.Pending() || !transport.NodeSpinner.Spin(arrived)) {
 			// Announce the sleep before checking again, so that the client cannot miss it.
 			r.nodeAsleep().Store(1)
 			if !arrived() {
@@ -116,12 +124,13 @@ func serveRing(ctx context.Context, r ring, requests, replies doorbell, handler 
 		if lap != lapOf(n) || length > frameSize {
 			return errGarbage
 		}
+		load.CountFrame()
 		reply, deferred, err := handler.Handle(r.request(slot)[:length], r.reply(slot), nil)
 		if deferred != nil {
 			err = deferredSender.Start(slot, deferred)
 		} else if err == nil {
 			publish(slot, reply)
-			wakeCallers()
+			unannounced = true
 		}
 		if err != nil {
 			return err

@@ -77,7 +77,7 @@ func (p *bulkPool) open(ctx context.Context, purpose byte, bufferSize int) (*str
 		_ = dialed.Socket.Close()
 		return nil, err
 	}
-	s.Socket.reading.spin = transport.ClientSpinner.SpinIfAlone
+	s.Socket.reading.spin = transport.ClientSpinner.SpinUnlessCrowded
 	return s, nil
 }
 
@@ -186,8 +186,8 @@ func (p *bulkPool) CallBulk(ctx context.Context, payload *transport.BulkPayload,
 	if err != nil {
 		return false, err
 	}
-	transport.ClientSpinner.BeginWait()
-	defer transport.ClientSpinner.EndWait()
+	transport.BeginCall()
+	defer transport.EndCall()
 	interrupted := make(chan struct{})
 	stop := context.AfterFunc(ctx, func() {
 		_ = conn.Socket.SetDeadline(time.Unix(1, 0))

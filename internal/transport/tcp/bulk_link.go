@@ -26,7 +26,7 @@ func (l *Link) ServeBulk(hello *Hello) {
 	}
 	b := &bulkServer{stream: s, config: &l.config, answers: make(chan []byte, 1)}
 	s.Socket.reading.spin = func(ready func() bool) bool {
-		return ready() || transport.NodeSpinner.IsAlone(&b.waiter) && transport.NodeSpinner.Spin(ready)
+		return ready() || b.load.ShouldSpin() && transport.NodeSpinner.Spin(ready)
 	}
 	for err == nil {
 		err = b.serveCall(l.alive, handler)
@@ -70,7 +70,7 @@ type bulkServer struct {
 	remaining int
 	// answers passes a deferred reply to the connection's goroutine.
 	answers chan []byte
-	waiter  transport.Waiter
+	load    transport.LinkLoad
 }
 
 // serveCall reads one call and answers it.
@@ -85,6 +85,7 @@ func (b *bulkServer) serveCall(ctx context.Context, handler transport.Handler) e
 	}
 	buffer := replyBuffers.Get().(*[frameSize]byte)
 	defer replyBuffers.Put(buffer)
+	b.load.CountFrame()
 	b.answered = false
 	reply, deferred, err := handler.Handle(b.request, buffer[:0], b)
 	if err != nil || b.answered {

@@ -95,8 +95,6 @@ func (c *Conn) Send(slot int, frame []byte) error {
 // Receive implements [transport.Conn].
 func (c *Conn) Receive(ctx context.Context, slot int) ([]byte, error) {
 	call := &c.calls[slot]
-	transport.ClientSpinner.BeginWait()
-	defer transport.ClientSpinner.EndWait()
 	select {
 	case <-c.turn:
 	default:

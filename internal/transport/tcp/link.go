@@ -68,7 +68,7 @@ type frameServer struct {
 	handler  transport.Handler
 	out      outbox
 	deferred transport.DeferredSender
-	waiter   transport.Waiter
+	load     transport.LinkLoad
 }
 
 func newFrameServer(s *stream, handler transport.Handler, fail func(error)) *frameServer {
@@ -85,7 +85,7 @@ func (f *frameServer) spin(ready func() bool) bool {
 	if !f.stream.Socket.reading.drained && ready() {
 		return true
 	}
-	return !f.deferred.Pending() && transport.NodeSpinner.IsAlone(&f.waiter) && transport.NodeSpinner.Spin(ready)
+	return f.load.ShouldSpin() && !f.deferred.Pending() && transport.NodeSpinner.Spin(ready)
 }
 
 // serve returns why the connection has ended.
@@ -115,6 +115,7 @@ func (f *frameServer) answerArrived(slot int, frame []byte) error {
 	buffer := replyBuffers.Get().(*[frameSize]byte)
 	defer replyBuffers.Put(buffer)
 	for {
+		f.load.CountFrame()
 		reply, deferred, err := f.handler.Handle(frame, buffer[:0], nil)
 		if deferred != nil {
 			err = f.deferred.Start(slot, deferred)
