@@ -45,11 +45,36 @@ func readFrom(ctx context.Context, s *nodeconn.Session, reads []*read, scratch *
 			return err
 		}
 	}
-	if len(reads) == 1 && s.SupportsBulk() && reads[0].devices == nil && len(reads[0].dst) >= nodeconn.MinBulkSize {
+	switch {
+	case s.Memory == nil && len(reads) > 1:
+		return readBatchTwoSided(ctx, s, reads)
+	case s.SupportsBulk() && reads[0].devices == nil && len(reads[0].dst) >= nodeconn.MinBulkSize:
 		if err := readBulk(ctx, s, reads[0]); err != nil {
 			return err
 		}
 	}
+	return readRest(ctx, s, reads)
+}
+
+// readBatchTwoSided is readFrom for several reads on a two-sided path.
+func readBatchTwoSided(ctx context.Context, s *nodeconn.Session, reads []*read) error {
+	// A value that is too long for a reply is pinned, and takes no space there.
+	replyBytes := func(r *read) int {
+		if len(r.dst) > s.Inline {
+			return 0
+		}
+		return len(r.dst)
+	}
+	return inFrames(s, reads, replyBytes, func(reads []*read) error {
+		if err := readMany(ctx, s, reads); err != nil {
+			return err
+		}
+		return readRest(ctx, s, reads)
+	})
+}
+
+// readRest is readFrom for the reads that need a request of their own.
+func readRest(ctx context.Context, s *nodeconn.Session, reads []*read) error {
 	// The node loads only so much from its disk until the client has released it, and refuses the other reads. So a
 	// refusal needs no pause if some pinned values have been transferred meanwhile.
 	for {

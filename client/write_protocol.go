@@ -179,7 +179,9 @@ func (p *writeProtocol) writeTo(ctx context.Context, s *nodeconn.Session, a atte
 	// The writes go in parts, so that the batch has only so much memory reserved at a time.
 	for rest := writes; len(rest) > 0; {
 		n, err := uploadLarge(ctx, s, rest)
-		if err == nil {
+		if err == nil && s.Memory == nil && n > 1 {
+			err = sendWritesTwoSided(ctx, s, a, rest[:n])
+		} else if err == nil {
 			err = sendWrites(ctx, s, a, rest[:n])
 		}
 		releaseUncommitted(ctx, s, rest)
@@ -294,6 +296,17 @@ func (w *write) request(a attempt) request.Request {
 	default:
 		return &w.Put
 	}
+}
+
+// sendWritesTwoSided is sendWrites with several frames in flight, since a round trip on such a path may be long.
+func sendWritesTwoSided(ctx context.Context, s *nodeconn.Session, a attempt, writes []*write) error {
+	requestBytes := func(w *write) int {
+		if w.reserved.Handle != 0 {
+			return 0
+		}
+		return w.size
+	}
+	return inFrames(s, writes, requestBytes, func(writes []*write) error { return sendWrites(ctx, s, a, writes) })
 }
 
 // sendWrites sends the requests that change keys, in order. A write that is sent and gets no sure answer is left in doubt.

@@ -14,6 +14,8 @@ func authorize(g *auth.Grant, r request.Request) error {
 	switch r := r.(type) {
 	case *request.Get:
 		return g.May(auth.ReadOnly, r.Key)
+	case *request.GetMany:
+		return g.Has(auth.ReadOnly) // Its keys are checked as they are read.
 	case *request.List:
 		return g.MayAll(auth.ReadOnly, kvstore.Query(*r))
 	case *request.Put:

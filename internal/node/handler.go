@@ -82,7 +82,7 @@ type frame struct {
 	mustPrepareAck bool
 	// ahead is nil after stage 1.
 	ahead *lookahead
-	// entries is a buffer in which to build a listing.
+	// entries is a buffer in which to build a listing, or the answers to a GetMany.
 	entries []byte
 	// current is where each write is built, so that one that is not left pending allocates nothing.
 	current *write
@@ -243,6 +243,8 @@ func (f *frame) run(r request.Request) error {
 	switch r := r.(type) {
 	case *request.Get:
 		return f.get(r)
+	case *request.GetMany:
+		return f.getMany(r)
 	case *request.List:
 		return f.listUnlocking(r)
 	case *request.Touch:

@@ -82,6 +82,7 @@ type Store interface {
 	// These read keys.
 	Stat(w store.Wait, key string) (store.Summary, error)
 	Pin(w store.Wait, key string, want store.ReadSpec) (store.Pinned, error)
+	View(keys []string, view store.Viewer)
 	List(w store.Wait, q kvstore.Query, keep, take func(kvstore.Entry) bool) (next string, err error)
 	Walk(ctx context.Context, keep func(key string) bool, visit func([]kvstore.Entry) bool) error
 

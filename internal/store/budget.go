@@ -118,15 +118,18 @@ func (b *diskBudget) measure() {
 
 // remeasure is measure for a write that finds the queue empty. An idle committer measures only once a second,
 // and another program may have filled the file system since. That must be known before the write is admitted, because a
-// write that must be synced can then only wait for free space. It takes mu.
-func (b *diskBudget) remeasure() {
+// write that must be synced can then only wait for free space. It takes mu, and with the zero Wait it returns [ErrWouldWait]
+// if a look at the file system is due.
+func (b *diskBudget) remeasure(w Wait) error {
 	if b.queue.length.Load() > 0 {
-		return
+		return nil
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if len(b.queue.entries) > 0 || time.Since(b.remeasured) < time.Millisecond {
-		return
+		return nil
+	} else if !w.Allowed() {
+		return ErrWouldWait
 	}
 	b.remeasured = time.Now()
 	queued := b.queue.queued()
@@ -137,4 +140,5 @@ func (b *diskBudget) remeasure() {
 	if known && b.queue.queued() == queued {
 		b.physical.Store(max(b.used+free-margin(total), 0))
 	}
+	return nil
 }

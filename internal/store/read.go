@@ -43,6 +43,16 @@ func (s *Store) Stat(w Wait, key string) (Summary, error) {
 	return memtable.Summarize(key, &found.Info), nil
 }
 
+// These say what [Store.View] has found in memory.
+const (
+	Absent   = memtable.Absent
+	Resident = memtable.Resident
+)
+
+// View shows at most [PrefetchKeys] keys to a viewer, as [memtable.Table.View] does. A key that is shown as neither Absent nor
+// Resident needs [Store.Pin].
+func (s *Store) View(keys []string, view Viewer) { s.table.View(keys, view) }
+
 // ReadSpec says which bytes of a value a read needs. The zero ReadSpec needs none.
 type ReadSpec struct {
 	// Read's range is needed, if its conditions hold and it is no longer than Limit.

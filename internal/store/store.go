@@ -78,6 +78,9 @@ type (
 	Reservation = memtable.Reservation
 	// Pinned is a value that stays in place until it is unpinned.
 	Pinned = memtable.Pinned
+	// Presence is what memory knows of a key, and a Viewer is shown that with the key's value.
+	Presence = memtable.Presence
+	Viewer   = memtable.Viewer
 	// Summary describes a value.
 	Summary = memtable.Summary
 	// Victim is a candidate for eviction.

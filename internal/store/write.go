@@ -60,7 +60,7 @@ func (c *Change) next() Summary {
 // It may return a [LimitError] or [ErrQuotaUnknown]. If it succeeds, the caller must apply or cancel the change.
 func (s *Store) Admit(w Wait, c *Change, primary bool) error {
 	if s.disk != nil {
-		if err := s.admitToDisk(w, c); err != nil {
+		if err := s.admitToDisk(w, c, primary); err != nil {
 			return err
 		}
 	}
@@ -75,9 +75,11 @@ func (s *Store) Admit(w Wait, c *Change, primary bool) error {
 }
 
 // admitToDisk is the part of Admit for a store with a disk. It takes mu only if the queue is empty or full.
-func (s *Store) admitToDisk(w Wait, c *Change) error {
-	if s.config.Durability != None && w.Allowed() {
-		s.budget.remeasure()
+func (s *Store) admitToDisk(w Wait, c *Change, primary bool) error {
+	if s.config.Durability != None && (w.Allowed() || primary) {
+		if err := s.budget.remeasure(w); err != nil {
+			return err
+		}
 	}
 	if s.queue.full() {
 		if err := s.queue.waitForRoom(w); err != nil {

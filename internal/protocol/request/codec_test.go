@@ -44,6 +44,7 @@ var (
 		&Attach{Name: "w", Handle: 1, Size: 2},
 		&ReadAt{Handle: 1, Offset: 2, Size: 3},
 		&Filled{Handle: 1, Offset: 2, Size: 3},
+		&GetMany{Keys: AppendKey(nil, "k")},
 		&Release{Handle: 1},
 		&Collect{ReplyID: 1},
 		&Touch{Hashes: []byte("12345678")},

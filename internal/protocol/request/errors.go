@@ -3,6 +3,7 @@ package request
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"unicode"
 
@@ -63,6 +64,9 @@ func RemoteError(kind error, message string) error {
 
 // codeOf returns the code of the most specific kind that err has. An unknown error counts as unavailable.
 func codeOf(err error) uint8 {
+	if err == kvstore.ErrNotFound { //nolint:errorlint // Misses are common enough for a shortcut.
+		return uint8(slices.Index(kinds, err))
+	}
 	code := uint8(len(kinds) - 1)
 	for code > 1 && !errors.Is(err, kinds[code]) {
 		code--

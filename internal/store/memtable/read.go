@@ -1,6 +1,9 @@
 package memtable
 
-import "github.com/remotedram/remotedram/kvstore"
+import (
+	"github.com/remotedram/remotedram/internal/protocol/layout"
+	"github.com/remotedram/remotedram/kvstore"
+)
 
 // Stat describes key's value, if it is resident.
 func (t *Table) Stat(key string) (summary Summary, presence Presence) {
@@ -54,6 +57,39 @@ func (p *Pinned) Unpin() {
 	if s := p.shard; s != nil {
 		s.Lock()
 		s.Unpin(p.record)
+		s.Unlock()
+	}
+}
+
+// Viewer is shown one key by [Table.View], under a shard's lock. So it must be quick, must not use the table, and must not keep
+// info or value. Those are nil unless the key is Resident.
+type Viewer func(presence Presence, info *kvstore.Info, value []byte)
+
+// View shows at most [PrefetchKeys] keys to a viewer, in order, and counts the reads. It needs no pin and never waits: a value
+// that a compaction is copying is shown as MaybeCold.
+func (t *Table) View(keys []string, view Viewer) {
+	var hashes [PrefetchKeys]layout.Hash
+	for i, key := range keys {
+		hashes[i] = t.geometry.Hash(key)
+	}
+	t.prefetch(hashes[:len(keys)], false)
+	var info kvstore.Info
+	for i, key := range keys {
+		s := t.shardOf(uint64(hashes[i]))
+		s.Lock()
+		switch record := s.find(hashes[i], key).record; {
+		case record == 0:
+			view(s.missing(hashes[i]), nil, nil)
+		case s.Moving(record):
+			view(MaybeCold, nil, nil)
+		default:
+			r := t.record(record)
+			s.addHits(r, 1)
+			info = kvstore.Info{}
+			s.describe(record, &info)
+			offset, size := r.ValueSpan()
+			view(Resident, &info, r[offset:][:size])
+		}
 		s.Unlock()
 	}
 }
