@@ -8,7 +8,7 @@ import (
 // maxFramesAtOnce bounds the frames that one batch has in flight to one node.
 const maxFramesAtOnce = 8
 
-// inFrames runs the items of a batch on a two-sided session. bytesOf says about how much of a frame an item takes, in either
+// inFrames runs the items of a batch on a session. bytesOf says about how much of a frame an item takes, in either
 // direction. If they need several frames, it runs a frame's worth in each call of run, and several calls at once, so that the
 // batch does not take a round trip for each frame. The items must not depend on each other. It returns the worst of the errors.
 func inFrames[T any](s *nodeconn.Session, items []T, bytesOf func(T) int, run func([]T) error) error {

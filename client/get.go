@@ -49,7 +49,8 @@ func (c *Client) readOne(ctx context.Context, req *readRequest) ([]byte, kvstore
 	g := newReadGroup(1)
 	defer g.recycle()
 	r := &g.reads[0]
-	r.start(c.dialer, req)
+	r.readRequest = *req
+	r.start(c.dialer)
 	began := c.observer.begin()
 	_ = g.run(ctx, &c.router) // the error is in the result
 	c.observer.reads(began, g.reads)
@@ -64,14 +65,15 @@ func (c *Client) readBatch(ctx context.Context, batch []kvstore.Read, into desti
 		g, began := newReadGroup(len(items)), c.observer.begin()
 		for i := range items {
 			item := &items[i]
-			req := &readRequest{
-				key: item.Key, options: request.NewReadOptions(item.Options...),
-				into: into, dst: item.Dst, memory: request.DstMemory(item.Options),
+			req := &g.reads[i].readRequest
+			req.key, req.into, req.dst = item.Key, into, item.Dst
+			if len(item.Options) > 0 {
+				req.options, req.memory = request.NewReadOptions(item.Options...), request.DstMemory(item.Options)
 			}
 			if into == intoDst && item.Dst == nil {
 				req.into = intoNew
 			}
-			g.reads[i].start(c.dialer, req)
+			g.reads[i].start(c.dialer)
 		}
 		if failure == nil {
 			failure = endsBatch(g.run(ctx, &c.router))

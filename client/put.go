@@ -99,8 +99,10 @@ func (c *Client) writeBatch(ctx context.Context, op writeOp, batch []kvstore.Wri
 		for len(writes) < min(len(batch), groupSize) && !g.keys[batch[len(writes)].Key] {
 			item := &batch[len(writes)]
 			g.keys[item.Key] = true
-			writes = append(writes, newWrite(c.dialer, op, item.Key, item.Value, item.Options))
-			if w := &writes[len(writes)-1]; failure != nil && !w.done {
+			writes = writes[:len(writes)+1]
+			w := &writes[len(writes)-1]
+			w.init(c.dialer, op, item.Key, item.Value, item.Options)
+			if failure != nil && !w.done {
 				w.finish(failure)
 			}
 		}
@@ -110,7 +112,8 @@ func (c *Client) writeBatch(ctx context.Context, op writeOp, batch []kvstore.Wri
 			failure = c.writes.writeGroup(ctx, writes)
 		}
 		c.observer.writes(began, writes)
-		for i, w := range writes {
+		for i := range writes {
+			w := &writes[i]
 			batch[i].Generation, batch[i].Err = w.generation, w.err
 			first = cmp.Or(first, w.err)
 		}

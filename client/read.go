@@ -61,9 +61,9 @@ type read struct {
 	step   lookup.Step
 }
 
-// start prepares a recycled read for a request. If the request is not valid, the read is done at once.
-func (r *read) start(dialer *nodeconn.Dialer, req *readRequest) {
-	r.readRequest, r.done, r.oneSided = *req, false, false
+// start prepares a recycled read for the request that it has been given. If that is not valid, the read is done at once.
+func (r *read) start(dialer *nodeconn.Dialer) {
+	r.done, r.oneSided = false, false
 	// Only such reads can fail the check, so the others skip the call.
 	if len(r.key) > kvstore.MaxKeySize || r.options.Hold != 0 {
 		if err := request.CheckRead(r.key, &r.options); err != nil {

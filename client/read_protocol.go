@@ -25,7 +25,7 @@ import (
 //  2. Validation. Any of those reads may have raced with a write, or found memory that is now used for something else.
 //     A bucket has a checksum. A record has a seal, which is a checksum that the node clears before it replaces, moves
 //     or frees the record. The seal of a small record covers its value, so one read both fetches and validates it. A
-//     large value is read straight into the user's buffer, and is valid if its slot still has the same version
+//     large value is read straight into the user's buffer, and is valid if its record is still the same one
 //     afterwards. So the bytes are those of one write, which was current in that memory during the call.
 //
 //  3. The read lease. That memory may itself be out of date: a NIC goes on serving a frozen node, and a mapping outlives

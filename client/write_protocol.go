@@ -33,7 +33,8 @@ import (
 //
 //	writeWhileBusy   repeats it while a node's memory is taken (busy.go)
 //	write            splits the writes by primary, for each attempt of callOnLane (lanes.go)
-//	writeTo          runs one attempt on one node: resolveDoubts, then putBulk, or uploadLarge and sendWrites
+//	writeTo          runs one attempt on one node: resolveDoubts, the shortcuts putBulk or putMany, and then
+//	                 uploadLarge and sendWrites for what is left
 
 // writeProtocol runs a client's puts and deletes. It is safe for concurrent use.
 type writeProtocol struct {
@@ -85,9 +86,17 @@ func newPut(key string, options request.WriteOptions, value []byte) write {
 }
 
 // newWrite returns the write for a user's arguments. If those are not valid, the write is already done.
-func newWrite(dialer *nodeconn.Dialer, op writeOp, key string, value []byte, opts []kvstore.WriteOption) write {
-	w := newPut(key, request.NewWriteOptions(opts...), value)
-	w.op = op
+func newWrite(dialer *nodeconn.Dialer, op writeOp, key string, value []byte, opts []kvstore.WriteOption) (w write) {
+	w.init(dialer, op, key, value, opts)
+	return w
+}
+
+// init is newWrite in place, which spares a batch the copies. w must be zero.
+func (w *write) init(dialer *nodeconn.Dialer, op writeOp, key string, value []byte, opts []kvstore.WriteOption) {
+	w.op, w.Key, w.Value, w.size = op, key, value, len(value)
+	if len(opts) > 0 {
+		w.Options = request.NewWriteOptions(opts...)
+	}
 	if op == opDelete {
 		w.Options = request.WriteOptions{Condition: w.Options.Condition, Generation: w.Options.Generation}
 		w.Value, w.size = nil, 0
@@ -99,7 +108,6 @@ func newWrite(dialer *nodeconn.Dialer, op writeOp, key string, value []byte, opt
 	} else if d != nil {
 		w.Value, w.parts, w.devices = nil, [][]byte{value}, nodeconn.Devices{d}
 	}
-	return w
 }
 
 // finish gives the write its final result, which is success if err is nil.
@@ -173,6 +181,11 @@ func (p *writeProtocol) writeTo(ctx context.Context, s *nodeconn.Session, a atte
 	}
 	if w := writes[0]; len(writes) == 1 && w.isPlainPut() && s.PutsInOneCall(w.size) {
 		if err := putBulk(ctx, s, a, w); err != nil {
+			return err
+		}
+	}
+	if len(writes) >= minMany && a.id.Number == 0 && takesPutMany(a.m, writes[0].Key) {
+		if err := inFrames(s, writes, shortBytes, func(writes []*write) error { return putMany(ctx, s, a, writes) }); err != nil {
 			return err
 		}
 	}

@@ -15,7 +15,9 @@ func authorize(g *auth.Grant, r request.Request) error {
 	case *request.Get:
 		return g.May(auth.ReadOnly, r.Key)
 	case *request.GetMany:
-		return g.Has(auth.ReadOnly) // Its keys are checked as they are read.
+		return g.Has(auth.ReadOnly) // Its keys, and a PutMany's, are checked one by one as it runs.
+	case *request.PutMany:
+		return g.Has(auth.ReadWrite)
 	case *request.List:
 		return g.MayAll(auth.ReadOnly, kvstore.Query(*r))
 	case *request.Put:

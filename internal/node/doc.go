@@ -42,7 +42,7 @@
 //	bulk.go               running a bulk call
 //	deferred.go           the replies of frames that wait for long
 //	handles.go            a session's pins and reservations, and their limits
-//	reads.go, writes.go, reservations.go, windows.go, peer_requests.go
+//	reads.go, writes.go, many.go, reservations.go, windows.go, peer_requests.go
 //	                      the operations
 //	pending.go, pipeline.go, stream.go
 //	                      the writes that wait: from their frames into rounds, and on to the backups

@@ -4,7 +4,6 @@ import (
 	"encoding/binary"
 	"errors"
 
-	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/layout"
 	"github.com/remotedram/remotedram/internal/protocol/request"
@@ -57,31 +56,6 @@ func (f *frame) get(r *request.Get) error {
 	}
 	pinned.Unpin()
 	return err
-}
-
-// getMany answers the keys whose short values are in memory, for as long as the frame has space. It stops at a key that the
-// session may not read, so that a Get tells the client why.
-func (f *frame) getMany(r *request.GetMany) (err error) {
-	limit, keys := int(f.maxData()), make([]string, 0, store.PrefetchKeys)
-	f.entries = f.entries[:0]
-	for rest := string(r.Keys); rest != "" && len(f.entries)+store.PrefetchKeys <= limit; {
-		for keys = keys[:0]; rest != "" && len(keys) < store.PrefetchKeys; {
-			var key string
-			key, rest, err = request.CutKey(rest)
-			if err != nil {
-				return err
-			}
-			if f.session.grant.May(auth.ReadOnly, key) == nil {
-				keys = append(keys, key)
-			} else {
-				rest = ""
-			}
-		}
-		var answered int
-		f.entries, answered = f.node.replicator.Primary.ReadShort(keys, f.entries, limit)
-		f.node.counters.Reads.Add(uint64(answered))
-	}
-	return f.conclude(request.Reply{Data: f.entries})
 }
 
 // pinUnlocking pins the value of a get, and loads it from the disk if need be. It may drop mu.

@@ -80,6 +80,7 @@
 //	read_leases.go    the leases under which clients read memory themselves
 //	write.go          Primary: a write round
 //	round.go          Round: the same in steps that do not wait
+//	short.go          Primary: shortcuts for batches of short values
 //	sender.go         sending a round of writes, repairs or backfill to the followers
 //	follower.go       Follower: receiving rounds and claims
 //	results.go        exactly-once writes; results_notes.go has their form on the disk

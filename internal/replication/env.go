@@ -89,6 +89,8 @@ type Store interface {
 	// These change them, in the steps that package store describes.
 	Reserve(w store.Wait, key string, size uint64, meta []byte) (store.Reservation, error)
 	Admit(w store.Wait, c *store.Change, primary bool) error
+	AdmitsAll() bool
+	Replace(key string, r store.Reservation, info kvstore.Info) (oldExpiry time.Time)
 	Cancel(c *store.Change)
 	Apply(c *store.Change)
 	ApplyDurably(ctx context.Context, changes []*store.Change, alone bool) error

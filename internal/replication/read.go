@@ -1,7 +1,6 @@
 package replication
 
 import (
-	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -70,40 +69,6 @@ func (p *Primary) Pin(w store.Wait, key string, want store.ReadSpec) (store.Pinn
 		}
 	}
 	return store.Pinned{}, request.ErrMoved
-}
-
-// ReadShort answers at most [store.PrefetchKeys] keys of a [request.GetMany], and appends the answers to data. It never waits.
-// Each key that needs more than a look at memory is left to [Primary.Pin], and so is each value that might take data past limit.
-// It also returns how many keys it has not left.
-func (p *Primary) ReadShort(keys []string, data []byte, limit int) (_ []byte, answered int) {
-	var places [store.PrefetchKeys]partitionEpoch
-	var plain [store.PrefetchKeys]bool
-	for i, key := range keys {
-		places[i] = p.locate(key)
-		plain[i] = places[i].epoch != 0 && !p.partitions[places[i].number].hasLost.Load()
-	}
-	start, next, now := len(data), 0, p.env.Clock()
-	p.store.View(keys, func(presence store.Presence, info *kvstore.Info, value []byte) {
-		fits := len(value) <= request.MaxShortValue && len(data)+len(value)+request.Overhead <= limit
-		switch {
-		case plain[next] && presence == store.Absent:
-			data, answered = append(data, byte(request.Missing)), answered+1
-		case plain[next] && presence == store.Resident && fits && (info.Expires.IsZero() || now.Before(info.Expires)):
-			data, answered = request.AppendFound(data, info, value), answered+1
-		default:
-			data = append(data, byte(request.AskAgain))
-		}
-		next++
-	})
-	// This is checkServing for all the keys at once.
-	served, m := p.LeaseLeft() > 0, p.Map()
-	for i, at := range places[:len(keys)] {
-		served = served && (!plain[i] || p.servedEpoch(m, at.number) == at.epoch)
-	}
-	if !served {
-		return append(data[:start], bytes.Repeat([]byte{byte(request.AskAgain)}, len(keys))...), 0
-	}
-	return data, answered
 }
 
 // hasExpired reports whether a value is due to be deleted.

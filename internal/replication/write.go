@@ -138,7 +138,7 @@ func (p *Primary) TryWriteLocally(w *Write) bool {
 	}
 	defer s.lock.Unlock()
 	// A backfill begins under the lock, so only now is it certain that no other node needs the write.
-	if entry := &p.Map().Partitions[at.number]; len(entry.Replicas) > 1 || s.progressOf(entry) != nil || s.hasLost.Load() {
+	if !s.writesAlone(&p.Map().Partitions[at.number]) {
 		return false
 	}
 	w.Err = p.prepare(store.Wait{}, at, w)
@@ -157,6 +157,11 @@ func (p *Primary) TryWriteLocally(w *Write) bool {
 		return false
 	}
 	return true
+}
+
+// writesAlone reports whether a write of the partition concerns no other node and no lost key. The caller must hold the lock.
+func (s *partitionState) writesAlone(entry *clustermap.Partition) bool {
+	return len(entry.Replicas) == 1 && s.progressOf(entry) == nil && !s.hasLost.Load()
 }
 
 // prepare checks a write, completes its mutation, and has the store admit it. If it returns nil, the change must be

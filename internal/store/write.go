@@ -3,10 +3,12 @@ package store
 import (
 	"context"
 	"slices"
+	"time"
 
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store/memtable"
 	"github.com/remotedram/remotedram/internal/store/quota"
+	"github.com/remotedram/remotedram/kvstore"
 )
 
 // A write takes these steps. The caller serializes steps 2 to 4 for each key.
@@ -111,6 +113,21 @@ func (s *Store) Apply(c *Change) {
 		s.mu.Unlock()
 	}
 	s.waiters.notify(c.Key)
+}
+
+// AdmitsAll reports whether the store has neither a disk nor a quota, so that [Store.Admit] has nothing to do.
+func (s *Store) AdmitsAll() bool { return s.disk == nil && !s.ledger.HasQuota() }
+
+// Replace takes steps 2 to 4 at once, for a put with no condition to a store that admits all. It returns the old value's expiry.
+func (s *Store) Replace(key string, r Reservation, info kvstore.Info) (oldExpiry time.Time) {
+	var old Summary
+	next := Summary{Info: info, Payload: request.Payload(key, &info)}
+	entry := s.ledger.Lock(key)
+	s.table.Replace(&r, &info, &old)
+	entry.Account(key, &old, &next, new(quota.Promise))
+	entry.Unlock()
+	s.waiters.notify(key)
+	return old.Expires
 }
 
 // ApplyDurably is like [Store.Apply], but does the work of [Store.PrepareAck] first, so that nobody reads what a crash

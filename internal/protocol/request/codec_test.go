@@ -45,6 +45,7 @@ var (
 		&ReadAt{Handle: 1, Offset: 2, Size: 3},
 		&Filled{Handle: 1, Offset: 2, Size: 3},
 		&GetMany{Keys: AppendKey(nil, "k")},
+		&PutMany{Attempt: Attempt{WriteID: WriteID{Lane: 1}}, Keys: AppendKey(nil, "k"), Values: AppendValue(nil, 2, []byte("v"))},
 		&Release{Handle: 1},
 		&Collect{ReplyID: 1},
 		&Touch{Hashes: []byte("12345678")},

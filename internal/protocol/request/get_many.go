@@ -23,15 +23,15 @@ func (r *GetMany) code(c wire.Coder) wire.Coder {
 	return c
 }
 
-// MaxShortValue is the longest value that a [GetMany] returns.
+// MaxShortValue is the longest value that a [GetMany] returns or a [PutMany] stores.
 const MaxShortValue = 16 << 10
 
-// AppendKey adds a key, which is no longer than [kvstore.MaxKeySize], to a [GetMany].
+// AppendKey adds a key, which is no longer than [kvstore.MaxKeySize], to a [GetMany] or a [PutMany].
 func AppendKey(keys []byte, key string) []byte {
 	return append(binary.LittleEndian.AppendUint16(keys, uint16(len(key))), key...)
 }
 
-// CutKey returns the first key of a [GetMany], and the rest. It takes a string so that one copy serves all keys.
+// CutKey returns the first of such keys, and the rest. It takes a string so that one copy serves all keys.
 func CutKey(keys string) (key, rest string, err error) {
 	if len(keys) < 2 {
 		return "", "", wire.ErrMalformed

@@ -8,7 +8,7 @@
 // payload. The request's Value or Data is then empty.
 //
 // Each operation is a type that implements [Request]. Those that only nodes may send are in peer.go, and the others in
-// operations.go and get_many.go. "Add an operation" in docs/design.md has the steps for a new one.
+// operations.go, get_many.go and put_many.go. "Add an operation" in docs/design.md has the steps for a new one.
 package request
 
 import (
@@ -58,12 +58,14 @@ const (
 	opResolve
 	opFilled
 	opGetMany
+	opPutMany
 	opCount
 )
 
 // blanks has, for each op, the function that gives a [Decoder] an empty request of that type.
 var blanks = [opCount]func(reuse Request) Request{
-	opGet: blank[Get], opGetMany: blank[GetMany], opPut: blank[Put], opDelete: blank[Delete], opList: blank[List],
+	opGet: blank[Get], opGetMany: blank[GetMany], opPutMany: blank[PutMany],
+	opPut: blank[Put], opDelete: blank[Delete], opList: blank[List],
 	opReserve: blank[Reserve], opGrow: blank[Grow], opCommit: blank[Commit], opAttach: blank[Attach],
 	opReadAt: blank[ReadAt], opWriteAt: blank[WriteAt], opFilled: blank[Filled], opRelease: blank[Release],
 	opCollect: blank[Collect], opTouch: blank[Touch], opFlush: blank[Flush], opResolve: blank[Resolve],

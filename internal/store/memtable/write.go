@@ -146,7 +146,14 @@ func (t *Table) PinReservation(r *Reservation, info kvstore.Info) Pinned {
 // Commit makes the first info.Size bytes of a reservation its key's value, and frees the rest. The meta is the
 // reservation's, and not info's. saved says that the disk has the value. Commit cannot fail: a key that finds no slot is
 // kept in the tree alone.
-func (t *Table) Commit(r *Reservation, info *kvstore.Info, saved bool) {
+func (t *Table) Commit(r *Reservation, info *kvstore.Info, saved bool) { t.commit(r, info, saved, nil) }
+
+// Replace is Commit of a value that no disk has. If the key has had a value, it sets old to describe that.
+func (t *Table) Replace(r *Reservation, info *kvstore.Info, old *Summary) {
+	t.commit(r, info, false, old)
+}
+
+func (t *Table) commit(r *Reservation, info *kvstore.Info, saved bool, old *Summary) {
 	s, needed := r.shard, t.geometry.ExtrasOf(info)
 	addr, hasRoom := r.record, true
 	if needed != 0 || info.Size != int64(len(r.Value)) {
@@ -169,7 +176,11 @@ func (t *Table) Commit(r *Reservation, info *kvstore.Info, saved bool) {
 		t.expiry.include(info.Expires)
 	}
 	s.Unpin(addr)
-	s.link(addr, s.find(r.hash, r.key), saved)
+	found := s.find(r.hash, r.key)
+	if old != nil && found.record != 0 {
+		s.summarize(found.record, old)
+	}
+	s.link(addr, found, saved)
 }
 
 // link makes a finished record the current one of the key that old has located.

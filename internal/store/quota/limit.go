@@ -95,6 +95,9 @@ func (l *Ledger) Promise(p *Promise, key string, oldPayload, newPayload int64) e
 	return nil
 }
 
+// HasQuota reports whether any policy has a quota.
+func (l *Ledger) HasQuota() bool { return l.view.Load().hasQuota }
+
 // promise sets bytes aside in one quota, for a value with this payload in a cluster of so many nodes.
 func (p *policy) promise(growth, payload, nodes int64) error {
 	t := p.tally

@@ -173,13 +173,11 @@ func (s *Socket) readLoop(work func() error) error {
 // receive reads what has arrived, and reports whether there was anything, or an error.
 func (s *Socket) receive() bool {
 	r := &s.reading
-	r.n, r.err = result(unix.RawSyscall6(unix.SYS_RECVFROM, r.fd, uintptr(unsafe.Pointer(unsafe.SliceData(r.into))), uintptr(len(r.into)), 0, 0, 0))
+	n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, r.fd, uintptr(unsafe.Pointer(unsafe.SliceData(r.into))), uintptr(len(r.into)), 0, 0, 0)
+	r.n, r.err = result(n, 0, errno)
 	r.drained = r.inLoop && r.n < len(r.into)
-	return r.err != errAgain //nolint:errorlint // It is a bare errno.
+	return errno != unix.EAGAIN
 }
-
-// errAgain says that the socket has no bytes, or no room for more.
-var errAgain error = unix.EAGAIN
 
 // result returns what a raw system call has returned as a count and an error.
 func result(n, _ uintptr, errno unix.Errno) (int, error) {
@@ -215,7 +213,7 @@ func (s *Socket) tryWrite(p []byte) (rest []byte, err error) {
 	w.from = p
 	err = s.raw.Control(w.step)
 	w.from = nil
-	if err == nil && !errors.Is(w.err, errAgain) {
+	if err == nil && w.err != nil && !errors.Is(w.err, unix.EAGAIN) {
 		err = w.err
 	}
 	if err != nil {
@@ -266,7 +264,7 @@ func (s *Socket) sendAll(length int, send func(fd uintptr, left int) (int, error
 		for length > 0 && failure == nil {
 			n, err := send(fd, length)
 			switch {
-			case errors.Is(err, errAgain):
+			case errors.Is(err, unix.EAGAIN):
 				return false
 			case errors.Is(err, unix.EINTR):
 			case err != nil:
