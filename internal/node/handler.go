@@ -127,7 +127,7 @@ func (h *handler) Handle(requests, replies []byte, bulk transport.BulkTransfer) 
 // Flush implements [transport.Handler].
 func (h *handler) Flush() {
 	for l := h.nextToPump(); l != nil; l = h.nextToPump() {
-		l.pumpAfterOthers()
+		l.pump()
 	}
 }
 

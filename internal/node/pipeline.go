@@ -1,7 +1,6 @@
 package node
 
 import (
-	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -108,17 +107,6 @@ func (l *pipeline) pump() {
 	for r := l.nextRound(); r != nil; r = l.nextRound() {
 		r.begin()
 	}
-}
-
-// pumpAfterOthers is pump for a link. If a round is in flight, other links may be about to add writes, and are let run first.
-func (l *pipeline) pumpAfterOthers() {
-	l.mu.Lock()
-	others := l.inFlight > 0 && l.inFlight < roundsInFlight
-	l.mu.Unlock()
-	if others {
-		runtime.Gosched()
-	}
-	l.pump()
 }
 
 // nextRound takes the writes of a new round from the queue, or returns nil if there should be none yet.

@@ -9,6 +9,7 @@ import (
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store"
+	"github.com/remotedram/remotedram/internal/transport"
 )
 
 // relay uploads a large value to its key's backups while the value is still arriving at the primary. When the write's round
@@ -110,6 +111,8 @@ func (r *relay) run(ctx context.Context, leg *relayLeg, reserve *request.Reserve
 
 // upload sends the blocks as they become ready, and reports whether it has sent all.
 func (r *relay) upload(leg *relayLeg, to nodeconn.RemoteBuffer) (complete bool) {
+	transport.BeginCopy()
+	defer transport.EndCopy()
 	for sent := 0; sent < len(r.ready); {
 		select {
 		case <-leg.wake:

@@ -18,6 +18,8 @@ var (
 	crowdedUntil atomic.Int64
 	// callsUnderWay counts the calls of all connections, and linkWaits the waits of all links.
 	callsUnderWay, linkWaits atomic.Int64
+	// copies counts the goroutines between BeginCopy and EndCopy.
+	copies atomic.Int32
 )
 
 // noteCrowd mostly only reads crowdedUntil, which all processors share.
@@ -47,6 +49,13 @@ func BeginCall() {
 // EndCall undoes [BeginCall].
 func EndCall() { callsUnderWay.Add(-1) }
 
+// BeginCopy counts a goroutine that will keep a processor busy while a client does too, until [EndCopy]. It takes the place of a
+// spinning link.
+func BeginCopy() { copies.Add(1) }
+
+// EndCopy undoes [BeginCopy].
+func EndCopy() { copies.Add(-1) }
+
 // LinkLoad tells from one link's work whether its node is crowded. One goroutine uses it at a time.
 type LinkLoad struct {
 	// frames counts the link's frames since it last waited, and lastWait is the number of that wait among those of all links.
@@ -58,7 +67,7 @@ type LinkLoad struct {
 func (l *LinkLoad) CountFrame() { l.frames++ }
 
 // ShouldSpin is for a link that is about to wait. It notes a crowd if many frames have come at once, or if many other links
-// have had work since this one last had. It reports whether the process is not crowded.
+// have had work since this one last had. It reports whether a processor is to spare.
 func (l *LinkLoad) ShouldSpin() bool {
 	if l.frames > 0 {
 		wait := linkWaits.Add(1)
@@ -69,7 +78,7 @@ func (l *LinkLoad) ShouldSpin() bool {
 		}
 		l.frames, l.lastWait = 0, wait
 	}
-	return !Crowded()
+	return !Crowded() && copies.Load() < max(maxSpinning, 1)
 }
 
 // SpinUnlessCrowded is [Spinner.Spin], except that it calls ready only once while the process is crowded.

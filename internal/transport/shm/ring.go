@@ -19,14 +19,9 @@
 package shm
 
 import (
-	"encoding/binary"
 	"errors"
-	"fmt"
-	"os"
 	"sync/atomic"
 	"unsafe"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/remotedram/remotedram/internal/transport"
 )
@@ -92,38 +87,3 @@ func (r ring) reply(slot int) []byte   { return r[replyCell(slot)+replyStart:][:
 func (r ring) replyWord(slot int) *atomic.Uint32 { return r.word(replyCell(slot)) }
 
 var errGarbage = errors.New("garbage in the shared-memory ring")
-
-// doorbell is an eventfd by which one side wakes the other. Waiting goes through Go's poller, so it ties up no thread,
-// and closing the doorbell interrupts it.
-type doorbell struct {
-	*os.File
-	// fd is kept here because calling File.Fd could make the descriptor blocking.
-	fd int
-}
-
-func newDoorbell() (doorbell, error) {
-	fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
-	if err != nil {
-		return doorbell{}, fmt.Errorf("create an eventfd: %w", err)
-	}
-	return doorbellOf(fd), nil
-}
-
-// doorbellOf takes ownership of an eventfd.
-func doorbellOf(fd int) doorbell { return doorbell{os.NewFile(uintptr(fd), "doorbell"), fd} }
-
-var one = binary.NativeEndian.AppendUint64(nil, 1)
-
-// ring wakes the waiter. It never blocks: if the eventfd's counter is full, a wake-up is pending already.
-func (b doorbell) ring() {
-	if raw, err := b.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) { _, _ = unix.Write(int(fd), one) })
-	}
-}
-
-// wait blocks until the doorbell has been rung at least once since the last wait, or is closed.
-func (b doorbell) wait() error {
-	var count [8]byte
-	_, err := b.Read(count[:])
-	return err
-}
