@@ -20,7 +20,7 @@
 //  1. intentLog.mu guards the intents and the dirty note. It is held while they are written.
 //  2. shared.mu guards the write queue, the disk budget, and the cold reads and listings under way. A change of a store
 //     with a disk is queued and made readable under it, in one short step, because the queue is one sequence. It is never
-//     held while the disk is used. Without a disk no read or write takes it.
+//     held while the disk is used. Without a disk, a write takes it only to walk the keys for victims to evict.
 //  3. The lock of the key's stripe in package quota.
 //  4. The memtable's locks.
 //

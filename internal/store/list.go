@@ -10,7 +10,6 @@ import (
 
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store/disk"
-	"github.com/remotedram/remotedram/internal/store/memtable"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -89,10 +88,8 @@ func (s *shared) tellListings(key string) {
 		if !strings.HasPrefix(key, l.query.Prefix) || key < l.query.Start {
 			continue
 		}
-		if pinned, presence := s.table.Pin(key, false); presence == memtable.Resident {
-			pinned.Info.Meta = bytes.Clone(pinned.Info.Meta)
-			l.spilled.entries = append(l.spilled.entries, kvstore.Entry{Key: key, Info: pinned.Info})
-			pinned.Unpin()
+		if info, resident := s.table.Describe(key); resident {
+			l.spilled.entries = append(l.spilled.entries, kvstore.Entry{Key: key, Info: info})
 		}
 	}
 }

@@ -184,9 +184,13 @@ func (q *writeQueue) newPut(c *Change) *entry {
 	return e
 }
 
-// enqueueResident queues e as a put of key's resident value, and reports whether there is one.
+// enqueueResident queues e as a put of key's resident value, and reports whether it did. A spill passes over a value that a
+// compaction is copying, since any other will do. The other callers are rare and must save this value, so they wait for it.
 func (q *writeQueue) enqueueResident(e *entry, key string) bool {
-	pinned, presence := q.table.Pin(key, false)
+	pinned, presence := q.table.TryPin(key, false)
+	if presence == memtable.Moving && !e.spill {
+		pinned, presence = q.table.Pin(key, false)
+	}
 	if presence == memtable.Resident {
 		e.Key = key
 		e.setValue(pinned)

@@ -65,8 +65,15 @@ type ReadSpec struct {
 // Pin returns key's value, or [kvstore.ErrNotFound]. Of a cold value it may return only the part that is needed.
 // The caller must unpin the result.
 func (s *Store) Pin(w Wait, key string, want ReadSpec) (Pinned, error) {
+	hit := want.Limit > 0 && !want.Internal
 	for range maxTries {
-		switch pinned, presence := s.table.Pin(key, want.Limit > 0 && !want.Internal); presence {
+		pinned, presence := s.table.TryPin(key, hit)
+		if presence == memtable.Moving && w.Allowed() {
+			pinned, presence = s.table.Pin(key, hit)
+		}
+		switch presence {
+		case memtable.Moving:
+			return pinned, ErrWouldWait
 		case memtable.Resident:
 			return pinned, nil
 		case memtable.Absent:

@@ -135,10 +135,10 @@ func lacksMemory(err error) bool {
 	return err != nil && errors.Is(err, kvstore.ErrFull) && !errors.Is(err, request.ErrDiskBehind) && !errors.Is(err, request.ErrBusy)
 }
 
-// busy reports whether a write may find memory once the transfers under way have ended.
+// busy reports whether a write may find memory once the transfers under way have ended, or would now that they have.
 func (r *reserver) busy(a allocation) bool {
 	forecast := a.forecast()
-	return forecast.Contended && r.mayFit(forecast)
+	return forecast.FitsNow || forecast.Contended && r.mayFit(forecast)
 }
 
 // mayFit reports whether the store could free enough memory if no transfer were under way.

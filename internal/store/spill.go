@@ -73,8 +73,9 @@ func (r *reserver) spill(bytes uint64, spareRead bool) (freed uint64) {
 			case freed >= bytes || savesOnSpill && (freed+uint64(q.valueBytes) >= bytes+r.headroom() || q.full()):
 				return freed
 			case !v.Saved:
-				q.enqueueResident(&entry{spill: true, isNew: q.unsaved[v.Key] == nil}, v.Key)
-				taken++
+				if queued := q.enqueueResident(&entry{spill: true, isNew: q.unsaved[v.Key] == nil}, v.Key); queued {
+					taken++
+				}
 			case v.Hits == 0 || !spareRead:
 				r.dropRecord(v.Key, v.Size)
 				freed += v.Bytes

@@ -2,9 +2,11 @@ package parallel
 
 import "sync"
 
-// BriefMutex is a [sync.Mutex] for critical sections of well under a microsecond. A goroutine that finds it locked keeps
-// trying for a few microseconds before it sleeps. A sync.Mutex does not while other goroutines are ready to run, which on a
-// busy node is always. But to sleep and be woken takes far longer than such a section.
+// BriefMutex is a [sync.Mutex] that is mostly held for less than a microsecond. A goroutine that finds it locked keeps
+// trying for a few microseconds before it sleeps, since to sleep and be woken takes far longer than such a hold. A sync.Mutex
+// does not spin while other goroutines are ready to run, which on a busy node is always.
+//
+// A longer hold is safe, but each waiter then spins in vain first. The spinning shows in a CPU profile, not in a mutex profile.
 type BriefMutex struct{ sync.Mutex }
 
 // spinTries is how often Lock tries before it sleeps. A try that fails only reads.

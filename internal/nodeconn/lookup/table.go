@@ -11,8 +11,9 @@
 //  2. For each slot with the key's tag, it reads the record. A valid seal shows that the record was current, and the key
 //     in it shows whether it is the right one.
 //  3. If keys have overflowed from the bucket, it goes on to the next one.
-//  4. The seal of a large record does not cover its value. The caller reads the value, and the lookup then reads the
-//     record's seal and version again. Versions never repeat, so the same ones show that the record stayed in place.
+//  4. If the caller reads the value by itself, as it must when the seal does not cover it, the lookup then proves that the
+//     record stayed in place. It reads a long record's seal and version again, since versions never repeat. A shorter
+//     record has no version, so the proof is that its bucket's stamp is unchanged.
 //
 // A miss needs proof too. The home bucket must be complete, which means that none of its keys is on the disk or outside
 // the index. A search that went past the home bucket also reads that again, to see that no key has left it meanwhile.

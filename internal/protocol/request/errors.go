@@ -28,7 +28,7 @@ var (
 		errors.Join(ErrDiskBehind, ErrBusy),
 		fmt.Sprintf("%v for now: its memory is taken by values that its disk has yet to save", kvstore.ErrFull),
 	}
-	// ErrNotInMemory refuses a read with [ReadOptions.MemoryOnly] whose value is on the disk.
+	// ErrNotInMemory refuses a read with [ReadOptions.MemoryOnly] whose value is on the disk, or is being moved.
 	ErrNotInMemory = fmt.Errorf("%w: the value is not in memory", kvstore.ErrUnavailable)
 )
 

@@ -21,8 +21,11 @@ type arena struct {
 //	1  its own size in grains, or 0 if it is large
 //	2  its state (2 bits), and the number of its shard (6 bits)
 //
-// A large block has its size in a word after that, and again in its last word. So the pool can be walked both ways. In
-// either case the last byte but one of the header is 0 only for a large block, which leads from an address to its block.
+// A large block has its size in a word after that, and again in its last word. So the pool can be walked both ways.
+//
+// The last byte but one of a header says which form it has, and so leads from an address to its block. In a small block
+// that byte is the size in grains, which is never 0. In a large one it is bits 48 to 55 of the size, which are always 0
+// because no block is larger than MaxSize.
 const (
 	grain                    = 8
 	belowAt, sizeAt, stateAt = 0, 1, 2

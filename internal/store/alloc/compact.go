@@ -16,12 +16,15 @@ const (
 )
 
 // Shortfall returns how much more must be free before the pool will move blocks to gather size bytes. It takes no lock.
-func (p *Pool) Shortfall(size uint64) uint64 {
+func (p *Pool) Shortfall(size uint64) uint64 { return p.shortfallFrom(p.Available(), size) }
+
+// shortfallFrom is Shortfall with so many bytes available.
+func (p *Pool) shortfallFrom(available, size uint64) uint64 {
 	needed := max(size, p.capacity.Load()/minFreeDivisor)
-	return needed - min(needed, p.Available())
+	return needed - min(needed, available)
 }
 
-// beginCompaction takes compactor and mu, and has the shards' spares freed.
+// beginCompaction takes compactor and mu, and has the shards' spares freed. Without mayWait, the work has a budget.
 func (p *Pool) beginCompaction(mayWait bool) error {
 	if mayWait {
 		p.compactor.Lock()
@@ -30,10 +33,12 @@ func (p *Pool) beginCompaction(mayWait bool) error {
 	}
 	p.CollectSpares()
 	p.mu.Lock()
+	p.budget.limited = !mayWait
 	return nil
 }
 
 func (p *Pool) endCompaction() {
+	p.budget = budget{}
 	p.mu.Unlock()
 	p.compactor.Unlock()
 }
@@ -65,14 +70,14 @@ func (p *Pool) compact(s *Shard, size uint64, mayWait bool) (uint64, error) {
 	// That block lay between pinned ones. Try the other stretches, longest first.
 	for tried := range maxStretches {
 		stretches := p.stretches(size, p.allPins())
-		if tried >= len(stretches) {
+		if tried >= len(stretches) || p.budget.exceeded {
 			break
 		}
 		if addr, ok := p.allocAround(s, p.firstFree(stretches[tried]), size); ok {
 			return addr, nil
 		}
 	}
-	return 0, ErrObstructed
+	return 0, p.obstruction()
 }
 
 // mayGather says why a call must not move blocks to gather need bytes for a block of a size. If it may, that is counted.
@@ -107,14 +112,10 @@ func (p *Pool) allPins() (pins []pin) {
 	for i := range p.shards {
 		s := &p.shards[i]
 		s.mu.Lock()
-		for _, entry := range s.pins.slots {
-			if entry.block != 0 {
-				pins = append(pins, entry)
-			}
-		}
+		pins = s.pins.appendTo(pins)
 		s.mu.Unlock()
 	}
-	slices.SortFunc(pins, func(a, b pin) int { return cmp.Compare(a.block, b.block) })
+	sortPins(pins)
 	return pins
 }
 
@@ -131,11 +132,11 @@ func (p *Pool) stretches(size uint64, pins []pin) (found []gap) {
 	return found
 }
 
-// firstFree returns the first free block in a stretch, or 0.
+// firstFree returns the first free block in a stretch, or 0 if it finds none within the budget.
 func (p *Pool) firstFree(stretch gap) uint64 {
 	defer p.walk.end()
 	passed := &p.walk.passed
-	for passed.end = stretch.start; passed.end < stretch.end; p.pauseUnlocking() {
+	for passed.end = stretch.start; passed.end < stretch.end && p.mayDo(walkWork); p.pauseUnlocking() {
 		if p.state(passed.end) == free {
 			return passed.end
 		}
@@ -175,6 +176,9 @@ func (p *Pool) grow(s *Shard, addr, size uint64, mayWait bool, move func(from, t
 	above, below := gap{block + old, block + old}, gap{block, block}
 	roomAbove := p.state(above.end) == free && p.size(above.end) >= need
 	if old < largeBlock || !roomAbove && p.fit(size) != 0 {
+		if !mayWait && old > maxQuickBlock {
+			return 0, false, ErrWouldWait
+		}
 		to, err = p.compact(s, size, mayWait)
 		return to, true, err
 	}
@@ -193,7 +197,7 @@ func (p *Pool) grow(s *Shard, addr, size uint64, mayWait bool, move func(from, t
 		p.release(below.start, below.end)
 		to, err = p.compact(s, size, mayWait)
 		if err != nil {
-			return 0, false, ErrObstructed
+			return 0, false, p.obstruction()
 		}
 		return to, true, nil
 	}
@@ -213,19 +217,20 @@ func (p *Pool) grow(s *Shard, addr, size uint64, mayWait bool, move func(from, t
 }
 
 // Shrink gives up the last n bytes of the pool, after moving any blocks out of them. n is a multiple of 8. It returns
-// [ErrWouldWait] if a compaction is under way.
-func (p *Pool) Shrink(n uint64) error {
+// [ErrCompacting] instead of waiting for a compaction. Without mayWait, it returns [ErrWouldWait] if much would have to move.
+func (p *Pool) Shrink(n uint64, mayWait bool) error {
 	if err := p.beginCompaction(false); err != nil {
-		return err
+		return ErrCompacting
 	}
 	defer p.endCompaction()
+	p.budget.limited = !mayWait
 	if p.Shortfall(n) > 0 {
 		return ErrNoMemory
 	}
 	g := gap{p.top, p.top}
 	if enough := p.widen(&g, n); !enough {
 		p.release(g.start, g.end)
-		return ErrObstructed
+		return p.obstruction()
 	}
 	p.setTop(p.top - n)
 	p.release(g.start, p.top)

@@ -19,6 +19,8 @@
 //  2. Pool.mu guards the free blocks, and the headers of all blocks. A compaction releases it after each short step.
 //  3. A Shard's lock guards its pins and spares, and the contents of its blocks that are not pinned. Nobody holds two.
 //
+// Code that holds Pool.mu must release a shard with s.mu.Unlock. [Shard.Unlock] may take Pool.mu, and would deadlock.
+//
 // The size of a block that is in use changes only under both Pool.mu and its shard's lock. So it may be read under either,
 // and also by the only holder of a pin. The exported methods of a Pool take the locks that they need, and those of a Shard
 // need its lock. The others need Pool.mu, or the shard's lock, unless they say otherwise. A compaction's steps may release
@@ -34,6 +36,7 @@
 //	freelist.go   finding a free block of a size
 //	compact.go    the calls that move blocks, or the end of the pool
 //	gap.go        how those calls gather free space
+//	budget.go     how much a call that may not wait moves
 //	move.go       how one block moves
 //	forecast.go   whether a block that does not fit now may fit soon
 package alloc

@@ -25,6 +25,8 @@ type Forecast struct {
 	FitsBetweenPins bool
 	// Shortfall is how much more would have to be freed, if every new block that is pinned briefly were given back.
 	Shortfall uint64
+	// FitsNow is whether the block fits already, because nothing is pinned any more and enough is free.
+	FitsNow bool
 }
 
 // Forecast returns the forecast for a block of n bytes. If that is to be an existing block after it has grown, growing is
@@ -34,7 +36,8 @@ func (p *Pool) Forecast(n, growing uint64) (f Forecast) {
 	// returning is the memory that is free again once the brief pins have ended, if their writes are given up.
 	var returning uint64
 	var longLived []pin
-	for _, entry := range p.allPins() {
+	pins, available := p.pinsAndAvailable()
+	for _, entry := range pins {
 		switch {
 		case p.addrOf(entry.block, entry.size) == growing:
 			returning += entry.size
@@ -49,11 +52,27 @@ func (p *Pool) Forecast(n, growing uint64) (f Forecast) {
 	}
 	size := p.blockSize(n)
 	f.FitsBetweenPins = len(p.stretches(size, longLived)) > 0
-	// A pin that has just ended may have left a spare block, which must count as free.
-	p.CollectSpares()
-	shortfall := p.Shortfall(size)
+	shortfall := p.shortfallFrom(available, size)
 	f.Shortfall = shortfall - min(shortfall, returning)
+	f.FitsNow = len(pins) == 0 && shortfall == 0
 	return f
+}
+
+// pinsAndAvailable returns all pins in the order of their blocks, and the bytes that are free or spare. The two agree: a
+// block that is allocated or given back meanwhile is in exactly one of them. It takes mu, and each shard's lock in turn.
+func (p *Pool) pinsAndAvailable() (pins []pin, available uint64) {
+	p.mu.Lock()
+	available = p.Available()
+	for i := range p.shards {
+		s := &p.shards[i]
+		s.mu.Lock()
+		pins = s.pins.appendTo(pins)
+		available += s.spares.bytes
+		s.mu.Unlock()
+	}
+	p.mu.Unlock()
+	sortPins(pins)
+	return pins, available
 }
 
 // FitsBetweenPins reports whether a block of n bytes would fit between the pinned blocks, if all others were freed. The

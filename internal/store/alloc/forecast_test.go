@@ -1,6 +1,8 @@
 package alloc
 
 import (
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 )
@@ -32,4 +34,26 @@ func TestOnlyBriefPinsPromiseMemory(t *testing.T) {
 	want("a value that is being read", 0, true, true, true)
 	locked(shard, (*Shard).Free, block)
 	want("a deleted value that is being read", 0, true, true, false)
+}
+
+func TestAReservationThatComesAndGoesIsNeverAShortfall(t *testing.T) {
+	const size = 600 << 10
+	k := newTracker(t, 1<<20)
+	var done atomic.Bool
+	var other sync.WaitGroup
+	other.Go(func() {
+		for s := k.pool.Shard(0); !done.Load(); {
+			if block, ok := k.pool.Alloc(s, size); ok {
+				locked(s, (*Shard).Free, block)
+				locked(s, (*Shard).Unpin, block)
+			}
+		}
+	})
+	defer other.Wait()
+	defer done.Store(true)
+	for range 50_000 {
+		if got := k.pool.Forecast(size, 0); got.Shortfall > 0 || got.FitsNow == got.Contended {
+			t.Fatalf("the forecast is %+v", got)
+		}
+	}
 }

@@ -1,5 +1,7 @@
 package alloc
 
+import "runtime"
+
 // An Owner moves the contents of blocks for a pool, and keeps track of them. It divides the contents into a head, which it
 // needs in order to find the block, and a body. The pool may copy a long body without any lock, so that the head is all
 // that others can use meanwhile.
@@ -32,11 +34,14 @@ const (
 	pauseBytes = 128 << 10
 	// To move a block takes about as long as to copy moveWork more bytes, and to look at one as long as walkWork.
 	moveWork, walkWork = 512, 128
+	// pieceBytes is the most that is copied without yielding. It is more than pauseBytes, so no copy yields under a lock.
+	pieceBytes = 1 << 20
 )
 
-// lockMovable returns a block's shard, locked, if the block is used and not pinned. Otherwise it returns nil.
+// lockMovable returns a block's shard, locked, if the block is used, not pinned, and within the budget to move. Otherwise
+// it returns nil.
 func (p *Pool) lockMovable(block uint64) *Shard {
-	if p.state(block) != used {
+	if p.state(block) != used || !p.mayDo(moveWork+p.size(block)) {
 		return nil
 	}
 	s := &p.shards[p.shardNumber(block)]
@@ -83,17 +88,16 @@ func (p *Pool) moveUnlocking(s *Shard, to, from, size uint64) {
 
 // copyUnlocking copies the body of the block whose head is at block, and reports whether the block was freed meanwhile.
 func (p *Pool) copyUnlocking(s *Shard, body Body, block, size uint64) (freed bool) {
-	target, source := p.bytes[body.To:], p.bytes[body.From:][:body.Length]
+	p.work += size
 	if size <= pauseBytes {
-		copy(target, source)
-		p.work += size
+		p.Copy(body)
 		return false
 	}
 	s.pin(block, size)
 	s.moving = p.addrOf(block, size)
 	s.mu.Unlock()
 	p.runUnlocking(func() {
-		copy(target, source)
+		p.Copy(body)
 		p.owner.Pause()
 	})
 	s.mu.Lock()
@@ -102,6 +106,21 @@ func (p *Pool) copyUnlocking(s *Shard, body Body, block, size uint64) (freed boo
 	s.moving = 0
 	s.moved.Broadcast()
 	return freed
+}
+
+// Copy copies a body, whose two places may overlap. It takes no lock. Go cannot preempt a copy, and all goroutines would wait
+// for a long one whenever the garbage collector stops them. So Copy works in pieces, and yields between them.
+func (p *Pool) Copy(body Body) {
+	for done := uint64(0); done < body.Length; done += pieceBytes {
+		if done > 0 {
+			runtime.Gosched()
+		}
+		offset, length := done, min(pieceBytes, body.Length-done)
+		if body.To > body.From {
+			offset = body.Length - done - length // from the end, so that no piece overwrites a later one
+		}
+		copy(p.bytes[body.To+offset:], p.bytes[body.From+offset:][:length])
+	}
 }
 
 // pauseUnlocking lets others use the pool, if enough work has been done since it last did.
@@ -113,6 +132,7 @@ func (p *Pool) pauseUnlocking() {
 
 // runUnlocking releases mu while f runs.
 func (p *Pool) runUnlocking(f func()) {
+	p.budget.spent += p.work
 	p.work = 0
 	p.mu.Unlock()
 	defer p.mu.Lock()

@@ -1,6 +1,10 @@
 package alloc
 
-import "time"
+import (
+	"cmp"
+	"slices"
+	"time"
+)
 
 // pin is the state of a pinned block.
 type pin struct {
@@ -77,6 +81,20 @@ func (t *pinTable) remove(block uint64) {
 	if len(t.slots) > keptSlots && int(t.count) < len(t.slots)/16 {
 		t.resize(len(t.slots) / 2)
 	}
+}
+
+// appendTo appends a copy of each entry to pins.
+func (t *pinTable) appendTo(pins []pin) []pin {
+	for _, entry := range t.slots {
+		if entry.block != 0 {
+			pins = append(pins, entry)
+		}
+	}
+	return pins
+}
+
+func sortPins(pins []pin) {
+	slices.SortFunc(pins, func(a, b pin) int { return cmp.Compare(a.block, b.block) })
 }
 
 func (t *pinTable) resize(slots int) {

@@ -16,6 +16,8 @@ var (
 	ErrObstructed = errors.New("free memory lies between blocks that are in use by clients")
 	// ErrWouldWait means that the call may not wait, and needs a long compaction or the end of another.
 	ErrWouldWait = errors.New("the call would have to wait")
+	// ErrCompacting means that [Pool.Shrink] has met a compaction that is under way.
+	ErrCompacting = errors.New("a compaction is under way")
 )
 
 // Pool carves a range of bytes into blocks of any size. Allocation takes constant time, and rounds up only to 8 bytes.
@@ -53,6 +55,8 @@ type Pool struct {
 	moved, compactions uint64
 	// work is what a compaction has done since its latest pause, in bytes that take as long to copy.
 	work uint64
+	// budget is that of the compaction under way.
+	budget budget
 	// collected is the latest list of spares that were freed. It is kept only to reuse its memory.
 	collected []uint64
 }

@@ -222,7 +222,7 @@ func TestPoolKeepsEveryBlockThroughRandomUse(t *testing.T) {
 				}
 				growing = 0
 			case rng.IntN(2) == 0:
-				err = k.pool.Shrink(n / 16 &^ (grain - 1))
+				err = k.pool.Shrink(n/16&^(grain-1), rng.IntN(2) == 0)
 			default:
 				k.extendPool(rng.Uint64N(k.givenUp()+1) &^ (grain - 1))
 			}
@@ -289,7 +289,7 @@ func TestAnExtensionJoinsTheFreeBlockBelowIt(t *testing.T) {
 	for _, size := range []int{1 << 20, 2 * hugeBlock} {
 		k := newTracker(t, size)
 		capacity := k.pool.Stats().Capacity
-		err := k.pool.Shrink(uint64(size / 4))
+		err := k.pool.Shrink(uint64(size/4), true)
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -351,6 +351,53 @@ func TestACallThatMayNotWaitLeavesLongCompactionsToOthers(t *testing.T) {
 	k.mustAdd(5 << 20)
 	if !errors.Is(during, ErrWouldWait) {
 		t.Errorf("a compaction during another gave %v", during)
+	}
+}
+
+func TestACallThatMayNotWaitMovesLittle(t *testing.T) {
+	calls := map[string]func(k *tracker, mayWait bool) error{
+		"Shrink": func(k *tracker, mayWait bool) error { return k.pool.Shrink(maxQuickBlock/2, mayWait) },
+		"Compact": func(k *tracker, mayWait bool) error {
+			_, err := k.pool.Compact(k.nextShard(), maxQuickBlock/2, mayWait)
+			return err
+		},
+	}
+	for name, call := range calls {
+		// The holes are small, and so far apart that gathering them moves most of the pool.
+		for _, apart := range []uint64{pauseBytes * 3 / 4, 2 * maxQuickWork} {
+			holes := 8 * maxQuickWork / apart
+			hole := maxQuickBlock * 5 / 8 / holes
+			k := newTracker(t, int(holes*(apart+hole+128)))
+			var freed []uint64
+			for range holes {
+				freed = append(freed, k.mustAdd(hole))
+				k.mustAdd(apart)
+			}
+			for _, addr := range freed {
+				k.free(addr)
+			}
+			if err := call(k, false); !errors.Is(err, ErrWouldWait) || k.pool.Stats().Moved > maxQuickWork {
+				t.Errorf("%s with holes %d bytes apart gave %v, with %+v", name, apart, err, k.pool.Stats())
+			}
+			k.check()
+			if err := call(k, true); err != nil {
+				t.Errorf("%s with holes %d bytes apart gave %v, though it may wait", name, apart, err)
+			}
+		}
+	}
+}
+
+func TestACopyInPiecesMayOverlapEitherWay(t *testing.T) {
+	const length = 2*pieceBytes + 100
+	for _, body := range []Body{{From: 0, To: 24, Length: length}, {From: 24, To: 0, Length: length}} {
+		p := newTracker(t, 3*pieceBytes).pool
+		_, _ = rand.NewChaCha8([32]byte{}).Read(p.bytes) // never fails
+		want := bytes.Clone(p.bytes)
+		copy(want[body.To:], want[body.From:][:length])
+		p.Copy(body)
+		if !bytes.Equal(p.bytes, want) {
+			t.Errorf("%+v left the wrong bytes", body)
+		}
 	}
 }
 

@@ -34,7 +34,8 @@ func (s *Shard) init(p *Pool, number int) {
 // Lock takes the shard's lock.
 func (s *Shard) Lock() { s.mu.Lock() }
 
-// Unlock releases the shard's lock. It then takes the pool's, if blocks have been freed that the shard does not keep.
+// Unlock releases the shard's lock. It then takes the pool's, if blocks have been freed that the shard does not keep. So
+// the caller must not hold the pool's.
 func (s *Shard) Unlock() {
 	hasSurplus := len(s.spares.surplus) > 0
 	s.mu.Unlock()

@@ -156,8 +156,6 @@ func (p *Pool) collect(s *Shard, all bool) {
 	s.mu.Lock()
 	if all {
 		s.spares.emptyAll()
-		s.spares.announced = false
-		p.withSpares.And(^(1 << s.number))
 	}
 	// The shard gets another list, so that its lock need not be held while the blocks are freed.
 	blocks := s.spares.surplus
@@ -165,10 +163,15 @@ func (p *Pool) collect(s *Shard, all bool) {
 	bytes := s.spares.bytes - s.spares.binBytes
 	s.spares.bytes -= bytes
 	s.spares.count -= uint64(len(blocks))
+	// used falls first, so that a CollectSpares which skips this shard returns with its spares counted as free.
+	p.used.Add(-bytes)
+	if all {
+		s.spares.announced = false
+		p.withSpares.And(^(1 << s.number))
+	}
 	s.mu.Unlock()
 	for _, block := range blocks {
 		p.release(block, block+p.size(block))
 	}
-	p.used.Add(-bytes)
 	p.blocks -= uint64(len(blocks))
 }

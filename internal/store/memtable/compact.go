@@ -86,7 +86,7 @@ func (t *Table) copyHead(from, to uint64) {
 func (t *Table) copyRecord(from, to uint64) {
 	tail := t.tailOf(from, to)
 	t.copyHead(from, to)
-	copy(t.space[tail.To:], t.space[tail.From:][:tail.Length])
+	t.pool.Copy(tail)
 }
 
 // mover is the pool's [alloc.Owner]. It keeps the index and the trees pointing at records as the pool moves them.

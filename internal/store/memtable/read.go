@@ -1,6 +1,8 @@
 package memtable
 
 import (
+	"bytes"
+
 	"github.com/remotedram/remotedram/internal/protocol/layout"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -14,6 +16,18 @@ func (t *Table) Stat(key string) (summary Summary, presence Presence) {
 	}
 	s.summarize(found.record, &summary)
 	return summary, Resident
+}
+
+// Describe returns the Info of key's value, with a copy of its meta, if it is resident. It never waits for a compaction.
+func (t *Table) Describe(key string) (info kvstore.Info, resident bool) {
+	s, found := t.lockKey(key)
+	defer s.Unlock()
+	if found.record == 0 {
+		return info, false
+	}
+	s.describe(found.record, &info)
+	info.Meta = bytes.Clone(info.Meta)
+	return info, true
 }
 
 // Pinned is a record that stays in place, unchanged, until [Pinned.Unpin], even if its key is replaced or deleted.
@@ -31,10 +45,18 @@ type Pinned struct {
 
 // Pin returns the current record of key, if it is resident. With hit, the read counts toward the record's worth. If a
 // compaction is copying that very value, Pin waits until it has arrived.
-func (t *Table) Pin(key string, hit bool) (p Pinned, presence Presence) {
+func (t *Table) Pin(key string, hit bool) (Pinned, Presence) { return t.pin(key, hit, true) }
+
+// TryPin is like [Table.Pin], but returns Moving instead of waiting.
+func (t *Table) TryPin(key string, hit bool) (Pinned, Presence) { return t.pin(key, hit, false) }
+
+func (t *Table) pin(key string, hit, mayWait bool) (p Pinned, presence Presence) {
 	s, found := t.lockKey(key)
 	defer s.Unlock()
 	for found.record != 0 && s.Moving(found.record) {
+		if !mayWait {
+			return p, Moving
+		}
 		s.AwaitMoveUnlocking()
 		found = s.find(found.hash, key)
 	}
@@ -66,7 +88,7 @@ func (p *Pinned) Unpin() {
 type Viewer func(presence Presence, info *kvstore.Info, value []byte)
 
 // View shows at most [PrefetchKeys] keys to a viewer, in order, and counts the reads. It needs no pin and never waits: a value
-// that a compaction is copying is shown as MaybeCold.
+// that a compaction is copying is shown as Moving.
 func (t *Table) View(keys []string, view Viewer) {
 	var hashes [PrefetchKeys]layout.Hash
 	for i, key := range keys {
@@ -81,7 +103,7 @@ func (t *Table) View(keys []string, view Viewer) {
 		case record == 0:
 			view(s.missing(hashes[i]), nil, nil)
 		case s.Moving(record):
-			view(MaybeCold, nil, nil)
+			view(Moving, nil, nil)
 		default:
 			r := t.record(record)
 			s.addHits(r, 1)

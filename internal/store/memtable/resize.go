@@ -84,24 +84,27 @@ func (r *resizer) capacity() uint64 {
 func (r *resizer) step() uint64 { return max(baseOf(r.table.Segments())/16, 1) }
 
 // growForWrite splits one segment, unless another call is resizing the index. If the attempt is not the last and too
-// little is free for that, it returns how much more must be.
-func (r *resizer) growForWrite(keys uint64, attempt Attempt) (shortfall uint64) {
+// little is free for that, it returns a [Shortage]. If the attempt may not wait and many records are in the way, it returns
+// [alloc.ErrWouldWait]. After any other failure the write goes ahead.
+func (r *resizer) growForWrite(keys uint64, attempt Attempt) error {
 	if locked := r.mu.TryLock(); !locked {
-		return 0
+		return nil
 	}
 	defer r.mu.Unlock()
 	if capacity := max(r.growAbove.Load(), r.capacity()); keys <= capacity {
 		r.growAbove.Store(capacity)
-		return 0
+		return nil
 	}
 	if !attempt.Last && r.owned.Load() == r.table.Segments() {
 		r.table.pool.CollectSpares()
-		shortfall = r.table.pool.Shortfall(r.step() * layout.SegmentSize)
+		if shortfall := r.table.pool.Shortfall(r.step() * layout.SegmentSize); shortfall > 0 {
+			return &Shortage{Bytes: shortfall}
+		}
 	}
-	if shortfall == 0 {
-		r.grow(keys)
+	if err := r.grow(keys, attempt.MayWait); errors.Is(err, alloc.ErrWouldWait) {
+		return err
 	}
-	return shortfall
+	return nil
 }
 
 // catchUp splits segments for as long as that is due, and reports whether there was memory for all.
@@ -110,24 +113,24 @@ func (r *resizer) catchUp() bool {
 	defer r.mu.Unlock()
 	r.growAbove.Store(r.capacity())
 	for keys := r.table.Keys(); keys > r.capacity(); runtime.Gosched() {
-		if grew := r.grow(keys); !grew {
+		if err := r.grow(keys, true); err != nil {
 			return false
 		}
 	}
 	return true
 }
 
-// grow splits one segment, and reports whether there was memory for it. It does not wait for a compaction that is under
-// way, since a later write can try again. It needs mu.
-func (r *resizer) grow(keys uint64) bool {
+// grow splits one segment, or returns why [alloc.Pool.Shrink] had no memory for it. It does not wait for a compaction that
+// is under way, since a later write can try again. It needs mu.
+func (r *resizer) grow(keys uint64, mayWait bool) error {
 	t, segments := r.table, r.table.Segments()
 	if r.owned.Load() == segments {
-		err := t.pool.Shrink(r.step() * layout.SegmentSize)
-		if errors.Is(err, alloc.ErrWouldWait) {
-			return false
-		} else if err != nil {
+		err := t.pool.Shrink(r.step()*layout.SegmentSize, mayWait)
+		if errors.Is(err, alloc.ErrNoMemory) || errors.Is(err, alloc.ErrObstructed) {
 			r.growAbove.Store(keys + baseOf(segments)*retryEvery)
-			return false
+		}
+		if err != nil {
+			return err
 		}
 		r.owned.Add(r.step())
 	}
@@ -137,7 +140,7 @@ func (r *resizer) grow(keys uint64) bool {
 	t.index.split(r.halves)
 	s.Unlock()
 	r.growAbove.Store(r.capacity())
-	return true
+	return nil
 }
 
 // addMarkEdits changes markEdits, once no merge is under way.

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"math/rand/v2"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -310,4 +311,50 @@ func TestASmallRecordTakesFewBytesBeyondItsPayload(t *testing.T) {
 	if s := table.Stats(); s.Pool.Used-s.PayloadBytes > 40*keys {
 		t.Errorf("%d keys take %+v", keys, s)
 	}
+}
+
+func TestASampleOfVictimsFindsTheOnlyKeyOnce(t *testing.T) {
+	table := newSharded(make([]byte, memory.PageSize), maxShards)
+	for i := range 100 {
+		key, seen := fmt.Sprint(i), 0
+		mustPut(t, table, key, nil)
+		table.usage.victimBucket.Store(uint64(i) * 37 % table.index.buckets())
+		victims := table.Victims(func([]byte, Summary) bool {
+			seen++
+			return true
+		})
+		if seen != 1 || len(victims) != 1 || victims[0].Key != key {
+			t.Fatalf("with only key %q, the sample saw %d keys and gave %+v", key, seen, victims)
+		}
+		table.Delete(key, false)
+	}
+}
+
+func TestOnlyPinWaitsForAValueThatIsMoving(t *testing.T) {
+	// With one processor, this goroutine runs whenever the compaction yields.
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	table, value := newTable(32<<20), bytes.Repeat([]byte("value"), 2<<20)
+	mustPut(t, table, "hole", make([]byte, 8<<20))
+	mustPut(t, table, "k", value)
+	table.Delete("hole", false)
+	var done atomic.Bool
+	go func() {
+		defer done.Store(true)
+		_, _ = table.Reserve("large", 20<<20, nil, lastAttempt)
+	}()
+	for ; !done.Load(); runtime.Gosched() {
+		pinned, presence := table.TryPin("k", false)
+		pinned.Unpin()
+		if presence != Moving {
+			continue
+		}
+		if info, resident := table.Describe("k"); !resident || info.Size != int64(len(value)) {
+			t.Errorf("a value that is moving is described as %+v", info)
+		}
+		if got, _, _ := table.get("k"); !bytes.Equal(got, value) {
+			t.Error("a value that was moving has the wrong bytes")
+		}
+		return
+	}
+	t.Error("the value was never reported as moving")
 }

@@ -138,6 +138,9 @@ const (
 	MaybeCold
 	// Resident means that memory has the key's value.
 	Resident
+	// Moving means that the key is resident, but a compaction is copying its value. Only a call that needs the value and
+	// does not wait reports it.
+	Moving
 )
 
 // Summary describes a key's value. The zero Summary means that it has none.

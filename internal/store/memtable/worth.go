@@ -46,7 +46,7 @@ type usage struct {
 	committed atomic.Uint64
 	// touched counts the bytes that have been hit. It is the clock of the half-life.
 	touched atomic.Uint64
-	// victimBucket is the latest bucket that has been searched for victims.
+	// victimBucket is the next bucket to be searched for victims. It changes under the lock of that bucket's shard.
 	victimBucket atomic.Uint64
 
 	// agingMu guards the rest. Hits are halved up to the time agedTo, and agingBucket is the next to have them halved.
@@ -212,9 +212,12 @@ func (t *Table) appraise(record uint64, v *Victim) {
 	v.Worth = t.usage.worth(use, v.Bytes)
 }
 
-// A search for victims compares sampleSize records, and returns up to sampleVictims of them. It gives up after
-// sampleBuckets buckets, which are all that the index of a few keys has.
-const sampleSize, sampleVictims, sampleBuckets = 32, 4, maxShards * layout.BucketsPerSegment
+const (
+	// A search for victims compares sampleSize records, and returns up to sampleVictims of them.
+	sampleSize, sampleVictims = 32, 4
+	// It gives up after sampleBuckets buckets. That is one segment of each shard, so it covers an index that has never grown.
+	sampleBuckets = maxShards * layout.BucketsPerSegment
+)
 
 // Victims samples the resident keys that accept takes, and returns the few that are worth least, in rising order. Each
 // sample goes on in the index where the last one stopped. accept must not keep key, or use the table.
@@ -239,10 +242,36 @@ func (t *Table) Victims(accept func(key []byte, s Summary) bool) []Victim {
 			victims = slices.Insert(victims, place, v)[:min(len(victims)+1, sampleVictims)]
 		}
 	}
-	for left := min(sampleBuckets, t.index.buckets()); left > 0 && sampled < sampleSize; left-- {
-		t.visitBucket(t.usage.victimBucket.Add(1), consider)
+	for left := min(sampleBuckets, t.index.buckets()); left > 0 && sampled < sampleSize; {
+		left -= t.visitNextBuckets(left, sampleSize-sampled, consider)
 	}
 	return victims[:min(len(victims), 1+sampled/8)]
+}
+
+// visitNextBuckets passes visit the records from victimBucket on, under one hold of their shard's lock. It stops at the end
+// of the segment, or at either limit. It returns how many buckets to count for that, which is at least one.
+func (t *Table) visitNextBuckets(maxBuckets uint64, maxRecords int, visit func(s *shard, record uint64)) uint64 {
+	cursor := &t.usage.victimBucket
+	segment := cursor.Load() / layout.BucketsPerSegment
+	s := t.shardOf(segment)
+	s.Lock()
+	defer s.Unlock()
+	first := cursor.Load()
+	if first/layout.BucketsPerSegment != segment {
+		return 1 // another search has finished the segment
+	} else if segment >= t.Segments() {
+		cursor.Store(0) // the index has shrunk
+		return 1
+	}
+	next, end := first, min(first+maxBuckets, (segment+1)*layout.BucketsPerSegment)
+	if s.keys.Load() == 0 {
+		next = end
+	}
+	for visited := 0; next < end && visited < maxRecords; next++ {
+		visited += s.visitRecords(next, visit)
+	}
+	cursor.Store(next % t.index.buckets())
+	return next - first
 }
 
 // visitBucket passes visit the records of one bucket, under their shard's lock. Any number is valid, because the buckets
@@ -255,12 +284,19 @@ func (t *Table) visitBucket(number uint64, visit func(s *shard, record uint64)) 
 	if number >= t.index.buckets() {
 		return // the index has just shrunk
 	}
-	for record := range t.index.records(number) {
-		t.load(record-maxLinksSize, cacheLine)
+	s.visitRecords(number, visit)
+}
+
+// visitRecords passes visit the records of one of the shard's buckets, and returns their number.
+func (s *shard) visitRecords(bucket uint64, visit func(s *shard, record uint64)) (count int) {
+	for record := range s.table.index.records(bucket) {
+		s.table.load(record-maxLinksSize, cacheLine)
+		count++
 	}
-	for record := range t.index.records(number) {
+	for record := range s.table.index.records(bucket) {
 		visit(s, record)
 	}
+	return count
 }
 
 // ageHits halves the hits in the buckets whose turn has come, so that each bucket has one turn in a half-life. It runs

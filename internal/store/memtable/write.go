@@ -31,8 +31,9 @@ type Attempt struct {
 	// Last is false for a caller that can free memory and try again. It then gets a [Shortage] at once if the value does
 	// not fit, or if the index is due to grow and cannot. A last attempt goes ahead even if the index stays too small.
 	Last bool
-	// MayWait lets the call wait for another's compaction and run a long one. A last attempt then also waits briefly for
-	// pins that are in its way. Without it, the call returns [alloc.ErrWouldWait] instead.
+	// MayWait lets the call wait for another's compaction, and move any number of records for its value or for the index. A
+	// last attempt then also waits briefly for pins that are in its way. Without it, the call moves a few MiB at most, and
+	// returns [alloc.ErrWouldWait] if it would have to move more, or to wait.
 	MayWait bool
 }
 
@@ -47,8 +48,8 @@ func (t *Table) Reserve(key string, size uint64, meta []byte, attempt Attempt) (
 	}
 	// The keys spread evenly, so one shard's count stands for all.
 	if keys := uint64(s.keys.Load()) * uint64(len(t.shards)); keys > t.resizer.growAbove.Load() {
-		if short := t.resizer.growForWrite(keys, attempt); short > 0 {
-			return Reservation{}, &Shortage{Bytes: short}
+		if err := t.resizer.growForWrite(keys, attempt); err != nil {
+			return Reservation{}, err
 		}
 	}
 	record, ok := t.pool.Alloc(s.Shard, n)
