@@ -2,17 +2,19 @@ package compare
 
 import (
 	"fmt"
+	"math"
 	"strings"
 	"testing"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/cli/load"
 	"github.com/remotedram/remotedram/internal/testutil"
 )
 
-// lockWait returns how long a node's goroutines have waited for locks so far, by its mutex profile. The runtime has
+// lockWait returns how long a node's goroutines have slept on locks so far, by its mutex profile. The runtime has
 // already scaled the samples by their rate.
 func lockWait(b *testing.B, node server) time.Duration {
 	var cyclesPerSecond, period, cycles float64
@@ -32,7 +34,7 @@ func lockWait(b *testing.B, node server) time.Duration {
 }
 
 // Each writer has its own session and its own keys. The result is the share of the writers' time that the node spent
-// waiting for locks.
+// waiting for locks, asleep or spinning.
 func BenchmarkLocks(b *testing.B) {
 	const writers, size = 64, smallSize
 	for _, batch := range []int{1, 100} {
@@ -48,6 +50,11 @@ func BenchmarkLocks(b *testing.B) {
 			work := load.Workload{Op: load.Put, Batch: batch, Duration: time.Duration(scaled(int(5 * time.Second)))}
 			results := make([]load.Result, writers)
 			var group errgroup.Group
+			cpuProfile := make(chan string, 1)
+			go func() {
+				defer close(cpuProfile)
+				cpuProfile <- node.pages[0](fmt.Sprint("/debug/pprof/profile?seconds=", math.Ceil(work.Duration.Seconds())))
+			}()
 			before, start := lockWait(b, node), time.Now()
 			for i, set := range sets {
 				group.Go(func() (err error) {
@@ -57,7 +64,9 @@ func BenchmarkLocks(b *testing.B) {
 			}
 			must(b, group.Wait())
 			elapsed := time.Since(start).Seconds()
-			r.Values = map[string]float64{"waiting": (lockWait(b, node) - before).Seconds() / (writers * elapsed)}
+			asleep := lockWait(b, node) - before
+			spinning := cpuTimeIn(b, <-cpuProfile, functionName((*parallel.BriefMutex).Lock))
+			r.Values = map[string]float64{"waiting": (asleep + spinning).Seconds() / (writers * elapsed)}
 			for i, set := range sets {
 				r.Values["rate"] += float64(results[i].Operations) / elapsed
 				must(b, set.Verify(b.Context(), bulk))
