@@ -22,6 +22,8 @@
 //	read.go             read and readGroup: the state of the gets of one call
 //	read_protocol.go    the get protocol, one-sided and by request
 //	write_protocol.go   writeProtocol: the put protocol, for small and large values
+//	read_many.go, write_many.go
+//	                    their shortcuts for batches of short values; frames.go spreads a batch over frames
 //	lanes.go            how a write is applied exactly once through a failover
 //	busy.go             busyQueue: the backoff of writes that a node has refused as busy
 //	flush.go            flushTracker: the writes that the next Flush answers for

@@ -184,6 +184,11 @@ func FuzzHandler(f *testing.F) {
 		&request.Reserve{Key: "large", Handle: 4, Size: 50_000, Relay: true},
 		&request.Commit{Handle: 4, Size: 50_000},
 		&request.ReadAt{Handle: 2, Offset: 1, Size: 3},
+		&request.GetMany{Keys: request.AppendKey(request.AppendKey(nil, "a/b"), "large")},
+		&request.PutMany{
+			Attempt: request.Attempt{WriteID: request.WriteID{Lane: 1}, MapVersion: 1 << 20},
+			Keys:    request.AppendKey(nil, "f"), Values: request.AppendValue(nil, 0, []byte("value")),
+		},
 		&request.List{Delimiter: "/"},
 		&request.Replicate{Mutation: request.Mutation{Key: "a/b"}, Epoch: 1, Sequence: 1},
 		&request.Delete{Key: "c"},

@@ -200,12 +200,12 @@ func (p *proxy) endSessionsUnnoticed() {
 	}
 }
 
-// hangUpBulk ends what the clients of bulk connections read, although the node has not closed them.
-func (p *proxy) hangUpBulk() {
+// hangUp ends what the clients of one kind of connection read, although the node has not closed them.
+func (p *proxy) hangUp(kind connKind) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, l := range p.links {
-		if l.kind == bulk {
+		if l.kind == kind {
 			_ = l.client.CloseWrite()
 		}
 	}

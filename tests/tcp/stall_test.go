@@ -168,7 +168,7 @@ func TestAProxyThatHangsUpDoesNotProveThatACancelledFillHasEnded(t *testing.T) {
 	s := p.stallAfter(flow{bulk, true}, size/2)
 	defer s.end()
 	cancelDuringStall(t, r, s, pattern.New(1, size))
-	p.hangUpBulk()
+	p.hangUp(bulk)
 	testutil.WantError(t, r.Fill(t.Context(), pattern.New(2, size), 0), kvstore.ErrUnavailable)
 }
 

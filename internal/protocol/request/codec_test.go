@@ -181,11 +181,19 @@ func FuzzReply(f *testing.F) {
 		f.Add(r.Append(nil))
 	}
 	f.Add((&Reply{Data: AppendEntry(nil, &kvstore.Entry{Key: "a/", IsPrefix: true})}).Append(nil))
+	answers := AppendFound([]byte{byte(Missing)}, &kvstore.Info{Size: 1, Generation: generation}, []byte("v"))
+	f.Add((&Reply{Data: AppendFound(answers, &kvstore.Info{Size: 1, Pinned: true}, []byte("v"))}).Append(nil))
 	f.Fuzz(func(t *testing.T, frame []byte) {
 		var reply Reply
 		rest, err := reply.Decode(frame)
 		if err == nil && (len(rest) >= len(frame) || reply.Info.Size < 0) {
 			t.Fatalf("accepted %+v", reply)
+		}
+		for data := reply.Data; len(data) > 0; data = rest {
+			_, _, rest, _ = CutAnswer(data, new(kvstore.Info))
+			if len(rest) >= len(data) {
+				t.Fatal("an answer took no bytes")
+			}
 		}
 		for data := reply.Data; len(data) > 0; data = rest {
 			rest, _ = DecodeEntry(data, new(kvstore.Entry))

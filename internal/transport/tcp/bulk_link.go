@@ -149,15 +149,15 @@ func (b *bulkServer) Answer(reply, p []byte, addr uint64) error {
 const (
 	// minZeroCopy is the shortest payload whose copy costs more than the system calls for a receipt.
 	minZeroCopy = 256 << 10
-	// copiedPerMicrosecond is about how fast the kernel copies from memory into a socket.
-	copiedPerMicrosecond = 8 << 10
+	// Leaving out the copy saves about a microsecond for so many bytes, since it overlaps with the client's own.
+	savedPerMicrosecond = 32 << 10
 )
 
 // zeroCopyPays reports whether a payload may be sent without a copy, and if that saves more than the round trip for its
 // receipt takes.
 func (b *bulkServer) zeroCopyPays(length int) bool {
 	return b.config.ZeroCopy && !b.Encrypted && length >= minZeroCopy &&
-		b.Socket.roundTrip() < time.Duration(length/copiedPerMicrosecond)*time.Microsecond
+		b.Socket.roundTrip() < time.Duration(length/savedPerMicrosecond)*time.Microsecond
 }
 
 // CanSendFrom reports whether the kernel can send from a file without a copy. Some cannot from reserved huge pages.
