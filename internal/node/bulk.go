@@ -41,7 +41,8 @@ func (h *handler) handleBulk(requests, replies []byte, bulk transport.BulkTransf
 	if err := f.runBulkUnlocking(req, bulk); err != nil {
 		return nil, nil, err
 	}
-	return f.outcome(nil)
+	replies, deferred := f.outcome(nil)
+	return replies, deferred, nil
 }
 
 // runBulkUnlocking runs the request of a bulk call, and adds its reply or leaves its write pending.

@@ -121,7 +121,8 @@ func (h *handler) Handle(requests, replies []byte, bulk transport.BulkTransfer) 
 	if err != nil {
 		return nil, nil, err
 	}
-	return f.outcome(rest)
+	replies, deferred := f.outcome(rest)
+	return replies, deferred, nil
 }
 
 // Flush implements [transport.Handler].
@@ -140,17 +141,17 @@ func (h *handler) nextToPump() (l *pipeline) {
 	return l
 }
 
-// outcome returns the results of Handle at the end of stage 1. rest is the requests that have not run.
-func (f *frame) outcome(rest []byte) ([]byte, transport.DeferredReply, error) {
+// outcome returns the replies or the deferred reply at the end of stage 1. rest is the requests that have not run.
+func (f *frame) outcome(rest []byte) ([]byte, transport.DeferredReply) {
 	if len(rest)+len(f.pending) == 0 && !f.mustPrepareAck {
-		return f.replies, nil, nil
+		return f.replies, nil
 	}
 	// The next frame reuses f and the link's buffers, so the copy shares nothing with them.
 	own := &frame{
 		handler: f.handler, replies: bytes.Clone(f.replies), limit: f.limit, pending: f.pending,
 		reserved: f.reserved, mustPrepareAck: f.mustPrepareAck, deferredAt: time.Now(),
 	}
-	return nil, own.deferReply(bytes.Clone(rest)), nil
+	return nil, own.deferReply(bytes.Clone(rest))
 }
 
 // detachHandles gives the handles to the caller, who may use them without mu. It waits for the slow frames, but not for

@@ -100,7 +100,7 @@ func TestReplicasAgreeHoweverARelayedPutEnds(t *testing.T) {
 				c.wantSentOnce(p.T, p.value)
 				return p.value
 			},
-			"cancelled": func(p *relayedPut) []byte {
+			"cancelled": func(p *relayedPut) []byte { //nolint:unparam // Nil means that no value is stored.
 				p.session.ReleaseHandles(p.Context(), p.buffer.Handle)
 				return nil
 			},
@@ -125,13 +125,13 @@ func TestReplicasAgreeHoweverARelayedPutEnds(t *testing.T) {
 				must(p, p.commit(relayedSize-1))
 				return p.value[:relayedSize-1]
 			},
-			"its client dies": func(p *relayedPut) []byte {
+			"its client dies": func(p *relayedPut) []byte { //nolint:unparam // Nil means that no value is stored.
 				p.session.Control.End(errTestEndsSession)
 				p.releaseSession()
 				return nil
 			},
 			// A client with shared memory is not fenced until it releases its session, so the primary must keep the reservation.
-			"its client is stopped": func(p *relayedPut) []byte {
+			"its client is stopped": func(p *relayedPut) []byte { //nolint:unparam // Nil means that no value is stored.
 				p.session.Control.End(errTestEndsSession)
 				awaitNothingHeld(p.T, c.nodes[1:]...)
 				p.releaseSession()

@@ -106,7 +106,7 @@ func TestAListingHasTheKeysThatMoveBetweenMemoryAndDisk(t *testing.T) {
 		for range 20 {
 			var listed []string
 			// keep runs in the middle of the listing's look at memory. Another goroutine uses the store meanwhile.
-			disturb := func(e kvstore.Entry) bool {
+			disturb := func(kvstore.Entry) bool {
 				if random.IntN(10) == 0 {
 					key, failed := keys[random.IntN(len(keys))], make(chan error)
 					go func() { failed <- b.write(key, value{1, 20_000, generations.Next(time.Now())}) }()

@@ -78,9 +78,10 @@ type (
 	Reservation = memtable.Reservation
 	// Pinned is a value that stays in place until it is unpinned.
 	Pinned = memtable.Pinned
-	// Presence is what memory knows of a key, and a Viewer is shown that with the key's value.
+	// Presence is what memory knows of a key.
 	Presence = memtable.Presence
-	Viewer   = memtable.Viewer
+	// Viewer is shown a key's presence and value.
+	Viewer = memtable.Viewer
 	// Summary describes a value.
 	Summary = memtable.Summary
 	// Victim is a candidate for eviction.

@@ -48,7 +48,7 @@ const frameBuffer = 32 << 10
 // dialing, and the Conn keeps dial for its bulk connections.
 func Dial(ctx context.Context, dial Dialer, secret transport.Secret, timeout time.Duration) (*Conn, error) {
 	c := &Conn{turn: make(chan struct{}, 1)}
-	c.bulkPool.init(dial, secret, timeout)
+	c.init(dial, secret, timeout)
 	var err error
 	c.frames, err = c.open(ctx, forFrames, frameBuffer)
 	if err != nil {
