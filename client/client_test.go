@@ -232,3 +232,24 @@ func TestAllocAndFillRefuseWhatCannotWork(t *testing.T) {
 		wantError(t, r.Fill(t.Context(), []byte("late"), 0), kvstore.ErrClosed)
 	})
 }
+
+// The doorbell of a cancelled call's reply rings while its session is being unmapped.
+func TestAClientOnSharedMemoryClosesWhileRepliesArrive(t *testing.T) {
+	address := testutil.Shm.Start(t, server.Config{Memory: 8 << 20}).Addr()
+	for range 50 {
+		c := testutil.Shm.Dial(t, address)
+		var callers sync.WaitGroup
+		for range 8 {
+			callers.Go(func() {
+				var err error
+				for err == nil {
+					_, err = c.Put(t.Context(), "k", nil)
+				}
+			})
+		}
+		put(t, c, "other", 1, 100)
+		must(t, c.Close())
+		callers.Wait()
+	}
+	testutil.AwaitStatus(t, address, testutil.NothingHeld)
+}

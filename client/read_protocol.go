@@ -65,12 +65,17 @@ func readBatchTwoSided(ctx context.Context, s *nodeconn.Session, reads []*read) 
 		}
 		return len(r.dst)
 	}
-	return inFrames(s, reads, replyBytes, func(reads []*read) error {
+	err := inFrames(s, reads, replyBytes, func(reads []*read) error {
 		if err := readMany(ctx, s, reads); err != nil {
 			return err
 		}
 		return readRest(ctx, s, reads)
 	})
+	if errors.Is(err, request.ErrRetry) {
+		// The node may have refused one group for the pins of another, which have been released by now.
+		return readRest(ctx, s, reads)
+	}
+	return err
 }
 
 // readRest is readFrom for the reads that need a request of their own.

@@ -18,7 +18,7 @@ import (
 
 const (
 	// protocol changes whenever what nodes say to each other does.
-	protocol = 5
+	protocol = 6
 	// maxRetryWait keeps a long lease from slowing down what need not wait for one.
 	maxRetryWait = time.Second
 )

@@ -111,8 +111,6 @@ func (r *relay) run(ctx context.Context, leg *relayLeg, reserve *request.Reserve
 
 // upload sends the blocks as they become ready, and reports whether it has sent all.
 func (r *relay) upload(leg *relayLeg, to nodeconn.RemoteBuffer) (complete bool) {
-	transport.BeginCopy()
-	defer transport.EndCopy()
 	for sent := 0; sent < len(r.ready); {
 		select {
 		case <-leg.wake:
@@ -122,7 +120,10 @@ func (r *relay) upload(leg *relayLeg, to nodeconn.RemoteBuffer) (complete bool) 
 		r.mu.Lock()
 		blocks := r.order[sent:]
 		r.mu.Unlock()
-		if err := leg.session.Transfer(r.alive, nodeconn.ToNode, r.extentsOf(blocks, to)); err != nil {
+		transport.BeginCopy()
+		err := leg.session.Transfer(r.alive, nodeconn.ToNode, r.extentsOf(blocks, to))
+		transport.EndCopy()
+		if err != nil {
 			return false
 		}
 		sent += len(blocks)

@@ -109,6 +109,8 @@ type lane struct {
 	// fenceCall and fenceAttempt name the latest attempt that the node has seen as a primary.
 	fenceCall    uint64
 	fenceAttempt uint32
+	// notedIndexes is one more than the highest index of which the disk may have a note, of any call.
+	notedIndexes uint32
 	// usedAt is the tick of the lane's last use.
 	usedAt uint64
 }
@@ -191,7 +193,7 @@ func (t *results) has(id request.WriteID) bool {
 }
 
 // recordIfLatest records a write's result, or returns errSuperseded. It fences and records under one acquisition of a lock,
-// for [Primary.TryWriteLocally], which runs only on nodes that need no notes.
+// for [Primary.TryWriteLocally] and [Primary.PutShort], which run only on nodes that need no notes.
 func (t *results) recordIfLatest(attempt *request.Attempt, number int, generation kvstore.Generation) (err error) {
 	s := t.lock(attempt.Lane)
 	l := t.lane(s, attempt.Lane)
@@ -227,7 +229,7 @@ func (t *results) add(l *lane, call uint64, r result, notes []store.Note) []stor
 		return notes
 	}
 	if l != nil && call > l.call {
-		notes = t.remove(l, nil, notes)
+		t.dropCall(l)
 		l.call = call
 	}
 	if l == nil || t.count.Load() >= maxResults {
@@ -239,6 +241,7 @@ func (t *results) add(l *lane, call uint64, r result, notes []store.Note) []stor
 		l.results = slices.Insert(l.results, i, r)
 		t.count.Add(1)
 	}
+	l.notedIndexes = max(l.notedIndexes, r.Index+1)
 	if t.noted {
 		notes = append(notes, l.note(r))
 	}
@@ -254,21 +257,29 @@ func (t *results) forget(notes []store.Note) []store.Note {
 	return notes
 }
 
-// remove drops the chosen results of a lane, or all if chosen is nil. The caller must hold the lane's lock.
+// dropCall drops all results of a lane, and leaves their notes. The writes of the next call may reach the disk in any order, so
+// a delete that went with one could remove the note of another. Notes of an earlier call do no harm, since load ignores them.
+// The caller must hold the lane's lock.
+func (t *results) dropCall(l *lane) {
+	t.count.Add(-int64(len(l.results)))
+	// The memory of a large batch is kept only for as long as the lane's calls need it.
+	if len(l.results) < cap(l.results)/4 {
+		l.results = nil
+	}
+	l.results = l.results[:0]
+}
+
+// remove drops the chosen results of a lane. The caller must hold the lane's lock.
 func (t *results) remove(l *lane, chosen func(result) bool, notes []store.Note) []store.Note {
 	kept := l.results[:0]
 	for _, r := range l.results {
-		if chosen != nil && !chosen(r) {
+		if !chosen(r) {
 			kept = append(kept, r)
 		} else if t.noted {
 			notes = append(notes, store.Note{Name: resultNoteName(l.id, r.Index)})
 		}
 	}
 	t.count.Add(int64(len(kept) - len(l.results)))
-	// The memory of a large batch is kept only for as long as the lane's calls need it.
-	if len(l.results) < cap(l.results)/4 && chosen == nil {
-		kept = nil
-	}
 	l.results = kept
 	return notes
 }
@@ -337,7 +348,10 @@ func (t *results) tick(now time.Duration) (notes []store.Note) {
 	}
 	t.eachLane(func(s *laneShard, l *lane) {
 		if ticks-l.usedAt >= resultTicks {
-			notes = t.remove(l, nil, notes)
+			t.dropCall(l)
+			for index := uint32(0); t.noted && index < l.notedIndexes; index++ {
+				notes = append(notes, store.Note{Name: resultNoteName(l.id, index)})
+			}
 			delete(s.lanes, l.id)
 			s.recent = nil
 			t.laneCount.Add(-1)

@@ -53,7 +53,7 @@ func (t *results) load(saved map[string][]byte, noted bool) (stale []store.Note)
 	if !noted {
 		return stale
 	}
-	// A crash can leave results of a lane's earlier call beside those of its latest.
+	// The disk has results of a lane's earlier calls beside those of its latest.
 	current := map[string]bool{forgottenNote: true}
 	for _, note := range t.allNotes() {
 		current[note.Name] = true

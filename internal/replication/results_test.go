@@ -69,13 +69,13 @@ func TestResultsLastUntilTheNextCallOrTheirTime(t *testing.T) {
 	latest := request.WriteID{Lane: 1, Call: 2, Index: 7}
 	table.apply(latest)
 	table.age(resultTicks - 1)
-	if table.count.Load() != 1 || len(table.disk) != 1 || !table.has(latest) {
-		t.Fatalf("after the next call there are %d results and %d notes", table.count.Load(), len(table.disk))
+	if table.count.Load() != 1 || !table.has(latest) {
+		t.Fatalf("after the next call there are %d results", table.count.Load())
 	}
 
 	var restarted results
-	if stale := restarted.load(table.disk, true); len(stale) > 0 {
-		t.Errorf("a restart deletes the notes %v", stale)
+	if stale := restarted.load(table.disk, true); len(stale) != 99 || restarted.count.Load() != 1 {
+		t.Errorf("a restart keeps %d results, and deletes %d of the earlier call's 99 notes", restarted.count.Load(), len(stale))
 	}
 	if generation, err := restarted.examine(&request.Attempt{WriteID: latest}); err != nil || generation != (kvstore.Generation{1, 7}) {
 		t.Errorf("after a restart the outcome is %v, with generation %v", err, generation)
@@ -85,6 +85,22 @@ func TestResultsLastUntilTheNextCallOrTheirTime(t *testing.T) {
 	if table.count.Load()+table.laneCount.Load()+int64(len(table.disk)) != 0 {
 		t.Errorf("after their time there are %d results, %d lanes and %d notes", table.count.Load(), table.laneCount.Load(), len(table.disk))
 	}
+}
+
+func TestTheWritesOfACallMayReachTheDiskInAnyOrder(t *testing.T) {
+	table := newNotedResults()
+	for index := range uint32(2) {
+		table.apply(request.WriteID{Lane: 1, Call: 1, Index: index})
+	}
+	first, second := request.WriteID{Lane: 1, Call: 2}, request.WriteID{Lane: 1, Call: 2, Index: 1}
+	overtaken := table.record(first, 0, kvstore.Generation{1}, nil)
+	table.apply(second)
+	table.save(overtaken)
+
+	var restarted results
+	restarted.load(table.disk, true)
+	wantOutcome(t, &restarted, request.Attempt{WriteID: first}, nil)
+	wantOutcome(t, &restarted, request.Attempt{WriteID: second}, nil)
 }
 
 func TestAFullTableNeverSaysThatAWriteWasNotApplied(t *testing.T) {

@@ -23,17 +23,18 @@ func (p *Primary) ReadShort(keys []string, data []byte, limit int) (_ []byte, an
 		plain[i] = places[i].epoch != 0 && !p.partitions[places[i].number].hasLost.Load()
 	}
 	start, next, now := len(data), 0, p.env.Clock()
-	p.store.View(keys, func(presence store.Presence, info *kvstore.Info, value []byte) {
+	p.store.View(keys, func(presence store.Presence, info *kvstore.Info, value []byte) (used bool) {
 		fits := len(value) <= request.MaxShortValue && len(data)+len(value)+request.Overhead <= limit
 		switch {
 		case plain[next] && presence == store.Absent:
 			data, answered = append(data, byte(request.Missing)), answered+1
 		case plain[next] && presence == store.Resident && fits && (info.Expires.IsZero() || now.Before(info.Expires)):
-			data, answered = request.AppendFound(data, info, value), answered+1
+			data, answered, used = request.AppendFound(data, info, value), answered+1, true
 		default:
 			data = append(data, byte(request.AskAgain))
 		}
 		next++
+		return used
 	})
 	// This is checkServing for all the keys at once.
 	served, m := p.LeaseLeft() > 0, p.Map()

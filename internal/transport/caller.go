@@ -53,6 +53,7 @@ func (c *Caller) send(slot int, encode func([]byte) []byte) error {
 	BeginCall()
 	err := c.conn.Send(slot, encode(c.conn.Buffer(slot)))
 	if err != nil {
+		EndCall()
 		c.free(slot)
 	}
 	return err
@@ -61,6 +62,7 @@ func (c *Caller) send(slot int, encode func([]byte) []byte) error {
 // Finish is the second half of Call: it waits for the slot's reply, and decodes it.
 func (c *Caller) Finish(ctx context.Context, slot int, decode func([]byte) error) error {
 	reply, err := c.conn.Receive(ctx, slot)
+	EndCall()
 	if err != nil {
 		// The node may still reply in this slot, so the slot cannot be reused until it has.
 		c.abandoned.Go(func() {
@@ -75,7 +77,6 @@ func (c *Caller) Finish(ctx context.Context, slot int, decode func([]byte) error
 }
 
 func (c *Caller) free(slot int) {
-	EndCall()
 	c.conn.Discard(slot)
 	c.slots.Release(slot)
 }

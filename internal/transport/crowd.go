@@ -16,8 +16,11 @@ var (
 	started = time.Now()
 	// crowdedUntil is a time since started, or 0.
 	crowdedUntil atomic.Int64
-	// callsUnderWay counts the calls of all connections, and linkWaits the waits of all links.
-	callsUnderWay, linkWaits atomic.Int64
+	// callsUnderWay counts the calls of all connections.
+	callsUnderWay atomic.Int64
+	// busyLinks counts the links that have had work in busyPeriod, which numbers the spans of crowdedFor since started. A count
+	// may get lost as a period begins, which does a heuristic no harm.
+	busyLinks, busyPeriod atomic.Int64
 	// copies counts the goroutines between BeginCopy and EndCopy.
 	copies atomic.Int32
 )
@@ -49,7 +52,7 @@ func BeginCall() {
 // EndCall undoes [BeginCall].
 func EndCall() { callsUnderWay.Add(-1) }
 
-// BeginCopy counts a goroutine that will keep a processor busy while a client does too, until [EndCopy]. It takes the place of a
+// BeginCopy counts a goroutine that keeps a processor busy while a client does too, until [EndCopy]. It takes the place of a
 // spinning link.
 func BeginCopy() { copies.Add(1) }
 
@@ -58,27 +61,38 @@ func EndCopy() { copies.Add(-1) }
 
 // LinkLoad tells from one link's work whether its node is crowded. One goroutine uses it at a time.
 type LinkLoad struct {
-	// frames counts the link's frames since it last waited, and lastWait is the number of that wait among those of all links.
-	frames   int
-	lastWait int64
+	// frames counts the link's frames since it last waited.
+	frames int
+	// period is the latest in which the link has been counted as busy.
+	period int64
 }
 
 // CountFrame counts a frame that the link has handled.
 func (l *LinkLoad) CountFrame() { l.frames++ }
 
-// ShouldSpin is for a link that is about to wait. It notes a crowd if many frames have come at once, or if many other links
-// have had work since this one last had. It reports whether a processor is to spare.
+// ShouldSpin is for a link that is about to wait. It notes a crowd if many frames have come at once, or if many links are busy.
+// It reports whether a processor is to spare.
 func (l *LinkLoad) ShouldSpin() bool {
 	if l.frames > 0 {
-		wait := linkWaits.Add(1)
-		// A few busy links take their turns at random, so a gap must be well above their number.
-		othersBetween := wait - l.lastWait - 1
-		if l.frames > int(maxSpinning) || othersBetween > 4*int64(maxSpinning-1) {
+		busy := l.countAsBusy(int64(time.Since(started)/crowdedFor) + 1)
+		if l.frames > int(maxSpinning) || busy > int64(maxSpinning) {
 			noteCrowd()
 		}
-		l.frames, l.lastWait = 0, wait
+		l.frames = 0
 	}
 	return !Crowded() && copies.Load() < max(maxSpinning, 1)
+}
+
+// countAsBusy counts the link once in a period, and returns that period's count so far.
+func (l *LinkLoad) countAsBusy(period int64) (busy int64) {
+	if l.period == period {
+		return busyLinks.Load()
+	}
+	l.period = period
+	if busyPeriod.Swap(period) != period {
+		busyLinks.Store(0)
+	}
+	return busyLinks.Add(1)
 }
 
 // SpinUnlessCrowded is [Spinner.Spin], except that it calls ready only once while the process is crowded.

@@ -84,7 +84,18 @@ func (k *client) step() {
 	}
 }
 
+// read sometimes tries the shortcut of a batch first.
 func (n *node) read(key string) version {
+	if n.random.IntN(2) == 0 {
+		var info kvstore.Info
+		data, _ := n.Primary.ReadShort([]string{key}, nil, 2*request.Overhead)
+		switch answer, value, _, _ := request.CutAnswer(data, &info); answer {
+		case request.Missing:
+			return version{value: history.Absent}
+		case request.Found:
+			return version{value: binary.LittleEndian.Uint64(value), generation: info.Generation}
+		}
+	}
 	return n.versionOf(n.Primary.Pin(store.Wait{Context: ctx}, key, store.ReadSpec{}))
 }
 
@@ -312,10 +323,24 @@ func (k *client) conclude(w *pending, err error) {
 	}
 }
 
+// putShort sometimes tries the shortcut of a batch, for a write that a client would send that way.
+func (n *node) putShort(w *replication.Write, value uint64) (stored bool) {
+	if value == history.Absent || !w.Options.IsZero() || w.Attempt.Number > 0 || n.random.IntN(2) == 0 {
+		return false
+	}
+	puts := []replication.ShortPut{{Key: w.Key, Value: binary.LittleEndian.AppendUint64(nil, value), Index: w.Attempt.Index}}
+	n.Primary.PutShort(puts, w.Attempt)
+	w.Info.Generation = puts[0].Generation
+	return !w.IsDelete()
+}
+
 // write does as a node's handler does.
 func (n *node) write(writes []*replication.Write, values []uint64) bool {
 	var round []*replication.Write
 	for i, w := range writes {
+		if stored := n.putShort(w, values[i]); stored {
+			continue
+		}
 		if values[i] != history.Absent {
 			w.Reservation, w.Err = n.Primary.Reserve(store.Wait{}, w.Key, 8, w.Options)
 			if w.Err != nil {

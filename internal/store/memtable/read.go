@@ -84,10 +84,10 @@ func (p *Pinned) Unpin() {
 }
 
 // Viewer is shown one key by [Table.View], under a shard's lock. So it must be quick, must not use the table, and must not keep
-// info or value. Those are nil unless the key is Resident.
-type Viewer func(presence Presence, info *kvstore.Info, value []byte)
+// info or value. Those are nil unless the key is Resident. It reports whether it has used the value, which then counts as read.
+type Viewer func(presence Presence, info *kvstore.Info, value []byte) (used bool)
 
-// View shows at most [PrefetchKeys] keys to a viewer, in order, and counts the reads. It needs no pin and never waits: a value
+// View shows at most [PrefetchKeys] keys to a viewer, in order. It needs no pin and never waits: a value
 // that a compaction is copying is shown as Moving.
 func (t *Table) View(keys []string, view Viewer) {
 	var hashes [PrefetchKeys]layout.Hash
@@ -106,11 +106,12 @@ func (t *Table) View(keys []string, view Viewer) {
 			view(Moving, nil, nil)
 		default:
 			r := t.record(record)
-			s.addHits(r, 1)
 			info = kvstore.Info{}
 			s.describe(record, &info)
 			offset, size := r.ValueSpan()
-			view(Resident, &info, r[offset:][:size])
+			if used := view(Resident, &info, r[offset:][:size]); used {
+				s.addHits(r, 1)
+			}
 		}
 		s.Unlock()
 	}

@@ -32,9 +32,10 @@ type Conn struct {
 	requests, replies doorbell
 
 	// alive ends when the path fails or is shut down, and its cause says why.
-	alive      context.Context
-	fail       context.CancelCauseFunc
-	background sync.WaitGroup
+	alive context.Context
+	fail  context.CancelCauseFunc
+	// watcher waits for the goroutine that watches the socket, and waker for the one that runs wakeCallers.
+	watcher, waker sync.WaitGroup
 	// wake has a channel for each slot, on which the slot's caller sleeps.
 	wake [transport.Slots]chan struct{}
 
@@ -75,8 +76,8 @@ func Dial(ctx context.Context, socket string, user uint32, secret transport.Secr
 	for slot := range c.wake {
 		c.wake[slot] = make(chan struct{}, 1)
 	}
-	c.background.Go(func() { c.fail(watchSocket(c.socket)) })
-	c.background.Go(c.wakeCallers)
+	c.watcher.Go(func() { c.fail(watchSocket(c.socket)) })
+	c.waker.Go(c.wakeCallers)
 	return c, nil
 }
 
@@ -219,11 +220,12 @@ func (c *Conn) ShutDown() { c.fail(transport.ErrShutDown) }
 // Close implements [transport.Conn]. It closes the socket after it has unmapped the memory, because the node takes the
 // closed socket as proof that this client can no longer write.
 func (c *Conn) Close() {
+	_ = c.requests.Close()
+	_ = c.replies.Close()
+	c.waker.Wait() // it reads the ring
 	for _, m := range c.mappings {
 		_ = m.Close()
 	}
-	_ = c.requests.Close()
-	_ = c.replies.Close()
 	_ = c.socket.Close()
-	c.background.Wait()
+	c.watcher.Wait()
 }

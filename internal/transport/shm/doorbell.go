@@ -44,7 +44,8 @@ func (b doorbell) wait() error {
 }
 
 // useCounter adds one to an eventfd's counter, or reads and clears it. The call bypasses Go's scheduler, which would otherwise
-// wake its monitor thread each time that an idle process has a little work.
+// wake its monitor thread each time that an idle process has a little work. It relies on the peer to leave the descriptor
+// non-blocking, which is no further trust: that peer can write all of the node's memory.
 func useCounter(call, fd uintptr) unix.Errno {
 	count := uint64(1)
 	_, _, errno := unix.RawSyscall(call, fd, uintptr(unsafe.Pointer(&count)), unsafe.Sizeof(count))
