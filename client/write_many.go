@@ -20,11 +20,19 @@ type putManyScratch struct {
 
 var putManyScratches = sync.Pool{New: func() any { return new(putManyScratch) }}
 
-// takesPutMany reports whether a map's nodes are likely to store a [request.PutMany]. Trying in vain costs a round trip.
-func takesPutMany(m *clustermap.Map, key string) bool {
-	primary := m.Member(m.Partitions[m.PartitionOf(key)].Primary())
+// suitsPutMany reports whether a session's node is likely to store a [request.PutMany]. Trying in vain costs a round trip.
+//
+// A batch with a large value does without. It reserves that value's memory first, so that a cache does not evict the batch's
+// own short values to make room.
+func suitsPutMany(s *nodeconn.Session, a attempt, writes []*write) bool {
+	m := a.m
+	if len(writes) < minMany || a.id.Number > 0 || m.Replicas > 1 {
+		return false
+	}
+	primary := m.Member(m.Partitions[m.PartitionOf(writes[0].Key)].Primary())
 	hasQuota := slices.ContainsFunc(m.Policies, func(p clustermap.Policy) bool { return p.Quota > 0 })
-	return m.Replicas == 1 && primary != nil && primary.Folder == 0 && !hasQuota
+	hasLarge := slices.ContainsFunc(writes, func(w *write) bool { return w.size > s.Inline })
+	return primary != nil && primary.Folder == 0 && !hasQuota && !hasLarge
 }
 
 // shortBytes returns about how much of a PutMany a write takes.

@@ -184,7 +184,7 @@ func (p *writeProtocol) writeTo(ctx context.Context, s *nodeconn.Session, a atte
 			return err
 		}
 	}
-	if len(writes) >= minMany && a.id.Number == 0 && takesPutMany(a.m, writes[0].Key) {
+	if suitsPutMany(s, a, writes) {
 		if err := inFrames(s, writes, shortBytes, func(writes []*write) error { return putMany(ctx, s, a, writes) }); err != nil {
 			return err
 		}
