@@ -59,6 +59,9 @@ func BeginCopy() { copies.Add(1) }
 // EndCopy undoes [BeginCopy].
 func EndCopy() { copies.Add(-1) }
 
+// Copying reports whether such goroutines leave no link a processor to spin on.
+func Copying() bool { return copies.Load() >= max(maxSpinning, 1) }
+
 // LinkLoad tells from one link's work whether its node is crowded. One goroutine uses it at a time.
 type LinkLoad struct {
 	// frames counts the link's frames since it last waited.
@@ -80,7 +83,7 @@ func (l *LinkLoad) ShouldSpin() bool {
 		}
 		l.frames = 0
 	}
-	return !Crowded() && copies.Load() < max(maxSpinning, 1)
+	return !Crowded() && !Copying()
 }
 
 // countAsBusy counts the link once in a period, and returns that period's count so far.

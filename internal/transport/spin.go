@@ -10,8 +10,8 @@ import (
 // shorter, one side's sleep would make the other side sleep too, and neither would get back to polling.
 const spinTime = 150 * time.Microsecond
 
-// A miss is a spin that times out. After more than freeMisses misses in a row, a spinner skips spinning for a number of
-// waits that doubles with each further miss, up to 1<<maxBackoff.
+// A miss is a spin that times out. A spin that succeeds makes up for one. With more than freeMisses misses, a spinner skips
+// spinning for a number of waits that doubles with each further miss, up to 1<<maxBackoff.
 const freeMisses, maxBackoff = 2, 6
 
 // A Spinner lets waiters poll briefly before they sleep, which saves the latency of a wake-up. It is safe for
@@ -26,7 +26,7 @@ type Spinner struct {
 
 	// spinning counts the waiters that are spinning now.
 	spinning atomic.Int32
-	// misses counts the misses in a row, and skips is the number of coming waits that will not spin. Both are
+	// misses counts the misses not made up for, and skips is the number of coming waits that will not spin. Both are
 	// heuristics, so it does no harm that concurrent updates get lost.
 	misses, skips atomic.Int32
 }
@@ -55,7 +55,7 @@ func (s *Spinner) Spin(ready func() bool) bool {
 	}
 	for start := time.Now(); time.Since(start) < spinTime; {
 		if ready() {
-			s.misses.Store(0)
+			s.misses.Store(max(s.misses.Load()-1, 0))
 			return true
 		}
 	}

@@ -92,7 +92,9 @@ func serveRing(ctx context.Context, r ring, requests, replies doorbell, handler 
 	deferredSender.Init(transport.Slots, func(slot int, answer []byte) { publish(slot, append(r.reply(slot), answer...)) }, wakeCallers)
 	defer deferredSender.Close()
 	defer handler.Flush()
-	var load transport.LinkLoad
+	// clientSleeps is whether the client was asleep at its latest reply. It is then crowded or slow, and its next frame is not
+	// worth spinning for. A client that spins needs the node awake, however many others there are.
+	var clientSleeps bool
 	// unannounced is whether a reply has been published since the callers were last woken. One ring serves a run of frames.
 	var unannounced bool
 	for n := uint64(0); ctx.Err() == nil; n++ {
@@ -105,12 +107,13 @@ func serveRing(ctx context.Context, r ring, requests, replies doorbell, handler 
 		if !arrived() || n%transport.Slots == 0 {
 			handler.Flush()
 			if unannounced {
+				clientSleeps = r.callersAsleep().Load() != 0
 				wakeCallers()
 			}
 			unannounced = false
 		}
 		// While the client waits for a deferred reply, others need the processor more.
-		for !arrived() && (!load.ShouldSpin() || deferredSender.Pending() || !transport.NodeSpinner.Spin(arrived)) {
+		for !arrived() && (clientSleeps || transport.Copying() || deferredSender.Pending() || !transport.NodeSpinner.Spin(arrived)) {
 			// Announce the sleep before checking again, so that the client cannot miss it.
 			r.nodeAsleep().Store(1)
 			if !arrived() {
@@ -124,7 +127,6 @@ func serveRing(ctx context.Context, r ring, requests, replies doorbell, handler 
 		if lap != lapOf(n) || length > frameSize {
 			return errGarbage
 		}
-		load.CountFrame()
 		reply, deferred, err := handler.Handle(r.request(slot)[:length], r.reply(slot), nil)
 		if deferred != nil {
 			err = deferredSender.Start(slot, deferred)
