@@ -32,9 +32,5 @@ func inFrames[T any](s *nodeconn.Session, items []T, bytesOf func(T) int, run fu
 			errs[i] = run(groups[i])
 		}
 	})
-	var failure error
-	for _, err := range errs {
-		failure = worse(failure, err)
-	}
-	return failure
+	return worst(errs)
 }

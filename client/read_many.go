@@ -12,7 +12,7 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// minMany is the fewest reads for which [request.GetMany] saves more than a second round trip may cost.
+// minMany is the fewest keys for which [request.GetMany] or [request.PutMany] saves more than a second round trip may cost.
 const minMany = 4
 
 // manyScratch is the scratch space of readMany: its request, and the read of each key in that.

@@ -219,15 +219,12 @@ func onNode(ctx context.Context, conn *nodeconn.Conn, work func(*nodeconn.Sessio
 }
 
 // onEach runs work with a session of each node, all at once. It returns the worst of the errors.
-func onEach(ctx context.Context, conns []*nodeconn.Conn, work func(i int, s *nodeconn.Session) error) (failure error) {
+func onEach(ctx context.Context, conns []*nodeconn.Conn, work func(i int, s *nodeconn.Session) error) error {
 	errs := make([]error, len(conns))
 	parallel.Each(len(conns), func(i int) {
 		errs[i] = onNode(ctx, conns[i], func(s *nodeconn.Session) error { return work(i, s) })
 	})
-	for _, err := range errs {
-		failure = worse(failure, err)
-	}
-	return failure
+	return worst(errs)
 }
 
 // fanOut groups items by their primaries, and runs all the groups at once. An item whose partition has no primary does
@@ -259,6 +256,14 @@ func worse(a, b error) error {
 		return cmp.Or(b, a)
 	}
 	return a
+}
+
+// worst is worse for any number of errors.
+func worst(errs []error) (failure error) {
+	for _, err := range errs {
+		failure = worse(failure, err)
+	}
+	return failure
 }
 
 // endsBatch returns the error of one group of a batch, if the later groups would only wait for the same error again.

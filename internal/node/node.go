@@ -25,6 +25,7 @@ import (
 	"github.com/remotedram/remotedram/internal/replication"
 	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/internal/transport/shm"
+	"github.com/remotedram/remotedram/internal/transport/tcp"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 )
 
@@ -54,6 +55,8 @@ type Node struct {
 	sessions *sessionTable
 	windows  windowTable
 	counters monitor.Counters
+	// canSendFile is whether the kernel can send from the node's memory without a copy.
+	canSendFile bool
 	// watchedBytes is the cost of all sessions' watches.
 	watchedBytes atomic.Int64
 
@@ -165,8 +168,9 @@ func (n *Node) openStore() (err error) {
 	return n.folder.checkIdentity(n.store.Recovered().Folder)
 }
 
-// openPaths prepares the node's end of the paths ucx and shm.
+// openPaths prepares the node's end of the paths tcp, ucx and shm.
 func (n *Node) openPaths() (err error) {
+	n.canSendFile = tcp.CanSendFrom(n.space.FD)
 	offer := ucx.HostConfig{Space: n.space.Bytes, MaxRegion: uint64(n.config.MaxRegion), Preference: n.config.UCX}
 	if n.config.RequireEncryption {
 		offer.Devices, offer.Transports = []string{ucx.NoDevices}, nil // No rkey is ever given out.

@@ -91,7 +91,7 @@ func (n *Node) serveTCP(conn *port.Conn, hello *tcp.Hello) {
 	}
 	conn.Exempt() // The session's cost includes this connection.
 	conn.LeaveLimit()
-	zeroCopy := !s.grant.Limited() && tcp.CanSendFrom(n.space.FD)
+	zeroCopy := !s.grant.Limited() && n.canSendFile
 	link := tcp.NewLink(hello, tcp.LinkConfig{Timeout: n.config.SessionTimeout, ZeroCopy: zeroCopy, SpaceFD: n.space.FD})
 	s.tcpLink.Store(link)
 	n.serveLink(s, link)

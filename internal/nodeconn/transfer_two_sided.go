@@ -27,13 +27,13 @@ const (
 // minStripe is the shortest part of a value that gains from a connection of its own.
 const minStripe = 2 << 20
 
-// stripes returns over how many connections to spread a long value. A flow keeps a core busy at each end, and on one host
+// stripes is over how many connections to spread a long value. A flow keeps a core busy at each end, and on one host
 // both ends share the cores. More flows than that only get in each other's way.
-func stripes() int { return min(max(runtime.GOMAXPROCS(0)/2, 1), callsInFlight) }
+var stripes = min(max(runtime.GOMAXPROCS(0)/2, 1), callsInFlight)
 
 // MaxUnstriped returns the length of the longest value that travels as one bulk payload.
 func MaxUnstriped() int {
-	if stripes() == 1 {
+	if stripes == 1 {
 		return transport.MaxBulkSize
 	}
 	return 2 * minStripe
@@ -53,7 +53,7 @@ func (s *Session) transferTwoSided(ctx context.Context, dir Direction, extents [
 	// Long payloads are limited by the cores, and shorter ones by their round trips.
 	calls := callsInFlight
 	if longBytes > len(long)*minStripe {
-		calls = stripes()
+		calls = stripes
 	}
 	// Stripes end where the blocks of a relay do.
 	stripe := (longBytes/calls/request.RelayBlock + 1) * request.RelayBlock
