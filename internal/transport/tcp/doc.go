@@ -26,7 +26,7 @@
 //
 // # Files
 //
-//	socket.go     reading and writing a TCP socket, below any TLS
+//	socket.go     a TCP socket below any TLS, and its writes; socket_read.go has its reads
 //	stream.go     the hello, and the parser of messages
 //	outbox.go     sending the frames of many goroutines with few system calls
 //	conn.go       the client's frame connection; bulk_conn.go has its bulk connections

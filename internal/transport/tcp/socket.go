@@ -2,11 +2,9 @@ package tcp
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"io"
 	"net"
-	"os"
 	"sync"
 	"syscall"
 	"time"
@@ -42,40 +40,13 @@ type Socket struct {
 // NewSocket returns the socket for conn, which is tcp itself or a wrapper around it.
 func NewSocket(conn net.Conn, tcp *net.TCPConn) *Socket { return &Socket{Conn: conn, tcp: tcp} }
 
-// reading is the state of the read under way. It is kept here, with its functions, so that a read allocates nothing.
-type reading struct {
-	// spin polls before a read sleeps, and reports whether ready has returned true. It must call ready at least once,
-	// unless drained is set.
-	spin func(ready func() bool) bool
-	// ctx, unless it is nil, interrupts a read that sleeps.
-	ctx context.Context
-	// watched is the Done channel of the context whose end will interrupt reads, until unwatch is called. The watch outlasts
-	// its read, because a caller's next call mostly has the same context.
-	watched <-chan struct{}
-	unwatch func() bool
-	// inLoop is set during [Socket.readLoop]. drained is then whether the latest read has taken all that had arrived.
-	inLoop, drained bool
-
-	fd        uintptr
-	into      []byte
-	n         int
-	err       error
-	mustSleep bool
-
-	step  func(fd uintptr) bool
-	ready func() bool
-}
-
-// writing is the same for a write that does not wait.
+// writing is the state of a write that does not wait. It is kept here, with its function, so that a write allocates nothing.
 type writing struct {
 	from []byte
 	n    int
 	err  error
 	step func(fd uintptr)
 }
-
-// errNothingYet is the result of a read in [Socket.readLoop] that has found no bytes. It is a timeout, after which TLS can go on.
-var errNothingYet error = os.ErrDeadlineExceeded
 
 // takeOver gives the socket to the path, and clears its deadlines. If the peer's host acknowledges nothing for timeout,
 // the connection fails. Without that, a connection that a firewall has dropped would hang for a quarter of an hour.
@@ -93,90 +64,6 @@ func (s *Socket) takeOver(timeout time.Duration) error {
 		_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(min(timeout, time.Hour).Milliseconds()))
 	})
 	return errors.Join(err, s.SetDeadline(time.Time{}))
-}
-
-// Read implements [net.Conn]. It may fail with a timeout, after which TLS can go on. It does so once reading.ctx has ended,
-// but also for the end of an earlier read's context.
-func (s *Socket) Read(p []byte) (int, error) {
-	if s.raw == nil {
-		return s.Conn.Read(p)
-	}
-	r := &s.reading
-	r.into, r.mustSleep = p, false
-	var err error
-	if !r.inLoop {
-		err = s.raw.Read(r.step)
-	} else if !r.spin(r.ready) {
-		err = errNothingYet
-	}
-	r.into = nil
-	switch {
-	case err != nil && r.ctx != nil:
-		s.stopWatching()
-		_ = s.SetReadDeadline(time.Time{})
-		return 0, err
-	case err != nil:
-		return 0, err
-	case r.err != nil:
-		return 0, r.err
-	case r.n == 0 && len(p) > 0:
-		return 0, io.EOF
-	default:
-		return r.n, nil
-	}
-}
-
-// readStep tries the read, and reports whether it has a result. If not, Go's poller calls it again once there are bytes.
-func (s *Socket) readStep(fd uintptr) bool {
-	r := &s.reading
-	r.fd = fd
-	if r.mustSleep {
-		return r.ready()
-	}
-	if r.spin(r.ready) {
-		return true
-	}
-	r.mustSleep = true
-	if r.ctx != nil && r.ctx.Done() != nil && r.ctx.Done() != r.watched {
-		s.stopWatching()
-		r.watched = r.ctx.Done()
-		r.unwatch = context.AfterFunc(r.ctx, func() { _ = s.SetReadDeadline(time.Unix(1, 0)) })
-	}
-	return false
-}
-
-// stopWatching ends the watch on a context, if there is one.
-func (s *Socket) stopWatching() {
-	if r := &s.reading; r.watched != nil {
-		r.unwatch()
-		r.watched, r.unwatch = nil, nil
-	}
-}
-
-// readLoop calls work now, and again whenever bytes have arrived, until it returns an error. Reads within work never sleep:
-// work returns nil once one has failed with errNothingYet.
-//
-// This saves a system call for each request. Go's poller forgets at the start of each read whether bytes have arrived, so a
-// read must first try, mostly in vain. Within one long read it remembers. The loop may miss an end of the stream that has
-// arrived together with the last bytes, so its owner must have another way to learn of that, as a session has.
-func (s *Socket) readLoop(work func() error) error {
-	r := &s.reading
-	var failure error
-	err := s.raw.Read(func(fd uintptr) (done bool) {
-		r.fd, r.inLoop, r.drained = fd, true, false
-		failure = work()
-		return failure != nil
-	})
-	return cmp.Or(failure, peerGone(err))
-}
-
-// receive reads what has arrived, and reports whether there was anything, or an error.
-func (s *Socket) receive() bool {
-	r := &s.reading
-	n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, r.fd, uintptr(unsafe.Pointer(unsafe.SliceData(r.into))), uintptr(len(r.into)), 0, 0, 0)
-	r.n, r.err = result(n, 0, errno)
-	r.drained = r.inLoop && r.n < len(r.into)
-	return errno != unix.EAGAIN
 }
 
 // result returns what a raw system call has returned as a count and an error.
