@@ -10,6 +10,9 @@ import (
 // shorter, one side's sleep would make the other side sleep too, and neither would get back to polling.
 const spinTime = 150 * time.Microsecond
 
+// maxSpinTime bounds a spin for work that the peer has announced.
+const maxSpinTime = time.Millisecond
+
 // A miss is a spin that times out. A spin that succeeds makes up for one. With more than freeMisses misses, a spinner skips
 // spinning for a number of waits that doubles with each further miss, up to 1<<maxBackoff.
 const freeMisses, maxBackoff = 2, 6
@@ -42,6 +45,11 @@ var (
 
 // Spin calls ready until it returns true, and at least once. Spin returns false when the caller should sleep instead.
 func (s *Spinner) Spin(ready func() bool) bool {
+	return s.SpinLonger(ready, func() bool { return false })
+}
+
+// SpinLonger is Spin for a peer that can announce its work. It goes on for up to maxSpinTime while announced returns true.
+func (s *Spinner) SpinLonger(ready, announced func() bool) bool {
 	if ready() {
 		return true
 	} else if skips := s.skips.Load(); skips > 0 {
@@ -53,7 +61,11 @@ func (s *Spinner) Spin(ready func() bool) bool {
 	if spinning > maxSpinning && !s.SingleWaiter {
 		return false
 	}
-	for start := time.Now(); time.Since(start) < spinTime; {
+	start := time.Now()
+	for goOn := true; goOn; {
+		// A peer withdraws its announcement once the work is there, so ready is asked last.
+		spent := time.Since(start)
+		goOn = spent < spinTime || spent < maxSpinTime && announced()
 		if ready() {
 			s.misses.Store(max(s.misses.Load()-1, 0))
 			return true

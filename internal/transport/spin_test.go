@@ -1,27 +1,31 @@
 package transport
 
-import "testing"
+import (
+	"testing"
+	"time"
+)
 
-func TestASpinnerBacksOffAndRecovers(t *testing.T) {
-	defer func(before int32) { maxSpinning = before }(maxSpinning)
-	maxSpinning = 1
-	var s Spinner
-	// spins runs a number of waits, and returns how many of them polled more than once.
-	spins := func(waits int, pays bool) (count int) {
-		for range waits {
-			looks := 0
-			s.Spin(func() bool {
-				looks++
-				return pays && looks > 1
-			})
-			count += min(looks-1, 1)
-		}
-		return count
+func TestASpinGoesOnForAnnouncedWorkButNotForever(t *testing.T) {
+	always := func() bool { return true }
+	start := time.Now()
+	late := func() bool { return time.Since(start) > 3*spinTime }
+	if found := (&Spinner{SingleWaiter: true}).SpinLonger(late, always); !found {
+		t.Error("the spin has ended before announced work")
 	}
-	if n := spins(1000, false); n > 30 {
-		t.Errorf("%d of 1000 waits spun in vain", n)
+	if found := (&Spinner{SingleWaiter: true}).SpinLonger(func() bool { return false }, always); found {
+		t.Error("the spin has found work that never came")
 	}
-	if n := spins(1000, true); n < 900 {
-		t.Errorf("only %d of 1000 waits spun once that paid again", n)
+}
+
+func TestASpinFindsWorkWhoseAnnouncementHasJustBeenWithdrawn(t *testing.T) {
+	var arrived bool
+	ready := func() bool { return arrived }
+	announced := func() bool {
+		arrived = true
+		return false
+	}
+	// A thread that loses its core for maxSpinTime ends the spin before it asks about an announcement.
+	if found := (&Spinner{SingleWaiter: true}).SpinLonger(ready, announced); found != arrived {
+		t.Errorf("work has arrived: %v, and was found: %v", arrived, found)
 	}
 }

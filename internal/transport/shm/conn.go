@@ -141,13 +141,14 @@ func receiveFiles(socket *net.UnixConn) ([]int, error) {
 
 // wakeCallers runs until Close. The doorbell does not say which slots have replies, so it looks at each.
 func (c *Conn) wakeCallers() {
-	for c.replies.wait() == nil {
+	_ = c.replies.listen(func() error {
 		for slot, wake := range c.wake {
 			if c.ring.replyWord(slot).Load() != 0 {
 				parallel.Wake(wake)
 			}
 		}
-	}
+		return nil
+	})
 }
 
 // Slots implements [transport.Conn].
@@ -169,12 +170,30 @@ func (c *Conn) Send(slot int, frame []byte) error {
 	c.ring.entry(c.sent).Store(packEntry(c.sent, slot, len(frame)))
 	c.sent++
 	c.sendMu.Unlock()
-	// Only the caller that clears the flag rings. The load keeps the usual case, an awake node, free of writes to the
-	// flag.
+	// The loads keep the usual case free of writes to words that the node reads.
+	if due := c.ring.requestDue(); due.Load() != 0 {
+		due.Store(0)
+	}
+	// Only the caller that clears the flag rings.
 	if asleep := c.ring.nodeAsleep(); asleep.Load() != 0 && asleep.Swap(0) != 0 {
 		c.requests.ring()
 	}
 	return nil
+}
+
+// maxAnnounced is the longest write that the node stays awake for. After a longer one, its wake-up counts for little.
+const maxAnnounced = 16 << 20
+
+// Write implements [transport.Memory]. A commit mostly follows, so it announces a request, and the node goes on spinning for that.
+func (c *Conn) Write(ctx context.Context, pieces []transport.Piece) error {
+	var bytes int
+	for _, piece := range pieces {
+		bytes += len(piece.Buf)
+	}
+	if bytes <= maxAnnounced && !transport.Crowded() && !transport.Copying() {
+		c.ring.requestDue().Store(1)
+	}
+	return c.transfer(ctx, pieces, true)
 }
 
 // Receive implements [transport.Conn].

@@ -31,3 +31,23 @@ line:
 	JB      line
 	VZEROUPPER
 	RET
+
+// func copyPastCache(dst, src *byte, length int)
+TEXT ·copyPastCache(SB), NOSPLIT, $0-24
+	MOVQ dst+0(FP), DI
+	MOVQ src+8(FP), SI
+	MOVQ length+16(FP), CX
+	ADDQ SI, CX // the end of src
+
+line:
+	VMOVDQU  (SI), Y0
+	VMOVDQU  32(SI), Y1
+	VMOVNTDQ Y0, (DI)
+	VMOVNTDQ Y1, 32(DI)
+	ADDQ     $64, SI
+	ADDQ     $64, DI
+	CMPQ     SI, CX
+	JB       line
+	SFENCE // Without it, later stores could overtake these.
+	VZEROUPPER
+	RET

@@ -1,6 +1,7 @@
 package shm
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"syscall"
@@ -33,21 +34,27 @@ func doorbellOf(fd int) doorbell {
 	return doorbell{file, raw, fd}
 }
 
-// ring wakes the waiter. It never blocks: if the eventfd's counter is full, a wake-up is pending already.
+// ring wakes the listener, and never blocks.
+//
+// The call bypasses Go's scheduler, which would otherwise wake its monitor thread each time that an idle process has a little
+// work. It relies on the peer to leave the descriptor non-blocking and its counter far from full. That is no further trust, since
+// that peer can write all of the node's memory.
 func (b doorbell) ring() {
-	_ = b.raw.Control(func(fd uintptr) { _ = useCounter(unix.SYS_WRITE, fd) })
+	_ = b.raw.Control(func(fd uintptr) {
+		count := uint64(1)
+		_, _, _ = unix.RawSyscall(unix.SYS_WRITE, fd, uintptr(unsafe.Pointer(&count)), unsafe.Sizeof(count))
+	})
 }
 
-// wait blocks until the doorbell has been rung at least once since the last wait, or is closed.
-func (b doorbell) wait() error {
-	return b.raw.Read(func(fd uintptr) (rung bool) { return useCounter(unix.SYS_READ, fd) == 0 })
-}
-
-// useCounter adds one to an eventfd's counter, or reads and clears it. The call bypasses Go's scheduler, which would otherwise
-// wake its monitor thread each time that an idle process has a little work. It relies on the peer to leave the descriptor
-// non-blocking, which is no further trust: that peer can write all of the node's memory.
-func useCounter(call, fd uintptr) unix.Errno {
-	count := uint64(1)
-	_, _, errno := unix.RawSyscall(call, fd, uintptr(unsafe.Pointer(&count)), unsafe.Sizeof(count))
-	return errno
+// listen calls work now, and again after each ring that has come since the start of its last call. It returns once work fails or
+// the doorbell is closed. Close waits for a call of work that is under way.
+//
+// It never reads the counter, which saves two system calls for each ring. Go's poller is edge-triggered, so it sees each write.
+func (b doorbell) listen(work func() error) error {
+	var failure error
+	err := b.raw.Read(func(uintptr) (done bool) {
+		failure = work()
+		return failure != nil
+	})
+	return cmp.Or(failure, err)
 }

@@ -31,6 +31,7 @@ import (
 //	   0 a word that is 1 while the node sleeps
 //	  64 a word that counts the client's sleeping callers
 //	 128 the request queue: one word per entry, with a lap (8 bits), a slot (4) and a length (20)
+//	 192 a word that is 1 from the start of a client's write to its next request
 //	4096 for each slot, a request cell and then a reply cell
 //
 // To send, the client writes the frame into the slot's request cell and then stores the next entry of the queue. The
@@ -60,6 +61,7 @@ func (r ring) word(at int) *atomic.Uint32 { return (*atomic.Uint32)(unsafe.Point
 
 func (r ring) nodeAsleep() *atomic.Uint32    { return r.word(0) }
 func (r ring) callersAsleep() *atomic.Uint32 { return r.word(64) }
+func (r ring) requestDue() *atomic.Uint32    { return r.word(192) }
 
 // entry returns the queue entry for a session's nth request, counting from 0.
 func (r ring) entry(n uint64) *atomic.Uint32 { return r.word(128 + 4*int(n%transport.Slots)) }

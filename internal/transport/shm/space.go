@@ -41,11 +41,6 @@ func (s *space) Read(ctx context.Context, pieces []transport.Piece) error {
 	return err
 }
 
-// Write implements [transport.Memory].
-func (s *space) Write(ctx context.Context, pieces []transport.Piece) error {
-	return s.transfer(ctx, pieces, true)
-}
-
 // transfer copies the pieces in one direction. It ends with a memory barrier, which orders these copies before the
 // caller's next read or its commit request.
 func (s *space) transfer(ctx context.Context, pieces []transport.Piece, write bool) error {
@@ -69,7 +64,7 @@ func (s *space) transfer(ctx context.Context, pieces []transport.Piece, write bo
 			}
 			n := min(len(from), cancelCheckBytes)
 			if write {
-				copy(to, from[:n])
+				copyIn(to, from[:n])
 			} else {
 				copyOut(to, from[:n])
 			}
