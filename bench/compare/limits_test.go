@@ -7,8 +7,11 @@ import (
 	"io"
 	"math/rand/v2"
 	"net"
+	"sync/atomic"
 	"testing"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/remotedram/remotedram/internal/base/memory"
 	"github.com/remotedram/remotedram/internal/cli/load"
@@ -47,8 +50,13 @@ func bareTCPStore(at site) store {
 		helper := testutil.Ready(at.spawn(b, helperCommand(b, "bare-tcp", at.ip())))
 		return server{address: helper.Addr, pids: []int{helper.PID()}}
 	}
-	// Across a delay line it only shows what the line does, for which one direction is enough.
-	enters := func(r row) bool { return r.isSingle() && (r.Op == load.Get || r.Op == load.Put && at.line == nil) }
+	enters := func(r row) bool {
+		if at.line != nil {
+			// Here it only shows what the line does, for which one direction is enough.
+			return r.isSingle() && r.Op == load.Get
+		}
+		return r.Op != load.Mixed && (r.isSingle() || r.Clients > 1 && !r.Shared && !isLarge(r))
+	}
 	return store{start, []entrant{{name: bareTCPName, enters: enters, baseline: bareTCP}}}
 }
 
@@ -106,29 +114,46 @@ func (o *exchangeHeader) exchange(conn net.Conn, value []byte, server bool) (err
 	return err
 }
 
+// series runs one series of exchanges as the client.
+func (o *exchangeHeader) series(conn net.Conn, value []byte) error {
+	err := binary.Write(conn, binary.LittleEndian, o)
+	for i := int64(0); i < o.Count && err == nil; i++ {
+		err = o.exchange(conn, value, false)
+	}
+	if err == nil {
+		_, err = conn.Read(value[:1])
+	}
+	return err
+}
+
 func bareTCP(b *testing.B, s server, r row) contestant {
-	conn, err := net.Dial("tcp", s.address)
-	must(b, err)
-	b.Cleanup(func() { must(b, conn.Close()) })
+	conns := make([]net.Conn, r.Clients)
+	for i := range conns {
+		conn, err := net.Dial("tcp", s.address)
+		must(b, err)
+		b.Cleanup(func() { must(b, conn.Close()) })
+		conns[i] = conn
+	}
 	// A series must be short enough for a round, and a stream long enough that its start and end count for little.
-	value, o := hugePages(b, r.Size), exchangeHeader{int64(r.Size), 100, r.Op == load.Get}
+	values, o := hugePages(b, r.Clients*r.Size), exchangeHeader{int64(r.Size), 100, r.Op == load.Get}
 	if isLarge(r) {
 		o.Count = int64(64 << 20 / r.Size)
 	}
-	clear(value)
-	return contestant{name: bareTCPName, servers: s.pids, round: func(d time.Duration) (result load.Result) {
+	clear(values)
+	return contestant{name: bareTCPName, servers: s.pids, round: func(d time.Duration) load.Result {
+		var exchanges atomic.Int64
+		var clients errgroup.Group
 		start := time.Now()
-		for ; time.Since(start) < d; result.Operations += o.Count {
-			must(b, binary.Write(conn, binary.LittleEndian, o))
-			for range o.Count {
-				if err := o.exchange(conn, value, false); err != nil {
-					b.Fatal(err)
+		for i, conn := range conns {
+			clients.Go(func() (err error) {
+				for err == nil && time.Since(start) < d {
+					err = o.series(conn, values[i*r.Size:][:r.Size])
+					exchanges.Add(o.Count)
 				}
-			}
-			_, err := conn.Read(value[:1])
-			must(b, err)
+				return err
+			})
 		}
-		result.Rate = float64(result.Operations) / time.Since(start).Seconds()
-		return result
+		must(b, clients.Wait())
+		return load.Result{Operations: exchanges.Load(), Rate: float64(exchanges.Load()) / time.Since(start).Seconds()}
 	}}
 }

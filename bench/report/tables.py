@@ -120,6 +120,12 @@ def idle(rows: list[Row]) -> Table:
     return Table(header, [line(row, op) for row in of(rows, "Idle/") for op in ("get", "put")], labels=2)
 
 
+def bursts(rows: list[Row]) -> Table:
+    setups = {"idle": "Nothing", "shm 100B": "100 B puts on `shm`", "tcp 100B": "100 B puts on `tcp`", "tcp 64MiB": "64 MiB puts on `tcp`"}
+    lines = [[label, *details(row.figures[name])[1:3]] for row in of(rows, "Bursts") for name, label in setups.items()]
+    return Table(["Beside the gets", "p50", "p99"], lines)
+
+
 def views(rows: list[Row]) -> Table:
     lines = [[size_text(int(size)), time_text(row.figures[size].p50)] for row in of(rows, "Views") for size in sorted(row.figures, key=int)]
     return Table(["Value size", "Median time to take and release a view"], lines)
@@ -203,6 +209,7 @@ WRITERS = (
     listing,
     locks,
     idle,
+    bursts,
     views,
     arrays,
     python,
