@@ -82,7 +82,7 @@ type frame struct {
 	mustPrepareAck bool
 	// ahead is nil after stage 1.
 	ahead *lookahead
-	// entries is a buffer in which to build a listing, or the answers to a GetMany or a PutMany.
+	// entries is a buffer in which to build the answers to a GetMany or a PutMany.
 	entries []byte
 	// current is where each write is built, so that one that is not left pending allocates nothing.
 	current *write

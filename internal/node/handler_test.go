@@ -98,6 +98,26 @@ func TestASmallPutOrGetAllocatesOnlyItsKey(t *testing.T) {
 	}
 }
 
+func TestAListingLeavesItsLinkFreeForOtherFrames(t *testing.T) {
+	h := newTestHandler(t, startNode(t))
+	handleWhole(t, h, request.Append(nil, &request.Put{Write: request.Write{Key: "listed"}}), nil)
+	_, deferred, err := h.Handle(request.Append(nil, new(request.List)), make([]byte, 0, 64<<10), nil)
+	if err != nil || deferred == nil {
+		t.Fatalf("the listing was not deferred: %v", err)
+	}
+	answers := make(answerChannel, 1)
+	deferred(answers)
+	var reply request.Reply
+	var entry kvstore.Entry
+	_, err = reply.Decode(<-answers)
+	if err == nil {
+		_, err = request.DecodeEntry(reply.Data, &entry)
+	}
+	if err != nil || entry.Key != "listed" {
+		t.Errorf("the page begins with %q: %v", entry.Key, err)
+	}
+}
+
 // A commit that must be forwarded is left pending with its reservation, which the session no longer has a handle to.
 func TestABadRequestFreesTheReservationOfAPendingCommit(t *testing.T) {
 	n := startNode(t)

@@ -187,9 +187,8 @@ func (r *round) begin() {
 		r.finish()
 		return
 	}
-	batches := r.Batches // the last answer may finish the round before this loop ends
-	r.unanswered.Store(int32(len(batches)))
-	for _, batch := range batches {
+	r.unanswered.Store(int32(len(r.Batches)))
+	for _, batch := range r.Batches {
 		n.peers.startBatch(batch, r)
 	}
 }

@@ -3,7 +3,9 @@ package node
 import (
 	"encoding/binary"
 	"errors"
+	"sync"
 
+	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/layout"
 	"github.com/remotedram/remotedram/internal/protocol/request"
@@ -85,26 +87,37 @@ func (f *frame) pinUnlocking(r *request.Get) (pinned store.Pinned, err error) {
 	return pinned, err
 }
 
+// pageBuffers has the buffers in which listings are built.
+var pageBuffers = sync.Pool{New: func() any { return new([]byte) }}
+
 // listUnlocking replies with as many entries as fit in the frame, where to go on, and which partitions the page covers.
+//
+// A page takes as long as hundreds of small calls, so it is always left to stage 2, where it holds up none of them.
 func (f *frame) listUnlocking(r *request.List) error {
 	// One more entry must fit, and the set of partitions.
 	const spare = request.Overhead + clustermap.MaxPartitions/8
 	if f.maxData() < spare {
 		return errNextFrame
+	} else if !f.wait.Allowed() {
+		return store.ErrWouldWait
 	}
 	var reply request.Reply
-	f.entries = f.entries[:0]
+	var yielder parallel.Yielder
+	page := pageBuffers.Get().(*[]byte)
+	defer pageBuffers.Put(page)
+	*page = (*page)[:0]
 	reply.Err = f.callUnlocking(func(w store.Wait) (err error) {
 		reply.Next, reply.Served, err = f.node.replicator.Primary.List(w, kvstore.Query(*r), func(entry kvstore.Entry) bool {
-			fits := uint64(len(f.entries)+spare) <= f.maxData()
+			yielder.Step()
+			fits := uint64(len(*page)+spare) <= f.maxData()
 			if fits {
-				f.entries = request.AppendEntry(f.entries, &entry)
+				*page = request.AppendEntry(*page, &entry)
 			}
 			return fits
 		})
 		return err
 	})
-	reply.Data = f.entries
+	reply.Data = *page
 	return f.conclude(reply)
 }
 

@@ -1,5 +1,6 @@
 // Package parallel has small helpers for goroutines: [Each] and [Limited] fan out and wait, [Wake] signals one
-// goroutine without blocking, and [Broadcast] wakes many. [BriefMutex] is a lock that spins before it sleeps.
+// goroutine without blocking, and [Broadcast] wakes many. [BriefMutex] is a lock that spins before it sleeps,
+// and a [Yielder] lets other threads go ahead of a long job.
 package parallel
 
 import (

@@ -12,6 +12,7 @@ type ringServer struct {
 	replies  doorbell
 	handler  transport.Handler
 	deferred transport.DeferredSender
+	stint    transport.Stint
 	// next is the number of the request that comes next, and entry is its word in the queue once arrived has found it.
 	next  uint64
 	entry uint32
@@ -31,8 +32,10 @@ func serveRing(ctx context.Context, r ring, requests, replies doorbell, handler 
 	return requests.listen(func() error {
 		for ctx.Err() == nil {
 			if !s.awaitRequest() {
+				s.stint.End()
 				return nil
 			}
+			s.stint.Continue()
 			if err := s.answerNext(); err != nil {
 				return err
 			}
