@@ -24,7 +24,7 @@ import (
 //
 //  1. In the link's goroutine, its requests run in order with a zero [store.Wait]. A call that would have to wait then has no
 //     effect and returns [store.ErrWouldWait]. Most frames are answered here, with no goroutine or buffer of their own.
-//  2. If a request would have to wait, the frame becomes slow. It is copied to a goroutine of its own, which runs that request
+//  2. If a request would have to wait, or is a listing, the frame becomes slow. It is copied to a goroutine, which runs that request
 //     again, and those after it, and may wait. It drops mu while it waits, so other frames overtake it.
 //  3. A write that needs a backup or a sync does not stop its frame in either stage. It is left pending, and the writes that
 //     follow it join it. At the end they all go to their [pipeline], without mu, and the frame is answered by whichever
@@ -80,6 +80,8 @@ type frame struct {
 	reserved bool
 	// mustPrepareAck is whether it has applied a primary's mutations that the disk must learn of before they are acknowledged.
 	mustPrepareAck bool
+	// listed is whether it has made a listing in stage 2. That is work, so its time does not count as a wait.
+	listed bool
 	// ahead is nil after stage 1.
 	ahead *lookahead
 	// entries is a buffer in which to build the answers to a GetMany or a PutMany.
@@ -336,7 +338,9 @@ func (f *frame) runStages2And3(rest []byte) {
 
 // send ends a deferred frame with its answer. The caller must flush the frame's responder. It is called without mu.
 func (f *frame) send(answer []byte) {
-	f.node.counters.Waits.Observe(time.Since(f.deferredAt).Seconds())
+	if !f.listed {
+		f.node.counters.Waits.Observe(time.Since(f.deferredAt).Seconds())
+	}
 	f.deferred.end(&f.waiting, answer)
 	f.node.background.Done()
 }

@@ -105,6 +105,10 @@ func TestAListingLeavesItsLinkFreeForOtherFrames(t *testing.T) {
 	if err != nil || deferred == nil {
 		t.Fatalf("the listing was not deferred: %v", err)
 	}
+	// A session has only one listing beside its link.
+	if _, second, err := h.Handle(request.Append(nil, new(request.List)), make([]byte, 0, 64<<10), nil); err != nil || second != nil {
+		t.Errorf("a second listing was deferred too, or has failed: %v", err)
+	}
 	answers := make(answerChannel, 1)
 	deferred(answers)
 	var reply request.Reply

@@ -92,23 +92,26 @@ var pageBuffers = sync.Pool{New: func() any { return new([]byte) }}
 
 // listUnlocking replies with as many entries as fit in the frame, where to go on, and which partitions the page covers.
 //
-// A page takes as long as hundreds of small calls, so it is always left to stage 2, where it holds up none of them.
+// A page takes as long as hundreds of small calls, so it is left to stage 2, where it holds up none of them. A session that has
+// slow frames already lists in stage 1. So its listings cannot take all processors, or be refused for its waits for the disk.
 func (f *frame) listUnlocking(r *request.List) error {
 	// One more entry must fit, and the set of partitions.
 	const spare = request.Overhead + clustermap.MaxPartitions/8
 	if f.maxData() < spare {
 		return errNextFrame
-	} else if !f.wait.Allowed() {
+	} else if !f.wait.Allowed() && f.handles.slowFrames == 0 {
 		return store.ErrWouldWait
 	}
 	var reply request.Reply
-	var yielder parallel.Yielder
+	step := func() {}
+	if f.wait.Allowed() {
+		f.listed, step = true, new(parallel.Yielder).Step
+	}
 	page := pageBuffers.Get().(*[]byte)
 	defer pageBuffers.Put(page)
 	*page = (*page)[:0]
 	reply.Err = f.callUnlocking(func(w store.Wait) (err error) {
-		reply.Next, reply.Served, err = f.node.replicator.Primary.List(w, kvstore.Query(*r), func(entry kvstore.Entry) bool {
-			yielder.Step()
+		reply.Next, reply.Served, err = f.node.replicator.Primary.List(w, kvstore.Query(*r), step, func(entry kvstore.Entry) bool {
 			fits := uint64(len(*page)+spare) <= f.maxData()
 			if fits {
 				*page = request.AppendEntry(*page, &entry)

@@ -116,8 +116,10 @@ func (p *Primary) checkArrayMetadata(key string, info *kvstore.Info) error {
 		"accept that with allow_loss or `rdram policy set PREFIX --allow-arrays`", kvstore.ErrDenied, key)
 }
 
-// List lists keys as [Store.List] does, but only of the partitions that the node serves, and says which those are.
-func (p *Primary) List(w store.Wait, q kvstore.Query, take func(kvstore.Entry) bool) (next string, served clustermap.Set, err error) {
+// List lists keys as [Store.List] does, but only of the partitions that the node serves, and says which those are. It calls
+// step for each key that it looks at, listed or not.
+func (p *Primary) List(w store.Wait, q kvstore.Query, step func(), take func(kvstore.Entry) bool,
+) (next string, served clustermap.Set, err error) {
 	m := p.Map()
 	if m == nil {
 		return "", nil, request.ErrMoved
@@ -135,7 +137,10 @@ func (p *Primary) List(w store.Wait, q kvstore.Query, take func(kvstore.Entry) b
 			return "", nil, p.lostError(key, mark)
 		}
 	}
-	keep := func(e kvstore.Entry) bool { return served.Has(m.PartitionOf(e.Key)) && !p.hasExpired(e.Key, &e.Info) }
+	keep := func(e kvstore.Entry) bool {
+		step()
+		return served.Has(m.PartitionOf(e.Key)) && !p.hasExpired(e.Key, &e.Info)
+	}
 	next, err = p.store.List(w, q, keep, take)
 	if err != nil {
 		return "", nil, err

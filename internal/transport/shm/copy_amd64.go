@@ -7,7 +7,7 @@ import (
 )
 
 // beatsCopy reports whether the routines in this file are faster than Go's copy for a value of this size. Shorter values
-// gain little. For longer ones, Go's own copy bypasses the cache.
+// gain little. For longer ones, Go's own copy bypasses the cache, or on newer Intel processors uses a string instruction.
 func beatsCopy(size int) bool { return size >= 32<<10 && size < 1<<20 && cpu.X86.HasAVX2 }
 
 const cacheLine = 64

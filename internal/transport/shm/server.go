@@ -52,7 +52,11 @@ func (s *ringServer) arrived() bool {
 
 // requestIsDue reports whether the client has announced a request, and the node still has a processor to wait for it on.
 func (s *ringServer) requestIsDue() bool {
-	return s.ring.requestDue().Load() != 0 && !transport.Copying()
+	due := s.ring.requestDue().Load() != 0 && !transport.Copying()
+	if due {
+		s.stint.Continue()
+	}
+	return due
 }
 
 // awaitRequest spins for the next request while that pays. If it returns false, the client will ring for that request.

@@ -11,6 +11,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/remotedram/remotedram/internal/transport"
 )
 
 // Socket is a TCP connection that may come to carry this path. It lies below any TLS, so it must be made before the
@@ -31,6 +33,8 @@ type Socket struct {
 	// One goroutine at a time may read, and one may write.
 	reading reading
 	writing writing
+	// stint is the reader's. Only bulk connections have writes that wait, and there the reader makes those too.
+	stint transport.Stint
 
 	// sealedMu guards sealed, which has the records that TLS has written and the path has not taken yet.
 	sealedMu sync.Mutex
@@ -149,9 +153,11 @@ func (s *Socket) sendAll(length int, send func(fd uintptr, left int) (int, error
 	var failure error
 	err := s.raw.Write(func(fd uintptr) (done bool) {
 		for length > 0 && failure == nil {
+			s.stint.Continue()
 			n, err := send(fd, length)
 			switch {
 			case errors.Is(err, unix.EAGAIN):
+				s.stint.End()
 				return false
 			case errors.Is(err, unix.EINTR):
 			case err != nil:

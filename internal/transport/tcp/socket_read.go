@@ -9,8 +9,6 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/remotedram/remotedram/internal/transport"
 )
 
 // reading is the state of the read under way. It is kept here, with its functions, so that a read allocates nothing.
@@ -29,7 +27,6 @@ type reading struct {
 	// muted is whether [Socket.mute] is in effect. misses counts the tries in a row that have found nothing.
 	muted  bool
 	misses int
-	stint  transport.Stint
 
 	fd        uintptr
 	into      []byte
@@ -99,10 +96,10 @@ func (s *Socket) poll() bool {
 	r := &s.reading
 	r.misses = 0
 	if r.spin(r.ready) {
-		r.stint.Continue()
+		s.stint.Continue()
 		return true
 	}
-	r.stint.End()
+	s.stint.End()
 	r.misses = 0
 	if !r.muted {
 		return false
