@@ -23,7 +23,8 @@ import (
 // round is parked until that round has ended, and the writes of a busy partition then share the next.
 //
 // Whatever has to wait leaves the pipeline for a goroutine, so that it holds up no other write: a large value, a key on the
-// disk, an eviction, a backup that fails, and a round's wait for the disk.
+// disk, an eviction, a backup that fails, and a round's wait for the disk. A follower that has to wait says so within 15 ms. Until
+// then, the stream reads none of its later answers.
 
 const (
 	// maxPipelined is the longest value that goes through a pipeline. Every path takes so much in a frame.
@@ -87,6 +88,8 @@ type round struct {
 	partitions []*busyPartition
 	// unanswered counts the batches that have no results yet.
 	unanswered atomic.Int32
+	// inFlight is whether the pipeline's inFlight counts the round. pipeline.mu guards it.
+	inFlight bool
 }
 
 // size returns about how many bytes a write adds to a round.
@@ -133,6 +136,7 @@ func (l *pipeline) nextRound() *round {
 		return nil
 	}
 	l.inFlight++
+	r.inFlight = true
 	return r
 }
 
@@ -156,11 +160,14 @@ func (l *pipeline) joinOrPark(r *round, w *write) (joined bool) {
 	return true
 }
 
-// leaveFlight counts a round as no longer waiting for its first answers.
-func (l *pipeline) leaveFlight() {
+// leaveFlight counts a round as no longer waiting for its first answers. It may be repeated.
+func (l *pipeline) leaveFlight(r *round) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.inFlight--
+	if r.inFlight {
+		l.inFlight--
+		r.inFlight = false
+	}
 }
 
 // retire frees the partitions of a round that has ended. Their parked writes go to the front of the queue.
@@ -215,6 +222,12 @@ func (r *round) dismissOthers() {
 	}
 }
 
+// stepAside lets other rounds go ahead of one that a follower cannot answer yet, as when it must first evict.
+func (r *round) stepAside() {
+	r.pipeline.leaveFlight(r)
+	r.pipeline.pump()
+}
+
 // batchAnswered is called once for each of the round's batches, when it has its results.
 func (r *round) batchAnswered() {
 	if r.unanswered.Add(-1) == 0 {
@@ -225,7 +238,7 @@ func (r *round) batchAnswered() {
 
 // finish ends the round and answers its writes, in the background if that has to wait.
 func (r *round) finish() {
-	r.pipeline.leaveFlight()
+	r.pipeline.leaveFlight(r)
 	if finished := r.TryFinish(); !finished {
 		go r.finishWaiting()
 		return

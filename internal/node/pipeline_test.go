@@ -114,6 +114,28 @@ func TestWritesGoOnWhileAnotherBackupIsHeldUp(t *testing.T) {
 	})
 }
 
+func TestARoundThatStepsAsideFreesItsPlaceOnce(t *testing.T) {
+	l := &pipeline{busy: map[int]*busyPartition{}}
+	next := func() *round {
+		l.add(&write{partition: len(l.busy) + len(l.queue)})
+		return l.nextRound()
+	}
+	first := next()
+	for range roundsInFlight - 1 {
+		next()
+	}
+	// Each of two followers says that it has to wait, and then the round finishes.
+	first.stepAside()
+	first.stepAside()
+	l.leaveFlight(first)
+	if next() == nil {
+		t.Error("no round has taken the place")
+	}
+	if next() != nil {
+		t.Error("two rounds have taken the place")
+	}
+}
+
 func TestAPrimaryClosesWhileItsWritesWaitForABackup(t *testing.T) {
 	onClusters(t, clusterShape{nodes: 2, replicas: 2}, func(t *testing.T, c *testCluster) {
 		dialed, keys := c.dial(t), c.keysOn(50)

@@ -109,6 +109,7 @@ func (b *sentBatch) await(alive context.Context) {
 		return
 	}
 	go func() {
+		b.round.stepAside()
 		_ = b.call.Complete(alive, b.setResult)
 		end()
 	}()

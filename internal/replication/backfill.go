@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -49,6 +50,9 @@ type learnerProgress struct {
 	epoch, since uint64
 	// complete means that the learner has the older keys too.
 	complete bool
+	// silent is shared by the partitions of one backfill. It is set once the learner has left a round unanswered, so that
+	// the writes of the other partitions do not wait for it too. It does not count once the copy is complete.
+	silent *atomic.Bool
 }
 
 // progressOf returns the progress of the learner that p names, or nil if its backfill has not begun.
@@ -134,13 +138,14 @@ func (b *backfill) begin(ctx context.Context, numbers []int) {
 	claims := b.makeClaims(numbers)
 	b.claimSequence = b.sequence.Add(1)
 	results, _ := b.sender.claim(ctx, b.learner, b.claimSequence, claims)
+	silent := new(atomic.Bool)
 	for i, result := range results {
 		if !result.GetAccepted() {
 			continue
 		}
 		target := claims[i].GetTarget()
 		s := &b.partitions[target.GetPartition()]
-		b.progress[s.number] = &learnerProgress{learner: b.learner, epoch: target.GetEpoch(), since: target.GetLearnerSince()}
+		b.progress[s.number] = &learnerProgress{learner: b.learner, epoch: target.GetEpoch(), since: target.GetLearnerSince(), silent: silent}
 		// Under the lock, each write is either in the digest or sent to the learner.
 		s.lock.Lock()
 		s.progress.Store(b.progress[s.number])

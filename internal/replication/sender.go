@@ -158,13 +158,19 @@ func (s *sender) makeBatches(ctx context.Context, m *clustermap.Map, updates []*
 	return batches
 }
 
-// followers returns the nodes that an update must reach. The learner is among them once its backfill has begun.
+// followers returns the nodes that an update must reach. The learner is among them once its backfill has begun. If the learner
+// has gone silent in another partition of that backfill, the backfill of this one ends here instead.
 func (s *sender) followers(p *clustermap.Partition, u *update) (ids []clustermap.NodeID) {
 	if u.request.Round != request.RoundBackfill {
 		// The clip keeps the append below from writing into the map, which is shared.
 		ids = slices.Clip(p.Replicas[1:])
 	}
-	if s.partitions[u.number].progressOf(p) != nil {
+	state := &s.partitions[u.number]
+	switch progress := state.progressOf(p); {
+	case progress == nil:
+	case !progress.complete && progress.silent.Load():
+		state.progress.Store(nil)
+	default:
 		ids = append(ids, p.Learner)
 	}
 	return ids
@@ -237,6 +243,9 @@ func (s *sender) handleAck(u *update, from clustermap.NodeID, result error, sent
 	case progress != nil && progress.learner == from && progress.epoch == u.epoch && !progress.complete:
 		// Nobody counts on this learner yet, so no write waits for it. Its backfill starts over later.
 		s.partitions[u.number].progress.Store(nil)
+		if errors.Is(result, ErrNoAnswer) {
+			progress.silent.Store(true)
+		}
 	case noRoom && u.request.Round == request.RoundWrite:
 		u.done, u.err, u.write.refusedBy = true, fmt.Errorf("a backup refused it: %w", result), from
 	default:
