@@ -1,7 +1,6 @@
 package node
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 
@@ -117,8 +116,12 @@ func (f *frame) putBulkUnlocking(r *request.Put, bulk transport.BulkTransfer) er
 		return errBulk
 	}
 	size := uint64(bulk.Remaining())
+	if !f.handles.mayGrow(&f.handles.longLived, size) {
+		// A value that fits in a frame needs none of the session's allowance.
+		return f.conclude(request.Reply{Err: errUseFrames})
+	}
 	e := &entry{reserved: true}
-	err := cmp.Or(f.handles.checkReservation(size), f.handles.checkQuota(r.Key, size))
+	err := f.handles.checkQuota(r.Key, size)
 	if err == nil {
 		e.reservation, err = f.reserveAsPrimaryUnlocking(r.Key, size, &r.Options)
 	}

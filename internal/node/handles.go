@@ -225,26 +225,35 @@ func (h *handles) checkReservation(size uint64) error {
 	return cmp.Or(h.checkSessionLimits(&h.longLived, size), h.checkQuarantine())
 }
 
-// checkSessionLimits checks that the session may have one more handle, and size more bytes in a usage. An empty usage may
-// always grow, so that no value is too large to read or write.
+// checkSessionLimits checks that the session may have one more handle, and size more bytes in a usage.
 func (h *handles) checkSessionLimits(u *usage, size uint64) error {
-	limit := h.node.config.MaxHeld
-	if h.session.grant.Limited() {
-		limit = cmp.Or(limit, h.node.config.Memory/2)
-	}
 	switch {
 	case len(h.entries) >= maxHandles:
 		return h.session.refuse(monitor.RefusedHandles,
 			fmt.Errorf("%w: a session may have %d views, streams and reservations at once", kvstore.ErrFull, maxHandles))
-	case h.session.grant.Role == auth.Node || limit == 0 || u.bytes == 0 || u.bytes <= limit && size <= uint64(limit-u.bytes):
+	case h.mayGrow(u, size):
 		return nil
 	case u == &h.shortLived:
 		return errTooManyReads
 	default:
 		return h.session.refuse(monitor.RefusedHeldBytes, fmt.Errorf(
 			"%w: this session holds %s in views, streams and reservations, and its limit is %s; release some, or see --max-held",
-			kvstore.ErrFull, humanize.IBytes(uint64(u.bytes)), humanize.IBytes(uint64(limit))))
+			kvstore.ErrFull, humanize.IBytes(uint64(u.bytes)), humanize.IBytes(uint64(h.byteLimit()))))
 	}
+}
+
+// mayGrow reports whether a usage may have size more bytes. An empty one always may, so that no value is too large to read or write.
+func (h *handles) mayGrow(u *usage, size uint64) bool {
+	limit := h.byteLimit()
+	return h.session.grant.Role == auth.Node || limit == 0 || u.bytes == 0 || u.bytes <= limit && size <= uint64(limit-u.bytes)
+}
+
+// byteLimit returns the limit of each usage, or 0 for none.
+func (h *handles) byteLimit() int64 {
+	if h.session.grant.Limited() {
+		return cmp.Or(h.node.config.MaxHeld, h.node.config.Memory/2)
+	}
+	return h.node.config.MaxHeld
 }
 
 // checkQuarantine refuses a session with shared memory while too much is quarantined. Only such a session could add to that for

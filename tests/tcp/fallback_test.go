@@ -32,6 +32,18 @@ func TestLargeValuesNeedNoBulkConnection(t *testing.T) {
 	testutil.AwaitStatus(t, node, testutil.NothingHeld)
 }
 
+func TestASessionAtItsLimitOfHeldBytesStillPutsWhatFitsInAFrame(t *testing.T) {
+	const limit = 1 << 20
+	c := dial(t, start(t, server.Config{Memory: 8 << 20, MaxHeld: limit}), anonymous)
+	r, err := c.Reserve(t.Context(), "held", limit)
+	must(t, err)
+	defer r.Abort()
+	put(t, c, "k", 1, 100_000)
+	wantValue(t, c, "k", 1)
+	_, err = c.Put(t.Context(), "k", make([]byte, limit))
+	wantError(t, err, kvstore.ErrFull)
+}
+
 // The address that a client is given may lead to another node each time, as a load balancer's does.
 func TestASessionFindsItsNodeBehindALoadBalancer(t *testing.T) {
 	// A limited token gets no shared memory, so auto has the choice of tcp and grpc, as on another host.
