@@ -98,7 +98,7 @@ func (a *actor) run(ctx context.Context, line string) (answer any, err error) {
 	case "path":
 		return a.Path().Name, nil
 	case "endure":
-		a.endure(key, id)
+		a.endure(key, size, id)
 		return "ok", nil
 	case "ledger":
 		a.keepLedger(id)
@@ -202,9 +202,11 @@ func (a *actor) race(ctx context.Context, seedText string, steps int, id uint64,
 }
 
 // endure starts racers that go on through a cluster's faults.
-func (a *actor) endure(seedText string, id uint64) {
+func (a *actor) endure(seedText string, rareSize int, id uint64) {
 	running, stop := context.WithCancel(context.Background())
-	wait := startRacers(seedText, id, func(seed, id uint64) ([]history.Op, error) { return history.Endure(running, a.Client, seed, id) })
+	wait := startRacers(seedText, id, func(seed, id uint64) ([]history.Op, error) {
+		return history.Endure(running, a.Client, seed, id, rareSize)
+	})
 	a.report = func() (string, error) {
 		stop()
 		ops, err := wait()

@@ -68,6 +68,15 @@ func (c *chaos) seeds() string {
 // pathFlag returns the value for --transport. For shm it is auto, which picks shm within a host and tcp between hosts.
 func (c *chaos) pathFlag() string { return strings.Replace(c.transport, "shm", "auto", 1) }
 
+// rareSize returns the size of a few values, which is long enough for a primary to relay them. Nodes with data folders have too
+// little memory for those.
+func (c *chaos) rareSize() int {
+	if c.durability != "" {
+		return 0
+	}
+	return 1<<20 + 5000
+}
+
 // binary returns the path of rdram or actor, built with the planted bug if there is one.
 func (c *chaos) binary(name string) string {
 	if c.bug != "" {
@@ -244,7 +253,7 @@ func run(t *testing.T, bug, transport, durability string, seed uint64, names []s
 		} else {
 			actor.Line()
 		}
-		actor.Send("endure", seed, 0, host+1)
+		actor.Send("endure", seed, c.rareSize(), host+1)
 		actor.Expect("ok")
 		c.actors = append(c.actors, actor)
 	}

@@ -25,12 +25,13 @@ const Prefix = "history/"
 // Endure is like [Race], but for a cluster under faults. It gives each call a short deadline, and goes on after errors
 // that a fault explains. At the same time it raises shared counters, with no deadline, for [CheckCounters].
 // It ends once running does, which cancels no call. The cluster must be healthy by then, because the final reads must succeed.
-func Endure(running context.Context, c *client.Client, seed, id uint64) ([]Op, error) {
+// Unless rareSize is 0, a few of the values have that size.
+func Endure(running context.Context, c *client.Client, seed, id uint64, rareSize int) ([]Op, error) {
 	prefix := fmt.Sprint(Prefix, seed, "/")
 	var raced, counted []Op
 	var group errgroup.Group
 	group.Go(func() (err error) {
-		raced, err = newRacer(context.Background(), c, seed, id).endure(running, prefix)
+		raced, err = newRacer(context.Background(), c, seed, id).endure(running, prefix, rareSize)
 		return err
 	})
 	group.Go(func() (err error) {
@@ -48,7 +49,7 @@ func notApplied(err error) bool {
 }
 
 // endure reads and writes shared keys until running ends. Each call has a deadline of its own.
-func (r *racer) endure(running context.Context, prefix string) ([]Op, error) {
+func (r *racer) endure(running context.Context, prefix string, rareSize int) ([]Op, error) {
 	// These keys are never written again, so they expose a backfill that skips keys.
 	for i := range coldKeys {
 		if err := r.write(Write, fmt.Sprint(prefix, "cold", r.id, "/", i), 100); err != nil && !notApplied(err) {
@@ -57,6 +58,9 @@ func (r *racer) endure(running context.Context, prefix string) ([]Op, error) {
 	}
 	for retry.Sleep(running, 2*time.Millisecond) == nil {
 		key, size := fmt.Sprint(prefix, "shared", r.random.IntN(sharedKeys)), []int{pattern.MinSize, 100, 5000, 70_000}[r.random.IntN(4)]
+		if rareSize > 0 && r.random.IntN(32) == 0 {
+			size = rareSize
+		}
 		var cancel context.CancelFunc
 		r.ctx, cancel = context.WithTimeout(context.Background(), 150*time.Millisecond)
 		err := r.read(key)
