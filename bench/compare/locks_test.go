@@ -37,17 +37,24 @@ func lockWait(b *testing.B, node server) time.Duration {
 // waiting for locks, asleep or spinning.
 func BenchmarkLocks(b *testing.B) {
 	const writers, size = 64, smallSize
-	for _, batch := range []int{1, 100} {
-		r := row{Op: load.Put, Size: size, Clients: writers, Batch: batch}
-		b.Run(r.label(), func(b *testing.B) {
-			node := serve(b, "--pprof")
+	for _, setup := range []struct {
+		batch  int
+		folder bool
+	}{{1, false}, {100, false}, {1, true}} {
+		r := row{Op: load.Put, Size: size, Clients: writers, Batch: setup.batch}
+		name, flags := r.label(), []string{"--pprof"}
+		if setup.folder {
+			name, flags = name+"-folder", append(flags, "--data-dir", b.TempDir(), "--durability=async")
+		}
+		b.Run(name, func(b *testing.B) {
+			node := serve(b, flags...)
 			callers, sets := ours(site{}, testutil.TCP).callers(b, node, r), make([]*load.Set, writers)
 			bulk := ours(site{}, testutil.TCP).bulkCaller(b, node, size)
 			for i := range sets {
 				sets[i] = load.NewSet(fmt.Sprintf("bench%02d/", i), keysOf(size)/writers, size)
 				must(b, sets[i].Fill(b.Context(), bulk))
 			}
-			work := load.Workload{Op: load.Put, Batch: batch, Duration: time.Duration(scaled(int(5 * time.Second)))}
+			work := load.Workload{Op: load.Put, Batch: setup.batch, Duration: time.Duration(scaled(int(5 * time.Second)))}
 			results := make([]load.Result, writers)
 			var group errgroup.Group
 			cpuProfile := make(chan string, 1)

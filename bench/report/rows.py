@@ -52,7 +52,11 @@ class Row(NamedTuple):
     @property
     def work(self) -> str:
         callers = f"{self.clients} {'callers' if self.shared else 'clients'}"
-        details = {callers: self.clients > 1, f"batches of {self.batch}": self.batch > 1}
+        details = {
+            callers: self.clients > 1,
+            f"batches of {self.batch}": self.batch > 1,
+            "with a data folder": self.name.endswith("-folder"),
+        }
         return ", ".join([f"{size_text(self.size)} {self.op}", *(text for text, applies in details.items() if applies)])
 
     def fastest(self, store: str | tuple[str, ...] = PEERS, *, unix: bool = False, having: str = "") -> str:

@@ -73,9 +73,9 @@ def scale(rows: list[Row]) -> Iterator[Line]:
     for row in of(rows, "ManyKeys/listing-"):
         quantity = f"p99: during a listing of 10 million keys ÷ idle, on `{row.leaf.removeprefix('listing-')}`"
         yield at_most(row.work, quantity, row.figures["listing"].p99 / row.figures["idle"].p99, 2)
-    if locks := of(rows, "Locks/"):
-        worst = max(row.values["waiting"] for row in locks)
-        yield ["100 B put, 64 clients", "Share of the time spent waiting for locks", f"{worst:.2%}", "under 2%", verdict(worst < 0.02)]
+    for row in of(rows, "Locks/"):
+        share = row.values["waiting"]
+        yield [row.work, "Share of the time spent waiting for locks", f"{share:.2%}", "under 2%", verdict(share < 0.02)]
     for row in of(rows, "ManyKeys/get"):
         ours, bare = (row.ratio(f"{kind} few", f"{kind} many") for kind in ("get", "read"))
         yield at_most(row.work, "Slowdown from 100,000 keys to 10 million †", ours, bare)
