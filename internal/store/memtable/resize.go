@@ -191,12 +191,13 @@ func (t *Table) reindex(number uint64) {
 	for from := s.reindexFrom(""); from != ""; from = s.reindexFrom(from) {
 		s.pauseUnlocking()
 	}
-	// A split during a pause copies marks only to a later segment.
+	// A split during a pause copies marks only to a later segment. A key that is left unindexed meanwhile sets marked again.
+	s.marked = false
 	for segment := number; segment < t.Segments() && s.unindexed == 0; segment += uint64(len(t.shards)) {
 		t.index.editMarks(segment, func(m layout.Marks) layout.Marks { return m &^ layout.Unindexed })
 		s.pauseUnlocking()
 	}
-	s.marked = s.unindexed > 0
+	s.marked = s.marked || s.unindexed > 0
 }
 
 // reindexFrom finds slots for the unindexed keys among the next few. It returns the key at which to go on, or "".

@@ -201,14 +201,18 @@ func (t *Table) Appraise(key string, summary Summary) Victim {
 		v.Worth = -float64(summary.Payload) / (float64(v.Hits) + 0.5)
 		return v
 	}
-	t.appraise(found.record, &v)
+	s.appraise(found.record, &v)
 	return v
 }
 
-// appraise sets the Hits, Bytes and Worth of a record's victim. It needs the lock of the record's shard.
-func (t *Table) appraise(record uint64, v *Victim) {
+// appraise sets the Hits, Bytes and Worth of a record's victim. It needs the lock.
+func (s *shard) appraise(record uint64, v *Victim) {
+	t := s.table
 	use := t.record(record).Use()
 	v.Hits, v.Bytes = use.Hits, t.pool.Size(record)
+	if s.Moving(record) {
+		v.Bytes = bytesOf(t.record(record)) // Its block covers the gap that it slides over too.
+	}
 	v.Worth = t.usage.worth(use, v.Bytes)
 }
 
@@ -232,7 +236,7 @@ func (t *Table) Victims(accept func(key []byte, s Summary) bool) []Victim {
 			return
 		}
 		sampled++
-		t.appraise(record, &v)
+		s.appraise(record, &v)
 		place := len(victims)
 		for place > 0 && v.Worth < victims[place-1].Worth {
 			place--
