@@ -63,6 +63,9 @@ type stream struct {
 
 // takeOver is for a connection whose hello has been read. bufferSize is how many bytes it reads at first.
 func takeOver(s Stream, bufferSize int, timeout time.Duration) (*stream, error) {
+	if !s.Encrypted {
+		s.Inner = s.Socket // Any wrapper has only put back a byte of the hello, and would cost each read some cache misses.
+	}
 	return &stream{Stream: s, in: parser{from: s.Inner, buffer: make([]byte, bufferSize)}}, s.Socket.takeOver(timeout)
 }
 
