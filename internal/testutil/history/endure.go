@@ -50,6 +50,7 @@ func notApplied(err error) bool {
 
 // endure reads and writes shared keys until running ends. Each call has a deadline of its own.
 func (r *racer) endure(running context.Context, prefix string, rareSize int) ([]Op, error) {
+	r.buffer = make([]byte, max(len(r.buffer), rareSize))
 	// These keys are never written again, so they expose a backfill that skips keys.
 	for i := range coldKeys {
 		if err := r.write(Write, fmt.Sprint(prefix, "cold", r.id, "/", i), 100); err != nil && !notApplied(err) {
