@@ -111,7 +111,7 @@ func (c *Coordinator) Step(d *clustermap.Draft, now time.Duration, reports []*pe
 	c.removeDeparted(d)
 	c.beginDrains(d)
 	c.adjustReplicas(d)
-	if d.Version != c.plannedVersion && !c.restartPending(d.Map) {
+	if d.Version != c.plannedVersion && !c.restartPending(d.Map) && !replacementPending(d.Map) {
 		c.resetLostCache(d)
 		placement.Plan(d, c.latest.fallbacks(d.Map))
 		if !d.Changed() {

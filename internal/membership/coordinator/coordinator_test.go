@@ -83,6 +83,36 @@ func TestReplicasThatFallSilentTogetherAreAllKept(t *testing.T) {
 	}
 }
 
+// Node 4 takes the address of node 3, whose lease still runs. Moves finish at once, except where node 3 is the primary.
+func TestNoLiveReplicaIsDroppedForThoseOfANodeThatHasBeenReplaced(t *testing.T) {
+	lead := newTerm(3, 2)
+	lead.run(2, 1, 2, 3)
+	lead.describe = func(report *peer.Report) {
+		if sender(report) == 4 {
+			report.From.Address = "3"
+		}
+		for number, p := range lead.m.Partitions {
+			step := &peer.PartitionEpoch{Partition: uint32(number), Epoch: p.Epoch, LearnerSince: p.LearnerSince}
+			if p.Learner != 0 {
+				report.Backfilled = append(report.Backfilled, step)
+			} else if p.Successor != 0 {
+				report.Released = append(report.Released, step)
+			}
+		}
+	}
+	for range 40 {
+		lead.run(1, 1, 2, 4)
+		for _, p := range lead.m.Partitions {
+			if p.Has(3) && !p.Has(1) && !p.Has(2) {
+				t.Fatalf("a partition has only the dead node and its replacement: %+v", p)
+			}
+		}
+	}
+	if lead.m.Member(3) != nil || !lead.m.HasPartitionsOn(4) {
+		t.Error("the replacement has not taken the dead node's place")
+	}
+}
+
 func TestANodeWhoseKeysWereGivenUpStaysOut(t *testing.T) {
 	lead := newTerm(3, 1)
 	lead.run(20, 1, 2)

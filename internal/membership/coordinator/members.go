@@ -39,6 +39,22 @@ func (c *Coordinator) removeDeparted(d *clustermap.Draft) {
 	}
 }
 
+// replacementPending reports whether two members that are up have one address. The earlier one has then ended, and its lease is
+// running out. Placement waits for that, or it would count the dead member's replicas and drop live ones as surplus.
+func replacementPending(m *clustermap.Map) bool {
+	taken := map[string]bool{}
+	for _, member := range m.Members {
+		if member.Down {
+			continue
+		}
+		if taken[member.Address] {
+			return true
+		}
+		taken[member.Address] = true
+	}
+	return false
+}
+
 // autoReplicas is the number of replicas of each partition if the operator has chosen none and there are enough nodes.
 const autoReplicas = 2
 
