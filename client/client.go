@@ -82,8 +82,10 @@ type Path struct {
 	Address string
 	// Name is "shm", "ucx", "tcp" or "grpc".
 	Name string
-	// OneSided is whether the client reads and writes the node's memory itself.
+	// OneSided is whether the client reads the node's memory itself, with no help from the node's CPU.
 	OneSided bool
+	// Emulated is whether it follows the protocol of RDMA over UCX's emulation, which needs the node's CPU.
+	Emulated bool
 	// UCXTransports is what UCX chose, each as "transport/device".
 	UCXTransports []string
 	// Skipped says, for each better path that was tried, why it did not work.
@@ -99,6 +101,8 @@ func (p Path) String() string {
 	traits := append([]string{"two-sided"}, p.UCXTransports...)
 	if p.OneSided {
 		traits[0] = "one-sided"
+	} else if p.Emulated {
+		traits[0] = "emulated RDMA"
 	}
 	if p.Checked {
 		traits = append(traits, "checked")

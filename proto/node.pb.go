@@ -1346,11 +1346,12 @@ func (x *Fallback) GetPartitions() []uint32 {
 
 // AttachUCX asks for a UCX data path for the session.
 type AttachUCX struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Mode          UCXMode                `protobuf:"varint,1,opt,name=mode,proto3,enum=remotedram.UCXMode" json:"mode,omitempty"`
-	WorkerAddress []byte                 `protobuf:"bytes,2,opt,name=worker_address,json=workerAddress,proto3" json:"worker_address,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Mode  UCXMode                `protobuf:"varint,1,opt,name=mode,proto3,enum=remotedram.UCXMode" json:"mode,omitempty"`
+	// The client's worker on each of its NICs.
+	WorkerAddresses [][]byte `protobuf:"bytes,2,rep,name=worker_addresses,json=workerAddresses,proto3" json:"worker_addresses,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *AttachUCX) Reset() {
@@ -1390,18 +1391,18 @@ func (x *AttachUCX) GetMode() UCXMode {
 	return UCXMode_UCX_MODE_UNSPECIFIED
 }
 
-func (x *AttachUCX) GetWorkerAddress() []byte {
+func (x *AttachUCX) GetWorkerAddresses() [][]byte {
 	if x != nil {
-		return x.WorkerAddress
+		return x.WorkerAddresses
 	}
 	return nil
 }
 
 type AttachedUCX struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	WorkerAddress []byte                 `protobuf:"bytes,1,opt,name=worker_address,json=workerAddress,proto3" json:"worker_address,omitempty"`
-	// Consecutive pieces of the node's memory. Empty in a two-sided mode.
-	Regions       []*Region `protobuf:"bytes,2,rep,name=regions,proto3" json:"regions,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Nics  []*AttachedNIC         `protobuf:"bytes,1,rep,name=nics,proto3" json:"nics,omitempty"`
+	// What the session's word has until the session ends.
+	Word          uint64 `protobuf:"fixed64,2,opt,name=word,proto3" json:"word,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1436,21 +1437,200 @@ func (*AttachedUCX) Descriptor() ([]byte, []int) {
 	return file_proto_node_proto_rawDescGZIP(), []int{17}
 }
 
-func (x *AttachedUCX) GetWorkerAddress() []byte {
+func (x *AttachedUCX) GetNics() []*AttachedNIC {
+	if x != nil {
+		return x.Nics
+	}
+	return nil
+}
+
+func (x *AttachedUCX) GetWord() uint64 {
+	if x != nil {
+		return x.Word
+	}
+	return 0
+}
+
+// AttachedNIC is how a session reaches the node through one of the node's NICs.
+type AttachedNIC struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	WorkerAddress []byte                 `protobuf:"bytes,1,opt,name=worker_address,json=workerAddress,proto3" json:"worker_address,omitempty"`
+	// Consecutive pieces of the node's memory. Empty in a two-sided mode.
+	Regions []*Region `protobuf:"bytes,2,rep,name=regions,proto3" json:"regions,omitempty"`
+	// The 8 bytes by which the client can tell, one-sided, that its session lasts. Unset in a two-sided mode.
+	Word          *Region `protobuf:"bytes,3,opt,name=word,proto3" json:"word,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AttachedNIC) Reset() {
+	*x = AttachedNIC{}
+	mi := &file_proto_node_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AttachedNIC) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AttachedNIC) ProtoMessage() {}
+
+func (x *AttachedNIC) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_node_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AttachedNIC.ProtoReflect.Descriptor instead.
+func (*AttachedNIC) Descriptor() ([]byte, []int) {
+	return file_proto_node_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *AttachedNIC) GetWorkerAddress() []byte {
 	if x != nil {
 		return x.WorkerAddress
 	}
 	return nil
 }
 
-func (x *AttachedUCX) GetRegions() []*Region {
+func (x *AttachedNIC) GetRegions() []*Region {
 	if x != nil {
 		return x.Regions
 	}
 	return nil
 }
 
-// Region is a piece of the node's memory that is registered for RDMA.
+func (x *AttachedNIC) GetWord() *Region {
+	if x != nil {
+		return x.Word
+	}
+	return nil
+}
+
+// Pull asks a node to read pieces of the client's memory into reservations. It travels on the ucx path.
+type Pull struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The rail to read over.
+	Rail          uint32       `protobuf:"varint,1,opt,name=rail,proto3" json:"rail,omitempty"`
+	Pieces        []*PullPiece `protobuf:"bytes,2,rep,name=pieces,proto3" json:"pieces,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Pull) Reset() {
+	*x = Pull{}
+	mi := &file_proto_node_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Pull) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Pull) ProtoMessage() {}
+
+func (x *Pull) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_node_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Pull.ProtoReflect.Descriptor instead.
+func (*Pull) Descriptor() ([]byte, []int) {
+	return file_proto_node_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *Pull) GetRail() uint32 {
+	if x != nil {
+		return x.Rail
+	}
+	return 0
+}
+
+func (x *Pull) GetPieces() []*PullPiece {
+	if x != nil {
+		return x.Pieces
+	}
+	return nil
+}
+
+type PullPiece struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The reservation, and the offset in the node's memory at which to store the bytes.
+	Handle      uint64 `protobuf:"varint,1,opt,name=handle,proto3" json:"handle,omitempty"`
+	Destination uint64 `protobuf:"varint,2,opt,name=destination,proto3" json:"destination,omitempty"`
+	// The bytes in the client's process. Without an rkey, that of the previous piece applies.
+	Source        *Region `protobuf:"bytes,3,opt,name=source,proto3" json:"source,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PullPiece) Reset() {
+	*x = PullPiece{}
+	mi := &file_proto_node_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PullPiece) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PullPiece) ProtoMessage() {}
+
+func (x *PullPiece) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_node_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PullPiece.ProtoReflect.Descriptor instead.
+func (*PullPiece) Descriptor() ([]byte, []int) {
+	return file_proto_node_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *PullPiece) GetHandle() uint64 {
+	if x != nil {
+		return x.Handle
+	}
+	return 0
+}
+
+func (x *PullPiece) GetDestination() uint64 {
+	if x != nil {
+		return x.Destination
+	}
+	return 0
+}
+
+func (x *PullPiece) GetSource() *Region {
+	if x != nil {
+		return x.Source
+	}
+	return nil
+}
+
+// Region is a piece of a process's memory that is registered for RDMA.
 type Region struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Address       uint64                 `protobuf:"varint,1,opt,name=address,proto3" json:"address,omitempty"`
@@ -1462,7 +1642,7 @@ type Region struct {
 
 func (x *Region) Reset() {
 	*x = Region{}
-	mi := &file_proto_node_proto_msgTypes[18]
+	mi := &file_proto_node_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1474,7 +1654,7 @@ func (x *Region) String() string {
 func (*Region) ProtoMessage() {}
 
 func (x *Region) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[18]
+	mi := &file_proto_node_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1487,7 +1667,7 @@ func (x *Region) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Region.ProtoReflect.Descriptor instead.
 func (*Region) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{18}
+	return file_proto_node_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Region) GetAddress() uint64 {
@@ -1523,7 +1703,7 @@ type Frame struct {
 
 func (x *Frame) Reset() {
 	*x = Frame{}
-	mi := &file_proto_node_proto_msgTypes[19]
+	mi := &file_proto_node_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1535,7 +1715,7 @@ func (x *Frame) String() string {
 func (*Frame) ProtoMessage() {}
 
 func (x *Frame) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[19]
+	mi := &file_proto_node_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1548,7 +1728,7 @@ func (x *Frame) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Frame.ProtoReflect.Descriptor instead.
 func (*Frame) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{19}
+	return file_proto_node_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Frame) GetSlot() uint32 {
@@ -1575,7 +1755,7 @@ type StatusRequest struct {
 
 func (x *StatusRequest) Reset() {
 	*x = StatusRequest{}
-	mi := &file_proto_node_proto_msgTypes[20]
+	mi := &file_proto_node_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1587,7 +1767,7 @@ func (x *StatusRequest) String() string {
 func (*StatusRequest) ProtoMessage() {}
 
 func (x *StatusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[20]
+	mi := &file_proto_node_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1600,7 +1780,7 @@ func (x *StatusRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatusRequest.ProtoReflect.Descriptor instead.
 func (*StatusRequest) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{20}
+	return file_proto_node_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *StatusRequest) GetAlone() bool {
@@ -1621,7 +1801,7 @@ type StatusResponse struct {
 
 func (x *StatusResponse) Reset() {
 	*x = StatusResponse{}
-	mi := &file_proto_node_proto_msgTypes[21]
+	mi := &file_proto_node_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1633,7 +1813,7 @@ func (x *StatusResponse) String() string {
 func (*StatusResponse) ProtoMessage() {}
 
 func (x *StatusResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[21]
+	mi := &file_proto_node_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1646,7 +1826,7 @@ func (x *StatusResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatusResponse.ProtoReflect.Descriptor instead.
 func (*StatusResponse) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{21}
+	return file_proto_node_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *StatusResponse) GetNodes() []*NodeStatus {
@@ -1688,7 +1868,7 @@ type ClusterStatus struct {
 
 func (x *ClusterStatus) Reset() {
 	*x = ClusterStatus{}
-	mi := &file_proto_node_proto_msgTypes[22]
+	mi := &file_proto_node_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1700,7 +1880,7 @@ func (x *ClusterStatus) String() string {
 func (*ClusterStatus) ProtoMessage() {}
 
 func (x *ClusterStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[22]
+	mi := &file_proto_node_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1713,7 +1893,7 @@ func (x *ClusterStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClusterStatus.ProtoReflect.Descriptor instead.
 func (*ClusterStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{22}
+	return file_proto_node_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *ClusterStatus) GetName() string {
@@ -1826,7 +2006,7 @@ type PolicyStatus struct {
 
 func (x *PolicyStatus) Reset() {
 	*x = PolicyStatus{}
-	mi := &file_proto_node_proto_msgTypes[23]
+	mi := &file_proto_node_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1838,7 +2018,7 @@ func (x *PolicyStatus) String() string {
 func (*PolicyStatus) ProtoMessage() {}
 
 func (x *PolicyStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[23]
+	mi := &file_proto_node_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1851,7 +2031,7 @@ func (x *PolicyStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PolicyStatus.ProtoReflect.Descriptor instead.
 func (*PolicyStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{23}
+	return file_proto_node_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *PolicyStatus) GetPrefix() string {
@@ -1911,7 +2091,7 @@ type PrefixUse struct {
 
 func (x *PrefixUse) Reset() {
 	*x = PrefixUse{}
-	mi := &file_proto_node_proto_msgTypes[24]
+	mi := &file_proto_node_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1923,7 +2103,7 @@ func (x *PrefixUse) String() string {
 func (*PrefixUse) ProtoMessage() {}
 
 func (x *PrefixUse) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[24]
+	mi := &file_proto_node_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1936,7 +2116,7 @@ func (x *PrefixUse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PrefixUse.ProtoReflect.Descriptor instead.
 func (*PrefixUse) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{24}
+	return file_proto_node_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *PrefixUse) GetPrefix() []byte {
@@ -1981,7 +2161,7 @@ type Move struct {
 
 func (x *Move) Reset() {
 	*x = Move{}
-	mi := &file_proto_node_proto_msgTypes[25]
+	mi := &file_proto_node_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1993,7 +2173,7 @@ func (x *Move) String() string {
 func (*Move) ProtoMessage() {}
 
 func (x *Move) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[25]
+	mi := &file_proto_node_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2006,7 +2186,7 @@ func (x *Move) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Move.ProtoReflect.Descriptor instead.
 func (*Move) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{25}
+	return file_proto_node_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *Move) GetFrom() string {
@@ -2086,15 +2266,17 @@ type NodeStatus struct {
 	CertificateExpires int64 `protobuf:"varint,30,opt,name=certificate_expires,json=certificateExpires,proto3" json:"certificate_expires,omitempty"`
 	// How many of the keys that the node is the primary of have lost their latest values, and the names of the first of
 	// them. A whole response has at most 1,000 names, and only an admin of all keys gets any.
-	LostKeys      uint64   `protobuf:"varint,31,opt,name=lost_keys,json=lostKeys,proto3" json:"lost_keys,omitempty"`
-	LostKeyNames  [][]byte `protobuf:"bytes,32,rep,name=lost_key_names,json=lostKeyNames,proto3" json:"lost_key_names,omitempty"`
+	LostKeys     uint64   `protobuf:"varint,31,opt,name=lost_keys,json=lostKeys,proto3" json:"lost_keys,omitempty"`
+	LostKeyNames [][]byte `protobuf:"bytes,32,rep,name=lost_key_names,json=lostKeyNames,proto3" json:"lost_key_names,omitempty"`
+	// More about each of rdma_devices. The counts include the node's own sessions with other nodes.
+	Nics          []*NICStatus `protobuf:"bytes,33,rep,name=nics,proto3" json:"nics,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *NodeStatus) Reset() {
 	*x = NodeStatus{}
-	mi := &file_proto_node_proto_msgTypes[26]
+	mi := &file_proto_node_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2106,7 +2288,7 @@ func (x *NodeStatus) String() string {
 func (*NodeStatus) ProtoMessage() {}
 
 func (x *NodeStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[26]
+	mi := &file_proto_node_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2119,7 +2301,7 @@ func (x *NodeStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeStatus.ProtoReflect.Descriptor instead.
 func (*NodeStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{26}
+	return file_proto_node_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *NodeStatus) GetAddress() string {
@@ -2346,6 +2528,121 @@ func (x *NodeStatus) GetLostKeyNames() [][]byte {
 	return nil
 }
 
+func (x *NodeStatus) GetNics() []*NICStatus {
+	if x != nil {
+		return x.Nics
+	}
+	return nil
+}
+
+// NICStatus describes one RDMA port that a process uses.
+type NICStatus struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Such as "mlx5_0:1".
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// -1 if it is not known.
+	NumaNode int32 `protobuf:"varint,2,opt,name=numa_node,json=numaNode,proto3" json:"numa_node,omitempty"`
+	// The rate that the link reports, or 0.
+	BitsPerSecond uint64 `protobuf:"varint,3,opt,name=bits_per_second,json=bitsPerSecond,proto3" json:"bits_per_second,omitempty"`
+	// Whether its workers must be polled, because it raises no events.
+	Polled bool `protobuf:"varint,4,opt,name=polled,proto3" json:"polled,omitempty"`
+	// The memory that is registered with it. Each port's counts against the limit on locked memory.
+	LockedBytes uint64 `protobuf:"varint,5,opt,name=locked_bytes,json=lockedBytes,proto3" json:"locked_bytes,omitempty"`
+	Sessions    uint32 `protobuf:"varint,6,opt,name=sessions,proto3" json:"sessions,omitempty"`
+	// The bytes of the transfers that the process has taken part in. A node does not see one-sided gets.
+	MovedBytes uint64 `protobuf:"varint,7,opt,name=moved_bytes,json=movedBytes,proto3" json:"moved_bytes,omitempty"`
+	// How often a session has lost its rail on this port, and has gone on without it.
+	Failures      uint64 `protobuf:"varint,8,opt,name=failures,proto3" json:"failures,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *NICStatus) Reset() {
+	*x = NICStatus{}
+	mi := &file_proto_node_proto_msgTypes[30]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *NICStatus) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*NICStatus) ProtoMessage() {}
+
+func (x *NICStatus) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_node_proto_msgTypes[30]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use NICStatus.ProtoReflect.Descriptor instead.
+func (*NICStatus) Descriptor() ([]byte, []int) {
+	return file_proto_node_proto_rawDescGZIP(), []int{30}
+}
+
+func (x *NICStatus) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *NICStatus) GetNumaNode() int32 {
+	if x != nil {
+		return x.NumaNode
+	}
+	return 0
+}
+
+func (x *NICStatus) GetBitsPerSecond() uint64 {
+	if x != nil {
+		return x.BitsPerSecond
+	}
+	return 0
+}
+
+func (x *NICStatus) GetPolled() bool {
+	if x != nil {
+		return x.Polled
+	}
+	return false
+}
+
+func (x *NICStatus) GetLockedBytes() uint64 {
+	if x != nil {
+		return x.LockedBytes
+	}
+	return 0
+}
+
+func (x *NICStatus) GetSessions() uint32 {
+	if x != nil {
+		return x.Sessions
+	}
+	return 0
+}
+
+func (x *NICStatus) GetMovedBytes() uint64 {
+	if x != nil {
+		return x.MovedBytes
+	}
+	return 0
+}
+
+func (x *NICStatus) GetFailures() uint64 {
+	if x != nil {
+		return x.Failures
+	}
+	return 0
+}
+
 // Holder is a session with views, streams, reservations or reads under way.
 type Holder struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2365,7 +2662,7 @@ type Holder struct {
 
 func (x *Holder) Reset() {
 	*x = Holder{}
-	mi := &file_proto_node_proto_msgTypes[27]
+	mi := &file_proto_node_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2377,7 +2674,7 @@ func (x *Holder) String() string {
 func (*Holder) ProtoMessage() {}
 
 func (x *Holder) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[27]
+	mi := &file_proto_node_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2390,7 +2687,7 @@ func (x *Holder) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Holder.ProtoReflect.Descriptor instead.
 func (*Holder) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{27}
+	return file_proto_node_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *Holder) GetClient() string {
@@ -2461,7 +2758,7 @@ type DiskStatus struct {
 
 func (x *DiskStatus) Reset() {
 	*x = DiskStatus{}
-	mi := &file_proto_node_proto_msgTypes[28]
+	mi := &file_proto_node_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2473,7 +2770,7 @@ func (x *DiskStatus) String() string {
 func (*DiskStatus) ProtoMessage() {}
 
 func (x *DiskStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[28]
+	mi := &file_proto_node_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2486,7 +2783,7 @@ func (x *DiskStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiskStatus.ProtoReflect.Descriptor instead.
 func (*DiskStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{28}
+	return file_proto_node_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *DiskStatus) GetDurability() string {
@@ -2580,7 +2877,7 @@ type Rates struct {
 
 func (x *Rates) Reset() {
 	*x = Rates{}
-	mi := &file_proto_node_proto_msgTypes[29]
+	mi := &file_proto_node_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2592,7 +2889,7 @@ func (x *Rates) String() string {
 func (*Rates) ProtoMessage() {}
 
 func (x *Rates) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[29]
+	mi := &file_proto_node_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2605,7 +2902,7 @@ func (x *Rates) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Rates.ProtoReflect.Descriptor instead.
 func (*Rates) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{29}
+	return file_proto_node_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *Rates) GetReads() uint64 {
@@ -2653,7 +2950,7 @@ type MemoryStatus struct {
 
 func (x *MemoryStatus) Reset() {
 	*x = MemoryStatus{}
-	mi := &file_proto_node_proto_msgTypes[30]
+	mi := &file_proto_node_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2665,7 +2962,7 @@ func (x *MemoryStatus) String() string {
 func (*MemoryStatus) ProtoMessage() {}
 
 func (x *MemoryStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[30]
+	mi := &file_proto_node_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2678,7 +2975,7 @@ func (x *MemoryStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MemoryStatus.ProtoReflect.Descriptor instead.
 func (*MemoryStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{30}
+	return file_proto_node_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *MemoryStatus) GetTotalBytes() uint64 {
@@ -2749,7 +3046,7 @@ type PoolStatus struct {
 
 func (x *PoolStatus) Reset() {
 	*x = PoolStatus{}
-	mi := &file_proto_node_proto_msgTypes[31]
+	mi := &file_proto_node_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2761,7 +3058,7 @@ func (x *PoolStatus) String() string {
 func (*PoolStatus) ProtoMessage() {}
 
 func (x *PoolStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[31]
+	mi := &file_proto_node_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2774,7 +3071,7 @@ func (x *PoolStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PoolStatus.ProtoReflect.Descriptor instead.
 func (*PoolStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{31}
+	return file_proto_node_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *PoolStatus) GetCapacityBytes() uint64 {
@@ -2944,13 +3241,24 @@ const file_proto_node_proto_rawDesc = "" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x1e\n" +
 	"\n" +
 	"partitions\x18\x02 \x03(\rR\n" +
-	"partitions\"[\n" +
+	"partitions\"_\n" +
 	"\tAttachUCX\x12'\n" +
-	"\x04mode\x18\x01 \x01(\x0e2\x13.remotedram.UCXModeR\x04mode\x12%\n" +
-	"\x0eworker_address\x18\x02 \x01(\fR\rworkerAddress\"b\n" +
-	"\vAttachedUCX\x12%\n" +
+	"\x04mode\x18\x01 \x01(\x0e2\x13.remotedram.UCXModeR\x04mode\x12)\n" +
+	"\x10worker_addresses\x18\x02 \x03(\fR\x0fworkerAddresses\"N\n" +
+	"\vAttachedUCX\x12+\n" +
+	"\x04nics\x18\x01 \x03(\v2\x17.remotedram.AttachedNICR\x04nics\x12\x12\n" +
+	"\x04word\x18\x02 \x01(\x06R\x04word\"\x8a\x01\n" +
+	"\vAttachedNIC\x12%\n" +
 	"\x0eworker_address\x18\x01 \x01(\fR\rworkerAddress\x12,\n" +
-	"\aregions\x18\x02 \x03(\v2\x12.remotedram.RegionR\aregions\"N\n" +
+	"\aregions\x18\x02 \x03(\v2\x12.remotedram.RegionR\aregions\x12&\n" +
+	"\x04word\x18\x03 \x01(\v2\x12.remotedram.RegionR\x04word\"I\n" +
+	"\x04Pull\x12\x12\n" +
+	"\x04rail\x18\x01 \x01(\rR\x04rail\x12-\n" +
+	"\x06pieces\x18\x02 \x03(\v2\x15.remotedram.PullPieceR\x06pieces\"q\n" +
+	"\tPullPiece\x12\x16\n" +
+	"\x06handle\x18\x01 \x01(\x04R\x06handle\x12 \n" +
+	"\vdestination\x18\x02 \x01(\x04R\vdestination\x12*\n" +
+	"\x06source\x18\x03 \x01(\v2\x12.remotedram.RegionR\x06source\"N\n" +
 	"\x06Region\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\x04R\aaddress\x12\x16\n" +
 	"\x06length\x18\x02 \x01(\x04R\x06length\x12\x12\n" +
@@ -3000,7 +3308,7 @@ const file_proto_node_proto_rawDesc = "" +
 	"\n" +
 	"partitions\x18\x03 \x01(\rR\n" +
 	"partitions\x12\x1a\n" +
-	"\bhandover\x18\x04 \x01(\bR\bhandover\"\xc7\b\n" +
+	"\bhandover\x18\x04 \x01(\bR\bhandover\"\xf2\b\n" +
 	"\n" +
 	"NodeStatus\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x18\n" +
@@ -3039,7 +3347,18 @@ const file_proto_node_proto_rawDesc = "" +
 	"needsToken\x12/\n" +
 	"\x13certificate_expires\x18\x1e \x01(\x03R\x12certificateExpires\x12\x1b\n" +
 	"\tlost_keys\x18\x1f \x01(\x04R\blostKeys\x12$\n" +
-	"\x0elost_key_names\x18  \x03(\fR\flostKeyNames\"\x9b\x01\n" +
+	"\x0elost_key_names\x18  \x03(\fR\flostKeyNames\x12)\n" +
+	"\x04nics\x18! \x03(\v2\x15.remotedram.NICStatusR\x04nics\"\xf8\x01\n" +
+	"\tNICStatus\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1b\n" +
+	"\tnuma_node\x18\x02 \x01(\x05R\bnumaNode\x12&\n" +
+	"\x0fbits_per_second\x18\x03 \x01(\x04R\rbitsPerSecond\x12\x16\n" +
+	"\x06polled\x18\x04 \x01(\bR\x06polled\x12!\n" +
+	"\flocked_bytes\x18\x05 \x01(\x04R\vlockedBytes\x12\x1a\n" +
+	"\bsessions\x18\x06 \x01(\rR\bsessions\x12\x1f\n" +
+	"\vmoved_bytes\x18\a \x01(\x04R\n" +
+	"movedBytes\x12\x1a\n" +
+	"\bfailures\x18\b \x01(\x04R\bfailures\"\x9b\x01\n" +
 	"\x06Holder\x12\x16\n" +
 	"\x06client\x18\x01 \x01(\tR\x06client\x12\x14\n" +
 	"\x05token\x18\x02 \x01(\tR\x05token\x12\x10\n" +
@@ -3122,7 +3441,7 @@ func file_proto_node_proto_rawDescGZIP() []byte {
 }
 
 var file_proto_node_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_proto_node_proto_msgTypes = make([]protoimpl.MessageInfo, 32)
+var file_proto_node_proto_msgTypes = make([]protoimpl.MessageInfo, 36)
 var file_proto_node_proto_goTypes = []any{
 	(UCXMode)(0),             // 0: remotedram.UCXMode
 	(AdminCommand_Action)(0), // 1: remotedram.AdminCommand.Action
@@ -3144,20 +3463,24 @@ var file_proto_node_proto_goTypes = []any{
 	(*Fallback)(nil),         // 17: remotedram.Fallback
 	(*AttachUCX)(nil),        // 18: remotedram.AttachUCX
 	(*AttachedUCX)(nil),      // 19: remotedram.AttachedUCX
-	(*Region)(nil),           // 20: remotedram.Region
-	(*Frame)(nil),            // 21: remotedram.Frame
-	(*StatusRequest)(nil),    // 22: remotedram.StatusRequest
-	(*StatusResponse)(nil),   // 23: remotedram.StatusResponse
-	(*ClusterStatus)(nil),    // 24: remotedram.ClusterStatus
-	(*PolicyStatus)(nil),     // 25: remotedram.PolicyStatus
-	(*PrefixUse)(nil),        // 26: remotedram.PrefixUse
-	(*Move)(nil),             // 27: remotedram.Move
-	(*NodeStatus)(nil),       // 28: remotedram.NodeStatus
-	(*Holder)(nil),           // 29: remotedram.Holder
-	(*DiskStatus)(nil),       // 30: remotedram.DiskStatus
-	(*Rates)(nil),            // 31: remotedram.Rates
-	(*MemoryStatus)(nil),     // 32: remotedram.MemoryStatus
-	(*PoolStatus)(nil),       // 33: remotedram.PoolStatus
+	(*AttachedNIC)(nil),      // 20: remotedram.AttachedNIC
+	(*Pull)(nil),             // 21: remotedram.Pull
+	(*PullPiece)(nil),        // 22: remotedram.PullPiece
+	(*Region)(nil),           // 23: remotedram.Region
+	(*Frame)(nil),            // 24: remotedram.Frame
+	(*StatusRequest)(nil),    // 25: remotedram.StatusRequest
+	(*StatusResponse)(nil),   // 26: remotedram.StatusResponse
+	(*ClusterStatus)(nil),    // 27: remotedram.ClusterStatus
+	(*PolicyStatus)(nil),     // 28: remotedram.PolicyStatus
+	(*PrefixUse)(nil),        // 29: remotedram.PrefixUse
+	(*Move)(nil),             // 30: remotedram.Move
+	(*NodeStatus)(nil),       // 31: remotedram.NodeStatus
+	(*NICStatus)(nil),        // 32: remotedram.NICStatus
+	(*Holder)(nil),           // 33: remotedram.Holder
+	(*DiskStatus)(nil),       // 34: remotedram.DiskStatus
+	(*Rates)(nil),            // 35: remotedram.Rates
+	(*MemoryStatus)(nil),     // 36: remotedram.MemoryStatus
+	(*PoolStatus)(nil),       // 37: remotedram.PoolStatus
 }
 var file_proto_node_proto_depIdxs = []int32{
 	3,  // 0: remotedram.WatchRequest.begin:type_name -> remotedram.Watch
@@ -3174,35 +3497,40 @@ var file_proto_node_proto_depIdxs = []int32{
 	15, // 11: remotedram.AdminCommand.policy:type_name -> remotedram.PolicyChange
 	17, // 12: remotedram.AdminResponse.fallbacks:type_name -> remotedram.Fallback
 	0,  // 13: remotedram.AttachUCX.mode:type_name -> remotedram.UCXMode
-	20, // 14: remotedram.AttachedUCX.regions:type_name -> remotedram.Region
-	28, // 15: remotedram.StatusResponse.nodes:type_name -> remotedram.NodeStatus
-	24, // 16: remotedram.StatusResponse.cluster:type_name -> remotedram.ClusterStatus
-	27, // 17: remotedram.ClusterStatus.moves:type_name -> remotedram.Move
-	25, // 18: remotedram.ClusterStatus.policies:type_name -> remotedram.PolicyStatus
-	26, // 19: remotedram.PolicyStatus.use:type_name -> remotedram.PrefixUse
-	32, // 20: remotedram.NodeStatus.memory:type_name -> remotedram.MemoryStatus
-	33, // 21: remotedram.NodeStatus.pool:type_name -> remotedram.PoolStatus
-	31, // 22: remotedram.NodeStatus.rates:type_name -> remotedram.Rates
-	30, // 23: remotedram.NodeStatus.disk:type_name -> remotedram.DiskStatus
-	26, // 24: remotedram.NodeStatus.uses:type_name -> remotedram.PrefixUse
-	29, // 25: remotedram.NodeStatus.holders:type_name -> remotedram.Holder
-	22, // 26: remotedram.Node.Status:input_type -> remotedram.StatusRequest
-	14, // 27: remotedram.Node.Admin:input_type -> remotedram.AdminCommand
-	12, // 28: remotedram.Node.Map:input_type -> remotedram.MapRequest
-	5,  // 29: remotedram.Node.Session:input_type -> remotedram.SessionRequest
-	21, // 30: remotedram.Node.Exchange:input_type -> remotedram.Frame
-	2,  // 31: remotedram.Node.Watch:input_type -> remotedram.WatchRequest
-	23, // 32: remotedram.Node.Status:output_type -> remotedram.StatusResponse
-	16, // 33: remotedram.Node.Admin:output_type -> remotedram.AdminResponse
-	13, // 34: remotedram.Node.Map:output_type -> remotedram.MapResponse
-	6,  // 35: remotedram.Node.Session:output_type -> remotedram.SessionResponse
-	21, // 36: remotedram.Node.Exchange:output_type -> remotedram.Frame
-	4,  // 37: remotedram.Node.Watch:output_type -> remotedram.WatchResponse
-	32, // [32:38] is the sub-list for method output_type
-	26, // [26:32] is the sub-list for method input_type
-	26, // [26:26] is the sub-list for extension type_name
-	26, // [26:26] is the sub-list for extension extendee
-	0,  // [0:26] is the sub-list for field type_name
+	20, // 14: remotedram.AttachedUCX.nics:type_name -> remotedram.AttachedNIC
+	23, // 15: remotedram.AttachedNIC.regions:type_name -> remotedram.Region
+	23, // 16: remotedram.AttachedNIC.word:type_name -> remotedram.Region
+	22, // 17: remotedram.Pull.pieces:type_name -> remotedram.PullPiece
+	23, // 18: remotedram.PullPiece.source:type_name -> remotedram.Region
+	31, // 19: remotedram.StatusResponse.nodes:type_name -> remotedram.NodeStatus
+	27, // 20: remotedram.StatusResponse.cluster:type_name -> remotedram.ClusterStatus
+	30, // 21: remotedram.ClusterStatus.moves:type_name -> remotedram.Move
+	28, // 22: remotedram.ClusterStatus.policies:type_name -> remotedram.PolicyStatus
+	29, // 23: remotedram.PolicyStatus.use:type_name -> remotedram.PrefixUse
+	36, // 24: remotedram.NodeStatus.memory:type_name -> remotedram.MemoryStatus
+	37, // 25: remotedram.NodeStatus.pool:type_name -> remotedram.PoolStatus
+	35, // 26: remotedram.NodeStatus.rates:type_name -> remotedram.Rates
+	34, // 27: remotedram.NodeStatus.disk:type_name -> remotedram.DiskStatus
+	29, // 28: remotedram.NodeStatus.uses:type_name -> remotedram.PrefixUse
+	33, // 29: remotedram.NodeStatus.holders:type_name -> remotedram.Holder
+	32, // 30: remotedram.NodeStatus.nics:type_name -> remotedram.NICStatus
+	25, // 31: remotedram.Node.Status:input_type -> remotedram.StatusRequest
+	14, // 32: remotedram.Node.Admin:input_type -> remotedram.AdminCommand
+	12, // 33: remotedram.Node.Map:input_type -> remotedram.MapRequest
+	5,  // 34: remotedram.Node.Session:input_type -> remotedram.SessionRequest
+	24, // 35: remotedram.Node.Exchange:input_type -> remotedram.Frame
+	2,  // 36: remotedram.Node.Watch:input_type -> remotedram.WatchRequest
+	26, // 37: remotedram.Node.Status:output_type -> remotedram.StatusResponse
+	16, // 38: remotedram.Node.Admin:output_type -> remotedram.AdminResponse
+	13, // 39: remotedram.Node.Map:output_type -> remotedram.MapResponse
+	6,  // 40: remotedram.Node.Session:output_type -> remotedram.SessionResponse
+	24, // 41: remotedram.Node.Exchange:output_type -> remotedram.Frame
+	4,  // 42: remotedram.Node.Watch:output_type -> remotedram.WatchResponse
+	37, // [37:43] is the sub-list for method output_type
+	31, // [31:37] is the sub-list for method input_type
+	31, // [31:31] is the sub-list for extension type_name
+	31, // [31:31] is the sub-list for extension extendee
+	0,  // [0:31] is the sub-list for field type_name
 }
 
 func init() { file_proto_node_proto_init() }
@@ -3227,7 +3555,7 @@ func file_proto_node_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_proto_node_proto_rawDesc), len(file_proto_node_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   32,
+			NumMessages:   36,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

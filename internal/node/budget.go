@@ -22,7 +22,7 @@ import (
 // A process has only so many descriptors, and may have only so much memory beside the node's space. If clients
 // took the last of either, the disk and replication would stop for everyone. So the node divides both in this order:
 //
-//  1. What the process already uses when the node starts, and what the disk may come to need.
+//  1. What the process already uses when the node starts, and what the disk and UCX's workers may come to need.
 //  2. The [port.Lobby], for connections whose purpose is not known yet, and for short calls such as status.
 //  3. Other nodes, by how many there are now.
 //  4. Clients, who get the rest.
@@ -45,18 +45,21 @@ var (
 	grpcCost = cost{1, 6 << 20}
 	tcpCost  = cost{2, 4 << 20}
 	shmCost  = cost{4, 3 << 20}
-	ucxCost  = cost{9, 16 << 20}
+	ucxCost  = cost{3, 3 << 20}
 	// bulkConnCost is that of each bulk connection that a session on tcp adds.
 	bulkConnCost = cost{1, 1 << 20}
-	// rdmaPortCost is an estimate of what a UCX worker adds for each RDMA port.
-	rdmaPortCost = cost{4, 4 << 20}
+	// railCost is an estimate of what a session on UCX adds for each RDMA port.
+	railCost = cost{0, 256 << 10}
+	// These are estimates for each of the UCX workers that sessions share, on an RDMA port and over TCP.
+	workerCost    = cost{10, 32 << 20}
+	tcpWorkerCost = cost{7, 5 << 20}
 
 	// diskCost has Pebble's 512 tables, 64 readers and 8 writers of large values, and the folder's logs and
 	// locks. Its memory is Pebble's cache, memtables and compactions, and the queue of writes.
 	diskCost = cost{512 + 64 + 8 + 24, 96 << 20}
 	// peerStreams is the gRPC, Raft and gossip connections with one other node, in both directions.
 	peerStreams = cost{10, 2 << 20}
-	// ownCost is for files that are open for a moment, and for what UCX shares among sessions.
+	// ownCost is for files that are open for a moment.
 	ownCost = cost{16, 0}
 )
 
@@ -91,14 +94,11 @@ type budget struct {
 
 // newBudget divides what the process has left. Call it once the node has its memory and its UCX host, and before any session.
 func newBudget(config *Config, space *memory.Space, host *ucx.Host, clusterMap func() *clustermap.Map) *budget {
-	b := &budget{config: config, clusterMap: clusterMap, ucx: ucxCost.plus(rdmaPortCost.times(int64(len(host.Devices()))))}
-	switch {
-	case config.RequireEncryption:
+	ports := int64(len(host.NICs()))
+	b := &budget{config: config, clusterMap: clusterMap, ucx: ucxCost.plus(railCost.times(ports))}
+	b.costliest = cost{shmCost.descriptors, max(grpcCost.bytes, b.ucx.bytes)}
+	if config.RequireEncryption {
 		b.costliest = cost{tcpCost.descriptors, grpcCost.bytes}
-	case len(host.Modes()) == 0:
-		b.costliest = cost{shmCost.descriptors, grpcCost.bytes}
-	default:
-		b.costliest = b.ucx
 	}
 	// Two nodes each have sessions with the other for replication, and for the calls of stock TensorStore.
 	onTCP := tcpCost.plus(bulkConnCost.times(tcp.MaxBulkConns))
@@ -113,7 +113,12 @@ func newBudget(config *Config, space *memory.Space, host *ucx.Host, clusterMap f
 	if spare, limit := space.Spare(); limit != "" {
 		free.bytes, b.memoryLimit = spare, limit
 	}
-	free = free.minus(ownCost)
+	// Each port has one worker by now. Others may follow, for callers and for the node's own sessions.
+	workers := ports * int64(ucx.NodeWorkers()-1+max(config.UCX.Workers, 1))
+	free = free.minus(ownCost).minus(workerCost.times(workers))
+	if len(host.Modes()) > 0 {
+		free = free.minus(tcpWorkerCost.times(int64(ucx.NodeWorkers())))
+	}
 	if config.Store.Dir != "" {
 		free = free.minus(diskCost)
 	}

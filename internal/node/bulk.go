@@ -186,11 +186,7 @@ func (f *frame) usePartUnlocking(handle, offset, size uint64, transfer func(e *e
 	f.mu.Unlock()
 	err = transfer(e, part)
 	f.mu.Lock()
-	e.transfers--
-	if e.released && e.transfers == 0 {
-		f.handles.count(e, -1)
-		f.handles.free(e)
-	}
+	f.handles.endTransfer(e)
 	if err != nil {
 		return err
 	}

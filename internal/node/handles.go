@@ -39,8 +39,8 @@ type entry struct {
 	// relay is nil unless the reservation is being passed on to the key's backups.
 	relay *relay
 
-	// transfers counts the bulk calls that are using the memory. If the entry is freed meanwhile, it is only marked as released,
-	// and the last of those calls frees it. Until then it counts as short-lived: the status shows it, but it causes no ErrFull.
+	// transfers counts the bulk calls and fills that use the memory. If the entry is freed meanwhile, it is only marked as released,
+	// and the last of them frees it. Until then it counts as short-lived: the status shows it, but it causes no ErrFull.
 	transfers int
 	released  bool
 }
@@ -139,7 +139,7 @@ func (h *handles) add(handle uint64, e *entry) {
 	h.free(e)
 }
 
-// reservation returns the entry of a handle, if it is a reservation of at least size bytes that no bulk call is using.
+// reservation returns the entry of a handle, if it is a reservation of at least size bytes that no transfer is using.
 func (h *handles) reservation(handle, size uint64) (*entry, error) {
 	e := h.entries[handle]
 	if e == nil || !e.reserved || e.transfers > 0 {
@@ -178,6 +178,15 @@ func (h *handles) release(handle uint64) {
 func (h *handles) releaseAll() {
 	for handle := range h.entries {
 		h.release(handle)
+	}
+}
+
+// endTransfer undoes one increment of an entry's transfers, and frees the entry if it was released meanwhile.
+func (h *handles) endTransfer(e *entry) {
+	e.transfers--
+	if e.released && e.transfers == 0 {
+		h.count(e, -1)
+		h.free(e)
 	}
 }
 

@@ -169,6 +169,19 @@ func (r *relay) arrived(offset, length uint64) {
 	}
 }
 
+// willChange must be told of a write that may fail halfway, before it begins. It stops the relay if that could change a block
+// that may have been sent.
+func (r *relay) willChange(offset, length uint64) {
+	if r == nil || length == 0 {
+		return
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if slices.Contains(r.ready[offset/relayBlock:(offset+length-1)/relayBlock+1], true) {
+		r.stop()
+	}
+}
+
 // markReady needs mu.
 func (r *relay) markReady(block int) {
 	r.ready[block], r.order = true, append(r.order, block)

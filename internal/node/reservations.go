@@ -8,8 +8,8 @@ import (
 )
 
 // A value that does not fit in a request is written in three steps. The caller reserves memory for it, fills the reservation,
-// and commits it. On a one-sided path the caller fills it in place, and on any other it sends WriteAt requests. The commit is
-// in writes.go, and a primary's counterpart on its backups is in peer_requests.go.
+// and commits it. With shared memory the caller fills it in place, over RDMA the node's link does, and on any other path the
+// caller sends WriteAt requests. The commit is in writes.go, and a primary's counterpart on its backups is in peer_requests.go.
 
 // reserveUnlocking makes a reservation, and replies with its address.
 func (f *frame) reserveUnlocking(r *request.Reserve) error {
@@ -92,7 +92,7 @@ func (f *frame) writeAt(r *request.WriteAt) error {
 	return f.conclude(request.Reply{})
 }
 
-// filled tells a reservation's relay of a part that the client has written one-sided.
+// filled tells a reservation's relay of a part that the client has written in place.
 func (f *frame) filled(r *request.Filled) error {
 	e, _, err := f.handles.reservedPart(r.Handle, r.Offset, r.Size)
 	if err != nil {
@@ -100,6 +100,31 @@ func (f *frame) filled(r *request.Filled) error {
 	}
 	e.relay.arrived(r.Offset, r.Size)
 	return f.conclude(request.Reply{})
+}
+
+// BeginFill implements [transport.Filler].
+func (h *handler) BeginFill(handle, addr, length uint64) (part []byte, end func(filled bool), err error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	e := h.handles.entries[handle]
+	if e == nil || !e.reserved {
+		return nil, nil, errHandle
+	}
+	offset := addr - e.reservation.ValueAddr
+	part, err = e.slice(offset, length)
+	if err != nil {
+		return nil, nil, err
+	}
+	e.transfers++
+	e.relay.willChange(offset, length)
+	return part, func(filled bool) {
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		if filled {
+			e.relay.arrived(offset, length)
+		}
+		h.handles.endTransfer(e)
+	}, nil
 }
 
 // readAt reads a part of any kind of entry. It is mostly for pins, but a client may also read its reservation back.

@@ -189,17 +189,19 @@ func (n *Node) whyNoDirectAccess(grant *auth.Grant) string {
 	case n.config.RequireEncryption:
 		return "shm and ucx: the node requires encryption"
 	case grant.Limited():
-		return "shm and RDMA: the token is read-only or for a prefix, so the node checks each request"
+		return "shm and ucx: the token is read-only or for a prefix, so the node checks each request"
 	default:
 		return ""
 	}
 }
 
-// ucxModes returns the modes of UCX that a session may use. A limited token gets only the two-sided one.
+// ucxModes returns the modes of UCX that a session may use. Even the two-sided one counts as direct access, because UCX's
+// transport over TCP lets a peer write anywhere in the process.
 func (v service) ucxModes(grant *auth.Grant) []proto.UCXMode {
-	return slices.DeleteFunc(slices.Clone(v.node.ucx.Modes()), func(mode proto.UCXMode) bool {
-		return v.node.config.RequireEncryption || grant.Limited() && mode != proto.UCXMode_UCX_MODE_TCP
-	})
+	if v.node.whyNoDirectAccess(grant) != "" {
+		return nil
+	}
+	return v.node.ucx.Modes()
 }
 
 // ipOf returns the IP address of a TCP address.

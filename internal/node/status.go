@@ -101,7 +101,11 @@ func (n *Node) status() *proto.NodeStatus {
 	holders := slices.Concat(quarantined, live)
 	heap := []metrics.Sample{{Name: "/memory/classes/heap/objects:bytes"}}
 	metrics.Read(heap)
-	stats, space := n.store.Stats(), n.space
+	stats, space, nics := n.store.Stats(), n.space, n.ucx.NICs()
+	var devices []string
+	for _, nic := range nics {
+		devices = append(devices, nic.GetName())
+	}
 	status := &proto.NodeStatus{
 		Address:       n.Addr(),
 		Version:       version.String(),
@@ -110,7 +114,8 @@ func (n *Node) status() *proto.NodeStatus {
 		Keys:          stats.Keys,
 		UnindexedKeys: stats.Memory.Unindexed,
 		Paths:         paths,
-		RdmaDevices:   n.ucx.Devices(),
+		RdmaDevices:   devices,
+		Nics:          ucx.MergeNICs(nics, n.peers.dialer.NICs()),
 		Sessions:      uint32(sessions),
 		State:         "joining",
 		Zone:          n.config.Membership.Zone,

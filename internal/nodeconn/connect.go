@@ -33,7 +33,7 @@ const (
 // Path says how a session reaches its node. It converts to the public client.Path, which documents the fields.
 type Path struct {
 	Address, Name          string
-	OneSided               bool
+	OneSided, Emulated     bool
 	UCXTransports, Skipped []string
 	Checked, Encrypted     bool
 }
@@ -145,11 +145,12 @@ func (c *Conn) dialPath(ctx context.Context, s *control.Session, to candidate) (
 	case pathShm:
 		conn, err = shm.Dial(ctx, s.Info.GetShmSocket(), s.Info.GetShmUser(), s.Secret, s.Info.GetLayout().GetSize())
 	case pathUCX:
-		conn, path.UCXTransports, err = c.dialer.fabric.Dial(ctx, to.choice, s.LocalAddr, s.Secret, s.AttachUCX)
+		target := ucx.Target{Incarnation: uint64(c.id), Local: s.LocalAddr, Secret: s.Secret, Attach: s.AttachUCX}
+		conn, path.UCXTransports, err = c.dialer.fabric.Dial(ctx, to.choice, target)
 		if err == nil && conn.Memory() == nil && c.dialer.transport == pathAuto && !c.dialer.ucx.DemandsRDMA() {
 			conn.ShutDown()
 			conn.Close()
-			err = fmt.Errorf("it has chosen %s, which is not one-sided", strings.Join(path.UCXTransports, ", "))
+			err = fmt.Errorf("UCX would emulate one-sided reads on %s", strings.Join(path.UCXTransports, ", "))
 		}
 	case pathTCP:
 		conn, err = tcp.Dial(ctx, TCPDialer(c.dialer.identity, s.Address, s.Encrypted), s.Secret, s.Timeout)
@@ -166,7 +167,8 @@ func (c *Conn) dialPath(ctx context.Context, s *control.Session, to candidate) (
 	if err != nil {
 		return nil, Path{}, err
 	}
-	path.Name, path.OneSided = to.name, conn.Memory() != nil
+	path.Name, path.Emulated = to.name, to.choice == ucx.Emulated
+	path.OneSided = conn.Memory() != nil && !path.Emulated
 	path.Checked, path.Encrypted = s.Info.GetChecked(), s.Encrypted && to.hasTLS()
 	return conn, path, nil
 }

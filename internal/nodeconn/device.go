@@ -86,16 +86,17 @@ const (
 // RouteOf returns the best route on a path, and why it is that one.
 func RouteOf(path Path, d *device.Device) (Route, string) {
 	direct, reason := false, "the "+path.Name+" path is two-sided, and carries only the host's memory"
+	overRDMA := path.OneSided || path.Emulated
 	switch {
 	case path.Name == pathShm && d.Driver.KeepsPins():
 		reason = "UCX would keep the node's memory pinned for the device"
 	case path.Name == pathShm:
 		direct, reason = d.Driver.CanCopy(), "the node's memory is mapped on this host"
-	case path.OneSided && d.Stated:
+	case overRDMA && d.Stated:
 		reason = "UCX does not know the buffer"
-	case path.OneSided && strings.HasSuffix(d.Type, "-managed"):
+	case overRDMA && strings.HasSuffix(d.Type, "-managed"):
 		reason = "managed memory may move"
-	case path.OneSided:
+	case overRDMA:
 		direct, reason = ucx.Reaches(path.UCXTransports, d)
 	}
 	if direct {

@@ -75,7 +75,7 @@ func NewDialer(id *auth.Identity, transport string, preference ucx.Preference, h
 	if !preference.HostMemory {
 		ucx.FindGaudi()
 	}
-	d.fabric = ucx.NewFabric(selected, preference.HostMemory)
+	d.fabric = ucx.NewFabric(selected, preference)
 	d.users.init(d.fabric.Close)
 	d.alive, d.stop = context.WithCancelCause(auth.With(context.Background(), id))
 	return d, nil
@@ -89,6 +89,9 @@ func (d *Dialer) onLease(lease *proto.Lease) {
 
 // Counts returns what the sessions have done over RDMA, and how many frames they have sent.
 func (d *Dialer) Counts() (_ ucx.Counts, frames uint64) { return d.fabric.Counts(), d.frames.Load() }
+
+// NICs describes the RDMA ports that the sessions use.
+func (d *Dialer) NICs() []*proto.NICStatus { return d.fabric.NICs() }
 
 // Register lets every session's transfers use memory in place, until unregister is called. Unless onHost is set, the
 // memory may be a device's.

@@ -8,8 +8,8 @@ import (
 	"github.com/remotedram/remotedram/internal/transport/device"
 )
 
-// RemoteBuffer is a pinned or reserved value in a node's memory. A one-sided path finds it by Addr, and a two-sided one
-// by Handle.
+// RemoteBuffer is a pinned or reserved value in a node's memory. The client finds it by Addr, and the node by
+// Handle.
 type RemoteBuffer struct{ Handle, Addr uint64 }
 
 // SessionBuffer is a RemoteBuffer that outlasts the call which made it. It is a user of its session until Release.
@@ -90,7 +90,7 @@ func (s *Session) Transfer(ctx context.Context, dir Direction, extents []Extent)
 func piecesOf(extents []Extent) []transport.Piece {
 	pieces := make([]transport.Piece, len(extents))
 	for i, e := range extents {
-		pieces[i] = transport.Piece{Addr: e.Addr + e.Offset, Buf: e.Buf}
+		pieces[i] = transport.Piece{Addr: e.Addr + e.Offset, Buf: e.Buf, Handle: e.Handle}
 	}
 	return pieces
 }

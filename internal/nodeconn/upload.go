@@ -56,7 +56,7 @@ func (s *Session) Upload(ctx context.Context, uploads []Upload, refused func(i i
 		if stopped {
 			return nil
 		}
-		if reply.Relayed && s.Memory != nil {
+		if reply.Relayed && s.Mapped() != nil {
 			relayed = append(relayed, u)
 		} else {
 			extents = u.appendExtents(extents)
@@ -92,7 +92,7 @@ const (
 	maxReports = 4
 )
 
-// writeRelayed writes values one-sided, a step at a time, and reports each step to the node so that it can relay those bytes.
+// writeRelayed writes values to mapped memory, a step at a time, and reports each step to the node so that it can relay those bytes.
 // It goes on writing while its reports are under way. A report that finds no free slot is left out, which only delays the relay.
 func (s *Session) writeRelayed(ctx context.Context, uploads []*Upload) (err error) {
 	var reports []*StartedCall

@@ -5,7 +5,7 @@
 // A path carries frames. A frame is an opaque message that holds a batch of requests, or the replies to them. A session
 // has a fixed number of slots, and a slot carries one request frame and then its reply, so no queue in a transport can
 // grow. A two-sided path carries only messages, and the node's CPU handles each one. On a one-sided path the client can
-// also read and write the node's memory itself.
+// also read the node's memory itself, and large writes bypass the frames.
 //
 //	client                                  node
 //	Caller -> Conn  == frames ==>           Link -> Handler
@@ -16,9 +16,9 @@
 //   - The node starts handling a session's frames one at a time, in the order in which they were sent. It may reply out
 //     of order. Only the calls of a [BulkConn] are apart from that order.
 //   - When a call returns, even after an error or a cancellation, nothing touches the caller's buffers any more.
-//   - When [Link.Fence] returns before its context has ended, the client can no longer touch the node's memory, so the
-//     node may reuse what the session had pinned or reserved. A timeout is no such proof, because a stopped process may
-//     wake up and write.
+//   - When [Link.Fence] returns before its context has ended, the client can no longer write the node's memory, nor take
+//     what it reads there for its pinned value. So the node may reuse what the session had pinned or reserved. A timeout is
+//     no such proof, because a stopped process may wake up and go on.
 //   - Slot numbers, lengths and addresses that come from the peer are checked before they are used.
 //
 // Every path implements [Conn] and [Link], and a one-sided path also [Memory]. [Mapped], [DeviceMemory] and [BulkConn] are
@@ -80,15 +80,18 @@ type Conn interface {
 type Piece struct {
 	Addr uint64
 	Buf  []byte
+	// Handle names the pin or the reservation that those bytes belong to. It is 0 for a read that its caller validates.
+	Handle uint64
 }
 
-// Memory is one-sided access to a node's memory, which does not involve the node's CPU. It is safe for concurrent use.
-// Once a call returns, with any result, nothing touches its buffers.
+// Memory is one-sided access to a node's memory. It is safe for concurrent use. Once a call returns, with any result,
+// nothing writes to its buffers, and nothing that is read from them is stored.
 type Memory interface {
 	// Read fills the pieces' buffers. The bytes of one call may be read in any order, but all are read after the bytes
-	// of any Read that has already returned. Readers rely on that when they validate a value by a second read.
+	// of any Read that has already returned. Readers rely on that when they validate a value by a second read. It does not
+	// involve the node's CPU. It fails if the node may have freed the memory of a piece that has a Handle.
 	Read(ctx context.Context, pieces []Piece) error
-	// Write returns once the pieces are in the node's memory.
+	// Write returns once the pieces are in the node's memory. Each must have the Handle of a reservation.
 	Write(ctx context.Context, pieces []Piece) error
 }
 
@@ -126,12 +129,21 @@ type Handler interface {
 	Flush()
 }
 
+// Filler is implemented by a [Handler] that lets its link fill reservations. It is for a path on which the node carries out
+// the client's [Memory.Write], by reading the client's memory.
+type Filler interface {
+	// BeginFill returns length bytes of a reservation, from the offset addr in the node's memory. They are not freed, moved or
+	// committed until end is called, which the link must do before Serve returns. filled says whether all of them have been
+	// written. An error ends the session.
+	BeginFill(handle, addr, length uint64) (part []byte, end func(filled bool), err error)
+}
+
 // Link is the node's end of a path. The node calls Serve at most once, and then Fence.
 type Link interface {
 	// Serve passes each frame to the handler and sends its reply, until ctx ends or something fails.
 	Serve(ctx context.Context, handler Handler) error
-	// Fence frees the link, whether or not Serve was called. It returns once the client provably cannot touch the
-	// node's memory through the link, or when ctx ends. While it waits, it calls release for each handle that the
+	// Fence frees the link, whether or not Serve was called. It returns once the node may reuse the session's
+	// memory, or when ctx ends. While it waits, it calls release for each handle that the
 	// client passes to [Mapped.ReleaseHandles].
 	Fence(ctx context.Context, release func(handle uint64))
 }

@@ -110,3 +110,24 @@ func (p NUMAPolicy) apply(b []byte) error {
 	}
 	return nil
 }
+
+// NUMANodeOf returns the NUMA node of the page in which b starts, or -1 if that is not known.
+func NUMANodeOf(b []byte) int {
+	const askForNodeOfAddress = 1 | 2 // MPOL_F_NODE and MPOL_F_ADDR
+	var node int32
+	_, _, errno := unix.Syscall6(unix.SYS_GET_MEMPOLICY, uintptr(unsafe.Pointer(&node)), 0, 0, Address(b), askForNodeOfAddress, 0)
+	if errno != 0 {
+		return -1
+	}
+	return int(node)
+}
+
+// CurrentNUMANode returns the NUMA node of the CPU on which the caller runs just now, or -1 if that is not known.
+func CurrentNUMANode() int {
+	var node uint32
+	_, _, errno := unix.RawSyscall(unix.SYS_GETCPU, 0, uintptr(unsafe.Pointer(&node)), 0)
+	if errno != 0 {
+		return -1
+	}
+	return int(node)
+}

@@ -39,6 +39,8 @@ func FindGaudi() {}
 
 func transportsOn([]string) []string { return nil }
 
+func providedPorts() []string { return nil }
+
 // Host offers nothing without UCX.
 type Host struct{}
 
@@ -56,8 +58,8 @@ func NewHost(config HostConfig, _ *slog.Logger) (*Host, error) {
 // Modes returns none.
 func (*Host) Modes() []proto.UCXMode { return nil }
 
-// Devices returns none.
-func (*Host) Devices() []string { return nil }
+// NICs returns none.
+func (*Host) NICs() []*proto.NICStatus { return nil }
 
 // Regions returns 0.
 func (*Host) Regions() int { return 0 }
@@ -74,7 +76,7 @@ func (*Host) Close() {}
 type Fabric struct{}
 
 // NewFabric returns a fabric that connects to nothing.
-func NewFabric([]string, bool) *Fabric { return &Fabric{} }
+func NewFabric([]string, Preference) *Fabric { return &Fabric{} }
 
 // Register does nothing, since there is no NIC to register memory with.
 func (*Fabric) Register([]byte, bool) (unregister func(), err error) { return func() {}, nil }
@@ -85,8 +87,11 @@ func (*Fabric) FindRegistered([]byte) (_ *device.Device, registered bool) { retu
 // Counts returns zeros.
 func (*Fabric) Counts() Counts { return Counts{} }
 
+// NICs returns none.
+func (*Fabric) NICs() []*proto.NICStatus { return nil }
+
 // Dial returns [ErrNotBuilt].
-func (*Fabric) Dial(context.Context, Choice, netip.Addr, transport.Secret, Attach) (transport.Conn, []string, error) {
+func (*Fabric) Dial(context.Context, Choice, Target) (transport.Conn, []string, error) {
 	return nil, nil, ErrNotBuilt
 }
 

@@ -3,15 +3,12 @@
 package ucx
 
 import (
-	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 
-	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/transport/device"
 	"github.com/remotedram/remotedram/internal/transport/ucx/binding"
 )
@@ -56,10 +53,22 @@ func hasOpenGaudiCard() bool {
 	return false
 }
 
+// capabilities has what UCX can do with each RDMA device, by its name without a port. The first call opens the devices.
+var capabilities = sync.OnceValue(func() map[string]binding.NIC { return binding.NICs(append([]string{"ib"}, providers...)) })
+
 // nicOf returns the NIC of a "device:port", and the device's name.
 func nicOf(port string) (binding.NIC, string) {
 	name, _, _ := strings.Cut(port, ":")
-	return binding.NICs()[name], name
+	return capabilities()[name], name
+}
+
+// providedPorts returns the ports of the [providers] that UCX has loaded, sorted.
+func providedPorts() (ports []string) {
+	for name := range binding.NICs(providers) {
+		ports = append(ports, name+":1")
+	}
+	slices.Sort(ports)
+	return ports
 }
 
 // transportsOn returns the UCX transports that any of these RDMA ports has, sorted.
@@ -94,52 +103,3 @@ func Reaches(transports []string, d *device.Device) (_ bool, reason string) {
 	}
 	return false, fmt.Sprintf("%s cannot register %s memory", name, d.Type)
 }
-
-// A NIC can map only a limited amount of a device's memory at once. So unregistered buffers are registered and
-// transferred in groups of at most this many bytes and registrations.
-const (
-	groupBytes  = 128 << 20
-	groupPieces = 256
-)
-
-// MoveDevice implements [transport.DeviceMemory].
-func (m *remoteMemory) MoveDevice(ctx context.Context, d *device.Device, pieces []transport.Piece, write bool) error {
-	direction := binding.Get
-	if write {
-		direction = binding.Put
-	}
-	for rest := (cursor{pieces: pieces}); !rest.done(); {
-		if err := m.moveGroup(ctx, d, &rest, direction); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// moveGroup transfers the next group of pieces. It registers the buffers that the user has not, and ends those
-// registrations before it returns. A cached registration could outlive its buffer, and the NIC would then use pages
-// that belong to something else.
-func (m *remoteMemory) moveGroup(ctx context.Context, d *device.Device, rest *cursor, direction binding.Direction) (err error) {
-	var group cursor
-	for budget, registered := groupBytes, 0; budget > 0 && registered < groupPieces && !rest.done(); {
-		addr, buf := rest.peek()
-		registration := m.fabric.registrationOf(m.context, buf)
-		if registration == nil {
-			buf = buf[:min(len(buf), budget)]
-			registration, err = m.context.RegisterAs(buf, d.Type)
-			if err != nil {
-				return errors.Join(transport.ErrUnregistered, err)
-			}
-			defer registration.Close() // after the transfer of the whole group
-			registered++
-			budget -= len(buf)
-		}
-		group.pieces = append(group.pieces, transport.Piece{Addr: addr, Buf: buf})
-		group.registrations = append(group.registrations, registration)
-		rest.skip(len(buf))
-	}
-	return m.transfer(ctx, &group, direction)
-}
-
-// Registered implements [transport.DeviceMemory].
-func (m *remoteMemory) Registered(b []byte) bool { return m.fabric.registrationOf(m.context, b) != nil }

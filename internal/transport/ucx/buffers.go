@@ -19,8 +19,8 @@ type userBuffer struct {
 	bytes []byte
 	// device returns nil for host memory. It is computed on first use, since asking starts the accelerators' drivers.
 	device func() *device.Device
-	// registrations has an entry for each context that has registered the buffer. Fabric.mu guards it.
-	registrations map[*binding.Context]*binding.Registration
+	// registrations has an entry for each NIC that has registered the buffer. Fabric.mu guards it.
+	registrations map[*nic]*binding.Registration
 }
 
 // compare orders buffers by their start, for binary search.
@@ -28,20 +28,23 @@ func (b *userBuffer) compare(address uintptr) int {
 	return cmp.Compare(memory.Address(b.bytes), address)
 }
 
-// registerIn registers the buffer with one context. The caller holds Fabric.mu.
-func (b *userBuffer) registerIn(context *binding.Context) error {
-	if d := b.device(); d != nil {
-		// It is no error if the NIC refuses a device's memory, because transfers can still stage it through the host.
-		if registration, err := context.RegisterAs(b.bytes, d.Type); err == nil {
-			b.registrations[context] = registration
+// registerWith registers the buffer with each NIC, up to the first that refuses it. The caller holds Fabric.mu.
+func (b *userBuffer) registerWith(nics []*nic) error {
+	for _, n := range nics {
+		if d := b.device(); d != nil {
+			// It is no error if the NIC refuses a device's memory, because transfers can still stage it through the host.
+			if registration, err := n.context.RegisterAs(b.bytes, d.Type); err == nil {
+				b.registrations[n] = registration
+			}
+			continue
 		}
-		return nil
+		registration, err := n.context.Register(b.bytes)
+		if err != nil {
+			// Each NIC's registration counts against the limit.
+			return memory.ExplainPin(uint64(len(b.bytes)*len(nics)), err)
+		}
+		b.registrations[n] = registration
 	}
-	registration, err := context.Register(b.bytes)
-	if err != nil {
-		return memory.ExplainPin(uint64(len(b.bytes)), err)
-	}
-	b.registrations[context] = registration
 	return nil
 }
 
@@ -53,21 +56,21 @@ func (b *userBuffer) unregister() {
 	clear(b.registrations)
 }
 
-// Register lets one-sided transfers use b, or any part of it, without a copy. It also covers contexts that start later.
+// Register lets one-sided transfers use b, or any part of it, without a copy. It also covers NICs that are opened later.
 // The caller must keep b mapped until it calls unregister, and must not call that during a transfer of b. If onHost is
 // set, b is known to be host memory. Otherwise it may lie on a device.
 func (f *Fabric) Register(b []byte, onHost bool) (unregister func(), err error) {
-	buffer := &userBuffer{bytes: b, registrations: map[*binding.Context]*binding.Registration{}}
+	buffer := &userBuffer{bytes: b, registrations: map[*nic]*binding.Registration{}}
 	buffer.device = sync.OnceValue(func() (d *device.Device) {
-		if !onHost && !f.hostMemory {
+		if !onHost && !f.preference.HostMemory {
 			d, _ = Locator().Locate(b, kvstore.MemoryAuto) // only a stated type can fail
 		}
 		return d
 	})
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	for _, context := range f.oneSided {
-		if err := buffer.registerIn(context); err != nil {
+	for _, nics := range f.oneSided {
+		if err := buffer.registerWith(nics); err != nil {
 			buffer.unregister()
 			return nil, err
 		}
@@ -93,12 +96,12 @@ func (f *Fabric) findBufferLocked(b []byte) *userBuffer {
 	return f.buffers[i-1]
 }
 
-// registrationOf returns the user's registration that covers b in this context, or nil.
-func (f *Fabric) registrationOf(context *binding.Context, b []byte) *binding.Registration {
+// registrationOf returns the user's registration that covers b on this NIC, or nil.
+func (f *Fabric) registrationOf(n *nic, b []byte) *binding.Registration {
 	f.mu.RLock()
 	defer f.mu.RUnlock()
 	if buffer := f.findBufferLocked(b); buffer != nil {
-		return buffer.registrations[context]
+		return buffer.registrations[n]
 	}
 	return nil
 }

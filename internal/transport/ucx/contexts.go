@@ -3,12 +3,11 @@
 package ucx
 
 import (
-	"net/netip"
+	"cmp"
+	"strconv"
 	"strings"
-	"sync"
 
 	"github.com/remotedram/remotedram/internal/transport/ucx/binding"
-	"github.com/remotedram/remotedram/proto"
 )
 
 // Built reports whether this program has UCX.
@@ -23,108 +22,62 @@ func setting(name string) string {
 	return value
 }
 
-// frameSize leaves room for a small value. A larger one is read or written one-sided, or is cut into several frames.
-const frameSize = 48 << 10
-
-// settings merges two sets of UCX settings into fixed, and returns it. The fixed ones are needed for correctness, and
-// override the user's environment. A tuned one applies only if the user has not set its variable.
-func settings(fixed, tuned map[string]string) map[string]string {
-	// UCX cannot see Go release memory, so a cached registration could outlive its pages.
-	fixed["RCACHE_ENABLE"] = "n"
-	// Frames must arrive in order, and with a second rail they might not.
-	fixed["MAX_EAGER_RAILS"] = "1"
-	tuned["WARN_INVALID_CONFIG"] = "n"
-	for name, value := range tuned {
-		if _, set := binding.Setting(name); !set {
-			fixed[name] = value
-		}
-	}
-	return fixed
+// role has what differs between a client's NICs and a node's.
+type role struct {
+	// workers bounds the workers on each NIC, and receiveQueue is the number of receive buffers of each.
+	workers, receiveQueue int
 }
 
-// newRDMAContext starts a context with RMA on these ports. transports is a list as in UCX_TLS.
-func newRDMAContext(transports string, devices []string) (*binding.Context, error) {
-	tuned := map[string]string{
-		"ZCOPY_THRESH":  "1k", // UCX's own estimate copies even large gets on a slow link
-		"MAX_RMA_RAILS": "2",
-		// With this timeout, an operation on a dead peer fails in about two seconds instead of a minute.
-		"RC_TIMEOUT": "60ms",
-		// A worker serves one peer with few messages in flight, so it needs few buffers.
-		"IB_RX_QUEUE_LEN": "256",
-		"IB_TX_BUFS_GROW": "64",
+// clientRole takes [Preference.Workers]. A client receives only what it has asked for, so a short queue does.
+func clientRole(workers int) role { return role{max(workers, 1), 256} }
+
+func nodeRole() role { return role{NodeWorkers(), 1024} }
+
+// newContext starts a context on one device. fixed and the settings made here are needed for correctness, and override the
+// user's environment. tuned ones give way to it.
+func newContext(device string, transports []string, fixed, tuned map[string]string, rma bool) (*binding.Context, error) {
+	fixed["NET_DEVICES"], fixed["TLS"] = device, strings.Join(transports, ",")
+	// UCX cannot see Go release memory, so a cached registration could outlive its pages.
+	fixed["RCACHE_ENABLE"] = "n"
+	// Nothing is sent by rendezvous. While that is possible, UCX reads only through NICs that can revoke an rkey, and
+	// emulates reads on the others, such as EFA.
+	fixed["RNDV_THRESH"] = "inf"
+	ifKnown := map[string]string{
+		"REG_METHODS":    "direct", // Old versions have a second cache of registrations, for each NIC.
+		"PREFER_OFFLOAD": "y",      // UCX would otherwise emulate the reads for which it estimates that to be faster.
 	}
-	return binding.NewContext(settings(map[string]string{"TLS": transports, "NET_DEVICES": strings.Join(devices, ",")}, tuned), true)
+	tuned["WARN_INVALID_CONFIG"] = "n"
+	for name, value := range tuned {
+		// UCX_RC_MLX5_RX_QUEUE_LEN, for example, is a user's choice of IB_RX_QUEUE_LEN for one transport.
+		if !binding.HasSettingEnding(strings.TrimPrefix(name, "IB")) {
+			ifKnown[name] = value
+		}
+	}
+	return binding.NewContext(fixed, ifKnown, rma)
+}
+
+// newRDMAContext starts a context with RMA on one port. transports is a list as in UCX_TLS.
+func newRDMAContext(port, transports string, accelerators []string, r role) (*binding.Context, error) {
+	tuned := map[string]string{
+		"ZCOPY_THRESH":  "1k", // UCX's own estimate copies even large gets on a slow link.
+		"MAX_RMA_RAILS": "2",  // A bonded port has two paths.
+		// UCX's defaults lock tens of MiB for each worker.
+		"IB_RX_QUEUE_LEN": strconv.Itoa(r.receiveQueue),
+		"IB_RX_BUFS_GROW": "256",
+		"IB_TX_BUFS_GROW": "64",
+		// A host with EFA has up to 32 devices, and values that the first format of addresses cannot express.
+		"MAX_COMPONENT_MDS": strconv.Itoa(maxRails),
+		"ADDRESS_VERSION":   "v2",
+	}
+	own := cmp.Or(providerOf(port), transports)
+	return newContext(port, append([]string{own}, accelerators...), map[string]string{}, tuned, true)
 }
 
 // newTCPContext starts a context on one network interface. Only probes and the [Emulated] choice set emulateRMA.
-func newTCPContext(transports, device string, emulateRMA bool) (*binding.Context, error) {
+func newTCPContext(device string, accelerators []string, emulateRMA bool) (*binding.Context, error) {
 	// UCX's TCP puts write to an address that the sender chooses, so this side never sends any. The setting does not
-	// stop UCX from applying puts that arrive, which is why UCX's ports belong on a private network.
-	fixed := map[string]string{"TLS": transports, "NET_DEVICES": device, "TCP_PUT_ENABLE": "n"}
-	tuned := map[string]string{"TCP_CONN_NB": "y"} // A blocking connect would ignore deadlines.
-	return binding.NewContext(settings(fixed, tuned), emulateRMA)
-}
-
-// tcpContexts has one two-sided context for each network interface that a session has used. A context listens only on
-// its own interface. The zero value is ready to use.
-type tcpContexts struct {
-	mu       sync.Mutex
-	contexts map[string]*binding.Context
-}
-
-// forAddress returns the context for the interface that has this local address, and starts it if necessary.
-func (t *tcpContexts) forAddress(ip netip.Addr) (*binding.Context, error) {
-	device, err := interfaceOf(ip)
-	if err != nil {
-		return nil, err
-	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.contexts[device] == nil {
-		context, err := newTCPContext(tcp, device, false)
-		if err != nil {
-			return nil, err
-		}
-		if t.contexts == nil {
-			t.contexts = map[string]*binding.Context{}
-		}
-		t.contexts[device] = context
-	}
-	return t.contexts[device], nil
-}
-
-// close ends the contexts. It takes no lock, because nothing may use them any more.
-func (t *tcpContexts) close() {
-	for _, context := range t.contexts {
-		context.Close()
-	}
-}
-
-// newOneSidedContext starts a context for RDMA on devices, or for emulated RMA on the interface that has the address
-// ip. accelerators names further transports, which let the context use device memory.
-func newOneSidedContext(choice Choice, accelerators, devices []string, ip netip.Addr) (*binding.Context, error) {
-	transports := strings.Join(append([]string{choice.Transports}, accelerators...), ",")
-	if choice.Mode == proto.UCXMode_UCX_MODE_RDMA {
-		return newRDMAContext(transports, devices)
-	}
-	device, err := interfaceOf(ip)
-	if err != nil {
-		return nil, err
-	}
-	return newTCPContext(transports, device, true)
-}
-
-// Transports returns the transports that UCX has on these RDMA ports, each as "transport/device". With no ports, it
-// returns the transports for TCP on loopback. It starts a context just to ask.
-func Transports(devices []string) ([]string, error) {
-	choice := anyRDMA()
-	if len(devices) == 0 {
-		choice = Emulated // it has the same transports as TCP
-	}
-	context, err := newOneSidedContext(choice, nil, devices, netip.AddrFrom4([4]byte{127, 0, 0, 1}))
-	if err != nil {
-		return nil, err
-	}
-	defer context.Close()
-	return context.Transports(), nil
+	// stop UCX from applying puts that arrive, which is why only callers with access to all keys get this mode.
+	fixed := map[string]string{"TCP_PUT_ENABLE": "n"}
+	tuned := map[string]string{"TCP_CONN_NB": "y"} // A blocking connect would hold up the worker's other sessions.
+	return newContext(device, append([]string{tcp}, accelerators...), fixed, tuned, emulateRMA)
 }

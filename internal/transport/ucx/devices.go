@@ -22,9 +22,26 @@ func NamesDevices(names []string) bool {
 
 // SelectDevices returns the active RDMA ports to use, each as "device:port". A name is a device or one of its ports,
 // and it is an error if a name matches no active port. With no names, the result is every active port that
-// UCX_NET_DEVICES and UCX_TLS allow.
+// UCX_NET_DEVICES and UCX_TLS allow. The devices of [providers] are used only if they are named.
 func SelectDevices(names []string) ([]string, error) {
 	return selectDevices(os.DirFS("/sys/class/infiniband"), names)
+}
+
+// providers has the UCT components that are not part of UCX. Each has one transport of the same name, and devices whose names
+// start with it and that have the port 1. docs/provider.md says how to add one.
+var providers = []string{"sim"}
+
+// efaTransport is UCX's transport for Amazon's EFA.
+const efaTransport = "srd"
+
+// providerOf returns the provider that a device or port belongs to, or "".
+func providerOf(device string) string {
+	for _, provider := range providers {
+		if strings.HasPrefix(device, provider) {
+			return provider
+		}
+	}
+	return ""
 }
 
 // selectDevices implements [SelectDevices] on a view of /sys/class/infiniband, which tests replace.
@@ -47,6 +64,10 @@ func selectDevices(sys fs.FS, names []string) ([]string, error) {
 			return nil, nil
 		}
 		return slices.DeleteFunc(active, func(port string) bool { return !environmentAllows(port) }), nil
+	}
+	if slices.ContainsFunc(names, func(name string) bool { return providerOf(name) != "" }) {
+		ports := providedPorts()
+		active, found = append(active, ports...), append(found, ports...)
 	}
 	for _, name := range names {
 		if !slices.ContainsFunc(active, func(port string) bool { return matchesAny(port, name) }) {
@@ -72,7 +93,7 @@ func environmentAllows(port string) bool {
 }
 
 // rdmaTransports returns the user's UCX_TLS, narrowed to RDMA transports, or "" if none is left. Other transports would
-// listen on other interfaces, or would keep access to memory after the fence.
+// listen on other interfaces.
 func rdmaTransports() string {
 	switch list := setting("TLS"); {
 	case list == "" || list == "all":
@@ -86,9 +107,11 @@ func rdmaTransports() string {
 	}
 }
 
-// hasHardwareRMA reports whether a UCX transport's name belongs to a family whose NICs offer RMA.
+// hasHardwareRMA reports whether a UCX transport's name belongs to a family whose NICs can offer RMA. Whether one
+// does is known only once it is connected.
 func hasHardwareRMA(transport string) bool {
-	return slices.ContainsFunc([]string{"rc", "dc", "srd"}, func(prefix string) bool { return strings.HasPrefix(transport, prefix) })
+	families := append([]string{"rc", "dc", efaTransport}, providers...)
+	return slices.ContainsFunc(families, func(prefix string) bool { return strings.HasPrefix(transport, prefix) })
 }
 
 // interfaceOf returns the name of the network interface that has this address.

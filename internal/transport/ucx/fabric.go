@@ -9,60 +9,73 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/remotedram/remotedram/internal/transport/ucx/binding"
 	"github.com/remotedram/remotedram/proto"
 )
 
-// Fabric is a client's UCX state, which all its sessions share: the contexts, each started when it is first needed, and
+// Fabric is a client's UCX state, which all its sessions share: the NICs, each opened when it is first needed, and
 // the memory that the user has registered. It is safe for concurrent use.
 type Fabric struct {
-	devices    []string
-	hostMemory bool
-	tcp        tcpContexts
+	ports      []string
+	preference Preference
+	twoSided   interfaces
+	turns      turns
 	counts     struct{ reads, writes, batches, copiedBytes atomic.Uint64 }
 
 	// mu guards the fields below, and the registrations of each buffer. Every buffer is registered with every one-sided
-	// context that accepts it.
+	// NIC that accepts it.
 	mu       sync.RWMutex
-	oneSided map[Choice]*binding.Context
+	oneSided map[Choice][]*nic
 	// buffers is sorted by start address. The buffers may overlap.
 	buffers []*userBuffer
 }
 
-// NewFabric returns a fabric on these RDMA ports, of which there may be none. It does not start UCX yet. hostMemory is
-// [Preference.HostMemory].
-func NewFabric(devices []string, hostMemory bool) *Fabric {
-	return &Fabric{devices: devices, hostMemory: hostMemory, oneSided: map[Choice]*binding.Context{}}
+// NewFabric returns a fabric on these RDMA ports, of which there may be none. It does not start UCX yet.
+func NewFabric(ports []string, preference Preference) *Fabric {
+	return &Fabric{
+		ports: ports, preference: preference, twoSided: interfaces{role: clientRole(preference.Workers)}, oneSided: map[Choice][]*nic{},
+	}
 }
 
-// context returns the context for a choice. If it has to start a one-sided context, it also registers the user's
-// buffers with it.
-func (f *Fabric) context(choice Choice, local netip.Addr) (*binding.Context, error) {
+// nicsFor returns the NICs for a choice. If it has to open one-sided ones, it also registers the user's buffers with them.
+func (f *Fabric) nicsFor(choice Choice, local netip.Addr) ([]*nic, error) {
 	if choice.Mode == proto.UCXMode_UCX_MODE_TCP {
-		return f.tcp.forAddress(local)
-	}
-	if choice.Mode == proto.UCXMode_UCX_MODE_RDMA && len(f.devices) == 0 {
-		return nil, errors.New("this client has no RDMA device in use")
+		return f.twoSided.forAddress(local)
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if f.oneSided[choice] == nil {
-		context, err := newOneSidedContext(choice, f.extraTransports(choice), f.devices, local)
+		nics, err := f.open(choice, local)
 		if err != nil {
 			return nil, err
 		}
-		f.oneSided[choice] = context
+		f.oneSided[choice] = nics
 		for _, b := range f.buffers {
-			_ = b.registerIn(context) // A buffer that fails to register still works, through a copy.
+			_ = b.registerWith(nics) // A buffer that fails to register still works, through a copy.
 		}
 	}
 	return f.oneSided[choice], nil
 }
 
-// extraTransports returns the transports to add to a context so that it can use accelerators' memory.
-func (f *Fabric) extraTransports(choice Choice) (names []string) {
+// open opens the NICs of a one-sided choice. It does without a port that fails, unless the user has named the ports.
+func (f *Fabric) open(choice Choice, local netip.Addr) ([]*nic, error) {
+	r := clientRole(f.preference.Workers)
+	if choice.Mode == proto.UCXMode_UCX_MODE_EMULATED {
+		return openEmulated(local, f.acceleratorTransports(choice), r)
+	} else if len(f.ports) == 0 {
+		return nil, errors.New("this client has no RDMA device in use")
+	}
+	nics, err := openRDMA(f.ports, choice.Transports, f.acceleratorTransports(choice), r)
+	if err != nil && (len(nics) == 0 || NamesDevices(f.preference.Devices)) {
+		closeAll(nics)
+		return nil, err
+	}
+	return nics, nil
+}
+
+// acceleratorTransports returns the transports to add to a context so that it can use accelerators' memory.
+func (f *Fabric) acceleratorTransports(choice Choice) (names []string) {
 	// A list that starts with "^" names exclusions, so it allows the accelerators' transports already.
-	if f.hostMemory || strings.HasPrefix(choice.Transports, "^") {
+	if f.preference.HostMemory || strings.HasPrefix(choice.Transports, "^") {
 		return nil
 	}
 	for _, driver := range Locator().Drivers {
@@ -71,20 +84,22 @@ func (f *Fabric) extraTransports(choice Choice) (names []string) {
 	return names
 }
 
-// count adds a batch to the totals of [Fabric.Counts].
-func (f *Fabric) count(b *batch, direction binding.Direction) {
-	f.counts.batches.Add(1)
-	if direction == binding.Get {
-		f.counts.reads.Add(uint64(len(b.ops)))
-	} else {
-		f.counts.writes.Add(uint64(len(b.ops)))
-	}
-}
-
 // Counts returns the totals over all sessions so far.
 func (f *Fabric) Counts() Counts {
 	c := &f.counts
 	return Counts{c.reads.Load(), c.writes.Load(), c.batches.Load(), c.copiedBytes.Load()}
+}
+
+// NICs describes the RDMA ports that sessions have opened, in order.
+func (f *Fabric) NICs() (all []*proto.NICStatus) {
+	f.mu.RLock()
+	defer f.mu.RUnlock()
+	for choice, nics := range f.oneSided {
+		if choice.Mode == proto.UCXMode_UCX_MODE_RDMA {
+			all = MergeNICs(all, statusOf(nics))
+		}
+	}
+	return all
 }
 
 // Close ends all registrations and contexts. Every connection must have been closed first.
@@ -94,9 +109,9 @@ func (f *Fabric) Close() {
 	for _, b := range f.buffers {
 		b.unregister()
 	}
-	for _, context := range f.oneSided {
-		context.Close()
+	for _, nics := range f.oneSided {
+		closeAll(nics)
 	}
 	clear(f.oneSided)
-	f.tcp.close()
+	f.twoSided.close()
 }

@@ -3,7 +3,7 @@
 package ucx
 
 import (
-	"context"
+	"errors"
 	"fmt"
 	"hash/fnv"
 	"log/slog"
@@ -16,174 +16,207 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-// Host is a node's UCX state, which all its sessions share: the contexts, and the registrations of the node's memory.
-// It is safe for concurrent use, since only tcp changes after [NewHost].
+// Host is a node's UCX state, which all its sessions share: the NICs, and the registrations of the node's memory.
+// It is safe for concurrent use, since only twoSided and words change after [NewHost].
 type Host struct {
-	modes   []proto.UCXMode
-	devices []string
-	tcp     tcpContexts
+	modes    []proto.UCXMode
+	twoSided interfaces
 
-	// oneSided is nil if the node offers no one-sided mode. Otherwise the regions cover the node's memory in order, and
-	// each has one registration.
-	oneSided      *binding.Context
-	registrations []*binding.Registration
-	regions       []*proto.Region
+	// oneSided is empty if the node offers no one-sided mode. spaces has the node's memory as each of those NICs has it.
+	oneSided []*nic
+	spaces   []registeredSpace
+	words    wordTable
 }
 
-// NewHost decides which modes the node offers, and registers the node's memory with its RDMA devices, if it has any. If
-// those devices cannot be opened and the user has not demanded RDMA, the node serves without them.
+// registeredSpace is the node's memory as one NIC has registered it. The regions cover the memory in order, and each has one
+// registration.
+type registeredSpace struct {
+	regions       []*proto.Region
+	registrations []*binding.Registration
+}
+
+// NewHost decides which modes the node offers, and registers the node's memory with its RDMA devices, if it has any. Unless
+// the user has demanded them, the node serves without the devices that cannot be opened.
 func NewHost(config HostConfig, log *slog.Logger) (*Host, error) {
-	h := &Host{modes: []proto.UCXMode{proto.UCXMode_UCX_MODE_TCP}}
-	choice := Emulated
-	var devices []string
-	var err error
-	if !config.EmulateOn.IsValid() {
-		devices, err = SelectDevices(config.Devices)
-		if err != nil {
-			return nil, err
-		}
-		rdma, takesTCP, err := config.offer(devices)
-		if err != nil {
-			return nil, err
-		} else if !takesTCP {
-			h.modes = nil
-		}
-		if len(devices) == 0 || len(rdma) == 0 {
-			return h, nil
-		}
-		choice = rdma[0]
-	}
-	h.oneSided, err = newOneSidedContext(choice, nil, devices, config.EmulateOn)
+	h := &Host{modes: []proto.UCXMode{proto.UCXMode_UCX_MODE_TCP}, twoSided: interfaces{role: nodeRole()}}
+	nics, mode, err := h.open(config, log)
 	if err != nil {
-		if config.DemandsRDMA() || choice == Emulated {
-			return nil, err
-		}
-		// A container often sees its host's devices without being able to open them.
-		log.Warn("serving without RDMA", "reason", err)
+		return nil, err
+	} else if len(nics) == 0 {
 		return h, nil
 	}
-	if err := registerRegions(config.Space, config.MaxRegion, h.register); err != nil {
-		h.Close()
-		return nil, fmt.Errorf("RDMA needs pinned memory (`--devices none` does without): %w",
-			memory.ExplainPin(uint64(len(config.Space)), err))
+	// Each registration counts against the limit on locked memory, so that may suffice for only the first NICs.
+	var refusals []error
+	for _, n := range nics {
+		if err := h.add(n, config); err != nil {
+			refusals = append(refusals, fmt.Errorf("%s: %w", n.name, memory.ExplainPin(uint64(len(config.Space)), err)))
+		}
 	}
-	h.modes, h.devices = slices.Insert(h.modes, 0, choice.Mode), devices
+	if len(h.oneSided) == 0 || len(refusals) > 0 && NamesDevices(config.Devices) {
+		h.Close()
+		return nil, fmt.Errorf("RDMA needs pinned memory, counted once for each NIC (`--devices none` does without): %w", refusals[0])
+	} else if len(refusals) > 0 {
+		log.Warn("serving without some RDMA devices, since each counts the memory as locked once more", "reason", errors.Join(refusals...))
+	}
+	h.modes, h.words.nics = slices.Insert(h.modes, 0, mode), h.oneSided
 	return h, nil
 }
 
-// register registers the next region of the node's memory, and keeps its rkey for clients.
-func (h *Host) register(region []byte) error {
-	registration, err := h.oneSided.Register(region)
+// open opens the NICs for the node's one-sided mode, of which there may be none. It also withdraws the two-sided mode if the
+// user's transports exclude it.
+func (h *Host) open(config HostConfig, log *slog.Logger) ([]*nic, proto.UCXMode, error) {
+	if config.EmulateOn.IsValid() {
+		nics, err := openEmulated(config.EmulateOn, nil, nodeRole())
+		return nics, Emulated.Mode, err
+	}
+	ports, err := SelectDevices(config.Devices)
+	if err != nil {
+		return nil, 0, err
+	}
+	rdma, takesTCP, err := config.offer(ports)
+	if !takesTCP {
+		h.modes = nil
+	}
+	if err != nil || len(ports) == 0 || len(rdma) == 0 {
+		return nil, 0, err
+	}
+	nics, err := openRDMA(ports, rdma[0].Transports, nil, nodeRole())
+	switch {
+	case err == nil:
+	case NamesDevices(config.Devices) || len(nics) == 0 && config.DemandsRDMA():
+		closeAll(nics)
+		return nil, 0, err
+	case len(nics) == 0:
+		// A container often sees its host's devices without being able to open them.
+		log.Warn("serving without RDMA", "reason", err)
+	default:
+		log.Warn("serving without some RDMA devices", "reason", err)
+	}
+	return nics, rdma[0].Mode, nil
+}
+
+// add registers the node's memory with a NIC, and takes the NIC into use. After an error it has closed the NIC.
+func (h *Host) add(n *nic, config HostConfig) error {
+	// A worker needs locked memory too, so the first is made while some is left.
+	w, err := n.workers.acquire()
+	var space registeredSpace
+	if err == nil {
+		w.release()
+		err = registerRegions(config.Space, config.MaxRegion, func(region []byte) error { return space.extend(n, region) })
+	}
+	if err != nil {
+		space.close()
+		n.close()
+		return err
+	}
+	h.oneSided, h.spaces = append(h.oneSided, n), append(h.spaces, space)
+	return nil
+}
+
+// extend registers the next region, and keeps its rkey for clients.
+func (s *registeredSpace) extend(n *nic, region []byte) error {
+	registration, err := n.context.Register(region)
 	if err != nil {
 		return err
 	}
-	rkey, err := registration.Pack()
+	described, err := describe(region, registration)
 	if err != nil {
 		registration.Close()
 		return err
 	}
-	h.registrations = append(h.registrations, registration)
-	h.regions = append(h.regions, &proto.Region{Address: uint64(memory.Address(region)), Length: uint64(len(region)), Rkey: rkey})
+	s.regions, s.registrations = append(s.regions, described), append(s.registrations, registration)
 	return nil
+}
+
+// describe returns what a peer needs to read b, which lies within registration.
+func describe(b []byte, registration *binding.Registration) (*proto.Region, error) {
+	rkey, err := registration.Pack()
+	return &proto.Region{Address: uint64(memory.Address(b)), Length: uint64(len(b)), Rkey: rkey}, err
+}
+
+// registrationOf returns the registration in which b starts, and the part of b that lies in it. b must be the node's memory.
+func (s *registeredSpace) registrationOf(b []byte) (*binding.Registration, []byte) {
+	start := uint64(memory.Address(b))
+	i := slices.IndexFunc(s.regions, func(r *proto.Region) bool { return start < r.GetAddress()+r.GetLength() })
+	end := s.regions[i].GetAddress() + s.regions[i].GetLength()
+	return s.registrations[i], b[:min(uint64(len(b)), end-start)]
+}
+
+func (s *registeredSpace) close() {
+	for _, registration := range s.registrations {
+		registration.Close()
+	}
 }
 
 // Modes returns the modes that the node offers, best first. The caller must not change the slice.
 func (h *Host) Modes() []proto.UCXMode { return h.modes }
 
-// Devices returns the RDMA ports in use.
-func (h *Host) Devices() []string { return h.devices }
+// NICs describes the RDMA ports in use, in order.
+func (h *Host) NICs() []*proto.NICStatus {
+	if !slices.Contains(h.modes, proto.UCXMode_UCX_MODE_RDMA) {
+		return nil
+	}
+	return statusOf(h.oneSided)
+}
 
-// Regions returns the number of registrations that cover the node's memory.
-func (h *Host) Regions() int { return len(h.regions) }
+// Regions returns the number of registrations that cover the node's memory on one NIC.
+func (h *Host) Regions() int {
+	if len(h.spaces) == 0 {
+		return 0
+	}
+	return len(h.spaces[0].regions)
+}
 
 // Digest returns a hash of the regions and their rkeys. Gossip carries it, so that other nodes notice stale rkeys.
 func (h *Host) Digest() uint64 {
 	digest := fnv.New64a()
-	for _, region := range h.regions {
-		_, _ = fmt.Fprintf(digest, "%x %x %x,", region.GetAddress(), region.GetLength(), region.GetRkey())
+	for _, space := range h.spaces {
+		for _, region := range space.regions {
+			_, _ = fmt.Fprintf(digest, "%x %x %x,", region.GetAddress(), region.GetLength(), region.GetRkey())
+		}
 	}
 	return digest.Sum64()
 }
 
-// Accept creates the node's worker for a session and connects it to the client's. local is the address at which the
-// client reached the node. The caller sends the response to the client, and must eventually fence the link.
+// Accept connects a session's rails. local is the address at which the client reached the node. The caller sends the response
+// to the client, and must eventually fence the link.
 //
-// The response of a one-sided mode grants access to all of the node's memory, so the caller must check first that the
-// session may use the mode.
+// Every mode gives the client a way into all of the node's memory, so the caller must check first that the session may have it.
 func (h *Host) Accept(request *proto.AttachUCX, local netip.Addr, secret transport.Secret) (transport.Link, *proto.AttachedUCX, error) {
 	mode := request.GetMode()
 	if !slices.Contains(h.modes, mode) {
 		return nil, nil, fmt.Errorf("the node does not offer %v", mode)
 	}
-	response := &proto.AttachedUCX{Regions: h.regions}
-	context := h.oneSided
+	served := &nodeLink{spaces: h.spaces}
+	nics := h.oneSided
 	var err error
 	if mode == proto.UCXMode_UCX_MODE_TCP {
-		response.Regions = nil
-		context, err = h.tcp.forAddress(local)
-		if err != nil {
-			return nil, nil, err
-		}
+		served.spaces = nil
+		nics, err = h.twoSided.forAddress(local)
 	}
-	link, err := context.NewLink(secret, frameSize, &transport.NodeSpinner)
-	if err != nil {
-		return nil, nil, err
-	}
-	err = link.Connect(request.GetWorkerAddress())
 	if err == nil {
-		response.WorkerAddress, err = link.Address()
+		served.link, err = newLink(nics, secret, true)
 	}
 	if err != nil {
-		link.Close()
 		return nil, nil, err
 	}
-	return nodeLink{link}, response, nil
+	err = served.link.connect(nics, request.GetWorkerAddresses())
+	if err == nil && served.spaces != nil {
+		served.word, err = h.words.take()
+	}
+	if err != nil {
+		served.link.close()
+		return nil, nil, err
+	}
+	return served, served.response(), nil
 }
 
 // Close ends all registrations and contexts. Every link must have been fenced first.
 func (h *Host) Close() {
-	for _, registration := range h.registrations {
-		registration.Close()
+	h.words.close()
+	for _, space := range h.spaces {
+		space.close()
 	}
-	if h.oneSided != nil {
-		h.oneSided.Close()
-	}
-	h.tcp.close()
+	closeAll(h.oneSided)
+	h.twoSided.close()
 }
-
-// nodeLink is the node's end of the path. It implements [transport.Link].
-type nodeLink struct{ link *binding.Link }
-
-func (l nodeLink) Serve(ctx context.Context, handler transport.Handler) error {
-	var deferredSender transport.DeferredSender
-	// A send fails only if the link has failed, which the loop then notices too.
-	send := func(slot int, answer []byte) { _ = l.link.Send(slot, len(append(l.link.Outbox(slot), answer...))) }
-	deferredSender.Init(transport.Slots, send, func() {})
-	defer deferredSender.Close()
-	for ctx.Err() == nil {
-		slot, err := l.link.Next(ctx)
-		if err != nil {
-			return err
-		}
-		request, err := l.link.Receive(ctx, slot)
-		if err != nil {
-			return err
-		}
-		reply, deferred, err := handler.Handle(request, l.link.Outbox(slot), nil)
-		// Free the inbox before replying, since the client may reuse the slot as soon as it has the reply.
-		l.link.Discard(slot)
-		if deferred != nil {
-			err = deferredSender.Start(slot, deferred)
-			handler.Flush()
-		} else if err == nil {
-			err = l.link.Send(slot, len(reply))
-		}
-		if err != nil {
-			return err
-		}
-	}
-	return ctx.Err()
-}
-
-// Fence destroys the session's worker, which needs no help from the client and so does not wait for it.
-func (l nodeLink) Fence(context.Context, func(uint64)) { l.link.Close() }

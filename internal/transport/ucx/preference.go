@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"runtime"
 	"slices"
 	"strings"
 
@@ -16,7 +17,7 @@ type Preference struct {
 	Devices []string
 	// Transports names the UCX transports to try, best first. If it is empty, UCX chooses.
 	Transports []string
-	// Workers is the number of UCX workers for each node that is called. Each has a session of its own.
+	// Workers is the number of sessions with each node that is called, and of the UCX workers on each NIC that they share.
 	Workers int
 	// NoGaudiOrder keeps the default order of transports even on a host that has a Gaudi device.
 	NoGaudiOrder bool
@@ -27,6 +28,9 @@ type Preference struct {
 // MaxWorkers bounds [Preference.Workers].
 const MaxWorkers = 16
 
+// NodeWorkers returns the most workers with which a node serves its callers on each NIC.
+func NodeWorkers() int { return min(runtime.GOMAXPROCS(0), 4) }
+
 const tcp = "tcp"
 
 // gaudiOrder is the default of [Preference.Transports] on a host that has a Gaudi device.
@@ -36,7 +40,7 @@ var gaudiOrder = []string{"gaudi", "rc_verbs", "ud_verbs", "rc_mlx5", "ud_mlx5",
 // transport only helps UCX to connect one. The accelerators' transports may be named, but are added wherever they
 // exist. aliases has UCX's short names.
 var (
-	dataTransports        = []string{"rc_mlx5", "rc_verbs", "dc_mlx5", "srd"}
+	dataTransports        = []string{"rc_mlx5", "rc_verbs", "dc_mlx5", efaTransport}
 	wireupTransports      = []string{"ud_mlx5", "ud_verbs"}
 	acceleratorTransports = []string{"gaudi_gdr", "cuda_copy", "rocm_copy", "ze_copy"}
 	aliases               = map[string][]string{
@@ -81,7 +85,7 @@ func (p *Preference) DemandsRDMA() bool {
 	return NamesDevices(p.Devices) || len(p.Transports) > 0 && !slices.Contains(expand(p.Transports), tcp)
 }
 
-// Choice is one way to connect over UCX. Each one-sided choice has its own context.
+// Choice is one way to connect over UCX. Each one-sided choice has contexts of its own.
 type Choice struct {
 	Mode proto.UCXMode
 	// Transports lists the context's transports, as in UCX_TLS.
@@ -137,7 +141,8 @@ func (p *Preference) Choices(ports []string) ([]Choice, error) {
 }
 
 // offer returns what a node offers: at most one RDMA choice, and whether it accepts TCP. The RDMA choices are merged
-// into one, since the order is up to each client and the node's memory is registered with a single context.
+// into one, since the order is up to each client and the node's memory is registered with a single context
+// on each NIC.
 func (p *Preference) offer(ports []string) (rdma []Choice, takesTCP bool, err error) {
 	choices, err := p.Choices(ports)
 	takesTCP = slices.Contains(choices, overTCP)

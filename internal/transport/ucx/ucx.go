@@ -4,28 +4,40 @@
 // Package binding makes the calls into UCX, and this package holds the policy: which devices and transports to use, how
 // to configure UCX, and how to split a transfer. Without the build tag "ucx", the stubs in absent.go offer no path.
 //
-// [Fabric] is the client's side and [Host] is the node's. To connect, each side creates a UCX worker for the session,
-// and the two exchange their workers' addresses over the session's gRPC stream. In a one-sided mode the node also sends
-// an rkey for each region of its memory.
+// [Fabric] is the client's side and [Host] is the node's. Each has a UCX context for each NIC, and on it a few workers that
+// all sessions share. A session has one or more rails, each a pair of endpoints between a NIC of the client and one of the
+// node. To make them, the two exchange their workers' addresses over the session's gRPC stream. In a one-sided mode the node
+// also sends an rkey for each region of its memory.
+//
+//	devices.go, preference.go, contexts.go   which NICs and transports to use, and UCX's settings
+//	nic.go, workers.go, topology.go          a NIC, its workers, and its distance to a buffer
+//	link.go, messages.go, rails.go           a session's rails, and its messages, at either end
+//	fabric.go, dial.go, conn.go, buffers.go  the client
+//	memory.go, transfer.go, batch.go         the client's one-sided reads and writes
+//	host.go, node_link.go, pull.go, words.go the node
 //
 // The package keeps these invariants:
 //
+//   - Nobody writes another process's memory. For a write, the node reads the client's. So the node knows when the bytes have
+//     landed, and a session that has ended can change nothing.
+//   - A read of pinned memory counts only if the session's word shows afterwards that the session has lasted.
+//   - A session goes on while it has a rail. No request is lost, repeated or reordered when one fails.
 //   - RDMA and TCP use separate UCX contexts. The TCP context has no RMA feature and its sessions get no rkeys, because
 //     over TCP UCX emulates RMA without checking rkeys or bounds. Only --emulate-rdma uses that emulation.
-//   - Each session has its own worker at the node. Destroying the worker fences that one client, without its help.
-//     Closing the endpoint would not be enough, since the client could connect a new one.
 //   - RMA uses only registered memory. Other buffers are copied through registered bounce buffers.
 //
-// The locks are Fabric.mu, tcpContexts.mu and gaudiMu. None is taken while another is held, or
-// together with the lock of a binding.Link. Fabric.mu is held while buffers are located and registered, so it comes
-// before the locks of the device locator and the accelerators' drivers.
+// workerPool.mu comes before the lock of a binding.Worker, and that before link.mu. Fabric.mu is held while buffers are located
+// and registered, so it comes before the locks of the device locator and the accelerators' drivers, and before workerPool.mu.
+// interfaces.mu, nic.bounceMu, wordTable.mu and gaudiMu are not held together with any of those.
 package ucx
 
 import (
 	"context"
 	"errors"
 	"net/netip"
+	"slices"
 
+	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -34,7 +46,7 @@ var ErrNotBuilt = errors.New("this program was built without UCX; build it with 
 
 // HostConfig configures the node's side of the path.
 type HostConfig struct {
-	// Space is the node's memory, which one-sided clients read and write.
+	// Space is the node's memory, which one-sided clients read.
 	Space []byte
 	// MaxRegion is the size limit of one registration. A larger space is registered as several regions.
 	MaxRegion uint64
@@ -46,11 +58,35 @@ type HostConfig struct {
 
 // Counts describes a client's one-sided operations.
 type Counts struct {
-	// Reads and Writes count RMA operations. Batches counts the batches in which they were posted.
+	// Reads counts RMA reads, and Writes the pieces that nodes were asked to pull. Batches counts the batches of both.
 	Reads, Writes, Batches uint64
 	// CopiedBytes counts the bytes that went through a bounce buffer.
 	CopiedBytes uint64
 }
 
-// Attach carries a client's request to the node's [Host.Accept], and returns the node's answer.
-type Attach func(context.Context, *proto.AttachUCX) (*proto.AttachedUCX, error)
+// Target is the session for which [Fabric.Dial] makes a path.
+type Target struct {
+	// Incarnation identifies the node.
+	Incarnation uint64
+	// Local is this end's address on the session's gRPC connection. It selects the interface for TCP.
+	Local  netip.Addr
+	Secret transport.Secret
+	// Attach carries the client's request to the node's [Host.Accept], and returns the node's answer.
+	Attach func(context.Context, *proto.AttachUCX) (*proto.AttachedUCX, error)
+}
+
+// MergeNICs adds the counts of more to those of all, by the NICs' names, and returns the result. It may change both.
+func MergeNICs(all, more []*proto.NICStatus) []*proto.NICStatus {
+	for _, n := range more {
+		i := slices.IndexFunc(all, func(other *proto.NICStatus) bool { return other.GetName() == n.GetName() })
+		if i < 0 {
+			all = append(all, n)
+			continue
+		}
+		all[i].LockedBytes += n.GetLockedBytes()
+		all[i].Sessions += n.GetSessions()
+		all[i].MovedBytes += n.GetMovedBytes()
+		all[i].Failures += n.GetFailures()
+	}
+	return all
+}

@@ -6,7 +6,10 @@ package binding
 #cgo LDFLAGS: -lucp -lucs
 #include <stdio.h>
 #include <stdlib.h>
-#include "link.h"
+#include <string.h>
+#include "worker.h"
+
+extern char **environ;
 
 static ucs_status_t rd_map(ucp_context_h context, uintptr_t address, size_t length, ucs_memory_type_t type, ucp_mem_h *memh) {
   ucp_mem_map_params_t params = {
@@ -16,6 +19,15 @@ static ucs_status_t rd_map(ucp_context_h context, uintptr_t address, size_t leng
       .memory_type = type,
   };
   return ucp_mem_map(context, &params, memh);
+}
+
+static bool rd_has_setting_ending(const char *ending) {
+  size_t length = strlen(ending);
+  for (char **entry = environ; entry != NULL && *entry != NULL; entry++) {
+    size_t name_length = strcspn(*entry, "=");
+    if (strncmp(*entry, "UCX_", 4) == 0 && name_length >= length && strncmp(*entry + name_length - length, ending, length) == 0) return true;
+  }
+  return false;
 }
 
 // The caller frees the text.
@@ -41,6 +53,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/remotedram/remotedram/internal/base/fork"
@@ -49,6 +62,16 @@ import (
 
 // Version returns the version of the UCX library in use.
 func Version() string { return C.GoString(C.ucp_get_version_string()) }
+
+// AtLeast reports whether the UCX library in use has this version or a later one.
+func AtLeast(major, minor int) bool {
+	var hasMajor, hasMinor, hasRelease C.uint
+	C.ucp_get_version(&hasMajor, &hasMinor, &hasRelease)
+	return int(hasMajor) > major || int(hasMajor) == major && int(hasMinor) >= minor
+}
+
+// HasSettingEnding reports whether the name of any UCX_* variable in the environment has this ending.
+func HasSettingEnding(ending string) bool { return bool(C.rd_has_setting_ending(cString(ending))) }
 
 // Setting returns the environment variable UCX_name as UCX sees it. It asks libc, because in a C library Go's copy of
 // the environment lacks whatever the program has set since Go started.
@@ -74,11 +97,16 @@ func statusError(what string, status C.ucs_status_t) error {
 // Context is a UCP context: UCX with one choice of devices, transports and features. It is safe for concurrent use.
 type Context struct {
 	handle C.ucp_context_h
+	locked atomic.Int64
 }
 
-// NewContext starts a context. settings are named like UCX's environment variables without the "UCX_", and override
-// them. The context supports active messages, and also gets and puts if rma is set.
-func NewContext(settings map[string]string, rma bool) (*Context, error) {
+// LockedBytes returns the size of the host memory that is registered with the context.
+func (c *Context) LockedBytes() uint64 { return uint64(c.locked.Load()) }
+
+// NewContext starts a context. Settings are named like UCX's environment variables without the "UCX_", and override
+// them. Those in ifKnown are left out in a version of UCX that does not know them. The context supports active messages,
+// and also remote memory access if rma is set.
+func NewContext(settings, ifKnown map[string]string, rma bool) (*Context, error) {
 	// UCX loads its modules here, and a child that was forked halfway could not finish that.
 	defer fork.Delay()()
 	var config *C.ucp_config_t
@@ -91,6 +119,9 @@ func NewContext(settings map[string]string, rma bool) (*Context, error) {
 		if err := statusError(fmt.Sprintf("set UCX_%s=%s", name, value), status); err != nil {
 			return nil, err
 		}
+	}
+	for name, value := range ifKnown {
+		C.ucp_config_modify(config, cString(name), cString(value))
 	}
 	params := C.ucp_params_t{
 		field_mask:        C.UCP_PARAM_FIELD_FEATURES | C.UCP_PARAM_FIELD_MT_WORKERS_SHARED,
@@ -109,7 +140,7 @@ func NewContext(settings map[string]string, rma bool) (*Context, error) {
 	for fd := range OpenFiles("/dev/infiniband/") {
 		fork.CloseInChild(fd)
 	}
-	return &Context{handle}, nil
+	return &Context{handle: handle}, nil
 }
 
 // OpenFiles returns the paths of this process's open files that start with prefix, by descriptor.
@@ -139,7 +170,7 @@ func (c *Context) Transports() (names []string) {
 	return names
 }
 
-// Close ends the context. Its links and registrations must have been closed first.
+// Close ends the context. Its workers and registrations must have been closed first.
 func (c *Context) Close() { C.ucp_cleanup(c.handle) }
 
 // Registration is a range of memory that the context's devices can reach.
@@ -148,6 +179,11 @@ type Registration struct {
 	handle  C.ucp_mem_h
 	memory  C.ucs_memory_type_t
 	pinner  runtime.Pinner
+	// locked is its part of [Context.LockedBytes].
+	locked int64
+	// Pack returns the rkey, for the peer's [Endpoint.Unpack]. The caller must not change it. Whoever has it can read and
+	// write the whole range, because UCX gives a NIC both rights whatever it is asked for.
+	Pack func() ([]byte, error)
 }
 
 // Register registers host memory, which must not be empty. Go memory stays pinned until [Registration.Close].
@@ -173,12 +209,15 @@ func (c *Context) register(b []byte, memoryType C.ucs_memory_type_t) (*Registrat
 		r.pinner.Unpin()
 		return nil, err
 	}
-	r.handle = handle
+	r.handle, r.Pack = handle, sync.OnceValues(r.pack)
+	if memoryType == C.UCS_MEMORY_TYPE_HOST {
+		r.locked = int64(len(b))
+		c.locked.Add(r.locked)
+	}
 	return r, nil
 }
 
-// Pack returns the rkey, for the peer's [Link.Unpack]. Whoever has it can read and write the whole range.
-func (r *Registration) Pack() ([]byte, error) {
+func (r *Registration) pack() ([]byte, error) {
 	var packed unsafe.Pointer
 	var size C.size_t
 	if err := statusError("pack an rkey", C.ucp_rkey_pack(r.context.handle, r.handle, &packed, &size)); err != nil {
@@ -191,6 +230,7 @@ func (r *Registration) Pack() ([]byte, error) {
 // Close ends the registration. No transfer may be using it.
 func (r *Registration) Close() {
 	C.ucp_mem_unmap(r.context.handle, r.handle)
+	r.context.locked.Add(-r.locked)
 	r.pinner.Unpin()
 }
 

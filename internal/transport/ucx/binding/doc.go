@@ -1,20 +1,19 @@
 // Package binding wraps the UCX library, and is the only code that uses its communication API. It is empty without the
 // build tag "ucx". UCX's own Go binding has no RMA.
 //
-// A [Context] is UCX configured for one set of devices and transports. A [Link] is a UCX worker with a single endpoint,
-// and serves one session. It carries frames (message.go) and RMA (rma.go), and wait.go
-// explains how it makes progress. accelerator.go and domain.go use UCT, the layer below, to identify and copy device
-// memory.
+// A [Context] is UCX configured for one device. A [Worker] belongs to a context, and is shared by many sessions. Each
+// session has an [Endpoint] on it, which sends messages and reads the peer's memory. Nothing here writes a peer's memory.
+// wait.go explains how a worker makes progress. accelerator.go and domain.go use UCT, the layer below, to learn what a
+// device can do, and to identify and copy device memory.
 //
 // The package keeps these invariants:
 //
-//   - UCX's callbacks are written in C, and only update the link's C struct, which Go then reads. So C never calls Go,
-//     and Go enters C once for a whole batch of operations.
+//   - UCX's callbacks are written in C, and only queue events, which Go then takes. So C never calls Go, and Go enters C
+//     once for a whole batch of operations.
 //   - Memory that UCX keeps a pointer to is off the Go heap, or is pinned for as long as UCX may use it. Memory for RMA
 //     is registered explicitly, because UCX's memory hooks cannot see Go's allocator.
-//   - A link that fails destroys its worker before it reports the error. That ends its transfers in both directions,
-//     and is the fence that both ends rely on. It has been tested only with TCP and with reliable connections (RC). The
-//     DC and SRD transports keep no connection for each peer, so it may not hold for them.
+//   - A read is reported as finished, well or not, only when UCX can no longer write to its buffers.
 //
-// Link.mu and accelerator.mu are the only locks. Both are leaves.
+// The locks are Worker.mu and those of the accelerators. The functions that a caller gives to a worker or an endpoint run
+// under Worker.mu, so they must not call any worker or endpoint.
 package binding

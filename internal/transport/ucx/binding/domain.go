@@ -6,6 +6,7 @@ package binding
 #cgo LDFLAGS: -luct
 #include <uct/api/uct.h>
 #include <stdlib.h>
+#include "probe.h"
 
 // UCX's values differ between versions, so types go by their names.
 static const char *rd_type_name(ucs_memory_type_t type) { return ucs_memory_type_names[type]; }
@@ -16,7 +17,6 @@ import (
 	"iter"
 	"maps"
 	"slices"
-	"sync"
 	"unsafe"
 
 	"github.com/remotedram/remotedram/internal/base/fork"
@@ -124,11 +124,11 @@ type NIC struct {
 	TakesDMABuf bool
 }
 
-// NICs returns the RDMA devices that UCX can open, by device name without a port. Only the first call opens them.
-var NICs = sync.OnceValue(func() map[string]NIC {
+// NICs opens the RDMA devices of these UCT components, and describes them by device name without a port.
+func NICs(components []string) map[string]NIC {
 	nics := map[string]NIC{}
-	for d := range domains(func(component string) bool { return component == "ib" }) {
-		nic := NIC{TakesDMABuf: d.attributes.cap.flags&C.UCT_MD_FLAG_REG_DMABUF != 0}
+	for d := range domains(func(component string) bool { return slices.Contains(components, component) }) {
+		nic := NIC{TakesDMABuf: bool(C.rd_takes_dmabuf(&d.attributes))}
 		for t := range C.ucs_memory_type_t(C.UCS_MEMORY_TYPE_LAST) {
 			if d.attributes.cap.reg_mem_types>>t&1 != 0 {
 				nic.Registers = append(nic.Registers, typeName(t))
@@ -139,4 +139,18 @@ var NICs = sync.OnceValue(func() map[string]NIC {
 		C.uct_md_close(d.handle)
 	}
 	return nics
-})
+}
+
+// RaisesEvents reports whether a transport, whose component has the same name, wakes a sleeping worker when a message
+// arrives. It opens an interface on the first device that has the transport, and reports false if it cannot.
+func RaisesEvents(transport string) (raises bool) {
+	for d := range domains(func(component string) bool { return component == transport }) {
+		device, found := d.transports[transport]
+		raises = found && bool(C.rd_raises_events(d.handle, cString(transport), cString(device)))
+		C.uct_md_close(d.handle)
+		if found {
+			break
+		}
+	}
+	return raises
+}

@@ -2,123 +2,211 @@
 
 package binding
 
-// #include "link.h"
+// #include "worker.h"
 import "C"
 
 import (
 	"context"
-	"fmt"
+	"os"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/transport"
 )
 
-// Progress and waiting. A UCX worker does nothing by itself: messages arrive and operations complete only while
-// someone calls ucp_worker_progress. Here every goroutine that waits on a link does so, under the link's lock, and
-// thereby also completes the work of the others. A waiter goes through these steps:
+// Progress and waiting. A UCX worker does nothing by itself: messages arrive and reads end only while someone polls it.
+// Whoever polls also does the work of the worker's other sessions, and wakes just those for which something has happened.
 //
-//  1. It spins briefly. Each turn takes the lock, drives the worker, and checks the waiter's condition.
-//  2. If no one sleeps on the worker yet, it arms the worker and sleeps on the event descriptor, through Go's poller.
-//  3. Otherwise it sleeps on Link.woken, which that first sleeper closes when it wakes.
+// A goroutine that waits for something first spins, polling the worker itself, so a quick answer costs no wake-up. Then it
+// blocks on a channel of its own, and leaves the polling to the worker's driver, which is a goroutine. When the driver
+// finds nothing to do, it rests in one of three ways:
 //
-// The first sleeper is woken by an event, by its context, or by any goroutine that posts work or makes progress. The
-// last is needed because such a goroutine may consume the event that a sleeper was waiting for. After each wake-up,
-// all waiters check their conditions again.
-//
-// This relies on the device raising events. On Amazon's EFA the descriptor never wakes, so a sleeper would hang.
+//   - While waiters do the polling, it naps. Arming the device would make each of their operations raise an interrupt.
+//   - Otherwise it arms the device, and sleeps on the worker's event descriptor. One wake-up then serves all sessions.
+//   - If the device raises no events, as Amazon's EFA does not, it pauses for a time that grows while the worker is idle.
 
-// withWorker runs f under the lock, unless the worker has been destroyed.
-func (l *Link) withWorker(f func() error) error {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.err != nil {
-		return l.err
-	}
-	// Work that f posts may need progress that no event announces.
-	defer l.interruptLocked()
-	return f()
+const (
+	napTime = time.Millisecond
+	// A polled worker pauses for 1/idleShare of the time for which it has been idle, within these limits.
+	idleShare, minPause, maxPause = 8, 20 * time.Microsecond, time.Millisecond
+)
+
+// driver is the state of a worker's goroutine.
+type driver struct {
+	polled bool
+	// events becomes readable when the armed worker has work to do. wake ends a nap.
+	events  *os.File
+	wake    chan struct{}
+	running sync.WaitGroup
+	// These count the goroutines in each stage of [Await].
+	spinning, blocked atomic.Int32
+	napping           atomic.Bool
+
+	// Worker.mu guards the fields below.
+	armed bool
+	// used is whether another goroutine has started or done work since the driver last looked.
+	used bool
 }
 
-// pollLocked drives the worker, and reports whether the wait is over because ready is true or the link has failed. On a
-// failure it destroys the worker first, so that no caller sees an error while a transfer is still running.
-func (l *Link) pollLocked(ready func() bool) (done bool, err error) {
-	if l.err != nil {
-		return true, l.err
+// Await waits until ready returns true or ctx ends. Whatever makes ready true must then wake signal, which has a buffer of
+// one. workers are those from which that is expected.
+func Await(ctx context.Context, spinner *transport.Spinner, workers []*Worker, signal <-chan struct{}, ready func() bool) error {
+	if ready() || spin(spinner, workers, ready) {
+		return nil
 	}
-	if l.c.failure == C.UCS_OK && !ready() && C.rd_progress(l.c) != 0 {
-		l.interruptLocked()
+	for _, w := range workers {
+		w.blocked.Add(1)
+		w.endNap()
 	}
-	if l.c.failure == C.UCS_ERR_INVALID_PARAM {
-		l.destroyLocked(statusError("garbage in a UCX message", l.c.failure))
-	} else if l.c.failure != C.UCS_OK {
-		l.destroyLocked(fmt.Errorf("%w: %w", transport.ErrPeerGone, statusError("UCX", l.c.failure)))
-	}
-	return l.err != nil || ready(), l.err
-}
-
-// await drives the worker until ready is true, the link fails, or ctx ends. ready runs under the lock, which the caller
-// must not hold.
-func (l *Link) await(ctx context.Context, ready func() bool) (err error) {
-	done := l.spinner.Spin(func() (done bool) {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		done, err = l.pollLocked(ready)
-		return done
-	})
-	for !done {
-		if err := ctx.Err(); err != nil {
-			return err
+	defer func() {
+		for _, w := range workers {
+			w.blocked.Add(-1)
 		}
-		l.mu.Lock()
-		done, err = l.pollLocked(ready)
-		if !done {
-			l.sleepUnlocking(ctx)
-		}
-		l.mu.Unlock()
-	}
-	return err
-}
-
-// sleepUnlocking sleeps until something may have changed. It is called with the lock held, releases it while it
-// sleeps, and takes it again before it returns.
-func (l *Link) sleepUnlocking(ctx context.Context) {
-	if woken := l.woken; woken != nil {
-		l.mu.Unlock()
+	}()
+	for !ready() {
 		select {
-		case <-woken:
+		case <-signal:
 		case <-ctx.Done():
+			return ctx.Err()
 		}
-		l.mu.Lock()
-		return
 	}
-	// Arming fails if events are pending. Some devices raise no event for work that completed just before the arming,
-	// so drive the worker once more.
-	if C.ucp_worker_arm(l.c.worker) != C.UCS_OK || C.rd_progress(l.c) != 0 {
-		return
-	}
-	l.woken = make(chan struct{})
-	_ = l.events.SetReadDeadline(time.Time{})
-	l.mu.Unlock()
-
-	stop := context.AfterFunc(ctx, l.wakeSleeper)
-	if raw, err := l.events.SyscallConn(); err == nil {
-		_ = raw.Read(func(fd uintptr) bool { return transport.Poll(fd, unix.POLLIN) })
-	}
-	stop()
-
-	l.mu.Lock()
-	close(l.woken)
-	l.woken = nil
+	return nil
 }
 
-// interruptLocked makes all sleeping waiters check their conditions again.
-func (l *Link) interruptLocked() {
-	if l.woken != nil {
-		l.wakeSleeper()
+// spin polls the workers for a short time, and reports whether ready has become true.
+func spin(spinner *transport.Spinner, workers []*Worker, ready func() bool) bool {
+	for _, w := range workers {
+		w.spinning.Add(1)
+	}
+	done := spinner.Spin(func() bool {
+		for _, w := range workers {
+			w.tryPoll()
+		}
+		return ready()
+	})
+	for _, w := range workers {
+		w.spinning.Add(-1)
+		if w.blocked.Load() > 0 {
+			w.endNap()
+		}
+	}
+	return done
+}
+
+// tryPoll polls the worker, unless another goroutine is using it.
+func (w *Worker) tryPoll() {
+	if !w.mu.TryLock() {
+		return
+	}
+	defer w.mu.Unlock()
+	if w.err == nil && w.pollLocked() {
+		w.settleLocked()
 	}
 }
 
-// wakeSleeper ends the sleep on events, by setting a read deadline in the past. It needs no lock.
-func (l *Link) wakeSleeper() { _ = l.events.SetReadDeadline(time.Unix(0, 1)) }
+// pollLocked reports whether there was anything to do.
+func (w *Worker) pollLocked() bool {
+	worked := C.rd_progress(w.c) != 0
+	w.dispatchLocked()
+	return worked
+}
+
+// settleLocked follows work that may need further progress, which no event would announce. It has the driver look again.
+func (w *Worker) settleLocked() {
+	w.dispatchLocked()
+	w.used = true
+	if w.armed {
+		w.wakeLocked()
+	}
+}
+
+// wakeLocked ends the driver's sleep on the descriptor, by setting a read deadline in the past.
+func (w *Worker) wakeLocked() {
+	w.armed = false
+	_ = w.events.SetReadDeadline(time.Unix(0, 1))
+}
+
+func (w *Worker) endNap() {
+	if w.napping.Load() {
+		parallel.Wake(w.wake)
+	}
+}
+
+// rest is what the driver does between two polls.
+type rest int
+
+const (
+	noRest rest = iota
+	nap
+	sleep
+	pause
+	stop
+)
+
+// drive is the driver. It ends when the worker is destroyed.
+func (w *Worker) drive() {
+	defer func() { _ = w.events.Close() }()
+	descriptor, _ := w.events.SyscallConn() // It fails only for a nil file.
+	timer := time.NewTimer(napTime)
+	for lastBusy := time.Now(); ; {
+		switch w.step() {
+		case stop:
+			return
+		case pause:
+			// Go's own timers would round this up to a millisecond.
+			length := unix.NsecToTimespec(int64(min(max(time.Since(lastBusy)/idleShare, minPause), maxPause)))
+			_ = unix.Nanosleep(&length, nil) // A signal only shortens it.
+			continue
+		case sleep:
+			_ = descriptor.Read(func(fd uintptr) bool { return transport.Poll(fd, unix.POLLIN) })
+		case nap:
+			timer.Reset(napTime)
+			select {
+			case <-w.wake:
+			case <-timer.C:
+			}
+		case noRest:
+		}
+		lastBusy = time.Now()
+	}
+}
+
+// step polls the worker once, and prepares the rest that should follow.
+func (w *Worker) step() rest {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.armed = false
+	w.napping.Store(false)
+	if w.err != nil {
+		return stop
+	} else if w.pollLocked() {
+		return noRest
+	}
+	used := w.used
+	w.used = false
+	// This is set before the counts are read, so a waiter that changes them afterwards knows to end the nap.
+	w.napping.Store(true)
+	if w.spinning.Load() > 0 || used && w.blocked.Load() == 0 {
+		return nap
+	}
+	w.napping.Store(false)
+	switch {
+	case w.polled && used:
+		return noRest
+	case w.polled:
+		return pause
+	}
+	// Arming fails if events are pending. Some devices raise no event for work that ended just before the arming, so poll
+	// once more.
+	status := C.ucp_worker_arm(w.c.handle)
+	if worked := w.pollLocked(); worked || status != C.UCS_OK {
+		return noRest
+	}
+	w.armed = true
+	_ = w.events.SetReadDeadline(time.Time{})
+	return sleep
+}
