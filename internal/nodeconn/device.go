@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/remotedram/remotedram/internal/protocol/layout"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/transport/device"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
@@ -176,9 +175,6 @@ func (s *Session) transferMixed(ctx context.Context, dir Direction, extents []Ex
 	return s.Transfer(ctx, dir, host)
 }
 
-// maxDeviceCopy is how many bytes a device copies between two checks of the context.
-const maxDeviceCopy = 64 << 20
-
 // transferDirectly moves extents that are all on the device d, by RDMA or by a copy to or from the node's mapped memory.
 // After [transport.ErrUnregistered] the session still works, and the caller can stage them.
 func (s *Session) transferDirectly(ctx context.Context, dir Direction, d *device.Device, extents []Extent) error {
@@ -189,22 +185,7 @@ func (s *Session) transferDirectly(ctx context.Context, dir Direction, d *device
 		}
 		return err
 	}
-	defer layout.Fence()
-	for _, e := range extents {
-		mapped, err := s.Mapped().Slice(e.Addr+e.Offset, uint64(len(e.Buf)), dir == ToNode)
-		if err != nil {
-			return s.Fail(ctx, err)
-		}
-		for part := range slices.Chunk(e.Buf, maxDeviceCopy) {
-			if err := ctx.Err(); err != nil {
-				return err
-			} else if err := d.Copy(part, mapped[:len(part)], dir == FromNode); err != nil {
-				return err
-			}
-			mapped = mapped[len(part):]
-		}
-	}
-	return nil
+	return s.transferMapped(ctx, dir, d, extents)
 }
 
 // transferStaged moves extents that are on devices through buffers on the host, a part at a time.

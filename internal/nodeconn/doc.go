@@ -24,7 +24,7 @@
 //	call.go       how requests travel in frames
 //	transfer.go   moving the bytes of pinned and reserved values; transfer_two_sided.go does it with requests
 //	upload.go     the first two steps of a large put
-//	device.go     transfers to and from an accelerator's memory
+//	device.go     transfers to and from an accelerator's memory; device_mapped.go does them on shm
 //	watch.go      waiting for a key to change
 //	touch.go      reporting one-sided reads, for the node's eviction policy
 //

@@ -1,11 +1,13 @@
 // Package device tells an accelerator's memory, such as a GPU's, from the host's, and copies between the two. [Locator]
 // finds the device that a buffer lies on. [Staging] moves a device's buffers through host memory, for paths that cannot
-// reach them directly. The drivers come from package ucx, and package nodeconn chooses the route.
+// reach them directly. [PinCache] copies to and from a node's mapped memory, and pins the parts that are in use. The
+// drivers come from package ucx, and package nodeconn chooses the route.
 //
 // A device's memory is passed around as a []byte, but the CPU must never read or write its elements. So whatever keeps
 // such a slice also keeps its [Device]. A nil *Device stands for the host.
 //
-// The only lock is Locator.mu. It is a leaf, and is not held while a driver is called.
+// Locator.mu and PinCache.mu are leaves, and are not held while a driver is called. PinCache.pinMu comes before
+// PinCache.mu, and is held while a driver pins or unpins.
 package device
 
 import (
@@ -32,9 +34,10 @@ type Driver interface {
 	KeepsPins() bool
 	// Copy copies len(host) bytes in either direction, and returns once they have arrived.
 	Copy(onDevice, host []byte, toDevice bool) error
-	// Pin tries to page-lock host memory, which makes copies faster. The memory must never be unmapped. Pin may have an
-	// effect only on some threads, so callers repeat it.
-	Pin(host []byte)
+	// Pin page-locks writable host memory, which makes copies faster. A copy must then lie wholly inside that memory,
+	// or wholly outside it. unpin must be called before the memory is unmapped, and not during a copy. Both work on any
+	// thread. If the driver refuses, or has no use for pins, Pin returns an error and Copy still works.
+	Pin(host []byte) (unpin func(), err error)
 }
 
 // Allocation is the range of addresses [Start, End) on one device.
@@ -48,6 +51,8 @@ type Device struct {
 	Driver Driver
 	// Type and Name are UCX's names, such as "cuda-managed" and "GPU1". Name may be empty.
 	Type, Name string
+	// PCIAddress is the accelerator's address in lower case, such as "0000:3b:00.0". It is empty if it is unknown.
+	PCIAddress string
 	// Exports says that the driver can export the memory to a NIC as a dma-buf.
 	Exports bool
 	// Stated says that the caller stated the memory's type, and the driver did not recognize the address.

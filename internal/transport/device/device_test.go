@@ -20,7 +20,8 @@ type hostDriver struct {
 
 func (*hostDriver) CanCopy() bool   { return true }
 func (*hostDriver) KeepsPins() bool { return true }
-func (*hostDriver) Pin([]byte)      {}
+
+func (*hostDriver) Pin([]byte) (func(), error) { return nil, errors.ErrUnsupported }
 
 func (d *hostDriver) Identify(b []byte) (Allocation, bool) {
 	return Allocation{memory.Address(b), memory.Address(b) + uintptr(len(b)), &Device{Driver: d}}, true

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"sync"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/remotedram/remotedram/internal/base/memory"
 )
 
@@ -20,14 +22,15 @@ const (
 // a frozen node cannot take all the buffers.
 const MaxTransfersPerNode = maxTransfers / 2
 
-// Staging is the process's pool of host buffers for moving device memory. The buffers are never unmapped, because a
-// driver can unpin them only on the thread that pinned them, and a pin that outlived its pages would make later copies
-// use the wrong pages.
+// Staging is the process's pool of host buffers for moving device memory. The buffers are never unmapped, because some
+// drivers never unpin them, and a pin that outlived its pages would make later copies use the wrong pages.
 type Staging struct {
 	// Bytes spans all the buffers, so that they can be registered with a NIC at once.
 	Bytes []byte
 	// free has the pairs of buffers that no transfer is using.
 	free chan []byte
+	// pinOnce has a *sync.Once for each Driver, so that each is asked only once to pin Bytes.
+	pinOnce sync.Map
 }
 
 // SharedStaging returns the process's one [Staging]. The first call maps its buffers.
@@ -36,6 +39,8 @@ var SharedStaging = sync.OnceValues(func() (*Staging, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrUnusable, err)
 	}
+	// If a forked child shared these pages, the parent's next write could move it to new ones, away from those pinned.
+	_ = unix.Madvise(mapping.Bytes, unix.MADV_DONTFORK)
 	s := &Staging{Bytes: mapping.Bytes, free: make(chan []byte, maxTransfers)}
 	for i := range maxTransfers {
 		s.free <- s.Bytes[i*2*batchBytes:][:2*batchBytes]
@@ -66,7 +71,7 @@ func (s *Staging) Move(ctx context.Context, buffers []Buffer, toDevice bool, tra
 		return ctx.Err()
 	}
 	if len(buffers) > 0 {
-		buffers[0].Device.Driver.Pin(s.Bytes)
+		s.pin(buffers[0].Device.Driver)
 	}
 	rest := cursor{buffers: buffers}
 	for previous, turn := []Segment(nil), 0; ; turn++ {
@@ -92,6 +97,12 @@ func (s *Staging) Move(ctx context.Context, buffers []Buffer, toDevice bool, tra
 		}
 		previous = current
 	}
+}
+
+// pin has a driver pin the buffers for good, the first time that it uses them. A refusal only makes copies slower.
+func (s *Staging) pin(driver Driver) {
+	once, _ := s.pinOnce.LoadOrStore(driver, new(sync.Once))
+	once.(*sync.Once).Do(func() { _, _ = driver.Pin(s.Bytes) })
 }
 
 // copySegments copies one batch between the devices and the staging memory.

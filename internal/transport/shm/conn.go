@@ -16,6 +16,7 @@ import (
 	"github.com/remotedram/remotedram/internal/base/memory"
 	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/transport"
+	"github.com/remotedram/remotedram/internal/transport/device"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -30,6 +31,9 @@ type Conn struct {
 	mappings          []*memory.Mapping
 	ring              ring
 	requests, replies doorbell
+	// pins has a third mapping of the node's memory, which only devices copy from and to. Users get slices of the other
+	// two, and their own CUDA copies could fail if parts of those were pinned. It is nil until the memory is mapped.
+	pins *device.PinCache
 
 	// alive ends when the path fails or is shut down, and its cause says why.
 	alive context.Context
@@ -98,12 +102,18 @@ func (c *Conn) mapMemory(secret transport.Secret, size uint64) error {
 	defer unix.Close(fds[0])
 	defer unix.Close(fds[1])
 	c.requests, c.replies = doorbellOf(fds[2]), doorbellOf(fds[3])
+	var pinnable []byte
 	for _, m := range []struct {
 		into     *[]byte
 		fd       int
 		size     uint64
 		writable bool
-	}{{&c.readOnly, fds[0], size, false}, {&c.writable, fds[0], size, true}, {(*[]byte)(&c.ring), fds[1], ringSize, true}} {
+	}{
+		{&c.readOnly, fds[0], size, false},
+		{&c.writable, fds[0], size, true},
+		{&pinnable, fds[0], size, true},
+		{(*[]byte)(&c.ring), fds[1], ringSize, true},
+	} {
 		mapping, err := memory.MapFile(m.fd, m.size, m.writable)
 		if err != nil {
 			return err
@@ -111,6 +121,7 @@ func (c *Conn) mapMemory(secret transport.Secret, size uint64) error {
 		c.mappings = append(c.mappings, mapping)
 		*m.into = mapping.Bytes
 	}
+	c.pins = device.NewPinCache(pinnable)
 	return nil
 }
 
@@ -236,12 +247,15 @@ func (c *Conn) Memory() transport.Memory { return c }
 // ShutDown implements [transport.Conn].
 func (c *Conn) ShutDown() { c.fail(transport.ErrShutDown) }
 
-// Close implements [transport.Conn]. It closes the socket after it has unmapped the memory, because the node takes the
-// closed socket as proof that this client can no longer write.
+// Close implements [transport.Conn]. It unpins the memory, unmaps it, and only then closes the socket, because the node
+// takes the closed socket as proof that this client can no longer write.
 func (c *Conn) Close() {
 	_ = c.requests.Close()
 	_ = c.replies.Close()
 	c.waker.Wait() // it reads the ring
+	if c.pins != nil {
+		c.pins.Close()
+	}
 	for _, m := range c.mappings {
 		_ = m.Close()
 	}

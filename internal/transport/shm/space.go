@@ -7,8 +7,8 @@ import (
 	"github.com/remotedram/remotedram/internal/transport"
 )
 
-// space is the node's memory as the client sees it. It is mapped twice, so that a stray write through a read-only view
-// faults instead of corrupting a value.
+// space is the node's memory as the client's CPU sees it. It is mapped twice, so that a stray write through a read-only
+// view faults instead of corrupting a value.
 type space struct {
 	readOnly, writable []byte
 }

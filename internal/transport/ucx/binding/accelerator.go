@@ -3,13 +3,15 @@
 package binding
 
 /*
-#include <unistd.h>
+#cgo LDFLAGS: -ldl
 #include <ucs/sys/topo/base/topo.h>
 #include "copier.h"
 */
 import "C"
 
 import (
+	"errors"
+	"fmt"
 	"runtime"
 	"slices"
 	"strings"
@@ -95,16 +97,25 @@ func (a *accelerator) Identify(b []byte) (device.Allocation, bool) {
 		d := &device.Device{Driver: a, Type: typeName(key.memory)}
 		if key.device != C.UCS_SYS_DEVICE_ID_UNKNOWN {
 			d.Name = C.GoString(C.ucs_topo_sys_device_get_name(key.device))
+			d.PCIAddress = pciAddressOf(key.device)
 		}
-		// The only way to learn whether the memory can be exported as a dma-buf is to export it once.
-		if exported, ok := a.query(b, C.UCT_MD_MEM_ATTR_FIELD_DMABUF_FD); ok && exported.dmabuf_fd >= 0 {
-			d.Exports = true
-			C.close(exported.dmabuf_fd)
-		}
+		d.Exports = bool(C.rd_can_export(a.handle, addressOf(b), C.size_t(len(b))))
 		a.devices[key] = d
 	}
 	start := uintptr(attributes.base_address)
 	return device.Allocation{Start: start, End: start + uintptr(attributes.alloc_length), Device: a.devices[key]}, true
+}
+
+// pciAddressOf returns a device's address, such as "0000:3b:00.0", or "" if UCX does not know it.
+func pciAddressOf(id C.ucs_sys_device_t) string {
+	var buffer [32]C.char
+	C.ucs_topo_sys_device_bdf_name(id, &buffer[0], C.size_t(len(buffer)))
+	address := C.GoString(&buffer[0])
+	// For a device that it does not know, UCX writes a placeholder such as "<invalid>".
+	if !strings.Contains(address, ":") {
+		return ""
+	}
+	return address
 }
 
 func (a *accelerator) openCopier() (*C.rd_copier, error) {
@@ -116,7 +127,8 @@ func (a *accelerator) openCopier() (*C.rd_copier, error) {
 	return copier, nil
 }
 
-// Copy waits for an idle copier, since each may be used by only one thread at a time.
+// Copy waits for an idle copier, since each may be used by only one thread at a time. Each copier has its own CUDA
+// stream, so concurrent calls overlap.
 func (a *accelerator) Copy(onDevice, host []byte, toDevice bool) (err error) {
 	copier := <-a.copiers
 	defer func() { a.copiers <- copier }()
@@ -132,10 +144,15 @@ func (a *accelerator) Copy(onDevice, host []byte, toDevice bool) (err error) {
 	return err
 }
 
-func (a *accelerator) Pin(host []byte) {
-	// Only CUDA needs this. There it does nothing if the memory is pinned already, or if the thread has no CUDA
-	// context.
-	if a.Family() == "cuda" {
-		C.rd_pin(a.handle, addressOf(host), C.size_t(len(host)))
+// Pin supports only CUDA, which is the only driver that needs it.
+func (a *accelerator) Pin(host []byte) (unpin func(), err error) {
+	if a.Family() != "cuda" {
+		return nil, fmt.Errorf("pin memory for %s: %w", a.Family(), errors.ErrUnsupported)
 	}
+	var pinned C.rd_pinned
+	status := C.rd_pin(a.handle, addressOf(host), C.size_t(len(host)), &pinned)
+	if err := statusError("pin memory for cuda", status); err != nil {
+		return nil, err
+	}
+	return func() { C.rd_unpin(a.handle, pinned) }, nil
 }
