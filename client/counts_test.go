@@ -27,7 +27,7 @@ func counting(t *testing.T, test func(*testing.T, *client.Client)) {
 		}
 		must(t, path.Dial(t, node.Addr()).PutBatch(t.Context(), batch))
 		test(t, path.Dial(t, node.Addr()))
-	}, testutil.Emulated, testutil.Verbs)
+	}, testutil.Emulated, testutil.RDMA)
 }
 
 func costOf(c *client.Client, work func()) (cost ucx.Counts, frames uint64) {

@@ -194,7 +194,7 @@ func TestEveryPathWithEveryCaller(t *testing.T) {
 		for caller := range s.callers {
 			limited := !among("admin writer", caller)
 			c, err := s.dial(t, caller, options...)
-			if !among(withToken, caller) || limited && (path == testutil.Shm || path == testutil.Verbs) {
+			if !among(withToken, caller) || limited && (path == testutil.Shm || path == testutil.RDMA) {
 				if !errors.Is(err, kvstore.ErrDenied) || errors.Is(err, kvstore.ErrUnavailable) {
 					t.Errorf("%s got %v", caller, err)
 				}
@@ -230,7 +230,7 @@ func TestALimitedSessionThatAsksAnywayGetsNoMemory(t *testing.T) {
 			}
 			wantEnd(t, limited, "is not offered")
 		}
-	}, testutil.Emulated, testutil.Verbs)
+	}, testutil.Emulated, testutil.RDMA)
 }
 
 func TestOnlyNodesMaySendTheirRequests(t *testing.T) {

@@ -19,7 +19,7 @@ func TestAnEndedSessionsRkeyWritesNothing(t *testing.T) {
 		s := open(t, node.Addr())
 		conn, closeConn := attach(t, path, s)
 		defer closeConn()
-		late := []transport.Piece{{Addr: reserve(t, conn, size).Addr, Buf: pattern.New(1, size)}}
+		late := []transport.Piece{{Addr: reserve(t, conn, size).Addr, Buf: pattern.New(1, size), Handle: 1}}
 		must(t, conn.Memory().Write(t.Context(), late))
 		s.Close()
 		testutil.AwaitStatus(t, node.Addr(), testutil.NothingHeld)
@@ -36,7 +36,7 @@ func TestAnEndedSessionsRkeyWritesNothing(t *testing.T) {
 		if value, _, err := c.Get(t.Context(), "next"); pattern.Identify(value) != 2 {
 			t.Errorf("the new value has changed, or %v", err)
 		}
-	}, testutil.Emulated, testutil.Verbs)
+	}, testutil.Emulated, testutil.RDMA)
 }
 
 func TestATwoSidedSessionGetsNoRkeys(t *testing.T) {

@@ -82,13 +82,13 @@ func attach(t *testing.T, path testutil.Path, s *control.Session) (transport.Con
 	t.Helper()
 	devices, err := ucx.SelectDevices([]string{path.Devices})
 	must(t, err)
-	fabric := ucx.NewFabric(devices, true)
+	fabric := ucx.NewFabric(devices, ucx.Preference{HostMemory: true})
 	var conn transport.Conn
 	switch path.Transport {
 	case "shm":
 		conn, err = shm.Dial(t.Context(), s.Info.GetShmSocket(), s.Info.GetShmUser(), s.Secret, s.Info.GetLayout().GetSize())
 	case "ucx":
-		conn, _, err = fabric.Dial(t.Context(), bestChoice(s), s.LocalAddr, s.Secret, s.AttachUCX)
+		conn, _, err = fabric.Dial(t.Context(), bestChoice(s), ucx.Target{Local: s.LocalAddr, Secret: s.Secret, Attach: s.AttachUCX})
 	case "tcp":
 		conn, err = tcp.Dial(t.Context(), nodeconn.TCPDialer(auth.Anonymous, s.Address, false), s.Secret, s.Timeout)
 	default:
@@ -382,13 +382,13 @@ func TestGarbageOnTheGRPCPortEndsOnlyItsConnection(t *testing.T) {
 func TestADamagedWorkerAddressEndsOnlyItsSession(t *testing.T) {
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		withBystander(t, path, func(address string) {
-			for _, size := range []int{0, 8, 200} {
+			for _, size := range []int{1, 8, 200} {
 				s := open(t, address)
-				_, _ = s.AttachUCX(t.Context(), &proto.AttachUCX{Mode: s.Info.GetUcxModes()[0], WorkerAddress: noise(1, size)})
+				_, _ = s.AttachUCX(t.Context(), &proto.AttachUCX{Mode: s.Info.GetUcxModes()[0], WorkerAddresses: [][]byte{noise(1, size)}})
 				wantEnd(t, s, "address is damaged")
 			}
 		})
-	}, testutil.UCXOverTCP, testutil.Verbs)
+	}, testutil.UCXOverTCP, testutil.RDMA)
 }
 
 func TestAClientDialsOnlyTheSocketOfANode(t *testing.T) {
@@ -402,17 +402,19 @@ func TestAClientRefusesADamagedRkey(t *testing.T) {
 		s := open(t, path.Start(t, server.Config{Memory: 2 << 20}).Addr())
 		devices, err := ucx.SelectDevices([]string{path.Devices})
 		must(t, err)
-		fabric := ucx.NewFabric(devices, true)
+		fabric := ucx.NewFabric(devices, ucx.Preference{HostMemory: true})
 		defer fabric.Close()
-		_, _, err = fabric.Dial(t.Context(), bestChoice(s), s.LocalAddr, s.Secret,
-			func(ctx context.Context, req *proto.AttachUCX) (*proto.AttachedUCX, error) {
+		_, _, err = fabric.Dial(t.Context(), bestChoice(s), ucx.Target{
+			Local: s.LocalAddr, Secret: s.Secret,
+			Attach: func(ctx context.Context, req *proto.AttachUCX) (*proto.AttachedUCX, error) {
 				response, err := s.AttachUCX(ctx, req)
 				must(t, err)
-				response.GetRegions()[0].Rkey[0] ^= 0xff
+				response.GetNics()[0].GetRegions()[0].Rkey[0] ^= 0xff
 				return response, nil
-			})
+			},
+		})
 		if err == nil || !strings.Contains(err.Error(), "damaged") {
 			t.Errorf("got %v", err)
 		}
-	}, testutil.Emulated, testutil.Verbs)
+	}, testutil.Emulated, testutil.RDMA)
 }

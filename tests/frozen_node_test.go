@@ -45,7 +45,7 @@ func TestGetsNeedNoServerCPUUntilTheLeaseEnds(t *testing.T) {
 		}
 		node.Resume()
 		wantValue(t, reader, key(1), 2)
-	}, testutil.Shm, testutil.Verbs)
+	}, testutil.Shm, testutil.RDMA)
 }
 
 func TestAWriteToAFrozenNodeIsNeverSentTwice(t *testing.T) {

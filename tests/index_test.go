@@ -104,7 +104,7 @@ func TestTheIndexGivesItsMemoryBackToValues(t *testing.T) {
 		if requests > 0 {
 			t.Errorf("%d gets were requests to the node", requests)
 		}
-	}, testutil.Shm, testutil.Emulated, testutil.Verbs)
+	}, testutil.Shm, testutil.Emulated, testutil.RDMA)
 }
 
 func TestGetsAreRightWhileTheIndexGrowsAndShrinks(t *testing.T) {
@@ -130,5 +130,5 @@ func TestGetsAreRightWhileTheIndexGrowsAndShrinks(t *testing.T) {
 			fillNode(t, writer, "large/", 64<<10, 1)
 			must(t, writer.DeleteRange(t.Context(), "large/", "large0"))
 		}
-	}, testutil.Shm, testutil.Emulated, testutil.Verbs)
+	}, testutil.Shm, testutil.Emulated, testutil.RDMA)
 }

@@ -41,7 +41,7 @@ func TestALowLockLimitIsNamed(t *testing.T) {
 		}
 		process := testutil.Spawn(t, command)
 		const advice = "limit is 8.0 MiB; raise it with `ulimit -l`"
-		if path == testutil.Verbs {
+		if path == testutil.RDMA {
 			wantRefusal(t, process, "RDMA needs pinned memory", advice)
 			return
 		}
@@ -114,7 +114,7 @@ func TestAValueSpansRegions(t *testing.T) {
 		c := path.Dial(t, node.Addr)
 		put(t, c, "k", 1, 13<<20)
 		wantValue(t, c, "k", 1)
-	}, testutil.Emulated, testutil.Verbs)
+	}, testutil.Emulated, testutil.RDMA)
 }
 
 func TestMoreMemoryThanTheHostHasIsRefused(t *testing.T) {
@@ -132,7 +132,7 @@ func TestMoreMemoryThanTheCgroupAllowsIsRefused(t *testing.T) {
 		const join = "echo $$ >" + root + "/small/cgroup.procs"
 		wantRefusal(t, testutil.Spawn(t, after(join, path.ServeCommand(t, "--memory=256MiB"))), "the cgroup's limit is 200 MiB")
 		testutil.Ready(testutil.Spawn(t, after(join, path.ServeCommand(t, "--memory=64MiB"))))
-	}, testutil.Verbs)
+	}, testutil.RDMA)
 }
 
 // socketsOf returns what a node's descriptors refer to. A socket is "socket:[INODE]".

@@ -102,7 +102,7 @@ func TestHistoriesAreLinearizable(t *testing.T) {
 func TestHistoriesAreLinearizableWhileSpilling(t *testing.T) {
 	durabilities := map[testutil.Path]string{
 		testutil.Shm: "async", testutil.TCP: "none", testutil.UCXOverTCP: "none", testutil.Emulated: "none", testutil.GRPC: "sync",
-		testutil.Verbs: "async",
+		testutil.RDMA: "async",
 	}
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		must(t, race(t, testutil.Program(t, "actor"), path, testutil.Seed(t), "--durability", durabilities[path]))

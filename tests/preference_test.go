@@ -15,7 +15,7 @@ import (
 func TestWhatTheUserNamedIsNeverReplacedByTCP(t *testing.T) {
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node, devices, transports := path.Serve(t), "found: ", "found: "
-		if path == testutil.Verbs {
+		if path == testutil.RDMA {
 			devices, transports = devices+path.Devices, transports+"rc_verbs, ud_verbs"
 		}
 		for flag, want := range map[string]string{"--devices=mlx9_9": "is missing or down; " + devices, "--ucx-transports=srd": "srd; " + transports} {
@@ -28,7 +28,7 @@ func TestWhatTheUserNamedIsNeverReplacedByTCP(t *testing.T) {
 				}
 			}
 		}
-	}, testutil.UCXOverTCP, testutil.Verbs)
+	}, testutil.UCXOverTCP, testutil.RDMA)
 }
 
 func TestTransportsAreTriedInOrder(t *testing.T) {
@@ -51,7 +51,7 @@ func TestTransportsAreTriedInOrder(t *testing.T) {
 				t.Errorf("%+v gave %s", c, got)
 			}
 		}
-	}, testutil.Verbs)
+	}, testutil.RDMA)
 }
 
 func TestWorkersShareTheCalls(t *testing.T) {
@@ -80,5 +80,5 @@ func TestWorkersShareTheCalls(t *testing.T) {
 		})
 		must(t, c.Close())
 		testutil.AwaitStatus(t, address, testutil.NothingHeld)
-	}, testutil.UCXOverTCP, testutil.Verbs)
+	}, testutil.UCXOverTCP, testutil.RDMA)
 }

@@ -31,7 +31,7 @@ func TestUCXMovesRegisteredMemoryWithoutACopy(t *testing.T) {
 		if !zeroCopy["ucp_get"] || !zeroCopy["ucp_put"] {
 			t.Errorf("large transfers without a copy: %v", zeroCopy)
 		}
-	}, testutil.Verbs)
+	}, testutil.RDMA)
 }
 
 var operation = regexp.MustCompile(`ucp_[a-z]+`)

@@ -29,14 +29,15 @@ import (
 // Path is a way for a client to reach a node. [Path.Dial] checks that the client really takes it.
 type Path struct {
 	Name, Transport string
-	// Devices names the RDMA devices of both the client and the node.
-	Devices  string
+	// Devices names the RDMA devices of both the client and the node, with commas between them.
+	Devices string
+	// OneSided is whether the client follows the one-sided protocol, even if UCX only emulates it.
 	OneSided bool
 	// UCX is the UCX transport that the client's path must name, if any.
 	UCX string
 }
 
-// These are the paths. Where RDRAM_TEST_RDMA names an RDMA device, tests run only on Verbs. Elsewhere they run on
+// These are the paths. Where RDRAM_TEST_RDMA names RDMA devices, tests run only on RDMA. Elsewhere they run on
 // the other five. Emulated is the one-sided protocol over UCX's emulation of RDMA on TCP.
 var (
 	Shm        = Path{"shm", "shm", ucx.NoDevices, true, ""}
@@ -44,32 +45,44 @@ var (
 	Emulated   = Path{"ucx-one-sided", "ucx", ucx.NoDevices, true, "tcp/lo"}
 	TCP        = Path{"tcp", "tcp", ucx.NoDevices, false, ""}
 	GRPC       = Path{"grpc", "grpc", ucx.NoDevices, false, ""}
-	Verbs      = Path{"verbs", "ucx", os.Getenv("RDRAM_TEST_RDMA"), true, "rc_verbs/"}
+	RDMA       = Path{"rdma", "ucx", os.Getenv("RDRAM_TEST_RDMA"), true, rdmaTransport()}
 )
+
+// OnSim reports whether the RDMA devices are those of the provider sim, as in `make test-sim`.
+func OnSim() bool { return strings.HasPrefix(os.Getenv("RDRAM_TEST_RDMA"), "sim") }
+
+func rdmaTransport() string {
+	if OnSim() {
+		return "sim/"
+	}
+	return "rc_verbs/"
+}
 
 // All lists every path. UCXOverTCP is slow, and Emulated runs the same code for frames. So in `make test` only the tests
 // that ask for it, by name or through All, run on it.
-var All = []Path{Shm, TCP, UCXOverTCP, Emulated, GRPC, Verbs}
+var All = []Path{Shm, TCP, UCXOverTCP, Emulated, GRPC, RDMA}
 
 // Abrupt lists the usual paths on which a client may vanish in the middle of a transfer, and AbruptWithUCX all of them.
-// On Emulated, UCX aborts the node if its answer to a get or put meets a closed socket.
+// On Emulated, UCX aborts the node if its answer to a get meets a closed socket.
 var (
-	Abrupt        = []Path{Shm, TCP, GRPC, Verbs}
-	AbruptWithUCX = []Path{Shm, TCP, UCXOverTCP, GRPC, Verbs}
+	Abrupt        = []Path{Shm, TCP, GRPC, RDMA}
+	AbruptWithUCX = []Path{Shm, TCP, UCXOverTCP, GRPC, RDMA}
 )
 
 // InVM reports whether the test runs in the slow virtual machine of `make test-rdma`.
-func InVM() bool { return Verbs.Devices != "" }
+func InVM() bool { return onRDMA() && !OnSim() }
 
-// Run runs test as a subtest on each of the given paths, or on the usual ones if none is given. It leaves out Verbs
-// outside the virtual machine, and the other paths inside it.
+func onRDMA() bool { return RDMA.Devices != "" }
+
+// Run runs test as a subtest on each of the given paths, or on the usual ones if none is given. It leaves out RDMA
+// where there are no devices for it, and the other paths where there are.
 func Run(t *testing.T, test func(*testing.T, Path), paths ...Path) {
 	t.Helper()
 	if len(paths) == 0 {
 		paths = SomeOf(All, Shm, TCP, Emulated, GRPC)
 	}
 	for _, path := range paths {
-		if InVM() != (path == Verbs) {
+		if onRDMA() != (path == RDMA) {
 			continue
 		}
 		t.Run(path.Name, func(t *testing.T) {
@@ -82,9 +95,9 @@ func Run(t *testing.T, test func(*testing.T, Path), paths ...Path) {
 }
 
 // SomeOf returns the paths for a slow scenario in which the path plays only a small part. `make test` repeats it on the
-// chosen ones, while `make test-long` and the virtual machine keep all.
+// chosen ones, while `make test-long` and the runs on RDMA keep all.
 func SomeOf(all []Path, chosen ...Path) []Path {
-	if seed.Long() || InVM() {
+	if seed.Long() || onRDMA() {
 		return all
 	}
 	return chosen
@@ -92,8 +105,8 @@ func SomeOf(all []Path, chosen ...Path) []Path {
 
 func (p Path) skipElsewhere(t testing.TB) {
 	t.Helper()
-	if InVM() && p != Verbs {
-		t.Skip("this test runs outside the virtual machine")
+	if onRDMA() && p != RDMA {
+		t.Skip("this test runs where there are no RDMA devices")
 	}
 }
 
@@ -136,7 +149,8 @@ func (p Path) Dial(t testing.TB, address string) *client.Client {
 	c, err := client.Dial(t.Context(), address, client.WithTransport(p.Transport), client.WithDevices(p.Devices))
 	Must(t, err)
 	t.Cleanup(func() { Must(t, c.Close()) })
-	if got := c.Path(); got.Name != p.Transport || got.OneSided != p.OneSided || !strings.Contains(got.String(), p.UCX) {
+	if got := c.Path(); got.Name != p.Transport || got.OneSided != (p.OneSided && p != Emulated) || got.Emulated != (p == Emulated) ||
+		!strings.Contains(got.String(), p.UCX) {
 		t.Fatalf("the client's path is %v, want %+v", got, p)
 	}
 	return c

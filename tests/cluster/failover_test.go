@@ -52,7 +52,7 @@ func TestAFrozenReplacedPrimaryGivesNoStaleRead(t *testing.T) {
 			readers[i].Resume()
 			readers[i].Expect(want)
 		}
-	}, testutil.Shm, testutil.Verbs)
+	}, testutil.Shm, testutil.RDMA)
 }
 
 // The lease is so long that no failover can help.

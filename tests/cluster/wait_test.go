@@ -31,7 +31,7 @@ func TestAWaitLastsThroughAFailover(t *testing.T) {
 				generation, err := path.Dial(t, survivor).Put(t.Context(), key, nil)
 				testutil.Must(t, err)
 				waiter.Expect(generation.String())
-			}, testutil.Shm, testutil.TCP, testutil.Verbs)
+			}, testutil.Shm, testutil.TCP, testutil.RDMA)
 		})
 	}
 }

@@ -59,9 +59,9 @@ func TestTheRouteIsChosenAndLogged(t *testing.T) {
 			testutil.Shm: `direct reason="the node's memory is mapped`, testutil.Emulated: `direct reason="UCX emulates`,
 			testutil.UCXOverTCP: `staged reason="the ucx path is two-sided`, testutil.GRPC: `staged reason="the grpc path is two-sided`,
 			testutil.TCP:   `staged reason="the tcp path is two-sided`,
-			testutil.Verbs: `staged reason="` + path.Devices + ` cannot register cuda memory`,
+			testutil.RDMA: `staged reason="` + path.Devices + ` cannot register cuda memory`,
 		}[path]
-		if isReal && path == testutil.Verbs {
+		if isReal && path == testutil.RDMA {
 			t.Log(log)
 			return
 		}
@@ -182,7 +182,7 @@ func TestAFailedCopyStoresNothingAndSparesTheSession(t *testing.T) {
 			must(t, err)
 			must(t, reader.Close())
 		}
-	}, testutil.Shm, testutil.TCP, testutil.GRPC, testutil.Verbs)
+	}, testutil.Shm, testutil.TCP, testutil.GRPC, testutil.RDMA)
 }
 
 func TestDeadlinesLeaveTheDeviceAlone(t *testing.T) {

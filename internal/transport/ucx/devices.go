@@ -21,8 +21,8 @@ func NamesDevices(names []string) bool {
 }
 
 // SelectDevices returns the active RDMA ports to use, each as "device:port". A name is a device or one of its ports,
-// and it is an error if a name matches no active port. With no names, the result is every active port that
-// UCX_NET_DEVICES and UCX_TLS allow. The devices of [providers] are used only if they are named.
+// or several with commas between them. It is an error if a name matches no active port. With no names, the result is every
+// active port that UCX_NET_DEVICES and UCX_TLS allow. The devices of [providers] are used only if they are named.
 func SelectDevices(names []string) ([]string, error) {
 	return selectDevices(os.DirFS("/sys/class/infiniband"), names)
 }
@@ -49,6 +49,7 @@ func selectDevices(sys fs.FS, names []string) ([]string, error) {
 	if len(names) > 0 && !NamesDevices(names) {
 		return nil, nil
 	}
+	names = strings.FieldsFunc(strings.Join(names, ","), func(r rune) bool { return r == ',' || r == ' ' })
 	var active, found []string
 	states, _ := fs.Glob(sys, "*/ports/*/state") // the pattern is valid
 	for _, file := range states {
