@@ -51,7 +51,7 @@ demo: build
 	bin/rdram demo
 
 install: ucx
-	tools/install "$(DESTDIR)$(patsubst ~%,$(HOME)%,$(PREFIX))" $(UCX_LIB) $(if $(filter $(ENV),$(UCX_HOME)),bundle,link)
+	tools/install "$(DESTDIR)$(patsubst ~%,$(HOME)%,$(PREFIX))" $(UCX_LIB) $(if $(filter $(ENV),$(UCX_HOME)),bundle,link) $(CACHE)
 
 wheel: python-env
 	rm -rf bin/wheel
@@ -141,8 +141,7 @@ test-rdma: bazel planted installed-wheel
 	tools/rdma-vm $(CACHE) true
 	$(BAZEL_TEST) $(VERBOSE) --strategy=TestRunner=local --test_timeout=1200 --run_under='"$(CURDIR)/tools/rdma-vm" $(CACHE)' \
 	  $(if $(CI),--test_filter='$(VERBS_ONLY)') //third_party/ucx:all //client:all //server:all //tests:all //tests/cluster:all //tests/device:all //collective:all
-	tools/rdma-vm $(CACHE) tests/installed_rdma.sh bin/python/remotedram/_prefix
-	tools/rdma-vm $(CACHE) env PYTHONPATH=bin/python PYTHONDONTWRITEBYTECODE=1 $(PYTHON_ENV)/bin/python python/tests/fork_on_rdma.py
+	tools/rdma-vm $(CACHE) tests/installed_rdma.sh bin/python $(PYTHON_ENV)/bin/python $(UCX_LIB)
 
 # On a host with an NVIDIA GPU. `make test` runs the same on a pretend one.
 test-cuda: build installed-wheel

@@ -5,7 +5,8 @@ child loads a copy of the file, which has a runtime of its own. The inherited li
 already closed its sockets.
 
 UCX has a thread and locks too. If an ancestor has used it, the child also loads a copy of UCX. Those libraries find
-each other by name, so the copies get new names.
+each other by name, so the copies get new names. Only the UCX that the library links is copied: a wheel that bundles
+one may share its process with the host's, which has other names.
 """
 
 import mmap
@@ -25,8 +26,14 @@ _LIBRARY = PREFIX / "lib" / "librdram.so"
 
 # UCX's own libraries, each after those that it needs. libucm only holds the hooks in libc, which a process has once, and is shared.
 _UCX_CORE = ("libucs", "libuct", "libucp")
-_UCX_FILE = re.compile(r" (/.*/(libuc[pst]\w*)\.so\.0[.\d]*(?: \(deleted\))?)$", re.MULTILINE)
-_UCX_NAME = re.compile(rb"libuc[pst]\w*\.(so\.0)\0")
+# tools/bundle-ucx gives the libraries and symbols of a bundled UCX private names.
+_IS_BUNDLED = (PREFIX / "lib" / "remotedram").is_dir()
+_UCX_SUFFIX = r"rdram\.so" if _IS_BUNDLED else r"so\.0"
+_UCX_SYMBOL = "remotedram_ucs_log_init" if _IS_BUNDLED else "ucs_log_init"
+_UCX_FILE = re.compile(rf" (/.*/(libuc[pst]\w*)\.{_UCX_SUFFIX}[.\d]*(?: \(deleted\))?)$", re.MULTILINE)
+_UCX_NAME = re.compile(rf"libuc[pst]\w*\.({_UCX_SUFFIX})\0".encode())
+# libucs reads its settings from this path, which starts at its own folder.
+_UCX_SETTINGS = "../etc/ucx/ucx.conf"
 # A child cannot use a device that its parent's driver has opened.
 _DEVICE_MODULE = re.compile("cuda|rocm|gaudi|_ze|_gda")
 _MODULE_INITIALIZER = "ucs_module_global_init"
@@ -79,12 +86,13 @@ def _load_copies() -> None:
         raise OSError("the package has been reinstalled since its parent loaded it")
     ucx = _used_ucx()
     # A UCX that was loaded globally, as by MPI, would otherwise take the place of its copy.
-    flags = os.RTLD_DEEPBIND if ucx and _core.is_global("ucs_log_init") else os.RTLD_LOCAL
+    flags = os.RTLD_DEEPBIND if ucx and _core.is_global(_UCX_SYMBOL) else os.RTLD_LOCAL
     # Each descriptor stays open until the end, so that no two copies have the same path.
     # The copy of UCX must not look for modules, since those that it found would belong to the original.
     with ExitStack() as files, _variable("UCX_MODULE_DIR", os.devnull):
         for name, path in ucx:
-            copy = files.enter_context(_copy(Path(path), rename_ucx=True))
+            settings = files.enter_context(_open_settings(Path(path))) if name == "libucs" else None
+            copy = files.enter_context(_copy(Path(path), rename_ucx=True, settings=settings))
             _core.load_dependency(copy, flags, None if name in _UCX_CORE else _MODULE_INITIALIZER)
         _core.load(files.enter_context(_copy(_LIBRARY, rename_ucx=bool(ucx))), flags)
 
@@ -102,14 +110,30 @@ def _used_ucx() -> list[tuple[str, str]]:
 
 
 @contextmanager
-def _copy(library: Path, *, rename_ucx: bool) -> Iterator[str]:
-    """Yields the path of a copy in memory, which lasts for as long as it is loaded."""
+def _open_settings(libucs: Path) -> Iterator[int | None]:
+    """Yields a descriptor of the ucx.conf that came with libucs, or None if there is none to read."""
+    path = libucs.parent / _UCX_SETTINGS
+    if not os.access(path, os.R_OK):
+        yield None
+        return
+    with path.open("rb") as file:
+        yield file.fileno()
+
+
+@contextmanager
+def _copy(library: Path, *, rename_ucx: bool, settings: int | None = None) -> Iterator[str]:
+    """Yields the path of a copy in memory, which lasts for as long as it is loaded.
+
+    A copy of libucs reads its ucx.conf from the descriptor `settings`, which must stay open until it has loaded.
+    """
     with library.open("rb") as source, open(_core.memory_file(library.name), "r+b") as copy:
         shutil.copyfileobj(source, copy, 1 << 20)
         copy.flush()
         if rename_ucx:
             with mmap.mmap(copy.fileno(), 0) as image:
                 _rename_ucx(image)
+                if settings is not None:
+                    _redirect_settings(image, settings)
         # The loader also knows a library by its path, and an ancestor's copy may have had this descriptor.
         yield f"/proc/self/fd/{'./' * _loads}{copy.fileno()}"
 
@@ -117,4 +141,12 @@ def _copy(library: Path, *, rename_ucx: bool) -> Iterator[str]:
 def _rename_ucx(image: mmap.mmap) -> None:
     """Turns each name such as libucs.so.0 into one such as libucs.0002, of the same length."""
     for start, end in [name.span(1) for name in _UCX_NAME.finditer(image)]:
-        image[start:end] = b"%04d" % _loads
+        image[start:end] = b"%0*d" % (end - start, _loads)
+
+
+def _redirect_settings(libucs: mmap.mmap, descriptor: int) -> None:
+    """Replaces the path of ucx.conf. The copy's folder is /proc/self/fd, where a descriptor's number is a file's name."""
+    start = libucs.find(_UCX_SETTINGS.encode() + b"\0", 0)
+    if start >= 0:
+        name = b"%d\0" % descriptor
+        libucs[start : start + len(name)] = name

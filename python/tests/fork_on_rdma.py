@@ -1,13 +1,15 @@
-"""Checks, inside tools/rdma-vm, that a child and its child do RDMA with their parent's client, and keep none of its devices."""
+"""Checks, inside tools/rdma-vm, that a child and its child do RDMA with their parent's client, and keep none of its devices.
+
+fork_on_rdma.py ADDRESS
+"""
 
 import os
-import subprocess
+import sys
 from pathlib import Path
 
 import remotedram
-from remotedram._library import PREFIX
 
-DEVICE = os.environ["RDRAM_TEST_RDMA"]
+DEVICES = os.environ["RDRAM_TEST_RDMA"]
 
 
 def check(client, depth):
@@ -31,7 +33,5 @@ def open_devices():
 
 
 if __name__ == "__main__":
-    serve = [PREFIX / "bin/rdram", "serve", "--listen=127.0.0.1:0", "--memory=16MiB", f"--devices={DEVICE}", "--until-input-ends"]
-    node = subprocess.Popen(serve, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-    check(remotedram.Client(node.stdout.readline().split()[1], transport="ucx", devices=DEVICE), 2)
+    check(remotedram.Client(sys.argv[1], transport="ucx", devices=DEVICES), 2)
     print("forked children use RDMA")

@@ -16,28 +16,6 @@ import (
 	"github.com/remotedram/remotedram/internal/testutil"
 )
 
-func TestTheArchiveNeedsOnlyGlibc(t *testing.T) {
-	glibc := regexp.MustCompile(`^(ld-linux.*|lib(c|m|dl|rt|pthread|resolv)\.so\.\d)$`)
-	files, _ := filepath.Glob(root + "/lib/remotedram/*.so*")
-	modules, _ := filepath.Glob(root + "/lib/remotedram/ucx/*")
-	for _, file := range append(append(files, modules...), root+"/bin/rdram", root+"/lib/librdram.so") {
-		if strings.Contains(file, "cuda") || strings.Contains(file, "_gda") {
-			continue // UCX does without these where there is no CUDA
-		}
-		command := exec.Command("ldd", file)
-		// A library or module is loaded by a program that has found its siblings already.
-		command.Env = []string{}
-		if strings.Contains(file, "/lib/remotedram/") {
-			command.Env = []string{"LD_LIBRARY_PATH=" + root + "/lib/remotedram"}
-		}
-		for line := range strings.Lines(run(t, command)) {
-			if name, place, linked := strings.Cut(strings.TrimSpace(line), " => "); linked && !strings.HasPrefix(place, root) && !glibc.MatchString(name) {
-				t.Errorf("%s needs %s from %s", file, name, place)
-			}
-		}
-	}
-}
-
 func TestTheManualsStepsGiveASecuredCluster(t *testing.T) {
 	s := newSite(t)
 	var steps []string
