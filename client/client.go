@@ -120,3 +120,33 @@ func (c *Client) Path() Path {
 	p.UCXTransports, p.Skipped = slices.Clone(p.UCXTransports), slices.Clone(p.Skipped)
 	return p
 }
+
+// NIC describes an RDMA port that a client uses.
+type NIC struct {
+	// Name is the device and its port, such as "mlx5_0:1".
+	Name string
+	// NUMANode is -1 if it is not known.
+	NUMANode int
+	// Polled is whether the client must poll the device, because it raises no events.
+	Polled bool
+	// BitsPerSecond is the rate that the link reports, or 0.
+	BitsPerSecond uint64
+	// LockedBytes is the memory that is registered with the port. That of each port counts against `ulimit -l`.
+	LockedBytes uint64
+	// MovedBytes counts the bytes of one-sided gets and of large puts.
+	MovedBytes uint64
+	// Failures counts the times that a session has lost its connection on this port, and has gone on over others.
+	Failures uint64
+}
+
+// String returns a line such as "mlx5_0:1 (200 Gb/s, NUMA node 0): 1.0 GiB locked, 3.0 TiB moved".
+func (n NIC) String() string { return nodeconn.NIC(n).String() }
+
+// NICs returns the RDMA ports that the client has opened, with their counts so far. It opens them for its first
+// session over RDMA.
+func (c *Client) NICs() (all []NIC) {
+	for _, status := range c.dialer.NICs() {
+		all = append(all, NIC(nodeconn.NICOf(status)))
+	}
+	return all
+}

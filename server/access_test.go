@@ -194,14 +194,14 @@ func TestEveryPathWithEveryCaller(t *testing.T) {
 		for caller := range s.callers {
 			limited := !among("admin writer", caller)
 			c, err := s.dial(t, caller, options...)
-			if !among(withToken, caller) || limited && (path == testutil.Shm || path == testutil.RDMA) {
+			if !among(withToken, caller) || limited && (path.Transport == "shm" || path.Transport == "ucx") {
 				if !errors.Is(err, kvstore.ErrDenied) || errors.Is(err, kvstore.ErrUnavailable) {
 					t.Errorf("%s got %v", caller, err)
 				}
 				continue
 			}
 			must(t, err)
-			if p := c.Path(); p.Checked != limited || p.OneSided != (path.OneSided && !limited) || strings.Contains(fmt.Sprint(p, p.Skipped), "check") != limited {
+			if p := c.Path(); p.Checked != limited || (p.OneSided || p.Emulated) != path.OneSided || strings.Contains(fmt.Sprint(p, p.Skipped), "check") != limited {
 				t.Errorf("%s took %v, and skipped %q", caller, p, p.Skipped)
 			}
 			for name, call := range calls(t.Context(), c) {
@@ -226,11 +226,11 @@ func TestALimitedSessionThatAsksAnywayGetsNoMemory(t *testing.T) {
 			must(t, socket.Close())
 			limited = s.open(t, caller)
 			if attached, _ := limited.AttachUCX(t.Context(), &proto.AttachUCX{Mode: full.Info.GetUcxModes()[0]}); attached != nil {
-				t.Errorf("%s was given rkeys", caller)
+				t.Errorf("%s was given a UCX address", caller)
 			}
 			wantEnd(t, limited, "is not offered")
 		}
-	}, testutil.Emulated, testutil.RDMA)
+	}, testutil.UCXOverTCP, testutil.Emulated, testutil.RDMA)
 }
 
 func TestOnlyNodesMaySendTheirRequests(t *testing.T) {

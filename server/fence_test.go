@@ -12,7 +12,7 @@ import (
 )
 
 // The client would notice its session's end and stop writing. This one does not.
-func TestAnEndedSessionsRkeyWritesNothing(t *testing.T) {
+func TestAnEndedSessionWritesNothing(t *testing.T) {
 	const size = 1 << 20
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		node := path.Start(t, server.Config{Memory: 2 << 20})
@@ -31,10 +31,51 @@ func TestAnEndedSessionsRkeyWritesNothing(t *testing.T) {
 		ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
 		defer cancel()
 		if conn.Memory().Write(ctx, late) == nil {
-			t.Error("a write with the old rkey succeeded")
+			t.Error("a write of the ended session succeeded")
 		}
 		if value, _, err := c.Get(t.Context(), "next"); pattern.Identify(value) != 2 {
 			t.Errorf("the new value has changed, or %v", err)
+		}
+	}, testutil.Emulated, testutil.RDMA)
+}
+
+// On some transports the read itself still works, because the rkey lives on.
+func TestAnEndedSessionsReadOfPinnedMemoryFails(t *testing.T) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
+		node := path.Start(t, server.Config{Memory: 2 << 20})
+		s := open(t, node.Addr())
+		conn, closeConn := attach(t, path, s)
+		defer closeConn()
+		held := []transport.Piece{{Addr: reserve(t, conn, 100).Addr, Buf: make([]byte, 100), Handle: 1}}
+		must(t, conn.Memory().Read(t.Context(), held))
+		s.Close()
+		testutil.AwaitStatus(t, node.Addr(), testutil.NothingHeld)
+		// The next session gets the same word.
+		path.Dial(t, node.Addr())
+		testutil.WantError(t, conn.Memory().Read(t.Context(), held), transport.ErrPeerGone)
+	}, testutil.RDMA)
+}
+
+func TestAWriteOutsideTheSessionsReservationEndsTheSession(t *testing.T) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
+		node := path.Start(t, server.Config{Memory: 2 << 20})
+		for name, change := range map[string]func(*transport.Piece){
+			"another handle": func(p *transport.Piece) { p.Handle = 2 },
+			"before":         func(p *transport.Piece) { p.Addr-- },
+			"after":          func(p *transport.Piece) { p.Addr += 4096 },
+		} {
+			s := open(t, node.Addr())
+			conn, closeConn := attach(t, path, s)
+			piece := transport.Piece{Addr: reserve(t, conn, 100).Addr, Buf: make([]byte, 100), Handle: 1}
+			change(&piece)
+			// Only a real client would learn from its gRPC stream that the session has ended.
+			ctx, cancel := context.WithCancel(t.Context())
+			context.AfterFunc(s.Alive, cancel)
+			if conn.Memory().Write(ctx, []transport.Piece{piece}) == nil {
+				t.Errorf("a write to %s succeeded", name)
+			}
+			cancel()
+			closeConn()
 		}
 	}, testutil.Emulated, testutil.RDMA)
 }

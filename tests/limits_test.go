@@ -35,6 +35,7 @@ func wantRefusal(t *testing.T, node *testutil.Process, words ...string) {
 
 func TestALowLockLimitIsNamed(t *testing.T) {
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
+		testutil.SkipOnSim(t, "it locks no memory")
 		command := after("ulimit -l 8192", path.ServeCommand(t))
 		if os.Geteuid() == 0 {
 			command = asNobody(t, command)
@@ -124,6 +125,7 @@ func TestMoreMemoryThanTheHostHasIsRefused(t *testing.T) {
 // This runs in the virtual machine alone, whose cgroups are the test's to change.
 func TestMoreMemoryThanTheCgroupAllowsIsRefused(t *testing.T) {
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
+		testutil.SkipOnSim(t, "the cgroups are the host's")
 		const root = "/sys/fs/cgroup"
 		must(t, unix.Mount("cgroup2", root, "cgroup2", 0, ""))
 		must(t, os.WriteFile(filepath.Join(root, "cgroup.subtree_control"), []byte("+memory"), 0))

@@ -14,9 +14,11 @@ import (
 
 func TestWhatTheUserNamedIsNeverReplacedByTCP(t *testing.T) {
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
+		testutil.SkipOnSim(t, "it is not among the host's devices")
 		node, devices, transports := path.Serve(t), "found: ", "found: "
 		if path == testutil.RDMA {
-			devices, transports = devices+path.Devices, transports+"rc_verbs, ud_verbs"
+			first, _, _ := strings.Cut(path.Devices, ",")
+			devices, transports = devices+first, transports+"rc_verbs, ud_verbs"
 		}
 		for flag, want := range map[string]string{"--devices=mlx9_9": "is missing or down; " + devices, "--ucx-transports=srd": "srd; " + transports} {
 			for _, command := range []*exec.Cmd{
@@ -33,6 +35,7 @@ func TestWhatTheUserNamedIsNeverReplacedByTCP(t *testing.T) {
 
 func TestTransportsAreTriedInOrder(t *testing.T) {
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
+		testutil.SkipOnSim(t, "it has only one transport")
 		both, rdma, tcp := path.Serve(t), path.Serve(t, "--ucx-transports=rc"), testutil.Ready(testutil.Spawn(t, exec.Command(
 			testutil.Program(t, "rdram"), "serve", "--listen=127.0.0.1:0", "--memory=2MiB", "--partitions=16", "--ucx-transports=tcp")))
 		for _, c := range []struct{ address, transports, want string }{

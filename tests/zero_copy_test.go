@@ -11,27 +11,36 @@ import (
 // UCX reports the protocol that it chose for each range of sizes.
 func TestUCXMovesRegisteredMemoryWithoutACopy(t *testing.T) {
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
-		node := path.Serve(t)
+		testutil.SkipOnSim(t, "it may be built on a UCX that has no such report")
 		t.Setenv("UCX_PROTO_INFO", "y")
 		t.Setenv("UCX_PROTO_EMULATION_ENABLE", "n")
+		node := path.Serve(t)
 		actor := startActor(t, path, node)
 		ask(t, actor, "ok", "put", "k", 1<<20, 1)
 		ask(t, actor, 1, "get", "k")
 		actor.Kill()
-		var table string
-		zeroCopy := map[string]bool{}
-		for line := range strings.Lines(actor.Log()) {
-			if name := operation.FindString(line); name != "" {
-				table = name
-			}
-			if strings.Contains(line, "..inf") {
-				zeroCopy[table] = strings.Contains(line, "zero-copy")
-			}
+		node.Kill()
+		if !readsWithoutACopy(actor.Log()) {
+			t.Error("the client copies what it gets")
 		}
-		if !zeroCopy["ucp_get"] || !zeroCopy["ucp_put"] {
-			t.Errorf("large transfers without a copy: %v", zeroCopy)
+		if !readsWithoutACopy(node.Log()) {
+			t.Error("the node copies what it pulls")
 		}
 	}, testutil.RDMA)
+}
+
+// readsWithoutACopy reports whether a log's last table for gets has a zero-copy protocol for the largest sizes.
+func readsWithoutACopy(log string) (zeroCopy bool) {
+	var table string
+	for line := range strings.Lines(log) {
+		if name := operation.FindString(line); name != "" {
+			table = name
+		}
+		if table == "ucp_get" && strings.Contains(line, "..inf") {
+			zeroCopy = strings.Contains(line, "zero-copy")
+		}
+	}
+	return zeroCopy
 }
 
 var operation = regexp.MustCompile(`ucp_[a-z]+`)

@@ -34,10 +34,12 @@ type statusJSON struct {
 type pathJSON struct {
 	Path          string   `json:"path"`
 	OneSided      bool     `json:"one_sided"`
+	Emulated      bool     `json:"emulated"`
 	UCXTransports []string `json:"ucx_transports"`
 	Skipped       []string `json:"skipped"`
 	Checked       bool     `json:"checked"`
 	Encrypted     bool     `json:"encrypted"`
+	NICs          []string `json:"nics"`
 }
 
 // messageJSON is a protobuf message for encoding/json. Protobuf's own JSON would print 64-bit numbers as strings.
@@ -47,6 +49,7 @@ type messageJSON map[string]any
 type report struct {
 	*proto.StatusResponse
 	path client.Path
+	nics []client.NIC
 }
 
 // newStatus returns `rdram status`. An unhealthy cluster exits with 1 and prints no error, because the status says what is
@@ -88,7 +91,7 @@ func askStatus(ctx context.Context, conn *connection) (report, error) {
 	var answer report // valid only if with succeeds, since its work may otherwise still be running
 	err := conn.with(ctx, func(ctx context.Context, store *client.Client) error {
 		status, err := control.Status(ctx, store.Path().Address)
-		answer = report{status, store.Path()}
+		answer = report{status, store.Path(), store.NICs()}
 		return err
 	})
 	if errors.Is(err, kvstore.ErrFull) {
@@ -154,7 +157,13 @@ func printStatusJSON(status report) error {
 	out := statusJSON{
 		Cluster: fieldsOf(status.GetCluster().ProtoReflect()),
 		// The lists are copied so that an empty one prints as [] and not as null.
-		Client: pathJSON{path.Name, path.OneSided, append([]string{}, path.UCXTransports...), append([]string{}, path.Skipped...), path.Checked, path.Encrypted},
+		Client: pathJSON{
+			Path: path.Name, OneSided: path.OneSided, Emulated: path.Emulated, Checked: path.Checked, Encrypted: path.Encrypted,
+			UCXTransports: append([]string{}, path.UCXTransports...), Skipped: append([]string{}, path.Skipped...), NICs: []string{},
+		},
+	}
+	for _, nic := range status.nics {
+		out.Client.NICs = append(out.Client.NICs, nic.Name)
 	}
 	for _, node := range status.GetNodes() {
 		out.Nodes = append(out.Nodes, fieldsOf(node.ProtoReflect()))

@@ -12,6 +12,7 @@ import (
 	"github.com/dustin/go-humanize"
 
 	"github.com/remotedram/remotedram/internal/cli/doctor"
+	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -60,6 +61,9 @@ func printStatus(r report, verbose bool) error {
 	}
 	text.WriteString("\n")
 	row("this client", "%v to %s", r.path, r.path.Address)
+	for _, nic := range r.nics {
+		row("", "%v", nic)
+	}
 	for _, reason := range r.path.Skipped {
 		row("", "skipped %s", reason)
 	}
@@ -145,6 +149,9 @@ func writeDetail(row func(name, format string, args ...any), node *proto.NodeSta
 	row("compaction", "%d runs, %s moved", pool.GetCompactions(), size(pool.GetMovedBytes()))
 	row("sessions", "%d", node.GetSessions())
 	row("paths", "%s; RDMA devices: %s", strings.Join(node.GetPaths(), ", "), cmp.Or(strings.Join(node.GetRdmaDevices(), ", "), "none"))
+	for _, nic := range node.GetNics() {
+		row("", "%v, sessions: %d", nodeconn.NICOf(nic), nic.GetSessions())
+	}
 	if len(node.GetPeerPaths()) > 0 {
 		row("to nodes", "%s", strings.Join(node.GetPeerPaths(), ", "))
 	}

@@ -51,6 +51,14 @@ var (
 // OnSim reports whether the RDMA devices are those of the provider sim, as in `make test-sim`.
 func OnSim() bool { return strings.HasPrefix(os.Getenv("RDRAM_TEST_RDMA"), "sim") }
 
+// SkipOnSim skips a test that the provider sim cannot run, for the given reason.
+func SkipOnSim(t testing.TB, reason string) {
+	t.Helper()
+	if OnSim() {
+		t.Skip("not on sim, since " + reason)
+	}
+}
+
 func rdmaTransport() string {
 	if OnSim() {
 		return "sim/"

@@ -58,8 +58,8 @@ func TestTheRouteIsChosenAndLogged(t *testing.T) {
 		want := map[testutil.Path]string{
 			testutil.Shm: `direct reason="the node's memory is mapped`, testutil.Emulated: `direct reason="UCX emulates`,
 			testutil.UCXOverTCP: `staged reason="the ucx path is two-sided`, testutil.GRPC: `staged reason="the grpc path is two-sided`,
-			testutil.TCP:   `staged reason="the tcp path is two-sided`,
-			testutil.RDMA: `staged reason="` + path.Devices + ` cannot register cuda memory`,
+			testutil.TCP:  `staged reason="the tcp path is two-sided`,
+			testutil.RDMA: `staged reason="` + path.Devices[strings.LastIndex(path.Devices, ",")+1:] + ` cannot register cuda memory`,
 		}[path]
 		if isReal && path == testutil.RDMA {
 			t.Log(log)

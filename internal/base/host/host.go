@@ -1,4 +1,4 @@
-// Package host identifies the machine that the process runs on. It has no locks.
+// Package host identifies the machine that the process runs on, and its network interfaces. It has no locks.
 package host
 
 import (

@@ -10,6 +10,7 @@ import (
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/base/parallel"
+	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/kvstore"
@@ -80,17 +81,28 @@ func (f *findings) checkNode(ctx context.Context, address string, hasRDMA bool, 
 	}
 	defer c.Close()
 	before := time.Now()
-	answer, err := control.Call(ctx, address, proto.NodeClient.Status, &proto.StatusRequest{Alone: true})
-	if err != nil || len(answer.GetNodes()) == 0 {
+	node, err := statusAlone(ctx, address)
+	if err != nil {
 		f.add(Failure, "look at that node's log", "%s gives no status: %v", address, err)
 		return
 	}
-	node := answer.GetNodes()[0]
 	after := time.Now()
 	f.path(c.Path(), node, hasRDMA)
+	f.nics(c, node)
 	f.routes(c.Path())
 	f.clock(node, before, after)
 	f.node(node)
+}
+
+// statusAlone returns a node's own status, for which it asks no other node.
+func statusAlone(ctx context.Context, address string) (*proto.NodeStatus, error) {
+	answer, err := control.Call(ctx, address, proto.NodeClient.Status, &proto.StatusRequest{Alone: true})
+	if err != nil {
+		return nil, err
+	} else if len(answer.GetNodes()) == 0 {
+		return nil, errors.New("its answer is empty")
+	}
+	return answer.GetNodes()[0], nil
 }
 
 // path reports the path to a node. If it is not one-sided, the fix names the most likely reason.
@@ -102,10 +114,14 @@ func (f *findings) path(p client.Path, node *proto.NodeStatus, hasRDMA bool) {
 	switch {
 	case p.OneSided:
 		f.ok("%s", text)
+	case p.Emulated:
+		f.add(Warning, "--emulate-rdma is only for development; start the node without it", "%s", text)
 	case p.Checked:
 		f.add(Warning, "only a read-write or admin token for all keys gets shared memory and RDMA", "%s", text)
 	case slices.ContainsFunc(p.Skipped, func(why string) bool { return strings.Contains(why, "--shm-users") }):
 		f.add(Warning, "add your user to the node's --shm-users", "%s", text)
+	case slices.ContainsFunc(p.Skipped, func(why string) bool { return strings.Contains(why, "would emulate") }):
+		f.add(Warning, "UCX cannot have these NICs read by themselves; on EFA, use an instance type with RDMA read", "%s", text)
 	case !slices.Contains(node.GetPaths(), "shm"):
 		f.add(Warning, "the node requires encryption, which rules out shared memory and RDMA; see its --require-encryption", "%s", text)
 	case len(p.Skipped) == 0:
@@ -116,6 +132,26 @@ func (f *findings) path(p client.Path, node *proto.NodeStatus, hasRDMA bool) {
 		f.add(Warning, "the node uses no RDMA device; run `rdram doctor` on its host", "%s", text)
 	default:
 		f.add(Warning, "both ends have RDMA; check that they share a fabric, with `ucx_perftest` or `ibv_rc_pingpong`", "%s", text)
+	}
+}
+
+// nics reports the node's RDMA ports, and warns of any port of this host that the session does without.
+func (f *findings) nics(c *client.Client, node *proto.NodeStatus) {
+	const fix = "check that port's cable, switch and error counters, and that it reaches the port of the same rank on the other host"
+	f.check = "nic"
+	for _, nic := range node.GetNics() {
+		if nic.GetFailures() > 0 {
+			f.add(Warning, fix, "%s has %v", node.GetAddress(), nodeconn.NICOf(nic))
+		} else {
+			f.ok("%s has %v", node.GetAddress(), nodeconn.NICOf(nic))
+		}
+	}
+	path := c.Path()
+	for _, nic := range c.NICs() {
+		isUsed := slices.ContainsFunc(path.UCXTransports, func(transport string) bool { return strings.HasSuffix(transport, "/"+nic.Name) })
+		if path.Name == "ucx" && !isUsed {
+			f.add(Warning, fix, "this host's %s does not reach %s", nic.Name, node.GetAddress())
+		}
 	}
 }
 

@@ -1,8 +1,9 @@
 // Package doctor has the checks of `rdram doctor`. They find what would make a node fail or run slowly, on this host
-// ([Host], [CheckAccelerators]) and between this host and a cluster ([CheckCluster]).
+// ([Host], [CheckAccelerators]) and between this host and a cluster ([CheckCluster]). [Fabric] also
+// moves data between this host and one node.
 //
-// A check changes nothing, and reports a problem as a [Finding] with a fix, never as an error. The package has no
-// locks: checks that run concurrently each collect their own findings.
+// No check changes anything but its own keys. It reports a problem as a [Finding] with a fix, never as an error. The
+// package has no locks: checks that run concurrently each collect their own findings.
 package doctor
 
 import "fmt"

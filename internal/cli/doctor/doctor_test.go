@@ -63,6 +63,66 @@ func TestEachFaultOfAHostIsFoundAlone(t *testing.T) {
 	}
 }
 
+func TestLockedMemoryCountsOnceForEachPort(t *testing.T) {
+	root := fstest.MapFS{}
+	for i, state := range []string{"4: ACTIVE", "4: ACTIVE", "4: ACTIVE", "1: DOWN"} {
+		root[fmt.Sprintf("sys/class/infiniband/mlx5_%d/ports/1/state", i)] = &fstest.MapFile{Data: []byte(state)}
+	}
+	for _, c := range []struct {
+		gibibytes     uint64
+		devices, want string
+	}{
+		{6, "", ""},
+		{5, "", "warn memlock the limit is 5.0 GiB, under twice the 3.0 GiB that RDMA locks"},
+		{2, "", "warn memlock the limit is 2.0 GiB, but 3 RDMA ports lock 1.0 GiB each, so a node uses only some"},
+		{1, "mlx5_0 mlx5_1", "fail memlock the limit is 1.0 GiB, but 2 RDMA ports lock 1.0 GiB each"},
+		{2, "mlx5_0", ""},
+		{1, "none", ""},
+	} {
+		f := &findings{check: "memlock"}
+		Host{Root: root, Memory: 1 << 30, Devices: strings.Fields(c.devices), Locked: c.gibibytes << 30}.memlock(f)
+		if got := problems(t, f.all); !strings.HasPrefix(got, c.want) || c.want == "" && got != "" {
+			t.Errorf("%+v gave %q", c, got)
+		}
+	}
+}
+
+func TestARateIsComparedWithTheLinks(t *testing.T) {
+	for _, c := range []struct {
+		rate, link float64
+		replicated bool
+		level      Level
+		want       string
+	}{
+		{180e9, 200e9, false, OK, "gets of 16 MiB run at 180 Gb/s, 90% of the link's 200 Gb/s"},
+		{40e9, 200e9, false, Warning, "gets of 16 MiB run at 40 Gb/s, 20% of the link's 200 Gb/s"},
+		{40e9, 200e9, true, OK, "gets of 16 MiB run at 40 Gb/s with replication, 20% of the link's 200 Gb/s"},
+		{1.5e9, 0, false, OK, "gets of 16 MiB run at 1.5 Gb/s; the link reports no rate"},
+	} {
+		f := new(findings)
+		f.compareWithLink("get", 16<<20, c.rate, c.link, c.replicated)
+		if got := f.all[0]; got.Level != c.level || got.Text != c.want {
+			t.Errorf("%+v gave %+v", c, got)
+		}
+	}
+}
+
+func TestAPortThatCarriesLittleIsFound(t *testing.T) {
+	f := new(findings)
+	f.shares([]client.NIC{{Name: "a"}, {Name: "b", MovedBytes: 900}}, []client.NIC{{Name: "a", MovedBytes: 900}, {Name: "b", MovedBytes: 1000}})
+	if got := problems(t, f.all); !strings.Contains(got, "10% went over b") || strings.Count(got, "\n") != 1 {
+		t.Errorf("the findings are %+v", f.all)
+	}
+}
+
+func TestOnlyOneVersionIsAWholeValue(t *testing.T) {
+	for value, want := range map[string]bool{"\x05\x05\x05": true, "\x05\x05": false, "\x05\x04\x05": false, "\x00\x00\x00": false, "\xee\xee\xee": false} {
+		if isWhole([]byte(value), 3) != want {
+			t.Errorf("isWhole(%q) is not %v", value, want)
+		}
+	}
+}
+
 func TestASlowAnswerIsNoSkew(t *testing.T) {
 	before := time.UnixMilli(1e12)
 	for offset, want := range map[time.Duration]string{0: "", 3 * time.Second: "", 5 * time.Second: "2s ahead", -time.Second: "1s behind"} {

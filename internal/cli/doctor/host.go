@@ -68,19 +68,34 @@ func (h Host) mayLockAll() bool {
 	return h.Locked == unix.RLIM_INFINITY || capabilities&(1<<unix.CAP_IPC_LOCK) != 0
 }
 
+// portsInUse returns how many RDMA ports a node on this host would use.
+func (h Host) portsInUse() uint64 {
+	sys, _ := fs.Sub(h.Root, "sys/class/infiniband") // the path is valid
+	ports, _ := ucx.SelectDevicesIn(sys, h.Devices)  // Host.CheckUCX reports this error
+	return uint64(len(ports))
+}
+
 // memlock checks that the node's memory can be pinned. RDMA cannot work without that; other paths only risk swapping.
+// The kernel counts the memory once for each port, and once more for each if the node replicates over RDMA.
 func (h Host) memlock(f *findings) {
 	const fix = "set `ulimit -l unlimited`: by `* - memlock unlimited` in /etc/security/limits.conf, LimitMEMLOCK=infinity in systemd, or IPC_LOCK in a container"
-	rdma := len(h.ports()) > 0 && (len(h.Devices) == 0 || ucx.NamesDevices(h.Devices))
+	ports := h.portsInUse()
+	need := ports * h.Memory
 	switch {
+	case h.mayLockAll() && ports > 0:
+		f.ok("no limit applies; RDMA locks %s, which is %s for each port", size(need), size(h.Memory))
 	case h.mayLockAll():
 		f.ok("no limit applies")
-	case h.Locked < h.Memory && rdma:
+	case h.Locked < h.Memory && ports > 0:
 		f.add(Failure, fix, "the limit is %s, so RDMA cannot pin %s", size(h.Locked), size(h.Memory))
 	case h.Locked < h.Memory:
 		f.add(Warning, fix, "the limit is %s, so %s cannot be pinned, and may be swapped out", size(h.Locked), size(h.Memory))
-	case h.Locked/2 < h.Memory && rdma:
-		f.add(Warning, fix, "the limit is %s, under twice %s, so replication copies each value", size(h.Locked), size(h.Memory))
+	case h.Locked < need && ucx.NamesDevices(h.Devices):
+		f.add(Failure, fix, "the limit is %s, but %d RDMA ports lock %s each", size(h.Locked), ports, size(h.Memory))
+	case h.Locked < need:
+		f.add(Warning, fix, "the limit is %s, but %d RDMA ports lock %s each, so a node uses only some", size(h.Locked), ports, size(h.Memory))
+	case h.Locked/2 < need:
+		f.add(Warning, fix, "the limit is %s, under twice the %s that RDMA locks, so replication copies each value", size(h.Locked), size(need))
 	default:
 		f.ok("the limit is %s", size(h.Locked))
 	}
@@ -195,8 +210,8 @@ func (h Host) CheckUCX() []Finding {
 		f.add(Warning, "build with `make build`, or use the archive of `make dist`", "this program has no UCX, so it has no RDMA, and other hosts are reached by TCP")
 		return f.all
 	}
-	if !atLeast(ucx.Version(), 1, 17) {
-		f.add(Failure, "install UCX 1.17 or later, or use the archive of `make dist`", "version %s is too old", ucx.Version())
+	if !atLeast(ucx.Version(), 1, 13) {
+		f.add(Failure, "install UCX 1.13 or later, or use the archive of `make dist`", "version %s is too old", ucx.Version())
 	}
 	devices, err := ucx.SelectDevices(h.Devices)
 	if err != nil {

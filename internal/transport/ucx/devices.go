@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"io/fs"
-	"net"
-	"net/netip"
 	"os"
 	"path"
 	"slices"
@@ -24,7 +22,7 @@ func NamesDevices(names []string) bool {
 // or several with commas between them. It is an error if a name matches no active port. With no names, the result is every
 // active port that UCX_NET_DEVICES and UCX_TLS allow. The devices of [providers] are used only if they are named.
 func SelectDevices(names []string) ([]string, error) {
-	return selectDevices(os.DirFS("/sys/class/infiniband"), names)
+	return SelectDevicesIn(os.DirFS("/sys/class/infiniband"), names)
 }
 
 // providers has the UCT components that are not part of UCX. Each has one transport of the same name, and devices whose names
@@ -44,8 +42,8 @@ func providerOf(device string) string {
 	return ""
 }
 
-// selectDevices implements [SelectDevices] on a view of /sys/class/infiniband, which tests replace.
-func selectDevices(sys fs.FS, names []string) ([]string, error) {
+// SelectDevicesIn is [SelectDevices] on a view of /sys/class/infiniband.
+func SelectDevicesIn(sys fs.FS, names []string) ([]string, error) {
 	if len(names) > 0 && !NamesDevices(names) {
 		return nil, nil
 	}
@@ -113,27 +111,6 @@ func rdmaTransports() string {
 func hasHardwareRMA(transport string) bool {
 	families := append([]string{"rc", "dc", efaTransport}, providers...)
 	return slices.ContainsFunc(families, func(prefix string) bool { return strings.HasPrefix(transport, prefix) })
-}
-
-// interfaceOf returns the name of the network interface that has this address.
-func interfaceOf(ip netip.Addr) (string, error) {
-	ip = ip.Unmap().WithZone("")
-	interfaces, err := net.Interfaces()
-	if err != nil {
-		return "", fmt.Errorf("list network interfaces: %w", err)
-	}
-	for _, candidate := range interfaces {
-		if ip.IsLoopback() && candidate.Flags&net.FlagLoopback != 0 {
-			return candidate.Name, nil
-		}
-		addresses, _ := candidate.Addrs() // An interface that cannot be read is skipped.
-		for _, address := range addresses {
-			if prefix, err := netip.ParsePrefix(address.String()); err == nil && prefix.Addr() == ip {
-				return candidate.Name, nil
-			}
-		}
-	}
-	return "", fmt.Errorf("no network interface has the address %s", ip)
 }
 
 // HasGaudi reports whether the host has a Gaudi accelerator, going by its PCI vendor ID.

@@ -29,7 +29,7 @@ func TestSelectDevices(t *testing.T) {
 	} {
 		t.Setenv("UCX_NET_DEVICES", c.netDevices)
 		t.Setenv("UCX_TLS", c.transports)
-		if ports, err := selectDevices(sys, strings.Fields(c.names)); !strings.Contains(fmt.Sprint(ports, err), c.want) {
+		if ports, err := SelectDevicesIn(sys, strings.Fields(c.names)); !strings.Contains(fmt.Sprint(ports, err), c.want) {
 			t.Errorf("%+v gave %v, %v", c, ports, err)
 		}
 	}

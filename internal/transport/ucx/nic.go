@@ -10,6 +10,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/remotedram/remotedram/internal/base/host"
 	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/transport/ucx/binding"
 	"github.com/remotedram/remotedram/proto"
@@ -68,7 +69,7 @@ func openInterface(name string, accelerators []string, emulateRMA bool, r role) 
 
 // openEmulated opens emulated RMA on the network interface that has the address ip.
 func openEmulated(ip netip.Addr, accelerators []string, r role) ([]*nic, error) {
-	name, err := interfaceOf(ip)
+	name, err := host.InterfaceOf(ip)
 	if err != nil {
 		return nil, err
 	}
@@ -142,7 +143,7 @@ type interfaces struct {
 
 // forAddress returns the nic for the interface that has this local address, and opens it if necessary.
 func (t *interfaces) forAddress(ip netip.Addr) ([]*nic, error) {
-	name, err := interfaceOf(ip)
+	name, err := host.InterfaceOf(ip)
 	if err != nil {
 		return nil, err
 	}
