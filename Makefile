@@ -41,7 +41,7 @@ GO_BENCH = PATH="$(BENCH_PATH)" RDRAM_TEST_RDRAM="$(CURDIR)/bin/rdram" \
 
 .NOTPARALLEL:
 .PHONY: build demo install wheel test test-bazel test-properties test-simulation test-python test-oldest test-outside test-rdma test-long test-ucx-source
-.PHONY: check test-source test-pure-go test-chaos planted test-cuda dist test-dist soak installed-wheel fuzz bench bench-costs lint lint-go generate bazel env python-env ucx
+.PHONY: test-sim check test-source test-pure-go test-chaos planted test-cuda dist test-dist soak installed-wheel fuzz bench bench-costs lint lint-go generate bazel env python-env ucx
 
 # Go alone builds this, so trying the product takes no Bazel.
 build: ucx
@@ -133,9 +133,23 @@ test-oldest: bazel installed-wheel
 test-outside: bazel
 	cd tests/outside && $(BAZEL_TEST) //...
 
+# The tests of the RDMA path on the provider sim, with four rails that delay and reorder, and one of which fails.
+# UCX_SIM_* variables override these settings. CI runs only the tests that SIM_SHORT matches.
+SIM = $(CACHE)/ucx-sim
+SIM_SETTINGS = UCX_SIM_SEED=$(shell echo $$$$) UCX_SIM_DELAY=50us UCX_SIM_REORDER=y UCX_SIM_FAIL_DEVICE=2 UCX_SIM_FAIL_AFTER=200
+SIM_SHORT = Conformance$$|HistoriesAreLinearizable$$|NoServerCPU|AtMostThreeReads|EndedSession|OutsideTheSession|KilledAtAnyPoint|Outslept
+SIM_SHORT := $(SIM_SHORT)|EveryNIC|FailingRail|HasLanded|CommittedEarly|CancelledPutStores|PullThat|NoEvents|EmulatedReads|ShareAFew|TestsTheFabric
+
+test-sim: bazel planted
+	tools/ucx-sim $(CACHE) $(SIM) test
+	UCX_HOME=$(SIM) $(BAZEL_TEST) --config=race --test_env=RDRAM_TEST_RDMA=sim0,sim1,sim2,sim3 \
+	  $(addprefix --test_env=,$(SIM_SETTINGS) $(filter UCX_SIM_%,$(.VARIABLES))) $(if $(CI),--test_filter='$(SIM_SHORT)') \
+	  //client:all //server:all //tests:all $(if $(CI),,//tests/cluster:all //collective:all)
+
 # These show what only verbs can. CI runs no more, since the processor there is emulated.
 VERBS_ONLY = Conformance$$|RegisteredMemory|AtMostThreeReads|FewRoundTrips|IdleClient|Rkey|AsksAnyway|NoServerCPU|HistoriesAreLinearizable$$|Outslept
 VERBS_ONLY := $(VERBS_ONLY)|KilledAtAnyPoint|LockLimit|ReplacedByTCP|TriedInOrder|ReplacedPrimary|RouteIsChosen|AlgorithmOnEveryPath|RankKilled
+VERBS_ONLY := $(VERBS_ONLY)|EndedSession|EveryNIC|HasLanded|PullThat|ShareAFew|TestsTheFabric
 
 test-rdma: bazel planted installed-wheel
 	tools/rdma-vm $(CACHE) true

@@ -18,12 +18,12 @@ import (
 
 var errTooCalm = errors.New("the index did not grow, or the pool did not compact")
 
-// race calls raceOn with a new node, and tries again if the history was linearizable but the index did not grow or the pool did not
+// race calls raceOnce, and tries again if the history was linearizable but the index did not grow or the pool did not
 // compact. Whether they do depends on how the racers interleave.
 func race(t *testing.T, program string, path testutil.Path, seed uint64, flags ...string) (err error) {
 	t.Helper()
 	for range 5 {
-		err = raceOn(t, serveForRace(t, path, flags...), program, path, seed)
+		err = raceOnce(t, program, path, seed, flags...)
 		if !errors.Is(err, errTooCalm) {
 			break
 		}
@@ -32,23 +32,17 @@ func race(t *testing.T, program string, path testutil.Path, seed uint64, flags .
 	return err
 }
 
-// serveForRace starts a node of the size that racers need. If the flags set a durability, it gets a new data folder.
-func serveForRace(t *testing.T, path testutil.Path, flags ...string) testutil.Node {
+// raceOnce runs three processes of the given actor program, with two racers each, against a new node, and checks
+// their history. If the flags set a durability, the node gets a new data folder and the racers overflow its memory.
+func raceOnce(t *testing.T, program string, path testutil.Path, seed uint64, flags ...string) error {
 	t.Helper()
-	if slices.Contains(flags, "--durability") {
-		flags = append(flags, "--data-dir", t.TempDir())
-	}
-	return path.Serve(t, append(flags, fmt.Sprint("--memory=", history.NodeMemory))...)
-}
-
-// raceOn runs three processes of the given actor program, with two racers each, checks their history, and ends the node.
-// If the node has a data folder, the racers overflow its memory.
-func raceOn(t *testing.T, node testutil.Node, program string, path testutil.Path, seed uint64) error {
-	t.Helper()
-	defer node.Kill()
 	command := "race"
-	if testutil.Status(t, node.Addr).GetDisk() != nil {
-		command = "overflow"
+	if slices.Contains(flags, "--durability") {
+		command, flags = "overflow", append(flags, "--data-dir", t.TempDir())
+	}
+	node := path.Serve(t, append(flags, fmt.Sprint("--memory=", history.NodeMemory))...)
+	defer node.Kill()
+	if command == "overflow" {
 		// The racers' small keys are soon spilled. With these, they outgrow the index's first segment before that.
 		c := testutil.Shm.Dial(t, node.Addr)
 		putMany(t, c, "idle/", layout.BucketsPerSegment*layout.SlotsPerBucket*3/4-40, pattern.MinSize)

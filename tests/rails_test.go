@@ -2,7 +2,6 @@ package tests
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -15,7 +14,6 @@ import (
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/testutil"
-	"github.com/remotedram/remotedram/internal/testutil/history"
 	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
@@ -112,6 +110,9 @@ func TestLargeTransfersAndBatchesUseEveryNIC(t *testing.T) {
 		wantSpread(t, c, "a large get", func() error { _, _, err := c.GetInto(ctx, "large", all); return err })
 		wantParts()
 
+		if log := node.Log(); strings.Contains(log, "invalid configuration") {
+			t.Errorf("UCX does not use some of its settings: %s", log)
+		}
 		status, err := output(t, "status", "--addr", node.Addr, "--transport=ucx", "--devices", path.Devices)
 		must(t, err)
 		for _, nic := range testutil.Status(t, node.Addr).GetNics() {
@@ -145,7 +146,7 @@ func TestAFailingRailLosesNoCallAndNoSession(t *testing.T) {
 		seed := testutil.Seed(t)
 		// The messages of a session take a random rail, so some rounds hit that one.
 		for round := range uint64(testutil.Repeats(8, 64)) {
-			setSim(t, fmt.Sprint("SEED=", (seed+round)%1e9), "FAIL_AFTER=60")
+			setSim(t, fmt.Sprint("SEED=", (seed+round)%1e9), "FAIL_AFTER=24")
 			atNode, atClient := noFailingRail, fmt.Sprint("FAIL_DEVICE=", round/2%4)
 			if round%2 == 1 {
 				atNode, atClient = atClient, atNode
@@ -177,21 +178,43 @@ func TestAFailingRailLosesNoCallAndNoSession(t *testing.T) {
 	})
 }
 
-// This shows that TestHistoriesAreLinearizable would notice. Here the node's NICs report a read before its bytes have landed.
-func TestHistoriesWithPutsCommittedBeforeTheyLandAreNot(t *testing.T) {
-	onSim(t, func(t *testing.T, path testutil.Path) {
-		seed := testutil.Seed(t)
-		for round := range uint64(10) {
-			setSim(t, "EARLY_COMPLETION=y")
-			node := serveForRace(t, path)
-			setSim(t, "EARLY_COMPLETION=n")
-			err := raceOn(t, node, testutil.Program(t, "actor"), path, seed+round)
-			t.Log(err)
-			if errors.Is(err, history.ErrNotLinearizable) {
-				return
-			}
+// wrongAfterPuts returns how many of some large puts another client finds with wrong bytes, as soon as each has returned.
+// Nothing is overwritten, so that bytes that land late cannot damage the node itself.
+func wrongAfterPuts(t *testing.T, path testutil.Path, node testutil.Node) (wrong int) {
+	t.Helper()
+	writer, reader := path.Dial(t, node.Addr), path.Dial(t, node.Addr)
+	for i := range fewerInVM(40, 5) {
+		put(t, writer, key(i), uint64(i+1), 600_000)
+		value, _, err := reader.Get(t.Context(), key(i))
+		must(t, err)
+		if pattern.Identify(value) != uint64(i+1) {
+			wrong++
 		}
-		t.Error("puts that were committed too early passed the check")
+	}
+	return wrong
+}
+
+func TestAPutIsCommittedOnlyOnceItHasLanded(t *testing.T) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
+		// Only the node's NICs are slow, so a commit or a get that did not wait for them would win.
+		setSim(t, "DELAY=10ms", "REORDER=y")
+		node := path.Serve(t)
+		setSim(t, "DELAY=0")
+		if wrong := wrongAfterPuts(t, path, node); wrong > 0 {
+			t.Errorf("%d values were committed before they had landed", wrong)
+		}
+	}, testutil.RDMA)
+}
+
+// This shows that the test above can fail. Here the node's NICs report a read before its bytes have landed.
+func TestAPutThatIsCommittedEarlyIsNoticed(t *testing.T) {
+	onSim(t, func(t *testing.T, path testutil.Path) {
+		setSim(t, "DELAY=10ms", "REORDER=y", "EARLY_COMPLETION=y")
+		node := path.Serve(t)
+		setSim(t, "DELAY=0", "EARLY_COMPLETION=n")
+		if wrongAfterPuts(t, path, node) == 0 {
+			t.Error("puts that were committed too early passed the check")
+		}
 	})
 }
 

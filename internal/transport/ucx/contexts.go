@@ -3,7 +3,6 @@
 package ucx
 
 import (
-	"cmp"
 	"strconv"
 	"strings"
 
@@ -42,35 +41,43 @@ func newContext(device string, transports []string, fixed, tuned map[string]stri
 	// Nothing is sent by rendezvous. While that is possible, UCX reads only through NICs that can revoke an rkey, and
 	// emulates reads on the others, such as EFA.
 	fixed["RNDV_THRESH"] = "inf"
-	ifKnown := map[string]string{
-		"REG_METHODS":    "direct", // Old versions have a second cache of registrations, for each NIC.
-		"PREFER_OFFLOAD": "y",      // UCX would otherwise emulate the reads for which it estimates that to be faster.
-	}
+	// UCX would otherwise emulate the reads for which it estimates that to be faster.
+	setIfKnown(fixed, "PREFER_OFFLOAD", "y")
 	tuned["WARN_INVALID_CONFIG"] = "n"
 	for name, value := range tuned {
 		// UCX_RC_MLX5_RX_QUEUE_LEN, for example, is a user's choice of IB_RX_QUEUE_LEN for one transport.
 		if !binding.HasSettingEnding(strings.TrimPrefix(name, "IB")) {
-			ifKnown[name] = value
+			fixed[name] = value
 		}
 	}
-	return binding.NewContext(fixed, ifKnown, rma)
+	return binding.NewContext(fixed, rma)
+}
+
+// setIfKnown adds a setting that only newer versions of UCX have.
+func setIfKnown(settings map[string]string, name, value string) {
+	if binding.KnowsSetting(name) {
+		settings[name] = value
+	}
 }
 
 // newRDMAContext starts a context with RMA on one port. transports is a list as in UCX_TLS.
 func newRDMAContext(port, transports string, accelerators []string, r role) (*binding.Context, error) {
+	fixed := map[string]string{}
 	tuned := map[string]string{
-		"ZCOPY_THRESH":  "1k", // UCX's own estimate copies even large gets on a slow link.
-		"MAX_RMA_RAILS": "2",  // A bonded port has two paths.
-		// UCX's defaults lock tens of MiB for each worker.
-		"IB_RX_QUEUE_LEN": strconv.Itoa(r.receiveQueue),
-		"IB_RX_BUFS_GROW": "256",
-		"IB_TX_BUFS_GROW": "64",
-		// A host with EFA has up to 32 devices, and values that the first format of addresses cannot express.
-		"MAX_COMPONENT_MDS": strconv.Itoa(maxRails),
-		"ADDRESS_VERSION":   "v2",
+		"ZCOPY_THRESH":    "1k", // UCX's own estimate copies even large gets on a slow link.
+		"ADDRESS_VERSION": "v2", // The first format cannot express all of EFA's values.
 	}
-	own := cmp.Or(providerOf(port), transports)
-	return newContext(port, append([]string{own}, accelerators...), map[string]string{}, tuned, true)
+	setIfKnown(tuned, "MAX_COMPONENT_MDS", strconv.Itoa(maxRails)) // A host with EFA has up to 32 devices.
+	setIfKnown(tuned, "MAX_RMA_RAILS", "2")                        // A bonded port has two paths.
+	if provider := providerOf(port); provider != "" {
+		return newContext(port, append([]string{provider}, accelerators...), fixed, tuned, true)
+	}
+	// UCX's defaults lock tens of MiB for each worker.
+	tuned["IB_RX_QUEUE_LEN"], tuned["IB_RX_BUFS_GROW"], tuned["IB_TX_BUFS_GROW"] = strconv.Itoa(r.receiveQueue), "256", "64"
+	if !binding.AtLeast(1, 16) {
+		fixed["REG_METHODS"] = "direct" // These versions have a second cache of registrations, for each NIC.
+	}
+	return newContext(port, append([]string{transports}, accelerators...), fixed, tuned, true)
 }
 
 // newTCPContext starts a context on one network interface. Only probes and the [Emulated] choice set emulateRMA.

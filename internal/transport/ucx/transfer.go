@@ -16,20 +16,19 @@ import (
 // batch's pieces. For a write, the batch is a pull: see pull.go.
 //
 // Each new batch goes to the rail with the fewest batches under way, and among those to the one nearest the buffer. So a small
-// transfer takes the nearest NIC, a large one takes all, and a slow rail gets less. A rail has two batches under way, so that
-// the copy or the round trip of one overlaps the transfer of the other. If a rail fails, its batches' pieces go to the others.
+// transfer takes the nearest NIC, a large one takes all, and a slow rail gets less. A rail has several batches under way, so that
+// the copy or the round trip of one overlaps the transfer of another. If a rail fails, its batches' pieces go to the others.
 //
 // Reads cannot be cancelled one by one, so after an error or a cancellation the transfer waits for the batches that it has
 // started. Batches are bounded to keep that wait short.
 
 const (
-	batchesPerRail = 2
+	// A rail has so many batches under way. Its share of a write is cut into that many too, so that the node can relay the
+	// first bytes while it reads the others.
+	readsPerRail, pullsPerRail = 2, 4
 	// These limit a batch. Its bytes are a multiple of the least, which is also a block of the node's relay.
 	minBatchBytes, maxBatchBytes = 256 << 10, 4 << 20
 	minBatchOps, maxBatchOps     = 64, 1024
-	// pullsPerRail is into about how many pulls a rail's share of a write is cut, so that the node can relay the first bytes
-	// while it reads the others.
-	pullsPerRail = 4
 )
 
 // transfer is the state of one read or write. It is reused, so that a small read allocates nothing.
@@ -45,8 +44,8 @@ type transfer struct {
 	// rest[next:] is still to be started.
 	rest []transport.Piece
 	next int
-	// batchBytes and batchOps are the limits for this transfer.
-	batchBytes, batchOps int
+	// These are the limits for this transfer.
+	batchBytes, batchOps, batchesPerRail int
 	// These have an element for each rail. loads counts its batches under way.
 	loads, distances []int
 	// active has the batches under way, and spare those that can be reused.
@@ -82,10 +81,11 @@ func (t *transfer) begin(m *remoteMemory, d *device.Device, pieces []transport.P
 		}
 	}
 	shares, mostOps := max(m.link.usableRails().count(), 1), maxBatchOps
+	t.batchesPerRail = readsPerRail
 	if write {
-		shares, mostOps = shares*pullsPerRail, maxPullPieces
+		shares, mostOps, t.batchesPerRail = shares*pullsPerRail, maxPullPieces, pullsPerRail
 	}
-	t.batchBytes = min((total/shares/minBatchBytes+1)*minBatchBytes, maxBatchBytes)
+	t.batchBytes = min(((total-1)/shares/minBatchBytes+1)*minBatchBytes, maxBatchBytes)
 	t.batchOps = min(max(len(t.rest)/shares+1, minBatchOps), mostOps)
 	if len(rails) > 1 {
 		at := m.placeOf(largest, d)
@@ -117,7 +117,7 @@ func (t *transfer) startBatches(ctx context.Context) error {
 			return l.failure()
 		}
 		rail := usable.least(t.loads).least(t.distances).inTurn(t.turn)
-		if t.loads[rail] == batchesPerRail {
+		if t.loads[rail] == t.batchesPerRail {
 			return nil
 		}
 		if started, err := t.startBatch(ctx, rail); !started {

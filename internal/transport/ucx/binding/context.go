@@ -31,6 +31,18 @@ static bool rd_has_setting_ending(const char *ending) {
 }
 
 // The caller frees the text.
+static char *rd_describe_config(const ucp_config_t *config) {
+  char *text = NULL;
+  size_t size;
+  FILE *stream = open_memstream(&text, &size);
+  if (stream != NULL) {
+    ucp_config_print(config, stream, "", UCS_CONFIG_PRINT_CONFIG);
+    fclose(stream);
+  }
+  return text;
+}
+
+// The caller frees the text.
 static char *rd_describe(ucp_context_h context) {
   char *text = NULL;
   size_t size;
@@ -103,10 +115,24 @@ type Context struct {
 // LockedBytes returns the size of the host memory that is registered with the context.
 func (c *Context) LockedBytes() uint64 { return uint64(c.locked.Load()) }
 
+// KnowsSetting reports whether this version of UCX has a setting of its upper layer, UCP. Those of transports do not count.
+func KnowsSetting(name string) bool { return strings.Contains(printedSettings(), "UCX_"+name+"=") }
+
+var printedSettings = sync.OnceValue(func() string {
+	var config *C.ucp_config_t
+	if C.ucp_config_read(nil, nil, &config) != C.UCS_OK {
+		return "" // NewContext reports this error.
+	}
+	defer C.ucp_config_release(config)
+	text := C.rd_describe_config(config)
+	defer C.free(unsafe.Pointer(text))
+	return C.GoString(text)
+})
+
 // NewContext starts a context. Settings are named like UCX's environment variables without the "UCX_", and override
-// them. Those in ifKnown are left out in a version of UCX that does not know them. The context supports active messages,
-// and also remote memory access if rma is set.
-func NewContext(settings, ifKnown map[string]string, rma bool) (*Context, error) {
+// them. UCX refuses or warns of any that it does not use. The context supports active messages, and also remote memory access
+// if rma is set.
+func NewContext(settings map[string]string, rma bool) (*Context, error) {
 	// UCX loads its modules here, and a child that was forked halfway could not finish that.
 	defer fork.Delay()()
 	var config *C.ucp_config_t
@@ -119,9 +145,6 @@ func NewContext(settings, ifKnown map[string]string, rma bool) (*Context, error)
 		if err := statusError(fmt.Sprintf("set UCX_%s=%s", name, value), status); err != nil {
 			return nil, err
 		}
-	}
-	for name, value := range ifKnown {
-		C.ucp_config_modify(config, cString(name), cString(value))
 	}
 	params := C.ucp_params_t{
 		field_mask:        C.UCP_PARAM_FIELD_FEATURES | C.UCP_PARAM_FIELD_MT_WORKERS_SHARED,
