@@ -88,6 +88,48 @@ func BenchmarkIdleNode(b *testing.B) {
 	b.ReportMetric(0, "ns/op")
 }
 
+// Each session is a client of its own, with its own UCX workers, as on a thousand hosts. With RDRAM_TEST_RDMA it uses those devices.
+func BenchmarkIdleUCXSessions(b *testing.B) {
+	const first, more = 8, 1000
+	path := testutil.UCXOverTCP
+	if testutil.RDMA.Devices != "" {
+		path = testutil.RDMA
+	}
+	for b.Loop() {
+		node := path.Serve(b, "--max-sessions=2000")
+		connect := func(count int) (mebibytes, descriptors float64) {
+			for range count {
+				c := path.Dial(b, node.Addr)
+				fill(b, c, 0, 1, 100)
+				_, _, err := c.Get(b.Context(), key(0))
+				must(b, err)
+			}
+			// A node returns freed memory to the system every 5 s.
+			time.Sleep(6 * time.Second)
+			return footprint(b, node.PID())
+		}
+		// The first sessions pay for the workers that all share.
+		memoryBefore, descriptorsBefore := connect(first)
+		memory, descriptors := connect(more)
+		b.ReportMetric((memory-memoryBefore)/more, "MiB/session")
+		b.ReportMetric((descriptors-descriptorsBefore)/more, "descriptors/session")
+	}
+	b.ReportMetric(0, "ns/op")
+}
+
+// footprint returns a process's resident memory and the number of its open files.
+func footprint(b *testing.B, pid int) (mebibytes, descriptors float64) {
+	b.Helper()
+	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/statm", pid))
+	must(b, err)
+	var total, resident int
+	_, err = fmt.Sscan(string(text), &total, &resident)
+	must(b, err)
+	files, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", pid))
+	must(b, err)
+	return float64(resident*os.Getpagesize()) / (1 << 20), float64(len(files))
+}
+
 func BenchmarkTenMillionKeys(b *testing.B) {
 	const keys, first = 10_000_000, 1_000_000
 	for b.Loop() {

@@ -22,6 +22,7 @@ func TestTheCExampleRunsClean(t *testing.T) {
 
 func TestTheCLibraryKeepsItsContract(t *testing.T) {
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
+		testutil.SkipOnSim(t, "a forked child keeps the provider's sockets")
 		node := path.Serve(t)
 		program := testutil.Spawn(t, exec.Command(testutil.Program(t, "c_contract"), node.Addr, path.Transport, path.Devices))
 		program.Expect("freeze")

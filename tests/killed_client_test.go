@@ -10,6 +10,7 @@ import (
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -23,6 +24,24 @@ func footprintOf(t *testing.T, node testutil.Node) footprint {
 	maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/maps", node.PID()))
 	must(t, err)
 	return footprint{len(descriptors), strings.Count(string(maps), "remotedram-ring")}
+}
+
+// warmFootprint returns the footprint of a node with one client. On RDMA it first has the node make all the UCX workers that
+// sessions share, which it then keeps.
+func warmFootprint(t *testing.T, path testutil.Path, node testutil.Node) footprint {
+	t.Helper()
+	if path != testutil.RDMA {
+		return footprintOf(t, node)
+	}
+	var others []*client.Client
+	for range ucx.NodeWorkers() {
+		others = append(others, path.Dial(t, node.Addr))
+	}
+	for _, c := range others {
+		must(t, c.Close())
+	}
+	testutil.AwaitStatus(t, node.Addr, sessions(1))
+	return footprintOf(t, node)
 }
 
 // wantNoLeak empties the node, whose only client is c, and waits until its footprint is back to what it was before.
@@ -44,7 +63,7 @@ func TestWritersKilledBeforeCommitLeakNothing(t *testing.T) {
 		node := path.Serve(t)
 		c := path.Dial(t, node.Addr)
 		put(t, c, "k", 1, 100)
-		before := footprintOf(t, node)
+		before := warmFootprint(t, path, node)
 		// Each writer starts while the one before it works.
 		next := startActor(t, path, node)
 		writers := fewerInVM(1000, 20)
@@ -77,7 +96,7 @@ func TestAClientKilledAtAnyPointLeaksNothingAndBlocksNobody(t *testing.T) {
 		node := path.Serve(t, "--session-timeout=1h")
 		c := path.Dial(t, node.Addr)
 		put(t, c, "k", 7, 600_000)
-		before := footprintOf(t, node)
+		before := warmFootprint(t, path, node)
 		for i := range fewerInVM(testutil.Repeats(16, 60), 8) {
 			victim := startActor(t, path, node)
 			if connected := i%2 == 0; connected {

@@ -33,8 +33,12 @@ func TestAFrozenReplacedPrimaryGivesNoStaleRead(t *testing.T) {
 		// The second reader checks no lease, which shows that the stale value is there to be read.
 		sound := exec.Command(testutil.Program(t, "actor"), nodes[0].Addr, path.Transport, path.Devices)
 		buggy := exec.Command(testutil.PlantedProgram(t, "actor", "no-lease-check"), sound.Args[1:]...)
+		commands := []*exec.Cmd{sound, buggy}
+		if testutil.OnSim() {
+			commands = commands[:1] // The planted programs are built on a UCX without that provider.
+		}
 		var readers []*testutil.Process
-		for _, command := range []*exec.Cmd{sound, buggy} {
+		for _, command := range commands {
 			reader := testutil.Spawn(t, command)
 			reader.Expect("started")
 			reader.Send("get", key)
@@ -47,7 +51,7 @@ func TestAFrozenReplacedPrimaryGivesNoStaleRead(t *testing.T) {
 			_, err := writer.Put(t.Context(), key, pattern.New(3, 100))
 			return err == nil
 		})
-		for i, want := range []string{"3", "2"} {
+		for i, want := range []string{"3", "2"}[:len(readers)] {
 			readers[i].Send("get", key)
 			readers[i].Resume()
 			readers[i].Expect(want)
