@@ -124,7 +124,7 @@ soak: build
 	CI=true RDRAM_TEST_SOAK=$(SOAK_TIME) RDRAM_TEST_RDRAM="$(CURDIR)/bin/rdram" RDRAM_TEST_ACTOR="$(CURDIR)/bin/actor" \
 	  go test $(GO_FLAGS) -count=1 -v -timeout 0 -run Soak ./tests/chaos
 
-# Tests of `make test` again, on the oldest UCX, Python, Zarr and PyTorch that are supported.
+# Tests of `make test` again, on UCX 1.17, and on the oldest Python, Zarr and PyTorch that are supported.
 test-oldest: bazel installed-wheel
 	$(call pytest,$(PYTHON_ENV)) $(ON_BOTH)
 	@tools/conda-env $(CACHE)/ucx-1.17 ucx=1.17
@@ -138,7 +138,7 @@ test-outside: bazel
 SIM = $(CACHE)/ucx-sim
 SIM_SETTINGS = UCX_SIM_SEED=$(shell echo $$$$) UCX_SIM_DELAY=50us UCX_SIM_REORDER=y UCX_SIM_FAIL_DEVICE=2 UCX_SIM_FAIL_AFTER=200
 SIM_SHORT = Conformance$$|HistoriesAreLinearizable$$|NoServerCPU|AtMostThreeReads|EndedSession|OutsideTheSession|KilledAtAnyPoint|Outslept
-SIM_SHORT := $(SIM_SHORT)|EveryNIC|FailingRail|HasLanded|CommittedEarly|CancelledPutStores|PullThat|NoEvents|EmulatedReads|ShareAFew|TestsTheFabric
+SIM_SHORT := $(SIM_SHORT)|EveryNIC|FailingRail|GoneSilent|HasLanded|CommittedEarly|CancelledPutStores|PullThat|NoEvents|EmulatedReads|ShareAFew|TestsTheFabric
 
 test-sim: bazel planted
 	tools/ucx-sim $(CACHE) $(SIM) test

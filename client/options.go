@@ -44,8 +44,8 @@ func WithoutGaudiOrder() Option {
 	return func(o *options) { o.ucx.NoGaudiOrder = true }
 }
 
-// WithUCXWorkers spreads concurrent calls over up to 16 UCX workers for each node. The node counts each worker as a
-// session. The default is 1.
+// WithUCXWorkers spreads concurrent calls over up to 16 sessions with each node. The sessions with all nodes share
+// that many UCX workers on each NIC. The default is 1.
 func WithUCXWorkers(count int) Option {
 	return func(o *options) { o.ucx.Workers = count }
 }

@@ -18,10 +18,11 @@ import (
 // Only a node changes its index, so every write ends with a request to the key's primary, which replicates the write
 // before it answers. A delete, or a put of at most [nodeconn.Session.Inline] bytes, is that one request.
 //
-// A large put keeps its bytes out of the frames, and on a one-sided path away from the node's CPU:
+// A large put keeps its bytes out of the frames, and on a one-sided path the node's CPU copies none of them:
 //
 //  1. Reserve. The node checks the write's condition, to save a useless transfer, and sets memory aside.
-//  2. Transfer. The client writes the bytes to that memory. No reader can find them yet.
+//  2. Transfer. The client writes the bytes to that memory, or over RDMA the node's NIC reads them. No reader can find
+//     them yet.
 //  3. Commit. The node checks the condition again, replicates the value, and points its index at it.
 //
 // [nodeconn.Session.Upload] takes the first two steps. Only the commit changes the key, so a failure before it needs no

@@ -1348,10 +1348,10 @@ func (x *Fallback) GetPartitions() []uint32 {
 type AttachUCX struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Mode  UCXMode                `protobuf:"varint,1,opt,name=mode,proto3,enum=remotedram.UCXMode" json:"mode,omitempty"`
-	// The client's worker on each of its NICs.
-	WorkerAddresses [][]byte `protobuf:"bytes,2,rep,name=worker_addresses,json=workerAddresses,proto3" json:"worker_addresses,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// One for each of the client's NICs.
+	Workers       []*UCXWorker `protobuf:"bytes,2,rep,name=workers,proto3" json:"workers,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *AttachUCX) Reset() {
@@ -1391,9 +1391,64 @@ func (x *AttachUCX) GetMode() UCXMode {
 	return UCXMode_UCX_MODE_UNSPECIFIED
 }
 
-func (x *AttachUCX) GetWorkerAddresses() [][]byte {
+func (x *AttachUCX) GetWorkers() []*UCXWorker {
 	if x != nil {
-		return x.WorkerAddresses
+		return x.Workers
+	}
+	return nil
+}
+
+// UCXWorker is a session's worker on one NIC.
+type UCXWorker struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The NIC's name, such as "mlx5_0:1".
+	Nic string `protobuf:"bytes,1,opt,name=nic,proto3" json:"nic,omitempty"`
+	// Empty if the NIC could not give the session a worker.
+	Address       []byte `protobuf:"bytes,2,opt,name=address,proto3" json:"address,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UCXWorker) Reset() {
+	*x = UCXWorker{}
+	mi := &file_proto_node_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UCXWorker) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UCXWorker) ProtoMessage() {}
+
+func (x *UCXWorker) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_node_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UCXWorker.ProtoReflect.Descriptor instead.
+func (*UCXWorker) Descriptor() ([]byte, []int) {
+	return file_proto_node_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *UCXWorker) GetNic() string {
+	if x != nil {
+		return x.Nic
+	}
+	return ""
+}
+
+func (x *UCXWorker) GetAddress() []byte {
+	if x != nil {
+		return x.Address
 	}
 	return nil
 }
@@ -1409,7 +1464,7 @@ type AttachedUCX struct {
 
 func (x *AttachedUCX) Reset() {
 	*x = AttachedUCX{}
-	mi := &file_proto_node_proto_msgTypes[17]
+	mi := &file_proto_node_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1421,7 +1476,7 @@ func (x *AttachedUCX) String() string {
 func (*AttachedUCX) ProtoMessage() {}
 
 func (x *AttachedUCX) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[17]
+	mi := &file_proto_node_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1434,7 +1489,7 @@ func (x *AttachedUCX) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttachedUCX.ProtoReflect.Descriptor instead.
 func (*AttachedUCX) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{17}
+	return file_proto_node_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *AttachedUCX) GetNics() []*AttachedNIC {
@@ -1453,8 +1508,8 @@ func (x *AttachedUCX) GetWord() uint64 {
 
 // AttachedNIC is how a session reaches the node through one of the node's NICs.
 type AttachedNIC struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	WorkerAddress []byte                 `protobuf:"bytes,1,opt,name=worker_address,json=workerAddress,proto3" json:"worker_address,omitempty"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Worker *UCXWorker             `protobuf:"bytes,1,opt,name=worker,proto3" json:"worker,omitempty"`
 	// Consecutive pieces of the node's memory. Empty in a two-sided mode.
 	Regions []*Region `protobuf:"bytes,2,rep,name=regions,proto3" json:"regions,omitempty"`
 	// The 8 bytes by which the client can tell, one-sided, that its session lasts. Unset in a two-sided mode.
@@ -1465,7 +1520,7 @@ type AttachedNIC struct {
 
 func (x *AttachedNIC) Reset() {
 	*x = AttachedNIC{}
-	mi := &file_proto_node_proto_msgTypes[18]
+	mi := &file_proto_node_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1477,7 +1532,7 @@ func (x *AttachedNIC) String() string {
 func (*AttachedNIC) ProtoMessage() {}
 
 func (x *AttachedNIC) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[18]
+	mi := &file_proto_node_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1490,12 +1545,12 @@ func (x *AttachedNIC) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttachedNIC.ProtoReflect.Descriptor instead.
 func (*AttachedNIC) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{18}
+	return file_proto_node_proto_rawDescGZIP(), []int{19}
 }
 
-func (x *AttachedNIC) GetWorkerAddress() []byte {
+func (x *AttachedNIC) GetWorker() *UCXWorker {
 	if x != nil {
-		return x.WorkerAddress
+		return x.Worker
 	}
 	return nil
 }
@@ -1526,7 +1581,7 @@ type Pull struct {
 
 func (x *Pull) Reset() {
 	*x = Pull{}
-	mi := &file_proto_node_proto_msgTypes[19]
+	mi := &file_proto_node_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1538,7 +1593,7 @@ func (x *Pull) String() string {
 func (*Pull) ProtoMessage() {}
 
 func (x *Pull) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[19]
+	mi := &file_proto_node_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1551,7 +1606,7 @@ func (x *Pull) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Pull.ProtoReflect.Descriptor instead.
 func (*Pull) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{19}
+	return file_proto_node_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Pull) GetRail() uint32 {
@@ -1581,7 +1636,7 @@ type PullPiece struct {
 
 func (x *PullPiece) Reset() {
 	*x = PullPiece{}
-	mi := &file_proto_node_proto_msgTypes[20]
+	mi := &file_proto_node_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1593,7 +1648,7 @@ func (x *PullPiece) String() string {
 func (*PullPiece) ProtoMessage() {}
 
 func (x *PullPiece) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[20]
+	mi := &file_proto_node_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1606,7 +1661,7 @@ func (x *PullPiece) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PullPiece.ProtoReflect.Descriptor instead.
 func (*PullPiece) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{20}
+	return file_proto_node_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *PullPiece) GetHandle() uint64 {
@@ -1642,7 +1697,7 @@ type Region struct {
 
 func (x *Region) Reset() {
 	*x = Region{}
-	mi := &file_proto_node_proto_msgTypes[21]
+	mi := &file_proto_node_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1654,7 +1709,7 @@ func (x *Region) String() string {
 func (*Region) ProtoMessage() {}
 
 func (x *Region) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[21]
+	mi := &file_proto_node_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1667,7 +1722,7 @@ func (x *Region) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Region.ProtoReflect.Descriptor instead.
 func (*Region) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{21}
+	return file_proto_node_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Region) GetAddress() uint64 {
@@ -1703,7 +1758,7 @@ type Frame struct {
 
 func (x *Frame) Reset() {
 	*x = Frame{}
-	mi := &file_proto_node_proto_msgTypes[22]
+	mi := &file_proto_node_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1715,7 +1770,7 @@ func (x *Frame) String() string {
 func (*Frame) ProtoMessage() {}
 
 func (x *Frame) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[22]
+	mi := &file_proto_node_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1728,7 +1783,7 @@ func (x *Frame) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Frame.ProtoReflect.Descriptor instead.
 func (*Frame) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{22}
+	return file_proto_node_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Frame) GetSlot() uint32 {
@@ -1755,7 +1810,7 @@ type StatusRequest struct {
 
 func (x *StatusRequest) Reset() {
 	*x = StatusRequest{}
-	mi := &file_proto_node_proto_msgTypes[23]
+	mi := &file_proto_node_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1767,7 +1822,7 @@ func (x *StatusRequest) String() string {
 func (*StatusRequest) ProtoMessage() {}
 
 func (x *StatusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[23]
+	mi := &file_proto_node_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1780,7 +1835,7 @@ func (x *StatusRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatusRequest.ProtoReflect.Descriptor instead.
 func (*StatusRequest) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{23}
+	return file_proto_node_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *StatusRequest) GetAlone() bool {
@@ -1801,7 +1856,7 @@ type StatusResponse struct {
 
 func (x *StatusResponse) Reset() {
 	*x = StatusResponse{}
-	mi := &file_proto_node_proto_msgTypes[24]
+	mi := &file_proto_node_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1813,7 +1868,7 @@ func (x *StatusResponse) String() string {
 func (*StatusResponse) ProtoMessage() {}
 
 func (x *StatusResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[24]
+	mi := &file_proto_node_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1826,7 +1881,7 @@ func (x *StatusResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatusResponse.ProtoReflect.Descriptor instead.
 func (*StatusResponse) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{24}
+	return file_proto_node_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *StatusResponse) GetNodes() []*NodeStatus {
@@ -1868,7 +1923,7 @@ type ClusterStatus struct {
 
 func (x *ClusterStatus) Reset() {
 	*x = ClusterStatus{}
-	mi := &file_proto_node_proto_msgTypes[25]
+	mi := &file_proto_node_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1880,7 +1935,7 @@ func (x *ClusterStatus) String() string {
 func (*ClusterStatus) ProtoMessage() {}
 
 func (x *ClusterStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[25]
+	mi := &file_proto_node_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1893,7 +1948,7 @@ func (x *ClusterStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClusterStatus.ProtoReflect.Descriptor instead.
 func (*ClusterStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{25}
+	return file_proto_node_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ClusterStatus) GetName() string {
@@ -2006,7 +2061,7 @@ type PolicyStatus struct {
 
 func (x *PolicyStatus) Reset() {
 	*x = PolicyStatus{}
-	mi := &file_proto_node_proto_msgTypes[26]
+	mi := &file_proto_node_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2018,7 +2073,7 @@ func (x *PolicyStatus) String() string {
 func (*PolicyStatus) ProtoMessage() {}
 
 func (x *PolicyStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[26]
+	mi := &file_proto_node_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2031,7 +2086,7 @@ func (x *PolicyStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PolicyStatus.ProtoReflect.Descriptor instead.
 func (*PolicyStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{26}
+	return file_proto_node_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *PolicyStatus) GetPrefix() string {
@@ -2091,7 +2146,7 @@ type PrefixUse struct {
 
 func (x *PrefixUse) Reset() {
 	*x = PrefixUse{}
-	mi := &file_proto_node_proto_msgTypes[27]
+	mi := &file_proto_node_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2103,7 +2158,7 @@ func (x *PrefixUse) String() string {
 func (*PrefixUse) ProtoMessage() {}
 
 func (x *PrefixUse) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[27]
+	mi := &file_proto_node_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2116,7 +2171,7 @@ func (x *PrefixUse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PrefixUse.ProtoReflect.Descriptor instead.
 func (*PrefixUse) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{27}
+	return file_proto_node_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *PrefixUse) GetPrefix() []byte {
@@ -2161,7 +2216,7 @@ type Move struct {
 
 func (x *Move) Reset() {
 	*x = Move{}
-	mi := &file_proto_node_proto_msgTypes[28]
+	mi := &file_proto_node_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2173,7 +2228,7 @@ func (x *Move) String() string {
 func (*Move) ProtoMessage() {}
 
 func (x *Move) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[28]
+	mi := &file_proto_node_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2186,7 +2241,7 @@ func (x *Move) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Move.ProtoReflect.Descriptor instead.
 func (*Move) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{28}
+	return file_proto_node_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *Move) GetFrom() string {
@@ -2276,7 +2331,7 @@ type NodeStatus struct {
 
 func (x *NodeStatus) Reset() {
 	*x = NodeStatus{}
-	mi := &file_proto_node_proto_msgTypes[29]
+	mi := &file_proto_node_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2288,7 +2343,7 @@ func (x *NodeStatus) String() string {
 func (*NodeStatus) ProtoMessage() {}
 
 func (x *NodeStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[29]
+	mi := &file_proto_node_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2301,7 +2356,7 @@ func (x *NodeStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeStatus.ProtoReflect.Descriptor instead.
 func (*NodeStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{29}
+	return file_proto_node_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *NodeStatus) GetAddress() string {
@@ -2559,7 +2614,7 @@ type NICStatus struct {
 
 func (x *NICStatus) Reset() {
 	*x = NICStatus{}
-	mi := &file_proto_node_proto_msgTypes[30]
+	mi := &file_proto_node_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2571,7 +2626,7 @@ func (x *NICStatus) String() string {
 func (*NICStatus) ProtoMessage() {}
 
 func (x *NICStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[30]
+	mi := &file_proto_node_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2584,7 +2639,7 @@ func (x *NICStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NICStatus.ProtoReflect.Descriptor instead.
 func (*NICStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{30}
+	return file_proto_node_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *NICStatus) GetName() string {
@@ -2662,7 +2717,7 @@ type Holder struct {
 
 func (x *Holder) Reset() {
 	*x = Holder{}
-	mi := &file_proto_node_proto_msgTypes[31]
+	mi := &file_proto_node_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2674,7 +2729,7 @@ func (x *Holder) String() string {
 func (*Holder) ProtoMessage() {}
 
 func (x *Holder) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[31]
+	mi := &file_proto_node_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2687,7 +2742,7 @@ func (x *Holder) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Holder.ProtoReflect.Descriptor instead.
 func (*Holder) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{31}
+	return file_proto_node_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *Holder) GetClient() string {
@@ -2758,7 +2813,7 @@ type DiskStatus struct {
 
 func (x *DiskStatus) Reset() {
 	*x = DiskStatus{}
-	mi := &file_proto_node_proto_msgTypes[32]
+	mi := &file_proto_node_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2770,7 +2825,7 @@ func (x *DiskStatus) String() string {
 func (*DiskStatus) ProtoMessage() {}
 
 func (x *DiskStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[32]
+	mi := &file_proto_node_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2783,7 +2838,7 @@ func (x *DiskStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiskStatus.ProtoReflect.Descriptor instead.
 func (*DiskStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{32}
+	return file_proto_node_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *DiskStatus) GetDurability() string {
@@ -2877,7 +2932,7 @@ type Rates struct {
 
 func (x *Rates) Reset() {
 	*x = Rates{}
-	mi := &file_proto_node_proto_msgTypes[33]
+	mi := &file_proto_node_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2889,7 +2944,7 @@ func (x *Rates) String() string {
 func (*Rates) ProtoMessage() {}
 
 func (x *Rates) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[33]
+	mi := &file_proto_node_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2902,7 +2957,7 @@ func (x *Rates) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Rates.ProtoReflect.Descriptor instead.
 func (*Rates) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{33}
+	return file_proto_node_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *Rates) GetReads() uint64 {
@@ -2950,7 +3005,7 @@ type MemoryStatus struct {
 
 func (x *MemoryStatus) Reset() {
 	*x = MemoryStatus{}
-	mi := &file_proto_node_proto_msgTypes[34]
+	mi := &file_proto_node_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2962,7 +3017,7 @@ func (x *MemoryStatus) String() string {
 func (*MemoryStatus) ProtoMessage() {}
 
 func (x *MemoryStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[34]
+	mi := &file_proto_node_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2975,7 +3030,7 @@ func (x *MemoryStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MemoryStatus.ProtoReflect.Descriptor instead.
 func (*MemoryStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{34}
+	return file_proto_node_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *MemoryStatus) GetTotalBytes() uint64 {
@@ -3046,7 +3101,7 @@ type PoolStatus struct {
 
 func (x *PoolStatus) Reset() {
 	*x = PoolStatus{}
-	mi := &file_proto_node_proto_msgTypes[35]
+	mi := &file_proto_node_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3058,7 +3113,7 @@ func (x *PoolStatus) String() string {
 func (*PoolStatus) ProtoMessage() {}
 
 func (x *PoolStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_node_proto_msgTypes[35]
+	mi := &file_proto_node_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3071,7 +3126,7 @@ func (x *PoolStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PoolStatus.ProtoReflect.Descriptor instead.
 func (*PoolStatus) Descriptor() ([]byte, []int) {
-	return file_proto_node_proto_rawDescGZIP(), []int{35}
+	return file_proto_node_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *PoolStatus) GetCapacityBytes() uint64 {
@@ -3241,15 +3296,18 @@ const file_proto_node_proto_rawDesc = "" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x1e\n" +
 	"\n" +
 	"partitions\x18\x02 \x03(\rR\n" +
-	"partitions\"_\n" +
+	"partitions\"e\n" +
 	"\tAttachUCX\x12'\n" +
-	"\x04mode\x18\x01 \x01(\x0e2\x13.remotedram.UCXModeR\x04mode\x12)\n" +
-	"\x10worker_addresses\x18\x02 \x03(\fR\x0fworkerAddresses\"N\n" +
+	"\x04mode\x18\x01 \x01(\x0e2\x13.remotedram.UCXModeR\x04mode\x12/\n" +
+	"\aworkers\x18\x02 \x03(\v2\x15.remotedram.UCXWorkerR\aworkers\"7\n" +
+	"\tUCXWorker\x12\x10\n" +
+	"\x03nic\x18\x01 \x01(\tR\x03nic\x12\x18\n" +
+	"\aaddress\x18\x02 \x01(\fR\aaddress\"N\n" +
 	"\vAttachedUCX\x12+\n" +
 	"\x04nics\x18\x01 \x03(\v2\x17.remotedram.AttachedNICR\x04nics\x12\x12\n" +
-	"\x04word\x18\x02 \x01(\x06R\x04word\"\x8a\x01\n" +
-	"\vAttachedNIC\x12%\n" +
-	"\x0eworker_address\x18\x01 \x01(\fR\rworkerAddress\x12,\n" +
+	"\x04word\x18\x02 \x01(\x06R\x04word\"\x92\x01\n" +
+	"\vAttachedNIC\x12-\n" +
+	"\x06worker\x18\x01 \x01(\v2\x15.remotedram.UCXWorkerR\x06worker\x12,\n" +
 	"\aregions\x18\x02 \x03(\v2\x12.remotedram.RegionR\aregions\x12&\n" +
 	"\x04word\x18\x03 \x01(\v2\x12.remotedram.RegionR\x04word\"I\n" +
 	"\x04Pull\x12\x12\n" +
@@ -3441,7 +3499,7 @@ func file_proto_node_proto_rawDescGZIP() []byte {
 }
 
 var file_proto_node_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_proto_node_proto_msgTypes = make([]protoimpl.MessageInfo, 36)
+var file_proto_node_proto_msgTypes = make([]protoimpl.MessageInfo, 37)
 var file_proto_node_proto_goTypes = []any{
 	(UCXMode)(0),             // 0: remotedram.UCXMode
 	(AdminCommand_Action)(0), // 1: remotedram.AdminCommand.Action
@@ -3462,25 +3520,26 @@ var file_proto_node_proto_goTypes = []any{
 	(*AdminResponse)(nil),    // 16: remotedram.AdminResponse
 	(*Fallback)(nil),         // 17: remotedram.Fallback
 	(*AttachUCX)(nil),        // 18: remotedram.AttachUCX
-	(*AttachedUCX)(nil),      // 19: remotedram.AttachedUCX
-	(*AttachedNIC)(nil),      // 20: remotedram.AttachedNIC
-	(*Pull)(nil),             // 21: remotedram.Pull
-	(*PullPiece)(nil),        // 22: remotedram.PullPiece
-	(*Region)(nil),           // 23: remotedram.Region
-	(*Frame)(nil),            // 24: remotedram.Frame
-	(*StatusRequest)(nil),    // 25: remotedram.StatusRequest
-	(*StatusResponse)(nil),   // 26: remotedram.StatusResponse
-	(*ClusterStatus)(nil),    // 27: remotedram.ClusterStatus
-	(*PolicyStatus)(nil),     // 28: remotedram.PolicyStatus
-	(*PrefixUse)(nil),        // 29: remotedram.PrefixUse
-	(*Move)(nil),             // 30: remotedram.Move
-	(*NodeStatus)(nil),       // 31: remotedram.NodeStatus
-	(*NICStatus)(nil),        // 32: remotedram.NICStatus
-	(*Holder)(nil),           // 33: remotedram.Holder
-	(*DiskStatus)(nil),       // 34: remotedram.DiskStatus
-	(*Rates)(nil),            // 35: remotedram.Rates
-	(*MemoryStatus)(nil),     // 36: remotedram.MemoryStatus
-	(*PoolStatus)(nil),       // 37: remotedram.PoolStatus
+	(*UCXWorker)(nil),        // 19: remotedram.UCXWorker
+	(*AttachedUCX)(nil),      // 20: remotedram.AttachedUCX
+	(*AttachedNIC)(nil),      // 21: remotedram.AttachedNIC
+	(*Pull)(nil),             // 22: remotedram.Pull
+	(*PullPiece)(nil),        // 23: remotedram.PullPiece
+	(*Region)(nil),           // 24: remotedram.Region
+	(*Frame)(nil),            // 25: remotedram.Frame
+	(*StatusRequest)(nil),    // 26: remotedram.StatusRequest
+	(*StatusResponse)(nil),   // 27: remotedram.StatusResponse
+	(*ClusterStatus)(nil),    // 28: remotedram.ClusterStatus
+	(*PolicyStatus)(nil),     // 29: remotedram.PolicyStatus
+	(*PrefixUse)(nil),        // 30: remotedram.PrefixUse
+	(*Move)(nil),             // 31: remotedram.Move
+	(*NodeStatus)(nil),       // 32: remotedram.NodeStatus
+	(*NICStatus)(nil),        // 33: remotedram.NICStatus
+	(*Holder)(nil),           // 34: remotedram.Holder
+	(*DiskStatus)(nil),       // 35: remotedram.DiskStatus
+	(*Rates)(nil),            // 36: remotedram.Rates
+	(*MemoryStatus)(nil),     // 37: remotedram.MemoryStatus
+	(*PoolStatus)(nil),       // 38: remotedram.PoolStatus
 }
 var file_proto_node_proto_depIdxs = []int32{
 	3,  // 0: remotedram.WatchRequest.begin:type_name -> remotedram.Watch
@@ -3488,7 +3547,7 @@ var file_proto_node_proto_depIdxs = []int32{
 	18, // 2: remotedram.SessionRequest.attach_ucx:type_name -> remotedram.AttachUCX
 	10, // 3: remotedram.SessionRequest.renew:type_name -> remotedram.Renew
 	8,  // 4: remotedram.SessionResponse.opened:type_name -> remotedram.Opened
-	19, // 5: remotedram.SessionResponse.attached_ucx:type_name -> remotedram.AttachedUCX
+	20, // 5: remotedram.SessionResponse.attached_ucx:type_name -> remotedram.AttachedUCX
 	11, // 6: remotedram.SessionResponse.lease:type_name -> remotedram.Lease
 	9,  // 7: remotedram.Opened.layout:type_name -> remotedram.Layout
 	11, // 8: remotedram.Opened.lease:type_name -> remotedram.Lease
@@ -3497,40 +3556,42 @@ var file_proto_node_proto_depIdxs = []int32{
 	15, // 11: remotedram.AdminCommand.policy:type_name -> remotedram.PolicyChange
 	17, // 12: remotedram.AdminResponse.fallbacks:type_name -> remotedram.Fallback
 	0,  // 13: remotedram.AttachUCX.mode:type_name -> remotedram.UCXMode
-	20, // 14: remotedram.AttachedUCX.nics:type_name -> remotedram.AttachedNIC
-	23, // 15: remotedram.AttachedNIC.regions:type_name -> remotedram.Region
-	23, // 16: remotedram.AttachedNIC.word:type_name -> remotedram.Region
-	22, // 17: remotedram.Pull.pieces:type_name -> remotedram.PullPiece
-	23, // 18: remotedram.PullPiece.source:type_name -> remotedram.Region
-	31, // 19: remotedram.StatusResponse.nodes:type_name -> remotedram.NodeStatus
-	27, // 20: remotedram.StatusResponse.cluster:type_name -> remotedram.ClusterStatus
-	30, // 21: remotedram.ClusterStatus.moves:type_name -> remotedram.Move
-	28, // 22: remotedram.ClusterStatus.policies:type_name -> remotedram.PolicyStatus
-	29, // 23: remotedram.PolicyStatus.use:type_name -> remotedram.PrefixUse
-	36, // 24: remotedram.NodeStatus.memory:type_name -> remotedram.MemoryStatus
-	37, // 25: remotedram.NodeStatus.pool:type_name -> remotedram.PoolStatus
-	35, // 26: remotedram.NodeStatus.rates:type_name -> remotedram.Rates
-	34, // 27: remotedram.NodeStatus.disk:type_name -> remotedram.DiskStatus
-	29, // 28: remotedram.NodeStatus.uses:type_name -> remotedram.PrefixUse
-	33, // 29: remotedram.NodeStatus.holders:type_name -> remotedram.Holder
-	32, // 30: remotedram.NodeStatus.nics:type_name -> remotedram.NICStatus
-	25, // 31: remotedram.Node.Status:input_type -> remotedram.StatusRequest
-	14, // 32: remotedram.Node.Admin:input_type -> remotedram.AdminCommand
-	12, // 33: remotedram.Node.Map:input_type -> remotedram.MapRequest
-	5,  // 34: remotedram.Node.Session:input_type -> remotedram.SessionRequest
-	24, // 35: remotedram.Node.Exchange:input_type -> remotedram.Frame
-	2,  // 36: remotedram.Node.Watch:input_type -> remotedram.WatchRequest
-	26, // 37: remotedram.Node.Status:output_type -> remotedram.StatusResponse
-	16, // 38: remotedram.Node.Admin:output_type -> remotedram.AdminResponse
-	13, // 39: remotedram.Node.Map:output_type -> remotedram.MapResponse
-	6,  // 40: remotedram.Node.Session:output_type -> remotedram.SessionResponse
-	24, // 41: remotedram.Node.Exchange:output_type -> remotedram.Frame
-	4,  // 42: remotedram.Node.Watch:output_type -> remotedram.WatchResponse
-	37, // [37:43] is the sub-list for method output_type
-	31, // [31:37] is the sub-list for method input_type
-	31, // [31:31] is the sub-list for extension type_name
-	31, // [31:31] is the sub-list for extension extendee
-	0,  // [0:31] is the sub-list for field type_name
+	19, // 14: remotedram.AttachUCX.workers:type_name -> remotedram.UCXWorker
+	21, // 15: remotedram.AttachedUCX.nics:type_name -> remotedram.AttachedNIC
+	19, // 16: remotedram.AttachedNIC.worker:type_name -> remotedram.UCXWorker
+	24, // 17: remotedram.AttachedNIC.regions:type_name -> remotedram.Region
+	24, // 18: remotedram.AttachedNIC.word:type_name -> remotedram.Region
+	23, // 19: remotedram.Pull.pieces:type_name -> remotedram.PullPiece
+	24, // 20: remotedram.PullPiece.source:type_name -> remotedram.Region
+	32, // 21: remotedram.StatusResponse.nodes:type_name -> remotedram.NodeStatus
+	28, // 22: remotedram.StatusResponse.cluster:type_name -> remotedram.ClusterStatus
+	31, // 23: remotedram.ClusterStatus.moves:type_name -> remotedram.Move
+	29, // 24: remotedram.ClusterStatus.policies:type_name -> remotedram.PolicyStatus
+	30, // 25: remotedram.PolicyStatus.use:type_name -> remotedram.PrefixUse
+	37, // 26: remotedram.NodeStatus.memory:type_name -> remotedram.MemoryStatus
+	38, // 27: remotedram.NodeStatus.pool:type_name -> remotedram.PoolStatus
+	36, // 28: remotedram.NodeStatus.rates:type_name -> remotedram.Rates
+	35, // 29: remotedram.NodeStatus.disk:type_name -> remotedram.DiskStatus
+	30, // 30: remotedram.NodeStatus.uses:type_name -> remotedram.PrefixUse
+	34, // 31: remotedram.NodeStatus.holders:type_name -> remotedram.Holder
+	33, // 32: remotedram.NodeStatus.nics:type_name -> remotedram.NICStatus
+	26, // 33: remotedram.Node.Status:input_type -> remotedram.StatusRequest
+	14, // 34: remotedram.Node.Admin:input_type -> remotedram.AdminCommand
+	12, // 35: remotedram.Node.Map:input_type -> remotedram.MapRequest
+	5,  // 36: remotedram.Node.Session:input_type -> remotedram.SessionRequest
+	25, // 37: remotedram.Node.Exchange:input_type -> remotedram.Frame
+	2,  // 38: remotedram.Node.Watch:input_type -> remotedram.WatchRequest
+	27, // 39: remotedram.Node.Status:output_type -> remotedram.StatusResponse
+	16, // 40: remotedram.Node.Admin:output_type -> remotedram.AdminResponse
+	13, // 41: remotedram.Node.Map:output_type -> remotedram.MapResponse
+	6,  // 42: remotedram.Node.Session:output_type -> remotedram.SessionResponse
+	25, // 43: remotedram.Node.Exchange:output_type -> remotedram.Frame
+	4,  // 44: remotedram.Node.Watch:output_type -> remotedram.WatchResponse
+	39, // [39:45] is the sub-list for method output_type
+	33, // [33:39] is the sub-list for method input_type
+	33, // [33:33] is the sub-list for extension type_name
+	33, // [33:33] is the sub-list for extension extendee
+	0,  // [0:33] is the sub-list for field type_name
 }
 
 func init() { file_proto_node_proto_init() }
@@ -3555,7 +3616,7 @@ func file_proto_node_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_proto_node_proto_rawDesc), len(file_proto_node_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   36,
+			NumMessages:   37,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -384,7 +384,7 @@ func TestADamagedWorkerAddressEndsOnlyItsSession(t *testing.T) {
 		withBystander(t, path, func(address string) {
 			for _, size := range []int{1, 8, 200} {
 				s := open(t, address)
-				_, _ = s.AttachUCX(t.Context(), &proto.AttachUCX{Mode: s.Info.GetUcxModes()[0], WorkerAddresses: [][]byte{noise(1, size)}})
+				_, _ = s.AttachUCX(t.Context(), &proto.AttachUCX{Mode: s.Info.GetUcxModes()[0], Workers: []*proto.UCXWorker{{Address: noise(1, size)}}})
 				wantEnd(t, s, "address is damaged")
 			}
 		})

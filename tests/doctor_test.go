@@ -42,3 +42,17 @@ func TestDoctorTestsTheFabricToOneNode(t *testing.T) {
 		}
 	}, testutil.TCP, testutil.RDMA)
 }
+
+func TestDoctorEvictsNothingFromAFullBackup(t *testing.T) {
+	flags := []string{"--mode=cache", "--replicas=2", "--partitions=8"}
+	roomy := testutil.TCP.Serve(t, flags...)
+	small := testutil.TCP.Serve(t, append(flags, "--memory=4MiB", "--join", roomy.Addr)...)
+	testutil.AwaitCluster(t, roomy.Addr, testutil.Settled(2))
+	c := testutil.TCP.Dial(t, roomy.Addr)
+	put(t, c, "cached", 1, 1<<20)
+	report, err := output(t, "doctor", "--fabric", "--memory=2MiB", "--addr", roomy.Addr)
+	if err == nil || !strings.Contains(report, small.Addr+" has room for only") {
+		t.Errorf("the command gave %v:\n%s", err, report)
+	}
+	wantValue(t, c, "cached", 1)
+}

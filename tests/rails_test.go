@@ -178,6 +178,58 @@ func TestAFailingRailLosesNoCallAndNoSession(t *testing.T) {
 	})
 }
 
+// Here a NIC would take an hour to report that its link is dead.
+func TestCallsLeaveARailThatHasGoneSilent(t *testing.T) {
+	onSim(t, func(t *testing.T, path testutil.Path) {
+		devices := client.WithDevices("sim0", "sim1")
+		// The messages of a session take a random rail, so about half of the rounds start on the one that fails.
+		for round := range 8 {
+			setSim(t, noFailingRail, "TIMEOUT=3600s", "FAIL_AFTER=40")
+			node := path.Serve(t, "--devices=sim0,sim1", "--partitions=16")
+			setSim(t, fmt.Sprint("FAIL_DEVICE=", round%2))
+			c, err := client.Dial(t.Context(), node.Addr, client.WithTransport("ucx"), devices)
+			must(t, err)
+			ctx, cancel := context.WithTimeout(t.Context(), testutil.Patience)
+			witness, err := c.Reserve(ctx, "witness", 0)
+			must(t, err)
+			for i := range 100 {
+				_, err := c.Put(ctx, key(i), pattern.New(1, 100), kvstore.IfAbsent())
+				must(t, err)
+			}
+			// A read on that rail can only be cancelled, which must cost no more than the rail.
+			for i := range 100 {
+				limited, cancel := context.WithTimeout(ctx, 100*time.Millisecond)
+				if _, _, err := c.Get(limited, key(i)); err != nil {
+					wantError(t, err, context.DeadlineExceeded)
+				}
+				cancel()
+			}
+			_, err = witness.Commit(ctx)
+			must(t, err)
+			cancel()
+			must(t, c.Close())
+			node.Kill()
+		}
+	})
+}
+
+// On EFA a failed read costs its whole worker, which other sessions may share.
+func TestAFailingRailOfAPolledNICLosesNoCall(t *testing.T) {
+	onSim(t, func(t *testing.T, path testutil.Path) {
+		setSim(t, "EVENTS=n", "FAIL_DEVICE=1", "FAIL_AFTER=60")
+		node := path.Serve(t, "--memory=64MiB")
+		var chains errgroup.Group
+		for i := range 6 {
+			c := path.Dial(t, node.Addr)
+			chains.Go(func() error { return chain(t.Context(), c, key(i), 45) })
+		}
+		must(t, chains.Wait())
+		if nic := testutil.Status(t, node.Addr).GetNics()[1]; nic.GetFailures() == 0 {
+			t.Errorf("the node has %v", nic)
+		}
+	})
+}
+
 // wrongAfterPuts returns how many of some large puts another client finds with wrong bytes, as soon as each has returned.
 // Nothing is overwritten, so that bytes that land late cannot damage the node itself.
 func wrongAfterPuts(t *testing.T, path testutil.Path, node testutil.Node) (wrong int) {
@@ -262,10 +314,10 @@ func TestAPullThatOutlivesItsCallIsNeverCommitted(t *testing.T) {
 		// The node finds the pull when it wakes, and the buffer is the caller's again.
 		copy(buffer.Bytes(), pattern.New(2, size))
 		node.Resume()
+		testutil.AwaitStatus(t, node.Addr, testutil.NothingHeld)
 		if _, err := r.Commit(t.Context()); err == nil {
 			t.Error("the commit succeeded")
 		}
-		testutil.AwaitStatus(t, node.Addr, testutil.NothingHeld)
 		_, _, err = c.Get(t.Context(), "k")
 		wantError(t, err, kvstore.ErrNotFound)
 	}, testutil.RDMA)

@@ -74,7 +74,7 @@ rdram_status rdram_release(rdram_handle handle);
  * options is NULL, or strings that end with a NULL:
  *   "transport=auto|shm|ucx|tcp|grpc"
  *   "devices=mlx5_0,mlx5_1:1" or "devices=none"
- *   "ucx_transports=rc_mlx5,rc_verbs,tcp", in the order to try; "ucx_workers=4", for each node
+ *   "ucx_transports=rc_mlx5,rc_verbs,tcp", in the order to try; "ucx_workers=4", sessions with each node
  *   "gaudi_order=0", to leave the transports to UCX on a host with Gaudi devices too
  *   "host_memory=1", if no buffer is an accelerator's
  * For a secured cluster, each by default from the variable of its name, such as RDRAM_TOKEN_FILE:

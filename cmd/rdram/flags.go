@@ -86,7 +86,7 @@ func generationFlag[T any](command *cobra.Command, option *T, condition func(kvs
 func ucxFlags(command *cobra.Command, devices, transports *[]string, workers *int) {
 	listFlag(command, devices, "devices", "RDMA devices, such as mlx5_0,mlx5_1:1, or none (default: all active ones)")
 	listFlag(command, transports, "ucx-transports", "UCX transports to try, in order, such as rc_mlx5,rc_verbs,tcp (default: UCX chooses)")
-	flagOf(command, workers, positiveCount, "ucx-workers", "count", "1", "UCX workers for each node that this process connects to")
+	flagOf(command, workers, positiveCount, "ucx-workers", "count", "1", "UCX sessions with each node that this process connects to, and workers for them on each NIC")
 }
 
 // The functions below parse the values of flags.

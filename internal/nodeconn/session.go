@@ -146,9 +146,12 @@ func Cause(err error) error {
 }
 
 // Fail turns an error of the path into the error for the caller. Unless the end of ctx caused it, Fail also ends the
-// session, since the state of the path is then unknown.
+// session, since the state of the path is then unknown. It does so too if the path had to shut down to stop the call.
 func (s *Session) Fail(ctx context.Context, err error) error {
 	if ctx.Err() != nil && errors.Is(err, ctx.Err()) {
+		if errors.Is(err, transport.ErrShutDown) {
+			s.Control.End(transport.ErrShutDown)
+		}
 		return ctx.Err()
 	}
 	s.Control.End(err)

@@ -50,7 +50,7 @@ class Client(Connection):
 
         transport is "auto", "shm", "ucx", "tcp" or "grpc", by default RDRAM_TRANSPORT's. devices names
         RDMA devices. timeout bounds each exchange with the node, in seconds. ucx_transports are tried in
-        order, and concurrent calls share ucx_workers for each node. Without gaudi_order, a host with Gaudi
+        order, and concurrent calls share ucx_workers sessions with each node. Without gaudi_order, a host with Gaudi
         devices leaves the default transports to UCX, as others do.
         """
         super().__init__(

@@ -90,17 +90,17 @@ func TestLockedMemoryCountsOnceForEachPort(t *testing.T) {
 func TestARateIsComparedWithTheLinks(t *testing.T) {
 	for _, c := range []struct {
 		rate, link float64
-		replicated bool
+		otherLimit string
 		level      Level
 		want       string
 	}{
-		{180e9, 200e9, false, OK, "gets of 16 MiB run at 180 Gb/s, 90% of the link's 200 Gb/s"},
-		{40e9, 200e9, false, Warning, "gets of 16 MiB run at 40 Gb/s, 20% of the link's 200 Gb/s"},
-		{40e9, 200e9, true, OK, "gets of 16 MiB run at 40 Gb/s with replication, 20% of the link's 200 Gb/s"},
-		{1.5e9, 0, false, OK, "gets of 16 MiB run at 1.5 Gb/s; the link reports no rate"},
+		{180e9, 200e9, "", OK, "gets of 16 MiB run at 180 Gb/s, 90% of the link's 200 Gb/s"},
+		{40e9, 200e9, "", Warning, "gets of 16 MiB run at 40 Gb/s, 20% of the link's 200 Gb/s"},
+		{40e9, 200e9, "with replication", OK, "gets of 16 MiB run at 40 Gb/s with replication, 20% of the link's 200 Gb/s"},
+		{1.5e9, 0, "", OK, "gets of 16 MiB run at 1.5 Gb/s; the link reports no rate"},
 	} {
 		f := new(findings)
-		f.compareWithLink("get", 16<<20, c.rate, c.link, c.replicated)
+		f.compareWithLink("get", 16<<20, c.rate, c.link, c.otherLimit)
 		if got := f.all[0]; got.Level != c.level || got.Text != c.want {
 			t.Errorf("%+v gave %+v", c, got)
 		}

@@ -32,7 +32,7 @@ const (
 	keyLife = 5 * time.Minute
 	// largeCallers is how many large transfers run at once, each on a key of its own.
 	largeCallers = 4
-	// A large value has between these sizes. With its copies under way, the test takes at most half of the node's free memory.
+	// A large value has between these sizes. With its copies under way, the test takes at most half of a node's room.
 	minLarge, maxLarge = 256 << 10, 16 << 20
 )
 
@@ -68,7 +68,7 @@ func (config Fabric) Check(ctx context.Context) []Finding {
 	r.check = "fabric"
 	r.describeHost()
 	if err := r.prepare(ctx); err != nil {
-		r.add(Failure, "run `rdram doctor` without --fabric on both hosts", "cannot test %s: %v", r.Address, err)
+		r.add(Failure, fixFor(err, "run `rdram doctor` without --fabric on both hosts"), "cannot test %s: %v", r.Address, err)
 		return r.all
 	}
 	defer r.client.Close()
@@ -78,7 +78,7 @@ func (config Fabric) Check(ctx context.Context) []Finding {
 	}{{"small", r.measureSmall}, {"large", r.measureLarge}, {"cancel", r.cancelPuts}, {"kill", r.killClient}} {
 		r.check = step.name
 		if err := step.run(ctx); err != nil {
-			r.add(Failure, fixFor(err), "%v", err)
+			r.add(Failure, fixFor(err, "report this as a bug, with this output and the node's log"), "%v", err)
 			break
 		}
 	}
@@ -86,14 +86,14 @@ func (config Fabric) Check(ctx context.Context) []Finding {
 	return r.all
 }
 
-func fixFor(err error) string {
+func fixFor(err error, otherwise string) string {
 	switch {
 	case errors.Is(err, kvstore.ErrDenied):
 		return "use a read-write token for all keys"
 	case errors.Is(err, kvstore.ErrFull):
-		return "make room on the node, or test one that has some"
+		return "make room, or start a small node on that host with `rdram serve --memory 1GiB` and another port, and test that"
 	default:
-		return "report this as a bug, with this output and the node's log"
+		return otherwise
 	}
 }
 
@@ -127,12 +127,41 @@ func (r *fabricRun) prepare(ctx context.Context) error {
 	if m.Member(id).Host == host.ID() {
 		r.add(Warning, "run this on another host than the node's", "%s is on this host, so no link is crossed", r.Address)
 	}
-	free := r.status.GetPool().GetCapacityBytes() - r.status.GetPool().GetUsedBytes()
-	r.large = int(min(free/(4*largeCallers)/minLarge*minLarge, maxLarge))
-	if r.large == 0 {
-		return fmt.Errorf("it has only %s free", size(free))
+	r.large, err = largeSize(ctx, m, r.keys)
+	if err != nil {
+		return err
 	}
 	return r.connect(ctx)
+}
+
+// largeSize returns the size of a large value for which every replica of the keys has room, so that the test evicts nothing.
+func largeSize(ctx context.Context, m *clustermap.Map, keys []string) (int, error) {
+	large := uint64(maxLarge)
+	for _, key := range keys {
+		for _, id := range m.Partitions[m.PartitionOf(key)].Replicas {
+			if !m.Up(id) {
+				continue
+			}
+			status, err := statusAlone(ctx, m.Member(id).Address)
+			if err != nil {
+				return 0, err
+			}
+			large = min(large, roomOf(status)/(4*largeCallers)/minLarge*minLarge)
+			if large == 0 {
+				return 0, fmt.Errorf("%w: %s has room for only %s", kvstore.ErrFull, status.GetAddress(), size(roomOf(status)))
+			}
+		}
+	}
+	return int(large), nil
+}
+
+// roomOf returns how much a node can take without evicting. One with a data folder frees its memory by spilling.
+func roomOf(node *proto.NodeStatus) uint64 {
+	pool, disk := node.GetPool(), node.GetDisk()
+	if disk == nil {
+		return pool.GetCapacityBytes() - pool.GetUsedBytes()
+	}
+	return min(pool.GetCapacityBytes(), disk.GetLimitBytes()-min(disk.GetUsedBytes(), disk.GetLimitBytes()))
 }
 
 // keysOn returns largeCallers keys that have this node as their primary. It must be that of some partition.

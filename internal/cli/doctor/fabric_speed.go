@@ -74,7 +74,7 @@ func (r *fabricRun) measureSmall(ctx context.Context) error {
 func (r *fabricRun) measureLarge(ctx context.Context) error {
 	link, before := r.linkRate(), r.client.NICs()
 	err := r.measure(ctx, r.large, largeCallers, largeTime, func(op string, result load.Result) {
-		r.compareWithLink(op, r.large, 8*result.Rate*float64(r.large), link, op == load.Put && r.replicas > 1)
+		r.compareWithLink(op, r.large, 8*result.Rate*float64(r.large), link, r.whyNotAtLinkRate(op))
 	})
 	if err == nil && r.client.Path().OneSided {
 		r.shares(before, r.client.NICs())
@@ -82,21 +82,35 @@ func (r *fabricRun) measureLarge(ctx context.Context) error {
 	return err
 }
 
-// compareWithLink reports a rate beside the link's, which is 0 if it is not known. Both are in bits a second. A replicated
-// put also waits for other nodes, so it is not held against this link.
-func (f *findings) compareWithLink(op string, valueSize int, rate, link float64, replicated bool) {
+// whyNotAtLinkRate returns what else than the link limits an operation, or "".
+func (r *fabricRun) whyNotAtLinkRate(op string) string {
+	switch {
+	case op == load.Put && r.replicas > 1:
+		return "with replication"
+	case op == load.Put && r.status.GetDisk() != nil:
+		return "with a data folder"
+	case r.large < maxLarge/4:
+		return "with little room on the node"
+	default:
+		return ""
+	}
+}
+
+// compareWithLink reports a rate beside the link's, which is 0 if it is not known. Both are in bits a second. A rate that has
+// another limit is not held against the link.
+func (f *findings) compareWithLink(op string, valueSize int, rate, link float64, otherLimit string) {
 	const fix = "compare with `ucx_perftest -t ucp_get` or `iperf3`; look at the PCIe width, the MTU, NUMA, and other traffic"
 	bits := func(rate float64) string { return humanize.SIWithDigits(rate, 1, "b/s") }
 	text := fmt.Sprintf("%ss of %s run at %s", op, size(uint64(valueSize)), bits(rate))
-	if replicated {
-		text += " with replication"
+	if otherLimit != "" {
+		text += " " + otherLimit
 	}
 	if link == 0 {
 		f.ok("%s; the link reports no rate", text)
 		return
 	}
 	text += fmt.Sprintf(", %.0f%% of the link's %s", 100*rate/link, bits(link))
-	if rate < slowShare*link && !replicated {
+	if rate < slowShare*link && otherLimit == "" {
 		f.add(Warning, fix, "%s", text)
 	} else {
 		f.ok("%s", text)

@@ -32,6 +32,9 @@ type Driver interface {
 	// KeepsPins reports whether the driver page-locks any host memory that it copies, and never unlocks it. Such a
 	// driver must be given only the memory of [Staging], which is never unmapped.
 	KeepsPins() bool
+	// NeedsCallersThread reports whether Copy may work only on the thread on which the user's program has called, because
+	// only that thread has the driver's context.
+	NeedsCallersThread() bool
 	// Copy copies len(host) bytes in either direction, and returns once they have arrived.
 	Copy(onDevice, host []byte, toDevice bool) error
 	// Pin page-locks writable host memory, which makes copies faster. A copy must then lie wholly inside that memory,

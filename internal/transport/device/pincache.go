@@ -68,7 +68,8 @@ type window struct {
 }
 
 // NewPinCache returns a cache with nothing pinned. mapping must be writable, because UCX pins no other memory. It must
-// also be for the cache's use alone, because anyone else's copy could cross the edge of a pinned window.
+// also be for the cache's use alone, because anyone else's copy could cross the edge of a pinned window. With a nil
+// mapping, the cache pins nothing.
 func NewPinCache(mapping []byte) *PinCache {
 	return &PinCache{mapping: mapping, capacity: maxPinnedWindows, pinned: map[int]*window{}, demand: map[int]int{}}
 }
@@ -110,7 +111,7 @@ func chunksOf(spans []Span) iter.Seq[chunk] {
 // not an error. Once Copy returns, with any result, nothing touches the buffers.
 func (c *PinCache) Copy(ctx context.Context, d *Device, spans []Span, toDevice bool) error {
 	// A lone small span has nothing to overlap with, and would only lose time waiting for another thread.
-	if len(spans) == 1 && len(spans[0].OnDevice) < pinThreshold {
+	if len(spans) == 1 && len(spans[0].OnDevice) < pinThreshold || d.Driver.NeedsCallersThread() {
 		for part := range chunksOf(spans) {
 			if err := c.copyChunk(ctx, d, part, toDevice); err != nil {
 				return err
@@ -139,6 +140,9 @@ func (c *PinCache) copyChunk(ctx context.Context, d *Device, part chunk, toDevic
 // acquire returns the chunk's window, which then stays pinned until release. It returns nil if the window is not worth
 // pinning, or cannot be pinned.
 func (c *PinCache) acquire(driver Driver, part chunk) *window {
+	if c.mapping == nil {
+		return nil
+	}
 	index := part.Offset / windowBytes
 	w, shouldPin := c.lookUp(index, part.spanBytes)
 	if !shouldPin {

@@ -28,7 +28,8 @@ type pinningDriver struct {
 	// other is a second mapping of the cache's memory.
 	other []byte
 	// onPin and onCopy run during each pin and copy, if they are set. An error fails the operation.
-	onPin, onCopy func() error
+	onPin, onCopy      func() error
+	needsCallersThread bool
 
 	mu sync.Mutex // guards the fields below
 	// copying has the number of copies under way in each pinned window, by the window's index.
@@ -64,6 +65,8 @@ func newPinningDriver(t *testing.T, capacity int) *pinningDriver {
 
 func (*pinningDriver) CanCopy() bool   { return true }
 func (*pinningDriver) KeepsPins() bool { return false }
+
+func (d *pinningDriver) NeedsCallersThread() bool { return d.needsCallersThread }
 
 // offsetOf returns where host starts in the cache's mapping, and whether it is in that mapping at all.
 func (d *pinningDriver) offsetOf(host []byte) (int, bool) {
@@ -292,6 +295,25 @@ func TestCopiesOverlapEachOther(t *testing.T) {
 }
 
 // The second pin and the first copy wait for each other, so they finish only if they overlap.
+func TestADriverThatNeedsTheCallersThreadCopiesOneByOne(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		d := newPinningDriver(t, 8)
+		d.onCopy, d.needsCallersThread = takeASecond, true
+		start := time.Now()
+		d.transfer(true, d.span(0, 3*windowBytes))
+		if took := time.Since(start); took != 3*time.Second {
+			t.Errorf("three copies took %v", took)
+		}
+	})
+}
+
+func TestWithoutAMappingNothingIsPinned(t *testing.T) {
+	d := newPinningDriver(t, 8)
+	d.cache = NewPinCache(nil)
+	d.transfer(true, d.span(0, 2*windowBytes))
+	d.wantPinned()
+}
+
 func TestPinningOverlapsCopying(t *testing.T) {
 	d := newPinningDriver(t, 8)
 	meeting := make(chan struct{})

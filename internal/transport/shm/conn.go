@@ -102,7 +102,6 @@ func (c *Conn) mapMemory(secret transport.Secret, size uint64) error {
 	defer unix.Close(fds[0])
 	defer unix.Close(fds[1])
 	c.requests, c.replies = doorbellOf(fds[2]), doorbellOf(fds[3])
-	var pinnable []byte
 	for _, m := range []struct {
 		into     *[]byte
 		fd       int
@@ -111,7 +110,6 @@ func (c *Conn) mapMemory(secret transport.Secret, size uint64) error {
 	}{
 		{&c.readOnly, fds[0], size, false},
 		{&c.writable, fds[0], size, true},
-		{&pinnable, fds[0], size, true},
 		{(*[]byte)(&c.ring), fds[1], ringSize, true},
 	} {
 		mapping, err := memory.MapFile(m.fd, m.size, m.writable)
@@ -121,8 +119,24 @@ func (c *Conn) mapMemory(secret transport.Secret, size uint64) error {
 		c.mappings = append(c.mappings, mapping)
 		*m.into = mapping.Bytes
 	}
-	c.pins = device.NewPinCache(pinnable)
+	c.pins = device.NewPinCache(c.mapForPins(fds[0], size))
 	return nil
+}
+
+// mapForPins maps the node's memory once more, or returns nil. Pins only make a device's copies faster, so they do not get
+// address space that is limited.
+func (c *Conn) mapForPins(fd int, size uint64) []byte {
+	var limit unix.Rlimit
+	_ = unix.Getrlimit(unix.RLIMIT_AS, &limit) // It fails only for wrong arguments.
+	if limit.Cur != unix.RLIM_INFINITY {
+		return nil
+	}
+	mapping, err := memory.MapFile(fd, size, true)
+	if err != nil {
+		return nil
+	}
+	c.mappings = append(c.mappings, mapping)
+	return mapping.Bytes
 }
 
 // receiveFiles reads the message of [Link.sendFiles]. It returns the descriptors of the node's memory, the ring, the

@@ -70,6 +70,10 @@ func newRDMAContext(port, transports string, accelerators []string, r role) (*bi
 	setIfKnown(tuned, "MAX_COMPONENT_MDS", strconv.Itoa(maxRails)) // A host with EFA has up to 32 devices.
 	setIfKnown(tuned, "MAX_RMA_RAILS", "2")                        // A bonded port has two paths.
 	if provider := providerOf(port); provider != "" {
+		// The newer protocols of these versions ignore RNDV_THRESH, and emulate reads unless a provider can revoke an rkey.
+		if binding.AtLeast(1, 16) && !binding.AtLeast(1, 20) {
+			fixed["PROTO_ENABLE"] = "n"
+		}
 		return newContext(port, append([]string{provider}, accelerators...), fixed, tuned, true)
 	}
 	// UCX's defaults lock tens of MiB for each worker.

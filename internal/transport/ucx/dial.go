@@ -59,13 +59,13 @@ func (f *Fabric) attach(ctx context.Context, mode proto.UCXMode, nics []*nic, to
 	if err != nil {
 		return nil, nil, err
 	}
-	node, err := to.Attach(ctx, &proto.AttachUCX{Mode: mode, WorkerAddresses: l.addresses()})
+	node, err := to.Attach(ctx, &proto.AttachUCX{Mode: mode, Workers: l.describeWorkers()})
 	if err == nil {
-		var addresses [][]byte
+		var peers []*proto.UCXWorker
 		for _, n := range node.GetNics() {
-			addresses = append(addresses, n.GetWorkerAddress())
+			peers = append(peers, n.GetWorker())
 		}
-		err = l.connect(nics, addresses)
+		err = l.connect(peers)
 	}
 	if err != nil {
 		l.retireWorkers()

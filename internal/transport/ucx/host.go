@@ -200,7 +200,7 @@ func (h *Host) Accept(request *proto.AttachUCX, local netip.Addr, secret transpo
 	if err != nil {
 		return nil, nil, err
 	}
-	err = served.link.connect(nics, request.GetWorkerAddresses())
+	err = served.link.connect(request.GetWorkers())
 	if err == nil && served.spaces != nil {
 		served.word, err = h.words.take()
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/transport/ucx/binding"
+	"github.com/remotedram/remotedram/proto"
 )
 
 // link is one end of a session's rails. It carries requests and their replies, each exactly once, for as long as any rail
@@ -20,6 +21,7 @@ import (
 type link struct {
 	secret transport.Secret
 	atNode bool
+	nics   []*nic
 	// workers has the session's worker on each NIC, or nil where it has none.
 	workers       []*sharedWorker
 	stopListening []func()
@@ -43,6 +45,8 @@ type link struct {
 	slots [slotCount]slot
 	// last is the number of the latest request that a client has sent, or that a node has taken.
 	last uint64
+	// watching is whether a client's timer runs that looks for unanswered requests.
+	watching bool
 	// waiting has a node's requests that have arrived and are not taken, by their numbers modulo slotCount.
 	waiting [slotCount]*slot
 }
@@ -50,16 +54,16 @@ type link struct {
 // rail connects one NIC of the client with one of the node.
 type rail struct {
 	nic *nic
-	// nicIndex is the index of nic and its worker at this end.
-	nicIndex int
-	worker   *binding.Worker
+	// nicIndex is the index of nic and its worker at this end, and peerIndex that of the NIC at the other.
+	nicIndex, peerIndex int
+	worker              *binding.Worker
 	// endpoint is nil if the rail could not be made.
 	endpoint *binding.Endpoint
 }
 
 // newLink acquires a worker on each NIC that can give one. The link must be closed, and connected before any other use.
 func newLink(nics []*nic, secret transport.Secret, atNode bool) (*link, error) {
-	l := &link{secret: secret, atNode: atNode, arrived: make(chan struct{}, 1), workers: make([]*sharedWorker, len(nics))}
+	l := &link{secret: secret, atNode: atNode, nics: nics, arrived: make(chan struct{}, 1), workers: make([]*sharedWorker, len(nics))}
 	errs := make([]error, len(nics))
 	parallel.Each(len(nics), func(i int) { l.workers[i], errs[i] = nics[i].workers.acquire() })
 	if !slices.Contains(errs, nil) {
@@ -68,23 +72,23 @@ func newLink(nics []*nic, secret transport.Secret, atNode bool) (*link, error) {
 	return l, nil
 }
 
-// addresses returns the address of the session's worker on each NIC. It is empty for a NIC without one.
-func (l *link) addresses() [][]byte {
-	all := make([][]byte, len(l.workers))
+// describeWorkers returns what the peer's [link.connect] needs.
+func (l *link) describeWorkers() (all []*proto.UCXWorker) {
 	for i, w := range l.workers {
+		described := &proto.UCXWorker{Nic: l.nics[i].name}
 		if w != nil {
-			all[i] = w.Address()
+			described.Address = w.Address()
 		}
+		all = append(all, described)
 	}
 	return all
 }
 
-// pairs returns the rails between this end and a peer that has so many NICs.
-func (l *link) pairs(peerNICs int) []pair {
-	if l.atNode {
-		return pairNICs(peerNICs, len(l.workers))
+func namesOf(workers []*proto.UCXWorker) (names []string) {
+	for _, w := range workers {
+		names = append(names, w.GetNic())
 	}
-	return pairNICs(len(l.workers), peerNICs)
+	return names
 }
 
 var (
@@ -94,24 +98,27 @@ var (
 
 // connect makes the rails to the peer's workers. A rail that cannot be made counts as failed. Both ends try the same rails,
 // which [binding.Worker.Connect] demands, unless there is an error.
-func (l *link) connect(nics []*nic, peers [][]byte) error {
+func (l *link) connect(peers []*proto.UCXWorker) error {
 	if len(peers) == 0 || len(peers) > maxRails {
 		return errAddresses
 	}
-	var addresses [][]byte
-	for _, p := range l.pairs(len(peers)) {
+	client, node := namesOf(l.describeWorkers()), namesOf(peers)
+	if l.atNode {
+		client, node = node, client
+	}
+	for _, p := range pairNICs(client, node) {
 		own, other := p.client, p.node
 		if l.atNode {
 			own, other = other, own
 		}
-		r := rail{nic: nics[own], nicIndex: own}
+		r := rail{nic: l.nics[own], nicIndex: own, peerIndex: other}
 		if l.workers[own] != nil {
 			r.worker = l.workers[own].Worker
 		}
-		l.rails, addresses = append(l.rails, r), append(addresses, peers[other])
+		l.rails = append(l.rails, r)
 	}
-	for i, address := range addresses {
-		if err := l.connectRail(i, address); errors.Is(err, binding.ErrDamagedAddress) {
+	for i := range l.rails {
+		if err := l.connectRail(i, peers[l.rails[i].peerIndex].GetAddress()); errors.Is(err, binding.ErrDamagedAddress) {
 			return err
 		} else if err != nil {
 			l.failRails(only(i), err)
@@ -170,6 +177,7 @@ func (l *link) failRailsLocked(rails railSet, cause error) {
 	// A worker's lock may be held here.
 	go func() {
 		l.closeEndpoints(rails)
+		l.announceFailures()
 		l.sendAgain()
 	}()
 }

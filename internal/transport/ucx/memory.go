@@ -61,16 +61,16 @@ func newRemoteMemory(f *Fabric, l *link, node *proto.AttachedUCX) (*remoteMemory
 	for i := range m.transfers {
 		m.transfers[i].turn = firstTurn + i
 	}
-	for i, p := range l.pairs(len(node.GetNics())) {
+	for i, r := range l.rails {
 		if !l.usableRails().has(i) {
 			continue
 		}
 		var err error
-		m.regions[i], err = unpackRegions(l.rails[i].endpoint, node.GetNics()[p.node])
+		m.regions[i], err = unpackRegions(r.endpoint, node.GetNics()[r.peerIndex])
 		if err != nil && l.usableRails().has(i) {
 			return nil, err
 		}
-		m.spansNUMANodes = m.spansNUMANodes || l.rails[i].nic.place.numa != l.rails[0].nic.place.numa
+		m.spansNUMANodes = m.spansNUMANodes || r.nic.place.numa != l.rails[0].nic.place.numa
 	}
 	return m, nil
 }

@@ -16,9 +16,9 @@ import (
 // A link's messages. A slot carries one request and then its reply. The first slots are for frames, and the others for pulls.
 //
 // The client numbers its requests, and a reply has its request's number. The node takes requests in the order of their
-// numbers, however they arrive. Both ends send on one rail, their home. When any rail fails, each end sends again what the other
-// may lack: the client its unanswered requests, and the node each slot's latest reply. The numbers show which of those are
-// repeats. Every message also names the rails that its sender knows to have failed, since often only one end notices.
+// numbers, however they arrive. Both ends send on one rail, their home. The node's is the one on which the latest request
+// came. Every message names the rails that its sender knows to have failed, since often only one end notices. resend.go says
+// when a message is sent again. The numbers show which are repeats.
 //
 // A message with the number 0 is a hello. The client sends one on each rail, and the node answers it there.
 
@@ -87,6 +87,9 @@ func (l *link) sendRequest(index int, body []byte, replied chan struct{}) error 
 	}
 	l.last++
 	l.slots[index] = slot{number: l.last, awaited: true, replied: replied}
+	if len(l.rails) > 1 && !l.watching {
+		l.watchLocked(firstSilence)
+	}
 	l.sendAndUnlock(index, body)
 	return nil
 }
@@ -118,19 +121,6 @@ func (l *link) headerLocked(index int) (_ header, ok bool) {
 		l.home = usable.inTurn(l.home)
 	}
 	return header{number: l.slots[index].number, failed: l.failed, slot: index, rail: l.home}, true
-}
-
-// sendAgain repeats every message that a failed rail may have lost.
-func (l *link) sendAgain() {
-	for index := range l.slots {
-		l.mu.Lock()
-		body := l.slots[index].sent
-		h, ok := l.headerLocked(index)
-		l.mu.Unlock()
-		if ok && body != nil {
-			l.rails[h.rail].endpoint.Send(h.encode(l.secret), body)
-		}
-	}
 }
 
 // receive takes a message from a worker, whose lock is held.
@@ -173,8 +163,13 @@ func (l *link) receiveLocked(m binding.Message) (kept bool) {
 func (l *link) keepRequestLocked(h header, m binding.Message) (kept bool) {
 	s, place := &l.slots[h.slot], &l.waiting[h.number%slotCount]
 	switch {
-	case h.number <= s.number:
-		return false // It is a repeat.
+	case h.number < s.number:
+		return false // It is a repeat, and the client has had its reply.
+	case h.number == s.number:
+		// It is a repeat, so any reply may have been lost.
+		l.home = h.rail
+		go l.sendSlotAgain(h.slot)
+		return false
 	case h.number <= l.last || h.number > l.last+slotCount || *place != nil || !s.inbox.IsZero():
 		l.endLocked(errGarbage)
 		return false

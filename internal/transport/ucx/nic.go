@@ -44,18 +44,19 @@ func openRDMA(ports []string, transports string, accelerators []string, r role) 
 		}
 		nics[i] = &nic{
 			name: ports[i], place: realSysfs.placeOfPort(ports[i]), context: context,
-			workers: workerPool{context: context, limit: r.workers, polled: needsPolling(context), keepsIdle: true},
+			workers: workerPool{context: context, limit: r.workers, quirks: quirksOf(context), keepsIdle: true},
 		}
 	})
 	return slices.DeleteFunc(nics, func(n *nic) bool { return n == nil }), errors.Join(errs...)
 }
 
-// needsPolling reports whether a context has a transport whose messages would not wake a sleeping worker.
-func needsPolling(context *binding.Context) bool {
-	return slices.ContainsFunc(context.Transports(), func(name string) bool {
+// quirksOf returns EFA's quirks for a context on EFA. A provider that raises no events gets them too, to be safe.
+func quirksOf(context *binding.Context) binding.Quirks {
+	likeEFA := slices.ContainsFunc(context.Transports(), func(name string) bool {
 		transport, _, _ := strings.Cut(name, "/")
 		return transport == efaTransport || slices.Contains(providers, transport) && !binding.RaisesEvents(transport)
 	})
+	return binding.Quirks{Polled: likeEFA, ReadsOutliveErrors: likeEFA}
 }
 
 // openInterface opens UCX's transport over TCP on a network interface.
@@ -104,7 +105,7 @@ func (n *nic) putBounce(b *binding.Buffer) {
 
 func (n *nic) status() *proto.NICStatus {
 	return &proto.NICStatus{
-		Name: n.name, NumaNode: int32(n.place.numa), BitsPerSecond: realSysfs.rateOf(n.name), Polled: n.workers.polled,
+		Name: n.name, NumaNode: int32(n.place.numa), BitsPerSecond: realSysfs.rateOf(n.name), Polled: n.workers.quirks.Polled,
 		LockedBytes: n.context.LockedBytes(), Sessions: uint32(n.workers.sessionCount()),
 		MovedBytes: n.moved.Load(), Failures: n.failures.Load(),
 	}

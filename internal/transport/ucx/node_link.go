@@ -23,8 +23,8 @@ type nodeLink struct {
 // response returns what the client needs to connect its end.
 func (l *nodeLink) response() *proto.AttachedUCX {
 	response := &proto.AttachedUCX{}
-	for i, address := range l.link.addresses() {
-		n := &proto.AttachedNIC{WorkerAddress: address}
+	for i, worker := range l.link.describeWorkers() {
+		n := &proto.AttachedNIC{Worker: worker}
 		if l.word != nil {
 			n.Regions, n.Word, response.Word = l.spaces[i].regions, l.word.regions[i], l.word.cell.Load()
 		}

@@ -1,6 +1,9 @@
 package ucx
 
-import "math/bits"
+import (
+	"math/bits"
+	"slices"
+)
 
 // maxRails bounds the NICs that a client or a node uses, and so the rails of a session.
 const maxRails = 32
@@ -21,6 +24,9 @@ func (s railSet) inTurn(turn int) int {
 	return bits.TrailingZeros32(uint32(s))
 }
 
+// after returns the next of the rails after this one, going round. The set must not be empty.
+func (s railSet) after(rail int) int { return s.inTurn((s & firstRails(rail+1)).count()) }
+
 // least returns those of the rails that have the lowest cost.
 func (s railSet) least(costs []int) (best railSet) {
 	var lowest int
@@ -39,11 +45,34 @@ func (s railSet) least(costs []int) (best railSet) {
 // pair is a rail's two ends, as indexes into the client's NICs and the node's.
 type pair struct{ client, node int }
 
-// pairNICs returns a session's rails. Every NIC of both ends gets one. NICs with the same index are paired, because in a
-// rail-optimized network those share a switch.
-func pairNICs(clientNICs, nodeNICs int) (pairs []pair) {
-	for i := range max(clientNICs, nodeNICs) {
-		pairs = append(pairs, pair{i % clientNICs, i % nodeNICs})
+// pairNICs returns a session's rails, given the names of each end's NICs. Every NIC gets one.
+//
+// In a rail-optimized network only the NICs at the same place in their hosts share a switch. So NICs with the same name are
+// paired, which holds even if one host lacks a port. The others are paired in order.
+func pairNICs(client, node []string) (pairs []pair) {
+	var spareClients, spareNodes []int
+	isPaired := make([]bool, len(node))
+	for i, name := range client {
+		if j := slices.Index(node, name); j >= 0 && !isPaired[j] {
+			pairs, isPaired[j] = append(pairs, pair{i, j}), true
+		} else {
+			spareClients = append(spareClients, i)
+		}
+	}
+	for j := range node {
+		if !isPaired[j] {
+			spareNodes = append(spareNodes, j)
+		}
+	}
+	// An end that has no spare NIC left uses its NICs again, in turn.
+	pick := func(spare []int, all, i int) int {
+		if i < len(spare) {
+			return spare[i]
+		}
+		return (i - len(spare)) % all
+	}
+	for i := range max(len(spareClients), len(spareNodes)) {
+		pairs = append(pairs, pair{pick(spareClients, len(client), i), pick(spareNodes, len(node), i)})
 	}
 	return pairs
 }

@@ -4,6 +4,7 @@ package ucx
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -59,6 +60,9 @@ func (t *transfer) move(ctx context.Context, m *remoteMemory, d *device.Device, 
 	err := t.run(ctx)
 	if err != nil {
 		t.drain(ctx)
+	}
+	if err != nil && m.link.failure() != nil {
+		err = errors.Join(err, transport.ErrShutDown)
 	}
 	clear(t.rest)
 	return err
@@ -196,10 +200,11 @@ func (t *transfer) awaitBatch(ctx context.Context) error {
 	return nil
 }
 
-// drainTime is how long a cancelled transfer may take before the link is shut down to stop it.
+// drainTime is how long a cancelled transfer may take before its rails are closed to stop it.
 const drainTime = 500 * time.Millisecond
 
-// drain returns once no batch is under way. If that takes longer than drainTime, it shuts the link down, which ends the session.
+// drain returns once no batch is under way. If that takes longer than drainTime, a read gives up the rails that it still
+// waits for. A write shuts the link down, and so ends the session, because it cannot stop the node's reads.
 func (t *transfer) drain(ctx context.Context) {
 	endless := context.WithoutCancel(ctx)
 	limited, cancel := context.WithTimeout(endless, drainTime)
@@ -207,9 +212,15 @@ func (t *transfer) drain(ctx context.Context) {
 	for len(t.active) > 0 && limited.Err() == nil {
 		_ = t.awaitBatch(limited)
 	}
-	// A link that has ended by itself may still have endpoints, through which the node could read the buffers.
-	if len(t.active) > 0 || t.memory.link.failure() != nil {
-		t.memory.link.shutDown()
+	l := t.memory.link
+	if !t.write {
+		for _, b := range t.active {
+			l.failRails(only(b.rail), errSilentRail)
+		}
+	}
+	// A link that has ended by itself may still have endpoints, on which reads go on.
+	if t.write && len(t.active) > 0 || l.failure() != nil {
+		l.shutDown()
 	}
 	for len(t.active) > 0 {
 		_ = t.awaitBatch(endless)

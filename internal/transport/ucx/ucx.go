@@ -11,7 +11,8 @@
 //
 //	devices.go, preference.go, contexts.go   which NICs and transports to use, and UCX's settings
 //	nic.go, workers.go, topology.go          a NIC, its workers, and its distance to a buffer
-//	link.go, messages.go, rails.go           a session's rails, and its messages, at either end
+//	link.go, rails.go                        a session's rails, at either end
+//	messages.go, resend.go                   its requests and replies
 //	fabric.go, dial.go, conn.go, buffers.go  the client
 //	memory.go, transfer.go, batch.go         the client's one-sided reads and writes
 //	host.go, node_link.go, pull.go, words.go the node

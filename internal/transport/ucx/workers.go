@@ -18,7 +18,7 @@ const maxServed = 30_000
 type workerPool struct {
 	context *binding.Context
 	limit   int
-	polled  bool
+	quirks  binding.Quirks
 	// keepsIdle is whether a worker outlasts its sessions. One over TCP does not, so that its port is open only while it is used.
 	keepsIdle bool
 
@@ -46,7 +46,7 @@ func (p *workerPool) acquire() (*sharedWorker, error) {
 	hasIdle := slices.ContainsFunc(p.open, func(w *sharedWorker) bool { return w.sessions == 0 })
 	if !hasIdle && len(p.open) < p.limit {
 		// If there is no locked memory left for another worker, those that exist will do.
-		created, err := p.context.NewWorker(p.polled)
+		created, err := p.context.NewWorker(p.quirks)
 		if err == nil {
 			p.open = append(p.open, &sharedWorker{Worker: created, pool: p})
 		} else if len(p.open) == 0 {

@@ -73,6 +73,10 @@ func (a *accelerator) CanCopy() bool     { return a.canCopy }
 func (a *accelerator) Family() string  { return familyOf(a.component) }
 func (a *accelerator) KeepsPins() bool { return a.Family() == "rocm" }
 
+func (a *accelerator) NeedsCallersThread() bool {
+	return a.Family() == "cuda" && !bool(C.rd_has_active_context())
+}
+
 func familyOf(component string) string {
 	family, _, _ := strings.Cut(component, "_")
 	return family

@@ -64,9 +64,8 @@ static void pop_context(void) {
   cuda.pop(&context);
 }
 
-// Enters the first primary context that is active, and returns its device, or NO_DEVICE. It never starts a context,
-// since that would take memory on a device that the program may not use.
-static int enter_active_context(void) {
+// Returns the first device whose primary context is active, or NO_DEVICE.
+static int find_active_device(void) {
   int count;
   if (!have_cuda() || cuda.count_devices(&count) != 0) return NO_DEVICE;
   for (int ordinal = 0; ordinal < count; ordinal++) {
@@ -74,10 +73,19 @@ static int enter_active_context(void) {
     unsigned flags;
     if (cuda.get_device(&device, ordinal) != 0) continue;
     if (cuda.get_primary_state(device, &flags, &active) != 0) continue;
-    if (active) return enter_context(device) ? device : NO_DEVICE;
+    if (active) return device;
   }
   return NO_DEVICE;
 }
+
+// Enters the first primary context that is active, and returns its device, or NO_DEVICE. It never starts a context,
+// since that would take memory on a device that the program may not use.
+static int enter_active_context(void) {
+  int device = find_active_device();
+  return device != NO_DEVICE && enter_context(device) ? device : NO_DEVICE;
+}
+
+bool rd_has_active_context(void) { return find_active_device() != NO_DEVICE; }
 
 static bool thread_has_context(void) {
   void *context = NULL;
@@ -141,6 +149,10 @@ ucs_status_t rd_copier_open(rd_copier *copier, uct_md_h md, const char *transpor
 ucs_status_t rd_copy(rd_copier *copier, uintptr_t on_device, uintptr_t host, unsigned length, bool to_device) {
   int entered = NO_DEVICE;
   if (copier->is_cuda && !thread_has_context()) entered = enter_active_context();
+#if UCT_API < UCT_VERSION(1, 19)
+  // Without a context, these versions copy nothing and may still report success.
+  if (copier->is_cuda && have_cuda() && !thread_has_context()) return UCS_ERR_NO_DEVICE;
+#endif
   ucs_status_t status = to_device ? uct_ep_put_short(copier->ep, (void *)host, length, on_device, UCT_INVALID_RKEY)
                                   : uct_ep_get_short(copier->ep, (void *)host, length, on_device, UCT_INVALID_RKEY);
   if (entered != NO_DEVICE) {

@@ -26,6 +26,8 @@ typedef struct {
 
 // Returns UCS_ERR_UNSUPPORTED for a transport that cannot copy. A copier is never closed.
 ucs_status_t rd_copier_open(rd_copier *copier, uct_md_h md, const char *transport, const char *device);
+// Reports whether the process has an active primary context of CUDA, which rd_copy enters on a thread that has none.
+bool rd_has_active_context(void);
 // Returns once the bytes have arrived.
 ucs_status_t rd_copy(rd_copier *copier, uintptr_t on_device, uintptr_t host, unsigned length, bool to_device);
 // Asks the memory domain for these fields of a range's attributes.

@@ -9,10 +9,10 @@
 // The package keeps these invariants:
 //
 //   - UCX's callbacks are written in C, and only queue events, which Go then takes. So C never calls Go, and Go enters C
-//     once for a whole batch of operations.
+//     once for many operations.
 //   - Memory that UCX keeps a pointer to is off the Go heap, or is pinned for as long as UCX may use it. Memory for RMA
 //     is registered explicitly, because UCX's memory hooks cannot see Go's allocator.
-//   - A read is reported as finished, well or not, only when UCX can no longer write to its buffers.
+//   - A read is reported as finished, well or not, only when the device can no longer write to its buffers.
 //
 // The locks are Worker.mu and those of the accelerators. The functions that a caller gives to a worker or an endpoint run
 // under Worker.mu, so they must not call any worker or endpoint.

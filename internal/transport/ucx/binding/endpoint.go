@@ -30,6 +30,9 @@ type Endpoint struct {
 	// batches counts the batches that have not ended. The keys must outlast them.
 	batches int
 	keys    map[RemoteKey]bool
+	// posted counts the reads that UCX has. waiting has the batches that have none there, in turn.
+	posted  int
+	waiting []batch
 }
 
 // ErrDamagedAddress is returned for a worker address that did not arrive as it was sent.
@@ -110,6 +113,7 @@ func (e *Endpoint) Close() {
 	defer e.worker.mu.Unlock()
 	if e.err == nil {
 		e.closeLocked(transport.ErrShutDown)
+		e.endWaitingLocked()
 		e.worker.settleLocked()
 	}
 }
@@ -118,11 +122,13 @@ func (e *Endpoint) failLocked(cause error) {
 	if e.err == nil {
 		e.closeLocked(cause)
 		e.onFailure(cause)
+		e.endWaitingLocked()
 	}
 }
 
-// cancelTime is how long UCX may take to end the reads of a closed endpoint. It needs only the local device for that.
-const cancelTime = 10 * time.Second
+// cancelTime is how long UCX may take to end the reads of a closed endpoint. It usually needs only the local device for that.
+// Otherwise it waits until the device gives up on the peer, which by UCX's defaults takes up to 35 s.
+const cancelTime = time.Minute
 
 func (e *Endpoint) closeLocked(cause error) {
 	e.err = cause

@@ -12,7 +12,7 @@ import (
 )
 
 func TestGoKeepsItsSignals(t *testing.T) {
-	context, err := NewContext(map[string]string{"TLS": "tcp", "NET_DEVICES": "lo"}, nil, false)
+	context, err := NewContext(map[string]string{"TLS": "tcp", "NET_DEVICES": "lo"}, false)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -7,6 +7,7 @@ import "C"
 
 import (
 	"errors"
+	"slices"
 	"unsafe"
 )
 
@@ -69,14 +70,21 @@ func NewOp(local []byte, registration *Registration, remote uint64, key RemoteKe
 	}
 }
 
-// batch is a group of reads that were started together.
+// An endpoint has at most maxPosted reads in UCX, which is half of a NIC's usual send queue. While that queue is full, UCX
+// cannot cancel anything. A batch waits for room until it can post minPosted reads, or all that it has left.
+const maxPosted, minPosted = 128, 32
+
+// batch is a group of reads that were started together. It is posted to UCX one part after another.
 type batch struct {
 	endpoint *Endpoint
 	ended    func(error)
+	// posted counts the reads of the part under way, and rest has those that follow it.
+	posted int
+	rest   []Op
 }
 
 // Read starts a batch of reads, whose bytes may arrive in any order. It calls ended exactly once, perhaps before it returns.
-// The buffers are in use until then, and [Await] should follow. After an error the endpoint is closed.
+// ops and the buffers are in use until then, and [Await] should follow. After an error the endpoint is closed.
 func (e *Endpoint) Read(ops []Op, ended func(error)) {
 	w := e.worker
 	w.mu.Lock()
@@ -85,22 +93,63 @@ func (e *Endpoint) Read(ops []Op, ended func(error)) {
 		ended(e.err)
 		return
 	}
-	w.lastID++
-	w.batches[w.lastID] = batch{e, ended}
 	e.batches++
-	C.rd_read(e.c, C.uint64_t(w.lastID), (*C.rd_op)(unsafe.SliceData(ops)), C.size_t(len(ops)))
-	w.settleLocked()
+	e.waiting = append(e.waiting, batch{endpoint: e, ended: ended, rest: ops})
+	e.postLocked()
+	w.dispatchLocked()
 }
 
-// endBatchLocked fails the endpoint before it reports an error, so that whoever sees the error does not choose that
-// endpoint again.
-func (w *Worker) endBatchLocked(id uint64, err error) {
-	b := w.batches[id]
-	delete(w.batches, id)
-	b.endpoint.batches--
-	if err != nil {
-		b.endpoint.failLocked(err)
+// postLocked posts the next part of each waiting batch, for as long as there is room.
+func (e *Endpoint) postLocked() {
+	w := e.worker
+	for len(e.waiting) > 0 && maxPosted-e.posted >= min(len(e.waiting[0].rest), minPosted) {
+		b := e.waiting[0]
+		e.waiting = slices.Delete(e.waiting, 0, 1)
+		part := b.rest[:min(len(b.rest), maxPosted-e.posted)]
+		b.posted, b.rest = len(part), b.rest[len(part):]
+		e.posted += b.posted
+		w.lastID++
+		w.batches[w.lastID] = b
+		C.rd_read(e.c, C.uint64_t(w.lastID), (*C.rd_op)(unsafe.SliceData(part)), C.size_t(len(part)))
+		w.alertDriverLocked()
 	}
+}
+
+// endPartLocked handles the end of a batch's part. It fails the endpoint before it reports an error, so that whoever sees the
+// error does not choose that endpoint again.
+func (w *Worker) endPartLocked(id uint64, err error) {
+	b := w.batches[id]
+	e := b.endpoint
+	if err != nil {
+		e.failLocked(err)
+	}
+	if err != nil && w.quirks.ReadsOutliveErrors && w.err == nil {
+		go w.destroy() // That ends the batch.
+		return
+	}
+	delete(w.batches, id)
+	e.posted -= b.posted
+	switch {
+	case err != nil || len(b.rest) == 0:
+		b.endLocked(err)
+	case e.err != nil:
+		b.endLocked(e.err)
+	default:
+		e.waiting = append(e.waiting, b)
+	}
+	e.postLocked()
+}
+
+// endWaitingLocked ends those batches of a closed endpoint that have no part under way.
+func (e *Endpoint) endWaitingLocked() {
+	for _, b := range e.waiting {
+		b.endLocked(e.err)
+	}
+	e.waiting = nil
+}
+
+func (b batch) endLocked(err error) {
+	b.endpoint.batches--
 	b.endpoint.forgetIfDoneLocked()
 	b.ended(err)
 }

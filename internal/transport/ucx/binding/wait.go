@@ -37,7 +37,6 @@ const (
 
 // driver is the state of a worker's goroutine.
 type driver struct {
-	polled bool
 	// events becomes readable when the armed worker has work to do. wake ends a nap.
 	events  *os.File
 	wake    chan struct{}
@@ -115,9 +114,14 @@ func (w *Worker) pollLocked() bool {
 	return worked
 }
 
-// settleLocked follows work that may need further progress, which no event would announce. It has the driver look again.
+// settleLocked follows work that may need further progress.
 func (w *Worker) settleLocked() {
 	w.dispatchLocked()
+	w.alertDriverLocked()
+}
+
+// alertDriverLocked has the driver look again, for work that no event would announce.
+func (w *Worker) alertDriverLocked() {
 	w.used = true
 	if w.armed {
 		w.wakeLocked()
@@ -195,9 +199,9 @@ func (w *Worker) step() rest {
 	}
 	w.napping.Store(false)
 	switch {
-	case w.polled && used:
+	case w.quirks.Polled && used:
 		return noRest
-	case w.polled:
+	case w.quirks.Polled:
 		return pause
 	}
 	// Arming fails if events are pending. Some devices raise no event for work that ended just before the arming, so poll

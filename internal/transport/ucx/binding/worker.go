@@ -49,9 +49,19 @@ func (m Message) Free() {
 	}
 }
 
+// Quirks says where a device differs from the usual RDMA NIC.
+type Quirks struct {
+	// Polled means that it raises no events, so its worker must never sleep.
+	Polled bool
+	// ReadsOutliveErrors means that after one read has failed, UCX reports the endpoint's others as failed too, although
+	// the device may still write their buffers. Only destroying the worker stops them, which fails all its endpoints.
+	ReadsOutliveErrors bool
+}
+
 // Worker is a UCX worker, which has the queues and buffers that many endpoints share. It is safe for concurrent use.
 type Worker struct {
 	address []byte
+	quirks  Quirks
 	driver
 
 	// mu serializes all use of the UCX worker, and guards the fields below, those of its endpoints, and some of driver's.
@@ -67,9 +77,8 @@ type Worker struct {
 	batches   map[uint64]batch
 }
 
-// NewWorker creates a worker, and starts the goroutine that drives it. If polled is set, that goroutine does not rely on
-// events from the device.
-func (c *Context) NewWorker(polled bool) (*Worker, error) {
+// NewWorker creates a worker, and starts the goroutine that drives it.
+func (c *Context) NewWorker(quirks Quirks) (*Worker, error) {
 	w := &Worker{
 		c: (*C.rd_worker)(C.calloc(1, C.sizeof_rd_worker)), listeners: map[transport.Secret]func(Message){},
 		endpoints: map[uint64]*Endpoint{}, batches: map[uint64]batch{},
@@ -79,7 +88,7 @@ func (c *Context) NewWorker(polled bool) (*Worker, error) {
 		C.free(unsafe.Pointer(w.c))
 		return nil, err
 	}
-	w.polled, w.wake = polled, make(chan struct{}, 1)
+	w.quirks, w.wake = quirks, make(chan struct{}, 1)
 	w.running.Go(w.drive)
 	return w, nil
 }
@@ -153,7 +162,7 @@ func (w *Worker) handleLocked(event *C.rd_event) {
 			return
 		}
 	case C.RD_BATCH_ENDED:
-		w.endBatchLocked(uint64(event.id), peerError(event.status))
+		w.endPartLocked(uint64(event.id), peerError(event.status))
 	case C.RD_ENDPOINT_FAILED:
 		if e := w.endpoints[uint64(event.id)]; e != nil {
 			e.failLocked(peerError(event.status))
@@ -192,7 +201,7 @@ func (w *Worker) destroy() {
 	w.dispatchLocked()
 	// Without its worker, a batch that UCX has not ended can touch nothing any more.
 	for id := range w.batches {
-		w.endBatchLocked(id, w.err)
+		w.endPartLocked(id, w.err)
 	}
 	C.free(unsafe.Pointer(w.c))
 }
