@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"os/exec"
 	"strconv"
 	"strings"
 	"testing"
@@ -176,6 +177,33 @@ func TestAFailingRailLosesNoCallAndNoSession(t *testing.T) {
 			node.Kill()
 		}
 	})
+}
+
+// This runs in the virtual machine alone, whose network is the test's to change.
+func TestAPortThatGoesDownLosesNoCallAndNoSession(t *testing.T) {
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
+		testutil.SkipOnSim(t, "it has no ports")
+		if path.Devices != "rxe0,rxe1" {
+			t.Skip("this test needs both devices")
+		}
+		setPort := func(state string) { must(t, exec.Command("ip", "link", "set", "fabric1", state).Run()) }
+		c := path.Dial(t, path.Serve(t).Addr)
+		witness, err := c.Reserve(t.Context(), "witness", 0)
+		must(t, err)
+		var chains errgroup.Group
+		for i := range 2 {
+			chains.Go(func() error { return chain(t.Context(), c, key(i), 30) })
+		}
+		testutil.Await(t, "transfers on the second port", func() bool { return c.NICs()[1].MovedBytes > 100_000 })
+		setPort("down")
+		defer setPort("up")
+		must(t, chains.Wait())
+		_, err = witness.Commit(t.Context())
+		must(t, err)
+		if nics := c.NICs(); nics[0].Failures != 0 || nics[1].Failures != 1 {
+			t.Errorf("the client has %v", nics)
+		}
+	}, testutil.RDMA)
 }
 
 // Here a NIC would take an hour to report that its link is dead.
