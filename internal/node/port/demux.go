@@ -49,7 +49,7 @@ func (d *Demux) Route(socket *Conn) error {
 	case conn.first == tcp.FirstByte:
 		return d.routeTCP(tcp.Stream{Socket: below, Inner: conn, Encrypted: encrypted}, from)
 	case !membership.IsMemberStream(conn.first):
-		return d.GRPC.push(conn)
+		return d.GRPC.push(&grpcConn{peeked: conn})
 	case from.UserErr != nil:
 		return from.UserErr
 	}
