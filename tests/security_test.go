@@ -115,8 +115,8 @@ func autoTakesTCP(t *testing.T, withTLS bool) {
 	command := asNobody(t, testutil.TCP.ServeCommand(t, append(flags, "--join", first.Addr)...))
 	second := testutil.Ready(testutil.Spawn(t, command))
 
-	dial := func(transport string) *client.Client {
-		c, err := client.Dial(t.Context(), first.Addr, client.WithCredentials(team), client.WithTransport(transport))
+	dial := func(credentials client.Credentials, transport string) *client.Client {
+		c, err := client.Dial(t.Context(), first.Addr, client.WithCredentials(credentials), client.WithTransport(transport))
 		must(t, err)
 		t.Cleanup(func() { must(t, c.Close()) })
 		// Some of these keys have each node as their primary, which replicates them to the other.
@@ -125,7 +125,7 @@ func autoTakesTCP(t *testing.T, withTLS bool) {
 		}
 		return c
 	}
-	path := dial("auto").Path()
+	path := dial(team, "auto").Path()
 	if path.Name != "tcp" || path.Encrypted != withTLS {
 		t.Errorf("the client took %v, and skipped %q", path, path.Skipped)
 	}
@@ -134,11 +134,15 @@ func autoTakesTCP(t *testing.T, withTLS bool) {
 	if paths := status.GetNodes()[0].GetPeerPaths(); !slices.Equal(paths, []string{"tcp"}) {
 		t.Errorf("the second node reaches the first by %v", paths)
 	}
+	_, err = client.Dial(t.Context(), first.Addr, client.WithCredentials(team), client.WithTransport("ucx"))
+	wantError(t, err, kvstore.ErrDenied)
 	ports := otherTCPPorts(t, first) + otherTCPPorts(t, second)
 	if ports != 0 {
-		t.Errorf("the nodes have %d sessions on UCX over TCP", ports)
+		t.Errorf("the nodes have %d ports for UCX over TCP", ports)
 	}
-	path = dial("ucx").Path()
+	admin := s.Admin()
+	admin.CAFile = team.CAFile
+	path = dial(admin, "ucx").Path()
 	if path.Name != "ucx" || path.Encrypted || otherTCPPorts(t, first) < 1 {
 		t.Errorf("a client that names UCX took %v", path)
 	}

@@ -40,7 +40,7 @@ type link struct {
 	heard, failed, counted railSet
 	// cause is why the first rail failed.
 	cause error
-	// home is the rail for messages, while it is usable.
+	// home is the rail for messages, while it is usable. It always has a worker.
 	home  int
 	slots [slotCount]slot
 	// last is the number of the latest request that a client has sent, or that a node has taken.
@@ -124,6 +124,9 @@ func (l *link) connect(peers []*proto.UCXWorker) error {
 			l.failRails(only(i), err)
 		}
 	}
+	l.mu.Lock()
+	l.home = slices.IndexFunc(l.rails, func(r rail) bool { return r.worker != nil })
+	l.mu.Unlock()
 	for _, w := range l.workers {
 		if w != nil {
 			l.stopListening = append(l.stopListening, w.Listen(l.secret, l.receive))

@@ -39,6 +39,8 @@ type slot struct {
 	inbox binding.Message
 	// sent is the message to send again, or nil. A link with one rail keeps none.
 	sent []byte
+	// sentOn has the rails that it has been given to. A rail delivers it or fails, so none gets it twice.
+	sentOn railSet
 	// replied is woken at a client when the reply arrives or the link ends.
 	replied chan struct{}
 }
@@ -88,7 +90,7 @@ func (l *link) sendRequest(index int, body []byte, replied chan struct{}) error 
 	l.last++
 	l.slots[index] = slot{number: l.last, awaited: true, replied: replied}
 	if len(l.rails) > 1 && !l.watching {
-		l.watchLocked(firstSilence)
+		l.watchLocked()
 	}
 	l.sendAndUnlock(index, body)
 	return nil
@@ -105,23 +107,31 @@ func (l *link) sendAndUnlock(index int, body []byte) {
 	if len(l.rails) > 1 {
 		l.slots[index].sent = append([]byte{}, body...)
 	}
-	h, ok := l.headerLocked(index)
-	l.mu.Unlock()
-	if ok {
-		l.rails[h.rail].endpoint.Send(h.encode(l.secret), body)
+	if !l.findHomeLocked() {
+		l.mu.Unlock()
+		return
 	}
+	h := l.headerLocked(index, l.home)
+	l.mu.Unlock()
+	l.send(h, body)
 }
 
-// headerLocked returns the header for a slot's message, on the home rail. It reports false if no rail is usable.
-func (l *link) headerLocked(index int) (_ header, ok bool) {
+// findHomeLocked moves home to a usable rail if it is not one. It reports false if there is none.
+func (l *link) findHomeLocked() bool {
 	usable := l.usableRails()
-	if usable == 0 {
-		return header{}, false
-	} else if !usable.has(l.home) {
-		l.home = usable.inTurn(l.home)
+	if usable != 0 && !usable.has(l.home) {
+		l.home = usable.after(l.home)
 	}
-	return header{number: l.slots[index].number, failed: l.failed, slot: index, rail: l.home}, true
+	return usable != 0
 }
+
+// headerLocked returns the header for a slot's message on a usable rail, and notes that it is sent there.
+func (l *link) headerLocked(index, rail int) header {
+	l.slots[index].sentOn |= only(rail)
+	return header{number: l.slots[index].number, failed: l.failed, slot: index, rail: rail}
+}
+
+func (l *link) send(h header, body []byte) { l.rails[h.rail].endpoint.Send(h.encode(l.secret), body) }
 
 // receive takes a message from a worker, whose lock is held.
 func (l *link) receive(m binding.Message) {
@@ -134,7 +144,7 @@ func (l *link) receive(m binding.Message) {
 
 func (l *link) receiveLocked(m binding.Message) (kept bool) {
 	h := decodeHeader(m.Header())
-	if !m.Valid() || h.slot >= slotCount || h.rail >= len(l.rails) {
+	if !m.Valid() || h.slot >= slotCount || h.rail >= len(l.rails) || l.rails[h.rail].worker == nil {
 		l.endLocked(errGarbage)
 		return false
 	}
@@ -184,6 +194,9 @@ func (l *link) keepReplyLocked(h header, m binding.Message) (kept bool) {
 	s := &l.slots[h.slot]
 	if h.number != s.number || !s.awaited {
 		return false // It is a repeat.
+	}
+	if s.sentOn.count() > 1 {
+		l.home = h.rail // This one works, and the former may not.
 	}
 	s.awaited, s.inbox, s.sent = false, m, nil
 	parallel.Wake(s.replied)

@@ -2,78 +2,78 @@
 
 package ucx
 
-import (
-	"slices"
-	"time"
-)
+import "time"
 
 // Sending messages again. When a rail fails, each end repeats what the other may lack: the client its unanswered requests, and
 // the node each slot's latest reply.
 //
-// A NIC takes seconds to give up on a dead link, which is longer than a backup may take to answer. So a client whose request
-// stays unanswered also moves its home to the next rail, and repeats its requests there. That does no harm if the rail or
-// the node was only slow.
+// A NIC takes seconds to give up on a dead link, which is longer than a backup may take to answer. So a client also repeats a
+// request that stays unanswered, on one further rail after another. The rail that brings the reply becomes its home. That does
+// no harm if the node was only slow.
 
-// firstSilence is how long a request may stay unanswered before it is repeated. Each further wait is twice as long.
-const firstSilence = 200 * time.Millisecond
+// silenceTime is how often a client looks for unanswered requests, while it has any.
+const silenceTime = 200 * time.Millisecond
 
-// watchLocked starts a timer, which moves home if any request that has been sent by now is still unanswered after limit. The
-// timer renews itself for as long as there are requests under way.
-func (l *link) watchLocked(limit time.Duration) {
+// watchLocked starts a timer, which repeats those of the requests so far that are then unanswered.
+func (l *link) watchLocked() {
 	l.watching = true
 	last := l.last
-	time.AfterFunc(limit, func() {
-		if l.leaveSilentHome(last, limit) {
-			l.sendAgain()
-		}
-	})
+	time.AfterFunc(silenceTime, func() { l.repeatUnanswered(last) })
 }
 
-// leaveSilentHome moves home, and reports true, if a request up to the number last is unanswered.
-func (l *link) leaveSilentHome(last uint64, limit time.Duration) bool {
+// repeatUnanswered sends each unanswered request up to the number last on a rail that has not had it. It watches again if
+// there is any request for which such a rail was left.
+func (l *link) repeatUnanswered(last uint64) {
+	var headers []header
+	var bodies [][]byte
 	l.mu.Lock()
-	defer l.mu.Unlock()
 	l.watching = false
-	awaitedUpTo := func(number uint64) bool {
-		return slices.ContainsFunc(l.slots[:], func(s slot) bool { return s.awaited && s.number <= number })
+	for index := range l.slots {
+		s := &l.slots[index]
+		untried := l.usableRails() &^ s.sentOn
+		if !s.awaited || untried == 0 {
+			continue
+		}
+		if s.number <= last {
+			headers, bodies = append(headers, l.headerLocked(index, untried.after(l.home))), append(bodies, s.sent)
+		}
+		if !l.watching {
+			l.watchLocked()
+		}
 	}
-	usable := l.usableRails()
-	switch {
-	case usable.count() < 2 || !awaitedUpTo(l.last):
-		return false
-	case !awaitedUpTo(last):
-		l.watchLocked(firstSilence)
-		return false
+	l.mu.Unlock()
+	for i, h := range headers {
+		l.send(h, bodies[i])
 	}
-	l.home = usable.after(l.home)
-	l.watchLocked(2 * limit)
-	return true
 }
 
 // announceFailures tells the peer which rails have failed, even if there is no other message for it.
 func (l *link) announceFailures() {
 	l.mu.Lock()
-	h, ok := l.headerLocked(0)
+	hasHome := l.findHomeLocked()
+	h := header{failed: l.failed, rail: l.home}
 	l.mu.Unlock()
-	if ok {
-		h.number = 0
-		l.rails[h.rail].endpoint.Send(h.encode(l.secret), nil)
+	if hasHome {
+		l.send(h, nil)
 	}
 }
 
-// sendAgain repeats every message that a rail may have lost.
+// sendAgain repeats every message that a failed rail may have lost.
 func (l *link) sendAgain() {
 	for index := range l.slots {
 		l.sendSlotAgain(index)
 	}
 }
 
+// sendSlotAgain sends a slot's message on the home rail, unless that has had it.
 func (l *link) sendSlotAgain(index int) {
 	l.mu.Lock()
 	body := l.slots[index].sent
-	h, ok := l.headerLocked(index)
-	l.mu.Unlock()
-	if ok && body != nil {
-		l.rails[h.rail].endpoint.Send(h.encode(l.secret), body)
+	if body == nil || !l.findHomeLocked() || l.slots[index].sentOn.has(l.home) {
+		l.mu.Unlock()
+		return
 	}
+	h := l.headerLocked(index, l.home)
+	l.mu.Unlock()
+	l.send(h, body)
 }

@@ -25,7 +25,7 @@ type Endpoint struct {
 
 	// Worker.mu guards the fields below.
 	c *C.rd_endpoint
-	// err is set when the endpoint is closed, and c is freed.
+	// err is set when the endpoint is closed. c is nil once UCX has been told.
 	err error
 	// batches counts the batches that have not ended. The keys must outlast them.
 	batches int
@@ -49,8 +49,8 @@ func (w *Worker) Connect(address []byte, onFailure func(error)) (*Endpoint, erro
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.err != nil {
-		return nil, w.err
+	if w.err != nil || w.condemned {
+		return nil, errWorkerEnded
 	}
 	defer w.settleLocked()
 	w.lastID++
@@ -107,7 +107,7 @@ func (e *Endpoint) Lanes() (transports []string, nativeReads bool) {
 	return transports, strings.Contains(text, " get[") || AtLeast(1, 16) && strings.Contains(text, " rma_bw#")
 }
 
-// Close closes the endpoint without waiting for the peer. Its batches end soon after, with an error. It may be repeated.
+// Close closes the endpoint without waiting for the peer. Its batches end soon after, usually with an error. It may be repeated.
 func (e *Endpoint) Close() {
 	e.worker.mu.Lock()
 	defer e.worker.mu.Unlock()
@@ -132,11 +132,21 @@ const cancelTime = time.Minute
 
 func (e *Endpoint) closeLocked(cause error) {
 	e.err = cause
-	C.rd_disconnect(e.c)
-	C.free(unsafe.Pointer(e.c))
+	// Such a device cancels nothing, and reads that were reported as cancelled would condemn the worker.
+	if !e.worker.quirks.ReadsOutliveErrors {
+		e.disconnectLocked()
+	}
 	e.forgetIfDoneLocked()
 	if e.batches > 0 {
 		time.AfterFunc(cancelTime, e.forceBatchesToEnd)
+	}
+}
+
+func (e *Endpoint) disconnectLocked() {
+	if e.c != nil {
+		C.rd_disconnect(e.c)
+		C.free(unsafe.Pointer(e.c))
+		e.c = nil
 	}
 }
 
@@ -154,6 +164,7 @@ func (e *Endpoint) forceBatchesToEnd() {
 // forgetIfDoneLocked frees what is left of a closed endpoint, once its last batch has ended.
 func (e *Endpoint) forgetIfDoneLocked() {
 	if e.err != nil && e.batches == 0 {
+		e.disconnectLocked()
 		e.destroyKeysLocked()
 		delete(e.worker.endpoints, e.id)
 	}

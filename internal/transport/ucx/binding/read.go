@@ -124,7 +124,7 @@ func (w *Worker) endPartLocked(id uint64, err error) {
 		e.failLocked(err)
 	}
 	if err != nil && w.quirks.ReadsOutliveErrors && w.err == nil {
-		go w.destroy() // That ends the batch.
+		w.condemnLocked() // The batch ends with the worker.
 		return
 	}
 	delete(w.batches, id)

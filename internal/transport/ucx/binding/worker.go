@@ -11,6 +11,7 @@ import (
 	"os"
 	"sync"
 	"sync/atomic"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -69,7 +70,9 @@ type Worker struct {
 	// c is allocated in C, since UCX keeps pointers to it.
 	c *C.rd_worker
 	// err is set when the UCX worker is destroyed.
-	err       error
+	err error
+	// condemned is set when it is about to be.
+	condemned bool
 	listeners map[transport.Secret]func(Message)
 	// C knows endpoints and batches by numbers, which are never reused. An endpoint stays here until its last batch ends.
 	lastID    uint64
@@ -130,11 +133,11 @@ func (w *Worker) Listen(secret transport.Secret, receive func(Message)) (stop fu
 	}
 }
 
-// Broken reports whether the worker has been destroyed.
+// Broken reports whether the worker has been destroyed, or soon will be.
 func (w *Worker) Broken() bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return w.err != nil
+	return w.err != nil || w.condemned
 }
 
 // takeEventsLocked returns the list of events that UCX's callbacks have queued.
@@ -185,16 +188,35 @@ func (w *Worker) Close() {
 	w.running.Wait()
 }
 
+var errWorkerEnded = fmt.Errorf("%w: its UCX worker has been destroyed", transport.ErrPeerGone)
+
+// noticeTime is how long a condemned worker lasts. Its peers learn meanwhile that their endpoints to it have failed, and
+// their reads end. If those failed instead, the peers would condemn their workers in turn.
+const noticeTime = time.Second
+
+// condemnLocked fails all endpoints now, and destroys the worker a little later.
+func (w *Worker) condemnLocked() {
+	if w.condemned {
+		return
+	}
+	w.condemned = true
+	for _, e := range w.endpoints {
+		e.failLocked(errWorkerEnded)
+	}
+	time.AfterFunc(noticeTime, w.destroy)
+}
+
 func (w *Worker) destroy() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.err != nil {
 		return
 	}
-	w.err = fmt.Errorf("%w: its UCX worker has been destroyed", transport.ErrPeerGone)
+	w.err = errWorkerEnded
 	w.wakeLocked()
 	for _, e := range w.endpoints {
 		e.failLocked(w.err)
+		e.disconnectLocked()
 		e.destroyKeysLocked()
 	}
 	C.rd_close_worker(w.c)
