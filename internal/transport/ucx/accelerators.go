@@ -31,6 +31,14 @@ func Locator() *device.Locator {
 	return defaultLocator()
 }
 
+// driverTransports returns the transport of each accelerator's driver that the process has.
+func driverTransports() (names []string) {
+	for _, driver := range Locator().Drivers {
+		names = append(names, driver.Transport())
+	}
+	return names
+}
+
 // FindGaudi adds Gaudi's driver to the process's locator, if the process has opened a Gaudi card. If the driver were
 // opened before that, UCX would claim a card itself, and take it from the process that needs it.
 func FindGaudi() {

@@ -73,15 +73,12 @@ func (f *Fabric) open(choice Choice, local netip.Addr) ([]*nic, error) {
 }
 
 // acceleratorTransports returns the transports to add to a context so that it can use accelerators' memory.
-func (f *Fabric) acceleratorTransports(choice Choice) (names []string) {
+func (f *Fabric) acceleratorTransports(choice Choice) []string {
 	// A list that starts with "^" names exclusions, so it allows the accelerators' transports already.
 	if f.preference.HostMemory || strings.HasPrefix(choice.Transports, "^") {
 		return nil
 	}
-	for _, driver := range Locator().Drivers {
-		names = append(names, driver.Transport())
-	}
-	return names
+	return driverTransports()
 }
 
 // Counts returns the totals over all sessions so far.

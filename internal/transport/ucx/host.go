@@ -66,7 +66,8 @@ func NewHost(config HostConfig, log *slog.Logger) (*Host, error) {
 // user's transports exclude it.
 func (h *Host) open(config HostConfig, log *slog.Logger) ([]*nic, proto.UCXMode, error) {
 	if config.EmulateOn.IsValid() {
-		nics, err := openEmulated(config.EmulateOn, nil, nodeRole())
+		// Unlike a NIC, UCX's emulation reads a client's device memory only if this end has a driver for it too.
+		nics, err := openEmulated(config.EmulateOn, driverTransports(), nodeRole())
 		return nics, Emulated.Mode, err
 	}
 	ports, err := SelectDevices(config.Devices)
