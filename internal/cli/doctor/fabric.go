@@ -136,20 +136,18 @@ func (r *fabricRun) prepare(ctx context.Context) error {
 
 // largeSize returns the size of a large value for which every replica of the keys has room, so that the test evicts nothing.
 func largeSize(ctx context.Context, m *clustermap.Map, keys []string) (int, error) {
+	isReplica := func(member *clustermap.Member) bool {
+		return !member.Down && slices.ContainsFunc(keys, func(key string) bool { return m.Partitions[m.PartitionOf(key)].Has(member.ID) })
+	}
 	large := uint64(maxLarge)
-	for _, key := range keys {
-		for _, id := range m.Partitions[m.PartitionOf(key)].Replicas {
-			if !m.Up(id) {
-				continue
-			}
-			status, err := statusAlone(ctx, m.Member(id).Address)
-			if err != nil {
-				return 0, err
-			}
-			large = min(large, roomOf(status)/(4*largeCallers)/minLarge*minLarge)
-			if large == 0 {
-				return 0, fmt.Errorf("%w: %s has room for only %s", kvstore.ErrFull, status.GetAddress(), size(roomOf(status)))
-			}
+	for _, member := range m.MembersWhere(isReplica) {
+		status, err := statusAlone(ctx, member.Address)
+		if err != nil {
+			return 0, err
+		}
+		large = min(large, roomOf(status)/(4*largeCallers)/minLarge*minLarge)
+		if large == 0 {
+			return 0, fmt.Errorf("%w: %s has room for only %s", kvstore.ErrFull, status.GetAddress(), size(roomOf(status)))
 		}
 	}
 	return int(large), nil

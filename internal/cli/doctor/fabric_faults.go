@@ -17,7 +17,7 @@ import (
 // The faults of [Fabric.Check]. Each value here repeats one byte, its version, so a value that is partly another's shows.
 
 const (
-	// Versions count from 1 to lastVersion, and start again. garbage is what a buffer holds when no put may read it.
+	// Versions lie between 1 and lastVersion. garbage is what a buffer holds when no put may read it.
 	lastVersion, garbage = 200, 0xEE
 	// Puts are cancelled so many times, or for so long.
 	cancelRounds, cancelTime = 40, 5 * time.Second

@@ -74,8 +74,8 @@ var (
 
 // sendHello sends a hello on a rail that has an endpoint.
 func (l *link) sendHello(rail int) {
-	if endpoint := l.rails[rail].endpoint; endpoint != nil {
-		endpoint.Send(header{rail: rail}.encode(l.secret), nil)
+	if l.rails[rail].endpoint != nil {
+		l.send(header{rail: rail}, nil)
 	}
 }
 
@@ -107,7 +107,12 @@ func (l *link) sendAndUnlock(index int, body []byte) {
 	if len(l.rails) > 1 {
 		l.slots[index].sent = append([]byte{}, body...)
 	}
-	if !l.findHomeLocked() {
+	l.sendHomeAndUnlock(index, body)
+}
+
+// sendHomeAndUnlock sends a slot's message on the home rail, unless that has had it.
+func (l *link) sendHomeAndUnlock(index int, body []byte) {
+	if !l.findHomeLocked() || l.slots[index].sentOn.has(l.home) {
 		l.mu.Unlock()
 		return
 	}

@@ -65,15 +65,13 @@ func (l *link) sendAgain() {
 	}
 }
 
-// sendSlotAgain sends a slot's message on the home rail, unless that has had it.
+// sendSlotAgain repeats a slot's message, if it has one.
 func (l *link) sendSlotAgain(index int) {
 	l.mu.Lock()
 	body := l.slots[index].sent
-	if body == nil || !l.findHomeLocked() || l.slots[index].sentOn.has(l.home) {
+	if body == nil {
 		l.mu.Unlock()
 		return
 	}
-	h := l.headerLocked(index, l.home)
-	l.mu.Unlock()
-	l.send(h, body)
+	l.sendHomeAndUnlock(index, body)
 }
