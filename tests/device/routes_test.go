@@ -11,6 +11,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime/debug"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -140,9 +141,18 @@ func TestUCXIsAskedOnceAboutMemoryThatStays(t *testing.T) {
 			return cuda.Variable("queries").Load() - before
 		}
 		onDevice, host := newBuffer(t, 0, make([]byte, 1<<20)).Bytes, make([]byte, 100)
-		queries(onDevice[:10])
-		if n := queries(onDevice[5000:]) + queries(host, kvstore.SrcMemory(kvstore.MemoryHost)); n != 0 {
-			t.Errorf("%d needless queries", n)
+		// The process may still remember freed allocations at some of these addresses, so any one part may be the first to ask.
+		var asked int
+		for part := range slices.Chunk(onDevice, 5000) {
+			if queries(part) > 0 {
+				asked++
+			}
+		}
+		if asked > 1 {
+			t.Errorf("%d parts of one allocation were asked about", asked)
+		}
+		if queries(host, kvstore.SrcMemory(kvstore.MemoryHost)) != 0 {
+			t.Error("memory of a stated type was asked about")
 		}
 		queries(host)
 		if queries(host) == 0 {

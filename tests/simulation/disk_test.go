@@ -129,7 +129,7 @@ func newStore(h *host, memory int, f *folder, durability store.Durability) *fake
 	s.durability, s.changes = durability, f.changes
 	for _, key := range slices.Sorted(maps.Keys(f.values)) {
 		v := f.values[key]
-		reservation, err := e.Reserve(key, uint64(len(v.value)), nil, memtable.Attempt{Last: true})
+		reservation, err := e.Reserve(key, uint64(len(v.value)), nil, memtable.Attempt{Last: true, MayWait: true})
 		if err != nil {
 			panic(err)
 		}

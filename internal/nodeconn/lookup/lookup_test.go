@@ -171,8 +171,11 @@ func FuzzRemoteLayout(f *testing.F) {
 	})
 }
 
+// lastAttempt lets a reservation move as many records as it needs to, which depends on the memtable's random seed.
+var lastAttempt = memtable.Attempt{Last: true, MayWait: true}
+
 func put(e *memtable.Table, key string, value, meta []byte) error {
-	r, err := e.Reserve(key, uint64(len(value)), meta, memtable.Attempt{Last: true})
+	r, err := e.Reserve(key, uint64(len(value)), meta, lastAttempt)
 	if err != nil {
 		return err
 	}
@@ -266,7 +269,7 @@ func TestAValueThatLeavesAndReturnsIsNotConfirmed(t *testing.T) {
 		e := memtable.New(space)
 		info := kvstore.Info{Size: int64(size), Generation: generations.Next(time.Now())}
 		load := func() {
-			r, _ := e.Reserve("k", uint64(size), nil, memtable.Attempt{Last: true})
+			r, _ := e.Reserve("k", uint64(size), nil, lastAttempt)
 			clear(r.Value)
 			e.Commit(&r, &info, true)
 		}

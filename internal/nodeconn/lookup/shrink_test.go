@@ -54,7 +54,7 @@ func (n *node) resize(count int) {
 func (n *node) flood(word uint64) {
 	pool := n.Stats().Pool
 	free := pool.Capacity - pool.Used
-	r, err := n.Reserve("flood", (free-256)&^7, nil, memtable.Attempt{Last: true})
+	r, err := n.Reserve("flood", (free-256)&^7, nil, lastAttempt)
 	if err != nil {
 		n.t.Fatalf("reserve all free memory: %v", err)
 	}
