@@ -18,15 +18,18 @@ import (
 // The client numbers its requests, and a reply has its request's number. The node takes requests in the order of their
 // numbers, however they arrive. Both ends send on one rail, their home. The node's is the one on which the latest request
 // came. Every message names the rails that its sender knows to have failed, since often only one end notices. resend.go says
-// when a message is sent again. The numbers show which are repeats.
+// when a message is sent again, or on further rails. The numbers show which are repeats.
 //
-// A message with the number 0 is a hello. The client sends one on each rail, and the node answers it there.
+// Two messages have no body. One with the number 0 is a hello. The client sends one on each rail, and the node answers it there.
+// One for receiptSlot is a receipt, with which the client says that it has the replies to all requests up to that number.
 
 const (
 	// frameSize leaves room for a small value. A larger one is read one-sided, or is cut into several frames.
 	frameSize = binding.MaxBody
 	pullSlots = 32
 	slotCount = transport.Slots + pullSlots
+	// receiptSlot is the index of no slot.
+	receiptSlot = slotCount
 )
 
 // slot is the state of one request. link.mu guards it.
@@ -41,6 +44,8 @@ type slot struct {
 	sent []byte
 	// sentOn has the rails that it has been given to. A rail delivers it or fails, so none gets it twice.
 	sentOn railSet
+	// askedOn has the rails on which the request has reached a node.
+	askedOn railSet
 	// replied is woken at a client when the reply arrives or the link ends.
 	replied chan struct{}
 }
@@ -107,18 +112,25 @@ func (l *link) sendAndUnlock(index int, body []byte) {
 	if len(l.rails) > 1 {
 		l.slots[index].sent = append([]byte{}, body...)
 	}
-	l.sendHomeAndUnlock(index, body)
+	l.deliverAndUnlock(index, body)
 }
 
-// sendHomeAndUnlock sends a slot's message on the home rail, unless that has had it.
-func (l *link) sendHomeAndUnlock(index int, body []byte) {
-	if !l.findHomeLocked() || l.slots[index].sentOn.has(l.home) {
-		l.mu.Unlock()
-		return
+// deliverAndUnlock sends a slot's message on the home rail, and a reply also wherever its request has arrived. It leaves out
+// the rails that have had the message.
+func (l *link) deliverAndUnlock(index int, body []byte) {
+	l.findHomeLocked()
+	s := &l.slots[index]
+	due := (only(l.home) | s.askedOn) & l.usableRails() &^ s.sentOn
+	headers := make([]header, 0, 2)
+	for rail := range l.rails {
+		if due.has(rail) {
+			headers = append(headers, l.headerLocked(index, rail))
+		}
 	}
-	h := l.headerLocked(index, l.home)
 	l.mu.Unlock()
-	l.send(h, body)
+	for _, h := range headers {
+		l.send(h, body)
+	}
 }
 
 // findHomeLocked moves home to a usable rail if it is not one. It reports false if there is none.
@@ -149,7 +161,8 @@ func (l *link) receive(m binding.Message) {
 
 func (l *link) receiveLocked(m binding.Message) (kept bool) {
 	h := decodeHeader(m.Header())
-	if !m.Valid() || h.slot >= slotCount || h.rail >= len(l.rails) || l.rails[h.rail].worker == nil {
+	isReceipt := l.atNode && h.slot == receiptSlot
+	if !m.Valid() || h.slot >= slotCount && !isReceipt || h.rail >= len(l.rails) || l.rails[h.rail].worker == nil {
 		l.endLocked(errGarbage)
 		return false
 	}
@@ -168,6 +181,9 @@ func (l *link) receiveLocked(m binding.Message) (kept bool) {
 	switch {
 	case h.number == 0:
 		return false
+	case isReceipt:
+		l.dropRepliesLocked(h.number)
+		return false
 	case l.atNode:
 		return l.keepRequestLocked(h, m)
 	default:
@@ -183,13 +199,14 @@ func (l *link) keepRequestLocked(h header, m binding.Message) (kept bool) {
 	case h.number == s.number:
 		// It is a repeat, so any reply may have been lost.
 		l.home = h.rail
+		s.askedOn |= only(h.rail)
 		go l.sendSlotAgain(h.slot)
 		return false
 	case h.number <= l.last || h.number > l.last+slotCount || *place != nil || !s.inbox.IsZero():
 		l.endLocked(errGarbage)
 		return false
 	}
-	*s = slot{index: h.slot, number: h.number, inbox: m}
+	*s = slot{index: h.slot, number: h.number, inbox: m, askedOn: only(h.rail)}
 	*place, l.home = s, h.rail
 	parallel.Wake(l.arrived)
 	return true
