@@ -16,18 +16,23 @@ import (
 // countedKeys fills the index to its fullest, so that many keys lie past their home.
 const countedKeys = 5300
 
-// counting runs test with a client that has not yet read any of a node's keys, which are numbers.
+// newReader starts a node whose keys are numbers, and returns a client that has not yet read any of them.
+func newReader(t *testing.T, path testutil.Path) *client.Client {
+	// The reads of a rail that fails are repeated, and would count twice.
+	t.Setenv("UCX_SIM_FAIL_DEVICE", "-1")
+	// No lease ends, however slow the machine.
+	node := path.Start(t, server.Config{Memory: 32 << 20, Lease: time.Hour, SessionTimeout: time.Hour})
+	batch := make([]kvstore.Write, countedKeys)
+	for i := range batch {
+		batch[i] = kvstore.Write{Key: fmt.Sprint(i), Value: pattern.New(uint64(i+1), 100)}
+	}
+	must(t, path.Dial(t, node.Addr()).PutBatch(t.Context(), batch))
+	return path.Dial(t, node.Addr())
+}
+
+// counting runs test with a new reader on each path whose reads are counted.
 func counting(t *testing.T, test func(*testing.T, *client.Client)) {
-	testutil.Run(t, func(t *testing.T, path testutil.Path) {
-		// No lease ends, however slow the machine.
-		node := path.Start(t, server.Config{Memory: 32 << 20, Lease: time.Hour, SessionTimeout: time.Hour})
-		batch := make([]kvstore.Write, countedKeys)
-		for i := range batch {
-			batch[i] = kvstore.Write{Key: fmt.Sprint(i), Value: pattern.New(uint64(i+1), 100)}
-		}
-		must(t, path.Dial(t, node.Addr()).PutBatch(t.Context(), batch))
-		test(t, path.Dial(t, node.Addr()))
-	}, testutil.Emulated, testutil.RDMA)
+	testutil.Run(t, func(t *testing.T, path testutil.Path) { test(t, newReader(t, path)) }, testutil.Emulated, testutil.RDMA)
 }
 
 func costOf(c *client.Client, work func()) (cost ucx.Counts, frames uint64) {
@@ -40,23 +45,28 @@ func costOf(c *client.Client, work func()) (cost ucx.Counts, frames uint64) {
 }
 
 func TestASmallGetIsAtMostThreeReadsAndThenOne(t *testing.T) {
-	counting(t, func(t *testing.T, c *client.Client) {
+	// One key in 13,000 meets another with the same tag, which costs two more reads. Each node draws its own hash seed,
+	// and one in a thousand would exceed the bound by chance. So the bound is on the sum of several nodes.
+	const nodes, mostSharedTags = 2, 3
+	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		byReads := map[uint64]int{}
-		for i := range countedKeys {
-			get := func() { wantValue(t, c, fmt.Sprint(i), uint64(i+1)) }
-			first, frames := costOf(c, get)
-			second, moreFrames := costOf(c, get)
-			byReads[min(first.Reads, 4)]++
-			if second.Reads != 1 || frames+moreFrames != 0 {
-				t.Fatalf("key %d: %d reads at a known location, and %d requests", i, second.Reads, frames+moreFrames)
+		for range nodes {
+			c := newReader(t, path)
+			for i := range countedKeys {
+				get := func() { wantValue(t, c, fmt.Sprint(i), uint64(i+1)) }
+				first, frames := costOf(c, get)
+				second, moreFrames := costOf(c, get)
+				byReads[min(first.Reads, 4)]++
+				if second.Reads != 1 || frames+moreFrames != 0 {
+					t.Fatalf("key %d: %d reads at a known location, and %d requests", i, second.Reads, frames+moreFrames)
+				}
 			}
 		}
-		// One key in 13,000 meets another with the same tag, which costs two more.
 		t.Log("first gets, by their reads:", byReads)
-		if byReads[3] == 0 || byReads[4] > 3 {
+		if byReads[3] == 0 || byReads[4] > nodes*mostSharedTags {
 			t.Error("want some of three reads, and next to none of more")
 		}
-	})
+	}, testutil.Emulated, testutil.RDMA)
 }
 
 func TestAMissIsAtMostThreeReads(t *testing.T) {

@@ -2,12 +2,14 @@ package tests
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"os"
 	"os/exec"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -190,13 +192,22 @@ func TestAPortThatGoesDownLosesNoCallAndNoSession(t *testing.T) {
 		c := path.Dial(t, path.Serve(t).Addr)
 		witness, err := c.Reserve(t.Context(), "witness", 0)
 		must(t, err)
+		// However long the port takes to go down, calls are under way then, and a whole chain follows.
+		var isDown atomic.Bool
 		var chains errgroup.Group
 		for i := range 2 {
-			chains.Go(func() error { return chain(t.Context(), c, key(i), 30) })
+			chains.Go(func() (err error) {
+				for isLast := false; !isLast && err == nil; {
+					isLast = isDown.Load()
+					err = errors.Join(chain(t.Context(), c, key(i), 15), c.Delete(t.Context(), key(i)))
+				}
+				return err
+			})
 		}
 		testutil.Await(t, "transfers on the second port", func() bool { return c.NICs()[1].MovedBytes > 100_000 })
 		setPort("down")
 		defer setPort("up")
+		isDown.Store(true)
 		must(t, chains.Wait())
 		_, err = witness.Commit(t.Context())
 		must(t, err)
@@ -336,7 +347,8 @@ func TestAPullThatOutlivesItsCallIsNeverCommitted(t *testing.T) {
 		r, err := c.Reserve(t.Context(), "k", size)
 		must(t, err)
 		node.Freeze()
-		ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+		// The pull must be sent before the deadline, even on a busy machine.
+		ctx, cancel := context.WithTimeout(t.Context(), 2*time.Second)
 		defer cancel()
 		wantError(t, r.Fill(ctx, buffer.Bytes(), 0), context.DeadlineExceeded)
 		// The node finds the pull when it wakes, and the buffer is the caller's again.
