@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"time"
 
@@ -18,8 +17,6 @@ import (
 // passes on to the leader. The leader answers once the change is committed, but the nodes act on it later, as the new
 // map reaches them. So most commands go on to wait for the effect, which lets a script rely on it in its next line.
 // members.go, policy.go and loss.go have the commands.
-
-var errNotJoined = errors.New("this node has not joined a cluster; see `rdram status`")
 
 // adminTimeout bounds one admin command. It leaves the node time to wait for an election, or to force a new quorum.
 const adminTimeout = 2 * time.Minute
@@ -38,24 +35,11 @@ func sendAdmin(ctx context.Context, conn *connection, request *proto.AdminComman
 	})
 }
 
-// fetchMap returns the cluster map that the node at address has.
-func fetchMap(ctx context.Context, address string) (*clustermap.Map, error) {
-	answer, err := control.Call(ctx, address, proto.NodeClient.Map, &proto.MapRequest{})
-	if err != nil {
-		return nil, err
-	}
-	if len(answer.GetMap()) == 0 {
-		return nil, errNotJoined
-	}
-	var none *clustermap.Map // the request named no version, so the answer is a whole map and not a change
-	return none.Update(answer.GetMap())
-}
-
 // awaitMap waits until every live member has the version of the map that an admin command produced, so that the next
 // command of a script sees the change on any node. It waits for one lease at most: by then a member that still lacks
 // the map has lost its lease, and serves nothing.
 func awaitMap(ctx context.Context, address string, response *proto.AdminResponse) error {
-	m, err := fetchMap(ctx, address)
+	m, _, err := control.FetchMap(ctx, address)
 	if err != nil {
 		return fmt.Errorf("the change is made, but some nodes may not follow it yet: %w", err)
 	}

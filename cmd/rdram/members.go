@@ -146,7 +146,7 @@ func showReplicas(ctx context.Context, conn *connection) error {
 	}
 	count := status.GetCluster().GetReplicas()
 	if count == 0 {
-		return errNotJoined
+		return control.ErrNotJoined
 	}
 	return printf("%v\n", count)
 }

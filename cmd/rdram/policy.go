@@ -13,6 +13,7 @@ import (
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/base/parse"
+	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/protocol/zarrkey"
@@ -42,7 +43,7 @@ func newPolicyList(name string) *cobra.Command {
 		}
 		policies := r.GetCluster().GetPolicies()
 		if len(policies) == 0 { // a cluster always has the policy of the empty prefix
-			return errNotJoined
+			return control.ErrNotJoined
 		}
 		if !*asJSON {
 			return printf("%s", policyTable(policies))
@@ -146,7 +147,7 @@ func changePolicy(ctx context.Context, conn *connection, command *proto.AdminCom
 // checkArrays computes the policies that command would produce, and fails if they would stop refusing an existing
 // array without allowing arrays explicitly.
 func checkArrays(ctx context.Context, store *client.Client, command *proto.AdminCommand) error {
-	m, err := fetchMap(ctx, store.Path().Address)
+	m, _, err := control.FetchMap(ctx, store.Path().Address)
 	if err != nil {
 		return err
 	}

@@ -138,9 +138,7 @@ func Settled(nodes int) func(*proto.StatusResponse) bool {
 // MapOf returns a node's current cluster map.
 func MapOf(t testing.TB, address string) *clustermap.Map {
 	t.Helper()
-	response, err := control.Call(t.Context(), address, proto.NodeClient.Map, &proto.MapRequest{})
-	Must(t, err)
-	m, err := (*clustermap.Map)(nil).Update(response.GetMap())
+	m, _, err := control.FetchMap(t.Context(), address)
 	Must(t, err)
 	return m
 }

@@ -137,7 +137,7 @@ func (f *findings) path(p client.Path, node *proto.NodeStatus, hasRDMA bool) {
 
 // nics reports the node's RDMA ports, and warns of any port of this host that the session does without.
 func (f *findings) nics(c *client.Client, node *proto.NodeStatus) {
-	const fix = "check that port's cable, switch and error counters, and that it reaches the port of the same rank on the other host"
+	const fix = "check that port's cable, switch and error counters, and that it reaches the other host's port of the same name, or else the one in the same position"
 	f.check = "nic"
 	for _, nic := range node.GetNics() {
 		if nic.GetFailures() > 0 {

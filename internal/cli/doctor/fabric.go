@@ -109,13 +109,11 @@ func (r *fabricRun) describeHost() {
 
 // prepare examines the node, chooses keys, and connects. After an error there is no client.
 func (r *fabricRun) prepare(ctx context.Context) error {
-	answer, err := control.Call(ctx, r.Address, proto.NodeClient.Map, new(proto.MapRequest))
+	m, id, err := control.FetchMap(ctx, r.Address)
 	if err != nil {
 		return err
 	}
-	m, err := (*clustermap.Map)(nil).Update(answer.GetMap())
-	id := clustermap.NodeID(answer.GetIncarnation())
-	if err != nil || !slices.ContainsFunc(m.Partitions, func(p clustermap.Partition) bool { return p.Primary() == id }) {
+	if !slices.ContainsFunc(m.Partitions, func(p clustermap.Partition) bool { return p.Primary() == id }) {
 		return errors.New("it is not the primary of any partition yet")
 	}
 	r.keys, r.replicas = keysOn(m, id, r.prefix), m.Replicas

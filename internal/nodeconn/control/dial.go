@@ -24,6 +24,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
 	"github.com/remotedram/remotedram/kvstore"
@@ -127,6 +128,23 @@ func CallOver[Request, Response any](ctx context.Context, channels *Channels, ad
 // Status asks the node at address, a HOST:PORT, for its cluster's status.
 func Status(ctx context.Context, address string) (*proto.StatusResponse, error) {
 	return Call(ctx, address, proto.NodeClient.Status, &proto.StatusRequest{})
+}
+
+// ErrNotJoined means that a node has no cluster map yet.
+var ErrNotJoined = errors.New("this node has not joined a cluster; see `rdram status`")
+
+// FetchMap returns the cluster map that the node at address has, and that node's ID. It returns [ErrNotJoined] if there is no map.
+func FetchMap(ctx context.Context, address string) (*clustermap.Map, clustermap.NodeID, error) {
+	answer, err := Call(ctx, address, proto.NodeClient.Map, &proto.MapRequest{})
+	if err != nil {
+		return nil, 0, err
+	}
+	if len(answer.GetMap()) == 0 {
+		return nil, 0, ErrNotJoined
+	}
+	var none *clustermap.Map // The request named no version, so the answer is a whole map and not a change.
+	m, err := none.Update(answer.GetMap())
+	return m, clustermap.NodeID(answer.GetIncarnation()), err
 }
 
 // PlainError turns a gRPC error into one for users. It keeps the message, as printable text, and wraps
