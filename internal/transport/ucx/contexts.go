@@ -78,7 +78,7 @@ func newRDMAContext(port, transports string, accelerators []string, r role) (*bi
 	}
 	// UCX's defaults lock tens of MiB for each worker.
 	tuned["IB_RX_QUEUE_LEN"], tuned["IB_RX_BUFS_GROW"], tuned["IB_TX_BUFS_GROW"] = strconv.Itoa(r.receiveQueue), "256", "64"
-	// Each rail has a send queue. Some drivers add a slot and round up to a power of two, which doubles UCX's 256.
+	// With RC each rail has a send queue. Some drivers add a slot and round up to a power of two, which doubles UCX's 256.
 	tuned["IB_TX_QUEUE_LEN"] = "255"
 	if !binding.AtLeast(1, 16) {
 		fixed["REG_METHODS"] = "direct" // These versions have a second cache of registrations, for each NIC.

@@ -220,7 +220,7 @@ func (l *link) closeEndpoints(rails railSet) {
 	}
 }
 
-// shutDown ends the link and closes its endpoints, so its reads end soon. It may be repeated.
+// shutDown ends the link and closes its endpoints, without waiting for their reads to end. It may be repeated.
 func (l *link) shutDown() {
 	l.mu.Lock()
 	l.endLocked(transport.ErrShutDown)

@@ -29,30 +29,6 @@ static bool rd_has_setting_ending(const char *ending) {
   }
   return false;
 }
-
-// The caller frees the text.
-static char *rd_describe_config(const ucp_config_t *config) {
-  char *text = NULL;
-  size_t size;
-  FILE *stream = open_memstream(&text, &size);
-  if (stream != NULL) {
-    ucp_config_print(config, stream, "", UCS_CONFIG_PRINT_CONFIG);
-    fclose(stream);
-  }
-  return text;
-}
-
-// The caller frees the text.
-static char *rd_describe(ucp_context_h context) {
-  char *text = NULL;
-  size_t size;
-  FILE *stream = open_memstream(&text, &size);
-  if (stream != NULL) {
-    ucp_context_print_info(context, stream);
-    fclose(stream);
-  }
-  return text;
-}
 */
 import "C"
 
@@ -124,9 +100,7 @@ var printedSettings = sync.OnceValue(func() string {
 		return "" // NewContext reports this error.
 	}
 	defer C.ucp_config_release(config)
-	text := C.rd_describe_config(config)
-	defer C.free(unsafe.Pointer(text))
-	return C.GoString(text)
+	return printed(func(stream *C.FILE) { C.ucp_config_print(config, stream, cString(""), C.UCS_CONFIG_PRINT_CONFIG) })
 })
 
 // NewContext starts a context. Settings are named like UCX's environment variables without the "UCX_", and override
@@ -185,9 +159,8 @@ var resourceLine = regexp.MustCompile(`(?m)resource \d.* (\S+/\S+)\s*$`)
 // Transports returns the context's transports, each as "transport/device". It parses them from UCX's printed
 // description of the context.
 func (c *Context) Transports() (names []string) {
-	text := C.rd_describe(c.handle)
-	defer C.free(unsafe.Pointer(text))
-	for _, match := range resourceLine.FindAllStringSubmatch(C.GoString(text), -1) {
+	text := printed(func(stream *C.FILE) { C.ucp_context_print_info(c.handle, stream) })
+	for _, match := range resourceLine.FindAllStringSubmatch(text, -1) {
 		names = append(names, match[1])
 	}
 	return names

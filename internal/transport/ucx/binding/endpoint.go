@@ -95,9 +95,7 @@ func (e *Endpoint) Lanes() (transports []string, nativeReads bool) {
 	if e.err != nil {
 		return nil, false
 	}
-	printed := C.rd_describe_endpoint(e.c)
-	defer C.free(unsafe.Pointer(printed))
-	text := C.GoString(printed)
+	text := printed(func(stream *C.FILE) { C.ucp_ep_print_info(e.c.handle, stream) })
 	for _, match := range laneLine.FindAllStringSubmatch(text, -1) {
 		if !slices.Contains(transports, match[1]) {
 			transports = append(transports, match[1])
@@ -107,7 +105,8 @@ func (e *Endpoint) Lanes() (transports []string, nativeReads bool) {
 	return transports, strings.Contains(text, " get[") || AtLeast(1, 16) && strings.Contains(text, " rma_bw#")
 }
 
-// Close closes the endpoint without waiting for the peer. Its batches end soon after, usually with an error. It may be repeated.
+// Close closes the endpoint without waiting for the peer, and may be repeated. Its batches end later, usually with an error.
+// That is soon if the device cancels reads, and otherwise within about cancelTime.
 func (e *Endpoint) Close() {
 	e.worker.mu.Lock()
 	defer e.worker.mu.Unlock()
@@ -150,14 +149,15 @@ func (e *Endpoint) disconnectLocked() {
 	}
 }
 
-// forceBatchesToEnd is the last resort against a device that does not end a closed endpoint's reads. It destroys the
-// worker, and so ends the worker's other sessions too.
+// forceBatchesToEnd is the last resort against a device that does not end a closed endpoint's reads. It condemns the
+// worker, so the worker's other sessions lose their endpoints too.
 func (e *Endpoint) forceBatchesToEnd() {
-	e.worker.mu.Lock()
-	stuck := e.batches > 0
-	e.worker.mu.Unlock()
-	if stuck {
-		e.worker.destroy()
+	w := e.worker
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.err == nil && e.batches > 0 {
+		w.condemnLocked()
+		w.settleLocked()
 	}
 }
 

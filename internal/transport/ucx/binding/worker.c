@@ -2,7 +2,6 @@
 
 #include "worker.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -114,17 +113,6 @@ void rd_disconnect(rd_endpoint *endpoint) {
   ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
   ucs_status_ptr_t request = ucp_ep_close_nbx(endpoint->handle, &param);
   if (UCS_PTR_IS_PTR(request)) ucp_request_free(request);
-}
-
-char *rd_describe_endpoint(rd_endpoint *endpoint) {
-  char *text = NULL;
-  size_t size;
-  FILE *stream = open_memstream(&text, &size);
-  if (stream != NULL) {
-    ucp_ep_print_info(endpoint->handle, stream);
-    fclose(stream);
-  }
-  return text;
 }
 
 // A message on its way out lies in the event that will report its failure.

@@ -75,8 +75,6 @@ unsigned rd_progress(rd_worker *worker);
 ucs_status_t rd_connect(rd_endpoint *endpoint, const void *address);
 // Closes the endpoint by force, without waiting for the peer. Its batches end later, with an error.
 void rd_disconnect(rd_endpoint *endpoint);
-// Returns UCX's description of the endpoint, which the caller frees.
-char *rd_describe_endpoint(rd_endpoint *endpoint);
 
 // Starts sending a copy of a message. Returns whether that needs further progress. A failure becomes an event.
 bool rd_send(rd_endpoint *endpoint, const uint8_t *header, const void *body, size_t length);
