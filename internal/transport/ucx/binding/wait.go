@@ -7,7 +7,7 @@ import "C"
 
 import (
 	"context"
-	"os"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -28,6 +28,9 @@ import (
 //   - While waiters do the polling, it naps. Arming the device would make each of their operations raise an interrupt.
 //   - Otherwise it arms the device, and sleeps on the worker's event descriptor. One wake-up then serves all sessions.
 //   - If the device raises no events, as Amazon's EFA does not, it pauses for a time that grows while the worker is idle.
+//
+// When the driver may have woken a waiter, it yields. The waiter then goes on at once on the driver's thread, and does not
+// wait for another thread to wake up.
 
 const (
 	napTime = time.Millisecond
@@ -37,8 +40,8 @@ const (
 
 // driver is the state of a worker's goroutine.
 type driver struct {
-	// events becomes readable when the armed worker has work to do. wake ends a nap.
-	events  *os.File
+	// A sleep on events ends when the armed worker has work to do. wake ends a nap.
+	events  *sleeper
 	wake    chan struct{}
 	running sync.WaitGroup
 	// These count the goroutines in each stage of [Await].
@@ -102,16 +105,18 @@ func (w *Worker) tryPoll() {
 		return
 	}
 	defer w.mu.Unlock()
-	if w.err == nil && w.pollLocked() {
+	if w.err != nil {
+		return
+	}
+	if worked, _ := w.pollLocked(); worked {
 		w.settleLocked()
 	}
 }
 
-// pollLocked reports whether there was anything to do.
-func (w *Worker) pollLocked() bool {
-	worked := C.rd_progress(w.c) != 0
-	w.dispatchLocked()
-	return worked
+// pollLocked reports whether there was anything to do, and whether any event has been handled.
+func (w *Worker) pollLocked() (worked, handled bool) {
+	worked = C.rd_progress(w.c) != 0
+	return worked, w.dispatchLocked()
 }
 
 // settleLocked follows work that may need further progress.
@@ -128,10 +133,10 @@ func (w *Worker) alertDriverLocked() {
 	}
 }
 
-// wakeLocked ends the driver's sleep on the descriptor, by setting a read deadline in the past.
+// wakeLocked ends the driver's sleep on the descriptor.
 func (w *Worker) wakeLocked() {
 	w.armed = false
-	_ = w.events.SetReadDeadline(time.Unix(0, 1))
+	w.events.interrupt()
 }
 
 func (w *Worker) endNap() {
@@ -145,6 +150,7 @@ type rest int
 
 const (
 	noRest rest = iota
+	yield
 	nap
 	sleep
 	pause
@@ -153,8 +159,7 @@ const (
 
 // drive is the driver. It ends when the worker is destroyed.
 func (w *Worker) drive() {
-	defer func() { _ = w.events.Close() }()
-	descriptor, _ := w.events.SyscallConn() // It fails only for a nil file.
+	defer w.events.close()
 	timer := time.NewTimer(napTime)
 	for lastBusy := time.Now(); ; {
 		switch w.step() {
@@ -166,13 +171,15 @@ func (w *Worker) drive() {
 			_ = unix.Nanosleep(&length, nil) // A signal only shortens it.
 			continue
 		case sleep:
-			_ = descriptor.Read(func(fd uintptr) bool { return transport.Poll(fd, unix.POLLIN) })
+			w.events.sleep()
 		case nap:
 			timer.Reset(napTime)
 			select {
 			case <-w.wake:
 			case <-timer.C:
 			}
+		case yield:
+			runtime.Gosched()
 		case noRest:
 		}
 		lastBusy = time.Now()
@@ -187,7 +194,10 @@ func (w *Worker) step() rest {
 	w.napping.Store(false)
 	if w.err != nil {
 		return stop
-	} else if w.pollLocked() {
+	}
+	if worked, handled := w.pollLocked(); handled && w.blocked.Load() > 0 {
+		return yield
+	} else if worked {
 		return noRest
 	}
 	used := w.used
@@ -207,10 +217,10 @@ func (w *Worker) step() rest {
 	// Arming fails if events are pending. Some devices raise no event for work that ended just before the arming, so poll
 	// once more.
 	status := C.ucp_worker_arm(w.c.handle)
-	if worked := w.pollLocked(); worked || status != C.UCS_OK {
+	if worked, _ := w.pollLocked(); worked || status != C.UCS_OK {
 		return noRest
 	}
 	w.armed = true
-	_ = w.events.SetReadDeadline(time.Time{})
+	w.events.prepare()
 	return sleep
 }

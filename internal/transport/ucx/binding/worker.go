@@ -8,13 +8,10 @@ import "C"
 
 import (
 	"fmt"
-	"os"
 	"sync"
 	"sync/atomic"
 	"time"
 	"unsafe"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/remotedram/remotedram/internal/transport"
 )
@@ -107,13 +104,11 @@ func (w *Worker) open(c *Context) error {
 	defer C.ucp_worker_release_address(w.c.handle, attributes.address)
 	w.address = withChecksum(C.GoBytes(unsafe.Pointer(attributes.address), C.int(attributes.address_length)))
 
-	// UCX keeps its descriptor, so Go's poller gets a copy.
-	fd, err := unix.FcntlInt(uintptr(w.c.fd), unix.F_DUPFD_CLOEXEC, 0)
+	events, err := newSleeper(int(w.c.fd))
 	if err != nil {
-		return fmt.Errorf("copy the UCX worker's descriptor: %w", err)
+		return fmt.Errorf("watch the UCX worker's descriptor: %w", err)
 	}
-	_ = unix.SetNonblock(fd, true) // os.NewFile adds only a non-blocking descriptor to the poller.
-	w.events = os.NewFile(uintptr(fd), "ucx-events")
+	w.events = events
 	return nil
 }
 
@@ -146,14 +141,17 @@ func (w *Worker) takeEventsLocked() *C.rd_event {
 }
 
 // dispatchLocked handles the queued events, and those that handling them causes. It must follow every call into UCX.
-func (w *Worker) dispatchLocked() {
+// It reports whether there were any.
+func (w *Worker) dispatchLocked() (handled bool) {
 	for event := w.takeEventsLocked(); event != nil; event = w.takeEventsLocked() {
+		handled = true
 		for event != nil {
 			next := event.next
 			w.handleLocked(event)
 			event = next
 		}
 	}
+	return handled
 }
 
 func (w *Worker) handleLocked(event *C.rd_event) {
