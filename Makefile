@@ -200,11 +200,12 @@ bench-costs: build
 	go build $(GO_FLAGS) -o bin/actor ./tests/actor
 	RDRAM_TEST_ACTOR="$(CURDIR)/bin/actor" $(GO_BENCH) -benchtime 3s ./bench
 
-# With -trimpath throughout, these share compiled packages with the builds.
+# With -trimpath, go vet shares compiled packages with the builds. golangci-lint opens the files that cached results name,
+# so it must not get those of another checkout. It therefore runs without -trimpath, and has a cache of its own.
 lint-go: ucx env
 	go vet $(GO_FLAGS) ./...
 	CGO_ENABLED=0 go vet -trimpath ./...
-	GOFLAGS="$$(go env GOFLAGS) -trimpath" $(ENV)/bin/golangci-lint run --allow-serial-runners
+	GOLANGCI_LINT_CACHE="$(CURDIR)/bin/lint-cache" $(ENV)/bin/golangci-lint run --allow-serial-runners
 
 lint: lint-go bazel env python-env
 	tools/generate $(ENV)/bin/protoc --check
