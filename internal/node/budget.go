@@ -51,8 +51,8 @@ var (
 	// railCost is an estimate of what a session on UCX adds for each RDMA port.
 	railCost = cost{0, 256 << 10}
 	// These are estimates for each of the UCX workers that sessions share, on an RDMA port and over TCP.
-	workerCost    = cost{10, 32 << 20}
-	tcpWorkerCost = cost{7, 5 << 20}
+	workerCost    = cost{11, 32 << 20}
+	tcpWorkerCost = cost{8, 5 << 20}
 
 	// diskCost has Pebble's 512 tables, 64 readers and 8 writers of large values, and the folder's logs and
 	// locks. Its memory is Pebble's cache, memtables and compactions, and the queue of writes.

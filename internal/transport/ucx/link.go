@@ -177,6 +177,10 @@ func (l *link) failRailsLocked(rails railSet, cause error) {
 		l.endLocked(l.cause)
 		return
 	}
+	// These rails may have lost a receipt, and the timer sends another.
+	if !l.atNode && !l.watching {
+		l.watchLocked()
+	}
 	// A worker's lock may be held here.
 	go func() {
 		l.closeEndpoints(rails)

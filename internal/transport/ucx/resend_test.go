@@ -64,6 +64,13 @@ func await(t *testing.T, l *link, what string, condition func() bool) {
 	t.Fatal("waited in vain for", what)
 }
 
+func awaitNoReplyKept(t *testing.T, node *link) {
+	t.Helper()
+	await(t, node, "the replies to be dropped", func() bool {
+		return !slices.ContainsFunc(node.slots[:], func(s slot) bool { return s.sent != nil })
+	})
+}
+
 // ask sends a request in a slot, and has the node take it.
 func ask(t *testing.T, client *conn, node *link, slot int) {
 	t.Helper()
@@ -102,9 +109,18 @@ func TestANodeKeepsNoReplyForAnIdleClient(t *testing.T) {
 	for slot := range transport.Slots {
 		answer(t, client, node, slot)
 	}
-	await(t, node, "the replies to be dropped", func() bool {
-		return !slices.ContainsFunc(node.slots[:], func(s slot) bool { return s.sent != nil })
-	})
+	awaitNoReplyKept(t, node)
+}
+
+func TestAReceiptThatAFailedRailHasLostIsSentAgain(t *testing.T) {
+	client, node := twoRails(t)
+	// A session starts with its first rail as its home.
+	ask(t, client, node, 0)
+	node.stopListening[0]()
+	answer(t, client, node, 0)
+	await(t, client.link, "the first receipt", func() bool { return !client.link.watching })
+	client.link.failRails(only(0), errSilentRail)
+	awaitNoReplyKept(t, node)
 }
 
 func TestALateReceiptSparesLaterReplies(t *testing.T) {

@@ -81,7 +81,7 @@ func (w *sharedWorker) release() {
 	defer p.mu.Unlock()
 	p.sessions--
 	w.sessions--
-	if w.sessions == 0 && (!p.keepsIdle || !slices.Contains(p.open, w)) {
+	if w.sessions == 0 && (!p.keepsIdle || w.Broken() || !slices.Contains(p.open, w)) {
 		w.retireLocked()
 		w.Close()
 	}

@@ -195,10 +195,8 @@ func (w *Worker) step() rest {
 	if w.err != nil {
 		return stop
 	}
-	if worked, handled := w.pollLocked(); handled && w.blocked.Load() > 0 {
-		return yield
-	} else if worked {
-		return noRest
+	if worked, handled := w.pollLocked(); worked {
+		return w.restAfterWork(handled)
 	}
 	used := w.used
 	w.used = false
@@ -217,10 +215,18 @@ func (w *Worker) step() rest {
 	// Arming fails if events are pending. Some devices raise no event for work that ended just before the arming, so poll
 	// once more.
 	status := C.ucp_worker_arm(w.c.handle)
-	if worked, _ := w.pollLocked(); worked || status != C.UCS_OK {
-		return noRest
+	if worked, handled := w.pollLocked(); worked || status != C.UCS_OK {
+		return w.restAfterWork(handled)
 	}
 	w.armed = true
 	w.events.prepare()
 	return sleep
+}
+
+// restAfterWork returns the rest that follows a poll which had something to do. Only a handled event can have woken a waiter.
+func (w *Worker) restAfterWork(handled bool) rest {
+	if handled && w.blocked.Load() > 0 {
+		return yield
+	}
+	return noRest
 }
