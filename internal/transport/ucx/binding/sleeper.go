@@ -21,7 +21,7 @@ import (
 type sleeper struct {
 	// watched is a copy of the worker's descriptor, so that it stays valid after the worker is destroyed.
 	watched int
-	// file and raw are the epoll instance, as Go's poller knows it.
+	// epoll is the epoll instance. file and raw are the same, as Go's poller knows it.
 	epoll int
 	file  *os.File
 	raw   syscall.RawConn
