@@ -9,15 +9,11 @@ import (
 
 	"pgregory.net/rapid"
 
+	"github.com/remotedram/remotedram/internal/testutil/check"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var must = check.Must
 
 const secret = "a-secret-of-enough-length"
 

@@ -22,6 +22,7 @@ import (
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/store"
+	"github.com/remotedram/remotedram/internal/testutil/check"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -40,12 +41,7 @@ type clusterShape struct{ nodes, replicas, ucxWorkers int }
 
 const testMemory = 8 << 20
 
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var must = check.Must
 
 // eventually polls until done returns true, and fails the test if that takes far too long.
 func eventually(t testing.TB, what string, done func() bool) {

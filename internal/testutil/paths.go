@@ -20,6 +20,7 @@ import (
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/testutil/check"
 	"github.com/remotedram/remotedram/internal/testutil/seed"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/proto"
@@ -170,13 +171,8 @@ var Seed = seed.Of
 // Repeats is [seed.Repeats].
 var Repeats = seed.Repeats
 
-// Must ends the test on an error.
-func Must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+// Must is [check.Must].
+var Must = check.Must
 
 // WantError ends the test unless err matches want.
 func WantError(t testing.TB, err, want error) {

@@ -8,14 +8,11 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/remotedram/remotedram/internal/testutil/check"
 )
 
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var must = check.Must
 
 // testUser owns the sockets that tests dial with. It is not root, which is also what a closed socket shows.
 func testUser() int {

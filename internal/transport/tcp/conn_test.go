@@ -12,17 +12,13 @@ import (
 
 	"go.uber.org/goleak"
 
+	"github.com/remotedram/remotedram/internal/testutil/check"
 	"github.com/remotedram/remotedram/internal/transport"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var must = check.Must
 
 func listen(t testing.TB) net.Listener {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")

@@ -8,15 +8,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/testutil/check"
 	"github.com/remotedram/remotedram/internal/transport"
 )
 
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var must = check.Must
 
 // patiently returns a context that ends only if the test hangs.
 func patiently(t *testing.T) context.Context {
