@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -22,6 +23,8 @@ type Client struct {
 	router   router
 	follower mapFollower
 	writes   writeProtocol
+	// stripeAbove is that of [WithStripesAbove], or 0. No value of up to neverStriped bytes is striped.
+	stripeAbove, neverStriped int64
 
 	// stop ends router.alive, and with it the follower's goroutine, which following waits for.
 	stop      context.CancelFunc
@@ -44,7 +47,7 @@ func Dial(ctx context.Context, addresses string, opts ...Option) (*Client, error
 		return nil, err
 	}
 	ctx = auth.With(ctx, id)
-	c := &Client{observer: o.observer}
+	c := &Client{observer: o.observer, stripeAbove: o.stripeAbove, neverStriped: cmp.Or(o.stripeAbove, neverStriped)}
 	c.dialer, err = nodeconn.NewDialer(id, o.transport, o.ucx, nodeconn.Hooks{OnConnect: c.follower.onConnect, OnLease: c.router.onLease})
 	if err != nil {
 		return nil, err

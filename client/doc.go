@@ -27,11 +27,13 @@
 //	lanes.go            how a write is applied exactly once through a failover
 //	busy.go             busyQueue: the backoff of writes that a node has refused as busy
 //	flush.go            flushTracker: the writes that the next Flush answers for
+//	striped*.go         which values are striped, and their calls; stored.go gives package compound the keys beneath them
+//	node_reservation.go the memory on one node behind a Writer or a Reservation
 //	arrays.go           arrayGuard: keeps TTLs off the chunks of Zarr arrays
 //
 // Each other file has one part of the public API.
 //
-// A get takes no lock in this package. Reservation.mu and pinnedValue.mu are held across calls to a node, so they come
+// A get takes no lock in this package. Reservation.mu, pinnedValue.mu and stripedValue.mu are held across calls to a node, so they come
 // before all other locks. Next is the turn of the busyQueue, which is held for one try of a write. lanePool.mu,
 // flushTracker.mu and Reservation.filledMu are leaves.
 package client

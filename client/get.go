@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 
+	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -53,6 +54,9 @@ func (c *Client) readOne(ctx context.Context, req *readRequest) ([]byte, kvstore
 	r.start(c.dialer)
 	began := c.observer.begin()
 	_ = g.run(ctx, &c.router) // the error is in the result
+	if hidden.HasTrailer(r.info.Meta) {
+		c.finishCompoundRead(ctx, r)
+	}
 	c.observer.reads(began, g.reads)
 	return r.value, r.info, r.err
 }
@@ -79,6 +83,11 @@ func (c *Client) readBatch(ctx context.Context, batch []kvstore.Read, into desti
 			failure = endsBatch(g.run(ctx, &c.router))
 		} else {
 			g.fail(failure)
+		}
+		for i := range g.reads {
+			if r := &g.reads[i]; hidden.HasTrailer(r.info.Meta) {
+				c.finishCompoundRead(ctx, r)
+			}
 		}
 		c.observer.reads(began, g.reads)
 		for i := range items {

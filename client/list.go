@@ -8,19 +8,30 @@ import (
 
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
 // List returns the first page of the keys that q selects, from all nodes. A page may
 // be shorter than q.Limit, or empty; only an empty Next ends the listing.
-func (c *Client) List(ctx context.Context, q kvstore.Query) (page kvstore.Page, err error) {
-	req := (*request.List)(&q)
+func (c *Client) List(ctx context.Context, q kvstore.Query) (kvstore.Page, error) {
+	req := &request.List{Query: q}
 	if err := req.Check(); err != nil {
-		return page, err
+		return kvstore.Page{}, err
 	}
 	began := c.observer.begin()
-	err = c.router.withRoutes(ctx, func(r *routes) error {
+	page, err := listAllNodes(ctx, &c.router, req)
+	for i := range page.Entries {
+		hidden.Describe(&page.Entries[i].Info)
+	}
+	c.observer.report(began, Event{Op: "list", Key: q.Prefix, Err: err})
+	return page, err
+}
+
+// listAllNodes returns the first page of a listing, with each value described as it is stored.
+func listAllNodes(ctx context.Context, rt *router, req *request.List) (page kvstore.Page, err error) {
+	err = rt.withRoutes(ctx, func(r *routes) error {
 		conns, err := r.allPrimaries()
 		if err != nil {
 			return err
@@ -36,10 +47,9 @@ func (c *Client) List(ctx context.Context, q kvstore.Query) (page kvstore.Page, 
 			// A partition was moving between two nodes, and neither listed it.
 			return request.ErrMoved
 		}
-		page = request.MergePages(pages, q.Limit)
+		page = request.MergePages(pages, req.Limit)
 		return nil
 	})
-	c.observer.report(began, Event{Op: "list", Key: q.Prefix, Err: err})
 	return page, err
 }
 

@@ -18,6 +18,7 @@ type options struct {
 	ucx         ucx.Preference
 	credentials Credentials
 	observer    observer
+	stripeAbove int64
 }
 
 // WithTransport chooses the path to every node: "shm", "ucx", "tcp" or "grpc". The default, "auto",
@@ -54,6 +55,12 @@ func WithUCXWorkers(count int) Option {
 // does not ask one where a buffer lies.
 func WithHostMemory() Option {
 	return func(o *options) { o.ucx.HostMemory = true }
+}
+
+// WithStripesAbove stripes each value that is longer than size bytes, but none of up to 4 KiB. By default the client
+// chooses by the number of nodes and their memory. [kvstore.Whole] exempts one value.
+func WithStripesAbove(size int64) Option {
+	return func(o *options) { o.stripeAbove = max(size, minPiece) }
 }
 
 // Credentials are what a secured cluster asks for. [Dial] takes each one that is not given from the

@@ -1,14 +1,12 @@
 package client
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
 	"slices"
 	"sync"
 
-	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -16,10 +14,12 @@ import (
 // Put stores value under key and returns its generation. A value that replaces
 // another needs memory beside it until the call returns. If that memory is taken
 // only for a while, by other transfers or by values on their way to the disk, Put waits for it.
+//
+// A long value is striped across the nodes, unless it has the option [kvstore.Whole]. It is still one key, with one generation.
 func (c *Client) Put(ctx context.Context, key string, value []byte, opts ...kvstore.WriteOption) (kvstore.Generation, error) {
 	// Only a node names an attempt, when it forwards a client's value to the key's new primary.
 	if id := request.AttemptOf(opts); id != nil {
-		return c.writes.forward(ctx, newWrite(c.dialer, opPut, key, value, opts), *id)
+		return c.writes.forward(ctx, newPut(key, request.NewWriteOptions(opts...), value), *id)
 	}
 	return c.writeOne(ctx, newWrite(c.dialer, opPut, key, value, opts))
 }
@@ -27,17 +27,8 @@ func (c *Client) Put(ctx context.Context, key string, value []byte, opts ...kvst
 // PutParts is [Client.Put] of the value that these buffers make up, in order.
 func (c *Client) PutParts(ctx context.Context, key string, parts [][]byte, opts ...kvstore.WriteOption) (kvstore.Generation, error) {
 	w := newWrite(c.dialer, opPut, key, nil, opts)
-	for _, part := range parts {
-		w.size += len(part)
-	}
-	w.parts = parts
-	var err error
-	w.devices, err = c.dialer.LocateAll(request.SrcMemory(opts), len(parts), func(i int) []byte { return parts[i] })
-	if err != nil {
-		w.finish(err)
-	} else if !w.done && w.devices == nil && w.size <= nodeconn.OneSidedInline {
-		// Copying a small value costs less than the round trips of an upload.
-		w.parts, w.Value = nil, bytes.Join(parts, nil)
+	if !w.done {
+		w.setParts(c.dialer, parts)
 	}
 	return c.writeOne(ctx, w)
 }
@@ -66,7 +57,12 @@ func (c *Client) writeOne(ctx context.Context, w write) (kvstore.Generation, err
 	writes[0] = w
 	c.guardArrays(ctx, writes[:])
 	began := c.observer.begin()
-	_ = c.writes.writeWhileBusy(ctx, writes[:]) // the error is in the result
+	// The errors are in the result.
+	_ = c.setStripedAside(ctx, writes[:])
+	if !writes[0].done {
+		_ = c.writes.writeWhileBusy(ctx, writes[:])
+	}
+	c.finishCompound(ctx, writes[:], nil)
 	c.observer.writes(began, writes[:])
 	generation, err := writes[0].generation, writes[0].err
 	writes[0] = write{}
@@ -109,7 +105,9 @@ func (c *Client) writeBatch(ctx context.Context, op writeOp, batch []kvstore.Wri
 		c.guardArrays(ctx, writes)
 		began := c.observer.begin()
 		if failure == nil {
-			failure = c.writes.writeGroup(ctx, writes)
+			failure = c.setStripedAside(ctx, writes)
+			failure = cmp.Or(c.writes.writeGroup(ctx, writes), failure)
+			c.finishCompound(ctx, writes, failure)
 		}
 		c.observer.writes(began, writes)
 		for i := range writes {

@@ -32,6 +32,8 @@ type readRequest struct {
 	memory  kvstore.MemoryType
 	dst     []byte
 	parts   []kvstore.Part
+	// asStored marks a read of [storedKeys], which is not checked. forView marks one that refuses a striped value.
+	asStored, forView bool
 }
 
 // readResult is what the user gets.
@@ -65,7 +67,7 @@ type read struct {
 func (r *read) start(dialer *nodeconn.Dialer) {
 	r.done, r.oneSided = false, false
 	// Only such reads can fail the check, so the others skip the call.
-	if len(r.key) > kvstore.MaxKeySize || r.options.Hold != 0 {
+	if (len(r.key) > kvstore.MaxKeySize || r.options.Hold != 0) && !r.asStored {
 		if err := request.CheckRead(r.key, &r.options); err != nil {
 			r.fail(err)
 		}

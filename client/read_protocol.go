@@ -96,7 +96,7 @@ func readOneSided(ctx context.Context, s *nodeconn.Session, reads []*read, scrat
 	lease := s.Control.Lease()
 	for _, r := range reads {
 		r.step = lookup.Ask
-		if lease.Partitions.Has(r.partition) && !r.mustAsk {
+		if (lease.Partitions.Has(r.partition) || r.options.AnyReplica) && !r.mustAsk {
 			r.step = r.lookup.Start(s.Table, r.key)
 		}
 	}

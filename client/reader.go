@@ -13,11 +13,12 @@ import (
 )
 
 // Reader streams one generation of a value, even if its key is replaced or deleted
-// meanwhile. It has no buffer, so read in large pieces. Only ReadAt may be
-// called concurrently.
+// meanwhile. It has no buffer, so read in large pieces; but Read fetches up to 64 MiB of a striped value ahead, from all
+// nodes at once. Only ReadAt may be called concurrently.
 type Reader struct {
-	section *io.SectionReader
-	source  *pinnedValue
+	// inOrder serves Read and Seek, and direct serves ReadAt.
+	inOrder, direct *io.SectionReader
+	close           func()
 }
 
 // NewReader opens key's value, or a range of it. The node keeps the value in
@@ -28,35 +29,39 @@ func (c *Client) NewReader(ctx context.Context, key string, opts ...kvstore.Read
 		v.pin, err = pinValue(ctx, s, key, request.WantPin, opts...)
 		return err
 	})
-	c.observer.report(began, Event{Op: "get", Key: key, Bytes: v.pin.length, Err: err})
-	if err != nil {
-		return nil, v.pin.info, err
+	section := io.NewSectionReader(v, v.pin.offset, v.pin.length)
+	r, info := &Reader{inOrder: section, direct: section, close: v.close}, v.pin.info
+	if errors.Is(err, errCompound) {
+		r, info, err = c.newStripedReader(ctx, key, opts)
 	}
-	return &Reader{io.NewSectionReader(v, v.pin.offset, v.pin.length), v}, v.pin.info, nil
+	if err != nil {
+		c.observer.report(began, Event{Op: "get", Key: key, Err: err})
+		return nil, info, err
+	}
+	c.observer.report(began, Event{Op: "get", Key: key, Bytes: r.Size()})
+	return r, info, nil
 }
 
 // Read implements [io.Reader].
-func (r *Reader) Read(p []byte) (int, error) { return r.section.Read(p) }
+func (r *Reader) Read(p []byte) (int, error) { return r.inOrder.Read(p) }
 
 // ReadAt implements [io.ReaderAt]. Offsets count from the start of the range.
 func (r *Reader) ReadAt(p []byte, offset int64) (int, error) {
 	if offset < 0 {
 		return 0, fmt.Errorf("%w: offset %d", kvstore.ErrOutOfRange, offset)
 	}
-	return r.section.ReadAt(p, offset)
+	return r.direct.ReadAt(p, offset)
 }
 
 // Seek implements [io.Seeker].
-func (r *Reader) Seek(offset int64, whence int) (int64, error) { return r.section.Seek(offset, whence) }
+func (r *Reader) Seek(offset int64, whence int) (int64, error) { return r.inOrder.Seek(offset, whence) }
 
 // Size returns the length of the range that was opened.
-func (r *Reader) Size() int64 { return r.section.Size() }
+func (r *Reader) Size() int64 { return r.direct.Size() }
 
 // Close gives the value back to the node. It may be repeated.
 func (r *Reader) Close() error {
-	r.source.mu.Lock()
-	defer r.source.mu.Unlock()
-	r.source.pin.Release(context.Background())
+	r.close()
 	return nil
 }
 
@@ -71,6 +76,12 @@ type pinnedValue struct {
 	// mu guards pin. It is held for reading during a transfer, so that the pin is not released under one.
 	mu  sync.RWMutex
 	pin pin
+}
+
+func (v *pinnedValue) close() {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	v.pin.Release(context.Background())
 }
 
 // maxSessionsPerCall bounds how often a read starts over because its session was lost.

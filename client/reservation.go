@@ -1,172 +1,19 @@
 package client
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
 	"sync"
-	"time"
 
 	"github.com/remotedram/remotedram/internal/base/host"
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/transport"
-	"github.com/remotedram/remotedram/internal/transport/device"
 	"github.com/remotedram/remotedram/kvstore"
 )
-
-// nodeReservation is memory that a node sets aside for a value which is not committed yet. A [Reservation] and a
-// [Writer] each have one. It has the only copy of the value's bytes, so it ends with its session.
-type nodeReservation struct {
-	client  *Client
-	key     string
-	options request.WriteOptions
-	// memory is the type of memory that the user has stated for the value's bytes.
-	memory kvstore.MemoryType
-
-	// The buffer's Session is nil before the node has set the memory aside, and after the reservation has ended.
-	nodeconn.SessionBuffer
-	size int64
-	// began is for the observer, and mapVersion is for the flushTracker.
-	began      time.Time
-	mapVersion uint64
-}
-
-// newReservation checks a user's arguments, and returns a reservation that has no memory yet.
-func (c *Client) newReservation(key string, opts []kvstore.WriteOption) (nodeReservation, error) {
-	r := nodeReservation{client: c, key: key, options: request.NewWriteOptions(opts...), memory: request.SrcMemory(opts)}
-	r.options.Meta = bytes.Clone(r.options.Meta) // the reservation outlives the call that was given it
-	return r, request.CheckWrite(key, &r.options)
-}
-
-// reserve has the key's primary set size bytes aside. It waits while that node is busy.
-func (r *nodeReservation) reserve(ctx context.Context, size int64) error {
-	c := r.client
-	guarded := []write{newPut(r.key, r.options, nil)}
-	c.guardArrays(ctx, guarded)
-	if guarded[0].err != nil {
-		return guarded[0].err
-	}
-	r.began = c.observer.begin()
-	ask := func(s *nodeconn.Session) error {
-		req := &request.Reserve{Key: r.key, Options: r.options, Handle: s.NewHandle(), Size: uint64(size)}
-		reply, err := s.Do(ctx, req, req.Handle)
-		if err == nil {
-			r.SessionBuffer, r.size = s.RetainBuffer(req.Handle, reply.Addr), size
-			r.mapVersion = c.router.current.Load().m.Version
-		}
-		return err
-	}
-	try := func() error { return c.router.withSession(ctx, r.key, ask) }
-	err := c.writes.busy.repeat(ctx, try(), try)
-	if err != nil {
-		c.observer.report(r.began, Event{Op: "put", Key: r.key, Err: err})
-	}
-	return err
-}
-
-// grow is reserve if the reservation has no memory yet. Otherwise the node enlarges it to size bytes, and may move it.
-func (r *nodeReservation) grow(ctx context.Context, size int64) error {
-	if r.Session == nil {
-		return r.reserve(ctx, size)
-	}
-	reply, err := r.Session.Do(ctx, &request.Grow{Handle: r.Handle, Size: uint64(size)}, r.Handle)
-	if err == nil {
-		r.Addr, r.size = reply.Addr, size
-	}
-	return err
-}
-
-// write transfers p, which is on the device d or else on the host, to an offset in the reservation.
-func (r *nodeReservation) write(ctx context.Context, p []byte, d *device.Device, offset int64) error {
-	if err := ctx.Err(); err != nil {
-		return err
-	}
-	// Mapped memory would still take the bytes after its session has ended, but no commit could follow.
-	if r.Session.Control.Alive.Err() != nil {
-		return r.Session.Fail(ctx, transport.ErrShutDown)
-	}
-	return r.Transfer(ctx, nodeconn.ToNode, offset, p, d)
-}
-
-// withdraw reads the first size bytes back from the node, so that a write that was refused as busy takes none of the
-// node's memory while it waits. It ends the reservation, whatever the result.
-func (r *nodeReservation) withdraw(ctx context.Context, size int64) ([]byte, error) {
-	defer r.Release(ctx)
-	value := make([]byte, size)
-	return value, r.Transfer(ctx, nodeconn.FromNode, 0, value, nil)
-}
-
-// commit makes the first size bytes the key's value, and ends the reservation.
-func (r *nodeReservation) commit(ctx context.Context, size int64) (kvstore.Generation, error) {
-	defer r.Release(ctx)
-	generation, err := r.tryCommit(ctx, size)
-	if isBusy(err) {
-		generation, err = r.commitAfterBusy(ctx, size, err)
-	}
-	r.client.observer.report(r.began, Event{Op: "put", Key: r.key, Bytes: size, Err: err})
-	if err == nil {
-		r.client.writes.unflushed.noteWrite(r.mapVersion)
-	}
-	return generation, err
-}
-
-// tryCommit commits the reservation as one call on a lane, through any move or failover that its node survives. The
-// commit always goes to the node that has the bytes, which forwards them if it is no longer the primary. If the commit
-// is refused as busy, the reservation is still there.
-func (r *nodeReservation) tryCommit(ctx context.Context, size int64) (kvstore.Generation, error) {
-	p := &r.client.writes
-	writes := []write{{op: opCommit, reserved: r.RemoteBuffer, size: int(size)}}
-	w := &writes[0]
-	w.Key = r.key
-	only := []*write{w}
-	_ = p.callOnLane(ctx, writes, func(routes *routes, a attempt) error { // the error is in the result
-		w.refusal = nil
-		if w.doubt != nil {
-			resolve := func(s *nodeconn.Session) error { return p.resolveDoubts(ctx, s, a, only) }
-			if err := routes.onPrimary(ctx, routes.partitionOf(w.Key), resolve); err != nil {
-				return err
-			}
-		}
-		err := sendWrites(ctx, r.Session, a, only)
-		if err != nil && w.doubt == nil {
-			// No other session has the value, so another attempt is of no use.
-			w.finish(err)
-			return nil
-		}
-		return cmp.Or(err, w.refusal)
-	})
-	r.RemoteBuffer = w.reserved
-	return w.generation, w.err
-}
-
-// commitAfterBusy finishes a commit that was refused as busy. It withdraws the value and repeats it as a plain put,
-// unless the value is too large for that.
-func (r *nodeReservation) commitAfterBusy(ctx context.Context, size int64, refusal error) (generation kvstore.Generation, err error) {
-	p := &r.client.writes
-	try := func() (err error) {
-		generation, err = r.tryCommit(ctx, size)
-		return err
-	}
-	if size <= maxWithdrawn {
-		value, err := r.withdraw(ctx, size)
-		if err != nil {
-			return generation, err
-		}
-		try = func() error {
-			put := []write{newPut(r.key, r.options, value)}
-			_ = p.write(ctx, put) // the error is in the result
-			generation = put[0].generation
-			return put[0].err
-		}
-	}
-	err = p.busy.repeat(ctx, refusal, try)
-	return generation, err
-}
 
 // Reservation is memory on the node for a value that is filled in any order and
 // then appears whole. Bytes that are never filled read as zero. It is safe for
@@ -175,6 +22,8 @@ type Reservation struct {
 	// mu guards the fields below. Fill holds it for reading, so that many transfers can run but none outlasts the end.
 	mu     sync.RWMutex
 	remote nodeReservation
+	// striped has the memory of a striped value, until its end. remote then only describes the value.
+	striped *stripedReservation
 	// bytes is what Bytes returned. It is the node's own memory if the session has that mapped, and otherwise a local copy.
 	bytes []byte
 	// filled has the ranges that Fill has transferred. Those who hold mu only for reading also need filledMu.
@@ -191,15 +40,26 @@ func (c *Client) Reserve(ctx context.Context, key string, size int64, opts ...kv
 	} else if request.IsWindow(opts) {
 		return c.attachWindow(ctx, key, size)
 	}
-	r, err := c.newReservation(key, opts)
-	if err == nil {
-		err = r.reserve(ctx, size)
+	remote, err := c.newReservation(key, opts)
+	if err != nil {
+		return nil, err
+	}
+	r := &Reservation{remote: remote}
+	stripes, err := c.stripes(ctx, key, size, &remote.options)
+	if stripes {
+		r.remote.size = size
+		r.striped, err = reserveStriped(ctx, &r.remote)
+	} else if err == nil {
+		err = r.remote.reserve(ctx, size)
 	}
 	if err != nil {
 		return nil, err
 	}
-	return &Reservation{remote: r}, nil
+	return r, nil
 }
+
+// hasEnded reports whether the reservation has been committed or aborted. r.mu must be held.
+func (r *Reservation) hasEnded() bool { return r.remote.Session == nil && r.striped == nil }
 
 // attachWindow is Reserve with [request.Window]. It maps the window of that name on the first node of this host whose
 // memory it can map. All clients of a host try its nodes in the same order, so that they meet on the same one.
@@ -248,7 +108,7 @@ func (r *Reservation) Fill(ctx context.Context, p []byte, offset int64) error {
 	defer r.mu.RUnlock()
 	d, err := r.remote.client.dialer.Locate(p, r.remote.memory)
 	switch {
-	case r.remote.Session == nil:
+	case r.hasEnded():
 		return kvstore.ErrClosed
 	case err != nil:
 		return err
@@ -260,7 +120,12 @@ func (r *Reservation) Fill(ctx context.Context, p []byte, offset int64) error {
 		copy(r.bytes[offset:], p)
 		return nil
 	}
-	if err := r.remote.write(ctx, p, d, offset); err != nil {
+	if r.striped != nil {
+		err = r.striped.fill(ctx, p, offset)
+	} else {
+		err = r.remote.write(ctx, p, d, offset)
+	}
+	if err != nil {
 		return err
 	}
 	r.filledMu.Lock()
@@ -270,18 +135,18 @@ func (r *Reservation) Fill(ctx context.Context, p []byte, offset int64) error {
 }
 
 // Bytes returns the whole value, zeroed, to fill in place. On the shm path that
-// is the node's own memory; on others it is a buffer that Commit sends. It must
+// is the node's own memory; on others, and for a striped value, it is a buffer that Commit sends. It must
 // not be touched once Commit or Abort is called. Bytes cannot follow Fill.
 func (r *Reservation) Bytes() ([]byte, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	switch {
-	case r.remote.Session == nil:
+	case r.hasEnded():
 		return nil, kvstore.ErrClosed
 	case r.bytes != nil:
 	case len(r.filled) > 0:
 		return nil, errors.New("the bytes of a reservation were asked for after Fill")
-	case r.remote.Session.Mapped() == nil:
+	case r.striped != nil || r.remote.Session.Mapped() == nil:
 		r.bytes = make([]byte, r.remote.size)
 	default:
 		mapped, err := r.remote.Session.Mapped().Slice(r.remote.Addr, uint64(r.remote.size), true)
@@ -300,8 +165,11 @@ func (r *Reservation) Bytes() ([]byte, error) {
 func (r *Reservation) Commit(ctx context.Context) (kvstore.Generation, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.remote.Session == nil {
+	if r.hasEnded() {
 		return kvstore.Generation{}, kvstore.ErrClosed
+	} else if striped := r.striped; striped != nil {
+		r.striped = nil
+		return striped.commit(ctx, &r.remote, r.bytes)
 	}
 	if err := r.remote.Session.Transfer(ctx, nodeconn.ToNode, r.unsent()); err != nil {
 		r.remote.Release(ctx)
@@ -339,6 +207,10 @@ func (r *Reservation) Abort() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.remote.Release(context.Background())
+	if r.striped != nil {
+		r.striped.abort()
+		r.striped = nil
+	}
 }
 
 // interval is the range of bytes [start, end).

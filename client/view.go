@@ -7,7 +7,9 @@ import (
 	"sync"
 
 	"github.com/remotedram/remotedram/internal/base/fork"
+	"github.com/remotedram/remotedram/internal/compound"
 	"github.com/remotedram/remotedram/internal/nodeconn"
+	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/kvstore"
@@ -22,7 +24,10 @@ type pin struct {
 	offset, length int64
 }
 
-// pinValue pins key's value. If the options refuse the value, it returns their error and a pin that has only the info.
+var errCompound = errors.New("the value is compound, so no pin keeps its bytes")
+
+// pinValue pins key's value. If the options refuse the value, it returns their error and a pin that has only the info. It does
+// the same with errCompound.
 func pinValue(ctx context.Context, s *nodeconn.Session, key string, want request.Want, opts ...kvstore.ReadOption) (pin, error) {
 	req := &request.Get{Key: key, Options: request.NewReadOptions(opts...), Want: want, Handle: s.NewHandle(), MaxBytes: math.MaxInt64}
 	if err := request.CheckRead(key, &req.Options); err != nil {
@@ -33,6 +38,13 @@ func pinValue(ctx context.Context, s *nodeconn.Session, key string, want request
 		return pin{}, err
 	}
 	offset, length, err := req.Options.Select(reply.Info.Size, reply.Info.Generation)
+	if hidden.HasTrailer(reply.Info.Meta) {
+		s.ReleaseHandles(ctx, req.Handle)
+		hidden.Describe(&reply.Info)
+		if !errors.Is(err, kvstore.ErrConflict) {
+			err = errCompound
+		}
+	}
 	if err != nil {
 		return pin{info: reply.Info}, err
 	}
@@ -59,6 +71,8 @@ var errNotMapped = errors.New("the node's memory is not mapped")
 // other paths the view is a copy. A value of 256 bytes or more starts at a
 // multiple of 16. The node cannot move a viewed value, so many long-lived views
 // can keep its free memory too scattered for a large put.
+//
+// A striped value has no one place, and gives [errors.ErrUnsupported]. See [kvstore.Whole].
 func (c *Client) View(ctx context.Context, key string, opts ...kvstore.ReadOption) (*View, kvstore.Info, error) {
 	v, began := new(View), c.observer.begin()
 	err := c.router.withSession(ctx, key, func(s *nodeconn.Session) (err error) {
@@ -77,14 +91,25 @@ func (c *Client) View(ctx context.Context, key string, opts ...kvstore.ReadOptio
 		return nil
 	})
 	if errors.Is(err, errNotMapped) {
-		v.bytes, v.pin.info, err = c.Get(ctx, key, opts...)
+		v.bytes, v.pin.info, err = c.readOne(ctx, &readRequest{key: key, options: request.NewReadOptions(opts...), into: intoNew, forView: true})
 	} else {
+		if errors.Is(err, errCompound) {
+			err = refuseView(v.pin.info)
+		}
 		c.observer.report(began, Event{Op: "get", Key: key, Bytes: v.pin.length, Err: err})
 	}
 	if err != nil {
 		return nil, v.pin.info, err
 	}
 	return v, v.pin.info, nil
+}
+
+// refuseView returns the error for a view of a compound value.
+func refuseView(info kvstore.Info) error {
+	if info.Versioned {
+		return compound.ErrVersioned
+	}
+	return errStripedView
 }
 
 // mapPinned finds the pinned bytes in the session's mapping of the node's memory.

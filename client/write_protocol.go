@@ -1,12 +1,14 @@
 package client
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
 	"slices"
 	"sync"
 
+	"github.com/remotedram/remotedram/internal/compound"
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/transport"
@@ -65,6 +67,10 @@ type write struct {
 	size  int
 	// devices has the device of each part. A value on a device counts as one part, so that it never travels in a request.
 	devices nodeconn.Devices
+	// memory is the type that the user has stated for the value's bytes.
+	memory kvstore.MemoryType
+	// striped marks a write that this protocol leaves to package compound.
+	striped bool
 
 	// reserved is the value's reservation on the node, between its upload and its commit.
 	reserved nodeconn.RemoteBuffer
@@ -79,6 +85,8 @@ type write struct {
 	done       bool
 	generation kvstore.Generation
 	err        error
+	// endedCompound is the reply's.
+	endedCompound bool
 }
 
 // newPut returns a put whose key and options have been checked, of a value in the host's memory.
@@ -96,7 +104,7 @@ func newWrite(dialer *nodeconn.Dialer, op writeOp, key string, value []byte, opt
 func (w *write) init(dialer *nodeconn.Dialer, op writeOp, key string, value []byte, opts []kvstore.WriteOption) {
 	w.op, w.Key, w.Value, w.size = op, key, value, len(value)
 	if len(opts) > 0 {
-		w.Options = request.NewWriteOptions(opts...)
+		w.Options, w.memory = request.NewWriteOptions(opts...), request.SrcMemory(opts)
 	}
 	if op == opDelete {
 		w.Options = request.WriteOptions{Condition: w.Options.Condition, Generation: w.Options.Generation}
@@ -104,10 +112,28 @@ func (w *write) init(dialer *nodeconn.Dialer, op writeOp, key string, value []by
 	}
 	if err := request.CheckWrite(key, &w.Options); err != nil {
 		w.finish(err)
-	} else if d, err := dialer.Locate(w.Value, request.SrcMemory(opts)); err != nil {
+	} else if d, err := dialer.Locate(w.Value, w.memory); err != nil {
 		w.finish(err)
 	} else if d != nil {
 		w.Value, w.parts, w.devices = nil, [][]byte{value}, nodeconn.Devices{d}
+	}
+}
+
+// setParts gives the write the value that parts make up.
+func (w *write) setParts(dialer *nodeconn.Dialer, parts [][]byte) {
+	w.size = int(compound.SizeOf(parts))
+	var err error
+	w.devices, err = dialer.LocateAll(w.memory, len(parts), func(i int) []byte { return parts[i] })
+	switch {
+	case err != nil:
+		w.finish(err)
+	case w.devices == nil && len(parts) == 1:
+		w.Value = parts[0]
+	case w.devices == nil && w.size <= nodeconn.OneSidedInline:
+		// Copying a small value costs less than the round trips of an upload.
+		w.Value = bytes.Join(parts, nil)
+	default:
+		w.parts = parts
 	}
 }
 
@@ -243,7 +269,7 @@ func (w *write) takeReply(a attempt, reply *request.Reply) {
 		w.doubt, w.refusal = new(a), errInDoubt
 		return
 	}
-	w.generation = reply.Info.Generation
+	w.generation, w.endedCompound = reply.Info.Generation, reply.EndedCompound
 	w.answer(reply.Err)
 }
 

@@ -7,7 +7,9 @@ import (
 	"fmt"
 	"io"
 
+	"github.com/remotedram/remotedram/internal/compound"
 	"github.com/remotedram/remotedram/internal/nodeconn"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/transport/device"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -18,6 +20,8 @@ import (
 //
 // While the memory that it needs is taken by other transfers, it waits, and keeps
 // up to 256 MiB of the value in the client's own memory.
+//
+// A value that grows long is striped from then on, through up to 64 MiB of buffers.
 type Writer struct {
 	ctx context.Context
 	// The value's first sent bytes are in remote, and buffer has those that follow. A value that never outgrows the
@@ -25,6 +29,11 @@ type Writer struct {
 	remote nodeReservation
 	sent   int64
 	buffer []byte
+	// threshold is the length above which the value is striped, or 0 until that has been looked up.
+	threshold int64
+	// If the value is striped, stream has all its bytes, which sent then counts.
+	striped *compound.Put
+	stream  *compound.Stream
 	// err is the first failure. Every later call returns it.
 	err error
 }
@@ -38,13 +47,90 @@ func (c *Client) NewWriter(ctx context.Context, key string, opts ...kvstore.Writ
 	if err != nil {
 		return nil, err
 	}
-	return &Writer{ctx: ctx, remote: r}, nil
+	w := &Writer{ctx: ctx, remote: r}
+	if size := request.ExpectedSize(opts); size > writerBuffer {
+		err = w.expect(size)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return w, nil
+}
+
+// expect prepares for a value of a known size, and fails if that cannot be stored.
+func (w *Writer) expect(size int64) error {
+	stripes, err := w.remote.client.stripes(w.ctx, w.remote.key, size, &w.remote.options)
+	if err != nil {
+		return err
+	} else if stripes {
+		return w.beginStriping(size)
+	}
+	w.threshold = size
+	return w.remote.reserve(w.ctx, size)
+}
+
+// stripeIfLong changes over to stripes if the value is too long to stay whole at a length.
+func (w *Writer) stripeIfLong(length int64) error {
+	c := w.remote.client
+	if w.striped != nil || !c.mayStripe(length, &w.remote.options) {
+		return nil
+	}
+	if w.threshold == 0 {
+		sizes, err := c.stripeSizesOf(w.ctx, w.remote.key)
+		if err != nil {
+			return err
+		}
+		w.threshold = sizes.streamThreshold
+	}
+	if length <= w.threshold {
+		return nil
+	}
+	return w.beginStriping(length)
+}
+
+// beginStriping moves what has been written so far into pieces. The value will have at least size bytes.
+func (w *Writer) beginStriping(size int64) (err error) {
+	defer w.remote.Release(w.ctx)
+	if w.remote.Session == nil {
+		w.remote.began = w.remote.client.observer.begin()
+	}
+	w.striped, err = w.remote.beginStriped(w.ctx, size)
+	if err != nil {
+		return err
+	}
+	w.stream = w.striped.NewStream(w.ctx)
+	err = w.stream.Append(w.sent, func(dst []byte, offset int64) error {
+		return w.remote.Transfer(w.ctx, nodeconn.FromNode, offset, dst, nil)
+	})
+	if err == nil {
+		_, err = w.stream.Write(w.buffer)
+	}
+	w.sent, w.buffer = w.sent+int64(len(w.buffer)), nil
+	return err
 }
 
 // Write implements [io.Writer]. An error aborts the value.
 func (w *Writer) Write(p []byte) (int, error) {
 	d, err := w.remote.client.dialer.Locate(p, w.remote.memory)
 	w.err = cmp.Or(w.err, err)
+	if w.err == nil {
+		w.err = w.stripeIfLong(w.sent + int64(len(w.buffer)+len(p)))
+	}
+	if w.err == nil && w.striped != nil {
+		w.sent += int64(len(p))
+		w.err = w.stream.Append(int64(len(p)), func(dst []byte, offset int64) error { return deviceMemory{d}.Drain(dst, p[offset:]) })
+	} else {
+		w.appendWhole(p, d)
+	}
+	if w.err != nil {
+		w.release()
+		return 0, w.err
+	}
+	return len(p), nil
+}
+
+// appendWhole adds p to a value that is not striped. A failure is left in w.err.
+func (w *Writer) appendWhole(p []byte, d *device.Device) {
 	// A device's bytes, and a write that would fill the buffer by itself, go straight to the node.
 	if len(w.buffer)+len(p) > writerBuffer || d != nil {
 		w.flush()
@@ -54,11 +140,6 @@ func (w *Writer) Write(p []byte) (int, error) {
 	} else if w.err == nil {
 		w.buffer = append(w.buffer, p...)
 	}
-	if w.err != nil {
-		w.remote.Release(w.ctx)
-		return 0, w.err
-	}
-	return len(p), nil
 }
 
 // flush sends the buffered bytes to the node.
@@ -89,7 +170,11 @@ func (w *Writer) send(p []byte, d *device.Device) {
 // enlarge makes sure that the reservation has at least end bytes. It asks for half as much again, which keeps the node's
 // copying in proportion to the value. If the node is nearly full, it asks for less and less, down to what is needed.
 func (w *Writer) enlarge(end int64) error {
-	for spare := end / 2; end > w.remote.size; spare /= 4 {
+	spare := end / 2
+	if w.threshold > 0 {
+		spare = min(spare, w.threshold-end)
+	}
+	for ; end > w.remote.size; spare /= 4 {
 		if spare < writerBuffer {
 			spare = 0
 		}
@@ -130,11 +215,13 @@ func (w *Writer) ReadAt(p []byte, offset int64) (int, error) {
 	}
 	w.flush()
 	n := int(min(int64(len(p)), max(w.sent-offset, 0)))
-	if w.err == nil && n > 0 {
+	if w.err == nil && n > 0 && w.striped != nil {
+		w.err = w.stream.ReadBack(p[:n], offset)
+	} else if w.err == nil && n > 0 {
 		w.err = w.remote.Transfer(w.ctx, nodeconn.FromNode, offset, p[:n], nil)
 	}
 	if w.err != nil {
-		w.remote.Release(w.ctx)
+		w.release()
 		return 0, w.err
 	} else if n < len(p) {
 		return n, io.EOF
@@ -146,7 +233,9 @@ func (w *Writer) ReadAt(p []byte, offset int64) (int, error) {
 // whatever the result.
 func (w *Writer) Commit() (kvstore.Generation, error) {
 	defer w.Abort()
-	if w.err == nil && w.remote.Session == nil {
+	if w.err == nil && w.striped != nil {
+		return w.commitStriped()
+	} else if w.err == nil && w.remote.Session == nil {
 		return w.remote.client.writeOne(w.ctx, newPut(w.remote.key, w.remote.options, w.buffer))
 	}
 	w.flush()
@@ -156,8 +245,27 @@ func (w *Writer) Commit() (kvstore.Generation, error) {
 	return w.remote.commit(w.ctx, w.sent)
 }
 
+func (w *Writer) commitStriped() (generation kvstore.Generation, _ error) {
+	layout, err := w.stream.Finish()
+	if err == nil {
+		generation, err = w.striped.Commit(w.ctx, layout)
+	}
+	w.remote.report(w.sent, err)
+	return generation, err
+}
+
+// release gives back the memory that the value takes on the nodes.
+func (w *Writer) release() {
+	w.remote.Release(w.ctx)
+	if w.striped != nil {
+		w.stream.Abort()
+		w.striped.Abort()
+	}
+}
+
 // Abort drops what was written. After Commit or Abort it does nothing.
 func (w *Writer) Abort() {
 	w.remote.Release(context.WithoutCancel(w.ctx))
+	w.release()
 	w.buffer, w.err = nil, kvstore.ErrClosed
 }

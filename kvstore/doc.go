@@ -37,4 +37,9 @@ type Info struct {
 	Expires time.Time
 	// Pinned is whether the write had the option [Pinned].
 	Pinned bool
+	// Striped is whether the value is stored as pieces across the nodes. See [Whole].
+	Striped bool
+	// Versioned is whether the key is a name that has versions, which package versions opens. Size and Meta are then those
+	// of the latest version.
+	Versioned bool
 }

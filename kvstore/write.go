@@ -37,3 +37,7 @@ func TTL(d time.Duration) WriteOption {
 // Pinned keeps the value from being evicted. It may still expire, or move to its node's disk.
 // Deletes ignore it.
 func Pinned() WriteOption { return writeOption(option.WriteFields{Kind: option.Pinned}) }
+
+// Whole stores the value on one node and its backups, however long it is. By default a long value is striped across the
+// nodes, and cannot be viewed. Deletes ignore it.
+func Whole() WriteOption { return writeOption(option.WriteFields{Kind: option.Whole}) }

@@ -1916,7 +1916,10 @@ type ClusterStatus struct {
 	Moves    []*Move         `protobuf:"bytes,11,rep,name=moves,proto3" json:"moves,omitempty"`
 	Policies []*PolicyStatus `protobuf:"bytes,12,rep,name=policies,proto3" json:"policies,omitempty"`
 	// The number of keys whose latest values are lost, in partitions that are being served.
-	LostKeys      uint64 `protobuf:"varint,13,opt,name=lost_keys,json=lostKeys,proto3" json:"lost_keys,omitempty"`
+	LostKeys uint64 `protobuf:"varint,13,opt,name=lost_keys,json=lostKeys,proto3" json:"lost_keys,omitempty"`
+	// The sums of the nodes' fields of these names.
+	StagedBytes   uint64 `protobuf:"varint,14,opt,name=staged_bytes,json=stagedBytes,proto3" json:"staged_bytes,omitempty"`
+	RetainedBytes uint64 `protobuf:"varint,15,opt,name=retained_bytes,json=retainedBytes,proto3" json:"retained_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2038,6 +2041,20 @@ func (x *ClusterStatus) GetPolicies() []*PolicyStatus {
 func (x *ClusterStatus) GetLostKeys() uint64 {
 	if x != nil {
 		return x.LostKeys
+	}
+	return 0
+}
+
+func (x *ClusterStatus) GetStagedBytes() uint64 {
+	if x != nil {
+		return x.StagedBytes
+	}
+	return 0
+}
+
+func (x *ClusterStatus) GetRetainedBytes() uint64 {
+	if x != nil {
+		return x.RetainedBytes
 	}
 	return 0
 }
@@ -2324,7 +2341,11 @@ type NodeStatus struct {
 	LostKeys     uint64   `protobuf:"varint,31,opt,name=lost_keys,json=lostKeys,proto3" json:"lost_keys,omitempty"`
 	LostKeyNames [][]byte `protobuf:"bytes,32,rep,name=lost_key_names,json=lostKeyNames,proto3" json:"lost_key_names,omitempty"`
 	// More about each of rdma_devices. The counts include the node's own sessions with other nodes.
-	Nics          []*NICStatus `protobuf:"bytes,33,rep,name=nics,proto3" json:"nics,omitempty"`
+	Nics []*NICStatus `protobuf:"bytes,33,rep,name=nics,proto3" json:"nics,omitempty"`
+	// The pieces of striped values and versions that only a lease keeps, of those that the node is the primary of. Staged
+	// ones belong to a writer that has yet to commit. Retained ones have been replaced or dropped, but a reader has them open.
+	StagedBytes   uint64 `protobuf:"varint,34,opt,name=staged_bytes,json=stagedBytes,proto3" json:"staged_bytes,omitempty"`
+	RetainedBytes uint64 `protobuf:"varint,35,opt,name=retained_bytes,json=retainedBytes,proto3" json:"retained_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2588,6 +2609,20 @@ func (x *NodeStatus) GetNics() []*NICStatus {
 		return x.Nics
 	}
 	return nil
+}
+
+func (x *NodeStatus) GetStagedBytes() uint64 {
+	if x != nil {
+		return x.StagedBytes
+	}
+	return 0
+}
+
+func (x *NodeStatus) GetRetainedBytes() uint64 {
+	if x != nil {
+		return x.RetainedBytes
+	}
+	return 0
 }
 
 // NICStatus describes one RDMA port that a process uses.
@@ -3328,7 +3363,7 @@ const file_proto_node_proto_rawDesc = "" +
 	"\x05alone\x18\x01 \x01(\bR\x05alone\"s\n" +
 	"\x0eStatusResponse\x12,\n" +
 	"\x05nodes\x18\x01 \x03(\v2\x16.remotedram.NodeStatusR\x05nodes\x123\n" +
-	"\acluster\x18\x02 \x01(\v2\x19.remotedram.ClusterStatusR\acluster\"\xd9\x03\n" +
+	"\acluster\x18\x02 \x01(\v2\x19.remotedram.ClusterStatusR\acluster\"\xa3\x04\n" +
 	"\rClusterStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06health\x18\x02 \x01(\tR\x06health\x12\x1a\n" +
@@ -3346,7 +3381,9 @@ const file_proto_node_proto_rawDesc = "" +
 	" \x01(\x04R\x04keys\x12&\n" +
 	"\x05moves\x18\v \x03(\v2\x10.remotedram.MoveR\x05moves\x124\n" +
 	"\bpolicies\x18\f \x03(\v2\x18.remotedram.PolicyStatusR\bpolicies\x12\x1b\n" +
-	"\tlost_keys\x18\r \x01(\x04R\blostKeys\"\xc4\x01\n" +
+	"\tlost_keys\x18\r \x01(\x04R\blostKeys\x12!\n" +
+	"\fstaged_bytes\x18\x0e \x01(\x04R\vstagedBytes\x12%\n" +
+	"\x0eretained_bytes\x18\x0f \x01(\x04R\rretainedBytes\"\xc4\x01\n" +
 	"\fPolicyStatus\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\tR\x06prefix\x12\x12\n" +
 	"\x04mode\x18\x02 \x01(\tR\x04mode\x12\x1b\n" +
@@ -3366,7 +3403,7 @@ const file_proto_node_proto_rawDesc = "" +
 	"\n" +
 	"partitions\x18\x03 \x01(\rR\n" +
 	"partitions\x12\x1a\n" +
-	"\bhandover\x18\x04 \x01(\bR\bhandover\"\xf2\b\n" +
+	"\bhandover\x18\x04 \x01(\bR\bhandover\"\xbc\t\n" +
 	"\n" +
 	"NodeStatus\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x18\n" +
@@ -3406,7 +3443,9 @@ const file_proto_node_proto_rawDesc = "" +
 	"\x13certificate_expires\x18\x1e \x01(\x03R\x12certificateExpires\x12\x1b\n" +
 	"\tlost_keys\x18\x1f \x01(\x04R\blostKeys\x12$\n" +
 	"\x0elost_key_names\x18  \x03(\fR\flostKeyNames\x12)\n" +
-	"\x04nics\x18! \x03(\v2\x15.remotedram.NICStatusR\x04nics\"\xf8\x01\n" +
+	"\x04nics\x18! \x03(\v2\x15.remotedram.NICStatusR\x04nics\x12!\n" +
+	"\fstaged_bytes\x18\" \x01(\x04R\vstagedBytes\x12%\n" +
+	"\x0eretained_bytes\x18# \x01(\x04R\rretainedBytes\"\xf8\x01\n" +
 	"\tNICStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1b\n" +
 	"\tnuma_node\x18\x02 \x01(\x05R\bnumaNode\x12&\n" +

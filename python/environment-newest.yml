@@ -14,6 +14,7 @@ dependencies:
   - distributed
   - pandas
   - ml_dtypes
+  - safetensors
   - pyarrow
   - python-duckdb
   - datasets

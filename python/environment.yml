@@ -16,6 +16,7 @@ dependencies:
   - fsspec
   - pandas
   - ml_dtypes
+  - safetensors
   - pytest
   - pytest-asyncio
   - hypothesis # which zarr.testing imports

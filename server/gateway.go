@@ -7,6 +7,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/compound"
 	"github.com/remotedram/remotedram/internal/gateway/tensorstore"
 	"github.com/remotedram/remotedram/internal/node"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
@@ -20,6 +21,7 @@ type gateway struct {
 	// alive ends when the node stops serving.
 	alive     context.Context
 	addresses string
+	collector compound.Collector
 
 	// mu guards client, which is dialled at its first use. It is held during the dial.
 	mu     sync.Mutex
@@ -59,6 +61,19 @@ func (g *gateway) Put(ctx context.Context, key string, value []byte, options ...
 	}
 	return c.Put(ctx, key, value, options...)
 }
+
+func (g *gateway) Collect(keys node.HiddenKeys) {
+	connect := func(ctx context.Context) (compound.Store, error) {
+		c, err := g.connect(ctx)
+		if err != nil {
+			return nil, err
+		}
+		return c.Stored(), nil
+	}
+	g.collector.Run(g.alive, keys, connect, keys.Logger())
+}
+
+func (g *gateway) Uncommitted() (staged, retained uint64) { return g.collector.Uncommitted() }
 
 // Close needs no lock, because the node calls it after all other calls have returned.
 func (g *gateway) Close() {

@@ -2,7 +2,7 @@
 //
 // A call from C first reaches entry.c, which refuses it in a forked child. It then enters Go in exports.go, or in
 // group.go for the private functions of the Python package. rdram_run and rdram_submit go on to run.go, which checks
-// each op (op.go) and hands it to the client. The fork*.c files decide what a forked child inherits.
+// each op (op.go) and hands it to the client, or to a snapshot or a transaction (versions.go). The fork*.c files decide what a forked child inherits.
 //
 // To add a verb, give it a number and a description in rdram.h, and a row in the table verbs of run.go. The row says which
 // flags and fields the verb accepts, and op.go refuses all others.

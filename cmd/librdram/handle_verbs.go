@@ -20,8 +20,8 @@ import (
 
 // onHandle makes a verb's function from a method of the object that the op's handle names. kind is the object's name in
 // errors.
-func onHandle[T any](kind string, method func(T, context.Context, *op) error) func(context.Context, *client.Client, *op) error {
-	return func(ctx context.Context, _ *client.Client, o *op) error {
+func onHandle[T any](kind string, method func(T, context.Context, *op) error) func(context.Context, keys, *op) error {
+	return func(ctx context.Context, _ keys, o *op) error {
 		return useHandle(o.raw.handle, kind, func(object T) error { return method(object, ctx, o) })
 	}
 }
@@ -37,8 +37,15 @@ func (o *op) exposeBytes(pinner *runtime.Pinner, bytes []byte) {
 
 // view implements RDRAM_VIEW. It sets the value's info even after an error, because a failed condition or range reports
 // the current size and generation.
-func view(ctx context.Context, c *client.Client, o *op) error {
+func view(ctx context.Context, k keys, o *op) error {
+	c, isClient := k.(*client.Client)
+	if !isClient {
+		return viewCopy(ctx, k, o)
+	}
 	v, info, err := c.View(ctx, o.key, o.readOptions()...)
+	if errors.Is(err, errors.ErrUnsupported) && o.has(C.RDRAM_MAY_COPY) {
+		return viewCopy(ctx, k, o)
+	}
 	o.setRead(0, info)
 	if err != nil {
 		return err
@@ -50,6 +57,23 @@ func view(ctx context.Context, c *client.Client, o *op) error {
 		v.Release()
 	})
 	return nil
+}
+
+// viewCopy is view for a value that has no one place.
+func viewCopy(ctx context.Context, k keys, o *op) error {
+	value, info, err := k.Get(ctx, o.key, o.readOptions()...)
+	o.setRead(0, info)
+	if err == nil {
+		o.setBytes(value)
+	}
+	return err
+}
+
+// setBytes gives the caller bytes of Go's, which stay in place until their handle is released.
+func (o *op) setBytes(bytes []byte) {
+	pinner := new(runtime.Pinner)
+	o.exposeBytes(pinner, bytes)
+	o.setHandle(nil, pinner.Unpin)
 }
 
 // streamContext is the context of a reader or writer. The client takes one context for a whole stream, but C gives a

@@ -10,7 +10,6 @@ import (
 	"math"
 	"unsafe"
 
-	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -30,7 +29,7 @@ func (o *op) query() (q kvstore.Query, err error) {
 }
 
 // deleteRange implements RDRAM_DELETE_RANGE, which takes its bounds from the same kind of query as a listing.
-func deleteRange(ctx context.Context, c *client.Client, o *op) error {
+func deleteRange(ctx context.Context, c keys, o *op) error {
 	q, err := o.query()
 	if err != nil {
 		return err
@@ -43,18 +42,23 @@ func deleteRange(ctx context.Context, c *client.Client, o *op) error {
 }
 
 // list implements RDRAM_LIST. It returns one page in C's memory, with a handle whose only use is to free that page.
-func list(ctx context.Context, c *client.Client, o *op) error {
+func list(ctx context.Context, c keys, o *op) error {
 	q, err := o.query()
 	if err != nil {
 		return err
 	}
 	page, err := c.List(ctx, q)
 	if err == nil {
-		block := copyPage(page)
-		o.raw.result.data = block
-		o.setHandle(nil, func() { C.free(block) })
+		o.setPage(page)
 	}
 	return err
+}
+
+// setPage gives the caller a copy of a page.
+func (o *op) setPage(page kvstore.Page) {
+	block := copyPage(page)
+	o.raw.result.data = block
+	o.setHandle(nil, func() { C.free(block) })
 }
 
 // copyPage copies a page into one block from malloc, which the caller must free. The block has an rdram_page, then its

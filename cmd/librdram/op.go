@@ -29,10 +29,10 @@ func sliceOf[T any](first *T, count C.size_t) ([]T, error) {
 	return unsafe.Slice(first, count), nil
 }
 
-// textOf copies a key or a bound of a range. A bound may be one byte longer than the longest key, to name the key that
-// follows it.
+// textOf copies a key or a bound of a range. A bound may be a little longer than a user's longest key, since a page of a
+// listing can end at a hidden one.
 func textOf(b C.rdram_bytes) (string, error) {
-	if b.size > kvstore.MaxKeySize+1 {
+	if b.size > C.size_t(request.MaxBound) {
 		return "", fmt.Errorf("%w: a key or bound of %d bytes; the limit is %d", kvstore.ErrTooLarge, b.size, kvstore.MaxKeySize)
 	}
 	text, err := sliceOf((*byte)(b.data), b.size)
@@ -55,7 +55,7 @@ const (
 	rangeFlags     = C.RDRAM_RANGE | C.RDRAM_FROM | C.RDRAM_SUFFIX
 	readFlags      = rangeFlags | C.RDRAM_CLAMP | C.RDRAM_IF_MATCH | C.RDRAM_IF_NONE_MATCH | C.RDRAM_LASTING
 	conditionFlags = C.RDRAM_IF_MATCH | C.RDRAM_IF_ABSENT
-	writeFlags     = conditionFlags | C.RDRAM_PIN | C.RDRAM_LASTING
+	writeFlags     = conditionFlags | C.RDRAM_PIN | C.RDRAM_LASTING | C.RDRAM_WHOLE
 )
 
 // has reports whether any of flags is set.
@@ -95,9 +95,9 @@ func (o *op) checkFlags() error {
 	case raw.if_match != none && !o.has(C.RDRAM_IF_MATCH), raw.if_none_match != none && !o.has(C.RDRAM_IF_NONE_MATCH):
 		return invalid("a generation is set without its flag")
 	// A verb's set of flags also tells its kind: writeFlags means that it writes a value, and readFlags that it reads one.
-	case raw.ttl_ms != 0 && v.flags != writeFlags, raw.hold_ms != 0 && v.flags != readFlags:
+	case raw.ttl_ms != 0 && v.flags != writeFlags, raw.hold_ms != 0 && v.flags&readFlags != readFlags:
 		return invalid("only a write of a value takes ttl_ms, and only a read of one hold_ms")
-	case raw.memory > C.RDRAM_MEMORY_GAUDI, raw.memory != 0 && v.flags != writeFlags && v.flags != readFlags:
+	case raw.memory > C.RDRAM_MEMORY_GAUDI, raw.memory != 0 && v.flags != writeFlags && v.flags&readFlags != readFlags:
 		return invalid("verb %d does not take memory type %d", raw.verb, raw.memory)
 	case raw.parts != nil && (raw.size != 0 || o.has(rangeFlags)):
 		return invalid("parts take the place of data and of a range")
@@ -177,6 +177,7 @@ func (o *op) writeOptions() []kvstore.WriteOption {
 	opts := []kvstore.WriteOption{condition, kvstore.Meta(o.meta), kvstore.SrcMemory(kvstore.MemoryType(o.raw.memory))}
 	opts = appendIf(opts, o.raw.ttl_ms != 0, kvstore.TTL(durationOf(o.raw.ttl_ms)))
 	opts = appendIf(opts, o.has(C.RDRAM_PIN), kvstore.Pinned())
+	opts = appendIf(opts, o.has(C.RDRAM_WHOLE), kvstore.Whole())
 	return appendIf(opts, o.has(C.RDRAM_LASTING), request.NonEvictableWrite)
 }
 

@@ -57,12 +57,12 @@ const char *rdram_status_text(rdram_status status);
 /* Why this thread's last call failed, valid until its next one. Never NULL. */
 const char *rdram_last_error(void);
 
-/* A client, queue, buffer, view, page, stream or reservation. No handle is 0 or is used twice. */
+/* A client, snapshot, transaction, queue, buffer, view, page, stream or reservation. No handle is 0 or is used twice. */
 typedef uint64_t rdram_handle;
 
 /* Ends a handle of any kind. 0 is no error.
  * - A client's calls fail from then on. Its views and buffers stay valid until they are released.
- * - A writer or reservation that was not committed stores nothing.
+ * - A writer, reservation or transaction that was not committed stores nothing.
  * - A queue cancels its calls, waits for them and closes its descriptor. The handles in their
  *   results are still yours to release.
  */
@@ -155,7 +155,8 @@ enum {
   /* query. Gives a handle, and as result.data an rdram_page that is valid until its release. */
   RDRAM_LIST = 6,
   /* key, read flags. Gives a handle, and as result.data the bytes, read-only and unchanging until
-   * its release. On the same host they are the node's own memory; elsewhere a copy. */
+   * its release. On the same host they are the node's own memory; elsewhere a copy.
+   * A striped value is RDRAM_INVALID, unless RDRAM_MAY_COPY is set. */
   RDRAM_VIEW = 7,
   /* key, read flags. Gives the handle of a stream of one generation, of result.count bytes. */
   RDRAM_OPEN_READER = 8,
@@ -181,8 +182,55 @@ enum {
   RDRAM_FLUSH = 16,
   /* key, RDRAM_IF_NONE_MATCH. A stat that first waits, with no polling, until the key exists; or with
    * the flag, until its generation differs. If the key was deleted or expired, RDRAM_NOT_FOUND. */
-  RDRAM_WAIT = 17
+  RDRAM_WAIT = 17,
+  /* key, RDRAM_LASTING. Copies the key's value and meta, or all the versions of a name, to the key that data has. Sets
+   * result.generation to the source's. */
+  RDRAM_COPY = 18,
+
+  /* Versions. key is a name. A version is chosen by its tag in data, or else by its number in offset; 0 is the latest.
+   *
+   * The handle of a snapshot or a transaction takes the place of a client in rdram_run, rdram_submit and the short forms.
+   * The verbs from RDRAM_GET to RDRAM_VIEW then work on the keys of its version. A view is a copy there. */
+
+  /* key, the version. Gives the handle of a snapshot, which sees just that version until its release. Sets result.count
+   * to the version's number, and result.generation to the ID of the transaction that made it. */
+  RDRAM_OPEN_VERSION = 19,
+  /* key, RDRAM_ALLOW_LOSS. Gives the handle of a transaction on the latest version, whose number is result.count. Its ID is
+   * result.generation. With RDRAM_IF_MATCH it joins the transaction of another process, whose ID is if_match. */
+  RDRAM_BEGIN = 20,
+  /* Run on a transaction that has joined. Ends it, and gives a handle, and as result.data its changes. */
+  RDRAM_HAND_OVER = 21,
+  /* Run on a transaction. Adds the changes in data, which RDRAM_HAND_OVER has given. */
+  RDRAM_MERGE = 22,
+  /* Run on a transaction; meta. Makes its changes the next version, whose number is result.count. data has any tags, with
+   * spaces between them. length, unless it is 0, is as for RDRAM_KEEP. RDRAM_CONFLICT if another commit came first, and
+   * RDRAM_CANCELLED if a put, delete or merge of the transaction has failed for any reason but its condition. */
+  RDRAM_COMMIT_VERSION = 23,
+  /* key. Gives a handle, and as result.data an rdram_version for each, from the oldest. result.count is their bytes. */
+  RDRAM_LIST_VERSIONS = 24,
+  /* key, offset. Waits, with no polling, until the latest version's number is above offset, and sets result.count to it. */
+  RDRAM_WAIT_VERSION = 25,
+  /* key, offset. Gives that version the tag in data, and so keeps it. */
+  RDRAM_TAG = 26,
+  /* key. Removes the tag in data. */
+  RDRAM_UNTAG = 27,
+  /* key, length. Sets how many of its last versions the name keeps, beside those with a tag. */
+  RDRAM_KEEP = 28,
+  /* key, which is a prefix. Like RDRAM_LIST, with one entry for each open transaction: its name, and its ID as generation. */
+  RDRAM_LIST_TRANSACTIONS = 29,
+  /* key, RDRAM_IF_MATCH. Ends the transaction of any process whose ID is if_match, and frees what it has staged. */
+  RDRAM_ABORT = 30
 };
+
+typedef struct rdram_version {
+  uint64_t number;
+  int64_t time_ns; /* Of the commit, since 1970 by its writer's clock. */
+  uint64_t keys, bytes;
+  rdram_generation transaction;
+  char tags[512]; /* With spaces between them, and a final 0. */
+  uint64_t meta_size;
+  uint8_t meta[RDRAM_MAX_META_SIZE];
+} rdram_version;
 
 /* A flag or field that its verb does not take is RDRAM_INVALID. So is a generation or a range
  * without its flag. */
@@ -200,7 +248,13 @@ enum {
   /* A write flag, but not of a delete. */
   RDRAM_PIN = 1 << 7,           /* Never evict the value. */
   /* A read flag and a write flag, for callers to whom a missing key means zeros, as to an array. */
-  RDRAM_LASTING = 1 << 8        /* RDRAM_DENIED if the key's policy evicts or expires, and does not allow arrays. */
+  RDRAM_LASTING = 1 << 8,       /* RDRAM_DENIED if the key's policy evicts or expires, and does not allow arrays. */
+  /* A write flag, but not of a delete. */
+  RDRAM_WHOLE = 1 << 9,         /* Do not stripe a long value across the nodes, so that it can be viewed. */
+  /* A flag of RDRAM_VIEW. */
+  RDRAM_MAY_COPY = 1 << 10,     /* Give a copy of a striped value. */
+  /* A flag of RDRAM_BEGIN. */
+  RDRAM_ALLOW_LOSS = 1 << 11    /* Let the name's policy evict and expire its versions. */
 };
 
 /* Where an op's data or parts lie. With AUTO the library asks UCX. Memory that UCX does not know

@@ -12,36 +12,74 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
+// keys is what ops run on: a client, a snapshot or a transaction.
+type keys interface {
+	Get(ctx context.Context, key string, opts ...kvstore.ReadOption) ([]byte, kvstore.Info, error)
+	GetParts(ctx context.Context, key string, parts []kvstore.Part, opts ...kvstore.ReadOption) (kvstore.Info, error)
+	GetBatch(ctx context.Context, batch []kvstore.Read) error
+	StatBatch(ctx context.Context, batch []kvstore.Read) error
+	List(ctx context.Context, q kvstore.Query) (kvstore.Page, error)
+	PutParts(ctx context.Context, key string, parts [][]byte, opts ...kvstore.WriteOption) (kvstore.Generation, error)
+	PutBatch(ctx context.Context, batch []kvstore.Write) error
+	DeleteBatch(ctx context.Context, batch []kvstore.Write) error
+	DeleteRange(ctx context.Context, start, end string) error
+}
+
+// onClient makes a verb's function from one that needs a client.
+func onClient(work func(context.Context, *client.Client, *op) error) func(context.Context, keys, *op) error {
+	return func(ctx context.Context, k keys, o *op) error {
+		c, isClient := k.(*client.Client)
+		if !isClient {
+			return invalid("a snapshot or a transaction does not take this call; make it on the client")
+		}
+		return work(ctx, c, o)
+	}
+}
+
 // verb describes one verb of rdram.h: what its ops may set, and how they run.
 type verb struct {
 	// flags has the flags that the verb accepts, and fields the uses constants of the fields that it accepts.
 	flags  C.uint32_t
 	fields uint
 	// batch, if not nil, runs consecutive ops of the verb in one call of the client, and sets the error of each.
-	batch func(context.Context, *client.Client, []op)
+	batch func(context.Context, keys, []op)
 	// single runs an op that has parts, or whose verb has no batch function.
-	single func(context.Context, *client.Client, *op) error
+	single func(context.Context, keys, *op) error
 }
 
 // verbs describes every verb of rdram.h, by its number.
 var verbs = map[C.uint32_t]verb{
-	C.RDRAM_GET:          {fields: usesValue | usesData | usesParts, flags: readFlags, batch: readBatch((*client.Client).GetBatch), single: getParts},
-	C.RDRAM_STAT:         {fields: usesValue, flags: readFlags, batch: readBatch((*client.Client).StatBatch)},
-	C.RDRAM_PUT:          {fields: usesValue | usesData | usesParts, flags: writeFlags, batch: writeBatch((*client.Client).PutBatch), single: putParts},
-	C.RDRAM_DELETE:       {fields: usesKey, flags: conditionFlags, batch: writeBatch((*client.Client).DeleteBatch)},
+	C.RDRAM_GET:          {fields: usesValue | usesData | usesParts, flags: readFlags, batch: readBatch(keys.GetBatch), single: getParts},
+	C.RDRAM_STAT:         {fields: usesValue, flags: readFlags, batch: readBatch(keys.StatBatch)},
+	C.RDRAM_PUT:          {fields: usesValue | usesData | usesParts, flags: writeFlags, batch: writeBatch(keys.PutBatch), single: putParts},
+	C.RDRAM_DELETE:       {fields: usesKey, flags: conditionFlags, batch: writeBatch(keys.DeleteBatch)},
 	C.RDRAM_DELETE_RANGE: {fields: usesQuery, single: deleteRange},
 	C.RDRAM_LIST:         {fields: usesQuery, single: list},
-	C.RDRAM_VIEW:         {fields: usesValue, flags: readFlags, single: view},
-	C.RDRAM_OPEN_READER:  {fields: usesValue, flags: readFlags, single: openReader},
+	C.RDRAM_VIEW:         {fields: usesValue, flags: readFlags | C.RDRAM_MAY_COPY, single: view},
+	C.RDRAM_OPEN_READER:  {fields: usesValue, flags: readFlags, single: onClient(openReader)},
 	C.RDRAM_READ:         {fields: usesHandle | usesData | usesOffset, single: onHandle("reader or writer", readStream.read)},
-	C.RDRAM_OPEN_WRITER:  {fields: usesValue, flags: writeFlags, single: openWriter},
+	C.RDRAM_OPEN_WRITER:  {fields: usesValue, flags: writeFlags, single: onClient(openWriter)},
 	C.RDRAM_APPEND:       {fields: usesHandle | usesData, single: onHandle("writer", (*writer).append)},
-	C.RDRAM_RESERVE:      {fields: usesValue | usesLength, flags: writeFlags, single: reserve},
+	C.RDRAM_RESERVE:      {fields: usesValue | usesLength, flags: writeFlags, single: onClient(reserve)},
 	C.RDRAM_FILL:         {fields: usesHandle | usesData | usesOffset, single: onHandle("reservation", (*reservation).fill)},
 	C.RDRAM_MAP:          {fields: usesHandle, single: onHandle("reservation", (*reservation).mapBytes)},
 	C.RDRAM_COMMIT:       {fields: usesHandle, single: onHandle("writer or reservation", committer.commit)},
-	C.RDRAM_FLUSH:        {single: func(ctx context.Context, c *client.Client, _ *op) error { return c.Flush(ctx) }},
-	C.RDRAM_WAIT:         {fields: usesValue, flags: C.RDRAM_IF_NONE_MATCH, single: wait},
+	C.RDRAM_FLUSH:        {single: onClient(func(ctx context.Context, c *client.Client, _ *op) error { return c.Flush(ctx) })},
+	C.RDRAM_WAIT:         {fields: usesValue, flags: C.RDRAM_IF_NONE_MATCH, single: onClient(wait)},
+	C.RDRAM_COPY:         {fields: usesKey | usesData, flags: C.RDRAM_LASTING, single: onClient(copyKey)},
+
+	C.RDRAM_OPEN_VERSION:      {fields: usesKey | usesData | usesOffset, single: onClient(openVersion)},
+	C.RDRAM_BEGIN:             {fields: usesKey, flags: C.RDRAM_IF_MATCH | C.RDRAM_ALLOW_LOSS, single: onClient(begin)},
+	C.RDRAM_HAND_OVER:         {single: onTransaction((*transaction).handOver)},
+	C.RDRAM_MERGE:             {fields: usesData, single: onTransaction((*transaction).merge)},
+	C.RDRAM_COMMIT_VERSION:    {fields: usesData | usesMeta | usesLength, single: onTransaction((*transaction).commitVersion)},
+	C.RDRAM_LIST_VERSIONS:     {fields: usesKey, single: onClient(listVersions)},
+	C.RDRAM_WAIT_VERSION:      {fields: usesKey | usesOffset, single: onClient(waitVersion)},
+	C.RDRAM_TAG:               {fields: usesKey | usesData | usesOffset, single: onClient(tag)},
+	C.RDRAM_UNTAG:             {fields: usesKey | usesData, single: onClient(untag)},
+	C.RDRAM_KEEP:              {fields: usesKey | usesLength, single: onClient(keep)},
+	C.RDRAM_LIST_TRANSACTIONS: {fields: usesKey, single: onClient(listTransactions)},
+	C.RDRAM_ABORT:             {fields: usesKey, flags: C.RDRAM_IF_MATCH, single: onClient(abort)},
 }
 
 // withTimeout applies a timeout from C. A negative timeout, or one too large for a Duration, never ends.
@@ -57,9 +95,9 @@ func withTimeout(ctx context.Context, milliseconds C.int64_t) (context.Context, 
 func run(ctx context.Context, handle C.rdram_handle, raw []C.rdram_op, timeout C.int64_t) (first error) {
 	ctx, cancel := withTimeout(ctx, timeout)
 	defer cancel()
-	c, clientErr := lookUp[*client.Client](handle, "client")
-	if clientErr == nil && len(raw) == 1 && isPlain(&raw[0]) {
-		return runPlain(ctx, c, &raw[0])
+	c, clientErr := lookUp[keys](handle, "client, snapshot or transaction")
+	if direct, isClient := c.(*client.Client); isClient && len(raw) == 1 && isPlain(&raw[0]) {
+		return runPlain(ctx, direct, &raw[0])
 	}
 	ops := make([]op, len(raw))
 	for i := range ops {
@@ -84,7 +122,7 @@ func run(ctx context.Context, handle C.rdram_handle, raw []C.rdram_op, timeout C
 
 // runNext runs the first op, along with the following ops that can share its batch, and returns how many it ran. An op
 // that failed to decode counts as run.
-func runNext(ctx context.Context, c *client.Client, ops []op) (n int) {
+func runNext(ctx context.Context, c keys, ops []op) (n int) {
 	kind := ops[0].raw.verb
 	v := verbs[kind]
 	for v.batch != nil && n < len(ops) && ops[n].raw.verb == kind && ops[n].raw.parts == nil && ops[n].err == nil {
@@ -102,13 +140,17 @@ func runNext(ctx context.Context, c *client.Client, ops []op) (n int) {
 			value.markFailed()
 		}
 	}
-	return max(n, 1)
+	n = max(n, 1)
+	if tx, isTransaction := c.(*transaction); isTransaction {
+		tx.noteFailures(ops[:n])
+	}
+	return n
 }
 
 // readBatch makes a verb's batch function from a batch method of the client that reads. The client reads straight into the
 // caller's buffers.
-func readBatch(call func(*client.Client, context.Context, []kvstore.Read) error) func(context.Context, *client.Client, []op) {
-	return func(ctx context.Context, c *client.Client, ops []op) {
+func readBatch(call func(keys, context.Context, []kvstore.Read) error) func(context.Context, keys, []op) {
+	return func(ctx context.Context, c keys, ops []op) {
 		batch := make([]kvstore.Read, len(ops))
 		for i := range ops {
 			batch[i] = kvstore.Read{Key: ops[i].key, Options: ops[i].readOptions(), Dst: ops[i].data}
@@ -122,8 +164,8 @@ func readBatch(call func(*client.Client, context.Context, []kvstore.Read) error)
 }
 
 // writeBatch is readBatch for puts and deletes.
-func writeBatch(call func(*client.Client, context.Context, []kvstore.Write) error) func(context.Context, *client.Client, []op) {
-	return func(ctx context.Context, c *client.Client, ops []op) {
+func writeBatch(call func(keys, context.Context, []kvstore.Write) error) func(context.Context, keys, []op) {
+	return func(ctx context.Context, c keys, ops []op) {
 		batch := make([]kvstore.Write, len(ops))
 		for i := range ops {
 			batch[i] = kvstore.Write{Key: ops[i].key, Options: ops[i].writeOptions(), Value: ops[i].data}
@@ -143,7 +185,7 @@ func wait(ctx context.Context, c *client.Client, o *op) error {
 }
 
 // getParts implements RDRAM_GET with parts. Each part gets its own count, and the op's result gets their sum.
-func getParts(ctx context.Context, c *client.Client, o *op) error {
+func getParts(ctx context.Context, c keys, o *op) error {
 	info, err := c.GetParts(ctx, o.key, o.parts, o.readOptions()...)
 	var total int64
 	raw := unsafe.Slice(o.raw.parts, len(o.parts))
@@ -156,7 +198,7 @@ func getParts(ctx context.Context, c *client.Client, o *op) error {
 }
 
 // putParts implements RDRAM_PUT with parts. The value is their buffers in order, and their offsets are ignored.
-func putParts(ctx context.Context, c *client.Client, o *op) error {
+func putParts(ctx context.Context, c keys, o *op) error {
 	buffers := make([][]byte, len(o.parts))
 	for i, part := range o.parts {
 		buffers[i] = part.Buf

@@ -35,6 +35,7 @@ var statuses = []struct {
 	{kvstore.ErrUnavailable, C.RDRAM_UNAVAILABLE},
 	{context.DeadlineExceeded, C.RDRAM_TIMED_OUT},
 	{parse.ErrInvalid, C.RDRAM_INVALID},
+	{errors.ErrUnsupported, C.RDRAM_INVALID},
 	{device.ErrUnusable, C.RDRAM_INVALID},
 	{errQueueFull, C.RDRAM_BUSY},
 }

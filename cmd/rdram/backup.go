@@ -12,11 +12,15 @@ import (
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/cli/backup"
+	"github.com/remotedram/remotedram/versions"
 )
 
 // describeTotals formats the totals of a backup or a restore. It mentions skipped keys only if there were any.
 func describeTotals(t backup.Totals) string {
 	text := fmt.Sprintf("%s keys, %s", humanize.Comma(t.Keys), humanize.IBytes(uint64(t.Bytes)))
+	if t.Names > 0 {
+		text += fmt.Sprintf("; %s names have versions", humanize.Comma(t.Names))
+	}
 	if t.Existing > 0 {
 		text += fmt.Sprintf("; %s existed, and were kept", humanize.Comma(t.Existing))
 	}
@@ -33,14 +37,16 @@ func newBackup() *cobra.Command {
 		Use:   "backup PREFIX [FILE]",
 		Short: "Write the keys with a prefix to a file, or to standard output",
 		Long: "Write the keys with a prefix, with their meta, expiries and pins, to a file or to standard output.\n" +
-			"A file is replaced only once the backup is complete. A backup is not a snapshot: each value is intact, but\n" +
-			"keys that change meanwhile may be from different moments. The prefix '' selects every key.\n" +
+			"A file is replaced only once the backup is complete. A backup is not a snapshot: each value and each\n" +
+			"version is intact, but keys that change meanwhile may be from different moments. The prefix '' selects every key.\n" +
 			"PREFIX may be rdram://HOST:PORT/PATH, which names a folder. If no key matches, nothing is written.",
 		Example: "  rdram backup run7/ run7.rdram\n  rdram backup '' | zstd >all.rdram.zst",
 		Args:    cobra.RangeArgs(1, 2),
 	}
 	conn := connectionFlags(command)
 	allowLoss := command.Flags().Bool("allow-loss", false, "back up a Zarr array even if its policy evicts keys")
+	var only versions.Selector
+	flagOf(command, &only, versions.ParseSelector, "at", "version", "", "take PREFIX for a name, and back up only its version with this number or tag")
 	command.ValidArgsFunction = conn.completeKey
 	command.RunE = action(func(ctx context.Context, args []string) error {
 		if isStandardStream(args[1:]) && isTerminal(os.Stdout) {
@@ -48,13 +54,20 @@ func newBackup() *cobra.Command {
 		}
 		// A URL changes the address, so it must be read before connecting.
 		prefix := conn.prefixOf(args[0])
+		if only != (versions.Selector{}) {
+			prefix, _ = conn.followURL(args[0])
+		}
 		return conn.with(ctx, func(ctx context.Context, store *client.Client) error {
 			var totals backup.Totals
 			// A backup has every value under the prefix, so a new file is private to the user.
 			err := writeOutput(args[1:], 0o600, func(f *os.File) (err error) {
 				progress, finish := newProgress(-1, true)
 				defer finish()
-				totals, err = backup.Save(ctx, store, prefix, io.MultiWriter(f, progress), *allowLoss)
+				if only == (versions.Selector{}) {
+					totals, err = backup.Save(ctx, store, prefix, io.MultiWriter(f, progress), *allowLoss)
+				} else {
+					totals, err = backup.SaveVersion(ctx, store, prefix, only, io.MultiWriter(f, progress))
+				}
 				if err == nil && remainingSize(f) >= 0 { // only a regular file can be synced
 					err = f.Sync()
 				}

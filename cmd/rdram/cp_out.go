@@ -12,6 +12,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/remotedram/remotedram/internal/compound"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -107,6 +108,9 @@ func (c *copier) findKeys(ctx context.Context, prefix string) (items []copyItem,
 		name := e.Key[len(prefix):]
 		if !isPathInside(name) {
 			return nil, fmt.Errorf("key %s is no path inside the target folder; nothing was copied", quote(e.Key))
+		}
+		if e.Info.Versioned {
+			return nil, fmt.Errorf("nothing was copied: %w", about("key", e.Key, compound.ErrVersioned))
 		}
 		// Keys are listed in order, so a key that is also a folder has been seen before the keys inside it.
 		for folder := path.Dir(name); folder != "."; folder = path.Dir(folder) {

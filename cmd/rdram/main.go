@@ -16,7 +16,7 @@
 // The files, by job:
 //
 //   - Command line: main.go, flags.go, settings.go and url.go. connect.go turns the flags into a client.
-//   - Keys: read.go, write.go, backup.go and the cp*.go files. They move bytes with transfer.go and file.go.
+//   - Keys: read.go, write.go, backup.go, versions*.go and cp*.go. They move bytes with transfer.go and file.go.
 //   - Administration: admin.go sends the commands of members.go, policy.go and loss.go. status.go and status_text.go
 //     show the result.
 //   - Servers: serve.go runs a node, proxy.go serves stock TensorStore, and secrets.go makes their credentials.
@@ -123,7 +123,7 @@ func newRoot() *cobra.Command {
 	}
 	root.PersistentFlags().String("config", os.Getenv("RDRAM_CONFIG"), "a YAML file with values for flags (RDRAM_CONFIG)")
 	// The commands in this loop take keys or prefixes as arguments.
-	for _, command := range []*cobra.Command{newPut(), newGet(), newStat(), newWait(), newLs(), newRm(), newPolicy()} {
+	for _, command := range []*cobra.Command{newPut(), newGet(), newStat(), newWait(), newLs(), newRm(), newPolicy(), newVersions()} {
 		refuseURLs(command)
 		root.AddCommand(command)
 	}

@@ -110,13 +110,15 @@ type entryJSON struct {
 	Meta       []byte             `json:"meta_base64,omitempty"`
 	Expires    time.Time          `json:"expires,omitzero"`
 	Pinned     bool               `json:"pinned,omitempty"`
+	Striped    bool               `json:"striped,omitempty"`
+	Versioned  bool               `json:"versioned,omitempty"`
 }
 
 // printEntryJSON writes one key as a line of JSON. put, stat, wait and ls all print this form.
 func printEntryJSON(w io.Writer, e kvstore.Entry) error {
 	out := entryJSON{
 		Key: e.Key, IsPrefix: e.IsPrefix, Size: e.Info.Size, Generation: e.Info.Generation, Meta: e.Info.Meta,
-		Expires: e.Info.Expires.UTC(), Pinned: e.Info.Pinned,
+		Expires: e.Info.Expires.UTC(), Pinned: e.Info.Pinned, Striped: e.Info.Striped, Versioned: e.Info.Versioned,
 	}
 	if !utf8.ValidString(e.Key) {
 		out.KeyBytes = []byte(e.Key)

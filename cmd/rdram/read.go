@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"io"
 	"os"
 	"strings"
 	"time"
@@ -47,14 +48,19 @@ func newGet() *cobra.Command {
 			return about("get", args[0], err)
 		}
 		defer value.Close()
-		return about("get", args[0], writeOutput(args[1:], 0o666, func(f *os.File) error {
-			progress, finish := newProgress(value.Size(), !isTerminal(f))
-			defer finish()
-			_, err := transfer(forDisplay(f), value, value.Size(), progress)
-			return err
-		}))
+		return about("get", args[0], writeValue(args[1:], value, value.Size()))
 	})
 	return command
+}
+
+// writeValue copies a value to an optional FILE argument.
+func writeValue(file []string, value io.Reader, size int64) error {
+	return writeOutput(file, 0o666, func(f *os.File) error {
+		progress, finish := newProgress(size, !isTerminal(f))
+		defer finish()
+		_, err := transfer(forDisplay(f), value, size, progress)
+		return err
+	})
 }
 
 // newStat returns `rdram stat`. A --hold of zero holds nothing, so the option can always be passed.
@@ -87,6 +93,12 @@ func newStat() *cobra.Command {
 		}
 		if info.Pinned {
 			text += "pinned      yes\n"
+		}
+		if info.Striped {
+			text += "striped     yes\n"
+		}
+		if info.Versioned {
+			text += "versioned   yes\n"
 		}
 		return printf("%s", text)
 	})
@@ -127,9 +139,7 @@ func newWait() *cobra.Command {
 	return command
 }
 
-// newLs returns `rdram ls`. It prints each page as it arrives, so a listing of any length needs little memory.
 func newLs() *cobra.Command {
-	var q kvstore.Query
 	command := &cobra.Command{
 		Use:     "ls [PREFIX]",
 		Short:   "List keys in order, one per line",
@@ -137,48 +147,62 @@ func newLs() *cobra.Command {
 		Example: "  rdram ls run7/ --delimiter / --long",
 		Args:    cobra.MaximumNArgs(1),
 	}
-	conn := connectionFlags(command)
-	flags := command.Flags()
-	flags.StringVarP(&q.Delimiter, "delimiter", "d", "", "group keys at this text, as / groups files into folders")
-	flags.StringVar(&q.Start, "start", "", "begin at this key")
-	flags.StringVar(&q.End, "end", "", "stop before this key")
-	limit := flags.Uint("limit", 0, "print at most this many keys")
-	long := flags.BoolP("long", "l", false, "print size and generation too")
-	null := flags.BoolP("null", "0", false, "print keys as they are, each ended by a zero byte")
-	asJSON := flags.Bool("json", false, "print one JSON object per line")
-	command.MarkFlagsMutuallyExclusive("long", "null", "json")
+	conn, l := connectionFlags(command), listingFlags(command)
 	command.ValidArgsFunction = conn.completeKey
-	command.RunE = conn.action(func(ctx context.Context, store *client.Client, args []string) error {
-		if len(args) == 1 {
-			q.Prefix = args[0]
-		}
-		out := bufio.NewWriter(os.Stdout)
-		raw := *null && !isTerminal(os.Stdout) // a terminal never gets a key unescaped
-		var seen uint
-		for e, err := range request.Entries(ctx, store, q) {
-			seen++
-			switch {
-			case err != nil: // handled below
-			case *limit > 0 && seen > *limit:
-				return out.Flush()
-			case *asJSON:
-				err = printEntryJSON(out, e)
-			case *long && e.IsPrefix:
-				_, err = fmt.Fprintf(out, longRow, "-", "-", quote(e.Key))
-			case *long:
-				_, err = fmt.Fprintf(out, longRow, e.Info.Size, e.Info.Generation, quote(e.Key))
-			case raw:
-				_, err = out.WriteString(e.Key + "\x00")
-			default:
-				_, err = fmt.Fprintln(out, quote(e.Key))
-			}
-			if err != nil {
-				return cmp.Or(err, out.Flush()) // the keys before the error are still printed
-			}
-		}
-		return out.Flush()
-	})
+	command.RunE = conn.action(func(ctx context.Context, store *client.Client, args []string) error { return l.print(ctx, store, args) })
 	return command
+}
+
+// listing has the flags of a command that lists keys.
+type listing struct {
+	query              kvstore.Query
+	limit              uint
+	long, null, asJSON bool
+}
+
+func listingFlags(command *cobra.Command) *listing {
+	l, flags := new(listing), command.Flags()
+	flags.StringVarP(&l.query.Delimiter, "delimiter", "d", "", "group keys at this text, as / groups files into folders")
+	flags.StringVar(&l.query.Start, "start", "", "begin at this key")
+	flags.StringVar(&l.query.End, "end", "", "stop before this key")
+	flags.UintVar(&l.limit, "limit", 0, "print at most this many keys")
+	flags.BoolVarP(&l.long, "long", "l", false, "print size and generation too")
+	flags.BoolVarP(&l.null, "null", "0", false, "print keys as they are, each ended by a zero byte")
+	flags.BoolVar(&l.asJSON, "json", false, "print one JSON object per line")
+	command.MarkFlagsMutuallyExclusive("long", "null", "json")
+	return l
+}
+
+// print prints each page as it arrives, so a listing of any length needs little memory. prefix has that argument, or is empty.
+func (l *listing) print(ctx context.Context, store request.Lister, prefix []string) error {
+	if len(prefix) == 1 {
+		l.query.Prefix = prefix[0]
+	}
+	out := bufio.NewWriter(os.Stdout)
+	raw := l.null && !isTerminal(os.Stdout) // a terminal never gets a key unescaped
+	var seen uint
+	for e, err := range request.Entries(ctx, store, l.query) {
+		seen++
+		switch {
+		case err != nil: // handled below
+		case l.limit > 0 && seen > l.limit:
+			return out.Flush()
+		case l.asJSON:
+			err = printEntryJSON(out, e)
+		case l.long && e.IsPrefix:
+			_, err = fmt.Fprintf(out, longRow, "-", "-", quote(e.Key))
+		case l.long:
+			_, err = fmt.Fprintf(out, longRow, e.Info.Size, e.Info.Generation, quote(e.Key))
+		case raw:
+			_, err = out.WriteString(e.Key + "\x00")
+		default:
+			_, err = fmt.Fprintln(out, quote(e.Key))
+		}
+		if err != nil {
+			return cmp.Or(err, out.Flush()) // the keys before the error are still printed
+		}
+	}
+	return out.Flush()
 }
 
 // longRow is a line of `rdram ls --long`: size, generation and key.

@@ -86,6 +86,12 @@ func headline(c *proto.ClusterStatus, nodes []*proto.NodeStatus) string {
 	if c.GetMovingPartitions() > 0 {
 		line += fmt.Sprintf(", %d partitions moving", c.GetMovingPartitions())
 	}
+	if c.GetStagedBytes() > 0 {
+		line += fmt.Sprintf(", %s staged", humanize.IBytes(c.GetStagedBytes()))
+	}
+	if c.GetRetainedBytes() > 0 {
+		line += fmt.Sprintf(", %s retained for readers", humanize.IBytes(c.GetRetainedBytes()))
+	}
 	return line
 }
 

@@ -12,6 +12,7 @@ import (
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -19,7 +20,7 @@ import (
 
 // newPut returns `rdram put`. A zero option has no effect, so the options of flags that were not given are passed too.
 func newPut() *cobra.Command {
-	var condition, ttl, pinned kvstore.WriteOption
+	var condition, ttl, pinned, whole kvstore.WriteOption
 	command := &cobra.Command{
 		Use:     "put KEY [FILE]",
 		Short:   "Store a file, or standard input, under a key",
@@ -32,6 +33,7 @@ func newPut() *cobra.Command {
 	meta := command.Flags().String("meta", "", "up to 1 KiB of metadata to store with the value")
 	flagOf(command, &ttl, parseTTL, "ttl", "duration", "", "expire after this long, such as 90s or 7d, or never (default: the TTL of the key's policy)")
 	pin := command.Flags().Bool("pin", false, "never evict the value")
+	unstriped := command.Flags().Bool("whole", false, "do not stripe a long value across the nodes, so that it can be viewed")
 	asJSON := command.Flags().Bool("json", false, "print the size and generation")
 	command.MarkFlagsMutuallyExclusive("if-absent", "if-generation")
 	command.ValidArgsFunction = conn.completeKey
@@ -42,13 +44,16 @@ func newPut() *cobra.Command {
 		if *pin {
 			pinned = kvstore.Pinned()
 		}
+		if *unstriped {
+			whole = kvstore.Whole()
+		}
 		input, err := openInput(args[1:])
 		if err != nil {
 			return err
 		}
 		defer input.Close()
 		progress, finish := newProgress(remainingSize(input), !isTerminal(input))
-		info, err := put(ctx, store, args[0], input, progress, condition, ttl, pinned, kvstore.Meta([]byte(*meta)))
+		info, err := put(ctx, store, args[0], input, progress, condition, ttl, pinned, whole, kvstore.Meta([]byte(*meta)))
 		finish()
 		if err != nil || !*asJSON {
 			return about("put", args[0], err)
@@ -60,50 +65,29 @@ func newPut() *cobra.Command {
 	return command
 }
 
-// put stores the rest of input under key, and returns the value's size and generation. For a large regular file it
-// reserves the whole size first, so that a file that cannot fit fails before any byte is sent. Anything else is
-// streamed.
+// put stores the rest of input under key, and returns the value's size and generation. It states the size of a regular
+// file first, so that one that cannot fit fails before any byte is sent.
 func put(ctx context.Context, store *client.Client, key string, input *os.File, progress io.Writer, opts ...kvstore.WriteOption) (info kvstore.Info, err error) {
 	size := remainingSize(input)
-	if size < copyBuffer {
-		w, err := store.NewWriter(ctx, key, opts...)
-		if err != nil {
-			return info, err
-		}
-		defer w.Abort()
-		info.Size, err = transfer(w, interruptibleReader{ctx, input}, size, progress)
-		if err == nil {
-			info.Generation, err = w.Commit()
-		}
-		return info, err
-	}
-	reservation, err := store.Reserve(ctx, key, size, opts...)
+	w, err := store.NewWriter(ctx, key, append(opts, request.ExpectSize(size))...)
 	if err != nil {
 		return info, err
 	}
-	defer reservation.Abort()
-	info.Size, err = transfer(io.NewOffsetWriter(reservationWriter{ctx, reservation}, 0), input, size, progress)
-	// A file that has shrunk ends early, and one that has grown runs past the reservation.
-	if err == nil && info.Size != size || errors.Is(err, kvstore.ErrOutOfRange) {
+	defer w.Abort()
+	var source io.Reader = interruptibleReader{ctx, input}
+	// A short file may be one of /proc, whose size means nothing.
+	isLong := size >= copyBuffer
+	if isLong {
+		source = io.LimitReader(input, size)
+	}
+	info.Size, err = transfer(w, source, size, progress)
+	if err != nil {
+		return info, err
+	} else if isLong && (info.Size != size || remainingSize(input) != 0) {
 		return info, fmt.Errorf("%s changed size while it was read", input.Name())
 	}
-	if err == nil {
-		info.Generation, err = reservation.Commit(ctx)
-	}
+	info.Generation, err = w.Commit()
 	return info, err
-}
-
-// reservationWriter adapts a reservation to io.WriterAt.
-type reservationWriter struct {
-	ctx         context.Context
-	reservation *client.Reservation
-}
-
-func (w reservationWriter) WriteAt(p []byte, offset int64) (int, error) {
-	if err := w.reservation.Fill(w.ctx, p, offset); err != nil {
-		return 0, err
-	}
-	return len(p), nil
 }
 
 // newRm returns `rdram rm`. It deletes its arguments in order, and stops at the first error. Deleting every key needs

@@ -4,8 +4,8 @@ import (
 	"slices"
 
 	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -19,13 +19,19 @@ func authorize(g *auth.Grant, r request.Request) error {
 	case *request.PutMany:
 		return g.Has(auth.ReadWrite)
 	case *request.List:
-		return g.MayAll(auth.ReadOnly, kvstore.Query(*r))
+		if r.Scope != request.VisibleKeys {
+			return g.MayAll(auth.ReadWrite, r.Query) // A reader must not learn the names of other readers' leases.
+		}
+		return g.MayAll(auth.ReadOnly, r.Query)
 	case *request.Put:
-		return g.May(auth.ReadWrite, r.Key)
+		if len(r.Value) > 0 || r.Options.TTL <= 0 || r.Options.TTL > request.MaxLeaseTime {
+			return g.May(auth.ReadWrite, r.Key)
+		}
+		return g.May(roleToWrite(r.Key), r.Key)
 	case *request.Delete:
-		return g.May(auth.ReadWrite, r.Key)
+		return g.May(roleToWrite(r.Key), r.Key)
 	case *request.Resolve:
-		return g.May(auth.ReadWrite, r.Key)
+		return g.May(roleToWrite(r.Key), r.Key)
 	case *request.Attach:
 		return g.May(auth.ReadWrite, r.Name)
 	case *request.Reserve:
@@ -40,6 +46,14 @@ func authorize(g *auth.Grant, r request.Request) error {
 		return g.HasEverywhere(auth.ReadWrite)
 	}
 	return g.Has(auth.Node)
+}
+
+// roleToWrite returns the role that may put and delete a key. Whoever may read a compound value may also lease it.
+func roleToWrite(key string) auth.Role {
+	if hidden.NameOf(key).Kind == hidden.ReadLease {
+		return auth.ReadOnly
+	}
+	return auth.ReadWrite
 }
 
 // authorizeAdmin checks an admin command against a grant. The admin of a prefix may set and remove the policies within it, but

@@ -56,6 +56,10 @@ type Gateway interface {
 	NewServer(guard *Guard, options ...grpc.ServerOption) *grpc.Server
 	// Put stores a value on whichever node is its key's primary.
 	Put(ctx context.Context, key string, value []byte, options ...kvstore.WriteOption) (kvstore.Generation, error)
+	// Collect deletes the garbage among the node's hidden keys, again and again, until the node stops serving.
+	Collect(HiddenKeys)
+	// Uncommitted returns the bytes that Collect has last spared for writers, and for readers.
+	Uncommitted() (staged, retained uint64)
 	// Close is called once no other call is under way.
 	Close()
 }

@@ -30,7 +30,9 @@ func (stubGateway) NewServer(_ *Guard, options ...grpc.ServerOption) *grpc.Serve
 	return server
 }
 
-func (stubGateway) Close() {}
+func (stubGateway) Collect(HiddenKeys)            {}
+func (stubGateway) Uncommitted() (uint64, uint64) { return 0, 0 }
+func (stubGateway) Close()                        {}
 
 // answerChannel is a responder that passes its answer on.
 type answerChannel chan []byte
@@ -213,7 +215,7 @@ func FuzzHandler(f *testing.F) {
 			Attempt: request.Attempt{WriteID: request.WriteID{Lane: 1}, MapVersion: 1 << 20},
 			Keys:    request.AppendKey(nil, "f"), Values: request.AppendValue(nil, 0, []byte("value")),
 		},
-		&request.List{Delimiter: "/"},
+		&request.List{Query: kvstore.Query{Delimiter: "/"}},
 		&request.Replicate{Mutation: request.Mutation{Key: "a/b"}, Epoch: 1, Sequence: 1},
 		&request.Delete{Key: "c"},
 		&request.Release{Handle: 2},

@@ -212,6 +212,7 @@ func (n *Node) run(ctx context.Context) error {
 		return err
 	}
 	n.peers.startTasks(&n.background)
+	n.background.Go(func() { n.gateway.Collect(HiddenKeys{n}) })
 	// Wait for a cluster of one to start, unless the node finds another to join.
 	for n.config.Membership.Expect == 1 && !n.member.KnowsOtherNodes() && !n.replicator.ServesAll() {
 		select {

@@ -111,7 +111,7 @@ func (f *frame) listUnlocking(r *request.List) error {
 	defer pageBuffers.Put(page)
 	*page = (*page)[:0]
 	reply.Err = f.callUnlocking(func(w store.Wait) (err error) {
-		reply.Next, reply.Served, err = f.node.replicator.Primary.List(w, kvstore.Query(*r), step, func(entry kvstore.Entry) bool {
+		reply.Next, reply.Served, err = f.node.replicator.Primary.List(w, *r, step, func(entry kvstore.Entry) bool {
 			fits := uint64(len(*page)+spare) <= f.maxData()
 			if fits {
 				*page = request.AppendEntry(*page, &entry)

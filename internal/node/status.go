@@ -1,6 +1,7 @@
 package node
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"fmt"
@@ -14,6 +15,7 @@ import (
 	"github.com/remotedram/remotedram/internal/node/monitor"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/proto"
 	"github.com/remotedram/remotedram/proto/peer"
@@ -152,14 +154,16 @@ func (n *Node) status() *proto.NodeStatus {
 	lost, names := n.replicator.LostKeys.List(maxLostKeyNames)
 	status.LostKeys = uint64(lost)
 	for _, name := range names {
-		status.LostKeyNames = append(status.LostKeyNames, []byte(name))
+		status.LostKeyNames = append(status.LostKeyNames, []byte(hidden.Owner(name)))
 	}
+	status.LostKeyNames = slices.CompactFunc(status.GetLostKeyNames(), bytes.Equal)
+	status.StagedBytes, status.RetainedBytes = n.gateway.Uncommitted()
 	if n.config.Keyring.HasTLS() {
 		status.CertificateExpires = n.config.Keyring.Expires().Unix()
 	}
 	for _, use := range n.store.Counts().PrefixUsage() {
 		status.Uses = append(status.Uses,
-			&proto.PrefixUse{Prefix: []byte(use.Prefix), Keys: uint64(use.Keys), Bytes: uint64(use.Bytes), Counting: !use.Counted})
+			&proto.PrefixUse{Prefix: []byte(use.Prefix), Keys: uint64(use.Keys - use.Hidden), Bytes: uint64(use.Bytes), Counting: !use.Counted})
 		status.PrimaryKeys = status.GetUses()[0].GetKeys() // The first prefix is the empty one.
 	}
 	return status

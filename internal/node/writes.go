@@ -2,8 +2,10 @@ package node
 
 import (
 	"errors"
+	"fmt"
 	"slices"
 
+	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/replication"
 	"github.com/remotedram/remotedram/internal/store"
@@ -40,7 +42,7 @@ func (w *write) setValue(e *entry, size uint64) {
 }
 
 // maxBareReply bounds the size of a write's reply, apart from the text of an error.
-const maxBareReply = 40
+const maxBareReply = 48
 
 // newWrite starts a write in f.current. It returns nil if a write of the key is pending, since a round has a key only once.
 func (f *frame) newWrite(key string, options *request.WriteOptions, attempt *request.Attempt) *write {
@@ -54,11 +56,22 @@ func (f *frame) newWrite(key string, options *request.WriteOptions, attempt *req
 	return w
 }
 
+// Read-only tokens get no more leases once read leases take 1/readLeaseDivisor of the memory.
+const readLeaseDivisor = 64
+
+var errTooManyLeases = fmt.Errorf("%w: it has too many leases of readers", kvstore.ErrFull)
+
 // put copies a small value from its frame to a reservation, and writes that.
 func (f *frame) put(r *request.Put) error {
 	w := f.newWrite(r.Key, &r.Options, &r.Attempt)
 	if w == nil {
 		return errNextFrame
+	}
+	// The only keys that a reader may put are its leases.
+	if f.session.grant.Role == auth.ReadOnly && f.node.store.Counts().ReadLeaseBytes() > f.node.config.Memory/readLeaseDivisor {
+		w.op.Err = errTooManyLeases
+		f.submit(w)
+		return nil
 	}
 	reservation, err := f.reserveAsPrimaryUnlocking(r.Key, uint64(len(r.Value)), &r.Options)
 	switch {
@@ -139,7 +152,7 @@ func (f *frame) submit(w *write) {
 }
 
 func (w *write) reply() request.Reply {
-	return request.Reply{Err: w.op.Err, Info: kvstore.Info{Generation: w.op.Info.Generation}}
+	return request.Reply{Err: w.op.Err, Info: kvstore.Info{Generation: w.op.Info.Generation}, EndedCompound: w.op.Old.Compound}
 }
 
 // mustForward reports whether the write has the only copy of a value whose partition has moved to another node.

@@ -2,7 +2,7 @@ package replication
 
 import (
 	"fmt"
-	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -13,7 +13,7 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// maxHeld bounds the keys that one node holds at once.
+// maxHeld bounds the holds that one node has at once.
 const maxHeld = 1 << 18
 
 // holds has the keys that clients have read with [kvstore.Hold], which must neither be evicted nor expire for now. Only the
@@ -25,16 +25,23 @@ type holds struct {
 
 	// mu guards the fields below, and changes of lastEnd.
 	mu sync.Mutex
-	// ends is indexed by the keys' hashes, since holding one key too many does no harm.
-	ends map[uint64]time.Duration
+	// byKey is indexed by the keys' hashes, since holding one key too many does no harm. count is the number of its holds.
+	byKey map[uint64][]hold
+	count int
 	// pruneAt is the size at which holds that have ended are removed. A full table is not pruned before pruneAfter.
 	pruneAt    int
 	pruneAfter time.Duration
 }
 
+// hold is one holder's hold of a key. All of a user's holds have the holder 0.
+type hold struct {
+	holder uint64
+	end    time.Duration
+}
+
 // hold holds a key for d if it still has a value, and reports whether it has. It takes the partition's lock, to wait for
 // an eviction that is under way.
-func (p *Primary) hold(w store.Wait, s *partitionState, key string, d time.Duration) (present bool, err error) {
+func (p *Primary) hold(w store.Wait, s *partitionState, key string, holder uint64, d time.Duration) (present bool, err error) {
 	if !s.acquire(w.Allowed()) {
 		return false, store.ErrWouldWait
 	}
@@ -42,7 +49,7 @@ func (p *Primary) hold(w store.Wait, s *partitionState, key string, d time.Durat
 	if current, err := p.store.Stat(w, key); err != nil || !current.Exists() || p.hasExpired(key, &current.Info) {
 		return false, err
 	}
-	return true, p.holds.add(key, d)
+	return true, p.holds.add(key, holder, d)
 }
 
 // has reports whether a key is held now.
@@ -55,24 +62,45 @@ func (h *holds) has(key string) bool {
 	defer h.mu.Unlock()
 	if now >= time.Duration(h.lastEnd.Load()) {
 		h.lastEnd.Store(0)
-		h.ends = map[uint64]time.Duration{} // which frees the old table
+		h.byKey, h.count = map[uint64][]hold{}, 0 // which frees the old table
 	}
-	return now < h.ends[xxh3.HashString(key)]
+	return slices.ContainsFunc(h.byKey[xxh3.HashString(key)], func(one hold) bool { return now < one.end })
 }
 
-// add holds a key for d from now. It never shortens a hold.
-func (h *holds) add(key string, d time.Duration) error {
+// add holds a key for d from now. It may shorten the hold of the same holder, unless that is 0.
+func (h *holds) add(key string, holder uint64, d time.Duration) error {
 	hash, now := xxh3.HashString(key), h.env.Now()
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if len(h.ends) >= h.pruneAt && (len(h.ends) < maxHeld || now >= h.pruneAfter) {
-		maps.DeleteFunc(h.ends, func(_ uint64, end time.Duration) bool { return end <= now })
-		h.pruneAt, h.pruneAfter = min(max(2*len(h.ends), 1<<10), maxHeld), now+100*time.Millisecond
+	if h.count >= h.pruneAt && (h.count < maxHeld || now >= h.pruneAfter) {
+		h.prune(now)
 	}
-	if _, known := h.ends[hash]; !known && len(h.ends) >= maxHeld {
+	ofKey := h.byKey[hash]
+	switch i := slices.IndexFunc(ofKey, func(one hold) bool { return one.holder == holder }); {
+	case i >= 0 && holder == 0:
+		ofKey[i].end = max(ofKey[i].end, now+d)
+	case i >= 0:
+		ofKey[i].end = now + d
+	case h.count >= maxHeld:
 		return fmt.Errorf("%w: a node holds at most %d keys at once", kvstore.ErrFull, maxHeld)
+	default:
+		h.byKey[hash] = append(ofKey, hold{holder, now + d})
+		h.count++
 	}
-	h.ends[hash] = max(h.ends[hash], now+d)
 	h.lastEnd.Store(max(h.lastEnd.Load(), int64(now+d)))
 	return nil
+}
+
+// prune removes the holds that have ended. It needs mu.
+func (h *holds) prune(now time.Duration) {
+	h.count = 0
+	for hash, ofKey := range h.byKey {
+		ofKey = slices.DeleteFunc(ofKey, func(one hold) bool { return one.end <= now })
+		h.count += len(ofKey)
+		h.byKey[hash] = ofKey
+		if len(ofKey) == 0 {
+			delete(h.byKey, hash)
+		}
+	}
+	h.pruneAt, h.pruneAfter = min(max(2*h.count, 1<<10), maxHeld), now+100*time.Millisecond
 }

@@ -8,6 +8,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/kvstore"
@@ -181,8 +182,8 @@ func (p *Primary) lostError(key string, mark lostKey) error {
 	case !mark.searched || p.Map().Policies.Of(key).Cache:
 		return errSearching
 	case mark.damaged:
-		return fmt.Errorf("%w: the value of %.100q is damaged on the disk, %s", kvstore.ErrDataLost, key, advice)
+		return fmt.Errorf("%w: the value of %.100q is damaged on the disk, %s", kvstore.ErrDataLost, hidden.Owner(key), advice)
 	default:
-		return fmt.Errorf("%w: the latest write of %.100q is lost, %s", kvstore.ErrDataLost, key, advice)
+		return fmt.Errorf("%w: the latest write of %.100q is lost, %s", kvstore.ErrDataLost, hidden.Owner(key), advice)
 	}
 }

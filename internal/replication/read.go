@@ -4,9 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"strings"
 
-	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/protocol/zarrkey"
 	"github.com/remotedram/remotedram/internal/store"
@@ -24,6 +22,9 @@ const maxReadTries = 100
 // Pin reads a key as [Store.Pin] does, if the node is its primary. The caller must unpin the result. A key that has
 // expired is first deleted on all replicas, so that no replica with a slower clock can bring it back.
 func (p *Primary) Pin(w store.Wait, key string, want store.ReadSpec) (store.Pinned, error) {
+	if want.Read.AnyReplica && p.locate(key).epoch == 0 {
+		return p.pinOnBackup(w, key, want)
+	}
 	for range maxReadTries {
 		at := p.locate(key)
 		if at.epoch == 0 {
@@ -54,7 +55,7 @@ func (p *Primary) Pin(w store.Wait, key string, want store.ReadSpec) (store.Pinn
 			err = p.checkArrayMetadata(key, &pinned.Info)
 		}
 		if err == nil && !expired && want.Read.Hold > 0 {
-			present, err = p.hold(w, s, key, want.Read.Hold)
+			present, err = p.hold(w, s, key, want.Read.Holder, want.Read.Hold)
 		}
 		err = cmp.Or(p.checkServing(at), err)
 		if err == nil && !expired && present {
@@ -114,45 +115,6 @@ func (p *Primary) checkArrayMetadata(key string, info *kvstore.Info) error {
 	}
 	return fmt.Errorf("%w: %.200q has a TTL, so its chunks may too, and an array reads a missing chunk as its fill value; "+
 		"accept that with allow_loss or `rdram policy set PREFIX --allow-arrays`", kvstore.ErrDenied, key)
-}
-
-// List lists keys as [Store.List] does, but only of the partitions that the node serves, and says which those are. It calls
-// step for each key that it looks at, listed or not.
-func (p *Primary) List(w store.Wait, q kvstore.Query, step func(), take func(kvstore.Entry) bool,
-) (next string, served clustermap.Set, err error) {
-	m := p.Map()
-	if m == nil {
-		return "", nil, request.ErrMoved
-	}
-	served = clustermap.NewSet(len(m.Partitions))
-	for number := range m.Partitions {
-		if p.servedEpoch(m, number) != 0 {
-			served.Add(number)
-		}
-	}
-	// A lost key would be missing from the listing, or be listed with an older value. This check comes first, since a
-	// key that is recovered during the listing may still be missing from it.
-	for key, mark := range p.lostKeysIn(func(s *partitionState) bool { return served.Has(s.number) }) {
-		if !mark.damaged && strings.HasPrefix(key, q.Prefix) && key >= q.Start && (q.End == "" || key < q.End) {
-			return "", nil, p.lostError(key, mark)
-		}
-	}
-	keep := func(e kvstore.Entry) bool {
-		step()
-		return served.Has(m.PartitionOf(e.Key)) && !p.hasExpired(e.Key, &e.Info)
-	}
-	next, err = p.store.List(w, q, keep, take)
-	if err != nil {
-		return "", nil, err
-	}
-	// This is checkServing for all the partitions at once.
-	leased, latest := p.LeaseLeft() > 0, p.Map()
-	for number := range m.Partitions {
-		if served.Has(number) && (!leased || p.servedEpoch(latest, number) != m.Partitions[number].Epoch) {
-			return "", nil, request.ErrMoved
-		}
-	}
-	return next, served, nil
 }
 
 // Prefetch has the CPU load the node's state of these keys' partitions. The loads do not depend on each other, so they

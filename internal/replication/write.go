@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/kvstore"
@@ -183,6 +184,11 @@ func (p *Primary) prepare(wait store.Wait, at partitionEpoch, w *Write) error {
 	// Only a write that does not depend on the key's value may replace one that is unknown.
 	if mark, lost := s.lostKey(w.Key); lost && !mark.damaged && (w.cause != byClient || w.Options.Condition != request.ConditionNone) {
 		return p.lostError(w.Key, mark)
+	}
+	if w.Options.Lease != nil {
+		if err := p.checkLease(wait, at, w.Options.Lease.Key(hidden.Owner(w.Key))); err != nil {
+			return err
+		}
 	}
 	// An earlier try may have set any of these. Until it has a generation, the mutation is a delete.
 	w.Info.Generation, w.Notes, w.Urgent, w.onlyExpires = kvstore.Generation{}, nil, false, false

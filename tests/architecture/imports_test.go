@@ -11,9 +11,9 @@ var layers = [][]string{
 	{"tests", "bench", "examples", "cmd"},
 	{"internal/testutil", "internal/cli"},
 	{"server"},
-	{"internal/gateway", "collective", "internal/node"},
+	{"internal/gateway", "collective", "versions", "internal/node"},
 	{"client", "internal/membership"},
-	{"internal/replication"},
+	{"internal/replication", "internal/compound"},
 	{"internal/store", "internal/nodeconn"},
 	{"internal/transport", "internal/auth"},
 	{"kvstore/chunk", "kvstore/kvstoretest"},
@@ -92,7 +92,7 @@ func TestAClientLinksNothingOfANode(t *testing.T) {
 			imports[f.folder()] = slices.Concat(imports[f.folder()], own, foreign)
 		}
 	}
-	linked := []string{"client", "collective", "kvstore/chunk", "cmd/librdram"}
+	linked := []string{"client", "collective", "versions", "kvstore/chunk", "cmd/librdram"}
 	for i := 0; i < len(linked); i++ {
 		for _, imported := range imports[linked[i]] {
 			for _, banned := range []string{"internal/store", "internal/membership", "github.com/cockroachdb", "github.com/hashicorp"} {

@@ -42,6 +42,8 @@ const (
 	SrcMemory
 	Window
 	WithAttempt
+	Whole
+	ExpectedSize
 )
 
 // WriteFields is the content of a write option. Its Kind says which other field is set.
@@ -51,6 +53,7 @@ type WriteFields struct {
 	Generation [16]byte
 	Meta       []byte
 	TTL        time.Duration
+	Size       int64
 	Attempt    *Attempt
 }
 

@@ -32,7 +32,7 @@ func TestEveryFlippedBitAndEveryCutIsNoticed(t *testing.T) {
 		}
 	}
 	newer := bytes.Clone(saved.Bytes())
-	newer[len(magic)]++
+	newer[len(magic)] = formatWithVersions + 1
 	if _, err := Verify(bytes.NewReader(newer)); err == nil || !strings.Contains(err.Error(), "upgrade") {
 		t.Errorf("a newer format gave %v", err)
 	}

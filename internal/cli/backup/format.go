@@ -25,15 +25,21 @@ import (
 
 const (
 	magic = "remotedram backup\n"
-	// format is the version that this code writes, and the latest that it reads.
-	format = 1
+	// A stream has the later format only if it needs it, so that earlier releases can restore all others.
+	plainFormat, formatWithVersions = 1, 2
 )
 
-// The kinds of record. A stream has one start, whose key is the prefix, any number of values, and one end.
+// The kinds of record. A stream has one start, whose key is the prefix, any number of values and names, and one end.
 const (
 	kindStart = 'S'
 	kindValue = 'V'
 	kindEnd   = 'E'
+	// A name is followed by the puts, the deletes and the commit of each of its versions, and then by its own end.
+	kindName    = 'N'
+	kindPut     = 'P'
+	kindDelete  = 'D'
+	kindCommit  = 'C'
+	kindNameEnd = 'Z'
 )
 
 // header is the fixed part of a record. The key, the meta and a checksum follow it. In a value's record, the value
@@ -59,7 +65,7 @@ type encoder struct {
 }
 
 // newEncoder buffers the magic text, the version and the start record. Nothing reaches w yet.
-func newEncoder(w io.Writer, prefix string) *encoder {
+func newEncoder(w io.Writer, prefix string, format uint32) *encoder {
 	out, sum := bufio.NewWriterSize(w, 256<<10), xxh3.New()
 	e := &encoder{io.MultiWriter(sum, out), out, sum}
 	_, _ = e.Write(le.AppendUint32([]byte(magic), format))
@@ -89,8 +95,8 @@ type decoder struct {
 
 func newDecoder(r io.Reader) *decoder { return &decoder{bufio.NewReaderSize(r, 256<<10), xxh3.New()} }
 
-// forEach reads the whole stream, and calls visit for each value's record, with the key renamed as options say. visit
-// must consume the value with [decoder.value]. forEach returns nil only if the stream is complete.
+// forEach reads the whole stream, and calls visit for each value and each name, with the key renamed as options say. visit
+// must consume a value with [decoder.value], and a name, whose Info says Versioned, with [decoder.readName]. forEach returns nil only if the stream is complete.
 func (d *decoder) forEach(options Options, visit func(kvstore.Entry) error) error {
 	prefix, err := d.start()
 	if err != nil {
@@ -103,6 +109,8 @@ func (d *decoder) forEach(options Options, visit func(kvstore.Entry) error) erro
 			return err
 		case kind == kindEnd:
 			return d.expectEOF()
+		case kind == kindName:
+			entry.Info.Versioned = true
 		case kind != kindValue:
 			return fmt.Errorf("%w: a record's kind is unknown", ErrDamaged)
 		}
@@ -124,8 +132,8 @@ func (d *decoder) start() (prefix string, err error) {
 		return "", err
 	case err != nil || string(opening[:len(magic)]) != magic:
 		return "", errors.New("this is not a backup that `rdram backup` wrote")
-	case version > format:
-		return "", fmt.Errorf("the backup has format %d, and this version of remotedram reads up to %d; upgrade it", version, format)
+	case version > formatWithVersions:
+		return "", fmt.Errorf("the backup has format %d, and this version of remotedram reads up to %d; upgrade it", version, formatWithVersions)
 	}
 	kind, start, err := d.record()
 	if err == nil && kind != kindStart {
@@ -182,17 +190,19 @@ func (d *decoder) record() (kind byte, entry kvstore.Entry, err error) {
 	return h.Kind, kvstore.Entry{Key: string(rest[:h.KeyLen]), Info: info}, nil
 }
 
-// value reads the size bytes that follow a record through buffer, passes each piece to use, and then verifies the
-// checksum. So use sees bytes that are not verified yet, and must not publish them.
-func (d *decoder) value(size int64, buffer []byte, use func(piece []byte, offset int64) error) error {
-	for offset := int64(0); offset < size; offset += int64(len(buffer)) {
-		piece := buffer[:min(size-offset, int64(len(buffer)))]
-		if err := d.fill(piece); err != nil {
-			return err
-		}
-		if err := use(piece, offset); err != nil {
-			return err
-		}
+// value passes use the size bytes that follow a record, and then verifies their checksum. So use sees bytes that are not
+// verified yet, and must not publish them. It must read them all, unless it fails.
+func (d *decoder) value(size int64, use func(io.Reader) error) error {
+	if err := use(io.LimitReader(d, size)); err != nil {
+		return err
 	}
 	return d.checksum()
+}
+
+// Read fills all of p.
+func (d *decoder) Read(p []byte) (int, error) {
+	if err := d.fill(p); err != nil {
+		return 0, err
+	}
+	return len(p), nil
 }

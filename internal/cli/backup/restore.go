@@ -8,12 +8,16 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/protocol/zarrkey"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// discard is the callback of [decoder.value] for a caller that does not need the pieces.
-func discard([]byte, int64) error { return nil }
+// discard is the callback of [decoder.value] for a caller that does not need the value.
+func discard(value io.Reader) error {
+	_, err := io.Copy(io.Discard, value)
+	return err
+}
 
 // Verify reads and checks a whole backup. It stores nothing, and needs no cluster.
 func Verify(r io.Reader) (Totals, error) { return scan(r, Options{}, func(string) {}) }
@@ -31,13 +35,25 @@ func DryRun(ctx context.Context, c *client.Client, from io.Reader, options Optio
 
 // scan reads a whole backup, and calls found with each key that a restore with these options would write.
 func scan(r io.Reader, options Options, found func(key string)) (totals Totals, err error) {
-	d, buffer := newDecoder(r), make([]byte, maxBatched)
+	d := newDecoder(r)
 	err = d.forEach(options, func(entry kvstore.Entry) error {
 		found(entry.Key)
-		totals.add(entry.Info.Size)
-		return d.value(entry.Info.Size, buffer, discard)
+		return d.skip(entry, &totals)
 	})
 	return totals, err
+}
+
+// skip reads past a value or a name, and counts it.
+func (d *decoder) skip(entry kvstore.Entry, totals *Totals) error {
+	if !entry.Info.Versioned {
+		totals.add(entry.Info.Size)
+		return d.value(entry.Info.Size, discard)
+	}
+	keep, err := d.readName(noSink{}, totals)
+	if keep > 0 {
+		totals.Names++
+	}
+	return err
 }
 
 // Options are the options of a restore.
@@ -98,7 +114,9 @@ func (r *restorer) restore(ctx context.Context, entry kvstore.Entry, ifAbsent bo
 	}
 	if ttl <= 0 {
 		r.Expired++
-		return r.value(info.Size, r.buffer, discard)
+		return r.skip(entry, new(Totals))
+	} else if info.Versioned {
+		return r.restoreName(ctx, entry, ttl, ifAbsent)
 	}
 	opts := []kvstore.WriteOption{kvstore.Meta(info.Meta), kvstore.TTL(ttl)}
 	if info.Pinned {
@@ -111,7 +129,11 @@ func (r *restorer) restore(ctx context.Context, entry kvstore.Entry, ifAbsent bo
 		return r.restoreLarge(ctx, entry.Key, info.Size, opts)
 	}
 	value := make([]byte, info.Size)
-	if err := r.value(info.Size, value, discard); err != nil {
+	err := r.value(info.Size, func(stored io.Reader) error {
+		_, err := io.ReadFull(stored, value)
+		return err
+	})
+	if err != nil {
 		return err
 	}
 	r.batch = append(r.batch, kvstore.Write{Key: entry.Key, Value: value, Options: opts})
@@ -145,20 +167,23 @@ func (r *restorer) count(key string, size int64, err error) error {
 	return nil
 }
 
-// restoreLarge streams a value into a reservation, and commits it only if its checksum matches. If the key exists and
+// restoreLarge streams a value to the nodes, and commits it only if its checksum matches. If the key exists and
 // is to be kept, it reads past the value.
 func (r *restorer) restoreLarge(ctx context.Context, key string, size int64, opts []kvstore.WriteOption) error {
-	reservation, err := r.client.Reserve(ctx, key, size, opts...)
+	w, err := r.client.NewWriter(ctx, key, append(opts, request.ExpectSize(size))...)
 	if err != nil {
 		if err := r.count(key, size, err); err != nil {
 			return err
 		}
-		return r.value(size, r.buffer, discard)
+		return r.value(size, discard)
 	}
-	defer reservation.Abort()
-	err = r.value(size, r.buffer, func(piece []byte, offset int64) error { return reservation.Fill(ctx, piece, offset) })
+	defer w.Abort()
+	err = r.value(size, func(value io.Reader) error {
+		_, err := io.CopyBuffer(w, value, r.buffer)
+		return err
+	})
 	if err == nil {
-		_, err = reservation.Commit(ctx)
+		_, err = w.Commit()
 	}
 	return r.count(key, size, err)
 }

@@ -19,7 +19,8 @@ const maxBatched, batchBytes, batchKeys = 256 << 10, 4 << 20, 1000
 
 // Totals counts what was backed up or restored.
 type Totals struct {
-	Keys, Bytes int64
+	// Keys and Bytes include the values in the versions of Names, each once however many versions share it.
+	Keys, Bytes, Names int64
 	// Expired and Existing count the keys that a restore skipped: because they had expired, or because they had a
 	// value and [Options.IfAbsent] was set.
 	Expired, Existing int64
@@ -35,16 +36,33 @@ type saver struct {
 	Totals
 	client *client.Client
 	buffer []byte
+	format uint32
 }
 
-// Save writes the keys with a prefix to w. It is not a snapshot: each value is consistent in itself, but keys that
+func newSaver(c *client.Client, w io.Writer, prefix string, format uint32) *saver {
+	return &saver{encoder: newEncoder(w, prefix, format), client: c, buffer: make([]byte, batchBytes), format: format}
+}
+
+// end completes the stream.
+func (s *saver) end() error {
+	s.record(kindEnd, kvstore.Entry{})
+	return s.out.Flush()
+}
+
+// Save writes the keys with a prefix to w. It is not a snapshot: each value and each version is consistent in itself, but keys that
 // change during the backup may be from different moments. If no key has the prefix, Save writes nothing and returns
 // [kvstore.ErrNotFound].
 //
 // Unless allowLoss is set, it refuses a Zarr array whose chunks may have been evicted. After a restore, the missing
 // chunks would silently read as the fill value.
 func Save(ctx context.Context, c *client.Client, prefix string, w io.Writer, allowLoss bool) (Totals, error) {
-	s := &saver{encoder: newEncoder(w, prefix), client: c, buffer: make([]byte, batchBytes)}
+	format := uint32(plainFormat)
+	if found, err := hasNames(ctx, c, prefix); err != nil {
+		return Totals{}, err
+	} else if found {
+		format = formatWithVersions
+	}
+	s := newSaver(c, w, prefix, format)
 	for q, more := (kvstore.Query{Prefix: prefix}), true; more; more = q.Start != "" {
 		page, err := c.List(ctx, q)
 		if err == nil && !allowLoss {
@@ -61,11 +79,10 @@ func Save(ctx context.Context, c *client.Client, prefix string, w io.Writer, all
 		q.Start = page.Next
 	}
 	// An empty backup is nearly always a mistyped prefix, and must not replace a good one.
-	if s.Keys == 0 {
+	if s.Keys+s.Names == 0 {
 		return s.Totals, fmt.Errorf("%w: no key starts with that prefix", kvstore.ErrNotFound)
 	}
-	s.record(kindEnd, kvstore.Entry{})
-	return s.Totals, s.out.Flush()
+	return s.Totals, s.end()
 }
 
 // refuseLossyArrays fails if entries include an array's metadata under a policy that evicts or expires keys. It allows
@@ -83,9 +100,14 @@ func refuseLossyArrays(ctx context.Context, c *client.Client, entries []kvstore.
 	return nil
 }
 
-// saveSome saves either one large value or a batch of small ones from the start of entries, and returns how many
+// saveSome saves one name, one large value or a batch of small ones from the start of entries, and returns how many
 // entries it consumed.
 func (s *saver) saveSome(ctx context.Context, entries []kvstore.Entry) (int, error) {
+	if entries[0].Info.Versioned && s.format == plainFormat {
+		return 1, nil // The name is newer than the backup.
+	} else if entries[0].Info.Versioned {
+		return 1, s.saveName(ctx, entries[0], nil)
+	}
 	if key := entries[0].Key; entries[0].Info.Size > maxBatched {
 		value, info, err := s.client.NewReader(ctx, key)
 		if err == nil {
@@ -96,7 +118,7 @@ func (s *saver) saveSome(ctx context.Context, entries []kvstore.Entry) (int, err
 	var batch []kvstore.Read
 	var size int64
 	for _, entry := range entries {
-		if entry.Info.Size > maxBatched || size >= batchBytes {
+		if entry.Info.Versioned || entry.Info.Size > maxBatched || size >= batchBytes {
 			break
 		}
 		batch = append(batch, kvstore.Read{Key: entry.Key})
@@ -119,7 +141,12 @@ func (s *saver) save(key string, info kvstore.Info, value io.Reader, err error) 
 	if err != nil {
 		return keyError(key, err)
 	}
-	s.record(kindValue, kvstore.Entry{Key: key, Info: info})
+	return s.saveValue(kindValue, key, info, value)
+}
+
+// saveValue writes a record that has a value.
+func (s *saver) saveValue(kind byte, key string, info kvstore.Info, value io.Reader) error {
+	s.record(kind, kvstore.Entry{Key: key, Info: info})
 	if _, err := io.CopyBuffer(s.encoder, value, s.buffer); err != nil {
 		return keyError(key, err)
 	}

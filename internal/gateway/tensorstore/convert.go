@@ -83,6 +83,8 @@ func statusOf(err error) error {
 		return status.Error(codes.OutOfRange, err.Error())
 	case errors.Is(err, kvstore.ErrFull), errors.Is(err, kvstore.ErrTooLarge):
 		return status.Error(codes.ResourceExhausted, err.Error())
+	case errors.Is(err, errors.ErrUnsupported):
+		return status.Error(codes.FailedPrecondition, err.Error())
 	case errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded):
 		return status.FromContextError(err).Err()
 	default:

@@ -32,6 +32,8 @@ func Assess(m *clustermap.Map, nodes []*proto.NodeStatus, refusals []string) *pr
 		quorum = quorum || node.GetLeased()
 		c.Keys += node.GetPrimaryKeys()
 		c.LostKeys += node.GetLostKeys()
+		c.StagedBytes += node.GetStagedBytes()
+		c.RetainedBytes += node.GetRetainedBytes()
 	}
 	c.Problems = append(c.Problems, memberProblems(m, c, byID)...)
 	problem := func(format string, args ...any) { c.Problems = append(c.Problems, fmt.Sprintf(format, args...)) }

@@ -98,6 +98,8 @@ func collectMemory(to sink, s *proto.NodeStatus) {
 	to.flag("memory_pinned", "Whether it is pinned.", memory.GetPinned())
 	to.gauge("held_bytes", "Memory in views, streams and reservations.", pool.GetHeldBytes())
 	to.gauge("quarantined_bytes", "Memory held by ended sessions whose clients are not fenced.", pool.GetQuarantinedBytes())
+	to.gauge("staged_bytes", "Pieces that writers have stored and not yet committed, as a primary.", s.GetStagedBytes())
+	to.gauge("retained_bytes", "Pieces of replaced values and dropped versions that readers have open, as a primary.", s.GetRetainedBytes())
 	to.counter("compacted_bytes", "Bytes moved to gather free memory.", pool.GetMovedBytes())
 }
 

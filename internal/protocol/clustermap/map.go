@@ -170,6 +170,12 @@ func (m *Map) PartitionOf(key string) int {
 	return int(number)
 }
 
+// PartitionOfBytes is [Map.PartitionOf] for a key that is not a string.
+func (m *Map) PartitionOfBytes(key []byte) int {
+	number, _ := bits.Mul64(xxh3.Hash(key), uint64(len(m.Partitions)))
+	return int(number)
+}
+
 // Index returns where a node is in Members, or where it would be inserted, and whether it is there.
 func (m *Map) Index(id NodeID) (int, bool) {
 	return slices.BinarySearchFunc(m.Members, id, func(member Member, id NodeID) int { return cmp.Compare(member.ID, id) })

@@ -39,7 +39,7 @@ var (
 			Epoch:    math.MaxUint64, Sequence: math.MaxUint64, Handle: math.MaxUint64,
 			WriteID: longAttempt.WriteID, Repair: Repair{Undo: longAttempt.WriteID, IsLost: true, Lost: generation},
 		},
-		&List{Prefix: "a", Start: "b", End: "c", Delimiter: "/", Limit: -1},
+		&List{Query: kvstore.Query{Prefix: "a", Start: "b", End: "c", Delimiter: "/", Limit: -1}, Scope: Leases},
 		&Grow{Handle: 1, Size: 2},
 		&Attach{Name: "w", Handle: 1, Size: 2},
 		&ReadAt{Handle: 1, Offset: 2, Size: 3},

@@ -28,6 +28,8 @@ var (
 		errors.Join(ErrDiskBehind, ErrBusy),
 		fmt.Sprintf("%v for now: its memory is taken by values that its disk has yet to save", kvstore.ErrFull),
 	}
+	// ErrLeaseEnded refuses a write whose [WriteOptions.Lease] is gone. The writer's pieces may have been collected.
+	ErrLeaseEnded = fmt.Errorf("%w: the writer was aborted, or out of reach for so long that its data was given up", kvstore.ErrUnavailable)
 	// ErrNotInMemory refuses a read with [ReadOptions.MemoryOnly] whose value is on the disk, or is being moved.
 	ErrNotInMemory = fmt.Errorf("%w: the value is not in memory", kvstore.ErrUnavailable)
 )
@@ -42,7 +44,7 @@ func (e RetryError) Unwrap() error { return ErrRetry }
 var kinds = []error{
 	nil, kvstore.ErrUnavailable, kvstore.ErrNotFound, kvstore.ErrConflict, kvstore.ErrOutOfRange,
 	kvstore.ErrTooLarge, kvstore.ErrFull, kvstore.ErrDenied, kvstore.ErrClosed, kvstore.ErrDataLost,
-	kvstore.ErrOutcomeUnknown, ErrRetry, ErrMoved, ErrDiskBehind, ErrNotInMemory, ErrBusy, ErrSpilling,
+	kvstore.ErrOutcomeUnknown, ErrRetry, ErrMoved, ErrDiskBehind, ErrNotInMemory, ErrBusy, ErrSpilling, ErrLeaseEnded,
 }
 
 // maxMessage is the most bytes of an error's text that a reply carries.

@@ -1,6 +1,7 @@
 package request
 
 import (
+	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -9,7 +10,7 @@ import (
 
 func codeKey(c *wire.Coder, key *string) {
 	wire.Bytes(c, key)
-	c.Require(len(*key) <= kvstore.MaxKeySize)
+	c.Require(len(*key) <= kvstore.MaxKeySize || isLongHiddenKey(*key))
 }
 
 func codeGeneration(c *wire.Coder, g *kvstore.Generation) {
@@ -46,6 +47,8 @@ func codeReadOptions(c *wire.Coder, o *ReadOptions) {
 	codeGeneration(c, &o.Match)
 	codeGeneration(c, &o.NoneMatch)
 	wire.Int(c, &o.Hold)
+	wire.Int(c, &o.Holder)
+	c.Bool(&o.AnyReplica)
 	c.Bool(&o.RequireNonEvictable)
 	c.Bool(&o.MemoryOnly)
 	c.Require(CheckRead("", o) == nil)
@@ -61,7 +64,20 @@ func codeWriteOptions(c *wire.Coder, o *WriteOptions) {
 	wire.Int(c, &o.TTL)
 	c.Bool(&o.Pinned)
 	c.Bool(&o.RequireNonEvictable)
-	c.Require(CheckWrite("", o) == nil)
+	if c.Has(o.Lease != nil) {
+		if c.Decoding() {
+			o.Lease = new(hidden.Name)
+		}
+		CodeName(c, o.Lease)
+	}
+	c.Require(o.TTL >= 0 && metaFits(o.Meta))
+}
+
+// CodeName codes the name of a hidden key. Stored values have this encoding too.
+func CodeName(c *wire.Coder, n *hidden.Name) {
+	wire.Enum(c, &n.Kind, hidden.Piece)
+	c.Array(n.ID[:])
+	c.Fixed(&n.Number)
 }
 
 func codeInfo(c *wire.Coder, info *kvstore.Info) {

@@ -1,6 +1,7 @@
 package request
 
 import (
+	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -214,7 +215,29 @@ func (r *Release) code(c wire.Coder) wire.Coder {
 }
 
 // List asks for one page of a node's keys. Its reply has the entries in Data, and sets Next and Served.
-type List kvstore.Query
+type List struct {
+	kvstore.Query
+	Scope Scope
+}
+
+// Scope says which keys a [List] is about.
+type Scope uint8
+
+// The scopes. Those of hidden keys include the keys that have expired but are not deleted yet, and the keys that are lost.
+// The latter have no generation.
+const (
+	VisibleKeys Scope = iota
+	HiddenKeys
+	Leases
+)
+
+// Has reports whether a key is in the scope.
+func (s Scope) Has(key string) bool {
+	if !hidden.Is(key) {
+		return s == VisibleKeys
+	}
+	return s == HiddenKeys || s == Leases && hidden.NameOf(key).Kind.IsLease()
+}
 
 func (*List) op() op { return opList }
 
@@ -223,6 +246,7 @@ func (r *List) code(c wire.Coder) wire.Coder {
 		wire.Bytes(&c, s)
 	}
 	wire.Int(&c, &r.Limit)
+	wire.Enum(&c, &r.Scope, Leases)
 	c.Require(r.Check() == nil)
 	return c
 }

@@ -66,7 +66,7 @@ func (r *Replicate) code(c wire.Coder) wire.Coder {
 	}
 	codeKey(&c, &r.Key)
 	codeInfo(&c, &r.Info)
-	c.Require(len(r.Info.Meta) <= kvstore.MaxMetaSize)
+	c.Require(metaFits(r.Info.Meta))
 	wire.Bytes(&c, &r.Value)
 	return c
 }

@@ -31,6 +31,10 @@ type ReadOptions struct {
 	NoneMatch kvstore.Generation
 	// Hold is the duration of [kvstore.Hold], or 0.
 	Hold time.Duration
+	// Holder, if not 0, names the hold. It then replaces the earlier hold of that name, and so can also shorten it.
+	Holder uint64
+	// AnyReplica lets a backup answer. It is only for a key that never changes, and a backup's "not found" means nothing.
+	AnyReplica bool
 	// RequireNonEvictable is set by [NonEvictableRead].
 	RequireNonEvictable bool
 	// MemoryOnly has the node refuse a read that needs its disk.

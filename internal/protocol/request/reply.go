@@ -19,6 +19,8 @@ type Reply struct {
 	Addr uint64
 	// Relayed says that a new reservation is passed on to the backups as it is filled.
 	Relayed bool
+	// EndedCompound says that a write has replaced or deleted a compound value, whose hidden keys may now be garbage.
+	EndedCompound bool
 	// ReplyID, if not 0, says that this is no reply yet. The frame is still waiting, and a [Collect] gets its replies.
 	ReplyID uint64
 	// Next is where a listing goes on, and Served is the set of partitions that the listing covers.
@@ -49,9 +51,10 @@ func (r *Reply) code(c *wire.Coder) {
 		return
 	}
 	codeInfo(c, &r.Info)
-	if c.Has(r.Addr|r.ReplyID|r.MapVersion|r.SavedChanges != 0 || r.Relayed || r.Next != "" || len(r.Served) > 0) {
+	if c.Has(r.Addr|r.ReplyID|r.MapVersion|r.SavedChanges != 0 || r.Relayed || r.EndedCompound || r.Next != "" || len(r.Served) > 0) {
 		c.Uints(&r.Addr, &r.ReplyID, &r.MapVersion, &r.SavedChanges)
 		c.Bool(&r.Relayed)
+		c.Bool(&r.EndedCompound)
 		wire.Bytes(c, &r.Next)
 		wire.Bytes(c, &r.Served)
 	}

@@ -18,7 +18,7 @@ import (
 )
 
 // Version is the version of the frames. A node refuses a session whose client has another.
-const Version = 8
+const Version = 9
 
 // Overhead is the most bytes that one request or reply takes beyond its value. A [List] and its reply take up to
 // three times as much.

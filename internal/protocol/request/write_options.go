@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/internal/base/option"
+	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -33,6 +34,10 @@ type WriteOptions struct {
 	TTL time.Duration
 	// Pinned is set by [kvstore.Pinned], and RequireNonEvictable by [NonEvictableWrite].
 	Pinned, RequireNonEvictable bool
+	// Lease, if not nil, names a lease of the key's owner. The write fails with [ErrLeaseEnded] unless that lease exists.
+	Lease *hidden.Name
+	// Whole is set by [kvstore.Whole]. Only the client needs it, so it is not sent.
+	Whole bool
 }
 
 func writeFields(o *kvstore.WriteOption) *option.WriteFields {
@@ -55,6 +60,8 @@ func NewWriteOptions(options ...kvstore.WriteOption) WriteOptions {
 			w.TTL = cmp.Or(o.TTL, -1)
 		case option.Pinned:
 			w.Pinned = true
+		case option.Whole:
+			w.Whole = true
 		case option.NonEvictableWrite:
 			w.RequireNonEvictable = true
 		}
@@ -62,10 +69,10 @@ func NewWriteOptions(options ...kvstore.WriteOption) WriteOptions {
 	return w
 }
 
-// IsZero reports whether no field is set.
+// IsZero reports whether no field is set that a node needs.
 func (w *WriteOptions) IsZero() bool {
 	return w.Condition == ConditionNone && w.Generation == kvstore.Generation{} && len(w.Meta) == 0 &&
-		w.TTL == 0 && !w.Pinned && !w.RequireNonEvictable
+		w.TTL == 0 && !w.Pinned && !w.RequireNonEvictable && w.Lease == nil
 }
 
 // Allows reports whether the condition holds for a key whose generation is
@@ -106,6 +113,22 @@ func SrcMemory(options []kvstore.WriteOption) (t kvstore.MemoryType) {
 		}
 	}
 	return t
+}
+
+// ExpectSize tells a stream how long its value will be. It can then refuse a value that cannot fit before any byte is
+// sent. The value may still turn out to have another length.
+func ExpectSize(size int64) kvstore.WriteOption {
+	return kvstore.WriteOption(option.Hide(option.WriteFields{Kind: option.ExpectedSize, Size: size}))
+}
+
+// ExpectedSize returns the size of [ExpectSize], or 0.
+func ExpectedSize(options []kvstore.WriteOption) (size int64) {
+	for i := range options {
+		if o := writeFields(&options[i]); o.Kind == option.ExpectedSize {
+			size = o.Size
+		}
+	}
+	return size
 }
 
 // WithAttempt is the option of a put that a node forwards for a client. The put keeps that client's identity for the

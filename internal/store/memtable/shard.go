@@ -3,6 +3,7 @@ package memtable
 import (
 	"sync/atomic"
 
+	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/protocol/layout"
 	"github.com/remotedram/remotedram/internal/store/alloc"
 	"github.com/remotedram/remotedram/kvstore"
@@ -79,6 +80,7 @@ func (s *shard) describe(record uint64, info *kvstore.Info) {
 func (s *shard) summarize(record uint64, summary *Summary) {
 	r := s.table.record(record)
 	s.describe(record, &summary.Info)
+	summary.Compound = hidden.HasTrailer(summary.Meta)
 	summary.Meta, summary.Payload, summary.Saved = nil, int64(r.Payload()), r.Use().Notes&savedBit != 0
 }
 

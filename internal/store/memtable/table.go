@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/protocol/layout"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store/alloc"
@@ -151,11 +152,13 @@ type Summary struct {
 	Payload int64
 	// Saved is whether the disk has the value. Only [Table.Stat] and [Table.Victims] set it.
 	Saved bool
+	// Compound is whether the value has hidden keys.
+	Compound bool
 }
 
 // Summarize describes a value that need not be resident.
 func Summarize(key string, info *kvstore.Info) Summary {
-	s := Summary{Info: *info, Payload: request.Payload(key, info)}
+	s := Summary{Info: *info, Payload: request.Payload(key, info), Compound: hidden.HasTrailer(info.Meta)}
 	s.Meta = nil
 	return s
 }

@@ -8,7 +8,8 @@
 // What concerns all keys, such as a new map, takes the locks of all stripes in order. Tally.mu comes after them. It guards
 // the bytes of one quota, and only a write that changes those takes it.
 //
-// ledger.go keeps the counts, limit.go enforces the quotas, and counts.go answers questions about both.
+// ledger.go keeps the counts, limit.go enforces the quotas, and counts.go answers questions about both. owners.go tracks
+// the compound values that have keys here.
 package quota
 
 import (
@@ -22,6 +23,7 @@ import (
 
 	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/store/memtable"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -32,11 +34,12 @@ type Ledger struct {
 	// view changes only under the locks of all stripes.
 	view    atomic.Pointer[view]
 	stripes [stripeCount]stripe
+	owners  owners
 }
 
 // NewLedger returns a ledger that has no map yet.
 func NewLedger() *Ledger {
-	l := new(Ledger)
+	l := &Ledger{owners: owners{byOwner: map[string]*ownerState{}}}
 	l.view.Store(new(view))
 	return l
 }
@@ -97,6 +100,8 @@ type Count struct {
 	Keys, Bytes int64
 	// Digest is the sum of their [Fingerprint]s, so it is the same for two copies that have the same writes.
 	Digest uint64
+	// Hidden is how many of the keys are hidden ones.
+	Hidden int64
 }
 
 // Add adds other to c.
@@ -104,6 +109,7 @@ func (c *Count) Add(other Count) {
 	c.Keys += other.Keys
 	c.Bytes += other.Bytes
 	c.Digest += other.Digest
+	c.Hidden += other.Hidden
 }
 
 // Fingerprint stands for one write in a digest, and is 0 for none. A generation is never reused, not even for another
@@ -151,7 +157,7 @@ type share struct {
 	asPrimary Count
 	// unpinnedBytes is about how much memory the keys take that were not written as pinned. It may be read without a lock.
 	unpinnedBytes atomic.Int64
-	_             [cacheLine - 32]byte
+	_             [cacheLine - 40]byte
 }
 
 // unpinnedBytes returns the sum of the shares'.
@@ -174,6 +180,7 @@ func unpinnedBytes(s *memtable.Summary) int64 {
 
 // Entry is the right to count a change of one key. While it lasts, no count of a page of keys begins or ends.
 type Entry struct {
+	ledger    *Ledger
 	stripe    *stripe
 	view      *view
 	partition int
@@ -187,7 +194,7 @@ func (l *Ledger) Lock(key string) Entry {
 		s := &l.stripes[partition%stripeCount]
 		s.mu.Lock()
 		if l.view.Load() == v {
-			return Entry{s, v, partition}
+			return Entry{l, s, v, partition}
 		}
 		s.mu.Unlock()
 	}
@@ -203,16 +210,22 @@ func (e Entry) Account(key string, old, next *memtable.Summary, promise *Promise
 	}
 	for i := range e.view.policies {
 		if p := &e.view.policies[i]; strings.HasPrefix(key, p.Prefix) && (p.tally.counted.Load() || key < p.tally.countedUpTo) {
-			e.view.add(p, e.partition, old, next, promise)
+			e.ledger.add(e.view, p, key, e.partition, old, next, promise)
 		}
 	}
 	promise.Release()
 }
 
-// add needs the lock of the partition's stripe.
-func (v *view) add(p *policy, partition int, old, next *memtable.Summary, promise *Promise) {
+// add counts a key's change in one policy's tally. It needs the lock of the partition's stripe.
+func (l *Ledger) add(v *view, p *policy, key string, partition int, old, next *memtable.Summary, promise *Promise) {
 	t := p.tally
-	change := Count{next.Keys() - old.Keys(), next.Payload - old.Payload, Fingerprint(next.Generation) - Fingerprint(old.Generation)}
+	change := Count{Keys: next.Keys() - old.Keys(), Bytes: next.Payload - old.Payload, Digest: Fingerprint(next.Generation) - Fingerprint(old.Generation)}
+	if hidden.Is(key) {
+		change.Hidden = change.Keys
+		if p.Prefix == "" { // This tally sees each change once.
+			l.owners.account(key, change)
+		}
+	}
 	t.partitions[partition].Add(change)
 	share := &t.shares[partition%stripeCount]
 	if bytes := unpinnedBytes(next) - unpinnedBytes(old); bytes != 0 {
@@ -344,13 +357,13 @@ func (l *Ledger) countPage(v *view, p *policy, page kvstore.Page) {
 		partition := v.partitionOf(e.Key)
 		if _, stale := l.stripes[partition%stripeCount].changed[e.Key]; !stale {
 			listed := memtable.Summarize(e.Key, &e.Info)
-			v.add(p, partition, &none, &listed, new(Promise))
+			l.add(v, p, e.Key, partition, &none, &listed, new(Promise))
 		}
 	}
 	for i := range l.stripes {
 		for key, now := range l.stripes[i].changed {
 			if strings.HasPrefix(key, t.Prefix) && key >= t.countedUpTo && (key < page.Next || page.Next == "") {
-				v.add(p, v.partitionOf(key), &none, &now, new(Promise))
+				l.add(v, p, key, v.partitionOf(key), &none, &now, new(Promise))
 			}
 		}
 	}

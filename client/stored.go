@@ -1,0 +1,215 @@
+package client
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"math/rand/v2"
+	"slices"
+
+	"github.com/remotedram/remotedram/internal/base/host"
+	"github.com/remotedram/remotedram/internal/compound"
+	"github.com/remotedram/remotedram/internal/nodeconn"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/transport"
+	"github.com/remotedram/remotedram/internal/transport/device"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+// Stored returns the client's access to keys as they are stored. It is for this module's own packages, and may change
+// in any release.
+func (c *Client) Stored() compound.Store { return (*storedKeys)(c) }
+
+// storedKeys implements [compound.Store]. It runs the same protocols as a Client's own methods, without their checks of a
+// user's keys, and tells the observer nothing.
+type storedKeys Client
+
+func (c *storedKeys) Read(ctx context.Context, batch []compound.Read) (first error) {
+	var failure error
+	for items := range slices.Chunk(batch, groupSize) {
+		g := newReadGroup(len(items))
+		for i := range items {
+			g.reads[i].readRequest = requestOf(&items[i])
+			g.reads[i].start(c.dialer)
+		}
+		if failure == nil {
+			g.tryAnyReplica(ctx, c.router.current.Load())
+			failure = endsBatch(g.run(ctx, &c.router))
+		} else {
+			g.fail(failure)
+		}
+		for i := range items {
+			r := &g.reads[i]
+			items[i].Value, items[i].Info, items[i].Err = r.value, r.info, r.err
+			first = cmp.Or(first, r.err)
+		}
+		g.recycle()
+	}
+	return first
+}
+
+func requestOf(r *compound.Read) readRequest {
+	req := readRequest{key: r.Key, options: r.Options, memory: r.Memory, asStored: true}
+	switch {
+	case r.InfoOnly:
+		req.into = intoNothing
+	case len(r.Parts) == 0:
+		req.into = intoNew
+	case len(r.Parts) == 1:
+		// Unlike a read into parts, this can be a bulk call.
+		req.into, req.dst = intoDst, r.Parts[0].Buf
+		req.options.Extent, req.options.Offset, req.options.Length = request.ExtentRange, r.Parts[0].Offset, int64(len(req.dst))
+	default:
+		req.into, req.parts = intoParts, r.Parts
+	}
+	return req
+}
+
+// tryAnyReplica makes one try at the reads that any replica may answer, and leaves those that fail to their primaries.
+//
+// One call reads from the replicas of one rank, such as all first backups, since a writer spreads the pieces evenly over
+// the nodes of each rank. Calls choose their ranks at random, so many readers use all replicas.
+func (g *readGroup) tryAnyReplica(ctx context.Context, r *routes) {
+	if r.m == nil || r.gone != nil {
+		return
+	}
+	choice := rand.Int()
+	byNode := map[*nodeconn.Conn][]*read{}
+	for i := range g.reads {
+		if one := &g.reads[i]; one.options.AnyReplica && !one.done {
+			one.partition, one.mustAsk = r.partitionOf(one.key), false
+			conn := r.chooseReplica(one.partition, choice)
+			byNode[conn] = append(byNode[conn], one)
+		}
+	}
+	delete(byNode, nil)
+	conns := slices.Collect(maps.Keys(byNode))
+	_ = onEach(ctx, conns, func(i int, s *nodeconn.Session) error {
+		return readFrom(ctx, s, byNode[conns[i]], new([]transport.Piece))
+	})
+	for _, reads := range byNode {
+		for _, one := range reads {
+			one.done = one.done && one.err == nil
+		}
+	}
+	for i := range g.reads {
+		g.reads[i].options.AnyReplica = false
+	}
+}
+
+// chooseReplica returns the connection to one of a partition's replicas that are up, or nil. It prefers those on this host.
+func (r *routes) chooseReplica(partition, choice int) *nodeconn.Conn {
+	var up, near []*nodeconn.Conn
+	for _, id := range r.m.Partitions[partition].Replicas {
+		if conn := r.nodes[id]; conn != nil && r.m.Member(id).Host == host.ID() {
+			near = append(near, conn)
+		} else if conn != nil {
+			up = append(up, conn)
+		}
+	}
+	if len(near) > 0 {
+		up = near
+	} else if len(up) == 0 {
+		return nil
+	}
+	return up[choice%len(up)]
+}
+
+func (c *storedKeys) Write(ctx context.Context, batch []compound.Write) (first error) {
+	var failure error
+	for items := range slices.Chunk(batch, groupSize) {
+		writes := make([]write, len(items))
+		for i := range items {
+			item, w := &items[i], &writes[i]
+			w.Key, w.Options, w.memory = item.Key, item.Options, item.Memory
+			if item.Delete {
+				w.op = opDelete
+			}
+			w.setParts(c.dialer, item.Parts)
+			if failure != nil {
+				w.finish(failure)
+			}
+		}
+		if failure == nil {
+			failure = c.writes.writeGroup(ctx, writes)
+		}
+		for i := range items {
+			items[i].Generation, items[i].Err = writes[i].generation, writes[i].err
+			first = cmp.Or(first, writes[i].err)
+		}
+	}
+	return first
+}
+
+func (c *storedKeys) List(ctx context.Context, req request.List) (kvstore.Page, error) {
+	return listAllNodes(ctx, &c.router, &req)
+}
+
+func (c *storedKeys) ListBeside(ctx context.Context, key string, req request.List) (page kvstore.Page, _ error) {
+	err := c.router.withRoutes(ctx, func(r *routes) error {
+		partition := r.partitionOf(key)
+		return r.onPrimary(ctx, partition, func(s *nodeconn.Session) (err error) {
+			var served clustermap.Set
+			page, served, err = listNode(ctx, s, &req)
+			if err == nil && !served.Has(partition) {
+				return request.ErrMoved
+			}
+			return err
+		})
+	})
+	return page, err
+}
+
+func (c *storedKeys) Sync(ctx context.Context, key string) error {
+	return c.router.withRoutes(ctx, func(r *routes) error {
+		partition := r.partitionOf(key)
+		if _, err := r.primary(partition); err != nil {
+			return err
+		}
+		var durable []*nodeconn.Conn
+		for _, id := range r.m.Partitions[partition].Replicas {
+			if r.nodes[id] != nil && r.m.Member(id).Durable {
+				durable = append(durable, r.nodes[id])
+			}
+		}
+		return onEach(ctx, durable, func(_ int, s *nodeconn.Session) error {
+			_, err := s.Do(ctx, new(request.Flush), 0)
+			return err
+		})
+	})
+}
+
+func (c *storedKeys) Map(ctx context.Context) (m *clustermap.Map, _ error) {
+	err := c.router.withRoutes(ctx, func(r *routes) error {
+		m = r.m
+		if m == nil {
+			return errForming
+		}
+		return nil
+	})
+	return m, err
+}
+
+func (c *storedKeys) PieceSize(ctx context.Context, key string) (int64, error) {
+	sizes, err := (*Client)(c).stripeSizesOf(ctx, key)
+	return sizes.piece, err
+}
+
+func (c *storedKeys) Locate(buffer []byte, stated kvstore.MemoryType) (compound.Memory, error) {
+	d, err := c.dialer.Locate(buffer, stated)
+	return deviceMemory{d}, err
+}
+
+func (c *storedKeys) Alive() context.Context { return c.router.alive }
+
+// deviceMemory implements [compound.Memory]. Its Device is nil for the host.
+type deviceMemory struct{ *device.Device }
+
+func (m deviceMemory) Drain(dst, src []byte) error {
+	if m.Device == nil {
+		copy(dst, src)
+		return nil
+	}
+	return m.Copy(src[:len(dst)], dst, false)
+}

@@ -1,0 +1,121 @@
+package compound
+
+import (
+	"context"
+	"errors"
+
+	"github.com/remotedram/remotedram/internal/protocol/hidden"
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/kvstore"
+)
+
+// Put is the write of one striped value. Its Upload stores the pieces. It must be ended with [Put.Commit] or [Put.Abort].
+type Put struct {
+	*Upload
+	lease *Lease
+	// options are the user's.
+	options request.WriteOptions
+	ended   bool
+}
+
+// BeginPut starts a striped value. size is its length, as far as that is known. It checks what it can of the write, to save
+// a transfer that would be in vain.
+func BeginPut(ctx context.Context, s Store, key string, options request.WriteOptions, size int64) (*Put, error) {
+	m, err := s.Map(ctx)
+	if err != nil {
+		return nil, err
+	} else if err := checkRoom(m, key, size); err != nil {
+		return nil, err
+	} else if err := checkCondition(ctx, s, key, &options); err != nil {
+		return nil, err
+	}
+	lease, err := takeLease(ctx, s, key, hidden.UploadLease, terms{})
+	if err != nil {
+		return nil, err
+	}
+	u, err := newUpload(ctx, s, key, lease.name.ID, options.Pinned)
+	if err != nil {
+		lease.Release()
+		return nil, err
+	}
+	u.options.RequireNonEvictable = options.RequireNonEvictable
+	if m.Policies.Of(key).Cache && !options.Pinned {
+		u.holds = lease
+	}
+	return &Put{Upload: u, lease: lease, options: options}, nil
+}
+
+func checkCondition(ctx context.Context, s Store, key string, options *request.WriteOptions) error {
+	if options.Condition == request.ConditionNone {
+		return nil
+	}
+	old, err := statOwner(ctx, s, key)
+	if err != nil && !errors.Is(err, kvstore.ErrNotFound) {
+		return err
+	} else if !options.Allows(old.Generation) {
+		return kvstore.ErrConflict
+	}
+	return nil
+}
+
+// Commit makes the pieces of a layout the key's value, and frees those of the value that it replaces.
+func (p *Put) Commit(ctx context.Context, l Layout) (kvstore.Generation, error) {
+	defer p.Abort()
+	if err := p.lease.holdAll(ctx, p.lease.ttl); err != nil {
+		return kvstore.Generation{}, asEviction(err)
+	}
+	w := Write{Key: p.owner, Options: p.options, Parts: [][]byte{encode(l.code)}, Memory: kvstore.MemoryHost}
+	w.Options.Meta, w.Options.Lease = hidden.WithTrailer(p.options.Meta, hidden.Striped, l.Size), &p.lease.name
+	return writeOne(ctx, p.store, w)
+}
+
+// Abort ends the write, and frees whichever pieces the key does not name then. It may be repeated.
+func (p *Put) Abort() {
+	if p.ended {
+		return
+	}
+	p.ended = true
+	p.lease.Release()
+	if p.used.Load() {
+		CleanUp(p.store, p.owner)
+	}
+}
+
+// PieceSize returns the length of each piece but the last.
+func (p *Put) PieceSize() int64 { return p.pieceSize }
+
+// ReservePiece is for a caller that stores the pieces itself. It passes reserve new keys, each with the options to write it
+// with, until one finds room for size bytes.
+func (p *Put) ReservePiece(ctx context.Context, size int64, reserve func(key string, options request.WriteOptions) error) error {
+	m, err := p.store.Map(ctx)
+	if err != nil {
+		return err
+	}
+	p.used.Store(true)
+	for range movesFor(m) {
+		key := p.place(m, hidden.Piece, size)
+		err = reserve(key, p.Upload.options)
+		if !errors.Is(err, kvstore.ErrFull) || errors.Is(err, request.ErrBusy) {
+			break
+		}
+		p.placer.refused(m, key, size)
+	}
+	return err
+}
+
+// CommitReserved is [Put.Commit] for the pieces of [Put.ReservePiece], whose keys are in order. commit stores one of them.
+func (p *Put) CommitReserved(ctx context.Context, size int64, keys []string, commit func(piece int) error) (kvstore.Generation, error) {
+	defer p.Abort()
+	l := Layout{Size: size, PieceSize: p.pieceSize, ID: p.id}
+	for piece, key := range keys {
+		err := withoutDoubt(ctx, commit(piece))
+		if err == nil && p.holds != nil {
+			err = asEviction(p.holds.hold(ctx, []string{key}))
+		}
+		if err != nil {
+			return kvstore.Generation{}, err
+		}
+		l.Numbers = append(l.Numbers, hidden.NameOf(key).Number)
+	}
+	return p.Commit(ctx, l)
+}
