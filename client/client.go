@@ -25,6 +25,8 @@ type Client struct {
 	writes   writeProtocol
 	// stripeAbove is that of [WithStripesAbove], or 0. No value of up to neverStriped bytes is striped.
 	stripeAbove, neverStriped int64
+	// leases has, as keys, a pointer to the function that releases each open lease.
+	leases sync.Map
 
 	// stop ends router.alive, and with it the follower's goroutine, which following waits for.
 	stop      context.CancelFunc
@@ -72,6 +74,7 @@ func Dial(ctx context.Context, addresses string, opts ...Option) (*Client, error
 // Close ends the connection. Calls under way, and later ones, fail with
 // [kvstore.ErrClosed]. Views and buffers stay valid until they are released.
 func (c *Client) Close() error {
+	(*storedKeys)(c).releaseLeases()
 	c.stop()
 	c.dialer.Close()
 	c.following.Wait()

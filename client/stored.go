@@ -6,6 +6,7 @@ import (
 	"maps"
 	"math/rand/v2"
 	"slices"
+	"sync"
 
 	"github.com/remotedram/remotedram/internal/base/host"
 	"github.com/remotedram/remotedram/internal/compound"
@@ -202,6 +203,20 @@ func (c *storedKeys) Locate(buffer []byte, stated kvstore.MemoryType) (compound.
 }
 
 func (c *storedKeys) Alive() context.Context { return c.router.alive }
+
+func (c *storedKeys) BeforeClose(release func()) (forget func()) {
+	c.leases.Store(&release, nil)
+	return func() { c.leases.Delete(&release) }
+}
+
+// releaseLeases ends the leases of all that is still open, so that the nodes need not wait for them to expire.
+func (c *storedKeys) releaseLeases() {
+	var releasing sync.WaitGroup
+	for release := range c.leases.Range {
+		releasing.Go(*release.(*func()))
+	}
+	releasing.Wait()
+}
 
 // deviceMemory implements [compound.Memory]. Its Device is nil for the host.
 type deviceMemory struct{ *device.Device }

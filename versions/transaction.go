@@ -21,6 +21,7 @@ import (
 // time, but it is given up if its process is out of reach for half a minute. Defer Abort.
 type Transaction struct {
 	Reader
+	client      *client.Client
 	draft       *compound.Draft
 	generations request.Generations
 	// calls is held for reading during each write, so that none is half done when the transaction ends.
@@ -32,6 +33,8 @@ type BeginOptions struct {
 	// AllowLoss lets the name's policy evict and expire its versions, which are otherwise pinned and never expire. A key whose
 	// value has been evicted gives [kvstore.ErrDataLost].
 	AllowLoss bool
+	// ReplaceValue lets the commit replace a plain value that the name's key has. Begin otherwise refuses such a name.
+	ReplaceValue bool
 }
 
 // Begin starts a transaction on a name, which need not exist. ctx bounds only the call.
@@ -39,7 +42,7 @@ func Begin(ctx context.Context, c *client.Client, name string, options BeginOpti
 	if err := checkName(name); err != nil {
 		return nil, err
 	}
-	draft, err := compound.Begin(ctx, c.Stored(), name, options.AllowLoss)
+	draft, err := compound.Begin(ctx, c.Stored(), name, compound.Options(options))
 	if err != nil {
 		return nil, err
 	}
@@ -61,7 +64,7 @@ func Join(ctx context.Context, c *client.Client, name string, id ID) (*Transacti
 }
 
 func newTransaction(c *client.Client, name string, draft *compound.Draft) *Transaction {
-	t := &Transaction{draft: draft, generations: request.Generations{Incarnation: rand.Uint64()}}
+	t := &Transaction{client: c, draft: draft, generations: request.Generations{Incarnation: rand.Uint64()}}
 	t.init(c.Stored(), name, draft.Tree, draft.Base.Root.Name)
 	return t
 }
@@ -131,6 +134,9 @@ type CommitOptions struct {
 	Tags []string
 	// Meta is up to [kvstore.MaxMetaSize] bytes to keep with the version, such as a message.
 	Meta []byte
+	// FlushFirst calls [client.Client.Flush] just before the version appears. So no crash can leave the name with a version whose
+	// values have not reached the data folders. Flush again afterwards to know that the version itself has.
+	FlushFirst bool
 }
 
 func (o *CommitOptions) check() error {
@@ -161,7 +167,11 @@ func (t *Transaction) Commit(ctx context.Context, options CommitOptions) (Versio
 	} else if !t.end() {
 		return Version{}, kvstore.ErrClosed
 	}
-	v, err := t.draft.Commit(ctx, t.staged.all(), compound.CommitOptions(options))
+	stored := compound.CommitOptions{Keep: options.Keep, Tags: options.Tags, Meta: options.Meta}
+	if options.FlushFirst {
+		stored.BeforeHead = t.client.Flush
+	}
+	v, err := t.draft.Commit(ctx, t.staged.all(), stored)
 	if err != nil {
 		return Version{}, err
 	}

@@ -149,7 +149,38 @@ func (t *Transaction) write(ctx context.Context, writes []write, store func(cont
 			w.err = cmp.Or(w.err, errLifetime)
 		}
 	}
+	checked := slices.Clone(writes)
 	store(ctx, writes)
+	if len(writes) == 1 || !slices.ContainsFunc(writes, func(w write) bool { return errors.Is(w.err, kvstore.ErrFull) }) {
+		return t.stageAll(ctx, writes)
+	}
+	// The values may fit one at a time, since each frees the one that it replaces.
+	var full error
+	t.discard(ctx, writes)
+	copy(writes, checked)
+	for i := range writes {
+		writes[i].err = cmp.Or(writes[i].err, full)
+		store(ctx, writes[i:i+1])
+		err := t.stageAll(ctx, writes[i:i+1])
+		if errors.Is(err, kvstore.ErrFull) {
+			full = err
+		}
+		first = cmp.Or(first, err)
+	}
+	return first
+}
+
+// discard frees the values that writes have stored.
+func (t *Transaction) discard(ctx context.Context, writes []write) {
+	layouts := make([]compound.Layout, len(writes))
+	for i := range writes {
+		layouts[i] = writes[i].Layout
+	}
+	t.draft.Discard(ctx, layouts)
+}
+
+// stageAll stages the writes that have no error, and frees the values that those replace or that fail. It returns the first error.
+func (t *Transaction) stageAll(ctx context.Context, writes []write) (first error) {
 	var unused []compound.Layout
 	for i := range writes {
 		w := &writes[i]

@@ -195,7 +195,7 @@ enum {
   /* key, the version. Gives the handle of a snapshot, which sees just that version until its release. Sets result.count
    * to the version's number, and result.generation to the ID of the transaction that made it. */
   RDRAM_OPEN_VERSION = 19,
-  /* key, RDRAM_ALLOW_LOSS. Gives the handle of a transaction on the latest version, whose number is result.count. Its ID is
+  /* key, flags. Gives the handle of a transaction on the latest version, whose number is result.count. Its ID is
    * result.generation. With RDRAM_IF_MATCH it joins the transaction of another process, whose ID is if_match. */
   RDRAM_BEGIN = 20,
   /* Run on a transaction that has joined. Ends it, and gives a handle, and as result.data its changes. */
@@ -253,8 +253,11 @@ enum {
   RDRAM_WHOLE = 1 << 9,         /* Do not stripe a long value across the nodes, so that it can be viewed. */
   /* A flag of RDRAM_VIEW. */
   RDRAM_MAY_COPY = 1 << 10,     /* Give a copy of a striped value. */
-  /* A flag of RDRAM_BEGIN. */
-  RDRAM_ALLOW_LOSS = 1 << 11    /* Let the name's policy evict and expire its versions. */
+  /* Flags of RDRAM_BEGIN. */
+  RDRAM_ALLOW_LOSS = 1 << 11,   /* Let the name's policy evict and expire its versions. */
+  RDRAM_REPLACE_VALUE = 1 << 12, /* Let the commit replace a plain value that the name's key has. */
+  /* A flag of RDRAM_COMMIT_VERSION. */
+  RDRAM_FLUSH_FIRST = 1 << 13   /* Flush just before the version appears, so that no crash leaves it without its values. */
 };
 
 /* Where an op's data or parts lie. With AUTO the library asks UCX. Memory that UCX does not know

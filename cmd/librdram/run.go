@@ -69,10 +69,10 @@ var verbs = map[C.uint32_t]verb{
 	C.RDRAM_COPY:         {fields: usesKey | usesData, flags: C.RDRAM_LASTING, single: onClient(copyKey)},
 
 	C.RDRAM_OPEN_VERSION:      {fields: usesKey | usesData | usesOffset, single: onClient(openVersion)},
-	C.RDRAM_BEGIN:             {fields: usesKey, flags: C.RDRAM_IF_MATCH | C.RDRAM_ALLOW_LOSS, single: onClient(begin)},
+	C.RDRAM_BEGIN:             {fields: usesKey, flags: C.RDRAM_IF_MATCH | C.RDRAM_ALLOW_LOSS | C.RDRAM_REPLACE_VALUE, single: onClient(begin)},
 	C.RDRAM_HAND_OVER:         {single: onTransaction((*transaction).handOver)},
 	C.RDRAM_MERGE:             {fields: usesData, single: onTransaction((*transaction).merge)},
-	C.RDRAM_COMMIT_VERSION:    {fields: usesData | usesMeta | usesLength, single: onTransaction((*transaction).commitVersion)},
+	C.RDRAM_COMMIT_VERSION:    {fields: usesData | usesMeta | usesLength, flags: C.RDRAM_FLUSH_FIRST, single: onTransaction((*transaction).commitVersion)},
 	C.RDRAM_LIST_VERSIONS:     {fields: usesKey, single: onClient(listVersions)},
 	C.RDRAM_WAIT_VERSION:      {fields: usesKey | usesOffset, single: onClient(waitVersion)},
 	C.RDRAM_TAG:               {fields: usesKey | usesData | usesOffset, single: onClient(tag)},

@@ -83,10 +83,13 @@ var errFailedWrite = fmt.Errorf("a write of the transaction has failed, so it ca
 
 func begin(ctx context.Context, c *client.Client, o *op) (err error) {
 	t := new(transaction)
-	if o.has(C.RDRAM_IF_MATCH) {
+	if o.has(C.RDRAM_IF_MATCH) && o.has(C.RDRAM_ALLOW_LOSS|C.RDRAM_REPLACE_VALUE) {
+		return invalid("only the writer that begins a transaction gives it flags")
+	} else if o.has(C.RDRAM_IF_MATCH) {
 		t.Transaction, err = versions.Join(ctx, c, o.key, o.transactionID())
 	} else {
-		t.Transaction, err = versions.Begin(ctx, c, o.key, versions.BeginOptions{AllowLoss: o.has(C.RDRAM_ALLOW_LOSS)})
+		options := versions.BeginOptions{AllowLoss: o.has(C.RDRAM_ALLOW_LOSS), ReplaceValue: o.has(C.RDRAM_REPLACE_VALUE)}
+		t.Transaction, err = versions.Begin(ctx, c, o.key, options)
 	}
 	if err != nil {
 		return err
@@ -140,7 +143,8 @@ func (t *transaction) commitVersion(ctx context.Context, o *op) error {
 	if t.failed.Load() {
 		return errFailedWrite
 	}
-	v, err := t.Commit(ctx, versions.CommitOptions{Keep: int(o.raw.length), Tags: strings.Fields(string(o.data)), Meta: o.meta})
+	options := versions.CommitOptions{Keep: int(o.raw.length), Tags: strings.Fields(string(o.data)), Meta: o.meta, FlushFirst: o.has(C.RDRAM_FLUSH_FIRST)}
+	v, err := t.Commit(ctx, options)
 	o.setVersion(v.Number, v.Transaction)
 	return err
 }

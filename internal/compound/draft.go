@@ -23,27 +23,27 @@ type Draft struct {
 	Base Version
 
 	// lease is nil if the draft has joined another's transaction.
-	lease     *Lease
-	allowLoss bool
+	lease   *Lease
+	options Options
 }
 
 // Begin starts a transaction on the latest version of a name. It must be ended with [Draft.Commit] or [Draft.Abort].
-func Begin(ctx context.Context, s Store, name string, allowLoss bool) (*Draft, error) {
-	base, lease, err := leaseVersion(ctx, s, name, hidden.TransactionLease, allowLoss, func(h *Head) (*Version, error) { return h.Latest(), nil })
+func Begin(ctx context.Context, s Store, name string, o Options) (*Draft, error) {
+	base, lease, err := leaseVersion(ctx, s, name, hidden.TransactionLease, o, func(h *Head) (*Version, error) { return h.Latest(), nil })
 	if err != nil {
 		return nil, err
 	}
-	return newDraft(ctx, lease, *base)
+	return newDraft(ctx, lease, *base, o)
 }
 
 // newDraft returns the draft of a new lease, or releases that.
-func newDraft(ctx context.Context, lease *Lease, base Version) (*Draft, error) {
-	u, err := newUpload(ctx, lease.store, lease.owner, lease.name.ID, !lease.terms.allowLoss)
+func newDraft(ctx context.Context, lease *Lease, base Version, o Options) (*Draft, error) {
+	u, err := newUpload(ctx, lease.store, lease.owner, lease.name.ID, !o.AllowLoss)
 	if err != nil {
 		lease.Release()
 		return nil, err
 	}
-	return &Draft{Upload: u, Tree: NewTree(lease.store, lease.owner), Base: base, lease: lease, allowLoss: lease.terms.allowLoss}, nil
+	return &Draft{Upload: u, Tree: NewTree(lease.store, lease.owner), Base: base, lease: lease, options: o}, nil
 }
 
 var errEnded = fmt.Errorf("%w: the transaction has ended: it was committed or aborted, or its process was out of reach for too long", kvstore.ErrConflict)
@@ -118,7 +118,7 @@ func (d *Draft) CheckTags(ctx context.Context, tags []string) error {
 	if len(tags) == 0 {
 		return nil
 	}
-	h, err := ReadHead(ctx, d.store, d.owner)
+	h, err := readHead(ctx, d.store, d.owner, d.options)
 	if err != nil {
 		return err
 	}
@@ -138,6 +138,8 @@ type CommitOptions struct {
 	Keep int
 	Tags []string
 	Meta []byte
+	// BeforeHead, unless it is nil, runs once all pages are stored. Its error ends the commit.
+	BeforeHead func(context.Context) error
 }
 
 // sweepSlack is about how many keys a commit may sweep beyond ten for each that it has changed.
@@ -148,9 +150,12 @@ func (d *Draft) Commit(ctx context.Context, changes Changes, options CommitOptio
 	v := Version{Number: d.Base.Number + 1, Transaction: d.id, Meta: options.Meta}
 	var dropped bool
 	root, err := d.apply(ctx, d.Base.Root, changes)
+	if err == nil && options.BeforeHead != nil {
+		err = options.BeforeHead(ctx)
+	}
 	if err == nil {
 		v.Root, v.Time = root, time.Now().UnixNano()
-		dropped, err = changeHead(ctx, d.store, d.owner, &d.lease.name, func(h *Head) error { return d.appendTo(h, v, options) })
+		dropped, err = changeHead(ctx, d.store, d.owner, &d.lease.name, d.options, func(h *Head) error { return d.appendTo(h, v, options) })
 	}
 	if err != nil {
 		d.Abort()
@@ -171,7 +176,7 @@ func (d *Draft) appendTo(h *Head, v Version, options CommitOptions) error {
 		return fmt.Errorf("%w: the transaction began on version %d, and the name has changed since; its latest is %d",
 			kvstore.ErrConflict, d.Base.Number, latest.Number)
 	}
-	h.Keep, h.AllowLoss = cmp.Or(options.Keep, h.Keep), d.allowLoss
+	h.Keep, h.AllowLoss = cmp.Or(options.Keep, h.Keep), d.options.AllowLoss
 	return h.add(v, options.Tags)
 }
 

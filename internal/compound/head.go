@@ -162,6 +162,14 @@ var errNotAName = fmt.Errorf("%w: the key has a plain value, and no versions", e
 
 // ReadHead returns the head of a name. It has no versions if the name does not exist.
 func ReadHead(ctx context.Context, s Store, name string) (*Head, error) {
+	return readHead(ctx, s, name, Options{})
+}
+
+// Options are those of a transaction. Package versions describes them.
+type Options struct{ AllowLoss, ReplaceValue bool }
+
+// readHead is ReadHead for a transaction, which may take a plain value for a name with no versions.
+func readHead(ctx context.Context, s Store, name string, o Options) (*Head, error) {
 	h := &Head{Keep: DefaultKeep}
 	// A plain value may be very long, so it is not read only to be refused.
 	info, err := statOwner(ctx, s, name)
@@ -174,10 +182,13 @@ func ReadHead(ctx context.Context, s Store, name string) (*Head, error) {
 		return h, nil
 	case err != nil:
 		return nil, err
-	case !info.Versioned:
+	case !info.Versioned && !o.ReplaceValue:
 		return nil, errNotAName
 	}
 	h.Generation = info.Generation
+	if !info.Versioned {
+		return h, nil
+	}
 	return h, decode(stored, "the list of versions", h.code)
 }
 
@@ -209,9 +220,9 @@ var errHeadBusy = fmt.Errorf("%w: the name's versions keep changing", kvstore.Er
 
 // changeHead applies change to a name's head, prunes it, and writes it back under a lease, which may be nil. It starts over
 // if the head has changed meanwhile. It reports whether it has dropped any version.
-func changeHead(ctx context.Context, s Store, name string, lease *hidden.Name, change func(*Head) error) (dropped bool, _ error) {
+func changeHead(ctx context.Context, s Store, name string, lease *hidden.Name, o Options, change func(*Head) error) (dropped bool, _ error) {
 	for range maxHeadTries {
-		h, err := ReadHead(ctx, s, name)
+		h, err := readHead(ctx, s, name, o)
 		if err != nil {
 			return false, err
 		} else if err := change(h); err != nil {
@@ -230,7 +241,7 @@ func changeHead(ctx context.Context, s Store, name string, lease *hidden.Name, c
 // ChangeHead changes the tags of a name's versions, or how many it keeps, and frees those that are dropped for it. change may
 // be called several times. It gets a head that has versions.
 func ChangeHead(ctx context.Context, s Store, name string, change func(*Head) error) error {
-	dropped, err := changeHead(ctx, s, name, nil, func(h *Head) error {
+	dropped, err := changeHead(ctx, s, name, nil, Options{}, func(h *Head) error {
 		if _, err := h.Find(Selector{}); err != nil {
 			return err
 		}
@@ -243,9 +254,9 @@ func ChangeHead(ctx context.Context, s Store, name string, change func(*Head) er
 }
 
 // leaseVersion takes a lease on the version that choose picks from a name's head. The version is then safe to read.
-func leaseVersion(ctx context.Context, s Store, name string, kind hidden.Kind, allowLoss bool, choose func(*Head) (*Version, error),
+func leaseVersion(ctx context.Context, s Store, name string, kind hidden.Kind, o Options, choose func(*Head) (*Version, error),
 ) (*Version, *Lease, error) {
-	h, err := ReadHead(ctx, s, name)
+	h, err := readHead(ctx, s, name, o)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -254,12 +265,12 @@ func leaseVersion(ctx context.Context, s Store, name string, kind hidden.Kind, a
 		if err != nil {
 			return nil, nil, err
 		}
-		lease, err := takeLease(ctx, s, name, kind, terms{target: v.Root.Name, base: v.Number, allowLoss: allowLoss})
+		lease, err := takeLease(ctx, s, name, kind, terms{target: v.Root.Name, base: v.Number, allowLoss: o.AllowLoss})
 		if err != nil {
 			return nil, nil, err
 		}
 		// A sweep may have missed the lease. It has then found the version in the head, if that still has it now.
-		h, err = ReadHead(ctx, s, name)
+		h, err = readHead(ctx, s, name, o)
 		if err == nil && (v.Number == 0 || slices.ContainsFunc(h.Versions, func(kept Version) bool { return kept.sameAs(v) })) {
 			return v, lease, nil
 		}
@@ -273,5 +284,5 @@ func leaseVersion(ctx context.Context, s Store, name string, kind hidden.Kind, a
 
 // OpenVersion takes a reader's lease on a version.
 func OpenVersion(ctx context.Context, s Store, name string, which Selector) (*Version, *Lease, error) {
-	return leaseVersion(ctx, s, name, hidden.ReadLease, false, func(h *Head) (*Version, error) { return h.Find(which) })
+	return leaseVersion(ctx, s, name, hidden.ReadLease, Options{}, func(h *Head) (*Version, error) { return h.Find(which) })
 }

@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/remotedram/remotedram/internal/base/retry"
@@ -54,6 +55,8 @@ type Lease struct {
 	stop     context.CancelFunc
 	renewing sync.WaitGroup
 	release  sync.Once
+	// forget keeps the client from releasing the lease when it is closed.
+	forget atomic.Pointer[func()]
 
 	mu   sync.Mutex // guards held
 	held []string
@@ -78,6 +81,7 @@ func takeLease(ctx context.Context, s Store, owner string, kind hidden.Kind, t t
 	alive, stop := context.WithCancel(s.Alive())
 	l.stop = stop
 	l.renewing.Go(func() { l.renew(alive) })
+	l.forget.Store(new(s.BeforeClose(l.Release)))
 	return l, nil
 }
 
@@ -141,6 +145,9 @@ func (l *Lease) Release() {
 		return
 	}
 	l.release.Do(func() {
+		if forget := l.forget.Load(); forget != nil {
+			(*forget)()
+		}
 		l.stop()
 		l.renewing.Wait()
 		ctx, cancel := cleanUpContext(l.store)

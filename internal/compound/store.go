@@ -29,6 +29,8 @@ type Store interface {
 	Locate(buffer []byte, stated kvstore.MemoryType) (Memory, error)
 	// Alive ends when the client is closed.
 	Alive() context.Context
+	// BeforeClose has the client call release when it is being closed and still works, unless forget is called first.
+	BeforeClose(release func()) (forget func())
 }
 
 // Memory copies between the host and the kind of memory that a buffer lies in.

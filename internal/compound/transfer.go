@@ -34,7 +34,7 @@ func Export(ctx context.Context, s Store, name string, only *Selector, sink Sink
 	}
 	// The last version is opened first, since it alone cannot be left out if it is dropped.
 	var head *Head
-	last, lease, err := leaseVersion(ctx, s, name, hidden.ReadLease, false, func(h *Head) (*Version, error) {
+	last, lease, err := leaseVersion(ctx, s, name, hidden.ReadLease, Options{}, func(h *Head) (*Version, error) {
 		head = h
 		return h.Find(which)
 	})
@@ -132,7 +132,7 @@ func BeginImport(ctx context.Context, s Store, name string, allowLoss bool) (*Im
 	if err != nil {
 		return nil, err
 	}
-	d, err := newDraft(ctx, lease, Version{})
+	d, err := newDraft(ctx, lease, Version{}, Options{AllowLoss: allowLoss})
 	if err != nil {
 		return nil, err
 	}

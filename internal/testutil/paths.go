@@ -153,9 +153,9 @@ func (p Path) Start(t testing.TB, config server.Config) *server.Node {
 }
 
 // Dial connects a client until the test ends, and checks that it takes the path.
-func (p Path) Dial(t testing.TB, address string) *client.Client {
+func (p Path) Dial(t testing.TB, address string, opts ...client.Option) *client.Client {
 	t.Helper()
-	c, err := client.Dial(t.Context(), address, client.WithTransport(p.Transport), client.WithDevices(p.Devices))
+	c, err := client.Dial(t.Context(), address, append(opts, client.WithTransport(p.Transport), client.WithDevices(p.Devices))...)
 	Must(t, err)
 	t.Cleanup(func() { Must(t, c.Close()) })
 	if got := c.Path(); got.Name != p.Transport || got.OneSided != (p.OneSided && p != Emulated) || got.Emulated != (p == Emulated) ||

@@ -50,6 +50,11 @@ static PyObject *handle_close(handle *self, PyObject *nothing) {
   Py_RETURN_NONE;
 }
 
+static PyObject *handle_set_timeout(handle *self, PyObject *milliseconds) {
+  self->timeout_ms = PyLong_AsLongLong(milliseconds);
+  return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
 static void handle_dealloc(handle *self) {
   release(self);
   free_object((PyObject *)self);
@@ -62,6 +67,12 @@ static int handle_get_buffer(handle *self, Py_buffer *view, int flags) {
 
 static PyObject *handle_is_inherited(handle *self, void *closure) { return PyBool_FromLong(self->epoch != library.epoch); }
 
+static PyMethodDef methods[] = {
+    {"close", (PyCFunction)handle_close, METH_NOARGS},
+    {"set_timeout", (PyCFunction)handle_set_timeout, METH_O},
+    {NULL},
+};
+
 PyType_Spec handle_spec = {
     .name = "remotedram._core.Handle",
     .basicsize = sizeof(handle),
@@ -69,7 +80,7 @@ PyType_Spec handle_spec = {
     .slots = (PyType_Slot[]){
         {Py_tp_dealloc, handle_dealloc},
         {Py_bf_getbuffer, handle_get_buffer},
-        {Py_tp_methods, (PyMethodDef[]){{"close", (PyCFunction)handle_close, METH_NOARGS}, {NULL}}},
+        {Py_tp_methods, methods},
         {Py_tp_getset, (PyGetSetDef[]){{"is_inherited", (getter)handle_is_inherited}, {NULL}}},
         {0},
     },

@@ -1,8 +1,10 @@
 """A key-value store in remote DRAM.
 
 The modules ``zarr``, ``checkpoint``, ``fsspec`` and ``collective`` are apart, so that only their users need zarr, PyTorch, fsspec and NumPy.
+``versions`` and ``weights`` come with the package, and import none of those until they are used.
 """
 
+from . import versions, weights
 from ._async_client import AsyncClient
 from ._client import Client
 from ._credentials import Credentials
@@ -52,4 +54,6 @@ __all__ = [
     "TooLargeError",
     "UnavailableError",
     "tensorstore_spec",
+    "versions",
+    "weights",
 ]

@@ -60,11 +60,13 @@ class Read(NamedTuple):
     if_generation: bytes | None = None
     unless_generation: bytes | None = None
     lasting: bool = False
+    may_copy: bool = False
+    """Lets a view of a striped value be a copy."""
 
     def options(self) -> Options:
         flags, offset, length = self._extent()
         flags |= _flag_of(self.if_generation, c.IF_MATCH) | _flag_of(self.unless_generation, c.IF_NONE_MATCH)
-        flags |= (c.CLAMP if self.clamp else 0) | (c.LASTING if self.lasting else 0)
+        flags |= (c.CLAMP if self.clamp else 0) | (c.LASTING if self.lasting else 0) | (c.MAY_COPY if self.may_copy else 0)
         return Options(flags, offset, length, self.if_generation, self.unless_generation)
 
     def _extent(self) -> tuple[int, int, int]:
@@ -84,13 +86,14 @@ class Write(NamedTuple):
     meta: bytes = b""
     ttl: Seconds | None = None
     pinned: bool = False
+    whole: bool = False
     lasting: bool = False
 
     def options(self) -> Options:
         if self.if_generation is not None and self.if_absent:
             raise InvalidError("if_generation and if_absent exclude each other")
         flags = _flag_of(self.if_generation, c.IF_MATCH) | (c.IF_ABSENT if self.if_absent else 0)
-        flags |= (c.PIN if self.pinned else 0) | (c.LASTING if self.lasting else 0)
+        flags |= (c.PIN if self.pinned else 0) | (c.WHOLE if self.whole else 0) | (c.LASTING if self.lasting else 0)
         ttl_ms = 0 if self.ttl is None else milliseconds(self.ttl, "ttl")
         if self.ttl is not None and not ttl_ms:
             raise InvalidError("ttl must be above 0; math.inf never expires")

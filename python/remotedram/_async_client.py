@@ -109,8 +109,9 @@ class AsyncClient(Connection):
         meta: bytes = b"",
         ttl: Seconds | None = None,
         pinned: bool = False,
+        whole: bool = False,
     ) -> bytes:
-        return await self._run(_calls.put(key, value, Write(if_generation, if_absent, meta, ttl, pinned)))
+        return await self._run(_calls.put(key, value, Write(if_generation, if_absent, meta, ttl, pinned, whole)))
 
     async def put_parts(
         self,
@@ -122,8 +123,9 @@ class AsyncClient(Connection):
         meta: bytes = b"",
         ttl: Seconds | None = None,
         pinned: bool = False,
+        whole: bool = False,
     ) -> bytes:
-        return await self._run(_calls.put_parts(key, parts, Write(if_generation, if_absent, meta, ttl, pinned)))
+        return await self._run(_calls.put_parts(key, parts, Write(if_generation, if_absent, meta, ttl, pinned, whole)))
 
     async def delete(self, key: Key, *, if_generation: bytes | None = None) -> None:
         await self._run(_calls.delete_many([key], Write(if_generation)))
@@ -138,9 +140,9 @@ class AsyncClient(Connection):
         return await self._run(_calls.stat_many(keys, hold=hold))
 
     async def put_many(
-        self, items: Items, *, if_absent: bool = False, ttl: Seconds | None = None, pinned: bool = False
+        self, items: Items, *, if_absent: bool = False, ttl: Seconds | None = None, pinned: bool = False, whole: bool = False
     ) -> list[bytes | None]:
-        return await self._run(_calls.put_many(items, Write(if_absent=if_absent, ttl=ttl, pinned=pinned)))
+        return await self._run(_calls.put_many(items, Write(if_absent=if_absent, ttl=ttl, pinned=pinned, whole=whole)))
 
     async def delete_many(self, keys: Iterable[Key]) -> None:
         await self._run(_calls.delete_many(keys, Write()))

@@ -61,7 +61,8 @@ def get_many(reads: Sequence[tuple[Key, Read]], allowed: int = NOT_FOUND) -> Cal
                 elif batch.check(op, allowed):
                     found[i] = batch.value(op), batch.found(op)
     for i in rooms:
-        if viewed := (yield from _view(*reads[i], allowed)):
+        key, read = reads[i]
+        if viewed := (yield from _view(key, read._replace(may_copy=True), allowed)):
             found[i] = bytes(viewed[0]), viewed[1]
     return found
 
@@ -186,6 +187,16 @@ def delete_many(keys: Iterable[Key], write: Write) -> Call[None]:
         batch.set_write(write)
         yield batch
         batch.check_all()
+
+
+def copy(source: Key, target: Key, *, lasting: bool) -> Call[bytes]:
+    """Copies a value of any length, or all the versions of a name. Returns the generation that it has copied."""
+    with Batch(Verb.COPY, [source]) as batch:
+        batch.set_options(0, Options(LASTING if lasting else 0))
+        batch.set_data(0, encode_key(target))
+        yield batch
+        batch.check(0)
+        return batch.generation(0)
 
 
 def flush() -> Call[None]:

@@ -132,7 +132,7 @@ class Client(Connection):
         """Returns a value that never changes. On the node's host it is the node's own memory.
 
         That memory is held until nothing refers to it, arrays made from the view included.
-        A forked child gets a copy of it.
+        A forked child gets a copy of it. A striped value raises InvalidError: see put.
         """
         return self._block_on(_calls.view(key, Read(offset, length, clamp, if_generation)))[0]
 
@@ -161,6 +161,7 @@ class Client(Connection):
         meta: bytes = b"",
         ttl: Seconds | None = None,
         pinned: bool = False,
+        whole: bool = False,
     ) -> bytes:
         """Stores a value's bytes, in C order, and returns its generation.
 
@@ -169,8 +170,10 @@ class Client(Connection):
 
         The value expires after ttl seconds: by default as its prefix's policy says, and with
         math.inf never. A pinned value is never evicted.
+
+        A long value is striped across the nodes. With whole it stays on one, so that it can be viewed.
         """
-        return self._block_on(_calls.put(key, value, Write(if_generation, if_absent, meta, ttl, pinned)))
+        return self._block_on(_calls.put(key, value, Write(if_generation, if_absent, meta, ttl, pinned, whole)))
 
     def put_parts(
         self,
@@ -182,9 +185,10 @@ class Client(Connection):
         meta: bytes = b"",
         ttl: Seconds | None = None,
         pinned: bool = False,
+        whole: bool = False,
     ) -> bytes:
         """Stores the value that these buffers make up, in order."""
-        return self._block_on(_calls.put_parts(key, parts, Write(if_generation, if_absent, meta, ttl, pinned)))
+        return self._block_on(_calls.put_parts(key, parts, Write(if_generation, if_absent, meta, ttl, pinned, whole)))
 
     def delete(self, key: Key, *, if_generation: bytes | None = None) -> None:
         """Removes a value. A missing key is no error, unless a condition says so."""
@@ -202,12 +206,14 @@ class Client(Connection):
         """With hold, the keys that it finds are not evicted, and do not expire, for so many seconds."""
         return self._block_on(_calls.stat_many(keys, hold=hold))
 
-    def put_many(self, items: Items, *, if_absent: bool = False, ttl: Seconds | None = None, pinned: bool = False) -> list[bytes | None]:
+    def put_many(
+        self, items: Items, *, if_absent: bool = False, ttl: Seconds | None = None, pinned: bool = False, whole: bool = False
+    ) -> list[bytes | None]:
         """Stores values and returns their generations, or None where if_absent found a value.
 
         The batch is not atomic: if it raises, any of the other keys may have been stored.
         """
-        return self._block_on(_calls.put_many(items, Write(if_absent=if_absent, ttl=ttl, pinned=pinned)))
+        return self._block_on(_calls.put_many(items, Write(if_absent=if_absent, ttl=ttl, pinned=pinned, whole=whole)))
 
     def delete_many(self, keys: Iterable[Key]) -> None:
         self._block_on(_calls.delete_many(keys, Write()))

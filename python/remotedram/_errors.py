@@ -67,7 +67,7 @@ class InvalidError(Error, ValueError):
 
 
 class ForkError(Error, RuntimeError):
-    """A forked child has used a group, or a file open for writing, that belongs to its parent; or cannot load the library."""
+    """A forked child has used a group, a transaction or a file open for writing that belongs to its parent; or cannot load the library."""
 
 
 # By their statuses in rdram.h.
@@ -88,6 +88,7 @@ _KINDS: dict[int, type[Error]] = {
     15: ForkError,
 }
 
+_WITHOUT_KEY = (Verb.LIST, Verb.DELETE_RANGE, Verb.FLUSH, Verb.HAND_OVER, Verb.MERGE, Verb.COMMIT_VERSION)
 _FORK_ADVICE = "this was opened before a fork, and belongs to the parent; open another in the child"
 
 
@@ -97,7 +98,7 @@ def error_of(status: int, message: str) -> Error:
 
 
 def error_of_op(verb: int, key: str | bytes, status: int, reason: str, info: Info | None) -> Error:
-    about = "" if verb in (Verb.LIST, Verb.DELETE_RANGE, Verb.FLUSH) else f" {key!r:.200}"
+    about = "" if verb in _WITHOUT_KEY else f" {key!r:.200}"
     error = error_of(status, f"{Verb(verb).name.lower()}{about}: {reason}")
     error.info = info
     return error

@@ -29,7 +29,7 @@ def read_ranges(address: str, reads: Sequence[tuple[str, Read]]) -> _calls.Call[
 
 def _view_whole(key: str, *, lasting: bool) -> _calls.Call[tuple[memoryview | None, bytes | None]]:
     try:
-        whole, info = yield from _calls.view(key, Read(lasting=lasting))
+        whole, info = yield from _calls.view(key, Read(lasting=lasting, may_copy=True))
     except NotFoundError:
         return None, None
     return whole, info.generation

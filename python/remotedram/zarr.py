@@ -1,5 +1,6 @@
 """A store for zarr-python 3, and so for xarray and Dask."""
 
+import asyncio
 import copy
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import suppress
@@ -10,15 +11,16 @@ from zarr.abc.buffer import Buffer, BufferPrototype
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store, SuffixByteRequest
 from zarr.buffer import default_buffer_prototype
 
-from . import _calls, _shards
+from . import _calls, _core, _shards
 from ._address import split_location
 from ._arguments import Read, Write
 from ._async_client import AsyncClient
 from ._credentials import Credentials
 from ._errors import ConflictError, NotFoundError, ShortBufferError
 from ._ranges import read_ranges
+from .versions import Snapshot, Transaction
 
-__all__ = ["ZarrStore"]
+__all__ = ["VersionStore", "ZarrStore"]
 
 _MAX_OFFSET = 2**63 - 1
 _MAX_GUESS = 64 << 20
@@ -64,11 +66,14 @@ class ZarrStore(Store):
     def __repr__(self) -> str:
         return f"ZarrStore({self._client.address!r}, {self._prefix!r})"
 
+    def _identity(self) -> tuple[object, ...]:
+        return self._client.address, self._prefix
+
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, ZarrStore) and (self._client.address, self._prefix) == (other._client.address, other._prefix)
+        return isinstance(other, ZarrStore) and self._identity() == other._identity()
 
     def __hash__(self) -> int:
-        return hash((self._client.address, self._prefix))
+        return hash(self._identity())
 
     def with_read_only(self, read_only: bool = False) -> Self:
         other = copy.copy(self)
@@ -188,6 +193,51 @@ class ZarrStore(Store):
             if (name := entry.key[len(folder) :].removesuffix("/")) not in seen:
                 seen.add(name)
                 yield name
+
+
+class VersionStore(ZarrStore):
+    """The keys under one folder of a version. That of a snapshot is read-only, and pickles.
+
+    That of a transaction shows nobody its writes before the commit, so ``mode="w"`` replaces an array at once.
+    """
+
+    def __init__(self, version: Snapshot | Transaction, path: str = "") -> None:
+        Store.__init__(self, read_only=isinstance(version, Snapshot))
+        # A version knows its keys, so a chunk that is gone raises, and is never taken for the fill value.
+        self._lasting = False
+        _, self._prefix = split_location(version.address, path)
+        self._version, self._client = version, _AsyncVersion(version)
+
+    def __repr__(self) -> str:
+        return f"VersionStore({self._version!r}, {self._prefix!r})"
+
+    def _identity(self) -> tuple[object, ...]:
+        return type(self._version), self._version._id, self._prefix
+
+    def with_read_only(self, read_only: bool = False) -> Self:
+        if not read_only and isinstance(self._version, Snapshot):
+            raise ValueError("a snapshot cannot be written; begin a transaction")
+        return super().with_read_only(read_only)
+
+    def close(self) -> None:
+        """Leaves the snapshot or the transaction open."""
+        Store.close(self)
+
+
+class _AsyncVersion(AsyncClient):
+    """Runs its calls on a snapshot or a transaction."""
+
+    def __init__(self, version: Snapshot | Transaction) -> None:
+        self._version, self._address, self._timeout_ms = version, version.address, version._timeout_ms
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._version,)
+
+    def _connect(self) -> _core.Handle:
+        return self._version._connect()
+
+    async def _connected(self) -> _core.Handle:
+        return self._version._own_handle() or await asyncio.to_thread(self._connect)
 
 
 def _read_of(request: ByteRequest | None) -> Read:

@@ -22,11 +22,15 @@ def shared_node():
 
 
 @pytest.fixture
-def address(shared_node):
-    """That of an empty node."""
+def address(request, shared_node):
+    """That of an empty node. A test that counts its bytes gets a new one, since an earlier test may have left a lease."""
+    if "stored_bytes" in request.fixturenames:
+        with remotedram.LocalNode("64MiB") as node:
+            yield node.address
+        return
     with remotedram.Client(shared_node.address) as client:
         client.delete_prefix("")
-    return shared_node.address
+    yield shared_node.address
 
 
 @pytest.fixture(params=["shm", "tcp", "grpc"])
@@ -92,6 +96,25 @@ def run():
 @pytest.fixture
 def node_status(rdram):
     return lambda address: json.loads(subprocess.check_output([rdram, "status", "--json", "--addr", address]))["nodes"][0]
+
+
+@pytest.fixture
+def stored_bytes(node_status):
+    """Counts the hidden keys of striped values and versions too."""
+    return lambda address: node_status(address)["pool"]["payload_bytes"]
+
+
+@pytest.fixture
+def await_empty(stored_bytes):
+    """Waits for less than a lease would take to expire."""
+
+    def wait(address):
+        deadline = time.monotonic() + 25
+        while left := stored_bytes(address):
+            assert time.monotonic() < deadline, f"{left} bytes are left"
+            time.sleep(0.1)
+
+    return wait
 
 
 @pytest.fixture

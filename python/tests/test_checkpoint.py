@@ -21,9 +21,9 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 import remotedram
-from remotedram import checkpoint
+from remotedram import _tensor_batches, checkpoint, versions
 from remotedram._saves.place import HEAD
-from remotedram.checkpoint import CheckpointReader, CheckpointWriter, _boxes, _pieces
+from remotedram.checkpoint import CheckpointReader, CheckpointWriter, _load
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -64,7 +64,7 @@ def test_a_sharded_job_survives_a_killed_rank_and_a_killed_node(processes, clust
     assert len(digest) == 64 and survivor != 0 and victim == -signal.SIGKILL
     assert checkpoint.list_checkpoints(folder) == [f"{folder}/step-9", f"{folder}/step-10"]
     # The survivor has freed the failed save as it ended.
-    assert not any("step-11/" in key for key in keys(cluster.address))
+    assert versions.transactions(remotedram.Client(cluster.address)) == []
     assert checkpoint.keep_last(folder, 1) == [f"{folder}/step-9"]
     assert all(key.startswith(("run/step-10/", "run-by-rank/")) for key in keys(cluster.address))
     # The sharded checkpoint goes through PyTorch's own format, and back.
@@ -115,9 +115,8 @@ class BoxPlanner(dcp.DefaultLoadPlanner):
 
 def test_any_box_loads(folder, seed, monkeypatch):
     chance = random.Random(seed)
-    monkeypatch.setattr(_pieces, "PIECE_BYTES", 100)
     for _ in range(100):
-        monkeypatch.setattr(_boxes, "SHORTEST_RUN", chance.choice([1, 50, 1 << 16]))
+        monkeypatch.setattr(_load, "SHORTEST_RUN", chance.choice([1, 50, 1 << 16]))
         shape = [chance.randint(1, 6) for _ in range(chance.randint(1, 4))]
         whole = torch.arange(math.prod(shape)).reshape(shape)
         box = [slice(*(sorted(chance.sample(range(size + 1), 2)) if chance.random() < 0.6 else (0, size))) for size in shape]
@@ -185,9 +184,13 @@ def test_a_prefix_that_evicts_needs_consent():
         assert keys(node.address) == []
         save(url, 2, allow_loss=True)
         assert load(url) == 2
-        remotedram.Client(node.address).delete(next(key for key in keys(node.address) if key.endswith("-1.0")))
-        with pytest.raises(CheckpointException, match="is gone"):
-            load(url)
+        # A load that misses a part leaves the model alone.
+        dcp.save({"a": torch.ones(10), "b": torch.ones(2 << 20)}, storage_writer=CheckpointWriter(url + "-large", allow_loss=True))
+        remotedram.Client(node.address).put("crowd", bytes(10 << 20))
+        model = {"a": torch.zeros(10), "b": torch.zeros(2 << 20)}
+        with pytest.raises(CheckpointException, match=r"is gone|no complete checkpoint"):
+            dcp.load(model, storage_reader=CheckpointReader(url + "-large"))
+        assert not model["a"].any() and not model["b"].any()
 
 
 def test_mistakes_are_named(address, folder):
@@ -198,7 +201,7 @@ def test_mistakes_are_named(address, folder):
             call()
     with pytest.raises(remotedram.ConflictError, match="different saves"):
         CheckpointReader(folder).prepare_global_plan([dcp.LoadPlan([], "one"), dcp.LoadPlan([], "other")])
-    for head, text in [(b'{"format": 3}', "upgrade remotedram"), (b"[]", "not the head")]:
+    for head, text in [(b'{"format": 4}', "upgrade remotedram"), (b"[]", "not the head")]:
         remotedram.Client(address).put("run/a/" + HEAD, head)
         with pytest.raises(remotedram.Error, match=text):
             checkpoint.keep_last(folder, 1)
@@ -209,17 +212,23 @@ def test_format_1_opens(address, checkout, rdram):
     subprocess.run([rdram, "restore", checkout / "python/tests/checkpoint1.backup", "--addr", address], check=True)
     url = checkpoint.latest(f"rdram://{address}/format1")
     assert load(url) == 7
-    # A failed save leaves a head of today's format, which names the old data.
     with pytest.raises(CheckpointException):
         save(url, 8, Interrupted(lambda: 1 / 0))
-    assert load(url) == 7
+    assert checkpoint.clear_unfinished(url) == [] and load(url) == 7
+    save(url, 8)
+    assert load(url) == 8 and keys(address) == [url.split("/", 3)[3] + "/" + HEAD]
+    # A restore brings the old checkpoint back in place of the new one.
+    subprocess.run([rdram, "restore", checkout / "python/tests/checkpoint1.backup", "--addr", address], check=True)
+    save(f"rdram://{address}/format1/later", 9)
+    assert load(url) == 7 and checkpoint.keep_last(f"rdram://{address}/format1", 1) == [url] and len(keys(address)) == 1
 
 
-def test_format_2_opens(address, checkout, rdram):
-    subprocess.run([rdram, "restore", checkout / "python/tests/checkpoint2.backup", "--addr", address], check=True)
+@pytest.mark.parametrize("number", [2, 3])
+def test_later_formats_open(address, checkout, rdram, number):
+    subprocess.run([rdram, "restore", checkout / f"python/tests/checkpoint{number}.backup", "--addr", address], check=True)
     state = {"cast": torch.zeros(4), "quantized": Quantized(torch.zeros(2, dtype=torch.int8), torch.tensor(1.0)), "step": None}
     with torch.serialization.safe_globals([Quantized]):
-        dcp.load(state, checkpoint_id=checkpoint.latest(f"rdram://{address}/format2"))
+        dcp.load(state, checkpoint_id=checkpoint.latest(f"rdram://{address}/format{number}"))
     assert (state["cast"].tolist(), state["step"]) == ([1, 2, 3, 4], 7)
     assert (state["quantized"].codes.tolist(), state["quantized"].scale) == ([1, 2], 0.25)
 
@@ -312,20 +321,20 @@ def test_a_save_that_is_overtaken_before_it_writes_spares_the_later_one(address,
         save(folder, 1, Overtaken())
     gc.collect()
     later.finish(dcp.Metadata({}), [])
-    assert len(keys(address)) == 2
+    assert checkpoint.latest(f"rdram://{address}") == folder
 
 
-def test_a_load_that_fails_elsewhere_gives_up_its_lease(address, folder):
+def test_a_load_that_fails_elsewhere_gives_up_its_lease(address, folder, await_empty):
     class Failing(dcp.DefaultLoadPlanner):
         def finish_plan(self, plan):
             raise ZeroDivisionError
 
     save(folder, 1)
-    before = keys(address)
     with pytest.raises(CheckpointException):
         dcp.load({"step": None}, checkpoint_id=folder, planner=Failing())
     gc.collect()
-    assert keys(address) == before
+    remotedram.Client(address).delete_prefix("")
+    await_empty(address)
 
 
 def test_a_load_by_id_has_fsspecs_options(folder, monkeypatch):
@@ -356,17 +365,17 @@ def test_a_save_without_collectives_loads_but_is_not_known_to_be_whole(folder):
     assert load(checkpoint.latest(folder)) == 3
 
 
-def test_a_failed_save_frees_its_pieces():
+def test_a_failed_save_frees_its_pieces(stored_bytes):
     with remotedram.LocalNode("64MiB") as node:
         url = f"rdram://{node.address}/a"
         save(url, 1)
-        before, writer = keys(node.address), CheckpointWriter(url)
+        before, writer = stored_bytes(node.address), CheckpointWriter(url)
         with pytest.raises(CheckpointException, match="FullError"):
             dcp.save({str(i): torch.ones(1 << 18) for i in range(96)}, storage_writer=writer)
-        assert keys(node.address) == before and load(url) == 1
+        assert stored_bytes(node.address) == before and load(url) == 1
 
 
-def test_a_rank_frees_what_it_wrote_after_another_failed(address, folder):
+def test_a_rank_frees_what_it_wrote_after_another_failed(address, folder, await_empty):
     def as_rank(planner):
         planner.set_up_planner({"w": torch.ones(10), "step": 1})
         plan = dcp.SavePlan(planner.create_local_plan().items, storage_data=coordinator.save_id)
@@ -379,30 +388,34 @@ def test_a_rank_frees_what_it_wrote_after_another_failed(address, folder):
     coordinator = CheckpointWriter(folder)
     coordinator.prepare_global_plan([])
     as_rank(Interrupted(fail_other_rank))()
-    assert keys(address) == []
+    await_empty(address)
 
 
-def test_what_a_killed_job_has_left_is_cleared(run, address, folder):
+def test_what_a_killed_job_has_left_is_cleared(run, address, folder, await_empty):
     script = """
         import os, sys
         from remotedram.checkpoint import CheckpointWriter
 
         writer = CheckpointWriter(sys.argv[1])
         writer.prepare_global_plan([])
-        writer._place.client.put(f"run/a/.saves/{writer.save_id}/piece", b"")
+        writer._transaction.put("item", bytes(1000))
         os._exit(0)
         """
     run(script, f"{folder}/a")
-    assert checkpoint.clear_unfinished(folder) == [f"{folder}/a"] and keys(address) == []
+    # This is what a killed job left in formats 1 and 2.
+    pending = b'{"format": 2, "saved": null, "pending": {"id": "1", "began_ns": 1}}'
+    remotedram.Client(address).put_many({"run/b/.checkpoint": pending, "run/b/.saves/1/piece": b""})
+    assert checkpoint.clear_unfinished(folder) == [f"{folder}/a", f"{folder}/b"]
+    await_empty(address)
 
 
 class Unknown:
     pass
 
 
-@pytest.mark.parametrize("fault", ["piece", "file", "class"])
+@pytest.mark.parametrize("fault", ["item", "file", "class"])
 def test_a_load_that_cannot_succeed_leaves_the_model_alone(address, folder, monkeypatch, fault):
-    monkeypatch.setattr(_pieces, "BATCH_VALUES", 1)
+    monkeypatch.setattr(_tensor_batches, "BATCH_VALUES", 1)
     state = {"a": torch.ones(10), "b": torch.ones(10), "z": Unknown()}
     if fault == "file":
         dcp.save(state, storage_writer=FsspecWriter(folder, single_file_per_rank=False, sync_files=False))
@@ -410,13 +423,19 @@ def test_a_load_that_cannot_succeed_leaves_the_model_alone(address, folder, monk
         dcp.save(state, storage_writer=CheckpointWriter(folder))
     if fault == "class":
         monkeypatch.delitem(globals(), "Unknown")
+    elif fault == "file":
+        remotedram.Client(address).delete(next(key for key in keys(address) if key.endswith("_1.distcp")))
     else:
-        remotedram.Client(address).delete(next(key for key in keys(address) if key.endswith(("-2.0", "_1.distcp"))))
+        client = remotedram.Client(address)
+        with versions.open(client, "run/" + HEAD) as snapshot:
+            item = next(entry.key for entry in snapshot.list() if entry.key.endswith("-2"))
+        with versions.begin(client, "run/" + HEAD) as transaction:
+            transaction.delete(item)
+            transaction.commit(meta=client.stat("run/" + HEAD).meta)
     model = {"a": torch.zeros(10), "b": torch.zeros(10), "z": None}
     with pytest.raises(CheckpointException, match="Unknown" if fault == "class" else "is gone"):
         dcp.load(model, storage_reader=CheckpointReader(folder))
     assert not model["a"].any() and not model["b"].any()
-    assert not any("/.loads/" in key for key in keys(address))
 
 
 def test_a_checkpoint_that_is_pruned_during_a_load_loads_whole(address, folder):
@@ -429,3 +448,11 @@ def test_a_checkpoint_that_is_pruned_during_a_load_loads_whole(address, folder):
     dcp.load(model := {"a": torch.zeros(10), "b": torch.zeros(10)}, storage_reader=CheckpointReader(f"{folder}/old"), planner=Pruning())
     assert model["a"].all() and model["b"].all()
     assert all(key.startswith("run/new/") for key in keys(address))
+
+
+def test_a_checkpoint_is_moved_and_copied_as_files_are(address, folder):
+    save(f"{folder}/a", 1)
+    files = fsspec.filesystem("rdram", address=address)
+    files.cp("/run/a", "/run/b", recursive=True)
+    files.mv("/run", "/moved", recursive=True)
+    assert [load(url) for url in checkpoint.list_checkpoints(f"rdram://{address}/moved")] == [1, 1] and len(keys(address)) == 2

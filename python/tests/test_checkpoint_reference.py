@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.utils._pytree import tree_map
 
 from remotedram import checkpoint
-from remotedram.checkpoint import CheckpointReader, CheckpointWriter, _pieces
+from remotedram.checkpoint import CheckpointReader, CheckpointWriter
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -122,7 +122,6 @@ def load(way, layout, reader):
 
 @pytest.mark.parametrize("saving", ["plain", "casting", "scratch", "cached", "async", "alone"])
 def test_what_round_trips_through_files_does_through_the_store(address, tmp_path, monkeypatch, seed, saving):
-    monkeypatch.setattr(_pieces, "PIECE_BYTES", 256)
     chance, compared = random.Random(seed), 0
     for number in range(25):
         layout, loading = chance.getrandbits(32), chance.choice(["plain", "cast", "scratch"])

@@ -1,5 +1,6 @@
 // Command actor is a client in a process of its own, so that tests can stop and kill it. Its arguments are an address,
-// a transport and a device. It reads one command from each line of its input, and answers each with one line.
+// a transport, a device, and perhaps the size above which it stripes values. It reads one command from each line of its
+// input, and answers each with one line.
 package main
 
 import (
@@ -11,6 +12,7 @@ import (
 	"log"
 	"os"
 	"runtime"
+	"strconv"
 	"strings"
 	"syscall"
 	"time"
@@ -32,12 +34,19 @@ type actor struct {
 	// report ends what endure began, and returns its history.
 	report func() (string, error)
 	ledger *history.Ledger
+	// followed ends what follow began.
+	followed func() (int, error)
 }
 
 func main() {
 	ctx := context.Background()
 	fmt.Println("started")
-	c, err := client.Dial(ctx, os.Args[1], client.WithTransport(os.Args[2]), client.WithDevices(os.Args[3]))
+	options := []client.Option{client.WithTransport(os.Args[2]), client.WithDevices(os.Args[3])}
+	if len(os.Args) > 4 {
+		above, _ := strconv.ParseInt(os.Args[4], 10, 64)
+		options = append(options, client.WithStripesAbove(above))
+	}
+	c, err := client.Dial(ctx, os.Args[1], options...)
 	if err != nil {
 		log.Fatal(err)
 	}
@@ -103,6 +112,17 @@ func (a *actor) run(ctx context.Context, line string) (answer any, err error) {
 	case "ledger":
 		a.keepLedger(id)
 		return "ok", nil
+	case "put-until-killed":
+		return "ok", a.putUntilKilled(ctx, key, size, id)
+	case "commit-until-killed":
+		return "ok", a.commitUntilKilled(ctx, key, size)
+	case "follow":
+		a.follow(key)
+		return "ok", nil
+	case "followed":
+		return a.followed()
+	case "garbage":
+		return a.garbage(ctx)
 	case "report":
 		return a.report()
 	case "race":

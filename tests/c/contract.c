@@ -31,7 +31,8 @@
 // Programs built against a release depend on these.
 _Static_assert(sizeof(rdram_op) == 272 && offsetof(rdram_op, result) == 184, "rdram_op has changed");
 _Static_assert(sizeof(rdram_part) == 32 && sizeof(rdram_query) == 72 && sizeof(rdram_entry) == 80 &&
-                   sizeof(rdram_page) == 32 && sizeof(rdram_completion) == 528, "a struct has changed");
+                   sizeof(rdram_page) == 32 && sizeof(rdram_completion) == 528 &&
+                   sizeof(rdram_version) == 1592, "a struct has changed");
 
 enum { LARGE = 3 << 20 };
 static rdram_handle client;
@@ -293,6 +294,50 @@ static void a_child_is_refused_but_keeps_its_views(void) {
   CHECK(write(changed[1], "", 1) == 1 && waitpid(child, &status, 0) == child && status == 0);
 }
 
+// Runs one op on a snapshot or a transaction.
+#define RUN_ON(handle, ...) (last = (rdram_op){__VA_ARGS__}, rdram_run(handle, &last, 1, RDRAM_NO_TIMEOUT))
+
+static void versions(void) {
+  static char value[1000] = "long";
+  OK(RUN(RDRAM_BEGIN, 0, TEXT("name")));
+  rdram_handle transaction = last.result.handle;
+  rdram_generation id = last.result.generation;
+  OK(rdram_put(transaction, "a", "first", 5));
+  OK(RUN(RDRAM_BEGIN, RDRAM_IF_MATCH, TEXT("name"), .if_match = id));
+  rdram_handle joined = last.result.handle;
+  OK(rdram_put(joined, "b", value, sizeof value));
+  OK(RUN_ON(joined, RDRAM_HAND_OVER));
+  rdram_result changes = last.result;
+  OK(RUN_ON(transaction, RDRAM_MERGE, .data = changes.data, .size = changes.count));
+  CHECK(RUN(RDRAM_OPEN_VERSION, 0, TEXT("name")) == RDRAM_NOT_FOUND);
+  OK(RUN_ON(transaction, RDRAM_COMMIT_VERSION, .data = "one two", .size = 7, .meta = "note", .meta_size = 4, .length = 1));
+  CHECK(last.result.count == 1);
+  CHECK(rdram_release(transaction) == RDRAM_OK && rdram_release(joined) == RDRAM_OK && rdram_release(changes.handle) == RDRAM_OK);
+
+  OK(RUN(RDRAM_LIST_VERSIONS, 0, TEXT("name")));
+  const rdram_version *first = last.result.data;
+  CHECK(last.result.count == sizeof *first && first->number == 1 && first->keys == 2 && strcmp(first->tags, "one two") == 0);
+  CHECK(first->meta_size == 4 && memcmp(first->meta, "note", 4) == 0 && memcmp(&first->transaction, &id, sizeof id) == 0);
+  OK(rdram_release(last.result.handle));
+  CHECK(RUN(RDRAM_WAIT_VERSION, 0, TEXT("name")) == RDRAM_OK && last.result.count == 1);
+
+  // A batch goes on after a failed put, and must not commit without it.
+  OK(RUN(RDRAM_BEGIN, 0, TEXT("name")));
+  transaction = last.result.handle;
+  rdram_op batch[] = {{RDRAM_PUT, RDRAM_PIN, TEXT("a")}, {RDRAM_COMMIT_VERSION}};
+  CHECK(rdram_run(transaction, batch, 2, RDRAM_NO_TIMEOUT) == RDRAM_INVALID && batch[1].result.status == RDRAM_CANCELLED);
+  OK(rdram_release(transaction));
+
+  OK(RUN(RDRAM_OPEN_VERSION, 0, TEXT("name"), "two", 3));
+  rdram_handle snapshot = last.result.handle;
+  OK(rdram_delete(client, "name"));
+  CHECK(RUN_ON(snapshot, RDRAM_GET, 0, TEXT("a"), text, sizeof text) == RDRAM_OK && got("first"));
+  CHECK(RUN_ON(snapshot, RDRAM_GET, RDRAM_RANGE, TEXT("b"), text, sizeof text, .length = 4) == RDRAM_OK && got("long"));
+  CHECK(rdram_put(snapshot, "a", "", 0) == RDRAM_DENIED && RUN_ON(snapshot, RDRAM_FLUSH) == RDRAM_INVALID);
+  CHECK(RUN(RDRAM_COMMIT_VERSION) == RDRAM_INVALID && RUN(RDRAM_ABORT, 0, TEXT("name")) == RDRAM_INVALID);
+  OK(rdram_release(snapshot));
+}
+
 int main(int argc, char **argv) {
   CHECK(argc == 4);
   char transport[64], devices[64];
@@ -306,6 +351,7 @@ int main(int argc, char **argv) {
   streams_and_reservations();
   expiry_pins_and_holds();
   waits();
+  versions();
   wrong_arguments(argv[1]);
   cancel_on_a_frozen_node();
   unknown_memory_is_refused();

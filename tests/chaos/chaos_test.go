@@ -47,10 +47,10 @@ type chaos struct {
 	together bool
 	// folders has the nodes' data folders, unless durability is empty.
 	durability, folders string
-	// flags come last on the nodes' command lines.
-	flags  []string
-	nodes  [nodeHosts]*testutil.Process
-	actors []*testutil.Process
+	// flags come last on the nodes' command lines, and actorArguments on the clients'.
+	flags, actorArguments []string
+	nodes                 [nodeHosts]*testutil.Process
+	actors                []*testutil.Process
 }
 
 func (c *chaos) place(host int) int {
@@ -233,23 +233,29 @@ func (c *chaos) crowd() (stop func()) {
 	}
 }
 
-// run injects the named faults into a new cluster, in a seeded order, and checks what its clients saw.
-func run(t *testing.T, bug, transport, durability string, seed uint64, names []string) error {
+// newChaos prepares a cluster for the named faults.
+func newChaos(t *testing.T, bug, transport, durability string, seed uint64, names []string) *chaos {
 	c := &chaos{T: t, net: network.New(t, outside+1), random: rand.New(rand.NewPCG(seed, 0)), bug: bug, transport: transport}
 	c.flags = []string{"--insecure"}
 	c.together = !slices.Contains(names, "isolate")
 	c.durability, c.folders = durability, t.TempDir()
 	c.replicas = 2 + c.random.IntN(2)
+	return c
+}
+
+// startAll starts the nodes, and then the clients that race each other.
+func (c *chaos) startAll(seed uint64) {
 	for _, host := range c.random.Perm(3) {
 		c.start(host)
 	}
 	c.awaitHealthy()
 	for _, host := range []int{0, 1, 2, outside} {
-		actor := testutil.Spawn(t, c.program(c.place(host), "actor", c.address(host%outside)+","+c.seeds(), c.pathFlag(), "none"))
+		arguments := append([]string{c.address(host%outside) + "," + c.seeds(), c.pathFlag(), "none"}, c.actorArguments...)
+		actor := testutil.Spawn(c.T, c.program(c.place(host), "actor", arguments...))
 		actor.Expect("started")
 		actor.Send("path")
 		if host != outside {
-			actor.Expect(transport)
+			actor.Expect(c.transport)
 		} else {
 			actor.Line()
 		}
@@ -257,18 +263,29 @@ func run(t *testing.T, bug, transport, durability string, seed uint64, names []s
 		actor.Expect("ok")
 		c.actors = append(c.actors, actor)
 	}
+}
+
+// inject injects the named faults in a seeded order, and waits until the cluster has recovered.
+func (c *chaos) inject(names []string) {
+	for _, i := range c.random.Perm(len(names)) {
+		c.sleep(time.Second/2, time.Second)
+		host := c.running()[c.random.IntN(len(c.running()))]
+		c.Logf("%s on host %d", names[i], host)
+		faults[names[i]](c, host)
+	}
+	c.awaitHealthy()
+}
+
+// run injects the named faults into a new cluster, and checks what its clients saw.
+func run(t *testing.T, bug, transport, durability string, seed uint64, names []string) error {
+	c := newChaos(t, bug, transport, durability, seed, names)
+	c.startAll(seed)
 	stopCrowding := func() {}
 	if durability != "" {
 		stopCrowding = c.crowd()
 		defer stopCrowding()
 	}
-	for _, i := range c.random.Perm(len(names)) {
-		c.sleep(time.Second/2, time.Second)
-		host := c.running()[c.random.IntN(len(c.running()))]
-		t.Logf("%s on host %d", names[i], host)
-		faults[names[i]](c, host)
-	}
-	c.awaitHealthy()
+	c.inject(names)
 	stopCrowding()
 	if durability != "" {
 		if status, _ := c.command("status", "--json").Output(); !regexp.MustCompile(`"loaded_bytes":[1-9]`).Match(status) {

@@ -2,12 +2,15 @@ package backup
 
 import (
 	"bytes"
+	"errors"
+	"io"
 	"strings"
 	"testing"
 
 	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/server"
+	"github.com/remotedram/remotedram/versions"
 )
 
 func TestEveryFlippedBitAndEveryCutIsNoticed(t *testing.T) {
@@ -16,10 +19,17 @@ func TestEveryFlippedBitAndEveryCutIsNoticed(t *testing.T) {
 		_, err := c.Put(t.Context(), key, pattern.New(1, 20))
 		testutil.Must(t, err)
 	}
+	for _, key := range []string{"k", "l"} {
+		tx, err := versions.Begin(t.Context(), c, "a/name", versions.BeginOptions{})
+		testutil.Must(t, errors.Join(err, tx.DeleteRange(t.Context(), "", "")))
+		_, putErr := tx.Put(t.Context(), key, pattern.New(1, 20))
+		_, err = tx.Commit(t.Context(), versions.CommitOptions{Tags: []string{key}})
+		testutil.Must(t, errors.Join(putErr, err))
+	}
 	var saved bytes.Buffer
 	_, err := Save(t.Context(), c, "a/", &saved, false)
 	testutil.Must(t, err)
-	if totals, err := Verify(bytes.NewReader(saved.Bytes())); err != nil || totals != (Totals{Keys: 2, Bytes: 40}) {
+	if totals, err := Verify(bytes.NewReader(saved.Bytes())); err != nil || totals != (Totals{Keys: 4, Bytes: 80, Names: 1}) {
 		t.Fatalf("the backup has %+v: %v", totals, err)
 	}
 	for at := range saved.Len() {
@@ -35,5 +45,53 @@ func TestEveryFlippedBitAndEveryCutIsNoticed(t *testing.T) {
 	newer[len(magic)] = formatWithVersions + 1
 	if _, err := Verify(bytes.NewReader(newer)); err == nil || !strings.Contains(err.Error(), "upgrade") {
 		t.Errorf("a newer format gave %v", err)
+	}
+}
+
+// writerFunc calls a function before each write.
+type writerFunc struct {
+	io.Writer
+	before func()
+}
+
+func (w writerFunc) Write(p []byte) (int, error) {
+	w.before()
+	return w.Writer.Write(p)
+}
+
+func TestVersionsThatAreDroppedDuringABackupAreWholeOrAbsent(t *testing.T) {
+	c, ctx := testutil.TCP.Dial(t, testutil.TCP.Start(t, server.Config{Memory: 32 << 20}).Addr()), t.Context()
+	keys := []string{"a", "b", "c"}
+	commit := func() {
+		tx, err := versions.Begin(ctx, c, "name", versions.BeginOptions{})
+		testutil.Must(t, err)
+		for _, key := range keys {
+			_, err := tx.Put(ctx, key, pattern.New(tx.Base()+1, 300_000))
+			testutil.Must(t, err)
+		}
+		_, err = tx.Commit(ctx, versions.CommitOptions{})
+		testutil.Must(t, err)
+	}
+	for range 3 {
+		commit()
+	}
+	var saved bytes.Buffer
+	_, err := Save(ctx, c, "", writerFunc{&saved, commit}, false)
+	testutil.Must(t, err)
+	_, err = Restore(ctx, c, &saved, Options{})
+	testutil.Must(t, err)
+	all, err := versions.List(ctx, c, "name")
+	if len(all) != 2 || all[0].Number != 1 || all[1].Number != 3 {
+		t.Fatalf("the backup has %+v: %v", all, err)
+	}
+	for _, v := range all {
+		s, err := versions.Open(ctx, c, "name", versions.Selector{Number: v.Number})
+		testutil.Must(t, err)
+		for _, key := range keys {
+			if value, _, err := s.Get(ctx, key); pattern.Identify(value) != v.Number {
+				t.Errorf("%q of version %d is wrong: %v", key, v.Number, err)
+			}
+		}
+		testutil.Must(t, s.Close())
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -18,6 +19,7 @@ var (
 	generation = kvstore.Generation{1, 15: 2}
 	longKey    = strings.Repeat("k", kvstore.MaxKeySize)
 	longMeta   = make([]byte, kvstore.MaxMetaSize)
+	piece      = hidden.Name{Kind: hidden.Piece, ID: hidden.ID{1, 2}, Number: math.MaxUint64}
 	// longAttempt has the longest encoding.
 	longAttempt = Attempt{WriteID: WriteID{Lane: math.MaxUint64, Call: math.MaxUint64, Index: MaxWritesPerCall - 1}, Number: math.MaxUint32, MapVersion: math.MaxUint64}
 
@@ -40,6 +42,8 @@ var (
 			WriteID: longAttempt.WriteID, Repair: Repair{Undo: longAttempt.WriteID, IsLost: true, Lost: generation},
 		},
 		&List{Query: kvstore.Query{Prefix: "a", Start: "b", End: "c", Delimiter: "/", Limit: -1}, Scope: Leases},
+		&Get{Key: piece.Key(longKey), Options: ReadOptions{Hold: 1, Holder: math.MaxUint64, AnyReplica: true}},
+		&Put{Write: Write{Key: piece.Key(longKey), Attempt: longAttempt, Options: WriteOptions{Meta: hidden.WithTrailer(longMeta, hidden.Striped, 1), Lease: &piece}}},
 		&Grow{Handle: 1, Size: 2},
 		&Attach{Name: "w", Handle: 1, Size: 2},
 		&ReadAt{Handle: 1, Offset: 2, Size: 3},
@@ -60,6 +64,8 @@ var (
 		{Err: ErrMoved},
 		{Err: ErrRetry},
 		{MapVersion: 1, SavedChanges: 2},
+		{Err: ErrLeaseEnded},
+		{EndedCompound: true},
 		{Info: kvstore.Info{Size: 1 << 40, Generation: generation, Meta: longMeta}, Addr: 16, Next: longKey, Data: []byte("x")},
 	}
 )

@@ -10,6 +10,7 @@ import (
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/base/retry"
+	"github.com/remotedram/remotedram/internal/compound"
 	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -43,9 +44,9 @@ func Endure(running context.Context, c *client.Client, seed, id uint64, rareSize
 }
 
 // notApplied reports whether a fault explains the error of a call that has had no effect.
-// A node that is only cut off or frozen looks lost for a while.
+// A node that is only cut off or frozen looks lost for a while, but no fault removes a piece.
 func notApplied(err error) bool {
-	return errors.Is(err, kvstore.ErrUnavailable) || errors.Is(err, kvstore.ErrDataLost)
+	return errors.Is(err, kvstore.ErrUnavailable) || errors.Is(err, kvstore.ErrDataLost) && !errors.Is(err, compound.ErrPieceGone)
 }
 
 // endure reads and writes shared keys until running ends. Each call has a deadline of its own.

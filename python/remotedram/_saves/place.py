@@ -1,30 +1,25 @@
-"""The keys of one checkpoint, and the protocol by which it changes.
+"""The keys of one checkpoint.
 
-Its head alone says what exists. A save names itself there before it writes any data, and ends with a write that is
-conditional on that one. So data that is listed, and that the head does not name afterwards, can never be committed.
-
-A load puts a lease on its save, and then looks at the head again. A sweep spares data that has a lease.
+Its head is a name with one version, which has all the checkpoint's data. So package versions commits a save, and keeps the
+data of a load. In formats 1 and 2 the head is a plain value instead, and names a save whose data is in ordinary keys.
 """
 
-import functools
 import json
 import os
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from .. import _calls
 from .._address import SCHEME, split_location
-from .._arguments import Read, Write
+from .._arguments import Read
 from .._client import Client
-from .._errors import ConflictError, Error, InvalidError, NotFoundError, OutcomeUnknownError
+from .._errors import ConflictError, Error, InvalidError, NotFoundError
+from .._info import Info
 
-T = TypeVar("T")
 Location = str | os.PathLike[str]
 
-FORMAT, _OLDER_FORMATS = 2, (1,)
-HEAD, DATA, LEASES = ".checkpoint", ".saves/", ".loads/"
-_TRIES = 5
+FORMAT, _PLAIN_FORMATS = 3, (1, 2)
+HEAD, PLAIN_DATA, PLAIN_LEASES = ".checkpoint", ".saves/", ".loads/"
 
 
 @dataclass(frozen=True)
@@ -33,35 +28,28 @@ class Save:
     began_ns: int
     """By the coordinator's clock, but later than that of any checkpoint beside it."""
 
+    def encode(self) -> bytes:
+        """Returns the meta of the save's version."""
+        return json.dumps({"format": FORMAT, "saved": asdict(self)}).encode()
+
 
 @dataclass(frozen=True)
 class Head:
     saved: Save | None = None
-    pending: Save | None = None
-    generation: bytes | None = None
+    info: Info | None = None
+    is_plain: bool = False
+    """Whether it is of format 1 or 2."""
 
     @classmethod
-    def decode(cls, key: str, value: bytes, generation: bytes | None) -> Self:
+    def decode(cls, key: str, text: bytes, info: Info) -> Self:
         try:
-            fields = json.loads(value)
-            if fields["format"] not in (FORMAT, *_OLDER_FORMATS):
+            fields = json.loads(text)
+            if fields["format"] not in (FORMAT, *_PLAIN_FORMATS):
                 raise Error(f"{key!r:.200} is of format {fields['format']!r:.20}; upgrade remotedram to open it")
-            saved, pending = (
-                fields[name] and Save(str(fields[name]["id"]), int(fields[name]["began_ns"])) for name in ("saved", "pending")
-            )
+            saved = fields["saved"] and Save(str(fields["saved"]["id"]), int(fields["saved"]["began_ns"]))
         except (ValueError, LookupError, TypeError):
             raise Error(f"{key!r:.200} is not the head of a checkpoint") from None
-        return cls(saved, pending, generation)
-
-
-def repeat(write: Callable[[], T]) -> T:
-    """For writes that do no harm if they are applied twice, or late. So a save outlasts a failover."""
-    for _ in range(_TRIES - 1):
-        try:
-            return write()
-        except OutcomeUnknownError:
-            pass
-    return write()
+        return cls(saved, info, fields["format"] != FORMAT)
 
 
 def is_url(location: Location) -> bool:
@@ -83,51 +71,42 @@ class Place:
     def url(self) -> str:
         return f"rdram://{self.client.address}/{self.folder.removesuffix('/')}"
 
-    def data_of(self, save: Save) -> str:
-        return f"{self.folder}{DATA}{save.id}/"
+    @property
+    def name(self) -> str:
+        """The key of the head."""
+        return self.folder + HEAD
 
-    def lease_of(self, save: Save, load: str) -> str:
-        return f"{self.folder}{LEASES}{save.id}/load-{load}"
+    def plain_data_of(self, save: Save) -> str:
+        return f"{self.folder}{PLAIN_DATA}{save.id}/"
 
     def read_head(self) -> Head:
-        try:
-            value, info = self.client._block_on(_calls.get(self.folder + HEAD, Read(lasting=self.lasting)))
-        except NotFoundError:
+        """If the place is lasting, it raises DeniedError under a policy that evicts or expires."""
+        (info,) = self.client._block_on(_calls.stat_many([self.name], lasting=self.lasting))
+        return self.head_of(info)
+
+    def head_of(self, info: Info | None) -> Head:
+        """Returns the head that a stat has found. A name's meta is that of its version, and a plain head has none."""
+        if info is None:
             return Head()
-        return Head.decode(self.folder + HEAD, value, info.generation)
-
-    def replace_head(self, old: Head, saved: Save | None, pending: Save | None) -> Head:
-        """Raises ConflictError unless the head is still old."""
+        if info.meta:
+            return Head.decode(self.name, info.meta, info)
         try:
-            return Head(saved, pending, repeat(lambda: self._write_head(old, saved, pending)))
-        except ConflictError:
-            # A try whose answer was lost may be what has changed it.
-            now = self.read_head()
-            if (now.saved, now.pending) != (saved, pending):
-                raise
-            return now
+            return Head.decode(self.name, *self.client._block_on(_calls.get(self.name, Read(if_generation=info.generation))))
+        except (ConflictError, NotFoundError):
+            return self.read_head()
 
-    def _write_head(self, old: Head, saved: Save | None, pending: Save | None) -> bytes | None:
-        if not saved and not pending:
-            self.client.delete(self.folder + HEAD, if_generation=old.generation)
-            return None
-        value = json.dumps({"format": FORMAT, "saved": saved and asdict(saved), "pending": pending and asdict(pending)}).encode()
-        write = Write(old.generation, old.generation is None, lasting=self.lasting)
-        return self.client._block_on(_calls.put(self.folder + HEAD, value, write))
-
-    def _saves_in(self, folder: str) -> set[str]:
-        entries = self.client.list(self.folder + folder, delimiter="/")
-        return {entry.key.split("/")[-2] for entry in entries if entry.info is None}
-
-    def sweep(self, *, flush: bool = True) -> int:
-        """Deletes the data of saves that the head does not name and that nobody is loading. Returns how many those were."""
-        dead = self._saves_in(DATA)
-        head = self.read_head()
-        dead -= {save.id for save in (head.saved, head.pending) if save}
-        if dead:
-            dead -= self._saves_in(LEASES)
-        if dead and flush:
+    def remove_plain_data(self, *, flush: bool = True) -> bool:
+        """Deletes the data of formats 1 and 2 that the head does not name, and reports whether there was any."""
+        folders = {
+            entry.key
+            for kind in (PLAIN_DATA, PLAIN_LEASES)
+            for entry in self.client.list(self.folder + kind, delimiter="/")
+            if not entry.info
+        }
+        if folders and (head := self.read_head()).is_plain and head.saved:
+            folders.discard(self.plain_data_of(head.saved))
+        if folders and flush:
             self.client.flush()  # or a crash could bring the old head back, without its data
-        for save in dead:
-            repeat(functools.partial(self.client.delete_prefix, f"{self.folder}{DATA}{save}/"))
-        return len(dead)
+        for folder in folders:
+            self.client.delete_prefix(folder)
+        return bool(folders)

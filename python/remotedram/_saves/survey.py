@@ -7,16 +7,16 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-from .. import _calls
-from .._arguments import Read
 from .._client import Client
 from .._errors import DeniedError, Error
 from .._info import Entry, Info
-from .place import HEAD, Head, Place
+from .place import Head, Place
 from .stamps import DATA_FILE, FIRST_RANKS_METADATA, METADATA, Stamp, digest_of, name_of
 
 # In a folder with more entries than this, only clocks order the checkpoints.
 _MAX_SIBLINGS = 10_000
+# The time of this process's latest save, by its folder. No head has it while that save is under way.
+_latest_times: dict[str, int] = {}
 
 
 def data_files(place: Place) -> list[Entry]:
@@ -29,7 +29,6 @@ class Found:
 
     place: Place
     head: Head
-    head_info: Info | None
     metadata: Info | None
     """That of PyTorch's files."""
     first_ranks_metadata: Info | None
@@ -66,7 +65,7 @@ class Found:
         """Whether this has unchecked files that are not known to be older."""
         if newest is None:
             return bool(self.unchecked)
-        newest_info = newest.metadata if newest.is_files else newest.head_info
+        newest_info = newest.metadata if newest.is_files else newest.head.info
         # A value that has no time was written by the first release, and so before any that has.
         written = (newest_info and newest_info.modified) or 0
         return any((info.modified or 0) >= written for info in self.unchecked)
@@ -77,14 +76,13 @@ def examine(places: list[Place], *, strict: bool = True) -> list[Found]:
     if not places:
         return []
     client = places[0].client
-    heads = client._block_on(_calls.get_many([(place.folder + HEAD, Read()) for place in places]))
+    heads = client.stat_many(place.name for place in places)
     metadata = client.stat_many(place.folder + METADATA for place in places)
     first_ranks = client.stat_many(place.folder + FIRST_RANKS_METADATA for place in places)
     found = []
-    for place, stored, of_all, of_first in zip(places, heads, metadata, first_ranks, strict=True):
+    for place, head, of_all, of_first in zip(places, heads, metadata, first_ranks, strict=True):
         with suppress(*(() if strict else (Error,))):
-            head = Head.decode(place.folder + HEAD, stored[0], stored[1].generation) if stored else Head()
-            found.append(Found(place, head, stored and stored[1], of_all, of_first, data_files(place) if of_all else []))
+            found.append(Found(place, place.head_of(head), of_all, of_first, data_files(place) if of_all else []))
     return found
 
 
@@ -100,8 +98,10 @@ def next_time(place: Place) -> int:
     neighbours = examine([place], strict=False)
     with suppress(DeniedError):
         neighbours += survey(Place(place.client, parent + slash), _MAX_SIBLINGS, strict=False)
-    earlier = [max(one.saved_ns or 0, one.head.pending.began_ns if one.head.pending else 0) for one in neighbours]
-    return max(time.time_ns(), max(earlier, default=0) + 1)
+    earlier = [*(one.saved_ns or 0 for one in neighbours), _latest_times.get(parent, 0)]
+    _latest_times.clear()
+    _latest_times[parent] = chosen = max(time.time_ns(), max(earlier) + 1)
+    return chosen
 
 
 def meta_after_move(client: Client, source: str, target: str, value: memoryview, meta: bytes) -> bytes:

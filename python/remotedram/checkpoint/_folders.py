@@ -2,14 +2,17 @@
 
 import math
 import operator
+import re
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from .. import versions
 from .._arguments import milliseconds
 from .._errors import ConflictError, Error, InvalidError
 from .._info import Entry
-from .._saves.place import Location, Place
+from .._saves.place import HEAD, Location, Place
 from .._saves.stamps import METADATA
 from .._saves.survey import Found, data_files, examine, survey
 from .._types import Seconds
@@ -45,22 +48,19 @@ def keep_last(folder: Location, count: int, **options: Any) -> list[str]:
     """
     if operator.index(count) < 1:
         raise InvalidError(f"count {count} would keep no checkpoint")
-    found = survey(Place.at(folder, options))
+    root = Place.at(folder, options)
+    found, being_saved = survey(root), {one.name for one in versions.transactions(root.client, root.folder)}
     deleted = []
     for old in _in_order(found)[:-count]:
-        if old.head.pending:
+        if old.place.name in being_saved:
             continue
         with suppress(ConflictError):
-            if old.head.saved:
-                old.place.replace_head(old.head, None, None)
-                old.place.sweep()
+            if old.head.info and old.head.saved:
+                old.place.client.delete(old.place.name, if_generation=old.head.info.generation)
+                old.place.remove_plain_data()
             if old.files_saved_ns is not None:
                 _files.remove(old)
             deleted.append(old.place.url)
-    # A load that was killed has left the data of a deleted checkpoint.
-    for other in found:
-        if other.head.generation is None:
-            other.place.sweep()
     return deleted
 
 
@@ -71,22 +71,36 @@ def clear_unfinished(folder: Location, *, older_than: Seconds = 0, **options: An
     """
     age_ns, root = milliseconds(older_than, "older_than") * 10**6, Place.at(folder, options)
     cutoff_ns = time.time_ns() - age_ns if age_ns else math.inf
-    return [found.place.url for found in [*examine([root]), *survey(root)] if _clear(found, cutoff_ns)]
+    cleared = {
+        *_abort_saves(root, cutoff_ns),
+        *(found.place.url for found in [*examine([root]), *survey(root)] if _clear(found, cutoff_ns)),
+    }
+    return sorted(cleared)
+
+
+def _abort_saves(root: Place, cutoff_ns: float) -> Iterator[str]:
+    """Ends the transactions that began before the cutoff, and yields their URLs. The nodes would end those of a killed job too."""
+    for one in versions.transactions(root.client, root.folder):
+        place = Place(root.client, one.name.removesuffix(HEAD))
+        is_in_root = re.fullmatch(r"([^/]*/)?", place.folder[len(root.folder) :])
+        if place.name == one.name and is_in_root and one.began * 1e9 < cutoff_ns:
+            versions.abort(root.client, one.name, one.id)
+            yield place.url
 
 
 def _clear(found: Found, cutoff_ns: float) -> bool:
-    """Ends a save that began before the cutoff, and reports whether anything was left of one."""
+    """Deletes the keys of unfinished saves that are in PyTorch's format, or in format 1 or 2. Reports whether there were any."""
     place, head, cleared = found.place, found.head, False
-    if head.pending and head.pending.began_ns < cutoff_ns:
+    if head.info and not head.saved:
         with suppress(ConflictError):
-            place.replace_head(head, head.saved, None)
+            place.client.delete(place.name, if_generation=head.info.generation)
             cleared = True
     # Data files with no metadata of any kind are from a save by checkpoint_id that has not finished.
     files = data_files(place)
     if files and not _has_metadata(found) and all(_was_saved_before(entry, cutoff_ns) for entry in files):
         _files.remove_unchanged(place, files)
         cleared = True
-    return bool(place.sweep()) or cleared
+    return place.remove_plain_data() or cleared
 
 
 def _has_metadata(found: Found) -> bool:

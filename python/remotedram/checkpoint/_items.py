@@ -44,11 +44,11 @@ def encode(data: io.BytesIO | torch.Tensor, stem: str) -> tuple[Record, DeviceBu
             return Record(stem, memory.size, tensor.dtype, tuple(tensor.shape)), memory
         data = io.BytesIO()
         torch.save(_compact(tensor.cpu()), data)
-    memory = memory_of(data.getvalue())
+    memory = _memory_of(data.getvalue())
     return Record(stem, memory.size, None, ()), memory
 
 
-def memory_of(value: bytes) -> DeviceBuffer:
+def _memory_of(value: bytes) -> DeviceBuffer:
     return DeviceBuffer(address_of(value), len(value), "host", value)
 
 
@@ -64,7 +64,7 @@ def _compact(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def stored_items(metadata: Metadata) -> dict[MetadataIndex, StoredItem]:
-    """Reads the records of either format. In version 1 a tensor has the type and shape of its plan."""
+    """Reads the records of any format. In version 1 a tensor has the type and shape of its plan."""
     plans = {
         MetadataIndex(name, chunk.offsets): (about.properties.dtype, tuple(chunk.sizes))
         for name, about in metadata.state_dict_metadata.items()

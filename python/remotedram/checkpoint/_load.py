@@ -2,13 +2,9 @@
 
 import io
 import math
-import os
 import pickle
-import time
-import uuid
-import weakref
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,33 +13,35 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 
-from .. import _calls
-from .._errors import DeniedError, Error, FullError, NotFoundError
-from .._saves.place import Place, Save
+from .. import _boxes, _calls
+from .._errors import DataLostError, NotFoundError
+from .._saves.place import Head, Place
+from .._tensor_batches import is_full, registered
 from .._tensors import DeviceBuffer, has_plain_memory, is_plain, locate
-from . import _boxes
 from ._errors import PartGoneError, ShapeError
 from ._items import StoredItem, stored_items
-from ._pieces import Piece, is_full, piece_sizes, pieces, registered
+from ._sources import Range, Source, open_source
 
-# A load that has not read for so long no longer keeps its save's data.
-_LEASE_SECONDS = 600
+# A load that has not read for so long no longer keeps a cache from evicting the items that it has checked.
+_HOLD_SECONDS = 600
+# Shorter runs of bytes cost less if they are read together with what lies between them.
+SHORTEST_RUN = 64 << 10
 
-_Step = tuple[list[Piece], Callable[[], object]]
+_Step = tuple[list[Range], Callable[[], object]]
 """What to read for an item, and what to do afterwards."""
 
 
 class Load:
-    def __init__(self, place: Place, save: Save) -> None:
-        self._place, self._save, self._folder = place, save, place.data_of(save)
-        self._lease, self._renewed = place.lease_of(save, uuid.uuid4().hex), -math.inf
-        self.end: Callable[[], object] = lambda: None
-        """Gives up the lease that begin has taken."""
+    def __init__(self, place: Place, head: Head) -> None:
+        assert head.saved
+        self._place, self._head, self.save_id = place, head, head.saved.id
+        self._opened: Source | None = None
         self._checked: set[MetadataIndex] = set()
         try:
-            self.metadata: Metadata = pickle.loads(place.client.get(self._folder + "metadata"))
-        except NotFoundError:
-            raise self._gone() from None
+            with self._explaining_loss():
+                self.metadata: Metadata = pickle.loads(self._source.keys.get(self._source.key_of("metadata")))
+        finally:
+            self.end()  # A caller may want only the metadata, and keep the reader for long.
         self.metadata.storage_data = stored_items(self.metadata)
         self.use(self.metadata)
 
@@ -51,28 +49,28 @@ class Load:
         """Takes the items from metadata that a subclass of the reader may have changed, as to rename them."""
         self._items: dict[MetadataIndex, StoredItem] = metadata.storage_data
 
-    @property
-    def save_id(self) -> str:
-        return self._save.id
-
     def _gone(self) -> PartGoneError:
         return PartGoneError(f"a part of {self._place.url!r:.200} is gone: it was replaced, deleted or evicted")
 
-    def _renew_lease(self) -> None:
-        """A reader that may not write, or finds the store full, goes on without one."""
-        if time.monotonic() - self._renewed > _LEASE_SECONDS / 10:
-            self._renewed = time.monotonic()
-            with suppress(DeniedError, FullError):
-                self._place.client.put(self._lease, b"", ttl=_LEASE_SECONDS, pinned=True)
+    @contextmanager
+    def _explaining_loss(self) -> Iterator[None]:
+        try:
+            yield
+        except (NotFoundError, DataLostError) as error:
+            raise self._gone() from error
 
-    def begin(self) -> None:
-        """Keeps the save's data from being swept. The lease comes first: whoever changes the head afterwards will see it."""
-        # PyTorch does not tell a reader that another rank, or a planner, has failed.
-        self.end = weakref.finalize(self, _end_lease, os.getpid(), self._place, self._save, self._lease)
-        self._renewed = -math.inf
-        self._renew_lease()
-        if self._place.read_head().saved != self._save:
-            raise self._gone()
+    @property
+    def _source(self) -> Source:
+        """Opens the save, which the nodes then keep until the load ends or is dropped."""
+        if self._opened is None:
+            with self._explaining_loss():
+                self._opened = open_source(self._place, self._head)
+        return self._opened
+
+    def end(self) -> None:
+        if self._opened:
+            self._opened.close()
+            self._opened = None
 
     def check(self, items: Iterable[ReadItem]) -> None:
         """Raises what reading these items would, as far as that can be known without touching the model."""
@@ -82,8 +80,9 @@ class Load:
             stored = self._items[index]
             if stored.dtype is not None and stored.length != math.prod(stored.shape) * stored.dtype.itemsize:
                 raise ShapeError(f"{index.fqn!r:.200} does not have the shape or type that the checkpoint states")
-            sizes.update(piece_sizes(self._folder + stored.relative_path, stored.length))
-        found = self._place.client.stat_many(sizes, hold=_LEASE_SECONDS)
+            sizes.update(self._source.sizes(stored.relative_path, stored.length))
+        with self._explaining_loss():
+            found = self._source.keys.stat_many(sizes, hold=_HOLD_SECONDS)
         if [info and info.size for info in found] != list(sizes.values()):
             raise self._gone()
         for index, item in unchecked.items():
@@ -98,14 +97,14 @@ class Load:
             self._try_objects(plan.items)
         # Another planner may return the same memory for each item, or expect a commit before the next resolve.
         in_batches = type(planner) is DefaultLoadPlanner
-        batch: list[Piece] = []
+        batch: list[Range] = []
         endings, size = [], 0
         for number, item in enumerate(plan.items, 1):
             needed, ending = self._step(item, planner)
             batch += needed
             endings.append(ending)
             size += self._items[item.storage_index].length
-            if not in_batches or is_full(batch, size) or number == len(plan.items):
+            if not in_batches or is_full(len(batch), size) or number == len(plan.items):
                 self._get(batch)
                 for ending in endings:
                     ending()
@@ -114,22 +113,18 @@ class Load:
     def _try_objects(self, items: list[ReadItem]) -> None:
         """Unpickles the objects as PyTorch's planner will, since one may name a class that this program lacks."""
         rooms = [self._room_for_bytes(item.storage_index) for item in items if item.type == LoadItemType.BYTE_IO]
-        self._get([piece for needed, _ in rooms for piece in needed])
+        self._get([one for needed, _ in rooms for one in needed])
         for _, room in rooms:
             torch.load(_stream_of(room), weights_only=False)
 
-    def _get(self, batch: list[Piece]) -> None:
-        self._renew_lease()
-        try:
-            with registered(self._place.client, batch):
-                self._place.client._block_on(_calls.get_ranges(batch))
-        except NotFoundError:
-            raise self._gone() from None
+    def _get(self, batch: list[Range]) -> None:
+        with self._explaining_loss(), registered(self._place.client, (one.memory for one in batch)):
+            self._source.keys._block_on(_calls.get_ranges(batch))
 
-    def _room_for_bytes(self, index: MetadataIndex) -> tuple[list[Piece], torch.Tensor]:
+    def _room_for_bytes(self, index: MetadataIndex) -> tuple[list[Range], torch.Tensor]:
         stored = self._items[index]
         room = torch.empty(stored.length, dtype=torch.uint8, device="cpu")
-        return list(pieces(self._folder + stored.relative_path, 0, _memory_of(room))), room
+        return list(self._source.ranges(stored.relative_path, 0, _memory_of(room))), room
 
     def read_bytes(self, index: MetadataIndex) -> io.BytesIO:
         needed, room = self._room_for_bytes(index)
@@ -143,7 +138,7 @@ class Load:
             tensor: torch.Tensor = torch.load(self.read_bytes(index), map_location="cpu", weights_only=True)
             return tensor
         tensor = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
-        self._get(list(pieces(self._folder + stored.relative_path, 0, _memory_of(tensor))))
+        self._get(list(self._source.ranges(stored.relative_path, 0, _memory_of(tensor))))
         return tensor
 
     def _step(self, item: ReadItem, planner: LoadPlanner) -> _Step:
@@ -165,14 +160,14 @@ class Load:
     def _box(self, item: ReadItem, stored: StoredItem, planner: LoadPlanner) -> _Step:
         dtype, shape, target = stored.dtype, stored.shape, _target_of(item, planner, item.lengths)
         assert dtype is not None
-        offsets, lengths = _boxes.widen(shape, item.storage_offsets, item.lengths, dtype.itemsize)
+        offsets, lengths = _boxes.widen(shape, item.storage_offsets, item.lengths, dtype.itemsize, SHORTEST_RUN)
         in_place = lengths == list(item.lengths) and target.dtype == dtype and _can_fill(target)
         room = target if in_place else torch.empty(lengths, dtype=dtype, device="cpu")
         memory, run = _memory_of(room), _boxes.run_length(shape, lengths) * dtype.itemsize
         needed = [
-            piece
+            one
             for number, start in enumerate(_boxes.run_starts(shape, offsets, lengths))
-            for piece in pieces(self._folder + stored.relative_path, start * dtype.itemsize, memory._part(number * run, run))
+            for one in self._source.ranges(stored.relative_path, start * dtype.itemsize, memory._part(number * run, run))
         ]
 
         def ending() -> None:
@@ -184,15 +179,6 @@ class Load:
             planner.commit_tensor(item, target)
 
         return needed, ending
-
-
-def _end_lease(process: int, place: Place, save: Save, lease: str) -> None:
-    """Also deletes a save that was only kept for it. What this leaves, the lease's TTL and a later sweep take."""
-    if os.getpid() == process:
-        with suppress(Error):
-            place.client.delete(lease)
-            if place.read_head().saved != save:
-                place.sweep()
 
 
 def _has_box(stored: StoredItem, item: ReadItem) -> bool:

@@ -71,7 +71,7 @@ class CheckpointReader(StorageReader):
             raise PartGoneError(f"a file of {self._place.url!r:.200} is gone, or a later save has replaced it")
         if found.head.saved is None:
             raise NoCheckpointError(f"there is no complete checkpoint at {self._place.url!r:.200}")
-        self._source = Load(self._place, found.head.saved)
+        self._source = Load(self._place, found.head)
         return self._source.metadata
 
     def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
@@ -92,7 +92,6 @@ class CheckpointReader(StorageReader):
         """PyTorch has all ranks finish this before any reads."""
         if isinstance(self._source, Load):
             try:
-                self._source.begin()
                 self._source.check(plan.items)
             except BaseException:
                 self._source.end()

@@ -1,30 +1,28 @@
 import copy
 import dataclasses
-import os
 import pickle
 import uuid
-import weakref
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION
-from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, StorageMeta
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
-from .. import _calls
-from .._arguments import Write
-from .._errors import ConflictError, DataLostError, Error, InvalidError
-from .._saves.place import Head, Location, Place, Save, is_url, repeat
+from .. import versions
+from .._errors import ClosedError, ConflictError, DataLostError, Error, InvalidError
+from .._saves.place import Location, Place, Save, is_url
 from .._saves.survey import examine, next_time
+from .._tensor_batches import is_full, registered
+from .._tensors import DeviceBuffer
 from . import _files
 from ._errors import CheckpointExistsError
-from ._items import StoredItem, encode, memory_of
-from ._pieces import Piece, is_full, pieces, registered
+from ._items import Record, StoredItem, encode
 
 
 class CheckpointWriter(StorageWriter, BlockingAsyncStager):
@@ -49,15 +47,16 @@ class CheckpointWriter(StorageWriter, BlockingAsyncStager):
         BlockingAsyncStager.__init__(self, cache_staged_state_dict=cache_staged_state_dict)
         self.overwrite, self._flush, self._options = overwrite, flush, options
         self._place = Place.at(url, options, lasting=not allow_loss)
-        self._claim = Head()
+        # Only the coordinator has the transaction, which the other ranks join.
+        self._transaction: versions.Transaction | None = None
+        self._began_ns = 0
         # PyTorch's own writer, during a save without collectives.
         self._files: FsspecWriter | None = None
-        self._abandon_when_dropped: weakref.finalize[Any, Any] | None = None
         self.save_id = str(uuid.uuid4())
 
     def __getstate__(self) -> dict[str, Any]:
         """async_save may send the writer to another process."""
-        return vars(self) | {"_abandon_when_dropped": None, "state_dict_cache": None}
+        return vars(self) | {"_transaction": None, "state_dict_cache": None}
 
     def reset(self, checkpoint_id: Location | None = None) -> None:
         if checkpoint_id:
@@ -82,7 +81,7 @@ class CheckpointWriter(StorageWriter, BlockingAsyncStager):
         return StorageMeta(checkpoint_id=self.checkpoint_id, save_id=self.save_id)
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        self._files, self._claim = None, Head()
+        self._files, self._transaction = None, None
         if kwargs.get("use_collectives", True):
             return
         # No rank will know when the others have finished, so the old checkpoint could never be replaced at once.
@@ -97,72 +96,62 @@ class CheckpointWriter(StorageWriter, BlockingAsyncStager):
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         if self._files:
             return self._files.prepare_global_plan(plans)
-        place, save = self._place, Save(uuid.uuid4().hex, next_time(self._place))
+        place, began_ns = self._place, next_time(self._place)
+        place.read_head()  # which refuses a policy that could lose the checkpoint, and a format that is unknown
         if not self.overwrite and _has_checkpoint(place):
             raise CheckpointExistsError(f"there is a checkpoint at {place.url!r:.200}, and overwrite is off")
-        head = place.read_head()
-        if head.saved and not self.overwrite:
+        # Of two saves that overlap, the later wins. This also frees what a killed job has staged.
+        for earlier in _open_saves(place):
+            versions.abort(place.client, place.name, earlier)
+        # The transaction is aborted if the writer is dropped. PyTorch does not tell a writer of a failure elsewhere.
+        transaction = versions.begin(place.client, place.name, allow_loss=not place.lasting, replace_value=True)
+        if transaction.base and not self.overwrite:
+            transaction.abort()
             raise self._superseded()
-        self._claim, self.save_id = place.replace_head(head, head.saved, save), save.id
-        # PyTorch does not tell a writer of a failure elsewhere, such as a rank's death.
-        self._abandon_when_dropped = weakref.finalize(self, _abandon_in, os.getpid(), place, save)
-        place.sweep(flush=self._flush)
-        return [dataclasses.replace(plan, storage_data=save.id) for plan in plans]
+        transaction.delete_prefix("")
+        self._transaction, self._began_ns, self.save_id = transaction, began_ns, transaction.id.hex()
+        return [dataclasses.replace(plan, storage_data=self.save_id) for plan in plans]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         if self._files:
             return self._files.write_data(plan, planner)
-        save, is_ours = self._pending_save(plan, planner)
-        stem = uuid.uuid4().hex[:16]
+        place = self._place
+        transaction, is_ours = self._join(plan, planner)
         try:
-            results = self._write_items(plan, planner, save, stem)
+            records = _write_items(transaction, plan, planner)
+            changes = transaction.hand_over()
             self._sync()
         except BaseException:
             if is_ours:
-                _abandon(self._place, save, may_be_committed=False)
-                self._settle(save)
-            else:
                 with suppress(Error):
-                    self._place.client.delete_prefix(self._place.data_of(save) + stem)
+                    versions.abort(place.client, place.name, transaction.id)
             raise
-        # A rank that failed meanwhile has swept before all of these pieces were there.
-        if self._place.read_head().pending != save:
-            self._place.sweep(flush=self._flush)
+        finally:
+            transaction.close()
+        # The first result carries the changes of all.
+        results = [
+            WriteResult(item.index, record.length, _Written(transaction.id, record, None if number else changes))
+            for number, (item, record) in enumerate(zip(plan.items, records, strict=True))
+        ]
         done: Future[list[WriteResult]] = Future()
         done.set_result(results)
         return done
 
-    def _pending_save(self, plan: SavePlan, planner: SavePlanner) -> tuple[Save, bool]:
-        """Returns the save to write into, and whether it is known to be this one's. If it is not, finish will notice.
+    def _join(self, plan: SavePlan, planner: SavePlanner) -> tuple[versions.Transaction, bool]:
+        """Joins the save's transaction, and returns whether that is known to be this save's. If it is not, finish will notice.
 
-        The plan names the save, but a planner that caches hands over the plan of an earlier one.
+        The plan names the transaction, but a planner that caches hands over the plan of an earlier save.
         """
-        pending = self._place.read_head().pending
+        place = self._place
         plan_is_fresh = type(planner) is DefaultSavePlanner and not planner._enable_plan_caching
-        own_id = self._claim.pending.id if self._claim.pending else plan.storage_data
-        if pending is None or (pending.id != own_id and (self._claim.pending or plan_is_fresh)):
-            raise self._superseded()
-        return pending, pending.id == own_id
-
-    def _write_items(self, plan: SavePlan, planner: SavePlanner, save: Save, stem: str) -> list[WriteResult]:
-        # Another planner may resolve each item into the same memory.
-        in_batches = type(planner) is DefaultSavePlanner
-        results, size = [], 0
-        batch: list[Piece] = []
-        for number, item in enumerate(plan.items, 1):
-            record, memory = encode(planner.resolve_data(item), f"{stem}-{number}")
-            results.append(WriteResult(item.index, record.length, (save.id, record)))
-            batch += pieces(self._place.data_of(save) + record.stem, 0, memory)
-            size += record.length
-            if not in_batches or is_full(batch, size) or number == len(plan.items):
-                self._put(batch)
-                batch, size = [], 0
-        return results
-
-    def _put(self, batch: list[Piece]) -> None:
-        client, values = self._place.client, [(piece.key, piece.memory) for piece in batch]
-        with registered(client, batch):
-            repeat(lambda: client._block_on(_calls.put_many(values, Write(lasting=self._place.lasting))))
+        named = self._transaction.id.hex() if self._transaction and not plan_is_fresh else plan.storage_data
+        if named:
+            with suppress(ConflictError):
+                return versions.join(place.client, place.name, bytes.fromhex(named)), True
+        if not plan_is_fresh and not self._transaction and (running := _open_saves(place)):
+            with suppress(ConflictError):
+                return versions.join(place.client, place.name, running[-1]), False
+        raise self._superseded()
 
     def _sync(self) -> None:
         if self._flush:
@@ -173,56 +162,66 @@ class CheckpointWriter(StorageWriter, BlockingAsyncStager):
             self._files.finish(metadata, results)
             self._sync()
             return
-        place, claim = self._place, self._claim
-        save = claim.pending
-        written = [result for of_rank in results for result in of_rank]
-        # The claim is a later save's if that has shared this writer.
-        if save is None or any(result.storage_data[0] != save.id for result in written):
+        place, transaction = self._place, self._transaction
+        written: dict[MetadataIndex, _Written] = {result.index: result.storage_data for of_rank in results for result in of_rank}
+        of_all: list[_Written] = [result.storage_data for of_rank in results for result in of_rank]
+        # The transaction is a later save's if that has shared this writer.
+        if transaction is None or any(one.transaction != transaction.id for one in of_all):
             raise self._superseded()
-        records = {result.index: result.storage_data[1] for result in written}
-        metadata.storage_data = {index: StoredItem.of(record) for index, record in records.items()}
+        save = Save(transaction.id.hex(), self._began_ns)
+        metadata.storage_data = {index: StoredItem.of(one.record) for index, one in written.items()}
         metadata.storage_meta, metadata.version = StorageMeta(place.url, save.id), CURRENT_DCP_VERSION
-        stored = dataclasses.replace(metadata, storage_data={index: tuple(record) for index, record in records.items()})
+        stored = dataclasses.replace(metadata, storage_data={index: tuple(one.record) for index, one in written.items()})
         try:
-            self._store_metadata(stored, save)
-            self._commit(claim, save)
-        finally:
-            self._settle(save)
+            with transaction:
+                for one in of_all:
+                    if one.changes:
+                        transaction.merge(one.changes)
+                transaction.put("metadata", pickle.dumps(stored, protocol=5))
+                transaction.commit(keep=1, meta=save.encode(), flush_first=self._flush)
+        except (ConflictError, ClosedError):
+            raise self._superseded() from None
+        self._sync_commit(save)
         # The checkpoint stands, and clear_unfinished takes what this leaves.
         with suppress(Error):
-            place.sweep(flush=self._flush)
+            place.remove_plain_data(flush=self._flush)
             _files.remove(examine([place])[0])
 
-    def _settle(self, save: Save) -> None:
-        """Notes that a save has been committed or freed."""
-        if self._abandon_when_dropped and save == self._claim.pending:
-            self._abandon_when_dropped.detach()
-
-    def _store_metadata(self, metadata: Metadata, save: Save) -> None:
-        try:
-            self._put([Piece(self._place.data_of(save) + "metadata", 0, memory_of(pickle.dumps(metadata, protocol=5)))])
-            self._sync()
-        except BaseException:
-            _abandon(self._place, save, may_be_committed=False)
-            raise
-
-    def _commit(self, claim: Head, save: Save) -> None:
-        place = self._place
-        try:
-            place.replace_head(claim, save, None)
-        except BaseException as error:
-            _abandon(place, save, may_be_committed=True)
-            if isinstance(error, ConflictError):
-                raise self._superseded() from None
-            raise
+    def _sync_commit(self, save: Save) -> None:
+        """The values have been flushed, so a crash since then matters only if it has undone the commit."""
         try:
             self._sync()
         except DataLostError:
-            if place.read_head().saved != save:
+            if self._place.read_head().saved != save:
                 raise
 
     def _superseded(self) -> ConflictError:
         return ConflictError(f"the save to {self._place.url!r:.200} was cleared, or another has taken its place")
+
+
+class _Written(NamedTuple):
+    """What a rank tells the coordinator of one item."""
+
+    transaction: bytes
+    record: Record
+    changes: bytes | None
+
+
+def _write_items(transaction: versions.Transaction, plan: SavePlan, planner: SavePlanner) -> list[Record]:
+    # Another planner may resolve each item into the same memory.
+    in_batches = type(planner) is DefaultSavePlanner
+    stem, records, size = uuid.uuid4().hex[:16], [], 0
+    batch: dict[str, DeviceBuffer] = {}
+    for number, item in enumerate(plan.items, 1):
+        record, memory = encode(planner.resolve_data(item), f"{stem}-{number}")
+        batch[record.stem] = memory
+        records.append(record)
+        size += record.length
+        if not in_batches or is_full(len(batch), size) or number == len(plan.items):
+            with registered(transaction, batch.values()):
+                transaction.put_many(batch)
+            batch, size = {}, 0
+    return records
 
 
 def _has_checkpoint(place: Place) -> bool:
@@ -230,17 +229,9 @@ def _has_checkpoint(place: Place) -> bool:
     return bool(found.head.saved or found.metadata)
 
 
-def _abandon(place: Place, save: Save, *, may_be_committed: bool) -> None:
-    """Frees a save's data, unless it has been committed. It raises nothing, and leaves the rest to clear_unfinished."""
-    with suppress(Error):
-        head = place.read_head()
-        if head.pending == save:
-            # A full store needs that room for the head. But while a commit may yet arrive, only the head can shut it out.
-            if not may_be_committed:
-                place.client.delete_prefix(place.data_of(save))
-            with suppress(ConflictError):
-                place.replace_head(head, head.saved, None)
-        place.sweep()
+def _open_saves(place: Place) -> list[bytes]:
+    """Returns the ids of the transactions of the saves that are under way, from the oldest."""
+    return [one.id for one in versions.transactions(place.client, place.name) if one.name == place.name]
 
 
 def _keeping_types(staged: Any, original: Any) -> Any:
@@ -252,9 +243,3 @@ def _keeping_types(staged: Any, original: Any) -> Any:
     if isinstance(original, list) and isinstance(staged, list):
         return [_keeping_types(*pair) for pair in zip(staged, original, strict=True)]
     return staged
-
-
-def _abandon_in(process: int, place: Place, save: Save) -> None:
-    """A forked worker that drops its copy of the writer must not end its parent's save."""
-    if os.getpid() == process:
-        _abandon(place, save, may_be_committed=True)

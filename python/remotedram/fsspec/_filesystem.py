@@ -259,9 +259,18 @@ class RdramFileSystem(LiteralNames):
     def _copy(self, source: str, target: str) -> bytes:
         """Takes keys, and returns the generation that it has copied."""
         with as_file(f"/{source}", conflict=errno.ESTALE):
-            value, info = self._client._block_on(_calls.view(source, Read(lasting=self._lasting)))
+            try:
+                value, info = self._client._block_on(_calls.view(source, Read(lasting=self._lasting)))
+            except InvalidError:
+                return self._copy_compound(source, target)
         self.pipe_file(f"/{target}", value, _meta=meta_after_move(self._client, source, target, value, info.meta))
         return info.generation
+
+    def _copy_compound(self, source: str, target: str) -> bytes:
+        """Copies what cannot be viewed: a striped value, or a name that has versions, such as a checkpoint."""
+        if self._intrans:
+            raise InvalidError(f"a transaction cannot hold a copy of {source!r:.200}, which is striped or has versions")
+        return self._client._block_on(_calls.copy(source, target, lasting=self._lasting))
 
     def mv(self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **options: Any) -> None:
         """Removes only the very values that it has copied."""

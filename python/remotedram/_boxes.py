@@ -4,9 +4,6 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-# Shorter runs of bytes cost less if they are read together with what lies between them.
-SHORTEST_RUN = 64 << 10
-
 
 def _run_axis(shape: Sequence[int], lengths: Sequence[int]) -> int:
     """Returns the first axis from which on a box's elements follow each other."""
@@ -25,9 +22,11 @@ def run_starts(shape: Sequence[int], offsets: Sequence[int], lengths: Sequence[i
         yield first + sum(step * stride for step, stride in zip(index, strides, strict=False))
 
 
-def widen(shape: Sequence[int], offsets: Sequence[int], lengths: Sequence[int], itemsize: int) -> tuple[list[int], list[int]]:
-    """Returns a box around the given one whose runs are long, or are one."""
+def widen(
+    shape: Sequence[int], offsets: Sequence[int], lengths: Sequence[int], itemsize: int, shortest: int
+) -> tuple[list[int], list[int]]:
+    """Returns a box around the given one whose runs have at least `shortest` bytes, or are one."""
     offsets, lengths = list(offsets), list(lengths)
-    while math.prod(lengths[: (axis := _run_axis(shape, lengths))]) > 1 and run_length(shape, lengths) * itemsize < SHORTEST_RUN:
+    while math.prod(lengths[: (axis := _run_axis(shape, lengths))]) > 1 and run_length(shape, lengths) * itemsize < shortest:
         offsets[axis], lengths[axis] = 0, shape[axis]
     return offsets, lengths
