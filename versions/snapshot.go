@@ -10,7 +10,7 @@ import (
 // Snapshot reads one version. It is safe for concurrent use.
 type Snapshot struct {
 	Reader
-	version Version
+	version *compound.Version
 	lease   *compound.Lease
 }
 
@@ -20,18 +20,37 @@ func Open(ctx context.Context, c *client.Client, name string, which Selector) (*
 	if err := checkName(name); err != nil {
 		return nil, err
 	}
-	store := c.Stored()
-	v, lease, err := compound.OpenVersion(ctx, store, name, compound.Selector(which))
+	v, lease, err := compound.OpenVersion(ctx, c.Stored(), name, compound.Selector(which))
 	if err != nil {
 		return nil, err
 	}
-	s := &Snapshot{version: describe(v), lease: lease}
-	s.init(store, name, compound.NewTree(store, name), v.Root.Name)
-	return s, nil
+	return newSnapshot(c.Stored(), name, v, lease), nil
 }
 
+// Reopen opens the version of a [Snapshot.Ticket], as for a worker in another process. It succeeds while that snapshot is open,
+// even if the name has dropped the version, and afterwards while the name keeps it. The new snapshot is independent of the first.
+func Reopen(ctx context.Context, c *client.Client, name string, ticket []byte) (*Snapshot, error) {
+	if err := checkName(name); err != nil {
+		return nil, err
+	}
+	v, lease, err := compound.Reopen(ctx, c.Stored(), name, ticket)
+	if err != nil {
+		return nil, err
+	}
+	return newSnapshot(c.Stored(), name, v, lease), nil
+}
+
+func newSnapshot(store compound.Store, name string, v *compound.Version, lease *compound.Lease) *Snapshot {
+	s := &Snapshot{version: v, lease: lease}
+	s.init(store, name, compound.NewTree(store, name), v.Root.Name)
+	return s
+}
+
+// Ticket returns what other processes pass to [Reopen].
+func (s *Snapshot) Ticket() []byte { return compound.Ticket(s.version, s.lease) }
+
 // Version describes the version that is open.
-func (s *Snapshot) Version() Version { return s.version }
+func (s *Snapshot) Version() Version { return describe(s.version) }
 
 // Close lets the version go. Later calls fail with [kvstore.ErrClosed]. It may be repeated.
 func (s *Snapshot) Close() error {

@@ -29,7 +29,7 @@ var (
 // helpers are the roles that this test binary can take in a child process. Each prints a line once it is ready.
 var helpers = map[string]func(args []string) error{
 	"bare-tcp": serveBareTCP, "plain-server": servePlain, "idle-clients": holdIdleClients, "lister": serveListings,
-	"bursts": serveBursts,
+	"bursts": serveBursts, "large-gets": serveLargeGets,
 }
 
 func TestMain(m *testing.M) {

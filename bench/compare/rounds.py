@@ -1,5 +1,6 @@
 """The contestants that are in Python. Each line of input asks for a round, or for a check of every byte."""
 
+import ctypes
 import importlib
 import multiprocessing
 import random
@@ -201,6 +202,59 @@ def checkpoint(place: str, size: int, threads: str = "") -> Contestant:
     return Contestant(once(load), once(save), verify)
 
 
+def weights(place: str, size: int) -> Contestant:
+    """Publishes over the last version, and loads in place: with a node, with safetensors in a folder, or by copies in "memory"."""
+    torch = importlib.import_module("torch")
+
+    def tensor(number: int) -> Any:
+        return torch.arange(TENSOR_BYTES // 4, dtype=torch.int32).add_(number)
+
+    state = {str(number): tensor(number) for number in range(size // TENSOR_BYTES)}
+    if place == "memory":
+        publish, load = weights_in_memory(state)
+    elif place.startswith("/"):
+        publish, load = weights_in_file(state, Path(place, "model.safetensors"))
+    else:
+        publish, load = weights_in_node(state, remotedram.Client(place))
+
+    def verify() -> bool:
+        for one in state.values():
+            one.zero_()
+        load()
+        return all(torch.equal(one, tensor(int(name))) for name, one in state.items())
+
+    publish()
+    return Contestant(once(load), once(publish), verify)
+
+
+PublishAndLoad = tuple[Callable[[], object], Callable[[], object]]
+
+
+def weights_in_node(state: dict[str, Any], store: remotedram.Client) -> PublishAndLoad:
+    return lambda: remotedram.weights.publish(store, "model", state, keep=1), lambda: remotedram.weights.load(store, "model", state)
+
+
+def weights_in_file(state: dict[str, Any], path: Path) -> PublishAndLoad:
+    safetensors = importlib.import_module("safetensors.torch")
+
+    def load() -> None:
+        # The file is only mapped, so it is this copy that reads it, as load_state_dict would.
+        for name, one in safetensors.load_file(path).items():
+            state[name].copy_(one)
+
+    return lambda: safetensors.save_file(state, path), load
+
+
+def weights_in_memory(state: dict[str, Any]) -> PublishAndLoad:
+    kept = {name: one.clone() for name, one in state.items()}
+
+    def copy(target: dict[str, Any], source: dict[str, Any]) -> None:
+        for name, one in source.items():
+            ctypes.memmove(target[name].data_ptr(), one.data_ptr(), one.nbytes)
+
+    return lambda: copy(kept, state), lambda: copy(state, kept)
+
+
 def run(calls: Calls, seconds: float, keys_per_call: int) -> None:
     end, parts = clock() + seconds * 1e9, []
     while clock() < end:
@@ -211,7 +265,7 @@ def run(calls: Calls, seconds: float, keys_per_call: int) -> None:
 
 
 def main(kind: str, place: str, size: str, *more: str) -> None:
-    kinds: dict[str, Callable[..., Contestant]] = {one.__name__: one for one in (client, samples, tensorstore, zarr, checkpoint)}
+    kinds: dict[str, Callable[..., Contestant]] = {one.__name__: one for one in (client, samples, tensorstore, zarr, checkpoint, weights)}
     contestant = kinds[kind](place, int(size), *more)
     print("ready", flush=True)
     for op, *seconds in map(str.split, sys.stdin):

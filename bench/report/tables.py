@@ -167,6 +167,31 @@ def checkpoints(rows: list[Row]) -> Table:
     return Table(header, [line(row) for row in of(rows, "Checkpoints/")])
 
 
+def weights(rows: list[Row]) -> Table:
+    def line(row: Row) -> list[str]:
+        durations = (time_text(1e9 / row.rate(name)) for name in ("remotedram", "memcpy", "safetensors"))
+        return [f"{row.op.capitalize()} {row.size >> 30} GiB", *durations]
+
+    return Table(["Workload", "remotedram", "`memcpy`", "safetensors in `/dev/shm`"], [line(row) for row in of(rows, "Weights/")])
+
+
+def stripes(rows: list[Row]) -> Table:
+    lines = [
+        [row.leaf, *(number(row.rate(name) * row.size / MIB) for name in ("whole", "striped", "stream"))] for row in of(rows, "Stripes/")
+    ]
+    return Table(["Replicas", "Whole (MiB/s)", "Striped (MiB/s)", "Striped, as a stream (MiB/s)"], lines)
+
+
+def commits(rows: list[Row]) -> Table:
+    def line(row: Row) -> list[str]:
+        commit = row.figures["large"]
+        return [f"`{row.leaf}`", time_text(commit.p50), time_text(commit.p99), time_text(row.figures["put"].p50)]
+
+    return Table(
+        ["Path", "p50 of a transaction", "p99 of a transaction", "p50 of a plain put"], [line(row) for row in of(rows, "Commits/")]
+    )
+
+
 def collectives(rows: list[Row]) -> Table:
     def line(row: Row) -> list[str]:
         large = "pipelined" if row.op == "broadcast" else "scattered"
@@ -214,6 +239,9 @@ WRITERS = (
     arrays,
     python,
     checkpoints,
+    stripes,
+    commits,
+    weights,
     collectives,
     hits,
 )

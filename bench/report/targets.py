@@ -95,6 +95,18 @@ def arrays(rows: list[Row]) -> Iterator[Line]:
         yield at_least(row.work, "zarr-python: remotedram ÷ `LocalStore` in `/dev/shm`", row.ratio("remotedram", "LocalStore"), 1)
 
 
+def compound_values(rows: list[Row]) -> Iterator[Line]:
+    for row in of(rows, "Stripes/"):
+        yield at_least(f"{row.work}, replicas: {row.leaf}", "Striped over four limited links ÷ whole", row.ratio("striped", "whole"), 3.5)
+    for row in of(rows, "Commits/"):
+        median = row.figures["large"].p50
+        yield ["Commit of one key in 100,000", f"p50, on `{row.leaf}`", time_text(median), "under 5 ms", verdict(median < 5e6)]
+    for row in of(rows, "Weights/"):
+        workload = f"{row.op.capitalize()} {row.size >> 30} GiB of weights"
+        yield at_least(workload, "remotedram ÷ `memcpy`", row.ratio("remotedram", "memcpy"), 0.8)
+        yield at_least(workload, "remotedram ÷ safetensors in `/dev/shm`", row.ratio("remotedram", "safetensors"), 2)
+
+
 def table(rows: list[Row]) -> Table:
-    lines = [line for group in (over_tcp, on_one_host, replicas, memory, scale, arrays) for line in group(rows)]
+    lines = [line for group in (over_tcp, on_one_host, replicas, memory, scale, arrays, compound_values) for line in group(rows)]
     return Table(["Workload", "Quantity", "Measured", "Target", "Result"], lines, labels=2)

@@ -16,8 +16,8 @@
 //
 // # Locks
 //
-// A queue, a writer and a reservation each have a mutex, and no two of them are ever held together. The writer's and the
-// reservation's are held across calls of the client, which may take the fork lock of fork.c. That lock comes last.
+// A queue, a writer, a reservation and a transaction each have a mutex. All but the queue's are held across calls of the
+// client, which may take the fork lock of fork.c. That lock comes last.
 package main
 
 import "github.com/remotedram/remotedram/internal/transport/device"

@@ -193,7 +193,8 @@ enum {
    * The verbs from RDRAM_GET to RDRAM_VIEW then work on the keys of its version. A view is a copy there. */
 
   /* key, the version. Gives the handle of a snapshot, which sees just that version until its release. Sets result.count
-   * to the version's number, and result.generation to the ID of the transaction that made it. */
+   * to the version's number, and result.generation to the ID of the transaction that made it. Instead of a version, meta
+   * may have a ticket from RDRAM_TICKET. */
   RDRAM_OPEN_VERSION = 19,
   /* key, flags. Gives the handle of a transaction on the latest version, whose number is result.count. Its ID is
    * result.generation. With RDRAM_IF_MATCH it joins the transaction of another process, whose ID is if_match. */
@@ -219,7 +220,10 @@ enum {
   /* key, which is a prefix. Like RDRAM_LIST, with one entry for each open transaction: its name, and its ID as generation. */
   RDRAM_LIST_TRANSACTIONS = 29,
   /* key, RDRAM_IF_MATCH. Ends the transaction of any process whose ID is if_match, and frees what it has staged. */
-  RDRAM_ABORT = 30
+  RDRAM_ABORT = 30,
+  /* Run on a snapshot. Gives a handle, and as result.data a ticket. With that, other processes can open the same version for as
+   * long as the snapshot is open, even if the name drops it. */
+  RDRAM_TICKET = 31
 };
 
 typedef struct rdram_version {

@@ -68,7 +68,8 @@ var verbs = map[C.uint32_t]verb{
 	C.RDRAM_WAIT:         {fields: usesValue, flags: C.RDRAM_IF_NONE_MATCH, single: onClient(wait)},
 	C.RDRAM_COPY:         {fields: usesKey | usesData, flags: C.RDRAM_LASTING, single: onClient(copyKey)},
 
-	C.RDRAM_OPEN_VERSION:      {fields: usesKey | usesData | usesOffset, single: onClient(openVersion)},
+	C.RDRAM_OPEN_VERSION:      {fields: usesKey | usesData | usesOffset | usesMeta, single: onClient(openVersion)},
+	C.RDRAM_TICKET:            {single: ticket},
 	C.RDRAM_BEGIN:             {fields: usesKey, flags: C.RDRAM_IF_MATCH | C.RDRAM_ALLOW_LOSS | C.RDRAM_REPLACE_VALUE, single: onClient(begin)},
 	C.RDRAM_HAND_OVER:         {single: onTransaction((*transaction).handOver)},
 	C.RDRAM_MERGE:             {fields: usesData, single: onTransaction((*transaction).merge)},
@@ -125,6 +126,10 @@ func run(ctx context.Context, handle C.rdram_handle, raw []C.rdram_op, timeout C
 func runNext(ctx context.Context, c keys, ops []op) (n int) {
 	kind := ops[0].raw.verb
 	v := verbs[kind]
+	tx, isTransaction := c.(*transaction)
+	if isTransaction {
+		defer tx.enter(kind)()
+	}
 	for v.batch != nil && n < len(ops) && ops[n].raw.verb == kind && ops[n].raw.parts == nil && ops[n].err == nil {
 		n++
 	}
@@ -141,7 +146,7 @@ func runNext(ctx context.Context, c keys, ops []op) (n int) {
 		}
 	}
 	n = max(n, 1)
-	if tx, isTransaction := c.(*transaction); isTransaction {
+	if isTransaction {
 		tx.noteFailures(ops[:n])
 	}
 	return n

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"unsafe"
 
@@ -60,10 +61,16 @@ func openVersion(ctx context.Context, c *client.Client, o *op) error {
 	number, err := o.number()
 	if err != nil {
 		return err
-	} else if number != 0 && len(o.data) > 0 {
-		return invalid("a version is chosen by its number or by its tag, not by both")
 	}
-	s, err := versions.Open(ctx, c, o.key, versions.Selector{Number: number, Tag: string(o.data)})
+	var s *versions.Snapshot
+	switch which := (versions.Selector{Number: number, Tag: string(o.data)}); {
+	case which.Number != 0 && which.Tag != "", len(o.meta) > 0 && which != versions.Selector{}:
+		err = invalid("a version is chosen by only one of its number, its tag and a ticket")
+	case len(o.meta) > 0:
+		s, err = versions.Reopen(ctx, c, o.key, o.meta)
+	default:
+		s, err = versions.Open(ctx, c, o.key, which)
+	}
 	if err != nil {
 		return err
 	}
@@ -72,11 +79,32 @@ func openVersion(ctx context.Context, c *client.Client, o *op) error {
 	return nil
 }
 
+func ticket(_ context.Context, k keys, o *op) error {
+	s, isSnapshot := k.(snapshot)
+	if !isSnapshot {
+		return invalid("verb %d runs on a snapshot", o.raw.verb)
+	}
+	o.setBytes(s.Ticket())
+	return nil
+}
+
 // transaction is the object of a handle from RDRAM_BEGIN.
 type transaction struct {
 	*versions.Transaction
 	// failed is set once a write has failed. A batch goes on after that, so its commit would make a version with a key missing.
 	failed atomic.Bool
+	// running is held for reading by each op until its failure has been noted, and for writing by the op that ends the transaction.
+	running sync.RWMutex
+}
+
+// enter takes the lock for an op, and returns what releases it.
+func (t *transaction) enter(verb C.uint32_t) (leave func()) {
+	if verb == C.RDRAM_COMMIT_VERSION || verb == C.RDRAM_HAND_OVER {
+		t.running.Lock()
+		return t.running.Unlock
+	}
+	t.running.RLock()
+	return t.running.RUnlock
 }
 
 var errFailedWrite = fmt.Errorf("a write of the transaction has failed, so it cannot be committed: %w", context.Canceled)

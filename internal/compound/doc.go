@@ -42,6 +42,7 @@
 //	page.go, tree.go, tree_update.go
 //	               the keys of a version, as a copy-on-write B+ tree
 //	head.go        Head: the versions of a name
+//	open.go        how a reader takes its lease on a version
 //	draft.go       Draft: a version that is being written
 //	transfer.go    Export and Import, for backups and copies
 //	sweep.go       Sweep

@@ -252,37 +252,3 @@ func ChangeHead(ctx context.Context, s Store, name string, change func(*Head) er
 	}
 	return err
 }
-
-// leaseVersion takes a lease on the version that choose picks from a name's head. The version is then safe to read.
-func leaseVersion(ctx context.Context, s Store, name string, kind hidden.Kind, o Options, choose func(*Head) (*Version, error),
-) (*Version, *Lease, error) {
-	h, err := readHead(ctx, s, name, o)
-	if err != nil {
-		return nil, nil, err
-	}
-	for range maxOpenTries {
-		v, err := choose(h)
-		if err != nil {
-			return nil, nil, err
-		}
-		lease, err := takeLease(ctx, s, name, kind, terms{target: v.Root.Name, base: v.Number, allowLoss: o.AllowLoss})
-		if err != nil {
-			return nil, nil, err
-		}
-		// A sweep may have missed the lease. It has then found the version in the head, if that still has it now.
-		h, err = readHead(ctx, s, name, o)
-		if err == nil && (v.Number == 0 || slices.ContainsFunc(h.Versions, func(kept Version) bool { return kept.sameAs(v) })) {
-			return v, lease, nil
-		}
-		lease.Release()
-		if err != nil {
-			return nil, nil, err
-		}
-	}
-	return nil, nil, errHeadBusy
-}
-
-// OpenVersion takes a reader's lease on a version.
-func OpenVersion(ctx context.Context, s Store, name string, which Selector) (*Version, *Lease, error) {
-	return leaseVersion(ctx, s, name, hidden.ReadLease, Options{}, func(h *Head) (*Version, error) { return h.Find(which) })
-}

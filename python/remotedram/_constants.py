@@ -39,3 +39,4 @@ class Verb(enum.IntEnum):
     KEEP = 28
     LIST_TRANSACTIONS = 29
     ABORT = 30
+    TICKET = 31

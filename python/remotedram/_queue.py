@@ -47,7 +47,7 @@ class _LoopQueue:
         self._finished.clear()
 
     async def run(self, client: _core.Handle, batch: Batch, timeout_ms: int) -> None:
-        waits = batch.verb in (Verb.WAIT, Verb.WAIT_VERSION)
+        waits = batch.verb == Verb.WAIT
         if waits and self._room_for_waits.locked():
             raise FullError(f"an event loop may have {_MAX_WAITS} waits at once")
         async with self._room_for_waits if waits else self._room:

@@ -51,8 +51,7 @@ def _of_torch(torch: Any, tensor: Any, writable: bool) -> DeviceBuffer:
     if not has_plain_memory(tensor):
         raise InvalidError(f"a {type(tensor).__name__} on {tensor.device} has no plain memory; pass a dense, local tensor")
     memory = {"cpu": "host", "cuda": "rocm" if torch.version.hip else "cuda", "hpu": "gaudi"}[tensor.device.type]
-    last = tensor.storage_offset() + sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    if tensor.numel() and (last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes():
+    if not has_its_storage(tensor):
         raise InvalidError("the tensor's storage has been freed or shrunk")
     if not is_plain(tensor):
         if writable:
@@ -70,6 +69,12 @@ def has_plain_memory(tensor: Any) -> bool:
     is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     is_dense = tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
     return bool(is_dense and not is_wrapper and tensor.device.type in ("cpu", "cuda", "hpu"))
+
+
+def has_its_storage(tensor: Any) -> bool:
+    """Reports whether a PyTorch tensor's storage still reaches to its last element."""
+    last = tensor.storage_offset() + sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return bool(not tensor.numel() or (last + 1) * tensor.itemsize <= tensor.untyped_storage().nbytes())
 
 
 def is_plain(tensor: Any) -> bool:

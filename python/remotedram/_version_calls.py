@@ -75,10 +75,11 @@ def _with_id(transaction: bytes) -> Options:
     return Write(if_generation=transaction).options()
 
 
-def _opened(verb: Verb, name: Key, options: Options, data: bytes = b"") -> Call[Opened]:
+def _opened(verb: Verb, name: Key, options: Options, data: bytes = b"", meta: bytes = b"") -> Call[Opened]:
     with Batch(verb, [name]) as batch:
         batch.set_options(0, options)
         batch.set_data(0, data)
+        batch.set_meta(0, meta)
         yield batch
         batch.check(0)
         return Opened(batch.take_handle(), batch.count(0), batch.generation(0))
@@ -105,6 +106,14 @@ def open_version(name: Key, version: int | str | None) -> Call[Opened]:
     if isinstance(version, str):
         return _opened(Verb.OPEN_VERSION, name, Options(), _tag(version))
     return _opened(Verb.OPEN_VERSION, name, Options(offset=0 if version is None else _number(version)))
+
+
+def ticket() -> Call[bytes]:
+    return _bytes_of(Verb.TICKET, b"")
+
+
+def reopen(name: Key, of_snapshot: bytes) -> Call[Opened]:
+    return _opened(Verb.OPEN_VERSION, name, Options(), meta=of_snapshot)
 
 
 def begin(name: Key, *, allow_loss: bool, replace_value: bool) -> Call[Opened]:

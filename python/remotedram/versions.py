@@ -7,12 +7,12 @@ is told otherwise, and all that have a tag. It is itself one key of the store, a
 import os
 import weakref
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, NoReturn, Self
 
 from . import _core, _queue, _version_calls
 from ._client import Client
-from ._errors import ClosedError, ForkError, InvalidError, NotFoundError
+from ._errors import ClosedError, Error, ForkError, InvalidError, OutcomeUnknownError, TooLargeError
 from ._types import Buffer, Key, Seconds
 from ._version_calls import Opened, OpenTransaction, Version
 
@@ -37,12 +37,10 @@ __all__ = [
 class _OfVersion(Client):
     """A client whose keys are those of one version."""
 
-    def __init__(self, client: Client, name: Key, opened: Opened | None, identity: bytes) -> None:
+    def __init__(self, client: Client, name: Key, identity: bytes) -> None:
         self.client, self.name, self._id = client, name, identity
         self._address, self._timeout_ms = client.address, client._timeout_ms
         self._reset()
-        if opened:
-            self._adopt(opened.handle)
 
     def _adopt(self, handle: _core.Handle) -> None:
         handle.set_timeout(self._timeout_ms)
@@ -68,11 +66,13 @@ def _close_in(process: int, handle: _core.Handle) -> None:
 class Snapshot(_OfVersion):
     """Has Client's calls that read, on the keys of one version. The nodes keep that version until the snapshot is closed.
 
-    A copy that is pickled, or that a forked child uses, opens the same version for itself. The name must still keep it then.
+    A copy that is pickled, or that a forked child uses, opens the same version for itself at its first call. That succeeds
+    while this snapshot is open, and afterwards while the name keeps the version.
     """
 
-    def __init__(self, client: Client, name: Key, version: int, identity: bytes, opened: Opened | None = None) -> None:
-        super().__init__(client, name, opened, identity)
+    def __init__(self, client: Client, name: Key, version: int, identity: bytes, ticket: bytes) -> None:
+        super().__init__(client, name, identity)
+        self._ticket = ticket
         self.version = version
         """The version's number."""
 
@@ -80,7 +80,7 @@ class Snapshot(_OfVersion):
         return f"Snapshot({self._address!r}, {self.name!r}, version={self.version})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.client, self.name, self.version, self._id)
+        return type(self), (self.client, self.name, self.version, self._id, self._ticket)
 
     def _connect(self) -> _core.Handle:
         if handle := self._own_handle():
@@ -89,17 +89,9 @@ class Snapshot(_OfVersion):
             if self._closed:
                 raise ClosedError("the snapshot is closed")
             if self._handle is None:
-                self._open_again()
+                self._adopt(self.client._block_on(_version_calls.reopen(self.name, self._ticket)).handle)
             assert self._handle
             return self._handle
-
-    def _open_again(self) -> None:
-        opened = self.client._block_on(_version_calls.open_version(self.name, self.version))
-        if opened.id != self._id:
-            raise NotFoundError(
-                f"{self.name!r:.200} has been deleted since this snapshot was opened, and has another version {self.version}"
-            )
-        self._adopt(opened.handle)
 
 
 class Transaction(_OfVersion):
@@ -110,7 +102,8 @@ class Transaction(_OfVersion):
     """
 
     def __init__(self, client: Client, name: Key, opened: Opened, *, has_joined: bool) -> None:
-        super().__init__(client, name, opened, opened.id)
+        super().__init__(client, name, opened.id)
+        self._adopt(opened.handle)
         self._has_joined = has_joined
         self.base = opened.number
         """The number of the version that it began on, or 0."""
@@ -155,7 +148,14 @@ class Transaction(_OfVersion):
         """
         try:
             number = self._block_on(_version_calls.commit(keep, tags, meta, flush_first=flush_first))
-        except InvalidError:
+        except (InvalidError, TooLargeError, TypeError):
+            raise
+        except OutcomeUnknownError:
+            self.close()  # after which the commit can no longer arrive
+            with suppress(Error):
+                for version in history(self.client, self.name):
+                    if version.transaction == self._id:
+                        return version.number
             raise
         except BaseException:
             self.close()
@@ -181,7 +181,10 @@ class Transaction(_OfVersion):
 def open(client: Client, name: Key, version: int | str | None = None) -> Snapshot:
     """Opens the version with a number or a tag, or else the latest. It raises NotFoundError if the name does not keep it."""
     opened = client._block_on(_version_calls.open_version(name, version))
-    return Snapshot(client, name, opened.number, opened.id, opened)
+    snapshot = Snapshot(client, name, opened.number, opened.id, b"")
+    snapshot._adopt(opened.handle)
+    snapshot._ticket = snapshot._block_on(_version_calls.ticket())
+    return snapshot
 
 
 def begin(client: Client, name: Key, *, allow_loss: bool = False, replace_value: bool = False) -> Transaction:

@@ -237,7 +237,8 @@ class _AsyncVersion(AsyncClient):
         return self._version._connect()
 
     async def _connected(self) -> _core.Handle:
-        return self._version._own_handle() or await asyncio.to_thread(self._connect)
+        handle = self._version._own_handle()
+        return await asyncio.to_thread(self._connect) if handle is None else handle
 
 
 def _read_of(request: ByteRequest | None) -> Read:

@@ -456,3 +456,12 @@ def test_a_checkpoint_is_moved_and_copied_as_files_are(address, folder):
     files.cp("/run/a", "/run/b", recursive=True)
     files.mv("/run", "/moved", recursive=True)
     assert [load(url) for url in checkpoint.list_checkpoints(f"rdram://{address}/moved")] == [1, 1] and len(keys(address)) == 2
+
+
+@pytest.mark.usefixtures("no_disk_sync")
+def test_a_save_by_id_whose_metadata_is_striped_is_complete(cluster):
+    url = f"rdram://{cluster.address}/run/a"
+    save(url, 1)
+    # The long name makes the metadata long.
+    dcp.save({"w": torch.full((1000,), 2), "step": 2, "n" * (9 << 20): 0}, checkpoint_id=url)
+    assert load(checkpoint.latest(f"rdram://{cluster.address}/run")) == 2

@@ -36,6 +36,15 @@ def test_chunks_larger_than_a_message(address, kind, seed):
     assert not open_array(address, kind, shape, chunk, create=True, delete_existing=True).read().result().any()
 
 
+def test_a_value_is_striped_through_any_node(cluster, rdram, seed):
+    value = np.random.default_rng(seed).bytes(70 << 20)  # more than a node's memory
+    first, _, last = (ts.KvStore.open({"driver": "tsgrpc_kvstore", "address": one}).result() for one in cluster.address.split(","))
+    stamp = first.write("k", value).result()
+    assert last.read("k").result().value == value and last.list().result() == [b"k"]
+    assert last.read("k", byte_range=slice(5 << 20, 9 << 20)).result().value == value[5 << 20 : 9 << 20]
+    assert last.read("k", if_not_equal=stamp.generation).result().state == "unspecified"
+
+
 WRITERS, UPDATES = 8, 25
 
 

@@ -78,6 +78,8 @@ def test_mistakes_are_named(plain):
     ):
         with pytest.raises(remotedram.InvalidError):
             call()
+    with pytest.raises(remotedram.TooLargeError):
+        transaction.commit(meta=bytes(1025))
     with pytest.raises(TypeError, match="join"):
         pickle.dumps(transaction)
     with pytest.raises(remotedram.NotFoundError, match="the latest is 1"):
@@ -111,8 +113,11 @@ def test_other_processes_join_a_transaction_and_copy_a_snapshot(plain, run, addr
     assert versions.open(plain, "name").get("k") == b"old" * 100
     plain.delete("name")
     commit(plain, {"k": b"another name's"})
-    with pytest.raises(remotedram.NotFoundError, match="has been deleted"):
-        pickle.loads(pickle.dumps(snapshot)).get("k")
+    pickled = pickle.dumps(snapshot)
+    assert pickle.loads(pickled).get("k") == b"old"
+    snapshot.close()
+    with pytest.raises(remotedram.NotFoundError, match="has dropped version 1"):
+        pickle.loads(pickled).get("k")
 
 
 def test_a_process_that_exits_gives_up_what_it_has_open(plain, run, address, await_empty):
@@ -177,4 +182,8 @@ def test_a_value_larger_than_a_node_is_striped(cluster, rdram):
     assert b"striped" in subprocess.check_output([rdram, "stat", "file", "--addr", cluster.address])
     files.mv("/file", "/moved")
     assert [(entry.key, entry.info.size) for entry in client.list()] == [("moved", 20 << 20)]
-    assert files.cat("/moved") == value[: 20 << 20]
+    with files.open("/file", "wb") as file:
+        file.write(value[: 10 << 20])
+    with files.transaction:
+        files.cp("/file", "/copy")
+    assert files.size("/copy") == 10 << 20 and files.cat("/moved") == value[: 20 << 20]

@@ -67,10 +67,16 @@ def test_a_model_is_filled_in_place_from_any_kept_version(plain):
         pending.backward()
     weights.load(plain, "model", dict(follower.named_parameters()), version="first")
     assert torch.equal(follower.weight, first)
+    with torch.inference_mode():
+        turned = torch.zeros(4, 4).T
+    weights.load(plain, "model", {"weight": turned}, version=np.int64(1))
+    assert torch.equal(turned, first)
 
 
 def test_a_mismatch_changes_nothing(plain):
-    weights.publish(plain, "model", {"a": np.ones(4, "float32"), "b": np.ones((2, 3), "float32")})
+    weights.publish(plain, "model", {"a": np.ones(4, "float32"), "b": np.ones((2, 3), "float32"), "scalar": np.float32(2)})
+    freed = torch.zeros(3, 2).T
+    freed.untyped_storage().resize_(0)
     frozen = np.zeros((2, 3), "float32")
     frozen.flags.writeable = False
     for name, target in [
@@ -81,6 +87,8 @@ def test_a_mismatch_changes_nothing(plain):
         ("b", torch.zeros(3).expand(2, 3)),
         ("b", Shard(np.zeros((2, 3), "float32"), (1, 0), (2, 3))),
         ("c", np.zeros(4, "float32")),
+        ("b", freed),
+        ("scalar", np.float32(0)),
     ]:
         into = {"a": np.zeros(4, "float32"), name: target}
         with pytest.raises(remotedram.InvalidError, match=repr(name)):
@@ -110,7 +118,16 @@ def on_ranks(client, of_rank, step=1, **options):
     """Publishes from a thread for each rank, and returns what each has returned or raised."""
     with ThreadPoolExecutor(len(of_rank)) as pool:
         calls = [
-            pool.submit(weights.publish, client, "model", tensors, rank=rank, ranks=len(of_rank), step=step, **options)
+            pool.submit(
+                weights.publish,
+                client,
+                "model",
+                tensors,
+                rank=rank,
+                ranks=np.int64(len(of_rank)),
+                step=torch.tensor(step) if rank else step,
+                **options,
+            )
             for rank, tensors in reversed(list(enumerate(of_rank)))
         ]
     return [call.exception() or call.result() for call in reversed(calls)]

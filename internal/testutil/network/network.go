@@ -65,13 +65,16 @@ func unavailable(t testing.TB, reason string) {
 	t.Fatal(reason)
 }
 
-func ip(args ...string) *exec.Cmd {
-	program, err := exec.LookPath("ip")
+// programOf returns the path of one of iproute2's programs.
+func programOf(name string) string {
+	program, err := exec.LookPath(name)
 	if err != nil {
-		program = "/usr/sbin/ip" // which is often not on the path
+		return "/usr/sbin/" + name // which is often not on the path
 	}
-	return exec.Command(program, args...)
+	return program
 }
+
+func ip(args ...string) *exec.Cmd { return exec.Command(programOf("ip"), args...) }
 
 func (n *Network) run(args ...string) {
 	n.t.Helper()
@@ -110,6 +113,12 @@ func (n *Network) Dial(host int, address string) (conn net.Conn, err error) {
 	})
 	done.Wait()
 	return conn, err
+}
+
+// Limit bounds what a host sends to a rate as tc takes it, such as "1gbit".
+func (n *Network) Limit(host int, rate string) {
+	n.t.Helper()
+	n.run("netns", "exec", n.Space(host), programOf("tc"), "qdisc", "add", "dev", "eth0", "root", "tbf", "rate", rate, "burst", "512kb", "latency", "20ms")
 }
 
 // Cut silently drops the packets that one host sends to another. The other direction still works.

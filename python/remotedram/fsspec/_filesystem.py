@@ -13,7 +13,7 @@ from .._client import Client
 from .._errors import InvalidError
 from .._info import Info
 from .._ranges import read_ranges
-from .._saves.stamps import data_stamp
+from .._saves.stamps import METADATA, data_stamp, name_of
 from .._saves.survey import meta_after_move
 from .._types import Buffer
 from ._compression import have_compressors_close_files
@@ -258,19 +258,18 @@ class RdramFileSystem(LiteralNames):
 
     def _copy(self, source: str, target: str) -> bytes:
         """Takes keys, and returns the generation that it has copied."""
+        # A transaction, and the stamp of a checkpoint's metadata, need the bytes in this process.
+        needs_bytes = self._intrans or name_of(target) == METADATA
         with as_file(f"/{source}", conflict=errno.ESTALE):
             try:
-                value, info = self._client._block_on(_calls.view(source, Read(lasting=self._lasting)))
+                value, info = self._client._block_on(_calls.view(source, Read(lasting=self._lasting, may_copy=needs_bytes)))
             except InvalidError:
-                return self._copy_compound(source, target)
+                if needs_bytes:
+                    raise
+                # The value is striped, or is a name that has versions, such as a checkpoint.
+                return self._client._block_on(_calls.copy(source, target, lasting=self._lasting))
         self.pipe_file(f"/{target}", value, _meta=meta_after_move(self._client, source, target, value, info.meta))
         return info.generation
-
-    def _copy_compound(self, source: str, target: str) -> bytes:
-        """Copies what cannot be viewed: a striped value, or a name that has versions, such as a checkpoint."""
-        if self._intrans:
-            raise InvalidError(f"a transaction cannot hold a copy of {source!r:.200}, which is striped or has versions")
-        return self._client._block_on(_calls.copy(source, target, lasting=self._lasting))
 
     def mv(self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **options: Any) -> None:
         """Removes only the very values that it has copied."""

@@ -89,6 +89,8 @@ def _matching(name: str, local: Local, index: Index, version: int) -> Entry:
 
 
 def _copies_for(local: Local, entry: Entry) -> list[_Copy]:
+    if not local.box.volume:
+        return []
     overlaps = ((key, stored, stored.overlap(local.box)) for stored, key in entry.boxes.items())
     return [
         _Copy(key, stored, common.within(stored), common.within(local.box).of(local.tensor), entry.dtype)

@@ -34,16 +34,20 @@ def publish(
     published meanwhile.
 
     With several ranks, each calls this with its own tensors or shards, its rank, and the same ranks and step. The step keeps
-    the calls of different versions apart. Each call returns once the version is there, or raises if any rank fails, or is still
-    missing after timeout. keep, tags and metadata are those of rank 0.
+    the calls of different versions apart. If ranks of an earlier attempt may still be running, make it name the attempt too.
+    Each call returns once the version is there, or raises if any rank fails, or is still missing
+    after timeout. keep, tags and metadata are those of rank 0.
     """
-    if not 0 <= operator.index(rank) < operator.index(ranks):
+    if not isinstance(client, Client):
+        raise TypeError(f"client must be a blocking Client, not {type(client).__name__}")
+    rank, ranks = operator.index(rank), operator.index(ranks)
+    if not 0 <= rank < ranks:
         raise InvalidError(f"rank {rank} is not one of {ranks} ranks")
     if ranks > 1 and step is None:
         raise InvalidError("several ranks need a step, so that no version mixes the calls of two")
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors must be a mapping, such as a state dict, not {type(tensors).__name__}")
-    meeting = Meeting(client, name, ranks, str(step), timeout)
+    meeting = Meeting(client, name, ranks, step if isinstance(step, str) else str(operator.index(step or 0)), timeout)
     if rank > 0:
         return meeting.attend(rank, lambda transaction: _stage(transaction, tensors, rank).encode())
 
@@ -89,4 +93,4 @@ def _put(transaction: versions.Transaction, batch: dict[str, DeviceBuffer]) -> N
 
 def _merge(transaction: versions.Transaction, index: Index, part: Part) -> None:
     transaction.merge(part.changes)
-    transaction.delete_many(index.merge(Index.decode(part.index)))
+    transaction.delete_many(index.merge(Index.decode(part.tensors)))

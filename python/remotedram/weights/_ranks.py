@@ -32,7 +32,8 @@ class Part(NamedTuple):
     """What one rank hands to rank 0."""
 
     changes: bytes
-    index: bytes
+    tensors: bytes
+    """Their index."""
 
 
 class _Invitation(NamedTuple):
@@ -59,8 +60,8 @@ class Meeting:
         self._seconds = milliseconds(timeout, "timeout") / 1000
         self._transaction = ""
 
-    def _put(self, key: bytes, value: bytes, meta: bytes = b"") -> bytes:
-        return self._client.put(key, value, meta=meta, ttl=self._seconds + _SPARE_SECONDS, pinned=True)
+    def _put(self, key: bytes, value: bytes, meta: bytes = b"", *, if_absent: bool = False) -> bytes:
+        return self._client.put(key, value, meta=meta, if_absent=if_absent, ttl=self._seconds + _SPARE_SECONDS, pinned=True)
 
     def _part_key(self, transaction: str, rank: int) -> bytes:
         return self._key + f"/{transaction}/{rank}".encode()
@@ -139,7 +140,13 @@ class Meeting:
                 and self._contribute(invitation, rank, stage)
             ):
                 deadline, tried = time.monotonic() + self._seconds, invitation.transaction
-            self._wait(self._key, generation, deadline, "rank 0")
+            try:
+                self._wait(self._key, generation, deadline, "rank 0")
+            except DeadlineError:
+                # Rank 0 may have died just after its commit.
+                if number := self._number_of(tried):
+                    return number
+                raise
 
     def _read_invitation(self) -> tuple[_Invitation | None, bytes | None]:
         try:
@@ -164,7 +171,10 @@ class Meeting:
                     raise InvalidError(f"rank 0 publishes with {invitation.ranks} ranks, and rank {rank} with {self._ranks}")
                 index = stage(transaction)
                 changes = transaction.hand_over()
-            self._put(key, _LENGTH.pack(len(changes)) + changes + index)
+            try:
+                self._put(key, _LENGTH.pack(len(changes)) + changes + index, if_absent=True)
+            except ConflictError:
+                raise InvalidError(f"two processes are publishing step {self._step!r:.100} as rank {rank}") from None
         except BaseException as error:
             with suppress(Error):
                 self._put(key, json.dumps(_describe(rank, error)).encode(), meta=b"failure")

@@ -101,7 +101,7 @@ def _of_dtensor(name: str, value: Any) -> Local:
 def _plain(name: str, value: Any) -> Any:
     """Refuses anything whose bytes are not just its elements."""
     if kind_of(value) == TORCH:
-        if not _tensors.has_plain_memory(value):
+        if not _tensors.has_plain_memory(value) or not _tensors.has_its_storage(value):
             raise InvalidError(f"{name!r:.200} is a {type(value).__name__} on {value.device} that has no plain memory")
         return value.detach()
     numpy = sys.modules.get(NUMPY)
@@ -110,7 +110,10 @@ def _plain(name: str, value: Any) -> Any:
     # The types of ml_dtypes, such as bfloat16, count as user-defined.
     if (value.dtype.kind not in "biufc" and value.dtype.isbuiltin != 2) or not value.dtype.isnative:
         raise InvalidError(f"{name!r:.200} has the type {value.dtype}, which is no number in this machine's byte order")
-    return numpy.asarray(value)
+    array = numpy.asarray(value)
+    if isinstance(value, numpy.generic):
+        array.flags.writeable = False  # It is a copy, so a load into it would leave the scalar as it is.
+    return array
 
 
 def is_writable(tensor: Any) -> bool:
@@ -153,7 +156,8 @@ def empty(kind: str, dtype: str, shape: Sequence[int]) -> Any:
 
 def assign(target: Any, source: Any) -> None:
     if kind_of(target) == TORCH:
-        target.copy_(source)
+        with sys.modules[TORCH].inference_mode(target.is_inference()):
+            target.copy_(source)
     else:
         target[...] = source
 
