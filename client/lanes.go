@@ -5,12 +5,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/remotedram/remotedram/internal/base/clock"
+	"github.com/remotedram/remotedram/internal/base/random"
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/request"
@@ -75,7 +75,7 @@ func (l *lanePool) take() (taken lane) {
 	}
 	l.mu.Unlock()
 	if taken.id == 0 {
-		taken.id = rand.Uint64() | 1
+		taken.id = random.ID()
 	}
 	taken.calls++
 	return taken

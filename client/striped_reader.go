@@ -34,6 +34,9 @@ func (c *Client) newStripedReader(ctx context.Context, key string, opts []kvstor
 	}
 	options := request.NewReadOptions(opts...)
 	offset, length, err := options.Select(found.Info.Size, found.Info.Generation)
+	if err == nil {
+		err = found.Hold(ctx, options.Hold)
+	}
 	if err != nil {
 		found.Close()
 		return nil, found.Info, err

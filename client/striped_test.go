@@ -205,10 +205,54 @@ func TestAStripedValueExpiresAndCountsTowardItsQuota(t *testing.T) {
 		wantError(t, err, kvstore.ErrFull)
 	}
 	wantHiddenBytes(t, c, stripedSize)
+	// As for any value, a quota needs room only for what a replacement adds.
+	put(t, c, "q/first", 3, stripedSize+stripedSize/3)
+	_, tooLong := c.Put(t.Context(), "q/first", pattern.New(4, stripedSize*3/2))
+	wantError(t, tooLong, kvstore.ErrFull)
+	wantValue(t, c, "q/first", 3)
 	must(t, c.Delete(t.Context(), "q/first"))
 	_, err := c.Put(t.Context(), "q/second", pattern.New(2, stripedSize), kvstore.TTL(time.Millisecond))
 	must(t, err)
 	awaitNoHiddenKeys(t, c)
+}
+
+func TestAReaderOfAFullStoreKeepsWhatItHasOpen(t *testing.T) {
+	for _, limit := range []string{"memory", "quota"} {
+		c, address := startStriping(t, testutil.TCP, server.Config{})
+		put(t, c, "q/k", 1, stripedSize)
+		if limit == "quota" {
+			testutil.SetPolicy(t, address, &proto.PolicyChange{Prefix: []byte("q/"), QuotaBytes: new(int64(1000))})
+		}
+		for size, count := 1<<20, 0; size > 0; count++ {
+			if _, err := c.Put(t.Context(), fmt.Sprint("q/", count), make([]byte, size), kvstore.Whole()); err != nil {
+				wantError(t, err, kvstore.ErrFull)
+				size /= 2
+			}
+		}
+		r, _, err := c.NewReader(t.Context(), "q/k")
+		must(t, err)
+		must(t, c.Delete(t.Context(), "q/k"))
+		streamed, err := io.ReadAll(r)
+		must(t, errors.Join(err, r.Close()))
+		wantPattern(t, streamed, 1)
+		awaitNoHiddenKeys(t, c)
+	}
+}
+
+func TestTheHoldOfAReaderOutlastsIt(t *testing.T) {
+	c, _ := startStriping(t, testutil.TCP, server.Config{Mode: "cache"})
+	put(t, c, "held", 1, stripedSize)
+	r, _, err := c.NewReader(t.Context(), "held", kvstore.Hold(time.Minute))
+	must(t, err)
+	must(t, r.Close())
+	for i := range 40 {
+		_, err := c.Put(t.Context(), fmt.Sprint(i), make([]byte, 1<<20), kvstore.Whole())
+		must(t, err)
+		for range 20 {
+			_, _, _ = c.Get(t.Context(), fmt.Sprint(i)) // These hits make the others worth more than the pieces.
+		}
+	}
+	wantValue(t, c, "held", 1)
 }
 
 func TestALostPieceIsAnErrorInAStoreAndAMissInACache(t *testing.T) {

@@ -2,12 +2,12 @@ package collective
 
 import (
 	"context"
-	"math/rand/v2"
 	"sync/atomic"
 	"time"
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/base/memory"
+	"github.com/remotedram/remotedram/internal/base/random"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/transport"
 )
@@ -63,7 +63,7 @@ func attachWindow(ctx context.Context, c *client.Client, name string, rank, rank
 	w.bytes = w.bytes[-memory.Address(w.bytes)%pageSize:]
 	// A new window is all zeros. The first rank to get here chooses its ID, which is never 0.
 	id := &memory.ElementsOf[atomic.Uint64](w.bytes[:8])[0]
-	id.CompareAndSwap(0, rand.Uint64()|1)
+	id.CompareAndSwap(0, random.ID())
 	w.id = id.Load()
 	return w
 }

@@ -15,6 +15,8 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/compound"
+	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/internal/testutil/seed"
@@ -129,6 +131,32 @@ func TestEachDurabilityKeepsItsPromiseThroughKills(t *testing.T) {
 				must(t, c.Close())
 			}
 		})
+	}
+}
+
+func TestAReaderKeepsItsPiecesThoughACrashLosesARenewalOfItsLease(t *testing.T) {
+	const size = 100_000
+	dir, ctx := t.TempDir(), t.Context()
+	node := serveOn(t, dir, "--durability=async")
+	c := testutil.Shm.Dial(t, node.Addr, client.WithStripesAbove(16<<10))
+	_, err := c.Put(ctx, "k", pattern.New(1, size))
+	must(t, err)
+	reader, _, err := c.NewReader(ctx, "k")
+	must(t, err)
+	lease := testutil.HiddenKeys(t, c)[0]
+	must(t, reader.Close())
+	// The test renews the lease itself, and for longer than any restart takes.
+	renewal := []compound.Write{{Key: lease.Key, Options: request.WriteOptions{Meta: lease.Info.Meta, TTL: request.MaxLeaseTime}}}
+	must(t, c.Stored().Write(ctx, renewal))
+	must(t, c.Delete(ctx, "k"))
+	must(t, c.Flush(ctx))
+	must(t, c.Stored().Write(ctx, renewal))
+	node.Kill()
+
+	c = testutil.Shm.Dial(t, serveOn(t, dir, "--durability=async").Addr)
+	must(t, compound.Sweep(ctx, c.Stored(), "k"))
+	if got := testutil.HiddenBytes(t, c); got != size {
+		t.Fatalf("the reader's pieces have %d bytes, want %d", got, size)
 	}
 }
 

@@ -4,10 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"sync"
 
 	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/base/random"
 	"github.com/remotedram/remotedram/internal/compound"
 	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/protocol/request"
@@ -64,7 +64,7 @@ func Join(ctx context.Context, c *client.Client, name string, id ID) (*Transacti
 }
 
 func newTransaction(c *client.Client, name string, draft *compound.Draft) *Transaction {
-	t := &Transaction{client: c, draft: draft, generations: request.Generations{Incarnation: rand.Uint64()}}
+	t := &Transaction{client: c, draft: draft, generations: request.Generations{Incarnation: random.ID()}}
 	t.init(c.Stored(), name, draft.Tree, draft.Base.Root.Name)
 	return t
 }

@@ -243,6 +243,22 @@ func TestANameKeepsItsLastVersionsAndTheTaggedOnes(t *testing.T) {
 	wantKeys(t, &open(t, c, versions.Selector{Tag: "good"}).Reader, map[string]uint64{"shared": 9, "changed": 4})
 }
 
+func TestTheLongestNameHasVersionsOfManyPages(t *testing.T) {
+	c := testutil.TCP.Dial(t, testutil.TCP.Start(t, server.Config{Memory: 32 << 20}).Addr())
+	longest := strings.Repeat("n", kvstore.MaxKeySize)
+	for id := uint64(1); id <= 2; id++ {
+		tx, err := versions.Begin(t.Context(), c, longest, versions.BeginOptions{})
+		must(t, err)
+		for i := range 500 {
+			put(t, tx, fmt.Sprint(i), id, 100)
+		}
+		_, err = tx.Commit(t.Context(), versions.CommitOptions{})
+		must(t, err)
+	}
+	must(t, c.Delete(t.Context(), longest))
+	awaitNoHiddenKeys(t, c)
+}
+
 func TestANameIsNoValueAndAValueIsNoName(t *testing.T) {
 	c, _ := start(t, server.Config{})
 	commit(t, c, "k", 1, 1000, versions.CommitOptions{})

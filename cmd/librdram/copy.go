@@ -28,6 +28,9 @@ func copyKey(ctx context.Context, c *client.Client, o *op) error {
 	}
 	defer value.Close()
 	options := append(o.writeOptions(), kvstore.Meta(info.Meta), kvstore.SrcMemory(kvstore.MemoryHost), request.ExpectSize(info.Size))
+	if !info.Striped {
+		options = append(options, kvstore.Whole()) // The copy can be viewed if the original can.
+	}
 	w, err := c.NewWriter(ctx, target, options...)
 	if err != nil {
 		return err

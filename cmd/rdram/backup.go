@@ -100,6 +100,7 @@ func newRestore() *cobra.Command {
 	flagOf(command, &options.Prefix, func(text string) (*string, error) { return &text, nil }, "prefix", "text", "",
 		"restore under this prefix, or the folder of this URL, instead of the prefix that was backed up")
 	command.Flags().BoolVar(&options.IfAbsent, "if-absent", false, "restore only the keys that have no value")
+	command.Flags().BoolVar(&options.Whole, "whole", false, "stripe no value, so that each can be viewed; each must fit in one node")
 	check := command.Flags().Bool("check", false, "only check the backup; this needs no node")
 	command.RunE = action(func(ctx context.Context, args []string) error {
 		input, err := openInput(args)

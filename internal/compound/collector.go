@@ -41,10 +41,9 @@ type ownerState struct {
 	// changes is the latest number from [Node.Owners], and present says whether the last call had the owner.
 	changes uint64
 	present bool
-	// current says that last was found at those changes, when the owner had the generation.
-	current    bool
-	generation kvstore.Generation
-	last       swept
+	// current says that last was found at those changes.
+	current bool
+	last    swept
 }
 
 // After a pass the collector rests restFactor times as long as that took, within busyRest and maxRest. It rests for idleRest
@@ -134,8 +133,8 @@ const sweepTimeout = time.Minute
 func (state *ownerState) examine(ctx context.Context, s Store, node Node, owner string, stored kvstore.Info) (err error) {
 	ctx, cancel := context.WithTimeout(ctx, sweepTimeout)
 	defer cancel()
-	if state.current && state.generation == stored.Generation {
-		if state.last.staged+state.last.retained == 0 {
+	if state.current && (state.last.generation == nil || *state.last.generation == stored.Generation) {
+		if !state.last.spared {
 			return nil
 		} else if leases, err := leasesOf(ctx, s, owner); err != nil || maps.Equal(leases, state.last.leases) {
 			return err
@@ -146,7 +145,7 @@ func (state *ownerState) examine(ctx context.Context, s Store, node Node, owner 
 		return err
 	}
 	state.last, err = sweep(ctx, s, owner, func(q kvstore.Query) (kvstore.Page, error) { return node.List(ctx, q) })
-	state.current, state.generation = err == nil, stored.Generation
+	state.current = err == nil
 	return err
 }
 

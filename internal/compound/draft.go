@@ -55,7 +55,7 @@ func Join(ctx context.Context, s Store, name string, id hidden.ID) (*Draft, erro
 		return nil, err
 	}
 	for lease, t := range leases {
-		if lease.Kind == hidden.TransactionLease && lease.ID == id {
+		if lease.Kind == hidden.TransactionLease && lease.ID == id && !t.lost {
 			u, err := newUpload(ctx, s, name, id, !t.allowLoss)
 			return &Draft{Upload: u, Tree: NewTree(s, name), Base: Version{Number: t.base, Root: Ref{Name: t.target}}}, err
 		}
@@ -133,6 +133,14 @@ func (d *Draft) apply(ctx context.Context, root Ref, changes Changes) (Ref, erro
 	return d.Tree.update(ctx, d.Upload, root, changes.Entries)
 }
 
+// keysOf returns the keys of the entries' pieces.
+func (d *Draft) keysOf(entries []Entry) (keys []string) {
+	for i := range entries {
+		keys = append(keys, entries[i].Layout.Keys(d.owner)...)
+	}
+	return keys
+}
+
 // CommitOptions describe a new version. A Keep of 0 leaves that setting of the name as it is.
 type CommitOptions struct {
 	Keep int
@@ -152,6 +160,9 @@ func (d *Draft) Commit(ctx context.Context, changes Changes, options CommitOptio
 	root, err := d.apply(ctx, d.Base.Root, changes)
 	if err == nil && options.BeforeHead != nil {
 		err = options.BeforeHead(ctx)
+	}
+	if err == nil {
+		err = d.checkStored(ctx, d.lease, d.keysOf(changes.Entries))
 	}
 	if err == nil {
 		v.Root, v.Time = root, time.Now().UnixNano()

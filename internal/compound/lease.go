@@ -4,12 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/base/random"
 	"github.com/remotedram/remotedram/internal/base/retry"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/hidden"
@@ -32,6 +32,8 @@ type terms struct {
 	// base is the number of the version that a transaction began on, and allowLoss is [Head.AllowLoss].
 	base      uint64
 	allowLoss bool
+	// lost is not stored. It says that a crash has lost the lease's key, which would then never expire.
+	lost bool
 }
 
 func (t *terms) code(c *wire.Coder) {
@@ -62,21 +64,17 @@ type Lease struct {
 	held []string
 }
 
-// takeLease writes a new lease and starts to renew it. A reader goes on without the key while the store has no room for it.
+// takeLease writes a new lease and starts to renew it.
 func takeLease(ctx context.Context, s Store, owner string, kind hidden.Kind, t terms) (*Lease, error) {
 	m, err := s.Map(ctx)
 	if err != nil {
 		return nil, err
 	}
 	name := placeBeside(m, owner, hidden.Name{Kind: kind, ID: hidden.NewID()})
-	l := &Lease{store: s, owner: owner, name: name, terms: t, ttl: leaseTime(m), holder: rand.Uint64() | 1}
+	l := &Lease{store: s, owner: owner, name: name, terms: t, ttl: leaseTime(m), holder: random.ID()}
 	err = l.put(ctx, nil)
-	if errors.Is(err, kvstore.ErrOutcomeUnknown) {
-		// It is only the lease that may have been written, and that will expire.
-		err = withoutDoubt(ctx, err)
-	}
-	if err != nil && (kind != hidden.ReadLease || !errors.Is(err, kvstore.ErrFull)) {
-		return nil, err
+	if err != nil {
+		return nil, withoutDoubt(ctx, err) // It is only the lease that may have been written, and that will expire.
 	}
 	alive, stop := context.WithCancel(s.Alive())
 	l.stop = stop
@@ -95,9 +93,15 @@ func withoutDoubt(ctx context.Context, err error) error {
 	return fmt.Errorf("%w: a part of the value got no answer", kvstore.ErrUnavailable)
 }
 
+// put writes the lease. A reader's needs no room in the store.
 func (l *Lease) put(ctx context.Context, required *hidden.Name) error {
 	options := request.WriteOptions{Meta: encode(l.terms.code), TTL: l.ttl, Pinned: true, Lease: required}
-	_, err := writeOne(ctx, l.store, Write{Key: l.name.Key(l.owner), Options: options})
+	w := Write{Key: l.name.Key(l.owner), Options: options}
+	_, err := writeOne(ctx, l.store, w)
+	if l.name.Kind == hidden.ReadLease && errors.Is(err, kvstore.ErrFull) {
+		w.Options.Unstored = true
+		_, err = writeOne(ctx, l.store, w)
+	}
 	return err
 }
 
@@ -113,6 +117,12 @@ func (l *Lease) renew(ctx context.Context) {
 		}
 		_ = l.holdAll(ctx, l.ttl)
 	}
+}
+
+// hasEnded reports whether a writer's lease is known to be gone.
+func (l *Lease) hasEnded(ctx context.Context) bool {
+	_, err := readOne(ctx, l.store, Read{Key: l.name.Key(l.owner), InfoOnly: true})
+	return errors.Is(err, kvstore.ErrNotFound)
 }
 
 // hold keeps pieces from being evicted while the lease lasts. It returns [ErrPieceGone] if it is too late for that.
@@ -162,7 +172,10 @@ func endLease(ctx context.Context, s Store, key string) error {
 	return err
 }
 
-// leasesOf returns the terms of an owner's leases, by their names. A lease whose key is lost has zero terms.
+// isLost reports whether a listing's entry is that of a hidden key which a crash has lost.
+func isLost(e kvstore.Entry) bool { return e.Info.Generation == kvstore.Generation{} }
+
+// leasesOf returns the terms of an owner's leases, by their names.
 func leasesOf(ctx context.Context, s Store, owner string) (map[hidden.Name]terms, error) {
 	leases := map[hidden.Name]terms{}
 	var unknown error
@@ -170,12 +183,12 @@ func leasesOf(ctx context.Context, s Store, owner string) (map[hidden.Name]terms
 		return s.ListBeside(ctx, owner, request.List{Query: q, Scope: request.Leases})
 	}
 	err := listAll(kvstore.Query{Prefix: hidden.Prefix(owner), End: hidden.LeasesEnd(owner)}, list, func(e kvstore.Entry) {
-		var t terms
-		// Terms of a later format may cover anything. Malformed ones cover nothing, or a reader could stop all sweeps.
-		if err := decode(e.Info.Meta, "a lease", t.code); errors.Is(err, errors.ErrUnsupported) {
+		name, t := hidden.NameOf(e.Key), terms{lost: isLost(e)}
+		// A writer's terms of a later format may mean anything. A reader's cover nothing, or it could stop all sweeps.
+		if err := decode(e.Info.Meta, "a lease", t.code); errors.Is(err, errors.ErrUnsupported) && name.Kind != hidden.ReadLease {
 			unknown = err
 		}
-		leases[hidden.NameOf(e.Key)] = t
+		leases[name] = t
 	})
 	return leases, errors.Join(err, unknown)
 }

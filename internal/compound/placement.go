@@ -2,9 +2,9 @@ package compound
 
 import (
 	"math"
-	"math/rand/v2"
 	"sync"
 
+	"github.com/remotedram/remotedram/internal/base/random"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/hidden"
 )
@@ -31,7 +31,7 @@ type replicaRank struct {
 }
 
 func newPlacer() *placer {
-	return &placer{next: rand.Uint64(), given: map[replicaRank]float64{}, refusals: map[clustermap.NodeID]int{}}
+	return &placer{next: random.ID(), given: map[replicaRank]float64{}, refusals: map[clustermap.NodeID]int{}}
 }
 
 const (

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"sync"
 	"sync/atomic"
 	"testing"
 
@@ -268,6 +269,24 @@ func TestAWriterThatIsGivenUpAtAnyStepCannotCommit(t *testing.T) {
 	}
 }
 
+func TestAWriterThatHasLostAPieceCannotCommit(t *testing.T) {
+	forEachKind(t, func(s scene, k kind) {
+		old := testutil.HiddenKeys(s, s.client)
+		s.party.interrupt = func() {}
+		commit, err := k.stage(s, s.party, 2)
+		must(s, err)
+		// IDs begin with the time, so the last key is one of the new pieces.
+		keys := testutil.HiddenKeys(s, s.client)
+		must(s, s.store.Write(s.Context(), []compound.Write{{Key: keys[len(keys)-1].Key, Delete: true}}))
+		err = commit()
+		testutil.WantError(s, err, kvstore.ErrDataLost)
+		wantOutcome(s, k, err)
+		if now := testutil.HiddenKeys(s, s.client); len(now) != len(old) {
+			s.Fatalf("there are %d hidden keys, and the old value needs %d", len(now), len(old))
+		}
+	})
+}
+
 func TestASweepAtAnyStepOfAWriterSparesIt(t *testing.T) {
 	forEachKind(t, func(s scene, k kind) {
 		s.party.interrupt = s.sweep
@@ -291,6 +310,22 @@ func TestACommitAtAnyStepOfASweepIsSpared(t *testing.T) {
 			must(s, commit())
 		}
 		wantOutcome(s, k, nil)
+	})
+}
+
+func TestACollectorNoticesAValueThatCameDuringOnePassAndWentBeforeTheNext(t *testing.T) {
+	atEveryStep(t, func(s scene) {
+		commit, err := stageStriped(s, s.store, 1)
+		must(s, err)
+		s.party.interrupt = sync.OnceFunc(func() { must(s, commit()) })
+		pass := compound.NewPass(s.party, s.key)
+		must(s, pass(s.Context()))
+		s.party.interrupt()
+		must(s, s.store.Write(s.Context(), []compound.Write{{Key: s.key, Delete: true}}))
+		must(s, pass(s.Context()))
+		if left := testutil.HiddenKeys(s, s.client); len(left) > 0 {
+			s.Fatalf("%d hidden keys are left", len(left))
+		}
 	})
 }
 

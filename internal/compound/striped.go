@@ -90,6 +90,14 @@ func (f *Found) takeLease(ctx context.Context) (err error) {
 	return f.explain(ctx, f.lease.hold(ctx, f.Layout.Keys(f.key)))
 }
 
+// Hold holds the pieces of a value that has been opened, as [kvstore.Hold] has held its key. A hold of 0 does nothing.
+func (f *Found) Hold(ctx context.Context, d time.Duration) error {
+	if d == 0 {
+		return nil
+	}
+	return f.explain(ctx, ReadPieces(ctx, f.store, f.Layout.AppendStats(nil, f.key, request.ReadOptions{Hold: d})))
+}
+
 // Close ends the lease of [Open]. It may be repeated.
 func (f *Found) Close() { f.lease.Release() }
 

@@ -3,7 +3,10 @@ package compound
 import (
 	"context"
 	"errors"
+	"slices"
+	"strings"
 
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/kvstore"
@@ -26,8 +29,14 @@ func BeginPut(ctx context.Context, s Store, key string, options request.WriteOpt
 		return nil, err
 	} else if err := checkRoom(m, key, size); err != nil {
 		return nil, err
-	} else if err := checkCondition(ctx, s, key, &options); err != nil {
+	}
+	old, err := statReplaced(ctx, s, m, key, &options)
+	if err != nil {
 		return nil, err
+	} else if !options.Allows(old.Generation) {
+		return nil, kvstore.ErrConflict
+	} else if !old.Versioned {
+		options.Credit = old.Size
 	}
 	lease, err := takeLease(ctx, s, key, hidden.UploadLease, terms{})
 	if err != nil {
@@ -38,31 +47,33 @@ func BeginPut(ctx context.Context, s Store, key string, options request.WriteOpt
 		lease.Release()
 		return nil, err
 	}
-	u.options.RequireNonEvictable = options.RequireNonEvictable
+	u.options.RequireNonEvictable, u.options.Credit = options.RequireNonEvictable, options.Credit
 	if m.Policies.Of(key).Cache && !options.Pinned {
 		u.holds = lease
 	}
 	return &Put{Upload: u, lease: lease, options: options}, nil
 }
 
-func checkCondition(ctx context.Context, s Store, key string, options *request.WriteOptions) error {
-	if options.Condition == request.ConditionNone {
-		return nil
+// statReplaced describes the value that a put would replace, if a condition or a quota depends on it. Otherwise, or if there
+// is none, it returns the zero Info.
+func statReplaced(ctx context.Context, s Store, m *clustermap.Map, key string, options *request.WriteOptions) (kvstore.Info, error) {
+	conditional := options.Condition != request.ConditionNone
+	hasQuota := slices.ContainsFunc(m.Policies, func(p clustermap.Policy) bool { return p.Quota > 0 && strings.HasPrefix(key, p.Prefix) })
+	if !conditional && !hasQuota {
+		return kvstore.Info{}, nil
 	}
 	old, err := statOwner(ctx, s, key)
-	if err != nil && !errors.Is(err, kvstore.ErrNotFound) {
-		return err
-	} else if !options.Allows(old.Generation) {
-		return kvstore.ErrConflict
+	if errors.Is(err, kvstore.ErrNotFound) || errors.Is(err, kvstore.ErrDataLost) && !conditional {
+		return kvstore.Info{}, nil
 	}
-	return nil
+	return old, err
 }
 
 // Commit makes the pieces of a layout the key's value, and frees those of the value that it replaces.
 func (p *Put) Commit(ctx context.Context, l Layout) (kvstore.Generation, error) {
 	defer p.Abort()
-	if err := p.lease.holdAll(ctx, p.lease.ttl); err != nil {
-		return kvstore.Generation{}, asEviction(err)
+	if err := p.checkStored(ctx, p.lease, l.Keys(p.owner)); err != nil {
+		return kvstore.Generation{}, err
 	}
 	w := Write{Key: p.owner, Options: p.options, Parts: [][]byte{encode(l.code)}, Memory: kvstore.MemoryHost}
 	w.Options.Meta, w.Options.Lease = hidden.WithTrailer(p.options.Meta, hidden.Striped, l.Size), &p.lease.name

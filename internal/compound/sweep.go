@@ -43,6 +43,10 @@ func CleanUp(s Store, owner string) {
 type swept struct {
 	// staged and retained are the bytes that it has spared only for a writer's lease, and only for a reader's.
 	staged, retained uint64
+	// spared says whether it has spared any key for those.
+	spared bool
+	// generation is the owner's, as the sweep has read it. It is nil if there was no candidate, and so no need to.
+	generation *kvstore.Generation
 	// leases has the names of all leases that it has seen.
 	leases map[hidden.Name]terms
 }
@@ -62,8 +66,8 @@ func sweep(ctx context.Context, s Store, owner string, list func(kvstore.Query) 
 		case hidden.Owner(e.Key) != owner:
 		case !name.Kind.IsLease():
 			candidates = append(candidates, candidate{name, uint64(e.Info.Size)})
-		case e.Info.Generation == kvstore.Generation{}:
-			garbage = append(garbage, name) // A lease that a crash has lost would never expire.
+		case isLost(e):
+			garbage = append(garbage, name)
 		}
 	})
 	if err != nil {
@@ -76,8 +80,11 @@ func sweep(ctx context.Context, s Store, owner string, list func(kvstore.Query) 
 		return result, err
 	}
 	writers := map[hidden.ID]bool{}
-	for lease := range result.leases {
+	for lease, t := range result.leases {
 		writers[lease.ID] = writers[lease.ID] || lease.Kind != hidden.ReadLease
+		if t.lost && !slices.Contains(garbage, lease) {
+			garbage = append(garbage, lease)
+		}
 	}
 	m := marker{store: s, owner: owner, marks: map[hidden.Name]mark{}}
 	if err := m.markOwner(ctx); err != nil {
@@ -90,13 +97,14 @@ func sweep(ctx context.Context, s Store, owner string, list func(kvstore.Query) 
 		return result, err
 	}
 	maps.Copy(result.leases, later)
+	result.generation = &m.generation
 	for _, c := range candidates {
 		switch mark := m.markOf(c.name); {
 		case mark == named:
 		case writers[c.name.ID]:
-			result.staged += c.size
+			result.staged, result.spared = result.staged+c.size, true
 		case mark == leased:
-			result.retained += c.size
+			result.retained, result.spared = result.retained+c.size, true
 		default:
 			garbage = append(garbage, c.name)
 		}
@@ -135,6 +143,8 @@ type marker struct {
 	store Store
 	owner string
 	marks map[hidden.Name]mark
+	// generation is that of the owner's value which has been marked last, or zero if it has none.
+	generation kvstore.Generation
 	// leasedValues has the IDs of the striped values that readers have open.
 	leasedValues []hidden.ID
 }
@@ -158,6 +168,7 @@ func (m *marker) markOwner(ctx context.Context) error {
 		if err == nil && (info.Striped || info.Versioned) {
 			stored, info, err = readOwner(ctx, m.store, m.owner)
 		}
+		m.generation = info.Generation
 		switch {
 		case errors.Is(err, kvstore.ErrNotFound):
 			return nil

@@ -5,11 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math/rand/v2"
 	"slices"
 	"time"
 
 	"github.com/remotedram/remotedram/internal/base/parse"
+	"github.com/remotedram/remotedram/internal/base/random"
 	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/kvstore"
@@ -136,7 +136,7 @@ func BeginImport(ctx context.Context, s Store, name string, allowLoss bool) (*Im
 	if err != nil {
 		return nil, err
 	}
-	return &Import{ctx: ctx, draft: d, generations: request.Generations{Incarnation: rand.Uint64()}, head: Head{AllowLoss: allowLoss}}, nil
+	return &Import{ctx: ctx, draft: d, generations: request.Generations{Incarnation: random.ID()}, head: Head{AllowLoss: allowLoss}}, nil
 }
 
 // Put implements [Sink].
@@ -206,9 +206,24 @@ func (im *Import) Commit(keep int, options request.WriteOptions) error {
 	// This keeps a head that no reader would accept from replacing one.
 	if err := decode(encode(im.head.code), "the list of versions", new(Head).code); err != nil {
 		return errBadImport
+	} else if err := im.checkStored(); err != nil {
+		return err
 	}
 	options.Lease = &im.draft.lease.name
 	return im.head.write(im.ctx, im.draft.store, im.draft.owner, options)
+}
+
+// checkStored is [Upload.checkStored] for the pages and pieces of all versions.
+func (im *Import) checkStored() error {
+	m := marker{store: im.draft.store, owner: im.draft.owner, marks: map[hidden.Name]mark{}}
+	if _, err := m.markHead(im.ctx, encode(im.head.code)); err != nil {
+		return err
+	}
+	keys := make([]string, 0, len(m.marks))
+	for name := range m.marks {
+		keys = append(keys, name.Key(m.owner))
+	}
+	return im.draft.checkStored(im.ctx, im.draft.lease, keys)
 }
 
 // Abort ends the import, and frees whatever the name does not have then. It may be repeated.

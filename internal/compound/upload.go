@@ -142,6 +142,33 @@ func asEviction(err error) error {
 	return err
 }
 
+var errStagedLost = fmt.Errorf("%w: a node has lost a part of what was to be committed, so nothing was; write it again", kvstore.ErrDataLost)
+
+// checkStored comes just before a commit, and fails if any of the keys is gone. A node may have crashed since they were
+// written, and the commit would free what it replaces.
+func (u *Upload) checkStored(ctx context.Context, lease *Lease, keys []string) error {
+	for keys := range slices.Chunk(keys, statsAtOnce) {
+		stats := make([]Read, len(keys))
+		for i, key := range keys {
+			stats[i] = Read{Key: key, InfoOnly: true}
+		}
+		switch err := ReadPieces(ctx, u.store, stats); {
+		case errors.Is(err, ErrPieceGone) && lease.hasEnded(ctx):
+			return request.ErrLeaseEnded
+		case errors.Is(err, ErrPieceGone) && !u.options.Pinned && isCached(ctx, u.store, u.owner):
+			return asEviction(err)
+		case errors.Is(err, kvstore.ErrDataLost):
+			return errStagedLost
+		case err != nil:
+			return err
+		}
+	}
+	return nil
+}
+
+// statsAtOnce bounds the memory of checkStored.
+const statsAtOnce = 4096
+
 // maxMoves bounds how often in a row a key is sent to other nodes while none finds room.
 const maxMoves = 16
 

@@ -63,6 +63,9 @@ var errTooManyLeases = fmt.Errorf("%w: it has too many leases of readers", kvsto
 
 // put copies a small value from its frame to a reservation, and writes that.
 func (f *frame) put(r *request.Put) error {
+	if r.Options.Unstored {
+		return f.keepUnstored(r)
+	}
 	w := f.newWrite(r.Key, &r.Options, &r.Attempt)
 	if w == nil {
 		return errNextFrame
@@ -86,6 +89,15 @@ func (f *frame) put(r *request.Put) error {
 		w.op.Err = err
 	}
 	f.submit(w)
+	return nil
+}
+
+// keepUnstored answers the put of a lease that is not to be stored.
+func (f *frame) keepUnstored(r *request.Put) error {
+	if len(f.pending) > 0 {
+		return errNextFrame
+	}
+	f.reply(request.Reply{Err: f.node.replicator.Primary.KeepUnstored(r.Key, &r.Options)})
 	return nil
 }
 

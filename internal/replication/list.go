@@ -5,6 +5,7 @@ import (
 	"strings"
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/kvstore"
@@ -26,23 +27,28 @@ func (p *Primary) List(w store.Wait, r request.List, step func(), take func(kvst
 	}
 	// A lost key would be missing from the listing, or be listed with an older value. This check comes first, since a
 	// key that is recovered during the listing may still be missing from it.
-	var lost []string
+	selected := func(key string) bool {
+		return r.Scope.Has(key) && strings.HasPrefix(key, q.Prefix) && key >= q.Start && (q.End == "" || key < q.End)
+	}
+	var extra []kvstore.Entry
 	for key, mark := range p.lostKeysIn(func(s *partitionState) bool { return served.Has(s.number) }) {
-		selected := r.Scope.Has(key) && strings.HasPrefix(key, q.Prefix) && key >= q.Start && (q.End == "" || key < q.End)
 		switch {
-		case mark.damaged || !selected:
+		case mark.damaged || !selected(key):
 		case r.Scope == request.VisibleKeys:
 			return "", nil, p.lostError(key, mark)
 		default:
-			lost = append(lost, key)
+			extra = append(extra, kvstore.Entry{Key: key}) // A lost key is listed with no generation.
 		}
+	}
+	if r.Scope == request.Leases {
+		extra = append(p.listUnstored(func(key string) bool { return selected(key) && served.Has(m.PartitionOf(key)) }), extra...)
 	}
 	keep := func(e kvstore.Entry) bool {
 		step()
 		// A lease counts until it is deleted. Before that, a replica with a slower clock could bring it back.
 		return r.Scope.Has(e.Key) && served.Has(m.PartitionOf(e.Key)) && (r.Scope != request.VisibleKeys || !p.hasExpired(e.Key, &e.Info))
 	}
-	next, err = p.listWithLost(w, q, lost, keep, take)
+	next, err = p.listWith(w, q, extra, keep, take)
 	if err == nil && r.Scope == request.Leases {
 		err = p.awaitOwnersRound(w, m, q.Prefix)
 	}
@@ -59,16 +65,17 @@ func (p *Primary) List(w store.Wait, r request.List, step func(), take func(kvst
 	return next, served, nil
 }
 
-// listWithLost lists keys as [Store.List] does, with an entry that has no generation for each of the lost keys.
-func (p *Primary) listWithLost(w store.Wait, q kvstore.Query, lost []string, keep, take func(kvstore.Entry) bool) (next string, err error) {
-	if len(lost) == 0 {
+// listWith lists keys as [Store.List] does, with extra entries in place of the store's. A reader's lease that has not expired is
+// listed as it is stored, since a crash may have lost only its renewal.
+func (p *Primary) listWith(w store.Wait, q kvstore.Query, extra []kvstore.Entry, keep, take func(kvstore.Entry) bool) (next string, err error) {
+	if len(extra) == 0 {
 		return p.store.List(w, q, keep, take)
 	}
-	pages := make([]kvstore.Page, 2)
-	for _, key := range lost {
-		pages[0].Entries = append(pages[0].Entries, kvstore.Entry{Key: key})
-	}
+	pages := []kvstore.Page{{Entries: extra}, {}}
 	pages[1].Next, err = p.store.List(w, q, keep, func(e kvstore.Entry) bool {
+		if hidden.NameOf(e.Key).Kind == hidden.ReadLease && p.env.Clock().Before(e.Info.Expires) {
+			pages[0].Entries = slices.DeleteFunc(pages[0].Entries, func(other kvstore.Entry) bool { return other.Key == e.Key })
+		}
 		e.Info.Meta = slices.Clone(e.Info.Meta)
 		pages[1].Entries = append(pages[1].Entries, e)
 		return true

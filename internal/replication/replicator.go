@@ -40,7 +40,7 @@ func New(id clustermap.NodeID, s Store, recovered store.Recovered, env Env) *Rep
 	*n = nodeState{id: id, env: env, store: s, counts: s.Counts(), recovered: recovered, durability: s.Durability()}
 	n.readLeases.node = n
 	n.sender = sender{nodeState: n, failingBackups: complaints{latest: nodeTimes{}}}
-	r.Primary = Primary{nodeState: n, evictor: &r.Evictor, holds: holds{env: env, byKey: map[uint64][]hold{}}}
+	r.Primary = Primary{nodeState: n, evictor: &r.Evictor, holds: holds{env: env, byKey: map[uint64][]hold{}}, unstored: newUnstoredLeases()}
 	r.Primary.generations.Incarnation = uint64(id)
 	r.Follower = Follower{nodeState: n, evictor: &r.Evictor}
 	r.Evictor = Evictor{nodeState: n, primary: &r.Primary}

@@ -49,6 +49,7 @@ type Primary struct {
 	evictor     *Evictor
 	generations request.Generations
 	holds       holds
+	unstored    *unstoredLeases
 }
 
 // Write is a put or a delete on the key's primary, and its result.
@@ -189,6 +190,14 @@ func (p *Primary) prepare(wait store.Wait, at partitionEpoch, w *Write) error {
 		if err := p.checkLease(wait, at, w.Options.Lease.Key(hidden.Owner(w.Key))); err != nil {
 			return err
 		}
+	}
+	if w.cause == byClient && !w.HasValue() && hidden.IsLease(w.Key) {
+		p.unstored.forget(w.Key)
+	}
+	// A manifest gets no credit for a value that has gone meanwhile, since others may have taken its room.
+	w.Credit = 0
+	if w.Options.Credit > 0 && (old.Exists() || hidden.Is(w.Key)) {
+		w.Credit = w.Options.Credit
 	}
 	// An earlier try may have set any of these. Until it has a generation, the mutation is a delete.
 	w.Info.Generation, w.Notes, w.Urgent, w.onlyExpires = kvstore.Generation{}, nil, false, false

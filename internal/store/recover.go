@@ -4,10 +4,10 @@ import (
 	"cmp"
 	"encoding/binary"
 	"fmt"
-	"math/rand/v2"
 	"slices"
 	"strings"
 
+	"github.com/remotedram/remotedram/internal/base/random"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/store/disk"
 	"github.com/remotedram/remotedram/kvstore"
@@ -152,7 +152,7 @@ func (r *recovery) readNotes() (err error) {
 // migrate gives an identity to a folder that is new, or of format 1. After a crash that format promised only the flushed
 // writes, and opened without an operator. So whatever it has kept counts as all.
 func (r *recovery) migrate() {
-	r.Folder = rand.Uint64() | 1
+	r.Folder = random.ID()
 	r.changed[folderNote] = binary.LittleEndian.AppendUint64(nil, r.Folder)
 	for i, previous := range r.Incarnations {
 		if previous.Kept != KeptPrefix {

@@ -35,6 +35,8 @@ type Change struct {
 	Notes []Note
 	// Urgent has [Store.ApplyDurably] sync the change under any durability but [None].
 	Urgent bool
+	// Credit is by how much the change may pass a quota.
+	Credit int64
 
 	// These are what Admit has set aside.
 	quota     quota.Promise
@@ -69,7 +71,7 @@ func (s *Store) Admit(w Wait, c *Change, primary bool) error {
 	if !primary || c.IsDelete() {
 		return nil
 	}
-	err := s.ledger.Promise(&c.quota, c.Key, c.Old.Payload, request.Payload(c.Key, &c.Info))
+	err := s.ledger.Promise(&c.quota, c.Key, c.Old.Payload, request.Payload(c.Key, &c.Info), c.Credit)
 	if err != nil {
 		s.Cancel(c)
 	}
@@ -194,4 +196,5 @@ func (s *Store) publish(c *Change, saved bool) {
 	} else {
 		s.table.Commit(&c.Reservation, &c.Info, saved)
 	}
+	s.ledger.NotePublished(c.Key)
 }

@@ -79,6 +79,21 @@ def test_every_kind_of_client_works_in_children_and_theirs(forking):
     )
 
 
+def test_children_of_one_parent_write_at_once_as_separate_clients(run, address):
+    """Go gives them all the same seed, so no name of a client may come from that."""
+    script = """
+        def work(child):
+            with connect() as client:
+                for i in range(200):
+                    client.put(f"{child}/{i}", b"value")
+
+        for pid in [start(lambda: work(child)) for child in range(4)]:
+            finish(pid)
+        assert len(list(connect().list())) == 800
+        """
+    run(IN_CHILD + textwrap.dedent(script), address, "tcp")
+
+
 def test_forks_while_other_threads_connect_and_call(forking):
     forking(
         """

@@ -62,6 +62,8 @@ type Options struct {
 	Prefix *string
 	// IfAbsent skips the keys that already have a value.
 	IfAbsent bool
+	// Whole stripes no value. A backup does not say which values were stored whole.
+	Whole bool
 }
 
 // checkArrays fails if the store has chunks that the backup lacks, and that would be read as part of a restored
@@ -92,7 +94,7 @@ func Restore(ctx context.Context, c *client.Client, from io.Reader, options Opti
 	var arrays zarrkey.Copy
 	err := r.forEach(options, func(entry kvstore.Entry) error {
 		arrays.Add(entry.Key)
-		return r.restore(ctx, entry, options.IfAbsent)
+		return r.restore(ctx, entry, options)
 	})
 	// The last batch is sent even after an error, since its values have passed their checksums.
 	err = cmp.Or(err, r.send(ctx))
@@ -107,7 +109,7 @@ func Restore(ctx context.Context, c *client.Client, from io.Reader, options Opti
 
 // restore consumes the value of entry. It skips an expired value, stores a large one at once, and adds a small one to
 // the batch. A value keeps the expiry that it had, whatever TTL the policy of its key has now.
-func (r *restorer) restore(ctx context.Context, entry kvstore.Entry, ifAbsent bool) error {
+func (r *restorer) restore(ctx context.Context, entry kvstore.Entry, options Options) error {
 	info, ttl := &entry.Info, kvstore.Forever
 	if !info.Expires.IsZero() {
 		ttl = time.Until(info.Expires)
@@ -116,14 +118,17 @@ func (r *restorer) restore(ctx context.Context, entry kvstore.Entry, ifAbsent bo
 		r.Expired++
 		return r.skip(entry, new(Totals))
 	} else if info.Versioned {
-		return r.restoreName(ctx, entry, ttl, ifAbsent)
+		return r.restoreName(ctx, entry, ttl, options.IfAbsent)
 	}
 	opts := []kvstore.WriteOption{kvstore.Meta(info.Meta), kvstore.TTL(ttl)}
 	if info.Pinned {
 		opts = append(opts, kvstore.Pinned())
 	}
-	if ifAbsent {
+	if options.IfAbsent {
 		opts = append(opts, kvstore.IfAbsent())
+	}
+	if options.Whole {
+		opts = append(opts, kvstore.Whole())
 	}
 	if info.Size > maxBatched {
 		return r.restoreLarge(ctx, entry.Key, info.Size, opts)

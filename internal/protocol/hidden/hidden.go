@@ -79,6 +79,9 @@ func Is(key string) bool {
 	return len(key) >= SuffixSize && key[len(key)-SuffixSize:][:len(marker)] == marker
 }
 
+// IsLease reports whether a key is a lease.
+func IsLease(key string) bool { return Is(key) && NameOf(key).Kind.IsLease() }
+
 // Owner returns the owner of a hidden key. It returns any other key as it is.
 func Owner(key string) string {
 	if Is(key) {

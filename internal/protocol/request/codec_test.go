@@ -43,7 +43,7 @@ var (
 		},
 		&List{Query: kvstore.Query{Prefix: "a", Start: "b", End: "c", Delimiter: "/", Limit: -1}, Scope: Leases},
 		&Get{Key: piece.Key(longKey), Options: ReadOptions{Hold: 1, Holder: math.MaxUint64, AnyReplica: true}},
-		&Put{Write: Write{Key: piece.Key(longKey), Attempt: longAttempt, Options: WriteOptions{Meta: hidden.WithTrailer(longMeta, hidden.Striped, 1), Lease: &piece}}},
+		&Put{Write: Write{Key: piece.Key(longKey), Attempt: longAttempt, Options: WriteOptions{Meta: hidden.WithTrailer(longMeta, hidden.Striped, 1), Lease: &piece, Credit: 1 << 40, Unstored: true}}},
 		&Grow{Handle: 1, Size: 2},
 		&Attach{Name: "w", Handle: 1, Size: 2},
 		&ReadAt{Handle: 1, Offset: 2, Size: 3},

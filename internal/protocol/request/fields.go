@@ -70,7 +70,9 @@ func codeWriteOptions(c *wire.Coder, o *WriteOptions) {
 		}
 		CodeName(c, o.Lease)
 	}
-	c.Require(o.TTL >= 0 && metaFits(o.Meta))
+	wire.Int(c, &o.Credit)
+	c.Bool(&o.Unstored)
+	c.Require(o.TTL >= 0 && o.Credit >= 0 && metaFits(o.Meta))
 }
 
 // CodeName codes the name of a hidden key. Stored values have this encoding too.

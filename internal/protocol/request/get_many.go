@@ -26,7 +26,7 @@ func (r *GetMany) code(c wire.Coder) wire.Coder {
 // MaxShortValue is the longest value that a [GetMany] returns or a [PutMany] stores.
 const MaxShortValue = 16 << 10
 
-// AppendKey adds a key, which is no longer than [kvstore.MaxKeySize], to a [GetMany] or a [PutMany].
+// AppendKey adds a key, whose owner is no longer than [kvstore.MaxKeySize], to a [GetMany] or a [PutMany].
 func AppendKey(keys []byte, key string) []byte {
 	return append(binary.LittleEndian.AppendUint16(keys, uint16(len(key))), key...)
 }
@@ -37,7 +37,7 @@ func CutKey(keys string) (key, rest string, err error) {
 		return "", "", wire.ErrMalformed
 	}
 	end := 2 + (int(keys[0]) | int(keys[1])<<8)
-	if end > len(keys) || end-2 > kvstore.MaxKeySize {
+	if end > len(keys) || end-2 > kvstore.MaxKeySize && !isLongHiddenKey(keys[2:end]) {
 		return "", "", wire.ErrMalformed
 	}
 	return keys[2:end], keys[end:], nil

@@ -36,6 +36,10 @@ type WriteOptions struct {
 	Pinned, RequireNonEvictable bool
 	// Lease, if not nil, names a lease of the key's owner. The write fails with [ErrLeaseEnded] unless that lease exists.
 	Lease *hidden.Name
+	// Credit is the length of the value that a striped one replaces. Until that is freed, quotas have so much more room.
+	Credit int64
+	// Unstored has the primary only remember a reader's lease, for whose key there was no room.
+	Unstored bool
 	// Whole is set by [kvstore.Whole]. Only the client needs it, so it is not sent.
 	Whole bool
 }
@@ -72,7 +76,7 @@ func NewWriteOptions(options ...kvstore.WriteOption) WriteOptions {
 // IsZero reports whether no field is set that a node needs.
 func (w *WriteOptions) IsZero() bool {
 	return w.Condition == ConditionNone && w.Generation == kvstore.Generation{} && len(w.Meta) == 0 &&
-		w.TTL == 0 && !w.Pinned && !w.RequireNonEvictable && w.Lease == nil
+		w.TTL == 0 && !w.Pinned && !w.RequireNonEvictable && w.Lease == nil && w.Credit == 0 && !w.Unstored
 }
 
 // Allows reports whether the condition holds for a key whose generation is

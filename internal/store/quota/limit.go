@@ -9,6 +9,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -78,15 +79,17 @@ func (t *Tally) charge(bytes int64, p *Promise) {
 func (t *Tally) usable() bool { return t.counted.Load() || time.Since(t.created) > countWait }
 
 // Promise sets aside, in p, the bytes by which a write makes a key's payload grow. It may return [ErrUnknown] or a
-// [LimitError]. The caller must release p in any case.
-func (l *Ledger) Promise(p *Promise, key string, oldPayload, newPayload int64) error {
+// [LimitError]. The caller must release p in any case. The write may pass a quota by credit, but by no more than its size.
+//
+// A lease always passes, since reading and replacing need one, and both work under a full quota.
+func (l *Ledger) Promise(p *Promise, key string, oldPayload, newPayload, credit int64) error {
 	v, growth := l.view.Load(), newPayload-oldPayload
-	if !v.hasQuota || growth <= 0 {
+	if !v.hasQuota || growth <= 0 || hidden.IsLease(key) {
 		return nil
 	}
 	for i := range v.policies {
 		if quota := &v.policies[i]; quota.Quota > 0 && strings.HasPrefix(key, quota.Prefix) {
-			if err := quota.promise(growth, newPayload, int64(len(v.m.Members))); err != nil {
+			if err := quota.promise(growth, newPayload, credit, int64(len(v.m.Members))); err != nil {
 				return err
 			}
 			p.tallies, p.bytes = append(p.tallies, quota.tally), growth
@@ -99,7 +102,7 @@ func (l *Ledger) Promise(p *Promise, key string, oldPayload, newPayload int64) e
 func (l *Ledger) HasQuota() bool { return l.view.Load().hasQuota }
 
 // promise sets bytes aside in one quota, for a value with this payload in a cluster of so many nodes.
-func (p *policy) promise(growth, payload, nodes int64) error {
+func (p *policy) promise(growth, payload, credit, nodes int64) error {
 	t := p.tally
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -110,7 +113,7 @@ func (p *policy) promise(growth, payload, nodes int64) error {
 	added := max(t.unreported, 0) + t.promised
 	if !t.usable() || !t.remoteKnown || nodes > 1 && added > 0 && added+growth > p.Quota/slack/nodes {
 		return ErrUnknown
-	} else if over := t.own + t.remote + t.promised + growth - p.Quota; over > 0 {
+	} else if over := t.own + t.remote + t.promised + growth - p.Quota - min(credit, p.Quota); over > 0 {
 		limit := fmt.Sprintf("the quota of %s for prefix %.200q", humanize.IBytes(uint64(p.Quota)), p.Prefix)
 		return &LimitError{Quota: true, Prefix: p.Prefix, Limit: limit, Bytes: over, ValueTooLarge: payload > p.Quota}
 	}

@@ -46,6 +46,23 @@ func (o *owners) account(key string, change Count) {
 	state.keys, state.changed = state.keys+change.Keys, o.changes
 }
 
+// NotePublished follows a change that has become readable. That may be long after it was counted, and a sweep in between has
+// not seen it.
+func (l *Ledger) NotePublished(key string) {
+	if hidden.Is(key) && !hidden.IsLease(key) {
+		l.owners.touch(hidden.Owner(key))
+	}
+}
+
+func (o *owners) touch(owner string) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if state := o.byOwner[owner]; state != nil {
+		o.changes++
+		state.changed = o.changes
+	}
+}
+
 // TakeOwners returns the owners of the node's pieces and pages, each with a number that changes whenever those do. An
 // owner whose last such key has gone is returned once more, so only one goroutine should call this.
 func (c *Counts) TakeOwners() map[string]uint64 {

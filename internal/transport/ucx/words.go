@@ -3,7 +3,6 @@
 package ucx
 
 import (
-	"math/rand/v2"
 	"os"
 	"slices"
 	"sync"
@@ -11,6 +10,7 @@ import (
 	"unsafe"
 
 	"github.com/remotedram/remotedram/internal/base/memory"
+	"github.com/remotedram/remotedram/internal/base/random"
 	"github.com/remotedram/remotedram/internal/transport/ucx/binding"
 	"github.com/remotedram/remotedram/proto"
 )
@@ -57,7 +57,7 @@ func (t *wordTable) take() (*word, error) {
 	}
 	w := t.free[len(t.free)-1]
 	t.free = t.free[:len(t.free)-1]
-	w.cell.Store(rand.Uint64() | 1)
+	w.cell.Store(random.ID())
 	return w, nil
 }
 
