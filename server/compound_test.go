@@ -53,7 +53,7 @@ func TestLimitedTokensUseStripedValuesAndVersions(t *testing.T) {
 func TestAReadOnlyTokenCannotStoreDataAsLeases(t *testing.T) {
 	reader := startSecured(t, testutil.TCP, server.Config{}).mustDial(t, "reader").Stored()
 	lease := func(ttl time.Duration, value string) error {
-		key := hidden.Name{Kind: hidden.ReadLease, ID: hidden.NewID()}.Key("k")
+		key := hidden.Name{Kind: hidden.ReaderLease, ID: hidden.NewID()}.Key("k")
 		options := request.WriteOptions{TTL: ttl, Meta: make([]byte, kvstore.MaxMetaSize)}
 		return reader.Write(t.Context(), []compound.Write{{Key: key, Options: options, Parts: [][]byte{[]byte(value)}}})
 	}

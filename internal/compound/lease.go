@@ -98,7 +98,7 @@ func (l *Lease) put(ctx context.Context, required *hidden.Name) error {
 	options := request.WriteOptions{Meta: encode(l.terms.code), TTL: l.ttl, Pinned: true, Lease: required}
 	w := Write{Key: l.name.Key(l.owner), Options: options}
 	_, err := writeOne(ctx, l.store, w)
-	if l.name.Kind == hidden.ReadLease && errors.Is(err, kvstore.ErrFull) {
+	if l.name.Kind == hidden.ReaderLease && errors.Is(err, kvstore.ErrFull) {
 		w.Options.Unstored = true
 		_, err = writeOne(ctx, l.store, w)
 	}
@@ -108,7 +108,7 @@ func (l *Lease) put(ctx context.Context, required *hidden.Name) error {
 // renew runs until ctx ends, or a writer's lease has. It goes on after any other failure, which the next try may mend.
 func (l *Lease) renew(ctx context.Context) {
 	required := &l.name
-	if l.name.Kind == hidden.ReadLease {
+	if l.name.Kind == hidden.ReaderLease {
 		required = nil // It may come back, since a reader loses nothing by finding a piece gone.
 	}
 	for retry.Sleep(ctx, l.ttl/renewals) == nil {
@@ -185,7 +185,7 @@ func leasesOf(ctx context.Context, s Store, owner string) (map[hidden.Name]terms
 	err := listAll(kvstore.Query{Prefix: hidden.Prefix(owner), End: hidden.LeasesEnd(owner)}, list, func(e kvstore.Entry) {
 		name, t := hidden.NameOf(e.Key), terms{lost: isLost(e)}
 		// A writer's terms of a later format may mean anything. A reader's cover nothing, or it could stop all sweeps.
-		if err := decode(e.Info.Meta, "a lease", t.code); errors.Is(err, errors.ErrUnsupported) && name.Kind != hidden.ReadLease {
+		if err := decode(e.Info.Meta, "a lease", t.code); errors.Is(err, errors.ErrUnsupported) && name.Kind != hidden.ReaderLease {
 			unknown = err
 		}
 		leases[name] = t

@@ -44,7 +44,7 @@ func leaseVersion(ctx context.Context, s Store, name string, kind hidden.Kind, o
 
 // OpenVersion takes a reader's lease on a version.
 func OpenVersion(ctx context.Context, s Store, name string, which Selector) (*Version, *Lease, error) {
-	return leaseVersion(ctx, s, name, hidden.ReadLease, Options{}, func(h *Head) (*Version, error) { return h.Find(which) })
+	return leaseVersion(ctx, s, name, hidden.ReaderLease, Options{}, func(h *Head) (*Version, error) { return h.Find(which) })
 }
 
 // has reports whether the head keeps a version.
@@ -72,7 +72,7 @@ func Reopen(ctx context.Context, s Store, name string, encoded []byte) (*Version
 	if err := decode(slices.Clone(encoded), "the ticket", t.code); err != nil {
 		return nil, nil, fmt.Errorf("%w: these bytes are not the ticket of a snapshot", parse.ErrInvalid)
 	}
-	lease, err := takeLease(ctx, s, name, hidden.ReadLease, terms{target: t.version.Root.Name})
+	lease, err := takeLease(ctx, s, name, hidden.ReaderLease, terms{target: t.version.Root.Name})
 	if err != nil {
 		return nil, nil, err
 	} else if err := checkKept(ctx, s, name, &t); err != nil {

@@ -80,7 +80,7 @@ func Open(ctx context.Context, s Store, key string) (*Found, error) {
 
 // takeLease returns errReplaced if it comes too late.
 func (f *Found) takeLease(ctx context.Context) (err error) {
-	f.lease, err = takeLease(ctx, f.store, f.key, hidden.ReadLease, terms{target: hidden.Name{Kind: hidden.Piece, ID: f.Layout.ID}})
+	f.lease, err = takeLease(ctx, f.store, f.key, hidden.ReaderLease, terms{target: hidden.Name{Kind: hidden.Piece, ID: f.Layout.ID}})
 	if err != nil {
 		return err
 	}

@@ -81,7 +81,7 @@ func sweep(ctx context.Context, s Store, owner string, list func(kvstore.Query) 
 	}
 	writers := map[hidden.ID]bool{}
 	for lease, t := range result.leases {
-		writers[lease.ID] = writers[lease.ID] || lease.Kind != hidden.ReadLease
+		writers[lease.ID] = writers[lease.ID] || lease.Kind != hidden.ReaderLease
 		if t.lost && !slices.Contains(garbage, lease) {
 			garbage = append(garbage, lease)
 		}

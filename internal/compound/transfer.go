@@ -34,7 +34,7 @@ func Export(ctx context.Context, s Store, name string, only *Selector, sink Sink
 	}
 	// The last version is opened first, since it alone cannot be left out if it is dropped.
 	var head *Head
-	last, lease, err := leaseVersion(ctx, s, name, hidden.ReadLease, Options{}, func(h *Head) (*Version, error) {
+	last, lease, err := leaseVersion(ctx, s, name, hidden.ReaderLease, Options{}, func(h *Head) (*Version, error) {
 		head = h
 		return h.Find(which)
 	})

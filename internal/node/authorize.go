@@ -50,7 +50,7 @@ func authorize(g *auth.Grant, r request.Request) error {
 
 // roleToWrite returns the role that may put and delete a key. Whoever may read a compound value may also lease it.
 func roleToWrite(key string) auth.Role {
-	if hidden.NameOf(key).Kind == hidden.ReadLease {
+	if hidden.NameOf(key).Kind == hidden.ReaderLease {
 		return auth.ReadOnly
 	}
 	return auth.ReadWrite

@@ -56,8 +56,8 @@ func (f *frame) newWrite(key string, options *request.WriteOptions, attempt *req
 	return w
 }
 
-// Read-only tokens get no more leases once read leases take 1/readLeaseDivisor of the memory.
-const readLeaseDivisor = 64
+// Read-only tokens get no more leases once readers' leases take 1/readerLeaseDivisor of the memory.
+const readerLeaseDivisor = 64
 
 var errTooManyLeases = fmt.Errorf("%w: it has too many leases of readers", kvstore.ErrFull)
 
@@ -71,7 +71,7 @@ func (f *frame) put(r *request.Put) error {
 		return errNextFrame
 	}
 	// The only keys that a reader may put are its leases.
-	if f.session.grant.Role == auth.ReadOnly && f.node.store.Counts().ReadLeaseBytes() > f.node.config.Memory/readLeaseDivisor {
+	if f.session.grant.Role == auth.ReadOnly && f.node.store.Counts().ReaderLeaseBytes() > f.node.config.Memory/readerLeaseDivisor {
 		w.op.Err = errTooManyLeases
 		f.submit(w)
 		return nil

@@ -73,7 +73,7 @@ func (p *Primary) listWith(w store.Wait, q kvstore.Query, extra []kvstore.Entry,
 	}
 	pages := []kvstore.Page{{Entries: extra}, {}}
 	pages[1].Next, err = p.store.List(w, q, keep, func(e kvstore.Entry) bool {
-		if hidden.NameOf(e.Key).Kind == hidden.ReadLease && p.env.Clock().Before(e.Info.Expires) {
+		if hidden.NameOf(e.Key).Kind == hidden.ReaderLease && p.env.Clock().Before(e.Info.Expires) {
 			pages[0].Entries = slices.DeleteFunc(pages[0].Entries, func(other kvstore.Entry) bool { return other.Key == e.Key })
 		}
 		e.Info.Meta = slices.Clone(e.Info.Meta)

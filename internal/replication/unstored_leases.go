@@ -26,14 +26,14 @@ type unstoredLeases struct {
 func newUnstoredLeases() *unstoredLeases { return &unstoredLeases{byKey: map[string]kvstore.Info{}} }
 
 var (
-	errNoReadLease     = fmt.Errorf("%w: only a reader's lease can be kept without being stored", kvstore.ErrDenied)
+	errNoReaderLease   = fmt.Errorf("%w: only a reader's lease can be kept without being stored", kvstore.ErrDenied)
 	errTooManyUnstored = fmt.Errorf("%w: it has no room for another reader", kvstore.ErrFull)
 )
 
 // KeepUnstored takes or renews a reader's lease, for a put with [request.WriteOptions.Unstored].
 func (p *Primary) KeepUnstored(key string, options *request.WriteOptions) error {
-	if hidden.NameOf(key).Kind != hidden.ReadLease || len(options.Meta) > maxUnstoredTerms {
-		return errNoReadLease
+	if hidden.NameOf(key).Kind != hidden.ReaderLease || len(options.Meta) > maxUnstoredTerms {
+		return errNoReaderLease
 	}
 	at, now, u := p.locate(key), p.env.Clock(), p.unstored
 	if at.epoch == 0 {

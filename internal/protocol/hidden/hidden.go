@@ -28,8 +28,8 @@ type Kind byte
 
 // The kinds. The leases sort before the others, so that they can be listed without passing any other key.
 const (
-	// ReadLease keeps what a reader has open from being collected.
-	ReadLease Kind = 'R'
+	// ReaderLease keeps what a reader has open from being collected.
+	ReaderLease Kind = 'R'
 	// TransactionLease and UploadLease do the same for the keys that have the lease's ID.
 	TransactionLease Kind = 'T'
 	UploadLease      Kind = 'U'

@@ -15,8 +15,8 @@ type owners struct {
 	byOwner map[string]*ownerState
 	// changes counts the changes of all pieces and pages.
 	changes uint64
-	// readLeaseBytes is the payload of all read leases.
-	readLeaseBytes int64
+	// readerLeaseBytes is the payload of all readers' leases.
+	readerLeaseBytes int64
 }
 
 type ownerState struct {
@@ -30,8 +30,8 @@ func (o *owners) account(key string, change Count) {
 	kind := hidden.NameOf(key).Kind
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if kind == hidden.ReadLease {
-		o.readLeaseBytes += change.Bytes + change.Keys*keyOverhead
+	if kind == hidden.ReaderLease {
+		o.readerLeaseBytes += change.Bytes + change.Keys*keyOverhead
 	}
 	if kind.IsLease() || change == (Count{}) {
 		return
@@ -79,10 +79,10 @@ func (c *Counts) TakeOwners() map[string]uint64 {
 	return all
 }
 
-// ReadLeaseBytes returns about how much memory the node's read leases take.
-func (c *Counts) ReadLeaseBytes() int64 {
+// ReaderLeaseBytes returns about how much memory the node's readers' leases take.
+func (c *Counts) ReaderLeaseBytes() int64 {
 	o := &c.ledger.owners
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	return o.readLeaseBytes
+	return o.readerLeaseBytes
 }
