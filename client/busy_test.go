@@ -8,6 +8,7 @@ import (
 
 	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/internal/testutil/pattern"
+	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/server"
 )
 
@@ -20,7 +21,7 @@ func TestStreamsThatNeedEachOthersMemoryBothGrow(t *testing.T) {
 		var finishes []func() error
 		for id := uint64(1); id <= 2; id++ {
 			value := pattern.New(id, 2*half)
-			w, err := c.NewWriter(t.Context(), fmt.Sprint(id))
+			w, err := c.NewWriter(t.Context(), fmt.Sprint(id), kvstore.Whole())
 			must(t, err)
 			// The first write reserves half as much again as it needs.
 			const first = half * 3 / 4

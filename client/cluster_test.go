@@ -77,7 +77,7 @@ func TestAWriteThatOneBackupHasNoRoomForIsNowhere(t *testing.T) {
 	m, c := testutil.MapOf(t, nodes[0].Addr()), testutil.Shm.Dial(t, nodes[0].Addr())
 	key := testutil.KeyOn(t, m, nodes[0].Addr())
 	put(t, c, key, 2, 100_000)
-	hog, err := c.Reserve(t.Context(), testutil.KeyOn(t, m, nodes[2].Addr()), 30<<20)
+	hog, err := c.Reserve(t.Context(), testutil.KeyOn(t, m, nodes[2].Addr()), 30<<20, kvstore.Whole())
 	must(t, err)
 	defer hog.Abort()
 	_, err = c.Put(t.Context(), key, pattern.New(3, 4<<20))

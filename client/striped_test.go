@@ -210,6 +210,8 @@ func TestAStripedValueExpiresAndCountsTowardItsQuota(t *testing.T) {
 	_, tooLong := c.Put(t.Context(), "q/first", pattern.New(4, stripedSize*3/2))
 	wantError(t, tooLong, kvstore.ErrFull)
 	wantValue(t, c, "q/first", 3)
+	_, wholeErr := c.Put(t.Context(), "q/first", pattern.New(5, stripedSize), kvstore.Whole())
+	must(t, wholeErr)
 	must(t, c.Delete(t.Context(), "q/first"))
 	_, err := c.Put(t.Context(), "q/second", pattern.New(2, stripedSize), kvstore.TTL(time.Millisecond))
 	must(t, err)
@@ -223,12 +225,7 @@ func TestAReaderOfAFullStoreKeepsWhatItHasOpen(t *testing.T) {
 		if limit == "quota" {
 			testutil.SetPolicy(t, address, &proto.PolicyChange{Prefix: []byte("q/"), QuotaBytes: new(int64(1000))})
 		}
-		for size, count := 1<<20, 0; size > 0; count++ {
-			if _, err := c.Put(t.Context(), fmt.Sprint("q/", count), make([]byte, size), kvstore.Whole()); err != nil {
-				wantError(t, err, kvstore.ErrFull)
-				size /= 2
-			}
-		}
+		testutil.Fill(t, c, "q/")
 		r, _, err := c.NewReader(t.Context(), "q/k")
 		must(t, err)
 		must(t, c.Delete(t.Context(), "q/k"))
@@ -242,7 +239,7 @@ func TestAReaderOfAFullStoreKeepsWhatItHasOpen(t *testing.T) {
 func TestTheHoldOfAReaderOutlastsIt(t *testing.T) {
 	c, _ := startStriping(t, testutil.TCP, server.Config{Mode: "cache"})
 	put(t, c, "held", 1, stripedSize)
-	r, _, err := c.NewReader(t.Context(), "held", kvstore.Hold(time.Minute))
+	r, _, err := c.NewReader(t.Context(), "held", kvstore.Hold(time.Hour))
 	must(t, err)
 	must(t, r.Close())
 	for i := range 40 {
@@ -269,7 +266,7 @@ func TestALostPieceIsAnErrorInAStoreAndAMissInACache(t *testing.T) {
 
 func TestACacheDropsStripedValuesWhole(t *testing.T) {
 	const size = 5 << 20
-	nodes := testutil.TCP.StartCluster(t, 2, server.Config{Memory: 8 << 20, Mode: "cache", Replicas: 1, Partitions: 64})
+	nodes := testutil.TCP.StartCluster(t, 2, server.Config{Memory: 8 << 20, Mode: "cache", Replicas: 1, Partitions: 64, Lease: steady.Lease})
 	c := testutil.TCP.Dial(t, nodes[0].Addr())
 	put(t, c, "open", 1, size)
 	r, _, err := c.NewReader(t.Context(), "open")
@@ -291,7 +288,7 @@ func TestACacheDropsStripedValuesWhole(t *testing.T) {
 
 func TestPiecesSpreadEvenlyAndAvoidAFullNode(t *testing.T) {
 	const memory = 8 << 20
-	nodes := testutil.TCP.StartCluster(t, 4, server.Config{Memory: memory, Replicas: 1, Partitions: 64})
+	nodes := testutil.TCP.StartCluster(t, 4, server.Config{Memory: memory, Replicas: 1, Partitions: 64, Lease: steady.Lease})
 	c, m := testutil.TCP.Dial(t, nodes[0].Addr()), testutil.MapOf(t, nodes[0].Addr())
 	put(t, c, "k", 1, 2*memory)
 	for _, node := range nodes {

@@ -153,7 +153,7 @@ func TestWaitLastsThroughSpillingAndARestart(t *testing.T) {
 	config := server.Config{Memory: 4 << 20, DataDir: t.TempDir(), Disk: 1 << 30}
 	node := testutil.Shm.Start(t, config)
 	c := testutil.Shm.Dial(t, node.Addr())
-	generation, err := c.Put(t.Context(), "k", make([]byte, 3<<20))
+	generation, err := c.Put(t.Context(), "k", make([]byte, 3<<20), kvstore.Whole())
 	must(t, err)
 	woken := make(chan kvstore.Info)
 	go func() {

@@ -109,7 +109,7 @@ func TestAQuotaRefusesOrEvictsWithinItsPrefix(t *testing.T) {
 			c, quota := testutil.Shm.Dial(t, node.Addr), int64(4<<20)
 			others, first := putMany(t, c, "other/", 100, 10_000), putMany(t, c, "team/", 300, 10_000)
 			testutil.SetPolicy(t, node.Addr, &proto.PolicyChange{Prefix: []byte("team/"), QuotaBytes: &quota})
-			_, err := c.Put(t.Context(), "team/large", make([]byte, 1_200_000))
+			_, err := c.Put(t.Context(), "team/large", make([]byte, 1_200_000), kvstore.Whole())
 			wantError(t, err, kvstore.ErrFull)
 			put(t, c, first[0].Key, 1, 1_000_000)
 

@@ -16,6 +16,7 @@ import (
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/compound"
+	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/internal/testutil/pattern"
@@ -158,6 +159,21 @@ func TestAReaderKeepsItsPiecesThoughACrashLosesARenewalOfItsLease(t *testing.T) 
 	if got := testutil.HiddenBytes(t, c); got != size {
 		t.Fatalf("the reader's pieces have %d bytes, want %d", got, size)
 	}
+}
+
+func TestALeaseThatACrashHasLostStillExpires(t *testing.T) {
+	dir, ctx := t.TempDir(), t.Context()
+	node := serveOn(t, dir, "--durability=async")
+	c := testutil.Shm.Dial(t, node.Addr)
+	key := hidden.Name{Kind: hidden.ReaderLease, ID: hidden.NewID()}.Key("k")
+	renewal := []compound.Write{{Key: key, Options: request.WriteOptions{TTL: 3 * time.Second}}}
+	must(t, c.Stored().Write(ctx, renewal))
+	must(t, c.Flush(ctx))
+	must(t, c.Stored().Write(ctx, renewal))
+	node.Kill()
+
+	c = testutil.Shm.Dial(t, serveOn(t, dir, "--durability=async").Addr)
+	testutil.Await(t, "the lease to go", func() bool { return len(testutil.HiddenKeys(t, c)) == 0 })
 }
 
 func TestAFlushTellsOfWritesThatACrashHasUndone(t *testing.T) {

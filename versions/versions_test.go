@@ -8,12 +8,14 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"go.uber.org/goleak"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/base/parse"
+	"github.com/remotedram/remotedram/internal/compound"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/internal/testutil/pattern"
@@ -181,7 +183,7 @@ func TestRacingTransactionsLoseNoUpdateAndReadersSeeNoMix(t *testing.T) {
 		_, err = tx.Commit(ctx, versions.CommitOptions{Keep: 1})
 		return err
 	}
-	var group errgroup.Group
+	group, writing := errgroup.WithContext(ctx)
 	for range writers {
 		group.Go(func() error {
 			for done := 0; done < each; {
@@ -195,8 +197,9 @@ func TestRacingTransactionsLoseNoUpdateAndReadersSeeNoMix(t *testing.T) {
 		})
 	}
 	for seen := uint64(0); seen < writers*each; {
-		_, err := versions.Wait(ctx, c, name, seen)
-		must(t, err)
+		if _, err := versions.Wait(writing, c, name, seen); err != nil {
+			t.Fatal(errors.Join(err, group.Wait()))
+		}
 		s := open(t, c, versions.Selector{})
 		count, err := countOf(&s.Reader)
 		if err != nil || count != s.Version().Number || count <= seen {
@@ -257,6 +260,35 @@ func TestTheLongestNameHasVersionsOfManyPages(t *testing.T) {
 	}
 	must(t, c.Delete(t.Context(), longest))
 	awaitNoHiddenKeys(t, c)
+}
+
+func TestASnapshotOfAFullNodeCanBeReopenedAfterItsVersionIsDropped(t *testing.T) {
+	c, _ := start(t, server.Config{})
+	commit(t, c, "k", 1, 5000, versions.CommitOptions{})
+	testutil.Fill(t, c, "filler")
+	first := open(t, c, versions.Selector{})
+	must(t, c.Delete(t.Context(), name))
+	testutil.Fill(t, c, "more")
+	second, err := versions.Reopen(t.Context(), c, name, first.Ticket())
+	must(t, err)
+	must(t, first.Close())
+	must(t, compound.Sweep(t.Context(), c.Stored(), name))
+	wantKeys(t, &second.Reader, map[string]uint64{"k": 1})
+	must(t, second.Close())
+	_, err = versions.Reopen(t.Context(), c, name, first.Ticket())
+	wantError(t, err, kvstore.ErrNotFound)
+}
+
+func TestATransactionOutlastsItsLeaseTimeOnAFullNode(t *testing.T) {
+	c, _ := start(t, server.Config{Lease: 500 * time.Millisecond})
+	tx := begin(t, c)
+	put(t, tx, "k", 1, 5000)
+	testutil.Fill(t, c, "filler")
+	time.Sleep(12 * time.Second) // A transaction's lease lasts for twenty of the node's.
+	must(t, c.DeleteRange(t.Context(), "filler", "fillet"))
+	_, err := tx.Commit(t.Context(), versions.CommitOptions{})
+	must(t, err)
+	wantKeys(t, &open(t, c, versions.Selector{}).Reader, map[string]uint64{"k": 1})
 }
 
 func TestANameIsNoValueAndAValueIsNoName(t *testing.T) {
@@ -363,7 +395,7 @@ func TestACacheEvictsOnlyTheVersionsThatAllowIt(t *testing.T) {
 
 func TestReadersSpreadOverTheReplicas(t *testing.T) {
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
-		nodes := path.StartCluster(t, 2, server.Config{Memory: 8 << 20, Replicas: 2, Partitions: 16})
+		nodes := path.StartCluster(t, 2, server.Config{Memory: 8 << 20, Replicas: 2, Partitions: 16, Lease: 30 * time.Second})
 		c := path.Dial(t, nodes[0].Addr())
 		commit(t, c, "k", 1, 10_000, versions.CommitOptions{})
 		s := open(t, c, versions.Selector{})

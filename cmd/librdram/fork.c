@@ -5,6 +5,8 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
+#include <sys/random.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
@@ -131,6 +133,13 @@ static void after_fork_in_child(void) {
   }
   rd_forked = true;
   rd_fork_unlock();
+}
+
+// Go seeds its random numbers from the bytes at AT_RANDOM, which all children of one parent inherit. They would then all choose
+// the same replicas and rails. The priority has this run before the Go runtime starts, which overwrites those bytes too.
+__attribute__((constructor(101))) static void renew_seed(void) {
+  void *seed = (void *)getauxval(AT_RANDOM);
+  if (seed != NULL) (void)!getrandom(seed, 16, GRND_NONBLOCK);
 }
 
 __attribute__((constructor)) static void watch_for_fork(void) {

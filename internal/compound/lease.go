@@ -66,13 +66,18 @@ type Lease struct {
 
 // takeLease writes a new lease and starts to renew it.
 func takeLease(ctx context.Context, s Store, owner string, kind hidden.Kind, t terms) (*Lease, error) {
+	return takeLeaseUnder(ctx, s, owner, kind, t, nil)
+}
+
+// takeLeaseUnder is takeLease on the condition that another lease exists, unless that is nil.
+func takeLeaseUnder(ctx context.Context, s Store, owner string, kind hidden.Kind, t terms, required *hidden.Name) (*Lease, error) {
 	m, err := s.Map(ctx)
 	if err != nil {
 		return nil, err
 	}
 	name := placeBeside(m, owner, hidden.Name{Kind: kind, ID: hidden.NewID()})
 	l := &Lease{store: s, owner: owner, name: name, terms: t, ttl: leaseTime(m), holder: random.ID()}
-	err = l.put(ctx, nil)
+	err = l.put(ctx, required)
 	if err != nil {
 		return nil, withoutDoubt(ctx, err) // It is only the lease that may have been written, and that will expire.
 	}
@@ -112,10 +117,14 @@ func (l *Lease) renew(ctx context.Context) {
 		required = nil // It may come back, since a reader loses nothing by finding a piece gone.
 	}
 	for retry.Sleep(ctx, l.ttl/renewals) == nil {
-		if err := l.put(ctx, required); errors.Is(err, request.ErrLeaseEnded) {
+		switch err := l.put(ctx, required); {
+		case errors.Is(err, request.ErrLeaseEnded):
 			return
+		case errors.Is(err, kvstore.ErrFull):
+			// A hold needs no room, and postpones the expiry of the key that is there.
+			_, _ = l.setHolds(ctx, []string{l.name.Key(l.owner)}, l.ttl)
 		}
-		_ = l.holdAll(ctx, l.ttl)
+		l.holdAll(ctx, l.ttl)
 	}
 }
 
@@ -125,28 +134,29 @@ func (l *Lease) hasEnded(ctx context.Context) bool {
 	return errors.Is(err, kvstore.ErrNotFound)
 }
 
-// hold keeps pieces from being evicted while the lease lasts. It returns [ErrPieceGone] if it is too late for that.
-func (l *Lease) hold(ctx context.Context, keys []string) error {
+// hold keeps pieces from being evicted while the lease lasts. It returns [ErrPieceGone] if it is too late for that, and in any
+// case each key's own result.
+func (l *Lease) hold(ctx context.Context, keys []string) ([]Read, error) {
 	l.mu.Lock()
 	l.held = append(l.held, keys...)
 	l.mu.Unlock()
 	return l.setHolds(ctx, keys, l.ttl)
 }
 
-// holdAll has all the lease's holds end after d.
-func (l *Lease) holdAll(ctx context.Context, d time.Duration) error {
+// holdAll has all the lease's holds end after d, as far as it can.
+func (l *Lease) holdAll(ctx context.Context, d time.Duration) {
 	l.mu.Lock()
 	keys := slices.Clip(l.held)
 	l.mu.Unlock()
-	return l.setHolds(ctx, keys, d)
+	_, _ = l.setHolds(ctx, keys, d)
 }
 
-func (l *Lease) setHolds(ctx context.Context, keys []string, d time.Duration) error {
+func (l *Lease) setHolds(ctx context.Context, keys []string, d time.Duration) ([]Read, error) {
 	reads := make([]Read, len(keys))
 	for i, key := range keys {
 		reads[i] = Read{Key: key, Options: request.ReadOptions{Hold: d, Holder: l.holder}, InfoOnly: true}
 	}
-	return ReadPieces(ctx, l.store, reads)
+	return reads, ReadPieces(ctx, l.store, reads)
 }
 
 // Release ends the lease. If it cannot reach the nodes, the lease expires. It may be repeated, and does nothing for nil.
@@ -163,7 +173,7 @@ func (l *Lease) Release() {
 		ctx, cancel := cleanUpContext(l.store)
 		defer cancel()
 		_ = endLease(ctx, l.store, l.name.Key(l.owner))
-		_ = l.holdAll(ctx, time.Nanosecond)
+		l.holdAll(ctx, time.Nanosecond)
 	})
 }
 

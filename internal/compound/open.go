@@ -72,23 +72,15 @@ func Reopen(ctx context.Context, s Store, name string, encoded []byte) (*Version
 	if err := decode(slices.Clone(encoded), "the ticket", t.code); err != nil {
 		return nil, nil, fmt.Errorf("%w: these bytes are not the ticket of a snapshot", parse.ErrInvalid)
 	}
-	lease, err := takeLease(ctx, s, name, hidden.ReaderLease, terms{target: t.version.Root.Name})
-	if err != nil {
-		return nil, nil, err
-	} else if err := checkKept(ctx, s, name, &t); err != nil {
-		lease.Release()
-		return nil, nil, err
+	covered := terms{target: t.version.Root.Name}
+	lease, err := takeLeaseUnder(ctx, s, name, hidden.ReaderLease, covered, &t.lease)
+	if !errors.Is(err, request.ErrLeaseEnded) {
+		return &t.version, lease, err
 	}
-	return &t.version, lease, nil
-}
-
-func checkKept(ctx context.Context, s Store, name string, t *ticket) error {
-	if _, err := readOne(ctx, s, Read{Key: t.lease.Key(name), InfoOnly: true}); !errors.Is(err, kvstore.ErrNotFound) {
-		return err
-	}
-	h, err := ReadHead(ctx, s, name)
-	if err == nil && !h.has(&t.version) {
-		return fmt.Errorf("%w: the name has dropped version %d, and the snapshot that had it open is closed", kvstore.ErrNotFound, t.version.Number)
-	}
-	return err
+	return leaseVersion(ctx, s, name, hidden.ReaderLease, Options{}, func(h *Head) (*Version, error) {
+		if !h.has(&t.version) {
+			return nil, fmt.Errorf("%w: the name has dropped version %d, and the snapshot that had it open is closed", kvstore.ErrNotFound, t.version.Number)
+		}
+		return &t.version, nil
+	})
 }

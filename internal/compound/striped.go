@@ -87,7 +87,8 @@ func (f *Found) takeLease(ctx context.Context) (err error) {
 	if err := f.checkCurrent(ctx); err != nil || f.Info.Pinned || !isCached(ctx, f.store, f.key) {
 		return err
 	}
-	return f.explain(ctx, f.lease.hold(ctx, f.Layout.Keys(f.key)))
+	_, err = f.lease.hold(ctx, f.Layout.Keys(f.key))
+	return f.explain(ctx, err)
 }
 
 // Hold holds the pieces of a value that has been opened, as [kvstore.Hold] has held its key. A hold of 0 does nothing.

@@ -35,8 +35,6 @@ func BeginPut(ctx context.Context, s Store, key string, options request.WriteOpt
 		return nil, err
 	} else if !options.Allows(old.Generation) {
 		return nil, kvstore.ErrConflict
-	} else if !old.Versioned {
-		options.Credit = old.Size
 	}
 	lease, err := takeLease(ctx, s, key, hidden.UploadLease, terms{})
 	if err != nil {
@@ -47,7 +45,7 @@ func BeginPut(ctx context.Context, s Store, key string, options request.WriteOpt
 		lease.Release()
 		return nil, err
 	}
-	u.options.RequireNonEvictable, u.options.Credit = options.RequireNonEvictable, options.Credit
+	u.options.RequireNonEvictable, u.options.Credit = options.RequireNonEvictable, old.Size
 	if m.Policies.Of(key).Cache && !options.Pinned {
 		u.holds = lease
 	}
@@ -121,10 +119,10 @@ func (p *Put) CommitReserved(ctx context.Context, size int64, keys []string, com
 	for piece, key := range keys {
 		err := withoutDoubt(ctx, commit(piece))
 		if err == nil && p.holds != nil {
-			err = asEviction(p.holds.hold(ctx, []string{key}))
+			_, err = p.holds.hold(ctx, []string{key})
 		}
 		if err != nil {
-			return kvstore.Generation{}, err
+			return kvstore.Generation{}, asEviction(err)
 		}
 		l.Numbers = append(l.Numbers, hidden.NameOf(key).Number)
 	}

@@ -159,7 +159,7 @@ func (m *marker) markOf(name hidden.Name) mark {
 // markOwner marks what the owner names.
 //
 // Another sweep may delete a page first, once a commit has dropped its version. The keys beneath that page may live on in the
-// new version. So if a page is gone and the owner has changed, the new versions are marked too.
+// new version. So if a page is gone and the owner has changed, the marking starts over.
 func (m *marker) markOwner(ctx context.Context) error {
 	var marked kvstore.Generation
 	for range maxOpenTries {
@@ -168,7 +168,10 @@ func (m *marker) markOwner(ctx context.Context) error {
 		if err == nil && (info.Striped || info.Versioned) {
 			stored, info, err = readOwner(ctx, m.store, m.owner)
 		}
-		m.generation = info.Generation
+		if info.Generation != m.generation {
+			clear(m.marks)
+			m.generation = info.Generation
+		}
 		switch {
 		case errors.Is(err, kvstore.ErrNotFound):
 			return nil

@@ -116,22 +116,40 @@ func (u *Upload) writeWave(ctx context.Context, kind hidden.Kind, wave []Write) 
 	for i := range wave {
 		pending[i] = &wave[i]
 	}
-	pending, err := u.writeAnywhere(ctx, kind, pending)
+	pending, err := u.writeAndHold(ctx, kind, pending)
 	for _, pause := range []time.Duration{0, collectionDelay} {
 		if len(pending) > 0 {
 			_ = retry.Sleep(ctx, pause) // The write reports the end of ctx.
 			_ = Sweep(ctx, u.store, u.owner)
-			pending, err = u.writeAnywhere(ctx, kind, pending)
+			pending, err = u.writeAndHold(ctx, kind, pending)
 		}
 	}
-	if err != nil || u.holds == nil {
-		return err
+	return err
+}
+
+// writeAndHold is writeAnywhere, and then holds the keys that were stored, if the upload must. A key that has been evicted in
+// between counts as one that has found no room.
+func (u *Upload) writeAndHold(ctx context.Context, kind hidden.Kind, pending []*Write) (homeless []*Write, refusal error) {
+	homeless, refusal = u.writeAnywhere(ctx, kind, pending)
+	if u.holds == nil || refusal != nil && len(homeless) == 0 {
+		return homeless, refusal
 	}
-	keys := make([]string, len(wave))
-	for i := range wave {
-		keys[i] = wave[i].Key
+	var stored []*Write
+	var keys []string
+	for _, w := range pending {
+		if !slices.Contains(homeless, w) {
+			stored, keys = append(stored, w), append(keys, w.Key)
+		}
 	}
-	return asEviction(u.holds.hold(ctx, keys))
+	holds, _ := u.holds.hold(ctx, keys) // Each hold has its own error.
+	for i, hold := range holds {
+		if errors.Is(hold.Err, ErrPieceGone) {
+			homeless, refusal = append(homeless, stored[i]), asEviction(hold.Err)
+		} else if hold.Err != nil {
+			return nil, hold.Err
+		}
+	}
+	return homeless, refusal
 }
 
 // asEviction restates the loss of a piece that has not been committed.

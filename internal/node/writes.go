@@ -64,7 +64,7 @@ var errTooManyLeases = fmt.Errorf("%w: it has too many leases of readers", kvsto
 // put copies a small value from its frame to a reservation, and writes that.
 func (f *frame) put(r *request.Put) error {
 	if r.Options.Unstored {
-		return f.keepUnstored(r)
+		return f.keepUnstoredUnlocking(r)
 	}
 	w := f.newWrite(r.Key, &r.Options, &r.Attempt)
 	if w == nil {
@@ -92,13 +92,13 @@ func (f *frame) put(r *request.Put) error {
 	return nil
 }
 
-// keepUnstored answers the put of a lease that is not to be stored.
-func (f *frame) keepUnstored(r *request.Put) error {
+// keepUnstoredUnlocking answers the put of a lease that is not to be stored.
+func (f *frame) keepUnstoredUnlocking(r *request.Put) error {
 	if len(f.pending) > 0 {
 		return errNextFrame
 	}
-	f.reply(request.Reply{Err: f.node.replicator.Primary.KeepUnstored(r.Key, &r.Options)})
-	return nil
+	err := f.callUnlocking(func(w store.Wait) error { return f.node.replicator.Primary.KeepUnstored(w, r.Key, &r.Options) })
+	return f.conclude(request.Reply{Err: err})
 }
 
 // reserveAsPrimaryUnlocking reserves memory for a value, if this node serves the key. It may drop mu.

@@ -16,14 +16,14 @@ import (
 
 var errLeaseElsewhere = fmt.Errorf("%w: a write's lease must be in the partition of its key", kvstore.ErrDenied)
 
-// checkLease refuses a write unless the key of its lease has a value. The caller must hold the partition's lock, so the lease
+// checkLease refuses a write unless the key of its lease has a value. Under the partition's lock, the lease
 // cannot end in an earlier round than the write.
 func (p *Primary) checkLease(wait store.Wait, at partitionEpoch, lease string) error {
 	if p.Map().PartitionOf(lease) != at.number {
 		return errLeaseElsewhere
 	}
 	found, err := p.store.Stat(wait, lease)
-	if err == nil && !found.Exists() {
+	if err == nil && !found.Exists() && len(p.listUnstored(func(key string) bool { return key == lease })) == 0 {
 		err = request.ErrLeaseEnded
 	}
 	return cmp.Or(p.checkServing(at), err)

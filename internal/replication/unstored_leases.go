@@ -9,6 +9,7 @@ import (
 
 	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -16,8 +17,8 @@ import (
 const maxUnstoredLeases, maxUnstoredTerms = 4096, 64
 
 // unstoredLeases has the leases of readers that found no room for their keys. A full node must stay readable, and whatever
-// frees its memory is just what would take a reader's pieces. Only the primary knows of such a lease, so after a failover it
-// is missing until its next renewal.
+// frees its memory is just what would take a reader's pieces. Only the primary knows of such a lease, so if the partition
+// moves it is missing until its next renewal.
 type unstoredLeases struct {
 	mu    sync.Mutex // guards byKey
 	byKey map[string]kvstore.Info
@@ -31,13 +32,18 @@ var (
 )
 
 // KeepUnstored takes or renews a reader's lease, for a put with [request.WriteOptions.Unstored].
-func (p *Primary) KeepUnstored(key string, options *request.WriteOptions) error {
+func (p *Primary) KeepUnstored(w store.Wait, key string, options *request.WriteOptions) error {
 	if hidden.NameOf(key).Kind != hidden.ReaderLease || len(options.Meta) > maxUnstoredTerms {
 		return errNoReaderLease
 	}
 	at, now, u := p.locate(key), p.env.Clock(), p.unstored
 	if at.epoch == 0 {
 		return p.checkServing(at)
+	}
+	if options.Lease != nil {
+		if err := p.checkLease(w, at, options.Lease.Key(hidden.Owner(key))); err != nil {
+			return err
+		}
 	}
 	u.mu.Lock()
 	maps.DeleteFunc(u.byKey, func(_ string, lease kvstore.Info) bool { return !now.Before(lease.Expires) })

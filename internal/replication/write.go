@@ -166,6 +166,15 @@ func (s *partitionState) writesAlone(entry *clustermap.Partition) bool {
 	return len(entry.Replicas) == 1 && s.progressOf(entry) == nil && !s.hasLost.Load()
 }
 
+// dependsOnValue reports whether the write is right only if the stored value is the key's latest. A lease expires in any case,
+// since its holder would have written it again if it were alive.
+func (w *Write) dependsOnValue() bool {
+	if w.cause == byClient {
+		return w.Options.Condition != request.ConditionNone
+	}
+	return w.cause != byExpiry || !hidden.IsLease(w.Key)
+}
+
 // prepare checks a write, completes its mutation, and has the store admit it. If it returns nil, the change must be
 // applied or cancelled. The caller must hold the partition's lock.
 func (p *Primary) prepare(wait store.Wait, at partitionEpoch, w *Write) error {
@@ -183,7 +192,7 @@ func (p *Primary) prepare(wait store.Wait, at partitionEpoch, w *Write) error {
 		return err
 	}
 	// Only a write that does not depend on the key's value may replace one that is unknown.
-	if mark, lost := s.lostKey(w.Key); lost && !mark.damaged && (w.cause != byClient || w.Options.Condition != request.ConditionNone) {
+	if mark, lost := s.lostKey(w.Key); lost && !mark.damaged && w.dependsOnValue() {
 		return p.lostError(w.Key, mark)
 	}
 	if w.Options.Lease != nil {
@@ -194,9 +203,9 @@ func (p *Primary) prepare(wait store.Wait, at partitionEpoch, w *Write) error {
 	if w.cause == byClient && !w.HasValue() && hidden.IsLease(w.Key) {
 		p.unstored.forget(w.Key)
 	}
-	// A manifest gets no credit for a value that has gone meanwhile, since others may have taken its room.
-	w.Credit = 0
-	if w.Options.Credit > 0 && (old.Exists() || hidden.Is(w.Key)) {
+	// The pieces of a value that is replaced count until they are swept. Only the writer of a new piece knows of those.
+	w.Credit = old.CompoundSize
+	if hidden.Is(w.Key) {
 		w.Credit = w.Options.Credit
 	}
 	// An earlier try may have set any of these. Until it has a generation, the mutation is a delete.

@@ -1,6 +1,7 @@
 package testutil
 
 import (
+	"fmt"
 	"testing"
 
 	"github.com/remotedram/remotedram/client"
@@ -26,4 +27,15 @@ func HiddenBytes(t testing.TB, c *client.Client) (size int64) {
 		size += entry.Info.Size
 	}
 	return size
+}
+
+// Fill puts ever shorter values under a prefix, until not even one of a single byte finds room.
+func Fill(t testing.TB, c *client.Client, prefix string) {
+	t.Helper()
+	for size, count := 1<<20, 0; size > 0; count++ {
+		if _, err := c.Put(t.Context(), fmt.Sprint(prefix, count), make([]byte, size), kvstore.Whole()); err != nil {
+			WantError(t, err, kvstore.ErrFull)
+			size /= 2
+		}
+	}
 }

@@ -80,16 +80,22 @@ def test_every_kind_of_client_works_in_children_and_theirs(forking):
 
 
 def test_children_of_one_parent_write_at_once_as_separate_clients(run, address):
-    """Go gives them all the same seed, so no name of a client may come from that."""
+    """Go seeds its random numbers from the bytes at AT_RANDOM, which a fork copies, and leaves some of those numbers there."""
     script = """
+        import ctypes
+
+        AT_RANDOM, getauxval = 25, ctypes.CDLL(None).getauxval
+        getauxval.restype = ctypes.c_void_p
+
         def work(child):
             with connect() as client:
                 for i in range(200):
-                    client.put(f"{child}/{i}", b"value")
+                    client.put(f"{child}/{i}", ctypes.string_at(getauxval(AT_RANDOM), 16))
 
         for pid in [start(lambda: work(child)) for child in range(4)]:
             finish(pid)
-        assert len(list(connect().list())) == 800
+        client = connect()
+        assert len(list(client.list())) == 800 and len({client.get(f"{child}/0") for child in range(4)}) == 4
         """
     run(IN_CHILD + textwrap.dedent(script), address, "tcp")
 

@@ -60,7 +60,7 @@ def test_a_block_commits_unless_it_raises_or_a_write_has_failed(plain):
     with pytest.raises(remotedram.ConflictError), versions.begin(plain, "name") as transaction:
         transaction.put("k", b"dropped")
         commit(plain, {"other": b""})
-    assert versions.open(plain, "name").get("k") == b"kept" and versions.transactions(plain) == []
+    assert versions.open(plain, "name").get("k") == b"kept" and versions.transactions(plain, "name") == []
 
 
 def test_mistakes_are_named(plain):
@@ -167,13 +167,14 @@ def test_xarray_and_dask_write_and_read_versions(plain):
         zarr.open_array(old, path="t", mode="r+")[:] = 0
 
 
-def test_a_value_larger_than_a_node_is_striped(cluster, rdram):
+def test_a_long_value_is_striped(cluster, rdram):
     value = os.urandom(40 << 20)
     client, files = remotedram.Client(cluster.address), fsspec.filesystem("rdram", address=cluster.address)
     client.put("put", value)
     assert client.get("put") == value and client.get("put", offset=-5) == value[-5:]
     with pytest.raises(remotedram.InvalidError, match="whole=True"):
         client.view("put")
+    client.delete("put")
     client.put("put", value[: 33 << 20], whole=True)
     assert client.view("put") == value[: 33 << 20]
     client.delete("put")

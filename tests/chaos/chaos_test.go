@@ -221,7 +221,7 @@ func (c *chaos) crowd() (stop func()) {
 	var writer sync.WaitGroup
 	writer.Go(func() {
 		for i := 0; ctx.Err() == nil; i++ {
-			command := c.command("put", fmt.Sprint("crowd", i%8), "--timeout=2s")
+			command := c.command("put", fmt.Sprint("crowd", i%8), "--timeout=2s", "--whole")
 			command.Stdin = bytes.NewReader(make([]byte, 800<<10))
 			_ = command.Run() // any fault may stop it
 			time.Sleep(200 * time.Millisecond)

@@ -22,7 +22,7 @@ import (
 )
 
 // stripeAbove makes the clients stripe the two longest sizes of their values.
-const stripeAbove, versionedName = "65536", "versions"
+const stripeAbove, versionedName = 64 << 10, "versions"
 
 // A striped put makes at most putWrites writes: its lease, its pieces, its manifest, the end of its lease, and the delete of the
 // old pieces. A commit also writes a page.
@@ -45,7 +45,7 @@ func (c *chaos) killWriters(running context.Context, runSeed uint64) (puts []his
 			put := history.Op{Kind: history.Write, Key: fmt.Sprint(history.Prefix, runSeed, "/shared", n%8), Value: 1<<60 + uint64(n), Unknown: true, Call: history.Now()}
 			puts, line = append(puts, put), fmt.Sprintln("put-until-killed", put.Key, step, put.Value)
 		}
-		writer := c.program(c.place(outside), "actor", c.seeds(), "tcp", "none", stripeAbove)
+		writer := c.program(c.place(outside), "actor", c.seeds(), "tcp", "none", strconv.Itoa(stripeAbove))
 		writer.Stdin = strings.NewReader(line)
 		output, err := writer.CombinedOutput()
 		if bytes.Contains(output, []byte("DATA RACE")) {
@@ -60,10 +60,19 @@ func (c *chaos) killWriters(running context.Context, runSeed uint64) (puts []his
 	return puts, nil
 }
 
-func TestChaosWithStripesAndVersions(t *testing.T) {
+func TestChaosWithStripesAndVersions(t *testing.T) { endureWithCompoundValues(t, "") }
+
+func TestChaosWithStripesAndVersionsOnDisks(t *testing.T) {
+	if !seed.Long() {
+		t.Skip("this test runs in `make test-long`")
+	}
+	endureWithCompoundValues(t, "replicated")
+}
+
+func endureWithCompoundValues(t *testing.T, durability string) {
 	runSeed, names := testutil.Seed(t), slices.Repeat(someOf(allFaults, "kill", "isolate", "drain"), seed.Runs())
-	c := newChaos(t, "", "tcp", "", runSeed, names)
-	c.actorArguments = []string{stripeAbove}
+	c := newChaos(t, "", "tcp", durability, runSeed, names)
+	c.actorArguments = []string{strconv.Itoa(stripeAbove)}
 	c.startAll(runSeed)
 	followers := c.actors[2:]
 	for _, follower := range followers {
@@ -90,7 +99,11 @@ func TestChaosWithStripesAndVersions(t *testing.T) {
 		t.Logf("%s snapshots were checked", answer)
 	}
 	all := append(c.gather(), killed...)
-	t.Logf("%d operations, %d acknowledged writes, %d puts that were to be killed", len(all), acknowledged(all), len(killed))
+	striped := acknowledged(slices.DeleteFunc(slices.Clone(all), func(op history.Op) bool { return op.Size <= stripeAbove }))
+	t.Logf("%d operations, %d acknowledged striped puts, %d puts that were to be killed", len(all), striped, len(killed))
+	if striped < 10 {
+		t.Fatal("too little was written for the history to show anything")
+	}
 	must(t, checkHistory(all))
 
 	testutil.Await(t, "the pieces of the dead writers to go", func() bool {

@@ -92,7 +92,7 @@ var waysToWrite = []func(ctx context.Context, c *client.Client, key string, valu
 		return err
 	},
 	func(ctx context.Context, c *client.Client, key string, value []byte) error {
-		w, err := c.NewWriter(ctx, key, kvstore.IfAbsent())
+		w, err := c.NewWriter(ctx, key, kvstore.IfAbsent(), kvstore.Whole())
 		if err != nil {
 			return err
 		}
@@ -140,7 +140,7 @@ func TestCommitsThatNeedEachOthersMemoryBothSucceed(t *testing.T) {
 		for i, node := range cluster.Nodes {
 			keys[i] = testutil.KeyOn(t, m, node.Addr)
 			meta := []byte(keys[i])
-			r, err := c.Reserve(t.Context(), keys[i], size, kvstore.Meta(meta))
+			r, err := c.Reserve(t.Context(), keys[i], size, kvstore.Meta(meta), kvstore.Whole())
 			must(t, err)
 			clear(meta)
 			must(t, r.Fill(t.Context(), pattern.New(uint64(i+1), size), 0))

@@ -1,6 +1,6 @@
 // Package random makes numbers that must differ between processes. It has no locks.
 //
-// math/rand cannot make those. Go seeds it from bytes that the kernel gives a program at exec, so the C library gets the same
+// math/rand cannot make those. Go seeds it from bytes that the kernel gives a program at exec, so a shared library gets the same
 // seed in every child that one parent forks.
 package random
 

@@ -27,6 +27,14 @@ func HasTrailer(meta []byte) bool {
 	return len(meta) >= TrailerSize && string(meta[len(meta)-len(marker):]) == marker
 }
 
+// SizeOf returns the size that users see of the value with a stored meta, and whether that value is compound.
+func SizeOf(meta []byte) (size int64, isCompound bool) {
+	if !HasTrailer(meta) {
+		return 0, false
+	}
+	return int64(binary.LittleEndian.Uint64(meta[len(meta)-TrailerSize:]) &^ (1 << 63)), true
+}
+
 // Describe turns the description of a stored value into the one that users get. It changes only that of a compound value.
 func Describe(info *kvstore.Info) {
 	if !HasTrailer(info.Meta) {
@@ -34,7 +42,7 @@ func Describe(info *kvstore.Info) {
 	}
 	own := len(info.Meta) - TrailerSize
 	trailer := info.Meta[own:]
-	info.Size = int64(binary.LittleEndian.Uint64(trailer) &^ (1 << 63))
+	info.Size, _ = SizeOf(info.Meta)
 	info.Striped = trailer[8] == Striped
 	info.Versioned = !info.Striped
 	info.Meta = info.Meta[:own:own]

@@ -36,7 +36,7 @@ type WriteOptions struct {
 	Pinned, RequireNonEvictable bool
 	// Lease, if not nil, names a lease of the key's owner. The write fails with [ErrLeaseEnded] unless that lease exists.
 	Lease *hidden.Name
-	// Credit is the length of the value that a striped one replaces. Until that is freed, quotas have so much more room.
+	// Credit is for a piece: the length of the value that its own is to replace. Until that is freed, quotas have so much more room.
 	Credit int64
 	// Unstored has the primary only remember a reader's lease, for whose key there was no room.
 	Unstored bool

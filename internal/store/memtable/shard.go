@@ -80,7 +80,7 @@ func (s *shard) describe(record uint64, info *kvstore.Info) {
 func (s *shard) summarize(record uint64, summary *Summary) {
 	r := s.table.record(record)
 	s.describe(record, &summary.Info)
-	summary.Compound = hidden.HasTrailer(summary.Meta)
+	summary.CompoundSize, summary.Compound = hidden.SizeOf(summary.Meta)
 	summary.Meta, summary.Payload, summary.Saved = nil, int64(r.Payload()), r.Use().Notes&savedBit != 0
 }
 

@@ -152,13 +152,15 @@ type Summary struct {
 	Payload int64
 	// Saved is whether the disk has the value. Only [Table.Stat] and [Table.Victims] set it.
 	Saved bool
-	// Compound is whether the value has hidden keys.
-	Compound bool
+	// Compound is whether the value has hidden keys, and CompoundSize is then the size that users see.
+	Compound     bool
+	CompoundSize int64
 }
 
 // Summarize describes a value that need not be resident.
 func Summarize(key string, info *kvstore.Info) Summary {
-	s := Summary{Info: *info, Payload: request.Payload(key, info), Compound: hidden.HasTrailer(info.Meta)}
+	s := Summary{Info: *info, Payload: request.Payload(key, info)}
+	s.CompoundSize, s.Compound = hidden.SizeOf(info.Meta)
 	s.Meta = nil
 	return s
 }

@@ -40,7 +40,9 @@ type Op struct {
 	Key  string
 	// Value was read or written. If is what a conditional write expected.
 	Value, If uint64
-	Conflict  bool
+	// Size is the length that was to be written. The model ignores it.
+	Size     int
+	Conflict bool
 	// Unknown is a write that may take effect at any later time, or never.
 	Unknown      bool
 	Call, Return int64

@@ -136,7 +136,7 @@ func (r *racer) writeValue(kind Kind, key string, value uint64, size int) error 
 		err = r.client.Delete(r.ctx, key, condition)
 	} else {
 		pattern.Fill(r.buffer[:size], op.Value)
-		op.Call = Now()
+		op.Size, op.Call = size, Now()
 		_, err = r.client.Put(r.ctx, key, r.buffer[:size], condition)
 	}
 	op.Return, op.Conflict, op.Unknown = Now(), errors.Is(err, kvstore.ErrConflict), errors.Is(err, kvstore.ErrOutcomeUnknown)
