@@ -5,10 +5,12 @@ import (
 	"context"
 	"maps"
 	"math/rand/v2"
+	"runtime"
 	"slices"
 	"sync"
 
 	"github.com/remotedram/remotedram/internal/base/host"
+	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/compound"
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
@@ -26,7 +28,44 @@ func (c *Client) Stored() compound.Store { return (*storedKeys)(c) }
 // user's keys, and tells the observer nothing.
 type storedKeys Client
 
-func (c *storedKeys) Read(ctx context.Context, batch []compound.Read) (first error) {
+func (c *storedKeys) Read(ctx context.Context, batch []compound.Read) error {
+	copiers := c.copiersFor(batch)
+	if copiers <= 1 {
+		return c.read(ctx, batch)
+	}
+	errs := make([]error, copiers)
+	parallel.Each(copiers, func(i int) { errs[i] = c.read(ctx, batch[i*len(batch)/copiers:(i+1)*len(batch)/copiers]) })
+	return cmp.Or(errs...)
+}
+
+// A read from this host's nodes uses one core for each bytesPerCopier, and at most maxCopiers.
+const bytesPerCopier, maxCopiers = 16 << 20, 4
+
+// copiersFor returns how many goroutines should share a batch. A read from shared memory is a copy by the caller, and one core
+// copies more slowly than the memory can. An accelerator makes its own copies.
+func (c *storedKeys) copiersFor(batch []compound.Read) int {
+	var bytes int
+	for i := range batch {
+		for _, part := range batch[i].Parts {
+			bytes += len(part.Buf)
+		}
+	}
+	m := c.router.current.Load().m
+	if bytes < 2*bytesPerCopier || m == nil || !slices.ContainsFunc(m.Members, func(one clustermap.Member) bool { return one.Host == host.ID() }) {
+		return 1
+	}
+	for i := range batch {
+		for _, part := range batch[i].Parts {
+			if d, err := c.dialer.Locate(part.Buf, batch[i].Memory); d != nil || err != nil {
+				return 1
+			}
+		}
+	}
+	return min(bytes/bytesPerCopier, maxCopiers, runtime.GOMAXPROCS(0), len(batch))
+}
+
+// read runs a batch in the caller's goroutine.
+func (c *storedKeys) read(ctx context.Context, batch []compound.Read) (first error) {
 	var failure error
 	for items := range slices.Chunk(batch, groupSize) {
 		g := newReadGroup(len(items))

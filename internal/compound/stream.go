@@ -18,7 +18,7 @@ func windowOf(ctx context.Context, s Store) int {
 	if err != nil {
 		return 1 // The transfer will report the error.
 	}
-	return min(2*len(m.Members), maxWindow)
+	return min(4*len(m.Members), maxWindow)
 }
 
 // Stream writes a value of unknown length as pieces, several at a time, from buffers of its own. It is not safe for

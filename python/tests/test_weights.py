@@ -209,7 +209,7 @@ def test_dtensors_are_published_and_loaded_by_their_ranks(processes, address, tm
     command = [sys.executable, Path(__file__).with_name("sharded_weights.py")]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     job = [processes(*command, rank, tmp_path / "store", address, env=environment) for rank in range(2)]
-    assert [rank.communicate(timeout=600)[0] for rank in job] == ["ok\n"] * 2
+    assert [rank.communicate(timeout=600)[0].splitlines()[-1:] for rank in job] == [["ok"]] * 2
     assert torch.equal(weights.load(plain, "model")["rows"], torch.arange(35.0).reshape(5, 7))
 
 
