@@ -228,7 +228,7 @@ func TestAValueTakesItsRoomOnceWithSeveralUCXWorkers(t *testing.T) {
 		return first != second
 	})
 	value := randomBytes(testMemory * 5 / 8)
-	_, err := dialed.Put(t.Context(), key, value)
+	_, err := dialed.Put(t.Context(), key, value, kvstore.Whole())
 	must(t, err)
 	c.wantOnReplicas(t, key, value)
 }
