@@ -32,7 +32,7 @@ type terms struct {
 	// base is the number of the version that a transaction began on, and allowLoss is [Head.AllowLoss].
 	base      uint64
 	allowLoss bool
-	// lost is not stored. It says that a crash has lost the lease's key, which would then never expire.
+	// lost is not stored. It says that a crash has lost the lease's key. Nothing may be stored that could expire, so a sweep deletes it.
 	lost bool
 }
 
@@ -66,18 +66,13 @@ type Lease struct {
 
 // takeLease writes a new lease and starts to renew it.
 func takeLease(ctx context.Context, s Store, owner string, kind hidden.Kind, t terms) (*Lease, error) {
-	return takeLeaseUnder(ctx, s, owner, kind, t, nil)
-}
-
-// takeLeaseUnder is takeLease on the condition that another lease exists, unless that is nil.
-func takeLeaseUnder(ctx context.Context, s Store, owner string, kind hidden.Kind, t terms, required *hidden.Name) (*Lease, error) {
 	m, err := s.Map(ctx)
 	if err != nil {
 		return nil, err
 	}
 	name := placeBeside(m, owner, hidden.Name{Kind: kind, ID: hidden.NewID()})
 	l := &Lease{store: s, owner: owner, name: name, terms: t, ttl: leaseTime(m), holder: random.ID()}
-	err = l.put(ctx, required)
+	err = l.put(ctx, nil)
 	if err != nil {
 		return nil, withoutDoubt(ctx, err) // It is only the lease that may have been written, and that will expire.
 	}
@@ -98,7 +93,7 @@ func withoutDoubt(ctx context.Context, err error) error {
 	return fmt.Errorf("%w: a part of the value got no answer", kvstore.ErrUnavailable)
 }
 
-// put writes the lease. A reader's needs no room in the store.
+// put writes the lease, on the condition that the required one exists, unless that is nil. A reader's needs no room in the store.
 func (l *Lease) put(ctx context.Context, required *hidden.Name) error {
 	options := request.WriteOptions{Meta: encode(l.terms.code), TTL: l.ttl, Pinned: true, Lease: required}
 	w := Write{Key: l.name.Key(l.owner), Options: options}
@@ -117,10 +112,13 @@ func (l *Lease) renew(ctx context.Context) {
 		required = nil // It may come back, since a reader loses nothing by finding a piece gone.
 	}
 	for retry.Sleep(ctx, l.ttl/renewals) == nil {
-		switch err := l.put(ctx, required); {
-		case errors.Is(err, request.ErrLeaseEnded):
+		// A busy node could keep the put waiting for longer than the lease lasts.
+		bounded, cancel := context.WithTimeout(ctx, 2*l.ttl/renewals)
+		err := l.put(bounded, required)
+		cancel()
+		if errors.Is(err, request.ErrLeaseEnded) {
 			return
-		case errors.Is(err, kvstore.ErrFull):
+		} else if err != nil {
 			// A hold needs no room, and postpones the expiry of the key that is there.
 			_, _ = l.setHolds(ctx, []string{l.name.Key(l.owner)}, l.ttl)
 		}

@@ -72,15 +72,31 @@ func Reopen(ctx context.Context, s Store, name string, encoded []byte) (*Version
 	if err := decode(slices.Clone(encoded), "the ticket", t.code); err != nil {
 		return nil, nil, fmt.Errorf("%w: these bytes are not the ticket of a snapshot", parse.ErrInvalid)
 	}
-	covered := terms{target: t.version.Root.Name}
-	lease, err := takeLeaseUnder(ctx, s, name, hidden.ReaderLease, covered, &t.lease)
-	if !errors.Is(err, request.ErrLeaseEnded) {
-		return &t.version, lease, err
+	lease, err := takeLease(ctx, s, name, hidden.ReaderLease, terms{target: t.version.Root.Name})
+	if err != nil {
+		return nil, nil, err
+	} else if err := checkKept(ctx, lease, &t); err != nil {
+		lease.Release()
+		return nil, nil, err
 	}
-	return leaseVersion(ctx, s, name, hidden.ReaderLease, Options{}, func(h *Head) (*Version, error) {
-		if !h.has(&t.version) {
-			return nil, fmt.Errorf("%w: the name has dropped version %d, and the snapshot that had it open is closed", kvstore.ErrNotFound, t.version.Number)
+	return &t.version, lease, nil
+}
+
+// checkKept checks that a ticket's version is still kept, now that a new lease covers it too.
+func checkKept(ctx context.Context, lease *Lease, t *ticket) error {
+	m, err := lease.store.Map(ctx)
+	if err != nil {
+		return err
+	}
+	// The first lease is another name's if it lies elsewhere. Unlike a stat, a write's condition sees one that is not stored.
+	if m.PartitionOf(t.lease.Key(lease.owner)) == m.PartitionOf(lease.owner) {
+		if err := lease.put(ctx, &t.lease); !errors.Is(err, request.ErrLeaseEnded) {
+			return withoutDoubt(ctx, err)
 		}
-		return &t.version, nil
-	})
+	}
+	h, err := ReadHead(ctx, lease.store, lease.owner)
+	if err == nil && !h.has(&t.version) {
+		return fmt.Errorf("%w: the name has dropped version %d, and the snapshot that had it open is closed", kvstore.ErrNotFound, t.version.Number)
+	}
+	return err
 }
