@@ -98,7 +98,7 @@ func (rt *router) withRoutes(ctx context.Context, try func(*routes) error) error
 		}
 		if failingSince.IsZero() {
 			failingSince = time.Now()
-		} else if time.Since(failingSince) > routeTimeout {
+		} else if time.Since(failingSince) > routeTimeout || refusesFailover(ctx, err) {
 			return err
 		}
 		// Every failure asks for a new map. New routes end the pause early.

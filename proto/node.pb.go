@@ -1148,9 +1148,11 @@ type PolicyChange struct {
 	// "store" or "cache".
 	Mode *string `protobuf:"bytes,2,opt,name=mode,proto3,oneof" json:"mode,omitempty"`
 	// For each of these two, zero means no limit.
-	TtlNanos      *int64 `protobuf:"varint,3,opt,name=ttl_nanos,json=ttlNanos,proto3,oneof" json:"ttl_nanos,omitempty"`
-	QuotaBytes    *int64 `protobuf:"varint,4,opt,name=quota_bytes,json=quotaBytes,proto3,oneof" json:"quota_bytes,omitempty"`
-	AllowArrays   *bool  `protobuf:"varint,5,opt,name=allow_arrays,json=allowArrays,proto3,oneof" json:"allow_arrays,omitempty"`
+	TtlNanos    *int64 `protobuf:"varint,3,opt,name=ttl_nanos,json=ttlNanos,proto3,oneof" json:"ttl_nanos,omitempty"`
+	QuotaBytes  *int64 `protobuf:"varint,4,opt,name=quota_bytes,json=quotaBytes,proto3,oneof" json:"quota_bytes,omitempty"`
+	AllowArrays *bool  `protobuf:"varint,5,opt,name=allow_arrays,json=allowArrays,proto3,oneof" json:"allow_arrays,omitempty"`
+	// 1, or 0 for as many as the cluster has.
+	Replicas      *uint32 `protobuf:"varint,6,opt,name=replicas,proto3,oneof" json:"replicas,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1218,6 +1220,13 @@ func (x *PolicyChange) GetAllowArrays() bool {
 		return *x.AllowArrays
 	}
 	return false
+}
+
+func (x *PolicyChange) GetReplicas() uint32 {
+	if x != nil && x.Replicas != nil {
+		return *x.Replicas
+	}
+	return 0
 }
 
 type AdminResponse struct {
@@ -2071,7 +2080,9 @@ type PolicyStatus struct {
 	QuotaBytes  int64 `protobuf:"varint,4,opt,name=quota_bytes,json=quotaBytes,proto3" json:"quota_bytes,omitempty"`
 	AllowArrays bool  `protobuf:"varint,5,opt,name=allow_arrays,json=allowArrays,proto3" json:"allow_arrays,omitempty"`
 	// The use of the prefix, summed over the nodes that answered.
-	Use           *PrefixUse `protobuf:"bytes,6,opt,name=use,proto3" json:"use,omitempty"`
+	Use *PrefixUse `protobuf:"bytes,6,opt,name=use,proto3" json:"use,omitempty"`
+	// How many nodes keep the value of a new write: 1, or the cluster's number of replicas.
+	Replicas      uint32 `protobuf:"varint,7,opt,name=replicas,proto3" json:"replicas,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2148,6 +2159,13 @@ func (x *PolicyStatus) GetUse() *PrefixUse {
 	return nil
 }
 
+func (x *PolicyStatus) GetReplicas() uint32 {
+	if x != nil {
+		return x.Replicas
+	}
+	return 0
+}
+
 // PrefixUse counts the keys that start with a prefix. A key is counted once, however many replicas it has.
 type PrefixUse struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
@@ -2156,9 +2174,15 @@ type PrefixUse struct {
 	// The bytes of keys, meta and values.
 	Bytes uint64 `protobuf:"varint,3,opt,name=bytes,proto3" json:"bytes,omitempty"`
 	// Whether the node is still counting, after a restart or for a new policy. The figures are too low until then.
-	Counting      bool `protobuf:"varint,4,opt,name=counting,proto3" json:"counting,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Counting bool `protobuf:"varint,4,opt,name=counting,proto3" json:"counting,omitempty"`
+	// What the KV caches that follow the prefix's own policy have reported since the node started: the blocks that they have
+	// loaded, those that they have asked for in vain, and the bytes that they have moved.
+	BlockHits        uint64 `protobuf:"varint,5,opt,name=block_hits,json=blockHits,proto3" json:"block_hits,omitempty"`
+	BlockMisses      uint64 `protobuf:"varint,6,opt,name=block_misses,json=blockMisses,proto3" json:"block_misses,omitempty"`
+	BlockLoadedBytes uint64 `protobuf:"varint,7,opt,name=block_loaded_bytes,json=blockLoadedBytes,proto3" json:"block_loaded_bytes,omitempty"`
+	BlockStoredBytes uint64 `protobuf:"varint,8,opt,name=block_stored_bytes,json=blockStoredBytes,proto3" json:"block_stored_bytes,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *PrefixUse) Reset() {
@@ -2217,6 +2241,34 @@ func (x *PrefixUse) GetCounting() bool {
 		return x.Counting
 	}
 	return false
+}
+
+func (x *PrefixUse) GetBlockHits() uint64 {
+	if x != nil {
+		return x.BlockHits
+	}
+	return 0
+}
+
+func (x *PrefixUse) GetBlockMisses() uint64 {
+	if x != nil {
+		return x.BlockMisses
+	}
+	return 0
+}
+
+func (x *PrefixUse) GetBlockLoadedBytes() uint64 {
+	if x != nil {
+		return x.BlockLoadedBytes
+	}
+	return 0
+}
+
+func (x *PrefixUse) GetBlockStoredBytes() uint64 {
+	if x != nil {
+		return x.BlockStoredBytes
+	}
+	return 0
 }
 
 // Move counts the partitions that are moving from one node to another.
@@ -3308,19 +3360,21 @@ const file_proto_node_proto_rawDesc = "" +
 	"\x11ACTION_SET_POLICY\x10\x05\x12\x18\n" +
 	"\x14ACTION_REMOVE_POLICY\x10\x06\x12\x17\n" +
 	"\x13ACTION_SET_REPLICAS\x10\a\x12\x17\n" +
-	"\x13ACTION_GIVE_UP_KEYS\x10\b\"\xe7\x01\n" +
+	"\x13ACTION_GIVE_UP_KEYS\x10\b\"\x95\x02\n" +
 	"\fPolicyChange\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\fR\x06prefix\x12\x17\n" +
 	"\x04mode\x18\x02 \x01(\tH\x00R\x04mode\x88\x01\x01\x12 \n" +
 	"\tttl_nanos\x18\x03 \x01(\x03H\x01R\bttlNanos\x88\x01\x01\x12$\n" +
 	"\vquota_bytes\x18\x04 \x01(\x03H\x02R\n" +
 	"quotaBytes\x88\x01\x01\x12&\n" +
-	"\fallow_arrays\x18\x05 \x01(\bH\x03R\vallowArrays\x88\x01\x01B\a\n" +
+	"\fallow_arrays\x18\x05 \x01(\bH\x03R\vallowArrays\x88\x01\x01\x12\x1f\n" +
+	"\breplicas\x18\x06 \x01(\rH\x04R\breplicas\x88\x01\x01B\a\n" +
 	"\x05_modeB\f\n" +
 	"\n" +
 	"_ttl_nanosB\x0e\n" +
 	"\f_quota_bytesB\x0f\n" +
-	"\r_allow_arrays\"\xb5\x01\n" +
+	"\r_allow_arraysB\v\n" +
+	"\t_replicas\"\xb5\x01\n" +
 	"\rAdminResponse\x12 \n" +
 	"\vincarnation\x18\x01 \x01(\tR\vincarnation\x12-\n" +
 	"\x12emptied_partitions\x18\x02 \x01(\rR\x11emptiedPartitions\x12\x1f\n" +
@@ -3383,7 +3437,7 @@ const file_proto_node_proto_rawDesc = "" +
 	"\bpolicies\x18\f \x03(\v2\x18.remotedram.PolicyStatusR\bpolicies\x12\x1b\n" +
 	"\tlost_keys\x18\r \x01(\x04R\blostKeys\x12!\n" +
 	"\fstaged_bytes\x18\x0e \x01(\x04R\vstagedBytes\x12%\n" +
-	"\x0eretained_bytes\x18\x0f \x01(\x04R\rretainedBytes\"\xc4\x01\n" +
+	"\x0eretained_bytes\x18\x0f \x01(\x04R\rretainedBytes\"\xe0\x01\n" +
 	"\fPolicyStatus\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\tR\x06prefix\x12\x12\n" +
 	"\x04mode\x18\x02 \x01(\tR\x04mode\x12\x1b\n" +
@@ -3391,12 +3445,18 @@ const file_proto_node_proto_rawDesc = "" +
 	"\vquota_bytes\x18\x04 \x01(\x03R\n" +
 	"quotaBytes\x12!\n" +
 	"\fallow_arrays\x18\x05 \x01(\bR\vallowArrays\x12'\n" +
-	"\x03use\x18\x06 \x01(\v2\x15.remotedram.PrefixUseR\x03use\"i\n" +
+	"\x03use\x18\x06 \x01(\v2\x15.remotedram.PrefixUseR\x03use\x12\x1a\n" +
+	"\breplicas\x18\a \x01(\rR\breplicas\"\x87\x02\n" +
 	"\tPrefixUse\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\fR\x06prefix\x12\x12\n" +
 	"\x04keys\x18\x02 \x01(\x04R\x04keys\x12\x14\n" +
 	"\x05bytes\x18\x03 \x01(\x04R\x05bytes\x12\x1a\n" +
-	"\bcounting\x18\x04 \x01(\bR\bcounting\"f\n" +
+	"\bcounting\x18\x04 \x01(\bR\bcounting\x12\x1d\n" +
+	"\n" +
+	"block_hits\x18\x05 \x01(\x04R\tblockHits\x12!\n" +
+	"\fblock_misses\x18\x06 \x01(\x04R\vblockMisses\x12,\n" +
+	"\x12block_loaded_bytes\x18\a \x01(\x04R\x10blockLoadedBytes\x12,\n" +
+	"\x12block_stored_bytes\x18\b \x01(\x04R\x10blockStoredBytes\"f\n" +
 	"\x04Move\x12\x12\n" +
 	"\x04from\x18\x01 \x01(\tR\x04from\x12\x0e\n" +
 	"\x02to\x18\x02 \x01(\tR\x02to\x12\x1e\n" +

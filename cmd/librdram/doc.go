@@ -1,7 +1,7 @@
 // Command librdram is the C library. Build it with -buildmode=c-shared; rdram.h is its contract.
 //
 // A call from C first reaches entry.c, which refuses it in a forked child. It then enters Go in exports.go, or in
-// group.go for the private functions of the Python package. rdram_run and rdram_submit go on to run.go, which checks
+// group.go or blocks.go for the private functions of the Python package. rdram_run and rdram_submit go on to run.go, which checks
 // each op (op.go) and hands it to the client, or to a snapshot or a transaction (versions.go). The fork*.c files decide what a forked child inherits.
 //
 // To add a verb, give it a number and a description in rdram.h, and a row in the table verbs of run.go. The row says which

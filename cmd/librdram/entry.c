@@ -1,5 +1,5 @@
-// The functions of rdram.h and private.h. Each is a C wrapper around a Go function of exports.go or group.go. A forked
-// child has none of Go's threads and must not enter Go's runtime, so the check for a fork has to be made in C.
+// The functions of rdram.h and private.h. Each is a C wrapper around a Go function of exports.go, group.go or blocks.go. A
+// forked child has none of Go's threads and must not enter Go's runtime, so the check for a fork has to be made in C.
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -131,3 +131,7 @@ rdram_status rdram_private_group_call(rdram_handle group, rdram_private_call *ca
 }
 
 rdram_status rdram_private_task_await(rdram_private_task *task) { return ENTER(goAwaitTask, task); }
+
+rdram_status rdram_private_cache_open(rdram_handle client, rdram_private_cache *settings) { return ENTER(goOpenCache, client, settings); }
+
+rdram_status rdram_private_cache_call(rdram_handle cache, rdram_private_blocks *call) { return ENTER(goCacheCall, cache, call); }

@@ -1,4 +1,4 @@
-/* Collectives and forks, for the Python package alone. This file is not installed, and may change in any release. */
+/* Collectives, block caches and forks, for the Python package alone. This file is not installed, and may change in any release. */
 #ifndef RDRAM_PRIVATE_H
 #define RDRAM_PRIVATE_H
 
@@ -28,6 +28,36 @@ typedef struct {
 rdram_status rdram_private_group_join(rdram_handle client, rdram_private_join *join, rdram_private_task *task);
 rdram_status rdram_private_group_call(rdram_handle group, rdram_private_call *call, rdram_private_task *task);
 rdram_status rdram_private_task_await(rdram_private_task *task);
+
+#define RDRAM_PRIVATE_MAX_HASH_SIZE 1024
+
+/* The settings of a cache, as in Go's package kvcache. */
+typedef struct {
+  rdram_bytes prefix, model, dtype, layout;
+  int64_t block_size, rank, near, timeout_ms;
+  rdram_handle cache; /* Set by the call. */
+} rdram_private_cache;
+
+enum { RDRAM_PRIVATE_MATCH, RDRAM_PRIVATE_LOAD, RDRAM_PRIVATE_STORE, RDRAM_PRIVATE_CONTAINS };
+
+/* A block has the next part_count of its call's parts, which lie in that type of memory. */
+typedef struct {
+  size_t part_count;
+  uint64_t memory;
+} rdram_private_block;
+
+typedef struct {
+  int64_t operation;
+  /* The blocks belong to the last of the hashes. A match has none. */
+  rdram_bytes *hashes, *parts;
+  rdram_private_block *blocks;
+  size_t hash_count, part_count, block_count;
+  int64_t count; /* Set by the call, whatever its status, to the number of leading blocks. */
+  char *present; /* RDRAM_PRIVATE_CONTAINS sets a byte for each hash that is there, in place of count. */
+} rdram_private_blocks;
+
+rdram_status rdram_private_cache_open(rdram_handle client, rdram_private_cache *settings);
+rdram_status rdram_private_cache_call(rdram_handle cache, rdram_private_blocks *call);
 
 /* The pause waits until the library has finished any work that a fork must not interrupt, such as loading UCX's
  * modules. No such work begins until the parent resumes. */

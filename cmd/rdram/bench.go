@@ -42,13 +42,16 @@ type resultJSON struct {
 func newBench() *cobra.Command {
 	var options load.Options
 	var sizes []int64
+	var blockSize int64
 	command := &cobra.Command{
 		Use:   "bench",
-		Short: "Measure puts and gets against a node",
+		Short: "Measure puts and gets, or the hit rate of a KV cache",
 		Long: "Measure puts and gets of random keys against a node, and check the bytes.\n" +
-			"It uses only keys under rdram-bench/, and removes them. Rates count keys, and latencies are per call.",
+			"It uses only keys under rdram-bench/, and removes them. Rates count keys, and latencies are per call.\n" +
+			"With --trace, replay an LLM server's prompts through a KV cache instead, and measure its prefix hit rate.",
 		Example: "  rdram bench --addr node1 --transport ucx --sizes 100,1MiB --workers 8\n" +
-			"  rdram bench --sizes 100 --keys 1000000 --ops get,mixed --batch 100 --zipf",
+			"  rdram bench --sizes 100 --keys 1000000 --ops get,mixed --batch 100 --zipf\n" +
+			"  rdram bench --trace conversation_trace.jsonl --block-size 64KiB",
 		Args: cobra.NoArgs,
 	}
 	conn := connectionFlags(command)
@@ -60,9 +63,18 @@ func newBench() *cobra.Command {
 	command.Flags().BoolVar(&options.Zipf, "zipf", false, "choose keys from a Zipf distribution instead of uniformly")
 	command.Flags().IntVar(&options.Workers, "workers", 1, "concurrent calls")
 	command.Flags().DurationVar(&options.Duration, "duration", time.Second, "how long to measure each size and operation")
+	trace := command.Flags().String("trace", "", "a `file` of requests in Mooncake's JSONL format, or - for standard input")
+	flagOf(command, &blockSize, positiveSize, "block-size", "size", "64KiB", "bytes in each block of --trace")
+	for _, name := range []string{"sizes", "working-set", "ops", "keys", "batch", "zipf", "workers", "duration"} {
+		command.MarkFlagsMutuallyExclusive("trace", name)
+	}
 	asJSON := command.Flags().Bool("json", false, "print one JSON object per line")
 	command.RunE = action(func(ctx context.Context, _ []string) error {
 		switch {
+		case command.Flags().Changed("trace"):
+			return benchTrace(ctx, conn, *trace, blockSize, *asJSON)
+		case command.Flags().Changed("block-size"):
+			return usageError{errors.New("--block-size needs --trace; use --sizes for puts and gets")}
 		case options.Workers < 1 || options.Workers > maxWorkers || options.Duration <= 0:
 			return usageError{fmt.Errorf("--workers must be from 1 to %d, and --duration more than 0", maxWorkers)}
 		case options.Batch < 1 || options.Batch > maxBatch || options.MaxKeys < 1 || options.MaxKeys > maxBenchKeys:

@@ -27,6 +27,7 @@ func printStatus(r report, verbose bool) error {
 	if len(c.GetPolicies()) > 0 {
 		text.WriteString("\n" + policyTable(c.GetPolicies()))
 	}
+	writeBlockTable(&text, c.GetPolicies())
 	if len(c.GetProblems())+len(c.GetMoves()) > 0 {
 		text.WriteString("\n")
 	}
@@ -118,6 +119,24 @@ func writeNodeTable(w io.Writer, nodes []*proto.NodeStatus) {
 		}
 		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%d\t%d\t%s\t%s\n", node.GetAddress(), node.GetState(), role, cmp.Or(node.GetZone(), "-"),
 			memory, disk, keys, node.GetPartitions(), node.GetPrimaryPartitions(), transports, rates)
+	}
+	_ = table.Flush() // w is in memory
+}
+
+// writeBlockTable writes a row for each policy under which a KV cache has been used, and nothing if there is none.
+func writeBlockTable(w io.Writer, policies []*proto.PolicyStatus) {
+	policies = slices.DeleteFunc(slices.Clone(policies), func(p *proto.PolicyStatus) bool {
+		return p.GetUse().GetBlockHits()+p.GetUse().GetBlockMisses()+p.GetUse().GetBlockStoredBytes() == 0
+	})
+	if len(policies) == 0 {
+		return
+	}
+	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, "\nKV CACHE\tHITS\tMISSES\tLOADED\tSTORED")
+	for _, p := range policies {
+		use := p.GetUse()
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\n", p.GetPrefix(), humanize.Comma(int64(use.GetBlockHits())), humanize.Comma(int64(use.GetBlockMisses())),
+			humanize.IBytes(use.GetBlockLoadedBytes()), humanize.IBytes(use.GetBlockStoredBytes()))
 	}
 	_ = table.Flush() // w is in memory
 }

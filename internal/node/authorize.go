@@ -42,6 +42,8 @@ func authorize(g *auth.Grant, r request.Request) error {
 		return nil // They name a handle or a reply ID that an authorized request has created.
 	case *request.Flush:
 		return g.Has(auth.ReadWrite)
+	case *request.UseBlocks:
+		return g.May(auth.ReadOnly, r.Namespace)
 	case *request.Touch:
 		return g.HasEverywhere(auth.ReadWrite)
 	}

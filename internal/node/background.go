@@ -15,7 +15,12 @@ import (
 
 // startTasks runs the tasks until the node begins to close.
 func (p *peers) startTasks(group *sync.WaitGroup) {
-	for _, task := range []func(){p.updateRoles, p.backfill, p.dropStaleCopies, p.expire, p.recoverLostKeys, p.scrub} {
+	p.copyLimit = p.newPacer(p.config.CopyRate)
+	tasks := []func(){
+		p.updateRoles, p.backfill, p.moveUnreplicated, p.dropStaleCopies, p.expire, p.announceEvictions, p.followEvictions,
+		p.recoverLostKeys, p.scrub,
+	}
+	for _, task := range tasks {
 		group.Go(task)
 	}
 }
@@ -85,16 +90,27 @@ func (p *peers) newPacer(bytesPerSecond int64) (pace func(bytes int64)) {
 	}
 }
 
+// paceCopies is told of keys that have just been sent to another node, and waits until they fit the copy rate.
+func (p *peers) paceCopies(keys int, bytes int64) {
+	p.copied.Add(uint64(bytes))
+	p.copyLimit(bytes + int64(keys)*keyCost)
+}
+
+// moveUnreplicated sends successors the values that only this node has, and drops those that it has as a backup.
+func (p *peers) moveUnreplicated() {
+	p.repeat(func() time.Duration {
+		if p.replicator.Unreplicated.Run(p.alive, p.paceCopies) {
+			return p.member.Lease() / 10
+		}
+		return p.member.IdleWait()
+	})
+}
+
 // backfill brings learners up to date, at no more than the copy rate.
 func (p *peers) backfill() {
-	limit := p.newPacer(p.config.CopyRate)
-	pace := func(keys int, bytes int64) {
-		p.copied.Add(uint64(bytes))
-		limit(bytes + int64(keys)*keyCost)
-	}
 	backoff := retry.NewBackoff(p.member.RetryWait(100), p.member.Lease()/2)
 	p.repeat(func() time.Duration {
-		found, finished := p.replicator.Backfiller.Run(p.alive, pace)
+		found, finished := p.replicator.Backfiller.Run(p.alive, p.paceCopies)
 		if found && finished == 0 {
 			return backoff.NextBackOff()
 		}

@@ -131,7 +131,7 @@ func (f *frame) putBulkUnlocking(r *request.Put, bulk transport.BulkTransfer) er
 	if err != nil {
 		return f.conclude(request.Reply{Err: err})
 	}
-	e.relay = f.node.peers.startRelay(r.Key, &e.reservation, false)
+	e.relay = f.node.peers.startRelay(r.Key, &r.Options, &e.reservation, false)
 	if err := f.countedUnlocking(e, func() error { return receiveInto(e.reservation.Value, 0, e.relay, bulk) }); err != nil {
 		f.handles.free(e)
 		return err

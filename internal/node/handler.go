@@ -254,6 +254,8 @@ func (f *frame) run(r request.Request) error {
 		return f.listUnlocking(r)
 	case *request.Touch:
 		return f.touch(r)
+	case *request.UseBlocks:
+		return f.useBlocks(r)
 	case *request.Reserve:
 		return f.reserveUnlocking(r)
 	case *request.Grow:
@@ -279,6 +281,8 @@ func (f *frame) run(r request.Request) error {
 		return f.replicateUnlocking(r)
 	case *request.Evict:
 		return f.evictUnlocking(r)
+	case *request.FollowEviction:
+		return f.followEviction(r)
 	default:
 		return errHandle // It is a Collect that is not the first in its frame.
 	}

@@ -35,10 +35,13 @@ type peers struct {
 	register func()
 	// keyLost wakes the task that recovers lost keys.
 	keyLost chan struct{}
+	// blocksEvicted wakes the tasks that announce and follow evictions of blocks.
+	blocksEvicted parallel.Broadcast
 	// wake ends the sleeps of all tasks and rounds when there is a new map, or the node has taken partitions over.
 	wake parallel.Broadcast
-	// copied counts the bytes that have been sent to learners.
-	copied atomic.Uint64
+	// copied counts the bytes that have been sent to learners and successors. copyLimit waits until those fit the copy rate.
+	copied    atomic.Uint64
+	copyLimit func(bytes int64)
 
 	pipelines pipelines
 	// tasks has the goroutines of the streams and the relays.
@@ -74,6 +77,7 @@ func (p *peers) NewLock() replication.Lock { return new(sync.Mutex) }
 
 func (p *peers) RenewLeaseSoon()  { p.member.RenewLeaseSoon() }
 func (p *peers) RecoverKeysSoon() { parallel.Wake(p.keyLost) }
+func (p *peers) EvictBlocksSoon() { p.blocksEvicted.Notify() }
 
 func (p *peers) NewBackoff(first, limit time.Duration) retry.Backoff {
 	return retry.NewBackoff(first, limit)

@@ -57,9 +57,9 @@ const (
 
 // startRelay returns the relay for a new reservation, or nil if none is of use. It waits for nothing. The caller must stop it.
 // inBatch says that the client has made other reservations before this one, which it commits together.
-func (p *peers) startRelay(key string, reservation *store.Reservation, inBatch bool) *relay {
+func (p *peers) startRelay(key string, write *request.WriteOptions, reservation *store.Reservation, inBatch bool) *relay {
 	m, size := p.replicator.Map(), len(reservation.Value)
-	if size < minRelayed {
+	if size < minRelayed || !p.replicator.Primary.Replicates(key, write) {
 		return nil
 	}
 	// The partition may have moved, or lost all its replicas, while the reservation waited for memory.

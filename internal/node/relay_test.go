@@ -239,7 +239,7 @@ func TestOnlyAKeysPrimaryRelaysIt(t *testing.T) {
 	c.dial(t)
 	m, reservation := c.nodes[0].replicator.Map(), &store.Reservation{Value: make([]byte, relayedSize)}
 	for key := "k"; len(key) < 50; key += "k" {
-		r := c.nodes[0].peers.startRelay(key, reservation, false)
+		r := c.nodes[0].peers.startRelay(key, new(request.WriteOptions), reservation, false)
 		r.stop()
 		if isPrimary := m.Partitions[m.PartitionOf(key)].Primary() == c.nodes[0].id(); isPrimary != (r != nil) {
 			t.Fatalf("the node is the primary: %v; it relays: %v", isPrimary, r != nil)

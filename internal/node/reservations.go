@@ -39,7 +39,7 @@ func (f *frame) reserveUnlocking(r *request.Reserve) error {
 		e := &entry{reserved: true, reservation: reservation, key: r.Key, options: r.Options}
 		e.options.Meta = nil // It lies in the frame, and the reservation has a copy.
 		if r.Relay && !r.AllowNonPrimary {
-			e.relay = f.node.peers.startRelay(r.Key, &e.reservation, f.reserved)
+			e.relay = f.node.peers.startRelay(r.Key, &r.Options, &e.reservation, f.reserved)
 		}
 		f.reserved = true
 		reply.Relayed = e.relay != nil

@@ -162,8 +162,11 @@ func (n *Node) status() *proto.NodeStatus {
 		status.CertificateExpires = n.config.Keyring.Expires().Unix()
 	}
 	for _, use := range n.store.Counts().PrefixUsage() {
-		status.Uses = append(status.Uses,
-			&proto.PrefixUse{Prefix: []byte(use.Prefix), Keys: uint64(use.Keys - use.Hidden), Bytes: uint64(use.Bytes), Counting: !use.Counted})
+		blocks := n.counters.Blocks.Of(use.Prefix)
+		status.Uses = append(status.Uses, &proto.PrefixUse{
+			Prefix: []byte(use.Prefix), Keys: uint64(use.Keys - use.Hidden), Bytes: uint64(use.Bytes), Counting: !use.Counted,
+			BlockHits: blocks.Hits, BlockMisses: blocks.Misses, BlockLoadedBytes: blocks.LoadedBytes, BlockStoredBytes: blocks.StoredBytes,
+		})
 		status.PrimaryKeys = status.GetUses()[0].GetKeys() // The first prefix is the empty one.
 	}
 	return status

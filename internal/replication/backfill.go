@@ -153,7 +153,7 @@ func (b *backfill) begin(ctx context.Context, numbers []int) {
 		lost := s.sortedLostKeys()
 		s.lock.Unlock()
 
-		if !counted || result.Digest == nil || result.GetDigest() != count.Digest {
+		if !counted || result.Digest == nil || result.GetDigest() != count.Digest-count.UnreplicatedDigest {
 			if b.differing == nil {
 				b.differing = clustermap.NewSet(len(b.m.Partitions))
 			}
@@ -188,7 +188,7 @@ func (b *backfill) makeClaims(numbers []int) (claims []*peer.Claim) {
 		count, _ := b.counts.Partition(number)
 		target := newTarget(number, p.Epoch, p.LearnerSince)
 		claims = append(claims, &peer.Claim{Target: target, Applied: applied.proto(), Bytes: uint64(footprint(count))})
-		bytes += uint64(count.Bytes)
+		bytes += uint64(max(count.Bytes-count.UnreplicatedBytes, 0))
 	}
 	return claims
 }

@@ -10,7 +10,6 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/remotedram/remotedram/internal/protocol/request"
-	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto/peer"
 )
@@ -112,7 +111,7 @@ func (b *backfill) differingSpans(ctx context.Context, start string, theirs *pee
 		for at+1 < len(own) && e.Key >= string(bounds[at+1]) {
 			at++
 		}
-		own[at] += store.Fingerprint(e.Info.Generation)
+		own[at] += replicatedFingerprint(e.Info.Generation)
 	})
 	for i, digest := range theirs.GetDigests() {
 		switch {
@@ -155,7 +154,7 @@ func (b *backfill) queueDifferences(ctx context.Context, spans []*peer.Span, lim
 			end = limit
 		}
 		err := b.walk(ctx, start, end, func(e kvstore.Entry) {
-			if !onlyDeletes && theirs[e.Key] != store.Fingerprint(e.Info.Generation) {
+			if !onlyDeletes && theirs[e.Key] != replicatedFingerprint(e.Info.Generation) {
 				b.enqueue(ctx, e.Key, e.Info.Size)
 			}
 			delete(theirs, e.Key)

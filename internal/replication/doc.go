@@ -18,6 +18,7 @@
 //   - A claim is a primary's first message to a follower. It shuts out all messages with earlier positions.
 //   - An unsettled key is one in which the replicas may differ. A repair makes them agree on it again.
 //   - A lost key is one whose latest write a copy is known to lack, after a crash or damage to the disk.
+//   - An unreplicated value is one of a cache that only its primary keeps. The followers get a delete in its place.
 //   - A note is a small named record that the store writes to the disk in order with the keys.
 //
 // # Invariants
@@ -42,7 +43,7 @@
 //     of their numbers. A follower only tries it for a round or a claim, and refuses if it is taken, so two primaries
 //     that are each other's backups cannot deadlock.
 //  2. readLeases.mu, which guards the clients' read leases and serializes changes of the map and of the node's lease.
-//  3. partitionDetails.mu, laneShard.mu, holds.mu, unstoredLeases.mu and complaints.mu.
+//  3. partitionDetails.mu, laneShard.mu, holds.mu, unstoredLeases.mu, horizons.mu and complaints.mu.
 //     No other lock is taken under any of these.
 //
 // The store may be called under the first two. A get takes none of them, unless its key is lost, has expired or is to
@@ -90,7 +91,8 @@
 //	learner.go        Follower: the learner's side of a backfill
 //	lost.go           the marks of lost keys
 //	lost_recovery.go  LostKeys: finding their values on other nodes
-//	evict.go          Evictor: eviction and expiry
+//	evict.go          Evictor: eviction and expiry; evict_blocks.go keeps the prompts of KV caches whole
+//	unreplicated.go   Unreplicated: the values that only their primary keeps
 //	holds.go          the keys that clients have exempted from both
 //	compound.go       what striped values and versions need; unstored_leases.go keeps readers' leases on a full node
 //	stale_copies.go   StaleCopies: dropping the copies that nobody needs

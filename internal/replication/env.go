@@ -31,6 +31,8 @@ type Env interface {
 	RenewLeaseSoon()
 	// RecoverKeysSoon asks for [LostKeys.Recover] to be run soon.
 	RecoverKeysSoon()
+	// EvictBlocksSoon asks for [Evictor.Announce] and [Evictor.Follow] to be run soon.
+	EvictBlocksSoon()
 	// Send sends the batches in parallel, sets their results, and returns when all are answered or have timed out.
 	// A batch with large values gets more time than timeout. Batches may share requests, so Send must not change them.
 	Send(ctx context.Context, batches []*Batch, timeout time.Duration)
@@ -108,7 +110,8 @@ type Store interface {
 	Counts() *store.Counts
 	Capacity() uint64
 	SpaceUsage() (used, free int64)
-	Victims(w store.Wait, prefix string, accept func(key string) bool) ([]store.Victim, error)
+	Victims(w store.Wait, prefix string, accept func(key string, g kvstore.Generation) bool) ([]store.Victim, error)
+	Blocks() *store.BlockOrder
 	Expired(w store.Wait, now time.Time) (keys []string, more bool)
 	SetReclaimer(r store.Reclaimer)
 }

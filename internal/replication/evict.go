@@ -7,9 +7,11 @@ import (
 	"maps"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/protocol/block"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store"
@@ -26,6 +28,8 @@ type Evictor struct {
 	*nodeState
 	primary          *Primary
 	evicted, expired atomic.Uint64
+	// unannounced has the node's own evictions of blocks, for Announce. unfollowed has those of all nodes, for Follow.
+	unannounced, unfollowed horizons
 }
 
 // demand is room to be made.
@@ -193,9 +197,10 @@ func (e *Evictor) evictAnywhere(w store.Wait, m *clustermap.Map, d demand) (uint
 	return 0, nil
 }
 
-// primariesOfStoredKeys returns the primaries of the node's keys. The more bytes one has here, the likelier it is to come first.
+// primariesOfStoredKeys returns the primaries of the node's keys. The more bytes of caches one has here, the
+// likelier it is to come first.
 func (e *Evictor) primariesOfStoredKeys() []clustermap.NodeID {
-	bytes := e.counts.BytesByPrimary()
+	bytes := e.counts.CacheBytesByPrimary()
 	primaries := slices.Sorted(maps.Keys(bytes))
 	// This is weighted reservoir sampling, with the first place as the reservoir.
 	var total int64
@@ -223,43 +228,74 @@ func (e *Evictor) HandleEvict(w store.Wait, r *request.Evict) error {
 	return err
 }
 
+// mayEvict reports whether this node may evict a key's value, and whether that would help with a demand.
+func (e *Evictor) mayEvict(m *clustermap.Map, d demand, key string, g kvstore.Generation) bool {
+	number := m.PartitionOf(key)
+	forOther := d.storedOn != 0 && d.storedOn != e.id
+	if forOther && (request.IsUnreplicated(g) || !m.Partitions[number].Involves(d.storedOn)) {
+		return false
+	}
+	return e.servedEpoch(m, number) != 0 && strings.HasPrefix(key, d.prefix) && m.Policies.Of(key).Cache && !e.primary.holds.has(key)
+}
+
+// pickVictims returns about enough victims for so many bytes of a demand. It passes over the blocks in picked, and adds those
+// that it returns. Otherwise every try would pick the same blocks, whose partitions the write that needs the room may have locked.
+func (e *Evictor) pickVictims(w store.Wait, d demand, bytes uint64, picked map[string]block.Rank) (victims []store.Victim, _ error) {
+	m := e.Map()
+	accept := func(key string, g kvstore.Generation) bool { return e.mayEvict(m, d, key, g) }
+	acceptBlock := func(key string, g kvstore.Generation) bool {
+		_, isPicked := picked[key]
+		return !isPicked && accept(key, g)
+	}
+	for chosen := uint64(0); len(victims) < maxRoundVictims; {
+		sample, err := e.store.Victims(w, d.prefix, accept)
+		if len(sample) == 0 {
+			return victims, err
+		}
+		for _, v := range sample {
+			if lowest, found := e.lowestBlockFor(v, acceptBlock); found {
+				v, picked[lowest.Key] = lowest, lowest.Rank
+			}
+			// Samples are random. A victim that comes up twice shows that there are few others.
+			if slices.ContainsFunc(victims, func(other store.Victim) bool { return other.Key == v.Key }) {
+				return victims, nil
+			}
+			victims = append(victims, v)
+			chosen += d.gain(v.Payload)
+			if chosen >= bytes {
+				return victims, nil
+			}
+		}
+	}
+	return victims, nil
+}
+
 // evictOwn deletes the keys that are worth least, of those that the node is the primary of. It picks enough victims to meet
 // the demand, deletes them, and repeats that for whatever is still missing. A delete names the victim's generation, so a
 // key that has been written since it was picked stays.
 func (e *Evictor) evictOwn(w store.Wait, d demand) (freed uint64, err error) {
-	m := e.Map()
-	accept := func(key string) bool {
-		number := m.PartitionOf(key)
-		helps := d.storedOn == 0 || m.Partitions[number].Involves(d.storedOn)
-		return helps && e.servedEpoch(m, number) != 0 && !e.primary.holds.has(key)
-	}
+	blocks := map[string]block.Rank{}
 	// The pauses of all tries come to about 45 ms, in which the rounds that hold the victims' locks can end.
 	backoff := e.env.NewBackoff(time.Millisecond, 8*time.Millisecond)
 	for failures := 0; freed < d.bytes && failures < maxEvictionTries; {
-		var deletes []*Write
-		// Victims come from random samples. One that comes up twice shows that there are few others, and ends the round.
-		for chosen, fresh := freed, true; fresh && chosen < d.bytes && len(deletes) < maxRoundVictims; {
-			victims, err := e.store.Victims(w, d.prefix, accept)
-			if err != nil && freed == 0 {
-				return 0, err
-			}
-			fresh = len(victims) > 0
-			for _, v := range victims {
-				fresh = fresh && !slices.ContainsFunc(deletes, func(w *Write) bool { return w.Key == v.Key })
-				if fresh && chosen < d.bytes {
-					deletes = append(deletes, newDelete(v.Key, byEviction, kvstore.IfGeneration(v.Generation)))
-					chosen += d.gain(v.Payload)
-				}
-			}
-		}
-		if len(deletes) == 0 {
+		victims, err := e.pickVictims(w, d, d.bytes-freed, blocks)
+		if err != nil && freed == 0 {
+			return 0, err
+		} else if len(victims) == 0 {
 			break
+		}
+		deletes := make([]*Write, len(victims))
+		for i, v := range victims {
+			deletes[i] = newDelete(v.Key, byEviction, kvstore.IfGeneration(v.Generation))
 		}
 		// The first round skips locked partitions. If it frees nothing, later ones wait for the locks, unless the wait is
 		// strict, as that of another node's request is.
 		before := freed
 		for _, done := range e.runDeletes(w, deletes, failures > 0 && !w.Strict) {
 			freed += d.gain(done.Old.Payload)
+			if rank, isBlock := blocks[done.Key]; isBlock {
+				e.noteEvictedBlock(done.Key, rank, d.quota)
+			}
 		}
 		switch {
 		case !w.Allowed() && freed == 0:

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"sync/atomic"
 
+	"github.com/remotedram/remotedram/internal/protocol/block"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/kvstore"
@@ -77,6 +78,14 @@ func (f *Follower) apply(w store.Wait, s *partitionState, r *request.Replicate, 
 	if !accepted {
 		return request.ErrMoved
 	}
+	if request.IsUnreplicated(r.Info.Generation) {
+		// Until its own map makes the node the successor, it would drop the value again.
+		if f.Map().Partitions[s.number].Successor != f.id {
+			f.env.RenewLeaseSoon()
+			return request.ErrMoved
+		}
+		s.checkSurplus()
+	}
 	// A primary sends writes or backfill only when all its earlier rounds are settled. A repair proves no such thing.
 	if isNewRound && (r.Round == request.RoundWrite || r.Round == request.RoundBackfill) {
 		s.unsettled = s.unsettled[:0]
@@ -120,6 +129,9 @@ func (f *Follower) apply(w store.Wait, s *partitionState, r *request.Replicate, 
 	if changesKey {
 		f.trackExpiry(&c.Info)
 		f.store.Apply(c)
+		if r.Rank != (block.Rank{}) {
+			f.store.Blocks().Use(block.Namespace(r.Key), []request.BlockUse{{ID: block.IDOf(r.Key), Rank: r.Rank}})
+		}
 	} else {
 		f.writeNotes(c.Notes)
 		c.Reservation.Abort()
@@ -188,6 +200,7 @@ func (f *Follower) answerClaim(state *claimState, claim *peer.Claim) *peer.Claim
 		return f.beginBackfill(state, s, claim)
 	}
 	s.setSynced(standsAlone(f.Map(), number), &f.followerBarrier)
+	s.surplus.Store(s.mayHaveUnreplicated(f.Map()))
 	state.asBackup, result.Accepted = true, s.persisted.HasCopy
 	for _, u := range s.unsettled {
 		write := &peer.WriteID{Lane: u.write.Lane, Call: u.write.Call, Index: u.write.Index}

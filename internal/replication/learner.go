@@ -70,8 +70,8 @@ func (f *Follower) beginBackfill(state *claimState, s *partitionState, claim *pe
 	return result
 }
 
-// footprint returns about how much room the counted keys take on a node.
-func footprint(c store.Count) int64 { return c.Bytes + c.Keys*recordOverhead }
+// footprint returns about how much room the counted keys take on a backup.
+func footprint(c store.Count) int64 { return c.Bytes + c.Keys*recordOverhead - c.UnreplicatedBytes }
 
 // HandleCompare describes the node's keys of some partitions to their primary. Without spans in the request, it gives
 // the first key and the digest of each span of spanKeys keys. With spans, it gives every key in them with its own digest.

@@ -35,6 +35,11 @@ type partitionDetails struct {
 	node   *nodeState
 	number int
 
+	// surplus is set while the copy may have unreplicated values that its primary lacks. It changes only under the partition's
+	// lock. supplied is the latest handover whose successor has been sent the unreplicated values, or nil.
+	surplus  atomic.Bool
+	supplied atomic.Pointer[handover]
+
 	// mu guards persisted and lost. To change them takes the partition's lock too, so either lock is enough to read.
 	mu        sync.Mutex
 	persisted persistedState
@@ -141,7 +146,7 @@ func (s *partitionState) advance(to position) {
 // the disk in the same commit as the mutation.
 func (s *partitionState) recordMutation(r *request.Replicate, notes []store.Note) []store.Note {
 	s.advance(position{r.Epoch, r.Sequence})
-	generation := r.Info.Generation
+	generation := cmp.Or(r.Omitted, r.Info.Generation)
 	if r.Repair.IsLost {
 		generation = r.Repair.Lost
 	}

@@ -30,6 +30,8 @@ type Replicator struct {
 	LostKeys LostKeys
 	// StaleCopies drops the copies of partitions that have moved away.
 	StaleCopies StaleCopies
+	// Unreplicated moves and drops the values that only their primary keeps.
+	Unreplicated Unreplicated
 }
 
 // New returns the Replicator of a node that has no map yet. The store must contain only what it has recovered from
@@ -48,6 +50,7 @@ func New(id clustermap.NodeID, s Store, recovered store.Recovered, env Env) *Rep
 	r.Backfiller = Backfiller{nodeState: n, stalledLearners: complaints{latest: nodeTimes{}}, failingSince: nodeTimes{}}
 	r.LostKeys = LostKeys{nodeState: n, evictor: &r.Evictor}
 	r.StaleCopies = StaleCopies{nodeState: n, staleSince: map[int]time.Duration{}}
+	r.Unreplicated = Unreplicated{nodeState: n}
 
 	n.writeNotes(n.results.load(recovered.Notes, n.notesWrites()))
 	if recovered.Map != nil {

@@ -32,6 +32,7 @@ import (
 // When the map names a successor, the primary leaves the partition out of new read leases, and serves it by request until
 // the old ones have ended. Then it closes the epoch, waits for the round that is under way, and reports the partition as
 // released. Only then does the leader start the next epoch. So writes pause for a few round trips, not for a lease.
+// Any unreplicated values go to the successor first (see unreplicated.go).
 
 // maxClaims bounds the partitions of one takeover, and so the claims in one request.
 const maxClaims = 512
@@ -52,6 +53,8 @@ func (r *Roles) Update(ctx context.Context) (again bool) {
 		switch p, s := &m.Partitions[number], &r.partitions[number]; {
 		case p.Primary() != r.id || s.released.Load() == p.Epoch:
 			// The partition is another node's, or is about to be.
+		case s.owesSuccessor(m):
+			again = true
 		case s.closed.Load() == p.Epoch, p.Successor != 0 && (s.serving.Load() == p.Epoch || s.damaged.Load()):
 			// Once its epoch is closed, a handover goes on even if the map no longer asks for it. A damaged copy may
 			// never finish its takeover, so it is handed over without one.
@@ -111,7 +114,8 @@ func (r *Roles) takeOver(ctx context.Context, numbers []int) (allAnswered bool) 
 		}
 		defer s.lock.Unlock()
 		p := s.followMap()
-		if p.Primary() != r.id || !s.persisted.HasCopy || s.closed.Load() == p.Epoch {
+		s.checkSurplus()
+		if p.Primary() != r.id || !s.persisted.HasCopy || s.closed.Load() == p.Epoch || s.surplus.Load() {
 			continue
 		}
 		t.epochs[number] = p.Epoch

@@ -36,6 +36,8 @@ type update struct {
 	write *Write
 	// undo has, for some followers, a write whose result they must drop, in place of the one in the request.
 	undo map[clustermap.NodeID]request.WriteID
+	// successor, if not 0, is the one follower that a backfill goes to, in place of the learner.
+	successor clustermap.NodeID
 	// acked are the followers that have the mutation. needValue are those that have failed a repair's probe.
 	acked, needValue []clustermap.NodeID
 	// pinned has the value of a repair or a backfill, once a follower needs it.
@@ -141,7 +143,7 @@ func (s *sender) makeBatches(ctx context.Context, m *clustermap.Map, updates []*
 				u.err = errInterrupted
 				break
 			}
-			req, err := s.requestFor(ctx, u, id)
+			req, err := s.requestFor(ctx, u, id, p.Successor)
 			if err != nil {
 				u.done, u.err = true, err
 				break
@@ -161,6 +163,12 @@ func (s *sender) makeBatches(ctx context.Context, m *clustermap.Map, updates []*
 // followers returns the nodes that an update must reach. The learner is among them once its backfill has begun. If the learner
 // has gone silent in another partition of that backfill, the backfill of this one ends here instead.
 func (s *sender) followers(p *clustermap.Partition, u *update) (ids []clustermap.NodeID) {
+	if u.successor != 0 {
+		if u.successor == p.Successor {
+			ids = append(ids, u.successor)
+		}
+		return ids
+	}
 	if u.request.Round != request.RoundBackfill {
 		// The clip keeps the append below from writing into the map, which is shared.
 		ids = slices.Clip(p.Replicas[1:])
@@ -177,14 +185,15 @@ func (s *sender) followers(p *clustermap.Partition, u *update) (ids []clustermap
 }
 
 // requestFor returns what one follower is sent. A repair first goes as a probe, without the value, since most followers
-// have the value already and may have no room for it twice.
-func (s *sender) requestFor(ctx context.Context, u *update, to clustermap.NodeID) (*request.Replicate, error) {
-	// A write is the same for all followers and all tries, so it needs no copy.
-	if u.request.Round == request.RoundWrite {
+// have the value already and may have no room for it twice. Only the partition's successor gets an unreplicated value.
+func (s *sender) requestFor(ctx context.Context, u *update, to, successor clustermap.NodeID) (*request.Replicate, error) {
+	omits := request.IsUnreplicated(u.request.Info.Generation) && to != successor
+	// Any other write is the same for all followers and all tries, so it needs no copy.
+	if u.request.Round == request.RoundWrite && !omits {
 		return &u.request, nil
 	}
 	probes := u.request.Round == request.RoundRepair && !slices.Contains(u.needValue, to)
-	if !probes && !u.request.IsDelete() && u.pinned == nil {
+	if !probes && !omits && !u.request.IsDelete() && u.pinned == nil {
 		if err := s.pinValue(ctx, u); err != nil {
 			return nil, err
 		}
@@ -193,10 +202,14 @@ func (s *sender) requestFor(ctx context.Context, u *update, to clustermap.NodeID
 	if write, found := u.undo[to]; found {
 		req.Repair.Undo = write
 	}
+	if omits {
+		req.Omitted, req.Mutation = req.Info.Generation, request.Mutation{Key: req.Key}
+	}
 	if probes {
 		req.Round = request.RoundProbe
-	} else if u.pinned != nil {
+	} else if u.pinned != nil && !omits {
 		req.Info.Meta, req.Value = u.pinned.Info.Meta, u.pinned.Value
+		req.Rank, _ = s.store.Blocks().RankOf(req.Key)
 	}
 	return &req, nil
 }

@@ -93,6 +93,9 @@ func (p *Primary) putReserved(put *ShortPut, r *store.Reservation, attempt *requ
 		return false
 	}
 	info := kvstore.Info{Size: int64(len(put.Value)), Generation: p.generations.Next(now), Expires: p.expiryOf(put.Key, 0)}
+	if p.staysUnreplicated(put.Key, &request.WriteOptions{}) {
+		info.Generation = request.AsUnreplicated(info.Generation)
+	}
 	if err := p.results.recordIfLatest(attempt, number, info.Generation); err != nil {
 		return false
 	}

@@ -226,6 +226,9 @@ func (p *Primary) prepare(wait store.Wait, at partitionEpoch, w *Write) error {
 		w.onlyExpires = true
 	case w.HasValue():
 		w.Info.Generation = p.generations.Next(p.env.Clock())
+		if p.staysUnreplicated(w.Key, &w.Options) {
+			w.Info.Generation = request.AsUnreplicated(w.Info.Generation)
+		}
 		w.Info.Expires, w.Info.Pinned = p.expiryOf(w.Key, w.Options.TTL), w.Options.Pinned
 		p.trackExpiry(&w.Info)
 	}

@@ -254,6 +254,7 @@ func (r *coldReader) load(w Wait, c *coldRead, from, to int64, keep bool) (Pinne
 	defer r.mu.Unlock()
 	if keep && !c.changed() {
 		r.table.Commit(&reservation, &c.Info, true)
+		r.blocks.SetCold(c.Key, false)
 	} else {
 		reservation.Abort()
 	}

@@ -2,8 +2,11 @@ package store
 
 import (
 	"errors"
+	"time"
 
+	"github.com/remotedram/remotedram/internal/protocol/block"
 	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/store/memtable"
 )
 
 // To spill a value is to free its record once the disk has it. Under every durability but [None], each write is queued
@@ -69,6 +72,9 @@ func (r *reserver) spill(bytes uint64, spareRead bool) (freed uint64) {
 	for taken := 0; misses > 0 && taken < spillBatch && freed < bytes; {
 		before := taken
 		for _, v := range r.table.Victims(accept) {
+			if v.IsBlock {
+				v = r.blockToSpill(v, accept)
+			}
 			switch {
 			case freed >= bytes || savesOnSpill && (freed+uint64(q.valueBytes) >= bytes+r.headroom() || q.full()):
 				return freed
@@ -87,6 +93,32 @@ func (r *reserver) spill(bytes uint64, spareRead bool) (freed uint64) {
 		}
 	}
 	return freed
+}
+
+// blockToSpill returns the block that is spilled in place of a sampled one: the lowest of its namespace that accept takes. So a
+// prompt's later blocks go to the disk first. It returns the sampled one if there is no other. It needs mu.
+func (r *reserver) blockToSpill(sampled Victim, accept func(key []byte, v Summary) bool) Victim {
+	var summary Summary
+	var notResident []string
+	lowest, found := r.blocks.LowestResident(block.Namespace(sampled.Key), time.Now(), func(b *Block) bool {
+		current, presence := r.table.Stat(b.Key)
+		if presence == memtable.MaybeCold && !r.queue.isStaged(b.Key) {
+			notResident = append(notResident, b.Key)
+		}
+		accepted := presence == memtable.Resident && accept([]byte(b.Key), current)
+		if accepted {
+			summary = current
+		}
+		return accepted
+	})
+	// After a restart, the order does not know which blocks are in memory.
+	for _, key := range notResident {
+		r.blocks.SetCold(key, true)
+	}
+	if !found {
+		return sampled
+	}
+	return r.table.Appraise(lowest.Key, summary)
 }
 
 // headroom is the memory that durability [None] keeps free, or about to be, so that writes need not wait for the disk.
@@ -111,6 +143,7 @@ func (s *shared) dropRecord(key string, size int64) {
 	s.tellListings(key)
 	if spilled := s.table.Spill(key); spilled {
 		s.hasCold.Store(true)
+		s.blocks.SetCold(key, true)
 		s.spilledBytes.Add(uint64(size))
 	}
 }

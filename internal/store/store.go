@@ -12,6 +12,7 @@ import (
 	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/protocol/layout"
 	"github.com/remotedram/remotedram/internal/store/alloc"
+	"github.com/remotedram/remotedram/internal/store/blocks"
 	"github.com/remotedram/remotedram/internal/store/disk"
 	"github.com/remotedram/remotedram/internal/store/memtable"
 	"github.com/remotedram/remotedram/internal/store/quota"
@@ -47,6 +48,8 @@ type shared struct {
 	// disk is nil for a node without a data folder.
 	disk   *disk.Disk
 	config Config
+	// blocks ranks the blocks of KV caches. The ledger adds and removes them.
+	blocks *blocks.Order
 	// queue stays empty without a disk.
 	queue writeQueue
 
@@ -65,7 +68,8 @@ type shared struct {
 
 // New returns a store without a disk, over an empty table. It starts no goroutine, so it suits a simulation.
 func New(table *memtable.Table) *Store {
-	s := &Store{shared: shared{table: table, config: Config{Logger: slog.Default()}}, ledger: quota.NewLedger()}
+	order := blocks.NewOrder(table.Geometry().Size)
+	s := &Store{shared: shared{table: table, config: Config{Logger: slog.Default()}, blocks: order}, ledger: quota.NewLedger(order)}
 	s.counts = s.ledger.Counts()
 	s.queue.shared, s.reserver = &s.shared, reserver{shared: &s.shared, counts: &s.counts}
 	return s
@@ -86,6 +90,9 @@ type (
 	Summary = memtable.Summary
 	// Victim is a candidate for eviction.
 	Victim = memtable.Victim
+	// BlockOrder is the order in which the blocks of KV caches are evicted, and Block is one of those.
+	BlockOrder = blocks.Order
+	Block      = blocks.Block
 	// Label says which cluster and node a data folder belongs to.
 	Label = disk.Label
 	// Counts is what a store has counted of its keys, by partition and by the prefix of each policy.
@@ -107,6 +114,9 @@ func (s *Store) IndexSegments() uint64 { return s.table.Segments() }
 
 // Touch counts reads that clients have made by themselves, so that those keys stay in memory.
 func (s *Store) Touch(hashes []layout.Hash) { s.table.Touch(hashes) }
+
+// Blocks returns the order of the store's blocks.
+func (s *Store) Blocks() *BlockOrder { return s.blocks }
 
 // Prefetch has the CPU load the memory that reads or writes of these keys will touch.
 func (s *Store) Prefetch(keys []string, writes bool) { s.table.Prefetch(keys, writes) }

@@ -20,13 +20,13 @@ const (
 
 // Victims returns a few keys with a prefix that may be evicted and that accept takes, the least worth first.
 // accept must not use the store.
-func (s *Store) Victims(w Wait, prefix string, accept func(key string) bool) ([]Victim, error) {
+func (s *Store) Victims(w Wait, prefix string, accept func(key string, g kvstore.Generation) bool) ([]Victim, error) {
 	policies, caches := s.ledger.Map().Policies, s.ledger.Caches(prefix)
 	if len(caches) == 0 {
 		return nil, nil
 	}
 	evictable := func(e kvstore.Entry) bool {
-		return !e.Info.Pinned && strings.HasPrefix(e.Key, prefix) && policies.Of(e.Key).Cache && accept(e.Key)
+		return !e.Info.Pinned && strings.HasPrefix(e.Key, prefix) && policies.Of(e.Key).Cache && accept(e.Key, e.Info.Generation)
 	}
 	var best []Victim
 	if !s.hasCold.Load() {

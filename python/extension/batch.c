@@ -87,8 +87,7 @@ static borrowed *add_buffer(batch *self, PyObject *buffer, bool writable, rdram_
   if (borrow(buffer, writable, added) < 0) return NULL;
   if (added->memory == RDRAM_MEMORY_HOST) return added;
   if (value_of == NULL) return (borrowed *)raise_message(RDRAM_INVALID, "this argument must be in the host's memory");
-  // Of several parts, a device's type stands above "auto", and both above the host's.
-  if (value_of->memory == RDRAM_MEMORY_HOST || added->memory > value_of->memory) value_of->memory = added->memory;
+  value_of->memory = joint_memory(value_of->memory, added->memory);
   return added;
 }
 

@@ -60,6 +60,13 @@ void give_back(borrowed *memory) {
   Py_CLEAR(memory->owner);
 }
 
+// A device's type stands above "auto", and both above the host's.
+uint64_t joint_memory(uint64_t a, uint64_t b) {
+  if (a == RDRAM_MEMORY_HOST) return b;
+  if (b == RDRAM_MEMORY_HOST) return a;
+  return a > b ? a : b;
+}
+
 PyObject *borrow_key(PyObject *key, rdram_bytes *out) {
   Py_ssize_t size;
   if (PyUnicode_CheckExact(key) || PyUnicode_Check(key)) {
@@ -94,6 +101,13 @@ static PyObject *check_buffer(PyObject *module, PyObject *arguments) {
   Py_RETURN_NONE;
 }
 
+static PyObject *check_writable(PyObject *module, PyObject *buffer) {
+  borrowed memory = {0};
+  if (borrow(buffer, true, &memory) < 0) return NULL;
+  give_back(&memory);
+  Py_RETURN_NONE;
+}
+
 static PyObject *address_of(PyObject *module, PyObject *bytes) {
   char *data = PyBytes_AsString(bytes);
   return data == NULL ? NULL : PyLong_FromVoidPtr(data);
@@ -102,6 +116,7 @@ static PyObject *address_of(PyObject *module, PyObject *bytes) {
 PyMethodDef borrow_functions[] = {
     {"set_locator", set_locator, METH_O},
     {"check_buffer", check_buffer, METH_VARARGS},
+    {"check_writable", check_writable, METH_O},
     {"address_of", address_of, METH_O},
     {NULL},
 };

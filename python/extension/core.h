@@ -22,7 +22,7 @@
 #define LIBRARY_FUNCTIONS(X) \
   X(status_text) X(last_error) X(release) X(connect) X(path) X(alloc) X(register) X(run) \
   X(queue_open) X(submit) X(cancel) X(collect) X(private_group_join) X(private_group_call) X(private_task_await) \
-  X(private_pause_for_fork) X(private_resume_after_fork)
+  X(private_cache_open) X(private_cache_call) X(private_pause_for_fork) X(private_resume_after_fork)
 
 #define DECLARE_FUNCTION(name) __typeof__(rdram_##name) *rdram_##name;
 typedef struct {
@@ -75,6 +75,8 @@ extern PyMethodDef borrow_functions[];
 
 int borrow(PyObject *buffer, bool writable, borrowed *out);
 void give_back(borrowed *memory);
+/* Returns the type of memory to state for a value whose parts have these two. */
+uint64_t joint_memory(uint64_t a, uint64_t b);
 /* Returns a new reference to an object that keeps *out valid. */
 PyObject *borrow_key(PyObject *key, rdram_bytes *out);
 
@@ -132,9 +134,9 @@ extern PyType_Spec batch_spec;
 int begin_batch(batch *self);
 int end_batch(batch *self, const char *message);
 
-/* ---- shortcut.c, queue.c, group.c and dlpack.c ---- */
+/* ---- shortcut.c, queue.c, group.c, blocks.c and dlpack.c ---- */
 
-extern PyMethodDef group_functions[], dlpack_functions[];
+extern PyMethodDef group_functions[], block_functions[], dlpack_functions[];
 extern PyType_Spec shortcut_spec, queue_spec;
 
 /* Frees an object of a type that was made from a spec. */

@@ -12,7 +12,7 @@ static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
 }
 
 static int fill(PyObject *module) {
-  PyMethodDef *tables[] = {library_functions, borrow_functions, group_functions, dlpack_functions};
+  PyMethodDef *tables[] = {library_functions, borrow_functions, group_functions, block_functions, dlpack_functions};
   for (size_t i = 0; i < sizeof tables / sizeof *tables; i++) {
     if (PyModule_AddFunctions(module, tables[i]) < 0) return -1;
   }

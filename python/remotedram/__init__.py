@@ -1,10 +1,10 @@
 """A key-value store in remote DRAM.
 
 The modules ``zarr``, ``checkpoint``, ``fsspec`` and ``collective`` are apart, so that only their users need zarr, PyTorch, fsspec and NumPy.
-``versions`` and ``weights`` come with the package, and import none of those until they are used.
+``kvcache``, ``versions`` and ``weights`` come with the package, and import none of those until they are used.
 """
 
-from . import versions, weights
+from . import kvcache, versions, weights
 from ._async_client import AsyncClient
 from ._client import Client
 from ._credentials import Credentials
@@ -53,6 +53,7 @@ __all__ = [
     "ShortBufferError",
     "TooLargeError",
     "UnavailableError",
+    "kvcache",
     "tensorstore_spec",
     "versions",
     "weights",

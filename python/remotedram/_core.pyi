@@ -102,6 +102,17 @@ def call_group(
 ) -> _GroupFailure | None:
     """dst and src are each an address and a size."""
 
+def open_cache(client: Handle, settings: tuple[bytes, bytes, bytes, bytes, int, int, bool, int], /) -> Handle:
+    """The settings are the prefix, model, dtype, layout, block size, rank, near and timeout_ms."""
+
+def call_cache(
+    cache: Handle | None, operation: int, hashes: tuple[_Key, ...], blocks: tuple[tuple[Any, ...], ...], /
+) -> tuple[int, bytes, int, str]:
+    """Returns count, present, the status and its message. With no cache it only checks the arguments, and finds nothing."""
+
+def check_writable(buffer: Any, /) -> None:
+    """Raises unless a buffer or tensor can be read into."""
+
 def set_locator(locate: Callable[[Any, bool], Any], /) -> None: ...
 def check_buffer(buffer: Any, writable: bool, /) -> None:
     """Raises unless the object exports C-contiguous memory, of whatever format."""

@@ -123,10 +123,10 @@ def test_caches_do_not_mix(start):
         assert first.lookup(keys_of("abc", **difference)) == []
 
 
-def test_a_prompt_takes_one_match_for_each_rank(start, monkeypatch):
+def test_a_prompt_takes_one_lookup_for_each_rank(start, monkeypatch):
     adapter = start()
     assert adapter.store(keys_of("abc", ranks=(0, 1)))
-    matches = record_calls(monkeypatch, "match")
+    matches = record_calls(monkeypatch, "contains")
     assert len(adapter.lookup(keys_of("abcdefgh", ranks=(0, 1)))) == 6
     assert [hashes for _, hashes in matches] == [keys_of("abcdefgh", ranks=[rank]) for rank in (0, 1)]
 

@@ -223,9 +223,9 @@ def test_namespaces_do_not_mix(start):
     assert start(namespace="step-1").hits(keys_of("abc")) == 3
 
 
-def test_a_prompt_takes_one_match(start, monkeypatch):
+def test_a_prompt_takes_one_lookup(start, monkeypatch):
     assert start().store(keys_of("abc"))
-    matches = record_calls(monkeypatch, "match")
+    matches = record_calls(monkeypatch, "contains")
     assert start().hits(keys_of("abcdefgh")) == 3
     assert matches == [([], keys_of("abcdefgh"))]
 

@@ -11,7 +11,7 @@ var layers = [][]string{
 	{"tests", "bench", "examples", "cmd"},
 	{"internal/testutil", "internal/cli"},
 	{"server"},
-	{"internal/gateway", "collective", "versions", "internal/node"},
+	{"internal/gateway", "collective", "versions", "kvcache", "internal/node"},
 	{"client", "internal/membership"},
 	{"internal/replication", "internal/compound"},
 	{"internal/store", "internal/nodeconn"},
@@ -92,7 +92,7 @@ func TestAClientLinksNothingOfANode(t *testing.T) {
 			imports[f.folder()] = slices.Concat(imports[f.folder()], own, foreign)
 		}
 	}
-	linked := []string{"client", "collective", "versions", "kvstore/chunk", "cmd/librdram"}
+	linked := []string{"client", "collective", "versions", "kvcache", "kvstore/chunk", "cmd/librdram"}
 	for i := 0; i < len(linked); i++ {
 		for _, imported := range imports[linked[i]] {
 			for _, banned := range []string{"internal/store", "internal/membership", "github.com/cockroachdb", "github.com/hashicorp"} {

@@ -268,6 +268,7 @@ func (n *node) NewBackoff(first, limit time.Duration) retry.Backoff {
 
 func (n *node) NewLock() replication.Lock { return &lock{host: n.host} }
 func (n *node) RenewLeaseSoon()           { n.renewal.raise(n.host) }
+func (n *node) EvictBlocksSoon()          {}
 func (n *node) RecoverKeysSoon()          { n.losses.raise(n.host) }
 
 // call runs a method on another node, as a part of some kind of recovery.

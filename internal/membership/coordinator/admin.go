@@ -155,6 +155,9 @@ func SetPolicy(d *clustermap.Draft, change *proto.PolicyChange) error {
 	if change == nil {
 		return errors.New("the command names no policy")
 	}
+	if count := int(change.GetReplicas()); count > 1 && count != d.Replicas {
+		return fmt.Errorf("a prefix has 1 replica or all of the cluster's %d, not %d; `rdram replicas` changes that number", d.Replicas, count)
+	}
 	changed, err := d.Policies.Changed(change)
 	if err != nil {
 		return err

@@ -195,10 +195,19 @@ func sumUses(m *clustermap.Map, nodes []*proto.NodeStatus) (policies []*proto.Po
 			}
 			sum.Keys += use.GetKeys()
 			sum.Bytes += use.GetBytes()
+			sum.BlockHits += use.GetBlockHits()
+			sum.BlockMisses += use.GetBlockMisses()
+			sum.BlockLoadedBytes += use.GetBlockLoadedBytes()
+			sum.BlockStoredBytes += use.GetBlockStoredBytes()
 			sum.Counting = sum.GetCounting() || use.GetCounting()
+		}
+		replicas := uint32(m.Replicas)
+		if p.Unreplicated {
+			replicas = 1
 		}
 		policies = append(policies, &proto.PolicyStatus{
 			Prefix: parse.Quote(p.Prefix), Mode: p.Mode(), TtlNanos: int64(p.TTL), QuotaBytes: p.Quota, AllowArrays: p.AllowArrays, Use: sum,
+			Replicas: replicas,
 		})
 	}
 	return policies

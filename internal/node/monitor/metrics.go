@@ -135,8 +135,17 @@ func collectCluster(to sink, m *clustermap.Map, s *proto.NodeStatus) {
 	for _, p := range sumUses(m, []*proto.NodeStatus{s}) {
 		to.gauge("prefix_keys", "Keys under a policy's prefix that the node is the primary of.", p.GetUse().GetKeys(), "prefix", p.GetPrefix())
 		to.gauge("prefix_bytes", "Their bytes.", p.GetUse().GetBytes(), "prefix", p.GetPrefix())
+		collectBlocks(to, p.GetPrefix(), p.GetUse())
 		if p.GetQuotaBytes() > 0 {
 			to.gauge("prefix_quota_bytes", "The prefix's quota, for the whole cluster.", uint64(p.GetQuotaBytes()), "prefix", p.GetPrefix())
 		}
 	}
+}
+
+// collectBlocks sends what the KV caches under one policy have reported to this node.
+func collectBlocks(to sink, prefix string, use *proto.PrefixUse) {
+	to.counter("block_hits", "Blocks that KV caches have loaded, as reported to this node.", use.GetBlockHits(), "prefix", prefix)
+	to.counter("block_misses", "Blocks that they have asked for in vain.", use.GetBlockMisses(), "prefix", prefix)
+	to.counter("block_loaded_bytes", "Bytes that they have loaded.", use.GetBlockLoadedBytes(), "prefix", prefix)
+	to.counter("block_stored_bytes", "Bytes that they have stored.", use.GetBlockStoredBytes(), "prefix", prefix)
 }

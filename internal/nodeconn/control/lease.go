@@ -63,6 +63,12 @@ func (s *Session) NodeClockBefore(t time.Time) bool {
 	return l.nodeClock+clustermap.WithClockMargin(s.age()-l.sent).Milliseconds()+1 < t.UnixMilli()
 }
 
+// NodeClock returns about what the node's time of day is now.
+func (s *Session) NodeClock() time.Time {
+	l := s.Lease()
+	return time.UnixMilli(l.nodeClock).Add(s.age() - l.sent)
+}
+
 // Lease returns the latest lease. Take it before a one-sided read, and pass it to LeaseCovers afterwards.
 func (s *Session) Lease() *Lease { return s.lease.Load() }
 

@@ -1,6 +1,7 @@
 package clustermap
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -25,6 +26,8 @@ type Policy struct {
 	Cache bool
 	// AllowArrays allows Zarr arrays under the prefix even if their chunks may be evicted or expire.
 	AllowArrays bool
+	// Unreplicated has only the primary keep the values of later writes. Only a cache may have it.
+	Unreplicated bool
 	// TTL applies to each write that has no TTL of its own. Zero means no expiry.
 	TTL time.Duration
 	// Quota limits the bytes of all keys with the prefix, even those that have another policy. Zero means no limit.
@@ -38,6 +41,9 @@ func (p *Policy) Check() error {
 		return fmt.Errorf("a prefix of %d bytes; the limit of a policy's is %d", len(p.Prefix), MaxPolicyPrefix)
 	case p.TTL < 0 || p.Quota < 0:
 		return fmt.Errorf("TTL %v and quota %d must not be negative", p.TTL, p.Quota)
+	case p.Unreplicated && !p.Cache:
+		return errors.New("only a cache may have 1 replica, since a node's failure then takes its keys without an error; " +
+			"add --mode cache, or --replicas all")
 	}
 	return nil
 }
@@ -120,6 +126,9 @@ func (all Policies) Changed(change *proto.PolicyChange) (Policies, error) {
 	if change.AllowArrays != nil {
 		p.AllowArrays = change.GetAllowArrays()
 	}
+	if change.Replicas != nil {
+		p.Unreplicated = change.GetReplicas() == 1
+	}
 	if err := p.Check(); err != nil {
 		return nil, err
 	}
@@ -136,7 +145,29 @@ func (all Policies) Evict() bool {
 	return slices.ContainsFunc(all, func(p Policy) bool { return p.Cache })
 }
 
+// HasUnreplicated reports whether any policy asks for one replica.
+func (all Policies) HasUnreplicated() bool {
+	return slices.ContainsFunc(all, func(p Policy) bool { return p.Unreplicated })
+}
+
 // OnlyCache reports whether every possible key may be evicted.
 func (all Policies) OnlyCache() bool {
 	return all.Of("").Cache && !slices.ContainsFunc(all, func(p Policy) bool { return !p.Cache })
+}
+
+// RoomFor returns about the most bytes that keys under the same policies as this one could have, if the cluster had no others.
+func (m *Map) RoomFor(key string) (room int64) {
+	members := m.UpMembers()
+	for _, member := range members {
+		room += int64(member.Capacity)
+	}
+	if !m.Policies.Of(key).Unreplicated {
+		room /= int64(max(min(m.Replicas, len(members)), 1))
+	}
+	for _, p := range m.Policies {
+		if p.Quota > 0 && strings.HasPrefix(key, p.Prefix) {
+			room = min(room, p.Quota)
+		}
+	}
+	return room
 }

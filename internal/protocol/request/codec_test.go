@@ -10,6 +10,7 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/remotedram/remotedram/internal/protocol/block"
 	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/kvstore"
@@ -20,6 +21,7 @@ var (
 	longKey    = strings.Repeat("k", kvstore.MaxKeySize)
 	longMeta   = make([]byte, kvstore.MaxMetaSize)
 	piece      = hidden.Name{Kind: hidden.Piece, ID: hidden.ID{1, 2}, Number: math.MaxUint64}
+	longRank   = block.Rank{UsedAt: math.MaxInt64, Depth: math.MaxUint32, Class: block.Reused}
 	// longAttempt has the longest encoding.
 	longAttempt = Attempt{WriteID: WriteID{Lane: math.MaxUint64, Call: math.MaxUint64, Index: MaxWritesPerCall - 1}, Number: math.MaxUint32, MapVersion: math.MaxUint64}
 
@@ -55,6 +57,10 @@ var (
 		&Touch{Hashes: []byte("12345678")},
 		&Flush{},
 		&Evict{Prefix: "p", Bytes: 1, SharedWith: 2},
+		&Put{Write: Write{Key: "k", Options: WriteOptions{Unreplicated: true}}},
+		&Replicate{Mutation: Mutation{Key: "k"}, Omitted: generation, Rank: longRank},
+		&UseBlocks{Namespace: longKey, Uses: []BlockUse{{ID: math.MaxUint64, Rank: longRank}, {}}, Counts: BlockCounts{1, 2, 3, math.MaxUint64}},
+		&FollowEviction{Namespace: "kv/", Horizon: block.Horizon{Bounds: [block.Classes]block.Rank{longRank, {Depth: 1}}, Classes: 2}, ForQuota: true},
 	}
 	replies = []Reply{
 		{},

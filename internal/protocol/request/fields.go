@@ -72,6 +72,7 @@ func codeWriteOptions(c *wire.Coder, o *WriteOptions) {
 	}
 	wire.Int(c, &o.Credit)
 	c.Bool(&o.Unstored)
+	c.Bool(&o.Unreplicated)
 	c.Require(o.TTL >= 0 && o.Credit >= 0 && metaFits(o.Meta))
 }
 

@@ -32,3 +32,16 @@ func (s *Generations) Next(now time.Time) (g kvstore.Generation) {
 		}
 	}
 }
+
+// unreplicatedBit is the highest bit of a generation's number, which no time of day sets.
+const unreplicatedBit = 0x80
+
+// AsUnreplicated returns the generation of a value that only its primary keeps, given one from [Generations.Next]. A generation
+// goes wherever its value does, so the mark needs no field in memory, on the disk or on the wire.
+func AsUnreplicated(g kvstore.Generation) kvstore.Generation {
+	g[8] |= unreplicatedBit
+	return g
+}
+
+// IsUnreplicated reports whether a generation is a result of [AsUnreplicated].
+func IsUnreplicated(g kvstore.Generation) bool { return g[8]&unreplicatedBit != 0 }

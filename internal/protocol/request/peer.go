@@ -1,6 +1,7 @@
 package request
 
 import (
+	"github.com/remotedram/remotedram/internal/protocol/block"
 	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -42,6 +43,10 @@ type Replicate struct {
 	// WriteID names the client's write that made the mutation, so that the follower records its result. It may be zero.
 	WriteID WriteID
 	Repair  Repair
+	// Omitted, if not zero, is the generation of an unreplicated value. The mutation is then a delete in place of that value.
+	Omitted kvstore.Generation
+	// Rank, if not zero, is that of a block that has been used since its write.
+	Rank block.Rank
 }
 
 // Repair is what a follower may have to correct beside a key's value. It is zero for an ordinary write.
@@ -63,6 +68,10 @@ func (r *Replicate) code(c wire.Coder) wire.Coder {
 		codeWriteID(&c, &r.Repair.Undo)
 		c.Bool(&r.Repair.IsLost)
 		codeGeneration(&c, &r.Repair.Lost)
+	}
+	codeGeneration(&c, &r.Omitted)
+	if c.Has(r.Rank != block.Rank{}) {
+		codeRank(&c, &r.Rank)
 	}
 	codeKey(&c, &r.Key)
 	codeInfo(&c, &r.Info)

@@ -40,6 +40,8 @@ type WriteOptions struct {
 	Credit int64
 	// Unstored has the primary only remember a reader's lease, for whose key there was no room.
 	Unstored bool
+	// Unreplicated has only the primary keep the value, if the key's policy is a cache.
+	Unreplicated bool
 	// Whole is set by [kvstore.Whole]. Only the client needs it, so it is not sent.
 	Whole bool
 }
@@ -76,7 +78,7 @@ func NewWriteOptions(options ...kvstore.WriteOption) WriteOptions {
 // IsZero reports whether no field is set that a node needs.
 func (w *WriteOptions) IsZero() bool {
 	return w.Condition == ConditionNone && w.Generation == kvstore.Generation{} && len(w.Meta) == 0 &&
-		w.TTL == 0 && !w.Pinned && !w.RequireNonEvictable && w.Lease == nil && w.Credit == 0 && !w.Unstored
+		w.TTL == 0 && !w.Pinned && !w.RequireNonEvictable && w.Lease == nil && w.Credit == 0 && !w.Unstored && !w.Unreplicated
 }
 
 // Allows reports whether the condition holds for a key whose generation is

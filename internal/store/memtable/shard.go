@@ -3,7 +3,6 @@ package memtable
 import (
 	"sync/atomic"
 
-	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/protocol/layout"
 	"github.com/remotedram/remotedram/internal/store/alloc"
 	"github.com/remotedram/remotedram/kvstore"
@@ -80,8 +79,8 @@ func (s *shard) describe(record uint64, info *kvstore.Info) {
 func (s *shard) summarize(record uint64, summary *Summary) {
 	r := s.table.record(record)
 	s.describe(record, &summary.Info)
-	summary.CompoundSize, summary.Compound = hidden.SizeOf(summary.Meta)
-	summary.Meta, summary.Payload, summary.Saved = nil, int64(r.Payload()), r.Use().Notes&savedBit != 0
+	summary.takeMeta()
+	summary.Payload, summary.Saved = int64(r.Payload()), r.Use().Notes&savedBit != 0
 }
 
 // seal lets clients read a record, unless it lacks some of its extras.

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/protocol/block"
 	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/protocol/layout"
 	"github.com/remotedram/remotedram/internal/protocol/request"
@@ -155,13 +156,23 @@ type Summary struct {
 	// Compound is whether the value has hidden keys, and CompoundSize is then the size that users see.
 	Compound     bool
 	CompoundSize int64
+	// IsBlock is whether the value is a block of a KV cache that may be evicted. Rank is then the one that it was written with.
+	IsBlock bool
+	Rank    block.Rank
+}
+
+// takeMeta sets the fields that come from Meta, and then drops that.
+func (s *Summary) takeMeta() {
+	s.CompoundSize, s.Compound = hidden.SizeOf(s.Meta)
+	s.Rank, s.IsBlock = block.ParseMeta(s.Meta)
+	s.IsBlock = s.IsBlock && !s.Pinned
+	s.Meta = nil
 }
 
 // Summarize describes a value that need not be resident.
 func Summarize(key string, info *kvstore.Info) Summary {
 	s := Summary{Info: *info, Payload: request.Payload(key, info)}
-	s.CompoundSize, s.Compound = hidden.SizeOf(info.Meta)
-	s.Meta = nil
+	s.takeMeta()
 	return s
 }
 

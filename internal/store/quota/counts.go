@@ -43,12 +43,12 @@ func (c *Counts) eachPartition(v *view, visit func(number int, count Count)) {
 	})
 }
 
-// PrimaryFraction returns how many partitions the node is the primary of, and about what part of its keys' space they take.
+// PrimaryFraction returns how many partitions the node is the primary of, and about what part of its replicated keys' space they take.
 func (c *Counts) PrimaryFraction() (partitions int, fraction float64) {
 	var asPrimary, all int64
 	v := c.ledger.view.Load()
 	c.eachPartition(v, func(number int, count Count) {
-		bytes := count.Bytes + count.Keys*keyOverhead
+		bytes := count.Bytes + count.Keys*keyOverhead - count.UnreplicatedBytes
 		all += bytes
 		if v.primaryOf.Has(number) {
 			asPrimary += bytes
@@ -58,13 +58,20 @@ func (c *Counts) PrimaryFraction() (partitions int, fraction float64) {
 	return partitions, float64(asPrimary) / float64(max(all, 1))
 }
 
-// BytesByPrimary returns the bytes of the node's keys, by their primaries.
-func (c *Counts) BytesByPrimary() map[clustermap.NodeID]int64 {
+// CacheBytesByPrimary returns the primaries of the node's keys, each with about how many bytes of caches it has here.
+func (c *Counts) CacheBytesByPrimary() map[clustermap.NodeID]int64 {
 	bytes, v := map[clustermap.NodeID]int64{}, c.ledger.view.Load()
 	c.eachPartition(v, func(number int, count Count) {
-		if count.Keys > 0 {
-			bytes[v.m.Partitions[number].Primary()] += count.Bytes
+		if count.Keys == 0 {
+			return
 		}
+		var cached int64
+		for _, p := range v.policies {
+			if p.Cache {
+				cached += p.tally.partitions[number].Bytes
+			}
+		}
+		bytes[v.m.Partitions[number].Primary()] += cached
 	})
 	return bytes
 }

@@ -9,7 +9,7 @@
 // the bytes of one quota, and only a write that changes those takes it.
 //
 // ledger.go keeps the counts, limit.go enforces the quotas, and counts.go answers questions about both. owners.go tracks
-// the compound values that have keys here.
+// the compound values that have keys here, and blocks.go the blocks of KV caches.
 package quota
 
 import (
@@ -24,6 +24,8 @@ import (
 	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/hidden"
+	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/store/blocks"
 	"github.com/remotedram/remotedram/internal/store/memtable"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -35,11 +37,12 @@ type Ledger struct {
 	view    atomic.Pointer[view]
 	stripes [stripeCount]stripe
 	owners  owners
+	blocks  *blocks.Order
 }
 
-// NewLedger returns a ledger that has no map yet.
-func NewLedger() *Ledger {
-	l := &Ledger{owners: owners{byOwner: map[string]*ownerState{}}}
+// NewLedger returns a ledger that has no map yet. It keeps an order of the node's blocks up to date.
+func NewLedger(order *blocks.Order) *Ledger {
+	l := &Ledger{owners: owners{byOwner: map[string]*ownerState{}}, blocks: order}
 	l.view.Store(new(view))
 	return l
 }
@@ -102,6 +105,10 @@ type Count struct {
 	Digest uint64
 	// Hidden is how many of the keys are hidden ones.
 	Hidden int64
+	// UnreplicatedBytes is about how much room the unreplicated values take, and is 0 only if there is none.
+	// UnreplicatedDigest is their part of Digest.
+	UnreplicatedBytes  int64
+	UnreplicatedDigest uint64
 }
 
 // Add adds other to c.
@@ -110,6 +117,16 @@ func (c *Count) Add(other Count) {
 	c.Bytes += other.Bytes
 	c.Digest += other.Digest
 	c.Hidden += other.Hidden
+	c.UnreplicatedBytes += other.UnreplicatedBytes
+	c.UnreplicatedDigest += other.UnreplicatedDigest
+}
+
+// unreplicated returns what a value adds to [Count.UnreplicatedBytes] and [Count.UnreplicatedDigest].
+func unreplicated(s *memtable.Summary) (bytes int64, digest uint64) {
+	if !request.IsUnreplicated(s.Generation) {
+		return 0, 0
+	}
+	return s.Payload + keyOverhead, Fingerprint(s.Generation)
 }
 
 // Fingerprint stands for one write in a digest, and is 0 for none. A generation is never reused, not even for another
@@ -157,7 +174,7 @@ type share struct {
 	asPrimary Count
 	// unpinnedBytes is about how much memory the keys take that were not written as pinned. It may be read without a lock.
 	unpinnedBytes atomic.Int64
-	_             [cacheLine - 40]byte
+	_             [cacheLine - 56]byte
 }
 
 // unpinnedBytes returns the sum of the shares'.
@@ -208,6 +225,7 @@ func (e Entry) Account(key string, old, next *memtable.Summary, promise *Promise
 	if e.stripe.changed != nil {
 		e.stripe.changed[key] = *next
 	}
+	e.ledger.rank(key, old, next)
 	for i := range e.view.policies {
 		if p := &e.view.policies[i]; strings.HasPrefix(key, p.Prefix) && (p.tally.counted.Load() || key < p.tally.countedUpTo) {
 			e.ledger.add(e.view, p, key, e.partition, old, next, promise)
@@ -225,6 +243,11 @@ func (l *Ledger) add(v *view, p *policy, key string, partition int, old, next *m
 		if p.Prefix == "" { // This tally sees each change once.
 			l.owners.account(key, change)
 		}
+	}
+	if request.IsUnreplicated(old.Generation) || request.IsUnreplicated(next.Generation) {
+		oldBytes, oldDigest := unreplicated(old)
+		nextBytes, nextDigest := unreplicated(next)
+		change.UnreplicatedBytes, change.UnreplicatedDigest = nextBytes-oldBytes, nextDigest-oldDigest
 	}
 	t.partitions[partition].Add(change)
 	share := &t.shares[partition%stripeCount]
@@ -358,6 +381,9 @@ func (l *Ledger) countPage(v *view, p *policy, page kvstore.Page) {
 		if _, stale := l.stripes[partition%stripeCount].changed[e.Key]; !stale {
 			listed := memtable.Summarize(e.Key, &e.Info)
 			l.add(v, p, e.Key, partition, &none, &listed, new(Promise))
+			if p.Prefix == "" { // This tally lists each key once.
+				l.rankListed(e.Key, &listed)
+			}
 		}
 	}
 	for i := range l.stripes {

@@ -5,7 +5,7 @@ BlockCache works on consecutive blocks of one prompt. A server's batch may mix p
 
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from itertools import groupby
+from itertools import compress, groupby
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from ._cache import BlockCache
@@ -38,33 +38,11 @@ def find_runs(chain: Sequence[Key], wanted: Container[Key]) -> Iterator[Run[Key]
         start += len(keys)
 
 
-def match_before(cache: BlockCache, keys: Sequence[Key], deadline: float) -> int:
-    """Matches keys, unless the monotonic clock has passed deadline. Many lookups then do not each wait for a node that hangs."""
+def look_up(cache: BlockCache, keys: Sequence[Key], deadline: float) -> set[Key]:
+    """Returns the keys that are present, or none once the monotonic clock has passed deadline. So a backlog of lookups ends soon."""
     if time.monotonic() > deadline:
-        return 0
-    return cache.match(keys)
-
-
-def match_each(cache: BlockCache, keys: Sequence[Key], deadline: float) -> set[Key]:
-    """Returns the keys that are present, including those that follow a missing key.
-
-    A match ends at its first miss, so each miss costs one call. A call takes one key after a miss, and twice as many after a full
-    hit. This keeps the work, and the misses that the cache counts, in proportion to the number of keys.
-    """
-    present: set[Key] = set()
-    start = 0
-    width = 1
-    while start < len(keys):
-        window = keys[start : start + width]
-        count = match_before(cache, window, deadline)
-        present.update(window[:count])
-        if count == len(window):
-            start += count
-            width *= 2
-        else:
-            start += count + 1
-            width = 1
-    return present
+        return set()
+    return set(compress(keys, cache.contains(keys)))
 
 
 def move_runs(move: Callable[..., int], runs: Iterable[Run[Key]], buffers: Mapping[Key, Any], timeout: float) -> set[Key]:

@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from .._errors import InvalidError
-from ._batches import Run, group_keys, match_before, match_each, move_runs
+from ._batches import Run, group_keys, look_up, move_runs
 from ._history import History
 from ._options import Options
 from ._workers import Kind, Workers, result_of
@@ -107,26 +107,10 @@ class RemoteDramConnector:
                 os.eventfd_write(self._descriptor, 1)
 
     def _look_up(self, keys: list[str], deadline: float) -> set[str]:
-        """Returns the keys that are present, except those of chunks that follow a miss in every chain.
-
-        A hit needs every chunk of a full-attention group, so those chunks are of no use. A sliding-window group needs only its
-        last chunks, so its keys are looked up one by one past a miss, as far as some other chain reaches.
-        """
-        present: set[str] = set()
-        unanswered: list[str] = []
-        chunks_after_miss: list[set[str]] = []
+        """Returns the keys that are present. A sliding-window group needs only its last chunks, so a miss ends nothing."""
         for chain in group_keys(keys, _chain_of):
-            chunks = [_parse(key).chunk for key in chain]
-            self._history.record(chunks)
-            count = match_before(self._cache, chain, deadline)
-            present.update(chain[:count])
-            unanswered += chain[count + 1 :]
-            chunks_after_miss.append(set(chunks[count:]))
-        if not unanswered:
-            return present
-        useless = set.intersection(*chunks_after_miss)
-        useful = [key for key in unanswered if _parse(key).chunk not in useless]
-        return present | match_each(self._cache, useful, deadline)
+            self._history.record(_parse(key).chunk for key in chain)
+        return look_up(self._cache, keys, deadline)
 
     def _move_chunks(self, move: Callable[..., int], keys: list[str], views: list[memoryview]) -> set[str]:
         buffers = dict(zip(keys, views, strict=True))

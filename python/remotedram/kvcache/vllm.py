@@ -1,7 +1,7 @@
 """A secondary tier for vLLM's KV offloading. docs/llm-servers.md shows how to turn it on.
 
 vLLM's scheduler calls the tier, and must not be blocked. So a lookup answers RETRY at first, and the keys that a request asked
-for in one step are matched together in the background. Loads and stores run in the background too, on the rows of vLLM's CPU
+for in one step are looked up together in the background. Loads and stores run in the background too, on the rows of vLLM's CPU
 tier. Only the scheduler's calls change the tier's state: a background job gets copies of what it needs, and returns a result.
 """
 
@@ -18,7 +18,7 @@ from vllm.v1.kv_offload.base import LookupResult, RequestOffloadingContext, get_
 from vllm.v1.kv_offload.file_mapper import FileMapper
 from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager
 
-from ._batches import Run, find_runs, group_keys, match_before, match_each, move_runs
+from ._batches import Run, find_runs, group_keys, look_up, move_runs
 from ._cache import BlockCache
 from ._options import Options
 from ._workers import Kind, Workers, result_of
@@ -32,8 +32,6 @@ class _Request:
     answers: dict[bytes, bool] = field(default_factory=dict)
     # The keys that were asked for in this step and have no answer, in the order of asking.
     waiting: dict[bytes, None] = field(default_factory=dict)
-    # The keys that have been part of a lookup.
-    tried: set[bytes] = field(default_factory=set)
     # The keys that touch was given, in the order of the prompt.
     touched: dict[bytes, None] = field(default_factory=dict)
 
@@ -41,7 +39,7 @@ class _Request:
 @dataclass
 class _Lookup:
     keys: list[bytes]
-    future: Future[dict[bytes, bool] | None]
+    future: Future[set[bytes] | None]
 
 
 @dataclass
@@ -139,18 +137,16 @@ class RemoteDramTier(SecondaryTierManager):  # type: ignore[misc]
 
     def _start_lookup(self, request_id: str, request: _Request) -> None:
         keys = list(request.waiting)
-        repeated = request.tried.intersection(keys)
         request.waiting.clear()
-        request.tried.update(keys)
-        job = partial(_look_up, self._cache, keys, repeated, time.monotonic() + self._timeout)
+        job = partial(look_up, self._cache, keys, time.monotonic() + self._timeout)
         self._lookups[request_id] = _Lookup(keys, self._workers.submit("lookup", job))
 
     def _collect_lookups(self) -> None:
         finished = [request_id for request_id, lookup in self._lookups.items() if lookup.future.done()]
         for request_id in finished:
             lookup = self._lookups.pop(request_id)
-            answers = result_of(lookup.future) or dict.fromkeys(lookup.keys, False)
-            self._requests[request_id].answers.update(answers)
+            present = result_of(lookup.future) or set()
+            self._requests[request_id].answers.update({key: key in present for key in lookup.keys})
 
     def _start_transfer(self, kind: Kind, move: Callable[..., int], job: Any) -> None:
         # Older versions of vLLM call a chunk a block.
@@ -206,25 +202,6 @@ def _open_cache(options: Options, spec: Any, row_size: int) -> BlockCache:
     }
     # A row holds the data of every rank, so the namespace has no rank.
     return options.open_cache("vllm", layout, model=config.model.name, dtype=config.model.dtype, block_size=config.cache.tokens_per_hash)
-
-
-def _look_up(cache: BlockCache, keys: list[bytes], repeated: set[bytes], deadline: float) -> dict[bytes, bool]:
-    """Answers for each layer group's keys up to the first miss, and for all of a group's keys if some are repeated.
-
-    vLLM scans a full-attention group only up to its first miss, so one match is enough. It scans a sliding-window group backwards
-    and past misses, so it asks again for the keys that were left without an answer.
-    """
-    answers: dict[bytes, bool] = {}
-    for group in group_keys(keys, get_offload_group_idx):
-        if repeated.isdisjoint(group):
-            count = match_before(cache, group, deadline)
-            answered = group[: count + 1]
-            present = set(group[:count])
-        else:
-            answered = group
-            present = match_each(cache, group, deadline)
-        answers.update({key: key in present for key in answered})
-    return answers
 
 
 def _runs_of(keys: Collection[bytes], prompt: list[bytes]) -> Iterator[Run[bytes]]:

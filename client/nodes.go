@@ -1,0 +1,86 @@
+package client
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/base/host"
+	"github.com/remotedram/remotedram/internal/nodeconn"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/request"
+)
+
+// Nodes is a client's access to single nodes. It is for this module's own packages, and may change in any release.
+type Nodes struct{ router *router }
+
+// Nodes returns the client's [Nodes].
+func (c *Client) Nodes() Nodes { return Nodes{&c.router} }
+
+const errNodeDown = request.RetryError("the node is down")
+
+// Call sends one node some requests, and returns the first error. It makes one try.
+func (n Nodes) Call(ctx context.Context, id clustermap.NodeID, requests []request.Request) error {
+	conn := n.router.current.Load().nodes[id]
+	if conn == nil {
+		return errNodeDown
+	}
+	return onNode(ctx, conn, func(s *nodeconn.Session) error {
+		_, _, err := s.Call(ctx, requests, func(int, request.Reply) error { return nil })
+		return err
+	})
+}
+
+// SharesMemory reports whether the client reaches a node through shared memory. It connects to the node if that is on this host.
+func (n Nodes) SharesMemory(ctx context.Context, id clustermap.NodeID) (shares bool, _ error) {
+	r := n.router.current.Load()
+	conn := r.nodes[id]
+	if conn == nil || r.m.Member(id).Host != host.ID() {
+		return false, nil
+	}
+	err := onNode(ctx, conn, func(s *nodeconn.Session) error {
+		shares = s.Mapped() != nil
+		return nil
+	})
+	return shares, err
+}
+
+// maxClockError is by how much this host's clock may differ from a node's before [Nodes.Clock] follows the node's. That is known
+// only roughly, so following it always would make the time jump back and forth.
+const maxClockError = time.Second
+
+// Clock returns the cluster's time of day. So clients agree on the order of their calls even if their own clocks are wrong.
+func (n Nodes) Clock() time.Time {
+	now, r := time.Now(), n.router.current.Load()
+	if r.m == nil {
+		return now
+	}
+	for i := range r.m.Members {
+		conn := r.nodes[r.m.Members[i].ID]
+		if conn == nil {
+			continue
+		}
+		if s := conn.LiveSession(); s != nil {
+			theirs := s.Control.NodeClock()
+			s.Release()
+			if theirs.Sub(now).Abs() > maxClockError {
+				return theirs
+			}
+			break
+		}
+	}
+	return now
+}
+
+type withoutFailoverKey struct{}
+
+// WithoutFailover returns a context whose calls fail as soon as their node is found to be out of reach, instead of waiting until
+// another has taken its place.
+func (Nodes) WithoutFailover(ctx context.Context) context.Context {
+	return context.WithValue(ctx, withoutFailoverKey{}, true)
+}
+
+// refusesFailover reports whether a call should end with err, because only a failover could help and it must not wait for one.
+func refusesFailover(ctx context.Context, err error) bool {
+	return ctx.Value(withoutFailoverKey{}) != nil && !errors.Is(err, request.ErrRetry)
+}
