@@ -29,8 +29,8 @@ pytest = PYTHONPATH="$(CURDIR)/bin/python" PYTHONDONTWRITEBYTECODE=1 $(1)/bin/py
 python_tests = $(patsubst %,python/tests/test_%.py,$(1))
 # conda-forge has TensorStore only for Python 3.11, and these files import it.
 ONLY_OLDEST = $(call python_tests,install interop security storage tensorstore)
-# Only the newest environment has the programs that this file drives.
-ONLY_NEWEST = $(call python_tests,fsspec_users)
+# Only the newest environment has the programs that these files drive.
+ONLY_NEWEST = $(call python_tests,fsspec_users kvcache_transformers)
 ON_BOTH = $(filter-out $(ONLY_OLDEST) $(ONLY_NEWEST),$(sort $(wildcard $(call python_tests,*))))
 
 VALKEY = $(CACHE)/valkey-9.1

@@ -1,4 +1,4 @@
-# The newest Python, Zarr and PyTorch that the package is tested with, and the programs that use it through fsspec.
+# The newest Python, Zarr and PyTorch that the package is tested with, the programs that use it through fsspec, and transformers.
 name: remotedram-python-newest
 channels:
   - conda-forge
@@ -19,6 +19,7 @@ dependencies:
   - python-duckdb
   - datasets
   - lightning
+  - transformers
   - h5netcdf
   - h5py
   - scipy
