@@ -131,6 +131,43 @@ def test_forks_while_other_threads_connect_and_call(forking):
     )
 
 
+def test_a_fork_waits_while_ucx_loads_its_modules(run, address, tmp_path, monkeypatch):
+    """glibc marks each dependency of a library while it loads that library, and later loads skip whatever is marked.
+
+    A child that was forked at that moment would keep the marks, so its copy of UCX could not link to libucm.
+    To hold the loader there, a named pipe takes the place of the driver that UCX's CUDA module depends on.
+    """
+    driver = tmp_path / "libcuda.so.1"
+    os.mkfifo(driver)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
+    script = """
+        import threading
+
+        driver, loading, forked = sys.argv[3], threading.Event(), threading.Event()
+
+        def hold_the_loader():
+            # This returns once the loader has opened the pipe, which it then reads until this end closes.
+            with open(driver, "wb"):
+                os.unlink(driver)
+                loading.set()
+                forked.wait(1)  # A fork that waits as it should lets this time out.
+
+        def work():
+            with connect() as client:
+                client.put("k", b"value")
+
+        threading.Thread(target=hold_the_loader, daemon=True).start()
+        connecting = threading.Thread(target=work)
+        connecting.start()
+        assert loading.wait(60), "UCX did not look for the CUDA driver"
+        child = start(work)
+        forked.set()
+        finish(child)
+        connecting.join()
+        """
+    run(IN_CHILD + textwrap.dedent(script), address, "ucx", driver)
+
+
 def test_a_child_has_none_of_its_parents_sockets_or_mappings(forking):
     forking(
         """
