@@ -3,19 +3,57 @@ package client
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/remotedram/remotedram/internal/base/host"
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/kvstore"
 )
 
-// Nodes is a client's access to single nodes. It is for this module's own packages, and may change in any release.
-type Nodes struct{ router *router }
+// Nodes is what a KV cache needs of a client beside [Client.Stored]. It is for this module's own packages, and may change in any
+// release.
+type Nodes struct {
+	router *router
+	dialer *nodeconn.Dialer
+}
 
 // Nodes returns the client's [Nodes].
-func (c *Client) Nodes() Nodes { return Nodes{&c.router} }
+func (c *Client) Nodes() Nodes { return Nodes{&c.router, c.dialer} }
+
+// Presence is what [Nodes.Find] has found of one key.
+type Presence struct {
+	Size       int64
+	Generation kvstore.Generation
+	// Err is nil if the key has a value.
+	Err error
+}
+
+// Find is [Client.StatBatch] of keys as they are stored, with less to copy for each. found must be as long as keys.
+func (n Nodes) Find(ctx context.Context, keys []string, found []Presence) {
+	var failure error
+	for some := range slices.Chunk(keys, groupSize) {
+		g := newReadGroup(len(some))
+		for i, key := range some {
+			r := &g.reads[i]
+			r.key, r.asStored, r.skipsMeta = key, true, true
+			r.start(n.dialer)
+		}
+		if failure == nil {
+			failure = endsBatch(g.run(ctx, n.router))
+		} else {
+			g.fail(failure)
+		}
+		for i := range some {
+			r := &g.reads[i]
+			found[i] = Presence{r.info.Size, r.info.Generation, r.err}
+		}
+		found = found[len(some):]
+		g.recycle()
+	}
+}
 
 const errNodeDown = request.RetryError("the node is down")
 

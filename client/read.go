@@ -34,6 +34,8 @@ type readRequest struct {
 	parts   []kvstore.Part
 	// asStored marks a read of [storedKeys], which is not checked. forView marks one that refuses a striped value.
 	asStored, forView bool
+	// skipsMeta allows a result without the meta.
+	skipsMeta bool
 }
 
 // readResult is what the user gets.
@@ -101,7 +103,10 @@ func (r *read) clearParts() {
 func (r *read) resolve(info kvstore.Info) {
 	// This runs for every get, where the two extra copies of an Info that [nodeconn.CloneInfo] makes are measurable.
 	r.info = info
-	r.info.Meta = append([]byte(nil), info.Meta...)
+	r.info.Meta = nil
+	if !r.skipsMeta {
+		r.info.Meta = append(r.info.Meta, info.Meta...)
+	}
 	r.value, r.err, r.spans = nil, nil, r.spans[:0]
 	if r.into == intoParts {
 		r.err = r.resolveParts()
@@ -245,10 +250,10 @@ func (g *readGroup) run(ctx context.Context, rt *router) error {
 				g.pending = append(g.pending, r)
 			}
 		}
-		if len(g.pending) == 1 {
+		if len(g.pending) == 1 || len(g.pending) > 1 && routes.onOneNode {
 			// Unlike fanOut, this allocates nothing.
-			readOne := func(s *nodeconn.Session) error { return readFrom(ctx, s, g.pending, &g.pieces) }
-			return routes.onPrimary(ctx, g.pending[0].partition, readOne)
+			readAll := func(s *nodeconn.Session) error { return readFrom(ctx, s, g.pending, &g.pieces) }
+			return routes.onPrimary(ctx, g.pending[0].partition, readAll)
 		}
 		return fanOut(ctx, routes, g.pending, func(r *read) int { return r.partition }, func(s *nodeconn.Session, reads []*read) error {
 			return readFrom(ctx, s, reads, new([]transport.Piece))

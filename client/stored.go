@@ -50,8 +50,7 @@ func (c *storedKeys) copiersFor(batch []compound.Read) int {
 			bytes += len(part.Buf)
 		}
 	}
-	m := c.router.current.Load().m
-	if bytes < 2*bytesPerCopier || m == nil || !slices.ContainsFunc(m.Members, func(one clustermap.Member) bool { return one.Host == host.ID() }) {
+	if bytes < 2*bytesPerCopier || !c.router.current.Load().usesSharedMemory() {
 		return 1
 	}
 	for i := range batch {
@@ -62,6 +61,16 @@ func (c *storedKeys) copiersFor(batch []compound.Read) int {
 		}
 	}
 	return min(bytes/bytesPerCopier, maxCopiers, runtime.GOMAXPROCS(0), len(batch))
+}
+
+// usesSharedMemory reports whether some node's session is on the path shm.
+func (r *routes) usesSharedMemory() bool {
+	for _, conn := range r.nodes {
+		if path, live := conn.Path(); live && path.Name == "shm" {
+			return true
+		}
+	}
+	return false
 }
 
 // read runs a batch in the caller's goroutine.

@@ -92,28 +92,30 @@ func (c *Cache) Close() {
 
 // Match returns how many of a prompt's leading blocks are there. It marks none as used. An error says why there may be more.
 func (c *Cache) Match(ctx context.Context, hashes [][]byte) (int, error) {
-	keys, err := c.keysOf(hashes)
+	list, err := c.keysOf(hashes)
 	if err != nil {
 		return 0, err
 	}
-	found := c.lookUp(ctx, keys)
+	defer list.recycle()
+	found := c.lookUp(ctx, list.keys)
 	defer found.recycle()
 	count, err := found.leading(func(int) bool { return true })
-	c.reporter.countLater(request.BlockCounts{Misses: uint64(len(keys) - count)})
+	c.reporter.countLater(request.BlockCounts{Misses: uint64(len(hashes) - count)})
 	return count, err
 }
 
 // Contains reports for each block whether it is there, for a server that can use blocks after a gap. It marks none as used. An
 // error says why some that it reports as missing may be there.
 func (c *Cache) Contains(ctx context.Context, hashes [][]byte) ([]bool, error) {
-	keys, err := c.keysOf(hashes)
+	list, err := c.keysOf(hashes)
 	if err != nil {
 		return nil, err
 	}
-	present := make([]bool, len(keys))
-	found := c.lookUpEach(ctx, keys)
+	defer list.recycle()
+	present := make([]bool, len(hashes))
+	found := c.lookUpEach(ctx, list.keys)
 	defer found.recycle()
-	misses := len(keys)
+	misses := len(hashes)
 	for i := range found.all {
 		if found.all[i].Err == nil {
 			present[found.indexes[i]] = true
@@ -149,11 +151,12 @@ func (c *Cache) newChain(after [][]byte, blocks []Block) (*chain, error) {
 			return nil, invalid("block %d has no bytes", i)
 		}
 	}
-	keys, err := c.keysOf(hashes)
+	// These keys are not recycled, since a near copy may be made long after the call.
+	list, err := c.keysOf(hashes)
 	if err != nil {
 		return nil, err
 	}
-	ch.earlier, ch.keys = keys[:len(after)], keys[len(after):]
+	ch.earlier, ch.keys = list.keys[:len(after)], list.keys[len(after):]
 	return ch, nil
 }
 

@@ -4,8 +4,11 @@ import (
 	"encoding/hex"
 	"fmt"
 	"net/url"
+	"slices"
 	"strings"
+	"sync"
 
+	"github.com/remotedram/remotedram/internal/base/memory"
 	"github.com/remotedram/remotedram/internal/base/parse"
 )
 
@@ -50,8 +53,20 @@ func invalid(format string, args ...any) error {
 	return fmt.Errorf("%w: %s", parse.ErrInvalid, fmt.Sprintf(format, args...))
 }
 
-// keysOf returns the keys of some blocks.
-func (c *Cache) keysOf(hashes [][]byte) ([]string, error) {
+// keyList is the keys of some blocks, in memory that is used again. A match takes about 200 ns for each key, and allocating the keys
+// would add half as much.
+type keyList struct {
+	// keys point into text, so they are valid only until recycle.
+	keys []string
+	text []byte
+}
+
+var keyLists = sync.Pool{New: func() any { return new(keyList) }}
+
+func (l *keyList) recycle() { keyLists.Put(l) }
+
+// keysOf returns the keys of some blocks. A caller that recycles them must copy any that it keeps.
+func (c *Cache) keysOf(hashes [][]byte) (*keyList, error) {
 	if len(hashes) > MaxBlocks {
 		return nil, invalid("a prompt of %d blocks; the limit is %d", len(hashes), MaxBlocks)
 	}
@@ -62,16 +77,13 @@ func (c *Cache) keysOf(hashes [][]byte) ([]string, error) {
 		}
 		total += len(c.namespace) + hex.EncodedLen(len(hash))
 	}
-	// All keys share one allocation, since a match takes only about 100 ns for each.
-	var all strings.Builder
-	all.Grow(total)
-	var digits [2 * MaxHashSize]byte
-	keys := make([]string, len(hashes))
-	for i, hash := range hashes {
-		start := all.Len()
-		all.WriteString(c.namespace)
-		all.Write(hex.AppendEncode(digits[:0], hash))
-		keys[i] = all.String()[start:]
+	l := keyLists.Get().(*keyList)
+	l.keys, l.text = l.keys[:0], slices.Grow(l.text[:0], total)
+	for _, hash := range hashes {
+		start := len(l.text)
+		l.text = append(l.text, c.namespace...)
+		l.text = hex.AppendEncode(l.text, hash)
+		l.keys = append(l.keys, memory.StringOf(l.text[start:]))
 	}
-	return keys, nil
+	return l, nil
 }

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/remotedram/remotedram/internal/compound"
+	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -16,11 +16,11 @@ type lookup struct {
 	// m is the map that the stats were routed by. It is nil only if stats is empty.
 	m *clustermap.Map
 	// stats has the results of the leading keys that a node has answered for. Each error is nil or [kvstore.ErrNotFound].
-	stats []compound.Read
+	stats []client.Presence
 	// err says why there is no answer for the next key.
 	err error
 	// all has stats, and then the results of the other keys that were asked for.
-	all []compound.Read
+	all []client.Presence
 	// indexes has, after [Cache.lookUpEach], the place that each key of all had among the caller's.
 	indexes []int
 }
@@ -67,11 +67,8 @@ func (c *Cache) stat(ctx context.Context, choose func(*lookup) []string) *lookup
 	}
 	keys := choose(l)
 	l.all = slices.Grow(l.all, len(keys))[:len(keys)]
-	for i := range l.all {
-		l.all[i].Key, l.all[i].InfoOnly = keys[i], true
-	}
 	l.stats = l.all
-	_ = c.stored.Read(bounded, l.all) // each stat has its own error
+	c.nodes.Find(bounded, keys, l.all)
 	for i := range l.all {
 		if err := l.all[i].Err; err != nil && !errors.Is(err, kvstore.ErrNotFound) {
 			c.outages.note(ctx, primaryOf(l.m, keys[i]), keys[i], err)
@@ -82,16 +79,15 @@ func (c *Cache) stat(ctx context.Context, choose func(*lookup) []string) *lookup
 	return l
 }
 
-// recycle returns the lookup to its pool, without any pointer to a key.
+// recycle returns the lookup to its pool.
 func (l *lookup) recycle() {
-	clear(l.all)
 	*l = lookup{all: l.all[:0]}
 	lookups.Put(l)
 }
 
 // has reports whether block i is there, with that size.
 func (l *lookup) has(i int, size int64) bool {
-	return l.stats[i].Err == nil && l.stats[i].Info.Size == size
+	return l.stats[i].Err == nil && l.stats[i].Size == size
 }
 
 // leading returns how many leading blocks are there and suit the caller. If a failure has ended them, it returns that too.

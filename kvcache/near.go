@@ -38,6 +38,8 @@ const (
 // another host for the second time.
 type nearCopies struct {
 	*access
+	// sharesMemory is [client.Nodes.SharesMemory]. A test, whose nodes are all on one host, replaces it.
+	sharesMemory func(context.Context, clustermap.NodeID) (bool, error)
 	// queue has the blocks that wait to be copied. One goroutine empties it.
 	queue chan nearCopy
 
@@ -60,7 +62,7 @@ type nearCopy struct {
 }
 
 func newNearCopies(a *access) *nearCopies {
-	n := &nearCopies{access: a, queue: make(chan nearCopy, maxQueued)}
+	n := &nearCopies{access: a, sharesMemory: a.nodes.SharesMemory, queue: make(chan nearCopy, maxQueued)}
 	go n.makeCopies()
 	return n
 }
@@ -79,7 +81,7 @@ func (n *nearCopies) localNodes(ctx context.Context, m *clustermap.Map) []cluste
 	local = nil
 	var room int
 	for _, member := range m.UpMembers() {
-		if shares, _ := n.nodes.SharesMemory(bounded, member.ID); shares {
+		if shares, _ := n.sharesMemory(bounded, member.ID); shares {
 			local = append(local, member.ID)
 			room += int(member.Capacity / nearDivisor)
 		}
@@ -101,7 +103,7 @@ func (n *nearCopies) read(ctx context.Context, ch *chain, found *lookup, isRead 
 	var reads []compound.Read
 	var indexes []int
 	for i := range isRead {
-		key, generation := ch.keys[i], found.stats[i].Info.Generation
+		key, generation := ch.keys[i], found.stats[i].Generation
 		switch replicas := replicasOf(m, key); {
 		case len(replicas) == 0 || isLocal(replicas[0]):
 			continue
@@ -124,7 +126,7 @@ func (n *nearCopies) read(ctx context.Context, ch *chain, found *lookup, isRead 
 		r := &reads[at]
 		isRead[i] = r.Err == nil && r.Info.Size == ch.sizes[i]
 		if !isRead[i] && r.Key != ch.keys[i] {
-			n.copyIfHot(nearCopy{from: ch.keys[i], to: r.Key, generation: found.stats[i].Info.Generation, size: ch.sizes[i]})
+			n.copyIfHot(nearCopy{from: ch.keys[i], to: r.Key, generation: found.stats[i].Generation, size: ch.sizes[i]})
 		}
 	}
 }

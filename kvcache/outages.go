@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -42,7 +43,7 @@ func (o *outages) note(ctx context.Context, id clustermap.NodeID, key string, er
 	defer o.mu.Unlock()
 	if o.failed[id] == nil {
 		o.failed[id] = fmt.Errorf("%w: a block's node has failed lately: %s", kvstore.ErrUnavailable, err.Error())
-		go o.probe(id, key)
+		go o.probe(id, strings.Clone(key))
 	}
 }
 

@@ -68,15 +68,20 @@ func ourCache(b *testing.B) cache {
 	}
 }
 
-// valkeyCache may use as much memory as the node, on top of what it uses when it is empty.
-func valkeyCache(b *testing.B) cache {
-	c := valkeyClient{unix: true, pipelined: true}.dial(b, site{}, startValkey(b, site{}, "--maxmemory-policy", "allkeys-lfu"))
+// boundedValkey starts a Valkey that evicts by a policy. It may use so much memory on top of what it uses when it is empty.
+func boundedValkey(b *testing.B, policy string, memory int) valkey.Client {
+	c := valkeyClient{unix: true, pipelined: true}.dial(b, site{}, startValkey(b, site{}, "--maxmemory-policy", policy))
 	info, err := c.Do(b.Context(), c.B().Info().Section("memory").Build()).ToString()
 	must(b, err)
 	_, after, _ := strings.Cut(info, "used_memory:")
 	empty, err := strconv.Atoi(strings.Fields(after)[0])
 	must(b, err)
-	must(b, c.Do(b.Context(), c.B().ConfigSet().ParameterValue().ParameterValue("maxmemory", strconv.Itoa(empty+cacheMemory)).Build()).Error())
+	must(b, c.Do(b.Context(), c.B().ConfigSet().ParameterValue().ParameterValue("maxmemory", strconv.Itoa(empty+memory)).Build()).Error())
+	return c
+}
+
+func valkeyCache(b *testing.B) cache {
+	c := boundedValkey(b, "allkeys-lfu", cacheMemory)
 	return func(keys []string, values [][]byte) int {
 		got, err := c.Do(b.Context(), c.B().Mget().Key(keys...).Build()).ToArray()
 		must(b, err)

@@ -1,6 +1,7 @@
 """The contestants that are in Python. Each line of input asks for a round, or for a check of every byte."""
 
 import ctypes
+import hashlib
 import importlib
 import multiprocessing
 import random
@@ -255,6 +256,52 @@ def weights_in_memory(state: dict[str, Any]) -> PublishAndLoad:
     return lambda: copy(kept, state), lambda: copy(state, kept)
 
 
+def blocks(address: str, size: int, count: str, operation: str, transport: str) -> Contestant:
+    """Loads or matches a prompt of so many blocks, in a node by a transport, or in Valkey by "valkey" or "valkey-pipeline"."""
+    hashes = [hashlib.sha256(struct.pack("<Q", number)).digest() for number in range(int(count))]
+    values = np.random.default_rng(0).integers(0, 256, (len(hashes), size), "uint8")
+    target = np.ones_like(values)
+    if transport.startswith("valkey"):
+        load, match = blocks_in_valkey(address, hashes, values, target, pipelined=transport.endswith("pipeline"))
+    else:
+        cache = remotedram.kvcache.BlockCache(remotedram.Client(address, transport=transport), "kv/", timeout=60)
+        cache.store(hashes, values)
+        rows = list(target)
+        load, match = lambda: cache.load(hashes, rows), lambda: cache.match(hashes)
+    call = {"load": load, "match": match}[operation]
+
+    def checked() -> None:
+        if call() != len(hashes):
+            raise ValueError("some blocks are missing")
+
+    def verify() -> bool:
+        target.fill(0)
+        return load() == len(hashes) and np.array_equal(target, values)
+
+    return Contestant(once(checked), once(checked), verify, len(hashes))
+
+
+Count = Callable[[], int]
+
+
+def blocks_in_valkey(address: str, hashes: list[bytes], values: Any, target: Any, *, pipelined: bool) -> tuple[Count, Count]:
+    """A load copies each reply into its buffer, since the client cannot read into one. It gets one block at a time, or all at once."""
+    # valkey-py is a fork of redis-py, and conda-forge has only the latter. Both are faster with hiredis and with long reads.
+    importlib.import_module("hiredis")
+    client = importlib.import_module("redis").from_url(address, socket_read_size=1 << 20)
+    for key, value in zip(hashes, values, strict=True):
+        client.set(key, value.data)
+    rows = [row.data for row in target]
+
+    def load() -> int:
+        for row, value in zip(rows, client.mget(hashes) if pipelined else map(client.get, hashes), strict=True):
+            row[:] = value
+        return len(rows)
+
+    # One EXISTS only counts the keys, which is less than a match must do.
+    return load, lambda: int(client.exists(*hashes))
+
+
 def run(calls: Calls, seconds: float, keys_per_call: int) -> None:
     end, parts = clock() + seconds * 1e9, []
     while clock() < end:
@@ -265,7 +312,8 @@ def run(calls: Calls, seconds: float, keys_per_call: int) -> None:
 
 
 def main(kind: str, place: str, size: str, *more: str) -> None:
-    kinds: dict[str, Callable[..., Contestant]] = {one.__name__: one for one in (client, samples, tensorstore, zarr, checkpoint, weights)}
+    makers = client, samples, tensorstore, zarr, checkpoint, weights, blocks
+    kinds: dict[str, Callable[..., Contestant]] = {one.__name__: one for one in makers}
     contestant = kinds[kind](place, int(size), *more)
     print("ready", flush=True)
     for op, *seconds in map(str.split, sys.stdin):

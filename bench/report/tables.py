@@ -222,6 +222,22 @@ def hits(rows: list[Row]) -> Table:
     return Table(header, [line(row) for row in of(rows, "Hits/")], labels=3)
 
 
+def traces(rows: list[Row]) -> Table:
+    names = ("one node", "three nodes", "LRU", "allkeys-lru", "allkeys-lfu", "usable")
+    lines = [[row.leaf.replace("MiB", " MiB"), *(f"{row.values[name]:.2%}" for name in names)] for row in of(rows, "Traces/")]
+    header = ["Memory", "One node", "Three nodes", "Exact LRU", "Valkey, `allkeys-lru`", "Valkey, `allkeys-lfu`", "Usable blocks"]
+    return Table(header, lines)
+
+
+def blocks(rows: list[Row]) -> Table:
+    lines = [
+        [f"{row.op.capitalize()} {row.batch:,} blocks", name, time_text(figure.p50)]
+        for row in of(rows, "Blocks/")
+        for name, figure in row.figures.items()
+    ]
+    return Table(["Call", "Contestant", "p50"], lines, labels=2)
+
+
 # Each function's table goes between the page's markers of the same name.
 WRITERS = (
     stores,
@@ -244,5 +260,7 @@ WRITERS = (
     weights,
     collectives,
     hits,
+    traces,
+    blocks,
 )
 ALL: dict[str, Callable[[list[Row]], Table]] = {write.__name__.replace("_", " "): write for write in WRITERS}

@@ -107,6 +107,28 @@ def compound_values(rows: list[Row]) -> Iterator[Line]:
         yield at_least(workload, "remotedram ÷ safetensors in `/dev/shm`", row.ratio("remotedram", "safetensors"), 2)
 
 
+def kv_caches(rows: list[Row]) -> Iterator[Line]:
+    for row in of(rows, "Traces/"):
+        workload, values = f"Conversation trace in {row.leaf.replace('MiB', ' MiB')}", row.values
+        ours, valkey = min(values["one node"], values["three nodes"]), max(values["allkeys-lru"], values["allkeys-lfu"])
+        goal = f"at least exact LRU's {values['LRU']:.2%}, and above Valkey's {valkey:.2%}"
+        yield [
+            workload,
+            "Prefix hit rate, the lower of one node and three",
+            f"{ours:.2%}",
+            goal,
+            verdict(ours >= values["LRU"] and ours > valkey),
+        ]
+        yield [workload, "Resident blocks that are usable", f"{values['usable']:.2%}", "at least 98%", verdict(values["usable"] >= 0.98)]
+    for row in of(rows, "Blocks/load"):
+        workload = f"Load {row.batch} blocks of 1 MiB in Python"
+        yield at_least(workload, "`shm` ÷ Valkey on any socket", row.ratio("shm", row.fastest("Valkey", unix=True)), 4)
+        yield at_least(workload, "`tcp` ÷ Valkey", row.ratio("tcp", row.fastest("Valkey")), 1.5)
+    for row in of(rows, "Blocks/match"):
+        yield at_most(f"Match {row.batch:,} hashes in Python", "Time ÷ that of as many stats in Go", row.ratio("Go StatBatch", "shm"), 1.5)
+
+
 def table(rows: list[Row]) -> Table:
-    lines = [line for group in (over_tcp, on_one_host, replicas, memory, scale, arrays, compound_values) for line in group(rows)]
+    groups = over_tcp, on_one_host, replicas, memory, scale, arrays, compound_values, kv_caches
+    lines = [line for group in groups for line in group(rows)]
     return Table(["Workload", "Quantity", "Measured", "Target", "Result"], lines, labels=2)

@@ -123,12 +123,12 @@ def test_caches_do_not_mix(start):
         assert first.lookup(keys_of("abc", **difference)) == []
 
 
-def test_a_prompt_takes_one_lookup_for_each_rank(start, monkeypatch):
+def test_a_prompt_takes_one_lookup_for_all_ranks(start, monkeypatch):
     adapter = start()
     assert adapter.store(keys_of("abc", ranks=(0, 1)))
     matches = record_calls(monkeypatch, "contains")
     assert len(adapter.lookup(keys_of("abcdefgh", ranks=(0, 1)))) == 6
-    assert [hashes for _, hashes in matches] == [keys_of("abcdefgh", ranks=[rank]) for rank in (0, 1)]
+    assert [hashes for _, hashes in matches] == [keys_of("abcdefgh", ranks=(0, 1))]
 
 
 def test_transfers_name_the_earlier_chunks(start, monkeypatch):
@@ -189,7 +189,7 @@ def test_a_killed_node_is_a_miss(start, monkeypatch):
 def test_an_exception_does_not_reach_lmcache(start, monkeypatch):
     keys = keys_of("abc")
     adapter = start()
-    break_calls(monkeypatch, "match", "load", "store")
+    break_calls(monkeypatch, "contains", "load", "store")
     assert (adapter.lookup(keys), adapter.load(keys), adapter.store(keys)) == ([], [], False)
 
 

@@ -313,7 +313,7 @@ def test_an_exception_does_not_reach_the_scheduler(start, monkeypatch):
     break_calls(monkeypatch, "load", "store")
     assert engine.hits(keys_of("abc")) == 0
     assert not engine.store(keys_of("xyz"))
-    break_calls(monkeypatch, "match")
+    break_calls(monkeypatch, "contains")
     assert engine.hits(keys_of("abc")) == 0
 
 

@@ -19,3 +19,6 @@ func ElementsOf[T any](b []byte) []T {
 
 // Address returns where b starts in this process.
 func Address(b []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(b))) }
+
+// StringOf returns the memory of b as a string. b must not change while the string is in use.
+func StringOf(b []byte) string { return unsafe.String(unsafe.SliceData(b), len(b)) }
