@@ -34,6 +34,7 @@ ONLY_NEWEST = $(call python_tests,fsspec_users kvcache_transformers)
 ON_BOTH = $(filter-out $(ONLY_OLDEST) $(ONLY_NEWEST),$(sort $(wildcard $(call python_tests,*))))
 
 VALKEY = $(CACHE)/valkey-9.1
+VALKEY_CLIENT = $(CACHE)/redis-py
 MPI = $(CACHE)/openmpi-5
 BENCH_PATH = $(PYTHON_ENV)/bin:$(VALKEY)/bin:$(CACHE)/memcached/usr/bin:$(CACHE)/strace/bin:$(PATH)
 GO_BENCH = PATH="$(BENCH_PATH)" RDRAM_TEST_RDRAM="$(CURDIR)/bin/rdram" \
@@ -185,10 +186,12 @@ bench: build installed-wheel
 	OMPI_CC=cc $(MPI)/bin/mpicc -O2 -o bin/mpi-rank bench/compare/mpi/rank.c
 	go test $(GO_FLAGS) -c -o bin/rank ./collective
 	@tools/conda-env $(VALKEY) valkey-server=9.1
+	@tools/conda-env $(VALKEY_CLIENT) python=3.11 redis-py hiredis
 	@tools/debian-unpack $(CACHE)/memcached memcached
 	@tools/debian iproute2
 	$(if $(value BENCH),,rm -f bin/bench.jsonl)
-	PYTHONPATH="$(CURDIR)/bin/python" PYTHONDONTWRITEBYTECODE=1 RDRAM_BENCH_ROWS="$(CURDIR)/bin/bench.jsonl" \
+	PYTHONPATH="$(CURDIR)/bin/python:$(VALKEY_CLIENT)/lib/python3.11/site-packages" \
+	  PYTHONDONTWRITEBYTECODE=1 RDRAM_BENCH_ROWS="$(CURDIR)/bin/bench.jsonl" \
 	  RDRAM_TEST_MPIRUN=$(MPI)/bin/mpirun RDRAM_TEST_MPI_RANK="$(CURDIR)/bin/mpi-rank" RDRAM_TEST_RANK="$(CURDIR)/bin/rank" $(GO_BENCH) ./bench/compare $(BENCH_FLAGS)
 ifneq ($(if $(value BENCH),$(TABLES),all),)
 	@tools/conda-env $(CACHE)/plots matplotlib-base

@@ -57,7 +57,9 @@ def test_pip_install(origin, checkout, source, tmp_path):
         assert "Version: 0.0.1\n" in run(python, "-m", "pip", "show", "remotedram", cwd=tmp_path)
 
 
-@pytest.mark.parametrize("page", ["python.md", "tensorstore.md", "tensors.md", "fsspec.md", "collectives.md", "versions.md", "weights.md"])
+@pytest.mark.parametrize(
+    "page", ["python.md", "tensorstore.md", "tensors.md", "fsspec.md", "collectives.md", "versions.md", "weights.md", "kvcache.md"]
+)
 def test_the_manuals_python(page, checkout, address, tmp_path):
     script = "".join(blocks(checkout / "docs" / page, "python")).replace("node1:7400", address)
     run(sys.executable, "-c", script, cwd=tmp_path, PYTHONPATH=os.environ["PYTHONPATH"])
