@@ -63,10 +63,16 @@ func (c *storedKeys) copiersFor(batch []compound.Read) int {
 	return min(bytes/bytesPerCopier, maxCopiers, runtime.GOMAXPROCS(0), len(batch))
 }
 
-// usesSharedMemory reports whether some node's session is on the path shm.
+// sharesMemory reports whether a connection has a session on the path shm.
+func sharesMemory(conn *nodeconn.Conn) bool {
+	path, live := conn.Path()
+	return live && path.Name == "shm"
+}
+
+// usesSharedMemory reports whether that is so of any node.
 func (r *routes) usesSharedMemory() bool {
 	for _, conn := range r.nodes {
-		if path, live := conn.Path(); live && path.Name == "shm" {
+		if sharesMemory(conn) {
 			return true
 		}
 	}
@@ -147,22 +153,27 @@ func (g *readGroup) tryAnyReplica(ctx context.Context, r *routes) {
 	}
 }
 
-// chooseReplica returns the connection to one of a partition's replicas that are up, or nil. It prefers those on this host.
+// chooseReplica returns the connection to one of a partition's replicas that are up, or nil. It prefers those that the client shares
+// memory with, and then others on this host, such as in another container.
 func (r *routes) chooseReplica(partition, choice int) *nodeconn.Conn {
-	var up, near []*nodeconn.Conn
+	var shared, near, remote []*nodeconn.Conn
 	for _, id := range r.m.Partitions[partition].Replicas {
-		if conn := r.nodes[id]; conn != nil && r.m.Member(id).Host == host.ID() {
+		switch conn := r.nodes[id]; {
+		case conn == nil:
+		case sharesMemory(conn):
+			shared = append(shared, conn)
+		case r.m.Member(id).Host == host.ID():
 			near = append(near, conn)
-		} else if conn != nil {
-			up = append(up, conn)
+		default:
+			remote = append(remote, conn)
 		}
 	}
-	if len(near) > 0 {
-		up = near
-	} else if len(up) == 0 {
-		return nil
+	for _, conns := range [][]*nodeconn.Conn{shared, near, remote} {
+		if len(conns) > 0 {
+			return conns[choice%len(conns)]
+		}
 	}
-	return up[choice%len(up)]
+	return nil
 }
 
 func (c *storedKeys) Write(ctx context.Context, batch []compound.Write) (first error) {

@@ -22,7 +22,7 @@ import (
 )
 
 const (
-	// A node ranks one block for each bytesPerRank of its memory, and at least minRanks. A rank takes about 250 bytes.
+	// A node ranks one block for each bytesPerRank of its memory, and at least minRanks. A rank takes about 300 bytes.
 	bytesPerRank, minRanks = 8 << 10, 1 << 16
 	// maxAhead is how far a use may lie in the future. A later one is ignored, since it would keep its block for that long.
 	maxAhead = time.Hour

@@ -95,6 +95,8 @@ func (c *Context) LockedBytes() uint64 { return uint64(c.locked.Load()) }
 func KnowsSetting(name string) bool { return strings.Contains(printedSettings(), "UCX_"+name+"=") }
 
 var printedSettings = sync.OnceValue(func() string {
+	// UCX loads its modules when it first reads its settings, and a child that was forked halfway could not finish that.
+	defer fork.Delay()()
 	var config *C.ucp_config_t
 	if C.ucp_config_read(nil, nil, &config) != C.UCS_OK {
 		return "" // NewContext reports this error.
