@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -22,6 +23,15 @@ type Nodes struct {
 
 // Nodes returns the client's [Nodes].
 func (c *Client) Nodes() Nodes { return Nodes{&c.router, c.dialer} }
+
+// Map returns the client's cluster map. It fails at once if the cluster has not formed.
+func (n Nodes) Map() (*clustermap.Map, error) {
+	if m := n.router.current.Load().m; m != nil {
+		return m, nil
+	}
+	n.router.refresh()
+	return nil, errForming
+}
 
 // Presence is what [Nodes.Find] has found of one key.
 type Presence struct {
@@ -57,15 +67,24 @@ func (n Nodes) Find(ctx context.Context, keys []string, found []Presence) {
 
 const errNodeDown = request.RetryError("the node is down")
 
-// Call sends one node some requests, and returns the first error. It makes one try.
-func (n Nodes) Call(ctx context.Context, id clustermap.NodeID, requests []request.Request) error {
+// Call sends one node some requests, and returns the first error. It makes one try, and asks for a new map if that fails.
+func (n Nodes) Call(ctx context.Context, id clustermap.NodeID, requests []request.Request) (failure error) {
+	defer func() {
+		if failure != nil {
+			n.router.refresh()
+		}
+	}()
 	conn := n.router.current.Load().nodes[id]
 	if conn == nil {
 		return errNodeDown
 	}
 	return onNode(ctx, conn, func(s *nodeconn.Session) error {
-		_, _, err := s.Call(ctx, requests, func(int, request.Reply) error { return nil })
-		return err
+		var refusal error
+		_, _, err := s.Call(ctx, requests, func(_ int, reply request.Reply) error {
+			refusal = cmp.Or(refusal, reply.Err)
+			return nil
+		})
+		return cmp.Or(err, refusal)
 	})
 }
 

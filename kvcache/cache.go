@@ -15,9 +15,6 @@ import (
 // DefaultTimeout is [Options.Timeout] if that is 0.
 const DefaultTimeout = time.Second
 
-// slowestByte is how much longer an exchange may take for each byte that it moves: 20 MB/s.
-const slowestByte = 50 * time.Nanosecond
-
 // Options are the settings of a [Cache].
 type Options struct {
 	Namespace
@@ -74,7 +71,7 @@ func New(c *client.Client, prefix string, options Options) (*Cache, error) {
 	cache.outages = outages{access: &cache.access, failed: map[clustermap.NodeID]error{}}
 	cache.reporter = reporter{access: &cache.access, outages: &cache.outages}
 	if options.Near {
-		cache.near = newNearCopies(&cache.access)
+		cache.near = newNearCopies(&cache.outages)
 	}
 	cache.forget = cache.stored.BeforeClose(cache.reporter.flush)
 	return cache, nil
@@ -124,11 +121,6 @@ func (c *Cache) Contains(ctx context.Context, hashes [][]byte) ([]bool, error) {
 	}
 	c.reporter.countLater(request.BlockCounts{Misses: uint64(misses)})
 	return present, found.err
-}
-
-// exchange returns the context of one exchange with the nodes, which moves so many bytes.
-func (a *access) exchange(ctx context.Context, bytes int64) (context.Context, context.CancelFunc) {
-	return context.WithTimeout(a.nodes.WithoutFailover(ctx), a.timeout+time.Duration(bytes)*slowestByte)
 }
 
 // chain is the checked arguments of a load or a store.

@@ -24,6 +24,7 @@
 //	load.go       Load
 //	store.go      Store
 //	report.go     telling the nodes which blocks are in use
+//	exchange.go   how long a call waits
 //	outages.go    the nodes that calls do not wait for
 //	near.go       copies on the reader's host
 package kvcache

@@ -5,11 +5,13 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/cli/replay"
+	"github.com/remotedram/remotedram/internal/protocol/block"
 	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/kvcache"
 	"github.com/remotedram/remotedram/kvstore"
@@ -135,12 +137,15 @@ func TestAPromptThatDoesNotFitKeepsItsStart(t *testing.T) {
 func TestTheLaterPartOfAPromptKeepsTheEarlierInUse(t *testing.T) {
 	_, _, cache := startSmallCache(t, server.Config{})
 	p := newPrompt("p", 40)
+	// The others would evict the prompt's start several times over.
 	for start := range p {
+		newPrompt(fmt.Sprint("between", start), 20).store(t, cache, blockSize)
 		count, err := cache.Store(t.Context(), p[:start], p[start:start+1].blocks(blockSize, 1))
 		if count != 1 || err != nil {
 			t.Fatalf("block %d: stored %d: %v", start, count, err)
 		}
 	}
+	p.wantMatch(t, cache, len(p))
 	for round := range 30 {
 		newPrompt(fmt.Sprint("other", round), 20).store(t, cache, blockSize)
 		count, err := cache.Load(t.Context(), p[:39], p[39:].emptyBlocks(blockSize, 1))
@@ -149,6 +154,47 @@ func TestTheLaterPartOfAPromptKeepsTheEarlierInUse(t *testing.T) {
 		}
 	}
 	p.wantLoad(t, cache, blockSize, 1, len(p))
+}
+
+func TestBlocksAfterAGapGoBeforeOlderOnes(t *testing.T) {
+	_, c, cache := startSmallCache(t, server.Config{})
+	whole, broken := newPrompt("whole", 100), newPrompt("broken", 101)
+	whole.store(t, cache, blockSize)
+	count, err := cache.Store(t.Context(), broken[:1], broken[1:].blocks(blockSize, 1))
+	if count != 100 || err != nil {
+		t.Fatalf("stored %d blocks: %v", count, err)
+	}
+	stat := func(key string) block.Rank {
+		info, err := c.Stat(t.Context(), key)
+		must(t, err)
+		rank, _ := block.ParseMeta(info.Meta)
+		return rank
+	}
+	if older, orphan := stat(whole.key(cache, 50)), stat(broken.key(cache, 50)); !orphan.GoesBefore(older, time.Now().Add(time.Hour)) {
+		t.Errorf("the ranks are %+v and %+v", older, orphan)
+	}
+}
+
+func TestRanksOutlastAFailover(t *testing.T) {
+	cluster := testutil.Shm.ServeCluster(t, 3, "--memory=8MiB", "--partitions=32", "--replicas=3")
+	makeCache(t, cluster.Nodes[0].Addr, 0)
+	cache := open(t, testutil.Shm.Dial(t, cluster.Addr()), patient)
+	used, idle := newPrompt("used", 150), newPrompt("idle", 150)
+	used.store(t, cache, blockSize)
+	idle.store(t, cache, blockSize)
+	used.wantLoad(t, cache, blockSize, 1, len(used))
+	cluster.Nodes[2].Kill()
+	// The stores fail until the cluster has failed over.
+	for i := range 26 {
+		testutil.Await(t, "a store", func() bool {
+			count, _ := cache.Store(t.Context(), nil, newPrompt(fmt.Sprint("other", i), 10).blocks(blockSize, 1))
+			return count == 10
+		})
+	}
+	if count, _ := cache.Match(t.Context(), idle); count == len(idle) {
+		t.Error("nothing was evicted")
+	}
+	used.wantMatch(t, cache, len(used))
 }
 
 func TestAPromptsEndIsSpilledFirst(t *testing.T) {

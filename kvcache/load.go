@@ -24,7 +24,7 @@ func (c *Cache) Load(ctx context.Context, after [][]byte, blocks []Block) (int, 
 	found := c.lookUp(ctx, ch.keys)
 	defer found.recycle()
 	count, err := found.leadingOf(ch)
-	if loaded, failure := c.transfer(ctx, ch, found, count); loaded < count {
+	if loaded, failure := c.read(ctx, ch, found, count); loaded < count {
 		count, err = loaded, failure
 	}
 	c.reporter.countLater(request.BlockCounts{Hits: uint64(count), Misses: uint64(len(blocks) - count), LoadedBytes: uint64(ch.bytesOf(count))})
@@ -35,9 +35,9 @@ func (c *Cache) Load(ctx context.Context, after [][]byte, blocks []Block) (int, 
 	return count, err
 }
 
-// transfer reads the first count blocks, which a lookup has found. It returns how many leading ones it has read, and any failure
+// read fills the buffers of the first count blocks, which a lookup has found. It returns how many leading ones it has read, and any failure
 // that has ended those.
-func (c *Cache) transfer(ctx context.Context, ch *chain, found *lookup, count int) (int, error) {
+func (c *Cache) read(ctx context.Context, ch *chain, found *lookup, count int) (int, error) {
 	if count == 0 {
 		return 0, nil
 	}
@@ -53,15 +53,17 @@ func (c *Cache) transfer(ctx context.Context, ch *chain, found *lookup, count in
 			reads, indexes = append(reads, readOf(ch.keys[i], ch.blocks[i])), append(indexes, i)
 		}
 	}
-	bounded, cancel := c.exchange(ctx, ch.bytesOf(count))
-	defer cancel()
-	_ = c.stored.Read(bounded, reads) // each read has its own error
+	silence := c.outages.watch(ctx, transfer{found.m, ch.keys[:count], primaryOnly, ch.bytesOf(count)}, func(ctx context.Context) {
+		_ = c.stored.Read(ctx, reads) // each read has its own error
+	})
 	for n, i := range indexes {
 		switch r := &reads[n]; {
 		case errors.Is(r.Err, kvstore.ErrNotFound), errors.Is(r.Err, kvstore.ErrOutOfRange), r.Err == nil && r.Info.Size != ch.sizes[i]:
 			return i, nil // the block has been evicted or replaced since the lookup
+		case r.Err != nil && silence != nil:
+			return i, silence
 		case r.Err != nil:
-			c.outages.note(ctx, primaryOf(found.m, r.Key), r.Key, r.Err)
+			_ = c.outages.note(ctx, primaryOf(found.m, r.Key), r.Key, r.Err)
 			return i, r.Err
 		}
 	}

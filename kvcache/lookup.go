@@ -59,21 +59,22 @@ func (c *Cache) stat(ctx context.Context, choose func(*lookup) []string) *lookup
 		l.err = kvstore.ErrClosed
 		return l
 	}
-	bounded, cancel := c.exchange(ctx, 0)
-	defer cancel()
-	l.m, l.err = c.stored.Map(bounded)
+	l.m, l.err = c.nodes.Map()
 	if l.err != nil {
 		return l
 	}
 	keys := choose(l)
 	l.all = slices.Grow(l.all, len(keys))[:len(keys)]
 	l.stats = l.all
+	bounded, cancel := c.exchange(ctx, len(keys))
+	defer cancel()
 	c.nodes.Find(bounded, keys, l.all)
 	for i := range l.all {
 		if err := l.all[i].Err; err != nil && !errors.Is(err, kvstore.ErrNotFound) {
-			c.outages.note(ctx, primaryOf(l.m, keys[i]), keys[i], err)
-			l.stats, l.err = l.all[:i], err
-			break
+			_ = c.outages.note(ctx, primaryOf(l.m, keys[i]), keys[i], err)
+			if i < len(l.stats) {
+				l.stats, l.err = l.all[:i], err
+			}
 		}
 	}
 	return l
@@ -105,8 +106,10 @@ func (l *lookup) leadingOf(ch *chain) (int, error) {
 	return l.leading(func(i int) bool { return l.has(i, ch.sizes[i]) })
 }
 
-func replicasOf(m *clustermap.Map, key string) []clustermap.NodeID {
-	return m.Partitions[m.PartitionOf(key)].Replicas
+// firstReplicasOf returns up to count of a key's replicas, from the primary on.
+func firstReplicasOf(m *clustermap.Map, key string, count int) []clustermap.NodeID {
+	replicas := m.Partitions[m.PartitionOf(key)].Replicas
+	return replicas[:min(count, len(replicas))]
 }
 
 func primaryOf(m *clustermap.Map, key string) clustermap.NodeID {

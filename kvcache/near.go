@@ -26,7 +26,7 @@ import (
 const (
 	// nearTTL is how long a copy lasts. A block that is still hot then is copied again.
 	nearTTL = 5 * time.Minute
-	// A cache copies at most 1/nearDivisor of its host's memory at once, and as much again in each nearTTL.
+	// A cache copies at most 1/nearDivisor of its host's share of the room at once, and as much again in each nearTTL.
 	nearDivisor = 8
 	// recentLoads is how many blocks a cache remembers having loaded, and maxQueued how many may wait to be copied.
 	recentLoads, maxQueued = 1 << 16, 1 << 12
@@ -38,6 +38,7 @@ const (
 // another host for the second time.
 type nearCopies struct {
 	*access
+	outages *outages
 	// sharesMemory is [client.Nodes.SharesMemory]. A test, whose nodes are all on one host, replaces it.
 	sharesMemory func(context.Context, clustermap.NodeID) (bool, error)
 	// queue has the blocks that wait to be copied. One goroutine empties it.
@@ -61,8 +62,8 @@ type nearCopy struct {
 	size       int64
 }
 
-func newNearCopies(a *access) *nearCopies {
-	n := &nearCopies{access: a, sharesMemory: a.nodes.SharesMemory, queue: make(chan nearCopy, maxQueued)}
+func newNearCopies(o *outages) *nearCopies {
+	n := &nearCopies{access: o.access, outages: o, sharesMemory: o.nodes.SharesMemory, queue: make(chan nearCopy, maxQueued)}
 	go n.makeCopies()
 	return n
 }
@@ -80,10 +81,11 @@ func (n *nearCopies) localNodes(ctx context.Context, m *clustermap.Map) []cluste
 	defer cancel()
 	local = nil
 	var room int
-	for _, member := range m.UpMembers() {
+	members := m.UpMembers()
+	for _, member := range members {
 		if shares, _ := n.sharesMemory(bounded, member.ID); shares {
 			local = append(local, member.ID)
-			room += int(member.Capacity / nearDivisor)
+			room += int(min(int64(member.Capacity), m.RoomFor(n.namespace)/int64(len(members))) / nearDivisor)
 		}
 	}
 	n.mu.Lock()
@@ -97,14 +99,15 @@ func (n *nearCopies) localNodes(ctx context.Context, m *clustermap.Map) []cluste
 
 // read fills the buffers of those leading blocks that another host serves and this one has too, and sets isRead for them.
 func (n *nearCopies) read(ctx context.Context, ch *chain, found *lookup, isRead []bool) {
-	m, local := found.m, n.localNodes(ctx, found.m)
-	isLocal := func(id clustermap.NodeID) bool { return slices.Contains(local, id) }
+	m, local, unreachable := found.m, n.localNodes(ctx, found.m), n.outages.unreachable(found.m)
+	isLocal := func(id clustermap.NodeID) bool { return slices.Contains(local, id) && unreachable[id] == nil }
 	mayCopy := m.Policies.Of(n.namespace).Cache && slices.ContainsFunc(m.Partitions, func(p clustermap.Partition) bool { return isLocal(p.Primary()) })
 	var reads []compound.Read
+	var keys []string
 	var indexes []int
 	for i := range isRead {
 		key, generation := ch.keys[i], found.stats[i].Generation
-		switch replicas := replicasOf(m, key); {
+		switch replicas := firstReplicasOf(m, key, allReplicas); {
 		case len(replicas) == 0 || isLocal(replicas[0]):
 			continue
 		case slices.ContainsFunc(replicas, isLocal) && !request.IsUnreplicated(generation):
@@ -117,11 +120,10 @@ func (n *nearCopies) read(ctx context.Context, ch *chain, found *lookup, isRead 
 		default:
 			continue
 		}
-		indexes = append(indexes, i)
+		keys, indexes = append(keys, reads[len(reads)-1].Key), append(indexes, i)
 	}
-	bounded, cancel := n.exchange(ctx, ch.bytesOf(len(isRead)))
-	defer cancel()
-	_ = n.stored.Read(bounded, reads) // each read has its own error
+	// After any failure, the blocks are read from their own keys.
+	_ = n.outages.watch(ctx, transfer{m, keys, allReplicas, ch.bytesOf(len(isRead))}, func(ctx context.Context) { _ = n.stored.Read(ctx, reads) })
 	for at, i := range indexes {
 		r := &reads[at]
 		isRead[i] = r.Err == nil && r.Info.Size == ch.sizes[i]
@@ -176,7 +178,7 @@ func (n *nearCopies) makeCopies() {
 
 // makeCopy copies one block through a buffer of its size. If that fails, later loads read the block itself, and try again.
 func (n *nearCopies) makeCopy(c nearCopy, buffer []byte) {
-	ctx, cancel := n.exchange(n.alive, c.size)
+	ctx, cancel := context.WithTimeout(n.nodes.WithoutFailover(n.alive), n.timeout+time.Duration(c.size)*slowestByte)
 	defer cancel()
 	value := Block{Parts: [][]byte{buffer}, Memory: kvstore.MemoryHost}
 	read := readOf(c.from, value)

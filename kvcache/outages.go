@@ -32,19 +32,24 @@ type outages struct {
 	failed map[clustermap.NodeID]error
 }
 
-// note takes the error of a call about a key, and starts to probe the node if the error is the node's. ctx is the user's.
-func (o *outages) note(ctx context.Context, id clustermap.NodeID, key string, err error) {
-	outOfReach := errors.Is(err, kvstore.ErrUnavailable) || errors.Is(err, kvstore.ErrOutcomeUnknown) ||
-		errors.Is(err, context.DeadlineExceeded)
-	if !outOfReach || ctx.Err() != nil {
-		return
+// isOutOfReach reports whether an error says that a node does not answer, or does not serve.
+func isOutOfReach(err error) bool {
+	return errors.Is(err, kvstore.ErrUnavailable) || errors.Is(err, kvstore.ErrOutcomeUnknown) || errors.Is(err, context.DeadlineExceeded)
+}
+
+// note takes the result of a call to a node about a key. If that shows the node to be out of reach, and the end of ctx is not to
+// blame, note starts to probe the node and returns the error of its outage.
+func (o *outages) note(ctx context.Context, id clustermap.NodeID, key string, result error) error {
+	if !isOutOfReach(result) || ctx.Err() != nil {
+		return nil
 	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if o.failed[id] == nil {
-		o.failed[id] = fmt.Errorf("%w: a block's node has failed lately: %s", kvstore.ErrUnavailable, err.Error())
+		o.failed[id] = fmt.Errorf("%w: a block's node is out of reach: %s", kvstore.ErrUnavailable, result.Error())
 		go o.probe(id, strings.Clone(key))
 	}
+	return o.failed[id]
 }
 
 // probe ends a node's outage once calls need not wait for it any more, or the cache is closed.
@@ -57,19 +62,25 @@ func (o *outages) probe(id clustermap.NodeID, key string) {
 	delete(o.failed, id)
 }
 
-// isInTheWay reports whether the map has a node as up, although it does not answer or nobody serves the key that it failed for.
+// isInTheWay reports whether the map has a node as up, although it does not answer, or is the primary of a key and does not serve it.
 func (o *outages) isInTheWay(id clustermap.NodeID, key string) bool {
-	ctx, cancel := o.exchange(o.alive, 0)
-	defer cancel()
-	if m, err := o.stored.Map(ctx); err == nil && !m.Up(id) {
+	m, err := o.nodes.Map()
+	if err != nil || !m.Up(id) {
 		return false
 	}
-	// The stat comes first, since its failure has the client fetch the map.
-	err := o.stored.Read(ctx, []compound.Read{{Key: key, InfoOnly: true}})
-	if err == nil || errors.Is(err, kvstore.ErrNotFound) || errors.Is(err, kvstore.ErrDataLost) {
-		err = o.nodes.Call(ctx, id, []request.Request{&request.UseBlocks{Namespace: o.namespace}})
+	if err := o.ping(o.alive, id); isOutOfReach(err) || primaryOf(m, key) != id {
+		return isOutOfReach(err)
 	}
-	return err != nil
+	ctx, cancel := o.exchange(o.alive, 1)
+	defer cancel()
+	return isOutOfReach(o.stored.Read(ctx, []compound.Read{{Key: key, InfoOnly: true}}))
+}
+
+// ping returns nil if a node answers within the timeout, and has its lease.
+func (o *outages) ping(ctx context.Context, id clustermap.NodeID) error {
+	ctx, cancel := o.exchange(ctx, 0)
+	defer cancel()
+	return o.nodes.Call(ctx, id, []request.Request{&request.UseBlocks{Namespace: o.namespace}})
 }
 
 // unreachable returns the nodes that have failed or are down, each with the reason. It is empty in a healthy cluster.
@@ -99,8 +110,7 @@ func (o *outages) leadingReachable(m *clustermap.Map, keys []string, needed int)
 	}
 	isUnreachable := func(id clustermap.NodeID) bool { return unreachable[id] != nil }
 	for i, key := range keys {
-		replicas := replicasOf(m, key)
-		replicas = replicas[:min(needed, len(replicas))]
+		replicas := firstReplicasOf(m, key, needed)
 		if at := slices.IndexFunc(replicas, isUnreachable); at >= 0 {
 			return i, unreachable[replicas[at]]
 		}

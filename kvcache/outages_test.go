@@ -1,6 +1,7 @@
 package kvcache_test
 
 import (
+	"context"
 	"slices"
 	"testing"
 	"time"
@@ -57,11 +58,46 @@ func TestACallWaitsForNoFailover(t *testing.T) {
 	cache, p := open(t, testutil.TCP.Dial(t, node.Addr), kvcache.Options{Timeout: time.Hour}), newPrompt("p", 3)
 	p.store(t, cache, 64)
 	node.Kill()
-	count, err := cache.Match(t.Context(), p)
+	// A call that waited would go on until this context has ended.
+	ctx, cancel := context.WithTimeout(t.Context(), 9*time.Second)
+	defer cancel()
+	count, err := cache.Match(ctx, p)
+	must(t, ctx.Err())
 	testutil.WantError(t, err, kvstore.ErrUnavailable)
 	if count != 0 || !cache.HasOutage() {
 		t.Errorf("matched %d blocks", count)
 	}
+}
+
+// On shm the lookup still succeeds, since the read lease is long. The write could then take for as long as its size allows.
+func TestAWriteEndsOnceItsNodeIsSilent(t *testing.T) {
+	node := testutil.Shm.Serve(t, "--memory=16MiB", "--lease=30s")
+	cache := open(t, testutil.Shm.Dial(t, node.Addr), kvcache.Options{Timeout: 200 * time.Millisecond})
+	huge := kvcache.Block{Hash: []byte("huge"), Parts: slices.Repeat([][]byte{make([]byte, 1<<20)}, 20_000), Memory: kvstore.MemoryHost}
+	node.Freeze()
+	defer node.Resume()
+	ctx, cancel := context.WithTimeout(t.Context(), testutil.Patience/2)
+	defer cancel()
+	count, err := cache.Store(ctx, nil, []kvcache.Block{huge})
+	must(t, ctx.Err())
+	testutil.WantError(t, err, kvstore.ErrUnavailable)
+	if count != 0 || !cache.HasOutage() {
+		t.Errorf("stored %d blocks", count)
+	}
+}
+
+func TestACallWaitsForNoClusterToForm(t *testing.T) {
+	node := testutil.Shm.Serve(t, "--memory=16MiB", "--bootstrap-expect=2")
+	cache, p := open(t, testutil.Shm.Dial(t, node.Addr), kvcache.Options{Timeout: time.Hour}), newPrompt("p", 3)
+	for range 1000 {
+		_, err := cache.Store(t.Context(), nil, p.blocks(64, 1))
+		testutil.WantError(t, err, kvstore.ErrUnavailable)
+	}
+	testutil.Shm.Serve(t, "--memory=16MiB", "--bootstrap-expect=2", "--join", node.Addr)
+	testutil.Await(t, "a store", func() bool {
+		count, _ := cache.Store(t.Context(), nil, p.blocks(64, 1))
+		return count == len(p)
+	})
 }
 
 func TestOnlyOneCallWaitsForAFrozenNode(t *testing.T) {

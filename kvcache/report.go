@@ -33,14 +33,17 @@ type use struct {
 	at int64
 	// The prompt has length blocks. The first reused of them were there already.
 	length, reused int
+	// afterGap says that the call's blocks follow one that is missing, so that they may never be of use.
+	afterGap bool
 }
 
 // rankOf returns the rank that the use gives the block at a depth. It never rises with the depth.
 func (u use) rankOf(depth int) block.Rank {
 	rank := block.Rank{UsedAt: u.at, Depth: uint32(depth), Class: block.Stored}
-	if depth < u.reused {
+	switch {
+	case depth < u.reused && !u.afterGap:
 		rank.Class = block.Reused
-	} else if depth == u.length-1 {
+	case depth == u.length-1 || u.afterGap:
 		rank.Class = block.Last
 	}
 	return rank
@@ -56,15 +59,14 @@ func (r *reporter) report(ctx context.Context, m *clustermap.Map, keys []string,
 	}
 	uses, someKey := map[clustermap.NodeID][]request.BlockUse{}, map[clustermap.NodeID]string{}
 	for depth, key := range keys {
-		replicas := replicasOf(m, key)
-		for _, id := range replicas[:min(holders, len(replicas))] {
+		for _, id := range firstReplicasOf(m, key, holders) {
 			if unreachable[id] == nil {
 				uses[id], someKey[id] = append(uses[id], request.BlockUse{ID: block.IDOf(key), Rank: u.rankOf(depth)}), key
 			}
 		}
 	}
 	ids := slices.Collect(maps.Keys(uses))
-	bounded, cancel := r.exchange(ctx, 0)
+	bounded, cancel := r.exchange(ctx, len(keys))
 	defer cancel()
 	parallel.Each(len(ids), func(i int) {
 		var requests []request.Request
@@ -75,9 +77,8 @@ func (r *reporter) report(ctx context.Context, m *clustermap.Map, keys []string,
 			}
 			requests = append(requests, next)
 		}
-		if err := r.nodes.Call(bounded, ids[i], requests); err != nil {
-			r.outages.note(ctx, ids[i], someKey[ids[i]], err)
-		}
+		err := r.nodes.Call(bounded, ids[i], requests)
+		_ = r.outages.note(ctx, ids[i], someKey[ids[i]], err)
 	})
 }
 
@@ -111,16 +112,15 @@ func (r *reporter) flush() {
 	}
 	ctx, cancel := r.exchange(r.alive, 0)
 	defer cancel()
-	m, err := r.stored.Map(ctx)
+	m, err := r.nodes.Map()
 	if err != nil {
 		return
 	}
 	unreachable := r.outages.unreachable(m)
 	for _, member := range m.Members {
 		if unreachable[member.ID] == nil {
-			if err := r.nodes.Call(ctx, member.ID, []request.Request{&request.UseBlocks{Namespace: r.namespace, Counts: counts}}); err != nil {
-				r.outages.note(r.alive, member.ID, r.namespace, err)
-			}
+			err := r.nodes.Call(ctx, member.ID, []request.Request{&request.UseBlocks{Namespace: r.namespace, Counts: counts}})
+			_ = r.outages.note(r.alive, member.ID, r.namespace, err)
 			return
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 
+	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/compound"
 	"github.com/remotedram/remotedram/internal/protocol/block"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
@@ -23,14 +24,15 @@ const (
 // Store writes those of a prompt's blocks that are not there, marks all as used, and returns how many leading ones are there
 // afterwards. Of a prompt that does not fit in the cache it keeps the start. An error says why there are not more.
 //
-// after is as for [Cache.Load].
+// after is as for [Cache.Load]. If one of those blocks is missing, the others are stored all the same, for servers that have it
+// themselves, but they are evicted early.
 func (c *Cache) Store(ctx context.Context, after [][]byte, blocks []Block) (count int, _ error) {
 	ch, err := c.newChain(after, blocks)
 	if err != nil || len(blocks) == 0 {
 		return 0, err
 	}
 	s := &storing{Cache: c, chain: ch, written: make([]kvstore.Generation, len(blocks))}
-	s.use = use{at: c.nodes.Clock().UnixNano(), length: len(after) + len(blocks)}
+	s.use = use{at: c.nodes.Clock().UnixNano(), length: len(after) + len(blocks), afterGap: c.hasGap(ctx, ch.earlier)}
 	for pass, again := 0, true; pass < storePasses && again; pass++ {
 		count, again, err = s.pass(ctx)
 	}
@@ -40,6 +42,16 @@ func (c *Cache) Store(ctx context.Context, after [][]byte, blocks []Block) (coun
 	c.reporter.countLater(request.BlockCounts{StoredBytes: s.sentBytes})
 	c.reporter.flush()
 	return count, err
+}
+
+// hasGap reports whether one of some blocks is known to be missing.
+func (c *Cache) hasGap(ctx context.Context, keys []string) bool {
+	if len(keys) == 0 {
+		return false
+	}
+	found := c.lookUp(ctx, keys)
+	defer found.recycle()
+	return slices.ContainsFunc(found.stats, func(p client.Presence) bool { return p.Err != nil })
 }
 
 // storing is the state of one call of [Cache.Store].
@@ -84,7 +96,7 @@ func (s *storing) pass(ctx context.Context) (count int, again bool, _ error) {
 			count, err = stored, failure
 			break
 		}
-		// If the batch has evicted a block of its own prompt, then the cache has nothing lower left, and is full.
+		// If a block that this call has written is evicted already, then the cache had nothing lower left, and more would be in vain.
 		if present, failure := s.countPresent(ctx, end); present < end {
 			count, err = present, failure
 			again = failure == nil && s.written[present] == kvstore.Generation{}
@@ -137,9 +149,9 @@ func (s *storing) write(ctx context.Context, found *lookup, batch []int) (failed
 		}
 		bytes += s.sizes[i]
 	}
-	bounded, cancel := s.exchange(ctx, bytes)
-	defer cancel()
-	_ = s.stored.Write(bounded, writes) // each write has its own error
+	silence := s.outages.watch(ctx, transfer{found.m, keys[:reachable], allReplicas, bytes}, func(ctx context.Context) {
+		_ = s.stored.Write(ctx, writes) // each write has its own error
+	})
 	for n, w := range slices.Backward(writes) {
 		switch i := batch[n]; {
 		case w.Err == nil:
@@ -147,14 +159,11 @@ func (s *storing) write(ctx context.Context, found *lookup, batch []int) (failed
 			s.sentBytes += uint64(s.sizes[i])
 		case errors.Is(w.Err, kvstore.ErrConflict):
 			s.raced = true
+		case silence != nil:
+			failed, failure = i, silence
 		default:
 			failed, failure = i, w.Err
-		}
-	}
-	// The error does not say whether the primary or a backup has failed. The probe of the one that works ends at once.
-	if failure != nil && unreachable == nil {
-		for _, id := range replicasOf(found.m, s.keys[failed]) {
-			s.outages.note(ctx, id, s.keys[failed], failure)
+			_ = s.outages.note(ctx, primaryOf(found.m, w.Key), w.Key, w.Err)
 		}
 	}
 	return failed, failure
@@ -179,7 +188,7 @@ func (s *storing) deleteFrom(ctx context.Context, start int) {
 	if len(deletes) == 0 {
 		return
 	}
-	bounded, cancel := s.exchange(ctx, 0)
+	bounded, cancel := s.exchange(ctx, len(deletes))
 	defer cancel()
 	_ = s.stored.Write(bounded, deletes) // a block that stays is evicted in its turn
 }

@@ -9,11 +9,15 @@ import (
 
 // This file has the node's part in KV caches, which package block and replication/evict_blocks.go explain.
 
-// useBlocks raises the ranks of a client's blocks, and counts its hits and misses.
+// useBlocks raises the ranks of a client's blocks, and counts its hits and misses. A node without a lease then refuses the
+// request, by which the client knows that it cannot serve.
 func (f *frame) useBlocks(r *request.UseBlocks) error {
 	f.node.store.Blocks().Use(r.Namespace, r.Uses)
 	if m := f.node.replicator.Map(); m != nil && r.Counts != (request.BlockCounts{}) {
 		f.node.counters.Blocks.Add(m.Policies, r.Namespace, r.Counts)
+	}
+	if f.node.replicator.LeaseLeft() <= 0 {
+		return f.conclude(request.Reply{Err: request.ErrMoved})
 	}
 	return f.conclude(request.Reply{})
 }

@@ -90,9 +90,10 @@ type (
 	Summary = memtable.Summary
 	// Victim is a candidate for eviction.
 	Victim = memtable.Victim
-	// BlockOrder is the order in which the blocks of KV caches are evicted, and Block is one of those.
+	// BlockOrder is the order in which the blocks of KV caches are evicted.
 	BlockOrder = blocks.Order
-	Block      = blocks.Block
+	// Block is one of those blocks.
+	Block = blocks.Block
 	// Label says which cluster and node a data folder belongs to.
 	Label = disk.Label
 	// Counts is what a store has counted of its keys, by partition and by the prefix of each policy.

@@ -5,7 +5,8 @@
 // So this is an exact order, and it lies on the Go heap. It has a limit. A block that does not fit has no rank, and is evicted
 // like any other key.
 //
-// [Order.mu] is the only lock. It comes after the store's and the ledger's, and before a shard's.
+// [Order.mu] is the only lock. It comes after the store's and the ledger's, and before a shard's and any that the
+// caller's accept takes.
 package blocks
 
 import (
