@@ -79,12 +79,15 @@ func (f *Follower) apply(w store.Wait, s *partitionState, r *request.Replicate, 
 		return request.ErrMoved
 	}
 	if request.IsUnreplicated(r.Info.Generation) {
-		// Until its own map makes the node the successor, it would drop the value again.
+		// Until its own map makes the node the successor, and its surplus is gone, it would drop the value again.
 		if f.Map().Partitions[s.number].Successor != f.id {
 			f.env.RenewLeaseSoon()
 			return request.ErrMoved
 		}
-		s.checkSurplus()
+		if s.hasSurplus() {
+			return request.ErrMoved
+		}
+		s.trackHolding(r.Info.Generation)
 	}
 	// A primary sends writes or backfill only when all its earlier rounds are settled. A repair proves no such thing.
 	if isNewRound && (r.Round == request.RoundWrite || r.Round == request.RoundBackfill) {
@@ -193,6 +196,7 @@ func (f *Follower) answerClaim(state *claimState, claim *peer.Claim) *peer.Claim
 	}
 	s := &f.partitions[number]
 	defer s.lock.Unlock()
+	isNewEpoch := s.fence.Epoch != target.GetEpoch()
 	if accepted := s.acceptEpoch(position{target.GetEpoch(), state.sequence}); !accepted {
 		return result
 	}
@@ -200,7 +204,10 @@ func (f *Follower) answerClaim(state *claimState, claim *peer.Claim) *peer.Claim
 		return f.beginBackfill(state, s, claim)
 	}
 	s.setSynced(standsAlone(f.Map(), number), &f.followerBarrier)
-	s.surplus.Store(s.mayHaveUnreplicated(f.Map()))
+	// A primary that takes its own epoch over anew still has the values that it has sent its successor.
+	if isNewEpoch {
+		s.markSurplus()
+	}
 	state.asBackup, result.Accepted = true, s.persisted.HasCopy
 	for _, u := range s.unsettled {
 		write := &peer.WriteID{Lane: u.write.Lane, Call: u.write.Call, Index: u.write.Index}

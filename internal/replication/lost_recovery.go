@@ -119,8 +119,8 @@ func (l *LostKeys) restoreBatch(ctx context.Context, m *clustermap.Map, batch []
 		}
 	}
 	for _, member := range m.Members {
-		// The clone leaves the caller its whole batch.
-		batch = slices.DeleteFunc(slices.Clone(batch), func(s *search) bool { return s.resolved })
+		// The clone leaves the caller its whole batch. A client may have been told that an unreplicated value is missing.
+		batch = slices.DeleteFunc(slices.Clone(batch), func(s *search) bool { return s.resolved || request.IsUnreplicated(s.generation) })
 		if member.ID == l.id || member.Down || len(batch) == 0 {
 			continue
 		}
@@ -246,6 +246,10 @@ func (l *LostKeys) giveUp(ctx context.Context, m *clustermap.Map, s *search) err
 	s.searched = true
 	s.partition.setLost(s.key, s.lostKey)
 	p, cache := &m.Partitions[s.partition.number], m.Policies.Of(s.key).Cache
+	// A backup should have a delete in place of an unreplicated value, so no repair from its primary will remove the mark.
+	if p.Primary() != l.id && request.IsUnreplicated(s.generation) {
+		return l.resolve(ctx, s, newLocalDelete(s.key))
+	}
 	if p.Primary() != l.id || !cache && p.Loss != clustermap.LossAccepted {
 		return nil
 	}

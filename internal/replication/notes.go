@@ -44,9 +44,7 @@ func (n *nodeState) initPartitions(m *clustermap.Map) {
 		s := &n.partitions[number]
 		s.lock, s.partitionDetails = n.env.NewLock(), &partitionDetails{node: n, number: number, lost: map[string]lostKey{}}
 		s.loadNote(m)
-		// No note says whether a backup had dropped its surplus before the restart.
-		wasPrimary := n.isPreviousIncarnation(m, m.Partitions[number].Primary())
-		s.surplus.Store(s.persisted.HasCopy && !wasPrimary && m.Policies.HasUnreplicated())
+		s.loadHolding()
 	}
 	for _, key := range slices.Sorted(maps.Keys(n.recovered.Unsaved)) {
 		if s := &n.partitions[m.PartitionOf(key)]; s.persisted.HasCopy {

@@ -35,10 +35,10 @@ type partitionDetails struct {
 	node   *nodeState
 	number int
 
-	// surplus is set while the copy may have unreplicated values that its primary lacks. It changes only under the partition's
-	// lock. supplied is the latest handover whose successor has been sent the unreplicated values, or nil.
-	surplus  atomic.Bool
-	supplied atomic.Pointer[handover]
+	// holding says what unreplicated values the copy may have, and changes only under the partition's lock. supplied is the
+	// partition's ChangedVersion in the latest map whose successor has been sent those values, or 0.
+	holding  atomic.Uint32
+	supplied atomic.Uint64
 
 	// mu guards persisted and lost. To change them takes the partition's lock too, so either lock is enough to read.
 	mu        sync.Mutex

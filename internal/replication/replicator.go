@@ -28,9 +28,9 @@ type Replicator struct {
 	Backfiller Backfiller
 	// LostKeys recovers the writes that a crash or a damaged disk has taken.
 	LostKeys LostKeys
-	// StaleCopies drops the copies of partitions that have moved away.
+	// StaleCopies drops the copies of partitions that have moved away, and a backup's unreplicated values.
 	StaleCopies StaleCopies
-	// Unreplicated moves and drops the values that only their primary keeps.
+	// Unreplicated hands over the values that only their primary keeps.
 	Unreplicated Unreplicated
 }
 

@@ -114,8 +114,7 @@ func (r *Roles) takeOver(ctx context.Context, numbers []int) (allAnswered bool) 
 		}
 		defer s.lock.Unlock()
 		p := s.followMap()
-		s.checkSurplus()
-		if p.Primary() != r.id || !s.persisted.HasCopy || s.closed.Load() == p.Epoch || s.surplus.Load() {
+		if p.Primary() != r.id || !s.persisted.HasCopy || s.closed.Load() == p.Epoch || s.hasSurplus() {
 			continue
 		}
 		t.epochs[number] = p.Epoch

@@ -38,6 +38,8 @@ type update struct {
 	undo map[clustermap.NodeID]request.WriteID
 	// successor, if not 0, is the one follower that a backfill goes to, in place of the learner.
 	successor clustermap.NodeID
+	// successorFull is set once the successor has had no room for an unreplicated value. It then gets a delete, as the others do.
+	successorFull bool
 	// acked are the followers that have the mutation. needValue are those that have failed a repair's probe.
 	acked, needValue []clustermap.NodeID
 	// pinned has the value of a repair or a backfill, once a follower needs it.
@@ -187,7 +189,7 @@ func (s *sender) followers(p *clustermap.Partition, u *update) (ids []clustermap
 // requestFor returns what one follower is sent. A repair first goes as a probe, without the value, since most followers
 // have the value already and may have no room for it twice. Only the partition's successor gets an unreplicated value.
 func (s *sender) requestFor(ctx context.Context, u *update, to, successor clustermap.NodeID) (*request.Replicate, error) {
-	omits := request.IsUnreplicated(u.request.Info.Generation) && to != successor
+	omits := request.IsUnreplicated(u.request.Info.Generation) && (to != successor || u.successorFull)
 	// Any other write is the same for all followers and all tries, so it needs no copy.
 	if u.request.Round == request.RoundWrite && !omits {
 		return &u.request, nil
@@ -253,6 +255,9 @@ func (s *sender) handleAck(u *update, from clustermap.NodeID, result error, sent
 	case noRoom && u.request.Round == request.RoundBackfill:
 		// The backfill tries again later, once it has let go of its locks.
 		u.done, u.err = true, result
+	case noRoom && request.IsUnreplicated(u.request.Info.Generation) && !u.successorFull && from == s.Map().Partitions[u.number].Successor:
+		// Neither a write nor a repair may fail for a value that no follower has to keep.
+		u.successorFull = true
 	case progress != nil && progress.learner == from && progress.epoch == u.epoch && !progress.complete:
 		// Nobody counts on this learner yet, so no write waits for it. Its backfill starts over later.
 		s.partitions[u.number].progress.Store(nil)

@@ -100,6 +100,7 @@ func (p *Primary) putReserved(put *ShortPut, r *store.Reservation, attempt *requ
 		return false
 	}
 	p.trackExpiry(&info)
+	s.trackHolding(info.Generation)
 	old := kvstore.Info{Expires: p.store.Replace(put.Key, *r, info)}
 	if p.hasExpired(put.Key, &old) {
 		p.evictor.expired.Add(1)

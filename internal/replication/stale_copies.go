@@ -26,13 +26,15 @@ type StaleCopies struct {
 	staleSince map[int]time.Duration
 }
 
-// Drop drops the stale copies whose time has come, and deletes the keys that belong to no copy. It reports whether any
-// work may be left, in which case it should be called again soon. Only one goroutine may call it.
+// Drop drops the stale copies whose time has come, and deletes the keys that belong to no copy, and a backup's
+// unreplicated values. It reports whether any work may be left, in which case it should be called again soon. Only one
+// goroutine may call it.
 func (c *StaleCopies) Drop(ctx context.Context) (again bool) {
 	m := c.Map()
 	if m == nil {
 		return false
 	}
+	again = c.dropUnreplicated(ctx, m)
 	used, free := c.store.SpaceUsage()
 	shortOfRoom := free < used/7
 	unwanted := make([]bool, len(m.Partitions))

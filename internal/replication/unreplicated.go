@@ -2,6 +2,8 @@ package replication
 
 import (
 	"context"
+	"errors"
+	"strconv"
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/hidden"
@@ -21,10 +23,11 @@ import (
 //   - Before a handover the primary sends them to its successor, which also gets the values of new writes. A value that finds no
 //     room there is lost. So a cache outlasts a join or a drain, and a node that dies takes only its own share along.
 //   - A backup that has such values, as a former primary does, drops them. Once another primary has claimed it, those are
-//     surplus: that primary may lack them, and may have told clients so. The backup serves no partition while it has surplus,
-//     or a key could come back without a write.
+//     surplus: that primary may lack them, and may have told clients so. The backup does not serve the partition while it has
+//     surplus, even after a restart, or a key could come back without a write. Nor does it take new values as a successor.
+//   - For the same reason, such a value that a crash or the disk has lost is never fetched from another node.
 
-// Unreplicated moves and drops the values that only their primary keeps.
+// Unreplicated hands over the values that only their primary keeps. [StaleCopies] drops those that a backup has.
 type Unreplicated struct{ *nodeState }
 
 // staysUnreplicated reports whether a put's value is kept only by its primary. A pinned value must not vanish, and neither may a lease.
@@ -38,74 +41,112 @@ func (p *Primary) Replicates(key string, options *request.WriteOptions) bool {
 	return !p.staysUnreplicated(key, options)
 }
 
-// mayHaveUnreplicated reports whether the copy has unreplicated values, or may have some that are not counted yet.
-func (s *partitionState) mayHaveUnreplicated(m *clustermap.Map) bool {
-	count, counted := s.node.counts.Partition(s.number)
-	return count.UnreplicatedBytes > 0 || !counted && m.Policies.HasUnreplicated()
-}
+// holding says what unreplicated values a copy may have. It has a note of its own, since neither the policies nor the map
+// can tell that after a restart, and the keys are not counted until much later.
+type holding = uint32
 
-// checkSurplus clears the mark of a copy whose surplus is gone. The caller must hold the partition's lock.
-func (s *partitionState) checkSurplus() {
-	if s.surplus.Load() && !s.mayHaveUnreplicated(s.node.Map()) {
-		s.surplus.Store(false)
+const (
+	holdsNone holding = iota
+	// holdsCurrent means that each such value is its key's latest.
+	holdsCurrent
+	// holdsSurplus means that the copy's primary may lack them.
+	holdsSurplus
+)
+
+func holdingNoteName(number int) string { return "unreplicated/" + strconv.Itoa(number) }
+
+// loadHolding reads the copy's holding from the data folder's notes.
+func (s *partitionState) loadHolding() {
+	if note := s.node.recovered.Notes[holdingNoteName(s.number)]; len(note) > 0 {
+		s.holding.Store(holding(note[0]))
 	}
 }
 
-// handover names one request to hand a partition over.
-type handover struct {
-	epoch     uint64
-	successor clustermap.NodeID
+// setHolding changes the copy's holding, and queues its note for the disk. The caller must hold the partition's lock.
+func (s *partitionState) setHolding(next holding) {
+	before := s.holding.Load()
+	if before == next {
+		return
+	}
+	s.holding.Store(next)
+	var note []byte
+	if next != holdsNone {
+		note = []byte{byte(next)}
+	}
+	s.node.store.Note(holdingNoteName(s.number), note)
+	// Once the node has accepted a claim, a crash must not bring the values back as current ones.
+	if before == holdsCurrent {
+		s.node.followerBarrier.raise()
+	}
 }
 
-// owesSuccessor reports whether the node serves a partition whose handover must wait for [Unreplicated.Run].
+// trackHolding must see every value before it is stored or sent. The caller must hold the partition's lock, and the copy
+// must have no surplus if the value is unreplicated.
+func (s *partitionState) trackHolding(g kvstore.Generation) {
+	if request.IsUnreplicated(g) {
+		s.setHolding(holdsCurrent)
+	}
+}
+
+// recountHolding notes that the copy has no unreplicated values, if that is so. The caller must hold the partition's lock.
+func (s *partitionState) recountHolding() {
+	if s.holding.Load() == holdsNone {
+		return
+	}
+	if count, counted := s.node.counts.Partition(s.number); counted && count.UnreplicatedBytes == 0 {
+		s.setHolding(holdsNone)
+	}
+}
+
+// markSurplus is for a backup that has been claimed in a new epoch. The caller must hold the partition's lock.
+func (s *partitionState) markSurplus() {
+	if s.holding.Load() == holdsCurrent {
+		s.setHolding(holdsSurplus)
+	}
+}
+
+// hasSurplus reports whether any surplus may be left. The caller must hold the partition's lock.
+func (s *partitionState) hasSurplus() bool {
+	if s.holding.Load() == holdsSurplus {
+		s.recountHolding()
+	}
+	return s.holding.Load() == holdsSurplus
+}
+
+// owesSuccessor reports whether the node serves a partition whose handover must wait for [Unreplicated.Run]. A round sets the
+// holding before it reads the map. So if m names a successor and the copy holds nothing, every later value goes there too.
 func (s *partitionState) owesSuccessor(m *clustermap.Map) bool {
 	p := &m.Partitions[s.number]
 	if p.Successor == 0 || s.serving.Load() != p.Epoch || s.damaged.Load() {
 		return false
 	}
-	supplied := s.supplied.Load()
-	return (supplied == nil || *supplied != handover{p.Epoch, p.Successor}) && s.mayHaveUnreplicated(m)
+	return s.holding.Load() != holdsNone && s.supplied.Load() != p.ChangedVersion
 }
 
-// mustDropUnreplicated reports whether the copy's unreplicated values are of no use. A learner's are left to its backfill.
+// mustDropUnreplicated reports whether the copy may have unreplicated values that are of no use. A learner's are left to its backfill.
 func (s *partitionState) mustDropUnreplicated(m *clustermap.Map) bool {
-	p, id := &m.Partitions[s.number], s.node.id
-	return s.surplus.Load() || p.Has(id) && p.Primary() != id && p.Successor != id
+	p, id, held := &m.Partitions[s.number], s.node.id, s.holding.Load()
+	return held == holdsSurplus || held == holdsCurrent && p.Has(id) && p.Primary() != id && p.Successor != id
 }
 
-// Run drops the unreplicated values that the node has as a backup, and sends its successors theirs. It calls pace with what it
-// has just sent, and pace may block. It reports whether it should be called again soon. Only one goroutine may call it.
-func (u *Unreplicated) Run(ctx context.Context, pace func(keys int, bytes int64)) (again bool) {
-	m := u.Map()
-	if m == nil {
-		return false
-	}
-	var dropping, supplying []int
-	for number := range m.Partitions {
-		switch s := &u.partitions[number]; {
-		case s.owesSuccessor(m):
-			supplying = append(supplying, number)
-		case s.mustDropUnreplicated(m) && s.mayHaveUnreplicated(m):
-			dropping = append(dropping, number)
-		}
-	}
-	if len(dropping) > 0 {
-		u.walk(ctx, dropping, func(e kvstore.Entry) { u.drop(ctx, e.Key) })
-	}
-	if len(supplying) > 0 {
-		u.supply(ctx, m, supplying, pace)
-	}
-	return len(dropping)+len(supplying) > 0
-}
-
-// walk visits the unreplicated values of some partitions. An error ends it early, which at worst loses keys of a cache.
-func (u *Unreplicated) walk(ctx context.Context, numbers []int, visit func(kvstore.Entry)) {
-	m := u.Map()
+// walkUnreplicated visits the unreplicated values of some partitions. An error ends it early, which at worst loses keys of a cache.
+func (n *nodeState) walkUnreplicated(ctx context.Context, numbers []int, visit func(kvstore.Entry)) {
+	m := n.Map()
 	partitions := clustermap.NewSet(len(m.Partitions))
+	var mayFind bool
 	for _, number := range numbers {
+		// Taking the lock also waits for the round that is under way, so the walk finds its values.
+		s := &n.partitions[number]
+		s.lock.Lock()
+		s.recountHolding()
+		s.lock.Unlock()
+		mayFind = mayFind || s.holding.Load() != holdsNone
 		partitions.Add(number)
 	}
-	_ = u.store.Walk(ctx, func(key string) bool { return partitions.Has(m.PartitionOf(key)) }, func(page []kvstore.Entry) bool {
+	if !mayFind {
+		return
+	}
+	_ = n.store.Walk(ctx, func(key string) bool { return partitions.Has(m.PartitionOf(key)) }, func(page []kvstore.Entry) bool {
 		for _, e := range page {
 			if request.IsUnreplicated(e.Info.Generation) {
 				visit(e)
@@ -115,44 +156,74 @@ func (u *Unreplicated) walk(ctx context.Context, numbers []int, visit func(kvsto
 	})
 }
 
-// drop deletes a key from this node alone, if it still has an unreplicated value that is of no use. After an error, the next run
-// finds the key again.
-func (u *Unreplicated) drop(ctx context.Context, key string) {
-	s := &u.partitions[u.Map().PartitionOf(key)]
+// dropUnreplicated deletes the unreplicated values that the node has as a backup, and reports whether there may have been any.
+// It is no part of [Unreplicated.Run], since a takeover and another node's handover wait for it, and Run can take minutes.
+func (c *StaleCopies) dropUnreplicated(ctx context.Context, m *clustermap.Map) (found bool) {
+	var numbers []int
+	for number := range m.Partitions {
+		if c.partitions[number].mustDropUnreplicated(m) {
+			numbers = append(numbers, number)
+		}
+	}
+	c.walkUnreplicated(ctx, numbers, func(e kvstore.Entry) { c.deleteUnreplicated(ctx, e.Key) })
+	return len(numbers) > 0
+}
+
+// deleteUnreplicated deletes a key from this node alone, if it still has an unreplicated value that is of no use. After an error,
+// the next walk finds the key again.
+func (c *StaleCopies) deleteUnreplicated(ctx context.Context, key string) {
+	s := &c.partitions[c.Map().PartitionOf(key)]
 	s.lock.Lock()
 	defer s.lock.Unlock()
-	current, err := u.store.Stat(store.NewWait(ctx), key)
-	if err == nil && request.IsUnreplicated(current.Generation) && s.mustDropUnreplicated(u.Map()) {
-		_ = u.applyLocally(ctx, newLocalDelete(key))
+	current, err := c.store.Stat(store.NewWait(ctx), key)
+	if err == nil && request.IsUnreplicated(current.Generation) && s.mustDropUnreplicated(c.Map()) {
+		_ = c.applyLocally(ctx, newLocalDelete(key))
 	}
 }
 
-// supply sends the successors that m names the unreplicated values of their partitions, and then lets the handovers go on.
-func (u *Unreplicated) supply(ctx context.Context, m *clustermap.Map, numbers []int, pace func(keys int, bytes int64)) {
-	// A round that began under an earlier map has not sent the successor its values. Once it has ended, the walk finds them.
-	u.unlockPartitions(lockPartitions(u.nodeState, numbers, func(number int) int { return number }, true))
+// Run sends the node's successors the unreplicated values of their partitions, and then lets the handovers go on. It calls pace with
+// what it has just sent, and pace may block. It reports whether it should be called again soon. Only one goroutine may call it.
+func (u *Unreplicated) Run(ctx context.Context, pace func(keys int, bytes int64)) (again bool) {
+	m := u.Map()
+	if m == nil {
+		return false
+	}
+	var numbers []int
+	for number := range m.Partitions {
+		if u.partitions[number].owesSuccessor(m) {
+			numbers = append(numbers, number)
+		}
+	}
 	var keys []string
 	var bytes int64
+	interrupted := map[int]bool{}
 	send := func() {
-		u.sendRound(ctx, m, keys)
+		u.sendRound(ctx, m, keys, interrupted)
 		pace(len(keys), bytes)
 		keys, bytes = nil, 0
 	}
-	u.walk(ctx, numbers, func(e kvstore.Entry) {
-		keys, bytes = append(keys, e.Key), bytes+e.Info.Size
+	u.walkUnreplicated(ctx, numbers, func(e kvstore.Entry) {
+		if !interrupted[m.PartitionOf(e.Key)] {
+			keys, bytes = append(keys, e.Key), bytes+e.Info.Size
+		}
 		if len(keys) >= roundKeys || bytes >= roundBytes {
 			send()
 		}
 	})
-	send()
-	for _, number := range numbers {
-		p := &m.Partitions[number]
-		u.partitions[number].supplied.Store(&handover{p.Epoch, p.Successor})
+	if len(keys) > 0 {
+		send()
 	}
+	for _, number := range numbers {
+		if !interrupted[number] {
+			u.partitions[number].supplied.Store(m.Partitions[number].ChangedVersion)
+		}
+	}
+	return len(numbers) > 0
 }
 
 // sendRound sends each key's present value to the successor of its partition. It makes one try at a value that finds no room.
-func (u *Unreplicated) sendRound(ctx context.Context, m *clustermap.Map, keys []string) {
+// It adds to interrupted the partitions that the node does not serve at present, which must start over.
+func (u *Unreplicated) sendRound(ctx context.Context, m *clustermap.Map, keys []string, interrupted map[int]bool) {
 	locked := lockPartitions(u.nodeState, keys, m.PartitionOf, true)
 	defer u.unlockPartitions(locked)
 	var updates []*update
@@ -160,13 +231,20 @@ func (u *Unreplicated) sendRound(ctx context.Context, m *clustermap.Map, keys []
 		number := m.PartitionOf(key)
 		p := &m.Partitions[number]
 		// The round tells the successor that all earlier rounds are settled, which is so only while the partition is served.
-		if u.partitions[number].serving.Load() == p.Epoch {
-			next := newUpdate(partitionEpoch{number, p.Epoch}, request.RoundBackfill, key, request.WriteID{})
-			next.successor = p.Successor
-			updates = append(updates, next)
+		if u.partitions[number].serving.Load() != p.Epoch {
+			interrupted[number] = true
+			continue
 		}
+		next := newUpdate(partitionEpoch{number, p.Epoch}, request.RoundBackfill, key, request.WriteID{})
+		next.successor = p.Successor
+		updates = append(updates, next)
 	}
 	u.sender.sendCurrent(ctx, updates)
+	for _, sent := range updates {
+		if errors.Is(sent.err, errInterrupted) {
+			interrupted[sent.number] = true
+		}
+	}
 }
 
 // replicatedFingerprint is what a key of a primary adds to the digest that a learner should have.

@@ -231,6 +231,7 @@ func (p *Primary) prepare(wait store.Wait, at partitionEpoch, w *Write) error {
 		}
 		w.Info.Expires, w.Info.Pinned = p.expiryOf(w.Key, w.Options.TTL), w.Options.Pinned
 		p.trackExpiry(&w.Info)
+		s.trackHolding(w.Info.Generation)
 	}
 	return p.store.Admit(wait, &w.Change, true)
 }
