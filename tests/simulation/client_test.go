@@ -3,7 +3,6 @@ package simulation
 import (
 	"encoding/binary"
 	"errors"
-	"fmt"
 	"slices"
 	"time"
 
@@ -69,7 +68,7 @@ func (k *client) primary(key string) *node {
 
 // step does one random operation.
 func (k *client) step() {
-	key := fmt.Sprint(k.random.IntN(keys))
+	key := k.cluster.keyName(k.random.IntN(keys))
 	switch n, action := k.primary(key), k.random.IntN(10); {
 	case n == nil:
 	case action < 4:
@@ -79,7 +78,7 @@ func (k *client) step() {
 		if v, answered := ask(k.host, n.host, lease/4, false, func() version { return n.read(key) }); answered {
 			k.saw(key, v, call)
 		}
-	default:
+	case !k.cluster.isResting(key):
 		k.write(n, key)
 	}
 }
@@ -104,7 +103,7 @@ func (k *client) readAll() map[string]version {
 	versions, done := map[string]version{}, false
 	k.start(func() {
 		for i := range keys {
-			key, call := fmt.Sprint(i), k.now
+			key, call := k.cluster.keyName(i), k.now
 			for range 100 {
 				k.m = k.cluster.committed
 				if k.m.Live(&k.m.Partitions[k.m.PartitionOf(key)]) == 0 {
@@ -204,7 +203,7 @@ const writeTimeout = 20 * lease
 func (k *client) write(n *node, key string) {
 	var writes []*pending
 	for i, first := 0, k.random.IntN(keys); i < 3; i++ {
-		if other := fmt.Sprint((first + i) % keys); i > 0 && (other == writes[0].Key || k.primary(other) != n) {
+		if other := k.cluster.keyName((first + i) % keys); i > 0 && (other == writes[0].Key || k.primary(other) != n || k.cluster.isResting(other)) {
 			continue
 		} else if i > 0 {
 			key = other
@@ -331,6 +330,9 @@ func (n *node) putShort(w *replication.Write, value uint64) (stored bool) {
 	puts := []replication.ShortPut{{Key: w.Key, Value: binary.LittleEndian.AppendUint64(nil, value), Index: w.Attempt.Index}}
 	n.Primary.PutShort(puts, w.Attempt)
 	w.Info.Generation = puts[0].Generation
+	if !w.IsDelete() {
+		n.cluster.noteValue(w.Info.Generation, puts[0].Value)
+	}
 	return !w.IsDelete()
 }
 

@@ -116,6 +116,9 @@ type fakeStore struct {
 	// The disk does nothing from hungAt until hungUntil.
 	hungAt, hungUntil time.Duration
 	work              signal
+	// onValue is told of each value that is about to be stored, and onEviction of each that is about to be evicted.
+	onValue    func(kvstore.Generation, []byte)
+	onEviction func(kvstore.Generation)
 	// flushes are raised after each commit.
 	flushes []*signal
 }
@@ -191,6 +194,7 @@ func (s *fakeStore) stage(c *store.Change, awaited bool) {
 	e := entry{key: c.Key, awaited: awaited, notes: slices.Clone(c.Notes)}
 	if c.Info.Generation != (kvstore.Generation{}) {
 		e.saved = saved{info: c.Info, value: bytes.Clone(c.Reservation.Value[:c.Info.Size])}
+		s.onValue(c.Info.Generation, e.value)
 	}
 	if e.value != nil || c.Old.Exists() {
 		s.changes++
@@ -202,6 +206,14 @@ func (s *fakeStore) stage(c *store.Change, awaited bool) {
 func (s *fakeStore) publish(c *store.Change) {
 	delete(s.damaged, c.Key)
 	s.Store.Apply(c)
+}
+
+// Admit sees an eviction before any follower does. It may take effect on those alone, if the node dies.
+func (s *fakeStore) Admit(w store.Wait, c *store.Change, asPrimary bool) error {
+	if c.Evicted {
+		s.onEviction(c.Old.Generation)
+	}
+	return s.Store.Admit(w, c, asPrimary)
 }
 
 func (s *fakeStore) Apply(c *store.Change) {

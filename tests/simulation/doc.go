@@ -20,6 +20,7 @@
 //	client_test.go      clients, which record the history
 //	fault_test.go       the faults
 //	oracle_test.go      what must hold at the end
+//	cache_test.go       a cache with one replica, and when its keys may vanish
 //	backfill_test.go    the cost of a backfill
 //	planted_test.go     proof that the simulation finds deliberate bugs
 //	trace_test.go       the printing of a run

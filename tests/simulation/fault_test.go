@@ -170,7 +170,7 @@ func (c *cluster) takeSnapshots() {
 
 func (c *cluster) damage(victim *node) {
 	for i := 0; i < 6 && victim.store.folder != nil; i++ {
-		key := fmt.Sprint(c.random.IntN(keys))
+		key := c.keyName(c.random.IntN(keys))
 		if v, spoiled := victim.store.damage(key); spoiled {
 			c.noteDamage(victim.store.folder, key, v.number())
 		}

@@ -42,6 +42,7 @@ type cluster struct {
 	copied int64
 	rounds roundCounts
 	oracle
+	cache        cacheOracle
 	secondFaults secondFaults
 }
 
@@ -90,10 +91,14 @@ type leaseRequest struct {
 func (c *cluster) addNode(address string, f *folder) *node {
 	n := &node{host: c.newHost(), cluster: c, id: clustermap.NodeID(len(c.nodes) + 1), address: address}
 	n.store = newStore(n.host, c.memory, f, c.durability)
-	n.table = n.store.table
+	n.table, n.store.onValue = n.store.table, c.noteValue
+	n.store.onEviction = func(g kvstore.Generation) { c.cache.evicted[g] = true }
 	var recovered store.Recovered
 	if f != nil {
 		recovered = f.open(n.id)
+	}
+	for _, generation := range recovered.Unsaved {
+		c.cache.unsaved[generation] = true
 	}
 	n.Replicator, c.nodes = replication.New(n.id, n.store, recovered, n), append(c.nodes, n)
 	c.trace("node %d starts after %+v, with %d changes and %d unsaved keys", n.id, recovered.Incarnations, recovered.Changes, len(recovered.Unsaved))
@@ -111,6 +116,9 @@ func (c *cluster) addNode(address string, f *folder) *node {
 			c.copied += bytes
 			n.wait(n.between(0, 30*time.Millisecond))
 		})
+	})
+	n.repeat(lease/4, func() {
+		n.Unreplicated.Run(ctx, func(int, int64) { n.wait(n.between(0, 30*time.Millisecond)) })
 	})
 	n.repeat(4*lease, n.scrub)
 	return n
@@ -236,6 +244,7 @@ func (n *node) lead(lead *coordinator.Coordinator, term int) bool {
 		c.committed = next
 		c.traceMap(base, next)
 		c.noteMap()
+		c.notePrimaries(base, next)
 	}
 	next := c.committed
 	for _, report := range reports {
@@ -344,7 +353,11 @@ func (n *node) handle(frame []byte) error {
 	if !isUpdate {
 		return n.store.Flush(ctx)
 	}
+	if len(update.Value) > 0 {
+		n.cluster.noteValue(update.Info.Generation, update.Value)
+	}
 	if n.unreliable && len(update.Value) > 0 && n.random.IntN(50) == 0 {
+		n.cluster.cache.refused[update.Info.Generation] = true
 		return kvstore.ErrFull
 	}
 	if err := n.Follower.HandleReplicate(store.Wait{}, update, nil); err != nil {
@@ -353,10 +366,13 @@ func (n *node) handle(frame []byte) error {
 	return n.PrepareAck(ctx)
 }
 
-// contents describes a node's keys in one partition.
-func (n *node) contents(m *clustermap.Map, number int) (text string) {
+// contents describes a node's keys in one partition, with or without the unreplicated values.
+func (n *node) contents(m *clustermap.Map, number int, withUnreplicated bool) (text string) {
 	_ = n.store.Walk(ctx, func(key string) bool { return m.PartitionOf(key) == number }, func(page []kvstore.Entry) bool {
 		for _, entry := range page {
+			if !withUnreplicated && request.IsUnreplicated(entry.Info.Generation) {
+				continue
+			}
 			pinned, err := n.store.Pin(store.Wait{}, entry.Key, store.ReadSpec{})
 			text += fmt.Sprintf("%s=%x@%v,%v ", entry.Key, pinned.Value, entry.Info.Generation, err)
 			pinned.Unpin()

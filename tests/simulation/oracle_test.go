@@ -133,7 +133,8 @@ func (c *cluster) checkFlushed(k *client, ops []history.Op) error {
 			replacedByDamaged := v.value == history.Absent && op.Value != flushed.Value && slices.Contains(c.damaged[key], op.Value)
 			return mayBeLater && (op.Value == v.value || replacedByDamaged)
 		}
-		if survives && !slices.ContainsFunc(ops, explains) {
+		forgotten := c.isCached(key) && v.value == history.Absent
+		if survives && !forgotten && !slices.ContainsFunc(ops, explains) {
 			return fmt.Errorf("key %s has %x, though a surviving disk has had the flushed write %+v", key, v.value, flushed)
 		}
 	}
@@ -155,7 +156,8 @@ func (c *cluster) isSettled() bool {
 	return len(c.cut) == 0 && len(m.Members) == len(living) && !slices.ContainsFunc(living, unhealthy) && !slices.ContainsFunc(m.Partitions, unfinished)
 }
 
-// checkSettled wants every partition whole and the same on its replicas, and nowhere else.
+// checkSettled wants every partition whole and the same on its replicas, and nowhere else. Only the primary may have
+// unreplicated values.
 func (c *cluster) checkSettled() error {
 	m := c.committed
 	for number, p := range m.Partitions {
@@ -165,9 +167,9 @@ func (c *cluster) checkSettled() error {
 		for _, n := range c.living() {
 			var want string
 			if p.Has(n.id) {
-				want = c.nodes[p.Primary()-1].contents(m, number)
+				want = c.nodes[p.Primary()-1].contents(m, number, n.id == p.Primary())
 			}
-			if got := n.contents(m, number); got != want {
+			if got := n.contents(m, number, true); got != want {
 				return fmt.Errorf("of partition %d, %+v, node %d has %q, want %q", number, p, n.id, got, want)
 			}
 		}

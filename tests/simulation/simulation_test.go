@@ -22,7 +22,8 @@ import (
 func newCluster(seed uint64) *cluster {
 	return &cluster{
 		scheduler:       &scheduler{random: rand.New(rand.NewPCG(seed, 0)), stops: map[*task]func(){}, cut: map[[2]*host]bool{}},
-		reportedChanges: map[clustermap.NodeID]uint64{}, oracle: newOracle(), memory: 8 * layout.SegmentSize, durability: store.Replicated,
+		reportedChanges: map[clustermap.NodeID]uint64{}, oracle: newOracle(), cache: newCacheOracle(),
+		memory: 8 * layout.SegmentSize, durability: store.Replicated,
 	}
 }
 
@@ -53,6 +54,9 @@ func simulate(seed uint64) (c *cluster, err error) {
 		c.durability = []store.Durability{store.Replicated, store.Replicated, store.Async, store.Sync}[c.random.IntN(4)]
 	}
 	c.bootstrap(3+c.random.IntN(3), []int{1, 2, 2, 3}[c.random.IntN(4)])
+	if c.random.IntN(3) == 0 {
+		c.addCache()
+	}
 	var clients []*client
 	for id := range uint64(4) {
 		clients = append(clients, c.addClient(id+1))
@@ -85,7 +89,8 @@ func simulate(seed uint64) (c *cluster, err error) {
 		return c, err
 	}
 	ops := c.ops
-	if err := history.Check(ops, time.Minute); err != nil {
+	c.traceKeys()
+	if err := history.Check(slices.Concat(ops, c.allowedLosses(ops)), time.Minute); err != nil {
 		return c, err
 	}
 	return c, c.acceptLoss(k, ops)

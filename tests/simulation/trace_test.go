@@ -32,3 +32,13 @@ func (c *cluster) traceMap(before, after *clustermap.Map) {
 		}
 	}
 }
+
+// traceKeys prints the partition of each key, so that a key's history can be read beside the maps.
+func (c *cluster) traceKeys() {
+	byPartition := map[int][]string{}
+	for i := range keys {
+		number := c.committed.PartitionOf(c.keyName(i))
+		byPartition[number] = append(byPartition[number], c.keyName(i))
+	}
+	c.trace("the keys by partition are %v", byPartition)
+}
