@@ -89,4 +89,11 @@ var bugs = []bug{
 			{old: `return generation, outcome`, new: `return generation, cmp.Or(outcome, kvstore.ErrNotFound)`},
 		},
 	},
+	{
+		// A backfill overlooks the unreplicated values that a learner has from its time as the primary.
+		name: "stale-learner", dir: "internal/replication", programs: []string{"simulation"},
+		edits: []edit{
+			{old: `partitions.Has(m.PartitionOf(e.Key))`, new: `partitions.Has(m.PartitionOf(e.Key)) && !request.IsUnreplicated(e.Info.Generation)`},
+		},
+	},
 }

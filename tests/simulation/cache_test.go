@@ -55,7 +55,8 @@ func (c *cluster) keyName(i int) string {
 func (c *cluster) isCached(key string) bool  { return strings.HasPrefix(key, cachePrefix) }
 func (c *cluster) isResting(key string) bool { return c.isCached(key) && c.now < c.cache.restsUntil }
 
-// addCache gives a new cluster the cache. From then on the cache's writers rest now and then, and its policy changes.
+// addCache gives a new cluster the cache. From then on the cache's writers rest now and then, its policy changes, and
+// partitions are handed over.
 func (c *cluster) addCache() {
 	c.cache.exists = true
 	setReplicas := func(d *clustermap.Draft, count uint32) error {
@@ -70,14 +71,42 @@ func (c *cluster) addCache() {
 	operator := c.newHost()
 	operator.start(func() {
 		for {
-			operator.wait(c.between(2*lease, 4*lease))
+			operator.wait(c.between(lease, 3*lease))
 			if count := uint32(min(c.random.IntN(4), 1)); c.unreliable && c.adminCommand == nil {
 				c.adminCommand = func(_ *coordinator.Coordinator, d *clustermap.Draft) error { return setReplicas(d, count) }
 			}
 			c.cache.restsUntil = c.now + c.between(0, 12*lease)
-			operator.wait(c.cache.restsUntil - c.now)
+			operator.wait(lease / 2)
+			if c.unreliable && c.adminCommand == nil && c.random.IntN(3) > 0 {
+				c.handOver()
+			}
+			operator.wait(max(c.cache.restsUntil-c.now, 0))
 		}
 	})
+}
+
+// handOver has every partition change its primary, and placement then moves some back. The successors may have no room for
+// unreplicated values, so that the former primaries are left with keys that clients are told are missing.
+func (c *cluster) handOver() {
+	c.trace("all partitions are handed over")
+	for _, n := range c.living() {
+		n.fullUntil = c.now + c.between(0, 4*lease)*time.Duration(c.random.IntN(2))
+	}
+	c.adminCommand = func(_ *coordinator.Coordinator, d *clustermap.Draft) error {
+		for number, p := range d.Partitions {
+			if d.Live(&p) == len(p.Replicas) && len(p.Replicas) > 1 && !p.Moving() {
+				d.Edit(number).Successor = p.Replicas[1]
+			}
+		}
+		return nil
+	}
+}
+
+// dawdle stands for a pass over millions of keys. Without it, a backup would drop its unreplicated values before they could do harm.
+func (n *node) dawdle() {
+	if n.cluster.cache.exists && n.unreliable {
+		n.wait(n.between(0, 5*lease))
+	}
 }
 
 func (c *cluster) noteValue(generation kvstore.Generation, bytes []byte) {

@@ -63,6 +63,8 @@ type node struct {
 	lostData        bool
 	renewal, losses signal
 	inbox           []*leaseRequest
+	// The node has no room for unreplicated values until fullUntil.
+	fullUntil time.Duration
 }
 
 // complaint is a report in which a primary asks to have backups dropped.
@@ -107,6 +109,7 @@ func (c *cluster) addNode(address string, f *folder) *node {
 	n.repeat(lease/5, func() { n.Roles.Update(ctx) })
 	n.repeat(lease/2, func() {
 		_ = n.store.CountKeys(ctx)
+		n.dawdle()
 		if n.StaleCopies.Drop(ctx) {
 			c.recovering(dropping, n)
 		}
@@ -356,7 +359,8 @@ func (n *node) handle(frame []byte) error {
 	if len(update.Value) > 0 {
 		n.cluster.noteValue(update.Info.Generation, update.Value)
 	}
-	if n.unreliable && len(update.Value) > 0 && n.random.IntN(50) == 0 {
+	isFull := n.now < n.fullUntil && request.IsUnreplicated(update.Info.Generation)
+	if n.unreliable && len(update.Value) > 0 && (isFull || n.random.IntN(50) == 0) {
 		n.cluster.cache.refused[update.Info.Generation] = true
 		return kvstore.ErrFull
 	}

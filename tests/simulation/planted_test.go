@@ -22,7 +22,8 @@ func TestPlantedBugsAreFound(t *testing.T) {
 	if folder == "" && os.Getenv("CI") == "" {
 		t.Skip("RDRAM_TEST_BUGGY_PROGRAMS is not set; run this test with make test-simulation")
 	}
-	for _, bug := range []string{"no-lease-check", "early-ack", "old-epoch", "early-drop", "trust-any-copy", "no-lone-sync", "no-results"} {
+	bugs := []string{"no-lease-check", "early-ack", "old-epoch", "early-drop", "trust-any-copy", "no-lone-sync", "no-results", "stale-learner"}
+	for _, bug := range bugs {
 		t.Run(bug, func(t *testing.T) {
 			t.Parallel()
 			program := filepath.Join(folder, "simulation-"+bug)
