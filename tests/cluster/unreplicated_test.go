@@ -204,6 +204,8 @@ func TestARestartFromDataFoldersKeepsUnreplicatedKeys(t *testing.T) {
 			cache.put(t, c, "", 200, 1000)
 			must(t, c.Delete(t.Context(), "kv/7"))
 			m := awaitRest(t, cluster, nodes)
+			// The reads wait for the takeovers, whose repairs the flush must cover too.
+			cache.wantMissing(t, c, "kv/7")
 			must(t, c.Flush(t.Context()))
 			killAll(cluster)
 			cluster.Restart([]int{0, 1, 2}[:nodes]...)
