@@ -164,18 +164,18 @@ func TestBlocksAfterAGapGoBeforeOlderOnes(t *testing.T) {
 	if count != 100 || err != nil {
 		t.Fatalf("stored %d blocks: %v", count, err)
 	}
-	stat := func(key string) block.Rank {
+	stat := func(key string) block.Priority {
 		info, err := c.Stat(t.Context(), key)
 		must(t, err)
-		rank, _ := block.ParseMeta(info.Meta)
-		return rank
+		priority, _ := block.ParseMeta(info.Meta)
+		return priority
 	}
 	if older, orphan := stat(whole.key(cache, 50)), stat(broken.key(cache, 50)); !orphan.GoesBefore(older, time.Now().Add(time.Hour)) {
-		t.Errorf("the ranks are %+v and %+v", older, orphan)
+		t.Errorf("the priorities are %+v and %+v", older, orphan)
 	}
 }
 
-func TestRanksOutlastAFailover(t *testing.T) {
+func TestPrioritiesOutlastAFailover(t *testing.T) {
 	cluster := testutil.Shm.ServeCluster(t, 3, "--memory=8MiB", "--partitions=32", "--replicas=3")
 	makeCache(t, cluster.Nodes[0].Addr, 0)
 	cache := open(t, testutil.Shm.Dial(t, cluster.Addr()), patient)
@@ -216,7 +216,7 @@ func TestAfterARestartAPromptsEndGoesFirst(t *testing.T) {
 	config := server.Config{Memory: 4 << 20, DataDir: t.TempDir(), Disk: 8 << 20, Durability: "async"}
 	first := testutil.Shm.Start(t, config)
 	makeCache(t, first.Addr(), 1)
-	// The start is written first, so by the ranks that the disk has it would be the oldest.
+	// The start is written first, so by the priorities that the disk has it would be the oldest.
 	p, cache := newPrompt("p", 300), open(t, testutil.Shm.Dial(t, first.Addr()), patient)
 	p[:100].store(t, cache, blockSize)
 	p.store(t, cache, blockSize)
@@ -249,7 +249,7 @@ func TestACrowdedNodeDoesNotEmptyTheOthers(t *testing.T) {
 	}
 }
 
-func TestRanksMoveWithTheirBlocks(t *testing.T) {
+func TestPrioritiesMoveWithTheirBlocks(t *testing.T) {
 	for _, replicas := range []uint32{0, 1} {
 		t.Run(fmt.Sprint("replicas=", replicas), func(t *testing.T) {
 			nodes := testutil.Shm.StartCluster(t, 2, server.Config{Memory: 4 << 20, Partitions: 32, Replicas: 1})

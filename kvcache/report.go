@@ -37,22 +37,22 @@ type use struct {
 	afterGap bool
 }
 
-// rankOf returns the rank that the use gives the block at a depth. It never rises with the depth.
-func (u use) rankOf(depth int) block.Rank {
-	rank := block.Rank{UsedAt: u.at, Depth: uint32(depth), Class: block.Stored}
+// priorityOf returns the priority that the use gives the block at a depth. It never rises with the depth.
+func (u use) priorityOf(depth int) block.Priority {
+	priority := block.Priority{UsedAt: u.at, Depth: uint32(depth), Class: block.Stored}
 	switch {
 	case depth < u.reused && !u.afterGap:
-		rank.Class = block.Reused
+		priority.Class = block.Reused
 	case depth == u.length-1 || u.afterGap:
-		rank.Class = block.Last
+		priority.Class = block.Last
 	}
-	return rank
+	return priority
 }
 
-// report raises the ranks of a prompt's leading blocks on all nodes that have them, and sends the counts that have gathered.
+// report raises the priorities of a prompt's leading blocks on all nodes that have them, and sends the counts that have gathered.
 func (r *reporter) report(ctx context.Context, m *clustermap.Map, keys []string, u use) {
 	unreachable := r.outages.unreachable(m)
-	// A backup needs the ranks to spill by, and to evict by after a failover.
+	// A backup needs the priorities to spill by, and to evict by after a failover.
 	holders := allReplicas
 	if m.Policies.Of(r.namespace).Unreplicated {
 		holders = primaryOnly
@@ -61,7 +61,7 @@ func (r *reporter) report(ctx context.Context, m *clustermap.Map, keys []string,
 	for depth, key := range keys {
 		for _, id := range firstReplicasOf(m, key, holders) {
 			if unreachable[id] == nil {
-				uses[id], someKey[id] = append(uses[id], request.BlockUse{ID: block.IDOf(key), Rank: u.rankOf(depth)}), key
+				uses[id], someKey[id] = append(uses[id], request.BlockUse{ID: block.IDOf(key), Priority: u.priorityOf(depth)}), key
 			}
 		}
 	}

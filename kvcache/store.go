@@ -82,7 +82,7 @@ func (s *storing) pass(ctx context.Context) (count int, again bool, _ error) {
 			s.use.reused = max(s.use.reused, len(s.earlier)+i+1)
 		}
 	}
-	// The blocks that are there get their new ranks first, so that the writes do not evict them.
+	// The blocks that are there get their new priorities first, so that the writes do not evict them.
 	s.markUsed(ctx, found.m, max(s.use.reused, len(s.earlier)))
 	count, err := len(found.stats), found.err
 	for len(missing) > 0 {
@@ -109,7 +109,7 @@ func (s *storing) pass(ctx context.Context) (count int, again bool, _ error) {
 	return count, again, err
 }
 
-// markUsed raises the ranks of so many leading blocks of the whole prompt.
+// markUsed raises the priorities of so many leading blocks of the whole prompt.
 func (s *storing) markUsed(ctx context.Context, m *clustermap.Map, count int) {
 	s.reporter.report(ctx, m, slices.Concat(s.earlier, s.keys)[:count], s.use)
 }
@@ -142,7 +142,7 @@ func (s *storing) write(ctx context.Context, found *lookup, batch []int) (failed
 	for n := range writes {
 		i := batch[n]
 		writes[n] = compound.Write{Key: keys[n], Parts: s.blocks[i].Parts, Memory: s.blocks[i].Memory}
-		writes[n].Options.Meta = block.AppendMeta(nil, s.use.rankOf(len(s.earlier)+i))
+		writes[n].Options.Meta = block.AppendMeta(nil, s.use.priorityOf(len(s.earlier)+i))
 		// A value of another size is replaced, since this cache could never load it.
 		if found.stats[i].Err != nil {
 			writes[n].Options.Condition = request.ConditionAbsent

@@ -96,7 +96,7 @@ func (p *peers) paceCopies(keys int, bytes int64) {
 	p.copyLimit(bytes + int64(keys)*keyCost)
 }
 
-// moveUnreplicated sends successors the values that only this node has, and drops those that it has as a backup.
+// moveUnreplicated sends successors the values that only this node has.
 func (p *peers) moveUnreplicated() {
 	p.repeat(func() time.Duration {
 		if p.replicator.Unreplicated.Run(p.alive, p.paceCopies) {

@@ -9,7 +9,7 @@ import (
 
 // This file has the node's part in KV caches, which package block and replication/evict_blocks.go explain.
 
-// useBlocks raises the ranks of a client's blocks, and counts its hits and misses. A node without a lease then refuses the
+// useBlocks raises the priorities of a client's blocks, and counts its hits and misses. A node without a lease then refuses the
 // request, by which the client knows that it cannot serve.
 func (f *frame) useBlocks(r *request.UseBlocks) error {
 	f.node.store.Blocks().Use(r.Namespace, r.Uses)

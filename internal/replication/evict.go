@@ -240,7 +240,7 @@ func (e *Evictor) mayEvict(m *clustermap.Map, d demand, key string, g kvstore.Ge
 
 // pickVictims returns about enough victims for so many bytes of a demand. It passes over the blocks in picked, and adds those
 // that it returns. Otherwise every try would pick the same blocks, whose partitions the write that needs the room may have locked.
-func (e *Evictor) pickVictims(w store.Wait, d demand, bytes uint64, picked map[string]block.Rank) (victims []store.Victim, _ error) {
+func (e *Evictor) pickVictims(w store.Wait, d demand, bytes uint64, picked map[string]block.Priority) (victims []store.Victim, _ error) {
 	m := e.Map()
 	accept := func(key string, g kvstore.Generation) bool { return e.mayEvict(m, d, key, g) }
 	acceptBlock := func(key string, g kvstore.Generation) bool {
@@ -254,7 +254,7 @@ func (e *Evictor) pickVictims(w store.Wait, d demand, bytes uint64, picked map[s
 		}
 		for _, v := range sample {
 			if lowest, found := e.lowestBlockFor(v, acceptBlock); found {
-				v, picked[lowest.Key] = lowest, lowest.Rank
+				v, picked[lowest.Key] = lowest, lowest.Priority
 			}
 			// Samples are random. A victim that comes up twice shows that there are few others.
 			if slices.ContainsFunc(victims, func(other store.Victim) bool { return other.Key == v.Key }) {
@@ -274,7 +274,7 @@ func (e *Evictor) pickVictims(w store.Wait, d demand, bytes uint64, picked map[s
 // the demand, deletes them, and repeats that for whatever is still missing. A delete names the victim's generation, so a
 // key that has been written since it was picked stays.
 func (e *Evictor) evictOwn(w store.Wait, d demand) (freed uint64, err error) {
-	blocks := map[string]block.Rank{}
+	blocks := map[string]block.Priority{}
 	// The pauses of all tries come to about 45 ms, in which the rounds that hold the victims' locks can end.
 	backoff := e.env.NewBackoff(time.Millisecond, 8*time.Millisecond)
 	for failures := 0; freed < d.bytes && failures < maxEvictionTries; {
@@ -293,8 +293,8 @@ func (e *Evictor) evictOwn(w store.Wait, d demand) (freed uint64, err error) {
 		before := freed
 		for _, done := range e.runDeletes(w, deletes, failures > 0 && !w.Strict) {
 			freed += d.gain(done.Old.Payload)
-			if rank, isBlock := blocks[done.Key]; isBlock {
-				e.noteEvictedBlock(done.Key, rank, d.quota)
+			if priority, isBlock := blocks[done.Key]; isBlock {
+				e.noteEvictedBlock(done.Key, priority, d.quota)
 			}
 		}
 		switch {

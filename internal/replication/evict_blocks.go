@@ -14,7 +14,7 @@ import (
 
 // Evicting the blocks of a KV cache
 //
-// A prompt's blocks lie on many nodes, and each is of use only with all blocks before it. Package block gives them ranks, by which
+// A prompt's blocks lie on many nodes, and each is of use only with all blocks before it. Package block gives them priorities, by which
 // the later blocks of a prompt always come first in the order of eviction. Two steps make the cluster keep to that order:
 //
 //  1. A sample of the keys decides, as for any victim, whether a block or another key goes, and from which namespace. If it is a
@@ -60,27 +60,27 @@ func (h *horizons) take() (all []*request.FollowEviction) {
 }
 
 // lowestBlockFor returns the block that goes in place of a sampled one: the lowest of its namespace that accept takes. It finds
-// none if the sampled key is no block, or has no rank.
+// none if the sampled key is no block, or has no priority.
 func (e *Evictor) lowestBlockFor(sampled store.Victim, accept func(key string, g kvstore.Generation) bool) (store.Victim, bool) {
 	if !sampled.IsBlock {
 		return store.Victim{}, false
 	}
-	if _, ranked := e.store.Blocks().RankOf(sampled.Key); !ranked {
+	if _, ordered := e.store.Blocks().PriorityOf(sampled.Key); !ordered {
 		return store.Victim{}, false
 	}
 	lowest, found := e.store.Blocks().Lowest(block.Namespace(sampled.Key), e.env.Clock(), func(b *store.Block) bool {
 		return accept(b.Key, b.Generation)
 	})
 	v := store.Victim{Key: lowest.Key}
-	v.Generation, v.Payload, v.IsBlock, v.Rank = lowest.Generation, lowest.Payload, true, lowest.Rank
+	v.Generation, v.Payload, v.IsBlock, v.Priority = lowest.Generation, lowest.Payload, true, lowest.Priority
 	return v, found
 }
 
 // noteEvictedBlock has all nodes evict the blocks that may have followed a victim. This node does so too, since it may have
 // passed over some whose partitions were locked.
-func (e *Evictor) noteEvictedBlock(key string, rank block.Rank, forQuota bool) {
+func (e *Evictor) noteEvictedBlock(key string, priority block.Priority, forQuota bool) {
 	r := request.FollowEviction{Namespace: block.Namespace(key), ForQuota: forQuota}
-	r.Horizon.Add(rank)
+	r.Horizon.Add(priority)
 	e.unannounced.add(r)
 	e.HandleFollowEviction(&r)
 }

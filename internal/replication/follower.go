@@ -132,8 +132,8 @@ func (f *Follower) apply(w store.Wait, s *partitionState, r *request.Replicate, 
 	if changesKey {
 		f.trackExpiry(&c.Info)
 		f.store.Apply(c)
-		if r.Rank != (block.Rank{}) {
-			f.store.Blocks().Use(block.Namespace(r.Key), []request.BlockUse{{ID: block.IDOf(r.Key), Rank: r.Rank}})
+		if r.Priority != (block.Priority{}) {
+			f.store.Blocks().Use(block.Namespace(r.Key), []request.BlockUse{{ID: block.IDOf(r.Key), Priority: r.Priority}})
 		}
 	} else {
 		f.writeNotes(c.Notes)

@@ -211,7 +211,7 @@ func (s *sender) requestFor(ctx context.Context, u *update, to, successor cluste
 		req.Round = request.RoundProbe
 	} else if u.pinned != nil && !omits {
 		req.Info.Meta, req.Value = u.pinned.Info.Meta, u.pinned.Value
-		req.Rank, _ = s.store.Blocks().RankOf(req.Key)
+		req.Priority, _ = s.store.Blocks().PriorityOf(req.Key)
 	}
 	return &req, nil
 }

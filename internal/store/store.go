@@ -48,7 +48,7 @@ type shared struct {
 	// disk is nil for a node without a data folder.
 	disk   *disk.Disk
 	config Config
-	// blocks ranks the blocks of KV caches. The ledger adds and removes them.
+	// blocks orders the blocks of KV caches. The ledger adds and removes them.
 	blocks *blocks.Order
 	// queue stays empty without a disk.
 	queue writeQueue

@@ -8,8 +8,8 @@ import (
 	"pgregory.net/rapid"
 )
 
-func drawRank(t *rapid.T) Rank {
-	return Rank{
+func drawPriority(t *rapid.T) Priority {
+	return Priority{
 		UsedAt: rapid.Int64Range(0, 20).Draw(t, "used at"), Depth: rapid.Uint32Range(0, 3).Draw(t, "depth"),
 		Class: Class(rapid.IntRange(0, int(Reused)).Draw(t, "class")),
 	}
@@ -18,12 +18,12 @@ func drawRank(t *rapid.T) Rank {
 // Every use of a child is a use of its parent, which may have others too. The reports arrive in any order.
 func TestAChildGoesBeforeItsParentAndIsCoveredByIt(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		parent, child := Rank{Depth: 1}, Rank{Depth: 2}
+		parent, child := Priority{Depth: 1}, Priority{Depth: 2}
 		for range rapid.IntRange(1, 5).Draw(t, "uses") {
-			use := drawRank(t)
-			parent = parent.Raised(Rank{UsedAt: use.UsedAt, Depth: 1, Class: use.Class})
+			use := drawPriority(t)
+			parent = parent.Raised(Priority{UsedAt: use.UsedAt, Depth: 1, Class: use.Class})
 			if rapid.Bool().Draw(t, "of both") {
-				child = child.Raised(Rank{UsedAt: use.UsedAt, Depth: 2, Class: min(use.Class, drawRank(t).Class)})
+				child = child.Raised(Priority{UsedAt: use.UsedAt, Depth: 2, Class: min(use.Class, drawPriority(t).Class)})
 			}
 		}
 		now := time.Unix(0, rapid.Int64Range(0, 40).Draw(t, "now"))
@@ -32,7 +32,7 @@ func TestAChildGoesBeforeItsParentAndIsCoveredByIt(t *testing.T) {
 		}
 		var evicted, merged, ofChild Horizon
 		evicted.Add(parent)
-		merged.Add(drawRank(t))
+		merged.Add(drawPriority(t))
 		merged.Merge(evicted)
 		ofChild.Add(child)
 		if !merged.Covers(child) || ofChild.Covers(parent) {
@@ -43,20 +43,20 @@ func TestAChildGoesBeforeItsParentAndIsCoveredByIt(t *testing.T) {
 
 func TestAReusedBlockStaysLonger(t *testing.T) {
 	now := time.Unix(0, 1000)
-	reused := Rank{UsedAt: 0, Class: Reused}
-	if !(Rank{UsedAt: 300, Class: Stored}).GoesBefore(reused, now) || !reused.GoesBefore(Rank{UsedAt: 400, Class: Stored}, now) {
+	reused := Priority{UsedAt: 0, Class: Reused}
+	if !(Priority{UsedAt: 300, Class: Stored}).GoesBefore(reused, now) || !reused.GoesBefore(Priority{UsedAt: 400, Class: Stored}, now) {
 		t.Error("a reused block does not stay 1.5 times as long")
 	}
 }
 
 // Data folders have these bytes.
 func TestTheMetaOfABlock(t *testing.T) {
-	rank := Rank{UsedAt: 0x0102030405060708, Depth: 9, Class: Stored}
-	meta := AppendMeta(nil, rank)
+	priority := Priority{UsedAt: 0x0102030405060708, Depth: 9, Class: Stored}
+	meta := AppendMeta(nil, priority)
 	if got := hex.EncodeToString(meta); got != "ff0072646b7631fe08070605040302010900000001" {
 		t.Errorf("the meta is %s", got)
 	}
-	if got, isBlock := ParseMeta(meta); got != rank || !isBlock {
+	if got, isBlock := ParseMeta(meta); got != priority || !isBlock {
 		t.Errorf("it reads as %+v, %v", got, isBlock)
 	}
 	for _, other := range [][]byte{nil, meta[1:], make([]byte, MetaSize), append(meta, 0)} {

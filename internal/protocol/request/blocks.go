@@ -8,7 +8,7 @@ import (
 // MaxBlockUses is the most blocks that one [UseBlocks] names.
 const MaxBlockUses = 1024
 
-// UseBlocks raises the ranks of the blocks that a node has, as a primary or as a follower, and ignores any others. It also
+// UseBlocks raises the priorities of the blocks that a node has, as a primary or as a follower, and ignores any others. It also
 // reports what a client's cache has done, since no node sees a one-sided read.
 type UseBlocks struct {
 	Namespace string
@@ -18,8 +18,8 @@ type UseBlocks struct {
 
 // BlockUse is one use of one block.
 type BlockUse struct {
-	ID   block.ID
-	Rank block.Rank
+	ID       block.ID
+	Priority block.Priority
 }
 
 // BlockCounts is what caches of blocks have done.
@@ -49,7 +49,7 @@ func (r *UseBlocks) code(c wire.Coder) wire.Coder {
 	}
 	for i := range r.Uses {
 		c.Fixed((*uint64)(&r.Uses[i].ID))
-		codeRank(&c, &r.Uses[i].Rank)
+		codePriority(&c, &r.Uses[i].Priority)
 	}
 	return c
 }
@@ -69,13 +69,13 @@ func (r *FollowEviction) code(c wire.Coder) wire.Coder {
 	codeKey(&c, &r.Namespace)
 	wire.Enum(&c, &r.Horizon.Classes, block.Classes)
 	for i := range r.Horizon.Bounds {
-		codeRank(&c, &r.Horizon.Bounds[i])
+		codePriority(&c, &r.Horizon.Bounds[i])
 	}
 	c.Bool(&r.ForQuota)
 	return c
 }
 
-func codeRank(c *wire.Coder, r *block.Rank) {
+func codePriority(c *wire.Coder, r *block.Priority) {
 	wire.Int(c, &r.UsedAt)
 	c.Require(r.UsedAt >= 0)
 	wire.Int(c, &r.Depth)

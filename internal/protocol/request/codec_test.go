@@ -17,11 +17,11 @@ import (
 )
 
 var (
-	generation = kvstore.Generation{1, 15: 2}
-	longKey    = strings.Repeat("k", kvstore.MaxKeySize)
-	longMeta   = make([]byte, kvstore.MaxMetaSize)
-	piece      = hidden.Name{Kind: hidden.Piece, ID: hidden.ID{1, 2}, Number: math.MaxUint64}
-	longRank   = block.Rank{UsedAt: math.MaxInt64, Depth: math.MaxUint32, Class: block.Reused}
+	generation   = kvstore.Generation{1, 15: 2}
+	longKey      = strings.Repeat("k", kvstore.MaxKeySize)
+	longMeta     = make([]byte, kvstore.MaxMetaSize)
+	piece        = hidden.Name{Kind: hidden.Piece, ID: hidden.ID{1, 2}, Number: math.MaxUint64}
+	longPriority = block.Priority{UsedAt: math.MaxInt64, Depth: math.MaxUint32, Class: block.Reused}
 	// longAttempt has the longest encoding.
 	longAttempt = Attempt{WriteID: WriteID{Lane: math.MaxUint64, Call: math.MaxUint64, Index: MaxWritesPerCall - 1}, Number: math.MaxUint32, MapVersion: math.MaxUint64}
 
@@ -58,9 +58,9 @@ var (
 		&Flush{},
 		&Evict{Prefix: "p", Bytes: 1, SharedWith: 2},
 		&Put{Write: Write{Key: "k", Options: WriteOptions{Unreplicated: true}}},
-		&Replicate{Mutation: Mutation{Key: "k"}, Omitted: generation, Rank: longRank},
-		&UseBlocks{Namespace: longKey, Uses: []BlockUse{{ID: math.MaxUint64, Rank: longRank}, {}}, Counts: BlockCounts{1, 2, 3, math.MaxUint64}},
-		&FollowEviction{Namespace: "kv/", Horizon: block.Horizon{Bounds: [block.Classes]block.Rank{longRank, {Depth: 1}}, Classes: 2}, ForQuota: true},
+		&Replicate{Mutation: Mutation{Key: "k"}, Omitted: generation, Priority: longPriority},
+		&UseBlocks{Namespace: longKey, Uses: []BlockUse{{ID: math.MaxUint64, Priority: longPriority}, {}}, Counts: BlockCounts{1, 2, 3, math.MaxUint64}},
+		&FollowEviction{Namespace: "kv/", Horizon: block.Horizon{Bounds: [block.Classes]block.Priority{longPriority, {Depth: 1}}, Classes: 2}, ForQuota: true},
 	}
 	replies = []Reply{
 		{},

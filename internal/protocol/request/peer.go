@@ -45,8 +45,8 @@ type Replicate struct {
 	Repair  Repair
 	// Omitted, if not zero, is the generation of an unreplicated value. The mutation is then a delete in place of that value.
 	Omitted kvstore.Generation
-	// Rank, if not zero, is that of a block that has been used since its write.
-	Rank block.Rank
+	// Priority, if not zero, is that of a block that has been used since its write.
+	Priority block.Priority
 }
 
 // Repair is what a follower may have to correct beside a key's value. It is zero for an ordinary write.
@@ -70,8 +70,8 @@ func (r *Replicate) code(c wire.Coder) wire.Coder {
 		codeGeneration(&c, &r.Repair.Lost)
 	}
 	codeGeneration(&c, &r.Omitted)
-	if c.Has(r.Rank != block.Rank{}) {
-		codeRank(&c, &r.Rank)
+	if c.Has(r.Priority != block.Priority{}) {
+		codePriority(&c, &r.Priority)
 	}
 	codeKey(&c, &r.Key)
 	codeInfo(&c, &r.Info)

@@ -1,8 +1,8 @@
-// Package blocks keeps a node's blocks of KV caches in the order of their ranks, which package block explains. The store tells
+// Package blocks keeps a node's blocks of KV caches in the order of their priorities, which package block explains. The store tells
 // it of every change, and it does no I/O.
 //
 // A sample would not do here as it does for other keys: each block that is evicted out of turn makes all blocks after it useless.
-// So this is an exact order, and it lies on the Go heap. It has a limit. A block that does not fit has no rank, and is evicted
+// So this is an exact order, and it lies on the Go heap. It has a limit. A block that does not fit has no priority, and is evicted
 // like any other key.
 //
 // [Order.mu] is the only lock. It comes after the store's and the ledger's, and before a shard's and any that the
@@ -23,8 +23,8 @@ import (
 )
 
 const (
-	// A node ranks one block for each bytesPerRank of its memory, and at least minRanks. A rank takes about 300 bytes.
-	bytesPerRank, minRanks = 8 << 10, 1 << 16
+	// A node orders one block for each bytesPerPriority of its memory, and at least minPriorities. A priority takes about 300 bytes.
+	bytesPerPriority, minPriorities = 8 << 10, 1 << 16
 	// maxAhead is how far a use may lie in the future. A later one is ignored, since it would keep its block for that long.
 	maxAhead = time.Hour
 	// degree is that of the B-trees.
@@ -36,8 +36,8 @@ type Block struct {
 	Key        string
 	Generation kvstore.Generation
 	// Payload is the bytes of its key, meta and value.
-	Payload int64
-	Rank    block.Rank
+	Payload  int64
+	Priority block.Priority
 }
 
 // tier says where a block's value is.
@@ -55,7 +55,9 @@ type entry struct {
 	tier tier
 }
 
-func less(a, b *entry) bool { return cmp.Or(a.Rank.Compare(b.Rank), cmp.Compare(a.id, b.id)) < 0 }
+func less(a, b *entry) bool {
+	return cmp.Or(a.Priority.Compare(b.Priority), cmp.Compare(a.id, b.id)) < 0
+}
 
 // namespace has the blocks of one cache. No prompt spans two, so each has an order of its own.
 type namespace struct {
@@ -65,21 +67,21 @@ type namespace struct {
 }
 
 func (n *namespace) treeOf(e *entry) *btree.BTreeG[*entry] {
-	tree := &n.trees[e.tier][e.Rank.Class]
+	tree := &n.trees[e.tier][e.Priority.Class]
 	if *tree == nil {
 		*tree = btree.NewG(degree, less)
 	}
 	return *tree
 }
 
-// place gives an entry another rank or tier.
-func (n *namespace) place(e *entry, rank block.Rank, to tier) {
+// place gives an entry another priority or tier.
+func (n *namespace) place(e *entry, priority block.Priority, to tier) {
 	n.treeOf(e).Delete(e)
-	e.Rank, e.tier = rank, to
+	e.Priority, e.tier = priority, to
 	n.treeOf(e).ReplaceOrInsert(e)
 }
 
-// Order is the ranked blocks of one node, resident or cold. It is safe for concurrent use.
+// Order has the blocks of one node, resident or cold. It is safe for concurrent use.
 type Order struct {
 	limit int
 
@@ -92,7 +94,7 @@ type Order struct {
 
 // NewOrder returns an empty order for a node with so many bytes of memory.
 func NewOrder(memory uint64) *Order {
-	return &Order{limit: int(max(memory/bytesPerRank, minRanks)), namespaces: map[string]*namespace{}}
+	return &Order{limit: int(max(memory/bytesPerPriority, minPriorities)), namespaces: map[string]*namespace{}}
 }
 
 // find returns a key's entry and its namespace, or a nil entry. It needs mu.
@@ -107,12 +109,14 @@ func (o *Order) find(key string) (*namespace, *entry) {
 	return n, nil
 }
 
-func isPlausible(r block.Rank, now time.Time) bool { return r.UsedAt < now.Add(maxAhead).UnixNano() }
+func isPlausible(r block.Priority, now time.Time) bool {
+	return r.UsedAt < now.Add(maxAhead).UnixNano()
+}
 
-// Add ranks a block, as a resident one. It does nothing if the key has a rank already, or if the order is at its limit.
+// Add orders a block, as a resident one. It does nothing if the key has a priority already, or if the order is at its limit.
 func (o *Order) Add(b Block) {
-	if !isPlausible(b.Rank, time.Now()) {
-		b.Rank.UsedAt = 0
+	if !isPlausible(b.Priority, time.Now()) {
+		b.Priority.UsedAt = 0
 	}
 	b.Key = strings.Clone(b.Key)
 	e := &entry{Block: b, id: block.IDOf(b.Key)}
@@ -132,7 +136,7 @@ func (o *Order) Add(b Block) {
 	o.bytes += e.Payload
 }
 
-// Remove forgets a block, if it is ranked.
+// Remove forgets a block, if it is ordered.
 func (o *Order) Remove(key string) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
@@ -149,7 +153,7 @@ func (o *Order) Remove(key string) {
 	o.bytes -= e.Payload
 }
 
-// SetCold records that a key's value has left memory, or has come back. It does nothing unless the key is a ranked block.
+// SetCold records that a key's value has left memory, or has come back. It does nothing unless the key is in the order.
 func (o *Order) SetCold(key string, isCold bool) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
@@ -157,13 +161,13 @@ func (o *Order) SetCold(key string, isCold bool) {
 	switch {
 	case e == nil:
 	case isCold:
-		n.place(e, e.Rank, cold)
+		n.place(e, e.Priority, cold)
 	default:
-		n.place(e, e.Rank, resident)
+		n.place(e, e.Priority, resident)
 	}
 }
 
-// Use raises the ranks of some blocks of a namespace. It ignores those that it does not have.
+// Use raises the priorities of some blocks of a namespace. It ignores those that it does not have.
 func (o *Order) Use(name string, uses []request.BlockUse) {
 	now := time.Now()
 	o.mu.Lock()
@@ -173,23 +177,23 @@ func (o *Order) Use(name string, uses []request.BlockUse) {
 		return
 	}
 	for _, use := range uses {
-		if e := n.byID[use.ID]; e != nil && isPlausible(use.Rank, now) {
-			n.place(e, e.Rank.Raised(use.Rank), e.tier)
+		if e := n.byID[use.ID]; e != nil && isPlausible(use.Priority, now) {
+			n.place(e, e.Priority.Raised(use.Priority), e.tier)
 		}
 	}
 }
 
-// RankOf returns a key's rank, and whether it has one.
-func (o *Order) RankOf(key string) (block.Rank, bool) {
+// PriorityOf returns a key's priority, and whether it has one.
+func (o *Order) PriorityOf(key string) (block.Priority, bool) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if _, e := o.find(key); e != nil {
-		return e.Rank, true
+		return e.Priority, true
 	}
-	return block.Rank{}, false
+	return block.Priority{}, false
 }
 
-// Bytes returns the payload of all ranked blocks.
+// Bytes returns the payload of all ordered blocks.
 func (o *Order) Bytes() int64 {
 	o.mu.Lock()
 	defer o.mu.Unlock()
@@ -208,7 +212,7 @@ func (o *Order) LowestResident(name string, now time.Time, accept func(*Block) b
 
 func (o *Order) lowest(name string, now time.Time, accept func(*Block) bool, among ...tier) (best Block, found bool) {
 	o.ascend(name, among, func(b *Block) bool {
-		if found && !b.Rank.GoesBefore(best.Rank, now) {
+		if found && !b.Priority.GoesBefore(best.Priority, now) {
 			return false
 		}
 		if !accept(b) {
@@ -223,7 +227,7 @@ func (o *Order) lowest(name string, now time.Time, accept func(*Block) bool, amo
 // Covered returns up to limit blocks of a namespace that a horizon covers and that accept takes. accept must not use the order.
 func (o *Order) Covered(name string, horizon block.Horizon, limit int, accept func(*Block) bool) (covered []Block) {
 	o.ascend(name, []tier{resident, cold}, func(b *Block) bool {
-		if len(covered) == limit || !horizon.Covers(b.Rank) {
+		if len(covered) == limit || !horizon.Covers(b.Priority) {
 			return false
 		}
 		if accept(b) {

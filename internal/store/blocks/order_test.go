@@ -16,40 +16,40 @@ func anyBlock(*Block) bool { return true }
 
 func TestTheOrderAgreesWithASearchOfAllBlocks(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		o, ranks, isCold, now := NewOrder(0), map[string]block.Rank{}, map[string]bool{}, time.Unix(0, 50)
+		o, priorities, isCold, now := NewOrder(0), map[string]block.Priority{}, map[string]bool{}, time.Unix(0, 50)
 		drawKey := func() string { return fmt.Sprint("kv/", rapid.IntRange(0, 9).Draw(t, "key")) }
-		drawRank := func() block.Rank {
+		drawPriority := func() block.Priority {
 			class := block.Class(rapid.IntRange(0, int(block.Reused)).Draw(t, "class"))
-			return block.Rank{UsedAt: rapid.Int64Range(0, 40).Draw(t, "used at"), Depth: rapid.Uint32Range(0, 3).Draw(t, "depth"), Class: class}
+			return block.Priority{UsedAt: rapid.Int64Range(0, 40).Draw(t, "used at"), Depth: rapid.Uint32Range(0, 3).Draw(t, "depth"), Class: class}
 		}
 		checkLowest := func(lowest Block, found bool, among func(key string) bool) {
-			for key, rank := range ranks {
-				if among(key) && (!found || rank.GoesBefore(lowest.Rank, now)) {
-					t.Fatalf("%s has %+v, and the lowest is %+v", key, rank, lowest)
+			for key, priority := range priorities {
+				if among(key) && (!found || priority.GoesBefore(lowest.Priority, now)) {
+					t.Fatalf("%s has %+v, and the lowest is %+v", key, priority, lowest)
 				}
 			}
-			if rank, known := ranks[lowest.Key]; found && (!known || rank != lowest.Rank || !among(lowest.Key)) {
+			if priority, known := priorities[lowest.Key]; found && (!known || priority != lowest.Priority || !among(lowest.Key)) {
 				t.Fatalf("the lowest is %+v", lowest)
 			}
 		}
 		t.Repeat(map[string]func(*rapid.T){
 			"put": func(*rapid.T) {
 				key := drawKey()
-				ranks[key], isCold[key] = drawRank(), false
+				priorities[key], isCold[key] = drawPriority(), false
 				o.Remove(key)
-				o.Add(Block{Key: key, Payload: 10, Rank: ranks[key]})
+				o.Add(Block{Key: key, Payload: 10, Priority: priorities[key]})
 			},
 			"remove": func(*rapid.T) {
 				key := drawKey()
-				delete(ranks, key)
+				delete(priorities, key)
 				o.Remove(key)
 			},
 			"use": func(*rapid.T) {
-				key, use := drawKey(), drawRank()
-				if rank, known := ranks[key]; known {
-					ranks[key] = rank.Raised(use)
+				key, use := drawKey(), drawPriority()
+				if priority, known := priorities[key]; known {
+					priorities[key] = priority.Raised(use)
 				}
-				o.Use("kv/", []request.BlockUse{{ID: block.IDOf(key), Rank: use}})
+				o.Use("kv/", []request.BlockUse{{ID: block.IDOf(key), Priority: use}})
 			},
 			"spill or load": func(*rapid.T) {
 				key := drawKey()
@@ -64,14 +64,14 @@ func TestTheOrderAgreesWithASearchOfAllBlocks(t *testing.T) {
 				checkLowest(lowest, found, func(key string) bool { return !isCold[key] })
 
 				var horizon block.Horizon
-				horizon.Add(drawRank())
+				horizon.Add(drawPriority())
 				var want int
-				for _, rank := range ranks {
-					if horizon.Covers(rank) {
+				for _, priority := range priorities {
+					if horizon.Covers(priority) {
 						want++
 					}
 				}
-				if got := o.Covered("kv/", horizon, 100, anyBlock); len(got) != want || o.Bytes() != int64(10*len(ranks)) {
+				if got := o.Covered("kv/", horizon, 100, anyBlock); len(got) != want || o.Bytes() != int64(10*len(priorities)) {
 					t.Fatalf("%d blocks are covered, want %d, and all have %d bytes", len(got), want, o.Bytes())
 				}
 			},
@@ -81,19 +81,19 @@ func TestTheOrderAgreesWithASearchOfAllBlocks(t *testing.T) {
 
 func TestTheOrderHasALimit(t *testing.T) {
 	o := NewOrder(0)
-	for i := range minRanks + 1 {
+	for i := range minPriorities + 1 {
 		o.Add(Block{Key: fmt.Sprint(i), Payload: 1})
 	}
-	if _, ranked := o.RankOf(fmt.Sprint(minRanks)); ranked || o.Bytes() != minRanks {
-		t.Errorf("%d blocks are ranked", o.Bytes())
+	if _, ordered := o.PriorityOf(fmt.Sprint(minPriorities)); ordered || o.Bytes() != minPriorities {
+		t.Errorf("%d blocks are ordered", o.Bytes())
 	}
 }
 
 func TestAUseInTheFarFutureKeepsNoBlock(t *testing.T) {
-	o, forever := NewOrder(0), block.Rank{UsedAt: math.MaxInt64}
-	o.Add(Block{Key: "k", Rank: forever})
-	o.Use("", []request.BlockUse{{ID: block.IDOf("k"), Rank: forever}})
-	if rank, _ := o.RankOf("k"); rank.UsedAt != 0 {
-		t.Errorf("the rank is %+v", rank)
+	o, forever := NewOrder(0), block.Priority{UsedAt: math.MaxInt64}
+	o.Add(Block{Key: "k", Priority: forever})
+	o.Use("", []request.BlockUse{{ID: block.IDOf("k"), Priority: forever}})
+	if priority, _ := o.PriorityOf("k"); priority.UsedAt != 0 {
+		t.Errorf("the priority is %+v", priority)
 	}
 }

@@ -156,15 +156,15 @@ type Summary struct {
 	// Compound is whether the value has hidden keys, and CompoundSize is then the size that users see.
 	Compound     bool
 	CompoundSize int64
-	// IsBlock is whether the value is a block of a KV cache that may be evicted. Rank is then the one that it was written with.
-	IsBlock bool
-	Rank    block.Rank
+	// IsBlock is whether the value is a block of a KV cache that may be evicted. Priority is then the one that it was written with.
+	IsBlock  bool
+	Priority block.Priority
 }
 
 // takeMeta sets the fields that come from Meta, and then drops that.
 func (s *Summary) takeMeta() {
 	s.CompoundSize, s.Compound = hidden.SizeOf(s.Meta)
-	s.Rank, s.IsBlock = block.ParseMeta(s.Meta)
+	s.Priority, s.IsBlock = block.ParseMeta(s.Meta)
 	s.IsBlock = s.IsBlock && !s.Pinned
 	s.Meta = nil
 }

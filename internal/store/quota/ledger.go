@@ -225,7 +225,7 @@ func (e Entry) Account(key string, old, next *memtable.Summary, promise *Promise
 	if e.stripe.changed != nil {
 		e.stripe.changed[key] = *next
 	}
-	e.ledger.rank(key, old, next)
+	e.ledger.orderChange(key, old, next)
 	for i := range e.view.policies {
 		if p := &e.view.policies[i]; strings.HasPrefix(key, p.Prefix) && (p.tally.counted.Load() || key < p.tally.countedUpTo) {
 			e.ledger.add(e.view, p, key, e.partition, old, next, promise)
@@ -382,7 +382,7 @@ func (l *Ledger) countPage(v *view, p *policy, page kvstore.Page) {
 			listed := memtable.Summarize(e.Key, &e.Info)
 			l.add(v, p, e.Key, partition, &none, &listed, new(Promise))
 			if p.Prefix == "" { // This tally lists each key once.
-				l.rankListed(e.Key, &listed)
+				l.orderListed(e.Key, &listed)
 			}
 		}
 	}
