@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"runtime"
 	"sync"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -50,9 +51,8 @@ func (s *Session) transferTwoSided(ctx context.Context, dir Direction, extents [
 			short = append(short, e)
 		}
 	}
-	// Long payloads are limited by the cores, and shorter ones by their round trips.
 	calls := callsInFlight
-	if longBytes > len(long)*minStripe {
+	if len(long) > 0 && s.isLimitedByCores(longBytes/len(long)) {
 		calls = stripes
 	}
 	// Stripes end where the blocks of a relay do.
@@ -63,6 +63,20 @@ func (s *Session) transferTwoSided(ctx context.Context, dir Direction, extents [
 		return err
 	}
 	return s.transferInFrames(ctx, dir, short)
+}
+
+// A flow idles after each payload, for a round trip and for the wake-ups at both ends. That is at most about an eighth of its time
+// if the payload has minBusyPayload bytes, and bytesPerIdleMicrosecond for each microsecond of the round trip.
+const minBusyPayload, bytesPerIdleMicrosecond = 1 << 20, 32 << 10
+
+// isLimitedByCores reports whether payloads of a length keep a flow busy. Shorter ones are limited by their round trips, and gain
+// from more flows than cores.
+func (s *Session) isLimitedByCores(length int) bool {
+	if length > minStripe || length < minBusyPayload {
+		return length > minStripe
+	}
+	roundTrip := s.bulk.RoundTrip()
+	return roundTrip > 0 && roundTrip < time.Duration(length/bytesPerIdleMicrosecond)*time.Microsecond
 }
 
 // transferBulk moves one extent as one bulk payload. If the session can get no bulk connection, it uses frames.

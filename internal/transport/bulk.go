@@ -3,6 +3,7 @@ package transport
 import (
 	"context"
 	"errors"
+	"time"
 )
 
 // MaxBulkSize is the size limit of a bulk payload. A longer value is cut into several, which can travel side by side.
@@ -33,6 +34,8 @@ type BulkConn interface {
 	CallBulk(ctx context.Context, payload *BulkPayload, encode func([]byte) []byte, decode func([]byte) error) (sent bool, err error)
 	// AwaitAbandoned waits until the node has finished with all bulk calls that have been cancelled so far.
 	AwaitAbandoned(ctx context.Context) error
+	// RoundTrip returns the shortest round trip to the node that has been seen, or 0 if that is not known.
+	RoundTrip() time.Duration
 }
 
 // BulkTransfer moves a bulk call's payload at the node. It is valid only during the call of [Handler.Handle] that

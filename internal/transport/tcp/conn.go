@@ -168,3 +168,6 @@ func (c *Conn) Close() {
 	c.out.awaitBacklog()
 	c.background.Wait()
 }
+
+// RoundTrip implements [transport.BulkConn].
+func (c *Conn) RoundTrip() time.Duration { return c.frames.Socket.roundTrip() }
