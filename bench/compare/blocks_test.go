@@ -45,12 +45,7 @@ func BenchmarkTraces(b *testing.B) {
 					values[name], values["LRU"], values["usable"] = r.HitRate, r.LRUHitRate, min(values["usable"], r.Usable)
 				})
 			}
-			for _, policy := range []string{"allkeys-lru", "allkeys-lfu"} {
-				b.Run(policy, func(b *testing.B) {
-					values[policy], err = trace.HitRate(throughValkey(b, boundedValkey(b, policy, memory)))
-					must(b, err)
-				})
-			}
+			b.Run("Valkey", func(b *testing.B) { replayOnValkey(b, trace, memory, values) })
 			save(b, row{Values: values})
 		})
 	}
@@ -62,6 +57,27 @@ func replayOnNodes(b *testing.B, trace replay.Trace, nodes, memory int) replay.R
 	r, err := replay.Run(b.Context(), testutil.Shm.Dial(b, address), trace, traceBlock)
 	must(b, err)
 	return r
+}
+
+// valkeyReplay is how long Valkey's replay lasts. Its LRU clock ticks once a second, so at full speed all its keys would be of one age.
+const valkeyReplay = 3 * time.Minute
+
+// replayOnValkey sets the hit rate of each of Valkey's policies, which get the requests side by side.
+func replayOnValkey(b *testing.B, trace replay.Trace, memory int, hitRates map[string]float64) {
+	servers := map[string]replay.Server{}
+	for _, policy := range []string{"allkeys-lru", "allkeys-lfu"} {
+		servers[policy] = throughValkey(b, boundedValkey(b, policy, memory))
+	}
+	blocks, _ := trace.Blocks()
+	began, pause := time.Now(), time.Duration(scaled(int(valkeyReplay))/len(trace))
+	for i, prompt := range trace {
+		time.Sleep(time.Until(began.Add(time.Duration(i) * pause)))
+		for policy, serve := range servers {
+			hits, err := serve(prompt)
+			must(b, err)
+			hitRates[policy] += float64(hits) / float64(blocks)
+		}
+	}
 }
 
 // throughValkey touches all of a prompt's blocks, and sets those that are missing. It writes from the last to the first, which is

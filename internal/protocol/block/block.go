@@ -34,7 +34,7 @@ const (
 )
 
 // lifetimes says for how long an unused block of each class stays, in proportion. They must not fall with the class.
-var lifetimes = [Classes]float64{Last: 0.25, Stored: 1, Reused: 1.5}
+var lifetimes = [Classes]float64{Last: 0.1, Stored: 1, Reused: 1.1}
 
 // Priority is a block's place in the order of eviction.
 type Priority struct {

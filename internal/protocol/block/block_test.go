@@ -44,8 +44,8 @@ func TestAChildGoesBeforeItsParentAndIsCoveredByIt(t *testing.T) {
 func TestAReusedBlockStaysLonger(t *testing.T) {
 	now := time.Unix(0, 1000)
 	reused := Priority{UsedAt: 0, Class: Reused}
-	if !(Priority{UsedAt: 300, Class: Stored}).GoesBefore(reused, now) || !reused.GoesBefore(Priority{UsedAt: 400, Class: Stored}, now) {
-		t.Error("a reused block does not stay 1.5 times as long")
+	if !(Priority{UsedAt: 80, Class: Stored}).GoesBefore(reused, now) || !reused.GoesBefore(Priority{UsedAt: 100, Class: Stored}, now) {
+		t.Error("a reused block does not stay 1.1 times as long")
 	}
 }
 
