@@ -41,6 +41,9 @@ type Presence struct {
 	Err error
 }
 
+// errNotAsked is the result of the keys that come long after one whose node has failed. It says nothing of their own nodes.
+var errNotAsked = errors.New("the key was left out, since the node of an earlier one has failed")
+
 // Find is [Client.StatBatch] of keys as they are stored, with less to copy for each. found must be as long as keys.
 func (n Nodes) Find(ctx context.Context, keys []string, found []Presence) {
 	var failure error
@@ -54,7 +57,7 @@ func (n Nodes) Find(ctx context.Context, keys []string, found []Presence) {
 		if failure == nil {
 			failure = endsBatch(g.run(ctx, n.router))
 		} else {
-			g.fail(failure)
+			g.fail(errNotAsked)
 		}
 		for i := range some {
 			r := &g.reads[i]

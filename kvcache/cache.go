@@ -3,6 +3,7 @@ package kvcache
 import (
 	"cmp"
 	"context"
+	"sync/atomic"
 	"time"
 
 	"github.com/remotedram/remotedram/client"
@@ -40,6 +41,8 @@ type Cache struct {
 	access
 	outages  outages
 	reporter reporter
+	// storesParts is set once a store has been given only the later part of a prompt.
+	storesParts atomic.Bool
 	// near is nil without [Options.Near].
 	near *nearCopies
 	// stop ends access.alive, and forget takes back the cache's request to hear of the client's closing.

@@ -9,7 +9,7 @@
 //   - A call returns how many leading blocks it has dealt with. That number holds even if an error comes with it, so a server can
 //     treat every error as a miss.
 //   - A block is loaded only into buffers of exactly its size, and only from its own key or from a copy of that very write.
-//   - No call waits for a failover. One that waits in vain for a node is the last to do so, until that node answers again.
+//   - No call waits for a failover of a primary. One that waits in vain for a node is the last to do so, until that node answers again.
 //   - Once a call has returned, nothing touches its buffers.
 //
 // # Locks

@@ -5,7 +5,6 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
-	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -156,22 +155,22 @@ func TestTheLaterPartOfAPromptKeepsTheEarlierInUse(t *testing.T) {
 	p.wantLoad(t, cache, blockSize, 1, len(p))
 }
 
-func TestBlocksAfterAGapGoBeforeOlderOnes(t *testing.T) {
+func TestAPromptsLastBlockGoesEarlyOnlyIfItWouldBeSentAgain(t *testing.T) {
 	_, c, cache := startSmallCache(t, server.Config{})
-	whole, broken := newPrompt("whole", 100), newPrompt("broken", 101)
-	whole.store(t, cache, blockSize)
-	count, err := cache.Store(t.Context(), broken[:1], broken[1:].blocks(blockSize, 1))
-	if count != 100 || err != nil {
-		t.Fatalf("stored %d blocks: %v", count, err)
-	}
-	stat := func(key string) block.Priority {
-		info, err := c.Stat(t.Context(), key)
+	classOf := func(p prompt, i int) block.Class {
+		info, err := c.Stat(t.Context(), p.key(cache, i))
 		must(t, err)
 		priority, _ := block.ParseMeta(info.Meta)
-		return priority
+		return priority.Class
 	}
-	if older, orphan := stat(whole.key(cache, 50)), stat(broken.key(cache, 50)); !orphan.GoesBefore(older, time.Now().Add(time.Hour)) {
-		t.Errorf("the priorities are %+v and %+v", older, orphan)
+	first, second := newPrompt("first", 3), newPrompt("second", 2)
+	first[:2].store(t, cache, blockSize)
+	_, err := cache.Store(t.Context(), first[:2], first[2:].blocks(blockSize, 1))
+	must(t, err)
+	second.store(t, cache, blockSize)
+	got := []block.Class{classOf(first, 0), classOf(first, 1), classOf(first, 2), classOf(second, 1)}
+	if !slices.Equal(got, []block.Class{block.Stored, block.Last, block.Stored, block.Stored}) {
+		t.Errorf("the classes are %v", got)
 	}
 }
 

@@ -15,8 +15,8 @@ import (
 const (
 	// An exchange with the nodes may take slowestKey longer for each of its keys, and slowestByte for each byte: 20 MB/s.
 	slowestKey, slowestByte = 50 * time.Microsecond, 50 * time.Nanosecond
-	// A transfer pings its nodes after each 1/pingDivisor of the timeout.
-	pingDivisor = 4
+	// pingPause is how long a transfer runs before it pings its nodes, and between two pings.
+	pingPause = 250 * time.Millisecond
 )
 
 // exchange returns the context of one exchange with the nodes, which is about so many keys and moves no blocks.
@@ -26,20 +26,32 @@ func (a *access) exchange(ctx context.Context, keys int) (context.Context, conte
 
 // transfer is an exchange that moves blocks.
 type transfer struct {
-	m    *clustermap.Map
-	keys []string
-	// replicas is how many of each key's replicas take part.
-	replicas int
-	bytes    int64
+	keys  int
+	bytes int64
+	// nodes returns the nodes that take part, each with one of its keys. Only a transfer that lasts long calls it.
+	nodes func() map[clustermap.NodeID]string
+}
+
+// transferOf returns the transfer of some keys, in which the first so many replicas of each take part.
+func transferOf(m *clustermap.Map, keys []string, replicas int, bytes int64) transfer {
+	return transfer{len(keys), bytes, func() map[clustermap.NodeID]string {
+		someKey := map[clustermap.NodeID]string{}
+		for _, key := range keys {
+			for _, id := range firstReplicasOf(m, key, replicas) {
+				someKey[id] = key
+			}
+		}
+		return someKey
+	}}
 }
 
 // watch runs a transfer. That may rightly take far longer than the timeout, so a node that has frozen is told from a slow one by
 // pings. If one gets no answer, watch starts that node's outage, ends the transfer, and returns why.
 func (o *outages) watch(ctx context.Context, t transfer, run func(context.Context)) (silence error) {
-	limit := 2*o.timeout + time.Duration(len(t.keys))*slowestKey + time.Duration(t.bytes)*slowestByte
+	limit := pingPause + 2*o.timeout + time.Duration(t.keys)*slowestKey + time.Duration(t.bytes)*slowestByte
 	bounded, cancel := context.WithTimeout(o.nodes.WithoutFailover(ctx), limit)
 	watched := make(chan struct{})
-	timer := time.AfterFunc(o.timeout/pingDivisor, func() {
+	timer := time.AfterFunc(pingPause, func() {
 		defer close(watched)
 		defer cancel()
 		silence = o.pingUntilSilent(bounded, t)
@@ -54,12 +66,7 @@ func (o *outages) watch(ctx context.Context, t transfer, run func(context.Contex
 
 // pingUntilSilent pings the nodes of a transfer until one fails, or ctx ends. It returns the failure, if any.
 func (o *outages) pingUntilSilent(ctx context.Context, t transfer) error {
-	someKey := map[clustermap.NodeID]string{}
-	for _, key := range t.keys {
-		for _, id := range firstReplicasOf(t.m, key, t.replicas) {
-			someKey[id] = key
-		}
-	}
+	someKey := t.nodes()
 	ids := slices.Collect(maps.Keys(someKey))
 	for ctx.Err() == nil {
 		failures := make([]error, len(ids))
@@ -67,7 +74,7 @@ func (o *outages) pingUntilSilent(ctx context.Context, t transfer) error {
 		if failure := cmp.Or(failures...); failure != nil {
 			return failure
 		}
-		_ = retry.Sleep(ctx, o.timeout/pingDivisor) // the loop notices the end of the context
+		_ = retry.Sleep(ctx, pingPause) // the loop notices the end of the context
 	}
 	return nil
 }

@@ -1,6 +1,7 @@
 package kvcache
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -30,7 +31,7 @@ func (c *Cache) Load(ctx context.Context, after [][]byte, blocks []Block) (int, 
 	c.reporter.countLater(request.BlockCounts{Hits: uint64(count), Misses: uint64(len(blocks) - count), LoadedBytes: uint64(ch.bytesOf(count))})
 	if count > 0 {
 		used := slices.Concat(ch.earlier, ch.keys[:count])
-		c.reporter.report(ctx, found.m, used, use{at: c.nodes.Clock().UnixNano(), length: len(used), reused: len(used)})
+		c.reporter.report(ctx, found.m, used, use{at: c.nodes.Clock().UnixNano(), reused: len(used)})
 	}
 	return count, err
 }
@@ -43,6 +44,7 @@ func (c *Cache) read(ctx context.Context, ch *chain, found *lookup, count int) (
 	}
 	// reads has the blocks that must come from their own keys, and indexes the place of each in the chain.
 	var reads []compound.Read
+	var keys []string
 	var indexes []int
 	isRead := make([]bool, count)
 	if c.near != nil {
@@ -50,21 +52,19 @@ func (c *Cache) read(ctx context.Context, ch *chain, found *lookup, count int) (
 	}
 	for i := range count {
 		if !isRead[i] {
-			reads, indexes = append(reads, readOf(ch.keys[i], ch.blocks[i])), append(indexes, i)
+			reads = append(reads, readOf(ch.keys[i], ch.blocks[i]))
+			keys, indexes = append(keys, ch.keys[i]), append(indexes, i)
 		}
 	}
-	silence := c.outages.watch(ctx, transfer{found.m, ch.keys[:count], primaryOnly, ch.bytesOf(count)}, func(ctx context.Context) {
+	silence := c.outages.watch(ctx, transferOf(found.m, keys, primaryOnly, ch.bytesOf(count)), func(ctx context.Context) {
 		_ = c.stored.Read(ctx, reads) // each read has its own error
 	})
 	for n, i := range indexes {
 		switch r := &reads[n]; {
 		case errors.Is(r.Err, kvstore.ErrNotFound), errors.Is(r.Err, kvstore.ErrOutOfRange), r.Err == nil && r.Info.Size != ch.sizes[i]:
 			return i, nil // the block has been evicted or replaced since the lookup
-		case r.Err != nil && silence != nil:
-			return i, silence
 		case r.Err != nil:
-			_ = c.outages.note(ctx, primaryOf(found.m, r.Key), r.Key, r.Err)
-			return i, r.Err
+			return i, cmp.Or(silence, r.Err)
 		}
 	}
 	return count, nil

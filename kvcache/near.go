@@ -103,7 +103,6 @@ func (n *nearCopies) read(ctx context.Context, ch *chain, found *lookup, isRead 
 	isLocal := func(id clustermap.NodeID) bool { return slices.Contains(local, id) && unreachable[id] == nil }
 	mayCopy := m.Policies.Of(n.namespace).Cache && slices.ContainsFunc(m.Partitions, func(p clustermap.Partition) bool { return isLocal(p.Primary()) })
 	var reads []compound.Read
-	var keys []string
 	var indexes []int
 	for i := range isRead {
 		key, generation := ch.keys[i], found.stats[i].Generation
@@ -120,10 +119,19 @@ func (n *nearCopies) read(ctx context.Context, ch *chain, found *lookup, isRead 
 		default:
 			continue
 		}
-		keys, indexes = append(keys, reads[len(reads)-1].Key), append(indexes, i)
+		indexes = append(indexes, i)
+	}
+	nodes := func() map[clustermap.NodeID]string {
+		someKey := map[clustermap.NodeID]string{}
+		for _, id := range local {
+			if isLocal(id) {
+				someKey[id] = n.namespace
+			}
+		}
+		return someKey
 	}
 	// After any failure, the blocks are read from their own keys.
-	_ = n.outages.watch(ctx, transfer{m, keys, allReplicas, ch.bytesOf(len(isRead))}, func(ctx context.Context) { _ = n.stored.Read(ctx, reads) })
+	_ = n.outages.watch(ctx, transfer{len(reads), ch.bytesOf(len(isRead)), nodes}, func(ctx context.Context) { _ = n.stored.Read(ctx, reads) })
 	for at, i := range indexes {
 		r := &reads[at]
 		isRead[i] = r.Err == nil && r.Info.Size == ch.sizes[i]

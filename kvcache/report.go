@@ -31,19 +31,17 @@ type reporter struct {
 type use struct {
 	// at is when the call began, in nanoseconds since 1970.
 	at int64
-	// The prompt has length blocks. The first reused of them were there already.
-	length, reused int
-	// afterGap says that the call's blocks follow one that is missing, so that they may never be of use.
-	afterGap bool
+	// The prompt's first reused blocks were there already. Its block at depth end-1 is of the class Last, unless end is 0.
+	reused, end int
 }
 
 // priorityOf returns the priority that the use gives the block at a depth. It never rises with the depth.
 func (u use) priorityOf(depth int) block.Priority {
 	priority := block.Priority{UsedAt: u.at, Depth: uint32(depth), Class: block.Stored}
 	switch {
-	case depth < u.reused && !u.afterGap:
+	case depth < u.reused:
 		priority.Class = block.Reused
-	case depth == u.length-1 || u.afterGap:
+	case depth == u.end-1:
 		priority.Class = block.Last
 	}
 	return priority

@@ -1,11 +1,11 @@
 package kvcache
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
 
-	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/compound"
 	"github.com/remotedram/remotedram/internal/protocol/block"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
@@ -24,15 +24,21 @@ const (
 // Store writes those of a prompt's blocks that are not there, marks all as used, and returns how many leading ones are there
 // afterwards. Of a prompt that does not fit in the cache it keeps the start. An error says why there are not more.
 //
-// after is as for [Cache.Load]. If one of those blocks is missing, the others are stored all the same, for servers that have it
-// themselves, but they are evicted early.
+// after is as for [Cache.Load]. If one of those blocks is missing, the others are stored all the same, since a server may have it
+// itself, or may not need it.
 func (c *Cache) Store(ctx context.Context, after [][]byte, blocks []Block) (count int, _ error) {
 	ch, err := c.newChain(after, blocks)
 	if err != nil || len(blocks) == 0 {
 		return 0, err
 	}
 	s := &storing{Cache: c, chain: ch, written: make([]kvstore.Generation, len(blocks))}
-	s.use = use{at: c.nodes.Clock().UnixNano(), length: len(after) + len(blocks), afterGap: c.hasGap(ctx, ch.earlier)}
+	s.use.at = c.nodes.Clock().UnixNano()
+	// A caller that stores prompts in parts would not send a last block again, so evicting that early would break the later parts.
+	if len(after) > 0 {
+		c.storesParts.Store(true)
+	} else if !c.storesParts.Load() {
+		s.use.end = len(blocks)
+	}
 	for pass, again := 0, true; pass < storePasses && again; pass++ {
 		count, again, err = s.pass(ctx)
 	}
@@ -42,16 +48,6 @@ func (c *Cache) Store(ctx context.Context, after [][]byte, blocks []Block) (coun
 	c.reporter.countLater(request.BlockCounts{StoredBytes: s.sentBytes})
 	c.reporter.flush()
 	return count, err
-}
-
-// hasGap reports whether one of some blocks is known to be missing.
-func (c *Cache) hasGap(ctx context.Context, keys []string) bool {
-	if len(keys) == 0 {
-		return false
-	}
-	found := c.lookUp(ctx, keys)
-	defer found.recycle()
-	return slices.ContainsFunc(found.stats, func(p client.Presence) bool { return p.Err != nil })
 }
 
 // storing is the state of one call of [Cache.Store].
@@ -149,7 +145,7 @@ func (s *storing) write(ctx context.Context, found *lookup, batch []int) (failed
 		}
 		bytes += s.sizes[i]
 	}
-	silence := s.outages.watch(ctx, transfer{found.m, keys[:reachable], allReplicas, bytes}, func(ctx context.Context) {
+	silence := s.outages.watch(ctx, transferOf(found.m, keys[:reachable], allReplicas, bytes), func(ctx context.Context) {
 		_ = s.stored.Write(ctx, writes) // each write has its own error
 	})
 	for n, w := range slices.Backward(writes) {
@@ -159,11 +155,8 @@ func (s *storing) write(ctx context.Context, found *lookup, batch []int) (failed
 			s.sentBytes += uint64(s.sizes[i])
 		case errors.Is(w.Err, kvstore.ErrConflict):
 			s.raced = true
-		case silence != nil:
-			failed, failure = i, silence
 		default:
-			failed, failure = i, w.Err
-			_ = s.outages.note(ctx, primaryOf(found.m, w.Key), w.Key, w.Err)
+			failed, failure = i, cmp.Or(silence, w.Err)
 		}
 	}
 	return failed, failure

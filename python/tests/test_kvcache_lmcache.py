@@ -126,9 +126,9 @@ def test_caches_do_not_mix(start):
 def test_a_prompt_takes_one_lookup_for_all_ranks(start, monkeypatch):
     adapter = start()
     assert adapter.store(keys_of("abc", ranks=(0, 1)))
-    matches = record_calls(monkeypatch, "contains")
+    lookups = record_calls(monkeypatch, "contains")
     assert len(adapter.lookup(keys_of("abcdefgh", ranks=(0, 1)))) == 6
-    assert [hashes for _, hashes in matches] == [keys_of("abcdefgh", ranks=(0, 1))]
+    assert [hashes for _, hashes in lookups] == [keys_of("abcdefgh", ranks=(0, 1))]
 
 
 def test_transfers_name_the_earlier_chunks(start, monkeypatch):

@@ -147,6 +147,12 @@ def test_a_second_instance_hits(start, layout):
     assert second.backup(keys_of(range(310))) == 310
 
 
+def test_a_model_without_a_name_needs_a_namespace(start):
+    with pytest.raises(remotedram.InvalidError, match="namespace"):
+        start(model_name=None)
+    start(model_name=None, options={"namespace": "unnamed"})
+
+
 @pytest.mark.parametrize(
     "difference",
     [

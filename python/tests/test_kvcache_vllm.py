@@ -15,6 +15,7 @@ import remotedram
 
 ROWS, ROW_SIZE = 64, 4096
 LookupResult = enum.Enum("LookupResult", "MISS HIT HIT_PENDING RETRY")
+OffloadPolicy = enum.Enum("OffloadPolicy", "CHUNK_LEVEL REQUEST_LEVEL")
 
 
 @dataclass
@@ -43,7 +44,12 @@ def group_of(key):
 plugin = import_plugin(
     "vllm",
     {
-        "vllm.v1.kv_offload.base": {"LookupResult": LookupResult, "RequestOffloadingContext": object, "get_offload_group_idx": group_of},
+        "vllm.v1.kv_offload.base": {
+            "LookupResult": LookupResult,
+            "OffloadPolicy": OffloadPolicy,
+            "RequestOffloadingContext": SimpleNamespace,
+            "get_offload_group_idx": group_of,
+        },
         "vllm.v1.kv_offload.file_mapper": {"FileMapper": FileMapper},
         "vllm.v1.kv_offload.tiering.base": {"JobResult": JobResult, "SecondaryTierManager": SecondaryTierManager},
     },
@@ -83,7 +89,7 @@ class Engine:
 
     def request(self, *groups):
         context = SimpleNamespace(req_id=f"request-{next(self.ids)}")
-        self.tier.on_new_request(context)
+        assert self.tier.on_new_request(context).policy is OffloadPolicy.REQUEST_LEVEL
         if self.older:
             for keys in groups:
                 self.tier.touch(keys, context)
@@ -207,6 +213,15 @@ def test_a_second_instance_hits(start, older):
     assert second.hits(keys_of("abcdefg")) == 5
 
 
+def test_a_prefix_that_vllm_had_itself_is_restored(start):
+    engine = start()
+    context = engine.request(keys_of("abc"))
+    assert engine.store(keys_of("abc")[2:], context)
+    assert start().hits(keys_of("abc")) == 0
+    assert engine.store(keys_of("abc"), context)
+    assert start().hits(keys_of("abc")) == 3
+
+
 @pytest.mark.parametrize(
     "difference",
     [{"model": "other"}, {"dtype": "fp8"}, {"tokens_per_hash": 32}, {"blocks_per_chunk": 2}, {"tp_size": 2}, {"kv_cache_layout": "HND"}],
@@ -225,9 +240,9 @@ def test_namespaces_do_not_mix(start):
 
 def test_a_prompt_takes_one_lookup(start, monkeypatch):
     assert start().store(keys_of("abc"))
-    matches = record_calls(monkeypatch, "contains")
+    lookups = record_calls(monkeypatch, "contains")
     assert start().hits(keys_of("abcdefgh")) == 3
-    assert matches == [([], keys_of("abcdefgh"))]
+    assert lookups == [([], keys_of("abcdefgh"))]
 
 
 @pytest.mark.parametrize("older", [False, True])

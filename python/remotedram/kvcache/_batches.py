@@ -3,6 +3,7 @@
 BlockCache works on consecutive blocks of one prompt. A server's batch may mix prompts, ranks and layer groups, and may have gaps.
 """
 
+import logging
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from itertools import compress, groupby
@@ -11,6 +12,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from ._cache import BlockCache
 
 Key = TypeVar("Key", bytes, str)
+
+_logger = logging.getLogger("remotedram.kvcache")
 
 
 class Run(NamedTuple, Generic[Key]):
@@ -41,6 +44,7 @@ def find_runs(chain: Sequence[Key], wanted: Container[Key]) -> Iterator[Run[Key]
 def look_up(cache: BlockCache, keys: Sequence[Key], deadline: float) -> set[Key]:
     """Returns the keys that are present, or none once the monotonic clock has passed deadline. So a backlog of lookups ends soon."""
     if time.monotonic() > deadline:
+        _logger.warning("dropped a lookup that had waited for longer than the timeout")
         return set()
     return set(compress(keys, cache.contains(keys)))
 

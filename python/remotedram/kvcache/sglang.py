@@ -151,6 +151,9 @@ def _open_cache(options: Options, config: Any, pool: Any) -> BlockCache:
     if not first_page or not first_page[1]:
         raise InvalidError(f"remotedram does not support {type(pool).__name__}, which gives no addresses for its pages")
 
+    if not config.model_name and not options.namespace:
+        raise InvalidError('SGLang gives no name for the model, so remotedram needs a "namespace" to tell it from others')
+
     # With MLA, all tensor-parallel ranks have the same pages. Only rank 0 stores them, and every rank loads them.
     tp_rank, tp_size = (0, 1) if config.is_mla_model else (config.tp_rank, config.tp_size)
     layout = {

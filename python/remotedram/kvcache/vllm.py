@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from vllm.v1.kv_offload.base import LookupResult, RequestOffloadingContext, get_offload_group_idx
+from vllm.v1.kv_offload.base import LookupResult, OffloadPolicy, RequestOffloadingContext, get_offload_group_idx
 from vllm.v1.kv_offload.file_mapper import FileMapper
 from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager
 
@@ -73,7 +73,8 @@ class RemoteDramTier(SecondaryTierManager):  # type: ignore[misc]
         self._transfers: dict[int, _Transfer] = {}  # by job ID
 
     def on_new_request(self, req_context: Any) -> Any:
-        return RequestOffloadingContext()
+        # vLLM then also offers the chunks that it had itself. That marks them as used, and restores any that the cluster has lost.
+        return RequestOffloadingContext(policy=OffloadPolicy.REQUEST_LEVEL)
 
     def on_request_finished(self, req_context: Any) -> None:
         self._forget(req_context.req_id)
