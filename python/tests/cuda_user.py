@@ -11,6 +11,7 @@ import pytest
 
 import remotedram
 from remotedram._library import PREFIX
+from remotedram.kvcache import BlockCache
 
 cuda = ctypes.CDLL("libcuda.so.1")
 capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
@@ -56,6 +57,45 @@ class OnDevice:
         return host.tobytes()
 
 
+# Each layout gives the place and the size of a block's buffers. All have the same total, so any can load what another has stored.
+BLOCK_LAYOUTS = {
+    "one on the host": [("host", 64)],
+    "one on the device": [("device", 64)],
+    "layers on the device": [("device", 4)] * 16,
+    "mixed": [("host", 1), ("device", 30), ("device", 3), ("host", 23), ("device", 7)],
+}
+
+
+def new_block(layout, unit, value):
+    """Cuts a value into buffers, whose sizes are the layout's times unit. A lone buffer is not put in a list."""
+    buffers, offset = [], 0
+    for place, units in layout:
+        array = np.frombuffer(value, "B", units * unit, offset).copy()
+        buffers.append(OnDevice(array) if place == "device" else array)
+        offset += array.nbytes
+    return buffers if len(buffers) > 1 else buffers[0]
+
+
+def bytes_of(block):
+    return b"".join(buffer.tobytes() for buffer in block) if isinstance(block, list) else block.tobytes()
+
+
+def check_block_cache(client, unit):
+    """Stores a prompt with a block of each layout, and loads it in each rotation of the layouts, so that every pair of them meets."""
+    layouts, size = list(BLOCK_LAYOUTS.values()), 64 * unit
+    hashes, values = list(BLOCK_LAYOUTS), [os.urandom(size) for _ in layouts]
+    with BlockCache(client, "kv/", block_size=unit, timeout=60) as cache:
+        sources = [new_block(layout, unit, value) for layout, value in zip(layouts, values, strict=True)]
+        assert cache.store(hashes[:1], sources[:1]) == 1
+        assert cache.store(hashes[1:], sources[1:], after=hashes[:1]) == len(hashes) - 1
+        for turn in range(len(layouts)):
+            rotated = layouts[turn:] + layouts[:turn]
+            targets = [new_block(layout, unit, bytes(size)) for layout in [*rotated, rotated[0]]]
+            assert cache.load([*hashes, "missing"], targets) == len(hashes)
+            wrong = [name for name, target, value in zip(hashes, targets, values, strict=False) if bytes_of(target) != value]
+            assert not wrong, f"blocks of {size} bytes have other bytes in rotation {turn}: {wrong}"
+
+
 def main(address, transport):
     context = c_void_p()
     call("cuInit", 0)
@@ -78,6 +118,10 @@ def main(address, transport):
         asyncio.run(remotedram.AsyncClient(address, transport=transport, devices="none").get_into("k", targets[4]))
         get_as_c_would(address, transport, b"k", targets[5].address, size)
         assert head == b"head" and [target.tobytes() == value for target in targets] == [True] * 6
+
+    # The smallest blocks travel in requests and replies. The largest cross the edges of pinned windows and of staging buffers.
+    for unit in (1, 1001, 70_001):
+        check_block_cache(client, unit)
 
     with pytest.raises(remotedram.InvalidError, match="must be in the host's memory"):
         client.put("k", b"", meta=source)
