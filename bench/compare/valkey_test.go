@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"os"
 	"path/filepath"
 	"testing"
 
@@ -32,6 +33,11 @@ func startValkey(b *testing.B, at site, flags ...string) server {
 			"--tls-protocols", "TLSv1.3", "--tls-ciphersuites", tls.CipherSuiteName(tls.TLS_AES_128_GCM_SHA256))
 	}
 	s := startPeer(b, at, "tcp", net.JoinHostPort(at.ip(), port), append(command, flags...)...)
+	// Valkey listens on its port before it makes the socket.
+	testutil.Await(b, "Valkey's socket", func() bool {
+		_, err := os.Stat(socket)
+		return err == nil
+	})
 	s.socket = socket
 	return s
 }

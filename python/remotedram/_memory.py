@@ -9,6 +9,8 @@ from ._errors import InvalidError
 
 def locate(value: Any, writable: bool) -> Any:
     """Returns a C-contiguous buffer, or the address, size, type and owner of a tensor's memory."""
+    if located := _tensors.locate_plain(value):
+        return located
     if getattr(getattr(value, "dtype", None), "hasobject", False) or getattr(value, "format", None) == "O":
         raise TypeError("an array of Python objects holds only their addresses; encode them first")
     try:

@@ -42,6 +42,25 @@ def locate(value: Any, *, writable: bool) -> DeviceBuffer | None:
     return _of_dlpack(value, writable) if hasattr(value, "__dlpack__") else None
 
 
+def locate_plain(value: Any) -> tuple[int, int, int, Any] | None:
+    """Is a shortcut of locate for an ordinary, contiguous PyTorch tensor. It returns the address, size, type and owner, or else None.
+
+    A KV cache has thousands of small tensors in one call, and locate would take longer than their copies.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None or type(value) is not torch.Tensor or not (value.is_cpu or value.is_cuda):
+        return None
+    if value.layout is not torch.strided or value.is_quantized or value.is_nested or not is_plain(value):
+        return None
+    size = value.nbytes
+    if value.storage_offset() * value.itemsize + size > value.untyped_storage().nbytes():
+        return None
+    if value.is_cpu:
+        return value.data_ptr(), size, MEMORY_TYPES["host"], value
+    torch.cuda.current_stream(value.device).synchronize()
+    return value.data_ptr(), size, MEMORY_TYPES["rocm" if torch.version.hip else "cuda"], value
+
+
 def is_on_device(value: Any) -> bool:
     return hasattr(value, "__dlpack_device__") and _DLPACK_TYPES.get(value.__dlpack_device__()[0]) != "host"
 
