@@ -138,14 +138,14 @@ test-outside: bazel
 # UCX_SIM_* variables override these settings. CI runs only the tests that SIM_SHORT matches.
 SIM = $(CACHE)/ucx-sim
 SIM_SETTINGS = UCX_SIM_SEED=$(shell echo $$$$) UCX_SIM_DELAY=50us UCX_SIM_REORDER=y UCX_SIM_FAIL_DEVICE=2 UCX_SIM_FAIL_AFTER=200
-SIM_SHORT = Conformance$$|HistoriesAreLinearizable$$|NoServerCPU|AtMostThreeReads|EndedSession|OutsideTheSession|KilledAtAnyPoint|Outslept
+SIM_SHORT = BlocksComeBack|Conformance$$|HistoriesAreLinearizable$$|NoServerCPU|AtMostThreeReads|EndedSession|OutsideTheSession|KilledAtAnyPoint|Outslept
 SIM_SHORT := $(SIM_SHORT)|EveryNIC|FailingRail|GoneSilent|HasLanded|CommittedEarly|CancelledPutStores|PullThat|NoEvents|EmulatedReads|ShareAFew|TestsTheFabric
 
 test-sim: bazel planted
 	tools/ucx-sim $(CACHE) $(SIM) test
 	UCX_HOME=$(SIM) $(BAZEL_TEST) --config=race --test_env=RDRAM_TEST_RDMA=sim0,sim1,sim2,sim3 \
 	  $(addprefix --test_env=,$(SIM_SETTINGS) $(filter UCX_SIM_%,$(.VARIABLES))) $(if $(CI),--test_filter='$(SIM_SHORT)') \
-	  //client:all //server:all //tests:all $(if $(CI),,//tests/cluster:all //collective:all)
+	  //client:all //server:all //kvcache:all //tests:all $(if $(CI),,//tests/cluster:all //collective:all)
 
 # These show what only verbs can. CI runs no more, since the processor there is emulated.
 VERBS_ONLY = Conformance$$|RegisteredMemory|AtMostThreeReads|FewRoundTrips|IdleClient|Rkey|AsksAnyway|NoServerCPU|HistoriesAreLinearizable$$|Outslept

@@ -1,6 +1,7 @@
 package kvcache_test
 
 import (
+	"bytes"
 	"slices"
 	"strings"
 	"testing"
@@ -38,6 +39,15 @@ func TestBlocksComeBackOnEveryPath(t *testing.T) {
 			p.wantMatch(t, cache, 4)
 			p.wantLoad(t, cache, size, 1, 4)
 			p.wantLoad(t, cache, size, 5, 4)
+
+			pool, err := c.Alloc(size)
+			must(t, err)
+			halves := [][]byte{pool.Bytes()[:size/2], pool.Bytes()[size/2:]}
+			count, err := cache.Load(t.Context(), nil, []kvcache.Block{{Hash: p[0], Parts: halves}})
+			if count != 1 || !bytes.Equal(pool.Bytes(), bytesOf(p[0], size)) {
+				t.Errorf("loaded %d blocks into registered memory: %v", count, err)
+			}
+			pool.Free()
 		}
 	})
 }
