@@ -76,20 +76,30 @@ const (
 
 // withRoutes calls try with the current routes, again and again, until it has a result that no other session or map
 // would change, or has failed for routeTimeout. try must skip any write that may have been applied already.
+//
+// If ctx ends first, the error also says why the earlier tries failed.
 func (rt *router) withRoutes(ctx context.Context, try func(*routes) error) error {
 	var failingSince time.Time
+	var lastFailure error
 	var lossChecked bool
 	pauses := retry.NewBackoff(minPause, maxPause)
 	for {
-		if err := ctx.Err(); err != nil {
-			return err
-		} else if rt.alive.Err() != nil {
+		switch {
+		case ctx.Err() != nil && lastFailure != nil:
+			return fmt.Errorf("%w: %w", lastFailure, ctx.Err())
+		case ctx.Err() != nil:
+			return ctx.Err()
+		case rt.alive.Err() != nil:
 			return kvstore.ErrClosed
 		}
 		r := rt.current.Load()
 		err := try(r)
 		if err == nil {
 			return nil
+		}
+		if lastFailure != nil && ctx.Err() != nil && errors.Is(err, ctx.Err()) {
+			// The earlier failure would tell the caller that nothing was applied, so only its text is kept.
+			return fmt.Errorf("%w; the try before failed with: %s", err, lastFailure.Error())
 		}
 		// Only a fresh map shows that keys are still lost, so the first such error waits for one.
 		checkLoss := errors.Is(err, errAllReplicasDown) && !lossChecked
@@ -101,6 +111,7 @@ func (rt *router) withRoutes(ctx context.Context, try func(*routes) error) error
 		} else if time.Since(failingSince) > routeTimeout || refusesFailover(ctx, err) {
 			return err
 		}
+		lastFailure = err
 		// Every failure asks for a new map. New routes end the pause early.
 		refreshed := rt.refresh()
 		paused := time.After(pauses.NextBackOff())
@@ -115,7 +126,6 @@ func (rt *router) withRoutes(ctx context.Context, try func(*routes) error) error
 		case <-paused:
 		case <-rt.alive.Done():
 		case <-ctx.Done():
-			return fmt.Errorf("%w: %w", err, ctx.Err())
 		}
 	}
 }
