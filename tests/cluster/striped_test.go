@@ -18,10 +18,11 @@ import (
 	"github.com/remotedram/remotedram/proto"
 )
 
-func TestAFileOfTwiceANodesMemoryMovesThroughTheCommand(t *testing.T) {
+func TestAFileLargerThanANodesMemoryMovesThroughTheCommand(t *testing.T) {
 	outsideVM(t)
 	const size = 64 << 20
-	address := testutil.TCP.ServeCluster(t, 4, few, "--memory=32MiB", "--replicas=1").Addr()
+	// A stream buffers 16 pieces, which come to one node's memory. That must be well below the limit on the heap.
+	address := testutil.TCP.ServeCluster(t, 6, few, "--memory=16MiB", "--replicas=1").Addr()
 	content := func() io.Reader { return io.LimitReader(rand.NewChaCha8([32]byte{1}), size) }
 	path, want := t.TempDir()+"/file", sha256.New()
 	file, err := os.Create(path)
@@ -30,12 +31,14 @@ func TestAFileOfTwiceANodesMemoryMovesThroughTheCommand(t *testing.T) {
 	must(t, err)
 	must(t, file.Close())
 
-	// run also checks the size of the command's heap, which the Go runtime reports at each collection.
+	// run also checks the size of the command's heap, which the Go runtime reports at each collection. GOGC makes
+	// collections so frequent that one sees the peak.
 	run := func(input io.Reader, output io.Writer, args ...string) {
 		t.Helper()
 		var log strings.Builder
 		command := exec.Command(testutil.Program(t, "rdram"), append(args, "--addr", address, "--transport=tcp")...)
-		command.Stdin, command.Stdout, command.Stderr, command.Env = input, output, &log, append(os.Environ(), "GODEBUG=gctrace=1")
+		command.Stdin, command.Stdout, command.Stderr = input, output, &log
+		command.Env = append(os.Environ(), "GODEBUG=gctrace=1", "GOGC=5")
 		if err := command.Run(); err != nil || !strings.Contains(log.String(), " MB") {
 			t.Fatalf("%v: %v: %s", args, err, &log)
 		}
