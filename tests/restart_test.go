@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"fmt"
 	"math/rand/v2"
 	"os"
 	"os/exec"
@@ -19,6 +18,7 @@ import (
 	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/disks"
 	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/internal/testutil/seed"
 	"github.com/remotedram/remotedram/kvstore"
@@ -274,13 +274,9 @@ func TestAFlippedBitIsAnErrorUntilTheKeyIsWrittenAgain(t *testing.T) {
 func TestAFullDiskLosesNothing(t *testing.T) {
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		dir := t.TempDir()
-		command := after("mount -t tmpfs -o size=64m none "+dir, path.ServeCommand(t, "--memory=4MiB", "--data-dir", dir+"/data", "--partitions=16"))
-		command.SysProcAttr = &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNS}
-		if os.Geteuid() != 0 && os.Getenv("CI") == "" {
-			t.Skip("a mount takes root")
-		}
-		node := testutil.Ready(testutil.Spawn(t, command))
-		c, other := path.Dial(t, node.Addr), fmt.Sprint("/proc/", node.PID(), "/root", dir, "/other")
+		command := path.ServeCommand(t, "--memory=4MiB", "--data-dir", dir+"/data", "--partitions=16")
+		node := testutil.Ready(testutil.Spawn(t, disks.WithOwnDisk(t, command, dir, 64<<20)))
+		c := path.Dial(t, node.Addr)
 		stored := 0
 		fill := func() (err error) {
 			for ; stored < 1000; stored++ {
@@ -291,13 +287,13 @@ func TestAFullDiskLosesNothing(t *testing.T) {
 			}
 			return err
 		}
-		wantError(t, os.WriteFile(other, make([]byte, 64<<20), 0o600), syscall.ENOSPC)
+		free := disks.Fill(t, node.PID(), dir)
 		wantError(t, fill(), kvstore.ErrFull)
 		for i := range stored {
 			wantValue(t, c, key(i), uint64(i+1))
 		}
 
-		must(t, os.Remove(other))
+		free()
 		must(t, c.Flush(t.Context()))
 		testutil.AwaitStatus(t, node.Addr, func(s *proto.NodeStatus) bool { return s.GetDisk().GetLimitBytes() > 32<<20 })
 		wantError(t, fill(), kvstore.ErrFull)

@@ -1,14 +1,13 @@
 package cluster
 
 import (
-	"os"
-	"path/filepath"
 	"slices"
 	"strconv"
 	"testing"
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/disks"
 	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
@@ -24,23 +23,6 @@ func putFile(t *testing.T, c *client.Client, key string, id uint64) {
 	must(t, err)
 }
 
-// damageFiles flips a bit in each value that has a file in a folder, and returns their paths.
-func damageFiles(t *testing.T, folder string) []string {
-	t.Helper()
-	files, err := filepath.Glob(folder + "/values/*/*")
-	must(t, err)
-	if len(files) == 0 {
-		t.Fatalf("%s has no value to damage", folder)
-	}
-	for _, file := range files {
-		content, err := os.ReadFile(file)
-		must(t, err)
-		content[len(content)/2] ^= 1
-		must(t, os.WriteFile(file, content, 0o600))
-	}
-	return files
-}
-
 // serveDamaged returns a single node that has the keys of fill, and damagedKey only on its disk.
 func serveDamaged(t *testing.T, flags ...string) (testutil.Node, []kvstore.Write) {
 	t.Helper()
@@ -52,7 +34,7 @@ func serveDamaged(t *testing.T, flags ...string) (testutil.Node, []kvstore.Write
 	written := fill(t, c, 100)
 	putFile(t, c, damagedKey, 1)
 	stopCleanly(t, node)
-	damageFiles(t, folder)
+	disks.DamageValues(t, folder)
 	return testutil.Shm.Serve(t, flags...), written
 }
 
@@ -106,14 +88,9 @@ func TestTheScrubRepairsDamageFromTheOtherReplica(t *testing.T) {
 	}
 	must(t, c.Flush(t.Context()))
 	killAll(cluster)
-	damaged := damageFiles(t, cluster.Folder(0))
+	damaged := disks.DamageValues(t, cluster.Folder(0))
 	restartAll(cluster)
-	testutil.Await(t, "the damaged files to be replaced", func() bool {
-		return !slices.ContainsFunc(damaged, func(file string) bool {
-			_, err := os.Stat(file)
-			return err == nil
-		})
-	})
+	testutil.Await(t, "the damaged files to be replaced", damaged.Gone)
 	cluster.Await(func(s *proto.StatusResponse) bool {
 		return testutil.Settled(3)(s) && s.GetCluster().GetKeys() == count && replicasAgree(s)
 	})
@@ -131,7 +108,7 @@ func TestAForcedQuorumNamesTheKeysThatItGivesUp(t *testing.T) {
 	c, lost := testutil.Shm.Dial(t, survivor.Addr), testutil.KeyOn(t, testutil.MapOf(t, survivor.Addr), survivor.Addr)
 	putFile(t, c, lost, 1)
 	stopCleanly(t, cluster.Nodes...)
-	damageFiles(t, cluster.Folder(0))
+	disks.DamageValues(t, cluster.Folder(0))
 	restartAll(cluster)
 	_, _, err := c.Get(t.Context(), lost)
 	wantError(t, err, kvstore.ErrDataLost)

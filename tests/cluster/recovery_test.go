@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/disks"
 	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
@@ -140,28 +141,17 @@ func TestWritesToALastReplicaOutlastItsCrash(t *testing.T) {
 	rdram(t, 0, "flush --addr "+cluster.Addr())
 }
 
-// snapshot copies a folder that nothing is writing to. The returned function replaces the folder with the copy.
-func snapshot(t *testing.T, folder string) (rollBack func()) {
-	t.Helper()
-	copied := t.TempDir()
-	must(t, os.CopyFS(copied, os.DirFS(folder)))
-	return func() {
-		must(t, os.RemoveAll(folder))
-		must(t, os.Rename(copied, folder))
-	}
-}
-
 func TestANodeOnASnapshotOfItsFolderCatchesUp(t *testing.T) {
 	// The snapshot of a running node names the incarnation that the map has, so it looks current.
 	whileRunning := func(t *testing.T, cluster *testutil.Cluster) func() {
 		cluster.Nodes[0].Freeze()
 		defer cluster.Nodes[0].Resume()
-		return snapshot(t, cluster.Folder(0))
+		return disks.Snapshot(t, cluster.Folder(0))
 	}
 	whileStopped := func(t *testing.T, cluster *testutil.Cluster) func() {
 		stopCleanly(t, cluster.Nodes...)
 		defer restartAll(cluster)
-		return snapshot(t, cluster.Folder(0))
+		return disks.Snapshot(t, cluster.Folder(0))
 	}
 	for name, test := range map[string]struct {
 		take      func(*testing.T, *testutil.Cluster) (rollBack func())
@@ -200,7 +190,7 @@ func TestANodeWithAHistoryThatTheMajorityLacksIsNotOverwritten(t *testing.T) {
 	c := testutil.Shm.Dial(t, cluster.Addr())
 	cluster.Nodes[0].Freeze()
 	cluster.Nodes[1].Kill()
-	rollBack := snapshot(t, cluster.Folder(0))
+	rollBack := disks.Snapshot(t, cluster.Folder(0))
 	cluster.Nodes[0].Resume()
 	cluster.Await(downAt(cluster.Nodes[1].Addr))
 	written := fill(t, c, 200)
