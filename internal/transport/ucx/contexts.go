@@ -92,5 +92,8 @@ func newTCPContext(device string, accelerators []string, emulateRMA bool) (*bind
 	// stop UCX from applying puts that arrive, which is why only callers with access to all keys get this mode.
 	fixed := map[string]string{"TCP_PUT_ENABLE": "n"}
 	tuned := map[string]string{"TCP_CONN_NB": "y"} // A blocking connect would hold up the worker's other sessions.
+	// A worker over TCP ends with its last session. By default UCX takes its buffers from malloc and asks for huge pages there.
+	// That advice outlasts the buffers, so each worker would leave 2 MiB of the process's heap that does not stay trimmed.
+	tuned["ALLOC_PRIO"] = "mmap,md:*,heap"
 	return newContext(device, append([]string{tcp}, accelerators...), fixed, tuned, emulateRMA)
 }
