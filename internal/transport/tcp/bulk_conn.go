@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/base/retry"
 	"github.com/remotedram/remotedram/internal/transport"
 )
 
@@ -20,7 +21,8 @@ const (
 	refusalPause = time.Second
 )
 
-// bulkPool has the client's bulk connections, which it opens as they are needed and keeps while the session lasts.
+// bulkPool has the client's bulk connections, which it opens as they are needed. It closes one that has been idle for the
+// session's timeout, since each takes a descriptor and buffers at both ends, and one burst would otherwise take them for good.
 type bulkPool struct {
 	dial    Dialer
 	secret  transport.Secret
@@ -28,13 +30,15 @@ type bulkPool struct {
 	// alive ends when the path fails or is shut down, and its cause says why. All its sockets are then closed.
 	alive context.Context
 	fail  context.CancelCauseFunc
-	// background has the goroutines that end the connections of abandoned calls.
+	// background has the goroutines that end idle connections, and those of abandoned calls.
 	background sync.WaitGroup
 
 	// mu guards the fields below.
 	mu sync.Mutex
 	// idle is a stack, so that a lone caller keeps to one connection, whose congestion window stays open.
 	idle []*bulkConn
+	// expiring is set while a goroutine runs closeExpired.
+	expiring bool
 	// count includes the connections that are being opened, used or ended.
 	count int
 	// waiters are the calls that wait for a connection, oldest first. Each is sent one, or nil to look again.
@@ -52,6 +56,8 @@ type bulkConn struct {
 	head []byte
 	// unwatch keeps the end of the path from closing the socket, which has been closed already.
 	unwatch func() bool
+	// expires is when the connection is closed, if it stays idle.
+	expires time.Time
 }
 
 func (p *bulkPool) init(dial Dialer, secret transport.Secret, timeout time.Duration) {
@@ -115,7 +121,8 @@ func (p *bulkPool) tryAcquire(wait bool) (conn *bulkConn, mayDial bool, waiter c
 	defer p.mu.Unlock()
 	switch last := len(p.idle) - 1; {
 	case last >= 0:
-		conn, p.idle = p.idle[last], p.idle[:last]
+		conn = p.idle[last]
+		p.idle = slices.Delete(p.idle, last, last+1)
 	case p.count < MaxBulkConns && time.Now().After(p.noDialBefore):
 		p.count++
 		mayDial = true
@@ -157,12 +164,56 @@ func (p *bulkPool) await(ctx context.Context, waiter chan *bulkConn) *bulkConn {
 func (p *bulkPool) release(conn *bulkConn) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if len(p.waiters) == 0 {
-		p.idle = append(p.idle, conn)
+	if len(p.waiters) > 0 {
+		p.waiters[0] <- conn
+		p.waiters = p.waiters[1:]
 		return
 	}
-	p.waiters[0] <- conn
-	p.waiters = p.waiters[1:]
+	conn.expires = time.Now().Add(p.timeout)
+	p.idle = append(p.idle, conn)
+	if !p.expiring {
+		p.expiring = true
+		p.background.Go(p.closeExpired)
+	}
+}
+
+// closeExpired closes idle connections as they expire. It returns once it finds none that is idle, or the path has ended.
+func (p *bulkPool) closeExpired() {
+	for {
+		conn, pause := p.takeExpired()
+		if conn != nil {
+			_ = conn.Socket.tcp.CloseWrite() // after an error, the wait for the node ends at once
+			p.closeAfterNode(conn)
+			p.uncount(false)
+		} else if pause == 0 || retry.Sleep(p.alive, pause) != nil {
+			return
+		}
+	}
+}
+
+// takeExpired returns the oldest idle connection if that has expired, and otherwise the time until it does. If none is idle, it
+// returns neither, and its caller is no longer the goroutine of closeExpired.
+func (p *bulkPool) takeExpired() (_ *bulkConn, pause time.Duration) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if len(p.idle) == 0 {
+		p.expiring = false
+		return nil, 0
+	}
+	oldest := p.idle[0]
+	if left := time.Until(oldest.expires); left > 0 {
+		return nil, left
+	}
+	p.idle = slices.Delete(p.idle, 0, 1)
+	return oldest, 0
+}
+
+// closeAfterNode closes a connection whose sending half is closed. It waits for the node, which counts the connection against
+// [MaxBulkConns] until it has closed its own end.
+func (p *bulkPool) closeAfterNode(conn *bulkConn) {
+	_, _ = io.Copy(io.Discard, conn.Socket.tcp)
+	conn.unwatch()
+	_ = conn.Socket.tcp.Close()
 }
 
 // uncount forgets a connection that has been closed or could not be opened, and has all waiters look again.
@@ -264,17 +315,14 @@ func (p *bulkPool) abandon(conn *bulkConn, outgoing bool) {
 	p.abandoned[ended] = true
 	p.mu.Unlock()
 	p.background.Go(func() {
-		socket := conn.Socket.tcp
-		err := socket.CloseWrite()
+		err := conn.Socket.tcp.CloseWrite()
 		if err == nil && outgoing {
 			_, _, err = conn.in.frame()
 		}
 		if err != nil && outgoing {
 			p.fail(peerGone(err))
 		}
-		_, _ = io.Copy(io.Discard, socket) // until it closes its end, the node counts the connection
-		conn.unwatch()
-		_ = socket.Close()
+		p.closeAfterNode(conn)
 		p.mu.Lock()
 		delete(p.abandoned, ended)
 		p.mu.Unlock()

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -138,5 +139,88 @@ func TestFramesThatArriveTogetherAreAnsweredInOneWrite(t *testing.T) {
 	must(t, err)
 	if writes := counter.writes.Load() - 1; writes != 1 || !bytes.Equal(replies, frames) {
 		t.Errorf("%d writes have carried %q", writes, replies)
+	}
+}
+
+// dialEcho returns the client's end of a session with an echo, and the node's end. With encrypted, the client's writes are sealed.
+func dialEcho(t *testing.T, timeout time.Duration, encrypted bool) (*Conn, *Link) {
+	listener, links := listen(t), make(chan *Link, 1)
+	var link atomic.Pointer[Link]
+	var servers sync.WaitGroup
+	t.Cleanup(servers.Wait)
+	dial := func(context.Context) (Stream, error) {
+		client, node := streamPair(t, listener)
+		if encrypted {
+			count(&client, func(int32) {})
+		}
+		servers.Go(func() {
+			defer node.Socket.Close()
+			hello, err := ReadHello(node)
+			if err == nil && hello.ForBulk {
+				link.Load().ServeBulk(hello)
+			} else if err == nil {
+				link.Store(NewLink(hello, LinkConfig{Timeout: time.Hour}))
+				links <- link.Load()
+				_ = link.Load().Serve(t.Context(), echo{})
+			}
+		})
+		return client, nil
+	}
+	conn, err := Dial(t.Context(), dial, transport.Secret{}, timeout)
+	must(t, err)
+	t.Cleanup(conn.Close)
+	t.Cleanup(conn.ShutDown)
+	return conn, <-links
+}
+
+func TestIdleBulkConnectionsAreClosedAndOpenedAgain(t *testing.T) {
+	conn, link := dialEcho(t, time.Second, false)
+	open := func() (atClient, atNode int) {
+		conn.mu.Lock()
+		defer conn.mu.Unlock()
+		link.mu.Lock()
+		defer link.mu.Unlock()
+		return conn.count, link.bulkConns
+	}
+	for range 2 {
+		var burst []*bulkConn
+		for range MaxBulkConns {
+			bulk, err := conn.acquire(t.Context(), false)
+			must(t, err)
+			burst = append(burst, bulk)
+		}
+		for _, bulk := range burst {
+			conn.release(bulk)
+		}
+		// A lone caller keeps one connection in use, and must never find it closed.
+		request := func(b []byte) []byte { return append(b, "request"...) }
+		for deadline := time.Now().Add(time.Minute); ; time.Sleep(10 * time.Millisecond) {
+			_, err := conn.CallBulk(t.Context(), &transport.BulkPayload{Bytes: make([]byte, 100)}, request, func([]byte) error { return nil })
+			must(t, err)
+			atClient, atNode := open()
+			if atClient == 1 && atNode == 1 {
+				break
+			} else if time.Now().After(deadline) {
+				t.Fatalf("the client still has %d bulk connections, and the node %d", atClient, atNode)
+			}
+		}
+	}
+}
+
+func TestAnIdleConnectionKeepsNoLargeBufferForSending(t *testing.T) {
+	conn, _ := dialEcho(t, time.Hour, true)
+	for _, size := range []int{200_000, 100, 100_000, 200_000} {
+		frame := bytes.Repeat([]byte{byte(size)}, size)
+		must(t, conn.Send(0, append(conn.Buffer(0), frame...)))
+		reply, err := conn.Receive(t.Context(), 0)
+		must(t, err)
+		if !bytes.Equal(reply, frame) {
+			t.Fatalf("a frame of %d bytes has come back changed", size)
+		}
+		conn.Discard(0)
+		conn.out.awaitBacklog()
+		if kept := max(cap(conn.out.queued), cap(conn.out.batch), cap(conn.frames.sealed), cap(conn.frames.Socket.sealed)); kept > maxOwned {
+			t.Errorf("after a frame of %d bytes, a buffer of %d is kept", size, kept)
+		}
 	}
 }

@@ -29,6 +29,7 @@
 //	socket.go     a TCP socket below any TLS, and its writes; socket_read.go has its reads
 //	stream.go     the hello, and the parser of messages
 //	outbox.go     sending the frames of many goroutines with few system calls
+//	buffers.go    the buffers that connections borrow for large sends
 //	conn.go       the client's frame connection; bulk_conn.go has its bulk connections
 //	link.go       the node's frame connection; bulk_link.go has its bulk connections
 package tcp

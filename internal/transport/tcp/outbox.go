@@ -25,14 +25,11 @@ type outbox struct {
 	backlog chan struct{}
 }
 
-// maxKept is the largest buffer that an outbox keeps for reuse.
-const maxKept = 4 * frameSize
-
 // add queues a copy of a frame, and returns how many bytes are queued.
 func (o *outbox) add(slot int, frame []byte) int {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	o.queued = appendFrame(o.queued, slot, frame)
+	o.queued = appendFrame(roomFor(o.queued, headerSize+len(frame)), slot, frame)
 	return len(o.queued)
 }
 
@@ -71,12 +68,10 @@ func (o *outbox) drain() {
 
 // nextBatch makes the queued frames the batch. If there are none, it ends the flush and returns false.
 func (o *outbox) nextBatch() bool {
-	if cap(o.batch) > maxKept {
-		o.batch, o.stream.sealed = nil, nil
-	}
+	o.batch, o.stream.sealed = emptied(o.batch), emptied(o.stream.sealed)
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	o.batch, o.queued = o.queued, o.batch[:0]
+	o.batch, o.queued = o.queued, o.batch
 	o.flushing = len(o.batch) > 0
 	if o.backlog != nil && !o.flushing {
 		close(o.backlog)

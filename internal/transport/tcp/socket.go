@@ -85,7 +85,7 @@ func (s *Socket) Write(p []byte) (int, error) {
 	}
 	s.sealedMu.Lock()
 	defer s.sealedMu.Unlock()
-	s.sealed = append(s.sealed, p...)
+	s.sealed = append(roomFor(s.sealed, len(p)), p...)
 	return len(p), nil
 }
 
