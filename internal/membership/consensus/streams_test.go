@@ -38,3 +38,23 @@ func TestStreamsToAFormerVoterAreClosed(t *testing.T) {
 		}
 	})
 }
+
+func TestAFormerLeaderKeepsNoStreams(t *testing.T) {
+	runGroup(t, 3, func(conn net.Conn) net.Conn { return conn }, func(t *testing.T, g *testGroup) {
+		dialedBy := func(server *Group) (count int) {
+			for range server.streams.dialed.Range {
+				count++
+			}
+			return count
+		}
+		version, former := g.advance(1), g.leader()
+		must(t, former.raft.LeadershipTransfer().Error())
+		time.Sleep(time.Minute)
+		if dialedBy(former) != 0 || dialedBy(g.leader()) == 0 {
+			t.Errorf("the former leader has %d streams, and the new one %d", dialedBy(former), dialedBy(g.leader()))
+		}
+		if g.advance(1) <= version {
+			t.Error("the group has committed nothing since")
+		}
+	})
+}

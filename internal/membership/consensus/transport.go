@@ -7,6 +7,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/remotedram/remotedram/internal/base/retry"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 )
 
 // transport is Raft's network transport, except that a leader keeps retrying to send entries to a voter that is away.
@@ -36,11 +37,16 @@ func (t transport) AppendEntries(id raft.ServerID, to raft.ServerAddress, reques
 }
 
 // dropFormerVoters runs until the server is halted, and frees the streams that Raft has pooled for servers that no
-// longer vote. Raft never does, so its pools would grow with every restart of another node.
+// longer vote. Raft never does, so its pools would grow with every restart of another node. A follower calls nobody, so it
+// frees all that it has from its elections and terms as the leader. Each has half a MiB of buffers.
 func (t transport) dropFormerVoters() {
 	g := t.group
 	for retry.Sleep(g.streams.alive, 5*time.Second) == nil {
-		for _, to := range g.streams.keepOnly(g.Voters()) {
+		var needed []clustermap.NodeID
+		if g.raft.State() != raft.Follower {
+			needed = g.Voters()
+		}
+		for _, to := range g.streams.keepOnly(needed) {
 			// Only a failed call takes a stream and its buffers out of the pool. This call fails on the closed stream,
 			// and is harmless if it gets a new one, since any server refuses an empty request.
 			_ = t.NetworkTransport.AppendEntries("", to, &raft.AppendEntriesRequest{}, &raft.AppendEntriesResponse{})
