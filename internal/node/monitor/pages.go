@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/http"
 	"runtime"
+	"runtime/debug"
 	"runtime/pprof"
 	"strconv"
 	"time"
@@ -90,8 +91,13 @@ func profiler(on bool, timeout time.Duration) http.HandlerFunc {
 			defer pprof.StopCPUProfile()
 			_ = retry.Sleep(r.Context(), length) // A caller that leaves ends the profile early.
 		case pprof.Lookup(name) != nil:
-			debug, _ := strconv.Atoi(r.FormValue("debug"))
-			_ = pprof.Lookup(name).WriteTo(w, debug) // It fails only if the caller has left.
+			if collect, _ := strconv.ParseBool(r.FormValue("gc")); collect {
+				// It takes two collections to empty the pools of buffers. FreeOSMemory makes the second.
+				runtime.GC()
+				debug.FreeOSMemory()
+			}
+			detail, _ := strconv.Atoi(r.FormValue("debug"))
+			_ = pprof.Lookup(name).WriteTo(w, detail) // It fails only if the caller has left.
 		default:
 			http.Error(w, "there is no such profile; try profile, heap, allocs, goroutine or mutex", http.StatusNotFound)
 		}
