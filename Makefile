@@ -89,7 +89,7 @@ test-bazel: bazel planted s3-server
 	$(BAZEL_TEST) --config=race $(if $(CI),,--config=parallel) -- //... -//tests/chaos/...
 
 # These repeat faults on clusters under load, and need the machine to themselves.
-test-chaos: bazel planted
+test-chaos: bazel planted s3-server
 	@tools/debian iproute2
 	$(BAZEL_TEST) --config=race //tests/chaos:all
 
@@ -125,11 +125,11 @@ test-dist: dist
 	PATH="$(CACHE)/prometheus/usr/bin:$(PATH)" RDRAM_TEST_ARCHIVE="$$(echo "$(CURDIR)"/bin/dist/*.tar.gz)" go test $(GO_FLAGS) -count=1 ./tests/dist
 
 SOAK_TIME ?= 20m
-soak: build
+soak: build s3-server
 	@tools/debian iproute2
 	go build $(GO_FLAGS) -o bin/actor ./tests/actor
 	CI=true RDRAM_TEST_SOAK=$(SOAK_TIME) RDRAM_TEST_RDRAM="$(CURDIR)/bin/rdram" RDRAM_TEST_ACTOR="$(CURDIR)/bin/actor" \
-	  go test $(GO_FLAGS) -count=1 -v -timeout 0 -run Soak ./tests/chaos
+	  go test $(GO_FLAGS) -count=1 -v -timeout 0 -run Soak -artifacts -outputdir "$(CURDIR)/bin" ./tests/chaos
 
 # Tests of `make test` again, on UCX 1.17, and on the oldest Python, Zarr and PyTorch that are supported.
 test-oldest: bazel installed-wheel
@@ -171,7 +171,7 @@ test-cuda: build installed-wheel
 
 # The tests that `make test` repeats only a few times, with their full counts, and a value of 5 GiB.
 REPEATING = //client:all //internal/store:all //tests:all //tests/cluster:all //tests/chaos:all
-test-long: bazel planted
+test-long: bazel planted s3-server
 	@tools/debian iproute2
 	RDRAM_TEST_LONG=1 $(BAZEL_TEST) --config=race --test_timeout=3600 --test_arg=-test.skip=FiveGiB -- $(REPEATING)
 	$(BAZEL_TEST) --config=race --test_arg=-rapid.checks=20 //internal/store/memtable:all //internal/nodeconn/lookup:all

@@ -78,12 +78,12 @@ func (a *actor) commitUntilKilled(ctx context.Context, name string, write int) e
 }
 
 // follow starts [history.FollowVersions]. The command "followed" ends it.
-func (a *actor) follow(name string) {
+func (a *actor) follow(name string, mayFillUp bool) {
 	running, stop := context.WithCancel(context.Background())
 	var checked int
 	var follower errgroup.Group
 	follower.Go(func() (err error) {
-		checked, err = history.FollowVersions(running, a.Client, name)
+		checked, err = history.FollowVersions(running, a.Client, name, mayFillUp)
 		return err
 	})
 	a.followed = func() (int, error) {

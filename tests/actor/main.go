@@ -21,6 +21,7 @@ import (
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/testutil/history"
+	"github.com/remotedram/remotedram/internal/testutil/jobs"
 	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	_ "github.com/remotedram/remotedram/internal/transport/ucx/nohooks" // for a quick start
 	"github.com/remotedram/remotedram/kvstore"
@@ -34,6 +35,7 @@ type actor struct {
 	// report ends what endure began, and returns its history.
 	report func() (string, error)
 	ledger *history.Ledger
+	jobs   *jobs.Round
 	// followed ends what follow began.
 	followed func() (int, error)
 }
@@ -112,12 +114,18 @@ func (a *actor) run(ctx context.Context, line string) (answer any, err error) {
 	case "ledger":
 		a.keepLedger(id)
 		return "ok", nil
+	case "start-jobs":
+		return "ok", a.startJobs(ctx, key, id)
+	case "check-jobs":
+		return "ok", a.checkJobs(ctx)
+	case "collect":
+		return collectGarbage(key)
 	case "put-until-killed":
 		return "ok", a.putUntilKilled(ctx, key, size, id)
 	case "commit-until-killed":
 		return "ok", a.commitUntilKilled(ctx, key, size)
-	case "follow":
-		a.follow(key)
+	case "follow", "follow-through-full-disks":
+		a.follow(key, verb != "follow")
 		return "ok", nil
 	case "followed":
 		return a.followed()

@@ -85,16 +85,22 @@ func (c *chaos) binary(name string) string {
 	return testutil.Program(c.T, name)
 }
 
+func (c *chaos) folder(host int) string { return fmt.Sprint(c.folders, "/", host) }
+
 func (c *chaos) start(host int) {
+	c.nodes[host] = testutil.Spawn(c.T, c.serveCommand(host))
+	testutil.Ready(c.nodes[host])
+}
+
+func (c *chaos) serveCommand(host int) *exec.Cmd {
 	args := []string{
 		"serve", "--listen", c.address(host), "--memory=32MiB", "--devices=none", "--partitions=64",
 		"--bootstrap-expect=3", "--join", c.seeds(), "--transport", c.pathFlag(), fmt.Sprint("--replicas=", c.replicas),
 	}
 	if c.durability != "" {
-		args = append(args, "--memory=2MiB", "--data-dir", fmt.Sprint(c.folders, "/", host), "--durability", c.durability)
+		args = append(args, "--memory=2MiB", "--data-dir", c.folder(host), "--durability", c.durability)
 	}
-	c.nodes[host] = testutil.Spawn(c.T, c.net.Command(c.place(host), c.binary("rdram"), append(args, c.flags...)...))
-	testutil.Ready(c.nodes[host])
+	return c.net.Command(c.place(host), c.binary("rdram"), append(args, c.flags...)...)
 }
 
 func (c *chaos) running() (hosts []int) {

@@ -1,33 +1,56 @@
 package chaos
 
 import (
+	"encoding/json"
 	"fmt"
 	"math/rand/v2"
 	"net"
 	"os"
-	"slices"
-	"syscall"
+	"path/filepath"
+	"strconv"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/buckets"
+	"github.com/remotedram/remotedram/internal/testutil/disks"
 	"github.com/remotedram/remotedram/internal/testutil/history"
+	"github.com/remotedram/remotedram/internal/testutil/jobs"
 	"github.com/remotedram/remotedram/internal/testutil/network"
 )
 
-// soak runs chaos in rounds. Node 0 and the ledger's client are never restarted, so that a leak in either adds up.
+// The soak runs chaos in rounds, with every feature in use. docs/guarantees.md describes it.
+//
+//	soak_test.go           the cluster, and the steps of a round
+//	soak_faults_test.go    a round's faults, with those of disks
+//	soak_secrets_test.go   the tokens and certificates that each round replaces
+//	soak_growth_test.go    what is measured after each round, and the rule for leaks
+
+const soakNodes = 3
+
+// soak is a secured cluster with data folders. Node 0 and the lasting client are never restarted, so a leak in either adds up.
 type soak struct {
 	*chaos
+	secrets testutil.Secrets
 	admin   client.Credentials
-	limited string
-	ledger  *testutil.Process
+	// lasting is the actor that keeps the ledger, follows versions and runs the jobs. jobsFile tells its jobs about the cluster.
+	lasting  *testutil.Process
+	jobsFile string
+	s3, gcs  *buckets.Bucket
+	// steady is whether the rounds take the time to end in the same state, so that their figures can be compared.
+	steady bool
+	// damage is what the previous round has done to a running node's folder.
+	damage disks.Damage
 
-	operations, written, faults  int
-	reads, writes, bytes, loaded float64
+	// injected counts the faults by name. The other counts are of the clients' work.
+	injected                       map[string]int
+	operations, written, snapshots int
+	reads, writes, bytes           uint64
 	// gauges has a value for each round, taken at rest.
-	gauges map[string][]float64
+	gauges map[gauge][]float64
 }
 
 // One round runs, or as many as start within RDRAM_TEST_SOAK.
@@ -36,58 +59,72 @@ func TestSoakOfASecuredCluster(t *testing.T) {
 	length, _ := time.ParseDuration(os.Getenv("RDRAM_TEST_SOAK"))
 	seed := testutil.Seed(t)
 	s, start := newSoak(t, seed), time.Now()
+	s.steady = length > 0
 	rounds := 0
 	for ; rounds == 0 || time.Since(start) < length; rounds++ {
-		s.round(seed + uint64(rounds))
+		s.round(rounds, seed+uint64(rounds))
+		s.measure(rounds)
 	}
-	t.Logf("%v, %d rounds, %d faults", time.Since(start).Round(time.Second), rounds, s.faults)
+	loaded := testutil.Metric(t, s.page("/metrics"), "remotedram_disk_loaded_bytes_total")
+	t.Logf("%v, %d rounds, faults: %v", time.Since(start).Round(time.Second), rounds, s.injected)
 	t.Logf("racing clients: %d operations, %d acknowledged writes, all linearizable", s.operations, s.written)
-	t.Logf("ledger: %.0f reads, %.0f acknowledged writes, %.0f MiB; node 0 loaded %.0f MiB from its disk", s.reads, s.writes, s.bytes/(1<<20), s.loaded/(1<<20))
-	if s.written < 100 || s.writes < 100 || s.loaded == 0 {
+	t.Logf("ledger: %d reads, %d acknowledged writes, %d MiB; %d whole snapshots", s.reads, s.writes, s.bytes>>20, s.snapshots)
+	t.Logf("node 0 loaded %.0f MiB from its disk", loaded/(1<<20))
+	if s.written < 100 || s.writes < 100 || s.snapshots == 0 || loaded == 0 {
 		t.Error("too little was done to show anything")
 	}
-	for name, values := range s.gauges {
-		t.Logf("%s: %.1f", name, values)
-		if third := rounds / 3; third >= 2 {
-			// A round may end with a session more or less, so the first third counts with its highest value.
-			early, late := values[:third], median(values[rounds-third:])
-			t.Logf("%s: median %.1f in the first third, and %.1f in the last", name, median(early), late)
-			if late > 1.1*slices.Max(early) {
-				t.Errorf("%s has grown", name)
-			}
-		}
-	}
+	s.judgeGrowth(rounds)
 }
 
-func median(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }
-
 func newSoak(t *testing.T, seed uint64) *soak {
-	secrets := testutil.NewSecrets(t)
-	s := &soak{admin: secrets.Admin(), limited: secrets.Add("racer", auth.ReadWrite, history.Prefix).Token, gauges: map[string][]float64{}}
-	s.admin.CertFile, s.admin.KeyFile = secrets.Path(auth.ClientCertFile), secrets.Path(auth.ClientKeyFile)
+	s := &soak{secrets: testutil.NewSecrets(t), injected: map[string]int{}, gauges: map[gauge][]float64{}}
+	s.admin = s.secrets.Admin()
+	s.admin.CertFile, s.admin.KeyFile = s.secrets.Path(auth.ClientCertFile), s.secrets.Path(auth.ClientKeyFile)
 	for name, value := range map[string]string{"TOKEN": s.admin.Token, "TLS_CA": s.admin.CAFile, "CLIENT_CERT": s.admin.CertFile, "CLIENT_KEY": s.admin.KeyFile} {
 		t.Setenv("RDRAM_"+name, value)
 	}
 	s.chaos = &chaos{
 		T: t, net: network.New(t, outside+1), random: rand.New(rand.NewPCG(seed, 0)), transport: "shm", replicas: 2,
-		durability: "sync", folders: t.TempDir(), flags: []string{"--secrets", secrets.Dir, "--mutual-tls", "--memory=16MiB"},
+		durability: "sync", folders: t.TempDir(),
+		flags: []string{
+			"--secrets", s.secrets.Dir, "--mutual-tls", "--tensorstore-prefix", jobs.GatewayPrefix, "--pprof",
+			"--memory=16MiB", "--disk=256MiB", "--scrub-rate=256MiB",
+		},
 	}
-	for host := range 3 {
+	s.prepareJobs()
+	// Node 0 has a file system of its own, so that a fault can fill it.
+	s.nodes[0] = testutil.Spawn(t, disks.WithOwnDisk(t, s.serveCommand(0), s.folders, 512<<20))
+	testutil.Ready(s.nodes[0])
+	for host := 1; host < soakNodes; host++ {
 		s.start(host)
 	}
 	s.awaitHealthy()
-	s.ledger = s.client(0, "shm")
+	s.lasting = s.client(0, "shm", nil)
 	return s
 }
 
+// prepareJobs makes the buckets, and writes jobsFile. It must come before the nodes start, which find the buckets in their environment.
+func (s *soak) prepareJobs() {
+	s.s3, s.gcs = buckets.S3(s.T), buckets.GCS(s.T)
+	for host := range soakNodes {
+		s.net.Expose(host, s.s3.ProxyAddress())
+		s.net.Expose(host, s.gcs.ProxyAddress())
+	}
+	cluster := jobs.Cluster{Address: s.address(0), Rdram: s.binary("rdram"), Scratch: s.TempDir(), S3: s.s3.URL("soak").String(), GCS: s.gcs.URL("soak").String()}
+	text, err := json.Marshal(cluster)
+	must(s.T, err)
+	s.jobsFile = filepath.Join(cluster.Scratch, "cluster.json")
+	must(s.T, os.WriteFile(s.jobsFile, text, 0o600))
+}
+
 // client starts an actor on a host, and checks that it takes the given path to its nearest node.
-func (s *soak) client(host int, path string, variables ...string) *testutil.Process {
+func (s *soak) client(host int, path string, variables []string, arguments ...string) *testutil.Process {
 	// auto takes shm within a host, and tcp otherwise.
 	transport := "auto"
 	if path == "ucx" || path == "grpc" {
 		transport = path
 	}
-	command := s.program(host, "actor", s.address(host%outside), transport, "none")
+	command := s.program(host, "actor", append([]string{s.address(host % outside), transport, "none"}, arguments...)...)
 	command.Env = append(os.Environ(), variables...)
 	actor := testutil.Spawn(s.T, command)
 	actor.Expect("started")
@@ -96,53 +133,89 @@ func (s *soak) client(host int, path string, variables ...string) *testutil.Proc
 	return actor
 }
 
-func (s *soak) round(seed uint64) {
-	s.actors = []*testutil.Process{s.client(0, "shm"), s.client(1, "tcp", "RDRAM_TOKEN="+s.limited), s.client(2, "grpc", "RDRAM_REQUIRE_ENCRYPTION=1"), s.client(outside, "ucx")}
+// tell gives the lasting client a command, which must succeed.
+func (s *soak) tell(words ...any) {
+	s.Helper()
+	s.lasting.Send(words...)
+	s.lasting.Expect("ok")
+}
+
+// ask gives the lasting client a command, whose answer must have a number for each of the results.
+func (s *soak) ask(command string, results ...any) {
+	s.Helper()
+	s.lasting.Send(command)
+	answer := s.lasting.Line()
+	if _, err := fmt.Sscan(answer, results...); err != nil {
+		s.Fatalf("the lasting client answered %q with: %s", command, answer)
+	}
+}
+
+// round runs the jobs, injects faults under load, and then checks all that the clients have written and seen.
+func (s *soak) round(number int, seed uint64) {
+	s.Logf("round %d", number)
+	limited := s.renewSecrets()
+	s.awaitSettled()
+	s.tell("start-jobs", s.jobsFile, 0, number)
+
+	s.startLoad(seed, limited)
+	s.injectFaults(seed)
+	s.awaitHealthy()
+	s.checkLoad()
+
+	s.tell("check-jobs")
+	s.revoke(limited)
+}
+
+// startLoad starts the work that goes on through the faults. One of the racing clients has the limited token, and stripes its values.
+func (s *soak) startLoad(seed uint64, limited client.Credentials) {
+	s.actors = []*testutil.Process{
+		s.client(0, "shm", nil),
+		s.client(1, "tcp", []string{"RDRAM_TOKEN=" + limited.Token}, strconv.Itoa(stripeAbove)),
+		s.client(2, "grpc", []string{"RDRAM_REQUIRE_ENCRYPTION=1"}),
+		s.client(outside, "ucx", nil),
+	}
 	for i, actor := range s.actors {
 		actor.Send("endure", seed, 0, i+1)
 		actor.Expect("ok")
 	}
-	s.ledger.Send("ledger", "-", 0, seed)
-	s.ledger.Expect("ok")
-	names := []string{"kill", "stop", "freeze", "isolate", "cut one way"}
-	for _, i := range s.random.Perm(len(names)) {
-		host := s.random.IntN(3)
-		if names[i] == "kill" || names[i] == "stop" {
-			host = 1 + s.random.IntN(2)
-		}
-		s.sleep(time.Second, 3*time.Second)
-		s.Logf("%s on host %d", names[i], host)
-		faults[names[i]](s.chaos, host)
-		s.faults++
-	}
-	s.nodes[0].Signal(syscall.SIGHUP)
-	s.awaitHealthy()
+	s.tell("ledger", "-", 0, seed)
+	s.tell("follow-through-full-disks", versionedName)
+}
+
+// checkLoad ends what startLoad began, and checks it.
+func (s *soak) checkLoad() {
 	ops := s.gather()
 	for _, actor := range s.actors {
 		actor.Kill()
 	}
+	var snapshots int
+	s.ask("followed", &snapshots)
+	s.ask("report", &s.reads, &s.writes, &s.bytes)
+	s.snapshots += snapshots
 	s.operations += len(ops)
 	s.written += acknowledged(ops)
 	must(s.T, checkHistory(ops))
 	must(s.T, s.command("rm", "--prefix", history.Prefix).Run())
-	s.measure()
 }
 
-func (s *soak) measure() {
-	var goroutines, descriptors, heap float64
-	s.ledger.Send("report")
-	line := s.ledger.Line()
-	if _, err := fmt.Sscan(line, &s.reads, &s.writes, &s.bytes, &goroutines, &descriptors, &heap); err != nil {
-		s.Fatalf("the ledger failed: %s", line)
-	}
-	_, page := testutil.Page(s.T, func(address string) (net.Conn, error) { return s.net.Dial(outside, address) }, s.admin, s.address(0), "/metrics")
-	metric := func(name string) float64 { return testutil.Metric(s.T, page, name) }
-	s.loaded = metric("remotedram_disk_loaded_bytes_total")
-	for name, value := range map[string]float64{
-		"client's goroutines": goroutines, "client's descriptors": descriptors, "client's live heap in MiB": heap / (1 << 20),
-		"node's goroutines": metric("go_goroutines"), "node's descriptors": metric("process_open_fds"),
-		"node's resident MiB": metric("process_resident_memory_bytes") / (1 << 20), "node's heap goal in MiB": metric("go_memstats_next_gc_bytes") / (1 << 20),
-	} {
-		s.gauges[name] = append(s.gauges[name], value)
-	}
+// awaitSettled waits until the cluster is healthy and no partition is moving, and returns its status.
+func (s *soak) awaitSettled() (status string) {
+	testutil.Await(s.T, "a healthy cluster in which no partition moves", func() bool {
+		output, err := s.command("status").Output()
+		status = string(output)
+		if err == nil && !strings.Contains(status, "moving") {
+			return true
+		}
+		time.Sleep(400 * time.Millisecond)
+		return false
+	})
+	return status
+}
+
+func (s *soak) dial(address string) (net.Conn, error) { return s.net.Dial(outside, address) }
+
+// page returns a page of node 0.
+func (s *soak) page(path string) string {
+	_, text := testutil.Page(s.T, s.dial, s.admin, s.address(0), path)
+	return text
 }

@@ -126,6 +126,12 @@ func (b *Bucket) URL(path string) object.URL {
 // Env returns the variables for a child process that does not inherit the environment.
 func (b *Bucket) Env() []string { return slices.Concat(nocloud.Env, b.server.env) }
 
+// ProxyAddress returns the HOST:PORT that the environment leads to.
+func (b *Bucket) ProxyAddress() string { return b.server.proxy.Listener.Addr().String() }
+
+// HangUp closes all connections to the proxy, as a server does with those that have been idle for a while.
+func (b *Bucket) HangUp() { b.server.proxy.CloseClientConnections() }
+
 // DirectEndpoint returns the URL of the server itself, for a benchmark that should not pay for the proxy.
 func (b *Bucket) DirectEndpoint() string { return b.server.address }
 

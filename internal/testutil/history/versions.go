@@ -21,8 +21,8 @@ const VersionSize = 40_000
 
 // FollowVersions commits and reads versions of a name through a cluster's faults, until running ends. All values of a version
 // have its number as their id. It fails if a snapshot has any other, or is older than a version that it has seen before.
-// It returns how many snapshots it has checked.
-func FollowVersions(running context.Context, c *client.Client, name string) (checked int, _ error) {
+// It returns how many snapshots it has checked. mayFillUp says that the faults include a full disk, which refuses commits.
+func FollowVersions(running context.Context, c *client.Client, name string, mayFillUp bool) (checked int, _ error) {
 	var latest uint64
 	for retry.Sleep(running, 20*time.Millisecond) == nil {
 		ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
@@ -35,6 +35,7 @@ func FollowVersions(running context.Context, c *client.Client, name string) (che
 		switch {
 		case err == nil:
 			checked++
+		case mayFillUp && errors.Is(err, kvstore.ErrFull):
 		case !notApplied(err) && !errors.Is(err, context.DeadlineExceeded) && !errors.Is(err, kvstore.ErrOutcomeUnknown):
 			return checked, err
 		}

@@ -1,5 +1,6 @@
 // Package network gives a test several hosts on one machine. Each host is a network namespace, and one more namespace
-// routes between them and can drop the packets from any host to any other. No packet leaves these namespaces.
+// routes between them and can drop the packets from any host to any other. No packet leaves these namespaces, but
+// [Network.Expose] relays connections to a server of the test.
 //
 // A [DelayLine] instead joins the test's own process to one far host, with a delay between them.
 package network
@@ -7,15 +8,16 @@ package network
 import (
 	"crypto/rand"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"os/exec"
 	"runtime"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 )
 
@@ -96,23 +98,67 @@ func (n *Network) Command(host int, program string, args ...string) *exec.Cmd {
 }
 
 // Dial opens a TCP connection from a host.
-func (n *Network) Dial(host int, address string) (conn net.Conn, err error) {
-	var done sync.WaitGroup
-	done.Go(func() {
+func (n *Network) Dial(host int, address string) (conn net.Conn, _ error) {
+	err := n.runOn(host, func() (err error) {
+		conn, err = net.DialTimeout("tcp", address, time.Minute)
+		return err
+	})
+	return conn, err
+}
+
+// runOn calls open on a thread that is in a host's namespace. The sockets that it opens stay in that namespace.
+func (n *Network) runOn(host int, open func() error) error {
+	var thread errgroup.Group
+	thread.Go(func() error {
 		runtime.LockOSThread() // never unlocked, so the thread ends with the goroutine
-		var space *os.File
-		space, err = os.Open("/run/netns/" + n.Space(host))
+		space, err := os.Open("/run/netns/" + n.Space(host))
 		if err != nil {
-			return
+			return err
 		}
 		defer space.Close()
-		err = unix.Setns(int(space.Fd()), unix.CLONE_NEWNET)
-		if err == nil {
-			conn, err = net.DialTimeout("tcp", address, time.Minute)
+		if err := unix.Setns(int(space.Fd()), unix.CLONE_NEWNET); err != nil {
+			return err
 		}
+		return open()
 	})
-	done.Wait()
-	return conn, err
+	return thread.Wait()
+}
+
+// Expose lets a host reach a server that the test runs on its own loopback, at the same address. No cut affects that.
+func (n *Network) Expose(host int, address string) {
+	n.t.Helper()
+	var listener net.Listener
+	err := n.runOn(host, func() (err error) {
+		listener, err = net.Listen("tcp", address)
+		return err
+	})
+	if err != nil {
+		n.t.Fatal(err)
+	}
+	n.t.Cleanup(func() { _ = listener.Close() })
+	go func() {
+		for {
+			caller, err := listener.Accept()
+			if err != nil {
+				return
+			}
+			go relay(caller, address)
+		}
+	}()
+}
+
+// relay passes bytes between a caller and the server at address, until either hangs up.
+func relay(caller net.Conn, address string) {
+	defer caller.Close()
+	server, err := net.DialTimeout("tcp", address, time.Minute)
+	if err != nil {
+		return
+	}
+	go func() {
+		defer server.Close()
+		_, _ = io.Copy(server, caller)
+	}()
+	_, _ = io.Copy(caller, server)
 }
 
 // Limit bounds what a host sends to a rate as tc takes it, such as "1gbit".

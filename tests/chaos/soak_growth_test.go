@@ -1,0 +1,163 @@
+package chaos
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/remotedram/remotedram/internal/testutil"
+)
+
+const (
+	// memoryTolerance is by how much of itself a figure of memory may rise from the middle third of the rounds to the last.
+	memoryTolerance = 0.03
+	// judgedRounds is the fewest rounds whose thirds have medians that mean something.
+	judgedRounds = 9
+)
+
+// gauge is a figure that must level off.
+type gauge struct {
+	name      string
+	tolerance float64
+}
+
+// rest lets node 0 and the lasting client give back what they keep only for a while after it was used. Without that, their figures
+// would depend on how many calls happened to be under way at once.
+func (s *soak) rest() {
+	// Idle connections for large values last for a session's timeout. Meanwhile the node trims the memory of its C code.
+	const sessionTimeout = 10 * time.Second
+	s.s3.HangUp()
+	s.gcs.HangUp()
+	time.Sleep(sessionTimeout + time.Second)
+}
+
+// measure records the figures of node 0 and of the lasting client. Each first collects its garbage and returns its free memory to
+// the system, so the figures do not depend on when that last happened. Even at rest a process renews leases and gossips, so each
+// figure is the lowest of some samples. The profiles among the test's artifacts show what has grown.
+func (s *soak) measure(round int) {
+	samples := 1
+	if s.steady {
+		s.rest()
+		samples = 5
+	}
+	artifacts := filepath.Join(s.ArtifactDir(), fmt.Sprint(round))
+	lowest := map[gauge]float64{}
+	for range samples {
+		var goroutines, heap float64
+		s.ask("collect "+artifacts+".client.", &goroutines, &heap)
+		s.sample(lowest, "client", s.lasting.PID(), goroutines, heap)
+
+		goroutines = testutil.Metric(s.T, s.page("/metrics"), "go_goroutines")
+		heap = s.number(s.page("/debug/pprof/heap?gc=1&debug=1"), `# HeapAlloc = (\d+)`)
+		s.sample(lowest, "node", s.nodes[0].PID(), goroutines, heap)
+		time.Sleep(100 * time.Millisecond)
+	}
+	var line []string
+	for _, g := range sortedGauges(lowest) {
+		s.gauges[g] = append(s.gauges[g], lowest[g])
+		line = append(line, fmt.Sprintf("%s: %.4g", g.name, lowest[g]))
+	}
+	s.Log(strings.Join(line, ", "))
+	mappings, err := os.ReadFile(fmt.Sprint("/proc/", s.nodes[0].PID(), "/smaps"))
+	must(s.T, err)
+	for name, text := range map[string]string{"heap": s.page("/debug/pprof/heap"), "goroutine": s.page("/debug/pprof/goroutine"), "smaps": string(mappings)} {
+		must(s.T, os.WriteFile(artifacts+".node."+name, []byte(text), 0o600))
+	}
+}
+
+// sample enters the figures of a process into lowest, unless that has lower ones.
+func (s *soak) sample(lowest map[gauge]float64, process string, pid int, goroutines, heap float64) {
+	status, err := os.ReadFile(fmt.Sprint("/proc/", pid, "/status"))
+	must(s.T, err)
+	descriptors, err := os.ReadDir(fmt.Sprint("/proc/", pid, "/fd"))
+	must(s.T, err)
+	for g, value := range map[gauge]float64{
+		{process + "'s resident MiB", memoryTolerance}:     s.number(string(status), `VmRSS:\s*(\d+) kB`) / (1 << 10),
+		{process + "'s live heap in MiB", memoryTolerance}: heap / (1 << 20),
+		{process + "'s goroutines", 0}:                     goroutines,
+		{process + "'s descriptors", 0}:                    float64(len(descriptors)),
+	} {
+		lowest[g] = min(cmp.Or(lowest[g], value), value)
+	}
+}
+
+// number returns the number in text that the group of a regular expression matches.
+func (s *soak) number(text, expression string) float64 {
+	match := regexp.MustCompile(expression).FindStringSubmatch(text)
+	if match == nil {
+		s.Fatalf("nothing matches %s in:\n%s", expression, text)
+	}
+	value, err := strconv.ParseFloat(match[1], 64)
+	must(s.T, err)
+	return value
+}
+
+func sortedGauges[V any](byGauge map[gauge]V) []gauge {
+	return slices.SortedFunc(maps.Keys(byGauge), func(a, b gauge) int { return cmp.Compare(a.name, b.name) })
+}
+
+// judgeGrowth fails the test for each gauge that breaks the rule for leaks.
+func (s *soak) judgeGrowth(rounds int) {
+	if rounds < judgedRounds {
+		s.Logf("leaks are looked for only from %d rounds on", judgedRounds)
+		return
+	}
+	for _, g := range sortedGauges(s.gauges) {
+		s.Logf("%s: %.4g", g.name, s.gauges[g])
+		middle, last, grown := growth(s.gauges[g], g.tolerance)
+		s.Logf("%s: median %.4g in the middle third, and %.4g in the last (%+.1f%%)", g.name, middle, last, 100*(last/middle-1))
+		if grown {
+			s.Errorf("the %s has grown by more than %g%%", g.name, 100*g.tolerance)
+		}
+	}
+}
+
+// growth is the rule for leaks. It returns the medians of the middle third and of the last third of values, and whether the second
+// exceeds the first by more than the share tolerance. The first third is left out, because caches fill then.
+func growth(values []float64, tolerance float64) (middle, last float64, grown bool) {
+	count, third := len(values), len(values)/3
+	middle, last = median(values[count-2*third:count-third]), median(values[count-third:])
+	return middle, last, last > middle*(1+tolerance)
+}
+
+func median(values []float64) float64 {
+	sorted := slices.Sorted(slices.Values(values))
+	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
+}
+
+func TestGrowthTellsALeakFromNoise(t *testing.T) {
+	const rounds = 60
+	for name, test := range map[string]struct {
+		tolerance float64
+		value     func(round int) int
+		grown     bool
+	}{
+		"a level with noise":             {memoryTolerance, func(round int) int { return 1000 + round*37%100 }, false},
+		"a cache that fills at first":    {memoryTolerance, func(round int) int { return 600 + min(20*round, 400) }, false},
+		"a few late peaks":               {memoryTolerance, func(round int) int { return 1000 + 500*(round/55) }, false},
+		"a fall":                         {memoryTolerance, func(round int) int { return 1000 - 5*round }, false},
+		"a late step of 2%":              {memoryTolerance, func(round int) int { return 1000 + 20*(round/40) }, false},
+		"a late step of 4%":              {memoryTolerance, func(round int) int { return 1000 + 40*(round/40) }, true},
+		"a leak of 0.2% in each round":   {memoryTolerance, func(round int) int { return 1000 + 2*round }, true},
+		"a leak beneath noise":           {memoryTolerance, func(round int) int { return 1000 + 3*round + round*37%100 }, true},
+		"a leak after an early peak":     {memoryTolerance, func(round int) int { return max(1000+2*round, 2000-500*round) }, true},
+		"a count that stays":             {0, func(round int) int { return 100 + round%2 }, false},
+		"a count that leaks, but seldom": {0, func(round int) int { return 100 + round/20 }, true},
+	} {
+		values := make([]float64, rounds)
+		for round := range values {
+			values[round] = float64(test.value(round))
+		}
+		if middle, last, grown := growth(values, test.tolerance); grown != test.grown {
+			t.Errorf("%s: the medians are %g and %g, and grown is %t", name, middle, last, grown)
+		}
+	}
+}
