@@ -97,8 +97,9 @@ func (s *soak) rollBack(host int) {
 	s.start(host)
 }
 
+// damageStopped, like the other faults of values' files, first waits until a node that was drained or wiped has its values back.
 func (s *soak) damageStopped(host int) {
-	s.awaitHealthy()
+	s.awaitSettled()
 	s.nodes[host].Signal(syscall.SIGTERM)
 	must(s.T, s.nodes[host].Wait())
 	damage := disks.DamageValues(s.T, s.folder(host))
@@ -107,13 +108,13 @@ func (s *soak) damageStopped(host int) {
 }
 
 func (s *soak) damageRunning(host int) {
-	s.awaitHealthy()
+	s.awaitSettled()
 	s.damage = disks.DamageValues(s.T, s.runningFolder(host))
 }
 
 // hangDisk lasts until the cluster has noticed the hang, and for a failover after that.
 func (s *soak) hangDisk(host int) {
-	s.awaitHealthy()
+	s.awaitSettled()
 	release := disks.HangValues(s.T, s.runningFolder(host))
 	defer release()
 	testutil.Await(s.T, "the status to show the hung disk", func() bool {

@@ -57,8 +57,8 @@ func (s *soak) measure(round int) {
 
 		goroutines = testutil.Metric(s.T, s.page("/metrics"), "go_goroutines")
 		heap = s.number(s.page("/debug/pprof/heap?gc=1&debug=1"), `# HeapAlloc = (\d+)`)
+		time.Sleep(100 * time.Millisecond) // for the node to close the connections of those pages
 		s.sample(lowest, "node", s.nodes[0].PID(), goroutines, heap)
-		time.Sleep(100 * time.Millisecond)
 	}
 	var line []string
 	for _, g := range sortedGauges(lowest) {
@@ -66,27 +66,63 @@ func (s *soak) measure(round int) {
 		line = append(line, fmt.Sprintf("%s: %.4g", g.name, lowest[g]))
 	}
 	s.Log(strings.Join(line, ", "))
-	mappings, err := os.ReadFile(fmt.Sprint("/proc/", s.nodes[0].PID(), "/smaps"))
-	must(s.T, err)
-	for name, text := range map[string]string{"heap": s.page("/debug/pprof/heap"), "goroutine": s.page("/debug/pprof/goroutine"), "smaps": string(mappings)} {
+	for name, text := range map[string]string{"heap": s.page("/debug/pprof/heap"), "goroutine": s.page("/debug/pprof/goroutine"), "smaps": s.smaps(s.nodes[0].PID())} {
 		must(s.T, os.WriteFile(artifacts+".node."+name, []byte(text), 0o600))
 	}
 }
 
 // sample enters the figures of a process into lowest, unless that has lower ones.
 func (s *soak) sample(lowest map[gauge]float64, process string, pid int, goroutines, heap float64) {
-	status, err := os.ReadFile(fmt.Sprint("/proc/", pid, "/status"))
-	must(s.T, err)
-	descriptors, err := os.ReadDir(fmt.Sprint("/proc/", pid, "/fd"))
-	must(s.T, err)
+	resident, nodeMappings := s.residentBytes(pid)
 	for g, value := range map[gauge]float64{
-		{process + "'s resident MiB", memoryTolerance}:     s.number(string(status), `VmRSS:\s*(\d+) kB`) / (1 << 10),
+		{process + "'s resident MiB", memoryTolerance}:     resident / (1 << 20),
 		{process + "'s live heap in MiB", memoryTolerance}: heap / (1 << 20),
 		{process + "'s goroutines", 0}:                     goroutines,
-		{process + "'s descriptors", 0}:                    float64(len(descriptors)),
+		{process + "'s descriptors", 0}:                    s.descriptors(pid),
+		{process + "'s mappings of --memory", 0}:           nodeMappings,
 	} {
 		lowest[g] = min(cmp.Or(lowest[g], value), value)
 	}
+}
+
+// residentBytes returns a process's resident memory apart from node 0's --memory, and how often it maps that. That memory has
+// a fixed size, but the kernel counts a page of it once for each mapping through which it happens to have been touched.
+func (s *soak) residentBytes(pid int) (resident, nodeMappings float64) {
+	for _, match := range mapping.FindAllStringSubmatch(s.smaps(pid), -1) {
+		kiB, err := strconv.ParseFloat(match[2], 64)
+		must(s.T, err)
+		if strings.Contains(match[1], "/memfd:remotedram ") {
+			nodeMappings++
+		} else {
+			resident += kiB * (1 << 10)
+		}
+	}
+	if resident == 0 || nodeMappings == 0 {
+		s.Fatalf("the mappings of process %d are not as expected:\n%s", pid, s.smaps(pid))
+	}
+	return resident, nodeMappings
+}
+
+// mapping matches the first line of a mapping in smaps, and its resident KiB.
+var mapping = regexp.MustCompile(`(?ms)^(\w+-\w+ [^\n]*).*?^Rss: *(\d+) kB`)
+
+func (s *soak) smaps(pid int) string {
+	text, err := os.ReadFile(fmt.Sprint("/proc/", pid, "/smaps"))
+	must(s.T, err)
+	return string(text)
+}
+
+// descriptors counts those of a process, apart from Pebble's tables on the disk, whose number changes with each compaction.
+func (s *soak) descriptors(pid int) (count float64) {
+	links, err := filepath.Glob(fmt.Sprint("/proc/", pid, "/fd/*"))
+	must(s.T, err)
+	for _, link := range links {
+		target, err := os.Readlink(link) // it fails if the descriptor has just been closed
+		if err == nil && !strings.HasSuffix(target, ".sst") {
+			count++
+		}
+	}
+	return count
 }
 
 // number returns the number in text that the group of a regular expression matches.
