@@ -13,6 +13,7 @@ import (
 
 // Run trims until ctx ends. That affects the whole process, so it is for programs, and not for libraries.
 func Run(ctx context.Context) {
+	fixThresholds()
 	for retry.Sleep(ctx, 5*time.Second) == nil {
 		trim()
 	}
