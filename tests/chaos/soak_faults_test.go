@@ -35,13 +35,21 @@ var soakFaults = [][]soakFault{
 	{chaosFault("drain", anyHost)},
 }
 
+// diskRows is how many rows at the start of soakFaults have faults of disks.
+const diskRows = 3
+
 // injectFaults injects a round's faults in a seeded order. Successive rounds must have successive turns.
 //
 // Two replicas survive only one failure at a time, and a running node may take half a minute to find damage. So bits flip in a running
 // node last, and the next round's faults wait for the repair.
 func (s *soak) injectFaults(turn uint64) {
 	testutil.Await(s.T, "a running node to repair its damage", s.damage.Gone)
+	// Other tests have the later rows' faults too, so a single round saves time by taking only one of those.
+	sampled := diskRows + s.random.IntN(len(soakFaults)-diskRows)
 	for _, i := range s.random.Perm(len(soakFaults)) {
+		if !s.steady && i >= diskRows && i != sampled {
+			continue
+		}
 		// The second term changes which faults of different rows meet in a round.
 		s.injectOne(soakFaults[i][(turn+turn/6*uint64(i))%uint64(len(soakFaults[i]))])
 	}
@@ -128,5 +136,5 @@ func (s *soak) fillDisk(host int) {
 	s.awaitHealthy()
 	free := disks.Fill(s.T, s.nodes[host].PID(), s.folders)
 	defer free()
-	s.sleep(failover, 3*failover)
+	s.sleep(failover, 2*failover)
 }

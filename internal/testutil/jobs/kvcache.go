@@ -31,6 +31,7 @@ func (r *run) cacheBlocks(ctx context.Context, replicas string) (func(context.Co
 	if err != nil {
 		return nil, err
 	}
+	defer blocks.Close()
 	err = r.unlessFailedOver(func() error {
 		for prompt := range prompts {
 			if _, err := blocks.Store(ctx, nil, r.prompt(prompt)); err != nil {
@@ -49,6 +50,11 @@ func (r *run) cacheBlocks(ctx context.Context, replicas string) (func(context.Co
 		return nil
 	})
 	return func(ctx context.Context) (failure error) {
+		// This cache makes no near copies. One that was still on its way could arrive after the keys have been removed.
+		blocks, err := kvcache.New(r.Client, r.prefix, kvcache.Options{Namespace: namespace, Timeout: time.Minute})
+		if err != nil {
+			return err
+		}
 		for prompt := range prompts {
 			_, err := r.loadPrompt(ctx, blocks, prompt)
 			failure = errors.Join(failure, err)
