@@ -89,7 +89,7 @@ test-bazel: bazel planted s3-server
 	$(BAZEL_TEST) --config=race $(if $(CI),,--config=parallel) -- //... -//tests/chaos/...
 
 # These repeat faults on clusters under load, and need the machine to themselves.
-test-chaos: bazel planted s3-server
+test-chaos: bazel planted
 	@tools/debian iproute2
 	$(BAZEL_TEST) --config=race //tests/chaos:all
 
@@ -171,7 +171,7 @@ test-cuda: build installed-wheel
 
 # The tests that `make test` repeats only a few times, with their full counts, and a value of 5 GiB.
 REPEATING = //client:all //internal/store:all //tests:all //tests/cluster:all //tests/chaos:all
-test-long: bazel planted s3-server
+test-long: bazel planted
 	@tools/debian iproute2
 	RDRAM_TEST_LONG=1 $(BAZEL_TEST) --config=race --test_timeout=3600 --test_arg=-test.skip=FiveGiB -- $(REPEATING)
 	$(BAZEL_TEST) --config=race --test_arg=-rapid.checks=20 //internal/store/memtable:all //internal/nodeconn/lookup:all

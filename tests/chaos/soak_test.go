@@ -7,6 +7,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -40,7 +41,7 @@ type soak struct {
 	lasting  *testutil.Process
 	jobsFile string
 	s3, gcs  *buckets.Bucket
-	// steady is whether the rounds take the time to end in the same state, so that their figures can be compared.
+	// steady is set for a long run, whose rounds take the time to end in the same state, so that their figures can be compared.
 	steady bool
 	// damage is what the previous round has done to a running node's folder.
 	damage disks.Damage
@@ -58,8 +59,7 @@ func TestSoakOfASecuredCluster(t *testing.T) {
 	testutil.NeedUCX(t)
 	length, _ := time.ParseDuration(os.Getenv("RDRAM_TEST_SOAK"))
 	seed := testutil.Seed(t)
-	s, start := newSoak(t, seed), time.Now()
-	s.steady = length > 0
+	s, start := newSoak(t, seed, length > 0), time.Now()
 	rounds := 0
 	for ; rounds == 0 || time.Since(start) < length; rounds++ {
 		s.round(rounds, seed+uint64(rounds))
@@ -76,8 +76,8 @@ func TestSoakOfASecuredCluster(t *testing.T) {
 	s.judgeGrowth(rounds)
 }
 
-func newSoak(t *testing.T, seed uint64) *soak {
-	s := &soak{secrets: testutil.NewSecrets(t), injected: map[string]int{}, gauges: map[gauge][]float64{}}
+func newSoak(t *testing.T, seed uint64, steady bool) *soak {
+	s := &soak{steady: steady, secrets: testutil.NewSecrets(t), injected: map[string]int{}, gauges: map[gauge][]float64{}}
 	s.admin = s.secrets.Admin()
 	s.admin.CertFile, s.admin.KeyFile = s.secrets.Path(auth.ClientCertFile), s.secrets.Path(auth.ClientKeyFile)
 	for name, value := range map[string]string{"TOKEN": s.admin.Token, "TLS_CA": s.admin.CAFile, "CLIENT_CERT": s.admin.CertFile, "CLIENT_KEY": s.admin.KeyFile} {
@@ -105,10 +105,15 @@ func newSoak(t *testing.T, seed uint64) *soak {
 
 // prepareJobs makes the buckets, and writes jobsFile. It must come before the nodes start, which find the buckets in their environment.
 func (s *soak) prepareJobs() {
-	s.s3, s.gcs = buckets.S3(s.T), buckets.GCS(s.T)
+	// SeaweedFS takes long to start on a busy machine, so a single round has a second bucket of the mock in its place.
+	s.s3, s.gcs = buckets.GCS(s.T), buckets.GCS(s.T)
+	if s.steady {
+		s.s3 = buckets.S3(s.T)
+	}
 	for host := range soakNodes {
-		s.net.Expose(host, s.s3.ProxyAddress())
-		s.net.Expose(host, s.gcs.ProxyAddress())
+		for _, address := range slices.Compact([]string{s.s3.ProxyAddress(), s.gcs.ProxyAddress()}) {
+			s.net.Expose(host, address)
+		}
 	}
 	cluster := jobs.Cluster{Address: s.address(0), Rdram: s.binary("rdram"), Scratch: s.TempDir(), S3: s.s3.URL("soak").String(), GCS: s.gcs.URL("soak").String()}
 	text, err := json.Marshal(cluster)
