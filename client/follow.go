@@ -103,7 +103,7 @@ func (f *mapFollower) askAll(ctx context.Context, addresses []string, known *clu
 	var asking sync.WaitGroup
 	defer asking.Wait()
 	defer cancel()
-	req := new(proto.MapRequest)
+	req := control.NewMapRequest(0, 0)
 	if known != nil {
 		req.Cluster, req.Version = known.Cluster, known.Version
 	}

@@ -92,6 +92,7 @@ const (
 	AdminCommand_ACTION_SET_REPLICAS  AdminCommand_Action = 7
 	// Makes the primaries give up the single keys whose latest values are lost.
 	AdminCommand_ACTION_GIVE_UP_KEYS AdminCommand_Action = 8
+	AdminCommand_ACTION_SET_PROTOCOL AdminCommand_Action = 9
 )
 
 // Enum value maps for AdminCommand_Action.
@@ -106,6 +107,7 @@ var (
 		6: "ACTION_REMOVE_POLICY",
 		7: "ACTION_SET_REPLICAS",
 		8: "ACTION_GIVE_UP_KEYS",
+		9: "ACTION_SET_PROTOCOL",
 	}
 	AdminCommand_Action_value = map[string]int32{
 		"ACTION_UNSPECIFIED":   0,
@@ -117,6 +119,7 @@ var (
 		"ACTION_REMOVE_POLICY": 6,
 		"ACTION_SET_REPLICAS":  7,
 		"ACTION_GIVE_UP_KEYS":  8,
+		"ACTION_SET_PROTOCOL":  9,
 	}
 )
 
@@ -514,8 +517,9 @@ func (*SessionResponse_Lease) isSessionResponse_Response() {}
 
 type Open struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The version of the frames that the client sends.
-	WireVersion   uint32 `protobuf:"varint,1,opt,name=wire_version,json=wireVersion,proto3" json:"wire_version,omitempty"`
+	// The versions of the protocol that the client speaks.
+	ProtocolMax   uint32 `protobuf:"varint,1,opt,name=protocol_max,json=protocolMax,proto3" json:"protocol_max,omitempty"`
+	ProtocolMin   uint32 `protobuf:"varint,2,opt,name=protocol_min,json=protocolMin,proto3" json:"protocol_min,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -550,9 +554,16 @@ func (*Open) Descriptor() ([]byte, []int) {
 	return file_proto_node_proto_rawDescGZIP(), []int{5}
 }
 
-func (x *Open) GetWireVersion() uint32 {
+func (x *Open) GetProtocolMax() uint32 {
 	if x != nil {
-		return x.WireVersion
+		return x.ProtocolMax
+	}
+	return 0
+}
+
+func (x *Open) GetProtocolMin() uint32 {
+	if x != nil {
+		return x.ProtocolMin
 	}
 	return 0
 }
@@ -576,7 +587,9 @@ type Opened struct {
 	// Whether the token is limited, so that the node checks every request.
 	Checked bool `protobuf:"varint,9,opt,name=checked,proto3" json:"checked,omitempty"`
 	// The user that must be at the other end of shm_socket.
-	ShmUser       uint32 `protobuf:"varint,10,opt,name=shm_user,json=shmUser,proto3" json:"shm_user,omitempty"`
+	ShmUser uint32 `protobuf:"varint,10,opt,name=shm_user,json=shmUser,proto3" json:"shm_user,omitempty"`
+	// The version of the protocol that the session has, until it ends.
+	Protocol      uint32 `protobuf:"varint,11,opt,name=protocol,proto3" json:"protocol,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -677,6 +690,13 @@ func (x *Opened) GetChecked() bool {
 func (x *Opened) GetShmUser() uint32 {
 	if x != nil {
 		return x.ShmUser
+	}
+	return 0
+}
+
+func (x *Opened) GetProtocol() uint32 {
+	if x != nil {
+		return x.Protocol
 	}
 	return 0
 }
@@ -923,8 +943,11 @@ func (x *Lease) GetBackedPrefixes() [][]byte {
 type MapRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The cluster and the version of the map that the caller has, or zeros.
-	Cluster       uint64 `protobuf:"fixed64,1,opt,name=cluster,proto3" json:"cluster,omitempty"`
-	Version       uint64 `protobuf:"varint,2,opt,name=version,proto3" json:"version,omitempty"`
+	Cluster uint64 `protobuf:"fixed64,1,opt,name=cluster,proto3" json:"cluster,omitempty"`
+	Version uint64 `protobuf:"varint,2,opt,name=version,proto3" json:"version,omitempty"`
+	// The versions of the protocol that the caller speaks.
+	ProtocolMin   uint32 `protobuf:"varint,3,opt,name=protocol_min,json=protocolMin,proto3" json:"protocol_min,omitempty"`
+	ProtocolMax   uint32 `protobuf:"varint,4,opt,name=protocol_max,json=protocolMax,proto3" json:"protocol_max,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -969,6 +992,20 @@ func (x *MapRequest) GetCluster() uint64 {
 func (x *MapRequest) GetVersion() uint64 {
 	if x != nil {
 		return x.Version
+	}
+	return 0
+}
+
+func (x *MapRequest) GetProtocolMin() uint32 {
+	if x != nil {
+		return x.ProtocolMin
+	}
+	return 0
+}
+
+func (x *MapRequest) GetProtocolMax() uint32 {
+	if x != nil {
+		return x.ProtocolMax
 	}
 	return 0
 }
@@ -1073,7 +1110,9 @@ type AdminCommand struct {
 	Forwarded bool          `protobuf:"varint,4,opt,name=forwarded,proto3" json:"forwarded,omitempty"`
 	Policy    *PolicyChange `protobuf:"bytes,5,opt,name=policy,proto3" json:"policy,omitempty"`
 	// For ACTION_SET_REPLICAS.
-	Replicas      uint32 `protobuf:"varint,6,opt,name=replicas,proto3" json:"replicas,omitempty"`
+	Replicas uint32 `protobuf:"varint,6,opt,name=replicas,proto3" json:"replicas,omitempty"`
+	// For ACTION_SET_PROTOCOL: the version to make active and to keep, or 0 to let it follow the nodes' releases.
+	Protocol      uint32 `protobuf:"varint,7,opt,name=protocol,proto3" json:"protocol,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1146,6 +1185,13 @@ func (x *AdminCommand) GetPolicy() *PolicyChange {
 func (x *AdminCommand) GetReplicas() uint32 {
 	if x != nil {
 		return x.Replicas
+	}
+	return 0
+}
+
+func (x *AdminCommand) GetProtocol() uint32 {
+	if x != nil {
+		return x.Protocol
 	}
 	return 0
 }
@@ -1955,6 +2001,9 @@ type ClusterStatus struct {
 	// The sums of the nodes' fields of these names.
 	StagedBytes   uint64 `protobuf:"varint,14,opt,name=staged_bytes,json=stagedBytes,proto3" json:"staged_bytes,omitempty"`
 	RetainedBytes uint64 `protobuf:"varint,15,opt,name=retained_bytes,json=retainedBytes,proto3" json:"retained_bytes,omitempty"`
+	// The active version of the protocol, and whether an operator has fixed it.
+	Protocol      uint32 `protobuf:"varint,16,opt,name=protocol,proto3" json:"protocol,omitempty"`
+	ProtocolFixed bool   `protobuf:"varint,17,opt,name=protocol_fixed,json=protocolFixed,proto3" json:"protocol_fixed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2092,6 +2141,20 @@ func (x *ClusterStatus) GetRetainedBytes() uint64 {
 		return x.RetainedBytes
 	}
 	return 0
+}
+
+func (x *ClusterStatus) GetProtocol() uint32 {
+	if x != nil {
+		return x.Protocol
+	}
+	return 0
+}
+
+func (x *ClusterStatus) GetProtocolFixed() bool {
+	if x != nil {
+		return x.ProtocolFixed
+	}
+	return false
 }
 
 // PolicyStatus is the policy of one prefix. A key has the policy of the longest prefix that it starts with.
@@ -2508,6 +2571,9 @@ type NodeStatus struct {
 	// ones belong to a writer that has yet to commit. Retained ones have been replaced or dropped, but a reader has them open.
 	StagedBytes   uint64 `protobuf:"varint,34,opt,name=staged_bytes,json=stagedBytes,proto3" json:"staged_bytes,omitempty"`
 	RetainedBytes uint64 `protobuf:"varint,35,opt,name=retained_bytes,json=retainedBytes,proto3" json:"retained_bytes,omitempty"`
+	// The versions of the protocol that the node speaks.
+	ProtocolMin   uint32 `protobuf:"varint,36,opt,name=protocol_min,json=protocolMin,proto3" json:"protocol_min,omitempty"`
+	ProtocolMax   uint32 `protobuf:"varint,37,opt,name=protocol_max,json=protocolMax,proto3" json:"protocol_max,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2783,6 +2849,20 @@ func (x *NodeStatus) GetStagedBytes() uint64 {
 func (x *NodeStatus) GetRetainedBytes() uint64 {
 	if x != nil {
 		return x.RetainedBytes
+	}
+	return 0
+}
+
+func (x *NodeStatus) GetProtocolMin() uint32 {
+	if x != nil {
+		return x.ProtocolMin
+	}
+	return 0
+}
+
+func (x *NodeStatus) GetProtocolMax() uint32 {
+	if x != nil {
+		return x.ProtocolMax
 	}
 	return 0
 }
@@ -3404,9 +3484,10 @@ const file_proto_node_proto_rawDesc = "" +
 	"\fattached_ucx\x18\x02 \x01(\v2\x17.remotedram.AttachedUCXH\x00R\vattachedUcx\x12)\n" +
 	"\x05lease\x18\x03 \x01(\v2\x11.remotedram.LeaseH\x00R\x05leaseB\n" +
 	"\n" +
-	"\bresponse\")\n" +
+	"\bresponse\"L\n" +
 	"\x04Open\x12!\n" +
-	"\fwire_version\x18\x01 \x01(\rR\vwireVersion\"\xdd\x02\n" +
+	"\fprotocol_max\x18\x01 \x01(\rR\vprotocolMax\x12!\n" +
+	"\fprotocol_min\x18\x02 \x01(\rR\vprotocolMin\"\xf9\x02\n" +
 	"\x06Opened\x12\x16\n" +
 	"\x06secret\x18\x01 \x01(\fR\x06secret\x12*\n" +
 	"\x06layout\x18\x02 \x01(\v2\x12.remotedram.LayoutR\x06layout\x12'\n" +
@@ -3420,7 +3501,8 @@ const file_proto_node_proto_rawDesc = "" +
 	"\bwithheld\x18\b \x01(\tR\bwithheld\x12\x18\n" +
 	"\achecked\x18\t \x01(\bR\achecked\x12\x19\n" +
 	"\bshm_user\x18\n" +
-	" \x01(\rR\ashmUser\"l\n" +
+	" \x01(\rR\ashmUser\x12\x1a\n" +
+	"\bprotocol\x18\v \x01(\rR\bprotocol\"l\n" +
 	"\x06Layout\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\x04R\x04size\x12\x12\n" +
@@ -3444,25 +3526,28 @@ const file_proto_node_proto_rawDesc = "" +
 	"\rsaved_changes\x18\b \x01(\x04R\fsavedChanges\x12\x16\n" +
 	"\x06folder\x18\t \x01(\x06R\x06folder\x12'\n" +
 	"\x0fbacked_prefixes\x18\n" +
-	" \x03(\fR\x0ebackedPrefixes\"@\n" +
+	" \x03(\fR\x0ebackedPrefixes\"\x86\x01\n" +
 	"\n" +
 	"MapRequest\x12\x18\n" +
 	"\acluster\x18\x01 \x01(\x06R\acluster\x12\x18\n" +
-	"\aversion\x18\x02 \x01(\x04R\aversion\"\xb4\x01\n" +
+	"\aversion\x18\x02 \x01(\x04R\aversion\x12!\n" +
+	"\fprotocol_min\x18\x03 \x01(\rR\vprotocolMin\x12!\n" +
+	"\fprotocol_max\x18\x04 \x01(\rR\vprotocolMax\"\xb4\x01\n" +
 	"\vMapResponse\x12 \n" +
 	"\vincarnation\x18\x01 \x01(\x06R\vincarnation\x12\x18\n" +
 	"\acluster\x18\x02 \x01(\x06R\acluster\x12\x10\n" +
 	"\x03map\x18\x03 \x01(\fR\x03map\x12\x16\n" +
 	"\x06leased\x18\x04 \x01(\bR\x06leased\x12\x16\n" +
 	"\x06folder\x18\x05 \x01(\x06R\x06folder\x12'\n" +
-	"\x0fresumed_changes\x18\x06 \x01(\x04R\x0eresumedChanges\"\xca\x03\n" +
+	"\x0fresumed_changes\x18\x06 \x01(\x04R\x0eresumedChanges\"\xff\x03\n" +
 	"\fAdminCommand\x127\n" +
 	"\x06action\x18\x01 \x01(\x0e2\x1f.remotedram.AdminCommand.ActionR\x06action\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12%\n" +
 	"\x0ewithout_quorum\x18\x03 \x01(\bR\rwithoutQuorum\x12\x1c\n" +
 	"\tforwarded\x18\x04 \x01(\bR\tforwarded\x120\n" +
 	"\x06policy\x18\x05 \x01(\v2\x18.remotedram.PolicyChangeR\x06policy\x12\x1a\n" +
-	"\breplicas\x18\x06 \x01(\rR\breplicas\"\xd9\x01\n" +
+	"\breplicas\x18\x06 \x01(\rR\breplicas\x12\x1a\n" +
+	"\bprotocol\x18\a \x01(\rR\bprotocol\"\xf2\x01\n" +
 	"\x06Action\x12\x16\n" +
 	"\x12ACTION_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fACTION_DRAIN\x10\x01\x12\x17\n" +
@@ -3472,7 +3557,8 @@ const file_proto_node_proto_rawDesc = "" +
 	"\x11ACTION_SET_POLICY\x10\x05\x12\x18\n" +
 	"\x14ACTION_REMOVE_POLICY\x10\x06\x12\x17\n" +
 	"\x13ACTION_SET_REPLICAS\x10\a\x12\x17\n" +
-	"\x13ACTION_GIVE_UP_KEYS\x10\b\"\xd8\x02\n" +
+	"\x13ACTION_GIVE_UP_KEYS\x10\b\x12\x17\n" +
+	"\x13ACTION_SET_PROTOCOL\x10\t\"\xd8\x02\n" +
 	"\fPolicyChange\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\fR\x06prefix\x12\x17\n" +
 	"\x04mode\x18\x02 \x01(\tH\x00R\x04mode\x88\x01\x01\x12 \n" +
@@ -3533,7 +3619,7 @@ const file_proto_node_proto_rawDesc = "" +
 	"\x05alone\x18\x01 \x01(\bR\x05alone\"s\n" +
 	"\x0eStatusResponse\x12,\n" +
 	"\x05nodes\x18\x01 \x03(\v2\x16.remotedram.NodeStatusR\x05nodes\x123\n" +
-	"\acluster\x18\x02 \x01(\v2\x19.remotedram.ClusterStatusR\acluster\"\xa3\x04\n" +
+	"\acluster\x18\x02 \x01(\v2\x19.remotedram.ClusterStatusR\acluster\"\xe6\x04\n" +
 	"\rClusterStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06health\x18\x02 \x01(\tR\x06health\x12\x1a\n" +
@@ -3553,7 +3639,9 @@ const file_proto_node_proto_rawDesc = "" +
 	"\bpolicies\x18\f \x03(\v2\x18.remotedram.PolicyStatusR\bpolicies\x12\x1b\n" +
 	"\tlost_keys\x18\r \x01(\x04R\blostKeys\x12!\n" +
 	"\fstaged_bytes\x18\x0e \x01(\x04R\vstagedBytes\x12%\n" +
-	"\x0eretained_bytes\x18\x0f \x01(\x04R\rretainedBytes\"\x98\x02\n" +
+	"\x0eretained_bytes\x18\x0f \x01(\x04R\rretainedBytes\x12\x1a\n" +
+	"\bprotocol\x18\x10 \x01(\rR\bprotocol\x12%\n" +
+	"\x0eprotocol_fixed\x18\x11 \x01(\bR\rprotocolFixed\"\x98\x02\n" +
 	"\fPolicyStatus\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\tR\x06prefix\x12\x12\n" +
 	"\x04mode\x18\x02 \x01(\tR\x04mode\x12\x1b\n" +
@@ -3593,7 +3681,8 @@ const file_proto_node_proto_rawDesc = "" +
 	"\n" +
 	"partitions\x18\x03 \x01(\rR\n" +
 	"partitions\x12\x1a\n" +
-	"\bhandover\x18\x04 \x01(\bR\bhandover\"\xbc\t\n" +
+	"\bhandover\x18\x04 \x01(\bR\bhandover\"\x82\n" +
+	"\n" +
 	"\n" +
 	"NodeStatus\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x18\n" +
@@ -3635,7 +3724,9 @@ const file_proto_node_proto_rawDesc = "" +
 	"\x0elost_key_names\x18  \x03(\fR\flostKeyNames\x12)\n" +
 	"\x04nics\x18! \x03(\v2\x15.remotedram.NICStatusR\x04nics\x12!\n" +
 	"\fstaged_bytes\x18\" \x01(\x04R\vstagedBytes\x12%\n" +
-	"\x0eretained_bytes\x18# \x01(\x04R\rretainedBytes\"\xf8\x01\n" +
+	"\x0eretained_bytes\x18# \x01(\x04R\rretainedBytes\x12!\n" +
+	"\fprotocol_min\x18$ \x01(\rR\vprotocolMin\x12!\n" +
+	"\fprotocol_max\x18% \x01(\rR\vprotocolMax\"\xf8\x01\n" +
 	"\tNICStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1b\n" +
 	"\tnuma_node\x18\x02 \x01(\x05R\bnumaNode\x12&\n" +

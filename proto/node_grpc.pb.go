@@ -32,7 +32,8 @@ const (
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
 // Node is the service that clients and the rdram command call, on a node's one port. Status and Admin are for any
-// caller. The other calls are private to remotedram's own client.
+// caller, and work between any two releases. The other calls are private to remotedram's own client. Map and Session
+// fail with OUT_OF_RANGE if the caller speaks no version of the protocol that the node may use.
 type NodeClient interface {
 	// Status reports on the node's cluster. It needs no session, and no quorum.
 	Status(ctx context.Context, in *StatusRequest, opts ...grpc.CallOption) (*StatusResponse, error)
@@ -133,7 +134,8 @@ type Node_WatchClient = grpc.BidiStreamingClient[WatchRequest, WatchResponse]
 // for forward compatibility.
 //
 // Node is the service that clients and the rdram command call, on a node's one port. Status and Admin are for any
-// caller. The other calls are private to remotedram's own client.
+// caller, and work between any two releases. The other calls are private to remotedram's own client. Map and Session
+// fail with OUT_OF_RANGE if the caller speaks no version of the protocol that the node may use.
 type NodeServer interface {
 	// Status reports on the node's cluster. It needs no session, and no quorum.
 	Status(context.Context, *StatusRequest) (*StatusResponse, error)

@@ -18,6 +18,7 @@ import (
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/internal/testutil/pattern"
@@ -245,11 +246,11 @@ func TestOnlyNodesMaySendTheirRequests(t *testing.T) {
 		&request.Reserve{Key: "ours/k", Handle: 1, AllowNonPrimary: true}, &request.Reserve{Key: "ours/k", Handle: 1, Options: fetched},
 		&request.Put{Write: request.Write{Key: "ours/k", Options: fetched}},
 	} {
-		send(t, conn, request.Append(nil, r))
+		send(t, conn, request.Append(nil, r, compat.Max))
 		frame, err := conn.Receive(t.Context(), 0)
 		must(t, err)
 		var reply request.Reply
-		_, err = reply.Decode(frame)
+		_, err = reply.Decode(frame, compat.Max)
 		must(t, err)
 		testutil.WantError(t, reply.Err, kvstore.ErrDenied)
 	}
@@ -264,7 +265,7 @@ func TestALimitedSessionCannotCommitOthersOldBytes(t *testing.T) {
 	defer closeConn()
 	var frame []byte
 	for _, r := range []request.Request{&request.Reserve{Key: "ours/k", Handle: 1, Size: 1 << 20}, &request.Grow{Handle: 1, Size: 3 << 20}, &request.Commit{Handle: 1, Size: 3 << 20}} {
-		frame = request.Append(frame, r)
+		frame = request.Append(frame, r, compat.Max)
 	}
 	send(t, conn, frame)
 	_, err = conn.Receive(t.Context(), 0)

@@ -16,6 +16,7 @@ import (
 	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/internal/testutil/pattern"
@@ -109,10 +110,10 @@ func send(t *testing.T, conn transport.Conn, frame []byte) {
 
 func reserve(t *testing.T, conn transport.Conn, size uint64) (reply request.Reply) {
 	t.Helper()
-	send(t, conn, request.Append(nil, &request.Reserve{Key: "held", Handle: 1, Size: size}))
+	send(t, conn, request.Append(nil, &request.Reserve{Key: "held", Handle: 1, Size: size}, compat.Max))
 	frame, err := conn.Receive(t.Context(), 0)
 	must(t, err)
-	_, err = reply.Decode(frame)
+	_, err = reply.Decode(frame, compat.Max)
 	must(t, err)
 	must(t, reply.Err)
 	conn.Discard(0)
@@ -128,7 +129,7 @@ func wantEnd(t *testing.T, s *control.Session, reason string) {
 }
 
 func TestABadFrameEndsOnlyItsSession(t *testing.T) {
-	frames := [][]byte{{0}, noise(1, 40_000), request.Append(nil, &request.Put{Write: request.Write{Key: "k"}, Value: noise(2, 100)})[:50]}
+	frames := [][]byte{{0}, noise(1, 40_000), request.Append(nil, &request.Put{Write: request.Write{Key: "k"}, Value: noise(2, 100)}, compat.Max)[:50]}
 	for _, r := range []request.Request{
 		&request.WriteAt{Handle: 1, Offset: 999, Data: []byte("xx")},
 		&request.WriteAt{Handle: 1, Offset: 1<<64 - 1, Data: []byte("xx")},
@@ -141,7 +142,7 @@ func TestABadFrameEndsOnlyItsSession(t *testing.T) {
 		&request.Reserve{Handle: 1},
 		&request.Put{Write: request.Write{Key: strings.Repeat("k", kvstore.MaxKeySize+1)}},
 	} {
-		frames = append(frames, request.Append(nil, r))
+		frames = append(frames, request.Append(nil, r, compat.Max))
 	}
 	testutil.Run(t, func(t *testing.T, path testutil.Path) {
 		withBystander(t, path, func(address string) {
@@ -179,7 +180,7 @@ func TestABadBulkCallEndsOnlyItsSession(t *testing.T) {
 			conn, closeConn := attach(t, testutil.TCP, s)
 			reserve(t, conn, 1000)
 			payload := &transport.BulkPayload{Bytes: make([]byte, call.payload), Outgoing: true}
-			encode := func(frame []byte) []byte { return request.Append(frame, call.request) }
+			encode := func(frame []byte) []byte { return request.Append(frame, call.request, compat.Max) }
 			if _, err := conn.(transport.BulkConn).CallBulk(t.Context(), payload, encode, func([]byte) error { return nil }); err == nil {
 				t.Errorf("the node answered %+v", call)
 			}
@@ -356,8 +357,8 @@ func TestGarbageOnTheGRPCPortEndsOnlyItsConnection(t *testing.T) {
 			must(t, socket.Close())
 		}
 		for reason, req := range map[string]*proto.SessionRequest{
-			"out of order":          {Request: &proto.SessionRequest_Renew{Renew: &proto.Renew{}}},
-			"upgrade the older one": {Request: &proto.SessionRequest_Open{Open: &proto.Open{WireVersion: 99}}},
+			"out of order":      {Request: &proto.SessionRequest_Renew{Renew: &proto.Renew{}}},
+			"upgrade the nodes": {Request: &proto.SessionRequest_Open{Open: &proto.Open{ProtocolMin: 99, ProtocolMax: 99}}},
 		} {
 			s := open(t, address)
 			stream, err := s.Node.Session(t.Context())

@@ -71,7 +71,7 @@ func TestLeasesAreRenewedWhileAChangeOfTheMapWaitsForADisk(t *testing.T) {
 	nodes[1].gate.Lock()
 	result := changeMap(t, leader)
 	time.Sleep(before.Lease * 3 / 2)
-	answer, err := control.Call(t.Context(), leader, proto.NodeClient.Map, &proto.MapRequest{})
+	answer, err := control.Call(t.Context(), leader, proto.NodeClient.Map, control.NewMapRequest(0, 0))
 	during := testutil.MapOf(t, leader)
 	nodes[1].gate.Unlock()
 
@@ -104,7 +104,7 @@ func TestALeaderWhoseDiskHangsStaysIfNobodyCanReplaceIt(t *testing.T) {
 	// The change that marks this node down waits for the leader's disk.
 	testutil.Must(t, nodes[2].Close())
 	time.Sleep(5 * steadyLease)
-	answer, err := control.Call(t.Context(), other, proto.NodeClient.Map, &proto.MapRequest{})
+	answer, err := control.Call(t.Context(), other, proto.NodeClient.Map, control.NewMapRequest(0, 0))
 	testutil.Must(t, err)
 	if !answer.GetLeased() {
 		t.Error("the leases have ended")

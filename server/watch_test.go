@@ -6,6 +6,7 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/testutil"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
@@ -30,7 +31,7 @@ func TestAWatchOfAnotherPrefixIsRefused(t *testing.T) {
 	response, err := beginWatches(t, s.open(t, "other"), watchOf(1, "ours/k")).Recv()
 	must(t, err)
 	var reply request.Reply
-	_, err = reply.Decode(response.GetReply())
+	_, err = reply.Decode(response.GetReply(), compat.Max)
 	must(t, err)
 	testutil.WantError(t, reply.Err, kvstore.ErrDenied)
 }

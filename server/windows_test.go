@@ -4,6 +4,7 @@ import (
 	"testing"
 
 	"github.com/remotedram/remotedram/client"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/kvstore"
@@ -42,11 +43,11 @@ func TestASessionWithoutSharedMemoryGetsNoWindow(t *testing.T) {
 	s := startSecured(t, testutil.GRPC, server.Config{})
 	conn, closeConn := attach(t, testutil.GRPC, s.open(t, "own"))
 	defer closeConn()
-	send(t, conn, request.Append(nil, &request.Attach{Name: "ours/w", Handle: 1, Size: 4096}))
+	send(t, conn, request.Append(nil, &request.Attach{Name: "ours/w", Handle: 1, Size: 4096}, compat.Max))
 	frame, err := conn.Receive(t.Context(), 0)
 	must(t, err)
 	var reply request.Reply
-	_, err = reply.Decode(frame)
+	_, err = reply.Decode(frame, compat.Max)
 	must(t, err)
 	testutil.WantError(t, reply.Err, kvstore.ErrDenied)
 }

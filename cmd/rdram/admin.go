@@ -46,7 +46,7 @@ func awaitMap(ctx context.Context, address string, response *proto.AdminResponse
 	bounded, cancel := context.WithTimeout(ctx, clustermap.WithClockMargin(m.Lease))
 	defer cancel()
 	// A node sends its map only if that is newer than the version in the request.
-	newer := &proto.MapRequest{Cluster: m.Cluster, Version: response.GetMapVersion() - 1}
+	newer := control.NewMapRequest(m.Cluster, response.GetMapVersion()-1)
 	parallel.Each(len(m.Members), func(i int) {
 		for member := m.Members[i]; !member.Down && bounded.Err() == nil; {
 			answer, _ := control.Call(bounded, member.Address, proto.NodeClient.Map, newer)

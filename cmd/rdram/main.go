@@ -31,13 +31,11 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
-	"runtime"
 	"syscall"
 
 	"github.com/spf13/cobra"
 
 	"github.com/remotedram/remotedram/internal/base/version"
-	"github.com/remotedram/remotedram/internal/transport/ucx"
 	_ "github.com/remotedram/remotedram/internal/transport/ucx/nohooks" // for a quick start
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -125,22 +123,7 @@ func newRoot() *cobra.Command {
 		refuseURLs(command)
 		root.AddCommand(command)
 	}
-	root.AddCommand(newServe(), newCp(), newStatus(), newBackup(), newRestore(), newDrain(), newRemove(), newReplicas(),
+	root.AddCommand(newServe(), newCp(), newStatus(), newBackup(), newRestore(), newDrain(), newRemove(), newReplicas(), newProtocol(),
 		newAcceptLoss(), newSecrets(), newToken(), newProxy(), newDoctor(), newBench(), newDemo(), newVersion())
 	return root
-}
-
-func newVersion() *cobra.Command {
-	return &cobra.Command{
-		Use:   "version",
-		Short: "Print the versions of rdram and UCX",
-		Args:  cobra.NoArgs,
-		RunE: action(func(context.Context, []string) error {
-			library := "without UCX"
-			if ucx.Built {
-				library = "UCX " + ucx.Version()
-			}
-			return printf("rdram %s (%s, %s)\n", version.String(), library, runtime.Version())
-		}),
-	}
 }

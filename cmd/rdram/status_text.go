@@ -44,6 +44,7 @@ func printStatus(r report, verbose bool) error {
 		}
 		fmt.Fprintf(&text, "%s %d partitions from %s to %s\n", verb, move.GetPartitions(), move.GetFrom(), move.GetTo())
 	}
+	writeUpgrade(&text, c, nodes)
 	for _, node := range nodes {
 		for _, holder := range node.GetHolders() {
 			if holder.GetQuarantined() {
@@ -69,6 +70,29 @@ func printStatus(r report, verbose bool) error {
 		row("", "skipped %s", reason)
 	}
 	return printf("%s", text.String())
+}
+
+// writeUpgrade says how far an upgrade has got. It writes nothing unless some node speaks a later protocol than the active
+// one, or an operator has fixed that.
+func writeUpgrade(w io.Writer, c *proto.ClusterStatus, nodes []*proto.NodeStatus) {
+	var older []string
+	for _, node := range nodes {
+		if node.GetProtocolMax() <= c.GetProtocol() {
+			older = append(older, node.GetAddress())
+		}
+	}
+	const maxNamed = 5
+	switch {
+	case c.GetProtocolFixed():
+		fmt.Fprintf(w, "\nthe cluster keeps to protocol %d until you run `rdram protocol auto`\n", c.GetProtocol())
+	case c.GetProtocol() == 0 || len(older) == len(nodes):
+	case len(older) == 0:
+		fmt.Fprintf(w, "\nall nodes are upgraded, and the cluster still uses protocol %d; `rdram protocol auto` raises it now\n", c.GetProtocol())
+	case len(older) <= maxNamed:
+		fmt.Fprintf(w, "\nthe cluster uses protocol %d until these nodes are upgraded: %s\n", c.GetProtocol(), strings.Join(older, ", "))
+	default:
+		fmt.Fprintf(w, "\nthe cluster uses protocol %d until %d more nodes are upgraded\n", c.GetProtocol(), len(older))
+	}
 }
 
 // headline sums up the cluster in one line. A node that did not answer has no memory status. If such a node is a

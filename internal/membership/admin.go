@@ -8,6 +8,8 @@ import (
 	"slices"
 	"time"
 
+	protobuf "google.golang.org/protobuf/proto"
+
 	"github.com/remotedram/remotedram/internal/base/parse"
 	"github.com/remotedram/remotedram/internal/membership/coordinator"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
@@ -54,8 +56,9 @@ func (m *Member) Admin(ctx context.Context, command *proto.AdminCommand) (_ *pro
 // member that the command names, or 0. A command is forwarded at most once, so that it cannot go round in a circle.
 func (m *Member) sendToLeader(ctx context.Context, command *proto.AdminCommand, node clustermap.NodeID) (*proto.AdminResponse, error) {
 	self := m.self
-	forwarded := &proto.AdminCommand{Action: command.GetAction(), Policy: command.GetPolicy(), Replicas: command.GetReplicas()}
-	forwarded.Forwarded = true
+	// A clone also keeps the fields of a later release. A quorum has been forced already, if that was asked for.
+	forwarded := protobuf.CloneOf(command)
+	forwarded.Forwarded, forwarded.WithoutQuorum = true, false
 	if node != 0 {
 		forwarded.Node = node.String()
 	}

@@ -50,8 +50,11 @@ func (l *leaderState) announce(ctx context.Context) {
 	}
 }
 
-// logMemberChanges tells the operator which nodes have joined, failed, come back or gone between two maps.
-func logMemberChanges(log *slog.Logger, before, after *clustermap.Map) {
+// logChanges tells the operator which nodes have joined, failed, come back or gone between two maps, and of a new protocol.
+func logChanges(log *slog.Logger, before, after *clustermap.Map) {
+	if before.Protocol != after.Protocol {
+		log.Info("the cluster uses another version of the protocol", "protocol", after.Protocol)
+	}
 	for _, member := range after.Members {
 		switch was := before.Member(member.ID); {
 		case was == nil:

@@ -11,6 +11,7 @@ import (
 	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/membership/consensus"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/proto/peer"
 )
@@ -58,6 +59,10 @@ func (e *eraManager) load(recovered store.Recovered) (err error) {
 	e.stored, newest = e.disk.Stored()
 	if newest == nil || recovered.Map != nil && recovered.Map.Version > newest.Version {
 		newest = recovered.Map
+	}
+	// What a later version has stored may mean something else to this release.
+	if newest != nil && newest.Protocol > compat.Max {
+		return fmt.Errorf("the data folder's cluster uses protocol %d, and this node speaks %v; %s", newest.Protocol, compat.Own(), upgradeAdvice)
 	}
 	if newest != nil {
 		e.self.recoveredMap.Store(newest)

@@ -211,7 +211,7 @@ func (q *quorumForcer) forceAsMember(ctx context.Context) (redirect string, err 
 	parallel.Each(len(members), func(i int) {
 		ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
 		defer cancel()
-		members[i], _ = control.Call(ctx, own.Members[i].Address, proto.NodeClient.Map, &proto.MapRequest{})
+		members[i], _ = control.Call(ctx, own.Members[i].Address, proto.NodeClient.Map, control.NewMapRequest(0, 0))
 	})
 	q.memberCalls.Add(1)
 	defer q.memberCalls.Add(-1)

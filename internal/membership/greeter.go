@@ -14,6 +14,7 @@ import (
 	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto/peer"
 )
@@ -99,9 +100,8 @@ func secretMismatch(address string, err error) error {
 func (g *greeter) admitGossiped(other *peer.Identity) error {
 	address, ours, theirs := other.GetAddress(), g.self.cluster.Load(), other.GetCluster()
 	switch {
-	case other.GetProtocol() != protocol:
-		return fmt.Errorf("the node at %.300q speaks protocol %d, and this one %d; upgrade the older",
-			address, other.GetProtocol(), protocol)
+	case !compat.Own().Overlaps(compat.RangeOf(other)):
+		return fmt.Errorf("the node at %.300q speaks %v, and this one %v; %s", address, compat.RangeOf(other), compat.Own(), upgradeAdvice)
 	case other.GetClusterName() != g.self.Name:
 		return fmt.Errorf("the node at %.300q belongs to cluster %.100q, and this one to %q; see --cluster",
 			address, other.GetClusterName(), g.self.Name)
@@ -124,9 +124,28 @@ func (g *greeter) admitGossiped(other *peer.Identity) error {
 func (g *greeter) admit(other *peer.Identity) error {
 	err := g.admitGossiped(other)
 	if err == nil {
+		err = checkActiveProtocol(g.self.identity(), other)
+	}
+	if err == nil {
 		g.addresses.record(other)
 	}
 	return err
+}
+
+const upgradeAdvice = `see "Upgrading" in docs/cluster.md`
+
+// checkActiveProtocol returns an error if one of two nodes has not joined yet, and does not speak the version that is active for
+// the other. Two members are never refused, because the map of either may be out of date.
+func checkActiveProtocol(a, b *peer.Identity) error {
+	member, joiner := a, b
+	if a.GetActiveProtocol() == 0 {
+		member, joiner = b, a
+	}
+	active, spoken := compat.Version(member.GetActiveProtocol()), compat.RangeOf(joiner)
+	if active == 0 || joiner.GetActiveProtocol() != 0 || spoken.Has(active) {
+		return nil
+	}
+	return fmt.Errorf("the node at %.300q speaks %v, and the cluster uses protocol %d; %s", joiner.GetAddress(), spoken, active, upgradeAdvice)
 }
 
 // admitInEra is admit for a call that a node of an earlier era must not make.

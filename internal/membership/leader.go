@@ -102,7 +102,7 @@ func (l *leaderState) begin(ctx context.Context) (ready bool) {
 	go func() {
 		current, err := l.group.Commit(l.term, nil)
 		if err == nil && current == nil && l.group.First != nil {
-			current, _ = l.group.Commit(l.term, l.group.First.EncodeStored(0))
+			current, _ = l.group.Commit(l.term, l.group.First.Encode(0))
 		}
 		committed <- current
 	}()
@@ -205,7 +205,7 @@ func (l *leaderState) refuseDiverged(ctx context.Context, requests []*leaseReque
 // commit makes a draft the current map. It returns those of the requests that it has not answered meanwhile.
 func (l *leaderState) commit(ctx context.Context, d *clustermap.Draft, requests []*leaseRequest) ([]*leaseRequest, error) {
 	d.RecordLeader(l.self.ID)
-	change := d.EncodeStored(l.current.Version)
+	change := d.Encode(l.current.Version)
 	var next *clustermap.Map
 	requests, err := l.writeWhileGranting(ctx, d.Map, requests, func() (err error) {
 		next, err = l.group.Commit(l.term, change)
@@ -214,7 +214,7 @@ func (l *leaderState) commit(ctx context.Context, d *clustermap.Draft, requests 
 	if err != nil {
 		return requests, err
 	}
-	logMemberChanges(l.self.Logger, l.current, next)
+	logChanges(l.self.Logger, l.current, next)
 	l.current = next
 	// Only the latest map is worth announcing. Dropping the one before it also keeps the send from blocking.
 	select {

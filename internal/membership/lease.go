@@ -135,6 +135,8 @@ func (r *renewer) apply(grant *peer.Grant, sent time.Duration) (err error) {
 	if before == nil || before.Era() != current.Era() {
 		self.Store.SaveMap(current) // so that the node knows whom to greet after a restart
 		r.leader.renewSoon()        // to tell the leader that the node can vote now
+	} else if before.Protocol != current.Protocol {
+		self.Store.SaveMap(current) // so that a restart knows which releases may use the folder
 	}
 	return nil
 }

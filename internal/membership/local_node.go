@@ -13,15 +13,12 @@ import (
 	"github.com/remotedram/remotedram/internal/membership/gossip"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
-const (
-	// protocol changes whenever what nodes say to each other does.
-	protocol = 6
-	// maxRetryWait keeps a long lease from slowing down what need not wait for one.
-	maxRetryWait = time.Second
-)
+// maxRetryWait keeps a long lease from slowing down what need not wait for one.
+const maxRetryWait = time.Second
 
 // localNode is what all parts of a member share: who this node is, how it reaches others, and its goroutines.
 type localNode struct {
@@ -54,10 +51,19 @@ type localNode struct {
 // identity takes no lock, so gossip may call it under its own.
 func (n *localNode) identity() *peer.Identity {
 	return &peer.Identity{
-		Protocol: protocol, ClusterName: n.Name, Cluster: n.cluster.Load(), Incarnation: uint64(n.ID), Address: n.Address,
+		ProtocolMin: uint32(compat.Min), ProtocolMax: uint32(compat.Max), ActiveProtocol: uint32(n.activeProtocol()),
+		ClusterName: n.Name, Cluster: n.cluster.Load(), Incarnation: uint64(n.ID), Address: n.Address,
 		Capacity: n.Store.Capacity(), RegionDigest: n.RegionDigest, Zone: n.Zone, Host: n.Host, CanBootstrap: n.Expect > 0,
 		Durable: n.Store.Durable(), Folder: n.Store.Recovered().Folder, Era: n.era.Load(),
 	}
+}
+
+// activeProtocol returns the version in the map that the node has from a leader, or 0 if it has none.
+func (n *localNode) activeProtocol() compat.Version {
+	if current := n.Replicator.Map(); current != nil {
+		return current.Protocol
+	}
+	return 0
 }
 
 // wasIncarnation reports whether id is a previous incarnation on this node's data folder.

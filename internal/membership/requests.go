@@ -6,6 +6,7 @@ import (
 
 	"github.com/remotedram/remotedram/internal/membership/coordinator"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/proto"
 	"github.com/remotedram/remotedram/proto/peer"
 )
@@ -59,6 +60,8 @@ func (p *proposal) apply(c *coordinator.Coordinator, d *clustermap.Draft) (err e
 		return coordinator.RemovePolicy(d, string(p.command.GetPolicy().GetPrefix()))
 	case proto.AdminCommand_ACTION_SET_REPLICAS:
 		return c.SetReplicas(d, int(p.command.GetReplicas()))
+	case proto.AdminCommand_ACTION_SET_PROTOCOL:
+		return coordinator.SetProtocol(d, compat.Version(p.command.GetProtocol()))
 	default:
 		return fmt.Errorf("action %v is unknown", action)
 	}

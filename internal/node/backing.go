@@ -183,7 +183,7 @@ func (f *frame) startLaterLookups() {
 	var decoder request.Decoder
 	backing, rest := &f.node.replicator.Backing, f.later
 	for range lookupsAhead {
-		r, next, err := decoder.Decode(rest)
+		r, next, err := decoder.Decode(rest, f.session.protocol)
 		if err != nil {
 			return
 		}

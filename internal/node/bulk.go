@@ -30,7 +30,7 @@ const maxDataInBulkReply = 16 << 10
 
 // handleBulk is [handler.Handle] for a bulk call.
 func (h *handler) handleBulk(requests, replies []byte, bulk transport.BulkTransfer) ([]byte, transport.DeferredReply, error) {
-	req, rest, err := new(request.Decoder).Decode(requests)
+	req, rest, err := new(request.Decoder).Decode(requests, h.session.protocol)
 	if err != nil || len(rest) > 0 {
 		return nil, nil, errBulk
 	}
@@ -57,7 +57,7 @@ func (f *frame) runBulkUnlocking(r request.Request, bulk transport.BulkTransfer)
 	case *request.ReadAt:
 		return f.usePartUnlocking(r.Handle, r.Offset, r.Size, func(e *entry, part []byte) error {
 			_, addr := e.memory()
-			return bulk.Answer(new(request.Reply).Append(nil), part, addr+r.Offset-e.pinned.Offset)
+			return bulk.Answer(new(request.Reply).Append(nil, f.session.protocol), part, addr+r.Offset-e.pinned.Offset)
 		})
 	case *request.WriteAt:
 		if e := f.handles.entries[r.Handle]; e != nil && !e.reserved || len(r.Data) > 0 {
@@ -100,7 +100,7 @@ func (f *frame) getBulkUnlocking(r *request.Get, bulk transport.BulkTransfer) er
 			return f.conclude(request.Reply{Err: refusal})
 		}
 		send := func() error {
-			return bulk.Answer(reply.Append(f.replies), pinned.Value[within:][:length], pinned.ValueAddr+within)
+			return bulk.Answer(reply.Append(f.replies, f.session.protocol), pinned.Value[within:][:length], pinned.ValueAddr+within)
 		}
 		if err := f.countedUnlocking(e, send); err != nil {
 			return err

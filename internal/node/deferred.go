@@ -4,6 +4,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/transport"
 )
@@ -23,6 +24,8 @@ const (
 type deferredReplies struct {
 	// keep is how long an answer waits to be collected.
 	keep time.Duration
+	// protocol is the session's.
+	protocol compat.Version
 
 	// mu guards the fields below, and those of each waitingFrame.
 	mu sync.Mutex
@@ -49,7 +52,9 @@ type waitingFrame struct {
 }
 
 // notReady returns the answer that tells a client to ask again with a reply ID.
-func notReady(id uint64) []byte { return (&request.Reply{ReplyID: id}).Append(nil) }
+func (d *deferredReplies) notReady(id uint64) []byte {
+	return (&request.Reply{ReplyID: id}).Append(nil, d.protocol)
+}
 
 // begin adds a frame. The responder is sent its answer if that comes soon, and otherwise a reply ID.
 func (d *deferredReplies) begin(w *waitingFrame, to transport.Responder) {
@@ -92,7 +97,7 @@ func (d *deferredReplies) remove(w *waitingFrame) {
 // tick answers the frames that have waited for long with reply IDs.
 func (d *deferredReplies) tick() {
 	for _, w := range d.assignIDs() {
-		w.to.Send(notReady(w.id))
+		w.to.Send(d.notReady(w.id))
 		w.to.Flush()
 	}
 }
@@ -124,7 +129,7 @@ func (d *deferredReplies) collect(id uint64) []byte {
 	defer d.mu.Unlock()
 	answer, known := d.answers[id]
 	if known && answer == nil {
-		return notReady(id)
+		return d.notReady(id)
 	}
 	delete(d.answers, id)
 	d.bytes -= len(answer)

@@ -44,7 +44,7 @@ func (d *dataFolder) check(ctx context.Context) (err error) {
 	defer cancel()
 	d.addresses = append([]string{d.label.Address}, d.config.Membership.Join...)
 	d.answers = make([]*proto.MapResponse, len(d.addresses))
-	question := &proto.MapRequest{Cluster: d.label.Cluster, Version: math.MaxUint64}
+	question := control.NewMapRequest(d.label.Cluster, math.MaxUint64)
 	parallel.Each(len(d.answers), func(i int) {
 		// A node that is not up yet will refuse this one later.
 		d.answers[i], _ = control.Call(ctx, d.addresses[i], proto.NodeClient.Map, question)

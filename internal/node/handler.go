@@ -56,7 +56,8 @@ type handler struct {
 
 func newHandler(n *Node, s *session) *handler {
 	return &handler{
-		node: n, session: s, fast: frame{current: new(write)}, deferred: deferredReplies{keep: n.config.SessionTimeout, answers: map[uint64][]byte{}},
+		node: n, session: s, fast: frame{current: new(write)},
+		deferred: deferredReplies{keep: n.config.SessionTimeout, protocol: s.protocol, answers: map[uint64][]byte{}},
 		handles: handles{
 			node: n, session: s, shortLived: usage{refs: map[uint64]int{}}, longLived: usage{refs: map[uint64]int{}},
 			entries: map[uint64]*entry{}, committing: map[uint64]*entry{}, cancelled: map[uint64]bool{},
@@ -178,7 +179,7 @@ func (h *handler) detachHandles() *handles {
 // error ends the session.
 func (f *frame) runAll(requests []byte) (unrun []byte, err error) {
 	for len(requests) > 0 && f.limit-len(f.replies)-len(f.pending)*maxBareReply >= request.Overhead {
-		req, rest, err := f.ahead.next(requests, f.node)
+		req, rest, err := f.ahead.next(requests, f.session.protocol, f.node)
 		first := len(f.replies)+len(f.pending) == 0
 		if collect, ok := req.(*request.Collect); ok && err == nil && first {
 			return nil, f.collect(collect) // Its answer is a whole frame of replies, so nothing may follow.
@@ -407,7 +408,7 @@ func (f *frame) callForPeerUnlocking(call func(store.Wait) error) error {
 func (f *frame) maxData() uint64 { return uint64(f.limit - len(f.replies) - request.Overhead) }
 
 // reply adds a reply. The frame always has space for one without Data, since runAll checks that before each request.
-func (f *frame) reply(r request.Reply) { f.replies = r.Append(f.replies) }
+func (f *frame) reply(r request.Reply) { f.replies = r.Append(f.replies, f.session.protocol) }
 
 // conclude adds a request's reply and returns nil. But if the reply says that the request would have to wait, conclude returns
 // that error instead, so that the request is run again in stage 2.

@@ -12,6 +12,7 @@ import (
 
 	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/membership"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/replication"
 	"github.com/remotedram/remotedram/internal/store"
@@ -83,12 +84,12 @@ func TestASmallPutOrGetAllocatesOnlyItsKey(t *testing.T) {
 		&request.Put{Write: request.Write{Key: "a/b"}, Value: []byte("value")},
 		&request.Get{Key: "a/b", Want: request.WantBytes, MaxBytes: 100, Inline: 100},
 	} {
-		frame := request.Append(nil, r)
+		frame := request.Append(nil, r, compat.Max)
 		var reply request.Reply
 		allocations := testing.AllocsPerRun(1000, func() {
 			replies, deferred, err := h.Handle(frame, buffer, nil)
 			if err == nil && deferred == nil {
-				_, err = reply.Decode(replies)
+				_, err = reply.Decode(replies, compat.Max)
 			}
 			if err != nil || deferred != nil || reply.Err != nil {
 				t.Fatalf("%T was deferred or failed: %v, %v", r, err, reply.Err)
@@ -102,20 +103,20 @@ func TestASmallPutOrGetAllocatesOnlyItsKey(t *testing.T) {
 
 func TestAListingLeavesItsLinkFreeForOtherFrames(t *testing.T) {
 	h := newTestHandler(t, startNode(t))
-	handleWhole(t, h, request.Append(nil, &request.Put{Write: request.Write{Key: "listed"}}), nil)
-	_, deferred, err := h.Handle(request.Append(nil, new(request.List)), make([]byte, 0, 64<<10), nil)
+	handleWhole(t, h, request.Append(nil, &request.Put{Write: request.Write{Key: "listed"}}, compat.Max), nil)
+	_, deferred, err := h.Handle(request.Append(nil, new(request.List), compat.Max), make([]byte, 0, 64<<10), nil)
 	if err != nil || deferred == nil {
 		t.Fatalf("the listing was not deferred: %v", err)
 	}
 	// A session has only one listing beside its link.
-	if _, second, err := h.Handle(request.Append(nil, new(request.List)), make([]byte, 0, 64<<10), nil); err != nil || second != nil {
+	if _, second, err := h.Handle(request.Append(nil, new(request.List), compat.Max), make([]byte, 0, 64<<10), nil); err != nil || second != nil {
 		t.Errorf("a second listing was deferred too, or has failed: %v", err)
 	}
 	answers := make(answerChannel, 1)
 	deferred(answers)
 	var reply request.Reply
 	var entry kvstore.Entry
-	_, err = reply.Decode(<-answers)
+	_, err = reply.Decode(<-answers, compat.Max)
 	if err == nil {
 		_, err = request.DecodeEntry(reply.Data, &entry)
 	}
@@ -130,8 +131,8 @@ func TestABadRequestFreesTheReservationOfAPendingCommit(t *testing.T) {
 	h := newTestHandler(t, n)
 	// An attempt from a map older than the partition's epoch fails with ErrMoved.
 	stale := request.Attempt{WriteID: request.WriteID{Lane: 1}}
-	frame := request.Append(nil, &request.Reserve{Key: "k", Handle: 1, Size: 5000})
-	frame = request.Append(frame, &request.Commit{Handle: 1, Size: 5000, Attempt: stale, AllowNonPrimary: true})
+	frame := request.Append(nil, &request.Reserve{Key: "k", Handle: 1, Size: 5000}, compat.Max)
+	frame = request.Append(frame, &request.Commit{Handle: 1, Size: 5000, Attempt: stale, AllowNonPrimary: true}, compat.Max)
 	const noSuchOperation = 0
 	if _, _, err := h.Handle(append(frame, noSuchOperation), make([]byte, 0, 6*request.Overhead), nil); err == nil {
 		t.Fatal("the frame was accepted")
@@ -180,7 +181,7 @@ func handleWhole(t *testing.T, h *handler, frame []byte, bulk transport.BulkTran
 		replies = <-answers
 	}
 	for err == nil && len(replies) > 0 {
-		replies, err = new(request.Reply).Decode(replies)
+		replies, err = new(request.Reply).Decode(replies, compat.Max)
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -225,10 +226,10 @@ func FuzzHandler(f *testing.F) {
 		&request.Evict{Bytes: 100},
 		&request.Put{Write: request.Write{Key: "d"}},
 	} {
-		frame = request.Append(frame, r)
+		frame = request.Append(frame, r, compat.Max)
 		for _, call := range bulkCalls {
-			f.Add(bytes.Clone(frame), request.Append(nil, call), uint32(1000), false)
-			f.Add(bytes.Clone(frame), request.Append(nil, call), uint32(1000), true)
+			f.Add(bytes.Clone(frame), request.Append(nil, call, compat.Max), uint32(1000), false)
+			f.Add(bytes.Clone(frame), request.Append(nil, call, compat.Max), uint32(1000), true)
 		}
 	}
 	n := startNode(f)

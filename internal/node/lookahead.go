@@ -1,6 +1,7 @@
 package node
 
 import (
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store"
 )
@@ -25,12 +26,12 @@ func (a *lookahead) reset() { a.filled, a.taken = 0, 0 }
 
 // next returns the first request of a frame, and the rest of the frame, which the next call must be given. A nil lookahead
 // only decodes.
-func (a *lookahead) next(frame []byte, n *Node) (request.Request, []byte, error) {
+func (a *lookahead) next(frame []byte, v compat.Version, n *Node) (request.Request, []byte, error) {
 	if a == nil {
-		return new(request.Decoder).Decode(frame)
+		return new(request.Decoder).Decode(frame, v)
 	}
 	if a.taken == a.filled {
-		a.refill(frame, n)
+		a.refill(frame, v, n)
 	}
 	d := &a.queue[a.taken]
 	a.taken++
@@ -39,7 +40,7 @@ func (a *lookahead) next(frame []byte, n *Node) (request.Request, []byte, error)
 
 // refill decodes the next requests, and prefetches the keys of those that come in large batches. The others, such as a
 // reservation, take far longer than a cache miss.
-func (a *lookahead) refill(frame []byte, n *Node) {
+func (a *lookahead) refill(frame []byte, v compat.Version, n *Node) {
 	keys, writes := make([]string, 0, store.PrefetchKeys), false
 	a.reset()
 	for ; len(frame) > 0 && a.filled < store.PrefetchKeys; a.filled++ {
@@ -47,7 +48,7 @@ func (a *lookahead) refill(frame []byte, n *Node) {
 			a.queue = append(a.queue, decoded{})
 		}
 		d := &a.queue[a.filled]
-		d.request, d.rest, d.err = d.decoder.Decode(frame)
+		d.request, d.rest, d.err = d.decoder.Decode(frame, v)
 		frame = d.rest
 		switch r := d.request.(type) {
 		case *request.Get:

@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/remotedram/remotedram/internal/nodeconn"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/store"
 	"github.com/remotedram/remotedram/internal/testutil/seed"
@@ -195,7 +196,7 @@ func TestABulkPutIsRelayedWhileItArrives(t *testing.T) {
 			c.awaitOnBackups(t, value)
 			return failure
 		}}
-		frame := request.Append(nil, &request.Put{Write: request.Write{Key: key}})
+		frame := request.Append(nil, &request.Put{Write: request.Write{Key: key}}, compat.Max)
 		_, deferred, err := h.Handle(frame, make([]byte, 0, 6*request.Overhead), payload)
 		if !errors.Is(err, failure) {
 			t.Fatalf("got %v, want %v", err, failure)

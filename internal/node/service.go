@@ -17,8 +17,8 @@ import (
 
 	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/node/monitor"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/protocol/layout"
-	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/transport"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
 	"github.com/remotedram/remotedram/kvstore"
@@ -37,6 +37,9 @@ type service struct {
 // Map returns the node's cluster map, or only what has changed since the caller's version of it.
 func (v service) Map(_ context.Context, req *proto.MapRequest) (*proto.MapResponse, error) {
 	n := v.node
+	if _, err := n.agreeOnProtocol(req); err != nil {
+		return nil, status.Error(codes.OutOfRange, err.Error())
+	}
 	response := &proto.MapResponse{Incarnation: uint64(n.id()), Leased: n.replicator.LeaseLeft() > 0}
 	response.Folder, response.ResumedChanges = n.store.Recovered().Folder, n.store.Recovered().Changes
 	if m := n.replicator.Map(); m != nil {
@@ -48,6 +51,17 @@ func (v service) Map(_ context.Context, req *proto.MapRequest) (*proto.MapRespon
 		}
 	}
 	return response, nil
+}
+
+// agreeOnProtocol returns the version to use with a caller, or a [compat.ErrMismatch]. A node that has no map yet uses the
+// oldest version that it can, since its cluster may not be ready for a later one.
+func (n *Node) agreeOnProtocol(caller compat.Message) (compat.Version, error) {
+	theirs := compat.RangeOf(caller)
+	active := max(compat.Min, theirs.Min)
+	if m := n.replicator.Map(); m != nil {
+		active = max(m.Protocol, compat.Min)
+	}
+	return compat.Agree(theirs, compat.Own(), min(active, compat.Max))
 }
 
 // Admin runs an operator's command.
@@ -75,7 +89,11 @@ var errNoSession = status.Error(codes.Unauthenticated, "no session is waiting fo
 // awaitEnd waits for a session to end, and returns the status for one of its streams.
 func awaitEnd(s *session) error {
 	<-s.alive.Done()
-	return status.Error(codes.Aborted, context.Cause(s.alive).Error())
+	cause := context.Cause(s.alive)
+	if errors.Is(cause, compat.ErrMismatch) {
+		return status.Error(codes.OutOfRange, cause.Error())
+	}
+	return status.Error(codes.Aborted, cause.Error())
 }
 
 // Exchange is the link of a session on the grpc path.
@@ -127,9 +145,11 @@ func (v service) serveSession(s *session, stream proto.Node_SessionServer, expir
 		response := &proto.SessionResponse{}
 		switch {
 		case first && req.GetOpen() != nil:
-			if version := req.GetOpen().GetWireVersion(); version != request.Version {
-				return fmt.Errorf("the client speaks protocol %d and the node %d; upgrade the older one", version, request.Version)
+			protocol, err := n.agreeOnProtocol(req.GetOpen())
+			if err != nil {
+				return err
 			}
+			n.sessions.setProtocol(s, protocol)
 			response.Response = &proto.SessionResponse_Opened{Opened: v.opened(s)}
 		case !first && req.GetRenew() != nil:
 			response.Response = &proto.SessionResponse_Lease{Lease: v.grantLease(req.GetRenew().GetLeaseEpoch())}
@@ -159,6 +179,7 @@ func (v service) opened(s *session) *proto.Opened {
 	n, g := v.node, v.node.store.Geometry()
 	opened := &proto.Opened{
 		Secret:       s.secret[:],
+		Protocol:     uint32(s.protocol),
 		Layout:       &proto.Layout{Version: layout.Version, Size: g.Size, Incarnation: g.Incarnation},
 		Lease:        v.grantLease(0),
 		RenewNanos:   int64(n.member.Lease() / 2),

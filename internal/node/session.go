@@ -13,6 +13,7 @@ import (
 	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/node/monitor"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/internal/transport/tcp"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
@@ -28,6 +29,8 @@ type session struct {
 	peer     string
 	grant    *auth.Grant
 	counters *monitor.Counters
+	// protocol is set by the handshake, before the caller learns the secret. It never changes after that.
+	protocol compat.Version
 	// alive ends with the session, and its cause says why. Any goroutine may call end.
 	alive context.Context
 	end   context.CancelCauseFunc
@@ -93,6 +96,13 @@ func (t *sessionTable) add(s *session) (err error) {
 		t.bySecret[s.secret] = s
 	}
 	return err
+}
+
+// setProtocol records what the handshake has agreed on. The lock makes that visible to whoever finds the session later.
+func (t *sessionTable) setProtocol(s *session, v compat.Version) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	s.protocol = v
 }
 
 // remove forgets a session that has ended. Its link may still be waiting for its fence.

@@ -16,6 +16,7 @@ import (
 	"github.com/remotedram/remotedram/internal/node/monitor"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/proto"
@@ -117,6 +118,8 @@ func (n *Node) status() *proto.NodeStatus {
 	status := &proto.NodeStatus{
 		Address:       n.Addr(),
 		Version:       version.String(),
+		ProtocolMin:   uint32(compat.Min),
+		ProtocolMax:   uint32(compat.Max),
 		Incarnation:   n.id().String(),
 		UptimeSeconds: uint64(time.Since(n.started).Seconds()),
 		Keys:          stats.Keys,

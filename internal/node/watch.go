@@ -10,6 +10,7 @@ import (
 	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/node/monitor"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/store"
@@ -40,7 +41,7 @@ func (v service) Watch(stream proto.Node_WatchServer) error {
 	}
 	w := &watches{node: v.node, session: s, live: map[uint64]func(){}, unsent: map[uint64]error{}, wake: make(chan struct{}, 1)}
 	v.node.background.Go(func() { s.end(w.receive(stream)) })
-	v.node.background.Go(func() { s.end(w.send(stream)) })
+	v.node.background.Go(func() { s.end(w.send(stream, s.protocol)) })
 	return awaitEnd(s)
 }
 
@@ -149,7 +150,7 @@ func (w *watches) answer(id uint64, refusal error) {
 }
 
 // send sends the queued answers until the session ends.
-func (w *watches) send(stream proto.Node_WatchServer) error {
+func (w *watches) send(stream proto.Node_WatchServer, v compat.Version) error {
 	for {
 		select {
 		case <-w.wake:
@@ -161,7 +162,8 @@ func (w *watches) send(stream proto.Node_WatchServer) error {
 		w.unsent = map[uint64]error{}
 		w.mu.Unlock()
 		for id, refusal := range answers {
-			if err := stream.Send(&proto.WatchResponse{Id: id, Reply: (&request.Reply{Err: refusal}).Append(nil)}); err != nil {
+			reply := (&request.Reply{Err: refusal}).Append(nil, v)
+			if err := stream.Send(&proto.WatchResponse{Id: id, Reply: reply}); err != nil {
 				return transport.ErrPeerGone
 			}
 		}

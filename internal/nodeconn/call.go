@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/internal/base/retry"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/internal/transport"
@@ -19,6 +20,7 @@ type Receiver func(i int, reply request.Reply) error
 type call struct {
 	requests  []request.Request
 	frameSize int
+	protocol  compat.Version
 	// The latest frame had requests[answered:framed]. The node may answer only the first of them, and the next frame then
 	// starts with the others.
 	answered, framed int
@@ -26,13 +28,17 @@ type call struct {
 	replyID uint64
 }
 
+func (s *Session) newCall(requests []request.Request) call {
+	return call{requests: requests, frameSize: s.frameSize, protocol: s.Control.Protocol}
+}
+
 // encode appends the call's next frame.
 func (c *call) encode(frame []byte) []byte {
 	if c.replyID != 0 {
-		return request.Append(frame, &request.Collect{ReplyID: c.replyID})
+		return request.Append(frame, &request.Collect{ReplyID: c.replyID}, c.protocol)
 	}
 	for c.framed = c.answered; c.framed < len(c.requests); c.framed++ {
-		longer, fits := request.AppendWithin(frame, c.requests[c.framed], c.frameSize)
+		longer, fits := request.AppendWithin(frame, c.requests[c.framed], c.protocol, c.frameSize)
 		if !fits {
 			break
 		}
@@ -45,7 +51,7 @@ func (c *call) encode(frame []byte) []byte {
 func (c *call) decode(frame []byte, receive Receiver) (err error) {
 	for first := true; first || len(frame) > 0; first = false {
 		var reply request.Reply
-		frame, err = reply.Decode(frame)
+		frame, err = reply.Decode(frame, c.protocol)
 		if err != nil || c.answered == c.framed {
 			return wire.ErrMalformed
 		}
@@ -66,7 +72,7 @@ func (c *call) decode(frame []byte, receive Receiver) (err error) {
 // After an error, the node may have run requests[answered:sent] without an answer coming back. It has not seen any later
 // ones.
 func (s *Session) Call(ctx context.Context, requests []request.Request, receive Receiver) (answered, sent int, err error) {
-	return s.complete(ctx, &call{requests: requests, frameSize: s.frameSize}, receive)
+	return s.complete(ctx, new(s.newCall(requests)), receive)
 }
 
 // minCollectPause and maxCollectPause are the first and the longest pause before asking for deferred replies.
@@ -106,7 +112,7 @@ func (s *Session) CallBulk(ctx context.Context, payload *transport.BulkPayload, 
 	if s.Control.Alive.Err() != nil {
 		return 0, 0, s.Fail(ctx, transport.ErrShutDown)
 	}
-	c := &call{requests: []request.Request{req}, frameSize: s.frameSize}
+	c := new(s.newCall([]request.Request{req}))
 	frameSent, err := s.bulk.CallBulk(ctx, payload, c.encode, func(frame []byte) error { return c.decode(frame, receive) })
 	switch {
 	case errors.Is(err, transport.ErrNoBulkConn):
@@ -130,7 +136,7 @@ type StartedCall struct {
 // Start sends the first frame of a call, unless that would have to wait or fails. It reports whether it did. The caller
 // must then call Await, and stay a user of the session until the call has ended.
 func (s *Session) Start(c *StartedCall, requests []request.Request) (started bool) {
-	*c = StartedCall{call: call{requests: requests, frameSize: s.frameSize}, session: s}
+	*c = StartedCall{call: s.newCall(requests), session: s}
 	c.slot, started = s.caller.Start(c.encode)
 	if started {
 		s.dialer.frames.Add(1)

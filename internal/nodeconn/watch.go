@@ -11,6 +11,7 @@ import (
 
 	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
 	"github.com/remotedram/remotedram/kvstore"
@@ -96,7 +97,7 @@ func (s *Session) sendWatches() error {
 	if err != nil {
 		return control.PlainError(err)
 	}
-	w.running.Go(func() { s.Control.End(w.receive(stream)) })
+	w.running.Go(func() { s.Control.End(w.receive(stream, s.Control.Protocol)) })
 	for {
 		select {
 		case <-w.wake:
@@ -117,14 +118,14 @@ func (s *Session) sendWatches() error {
 }
 
 // receive passes the node's answers to their watches, until the stream fails.
-func (w *watches) receive(stream proto.Node_WatchClient) error {
+func (w *watches) receive(stream proto.Node_WatchClient, v compat.Version) error {
 	for {
 		response, err := stream.Recv()
 		if err != nil {
 			return control.PlainError(err)
 		}
 		var reply request.Reply
-		if _, err := reply.Decode(response.GetReply()); err != nil {
+		if _, err := reply.Decode(response.GetReply(), v); err != nil {
 			return err
 		}
 		w.mu.Lock()

@@ -71,7 +71,7 @@ func (c *committer) commit() (more bool) {
 	delete(batch.Notes, mapNote)
 	var err error
 	if m != nil {
-		batch.Notes[mapNote] = m.EncodeStored(0)
+		batch.Notes[mapNote] = m.Encode(0)
 		err = c.disk.SetCluster(m.Cluster)
 	}
 	if err == nil {

@@ -141,7 +141,7 @@ func (r *recovery) readNotes() (err error) {
 		}
 	}
 	if encoded := r.Notes[mapNote]; encoded != nil {
-		r.Map, err = r.Map.UpdateStored(encoded)
+		r.Map, err = r.Map.Update(encoded)
 		if err != nil {
 			return fmt.Errorf("%w: %w", disk.ErrDamaged, err)
 		}

@@ -1,6 +1,7 @@
 package testutil
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -16,9 +17,11 @@ import (
 // Cluster is a set of nodes, each in its own process, that use one path among themselves.
 type Cluster struct {
 	Nodes []Node
-	t     testing.TB
-	path  Path
-	flags []string
+	// Program, if set, is the rdram that later nodes run, in place of this checkout's.
+	Program string
+	t       testing.TB
+	path    Path
+	flags   []string
 	// folders is the parent of the nodes' data folders. It is empty if the nodes have none.
 	folders string
 }
@@ -65,7 +68,9 @@ func (c *Cluster) spawn(i int, flags ...string) *Process {
 	if len(c.Nodes) > 0 {
 		flags = append(flags, "--join="+c.Addr())
 	}
-	return Spawn(c.t, c.path.ServeCommand(c.t, slices.Concat(c.flags, flags)...))
+	command := c.path.ServeCommand(c.t, slices.Concat(c.flags, flags)...)
+	command.Path = cmp.Or(c.Program, command.Path)
+	return Spawn(c.t, command)
 }
 
 // Add starts one more node.

@@ -76,9 +76,13 @@ func (PreviousIncarnation_Kept) EnumDescriptor() ([]byte, []int) {
 
 // Identity is how a node describes itself, in requests and in gossip.
 type Identity struct {
-	state       protoimpl.MessageState `protogen:"open.v1"`
-	Protocol    uint32                 `protobuf:"varint,1,opt,name=protocol,proto3" json:"protocol,omitempty"`
-	ClusterName string                 `protobuf:"bytes,2,opt,name=cluster_name,json=clusterName,proto3" json:"cluster_name,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The versions of the protocol that the node speaks, and the active one in its map. That is zero until a leader has
+	// sent it a map.
+	ProtocolMax    uint32 `protobuf:"varint,1,opt,name=protocol_max,json=protocolMax,proto3" json:"protocol_max,omitempty"`
+	ProtocolMin    uint32 `protobuf:"varint,14,opt,name=protocol_min,json=protocolMin,proto3" json:"protocol_min,omitempty"`
+	ActiveProtocol uint32 `protobuf:"varint,15,opt,name=active_protocol,json=activeProtocol,proto3" json:"active_protocol,omitempty"`
+	ClusterName    string `protobuf:"bytes,2,opt,name=cluster_name,json=clusterName,proto3" json:"cluster_name,omitempty"`
 	// Zero until the node has a map.
 	Cluster     uint64 `protobuf:"fixed64,3,opt,name=cluster,proto3" json:"cluster,omitempty"`
 	Incarnation uint64 `protobuf:"fixed64,4,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
@@ -130,9 +134,23 @@ func (*Identity) Descriptor() ([]byte, []int) {
 	return file_proto_peer_peer_proto_rawDescGZIP(), []int{0}
 }
 
-func (x *Identity) GetProtocol() uint32 {
+func (x *Identity) GetProtocolMax() uint32 {
 	if x != nil {
-		return x.Protocol
+		return x.ProtocolMax
+	}
+	return 0
+}
+
+func (x *Identity) GetProtocolMin() uint32 {
+	if x != nil {
+		return x.ProtocolMin
+	}
+	return 0
+}
+
+func (x *Identity) GetActiveProtocol() uint32 {
+	if x != nil {
+		return x.ActiveProtocol
 	}
 	return 0
 }
@@ -2131,9 +2149,11 @@ var File_proto_peer_peer_proto protoreflect.FileDescriptor
 
 const file_proto_peer_peer_proto_rawDesc = "" +
 	"\n" +
-	"\x15proto/peer/peer.proto\x12\x0fremotedram.peer\"\xf1\x02\n" +
-	"\bIdentity\x12\x1a\n" +
-	"\bprotocol\x18\x01 \x01(\rR\bprotocol\x12!\n" +
+	"\x15proto/peer/peer.proto\x12\x0fremotedram.peer\"\xc4\x03\n" +
+	"\bIdentity\x12!\n" +
+	"\fprotocol_max\x18\x01 \x01(\rR\vprotocolMax\x12!\n" +
+	"\fprotocol_min\x18\x0e \x01(\rR\vprotocolMin\x12'\n" +
+	"\x0factive_protocol\x18\x0f \x01(\rR\x0eactiveProtocol\x12!\n" +
 	"\fcluster_name\x18\x02 \x01(\tR\vclusterName\x12\x18\n" +
 	"\acluster\x18\x03 \x01(\x06R\acluster\x12 \n" +
 	"\vincarnation\x18\x04 \x01(\x06R\vincarnation\x12\x18\n" +

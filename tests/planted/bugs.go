@@ -3,7 +3,7 @@ package main
 // bug is a deliberate fault in the product. Some test must notice it, which shows that the test can fail.
 type bug struct {
 	name string
-	// dir is the folder of the package that the edits change, relative to the root of the checkout.
+	// dir is the folder of the package that the edits change, relative to the root of the checkout. It may be a glob.
 	dir string
 	// programs names what is built with the bug. See [buildCommands].
 	programs []string

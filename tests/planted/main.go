@@ -3,7 +3,7 @@
 //	planted FOLDER [GO_BUILD_FLAG...]
 //
 // It runs at the root of the checkout, usually through `make planted`, and writes FOLDER/PROGRAM-BUG for each entry
-// of the table in bugs.go. The checkout never changes: the edited files go into a temporary folder, and the go
+// of the tables in bugs.go and releases.go. The checkout never changes: the edited files go into a temporary folder, and the go
 // command's -overlay flag makes the compiler read them in place of the originals.
 package main
 
@@ -28,7 +28,7 @@ func main() {
 	if len(os.Args) < 2 {
 		log.Fatal("usage: planted FOLDER [GO_BUILD_FLAG...]")
 	}
-	for _, b := range bugs {
+	for _, b := range slices.Concat(bugs, releases) {
 		if err := b.build(os.Args[1], os.Args[2:]); err != nil {
 			log.Fatalf("cannot plant %s (see tests/planted/bugs.go): %v", b.name, err)
 		}

@@ -11,6 +11,7 @@ import (
 	"github.com/remotedram/remotedram/internal/base/retry"
 	"github.com/remotedram/remotedram/internal/membership/coordinator"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/replication"
 	"github.com/remotedram/remotedram/internal/store"
@@ -154,6 +155,7 @@ func (n *node) scrub() {
 
 func (n *node) identity() *peer.Identity {
 	identity := &peer.Identity{Incarnation: uint64(n.id), Address: n.address, Capacity: uint64(1+n.id%3) << 20}
+	identity.ProtocolMin, identity.ProtocolMax = uint32(compat.Min), uint32(compat.Max)
 	if f := n.store.folder; f != nil {
 		identity.Durable, identity.Folder = true, f.id
 	}
@@ -330,7 +332,7 @@ func (n *node) Send(_ context.Context, batches []*replication.Batch, timeout tim
 	for _, batch := range batches {
 		to := n.cluster.nodes[batch.To-1]
 		for i, update := range batch.Requests {
-			frame := request.Append(nil, update)
+			frame := request.Append(nil, update, compat.Max)
 			waiting++
 			n.start(func() {
 				if result, answered := ask(n.host, to.host, timeout, true, func() error { return to.handle(frame) }); answered {
@@ -348,7 +350,7 @@ func (n *node) Send(_ context.Context, batches []*replication.Batch, timeout tim
 
 // handle does as a node's handler does with another node's request.
 func (n *node) handle(frame []byte) error {
-	decoded, _, err := new(request.Decoder).Decode(frame)
+	decoded, _, err := new(request.Decoder).Decode(frame, compat.Max)
 	if err != nil {
 		panic(err)
 	}

@@ -234,7 +234,7 @@ func (g *Group) Term() uint64 {
 // LatestTerm returns the highest term that this server has seen. It has voted in no later one.
 func (g *Group) LatestTerm() uint64 { return g.raft.CurrentTerm() }
 
-// Commit logs a change that [clustermap.Map.EncodeStored] has encoded, and returns the map after it. term is the term
+// Commit logs a change that [clustermap.Map.Encode] has encoded, and returns the map after it. term is the term
 // in which the change was decided, and the call fails if the entry lands in another. A new leader commits an empty
 // change to learn which map it starts from, which is nil in a new group. A hung disk blocks the call without limit.
 func (g *Group) Commit(term uint64, change []byte) (*clustermap.Map, error) {

@@ -94,7 +94,7 @@ func runGroup(t *testing.T, count clustermap.NodeID, dial func(net.Conn) net.Con
 		g.folders[1] = newFolder()
 		leader := g.start(1)
 		<-leader.Elected()
-		_, err := leader.Commit(leader.Term(), firstMap().EncodeStored(0))
+		_, err := leader.Commit(leader.Term(), firstMap().Encode(0))
 		must(t, err)
 		for id := clustermap.NodeID(2); id <= count; id++ {
 			g.folders[id] = newFolder()
@@ -191,7 +191,7 @@ func (g *testGroup) advance(versions int) uint64 {
 	for range versions {
 		d := current.Draft()
 		d.RecordLoss()
-		current, err = leader.Commit(leader.Term(), d.EncodeStored(current.Version))
+		current, err = leader.Commit(leader.Term(), d.Encode(current.Version))
 		must(g.t, err)
 	}
 	return current.Version

@@ -143,7 +143,7 @@ func (d *Disk) write(from *storage, notes map[string][]byte) error {
 func encodeSpec(c GroupSpec) []byte {
 	var first []byte
 	if c.First != nil {
-		first = c.First.EncodeStored(0)
+		first = c.First.Encode(0)
 	}
 	note := appendNumbers(nil, c.Cluster, c.Era, uint64(c.Lease))
 	note = appendField(note, first)
@@ -163,7 +163,7 @@ func decodeSpec(note []byte) (c GroupSpec, err error) {
 	if r.err != nil || len(first) == 0 {
 		return c, r.err
 	}
-	c.First, err = c.First.UpdateStored(first)
+	c.First, err = c.First.Update(first)
 	return c, err
 }
 

@@ -27,7 +27,7 @@ func (s *fsm) Apply(entry *raft.Log) any {
 		return applyResult{err: errors.New("the change was decided in another term")}
 	}
 	if change := entry.Data[8:]; len(change) > 0 {
-		next, err := s.m.UpdateStored(change)
+		next, err := s.m.Update(change)
 		if err != nil {
 			return applyResult{err: err}
 		}
@@ -49,7 +49,7 @@ func (s *fsm) Restore(from io.ReadCloser) error {
 func (s *fsm) restore(encoded []byte) (err error) {
 	s.m = nil
 	if len(encoded) > 0 {
-		s.m, err = s.m.UpdateStored(encoded)
+		s.m, err = s.m.Update(encoded)
 	}
 	return err
 }
@@ -59,7 +59,7 @@ type snapshot struct{ m *clustermap.Map }
 
 func (s snapshot) Persist(sink raft.SnapshotSink) error {
 	if s.m != nil {
-		if _, err := sink.Write(s.m.EncodeStored(0)); err != nil {
+		if _, err := sink.Write(s.m.Encode(0)); err != nil {
 			return errors.Join(err, sink.Cancel())
 		}
 	}

@@ -5,6 +5,7 @@ import (
 
 	"github.com/remotedram/remotedram/internal/membership/placement"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
@@ -18,6 +19,7 @@ func Bootstrap(settings clustermap.Map, members []clustermap.Member, partitions 
 	for _, member := range members {
 		d.SetMember(member)
 	}
+	d.SetProtocol(commonProtocol(d.Map), false)
 	all := partitionsWhere(d.Map, func(*clustermap.Partition) bool { return true })
 	placement.InitEmpty(d, all)
 	return d.Map
@@ -28,6 +30,7 @@ func WithIdentity(member clustermap.Member, node *peer.Identity) clustermap.Memb
 	member.ID, member.Capacity = clustermap.NodeID(node.GetIncarnation()), max(node.GetCapacity(), 1)
 	member.Address, member.Zone, member.Host = node.GetAddress(), node.GetZone(), node.GetHost()
 	member.Durable, member.Folder = node.GetDurable(), node.GetFolder()
+	member.Protocols = compat.RangeOf(node)
 	return member
 }
 

@@ -69,8 +69,9 @@ type Coordinator struct {
 	lossyVersion uint64
 
 	restarts
-	repair repairEstimate
-	quotas quotas
+	repair  repairEstimate
+	quotas  quotas
+	upgrade upgrade
 }
 
 // New returns the coordinator for a new term. now must have been read after the election. saved is what the voters
@@ -82,6 +83,7 @@ func New(now time.Duration, saved map[clustermap.NodeID]uint64) *Coordinator {
 		excludedAt: map[clustermap.NodeID]time.Duration{}, hungAt: map[clustermap.NodeID]time.Duration{},
 		askedAt:  map[clustermap.NodeID]time.Duration{},
 		restarts: restarts{restartedAs: map[clustermap.NodeID]restart{}, ended: map[clustermap.NodeID]bool{}, saved: map[clustermap.NodeID]uint64{}},
+		upgrade:  upgrade{olderSeenAt: now},
 		quotas:   quotas{reports: map[clustermap.NodeID]*peer.Report{}, totals: map[string]quotaTotal{}},
 	}
 	maps.Copy(c.saved, saved)
@@ -101,6 +103,7 @@ func (c *Coordinator) Step(d *clustermap.Draft, now time.Duration, reports []*pe
 	}
 	c.now = now
 	c.findLossy(d.Map)
+	skipRetiredProtocols(d)
 	for _, report := range reports {
 		c.handleReport(d, report)
 	}
@@ -111,6 +114,7 @@ func (c *Coordinator) Step(d *clustermap.Draft, now time.Duration, reports []*pe
 	c.removeDeparted(d)
 	c.beginDrains(d)
 	c.adjustReplicas(d)
+	c.upgrade.raiseProtocol(d, now)
 	if d.Version != c.plannedVersion && !c.restartPending(d.Map) && !replacementPending(d.Map) {
 		c.resetLostCache(d)
 		placement.Plan(d, c.latest.fallbacks(d.Map))

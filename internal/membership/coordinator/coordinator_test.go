@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
@@ -22,9 +23,14 @@ type term struct {
 func newTerm(nodes, replicas int) *term {
 	var members []clustermap.Member
 	for id := 1; id <= nodes; id++ {
-		members = append(members, clustermap.Member{ID: clustermap.NodeID(id), Address: fmt.Sprint(id), Capacity: 1})
+		members = append(members, clustermap.Member{ID: clustermap.NodeID(id), Address: fmt.Sprint(id), Capacity: 1, Protocols: compat.Own()})
 	}
 	return &term{Coordinator: New(0, nil), m: Bootstrap(clustermap.Map{Replicas: replicas, Lease: time.Second}, members, 12)}
+}
+
+// identity describes a node of this release.
+func identity(id uint64, address string) *peer.Identity {
+	return &peer.Identity{Incarnation: id, Address: address, Capacity: 1, ProtocolMin: uint32(compat.Min), ProtocolMax: uint32(compat.Max)}
 }
 
 // run takes steps 100 ms apart, each with a report from every node in ids.
@@ -32,7 +38,7 @@ func (t *term) run(steps int, ids ...uint64) {
 	for range steps {
 		var reports []*peer.Report
 		for _, id := range ids {
-			reports = append(reports, &peer.Report{Version: t.m.Version, From: &peer.Identity{Incarnation: id, Address: fmt.Sprint(id), Capacity: 1}})
+			reports = append(reports, &peer.Report{Version: t.m.Version, From: identity(id, fmt.Sprint(id))})
 			if t.describe != nil {
 				t.describe(reports[len(reports)-1])
 			}
@@ -176,7 +182,7 @@ func TestNoVoterIsAddedThatCouldCostTheQuorum(t *testing.T) {
 		lead := newTerm(3, 2)
 		lead.run(5, c.others...)
 		d := lead.m.Draft()
-		lead.Step(d, lead.now, []*peer.Report{{Version: c.version, From: &peer.Identity{Incarnation: 4, Address: c.address}}})
+		lead.Step(d, lead.now, []*peer.Report{{Version: c.version, From: identity(4, c.address)}})
 		if add, _ := lead.NextVoters(d.Map, voters); add != 0 {
 			t.Errorf("a node was given a vote although %s", why)
 		}

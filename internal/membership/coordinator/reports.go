@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/proto/peer"
 )
 
@@ -30,9 +31,10 @@ func (c *Coordinator) handleReport(d *clustermap.Draft, report *peer.Report) {
 	}
 	c.recordHungDisk(d.Map, report)
 	isNew := d.Member(id) == nil
-	if c.ignoresForHungDisk(d.Map, report) || isNew && !mayJoin(d.Map, id) {
+	if c.ignoresForHungDisk(d.Map, report) || isNew && !mayJoin(d.Map, report) {
 		return
 	}
+	c.upgrade.noteReport(d.Map, report, isNew, c.now)
 	markUp(d, report)
 	c.heardAt[id] = c.now
 	c.inEra[id] = c.inEra[id] || report.GetVersion() != 0 && clustermap.EraOf(report.GetVersion()) == d.Era()
@@ -57,9 +59,11 @@ func (c *Coordinator) handleReport(d *clustermap.Draft, report *peer.Report) {
 	}
 }
 
-// mayJoin reports whether a node that is not a member may become one. An incarnation that was removed stays out.
-func mayJoin(m *clustermap.Map, id clustermap.NodeID) bool {
-	return id != 0 && !slices.Contains(m.Removed, id) && len(m.Members) != clustermap.MaxMembers
+// mayJoin reports whether the sender of a report may become a member. An incarnation that was removed stays out, and so does
+// a node that does not speak the active protocol.
+func mayJoin(m *clustermap.Map, report *peer.Report) bool {
+	id, speaks := sender(report), compat.RangeOf(report.GetFrom()).Has(m.Protocol)
+	return id != 0 && speaks && !slices.Contains(m.Removed, id) && len(m.Members) != clustermap.MaxMembers
 }
 
 // markUp makes the sender of a report a member that is up, and adds it to the map if it is new.

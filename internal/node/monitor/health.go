@@ -16,6 +16,7 @@ import (
 func Assess(m *clustermap.Map, nodes []*proto.NodeStatus, refusals []string) *proto.ClusterStatus {
 	c := &proto.ClusterStatus{
 		Problems: refusals, Name: m.Name, MapVersion: m.Version, Replicas: uint32(m.Replicas), Partitions: uint32(len(m.Partitions)),
+		Protocol: uint32(m.Protocol), ProtocolFixed: m.FixedProtocol,
 	}
 	byID := map[clustermap.NodeID]*proto.NodeStatus{}
 	for _, member := range m.Members {
@@ -29,6 +30,7 @@ func Assess(m *clustermap.Map, nodes []*proto.NodeStatus, refusals []string) *pr
 	for _, member := range m.Members {
 		node := byID[member.ID]
 		node.Zone, node.Voter, node.State = member.Zone, member.Voter, stateOf(member, node)
+		node.ProtocolMin, node.ProtocolMax = uint32(member.Protocols.Min), uint32(member.Protocols.Max)
 		quorum = quorum || node.GetLeased()
 		c.Keys += node.GetPrimaryKeys()
 		c.LostKeys += node.GetLostKeys()

@@ -25,6 +25,7 @@ import (
 
 	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
 	"github.com/remotedram/remotedram/kvstore"
@@ -133,9 +134,14 @@ func Status(ctx context.Context, address string) (*proto.StatusResponse, error) 
 // ErrNotJoined means that a node has no cluster map yet.
 var ErrNotJoined = errors.New("this node has not joined a cluster; see `rdram status`")
 
+// NewMapRequest asks for what has changed since a version of a cluster's map. With zeros it asks for the whole map.
+func NewMapRequest(cluster, version uint64) *proto.MapRequest {
+	return &proto.MapRequest{Cluster: cluster, Version: version, ProtocolMin: uint32(compat.Min), ProtocolMax: uint32(compat.Max)}
+}
+
 // FetchMap returns the cluster map that the node at address has, and that node's ID. It returns [ErrNotJoined] if there is no map.
 func FetchMap(ctx context.Context, address string) (*clustermap.Map, clustermap.NodeID, error) {
-	answer, err := Call(ctx, address, proto.NodeClient.Map, &proto.MapRequest{})
+	answer, err := Call(ctx, address, proto.NodeClient.Map, NewMapRequest(0, 0))
 	if err != nil {
 		return nil, 0, err
 	}
@@ -148,7 +154,7 @@ func FetchMap(ctx context.Context, address string) (*clustermap.Map, clustermap.
 }
 
 // PlainError turns a gRPC error into one for users. It keeps the message, as printable text, and wraps
-// [kvstore.ErrDenied] or [kvstore.ErrFull] if the code means one of them.
+// [kvstore.ErrDenied], [kvstore.ErrFull] or [compat.ErrMismatch] if the code means one of them.
 func PlainError(err error) error {
 	var kind error
 	switch status.Code(err) {
@@ -156,6 +162,8 @@ func PlainError(err error) error {
 		kind = kvstore.ErrDenied
 	case codes.ResourceExhausted:
 		kind = kvstore.ErrFull
+	case codes.OutOfRange:
+		kind = compat.ErrMismatch
 	}
 	return request.RemoteError(kind, status.Convert(err).Message())
 }

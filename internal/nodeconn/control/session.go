@@ -13,7 +13,7 @@ import (
 
 	"github.com/remotedram/remotedram/internal/base/clock"
 	"github.com/remotedram/remotedram/internal/base/memory"
-	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/proto"
 )
@@ -23,6 +23,8 @@ import (
 type Session struct {
 	// Info is the node's answer to the handshake: its layout, the paths that it offers and the first lease.
 	Info *proto.Opened
+	// Protocol is the version of all that the session and its path send.
+	Protocol compat.Version
 	// Secret lets a data path prove that it belongs to this session.
 	Secret transport.Secret
 	// Timeout is how long either side may be silent before the other ends the session.
@@ -84,15 +86,17 @@ func (s *Session) open(ctx context.Context) (err error) {
 	}
 	s.receiving.Go(s.receive)
 	s.opened = clock.Now()
-	response, err := s.ask(ctx, &proto.SessionRequest{Request: &proto.SessionRequest_Open{Open: &proto.Open{WireVersion: request.Version}}})
+	open := &proto.Open{ProtocolMin: uint32(compat.Min), ProtocolMax: uint32(compat.Max)}
+	response, err := s.ask(ctx, &proto.SessionRequest{Request: &proto.SessionRequest_Open{Open: open}})
 	if err != nil {
 		return err
 	}
 	s.Info = response.GetOpened()
+	s.Protocol = compat.Version(s.Info.GetProtocol())
 	s.Timeout = time.Duration(s.Info.GetTimeoutNanos())
 	size := s.Info.GetLayout().GetSize()
 	copied := copy(s.Secret[:], s.Info.GetSecret())
-	if copied != len(s.Secret) || s.Timeout <= 0 || size < memory.PageSize || size > memory.MaxSize {
+	if copied != len(s.Secret) || s.Timeout <= 0 || size < memory.PageSize || size > memory.MaxSize || !compat.Own().Has(s.Protocol) {
 		return errors.New("the answer is not that of a remotedram node")
 	}
 	s.lease.Store(new(Lease).Next(s.Info.GetLease(), 0))

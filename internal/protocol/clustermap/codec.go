@@ -7,24 +7,24 @@ import (
 	"slices"
 	"time"
 
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/protocol/wire"
 )
 
 // ErrMalformed reports bytes that are no map that a node could have encoded.
 var ErrMalformed = errors.New("malformed cluster map")
 
-// wireFormat is the layout of the maps that nodes and clients send each other. It may change
-// with the protocol. A new layout takes the next number, and leaves the stored ones as they are.
-const wireFormat = 4
+// latestFormat is the format of the maps that this code writes, and the latest that it reads. An encoded map begins with a zero
+// byte and its format. One of format 1 has neither, and begins with the length of the hash's name, which is not zero.
+const latestFormat = 5
 
 // Encode returns the map for a receiver that has version since already. It leaves out the partitions that have not
-// changed after that version, so with 0 it returns the whole map. Data folders use [Map.EncodeStored] instead.
-func (m *Map) Encode(since uint64) []byte { return m.appendFormat4(nil, since) }
-
-// appendFormat4 appends the map in format 4. It must never change, because data folders have its bytes. A new field
-// needs a new format, which decode must read beside the old ones.
-func (m *Map) appendFormat4(buf []byte, since uint64) []byte {
-	e := encoder{wire.NewEncoder(buf, math.MaxInt)}
+// changed after that version, so with 0 it returns the whole map.
+//
+// Data folders keep these bytes, so a format never changes. A new field needs a new format, which [Map.Update] must read beside
+// the old ones.
+func (m *Map) Encode(since uint64) []byte {
+	e := encoder{wire.NewEncoder([]byte{0, latestFormat}, math.MaxInt)}
 	e.text(hashName)
 	e.text(m.Name)
 	e.numbers(m.Cluster, m.Version, since, uint64(m.Replicas), uint64(m.Lease), uint64(len(m.Partitions)), uint64(len(m.Members)))
@@ -36,6 +36,7 @@ func (m *Map) appendFormat4(buf []byte, since uint64) []byte {
 		e.text(member.Address)
 		e.text(member.Zone)
 		e.text(member.Host)
+		e.numbers(uint64(member.Protocols.Min), uint64(member.Protocols.Max))
 	}
 	e.numbers(uint64(len(m.Removed)))
 	for _, id := range m.Removed {
@@ -45,7 +46,7 @@ func (m *Map) appendFormat4(buf []byte, since uint64) []byte {
 	for _, record := range m.Leaders {
 		e.numbers(uint64(record.ID), m.Version-record.Since)
 	}
-	e.numbers(uint64(len(m.Policies)))
+	e.numbers(uint64(m.Protocol), packFlags(m.FixedProtocol), uint64(len(m.Policies)))
 	for _, p := range m.Policies {
 		e.text(p.Prefix)
 		e.numbers(packFlags(p.Cache, p.AllowArrays, p.Unreplicated, p.Detaching), uint64(p.TTL), uint64(p.Quota))
@@ -71,9 +72,18 @@ func (m *Map) appendFormat4(buf []byte, since uint64) []byte {
 	return e.Buffer()
 }
 
-// Update applies the result of [Map.Encode] to m, which may be nil, and returns the new map. It returns m itself if the
-// encoded map is not newer.
-func (m *Map) Update(encoded []byte) (*Map, error) { return m.decode(encoded, wireFormat) }
+// Update applies the result of [Map.Encode], in this or an earlier release, to m, which may be nil, and returns the new map.
+// It returns m itself if the encoded map is not newer.
+func (m *Map) Update(encoded []byte) (*Map, error) {
+	if len(encoded) < 2 || encoded[0] != 0 {
+		return m.decode(encoded, 1)
+	}
+	format := int(encoded[1])
+	if format > latestFormat {
+		return nil, fmt.Errorf("the cluster map has format %d, and this version of remotedram reads up to %d; upgrade it", format, latestFormat)
+	}
+	return m.decode(encoded[2:], format)
+}
 
 // decode is [Map.Update] for bytes of some format. It accepts any bytes.
 func (m *Map) decode(encoded []byte, format int) (*Map, error) {
@@ -107,6 +117,9 @@ func (m *Map) decode(encoded []byte, format int) (*Map, error) {
 		for range packed >> 1 {
 			next.Leaders = append(next.Leaders, LeaderRecord{ID: NodeID(d.number()), Since: next.Version - d.number()})
 		}
+	}
+	if format >= 5 {
+		next.Protocol, next.FixedProtocol = d.protocol(), d.upTo(1) == 1
 	}
 	d.policies(next)
 	for number := 0; len(d.Buffer()) > 0; number++ {
@@ -142,6 +155,9 @@ func (d *decoder) members(m *Map) {
 			ID: id, Capacity: capacity, Address: d.text(), Zone: d.text(), Host: d.text(),
 			Down: flags&1 != 0, Draining: flags&2 != 0, Leaving: flags&4 != 0, Voter: flags&8 != 0, Excluded: flags&16 != 0, Durable: flags&32 != 0,
 			RolledBack: flags&64 != 0, DrainBlocked: flags&128 != 0, Folder: folder,
+		}
+		if d.format >= 5 {
+			m.Members[i].Protocols = compat.Range{Min: d.protocol(), Max: d.protocol()}
 		}
 		d.Require(id > last)
 		last = id
@@ -210,6 +226,8 @@ type decoder struct {
 }
 
 func (d *decoder) number() uint64 { return d.Uint(0) }
+
+func (d *decoder) protocol() compat.Version { return compat.Version(d.upTo(math.MaxInt32)) }
 
 // upTo reads a count, and fails if it is above limit.
 func (d *decoder) upTo(limit int) int {

@@ -1,6 +1,10 @@
 package clustermap
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/remotedram/remotedram/internal/protocol/compat"
+)
 
 // Draft is the next version of a map, while it is being made. It is for one goroutine.
 //
@@ -118,6 +122,14 @@ func (d *Draft) SetReplicas(count int, auto bool) {
 	if d.Replicas != count || d.AutoReplicas != auto {
 		d.copyOnWrite()
 		d.Replicas, d.AutoReplicas = count, auto
+	}
+}
+
+// SetProtocol sets [Map.Protocol] and [Map.FixedProtocol].
+func (d *Draft) SetProtocol(v compat.Version, fixed bool) {
+	if d.Protocol != v || d.FixedProtocol != fixed {
+		d.copyOnWrite()
+		d.Protocol, d.FixedProtocol = v, fixed
 	}
 }
 

@@ -20,6 +20,8 @@ import (
 	"time"
 
 	"github.com/zeebo/xxh3"
+
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 )
 
 // Limits of a map.
@@ -64,6 +66,8 @@ type Member struct {
 	RolledBack bool
 	// DrainBlocked means that it is leaving, but the other nodes have no room for its keys.
 	DrainBlocked bool
+	// Protocols is the versions of the protocol that it speaks. It is zero in a map of format 4 or earlier.
+	Protocols compat.Range
 }
 
 // VoterID returns the member's server ID in Raft. A Raft server must remember its votes, so the ID belongs to the place
@@ -136,6 +140,11 @@ type Map struct {
 	// number, so it follows the size of the cluster.
 	Replicas     int
 	AutoReplicas bool
+	// Protocol is the active version of the protocol: no node uses a later one, and only a node that speaks it may join.
+	// FixedProtocol means that an operator has chosen it, so it does not rise when the nodes are upgraded. Protocol is zero in a
+	// map of format 4 or earlier, until a leader has changed that map.
+	Protocol      compat.Version
+	FixedProtocol bool
 	// Lease is the length of a node's lease.
 	Lease time.Duration
 	// Members is sorted by ID.

@@ -6,6 +6,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 )
 
 // These are what each release wrote for [storedSample]. They never change.
@@ -14,6 +16,7 @@ var storedSamples = map[int]string{
 	2: "000207787868332d363401630987808080802000028094ebdc030203018080808004694d03613a31017a0168020186010003623a3200000302100003633a330000010405050405020101036b762f0380c0e285e3688080400083808080802084808080802086808080802002020102008180808080208580808080208580808080200201020503010206",
 	3: "000307787868332d363401630987808080802000028094ebdc030203018080808004694d03613a31017a0168020186010003623a3200000302100003633a330000010405050405020101036b762f0780c0e285e3688080400083808080802084808080802086808080802002020102008180808080208580808080208580808080200201020503010206",
 	4: "000407787868332d363401630987808080802000028094ebdc030203018080808004694d03613a31017a0168020186010003623a3200000302100003633a330000010405050405020102036b762f0780c0e285e36880804000047365742f0800000973333a2f2f622f702f0083808080802084808080802086808080802002020102008180808080208580808080208580808080200201020503010206",
+	5: "000507787868332d363401630987808080802000028094ebdc030203018080808004694d03613a31017a01680c0d020186010003623a32000000000302100003633a330000000001040505040502010c0102036b762f0780c0e285e36880804000047365742f0800000973333a2f2f622f702f0083808080802084808080802086808080802002020102008180808080208580808080208580808080200201020503010206",
 }
 
 // storedSample uses every field that a format has.
@@ -40,38 +43,41 @@ func storedSample(format int) *Map {
 	if format >= 4 {
 		m.Policies = append(m.Policies, Policy{Prefix: "set/", Backing: "s3://b/p/", Detaching: true})
 	}
+	if format >= 5 {
+		m.Protocol, m.FixedProtocol, m.Members[0].Protocols = 12, true, compat.Range{Min: 12, Max: 13}
+	}
 	return m
 }
 
 func TestAStoredMapOfEveryFormatIsRead(t *testing.T) {
-	for format := 1; format <= storedFormat; format++ {
+	for format := 1; format <= latestFormat; format++ {
 		encoded, err := hex.DecodeString(storedSamples[format])
 		if err != nil {
 			t.Fatal(err)
 		}
-		if got, err := (*Map)(nil).UpdateStored(encoded); err != nil || !reflect.DeepEqual(got, storedSample(format)) {
+		if got, err := (*Map)(nil).Update(encoded); err != nil || !reflect.DeepEqual(got, storedSample(format)) {
 			t.Errorf("format %d was read as %+v, %v", format, got, err)
 		}
 	}
 }
 
 func TestTheStoredBytesChangeOnlyWithTheirFormat(t *testing.T) {
-	if got := hex.EncodeToString(storedSample(storedFormat).EncodeStored(0)); got != storedSamples[storedFormat] {
-		t.Errorf("format %d is now written as %s", storedFormat, got)
+	if got := hex.EncodeToString(storedSample(latestFormat).Encode(0)); got != storedSamples[latestFormat] {
+		t.Errorf("format %d is now written as %s", latestFormat, got)
 	}
 }
 
 func TestStoredChangesApplyToTheirMap(t *testing.T) {
 	first, second := versions()
-	if got, err := first.UpdateStored(second.EncodeStored(first.Version)); err != nil || !reflect.DeepEqual(got, second) {
+	if got, err := first.Update(second.Encode(first.Version)); err != nil || !reflect.DeepEqual(got, second) {
 		t.Errorf("got %+v, %v", got, err)
 	}
 }
 
 func TestAStoredMapOfALaterFormatIsRefused(t *testing.T) {
-	encoded := storedSample(storedFormat).EncodeStored(0)
+	encoded := storedSample(latestFormat).Encode(0)
 	encoded[1]++
-	if _, err := (*Map)(nil).UpdateStored(encoded); err == nil || !strings.Contains(err.Error(), "upgrade") {
+	if _, err := (*Map)(nil).Update(encoded); err == nil || !strings.Contains(err.Error(), "upgrade") {
 		t.Errorf("a later format gave %v", err)
 	}
 }

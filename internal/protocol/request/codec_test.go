@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/remotedram/remotedram/internal/protocol/block"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/kvstore"
@@ -86,19 +87,19 @@ func TestRequestsRoundTripAndTruncationsFail(t *testing.T) {
 	seen := map[op]bool{}
 	for _, want := range requests {
 		seen[want.op()] = true
-		frame := Append(nil, want)
-		if _, fits := AppendWithin(nil, want, Overhead); !fits {
+		frame := Append(nil, want, compat.Max)
+		if _, fits := AppendWithin(nil, want, compat.Max, Overhead); !fits {
 			t.Errorf("a %T takes %d bytes, and does not fit the overhead", want, len(frame))
 		}
-		if got, fits := AppendWithin([]byte{7}, want, len(frame)); fits || len(got) != 1 {
+		if got, fits := AppendWithin([]byte{7}, want, compat.Max, len(frame)); fits || len(got) != 1 {
 			t.Errorf("a %T made a frame of %d bytes, past its limit of %d", want, len(got), len(frame))
 		}
 		var d Decoder
-		if got, rest, err := d.Decode(append(frame, 7)); err != nil || len(rest) != 1 || !reflect.DeepEqual(got, want) {
+		if got, rest, err := d.Decode(append(frame, 7), compat.Max); err != nil || len(rest) != 1 || !reflect.DeepEqual(got, want) {
 			t.Errorf("a %T decoded as %+v, %v", want, got, err)
 		}
 		for n := range frame {
-			if _, _, err := d.Decode(frame[:n]); !errors.Is(err, wire.ErrMalformed) {
+			if _, _, err := d.Decode(frame[:n], compat.Max); !errors.Is(err, wire.ErrMalformed) {
 				t.Fatalf("a %T cut to %d bytes: %v", want, n, err)
 			}
 		}
@@ -112,12 +113,12 @@ func TestRequestsRoundTripAndTruncationsFail(t *testing.T) {
 func TestAWriteIDIsBoundedAndDoesNotOutlastItsRequest(t *testing.T) {
 	var d Decoder
 	for _, want := range []Request{&Replicate{WriteID: longAttempt.WriteID, Repair: Repair{IsLost: true}}, &Replicate{}} {
-		if got, _, err := d.Decode(Append(nil, want)); err != nil || !reflect.DeepEqual(got, want) {
+		if got, _, err := d.Decode(Append(nil, want, compat.Max), compat.Max); err != nil || !reflect.DeepEqual(got, want) {
 			t.Errorf("%+v decoded as %+v, %v", want, got, err)
 		}
 	}
 	beyond := &Put{Write: Write{Key: "k", Attempt: Attempt{WriteID: WriteID{Lane: 1, Index: MaxWritesPerCall}}}}
-	if _, _, err := d.Decode(Append(nil, beyond)); !errors.Is(err, wire.ErrMalformed) {
+	if _, _, err := d.Decode(Append(nil, beyond, compat.Max), compat.Max); !errors.Is(err, wire.ErrMalformed) {
 		t.Errorf("an index past the limit gave %v", err)
 	}
 }
@@ -129,10 +130,10 @@ func TestGoroutinesMayEncodeOneMessageAtOnce(t *testing.T) {
 	for i := range frames {
 		encoders.Go(func() {
 			for _, r := range requests {
-				frames[i] = Append(frames[i], r)
+				frames[i] = Append(frames[i], r, compat.Max)
 			}
 			for j := range replies {
-				frames[i] = replies[j].Append(frames[i])
+				frames[i] = replies[j].Append(frames[i], compat.Max)
 			}
 		})
 	}
@@ -144,9 +145,9 @@ func TestGoroutinesMayEncodeOneMessageAtOnce(t *testing.T) {
 
 func TestRepliesRoundTrip(t *testing.T) {
 	for i, want := range replies {
-		frame := want.Append(nil)
+		frame := want.Append(nil, compat.Max)
 		var got Reply
-		if _, err := got.Decode(frame); err != nil || !reflect.DeepEqual(got, want) || len(frame) > Overhead+len(want.Data) {
+		if _, err := got.Decode(frame, compat.Max); err != nil || !reflect.DeepEqual(got, want) || len(frame) > Overhead+len(want.Data) {
 			t.Errorf("reply %d of %d bytes decoded as %+v, %v", i, len(frame), got, err)
 		}
 	}
@@ -155,7 +156,7 @@ func TestRepliesRoundTrip(t *testing.T) {
 func TestAnErrorKeepsItsKindAndStaysText(t *testing.T) {
 	sent := Reply{Err: fmt.Errorf("%w: \x1b[2J", kvstore.ErrFull)}
 	var got Reply
-	if _, err := got.Decode(sent.Append(nil)); err != nil || !errors.Is(got.Err, kvstore.ErrFull) || got.Err.Error() != "node is full: ?[2J" {
+	if _, err := got.Decode(sent.Append(nil, compat.Max), compat.Max); err != nil || !errors.Is(got.Err, kvstore.ErrFull) || got.Err.Error() != "node is full: ?[2J" {
 		t.Errorf("got %q, %v", got.Err, err)
 	}
 }
@@ -163,7 +164,7 @@ func TestAnErrorKeepsItsKindAndStaysText(t *testing.T) {
 func TestBackpressureIsRetriedButIsNoMove(t *testing.T) {
 	sent := Reply{Err: RetryError("too many requests are waiting")}
 	var got Reply
-	if _, err := got.Decode(sent.Append(nil)); err != nil || !errors.Is(got.Err, ErrRetry) || errors.Is(got.Err, ErrMoved) {
+	if _, err := got.Decode(sent.Append(nil, compat.Max), compat.Max); err != nil || !errors.Is(got.Err, ErrRetry) || errors.Is(got.Err, ErrMoved) {
 		t.Errorf("got %q, %v", got.Err, err)
 	}
 }
@@ -181,14 +182,14 @@ func TestASizeIsCheckedBeforeADuration(t *testing.T) {
 
 func FuzzRequest(f *testing.F) {
 	for _, r := range requests {
-		f.Add(Append(nil, r))
+		f.Add(Append(nil, r, compat.Max))
 	}
 	f.Fuzz(func(t *testing.T, frame []byte) {
-		first, _, err := new(Decoder).Decode(frame)
+		first, _, err := new(Decoder).Decode(frame, compat.Max)
 		if err != nil {
 			return
 		}
-		if second, _, err := new(Decoder).Decode(Append(nil, first)); err != nil || !reflect.DeepEqual(first, second) {
+		if second, _, err := new(Decoder).Decode(Append(nil, first, compat.Max), compat.Max); err != nil || !reflect.DeepEqual(first, second) {
 			t.Fatalf("%+v came back as %+v, %v", first, second, err)
 		}
 	})
@@ -196,14 +197,14 @@ func FuzzRequest(f *testing.F) {
 
 func FuzzReply(f *testing.F) {
 	for _, r := range replies {
-		f.Add(r.Append(nil))
+		f.Add(r.Append(nil, compat.Max))
 	}
-	f.Add((&Reply{Data: AppendEntry(nil, &kvstore.Entry{Key: "a/", IsPrefix: true})}).Append(nil))
+	f.Add((&Reply{Data: AppendEntry(nil, &kvstore.Entry{Key: "a/", IsPrefix: true})}).Append(nil, compat.Max))
 	answers := AppendFound([]byte{byte(Missing)}, &kvstore.Info{Size: 1, Generation: generation}, []byte("v"))
-	f.Add((&Reply{Data: AppendFound(answers, &kvstore.Info{Size: 1, Pinned: true}, []byte("v"))}).Append(nil))
+	f.Add((&Reply{Data: AppendFound(answers, &kvstore.Info{Size: 1, Pinned: true}, []byte("v"))}).Append(nil, compat.Max))
 	f.Fuzz(func(t *testing.T, frame []byte) {
 		var reply Reply
-		rest, err := reply.Decode(frame)
+		rest, err := reply.Decode(frame, compat.Max)
 		if err == nil && (len(rest) >= len(frame) || reply.Info.Size < 0) {
 			t.Fatalf("accepted %+v", reply)
 		}

@@ -3,6 +3,7 @@ package request
 import (
 	"math"
 
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/protocol/wire"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -33,16 +34,18 @@ type Reply struct {
 }
 
 // Append adds the reply to a frame.
-func (r *Reply) Append(frame []byte) []byte {
+func (r *Reply) Append(frame []byte, v compat.Version) []byte {
 	c := wire.NewEncoder(frame, math.MaxInt)
+	c.Protocol = v
 	r.code(&c)
 	return c.Buffer()
 }
 
 // Decode reads the first reply of a frame, and returns the rest of the frame.
-func (r *Reply) Decode(frame []byte) ([]byte, error) {
+func (r *Reply) Decode(frame []byte, v compat.Version) ([]byte, error) {
 	*r = Reply{}
 	c := wire.NewDecoder(frame)
+	c.Protocol = v
 	r.code(&c)
 	return c.Rest()
 }

@@ -7,6 +7,9 @@
 // A bulk call is a frame with a single [Get], [Put], [ReadAt] or [WriteAt], whose bytes travel beside the frame as its
 // payload. The request's Value or Data is then empty.
 //
+// A frame has the version of the protocol that its session has agreed on, so the functions that code one take that
+// version. The lists that are nested in a request or a reply, such as a listing's entries, are the same in all versions.
+//
 // Each operation is a type that implements [Request]. Those that only nodes may send are in peer.go, and the others in
 // operations.go, get_many.go and put_many.go. Those for KV caches are in blocks.go, and those for backed prefixes in backing.go.
 // "Add an operation" in docs/design.md has the steps for a new one.
@@ -15,11 +18,9 @@ package request
 import (
 	"math"
 
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/protocol/wire"
 )
-
-// Version is the version of the frames. A node refuses a session whose client has another.
-const Version = 11
 
 // Overhead is the most bytes that one request or reply takes beyond its value. A [List] and its reply take up to
 // three times as much.
@@ -95,14 +96,15 @@ func blank[T any, P interface {
 const maxFixedSize = 256
 
 // Append adds a request to a frame.
-func Append(frame []byte, r Request) []byte {
-	frame, _ = AppendWithin(frame, r, math.MaxInt)
+func Append(frame []byte, r Request, v compat.Version) []byte {
+	frame, _ = AppendWithin(frame, r, v, math.MaxInt)
 	return frame
 }
 
 // AppendWithin adds a request to a frame, unless the frame might then be longer than size. It reports whether it did.
-func AppendWithin(frame []byte, r Request, size int) (_ []byte, fits bool) {
+func AppendWithin(frame []byte, r Request, v compat.Version, size int) (_ []byte, fits bool) {
 	c := wire.NewEncoder(frame, size-maxFixedSize)
+	c.Protocol = v
 	if c.Failed() {
 		return frame, false
 	}
@@ -120,8 +122,9 @@ type Decoder struct{ reused [opCount]Request }
 
 // Decode reads the first request of a frame, and returns the rest of the frame. The request is valid until the next
 // call. Any bytes are accepted: the error for bad ones is [wire.ErrMalformed].
-func (d *Decoder) Decode(frame []byte) (r Request, rest []byte, err error) {
+func (d *Decoder) Decode(frame []byte, v compat.Version) (r Request, rest []byte, err error) {
 	c := wire.NewDecoder(frame)
+	c.Protocol = v
 	kind := c.Uint(0)
 	if kind == 0 || kind >= uint64(opCount) {
 		return nil, nil, wire.ErrMalformed

@@ -9,6 +9,8 @@ package wire
 import (
 	"encoding/binary"
 	"errors"
+
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 )
 
 // ErrMalformed reports bytes that no correct peer sends. A node ends the session that sent them.
@@ -23,6 +25,9 @@ type Coder struct {
 	limit    int
 	decoding bool
 	failed   bool
+	// Protocol is the version of the session that a frame belongs to, for the fields that only some versions have. It is
+	// zero for anything but a frame.
+	Protocol compat.Version
 }
 
 // NewEncoder returns a coder that appends to buf. It fails if a byte string would end past limit. Integers are not
