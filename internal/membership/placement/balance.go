@@ -5,46 +5,111 @@ import (
 	"slices"
 )
 
-// balanceReplicas starts moves until each node's replicas are in proportion to its capacity. It always takes from the
-// fullest node, so that no node gives away a replica that it must later get back.
+// pass limits the moves of one pass of balancing.
+type pass struct {
+	// direct allows only moves from a node with more than its share to one with less. Neither is ever undone.
+	direct bool
+	// worst is the worst pairing that is allowed.
+	worst pairing
+}
+
+// balanceReplicas starts moves until each node's replicas are in proportion to its capacity, as far as the limit on peers
+// allows. It tries the cheapest kinds of move first. An indirect move passes load on through a third node, so it waits
+// until the direct ones have had their effect.
 func (pl *planner) balanceReplicas() {
-	donors := slices.Clone(pl.eligible)
-	for len(donors) > 0 && pl.budget > 0 {
-		fullest := slices.MaxFunc(donors, func(a, b *node) int { return cmp.Compare(a.lastCost(a.load), b.lastCost(b.load)) })
-		emptiest := slices.MinFunc(pl.eligible, func(a, b *node) int { return cmp.Compare(a.nextCost(a.load), b.nextCost(b.load)) })
-		if fullest.lastCost(fullest.load) <= emptiest.nextCost(emptiest.load) {
-			return
-		}
-		if moved := pl.moveOneFrom(fullest); moved {
-			continue
-		}
-		if fullest.inMove {
-			return // it may have more to give once its partitions have stopped moving
-		}
-		donors = slices.DeleteFunc(donors, func(n *node) bool { return n == fullest })
+	started := pl.balance(pass{direct: true, worst: free})
+	started += pl.balance(pass{direct: true, worst: costly})
+	if started == 0 {
+		started = pl.balance(pass{worst: costly})
+	}
+	anyMoving := slices.ContainsFunc(pl.eligible, func(n *node) bool { return n.inMove })
+	if started == 0 && !anyMoving {
+		pl.fillEmptiest()
 	}
 }
 
-// moveOneFrom starts to move one replica to an emptier node, without making the partition's spread worse. It reports
-// whether it found such a move. It consumes from.settled, so no partition is tried twice.
-func (pl *planner) moveOneFrom(from *node) bool {
+func byLastCost(a, b *node) int { return cmp.Compare(a.lastCost(a.load), b.lastCost(b.load)) }
+
+// balance is one pass, which returns how many moves it has started. It always takes from the fullest node, so that no node
+// gives away a replica that it must later get back.
+func (pl *planner) balance(limits pass) (started int) {
+	donors := slices.Clone(pl.eligible)
+	// tried has, for each donor, how many of its settled partitions this pass has looked at.
+	tried := map[*node]int{}
+	for len(donors) > 0 && pl.budget > 0 {
+		fullest := slices.MaxFunc(donors, byLastCost)
+		takers := pl.takersFrom(fullest, limits)
+		if len(takers) == 0 {
+			return started
+		}
+		if moved := pl.moveOneFrom(fullest, takers, limits.worst, tried); moved {
+			pl.budget -= len(pl.eligible)
+			started++
+			continue
+		}
+		if fullest.inMove && !limits.direct {
+			return started // it may have more to give once its partitions have stopped moving
+		}
+		donors = slices.DeleteFunc(donors, func(n *node) bool { return n == fullest })
+	}
+	return started
+}
+
+// takersFrom returns the nodes to which a move from a donor would even the load.
+func (pl *planner) takersFrom(donor *node, limits pass) (takers []*node) {
+	below := donor.lastCost(donor.load)
+	if limits.direct && donor.nextCost(donor.load) <= pl.fairCost {
+		return nil
+	} else if limits.direct {
+		below = min(below, pl.fairCost)
+	}
+	for _, n := range pl.eligible {
+		if n.nextCost(n.load) < below {
+			takers = append(takers, n)
+		}
+	}
+	return takers
+}
+
+// moveOneFrom starts to move one replica to one of the takers, without making the partition's spread worse. It reports
+// whether it found such a move. It counts the partitions that it looks at in tried, so none is tried twice.
+func (pl *planner) moveOneFrom(from *node, takers []*node, worst pairing, tried map[*node]int) bool {
 	before := pl.budget
-	for len(from.settled) > 0 {
-		number := from.settled[0]
-		from.settled = from.settled[1:]
+	for _, number := range from.settled[tried[from]:] {
+		tried[from]++
 		p := &pl.Partitions[number]
 		if p.Moving() {
 			from.inMove = true
 			continue
 		}
 		others := pl.remaining(p, from.ID)
-		if to := pl.bestFor(number, others, from); to != nil && overlap(to, others) <= overlap(from, others) && to.nextCost(to.load) < from.lastCost(from.load) {
+		if to := pl.bestAmong(takers, number, others, from, worst); to != nil && overlap(to, others) <= overlap(from, others) {
 			pl.move(number, from, to)
 			return true
 		}
 		pl.budget = before // a search that finds nothing is not charged
 	}
 	return false
+}
+
+// fillEmptiest is the last resort for a node that no single move can reach, because all others have their limit of peers.
+func (pl *planner) fillEmptiest() {
+	byNextCost := func(a, b *node) int { return cmp.Compare(a.nextCost(a.load), b.nextCost(b.load)) }
+	donors := slices.SortedStableFunc(slices.Values(pl.eligible), func(a, b *node) int { return byLastCost(b, a) })
+	for _, to := range slices.SortedStableFunc(slices.Values(pl.eligible), byNextCost) {
+		if to.Excluded || len(to.peers) >= pl.peerLimit(to, maxNewPeers) {
+			continue
+		}
+		for _, from := range donors {
+			// Moves of a single partition have been tried.
+			if from.lastCost(from.load-1) <= to.nextCost(to.load) || pl.budget <= 0 {
+				break
+			}
+			if moved := pl.replacePeer(from, to); moved {
+				break
+			}
+		}
+	}
 }
 
 // balancePrimaries evens out the primaries by asking some to hand a partition over to a backup. That copies no data.

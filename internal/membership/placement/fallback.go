@@ -12,11 +12,14 @@ import (
 type Fallbacks map[int][]clustermap.NodeID
 
 // fallbackFor returns a node that has an older copy of a partition and could join others instead of the node rival,
-// without making the spread worse. It returns nil if there is none.
+// without making the spread worse or giving any node too many peers. It returns nil if there is none.
 func (pl *planner) fallbackFor(number int, others []*node, rival *node) *node {
 	for _, id := range pl.fallbacks[number] {
 		n := pl.nodes[id]
-		if n != nil && n.Eligible() && !n.Excluded && overlap(n, others) <= overlap(rival, others) {
+		if n == nil || !n.Eligible() || n.Excluded {
+			continue
+		}
+		if overlap(n, others) <= overlap(rival, others) && pl.pairingOf(n, others, rival) != excessive {
 			return n
 		}
 	}
@@ -32,7 +35,7 @@ func (pl *planner) preferFallback(number int, remaining []*node) {
 	}
 	learner := pl.nodes[p.Learner]
 	if to := pl.fallbackFor(number, remaining, learner); to != nil {
-		learner.load--
+		recount(remaining, learner, nil)
 		pl.move(number, nil, to)
 	}
 }

@@ -1,10 +1,11 @@
 // Package placement decides which nodes store which partitions.
 //
-// It has three goals, in order of weight:
+// It has four goals, in order of weight:
 //
 //  1. Every partition has enough replicas.
 //  2. A partition's replicas are spread over different zones, and then over different hosts.
-//  3. Each node's numbers of replicas and of primaries are in proportion to its capacity.
+//  3. Each node shares partitions with only a few others, its peers (peers.go).
+//  4. Each node's numbers of replicas and of primaries are in proportion to its capacity.
 //
 // It starts a move only if that brings the map closer to these goals, so the map settles and little data moves.
 //
@@ -37,6 +38,8 @@ type node struct {
 	// load counts its replicas, including the partitions that it is a learner of and excluding those where it is
 	// outgoing. primaries counts the partitions that it is the primary of.
 	load, primaries int
+	// peers has, for each other node, how many partitions the two share. It is nil unless the node is eligible.
+	peers map[*node]int
 	// settled lists the partitions that it is a replica of and that are not moving. Balancing picks from these.
 	settled []int
 	// inMove is set if it stays a replica of some partition that is moving, which it may be able to give up later.
@@ -59,6 +62,10 @@ type planner struct {
 	fallbacks Fallbacks
 	// wanted is how many replicas each partition should have: the map's setting, or fewer if there are too few nodes.
 	wanted int
+	// meanLoad is the mean number of replicas of an eligible node, at least 1, once all partitions have wanted. fairCost is
+	// that for each byte of capacity, so a node whose nextCost is below it has less than its share.
+	meanLoad int
+	fairCost float64
 	// lacksReplicas is set once a partition has been found with fewer than wanted.
 	lacksReplicas bool
 	// budget bounds the work of one plan, counted in nodes examined, so that a large cluster does not stall the leader.
@@ -68,14 +75,18 @@ type planner struct {
 
 func newPlanner(d *clustermap.Draft) *planner {
 	pl := &planner{Draft: d, nodes: map[clustermap.NodeID]*node{}, budget: 1 << 22}
+	var capacity float64
 	for _, member := range d.Members {
 		n := &node{Member: member, zone: unique.Make(member.Zone), host: unique.Make(member.Host)}
 		pl.nodes[n.ID] = n
 		if n.Eligible() {
 			pl.eligible = append(pl.eligible, n)
+			capacity += float64(n.Capacity)
 		}
 	}
 	pl.wanted = min(d.Replicas, len(pl.eligible))
+	total := pl.wanted * len(d.Partitions)
+	pl.meanLoad, pl.fairCost = max(total/max(len(pl.eligible), 1), 1), float64(total)/capacity
 	for number := range d.Partitions {
 		p := &d.Partitions[number]
 		for _, id := range p.Replicas {
@@ -90,6 +101,7 @@ func newPlanner(d *clustermap.Draft) *planner {
 			pl.nodes[p.Primary()].primaries++
 		}
 	}
+	pl.countPeers()
 	return pl
 }
 
@@ -107,7 +119,7 @@ func InitEmpty(d *clustermap.Draft, numbers []int) {
 		var chosen []*node
 		for range pl.wanted {
 			n := pl.bestFor(number, chosen, nil)
-			n.load++
+			recount(chosen, nil, n)
 			chosen = append(chosen, n)
 			p.Replicas = append(p.Replicas, n.ID)
 		}
@@ -131,9 +143,13 @@ func Plan(d *clustermap.Draft, fallbacks Fallbacks) {
 			pl.planPartition(number)
 		}
 	}
+	if d.Changed() {
+		pl.countPeers() // A cancelled move has not updated the counts.
+	}
 	pl.returnToFallbacks()
-	// Balancing could use up the room that a missing replica needs.
+	// These could use up the room that a missing replica needs.
 	if !pl.lacksReplicas {
+		pl.shedPeers()
 		pl.balanceReplicas()
 	}
 	if !slices.ContainsFunc(d.Partitions, func(p clustermap.Partition) bool { return p.Moving() }) {
@@ -180,7 +196,7 @@ func (pl *planner) planPartition(number int) {
 	case len(remaining) >= pl.wanted && len(p.Replicas) > pl.wanted:
 		// The partition has a replica too many.
 		outgoing := pl.leastNeeded(p)
-		outgoing.load--
+		recount(pl.remaining(p, outgoing.ID), outgoing, nil)
 		pl.Edit(number).Outgoing = outgoing.ID
 	case pl.budget <= 0:
 		// The cases below search all nodes, so they wait for the next plan.
@@ -241,10 +257,24 @@ func (pl *planner) spreadOut(number int) {
 func (pl *planner) move(number int, from, to *node) {
 	p := pl.Edit(number)
 	p.Learner, p.LearnerSince = to.ID, pl.Version
-	to.load++
 	if from != nil {
 		p.Outgoing = from.ID
+	}
+	recount(pl.remaining(p, p.Outgoing), from, to)
+}
+
+// recount updates the nodes' loads and peers for a replica that goes from one node to another. Either may be nil. others
+// are the replicas that stay.
+func recount(others []*node, from, to *node) {
+	if from != nil {
 		from.load--
+	}
+	if from != nil && from.Eligible() {
+		from.addShared(others, -1)
+	}
+	if to != nil {
+		to.load++
+		to.addShared(others, 1)
 	}
 }
 
@@ -261,25 +291,58 @@ func overlap(n *node, others []*node) (weight int) {
 	return weight
 }
 
-// bestFor returns the best node to join others as a replica of a partition, or nil. That is the node with the least
-// overlap, and among equals the emptiest. It never returns except, or a node that is excluded.
-func (pl *planner) bestFor(number int, others []*node, except *node) (best *node) {
-	pl.budget -= len(pl.eligible)
-	var least int
-	var cost float64
-	// Ties are broken differently for each partition, so that a node's backups are scattered.
+// bestFor returns the best of all nodes to join others as a replica of a partition, or nil.
+func (pl *planner) bestFor(number int, others []*node, replaced *node) *node {
+	return pl.bestAmong(pl.eligible, number, others, replaced, excessive)
+}
+
+// bestAmong returns the candidate that is best to join others as a replica of a partition, or nil. It never returns the node
+// replaced, one that is excluded, or one whose pairing is above worst.
+func (pl *planner) bestAmong(candidates []*node, number int, others []*node, replaced *node, worst pairing) (best *node) {
+	pl.budget -= len(candidates)
+	var bestFit fit
+	// Ties are broken differently for each partition, so that a node's peers are scattered.
 	first := int(uint32(number*(len(others)+1)) * 0x9e3779b1 >> 8)
-	for i := range pl.eligible {
-		n := pl.eligible[(first+i)%len(pl.eligible)]
-		cannotWin := best != nil && least == 0 && n.nextCost(n.load) >= cost
-		if cannotWin || n == except || n.Excluded || slices.Contains(others, n) {
+	for i := range candidates {
+		n := candidates[(first+i)%len(candidates)]
+		f := fit{cost: n.nextCost(n.load)}
+		f.hasShare = f.cost >= pl.fairCost
+		// The rest of the fit takes longer to find, and can only make it worse.
+		cannotWin := best != nil && !f.isBetter(bestFit)
+		if cannotWin || n == replaced || n.Excluded || slices.Contains(others, n) {
 			continue
 		}
-		if c := overlap(n, others); best == nil || c < least || c == least && n.nextCost(n.load) < cost {
-			best, least, cost = n, c, n.nextCost(n.load)
+		f.overlap, f.pairing = overlap(n, others), pl.pairingOf(n, others, replaced)
+		if f.pairing <= worst && (best == nil || f.isBetter(bestFit)) {
+			best, bestFit = n, f
 		}
 	}
 	return best
+}
+
+// fit is how well a node would serve as a new replica of a partition.
+type fit struct {
+	overlap int
+	pairing pairing
+	// hasShare is whether the node has its share of replicas already, and cost is its nextCost.
+	hasShare bool
+	cost     float64
+}
+
+// isBetter follows the order of the goals. New peers within the limit are worth it for a node that lacks its share.
+func (f fit) isBetter(other fit) bool {
+	switch {
+	case f.overlap != other.overlap:
+		return f.overlap < other.overlap
+	case (f.pairing == excessive) != (other.pairing == excessive):
+		return other.pairing == excessive
+	case f.hasShare != other.hasShare:
+		return other.hasShare
+	case f.pairing != other.pairing:
+		return f.pairing < other.pairing
+	default:
+		return f.cost < other.cost
+	}
 }
 
 // fewestPrimaries returns the node that has the fewest primaries for its capacity. nodes must not be empty.
