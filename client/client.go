@@ -54,6 +54,7 @@ func Dial(ctx context.Context, addresses string, opts ...Option) (*Client, error
 	if err != nil {
 		return nil, err
 	}
+	c.dialer.CloseIdleSessions(o.idleTimeout)
 	alive, stop := context.WithCancel(context.WithoutCancel(ctx))
 	c.stop = stop
 	c.router.init(alive)

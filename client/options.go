@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"time"
 
 	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
@@ -19,6 +20,7 @@ type options struct {
 	credentials Credentials
 	observer    observer
 	stripeAbove int64
+	idleTimeout time.Duration
 }
 
 // WithTransport chooses the path to every node: "shm", "ucx", "tcp" or "grpc". The default, "auto",
@@ -61,6 +63,12 @@ func WithHostMemory() Option {
 // chooses by the number of nodes and their memory. [kvstore.Whole] exempts one value.
 func WithStripesAbove(size int64) Option {
 	return func(o *options) { o.stripeAbove = max(size, minPiece) }
+}
+
+// WithIdleTimeout closes the session with a node once no call, view or stream has used it for about that long. The next call to
+// that node connects again. By default a session stays open, since a new one has to map or register memory afresh.
+func WithIdleTimeout(timeout time.Duration) Option {
+	return func(o *options) { o.idleTimeout = timeout }
 }
 
 // Credentials are what a secured cluster asks for. [Dial] takes each one that is not given from the

@@ -53,6 +53,7 @@ func (g *gateway) connect(ctx context.Context) (_ *client.Client, err error) {
 	}
 	if c := g.config; g.client == nil {
 		g.client, err = client.Dial(ctx, g.addresses, client.WithTransport(c.Transport), client.WithHostMemory(),
+			client.WithIdleTimeout(node.IdleTimeout(c.SessionTimeout)),
 			client.WithDevices(c.Devices...), client.WithUCXTransports(c.UCXTransports...), client.WithUCXWorkers(c.UCXWorkers))
 	}
 	return g.client, err

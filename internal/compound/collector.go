@@ -20,6 +20,8 @@ type Node interface {
 	// Owners returns the owners of the node's pieces and pages, each with a number that changes whenever those do. It may
 	// stop returning an owner once it has reported that owner's last change.
 	Owners() map[string]uint64
+	// FullReplies returns how many requests the node has refused for lack of room.
+	FullReplies() uint64
 	// List returns a page of the hidden keys that the node is the primary of.
 	List(context.Context, kvstore.Query) (kvstore.Page, error)
 }
@@ -32,8 +34,9 @@ type Node interface {
 type Collector struct {
 	// staged and retained are the sums of the last pass.
 	staged, retained atomic.Uint64
-	// owners is only for the goroutine of Run.
-	owners map[string]*ownerState
+	// These are only for the goroutine of Run.
+	owners   map[string]*ownerState
+	schedule schedule
 }
 
 // ownerState is what a collector remembers of an owner.
@@ -64,8 +67,10 @@ func (c *Collector) Run(ctx context.Context, node Node, connect func(context.Con
 	for rest := idleRest; retry.Sleep(ctx, rest) == nil; {
 		began := time.Now()
 		c.notice(node.Owners())
+		c.schedule.observe(began, c.isSettled(), node.FullReplies())
 		rest = idleRest
-		if len(c.owners) > 0 {
+		if len(c.owners) > 0 && c.schedule.isDue(began) {
+			c.schedule.begin(began)
 			if s, err := connect(ctx); err == nil {
 				c.pass(ctx, s, node, logger)
 			}
@@ -88,6 +93,16 @@ func (c *Collector) notice(changes map[string]uint64) {
 		}
 		state.current, state.changes = state.current && state.changes == number, number
 	}
+}
+
+// isSettled reports whether a pass could find garbage only if an owner has changed on another node.
+func (c *Collector) isSettled() bool {
+	for _, state := range c.owners {
+		if !state.current || state.last.spared {
+			return false
+		}
+	}
+	return true
 }
 
 // sumUp publishes the totals, and forgets the owners that are gone and have been dealt with.
@@ -116,6 +131,7 @@ func (c *Collector) pass(ctx context.Context, s Store, node Node, logger *slog.L
 			if stat.Err != nil && !errors.Is(stat.Err, kvstore.ErrNotFound) {
 				continue
 			}
+			c.schedule.noteExpiry(stat.Info.Expires)
 			err := c.owners[stat.Key].examine(ctx, s, node, stat.Key, stat.Info)
 			if errors.Is(err, kvstore.ErrUnavailable) || errors.Is(err, kvstore.ErrClosed) || ctx.Err() != nil {
 				return

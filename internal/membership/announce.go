@@ -3,7 +3,9 @@ package membership
 import (
 	"context"
 	"log/slog"
+	"time"
 
+	"github.com/remotedram/remotedram/internal/membership/coordinator"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/proto/peer"
 )
@@ -33,6 +35,9 @@ func (l *leaderState) announce(ctx context.Context) {
 			}
 		})
 	}
+	// rested is nil unless the pause after an announcement is running, and maps is nil while it is.
+	var rested <-chan time.Time
+	maps := l.toAnnounce
 	for {
 		select {
 		case <-ctx.Done():
@@ -40,7 +45,10 @@ func (l *leaderState) announce(ctx context.Context) {
 		case id := <-finished:
 			delete(busy, id)
 			tell(current.Member(id))
-		case current = <-l.toAnnounce:
+		case <-rested:
+			maps, rested = l.toAnnounce, nil
+		case current = <-maps:
+			maps, rested = nil, time.After(coordinator.AnnouncePause(current))
 			l.voter.leader.observe(self.Address, current.Version)
 			clear(told)
 			for i := range current.Members {

@@ -3,7 +3,6 @@ package membership
 import (
 	"cmp"
 	"math/rand/v2"
-	"slices"
 	"time"
 
 	"github.com/remotedram/remotedram/internal/base/retry"
@@ -20,7 +19,11 @@ type discovery struct {
 	eras      *eraManager
 	greeter   *greeter
 	forcer    *quorumForcer
+	joinList  *joinList
 }
+
+// channelIdleTime is how long a connection to another node is kept for the next call.
+const channelIdleTime = 10 * time.Second
 
 // run greets other nodes until the member is stopped.
 func (d *discovery) run() {
@@ -31,7 +34,7 @@ func (d *discovery) run() {
 }
 
 // step is one pass of run. It returns the pause before the next. The pauses grow with the size of the cluster, since
-// every node may be greeting every other.
+// all nodes may be greeting the same ones.
 func (d *discovery) step() time.Duration {
 	self := d.self
 	current := self.Replicator.Map()
@@ -39,23 +42,21 @@ func (d *discovery) step() time.Duration {
 		d.forcer.stepAfterRestart()
 		return 20 * time.Millisecond * time.Duration(1+len(recovered.Members)/2)
 	}
-	wait := 50 * time.Millisecond
+	wait := 50 * time.Millisecond * time.Duration(1+max(len(self.Join), self.Expect)/8)
 	mayBootstrap := self.cluster.Load() == 0 && self.Expect > 0
 	var wanted []string
 	if current != nil {
 		d.peersFile.update(current)
-		wait = max(current.Lease/3, wait) * time.Duration(1+len(current.Members)/16)
+		wait = max(current.Lease/3, 50*time.Millisecond) * time.Duration(1+len(current.Members)/16)
 		wanted = d.outOfTouch(current)
 	} else if mayBootstrap {
 		wanted, mayBootstrap = d.peersFile.probe()
 	}
-	addresses, former := sortedSet(self.Join, wanted), d.addresses.formerAddresses()
-	if current != nil {
-		// Close the connections that are no longer needed.
-		needed := slices.Concat(addressesOf(current.Members), addresses, former)
-		self.channels.Keep(func(address string) bool { return slices.Contains(needed, address) })
-	}
-	for _, reply := range d.greeter.greet(self.ctx, addresses, 0) {
+	self.channels.DropUnused(channelIdleTime)
+	addresses, former := sortedSet(d.joinList.due(), wanted), d.addresses.formerAddresses()
+	replies := d.greeter.greet(self.ctx, addresses, 0)
+	d.joinList.record(addresses, replies)
+	for _, reply := range replies {
 		if reply.refusal != nil {
 			d.greeter.refusals.add(self, reply.GetFrom(), reply.refusal)
 		}
@@ -71,19 +72,20 @@ func (d *discovery) step() time.Duration {
 	} else if mayBootstrap {
 		d.tryBootstrap()
 	}
-	if len(addresses)+len(former) == 0 && self.isAlone() {
+	if len(self.Join)+len(addresses)+len(former) == 0 && self.isAlone() {
 		return self.idleWait()
 	}
 	return wait
 }
 
-// outOfTouch returns the addresses of the members that are down, or that gossip does not know.
+// outOfTouch returns the addresses of some of the members that are down, or that gossip does not know. Without a lease it
+// returns them all.
 func (d *discovery) outOfTouch(current *clustermap.Map) []string {
 	addresses := addressesOf(current.MembersWhere(func(member *clustermap.Member) bool {
 		return member.ID != d.self.ID && (member.Down || !d.self.gossip.Knows(uint64(member.ID)))
 	}))
 	if d.self.hasLease() {
-		return addresses
+		return someOf(addresses)
 	}
 	// The quorum may lack a voter that has come back at another address. A hello puts that in the address book.
 	for _, other := range d.self.gossip.Peers() {
@@ -98,11 +100,14 @@ func (d *discovery) outOfTouch(current *clustermap.Map) []string {
 //
 // Two nodes that know of each other cannot both do so. The higher one greets the lower before it claims the bootstrap,
 // and learns of either a lower node or a cluster. The lower one learns of the cluster if the higher was quicker.
+//
+// The node also greets all the addresses that it was given, since any of them may have the cluster.
 func (d *discovery) tryBootstrap() {
 	self, addresses := d.self, d.self.gossipAddresses()
-	if len(addresses)+1 < self.Expect {
+	if len(addresses)+1 < self.Expect || d.greeter.helloResponse().GetBootstrapper() != uint64(self.ID) {
 		return
 	}
+	d.greeter.greet(self.ctx, self.Join, 0)
 	members := []clustermap.Member{coordinator.WithIdentity(clustermap.Member{}, self.identity())}
 	for _, reply := range d.greeter.greet(self.ctx, sortedSet(addresses), 0) {
 		if reply.HelloResponse == nil || reply.refusal != nil || reply.GetFrom().GetIncarnation() == uint64(self.ID) {

@@ -38,6 +38,7 @@
 //	voter.go          voter: supervises the Raft server, and confirms leaders' terms
 //	leader.go         leaderState: the leader's loop, with requests.go, confirm.go and announce.go
 //	forced_quorum.go  quorumForcer: starts a new era when no majority can be elected
+//	join_list.go      joinList: which of the addresses to join are worth a hello
 //	discovery.go      discovery: looks for the cluster, or bootstraps it
 //	lease.go          renewer: renews the node's own lease
 //	member.go         Member, with admin.go, leave.go, service.go (gRPC) and streams.go (gossip and Raft)

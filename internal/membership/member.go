@@ -59,7 +59,7 @@ type Replicator interface {
 	PreviousIncarnations() []*peer.PreviousIncarnation
 }
 
-// Member is this node as part of a cluster. It is safe for concurrent use. Its fields do not change after [Start].
+// Member is this node as part of a cluster. It is safe for concurrent use. Its parts do not change after [Start].
 type Member struct {
 	self      *localNode
 	leader    *leaderTracker
@@ -69,6 +69,8 @@ type Member struct {
 	forcer    *quorumForcer
 	discovery *discovery
 	renewer   *renewer
+	// encodings has the maps that this node has sent as the leader.
+	encodings clustermap.EncodingCache
 }
 
 // Start returns a member that can answer other nodes, but does not look for them until [Member.Run].
@@ -92,6 +94,7 @@ func Start(ctx context.Context, config Config) (*Member, error) {
 	eras.run = m.voter.run
 	m.forcer = &quorumForcer{self: self, peersFile: file, eras: eras, greeter: m.greeter}
 	m.discovery = &discovery{self: self, peersFile: file, addresses: book, eras: eras, greeter: m.greeter, forcer: m.forcer}
+	m.discovery.joinList = &joinList{self: self, found: map[string]uint64{}}
 	m.renewer = &renewer{self: self, leader: leader, eras: eras, refusals: &m.greeter.refusals, local: m.Service()}
 	self.mapChanged, self.removed = make(chan struct{}, 1), make(chan struct{})
 	self.ctx, self.cancel = context.WithCancel(auth.With(context.WithoutCancel(ctx), config.Keyring.Identity()))
@@ -109,9 +112,10 @@ func Start(ctx context.Context, config Config) (*Member, error) {
 }
 
 // Run starts the member's background tasks. Call it once the node's port is served. It fails if a node at one of the
-// addresses to join belongs to another cluster, or has another secret.
+// addresses to join belongs to another cluster, has another secret, or uses a protocol that this node lacks. Of a long list it
+// tries only some addresses.
 func (m *Member) Run(ctx context.Context) error {
-	for _, reply := range m.greeter.greet(ctx, m.self.Join, 0) {
+	for _, reply := range m.greeter.greet(ctx, someOf(m.self.Join), 0) {
 		if reply.refusal != nil {
 			return reply.refusal
 		}

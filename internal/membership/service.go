@@ -60,7 +60,7 @@ func (s service) Renew(ctx context.Context, report *peer.Report) (*peer.Grant, e
 	case r.grant == nil:
 		return &peer.Grant{Leader: m.leader.known(m.eras.group.Load())}, nil
 	case report.GetVersion() < r.committed.Version:
-		r.grant.Map = r.committed.Encode(report.GetVersion())
+		r.grant.Map = m.encodings.Encode(r.committed, report.GetVersion())
 	}
 	return r.grant, nil
 }

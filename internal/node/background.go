@@ -18,7 +18,7 @@ func (p *peers) startTasks(group *sync.WaitGroup) {
 	p.copyLimit = p.newPacer(p.config.CopyRate)
 	tasks := []func(){
 		p.updateRoles, p.backfill, p.moveUnreplicated, p.dropStaleCopies, p.expire, p.announceEvictions, p.followEvictions,
-		p.recoverLostKeys, p.scrub,
+		p.recoverLostKeys, p.scrub, p.tidyStreams,
 	}
 	for _, task := range tasks {
 		group.Go(task)
@@ -63,6 +63,13 @@ func (p *peers) dropStaleCopies() {
 		}
 		return 2 * p.member.IdleWait()
 	})
+}
+
+// tidyStreams closes the streams to other nodes that are of no more use. The pause is longer than an attempt to connect.
+func (p *peers) tidyStreams() {
+	for retry.Sleep(p.alive, 15*time.Second) == nil {
+		p.closeStreams()
+	}
 }
 
 // expire deletes the keys whose TTLs have ended.

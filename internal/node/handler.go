@@ -408,7 +408,12 @@ func (f *frame) callForPeerUnlocking(call func(store.Wait) error) error {
 func (f *frame) maxData() uint64 { return uint64(f.limit - len(f.replies) - request.Overhead) }
 
 // reply adds a reply. The frame always has space for one without Data, since runAll checks that before each request.
-func (f *frame) reply(r request.Reply) { f.replies = r.Append(f.replies, f.session.protocol) }
+func (f *frame) reply(r request.Reply) {
+	if r.Err != nil && errors.Is(r.Err, kvstore.ErrFull) {
+		f.node.counters.FullReplies.Add(1)
+	}
+	f.replies = r.Append(f.replies, f.session.protocol)
+}
 
 // conclude adds a request's reply and returns nil. But if the reply says that the request would have to wait, conclude returns
 // that error instead, so that the request is run again in stage 2.

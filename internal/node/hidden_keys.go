@@ -17,6 +17,9 @@ type HiddenKeys struct{ node *Node }
 // Logger returns the node's log.
 func (h HiddenKeys) Logger() *slog.Logger { return h.node.config.Logger }
 
+// FullReplies returns how many requests the node has refused for lack of room.
+func (h HiddenKeys) FullReplies() uint64 { return h.node.counters.FullReplies.Load() }
+
 // Owners returns the owners of the node's pieces and pages. The number of each changes whenever those do, and whenever
 // the node may have become their primary.
 func (h HiddenKeys) Owners() map[string]uint64 {

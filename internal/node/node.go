@@ -55,6 +55,8 @@ type Node struct {
 	sessions *sessionTable
 	windows  windowTable
 	counters monitor.Counters
+	// encodings has the maps that callers have lately asked for.
+	encodings clustermap.EncodingCache
 	// canSendFile is whether the kernel can send from the node's memory without a copy.
 	canSendFile bool
 	// watchedBytes is the cost of all sessions' watches.

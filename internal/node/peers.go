@@ -47,16 +47,20 @@ type peers struct {
 	// tasks has the goroutines of the streams and the relays.
 	tasks sync.WaitGroup
 
-	// mu guards streams, which has one for each node that is up and has been sent a batch.
+	// mu guards streams, which has one for each node that is up and has lately been sent a batch, and each stream's used.
 	mu      sync.Mutex
 	streams map[clustermap.NodeID]*stream
 }
+
+// IdleTimeout returns how long a node keeps a session with another node that it does not use.
+func IdleTimeout(sessionTimeout time.Duration) time.Duration { return 3 * sessionTimeout }
 
 func newPeers(alive context.Context, config *Config, space []byte, keys *store.Store) (*peers, error) {
 	dialer, err := nodeconn.NewDialer(config.Keyring.Identity(), config.Transport, config.UCX, nodeconn.Hooks{})
 	if err != nil {
 		return nil, err
 	}
+	dialer.CloseIdleSessions(IdleTimeout(config.SessionTimeout))
 	p := &peers{alive: alive, config: config, store: keys, dialer: dialer, keyLost: make(chan struct{}, 1), streams: map[clustermap.NodeID]*stream{}}
 	// No round of a closing node waits for a follower.
 	context.AfterFunc(alive, func() { p.disconnect(func(clustermap.NodeID) bool { return true }) })
@@ -97,7 +101,8 @@ func (p *peers) forget(node *peer.Identity) {
 	p.disconnect(func(id clustermap.NodeID) bool { return uint64(id) == node.GetIncarnation() })
 }
 
-// disconnect closes the connections to the chosen nodes. The next batch for one that is up connects afresh.
+// disconnect closes the connections to the chosen nodes. The next batch for one that is up connects afresh. It calls
+// chosen with mu held.
 func (p *peers) disconnect(chosen func(clustermap.NodeID) bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -116,7 +121,26 @@ func (p *peers) streamTo(id clustermap.NodeID) *stream {
 	if m := p.replicator.Map(); p.streams[id] == nil && m.Up(id) && p.alive.Err() == nil {
 		p.streams[id] = newStream(p.alive, p.dialer.NewConn(id, m.Member(id).Address, ""), &p.tasks)
 	}
-	return p.streams[id]
+	s := p.streams[id]
+	if s != nil {
+		s.used = true
+	}
+	return s
+}
+
+// closeStreams closes the streams whose sessions have ended and that have not been used since the last call. It also closes those
+// whose sessions have another version of the protocol than the active one, so that the next batch opens a session that has it.
+func (p *peers) closeStreams() {
+	m := p.replicator.Map()
+	p.disconnect(func(id clustermap.NodeID) bool {
+		s := p.streams[id]
+		protocol, used := s.conn.Protocol(), s.used
+		s.used = false
+		if protocol == 0 {
+			return !used
+		}
+		return protocol != m.Protocol
+	})
 }
 
 // soleSession returns the session that all rounds for a node take, which the caller must release, or nil if there is no such one.

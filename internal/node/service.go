@@ -45,9 +45,9 @@ func (v service) Map(_ context.Context, req *proto.MapRequest) (*proto.MapRespon
 	if m := n.replicator.Map(); m != nil {
 		response.Cluster = m.Cluster
 		if m.Cluster != req.GetCluster() {
-			response.Map = m.Encode(0)
+			response.Map = n.encodings.Encode(m, 0)
 		} else if m.Version > req.GetVersion() {
-			response.Map = m.Encode(req.GetVersion())
+			response.Map = n.encodings.Encode(m, req.GetVersion())
 		}
 	}
 	return response, nil

@@ -15,6 +15,8 @@ import (
 // and one goroutine reads their answers, in the order in which they were sent.
 type stream struct {
 	conn *nodeconn.Conn
+	// used is whether a batch has been sent since the last [peers.closeStreams].
+	used bool
 
 	// mu guards closed, and orders the sends on sent before its closing.
 	mu     sync.Mutex

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/kvstore"
 )
 
@@ -23,7 +24,7 @@ type Conn struct {
 	alive context.Context
 	stop  context.CancelCauseFunc
 
-	// current is the latest session, which may have ended.
+	// current is the latest session, or nil. It may have ended.
 	current atomic.Pointer[Session]
 	// connecting is the attempt that is under way, if any. The dialer's mu guards it.
 	connecting *connectAttempt
@@ -63,6 +64,14 @@ func (c *Conn) Path() (Path, bool) {
 		return s.Path, true
 	}
 	return Path{}, false
+}
+
+// Protocol returns the version of the protocol that the live session has, or 0 if there is none.
+func (c *Conn) Protocol() compat.Version {
+	if s := c.current.Load(); s != nil && s.Control.Alive.Err() == nil {
+		return s.Control.Protocol
+	}
+	return 0
 }
 
 // slowConnect is how often a call that waits for a session reports the node as slow, through [Hooks.OnLease].

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/base/parse"
@@ -32,7 +33,9 @@ type Dialer struct {
 	ucx       ucx.Preference
 	choices   []ucx.Choice
 	hooks     Hooks
-	fabric    *ucx.Fabric
+	// idleTimeout is that of [Dialer.CloseIdleSessions], or 0.
+	idleTimeout time.Duration
+	fabric      *ucx.Fabric
 	// frames counts the frames that all sessions have sent.
 	frames atomic.Uint64
 	// stagingOnce registers the host buffers through which devices' bytes are staged.
@@ -80,6 +83,10 @@ func NewDialer(id *auth.Identity, transport string, preference ucx.Preference, h
 	d.alive, d.stop = context.WithCancelCause(auth.With(context.Background(), id))
 	return d, nil
 }
+
+// CloseIdleSessions has each session end once it has not been in use for some time. The next call to its node opens another.
+// A pin, a reservation or a wait keeps a session in use. Call this before the first session is opened.
+func (d *Dialer) CloseIdleSessions(after time.Duration) { d.idleTimeout = after }
 
 func (d *Dialer) onLease(lease *proto.Lease) {
 	if d.hooks.OnLease != nil {

@@ -82,13 +82,14 @@ func (c *Conn) startSession(opened *control.Session, conn transport.Conn, path P
 	})
 	d.background.Go(func() {
 		defer context.AfterFunc(c.alive, func() { opened.End(context.Cause(c.alive)) })()
-		opened.KeepAlive(s.users.inUse, func(lease *proto.Lease) {
+		opened.KeepAlive(d.idleTimeout, s.users.inUse, func(lease *proto.Lease) {
 			if s.Table != nil {
 				s.Table.Resize(lease.GetIndexSegments())
 			}
 			d.onLease(lease)
 		})
 		// KeepAlive returns only when the session has ended.
+		c.current.CompareAndSwap(s, nil) // so that a Conn which is not used again keeps no buffers
 		conn.ShutDown()
 		opened.Close()
 		s.watches.close()

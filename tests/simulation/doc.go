@@ -22,6 +22,7 @@
 //	oracle_test.go      what must hold at the end
 //	cache_test.go       a cache with one replica, and when its keys may vanish
 //	backfill_test.go    the cost of a backfill
+//	leader_test.go      the leader's load with 1,000 nodes, which are scripts
 //	planted_test.go     proof that the simulation finds deliberate bugs
 //	trace_test.go       the printing of a run
 package simulation

@@ -61,9 +61,23 @@ func (c *Coordinator) drainShortfall(m *clustermap.Map, id clustermap.NodeID) ui
 // replicas.
 func (c *Coordinator) replicaShortfall(m *clustermap.Map, replicas int) uint64 {
 	targets, bytes := c.receivers(m, noNode), c.latest.bytesPerCopy(m)
+	// A charge looks at every node, so the partitions that have the same replicas are charged together.
+	type replicaSet [clustermap.MaxReplicas]clustermap.NodeID
+	var distinct []*clustermap.Partition
+	totals := map[replicaSet]float64{}
+	setOf := func(p *clustermap.Partition) (set replicaSet) {
+		copy(set[:], slices.Sorted(slices.Values(p.Replicas)))
+		return set
+	}
 	for number := range m.Partitions {
 		p := &m.Partitions[number]
-		targets.charge(p, targets.missing(p, replicas), bytes[p.Primary()])
+		if _, seen := totals[setOf(p)]; !seen {
+			distinct = append(distinct, p)
+		}
+		totals[setOf(p)] += bytes[p.Primary()]
+	}
+	for _, p := range distinct {
+		targets.charge(p, targets.missing(p, replicas), totals[setOf(p)])
 	}
 	return targets.shortfall()
 }

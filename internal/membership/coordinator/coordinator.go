@@ -68,6 +68,8 @@ type Coordinator struct {
 	lossy        []int
 	lossyVersion uint64
 
+	impaired impairedPartitions
+
 	restarts
 	repair  repairEstimate
 	quotas  quotas
@@ -135,6 +137,12 @@ func (c *Coordinator) Grants(m *clustermap.Map, report *peer.Report) bool {
 // NoteRenewal records a lease that is granted between two steps, to a report that arrived before now. The node is
 // then not marked down until that lease has run out, even if no step ever sees the report.
 func (c *Coordinator) NoteRenewal(id clustermap.NodeID, now time.Duration) { c.renewedAt[id] = now }
+
+// AnnouncePause returns the least time between two announcements of a new map. Every member answers one with a report, so the
+// pause keeps those to 5,000 a second, however quickly the map changes.
+func AnnouncePause(m *clustermap.Map) time.Duration {
+	return time.Duration(len(m.Members)) * 200 * time.Microsecond
+}
 
 // remove takes a member out of the map for good, and forgets it. Its entry in ended stays, so that its late reports
 // are still ignored.

@@ -21,20 +21,43 @@ func (c *Coordinator) expire(d *clustermap.Draft) {
 	}
 }
 
+// impairedPartitions finds the partitions that name a node that is down, or that have no replica. It looks at each committed map
+// only once, since a dead member may stay in the map for days, and the leader takes hundreds of steps in a second.
+type impairedPartitions struct {
+	m       *clustermap.Map
+	numbers []int
+}
+
+func (cache *impairedPartitions) in(d *clustermap.Draft) []int {
+	if cache.m == d.Map {
+		return cache.numbers
+	}
+	down := map[clustermap.NodeID]bool{}
+	for _, member := range d.MembersWhere(func(member *clustermap.Member) bool { return member.Down }) {
+		down[member.ID] = true
+	}
+	isDown := func(id clustermap.NodeID) bool { return down[id] }
+	numbers := partitionsWhere(d.Map, func(p *clustermap.Partition) bool {
+		return len(p.Replicas) == 0 || down[p.Learner] || slices.ContainsFunc(p.Replicas, isDown)
+	})
+	// A changed draft may change further.
+	if !d.Changed() {
+		cache.m, cache.numbers = d.Map, numbers
+	}
+	return numbers
+}
+
 // failOver drops the replicas that are down, and promotes a backup if the primary is among them.
 //
 // It does so only in partitions where another replica has reported within half a lease. Merely being up is not
 // enough: nodes that die together are marked down at different steps, and the last of them would be left as the only
 // replica. If no replica is healthy, all stay, since any of them may come back and each has every acknowledged write.
 func (c *Coordinator) failOver(d *clustermap.Draft) {
-	if !slices.ContainsFunc(d.Members, func(member clustermap.Member) bool { return member.Down }) {
-		return
-	}
 	isHealthy := func(id clustermap.NodeID) bool {
 		heardAt, heard := c.heardAt[id]
 		return d.Up(id) && heard && c.now-heardAt < d.Lease/2
 	}
-	for number := range d.Partitions {
+	for _, number := range c.impaired.in(d) {
 		p := d.Partitions[number]
 		// With no replica up, nobody can backfill a learner.
 		if p.Learner != 0 && (!d.Up(p.Learner) || d.Live(&p) == 0) {

@@ -150,7 +150,10 @@ func (c *Coordinator) candidates(m *clustermap.Map, number int) (all []candidate
 // recoverPartitions gives each partition that has no live replica to the restarted node with the best proven copy.
 // Other proven copies that equal it become replicas too. The old replicas are dropped.
 func (c *Coordinator) recoverPartitions(d *clustermap.Draft) {
-	for number := 0; number < len(d.Partitions) && len(c.restartedAs) > 0; number++ {
+	if len(c.restartedAs) == 0 {
+		return
+	}
+	for _, number := range c.impaired.in(d) {
 		if d.Live(&d.Partitions[number]) > 0 {
 			continue
 		}

@@ -31,7 +31,9 @@ var reasonLabels = [...]string{"access", "connections", "sessions", "streams", "
 // Counters counts what a node has done. After Init it is safe for concurrent use.
 type Counters struct {
 	Reads, Writes, WrittenBytes atomic.Uint64
-	Blocks                      BlockCounters
+	// FullReplies counts the requests that were refused for lack of room.
+	FullReplies atomic.Uint64
+	Blocks      BlockCounters
 	// Rates is the result of the latest Sample, or nil.
 	Rates atomic.Pointer[proto.Rates]
 	// Waits has the durations of the frames that could not be answered at once.

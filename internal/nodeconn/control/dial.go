@@ -43,6 +43,9 @@ const maxResponse = 64 << 20
 type Channel struct {
 	*grpc.ClientConn
 	socket *auth.Conn
+	// calls counts the calls under way, and lastCall is when the latest ended. [Channels] keeps them under its lock.
+	calls    int
+	lastCall time.Time
 }
 
 // bearer sends a token with every call, unless it is empty.
@@ -60,6 +63,13 @@ func (bearer) RequireTransportSecurity() bool { return false }
 
 // Dial connects to a HOST:PORT, as the identity that ctx has.
 func Dial(ctx context.Context, address string) (*Channel, error) {
+	return dial(ctx, address, grpcpath.BufferSize)
+}
+
+// callBufferSize is the size of the buffers of a channel that carries no session. The leader has one such to every node.
+const callBufferSize = 16 << 10
+
+func dial(ctx context.Context, address string, bufferSize int) (*Channel, error) {
 	id, _ := auth.From(ctx)
 	socket, err := id.Dial(ctx, address)
 	if err != nil {
@@ -80,11 +90,11 @@ func Dial(ctx context.Context, address string) (*Channel, error) {
 		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithPerRPCCredentials(bearer(socket.Token)), grpc.WithDisableRetry(),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxResponse)),
 		grpc.WithStaticStreamWindowSize(grpcpath.Window), grpc.WithStaticConnWindowSize(2*grpcpath.Window),
-		grpc.WithReadBufferSize(grpcpath.BufferSize), grpc.WithWriteBufferSize(grpcpath.BufferSize))
+		grpc.WithReadBufferSize(bufferSize), grpc.WithWriteBufferSize(bufferSize))
 	if err != nil {
 		return nil, errors.Join(err, socket.Close())
 	}
-	return &Channel{conn, socket}, nil
+	return &Channel{ClientConn: conn, socket: socket}, nil
 }
 
 // Close shuts the socket first, since gRPC would wait to say goodbye to a frozen node.

@@ -1,6 +1,7 @@
 package control
 
 import (
+	"errors"
 	"fmt"
 	"time"
 
@@ -97,12 +98,15 @@ func (s *Session) Use() {
 	}
 }
 
+var errUnused = errors.New("the session was closed, since it was not in use")
+
 // KeepAlive renews the lease until the session ends, and ends the session if the node is silent for its timeout. It
 // passes each lease to onLease, and passes nil now and then while the node is slow to answer.
 //
 // A session that has been neither used nor busy for half its timeout becomes idle. It gives up its lease, and renews
 // only often enough to show that it is alive. So idle clients cost a node little, and their next get is a request.
-func (s *Session) KeepAlive(busy func() bool, onLease func(*proto.Lease)) {
+// Unless closeAfter is 0, the session ends once it has not been in use for that long.
+func (s *Session) KeepAlive(closeAfter time.Duration, busy func() bool, onLease func(*proto.Lease)) {
 	interval := max(time.Duration(s.Info.GetRenewNanos()), time.Millisecond)
 	silence := time.AfterFunc(s.Timeout, func() { s.End(fmt.Errorf("the node was silent for %v", s.Timeout)) })
 	defer silence.Stop()
@@ -124,6 +128,9 @@ func (s *Session) KeepAlive(busy func() bool, onLease func(*proto.Lease)) {
 			waiting, wait = false, sent+interval-now
 			if used := s.used.Swap(false); used || busy() {
 				lastUse = now
+			} else if closeAfter > 0 && now-lastUse > closeAfter {
+				s.End(errUnused)
+				return
 			} else if idleAfter := s.Timeout / 2; now-lastUse > idleAfter {
 				lease.Partitions, lease.epoch = nil, 0
 				wake, wait = s.wake, sent+idleAfter-now

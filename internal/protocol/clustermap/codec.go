@@ -19,7 +19,7 @@ var ErrMalformed = errors.New("malformed cluster map")
 const latestFormat = 5
 
 // Encode returns the map for a receiver that has version since already. It leaves out the partitions that have not
-// changed after that version, so with 0 it returns the whole map.
+// changed after that version, and the members if none has. So with 0 it returns the whole map.
 //
 // Data folders keep these bytes, so a format never changes. A new field needs a new format, which [Map.Update] must read beside
 // the old ones.
@@ -27,20 +27,9 @@ func (m *Map) Encode(since uint64) []byte {
 	e := encoder{wire.NewEncoder([]byte{0, latestFormat}, math.MaxInt)}
 	e.text(hashName)
 	e.text(m.Name)
-	e.numbers(m.Cluster, m.Version, since, uint64(m.Replicas), uint64(m.Lease), uint64(len(m.Partitions)), uint64(len(m.Members)))
-	places := make(map[NodeID]uint64, len(m.Members))
-	for i, member := range m.Members {
-		places[member.ID] = uint64(i + 1)
-		e.numbers(uint64(member.ID), member.Capacity, packFlags(member.Down, member.Draining, member.Leaving, member.Voter, member.Excluded, member.Durable,
-			member.RolledBack, member.DrainBlocked), member.Folder)
-		e.text(member.Address)
-		e.text(member.Zone)
-		e.text(member.Host)
-		e.numbers(uint64(member.Protocols.Min), uint64(member.Protocols.Max))
-	}
-	e.numbers(uint64(len(m.Removed)))
-	for _, id := range m.Removed {
-		e.numbers(uint64(id))
+	e.numbers(m.Cluster, m.Version, since, uint64(m.Replicas), uint64(m.Lease), uint64(len(m.Partitions)), m.MembersVersion)
+	if m.sendsMembers(since) {
+		e.members(m)
 	}
 	e.numbers(m.LastLossVersion, packFlags(m.AutoReplicas)|uint64(len(m.Leaders))<<1)
 	for _, record := range m.Leaders {
@@ -61,15 +50,42 @@ func (m *Map) Encode(since uint64) []byte {
 		// Versions are counted back from the map's, which keeps them short.
 		e.numbers(uint64(number-next), m.Version-p.ChangedVersion, m.Version-p.Epoch, m.Version-p.CreatedVersion, uint64(len(p.Replicas)))
 		for _, id := range p.Replicas {
-			e.numbers(places[id])
+			e.numbers(m.place(id))
 		}
 		e.numbers(packFlags(p.Moving()) | uint64(p.Loss)<<1)
 		if p.Moving() {
-			e.numbers(places[p.Learner], places[p.Outgoing], places[p.Successor], p.LearnerSince)
+			e.numbers(m.place(p.Learner), m.place(p.Outgoing), m.place(p.Successor), p.LearnerSince)
 		}
 		next = number + 1
 	}
 	return e.Buffer()
+}
+
+// sendsMembers reports whether the members are encoded for a receiver that has version since.
+func (m *Map) sendsMembers(since uint64) bool { return since == 0 || m.MembersVersion > since }
+
+// place returns the number by which an encoded map names a member: its index plus 1, or 0 for no node.
+func (m *Map) place(id NodeID) uint64 {
+	if i, found := m.Index(id); found {
+		return uint64(i + 1)
+	}
+	return 0
+}
+
+func (e *encoder) members(m *Map) {
+	e.numbers(uint64(len(m.Members)))
+	for _, member := range m.Members {
+		e.numbers(uint64(member.ID), member.Capacity, packFlags(member.Down, member.Draining, member.Leaving, member.Voter, member.Excluded, member.Durable,
+			member.RolledBack, member.DrainBlocked), member.Folder)
+		e.text(member.Address)
+		e.text(member.Zone)
+		e.text(member.Host)
+		e.numbers(uint64(member.Protocols.Min), uint64(member.Protocols.Max))
+	}
+	e.numbers(uint64(len(m.Removed)))
+	for _, id := range m.Removed {
+		e.numbers(uint64(id))
+	}
 }
 
 // Update applies the result of [Map.Encode], in this or an earlier release, to m, which may be nil, and returns the new map.
@@ -109,7 +125,15 @@ func (m *Map) decode(encoded []byte, format int) (*Map, error) {
 	default:
 		return nil, fmt.Errorf("%w: it has only the changes after version %d", ErrMalformed, since)
 	}
-	d.members(next)
+	next.MembersVersion = next.Version
+	if format >= 5 {
+		next.MembersVersion = d.number()
+	}
+	if next.sendsMembers(since) {
+		d.members(next)
+	} else {
+		next.Members, next.Removed = m.Members, m.Removed
+	}
 	next.LastLossVersion = d.number()
 	if format >= 2 {
 		packed := d.upTo(maxLeaders<<1 | 1)

@@ -1,6 +1,7 @@
 package clustermap
 
 import (
+	"bytes"
 	"reflect"
 	"testing"
 	"time"
@@ -73,4 +74,29 @@ func FuzzMap(f *testing.F) {
 			}
 		}
 	})
+}
+
+func TestMembersAreSentOnlyWhenTheyHaveChanged(t *testing.T) {
+	_, base := versions()
+	d := base.Draft()
+	d.Edit(3).Loss = LossFound
+	change := d.Encode(base.Version)
+	if bytes.Contains(change, []byte(base.Members[0].Address)) {
+		t.Error("a change of one partition has the members")
+	}
+	if got, err := base.Update(change); err != nil || !reflect.DeepEqual(got, d.Map) {
+		t.Errorf("got %+v, %v", got, err)
+	}
+}
+
+func TestCachedEncodingsAreThoseOfTheirMap(t *testing.T) {
+	first, second := versions()
+	var cache EncodingCache
+	for _, m := range []*Map{first, second, second, first} {
+		for since := range uint64(2 * maxCached) {
+			if !bytes.Equal(cache.Encode(m, since%20), m.Encode(since%20)) {
+				t.Fatalf("version %d differs since %d", m.Version, since%20)
+			}
+		}
+	}
 }

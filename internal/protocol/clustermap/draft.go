@@ -27,6 +27,7 @@ func (m *Map) NewEra(bootstrapper NodeID) *Draft {
 	d := m.Draft()
 	d.copyOnWrite()
 	d.Version = (m.Era() + 1 + uint64(index)) << eraShift
+	d.MembersVersion = d.Version // A receiver may have later members of the old era.
 	return d
 }
 
@@ -61,6 +62,7 @@ func (d *Draft) SetMember(member Member) {
 		return
 	}
 	d.copyOnWrite()
+	d.MembersVersion = d.Version
 	if found {
 		d.Members[i] = member
 	} else {
@@ -75,6 +77,7 @@ func (d *Draft) RemoveMember(id NodeID) {
 		d.Drop(number, id)
 	}
 	d.copyOnWrite()
+	d.MembersVersion = d.Version
 	d.Members = slices.DeleteFunc(d.Members, func(m Member) bool { return m.ID == id })
 	d.Removed = append(d.Removed[max(0, len(d.Removed)+1-maxRemoved):], id)
 }

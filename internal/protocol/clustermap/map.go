@@ -5,7 +5,7 @@
 //
 // # Invariants
 //
-//   - A [Map] never changes once it is shared, so it is read without locks, and the package has none. A [Draft] makes
+//   - A [Map] never changes once it is shared, so it is read without locks. A [Draft] makes
 //     the next version.
 //   - Every counter in a map, such as a partition's epoch, is the version of the map in which something happened. So
 //     counters only rise, and any two can be compared.
@@ -17,6 +17,7 @@ import (
 	"fmt"
 	"math/bits"
 	"slices"
+	"sort"
 	"time"
 
 	"github.com/zeebo/xxh3"
@@ -150,9 +151,11 @@ type Map struct {
 	// Members is sorted by ID.
 	Members []Member
 	// Removed has the latest nodes that were taken out, oldest first. They may not join again.
-	Removed    []NodeID
-	Partitions []Partition
-	Policies   Policies
+	Removed []NodeID
+	// MembersVersion is the latest version in which Members or Removed may have changed.
+	MembersVersion uint64
+	Partitions     []Partition
+	Policies       Policies
 	// LastLossVersion is the latest version in which a partition may have lost acknowledged writes.
 	LastLossVersion uint64
 	// Leaders has the latest leaders that have changed the map, oldest first. See history.go.
@@ -187,7 +190,9 @@ func (m *Map) PartitionOfBytes(key []byte) int {
 
 // Index returns where a node is in Members, or where it would be inserted, and whether it is there.
 func (m *Map) Index(id NodeID) (int, bool) {
-	return slices.BinarySearchFunc(m.Members, id, func(member Member, id NodeID) int { return cmp.Compare(member.ID, id) })
+	// slices.BinarySearchFunc would copy each member that it looks at.
+	i := sort.Search(len(m.Members), func(i int) bool { return m.Members[i].ID >= id })
+	return i, i < len(m.Members) && m.Members[i].ID == id
 }
 
 // Member returns the member with an ID, or nil. The caller must not change it.

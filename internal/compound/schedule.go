@@ -1,0 +1,41 @@
+package compound
+
+import "time"
+
+// schedule spaces out a collector's passes while nothing happens on its node. A pass asks the primary of every owner, so
+// without this a node that merely keeps pieces would keep a session with all those nodes.
+//
+// The only garbage that then waits is that of an owner which has changed on another node without its client's sweep. It waits
+// for at most an eighth of the time for which the node has been quiet, and never once the node lacks room.
+type schedule struct {
+	// quietSince is when the node last had keys to sweep, or refused a write. lastPass is when the latest pass began.
+	quietSince, lastPass time.Time
+	fullReplies          uint64
+	// firstExpiry is the earliest time at which an owner of the latest pass expires, or zero.
+	firstExpiry time.Time
+}
+
+// maxQuietRest is the longest time between two passes.
+const maxQuietRest = 5 * time.Minute
+
+// observe is told what the node's state is now.
+func (s *schedule) observe(now time.Time, settled bool, fullReplies uint64) {
+	if !settled || fullReplies != s.fullReplies {
+		s.quietSince, s.fullReplies = now, fullReplies
+	}
+}
+
+func (s *schedule) isDue(now time.Time) bool {
+	expired := !s.firstExpiry.IsZero() && now.After(s.firstExpiry)
+	return expired || now.Sub(s.lastPass) >= min(now.Sub(s.quietSince)/8, maxQuietRest)
+}
+
+// begin records the start of a pass.
+func (s *schedule) begin(now time.Time) { s.lastPass, s.firstExpiry = now, time.Time{} }
+
+// noteExpiry is given the expiry of each owner in a pass, which is zero if it has none.
+func (s *schedule) noteExpiry(expires time.Time) {
+	if !expires.IsZero() && (s.firstExpiry.IsZero() || expires.Before(s.firstExpiry)) {
+		s.firstExpiry = expires
+	}
+}
