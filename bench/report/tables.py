@@ -274,6 +274,16 @@ def backed_prefixes(rows: list[Row]) -> Table:
     return Table(["Workload", "Path", "Backed prefix", "Ordinary prefix"], lines, labels=2)
 
 
+def large_clusters(rows: list[Row]) -> Table:
+    def line(row: Row) -> list[str]:
+        values = row.values
+        footprints = [f"{values[f'{kind} descriptors']:.0f}, {values[f'{kind} heap'] / 2**20:.1f} MiB" for kind in ("idle", "busy", "leader")]
+        return [row.leaf, time_text(values["form"]), time_text(values["heal"]), f"{values['peers']:.0f}", *footprints]
+
+    header = ["Nodes", "Time to form", "Longest time to heal", "Most peers of a node", "An idle node", "A node after writes", "The idle leader"]
+    return Table(header, [line(row) for row in of(rows, "Large/")])
+
+
 # Each function's table goes between the page's markers of the same name.
 WRITERS = (
     stores,
@@ -286,6 +296,7 @@ WRITERS = (
     listing,
     locks,
     idle,
+    large_clusters,
     bursts,
     views,
     arrays,

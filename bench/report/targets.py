@@ -86,6 +86,11 @@ def scale(rows: list[Row]) -> Iterator[Line]:
         for op in ("get", "put"):
             quantity = f"With 500 idle clients ÷ alone, on `{row.leaf}`"
             yield at_least(row._replace(op=op).work, quantity, row.ratio(f"{op} crowded", f"{op} alone"), 0.9)
+    clusters = {row.leaf: row.values for row in of(rows, "Large/")}
+    if {"16", "64"} <= clusters.keys():
+        for name in ("descriptors", "heap"):
+            growth = clusters["64"][f"idle {name}"] / clusters["16"][f"idle {name}"]
+            yield at_most("An idle node", f"{name.capitalize()}: with 64 nodes ÷ with 16", growth, 1.3)
 
 
 def arrays(rows: list[Row]) -> Iterator[Line]:

@@ -126,6 +126,7 @@ func collectCluster(to sink, m *clustermap.Map, s *proto.NodeStatus) {
 	}
 	c := new(proto.ClusterStatus)
 	countPartitions(m, c, nodes)
+	to.gauge("cluster_protocol", "The active version of the protocol, by this node's map.", uint64(m.Protocol))
 	to.gauge("cluster_nodes", "Members of the cluster, by this node's map.", uint64(len(m.Members)))
 	to.gauge("cluster_down_nodes", "Those of them that are down, and did not stop in good order.", down)
 	to.gauge("cluster_lost_partitions", "Partitions with no replica that is up.", uint64(c.GetLostPartitions()))
