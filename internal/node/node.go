@@ -118,7 +118,7 @@ func (n *Node) open(ctx context.Context) error {
 		// The previous node on this port is gone, but its clients may read its memory until their leases end.
 		cluster.NotBefore = time.Now().Add(clustermap.WithClockMargin(cluster.Lease))
 	}
-	if err := n.openStore(); err != nil {
+	if err := n.openStore(ctx); err != nil {
 		return err
 	}
 	if err := n.openPaths(); err != nil {
@@ -148,8 +148,8 @@ func (n *Node) open(ctx context.Context) error {
 }
 
 // openStore gets the node's memory, and builds the store on that and on the data folder.
-func (n *Node) openStore() (err error) {
-	n.space, err = memory.NewSpace(uint64(n.config.Memory), n.config.NUMA)
+func (n *Node) openStore(ctx context.Context) (err error) {
+	n.space, err = memory.NewSpace(ctx, uint64(n.config.Memory), n.config.NUMA)
 	if err != nil {
 		return err
 	}

@@ -25,7 +25,7 @@ type loadedStore struct {
 }
 
 func newLoadedStore(b *testing.B, keys int) loadedStore {
-	space, err := memory.NewSpace(max(uint64(keys)*256, 256<<20)&^(memory.PageSize-1), memory.NUMAPolicy{})
+	space, err := memory.NewSpace(b.Context(), max(uint64(keys)*256, 256<<20)&^(memory.PageSize-1), memory.NUMAPolicy{})
 	must(b, err)
 	b.Cleanup(func() { _ = space.Close() })
 	s := loadedStore{New(memtable.New(space.Bytes)), keys}

@@ -9,9 +9,13 @@
 //
 // # Files
 //
-//	space.go      a node's space, and how it gets huge, resident and pinned pages
+//	space.go      a node's space
+//	populate.go   how it gets huge, resident and pinned pages
 //	mapping.go    anonymous mappings, and sealed files that processes share
-//	numa.go       placing pages on NUMA nodes
+//	numa.go       policies that place pages on NUMA nodes
+//	topology.go   the NUMA nodes and CPUs that the process may use
+//	placement.go  which CPUs work on which pieces of a space
+//	threads.go    the threads that do so
 //	limit.go      the limits of the cgroup, the process and the host
 //	counter.go    a counter in shared memory that processes can sleep on
 //	cast.go       viewing bytes as numbers, and their address

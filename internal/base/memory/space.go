@@ -1,10 +1,10 @@
 package memory
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
-	"slices"
 
 	"github.com/dustin/go-humanize"
 	"golang.org/x/sys/unix"
@@ -25,8 +25,10 @@ type Space struct {
 	HugeBytes uint64
 	// PinError says why the pages may be swapped out. It is nil if they are pinned.
 	PinError error
-	// NUMA is the placement that was applied.
+	// NUMA is the policy that was applied.
 	NUMA NUMAPolicy
+	// Placement has the CPUs that are near each part of the space.
+	Placement Placement
 
 	// charged is how much of the space counts toward the limit of a cgroup. Reserved huge pages do not.
 	charged uint64
@@ -38,8 +40,12 @@ func (s *Space) Close() error { return errors.Join(s.mapping.Close(), unix.Close
 
 // NewSpace returns a resident space of exactly size bytes, a multiple of [PageSize]. It uses the host's reserved huge pages if
 // there are enough, and otherwise ordinary pages, which it asks the kernel to merge into huge ones. A failure to pin them is
-// not an error, and is reported in [Space.PinError].
-func NewSpace(size uint64, numa NUMAPolicy) (*Space, error) {
+// not an error, and is reported in [Space.PinError]. It takes the pages on many CPUs at once, and gives up if ctx ends.
+func NewSpace(ctx context.Context, size uint64, numa NUMAPolicy) (*Space, error) {
+	placement, err := numa.placement()
+	if err != nil {
+		return nil, err
+	}
 	// Reserved huge pages are set aside already, so the memory limits don't count them.
 	space, err := mapShared(size, unix.MFD_HUGETLB|unix.MFD_HUGE_2MB)
 	reserved := err == nil
@@ -51,22 +57,40 @@ func NewSpace(size uint64, numa NUMAPolicy) (*Space, error) {
 		if err != nil {
 			return nil, err
 		}
-	}
-	if err := numa.apply(space.Bytes); err != nil {
-		return nil, errors.Join(err, space.Close())
-	}
-	space.HugeBytes, space.NUMA = size, numa
-	if !reserved {
-		space.HugeBytes = collapse(space.Bytes)
 		space.charged = size
 	}
-	if err := populate(space.Bytes); err != nil {
+	space.NUMA, space.Placement = numa, placement
+	if err := space.fill(ctx, reserved); err != nil {
 		return nil, errors.Join(err, space.Close())
 	}
-	if err := unix.Mlock(space.Bytes); err != nil {
-		space.PinError = ExplainPin(size, err)
-	}
 	return space, nil
+}
+
+// fill places, pins and populates a space that has no pages yet. reserved is whether it is mapped on reserved huge pages.
+func (s *Space) fill(ctx context.Context, reserved bool) (err error) {
+	size := uint64(len(s.Bytes))
+	if !s.Placement.interleave {
+		if err := s.NUMA.apply(s.Bytes); err != nil {
+			return err
+		}
+	}
+	if err := lockOnFault(s.Bytes); err != nil {
+		s.PinError = ExplainPin(size, err)
+	}
+	s.HugeBytes, err = s.populate(ctx, !reserved)
+	if err != nil {
+		return err
+	}
+	if reserved {
+		s.HugeBytes = size
+	}
+	// The threads have interleaved the pages themselves, and a policy on the mapping would have overruled them. The kernel
+	// interleaves small pages, so the first of every huge page, which decides its place, could fall on the same node.
+	// The policy is set now for the sake of pages that are swapped in later.
+	if s.Placement.interleave {
+		return s.NUMA.apply(s.Bytes)
+	}
+	return nil
 }
 
 // mapShared creates a sealed file with these flags of memfd_create, and maps it. It touches no page.
@@ -80,37 +104,6 @@ func mapShared(size uint64, flags int) (*Space, error) {
 		return nil, errors.Join(err, unix.Close(fd))
 	}
 	return &Space{Bytes: m.Bytes, FD: fd, mapping: m}, nil
-}
-
-// collapse asks for transparent huge pages and returns the bytes that got them.
-// Most systems give shared memory none unless asked this way (Linux 6.1).
-func collapse(b []byte) (huge uint64) {
-	_ = unix.Madvise(b, unix.MADV_HUGEPAGE)
-	for page := range slices.Chunk(b, PageSize) {
-		page[0] = 0 // the kernel skips a range with no page in it
-		switch err := unix.Madvise(page, unix.MADV_COLLAPSE); {
-		case err == nil:
-			huge += PageSize
-		case !errors.Is(err, unix.EAGAIN):
-			return huge
-		}
-	}
-	return huge
-}
-
-// populate takes every page now, so that a shortage shows at start and not under load.
-func populate(b []byte) error {
-	err := unix.Madvise(b, unix.MADV_POPULATE_WRITE)
-	if errors.Is(err, unix.EINVAL) { // before Linux 5.14
-		for i := 0; i < len(b); i += os.Getpagesize() {
-			b[i] = 0
-		}
-		return nil
-	}
-	if err != nil {
-		return fmt.Errorf("get %s of memory: %w", humanize.IBytes(uint64(len(b))), err)
-	}
-	return nil
 }
 
 // ExplainPin returns the error for a failure to pin size bytes. It names the limit on locked memory, if there is one.

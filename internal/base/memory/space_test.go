@@ -11,7 +11,7 @@ import (
 )
 
 func TestSharedSpaceIsSealedAndSeenThroughOtherMappings(t *testing.T) {
-	space, err := NewSpace(2*PageSize, NUMAPolicy{})
+	space, err := NewSpace(t.Context(), 2*PageSize, NUMAPolicy{})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -47,7 +47,7 @@ func TestMapFileRefusesAFileThatCouldShrink(t *testing.T) {
 func TestNUMAPolicyReachesTheKernel(t *testing.T) {
 	for _, spec := range []string{"bind:0", "interleave:0"} {
 		policy, _ := ParseNUMA(spec)
-		space, err := NewSpace(PageSize, policy)
+		space, err := NewSpace(t.Context(), PageSize, policy)
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -57,7 +57,7 @@ func TestNUMAPolicyReachesTheKernel(t *testing.T) {
 		}
 		space.Close()
 	}
-	_, err := NewSpace(PageSize, NUMAPolicy{Nodes: []int{0, 1000}})
+	_, err := NewSpace(t.Context(), PageSize, NUMAPolicy{Nodes: []int{0, 1000}})
 	if err == nil || !strings.Contains(err.Error(), "NUMA node 1000") {
 		t.Errorf("a missing node gave %v", err)
 	}
