@@ -156,7 +156,7 @@ test-sim: bazel planted
 # These show what only verbs can. CI runs no more, since the processor there is emulated.
 VERBS_ONLY = Conformance$$|RegisteredMemory|AtMostThreeReads|FewRoundTrips|IdleClient|Rkey|AsksAnyway|NoServerCPU|HistoriesAreLinearizable$$|Outslept
 VERBS_ONLY := $(VERBS_ONLY)|KilledAtAnyPoint|LockLimit|ReplacedByTCP|TriedInOrder|ReplacedPrimary|RouteIsChosen|AlgorithmOnEveryPath|RankKilled
-VERBS_ONLY := $(VERBS_ONLY)|EndedSession|EveryNIC|PortThatGoes|HasLanded|PullThat|ShareAFew|TestsTheFabric
+VERBS_ONLY := $(VERBS_ONLY)|EndedSession|EveryNIC|PortThatGoes|HasLanded|PullThat|ShareAFew|TestsTheFabric|SpansRegions
 
 test-rdma: bazel planted installed-wheel
 	tools/rdma-vm $(CACHE) true

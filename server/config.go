@@ -48,7 +48,7 @@ type Config struct {
 	// ScrubRate is the most bytes a second that the node reads from there to look for damage. Default 8 MiB.
 	ScrubRate int64
 	// MaxRegion is the most memory to register with a device at once. By default
-	// it is as much as the device takes.
+	// it is 1 GiB or 1/128 of Memory, whichever is more, and less if the device needs that.
 	MaxRegion int64
 	// NUMA is "bind:LIST", "interleave:LIST" or "interleave", with a LIST such as "0,2-3".
 	NUMA string

@@ -121,7 +121,7 @@ func (n *Node) open(ctx context.Context) error {
 	if err := n.openStore(ctx); err != nil {
 		return err
 	}
-	if err := n.openPaths(); err != nil {
+	if err := n.openPaths(ctx); err != nil {
 		return err
 	}
 	n.peers, err = newPeers(n.alive, &n.config, n.space.Bytes, n.store)
@@ -169,15 +169,15 @@ func (n *Node) openStore(ctx context.Context) (err error) {
 }
 
 // openPaths prepares the node's end of the paths tcp, ucx and shm.
-func (n *Node) openPaths() (err error) {
+func (n *Node) openPaths(ctx context.Context) (err error) {
 	n.canSendFile = tcp.CanSendFrom(n.space.FD)
-	offer := ucx.HostConfig{Space: n.space.Bytes, MaxRegion: uint64(n.config.MaxRegion), Preference: n.config.UCX}
+	offer := ucx.HostConfig{Space: n.space, MaxRegion: uint64(n.config.MaxRegion), Preference: n.config.UCX}
 	if n.config.RequireEncryption {
 		offer.Devices, offer.Transports = []string{ucx.NoDevices}, nil // No rkey is ever given out.
 	} else if n.config.EmulateRDMA {
 		offer.EmulateOn = ipOf(n.listener.Addr())
 	}
-	n.ucx, err = ucx.NewHost(offer, n.config.Logger)
+	n.ucx, err = ucx.NewHost(ctx, offer, n.config.Logger)
 	if err != nil {
 		return err
 	}

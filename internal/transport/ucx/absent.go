@@ -48,7 +48,7 @@ type Host struct{}
 func (*Host) Digest() uint64 { return 0 }
 
 // NewHost fails if config asks for anything that needs UCX.
-func NewHost(config HostConfig, _ *slog.Logger) (*Host, error) {
+func NewHost(_ context.Context, config HostConfig, _ *slog.Logger) (*Host, error) {
 	if config.DemandsRDMA() || config.EmulateOn.IsValid() {
 		return nil, ErrNotBuilt
 	}

@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/remotedram/remotedram/internal/base/memory"
+	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/transport/device"
 	"github.com/remotedram/remotedram/internal/transport/ucx/binding"
 	"github.com/remotedram/remotedram/kvstore"
@@ -28,22 +29,29 @@ func (b *userBuffer) compare(address uintptr) int {
 	return cmp.Compare(memory.Address(b.bytes), address)
 }
 
-// registerWith registers the buffer with each NIC, up to the first that refuses it. The caller holds Fabric.mu.
+// registerWith registers the buffer with each NIC. If one refuses it, the error says so, and others may have it all the same.
+// The caller holds Fabric.mu.
 func (b *userBuffer) registerWith(nics []*nic) error {
-	for _, n := range nics {
-		if d := b.device(); d != nil {
+	if d := b.device(); d != nil {
+		for _, n := range nics {
 			// It is no error if the NIC refuses a device's memory, because transfers can still stage it through the host.
 			if registration, err := n.context.RegisterAs(b.bytes, d.Type); err == nil {
 				b.registrations[n] = registration
 			}
-			continue
 		}
-		registration, err := n.context.Register(b.bytes)
-		if err != nil {
-			// Each NIC's registration counts against the limit.
-			return memory.ExplainPin(uint64(len(b.bytes)*len(nics)), err)
+		return nil
+	}
+	// The NICs work side by side, since the buffer may be all of a node's memory.
+	registrations, errs := make([]*binding.Registration, len(nics)), make([]error, len(nics))
+	parallel.Each(len(nics), func(i int) { registrations[i], errs[i] = nics[i].context.Register(b.bytes) })
+	for i, n := range nics {
+		if errs[i] == nil {
+			b.registrations[n] = registrations[i]
 		}
-		b.registrations[n] = registration
+	}
+	if err := cmp.Or(errs...); err != nil {
+		// Each NIC's registration counts against the limit.
+		return memory.ExplainPin(uint64(len(b.bytes)*len(nics)), err)
 	}
 	return nil
 }

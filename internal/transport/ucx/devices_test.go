@@ -1,7 +1,6 @@
 package ucx
 
 import (
-	"errors"
 	"fmt"
 	"strings"
 	"testing"
@@ -32,25 +31,5 @@ func TestSelectDevices(t *testing.T) {
 		if ports, err := SelectDevicesIn(sys, strings.Fields(c.names)); !strings.Contains(fmt.Sprint(ports, err), c.want) {
 			t.Errorf("%+v gave %v, %v", c, ports, err)
 		}
-	}
-}
-
-func TestRegionsShrinkToWhatADeviceTakes(t *testing.T) {
-	space, refused := make([]byte, 200<<20), errors.New("too large")
-	var sizes []int
-	takeUpTo := func(limit int) func([]byte) error {
-		return func(region []byte) error {
-			if len(region) > limit {
-				return refused
-			}
-			sizes = append(sizes, len(region)>>20)
-			return nil
-		}
-	}
-	if err := registerRegions(space, 1<<30, takeUpTo(64<<20)); err != nil || fmt.Sprint(sizes) != "[50 50 50 50]" {
-		t.Errorf("the regions are %v MiB, or %v", sizes, err)
-	}
-	if err := registerRegions(space, 1<<30, takeUpTo(8<<20)); !errors.Is(err, refused) {
-		t.Errorf("a device that takes nearly nothing gave %v", err)
 	}
 }

@@ -3,6 +3,7 @@
 package ucx
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"hash/fnv"
@@ -12,7 +13,6 @@ import (
 
 	"github.com/remotedram/remotedram/internal/base/memory"
 	"github.com/remotedram/remotedram/internal/transport"
-	"github.com/remotedram/remotedram/internal/transport/ucx/binding"
 	"github.com/remotedram/remotedram/proto"
 )
 
@@ -28,16 +28,9 @@ type Host struct {
 	words    wordTable
 }
 
-// registeredSpace is the node's memory as one NIC has registered it. The regions cover the memory in order, and each has one
-// registration.
-type registeredSpace struct {
-	regions       []*proto.Region
-	registrations []*binding.Registration
-}
-
 // NewHost decides which modes the node offers, and registers the node's memory with its RDMA devices, if it has any. Unless
-// the user has demanded them, the node serves without the devices that cannot be opened.
-func NewHost(config HostConfig, log *slog.Logger) (*Host, error) {
+// the user has demanded them, the node serves without the devices that cannot be opened. It gives up if ctx ends.
+func NewHost(ctx context.Context, config HostConfig, log *slog.Logger) (*Host, error) {
 	h := &Host{modes: []proto.UCXMode{proto.UCXMode_UCX_MODE_TCP}, twoSided: interfaces{role: nodeRole()}}
 	nics, mode, err := h.open(config, log)
 	if err != nil {
@@ -45,12 +38,17 @@ func NewHost(config HostConfig, log *slog.Logger) (*Host, error) {
 	} else if len(nics) == 0 {
 		return h, nil
 	}
-	// Each registration counts against the limit on locked memory, so that may suffice for only the first NICs.
+	// Each registration counts against the limit on locked memory, so that may suffice for only the first NICs. They
+	// take turns, so that they do not each get a part of it and all fail.
 	var refusals []error
 	for _, n := range nics {
-		if err := h.add(n, config); err != nil {
-			refusals = append(refusals, fmt.Errorf("%s: %w", n.name, memory.ExplainPin(uint64(len(config.Space)), err)))
+		if err := h.add(ctx, n, config); err != nil {
+			refusals = append(refusals, fmt.Errorf("%s: %w", n.name, memory.ExplainPin(uint64(len(config.Space.Bytes)), err)))
 		}
+	}
+	if err := ctx.Err(); err != nil {
+		h.Close()
+		return nil, err
 	}
 	if len(h.oneSided) == 0 || len(refusals) > 0 && NamesDevices(config.Devices) {
 		h.Close()
@@ -97,56 +95,20 @@ func (h *Host) open(config HostConfig, log *slog.Logger) ([]*nic, proto.UCXMode,
 }
 
 // add registers the node's memory with a NIC, and takes the NIC into use. After an error it has closed the NIC.
-func (h *Host) add(n *nic, config HostConfig) error {
+func (h *Host) add(ctx context.Context, n *nic, config HostConfig) error {
 	// A worker needs locked memory too, so the first is made while some is left.
 	w, err := n.workers.acquire()
 	var space registeredSpace
 	if err == nil {
 		w.release()
-		err = registerRegions(config.Space, config.MaxRegion, func(region []byte) error { return space.extend(n, region) })
+		space, err = registerSpace(ctx, n, config.Space, config.MaxRegion)
 	}
 	if err != nil {
-		space.close()
 		n.close()
 		return err
 	}
 	h.oneSided, h.spaces = append(h.oneSided, n), append(h.spaces, space)
 	return nil
-}
-
-// extend registers the next region, and keeps its rkey for clients.
-func (s *registeredSpace) extend(n *nic, region []byte) error {
-	registration, err := n.context.Register(region)
-	if err != nil {
-		return err
-	}
-	described, err := describe(region, registration)
-	if err != nil {
-		registration.Close()
-		return err
-	}
-	s.regions, s.registrations = append(s.regions, described), append(s.registrations, registration)
-	return nil
-}
-
-// describe returns what a peer needs to read b, which lies within registration.
-func describe(b []byte, registration *binding.Registration) (*proto.Region, error) {
-	rkey, err := registration.Pack()
-	return &proto.Region{Address: uint64(memory.Address(b)), Length: uint64(len(b)), Rkey: rkey}, err
-}
-
-// registrationOf returns the registration in which b starts, and the part of b that lies in it. b must be the node's memory.
-func (s *registeredSpace) registrationOf(b []byte) (*binding.Registration, []byte) {
-	start := uint64(memory.Address(b))
-	i := slices.IndexFunc(s.regions, func(r *proto.Region) bool { return start < r.GetAddress()+r.GetLength() })
-	end := s.regions[i].GetAddress() + s.regions[i].GetLength()
-	return s.registrations[i], b[:min(uint64(len(b)), end-start)]
-}
-
-func (s *registeredSpace) close() {
-	for _, registration := range s.registrations {
-		registration.Close()
-	}
 }
 
 // Modes returns the modes that the node offers, best first. The caller must not change the slice.

@@ -16,6 +16,7 @@
 //	fabric.go, dial.go, conn.go, buffers.go  the client
 //	memory.go, transfer.go, batch.go         the client's one-sided reads and writes
 //	host.go, node_link.go, pull.go, words.go the node
+//	regions.go, registered_space.go          the registrations of the node's memory
 //
 // The package keeps these invariants:
 //
@@ -38,6 +39,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/remotedram/remotedram/internal/base/memory"
 	"github.com/remotedram/remotedram/internal/transport"
 	"github.com/remotedram/remotedram/proto"
 )
@@ -48,7 +50,7 @@ var ErrNotBuilt = errors.New("this program was built without UCX; build it with 
 // HostConfig configures the node's side of the path.
 type HostConfig struct {
 	// Space is the node's memory, which one-sided clients read.
-	Space []byte
+	Space *memory.Space
 	// MaxRegion is the size limit of one registration. A larger space is registered as several regions.
 	MaxRegion uint64
 	Preference

@@ -189,10 +189,19 @@ func (c *Context) Register(b []byte) (r *Registration, err error) {
 	// The caller may be locked to a thread that has a CUDA context. There UCX would also pin b for CUDA, which no other
 	// thread could undo. A new goroutine never runs on a locked thread.
 	var otherThread sync.WaitGroup
-	otherThread.Go(func() { r, err = c.register(b, C.UCS_MEMORY_TYPE_HOST) })
+	otherThread.Go(func() { r, err = c.RegisterOnThisThread(b) })
 	otherThread.Wait()
 	return r, err
 }
+
+// RegisterOnThisThread is [Context.Register] for a caller that has chosen its thread's CPUs. The thread must have no CUDA context.
+func (c *Context) RegisterOnThisThread(b []byte) (*Registration, error) {
+	return c.register(b, C.UCS_MEMORY_TYPE_HOST)
+}
+
+// RegistersConcurrently reports whether registrations with one context run side by side, given that its cache of them is off.
+// UCX 1.13 holds the context's spin lock throughout each.
+func RegistersConcurrently() bool { return AtLeast(1, 14) }
 
 // RegisterAs registers device memory. memoryType is UCX's name for its type, such as "cuda".
 func (c *Context) RegisterAs(b []byte, memoryType string) (*Registration, error) {
