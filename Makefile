@@ -158,8 +158,10 @@ VERBS_ONLY = Conformance$$|RegisteredMemory|AtMostThreeReads|FewRoundTrips|IdleC
 VERBS_ONLY := $(VERBS_ONLY)|KilledAtAnyPoint|LockLimit|ReplacedByTCP|TriedInOrder|ReplacedPrimary|RouteIsChosen|AlgorithmOnEveryPath|RankKilled
 VERBS_ONLY := $(VERBS_ONLY)|EndedSession|EveryNIC|PortThatGoes|HasLanded|PullThat|ShareAFew|TestsTheFabric|SpansRegions
 
+# The first run of the virtual machine also installs it, which Bazel's runs must find done.
 test-rdma: bazel planted installed-wheel
-	tools/rdma-vm $(CACHE) true
+	go test $(GO_FLAGS) -c -o bin/memory-test ./internal/base/memory
+	RDRAM_TEST_NUMA=1 tools/rdma-vm $(CACHE) bin/memory-test -test.v -test.run NUMAMachine
 	$(BAZEL_TEST) $(VERBOSE) --strategy=TestRunner=local --test_timeout=1200 --run_under='"$(CURDIR)/tools/rdma-vm" $(CACHE)' \
 	  $(if $(CI),--test_filter='$(VERBS_ONLY)') //third_party/ucx:all //client:all //server:all //tests:all //tests/cluster:all //tests/device:all //collective:all
 	tools/rdma-vm $(CACHE) tests/installed_rdma.sh bin/python $(PYTHON_ENV)/bin/python $(UCX_LIB)

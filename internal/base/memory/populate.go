@@ -85,13 +85,12 @@ func touch(b []byte) error {
 	return nil
 }
 
-// lockOnFault has the kernel pin each of b's pages when it is first touched, and so on the thread that touches it. A plain
-// mlock would visit every page on the caller's thread.
-func lockOnFault(b []byte) error {
+// pin has the kernel pin each ordinary page when it is first touched, and so on the thread that touches it. A plain mlock
+// would visit every page on the caller's thread. A failure goes to [Space.PinError].
+func (s *Space) pin() {
 	const onFault = 1 // MLOCK_ONFAULT
-	_, _, errno := unix.Syscall(unix.SYS_MLOCK2, Address(b), uintptr(len(b)), onFault)
+	_, _, errno := unix.Syscall(unix.SYS_MLOCK2, Address(s.Bytes), uintptr(len(s.Bytes)), onFault)
 	if errno != 0 {
-		return errno
+		s.PinError = ExplainPin(uint64(len(s.Bytes)), errno)
 	}
-	return nil
 }

@@ -68,21 +68,22 @@ func NewSpace(ctx context.Context, size uint64, numa NUMAPolicy) (*Space, error)
 
 // fill places, pins and populates a space that has no pages yet. reserved is whether it is mapped on reserved huge pages.
 func (s *Space) fill(ctx context.Context, reserved bool) (err error) {
-	size := uint64(len(s.Bytes))
 	if !s.Placement.interleave {
 		if err := s.NUMA.apply(s.Bytes); err != nil {
 			return err
 		}
 	}
-	if err := lockOnFault(s.Bytes); err != nil {
-		s.PinError = ExplainPin(size, err)
+	// To pin reserved pages is to take them all, on this thread. So they are pinned last, which then costs almost nothing.
+	if !reserved {
+		s.pin()
 	}
 	s.HugeBytes, err = s.populate(ctx, !reserved)
 	if err != nil {
 		return err
 	}
 	if reserved {
-		s.HugeBytes = size
+		s.HugeBytes = uint64(len(s.Bytes))
+		s.pin()
 	}
 	// The threads have interleaved the pages themselves, and a policy on the mapping would have overruled them. The kernel
 	// interleaves small pages, so the first of every huge page, which decides its place, could fall on the same node.
