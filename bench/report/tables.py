@@ -131,6 +131,14 @@ def views(rows: list[Row]) -> Table:
     return Table(["Value size", "Median time to take and release a view"], lines)
 
 
+def start(rows: list[Row]) -> Table:
+    def line(row: Row) -> list[str]:
+        one, many = row.figures["one core"].p50, row.figures["all cores"].p50
+        return [f"{row.size >> 30} GiB", time_text(one), time_text(many), times(one / many)]
+
+    return Table(["`--memory`", "Time on one core", "Time on all cores", "Speed-up"], [line(row) for row in of(rows, "Start/")])
+
+
 def arrays(rows: list[Row]) -> Table:
     def line(library: str, row: Row, baseline: str) -> list[str]:
         figures = row.figures["remotedram"], row.figures[baseline]
@@ -288,6 +296,7 @@ WRITERS = (
     idle,
     bursts,
     views,
+    start,
     arrays,
     codecs,
     python,
