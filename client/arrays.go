@@ -38,6 +38,11 @@ func (c *Client) guardArrays(ctx context.Context, writes []write) {
 		if w.done || w.op != opPut || !mayHarmArray(w.Key, &w.Options) {
 			continue
 		}
+		// A client that is out of range does not know the policies. Its write goes to a node that makes this check.
+		if r := c.router.current.Load(); r.stable != nil {
+			w.finish(r.gone)
+			continue
+		}
 		if guard == nil {
 			guard = &arrayGuard{client: c, incoming: map[string][]byte{}}
 			guard.lookUpOwners(ctx, writes[i:])

@@ -23,6 +23,7 @@ type Client struct {
 	router   router
 	follower mapFollower
 	writes   writeProtocol
+	fallback fallback
 	// stripeAbove is that of [WithStripesAbove], or 0. No value of up to neverStriped bytes is striped.
 	stripeAbove, neverStriped int64
 	// leases has, as keys, a pointer to the function that releases each open lease.
@@ -57,7 +58,14 @@ func Dial(ctx context.Context, addresses string, opts ...Option) (*Client, error
 	alive, stop := context.WithCancel(context.WithoutCancel(ctx))
 	c.stop = stop
 	c.router.init(alive)
-	c.follower = mapFollower{router: &c.router, dialer: c.dialer, seeds: seeds, aliases: map[clustermap.NodeID]string{}}
+	c.fallback = fallback{
+		allowed: o.allowsFallback(), router: &c.router, dialer: c.dialer, unflushed: &c.writes.unflushed,
+		links: linkPool{alive: alive, seeds: seeds, turn: make(chan struct{}, 1)},
+	}
+	c.follower = mapFollower{
+		router: &c.router, dialer: c.dialer, fallback: &c.fallback, seeds: seeds,
+		aliases: map[clustermap.NodeID]string{}, advertised: map[string]string{},
+	}
 	c.writes = writeProtocol{router: &c.router, busy: busyQueue{alive: alive, turn: make(chan struct{}, 1)}}
 
 	if err := c.follower.bootstrap(ctx); err != nil {
@@ -79,6 +87,7 @@ func (c *Client) Close() error {
 	c.dialer.Close()
 	c.following.Wait()
 	c.follower.channels.Close()
+	c.fallback.links.wait()
 	return nil
 }
 
@@ -120,8 +129,12 @@ func (p Path) String() string {
 }
 
 // Path returns the path of the latest session with the node that answered at [Dial].
-// Each other node is reached by the best path to it.
+// Each other node is reached by the best path to it. While the client shares no version of the protocol with its cluster,
+// the path is "grpc", and Skipped gives that reason.
 func (c *Client) Path() Path {
+	if view := c.router.current.Load().stable; view != nil {
+		return view.describe()
+	}
 	p := Path(*c.follower.homePath.Load())
 	p.UCXTransports, p.Skipped = slices.Clone(p.UCXTransports), slices.Clone(p.Skipped)
 	return p

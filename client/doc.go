@@ -30,11 +30,12 @@
 //	backing.go          what a prefix that a bucket backs adds to listings and flushes
 //	striped*.go         which values are striped, and their calls; stored.go gives package compound the keys beneath them
 //	node_reservation.go the memory on one node behind a Writer or a Reservation
+//	fallback*.go        the calls of the stable gRPC service, for a client that shares no version of the protocol with its cluster
 //	arrays.go           arrayGuard: keeps TTLs off the chunks of Zarr arrays
 //
 // Each other file has one part of the public API.
 //
-// A get takes no lock in this package. Reservation.mu, pinnedValue.mu and stripedValue.mu are held across calls to a node, so they come
-// before all other locks. Next is the turn of the busyQueue, which is held for one try of a write. lanePool.mu,
-// flushTracker.mu and Reservation.filledMu are leaves.
+// A get takes no lock in this package. Reservation.mu, pinnedValue.mu, stripedValue.mu and stableValue.mu are held across calls
+// to a node, so they come before all other locks. Next are the turn of the busyQueue, which is held for one try of a write, and
+// that of the linkPool, which is held to connect. lanePool.mu, linkPool.mu, flushTracker.mu and Reservation.filledMu are leaves.
 package client

@@ -32,18 +32,32 @@ func (c *Client) FlushPrefix(ctx context.Context, prefix string) error {
 	}
 	since, end := c.writes.unflushed.beginFlush()
 	defer end()
-	err := flushAllNodes(ctx, &c.router)
-	if err == nil {
-		err = flushBuckets(ctx, &c.router, prefix)
+	lastLoss, err := flushCluster(ctx, &c.router, prefix)
+	if c.fallback.takes(err) {
+		lastLoss, err = c.fallback.flush(ctx, prefix)
 	}
 	if err != nil {
 		// The next flush has to answer for these writes.
 		c.writes.unflushed.noteWrite(since)
 		return err
-	} else if m := c.router.current.Load().m; since != 0 && m.LastLossVersion > since {
+	} else if since != 0 && lastLoss > since {
 		return fmt.Errorf("%w: a node has crashed, and may have lost writes that were not flushed", kvstore.ErrDataLost)
 	}
 	return nil
+}
+
+// flushCluster flushes the data folders, and the buckets of some prefixes. It returns the version of the map at which a crash
+// last lost writes.
+func flushCluster(ctx context.Context, rt *router, prefixes ...string) (lastLoss uint64, _ error) {
+	if err := flushAllNodes(ctx, rt); err != nil {
+		return 0, err
+	}
+	for _, prefix := range prefixes {
+		if err := flushBuckets(ctx, rt, prefix); err != nil {
+			return 0, err
+		}
+	}
+	return rt.current.Load().m.LastLossVersion, nil
 }
 
 // flushTracker knows the version of the map under which a client made its oldest write that is not flushed. The map

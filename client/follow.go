@@ -17,6 +17,7 @@ import (
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
@@ -49,13 +50,16 @@ var (
 // leader. Dial calls bootstrap, and from then on only the goroutine of run changes the follower, so it has no lock. The
 // exception is homePath.
 type mapFollower struct {
-	router *router
-	dialer *nodeconn.Dialer
+	router   *router
+	dialer   *nodeconn.Dialer
+	fallback *fallback
 	// seeds are the addresses that were given to Dial.
 	seeds []string
 	// aliases has the addresses at which seeds were reached. Behind a tunnel or a load balancer, those differ from the
 	// addresses that the nodes advertise.
 	aliases map[clustermap.NodeID]string
+	// advertised has the address that the node at each seed advertises. It stands in for aliases while the client is out of range.
+	advertised map[string]string
 	// home is the node that answered at Dial. It is set before the first session, and never changes.
 	home clustermap.NodeID
 	// homePath is the path of the latest session with home, or with a restarted node at the same address.
@@ -93,29 +97,36 @@ func (a *mapAnswer) rank() int {
 	}
 }
 
-// askAll asks nodes for what has changed since the known map, which may be nil. It passes the answers to take as they
-// come, on the caller's goroutine, until take has enough. It asks the next node once the one before has answered, or has
-// been silent for stagger.
+// askAll asks nodes for what has changed since the known map, which may be nil. It does so as askInTurn does.
 func (f *mapFollower) askAll(ctx context.Context, addresses []string, known *clustermap.Map, stagger time.Duration,
 	take func(mapAnswer) (enough bool),
+) {
+	req := control.NewMapRequest(0, 0)
+	if known != nil {
+		req.Cluster, req.Version = known.Cluster, known.Version
+	}
+	ask := func(ctx context.Context, address string) mapAnswer {
+		response, err := control.CallOver(ctx, &f.channels, address, proto.NodeClient.Map, req)
+		return mapAnswer{address, response, err}
+	}
+	askInTurn(ctx, addresses, stagger, ask, take)
+}
+
+// askInTurn asks nodes a question. It passes the answers to take as they come, on the caller's goroutine, until take has enough.
+// It asks the next node once the one before has answered, or has been silent for stagger.
+func askInTurn[Answer any](ctx context.Context, addresses []string, stagger time.Duration,
+	ask func(ctx context.Context, address string) Answer, take func(Answer) (enough bool),
 ) {
 	ctx, cancel := context.WithCancel(ctx)
 	var asking sync.WaitGroup
 	defer asking.Wait()
 	defer cancel()
-	req := control.NewMapRequest(0, 0)
-	if known != nil {
-		req.Cluster, req.Version = known.Cluster, known.Version
-	}
-	answers := make(chan mapAnswer, len(addresses))
+	answers := make(chan Answer, len(addresses))
 	for asked, answered := 0, 0; answered < len(addresses); {
 		var next <-chan time.Time
 		if asked < len(addresses) {
 			address := addresses[asked]
-			asking.Go(func() {
-				response, err := control.CallOver(ctx, &f.channels, address, proto.NodeClient.Map, req)
-				answers <- mapAnswer{address, response, err}
-			})
+			asking.Go(func() { answers <- ask(ctx, address) })
 			asked, next = asked+1, time.After(stagger)
 		}
 		select {
@@ -132,12 +143,16 @@ func (f *mapFollower) askAll(ctx context.Context, addresses []string, known *clu
 // bootstrap gets the first map from the best seed that answers. It also opens a session with that seed, so that Dial
 // fails if no path to it works.
 func (f *mapFollower) bootstrap(ctx context.Context) error {
-	var best *mapAnswer
+	var best, refused *mapAnswer
 	var failures []error
 	asking, stopAsking := context.WithCancel(ctx)
 	defer stopAsking()
 	defer f.channels.DropAll()
 	f.askAll(asking, f.seeds, nil, seedStagger, func(a mapAnswer) bool {
+		if errors.Is(a.err, compat.ErrMismatch) {
+			refused = &a
+			return true
+		}
 		failures = append(failures, a.err)
 		if a.rank() > best.rank() {
 			if best == nil {
@@ -147,6 +162,9 @@ func (f *mapFollower) bootstrap(ctx context.Context) error {
 		}
 		return a.GetLeased()
 	})
+	if refused != nil {
+		return f.bootstrapOutOfRange(ctx, refused.err, refused.address)
+	}
 	if best == nil {
 		return errors.Join(failures...)
 	}
@@ -155,6 +173,11 @@ func (f *mapFollower) bootstrap(ctx context.Context) error {
 	if best.GetCluster() != 0 {
 		if err := f.adopt(nil, best.GetMap()); err != nil {
 			return err
+		}
+	}
+	if best.GetLeased() && best.GetCluster() != 0 {
+		if mismatch := mismatchOf(f.router.current.Load().m); mismatch != nil {
+			return f.bootstrapOutOfRange(ctx, mismatch, best.address)
 		}
 	}
 	// The seed may not be a member yet. No call can see the routes before Dial returns, so they may still change.
@@ -173,12 +196,16 @@ func (f *mapFollower) bootstrap(ctx context.Context) error {
 func (f *mapFollower) run() {
 	var channelsIdle <-chan time.Time
 	for {
+		idle := idleRefresh
+		if f.router.current.Load().stable != nil {
+			idle = stableRefresh
+		}
 		select {
 		case <-f.router.wake:
 		case <-channelsIdle:
 			f.channels.DropAll()
 			continue
-		case <-time.After(idleRefresh):
+		case <-time.After(idle):
 		case <-f.router.alive.Done():
 			return
 		}
@@ -197,6 +224,10 @@ func (f *mapFollower) fetchMap() {
 	ctx, cancel := context.WithTimeout(f.router.alive, refreshTimeout)
 	defer cancel()
 	current := &f.router.current
+	if current.Load().stable != nil {
+		_ = f.fetchView(ctx) // The calls report that no node answers.
+		return
+	}
 	known := current.Load().m
 	// A rollback is final. The folder goes on counting changes, so it would soon pass for the right one.
 	if errors.Is(current.Load().gone, errRolledBack) {
@@ -205,12 +236,17 @@ func (f *mapFollower) fetchMap() {
 	// answered is whether the known cluster has answered, and foreign is the answer of a seed in another cluster.
 	var answered bool
 	var foreign *mapAnswer
+	// mismatch says why the client is out of range, if the node at mismatchAt has shown that it is.
+	var mismatch error
+	var mismatchAt string
 	f.askAll(ctx, f.pickAddresses(known), known, refreshStagger, func(a mapAnswer) bool {
 		isSeed := slices.Contains(f.seeds, a.address)
 		if a.err == nil && isSeed {
 			f.aliases[clustermap.NodeID(a.GetIncarnation())] = a.address
 		}
 		switch {
+		case errors.Is(a.err, compat.ErrMismatch):
+			mismatch, mismatchAt = a.err, a.address
 		case a.GetCluster() == 0:
 		case current.Load().showsRollback(a):
 			f.failAllCalls(errRolledBack)
@@ -225,6 +261,7 @@ func (f *mapFollower) fetchMap() {
 			answered = answered || err == nil
 			if a.GetLeased() {
 				f.router.leasedAt.Store(int64(clock.Now()))
+				mismatch, mismatchAt = mismatchOf(current.Load().m), a.address
 			}
 			return answered && a.GetLeased()
 		case isSeed && a.GetLeased():
@@ -242,10 +279,11 @@ func (f *mapFollower) fetchMap() {
 		// Moving to the new cluster would turn every lost key into one that is not found.
 		f.failAllCalls(errNewCluster)
 	}
+	f.leaveRange(mismatch, mismatchAt)
 }
 
 // pickAddresses returns the nodes that one refresh asks, in order. Those that need no new connection come first.
-func (f *mapFollower) pickAddresses(known *clustermap.Map) (picked []string) {
+func (f *mapFollower) pickAddresses(known *clustermap.Map) []string {
 	var members []string
 	if known != nil {
 		for _, member := range known.Members {
@@ -254,6 +292,11 @@ func (f *mapFollower) pickAddresses(known *clustermap.Map) (picked []string) {
 			}
 		}
 	}
+	return f.pickAmong(members)
+}
+
+// pickAmong is pickAddresses for the addresses of the members that are up.
+func (f *mapFollower) pickAmong(members []string) (picked []string) {
 	connected := slices.DeleteFunc(slices.Concat(members, f.seeds), func(address string) bool { return !f.channels.Has(address) })
 	for _, set := range [][]string{connected, members, f.seeds} {
 		for _, i := range rand.Perm(len(set))[:min(len(set), refreshWidth)] {
@@ -290,6 +333,9 @@ func (f *mapFollower) adopt(base *clustermap.Map, encoded []byte) error {
 	}
 	old := f.router.current.Load()
 	next := &routes{m: m, nodes: map[clustermap.NodeID]*nodeconn.Conn{}, rollback: rollbackDetectorFor(m, old.rollback)}
+	if old.stable != nil {
+		next.stable, next.gone = old.stable, old.gone
+	}
 	for _, member := range m.Members {
 		if !member.Down {
 			next.nodes[member.ID] = old.nodes[member.ID]

@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
@@ -57,6 +58,9 @@ func (c *Client) readOne(ctx context.Context, req *readRequest) ([]byte, kvstore
 	if hidden.HasTrailer(r.info.Meta) {
 		c.finishCompoundRead(ctx, r)
 	}
+	if c.fallback.takes(r.err) {
+		c.fallback.read(ctx, r)
+	}
 	c.observer.reads(began, g.reads)
 	return r.value, r.info, r.err
 }
@@ -89,6 +93,7 @@ func (c *Client) readBatch(ctx context.Context, batch []kvstore.Read, into desti
 				c.finishCompoundRead(ctx, r)
 			}
 		}
+		failure = cmp.Or(c.fallback.finishReads(ctx, g.reads), failure)
 		c.observer.reads(began, g.reads)
 		for i := range items {
 			r := &g.reads[i]

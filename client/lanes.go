@@ -113,7 +113,7 @@ func (p *writeProtocol) callOnLane(ctx context.Context, writes []write, try func
 	}
 	nextAttempt := func(r *routes) error {
 		if r.m == nil {
-			return errForming
+			return cmp.Or[error](r.gone, errForming)
 		}
 		id.MapVersion = r.m.Version
 		err := try(r, attempt{id, r.m, clock.Now()})

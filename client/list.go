@@ -25,6 +25,9 @@ func (c *Client) List(ctx context.Context, q kvstore.Query) (kvstore.Page, error
 	for i := range page.Entries {
 		hidden.Describe(&page.Entries[i].Info)
 	}
+	if c.fallback.takes(err) {
+		page, err = c.fallback.list(ctx, q)
+	}
 	c.observer.report(began, Event{Op: "list", Key: q.Prefix, Err: err})
 	return page, err
 }

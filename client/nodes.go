@@ -14,7 +14,7 @@ import (
 	"github.com/remotedram/remotedram/kvstore"
 )
 
-// Nodes is what a KV cache needs of a client beside [Client.Stored]. It is for this module's own packages, and may change in any
+// Nodes is what a KV cache and a node's gateway need of a client beside [Client.Stored]. It is for this module's own packages, and may change in any
 // release.
 type Nodes struct {
 	router *router
@@ -24,13 +24,24 @@ type Nodes struct {
 // Nodes returns the client's [Nodes].
 func (c *Client) Nodes() Nodes { return Nodes{&c.router, c.dialer} }
 
-// Map returns the client's cluster map. It fails at once if the cluster has not formed.
+// Map returns the client's cluster map. It fails at once if the cluster has not formed, or the client is out of range.
 func (n Nodes) Map() (*clustermap.Map, error) {
-	if m := n.router.current.Load().m; m != nil {
-		return m, nil
+	m, err := n.router.current.Load().clusterMap()
+	if errors.Is(err, errForming) {
+		n.router.refresh()
 	}
-	n.router.refresh()
-	return nil, errForming
+	return m, err
+}
+
+// Flush is [Client.FlushPrefix] of several prefixes, for the writes of others. It leaves it to them to find out whether a crash
+// has lost those, and returns the version of the map at which a crash last lost any.
+func (n Nodes) Flush(ctx context.Context, prefixes ...string) (lastLoss uint64, _ error) {
+	for _, prefix := range prefixes {
+		if err := request.CheckRead(prefix, new(request.ReadOptions)); err != nil {
+			return 0, err
+		}
+	}
+	return flushCluster(ctx, n.router, prefixes...)
 }
 
 // Presence is what [Nodes.Find] has found of one key.

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/base/parse"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 )
 
@@ -19,12 +20,25 @@ type options struct {
 	credentials Credentials
 	observer    observer
 	stripeAbove int64
+	noFallback  bool
 }
 
 // WithTransport chooses the path to every node: "shm", "ucx", "tcp" or "grpc". The default, "auto",
 // takes the first of those that works, but "ucx" only if it is one-sided. UCX runs over TCP only if "ucx" is named.
 func WithTransport(name string) Option {
 	return func(o *options) { o.transport = name }
+}
+
+// WithoutFallback makes the client fail, and not fall back to the stable gRPC calls, while it shares no version of the protocol
+// with its cluster. Naming a transport other than "grpc", or an RDMA device, has the same effect.
+func WithoutFallback() Option {
+	return func(o *options) { o.noFallback = true }
+}
+
+// allowsFallback reports whether the user accepts the slowest path.
+func (o *options) allowsFallback() bool {
+	transport, _ := parse.Transport(o.transport) // The dialer has checked it.
+	return !o.noFallback && (transport == "grpc" || transport == "auto" && !o.ucx.DemandsRDMA())
 }
 
 // WithDevices names the RDMA devices to use, as "mlx5_0" or "mlx5_0:1". The client then

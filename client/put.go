@@ -63,6 +63,9 @@ func (c *Client) writeOne(ctx context.Context, w write) (kvstore.Generation, err
 		_ = c.writes.writeWhileBusy(ctx, writes[:])
 	}
 	c.finishCompound(ctx, writes[:], nil)
+	if c.fallback.takes(writes[0].err) {
+		c.fallback.write(ctx, &writes[0])
+	}
 	c.observer.writes(began, writes[:])
 	generation, err := writes[0].generation, writes[0].err
 	writes[0] = write{}
@@ -109,6 +112,7 @@ func (c *Client) writeBatch(ctx context.Context, op writeOp, batch []kvstore.Wri
 			failure = cmp.Or(c.writes.writeGroup(ctx, writes), failure)
 			c.finishCompound(ctx, writes, failure)
 		}
+		failure = cmp.Or(c.fallback.finishWrites(ctx, writes), failure)
 		c.observer.writes(began, writes)
 		for i := range writes {
 			w := &writes[i]

@@ -34,6 +34,9 @@ func (c *Client) NewReader(ctx context.Context, key string, opts ...kvstore.Read
 	if errors.Is(err, errCompound) {
 		r, info, err = c.newStripedReader(ctx, key, opts)
 	}
+	if c.fallback.takes(err) {
+		r, info, err = c.fallback.newReader(ctx, key, opts)
+	}
 	if err != nil {
 		c.observer.report(began, Event{Op: "get", Key: key, Err: err})
 		return nil, info, err
@@ -120,6 +123,8 @@ func (v *pinnedValue) read(p []byte, offset int64) (*nodeconn.Session, error) {
 	return s, v.pin.Transfer(v.ctx, nodeconn.FromNode, offset, p, d)
 }
 
+var errReaderLost = fmt.Errorf("%w: the connection was lost, and the value being read is gone", kvstore.ErrUnavailable)
+
 // pinAgain moves the pin from a lost session to a new one, unless another goroutine has done that already. It fails if
 // the key no longer has the same generation.
 func (v *pinnedValue) pinAgain(lost *nodeconn.Session) error {
@@ -138,7 +143,7 @@ func (v *pinnedValue) pinAgain(lost *nodeconn.Session) error {
 		return err
 	})
 	if errors.Is(err, kvstore.ErrConflict) || errors.Is(err, kvstore.ErrNotFound) {
-		return fmt.Errorf("%w: the connection was lost, and the value being read is gone", kvstore.ErrUnavailable)
+		return errReaderLost
 	}
 	return err
 }

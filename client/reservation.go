@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"github.com/remotedram/remotedram/internal/base/host"
+	"github.com/remotedram/remotedram/internal/base/memory"
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/request"
@@ -24,6 +25,8 @@ type Reservation struct {
 	remote nodeReservation
 	// striped has the memory of a striped value, until its end. remote then only describes the value.
 	striped *stripedReservation
+	// staged has the memory of a reservation on the fallback, until its end. remote then only describes the value.
+	staged *memory.Mapping
 	// bytes is what Bytes returned. It is the node's own memory if the session has that mapped, and otherwise a local copy.
 	bytes []byte
 	// filled has the ranges that Fill has transferred. Those who hold mu only for reading also need filledMu.
@@ -52,6 +55,9 @@ func (c *Client) Reserve(ctx context.Context, key string, size int64, opts ...kv
 	} else if err == nil {
 		err = r.remote.reserve(ctx, size)
 	}
+	if c.fallback.takes(err) {
+		return reserveStaged(ctx, remote, size)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -59,15 +65,17 @@ func (c *Client) Reserve(ctx context.Context, key string, size int64, opts ...kv
 }
 
 // hasEnded reports whether the reservation has been committed or aborted. r.mu must be held.
-func (r *Reservation) hasEnded() bool { return r.remote.Session == nil && r.striped == nil }
+func (r *Reservation) hasEnded() bool {
+	return r.remote.Session == nil && r.striped == nil && r.staged == nil
+}
 
 // attachWindow is Reserve with [request.Window]. It maps the window of that name on the first node of this host whose
 // memory it can map. All clients of a host try its nodes in the same order, so that they meet on the same one.
 // A window is never committed, and only the Bytes and Abort of its Reservation may be called.
 func (c *Client) attachWindow(ctx context.Context, name string, size int64) (*Reservation, error) {
 	routes := c.router.current.Load()
-	if routes.m == nil {
-		return nil, errForming
+	if _, err := routes.clusterMap(); err != nil {
+		return nil, err
 	}
 	var local []clustermap.NodeID
 	for _, member := range routes.m.Members {
@@ -170,6 +178,9 @@ func (r *Reservation) Commit(ctx context.Context) (kvstore.Generation, error) {
 	} else if striped := r.striped; striped != nil {
 		r.striped = nil
 		return striped.commit(ctx, &r.remote, r.bytes)
+	} else if r.staged != nil {
+		defer r.dropStaged()
+		return r.remote.putStaged(ctx, r.bytes)
 	}
 	if err := r.remote.Session.Transfer(ctx, nodeconn.ToNode, r.unsent()); err != nil {
 		r.remote.Release(ctx)
@@ -207,6 +218,7 @@ func (r *Reservation) Abort() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.remote.Release(context.Background())
+	r.dropStaged()
 	if r.striped != nil {
 		r.striped.abort()
 		r.striped = nil

@@ -145,8 +145,11 @@ type routes struct {
 	primaries []*nodeconn.Conn
 	// onOneNode is whether all partitions have the same primary, which is up.
 	onOneNode bool
-	// gone is the error of all calls if the cluster of m has ended, and another store has its addresses.
+	// gone is the error of all calls if the cluster of m has ended, and another store has its addresses. While the client is
+	// out of range, it is the error of all calls of the private protocol.
 	gone error
+	// stable is nil unless the client is out of range. m and nodes may then be out of date for good.
+	stable *stableView
 	// rollback is nil unless the whole cluster is one data folder.
 	rollback *rollbackDetector
 	// replaced is closed once there are newer routes.
@@ -156,6 +159,18 @@ type routes struct {
 const errForming = request.RetryError("the node has not joined a cluster yet; see `rdram status`")
 
 var errAllReplicasDown = fmt.Errorf("%w: every node that had these keys is down; see `rdram status`", kvstore.ErrDataLost)
+
+// clusterMap returns the map, or the reason why the client has none that it may use.
+func (r *routes) clusterMap() (*clustermap.Map, error) {
+	switch {
+	case r.stable != nil:
+		return nil, r.gone
+	case r.m == nil:
+		return nil, errForming
+	default:
+		return r.m, nil
+	}
+}
 
 // partitionOf returns 0 if there is no map yet, and leaves it to primary to report that.
 func (r *routes) partitionOf(key string) int {
@@ -181,10 +196,10 @@ func (r *routes) refusesArrays(key string) bool {
 // primary returns the connection to a partition's primary, or the reason why there is none.
 func (r *routes) primary(partition int) (*nodeconn.Conn, error) {
 	switch {
-	case r.m == nil:
-		return nil, errForming
 	case r.gone != nil:
 		return nil, r.gone
+	case r.m == nil:
+		return nil, errForming
 	case r.primaries[partition] != nil:
 		return r.primaries[partition], nil
 	case r.m.Live(&r.m.Partitions[partition]) == 0:

@@ -241,12 +241,9 @@ func (c *storedKeys) Sync(ctx context.Context, key string) error {
 }
 
 func (c *storedKeys) Map(ctx context.Context) (m *clustermap.Map, _ error) {
-	err := c.router.withRoutes(ctx, func(r *routes) error {
-		m = r.m
-		if m == nil {
-			return errForming
-		}
-		return nil
+	err := c.router.withRoutes(ctx, func(r *routes) (err error) {
+		m, err = r.clusterMap()
+		return err
 	})
 	return m, err
 }

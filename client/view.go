@@ -90,7 +90,7 @@ func (c *Client) View(ctx context.Context, key string, opts ...kvstore.ReadOptio
 		}
 		return nil
 	})
-	if errors.Is(err, errNotMapped) {
+	if errors.Is(err, errNotMapped) || c.fallback.takes(err) {
 		v.bytes, v.pin.info, err = c.readOne(ctx, &readRequest{key: key, options: request.NewReadOptions(opts...), into: intoNew, forView: true})
 	} else {
 		if errors.Is(err, errCompound) {

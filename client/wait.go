@@ -29,6 +29,9 @@ func (c *Client) Wait(ctx context.Context, key string, seen kvstore.Generation) 
 		_ = retry.Sleep(ctx, pause) // the watch or the next stat reports the end of ctx
 		r, began := c.router.current.Load(), time.Now()
 		err = r.onPrimary(ctx, r.partitionOf(key), func(s *nodeconn.Session) error { return s.Watch(ctx, key, seen, r.replaced) })
+		if c.fallback.takes(err) {
+			return c.fallback.wait(ctx, key, seen)
+		}
 		if err != nil && !mayPassWithNewMap(err) {
 			return kvstore.Info{}, err
 		}

@@ -34,6 +34,8 @@ type Writer struct {
 	// If the value is striped, stream has all its bytes, which sent then counts.
 	striped *compound.Put
 	stream  *compound.Stream
+	// spool has all the bytes instead if the client is on the fallback.
+	spool *spool
 	// err is the first failure. Every later call returns it.
 	err error
 }
@@ -50,6 +52,9 @@ func (c *Client) NewWriter(ctx context.Context, key string, opts ...kvstore.Writ
 	w := &Writer{ctx: ctx, remote: r}
 	if size := request.ExpectedSize(opts); size > writerBuffer {
 		err = w.expect(size)
+		if c.fallback.takes(err) {
+			w.spool, err = new(spool), r.checkEarly(ctx, size)
+		}
 	}
 	if err != nil {
 		return nil, err
@@ -113,10 +118,13 @@ func (w *Writer) beginStriping(size int64) (err error) {
 func (w *Writer) Write(p []byte) (int, error) {
 	d, err := w.remote.client.dialer.Locate(p, w.remote.memory)
 	w.err = cmp.Or(w.err, err)
-	if w.err == nil {
+	spooled := w.isSpooled()
+	if w.err == nil && !spooled {
 		w.err = w.stripeIfLong(w.sent + int64(len(w.buffer)+len(p)))
 	}
-	if w.err == nil && w.striped != nil {
+	if spooled {
+		w.appendSpooled(p, d)
+	} else if w.err == nil && w.striped != nil {
 		w.sent += int64(len(p))
 		w.err = w.stream.Append(int64(len(p)), func(dst []byte, offset int64) error { return deviceMemory{d}.Drain(dst, p[offset:]) })
 	} else {
@@ -213,6 +221,9 @@ func (w *Writer) ReadAt(p []byte, offset int64) (int, error) {
 			return 0, err
 		}
 	}
+	if w.isSpooled() {
+		return w.spool.ReadAt(p, offset)
+	}
 	w.flush()
 	n := int(min(int64(len(p)), max(w.sent-offset, 0)))
 	if w.err == nil && n > 0 && w.striped != nil {
@@ -233,7 +244,9 @@ func (w *Writer) ReadAt(p []byte, offset int64) (int, error) {
 // whatever the result.
 func (w *Writer) Commit() (kvstore.Generation, error) {
 	defer w.Abort()
-	if w.err == nil && w.striped != nil {
+	if w.spool != nil {
+		return w.commitSpooled()
+	} else if w.err == nil && w.striped != nil {
 		return w.commitStriped()
 	} else if w.err == nil && w.remote.Session == nil {
 		return w.remote.client.writeOne(w.ctx, newPut(w.remote.key, w.remote.options, w.buffer))
@@ -254,8 +267,10 @@ func (w *Writer) commitStriped() (generation kvstore.Generation, _ error) {
 	return generation, err
 }
 
-// release gives back the memory that the value takes on the nodes.
+// release gives back the memory that the value takes on the nodes, or in the spool.
 func (w *Writer) release() {
+	w.spool.close()
+	w.spool = nil
 	w.remote.Release(w.ctx)
 	if w.striped != nil {
 		w.stream.Abort()

@@ -2004,6 +2004,8 @@ type ClusterStatus struct {
 	// The active version of the protocol, and whether an operator has fixed it.
 	Protocol      uint32 `protobuf:"varint,16,opt,name=protocol,proto3" json:"protocol,omitempty"`
 	ProtocolFixed bool   `protobuf:"varint,17,opt,name=protocol_fixed,json=protocolFixed,proto3" json:"protocol_fixed,omitempty"`
+	// The length of a node's lease.
+	LeaseNanos    int64 `protobuf:"varint,18,opt,name=lease_nanos,json=leaseNanos,proto3" json:"lease_nanos,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2157,6 +2159,13 @@ func (x *ClusterStatus) GetProtocolFixed() bool {
 	return false
 }
 
+func (x *ClusterStatus) GetLeaseNanos() int64 {
+	if x != nil {
+		return x.LeaseNanos
+	}
+	return 0
+}
+
 // PolicyStatus is the policy of one prefix. A key has the policy of the longest prefix that it starts with.
 type PolicyStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2173,8 +2182,10 @@ type PolicyStatus struct {
 	// How many nodes keep the value of a new write: 1, or the cluster's number of replicas.
 	Replicas uint32 `protobuf:"varint,7,opt,name=replicas,proto3" json:"replicas,omitempty"`
 	// The URL of the folder in a bucket that backs the prefix, and whether it is being taken away.
-	Backing       string `protobuf:"bytes,8,opt,name=backing,proto3" json:"backing,omitempty"`
-	Detaching     bool   `protobuf:"varint,9,opt,name=detaching,proto3" json:"detaching,omitempty"`
+	Backing   string `protobuf:"bytes,8,opt,name=backing,proto3" json:"backing,omitempty"`
+	Detaching bool   `protobuf:"varint,9,opt,name=detaching,proto3" json:"detaching,omitempty"`
+	// Whether the policy itself asks for 1 replica, however many the cluster has.
+	Unreplicated  bool `protobuf:"varint,10,opt,name=unreplicated,proto3" json:"unreplicated,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2268,6 +2279,13 @@ func (x *PolicyStatus) GetBacking() string {
 func (x *PolicyStatus) GetDetaching() bool {
 	if x != nil {
 		return x.Detaching
+	}
+	return false
+}
+
+func (x *PolicyStatus) GetUnreplicated() bool {
+	if x != nil {
+		return x.Unreplicated
 	}
 	return false
 }
@@ -2572,8 +2590,10 @@ type NodeStatus struct {
 	StagedBytes   uint64 `protobuf:"varint,34,opt,name=staged_bytes,json=stagedBytes,proto3" json:"staged_bytes,omitempty"`
 	RetainedBytes uint64 `protobuf:"varint,35,opt,name=retained_bytes,json=retainedBytes,proto3" json:"retained_bytes,omitempty"`
 	// The versions of the protocol that the node speaks.
-	ProtocolMin   uint32 `protobuf:"varint,36,opt,name=protocol_min,json=protocolMin,proto3" json:"protocol_min,omitempty"`
-	ProtocolMax   uint32 `protobuf:"varint,37,opt,name=protocol_max,json=protocolMax,proto3" json:"protocol_max,omitempty"`
+	ProtocolMin uint32 `protobuf:"varint,36,opt,name=protocol_min,json=protocolMin,proto3" json:"protocol_min,omitempty"`
+	ProtocolMax uint32 `protobuf:"varint,37,opt,name=protocol_max,json=protocolMax,proto3" json:"protocol_max,omitempty"`
+	// The version of the cluster map that the node has.
+	MapVersion    uint64 `protobuf:"varint,38,opt,name=map_version,json=mapVersion,proto3" json:"map_version,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2863,6 +2883,13 @@ func (x *NodeStatus) GetProtocolMin() uint32 {
 func (x *NodeStatus) GetProtocolMax() uint32 {
 	if x != nil {
 		return x.ProtocolMax
+	}
+	return 0
+}
+
+func (x *NodeStatus) GetMapVersion() uint64 {
+	if x != nil {
+		return x.MapVersion
 	}
 	return 0
 }
@@ -3619,7 +3646,7 @@ const file_proto_node_proto_rawDesc = "" +
 	"\x05alone\x18\x01 \x01(\bR\x05alone\"s\n" +
 	"\x0eStatusResponse\x12,\n" +
 	"\x05nodes\x18\x01 \x03(\v2\x16.remotedram.NodeStatusR\x05nodes\x123\n" +
-	"\acluster\x18\x02 \x01(\v2\x19.remotedram.ClusterStatusR\acluster\"\xe6\x04\n" +
+	"\acluster\x18\x02 \x01(\v2\x19.remotedram.ClusterStatusR\acluster\"\x87\x05\n" +
 	"\rClusterStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06health\x18\x02 \x01(\tR\x06health\x12\x1a\n" +
@@ -3641,7 +3668,9 @@ const file_proto_node_proto_rawDesc = "" +
 	"\fstaged_bytes\x18\x0e \x01(\x04R\vstagedBytes\x12%\n" +
 	"\x0eretained_bytes\x18\x0f \x01(\x04R\rretainedBytes\x12\x1a\n" +
 	"\bprotocol\x18\x10 \x01(\rR\bprotocol\x12%\n" +
-	"\x0eprotocol_fixed\x18\x11 \x01(\bR\rprotocolFixed\"\x98\x02\n" +
+	"\x0eprotocol_fixed\x18\x11 \x01(\bR\rprotocolFixed\x12\x1f\n" +
+	"\vlease_nanos\x18\x12 \x01(\x03R\n" +
+	"leaseNanos\"\xbc\x02\n" +
 	"\fPolicyStatus\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\tR\x06prefix\x12\x12\n" +
 	"\x04mode\x18\x02 \x01(\tR\x04mode\x12\x1b\n" +
@@ -3652,7 +3681,9 @@ const file_proto_node_proto_rawDesc = "" +
 	"\x03use\x18\x06 \x01(\v2\x15.remotedram.PrefixUseR\x03use\x12\x1a\n" +
 	"\breplicas\x18\a \x01(\rR\breplicas\x12\x18\n" +
 	"\abacking\x18\b \x01(\tR\abacking\x12\x1c\n" +
-	"\tdetaching\x18\t \x01(\bR\tdetaching\"\xb2\x04\n" +
+	"\tdetaching\x18\t \x01(\bR\tdetaching\x12\"\n" +
+	"\funreplicated\x18\n" +
+	" \x01(\bR\funreplicated\"\xb2\x04\n" +
 	"\tPrefixUse\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\fR\x06prefix\x12\x12\n" +
 	"\x04keys\x18\x02 \x01(\x04R\x04keys\x12\x14\n" +
@@ -3681,7 +3712,7 @@ const file_proto_node_proto_rawDesc = "" +
 	"\n" +
 	"partitions\x18\x03 \x01(\rR\n" +
 	"partitions\x12\x1a\n" +
-	"\bhandover\x18\x04 \x01(\bR\bhandover\"\x82\n" +
+	"\bhandover\x18\x04 \x01(\bR\bhandover\"\xa3\n" +
 	"\n" +
 	"\n" +
 	"NodeStatus\x12\x18\n" +
@@ -3726,7 +3757,9 @@ const file_proto_node_proto_rawDesc = "" +
 	"\fstaged_bytes\x18\" \x01(\x04R\vstagedBytes\x12%\n" +
 	"\x0eretained_bytes\x18# \x01(\x04R\rretainedBytes\x12!\n" +
 	"\fprotocol_min\x18$ \x01(\rR\vprotocolMin\x12!\n" +
-	"\fprotocol_max\x18% \x01(\rR\vprotocolMax\"\xf8\x01\n" +
+	"\fprotocol_max\x18% \x01(\rR\vprotocolMax\x12\x1f\n" +
+	"\vmap_version\x18& \x01(\x04R\n" +
+	"mapVersion\"\xf8\x01\n" +
 	"\tNICStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1b\n" +
 	"\tnuma_node\x18\x02 \x01(\x05R\bnumaNode\x12&\n" +

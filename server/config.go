@@ -98,7 +98,8 @@ type Config struct {
 
 	// MaxSessions bounds those of clients. Default 4096.
 	MaxSessions int
-	// MaxStreams bounds the calls of stock TensorStore that are under way, and likewise those of operators. Default 4096.
+	// MaxStreams bounds the calls of stock TensorStore that are under way, and likewise those of operators, those of the stable
+	// gRPC service, and its waits. Default 4096.
 	MaxStreams int
 	// MaxHeld bounds the bytes in one session's views, streams and reservations, unless it has just one. The
 	// default is half of Memory for a limited token, and all of it for others.

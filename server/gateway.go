@@ -8,11 +8,14 @@ import (
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/compound"
+	"github.com/remotedram/remotedram/internal/gateway/access"
 	"github.com/remotedram/remotedram/internal/gateway/backing"
+	"github.com/remotedram/remotedram/internal/gateway/keyvalue"
 	"github.com/remotedram/remotedram/internal/gateway/tensorstore"
 	"github.com/remotedram/remotedram/internal/node"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
 	"github.com/remotedram/remotedram/kvstore"
+	"github.com/remotedram/remotedram/proto"
 	"github.com/remotedram/remotedram/proto/tsgrpc"
 )
 
@@ -36,11 +39,13 @@ func (c *Config) newGateway(alive context.Context, addresses string) node.Gatewa
 	return g
 }
 
-func (g *gateway) NewServer(guard *node.Guard, options ...grpc.ServerOption) *grpc.Server {
+func (g *gateway) NewServer(guard *node.Guard, self node.Self, options ...grpc.ServerOption) *grpc.Server {
 	// This comes after TensorStore's options, to raise their limit for the frames of the grpc path.
 	options = append(options, grpc.MaxRecvMsgSize(max(grpcpath.MaxMessage, tensorstore.MaxMessage)))
 	server := grpc.NewServer(append(tensorstore.ServerOptions(), options...)...)
-	tsgrpc.RegisterKvStoreServiceServer(server, tensorstore.NewService(g.connect, guard, g.config.ClockSkew))
+	cluster := access.Cluster{Connect: g.connect, Callers: guard}
+	tsgrpc.RegisterKvStoreServiceServer(server, tensorstore.NewService(cluster, g.config.ClockSkew))
+	proto.RegisterStoreServer(server, keyvalue.NewService(cluster, self))
 	return server
 }
 
@@ -52,7 +57,8 @@ func (g *gateway) connect(ctx context.Context) (_ *client.Client, err error) {
 		return nil, kvstore.ErrUnavailable
 	}
 	if c := g.config; g.client == nil {
-		g.client, err = client.Dial(ctx, g.addresses, client.WithTransport(c.Transport), client.WithHostMemory(),
+		// This client serves the fallback of others, so its own would call itself.
+		g.client, err = client.Dial(ctx, g.addresses, client.WithTransport(c.Transport), client.WithHostMemory(), client.WithoutFallback(),
 			client.WithDevices(c.Devices...), client.WithUCXTransports(c.UCXTransports...), client.WithUCXWorkers(c.UCXWorkers))
 	}
 	return g.client, err

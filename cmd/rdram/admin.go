@@ -24,7 +24,7 @@ const adminTimeout = 2 * time.Minute
 // sendAdmin sends an admin command to the cluster through any node. If the command is accepted, it calls after with
 // that node's address and the response, usually to wait for the command's effect. adminTimeout does not cover after.
 func sendAdmin(ctx context.Context, conn *connection, request *proto.AdminCommand, after func(context.Context, string, *proto.AdminResponse) error) error {
-	return conn.with(ctx, func(ctx context.Context, store *client.Client) error {
+	return conn.withAnyPath(ctx, func(ctx context.Context, store *client.Client) error {
 		bounded, cancel := context.WithTimeout(ctx, adminTimeout)
 		defer cancel()
 		response, err := control.Call(bounded, store.Path().Address, proto.NodeClient.Admin, request)
@@ -39,22 +39,36 @@ func sendAdmin(ctx context.Context, conn *connection, request *proto.AdminComman
 // command of a script sees the change on any node. It waits for one lease at most: by then a member that still lacks
 // the map has lost its lease, and serves nothing.
 func awaitMap(ctx context.Context, address string, response *proto.AdminResponse) error {
-	m, _, err := control.FetchMap(ctx, address)
+	status, err := control.Status(ctx, address)
 	if err != nil {
 		return fmt.Errorf("the change is made, but some nodes may not follow it yet: %w", err)
 	}
-	bounded, cancel := context.WithTimeout(ctx, clustermap.WithClockMargin(m.Lease))
+	bounded, cancel := context.WithTimeout(ctx, leaseWait(status.GetCluster()))
 	defer cancel()
-	// A node sends its map only if that is newer than the version in the request.
-	newer := control.NewMapRequest(m.Cluster, response.GetMapVersion()-1)
-	parallel.Each(len(m.Members), func(i int) {
-		for member := m.Members[i]; !member.Down && bounded.Err() == nil; {
-			answer, _ := control.Call(bounded, member.Address, proto.NodeClient.Map, newer)
-			if len(answer.GetMap()) > 0 {
-				return
-			}
+	parallel.Each(len(status.GetNodes()), func(i int) {
+		node := status.GetNodes()[i]
+		isDown := node.GetState() == "down" || node.GetState() == "stopped"
+		for version := node.GetMapVersion(); !isDown && version < response.GetMapVersion() && bounded.Err() == nil; {
 			_ = retry.Sleep(bounded, 2*time.Millisecond)
+			answer, _ := control.Call(bounded, node.GetAddress(), proto.NodeClient.Status, &proto.StatusRequest{Alone: true})
+			if len(answer.GetNodes()) > 0 {
+				version = answer.GetNodes()[0].GetMapVersion()
+			}
 		}
 	})
 	return ctx.Err()
+}
+
+// leaseWait returns how long it takes until every lease that runs now has ended.
+func leaseWait(cluster *proto.ClusterStatus) time.Duration {
+	return clustermap.WithClockMargin(time.Duration(cluster.GetLeaseNanos()))
+}
+
+// clusterStatus returns the status of the cluster that a client is connected to. Unlike the map, it is there in every release.
+func clusterStatus(ctx context.Context, store *client.Client) (*proto.ClusterStatus, error) {
+	status, err := control.Status(ctx, store.Path().Address)
+	if err == nil && status.GetCluster().GetMapVersion() == 0 {
+		return nil, control.ErrNotJoined
+	}
+	return status.GetCluster(), err
 }

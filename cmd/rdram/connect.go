@@ -8,6 +8,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -16,6 +17,7 @@ import (
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/base/parse"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -129,6 +131,27 @@ func (c *connection) with(ctx context.Context, work func(context.Context, *clien
 	giveUp := func() { results <- ctx.Err() }
 	defer context.AfterFunc(ctx, func() { time.AfterFunc(gracePeriod, giveUp) })()
 	return <-results
+}
+
+// withAnyPath is with for work that needs no fast path. If the path that the user has chosen is ruled out because the cluster is
+// of another release, it connects again by gRPC.
+func (c *connection) withAnyPath(ctx context.Context, work func(context.Context, *client.Client) error) error {
+	var connected atomic.Bool
+	err := c.with(ctx, func(ctx context.Context, store *client.Client) error {
+		connected.Store(true)
+		return work(ctx, store)
+	})
+	if connected.Load() || !errors.Is(err, compat.ErrMismatch) {
+		return err
+	}
+	return c.viaGRPC().with(ctx, work)
+}
+
+// viaGRPC returns a copy that chooses the path which works with every node.
+func (c *connection) viaGRPC() *connection {
+	changed := *c
+	changed.transport, changed.ucx = "grpc", ucx.Preference{Devices: []string{ucx.NoDevices}}
+	return &changed
 }
 
 // gracePeriod is how long interrupted work gets to return its own error, which may say that a write's outcome is

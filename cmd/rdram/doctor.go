@@ -14,7 +14,6 @@ import (
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/cli/doctor"
-	"github.com/remotedram/remotedram/internal/transport/ucx"
 )
 
 // newDoctor returns `rdram doctor`. Package doctor has the checks. --memory has the same short name as the flag of serve,
@@ -93,9 +92,8 @@ func examineCluster(ctx context.Context, conn *connection, fabric bool) ([]docto
 		return nil, usageError{err}
 	}
 	// Find the nodes over gRPC, which always works, since the user's choice of transport may be what is wrong.
-	viaGRPC, found := *conn, make(chan []doctor.Finding, 1)
-	viaGRPC.transport, viaGRPC.ucx = "grpc", ucx.Preference{Devices: []string{ucx.NoDevices}}
-	err := viaGRPC.with(ctx, func(ctx context.Context, store *client.Client) error {
+	found := make(chan []doctor.Finding, 1)
+	err := conn.viaGRPC().with(ctx, func(ctx context.Context, store *client.Client) error {
 		if address := store.Path().Address; fabric {
 			found <- doctor.Fabric{Address: address, Devices: conn.ucx.Devices, Options: conn.options(), Victim: victimCommand}.Check(ctx)
 		} else {

@@ -179,7 +179,7 @@ func newPolicyRemove() *cobra.Command {
 
 // changePolicy sets or removes a policy, and waits until the nodes follow it. The checks before that are not atomic with the change.
 func changePolicy(ctx context.Context, conn *connection, command *proto.AdminCommand) error {
-	err := conn.with(ctx, func(ctx context.Context, store *client.Client) error { return checkPolicyChange(ctx, store, command) })
+	err := conn.withAnyPath(ctx, func(ctx context.Context, store *client.Client) error { return checkPolicyChange(ctx, store, command) })
 	if err != nil {
 		return err
 	}

@@ -10,7 +10,6 @@ import (
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/base/retry"
 	"github.com/remotedram/remotedram/internal/compound"
-	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/protocol/object"
@@ -33,20 +32,26 @@ func parseBacking(text string) (*string, error) {
 // changeBacking is changePolicy for a change that has a backing. With force, a backing goes although the bucket may lack writes.
 func changeBacking(ctx context.Context, conn *connection, change *proto.PolicyChange, force bool) error {
 	prefix := string(change.GetPrefix())
-	var m *clustermap.Map
+	var status *proto.ClusterStatus
 	var before clustermap.Policy
-	err := conn.with(ctx, func(ctx context.Context, store *client.Client) (err error) {
-		m, _, err = control.FetchMap(ctx, store.Path().Address)
+	err := conn.withAnyPath(ctx, func(ctx context.Context, store *client.Client) (err error) {
+		status, err = clusterStatus(ctx, store)
 		if err != nil {
 			return err
 		}
-		if i, found := m.Policies.Find(prefix); found {
-			before = m.Policies[i]
+		policies := clustermap.PoliciesOf(status)
+		if i, found := policies.Find(prefix); found {
+			before = policies[i]
+		}
+		if before.Backing != "" && change.GetBacking() == "" {
+			// A detach needs the private protocol, and must not begin unless it can finish.
+			_, err := store.Stored().Map(ctx)
+			return err
 		}
 		if before.Backing != "" || change.GetBacking() == "" {
 			return nil
 		}
-		if _, err := m.Policies.Changed(change); err != nil {
+		if _, err := policies.Changed(change); err != nil {
 			return err
 		}
 		return refuseKeys(ctx, store, prefix)
@@ -61,7 +66,7 @@ func changeBacking(ctx context.Context, conn *connection, change *proto.PolicyCh
 		return err
 	}
 	// A client learns from its next read lease that a miss in a node's memory proves nothing any more.
-	return retry.Sleep(ctx, clustermap.WithClockMargin(m.Lease))
+	return retry.Sleep(ctx, leaseWait(status))
 }
 
 // refuseKeys keeps a prefix that has keys from getting a backing. They would replace the bucket's objects, unasked.

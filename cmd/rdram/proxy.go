@@ -13,6 +13,7 @@ import (
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/base/parse"
+	"github.com/remotedram/remotedram/internal/gateway/access"
 	"github.com/remotedram/remotedram/internal/gateway/tensorstore"
 	"github.com/remotedram/remotedram/proto/tsgrpc"
 )
@@ -51,9 +52,9 @@ func newProxy() *cobra.Command {
 		return conn.with(ctx, func(ctx context.Context, store *client.Client) error {
 			restricted, checkUser := users.Restrict(listener, "proxy")
 			server := grpc.NewServer(append(tensorstore.ServerOptions(), checkUser)...)
+			cluster := access.Cluster{Connect: func(context.Context) (*client.Client, error) { return store, nil }, Callers: ownUser{}}
 			// TensorStore has this host's clock, so there is no skew.
-			tsgrpc.RegisterKvStoreServiceServer(server, tensorstore.NewService(
-				func(context.Context) (*client.Client, error) { return store, nil }, ownUser{}, time.Nanosecond))
+			tsgrpc.RegisterKvStoreServiceServer(server, tensorstore.NewService(cluster, time.Nanosecond))
 			defer context.AfterFunc(ctx, server.Stop)()
 			fmt.Println("ready", listener.Addr())
 			return server.Serve(restricted)

@@ -14,6 +14,7 @@ import (
 	"github.com/remotedram/remotedram/internal/base/parse"
 	"github.com/remotedram/remotedram/internal/base/retry"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 )
@@ -86,7 +87,8 @@ func newStatus() *cobra.Command {
 	return command
 }
 
-// askStatus connects, and returns the cluster's status. It works even if the node has reached its limit of sessions.
+// askStatus connects, and returns the cluster's status. It works even if the node has reached its limit of sessions, or is
+// of a release with which the chosen transport cannot work.
 func askStatus(ctx context.Context, conn *connection) (report, error) {
 	var answer report // valid only if with succeeds, since its work may otherwise still be running
 	err := conn.with(ctx, func(ctx context.Context, store *client.Client) error {
@@ -94,7 +96,7 @@ func askStatus(ctx context.Context, conn *connection) (report, error) {
 		answer = report{status, store.Path(), store.NICs()}
 		return err
 	})
-	if errors.Is(err, kvstore.ErrFull) {
+	if errors.Is(err, kvstore.ErrFull) || errors.Is(err, compat.ErrMismatch) {
 		return askWithoutSession(ctx, conn, err)
 	}
 	if err != nil {

@@ -52,9 +52,9 @@ type Config struct {
 // internal/gateway, which this one does not import, so package server supplies it.
 type Gateway interface {
 	Buckets
-	// NewServer returns a gRPC server with these options that has the service for stock TensorStore. That service learns from
-	// the guard who makes each call.
-	NewServer(guard *Guard, options ...grpc.ServerOption) *grpc.Server
+	// NewServer returns a gRPC server with these options that has the stable service and the one for stock TensorStore. They
+	// learn from the guard who makes each call.
+	NewServer(guard *Guard, self Self, options ...grpc.ServerOption) *grpc.Server
 	// Put stores a value on whichever node is its key's primary.
 	Put(ctx context.Context, key string, value []byte, options ...kvstore.WriteOption) (kvstore.Generation, error)
 	// Collect deletes the garbage among the node's hidden keys, again and again, until the node stops serving.

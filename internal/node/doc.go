@@ -34,6 +34,7 @@
 //	folder.go             the checks before a data folder is used
 //	servers.go            what listens on the port and on the shared-memory socket
 //	guard.go              who may begin an RPC, and how many may be under way
+//	stable.go             the node's part in the stable gRPC service, and how a stop waits for its calls
 //	budget.go             the division of descriptors and spare memory
 //	service.go, status.go, watch.go
 //	                      the RPCs of clients and operators

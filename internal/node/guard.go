@@ -21,6 +21,7 @@ import (
 	"google.golang.org/grpc/tap"
 
 	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/base/clock"
 	"github.com/remotedram/remotedram/internal/node/monitor"
 	"github.com/remotedram/remotedram/internal/node/port"
 	"github.com/remotedram/remotedram/kvstore"
@@ -47,8 +48,14 @@ const (
 	mapPool
 	operatorPool
 	tensorStorePool
+	// stablePool has the calls of the stable service that use keys, except for its waits, which may last for ever.
+	stablePool
+	waitPool
 	pools
 )
+
+// usesGateway reports whether the pool's calls reach keys through the node's [Gateway].
+func (p pool) usesGateway() bool { return p == tensorStorePool || p == stablePool || p == waitPool }
 
 // rules has every RPC. One that it lacks is refused.
 var rules = map[string]rule{
@@ -66,6 +73,15 @@ var rules = map[string]rule{
 	peer.Replication_FinishBackfill_FullMethodName: {auth.Node, uncounted},
 	peer.Replication_Fetch_FullMethodName:          {auth.Node, uncounted},
 	peer.Peer_Confirm_FullMethodName:               {auth.Node, uncounted},
+
+	proto.Store_Nodes_FullMethodName:  {auth.ReadOnly, mapPool},
+	proto.Store_Get_FullMethodName:    {auth.ReadOnly, stablePool},
+	proto.Store_Open_FullMethodName:   {auth.ReadOnly, stablePool},
+	proto.Store_List_FullMethodName:   {auth.ReadOnly, stablePool},
+	proto.Store_Wait_FullMethodName:   {auth.ReadOnly, waitPool},
+	proto.Store_Put_FullMethodName:    {auth.ReadWrite, stablePool},
+	proto.Store_Delete_FullMethodName: {auth.ReadWrite, stablePool},
+	proto.Store_Flush_FullMethodName:  {auth.ReadWrite, stablePool},
 
 	tsgrpc.KvStoreService_Read_FullMethodName:   {auth.ReadOnly, tensorStorePool},
 	tsgrpc.KvStoreService_List_FullMethodName:   {auth.ReadOnly, tensorStorePool},
@@ -86,7 +102,7 @@ type call struct {
 	grant *auth.Grant
 	from  *port.Origin
 	pool  pool
-	// stalled ends the call if its first message does not come. For TensorStore it also does if any later message is stuck.
+	// stalled ends the call if its first message does not come. A call of the gateway also ends if a later one is stuck.
 	stalled *time.Timer
 }
 
@@ -103,8 +119,11 @@ type Guard struct {
 	counters *monitor.Counters
 	// open counts the calls under way in each pool.
 	open [pools]atomic.Int64
-	// heldBytes has, for each *call of TensorStore's, the int64 size of what it has pinned or reserved through the gateway.
+	// heldBytes has, for each *call of the gateway, the int64 size of what it has pinned or reserved.
 	heldBytes sync.Map
+	// stopping is set when the node begins to close. stableCallEnded is when a call of stablePool last ended, by [clock.Now].
+	stopping        atomic.Bool
+	stableCallEnded atomic.Int64
 }
 
 // poolLimits returns how many calls each pool may have. Every client asks for the map, so that pool is no smaller than the
@@ -112,14 +131,14 @@ type Guard struct {
 func poolLimits(c *Config) [pools]int {
 	return [pools]int{
 		uncounted: math.MaxInt, probePool: 64, mapPool: max(c.MaxStreams, c.MaxSessions),
-		operatorPool: c.MaxStreams, tensorStorePool: c.MaxStreams,
+		operatorPool: c.MaxStreams, tensorStorePool: c.MaxStreams, stablePool: c.MaxStreams, waitPool: c.MaxStreams,
 	}
 }
 
 // Grant returns what the caller may do. ctx must be that of a call.
 func (g *Guard) Grant(ctx context.Context) *auth.Grant { return callOf(ctx).grant }
 
-// ReportUsage records how many bytes a call of TensorStore's has pinned or reserved, for the node's status.
+// ReportUsage records how many bytes a call of the gateway has pinned or reserved, for the node's status.
 func (g *Guard) ReportUsage(ctx context.Context, bytes int64) { g.heldBytes.Store(callOf(ctx), bytes) }
 
 // holders describes the calls that have been reported to ReportUsage and are still under way.
@@ -171,11 +190,11 @@ func (g *Guard) admit(ctx context.Context, info *tap.Info) (_ context.Context, e
 			return nil, g.refuse(c, codes.PermissionDenied, monitor.RefusedAccess, err)
 		}
 	}
-	// The connections of nodes and of TensorStore last without a session, so they move from the lobby to their part of the budget.
+	// The connections of nodes and of the gateway's callers last without a session, so they move from the lobby to their part of the budget.
 	if c.grant.Role == auth.Node {
 		c.pool = uncounted
 		c.from.Conn.Exempt()
-	} else if c.pool == tensorStorePool {
+	} else if c.pool.usesGateway() {
 		if err := c.from.Conn.Promote(func() (func(), error) { return g.budget.charge(grpcCost) }); err != nil {
 			return nil, g.refuse(c, codes.ResourceExhausted, monitor.RefusedConnections, err)
 		}
@@ -185,6 +204,11 @@ func (g *Guard) admit(ctx context.Context, info *tap.Info) (_ context.Context, e
 		open.Add(-1)
 		err := fmt.Errorf("%w: it has reached its limit of %d such streams; see --max-streams", kvstore.ErrFull, limit)
 		return nil, g.refuse(c, codes.ResourceExhausted, monitor.RefusedStreams, err)
+	}
+	// The call is counted first, so that finishStableCalls waits for every call that passes this check.
+	if (c.pool == stablePool || c.pool == waitPool) && g.stopping.Load() {
+		open.Add(-1)
+		return nil, status.Error(codes.Unavailable, "the node is stopping")
 	}
 	// Whatever the node asks of others for a caller that it has checked, it asks with its own credentials.
 	ctx, end := context.WithCancelCause(auth.With(context.WithValue(ctx, callKey{}, c), g.config.Keyring.Identity()))
@@ -199,6 +223,9 @@ func (g *Guard) admit(ctx context.Context, info *tap.Info) (_ context.Context, e
 		done()
 		stopOnRevoke()
 		c.stalled.Stop()
+		if c.pool == stablePool {
+			g.stableCallEnded.Store(int64(clock.Now()))
+		}
 		open.Add(-1)
 		end(nil)
 	})
@@ -221,7 +248,7 @@ func (g *Guard) interceptStream(service any, stream grpc.ServerStream, _ *grpc.S
 	c := callOf(stream.Context())
 	defer c.stalled.Stop()
 	switch c.pool {
-	case tensorStorePool:
+	case tensorStorePool, stablePool:
 		defer g.heldBytes.Delete(c)
 		stream = observedStream{stream, func() { c.stalled.Reset(g.stallTimeout()) }}
 	case uncounted:

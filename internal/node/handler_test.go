@@ -25,7 +25,7 @@ import (
 // stubGateway has TensorStore's service with no implementation. It has no Put, which a cluster of one never needs.
 type stubGateway struct{ Gateway }
 
-func (stubGateway) NewServer(_ *Guard, options ...grpc.ServerOption) *grpc.Server {
+func (stubGateway) NewServer(_ *Guard, _ Self, options ...grpc.ServerOption) *grpc.Server {
 	server := grpc.NewServer(options...)
 	tsgrpc.RegisterKvStoreServiceServer(server, tsgrpc.UnimplementedKvStoreServiceServer{})
 	return server

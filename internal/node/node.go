@@ -276,9 +276,13 @@ func (n *Node) Reload() error {
 	return err
 }
 
-// Close stops the servers, waits for the node's goroutines, and closes its layers from the top down. It may be repeated.
+// Close lets the calls of the stable service finish. It then stops the servers, waits for the node's goroutines, and closes
+// its layers from the top down. It may be repeated.
 func (n *Node) Close() error {
 	n.closeOnce.Do(func() {
+		if n.guard != nil {
+			n.guard.finishStableCalls()
+		}
 		n.stop()
 		for _, undo := range slices.Backward(n.closers) {
 			undo()

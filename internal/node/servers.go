@@ -29,7 +29,7 @@ const spareConnections = 4096
 // its Unix socket.
 func (n *Node) startServers() {
 	timeout := n.config.SessionTimeout
-	n.grpc = n.gateway.NewServer(n.guard, grpc.MaxHeaderListSize(monitor.MaxHeaderBytes),
+	n.grpc = n.gateway.NewServer(n.guard, Self{n}, grpc.MaxHeaderListSize(monitor.MaxHeaderBytes),
 		grpc.KeepaliveParams(keepalive.ServerParameters{MaxConnectionIdle: timeout}), grpc.ConnectionTimeout(timeout),
 		grpc.InTapHandle(n.guard.admit), grpc.UnaryInterceptor(interceptUnary), grpc.StreamInterceptor(n.guard.interceptStream))
 	proto.RegisterNodeServer(n.grpc, service{node: n})

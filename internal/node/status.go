@@ -160,6 +160,9 @@ func (n *Node) status() *proto.NodeStatus {
 			MovedBytes:       stats.Memory.Pool.Moved,
 		},
 	}
+	if m := n.replicator.Map(); m != nil {
+		status.MapVersion = m.Version
+	}
 	lost, names := n.replicator.LostKeys.List(maxLostKeyNames)
 	status.LostKeys = uint64(lost)
 	for _, name := range names {

@@ -10,6 +10,9 @@ import (
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/compound"
+	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/protocol/object"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/protocol/zarrkey"
@@ -83,16 +86,28 @@ func (k Keys) readMetadata(ctx context.Context, key string) ([]byte, error) {
 	return zarrkey.Reader(ctx, k.Store)(key)
 }
 
+// policies returns the cluster's policies. A client of another release has no map, and takes them from the status.
+func (k Keys) policies(ctx context.Context) (clustermap.Policies, error) {
+	m, err := k.Store.Stored().Map(ctx)
+	if errors.Is(err, compat.ErrMismatch) {
+		status, err := control.Status(ctx, k.Store.Path().Address)
+		return clustermap.PoliciesOf(status.GetCluster()), err
+	} else if err != nil {
+		return nil, err
+	}
+	return m.Policies, nil
+}
+
 // checkDurable asks the nodes, so that nothing is copied before the refusal.
 func (k Keys) checkDurable(ctx context.Context, keys []string) error {
-	m, err := k.Store.Stored().Map(ctx)
+	policies, err := k.policies(ctx)
 	if err != nil {
 		return err
 	}
 	var checks []kvstore.Read
 	for _, key := range keys {
 		// A backed prefix loses no key, and would ask its bucket about each.
-		if m.Policies.BackingOf(key) == nil {
+		if policies.BackingOf(key) == nil {
 			checks = append(checks, kvstore.Read{Key: key, Options: []kvstore.ReadOption{request.NonEvictableRead}})
 		}
 	}
@@ -108,12 +123,12 @@ func (k Keys) checkDurable(ctx context.Context, keys []string) error {
 // CheckApart fails if a backed prefix makes this folder and a bucket's folder share objects. A copy between the two would delete its
 // own source, when it closes an array or mirrors.
 func (k Keys) CheckApart(ctx context.Context, other object.URL) error {
-	m, err := k.Store.Stored().Map(ctx)
+	policies, err := k.policies(ctx)
 	if err != nil {
 		return err
 	}
 	folder, theirs := zarrkey.Folder(k.Path), other.Folder().String()
-	for _, policy := range m.Policies.Backed(folder) {
+	for _, policy := range policies.Backed(folder) {
 		ours := policy.Backing + folder[min(len(policy.Prefix), len(folder)):]
 		if strings.HasPrefix(ours, theirs) || strings.HasPrefix(theirs, ours) {
 			return fmt.Errorf("prefix %s is backed by %s, so the source and the target overlap; nothing was copied, see rdram flush and rdram refresh",

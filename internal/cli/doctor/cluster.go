@@ -12,6 +12,7 @@ import (
 	"github.com/remotedram/remotedram/internal/base/parallel"
 	"github.com/remotedram/remotedram/internal/nodeconn"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
@@ -75,7 +76,10 @@ func CheckCluster(ctx context.Context, address string, devices []string, options
 func (f *findings) checkNode(ctx context.Context, address string, hasRDMA bool, options ...client.Option) {
 	f.check = "path"
 	c, err := client.Dial(ctx, address, options...)
-	if err != nil {
+	if errors.Is(err, compat.ErrMismatch) {
+		f.add(Failure, "use a client of the cluster's release, or drop --transport and --devices", "%s: %v", address, err)
+		return
+	} else if err != nil {
 		f.add(Failure, "check the node's --advertise, any firewall, and your --transport and --devices", "%s: %v", address, err)
 		return
 	}
@@ -114,6 +118,8 @@ func (f *findings) path(p client.Path, node *proto.NodeStatus, hasRDMA bool) {
 	switch {
 	case p.OneSided:
 		f.ok("%s", text)
+	case slices.ContainsFunc(p.Skipped, func(why string) bool { return strings.Contains(why, compat.ErrMismatch.Error()) }):
+		f.add(Warning, "use a client of the cluster's release; until then calls are slow, and versions and KV caches do not work", "%s", text)
 	case p.Emulated:
 		f.add(Warning, "--emulate-rdma is only for development; start the node without it", "%s", text)
 	case p.Checked:

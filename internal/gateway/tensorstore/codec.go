@@ -1,14 +1,13 @@
 package tensorstore
 
 import (
-	"sync"
-
 	"google.golang.org/grpc/encoding"
 	grpcproto "google.golang.org/grpc/encoding/proto"
 	"google.golang.org/grpc/mem"
 	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/remotedram/remotedram/internal/gateway/access"
 	"github.com/remotedram/remotedram/proto/tsgrpc"
 )
 
@@ -18,25 +17,6 @@ import (
 func newCodec() encoding.CodecV2 { return codec{encoding.GetCodecV2(grpcproto.Name)} }
 
 type codec struct{ encoding.CodecV2 }
-
-// partPool is a [mem.BufferPool] of buffers that fit a part and the other fields of its message. Unlike gRPC's own
-// pool, it does not clear them.
-type partPool struct{ pool sync.Pool }
-
-const partBufferSize = partSize + 8<<10
-
-var parts partPool
-
-func (p *partPool) Get(length int) *[]byte {
-	buffer, _ := p.pool.Get().(*[]byte)
-	if buffer == nil || cap(*buffer) < length {
-		buffer = new(make([]byte, max(length, partBufferSize)))
-	}
-	*buffer = (*buffer)[:length]
-	return buffer
-}
-
-func (p *partPool) Put(buffer *[]byte) { p.pool.Put(buffer) }
 
 // pooledResponse is a response whose part of the value is in a buffer from the pool. Sending it passes the buffer to
 // gRPC, which returns it to the pool.
@@ -54,7 +34,7 @@ type pooledRequest struct {
 
 func (in *pooledRequest) free() {
 	if in.buffer != nil {
-		parts.Put(in.buffer)
+		access.Parts.Put(in.buffer)
 		in.buffer = nil
 	}
 }
@@ -72,8 +52,8 @@ func (c codec) Marshal(v any) (mem.BufferSlice, error) {
 		return c.CodecV2.Marshal(v)
 	}
 	// A short part is copied, or it would occupy a whole buffer for as long as its reader is stalled.
-	if len(*out.part) < partSize/8 {
-		defer parts.Put(out.part)
+	if len(*out.part) < access.PartSize/8 {
+		defer access.Parts.Put(out.part)
 		out.response.ValuePart = *out.part
 		return c.CodecV2.Marshal(out.response)
 	}
@@ -82,7 +62,7 @@ func (c codec) Marshal(v any) (mem.BufferSlice, error) {
 		return nil, err
 	}
 	head = protowire.AppendVarint(protowire.AppendTag(head, valuePartField(out.response), protowire.BytesType), uint64(len(*out.part)))
-	return mem.BufferSlice{mem.SliceBuffer(head), mem.NewBuffer(out.part, &parts)}, nil
+	return mem.BufferSlice{mem.SliceBuffer(head), mem.NewBuffer(out.part, &access.Parts)}, nil
 }
 
 // Unmarshal copies a pooledRequest's message once, into a buffer from the pool. It leaves the part there, and has
@@ -93,7 +73,7 @@ func (c codec) Unmarshal(data mem.BufferSlice, v any) error {
 		return c.CodecV2.Unmarshal(data, v)
 	}
 	in.free()
-	in.buffer = parts.Get(data.Len())
+	in.buffer = access.Parts.Get(data.Len())
 	data.CopyTo(*in.buffer)
 	var others, part []byte
 	for rest, wanted := *in.buffer, valuePartField(in); len(rest) > 0; {

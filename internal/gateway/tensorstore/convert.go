@@ -2,13 +2,12 @@ package tensorstore
 
 import (
 	"bytes"
-	"context"
-	"errors"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/remotedram/remotedram/internal/protocol/request"
+	"github.com/remotedram/remotedram/internal/protocol/stable"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto/tsgrpc"
 )
@@ -70,24 +69,9 @@ func truncateBound(b []byte) string { return string(b[:min(len(b), kvstore.MaxKe
 
 // statusOf gives an error its gRPC code. It returns nil and unknown errors as they are.
 func statusOf(err error) error {
-	switch {
-	case errors.Is(err, kvstore.ErrOutcomeUnknown):
-		return status.Error(codes.Unknown, err.Error())
-	case errors.Is(err, kvstore.ErrDataLost):
-		return status.Error(codes.DataLoss, err.Error())
-	case errors.Is(err, kvstore.ErrUnavailable), errors.Is(err, kvstore.ErrClosed):
-		return status.Error(codes.Unavailable, err.Error())
-	case errors.Is(err, kvstore.ErrDenied):
-		return status.Error(codes.PermissionDenied, err.Error())
-	case errors.Is(err, kvstore.ErrOutOfRange):
-		return status.Error(codes.OutOfRange, err.Error())
-	case errors.Is(err, kvstore.ErrFull), errors.Is(err, kvstore.ErrTooLarge):
-		return status.Error(codes.ResourceExhausted, err.Error())
-	case errors.Is(err, errors.ErrUnsupported):
-		return status.Error(codes.FailedPrecondition, err.Error())
-	case errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded):
-		return status.FromContextError(err).Err()
-	default:
+	code, known := stable.CodeOf(err)
+	if !known {
 		return err
 	}
+	return status.Error(code, err.Error())
 }

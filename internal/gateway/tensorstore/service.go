@@ -17,7 +17,6 @@ package tensorstore
 import (
 	"context"
 	"errors"
-	"io"
 	"time"
 
 	"google.golang.org/grpc"
@@ -26,17 +25,14 @@ import (
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/auth"
+	"github.com/remotedram/remotedram/internal/gateway/access"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
 	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto/tsgrpc"
 )
 
-const (
-	// MaxMessage is the size of the largest gRPC message that TensorStore sends or accepts.
-	MaxMessage = 4 << 20
-	// partSize limits the bytes of a value in one response. A listing's responses have about the same limit.
-	partSize = 1 << 20
-)
+// MaxMessage is the size of the largest gRPC message that TensorStore sends or accepts.
+const MaxMessage = 4 << 20
 
 // maxStreams bounds the concurrent calls on one connection. gRPC makes further calls wait.
 const maxStreams = 256
@@ -50,35 +46,24 @@ func ServerOptions() []grpc.ServerOption {
 	}
 }
 
-// Callers is what the service needs from the server that it runs in. Its methods take the context of a call.
-type Callers interface {
-	// Grant returns what the caller may do.
-	Grant(context.Context) *auth.Grant
-	// ReportUsage reports how many bytes the call now has pinned or reserved in a node's memory, for the node's status.
-	ReportUsage(ctx context.Context, bytes int64)
-}
-
 // service implements TensorStore's KvStoreService.
 type service struct {
 	tsgrpc.UnimplementedKvStoreServiceServer
-	connect func(context.Context) (*client.Client, error)
-	callers Callers
+	cluster access.Cluster
 	clock   clock
 }
 
-// NewService returns the service, whose server needs [ServerOptions]. connect returns the client to use. It is called
-// for each request, and the service never closes the client. skew is the most that a caller's clock may lag this
+// NewService returns the service, whose server needs [ServerOptions]. skew is the most that a caller's clock may lag this
 // host's.
-func NewService(connect func(context.Context) (*client.Client, error), callers Callers, skew time.Duration) tsgrpc.KvStoreServiceServer {
-	return &service{connect: connect, callers: callers, clock: clock{skew: skew, now: time.Now}}
+func NewService(cluster access.Cluster, skew time.Duration) tsgrpc.KvStoreServiceServer {
+	return &service{cluster: cluster, clock: clock{skew: skew, now: time.Now}}
 }
 
 func (s *service) Read(req *tsgrpc.ReadRequest, stream tsgrpc.KvStoreService_ReadServer) error {
 	return statusOf(s.read(stream.Context(), req, stream))
 }
 
-// read sends a value in parts. It first tries to get the whole value into one part. For a longer value it opens a
-// reader, which pins one generation until all parts have been sent.
+// read sends a value in parts, or else one response that says why there is none.
 func (s *service) read(ctx context.Context, req *tsgrpc.ReadRequest, stream tsgrpc.KvStoreService_ReadServer) error {
 	opts, err := readOptions(req)
 	if err != nil {
@@ -88,63 +73,45 @@ func (s *service) read(ctx context.Context, req *tsgrpc.ReadRequest, stream tsgr
 	if err != nil {
 		return err
 	}
-	part := parts.Get(partSize)
 	version := &tsgrpc.GenerationAndTimestamp{Timestamp: s.clock.timestamp()}
-	n, info, err := c.GetInto(ctx, string(req.GetKey()), *part, opts...)
-	var rest int64
-	var reader *client.Reader
-	if errors.Is(err, io.ErrShortBuffer) {
-		reader, info, err = c.NewReader(ctx, string(req.GetKey()), opts...)
-		if err == nil {
-			defer reader.Close()
-			s.callers.ReportUsage(ctx, reader.Size())
-			n, err = io.ReadFull(reader, (*part)[:min(reader.Size(), partSize)])
-			rest = reader.Size() - int64(n)
-		}
-	}
-	version.Generation = encodeGeneration(info.Generation)
 	// The first message must carry data as well as the state, because TensorStore forgets the state of an empty one.
 	response := &tsgrpc.ReadResponse{GenerationAndTimestamp: version, State: tsgrpc.ReadResponse_VALUE}
+	var begun bool
+	info, err := s.cluster.ReadInParts(ctx, c, string(req.GetKey()), opts, func(info kvstore.Info, part *[]byte) error {
+		if begun {
+			return stream.SendMsg(pooledResponse{new(tsgrpc.ReadResponse), part})
+		}
+		begun, version.Generation = true, encodeGeneration(info.Generation)
+		return stream.SendMsg(pooledResponse{response, part})
+	})
 	switch {
+	case begun:
+		return err
 	case errors.Is(err, kvstore.ErrNotFound):
 		version.Generation, response.State = noValue, tsgrpc.ReadResponse_MISSING
 	case errors.Is(err, kvstore.ErrConflict):
 		if err := refuseOldClient(ctx, c, req.GetKey(), req.GetGenerationIfEqual()); err != nil {
 			return err
 		}
-		response.State = tsgrpc.ReadResponse_UNSPECIFIED
-	case err != nil:
+		version.Generation, response.State = encodeGeneration(info.Generation), tsgrpc.ReadResponse_UNSPECIFIED
+	default:
 		return err
 	}
-	*part = (*part)[:n]
-	err = stream.SendMsg(pooledResponse{response, part})
-	for ; err == nil && rest > 0; rest -= int64(n) {
-		part = parts.Get(int(min(rest, partSize)))
-		n, err = io.ReadFull(reader, *part)
-		if err == nil {
-			err = stream.SendMsg(pooledResponse{new(tsgrpc.ReadResponse), part})
-		}
-	}
-	return err
+	return stream.Send(response)
 }
 
 // clientForKey checks the key's length and the caller's access to it, and returns the client to use.
 func (s *service) clientForKey(ctx context.Context, role auth.Role, key []byte) (*client.Client, error) {
 	if len(key) > kvstore.MaxKeySize {
 		return nil, status.Errorf(codes.InvalidArgument, "a key of %d bytes; the limit is %d", len(key), kvstore.MaxKeySize)
-	} else if err := s.callers.Grant(ctx).May(role, string(key)); err != nil {
-		return nil, err
 	}
-	return s.connect(ctx)
+	return s.cluster.ClientForKey(ctx, role, string(key))
 }
 
 // clientForRange checks the caller's access to a range of keys, and returns the client to use and the range's query.
 func (s *service) clientForRange(ctx context.Context, role auth.Role, keys *tsgrpc.KeyRange) (c *client.Client, q kvstore.Query, err error) {
 	q = kvstore.Query{Start: truncateBound(keys.GetInclusiveMin()), End: truncateBound(keys.GetExclusiveMax())}
-	err = s.callers.Grant(ctx).MayAll(role, q)
-	if err == nil {
-		c, err = s.connect(ctx)
-	}
+	c, err = s.cluster.ClientForQuery(ctx, role, q)
 	return c, q, err
 }
 
@@ -175,7 +142,7 @@ func (s *service) Delete(ctx context.Context, req *tsgrpc.DeleteRequest) (*tsgrp
 	return &tsgrpc.DeleteResponse{GenerationAndTimestamp: version}, nil
 }
 
-// List streams the keys of a range, in order. It splits each page into responses of about partSize bytes.
+// List streams the keys of a range, in order. It splits each page into responses of about access.PartSize bytes.
 func (s *service) List(req *tsgrpc.ListRequest, stream tsgrpc.KvStoreService_ListServer) error {
 	c, q, err := s.clientForRange(stream.Context(), auth.ReadOnly, req.GetRange())
 	for more := true; more && err == nil; {
@@ -183,7 +150,7 @@ func (s *service) List(req *tsgrpc.ListRequest, stream tsgrpc.KvStoreService_Lis
 		page, err = c.List(stream.Context(), q)
 		for entries := page.Entries; len(entries) > 0 && err == nil; {
 			response := new(tsgrpc.ListResponse)
-			for size := 0; len(entries) > 0 && size < partSize; entries = entries[1:] {
+			for size := 0; len(entries) > 0 && size < access.PartSize; entries = entries[1:] {
 				key := entries[0].Key[min(req.GetStripPrefixLength(), uint64(len(entries[0].Key))):]
 				response.Entry = append(response.Entry, &tsgrpc.ListResponse_Entry{Key: []byte(key), Size: entries[0].Info.Size})
 				size += len(key) + 32 // The 32 bytes allow for the rest of the entry's encoding.

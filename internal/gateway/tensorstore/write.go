@@ -55,7 +55,7 @@ func (s *service) store(c *client.Client, first *pooledRequest, stream tsgrpc.Kv
 	var total int64
 	write := func(part []byte) (int, error) {
 		total += int64(len(part))
-		s.callers.ReportUsage(stream.Context(), total)
+		s.cluster.Callers.ReportUsage(stream.Context(), total)
 		return w.Write(part)
 	}
 	if err := writeParts(stream, first, write); err != nil {

@@ -16,7 +16,7 @@ import (
 func Assess(m *clustermap.Map, nodes []*proto.NodeStatus, refusals []string) *proto.ClusterStatus {
 	c := &proto.ClusterStatus{
 		Problems: refusals, Name: m.Name, MapVersion: m.Version, Replicas: uint32(m.Replicas), Partitions: uint32(len(m.Partitions)),
-		Protocol: uint32(m.Protocol), ProtocolFixed: m.FixedProtocol,
+		Protocol: uint32(m.Protocol), ProtocolFixed: m.FixedProtocol, LeaseNanos: int64(m.Lease),
 	}
 	byID := map[clustermap.NodeID]*proto.NodeStatus{}
 	for _, member := range m.Members {
@@ -222,7 +222,7 @@ func sumUses(m *clustermap.Map, nodes []*proto.NodeStatus) (policies []*proto.Po
 		}
 		policies = append(policies, &proto.PolicyStatus{
 			Prefix: parse.Quote(p.Prefix), Mode: p.Mode(), TtlNanos: int64(p.TTL), QuotaBytes: p.Quota, AllowArrays: p.AllowArrays, Use: sum,
-			Replicas: replicas, Backing: p.Backing, Detaching: p.Detaching,
+			Replicas: replicas, Backing: p.Backing, Detaching: p.Detaching, Unreplicated: p.Unreplicated,
 		})
 	}
 	return policies

@@ -87,6 +87,9 @@ func Dial(ctx context.Context, address string) (*Channel, error) {
 	return &Channel{conn, socket}, nil
 }
 
+// Encrypted reports whether the channel has TLS.
+func (c *Channel) Encrypted() bool { return c.socket.Encrypted }
+
 // Close shuts the socket first, since gRPC would wait to say goodbye to a frozen node.
 func (c *Channel) Close() {
 	_ = c.socket.Close()

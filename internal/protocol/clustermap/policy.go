@@ -88,6 +88,18 @@ func (p *Policy) SetMode(text string) error {
 // that edit it return a copy.
 type Policies []Policy
 
+// PoliciesOf returns the policies that a cluster's status shows.
+func PoliciesOf(status *proto.ClusterStatus) (all Policies) {
+	for _, p := range status.GetPolicies() {
+		all = all.With(Policy{
+			Prefix: string(p.GetUse().GetPrefix()), Cache: p.GetMode() == ModeCache, AllowArrays: p.GetAllowArrays(),
+			Unreplicated: p.GetUnreplicated(), TTL: time.Duration(p.GetTtlNanos()), Quota: p.GetQuotaBytes(),
+			Backing: p.GetBacking(), Detaching: p.GetDetaching(),
+		})
+	}
+	return all
+}
+
 // Of returns the policy of the longest prefix that a key starts with, or the zero Policy if there is none.
 func (all Policies) Of(key string) Policy {
 	// A prefix sorts before its extensions, so the last match is the longest.
