@@ -29,21 +29,28 @@ type Cluster struct {
 // ServeCluster starts the given number of nodes, and returns once they form a settled cluster.
 func (p Path) ServeCluster(t testing.TB, nodes int, flags ...string) *Cluster {
 	t.Helper()
-	return p.serveCluster(t, nodes, "", flags)
+	return p.serveCluster(t, "", nodes, "", flags)
+}
+
+// ServeClusterOf is ServeCluster with another rdram than this checkout's.
+func (p Path) ServeClusterOf(t testing.TB, program string, nodes int, flags ...string) *Cluster {
+	t.Helper()
+	return p.serveCluster(t, program, nodes, "", flags)
 }
 
 // ServeDurableCluster is ServeCluster with a data folder for each node.
 func (p Path) ServeDurableCluster(t testing.TB, nodes int, flags ...string) *Cluster {
 	t.Helper()
-	return p.serveCluster(t, nodes, t.TempDir(), flags)
+	return p.serveCluster(t, "", nodes, t.TempDir(), flags)
 }
 
 // Folder returns a node's data folder.
 func (c *Cluster) Folder(i int) string { return fmt.Sprint(c.folders, "/", i) }
 
-func (p Path) serveCluster(t testing.TB, nodes int, folders string, flags []string) *Cluster {
+func (p Path) serveCluster(t testing.TB, program string, nodes int, folders string, flags []string) *Cluster {
 	t.Helper()
-	c := &Cluster{t: t, path: p, folders: folders, flags: append([]string{fmt.Sprint("--bootstrap-expect=", nodes), "--transport=" + p.Transport}, flags...)}
+	flags = append([]string{fmt.Sprint("--bootstrap-expect=", nodes), "--transport=" + p.Transport}, flags...)
+	c := &Cluster{Program: program, t: t, path: p, folders: folders, flags: flags}
 	for range nodes {
 		c.Add()
 	}
