@@ -62,9 +62,6 @@ func (f *fallback) takesFailure(err error) bool {
 	return f.allowed && errors.Is(err, compat.ErrMismatch) && !errors.Is(err, kvstore.ErrOutcomeUnknown)
 }
 
-// inUse reports whether calls go to the stable service now.
-func (f *fallback) inUse() bool { return f.router.current.Load().stable != nil && f.allowed }
-
 // stableTry is one try at a call, on one node.
 type stableTry struct {
 	// ctx ends with the try.

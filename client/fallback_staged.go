@@ -87,13 +87,14 @@ type spool struct {
 	tail   []byte
 }
 
-// isSpooled reports whether the writer keeps its bytes in a spool. It starts to do so if the client is on the fallback, unless
-// a node has some of them already.
-func (w *Writer) isSpooled() bool {
-	if w.spool == nil && w.err == nil && w.remote.Session == nil && w.striped == nil && w.remote.client.fallback.inUse() {
-		w.spool, w.buffer = &spool{tail: w.buffer}, nil
+// spoolIfOutOfRange starts the spool if the writer has just failed because the client is out of range. buffer and sent are what the
+// writer had before that step. It cannot go on if a node has some of its bytes.
+func (w *Writer) spoolIfOutOfRange(buffer []byte, sent int64) {
+	if sent > 0 || !w.remote.client.fallback.takes(w.err) {
+		return
 	}
-	return w.spool != nil
+	w.release()
+	*w = Writer{ctx: w.ctx, remote: w.remote, spool: &spool{tail: buffer}}
 }
 
 // appendSpooled adds p, which is on the device d or else on the host. A failure is left in w.err.

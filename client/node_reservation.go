@@ -80,7 +80,7 @@ func (r *nodeReservation) reserve(ctx context.Context, size int64) error {
 	}
 	try := func() error { return c.router.withSession(ctx, r.key, ask) }
 	err := c.writes.busy.repeat(ctx, try(), try)
-	if err != nil {
+	if err != nil && !c.fallback.takes(err) {
 		r.report(0, err)
 	}
 	return err

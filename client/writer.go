@@ -118,23 +118,30 @@ func (w *Writer) beginStriping(size int64) (err error) {
 func (w *Writer) Write(p []byte) (int, error) {
 	d, err := w.remote.client.dialer.Locate(p, w.remote.memory)
 	w.err = cmp.Or(w.err, err)
-	spooled := w.isSpooled()
-	if w.err == nil && !spooled {
-		w.err = w.stripeIfLong(w.sent + int64(len(w.buffer)+len(p)))
+	if w.err == nil && w.spool == nil {
+		buffer, sent := w.buffer, w.sent
+		w.appendRemote(p, d)
+		w.spoolIfOutOfRange(buffer, sent)
 	}
-	if spooled {
+	if w.spool != nil {
 		w.appendSpooled(p, d)
-	} else if w.err == nil && w.striped != nil {
-		w.sent += int64(len(p))
-		w.err = w.stream.Append(int64(len(p)), func(dst []byte, offset int64) error { return deviceMemory{d}.Drain(dst, p[offset:]) })
-	} else {
-		w.appendWhole(p, d)
 	}
 	if w.err != nil {
 		w.release()
 		return 0, w.err
 	}
 	return len(p), nil
+}
+
+// appendRemote adds p to a value whose bytes go to the nodes. A failure is left in w.err.
+func (w *Writer) appendRemote(p []byte, d *device.Device) {
+	w.err = w.stripeIfLong(w.sent + int64(len(w.buffer)+len(p)))
+	if w.err == nil && w.striped != nil {
+		w.sent += int64(len(p))
+		w.err = w.stream.Append(int64(len(p)), func(dst []byte, offset int64) error { return deviceMemory{d}.Drain(dst, p[offset:]) })
+	} else {
+		w.appendWhole(p, d)
+	}
 }
 
 // appendWhole adds p to a value that is not striped. A failure is left in w.err.
@@ -221,10 +228,14 @@ func (w *Writer) ReadAt(p []byte, offset int64) (int, error) {
 			return 0, err
 		}
 	}
-	if w.isSpooled() {
+	if w.err == nil && w.spool == nil {
+		buffer, sent := w.buffer, w.sent
+		w.flush()
+		w.spoolIfOutOfRange(buffer, sent)
+	}
+	if w.spool != nil {
 		return w.spool.ReadAt(p, offset)
 	}
-	w.flush()
 	n := int(min(int64(len(p)), max(w.sent-offset, 0)))
 	if w.err == nil && n > 0 && w.striped != nil {
 		w.err = w.stream.ReadBack(p[:n], offset)

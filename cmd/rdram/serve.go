@@ -106,7 +106,7 @@ func securityFlags(command *cobra.Command, s *server.Security) {
 // limitFlags adds the flags that bound what clients may use of a node.
 func limitFlags(command *cobra.Command, config *server.Config) {
 	flagOf(command, &config.MaxSessions, positiveCount, "max-sessions", "count", "4096", "the most clients at once")
-	flagOf(command, &config.MaxStreams, positiveCount, "max-streams", "count", "4096", "the most concurrent calls from stock TensorStore")
+	flagOf(command, &config.MaxStreams, positiveCount, "max-streams", "count", "4096", "the most concurrent calls from stock TensorStore, and from clients of another release")
 	flagOf(command, &config.MaxHeld, positiveSize, "max-held", "size", "",
 		"the most memory in one client's views, streams and reservations (default: half of --memory for a limited token)")
 }

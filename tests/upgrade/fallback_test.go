@@ -452,6 +452,31 @@ func TestAWriteWhoseNodeDiesIsNotSentAgain(t *testing.T) {
 	}
 }
 
+func TestAFlushOnTheFallbackReportsACrashToTheClientThatWrote(t *testing.T) {
+	r := newRolling(t, testutil.Shm.ServeDurableCluster(t, 1, "--partitions=16", "--durability=async", "--lease=300ms"))
+	c := dialAuto(t, r.Addr())
+	w, err := c.NewWriter(t.Context(), "written")
+	testutil.Must(t, err)
+	value := pattern.New(6, 1<<20)
+	_, err = w.Write(value[:100])
+	testutil.Must(t, err)
+
+	// The writer's next call is the first to find that the node has been upgraded.
+	r.roll(laterRelease(t), 0)
+	_, err = w.Write(value[100:])
+	testutil.Must(t, err)
+	_, err = w.Commit()
+	testutil.Must(t, err)
+	wantValue(t, c, "written", value)
+
+	idle := dialFallback(t, r.Addr())
+	r.Nodes[0].Kill()
+	r.Restart(0)
+	testutil.Must(t, idle.Flush(t.Context()))
+	testutil.WantError(t, c.Flush(t.Context()), kvstore.ErrDataLost)
+	testutil.Must(t, c.Flush(t.Context()))
+}
+
 func TestAClientThatIsAheadOfItsClusterFallsBackToo(t *testing.T) {
 	ahead := command{laterRelease(t), testutil.Shm.Serve(t, "--partitions=16").Addr}
 	testutil.Must(t, ahead.put("key", []byte("value")))
