@@ -111,7 +111,7 @@ installed-wheel: wheel
 	$(PYTHON_ENV)/bin/python -m pip install --quiet --no-index --root-user-action=ignore --target bin/python bin/wheel/*.whl
 
 # These tests see only the installed wheel, which is the same for both versions of Python. The two runs go side by side.
-test-python: installed-wheel rclone
+test-python: installed-wheel rclone planted
 	@tools/conda-env $(NEWEST_PYTHON_ENV) python/environment-newest.yml
 	go build $(GO_FLAGS) -o bin/arraytool ./tests/arraytool
 	$(call pytest,$(PYTHON_ENV)) $(ONLY_OLDEST) >bin/pytest-oldest.log 2>&1 & job=$$!; \

@@ -124,7 +124,15 @@ func TestEveryRPCWithEveryCaller(t *testing.T) {
 		tsgrpc.KvStoreService_Delete_FullMethodName: {
 			{&tsgrpc.DeleteRequest{Key: key}, writers}, {&tsgrpc.DeleteRequest{Range: keys}, writers}, {&tsgrpc.DeleteRequest{Key: key, Range: tooMany}, "admin writer"},
 		},
-		"/grpc.health.v1.Health/Check": {{empty, anyone}}, "/grpc.health.v1.Health/List": {{empty, anyone}}, "/grpc.health.v1.Health/Watch": {{empty, withToken}},
+		proto.Store_Nodes_FullMethodName:  {{empty, withToken}},
+		proto.Store_Get_FullMethodName:    {{&proto.GetRequest{Key: key}, readers}},
+		proto.Store_Open_FullMethodName:   {{&proto.OpenRequest{Get: &proto.GetRequest{Key: key}}, readers}},
+		proto.Store_Wait_FullMethodName:   {{&proto.WaitRequest{Key: key, Seen: bytes.Repeat([]byte{1}, 16)}, readers}},
+		proto.Store_List_FullMethodName:   {{&proto.ListRequest{Prefix: key}, readers}, {&proto.ListRequest{Start: key}, "admin writer reader"}},
+		proto.Store_Put_FullMethodName:    {{&proto.PutRequest{Key: key, Last: true}, writers}},
+		proto.Store_Delete_FullMethodName: {{&proto.DeleteRequest{Key: key}, writers}},
+		proto.Store_Flush_FullMethodName:  {{empty, writers + " other"}},
+		"/grpc.health.v1.Health/Check":    {{empty, anyone}}, "/grpc.health.v1.Health/List": {{empty, anyone}}, "/grpc.health.v1.Health/Watch": {{empty, withToken}},
 		"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo":      {{empty, withToken}},
 		"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": {{empty, withToken}},
 	}
