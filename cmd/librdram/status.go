@@ -11,6 +11,7 @@ import (
 	"unsafe"
 
 	"github.com/remotedram/remotedram/internal/base/parse"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/transport/device"
 	"github.com/remotedram/remotedram/kvstore"
 )
@@ -35,6 +36,8 @@ var statuses = []struct {
 	{kvstore.ErrUnavailable, C.RDRAM_UNAVAILABLE},
 	{context.DeadlineExceeded, C.RDRAM_TIMED_OUT},
 	{parse.ErrInvalid, C.RDRAM_INVALID},
+	// A cluster of another release is not the caller's mistake, so a KV cache must take it for a miss.
+	{compat.ErrMismatch, C.RDRAM_FAILED},
 	{errors.ErrUnsupported, C.RDRAM_INVALID},
 	{device.ErrUnusable, C.RDRAM_INVALID},
 	{errQueueFull, C.RDRAM_BUSY},

@@ -9,6 +9,7 @@ import pytest
 import zarr
 
 import remotedram
+from remotedram.kvcache import BlockCache
 from remotedram.zarr import ZarrStore
 
 
@@ -35,3 +36,11 @@ def test_keys_files_and_arrays_work(later_address):
 
     zarr.create_array(ZarrStore(later_address, "array"), data=data, chunks=(1 << 16,), shards=(1 << 18,))
     np.testing.assert_array_equal(zarr.open_array(ZarrStore(later_address, "array"))[70_000:], data[70_000:])
+
+
+def test_a_kv_cache_misses_and_says_why(later_address, caplog):
+    with remotedram.Client(later_address) as client:
+        cache = BlockCache(client, "kv/", model="model", dtype="float16", block_size=16, rank=0)
+        hashes, blocks = [bytes(32)], [[np.ones(16, "float16")]]
+        assert (cache.store(hashes, blocks), cache.match(hashes), cache.load(hashes, blocks)) == (0, 0, 0)
+    assert "upgrade the client" in caplog.text

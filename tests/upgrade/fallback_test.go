@@ -463,6 +463,9 @@ func TestAFlushOnTheFallbackReportsACrashToTheClientThatWrote(t *testing.T) {
 
 	// The writer's next call is the first to find that the node has been upgraded.
 	r.roll(laterRelease(t), 0)
+	// With a file in the place of their folder, no large value can be saved.
+	obstacle := filepath.Join(r.Folder(0), "values/0")
+	testutil.Must(t, os.WriteFile(obstacle, nil, 0o600))
 	_, err = w.Write(value[100:])
 	testutil.Must(t, err)
 	_, err = w.Commit()
@@ -471,10 +474,14 @@ func TestAFlushOnTheFallbackReportsACrashToTheClientThatWrote(t *testing.T) {
 
 	idle := dialFallback(t, r.Addr())
 	r.Nodes[0].Kill()
+	testutil.Must(t, os.Remove(obstacle))
 	r.Restart(0)
 	testutil.Must(t, idle.Flush(t.Context()))
 	testutil.WantError(t, c.Flush(t.Context()), kvstore.ErrDataLost)
 	testutil.Must(t, c.Flush(t.Context()))
+	testutil.Rdram(t, 0, "accept-loss --addr "+r.Addr())
+	_, err = c.Stat(t.Context(), "written")
+	testutil.WantError(t, err, kvstore.ErrNotFound)
 }
 
 func TestAClientThatIsAheadOfItsClusterFallsBackToo(t *testing.T) {
