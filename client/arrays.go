@@ -39,7 +39,8 @@ func (c *Client) guardArrays(ctx context.Context, writes []write) {
 			continue
 		}
 		// A client that is out of range does not know the policies. Its write goes to a node that makes this check.
-		if r := c.router.current.Load(); r.stable != nil {
+		r := c.router.current.Load()
+		if r.stable != nil {
 			w.finish(r.gone)
 			continue
 		}

@@ -132,7 +132,8 @@ func (p Path) String() string {
 // Each other node is reached by the best path to it. While the client shares no version of the protocol with its cluster,
 // the path is "grpc", and Skipped gives that reason.
 func (c *Client) Path() Path {
-	if view := c.router.current.Load().stable; view != nil {
+	view := c.router.current.Load().stable
+	if view != nil {
 		return view.describe()
 	}
 	p := Path(*c.follower.homePath.Load())

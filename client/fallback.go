@@ -131,7 +131,8 @@ func (f *fallback) tryOnce(ctx context.Context, try func(*stableTry) error) (non
 	defer cancel()
 	t := &stableTry{ctx: tryCtx, link: l, view: view}
 	failed := try(t)
-	if _, isStatus := status.FromError(failed); failed == nil || !isStatus {
+	_, isStatus := status.FromError(failed)
+	if failed == nil || !isStatus {
 		return none, failed
 	}
 	found, err := stable.DecodeError(failed)
@@ -151,7 +152,8 @@ func (f *fallback) tryOnce(ctx context.Context, try func(*stableTry) error) (non
 
 // withoutRetry returns the error inside a [passingError], and any other as it is.
 func withoutRetry(err error) error {
-	if passing, mayPass := errors.AsType[*passingError](err); mayPass {
+	passing, mayPass := errors.AsType[*passingError](err)
+	if mayPass {
 		return passing.error
 	}
 	return err
@@ -198,14 +200,19 @@ func runAll[T any](items []T, limit int, run func(T) error, fail func(T, error))
 	var unreachable atomic.Pointer[error]
 	parallel.Each(min(len(items), limit), func(int) {
 		for i := next.Add(1) - 1; i < int64(len(items)); i = next.Add(1) - 1 {
-			if failure := unreachable.Load(); failure != nil {
+			failure := unreachable.Load()
+			if failure != nil {
 				fail(items[i], *failure)
-			} else if err := run(items[i]); errors.Is(err, kvstore.ErrUnavailable) {
+				continue
+			}
+			err := run(items[i])
+			if errors.Is(err, kvstore.ErrUnavailable) {
 				unreachable.Store(&err)
 			}
 		}
 	})
-	if failure := unreachable.Load(); failure != nil {
+	failure := unreachable.Load()
+	if failure != nil {
 		return *failure
 	}
 	return nil

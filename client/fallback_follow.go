@@ -102,7 +102,8 @@ func (f *mapFollower) leaveRange(mismatch error, address string) {
 	}
 	v := current.view()
 	v.mismatch, v.path = mismatch, nodeconn.Path{Address: address}
-	if home := f.homePath.Load(); home != nil {
+	home := f.homePath.Load()
+	if home != nil {
 		v.path.Checked, v.path.Encrypted = home.Checked, home.Encrypted
 	}
 	f.publishView(v)
@@ -138,7 +139,8 @@ func (f *mapFollower) askNodes(ctx context.Context, address string) nodesAnswer 
 		a.NodesResponse, err = proto.NewStoreClient(c).Nodes(ctx, &proto.NodesRequest{})
 		return err
 	})
-	if _, called := status.FromError(a.err); called && a.err != nil {
+	_, called := status.FromError(a.err)
+	if called && a.err != nil {
 		a.err = fmt.Errorf("ask %s: %w", address, control.PlainError(a.err))
 	}
 	return a

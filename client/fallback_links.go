@@ -63,7 +63,8 @@ type link struct {
 
 // acquire returns a link for one call, which the caller must release. It connects to one of the addresses, or to a seed, if it must.
 func (p *linkPool) acquire(ctx context.Context, addresses []string) (*link, error) {
-	if l := p.acquireOpen(); l != nil {
+	l := p.acquireOpen()
+	if l != nil {
 		return l, nil
 	}
 	select {
@@ -72,7 +73,8 @@ func (p *linkPool) acquire(ctx context.Context, addresses []string) (*link, erro
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
-	if l := p.acquireOpen(); l != nil {
+	l = p.acquireOpen()
+	if l != nil {
 		return l, nil
 	}
 	if len(p.untried) == 0 {
@@ -167,7 +169,8 @@ func (l *link) release() {
 // retireIfFailed sends later calls to another node, if err is a [passingError]. The calls under way go on, since closing the
 // link would leave the writes among them with unknown outcomes.
 func (l *link) retireIfFailed(err error) {
-	if _, mayPass := errors.AsType[*passingError](err); !mayPass {
+	_, mayPass := errors.AsType[*passingError](err)
+	if !mayPass {
 		return
 	}
 	l.pool.mu.Lock()

@@ -272,7 +272,8 @@ func (v *stableValue) read(span nodeconn.Extent) error {
 	}
 	if v.stream != nil {
 		err := transfer()
-		if _, isStatus := status.FromError(err); err == nil || !isStatus {
+		_, isStatus := status.FromError(err)
+		if err == nil || !isStatus {
 			return err
 		}
 	}

@@ -23,7 +23,8 @@ import (
 
 // checkSize refuses a value that the whole cluster could not store, before the client sets anything aside for it.
 func (f *fallback) checkSize(size int64) error {
-	if limit := f.router.current.Load().view().capacity(); limit > 0 && size > limit {
+	limit := f.router.current.Load().view().capacity()
+	if limit > 0 && size > limit {
 		return fmt.Errorf("%w: a value of %d bytes; the limit is the cluster's capacity of %d", kvstore.ErrTooLarge, size, limit)
 	}
 	return nil
@@ -32,7 +33,8 @@ func (f *fallback) checkSize(size int64) error {
 // checkEarly fails if a value's size or its condition would fail its commit now.
 func (r *nodeReservation) checkEarly(ctx context.Context, size int64) error {
 	f := &r.client.fallback
-	if err := f.checkSize(size); err != nil || r.options.Condition == request.ConditionNone {
+	err := f.checkSize(size)
+	if err != nil || r.options.Condition == request.ConditionNone {
 		return err
 	}
 	stat := read{readRequest: readRequest{key: r.key, into: intoNothing}}

@@ -31,7 +31,8 @@ func (f *fallback) finishWrites(ctx context.Context, writes []write) error {
 		f.write(ctx, w)
 		return w.err
 	}
-	if failure := runAll(short, stableCallsAtOnce, run, (*write).finish); failure != nil {
+	failure := runAll(short, stableCallsAtOnce, run, (*write).finish)
+	if failure != nil {
 		for _, w := range long {
 			w.finish(failure)
 		}

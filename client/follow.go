@@ -176,7 +176,8 @@ func (f *mapFollower) bootstrap(ctx context.Context) error {
 		}
 	}
 	if best.GetLeased() && best.GetCluster() != 0 {
-		if mismatch := mismatchOf(f.router.current.Load().m); mismatch != nil {
+		mismatch := mismatchOf(f.router.current.Load().m)
+		if mismatch != nil {
 			return f.bootstrapOutOfRange(ctx, mismatch, best.address)
 		}
 	}

@@ -40,7 +40,8 @@ func changeBacking(ctx context.Context, conn *connection, change *proto.PolicyCh
 			return err
 		}
 		policies := clustermap.PoliciesOf(status)
-		if i, found := policies.Find(prefix); found {
+		i, found := policies.Find(prefix)
+		if found {
 			before = policies[i]
 		}
 		if before.Backing != "" && change.GetBacking() == "" {

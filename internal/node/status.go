@@ -160,7 +160,8 @@ func (n *Node) status() *proto.NodeStatus {
 			MovedBytes:       stats.Memory.Pool.Moved,
 		},
 	}
-	if m := n.replicator.Map(); m != nil {
+	m := n.replicator.Map()
+	if m != nil {
 		status.MapVersion = m.Version
 	}
 	lost, names := n.replicator.LostKeys.List(maxLostKeyNames)

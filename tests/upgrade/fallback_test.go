@@ -117,7 +117,8 @@ func TestOneNodeOfALaterRelease(t *testing.T) {
 func checkOptions(t *testing.T, c *client.Client) {
 	put(t, c, "options", []byte("value"), kvstore.TTL(time.Hour), kvstore.Pinned(), kvstore.Meta([]byte("meta")))
 	info := wantValue(t, c, "options", []byte("value"))
-	if left := time.Until(info.Expires); left < 59*time.Minute || left > time.Hour || !info.Pinned || string(info.Meta) != "meta" {
+	left := time.Until(info.Expires)
+	if left < 59*time.Minute || left > time.Hour || !info.Pinned || string(info.Meta) != "meta" {
 		t.Errorf("the value has %+v", info)
 	}
 	put(t, c, "options", []byte("held"), kvstore.TTL(time.Second))
@@ -257,11 +258,12 @@ func checkService(t *testing.T, c *client.Client, address string) {
 		_, err = stream.CloseAndRecv()
 		return err
 	}
-	if err := write(&proto.PutRequest{Key: []byte("broken"), Data: make([]byte, 1<<20)}); err == nil {
+	err := write(&proto.PutRequest{Key: []byte("broken"), Data: make([]byte, 1<<20)})
+	if err == nil {
 		t.Error("a put without its last request has succeeded")
 	}
 	wantKind(t, write(&proto.PutRequest{Cluster: 1, Key: []byte("broken"), Last: true}), kvstore.ErrUnavailable)
-	_, err := c.Stat(t.Context(), "broken")
+	_, err = c.Stat(t.Context(), "broken")
 	testutil.WantError(t, err, kvstore.ErrNotFound)
 	testutil.AwaitStatus(t, address, testutil.NothingHeld)
 
@@ -316,7 +318,8 @@ func TestTheFallbackKeepsToItsToken(t *testing.T) {
 	address := testutil.Ready(testutil.Spawn(t, serve)).Addr
 
 	limited := dialFallback(t, address, client.WithCredentials(writer))
-	if path := limited.Path(); !path.Checked || !path.Encrypted {
+	path := limited.Path()
+	if !path.Checked || !path.Encrypted {
 		t.Errorf("the path is %v", path)
 	}
 	put(t, limited, "mine/a", []byte("a"))
@@ -356,7 +359,8 @@ func TestTheFallbackLastsThroughFailuresButNotANewCluster(t *testing.T) {
 	}
 	c := clients[0]
 	put(t, c, "striped", value)
-	if info := wantValue(t, c, "striped", value); !info.Striped {
+	info := wantValue(t, c, "striped", value)
+	if !info.Striped {
 		t.Fatalf("the value has %+v", info)
 	}
 	parts := []kvstore.Part{{Offset: 16 << 20, Buf: make([]byte, 100)}, {Offset: 5, Buf: make([]byte, 3<<20)}}
@@ -391,7 +395,8 @@ func TestTheFallbackLastsThroughFailuresButNotANewCluster(t *testing.T) {
 	testutil.Must(t, calls.Wait())
 	for i, reader := range readers {
 		wantValue(t, clients[i], fmt.Sprint(i), []byte("before"))
-		if got, err := io.ReadAll(reader); string(got) != "before" {
+		got, err := io.ReadAll(reader)
+		if string(got) != "before" {
 			t.Fatalf("a reader gives %q: %v", got, err)
 		}
 	}

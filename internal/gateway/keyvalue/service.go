@@ -81,7 +81,8 @@ func statusOf(err error) error { return stable.EncodeError(err, kvstore.Info{}) 
 
 func (s *service) Nodes(ctx context.Context, _ *proto.NodesRequest) (*proto.NodesResponse, error) {
 	response := &proto.NodesResponse{Address: s.node.Address(), Leased: s.node.Leased(), Limited: s.cluster.Callers.Grant(ctx).Limited()}
-	if m := s.node.Map(); m != nil {
+	m := s.node.Map()
+	if m != nil {
 		response.Cluster, response.Nodes = m.Cluster, stable.EncodeMembers(m)
 	}
 	return response, nil

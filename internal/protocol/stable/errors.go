@@ -57,7 +57,8 @@ func CodeOf(err error) (_ codes.Code, known bool) {
 // error that is a status already, as they are.
 func EncodeError(err error, found kvstore.Info) error {
 	k, known := kindOf(err)
-	if _, isStatus := status.FromError(err); isStatus && !known {
+	_, isStatus := status.FromError(err)
+	if isStatus && !known {
 		return err
 	}
 	failure := &proto.Failure{Kind: k.wire}

@@ -109,7 +109,8 @@ func EncodeCondition(o *request.WriteOptions) *proto.WriteCondition {
 
 // DecodeCondition returns the option for a condition, which may be nil.
 func DecodeCondition(m *proto.WriteCondition) kvstore.WriteOption {
-	if _, compares := m.GetCondition().(*proto.WriteCondition_IfGeneration); compares {
+	_, compares := m.GetCondition().(*proto.WriteCondition_IfGeneration)
+	if compares {
 		return kvstore.IfGeneration(DecodeGeneration(m.GetIfGeneration()))
 	}
 	if m.GetIfAbsent() {

@@ -57,7 +57,8 @@ func describeType(field protoreflect.FieldDescriptor) string {
 	if field.IsList() {
 		text = "repeated " + text
 	}
-	if oneof := field.ContainingOneof(); oneof != nil {
+	oneof := field.ContainingOneof()
+	if oneof != nil {
 		text += " in " + string(oneof.Name())
 	}
 	return text
@@ -110,7 +111,8 @@ func TestALongPageIsCutBelowTheLimitOfGRPC(t *testing.T) {
 	}
 	encoded := stable.EncodePage(page)
 	cut := stable.DecodePage(encoded)
-	if size := protobuf.Size(encoded); size >= 4<<20 || cut.Next != page.Entries[len(cut.Entries)].Key {
+	size := protobuf.Size(encoded)
+	if size >= 4<<20 || cut.Next != page.Entries[len(cut.Entries)].Key {
 		t.Errorf("a page of %d bytes has %d entries, and goes on at %q", size, len(cut.Entries), strings.TrimLeft(cut.Next, "0"))
 	}
 }
