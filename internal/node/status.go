@@ -160,6 +160,10 @@ func (n *Node) status() *proto.NodeStatus {
 			MovedBytes:       stats.Memory.Pool.Moved,
 		},
 	}
+	m := n.replicator.Map()
+	if m != nil {
+		status.MapVersion = m.Version
+	}
 	lost, names := n.replicator.LostKeys.List(maxLostKeyNames)
 	status.LostKeys = uint64(lost)
 	for _, name := range names {

@@ -97,6 +97,9 @@ func dial(ctx context.Context, address string, bufferSize int) (*Channel, error)
 	return &Channel{ClientConn: conn, socket: socket}, nil
 }
 
+// Encrypted reports whether the channel has TLS.
+func (c *Channel) Encrypted() bool { return c.socket.Encrypted }
+
 // Close shuts the socket first, since gRPC would wait to say goodbye to a frozen node.
 func (c *Channel) Close() {
 	_ = c.socket.Close()

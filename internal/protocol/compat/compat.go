@@ -45,10 +45,10 @@ func (r Range) Overlaps(other Range) bool { return r.Min <= other.Max && other.M
 
 // String returns a text such as "protocol 12" or "protocols 12 to 13".
 func (r Range) String() string {
-	switch {
-	case r.Min == 0:
+	switch r.Min {
+	case 0:
 		return "an earlier protocol"
-	case r.Min == r.Max:
+	case r.Max:
 		return fmt.Sprint("protocol ", r.Max)
 	default:
 		return fmt.Sprintf("protocols %d to %d", r.Min, r.Max)
