@@ -74,7 +74,7 @@ func (pl *planner) takersFrom(donor *node, limits pass) (takers []*node) {
 // moveOneFrom starts to move one replica to one of the takers, without making the partition's spread worse. It reports
 // whether it found such a move. It counts the partitions that it looks at in tried, so none is tried twice.
 func (pl *planner) moveOneFrom(from *node, takers []*node, worst pairing, tried map[*node]int) bool {
-	before := pl.budget
+	before, takerSites := pl.budget, sitesOf(takers)
 	for _, number := range from.settled[tried[from]:] {
 		tried[from]++
 		p := &pl.Partitions[number]
@@ -83,6 +83,9 @@ func (pl *planner) moveOneFrom(from *node, takers []*node, worst pairing, tried 
 			continue
 		}
 		others := pl.remaining(p, from.ID)
+		if keepsSpread := takerSites.anyBelow(overlap(from, others)+1, others); !keepsSpread {
+			continue
+		}
 		if to := pl.bestAmong(takers, number, others, from, worst); to != nil && overlap(to, others) <= overlap(from, others) {
 			pl.move(number, from, to)
 			return true

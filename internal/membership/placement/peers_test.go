@@ -6,9 +6,11 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
+	"time"
 
 	"pgregory.net/rapid"
 
+	"github.com/remotedram/remotedram/internal/membership/placement"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 )
 
@@ -104,6 +106,32 @@ func TestAClusterWithScatteredReplicasShedsPeers(t *testing.T) {
 	t.Logf("%d of 4096 replicas were copied", copied)
 	if worst := unevenness(m, replicas); worst > 0.05 {
 		t.Errorf("a node is %.0f%% off the mean", 100*worst)
+	}
+}
+
+// The leader grants no lease while it plans. The measure is a cluster with no zones, in which no search is in vain.
+func TestZonesThatAllowNoMoveDoNotStallAPlan(t *testing.T) {
+	planTime := func(zoneOf func(id int) string) time.Duration {
+		members := equalMembers(1000, 1)
+		for id := range members {
+			members[id].Zone = zoneOf(id)
+		}
+		m, least := bootstrap(members, 2, 16384), time.Hour
+		for range 5 {
+			began := time.Now()
+			placement.Plan(m.Draft(), nil)
+			least = min(least, time.Since(began))
+		}
+		return least
+	}
+	usual := planTime(func(int) string { return "" })
+	for name, zoneOf := range map[string]func(int) string{
+		"one zone":          func(int) string { return "a" },
+		"two unequal zones": func(id int) string { return fmt.Sprint(id%5 < 2) },
+	} {
+		if took := planTime(zoneOf); took > 30*usual {
+			t.Errorf("a plan takes %v with %s, and %v with none", took, name, usual)
+		}
 	}
 }
 

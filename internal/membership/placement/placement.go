@@ -60,6 +60,8 @@ type planner struct {
 	nodes     map[clustermap.NodeID]*node
 	eligible  []*node
 	fallbacks Fallbacks
+	// sites stands for the eligible nodes.
+	sites sites
 	// wanted is how many replicas each partition should have: the map's setting, or fewer if there are too few nodes.
 	wanted int
 	// meanLoad is the mean number of replicas of an eligible node, at least 1, once all partitions have wanted. fairCost is
@@ -84,6 +86,7 @@ func newPlanner(d *clustermap.Draft) *planner {
 			capacity += float64(n.Capacity)
 		}
 	}
+	pl.sites = sitesOf(pl.eligible)
 	pl.wanted = min(d.Replicas, len(pl.eligible))
 	total := pl.wanted * len(d.Partitions)
 	pl.meanLoad, pl.fairCost = max(total/max(len(pl.eligible), 1), 1), float64(total)/capacity
@@ -243,7 +246,7 @@ func (pl *planner) spreadOut(number int) {
 	p := &pl.Partitions[number]
 	from := pl.leastNeeded(p)
 	others := pl.remaining(p, from.ID)
-	if now := overlap(from, others); now > 0 {
+	if now := overlap(from, others); pl.sites.anyBelow(now, others) {
 		before := pl.budget
 		if to := pl.bestFor(number, others, from); to != nil && overlap(to, others) < now {
 			pl.move(number, from, to)
@@ -289,6 +292,29 @@ func overlap(n *node, others []*node) (weight int) {
 		}
 	}
 	return weight
+}
+
+// sites is a few nodes that stand for many, as far as zones and hosts go. It rules a move out without a search of all nodes. A
+// search for each partition would stall the leader of a large cluster that has too few zones, or zones of unequal size.
+type sites []*node
+
+// sitesOf picks nodes on different hosts from each zone. It needs only one more than a partition has replicas, since one of those
+// then shares a host with no replica.
+func sitesOf(nodes []*node) (picked sites) {
+	hostsByZone := map[unique.Handle[string]][]unique.Handle[string]{}
+	for _, n := range nodes {
+		hosts := hostsByZone[n.zone]
+		if !n.Excluded && len(hosts) <= clustermap.MaxReplicas && !slices.Contains(hosts, n.host) {
+			hostsByZone[n.zone] = append(hosts, n.host)
+			picked = append(picked, n)
+		}
+	}
+	return picked
+}
+
+// anyBelow reports whether one of the nodes has less than the given overlap with others.
+func (s sites) anyBelow(limit int, others []*node) bool {
+	return limit > 0 && slices.ContainsFunc(s, func(n *node) bool { return overlap(n, others) < limit })
 }
 
 // bestFor returns the best of all nodes to join others as a replica of a partition, or nil.
