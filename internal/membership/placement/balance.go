@@ -23,12 +23,16 @@ func (pl *planner) balanceReplicas() {
 		started = pl.balance(pass{worst: costly})
 	}
 	anyMoving := slices.ContainsFunc(pl.eligible, func(n *node) bool { return n.inMove })
-	if started == 0 && !anyMoving {
-		pl.fillEmptiest()
+	if started > 0 || anyMoving {
+		return
+	}
+	if filled := pl.fillEmptiest(); !filled {
+		pl.feedStarved()
 	}
 }
 
 func byLastCost(a, b *node) int { return cmp.Compare(a.lastCost(a.load), b.lastCost(b.load)) }
+func byNextCost(a, b *node) int { return cmp.Compare(a.nextCost(a.load), b.nextCost(b.load)) }
 
 // balance is one pass, which returns how many moves it has started. It always takes from the fullest node, so that no node
 // gives away a replica that it must later get back.
@@ -95,9 +99,9 @@ func (pl *planner) moveOneFrom(from *node, takers []*node, worst pairing, tried 
 	return false
 }
 
-// fillEmptiest is the last resort for a node that no single move can reach, because all others have their limit of peers.
-func (pl *planner) fillEmptiest() {
-	byNextCost := func(a, b *node) int { return cmp.Compare(a.nextCost(a.load), b.nextCost(b.load)) }
+// fillEmptiest helps a node that no single move can reach, because all others have their limit of peers. It reports whether
+// it has started any move.
+func (pl *planner) fillEmptiest() (filled bool) {
 	donors := slices.SortedStableFunc(slices.Values(pl.eligible), func(a, b *node) int { return byLastCost(b, a) })
 	for _, to := range slices.SortedStableFunc(slices.Values(pl.eligible), byNextCost) {
 		if to.Excluded || len(to.peers) >= pl.peerLimit(to, maxNewPeers) {
@@ -109,6 +113,37 @@ func (pl *planner) fillEmptiest() {
 				break
 			}
 			if moved := pl.replacePeer(from, to); moved {
+				filled = true
+				break
+			}
+		}
+	}
+	return filled
+}
+
+// isStarved reports whether a node that has load replicas would lack a tenth of its share even with one more.
+func (pl *planner) isStarved(n *node, load int) bool { return n.nextCost(load) < 0.9*pl.fairCost }
+
+// feedStarved is the last resort. It moves one replica to each starved node, although the partition's other replicas have their
+// limit of peers. If that takes them past maxPeers, they shed some other peer.
+//
+// With three or more replicas, fillEmptiest can fail for good: the partitions of one pair have many different third nodes, and each
+// of those would get a new peer.
+func (pl *planner) feedStarved() {
+	// This has a budget of its own, since fillEmptiest may use up the plan's in vain every time.
+	pl.budget = 1 << 18
+	donors := slices.SortedStableFunc(slices.Values(pl.eligible), func(a, b *node) int { return byLastCost(b, a) })
+	for _, to := range slices.SortedStableFunc(slices.Values(pl.eligible), byNextCost) {
+		hasRoom := len(to.peers)+pl.wanted-1 <= pl.peerLimit(to, maxNewPeers)
+		if to.Excluded || !hasRoom || !pl.isStarved(to, to.load) {
+			continue
+		}
+		for _, from := range donors {
+			if from.nextCost(from.load) <= pl.fairCost || pl.isStarved(from, from.load-1) || pl.budget <= 0 {
+				break
+			}
+			pl.budget -= len(from.settled)
+			if moved := pl.moveOneFrom(from, []*node{to}, excessive, map[*node]int{}); moved {
 				break
 			}
 		}

@@ -161,7 +161,9 @@ func (pl *planner) separate(n, peer *node) {
 	for _, number := range pl.settledWith(n, peer) {
 		others := pl.remaining(&pl.Partitions[number], peer.ID)
 		to := pl.bestAmong(pl.eligible, number, others, peer, costly)
-		if to == nil || overlap(to, others) > overlap(peer, others) {
+		// A move that starves peer would be undone by feedStarved, unless it feeds another starved node.
+		starves := to != nil && pl.isStarved(peer, peer.load-1) && !pl.isStarved(to, to.load)
+		if to == nil || starves || overlap(to, others) > overlap(peer, others) {
 			t.end(false)
 			return
 		}

@@ -91,16 +91,32 @@ func TestPeersStayFewAndLoadsEvenThroughJoinsAndDeaths(t *testing.T) {
 	}
 }
 
-// An earlier release gave each node all others as peers.
-func TestAClusterWithScatteredReplicasShedsPeers(t *testing.T) {
-	const nodes = 40
-	random := rand.New(rand.NewPCG(1, 0))
-	d := bootstrap(equalMembers(nodes, 1), 2, 2048).Draft()
+// scattered returns a map as an earlier release made it, which gave each node all others as peers.
+func scattered(random *rand.Rand, members []clustermap.Member, replicas, partitions int) *clustermap.Map {
+	d := bootstrap(members, replicas, partitions).Draft()
 	for number := range d.Partitions {
-		order := random.Perm(nodes)
-		d.Edit(number).Replicas = []clustermap.NodeID{d.Members[order[0]].ID, d.Members[order[1]].ID}
+		for i, index := range random.Perm(len(members))[:replicas] {
+			d.Edit(number).Replicas[i] = d.Members[index].ID
+		}
 	}
-	m, copied := settle(t, d.Map)
+	return d.Map
+}
+
+func TestANewNodeIsFilledAlthoughAllOthersHaveTheMostPeers(t *testing.T) {
+	for _, c := range []struct{ nodes, replicas int }{{30, 3}, {40, 3}, {64, 3}, {50, 4}} {
+		members := equalMembers(c.nodes+1, 1)
+		m, _ := settle(t, scattered(rand.New(rand.NewPCG(1, 0)), members[1:], c.replicas, 4096))
+		m, _ = settle(t, m, members[0])
+		wantFewPeers(t, m)
+		replicas, _ := loads(m)
+		if worst := unevenness(m, replicas); worst > 0.11 {
+			t.Errorf("%+v: a node is %.0f%% off the mean, and the new one has %d replicas", c, 100*worst, replicas[members[0].ID])
+		}
+	}
+}
+
+func TestAClusterWithScatteredReplicasShedsPeers(t *testing.T) {
+	m, copied := settle(t, scattered(rand.New(rand.NewPCG(1, 0)), equalMembers(40, 1), 2, 2048))
 	wantFewPeers(t, m)
 	replicas, _ := loads(m)
 	t.Logf("%d of 4096 replicas were copied", copied)
@@ -129,7 +145,7 @@ func TestZonesThatAllowNoMoveDoNotStallAPlan(t *testing.T) {
 		"one zone":          func(int) string { return "a" },
 		"two unequal zones": func(id int) string { return fmt.Sprint(id%5 < 2) },
 	} {
-		if took := planTime(zoneOf); took > 30*usual {
+		if took := planTime(zoneOf); took > 20*usual {
 			t.Errorf("a plan takes %v with %s, and %v with none", took, name, usual)
 		}
 	}
