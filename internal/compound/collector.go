@@ -72,7 +72,8 @@ func (c *Collector) Run(ctx context.Context, node Node, connect func(context.Con
 		if len(c.owners) > 0 && c.schedule.isDue(began) {
 			c.schedule.begin(began)
 			if s, err := connect(ctx); err == nil {
-				c.pass(ctx, s, node, logger)
+				complete := c.pass(ctx, s, node, logger)
+				c.schedule.end(complete)
 			}
 			rest = min(max(restFactor*time.Since(began), busyRest), maxRest)
 		}
@@ -119,8 +120,10 @@ func (c *Collector) sumUp() {
 	c.retained.Store(retained)
 }
 
-// pass looks at all owners, in random order. It ends early if a node is out of reach, since each owner could wait for that.
-func (c *Collector) pass(ctx context.Context, s Store, node Node, logger *slog.Logger) {
+// pass looks at all owners, in random order. It ends early if a node is out of reach, since each owner could wait for that. It
+// reports whether it has learned the state of every owner.
+func (c *Collector) pass(ctx context.Context, s Store, node Node, logger *slog.Logger) (complete bool) {
+	complete = true
 	for owners := range slices.Chunk(slices.Collect(maps.Keys(c.owners)), request.MaxWritesPerCall) {
 		stats := make([]Read, len(owners))
 		for i, owner := range owners {
@@ -129,17 +132,19 @@ func (c *Collector) pass(ctx context.Context, s Store, node Node, logger *slog.L
 		_ = s.Read(ctx, stats) // Each has its own error.
 		for _, stat := range stats {
 			if stat.Err != nil && !errors.Is(stat.Err, kvstore.ErrNotFound) {
+				complete = false
 				continue
 			}
 			c.schedule.noteExpiry(stat.Info.Expires)
 			err := c.owners[stat.Key].examine(ctx, s, node, stat.Key, stat.Info)
 			if errors.Is(err, kvstore.ErrUnavailable) || errors.Is(err, kvstore.ErrClosed) || ctx.Err() != nil {
-				return
+				return false
 			} else if err != nil {
 				logger.Warn("the pieces of a key cannot be collected", "key", stat.Key, "error", err)
 			}
 		}
 	}
+	return complete
 }
 
 // sweepTimeout bounds the sweep of one owner, which may wait for a disk.

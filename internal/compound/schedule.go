@@ -13,6 +13,8 @@ type schedule struct {
 	fullReplies          uint64
 	// firstExpiry is the earliest time at which an owner of the latest pass expires, or zero.
 	firstExpiry time.Time
+	// incomplete is whether the latest pass has missed some owner, whose expiry is then unknown.
+	incomplete bool
 }
 
 // maxQuietRest is the longest time between two passes.
@@ -27,11 +29,14 @@ func (s *schedule) observe(now time.Time, settled bool, fullReplies uint64) {
 
 func (s *schedule) isDue(now time.Time) bool {
 	expired := !s.firstExpiry.IsZero() && now.After(s.firstExpiry)
-	return expired || now.Sub(s.lastPass) >= min(now.Sub(s.quietSince)/8, maxQuietRest)
+	return expired || s.incomplete || now.Sub(s.lastPass) >= min(now.Sub(s.quietSince)/8, maxQuietRest)
 }
 
 // begin records the start of a pass.
-func (s *schedule) begin(now time.Time) { s.lastPass, s.firstExpiry = now, time.Time{} }
+func (s *schedule) begin(now time.Time) { s.lastPass, s.firstExpiry, s.incomplete = now, time.Time{}, true }
+
+// end records whether the pass has reached all owners. A pass that never ends has not.
+func (s *schedule) end(complete bool) { s.incomplete = !complete }
 
 // noteExpiry is given the expiry of each owner in a pass, which is zero if it has none.
 func (s *schedule) noteExpiry(expires time.Time) {
