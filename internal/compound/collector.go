@@ -20,8 +20,8 @@ type Node interface {
 	// Owners returns the owners of the node's pieces and pages, each with a number that changes whenever those do. It may
 	// stop returning an owner once it has reported that owner's last change.
 	Owners() map[string]uint64
-	// FullReplies returns how many requests the node has refused for lack of room.
-	FullReplies() uint64
+	// Shortages returns a count that rises whenever the node lacks room, and so refuses a request or evicts a value.
+	Shortages() uint64
 	// List returns a page of the hidden keys that the node is the primary of.
 	List(context.Context, kvstore.Query) (kvstore.Page, error)
 }
@@ -67,7 +67,7 @@ func (c *Collector) Run(ctx context.Context, node Node, connect func(context.Con
 	for rest := idleRest; retry.Sleep(ctx, rest) == nil; {
 		began := time.Now()
 		c.notice(node.Owners())
-		c.schedule.observe(began, c.isSettled(), node.FullReplies())
+		c.schedule.observe(began, c.isSettled(), node.Shortages())
 		rest = idleRest
 		if len(c.owners) > 0 && c.schedule.isDue(began) {
 			c.schedule.begin(began)

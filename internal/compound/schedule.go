@@ -8,9 +8,9 @@ import "time"
 // The only garbage that then waits is that of an owner which has changed on another node without its client's sweep. It waits
 // for at most an eighth of the time for which the node has been quiet, and never once the node lacks room.
 type schedule struct {
-	// quietSince is when the node last had keys to sweep, or refused a write. lastPass is when the latest pass began.
+	// quietSince is when the node last had keys to sweep, or lacked room. lastPass is when the latest pass began.
 	quietSince, lastPass time.Time
-	fullReplies          uint64
+	shortages            uint64
 	// firstExpiry is the earliest time at which an owner of the latest pass expires, or zero.
 	firstExpiry time.Time
 	// incomplete is whether the latest pass has missed some owner, whose expiry is then unknown.
@@ -21,9 +21,9 @@ type schedule struct {
 const maxQuietRest = 5 * time.Minute
 
 // observe is told what the node's state is now.
-func (s *schedule) observe(now time.Time, settled bool, fullReplies uint64) {
-	if !settled || fullReplies != s.fullReplies {
-		s.quietSince, s.fullReplies = now, fullReplies
+func (s *schedule) observe(now time.Time, settled bool, shortages uint64) {
+	if !settled || shortages != s.shortages {
+		s.quietSince, s.shortages = now, shortages
 	}
 }
 
@@ -33,7 +33,9 @@ func (s *schedule) isDue(now time.Time) bool {
 }
 
 // begin records the start of a pass.
-func (s *schedule) begin(now time.Time) { s.lastPass, s.firstExpiry, s.incomplete = now, time.Time{}, true }
+func (s *schedule) begin(now time.Time) {
+	s.lastPass, s.firstExpiry, s.incomplete = now, time.Time{}, true
+}
 
 // end records whether the pass has reached all owners. A pass that never ends has not.
 func (s *schedule) end(complete bool) { s.incomplete = !complete }

@@ -15,10 +15,10 @@ func TestPassesThinOutOnlyWhileANodeIsQuiet(t *testing.T) {
 	var s schedule
 	now := time.Unix(0, 0)
 	// passes counts the passes in some seconds.
-	passes := func(seconds int, settled bool, fullReplies uint64) (count int) {
+	passes := func(seconds int, settled bool, shortages uint64) (count int) {
 		for range seconds {
 			now = now.Add(time.Second)
-			s.observe(now, settled, fullReplies)
+			s.observe(now, settled, shortages)
 			if s.isDue(now) {
 				s.begin(now)
 				s.end(true)
@@ -51,7 +51,7 @@ func TestPassesThinOutOnlyWhileANodeIsQuiet(t *testing.T) {
 type quietNode struct{ Node }
 
 func (quietNode) Owners() map[string]uint64 { return map[string]uint64{"owner": 1} }
-func (quietNode) FullReplies() uint64       { return 0 }
+func (quietNode) Shortages() uint64         { return 0 }
 func (quietNode) List(context.Context, kvstore.Query) (kvstore.Page, error) {
 	return kvstore.Page{}, nil
 }

@@ -3,6 +3,7 @@ package node
 import (
 	"bytes"
 	"context"
+	"fmt"
 	"log/slog"
 	"net"
 	"testing"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/membership"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/replication"
@@ -47,7 +49,10 @@ func newTestHandler(t testing.TB, n *Node) *handler {
 }
 
 // startNode runs a cluster of one until the test ends.
-func startNode(t testing.TB) *Node {
+func startNode(t testing.TB) *Node { return startNodeIn(t, "") }
+
+// startNodeIn is startNode with a mode for the cluster.
+func startNodeIn(t testing.TB, mode string) *Node {
 	t.Helper()
 	keyring, err := auth.NewKeyring(auth.Secrets{})
 	if err != nil {
@@ -56,7 +61,7 @@ func startNode(t testing.TB) *Node {
 	n, err := Start(t.Context(), Config{
 		Listen: "127.0.0.1:0", CheckAddress: func(*net.TCPAddr) error { return nil }, Memory: 2 << 20, MaxRegion: 2 << 20,
 		SessionTimeout: time.Hour, MaxSessions: 16, MaxStreams: 16, CopyRate: 1 << 20, UCX: ucx.Preference{Devices: []string{ucx.NoDevices}},
-		Keyring: keyring, Logger: slog.Default(), Membership: membership.Config{Name: "test", Expect: 1, Partitions: 8, Lease: time.Hour},
+		Keyring: keyring, Logger: slog.Default(), Membership: membership.Config{Name: "test", Expect: 1, Partitions: 8, Lease: time.Hour, Mode: mode},
 		NewGateway: func(context.Context, string) Gateway { return stubGateway{} },
 	})
 	if err != nil {
@@ -98,6 +103,19 @@ func TestASmallPutOrGetAllocatesOnlyItsKey(t *testing.T) {
 		if allocations > 1 {
 			t.Errorf("%T makes %v allocations", r, allocations)
 		}
+	}
+}
+
+// A cache refuses no write, so only its evictions tell the collector that garbage takes the room of live values.
+func TestAnEvictionIsAShortageOfRoom(t *testing.T) {
+	n := startNodeIn(t, clustermap.ModeCache)
+	h := newTestHandler(t, n)
+	for i := range 400 {
+		put := &request.Put{Write: request.Write{Key: fmt.Sprint(i)}, Value: make([]byte, 16<<10)}
+		handleWhole(t, h, request.Append(nil, put, compat.Max), nil)
+	}
+	if (HiddenKeys{n}).Shortages() == 0 {
+		t.Errorf("the node has evicted %d values, and has had no shortage", n.replicator.Evictor.Evicted())
 	}
 }
 

@@ -17,8 +17,10 @@ type HiddenKeys struct{ node *Node }
 // Logger returns the node's log.
 func (h HiddenKeys) Logger() *slog.Logger { return h.node.config.Logger }
 
-// FullReplies returns how many requests the node has refused for lack of room.
-func (h HiddenKeys) FullReplies() uint64 { return h.node.counters.FullReplies.Load() }
+// Shortages returns how many requests the node has refused, and how many values it has evicted, for lack of room.
+func (h HiddenKeys) Shortages() uint64 {
+	return h.node.counters.FullReplies.Load() + h.node.replicator.Evictor.Evicted()
+}
 
 // Owners returns the owners of the node's pieces and pages. The number of each changes whenever those do, and whenever
 // the node may have become their primary.
