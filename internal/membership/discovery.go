@@ -2,12 +2,15 @@ package membership
 
 import (
 	"cmp"
+	"context"
 	"math/rand/v2"
+	"slices"
 	"time"
 
 	"github.com/remotedram/remotedram/internal/base/retry"
 	"github.com/remotedram/remotedram/internal/membership/coordinator"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 )
 
 // discovery looks for the cluster, and bootstraps one if there is none. Once the node is a member, it keeps greeting
@@ -24,6 +27,29 @@ type discovery struct {
 
 // channelIdleTime is how long a connection to another node is kept for the next call.
 const channelIdleTime = 10 * time.Second
+
+// checkWelcome greets some of the addresses to join, and some of the members that the data folder names. It returns the reason if
+// this node is refused.
+//
+// It must come before the Raft server starts, since Raft checks no versions. A voter that the others refuse could be elected, and no
+// node would then get a lease.
+func (d *discovery) checkWelcome(ctx context.Context) error {
+	given := someOf(d.self.Join)
+	var remembered []string
+	if recovered := d.self.newestMap(); recovered != nil {
+		remembered = someOf(addressesOf(recovered.UpMembers()))
+	}
+	addresses := sortedSet(given, remembered)
+	for i, reply := range d.greeter.greet(ctx, addresses, 0) {
+		// Some other cluster may have a remembered address by now, which is no fault of this node.
+		isMember := reply.GetFrom().GetCluster() == d.self.cluster.Load() && reply.GetFrom().GetActiveProtocol() != 0
+		lacksProtocol := isMember && !compat.Own().Has(compat.Version(reply.GetFrom().GetActiveProtocol()))
+		if reply.refusal != nil && (lacksProtocol || slices.Contains(given, addresses[i])) {
+			return reply.refusal
+		}
+	}
+	return nil
+}
 
 // run greets other nodes until the member is stopped.
 func (d *discovery) run() {

@@ -112,13 +112,11 @@ func Start(ctx context.Context, config Config) (*Member, error) {
 }
 
 // Run starts the member's background tasks. Call it once the node's port is served. It fails if a node at one of the
-// addresses to join belongs to another cluster, has another secret, or uses a protocol that this node lacks. Of a long list it
-// tries only some addresses.
+// addresses to join belongs to another cluster or has another secret, or if the cluster uses a protocol that this node lacks. Of a
+// long list it tries only some addresses.
 func (m *Member) Run(ctx context.Context) error {
-	for _, reply := range m.greeter.greet(ctx, someOf(m.self.Join), 0) {
-		if reply.refusal != nil {
-			return reply.refusal
-		}
+	if err := m.discovery.checkWelcome(ctx); err != nil {
+		return err
 	}
 	m.self.background.Go(m.discovery.followEras)
 	m.self.background.Go(m.discovery.run)

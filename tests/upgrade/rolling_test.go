@@ -124,6 +124,21 @@ func TestADataFolderGoesBackOnlyOnceTheProtocolHas(t *testing.T) {
 	}
 }
 
+// Such a node would keep its vote. If it were elected, the others would not confirm its term, and nobody would get a lease.
+func TestAVoterThatSkipsAReleaseExitsEvenWithNoAddressToJoin(t *testing.T) {
+	r := newRolling(t, testutil.Shm.ServeDurableCluster(t, 3, "--partitions=64"))
+	r.Nodes[0].Kill()
+	command := testutil.Shm.ServeCommand(t, "--listen", r.Nodes[0].Addr, "--data-dir", r.Folder(0))
+	command.Path = testutil.PlantedProgram(t, "rdram", "later-release")
+	node := testutil.Spawn(t, command)
+	err := node.Wait()
+	if command.ProcessState.ExitCode() != 1 || !strings.Contains(node.Log(), "Upgrading") {
+		t.Fatalf("the node ended with %v, and said: %s", err, node.Log())
+	}
+	r.Restart(0)
+	r.AwaitSettled(3)
+}
+
 func TestTheCommandShowsItsRange(t *testing.T) {
 	output, err := exec.Command(testutil.PlantedProgram(t, "rdram", "next-release"), "version", "--json").Output()
 	testutil.Must(t, err)
