@@ -24,8 +24,8 @@ import (
 )
 
 const (
-	// statusTimeout is how long a node waits for another's status.
-	statusTimeout = time.Second
+	// A node waits statusTimeout for the others' statuses, and statusTimePerNode longer for each, since it must connect to them all.
+	statusTimeout, statusTimePerNode = time.Second, 4 * time.Millisecond
 	// These bound the lists in a status, so that it fits in a message.
 	maxLostKeyNames, maxHolders = 1000, 16
 )
@@ -75,7 +75,7 @@ func (v service) formingStatus() *proto.ClusterStatus {
 
 // askOthers returns a status for each other member, with only its name if it does not answer.
 func (v service) askOthers(ctx context.Context, m *clustermap.Map) []*proto.NodeStatus {
-	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
+	ctx, cancel := context.WithTimeout(ctx, statusTimeout+time.Duration(len(m.Members))*statusTimePerNode)
 	defer cancel()
 	others := slices.DeleteFunc(slices.Clone(m.Members), func(member clustermap.Member) bool { return member.ID == v.node.id() })
 	nodes := make([]*proto.NodeStatus, len(others))

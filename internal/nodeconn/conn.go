@@ -173,6 +173,8 @@ func (c *Conn) reconnect() *connectAttempt {
 			if d.hooks.OnConnect != nil {
 				d.hooks.OnConnect(c.id, s.Path)
 			}
+			// A caller that has had no session may have missed maps, and need not wait for a renewal to learn that.
+			d.onLease(s.Control.Info.GetLease())
 		}
 		d.mu.Lock()
 		defer d.mu.Unlock()

@@ -79,6 +79,7 @@ func (pl *planner) takersFrom(donor *node, limits pass) (takers []*node) {
 // whether it found such a move. It counts the partitions that it looks at in tried, so none is tried twice.
 func (pl *planner) moveOneFrom(from *node, takers []*node, worst pairing, tried map[*node]int) bool {
 	before, takerSites := pl.budget, sitesOf(takers)
+	list := pl.newShortlist(takers, worst)
 	for _, number := range from.settled[tried[from]:] {
 		tried[from]++
 		p := &pl.Partitions[number]
@@ -90,7 +91,7 @@ func (pl *planner) moveOneFrom(from *node, takers []*node, worst pairing, tried 
 		if keepsSpread := takerSites.anyBelow(overlap(from, others)+1, others); !keepsSpread {
 			continue
 		}
-		if to := pl.bestAmong(takers, number, others, from, worst); to != nil && overlap(to, others) <= overlap(from, others) {
+		if to := pl.bestAmong(list.beside(others, from), number, others, from, worst); to != nil && overlap(to, others) <= overlap(from, others) {
 			pl.move(number, from, to)
 			return true
 		}

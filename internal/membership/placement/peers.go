@@ -75,10 +75,7 @@ func (pl *planner) pairingOf(n *node, others []*node, replaced *node) (worst pai
 		if n.peers[other] > 0 {
 			continue
 		}
-		theirs := len(other.peers)
-		if other.peers[replaced] == 1 {
-			theirs--
-		}
+		theirs := other.peersWithout(replaced)
 		if own >= pl.peerLimit(n, maxNewPeers) || theirs >= pl.peerLimit(other, maxNewPeers) {
 			return excessive
 		}
@@ -88,6 +85,59 @@ func (pl *planner) pairingOf(n *node, others []*node, replaced *node) (worst pai
 		own++
 	}
 	return worst
+}
+
+// peersWithout returns how many peers a node has once one of the partitions that it shares with replaced has left that node.
+func (n *node) peersWithout(replaced *node) int {
+	if n.peers[replaced] == 1 {
+		return len(n.peers) - 1
+	}
+	return len(n.peers)
+}
+
+// shortlist narrows many candidates down to those whose pairing can be good enough. Most searches of a large cluster find none,
+// and would stall the leader if each looked at all.
+type shortlist struct {
+	pl    *planner
+	worst pairing
+	all   []*node
+	has   map[*node]bool
+	// lonely has those with fewer than minPeers.
+	lonely []*node
+}
+
+func (pl *planner) newShortlist(candidates []*node, worst pairing) shortlist {
+	list := shortlist{pl: pl, worst: worst, all: candidates, has: make(map[*node]bool, len(candidates))}
+	for _, n := range candidates {
+		list.has[n] = true
+		if len(n.peers) < minPeers*(pl.wanted-1) {
+			list.lonely = append(list.lonely, n)
+		}
+	}
+	return list
+}
+
+// beside returns the candidates that may be able to join others in place of replaced.
+func (list shortlist) beside(others []*node, replaced *node) (candidates []*node) {
+	if len(others) == 0 || list.worst == excessive {
+		return list.all
+	}
+	busiest := slices.MaxFunc(others, func(a, b *node) int { return cmp.Compare(len(a.peers), len(b.peers)) })
+	count := busiest.peersWithout(replaced)
+	isFull := count >= list.pl.peerLimit(busiest, maxNewPeers)
+	if !isFull && (list.worst == costly || count < minPeers*(list.pl.wanted-1)) {
+		return list.all
+	}
+	for peer := range busiest.peers {
+		if list.has[peer] {
+			candidates = append(candidates, peer)
+		}
+	}
+	slices.SortFunc(candidates, func(a, b *node) int { return cmp.Compare(a.ID, b.ID) })
+	if !isFull {
+		candidates = append(candidates, list.lonely...)
+	}
+	return candidates
 }
 
 // peersByShare returns a node's peers, those that share the fewest partitions with it first.

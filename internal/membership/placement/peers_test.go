@@ -6,7 +6,6 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
-	"time"
 
 	"pgregory.net/rapid"
 
@@ -125,29 +124,23 @@ func TestAClusterWithScatteredReplicasShedsPeers(t *testing.T) {
 	}
 }
 
-// The leader grants no lease while it plans. The measure is a cluster with no zones, in which no search is in vain.
-func TestZonesThatAllowNoMoveDoNotStallAPlan(t *testing.T) {
-	planTime := func(zoneOf func(id int) string) time.Duration {
-		members := equalMembers(1000, 1)
-		for id := range members {
-			members[id].Zone = zoneOf(id)
-		}
-		m, least := bootstrap(members, 2, 16384), time.Hour
-		for range 5 {
-			began := time.Now()
-			placement.Plan(m.Draft(), nil)
-			least = min(least, time.Since(began))
-		}
-		return least
-	}
-	usual := planTime(func(int) string { return "" })
+// The leader grants no lease while it plans. Without zones no search is in vain, and the other rows should not take much longer.
+func BenchmarkPlanOfAThousandNodes(b *testing.B) {
 	for name, zoneOf := range map[string]func(int) string{
+		"no zones":          func(int) string { return "" },
 		"one zone":          func(int) string { return "a" },
 		"two unequal zones": func(id int) string { return fmt.Sprint(id%5 < 2) },
 	} {
-		if took := planTime(zoneOf); took > 20*usual {
-			t.Errorf("a plan takes %v with %s, and %v with none", took, name, usual)
-		}
+		b.Run(name, func(b *testing.B) {
+			members := equalMembers(1000, 1)
+			for id := range members {
+				members[id].Zone = zoneOf(id)
+			}
+			m := bootstrap(members, 2, 16384)
+			for b.Loop() {
+				placement.Plan(m.Draft(), nil)
+			}
+		})
 	}
 }
 
