@@ -28,6 +28,7 @@ spec:
   serviceName: remotedram
   replicas: 3
   podManagementPolicy: Parallel
+  # A rolling restart or upgrade leaves each pod this long for its backfill. docs/deploy.md says what to do if that is too short.
   minReadySeconds: 30
   selector:
     matchLabels: {app: remotedram}
