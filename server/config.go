@@ -47,8 +47,8 @@ type Config struct {
 	Durability string
 	// ScrubRate is the most bytes a second that the node reads from there to look for damage. Default 8 MiB.
 	ScrubRate int64
-	// MaxRegion is the most memory to register with a device at once. By default
-	// it is 1 GiB or 1/128 of Memory, whichever is more, and less if the device needs that.
+	// MaxRegion limits how much memory is registered with a device at once. The node itself takes
+	// 1 GiB or 1/128 of Memory, whichever is more, and less if the device needs that.
 	MaxRegion int64
 	// NUMA is "bind:LIST", "interleave:LIST" or "interleave", with a LIST such as "0,2-3".
 	NUMA string

@@ -46,7 +46,7 @@ func newServe() *cobra.Command {
 	storageFlags(command, &config)
 	flags.StringVar(&config.NUMA, "numa", "", "place memory: bind:0, interleave:0-3 or interleave")
 	ucxFlags(command, &config.Devices, &config.UCXTransports, &config.UCXWorkers)
-	flagOf(command, &config.MaxRegion, positiveSize, "max-region", "size", "", "most memory to register at once (default: 1GiB or 1/128 of --memory, whichever is more)")
+	flagOf(command, &config.MaxRegion, positiveSize, "max-region", "size", "", "a limit on the memory to register at once, if the device needs one")
 	flags.DurationVar(&config.Lease, "lease", 1500*time.Millisecond, "how long a node serves without hearing from a quorum")
 	flags.DurationVar(&config.SessionTimeout, "session-timeout", 0, "how long to wait for a silent client (default 10s, or twice the lease)")
 	flags.DurationVar(&config.ClockSkew, "clock-skew", 250*time.Millisecond, "how far stock TensorStore clients' clocks may lag the node's")

@@ -210,6 +210,9 @@ func (g *Guard) admit(ctx context.Context, info *tap.Info) (_ context.Context, e
 		open.Add(-1)
 		return nil, status.Error(codes.Unavailable, "the node is stopping")
 	}
+	if c.pool == stablePool {
+		g.counters.StableCalls.Add(1)
+	}
 	// Whatever the node asks of others for a caller that it has checked, it asks with its own credentials.
 	ctx, end := context.WithCancelCause(auth.With(context.WithValue(ctx, callKey{}, c), g.config.Keyring.Identity()))
 	stopOnRevoke := c.grant.OnRevoke(end)

@@ -498,6 +498,10 @@ func TestAClientThatIsAheadOfItsClusterFallsBackToo(t *testing.T) {
 	if string(value) != "value" || !bytes.Contains(status, []byte("upgrade the nodes")) {
 		t.Errorf("the key has %q, and the status is %s: %v", value, status, err)
 	}
+	_, page := testutil.Page(t, nil, client.Credentials{}, ahead.addresses, "/metrics")
+	if calls := testutil.Metric(t, page, "remotedram_stable_calls_total"); calls < 2 {
+		t.Errorf("the node has counted %v calls", calls)
+	}
 }
 
 func TestNoCallFailsWhileAClusterRollsOutOfRange(t *testing.T) {

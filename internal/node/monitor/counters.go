@@ -31,6 +31,8 @@ var reasonLabels = [...]string{"access", "connections", "sessions", "streams", "
 // Counters counts what a node has done. After Init it is safe for concurrent use.
 type Counters struct {
 	Reads, Writes, WrittenBytes atomic.Uint64
+	// StableCalls counts the calls of the stable gRPC service that use keys.
+	StableCalls atomic.Uint64
 	// FullReplies counts the requests that were refused for lack of room.
 	FullReplies atomic.Uint64
 	Blocks      BlockCounters

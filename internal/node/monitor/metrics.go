@@ -74,6 +74,7 @@ func (c *Metrics) collectWork(to sink, s *proto.NodeStatus) {
 	to.gauge("unindexed_keys", "Keys that the index had no room for, so that their gets need the node.", s.GetUnindexedKeys())
 	to.gauge("sessions", "Open sessions, other nodes' included.", uint64(s.GetSessions()))
 	to.gauge("max_sessions", "The limit of clients' sessions.", uint64(c.MaxSessions))
+	to.counter("stable_calls", "Calls of the stable gRPC service, to which clients of a distant release fall back.", c.Counters.StableCalls.Load())
 	to.gauge("tensorstore_streams", "Calls of stock TensorStore under way.", uint64(c.TensorStoreCalls()))
 	to.counter("reads", "Gets by request. A node never sees one-sided ones.", c.Counters.Reads.Load())
 	to.counter("writes", "Puts and deletes that came to the node as a primary.", c.Counters.Writes.Load())
