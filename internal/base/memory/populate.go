@@ -85,12 +85,17 @@ func touch(b []byte) error {
 	return nil
 }
 
-// pin has the kernel pin each ordinary page when it is first touched, and so on the thread that touches it. A plain mlock
-// would visit every page on the caller's thread. A failure goes to [Space.PinError].
-func (s *Space) pin() {
+// pinOnFault has the kernel pin each of b's ordinary pages when it is first touched, and so on the thread that touches it.
+// It reports whether the kernel has agreed.
+func pinOnFault(b []byte) bool {
 	const onFault = 1 // MLOCK_ONFAULT
-	_, _, errno := unix.Syscall(unix.SYS_MLOCK2, Address(s.Bytes), uintptr(len(s.Bytes)), onFault)
-	if errno != 0 {
-		s.PinError = ExplainPin(uint64(len(s.Bytes)), errno)
+	_, _, errno := unix.Syscall(unix.SYS_MLOCK2, Address(b), uintptr(len(b)), onFault)
+	return errno == 0
+}
+
+// pin visits and pins every page on the caller's thread. A failure goes to [Space.PinError].
+func (s *Space) pin() {
+	if err := unix.Mlock(s.Bytes); err != nil {
+		s.PinError = ExplainPin(uint64(len(s.Bytes)), err)
 	}
 }

@@ -74,8 +74,10 @@ func (s *Space) fill(ctx context.Context, reserved bool) (err error) {
 		}
 	}
 	// To pin reserved pages is to take them all, on this thread. So they are pinned last, which then costs almost nothing.
+	// So are ordinary pages in a sandbox that refuses mlock2.
+	var pinned bool
 	if !reserved {
-		s.pin()
+		pinned = pinOnFault(s.Bytes)
 	}
 	s.HugeBytes, err = s.populate(ctx, !reserved)
 	if err != nil {
@@ -83,6 +85,8 @@ func (s *Space) fill(ctx context.Context, reserved bool) (err error) {
 	}
 	if reserved {
 		s.HugeBytes = uint64(len(s.Bytes))
+	}
+	if !pinned {
 		s.pin()
 	}
 	// The threads have interleaved the pages themselves, and a policy on the mapping would have overruled them. The kernel
