@@ -76,3 +76,21 @@ func TestASpaceIsPinnedWhereMlock2IsRefused(t *testing.T) {
 		t.Error(space.PinError)
 	}
 }
+
+func TestAnInterleavedSpaceFillsWhereSetMempolicyIsRefused(t *testing.T) {
+	if !isChild(t) {
+		return
+	}
+	refuse(t, unix.SYS_SET_MEMPOLICY, anyArgument, unix.EPERM)
+	space, err := mapShared(2*PageSize, 0)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer space.Close()
+	cpus := cpusOf(os.Getpid())
+	space.Placement = Placement{teams: []team{{0, cpus}, {0, cpus}}, interleave: true, bind: true}
+	if err := space.fill(t.Context(), false); err != nil {
+		t.Fatal(err)
+	}
+	wantPopulated(t, space)
+}

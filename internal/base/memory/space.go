@@ -68,6 +68,10 @@ func NewSpace(ctx context.Context, size uint64, numa NUMAPolicy) (*Space, error)
 
 // fill places, pins and populates a space that has no pages yet. reserved is whether it is mapped on reserved huge pages.
 func (s *Space) fill(ctx context.Context, reserved bool) (err error) {
+	// Where a sandbox refuses the threads a policy of their own, the kernel interleaves the pages.
+	if s.Placement.interleave && !s.Placement.canPreferNodes() {
+		s.Placement.interleave = false
+	}
 	if !s.Placement.interleave {
 		if err := s.NUMA.apply(s.Bytes); err != nil {
 			return err

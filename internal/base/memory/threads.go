@@ -60,6 +60,12 @@ func (p Placement) runFor(t team, work func() error) error {
 	})
 }
 
+// canPreferNodes reports whether a thread may choose the NUMA node from which it takes pages.
+func (p Placement) canPreferNodes() bool {
+	err := onDisposableThread(func() error { return preferNUMANode(p.teams[0].node) })
+	return err == nil
+}
+
 // onDisposableThread calls work on a thread that ends afterwards, so that no other goroutine inherits the affinity or the
 // memory policy that work gives it.
 func onDisposableThread(work func() error) error {
