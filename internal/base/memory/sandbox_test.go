@@ -4,6 +4,7 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
+	"slices"
 	"strings"
 	"testing"
 	"unsafe"
@@ -93,4 +94,29 @@ func TestAnInterleavedSpaceFillsWhereSetMempolicyIsRefused(t *testing.T) {
 		t.Fatal(err)
 	}
 	wantPopulated(t, space)
+}
+
+func TestAHostWithThousandsOfCPUsKeepsToTheAffinity(t *testing.T) {
+	if !isChild(t) {
+		return
+	}
+	usable := cpusOf(os.Getpid())
+	if len(usable) < 2 || readList(os.DirFS("/"), nodeFolder+"online") == nil {
+		t.Skip("this needs two CPUs, and NUMA nodes in /sys")
+	}
+	if err := unix.SchedSetaffinityDynamic(os.Getpid(), cpuMaskOf(usable[:1])); err != nil {
+		t.Fatal(err)
+	}
+	// A kernel refuses a mask that has fewer bits than its host may have CPUs.
+	refuse(t, unix.SYS_SCHED_GETAFFINITY, uint32(unsafe.Sizeof(unix.CPUSet{})), unix.EINVAL)
+	var got []int
+	for _, n := range hostTopology() {
+		got = append(got, n.cpus...)
+	}
+	if !slices.Equal(got, usable[:1]) {
+		t.Errorf("the topology has the CPUs %v, want %v", got, usable[:1])
+	}
+	if !cpuMaskOf([]int{maxCPUs - 1}).IsSet(maxCPUs - 1) {
+		t.Error("a thread cannot be bound to the last CPU")
+	}
 }

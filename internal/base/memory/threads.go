@@ -45,12 +45,8 @@ func (p Placement) runFor(t team, work func() error) error {
 		return work()
 	}
 	return onDisposableThread(func() error {
-		var mask unix.CPUSet
-		for _, cpu := range t.cpus {
-			mask.Set(cpu)
-		}
 		// A sandbox may refuse this, or the cpuset may have shrunk. The work is then only further from its pages.
-		_ = unix.SchedSetaffinity(0, &mask)
+		_ = unix.SchedSetaffinityDynamic(0, cpuMaskOf(t.cpus))
 		if p.interleave {
 			if err := preferNUMANode(t.node); err != nil {
 				return err
@@ -58,6 +54,15 @@ func (p Placement) runFor(t team, work func() error) error {
 		}
 		return work()
 	})
+}
+
+// cpuMaskOf returns a set of CPUs in the kernel's form. A [unix.CPUSet] has room for only the first 1,024.
+func cpuMaskOf(cpus []int) unix.CPUSetDynamic {
+	mask := unix.NewCPUSet(maxCPUs)
+	for _, cpu := range cpus {
+		mask.Set(cpu)
+	}
+	return mask
 }
 
 // canPreferNodes reports whether a thread may choose the NUMA node from which it takes pages.

@@ -33,8 +33,8 @@ const (
 
 // hostTopology describes this host. The kernel keeps a process's affinity mask within its cgroup's cpuset.
 func hostTopology() topology {
-	var mask unix.CPUSet
-	err := unix.SchedGetaffinity(os.Getpid(), &mask)
+	mask := unix.NewCPUSet(maxCPUs)
+	err := unix.SchedGetaffinityDynamic(os.Getpid(), mask)
 	return readTopology(os.DirFS("/"), func(cpu int) bool { return err != nil || mask.IsSet(cpu) })
 }
 
