@@ -30,6 +30,10 @@ type team struct {
 // placement, a node without usable CPUs gets only what spills from full ones, unless there is no other. A policy that
 // binds uses only the CPUs nearest to its nodes, and no policy uses all.
 func place(t topology, policy NUMAPolicy) (Placement, error) {
+	// A single node may stand for several that /sys does not describe. The kernel alone then carries out the policy.
+	if len(t) == 1 {
+		policy = NUMAPolicy{}
+	}
 	// These two hold indexes into t.
 	var targets, sources []int
 	for i, n := range t {

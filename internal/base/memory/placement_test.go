@@ -94,3 +94,11 @@ func TestAHostThatHidesItsNUMANodesUsesAllCPUsUnbound(t *testing.T) {
 		t.Errorf("got %+v, %v", p, err)
 	}
 }
+
+func TestAHostThatHidesItsCPUsLeavesAPolicyToTheKernel(t *testing.T) {
+	root := fstest.MapFS{nodeFolder + "has_memory": {Data: []byte("0-1\n")}}
+	p, err := place(readTopology(root, func(int) bool { return true }), NUMAPolicy{Nodes: []int{1}})
+	if err != nil || p.bind || len(p.teams) != 1 {
+		t.Errorf("got %+v, %v", p, err)
+	}
+}
