@@ -146,6 +146,12 @@ func (f *mapFollower) askNodes(ctx context.Context, address string) nodesAnswer 
 	return a
 }
 
+// hasLease reports whether a node that has refused the client has a lease. Only then does its refusal count. A node without one
+// may be too new for the cluster, which will never let it join.
+func (f *mapFollower) hasLease(ctx context.Context, address string) bool {
+	return f.askNodes(ctx, address).GetLeased()
+}
+
 // fetchView is fetchMap for a client that is out of range. It returns an error if no node of the cluster has answered.
 func (f *mapFollower) fetchView(ctx context.Context) error {
 	known := f.router.current.Load().stable

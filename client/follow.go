@@ -143,15 +143,21 @@ func askInTurn[Answer any](ctx context.Context, addresses []string, stagger time
 // bootstrap gets the first map from the best seed that answers. It also opens a session with that seed, so that Dial
 // fails if no path to it works.
 func (f *mapFollower) bootstrap(ctx context.Context) error {
+	// refused is the answer of a seed that shares no version with the client. isOutOfRange is whether that seed has a lease.
 	var best, refused *mapAnswer
+	var isOutOfRange bool
 	var failures []error
 	asking, stopAsking := context.WithCancel(ctx)
 	defer stopAsking()
 	defer f.channels.DropAll()
 	f.askAll(asking, f.seeds, nil, seedStagger, func(a mapAnswer) bool {
 		if errors.Is(a.err, compat.ErrMismatch) {
+			if refused == nil {
+				time.AfterFunc(betterSeedTimeout, stopAsking)
+			}
 			refused = &a
-			return true
+			isOutOfRange = f.hasLease(asking, a.address)
+			return isOutOfRange
 		}
 		failures = append(failures, a.err)
 		if a.rank() > best.rank() {
@@ -162,7 +168,7 @@ func (f *mapFollower) bootstrap(ctx context.Context) error {
 		}
 		return a.GetLeased()
 	})
-	if refused != nil {
+	if isOutOfRange || refused != nil && best == nil {
 		return f.bootstrapOutOfRange(ctx, refused.err, refused.address)
 	}
 	if best == nil {
@@ -247,7 +253,9 @@ func (f *mapFollower) fetchMap() {
 		}
 		switch {
 		case errors.Is(a.err, compat.ErrMismatch):
-			mismatch, mismatchAt = a.err, a.address
+			if mismatch == nil && f.hasLease(ctx, a.address) {
+				mismatch, mismatchAt = a.err, a.address
+			}
 		case a.GetCluster() == 0:
 		case current.Load().showsRollback(a):
 			f.failAllCalls(errRolledBack)
