@@ -78,6 +78,12 @@ const maxStablePause = 500 * time.Millisecond
 // call runs try on one node after another, until it has a result that no other node would change, or has failed for
 // routeTimeout. try returns gRPC's errors as they are. With the error, call returns the value that a read has found, if any.
 func (f *fallback) call(ctx context.Context, try func(*stableTry) error) (kvstore.Info, error) {
+	return f.callLasting(ctx, routeTimeout, try)
+}
+
+// callLasting is call for tries that may take long. One that is cut off after more than fineAfter was working until then, so the
+// failures before it no longer count.
+func (f *fallback) callLasting(ctx context.Context, fineAfter time.Duration, try func(*stableTry) error) (kvstore.Info, error) {
 	var failingSince time.Time
 	pauses := retry.NewBackoff(minPause, maxStablePause)
 	for {
@@ -87,8 +93,7 @@ func (f *fallback) call(ctx context.Context, try func(*stableTry) error) (kvstor
 		if !mayPass {
 			return found, err
 		}
-		// A wait may have been fine for hours before its node went away.
-		if failingSince.IsZero() || passing.wasCut && time.Since(began) > routeTimeout {
+		if failingSince.IsZero() || passing.wasCut && time.Since(began) > fineAfter {
 			failingSince = time.Now()
 		}
 		if time.Since(failingSince) > routeTimeout || refusesFailover(ctx, passing.error) {

@@ -6,6 +6,7 @@ import (
 	"io"
 	"slices"
 	"sync"
+	"time"
 
 	"google.golang.org/grpc/status"
 
@@ -301,10 +302,13 @@ func (f *fallback) list(ctx context.Context, q kvstore.Query) (kvstore.Page, err
 	return stable.DecodePage(response), err
 }
 
+// waitFineAfter is how long a node must keep a wait to show that it was serving it. A refusal comes sooner.
+const waitFineAfter = time.Second
+
 // wait is [Client.Wait] on the fallback.
 func (f *fallback) wait(ctx context.Context, key string, seen kvstore.Generation) (kvstore.Info, error) {
 	var response *proto.Info
-	_, err := f.call(ctx, func(t *stableTry) (err error) {
+	_, err := f.callLasting(ctx, waitFineAfter, func(t *stableTry) (err error) {
 		response, err = t.Wait(t.ctx, &proto.WaitRequest{Cluster: t.view.cluster, Key: []byte(key), Seen: seen[:]})
 		return err
 	})

@@ -14,7 +14,9 @@ import (
 
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/protocol/compat"
+	"github.com/remotedram/remotedram/internal/protocol/stable"
 	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/kvstore"
 	"github.com/remotedram/remotedram/proto"
 	"github.com/remotedram/remotedram/server"
 )
@@ -73,4 +75,34 @@ func TestASeedThatTheClusterHasRefusedIsNoReasonToFallBack(t *testing.T) {
 	if errors.Is(err, compat.ErrMismatch) || c.Path().Name != "tcp" {
 		t.Errorf("during an outage the path is %v, and a call gives %v", c.Path(), err)
 	}
+}
+
+// restartingStore cuts each wait off after a while, as a node does that is restarted. It answers the first that comes after its deadline.
+type restartingStore struct {
+	proto.UnimplementedStoreServer
+	deadline time.Time
+}
+
+func (restartingStore) Nodes(context.Context, *proto.NodesRequest) (*proto.NodesResponse, error) {
+	return &proto.NodesResponse{Cluster: 1, Leased: true}, nil
+}
+
+func (restartingStore) Get(*proto.GetRequest, proto.Store_GetServer) error {
+	return stable.EncodeError(kvstore.ErrNotFound, kvstore.Info{})
+}
+
+func (s restartingStore) Wait(context.Context, *proto.WaitRequest) (*proto.Info, error) {
+	if time.Now().After(s.deadline) {
+		return new(proto.Info), nil
+	}
+	time.Sleep(2 * time.Second)
+	return nil, status.Error(codes.Unavailable, "the connection is closed")
+}
+
+func TestAWaitOnTheFallbackLastsThroughAQuickRollingRestart(t *testing.T) {
+	// The restarts go on for longer than a call waits for a node.
+	address := serveOutOfRange(t, restartingStore{deadline: time.Now().Add(14 * time.Second)})
+	c := testutil.GRPC.Dial(t, address)
+	_, err := c.Wait(t.Context(), "k", kvstore.Generation{})
+	must(t, err)
 }
