@@ -247,9 +247,9 @@ func interceptUnary(ctx context.Context, req any, _ *grpc.UnaryServerInfo, handl
 func (g *Guard) interceptStream(service any, stream grpc.ServerStream, _ *grpc.StreamServerInfo, handle grpc.StreamHandler) error {
 	c := callOf(stream.Context())
 	defer c.stalled.Stop()
+	defer g.heldBytes.Delete(c)
 	switch c.pool {
 	case tensorStorePool, stablePool:
-		defer g.heldBytes.Delete(c)
 		stream = observedStream{stream, func() { c.stalled.Reset(g.stallTimeout()) }}
 	case uncounted:
 		c.stalled.Stop() // A session has its own timeout.
