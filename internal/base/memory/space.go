@@ -68,14 +68,20 @@ func NewSpace(ctx context.Context, size uint64, numa NUMAPolicy) (*Space, error)
 
 // fill places, pins and populates a space that has no pages yet. reserved is whether it is mapped on reserved huge pages.
 func (s *Space) fill(ctx context.Context, reserved bool) (err error) {
+	// Where a sandbox refuses the threads a policy of their own, the kernel interleaves the pages.
+	if s.Placement.interleave && !s.Placement.canPreferNodes() {
+		s.Placement.interleave = false
+	}
 	if !s.Placement.interleave {
 		if err := s.NUMA.apply(s.Bytes); err != nil {
 			return err
 		}
 	}
 	// To pin reserved pages is to take them all, on this thread. So they are pinned last, which then costs almost nothing.
+	// So are ordinary pages in a sandbox that refuses mlock2.
+	var pinned bool
 	if !reserved {
-		s.pin()
+		pinned = pinOnFault(s.Bytes)
 	}
 	s.HugeBytes, err = s.populate(ctx, !reserved)
 	if err != nil {
@@ -83,6 +89,8 @@ func (s *Space) fill(ctx context.Context, reserved bool) (err error) {
 	}
 	if reserved {
 		s.HugeBytes = uint64(len(s.Bytes))
+	}
+	if !pinned {
 		s.pin()
 	}
 	// The threads have interleaved the pages themselves, and a policy on the mapping would have overruled them. The kernel
