@@ -285,10 +285,20 @@ def backed_prefixes(rows: list[Row]) -> Table:
 def large_clusters(rows: list[Row]) -> Table:
     def line(row: Row) -> list[str]:
         values = row.values
-        footprints = [f"{values[f'{kind} descriptors']:.0f}, {values[f'{kind} heap'] / 2**20:.1f} MiB" for kind in ("idle", "busy", "leader")]
+        footprints = [
+            f"{values[f'{kind} descriptors']:.0f}, {values[f'{kind} heap'] / 2**20:.1f} MiB" for kind in ("idle", "busy", "leader")
+        ]
         return [row.leaf, time_text(values["form"]), time_text(values["heal"]), f"{values['peers']:.0f}", *footprints]
 
-    header = ["Nodes", "Time to form", "Longest time to heal", "Most peers of a node", "An idle node", "A node after writes", "The idle leader"]
+    header = [
+        "Nodes",
+        "Time to form",
+        "Longest time to heal",
+        "Most peers of a node",
+        "An idle node",
+        "A node after writes",
+        "The idle leader",
+    ]
     return Table(header, [line(row) for row in of(rows, "Large/")])
 
 
