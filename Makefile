@@ -111,7 +111,7 @@ installed-wheel: wheel
 	$(PYTHON_ENV)/bin/python -m pip install --quiet --no-index --root-user-action=ignore --target bin/python bin/wheel/*.whl
 
 # These tests see only the installed wheel, which is the same for both versions of Python. The two runs go side by side.
-test-python: installed-wheel rclone
+test-python: installed-wheel rclone planted
 	@tools/conda-env $(NEWEST_PYTHON_ENV) python/environment-newest.yml
 	go build $(GO_FLAGS) -o bin/arraytool ./tests/arraytool
 	$(call pytest,$(PYTHON_ENV)) $(ONLY_OLDEST) >bin/pytest-oldest.log 2>&1 & job=$$!; \
@@ -156,10 +156,12 @@ test-sim: bazel planted
 # These show what only verbs can. CI runs no more, since the processor there is emulated.
 VERBS_ONLY = Conformance$$|RegisteredMemory|AtMostThreeReads|FewRoundTrips|IdleClient|Rkey|AsksAnyway|NoServerCPU|HistoriesAreLinearizable$$|Outslept
 VERBS_ONLY := $(VERBS_ONLY)|KilledAtAnyPoint|LockLimit|ReplacedByTCP|TriedInOrder|ReplacedPrimary|RouteIsChosen|AlgorithmOnEveryPath|RankKilled
-VERBS_ONLY := $(VERBS_ONLY)|EndedSession|EveryNIC|PortThatGoes|HasLanded|PullThat|ShareAFew|TestsTheFabric
+VERBS_ONLY := $(VERBS_ONLY)|EndedSession|EveryNIC|PortThatGoes|HasLanded|PullThat|ShareAFew|TestsTheFabric|SpansRegions
 
+# The first run of the virtual machine also installs it, which Bazel's runs must find done.
 test-rdma: bazel planted installed-wheel
-	tools/rdma-vm $(CACHE) true
+	go test $(GO_FLAGS) -c -o bin/memory-test ./internal/base/memory
+	RDRAM_TEST_NUMA=1 tools/rdma-vm $(CACHE) bin/memory-test -test.v -test.run NUMAMachine
 	$(BAZEL_TEST) $(VERBOSE) --strategy=TestRunner=local --test_timeout=1200 --run_under='"$(CURDIR)/tools/rdma-vm" $(CACHE)' \
 	  $(if $(CI),--test_filter='$(VERBS_ONLY)') //third_party/ucx:all //client:all //server:all //tests:all //tests/cluster:all //tests/device:all //collective:all
 	tools/rdma-vm $(CACHE) tests/installed_rdma.sh bin/python $(PYTHON_ENV)/bin/python $(UCX_LIB)

@@ -18,6 +18,7 @@ import (
 	"github.com/remotedram/remotedram/client"
 	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/testutil"
 	"github.com/remotedram/remotedram/internal/testutil/pattern"
@@ -123,7 +124,15 @@ func TestEveryRPCWithEveryCaller(t *testing.T) {
 		tsgrpc.KvStoreService_Delete_FullMethodName: {
 			{&tsgrpc.DeleteRequest{Key: key}, writers}, {&tsgrpc.DeleteRequest{Range: keys}, writers}, {&tsgrpc.DeleteRequest{Key: key, Range: tooMany}, "admin writer"},
 		},
-		"/grpc.health.v1.Health/Check": {{empty, anyone}}, "/grpc.health.v1.Health/List": {{empty, anyone}}, "/grpc.health.v1.Health/Watch": {{empty, withToken}},
+		proto.Store_Nodes_FullMethodName:  {{empty, withToken}},
+		proto.Store_Get_FullMethodName:    {{&proto.GetRequest{Key: key}, readers}},
+		proto.Store_Open_FullMethodName:   {{&proto.OpenRequest{Get: &proto.GetRequest{Key: key}}, readers}},
+		proto.Store_Wait_FullMethodName:   {{&proto.WaitRequest{Key: key, Seen: bytes.Repeat([]byte{1}, 16)}, readers}},
+		proto.Store_List_FullMethodName:   {{&proto.ListRequest{Prefix: key}, readers}, {&proto.ListRequest{Start: key}, "admin writer reader"}},
+		proto.Store_Put_FullMethodName:    {{&proto.PutRequest{Key: key, Last: true}, writers}},
+		proto.Store_Delete_FullMethodName: {{&proto.DeleteRequest{Key: key}, writers}},
+		proto.Store_Flush_FullMethodName:  {{empty, writers + " other"}},
+		"/grpc.health.v1.Health/Check":    {{empty, anyone}}, "/grpc.health.v1.Health/List": {{empty, anyone}}, "/grpc.health.v1.Health/Watch": {{empty, withToken}},
 		"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo":      {{empty, withToken}},
 		"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": {{empty, withToken}},
 	}
@@ -245,11 +254,11 @@ func TestOnlyNodesMaySendTheirRequests(t *testing.T) {
 		&request.Reserve{Key: "ours/k", Handle: 1, AllowNonPrimary: true}, &request.Reserve{Key: "ours/k", Handle: 1, Options: fetched},
 		&request.Put{Write: request.Write{Key: "ours/k", Options: fetched}},
 	} {
-		send(t, conn, request.Append(nil, r))
+		send(t, conn, request.Append(nil, r, compat.Max))
 		frame, err := conn.Receive(t.Context(), 0)
 		must(t, err)
 		var reply request.Reply
-		_, err = reply.Decode(frame)
+		_, err = reply.Decode(frame, compat.Max)
 		must(t, err)
 		testutil.WantError(t, reply.Err, kvstore.ErrDenied)
 	}
@@ -264,7 +273,7 @@ func TestALimitedSessionCannotCommitOthersOldBytes(t *testing.T) {
 	defer closeConn()
 	var frame []byte
 	for _, r := range []request.Request{&request.Reserve{Key: "ours/k", Handle: 1, Size: 1 << 20}, &request.Grow{Handle: 1, Size: 3 << 20}, &request.Commit{Handle: 1, Size: 3 << 20}} {
-		frame = request.Append(frame, r)
+		frame = request.Append(frame, r, compat.Max)
 	}
 	send(t, conn, frame)
 	_, err = conn.Receive(t.Context(), 0)

@@ -47,8 +47,8 @@ type Config struct {
 	Durability string
 	// ScrubRate is the most bytes a second that the node reads from there to look for damage. Default 8 MiB.
 	ScrubRate int64
-	// MaxRegion is the most memory to register with a device at once. By default
-	// it is as much as the device takes.
+	// MaxRegion limits how much memory is registered with a device at once. The node itself takes
+	// 1 GiB or 1/128 of Memory, whichever is more, and less if the device needs that.
 	MaxRegion int64
 	// NUMA is "bind:LIST", "interleave:LIST" or "interleave", with a LIST such as "0,2-3".
 	NUMA string
@@ -98,7 +98,8 @@ type Config struct {
 
 	// MaxSessions bounds those of clients. Default 4096.
 	MaxSessions int
-	// MaxStreams bounds the calls of stock TensorStore that are under way, and likewise those of operators. Default 4096.
+	// MaxStreams bounds the calls of stock TensorStore that are under way, and likewise those of operators, those of the stable
+	// gRPC service, and its waits. Default 4096.
 	MaxStreams int
 	// MaxHeld bounds the bytes in one session's views, streams and reservations, unless it has just one. The
 	// default is half of Memory for a limited token, and all of it for others.

@@ -131,6 +131,14 @@ def views(rows: list[Row]) -> Table:
     return Table(["Value size", "Median time to take and release a view"], lines)
 
 
+def start(rows: list[Row]) -> Table:
+    def line(row: Row) -> list[str]:
+        one, many = row.figures["one core"].p50, row.figures["all cores"].p50
+        return [f"{row.size >> 30} GiB", time_text(one), time_text(many), times(one / many)]
+
+    return Table(["`--memory`", "Time on one core", "Time on all cores", "Speed-up"], [line(row) for row in of(rows, "Start/")])
+
+
 def arrays(rows: list[Row]) -> Table:
     def line(library: str, row: Row, baseline: str) -> list[str]:
         figures = row.figures["remotedram"], row.figures[baseline]
@@ -274,6 +282,26 @@ def backed_prefixes(rows: list[Row]) -> Table:
     return Table(["Workload", "Path", "Backed prefix", "Ordinary prefix"], lines, labels=2)
 
 
+def large_clusters(rows: list[Row]) -> Table:
+    def line(row: Row) -> list[str]:
+        values = row.values
+        footprints = [
+            f"{values[f'{kind} descriptors']:.0f}, {values[f'{kind} heap'] / 2**20:.1f} MiB" for kind in ("idle", "busy", "leader")
+        ]
+        return [row.leaf, time_text(values["form"]), time_text(values["heal"]), f"{values['peers']:.0f}", *footprints]
+
+    header = [
+        "Nodes",
+        "Time to form",
+        "Longest time to heal",
+        "Most peers of a node",
+        "An idle node",
+        "A node after writes",
+        "The idle leader",
+    ]
+    return Table(header, [line(row) for row in of(rows, "Large/")])
+
+
 # Each function's table goes between the page's markers of the same name.
 WRITERS = (
     stores,
@@ -286,8 +314,10 @@ WRITERS = (
     listing,
     locks,
     idle,
+    large_clusters,
     bursts,
     views,
+    start,
     arrays,
     codecs,
     python,

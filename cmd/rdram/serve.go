@@ -46,7 +46,7 @@ func newServe() *cobra.Command {
 	storageFlags(command, &config)
 	flags.StringVar(&config.NUMA, "numa", "", "place memory: bind:0, interleave:0-3 or interleave")
 	ucxFlags(command, &config.Devices, &config.UCXTransports, &config.UCXWorkers)
-	flagOf(command, &config.MaxRegion, positiveSize, "max-region", "size", "", "most memory to register at once (default: what the device takes)")
+	flagOf(command, &config.MaxRegion, positiveSize, "max-region", "size", "", "a limit on the memory to register at once, if the device needs one")
 	flags.DurationVar(&config.Lease, "lease", 1500*time.Millisecond, "how long a node serves without hearing from a quorum")
 	flags.DurationVar(&config.SessionTimeout, "session-timeout", 0, "how long to wait for a silent client (default 10s, or twice the lease)")
 	flags.DurationVar(&config.ClockSkew, "clock-skew", 250*time.Millisecond, "how far stock TensorStore clients' clocks may lag the node's")
@@ -106,7 +106,7 @@ func securityFlags(command *cobra.Command, s *server.Security) {
 // limitFlags adds the flags that bound what clients may use of a node.
 func limitFlags(command *cobra.Command, config *server.Config) {
 	flagOf(command, &config.MaxSessions, positiveCount, "max-sessions", "count", "4096", "the most clients at once")
-	flagOf(command, &config.MaxStreams, positiveCount, "max-streams", "count", "4096", "the most concurrent calls from stock TensorStore")
+	flagOf(command, &config.MaxStreams, positiveCount, "max-streams", "count", "4096", "the most concurrent calls from stock TensorStore, and from clients of another release")
 	flagOf(command, &config.MaxHeld, positiveSize, "max-held", "size", "",
 		"the most memory in one client's views, streams and reservations (default: half of --memory for a limited token)")
 }

@@ -3,7 +3,9 @@ package membership
 import (
 	"context"
 	"log/slog"
+	"time"
 
+	"github.com/remotedram/remotedram/internal/membership/coordinator"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
 	"github.com/remotedram/remotedram/proto/peer"
 )
@@ -33,6 +35,9 @@ func (l *leaderState) announce(ctx context.Context) {
 			}
 		})
 	}
+	// rested is nil unless the pause after an announcement is running, and maps is nil while it is.
+	var rested <-chan time.Time
+	maps := l.toAnnounce
 	for {
 		select {
 		case <-ctx.Done():
@@ -40,7 +45,10 @@ func (l *leaderState) announce(ctx context.Context) {
 		case id := <-finished:
 			delete(busy, id)
 			tell(current.Member(id))
-		case current = <-l.toAnnounce:
+		case <-rested:
+			maps, rested = l.toAnnounce, nil
+		case current = <-maps:
+			maps, rested = nil, time.After(coordinator.AnnouncePause(current))
 			l.voter.leader.observe(self.Address, current.Version)
 			clear(told)
 			for i := range current.Members {
@@ -50,8 +58,11 @@ func (l *leaderState) announce(ctx context.Context) {
 	}
 }
 
-// logMemberChanges tells the operator which nodes have joined, failed, come back or gone between two maps.
-func logMemberChanges(log *slog.Logger, before, after *clustermap.Map) {
+// logChanges tells the operator which nodes have joined, failed, come back or gone between two maps, and of a new protocol.
+func logChanges(log *slog.Logger, before, after *clustermap.Map) {
+	if before.Protocol != after.Protocol {
+		log.Info("the cluster uses another version of the protocol", "protocol", after.Protocol)
+	}
 	for _, member := range after.Members {
 		switch was := before.Member(member.ID); {
 		case was == nil:

@@ -3,6 +3,7 @@ package node
 import (
 	"bytes"
 	"context"
+	"fmt"
 	"log/slog"
 	"net"
 	"testing"
@@ -12,6 +13,8 @@ import (
 
 	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/membership"
+	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	"github.com/remotedram/remotedram/internal/replication"
 	"github.com/remotedram/remotedram/internal/store"
@@ -24,7 +27,7 @@ import (
 // stubGateway has TensorStore's service with no implementation. It has no Put, which a cluster of one never needs.
 type stubGateway struct{ Gateway }
 
-func (stubGateway) NewServer(_ *Guard, options ...grpc.ServerOption) *grpc.Server {
+func (stubGateway) NewServer(_ *Guard, _ Self, options ...grpc.ServerOption) *grpc.Server {
 	server := grpc.NewServer(options...)
 	tsgrpc.RegisterKvStoreServiceServer(server, tsgrpc.UnimplementedKvStoreServiceServer{})
 	return server
@@ -46,7 +49,10 @@ func newTestHandler(t testing.TB, n *Node) *handler {
 }
 
 // startNode runs a cluster of one until the test ends.
-func startNode(t testing.TB) *Node {
+func startNode(t testing.TB) *Node { return startNodeIn(t, "") }
+
+// startNodeIn is startNode with a mode for the cluster.
+func startNodeIn(t testing.TB, mode string) *Node {
 	t.Helper()
 	keyring, err := auth.NewKeyring(auth.Secrets{})
 	if err != nil {
@@ -55,7 +61,7 @@ func startNode(t testing.TB) *Node {
 	n, err := Start(t.Context(), Config{
 		Listen: "127.0.0.1:0", CheckAddress: func(*net.TCPAddr) error { return nil }, Memory: 2 << 20, MaxRegion: 2 << 20,
 		SessionTimeout: time.Hour, MaxSessions: 16, MaxStreams: 16, CopyRate: 1 << 20, UCX: ucx.Preference{Devices: []string{ucx.NoDevices}},
-		Keyring: keyring, Logger: slog.Default(), Membership: membership.Config{Name: "test", Expect: 1, Partitions: 8, Lease: time.Hour},
+		Keyring: keyring, Logger: slog.Default(), Membership: membership.Config{Name: "test", Expect: 1, Partitions: 8, Lease: time.Hour, Mode: mode},
 		NewGateway: func(context.Context, string) Gateway { return stubGateway{} },
 	})
 	if err != nil {
@@ -83,12 +89,12 @@ func TestASmallPutOrGetAllocatesOnlyItsKey(t *testing.T) {
 		&request.Put{Write: request.Write{Key: "a/b"}, Value: []byte("value")},
 		&request.Get{Key: "a/b", Want: request.WantBytes, MaxBytes: 100, Inline: 100},
 	} {
-		frame := request.Append(nil, r)
+		frame := request.Append(nil, r, compat.Max)
 		var reply request.Reply
 		allocations := testing.AllocsPerRun(1000, func() {
 			replies, deferred, err := h.Handle(frame, buffer, nil)
 			if err == nil && deferred == nil {
-				_, err = reply.Decode(replies)
+				_, err = reply.Decode(replies, compat.Max)
 			}
 			if err != nil || deferred != nil || reply.Err != nil {
 				t.Fatalf("%T was deferred or failed: %v, %v", r, err, reply.Err)
@@ -100,22 +106,35 @@ func TestASmallPutOrGetAllocatesOnlyItsKey(t *testing.T) {
 	}
 }
 
+// A cache refuses no write, so only its evictions tell the collector that garbage takes the room of live values.
+func TestAnEvictionIsAShortageOfRoom(t *testing.T) {
+	n := startNodeIn(t, clustermap.ModeCache)
+	h := newTestHandler(t, n)
+	for i := range 400 {
+		put := &request.Put{Write: request.Write{Key: fmt.Sprint(i)}, Value: make([]byte, 16<<10)}
+		handleWhole(t, h, request.Append(nil, put, compat.Max), nil)
+	}
+	if (HiddenKeys{n}).Shortages() == 0 {
+		t.Errorf("the node has evicted %d values, and has had no shortage", n.replicator.Evictor.Evicted())
+	}
+}
+
 func TestAListingLeavesItsLinkFreeForOtherFrames(t *testing.T) {
 	h := newTestHandler(t, startNode(t))
-	handleWhole(t, h, request.Append(nil, &request.Put{Write: request.Write{Key: "listed"}}), nil)
-	_, deferred, err := h.Handle(request.Append(nil, new(request.List)), make([]byte, 0, 64<<10), nil)
+	handleWhole(t, h, request.Append(nil, &request.Put{Write: request.Write{Key: "listed"}}, compat.Max), nil)
+	_, deferred, err := h.Handle(request.Append(nil, new(request.List), compat.Max), make([]byte, 0, 64<<10), nil)
 	if err != nil || deferred == nil {
 		t.Fatalf("the listing was not deferred: %v", err)
 	}
 	// A session has only one listing beside its link.
-	if _, second, err := h.Handle(request.Append(nil, new(request.List)), make([]byte, 0, 64<<10), nil); err != nil || second != nil {
+	if _, second, err := h.Handle(request.Append(nil, new(request.List), compat.Max), make([]byte, 0, 64<<10), nil); err != nil || second != nil {
 		t.Errorf("a second listing was deferred too, or has failed: %v", err)
 	}
 	answers := make(answerChannel, 1)
 	deferred(answers)
 	var reply request.Reply
 	var entry kvstore.Entry
-	_, err = reply.Decode(<-answers)
+	_, err = reply.Decode(<-answers, compat.Max)
 	if err == nil {
 		_, err = request.DecodeEntry(reply.Data, &entry)
 	}
@@ -130,8 +149,8 @@ func TestABadRequestFreesTheReservationOfAPendingCommit(t *testing.T) {
 	h := newTestHandler(t, n)
 	// An attempt from a map older than the partition's epoch fails with ErrMoved.
 	stale := request.Attempt{WriteID: request.WriteID{Lane: 1}}
-	frame := request.Append(nil, &request.Reserve{Key: "k", Handle: 1, Size: 5000})
-	frame = request.Append(frame, &request.Commit{Handle: 1, Size: 5000, Attempt: stale, AllowNonPrimary: true})
+	frame := request.Append(nil, &request.Reserve{Key: "k", Handle: 1, Size: 5000}, compat.Max)
+	frame = request.Append(frame, &request.Commit{Handle: 1, Size: 5000, Attempt: stale, AllowNonPrimary: true}, compat.Max)
 	const noSuchOperation = 0
 	if _, _, err := h.Handle(append(frame, noSuchOperation), make([]byte, 0, 6*request.Overhead), nil); err == nil {
 		t.Fatal("the frame was accepted")
@@ -180,7 +199,7 @@ func handleWhole(t *testing.T, h *handler, frame []byte, bulk transport.BulkTran
 		replies = <-answers
 	}
 	for err == nil && len(replies) > 0 {
-		replies, err = new(request.Reply).Decode(replies)
+		replies, err = new(request.Reply).Decode(replies, compat.Max)
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -225,10 +244,10 @@ func FuzzHandler(f *testing.F) {
 		&request.Evict{Bytes: 100},
 		&request.Put{Write: request.Write{Key: "d"}},
 	} {
-		frame = request.Append(frame, r)
+		frame = request.Append(frame, r, compat.Max)
 		for _, call := range bulkCalls {
-			f.Add(bytes.Clone(frame), request.Append(nil, call), uint32(1000), false)
-			f.Add(bytes.Clone(frame), request.Append(nil, call), uint32(1000), true)
+			f.Add(bytes.Clone(frame), request.Append(nil, call, compat.Max), uint32(1000), false)
+			f.Add(bytes.Clone(frame), request.Append(nil, call, compat.Max), uint32(1000), true)
 		}
 	}
 	n := startNode(f)

@@ -55,6 +55,8 @@ type Node struct {
 	sessions *sessionTable
 	windows  windowTable
 	counters monitor.Counters
+	// encodings has the maps that callers have lately asked for.
+	encodings clustermap.EncodingCache
 	// canSendFile is whether the kernel can send from the node's memory without a copy.
 	canSendFile bool
 	// watchedBytes is the cost of all sessions' watches.
@@ -118,10 +120,10 @@ func (n *Node) open(ctx context.Context) error {
 		// The previous node on this port is gone, but its clients may read its memory until their leases end.
 		cluster.NotBefore = time.Now().Add(clustermap.WithClockMargin(cluster.Lease))
 	}
-	if err := n.openStore(); err != nil {
+	if err := n.openStore(ctx); err != nil {
 		return err
 	}
-	if err := n.openPaths(); err != nil {
+	if err := n.openPaths(ctx); err != nil {
 		return err
 	}
 	n.peers, err = newPeers(n.alive, &n.config, n.space.Bytes, n.store)
@@ -148,8 +150,8 @@ func (n *Node) open(ctx context.Context) error {
 }
 
 // openStore gets the node's memory, and builds the store on that and on the data folder.
-func (n *Node) openStore() (err error) {
-	n.space, err = memory.NewSpace(uint64(n.config.Memory), n.config.NUMA)
+func (n *Node) openStore(ctx context.Context) (err error) {
+	n.space, err = memory.NewSpace(ctx, uint64(n.config.Memory), n.config.NUMA)
 	if err != nil {
 		return err
 	}
@@ -169,15 +171,15 @@ func (n *Node) openStore() (err error) {
 }
 
 // openPaths prepares the node's end of the paths tcp, ucx and shm.
-func (n *Node) openPaths() (err error) {
+func (n *Node) openPaths(ctx context.Context) (err error) {
 	n.canSendFile = tcp.CanSendFrom(n.space.FD)
-	offer := ucx.HostConfig{Space: n.space.Bytes, MaxRegion: uint64(n.config.MaxRegion), Preference: n.config.UCX}
+	offer := ucx.HostConfig{Space: n.space, MaxRegion: uint64(n.config.MaxRegion), Preference: n.config.UCX}
 	if n.config.RequireEncryption {
 		offer.Devices, offer.Transports = []string{ucx.NoDevices}, nil // No rkey is ever given out.
 	} else if n.config.EmulateRDMA {
 		offer.EmulateOn = ipOf(n.listener.Addr())
 	}
-	n.ucx, err = ucx.NewHost(offer, n.config.Logger)
+	n.ucx, err = ucx.NewHost(ctx, offer, n.config.Logger)
 	if err != nil {
 		return err
 	}
@@ -276,9 +278,13 @@ func (n *Node) Reload() error {
 	return err
 }
 
-// Close stops the servers, waits for the node's goroutines, and closes its layers from the top down. It may be repeated.
+// Close lets the calls of the stable service finish. It then stops the servers, waits for the node's goroutines, and closes
+// its layers from the top down. It may be repeated.
 func (n *Node) Close() error {
 	n.closeOnce.Do(func() {
+		if n.guard != nil {
+			n.guard.finishStableCalls()
+		}
 		n.stop()
 		for _, undo := range slices.Backward(n.closers) {
 			undo()

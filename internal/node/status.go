@@ -16,6 +16,7 @@ import (
 	"github.com/remotedram/remotedram/internal/node/monitor"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/transport/ucx"
 	"github.com/remotedram/remotedram/proto"
@@ -23,8 +24,8 @@ import (
 )
 
 const (
-	// statusTimeout is how long a node waits for another's status.
-	statusTimeout = time.Second
+	// A node waits statusTimeout for the others' statuses, and statusTimePerNode longer for each, since it must connect to them all.
+	statusTimeout, statusTimePerNode = time.Second, 4 * time.Millisecond
 	// These bound the lists in a status, so that it fits in a message.
 	maxLostKeyNames, maxHolders = 1000, 16
 )
@@ -74,7 +75,7 @@ func (v service) formingStatus() *proto.ClusterStatus {
 
 // askOthers returns a status for each other member, with only its name if it does not answer.
 func (v service) askOthers(ctx context.Context, m *clustermap.Map) []*proto.NodeStatus {
-	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
+	ctx, cancel := context.WithTimeout(ctx, statusTimeout+time.Duration(len(m.Members))*statusTimePerNode)
 	defer cancel()
 	others := slices.DeleteFunc(slices.Clone(m.Members), func(member clustermap.Member) bool { return member.ID == v.node.id() })
 	nodes := make([]*proto.NodeStatus, len(others))
@@ -117,6 +118,8 @@ func (n *Node) status() *proto.NodeStatus {
 	status := &proto.NodeStatus{
 		Address:       n.Addr(),
 		Version:       version.String(),
+		ProtocolMin:   uint32(compat.Min),
+		ProtocolMax:   uint32(compat.Max),
 		Incarnation:   n.id().String(),
 		UptimeSeconds: uint64(time.Since(n.started).Seconds()),
 		Keys:          stats.Keys,
@@ -156,6 +159,10 @@ func (n *Node) status() *proto.NodeStatus {
 			Compactions:      stats.Memory.Pool.Compactions,
 			MovedBytes:       stats.Memory.Pool.Moved,
 		},
+	}
+	m := n.replicator.Map()
+	if m != nil {
+		status.MapVersion = m.Version
 	}
 	lost, names := n.replicator.LostKeys.List(maxLostKeyNames)
 	status.LostKeys = uint64(lost)

@@ -68,9 +68,12 @@ type Coordinator struct {
 	lossy        []int
 	lossyVersion uint64
 
+	impaired impairedPartitions
+
 	restarts
-	repair repairEstimate
-	quotas quotas
+	repair  repairEstimate
+	quotas  quotas
+	upgrade upgrade
 }
 
 // New returns the coordinator for a new term. now must have been read after the election. saved is what the voters
@@ -82,6 +85,7 @@ func New(now time.Duration, saved map[clustermap.NodeID]uint64) *Coordinator {
 		excludedAt: map[clustermap.NodeID]time.Duration{}, hungAt: map[clustermap.NodeID]time.Duration{},
 		askedAt:  map[clustermap.NodeID]time.Duration{},
 		restarts: restarts{restartedAs: map[clustermap.NodeID]restart{}, ended: map[clustermap.NodeID]bool{}, saved: map[clustermap.NodeID]uint64{}},
+		upgrade:  upgrade{olderSeenAt: now},
 		quotas:   quotas{reports: map[clustermap.NodeID]*peer.Report{}, totals: map[string]quotaTotal{}},
 	}
 	maps.Copy(c.saved, saved)
@@ -101,6 +105,7 @@ func (c *Coordinator) Step(d *clustermap.Draft, now time.Duration, reports []*pe
 	}
 	c.now = now
 	c.findLossy(d.Map)
+	skipRetiredProtocols(d)
 	for _, report := range reports {
 		c.handleReport(d, report)
 	}
@@ -111,6 +116,7 @@ func (c *Coordinator) Step(d *clustermap.Draft, now time.Duration, reports []*pe
 	c.removeDeparted(d)
 	c.beginDrains(d)
 	c.adjustReplicas(d)
+	c.upgrade.raiseProtocol(d, now)
 	if d.Version != c.plannedVersion && !c.restartPending(d.Map) && !replacementPending(d.Map) {
 		c.resetLostCache(d)
 		placement.Plan(d, c.latest.fallbacks(d.Map))
@@ -131,6 +137,12 @@ func (c *Coordinator) Grants(m *clustermap.Map, report *peer.Report) bool {
 // NoteRenewal records a lease that is granted between two steps, to a report that arrived before now. The node is
 // then not marked down until that lease has run out, even if no step ever sees the report.
 func (c *Coordinator) NoteRenewal(id clustermap.NodeID, now time.Duration) { c.renewedAt[id] = now }
+
+// AnnouncePause returns the least time between two announcements of a new map. Every member answers one with a report, so the
+// pause keeps those to 5,000 a second, however quickly the map changes.
+func AnnouncePause(m *clustermap.Map) time.Duration {
+	return time.Duration(len(m.Members)) * 200 * time.Microsecond
+}
 
 // remove takes a member out of the map for good, and forgets it. Its entry in ended stays, so that its late reports
 // are still ignored.

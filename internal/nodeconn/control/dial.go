@@ -25,6 +25,7 @@ import (
 
 	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/protocol/clustermap"
+	"github.com/remotedram/remotedram/internal/protocol/compat"
 	"github.com/remotedram/remotedram/internal/protocol/request"
 	grpcpath "github.com/remotedram/remotedram/internal/transport/grpc"
 	"github.com/remotedram/remotedram/kvstore"
@@ -42,6 +43,9 @@ const maxResponse = 64 << 20
 type Channel struct {
 	*grpc.ClientConn
 	socket *auth.Conn
+	// calls counts the calls under way, and lastCall is when the latest ended. [Channels] keeps them under its lock.
+	calls    int
+	lastCall time.Time
 }
 
 // bearer sends a token with every call, unless it is empty.
@@ -59,6 +63,13 @@ func (bearer) RequireTransportSecurity() bool { return false }
 
 // Dial connects to a HOST:PORT, as the identity that ctx has.
 func Dial(ctx context.Context, address string) (*Channel, error) {
+	return dial(ctx, address, grpcpath.BufferSize)
+}
+
+// callBufferSize is the size of the buffers of a channel that carries no session. The leader has one such to every node.
+const callBufferSize = 16 << 10
+
+func dial(ctx context.Context, address string, bufferSize int) (*Channel, error) {
 	id, _ := auth.From(ctx)
 	socket, err := id.Dial(ctx, address)
 	if err != nil {
@@ -79,12 +90,15 @@ func Dial(ctx context.Context, address string) (*Channel, error) {
 		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithPerRPCCredentials(bearer(socket.Token)), grpc.WithDisableRetry(),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxResponse)),
 		grpc.WithStaticStreamWindowSize(grpcpath.Window), grpc.WithStaticConnWindowSize(2*grpcpath.Window),
-		grpc.WithReadBufferSize(grpcpath.BufferSize), grpc.WithWriteBufferSize(grpcpath.BufferSize))
+		grpc.WithReadBufferSize(bufferSize), grpc.WithWriteBufferSize(bufferSize))
 	if err != nil {
 		return nil, errors.Join(err, socket.Close())
 	}
-	return &Channel{conn, socket}, nil
+	return &Channel{ClientConn: conn, socket: socket}, nil
 }
+
+// Encrypted reports whether the channel has TLS.
+func (c *Channel) Encrypted() bool { return c.socket.Encrypted }
 
 // Close shuts the socket first, since gRPC would wait to say goodbye to a frozen node.
 func (c *Channel) Close() {
@@ -133,9 +147,14 @@ func Status(ctx context.Context, address string) (*proto.StatusResponse, error) 
 // ErrNotJoined means that a node has no cluster map yet.
 var ErrNotJoined = errors.New("this node has not joined a cluster; see `rdram status`")
 
+// NewMapRequest asks for what has changed since a version of a cluster's map. With zeros it asks for the whole map.
+func NewMapRequest(cluster, version uint64) *proto.MapRequest {
+	return &proto.MapRequest{Cluster: cluster, Version: version, ProtocolMin: uint32(compat.Min), ProtocolMax: uint32(compat.Max)}
+}
+
 // FetchMap returns the cluster map that the node at address has, and that node's ID. It returns [ErrNotJoined] if there is no map.
 func FetchMap(ctx context.Context, address string) (*clustermap.Map, clustermap.NodeID, error) {
-	answer, err := Call(ctx, address, proto.NodeClient.Map, &proto.MapRequest{})
+	answer, err := Call(ctx, address, proto.NodeClient.Map, NewMapRequest(0, 0))
 	if err != nil {
 		return nil, 0, err
 	}
@@ -148,7 +167,7 @@ func FetchMap(ctx context.Context, address string) (*clustermap.Map, clustermap.
 }
 
 // PlainError turns a gRPC error into one for users. It keeps the message, as printable text, and wraps
-// [kvstore.ErrDenied] or [kvstore.ErrFull] if the code means one of them.
+// [kvstore.ErrDenied], [kvstore.ErrFull] or [compat.ErrMismatch] if the code means one of them.
 func PlainError(err error) error {
 	var kind error
 	switch status.Code(err) {
@@ -156,6 +175,8 @@ func PlainError(err error) error {
 		kind = kvstore.ErrDenied
 	case codes.ResourceExhausted:
 		kind = kvstore.ErrFull
+	case codes.OutOfRange:
+		kind = compat.ErrMismatch
 	}
 	return request.RemoteError(kind, status.Convert(err).Message())
 }

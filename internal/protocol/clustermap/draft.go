@@ -1,6 +1,10 @@
 package clustermap
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/remotedram/remotedram/internal/protocol/compat"
+)
 
 // Draft is the next version of a map, while it is being made. It is for one goroutine.
 //
@@ -23,6 +27,7 @@ func (m *Map) NewEra(bootstrapper NodeID) *Draft {
 	d := m.Draft()
 	d.copyOnWrite()
 	d.Version = (m.Era() + 1 + uint64(index)) << eraShift
+	d.MembersVersion = d.Version // A receiver may have later members of the old era.
 	return d
 }
 
@@ -57,6 +62,7 @@ func (d *Draft) SetMember(member Member) {
 		return
 	}
 	d.copyOnWrite()
+	d.MembersVersion = d.Version
 	if found {
 		d.Members[i] = member
 	} else {
@@ -71,6 +77,7 @@ func (d *Draft) RemoveMember(id NodeID) {
 		d.Drop(number, id)
 	}
 	d.copyOnWrite()
+	d.MembersVersion = d.Version
 	d.Members = slices.DeleteFunc(d.Members, func(m Member) bool { return m.ID == id })
 	d.Removed = append(d.Removed[max(0, len(d.Removed)+1-maxRemoved):], id)
 }
@@ -118,6 +125,14 @@ func (d *Draft) SetReplicas(count int, auto bool) {
 	if d.Replicas != count || d.AutoReplicas != auto {
 		d.copyOnWrite()
 		d.Replicas, d.AutoReplicas = count, auto
+	}
+}
+
+// SetProtocol sets [Map.Protocol] and [Map.FixedProtocol].
+func (d *Draft) SetProtocol(v compat.Version, fixed bool) {
+	if d.Protocol != v || d.FixedProtocol != fixed {
+		d.copyOnWrite()
+		d.Protocol, d.FixedProtocol = v, fixed
 	}
 }
 
