@@ -120,6 +120,10 @@ func (n *Node) open(ctx context.Context) error {
 		// The previous node on this port is gone, but its clients may read its memory until their leases end.
 		cluster.NotBefore = time.Now().Add(clustermap.WithClockMargin(cluster.Lease))
 	}
+	// A mistyped device is refused now, since taking the memory may last for minutes.
+	if err := n.ucxOffer().CheckNames(); err != nil {
+		return err
+	}
 	if err := n.openStore(ctx); err != nil {
 		return err
 	}
@@ -173,13 +177,7 @@ func (n *Node) openStore(ctx context.Context) (err error) {
 // openPaths prepares the node's end of the paths tcp, ucx and shm.
 func (n *Node) openPaths(ctx context.Context) (err error) {
 	n.canSendFile = tcp.CanSendFrom(n.space.FD)
-	offer := ucx.HostConfig{Space: n.space, MaxRegion: uint64(n.config.MaxRegion), Preference: n.config.UCX}
-	if n.config.RequireEncryption {
-		offer.Devices, offer.Transports = []string{ucx.NoDevices}, nil // No rkey is ever given out.
-	} else if n.config.EmulateRDMA {
-		offer.EmulateOn = ipOf(n.listener.Addr())
-	}
-	n.ucx, err = ucx.NewHost(ctx, offer, n.config.Logger)
+	n.ucx, err = ucx.NewHost(ctx, n.ucxOffer(), n.config.Logger)
 	if err != nil {
 		return err
 	}
@@ -193,6 +191,17 @@ func (n *Node) openPaths(ctx context.Context) (err error) {
 	}
 	n.onClose(func() { _ = n.shmListener.Close() })
 	return nil
+}
+
+// ucxOffer returns what the node offers over UCX. Its Space is nil until the store has been opened.
+func (n *Node) ucxOffer() ucx.HostConfig {
+	offer := ucx.HostConfig{Space: n.space, MaxRegion: uint64(n.config.MaxRegion), Preference: n.config.UCX}
+	if n.config.RequireEncryption {
+		offer.Devices, offer.Transports = []string{ucx.NoDevices}, nil // No rkey is ever given out.
+	} else if n.config.EmulateRDMA {
+		offer.EmulateOn = ipOf(n.listener.Addr())
+	}
+	return offer
 }
 
 // run starts the node's goroutines. It serves before it joins, because the other nodes call back.

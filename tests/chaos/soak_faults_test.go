@@ -2,7 +2,7 @@ package chaos
 
 import (
 	"os"
-	"regexp"
+	"slices"
 	"syscall"
 	"time"
 
@@ -70,9 +70,9 @@ func (s *soak) injectOne(fault soakFault) {
 // deposeNodeZero has another node lead, since the leader has more goroutines, connections and buffers than a follower.
 // The freeze ends sessions, so it must come before the round's checks, which open them all again.
 func (s *soak) deposeNodeZero() {
-	leads := regexp.MustCompile(regexp.QuoteMeta(s.address(0)) + ` +up +leader`)
+	leads := func(node nodeStatus) bool { return node.Leader && node.Address == s.address(0) }
 	testutil.Await(s.T, "another leader than node 0", func() bool {
-		if !leads.MatchString(s.awaitSettled()) {
+		if !slices.ContainsFunc(s.awaitSettled(), leads) {
 			return true
 		}
 		faults["freeze"](s.chaos, 0)

@@ -9,7 +9,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
-	"strings"
 	"testing"
 	"time"
 
@@ -203,18 +202,35 @@ func (s *soak) checkLoad() {
 	must(s.T, s.command("rm", "--prefix", history.Prefix).Run())
 }
 
-// awaitSettled waits until the cluster is healthy and no partition is moving, and returns its status.
-func (s *soak) awaitSettled() (status string) {
+// nodeStatus is the part of a node's entry in `rdram status --json` that the soak looks at.
+type nodeStatus struct {
+	Address    string
+	Leader     bool
+	Partitions int
+}
+
+// awaitSettled waits until the cluster is healthy, no partition is moving and every node has some. It returns the nodes. A node that
+// was out of reach gets no partitions for a while, so a cluster in which nothing moves may still have an empty one.
+func (s *soak) awaitSettled() []nodeStatus {
+	var status struct {
+		Nodes   []nodeStatus
+		Cluster struct {
+			Moving int `json:"moving_partitions"`
+		}
+	}
 	testutil.Await(s.T, "a healthy cluster in which no partition moves", func() bool {
-		output, err := s.command("status").Output()
-		status = string(output)
-		if err == nil && !strings.Contains(status, "moving") {
-			return true
+		output, err := s.command("status", "--json").Output()
+		if err == nil {
+			must(s.T, json.Unmarshal(output, &status))
+			hasEmpty := slices.ContainsFunc(status.Nodes, func(node nodeStatus) bool { return node.Partitions == 0 })
+			if status.Cluster.Moving == 0 && !hasEmpty {
+				return true
+			}
 		}
 		time.Sleep(400 * time.Millisecond)
 		return false
 	})
-	return status
+	return status.Nodes
 }
 
 func (s *soak) dial(address string) (net.Conn, error) { return s.net.Dial(outside, address) }

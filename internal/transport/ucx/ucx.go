@@ -59,6 +59,22 @@ type HostConfig struct {
 	EmulateOn netip.Addr
 }
 
+// CheckNames returns the error that [NewHost] would return for a device or a transport that this host lacks. It needs no Space.
+func (c HostConfig) CheckNames() error {
+	if !Built && c.DemandsRDMA() {
+		return ErrNotBuilt
+	}
+	if !Built || c.EmulateOn.IsValid() {
+		return nil
+	}
+	ports, err := SelectDevices(c.Devices)
+	if err != nil {
+		return err
+	}
+	_, err = c.Choices(ports)
+	return err
+}
+
 // Counts describes a client's one-sided operations.
 type Counts struct {
 	// Reads counts RMA reads, and Writes the pieces that nodes were asked to pull. Batches counts the batches of both.
