@@ -33,6 +33,9 @@ import (
 // Results travel with the keys: in each round of writes, in repairs, which also take back the results of writes that are
 // undone, and at the end of a backfill. If the table is full, it remembers for a while that it has dropped a result, and
 // says "outcome unknown" where it would have said "not applied".
+//
+// A result keeps its age through backfills and restarts. Otherwise a cluster that has one of those every few minutes would
+// never forget any lane.
 
 const (
 	// maxLanes and maxResults bound the table.
@@ -58,7 +61,8 @@ type results struct {
 	// laneCount and count are the numbers of lanes and of results in all shards. Writers in different shards may each take the
 	// last free place, so the limits can be passed by a few.
 	laneCount, count atomic.Int64
-	// ticks counts the ticks. Before the tick forgottenUntil, a result may be missing because the table was full.
+	// ticks counts the ticks. It starts at resultTicks or later, so that any age can be subtracted. Before the tick
+	// forgottenUntil, a result may be missing because the table was full.
 	ticks, forgottenUntil atomic.Uint64
 
 	// tickMu guards tickedAt, which is the time of the last tick. It is taken before a shard's lock.
@@ -212,14 +216,33 @@ func (t *results) record(id request.WriteID, number int, generation kvstore.Gene
 	if id.Lane == 0 {
 		return notes
 	}
-	return t.addTo(id.Lane, id.Call, result{id.Index, uint32(number), generation}, notes)
+	s := t.lock(id.Lane)
+	defer s.mu.Unlock()
+	return t.add(t.lane(s, id.Lane), id.Call, result{id.Index, uint32(number), generation}, notes)
 }
 
-// addTo is add for the lane with an ID. It takes the lock.
-func (t *results) addTo(id, call uint64, r result, notes []store.Note) []store.Note {
+// addEarlier is add for a result from another node or from the disk, whose lane was last used at the tick usedAt. It takes the lock.
+func (t *results) addEarlier(id, call, usedAt uint64, r result, notes []store.Note) []store.Note {
 	s := t.lock(id)
 	defer s.mu.Unlock()
-	return t.add(t.lane(s, id), call, r, notes)
+	if known := s.lanes[id]; known != nil {
+		usedAt = max(usedAt, known.usedAt)
+	}
+	l := t.lane(s, id)
+	if l != nil {
+		l.usedAt = usedAt
+	}
+	return t.add(l, call, r, notes)
+}
+
+// ageOf returns how many whole seconds have surely passed since a tick was counted, up to resultTicks. The next tick may have
+// come at once.
+func (t *results) ageOf(tick uint64) uint32 {
+	ticks := t.ticks.Load()
+	if ticks <= tick {
+		return 0
+	}
+	return uint32(min(ticks-tick-1, resultTicks))
 }
 
 // add adds a result to a lane, which is nil if the table has no room for it. The first result of a later call replaces
@@ -233,7 +256,7 @@ func (t *results) add(l *lane, call uint64, r result, notes []store.Note) []stor
 		l.call = call
 	}
 	if l == nil || t.count.Load() >= maxResults {
-		return t.forget(notes)
+		return t.forget(t.ticks.Load(), notes)
 	}
 	if i, found := l.find(r.Index); found {
 		l.results[i] = r
@@ -248,10 +271,15 @@ func (t *results) add(l *lane, call uint64, r result, notes []store.Note) []stor
 	return notes
 }
 
-// forget records that some result is missing. Every caller gets the note, since another's might reach the disk after its write.
-func (t *results) forget(notes []store.Note) []store.Note {
-	t.forgottenUntil.Store(t.ticks.Load() + resultTicks)
-	if t.noted {
+// forget records that some result was dropped at a tick. Every caller gets the note, since another's might reach the disk after its write.
+func (t *results) forget(tick uint64, notes []store.Note) []store.Note {
+	for {
+		old := t.forgottenUntil.Load()
+		if t.forgottenUntil.CompareAndSwap(old, max(old, tick+resultTicks)) {
+			break
+		}
+	}
+	if t.noted && t.mayLackResults() {
 		notes = append(notes, store.Note{Name: forgottenNote, Value: []byte{1}})
 	}
 	return notes
@@ -309,12 +337,12 @@ func (t *results) export(partitions clustermap.Set) (exported []*peer.WriteResul
 		for _, r := range l.results {
 			if partitions.Has(int(r.Partition)) {
 				id := &peer.WriteID{Lane: l.id, Call: l.call, Index: r.Index}
-				exported = append(exported, &peer.WriteResult{Write: id, Partition: r.Partition, Generation: r.Generation[:]})
+				exported = append(exported, &peer.WriteResult{Write: id, Partition: r.Partition, Generation: r.Generation[:], AgeSeconds: t.ageOf(l.usedAt)})
 			}
 		}
 	})
 	if t.mayLackResults() {
-		exported = append(exported, &peer.WriteResult{Forgotten: true})
+		exported = append(exported, &peer.WriteResult{Forgotten: true, AgeSeconds: t.ageOf(t.forgottenUntil.Load() - resultTicks)})
 	}
 	return exported
 }
@@ -322,10 +350,11 @@ func (t *results) export(partitions clustermap.Set) (exported []*peer.WriteResul
 // merge adds the results that a primary has exported.
 func (t *results) merge(exported []*peer.WriteResult) (notes []store.Note) {
 	for _, e := range exported {
+		tick := t.ticks.Load() - uint64(min(e.GetAgeSeconds(), resultTicks))
 		if id := e.GetWrite(); e.GetForgotten() {
-			notes = t.forget(notes)
+			notes = t.forget(tick, notes)
 		} else {
-			notes = t.addTo(id.GetLane(), id.GetCall(), result{id.GetIndex(), e.GetPartition(), generationOf(e.GetGeneration())}, notes)
+			notes = t.addEarlier(id.GetLane(), id.GetCall(), tick, result{id.GetIndex(), e.GetPartition(), generationOf(e.GetGeneration())}, notes)
 		}
 	}
 	return notes

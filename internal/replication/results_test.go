@@ -127,3 +127,51 @@ func TestAFullTableNeverSaysThatAWriteWasNotApplied(t *testing.T) {
 		t.Errorf("%d notes are left", len(table.disk))
 	}
 }
+
+// allPartitions is the set of the one partition that these tests use.
+func allPartitions() clustermap.Set {
+	set := clustermap.NewSet(1)
+	set.Add(0)
+	return set
+}
+
+// Each way of passing results on is taken every minute, by a node that goes on getting other writes.
+func TestAResultLastsItsTimeAndNoLongerThroughBackfillsAndRestarts(t *testing.T) {
+	for name, passOn := range map[string]func(from *notedResults) *notedResults{
+		"backfills": func(from *notedResults) *notedResults {
+			to := newNotedResults()
+			to.save(to.merge(from.export(allPartitions())))
+			return to
+		},
+		"restarts": func(from *notedResults) *notedResults {
+			to := &notedResults{disk: from.disk}
+			to.save(to.load(from.disk, true))
+			return to
+		},
+	} {
+		table, id := newNotedResults(), request.WriteID{Lane: 1, Call: 1}
+		table.apply(id)
+		for minute := 1; minute <= 6; minute++ {
+			table.age(60)
+			table.apply(request.WriteID{Lane: 3, Call: uint64(minute)})
+			table = passOn(table)
+			if known := table.has(id); minute < 5 && !known || minute == 6 && known {
+				t.Errorf("after %d minutes of %s, the result is known: %t", minute, name, known)
+			}
+		}
+	}
+}
+
+func TestBackfillsDoNotProlongTheDoubtOfAFullTable(t *testing.T) {
+	table := newNotedResults()
+	table.forget(table.ticks.Load(), nil)
+	for minute := 1; minute <= 6; minute++ {
+		table.age(60)
+		exported := table.export(allPartitions())
+		table = newNotedResults()
+		table.merge(exported)
+		if doubts := table.mayLackResults(); minute < 5 && !doubts || minute == 6 && doubts {
+			t.Errorf("after %d minutes, results may be missing: %t", minute, doubts)
+		}
+	}
+}

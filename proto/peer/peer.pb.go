@@ -1839,7 +1839,9 @@ type WriteResult struct {
 	Generation []byte                 `protobuf:"bytes,3,opt,name=generation,proto3" json:"generation,omitempty"`
 	// If set, the other fields are empty. It says that the sender has dropped some results for lack of room, so a missing
 	// result does not prove that a write was never applied.
-	Forgotten     bool `protobuf:"varint,4,opt,name=forgotten,proto3" json:"forgotten,omitempty"`
+	Forgotten bool `protobuf:"varint,4,opt,name=forgotten,proto3" json:"forgotten,omitempty"`
+	// At least so many seconds have passed since the lane was last used, or since results were last dropped.
+	AgeSeconds    uint32 `protobuf:"varint,5,opt,name=age_seconds,json=ageSeconds,proto3" json:"age_seconds,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1900,6 +1902,13 @@ func (x *WriteResult) GetForgotten() bool {
 		return x.Forgotten
 	}
 	return false
+}
+
+func (x *WriteResult) GetAgeSeconds() uint32 {
+	if x != nil {
+		return x.AgeSeconds
+	}
+	return 0
 }
 
 type FinishBackfillResponse struct {
@@ -2293,14 +2302,16 @@ const file_proto_peer_peer_proto_rawDesc = "" +
 	"\x02to\x18\x02 \x01(\x06R\x02to\x12\x1a\n" +
 	"\bsequence\x18\x03 \x01(\x04R\bsequence\x126\n" +
 	"\aresults\x18\x04 \x03(\v2\x1c.remotedram.peer.WriteResultR\aresults\x12;\n" +
-	"\bcomplete\x18\x05 \x03(\v2\x1f.remotedram.peer.PartitionEpochR\bcomplete\"\x99\x01\n" +
+	"\bcomplete\x18\x05 \x03(\v2\x1f.remotedram.peer.PartitionEpochR\bcomplete\"\xba\x01\n" +
 	"\vWriteResult\x12.\n" +
 	"\x05write\x18\x01 \x01(\v2\x18.remotedram.peer.WriteIDR\x05write\x12\x1c\n" +
 	"\tpartition\x18\x02 \x01(\rR\tpartition\x12\x1e\n" +
 	"\n" +
 	"generation\x18\x03 \x01(\fR\n" +
 	"generation\x12\x1c\n" +
-	"\tforgotten\x18\x04 \x01(\bR\tforgotten\"\x18\n" +
+	"\tforgotten\x18\x04 \x01(\bR\tforgotten\x12\x1f\n" +
+	"\vage_seconds\x18\x05 \x01(\rR\n" +
+	"ageSeconds\"\x18\n" +
 	"\x16FinishBackfillResponse\"\xad\x01\n" +
 	"\fFetchRequest\x12-\n" +
 	"\x04from\x18\x01 \x01(\v2\x19.remotedram.peer.IdentityR\x04from\x12\x0e\n" +
