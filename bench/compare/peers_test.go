@@ -20,11 +20,15 @@ func freePort(b *testing.B) string {
 // startPeer runs a peer's server, and waits until it listens at address.
 func startPeer(b *testing.B, at site, network, address string, command ...string) server {
 	process := at.spawn(b, exec.Command(command[0], command[1:]...))
-	testutil.Await(b, command[0], func() bool {
+	awaitListener(b, network, address)
+	return server{address: address, pids: []int{process.PID()}}
+}
+
+func awaitListener(b *testing.B, network, address string) {
+	testutil.Await(b, "a listener at "+address, func() bool {
 		conn, err := net.Dial(network, address)
 		return err == nil && conn.Close() == nil
 	})
-	return server{address: address, pids: []int{process.PID()}}
 }
 
 // These say which rows a peer's configuration enters. Each enters only those in which it can be that peer's fastest.

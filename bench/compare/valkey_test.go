@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"os"
 	"path/filepath"
 	"testing"
 
@@ -33,11 +32,8 @@ func startValkey(b *testing.B, at site, flags ...string) server {
 			"--tls-protocols", "TLSv1.3", "--tls-ciphersuites", tls.CipherSuiteName(tls.TLS_AES_128_GCM_SHA256))
 	}
 	s := startPeer(b, at, "tcp", net.JoinHostPort(at.ip(), port), append(command, flags...)...)
-	// Valkey listens on its port before it makes the socket.
-	testutil.Await(b, "Valkey's socket", func() bool {
-		_, err := os.Stat(socket)
-		return err == nil
-	})
+	// Valkey listens on its port before it does on the socket.
+	awaitListener(b, "unix", socket)
 	s.socket = socket
 	return s
 }
