@@ -114,6 +114,8 @@ type passingError struct {
 	wasCut bool
 }
 
+var errRestarted = fmt.Errorf("%w: the node has been restarted, and has not yet joined its cluster", kvstore.ErrUnavailable)
+
 // tryOnce runs try on one node. Its error is one for users, or a [passingError].
 func (f *fallback) tryOnce(ctx context.Context, try func(*stableTry) error) (none kvstore.Info, _ error) {
 	view := f.router.current.Load().view()
@@ -132,6 +134,9 @@ func (f *fallback) tryOnce(ctx context.Context, try func(*stableTry) error) (non
 		return none, err
 	}
 	defer l.release()
+	if f.router.current.Load().isUnjudged(l.node) {
+		return none, &passingError{error: errRestarted}
+	}
 	tryCtx, cancel := withoutDeadline(ctx)
 	defer cancel()
 	t := &stableTry{ctx: tryCtx, link: l, view: view}

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"syscall"
 	"time"
 
 	"google.golang.org/grpc/status"
@@ -33,7 +32,9 @@ type stableView struct {
 	addresses []string
 	// path describes the node that has answered last.
 	path nodeconn.Path
-	// gone is the error of all calls if the cluster has ended, and another has its addresses.
+	// incarnation is the latest one on the folder of the routes' rollbackDetector that has shown no rollback.
+	incarnation clustermap.NodeID
+	// gone is the error of all calls if the cluster has ended, and another store has its addresses.
 	gone error
 }
 
@@ -64,6 +65,9 @@ func (v *stableView) capacity() (total int64) {
 	return total
 }
 
+// onlyFolder returns the data folder that is the whole cluster, or 0.
+func (v *stableView) onlyFolder() uint64 { return onlyFolder(v.nodes, (*proto.StoreNode).GetFolder) }
+
 // mismatchOf returns a [compat.ErrMismatch] if any member that is up would refuse this client. The map must be from a node
 // with a lease.
 func mismatchOf(m *clustermap.Map) error {
@@ -90,6 +94,7 @@ func (f *mapFollower) publishView(v *stableView) {
 	next.stable, next.gone = v, nil
 	if v != nil {
 		next.gone = fmt.Errorf("%w: this call needs the private protocol, but %w", errors.ErrUnsupported, v.mismatch)
+		next.rollback = rollbackDetectorFor(v.onlyFolder(), next.rollback)
 	}
 	f.router.publish(&next)
 }
@@ -176,6 +181,9 @@ func (f *mapFollower) fetchView(ctx context.Context) error {
 		return own != nil && own.GetLeased()
 	})
 	switch {
+	case own != nil && f.router.current.Load().showsRollback(own):
+		f.failStableCalls(errRolledBack)
+		return nil
 	case own != nil:
 		f.adoptView(ctx, own)
 		return nil
@@ -183,28 +191,17 @@ func (f *mapFollower) fetchView(ctx context.Context) error {
 	case len(known.nodes) == 1 && !known.nodes[0].GetDurable():
 		// A single node that restarts without a data folder is expected to be empty.
 		f.adoptView(ctx, foreign)
-	case known.gone == nil && f.allNodesEnded(known):
-		ended := *known
-		ended.gone = errNewCluster
-		f.publishView(&ended)
+	case known.gone == nil && f.hasEnded(known):
+		f.failStableCalls(errNewCluster)
 	}
 	return errors.Join(failures...)
 }
 
-// allNodesEnded is allMembersEnded for a view.
-func (f *mapFollower) allNodesEnded(v *stableView) bool {
-	ctx, cancel := context.WithTimeout(f.router.alive, refreshTimeout)
-	defer cancel()
-	var addresses []string
-	for _, node := range v.nodes {
-		addresses = append(addresses, node.GetAddress())
-	}
-	ended := true
-	askInTurn(ctx, addresses, 0, f.askNodes, func(a nodesAnswer) bool {
-		ended = errors.Is(a.err, syscall.ECONNREFUSED) || a.err == nil && a.GetCluster() != v.cluster
-		return !ended
-	})
-	return ended
+// failStableCalls has all calls of a client that is out of range fail with an error, until a later view replaces this one.
+func (f *mapFollower) failStableCalls(gone error) {
+	ended := *f.router.current.Load().stable
+	ended.gone = gone
+	f.publishView(&ended)
 }
 
 // adoptView follows a node's answer, and ends the fallback if the client is in range again.
@@ -225,7 +222,14 @@ func (f *mapFollower) adoptView(ctx context.Context, a *nodesAnswer) {
 		// A node that has been restarted has the address of a member that is down.
 		f.fallback.links.closeTo(slices.DeleteFunc(down, func(address string) bool { return slices.Contains(next.addresses, address) }))
 	}
+	isOnlyFolder := next.onlyFolder() == a.GetFolder()
+	if isOnlyFolder {
+		next.incarnation = clustermap.NodeID(a.GetIncarnation())
+	}
 	f.publishView(&next)
+	if isOnlyFolder {
+		f.router.current.Load().rollback.noteSaved(a.GetSavedChanges())
+	}
 	if a.GetLeased() && f.rejoinRange(ctx, a.address, next.cluster) {
 		f.publishView(nil)
 	}
@@ -252,6 +256,10 @@ func (f *mapFollower) rejoinRange(ctx context.Context, address string, cluster u
 	}
 	a, err := control.CallOver(ctx, &f.channels, address, proto.NodeClient.Map, req)
 	if err != nil || !a.GetLeased() || a.GetCluster() != cluster {
+		return false
+	}
+	// The node may have been restarted just now. The next refresh judges it.
+	if f.router.current.Load().isUnjudged(a) {
 		return false
 	}
 	id := clustermap.NodeID(a.GetIncarnation())

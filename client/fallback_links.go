@@ -53,6 +53,8 @@ type link struct {
 	pool    *linkPool
 	address string
 	channel *control.Channel
+	// node is what the node said of itself when the link was made. A channel never reconnects, so the incarnation stays the same.
+	node *proto.NodesResponse
 	// wasSilent is set if the link was closed because its node had stopped answering.
 	wasSilent atomic.Bool
 
@@ -108,7 +110,7 @@ func (p *linkPool) connect(ctx context.Context, address string) (*link, error) {
 	dialing, cancel := context.WithTimeout(p.alive, linkDialTimeout)
 	defer cancel()
 	defer context.AfterFunc(ctx, cancel)()
-	channel, err := control.Dial(dialing, address)
+	channel, node, err := dialStable(dialing, address)
 	if errors.Is(err, kvstore.ErrDenied) {
 		return nil, err
 	} else if err != nil {
@@ -120,10 +122,25 @@ func (p *linkPool) connect(ctx context.Context, address string) (*link, error) {
 		channel.Close()
 		return nil, kvstore.ErrClosed
 	}
-	l := &link{StoreClient: proto.NewStoreClient(channel), pool: p, address: address, channel: channel, calls: 1}
+	l := &link{StoreClient: proto.NewStoreClient(channel), pool: p, address: address, channel: channel, node: node, calls: 1}
 	p.links = append(p.links, l)
 	p.watching.Go(l.watch)
 	return l, nil
+}
+
+// dialStable connects to a node, and asks it who it is.
+func dialStable(ctx context.Context, address string) (*control.Channel, *proto.NodesResponse, error) {
+	channel, err := control.Dial(ctx, address)
+	if err != nil {
+		return nil, nil, err
+	}
+	node, err := proto.NewStoreClient(channel).Nodes(ctx, &proto.NodesRequest{})
+	if err != nil {
+		channel.Close()
+		return nil, nil, control.PlainError(err)
+	}
+	node.Nodes = nil // The follower has those.
+	return channel, node, nil
 }
 
 // closeTo closes the links to nodes that are down, so that their calls need not wait for a probe to fail.

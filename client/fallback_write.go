@@ -143,7 +143,21 @@ func (f *fallback) flush(ctx context.Context, prefix string) (lastLoss uint64, _
 	var response *proto.FlushResponse
 	_, err := f.call(ctx, func(t *stableTry) (err error) {
 		response, err = t.Flush(t.ctx, &proto.FlushRequest{Cluster: t.view.cluster, Prefix: []byte(prefix)})
-		return err
+		if err != nil {
+			return err
+		}
+		return f.noteSaved(t)
 	})
 	return response.GetLastLossVersion(), err
+}
+
+// noteSaved tells the rollbackDetector, if there is one, how many changes the node's folder has saved by now.
+func (f *fallback) noteSaved(t *stableTry) error {
+	detector := f.router.current.Load().rollback
+	if !detector.watches(t.node.GetFolder()) {
+		return nil
+	}
+	response, err := t.Nodes(t.ctx, &proto.NodesRequest{})
+	detector.noteSaved(response.GetSavedChanges())
+	return err
 }

@@ -36,14 +36,11 @@ const (
 	refreshTimeout, refreshGap = time.Second, 10 * time.Millisecond
 	// refreshStagger spares the other nodes if the first answers at once.
 	refreshStagger = 20 * time.Millisecond
-	// channelIdleTime is how long the connections of a refresh are kept for the next.
-	channelIdleTime = 2 * time.Second
+	// keepChannelsFor is how long the connections of a refresh are kept for the next.
+	keepChannelsFor = 2 * time.Second
 )
 
-var (
-	errNewCluster = fmt.Errorf("%w: every node has been restarted, as a new and empty cluster; connect again to use it", kvstore.ErrDataLost)
-	errRolledBack = fmt.Errorf("%w: the node has been restarted on an older copy of its data folder; connect again to use that", kvstore.ErrDataLost)
-)
+var errNewCluster = fmt.Errorf("%w: every node has been restarted, as a new and empty cluster; connect again to use it", kvstore.ErrDataLost)
 
 // mapFollower keeps a router's routes up to date, and opens and closes their connections as nodes come and go. It
 // fetches the cluster map from any node, never from the Raft leader as such, so the number of clients does not load the
@@ -220,7 +217,7 @@ func (f *mapFollower) run() {
 		done := f.router.refreshed.Swap(new(make(chan struct{})))
 		f.fetchMap()
 		close(*done)
-		channelsIdle = time.After(channelIdleTime)
+		channelsIdle = time.After(keepChannelsFor)
 		_ = retry.Sleep(f.router.alive, refreshGap) // the select above sees a close
 	}
 }
@@ -231,15 +228,15 @@ func (f *mapFollower) fetchMap() {
 	ctx, cancel := context.WithTimeout(f.router.alive, refreshTimeout)
 	defer cancel()
 	current := &f.router.current
+	// A rollback is final. The folder goes on counting changes, so it would soon pass for the right one.
+	if current.Load().isRolledBack() {
+		return
+	}
 	if current.Load().stable != nil {
 		_ = f.fetchView(ctx) // The calls report that no node answers.
 		return
 	}
 	known := current.Load().m
-	// A rollback is final. The folder goes on counting changes, so it would soon pass for the right one.
-	if errors.Is(current.Load().gone, errRolledBack) {
-		return
-	}
 	// answered is whether the known cluster has answered, and foreign is the answer of a seed in another cluster.
 	var answered bool
 	var foreign *mapAnswer
@@ -284,7 +281,7 @@ func (f *mapFollower) fetchMap() {
 	case known == nil || len(known.Members) == 1 && !known.Members[0].Durable:
 		// A single node that restarts without a data folder is expected to be empty.
 		_ = f.adopt(nil, foreign.GetMap())
-	case current.Load().gone == nil && f.allMembersEnded(known):
+	case current.Load().gone == nil && f.hasEnded(current.Load().view()):
 		// Moving to the new cluster would turn every lost key into one that is not found.
 		f.failAllCalls(errNewCluster)
 	}
@@ -317,18 +314,18 @@ func (f *mapFollower) pickAmong(members []string) (picked []string) {
 	return picked
 }
 
-// allMembersEnded reports whether every member has provably ended: its address refuses connections, or has a node of
-// another cluster. Silence is no proof.
-func (f *mapFollower) allMembersEnded(m *clustermap.Map) bool {
+// hasEnded reports whether every node of a cluster has provably ended: its address refuses connections, or has a node of
+// another cluster. Silence is no proof. It asks the stable service, which answers whatever release now has the address.
+func (f *mapFollower) hasEnded(v *stableView) bool {
 	ctx, cancel := context.WithTimeout(f.router.alive, refreshTimeout)
 	defer cancel()
 	var addresses []string
-	for _, member := range m.Members {
-		addresses = append(addresses, member.Address)
+	for _, node := range v.nodes {
+		addresses = append(addresses, node.GetAddress())
 	}
 	ended := true
-	f.askAll(ctx, addresses, m, 0, func(a mapAnswer) bool {
-		ended = errors.Is(a.err, syscall.ECONNREFUSED) || a.err == nil && a.GetCluster() != m.Cluster
+	askInTurn(ctx, addresses, 0, f.askNodes, func(a nodesAnswer) bool {
+		ended = errors.Is(a.err, syscall.ECONNREFUSED) || a.err == nil && a.GetCluster() != v.cluster
 		return !ended
 	})
 	return ended
@@ -341,7 +338,8 @@ func (f *mapFollower) adopt(base *clustermap.Map, encoded []byte) error {
 		return err
 	}
 	old := f.router.current.Load()
-	next := &routes{m: m, nodes: map[clustermap.NodeID]*nodeconn.Conn{}, rollback: rollbackDetectorFor(m, old.rollback)}
+	folder := onlyFolder(m.Members, func(member clustermap.Member) uint64 { return member.Folder })
+	next := &routes{m: m, nodes: map[clustermap.NodeID]*nodeconn.Conn{}, rollback: rollbackDetectorFor(folder, old.rollback)}
 	if old.stable != nil {
 		next.stable, next.gone = old.stable, old.gone
 	}
@@ -379,42 +377,4 @@ func (f *mapFollower) failAllCalls(gone error) {
 	for _, conn := range old.nodes {
 		conn.Close()
 	}
-}
-
-// rollbackDetector remembers how many changes the data folder of a single node has saved. If that node restarts on an
-// older copy of its folder, there is no other node to notice, so its clients have to.
-type rollbackDetector struct {
-	folder uint64
-	saved  atomic.Uint64
-}
-
-// rollbackDetectorFor returns nil unless one data folder is the whole cluster. It returns last if that has the same folder.
-func rollbackDetectorFor(m *clustermap.Map, last *rollbackDetector) *rollbackDetector {
-	if len(m.Members) == 0 {
-		return nil
-	}
-	folder := m.Members[0].Folder
-	if folder == 0 || slices.ContainsFunc(m.Members, func(other clustermap.Member) bool { return other.Folder != folder }) {
-		return nil
-	} else if last != nil && last.folder == folder {
-		return last
-	}
-	return &rollbackDetector{folder: folder}
-}
-
-// noteSaved records that the folder has saved at least so many changes. It accepts a nil detector.
-func (d *rollbackDetector) noteSaved(changes uint64) {
-	for d != nil {
-		old := d.saved.Load()
-		if changes <= old || d.saved.CompareAndSwap(old, changes) {
-			return
-		}
-	}
-}
-
-// showsRollback reports whether an answer is from a new incarnation on the same folder, which began with fewer changes
-// than an earlier incarnation had saved.
-func (r *routes) showsRollback(a mapAnswer) bool {
-	return r.rollback != nil && a.GetFolder() == r.rollback.folder &&
-		r.m.Member(clustermap.NodeID(a.GetIncarnation())) == nil && a.GetResumedChanges() < r.rollback.saved.Load()
 }

@@ -59,7 +59,7 @@ func (rt *router) refresh() <-chan struct{} {
 func (rt *router) onLease(lease *proto.Lease) {
 	r := rt.current.Load()
 	// The folder is compared because a node that has just left the cluster still renews its leases.
-	if r.rollback != nil && r.rollback.folder == lease.GetFolder() {
+	if r.rollback.watches(lease.GetFolder()) {
 		r.rollback.noteSaved(lease.GetSavedChanges())
 	}
 	if lease.GetNanos() == 0 || r.m == nil || lease.GetMapVersion() > r.m.Version {

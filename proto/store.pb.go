@@ -295,9 +295,16 @@ type NodesResponse struct {
 	Address string       `protobuf:"bytes,3,opt,name=address,proto3" json:"address,omitempty"`
 	Nodes   []*StoreNode `protobuf:"bytes,4,rep,name=nodes,proto3" json:"nodes,omitempty"`
 	// Whether the caller's token is read-only or for a prefix.
-	Limited       bool `protobuf:"varint,5,opt,name=limited,proto3" json:"limited,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Limited bool `protobuf:"varint,5,opt,name=limited,proto3" json:"limited,omitempty"`
+	// A random number that the node keeps until its process ends.
+	Incarnation uint64 `protobuf:"fixed64,6,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
+	// The identity of the node's data folder, or zero if it has none.
+	Folder uint64 `protobuf:"fixed64,7,opt,name=folder,proto3" json:"folder,omitempty"`
+	// How many changes of keys that folder had saved when this incarnation started, and how many it has saved by now.
+	ResumedChanges uint64 `protobuf:"varint,8,opt,name=resumed_changes,json=resumedChanges,proto3" json:"resumed_changes,omitempty"`
+	SavedChanges   uint64 `protobuf:"varint,9,opt,name=saved_changes,json=savedChanges,proto3" json:"saved_changes,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *NodesResponse) Reset() {
@@ -365,6 +372,34 @@ func (x *NodesResponse) GetLimited() bool {
 	return false
 }
 
+func (x *NodesResponse) GetIncarnation() uint64 {
+	if x != nil {
+		return x.Incarnation
+	}
+	return 0
+}
+
+func (x *NodesResponse) GetFolder() uint64 {
+	if x != nil {
+		return x.Folder
+	}
+	return 0
+}
+
+func (x *NodesResponse) GetResumedChanges() uint64 {
+	if x != nil {
+		return x.ResumedChanges
+	}
+	return 0
+}
+
+func (x *NodesResponse) GetSavedChanges() uint64 {
+	if x != nil {
+		return x.SavedChanges
+	}
+	return 0
+}
+
 // StoreNode is a member of the cluster.
 type StoreNode struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -374,6 +409,8 @@ type StoreNode struct {
 	Durable bool `protobuf:"varint,3,opt,name=durable,proto3" json:"durable,omitempty"`
 	// The most bytes that it can store.
 	CapacityBytes uint64 `protobuf:"varint,4,opt,name=capacity_bytes,json=capacityBytes,proto3" json:"capacity_bytes,omitempty"`
+	// The identity of its data folder, or zero if that is not known.
+	Folder        uint64 `protobuf:"fixed64,5,opt,name=folder,proto3" json:"folder,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -432,6 +469,13 @@ func (x *StoreNode) GetDurable() bool {
 func (x *StoreNode) GetCapacityBytes() uint64 {
 	if x != nil {
 		return x.CapacityBytes
+	}
+	return 0
+}
+
+func (x *StoreNode) GetFolder() uint64 {
+	if x != nil {
+		return x.Folder
 	}
 	return 0
 }
@@ -1487,18 +1531,23 @@ const file_proto_store_proto_rawDesc = "" +
 	"\x06pinned\x18\x05 \x01(\bR\x06pinned\x12\x18\n" +
 	"\astriped\x18\x06 \x01(\bR\astriped\x12\x1c\n" +
 	"\tversioned\x18\a \x01(\bR\tversioned\"\x0e\n" +
-	"\fNodesRequest\"\xa2\x01\n" +
+	"\fNodesRequest\"\xaa\x02\n" +
 	"\rNodesResponse\x12\x18\n" +
 	"\acluster\x18\x01 \x01(\x06R\acluster\x12\x16\n" +
 	"\x06leased\x18\x02 \x01(\bR\x06leased\x12\x18\n" +
 	"\aaddress\x18\x03 \x01(\tR\aaddress\x12+\n" +
 	"\x05nodes\x18\x04 \x03(\v2\x15.remotedram.StoreNodeR\x05nodes\x12\x18\n" +
-	"\alimited\x18\x05 \x01(\bR\alimited\"v\n" +
+	"\alimited\x18\x05 \x01(\bR\alimited\x12 \n" +
+	"\vincarnation\x18\x06 \x01(\x06R\vincarnation\x12\x16\n" +
+	"\x06folder\x18\a \x01(\x06R\x06folder\x12'\n" +
+	"\x0fresumed_changes\x18\b \x01(\x04R\x0eresumedChanges\x12#\n" +
+	"\rsaved_changes\x18\t \x01(\x04R\fsavedChanges\"\x8e\x01\n" +
 	"\tStoreNode\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x0e\n" +
 	"\x02up\x18\x02 \x01(\bR\x02up\x12\x18\n" +
 	"\adurable\x18\x03 \x01(\bR\adurable\x12%\n" +
-	"\x0ecapacity_bytes\x18\x04 \x01(\x04R\rcapacityBytes\";\n" +
+	"\x0ecapacity_bytes\x18\x04 \x01(\x04R\rcapacityBytes\x12\x16\n" +
+	"\x06folder\x18\x05 \x01(\x06R\x06folder\";\n" +
 	"\tByteRange\x12\x16\n" +
 	"\x06offset\x18\x01 \x01(\x03R\x06offset\x12\x16\n" +
 	"\x06length\x18\x02 \x01(\x03R\x06length\"\xe9\x02\n" +

@@ -22,6 +22,15 @@ func (s Self) Map() *clustermap.Map { return s.node.replicator.Map() }
 // Leased reports whether the node has a lease.
 func (s Self) Leased() bool { return s.node.replicator.LeaseLeft() > 0 }
 
+// Incarnation identifies the node's process.
+func (s Self) Incarnation() clustermap.NodeID { return s.node.id() }
+
+// Folder returns the identity of the data folder, or 0, and how many changes it had saved at the node's start and has saved by now.
+func (s Self) Folder() (id, resumedChanges, savedChanges uint64) {
+	recovered := s.node.store.Recovered()
+	return recovered.Folder, recovered.Changes, s.node.store.SavedChanges()
+}
+
 // answerTime is how long gRPC gets to send the answer of a call that has ended. It does not say when it has done so.
 const answerTime = 100 * time.Millisecond
 

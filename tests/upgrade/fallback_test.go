@@ -489,6 +489,43 @@ func TestAFlushOnTheFallbackReportsACrashToTheClientThatWrote(t *testing.T) {
 	testutil.WantError(t, err, kvstore.ErrNotFound)
 }
 
+func TestTheFallbackNoticesAnOlderCopyOfTheOnlyFolder(t *testing.T) {
+	for name, startsOnFallback := range map[string]bool{"on the fallback": true, "on the way into it": false} {
+		t.Run(name, func(t *testing.T) {
+			r := newRolling(t, testutil.Shm.ServeDurableCluster(t, 1, "--partitions=16", "--lease=300ms"))
+			if startsOnFallback {
+				r.roll(laterRelease(t), 0)
+			}
+			c, older := dialAuto(t, r.Addr()), t.TempDir()
+			put(t, c, "key", []byte("old"))
+			testutil.Must(t, c.Flush(t.Context()))
+			r.stop(0)
+			testutil.Must(t, os.CopyFS(older, os.DirFS(r.Folder(0))))
+
+			// A restart on the folder itself is no rollback.
+			r.Restart(0)
+			put(t, c, "key", []byte("new"))
+			testutil.Must(t, c.Flush(t.Context()))
+			r.Nodes[0].Kill()
+
+			testutil.Must(t, os.RemoveAll(r.Folder(0)))
+			testutil.Must(t, os.CopyFS(r.Folder(0), os.DirFS(older)))
+			r.Program = laterRelease(t)
+			r.Restart(0)
+			// Others' writes take the folder past the count that the client knows, and must not make it pass for the right one.
+			other := dialFallback(t, r.Addr())
+			for range 3 {
+				_, _, err := c.Get(t.Context(), "key")
+				testutil.WantError(t, err, kvstore.ErrDataLost)
+				put(t, other, "other", nil)
+				testutil.Must(t, other.Flush(t.Context()))
+				testutil.WantError(t, c.Flush(t.Context()), kvstore.ErrDataLost)
+			}
+			wantValue(t, other, "key", []byte("old"))
+		})
+	}
+}
+
 func TestAClientThatIsAheadOfItsClusterFallsBackToo(t *testing.T) {
 	ahead := command{laterRelease(t), testutil.Shm.Serve(t, "--partitions=16").Addr}
 	testutil.Must(t, ahead.put("key", []byte("value")))

@@ -32,6 +32,11 @@ type Node interface {
 	Map() *clustermap.Map
 	// Leased reports whether the node has a lease from a quorum.
 	Leased() bool
+	// Incarnation identifies the node's process.
+	Incarnation() clustermap.NodeID
+	// Folder returns the identity of the data folder, or 0. It also returns how many changes the folder had saved when the node
+	// started, and how many it has saved by now.
+	Folder() (id, resumedChanges, savedChanges uint64)
 }
 
 type service struct {
@@ -81,6 +86,8 @@ func statusOf(err error) error { return stable.EncodeError(err, kvstore.Info{}) 
 
 func (s *service) Nodes(ctx context.Context, _ *proto.NodesRequest) (*proto.NodesResponse, error) {
 	response := &proto.NodesResponse{Address: s.node.Address(), Leased: s.node.Leased(), Limited: s.cluster.Callers.Grant(ctx).Limited()}
+	response.Incarnation = uint64(s.node.Incarnation())
+	response.Folder, response.ResumedChanges, response.SavedChanges = s.node.Folder()
 	m := s.node.Map()
 	if m != nil {
 		response.Cluster, response.Nodes = m.Cluster, stable.EncodeMembers(m)

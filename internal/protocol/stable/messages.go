@@ -31,7 +31,9 @@ func DecodeGeneration(encoded []byte) (g kvstore.Generation) {
 // EncodeMembers returns the messages for a map's members.
 func EncodeMembers(m *clustermap.Map) (nodes []*proto.StoreNode) {
 	for _, member := range m.Members {
-		nodes = append(nodes, &proto.StoreNode{Address: member.Address, Up: !member.Down, Durable: member.Durable, CapacityBytes: member.Capacity})
+		nodes = append(nodes, &proto.StoreNode{
+			Address: member.Address, Up: !member.Down, Durable: member.Durable, CapacityBytes: member.Capacity, Folder: member.Folder,
+		})
 	}
 	return nodes
 }
