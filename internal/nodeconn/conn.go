@@ -60,7 +60,7 @@ func (c *Conn) Close() { c.stop(fmt.Errorf("the node at %s is no longer in use",
 
 // Path returns the path of the live session, if there is one.
 func (c *Conn) Path() (Path, bool) {
-	if s := c.current.Load(); s != nil && s.Control.Alive.Err() == nil {
+	if s := c.peek(); s != nil {
 		return s.Path, true
 	}
 	return Path{}, false
@@ -68,10 +68,19 @@ func (c *Conn) Path() (Path, bool) {
 
 // Protocol returns the version of the protocol that the live session has, or 0 if there is none.
 func (c *Conn) Protocol() compat.Version {
-	if s := c.current.Load(); s != nil && s.Control.Alive.Err() == nil {
+	if s := c.peek(); s != nil {
 		return s.Control.Protocol
 	}
 	return 0
+}
+
+// peek returns the live session, or nil. It does not acquire the session, so the caller may only describe it.
+func (c *Conn) peek() *Session {
+	s := c.current.Load()
+	if s == nil || s.Control.Alive.Err() != nil {
+		return nil
+	}
+	return s
 }
 
 // slowConnect is how often a call that waits for a session reports the node as slow, through [Hooks.OnLease].

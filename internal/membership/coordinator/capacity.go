@@ -63,21 +63,25 @@ func (c *Coordinator) replicaShortfall(m *clustermap.Map, replicas int) uint64 {
 	targets, bytes := c.receivers(m, noNode), c.latest.bytesPerCopy(m)
 	// A charge looks at every node, so the partitions that have the same replicas are charged together.
 	type replicaSet [clustermap.MaxReplicas]clustermap.NodeID
-	var distinct []*clustermap.Partition
-	totals := map[replicaSet]float64{}
-	setOf := func(p *clustermap.Partition) (set replicaSet) {
-		copy(set[:], slices.Sorted(slices.Values(p.Replicas)))
-		return set
+	type group struct {
+		first *clustermap.Partition
+		bytes float64
 	}
+	var groups []*group
+	groupOf := map[replicaSet]*group{}
 	for number := range m.Partitions {
 		p := &m.Partitions[number]
-		if _, seen := totals[setOf(p)]; !seen {
-			distinct = append(distinct, p)
+		var set replicaSet
+		copy(set[:], p.Replicas)
+		slices.Sort(set[:])
+		if groupOf[set] == nil {
+			groupOf[set] = &group{first: p}
+			groups = append(groups, groupOf[set])
 		}
-		totals[setOf(p)] += bytes[p.Primary()]
+		groupOf[set].bytes += bytes[p.Primary()]
 	}
-	for _, p := range distinct {
-		targets.charge(p, targets.missing(p, replicas), totals[setOf(p)])
+	for _, g := range groups {
+		targets.charge(g.first, targets.missing(g.first, replicas), g.bytes)
 	}
 	return targets.shortfall()
 }

@@ -41,8 +41,13 @@ func (u *upgrade) noteReport(m *clustermap.Map, report *peer.Report, joins bool,
 func (u *upgrade) raiseProtocol(d *clustermap.Draft, now time.Duration) {
 	isOver := u.replaced || now-u.olderSeenAt > retiredAfter
 	if isOver && !d.FixedProtocol {
-		d.SetProtocol(max(d.Protocol, commonProtocol(d.Map)), false)
+		followMembers(d)
 	}
+}
+
+// followMembers raises the active version to the newest that all members speak, and lets it rise further later.
+func followMembers(d *clustermap.Draft) {
+	d.SetProtocol(max(d.Protocol, commonProtocol(d.Map)), false)
 }
 
 // skipRetiredProtocols raises a version that the leader itself no longer speaks. A running cluster refuses such a node, so
@@ -69,7 +74,7 @@ func commonProtocol(m *clustermap.Map) compat.Version {
 // some member does not speak. With version 0 the active one follows the members again, and rises at once if it can.
 func SetProtocol(d *clustermap.Draft, v compat.Version) error {
 	if v == 0 {
-		d.SetProtocol(max(d.Protocol, commonProtocol(d.Map)), false)
+		followMembers(d)
 		return nil
 	}
 	for _, member := range d.Members {
