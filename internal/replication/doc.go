@@ -44,10 +44,10 @@
 //     that are each other's backups cannot deadlock.
 //  2. readLeases.mu, which guards the clients' read leases and serializes changes of the map and of the node's lease.
 //  3. partitionDetails.mu, laneShard.mu, holds.mu, unstoredLeases.mu, horizons.mu, complaints.mu and Backing.mu.
-//     No other lock is taken under any of these.
+//     No other lock of this package is taken under any of these.
 //
-// The store may be called under the first two. A get takes none of them, unless its key is lost, has expired, is to
-// be held, or has to come from a bucket.
+// The store may be called under the first two, and may queue a note under laneShard.mu. A get takes none of the
+// locks, unless its key is lost, has expired, is to be held, or has to come from a bucket.
 //
 // # A get and a put
 //

@@ -339,7 +339,7 @@ func (e *Evictor) evictOwn(w store.Wait, d demand) (freed uint64, err error) {
 // Expire deletes expired keys, and drops the results of writes that no client can still ask about. It reports whether
 // it has left any keys to look at. It should be called about once a second.
 func (e *Evictor) Expire(ctx context.Context) (more bool) {
-	e.writeNotes(e.results.tick(e.env.Now()))
+	e.results.tick(e.env.Now(), e.writeNotes)
 	more = e.Map() != nil
 	for idle := 0; more && idle < maxIdlePages && ctx.Err() == nil; {
 		var freed uint64

@@ -177,7 +177,7 @@ func (f *Follower) HandleClaim(ctx context.Context, req *peer.ClaimRequest) (*pe
 	}
 	if len(state.begun) > 0 {
 		// Some results may be of writes that no replica has. The backfill ends by sending the right ones.
-		f.writeNotes(f.results.clear(state.begun))
+		f.results.clear(state.begun, f.writeNotes)
 	}
 	// Nobody counts on a learner yet, so only a backup waits for its disk.
 	if state.asBackup {

@@ -142,7 +142,7 @@ func (f *Follower) HandleFinishBackfill(req *peer.FinishBackfillRequest) (*peer.
 	if f.Map() == nil {
 		return nil, request.ErrMoved
 	}
-	f.writeNotes(f.results.merge(req.GetResults()))
+	f.results.merge(req.GetResults(), f.writeNotes)
 	for _, target := range req.GetComplete() {
 		if err := f.completeCopy(int(target.GetPartition()), position{target.GetEpoch(), req.GetSequence()}); err != nil {
 			return nil, err

@@ -51,7 +51,9 @@ var (
 )
 
 // results is the table of results, for all partitions and roles. It is ready once load has been called. The methods that
-// change it return or append the notes of the change, which the caller must pass on to the disk.
+// change it along with a write append the notes of the change, which the caller must commit with that write. The others pass
+// their notes to a function save while they hold the lane's lock. A later write on the lane has notes of the same names, which
+// they could otherwise replace.
 type results struct {
 	// noted is whether the disk keeps up with the table. If not, the methods make no notes.
 	noted bool
@@ -222,7 +224,7 @@ func (t *results) record(id request.WriteID, number int, generation kvstore.Gene
 }
 
 // addEarlier is add for a result from another node or from the disk, whose lane was last used at the tick usedAt. It takes the lock.
-func (t *results) addEarlier(id, call, usedAt uint64, r result, notes []store.Note) []store.Note {
+func (t *results) addEarlier(id, call, usedAt uint64, r result, save func([]store.Note)) {
 	s := t.lock(id)
 	defer s.mu.Unlock()
 	if known := s.lanes[id]; known != nil {
@@ -232,7 +234,7 @@ func (t *results) addEarlier(id, call, usedAt uint64, r result, notes []store.No
 	if l != nil {
 		l.usedAt = usedAt
 	}
-	return t.add(l, call, r, notes)
+	save(t.add(l, call, r, nil))
 }
 
 // ageOf returns how many whole seconds have surely passed since a tick was counted, up to resultTicks. The next tick may have
@@ -323,11 +325,10 @@ func (t *results) undo(id request.WriteID, notes []store.Note) []store.Note {
 }
 
 // clear drops the results of some partitions.
-func (t *results) clear(partitions map[uint32]bool) (notes []store.Note) {
+func (t *results) clear(partitions map[uint32]bool, save func([]store.Note)) {
 	t.eachLane(func(_ *laneShard, l *lane) {
-		notes = t.remove(l, func(r result) bool { return partitions[r.Partition] }, notes)
+		save(t.remove(l, func(r result) bool { return partitions[r.Partition] }, nil))
 	})
-	return notes
 }
 
 // export returns the results of some partitions, for a learner's merge. The learner gets those that are recorded
@@ -348,45 +349,43 @@ func (t *results) export(partitions clustermap.Set) (exported []*peer.WriteResul
 }
 
 // merge adds the results that a primary has exported.
-func (t *results) merge(exported []*peer.WriteResult) (notes []store.Note) {
+func (t *results) merge(exported []*peer.WriteResult, save func([]store.Note)) {
 	for _, e := range exported {
 		tick := t.ticks.Load() - uint64(min(e.GetAgeSeconds(), resultTicks))
 		if id := e.GetWrite(); e.GetForgotten() {
-			notes = t.forget(tick, notes)
+			save(t.forget(tick, nil))
 		} else {
-			notes = t.addEarlier(id.GetLane(), id.GetCall(), tick, result{id.GetIndex(), e.GetPartition(), generationOf(e.GetGeneration())}, notes)
+			t.addEarlier(id.GetLane(), id.GetCall(), tick, result{id.GetIndex(), e.GetPartition(), generationOf(e.GetGeneration())}, save)
 		}
 	}
-	return notes
 }
 
 // tick counts a tick if a second has passed since the last, and drops the lanes that have been idle for too long.
-func (t *results) tick(now time.Duration) (notes []store.Note) {
+func (t *results) tick(now time.Duration, save func([]store.Note)) {
 	t.tickMu.Lock()
 	defer t.tickMu.Unlock()
 	if now-t.tickedAt < time.Second {
-		return nil
+		return
 	}
 	t.tickedAt = now
 	ticks := t.ticks.Add(1)
 	if ticks == t.forgottenUntil.Load() && t.noted {
-		notes = append(notes, store.Note{Name: forgottenNote})
+		save([]store.Note{{Name: forgottenNote}})
 	}
 	if ticks%(resultTicks/10) != 0 {
-		return notes
+		return
 	}
 	t.eachLane(func(s *laneShard, l *lane) {
 		if ticks-l.usedAt >= resultTicks {
 			t.dropCall(l)
 			for index := uint32(0); t.noted && index < l.notedIndexes; index++ {
-				notes = append(notes, store.Note{Name: resultNoteName(l.id, index)})
+				save([]store.Note{{Name: resultNoteName(l.id, index)}})
 			}
 			delete(s.lanes, l.id)
 			s.recent = nil
 			t.laneCount.Add(-1)
 		}
 	})
-	return notes
 }
 
 func generationOf(bytes []byte) (generation kvstore.Generation) {

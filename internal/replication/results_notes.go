@@ -64,7 +64,7 @@ func (t *results) load(saved map[string][]byte, noted bool) (stale []store.Note)
 		_, err := binary.Decode(saved[name], binary.LittleEndian, &note)
 		if err == nil && len(name) == len(resultNoteName(0, 0)) {
 			id := binary.BigEndian.Uint64([]byte(name[len(resultPrefix):]))
-			t.addEarlier(id, note.Call, cmp.Or(tickOf(saved[name]), now), note.Result, nil)
+			t.addEarlier(id, note.Call, cmp.Or(tickOf(saved[name]), now), note.Result, func([]store.Note) {})
 		}
 		stale = append(stale, store.Note{Name: name})
 	}

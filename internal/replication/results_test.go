@@ -3,6 +3,7 @@ package replication
 import (
 	"errors"
 	"maps"
+	"sync"
 	"testing"
 	"time"
 
@@ -37,7 +38,7 @@ func (n *notedResults) apply(id request.WriteID) {
 
 func (n *notedResults) age(ticks int) {
 	for range ticks {
-		n.save(n.tick(n.tickedAt + time.Second))
+		n.tick(n.tickedAt+time.Second, n.save)
 	}
 }
 
@@ -118,7 +119,7 @@ func TestAFullTableNeverSaysThatAWriteWasNotApplied(t *testing.T) {
 	wantOutcome(t, &table.results, request.Attempt{WriteID: dropped}, errForgotten)
 
 	learner := newNotedResults()
-	learner.merge(table.export(clustermap.NewSet(1)))
+	learner.merge(table.export(clustermap.NewSet(1)), learner.save)
 	wantOutcome(t, &learner.results, request.Attempt{WriteID: dropped}, errForgotten)
 
 	table.age(resultTicks / 2)
@@ -140,7 +141,7 @@ func TestAResultLastsItsTimeAndNoLongerThroughBackfillsAndRestarts(t *testing.T)
 	for name, passOn := range map[string]func(from *notedResults) *notedResults{
 		"backfills": func(from *notedResults) *notedResults {
 			to := newNotedResults()
-			to.save(to.merge(from.export(allPartitions())))
+			to.merge(from.export(allPartitions()), to.save)
 			return to
 		},
 		"restarts": func(from *notedResults) *notedResults {
@@ -169,9 +170,40 @@ func TestBackfillsDoNotProlongTheDoubtOfAFullTable(t *testing.T) {
 		table.age(60)
 		exported := table.export(allPartitions())
 		table = newNotedResults()
-		table.merge(exported)
+		table.merge(exported, table.save)
 		if doubts := table.mayLackResults(); minute < 5 && !doubts || minute == 6 && doubts {
 			t.Errorf("after %d minutes, results may be missing: %t", minute, doubts)
+		}
+	}
+}
+
+func TestAWriteKeepsItsNoteIfItComesWhileItsLaneIsTidied(t *testing.T) {
+	old, fresh := request.WriteID{Lane: 1, Call: 1}, request.WriteID{Lane: 1, Call: 2}
+	for name, tidy := range map[string]func(*notedResults, func([]store.Note)){
+		"a sweep": func(n *notedResults, save func([]store.Note)) {
+			for range 2 * resultTicks {
+				n.tick(n.tickedAt+time.Second, save)
+				if !n.has(old) {
+					return
+				}
+			}
+		},
+		"a new backfill":        func(n *notedResults, save func([]store.Note)) { n.clear(map[uint32]bool{0: true}, save) },
+		"the end of a backfill": func(n *notedResults, save func([]store.Note)) { n.merge(n.export(allPartitions()), save) },
+	} {
+		table := newNotedResults()
+		table.apply(old)
+		var writer sync.WaitGroup
+		tidy(table, func(notes []store.Note) {
+			writer.Go(func() { table.apply(fresh) })
+			time.Sleep(10 * time.Millisecond) // for the write to overtake these notes, if it can
+			table.save(notes)
+		})
+		writer.Wait()
+		var restarted results
+		restarted.load(table.disk, true)
+		if !restarted.has(fresh) {
+			t.Errorf("%s has replaced the note of a later write", name)
 		}
 	}
 }

@@ -1837,7 +1837,7 @@ type WriteResult struct {
 	Write      *WriteID               `protobuf:"bytes,1,opt,name=write,proto3" json:"write,omitempty"`
 	Partition  uint32                 `protobuf:"varint,2,opt,name=partition,proto3" json:"partition,omitempty"`
 	Generation []byte                 `protobuf:"bytes,3,opt,name=generation,proto3" json:"generation,omitempty"`
-	// If set, the other fields are empty. It says that the sender has dropped some results for lack of room, so a missing
+	// If set, only age_seconds is set too. It says that the sender has dropped some results for lack of room, so a missing
 	// result does not prove that a write was never applied.
 	Forgotten bool `protobuf:"varint,4,opt,name=forgotten,proto3" json:"forgotten,omitempty"`
 	// At least so many seconds have passed since the lane was last used, or since results were last dropped.
