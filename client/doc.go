@@ -19,6 +19,7 @@
 //
 //	routes.go           router: the current cluster map, and the loop that repeats a call until it finds its node
 //	follow.go           mapFollower: the goroutine that fetches new maps, and opens and closes connections
+//	rollback.go         rollbackDetector: notices a single node that restarts on an older copy of its data folder
 //	read.go             read and readGroup: the state of the gets of one call
 //	read_protocol.go    the get protocol, one-sided and by request
 //	write_protocol.go   writeProtocol: the put protocol, for small and large values

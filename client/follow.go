@@ -362,12 +362,25 @@ func (f *mapFollower) adopt(base *clustermap.Map, encoded []byte) error {
 		if m.Member(id) == nil {
 			// A node that has left in good order still answers for a moment. Waiting for that keeps writes out of doubt.
 			time.AfterFunc(m.Lease/4, conn.Close)
-			delete(f.aliases, id)
 		} else if !m.Up(id) {
 			conn.Close()
 		}
 	}
+	f.forgetAliases(old.m, m)
 	return nil
+}
+
+// forgetAliases drops the aliases of the nodes that have left between two maps, of which old may be nil. A seed that is not a
+// member yet keeps its alias.
+func (f *mapFollower) forgetAliases(old, m *clustermap.Map) {
+	if old == nil {
+		return
+	}
+	for _, member := range old.Members {
+		if m.Member(member.ID) == nil {
+			delete(f.aliases, member.ID)
+		}
+	}
 }
 
 // failAllCalls closes all connections and has calls fail with an error, until a later map replaces the routes.

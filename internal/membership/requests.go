@@ -48,7 +48,7 @@ func (p *proposal) apply(c *coordinator.Coordinator, d *clustermap.Draft) (err e
 	case proto.AdminCommand_ACTION_DRAIN, proto.AdminCommand_ACTION_CANCEL_DRAIN:
 		return c.Drain(d, p.node, action == proto.AdminCommand_ACTION_DRAIN)
 	case proto.AdminCommand_ACTION_REMOVE:
-		return coordinator.Remove(d, p.node)
+		return c.Remove(d, p.node)
 	case proto.AdminCommand_ACTION_ACCEPT_LOSS:
 		p.loss, err = c.AcceptLoss(d)
 		return err

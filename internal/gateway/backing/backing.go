@@ -13,6 +13,7 @@ package backing
 import (
 	"context"
 	"fmt"
+	"maps"
 	"sync"
 	"time"
 
@@ -33,10 +34,19 @@ type Mover struct {
 	largeBytes *semaphore.Weighted
 	largeLimit int64
 
-	// mu guards buckets, which has each bucket that has been opened, by its URL without a path.
+	// mu guards buckets, which has the open buckets by their URLs without a path, and their fields.
 	mu      sync.Mutex
-	buckets map[object.URL]bucket.Bucket
+	buckets map[object.URL]*openBucket
 }
+
+type openBucket struct {
+	bucket.Bucket
+	usedAt time.Time
+}
+
+// bucketIdleTime is for how long an unused bucket is surely kept. After that it goes when another is opened, so that a node whose
+// policies name ever new buckets does not keep them all. Its idle connections close by themselves.
+const bucketIdleTime = 10 * time.Minute
 
 // maxRequests is how many objects a node describes at once, and also how many it fetches.
 const maxRequests = 64
@@ -47,16 +57,14 @@ func NewMover(memory int64, connect func(context.Context) (*client.Client, error
 	largeLimit := memory / 4
 	return &Mover{
 		connect: connect, describing: semaphore.NewWeighted(maxRequests), fetching: semaphore.NewWeighted(maxRequests),
-		largeBytes: semaphore.NewWeighted(largeLimit), largeLimit: largeLimit, buckets: map[object.URL]bucket.Bucket{},
+		largeBytes: semaphore.NewWeighted(largeLimit), largeLimit: largeLimit, buckets: map[object.URL]*openBucket{},
 	}
 }
 
 // open returns the bucket of a URL.
 func (m *Mover) open(ctx context.Context, u object.URL) (bucket.Bucket, error) {
 	u.Path = ""
-	m.mu.Lock()
-	b := m.buckets[u]
-	m.mu.Unlock()
+	b := m.reuse(u)
 	if b != nil {
 		return b, nil
 	}
@@ -67,10 +75,23 @@ func (m *Mover) open(ctx context.Context, u object.URL) (bucket.Bucket, error) {
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	maps.DeleteFunc(m.buckets, func(_ object.URL, other *openBucket) bool { return time.Since(other.usedAt) > bucketIdleTime })
 	if m.buckets[u] == nil {
-		m.buckets[u] = b
+		m.buckets[u] = &openBucket{Bucket: b, usedAt: time.Now()}
 	}
-	return m.buckets[u], nil
+	return m.buckets[u].Bucket, nil
+}
+
+// reuse returns the bucket of a URL without a path if it is open, and otherwise nil.
+func (m *Mover) reuse(u object.URL) bucket.Bucket {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	open := m.buckets[u]
+	if open == nil {
+		return nil
+	}
+	open.usedAt = time.Now()
+	return open.Bucket
 }
 
 // Probe returns an error unless the node can list a folder of a bucket.

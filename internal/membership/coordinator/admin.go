@@ -48,7 +48,7 @@ func (c *Coordinator) Drain(d *clustermap.Draft, id clustermap.NodeID, draining 
 }
 
 // Remove takes a node that is drained or down out of the cluster. It refuses if that could lose data.
-func Remove(d *clustermap.Draft, id clustermap.NodeID) error {
+func (c *Coordinator) Remove(d *clustermap.Draft, id clustermap.NodeID) error {
 	known := d.Member(id)
 	switch {
 	case known == nil:
@@ -56,7 +56,7 @@ func Remove(d *clustermap.Draft, id clustermap.NodeID) error {
 	case known.Down && slices.ContainsFunc(d.Partitions, func(p clustermap.Partition) bool { return p.Has(id) }):
 		return fmt.Errorf("%s may have the last copy of some keys; if it is gone for good, use `rdram accept-loss`", known.Address)
 	case known.Down:
-		d.RemoveMember(id)
+		c.remove(d, id)
 	case !known.Draining || d.HasPartitionsOn(id):
 		return fmt.Errorf("%s is in use; first run `rdram drain` on it", known.Address)
 	default:

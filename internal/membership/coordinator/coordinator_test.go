@@ -72,6 +72,21 @@ func TestALeaseIsWaitedOutAndAStalledLeaderBlamesNobody(t *testing.T) {
 	}
 }
 
+func TestALeaderForgetsANodeThatAnOperatorRemoves(t *testing.T) {
+	lead := newTerm(3, 2)
+	lead.run(2, 1, 2, 3)
+	lead.run(30, 1, 2)
+	d := lead.m.Draft()
+	if err := lead.Remove(d, 3); err != nil {
+		t.Fatal(err)
+	}
+	_, hasReport := lead.latest[3]
+	_, hasTime := lead.heardAt[3]
+	if d.Member(3) != nil || hasReport || hasTime {
+		t.Errorf("the member is %v; its report is kept: %t; its time is kept: %t", d.Member(3), hasReport, hasTime)
+	}
+}
+
 func TestReplicasThatFallSilentTogetherAreAllKept(t *testing.T) {
 	lead := newTerm(3, 2)
 	shared := slices.IndexFunc(lead.m.Partitions, func(p clustermap.Partition) bool { return !p.Has(1) })
@@ -80,7 +95,7 @@ func TestReplicasThatFallSilentTogetherAreAllKept(t *testing.T) {
 	if len(lead.m.Partitions[shared].Replicas) != 2 {
 		t.Fatalf("the partition is %+v", lead.m.Partitions[shared])
 	}
-	if err := Remove(lead.m.Draft(), 3); err == nil {
+	if err := lead.Remove(lead.m.Draft(), 3); err == nil {
 		t.Fatal("a node with the last copy of some keys could be removed")
 	}
 	lead.run(1, 1, 3)
