@@ -2,8 +2,8 @@ package tcp
 
 import "sync"
 
-// A connection keeps small buffers for what it sends, and borrows a large one only while it has that much to send. So an idle
-// session takes little memory, however large its largest burst was, and small calls never touch the pool.
+// A connection keeps small buffers for what it sends, and borrows a large one only while it has that much to send. So a burst
+// leaves no memory behind, and small calls never touch the pool. The buffer for receiving is apart: it has room for at most one frame.
 const (
 	// maxOwned is the largest buffer that a connection keeps for itself.
 	maxOwned = 16 << 10

@@ -89,12 +89,12 @@ func (s *Socket) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// takeSealed returns what TLS has written since the last call. It keeps spare as the buffer for more.
+// takeSealed returns what TLS has written since the last call. It takes spare over, as the buffer for more.
 func (s *Socket) takeSealed(spare []byte) []byte {
 	s.sealedMu.Lock()
 	defer s.sealedMu.Unlock()
 	sealed := s.sealed
-	s.sealed = spare[:0]
+	s.sealed = emptied(spare)
 	return sealed
 }
 

@@ -154,7 +154,9 @@ func (s *stream) writeSealed(p []byte) error {
 	if err != nil {
 		return err
 	}
-	return s.Socket.writeAll(records)
+	err = s.Socket.writeAll(records)
+	s.sealed = emptied(s.sealed)
+	return err
 }
 
 // peerGone turns an error of the socket into one of the path.
