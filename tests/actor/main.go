@@ -97,6 +97,8 @@ func (a *actor) run(ctx context.Context, line string) (answer any, err error) {
 			_, _, err = a.GetInto(ctx, key, dst)
 		}
 		return "ok", err
+	case "flush":
+		return "ok", a.Flush(ctx)
 	case "view":
 		a.view, _, err = a.View(ctx, key)
 		return "ok", err

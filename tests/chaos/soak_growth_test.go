@@ -29,19 +29,33 @@ type gauge struct {
 	tolerance float64
 }
 
-// rest lets node 0 and the lasting client give back what they keep only for a while after it was used. Without that, their figures
+// figures has the lowest value that each gauge has had in some samples.
+type figures map[gauge]float64
+
+func (f figures) add(name string, tolerance, value float64) {
+	g := gauge{name, tolerance}
+	earlier, exists := f[g]
+	if !exists || value < earlier {
+		f[g] = value
+	}
+}
+
+// rest lets node 0 and the lasting clients give back what they keep only for a while after it was used. Without that, their figures
 // would depend on how many calls happened to be under way at once.
 func (s *soak) rest() {
 	// Idle connections for large values last for a session's timeout. Meanwhile the node trims the memory of its C code.
 	const sessionTimeout = 10 * time.Second
+	// A flush reaches every node, so none of this client's sessions will have been idle for long enough to close.
+	s.lastingOnUCX.Send("flush")
+	s.lastingOnUCX.Expect("ok")
 	s.s3.HangUp()
 	s.gcs.HangUp()
 	time.Sleep(sessionTimeout + time.Second)
 }
 
-// measure records the figures of node 0 and of the lasting client. Each first collects its garbage and returns its free memory to
-// the system, so the figures do not depend on when that last happened. Even at rest a process renews leases and gossips, so each
-// figure is the lowest of some samples. The profiles among the test's artifacts show what has grown.
+// measure records the figures of the store, of node 0 and of the lasting clients. Each process first collects its garbage and
+// returns its free memory to the system, so the figures do not depend on when that last happened. Even at rest a process renews
+// leases and gossips, so each figure is the lowest of some samples. The profiles among the test's artifacts show what has grown.
 func (s *soak) measure(round int) {
 	samples := 1
 	if s.steady {
@@ -49,16 +63,12 @@ func (s *soak) measure(round int) {
 		samples = 5
 	}
 	artifacts := filepath.Join(s.ArtifactDir(), fmt.Sprint(round))
-	lowest := map[gauge]float64{}
+	lowest := figures{}
 	for range samples {
-		var goroutines, heap float64
-		s.ask("collect "+artifacts+".client.", &goroutines, &heap)
-		s.sample(lowest, "client", s.lasting.PID(), goroutines, heap)
-
-		goroutines = testutil.Metric(s.T, s.page("/metrics"), "go_goroutines")
-		heap = s.number(s.page("/debug/pprof/heap?gc=1&debug=1"), `# HeapAlloc = (\d+)`)
-		time.Sleep(100 * time.Millisecond) // for the node to close the connections of those pages
-		s.sample(lowest, "node", s.nodes[0].PID(), goroutines, heap)
+		s.sampleClient(lowest, "client", s.lasting, artifacts+".client.")
+		s.sampleClient(lowest, "ucx client", s.lastingOnUCX, artifacts+".ucx.")
+		s.sampleStore(lowest)
+		s.sampleNode(lowest)
 	}
 	var line []string
 	for _, g := range sortedGauges(lowest) {
@@ -66,23 +76,48 @@ func (s *soak) measure(round int) {
 		line = append(line, fmt.Sprintf("%s: %.4g", g.name, lowest[g]))
 	}
 	s.Log(strings.Join(line, ", "))
-	for name, text := range map[string]string{"heap": s.page("/debug/pprof/heap"), "goroutine": s.page("/debug/pprof/goroutine"), "smaps": s.smaps(s.nodes[0].PID())} {
+	for name, text := range map[string]string{
+		"heap": s.page(0, "/debug/pprof/heap"), "goroutine": s.page(0, "/debug/pprof/goroutine"), "smaps": s.smaps(s.nodes[0].PID()),
+	} {
 		must(s.T, os.WriteFile(artifacts+".node."+name, []byte(text), 0o600))
 	}
 }
 
-// sample enters the figures of a process into lowest, unless that has lower ones.
-func (s *soak) sample(lowest map[gauge]float64, process string, pid int, goroutines, heap float64) {
+// sampleClient has the client write its profiles to files whose paths start with prefix.
+func (s *soak) sampleClient(lowest figures, name string, actor *testutil.Process, prefix string) {
+	var goroutines, heap float64
+	s.ask(actor, "collect "+prefix, &goroutines, &heap)
+	s.sampleProcess(lowest, name, actor.PID(), goroutines, heap)
+}
+
+func (s *soak) sampleNode(lowest figures) {
+	goroutines := testutil.Metric(s.T, s.page(0, "/metrics"), "go_goroutines")
+	heap := s.number(s.page(0, "/debug/pprof/heap?gc=1&debug=1"), `# HeapAlloc = (\d+)`)
+	time.Sleep(100 * time.Millisecond) // for the node to close the connections of those pages
+	s.sampleProcess(lowest, "node", s.nodes[0].PID(), goroutines, heap)
+}
+
+func (s *soak) sampleProcess(lowest figures, name string, pid int, goroutines, heap float64) {
 	resident, nodeMappings := s.residentBytes(pid)
-	for g, value := range map[gauge]float64{
-		{process + "'s resident MiB", memoryTolerance}:     resident / (1 << 20),
-		{process + "'s live heap in MiB", memoryTolerance}: heap / (1 << 20),
-		{process + "'s goroutines", 0}:                     goroutines,
-		{process + "'s descriptors", 0}:                    s.descriptors(pid),
-		{process + "'s mappings of --memory", 0}:           nodeMappings,
-	} {
-		lowest[g] = min(cmp.Or(lowest[g], value), value)
+	lowest.add(name+"'s resident MiB", memoryTolerance, resident/(1<<20))
+	lowest.add(name+"'s live heap in MiB", memoryTolerance, heap/(1<<20))
+	lowest.add(name+"'s goroutines", 0, goroutines)
+	lowest.add(name+"'s descriptors", 0, s.descriptors(pid))
+	lowest.add(name+"'s mappings of --memory", 0, nodeMappings)
+}
+
+// sampleStore looks for leaks inside the nodes' --memory and on their disks, which the figures of a process cannot show.
+func (s *soak) sampleStore(lowest figures) {
+	var keys, tiedUp float64
+	for host := range soakNodes {
+		page := s.page(host, "/metrics")
+		keys += testutil.Metric(s.T, page, "remotedram_keys")
+		for _, kind := range []string{"held", "quarantined", "staged", "retained"} {
+			tiedUp += testutil.Metric(s.T, page, "remotedram_"+kind+"_bytes")
+		}
 	}
+	lowest.add("store's keys", memoryTolerance, keys)
+	lowest.add("store's KiB that clients tie up", 0, tiedUp/(1<<10))
 }
 
 // residentBytes returns a process's resident memory apart from node 0's --memory, and how often it maps that. That memory has
@@ -97,7 +132,8 @@ func (s *soak) residentBytes(pid int) (resident, nodeMappings float64) {
 			resident += kiB * (1 << 10)
 		}
 	}
-	if resident == 0 || nodeMappings == 0 {
+	// Only a client on another host has no mapping of that memory.
+	if resident == 0 || nodeMappings == 0 && pid != s.lastingOnUCX.PID() {
 		s.Fatalf("the mappings of process %d are not as expected:\n%s", pid, s.smaps(pid))
 	}
 	return resident, nodeMappings
@@ -149,7 +185,7 @@ func (s *soak) judgeGrowth(rounds int) {
 	for _, g := range sortedGauges(s.gauges) {
 		s.Logf("%s: %.4g", g.name, s.gauges[g])
 		middle, last, grown := growth(s.gauges[g], g.tolerance)
-		s.Logf("%s: median %.4g in the middle third, and %.4g in the last (%+.1f%%)", g.name, middle, last, 100*(last/middle-1))
+		s.Logf("%s: median %.4g in the middle third, and %.4g in the last", g.name, middle, last)
 		if grown {
 			s.Errorf("the %s has grown by more than %g%%", g.name, 100*g.tolerance)
 		}

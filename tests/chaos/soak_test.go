@@ -31,7 +31,7 @@ import (
 
 const soakNodes = 3
 
-// soak is a secured cluster with data folders. Node 0 and the lasting client are never restarted, so a leak in either adds up.
+// soak is a secured cluster with data folders. Node 0 and two clients are never restarted, so a leak in any of them adds up.
 type soak struct {
 	*chaos
 	secrets testutil.Secrets
@@ -39,7 +39,9 @@ type soak struct {
 	// lasting is the actor that keeps the ledger, follows versions and runs the jobs. jobsFile tells its jobs about the cluster.
 	lasting  *testutil.Process
 	jobsFile string
-	s3, gcs  *buckets.Bucket
+	// lastingOnUCX is one of the racing clients. It has all nodes as its seeds.
+	lastingOnUCX *testutil.Process
+	s3, gcs      *buckets.Bucket
 	// steady is set for a long run, whose rounds take the time to end in the same state, so that their figures can be compared.
 	steady bool
 	// damage is what the previous round has done to a running node's folder.
@@ -64,7 +66,7 @@ func TestSoakOfASecuredCluster(t *testing.T) {
 		s.round(rounds, seed+uint64(rounds))
 		s.measure(rounds)
 	}
-	loaded := testutil.Metric(t, s.page("/metrics"), "remotedram_disk_loaded_bytes_total")
+	loaded := testutil.Metric(t, s.page(0, "/metrics"), "remotedram_disk_loaded_bytes_total")
 	t.Logf("%v, %d rounds, faults: %v", time.Since(start).Round(time.Second), rounds, s.injected)
 	t.Logf("racing clients: %d operations, %d acknowledged writes, all linearizable", s.operations, s.written)
 	t.Logf("ledger: %d reads, %d acknowledged writes, %d MiB; %d whole snapshots", s.reads, s.writes, s.bytes>>20, s.snapshots)
@@ -99,6 +101,8 @@ func newSoak(t *testing.T, seed uint64, steady bool) *soak {
 	}
 	s.awaitHealthy()
 	s.lasting = s.client(0, "shm", nil)
+	s.lastingOnUCX = testutil.Spawn(t, s.program(outside, "actor", s.seeds(), "ucx", "none"))
+	s.lastingOnUCX.Expect("started")
 	return s
 }
 
@@ -144,13 +148,13 @@ func (s *soak) tell(words ...any) {
 	s.lasting.Expect("ok")
 }
 
-// ask gives the lasting client a command, whose answer must have a number for each of the results.
-func (s *soak) ask(command string, results ...any) {
+// ask gives a client a command, whose answer must have a number for each of the results.
+func (s *soak) ask(actor *testutil.Process, command string, results ...any) {
 	s.Helper()
-	s.lasting.Send(command)
-	answer := s.lasting.Line()
+	actor.Send(command)
+	answer := actor.Line()
 	if _, err := fmt.Sscan(answer, results...); err != nil {
-		s.Fatalf("the lasting client answered %q with: %s", command, answer)
+		s.Fatalf("a client answered %q with: %s", command, answer)
 	}
 }
 
@@ -177,6 +181,7 @@ func (s *soak) startLoad(seed uint64, limited client.Credentials) {
 		s.client(1, "tcp", []string{"RDRAM_TOKEN=" + limited.Token}, strconv.Itoa(stripeAbove)),
 		s.client(2, "grpc", []string{"RDRAM_REQUIRE_ENCRYPTION=1"}),
 		s.client(outside, "ucx", nil),
+		s.lastingOnUCX,
 	}
 	for i, actor := range s.actors {
 		actor.Send("endure", seed, 0, i+1)
@@ -190,11 +195,13 @@ func (s *soak) startLoad(seed uint64, limited client.Credentials) {
 func (s *soak) checkLoad() {
 	ops := s.gather()
 	for _, actor := range s.actors {
-		actor.Kill()
+		if actor != s.lastingOnUCX {
+			actor.Kill()
+		}
 	}
 	var snapshots int
-	s.ask("followed", &snapshots)
-	s.ask("report", &s.reads, &s.writes, &s.bytes)
+	s.ask(s.lasting, "followed", &snapshots)
+	s.ask(s.lasting, "report", &s.reads, &s.writes, &s.bytes)
 	s.snapshots += snapshots
 	s.operations += len(ops)
 	s.written += acknowledged(ops)
@@ -235,8 +242,8 @@ func (s *soak) awaitSettled() []nodeStatus {
 
 func (s *soak) dial(address string) (net.Conn, error) { return s.net.Dial(outside, address) }
 
-// page returns a page of node 0.
-func (s *soak) page(path string) string {
-	_, text := testutil.Page(s.T, s.dial, s.admin, s.address(0), path)
+// page returns a page of a node.
+func (s *soak) page(host int, path string) string {
+	_, text := testutil.Page(s.T, s.dial, s.admin, s.address(host), path)
 	return text
 }

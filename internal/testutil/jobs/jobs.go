@@ -39,8 +39,8 @@ type job func(context.Context, *run) (check func(context.Context) error, _ error
 var all = map[string]job{
 	"arrays": arrays, "backup": backup, "batches": batches, "cache": cache, "collectives": collectives, "conditions": conditions,
 	"copy": copyFolders, "expiry": expiry, "gcs": backedByGCS, "holds": holds, "kvcache": replicatedBlocks, "quota": quota,
-	"s3": backedByS3, "streams": streams, "striped": striped, "unreplicated": unreplicatedBlocks, "versions": commitVersions,
-	"waits": waits, gatewayJob: gateway,
+	"s3": backedByS3, "stable": stableService, "streams": streams, "striped": striped, "unreplicated": unreplicatedBlocks,
+	"versions": commitVersions, "waits": waits, gatewayJob: gateway,
 }
 
 // run is one job in one round.
