@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"os"
 	"os/signal"
+	"runtime"
 	"strings"
 	"syscall"
 	"time"
@@ -141,6 +142,10 @@ func untilEnd(ctx context.Context, input io.Reader) context.Context {
 // serve runs a node until it is removed from its cluster, fails, or ctx ends. In the last case the node first hands
 // its partitions to the other nodes, for up to handover. Programs that start a node wait for the "ready" line.
 func serve(ctx context.Context, config server.Config, handover time.Duration) error {
+	// The heap profiler keeps an entry for each stack and size that it has ever sampled.
+	if !config.Pprof {
+		runtime.MemProfileRate = 0
+	}
 	// SIGHUP is caught before the node starts, since by default it would end the process.
 	hangups := make(chan os.Signal, 1)
 	signal.Notify(hangups, syscall.SIGHUP)

@@ -134,7 +134,10 @@ func (a *actor) run(ctx context.Context, line string) (answer any, err error) {
 	case "garbage":
 		return a.garbage(ctx)
 	case "report":
-		return a.report()
+		// The function holds a whole history, which must not count as this process's memory afterwards.
+		report := a.report
+		a.report = nil
+		return report()
 	case "race":
 		return a.race(ctx, key, size, id, false)
 	case "overflow":

@@ -1,6 +1,7 @@
 package chaos
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"math/rand/v2"
@@ -84,6 +85,8 @@ func newSoak(t *testing.T, seed uint64, steady bool) *soak {
 	for name, value := range map[string]string{"TOKEN": s.admin.Token, "TLS_CA": s.admin.CAFile, "CLIENT_CERT": s.admin.CertFile, "CLIENT_KEY": s.admin.KeyFile} {
 		t.Setenv("RDRAM_"+name, value)
 	}
+	// The soak needs --pprof to have a node collect its garbage. That also turns the heap profiler on, whose tables grow for hours.
+	t.Setenv("GODEBUG", cmp.Or(os.Getenv("GODEBUG"), "memprofilerate=0"))
 	s.chaos = &chaos{
 		T: t, net: network.New(t, outside+1), random: rand.New(rand.NewPCG(seed, 0)), transport: "shm", replicas: 2,
 		durability: "sync", folders: t.TempDir(),
