@@ -135,7 +135,10 @@ func (f *fallback) tryOnce(ctx context.Context, try func(*stableTry) error) (non
 	}
 	defer l.release()
 	if f.router.current.Load().isUnjudged(l.node) {
-		return none, &passingError{error: errRestarted}
+		// The link may also be to an incarnation that has ended.
+		err = &passingError{error: errRestarted}
+		l.retireIfFailed(err)
+		return none, err
 	}
 	tryCtx, cancel := withoutDeadline(ctx)
 	defer cancel()

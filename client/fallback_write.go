@@ -153,11 +153,12 @@ func (f *fallback) flush(ctx context.Context, prefix string) (lastLoss uint64, _
 
 // noteSaved tells the rollbackDetector, if there is one, how many changes the node's folder has saved by now.
 func (f *fallback) noteSaved(t *stableTry) error {
-	detector := f.router.current.Load().rollback
-	if !detector.watches(t.node.GetFolder()) {
+	r := f.router.current.Load()
+	// The node is unjudged if the cluster has shrunk to it during this try.
+	if !r.rollback.watches(t.node.GetFolder()) || r.isUnjudged(t.node) {
 		return nil
 	}
 	response, err := t.Nodes(t.ctx, &proto.NodesRequest{})
-	detector.noteSaved(response.GetSavedChanges())
+	r.rollback.noteSaved(response.GetSavedChanges())
 	return err
 }

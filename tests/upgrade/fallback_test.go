@@ -526,6 +526,17 @@ func TestTheFallbackNoticesAnOlderCopyOfTheOnlyFolder(t *testing.T) {
 	}
 }
 
+func TestTheFallbackGoesOnAfterARestartThatNoCallHasSeen(t *testing.T) {
+	r := newRolling(t, testutil.Shm.ServeDurableCluster(t, 1, "--partitions=16", "--lease=300ms"))
+	r.roll(laterRelease(t), 0)
+	c := dialFallback(t, r.Addr())
+	put(t, c, "key", []byte("value"))
+	r.roll(laterRelease(t), 0)
+	// The client learns of the new incarnation within a second, and keeps its idle link to the old one for five.
+	time.Sleep(1500 * time.Millisecond)
+	wantValue(t, c, "key", []byte("value"))
+}
+
 func TestAClientThatIsAheadOfItsClusterFallsBackToo(t *testing.T) {
 	ahead := command{laterRelease(t), testutil.Shm.Serve(t, "--partitions=16").Addr}
 	testutil.Must(t, ahead.put("key", []byte("value")))
