@@ -371,6 +371,10 @@ func (t *results) tick(now time.Duration, save func([]store.Note)) {
 	ticks := t.ticks.Add(1)
 	if ticks == t.forgottenUntil.Load() && t.noted {
 		save([]store.Note{{Name: forgottenNote}})
+		// A writer may have dropped a result just now, and its note may have come before that delete.
+		if t.mayLackResults() {
+			save([]store.Note{{Name: forgottenNote, Value: []byte{1}}})
+		}
 	}
 	if ticks%(resultTicks/10) != 0 {
 		return
