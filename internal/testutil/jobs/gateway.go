@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"slices"
 
 	"google.golang.org/grpc"
@@ -61,15 +60,11 @@ func writeByGateway(ctx context.Context, service tsgrpc.KvStoreServiceClient, ke
 
 // checkByGateway reads and lists the job's keys, and then deletes them.
 func (r *run) checkByGateway(ctx context.Context, service tsgrpc.KvStoreServiceClient, count int) error {
-	for i := range count {
-		answers, err := receiveAll(service.Read(ctx, &tsgrpc.ReadRequest{Key: []byte(r.key(i))}))
-		var got []byte
-		for _, answer := range answers {
-			got = append(got, answer.GetValuePart()...)
-		}
-		if err := errors.Join(err, r.wantValue(r.key(i), got, i)); err != nil {
-			return err
-		}
+	read := func(key []byte) (grpc.ServerStreamingClient[tsgrpc.ReadResponse], error) {
+		return service.Read(ctx, &tsgrpc.ReadRequest{Key: key})
+	}
+	if err := wantStreamed(r, count, read, (*tsgrpc.ReadResponse).GetValuePart); err != nil {
+		return err
 	}
 	keys := &tsgrpc.KeyRange{InclusiveMin: []byte(r.prefix), ExclusiveMax: []byte(kvstore.PrefixEnd(r.prefix))}
 	pages, err := receiveAll(service.List(ctx, &tsgrpc.ListRequest{Range: keys}))
@@ -85,19 +80,4 @@ func (r *run) checkByGateway(ctx context.Context, service tsgrpc.KvStoreServiceC
 	}
 	_, err = service.Delete(ctx, &tsgrpc.DeleteRequest{Range: keys})
 	return errors.Join(err, r.wantListed(ctx, kvstore.Query{Prefix: r.prefix}, nil))
-}
-
-// receiveAll takes the results of a call that opens a stream, and returns the stream's messages.
-func receiveAll[Message any](stream grpc.ServerStreamingClient[Message], err error) (messages []*Message, _ error) {
-	for err == nil {
-		var message *Message
-		message, err = stream.Recv()
-		if err == nil {
-			messages = append(messages, message)
-		}
-	}
-	if errors.Is(err, io.EOF) {
-		return messages, nil
-	}
-	return nil, err
 }

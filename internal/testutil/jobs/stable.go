@@ -2,9 +2,10 @@ package jobs
 
 import (
 	"context"
-	"errors"
 	"os"
 	"slices"
+
+	"google.golang.org/grpc"
 
 	"github.com/remotedram/remotedram/internal/auth"
 	"github.com/remotedram/remotedram/internal/nodeconn/control"
@@ -61,15 +62,8 @@ func putByStableService(ctx context.Context, service proto.StoreClient, key stri
 
 // checkByStableService reads the job's keys.
 func (r *run) checkByStableService(ctx context.Context, service proto.StoreClient, count int) error {
-	for i := range count {
-		answers, err := receiveAll(service.Get(ctx, &proto.GetRequest{Key: []byte(r.key(i))}))
-		var got []byte
-		for _, answer := range answers {
-			got = append(got, answer.GetData()...)
-		}
-		if err := errors.Join(err, r.wantValue(r.key(i), got, i)); err != nil {
-			return err
-		}
+	read := func(key []byte) (grpc.ServerStreamingClient[proto.GetResponse], error) {
+		return service.Get(ctx, &proto.GetRequest{Key: key})
 	}
-	return nil
+	return wantStreamed(r, count, read, (*proto.GetResponse).GetData)
 }
