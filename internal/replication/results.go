@@ -282,7 +282,7 @@ func (t *results) forget(tick uint64, notes []store.Note) []store.Note {
 		}
 	}
 	if t.noted && t.mayLackResults() {
-		notes = append(notes, store.Note{Name: forgottenNote, Value: []byte{1}})
+		notes = append(notes, forgottenMark())
 	}
 	return notes
 }
@@ -373,7 +373,7 @@ func (t *results) tick(now time.Duration, save func([]store.Note)) {
 		save([]store.Note{{Name: forgottenNote}})
 		// A writer may have dropped a result just now, and its note may have come before that delete.
 		if t.mayLackResults() {
-			save([]store.Note{{Name: forgottenNote, Value: []byte{1}}})
+			save([]store.Note{forgottenMark()})
 		}
 	}
 	if ticks%(resultTicks/10) != 0 {

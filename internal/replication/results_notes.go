@@ -14,6 +14,9 @@ import (
 // index, and its value has the call, the result and the tick. One more note exists while the table may lack some results.
 const resultPrefix, forgottenNote = "write/", "results forgotten"
 
+// forgottenMark returns the note which says that the table may lack some results.
+func forgottenMark() store.Note { return store.Note{Name: forgottenNote, Value: []byte{1}} }
+
 func resultNoteName(lane uint64, index uint32) string {
 	return string(binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint64([]byte(resultPrefix), lane), index))
 }
@@ -83,7 +86,7 @@ func (t *results) load(saved map[string][]byte, noted bool) (stale []store.Note)
 // allNotes returns the notes of the whole table.
 func (t *results) allNotes() (notes []store.Note) {
 	if t.mayLackResults() {
-		notes = append(notes, store.Note{Name: forgottenNote, Value: []byte{1}})
+		notes = append(notes, forgottenMark())
 	}
 	t.eachLane(func(_ *laneShard, l *lane) {
 		for _, r := range l.results {
