@@ -23,6 +23,7 @@ import (
 	"github.com/remotedram/remotedram/internal/protocol/hidden"
 	"github.com/remotedram/remotedram/internal/protocol/stable"
 	"github.com/remotedram/remotedram/internal/testutil"
+	"github.com/remotedram/remotedram/internal/testutil/disks"
 	"github.com/remotedram/remotedram/internal/testutil/pattern"
 	"github.com/remotedram/remotedram/kvcache"
 	"github.com/remotedram/remotedram/kvstore"
@@ -496,11 +497,11 @@ func TestTheFallbackNoticesAnOlderCopyOfTheOnlyFolder(t *testing.T) {
 			if startsOnFallback {
 				r.roll(laterRelease(t), 0)
 			}
-			c, older := dialAuto(t, r.Addr()), t.TempDir()
+			c := dialAuto(t, r.Addr())
 			put(t, c, "key", []byte("old"))
 			testutil.Must(t, c.Flush(t.Context()))
 			r.stop(0)
-			testutil.Must(t, os.CopyFS(older, os.DirFS(r.Folder(0))))
+			restore := disks.Snapshot(t, r.Folder(0))
 
 			// A restart on the folder itself is no rollback.
 			r.Restart(0)
@@ -508,8 +509,7 @@ func TestTheFallbackNoticesAnOlderCopyOfTheOnlyFolder(t *testing.T) {
 			testutil.Must(t, c.Flush(t.Context()))
 			r.Nodes[0].Kill()
 
-			testutil.Must(t, os.RemoveAll(r.Folder(0)))
-			testutil.Must(t, os.CopyFS(r.Folder(0), os.DirFS(older)))
+			restore()
 			r.Program = laterRelease(t)
 			r.Restart(0)
 			// Others' writes take the folder past the count that the client knows, and must not make it pass for the right one.
